@@ -1,0 +1,37 @@
+"""All that the daemon knows of a back end."""
+
+import socket
+from typing import Protocol
+
+from agentguard.backends.plan import Plan
+from agentguard.channel import Channel
+
+# The largest frame that a guest may send. Its data frames are a sixteenth of this.
+GUEST_FRAME_LIMIT = 1024 * 1024
+
+
+class Sandbox(Protocol):
+    channel: Channel
+    """A byte stream to the guest. Everything that comes from it is hostile."""
+
+    connections: socket.socket | None
+    """A listening socket that yields the connections made to the proxy's port inside.
+
+    A back end with a kernel of its own feeds a private socket from its channel.
+    """
+
+    enforced: list[str]
+    """The layers of isolation that are in force."""
+
+    gaps: list[str]
+    """One sentence for each layer that this machine could not give."""
+
+    async def destroy(self) -> None:
+        """End every process of the sandbox, and return when none is left."""
+
+
+class Backend(Protocol):
+    async def start(self, plan: Plan) -> Sandbox:
+        """Raises Failure rather than give a weaker sandbox than it reports."""
+
+    async def close(self) -> None: ...

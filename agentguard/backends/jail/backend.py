@@ -1,0 +1,176 @@
+"""The daemon's side of the jail: keeping the launcher, and asking it for jails."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+from dataclasses import dataclass
+from typing import Any
+
+from agentguard import channel, paths, wire
+from agentguard.backends.interface import GUEST_FRAME_LIMIT
+from agentguard.backends.plan import Plan
+from agentguard.channel import Channel
+from agentguard.errors import Failure
+
+
+class _Died(Failure):
+    def __init__(self) -> None:
+        super().__init__("the jail ended while it was being built.", "Run `agentguard doctor`.")
+
+
+async def _readable(fd: int) -> None:
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
+    loop.add_reader(fd, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(fd)
+
+
+async def _answer(peer: socket.socket) -> tuple[dict[str, Any], list[int]]:
+    """One short message from the launcher or from a jail that is still ours, with its descriptors."""
+    await _readable(peer.fileno())
+    try:
+        data, fds, _, _ = socket.recv_fds(peer, wire.CHUNK, 1)
+    except ConnectionError:
+        raise _Died from None
+    if not data:
+        raise _Died
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    fields = channel.parse(data[wire.HEADER.size :])
+    if fields["event"] == "error":
+        raise Failure(fields["message"], fields["fix"])
+    return fields, fds
+
+
+@dataclass
+class _Fork:
+    """A jail that has its namespaces and waits for its plan."""
+
+    pidfd: int
+    setup: socket.socket
+    stream: socket.socket
+
+    async def destroy(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+        # Process 1 of a namespace ends only after all the others have.
+        await _readable(self.pidfd)
+        os.close(self.pidfd)
+        self.setup.close()
+        self.stream.close()
+
+
+@dataclass
+class Jail:
+    channel: Channel
+    connections: socket.socket | None
+    enforced: list[str]
+    gaps: list[str]
+    _fork: _Fork
+    _destroyed: asyncio.Task[None] | None = None
+
+    async def destroy(self) -> None:
+        if self._destroyed is None:
+            self.channel.abort()
+            self._destroyed = asyncio.create_task(self._fork.destroy())
+        await asyncio.shield(self._destroyed)
+
+
+class _Launcher:
+    def __init__(self) -> None:
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self._process = subprocess.Popen(
+                paths.python_command("agentguard.backends.jail.launcher", str(theirs.fileno())),
+                env={},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._ready = False
+
+    async def fork(self) -> _Fork:
+        if not self._ready:
+            await _answer(self._control)
+            self._ready = True
+        (setup, their_setup), (stream, their_stream) = socket.socketpair(), socket.socketpair()
+        try:
+            with their_setup, their_stream:
+                socket.send_fds(self._control, [b"+"], [their_setup.fileno(), their_stream.fileno()])
+            _, (pidfd,) = await _answer(self._control)
+        except BaseException as error:
+            setup.close()
+            stream.close()
+            if isinstance(error, ConnectionError):
+                raise _Died from None
+            raise
+        setup.setblocking(False)
+        return _Fork(pidfd, setup, stream)
+
+    @property
+    def working(self) -> bool:
+        return self._ready and self._process.poll() is None
+
+    async def close(self) -> None:
+        self._control.close()
+        await asyncio.to_thread(self._process.wait)
+
+
+class JailBackend:
+    def __init__(self) -> None:
+        self._launcher: _Launcher | None = _Launcher()
+        self._lock = asyncio.Lock()
+        self._spare: asyncio.Task[_Fork] | None = None
+
+    async def start(self, plan: Plan) -> Jail:
+        spare, self._spare = self._spare, None
+        try:
+            jail = await self._build(await (spare or self._fork()), plan)
+        except _Died:
+            # The spare, or the launcher with it, was killed while it waited.
+            jail = await self._build(await self._fork(), plan)
+        if self._spare is None:
+            self._spare = asyncio.create_task(self._fork())
+        return jail
+
+    async def _fork(self) -> _Fork:
+        async with self._lock:
+            self._launcher = self._launcher or _Launcher()
+            try:
+                return await self._launcher.fork()
+            except Failure as failure:
+                # Start a new one next time: the user may have mended the machine by then.
+                if isinstance(failure, _Died) or not self._launcher.working:
+                    await self._launcher.close()
+                    self._launcher = None
+                raise
+
+    async def _build(self, fork: _Fork, plan: Plan) -> Jail:
+        try:
+            # A jail that failed early has closed its end, and its reason is waiting to be read.
+            with contextlib.suppress(ConnectionError):
+                await asyncio.get_running_loop().sock_sendall(fork.setup, wire.message(plan._asdict()))
+            report, fds = await _answer(fork.setup)
+            streams = await asyncio.open_unix_connection(sock=fork.stream.dup(), limit=4 * wire.CHUNK)
+        except BaseException:
+            await fork.destroy()
+            raise
+        listener = socket.socket(fileno=fds[0]) if fds else None
+        return Jail(
+            Channel(*streams, limit=GUEST_FRAME_LIMIT), listener, report["enforced"], report["gaps"], fork
+        )
+
+    async def close(self) -> None:
+        if self._spare:
+            with contextlib.suppress(Failure):
+                await (await self._spare).destroy()
+        if self._launcher:
+            await self._launcher.close()

@@ -1,0 +1,138 @@
+"""A fresh fork of the launcher becomes a jail, and then its guest."""
+
+import errno
+import itertools
+import os
+import socket
+import stat
+
+from agentguard import paths, wire
+from agentguard.backends.jail import files, namespaces, root, syscalls
+from agentguard.backends.plan import Entry, Kind, Plan
+from agentguard.errors import Failure
+from agentguard.guest import init
+
+
+def become_jail(setup: socket.socket, channel: int, filters: list[bytes]) -> None:
+    """Runs as process 1 of a new PID namespace.
+
+    The outcome goes out on `setup`, which is closed before any other code can run here. So the daemon
+    can believe that report, unlike anything on `channel`.
+    """
+    link = wire.Link(setup.fileno())
+    try:
+        enforced, gaps, listener = _confine(link, filters)
+    except EOFError:
+        return
+    except Failure as failure:
+        link.say(**failure.to_message())
+        return
+    except OSError as error:
+        link.say(**_explain(error).to_message())
+        return
+    report = wire.message({"event": "confined", "enforced": enforced, "gaps": gaps})
+    socket.send_fds(setup, [report], [listener.detach()] if listener else [])
+    setup.detach()
+    # No descriptor of the host's comes along, nor the listener.
+    os.closerange(3, channel)
+    os.closerange(channel + 1, 2**31 - 1)
+    init.serve(channel)
+
+
+def _confine(link: wire.Link, filters: list[bytes]) -> tuple[list[str], list[str], socket.socket | None]:
+    """The steps, in the one order that works."""
+    os.setsid()
+    os.umask(0o022)
+    # The host's sockets can be listed only from its network namespace.
+    abi = syscalls.landlock_abi()
+    host_sockets = os.open("/proc/net/unix", os.O_RDONLY) if abi < files.SOCKET_ABI else None
+    # Namespaces are the slow part and need no plan, so a spare jail waits with them made.
+    namespaces.enter_the_rest()
+    request = link.receive_message()
+    entries = tuple(Entry(Kind(kind), path, source) for kind, path, source in request["entries"])
+    plan = Plan(entries, request["storage"], request["network"])
+    masks = _socket_masks(plan, host_sockets) if host_sockets is not None else ()
+    root.build(plan._replace(entries=(*entries, *masks)))
+    listener = namespaces.listen_for_proxy() if plan.network else None
+    # A user namespace of its own, made last: it owns none of the other namespaces, and its mounts
+    # are locked together, so even a process that regained capabilities could not undo them.
+    namespaces.enter_user_namespace(os.open("/proc", os.O_PATH))
+    _drop_capabilities()
+    # The command runs as the same user, and must not read this process or take its channel.
+    syscalls.prctl(syscalls.PR_SET_DUMPABLE, 0)
+    # Landlock and seccomp both demand this.
+    syscalls.prctl(syscalls.PR_SET_NO_NEW_PRIVS, 1)
+    enforced = ["namespaces", "mounts", "network", "no-capabilities", "no-new-privs"]
+    gaps = []
+    if abi >= files.MINIMUM_ABI:
+        files.restrict(plan, abi)
+        enforced.append("landlock")
+    else:
+        gaps.append(
+            "Landlock is missing (it needs Linux 5.19 and lsm=landlock): the mounts alone guard files."
+        )
+    if abi >= files.SOCKET_ABI:
+        enforced.append("landlock-sockets")
+    else:
+        gaps.append(
+            "Landlock cannot guard Unix sockets here (it needs Linux 7.1): those found in read-only paths "
+            "are masked, but one made there later can be reached."
+        )
+    # Last, since it forbids most of the above.
+    _load_filters(filters)
+    return [*enforced, "seccomp"], gaps, listener
+
+
+def _socket_masks(plan: Plan, table: int) -> tuple[Entry, ...]:
+    """A read-only mount does not stop a connection to a socket inside it."""
+    with open(table, "rb") as file:
+        rows = (line.rstrip(b"\n").split(None, 7) for line in file)
+        bound = {os.fsdecode(row[7]) for row in rows if len(row) == 8 and row[7].startswith(b"/")}
+    masks = []
+    for path in sorted({os.path.realpath(path) for path in bound}):
+        around = [entry for entry in plan.entries if paths.is_within(path, entry.path)]
+        if around and around[-1].kind == Kind.SHOW and _is_socket(path):
+            masks.append(Entry(Kind.HIDE, path))
+    return tuple(masks)
+
+
+def _is_socket(path: str) -> bool:
+    try:
+        return stat.S_ISSOCK(os.lstat(path).st_mode)
+    except OSError:
+        return False
+
+
+def _drop_capabilities() -> None:
+    for capability in itertools.count():
+        try:
+            syscalls.prctl(syscalls.PR_CAPBSET_DROP, capability)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # one past the kernel's last
+                raise
+            break
+    syscalls.capset_none()
+
+
+def _load_filters(filters: list[bytes]) -> None:
+    try:
+        for program in filters:
+            syscalls.set_seccomp_filter(program)
+    except OSError as error:
+        raise Failure(
+            f"cannot load the jail's seccomp filter: {error.strerror}.",
+            "Use a kernel built with CONFIG_SECCOMP_FILTER.",
+        ) from None
+
+
+def _explain(error: OSError) -> Failure:
+    what = f"cannot build the jail: {error.filename or 'a system call'}: {error.strerror}."
+    if error.errno == errno.ENOSYS:
+        return Failure(what, "agentguard needs Linux 5.15 or newer.")
+    if error.filename == "unshare":
+        return Failure(what, "Check the kernel's namespace support and the user.max_*_namespaces limits.")
+    if error.filename == "fsmount proc":
+        return Failure(
+            what, "This container masks parts of /proc. Run agentguard on the host, or unmask them."
+        )
+    return Failure(what, "Run `agentguard doctor`.")

@@ -1,0 +1,80 @@
+"""Entering namespaces, and naming the cause when this machine forbids it."""
+
+import errno
+import fcntl
+import os
+import socket
+import struct
+
+from agentguard.backends.jail import syscalls
+from agentguard.backends.plan import HOSTNAME, PROXY_PORT, inside_id
+from agentguard.errors import Failure
+
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 0x1
+
+
+def enter_user_namespace(proc: int) -> None:
+    """Become the only user of a new user namespace. `proc` is a descriptor of a /proc mount."""
+    uid, gid = os.getuid(), os.getgid()
+    syscalls.unshare(syscalls.CLONE_NEWUSER)
+    for name, content in (
+        ("setgroups", "deny"),
+        ("uid_map", f"{inside_id(uid)} {uid} 1"),
+        ("gid_map", f"{inside_id(gid)} {gid} 1"),
+    ):
+        fd = os.open(f"self/{name}", os.O_WRONLY, dir_fd=proc)
+        try:
+            os.write(fd, content.encode())
+        finally:
+            os.close(fd)
+
+
+def enter_the_rest() -> None:
+    """All but the user and PID namespaces, which the launcher arranges."""
+    syscalls.unshare(
+        syscalls.CLONE_NEWNS
+        | syscalls.CLONE_NEWNET
+        | syscalls.CLONE_NEWIPC
+        | syscalls.CLONE_NEWUTS
+        | syscalls.CLONE_NEWCGROUP
+    )
+    syscalls.mount("/", syscalls.MS_REC | syscalls.MS_PRIVATE)
+    socket.sethostname(HOSTNAME)
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+        fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+
+
+def listen_for_proxy() -> socket.socket:
+    listener = socket.socket()
+    listener.bind(("127.0.0.1", PROXY_PORT))
+    listener.listen(512)
+    return listener
+
+
+def _sysctl(name: str) -> str | None:
+    try:
+        with open("/proc/sys/" + name.replace(".", "/")) as file:
+            return file.read().strip()
+    except OSError:
+        return None
+
+
+def explain_refusal(error: OSError) -> Failure:
+    """Why the first user namespace could not be made, or came without capabilities."""
+    what = "cannot create a user namespace"
+    if _sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1":
+        return Failure(
+            f"{what}: AppArmor restricts them on this system.",
+            'sudo "$(command -v agentguard)" doctor --install-apparmor-profile && agentguard daemon stop',
+        )
+    if _sysctl("kernel.unprivileged_userns_clone") == "0":
+        return Failure(f"{what}: they are switched off.", "sudo sysctl kernel.unprivileged_userns_clone=1")
+    if error.errno == errno.ENOSPC:
+        return Failure(f"{what}: the limit is reached.", "sudo sysctl user.max_user_namespaces=16384")
+    if error.errno in (errno.EINVAL, errno.ENOSYS):
+        return Failure(f"{what}: this kernel has none.", "Use a kernel built with CONFIG_USER_NS.")
+    return Failure(
+        f"{what}: {error.strerror}. A container or another sandbox usually forbids them.",
+        "Run agentguard on the host, or let the container create user namespaces.",
+    )

@@ -1,0 +1,134 @@
+"""The system calls that Python lacks, each under its kernel name."""
+
+import ctypes
+import os
+
+CLONE_NEWTIME = 0x00000080
+CLONE_NEWNS = 0x00020000
+CLONE_NEWCGROUP = 0x02000000
+CLONE_NEWUTS = 0x04000000
+CLONE_NEWIPC = 0x08000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+
+MOUNT_ATTR_RDONLY = 0x1
+MOUNT_ATTR_NOSUID = 0x2
+MOUNT_ATTR_NODEV = 0x4
+MOUNT_ATTR_NOEXEC = 0x8
+MS_REC = 0x4000
+MS_PRIVATE = 0x40000
+MNT_DETACH = 0x2
+
+PR_SET_PDEATHSIG = 1
+PR_SET_DUMPABLE = 4
+PR_SET_SECCOMP = 22
+PR_CAPBSET_DROP = 24
+PR_SET_NO_NEW_PRIVS = 38
+
+AT_FDCWD = -100
+_AT_EMPTY_PATH = 0x1000
+_AT_RECURSIVE = 0x8000
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.syscall.restype = ctypes.c_long
+
+# Calls added since Linux 5.1 have the same number on every architecture that we support.
+_NUMBERS = {
+    "open_tree": 428,
+    "move_mount": 429,
+    "fsopen": 430,
+    "fsconfig": 431,
+    "fsmount": 432,
+    "mount_setattr": 442,
+    "landlock_create_ruleset": 444,
+}
+
+
+def _call(name: str, *args: object, about: str = "") -> int:
+    """Fails with an OSError whose `filename` names the call and what it was about."""
+    words = [ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args]
+    if name in _NUMBERS:
+        result: int = _libc.syscall(ctypes.c_long(_NUMBERS[name]), *words)
+    else:
+        result = getattr(_libc, name)(*words)
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number), f"{name} {about}".strip())
+    return result
+
+
+def unshare(flags: int) -> None:
+    _call("unshare", flags)
+
+
+def setns(fd: int, kind: int) -> None:
+    _call("setns", fd, kind)
+
+
+def prctl(option: int, first: int, second: object = 0) -> None:
+    _call("prctl", option, first, second, 0, 0)
+
+
+def mount(target: str, flags: int) -> None:
+    _call("mount", None, os.fsencode(target), None, flags, None, about=target)
+
+
+def umount2(target: str, flags: int) -> None:
+    _call("umount2", os.fsencode(target), flags, about=target)
+
+
+def pivot_root(new_root: str, put_old: str) -> None:
+    _call("pivot_root", os.fsencode(new_root), os.fsencode(put_old))
+
+
+def open_tree(path: str, dir_fd: int = AT_FDCWD) -> int:
+    """A detached copy of the mounts at and below `path`."""
+    clone = 1
+    return _call("open_tree", dir_fd, os.fsencode(path), clone | os.O_CLOEXEC | _AT_RECURSIVE, about=path)
+
+
+def mount_setattr(fd: int, attributes: int, *, recursive: bool) -> None:
+    change = (ctypes.c_uint64 * 4)(attributes, 0, 0, 0)
+    flags = _AT_EMPTY_PATH | (_AT_RECURSIVE if recursive else 0)
+    _call("mount_setattr", fd, b"", flags, change, ctypes.sizeof(change))
+
+
+def move_mount(mount_fd: int, target_fd: int, *, about: str) -> None:
+    both_by_descriptor = 0x04 | 0x40
+    _call("move_mount", mount_fd, b"", target_fd, b"", both_by_descriptor, about=about)
+
+
+def fsmount(filesystem: str, attributes: int, **options: str) -> int:
+    """A detached mount of a new file system: fsopen, fsconfig and fsmount."""
+    close_on_exec, set_string, create = 1, 1, 6
+    context = _call("fsopen", filesystem.encode(), close_on_exec, about=filesystem)
+    try:
+        for key, value in options.items():
+            _call("fsconfig", context, set_string, key.encode(), value.encode(), 0, about=filesystem)
+        _call("fsconfig", context, create, None, None, 0, about=filesystem)
+        return _call("fsmount", context, close_on_exec, attributes, about=filesystem)
+    finally:
+        os.close(context)
+
+
+def capset_none() -> None:
+    version_3 = 0x20080522
+    _call("capset", (ctypes.c_uint32 * 2)(version_3, 0), (ctypes.c_uint32 * 6)())
+
+
+class _FilterProgram(ctypes.Structure):
+    _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
+
+
+def set_seccomp_filter(program: bytes) -> None:
+    mode_filter = 2
+    prctl(PR_SET_SECCOMP, mode_filter, ctypes.byref(_FilterProgram(len(program) // 8, program)))
+
+
+def landlock_abi() -> int:
+    """0 on a kernel without Landlock."""
+    try:
+        return _call("landlock_create_ruleset", None, 0, 1)
+    except OSError:
+        return 0

@@ -1,0 +1,145 @@
+"""Putting a sandbox's plan together."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from agentguard import paths
+from agentguard.backends.plan import Entry, Kind, Plan
+from agentguard.backends.view import etc, tools
+from agentguard.backends.view.sight import LISTS, Sight, ancestors
+from agentguard.errors import Failure
+
+OWN = "/run/agentguard"
+HISTORY = f"{OWN}/history"
+SCRATCH = "/tmp"
+
+_MADE_INSIDE = ("/etc", "/tmp", "/var/tmp", OWN)
+_KERNEL = ("/proc", "/dev")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What one sandbox needs of the host."""
+
+    env: Mapping[str, str]  # the caller's
+    worktree: str
+    storage: str
+    history: str | None = None
+    programs: tuple[str, ...] = ()  # besides those on PATH
+    read: tuple[str, ...] = ()
+    hidden: tuple[str, ...] = ()  # out of sight even inside something shown
+    files: Mapping[str, str] = field(default_factory=dict)
+    network: bool = False
+
+
+@dataclass(frozen=True)
+class View:
+    plan: Plan
+    home: str
+    notices: tuple[str, ...]
+
+
+def compose(wanted: Wanted) -> View:
+    env, worktree = wanted.env, wanted.worktree
+    if any(paths.is_within(path, worktree) for path in (*_MADE_INSIDE, "/usr")):
+        raise Failure(
+            f"the repository is {worktree}, which a sandbox needs for itself.",
+            "Clone it elsewhere, and run agentguard in the clone.",
+        )
+    found = tools.find(
+        env, _outside(env.get("PATH", "").split(":"), worktree), _outside(wanted.programs, worktree)
+    )
+    notices = [f"{path} is on PATH but holds more than tools, so it is not shown." for path in found.skipped]
+    named = Sight()
+    for path in wanted.read:
+        notices += _name(named, paths.expand(path, env), worktree)
+
+    home = paths.home(env)
+    real_home = named.resolve(home, named.links) or home
+    # HOME keeps its path, so that the tools below it work, unless something else needs that place.
+    taken = (worktree, *named.shown, *_KERNEL)
+    if any(paths.is_within(real_home, path) for path in taken) or real_home in ("/", "/run", *_MADE_INSIDE):
+        home = inside_home = f"{OWN}/home"
+    else:
+        inside_home = real_home
+
+    hidden = {real for path in wanted.hidden if (real := named.resolve(path))}
+    secrets = [f"{real_home}/{name}" for name in LISTS["home_secrets"]] + LISTS["system_secrets"]
+    secrets += _tool_secrets(found.shown - found.system)
+    masked = hidden | ({os.path.realpath(path) for path in secrets if os.path.lexists(path)} - named.shown)
+
+    entries = [
+        Entry(Kind.VOLUME, SCRATCH, "tmp"),
+        Entry(Kind.MEMORY, "/var/tmp"),
+        Entry(Kind.MEMORY, "/dev/shm"),
+        Entry(Kind.VOLUME, inside_home, "home"),
+        Entry(Kind.VOLUME, worktree, "worktree"),
+        *(Entry(Kind.FILE, path, text) for path, text in {**etc.files(home), **wanted.files}.items()),
+        *([Entry(Kind.SHOW, HISTORY, wanted.history)] if wanted.history else []),
+        *(Entry(Kind.HIDE, path) for path in masked),
+        *(
+            Entry(Kind.SHOW, path, path)
+            for path in found.shown | named.shown
+            if not any(paths.is_within(path, place) for place in (worktree, *hidden))
+            and (path in named.shown or not masked.intersection((path, *ancestors(path))))
+        ),
+        *(
+            Entry(Kind.LINK, path, target)
+            for path, target in {"/etc/mtab": "/proc/self/mounts", **found.links, **named.links}.items()
+            if not paths.is_within(path, worktree)
+        ),
+    ]
+    return View(Plan(_needed(entries), wanted.storage, wanted.network), home, tuple(notices))
+
+
+def _outside(candidates: Iterable[str], worktree: str) -> tuple[str, ...]:
+    """What is inside the repository comes from the worktree, and must not decide what else is shown."""
+    absolute = (os.path.normpath(path) for path in candidates if os.path.isabs(path))
+    return tuple(dict.fromkeys(p for p in absolute if not paths.is_within(os.path.realpath(p), worktree)))
+
+
+def _name(named: Sight, path: str, worktree: str) -> list[str]:
+    if not (real := named.resolve(path)):
+        return [f"filesystem.read names {path}, which does not exist."]
+    if any(paths.is_within(own, real) for own in _MADE_INSIDE) or any(
+        paths.is_within(real, k) for k in _KERNEL
+    ):
+        raise Failure(
+            f"filesystem.read names {path}, but a sandbox has its own.",
+            "Name the files or directories that the task needs, outside /proc and /dev.",
+        )
+    if paths.is_within(real, worktree):
+        return [f"filesystem.read names {path}, which is in the repository: the task has its own worktree."]
+    named.show(path)
+    return []
+
+
+def _tool_secrets(roots: Iterable[str]) -> Iterator[str]:
+    for root in roots:
+        try:
+            present = set(os.listdir(root))
+        except OSError:
+            continue
+        for name in LISTS["tool_secrets"]:
+            # A program may be called `credentials`; a credential is not executable.
+            path = f"{root}/{name}"
+            if name.partition("/")[0] in present and (os.path.isdir(path) or not os.access(path, os.X_OK)):
+                yield path
+
+
+def _needed(entries: list[Entry]) -> tuple[Entry, ...]:
+    """In order of depth, without those that what is around them makes pointless.
+
+    Where two entries have one path, the earlier stands.
+    """
+    kept: dict[str, Entry] = {}
+    for entry in sorted(entries, key=lambda entry: entry.path.split("/")):
+        around = next((kept[folder].kind for folder in ancestors(entry.path) if folder in kept), None)
+        if entry.kind == Kind.HIDE:
+            wanted = around == Kind.SHOW
+        else:
+            wanted = around != Kind.SHOW or entry.kind not in (Kind.SHOW, Kind.LINK)
+        if wanted:
+            kept.setdefault(entry.path, entry)
+    return tuple(kept.values())

@@ -1,0 +1,120 @@
+"""A set of host paths to show, which remembers what it looked at and so can tell when it is stale."""
+
+import errno
+import fnmatch
+import os
+import stat
+import tomllib
+from typing import Any
+
+with open(os.path.join(os.path.dirname(__file__), "visible.toml"), "rb") as _file:
+    LISTS: dict[str, Any] = tomllib.load(_file)
+
+_MAX_LINKS = 40  # the kernel's own limit
+
+_Mark = tuple[int, int, int] | None
+
+
+def _mark(path: str, *, listed: bool) -> _Mark:
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return None
+    # A directory's time matters only if we listed it: HOME's changes all day.
+    changed = status.st_ctime_ns if listed or not stat.S_ISDIR(status.st_mode) else 0
+    return status.st_ino, status.st_mode, changed
+
+
+def ancestors(path: str) -> list[str]:
+    """Nearest first, without the root."""
+    found = []
+    while (path := path.rpartition("/")[0]) != "":
+        found.append(path)
+    return found
+
+
+class Sight:
+    def __init__(self) -> None:
+        self.shown: set[str] = set()  # real paths
+        self.links: dict[str, str] = {}  # the symbolic links by which they are reached
+        self._marks: dict[tuple[str, bool], _Mark] = {}
+        self._unwatched: dict[str, _Mark] = {}
+
+    def is_current(self) -> bool:
+        return all(_mark(path, listed=listed) == mark for (path, listed), mark in self._marks.items())
+
+    def covers(self, path: str) -> bool:
+        return path in self.shown or any(folder in self.shown for folder in ancestors(path))
+
+    def mode(self, path: str) -> int:
+        """0 if there is no such path."""
+        if (path, False) in self._marks:
+            mark = self._marks[path, False]
+        elif path in self._unwatched:
+            mark = self._unwatched[path]
+        elif any(folder in self.shown for folder in ancestors(path)):
+            # Shown whatever becomes of it. There are thousands of these.
+            mark = self._unwatched[path] = _mark(path, listed=False)
+        else:
+            mark = self._marks[path, False] = _mark(path, listed=False)
+        return mark[1] if mark else 0
+
+    def names(self, directory: str) -> list[str]:
+        self._marks[directory, True] = _mark(directory, listed=True)
+        try:
+            return sorted(os.listdir(directory))
+        except OSError:
+            return []
+
+    def glob(self, pattern: str, start: str = "") -> list[str]:
+        """Only `pattern` may hold wildcards, and they match no name that starts with a dot."""
+        found = [start]
+        for part in pattern.strip("/").split("/"):
+            if "*" not in part:
+                found = [f"{folder}/{part}" for folder in found]
+                continue
+            found = [
+                f"{folder}/{name}"
+                for folder in found
+                if (real := self.resolve(folder or "/"))
+                for name in fnmatch.filter(self.names(real), part)
+                if not name.startswith(".")
+            ]
+        return found
+
+    def resolve(self, path: str, links: dict[str, str] | None = None) -> str | None:
+        """The real path, or None if there is none. The links on the way are added to `links`."""
+        real, pending, followed = "", path.split("/")[::-1], 0
+        while pending:
+            part = pending.pop()
+            if part == "..":
+                real = real.rpartition("/")[0]
+            elif part not in ("", "."):
+                if not (mode := self.mode(step := f"{real}/{part}")):
+                    return None
+                if not stat.S_ISLNK(mode):
+                    real = step
+                    continue
+                if (followed := followed + 1) > _MAX_LINKS or (target := _read_link(step)) is None:
+                    return None
+                if links is not None:
+                    links[step] = target
+                pending += target.split("/")[::-1]
+                real = "" if target.startswith("/") else real
+        return real or "/"
+
+    def show(self, path: str) -> str | None:
+        links: dict[str, str] = {}
+        if real := self.resolve(path, links):
+            self.shown.add(real)
+            self.links |= links
+        return real
+
+
+def _read_link(path: str) -> str | None:
+    try:
+        return os.readlink(path)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.EINVAL, errno.EACCES):
+            return None
+        raise

@@ -1,0 +1,77 @@
+"""The daemon's end of a stream of frames: asynchronous, and wary of its peer."""
+
+import asyncio
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from agentguard import wire
+
+
+class ChannelClosed(Exception):
+    """The peer has gone, or sent something that is not a frame within the limit."""
+
+
+class Channel:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, limit: int) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._limit = limit
+
+    async def receive(self) -> tuple[int, bytes]:
+        try:
+            kind, length = wire.HEADER.unpack(await self._reader.readexactly(wire.HEADER.size))
+            if length > self._limit:
+                raise ChannelClosed(f"a frame of {length} bytes is over the limit of {self._limit}")
+            return kind, await self._reader.readexactly(length)
+        except (asyncio.IncompleteReadError, OSError) as error:
+            raise ChannelClosed("the connection ended") from error
+
+    async def receive_message(self) -> dict[str, Any]:
+        kind, payload = await self.receive()
+        if kind != wire.MESSAGE:
+            raise ChannelClosed("data came where a message was due")
+        return parse(payload)
+
+    def send(self, kind: int, payload: bytes) -> None:
+        self._write(wire.frame(kind, payload))
+
+    def say(self, fields: Mapping[str, object]) -> None:
+        self._write(wire.message(fields))
+
+    def _write(self, data: bytes) -> None:
+        # A peer that has gone is noticed by whoever reads.
+        if not self.closed:
+            self._writer.write(data)
+
+    @property
+    def closed(self) -> bool:
+        return self._writer.is_closing()
+
+    @property
+    def backlog(self) -> int:
+        """Bytes sent that the peer has not taken yet."""
+        return 0 if self.closed else self._writer.transport.get_write_buffer_size()
+
+    async def drain(self) -> None:
+        try:
+            await self._writer.drain()
+        except OSError as error:
+            raise ChannelClosed("the connection ended") from error
+
+    def close(self) -> None:
+        """End the connection once what was sent has been taken."""
+        self._writer.close()
+
+    def abort(self) -> None:
+        self._writer.transport.abort()
+
+
+def parse(payload: bytes) -> dict[str, Any]:
+    try:
+        fields = json.loads(payload)
+    except (ValueError, RecursionError) as error:
+        raise ChannelClosed("a message is not JSON") from error
+    if not isinstance(fields, dict):
+        raise ChannelClosed("a message is not an object")
+    return fields

@@ -1,0 +1,67 @@
+"""`doctor`."""
+
+import argparse
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+from agentguard import paths
+from agentguard.cli import say
+from agentguard.client.connection import ask
+from agentguard.errors import Failure
+
+_APPARMOR_DIR = "/etc/apparmor.d"
+
+
+def doctor(args: argparse.Namespace) -> int:
+    if args.install_apparmor_profile:
+        return _install_apparmor_profile()
+    checks = ask("doctor", env=dict(os.environ))
+    usable = all(check["status"] != "failed" for check in checks)
+    if args.json:
+        say.as_json({"ok": usable, "checks": checks})
+    else:
+        rows = []
+        for check in checks:
+            rows.append((check["status"], check["name"], check["detail"]))
+            rows += [("", "", f"Fix: {check['fix']}")] if check["fix"] else []
+        say.out(
+            *say.table(rows),
+            "",
+            "Tasks can run here." if usable else "Tasks cannot run until that is mended.",
+        )
+    return 0 if usable else 1
+
+
+def _install_apparmor_profile() -> int:
+    program = os.path.realpath(sys.argv[0])
+    if os.geteuid() != 0:
+        raise Failure(
+            "only root can install an AppArmor profile.", f"sudo {program} doctor --install-apparmor-profile"
+        )
+    if program.endswith(".py") or not re.fullmatch(r"[\w./ +-]+", program):
+        raise Failure(
+            f"a profile cannot be tied to {program}.",
+            "Use the installed command, from a path with no special character.",
+        )
+    if not (parser := shutil.which("apparmor_parser", path="/usr/sbin:/sbin:/usr/bin")):
+        raise Failure("AppArmor is not installed, so no profile is needed.", "Run `agentguard doctor`.")
+    # One profile for each installation, since each user may have their own.
+    identifier = hashlib.sha256(os.fsencode(program)).hexdigest()[:8]
+    with open(os.path.join(paths.shipped("systemd"), "agentguard.apparmor")) as template:
+        profile = template.read().replace("@ID@", identifier).replace("@PROGRAM@", program)
+    loaded = subprocess.run(
+        [parser, "--replace", "--skip-cache"], input=profile, capture_output=True, text=True
+    )
+    if loaded.returncode:
+        raise Failure(
+            f"AppArmor refuses the profile: {loaded.stderr.strip()}",
+            "It is needed only with AppArmor 4 or newer.",
+        )
+    with open(destination := os.path.join(_APPARMOR_DIR, f"agentguard-{identifier}"), "w") as file:
+        file.write(profile)
+    say.out(f"Installed {destination}. It applies once the daemon restarts: agentguard daemon stop")
+    return 0

@@ -1,0 +1,46 @@
+"""`logs`."""
+
+import argparse
+import codecs
+import os
+
+from agentguard import escapes, wire
+from agentguard.client import connection
+
+
+class _AsText:
+    """For a terminal: old output keeps its colours, and can do nothing else."""
+
+    def __init__(self) -> None:
+        self._joiner = escapes.Joiner()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def feed(self, data: bytes) -> bytes:
+        data, position, text = self._joiner.feed(data), 0, b""
+        for sequence in escapes.SEQUENCE.finditer(data):
+            text += self._plain(data[position : sequence.start()])
+            text += sequence[0] if escapes.COLOUR.fullmatch(sequence[0]) else b""
+            position = sequence.end()
+        return text + self._plain(data[position:])
+
+    def _plain(self, data: bytes) -> bytes:
+        return escapes.visible(self._decoder.decode(data), keep="\n\r\t\u00a0\u200d").encode()
+
+
+def logs(args: argparse.Namespace) -> int:
+    link = connection.begin("logs", name=args.task, follow=args.follow)
+    filters = {fd: _AsText() for fd in (1, 2) if os.isatty(fd)}
+    try:
+        while (frame := link.receive())[0] != wire.MESSAGE:
+            kind, data = frame
+            fd = 2 if kind == wire.STDERR else 1
+            if kind == wire.TERMINAL:
+                data = data.replace(b"\r\n", b"\n")
+            wire.write_all(fd, filters[fd].feed(data) if fd in filters else data)
+    except EOFError:
+        raise connection.daemon_gone() from None
+    finally:
+        for fd in filters:
+            wire.write_all(fd, b"\x1b[0m")
+    connection.checked(frame[1])
+    return 0

@@ -1,0 +1,30 @@
+"""The entry point: parse, dispatch, and turn a failure into a message and a status."""
+
+import os
+import sys
+
+from agentguard.cli import say
+from agentguard.cli.parser import parse
+from agentguard.errors import FAILED, Failure
+
+
+def main() -> int:
+    # A closed standard descriptor would be taken by the first socket or file that we open.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(spare)
+    try:
+        args = parse(sys.argv[1:])
+        module, _, function = args.handler.partition(":")
+        status: int = getattr(__import__(f"agentguard.cli.{module}", fromlist=[function]), function)(args)
+    except Failure as failure:
+        say.failure(failure)
+        return failure.status
+    except KeyboardInterrupt:
+        return 128 + 2
+    except BrokenPipeError:
+        return 128 + 13
+    except OSError as error:
+        say.failure(Failure(f"{error.filename or 'a system call failed'}: {error.strerror}."))
+        return FAILED
+    return status

@@ -1,0 +1,133 @@
+"""The commands and their flags."""
+
+from __future__ import annotations
+
+import argparse
+
+from agentguard import __version__
+from agentguard.errors import Failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, NoReturn
+
+_EXAMPLES = """examples:
+  agentguard run claude                        work with an agent, in a worktree of its own
+  agentguard run -d codex exec "fix the tests" leave one working in the background
+  agentguard run --allow example.com -- make   run anything, with one host allowed
+"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # With a width given, argparse does not import shutil to find one.
+        def formatter(prog: str) -> argparse.HelpFormatter:
+            return argparse.RawDescriptionHelpFormatter(prog, max_help_position=28, width=100)
+
+        super().__init__(formatter_class=formatter, allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise Failure(f"{message}.", f"See `{self.prog} --help`.")
+
+
+def _json(parser: _Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _task(parser: _Parser) -> None:
+    parser.add_argument("task", metavar="TASK")
+
+
+def _detach_key(parser: _Parser) -> None:
+    parser.add_argument("--detach-key", metavar="KEY", default="ctrl-]", help="ctrl-] unless given; or none")
+
+
+def _run(parser: _Parser) -> None:
+    parser.usage = "agentguard run [OPTIONS] [--] COMMAND..."
+    parser.epilog = _EXAMPLES
+    add = parser.add_argument
+    add("--name", metavar="TASK", help="the task's name; its branch is agentguard/TASK")
+    add("--profile", metavar="P", help="a profile, besides the one that the command's name chooses")
+    add("--backend", metavar="B", help="the kind of sandbox: jail")
+    add("--from", metavar="REV", dest="start", help="start from this commit, not from HEAD")
+    add("-d", "--detach", action="store_true", help="run in the background, and print the task's name")
+    add("--rm", action="store_true", help="remove the task at its end, unless work would be lost")
+    add("--allow", metavar="HOST[:PORT]", action="append", default=[], help="allow a host; may be repeated")
+    add("--timeout", metavar="10m", help="stop the task after this long")
+    _detach_key(parser)
+    add(
+        "command",
+        metavar="COMMAND",
+        nargs=argparse.REMAINDER,
+        help="the agent or any program, with its arguments",
+    )
+
+
+def _logs(parser: _Parser) -> None:
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until the task ends")
+
+
+def _rm(parser: _Parser) -> None:
+    parser.add_argument(
+        "-f", "--force", action="store_true", help="stop it, and discard what is not on its branch"
+    )
+    parser.add_argument("tasks", metavar="TASK", nargs="+")
+
+
+def _doctor(parser: _Parser) -> None:
+    parser.add_argument(
+        "--install-apparmor-profile", action="store_true", help="as root: let agentguard make user namespaces"
+    )
+
+
+def _daemon(parser: _Parser) -> None:
+    parser.add_argument(
+        "action", choices=("run", "stop", "status"), help="stop also ends and exports all tasks"
+    )
+
+
+_COMMANDS: dict[str, tuple[str, str, tuple[Callable[[_Parser], None], ...]]] = {
+    "run": ("run:run", "run a command in a sandbox, on its own copy of this repository", (_run,)),
+    "ls": ("tasks:ls", "list the tasks", (_json,)),
+    "show": ("tasks:show", "tell all about a task", (_task, _json)),
+    "logs": ("logs:logs", "print a task's output", (_task, _logs)),
+    "attach": ("run:attach", "connect this terminal to a running task", (_task, _detach_key)),
+    "stop": ("tasks:stop", "end a task and export its work", (_task, _json)),
+    "rm": ("tasks:rm", "remove a task's worktree and output; an unmerged branch stays", (_rm,)),
+    "doctor": ("doctor:doctor", "build a real jail and say what it enforces here", (_json, _doctor)),
+    "daemon": (
+        "daemon:daemon",
+        "run, stop or ask after the daemon, which starts by itself",
+        (_daemon, _json),
+    ),
+}
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    if words and words[0] in _COMMANDS:
+        handler, summary, parts = _COMMANDS[words[0]]
+        parser = _Parser(prog=f"agentguard {words[0]}", description=f"{summary[0].upper()}{summary[1:]}.")
+        for add in parts:
+            add(parser)
+        return parser.parse_args(words[1:], argparse.Namespace(handler=handler))
+    listing = "".join(f"  {name:8} {summary}\n" for name, (_, summary, _) in _COMMANDS.items())
+    parser = _Parser(
+        prog="agentguard",
+        usage="agentguard COMMAND ...",
+        description=f"Run coding agents unattended, without trusting them.\n\ncommands:\n{listing}",
+        epilog=_EXAMPLES,
+    )
+    parser.add_argument("--version", action="version", version=f"agentguard {__version__}")
+    if words and not words[0].startswith("-") and words[0] != "help":
+        import difflib
+
+        close = difflib.get_close_matches(words[0], _COMMANDS, n=1)
+        fix = (
+            f"Did you mean `agentguard {close[0]}`?"
+            if close
+            else f"To run it in a sandbox: agentguard run {words[0]}"
+        )
+        raise Failure(f"{words[0]} is not an agentguard command.", fix)
+    parser.parse_args(words if words and words[0] != "help" else ["--help"])
+    return parser.error("a command is missing")

@@ -1,0 +1,194 @@
+"""Carrying our standard streams and signals to a task, and its output back.
+
+Output has a thread of its own, so that a reader who has stopped reading cannot keep a signal or the
+detach key from being heard.
+"""
+
+from __future__ import annotations
+
+import _thread
+import os
+import select
+import signal
+
+from agentguard import wire
+from agentguard.cli.terminal import DetachKey, Terminal, spellings
+from agentguard.client import connection
+from agentguard.errors import Failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
+_HANDLED = (*_FORWARDED, signal.SIGHUP, signal.SIGWINCH)
+# Pieces of input that may be on their way. The guest acknowledges each one.
+_WINDOW = 8
+_NEWS = b"\0"  # on the wake-up pipe, where any other byte is a signal's number
+
+
+class _Detached(Exception):
+    pass
+
+
+class Relay:
+    def __init__(self, link: wire.Link, terminal: Terminal, key: DetachKey) -> None:
+        self._link = link
+        self._terminal = terminal
+        self._key = key
+        self._news: list[dict[str, Any] | Failure] = []
+        self._wake_read, self._wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._screen = _thread.allocate_lock()  # held while writing to the terminal, and while it is not ours
+        self._unacknowledged = 0
+        self._reading = True
+        self._exited = False
+        self._suspend_asked = False
+
+    def run(self, go: dict[str, Any]) -> dict[str, Any] | None:
+        """The task's record once it has ended, or None if the user detached."""
+        signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
+        for number in _HANDLED:
+            # Under nohup, or as a script's background job, some are ignored and must stay so.
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, _note_signal)
+        self._terminal.lend()
+        try:
+            self._link.say(**go)
+            _thread.start_new_thread(self._carry_output, ())
+            while (task := self._step()) is None:
+                pass
+        except _Detached:
+            return None
+        finally:
+            self._screen.acquire(timeout=1)
+            self._terminal.take_back()
+        return task
+
+    def _carry_output(self) -> None:
+        closed: set[int] = set()
+        try:
+            while True:
+                kind, payload = self._link.receive()
+                if kind == wire.MESSAGE:
+                    self._post(message := connection.checked(payload))
+                    if message["event"] == "result":
+                        return
+                elif kind not in closed and not self._write(kind, payload):
+                    closed.add(kind)
+                    self._post({"event": "closed", "stream": kind})
+        except EOFError:
+            self._post(connection.daemon_gone())
+        except Failure as failure:
+            self._post(failure)
+
+    def _write(self, kind: int, payload: bytes) -> bool:
+        try:
+            if kind == wire.TERMINAL:
+                with self._screen:
+                    self._terminal.write(payload)
+            else:
+                wire.write_all(1 if kind == wire.STDOUT else 2, payload)
+        except OSError:
+            return False
+        return True
+
+    def _post(self, news: dict[str, Any] | Failure) -> None:
+        self._news.append(news)
+        wire.write_all(self._wake_write, _NEWS)
+
+    def _send(self, frame: bytes) -> None:
+        try:
+            wire.write_all(self._link.fd, frame)
+        except ConnectionError:
+            pass  # the other thread reads why
+
+    def _say(self, **fields: object) -> None:
+        self._send(wire.message(fields))
+
+    def _step(self) -> dict[str, Any] | None:
+        # Keys are always read, so that the detach key works even if the command reads none.
+        wanted = self._reading and (self._terminal.raw or self._unacknowledged < _WINDOW)
+        allowed = wanted and self._terminal.may_read()
+        ready, _, _ = select.select(
+            [self._wake_read, *[0] * allowed], [], [], 0.25 if wanted and not allowed else None
+        )
+        if self._wake_read in ready:
+            for number in os.read(self._wake_read, 4096).replace(_NEWS, b""):
+                self._on_signal(number)
+            while self._news:
+                if task := self._on_news(self._news.pop(0)):
+                    return task
+        elif ready and self._terminal.may_read():
+            self._on_input()
+        return None
+
+    def _on_input(self) -> None:
+        try:
+            data = os.read(0, wire.CHUNK)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if self._terminal.raw:
+            if not data:
+                raise _Detached  # the terminal has gone
+            if (position := self._key.position(data)) is not None:
+                if position:
+                    self._send(wire.frame(wire.STDIN, data[:position]))
+                raise _Detached
+            self._suspend_asked = any(one in data for one in spellings("z")) or (
+                self._suspend_asked and data[0] == 0x1B
+            )
+        self._reading = bool(data)
+        self._unacknowledged += 1
+        self._send(wire.frame(wire.STDIN, data))
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGWINCH:
+            self._say(op="resize", **self._terminal.size())
+        elif number == signal.SIGHUP and self._terminal.raw:
+            raise _Detached
+        elif self._exited:
+            if number != signal.SIGTSTP:
+                raise Failure("the export goes on in the daemon.", "See `agentguard ls`.", 128 + number)
+        else:
+            self._suspend_asked = number == signal.SIGTSTP
+            self._say(op="signal", number=number)
+
+    def _on_news(self, news: dict[str, Any] | Failure) -> dict[str, Any] | None:
+        if isinstance(news, Failure):
+            raise news
+        event = news["event"]
+        if event == "consumed":
+            self._unacknowledged -= 1
+        elif event == "closed":
+            self._say(op="close", stream=news["stream"])
+        elif event == "suspended":
+            self._suspend()
+        elif event == "replaced":
+            raise _Detached
+        elif event == "exited":
+            self._exited, self._reading = True, False
+            self._terminal.take_back()
+        elif event == "result":
+            task: dict[str, Any] = news["value"]
+            return task
+        return None
+
+    def _suspend(self) -> None:
+        """The command has stopped. If the user asked for that, so do we, until the shell's `fg`."""
+        if self._suspend_asked:
+            self._suspend_asked = False
+            with self._screen:
+                self._terminal.take_back()
+                handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+                # A raw terminal has told nobody else in our job.
+                os.kill(0 if self._terminal.raw else os.getpid(), signal.SIGTSTP)
+                signal.signal(signal.SIGTSTP, handler)
+                self._terminal.lend()
+            self._say(op="resize", **self._terminal.size())
+        self._say(op="signal", number=signal.SIGCONT)
+
+
+def _note_signal(number: int, frame: object) -> None:
+    """Its number reaches the loop through the wake-up pipe."""

@@ -1,0 +1,84 @@
+"""`run` and `attach`."""
+
+from __future__ import annotations
+
+import os
+import select
+
+from agentguard import wire
+from agentguard.cli import report, say
+from agentguard.cli.relay import Relay
+from agentguard.cli.terminal import DetachKey, Terminal
+from agentguard.client import connection
+from agentguard.errors import FAILED, Failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from argparse import Namespace
+    from typing import Any
+
+_PATIENCE_SECONDS = 1.5
+
+
+def _request(args: Namespace) -> dict[str, object]:
+    argv = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not argv or not argv[0]:
+        raise Failure("there is no command to run.", "Name one, as in: agentguard run claude")
+    try:
+        cwd = os.getcwd()
+    except FileNotFoundError:
+        raise Failure("the working directory has been deleted.", "Change into a repository.") from None
+    os.umask(umask := os.umask(0))
+    policy: dict[str, object] = {"network": {"allow": args.allow}}
+    if args.backend is not None:
+        policy["backend"] = args.backend
+    if args.timeout is not None:
+        policy["limits"] = {"timeout": args.timeout}
+    env = dict(os.environ)
+    if args.detach:
+        env.setdefault("TERM", "xterm-256color")
+    options = {"name": args.name, "profile": args.profile, "start": args.start, "policy": policy}
+    return {"argv": argv, "cwd": cwd, "env": env, "umask": umask, **options}
+
+
+def run(args: Namespace) -> int:
+    key = DetachKey(args.detach_key)
+    link = connection.begin("run", request=_request(args))
+    if os.isatty(2) and not select.select([link.fd], [], [], _PATIENCE_SECONDS)[0]:
+        say.note("agentguard: making the worktree...")
+    task = connection.answer(link)["task"]
+    say.note(*(f"agentguard: {notice}" for notice in task["notices"]))
+    terminal = Terminal()
+    go = {"op": "go", "detach": args.detach, "remove": args.rm, "joined": os.path.sameopenfile(1, 2)}
+    if args.detach:
+        # It gets a terminal whatever we have, so that someone can attach later.
+        link.say(**go, terminal={**terminal.size(), "streams": [0, 1, 2], "raw": True})
+        connection.answer(link)
+        say.out(task["name"])
+        say.note(f"agentguard: {task['name']} is running. To watch it: agentguard attach {task['name']}")
+        return 0
+    return _view(link, task, terminal, key, go)
+
+
+def attach(args: Namespace) -> int:
+    key = DetachKey(args.detach_key)
+    link = connection.begin("attach", name=args.task)
+    task = connection.answer(link)["task"]
+    terminal = Terminal()
+    if not terminal.raw:
+        raise Failure(
+            "attach needs a terminal.", f"To read the output here: agentguard logs --follow {args.task}"
+        )
+    say.note(f"agentguard: attached to {task['name']}.{key.hint}")
+    return _view(link, task, terminal, key, {"op": "go"})
+
+
+def _view(
+    link: wire.Link, task: dict[str, Any], terminal: Terminal, key: DetachKey, go: dict[str, Any]
+) -> int:
+    ended = Relay(link, terminal, key).run({**go, "terminal": terminal.describe()})
+    if ended is None:
+        say.note(f"agentguard: detached. {task['name']} goes on; to return: agentguard attach {task['name']}")
+        return 0
+    say.note(*report.summary(ended))
+    return FAILED if ended["state"] == "failed" else int(ended["exit_code"])

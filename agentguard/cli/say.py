@@ -1,0 +1,56 @@
+"""Writing for people. Any of it may quote an agent, so all of it is made harmless to a terminal."""
+
+from __future__ import annotations
+
+import json
+
+from agentguard import wire
+from agentguard.errors import Failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+
+def _write(fd: int, lines: tuple[str, ...]) -> None:
+    if not all(line.isprintable() for line in lines):
+        from agentguard.escapes import visible
+
+        lines = tuple(map(visible, lines))
+    wire.write_all(fd, "".join(f"{line}\n" for line in lines).encode())
+
+
+def out(*lines: str) -> None:
+    _write(1, lines)
+
+
+def note(*lines: str) -> None:
+    """On stderr. Nobody reading it is no reason to fail."""
+    try:
+        _write(2, lines)
+    except OSError:
+        pass
+
+
+def as_json(value: object) -> None:
+    wire.write_all(1, json.dumps(value, indent=2).encode() + b"\n")
+
+
+def failure(error: Failure) -> None:
+    first, *more = error.message.split("\n")
+    note(
+        f"agentguard: {first}",
+        *(f"  {line}" for line in more),
+        *([f"  Fix: {error.fix}"] if error.fix else []),
+    )
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
+    ]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

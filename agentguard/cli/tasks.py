@@ -1,0 +1,111 @@
+"""`ls`, `show`, `stop` and `rm`."""
+
+import argparse
+import datetime
+import os
+import shlex
+from typing import Any
+
+from agentguard import paths
+from agentguard.cli import report, say
+from agentguard.client.connection import ask
+from agentguard.errors import FAILED, Failure
+from agentguard.escapes import visible
+
+_COMMAND_WIDTH = 40
+
+
+def _state(task: dict[str, Any]) -> str:
+    if task["state"] != "finished":
+        return str(task["state"])
+    endings = {"stop": "stopped", "timeout": "timed out", "crash": "cut short"}
+    return endings.get(task["ended_by"]) or (
+        f"exited {task['exit_code']}" if task["exit_code"] else "finished"
+    )
+
+
+def _age(timestamp: str) -> str:
+    seconds = (
+        datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(timestamp)
+    ).total_seconds()
+    size, unit = next(((s, u) for s, u in ((86400, "d"), (3600, "h"), (60, "m")) if seconds >= s), (1, "s"))
+    return f"{max(0, int(seconds // size))}{unit}"
+
+
+def _short(path: str) -> str:
+    home = paths.home(os.environ)
+    return "~" + path[len(home) :] if home != "/" and paths.is_within(path, home) else path
+
+
+def _row(task: dict[str, Any]) -> tuple[str, ...]:
+    work = [say.count(task["files_changed"], "file")] if task["branch"] else []
+    work += [f"{len(task['held'])} held"] if task["held"] else []
+    command = visible(shlex.join(task["command"]))
+    if len(command) > _COMMAND_WIDTH:
+        command = command[: _COMMAND_WIDTH - 3] + "..."
+    return (
+        task["name"],
+        _state(task),
+        _age(task["created"]),
+        ", ".join(work) or "-",
+        _short(task["repository"]),
+        command,
+    )
+
+
+def ls(args: argparse.Namespace) -> int:
+    tasks = ask("list")
+    if args.json:
+        say.as_json(tasks)
+    elif tasks:
+        say.out(*say.table([("TASK", "STATE", "AGE", "CHANGES", "REPOSITORY", "COMMAND"), *map(_row, tasks)]))
+    else:
+        say.note("No tasks. Start one in a git repository: agentguard run claude")
+    return 0
+
+
+def show(args: argparse.Namespace) -> int:
+    task = ask("show", name=args.task)
+    if args.json:
+        say.as_json(task)
+        return 0
+    rows = [
+        ("task", task["name"]),
+        ("state", _state(task)),
+        ("command", shlex.join(task["command"])),
+        ("started", f"{_age(task['created'])} ago"),
+        ("repository", task["repository"]),
+        ("base", task["base"] or "no commit yet"),
+        ("branch", f"{task['branch']}: {report.changes(task)}" if task["branch"] else "none"),
+        ("profile", task["profile"]),
+        ("sandbox", f"{task['backend']}: {', '.join(task['enforced'])}"),
+        ("files", task["directory"]),
+        *([("error", task["error"])] if task["error"] else []),
+        *report.details(task, None),
+        *(("notice", notice) for notice in task["notices"]),
+    ]
+    say.out(*say.table(rows))
+    return 0
+
+
+def stop(args: argparse.Namespace) -> int:
+    task = ask("stop", name=args.task)
+    if args.json:
+        say.as_json(task)
+    else:
+        say.note(*report.summary(task))
+    return FAILED if task["state"] == "failed" else 0
+
+
+def rm(args: argparse.Namespace) -> int:
+    status = 0
+    for name in args.tasks:
+        try:
+            branch = ask("remove", name=name, force=args.force)["branch"]
+        except Failure as failure:
+            say.failure(failure)
+            status = failure.status
+            continue
+        kept = f" Its branch stays; to delete that too: git branch -D {branch}" if branch else ""
+        say.note(f"agentguard: removed {name}.{kept}")
+    return status

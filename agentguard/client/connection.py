@@ -1,0 +1,149 @@
+"""A connection to the control socket."""
+
+from __future__ import annotations
+
+import _socket  # `socket` itself takes three milliseconds more to import
+import json
+import os
+import struct
+
+from agentguard import paths, wire
+from agentguard.errors import Failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_LOG_BYTES = 1024 * 1024
+
+
+def daemon_gone() -> Failure:
+    return Failure(
+        "the daemon ended unexpectedly, and its sandboxes with it.",
+        "No work is lost: run `agentguard ls`, and a new daemon exports it.",
+    )
+
+
+def checked(payload: bytes) -> dict[str, Any]:
+    """A message from the daemon. One that tells of an error is raised."""
+    fields: dict[str, Any] = json.loads(payload)
+    if fields["event"] == "error":
+        raise Failure(fields["message"], fields["fix"], fields["status"])
+    return fields
+
+
+def answer(link: wire.Link) -> dict[str, Any]:
+    try:
+        return checked(link.receive()[1])
+    except EOFError:
+        raise daemon_gone() from None
+
+
+def open_data_dir() -> int:
+    path = paths.data_dir(os.environ)
+    try:
+        os.makedirs(path, 0o700, exist_ok=True)
+        directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise Failure(
+            f"cannot use {path}: {error.strerror}.", "Set XDG_DATA_HOME to a directory of yours."
+        ) from None
+    if os.fstat(directory).st_uid != os.getuid():
+        raise Failure(
+            f"{path} belongs to another user.", "Set HOME or XDG_DATA_HOME to a directory of yours."
+        )
+    return directory
+
+
+def _connect(directory: int) -> wire.Link | None:
+    connection = _socket.socket(_socket.AF_UNIX)
+    try:
+        connection.connect(paths.socket_address(directory))
+    except (FileNotFoundError, ConnectionRefusedError):
+        connection.close()
+        return None
+    # A request carries the caller's variables, keys among them.
+    if (
+        struct.unpack("iII", connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))[1]
+        != os.getuid()
+    ):
+        raise Failure(
+            "another user holds the control socket.", f"Check who can write to {paths.data_dir(os.environ)}."
+        )
+    return wire.Link(connection.detach())
+
+
+def _start_daemon(directory: int) -> wire.Link:
+    import fcntl
+    import subprocess
+
+    data_dir = paths.data_dir(os.environ)
+    # Of commands that race, one starts the daemon. The others wait here, and then find it.
+    fcntl.flock(directory, fcntl.LOCK_EX)
+    if link := _connect(directory):
+        return link
+    log = os.open("daemon.log", os.O_CREAT | os.O_WRONLY | os.O_APPEND, 0o600, dir_fd=directory)
+    if os.fstat(log).st_size > _LOG_BYTES:
+        os.ftruncate(log, 0)
+    ours, theirs = os.pipe()
+    subprocess.Popen(
+        paths.python_command("agentguard.daemon.main", data_dir, str(theirs)),
+        env={},
+        cwd="/",
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        pass_fds=[theirs],
+        start_new_session=True,
+    ).returncode = 0  # never waited for: it outlives us
+    os.close(theirs)
+    os.close(log)
+    try:
+        checked(wire.Link(ours).receive()[1])
+    except EOFError:
+        pass
+    finally:
+        os.close(ours)
+    if link := _connect(directory):
+        return link
+    raise Failure("the daemon did not start.", f"The reason is in {data_dir}/daemon.log.")
+
+
+def _send(link: wire.Link, operation: str, fields: dict[str, object]) -> wire.Link:
+    try:
+        link.say(op=operation, protocol=wire.PROTOCOL, **fields)
+    except ConnectionError:
+        raise daemon_gone() from None
+    return link
+
+
+def begin(operation: str, **fields: object) -> wire.Link:
+    """Send a request, to a new daemon if need be. The answer is the caller's to read."""
+    directory = open_data_dir()
+    try:
+        return _send(_connect(directory) or _start_daemon(directory), operation, fields)
+    finally:
+        os.close(directory)
+
+
+def _result(link: wire.Link) -> Any:
+    try:
+        return answer(link)["value"]
+    finally:
+        os.close(link.fd)
+
+
+def ask(operation: str, **fields: object) -> Any:
+    return _result(begin(operation, **fields))
+
+
+def ask_if_running(operation: str) -> Any:
+    """None if there is no daemon. Starts none, and makes no directory."""
+    if not os.path.isdir(paths.data_dir(os.environ)):
+        return None
+    directory = open_data_dir()
+    try:
+        link = _connect(directory)
+    finally:
+        os.close(directory)
+    return _result(_send(link, operation, {})) if link else None

@@ -1,0 +1,90 @@
+"""Tasks in SQLite. A task's state changes only here, and only as the lifecycle's table allows."""
+
+import json
+import logging
+import os
+import sqlite3
+
+import msgspec
+
+from agentguard.daemon.lifecycle import TRANSITIONS, Event, State
+from agentguard.daemon.task import NAME, Frozen, Task
+from agentguard.errors import Failure
+
+SCHEMA = 1
+
+_log = logging.getLogger(__name__)
+
+
+def _encode(value: msgspec.Struct) -> str:
+    # The standard library's JSON, since a path need not be UTF-8 and only this one can carry it.
+    return json.dumps(msgspec.to_builtins(value))
+
+
+class Database:
+    def __init__(self, data_dir: str) -> None:
+        path = os.path.join(data_dir, "state.db")
+        self._tasks_dir = os.path.join(data_dir, "tasks")
+        try:
+            self._db = sqlite3.connect(path, isolation_level=None)
+            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+            if version > SCHEMA:
+                raise Failure(
+                    f"{path} has format {version}; this release reads {SCHEMA}.", "Upgrade agentguard."
+                )
+            self._db.executescript(
+                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"
+            )
+            if version == 0:
+                self._db.executescript(
+                    "BEGIN;"
+                    "CREATE TABLE tasks (name TEXT PRIMARY KEY, record TEXT NOT NULL, frozen TEXT NOT NULL);"
+                    f"PRAGMA user_version = {SCHEMA}; COMMIT"
+                )
+        except sqlite3.Error as error:
+            raise Failure(
+                f"cannot open {path}: {error}.",
+                f"Free some disk, or move it away. Worktrees stay in {self._tasks_dir}.",
+            ) from None
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _task(self, record: str) -> Task:
+        task = msgspec.convert(json.loads(record), Task)
+        # The data directory may have been moved since.
+        task.directory = os.path.join(self._tasks_dir, os.path.basename(task.directory))
+        return task
+
+    def all(self) -> list[Task]:
+        return [
+            self._task(record) for (record,) in self._db.execute("SELECT record FROM tasks ORDER BY rowid")
+        ]
+
+    def find(self, name: str) -> Task | None:
+        if not NAME.fullmatch(name):
+            return None
+        row = self._db.execute("SELECT record FROM tasks WHERE name = ?", (name,)).fetchone()
+        return self._task(row[0]) if row else None
+
+    def frozen(self, task: Task) -> Frozen:
+        (text,) = self._db.execute("SELECT frozen FROM tasks WHERE name = ?", (task.name,)).fetchone()
+        return msgspec.convert(json.loads(text), Frozen)
+
+    def add(self, task: Task, frozen: Frozen) -> None:
+        self._db.execute("INSERT INTO tasks VALUES (?, ?, ?)", (task.name, _encode(task), _encode(frozen)))
+
+    def advance(self, task: Task, event: Event) -> None:
+        """Apply the event, and save the task's other changes with it."""
+        if (state := TRANSITIONS[task.state, event]) is None:
+            self._db.execute("DELETE FROM tasks WHERE name = ?", (task.name,))
+            return
+        saved = msgspec.structs.replace(task, state=state)
+        try:
+            self._db.execute("UPDATE tasks SET record = ? WHERE name = ?", (_encode(saved), task.name))
+        except sqlite3.OperationalError as error:
+            # On a full disk the task must still end. The older state only makes a later daemon export again.
+            if task.state == State.STARTING:
+                raise
+            _log.error("cannot save task %s: %s", task.name, error)
+        task.state = state

@@ -1,0 +1,151 @@
+"""Checking this machine, by building a real jail and asking the kernel from inside it."""
+
+import asyncio
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+
+import msgspec
+
+from agentguard import paths, wire
+from agentguard.backends.interface import Sandbox
+from agentguard.backends.view.compose import OWN, Wanted, compose
+from agentguard.channel import ChannelClosed
+from agentguard.daemon import reports
+from agentguard.daemon.service import Service
+from agentguard.errors import Failure
+from agentguard.policy.load import DEFAULT_LEVEL, load, profile_names
+from agentguard.proxy import credentials
+from agentguard.workspace.git import locate
+
+_NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
+# Each line of its output is `name: value`.
+_PROBE = f"""
+cat /proc/self/status
+for name in {" ".join(_NAMESPACES)}; do echo "$name: $(readlink /proc/self/ns/$name)"; done
+echo "routes: $(tail -n +2 /proc/net/route | wc -l)"
+echo "git: $("$1" --version)"
+test -e "$2" && echo 'host files: visible' || echo 'host files: hidden'
+"""
+
+
+class Check(msgspec.Struct):
+    name: str
+    status: str  # ok; missing: tasks run without it, and say so; failed: tasks cannot run
+    detail: str
+    fix: str = ""
+
+
+def _failed(name: str, failure: Failure) -> Check:
+    return Check(name, "failed", failure.message, failure.fix)
+
+
+async def examine(service: Service, env: Mapping[str, str]) -> list[Check]:
+    scratch = tempfile.mkdtemp(prefix="doctor.", dir=service.data_dir)
+    try:
+        checks = await _jail(service, env, scratch)
+    except Failure as failure:
+        checks = [_failed("jail", failure)]
+    except (ChannelClosed, TimeoutError) as error:
+        log = os.path.join(service.data_dir, "daemon.log")
+        checks = [Check("jail", "failed", f"its guest does not answer: {error}", f"See {log}.")]
+    finally:
+        service.trash.put(scratch)
+    return checks + _config(env)
+
+
+async def _jail(service: Service, env: Mapping[str, str], scratch: str) -> list[Check]:
+    git = locate(env)
+    wanted = Wanted(env, f"{OWN}/worktree", scratch, programs=(git,), hidden=(service.data_dir,))
+    sandbox = await service.backend.start((await asyncio.to_thread(compose, wanted)).plan)
+    try:
+        async with asyncio.timeout(30):
+            seen = await _probe(sandbox, ["/bin/sh", "-c", _PROBE, "probe", git, scratch], env)
+    finally:
+        await sandbox.destroy()
+
+    def check(name: str, holds: bool, detail: str) -> Check:
+        if holds:
+            return Check(name, "ok", detail)
+        return Check(
+            name, "failed", f"a real jail did not show this: {detail}", "Do not rely on the jail here."
+        )
+
+    def layer(name: str, detail: str, without: str, fix: str) -> Check:
+        return Check(name, "ok", detail) if name in sandbox.enforced else Check(name, "missing", without, fix)
+
+    own = all(seen.get(name) not in (None, "", os.readlink(f"/proc/self/ns/{name}")) for name in _NAMESPACES)
+    capabilities = {seen.get(f"Cap{kind}") for kind in ("Inh", "Prm", "Eff", "Bnd", "Amb")}
+    return [
+        check("namespaces", own, "its own user, mount, PID, network, IPC, UTS and cgroup namespaces"),
+        check(
+            "mounts",
+            seen.get("host files") == "hidden",
+            "an empty root; the host's other files are not there",
+        ),
+        check("network", own and seen.get("routes") == "0", "loopback only; no way out but the proxy"),
+        check("no-capabilities", capabilities == {"0" * 16}, "none, not even in the bounding set"),
+        check("no-new-privs", seen.get("NoNewPrivs") == "1", "setuid programs gain nothing"),
+        check("seccomp", seen.get("Seccomp") == "2", "system calls are on an allowlist"),
+        layer(
+            "landlock",
+            "file rules, on top of the mounts",
+            "the mounts alone guard files",
+            "Use Linux 5.19 or newer, with landlock in the lsm= boot option.",
+        ),
+        layer(
+            "landlock-sockets",
+            "no connection to a Unix socket made outside",
+            "sockets found in read-only paths are masked; one made there later can be reached",
+            "Use Linux 7.1 or newer, or keep sockets out of PATH's directories and filesystem.read.",
+        ),
+        check(
+            "git", seen.get("git", "").startswith("git version"), f"{seen.get('git') or 'git'} runs inside"
+        ),
+    ]
+
+
+async def _probe(sandbox: Sandbox, argv: list[str], env: Mapping[str, str]) -> dict[str, str]:
+    variables = {"PATH": env.get("PATH", os.defpath)}
+    sandbox.channel.say(
+        {
+            "op": "run",
+            "argv": argv,
+            "env": variables,
+            "cwd": "/",
+            "umask": 0o022,
+            "terminal": None,
+            "joined": False,
+        }
+    )
+    await reports.expect(sandbox.channel, reports.Started)
+    text = b""
+    while (frame := await sandbox.channel.receive())[0] != wire.MESSAGE:
+        text += frame[1] if frame[0] == wire.STDOUT else b""
+    rows = (line.partition(":") for line in text.decode(errors="replace").splitlines())
+    return {name: value.strip() for name, _, value in rows}
+
+
+def _config(env: Mapping[str, str]) -> list[Check]:
+    try:
+        load(env, None, DEFAULT_LEVEL, None, {})
+        path = os.path.join(paths.config_dir(env), "config.toml")
+        checks = [
+            Check(
+                "config",
+                "ok",
+                f"{path} is valid" if os.path.exists(path) else f"none at {path}; the defaults apply",
+            )
+        ]
+        agents = {name: load(env, None, name, None, {}).policy for name in profile_names(env)}
+    except Failure as failure:
+        return [_failed("config", failure)]
+    for name, policy in agents.items():
+        if policy.agent.command == name and (program := shutil.which(name, path=env.get("PATH", ""))):
+            try:
+                credentials.gather(policy.credentials, env)
+                checks.append(Check(name, "ok", f"{program}, with a key"))
+            except Failure as failure:
+                checks.append(Check(name, "missing", failure.message, failure.fix))
+    return checks

@@ -1,0 +1,95 @@
+"""What the command starts with: its variables, its arguments and the files in its HOME."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Mapping
+
+from agentguard import errors, paths
+from agentguard.backends.plan import PROXY_PORT
+from agentguard.backends.view import etc, tools
+from agentguard.backends.view.compose import OWN
+from agentguard.errors import Failure
+from agentguard.policy.schema import Agent, Policy
+from agentguard.proxy import trust
+from agentguard.proxy.credentials import Secret, disguise
+from agentguard.proxy.server import Proxy
+
+_ALL_ROOTS = f"{OWN}/ca-bundle.pem"
+_ADDED_ROOTS = f"{OWN}/ca-added.pem"
+_FIELD = re.compile(r"\$\{([^}]*)\}")
+
+
+def not_found(program: str) -> Failure:
+    return Failure(
+        f"{program}: command not found.",
+        "Check its spelling, and that it is installed and on PATH.",
+        errors.NOT_FOUND,
+    )
+
+
+def host_program(argv0: str, cwd: str, env: Mapping[str, str], repo: str) -> tuple[str, ...]:
+    """The command's file, if it is named by a path and so may need showing. Fails early if there is none."""
+    if "/" in argv0:
+        return (os.path.normpath(os.path.join(cwd, argv0)),)
+    folders = [os.path.join(cwd, folder) for folder in env.get("PATH", os.defpath).split(":")]
+    # What the repository's own directories hold is known only inside.
+    if not shutil.which(argv0, os.F_OK, ":".join(folders)) and not any(
+        paths.is_within(f, repo) for f in folders
+    ):
+        raise not_found(argv0)
+    return ()
+
+
+def trust_files(proxy: Proxy) -> dict[str, str]:
+    return {_ALL_ROOTS: proxy.all_roots, _ADDED_ROOTS: proxy.added_roots} if proxy.added_roots else {}
+
+
+def variables(
+    policy: Policy,
+    caller: Mapping[str, str],
+    secrets: Mapping[str, Secret],
+    proxy: Proxy,
+    *,
+    home: str,
+    task: str,
+) -> dict[str, str]:
+    env = {"USER": etc.user_name(), "LOGNAME": etc.user_name(), "SHELL": etc.shell(), "PATH": os.defpath}
+    names = ("PATH", *tools.MANAGER_VARIABLES, *policy.env.passed)
+    prefixes = tuple(name[:-1] for name in names if name.endswith("*"))
+    env |= {name: value for name, value in caller.items() if name in names or name.startswith(prefixes)}
+    env["HOME"] = home
+    for name in ("HTTPS_PROXY", "HTTP_PROXY"):
+        env[name] = env[name.lower()] = f"http://127.0.0.1:{PROXY_PORT}"
+    env["NO_PROXY"] = env["no_proxy"] = "localhost,127.0.0.1,::1"
+    if proxy.added_roots:
+        env |= dict.fromkeys(trust.BUNDLE_VARIABLES, _ALL_ROOTS) | {trust.EXTRA_VARIABLE: _ADDED_ROOTS}
+    env |= policy.env.set
+    # Whichever way a managed secret got into a variable, its placeholder goes in instead.
+    env = {name: disguise(value, secrets.values()) for name, value in env.items()}
+    return env | {name: secret.placeholder for name, secret in secrets.items()} | {"AGENTGUARD_TASK": task}
+
+
+def arguments(agent: Agent, argv: list[str]) -> list[str]:
+    """The profile's arguments go first, except an option that the user has given too."""
+    if os.path.basename(argv[0]) != agent.command:
+        return argv
+    given = {word.partition("=")[0] for word in argv[1:]}
+    return [
+        argv[0],
+        *(word for group in agent.args if not given.intersection(group[:1]) for word in group),
+        *argv[1:],
+    ]
+
+
+def home_files(agent: Agent, secrets: Mapping[str, Secret], *, repo: str, cwd: str) -> dict[str, str]:
+    """The profile's templates, filled in. Each value is escaped for a JSON or TOML string."""
+    values = {"repo": repo, "cwd": cwd}
+    for name, secret in secrets.items():
+        values |= {name: secret.placeholder, f"last20:{name}": secret.placeholder[-20:]}
+
+    def fill(field: re.Match[str]) -> str:
+        return json.dumps(values[field[1]], ensure_ascii=False)[1:-1] if field[1] in values else field[0]
+
+    return {path: disguise(_FIELD.sub(fill, text), secrets.values()) for path, text in agent.home.items()}

@@ -1,0 +1,60 @@
+"""The daemon's process: one for each data directory, from its lock to its exit."""
+
+import contextlib
+import fcntl
+import os
+import resource
+import signal
+import sys
+import time
+
+from agentguard import wire
+from agentguard.backends.jail.backend import JailBackend
+from agentguard.errors import FAILED, Failure
+
+_OPEN_FILES = 65536
+_LOCK_SECONDS = 60  # for a daemon that is still exporting on its way out
+
+
+def main() -> int:
+    """Arguments: the data directory and, from a client that waits, a descriptor on which to answer it."""
+    data_dir = os.path.realpath(sys.argv[1])
+    starter = int(sys.argv[2]) if len(sys.argv) > 2 else None
+    os.umask(0o077)
+    os.chdir("/")
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+    try:
+        directory = os.open(data_dir, os.O_RDONLY | os.O_DIRECTORY)
+        os.fchmod(directory, 0o700)
+        _lock(directory, _LOCK_SECONDS if starter is not None else 0)
+        # The launcher loads while we do.
+        backend = JailBackend()
+        from agentguard.daemon import serve
+
+        serve.forever(data_dir, directory, backend, starter)
+    except Failure as failure:
+        if starter is None:
+            print(f"agentguard: {failure.message}\n  Fix: {failure.fix}", file=sys.stderr)
+        else:
+            wire.Link(starter).say(**failure.to_message())
+        return FAILED
+    return 0
+
+
+def _lock(directory: int, patience: float) -> None:
+    """Held until the process ends, however it ends."""
+    lock = os.open("daemon.lock", os.O_CREAT | os.O_RDWR, 0o600, dir_fd=directory)
+    deadline = time.monotonic() + patience
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if time.monotonic() >= deadline:
+            raise Failure(
+                "another daemon is using the data directory.",
+                "Stop it with `agentguard daemon stop`. "
+                "On a HOME that machines share, give each its own XDG_DATA_HOME.",
+            )
+        time.sleep(0.02)

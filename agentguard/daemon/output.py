@@ -1,0 +1,93 @@
+"""A task's output on disk: a line that names the format, then the guest's frames as they came."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from agentguard import wire
+from agentguard.errors import Failure
+
+MAGIC = b"agentguard-output 1\n"
+# Two files of this size are kept, so the last one to two times this much output.
+SEGMENT_BYTES = 32 * 1024 * 1024
+
+
+def _segment(directory: str, number: int) -> str:
+    return os.path.join(directory, f"output.{number}")
+
+
+class Writer:
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self._number = 0
+        self._open()
+
+    def _open(self) -> None:
+        self._fd = os.open(
+            _segment(self._directory, self._number), os.O_CREAT | os.O_WRONLY | os.O_APPEND, 0o600
+        )
+        self._size = 0
+
+    def append(self, kind: int, payload: bytes) -> None:
+        """Output that does not fit on the disk is left out of the log; the task goes on."""
+        data = wire.frame(kind, payload)
+        with contextlib.suppress(OSError):
+            if self._size + len(data) > SEGMENT_BYTES:
+                self._rotate()
+            try:
+                data = data if self._size else MAGIC + data
+                wire.write_all(self._fd, data)
+                self._size += len(data)
+            except OSError:
+                os.ftruncate(self._fd, self._size)
+
+    def _rotate(self) -> None:
+        full = self._fd
+        self._number += 1
+        self._open()
+        os.close(full)
+        if self._number > 1:
+            os.unlink(_segment(self._directory, self._number - 2))
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+class Reader:
+    """Reads what is there, and can be asked again for what has come since."""
+
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self._number = 0
+        self._offset = 0
+
+    def frames(self) -> Iterator[tuple[int, bytes]]:
+        while later := self._segments():
+            if later[0] > self._number:
+                yield wire.STDERR, b"agentguard: earlier output was dropped to save the disk.\n"
+                self._number, self._offset = later[0], 0
+            with (
+                contextlib.suppress(FileNotFoundError),
+                open(_segment(self._directory, self._number), "rb") as file,
+            ):
+                yield from self._rest_of(file)
+            if len(later) == 1:
+                return
+            self._number, self._offset = self._number + 1, 0
+
+    def _segments(self) -> list[int]:
+        names = os.listdir(self._directory) if os.path.isdir(self._directory) else []
+        numbers = (int(name.removeprefix("output.")) for name in names if name.startswith("output."))
+        return sorted(number for number in numbers if number >= self._number)
+
+    def _rest_of(self, file: BinaryIO) -> Iterator[tuple[int, bytes]]:
+        if not MAGIC.startswith(file.read(len(MAGIC))):
+            raise Failure(f"{file.name} is in a format that this release cannot read.", "Upgrade agentguard.")
+        file.seek(max(self._offset, len(MAGIC)))
+        while len(header := file.read(wire.HEADER.size)) == wire.HEADER.size:
+            kind, length = wire.HEADER.unpack(header)
+            if len(payload := file.read(length)) < length:
+                return  # torn by a crash
+            self._offset = file.tell()
+            yield kind, payload

@@ -1,0 +1,228 @@
+"""A live task: its sandbox, its proxy, its output, and whoever is watching."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+import signal
+from typing import Annotated, Any
+
+import msgspec
+
+from agentguard import errors, wire
+from agentguard.backends.interface import Backend, Sandbox
+from agentguard.channel import Channel, ChannelClosed
+from agentguard.daemon import environment, output, reports
+from agentguard.daemon.database import Database
+from agentguard.daemon.export import export
+from agentguard.daemon.launch import Launch
+from agentguard.daemon.lifecycle import Event
+from agentguard.daemon.screen import Screen
+from agentguard.daemon.task import EndedBy, now
+from agentguard.errors import Failure
+from agentguard.policy.schema import seconds
+from agentguard.workspace import mirror, repository
+
+# How a task is stopped: each signal goes to all its processes, which then have this many seconds.
+# An interactive shell ignores the first.
+STOP_STEPS = ((signal.SIGTERM, 3), (signal.SIGHUP, 2), (signal.SIGKILL, 2))
+
+_log = logging.getLogger(__name__)
+_Length = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+
+
+class Terminal(msgspec.Struct):
+    streams: list[int]  # which of the descriptors 0, 1 and 2 it is
+    raw: bool
+    rows: _Length
+    columns: _Length
+
+
+class Session:
+    def __init__(self, launch: Launch, database: Database, backend: Backend) -> None:
+        self.task = launch.task
+        self.changed = asyncio.Event()  # set, and replaced, when there is new output or the task is over
+        self._launch = launch
+        self._database = database
+        self._backend = backend
+        self._sandbox: Sandbox | None = None
+        self._screen: Screen | None = None
+        self._viewer: Channel | None = None
+        self._drawing = asyncio.Lock()
+        self._stopping = asyncio.Event()
+
+    @property
+    def guest(self) -> Channel:
+        assert self._sandbox is not None
+        return self._sandbox.channel
+
+    async def prepare(self, mirrors: str) -> None:
+        """Make the sandbox and the worktree."""
+        launch, task = self._launch, self.task
+        await asyncio.to_thread(mirror.lend_history, mirrors, launch.repository, task.history)
+        self._sandbox = sandbox = await self._backend.start(launch.view.plan)
+        task.enforced = sandbox.enforced
+        task.notices += sandbox.gaps
+        left_out = asyncio.create_task(asyncio.to_thread(repository.left_out, launch.repository))
+        if sandbox.connections:
+            await launch.proxy.serve(sandbox.connections)
+        self.guest.say(launch.prepare)
+        try:
+            await reports.expect(self.guest, reports.Prepared)
+        except ChannelClosed as error:
+            raise Failure(f"cannot make the worktree: {error}.", "Run `agentguard doctor`.") from None
+        task.notices += await left_out
+
+    async def start(self, terminal: Terminal | None, *, joined: bool, viewer: Channel | None) -> None:
+        """Run the command. `joined` gives its stdout and stderr one pipe, so that they keep their order."""
+        self._viewer = viewer
+        self.task.terminal = bool(terminal and terminal.raw)
+        if terminal and terminal.raw:
+            self._screen = Screen(terminal.rows, terminal.columns)
+        # On record first: from the next line on there may be work to recover.
+        self._database.advance(self.task, Event.START)
+        self.guest.say({**self._launch.run, "terminal": msgspec.to_builtins(terminal), "joined": joined})
+        # A guest that is gone is dealt with as one that dies later.
+        with contextlib.suppress(ChannelClosed):
+            report: reports.Report = await reports.expect(self.guest, reports.Started, reports.Unrunnable)
+            if isinstance(report, reports.Unrunnable):
+                raise _unrunnable(self.task.command[0], report.errno)
+
+    async def abandon(self) -> None:
+        """Give up a session whose command never ran."""
+        await self._launch.proxy.close()
+        if self._sandbox:
+            await self._sandbox.destroy()
+
+    async def run_to_end(self) -> None:
+        task, sandbox = self.task, self._sandbox
+        assert sandbox is not None
+        relay = asyncio.create_task(self._relay())
+        ending = asyncio.create_task(self._end_when_asked(relay))
+        await asyncio.wait([relay])
+        ending.cancel()
+        status = None if relay.cancelled() else relay.result()
+        await self._launch.proxy.close()
+        if status is None:
+            await sandbox.destroy()
+        task.ended = now()
+        task.ended_by = task.ended_by or ("crash" if status is None else "exit")
+        task.exit_code = 128 + signal.SIGKILL if status is None else status
+        if task.ended_by == "timeout":
+            task.exit_code = errors.TIME_LIMIT
+        self._database.advance(task, Event.END)
+        self._tell({"event": "exited"})
+        await export(
+            task, self._database, self._backend, None if status is None else (sandbox, self._launch.view)
+        )
+        await sandbox.destroy()
+
+    def stop(self, why: EndedBy) -> None:
+        self.task.ended_by = self.task.ended_by or why
+        self._stopping.set()
+
+    async def _end_when_asked(self, relay: "asyncio.Task[int | None]") -> None:
+        limit = self._launch.frozen.policy.limits.timeout
+        try:
+            await asyncio.wait_for(self._stopping.wait(), seconds(limit) if limit else None)
+        except TimeoutError:
+            self.stop("timeout")
+        for number, grace in STOP_STEPS:
+            for one in (number, signal.SIGCONT):
+                self.guest.say({"op": "signal", "number": one, "everyone": True})
+            await asyncio.sleep(grace)
+        relay.cancel()  # the guest does not answer
+
+    async def _relay(self) -> int | None:
+        """Carry the command's output until it exits. None if the guest failed first."""
+        try:
+            with contextlib.closing(output.Writer(self.task.directory)) as log:
+                while True:
+                    kind, payload = await self.guest.receive()
+                    if kind in (wire.STDOUT, wire.STDERR, wire.TERMINAL):
+                        log.append(kind, payload)
+                        await self._show(kind, payload)
+                    elif isinstance(report := reports.parse(payload), reports.Exited):
+                        return report.status
+                    elif self._viewer:
+                        self._tell(
+                            {"event": "suspended" if isinstance(report, reports.Suspended) else "consumed"}
+                        )
+                        await self._wait_for_viewer()
+                    elif isinstance(report, reports.Suspended):
+                        self._go_on()
+                        await self.guest.drain()
+        except (ChannelClosed, OSError) as error:
+            _log.warning("the sandbox of %s ended: %r", self.task.name, error)
+            return None
+
+    def _go_on(self) -> None:
+        """Nobody is there to type `fg`."""
+        self.guest.say({"op": "signal", "number": signal.SIGCONT})
+
+    async def _show(self, kind: int, payload: bytes) -> None:
+        async with self._drawing:
+            if self._screen and kind == wire.TERMINAL:
+                self._screen.feed(payload)
+            if self._viewer:
+                self._viewer.send(kind, payload)
+        self.announce()
+        await self._wait_for_viewer()
+
+    async def _wait_for_viewer(self) -> None:
+        """A slow reader slows the command, as it would outside."""
+        if self._viewer:
+            with contextlib.suppress(ChannelClosed):
+                await self._viewer.drain()
+
+    def announce(self) -> None:
+        changed, self.changed = self.changed, asyncio.Event()
+        changed.set()
+
+    def _tell(self, message: dict[str, Any]) -> None:
+        if self._viewer:
+            self._viewer.say(message)
+
+    async def attach(self, viewer: Channel, terminal: Terminal) -> None:
+        """Show the screen to a new viewer, who takes the place of any other."""
+        assert self._screen is not None
+        if old := self._viewer:
+            old.say({"event": "replaced"})
+            if old.backlog:
+                old.abort()
+            self._viewer = None
+        async with self._drawing:
+            viewer.send(
+                wire.TERMINAL, await asyncio.to_thread(self._screen.redraw, terminal.rows, terminal.columns)
+            )
+            self._tell({"event": "replaced"})
+            self._viewer = viewer
+        self._go_on()
+        self.resize(terminal.rows, terminal.columns, redraw=True)
+
+    def resize(self, rows: int, columns: int, *, redraw: bool = False) -> None:
+        if self._screen:
+            self._screen.size = rows, columns
+        self.guest.say({"op": "resize", "rows": rows, "columns": columns, "redraw": redraw})
+
+    def is_viewer(self, viewer: Channel) -> bool:
+        return viewer is self._viewer
+
+    def detach(self, viewer: Channel) -> None:
+        """A task on a terminal goes on without its viewer. One on pipes has lost them, and is stopped."""
+        if self.is_viewer(viewer):
+            self._viewer = None
+            if self.task.terminal:
+                self._go_on()
+            elif self.task.ended is None:
+                self.stop("stop")
+
+
+def _unrunnable(program: str, number: int) -> Failure:
+    if number not in (errno.ENOENT, errno.ENOTDIR):
+        fix = "Make it executable and commit that; a script also needs a #! line."
+        return Failure(f"{program}: cannot be run: {os.strerror(number)}.", fix, errors.NOT_RUNNABLE)
+    failure = environment.not_found(program)
+    failure.fix = "Commit it and its interpreter, put them on PATH, or name them in filesystem.read."
+    return failure

@@ -1,0 +1,97 @@
+"""What is known of a task, and where its files are."""
+
+import datetime
+import os
+import re
+from typing import Any, Literal
+
+import msgspec
+
+from agentguard.daemon.lifecycle import State
+from agentguard.errors import Failure
+from agentguard.policy.schema import Policy
+from agentguard.workspace.patterns import Rule
+from agentguard.workspace.repository import BRANCH_PREFIX
+
+NAME = re.compile(r"(?!.*(\.\.|\.$|\.lock$))[A-Za-z0-9][A-Za-z0-9._-]{0,63}", re.DOTALL)
+
+EndedBy = Literal["exit", "stop", "timeout", "crash"]
+
+
+def check_name(name: str) -> None:
+    if not NAME.fullmatch(name):
+        raise Failure(
+            f"{name!r} cannot be a task's name, since it also names a branch.",
+            "Use up to 64 letters, digits, dots, dashes and underscores, as in fix-login.",
+        )
+
+
+def now() -> datetime.datetime:
+    return datetime.datetime.now(datetime.UTC)
+
+
+class Refused(msgspec.Struct):
+    host: str
+    port: int
+    reason: str
+    fix: str
+    count: int = 1
+
+
+class Task(msgspec.Struct, kw_only=True):
+    """The public record: `show --json` prints exactly this."""
+
+    name: str
+    state: State = State.STARTING
+    exit_code: int | None = None
+    ended_by: EndedBy | None = None
+    command: list[str]
+    repository: str
+    profile: str
+    backend: str
+    enforced: list[str] = []
+    base: str | None
+    branch: str | None = None
+    tip: str | None = None
+    commits: int = 0
+    files_changed: int = 0
+    insertions: int = 0
+    deletions: int = 0
+    held: list[str] = []
+    held_reasons: dict[str, str] = {}
+    left: list[str] = []  # work that an export cannot carry
+    refused: list[Refused] = []
+    notices: list[str] = []
+    error: str | None = None
+    terminal: bool = False
+    created: datetime.datetime
+    ended: datetime.datetime | None = None
+    directory: str
+
+    @property
+    def branch_name(self) -> str:
+        return BRANCH_PREFIX + self.name
+
+    @property
+    def history(self) -> str:
+        return os.path.join(self.directory, "history")
+
+    @property
+    def storage(self) -> str:
+        return os.path.join(self.directory, "sandbox")
+
+    def public(self) -> dict[str, Any]:
+        fields: dict[str, Any] = msgspec.to_builtins(self)
+        return fields
+
+
+class Frozen(msgspec.Struct, frozen=True, kw_only=True):
+    """What was settled at the start, and lets a later daemon export the task. It holds no secret."""
+
+    policy: Policy
+    env: dict[str, str]  # only the variables by which git and the user's tools are found
+    umask: int
+    upstream: str | None
+    protected: list[Rule]
+    hidden: list[str]
+    git_files: dict[str, str]

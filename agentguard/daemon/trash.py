@@ -1,0 +1,40 @@
+"""Deleting what a sandbox wrote, in the background and without following anything in it."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+
+_PATH = {"PATH": "/usr/bin:/bin:/run/current-system/sw/bin"}
+
+
+class Trash:
+    def __init__(self, data_dir: str) -> None:
+        self._directory = os.path.join(data_dir, "trash")
+        self._deleting: set[asyncio.Task[None]] = set()
+        os.makedirs(self._directory, exist_ok=True)
+        for name in os.listdir(self._directory):
+            self._delete_later(os.path.join(self._directory, name))
+
+    def put(self, directory: str) -> None:
+        """No sandbox may be using it."""
+        moved = os.path.join(self._directory, os.path.basename(directory))
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(directory, moved)
+            self._delete_later(moved)
+
+    def _delete_later(self, path: str) -> None:
+        job = asyncio.create_task(asyncio.to_thread(_delete, path))
+        self._deleting.add(job)
+        job.add_done_callback(self._deleting.discard)
+
+    async def emptied(self) -> None:
+        await asyncio.gather(*self._deleting, return_exceptions=True)
+
+
+def _delete(path: str) -> None:
+    # These two follow no link that they meet, and unlike shutil.rmtree cope with any depth.
+    remove = ["rm", "-rf", "--", path]
+    if subprocess.run(remove, env=_PATH, stderr=subprocess.DEVNULL).returncode:
+        subprocess.run(["chmod", "-R", "u+rwx", "--", path], env=_PATH, stderr=subprocess.DEVNULL)
+        subprocess.run(remove, env=_PATH, stderr=subprocess.DEVNULL)

@@ -1,0 +1,19 @@
+"""The one error that users see, and the exit statuses that are agentguard's own."""
+
+TIME_LIMIT = 124
+FAILED = 125
+NOT_RUNNABLE = 126
+NOT_FOUND = 127
+
+
+class Failure(Exception):
+    """What failed and why (`message`), and what to do next (`fix`)."""
+
+    def __init__(self, message: str, fix: str = "", status: int = FAILED) -> None:
+        super().__init__(message)
+        self.message = message
+        self.fix = fix
+        self.status = status
+
+    def to_message(self) -> dict[str, object]:
+        return {"event": "error", "message": self.message, "fix": self.fix, "status": self.status}

@@ -1,0 +1,69 @@
+"""Running git inside the sandbox, deaf to any configuration that the command left behind."""
+
+import os
+import select
+import subprocess
+from collections.abc import Callable, Iterator, Mapping
+
+_STALL_SECONDS = 2
+
+
+class GitError(OSError):
+    pass
+
+
+class Git:
+    def __init__(self, program: str, worktree: str, git_dir: str, env: Mapping[str, str]) -> None:
+        self.on_stall: Callable[[], None] | None = None  # called once, if git is silent for long
+        self._program = program
+        self._worktree = worktree
+        self._env = {
+            **env,
+            "GIT_DIR": git_dir,
+            "GIT_WORK_TREE": worktree,
+            "GIT_CONFIG_GLOBAL": os.devnull,
+            "GIT_CONFIG_NOSYSTEM": "1",
+            "GIT_NO_LAZY_FETCH": "1",
+            "GIT_NO_REPLACE_OBJECTS": "1",
+            "GIT_OPTIONAL_LOCKS": "0",
+            "LC_ALL": "C",
+        }
+
+    def _start(self, args: tuple[str, ...], stdin: bytes) -> tuple["subprocess.Popen[bytes]", int]:
+        # Input and errors are memory files, so one pipe is all there is to wait on.
+        source, errors = os.memfd_create("input"), os.memfd_create("errors")
+        with open(source, "w+b") as file:
+            file.write(stdin)
+            file.seek(0)
+            process = subprocess.Popen(
+                [self._program, *args],
+                cwd=self._worktree,
+                env=self._env,
+                stdin=file,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+            )
+        return process, errors
+
+    def _read(self, fd: int) -> bytes:
+        if self.on_stall and not select.select([fd], [], [], _STALL_SECONDS)[0]:
+            self.on_stall()
+            self.on_stall = None
+        return os.read(fd, 1 << 16)
+
+    def stream(self, *args: str, stdin: bytes = b"", fatal_warning: bytes = b"") -> Iterator[bytes]:
+        """Git's output, piece by piece. `fatal_warning` makes a failure of a run whose stderr has it."""
+        process, errors_fd = self._start(args, stdin)
+        with process, open(errors_fd, "rb") as errors:
+            assert process.stdout is not None
+            while data := self._read(process.stdout.fileno()):
+                yield data
+            status = process.wait()
+            errors.seek(0)
+            said = errors.read(1 << 20)
+        if status or (fatal_warning and fatal_warning in said):
+            raise GitError(said.decode(errors="replace").strip() or f"git {args[0]} ended with {status}")
+
+    def run(self, *args: str, stdin: bytes = b"", fatal_warning: bytes = b"") -> str:
+        output = b"".join(self.stream(*args, stdin=stdin, fatal_warning=fatal_warning))
+        return os.fsdecode(output).removesuffix("\n")

@@ -1,0 +1,32 @@
+"""Process 1 of a sandbox."""
+
+import os
+import signal
+
+from agentguard.guest import checkout, command, export
+from agentguard.wire import Link
+
+_REQUESTS = {"prepare": checkout.prepare, "run": command.run, "export": export.export}
+
+
+def serve(channel_fd: int) -> None:
+    """Answer the daemon until it hangs up."""
+    if os.getpid() != 1:
+        raise RuntimeError("the guest signals every process that it can see: it must be process 1")
+    # Process 1 gets only the signals that it handles, so with no handler nothing inside can end it.
+    # Children inherit the defaults too, whatever the daemon's starter had ignored or blocked.
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    link = Link(channel_fd)
+    try:
+        while True:
+            request = link.receive_message()
+            # Anything else was meant for a command that has ended since.
+            if handler := _REQUESTS.get(request["op"]):
+                try:
+                    handler(link, request)
+                except OSError as error:
+                    link.say(event="failed", reason=str(error)[-2000:])
+    except (EOFError, ConnectionError):
+        return

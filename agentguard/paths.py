@@ -1,0 +1,78 @@
+"""Where agentguard keeps things.
+
+The XDG rules are applied here, not by a library: every command needs them before it can reach the
+daemon, and the daemon applies them to its caller's environment, never to its own.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+_PACKAGE = os.path.dirname(os.path.abspath(__file__))
+
+
+def home(env: Mapping[str, str]) -> str:
+    if os.path.isabs(env.get("HOME", "")):
+        return os.path.normpath(env["HOME"])
+    import pwd
+
+    try:
+        return pwd.getpwuid(os.getuid()).pw_dir
+    except KeyError:
+        return "/nonexistent"
+
+
+def xdg(env: Mapping[str, str], variable: str, default: str) -> str:
+    value = env.get(variable, "")
+    return os.path.normpath(value) if os.path.isabs(value) else os.path.join(home(env), default)
+
+
+def config_dir(env: Mapping[str, str]) -> str:
+    return os.path.join(xdg(env, "XDG_CONFIG_HOME", ".config"), "agentguard")
+
+
+def data_dir(env: Mapping[str, str]) -> str:
+    return os.path.join(xdg(env, "XDG_DATA_HOME", ".local/share"), "agentguard")
+
+
+def socket_address(data_dir_fd: int) -> str:
+    """The control socket, named through a descriptor since an address holds only 107 bytes.
+
+    It lives beside the state that it serves and not in XDG_RUNTIME_DIR, so that a login shell and a
+    cron job, of which only one has that variable, find the same daemon.
+    """
+    return f"/proc/self/fd/{data_dir_fd}/control.sock"
+
+
+def expand(path: str, env: Mapping[str, str]) -> str:
+    """Replace a leading `~` with the caller's HOME."""
+    return os.path.normpath(home(env) + path[1:] if path == "~" or path.startswith("~/") else path)
+
+
+def is_within(path: str, directory: str) -> bool:
+    """Whether `path` is `directory` or lies below it, by name alone."""
+    return path == directory or path.startswith(directory.rstrip("/") + "/")
+
+
+def shipped(name: str) -> str:
+    """A data directory that is inside the package in a wheel, and beside it in a checkout."""
+    installed = os.path.join(_PACKAGE, "_shipped", name)
+    return installed if os.path.isdir(installed) else os.path.join(os.path.dirname(_PACKAGE), name)
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """A command that calls `module.main()` from this same installation, whatever its environment.
+
+    The working directory stays off the search path: it is usually a repository.
+    """
+    script_dir = [] if sys.flags.safe_path else sys.path[:1]
+    search = [entry for entry in sys.path[len(script_dir) :] if os.path.isabs(entry)]
+    if (parent := os.path.dirname(_PACKAGE)) not in search:
+        search.append(parent)
+    code = f"import sys; sys.path[:] = {search!a}; from {module} import main; sys.exit(main())"
+    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, *arguments]

@@ -1,0 +1,89 @@
+"""Host names: made canonical once, so that the matcher and the resolver read the same name."""
+
+import ipaddress
+import re
+from typing import NamedTuple
+
+WEB_PORTS = (80, 443)
+
+_LABEL = re.compile(r"[a-z0-9_](?:[a-z0-9_-]{0,61}[a-z0-9_])?")
+# The C library reads a name that ends in a number as an address in some other spelling.
+_NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
+_AUTHORITY = re.compile(
+    r"(?:\[(?P<v6>[0-9A-Fa-f.]*:[0-9A-Fa-f:.]*)\]|(?P<name>[^:\[\]]+))(?::(?P<port>[0-9]{1,5}))?"
+)
+
+
+class Target(NamedTuple):
+    """A canonical host and a port."""
+
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def as_allowed(self) -> str:
+        """The shortest entry of `network.allow` that covers this target."""
+        return str(self).rpartition(":")[0] if self.port in WEB_PORTS else str(self)
+
+
+def is_address(host: str) -> bool:
+    """Whether a canonical host is an IP address."""
+    return ":" in host or host.rpartition(".")[2].isdigit()
+
+
+def canonical_host(text: str) -> str:
+    if not text.isascii():
+        raise ValueError("it is not ASCII; use the xn-- form of the name")
+    if ":" in text:
+        address = ipaddress.IPv6Address(text)
+        return str(address.ipv4_mapped or address)
+    name = text.lower().removesuffix(".")
+    labels = name.split(".")
+    if len(name) > 253 or not all(_LABEL.fullmatch(label) for label in labels):
+        raise ValueError("it is not a host name")
+    return str(ipaddress.IPv4Address(name)) if _NUMBER.fullmatch(labels[-1]) else name
+
+
+def _split(text: str) -> tuple[str, int | None]:
+    match = _AUTHORITY.fullmatch(text)
+    if "/" in text or not match:
+        raise ValueError("write HOST or HOST:PORT, with no scheme and no path")
+    port = None if match["port"] is None else int(match["port"])
+    if port is not None and not 0 < port < 65536:
+        raise ValueError("a port is between 1 and 65535")
+    return match["v6"] or match["name"], port
+
+
+def parse_target(text: str, default_port: int | None = None) -> Target:
+    host, port = _split(text)
+    if (port := port or default_port) is None:
+        raise ValueError("it needs a port, as in example.com:443")
+    return Target(canonical_host(host), port)
+
+
+class HostPattern(NamedTuple):
+    """`example.com`, `*.example.com` (any depth, but not the name itself) or `*`, with a port or without."""
+
+    host: str
+    port: int | None
+
+    @classmethod
+    def parse(cls, text: str) -> "HostPattern":
+        host, port = _split(text)
+        if host == "*":
+            return cls(host, port)
+        if not host.startswith("*."):
+            return cls(canonical_host(host), port)
+        if is_address(domain := canonical_host(host[2:])):
+            raise ValueError("a wildcard covers names, not addresses")
+        return cls("*." + domain, port)
+
+    def matches(self, target: Target, default_ports: tuple[int, ...] | None) -> bool:
+        """`default_ports` are those that a pattern without a port covers; None is all of them."""
+        ports = default_ports if self.port is None else (self.port,)
+        if ports is not None and target.port not in ports:
+            return False
+        return target.host.endswith(self.host[1:]) if self.host[0] == "*" else target.host == self.host

@@ -1,0 +1,148 @@
+"""One layer of policy: reading it, and saying exactly what is wrong with it."""
+
+import codecs
+import difflib
+import functools
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from agentguard.errors import Failure
+from agentguard.policy.schema import CHECKS, FORMAT, NEVER_QUOTED, Policy
+
+MAX_BYTES = 1024 * 1024
+
+_SCHEMA = inspect.type_info(Policy)
+_TOML_NAMES = {str: "a string", bool: "true or false", list: "a list", dict: "a table"}
+
+
+@dataclass(frozen=True)
+class Layer:
+    origin: str
+    values: dict[str, Any]
+
+
+def read(path: str) -> Layer | None:
+    """The layer in a file, or None if there is no such file."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise Failure(f"cannot read {path}: {error.strerror}.", "Make it a readable file.") from None
+    return parse(path, content)
+
+
+@functools.lru_cache(maxsize=32)
+def parse(origin: str, content: bytes) -> Layer:
+    if len(content) > MAX_BYTES:
+        raise Failure(f"{origin} is larger than {MAX_BYTES} bytes.", "Check that it is the right file.")
+    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        values = tomllib.loads(content.decode("utf-16" if utf16 else "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = content[: error.start].count(b"\n") + 1
+        raise Failure(f"{origin}: line {line} is not UTF-8.", "Save the file as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise Failure(f"{origin} is not valid TOML: {error}.", "Correct that line.") from None
+    return checked(origin, values)
+
+
+def checked(origin: str, values: dict[str, Any]) -> Layer:
+    if isinstance(version := values.get("version"), int) and version > FORMAT:
+        raise Failure(f"{origin} has format {version}; this release reads {FORMAT}.", "Upgrade agentguard.")
+    try:
+        _check(values, _SCHEMA, "", "")
+    except Failure as failure:
+        raise Failure(f"{origin}: {failure.message}", failure.fix) from None
+    return Layer(origin, values)
+
+
+def join(prefix: str, key: str) -> str:
+    return f"{prefix}.{key}" if prefix else key
+
+
+def _check(value: object, kind: inspect.Type, key: str, rule: str) -> None:
+    """`key` is the name as the user wrote it; `rule` is the same with `*` for the keys of free tables."""
+    if isinstance(kind, inspect.UnionType):
+        kind = next((option for option in kind.types if _fits(value, option)), kind.types[0])
+    if not _fits(value, kind):
+        found = _TOML_NAMES.get(type(value), "a number" if isinstance(value, int | float) else "a date")
+        if isinstance(kind, inspect.LiteralType):
+            found = msgspec.json.encode(value).decode()
+        raise Failure(f"{key} cannot be {found}.", f"Make it {_describe(kind)}.")
+    if isinstance(value, dict):
+        for name, item in value.items():
+            if isinstance(kind, inspect.DictType):
+                _check_text(name, key, f"{rule}.<key>")
+                _check(item, kind.value_type, join(key, name), f"{rule}.*")
+            elif isinstance(kind, inspect.StructType):
+                _check(item, _field(kind, key, name), join(key, name), join(rule, name))
+    elif isinstance(value, list) and isinstance(kind, inspect.VarTupleType):
+        for index, item in enumerate(value):
+            _check(item, kind.item_type, f"{key}[{index}]", rule)
+    elif isinstance(value, str):
+        _check_text(value, key, rule)
+
+
+def _check_text(text: str, key: str, rule: str) -> None:
+    try:
+        if "\0" in text:
+            raise ValueError("take the NUL character out")
+        if check := CHECKS.get(rule):
+            check(text)
+    except ValueError as error:
+        shown = "the value" if rule in NEVER_QUOTED else repr(text)
+        advice = str(error)
+        raise Failure(f"{key}: {shown} is not valid.", f"{advice[:1].upper()}{advice[1:]}.") from None
+
+
+def _fits(value: object, kind: inspect.Type) -> bool:
+    if isinstance(kind, inspect.LiteralType):
+        return any(type(value) is type(option) and value == option for option in kind.values)
+    return type(value) is _toml_type(kind)
+
+
+def _toml_type(kind: inspect.Type) -> type:
+    types: dict[type, type] = {
+        inspect.StrType: str,
+        inspect.BoolType: bool,
+        inspect.VarTupleType: list,
+        inspect.NoneType: type(None),
+    }
+    return types.get(type(kind), dict)
+
+
+def _describe(kind: inspect.Type) -> str:
+    if isinstance(kind, inspect.LiteralType):
+        return " or ".join(msgspec.json.encode(option).decode() for option in kind.values)
+    if isinstance(kind, inspect.VarTupleType) and isinstance(kind.item_type, inspect.StrType):
+        return 'a list of strings, as in ["a", "b"]'
+    return "a string, in quotes" if isinstance(kind, inspect.StrType) else _TOML_NAMES[_toml_type(kind)]
+
+
+def _field(section: inspect.StructType, prefix: str, name: str) -> inspect.Type:
+    fields = {field.encode_name: field.type for field in section.fields}
+    if name in fields:
+        return fields[name]
+    unknown = f"unknown key {join(prefix, name)}."
+    if close := difflib.get_close_matches(name.lower(), fields, n=1):
+        raise Failure(unknown, f"The nearest valid key is {join(prefix, close[0])}.")
+    if elsewhere := [key for key in _keys(_SCHEMA, "") if key.rpartition(".")[2] == name]:
+        raise Failure(unknown, f"The nearest valid key is {elsewhere[0]}.")
+    nearest = difflib.get_close_matches(name.lower(), fields, n=1, cutoff=0)[0]
+    raise Failure(unknown, f"The nearest valid key is {join(prefix, nearest)}; all: {', '.join(fields)}.")
+
+
+def _keys(kind: inspect.Type, prefix: str) -> Iterator[str]:
+    if isinstance(kind, inspect.DictType):
+        yield from _keys(kind.value_type, join(prefix, "NAME"))
+    elif isinstance(kind, inspect.StructType):
+        for field in kind.fields:
+            yield join(prefix, field.encode_name)
+            yield from _keys(field.type, join(prefix, field.encode_name))

@@ -1,0 +1,112 @@
+"""Finding a task's layers and merging them: level, agent profile, user config, repository, flags."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from agentguard import paths
+from agentguard.errors import Failure
+from agentguard.policy import layer, repository
+from agentguard.policy.layer import Layer
+from agentguard.policy.schema import REPLACED, Policy
+
+DEFAULT_LEVEL = "standard"
+
+_PROFILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    policy: Policy
+    profile: str
+    notices: tuple[str, ...]
+
+
+def load(
+    env: Mapping[str, str], repo: str | None, command: str, profile: str | None, flags: dict[str, Any]
+) -> Loaded:
+    config_dir = paths.config_dir(env)
+    layers = _profile(config_dir, DEFAULT_LEVEL)
+    name = DEFAULT_LEVEL
+    chosen = _named_profile(env, profile) if profile and profile != DEFAULT_LEVEL else []
+    if not _agent_command(chosen):
+        program = os.path.basename(command)
+        if _agent_command(agent := _profile(config_dir, program)) == program:
+            name = program
+            layers += agent
+    layers += chosen
+    if user := layer.read(os.path.join(config_dir, "config.toml")):
+        layers.append(user)
+    notices: list[str] = []
+    if repo and (wanted := layer.read(os.path.join(repo, repository.FILE))):
+        allowed, notices = repository.admit(wanted, merge(layers))
+        layers.append(allowed)
+    layers.append(layer.checked("the command line", flags))
+    policy = merge(layers)
+    _check_credentials(policy, layers)
+    return Loaded(policy, profile if profile and chosen else name, tuple(notices))
+
+
+def _profile_dirs(config_dir: str) -> tuple[str, str]:
+    return paths.shipped("profiles"), os.path.join(config_dir, "profiles")
+
+
+def _profile(config_dir: str, name: str) -> list[Layer]:
+    """The shipped profile of that name, then the user's, which adds to it."""
+    if not _PROFILE_NAME.fullmatch(name):
+        return []
+    found = (layer.read(os.path.join(folder, f"{name}.toml")) for folder in _profile_dirs(config_dir))
+    return [one for one in found if one]
+
+
+def profile_names(env: Mapping[str, str]) -> list[str]:
+    folders = filter(os.path.isdir, _profile_dirs(paths.config_dir(env)))
+    files = (file for folder in folders for file in os.listdir(folder))
+    return sorted({file.removesuffix(".toml") for file in files if file.endswith(".toml")})
+
+
+def _named_profile(env: Mapping[str, str], name: str) -> list[Layer]:
+    if layers := _profile(paths.config_dir(env), name):
+        return layers
+    raise Failure(
+        f"there is no profile named {name!r}.",
+        f"Use one of {', '.join(profile_names(env))}, or add one in {paths.config_dir(env)}/profiles.",
+    )
+
+
+def _agent_command(layers: list[Layer]) -> str | None:
+    return merge(layers).agent.command
+
+
+def merge(layers: list[Layer]) -> Policy:
+    values: dict[str, Any] = {}
+    for one in layers:
+        values = _merged(values, one.values, "")
+    return msgspec.convert(values, Policy)
+
+
+def _merged(below: dict[str, Any], above: dict[str, Any], prefix: str) -> dict[str, Any]:
+    result = dict(below)
+    for name, value in above.items():
+        rule = layer.join(prefix, "*" if prefix == "credentials" else name)
+        if isinstance(value, dict):
+            result[name] = _merged(below.get(name, {}), value, rule)
+        elif isinstance(value, list) and rule not in REPLACED:
+            result[name] = list(dict.fromkeys([*below.get(name, ()), *value]))
+        else:
+            result[name] = value
+    return result
+
+
+def _check_credentials(policy: Policy, layers: list[Layer]) -> None:
+    """A layer may give half a credential; the merged policy must have both halves."""
+    for name, credential in policy.credentials.items():
+        origin = next(one.origin for one in reversed(layers) if name in one.values.get("credentials", ()))
+        if not credential.hosts:
+            raise Failure(f"{origin}: credentials.{name} has no hosts.", 'Add hosts = ["api.example.com"].')
+        if not credential.sources:
+            raise Failure(f"{origin}: credentials.{name} has no source.", f'Add source = "env:{name}".')

@@ -1,0 +1,97 @@
+"""Frames: how the client, the daemon and the guest talk over one byte stream.
+
+A frame is a kind (1 byte), a length (4 bytes, big-endian) and a payload. A MESSAGE is a JSON object;
+the other kinds are raw bytes. No descriptor is ever passed, so any stream will do, a VM's too.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Mapping
+    from typing import Any
+
+PROTOCOL = 1
+
+MESSAGE = 0
+STDIN = 1  # an empty one ends the input
+STDOUT = 2
+STDERR = 3
+TERMINAL = 4  # what the command wrote to its pseudo-terminal
+PACK = 5
+
+HEADER = struct.Struct("!BI")
+CHUNK = 64 * 1024  # a pipe's capacity
+
+
+def frame(kind: int, payload: bytes) -> bytes:
+    return HEADER.pack(kind, len(payload)) + payload
+
+
+def message(fields: Mapping[str, object]) -> bytes:
+    return frame(MESSAGE, json.dumps(fields).encode())
+
+
+def write_all(fd: int, data: bytes) -> None:
+    """Write everything, also to a descriptor that another program has made non-blocking."""
+    view = memoryview(data)
+    while view:
+        try:
+            view = view[os.write(fd, view) :]
+        except BlockingIOError:
+            import select
+
+            select.select([], [fd], [])
+
+
+class Link:
+    """The blocking end of a stream whose peer is trusted, which is to say the daemon."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._buffer = bytearray()
+
+    def send(self, kind: int, payload: bytes) -> None:
+        write_all(self.fd, frame(kind, payload))
+
+    def say(self, **fields: object) -> None:
+        write_all(self.fd, message(fields))
+
+    def fill(self) -> None:
+        """Read once. Raises EOFError when the peer has gone."""
+        try:
+            data = os.read(self.fd, 4 * CHUNK)
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise EOFError
+        self._buffer += data
+
+    def buffered(self) -> Iterator[tuple[int, bytes]]:
+        """The whole frames that have been read so far."""
+        while len(self._buffer) >= HEADER.size:
+            kind, length = HEADER.unpack_from(self._buffer)
+            end = HEADER.size + length
+            if len(self._buffer) < end:
+                return
+            payload = bytes(self._buffer[HEADER.size : end])
+            del self._buffer[:end]
+            yield kind, payload
+
+    def receive(self) -> tuple[int, bytes]:
+        while True:
+            for found in self.buffered():
+                return found
+            self.fill()
+
+    def receive_message(self) -> dict[str, Any]:
+        """The next message, passing over other frames."""
+        while True:
+            kind, payload = self.receive()
+            if kind == MESSAGE:
+                fields: dict[str, Any] = json.loads(payload)
+                return fields

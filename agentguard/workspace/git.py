@@ -1,0 +1,121 @@
+"""Running the host's git, on the user's repository or on one of the daemon's own."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import IO
+
+from agentguard.errors import Failure
+
+# What git needs of the caller's environment to read the user's configuration.
+USER_VARIABLES = (
+    "PATH",
+    "HOME",
+    "XDG_CONFIG_HOME",
+    "GIT_CONFIG_GLOBAL",
+    "GIT_CONFIG_SYSTEM",
+    "GIT_CONFIG_NOSYSTEM",
+)
+
+_ALWAYS = {
+    "LC_ALL": "C",
+    "GIT_OPTIONAL_LOCKS": "0",
+    "GIT_TERMINAL_PROMPT": "0",
+    "GIT_NO_REPLACE_OBJECTS": "1",
+}
+_NO_HOOKS = ("-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor=false")
+
+
+class GitFailure(Failure):
+    def __init__(self, command: str, said: str) -> None:
+        self.said = said
+        super().__init__(f"git {command} failed: {said}")
+
+
+def locate(env: Mapping[str, str]) -> str:
+    """The user's git, but never one that a relative entry of PATH finds in the repository."""
+    folders = [path for path in env.get("PATH", "").split(":") if os.path.isabs(path)]
+    if program := shutil.which("git", path=":".join([*folders, os.defpath])):
+        return program
+    raise Failure("git is not installed.", "Install git 2.31 or newer.")
+
+
+def lines(items: Iterable[str]) -> bytes:
+    return b"".join(os.fsencode(item) + b"\n" for item in items)
+
+
+@dataclass(frozen=True)
+class Git:
+    program: str
+    directory: str
+    env: Mapping[str, str]
+    umask: int = 0o077
+
+    def own(self, directory: str) -> "Git":
+        """The same program in a directory of the daemon's: no user configuration, no repository around it."""
+        env = {"GIT_DIR": directory, "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+        return Git(self.program, directory, {**env, "PATH": self.env.get("PATH", os.defpath)})
+
+    def attempt(
+        self,
+        *args: str,
+        stdin: bytes | IO[bytes] = b"",
+        stdout: IO[bytes] | None = None,
+        timeout: float | None = None,
+    ) -> "subprocess.CompletedProcess[bytes]":
+        # `git config` must show the user's values for the keys that are overridden elsewhere.
+        command = [self.program, *(() if args[0] == "config" else _NO_HOOKS), *args]
+        try:
+            return subprocess.run(
+                command,
+                cwd=self.directory,
+                env={**self.env, **_ALWAYS},
+                input=stdin if isinstance(stdin, bytes) else None,
+                stdin=None if isinstance(stdin, bytes) else stdin,
+                stdout=stdout or subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                timeout=timeout,
+                umask=self.umask,
+            )
+        except subprocess.TimeoutExpired:
+            raise GitFailure(args[0], f"it took more than {timeout:.0f} seconds") from None
+        except OSError as error:
+            raise GitFailure(args[0], f"{error.filename}: {error.strerror}") from None
+
+    def run(
+        self,
+        *args: str,
+        stdin: bytes | IO[bytes] = b"",
+        stdout: IO[bytes] | None = None,
+        timeout: float | None = None,
+    ) -> str:
+        """Git's output without its last newline."""
+        done = self.attempt(*args, stdin=stdin, stdout=stdout, timeout=timeout)
+        if done.returncode:
+            raise GitFailure(args[0], os.fsdecode(done.stderr).strip()[-2000:] or f"status {done.returncode}")
+        return os.fsdecode(done.stdout or b"").removesuffix("\n")
+
+    def commit(self, revision: str) -> str | None:
+        done = self.attempt("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
+        return None if done.returncode else done.stdout.decode().strip()
+
+    def types(self, oids: Iterable[str]) -> dict[str, str]:
+        """The type of each object that is here."""
+        local = replace(self, env={**self.env, "GIT_NO_LAZY_FETCH": "1"})
+        rows = local.run("cat-file", "--batch-check=%(objectname) %(objecttype)", stdin=lines(oids))
+        return {oid: kind for oid, kind in map(str.split, rows.splitlines()) if kind != "missing"}
+
+
+def make_bare(path: str, files: Mapping[str, str]) -> None:
+    """A bare repository by its layout alone, with no template and so no hook."""
+    for folder in ("objects/info", "objects/pack", "refs"):
+        os.makedirs(os.path.join(path, folder), exist_ok=True)
+    for name, content in {
+        "HEAD": "ref: refs/heads/none\n",
+        "config": "[core]\nbare = true\n",
+        **files,
+    }.items():
+        with open(os.path.join(path, name), "wb") as file:
+            file.write(os.fsencode(content))

@@ -1,0 +1,87 @@
+"""The git configuration that a task gets: the user's identity, remotes and habits, and nothing that
+runs a program or holds a secret. Only keys on the list below cross over."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+
+from agentguard import paths
+from agentguard.workspace.repository import Repository, read_optional
+
+_IDENTITY = re.compile(r"(user|author|committer)\.(name|email)|init\.defaultbranch")
+_HARMLESS = re.compile(
+    r"""core\.(autocrlf|eol|safecrlf|whitespace|quotepath|abbrev|commentchar)
+    | i18n\.(commitencoding|logoutputencoding)
+    | (pull\.(rebase|ff) | push\.(default|autosetupremote|followtags) | fetch\.prune)
+    | (merge\.(conflictstyle|ff) | rebase\.(autostash|autosquash|updaterefs) | rerere\.enabled)
+    | diff\.(algorithm|renames)
+    | remote\.(pushdefault | .+\.(url|pushurl|fetch|tagopt|promisor|partialclonefilter))
+    | branch\..+\.(remote|pushremote|merge|rebase)
+    """,
+    re.VERBOSE,
+)
+_FIXED = (
+    ("core.repositoryformatversion", "0"),
+    ("core.filemode", "true"),
+    ("core.bare", "false"),
+    ("core.logallrefupdates", "true"),
+    # Upkeep in the background would be killed halfway when the task ends.
+    ("gc.auto", "0"),
+    ("maintenance.auto", "false"),
+)
+_FALLBACK_IDENTITY = (("user.name", "agentguard"), ("user.email", "agentguard@localhost"))
+_URL = re.compile(
+    r"(?P<scheme>[A-Za-z][\w+.:-]*://)(?:(?P<user>[^/:@]*)[^/]*@)?(?P<rest>[^?#]*).*", re.DOTALL
+)
+
+
+def without_secrets(value: str) -> str:
+    """A URL without its password, token or query. Only ssh needs the user's name."""
+    if not (url := _URL.fullmatch(value)):
+        return value
+    user = f"{url['user']}@" if url["user"] and "ssh" in url["scheme"] else ""
+    return url["scheme"] + user + url["rest"]
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+
+
+def _render(settings: Iterable[tuple[str, str]]) -> str:
+    text, open_section = "", None
+    for key, value in settings:
+        if (section := key.rpartition(".")[0]) != open_section:
+            name, _, subsection = section.partition(".")
+            text += f"[{name} {_quoted(without_secrets(subsection))}]\n" if subsection else f"[{name}]\n"
+            open_section = section
+        text += f"\t{key.rpartition('.')[2]} = {_quoted(value)}\n"
+    return text
+
+
+def _identity(repository: Repository) -> list[tuple[str, str]]:
+    found = ((one.key, one.value) for one in repository.config if _IDENTITY.fullmatch(one.key))
+    return list({**dict(_FALLBACK_IDENTITY), **dict(found)}.items())
+
+
+def home_files(repository: Repository) -> dict[str, str]:
+    """The identity again, for repositories that the task makes itself."""
+    return {".gitconfig": _render(_identity(repository))}
+
+
+def git_files(repository: Repository, env: Mapping[str, str]) -> dict[str, str]:
+    """Files of the task's git directory, by their path in it."""
+    habits = [
+        (one.key, without_secrets(one.value)) for one in repository.config if _HARMLESS.fullmatch(one.key)
+    ]
+    ignore_file = repository.setting("core.excludesfile") or os.path.join(
+        paths.xdg(env, "XDG_CONFIG_HOME", ".config"), "git/ignore"
+    )
+    ignore_files = (
+        os.path.join(repository.root, paths.expand(ignore_file, env)),
+        os.path.join(repository.common_dir, "info/exclude"),
+    )
+    return {
+        "config": _render([*_FIXED, *_identity(repository), *habits]),
+        "info/exclude": "".join(read_optional(path).rstrip("\n") + "\n" for path in ignore_files),
+        **{name: f"ref: {target}\n" for name, target in repository.symbolic_refs.items()},
+    }
