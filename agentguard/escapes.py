@@ -3,9 +3,7 @@
 import re
 
 # One whole sequence: CSI, a string (OSC, DCS, APC, PM, SOS) or a plain escape.
-SEQUENCE = re.compile(
-    rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)|(?![\[\]PX^_])[ -/]*[0-~])"
-)
+SEQUENCE = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)|(?![\[\]PX^_])[ -/]*[0-~])")
 COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 ALTERNATE_SCREEN = frozenset({47, 1047, 1049})
 

@@ -39,9 +39,7 @@ def doctor(args: argparse.Namespace) -> int:
 def _install_apparmor_profile() -> int:
     program = os.path.realpath(sys.argv[0])
     if os.geteuid() != 0:
-        raise Failure(
-            "only root can install an AppArmor profile.", f"sudo {program} doctor --install-apparmor-profile"
-        )
+        raise Failure("only root can install an AppArmor profile.", f"sudo {program} doctor --install-apparmor-profile")
     if program.endswith(".py") or not re.fullmatch(r"[\w./ +-]+", program):
         raise Failure(
             f"a profile cannot be tied to {program}.",
@@ -53,9 +51,7 @@ def _install_apparmor_profile() -> int:
     identifier = hashlib.sha256(os.fsencode(program)).hexdigest()[:8]
     with open(os.path.join(paths.shipped("systemd"), "agentguard.apparmor")) as template:
         profile = template.read().replace("@ID@", identifier).replace("@PROGRAM@", program)
-    loaded = subprocess.run(
-        [parser, "--replace", "--skip-cache"], input=profile, capture_output=True, text=True
-    )
+    loaded = subprocess.run([parser, "--replace", "--skip-cache"], input=profile, capture_output=True, text=True)
     if loaded.returncode:
         raise Failure(
             f"AppArmor refuses the profile: {loaded.stderr.strip()}",

@@ -69,9 +69,7 @@ def _logs(parser: _Parser) -> None:
 
 
 def _rm(parser: _Parser) -> None:
-    parser.add_argument(
-        "-f", "--force", action="store_true", help="stop it, and discard what is not on its branch"
-    )
+    parser.add_argument("-f", "--force", action="store_true", help="stop it, and discard what is not on its branch")
     parser.add_argument("tasks", metavar="TASK", nargs="+")
 
 
@@ -82,9 +80,7 @@ def _doctor(parser: _Parser) -> None:
 
 
 def _daemon(parser: _Parser) -> None:
-    parser.add_argument(
-        "action", choices=("run", "stop", "status"), help="stop also ends and exports all tasks"
-    )
+    parser.add_argument("action", choices=("run", "stop", "status"), help="stop also ends and exports all tasks")
 
 
 _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[_Parser], None], ...]]] = {
@@ -124,9 +120,7 @@ def parse(words: list[str]) -> argparse.Namespace:
 
         close = difflib.get_close_matches(words[0], _COMMANDS, n=1)
         fix = (
-            f"Did you mean `agentguard {close[0]}`?"
-            if close
-            else f"To run it in a sandbox: agentguard run {words[0]}"
+            f"Did you mean `agentguard {close[0]}`?" if close else f"To run it in a sandbox: agentguard run {words[0]}"
         )
         raise Failure(f"{words[0]} is not an agentguard command.", fix)
     parser.parse_args(words if words and words[0] != "help" else ["--help"])

@@ -109,9 +109,7 @@ class Relay:
         # Keys are always read, so that the detach key works even if the command reads none.
         wanted = self._reading and (self._terminal.raw or self._unacknowledged < _WINDOW)
         allowed = wanted and self._terminal.may_read()
-        ready, _, _ = select.select(
-            [self._wake_read, *[0] * allowed], [], [], 0.25 if wanted and not allowed else None
-        )
+        ready, _, _ = select.select([self._wake_read, *[0] * allowed], [], [], 0.25 if wanted and not allowed else None)
         if self._wake_read in ready:
             for number in os.read(self._wake_read, 4096).replace(_NEWS, b""):
                 self._on_signal(number)

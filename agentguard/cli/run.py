@@ -66,16 +66,12 @@ def attach(args: Namespace) -> int:
     task = connection.answer(link)["task"]
     terminal = Terminal()
     if not terminal.raw:
-        raise Failure(
-            "attach needs a terminal.", f"To read the output here: agentguard logs --follow {args.task}"
-        )
+        raise Failure("attach needs a terminal.", f"To read the output here: agentguard logs --follow {args.task}")
     say.note(f"agentguard: attached to {task['name']}.{key.hint}")
     return _view(link, task, terminal, key, {"op": "go"})
 
 
-def _view(
-    link: wire.Link, task: dict[str, Any], terminal: Terminal, key: DetachKey, go: dict[str, Any]
-) -> int:
+def _view(link: wire.Link, task: dict[str, Any], terminal: Terminal, key: DetachKey, go: dict[str, Any]) -> int:
     ended = Relay(link, terminal, key).run({**go, "terminal": terminal.describe()})
     if ended is None:
         say.note(f"agentguard: detached. {task['name']} goes on; to return: agentguard attach {task['name']}")

@@ -19,15 +19,11 @@ def _state(task: dict[str, Any]) -> str:
     if task["state"] != "finished":
         return str(task["state"])
     endings = {"stop": "stopped", "timeout": "timed out", "crash": "cut short"}
-    return endings.get(task["ended_by"]) or (
-        f"exited {task['exit_code']}" if task["exit_code"] else "finished"
-    )
+    return endings.get(task["ended_by"]) or (f"exited {task['exit_code']}" if task["exit_code"] else "finished")
 
 
 def _age(timestamp: str) -> str:
-    seconds = (
-        datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(timestamp)
-    ).total_seconds()
+    seconds = (datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(timestamp)).total_seconds()
     size, unit = next(((s, u) for s, u in ((86400, "d"), (3600, "h"), (60, "m")) if seconds >= s), (1, "s"))
     return f"{max(0, int(seconds // size))}{unit}"
 

@@ -21,9 +21,7 @@ def spellings(character: str) -> tuple[bytes, ...]:
     """Ctrl and this character: as a byte, and as terminals send it once a program asks for more detail."""
     code = ord(character)
     # kitty's protocol adds 64 for Caps Lock and 128 for Num Lock, and may mark a press with `:1`.
-    kitty = (
-        b"\x1b[%d;%d%su" % (code, 5 + locks, press) for locks in (0, 64, 128, 192) for press in (b"", b":1")
-    )
+    kitty = (b"\x1b[%d;%d%su" % (code, 5 + locks, press) for locks in (0, 64, 128, 192) for press in (b"", b":1"))
     return bytes([code & 0x1F]), b"\x1b[27;5;%d~" % code, *kitty
 
 

@@ -45,13 +45,9 @@ def open_data_dir() -> int:
         os.makedirs(path, 0o700, exist_ok=True)
         directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
-        raise Failure(
-            f"cannot use {path}: {error.strerror}.", "Set XDG_DATA_HOME to a directory of yours."
-        ) from None
+        raise Failure(f"cannot use {path}: {error.strerror}.", "Set XDG_DATA_HOME to a directory of yours.") from None
     if os.fstat(directory).st_uid != os.getuid():
-        raise Failure(
-            f"{path} belongs to another user.", "Set HOME or XDG_DATA_HOME to a directory of yours."
-        )
+        raise Failure(f"{path} belongs to another user.", "Set HOME or XDG_DATA_HOME to a directory of yours.")
     return directory
 
 
@@ -63,13 +59,8 @@ def _connect(directory: int) -> wire.Link | None:
         connection.close()
         return None
     # A request carries the caller's variables, keys among them.
-    if (
-        struct.unpack("iII", connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))[1]
-        != os.getuid()
-    ):
-        raise Failure(
-            "another user holds the control socket.", f"Check who can write to {paths.data_dir(os.environ)}."
-        )
+    if struct.unpack("iII", connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))[1] != os.getuid():
+        raise Failure("another user holds the control socket.", f"Check who can write to {paths.data_dir(os.environ)}.")
     return wire.Link(connection.detach())
 
 

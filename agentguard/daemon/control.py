@@ -83,9 +83,7 @@ class Control:
             _log.exception("a request failed")
             log = os.path.join(self._service.data_dir, "daemon.log")
             client.say(
-                Failure(
-                    f"internal error: {type(error).__name__}.", f"Please report it, with {log}."
-                ).to_message()
+                Failure(f"internal error: {type(error).__name__}.", f"Please report it, with {log}.").to_message()
             )
         finally:
             client.close()
@@ -147,13 +145,9 @@ class Control:
         task = self._service.task(name := request["name"])
         session = self._service.session(name)
         if not session or task.state != State.RUNNING:
-            raise Failure(
-                f"{name} is {task.state}, not running.", f"To see its output: agentguard logs {name}"
-            )
+            raise Failure(f"{name} is {task.state}, not running.", f"To see its output: agentguard logs {name}")
         if not task.terminal:
-            raise Failure(
-                f"{name} was started on pipes, and has no terminal.", f"agentguard logs --follow {name}"
-            )
+            raise Failure(f"{name} was started on pipes, and has no terminal.", f"agentguard logs --follow {name}")
         client.say({"event": "ready", "task": task.public()})
         go = await client.receive_message()
         await session.attach(client, msgspec.convert(go["terminal"], Terminal))

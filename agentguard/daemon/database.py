@@ -29,9 +29,7 @@ class Database:
             self._db = sqlite3.connect(path, isolation_level=None)
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
             if version > SCHEMA:
-                raise Failure(
-                    f"{path} has format {version}; this release reads {SCHEMA}.", "Upgrade agentguard."
-                )
+                raise Failure(f"{path} has format {version}; this release reads {SCHEMA}.", "Upgrade agentguard.")
             self._db.executescript(
                 "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"
             )
@@ -57,9 +55,7 @@ class Database:
         return task
 
     def all(self) -> list[Task]:
-        return [
-            self._task(record) for (record,) in self._db.execute("SELECT record FROM tasks ORDER BY rowid")
-        ]
+        return [self._task(record) for (record,) in self._db.execute("SELECT record FROM tasks ORDER BY rowid")]
 
     def find(self, name: str) -> Task | None:
         if not NAME.fullmatch(name):

@@ -68,9 +68,7 @@ async def _jail(service: Service, env: Mapping[str, str], scratch: str) -> list[
     def check(name: str, holds: bool, detail: str) -> Check:
         if holds:
             return Check(name, "ok", detail)
-        return Check(
-            name, "failed", f"a real jail did not show this: {detail}", "Do not rely on the jail here."
-        )
+        return Check(name, "failed", f"a real jail did not show this: {detail}", "Do not rely on the jail here.")
 
     def layer(name: str, detail: str, without: str, fix: str) -> Check:
         return Check(name, "ok", detail) if name in sandbox.enforced else Check(name, "missing", without, fix)
@@ -100,9 +98,7 @@ async def _jail(service: Service, env: Mapping[str, str], scratch: str) -> list[
             "sockets found in read-only paths are masked; one made there later can be reached",
             "Use Linux 7.1 or newer, or keep sockets out of PATH's directories and filesystem.read.",
         ),
-        check(
-            "git", seen.get("git", "").startswith("git version"), f"{seen.get('git') or 'git'} runs inside"
-        ),
+        check("git", seen.get("git", "").startswith("git version"), f"{seen.get('git') or 'git'} runs inside"),
     ]
 
 

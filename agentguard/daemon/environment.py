@@ -35,9 +35,7 @@ def host_program(argv0: str, cwd: str, env: Mapping[str, str], repo: str) -> tup
         return (os.path.normpath(os.path.join(cwd, argv0)),)
     folders = [os.path.join(cwd, folder) for folder in env.get("PATH", os.defpath).split(":")]
     # What the repository's own directories hold is known only inside.
-    if not shutil.which(argv0, os.F_OK, ":".join(folders)) and not any(
-        paths.is_within(f, repo) for f in folders
-    ):
+    if not shutil.which(argv0, os.F_OK, ":".join(folders)) and not any(paths.is_within(f, repo) for f in folders):
         raise not_found(argv0)
     return ()
 

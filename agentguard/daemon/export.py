@@ -56,9 +56,7 @@ async def _receive(task: Task, frozen: Frozen, sandbox: Sandbox, view: View, pac
     """Ends the sandbox, whatever comes of it."""
     time = int((task.ended or task.created).timestamp())
     try:
-        sandbox.channel.say(
-            {"op": "export", "workspace": describe_workspace(task, frozen, view), "time": time}
-        )
+        sandbox.channel.say({"op": "export", "workspace": describe_workspace(task, frozen, view), "time": time})
         with open(pack, "wb") as file:
             async with asyncio.timeout(GUEST_SECONDS):
                 while True:

@@ -24,9 +24,7 @@ class Writer:
         self._open()
 
     def _open(self) -> None:
-        self._fd = os.open(
-            _segment(self._directory, self._number), os.O_CREAT | os.O_WRONLY | os.O_APPEND, 0o600
-        )
+        self._fd = os.open(_segment(self._directory, self._number), os.O_CREAT | os.O_WRONLY | os.O_APPEND, 0o600)
         self._size = 0
 
     def append(self, kind: int, payload: bytes) -> None:

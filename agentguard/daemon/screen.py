@@ -57,9 +57,7 @@ class Screen:
         used = max([screen.cursor.y, *(y for y, line in enumerate(lines) if line)]) + 1
         top = max(0, used - rows)
         drawn = "".join(f"\x1b[{y - top + 1};1H{lines[y]}" for y in range(top, used))
-        cursor = (
-            f"\x1b[{max(screen.cursor.y - top, 0) + 1};{screen.cursor.x + 1}H{_style(screen.cursor.attrs)}"
-        )
+        cursor = f"\x1b[{max(screen.cursor.y - top, 0) + 1};{screen.cursor.x + 1}H{_style(screen.cursor.attrs)}"
         # The user's own screen scrolls away, rather than being wiped.
         room = b"" if self._modes.alternate_screen else b"\n" * rows
         return room + self._modes.redo() + f"\x1b[H\x1b[J{drawn}{cursor}".encode()
@@ -69,9 +67,7 @@ class Screen:
         if self._modes.alternate_screen:
             return rest[-1] if rest else first
         before = b"" if rest[:1] == [b"l"] else first
-        return before + b"".join(
-            text for switch, text in zip(rest[::2], rest[1::2], strict=True) if switch == b"l"
-        )
+        return before + b"".join(text for switch, text in zip(rest[::2], rest[1::2], strict=True) if switch == b"l")
 
 
 def _translated(sequence: bytes, height: int) -> bytes:

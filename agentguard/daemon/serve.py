@@ -25,9 +25,7 @@ def forever(data_dir: str, directory: int, backend: Backend, starter: int | None
         uvloop.run(_serve(data_dir, paths.socket_address(directory), database, backend, starter))
 
 
-async def _serve(
-    data_dir: str, address: str, database: Database, backend: Backend, starter: int | None
-) -> None:
+async def _serve(data_dir: str, address: str, database: Database, backend: Backend, starter: int | None) -> None:
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))
     stopping = asyncio.Event()
@@ -42,9 +40,7 @@ async def _serve(
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(address)
     os.chmod(address, 0o600)
-    server = await asyncio.start_unix_server(
-        control.accept, sock=listener, backlog=1024, limit=4 * wire.CHUNK
-    )
+    server = await asyncio.start_unix_server(control.accept, sock=listener, backlog=1024, limit=4 * wire.CHUNK)
     logging.info("agentguard %s is serving %s as process %d", __version__, data_dir, os.getpid())
     if starter is not None:
         with contextlib.suppress(BrokenPipeError):

@@ -128,9 +128,7 @@ class Service:
     async def abandon(self, session: Session) -> None:
         await session.abandon()
         del self._sessions[session.task.name]
-        self._forget(
-            session.task, Event.REMOVE if session.task.state == State.STARTING else Event.NOT_RUNNABLE
-        )
+        self._forget(session.task, Event.REMOVE if session.task.state == State.STARTING else Event.NOT_RUNNABLE)
         session.announce()
 
     async def stop(self, name: str) -> Task:

@@ -113,9 +113,7 @@ class Session:
             task.exit_code = errors.TIME_LIMIT
         self._database.advance(task, Event.END)
         self._tell({"event": "exited"})
-        await export(
-            task, self._database, self._backend, None if status is None else (sandbox, self._launch.view)
-        )
+        await export(task, self._database, self._backend, None if status is None else (sandbox, self._launch.view))
         await sandbox.destroy()
 
     def stop(self, why: EndedBy) -> None:
@@ -146,9 +144,7 @@ class Session:
                     elif isinstance(report := reports.parse(payload), reports.Exited):
                         return report.status
                     elif self._viewer:
-                        self._tell(
-                            {"event": "suspended" if isinstance(report, reports.Suspended) else "consumed"}
-                        )
+                        self._tell({"event": "suspended" if isinstance(report, reports.Suspended) else "consumed"})
                         await self._wait_for_viewer()
                     elif isinstance(report, reports.Suspended):
                         self._go_on()
@@ -193,9 +189,7 @@ class Session:
                 old.abort()
             self._viewer = None
         async with self._drawing:
-            viewer.send(
-                wire.TERMINAL, await asyncio.to_thread(self._screen.redraw, terminal.rows, terminal.columns)
-            )
+            viewer.send(wire.TERMINAL, await asyncio.to_thread(self._screen.redraw, terminal.rows, terminal.columns))
             self._tell({"event": "replaced"})
             self._viewer = viewer
         self._go_on()

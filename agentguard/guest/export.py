@@ -104,9 +104,7 @@ class _Export:
             os.symlink(os.path.join(own, "refs"), os.path.join(self._scratch, "refs"))
             for name in os.listdir(own):
                 path = os.path.join(own, name)
-                if (name in ("packed-refs", "index") or name.startswith("sharedindex.")) and os.path.isfile(
-                    path
-                ):
+                if (name in ("packed-refs", "index") or name.startswith("sharedindex.")) and os.path.isfile(path):
                     # With its time, by which git tells which entries it must look at again.
                     shutil.copy2(path, self._scratch)
             if exclude := read_text(os.path.join(own, "info/exclude")):
@@ -176,9 +174,7 @@ class _Export:
     def _note_refs_left(self, refs: dict[str, str], tip: str | None) -> None:
         carried = "".join(f"^{oid}\n" for oid in (*self._known, tip) if oid)
         for name, oid in refs.items():
-            kind = {"heads": "branch", "tags": "tag", "stash": "stash", "notes": "notes"}.get(
-                name.split("/")[1]
-            )
+            kind = {"heads": "branch", "tags": "tag", "stash": "stash", "notes": "notes"}.get(name.split("/")[1])
             if not kind or oid == tip or oid in self._known:
                 continue
             if self._git.run("rev-list", "-n1", "--stdin", stdin=f"{oid}\n{carried}".encode()):

@@ -26,9 +26,7 @@ class Loaded:
     notices: tuple[str, ...]
 
 
-def load(
-    env: Mapping[str, str], repo: str | None, command: str, profile: str | None, flags: dict[str, Any]
-) -> Loaded:
+def load(env: Mapping[str, str], repo: str | None, command: str, profile: str | None, flags: dict[str, Any]) -> Loaded:
     config_dir = paths.config_dir(env)
     layers = _profile(config_dir, DEFAULT_LEVEL)
     name = DEFAULT_LEVEL

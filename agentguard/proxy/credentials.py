@@ -15,9 +15,7 @@ AUTHENTICATION_HEADERS = frozenset(
 )
 
 # Some programs check the kind of key by its start, which is public.
-_KNOWN_PREFIX = re.compile(
-    r"sk-ant-[a-z]{3}[0-9]{2}-|sk-ant-|sk-proj-|sk-|github_pat_|gh[pousr]_|glpat-|AIza|"
-)
+_KNOWN_PREFIX = re.compile(r"sk-ant-[a-z]{3}[0-9]{2}-|sk-ant-|sk-proj-|sk-|github_pat_|gh[pousr]_|glpat-|AIza|")
 _VALID = re.compile(r"[ -~]{1,16384}")
 _MIN_RANDOM = 20
 
@@ -53,9 +51,7 @@ def _read(path: str) -> str:
         return ""
 
 
-def gather(
-    credentials: Mapping[str, Credential], env: Mapping[str, str]
-) -> tuple[dict[str, Secret], list[str]]:
+def gather(credentials: Mapping[str, Credential], env: Mapping[str, str]) -> tuple[dict[str, Secret], list[str]]:
     """The secrets that are there to be had, and a notice for each that is not."""
     found, notices = {}, []
     for name, credential in credentials.items():

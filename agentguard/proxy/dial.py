@@ -41,9 +41,7 @@ async def addresses(target: Target, route: Route) -> list[str] | Refusal:
         raise Rejection(502, f"cannot resolve {route.connect_to.host}: {error.strerror}.") from None
     candidates = list(dict.fromkeys(str(info[4][0]) for info in found))
     if not route.named:
-        candidates = [
-            address for address in candidates if network.is_public(address) and not is_own_address(address)
-        ]
+        candidates = [address for address in candidates if network.is_public(address) and not is_own_address(address)]
     return candidates[:_MAX_ADDRESSES] or network.private_address_refusal(target)
 
 
@@ -53,9 +51,7 @@ async def connect(target: Target, candidates: list[str], port: int, tls: ssl.SSL
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 name = target.host if tls else None
-                streams = await asyncio.open_connection(
-                    address, port, ssl=tls, server_hostname=name, limit=READ_BYTES
-                )
+                streams = await asyncio.open_connection(address, port, ssl=tls, server_hostname=name, limit=READ_BYTES)
                 return Peer(*streams, we_serve=False)
         except ssl.SSLCertVerificationError as error:
             raise Rejection(

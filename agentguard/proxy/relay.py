@@ -83,9 +83,7 @@ async def _download(server: Peer, client: Peer, scrubber: Scrubber) -> bool:
             raise Rejection(502, "the server hung up, or its answer is not HTTP.") from None
         if isinstance(event, h11.Response | h11.InformationalResponse):
             _check_readable(event, scrubber)
-            headers = [
-                (scrubber.whole(name), scrubber.whole(value)) for name, value in event.headers.raw_items()
-            ]
+            headers = [(scrubber.whole(name), scrubber.whole(value)) for name, value in event.headers.raw_items()]
             reason = scrubber.whole(event.reason)
             await client.send(type(event)(status_code=event.status_code, headers=headers, reason=reason))
             if event.status_code == 101:
@@ -109,6 +107,4 @@ def _check_readable(response: h11.Response | h11.InformationalResponse, scrubber
     encoded = header(response.headers, b"content-encoding") not in (b"", b"identity")
     other_protocol = response.status_code == 101 and header(response.headers, b"upgrade") != b"websocket"
     if encoded or other_protocol or header(response.headers, b"sec-websocket-extensions"):
-        raise Rejection(
-            502, "the server's answer is encoded, though we asked for it plain, and may hold a secret."
-        )
+        raise Rejection(502, "the server's answer is encoded, though we asked for it plain, and may hold a secret.")

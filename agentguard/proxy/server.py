@@ -140,9 +140,7 @@ class Proxy:
 
     def _refuse(self, target: Target, refusal: Refusal) -> Rejection:
         self._on_refusal(target, refusal)
-        return Rejection(
-            403, f"{target} was refused: {refusal.reason}. To allow it, the user can {refusal.fix}."
-        )
+        return Rejection(403, f"{target} was refused: {refusal.reason}. To allow it, the user can {refusal.fix}.")
 
     def _route(self, target: Target) -> Route:
         if isinstance(decision := self._rules.decide(target), Refusal):
@@ -207,9 +205,7 @@ def _plain(request: h11.Request) -> tuple[Target, h11.Request, Scrubber]:
         raise Rejection(400, "this is a proxy: send CONNECT, or a request for an http:// URL.")
     authority = url.netloc.encode("latin-1")
     path = request.target[len(b"http://") + len(authority) :]
-    headers = [
-        (name, value) for name, value in request.headers.raw_items() if name.lower() not in {b"host", *_OURS}
-    ]
+    headers = [(name, value) for name, value in request.headers.raw_items() if name.lower() not in {b"host", *_OURS}]
     target = _target(authority, 80)
     path = path if path.startswith(b"/") else b"/" + path
     return (

@@ -29,9 +29,7 @@ def _certificates(path: str) -> str:
         content = file.read()
     if content.startswith(b"\x30\x82"):
         return ssl.DER_cert_to_PEM_cert(content)
-    return "".join(
-        f"{found}\n" for found in _CERTIFICATE.findall(content.decode("latin-1").replace("\r", ""))
-    )
+    return "".join(f"{found}\n" for found in _CERTIFICATE.findall(content.decode("latin-1").replace("\r", "")))
 
 
 def system_roots() -> str:
@@ -45,13 +43,9 @@ def extra_roots(files: Iterable[str], env: Mapping[str, str]) -> str:
             certificates = _certificates(path)
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=certificates or "none")
         except ssl.SSLError:
-            raise Failure(
-                f"network.extra_ca: {path} holds no certificate.", "Name a PEM or DER file."
-            ) from None
+            raise Failure(f"network.extra_ca: {path} holds no certificate.", "Name a PEM or DER file.") from None
         except OSError as error:
-            raise Failure(
-                f"network.extra_ca: cannot read {path}: {error.strerror}.", "Correct the path."
-            ) from None
+            raise Failure(f"network.extra_ca: cannot read {path}: {error.strerror}.", "Correct the path.") from None
         found += certificates
     return found
 

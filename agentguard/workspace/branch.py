@@ -15,8 +15,6 @@ def delete_if_merged(user: Git, branch: str, tip: str) -> None:
     """Only if it is as we left it, another of the user's branches has it, and no checkout is on it."""
     ref = f"refs/heads/{branch}"
     own_kind = ref.rpartition("/")[0] + "/"
-    merged = any(
-        name.startswith("refs/heads/") and not name.startswith(own_kind) for name in holders(user, tip)
-    )
+    merged = any(name.startswith("refs/heads/") and not name.startswith(own_kind) for name in holders(user, tip))
     if merged and f"branch {ref}" not in user.run("worktree", "list", "--porcelain").splitlines():
         user.attempt("update-ref", "-d", ref, tip)

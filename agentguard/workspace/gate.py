@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import pygit2
-from pygit2.enums import ObjectType
+from pygit2.enums import ConfigLevel, ObjectType, RepositoryOpenFlag
 
 from agentguard.errors import Failure
 from agentguard.workspace.git import Git, lines
@@ -24,6 +24,10 @@ _GIT_LAYOUT = frozenset({"head", "objects", "refs", "commondir", "config", "hook
 _STALE_HEADERS = re.compile(rb"^(?:tree|parent|gpgsig|gpgsig-sha256|mergetag) .*\n(?: .*\n)*", re.MULTILINE)
 _RESTORE_MESSAGE = b"Keep protected paths as the base has them\n\nagentguard made this commit.\n"
 
+# Nobody's git configuration has a say in what the gate sees.
+for _level in (ConfigLevel.SYSTEM, ConfigLevel.XDG, ConfigLevel.GLOBAL):
+    pygit2.settings.search_path[_level] = ""
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -35,9 +39,7 @@ def vet(store: Git, tip: str, base: str | None, upstream: str | None, rules: Ite
     """Ancestors of `base` and of `upstream` are the user's own, and are never rewritten."""
     trusted = [oid for oid in (base, upstream) if oid]
     walk = ("rev-list", "--topo-order", "--reverse", "--parents", "--stdin")
-    rows = [
-        row.split() for row in store.run(*walk, stdin=lines([tip, *(f"^{o}" for o in trusted)])).splitlines()
-    ]
+    rows = [row.split() for row in store.run(*walk, stdin=lines([tip, *(f"^{o}" for o in trusted)])).splitlines()]
     if len(rows) > MAX_COMMITS:
         raise Failure(f"it has more than {MAX_COMMITS} new commits")
     try:
@@ -45,13 +47,9 @@ def vet(store: Git, tip: str, base: str | None, upstream: str | None, rules: Ite
         for oid, *parents in rows:
             gate.pass_commit(oid, parents)
         # Having merged the upstream, the tip may hold what the upstream held at that point.
-        merged = (
-            store.attempt("merge-base", "--all", tip, upstream).stdout.decode().split() if upstream else []
-        )
+        merged = store.attempt("merge-base", "--all", tip, upstream).stdout.decode().split() if upstream else []
         newer = [
-            oid
-            for oid in merged
-            if not base or store.attempt("merge-base", "--is-ancestor", oid, base).returncode
+            oid for oid in merged if not base or store.attempt("merge-base", "--is-ancestor", oid, base).returncode
         ]
         return Verdict(gate.pass_tip(tip, newer), dict(sorted(gate.held.items())))
     except (pygit2.GitError, KeyError, ValueError) as error:
@@ -61,7 +59,7 @@ def vet(store: Git, tip: str, base: str | None, upstream: str | None, rules: Ite
 class _Gate:
     def __init__(self, store: Git, base: str | None, rules: Iterable[Rule]) -> None:
         self.held: dict[str, str] = {}
-        self._store = pygit2.Repository(store.directory, pygit2.enums.RepositoryOpenFlag.NO_SEARCH)
+        self._store = pygit2.Repository(store.directory, RepositoryOpenFlag.NO_SEARCH)
         self._trees = Trees(self._store)
         self._base = self._trees.of_commit(base) if base else self._trees.empty
         self._rewritten: dict[str, str] = {}
@@ -71,9 +69,7 @@ class _Gate:
 
     def _protect_link_targets(self, links: list[str]) -> None:
         """If `.husky` is a link, the hooks are where it leads, and so on from there."""
-        while found := [
-            p for p in links if self._protected.reason(p) or self._protected.leads_to_protected(p)
-        ]:
+        while found := [p for p in links if self._protected.reason(p) or self._protected.leads_to_protected(p)]:
             links = [path for path in links if path not in found]
             more = [
                 Rule(literal(step) if step else "/*", f"the protected link {link} leads to it")
@@ -155,8 +151,6 @@ class _Gate:
         steps = [name for name in self._trees.link_target(link).split("/") if name not in ("", ".")]
         if route is None or ".." in itertools.dropwhile("..".__eq__, steps):
             return "it is a link that may lead out of the repository"
-        if any(
-            self._protected.reason(step) or self._protected.leads_to_protected(step) for step in route[1:]
-        ):
+        if any(self._protected.reason(step) or self._protected.leads_to_protected(step) for step in route[1:]):
             return "it is a link into a protected path"
         return None

@@ -42,9 +42,7 @@ def lend_history(mirrors: str, repository: Repository, history: str) -> None:
     """Make `history` a bare repository with the user's refs and all that they reach."""
     directory = os.path.join(mirrors, hashlib.sha256(os.fsencode(repository.common_dir)).hexdigest()[:24])
     refs = "".join(f"{oid} {name}\n" for name, oid in sorted(repository.refs.items()))
-    make_bare(
-        history, {"packed-refs": refs, **({"shallow": repository.shallow} if repository.shallow else {})}
-    )
+    make_bare(history, {"packed-refs": refs, **({"shallow": repository.shallow} if repository.shallow else {})})
     packs = os.path.join(history, "objects/pack")
     with _locks.setdefault(directory, threading.Lock()):
         for name in {name for layer in _update(directory, repository).layers for name in layer.packs}:
@@ -82,9 +80,7 @@ def _update(directory: str, repository: Repository) -> _Manifest:
     if len(layers) >= _MAX_LAYERS:
         layers = layers[:1]
     if not layers and repository.base:
-        settled = repository.git.run(
-            "rev-list", "-n1", "--first-parent", f"--before={_SETTLED}", repository.base
-        )
+        settled = repository.git.run("rev-list", "-n1", "--first-parent", f"--before={_SETTLED}", repository.base)
         layers = [_pack(directory, repository, {settled}, ())] if settled else []
     below = {tip for layer in layers for tip in layer.tips}
     if wanted - below:
@@ -115,9 +111,12 @@ def _still_reachable(manifest: _Manifest, repository: Repository) -> list[_Layer
 
 
 def _pack(directory: str, repository: Repository, tips: Collection[str], below: Collection[str]) -> _Layer:
-    options = ("--revs", "--missing=allow-any") if repository.partial else ("--revs",)
     revisions = lines([*tips, *(f"^{tip}" for tip in below)])
-    return _Layer(frozenset(tips), _write_pack(directory, repository, options, revisions))
+    if not repository.partial:
+        return _Layer(frozenset(tips), _write_pack(directory, repository, ("--revs",), revisions))
+    # Only rev-list can pass over missing trees.
+    present = repository.git.run("rev-list", "--objects", "--missing=allow-any", "--stdin", stdin=revisions)
+    return _Layer(frozenset(tips), _write_pack(directory, repository, (), lines([present] if present else [])))
 
 
 def _write_pack(directory: str, repository: Repository, options: tuple[str, ...], stdin: bytes) -> list[str]:

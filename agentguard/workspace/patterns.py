@@ -29,9 +29,7 @@ def fold(path: str) -> str:
     """One spelling for all that some file system takes for the same name."""
     if path.isascii():
         return path.lower()
-    return "".join(
-        c for c in unicodedata.normalize("NFKC", path).casefold() if unicodedata.category(c) != "Cf"
-    )
+    return "".join(c for c in unicodedata.normalize("NFKC", path).casefold() if unicodedata.category(c) != "Cf")
 
 
 def _expression(pattern: str) -> str:
@@ -54,9 +52,7 @@ class Protected:
             by_reason.setdefault(reason, []).append(pattern)
         self._matchers = {reason: _any_of(patterns, r"(?:/|\Z)") for reason, patterns in by_reason.items()}
         leading = {
-            pattern[: slash.start()]
-            for pattern, _ in self.rules
-            for slash in re.finditer("(?<=[^*/])/(?=.)", pattern)
+            pattern[: slash.start()] for pattern, _ in self.rules for slash in re.finditer("(?<=[^*/])/(?=.)", pattern)
         }
         self._leading = _any_of(sorted(leading), r"\Z")
 

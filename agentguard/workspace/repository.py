@@ -39,9 +39,7 @@ class Repository:
 
     @property
     def partial(self) -> bool:
-        return any(
-            one.key == "extensions.partialclone" or one.key.endswith(".promisor") for one in self.config
-        )
+        return any(one.key == "extensions.partialclone" or one.key.endswith(".promisor") for one in self.config)
 
     @property
     def tips(self) -> frozenset[str]:
@@ -55,16 +53,12 @@ def user_git(env: Mapping[str, str], directory: str, umask: int) -> Git:
 def discover(cwd: str, env: Mapping[str, str], umask: int, start: str | None) -> Repository:
     """`start` names the base commit; None is HEAD."""
     git = user_git(env, cwd, umask)
-    searching = replace(
-        git, env={**git.env, **{name: env[name] for name in _DISCOVERY_VARIABLES if name in env}}
-    )
+    searching = replace(git, env={**git.env, **{name: env[name] for name in _DISCOVERY_VARIABLES if name in env}})
     root, common_dir, head = _locate(searching)
     git = replace(git, directory=root)
     base = git.commit(start) if start else head
     if start and not base:
-        raise Failure(
-            f"--from {start}: the repository has no such commit.", "Name a branch, a tag or a commit."
-        )
+        raise Failure(f"--from {start}: the repository has no such commit.", "Name a branch, a tag or a commit.")
 
     refs, symbolic, upstream_name = {}, {}, ""
     listing = git.run("for-each-ref", f"--format={_REF_FORMAT}", "refs/heads", "refs/tags", "refs/remotes")

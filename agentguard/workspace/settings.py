@@ -30,9 +30,7 @@ _FIXED = (
     ("maintenance.auto", "false"),
 )
 _FALLBACK_IDENTITY = (("user.name", "agentguard"), ("user.email", "agentguard@localhost"))
-_URL = re.compile(
-    r"(?P<scheme>[A-Za-z][\w+.:-]*://)(?:(?P<user>[^/:@]*)[^/]*@)?(?P<rest>[^?#]*).*", re.DOTALL
-)
+_URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.:-]*://)(?:(?P<user>[^/:@]*)[^/]*@)?(?P<rest>[^?#]*).*", re.DOTALL)
 
 
 def without_secrets(value: str) -> str:
@@ -70,9 +68,7 @@ def home_files(repository: Repository) -> dict[str, str]:
 
 def git_files(repository: Repository, env: Mapping[str, str]) -> dict[str, str]:
     """Files of the task's git directory, by their path in it."""
-    habits = [
-        (one.key, without_secrets(one.value)) for one in repository.config if _HARMLESS.fullmatch(one.key)
-    ]
+    habits = [(one.key, without_secrets(one.value)) for one in repository.config if _HARMLESS.fullmatch(one.key)]
     ignore_file = repository.setting("core.excludesfile") or os.path.join(
         paths.xdg(env, "XDG_CONFIG_HOME", ".config"), "git/ignore"
     )

@@ -62,14 +62,10 @@ class Store:
         before = base or git.run("hash-object", "-t", "tree", "--stdin")
         compare = ("diff-tree", "-r", "-z", "--no-renames", "--raw", "--shortstat", before, tip)
         *fields, totals = git.run(*compare, timeout=CHECK_SECONDS).split("\0")
-        nested = [
-            path for meta, path in zip(fields[::2], fields[1::2], strict=True) if meta[8:14] == "160000"
-        ]
+        nested = [path for meta, path in zip(fields[::2], fields[1::2], strict=True) if meta[8:14] == "160000"]
         counts = {word: int(number) for number, word in re.findall(r"([0-9]+) (insertion|deletion)", totals)}
         commits = int(git.run("rev-list", "--count", tip, *([f"^{base}"] if base else [])))
-        return Change(
-            commits, len(fields) // 2, counts.get("insertion", 0), counts.get("deletion", 0), nested
-        )
+        return Change(commits, len(fields) // 2, counts.get("insertion", 0), counts.get("deletion", 0), nested)
 
     def deliver(self, tip: str, branch: str, base: str | None) -> None:
         """Create `branch` in the user's repository. Objects that the gate took out never go there."""
@@ -77,9 +73,7 @@ class Store:
         if current := user.commit(ref):
             if user.attempt("merge-base", "--is-ancestor", tip, current).returncode == 0:
                 return  # delivered already, by a daemon that was killed before it could say so
-            raise Failure(
-                f"the branch {branch} exists, with other commits", f"Rename it: git branch -m {branch} NAME"
-            )
+            raise Failure(f"the branch {branch} exists, with other commits", f"Rename it: git branch -m {branch} NAME")
         refs = read_optional(os.path.join(self._history, "packed-refs")).splitlines()
         # The user may have rewritten and pruned history since the task began.
         shared = user.types({*(row.split()[0] for row in refs), *filter(None, [base])})

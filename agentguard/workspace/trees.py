@@ -59,9 +59,7 @@ class Trees:
         node = self.at(tree, path)
         return None if node is None or node.is_tree else node
 
-    def changes(
-        self, old: Node | None, new: Node | None, prefix: str = ""
-    ) -> Iterator[tuple[str, Node | None]]:
+    def changes(self, old: Node | None, new: Node | None, prefix: str = "") -> Iterator[tuple[str, Node | None]]:
         """Each file that differs, with what `new` has there. Files are all that is not a tree."""
         before, after = self.entries(old), self.entries(new)
         names = {name for name, _ in before.items() ^ after.items()}

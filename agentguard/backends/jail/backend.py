@@ -131,12 +131,15 @@ class JailBackend:
         self._spare: asyncio.Task[_Fork] | None = None
 
     async def start(self, plan: Plan) -> Jail:
+        # The spare may have been killed while it waited, and the launcher too: one try for each.
+        for _ in range(2):
+            with contextlib.suppress(_Died):
+                return await self._start_once(plan)
+        return await self._start_once(plan)
+
+    async def _start_once(self, plan: Plan) -> Jail:
         spare, self._spare = self._spare, None
-        try:
-            jail = await self._build(await (spare or self._fork()), plan)
-        except _Died:
-            # The spare, or the launcher with it, was killed while it waited.
-            jail = await self._build(await self._fork(), plan)
+        jail = await self._build(await (spare or self._fork()), plan)
         if self._spare is None:
             self._spare = asyncio.create_task(self._fork())
         return jail
@@ -164,9 +167,7 @@ class JailBackend:
             await fork.destroy()
             raise
         listener = socket.socket(fileno=fds[0]) if fds else None
-        return Jail(
-            Channel(*streams, limit=GUEST_FRAME_LIMIT), listener, report["enforced"], report["gaps"], fork
-        )
+        return Jail(Channel(*streams, limit=GUEST_FRAME_LIMIT), listener, report["enforced"], report["gaps"], fork)
 
     async def close(self) -> None:
         if self._spare:

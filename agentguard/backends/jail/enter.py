@@ -68,9 +68,7 @@ def _confine(link: wire.Link, filters: list[bytes]) -> tuple[list[str], list[str
         files.restrict(plan, abi)
         enforced.append("landlock")
     else:
-        gaps.append(
-            "Landlock is missing (it needs Linux 5.19 and lsm=landlock): the mounts alone guard files."
-        )
+        gaps.append("Landlock is missing (it needs Linux 5.19 and lsm=landlock): the mounts alone guard files.")
     if abi >= files.SOCKET_ABI:
         enforced.append("landlock-sockets")
     else:
@@ -132,7 +130,5 @@ def _explain(error: OSError) -> Failure:
     if error.filename == "unshare":
         return Failure(what, "Check the kernel's namespace support and the user.max_*_namespaces limits.")
     if error.filename == "fsmount proc":
-        return Failure(
-            what, "This container masks parts of /proc. Run agentguard on the host, or unmask them."
-        )
+        return Failure(what, "This container masks parts of /proc. Run agentguard on the host, or unmask them.")
     return Failure(what, "Run `agentguard doctor`.")

@@ -22,7 +22,13 @@ from agentguard.errors import Failure
 
 
 def main() -> int:
-    control = socket.socket(fileno=int(sys.argv[1]))
+    try:
+        return _launch(socket.socket(fileno=int(sys.argv[1])))
+    except ConnectionError:
+        return 0  # the daemon has gone
+
+
+def _launch(control: socket.socket) -> int:
     try:
         filters = seccomp.compile_filters()
         _enter_namespaces()

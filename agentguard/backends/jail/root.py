@@ -96,9 +96,7 @@ class _Root:
             # Read-only stops a change to the node's mode, which root could make, and no write to the device.
             attributes = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC
             self._attach(_read_only_copy(f"/dev/{name}", attributes=attributes), f"/dev/{name}")
-        terminals = syscalls.fsmount(
-            "devpts", MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC, ptmxmode="0666", max="256"
-        )
+        terminals = syscalls.fsmount("devpts", MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC, ptmxmode="0666", max="256")
         self._attach(terminals, "/dev/pts")
         for name, target in _DEVICE_LINKS.items():
             self.add(Entry(Kind.LINK, f"/dev/{name}", target), None)

@@ -52,9 +52,7 @@ def _by_arguments(library: Any, rules: dict[str, list[str]]) -> Any:
             program.add_rule(refuse, call, library.Arg(0, library.MASKED_EQ, flag, flag))
     for name in rules["refused_ioctls"]:
         # The kernel reads 32 bits of the request, so the rule must ignore the others too.
-        program.add_rule(
-            refuse, "ioctl", library.Arg(1, library.MASKED_EQ, _LOW_32_BITS, getattr(termios, name))
-        )
+        program.add_rule(refuse, "ioctl", library.Arg(1, library.MASKED_EQ, _LOW_32_BITS, getattr(termios, name)))
     families = {int(getattr(socket, name)) for name in rules["socket_families"]}
     unsupported = library.ERRNO(errno.EAFNOSUPPORT)
     for call in ("socket", "socketpair"):

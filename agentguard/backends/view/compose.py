@@ -47,9 +47,7 @@ def compose(wanted: Wanted) -> View:
             f"the repository is {worktree}, which a sandbox needs for itself.",
             "Clone it elsewhere, and run agentguard in the clone.",
         )
-    found = tools.find(
-        env, _outside(env.get("PATH", "").split(":"), worktree), _outside(wanted.programs, worktree)
-    )
+    found = tools.find(env, _outside(env.get("PATH", "").split(":"), worktree), _outside(wanted.programs, worktree))
     notices = [f"{path} is on PATH but holds more than tools, so it is not shown." for path in found.skipped]
     named = Sight()
     for path in wanted.read:
@@ -102,9 +100,7 @@ def _outside(candidates: Iterable[str], worktree: str) -> tuple[str, ...]:
 def _name(named: Sight, path: str, worktree: str) -> list[str]:
     if not (real := named.resolve(path)):
         return [f"filesystem.read names {path}, which does not exist."]
-    if any(paths.is_within(own, real) for own in _MADE_INSIDE) or any(
-        paths.is_within(real, k) for k in _KERNEL
-    ):
+    if any(paths.is_within(own, real) for own in _MADE_INSIDE) or any(paths.is_within(real, k) for k in _KERNEL):
         raise Failure(
             f"filesystem.read names {path}, but a sandbox has its own.",
             "Name the files or directories that the task needs, outside /proc and /dev.",

@@ -25,9 +25,7 @@ _CACHE_SIZE = 16
 class Tools(Sight):
     """The system, and all that the programs in some directories need."""
 
-    def __init__(
-        self, env: Mapping[str, str], directories: tuple[str, ...], programs: tuple[str, ...]
-    ) -> None:
+    def __init__(self, env: Mapping[str, str], directories: tuple[str, ...], programs: tuple[str, ...]) -> None:
         super().__init__()
         self.skipped: list[str] = []  # entries of PATH that hold more than tools
         self._home = self.resolve(paths.home(env)) or paths.home(env)
@@ -104,9 +102,7 @@ class Tools(Sight):
 
     def _add_install_root(self, directory: str) -> None:
         """Show the installation that a directory of programs belongs to, as far as its layout tells."""
-        if directory in self._followed or any(
-            path in self.system for path in (directory, *ancestors(directory))
-        ):
+        if directory in self._followed or any(path in self.system for path in (directory, *ancestors(directory))):
             return
         self._followed.add(directory)
         for folder in reversed([directory, *ancestors(directory)]):
@@ -148,9 +144,7 @@ def find(env: Mapping[str, str], directories: tuple[str, ...], programs: tuple[s
 def home_files(env: Mapping[str, str]) -> dict[str, str]:
     """mise keeps its choice of versions in one file with its variables, so only that table is copied."""
     try:
-        with open(
-            os.path.join(paths.xdg(env, "XDG_CONFIG_HOME", ".config"), "mise/config.toml"), "rb"
-        ) as file:
+        with open(os.path.join(paths.xdg(env, "XDG_CONFIG_HOME", ".config"), "mise/config.toml"), "rb") as file:
             chosen = dict(tomllib.load(file).get("tools", {}))
     except (OSError, ValueError, TypeError):
         return {}

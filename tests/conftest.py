@@ -1,0 +1,68 @@
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support import isolation
+from support.servers import Certificates, Server, hello
+from support.tmux import Tmux
+from support.user import User
+
+HOSTS = ("api.example.test", "other.example.test", "api.anthropic.com", "api.openai.com")
+
+
+def pytest_configure(config):
+    isolation.seal()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"CI forbids skipping: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def started_by():
+    """Parametrize this with "root" to have root start agentguard."""
+    return "user"
+
+
+@pytest.fixture
+def place(started_by):
+    """A directory for one test, which runs unprivileged. Not in /tmp, where Codex refuses to keep its HOME."""
+    if started_by == "root" and not isolation.STARTED_AS_ROOT:
+        pytest.skip("the suite was not started as root")
+    with contextlib.nullcontext() if started_by == "root" else isolation.unprivileged():
+        assert (os.getuid() == 0) == (started_by == "root")
+        path = Path(tempfile.mkdtemp(prefix="agentguard-test-", dir="/var/tmp")).resolve()
+        yield path
+        isolation.remove_tree(path)
+
+
+@pytest.fixture
+def user(place):
+    person = User(place)
+    yield person
+    person.finish()
+
+
+@pytest.fixture
+def certificates(place):
+    return Certificates(place / "certificates", HOSTS)
+
+
+@pytest.fixture
+def serve(place):
+    with contextlib.ExitStack() as stack:
+        yield lambda respond=hello, tls=None: stack.enter_context(contextlib.closing(Server(respond, tls)))
+
+
+@pytest.fixture
+def terminal(user):
+    with contextlib.ExitStack() as stack:
+        yield lambda **size: stack.enter_context(contextlib.closing(Tmux(user, **size)))

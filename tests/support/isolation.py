@@ -1,0 +1,112 @@
+"""Seals the suite off from the machine: a network of loopback alone, and an unprivileged user.
+
+Everything is done in namespaces of the suite's own, so nothing on the machine changes.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import pwd
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from agentguard.backends.jail import syscalls
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+STARTED_AS_ROOT = os.geteuid() == 0
+TESTER = 54321
+_MS_BIND = 0x1000
+
+# A network namespace belongs to a thread. This one stays in the machine's, for installing packages.
+_outside = ThreadPoolExecutor(1)
+
+
+def with_network(function, *args, **kwargs):
+    return _outside.submit(function, *args, **kwargs).result()
+
+
+def seal():
+    if STARTED_AS_ROOT:
+        syscalls.unshare(syscalls.CLONE_NEWNS)
+        syscalls.mount("/", syscalls.MS_REC | syscalls.MS_PRIVATE)
+        _add_tester()
+        programs = filter(None, map(shutil.which, ("claude", "codex", "playwright-core", "uv")))
+        needed = [CHECKOUT, sys.prefix, sys.base_prefix, *(Path(p).parents[1] for p in programs)]
+        _open_the_way(sorted({Path(path).resolve() for path in needed}))
+    else:
+        uid, gid = os.getuid(), os.getgid()
+        syscalls.unshare(syscalls.CLONE_NEWUSER)
+        for name, text in (
+            ("setgroups", "deny"),
+            ("uid_map", f"{uid} {uid} 1"),
+            ("gid_map", f"{gid} {gid} 1"),
+        ):
+            Path("/proc/self", name).write_text(text)
+    with_network(os.getpid)
+    syscalls.unshare(syscalls.CLONE_NEWNET)
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, 0x8914, struct.pack("16sH22x", b"lo", 1))
+
+
+def _mount(source, target, kind=None, flags=0, options=None):
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.mount(os.fsencode(source), os.fsencode(target), kind, ctypes.c_ulong(flags), options):
+        raise OSError(ctypes.get_errno(), f"cannot mount {target}")
+
+
+def _add_tester():
+    for name, line in (
+        ("passwd", f"tester:x:{TESTER}:{TESTER}::/nonexistent:/bin/sh"),
+        ("group", f"tester:x:{TESTER}:"),
+    ):
+        with tempfile.NamedTemporaryFile("w") as copy:
+            copy.write(Path("/etc", name).read_text() + line + "\n")
+            copy.flush()
+            os.chmod(copy.name, 0o644)
+            _mount(copy.name, f"/etc/{name}", flags=_MS_BIND)
+
+
+def _open_the_way(paths):
+    """Python or the checkout may be under root's private HOME. Cover that, and put only them back."""
+    opened = {path: os.open(path, os.O_PATH) for path in paths}
+    closed = {next((p for p in reversed(path.parents) if not p.stat().st_mode & 0o001), None) for path in paths}
+    for folder in closed - {None}:
+        _mount("tmpfs", folder, b"tmpfs", options=b"mode=755")
+        for path, fd in opened.items():
+            if folder in path.parents:
+                path.mkdir(parents=True, exist_ok=True)
+                _mount(f"/proc/self/fd/{fd}", path, flags=_MS_BIND | syscalls.MS_REC)
+    for fd in opened.values():
+        os.close(fd)
+
+
+@contextlib.contextmanager
+def unprivileged():
+    """Programs started meanwhile are wholly the tester's: exec drops the saved root id."""
+    if not STARTED_AS_ROOT:
+        yield
+        return
+    os.setgroups([])
+    os.setresgid(TESTER, TESTER, 0)
+    os.setresuid(TESTER, TESTER, 0)
+    try:
+        yield
+    finally:
+        os.setresuid(0, 0, 0)
+        os.setresgid(0, 0, 0)
+
+
+def user_name():
+    return pwd.getpwuid(os.getuid()).pw_name
+
+
+def remove_tree(path):
+    subprocess.run(["chmod", "-R", "u+rwx", path])
+    subprocess.run(["rm", "-rf", path], check=True)

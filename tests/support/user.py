@@ -1,0 +1,169 @@
+"""A user of agentguard, with a HOME, a repository and a daemon of their own."""
+
+import hashlib
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
+AGENTGUARD = str(Path(sys.executable).parent / "agentguard")
+
+
+def need(program, path=None):
+    """The program's path. Without it the test is skipped, which CI counts as a failure."""
+    return shutil.which(program, path=path) or pytest.skip(f"{program} is not installed")
+
+
+def wait_for(condition, seconds=30, explain=lambda: ""):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out. {explain()}"
+        time.sleep(0.02)
+    return result
+
+
+def write(path, content, mode=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    if mode:
+        path.chmod(mode)
+    return path
+
+
+def processes_with(marker):
+    """The ids of the processes whose command line has `marker`."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        try:
+            if marker.encode() in (entry / "cmdline").read_bytes():
+                found.append(int(entry.name))
+        except OSError:
+            pass
+    return found
+
+
+class User:
+    def __init__(self, place):
+        self.place = place
+        self.home = place / "home"
+        self.data = self.home / ".local/share/agentguard"
+        self.program = AGENTGUARD
+        self.env = {
+            "HOME": str(self.home),
+            "PATH": SYSTEM_PATH,
+            "LANG": "C.UTF-8",
+            "GIT_CONFIG_NOSYSTEM": "1",
+        }
+        write(
+            self.home / ".gitconfig",
+            "[user]\nname = Ada Tester\nemail = ada@example.test\n[init]\ndefaultBranch = main\n",
+        )
+        self.repo = self.make_repo(self.home / "project")
+
+    def make_repo(self, path):
+        write(path / "README", "hello\n")
+        write(path / "src/app.py", "print('app')\n")
+        self.sh("git init -q && git add -A && git commit -qm first", cwd=path)
+        return path
+
+    def commit(self, files, message="change"):
+        for name, content in files.items():
+            write(self.repo / name, content)
+        self.sh(f"git add -Af && git commit -qm {message}")
+        return self.git("rev-parse", "HEAD")
+
+    def config(self, text):
+        return write(self.home / ".config/agentguard/config.toml", text)
+
+    def add_to_path(self, *directories):
+        self.env["PATH"] = ":".join([*map(str, directories), self.env["PATH"]])
+
+    def call(self, *argv, cwd=None, env=None, status=0, input="", **options):
+        """Run a program on the host. `status=None` accepts any."""
+        text = {"encoding": "utf-8", "errors": "surrogateescape"} if isinstance(input, str) else {}
+        done = subprocess.run(
+            list(map(str, argv)),
+            cwd=cwd or self.repo,
+            env={**self.env, **(env or {})},
+            input=input,
+            capture_output=True,
+            **text,
+            **options,
+        )
+        assert status is None or done.returncode == status, f"{done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    def sh(self, script, **options):
+        return self.call("sh", "-ec", script, **options).stdout.strip()
+
+    def git(self, *args, **options):
+        return self.call("git", *args, **options).stdout.strip()
+
+    def ag(self, *args, **options):
+        return self.call(self.program, *args, **options)
+
+    def start(self, *args, **options):
+        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen([self.program, *args], cwd=self.repo, env=self.env, **{**streams, **options})
+
+    def inside(self, script, *flags, **options):
+        """Run a shell script in a sandbox, and give its output."""
+        return self.ag("run", *flags, "--", "sh", "-ec", script, **options).stdout.strip()
+
+    def task(self, script, *flags, name="t", **options):
+        """Run a shell script in a sandbox, and give the task's record."""
+        self.inside(script, "--name", name, *flags, **options)
+        return self.show(name)
+
+    def background(self, script, name="t"):
+        """Leave a script running, once it has printed `ready`."""
+        self.ag("run", "-d", "--name", name, "--", "sh", "-ec", script)
+        wait_for(lambda: "ready" in self.ag("logs", name).stdout, explain=lambda: self.ag("logs", name).stdout)
+
+    def show(self, name):
+        return json.loads(self.ag("show", name, "--json").stdout)
+
+    def tasks(self):
+        return json.loads(self.ag("ls", "--json").stdout)
+
+    def wait(self, name):
+        wait_for(lambda: self.show(name)["state"] in ("finished", "failed"))
+        return self.show(name)
+
+    def daemon_pid(self):
+        return json.loads(self.ag("daemon", "status", "--json").stdout)["pid"]
+
+    def branches(self):
+        return self.git("branch", "--format=%(refname:short)", "--list", "agentguard/*").split()
+
+    def files_on(self, revision, **options):
+        return set(self.git("ls-tree", "-rz", "--name-only", revision, **options).split("\0")) - {""}
+
+    def assert_nothing_left(self):
+        assert self.tasks() == []
+        assert self.branches() == []
+        wait_for(lambda: not [*self.data.glob("tasks/*"), *self.data.glob("trash/*")])
+
+    def finish(self):
+        self.ag("daemon", "stop", cwd="/")
+        if (log := self.data / "daemon.log").exists():
+            assert "Traceback" not in log.read_text(), log.read_text()
+            assert " ERROR " not in log.read_text(), log.read_text()
+
+
+def secret():
+    return "canary-" + os.urandom(16).hex()
+
+
+def plant_hunter(user, key, *passed_over):
+    """Commit the program that looks for `key`, and give the command that runs it."""
+    user.commit({"hunt.py": (Path(__file__).parent / "hunt.py").read_text()})
+    digest = hashlib.sha256(key.encode()).hexdigest()
+    return shlex.join(["python3", "hunt.py", key[:6], str(len(key)), digest, *map(str, passed_over)])

@@ -1,0 +1,147 @@
+"""git works inside as it does outside, and whatever state it ends in, the work comes out."""
+
+import pytest
+
+from support.user import write
+
+
+def subjects(user):
+    return user.git("log", "--format=%s", "main..agentguard/t").splitlines()
+
+
+def test_everyday_commands_and_the_agents_own_commit_ids(user):
+    tip = user.inside(
+        """exec 3>&1 >&2
+        echo a > a; git add -A; git commit -m wrong; git commit --amend -m one
+        echo b >> a; git stash; git stash pop; git commit -am two
+        git switch -c side main; git mv src lib; git commit -m move
+        git rebase agentguard/t
+        git init --bare /tmp/remote; git remote add up /tmp/remote; git push -u up side
+        git gc; git fsck; git rev-parse HEAD >&3
+        """,
+        "--name=t",
+    )
+    assert user.git("rev-parse", "agentguard/t") == tip
+    assert subjects(user) == ["move", "two", "one"]
+    assert user.files_on(tip) == {"README", "a", "lib/app.py"}
+    assert user.show("t")["left"] == []
+
+
+def test_the_identity_from_an_include_if_and_signing_on_the_host(user):
+    write(
+        user.home / "work.inc",
+        '[user]\nname = "Ada \\"at\\" Work"\nemail = ada@work.test\nsigningKey = ABC\n',
+    )
+    user.git("config", "--global", "includeIf.gitdir:~/project/.path", "~/work.inc")
+    user.sh("git config --global commit.gpgSign true; git config --global gpg.program false")
+    user.inside("git commit -q --allow-empty -m one; touch left", "--name=t")
+    assert set(user.git("log", "--format=%an <%ae>%n%cn <%ce>", "main..agentguard/t").splitlines()) == {
+        'Ada "at" Work <ada@work.test>'
+    }
+
+
+def test_a_user_without_an_identity_can_still_commit(user):
+    (user.home / ".gitconfig").unlink()
+    assert user.task("git commit -q --allow-empty -m one")["commits"] == 1
+
+
+def test_what_was_left_uncommitted_becomes_one_last_commit(user):
+    user.commit({".gitignore": "*.o\n", "file": "", "dir/file": ""})
+    task = user.task(
+        "echo a > a; git add a; git commit -qm one; rm README; chmod +x src/app.py; ln -s a link; touch built.o kept.o;"
+        "git add -f kept.o; rm file; mkdir file; touch file/inner; rm -r dir; touch dir; touch ':(glob)*' -- -n"
+    )
+    assert subjects(user) == ["Save work left uncommitted", "one"]
+    expected = {".gitignore", "a", "link", "kept.o", "src/app.py", "file/inner", "dir", ":(glob)*", "-n"}
+    assert user.files_on("agentguard/t") == expected
+    assert user.git("ls-tree", "agentguard/t", "src/app.py").startswith("100755")
+    assert (task["commits"], task["files_changed"], task["insertions"], task["deletions"]) == (2, 11, 2, 1)
+
+
+@pytest.mark.parametrize("script", ["true", "touch README", "echo x > x; git add x; rm x", "git switch -qc side"])
+def test_a_task_that_changed_nothing_leaves_no_branch(user, script):
+    assert user.task(script)["branch"] is None
+    assert user.branches() == []
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "touch .git/index.lock .git/HEAD.lock .git/refs/heads/agentguard/t.lock",
+        "echo '[broken' > .git/config",
+        "echo garbage > .git/index",
+        "echo garbage > .git/HEAD",
+        "git checkout -q --detach",
+        "git checkout -q --orphan nothing",
+        "git update-index --split-index",
+        "git pack-refs --all",
+        "git config core.fsmonitor 'sleep 600'; git config filter.x.clean 'sleep 600';"
+        "echo '* filter=x' > .git/info/attributes",
+        "chmod 0 loose src .git .",
+        "mkfifo .gitignore .git/refs/heads/fifo",
+        "git checkout -qb side main; echo 1 > done; git add done; git commit -qm clash;"
+        "git checkout -q -; ! git merge side; echo > done",
+        "(while :; do echo >> loose; done) & sleep 0.1",
+    ],
+)
+def test_commits_and_files_come_out_of_any_state(user, damage):
+    task = user.task(f"echo > done; git add done; git commit -qm one; echo > loose; {damage}")
+    assert task["state"] == "finished"
+    assert "one" in subjects(user)
+    assert user.files_on("agentguard/t") == {"README", "src/app.py", "done", "loose"}
+
+
+@pytest.mark.parametrize("damage", ["rm -rf .git", "rm -rf .git/objects/??", "echo garbage > .git/packed-refs"])
+def test_files_come_out_when_the_git_directory_is_beyond_use(user, damage):
+    task = user.task(f"echo > done; git add done; git commit -qm one; echo > loose; {damage}")
+    assert user.files_on("agentguard/t") == {"README", "src/app.py", "done", "loose"}
+    assert "damaged" in task["left"][0]
+
+
+def test_ending_on_the_users_branch_does_not_hide_the_work(user):
+    user.task("git commit -q --allow-empty -m one; git checkout -q main")
+    assert subjects(user) == ["one"]
+
+
+def test_what_an_export_cannot_carry_is_reported_and_kept(user):
+    done = user.ag(
+        "run",
+        "--name=t",
+        "sh",
+        "-ec",
+        "git switch -qc side; git commit -q --allow-empty -m side; git switch -q -; echo x >> README; git stash -q;"
+        "git branch merely-old; git init -q empty; git init -q nested;"
+        "git -C nested commit -q --allow-empty -m n; touch ok",
+    )
+    left = ["nested repository empty", "nested repository nested", "branch side", "stash"]
+    assert user.show("t")["left"] == left
+    assert "not exported: nested repository empty" in done.stderr
+    assert user.files_on("agentguard/t") == {"README", "src/app.py", "ok"}
+    assert "branch side, stash" in user.ag("rm", "t", status=125).stderr
+    assert list(user.data.glob("tasks/t.*/sandbox/worktree/nested/.git"))
+
+
+def test_a_nested_repository_that_was_committed_is_reported_too(user):
+    task = user.task("git init -q n; git -C n commit -q --allow-empty -m n; git add -A; git commit -qm all")
+    assert task["left"] == ["nested repository n"]
+
+
+def test_a_tree_that_git_refuses_fails_the_export_and_keeps_the_worktree(user):
+    script = """touch kept; blob=$(echo x | git hash-object -w --stdin)
+        inner=$(printf '100644 blob %s\\tconfig\\n' $blob | git mktree)
+        bad=$(git commit-tree -p HEAD -m bad $(printf '040000 tree %s\\t.GIT\\n' $inner | git mktree))
+        git update-ref HEAD $(git commit-tree -p $bad -m good HEAD^{tree})"""
+    assert "hasDotgit" in user.ag("run", "--name=t", "sh", "-ec", script, status=125).stderr
+    assert (user.show("t")["state"], user.branches()) == ("failed", [])
+    user.ag("rm", "t", status=125)
+    assert list(user.data.glob("tasks/t.*/sandbox/worktree/kept"))
+
+
+def test_a_branch_that_appeared_meanwhile_is_not_overwritten_and_the_export_can_be_retried(user):
+    user.background("touch work; echo ready; sleep 600")
+    user.git("branch", "agentguard/t")
+    assert "exists, with other commits" in user.ag("stop", "t", status=125).stderr
+    assert user.git("rev-parse", "agentguard/t") == user.git("rev-parse", "main")
+    user.git("branch", "-m", "agentguard/t", "mine")
+    user.ag("stop", "t")
+    assert "work" in user.files_on("agentguard/t")
