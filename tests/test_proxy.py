@@ -98,10 +98,7 @@ def test_an_allowed_name_that_leads_to_this_machine_is_refused(user, serve):
 
 def test_only_a_credentials_host_is_opened_and_each_task_has_its_own_ca(user, network):
     network()
-    script = "for host in %s %s; do curl -sv https://$host/ 2>&1 | sed -n 's/.*issuer: CN=//p'; done" % (
-        API,
-        OTHER,
-    )
+    script = f"for host in {API} {OTHER}; do curl -sv https://$host/ 2>&1 | sed -n 's/.*issuer: CN=//p'; done"
     (first, tunnelled), (second, _) = (user.inside(script).splitlines() for _ in range(2))
     assert tunnelled == "test CA"
     assert first.startswith("agentguard task")
