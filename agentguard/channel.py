@@ -12,10 +12,11 @@ class ChannelClosed(Exception):
     """The peer has gone, or sent something that is not a frame within the limit."""
 
 
-class Channel:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, limit: int) -> None:
+class Frames:
+    """The receiving half."""
+
+    def __init__(self, reader: asyncio.StreamReader, *, limit: int) -> None:
         self._reader = reader
-        self._writer = writer
         self._limit = limit
 
     async def receive(self) -> tuple[int, bytes]:
@@ -32,6 +33,12 @@ class Channel:
         if kind != wire.MESSAGE:
             raise ChannelClosed("data came where a message was due")
         return parse(payload)
+
+
+class Channel(Frames):
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, limit: int) -> None:
+        super().__init__(reader, limit=limit)
+        self._writer = writer
 
     def send(self, kind: int, payload: bytes) -> None:
         self._write(wire.frame(kind, payload))

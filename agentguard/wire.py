@@ -23,6 +23,9 @@ STDOUT = 2
 STDERR = 3
 TERMINAL = 4  # what the command wrote to its pseudo-terminal
 PACK = 5
+ASIDE = 6  # a stream of frames within the stream: the answer to a request beside a running command
+
+LEFTOVER_SUBJECT = "Save work left uncommitted"
 
 HEADER = struct.Struct("!BI")
 CHUNK = 64 * 1024  # a pipe's capacity

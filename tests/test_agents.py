@@ -73,7 +73,7 @@ def test_commits_on_its_branch_with_a_key_that_it_cannot_find(user, set_up, agen
     model, server, key = set_up(agent)
     done = user.ag("run", "--name", "job", agent.command, *agent.one_shot, "Do the work")
     assert DONE in done.stdout
-    assert "git merge agentguard/job" in done.stderr
+    assert "agentguard merge job" in done.stderr
     assert_did_the_work(user, agent, model, server, key)
 
 
@@ -91,8 +91,25 @@ def test_opens_on_its_prompt_with_no_dialog_and_survives_a_detach(user, set_up, 
     second.type("agentguard attach job")
     second.expect(DONE)
     user.ag("stop", "job")
-    second.expect("git merge agentguard/job")
+    second.expect("agentguard merge job")
+    third = terminal()
+    third.type("agentguard resume job")
+    third.expect(DONE, 60)  # its conversation is back, with no dialog before it
+    user.ag("stop", "job")
     assert_did_the_work(user, agent, model, server, key)
+
+
+@each_agent
+def test_resume_goes_on_with_the_conversation(user, set_up, agent):
+    _, server, key = set_up(agent)
+    user.ag("run", "--name", "job", agent.command, *agent.one_shot, "Remember the aardvark")
+    server.requests.clear()
+    user.env[agent.variable] = key + "renewed"
+    assert DONE in user.ag("resume", "job").stdout
+    last = server.requests[-1]
+    assert b"Remember the aardvark" in last.body
+    assert b"Continue from where you left off" in last.body
+    assert last.headers[agent.header].endswith(key + "renewed")
 
 
 def test_codex_takes_its_key_from_either_variable_and_its_flags_twice(user, set_up):

@@ -15,8 +15,8 @@ def test_streams_stay_apart_and_our_words_go_to_stderr(user):
     assert done.stderr.splitlines() == [
         "err",
         "agentguard: t exited with status 3. 1 commit, 1 file changed (+1 -0), on agentguard/t.",
-        f"  review: git diff {user.git('rev-parse', 'main')[:10]} agentguard/t",
-        "  merge:  git merge agentguard/t",
+        "  review: agentguard diff t",
+        "  merge:  agentguard merge t",
     ]
     logs = user.ag("logs", "t")
     assert (logs.stdout, logs.stderr) == ("out\n", "err\n")

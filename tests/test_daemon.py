@@ -170,3 +170,38 @@ def test_the_lifecycle_removes_no_task_whose_work_is_on_its_way():
     assert removed_from == {State.STARTING, State.FINISHED, State.FAILED}
     for state in State:
         assert ((state, Event.RECOVER) in TRANSITIONS) == (state not in (State.FINISHED, State.FAILED))
+
+
+@pytest.mark.parametrize("how", ["interrupt", "stop"])
+def test_a_start_that_hangs_can_be_given_up(user, how):
+    marker = secret()
+    user.git("config", "uploadpack.allowFilter", "true")
+    user.git("clone", "--filter=blob:none", "--sparse", f"file://{user.repo}", "../sparse")
+    user.repo = user.home / "sparse"
+    user.git("config", "remote.origin.uploadpack", f"sleep 600; : {marker}")
+    with user.start("run", "--name=t", "true") as client:
+        wait_for(lambda: processes_with(marker))
+        if how == "stop":
+            user.ag("stop", "t")
+        else:
+            client.send_signal(signal.SIGINT)
+    assert client.returncode == (125 if how == "stop" else 130)
+    wait_for(lambda: not processes_with(marker) and not user.tasks())
+    user.assert_nothing_left()
+
+
+def test_tasks_and_followers_leave_no_descriptor_in_the_daemon(user):
+    user.background("echo ready; sleep 600", name="quiet")
+    descriptors = Path(f"/proc/{user.daemon_pid()}/fd")
+
+    def round_of_work():
+        user.inside("touch work; curl -s http://a.test/", "--rm")
+        with user.start("logs", "-f", "quiet") as follower:
+            follower.stdout.readline()
+            follower.kill()
+
+    round_of_work()
+    before = len(list(descriptors.iterdir()))
+    for _ in range(5):
+        round_of_work()
+    wait_for(lambda: len(list(descriptors.iterdir())) <= before)

@@ -1,12 +1,21 @@
 """What the host would run is absent from every commit of the branch."""
 
+import asyncio
+import hashlib
 import random
+import zlib
 
 import pytest
 
+from agentguard import wire
+from agentguard.channel import Frames
+from agentguard.daemon import export
 from agentguard.errors import Failure
 from agentguard.workspace import gate, patterns, trees
 from agentguard.workspace.git import Git
+from agentguard.workspace.store import Store
+
+from support.user import write
 
 
 def touched(user):
@@ -107,7 +116,7 @@ def test_catching_up_with_the_upstream_holds_nothing(user, how):
     ],
 )
 def test_patterns(path, protected):
-    rules = patterns.Protected([*patterns.built_in(), patterns.Rule(patterns.literal("only/*.txt"), "named")])
+    rules = patterns.Patterns([*patterns.listed("protected"), patterns.Rule(patterns.literal("only/*.txt"), "named")])
     assert bool(rules.reason(path)) == protected
 
 
@@ -143,7 +152,7 @@ def test_random_histories(user, store):
                 )
         user.git("fast-import", "--quiet", "--force", input=script)
         tip = user.git("rev-parse", f"refs/tmp/{seed}")
-        verdict = gate.vet(store, tip, base, None, [])
+        verdict = gate.vet(store, tip, gate.Terms(base))
         theirs, ours = (
             dict(map(str.split, user.git("log", "--format=%s %H", f"{base}..{end}").splitlines()))
             for end in (tip, verdict.tip)
@@ -165,4 +174,99 @@ def test_a_tree_that_stands_for_billions_of_paths_is_refused(user, store, monkey
         entry = "040000 tree " + user.git("mktree", input="".join(f"{entry}\t{n}\n" for n in range(10)))
     tip = user.git("commit-tree", "-p", "HEAD", "-m", "bomb", entry.split()[2])
     with pytest.raises(Failure, match="more than 10000 paths"):
-        gate.vet(store, tip, user.git("rev-parse", "HEAD"), None, [])
+        gate.vet(store, tip, gate.Terms(user.git("rev-parse", "HEAD")))
+
+
+def test_a_new_file_that_the_user_ignores_is_held_since_a_merge_would_overwrite_theirs(user):
+    user.commit({".gitignore": "*.local\ndata/*.csv\nlinked\n", "tracked.local": "1"})
+    write(user.repo / "settings.local", "the user's own")
+    write(user.repo / "data/big.csv", "the user's own")
+    (user.repo / "linked").symlink_to("src")
+    task = user.task("mkdir linked; echo 2 | tee settings.local tracked.local data linked/x ':(x)ok'; git add -f .")
+    assert task["held"] == ["data", "linked/x", "settings.local"]
+    user.git("merge", "agentguard/t")
+    assert user.sh("cat settings.local tracked.local data/big.csv") == "the user's own2\nthe user's own"
+    # Released, it does what the gate said that it would.
+    user.ag("release", "--yes", "t", "settings.local")
+    user.git("merge", "--no-edit", "agentguard/t")
+    assert user.sh("cat settings.local") == "2"
+
+
+def test_what_runs_at_build_time_or_looks_like_a_secret_is_flagged_and_not_held(user):
+    old = "AKIA" + "A" * 16
+    user.commit({"known": old})
+    task = user.task(
+        f"echo more >> known; echo ghp_{'a' * 36} > new; touch package.json uv.lock src/AGENTS.md tool plain; chmod +x tool"
+    )
+    assert task["held"] == []
+    assert task["flagged"] == {
+        "new": "it seems to hold an access token",
+        "package.json": "it runs at install or build time",
+        "src/AGENTS.md": "it steers the next agent",
+        "tool": "it is a new executable",
+        "uv.lock": "a lock file decides where dependencies come from",
+    }
+    assert set(task["flagged"]) < user.files_on("agentguard/t")
+
+
+def test_a_profile_keeps_its_agents_own_records_out_of_the_export(user):
+    script = "mkdir .claude; touch .claude/settings.local.json work"
+    assert user.task(script, name="plain")["held"] == [".claude/settings.local.json"]
+    assert user.task(script, "--profile=claude", env={"ANTHROPIC_API_KEY": "made-up-key"})["held"] == []
+
+
+def pack_of(*objects):
+    """A pack of (type, data, what precedes the data), written here since git would not write these."""
+    body = b""
+    for kind, data, prefix in objects:
+        size, head = len(data) >> 4, [kind << 4 | len(data) & 15]
+        while size:
+            head[-1] |= 0x80
+            head.append(size & 0x7F)
+            size >>= 7
+        body += bytes(head) + prefix + zlib.compress(data)
+    pack = b"PACK" + (2).to_bytes(4) + len(objects).to_bytes(4) + body
+    return pack + hashlib.sha1(pack).digest()
+
+
+BLOB = hashlib.sha1(b"blob 1\0x").digest()
+BAD_PACKS = {
+    "signature mismatch": b"not a pack at all",
+    "early EOF": pack_of((3, b"x" * 100, b""))[:-25],
+    "more than 2000000 objects": b"PACK" + (2).to_bytes(4) + (2**31).to_bytes(4),
+    "hasDotdot": pack_of((3, b"x", b""), (2, b"100644 ..\0" + BLOB, b"")),
+    "hasDotgit": pack_of((3, b"x", b""), (2, b"100644 git~1\0" + BLOB, b"")),
+    "duplicateEntries": pack_of((3, b"x", b""), (2, (b"100644 a\0" + BLOB) * 2, b"")),
+    "did not receive expected object": pack_of((2, b"100644 a\0" + BLOB, b"")),
+    # A delta that declares a result of 32 GiB.
+    "over limit": pack_of((3, b"x", b""), (7, b"\x01\x80\x80\x80\x80\x80\x01\x01y", BLOB)),
+    "lacks the commit": pack_of((3, b"x", b"")),
+}
+
+
+@pytest.mark.parametrize("reason", BAD_PACKS)
+def test_a_bad_pack_is_refused_with_the_reason(user, reason):
+    store = Store(Git("git", str(user.repo), user.env), str(user.place / "store"), str(user.repo / ".git"))
+    with pytest.raises(Failure, match=reason):
+        store.receive(str(write(user.place / "pack", BAD_PACKS[reason])), BLOB.hex())
+
+
+def test_an_export_over_the_limit_is_cut_off(place, monkeypatch):
+    async def receive(size):
+        stream = asyncio.StreamReader()
+        stream.feed_data(
+            wire.frame(wire.PACK, bytes(size)) + wire.message({"event": "exported", "tip": None, "left": []})
+        )
+        return await export.receive(Frames(stream, limit=1 << 20), str(place / "pack"), str(place / "large"))
+
+    monkeypatch.setattr(export, "MAX_EXPORT_BYTES", 1000)
+    assert asyncio.run(receive(1000)).tip is None
+    with pytest.raises(Failure, match="over the limit"):
+        asyncio.run(receive(1001))
+
+
+def test_a_huge_link_is_held_and_a_huge_commit_refused(user):
+    link = "git update-index --add --cacheinfo 120000,$(yes a | head -c 100000 | git hash-object -w --stdin),link"
+    assert user.task(f"{link}; git commit -qm link")["held"] == ["link"]
+    script = "yes a | head -c 9000000 | git commit -q --allow-empty -F -"
+    assert "more than 8 MiB" in user.ag("run", "sh", "-c", script, status=125).stderr

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.user import write
+from support.user import wait_for, write
 
 
 def subjects(user):
@@ -52,14 +52,30 @@ def test_what_was_left_uncommitted_becomes_one_last_commit(user):
         "git add -f kept.o; rm file; mkdir file; touch file/inner; rm -r dir; touch dir; touch ':(glob)*' -- -n"
     )
     assert subjects(user) == ["Save work left uncommitted", "one"]
-    expected = {".gitignore", "a", "link", "kept.o", "src/app.py", "file/inner", "dir", ":(glob)*", "-n"}
-    assert user.files_on("agentguard/t") == expected
+    expected = {".gitignore", "a", "link", "src/app.py", "file/inner", "dir", ":(glob)*", "-n"}
+    assert (user.files_on("agentguard/t"), task["held"]) == (expected, ["kept.o"])
     assert user.git("ls-tree", "agentguard/t", "src/app.py").startswith("100755")
-    assert (task["commits"], task["files_changed"], task["insertions"], task["deletions"]) == (2, 11, 2, 1)
+    assert (task["commits"], task["files_changed"], task["insertions"], task["deletions"]) == (2, 10, 2, 1)
 
 
-@pytest.mark.parametrize("script", ["true", "touch README", "echo x > x; git add x; rm x", "git switch -qc side"])
+@pytest.mark.parametrize(
+    "script",
+    [
+        "true",
+        "git checkout -qf HEAD~",
+        "git checkout -qf other",
+        "touch README",
+        "echo x > x; git add x; rm x",
+        "git switch -qc side",
+    ],
+)
 def test_a_task_that_changed_nothing_leaves_no_branch(user, script):
+    # git calls this file modified for ever, since it was committed before the rule on line ends.
+    user.commit({"old.txt": "crlf\r\n"})
+    user.sh(
+        "echo '*.txt text' > .gitattributes; git add .gitattributes; git commit -qm rule; git branch line\u2028break"
+    )
+    user.git("branch", "other", user.git("commit-tree", "-p", "HEAD", "-m", "other", "HEAD^{tree}"))
     assert user.task(script)["branch"] is None
     assert user.branches() == []
 
@@ -72,6 +88,7 @@ def test_a_task_that_changed_nothing_leaves_no_branch(user, script):
         "echo garbage > .git/index",
         "echo garbage > .git/HEAD",
         "git checkout -q --detach",
+        "git update-index --assume-unchanged done; git config core.safecrlf true",
         "git checkout -q --orphan nothing",
         "git update-index --split-index",
         "git pack-refs --all",
@@ -143,5 +160,55 @@ def test_a_branch_that_appeared_meanwhile_is_not_overwritten_and_the_export_can_
     assert "exists, with other commits" in user.ag("stop", "t", status=125).stderr
     assert user.git("rev-parse", "agentguard/t") == user.git("rev-parse", "main")
     user.git("branch", "-m", "agentguard/t", "mine")
+    user.ag("stop", "t")
+    assert "work" in user.files_on("agentguard/t")
+
+
+def test_a_directory_that_became_a_link(user):
+    user.task("mv src lib; ln -s lib src")
+    assert user.files_on("agentguard/t") == {"README", "lib/app.py", "src"}
+
+
+@pytest.mark.parametrize("option", ["--assume-unchanged", "--skip-worktree"])
+def test_an_edit_that_git_was_told_to_overlook_comes_out(user, option):
+    user.task(f"git update-index {option} README; echo edited > README")
+    assert user.git("show", "agentguard/t:README") == "edited"
+
+
+def test_ending_on_an_older_commit_does_not_hide_the_work(user):
+    user.task("git commit -q --allow-empty -m one; git commit -q --allow-empty -m two; git checkout -q HEAD~")
+    assert subjects(user) == ["two", "one"]
+
+
+@pytest.mark.parametrize(
+    ("script", "left"),
+    [
+        ("git tag -am note v1", "tag v1"),
+        ("git init -q src", "nested repository src"),
+        ("git worktree add -q --detach /tmp/other", "linked worktree other"),
+        (
+            "git switch -qc side; echo 1 > x; git add x; git commit -qm x; git switch -q -; echo 2 > x; git add x;"
+            "git commit -qm y; echo edit > README; ! git merge --autostash side; git branch -qD side",
+            "the stash of an unfinished merge or rebase",
+        ),
+    ],
+)
+def test_run_rm_keeps_work_in_odd_places(user, script, left):
+    assert user.task(script, "--rm")["left"] == [left]
+
+
+def test_commits_come_out_even_if_the_uncommitted_files_cannot(user):
+    task = user.task(
+        "git commit -q --allow-empty -m one; printf 'x working-tree-encoding=UTF-16' > .gitattributes; echo xx > x"
+    )
+    assert subjects(user) == ["one"]
+    assert task["left"][0].startswith("uncommitted changes: ")
+
+
+def test_a_task_outlives_the_linked_worktree_that_it_started_in(user):
+    user.git("worktree", "add", "-b", "side", "../linked")
+    user.ag("run", "-d", "--name=t", "sh", "-c", "touch work; echo ready; sleep 600", cwd=user.home / "linked")
+    wait_for(lambda: "ready" in user.ag("logs", "t").stdout)
+    user.git("worktree", "remove", "../linked")
     user.ag("stop", "t")
     assert "work" in user.files_on("agentguard/t")

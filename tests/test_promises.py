@@ -12,7 +12,7 @@ import pytest
 from pyseccomp import resolve_syscall as number
 
 from support import hosts
-from support.user import need, plant_hunter, secret, wait_for, write
+from support.user import descendants, need, plant_hunter, secret, wait_for, write
 
 pytestmark = pytest.mark.parametrize("started_by", ["user", "root"])
 
@@ -295,14 +295,6 @@ def memory_of(pid):
                 yield memory.read(end - start)
 
 
-def descendants(pid):
-    for thread in os.listdir(f"/proc/{pid}/task"):
-        with open(f"/proc/{pid}/task/{thread}/children") as children:
-            for child in children.read().split():
-                yield int(child)
-                yield from descendants(child)
-
-
 def test_p4_the_key_is_only_in_the_daemons_memory(user, keyed):
     key, _ = keyed
     user.background("echo ready; exec sleep 600")
@@ -325,6 +317,16 @@ def test_p4_a_keys_file_is_hidden_even_in_a_visible_directory(user):
     user.inside(f"grep canary {path}")
     user.config('filesystem.read = ["~/keys"]\ncredentials.K = { hosts = ["a.test"], source = "file:~/keys/api" }')
     only_outside(user, f"grep canary {path}")
+
+
+def test_p4_a_keys_file_stays_hidden_when_it_is_renewed_by_a_rename(user):
+    path, flag = write(user.home / "keys/api", secret()), write(user.home / "keys/flag", "")
+    user.config('filesystem.read = ["~/keys"]\ncredentials.K = { hosts = ["a.test"], source = "file:~/keys/api" }')
+    user.background(f"echo ready; until test -s {flag}; do sleep 0.05; done; cat {path}")
+    write(user.home / "keys/new", secret()).replace(path)
+    flag.write_text("go")
+    assert user.wait("t")["exit_code"] == 1
+    assert "canary" not in user.ag("logs", "t").stdout
 
 
 def test_p5_the_control_socket_and_the_config_are_out_of_reach(user):
@@ -351,7 +353,7 @@ def test_p5_it_cannot_widen_its_own_policy_or_a_later_tasks(user, serve):
     assert task["held"] == [".agentguard.toml"]
     # Even merged by hand, a repository's file cannot widen.
     user.commit({".agentguard.toml": allow})
-    assert "Ignored: network.allow" in user.ag("run", "sh", "-c", fetch, status=22).stderr
+    assert "Ignored: network.allow." in user.ag("run", "sh", "-c", fetch, status=22).stderr
     assert server.requests == []
     user.config(resolve + allow)
     assert user.inside(fetch) == "hello from the server"

@@ -328,3 +328,12 @@ def test_malformed_requests_reach_no_server(user, network, request_text, status)
     server = network()
     assert raw(user, request_text).startswith(f"HTTP/1.1 {status} ")
     assert [request.headers["Host"] for request in server.requests] == [OTHER] * (status == 200)
+
+
+def test_a_dummy_key_garbles_nothing(user, network):
+    server = network(lambda exchange: exchange.reply("run pytest"))
+    user.env["API_KEY"] = "test"
+    done = user.ag("run", "sh", "-c", f"curl -fsS {BEARER} https://{API}/; git config user.email")
+    assert done.stdout == "run pytestada@example.test\n"
+    assert "too short" in done.stderr
+    assert server.requests[0].headers["Authorization"] == "Bearer test"

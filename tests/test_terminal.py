@@ -172,3 +172,9 @@ def test_logs_and_reports_show_an_agents_sequences_as_text(user, terminal):
     assert window.flags("pane_title") != ["owned"]
     window.type("agentguard logs t | cat")  # the bytes themselves, for programs
     wait_for(lambda: window.flags("pane_title") == ["owned"])
+
+
+def test_with_piped_input_nothing_waits_for_a_key_that_cannot_come(user, terminal):
+    window = terminal()
+    window.type("echo | agentguard run sh -c 'read x </dev/tty || seq 100 | ${PAGER:-more}'; echo status $?")
+    assert "\n100\n" in window.expect("status 0")

@@ -118,6 +118,11 @@ LAYOUTS = {
         ".local/bin",
         [".codex/auth.json", ".codex/history.jsonl"],
     ),
+    "a folder named like a version": (
+        {"2024.10-client/bin/tool": BESIDE_LIB, "2024.10-client/lib/version": "right"},
+        "2024.10-client/bin",
+        ["2024.10-client/contracts/one"],
+    ),
     "scripts in a project": (
         {"work/bin/tool": BESIDE_LIB, "work/lib/version": "right", "work/bin/notes": "-> ~/notes.txt"},
         "work/bin",

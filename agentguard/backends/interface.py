@@ -26,6 +26,9 @@ class Sandbox(Protocol):
     gaps: list[str]
     """One sentence for each layer that this machine could not give."""
 
+    async def refresh(self, source: str) -> None:
+        """A host directory that the plan shows has changed. Make it so inside too."""
+
     async def destroy(self) -> None:
         """End every process of the sandbox, and return when none is left."""
 

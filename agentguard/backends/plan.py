@@ -14,7 +14,7 @@ class Kind(StrEnum):
     MEMORY = "memory"  # writable storage that does not
     FILE = "file"  # a read-only file whose content is `source`
     LINK = "link"  # a symbolic link to `source`
-    HIDE = "hide"  # covers a file or directory inside something shown with an empty one
+    HIDE = "hide"  # covers something inside what is shown, until the host replaces it
 
 
 class Entry(NamedTuple):

@@ -31,16 +31,11 @@ def logs(args: argparse.Namespace) -> int:
     link = connection.begin("logs", name=args.task, follow=args.follow)
     filters = {fd: _AsText() for fd in (1, 2) if os.isatty(fd)}
     try:
-        while (frame := link.receive())[0] != wire.MESSAGE:
-            kind, data = frame
+        for kind, payload in connection.data_frames(link):
             fd = 2 if kind == wire.STDERR else 1
-            if kind == wire.TERMINAL:
-                data = data.replace(b"\r\n", b"\n")
+            data = payload.replace(b"\r\n", b"\n") if kind == wire.TERMINAL else payload
             wire.write_all(fd, filters[fd].feed(data) if fd in filters else data)
-    except EOFError:
-        raise connection.daemon_gone() from None
     finally:
         for fd in filters:
             wire.write_all(fd, b"\x1b[0m")
-    connection.checked(frame[1])
     return 0

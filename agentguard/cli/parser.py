@@ -43,6 +43,16 @@ def _detach_key(parser: _Parser) -> None:
     parser.add_argument("--detach-key", metavar="KEY", default="ctrl-]", help="ctrl-] unless given; or none")
 
 
+def _yes(parser: _Parser) -> None:
+    parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
+
+
+def _session(parser: _Parser) -> None:
+    parser.add_argument("-d", "--detach", action="store_true", help="run in the background, and print the task's name")
+    parser.add_argument("--rm", action="store_true", help="remove the task at its end, unless work would be lost")
+    _detach_key(parser)
+
+
 def _run(parser: _Parser) -> None:
     parser.usage = "agentguard run [OPTIONS] [--] COMMAND..."
     parser.epilog = _EXAMPLES
@@ -51,17 +61,38 @@ def _run(parser: _Parser) -> None:
     add("--profile", metavar="P", help="a profile, besides the one that the command's name chooses")
     add("--backend", metavar="B", help="the kind of sandbox: jail")
     add("--from", metavar="REV", dest="start", help="start from this commit, not from HEAD")
-    add("-d", "--detach", action="store_true", help="run in the background, and print the task's name")
-    add("--rm", action="store_true", help="remove the task at its end, unless work would be lost")
+    add("--dirty", action="store_true", help="start from your uncommitted changes")
     add("--allow", metavar="HOST[:PORT]", action="append", default=[], help="allow a host; may be repeated")
     add("--timeout", metavar="10m", help="stop the task after this long")
-    _detach_key(parser)
-    add(
-        "command",
-        metavar="COMMAND",
-        nargs=argparse.REMAINDER,
-        help="the agent or any program, with its arguments",
-    )
+    add("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="the agent or any program, with its arguments")
+
+
+def _resume(parser: _Parser) -> None:
+    parser.usage = "agentguard resume [OPTIONS] TASK [-- COMMAND...]"
+    parser.epilog = "Without a command, an agent goes on with its conversation; any other command runs again."
+
+
+def _diff(parser: _Parser) -> None:
+    parser.add_argument("--stat", action="store_true", help="only the files, and how much each has changed")
+    parser.add_argument("--color", choices=("auto", "always", "never"), default="auto")
+    parser.add_argument("--no-pager", action="store_true")
+
+
+def _release(parser: _Parser) -> None:
+    parser.add_argument("paths", metavar="PATH", nargs="+", help="a held file, or a directory of them")
+
+
+def _merge(parser: _Parser) -> None:
+    parser.add_argument("--squash", action="store_true", help="as one commit")
+
+
+def _gc(parser: _Parser) -> None:
+    parser.add_argument("-n", "--dry-run", action="store_true", help="only say what would go")
+
+
+def _policy(parser: _Parser) -> None:
+    parser.add_argument("action", choices=("show", "check"), help="each value with its origin, or each file's faults")
+    parser.add_argument("--profile", metavar="P", help="show it with this profile, such as claude")
 
 
 def _logs(parser: _Parser) -> None:
@@ -84,13 +115,23 @@ def _daemon(parser: _Parser) -> None:
 
 
 _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[_Parser], None], ...]]] = {
-    "run": ("run:run", "run a command in a sandbox, on its own copy of this repository", (_run,)),
+    "run": ("run:run", "run a command in a sandbox, on its own copy of this repository", (_run, _session)),
+    "resume": ("run:resume", "go on with a task, in a fresh sandbox", (_task, _resume, _session)),
     "ls": ("tasks:ls", "list the tasks", (_json,)),
     "show": ("tasks:show", "tell all about a task", (_task, _json)),
     "logs": ("logs:logs", "print a task's output", (_task, _logs)),
     "attach": ("run:attach", "connect this terminal to a running task", (_task, _detach_key)),
     "stop": ("tasks:stop", "end a task and export its work", (_task, _json)),
+    "diff": ("review:diff", "show a task's changes, held ones first; also while it runs", (_task, _diff)),
+    "release": ("review:release", "let a held change through to the branch", (_task, _release, _yes)),
+    "merge": ("review:merge", "merge a task's branch into your checkout", (_task, _merge, _json)),
+    "apply": ("review:apply", "put a task's changes into your checkout, uncommitted", (_task, _json)),
+    "open": ("review:open_worktree", "check a task's branch out for your editor, and print the path", (_task,)),
+    "sync": ("review:sync", "bring your newer commits into a task's refs", (_task, _json)),
     "rm": ("tasks:rm", "remove a task's worktree and output; an unmerged branch stays", (_rm,)),
+    "gc": ("tasks:gc", "remove merged and empty tasks, and show the disk used", (_gc, _json)),
+    "policy": ("policy:policy", "show or check the policy that a task would get here", (_policy, _json)),
+    "trust": ("policy:trust", "review and accept what this repository's .agentguard.toml widens", (_yes,)),
     "doctor": ("doctor:doctor", "build a real jail and say what it enforces here", (_json, _doctor)),
     "daemon": (
         "daemon:daemon",
@@ -106,7 +147,12 @@ def parse(words: list[str]) -> argparse.Namespace:
         parser = _Parser(prog=f"agentguard {words[0]}", description=f"{summary[0].upper()}{summary[1:]}.")
         for add in parts:
             add(parser)
-        return parser.parse_args(words[1:], argparse.Namespace(handler=handler))
+        known = argparse.Namespace(handler=handler)
+        if words[0] == "resume":
+            # Its options may follow the task's name, so only `--` tells where the command begins.
+            end = words.index("--") if "--" in words else len(words)
+            words, known.command = words[:end], words[end + 1 :]
+        return parser.parse_args(words[1:], known)
     listing = "".join(f"  {name:8} {summary}\n" for name, (_, summary, _) in _COMMANDS.items())
     parser = _Parser(
         prog="agentguard",

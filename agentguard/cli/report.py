@@ -21,13 +21,14 @@ def changes(task: dict[str, Any]) -> str:
 
 
 def details(task: dict[str, Any], most: int | None) -> list[tuple[str, str]]:
-    """What was held, left and refused, as labelled rows; at most so many of each."""
+    """What was held, flagged, left and refused, as labelled rows; at most so many of each."""
     refused = [
         f"{one['host']}:{one['port']} ({count(one['count'], 'time')}); to allow it, {one['fix']}"
         for one in task["refused"]
     ]
     groups = {
         "held": [f"{path}: {reason}" for path, reason in task["held_reasons"].items()],
+        "flagged": [f"{path}: {reason}" for path, reason in task["flagged"].items()],
         "not exported": task["left"],
         "refused": refused,
     }
@@ -50,14 +51,22 @@ def summary(task: dict[str, Any]) -> list[str]:
         rows.append(("next", f"The worktree is kept. To try again: agentguard stop {name}"))
     elif branch:
         outcome = f"{changes(task)}, on {branch}."
-        review = f"git diff {task['base'][:10]} {branch}" if task["base"] else f"git log -p {branch}"
-        rows += [("review", review), ("merge", f"git merge {branch}")]
+        # `--rm` has left only the branch.
+        review, merge = (f"git diff HEAD...{branch}", f"git merge {branch}")
+        if not task.get("removed"):
+            review, merge = f"agentguard diff {name}", f"agentguard {'apply' if task['from_edits'] else 'merge'} {name}"
+        rows.append(("review", review))
+        rows += [("release", f"agentguard release {name} PATH...")] if task["held"] else []
+        rows.append(("merge", merge))
     else:
         outcome = "Nothing changed, so there is no branch."
         if not task.get("removed") and not task["left"]:
             rows.append(("next", f"agentguard rm {name}"))
+    if task["ended_by"] == "crash":
+        rows.append(("go on", f"agentguard resume {name}"))
+    return [f"agentguard: {name} {ending}. {outcome}", *labelled(rows)]
+
+
+def labelled(rows: list[tuple[str, str]]) -> list[str]:
     width = max((len(label) for label, _ in rows), default=0) + 1
-    return [
-        f"agentguard: {name} {ending}. {outcome}",
-        *(f"  {label + ':':{width}} {text}" for label, text in rows),
-    ]
+    return [f"  {label + ':':{width}} {text}" for label, text in rows]

@@ -1,4 +1,4 @@
-"""`run` and `attach`."""
+"""`run`, `resume` and `attach`."""
 
 from __future__ import annotations
 
@@ -20,30 +20,43 @@ if TYPE_CHECKING:
 _PATIENCE_SECONDS = 1.5
 
 
-def _request(args: Namespace) -> dict[str, object]:
-    argv = args.command[1:] if args.command[:1] == ["--"] else args.command
-    if not argv or not argv[0]:
+def _request(args: Namespace) -> dict[str, Any]:
+    caller = connection.caller()
+    if args.detach:
+        caller["env"].setdefault("TERM", "xterm-256color")
+    return {**caller, "argv": args.command}
+
+
+def run(args: Namespace) -> int:
+    args.command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not args.command or not args.command[0]:
         raise Failure("there is no command to run.", "Name one, as in: agentguard run claude")
-    try:
-        cwd = os.getcwd()
-    except FileNotFoundError:
-        raise Failure("the working directory has been deleted.", "Change into a repository.") from None
-    os.umask(umask := os.umask(0))
     policy: dict[str, object] = {"network": {"allow": args.allow}}
     if args.backend is not None:
         policy["backend"] = args.backend
     if args.timeout is not None:
         policy["limits"] = {"timeout": args.timeout}
-    env = dict(os.environ)
-    if args.detach:
-        env.setdefault("TERM", "xterm-256color")
-    options = {"name": args.name, "profile": args.profile, "start": args.start, "policy": policy}
-    return {"argv": argv, "cwd": cwd, "env": env, "umask": umask, **options}
+    options = {"name": args.name, "profile": args.profile, "start": args.start, "dirty": args.dirty, "policy": policy}
+    return _start(args, "run", request=_request(args) | options)
 
 
-def run(args: Namespace) -> int:
+def resume(args: Namespace) -> int:
+    return _start(args, "resume", name=args.task, request=_request(args))
+
+
+def _input_is_waiting() -> bool:
+    import fcntl
+    import termios
+
+    try:
+        return not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    except OSError:
+        return False
+
+
+def _start(args: Namespace, operation: str, **fields: object) -> int:
     key = DetachKey(args.detach_key)
-    link = connection.begin("run", request=_request(args))
+    link = connection.begin(operation, **fields)
     if os.isatty(2) and not select.select([link.fd], [], [], _PATIENCE_SECONDS)[0]:
         say.note("agentguard: making the worktree...")
     task = connection.answer(link)["task"]
@@ -55,6 +68,8 @@ def run(args: Namespace) -> int:
         link.say(**go, terminal={**terminal.size(), "streams": [0, 1, 2], "raw": True})
         connection.answer(link)
         say.out(task["name"])
+        if _input_is_waiting():
+            say.note("agentguard: a detached task does not read our standard input. Give it its text as an argument.")
         say.note(f"agentguard: {task['name']} is running. To watch it: agentguard attach {task['name']}")
         return 0
     return _view(link, task, terminal, key, go)

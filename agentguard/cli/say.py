@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
+import sys
 
-from agentguard import wire
+from agentguard import paths, wire
 from agentguard.errors import Failure
 
 TYPE_CHECKING = False
@@ -52,3 +54,26 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def cut(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def short(path: str) -> str:
+    home = paths.home(os.environ)
+    return "~" + path[len(home) :] if home != "/" and paths.is_within(path, home) else path
+
+
+def size(number: float) -> str:
+    unit = next((unit for power, unit in enumerate("kMG", 2) if number < 1000**power), "T")
+    return f"{number / 1000 ** ('kMGT'.index(unit) + 1):.1f} {unit}B"
+
+
+def confirm(question: str) -> None:
+    wire.write_all(2, f"{question} [y/N] ".encode())
+    answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
+    if not (os.isatty(0) and answer):
+        note("")
+    if answer.strip().lower() not in (b"y", b"yes"):
+        raise Failure("not confirmed, so nothing was changed.", "Answer y, or pass --yes.", status=1)

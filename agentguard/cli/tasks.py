@@ -1,12 +1,10 @@
-"""`ls`, `show`, `stop` and `rm`."""
+"""`ls`, `show`, `stop`, `rm` and `gc`."""
 
 import argparse
 import datetime
-import os
 import shlex
 from typing import Any
 
-from agentguard import paths
 from agentguard.cli import report, say
 from agentguard.client.connection import ask
 from agentguard.errors import FAILED, Failure
@@ -28,23 +26,16 @@ def _age(timestamp: str) -> str:
     return f"{max(0, int(seconds // size))}{unit}"
 
 
-def _short(path: str) -> str:
-    home = paths.home(os.environ)
-    return "~" + path[len(home) :] if home != "/" and paths.is_within(path, home) else path
-
-
 def _row(task: dict[str, Any]) -> tuple[str, ...]:
     work = [say.count(task["files_changed"], "file")] if task["branch"] else []
     work += [f"{len(task['held'])} held"] if task["held"] else []
-    command = visible(shlex.join(task["command"]))
-    if len(command) > _COMMAND_WIDTH:
-        command = command[: _COMMAND_WIDTH - 3] + "..."
+    command = say.cut(visible(shlex.join(task["command"])), _COMMAND_WIDTH)
     return (
         task["name"],
         _state(task),
         _age(task["created"]),
         ", ".join(work) or "-",
-        _short(task["repository"]),
+        say.short(task["repository"]),
         command,
     )
 
@@ -105,3 +96,16 @@ def rm(args: argparse.Namespace) -> int:
         kept = f" Its branch stays; to delete that too: git branch -D {branch}" if branch else ""
         say.note(f"agentguard: removed {name}.{kept}")
     return status
+
+
+def gc(args: argparse.Namespace) -> int:
+    outcome = ask("gc", dry_run=args.dry_run)
+    if args.json:
+        say.as_json(outcome)
+        return 0
+    removed = "would remove" if args.dry_run else "removed"
+    rows = [(removed, one["name"], say.size(one["bytes"]), "") for one in outcome["removed"]]
+    rows += [("kept", one["name"], say.size(one["bytes"]), one["reason"]) for one in outcome["kept"]]
+    total = f"agentguard uses {say.size(outcome['total_bytes'])}, of which mirrors of repositories are"
+    say.out(*say.table(rows), f"{total} {say.size(outcome['mirror_bytes'])}.")
+    return 0

@@ -12,6 +12,7 @@ from agentguard.errors import Failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import Any
 
 _LOG_BYTES = 1024 * 1024
@@ -37,6 +38,26 @@ def answer(link: wire.Link) -> dict[str, Any]:
         return checked(link.receive()[1])
     except EOFError:
         raise daemon_gone() from None
+
+
+def data_frames(link: wire.Link) -> Iterator[tuple[int, bytes]]:
+    """The data that comes before a request's result."""
+    try:
+        while (frame := link.receive())[0] != wire.MESSAGE:
+            yield frame
+    except EOFError:
+        raise daemon_gone() from None
+    checked(frame[1])
+
+
+def caller() -> dict[str, Any]:
+    """What the daemon must know of us to act as we would."""
+    try:
+        cwd = os.getcwd()
+    except FileNotFoundError:
+        raise Failure("the working directory has been deleted.", "Change into another.") from None
+    os.umask(umask := os.umask(0))
+    return {"cwd": cwd, "env": dict(os.environ), "umask": umask}
 
 
 def open_data_dir() -> int:

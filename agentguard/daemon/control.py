@@ -1,24 +1,27 @@
-"""The control socket. A connection carries one request; `run` and `attach` then carry the streams."""
+"""The control socket. A connection carries one request and its answer."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import socket
 import sqlite3
 import struct
+import tempfile
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 
-from agentguard import __version__, channel, wire
+from agentguard import __version__, wire
 from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon import doctor
-from agentguard.daemon.launch import Request
-from agentguard.daemon.lifecycle import State
+from agentguard.daemon.cleanup import Cleanup
+from agentguard.daemon.launch import Caller
+from agentguard.daemon.policies import Policies
+from agentguard.daemon.review import Review
 from agentguard.daemon.service import Service
-from agentguard.daemon.session import Session, Terminal
+from agentguard.daemon.task import Task
+from agentguard.daemon.viewing import Viewing
 from agentguard.errors import Failure
 
 _FRAME_LIMIT = 32 * 1024 * 1024  # several times the kernel's limit on arguments and variables
@@ -28,22 +31,49 @@ _log = logging.getLogger(__name__)
 _Fields = dict[str, Any]
 
 
+def _caller(fields: _Fields) -> Caller:
+    return msgspec.convert(fields["caller"], Caller)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value.public() if isinstance(value, Task) else msgspec.to_builtins(value)
+
+
 class Control:
     def __init__(self, service: Service, shutdown: Callable[[], None]) -> None:
         self._service = service
         self._shutdown = shutdown
         self._connections: set[asyncio.Task[None]] = set()
-        self._operations: dict[str, Callable[[Channel, _Fields], Awaitable[object]]] = {
-            "status": self._status,
-            "shutdown": self._stop_daemon,
-            "run": self._run,
-            "attach": self._attach,
-            "logs": self._logs,
-            "list": self._list,
-            "show": self._show,
-            "stop": self._stop,
-            "remove": self._remove,
-            "doctor": self._doctor,
+        review, cleanup, policies = Review(service), Cleanup(service), Policies(service.database)
+        self._viewing = viewing = Viewing(service, cleanup)
+        # Each gives its result, or something to await for it.
+        self._operations: dict[str, Callable[[Channel, _Fields], object]] = {
+            "status": lambda _, f: self._status(),
+            "shutdown": lambda _, f: self._stop_daemon(),
+            "doctor": lambda _, f: doctor.examine(service, f["env"]),
+            "run": viewing.run,
+            "resume": viewing.resume,
+            "attach": viewing.attach,
+            "logs": viewing.logs,
+            "list": lambda _, f: service.tasks(),
+            "show": lambda _, f: service.task(f["name"]),
+            "stop": lambda _, f: service.stop(f["name"]),
+            "remove": lambda _, f: cleanup.remove(f["name"], force=f["force"]),
+            "gc": lambda _, f: cleanup.collect(dry_run=f["dry_run"]),
+            "diff": lambda client, f: self._with_text(client, lambda out: review.diff(f["name"], out, stat=f["stat"])),
+            "show-release": lambda client, f: self._with_text(
+                client, lambda out: review.show_release(f["name"], f["paths"], _caller(f).cwd, out)
+            ),
+            "release": lambda _, f: review.release(f["name"], f["paths"], f["exported"]),
+            "merge": lambda _, f: review.merge(f["name"], _caller(f), f["how"]),
+            "open": lambda _, f: review.open(f["name"]),
+            "sync": lambda _, f: review.sync(f["name"], _caller(f)),
+            "policy": lambda _, f: policies.show(_caller(f), f["profile"]),
+            "check-policy": lambda _, f: policies.check(_caller(f)),
+            "untrusted": lambda _, f: policies.untrusted(_caller(f)),
+            "trust": lambda _, f: service.database.trust(f["repository"], f["digest"]),
         }
 
     def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -57,21 +87,21 @@ class Control:
 
     async def finish(self) -> None:
         """Give the last answers a moment to go out."""
-        if self._connections:
-            await asyncio.wait(self._connections, timeout=1)
+        if pending := self._connections | self._viewing.removals:
+            await asyncio.wait(pending, timeout=1)
 
     async def _serve(self, client: Channel) -> None:
         try:
-            request = await client.receive_message()
-            operation = request.get("op", "")
-            if operation not in _ANY_PROTOCOL and (
-                request.get("protocol") != wire.PROTOCOL or operation not in self._operations
-            ):
+            fields = await client.receive_message()
+            operation = fields.get("op", "")
+            understood = fields.get("protocol") == wire.PROTOCOL and operation in self._operations
+            if not understood and operation not in _ANY_PROTOCOL:
                 raise Failure(
                     f"the running daemon is release {__version__}, which does not understand this command.",
                     "When its tasks have ended: agentguard daemon stop",
                 )
-            client.say({"event": "result", "value": await self._operations[operation](client, request)})
+            result = self._operations[operation](client, fields)
+            client.say({"event": "result", "value": _plain(await result if isinstance(result, Awaitable) else result)})
         except ChannelClosed:
             pass
         except Failure as failure:
@@ -81,102 +111,29 @@ class Control:
             client.say(Failure(f"{error}.", fix).to_message())
         except Exception as error:
             _log.exception("a request failed")
-            log = os.path.join(self._service.data_dir, "daemon.log")
-            client.say(
-                Failure(f"internal error: {type(error).__name__}.", f"Please report it, with {log}.").to_message()
-            )
+            fix = f"Please report it, with {self._service.data_dir}/daemon.log."
+            client.say(Failure(f"internal error: {type(error).__name__}.", fix).to_message())
         finally:
             client.close()
 
-    async def _status(self, client: Channel, request: _Fields) -> object:
-        service = self._service
+    def _status(self) -> _Fields:
         return {
             "running": True,
             "pid": os.getpid(),
             "version": __version__,
-            "active_tasks": service.active(),
-            "data_dir": service.data_dir,
+            "active_tasks": self._service.active(),
+            "data_dir": self._service.data_dir,
         }
 
-    async def _stop_daemon(self, client: Channel, request: _Fields) -> object:
+    def _stop_daemon(self) -> _Fields:
         self._shutdown()
-        return await self._status(client, request)
+        return self._status()
 
-    async def _list(self, client: Channel, request: _Fields) -> object:
-        return [task.public() for task in self._service.tasks()]
-
-    async def _show(self, client: Channel, request: _Fields) -> object:
-        return self._service.task(request["name"]).public()
-
-    async def _stop(self, client: Channel, request: _Fields) -> object:
-        return (await self._service.stop(request["name"])).public()
-
-    async def _remove(self, client: Channel, request: _Fields) -> object:
-        return (await self._service.remove(request["name"], force=request["force"])).public()
-
-    async def _doctor(self, client: Channel, request: _Fields) -> object:
-        return msgspec.to_builtins(await doctor.examine(self._service, request["env"]))
-
-    async def _logs(self, client: Channel, request: _Fields) -> None:
-        async for kind, payload in self._service.output(request["name"], follow=request["follow"]):
-            client.send(kind, payload)
-            await client.drain()
-            if client.closed:
-                return
-
-    async def _run(self, client: Channel, request: _Fields) -> object:
-        service = self._service
-        session = await service.prepare(msgspec.convert(request["request"], Request))
-        try:
-            # The command starts only if the caller is still there, and has its terminal ready.
-            client.say({"event": "ready", "task": session.task.public()})
-            go = await client.receive_message()
-            terminal = msgspec.convert(go["terminal"], Terminal | None)
-        except Exception:
-            await service.abandon(session)
-            raise
-        viewer = None if go["detach"] else client
-        await service.start(session, terminal, joined=go["joined"], viewer=viewer, remove=go["remove"])
-        if viewer:
-            await self._view(client, session)
-        return {**session.task.public(), "removed": not os.path.isdir(session.task.directory)}
-
-    async def _attach(self, client: Channel, request: _Fields) -> object:
-        task = self._service.task(name := request["name"])
-        session = self._service.session(name)
-        if not session or task.state != State.RUNNING:
-            raise Failure(f"{name} is {task.state}, not running.", f"To see its output: agentguard logs {name}")
-        if not task.terminal:
-            raise Failure(f"{name} was started on pipes, and has no terminal.", f"agentguard logs --follow {name}")
-        client.say({"event": "ready", "task": task.public()})
-        go = await client.receive_message()
-        await session.attach(client, msgspec.convert(go["terminal"], Terminal))
-        await self._view(client, session)
-        return {**task.public(), "removed": not os.path.isdir(task.directory)}
-
-    async def _view(self, client: Channel, session: Session) -> None:
-        """Carry the viewer's input until the task is over. Raises ChannelClosed if the viewer goes first."""
-        typing = asyncio.create_task(_forward_input(client, session))
-        over = asyncio.create_task(self._service.wait(session.task))
-        try:
-            await asyncio.wait((typing, over), return_when=asyncio.FIRST_COMPLETED)
-            if not over.done():
-                raise ChannelClosed
-        finally:
-            typing.cancel()
-            over.cancel()
-            session.detach(client)
-
-
-async def _forward_input(client: Channel, session: Session) -> None:
-    with contextlib.suppress(ChannelClosed):
-        while True:
-            kind, payload = await client.receive()
-            if not session.is_viewer(client):
-                continue
-            if kind == wire.STDIN:
-                session.guest.send(kind, payload)
-            elif (request := channel.parse(payload))["op"] == "resize":
-                session.resize(request["rows"], request["columns"])
-            elif request["op"] in ("signal", "close"):
-                session.guest.say(request)
+    async def _with_text(self, client: Channel, produce: Callable[[IO[bytes]], Awaitable[_Fields]]) -> None:
+        """Notes, then the text that they are about. It waits in a file, so a pager holds no task's lock."""
+        with tempfile.TemporaryFile(dir=self._service.data_dir, buffering=0) as text:
+            client.say({"event": "notes", **await produce(text)})
+            text.seek(0)
+            while (data := text.read(wire.CHUNK)) and not client.closed:
+                client.send(wire.STDOUT, data)
+                await client.drain()

@@ -24,6 +24,8 @@ def _encode(value: msgspec.Struct) -> str:
 class Database:
     def __init__(self, data_dir: str) -> None:
         path = os.path.join(data_dir, "state.db")
+        # Records that a full disk has kept from being saved. They stand in for what is on it.
+        self._unsaved: dict[str, str] = {}
         self._tasks_dir = os.path.join(data_dir, "tasks")
         try:
             self._db = sqlite3.connect(path, isolation_level=None)
@@ -37,6 +39,7 @@ class Database:
                 self._db.executescript(
                     "BEGIN;"
                     "CREATE TABLE tasks (name TEXT PRIMARY KEY, record TEXT NOT NULL, frozen TEXT NOT NULL);"
+                    "CREATE TABLE trusted (repository BLOB PRIMARY KEY, digest TEXT NOT NULL);"
                     f"PRAGMA user_version = {SCHEMA}; COMMIT"
                 )
         except sqlite3.Error as error:
@@ -48,20 +51,20 @@ class Database:
     def close(self) -> None:
         self._db.close()
 
-    def _task(self, record: str) -> Task:
-        task = msgspec.convert(json.loads(record), Task)
+    def _task(self, name: str, record: str) -> Task:
+        task = msgspec.convert(json.loads(self._unsaved.get(name, record)), Task)
         # The data directory may have been moved since.
         task.directory = os.path.join(self._tasks_dir, os.path.basename(task.directory))
         return task
 
     def all(self) -> list[Task]:
-        return [self._task(record) for (record,) in self._db.execute("SELECT record FROM tasks ORDER BY rowid")]
+        return [self._task(*row) for row in self._db.execute("SELECT name, record FROM tasks ORDER BY rowid")]
 
     def find(self, name: str) -> Task | None:
         if not NAME.fullmatch(name):
             return None
         row = self._db.execute("SELECT record FROM tasks WHERE name = ?", (name,)).fetchone()
-        return self._task(row[0]) if row else None
+        return self._task(name, row[0]) if row else None
 
     def frozen(self, task: Task) -> Frozen:
         (text,) = self._db.execute("SELECT frozen FROM tasks WHERE name = ?", (task.name,)).fetchone()
@@ -70,17 +73,32 @@ class Database:
     def add(self, task: Task, frozen: Frozen) -> None:
         self._db.execute("INSERT INTO tasks VALUES (?, ?, ?)", (task.name, _encode(task), _encode(frozen)))
 
+    def save(self, task: Task) -> None:
+        self._db.execute("UPDATE tasks SET record = ? WHERE name = ?", (_encode(task), task.name))
+        self._unsaved.pop(task.name, None)
+
+    def refreeze(self, task: Task, frozen: Frozen) -> None:
+        self._db.execute("UPDATE tasks SET frozen = ? WHERE name = ?", (_encode(frozen), task.name))
+
+    def trusted(self) -> set[tuple[str, str]]:
+        """Each checkout whose policy file the user has accepted, with that file's hash."""
+        return {(os.fsdecode(path), digest) for path, digest in self._db.execute("SELECT * FROM trusted")}
+
+    def trust(self, repository: str, digest: str) -> None:
+        self._db.execute("INSERT OR REPLACE INTO trusted VALUES (?, ?)", (os.fsencode(repository), digest))
+
     def advance(self, task: Task, event: Event) -> None:
         """Apply the event, and save the task's other changes with it."""
         if (state := TRANSITIONS[task.state, event]) is None:
             self._db.execute("DELETE FROM tasks WHERE name = ?", (task.name,))
+            self._unsaved.pop(task.name, None)
             return
-        saved = msgspec.structs.replace(task, state=state)
         try:
-            self._db.execute("UPDATE tasks SET record = ? WHERE name = ?", (_encode(saved), task.name))
+            self.save(msgspec.structs.replace(task, state=state))
         except sqlite3.OperationalError as error:
             # On a full disk the task must still end. The older state only makes a later daemon export again.
-            if task.state == State.STARTING:
+            if state == State.RUNNING:
                 raise
-            _log.error("cannot save task %s: %s", task.name, error)
+            _log.warning("cannot save task %s: %s", task.name, error)
+            self._unsaved[task.name] = _encode(msgspec.structs.replace(task, state=state))
         task.state = state

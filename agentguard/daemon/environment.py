@@ -91,3 +91,18 @@ def home_files(agent: Agent, secrets: Mapping[str, Secret], *, repo: str, cwd: s
         return json.dumps(values[field[1]], ensure_ascii=False)[1:-1] if field[1] in values else field[0]
 
     return {path: disguise(_FIELD.sub(fill, text), secrets.values()) for path, text in agent.home.items()}
+
+
+def continuation(agent: Agent, first_command: list[str]) -> list[str]:
+    """What `resume` runs: the agent, told to go on with its conversation, or else the same command again."""
+    if os.path.basename(first_command[0]) != agent.command or not agent.resume:
+        return first_command
+    unattended = set(agent.unattended).intersection(first_command[1:])
+    return [first_command[0], *(agent.resume_unattended if unattended else agent.resume)]
+
+
+def after_setup(setup: str, root: str, argv: list[str]) -> list[str]:
+    """The setup command's output goes to stderr, since stdout is the command's own."""
+    failed = f'echo "agentguard: the setup command failed with status $?." >&2; exit {errors.FAILED}'
+    script = f'(cd "$1" && /bin/sh -ec "$2") </dev/null >&2 || {{ {failed}; }}; shift 2; exec "$@"'
+    return ["/bin/sh", "-c", script, "agentguard", root, setup, *argv]

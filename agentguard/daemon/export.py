@@ -1,48 +1,75 @@
-"""Getting a task's work out: a pack from a sandbox, through the gate, onto the branch."""
+"""Getting a task's work out of a sandbox: its own if that still answers, else a fresh one."""
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import os
+from collections.abc import AsyncIterator
+from typing import Any
 
 from agentguard import wire
 from agentguard.backends.interface import Backend, Sandbox
 from agentguard.backends.view.compose import View, compose
-from agentguard.channel import ChannelClosed
-from agentguard.daemon import reports
+from agentguard.channel import ChannelClosed, Frames
+from agentguard.daemon import publish, reports
 from agentguard.daemon.database import Database
 from agentguard.daemon.launch import describe_workspace, sandbox_needs
 from agentguard.daemon.lifecycle import Event
 from agentguard.daemon.task import Frozen, Task
 from agentguard.errors import Failure
-from agentguard.workspace.repository import user_git
-from agentguard.workspace.store import MAX_PACK_BYTES, Store
+from agentguard.workspace.store import MAX_EXPORT_BYTES
 
 GUEST_SECONDS = 600
+MAX_LARGE_FILES = 100_000
 
 _log = logging.getLogger(__name__)
 
 
+@contextlib.asynccontextmanager
+async def fresh_sandbox(task: Task, frozen: Frozen, backend: Backend) -> AsyncIterator[tuple[Sandbox, View]]:
+    """On the task's worktree, with no network and no command."""
+    view = await asyncio.to_thread(compose, sandbox_needs(task, frozen))
+    sandbox = await backend.start(view.plan)
+    try:
+        yield sandbox, view
+    finally:
+        await sandbox.destroy()
+
+
+def request(task: Task, frozen: Frozen, view: View, *, running: bool) -> dict[str, Any]:
+    time = int((task.ended or task.created).timestamp())
+    return {"op": "export", "workspace": describe_workspace(task, frozen, view), "time": time, "running": running}
+
+
 async def export(task: Task, database: Database, backend: Backend, live: tuple[Sandbox, View] | None) -> None:
-    """Take a task that is exporting to its last state. `live` is its sandbox, if that still answers."""
+    """Take a task that is exporting to its last state. Ends `live`, whatever comes of it."""
     pack = os.path.join(task.directory, "export.pack")
+
+    async def ask(sandbox: Sandbox, view: View) -> reports.Exported:
+        try:
+            sandbox.channel.say(request(task, frozen, view, running=False))
+            return await receive(sandbox.channel, pack, task.large_files)
+        finally:
+            await sandbox.destroy()
+
     try:
         frozen = database.frozen(task)
         report = None
         if live:
             with contextlib.suppress(ChannelClosed, TimeoutError):
-                report = await _receive(task, frozen, *live, pack)
+                report = await ask(*live)
         if report is None:
-            view = await asyncio.to_thread(compose, sandbox_needs(task, frozen))
-            report = await _receive(task, frozen, await backend.start(view.plan), view, pack)
+            async with fresh_sandbox(task, frozen, backend) as fresh:
+                report = await ask(*fresh)
         task.left = report.left
-        if report.tip and report.tip != task.base:
-            await asyncio.to_thread(_publish, task, frozen, pack, report.tip)
+        if report.tip and (report.tip != task.base or task.tip):
+            await asyncio.to_thread(publish.receive, task, frozen, pack, report.tip)
     except Exception as error:
         if not isinstance(error, Failure | ChannelClosed | OSError):
             _log.exception("the export of %s failed", task.name)
-        fix = f". {error.fix}" if isinstance(error, Failure) and error.fix else ""
-        task.error = (str(error).rstrip(".") or "it took too long") + fix
+        fix = f" {error.fix.rstrip('.')}." if isinstance(error, Failure) and error.fix else ""
+        task.error = (" ".join(str(error).split()).rstrip(".") or "it took too long") + "." + fix
         database.advance(task, Event.EXPORT_FAILED)
     else:
         task.error = None
@@ -52,39 +79,61 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[S
             os.unlink(pack)
 
 
-async def _receive(task: Task, frozen: Frozen, sandbox: Sandbox, view: View, pack: str) -> reports.Exported:
-    """Ends the sandbox, whatever comes of it."""
-    time = int((task.ended or task.created).timestamp())
-    try:
-        sandbox.channel.say({"op": "export", "workspace": describe_workspace(task, frozen, view), "time": time})
-        with open(pack, "wb") as file:
-            async with asyncio.timeout(GUEST_SECONDS):
-                while True:
-                    kind, payload = await sandbox.channel.receive()
-                    if kind == wire.PACK:
-                        if file.tell() + len(payload) > MAX_PACK_BYTES:
-                            raise Failure(f"its pack is over the limit of {MAX_PACK_BYTES >> 30} GiB")
-                        file.write(payload)
-                    elif isinstance(report := reports.parse(payload), reports.Exported):
-                        return report
-                    else:
-                        file.seek(0)
-                        file.truncate()
-    finally:
-        await sandbox.destroy()
+class _Incoming:
+    """The file that an export's bytes are going to: first the pack, then each large file."""
+
+    def __init__(self, pack: str, large_files: str) -> None:
+        self._pack = pack
+        self._large_files = large_files
+        self._fd: int | None = None
+        self._hash: hashlib._Hash | None = None
+        self._files = 0
+        self._bytes = 0
+
+    def begin(self, *, large: bool) -> None:
+        self.finish()
+        self._files += 1
+        if self._files > MAX_LARGE_FILES:
+            raise Failure(f"it has more than {MAX_LARGE_FILES} large files")
+        if large:
+            os.makedirs(self._large_files, exist_ok=True)
+            self._hash = hashlib.sha256()
+        path = os.path.join(self._large_files, "incoming") if large else self._pack
+        self._fd = os.open(path, os.O_CREAT | os.O_WRONLY | os.O_TRUNC, 0o644)
+
+    def write(self, data: bytes) -> None:
+        self._bytes += len(data)
+        if self._bytes > MAX_EXPORT_BYTES:
+            raise Failure(f"it is over the limit of {MAX_EXPORT_BYTES >> 20} MiB")
+        if self._fd is None:
+            raise ChannelClosed("the guest sent data out of turn")
+        wire.write_all(self._fd, data)
+        if self._hash:
+            self._hash.update(data)
+
+    def finish(self) -> None:
+        """A large file is named by the hash of what came, never by what the guest calls it."""
+        self.close()
+        if digest := self._hash and self._hash.hexdigest():
+            os.replace(os.path.join(self._large_files, "incoming"), os.path.join(self._large_files, digest))
+        self._hash = None
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+        self._fd = None
 
 
-def _publish(task: Task, frozen: Frozen, pack: str, tip: str) -> None:
-    from agentguard.workspace import gate  # libgit2 is slow to load, and many tasks change nothing
-
-    user = user_git(frozen.env, task.repository, frozen.umask)
-    store = Store(user, os.path.join(task.directory, "store"), task.history)
-    store.receive(pack, tip)
-    verdict = gate.vet(store.git, tip, task.base, frozen.upstream, frozen.protected)
-    change = store.describe(verdict.tip, task.base)
-    store.deliver(verdict.tip, task.branch_name, task.base)
-    task.branch, task.tip = task.branch_name, verdict.tip
-    task.held, task.held_reasons = list(verdict.held), verdict.held
-    task.commits, task.files_changed = change.commits, change.files
-    task.insertions, task.deletions = change.insertions, change.deletions
-    task.left = list(dict.fromkeys([*task.left, *(f"nested repository {path}" for path in change.nested)]))
+async def receive(guest: Frames, pack: str, large_files: str) -> reports.Exported:
+    with contextlib.closing(_Incoming(pack, large_files)) as incoming:
+        incoming.begin(large=False)
+        async with asyncio.timeout(GUEST_SECONDS):
+            while True:
+                kind, payload = await guest.receive()
+                if kind == wire.PACK:
+                    incoming.write(payload)
+                elif isinstance(report := reports.parse(payload), reports.Exported):
+                    incoming.finish()
+                    return report
+                else:
+                    incoming.begin(large=isinstance(report, reports.LargeFile))

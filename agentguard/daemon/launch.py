@@ -1,25 +1,26 @@
-"""From a request to all that a task needs, with every check that can fail before anything is made."""
+"""From a request to all that a session needs, with every check that can fail before anything is made."""
 
-import json
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from agentguard import paths
 from agentguard.backends.view import tools
-from agentguard.backends.view.compose import HISTORY, SCRATCH, View, Wanted, compose
+from agentguard.backends.view.compose import HISTORY, OWN, SCRATCH, View, Wanted, compose
 from agentguard.daemon import environment
-from agentguard.daemon.task import Frozen, Refused, Task, check_name, now
+from agentguard.daemon.task import Frozen, Refused, Standing, Task, check_name, now
+from agentguard.errors import Failure
 from agentguard.policy.hosts import Target
 from agentguard.policy.load import load
 from agentguard.policy.network import Refusal
 from agentguard.policy.schema import Policy
 from agentguard.proxy import credentials
+from agentguard.proxy.credentials import Secret
 from agentguard.proxy.server import Proxy
-from agentguard.workspace import patterns, settings
+from agentguard.workspace import checkout, patterns, settings
 from agentguard.workspace.git import USER_VARIABLES, locate
 from agentguard.workspace.repository import Repository, discover
 
@@ -28,66 +29,144 @@ MAX_REFUSED = 100  # distinct hosts on a task's record
 _FINDING_VARIABLES = (*USER_VARIABLES, *tools.MANAGER_VARIABLES)
 
 
-class Request(msgspec.Struct, kw_only=True):
-    """Each start brings its own environment; the daemon has none."""
+class Caller(msgspec.Struct, kw_only=True):
+    """Each request brings its own environment; the daemon has none."""
 
-    argv: list[str]
     cwd: str
     env: dict[str, str]
     umask: int = 0o022
+
+
+class Request(Caller, kw_only=True):
+    argv: list[str]  # for a resume, empty unless the user names a command
     name: str | None = None
     profile: str | None = None
     start: str | None = None
+    dirty: bool = False
     policy: dict[str, Any] = {}  # the flags, as a layer
+
+
+@dataclass(frozen=True)
+class FirstStart:
+    """What only a task's first session needs."""
+
+    repository: Repository
+    env: Mapping[str, str] = field(repr=False)
+    dirty: bool
+    prepare: dict[str, Any]  # for the guest, beside the workspace
 
 
 @dataclass(frozen=True)
 class Launch:
     task: Task
     frozen: Frozen
-    repository: Repository
     proxy: Proxy
     view: View
-    prepare: dict[str, Any]  # the guest's requests
-    run: dict[str, Any]
+    run: dict[str, Any]  # the guest's request
+    first: FirstStart | None
 
 
-def work_out(request: Request, data_dir: str) -> Launch:
+def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, str]]) -> Launch:
     """Blocks on git and on the disk, and changes nothing."""
     if request.name is not None:
         check_name(request.name)
-    env, argv = request.env, request.argv
+    if request.dirty and request.start:
+        raise Failure("--dirty brings changes made on top of HEAD, and --from starts elsewhere.", "Use one of them.")
+    env = request.env
     repository = discover(request.cwd, env, request.umask, request.start)
-    root, cwd = repository.root, os.path.normpath(os.path.join(repository.root, repository.prefix))
-    loaded = load(env, root, argv[0], request.profile, request.policy)
+    root = repository.root
+    loaded = load(env, root, request.argv[0], request.profile, request.policy, trusted)
     policy = loaded.policy
-    programs = environment.host_program(argv[0], cwd, env, root)
-    secrets, missing = credentials.gather(policy.credentials, env)
+    cwd = os.path.normpath(os.path.join(root, repository.prefix))
+    programs = environment.host_program(request.argv[0], cwd, env, root)
+    secrets, missing = credentials.gather(policy.credentials, env, {})
+    carried = checkout.carried(repository.git, policy.filesystem.carry)
 
-    def disguised(text: str) -> str:
-        return credentials.disguise(text, secrets.values())
-
-    name = request.name or _new_name(argv[0])
+    name = request.name or _new_name(request.argv[0])
     task = Task(
         name=name,
-        command=[disguised(word) for word in argv],
+        command=[],
         repository=root,
         profile=loaded.profile,
         backend=policy.backend,
         base=repository.base,
+        notices=[*loaded.notices, *missing],
         created=now(),
         directory=os.path.join(data_dir, "tasks", f"{name}.{os.urandom(4).hex()}"),
+        standing=Standing(trusted=[repository.upstream] if repository.upstream else []),
     )
+    frozen = _freeze(request, repository, policy, secrets, carried, cwd=cwd, data_dir=data_dir)
+    links = {path: os.readlink(full) for path in carried if os.path.islink(full := os.path.join(root, path))}
+    copies = {path: f"{OWN}/carry/{number}" for number, path in enumerate(carried) if path not in links}
+    sources = {inside: os.path.join(root, path) for path, inside in copies.items()}
+    proxy, view, run = _equip(task, frozen, request, request.argv, secrets, programs, sources)
+    if policy.setup:
+        run["argv"] = environment.after_setup(policy.setup, root, run["argv"])
+    prepare = {
+        "home": view.home,
+        "home_files": {
+            **settings.home_files(repository),
+            **tools.home_files(env),
+            **environment.home_files(frozen.policy.agent, secrets, repo=root, cwd=cwd),
+        },
+        "umask": request.umask,
+        "carry": {path: ("link", links[path]) if path in links else ("copy", copies[path]) for path in carried},
+    }
+    return Launch(task, frozen, proxy, view, run, FirstStart(repository, env, request.dirty, prepare))
+
+
+def plan_resume(task: Task, frozen: Frozen, request: Request) -> Launch:
+    """The policy is the one that the task began with. The secrets and the tools are the caller's."""
+    argv = request.argv or environment.continuation(frozen.policy.agent, frozen.command)
+    programs = environment.host_program(argv[0], frozen.cwd, request.env, task.repository)
+    secrets, missing = credentials.gather(frozen.policy.credentials, request.env, frozen.placeholders)
+    task = msgspec.structs.replace(task, notices=missing, exit_code=None, ended_by=None, ended=None, error=None)
+    hidden = [*frozen.hidden, *(secret.file for secret in secrets.values() if secret.file)]
+    frozen = msgspec.structs.replace(frozen, env=_finding(request.env), hidden=hidden)
+    return Launch(task, frozen, *_equip(task, frozen, request, argv, secrets, programs, {}), None)
+
+
+def _finding(env: Mapping[str, str]) -> dict[str, str]:
+    return {variable: env[variable] for variable in _FINDING_VARIABLES if variable in env}
+
+
+def _freeze(
+    request: Request,
+    repository: Repository,
+    policy: Policy,
+    secrets: Mapping[str, Secret],
+    carried: list[str],
+    *,
+    cwd: str,
+    data_dir: str,
+) -> Frozen:
+    def disguised(texts: Mapping[str, str]) -> dict[str, str]:
+        return {key: credentials.disguise(text, secrets.values()) for key, text in texts.items()}
+
+    replace, env = msgspec.structs.replace, request.env
     config_dir = paths.config_dir(env)
-    frozen = Frozen(
-        policy=msgspec.convert(json.loads(disguised(json.dumps(msgspec.to_builtins(policy)))), Policy),
-        env={variable: env[variable] for variable in _FINDING_VARIABLES if variable in env},
+    return Frozen(
+        policy=replace(
+            policy,
+            env=replace(policy.env, set=disguised(policy.env.set)),
+            agent=replace(policy.agent, home=disguised(policy.agent.home)),
+        ),
+        command=[credentials.disguise(word, secrets.values()) for word in request.argv],
+        cwd=cwd,
+        env=_finding(env),
         umask=request.umask,
-        upstream=repository.upstream,
+        placeholders={name: secret.placeholder for name, secret in secrets.items()},
+        common_dir=repository.common_dir,
+        base_ref=repository.base_ref,
         protected=[
             *patterns.of_repository(repository, env),
             *(patterns.Rule(pattern, "filesystem.protect names it") for pattern in policy.filesystem.protect),
+            *(
+                patterns.Rule(patterns.literal(path), "it is carried: a merge would overwrite yours")
+                for path in carried
+            ),
         ],
+        programs=checkout.interpreters(repository.root, carried),
         hidden=[
             data_dir,
             config_dir,
@@ -95,43 +174,38 @@ def work_out(request: Request, data_dir: str) -> Launch:
             repository.common_dir,
             *(secret.file for secret in secrets.values() if secret.file),
         ],
-        git_files={path: disguised(text) for path, text in settings.git_files(repository, env).items()},
+        git_files=disguised(settings.git_files(repository, env, carried=carried, exclude=policy.agent.exclude)),
     )
-    proxy = Proxy(policy, secrets, env, _recorder(task))
+
+
+def _equip(
+    task: Task,
+    frozen: Frozen,
+    caller: Caller,
+    argv: list[str],
+    secrets: Mapping[str, Secret],
+    programs: tuple[str, ...],
+    copied: Mapping[str, str],
+) -> tuple[Proxy, View, dict[str, Any]]:
+    policy = frozen.policy
+    proxy = Proxy(policy, secrets, caller.env, _recorder(task))
+    files = environment.trust_files(proxy)
     view = compose(
-        sandbox_needs(
-            task,
-            frozen,
-            programs,
-            read=policy.filesystem.read,
-            files=environment.trust_files(proxy),
-            network=True,
-        )
+        sandbox_needs(task, frozen, programs, read=policy.filesystem.read, files=files, copied=copied, network=True)
     )
-    task.notices = [*loaded.notices, *missing, *view.notices]
+    task.command = [credentials.disguise(word, secrets.values()) for word in argv]
+    task.notices += view.notices
     if task.command != argv:
         task.notices.append("The command's own arguments hold a credential, so the task can read that one.")
-    home_files = {
-        **settings.home_files(repository),
-        **tools.home_files(env),
-        **environment.home_files(policy.agent, secrets, repo=root, cwd=cwd),
-    }
-    workspace = describe_workspace(task, frozen, view)
-    prepare = {
-        "op": "prepare",
-        "workspace": workspace,
-        "home": view.home,
-        "home_files": home_files,
-        "umask": request.umask,
-    }
+    env = environment.variables(policy, caller.env, secrets, proxy, home=view.home, task=task.name)
     run = {
         "op": "run",
         "argv": environment.arguments(policy.agent, argv),
-        "env": environment.variables(policy, env, secrets, proxy, home=view.home, task=name) | {"PWD": cwd},
-        "cwd": cwd,
-        "umask": request.umask,
+        "env": env | {"PWD": frozen.cwd},
+        "cwd": frozen.cwd,
+        "umask": caller.umask,
     }
-    return Launch(task, frozen, repository, proxy, view, prepare, run)
+    return proxy, view, run
 
 
 def sandbox_needs(task: Task, frozen: Frozen, programs: tuple[str, ...] = (), **more: Any) -> Wanted:
@@ -141,7 +215,7 @@ def sandbox_needs(task: Task, frozen: Frozen, programs: tuple[str, ...] = (), **
         worktree=task.repository,
         storage=task.storage,
         history=task.history,
-        programs=(locate(frozen.env), *programs),
+        programs=(locate(frozen.env), *frozen.programs, *programs),
         hidden=tuple(frozen.hidden),
         **more,
     )
@@ -151,6 +225,7 @@ def describe_workspace(task: Task, frozen: Frozen, view: View) -> dict[str, Any]
     """The worktree, in paths as the guest sees them."""
     return {
         "worktree": task.repository,
+        "git_dir": os.path.join(task.repository, ".git"),
         "history": HISTORY,
         "scratch": SCRATCH,
         "branch": f"refs/heads/{task.branch_name}",

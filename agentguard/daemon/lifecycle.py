@@ -18,6 +18,7 @@ class Event(StrEnum):
     EXPORTED = "exported"
     EXPORT_FAILED = "export failed"
     RETRY = "retry"
+    RESUME = "resume"
     RECOVER = "recover"  # a new daemon finds the task as a dead one left it
     REMOVE = "remove"
 
@@ -34,6 +35,8 @@ TRANSITIONS: dict[tuple[State, Event], State | None] = {
     (State.EXPORTING, Event.EXPORT_FAILED): State.FAILED,
     (State.EXPORTING, Event.RECOVER): State.EXPORTING,
     (State.FAILED, Event.RETRY): State.EXPORTING,
+    (State.FAILED, Event.RESUME): State.RUNNING,
+    (State.FINISHED, Event.RESUME): State.RUNNING,
     (State.FAILED, Event.REMOVE): None,
     (State.FINISHED, Event.REMOVE): None,
 }

@@ -24,8 +24,7 @@ def main() -> int:
     os.chdir("/")
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+    _shed_limits()
     try:
         directory = os.open(data_dir, os.O_RDONLY | os.O_DIRECTORY)
         os.fchmod(directory, 0o700)
@@ -42,6 +41,16 @@ def main() -> int:
             wire.Link(starter).say(**failure.to_message())
         return FAILED
     return 0
+
+
+def _shed_limits() -> None:
+    """Every task inherits ours, so undo what the starter had set for itself, as far as the kernel lets us."""
+    for kind in (resource.RLIMIT_AS, resource.RLIMIT_CPU, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE):
+        resource.setrlimit(kind, (resource.getrlimit(kind)[1],) * 2)
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _OPEN_FILES), hard))
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))
 
 
 def _lock(directory: int, patience: float) -> None:

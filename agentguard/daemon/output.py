@@ -1,5 +1,6 @@
 """A task's output on disk: a line that names the format, then the guest's frames as they came."""
 
+import collections
 import contextlib
 import os
 from collections.abc import Iterator
@@ -20,8 +21,11 @@ def _segment(directory: str, number: int) -> str:
 class Writer:
     def __init__(self, directory: str) -> None:
         self._directory = directory
-        self._number = 0
+        # A resumed task's output goes on after the last whole frame.
+        self._number, size = Reader(directory).end()
         self._open()
+        os.ftruncate(self._fd, size)
+        self._size = size
 
     def _open(self) -> None:
         self._fd = os.open(_segment(self._directory, self._number), os.O_CREAT | os.O_WRONLY | os.O_APPEND, 0o600)
@@ -73,6 +77,12 @@ class Reader:
             if len(later) == 1:
                 return
             self._number, self._offset = self._number + 1, 0
+
+    def end(self) -> tuple[int, int]:
+        """The last segment, and how much of it is whole."""
+        self._number = max(self._segments(), default=0)
+        collections.deque(self.frames(), maxlen=0)
+        return self._number, self._offset
 
     def _segments(self) -> list[int]:
         names = os.listdir(self._directory) if os.path.isdir(self._directory) else []

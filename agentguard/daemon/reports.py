@@ -5,9 +5,10 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from agentguard import channel
-from agentguard.channel import Channel, ChannelClosed
+from agentguard.channel import ChannelClosed, Frames
 
 _T = TypeVar("_T")
+_Words = Annotated[list[Annotated[str, msgspec.Meta(max_length=1000)]], msgspec.Meta(max_length=200)]
 
 
 class _Report(msgspec.Struct, tag_field="event", tag=str.lower, forbid_unknown_fields=True):
@@ -42,16 +43,24 @@ class Pack(_Report):
     """The export's pack follows. One that was begun earlier is void."""
 
 
+class LargeFile(_Report):
+    """The content of one Git LFS file follows."""
+
+
+class Synced(_Report):
+    kept: _Words
+
+
 class Exported(_Report):
     tip: str | None
-    left: Annotated[list[Annotated[str, msgspec.Meta(max_length=1000)]], msgspec.Meta(max_length=200)]
+    left: _Words
 
 
 class Failed(_Report):
     reason: Annotated[str, msgspec.Meta(max_length=4000)]
 
 
-Report = Prepared | Started | Unrunnable | Consumed | Suspended | Exited | Pack | Exported | Failed
+Report = Prepared | Started | Unrunnable | Consumed | Suspended | Exited | Pack | LargeFile | Synced | Exported | Failed
 
 
 def parse(payload: bytes) -> Report:
@@ -65,7 +74,7 @@ def parse(payload: bytes) -> Report:
     return report
 
 
-async def expect(guest: Channel, *kinds: type[_T]) -> _T:
+async def expect(guest: Frames, *kinds: type[_T]) -> _T:
     _, payload = await guest.receive()
     if not isinstance(report := parse(payload), kinds):
         raise ChannelClosed(f"the guest sent {type(report).__name__} out of turn")

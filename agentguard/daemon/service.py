@@ -1,8 +1,10 @@
-"""All that can be asked of the daemon, whichever way the question comes."""
+"""The tasks: finding them, starting and stopping them, and keeping two requests off the same one."""
 
 import asyncio
+import contextlib
 import difflib
 import os
+import weakref
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
@@ -16,28 +18,29 @@ from agentguard.daemon.session import Session, Terminal
 from agentguard.daemon.task import Task, now
 from agentguard.daemon.trash import Trash
 from agentguard.errors import Failure
-from agentguard.workspace import branch
-from agentguard.workspace.repository import user_git
+from agentguard.workspace.repository import BRANCH_PREFIX
 
 
 class Service:
     def __init__(self, data_dir: str, database: Database, backend: Backend) -> None:
         self.data_dir = data_dir
+        self.mirrors = os.path.join(data_dir, "mirrors")
+        self.database = database
         self.backend = backend
         self.trash = Trash(data_dir)
-        self._database = database
         self._sessions: dict[str, Session] = {}
         # Tasks on their way to a last state: the record in memory, and the job that is done once there.
         self._busy: dict[str, tuple[Task, asyncio.Task[None]]] = {}
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._closing = False
 
     def recover(self) -> None:
         """Sandboxes die with their daemon. Export what they had done."""
-        for task in self._database.all():
+        for task in self.database.all():
             if not lifecycle.allows(task.state, Event.RECOVER):
                 continue
             if task.state == State.STARTING:
-                self._forget(task, Event.RECOVER)
+                self.forget(task, Event.RECOVER)
                 continue
             task.ended, task.ended_by = task.ended or now(), task.ended_by or "crash"
             self._export(task, Event.RECOVER)
@@ -48,10 +51,12 @@ class Service:
             session.stop("stop")
         while self._busy:
             await asyncio.wait([job for _, job in self._busy.values()])
+        for lock in list(self._locks.values()):
+            await lock.acquire()  # a merge is not left half done
         await self.trash.emptied()
 
     def tasks(self) -> list[Task]:
-        return [self._live(task.name) or task for task in self._database.all()]
+        return [self._live(task.name) or task for task in self.database.all()]
 
     def active(self) -> int:
         return len(self._sessions.keys() | self._busy.keys())
@@ -62,117 +67,106 @@ class Service:
         return self._sessions[name].task if name in self._sessions else None
 
     def task(self, name: str) -> Task:
-        if task := self._live(name) or self._database.find(name):
+        if task := self._live(name) or self.database.find(name):
             return task
-        close = difflib.get_close_matches(name, [task.name for task in self._database.all()], n=1)
-        raise Failure(
-            f"there is no task named {name}.",
-            f"Did you mean {close[0]}?" if close else "See `agentguard ls`.",
-        )
+        close = difflib.get_close_matches(name, [task.name for task in self.database.all()], n=1)
+        fix = f"Did you mean {close[0]}?" if close else "See `agentguard ls`."
+        raise Failure(f"there is no task named {name}.", fix)
 
     def session(self, name: str) -> Session | None:
         return self._sessions.get(name)
 
-    async def prepare(self, request: launch.Request) -> Session:
-        """A task that is ready to start. The caller must `start` or `abandon` it."""
-        planned = await asyncio.to_thread(launch.work_out, request, self.data_dir)
-        task = planned.task
+    @contextlib.asynccontextmanager
+    async def exclusive(self, name: str) -> AsyncIterator[Task]:
+        """The task, running or at rest, and no other request's until the block ends."""
+        async with self._locks.setdefault(name, asyncio.Lock()):
+            while (session := self._sessions.get(name)) and name not in self._busy:
+                await session.changed.wait()
+            if (task := self.task(name)).state == State.EXPORTING:
+                await self.wait(task)
+            yield task
+
+    async def create(self, request: launch.Request) -> Session:
+        """A new task's session. The caller must `prepare` and `start` it, or `abandon` it."""
+        planned = await asyncio.to_thread(launch.plan_start, request, self.data_dir, self.database.trusted())
         self._refuse_if_closing()
-        if self._database.find(task.name):
-            raise Failure(
-                f"there is a task named {task.name} already.",
-                f"Choose another name, or: agentguard rm {task.name}",
-            )
-        if any(f"{name}/".startswith(f"{task.branch_name}/") for name in planned.repository.task_branches):
-            raise Failure(
-                f"the branch {task.branch_name} exists already.",
-                "Choose another name, or delete that branch.",
-            )
-        self._database.add(task, planned.frozen)
-        self._sessions[task.name] = session = Session(planned, self._database, self.backend)
-        try:
-            await session.prepare(os.path.join(self.data_dir, "mirrors"))
-        except BaseException:
-            await self.abandon(session)
-            raise
+        assert planned.first is not None
+        self._check_name_is_free(planned.task, planned.first.repository.task_branches)
+        self.database.add(planned.task, planned.frozen)
+        return self._register(planned)
+
+    async def reopen(self, name: str, request: launch.Request) -> Session:
+        """The same for a task that has ended."""
+        async with self.exclusive(name) as task:
+            if name in self._sessions:
+                raise Failure(f"{name} is running already.", f"agentguard attach {name}")
+            planned = await asyncio.to_thread(launch.plan_resume, task, self.database.frozen(task), request)
+            self._refuse_if_closing()
+            return self._register(planned)
+
+    def _register(self, planned: launch.Launch) -> Session:
+        self._sessions[planned.task.name] = session = Session(planned, self.database, self.backend, self.mirrors)
         return session
 
-    async def start(
-        self,
-        session: Session,
-        terminal: Terminal | None,
-        *,
-        joined: bool,
-        viewer: Channel | None,
-        remove: bool,
-    ) -> None:
-        """Returns once the command runs. With `remove`, the task goes at its end, if no work goes with it."""
-        try:
-            self._refuse_if_closing()
-            await session.start(terminal, joined=joined, viewer=viewer)
-        except Exception:
-            await self.abandon(session)
-            raise
+    def _check_name_is_free(self, task: Task, branches: frozenset[str]) -> None:
+        name, own = task.name, task.branch_name
+        if self.database.find(name):
+            raise Failure(f"there is a task named {name} already.", f"Choose another name, or: agentguard rm {name}")
+        if (bare := BRANCH_PREFIX.rstrip("/")) in branches:
+            raise Failure(
+                f"the branch {bare} is in the way: git cannot have {own} beside it.",
+                f"Rename it: git branch -m {bare} OTHER-NAME",
+            )
+        if any(f"{other}/".startswith(f"{own}/") for other in branches):
+            raise Failure(f"the branch {own} exists already.", "Choose another name, or delete that branch.")
+
+    async def start(self, session: Session, terminal: Terminal | None, *, joined: bool, viewer: Channel | None) -> None:
+        """Returns once the command runs."""
+        self._refuse_if_closing()
+        await session.start(terminal, joined=joined, viewer=viewer)
 
         async def run() -> None:
             try:
                 await session.run_to_end()
             finally:
-                del self._sessions[session.task.name]
-                session.announce()
-            if remove and not await self._only_here(session.task):
-                self._forget(session.task, Event.REMOVE)
+                self._drop(session)
 
         self._track(session.task, run())
+        session.announce()
 
     async def abandon(self, session: Session) -> None:
+        """Give up a session whose command never ran. A new task goes with it; a resumed one stays."""
         await session.abandon()
+        self._drop(session)
+        task = session.task
+        if session.is_first:
+            self.forget(task, Event.REMOVE if task.state == State.STARTING else Event.NOT_RUNNABLE)
+        elif task.state == State.RUNNING:
+            task.ended, task.ended_by = now(), "exit"
+            self._export(task, Event.END)
+
+    def _drop(self, session: Session) -> None:
         del self._sessions[session.task.name]
-        self._forget(session.task, Event.REMOVE if session.task.state == State.STARTING else Event.NOT_RUNNABLE)
         session.announce()
 
     async def stop(self, name: str) -> Task:
         """End the task and export its work. For one whose export failed, try that again."""
-        task = self.task(name)
         if session := self._sessions.get(name):
             session.stop("stop")
             while self._sessions.get(name) is session:
                 await session.changed.wait()
-        elif name not in self._busy and lifecycle.allows(task.state, Event.RETRY):
-            self._export(task, Event.RETRY)
-        await self.wait(task)
-        return task
+            await self.wait(session.task)
+            return session.task
+        async with self.exclusive(name) as task:
+            if name not in self._sessions and lifecycle.allows(task.state, Event.RETRY):
+                self._export(task, Event.RETRY)
+                await self.wait(task)
+            return task
 
     async def wait(self, task: Task) -> None:
         """Until a task that has started is in its last state."""
         if self._live(task.name) is task and task.name in self._busy:
             await asyncio.wait([self._busy[task.name][1]])
-
-    async def remove(self, name: str, *, force: bool) -> Task:
-        """The branch stays, unless it has been merged. The returned record says which."""
-        task = self.task(name)
-        if self._live(name) or not lifecycle.allows(task.state, Event.REMOVE):
-            if not force:
-                raise Failure(f"{name} is {task.state}.", f"Stop it first: agentguard stop {name}")
-            task = await self.stop(name)
-        if not force and (work := await self._only_here(task)):
-            raise Failure(
-                f"{name} has work that exists nowhere else: {work}.",
-                f"See `agentguard show {name}`. To discard it: agentguard rm --force {name}",
-            )
-        # Someone else may have removed it, or even reused its name, while we waited.
-        if not (current := self._database.find(name)) or current.directory != task.directory:
-            return task
-        if self._live(name):
-            raise Failure(f"{name} is {State.EXPORTING}.", "Try again when it has finished.")
-        frozen = self._database.frozen(task)
-        self._forget(task, Event.REMOVE)
-        if task.branch and task.tip and os.path.isdir(task.repository):
-            user = user_git(frozen.env, task.repository, frozen.umask)
-            await asyncio.to_thread(branch.delete_if_merged, user, task.branch, task.tip)
-            if not await asyncio.to_thread(user.commit, f"refs/heads/{task.branch}"):
-                task.branch = None
-        return task
 
     async def output(self, name: str, *, follow: bool) -> AsyncIterator[tuple[int, bytes]]:
         reader = output.Reader(self.task(name).directory)
@@ -185,26 +179,20 @@ class Service:
                 return
             await changed.wait()
 
-    async def _only_here(self, task: Task) -> str | None:
-        """What would be lost with the task's directory, in words."""
-        if task.state == State.FAILED:
-            return "its export failed"
-        if found := [*(f"held {path}" for path in task.held), *task.left]:
-            return ", ".join(found[:5]) + (f" and {len(found) - 5} more" if len(found) > 5 else "")
-        if task.tip:
-            frozen = self._database.frozen(task)
-            user = user_git(frozen.env, task.repository, frozen.umask)
-            if not await asyncio.to_thread(branch.holders, user, task.tip):
-                return f"its commits, which no ref of {task.repository} reaches any more"
-        return None
+    def forget(self, task: Task, event: Event) -> None:
+        if lifecycle.TRANSITIONS[task.state, event] is not None:
+            raise ValueError(f"{event} does not end a task that is {task.state}")
+        # The files go first: on a full disk the database has room only after that.
+        self.trash.put(task.directory)
+        self.database.advance(task, event)
 
     def _refuse_if_closing(self) -> None:
         if self._closing:
             raise Failure("the daemon is stopping.", "Try again in a moment.")
 
     def _export(self, task: Task, event: Event) -> None:
-        self._database.advance(task, event)
-        self._track(task, export(task, self._database, self.backend, None))
+        self.database.advance(task, event)
+        self._track(task, export(task, self.database, self.backend, None))
 
     def _track(self, task: Task, work: Coroutine[Any, Any, None]) -> None:
         async def tracked() -> None:
@@ -214,7 +202,3 @@ class Service:
                 del self._busy[task.name]
 
         self._busy[task.name] = task, asyncio.create_task(tracked())
-
-    def _forget(self, task: Task, event: Event) -> None:
-        self.trash.put(task.directory)
-        self._database.advance(task, event)

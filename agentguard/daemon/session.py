@@ -2,33 +2,38 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import errno
 import logging
 import os
 import signal
-from typing import Annotated, Any
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from agentguard import errors, wire
-from agentguard.backends.interface import Backend, Sandbox
-from agentguard.channel import Channel, ChannelClosed
+from agentguard.backends.interface import GUEST_FRAME_LIMIT, Backend, Sandbox
+from agentguard.channel import Channel, ChannelClosed, Frames
 from agentguard.daemon import environment, output, reports
 from agentguard.daemon.database import Database
 from agentguard.daemon.export import export
-from agentguard.daemon.launch import Launch
+from agentguard.daemon.launch import Launch, describe_workspace
 from agentguard.daemon.lifecycle import Event
 from agentguard.daemon.screen import Screen
 from agentguard.daemon.task import EndedBy, now
 from agentguard.errors import Failure
 from agentguard.policy.schema import seconds
-from agentguard.workspace import mirror, repository
+from agentguard.workspace.checkout import has_edits
+from agentguard.workspace.furnish import furnish
+from agentguard.workspace.git import LEASH, Leash
 
 # How a task is stopped: each signal goes to all its processes, which then have this many seconds.
 # An interactive shell ignores the first.
 STOP_STEPS = ((signal.SIGTERM, 3), (signal.SIGHUP, 2), (signal.SIGKILL, 2))
 
 _log = logging.getLogger(__name__)
+_T = TypeVar("_T")
 _Length = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 
@@ -40,12 +45,17 @@ class Terminal(msgspec.Struct):
 
 
 class Session:
-    def __init__(self, launch: Launch, database: Database, backend: Backend) -> None:
+    def __init__(self, launch: Launch, database: Database, backend: Backend, mirrors: str) -> None:
         self.task = launch.task
+        self.view = launch.view
+        self.is_first = launch.first is not None
+        self.ending = False  # the command has ended
         self.changed = asyncio.Event()  # set, and replaced, when there is new output or the task is over
         self._launch = launch
         self._database = database
         self._backend = backend
+        self._mirrors = mirrors
+        self._aside: asyncio.StreamReader | None = None
         self._sandbox: Sandbox | None = None
         self._screen: Screen | None = None
         self._viewer: Channel | None = None
@@ -57,22 +67,61 @@ class Session:
         assert self._sandbox is not None
         return self._sandbox.channel
 
-    async def prepare(self, mirrors: str) -> None:
-        """Make the sandbox and the worktree."""
-        launch, task = self._launch, self.task
-        await asyncio.to_thread(mirror.lend_history, mirrors, launch.repository, task.history)
-        self._sandbox = sandbox = await self._backend.start(launch.view.plan)
+    async def prepare(self) -> None:
+        """Make the sandbox and the worktree. A stop cuts that short."""
+        preparing, stopping = asyncio.create_task(self._prepare()), asyncio.create_task(self._stopping.wait())
+        try:
+            await asyncio.wait((preparing, stopping), return_when=asyncio.FIRST_COMPLETED)
+            if not preparing.done():
+                raise Failure(f"{self.task.name} was stopped before it started.")
+            preparing.result()
+        finally:
+            preparing.cancel()
+            stopping.cancel()
+            await asyncio.gather(preparing, stopping, return_exceptions=True)
+
+    async def _prepare(self) -> None:
+        launch, task, first = self._launch, self.task, self._launch.first
+        if first:
+            furnished = await _leashed(
+                lambda: furnish(self._mirrors, first.repository, task.history, first.env, dirty=first.dirty)
+            )
+            task.from_edits, task.base = furnished.base != task.base, furnished.base
+            task.notices += furnished.notices
+        self._sandbox = sandbox = await self._backend.start(self.view.plan)
         task.enforced = sandbox.enforced
         task.notices += sandbox.gaps
-        left_out = asyncio.create_task(asyncio.to_thread(repository.left_out, launch.repository))
         if sandbox.connections:
             await launch.proxy.serve(sandbox.connections)
-        self.guest.say(launch.prepare)
+        request = {"op": "prepare", **first.prepare} if first else {"op": "reopen"}
+        self.guest.say({**request, "workspace": describe_workspace(task, launch.frozen, self.view)})
+        # While the guest is busy.
+        if first and not first.dirty and await _leashed(lambda: has_edits(first.repository.git)):
+            task.notices.append("Your uncommitted changes are not in the task. To bring them: --dirty")
         try:
             await reports.expect(self.guest, reports.Prepared)
         except ChannelClosed as error:
             raise Failure(f"cannot make the worktree: {error}.", "Run `agentguard doctor`.") from None
-        task.notices += await left_out
+
+    @contextlib.asynccontextmanager
+    async def aside(self, request: dict[str, Any], *, changed: str | None = None) -> AsyncIterator[Frames]:
+        """Ask the guest something while the command runs, and read its answer. One at a time."""
+        assert self._sandbox is not None
+        if changed:
+            await self._sandbox.refresh(changed)
+        if self.ending:
+            raise ChannelClosed("the command has ended")
+        self._aside = asyncio.StreamReader()
+        try:
+            self.guest.say({"op": "aside", "request": request})
+            yield Frames(self._aside, limit=GUEST_FRAME_LIMIT)
+        finally:
+            self._aside = None
+
+    def _end_aside(self) -> None:
+        if self._aside:
+            self._aside.feed_eof()
+        self._aside = None
 
     async def start(self, terminal: Terminal | None, *, joined: bool, viewer: Channel | None) -> None:
         """Run the command. `joined` gives its stdout and stderr one pipe, so that they keep their order."""
@@ -81,13 +130,21 @@ class Session:
         if terminal and terminal.raw:
             self._screen = Screen(terminal.rows, terminal.columns)
         # On record first: from the next line on there may be work to recover.
-        self._database.advance(self.task, Event.START)
-        self.guest.say({**self._launch.run, "terminal": msgspec.to_builtins(terminal), "joined": joined})
+        if not self.is_first:
+            self._database.refreeze(self.task, self._launch.frozen)
+        self._database.advance(self.task, Event.START if self.is_first else Event.RESUME)
+        run = self._launch.run
+        if terminal and 0 not in terminal.streams:
+            run["env"] = {"PAGER": "cat", **run["env"]}  # no key would ever reach a pager
+        self._launch = dataclasses.replace(self._launch, first=None)  # with it goes the caller's environment
+        self.guest.say({**run, "terminal": msgspec.to_builtins(terminal), "joined": joined})
         # A guest that is gone is dealt with as one that dies later.
         with contextlib.suppress(ChannelClosed):
             report: reports.Report = await reports.expect(self.guest, reports.Started, reports.Unrunnable)
             if isinstance(report, reports.Unrunnable):
-                raise _unrunnable(self.task.command[0], report.errno)
+                failure = _unrunnable(self.task.command[0], report.errno)
+                self.task.exit_code = failure.status
+                raise failure
 
     async def abandon(self) -> None:
         """Give up a session whose command never ran."""
@@ -102,6 +159,8 @@ class Session:
         ending = asyncio.create_task(self._end_when_asked(relay))
         await asyncio.wait([relay])
         ending.cancel()
+        self.ending = True
+        self._end_aside()
         status = None if relay.cancelled() else relay.result()
         await self._launch.proxy.close()
         if status is None:
@@ -113,7 +172,7 @@ class Session:
             task.exit_code = errors.TIME_LIMIT
         self._database.advance(task, Event.END)
         self._tell({"event": "exited"})
-        await export(task, self._database, self._backend, None if status is None else (sandbox, self._launch.view))
+        await export(task, self._database, self._backend, None if status is None else (sandbox, self.view))
         await sandbox.destroy()
 
     def stop(self, why: EndedBy) -> None:
@@ -141,6 +200,11 @@ class Session:
                     if kind in (wire.STDOUT, wire.STDERR, wire.TERMINAL):
                         log.append(kind, payload)
                         await self._show(kind, payload)
+                    elif kind == wire.ASIDE:
+                        if self._aside and payload:
+                            self._aside.feed_data(payload)
+                        else:
+                            self._end_aside()
                     elif isinstance(report := reports.parse(payload), reports.Exited):
                         return report.status
                     elif self._viewer:
@@ -211,6 +275,18 @@ class Session:
                 self._go_on()
             elif self.task.ended is None:
                 self.stop("stop")
+
+
+async def _leashed(work: Callable[[], _T]) -> _T:
+    """In a thread. If we are cancelled, its git is ended, and it has returned before we do."""
+    LEASH.set(leash := Leash())
+    thread = asyncio.create_task(asyncio.to_thread(work))
+    try:
+        return await asyncio.shield(thread)
+    except asyncio.CancelledError:
+        leash.pull()
+        await asyncio.gather(thread, return_exceptions=True)
+        raise
 
 
 def _unrunnable(program: str, number: int) -> Failure:

@@ -38,8 +38,19 @@ class Refused(msgspec.Struct):
     count: int = 1
 
 
+class Standing(msgspec.Struct, kw_only=True):
+    """Where a task stands with the gate."""
+
+    trusted: list[str] = []  # the user's commits besides the base: its upstream, and what `sync` brought
+    released: dict[str, list[str]] = {}  # path -> content ids
+    exported: str | None = None  # the tip as the task made it
+    vetted: str | None = None  # the same, after the gate
+    start: str | None = None  # the newest of the user's commits that it builds on
+    squashed: tuple[str, str] | None = None  # the branch's tip, and the commit that it was squashed into
+
+
 class Task(msgspec.Struct, kw_only=True):
-    """The public record: `show --json` prints exactly this."""
+    """`show --json` prints all of this but the standing."""
 
     name: str
     state: State = State.STARTING
@@ -51,6 +62,7 @@ class Task(msgspec.Struct, kw_only=True):
     backend: str
     enforced: list[str] = []
     base: str | None
+    from_edits: bool = False  # the base is a commit of the user's uncommitted changes
     branch: str | None = None
     tip: str | None = None
     commits: int = 0
@@ -59,6 +71,7 @@ class Task(msgspec.Struct, kw_only=True):
     deletions: int = 0
     held: list[str] = []
     held_reasons: dict[str, str] = {}
+    flagged: dict[str, str] = {}
     left: list[str] = []  # work that an export cannot carry
     refused: list[Refused] = []
     notices: list[str] = []
@@ -67,6 +80,7 @@ class Task(msgspec.Struct, kw_only=True):
     created: datetime.datetime
     ended: datetime.datetime | None = None
     directory: str
+    standing: Standing
 
     @property
     def branch_name(self) -> str:
@@ -80,18 +94,33 @@ class Task(msgspec.Struct, kw_only=True):
     def storage(self) -> str:
         return os.path.join(self.directory, "sandbox")
 
+    @property
+    def large_files(self) -> str:
+        return os.path.join(self.directory, "large-files")
+
+    @property
+    def opened(self) -> str:
+        """Where `open` puts the user's worktree of the branch: outside every folder that an editor trusts."""
+        return os.path.join(os.path.dirname(os.path.dirname(self.directory)), "open", self.name)
+
     def public(self) -> dict[str, Any]:
         fields: dict[str, Any] = msgspec.to_builtins(self)
+        del fields["standing"]
         return fields
 
 
 class Frozen(msgspec.Struct, frozen=True, kw_only=True):
-    """What was settled at the start, and lets a later daemon export the task. It holds no secret."""
+    """What was settled at the start, and lets a later daemon export or resume the task. It holds no secret."""
 
     policy: Policy
+    command: list[str]
+    cwd: str
     env: dict[str, str]  # only the variables by which git and the user's tools are found
     umask: int
-    upstream: str | None
+    placeholders: dict[str, str]
+    common_dir: str
+    base_ref: str | None
     protected: list[Rule]
+    programs: list[str]  # the interpreters of carried environments
     hidden: list[str]
     git_files: dict[str, str]

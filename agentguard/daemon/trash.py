@@ -18,7 +18,7 @@ class Trash:
 
     def put(self, directory: str) -> None:
         """No sandbox may be using it."""
-        moved = os.path.join(self._directory, os.path.basename(directory))
+        moved = os.path.join(self._directory, os.urandom(8).hex())
         with contextlib.suppress(FileNotFoundError):
             os.rename(directory, moved)
             self._delete_later(moved)
@@ -38,3 +38,9 @@ def _delete(path: str) -> None:
     if subprocess.run(remove, env=_PATH, stderr=subprocess.DEVNULL).returncode:
         subprocess.run(["chmod", "-R", "u+rwx", "--", path], env=_PATH, stderr=subprocess.DEVNULL)
         subprocess.run(remove, env=_PATH, stderr=subprocess.DEVNULL)
+
+
+def disk_used(path: str) -> int:
+    """In bytes. A pack that a task shares with a mirror counts for each, but once in a directory with both."""
+    said = subprocess.run(["du", "-sk", "--", path], env=_PATH, capture_output=True).stdout
+    return int(said.split()[0]) * 1024 if said else 0

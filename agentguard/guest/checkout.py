@@ -1,6 +1,9 @@
-"""Making a task's worktree and seeding its HOME."""
+"""Making a task's worktree and seeding its HOME, or making an old one ready again."""
 
+import contextlib
+import json
 import os
+import subprocess
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,27 +27,82 @@ def read_text(path: str) -> str:
         return os.fsdecode(file.read())
 
 
+def known_commits(history: str, base: str | None) -> set[str]:
+    """What the user has already."""
+    refs = read_text(os.path.join(history, "packed-refs")).split("\n")[:-1]
+    return {line.partition(" ")[0] for line in refs} | ({base} if base else set())
+
+
+def submodules(workspace: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each is described as a workspace is, and has its `path` too."""
+    listed = json.loads(read_text(os.path.join(workspace["history"], "submodules.json")) or "[]")
+    return [
+        {
+            **workspace,
+            **one,
+            "worktree": os.path.join(workspace["worktree"], one["path"]),
+            "git_dir": os.path.join(workspace["worktree"], one["git_dir"]),
+            "history": os.path.join(workspace["history"], one["history"]),
+        }
+        for one in listed
+    ]
+
+
+def git_in(workspace: Mapping[str, Any], **env: str) -> Git:
+    return Git(workspace["git"], workspace["worktree"], workspace["git_dir"], workspace["env"] | env)
+
+
 def prepare(link: Link, request: dict[str, Any]) -> None:
     workspace = request["workspace"]
-    worktree, history = workspace["worktree"], workspace["history"]
     os.umask(request["umask"])
     write_files(request["home"], request["home_files"])
+    branch = {workspace["branch"]: workspace["base"] + "\n"} if workspace["base"] else {}
+    _check_out(workspace, {"HEAD": f"ref: {workspace['branch']}\n", **branch})
+    for inner in submodules(workspace):
+        write_files(inner["worktree"], {".git": f"gitdir: {os.path.relpath(inner['git_dir'], inner['worktree'])}\n"})
+        _check_out(inner, {"HEAD": inner["base"] + "\n"})
+        git_in(inner).run("config", "core.worktree", os.path.relpath(inner["worktree"], inner["git_dir"]))
+    for path, (how, source) in request["carry"].items():
+        _carry(os.path.join(workspace["worktree"], path), how, source, workspace["env"])
+    link.say(event="prepared")
 
-    git_dir = os.path.join(worktree, ".git")
+
+def _check_out(workspace: Mapping[str, Any], refs: dict[str, str]) -> None:
+    git_dir, history = workspace["git_dir"], workspace["history"]
     for folder in ("hooks", "objects/pack", "refs/heads", "refs/tags"):
         os.makedirs(os.path.join(git_dir, folder))
-    files = {
-        "HEAD": f"ref: {workspace['branch']}\n",
-        "objects/info/alternates": f"{history}/objects\n",
-        **workspace["git_files"],
-    }
+    files = {"objects/info/alternates": f"{history}/objects\n", **workspace["git_files"], **refs}
     for name in ("packed-refs", "shallow"):
         if content := read_text(os.path.join(history, name)):
             files[name] = content
-    if workspace["base"]:
-        files[workspace["branch"]] = workspace["base"] + "\n"
     write_files(git_dir, files)
     if workspace["base"]:
-        git = Git(workspace["git"], worktree, git_dir, workspace["env"])
-        git.run("-c", "checkout.workers=0", "read-tree", "--reset", "-u", "HEAD")
+        # Smudging would try the network for each large file that is missing. `lfs checkout` never does.
+        git_in(workspace, GIT_LFS_SKIP_SMUDGE="1").run("-c", "checkout.workers=0", "read-tree", "--reset", "-u", "HEAD")
+        if os.path.isdir(os.path.join(history, "lfs")):
+            git_in(workspace).run("lfs", "checkout")
+
+
+def _carry(destination: str, how: str, source: str, env: Mapping[str, str]) -> None:
+    if os.path.lexists(destination):
+        return  # the base tracks it
+    os.makedirs(os.path.dirname(destination), exist_ok=True)
+    if how == "link":
+        os.symlink(source, destination)
+        return
+    copy = ["cp", "-RP", "--preserve=mode,timestamps", "--reflink=auto", "--", source, destination]
+    done = subprocess.run(copy, env=env, stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").partition("\n")[0]
+        raise OSError(f"{destination} cannot be carried ({said}); see filesystem.carry")
+
+
+def reopen(link: Link, request: dict[str, Any]) -> None:
+    """No process is running, so any lock of git's is one that a killed process left."""
+    for folder, folders, names in os.walk(request["workspace"]["git_dir"]):
+        folders[:] = [name for name in folders if name != "objects"]
+        for name in names:
+            if name.endswith(".lock"):
+                with contextlib.suppress(OSError):
+                    os.unlink(os.path.join(folder, name))
     link.say(event="prepared")

@@ -12,6 +12,7 @@ from collections import deque
 from typing import Any, NoReturn
 
 from agentguard import wire
+from agentguard.guest import requests
 
 # Output waits here when the daemon is slow. Past this the command blocks, as on any full pipe.
 _MAX_UNSENT = 4 * wire.CHUNK
@@ -72,12 +73,13 @@ class _Streams:
             modes[1] &= ~termios.OPOST
             modes[3] &= ~termios.ECHO
         termios.tcsetattr(self.slave, termios.TCSANOW, modes)
-        # Init leads the session, as a shell would. A command that led its own could not be suspended.
-        fcntl.ioctl(self.slave, termios.TIOCSCTTY, 0)
         self.outputs[self.master] = wire.TERMINAL
         self.child = dict.fromkeys(terminal["streams"], self.slave)
         if 0 in self.child:
             self.input = self.master
+            # Init leads the session, as a shell would: a command that led its own could not be suspended.
+            # Where no keys come in there is no /dev/tty, so that a prompt on it fails, and does not hang.
+            fcntl.ioctl(self.slave, termios.TIOCSCTTY, 0)
 
     def resize(self, rows: int, columns: int) -> None:
         if self.master is not None:
@@ -100,7 +102,7 @@ def _spawn(request: dict[str, Any], streams: _Streams) -> tuple[int, int]:
 def _become(request: dict[str, Any], streams: _Streams, report: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
-        if streams.slave is not None:
+        if streams.slave is not None and streams.input == streams.master:
             signal.signal(signal.SIGTTOU, signal.SIG_IGN)
             os.tcsetpgrp(streams.slave, os.getpid())
             signal.signal(signal.SIGTTOU, signal.SIG_DFL)
@@ -173,9 +175,9 @@ class _Relay:
             data = os.read(fd, wire.CHUNK)
         except OSError:
             return False
-        if data:
+        if data or self._streams.outputs[fd] == wire.ASIDE:
             self._unsent += wire.frame(self._streams.outputs[fd], data)
-        else:
+        if not data:
             self._close_output(fd)
         return bool(data)
 
@@ -240,6 +242,29 @@ class _Relay:
                 _signal(-1 if request.get("everyone") else -os.getpgid(self._pid), request["number"])
         elif request["op"] == "close":
             # Whoever read this stream has gone: the command gets its SIGPIPE.
-            for fd, kind in list(streams.outputs.items()):
-                if kind == request["stream"] != wire.TERMINAL:
-                    self._close_output(fd)
+            self._close_outputs(request["stream"])
+        elif request["op"] == "aside":
+            self._close_outputs(wire.ASIDE)
+            streams.outputs[_answer_aside(request["request"])] = wire.ASIDE
+
+    def _close_outputs(self, kind: int) -> None:
+        for fd, its_kind in list(self._streams.outputs.items()):
+            if its_kind == kind != wire.TERMINAL:
+                self._close_output(fd)
+
+
+def _answer_aside(request: dict[str, Any]) -> int:
+    """In a process of its own, so that the command's streams keep flowing. Returns where to read the answer."""
+    ours, theirs = os.pipe()
+    if os.fork() == 0:
+        try:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signal.set_wakeup_fd(-1)
+            os.closerange(3, theirs)
+            os.closerange(theirs + 1, 2**31 - 1)
+            requests.answer(wire.Link(theirs), request)
+        finally:
+            os._exit(0)
+    os.close(theirs)
+    os.set_blocking(ours, False)
+    return ours

@@ -5,16 +5,19 @@ Stale locks, broken configuration, hooks and a half-done rebase are thus out of 
 worktree's own git directory stays exactly as the command left it.
 """
 
+import contextlib
 import os
 import shutil
 import stat
 from typing import Any
 
 from agentguard import wire
-from agentguard.guest.checkout import read_text, write_files
+from agentguard.guest import leftovers
+from agentguard.guest.checkout import known_commits, read_text, submodules, write_files
 from agentguard.guest.git import Git, GitError
+from agentguard.guest.uncommitted import Uncommitted
 
-_LEFTOVER_MESSAGE = "Save work left uncommitted\n\nagentguard made this commit when the task ended.\n"
+_LEFTOVER_MESSAGE = f"{wire.LEFTOVER_SUBJECT}\n\nagentguard made this commit when the task ended.\n"
 _MAX_LEFT = 100
 
 
@@ -23,14 +26,17 @@ def export(link: wire.Link, request: dict[str, Any]) -> None:
     workspace = request["workspace"]
     # With a fixed date, exporting the same work again gives the same commit.
     workspace["env"] |= dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"@{request['time']} +0000")
-    try:
-        _Export(link, workspace, use_git_dir=True).send()
-    except OSError:
-        _clear_the_way(workspace["worktree"])
-        try:
-            _Export(link, workspace, use_git_dir=True).send()
-        except GitError:
-            _Export(link, workspace, use_git_dir=False).send()
+    if request["running"]:
+        # Only a look: nothing may be mended under the command's feet. A file may vanish as git reads it.
+        with contextlib.suppress(GitError):
+            return _Export(link, workspace).send()
+        return _Export(link, workspace).send(uncommitted_may_fail=True)
+    with contextlib.suppress(OSError):
+        return _Export(link, workspace, mend=True).send()
+    _clear_the_way(workspace["worktree"])
+    with contextlib.suppress(GitError):
+        return _Export(link, workspace).send(uncommitted_may_fail=True)
+    return _Export(link, workspace, use_git_dir=False).send()
 
 
 def _clear_the_way(top: str) -> None:
@@ -54,35 +60,40 @@ def _clear_the_way(top: str) -> None:
 
 
 class _Export:
-    def __init__(self, link: wire.Link, workspace: dict[str, Any], *, use_git_dir: bool) -> None:
+    def __init__(
+        self, link: wire.Link, workspace: dict[str, Any], *, use_git_dir: bool = True, mend: bool = False
+    ) -> None:
         self._link = link
         self._workspace = workspace
-        self._own = os.path.join(workspace["worktree"], ".git") if use_git_dir else None
+        self._own: str | None = workspace["git_dir"] if use_git_dir else None
         self._scratch = os.path.join(workspace["scratch"], f"export-{os.urandom(8).hex()}")
         self._git = Git(workspace["git"], workspace["worktree"], self._scratch, workspace["env"])
-        self._git.on_stall = lambda: _clear_the_way(workspace["worktree"])
-        refs = read_text(os.path.join(workspace["history"], "packed-refs")).splitlines()
-        # What the user has already.
-        self._known = {line.split()[0] for line in refs} | {workspace["base"]} - {None}
+        if mend:
+            self._git.on_stall = lambda: _clear_the_way(workspace["worktree"])
+        self._known = known_commits(workspace["history"], workspace["base"])
         self._left: list[str] = []
 
-    def send(self) -> None:
+    def send(self, *, uncommitted_may_fail: bool = False) -> None:
+        left = self._left
         try:
             self._make_git_dir()
             refs = self._refs()
-            tip = self._tip(refs)
-            self._note_refs_left(refs, tip)
+            tip = self._tip(refs, uncommitted_may_fail)
+            left += leftovers.refs(self._git, refs, self._known | {tip} if tip else self._known)
+            left += leftovers.in_git_dir(self._own) if self._own else ()
+            left += leftovers.in_submodules(self._workspace)
             self._link.say(event="pack")
             if tip and tip not in self._known:
                 revisions = "".join(f"{line}\n" for line in (tip, *(f"^{oid}" for oid in self._known)))
                 command = ("pack-objects", "--revs", "--stdout", "--delta-base-offset", "--quiet")
                 for data in self._git.stream(*command, stdin=revisions.encode()):
                     self._link.send(wire.PACK, data)
+                self._send_large_files()
         finally:
             shutil.rmtree(self._scratch, ignore_errors=True)
-        if len(self._left) > _MAX_LEFT:
-            self._left[_MAX_LEFT:] = [f"{len(self._left) - _MAX_LEFT} more"]
-        self._link.say(event="exported", tip=tip, left=[item[:500] for item in self._left])
+        if len(left) > _MAX_LEFT:
+            left[_MAX_LEFT:] = [f"{len(left) - _MAX_LEFT} more"]
+        self._link.say(event="exported", tip=tip, left=[item[:500] for item in left])
 
     def _make_git_dir(self) -> None:
         workspace, own = self._workspace, self._own
@@ -117,23 +128,31 @@ class _Export:
         lines = self._git.run("for-each-ref", "--format=%(refname) %(objectname)").split("\n")
         return dict(line.split(" ") for line in lines if line)
 
-    def _tip(self, refs: dict[str, str]) -> str | None:
+    def _tip(self, refs: dict[str, str], uncommitted_may_fail: bool) -> str | None:
         """The command's last commit, with one more on top for whatever it left uncommitted."""
-        branch = refs.get(self._workspace["branch"], self._workspace["base"])
+        branch: str | None = refs.get(self._workspace["branch"], self._workspace["base"])
         head = self._head(refs) or branch
         if head:
             write_files(self._scratch, {"HEAD": f"{head}\n"})
-        changed = self._changed_paths(head)
-        if changed is None:
-            # It may have ended on another of the user's branches, having only looked at it.
-            return branch if head in self._known and branch != self._workspace["base"] else head
-        paths = b"".join(os.fsencode(path) + b"\0" for path in changed)
-        self._git.run("update-index", "--add", "--remove", "--replace", "-z", "--stdin", stdin=paths)
-        tree = self._git.run("write-tree")
-        if head and tree == self._git.run("rev-parse", f"{head}^{{tree}}"):
-            return head
-        parents = ("-p", head) if head else ()
-        return self._git.run("commit-tree", *parents, tree, stdin=_LEFTOVER_MESSAGE.encode())
+        filled = {inner["path"] for inner in submodules(self._workspace)}
+        uncommitted = Uncommitted(self._git, self._workspace["worktree"], self._scratch, filled)
+        try:
+            tree = uncommitted.tree(head)
+        except GitError as error:
+            # The commits still come out, if they are whole. If not, this raises and the files go alone.
+            if not uncommitted_may_fail or not head:
+                raise
+            self._git.run("rev-list", "--objects", "--quiet", "--no-walk", head)
+            tree = None
+            self._left.append(f"uncommitted changes: {error}")
+        self._left += uncommitted.left
+        if tree and not (head and tree == self._git.run("rev-parse", f"{head}^{{tree}}")):
+            parents = ("-p", head) if head else ()
+            return self._git.run("commit-tree", *parents, tree, stdin=_LEFTOVER_MESSAGE.encode())
+        # It may have ended on an older commit or another of the user's branches, having only looked at it.
+        if head and branch and head != branch and not leftovers.has_commits(self._git, [head], [branch, *self._known]):
+            return branch
+        return head
 
     def _head(self, refs: dict[str, str]) -> str | None:
         content = read_text(os.path.join(self._own, "HEAD")).strip() if self._own else ""
@@ -144,41 +163,15 @@ class _Export:
         except GitError:
             return None
 
-    def _changed_paths(self, head: str | None) -> list[str] | None:
-        """The paths to stage; None if the worktree and the index are both just as `head` has them."""
-        if os.path.exists(os.path.join(self._scratch, "index")):
-            try:
-                return self._status()
-            except GitError:
-                os.unlink(os.path.join(self._scratch, "index"))
-        self._git.run("read-tree", head or "--empty")
-        return self._status()
-
-    def _status(self) -> list[str] | None:
-        command = ("status", "--porcelain=v2", "-z", "--untracked-files=all", "--no-renames")
-        fields_before_path = {"1": 8, "u": 10, "?": 1}
-        tracked: list[str] = []
-        untracked: list[str] = []
-        dirty = False
-        for record in self._git.run(*command, fatal_warning=b"Permission denied").split("\0")[:-1]:
-            *fields, path = record.split(" ", fields_before_path[record[0]])
-            if path.endswith("/") or (len(fields) > 2 and fields[2].startswith("S")):
-                self._left.append(f"nested repository {path.rstrip('/')}")
-                dirty = dirty or record[0] != "?"
-            else:
-                (untracked if record[0] == "?" else tracked).append(path)
-                dirty = True
-        # Tracked paths first: a file that became a directory must go before its children come.
-        return tracked + untracked if dirty else None
-
-    def _note_refs_left(self, refs: dict[str, str], tip: str | None) -> None:
-        carried = "".join(f"^{oid}\n" for oid in (*self._known, tip) if oid)
-        for name, oid in refs.items():
-            kind = {"heads": "branch", "tags": "tag", "stash": "stash", "notes": "notes"}.get(name.split("/")[1])
-            if not kind or oid == tip or oid in self._known:
-                continue
-            if self._git.run("rev-list", "-n1", "--stdin", stdin=f"{oid}\n{carried}".encode()):
-                self._left.append(" ".join((kind, *name.split("/", 2)[2:])))
-        worktrees = os.path.join(self._own, "worktrees") if self._own else ""
-        if os.path.isdir(worktrees):
-            self._left += (f"linked worktree {name}" for name in sorted(os.listdir(worktrees)))
+    def _send_large_files(self) -> None:
+        """Git LFS keeps their content outside the pack. Those that came from the user stay behind."""
+        borrowed = {name for _, _, names in os.walk(f"{self._workspace['history']}/lfs/objects") for name in names}
+        for git_dir in (self._workspace["git_dir"], self._scratch):
+            for folder, _, names in os.walk(f"{git_dir}/lfs/objects"):
+                for name in set(names) - borrowed:
+                    if os.path.isfile(path := os.path.join(folder, name)):
+                        borrowed.add(name)
+                        self._link.say(event="largefile")
+                        with open(path, "rb") as file:
+                            while data := file.read(wire.CHUNK):
+                                self._link.send(wire.PACK, data)

@@ -3,10 +3,8 @@
 import os
 import signal
 
-from agentguard.guest import checkout, command, export
+from agentguard.guest import command, requests
 from agentguard.wire import Link
-
-_REQUESTS = {"prepare": checkout.prepare, "run": command.run, "export": export.export}
 
 
 def serve(channel_fd: int) -> None:
@@ -22,11 +20,13 @@ def serve(channel_fd: int) -> None:
     try:
         while True:
             request = link.receive_message()
-            # Anything else was meant for a command that has ended since.
-            if handler := _REQUESTS.get(request["op"]):
+            if request["op"] == "run":
                 try:
-                    handler(link, request)
+                    command.run(link, request)
                 except OSError as error:
-                    link.say(event="failed", reason=str(error)[-2000:])
+                    requests.report_failure(link, error)
+            # Anything else was meant for a command that has ended since.
+            elif request["op"] in requests.HANDLERS:
+                requests.answer(link, request)
     except (EOFError, ConnectionError):
         return

@@ -3,6 +3,7 @@
 import codecs
 import difflib
 import functools
+import hashlib
 import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ _TOML_NAMES = {str: "a string", bool: "true or false", list: "a list", dict: "a 
 class Layer:
     origin: str
     values: dict[str, Any]
+    digest: str = ""  # the SHA-256 of the file that it was read from
 
 
 def read(path: str) -> Layer | None:
@@ -50,7 +52,7 @@ def parse(origin: str, content: bytes) -> Layer:
         raise Failure(f"{origin}: line {line} is not UTF-8.", "Save the file as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise Failure(f"{origin} is not valid TOML: {error}.", "Correct that line.") from None
-    return checked(origin, values)
+    return Layer(origin, checked(origin, values).values, hashlib.sha256(content).hexdigest())
 
 
 def checked(origin: str, values: dict[str, Any]) -> Layer:
@@ -65,6 +67,12 @@ def checked(origin: str, values: dict[str, Any]) -> Layer:
 
 def join(prefix: str, key: str) -> str:
     return f"{prefix}.{key}" if prefix else key
+
+
+def leaves(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is not a table, with its dotted key."""
+    for name, value in table.items():
+        yield from leaves(value, join(prefix, name)) if isinstance(value, dict) else [(join(prefix, name), value)]
 
 
 def _check(value: object, kind: inspect.Type, key: str, rule: str) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from agentguard import paths
 from agentguard.errors import Failure
 from agentguard.policy import layer, repository
 from agentguard.policy.layer import Layer
-from agentguard.policy.schema import REPLACED, Policy
+from agentguard.policy.schema import CLEARABLE, REPLACED, Policy
 
 DEFAULT_LEVEL = "standard"
 
@@ -23,10 +23,34 @@ _PROFILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 class Loaded:
     policy: Policy
     profile: str
-    notices: tuple[str, ...]
+    layers: tuple[Layer, ...]
+    untrusted: repository.Untrusted | None  # what the repository's file asks for in vain
+
+    @property
+    def notices(self) -> list[str]:
+        return [self.untrusted.notice] if self.untrusted else []
+
+    def origins(self) -> Iterator[tuple[str, Any, str]]:
+        """Each value in force, with its key and the layer that gave it. A list gives one for each item."""
+        given = [(one.origin, dict(layer.leaves(one.values))) for one in self.layers]
+        for key, value in layer.leaves(msgspec.json.decode(msgspec.json.encode(self.policy))):
+            setters = [(origin, values[key]) for origin, values in given if key in values]
+            if isinstance(value, list) and value:
+                for item in value:
+                    yield key, item, next(origin for origin, items in reversed(setters) if item in items)
+            elif setters or value not in (None, []):
+                yield key, value, setters[-1][0] if setters else "the default"
 
 
-def load(env: Mapping[str, str], repo: str | None, command: str, profile: str | None, flags: dict[str, Any]) -> Loaded:
+def load(
+    env: Mapping[str, str],
+    repo: str | None,
+    command: str,
+    profile: str | None,
+    flags: dict[str, Any],
+    trusted: Collection[tuple[str, str]] = (),
+) -> Loaded:
+    """`trusted` has the repository and the hash of each policy file that the user has accepted."""
     config_dir = paths.config_dir(env)
     layers = _profile(config_dir, DEFAULT_LEVEL)
     name = DEFAULT_LEVEL
@@ -39,14 +63,15 @@ def load(env: Mapping[str, str], repo: str | None, command: str, profile: str | 
     layers += chosen
     if user := layer.read(os.path.join(config_dir, "config.toml")):
         layers.append(user)
-    notices: list[str] = []
+    untrusted = None
     if repo and (wanted := layer.read(os.path.join(repo, repository.FILE))):
-        allowed, notices = repository.admit(wanted, merge(layers))
-        layers.append(allowed)
+        if (repo, wanted.digest) not in trusted:
+            wanted, untrusted = repository.admit(wanted, merge(layers))
+        layers.append(wanted)
     layers.append(layer.checked("the command line", flags))
     policy = merge(layers)
     _check_credentials(policy, layers)
-    return Loaded(policy, profile if profile and chosen else name, tuple(notices))
+    return Loaded(policy, profile if profile and chosen else name, tuple(layers), untrusted)
 
 
 def _profile_dirs(config_dir: str) -> tuple[str, str]:
@@ -93,7 +118,7 @@ def _merged(below: dict[str, Any], above: dict[str, Any], prefix: str) -> dict[s
         rule = layer.join(prefix, "*" if prefix == "credentials" else name)
         if isinstance(value, dict):
             result[name] = _merged(below.get(name, {}), value, rule)
-        elif isinstance(value, list) and rule not in REPLACED:
+        elif isinstance(value, list) and rule not in REPLACED and (value or rule not in CLEARABLE):
             result[name] = list(dict.fromkeys([*below.get(name, ()), *value]))
         else:
             result[name] = value

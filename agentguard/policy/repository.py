@@ -1,6 +1,7 @@
-"""A repository's own policy file. Whoever wrote the repository wrote it, so it may only tighten."""
+"""A repository's own policy file. Whoever wrote the repository wrote it, so until the user has trusted
+that very content, it may only tighten."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentguard.policy.layer import Layer, join
 from agentguard.policy.schema import Policy, seconds
@@ -8,27 +9,36 @@ from agentguard.policy.schema import Policy, seconds
 FILE = ".agentguard.toml"
 
 
+class Untrusted(NamedTuple):
+    path: str
+    digest: str
+    values: dict[str, Any]  # by key
+
+    @property
+    def notice(self) -> str:
+        return f"{FILE} would widen the policy. Ignored: {', '.join(self.values)}. To review it: agentguard trust"
+
+
 def _tightens(key: str, value: Any, current: Policy) -> bool:
     if key == "limits.timeout":
         return current.limits.timeout is None or seconds(value) <= seconds(current.limits.timeout)
     if key == "network.unknown":
         return value in ("deny", current.network.unknown)
-    return key in ("network.deny", "filesystem.protect")
+    return key in ("network.deny", "filesystem.protect") or (key, value) == ("filesystem.carry", [])
 
 
-def admit(wanted: Layer, current: Policy) -> tuple[Layer, list[str]]:
-    """The part of a repository's layer that applies, and a notice about the rest."""
+def admit(wanted: Layer, current: Policy) -> tuple[Layer, Untrusted | None]:
+    """The part of a repository's layer that applies at once, and the rest."""
     kept: dict[str, Any] = {}
-    ignored = []
+    ignored = {}
     for section, table in wanted.values.items():
         if not isinstance(table, dict):
             if table != getattr(current, section):
-                ignored.append(section)
+                ignored[section] = table
             continue
         for name, value in table.items():
             if _tightens(join(section, name), value, current):
                 kept.setdefault(section, {})[name] = value
             else:
-                ignored.append(join(section, name))
-    notice = f"{FILE} may only tighten the policy. Ignored: {', '.join(ignored)}."
-    return Layer(wanted.origin, kept), [notice] if ignored else []
+                ignored[join(section, name)] = value
+    return Layer(wanted.origin, kept), Untrusted(wanted.origin, wanted.digest, ignored) if ignored else None

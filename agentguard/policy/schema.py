@@ -17,6 +17,7 @@ class Section(Struct, frozen=True, forbid_unknown_fields=True):
 
 class Filesystem(Section, frozen=True):
     read: tuple[str, ...] = ()
+    carry: tuple[str, ...] = ()
     protect: tuple[str, ...] = ()
 
 
@@ -51,12 +52,17 @@ class Limits(Section, frozen=True):
 class Agent(Section, frozen=True):
     command: str | None = None
     args: tuple[tuple[str, ...], ...] = ()
+    exclude: tuple[str, ...] = ()
+    resume: tuple[str, ...] = ()
+    unattended: tuple[str, ...] = ()
+    resume_unattended: tuple[str, ...] = ()
     home: dict[str, str] = field(default_factory=dict)
 
 
 class Policy(Section, frozen=True):
     version: Literal[1] = 1
     backend: Literal["jail"] = "jail"
+    setup: str | None = None
     filesystem: Filesystem = Filesystem()
     env: Env = field(default_factory=Env)
     network: Network = field(default_factory=Network)
@@ -110,6 +116,7 @@ def _source(text: str) -> None:
 # A check raises ValueError. `*` stands for any key of a table; a final `<key>` checks the keys.
 CHECKS: dict[str, Callable[[str], object]] = {
     "filesystem.read": _host_path,
+    "filesystem.carry": _tree_pattern,
     "filesystem.protect": _tree_pattern,
     "env.pass": _variable_pattern,
     "env.set.<key>": _variable,
@@ -127,6 +134,10 @@ CHECKS: dict[str, Callable[[str], object]] = {
 }
 
 # Lists add up across layers, except these, where the later layer's list stands alone.
-REPLACED = frozenset({"credentials.*.hosts", "credentials.*.source", "agent.args"})
+REPLACED = frozenset(
+    {"credentials.*.hosts", "credentials.*.source", "agent.args", "agent.resume", "agent.resume_unattended"}
+)
+# Here an empty list switches off what the earlier layers named.
+CLEARABLE = frozenset({"filesystem.carry"})
 # The file's value is never repeated in an error here: a mistaken user puts the secret itself there.
 NEVER_QUOTED = frozenset({"credentials.*.source", "env.set.*"})

@@ -18,12 +18,14 @@ AUTHENTICATION_HEADERS = frozenset(
 _KNOWN_PREFIX = re.compile(r"sk-ant-[a-z]{3}[0-9]{2}-|sk-ant-|sk-proj-|sk-|github_pat_|gh[pousr]_|glpat-|AIza|")
 _VALID = re.compile(r"[ -~]{1,16384}")
 _MIN_RANDOM = 20
+# A shorter key, such as the dummy that a local gateway takes, turns up in ordinary text by chance.
+MIN_SEARCHED = 8
 
 
 class Secret:
     """One credential of one task."""
 
-    def __init__(self, name: str, value: str, file: str | None) -> None:
+    def __init__(self, name: str, value: str, file: str | None, placeholder: str | None) -> None:
         self.name = name
         self.file = file
         self._value = value
@@ -31,7 +33,7 @@ class Secret:
         start = (known[0] if known else "") + "agentguard"
         # As long as the secret, so that one can stand in for the other in a reply.
         length = max(len(value) - len(start), _MIN_RANDOM)
-        self.placeholder = start + secrets.token_hex(length)[:length]
+        self.placeholder = placeholder or start + secrets.token_hex(length)[:length]
 
     def __repr__(self) -> str:
         return f"<Secret {self.name}>"
@@ -51,8 +53,11 @@ def _read(path: str) -> str:
         return ""
 
 
-def gather(credentials: Mapping[str, Credential], env: Mapping[str, str]) -> tuple[dict[str, Secret], list[str]]:
-    """The secrets that are there to be had, and a notice for each that is not."""
+def gather(
+    credentials: Mapping[str, Credential], env: Mapping[str, str], placeholders: Mapping[str, str]
+) -> tuple[dict[str, Secret], list[str]]:
+    """The secrets that are there to be had, and a notice for each that is not. A resumed task keeps
+    its `placeholders`, which its agent has stored."""
     found, notices = {}, []
     for name, credential in credentials.items():
         for source in credential.sources:
@@ -64,7 +69,9 @@ def gather(credentials: Mapping[str, Credential], env: Mapping[str, str]) -> tup
                         f"the secret in {source} has a line break or a character that no header can carry.",
                         "Set it to the key alone.",
                     )
-                found[name] = Secret(name, value, file)
+                found[name] = Secret(name, value, file, placeholders.get(name))
+                if len(value) < MIN_SEARCHED:
+                    notices.append(f"{name} is too short to tell from other text, so replies are not searched for it.")
                 break
         else:
             kind, _, place = credential.sources[0].partition(":")
@@ -81,7 +88,8 @@ def gather(credentials: Mapping[str, Credential], env: Mapping[str, str]) -> tup
 
 def disguise(text: str, known: Iterable[Secret]) -> str:
     for secret in known:
-        text = text.replace(secret.value(), secret.placeholder)
+        if len(value := secret.value()) >= MIN_SEARCHED:
+            text = text.replace(value, secret.placeholder)
     return text
 
 

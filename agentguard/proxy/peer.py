@@ -7,6 +7,7 @@ import h11
 
 MAX_HEADER_BYTES = 64 * 1024
 READ_BYTES = 256 * 1024
+LINGER_SECONDS = 30
 
 
 class Rejection(Exception):
@@ -71,4 +72,7 @@ class Peer:
             pass
 
     def close(self) -> None:
+        if not self.writer.is_closing() and self.writer.transport.get_write_buffer_size():
+            # A peer that never takes the rest must not keep the descriptor for ever.
+            asyncio.get_running_loop().call_later(LINGER_SECONDS, self.writer.transport.abort)
         self.writer.close()

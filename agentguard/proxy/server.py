@@ -171,10 +171,11 @@ class Proxy:
                 undo |= more
             elif name.lower() not in _OURS | _OBSCURING:
                 headers.append((name, value))
+        searched = {secret: stand_in for secret, stand_in in undo.items() if len(secret) >= credentials.MIN_SEARCHED}
         return (
             target,
             h11.Request(method=request.method, target=request.target, headers=headers),
-            Scrubber(undo),
+            Scrubber(searched),
         )
 
 

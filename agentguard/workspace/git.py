@@ -1,9 +1,12 @@
 """Running the host's git, on the user's repository or on one of the daemon's own."""
 
+import contextlib
 import os
 import shutil
+import signal
 import subprocess
 from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import IO
 
@@ -25,13 +28,48 @@ _ALWAYS = {
     "GIT_TERMINAL_PROMPT": "0",
     "GIT_NO_REPLACE_OBJECTS": "1",
 }
-_NO_HOOKS = ("-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor=false")
+# A hook may call a script that the agent has changed, so none runs. The rest would leave files behind.
+_OVERRIDES = (
+    f"core.hooksPath={os.devnull}",
+    "core.fsmonitor=false",
+    "core.splitIndex=false",
+    "core.quotePath=false",
+    "submodule.recurse=false",
+    "maintenance.auto=false",
+)
 
 
 class GitFailure(Failure):
     def __init__(self, command: str, said: str) -> None:
         self.said = said
         super().__init__(f"git {command} failed: {said}")
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    if process.returncode is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+class Leash:
+    """Lets one thread end the git commands that another runs, now and from now on."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._pulled = False
+
+    def hold(self, process: "subprocess.Popen[bytes]") -> None:
+        self._process = process
+        if self._pulled:
+            _end(process)
+
+    def pull(self) -> None:
+        self._pulled = True
+        if self._process:
+            _end(self._process)
+
+
+LEASH: ContextVar[Leash | None] = ContextVar("leash", default=None)
 
 
 def locate(env: Mapping[str, str]) -> str:
@@ -66,23 +104,30 @@ class Git:
         timeout: float | None = None,
     ) -> "subprocess.CompletedProcess[bytes]":
         # `git config` must show the user's values for the keys that are overridden elsewhere.
-        command = [self.program, *(() if args[0] == "config" else _NO_HOOKS), *args]
+        overrides = () if args[0] == "config" else _OVERRIDES
+        command = [self.program, *(word for one in overrides for word in ("-c", one)), *args]
         try:
-            return subprocess.run(
+            process = subprocess.Popen(
                 command,
                 cwd=self.directory,
                 env={**self.env, **_ALWAYS},
-                input=stdin if isinstance(stdin, bytes) else None,
-                stdin=None if isinstance(stdin, bytes) else stdin,
+                stdin=subprocess.PIPE if isinstance(stdin, bytes) else stdin,
                 stdout=stdout or subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                timeout=timeout,
                 umask=self.umask,
+                start_new_session=True,
             )
-        except subprocess.TimeoutExpired:
-            raise GitFailure(args[0], f"it took more than {timeout:.0f} seconds") from None
         except OSError as error:
             raise GitFailure(args[0], f"{error.filename}: {error.strerror}") from None
+        with process:
+            if leash := LEASH.get():
+                leash.hold(process)
+            try:
+                output, errors = process.communicate(stdin if isinstance(stdin, bytes) else None, timeout)
+            except subprocess.TimeoutExpired:
+                _end(process)
+                raise GitFailure(args[0], f"it took more than {timeout:.0f} seconds") from None
+        return subprocess.CompletedProcess(command, process.returncode, output, errors)
 
     def run(
         self,
@@ -101,6 +146,9 @@ class Git:
         done = self.attempt("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
         return None if done.returncode else done.stdout.decode().strip()
 
+    def is_ancestor(self, older: str, newer: str) -> bool:
+        return self.attempt("merge-base", "--is-ancestor", older, newer).returncode == 0
+
     def types(self, oids: Iterable[str]) -> dict[str, str]:
         """The type of each object that is here."""
         local = replace(self, env={**self.env, "GIT_NO_LAZY_FETCH": "1"})
@@ -112,10 +160,18 @@ def make_bare(path: str, files: Mapping[str, str]) -> None:
     """A bare repository by its layout alone, with no template and so no hook."""
     for folder in ("objects/info", "objects/pack", "refs"):
         os.makedirs(os.path.join(path, folder), exist_ok=True)
-    for name, content in {
-        "HEAD": "ref: refs/heads/none\n",
-        "config": "[core]\nbare = true\n",
-        **files,
-    }.items():
-        with open(os.path.join(path, name), "wb") as file:
-            file.write(os.fsencode(content))
+    for name, content in {"HEAD": "ref: refs/heads/none\n", "config": "[core]\nbare = true\n", **files}.items():
+        if content:
+            write_file(os.path.join(path, name), os.fsencode(content))
+
+
+def write_file(path: str, content: bytes) -> None:
+    """A reader sees the old content or the new, and so does whoever comes after a crash."""
+    with open(f"{path}.new", "wb") as file:
+        file.write(content)
+    os.replace(file.name, path)
+
+
+def object_count(pack: IO[bytes]) -> int:
+    header = os.pread(pack.fileno(), 12, 0)
+    return int.from_bytes(header[8:]) if header.startswith(b"PACK") else 0

@@ -6,20 +6,24 @@ it are packed anew. A task's history is hard links to the layers, so nothing tha
 mirror or the repository can take it away, or add to it.
 """
 
+import contextlib
 import hashlib
 import os
 import shutil
 import threading
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Mapping
 
 import msgspec
 
-from agentguard.workspace.git import lines, make_bare
-from agentguard.workspace.repository import Repository
+from agentguard.errors import Failure
+from agentguard.workspace.git import Git, GitFailure, lines, make_bare, write_file
+from agentguard.workspace.repository import Repository, read_optional
 
 FORMAT = 1
 
 _MAX_LAYERS = 24
+_UNUSED_SECONDS = 14 * 86400
 # History older than this is seldom rewritten, so it gets the bottom layer to itself.
 _SETTLED = "30 days ago"
 
@@ -40,23 +44,52 @@ class _Manifest(msgspec.Struct):
 
 def lend_history(mirrors: str, repository: Repository, history: str) -> None:
     """Make `history` a bare repository with the user's refs and all that they reach."""
+    lend_objects(mirrors, repository, history)
+    write_refs(history, repository.refs)
+
+
+def lend_objects(mirrors: str, repository: Repository, history: str) -> None:
+    """Adds to what `history` has."""
     directory = os.path.join(mirrors, hashlib.sha256(os.fsencode(repository.common_dir)).hexdigest()[:24])
-    refs = "".join(f"{oid} {name}\n" for name, oid in sorted(repository.refs.items()))
-    make_bare(history, {"packed-refs": refs, **({"shallow": repository.shallow} if repository.shallow else {})})
+    boundaries = {*repository.shallow.split(), *read_optional(os.path.join(history, "shallow")).split()}
+    make_bare(history, {"shallow": lines(sorted(boundaries)).decode()})
     packs = os.path.join(history, "objects/pack")
     with _locks.setdefault(directory, threading.Lock()):
         for name in {name for layer in _update(directory, repository).layers for name in layer.packs}:
             for suffix in (".pack", ".idx"):
-                _link(os.path.join(directory, name + suffix), os.path.join(packs, name + suffix))
+                link_or_copy(os.path.join(directory, name + suffix), os.path.join(packs, name + suffix))
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(directory)
     if repository.partial:
         _complete_base(repository, packs)
 
 
-def _link(source: str, destination: str) -> None:
+def write_refs(history: str, refs: Mapping[str, str]) -> None:
+    write_file(os.path.join(history, "packed-refs"), lines(f"{oid} {name}" for name, oid in sorted(refs.items())))
+
+
+def history_refs(history: str) -> dict[str, str]:
+    rows = read_optional(os.path.join(history, "packed-refs")).split("\n")[:-1]
+    return {name: oid for oid, name in (row.split(" ") for row in rows)}
+
+
+def drop_unused(mirrors: str) -> None:
+    """Tasks lose nothing by it: they have their own links to the packs."""
+    for entry in os.scandir(mirrors) if os.path.isdir(mirrors) else ():
+        with _locks.setdefault(entry.path, threading.Lock()):
+            if time.time() - os.stat(entry.path).st_mtime > _UNUSED_SECONDS:
+                shutil.rmtree(entry.path)
+
+
+def link_or_copy(source: str, destination: str) -> None:
+    """For files that are named by their content, so one that is there already will do."""
     try:
         os.link(source, destination)
+    except FileExistsError:
+        pass
     except OSError:
-        shutil.copyfile(source, destination)
+        shutil.copyfile(source, f"{destination}.new")
+        os.replace(f"{destination}.new", destination)
 
 
 def _read(directory: str) -> _Manifest:
@@ -87,9 +120,7 @@ def _update(directory: str, repository: Repository) -> _Manifest:
         layers.append(_pack(directory, repository, wanted - below, below))
 
     manifest = _Manifest(FORMAT, repository.shallow, wanted, layers)
-    with open(os.path.join(directory, "manifest.new"), "wb") as file:
-        file.write(msgspec.json.encode(manifest))
-    os.replace(file.name, os.path.join(directory, "manifest.json"))
+    write_file(os.path.join(directory, "manifest.json"), msgspec.json.encode(manifest))
     used = {"manifest", *(name for layer in layers for name in layer.packs)}
     for name in os.listdir(directory):
         if name.partition(".")[0] not in used:
@@ -111,36 +142,50 @@ def _still_reachable(manifest: _Manifest, repository: Repository) -> list[_Layer
 
 
 def _pack(directory: str, repository: Repository, tips: Collection[str], below: Collection[str]) -> _Layer:
-    revisions = lines([*tips, *(f"^{tip}" for tip in below)])
+    git, revisions = repository.git, lines([*tips, *(f"^{tip}" for tip in below)])
     if not repository.partial:
-        return _Layer(frozenset(tips), _write_pack(directory, repository, ("--revs",), revisions))
+        return _Layer(frozenset(tips), write_pack(directory, git, ("--revs",), revisions))
     # Only rev-list can pass over missing trees.
-    present = repository.git.run("rev-list", "--objects", "--missing=allow-any", "--stdin", stdin=revisions)
-    return _Layer(frozenset(tips), _write_pack(directory, repository, (), lines([present] if present else [])))
+    present = git.run("rev-list", "--objects", "--missing=allow-any", "--stdin", stdin=revisions)
+    return _Layer(frozenset(tips), write_pack(directory, git, (), lines([present] if present else [])))
 
 
-def _write_pack(directory: str, repository: Repository, options: tuple[str, ...], stdin: bytes) -> list[str]:
+def write_pack(directory: str, source: Git, options: tuple[str, ...], stdin: bytes) -> list[str]:
+    """The name of the new pack, unless it would be empty."""
     # Given a file name, pack-objects would keep its temporary files in the user's repository.
-    incoming = os.path.join(directory, "incoming")
-    with open(f"{incoming}.pack", "wb") as file:
-        command = ("pack-objects", "--stdout", "--quiet", "--delta-base-offset", "--non-empty", *options)
-        repository.git.run(*command, stdin=stdin, stdout=file)
-    if not os.path.getsize(f"{incoming}.pack"):
-        os.unlink(f"{incoming}.pack")
-        return []
-    name = "pack-" + repository.git.own(directory).run("index-pack", f"{incoming}.pack")
-    for suffix in (".pack", ".idx"):
-        os.replace(incoming + suffix, os.path.join(directory, name + suffix))
-    return [name]
+    incoming = os.path.join(directory, f"incoming-{os.urandom(4).hex()}")
+    try:
+        with open(f"{incoming}.pack", "wb") as file:
+            command = ("pack-objects", "--stdout", "--quiet", "--delta-base-offset", "--non-empty", *options)
+            source.run(*command, stdin=stdin, stdout=file)
+        if not os.path.getsize(file.name):
+            return []
+        name = "pack-" + source.own(directory).run("index-pack", "--no-rev-index", file.name)
+        for suffix in (".pack", ".idx"):
+            os.replace(incoming + suffix, os.path.join(directory, name + suffix))
+        return [name]
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{incoming}.pack")
 
 
 def _complete_base(repository: Repository, packs: str) -> None:
-    """A partial clone lacks old files. The task gets all of its base, and git's promise of the rest."""
-    if repository.base:
-        listing = repository.git.run("ls-tree", "-r", "-t", "-z", repository.base).split("\0")[:-1]
-        objects = [oid for _, kind, oid, *_ in map(str.split, listing) if kind != "commit"]
-        tree = repository.git.run("rev-parse", f"{repository.base}^{{tree}}")
-        _write_pack(packs, repository, (), lines([tree, *objects]))
+    """A partial clone lacks old files. The task gets all of its base, and git's promise of the rest.
+
+    Where the clone lacks some of the base too, as a sparse one does, git fetches that into it first.
+    """
+    if base := repository.base:
+        try:
+            listing = repository.git.run("ls-tree", "-r", "-t", "-z", base).split("\0")[:-1]
+            objects = [oid for _, kind, oid, *_ in map(str.split, listing) if kind != "commit"]
+            write_pack(
+                packs, repository.git, (), lines([repository.git.run("rev-parse", f"{base}^{{tree}}"), *objects])
+            )
+        except GitFailure as failure:
+            raise Failure(
+                f"this partial clone lacks files of the base commit, and git cannot fetch them:\n{failure.said}",
+                "Connect to its remote, and run again.",
+            ) from None
     for name in os.listdir(packs):
         if name.endswith(".pack"):
             with open(os.path.join(packs, name.removesuffix(".pack") + ".promisor"), "wb"):

@@ -1,6 +1,5 @@
 """Which paths are protected, and why."""
 
-import functools
 import os
 import re
 import tomllib
@@ -10,6 +9,9 @@ from typing import NamedTuple
 
 from agentguard import paths
 from agentguard.workspace.repository import Repository
+
+with open(os.path.join(os.path.dirname(__file__), "protected.toml"), "rb") as _file:
+    LISTS = tomllib.load(_file)
 
 
 class Rule(NamedTuple):
@@ -44,7 +46,7 @@ def _any_of(patterns: Iterable[str], end: str) -> re.Pattern[str]:
     return re.compile("(?:" + ("|".join(map(_expression, patterns)) or "(?!)") + ")" + end, re.DOTALL)
 
 
-class Protected:
+class Patterns:
     def __init__(self, rules: Iterable[Rule]) -> None:
         self.rules = tuple(rules)
         by_reason: dict[str, list[str]] = {}
@@ -60,16 +62,14 @@ class Protected:
         folded = fold(path)
         return next((reason for reason, matcher in self._matchers.items() if matcher.search(folded)), None)
 
-    def leads_to_protected(self, path: str) -> bool:
-        """Whether `path` is a directory on the way to protected paths, as `.github` is."""
+    def leads_to_match(self, path: str) -> bool:
+        """Whether `path` is a directory on the way to a match, as `.github` is to `.github/workflows`."""
         return bool(self._leading.search(fold(path)))
 
 
-@functools.cache
-def built_in() -> tuple[Rule, ...]:
-    with open(os.path.join(os.path.dirname(__file__), "protected.toml"), "rb") as file:
-        groups = tomllib.load(file)["protected"]
-    return tuple(Rule(pattern, group["reason"]) for group in groups for pattern in group["paths"])
+def listed(kind: str) -> list[Rule]:
+    """The built-in rules for `protected` or for `flagged` paths."""
+    return [Rule(pattern, group["reason"]) for group in LISTS[kind] for pattern in group["paths"]]
 
 
 def of_repository(repository: Repository, env: Mapping[str, str]) -> list[Rule]:

@@ -1,16 +1,17 @@
 """The user's repository, as it is when a task starts. Only read, and only through git."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from agentguard.errors import Failure
-from agentguard.workspace.git import USER_VARIABLES, Git, GitFailure, locate
+from agentguard.workspace.git import Git, GitFailure, locate
 
 BRANCH_PREFIX = "agentguard/"
 
-_DISCOVERY_VARIABLES = ("GIT_CEILING_DIRECTORIES", "GIT_DISCOVERY_ACROSS_FILESYSTEM")
+_HARMLESS = re.compile(r"GIT_(CONFIG_|AUTHOR_|COMMITTER_|SSH|SSL_|ASKPASS|CEILING_|DISCOVERY_|EXEC_PATH).*")
 _REF_FORMAT = "%(objectname) %(refname) %(symref) %(upstream) %(HEAD)"
 
 
@@ -27,6 +28,7 @@ class Repository:
     common_dir: str
     prefix: str  # from the root to where the user stands
     base: str | None  # None before the first commit
+    base_ref: str | None  # the branch that the base is the tip of
     upstream: str | None
     refs: Mapping[str, str]  # branches, tags and remote refs, without other tasks' branches
     symbolic_refs: Mapping[str, str]
@@ -47,42 +49,40 @@ class Repository:
 
 
 def user_git(env: Mapping[str, str], directory: str, umask: int) -> Git:
-    return Git(locate(env), directory, {name: env[name] for name in USER_VARIABLES if name in env}, umask)
+    """With the caller's variables, which filters, signing and remotes need, but none that redirects git."""
+    kept = {name: value for name, value in env.items() if not name.startswith("GIT_") or _HARMLESS.fullmatch(name)}
+    return Git(locate(env), directory, kept, umask)
 
 
-def discover(cwd: str, env: Mapping[str, str], umask: int, start: str | None) -> Repository:
-    """`start` names the base commit; None is HEAD."""
+def discover(cwd: str, env: Mapping[str, str], umask: int, start: str | None, ref: str | None = None) -> Repository:
+    """`start` names the base commit; None is HEAD. `ref` names the base's branch, if it is known already."""
     git = user_git(env, cwd, umask)
-    searching = replace(git, env={**git.env, **{name: env[name] for name in _DISCOVERY_VARIABLES if name in env}})
-    root, common_dir, head = _locate(searching)
+    root, common_dir, head = _locate(git, redirected="GIT_DIR" in env)
     git = replace(git, directory=root)
     base = git.commit(start) if start else head
     if start and not base:
         raise Failure(f"--from {start}: the repository has no such commit.", "Name a branch, a tag or a commit.")
 
-    refs, symbolic, upstream_name = {}, {}, ""
+    refs, symbolic, upstreams = {}, {}, {}
     listing = git.run("for-each-ref", f"--format={_REF_FORMAT}", "refs/heads", "refs/tags", "refs/remotes")
     for row in filter(None, listing.split("\n")):
         oid, name, target, upstream, current = row.split(" ", 4)
+        upstreams[name] = upstream
         if target:
             symbolic[name] = target
         else:
             refs[name] = oid
-        if (name == f"refs/heads/{start}") if start else (current == "*"):
-            upstream_name = upstream
-    task_branches = {name for name in refs if name.startswith(f"refs/heads/{BRANCH_PREFIX}")}
-    if f"refs/heads/{BRANCH_PREFIX[:-1]}" in refs:
-        raise Failure(
-            f"the branch {BRANCH_PREFIX[:-1]} is in the way: git cannot have {BRANCH_PREFIX}TASK beside it.",
-            f"Rename it: git branch -m {BRANCH_PREFIX[:-1]} OTHER-NAME",
-        )
+        if not ref and (name in (f"refs/heads/{start}", f"refs/remotes/{start}") if start else current == "*"):
+            ref = name
+    task_branches = {name for name in refs if f"{name}/".startswith(f"refs/heads/{BRANCH_PREFIX}")}
     return Repository(
         git=git,
         root=root,
         common_dir=common_dir,
         prefix=os.path.relpath(os.path.realpath(cwd), root),
         base=base,
-        upstream=refs.get(upstream_name),
+        base_ref=ref,
+        upstream=refs.get(upstreams.get(ref or "", "")),
         refs={name: oid for name, oid in refs.items() if name not in task_branches},
         symbolic_refs=symbolic,
         task_branches=frozenset(name.removeprefix("refs/heads/") for name in task_branches),
@@ -91,10 +91,12 @@ def discover(cwd: str, env: Mapping[str, str], umask: int, start: str | None) ->
     )
 
 
-def _locate(git: Git) -> tuple[str, str, str | None]:
+def _locate(git: Git, *, redirected: bool) -> tuple[str, str, str | None]:
     asked = ("--path-format=absolute", "--show-object-format", "--show-toplevel", "--git-common-dir")
     done = git.attempt("rev-parse", *asked, "--verify", "--quiet", "HEAD^{commit}")
     said = os.fsdecode(done.stderr).strip()
+    if "not a git repository" in said and redirected:
+        raise Failure("agentguard does not follow GIT_DIR.", "Run it in a checkout or a linked worktree.")
     if "not a git repository" in said:
         raise Failure(
             f"{git.directory} is not in a git repository, and a task works on a copy of one.",
@@ -132,15 +134,3 @@ def read_optional(path: str) -> str:
             return os.fsdecode(file.read())
     except OSError:
         return ""
-
-
-def left_out(repository: Repository) -> list[str]:
-    """Notices about what the user has and the task will not."""
-    notices = []
-    if repository.git.attempt("status", "--porcelain", "--ignore-submodules", "--no-renames").stdout:
-        notices.append("Your uncommitted changes are not in the task: it starts from the last commit.")
-    if os.path.exists(os.path.join(repository.root, ".gitmodules")):
-        notices.append("Submodules are empty directories in the task.")
-    if "filter=lfs" in read_optional(os.path.join(repository.root, ".gitattributes")):
-        notices.append("Git LFS files are pointer files in the task.")
-    return notices

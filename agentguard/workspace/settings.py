@@ -6,14 +6,16 @@ import re
 from collections.abc import Iterable, Mapping
 
 from agentguard import paths
+from agentguard.workspace import lfs
 from agentguard.workspace.repository import Repository, read_optional
 
 _IDENTITY = re.compile(r"(user|author|committer)\.(name|email)|init\.defaultbranch")
 _HARMLESS = re.compile(
-    r"""core\.(autocrlf|eol|safecrlf|whitespace|quotepath|abbrev|commentchar)
+    r"""core\.(autocrlf|eol|whitespace|quotepath|abbrev|commentchar)
     | i18n\.(commitencoding|logoutputencoding)
     | (pull\.(rebase|ff) | push\.(default|autosetupremote|followtags) | fetch\.prune)
     | (merge\.(conflictstyle|ff) | rebase\.(autostash|autosquash|updaterefs) | rerere\.enabled)
+    | submodule\.(active | .+\.(url|active))
     | diff\.(algorithm|renames)
     | remote\.(pushdefault | .+\.(url|pushurl|fetch|tagopt|promisor|partialclonefilter))
     | branch\..+\.(remote|pushremote|merge|rebase)
@@ -57,7 +59,7 @@ def _render(settings: Iterable[tuple[str, str]]) -> str:
 
 
 def _identity(repository: Repository) -> list[tuple[str, str]]:
-    found = ((one.key, one.value) for one in repository.config if _IDENTITY.fullmatch(one.key))
+    found = ((one.key, one.value) for one in repository.config if one.value and _IDENTITY.fullmatch(one.key))
     return list({**dict(_FALLBACK_IDENTITY), **dict(found)}.items())
 
 
@@ -66,8 +68,13 @@ def home_files(repository: Repository) -> dict[str, str]:
     return {".gitconfig": _render(_identity(repository))}
 
 
-def git_files(repository: Repository, env: Mapping[str, str]) -> dict[str, str]:
-    """Files of the task's git directory, by their path in it."""
+def git_files(
+    repository: Repository, env: Mapping[str, str], *, carried: Iterable[str] = (), exclude: Iterable[str] = ()
+) -> dict[str, str]:
+    """Files of the task's git directory, by their path in it. Carried paths and `exclude` are ignored there."""
+    escaped = ("/" + re.sub(r"[\\*?\[ ]", r"\\\g<0>", path).replace("\n", "?") for path in carried)
+    ignored = "".join(f"{pattern}\n" for pattern in (*exclude, *escaped))
+    filters = lfs.FILTER if lfs.is_available(repository) else ()
     habits = [(one.key, without_secrets(one.value)) for one in repository.config if _HARMLESS.fullmatch(one.key)]
     ignore_file = repository.setting("core.excludesfile") or os.path.join(
         paths.xdg(env, "XDG_CONFIG_HOME", ".config"), "git/ignore"
@@ -77,7 +84,7 @@ def git_files(repository: Repository, env: Mapping[str, str]) -> dict[str, str]:
         os.path.join(repository.common_dir, "info/exclude"),
     )
     return {
-        "config": _render([*_FIXED, *_identity(repository), *habits]),
-        "info/exclude": "".join(read_optional(path).rstrip("\n") + "\n" for path in ignore_files),
+        "config": _render([*_FIXED, *_identity(repository), *habits, *filters]),
+        "info/exclude": "".join(read_optional(path).rstrip("\n") + "\n" for path in ignore_files) + ignored,
         **{name: f"ref: {target}\n" for name, target in repository.symbolic_refs.items()},
     }

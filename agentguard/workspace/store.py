@@ -1,4 +1,4 @@
-"""A task's store: where its export is checked, and from where the vetted commits are delivered.
+"""A task's store: where its export is checked and read.
 
 No sandbox can read a store. It borrows the task's history, which only the daemon writes.
 """
@@ -6,18 +6,23 @@ No sandbox can read a store. It borrows the task's history, which only the daemo
 import os
 import re
 import tempfile
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import IO, NamedTuple
 
+from agentguard import wire
 from agentguard.errors import Failure
-from agentguard.workspace.git import Git, GitFailure, lines, make_bare
+from agentguard.workspace.git import Git, GitFailure, make_bare, object_count
 from agentguard.workspace.repository import read_optional
 
-MAX_PACK_BYTES = 2 * 1024**3
+MAX_EXPORT_BYTES = 2 * 1024**3
 MAX_PACK_OBJECTS = 2_000_000
+MAX_UNPACKED_OBJECT = "1g"
 CHECK_SECONDS = 300
 
+# The gate holds every change to .gitmodules, so a fault in that file need not keep the rest back.
+_STRICT = "--strict=" + ",".join(f"gitmodules{fault}=ignore" for fault in ("Name", "Parse", "Path", "Update", "Url"))
 _OID = re.compile(r"[0-9a-f]{40}")
-_UNPACK_LIMIT = 100  # below this many objects git keeps a fetch loose, and so do we
 
 
 class Change(NamedTuple):
@@ -25,66 +30,62 @@ class Change(NamedTuple):
     files: int
     insertions: int
     deletions: int
-    nested: list[str]  # gitlinks that it adds or moves: their commits are not in the export
-
-
-def _object_count(header: bytes) -> int:
-    return int.from_bytes(header[8:12])
 
 
 class Store:
     def __init__(self, user: Git, directory: str, history: str) -> None:
-        self._user = user
-        self._history = history
-        shallow = read_optional(os.path.join(history, "shallow"))
+        self.directory = directory
+        self.history = history
         alternates = os.path.relpath(os.path.join(history, "objects"), os.path.join(directory, "objects"))
-        make_bare(
-            directory,
-            {"objects/info/alternates": alternates + "\n", **({"shallow": shallow} if shallow else {})},
-        )
-        self.git = user.own(directory)
+        shallow = read_optional(os.path.join(history, "shallow"))
+        make_bare(directory, {"objects/info/alternates": alternates + "\n", "shallow": shallow})
+        own = user.own(directory)
+        # A few bytes of a delta can stand for gigabytes.
+        self.git = replace(own, env={**own.env, "GIT_ALLOC_LIMIT": MAX_UNPACKED_OBJECT})
 
     def receive(self, pack: str, tip: str) -> None:
         """Take in a pack from a sandbox. Raises Failure, with the reason, unless it is sound and whole."""
         with open(pack, "rb", buffering=0) as file:
-            if header := os.pread(file.fileno(), 12, 0):
-                if _object_count(header) > MAX_PACK_OBJECTS:
-                    raise Failure(f"its pack has more than {MAX_PACK_OBJECTS} objects")
-                try:
-                    self.git.run("index-pack", "--stdin", "--strict", stdin=file, timeout=CHECK_SECONDS)
-                except GitFailure as failure:
-                    raise Failure(f"git refuses its pack: {failure.said}") from None
+            if object_count(file) > MAX_PACK_OBJECTS:
+                raise Failure(f"its pack has more than {MAX_PACK_OBJECTS} objects")
+            try:
+                if os.path.getsize(pack):
+                    self.git.run("index-pack", "--stdin", _STRICT, stdin=file, timeout=CHECK_SECONDS)
+            except GitFailure as failure:
+                raise Failure(f"git refuses its pack: {failure.said}") from None
         if not _OID.fullmatch(tip) or self.git.types([tip]).get(tip) != "commit":
             raise Failure("its pack lacks the commit that it names")
 
-    def describe(self, tip: str, base: str | None) -> Change:
-        git = self.git
-        before = base or git.run("hash-object", "-t", "tree", "--stdin")
-        compare = ("diff-tree", "-r", "-z", "--no-renames", "--raw", "--shortstat", before, tip)
-        *fields, totals = git.run(*compare, timeout=CHECK_SECONDS).split("\0")
-        nested = [path for meta, path in zip(fields[::2], fields[1::2], strict=True) if meta[8:14] == "160000"]
-        counts = {word: int(number) for number, word in re.findall(r"([0-9]+) (insertion|deletion)", totals)}
-        commits = int(git.run("rev-list", "--count", tip, *([f"^{base}"] if base else [])))
-        return Change(commits, len(fields) // 2, counts.get("insertion", 0), counts.get("deletion", 0), nested)
+    def is_same_leftover(self, one: str, other: str) -> bool:
+        """Whether both are the commit of uncommitted work, and differ only in their dates."""
+        found = set(self.git.run("log", "--no-walk", "--format=%T %P %s", one, other).split("\n"))
+        return len(found) == 1 and found.pop().endswith(wire.LEFTOVER_SUBJECT)
 
-    def deliver(self, tip: str, branch: str, base: str | None) -> None:
-        """Create `branch` in the user's repository. Objects that the gate took out never go there."""
-        user, ref = self._user, f"refs/heads/{branch}"
-        if current := user.commit(ref):
-            if user.attempt("merge-base", "--is-ancestor", tip, current).returncode == 0:
-                return  # delivered already, by a daemon that was killed before it could say so
-            raise Failure(f"the branch {branch} exists, with other commits", f"Rename it: git branch -m {branch} NAME")
-        refs = read_optional(os.path.join(self._history, "packed-refs")).splitlines()
-        # The user may have rewritten and pruned history since the task began.
-        shared = user.types({*(row.split()[0] for row in refs), *filter(None, [base])})
-        with tempfile.TemporaryFile(dir=self.git.directory, buffering=0) as pack:
-            revisions = lines([tip, *(f"^{oid}" for oid in shared)])
-            self.git.run("pack-objects", "--revs", "--stdout", "--quiet", stdin=revisions, stdout=pack)
-            count = _object_count(os.pread(pack.fileno(), 12, 0))
-            pack.seek(0)
-            user.run(
-                *(("unpack-objects", "-q") if count < _UNPACK_LIMIT else ("index-pack", "--stdin")),
-                stdin=pack,
-            )
-        user.run("rev-list", "--objects", "--quiet", "--missing=allow-promisor", tip, "--not", "--all")
-        user.run("update-ref", "-m", "agentguard: the task's work", ref, tip, "")
+    def _tree_or_empty(self, commit: str | None) -> str:
+        return commit or self.git.run("hash-object", "-t", "tree", "--stdin")
+
+    def describe(self, start: str | None, tip: str) -> Change:
+        compare = ("diff-tree", "-r", "-z", "--no-renames", "--raw", "--shortstat", self._tree_or_empty(start), tip)
+        *fields, totals = self.git.run(*compare, timeout=CHECK_SECONDS).split("\0")
+        counts = {word: int(number) for number, word in re.findall(r"([0-9]+) (insertion|deletion)", totals)}
+        commits = int(self.git.run("rev-list", "--count", tip, *([f"^{start}"] if start else [])))
+        return Change(commits, len(fields) // 2, counts.get("insertion", 0), counts.get("deletion", 0))
+
+    def write_diff(self, start: str | None, tip: str, out: IO[bytes], *, first: Sequence[str], stat: bool) -> None:
+        """All that differs, with the paths in `first` first."""
+        with tempfile.NamedTemporaryFile(dir=self.directory) as order:
+            # A line of this file is a pattern, in which `?` stands in for what a line cannot hold.
+            order.writelines(re.sub(rb"[^\w/.-]", b"?", os.fsencode(path)) + b"\n" for path in first)
+            order.flush()
+            form = ("--stat=110", "--stat-graph-width=24") if stat else ("--patch",)
+            self._diff(start, tip, out, (*form, "--find-renames", f"-O{order.name}"), ())
+
+    def write_full_diff(self, start: str | None, tip: str, out: IO[bytes], paths: Sequence[str]) -> None:
+        """These paths, as text even if git takes them for binary: one NUL must not hide a script."""
+        for index in range(0, len(paths), 200):
+            named = [f":(literal){path}" for path in paths[index : index + 200]]
+            self._diff(start, tip, out, ("--patch", "--text", "--no-renames"), named)
+
+    def _diff(self, start: str | None, tip: str, out: IO[bytes], options: Sequence[str], paths: Sequence[str]) -> None:
+        command = ("diff-tree", "-r", *options, self._tree_or_empty(start), tip, "--", *paths)
+        self.git.run(*command, stdout=out, timeout=CHECK_SECONDS)

@@ -1,11 +1,11 @@
-"""Comparing and editing git trees, by the paths of their files."""
+"""Comparing, editing and merging git trees, by the paths of their files."""
 
 import os
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import pygit2
-from pygit2.enums import FileMode, ObjectType
+from pygit2.enums import ConfigLevel, FileMode, ObjectType, Option, RepositoryOpenFlag
 
 from agentguard.errors import Failure
 
@@ -13,7 +13,16 @@ from agentguard.errors import Failure
 MAX_VISITS = 5_000_000
 MAX_DEPTH = 256
 MAX_PATH = 4096
+MAX_TREE_OR_COMMIT_BYTES = 8 * 1024 * 1024
 _MAX_LINKS = 40
+_MAX_LISTED = 1024
+_ABSENT = "absent"
+
+# Nobody's git configuration has a say in what the gate sees.
+for _level in (ConfigLevel.SYSTEM, ConfigLevel.XDG, ConfigLevel.GLOBAL):
+    pygit2.settings.search_path[_level] = ""
+# A partial clone lacks some of the blobs that its trees name.
+pygit2.option(Option.ENABLE_STRICT_OBJECT_CREATION, False)
 
 
 class Node(NamedTuple):
@@ -29,23 +38,63 @@ class Node(NamedTuple):
         return self.mode == FileMode.LINK
 
 
+def content_id(node: Node | None) -> str:
+    """What a release records: a file's mode and blob, or that there is no file."""
+    return f"{node.mode:o} {node.oid}" if node else _ABSENT
+
+
+def node_of(content: str) -> Node | None:
+    mode, _, oid = content.partition(" ")
+    return None if content == _ABSENT else Node(int(mode, 8), pygit2.Oid(hex=oid))
+
+
 class Trees:
-    def __init__(self, store: pygit2.Repository) -> None:
-        self._store = store
+    def __init__(self, git_dir: str) -> None:
+        self._store = pygit2.Repository(git_dir, RepositoryOpenFlag.NO_SEARCH)
         self._listed: dict[pygit2.Oid, dict[str, Node]] = {}
         self._visits = 0
-        self.empty = self._write({})
+        self._empty = self._write({})
 
-    def of_commit(self, oid: str) -> Node:
-        return Node(FileMode.TREE, self._store[oid].peel(pygit2.Commit).tree_id)
+    def _load(self, oid: pygit2.Oid | str) -> pygit2.Object:
+        if self._store.odb.read_header(oid)[1] > MAX_TREE_OR_COMMIT_BYTES:
+            raise Failure(f"it has a tree or a commit of more than {MAX_TREE_OR_COMMIT_BYTES >> 20} MiB")
+        return self._store[oid]
+
+    def of_commit(self, oid: str | None) -> Node:
+        """Before the first commit there is the empty tree."""
+        return Node(FileMode.TREE, self._load(oid).peel(pygit2.Commit).tree_id) if oid else self._empty
+
+    def of_tree(self, oid: str) -> Node:
+        return Node(FileMode.TREE, pygit2.Oid(hex=oid))
+
+    def read_commit(self, oid: str) -> bytes:
+        return self._load(oid).read_raw()
+
+    def write_commit(self, raw: bytes) -> str:
+        return str(self._store.write(ObjectType.COMMIT, raw))
+
+    def content(self, node: Node | None, limit: int) -> bytes:
+        """Nothing for a file that is larger, or whose blob is not at hand."""
+        if node is None or node.mode == FileMode.COMMIT or node.oid not in self._store.odb:
+            return b""
+        return self._store[node.oid].read_raw() if self._store.odb.read_header(node.oid)[1] <= limit else b""
+
+    def merge(self, ours: str, theirs: str) -> tuple[str | None, list[str]]:
+        """The tree of two commits merged, or else the paths that conflict. No merge driver runs."""
+        index = self._store.merge_commits(self._store[ours].id, self._store[theirs].id)
+        if index.conflicts is None:
+            return str(index.write_tree(self._store)), []
+        return None, sorted({str(entry.path) for sides in index.conflicts for entry in sides if entry})
 
     def entries(self, tree: Node | None) -> dict[str, Node]:
         if tree is None or not tree.is_tree:
             return {}
         if tree.oid not in self._listed:
+            if len(self._listed) >= _MAX_LISTED:
+                self._listed.clear()
             self._listed[tree.oid] = {
                 os.fsdecode(entry.raw_name or b""): Node(entry.filemode, entry.id)
-                for entry in self._store[tree.oid].peel(pygit2.Tree)
+                for entry in self._load(tree.oid).peel(pygit2.Tree)
             }
         return self._listed[tree.oid]
 
@@ -88,20 +137,21 @@ class Trees:
             elif name in entries and not entries[name].is_tree:
                 del entries[name]
         for name, inner in nested.items():
-            if (subtree := self.edited(entries.get(name), inner)) != self.empty:
+            if (subtree := self.edited(entries.get(name), inner)) != self._empty:
                 entries[name] = subtree
             elif name in entries and entries[name].is_tree:
                 del entries[name]
         return self._write(entries)
 
     def _write(self, entries: Mapping[str, Node]) -> Node:
-        # By hand, since libgit2's builder wants every blob at hand, and a partial clone lacks some.
+        # By hand, since a name need not be UTF-8.
         rows = sorted((os.fsencode(name) + b"/" * node.is_tree, node) for name, node in entries.items())
         raw = b"".join(b"%o %s\0%s" % (node.mode, name.rstrip(b"/"), node.oid.raw) for name, node in rows)
         return Node(FileMode.TREE, self._store.write(ObjectType.TREE, raw))
 
     def link_target(self, link: Node) -> str:
-        return os.fsdecode(self._store[link.oid].read_raw()[: MAX_PATH + 1].partition(b"\0")[0])
+        """Empty for a link that no file system could hold."""
+        return os.fsdecode(self.content(link, MAX_PATH).partition(b"\0")[0])
 
     def route(self, tree: Node, path: str) -> list[str] | None:
         """Follow `path` as a checkout would: the links passed, then where it ends. None if it leaves."""
@@ -121,7 +171,7 @@ class Trees:
                     continue
                 passed.append(step)
                 target = self.link_target(node)
-                if target.startswith("/") or len(target) > MAX_PATH or len(passed) > _MAX_LINKS:
+                if not target or target.startswith("/") or len(passed) > _MAX_LINKS:
                     return None
                 pending += target.split("/")[::-1]
         return [*passed, "/".join(here)]

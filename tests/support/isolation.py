@@ -37,7 +37,9 @@ def seal():
         syscalls.unshare(syscalls.CLONE_NEWNS)
         syscalls.mount("/", syscalls.MS_REC | syscalls.MS_PRIVATE)
         _add_tester()
-        programs = filter(None, map(shutil.which, ("claude", "codex", "playwright-core", "uv")))
+        programs = filter(
+            None, map(shutil.which, ("claude", "codex", "playwright-core", os.environ.get("NEW_GIT", "git")))
+        )
         needed = [CHECKOUT, sys.prefix, sys.base_prefix, *(Path(p).parents[1] for p in programs)]
         _open_the_way(sorted({Path(path).resolve() for path in needed}))
     else:

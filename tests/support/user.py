@@ -49,6 +49,17 @@ def processes_with(marker):
     return found
 
 
+def descendants(pid):
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        try:
+            children = listing.read_text().split()
+        except OSError:
+            continue
+        for child in children:
+            yield int(child)
+            yield from descendants(child)
+
+
 class User:
     def __init__(self, place):
         self.place = place

@@ -75,6 +75,9 @@ class Jail:
     _fork: _Fork
     _destroyed: asyncio.Task[None] | None = None
 
+    async def refresh(self, source: str) -> None:
+        """A mount shows the host's changes by itself."""
+
     async def destroy(self) -> None:
         if self._destroyed is None:
             self.channel.abort()

@@ -87,10 +87,10 @@ def _socket_masks(plan: Plan, table: int) -> tuple[Entry, ...]:
         rows = (line.rstrip(b"\n").split(None, 7) for line in file)
         bound = {os.fsdecode(row[7]) for row in rows if len(row) == 8 and row[7].startswith(b"/")}
     masks = []
-    for path in sorted({os.path.realpath(path) for path in bound}):
-        around = [entry for entry in plan.entries if paths.is_within(path, entry.path)]
-        if around and around[-1].kind == Kind.SHOW and _is_socket(path):
-            masks.append(Entry(Kind.HIDE, path))
+    for source in sorted(filter(_is_socket, {os.path.realpath(path) for path in bound})):
+        for shown in plan.entries:
+            if shown.kind == Kind.SHOW and paths.is_within(source, shown.source):
+                masks.append(Entry(Kind.HIDE, shown.path + source.removeprefix(shown.source)))
     return tuple(masks)
 
 

@@ -33,6 +33,9 @@ _DIRECTORY = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 
 def build(plan: Plan) -> None:
     """Make the plan's root this process's own. The host's is gone afterwards."""
+    # Not earlier: a spare jail would miss a drive mounted while it waited.
+    syscalls.unshare(syscalls.CLONE_NEWNS)
+    syscalls.mount("/", syscalls.MS_REC | syscalls.MS_PRIVATE)
     # Sources are opened first, since the new root is assembled on top of a host directory.
     sources = [_open_source(entry, plan.storage) for entry in plan.entries]
     root = _Root()
@@ -51,7 +54,8 @@ def _read_only_copy(path: str, dir_fd: int = syscalls.AT_FDCWD, attributes: int 
 
 def _open_source(entry: Entry, storage: str) -> int | None:
     if entry.kind == Kind.SHOW:
-        return _read_only_copy(entry.source)
+        with contextlib.suppress(FileNotFoundError):  # gone since the plan was made
+            return _read_only_copy(entry.source)
     if entry.kind == Kind.MEMORY:
         return syscalls.fsmount("tmpfs", _WRITABLE, mode="1777", size=_MEMORY_SIZE)
     if entry.kind == Kind.VOLUME:
@@ -79,7 +83,7 @@ class _Root:
             self._attach(source, entry.path)
         elif entry.kind == Kind.HIDE:
             self._hide(entry.path)
-        else:
+        elif entry.kind != Kind.SHOW:
             parent, name = self._parent(entry.path)
             if entry.kind == Kind.LINK:
                 # A volume keeps the link from an earlier sandbox.

@@ -1,5 +1,6 @@
 """Putting a sandbox's plan together."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ class Wanted:
     read: tuple[str, ...] = ()
     hidden: tuple[str, ...] = ()  # out of sight even inside something shown
     files: Mapping[str, str] = field(default_factory=dict)
+    copied: Mapping[str, str] = field(default_factory=dict)  # host paths, by where the guest finds them
     network: bool = False
 
 
@@ -65,8 +67,11 @@ def compose(wanted: Wanted) -> View:
     hidden = {real for path in wanted.hidden if (real := named.resolve(path))}
     secrets = [f"{real_home}/{name}" for name in LISTS["home_secrets"]] + LISTS["system_secrets"]
     secrets += _tool_secrets(found.shown - found.system)
+    secrets += (f"{source}/pip.conf" for source in wanted.copied.values())
     masked = hidden | ({os.path.realpath(path) for path in secrets if os.path.lexists(path)} - named.shown)
+    around = {folder for path in masked for folder in ancestors(path)}
 
+    out_of_place = masked | {worktree}
     entries = [
         Entry(Kind.VOLUME, SCRATCH, "tmp"),
         Entry(Kind.MEMORY, "/var/tmp"),
@@ -75,12 +80,17 @@ def compose(wanted: Wanted) -> View:
         Entry(Kind.VOLUME, worktree, "worktree"),
         *(Entry(Kind.FILE, path, text) for path, text in {**etc.files(home), **wanted.files}.items()),
         *([Entry(Kind.SHOW, HISTORY, wanted.history)] if wanted.history else []),
-        *(Entry(Kind.HIDE, path) for path in masked),
         *(
-            Entry(Kind.SHOW, path, path)
+            entry
             for path in found.shown | named.shown
             if not any(paths.is_within(path, place) for place in (worktree, *hidden))
-            and (path in named.shown or not masked.intersection((path, *ancestors(path))))
+            and (path in named.shown or not masked.intersection(ancestors(path)))
+            for entry in _without(out_of_place, around, path, path)
+        ),
+        *(
+            entry
+            for path, source in wanted.copied.items()
+            for entry in _without(masked, around, path, os.path.realpath(source))
         ),
         *(
             Entry(Kind.LINK, path, target)
@@ -124,18 +134,33 @@ def _tool_secrets(roots: Iterable[str]) -> Iterator[str]:
                 yield path
 
 
+def _without(masked: set[str], around: set[str], path: str, source: str) -> Iterator[Entry]:
+    """Show `source` at `path`, less what is masked. `around` has the directories that hold such paths.
+
+    Those are shown piece by piece. A cover mounted over a secret would fall off as soon as the host
+    replaced the file, which is how tokens are renewed.
+    """
+    if source in masked:
+        return
+    if source not in around:
+        yield Entry(Kind.SHOW, path, source)
+        return
+    with contextlib.suppress(PermissionError, FileNotFoundError):
+        for child in list(os.scandir(source)):
+            if child.is_symlink():
+                yield Entry(Kind.LINK, f"{path}/{child.name}", os.readlink(child))
+            elif child.is_dir() or child.is_file():
+                yield from _without(masked, around, f"{path}/{child.name}", child.path)
+
+
 def _needed(entries: list[Entry]) -> tuple[Entry, ...]:
-    """In order of depth, without those that what is around them makes pointless.
+    """In order of depth, without those that what is around them shows already.
 
     Where two entries have one path, the earlier stands.
     """
     kept: dict[str, Entry] = {}
     for entry in sorted(entries, key=lambda entry: entry.path.split("/")):
         around = next((kept[folder].kind for folder in ancestors(entry.path) if folder in kept), None)
-        if entry.kind == Kind.HIDE:
-            wanted = around == Kind.SHOW
-        else:
-            wanted = around != Kind.SHOW or entry.kind not in (Kind.SHOW, Kind.LINK)
-        if wanted:
+        if around != Kind.SHOW or entry.kind not in (Kind.SHOW, Kind.LINK):
             kept.setdefault(entry.path, entry)
     return tuple(kept.values())

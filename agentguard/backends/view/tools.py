@@ -13,7 +13,8 @@ from agentguard.backends.view.sight import LISTS, Sight, ancestors
 MANAGER_VARIABLES = tuple(manager["variable"] for manager in LISTS["manager"])
 
 _BIN = ("bin", "sbin", "condabin")
-_VERSION = re.compile(r"v?[0-9]+\.[0-9]+.*")
+# One release of a tool, as installers lay them out.
+_RELEASE = re.compile(r".*/(versions|releases|installs|Cellar)(/[^/]+)?/v?[0-9]+\.[0-9]+[^/]*")
 _SHEBANG = re.compile(rb"#![ \t]*(/\S+)")
 # Shared by much else than tools, so never shown whole. Nor is anything that contains one of them.
 _SHARED = ("/tmp", "/var/tmp", "/var/lib", "/etc", "/opt", "/srv", "/mnt", "/media", "/home")
@@ -105,14 +106,11 @@ class Tools(Sight):
         if directory in self._followed or any(path in self.system for path in (directory, *ancestors(directory))):
             return
         self._followed.add(directory)
-        for folder in reversed([directory, *ancestors(directory)]):
-            name = os.path.basename(folder)
-            if paths.is_within(self._home, folder):
-                continue
-            if name == "node_modules" or _VERSION.fullmatch(name):
-                self._show_tool(folder)
-                return
         prefix, name = os.path.split(directory)
+        packages = [folder for folder in (directory, *ancestors(directory)) if folder.endswith("/node_modules")]
+        if packages or _RELEASE.fullmatch(prefix if name in _BIN else directory):
+            self._show_tool(packages[-1] if packages else prefix if name in _BIN else directory)
+            return
         if name not in _BIN:
             if directory.startswith("/opt/"):  # a vendor's program, with its files beside it
                 self._show_tool(directory)

@@ -1,0 +1,63 @@
+"""Showing a diff: paged, coloured by us alone, and with nothing in it that can hide from the reader."""
+
+import codecs
+import contextlib
+import os
+import re
+import subprocess
+from collections.abc import Iterator
+
+from agentguard import wire
+from agentguard.client import connection
+from agentguard.escapes import visible
+
+_STAT_BAR = re.compile(r"(?<=[0-9] )(\+*)(-*)$")
+
+
+def _lines(link: wire.Link) -> Iterator[str]:
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+    pieces: list[str] = []  # of the line that has not ended yet
+    for _, data in connection.data_frames(link):
+        *ended, rest = decoder.decode(data).split("\n")
+        for end in ended:
+            yield "".join([*pieces, end])
+            pieces.clear()
+        pieces.append(rest)
+
+
+def _coloured(lines: Iterator[str]) -> Iterator[str]:
+    part = "stat"
+    for line in lines:
+        part = "header" if line.startswith("diff --git ") else "hunk" if line.startswith("@@ ") else part
+        if part == "stat":
+            yield _STAT_BAR.sub("\x1b[32m\\1\x1b[31m\\2\x1b[0m", line)
+        elif code := "1" if part == "header" else {"+": "32", "-": "31", "@": "36"}.get(line[:1]):
+            yield f"\x1b[{code}m{line}\x1b[0m"
+        else:
+            yield line
+
+
+@contextlib.contextmanager
+def _output(*, paged: bool) -> Iterator[int]:
+    command = os.environ.get("PAGER", "command -v less >/dev/null && exec less || exec cat")
+    if not (paged and command and os.isatty(1)):
+        yield 1
+        return
+    with subprocess.Popen(command, shell=True, stdin=subprocess.PIPE, env={"LESS": "FRX", **os.environ}) as pager:
+        assert pager.stdin is not None
+        with contextlib.suppress(BrokenPipeError):  # the user has seen enough
+            yield pager.stdin.fileno()
+
+
+def show(link: wire.Link, heading: list[str], *, colour: str, paged: bool) -> bool:
+    """Returns whether there was anything to show."""
+    use_colour = colour == "always" or (colour == "auto" and os.isatty(1) and not os.environ.get("NO_COLOR"))
+    top = [f"\x1b[1;33m# {visible(line)}\x1b[0m" if use_colour else f"# {visible(line)}" for line in heading]
+    lines: Iterator[str] = (visible(line, keep="\t") for line in _lines(link))
+    shown = bool(top)
+    with _output(paged=paged) as fd, open(fd, "w", encoding="utf-8", closefd=False) as out:
+        out.writelines(f"{line}\n" for line in (*top, *[""] * shown))
+        for line in _coloured(lines) if use_colour else lines:
+            shown = True
+            out.write(f"{line}\n")
+    return shown

@@ -1,0 +1,50 @@
+"""`policy show`, `policy check` and `trust`."""
+
+import argparse
+import json
+import os
+
+from agentguard import paths
+from agentguard.cli import say
+from agentguard.client.connection import ask, caller
+
+_VALUE_WIDTH = 60
+
+
+def _origin(path: str) -> str:
+    shipped = os.path.dirname(path) == paths.shipped("profiles")
+    return f"built-in {os.path.basename(path).removesuffix('.toml')}" if shipped else say.short(path)
+
+
+def policy(args: argparse.Namespace) -> int:
+    found = (
+        ask("policy", caller=caller(), profile=args.profile)
+        if args.action == "show"
+        else ask("check-policy", caller=caller())
+    )
+    if args.json:
+        say.as_json(found)
+        return 0
+    if args.action == "show":
+        rows = [
+            (one["key"], say.cut(json.dumps(one["value"], ensure_ascii=False), _VALUE_WIDTH), _origin(one["origin"]))
+            for one in found["values"]
+        ]
+        say.out(*say.table([("KEY", "VALUE", "FROM"), *rows]))
+    else:
+        say.out(*(f"valid: {_origin(path)}" for path in found["files"]))
+    say.note(*(f"agentguard: {notice}" for notice in found["notices"]))
+    return 0
+
+
+def trust(args: argparse.Namespace) -> int:
+    if not (found := ask("untrusted", caller=caller())):
+        say.note("agentguard: nothing here is waiting for trust.")
+        return 0
+    wanted = (f"  {key} = {json.dumps(value, ensure_ascii=False)}" for key, value in found["values"].items())
+    say.out(f"{found['path']} asks for:", *wanted)
+    if not args.yes:
+        say.confirm("Apply this to every task in this checkout, until the file changes?")
+    ask("trust", repository=found["repository"], digest=found["digest"])
+    say.note(f"agentguard: trusted, as SHA-256 {found['digest']}.")
+    return 0

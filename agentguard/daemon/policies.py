@@ -1,0 +1,46 @@
+"""`policy show`, `policy check` and `trust`: the policy that a task would get if it started now."""
+
+import asyncio
+from typing import Any
+
+from agentguard.daemon.database import Database
+from agentguard.daemon.launch import Caller
+from agentguard.errors import Failure
+from agentguard.policy.load import Loaded, load, profile_names
+from agentguard.policy.repository import FILE
+from agentguard.proxy import trust
+from agentguard.workspace.repository import discover
+
+
+class Policies:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def _root(self, caller: Caller) -> str | None:
+        try:
+            return (await asyncio.to_thread(discover, caller.cwd, caller.env, caller.umask, None)).root
+        except Failure:
+            return None
+
+    def _load(self, caller: Caller, root: str | None, profile: str | None) -> Loaded:
+        return load(caller.env, root, "", profile, {}, self._database.trusted())
+
+    async def show(self, caller: Caller, profile: str | None) -> dict[str, Any]:
+        loaded = self._load(caller, await self._root(caller), profile)
+        values = [{"key": key, "value": value, "origin": origin} for key, value, origin in loaded.origins()]
+        return {"profile": loaded.profile, "values": values, "notices": loaded.notices}
+
+    async def check(self, caller: Caller) -> dict[str, Any]:
+        """Raises the first fault in any file that a task here could read."""
+        root = await self._root(caller)
+        every = [self._load(caller, root, name) for name in profile_names(caller.env)]
+        for loaded in every:
+            trust.extra_roots(loaded.policy.network.extra_ca, caller.env)
+        files = sorted({layer.origin for loaded in every for layer in loaded.layers if layer.origin.startswith("/")})
+        return {"files": files, "notices": self._load(caller, root, None).notices}
+
+    async def untrusted(self, caller: Caller) -> dict[str, Any] | None:
+        if not (root := await self._root(caller)):
+            raise Failure(f"{caller.cwd} is not in a git checkout.", f"Run this where the {FILE} is.")
+        found = self._load(caller, root, None).untrusted
+        return {**found._asdict(), "repository": root} if found else None

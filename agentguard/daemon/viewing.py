@@ -1,0 +1,121 @@
+"""The requests that keep their connection: `run`, `resume`, `attach` and `logs`."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Coroutine
+from typing import Any
+
+import msgspec
+
+from agentguard import channel, wire
+from agentguard.channel import Channel, ChannelClosed
+from agentguard.daemon.cleanup import Cleanup
+from agentguard.daemon.launch import Request
+from agentguard.daemon.lifecycle import State
+from agentguard.daemon.service import Service
+from agentguard.daemon.session import Session, Terminal
+from agentguard.daemon.task import Task
+from agentguard.errors import Failure
+
+_Fields = dict[str, Any]
+
+
+async def _while_connected(work: Coroutine[Any, Any, None], listen: Coroutine[Any, Any, object]) -> None:
+    """Do `work`, unless `listen` ends first, which means that the client has gone."""
+    working, listening = asyncio.create_task(work), asyncio.create_task(listen)
+    try:
+        await asyncio.wait((working, listening), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ChannelClosed
+        return working.result()
+    finally:
+        working.cancel()
+        listening.cancel()
+        await asyncio.gather(working, listening, return_exceptions=True)
+
+
+class Viewing:
+    def __init__(self, service: Service, cleanup: Cleanup) -> None:
+        self._service = service
+        self._cleanup = cleanup
+        self.removals: set[asyncio.Task[None]] = set()
+
+    async def run(self, client: Channel, fields: _Fields) -> object:
+        return await self._start(client, await self._service.create(msgspec.convert(fields["request"], Request)))
+
+    async def resume(self, client: Channel, fields: _Fields) -> object:
+        request = msgspec.convert(fields["request"], Request)
+        return await self._start(client, await self._service.reopen(fields["name"], request))
+
+    async def _start(self, client: Channel, session: Session) -> object:
+        service, task = self._service, session.task
+        try:
+            await _while_connected(session.prepare(), client.receive())
+            # The command starts only if the caller is still there, and has its terminal ready.
+            client.say({"event": "ready", "task": task.public()})
+            go = await client.receive_message()
+            viewer = None if go["detach"] else client
+            terminal = msgspec.convert(go["terminal"], Terminal | None)
+            await service.start(session, terminal, joined=go["joined"], viewer=viewer)
+        except Exception:
+            await service.abandon(session)
+            raise
+        removal = asyncio.create_task(self._remove_at_end(task)) if go["remove"] else None
+        if removal:
+            self.removals.add(removal)
+            removal.add_done_callback(self.removals.discard)
+        if viewer:
+            await self._view(client, session)
+            if removal:
+                await asyncio.shield(removal)
+        return _last_words(task)
+
+    async def _remove_at_end(self, task: Task) -> None:
+        await self._service.wait(task)
+        with contextlib.suppress(Failure):  # it has work that is nowhere else, and stays
+            await self._cleanup.remove(task.name, force=False)
+
+    async def attach(self, client: Channel, fields: _Fields) -> object:
+        task = self._service.task(name := fields["name"])
+        session = self._service.session(name)
+        if not session or task.state != State.RUNNING:
+            raise Failure(f"{name} is {task.state}, not running.", f"To go on with it: agentguard resume {name}")
+        if not task.terminal:
+            raise Failure(f"{name} was started on pipes, and has no terminal.", f"agentguard logs --follow {name}")
+        client.say({"event": "ready", "task": task.public()})
+        go = await client.receive_message()
+        await session.attach(client, msgspec.convert(go["terminal"], Terminal))
+        await self._view(client, session)
+        return _last_words(task)
+
+    async def _view(self, client: Channel, session: Session) -> None:
+        try:
+            await _while_connected(self._service.wait(session.task), _forward_input(client, session))
+        finally:
+            session.detach(client)
+
+    async def logs(self, client: Channel, fields: _Fields) -> None:
+        async def send() -> None:
+            async for kind, payload in self._service.output(fields["name"], follow=fields["follow"]):
+                client.send(kind, payload)
+                await client.drain()
+
+        await _while_connected(send(), client.receive())
+
+
+def _last_words(task: Task) -> _Fields:
+    return {**task.public(), "removed": not os.path.isdir(task.directory)}
+
+
+async def _forward_input(client: Channel, session: Session) -> None:
+    while True:
+        kind, payload = await client.receive()
+        if not session.is_viewer(client):
+            continue
+        if kind == wire.STDIN:
+            session.guest.send(kind, payload)
+        elif (request := channel.parse(payload))["op"] == "resize":
+            session.resize(request["rows"], request["columns"])
+        elif request["op"] in ("signal", "close"):
+            session.guest.say(request)

@@ -1,0 +1,47 @@
+"""Work in a worktree that an export cannot carry, in words."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from agentguard.guest.checkout import git_in, known_commits, submodules
+from agentguard.guest.git import Git, GitError
+
+_KINDS = {"heads": "branch", "tags": "tag", "stash": "stash", "notes": "notes"}
+_AUTOSTASHES = ("MERGE_AUTOSTASH", "rebase-merge/autostash", "rebase-apply/autostash")
+
+
+def has_commits(git: Git, tips: Iterable[str], known: Iterable[str], *options: str) -> bool:
+    revisions = "".join((*(f"{tip}\n" for tip in tips), *(f"^{oid}\n" for oid in known)))
+    return bool(git.run("rev-list", "-n1", "--stdin", *options, stdin=revisions.encode()))
+
+
+def refs(git: Git, own: Mapping[str, str], carried: set[str]) -> Iterator[str]:
+    for name, oid in own.items():
+        if not (kind := _KINDS.get(name.split("/")[1])) or oid in carried:
+            continue
+        if has_commits(git, [oid], carried) or (kind == "tag" and git.run("cat-file", "-t", oid) == "tag"):
+            yield " ".join((kind, *name.split("/", 2)[2:]))
+
+
+def in_git_dir(git_dir: str) -> Iterator[str]:
+    if any(os.path.exists(os.path.join(git_dir, name)) for name in _AUTOSTASHES):
+        yield "the stash of an unfinished merge or rebase"
+    if os.path.isdir(folder := os.path.join(git_dir, "worktrees")):
+        yield from (f"linked worktree {name}" for name in sorted(os.listdir(folder)))
+
+
+def in_submodules(workspace: Mapping[str, Any]) -> Iterator[str]:
+    for inner in submodules(workspace):
+        # Its git directory outlives `git submodule deinit`, and so do the commits in it.
+        present = os.path.lexists(os.path.join(inner["worktree"], ".git"))
+        git = git_in(inner if present else {**inner, "worktree": inner["git_dir"]})
+        try:
+            known = known_commits(inner["history"], inner["base"])
+            if has_commits(git, (), known, "--all", "--not", "--remotes"):
+                yield f"commits in the submodule {inner['path']}"
+            if present and git.run("-c", "core.fsmonitor=false", "status", "--porcelain", "--ignore-submodules"):
+                yield f"edits in the submodule {inner['path']}"
+        except GitError:
+            if present or os.path.lexists(inner["git_dir"]):
+                yield f"the submodule {inner['path']}, which git cannot read"

@@ -1,0 +1,19 @@
+"""The requests that the guest answers at one go, when no command runs or beside one that does."""
+
+from typing import Any
+
+from agentguard.guest import checkout, export, sync
+from agentguard.wire import Link
+
+HANDLERS = {"prepare": checkout.prepare, "reopen": checkout.reopen, "export": export.export, "sync": sync.sync}
+
+
+def report_failure(link: Link, error: OSError) -> None:
+    link.say(event="failed", reason=str(error)[-2000:])
+
+
+def answer(link: Link, request: dict[str, Any]) -> None:
+    try:
+        HANDLERS[request["op"]](link, request)
+    except OSError as error:
+        report_failure(link, error)

@@ -1,0 +1,95 @@
+"""Making a tree of the worktree as it is, in a scratch git directory's index."""
+
+import os
+from collections.abc import Collection, Iterable
+
+from agentguard.guest.git import Git, GitError
+
+_GITLINK = "160000"
+_FIELDS_BEFORE_PATH = {"1": 8, "u": 10, "?": 1}
+
+
+def _terminated(paths: Iterable[str], end: bytes = b"\0") -> bytes:
+    return b"".join(os.fsencode(path) + end for path in paths)
+
+
+class Uncommitted:
+    def __init__(self, git: Git, worktree: str, git_dir: str, submodules: Collection[str]) -> None:
+        self.left: list[str] = []  # what no tree can hold
+        self._git = git
+        self._worktree = worktree
+        self._index = os.path.join(git_dir, "index")
+        self._submodules = submodules  # those that were checked out at the start
+
+    def tree(self, head: str | None) -> str | None:
+        """None if the worktree and the index are both just as `head` has them."""
+        self._look_where_status_does_not(self._entries(head))
+        command = (
+            "status",
+            "--porcelain=v2",
+            "-z",
+            "--untracked-files=all",
+            "--no-renames",
+            "--ignore-submodules=dirty",
+        )
+        gone, present, edited = [], [], {}
+        for record in self._git.run(*command, fatal_warning=b"Permission denied").split("\0")[:-1]:
+            *fields, path = record.split(" ", _FIELDS_BEFORE_PATH[record[0]])
+            if path.endswith("/"):
+                self.left.append(f"nested repository {path[:-1]}")
+            elif fields[0] == "?":
+                present.append(path)
+            elif fields[6 if fields[0] == "u" else 5] == "000000":  # its mode in the worktree
+                gone.append(path)
+            elif fields[1] == ".M" and fields[4] == fields[5] and fields[5].startswith("100") and "\n" not in path:
+                edited[path] = fields[7]
+            else:
+                present.append(path)
+        present += self._really_edited(edited)
+        if not (gone or present):
+            return None
+        # Removals first, and by force: a directory may have become a link, which git will not look behind.
+        for paths, options in ((gone, ("--force-remove",)), (present, ("--add", "--remove", "--replace"))):
+            if paths:
+                self._git.run("update-index", *options, "-z", "--stdin", stdin=_terminated(paths))
+        return self._git.run("write-tree")
+
+    def _really_edited(self, blobs: dict[str, str]) -> list[str]:
+        """git calls an untouched file modified if it was committed before a rule on line ends came in."""
+        if not blobs:
+            return []
+        names = _terminated((f"./{path}" for path in blobs), b"\n")
+        try:
+            found = self._git.run("hash-object", "--no-filters", "--stdin-paths", stdin=names).split()
+        except GitError:
+            return list(blobs)
+        return [path for (path, oid), now in zip(blobs.items(), found, strict=True) if oid != now]
+
+    def _entries(self, head: str | None) -> list[str]:
+        """Of the command's own index, or, if that cannot be read, of a new one."""
+        listing = ("ls-files", "-v", "--stage", "-z")
+        if os.path.exists(self._index):
+            try:
+                return self._git.run(*listing).split("\0")[:-1]
+            except GitError:
+                os.unlink(self._index)
+        self._git.run("read-tree", head or "--empty")
+        return self._git.run(*listing).split("\0")[:-1]
+
+    def _look_where_status_does_not(self, entries: list[str]) -> None:
+        unwatched, folders = [], set()
+        for record in entries:
+            meta, _, path = record.partition("\t")
+            full = os.path.join(self._worktree, path) if meta[0] != "H" or meta[2:8] == _GITLINK else ""
+            if meta[2:8] == _GITLINK:
+                if path not in self._submodules and os.path.isdir(full) and os.listdir(full):
+                    self.left.append(f"nested repository {path}")
+            elif meta[0] in "hsS" and os.path.lexists(full):
+                unwatched.append(path)
+            while (path := path.rpartition("/")[0]) and path not in folders:
+                folders.add(path)
+        self.left += (
+            f"nested repository {path}" for path in sorted(folders) if os.path.lexists(f"{self._worktree}/{path}/.git")
+        )
+        for option in ("--no-assume-unchanged", "--no-skip-worktree") if unwatched else ():
+            self._git.run("update-index", option, "-z", "--stdin", stdin=_terminated(unwatched))

@@ -1,0 +1,90 @@
+"""Filling a new task's history: the repository, its uncommitted changes if asked, submodules, large files."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentguard.errors import Failure
+from agentguard.workspace import lfs, mirror, settings
+from agentguard.workspace.git import Git, lines
+from agentguard.workspace.repository import Repository, discover
+from agentguard.workspace.scratch import scratch
+
+# In a history: what the guest needs to check out each submodule, parents first.
+SUBMODULES = "submodules.json"
+
+_EDITS_MESSAGE = "Uncommitted changes that the task started from\n\nagentguard made this commit.\n"
+
+
+@dataclass
+class Furnished:
+    base: str | None
+    submodules: list[dict[str, Any]] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+
+def furnish(mirrors: str, repository: Repository, history: str, env: Mapping[str, str], *, dirty: bool) -> Furnished:
+    mirror.lend_history(mirrors, repository, history)
+    result = Furnished(_with_edits(repository, history) if dirty else repository.base)
+
+    def complete(parent: Repository, lent: str, base: str, path: str, git_dir: str) -> None:
+        own = parent.git.own(lent)
+        result.notices += lfs.lend(parent, own, base)
+        for name, inner_path, oid in _submodules(parent, own, base):
+            full_path = os.path.join(path, inner_path)
+            if not (inner := _local_clone(parent, inner_path, oid, env)):
+                result.notices.append(f"The submodule {full_path} is empty in the task: you do not have its commit.")
+                continue
+            place = f"modules/{len(result.submodules)}"
+            inner_git_dir = os.path.join(git_dir, "modules", name)
+            git_files = settings.git_files(inner, env)
+            result.submodules.append(
+                {"path": full_path, "git_dir": inner_git_dir, "history": place, "base": oid, "git_files": git_files}
+            )
+            mirror.lend_history(mirrors, inner, os.path.join(history, place))
+            complete(inner, os.path.join(history, place), oid, full_path, inner_git_dir)
+
+    if result.base:
+        complete(repository, history, result.base, "", ".git")
+    if result.submodules:
+        with open(os.path.join(history, SUBMODULES), "w") as file:
+            json.dump(result.submodules, file)
+    return result
+
+
+def _with_edits(repository: Repository, history: str) -> str | None:
+    """A commit of the checkout as it is. It is in this task's history alone, and not in the mirror."""
+    head = repository.base
+    with scratch(repository.git, os.path.dirname(history)) as bench:
+        tree = bench.snapshot()
+        if head and tree == bench.git.run("rev-parse", f"{head}^{{tree}}"):
+            return head
+        commit = bench.commit(tree, [head], _EDITS_MESSAGE)
+        revisions = lines([commit, *([f"^{head}"] if head else [])])
+        mirror.write_pack(os.path.join(history, "objects/pack"), bench.git, ("--revs",), revisions)
+    return commit
+
+
+def _submodules(repository: Repository, history: Git, base: str) -> Iterator[tuple[str, str, str]]:
+    """The name, path and commit of each."""
+    if not os.path.exists(os.path.join(repository.root, ".gitmodules")):
+        return
+    asked = ("config", "-z", "--blob", f"{base}:.gitmodules", "--get-regexp", r"^submodule\..*\.path$")
+    entries = (entry.partition("\n") for entry in os.fsdecode(history.attempt(*asked).stdout).split("\0")[:-1])
+    names = {path: key.removeprefix("submodule.").removesuffix(".path") for key, _, path in entries}
+    for row in history.run("ls-tree", "-r", "-z", base).split("\0") if names else ():
+        meta, _, path = row.partition("\t")
+        if meta.startswith("160000 ") and path in names and not {"", ".."} & set(names[path].split("/")):
+            yield names[path], path, meta.split()[2]
+
+
+def _local_clone(parent: Repository, path: str, oid: str, env: Mapping[str, str]) -> Repository | None:
+    directory = os.path.join(parent.root, path)
+    try:
+        found = discover(directory, env, parent.git.umask, oid)
+    except Failure:
+        return None
+    # Otherwise git has found the parent, or a link has led it somewhere else.
+    return found if found.root == directory else None

@@ -1,0 +1,64 @@
+"""Git LFS, offline: the base's large files go in from the user's local store, and new ones come back."""
+
+import os
+import re
+import shutil
+
+from agentguard.workspace.git import Git
+from agentguard.workspace.mirror import link_or_copy
+from agentguard.workspace.repository import Repository, read_optional
+
+FILTER = (
+    ("filter.lfs.clean", "git-lfs clean -- %f"),
+    ("filter.lfs.smudge", "git-lfs smudge -- %f"),
+    ("filter.lfs.process", "git-lfs filter-process"),
+    ("filter.lfs.required", "true"),
+    # A file whose content is not at hand stays a pointer, rather than failing a checkout.
+    ("lfs.skipdownloaderrors", "true"),
+)
+
+_OID_LINE = r"oid sha256:([0-9a-f]{64})$"
+
+
+def _object(git_dir: str, oid: str) -> str:
+    return os.path.join(git_dir, "lfs/objects", oid[:2], oid[2:4], oid)
+
+
+def is_used(repository: Repository) -> bool:
+    attributes = read_optional(os.path.join(repository.root, ".gitattributes"))
+    return "filter=lfs" in attributes or os.path.isdir(os.path.join(repository.common_dir, "lfs/objects"))
+
+
+def is_available(repository: Repository) -> bool:
+    return is_used(repository) and bool(shutil.which("git-lfs", path=repository.git.env.get("PATH")))
+
+
+def lend(repository: Repository, history: Git, base: str) -> list[str]:
+    """Put the base's large files where git-lfs looks beside borrowed objects. Returns notices."""
+    if not is_used(repository):
+        return []
+    found = history.attempt("grep", "-hIE", "^" + _OID_LINE, base).stdout.decode(errors="replace")
+    oids = set(re.findall(_OID_LINE, found, re.MULTILINE))
+    if oids and not is_available(repository):
+        return ["git-lfs is not installed, so large files are pointer files in the task."]
+    missing = 0
+    for oid in oids:
+        if os.path.isfile(source := _object(repository.common_dir, oid)):
+            os.makedirs(os.path.dirname(_object(history.directory, oid)), exist_ok=True)
+            link_or_copy(source, _object(history.directory, oid))
+        else:
+            missing += 1
+    return [f"{missing} of the LFS files are pointer files in the task; `git lfs fetch` gets them."] if missing else []
+
+
+def deliver(store: Git, received: str, user: Git, start: str | None, tip: str) -> None:
+    """Of the files in `received`, each named by its checked hash, pass on those that the commits name."""
+    if not (arrived := set(os.listdir(received)) if os.path.isdir(received) else set()):
+        return
+    span = (tip, *([f"^{start}"] if start else []))
+    patches = store.run("log", "-m", "--patch", "--format=", "--extended-regexp", "-G^oid sha256:", *span)
+    common_dir = user.run("rev-parse", "--path-format=absolute", "--git-common-dir")
+    for oid in arrived.intersection(re.findall(r"^\+" + _OID_LINE, patches, re.MULTILINE)):
+        if not os.path.exists(destination := _object(common_dir, oid)):
+            os.makedirs(os.path.dirname(destination), exist_ok=True)
+            link_or_copy(os.path.join(received, oid), destination)

@@ -1,0 +1,55 @@
+"""A throw-away repository that sees the user's objects. Results are worked out here, so that nothing
+reaches the user's repository or checkout until it is known to be wanted."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+
+from agentguard.workspace.git import Git, GitFailure, make_bare
+from agentguard.workspace.repository import read_optional
+
+OWN_IDENTITY = {
+    f"GIT_{role}_{part}": value
+    for role in ("AUTHOR", "COMMITTER")
+    for part, value in (("NAME", "agentguard"), ("EMAIL", "agentguard@localhost"))
+}
+
+
+class Scratch:
+    def __init__(self, user: Git, directory: str, stores: tuple[str, ...]) -> None:
+        places = user.run("rev-parse", "--path-format=absolute", "--git-common-dir", "--git-path", "index")
+        common_dir, self._user_index = places.split("\n")
+        alternates = "".join(os.path.join(store, "objects\n") for store in (common_dir, *stores))
+        shallow = "".join(read_optional(os.path.join(store, "shallow")) for store in (common_dir, *stores))
+        make_bare(directory, {"objects/info/alternates": alternates, "shallow": shallow})
+        self.git = user.own(directory)
+        self._index = os.path.join(directory, "checkout-index")
+        redirected = {"GIT_OBJECT_DIRECTORY": os.path.join(directory, "objects"), "GIT_INDEX_FILE": self._index}
+        # The user's git, in their checkout, but with objects and an index that are kept here.
+        self.user = replace(user, env={**user.env, **redirected})
+
+    def commit(self, tree: str, parents: list[str | None], message: str, *, sign: bool = False) -> str:
+        """By the user, or by agentguard if git does not know who they are."""
+        user = self.user
+        if user.attempt("var", "GIT_COMMITTER_IDENT").returncode:
+            user = replace(user, env={**user.env, **OWN_IDENTITY})
+        options = [word for parent in dict.fromkeys(parents) if parent for word in ("-p", parent)]
+        return user.run("commit-tree", *options, "-S" if sign else "--no-gpg-sign", tree, stdin=os.fsencode(message))
+
+    def snapshot(self) -> str:
+        """The tree of the checkout as it is, with its untracked files and without its ignored ones."""
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copy2(self._user_index, self._index)
+        # Status 1: it has passed over something, such as a nested repository without a commit.
+        if (done := self.user.attempt("add", "--all", "--ignore-errors")).returncode not in (0, 1):
+            raise GitFailure("add", os.fsdecode(done.stderr).strip())
+        return self.user.run("write-tree")
+
+
+@contextlib.contextmanager
+def scratch(user: Git, parent: str, *stores: str) -> Iterator[Scratch]:
+    with tempfile.TemporaryDirectory(prefix="scratch.", dir=parent) as directory:
+        yield Scratch(user, directory, stores)
