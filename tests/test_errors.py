@@ -125,7 +125,7 @@ def test_without_landlock_tasks_run_and_the_gap_is_reported(user):
 def test_without_ipv6_tasks_run_and_reach_the_network(user, serve):
     hosts.start_daemon(user, hosts.lacking("ipv6"))
     user.config(f'network.resolve = {{ "a.test:80" = "localhost:{serve().port}" }}')
-    script = "! python3 -c 'import socket; socket.socket(socket.AF_INET6)'; curl -fsS http://a.test/"
+    script = "! python3 -c 'import socket; socket.socket(socket.AF_INET6)' && curl -fsS http://a.test/"
     assert user.inside(script, "--allow=a.test") == "hello from the server"
 
 

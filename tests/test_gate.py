@@ -196,7 +196,8 @@ def test_what_runs_at_build_time_or_looks_like_a_secret_is_flagged_and_not_held(
     old = "AKIA" + "A" * 16
     user.commit({"known": old})
     task = user.task(
-        f"echo more >> known; echo ghp_{'a' * 36} > new; touch package.json uv.lock src/AGENTS.md tool plain; chmod +x tool"
+        f"echo more >> known; echo ghp_{'a' * 36} > new;"
+        "touch package.json uv.lock src/AGENTS.md tool plain; chmod +x tool"
     )
     assert task["held"] == []
     assert task["flagged"] == {

@@ -274,7 +274,9 @@ def test_nothing_planted_fires_or_is_followed_on_the_host(user):
             ln -s {fire} .git/hooks/$hook
         done
         mkdir -p bare/objects bare/refs; touch bare/refs/x bare/objects/x; cp .git/HEAD bare
-        for key in $keys; do for file in .git/config ~/.gitconfig bare/config; do git config -f $file $key {fire}; done; done
+        for file in .git/config ~/.gitconfig bare/config; do
+            for key in $keys; do git config -f $file $key {fire}; done
+        done
         for link in out .git/out ~/out /tmp/out; do ln -s {canary.parent} $link; done
         ln -s {canary} .git/FETCH_HEAD
     """
