@@ -271,3 +271,57 @@ def test_a_huge_link_is_held_and_a_huge_commit_refused(user):
     assert user.task(f"{link}; git commit -qm link")["held"] == ["link"]
     script = "yes a | head -c 9000000 | git commit -q --allow-empty -F -"
     assert "more than 8 MiB" in user.ag("run", "sh", "-c", script, status=125).stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "held"),
+    [
+        ("git merge -q -X ours main", [".husky/pre-commit"]),
+        ("git merge -q -s ours main", [".agentguard.toml", ".husky/pre-commit"]),
+        ("git merge -q -X theirs main; git checkout -q main~ .husky; git commit -qm back", [".husky/pre-commit"]),
+    ],
+)
+def test_a_task_cannot_undo_the_users_newer_protected_files(user, script, held):
+    user.commit({".husky/pre-commit": "old"})
+    user.task("echo theirs > .husky/pre-commit; touch work; git add .; git commit -qm work")
+    user.commit({".husky/pre-commit": "fixed", ".agentguard.toml": "network.deny = ['a.test']"})
+    user.ag("sync", "t")
+    user.ag("resume", "t", "--", "sh", "-ec", script)
+    assert (user.show("t")["held"], touched(user) - {".agentguard.toml", ".husky/pre-commit"}) == (held, {"work"})
+    assert user.git("log", "--format=%H", "-G", "old|theirs", "main..agentguard/t") == ""
+    user.ag("merge", "t")
+    assert user.sh("cat .husky/pre-commit; test -e .agentguard.toml -a -e work") == "fixed"
+
+
+def test_catching_up_with_main_from_a_feature_branch_holds_nothing_and_counts_only_the_work(user):
+    user.git("branch", "feature")
+    user.commit({".github/workflows/ci.yml": "main's"})
+    user.git("switch", "feature")
+    user.commit({".envrc": "the feature's"})
+    tip = user.inside(
+        "git merge -q --no-edit main; touch a; git add a; git commit -qm a; git rev-parse HEAD", "--name=t"
+    )
+    task = user.show("t")
+    assert (task["held"], task["tip"], task["commits"], task["files_changed"]) == ([], tip, 2, 1)
+    user.ag("merge", "t")
+
+
+def test_amending_a_base_that_changed_a_protected_path_holds_nothing(user):
+    user.commit({".envrc": "the user's"})
+    assert user.task("touch a; git add a; git commit -q --amend -m amended")["held"] == []
+
+
+def test_hooks_and_includes_are_protected_from_a_linked_worktree_too(user):
+    (user.repo / ".git/hooks/pre-push").symlink_to("../../scripts/pre-push")
+    user.git("config", "include.path", "../team.inc")
+    user.git("worktree", "add", "-b", "side", "../linked")
+    task = user.task("mkdir scripts; touch scripts/pre-push team.inc", cwd=user.home / "linked")
+    assert task["held"] == ["scripts/pre-push", "team.inc"]
+
+
+def test_the_target_of_an_untracked_or_a_released_link_is_protected(user):
+    (user.repo / ".envrc").symlink_to("env.sh")
+    assert user.task("touch env.sh; ln -s hooks .husky")["held"] == [".husky", "env.sh"]
+    user.ag("release", "--yes", "t", ".husky")
+    user.ag("resume", "t", "--", "sh", "-c", "mkdir hooks; touch hooks/pre-commit")
+    assert user.show("t")["held"] == ["env.sh", "hooks/pre-commit"]

@@ -140,7 +140,7 @@ def test_what_an_export_cannot_carry_is_reported_and_kept(user):
 
 def test_a_nested_repository_that_was_committed_is_reported_too(user):
     task = user.task("git init -q n; git -C n commit -q --allow-empty -m n; git add -A; git commit -qm all")
-    assert task["left"] == ["nested repository n"]
+    assert (task["left"], task["held"]) == (["nested repository n"], ["n"])
 
 
 def test_a_tree_that_git_refuses_fails_the_export_and_keeps_the_worktree(user):
@@ -184,6 +184,10 @@ def test_ending_on_an_older_commit_does_not_hide_the_work(user):
     ("script", "left"),
     [
         ("git tag -am note v1", "tag v1"),
+        (
+            "echo x > .git/info/exclude; git init -q x/y; git -C x/y commit -q --allow-empty -m y",
+            "nested repository x/y",
+        ),
         ("git init -q src", "nested repository src"),
         ("git worktree add -q --detach /tmp/other", "linked worktree other"),
         (

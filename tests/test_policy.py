@@ -45,6 +45,7 @@ def policy(place):
         ('credentials.K = { hosts = ["a.test"] }', "credentials.K has no source", "env:K"),
         ('credentials.K = { hosts = ["*"] }', "credentials.K.hosts[0]", "Name the hosts"),
         ('agent.home."../x" = ""', "agent.home", "relative path"),
+        ('filesystem.protect = ["*.{a,b}"]', "filesystem.protect[0]", "list each form"),
         ("version = 2", "format 2", "Upgrade"),
         ("\n[network\n", "line 2", "Correct"),
         (b"# ok\n# \xe9\n", "line 2 is not UTF-8", "UTF-8"),

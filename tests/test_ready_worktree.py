@@ -147,6 +147,10 @@ def test_setup_runs_first_in_the_sandbox_and_only_once(user):
     user.config('setup = "exit 3"')
     done = user.ag("run", "echo", "ran", status=125)
     assert (done.stdout, done.stderr.splitlines()[0]) == ("", "agentguard: the setup command failed with status 3.")
+    user.config('setup = "test -e ~/tried || { touch ~/tried; exit 1; }; echo set up >&2"')
+    user.ag("run", "--name=again", "echo", "ran", status=125)
+    done = user.ag("resume", "again")
+    assert (done.stdout, done.stderr.splitlines()[0]) == ("ran\n", "set up")
 
 
 @pytest.fixture
@@ -237,3 +241,36 @@ def test_a_reftable_repository(user):
         user.ag(*command.split())
     assert user.files_on("main") == {"README", "newer", "work", ".envrc"}
     user.assert_nothing_left()
+
+
+def test_merging_a_dirty_task_commits_its_work_and_not_the_users_files(user):
+    write(user.repo / "private-notes", "mine")
+    user.task("touch work", "--dirty")
+    assert "squashed" in user.ag("merge", "t").stderr
+    assert user.files_on("main") == {"README", "src/app.py", "work"}
+    assert user.git("log", "--format=%H", "main", "--", "private-notes") == ""
+    assert user.git("status", "--porcelain") == "?? private-notes"
+
+
+def test_a_ref_that_sync_had_to_keep_moves_once_it_can(user):
+    user.task("git switch -q main")
+    newer = user.commit({"newer": ""})
+    assert json.loads(user.ag("sync", "t", "--json").stdout)["kept"] == ["refs/heads/main"]
+    user.ag("resume", "t", "--", "git", "switch", "-")
+    user.ag("sync", "t")
+    assert user.ag("resume", "t", "--", "git", "rev-parse", "main").stdout.strip() == newer
+
+
+def test_a_submodule_moves_only_to_a_commit_that_the_user_has(user, submodules):
+    assert user.task("git -C vendor/lib commit -q --allow-empty -m x", name="new")["held"] == ["vendor/lib"]
+    assert user.task("git -C vendor/lib checkout -q @~ 2>&1")["held"] == []
+    assert user.git("rev-parse", "agentguard/t:vendor/lib") == user.git("-C", "vendor/lib", "rev-parse", "@~")
+
+
+def test_sync_brings_lfs_files_and_a_pointer_without_its_rule_is_flagged(user, large_file):
+    user.task("true")
+    user.commit({"newer.bin": "newer content"})
+    user.ag("sync", "t")
+    script = "git merge -q main; cat newer.bin; git lfs track '*.dat' >&2; echo x > x.dat"
+    assert user.ag("resume", "t", "--", "sh", "-ec", script).stdout == "newer content"
+    assert "LFS pointer" in user.show("t")["flagged"]["x.dat"]

@@ -1,11 +1,12 @@
 """`diff`, `release`, `merge`, `apply` and `open`."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
-from support.user import write
+from support.user import need, write
 
 LINES = "".join(f"line {number}\n" for number in range(30))
 TAKES = [["merge"], ["merge", "--squash"], ["apply"]]
@@ -296,3 +297,66 @@ def test_nothing_planted_fires_or_is_followed_on_the_host(user):
     assert user.files_on("main") == {"README", "src/app.py", "newer", "work"}
     assert not marker.exists()
     assert [path.read_text() for path in canary.parent.iterdir()] == ["kept"]
+
+
+@pytest.mark.parametrize("old_git", [False, True])
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("mkdir d; echo 1 > d/new; echo 2 > d.txt", "echo mine > d"),
+        ("echo 1 > src/new", "rm -r src; echo mine > src"),
+        ("rm -r src; echo 1 > src", "echo mine > src/new"),
+    ],
+)
+def test_a_file_against_a_directory_is_a_conflict(user, old_git, theirs, ours):
+    if old_git:  # one without `merge-tree --write-tree`
+        script = f'#!/bin/sh\ncase "$*" in *--write-tree*) exit 129;; esac\nexec {need("git")} "$@"\n'
+        user.add_to_path(write(user.home / "bin/git", script, 0o755).parent)
+    user.task("touch fine", name="clean")
+    user.task(theirs)
+    user.sh(f"{ours}; git add -A; git commit -qm ours")
+    for take in TAKES:
+        assert re.search(r"conflicts with your checkout in: (d|src)\b", refused(user, *take, "t"))
+    user.ag("merge", "clean")
+
+
+@pytest.mark.parametrize("take", TAKES[1:], ids=" ".join)
+def test_taking_the_work_again_brings_what_is_new(user, take):
+    user.task("echo 1 > work")
+    user.ag(*take, "t")
+    user.ag("resume", "t", "--", "sh", "-c", "echo 2 > work")
+    user.ag(*take, "t")
+    assert user.sh("cat work") == "2"
+
+
+def test_work_that_was_applied_and_thrown_away_is_applied_whole_again(user):
+    user.task("touch work")
+    for _ in range(2):
+        user.ag("apply", "t")
+        (user.repo / "work").unlink()
+
+
+def test_a_branch_that_the_user_is_rebasing_or_has_reworded(user):
+    user.task("echo 1 > work")
+    opened = Path(user.ag("open", "t").stdout.strip())
+    user.git("-c", "sequence.editor=sed -i s/pick/edit/", "rebase", "-i", "main", cwd=opened)
+    assert "rebase" in user.ag("resume", "t", "--", "sh", "-c", "echo 2 > work", status=125).stderr
+    user.sh("git commit -q --amend -m reworded; git rebase --continue", cwd=opened)
+    user.ag("stop", "t")
+    user.ag("merge", "t", cwd=opened)
+    assert user.sh("cat work") == "2"
+    assert "reworded" in user.git("log", "--format=%s")
+
+
+def test_rm_keeps_the_users_ignored_files_in_an_opened_worktree_and_commits_off_the_branch(user):
+    user.commit({".gitignore": ".env\nnode_modules\n"})
+    user.git("config", "status.showUntrackedFiles", "no")
+    user.task("touch work")
+    opened = Path(user.ag("open", "t").stdout.strip())
+    write(opened / "node_modules/x", "")
+    for name in (".env", "new.py"):
+        path = write(opened / name, "")
+        assert "your edits" in user.ag("rm", "t", status=125).stderr
+        path.unlink()
+    user.git("reset", "--hard", "main", cwd=opened)
+    assert "no ref" in user.ag("rm", "t", status=125).stderr

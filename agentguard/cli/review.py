@@ -6,6 +6,8 @@ from agentguard.cli import patch, report, say
 from agentguard.client import connection
 from agentguard.client.connection import ask, caller
 
+_MAX_HEADING = 100
+
 
 def diff(args: argparse.Namespace) -> int:
     link = connection.begin("diff", name=args.task, stat=args.stat)
@@ -15,6 +17,8 @@ def diff(args: argparse.Namespace) -> int:
         *(f"flagged: {path}: {reason}" for path, reason in notes["flagged"].items()),
         *(f"not exported: {item}" for item in notes["left"]),
     ]
+    if len(heading) > _MAX_HEADING:
+        heading[_MAX_HEADING:] = [f"and {len(heading) - _MAX_HEADING} more: agentguard show {args.task}"]
     if not patch.show(link, heading, colour=args.color, paged=not args.no_pager):
         say.note(f"agentguard: {args.task} has changed nothing.")
     return 0
@@ -50,7 +54,9 @@ def _take(args: argparse.Namespace, how: str) -> int:
     task, files = outcome["task"], say.count(outcome["files"], "file")
     into = (outcome["into"] or "HEAD").removeprefix("refs/heads/")
     if outcome["head"]:
-        said = f"{'squashed' if how == 'squash' else 'merged'} {task['branch']} into {into}: {files} changed."
+        said = (
+            f"{'squashed' if outcome['how'] == 'squash' else 'merged'} {task['branch']} into {into}: {files} changed."
+        )
     elif outcome["files"]:
         said = f"applied {task['branch']} to {outcome['checkout']}: {files} changed, and left uncommitted."
     else:

@@ -18,6 +18,8 @@ def _merged_tip(task: Task, user: Git) -> str | None:
     if not task.tip or not os.path.isdir(user.directory):
         return None
     tip = user.commit(f"refs/heads/{task.branch}") or task.tip
+    if tip != task.tip and not user.is_ancestor(task.tip, tip):
+        tip = task.tip  # the user has set the branch back, or rewritten it
     squashed, into = task.standing.squashed or (None, tip)
     return tip if branch.is_merged(user, into if squashed == tip else tip) else None
 

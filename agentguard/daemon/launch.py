@@ -12,7 +12,7 @@ from agentguard.backends.view import tools
 from agentguard.backends.view.compose import HISTORY, OWN, SCRATCH, View, Wanted, compose
 from agentguard.daemon import environment
 from agentguard.daemon.task import Frozen, Refused, Standing, Task, check_name, now
-from agentguard.errors import Failure
+from agentguard.errors import FAILED, Failure
 from agentguard.policy.hosts import Target
 from agentguard.policy.load import load
 from agentguard.policy.network import Refusal
@@ -93,7 +93,7 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
         notices=[*loaded.notices, *missing],
         created=now(),
         directory=os.path.join(data_dir, "tasks", f"{name}.{os.urandom(4).hex()}"),
-        standing=Standing(trusted=[repository.upstream] if repository.upstream else []),
+        standing=Standing(trusted=[oid for oid in repository.trusted if oid != repository.base]),
     )
     frozen = _freeze(request, repository, policy, secrets, carried, cwd=cwd, data_dir=data_dir)
     links = {path: os.readlink(full) for path in carried if os.path.islink(full := os.path.join(root, path))}
@@ -117,13 +117,19 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
 
 def plan_resume(task: Task, frozen: Frozen, request: Request) -> Launch:
     """The policy is the one that the task began with. The secrets and the tools are the caller's."""
+    setup = frozen.policy.setup
+    never_ran = not request.argv and task.exit_code == FAILED and task.command == frozen.command
     argv = request.argv or environment.continuation(frozen.policy.agent, frozen.command)
+    argv = frozen.command if setup and never_ran else argv
     programs = environment.host_program(argv[0], frozen.cwd, request.env, task.repository)
     secrets, missing = credentials.gather(frozen.policy.credentials, request.env, frozen.placeholders)
     task = msgspec.structs.replace(task, notices=missing, exit_code=None, ended_by=None, ended=None, error=None)
     hidden = [*frozen.hidden, *(secret.file for secret in secrets.values() if secret.file)]
     frozen = msgspec.structs.replace(frozen, env=_finding(request.env), hidden=hidden)
-    return Launch(task, frozen, *_equip(task, frozen, request, argv, secrets, programs, {}), None)
+    proxy, view, run = _equip(task, frozen, request, argv, secrets, programs, {})
+    if setup and never_ran:
+        run["argv"] = environment.after_setup(setup, task.repository, run["argv"])
+    return Launch(task, frozen, proxy, view, run, None)
 
 
 def _finding(env: Mapping[str, str]) -> dict[str, str]:

@@ -32,7 +32,8 @@ def terms_of(task: Task, frozen: Frozen, user: Git) -> "Terms":
 
     has_checkout = user.directory != frozen.common_dir
     ignored = functools.partial(checkout.ignored, user) if has_checkout else lambda paths: ()
-    return Terms(task.base, task.standing.trusted, frozen.protected, task.standing.released, ignored)
+    has_commit = functools.cache(functools.partial(checkout.submodule_has, user))
+    return Terms(task.base, task.standing.trusted, frozen.protected, task.standing.released, ignored, has_commit)
 
 
 def receive(task: Task, frozen: Frozen, pack: str, tip: str) -> None:
@@ -57,4 +58,5 @@ def publish(task: Task, frozen: Frozen, exported: str) -> None:
         standing.squashed = None
     standing.exported, standing.vetted, standing.start = exported, verdict.tip, verdict.start
     task.held, task.held_reasons, task.flagged = list(verdict.held), verdict.held, verdict.flagged
-    task.commits, task.files_changed, task.insertions, task.deletions = change
+    task.commits = verdict.commits
+    task.files_changed, task.insertions, task.deletions = change

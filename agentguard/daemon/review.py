@@ -14,7 +14,7 @@ from agentguard.daemon.lifecycle import State
 from agentguard.daemon.service import Service
 from agentguard.daemon.task import Frozen, Task
 from agentguard.errors import Failure
-from agentguard.workspace import branch, mirror, patterns
+from agentguard.workspace import branch, lfs, mirror, patterns
 from agentguard.workspace.git import Git
 from agentguard.workspace.repository import Repository, discover
 from agentguard.workspace.scratch import scratch
@@ -55,7 +55,7 @@ class Review:
             _require_at_rest(task)
             chosen = sorted({path for one in wanted for path in _held_at(task, one, cwd)})
             store, standing = publish.store_of(task, self._database.frozen(task)), task.standing
-            assert standing.exported is not None
+            assert standing.exported and standing.vetted
             await asyncio.to_thread(store.write_full_diff, standing.vetted, standing.exported, out, chosen)
             return {"held": {path: task.held_reasons[path] for path in chosen}, "exported": standing.exported}
 
@@ -90,14 +90,18 @@ class Review:
             directory = publish.user_of(task, frozen).directory
             repository = await asyncio.to_thread(discover, directory, caller.env, caller.umask, None, frozen.base_ref)
             await asyncio.to_thread(mirror.lend_objects, service.mirrors, repository, task.history)
-            old = mirror.history_refs(task.history)
+            standing, known = task.standing, mirror.history_refs(task.history)
+            old = known | standing.unsynced
             moved = {ref: (old.get(ref), oid) for ref, oid in repository.refs.items() if old.get(ref) != oid}
+            for tip in set(repository.trusted).difference(standing.trusted, [task.base]):
+                await asyncio.to_thread(lfs.lend, repository, repository.git.own(task.history), tip)
+                standing.trusted.append(tip)
             # Recorded before the guest can build on them, or the gate would take them for its work.
-            own = (repository.refs.get(frozen.base_ref or ""), repository.upstream)
-            task.standing.trusted = list(dict.fromkeys([*task.standing.trusted, *filter(None, own)]))
             self._database.save(task)
             kept = await self._move_refs(task, frozen, moved) if moved else []
-            mirror.write_refs(task.history, old | dict(repository.refs))
+            mirror.write_refs(task.history, known | dict(repository.refs))
+            standing.unsynced = {ref: moved[ref][0] for ref in kept if ref in moved}
+            self._database.save(task)
             return {"updated": sorted(moved.keys() - set(kept)), "kept": kept}
 
     async def _move_refs(self, task: Task, frozen: Frozen, moved: dict[str, tuple[str | None, str]]) -> list[str]:
@@ -177,7 +181,10 @@ def _release(task: Task, frozen: Frozen, chosen: list[str], exported: str) -> No
 def _target(task: Task, frozen: Frozen, caller: Caller) -> Repository:
     """The checkout that the user stands in, if it is one of the task's repository; else the task's own."""
     try:
-        if (here := discover(caller.cwd, caller.env, caller.umask, None)).common_dir == frozen.common_dir:
+        here = discover(caller.cwd, caller.env, caller.umask, None)
+        # Not the worktree in which the user is only reading the branch.
+        reading = here.root == task.opened or here.base_ref == f"refs/heads/{task.branch_name}"
+        if here.common_dir == frozen.common_dir and not reading:
             return here
     except Failure:
         pass
@@ -195,9 +202,15 @@ def _merge(task: Task, frozen: Frozen, caller: Caller, how: str) -> _Notes:
     # The user may have pointed git at other hooks since the task began.
     terms = replace(terms, rules=[*terms.rules, *patterns.of_repository(target, caller.env)])
     store = publish.store_of(task, frozen)
+    if how == "merge" and task.from_edits:
+        how = "squash"  # or the user's own uncommitted files would be committed with the work
     with scratch(user, task.directory, store.directory, store.history) as bench:
-        merger = Merger(user, bench, task.name, task.branch_name, theirs, standing.vetted, terms, task.from_edits)
+        merger = Merger(
+            user, bench, task.name, task.branch_name, theirs, standing.vetted, terms, task.from_edits, standing.taken
+        )
         head, files = (None, merger.apply()) if how == "apply" else merger.merge(squash=how == "squash")
+    if how != "merge":
+        standing.taken = theirs
     if head and how == "squash":
         standing.squashed = (theirs, head)
-    return {"checkout": target.root, "into": target.base_ref, "head": head, "files": files}
+    return {"how": how, "checkout": target.root, "into": target.base_ref, "head": head, "files": files}

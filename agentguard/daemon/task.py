@@ -41,11 +41,13 @@ class Refused(msgspec.Struct):
 class Standing(msgspec.Struct, kw_only=True):
     """Where a task stands with the gate."""
 
-    trusted: list[str] = []  # the user's commits besides the base: its upstream, and what `sync` brought
+    trusted: list[str] = []  # the user's commits besides the base, from the start and from each `sync`
+    unsynced: dict[str, str | None] = {}  # refs that `sync` could not move, and where it last put them
     released: dict[str, list[str]] = {}  # path -> content ids
     exported: str | None = None  # the tip as the task made it
     vetted: str | None = None  # the same, after the gate
-    start: str | None = None  # the newest of the user's commits that it builds on
+    start: str = ""  # the tree that it builds on
+    taken: str | None = None  # the branch's tip when it was last applied or squashed
     squashed: tuple[str, str] | None = None  # the branch's tip, and the commit that it was squashed into
 
 

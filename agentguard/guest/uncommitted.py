@@ -6,7 +6,9 @@ from collections.abc import Collection, Iterable
 from agentguard.guest.git import Git, GitError
 
 _GITLINK = "160000"
-_FIELDS_BEFORE_PATH = {"1": 8, "u": 10, "?": 1}
+_FIELDS_BEFORE_PATH = {"1": 8, "u": 10, "?": 1, "!": 1}
+# Package managers put clones in these, and can do it again.
+_INSTALLED = ("node_modules", ".venv")
 
 
 def _terminated(paths: Iterable[str], end: bytes = b"\0") -> bytes:
@@ -30,12 +32,15 @@ class Uncommitted:
             "-z",
             "--untracked-files=all",
             "--no-renames",
+            "--ignored=matching",
             "--ignore-submodules=dirty",
         )
         gone, present, edited = [], [], {}
         for record in self._git.run(*command, fatal_warning=b"Permission denied").split("\0")[:-1]:
             *fields, path = record.split(" ", _FIELDS_BEFORE_PATH[record[0]])
-            if path.endswith("/"):
+            if fields[0] == "!":
+                self._look_into_ignored(path)
+            elif path.endswith("/"):
                 self.left.append(f"nested repository {path[:-1]}")
             elif fields[0] == "?":
                 present.append(path)
@@ -53,6 +58,23 @@ class Uncommitted:
             if paths:
                 self._git.run("update-index", *options, "-z", "--stdin", stdin=_terminated(paths))
         return self._git.run("write-tree")
+
+    def _look_into_ignored(self, path: str) -> None:
+        """Ignored files are not work, but commits are, wherever their repository lies."""
+        if not path.endswith("/") or set(path.split("/")).intersection(_INSTALLED):
+            return
+        for folder, folders, files in os.walk(os.path.join(self._worktree, path[:-1])):
+            if ".git" in folders or ".git" in files:
+                folders.clear()
+                if self._has_unpushed_commits(os.path.join(folder, ".git")):
+                    self.left.append(f"nested repository {os.path.relpath(folder, self._worktree)}")
+            folders[:] = [name for name in folders if name not in _INSTALLED]
+
+    def _has_unpushed_commits(self, git_dir: str) -> bool:
+        try:
+            return bool(self._git.run(f"--git-dir={git_dir}", "rev-list", "-n1", "--all", "--not", "--remotes"))
+        except GitError:
+            return False  # not a repository: some caches hold an empty .git
 
     def _really_edited(self, blobs: dict[str, str]) -> list[str]:
         """git calls an untouched file modified if it was committed before a rule on line ends came in."""

@@ -90,6 +90,10 @@ def _relative_path(text: str) -> None:
 
 def _tree_pattern(text: str) -> None:
     _relative_path(text.strip("/"))
+    if re.search(r"(?<!\\)[\[{]|^!", text):
+        raise ValueError(
+            "only *, ** and ? are wildcards; list each form, or put a backslash before a literal [, { or !"
+        )
 
 
 def _variable(text: str) -> None:

@@ -1,11 +1,16 @@
 """A task's branch in the user's repository, and the worktree that `open` makes of it."""
 
+import glob
 import os
+import re
 from dataclasses import replace
 
 from agentguard.errors import Failure
 from agentguard.workspace.git import Git, GitFailure
-from agentguard.workspace.repository import BRANCH_PREFIX
+from agentguard.workspace.repository import BRANCH_PREFIX, read_optional
+
+# Ignored entries of an opened worktree that tools make again.
+_REMADE = re.compile(r"!! (.*/)?(node_modules|\.venv|__pycache__|\.\w+_cache|target|build|dist)/")
 
 
 def holders(user: Git, commit: str) -> list[str]:
@@ -32,9 +37,19 @@ def checkout_of(user: Git, branch: str) -> str | None:
     return None
 
 
+def _is_being_rebased(user: Git, branch: str) -> bool:
+    """git then lists its worktree as detached, and will set the branch when the rebase ends."""
+    common_dir = user.run("rev-parse", "--path-format=absolute", "--git-common-dir")
+    patterns = ("rebase-*/head-name", "worktrees/*/rebase-*/head-name")
+    names = (name for pattern in patterns for name in glob.glob(pattern, root_dir=common_dir))
+    return any(read_optional(os.path.join(common_dir, name)) == f"refs/heads/{branch}\n" for name in names)
+
+
 def move(user: Git, branch: str, old: str | None, new: str) -> None:
     """Fails if the branch is no longer at `old`. Where it is checked out, the files follow, and `new`
     must descend from `old`."""
+    if old and _is_being_rebased(user, branch):
+        raise Failure(f"{branch} is in the middle of a rebase", "Finish or abort that")
     if not (path := checkout_of(user, branch) if old else None):
         user.run("update-ref", "-m", "agentguard: the task's work", f"refs/heads/{branch}", new, old or "")
         return
@@ -60,15 +75,18 @@ def delete(user: Git, branch: str, tip: str) -> None:
 def open_worktree(user: Git, branch: str, path: str) -> str:
     if existing := checkout_of(user, branch):
         return existing
+    if os.path.isdir(path):
+        return path  # the user has switched it to another branch
     # --force: git may still remember one at this path that the user has deleted.
     user.run("worktree", "add", "--quiet", "--force", path, branch)
     return path
 
 
 def has_own_work(user: Git, path: str) -> bool:
-    """Whether an opened worktree has edits, or commits that no ref reaches."""
+    """Whether an opened worktree has edits, files of the user's own, or commits that no ref reaches."""
     opened = replace(user, directory=path)
     try:
-        return bool(opened.run("status", "--porcelain")) or not holders(opened, "HEAD")
+        entries = opened.run("status", "--porcelain", "-z", "--untracked-files=normal", "--ignored=matching")
+        return not all(map(_REMADE.fullmatch, entries.split("\0")[:-1])) or not holders(opened, "HEAD")
     except GitFailure:
         return True

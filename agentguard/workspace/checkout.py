@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 from agentguard.workspace.git import Git, GitFailure
 from agentguard.workspace.patterns import Patterns, Rule
@@ -66,3 +67,13 @@ def interpreters(root: str, carried_paths: Iterable[str]) -> list[str]:
 
 def has_edits(user: Git) -> bool:
     return bool(user.attempt("status", "--porcelain", "--ignore-submodules", "--no-renames").stdout)
+
+
+def submodule_has(user: Git, path: str, commit: str) -> bool:
+    directory = os.path.join(user.directory, path)
+    # Only one that the user tracks: the path is the task's, and git would obey any repository there.
+    if not os.path.isdir(directory) or not user.run("ls-files", "--stage", "--", f":(literal){path}").startswith(
+        "160000"
+    ):
+        return False
+    return os.path.lexists(os.path.join(directory, ".git")) and bool(replace(user, directory=directory).types([commit]))

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from agentguard.errors import Failure
 from agentguard.workspace import branch, gate
+from agentguard.workspace.combine import combine
 from agentguard.workspace.git import Git, lines, object_count
 from agentguard.workspace.mirror import history_refs
 from agentguard.workspace.scratch import Scratch, scratch
 from agentguard.workspace.store import Store
-from agentguard.workspace.trees import Trees
 
 _UNPACK_LIMIT = 100  # below this many objects git keeps a fetch loose, and so do we
 
@@ -62,9 +62,7 @@ def _to_keep(user: Git, name: str, current: str | None, last: Delivered) -> str 
 
 
 def _join(bench: Scratch, name: str, onto: str, vetted: str, last: Delivered, terms: gate.Terms) -> str:
-    # As a child of the last delivery, the new one brings only what has changed since.
-    step = bench.commit(f"{vetted}^{{tree}}", [last.vetted], "step")
-    tree, conflicts = Trees(bench.git.directory).merge(onto, step)
+    tree, conflicts = combine(bench, onto, vetted, since=last.vetted)
     joined = tree and bench.commit(
         tree, [onto, vetted], "Merge the task's newer work\n\nagentguard made this commit.\n"
     )
@@ -82,7 +80,9 @@ def planted(git: Git, ours: str | None, result: str, theirs: str, vetted: str, t
     `theirs` is the branch: `vetted`, with any commits of the user's on top.
     """
     strict = replace(terms, trusted=(), released={})
-    if not (held := gate.would_hold(git, result, replace(strict, base=ours), terms.base)):
+    # The user's own commits under the work may be new to this checkout.
+    beneath = None if ours and terms.base and git.is_ancestor(terms.base, ours) else terms.base
+    if not (held := gate.would_hold(git, result, replace(strict, base=ours), beneath)):
         return {}
     # The branch changes these protected paths too, and by right: released, the upstream's or the user's.
     accepted = gate.would_hold(git, theirs, strict).keys() - gate.would_hold(git, vetted, terms).keys()

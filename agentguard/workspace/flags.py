@@ -1,7 +1,7 @@
 """Changes that pass the gate, and deserve a reviewer's first look."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from pygit2.enums import FileMode
 
@@ -10,14 +10,19 @@ from agentguard.workspace.trees import Node, Trees
 
 MAX_SEARCHED_BYTES = 2 * 1024 * 1024  # of one file
 
+_MAX_POINTER_BYTES = 1024
 _FLAGGED = Patterns(listed("flagged"))
 _SECRETS = {kind: re.compile(expression.encode()) for kind, expression in LISTS["secrets"].items()}
 
 
-def flagged(trees: Trees, before: Node, after: Node) -> dict[str, str]:
+def flagged(trees: Trees, before: Node, after: Node, held: Iterable[str]) -> dict[str, str]:
     found = {}
+    rules_held = any(path.endswith(".gitattributes") for path in held)
     for path, node in trees.changes(before, after):
-        if reasons := list(_reasons(trees, path, trees.file_at(before, path), node)):
+        reasons = list(_reasons(trees, path, trees.file_at(before, path), node))
+        if rules_held and trees.content(node, _MAX_POINTER_BYTES).startswith(b"version https://git-lfs"):
+            reasons.append("it is an LFS pointer, which may stay one unless you release .gitattributes first")
+        if reasons:
             found[path] = "; ".join(reasons)
     return found
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from agentguard.errors import Failure
 from agentguard.workspace import lfs, mirror, settings
+from agentguard.workspace.checkout import has_edits
 from agentguard.workspace.git import Git, lines
 from agentguard.workspace.repository import Repository, discover
 from agentguard.workspace.scratch import scratch
@@ -37,6 +38,8 @@ def furnish(mirrors: str, repository: Repository, history: str, env: Mapping[str
             if not (inner := _local_clone(parent, inner_path, oid, env)):
                 result.notices.append(f"The submodule {full_path} is empty in the task: you do not have its commit.")
                 continue
+            if has_edits(inner.git):
+                result.notices.append(f"Your uncommitted changes in the submodule {full_path} are not in the task.")
             place = f"modules/{len(result.submodules)}"
             inner_git_dir = os.path.join(git_dir, "modules", name)
             git_files = settings.git_files(inner, env)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import pygit2
+from pygit2.enums import FileMode
 
 from agentguard.errors import Failure
 from agentguard.workspace import flags
@@ -31,18 +32,22 @@ class Terms:
     """What a task's work is judged against."""
 
     base: str | None
-    # The base's upstream, and what `sync` has brought. Their ancestors, like the base's, are never rewritten.
+    # The base's upstream, the default branch, and what `sync` has brought of them.
+    # Their ancestors, like the base's, are never rewritten.
     trusted: Sequence[str] = ()
     rules: Sequence[Rule] = ()
     released: Mapping[str, Sequence[str]] = field(default_factory=dict)  # path -> content ids, the latest last
     # Of some new paths, those at which a merge would overwrite an untracked file of the user's unasked.
     ignored: Callable[[Collection[str]], Collection[str]] = lambda paths: ()
+    # Whether the user's submodule at a path has a commit.
+    has_commit: Callable[[str, str], bool] = lambda path, oid: False
 
 
 @dataclass(frozen=True)
 class Verdict:
     tip: str
-    start: str | None  # the newest of the user's commits that the work builds on
+    start: str  # the tree that the work builds on: the base's, with what it has merged of trusted commits
+    commits: int
     held: dict[str, str]  # path -> why
     flagged: dict[str, str]
 
@@ -64,19 +69,20 @@ def vet(store: Git, tip: str, terms: Terms) -> Verdict:
         gate = _Gate(store, terms)
         for oid, *parents in map(str.split, rows):
             gate.pass_commit(oid, parents)
-        newer = _caught_up_with(store, tip, terms)
-        vetted = gate.pass_tip(tip, newer)
-        start, trees = newer[0] if newer else terms.base, gate.trees
-        flagged = flags.flagged(trees, trees.of_commit(start), trees.of_commit(vetted))
-        return Verdict(vetted, start, dict(sorted(gate.held.items())), flagged)
+        accepted = gate.reconciled([terms.base, *_caught_up_with(store, tip, terms)])
+        passed = gate.rewritten.get(tip, tip)
+        vetted = gate.pass_tip(tip, accepted)
+        flagged = flags.flagged(gate.trees, accepted[0], gate.trees.of_commit(vetted), gate.held)
+        commits = len(rows) + (vetted != passed)
+        return Verdict(vetted, str(accepted[0].oid), commits, dict(sorted(gate.held.items())), flagged)
 
 
 def would_hold(store: Git, commit: str, terms: Terms, also: str | None = None) -> dict[str, str]:
     """What the gate holds of one commit's tree, whatever history led to it. What `also` has may stay."""
     with _sound_objects():
         gate = _Gate(store, terms)
-        accepted = (terms.base, *_caught_up_with(store, commit, terms), *filter(None, [also]))
-        gate.sift(gate.trees.of_commit(commit), [*map(gate.trees.of_commit, accepted)])
+        accepted = gate.reconciled([terms.base, *_caught_up_with(store, commit, terms)])
+        gate.sift(gate.trees.of_commit(commit), [*accepted, *([gate.trees.of_commit(also)] if also else [])])
         return gate.held
 
 
@@ -92,38 +98,56 @@ class _Gate:
         self.trees = Trees(store.directory)
         self._terms = terms
         self._base = self.trees.of_commit(terms.base)
-        self._rewritten: dict[str, str] = {}
+        self.rewritten: dict[str, str] = {}
         self._ignored: dict[str, bool] = {}
         self._protected = Patterns((*listed("protected"), *terms.rules))
-        listing = store.run("ls-tree", "-r", "-z", terms.base).split("\0") if terms.base else []
-        self._protect_link_targets([row.partition("\t")[2] for row in listing if row.startswith("120000 ")])
+        self._follows_base: dict[str, bool] = {}
+        self._store = store
+        released = {path: node_of(contents[-1]) for path, contents in terms.released.items()}
+        own = {self.trees.edited(self._base, released) if released else self._base, self._base}
+        for tree in own | {self.trees.of_commit(oid) for oid in terms.trusted}:
+            self._protect_link_targets(tree)
 
     def _concerns_protected(self, path: str) -> bool:
         return bool(self._protected.reason(path)) or self._protected.leads_to_match(path)
 
-    def _protect_link_targets(self, links: list[str]) -> None:
+    def _protect_link_targets(self, tree: Node) -> None:
         """If `.husky` is a link, the hooks are where it leads, and so on from there."""
+        listing = self._store.run("ls-tree", "-r", "-z", str(tree.oid)).split("\0")
+        links = [row.partition("\t")[2] for row in listing if row.startswith("120000 ")]
         while found := list(filter(self._concerns_protected, links)):
             links = [path for path in links if path not in found]
             more = [
                 Rule(literal(step) if step else "/*", f"the protected link {link} leads to it")
                 for link in found
-                for step in (self.trees.route(self._base, link) or ())[1:]
+                for step in (self.trees.route(tree, link) or ())[1:]
             ]
             self._protected = Patterns((*self._protected.rules, *more))
 
-    def pass_commit(self, oid: str, parents: list[str]) -> None:
-        new_parents = [self._rewritten.get(parent, parent) for parent in parents]
-        tree = self.trees.of_commit(oid)
-        sifted = self.sift(tree, [*map(self.trees.of_commit, new_parents), self._base])
-        if (sifted, new_parents) != (tree, parents):
-            self._rewritten[oid] = self._write_commit(oid, sifted, new_parents, None)
+    def reconciled(self, commits: Sequence[str | None]) -> list[Node]:
+        """What commits that are merged may leave at a protected path. Where only one of them has changed
+        it, the others' older content is no choice: it would undo that change."""
+        return [self.trees.caught_up(one, (other for other in commits if other and other != one)) for one in commits]
 
-    def pass_tip(self, own_tip: str, newer: list[str]) -> str:
+    def _descends_from_base(self, oid: str) -> bool:
+        if oid not in self._follows_base:
+            self._follows_base[oid] = self._store.is_ancestor(self._terms.base or oid, oid)
+        return self._follows_base[oid]
+
+    def pass_commit(self, oid: str, parents: list[str]) -> None:
+        new_parents = [self.rewritten.get(parent, parent) for parent in parents]
+        self._follows_base[oid] = any(map(self._descends_from_base, parents))
+        tree = self.trees.of_commit(oid)
+        # An amended or rebased copy of the base repeats the user's own changes.
+        sifted = self.sift(tree, [*self.reconciled(new_parents), *([] if self._follows_base[oid] else [self._base])])
+        if (sifted, new_parents) != (tree, parents):
+            self.rewritten[oid] = self._write_commit(oid, sifted, new_parents, None)
+
+    def pass_tip(self, own_tip: str, accepted: Sequence[Node]) -> str:
         """Judge the tip against the base too: moving to an old commit changes files with no new commit."""
-        trees, tip = self.trees, self._rewritten.get(own_tip, own_tip)
+        trees, tip = self.trees, self.rewritten.get(own_tip, own_tip)
         tree = trees.of_commit(tip)
-        sifted = self.sift(tree, [self._base, *map(trees.of_commit, newer)])
+        sifted = self.sift(tree, accepted)
         # A released path is held no more, or, if it was edited since, stays as it was released.
         edited_since = {}
         for path in self.held.keys() & self._terms.released.keys():
@@ -177,6 +201,8 @@ class _Gate:
             one and one.is_link for one in (node, self.trees.file_at(before, path))
         ):
             return "it is a link that decides where protected paths lead"
+        if node and node.mode == FileMode.COMMIT and not self._terms.has_commit(path, str(node.oid)):
+            return "it points to a commit of another repository, which you do not have"
         return None
 
     def _by_structure(self, tree: Node, changes: dict[str, Node | None]) -> Iterator[tuple[str, str]]:

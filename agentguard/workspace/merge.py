@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from agentguard.errors import Failure
 from agentguard.workspace import branch, gate
 from agentguard.workspace.checkout import folders_of
+from agentguard.workspace.combine import combine
 from agentguard.workspace.delivery import planted, send
 from agentguard.workspace.git import Git
 from agentguard.workspace.scratch import Scratch
@@ -32,6 +33,7 @@ class Merger:
     vetted: str
     terms: gate.Terms
     from_edits: bool  # the base is a snapshot of the user's uncommitted changes
+    taken: str | None  # the branch's tip when it was last applied or squashed
 
     def merge(self, *, squash: bool) -> tuple[str | None, int]:
         """The new HEAD and the number of files changed; None if there was nothing to merge."""
@@ -40,18 +42,21 @@ class Merger:
         if head and user.is_ancestor(theirs, head):
             return None, 0
         trees = Trees(bench.git.directory)
-        forward = head is None or user.is_ancestor(head, theirs)
-        tree = str(trees.of_commit(theirs).oid) if forward or head is None else self._combine(trees, head)
-        if squash and tree == str(trees.of_commit(head).oid):
+        before = trees.of_commit(head)
+        edited = {path for path, _ in trees.changes(before, trees.of_tree(bench.snapshot()))}
+        if not squash and (head is None or user.is_ancestor(head, theirs)):
+            changed = self._check(trees, head, theirs, edited)
+            branch.fast_forward(user, theirs)
+            return theirs, changed
+        ours = head or bench.commit(str(before.oid), [], "no commit yet")
+        tree = self._combine(ours, self._taken_before(trees, ours), edited)
+        if squash and tree == str(before.oid):
             return None, 0
         parents = [head] if squash else [head, theirs]
-        result = theirs if forward and not squash else bench.commit(tree, parents, "unchecked")
-        edited = {path for path, _ in trees.changes(trees.of_commit(head), trees.of_tree(bench.snapshot()))}
-        changed = self._check(trees, head, result, edited)
-        if result != theirs:
-            sign = user.attempt("config", "--type=bool", "commit.gpgsign").stdout.strip() == b"true"
-            result = bench.commit(tree, parents, self._message(head, squash=squash), sign=sign)
-            send(bench.git, user, result, [head, theirs])
+        changed = self._check(trees, head, bench.commit(tree, parents, "unchecked"), edited)
+        sign = user.attempt("config", "--type=bool", "commit.gpgsign").stdout.strip() == b"true"
+        result = bench.commit(tree, parents, self._message(head, squash=squash), sign=sign)
+        send(bench.git, user, result, [head, theirs])
         branch.fast_forward(user, result)
         return result, changed
 
@@ -59,18 +64,26 @@ class Merger:
         """Change the files alone, and not HEAD or the index. Returns how many."""
         bench, head = self.bench, self._head()
         trees = Trees(bench.git.directory)
-        brought = self.terms.base if self.from_edits else None
-        ours = bench.commit(bench.snapshot(), [head, brought], "the checkout")
-        now = trees.of_commit(ours)
+        ours = bench.commit(bench.snapshot(), [head], "the checkout")
+        since = self._taken_before(trees, ours)
         edited = {
             path
-            for path, node in trees.changes(trees.of_commit(head), now)
-            if not brought or trees.file_at(trees.of_commit(brought), path) != node
+            for path, node in trees.changes(trees.of_commit(head), trees.of_commit(ours))
+            if not since or trees.file_at(trees.of_commit(since), path) != node
         }
-        result = bench.commit(self._combine(trees, ours, edited), [ours], "the result")
+        result = bench.commit(self._combine(ours, since, edited), [ours], "the result")
         changed = self._check(trees, ours, result, edited)
         bench.user.run("read-tree", "-m", "-u", ours, result)
         return changed
+
+    def _taken_before(self, trees: Trees, ours: str) -> str | None:
+        """The commit of the branch whose content the user has, though no history of theirs says so."""
+        brought = self.terms.base if self.from_edits else None
+        if self.taken and self.bench.git.types([self.taken]):
+            again = combine(self.bench, ours, self.taken, brought).tree
+            if again == str(trees.of_commit(ours).oid):  # else they have undone it since
+                return self.taken
+        return brought
 
     def _head(self) -> str | None:
         places = self.user.run("rev-parse", *(word for name in _UNFINISHED for word in ("--git-path", name)))
@@ -78,8 +91,8 @@ class Merger:
             raise Failure("your checkout is in the middle of a merge or rebase.", "Finish or abort that first.")
         return self.user.commit("HEAD")
 
-    def _combine(self, trees: Trees, ours: str, edited: Iterable[str] = ()) -> str:
-        tree, conflicts = trees.merge(ours, self.theirs)
+    def _combine(self, ours: str, since: str | None, edited: Iterable[str]) -> str:
+        tree, conflicts = combine(self.bench, ours, self.theirs, since)
         if tree:
             return tree
         if local := set(conflicts).intersection(edited):
@@ -122,6 +135,6 @@ class Merger:
     def _message(self, head: str | None, *, squash: bool) -> str:
         if not squash:
             return f"Merge branch '{self.branch}'\n"
-        span = (self.theirs, *([f"^{head}"] if head else []))
+        span = (self.theirs, *(f"^{oid}" for oid in (head, self.terms.base if self.from_edits else None) if oid))
         subjects = self.bench.git.run("log", "--reverse", "--no-merges", "--format=* %s", *span)
         return f"Squash branch '{self.branch}'\n\n{subjects}\n"

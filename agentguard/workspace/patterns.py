@@ -86,14 +86,29 @@ def of_repository(repository: Repository, env: Mapping[str, str]) -> list[Rule]:
             path = os.path.join(root, os.path.dirname(origin), paths.expand(value, env))
             found.append((path, "your git config includes it"))
     for folder in hook_dirs:
-        try:
-            links = [entry.path for entry in os.scandir(folder) if entry.is_symlink()]
-        except OSError:
-            links = []
-        found += ((path, "git runs it as a hook") for path in (folder, *links))
+        found += ((path, "git runs it as a hook") for path in (folder, *_links_in(folder)))
+    # The gate sees the links that are committed. These may not be.
+    folders = (root, *(entry.path for entry in os.scandir(root) if entry.name[0] == "." and entry.name != ".git"))
+    if links := [link for folder in folders if not os.path.islink(folder) for link in _links_in(folder)]:
+        protected = Patterns(listed("protected"))
+        for link in links:
+            if protected.reason(name := os.path.relpath(link, root)) or protected.leads_to_match(name):
+                found.append((os.path.realpath(link), f"your link {name} leads to it"))
     places = {(form(path), reason) for path, reason in found for form in (os.path.normpath, os.path.realpath)}
+    # From a linked worktree, the shared hooks and config lead into the main one, which gets the same files.
+    roots = {root, repository.common_dir.removesuffix("/.git")} - {repository.common_dir}
     return sorted(
-        Rule(literal(os.path.relpath(path, root)) if path != root else "/*", reason)
-        for path, reason in places
-        if paths.is_within(path, root) and not paths.is_within(path, os.path.join(root, ".git"))
+        {
+            Rule(literal(os.path.relpath(path, top)) if path != top else "/*", reason)
+            for path, reason in places
+            for top in roots
+            if paths.is_within(path, top) and not paths.is_within(path, os.path.join(top, ".git"))
+        }
     )
+
+
+def _links_in(folder: str) -> list[str]:
+    try:
+        return [entry.path for entry in os.scandir(folder) if entry.is_symlink()]
+    except OSError:
+        return []

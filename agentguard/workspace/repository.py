@@ -44,6 +44,14 @@ class Repository:
         return any(one.key == "extensions.partialclone" or one.key.endswith(".promisor") for one in self.config)
 
     @property
+    def trusted(self) -> list[str]:
+        """The tips of the base's branch, its upstream and the default branch: history that the user has accepted."""
+        remote = self.symbolic_refs.get("refs/remotes/origin/HEAD", "")
+        names = (remote.removeprefix("refs/remotes/origin/"),) if remote else ("main", "master")
+        refs = (self.base_ref or "", remote, *(f"refs/heads/{name}" for name in names))
+        return list(dict.fromkeys(filter(None, (*map(self.refs.get, refs), self.upstream))))
+
+    @property
     def tips(self) -> frozenset[str]:
         return frozenset((*self.refs.values(), *filter(None, [self.base])))
 

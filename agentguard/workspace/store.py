@@ -22,11 +22,11 @@ CHECK_SECONDS = 300
 
 # The gate holds every change to .gitmodules, so a fault in that file need not keep the rest back.
 _STRICT = "--strict=" + ",".join(f"gitmodules{fault}=ignore" for fault in ("Name", "Parse", "Path", "Update", "Url"))
+_MAX_FIRST = 500  # git tries each of them on each path
 _OID = re.compile(r"[0-9a-f]{40}")
 
 
 class Change(NamedTuple):
-    commits: int
     files: int
     insertions: int
     deletions: int
@@ -61,31 +61,27 @@ class Store:
         found = set(self.git.run("log", "--no-walk", "--format=%T %P %s", one, other).split("\n"))
         return len(found) == 1 and found.pop().endswith(wire.LEFTOVER_SUBJECT)
 
-    def _tree_or_empty(self, commit: str | None) -> str:
-        return commit or self.git.run("hash-object", "-t", "tree", "--stdin")
-
-    def describe(self, start: str | None, tip: str) -> Change:
-        compare = ("diff-tree", "-r", "-z", "--no-renames", "--raw", "--shortstat", self._tree_or_empty(start), tip)
+    def describe(self, start: str, tip: str) -> Change:
+        compare = ("diff-tree", "-r", "-z", "--no-renames", "--raw", "--shortstat", start, tip)
         *fields, totals = self.git.run(*compare, timeout=CHECK_SECONDS).split("\0")
         counts = {word: int(number) for number, word in re.findall(r"([0-9]+) (insertion|deletion)", totals)}
-        commits = int(self.git.run("rev-list", "--count", tip, *([f"^{start}"] if start else [])))
-        return Change(commits, len(fields) // 2, counts.get("insertion", 0), counts.get("deletion", 0))
+        return Change(len(fields) // 2, counts.get("insertion", 0), counts.get("deletion", 0))
 
-    def write_diff(self, start: str | None, tip: str, out: IO[bytes], *, first: Sequence[str], stat: bool) -> None:
+    def write_diff(self, start: str, tip: str, out: IO[bytes], *, first: Sequence[str], stat: bool) -> None:
         """All that differs, with the paths in `first` first."""
         with tempfile.NamedTemporaryFile(dir=self.directory) as order:
             # A line of this file is a pattern, in which `?` stands in for what a line cannot hold.
-            order.writelines(re.sub(rb"[^\w/.-]", b"?", os.fsencode(path)) + b"\n" for path in first)
+            order.writelines(re.sub(rb"[^\w/.-]", b"?", os.fsencode(path)) + b"\n" for path in first[:_MAX_FIRST])
             order.flush()
             form = ("--stat=110", "--stat-graph-width=24") if stat else ("--patch",)
             self._diff(start, tip, out, (*form, "--find-renames", f"-O{order.name}"), ())
 
-    def write_full_diff(self, start: str | None, tip: str, out: IO[bytes], paths: Sequence[str]) -> None:
+    def write_full_diff(self, start: str, tip: str, out: IO[bytes], paths: Sequence[str]) -> None:
         """These paths, as text even if git takes them for binary: one NUL must not hide a script."""
         for index in range(0, len(paths), 200):
             named = [f":(literal){path}" for path in paths[index : index + 200]]
             self._diff(start, tip, out, ("--patch", "--text", "--no-renames"), named)
 
-    def _diff(self, start: str | None, tip: str, out: IO[bytes], options: Sequence[str], paths: Sequence[str]) -> None:
-        command = ("diff-tree", "-r", *options, self._tree_or_empty(start), tip, "--", *paths)
+    def _diff(self, start: str, tip: str, out: IO[bytes], options: Sequence[str], paths: Sequence[str]) -> None:
+        command = ("diff-tree", "-r", *options, start, tip, "--", *paths)
         self.git.run(*command, stdout=out, timeout=CHECK_SECONDS)

@@ -1,7 +1,7 @@
 """Comparing, editing and merging git trees, by the paths of their files."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import pygit2
@@ -82,9 +82,28 @@ class Trees:
     def merge(self, ours: str, theirs: str) -> tuple[str | None, list[str]]:
         """The tree of two commits merged, or else the paths that conflict. No merge driver runs."""
         index = self._store.merge_commits(self._store[ours].id, self._store[theirs].id)
-        if index.conflicts is None:
-            return str(index.write_tree(self._store)), []
-        return None, sorted({str(entry.path) for sides in index.conflicts for entry in sides if entry})
+        if index.conflicts is not None:
+            return None, sorted({str(entry.path) for sides in index.conflicts for entry in sides if entry})
+        tree = Node(FileMode.TREE, index.write_tree(self._store))
+        # Where one side has a file and the other a directory, libgit2 may drop the file without a word.
+        before = self._common(ours, theirs)
+        files = (path for side in (ours, theirs) for path, node in self.changes(before, self.of_commit(side)) if node)
+        dropped = sorted(path for path in files if (found := self.at(tree, path)) and found.is_tree)
+        return (None, dropped) if dropped else (str(tree.oid), [])
+
+    def _common(self, one: str, other: str) -> Node:
+        found = self._store.merge_base(self._store[one].id, self._store[other].id)
+        return self.of_commit(str(found) if found else None)
+
+    def caught_up(self, commit: str | None, others: Iterable[str]) -> Node:
+        """A commit's tree, with the others' changes to the files that it has left alone since they parted."""
+        tree = self.of_commit(commit)
+        for other in others:
+            before = self._common(commit, other) if commit else self._empty
+            news = self.changes(before, self.of_commit(other))
+            edits = {path: node for path, node in news if self.file_at(tree, path) == self.file_at(before, path)}
+            tree = self.edited(tree, edits) if edits else tree
+        return tree
 
     def entries(self, tree: Node | None) -> dict[str, Node]:
         if tree is None or not tree.is_tree:

@@ -1,0 +1,28 @@
+"""Merging two commits into a tree, with no checkout, hook or merge driver."""
+
+import os
+from typing import NamedTuple
+
+from agentguard.workspace.scratch import Scratch
+from agentguard.workspace.trees import Trees
+
+
+class Combined(NamedTuple):
+    tree: str | None  # None if they conflict
+    conflicts: list[str]
+
+
+def combine(bench: Scratch, ours: str, theirs: str, since: str | None = None) -> Combined:
+    """With `since`, only what each side has changed since that commit counts, whatever their history."""
+    if since:
+        root = bench.commit(f"{since}^{{tree}}", [], "since")
+        ours, theirs = (bench.commit(f"{side}^{{tree}}", [root], side) for side in (ours, theirs))
+    options = ("--write-tree", "--name-only", "--no-messages", "-z", "--allow-unrelated-histories")
+    done = bench.git.attempt("merge-tree", *options, ours, theirs)
+    if done.returncode not in (0, 1) or not done.stdout:
+        # Before 2.38, git cannot do this. libgit2 can, but for following a directory that was renamed.
+        return Combined(*Trees(bench.git.directory).merge(ours, theirs))
+    tree, *conflicts = os.fsdecode(done.stdout).split("\0")[:-1]
+    # git moves a file that is in a directory's way to a name that ends in its side's.
+    names = {path.removesuffix(f"~{ours}").removesuffix(f"~{theirs}") for path in conflicts}
+    return Combined(None, sorted(names) or ["a renamed directory"]) if done.returncode else Combined(tree, [])
