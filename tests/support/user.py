@@ -1,5 +1,6 @@
 """A user of agentguard, with a HOME, a repository and a daemon of their own."""
 
+import glob
 import hashlib
 import json
 import os
@@ -50,9 +51,9 @@ def processes_with(marker):
 
 
 def descendants(pid):
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+    for listing in glob.glob(f"/proc/{pid}/task/*/children"):
         try:
-            children = listing.read_text().split()
+            children = Path(listing).read_text().split()
         except OSError:
             continue
         for child in children:
