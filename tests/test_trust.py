@@ -46,9 +46,9 @@ def test_policy_show_gives_each_values_origin(user):
     assert origins["credentials.ANTHROPIC_API_KEY.hosts", "api.anthropic.com"].endswith("/claude.toml")
     assert ("network.allow", "repo.test") not in origins
     assert "network.allow" in shown["notices"][0]
-    assert ["filesystem.carry", '"node_modules"', "built-in", "standard"] in map(
-        str.split, user.ag("policy", "show", cwd="/").stdout.splitlines()
-    )
+    text = user.ag("policy", "show", cwd="/").stdout
+    assert 'From built-in standard:\n  filesystem.carry = "node_modules", ".venv"\n' in text
+    assert 'From ~/.config/agentguard/config.toml:\n  network.allow = "user.test"\n' in text
 
 
 def test_policy_check_reads_every_file(user):

@@ -3,6 +3,9 @@
 import argparse
 import json
 import os
+import textwrap
+from collections.abc import Iterator
+from typing import Any
 
 from agentguard import paths
 from agentguard.cli import say
@@ -16,6 +19,18 @@ def _origin(path: str) -> str:
     return f"built-in {os.path.basename(path).removesuffix('.toml')}" if shipped else say.short(path)
 
 
+def _by_origin(values: list[dict[str, Any]]) -> Iterator[str]:
+    origins: dict[str, dict[str, list[str]]] = {}
+    for one in values:
+        text = say.cut(json.dumps(one["value"], ensure_ascii=False), _VALUE_WIDTH)
+        origins.setdefault(_origin(one["origin"]), {}).setdefault(one["key"], []).append(text)
+    for origin, keys in origins.items():
+        yield f"From {origin}:"
+        for key, texts in keys.items():
+            line = f"{key} = {', '.join(texts)}"
+            yield from textwrap.wrap(line, 100, initial_indent="  ", subsequent_indent="      ", break_on_hyphens=False)
+
+
 def policy(args: argparse.Namespace) -> int:
     found = (
         ask("policy", caller=caller(), profile=args.profile)
@@ -26,11 +41,7 @@ def policy(args: argparse.Namespace) -> int:
         say.as_json(found)
         return 0
     if args.action == "show":
-        rows = [
-            (one["key"], say.cut(json.dumps(one["value"], ensure_ascii=False), _VALUE_WIDTH), _origin(one["origin"]))
-            for one in found["values"]
-        ]
-        say.out(*say.table([("KEY", "VALUE", "FROM"), *rows]))
+        say.out(*_by_origin(found["values"]))
     else:
         say.out(*(f"valid: {_origin(path)}" for path in found["files"]))
     say.note(*(f"agentguard: {notice}" for notice in found["notices"]))

@@ -5,6 +5,8 @@ import select
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
 
+from agentguard.memory_file import memory_file
+
 _STALL_SECONDS = 2
 
 
@@ -29,22 +31,6 @@ class Git:
             "LC_ALL": "C",
         }
 
-    def _start(self, args: tuple[str, ...], stdin: bytes) -> tuple["subprocess.Popen[bytes]", int]:
-        # Input and errors are memory files, so one pipe is all there is to wait on.
-        source, errors = os.memfd_create("input"), os.memfd_create("errors")
-        with open(source, "w+b") as file:
-            file.write(stdin)
-            file.seek(0)
-            process = subprocess.Popen(
-                [self._program, *args],
-                cwd=self._worktree,
-                env=self._env,
-                stdin=file,
-                stdout=subprocess.PIPE,
-                stderr=errors,
-            )
-        return process, errors
-
     def _read(self, fd: int) -> bytes:
         if self.on_stall and not select.select([fd], [], [], _STALL_SECONDS)[0]:
             self.on_stall()
@@ -53,8 +39,19 @@ class Git:
 
     def stream(self, *args: str, stdin: bytes = b"", fatal_warning: bytes = b"") -> Iterator[bytes]:
         """Git's output, piece by piece. `fatal_warning` makes a failure of a run whose stderr has it."""
-        process, errors_fd = self._start(args, stdin)
-        with process, open(errors_fd, "rb") as errors:
+        # Input and errors are files, so one pipe is all there is to wait on.
+        with (
+            memory_file(stdin) as source,
+            memory_file() as errors,
+            subprocess.Popen(
+                [self._program, *args],
+                cwd=self._worktree,
+                env=self._env,
+                stdin=source,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+            ) as process,
+        ):
             assert process.stdout is not None
             while data := self._read(process.stdout.fileno()):
                 yield data

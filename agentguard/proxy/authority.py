@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from agentguard.memory_file import memory_file
 from agentguard.policy.hosts import is_address
 
 _VALID_FOR = datetime.timedelta(days=365)
@@ -85,7 +86,6 @@ class Authority:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
         # `ssl` loads keys only from files, and this one must never be on a disk.
-        with open(os.memfd_create("key"), "wb", buffering=0) as file:
-            file.write(certificate + private)
+        with memory_file(certificate + private) as file:
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context

@@ -11,6 +11,7 @@ from typing import Any
 
 from agentguard import channel, paths, wire
 from agentguard.backends.interface import GUEST_FRAME_LIMIT
+from agentguard.backends.jail import syscalls
 from agentguard.backends.plan import Plan
 from agentguard.channel import Channel
 from agentguard.errors import Failure
@@ -18,7 +19,9 @@ from agentguard.errors import Failure
 
 class _Died(Failure):
     def __init__(self) -> None:
-        super().__init__("the jail ended while it was being built.", "Run `agentguard doctor`.")
+        super().__init__(
+            "the jail ended while it was being built.", "The reason is in daemon.log, in agentguard's data directory."
+        )
 
 
 async def _readable(fd: int) -> None:
@@ -58,7 +61,7 @@ class _Fork:
 
     async def destroy(self) -> None:
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+            syscalls.pidfd_send_signal(self.pidfd, signal.SIGKILL)
         # Process 1 of a namespace ends only after all the others have.
         await _readable(self.pidfd)
         os.close(self.pidfd)

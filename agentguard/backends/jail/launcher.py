@@ -70,7 +70,7 @@ def _serve(control: socket.socket, filters: list[bytes]) -> None:
             if (pid := os.fork()) == 0:
                 control.close()
                 _be_jail(fds[0], fds[1], filters)
-            fds.append(os.pidfd_open(pid))
+            fds.append(syscalls.pidfd_open(pid))
             socket.send_fds(control, [wire.message({"event": "forked"})], fds[2:])
         except OSError as error:
             failure = Failure(f"cannot start a jail: {error.strerror}.", "Stop some tasks and try again.")

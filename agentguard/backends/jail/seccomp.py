@@ -9,6 +9,7 @@ from typing import Any
 
 from agentguard.backends.jail import syscalls
 from agentguard.errors import Failure
+from agentguard.memory_file import memory_file
 
 _LOW_32_BITS = 0xFFFFFFFF
 
@@ -63,7 +64,7 @@ def _by_arguments(library: Any, rules: dict[str, list[str]]) -> Any:
 
 
 def _export(program: Any) -> bytes:
-    with open(os.memfd_create("filter"), "w+b") as file:
+    with memory_file() as file:
         program.export_bpf(file)
         file.seek(0)
         return file.read()

@@ -1,4 +1,4 @@
-"""The system calls that Python lacks, each under its kernel name."""
+"""The system calls that Python, or some builds of it, lack, each under its kernel name."""
 
 import ctypes
 import os
@@ -35,11 +35,13 @@ _libc.syscall.restype = ctypes.c_long
 
 # Calls added since Linux 5.1 have the same number on every architecture that we support.
 _NUMBERS = {
+    "pidfd_send_signal": 424,
     "open_tree": 428,
     "move_mount": 429,
     "fsopen": 430,
     "fsconfig": 431,
     "fsmount": 432,
+    "pidfd_open": 434,
     "mount_setattr": 442,
     "landlock_create_ruleset": 444,
 }
@@ -64,6 +66,14 @@ def unshare(flags: int) -> None:
 
 def setns(fd: int, kind: int) -> None:
     _call("setns", fd, kind)
+
+
+def pidfd_open(pid: int) -> int:
+    return _call("pidfd_open", pid, 0)
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    _call("pidfd_send_signal", pidfd, number, None, 0)
 
 
 def prctl(option: int, first: int, second: object = 0) -> None:
