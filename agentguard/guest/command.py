@@ -12,6 +12,7 @@ from collections import deque
 from typing import Any, NoReturn
 
 from agentguard import wire
+from agentguard.descriptors import close_all_but
 from agentguard.guest import requests
 
 # Output waits here when the daemon is slow. Past this the command blocks, as on any full pipe.
@@ -260,8 +261,7 @@ def _answer_aside(request: dict[str, Any]) -> int:
         try:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             signal.set_wakeup_fd(-1)
-            os.closerange(3, theirs)
-            os.closerange(theirs + 1, 2**31 - 1)
+            close_all_but(theirs)
             requests.answer(wire.Link(theirs), request)
         finally:
             os._exit(0)

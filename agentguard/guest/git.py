@@ -5,7 +5,7 @@ import select
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
 
-from agentguard.memory_file import memory_file
+from agentguard.descriptors import memory_file
 
 _STALL_SECONDS = 2
 

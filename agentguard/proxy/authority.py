@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from agentguard.memory_file import memory_file
+from agentguard.descriptors import memory_file
 from agentguard.policy.hosts import is_address
 
 _VALID_FOR = datetime.timedelta(days=365)

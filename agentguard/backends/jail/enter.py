@@ -9,6 +9,7 @@ import stat
 from agentguard import paths, wire
 from agentguard.backends.jail import files, namespaces, root, syscalls
 from agentguard.backends.plan import Entry, Kind, Plan
+from agentguard.descriptors import close_all_but
 from agentguard.errors import Failure
 from agentguard.guest import init
 
@@ -34,8 +35,7 @@ def become_jail(setup: socket.socket, channel: int, filters: list[bytes]) -> Non
     socket.send_fds(setup, [report], [listener.detach()] if listener else [])
     setup.detach()
     # No descriptor of the host's comes along, nor the listener.
-    os.closerange(3, channel)
-    os.closerange(channel + 1, 2**31 - 1)
+    close_all_but(channel)
     init.serve(channel)
 
 

@@ -8,8 +8,8 @@ import tomllib
 from typing import Any
 
 from agentguard.backends.jail import syscalls
+from agentguard.descriptors import memory_file
 from agentguard.errors import Failure
-from agentguard.memory_file import memory_file
 
 _LOW_32_BITS = 0xFFFFFFFF
 

@@ -1,0 +1,30 @@
+"""Two calls that conda's and uv's builds of Python cannot make, since they target an old C library."""
+
+import ctypes
+import os
+from typing import BinaryIO
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_CLOSE_ON_EXEC = 1
+_CLOSE_RANGE = 436  # on every architecture that we support
+
+
+def _checked(result: int, call: str) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), call)
+    return result
+
+
+def memory_file(content: bytes = b"") -> BinaryIO:
+    """A file that is never on a disk, open for reading and writing, at its start."""
+    file = os.fdopen(_checked(_libc.memfd_create(b"agentguard", _CLOSE_ON_EXEC), "memfd_create"), "w+b")
+    file.write(content)
+    file.seek(0)
+    return file
+
+
+def close_all_but(kept: int) -> None:
+    """And but the standard three. Without close_range, os.closerange tries two billion descriptors in turn."""
+    for first, last in ((3, kept - 1), (kept + 1, 2**31 - 1)):
+        if first <= last:
+            _checked(_libc.syscall(*map(ctypes.c_long, (_CLOSE_RANGE, first, last, 0))), "close_range")
