@@ -205,3 +205,4 @@ def test_tasks_and_followers_leave_no_descriptor_in_the_daemon(user):
     for _ in range(5):
         round_of_work()
     wait_for(lambda: len(list(descriptors.iterdir())) <= before)
+    assert ".pack" not in user.sh(f"ls -l {descriptors}")

@@ -29,12 +29,12 @@ class Database:
         self._tasks_dir = os.path.join(data_dir, "tasks")
         try:
             self._db = sqlite3.connect(path, isolation_level=None)
+            # Before the first read, so that SQLite needs no shared memory file.
+            self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
             if version > SCHEMA:
                 raise Failure(f"{path} has format {version}; this release reads {SCHEMA}.", "Upgrade agentguard.")
-            self._db.executescript(
-                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"
-            )
+            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
             if version == 0:
                 self._db.executescript(
                     "BEGIN;"

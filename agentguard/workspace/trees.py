@@ -1,6 +1,7 @@
 """Comparing, editing and merging git trees, by the paths of their files."""
 
 import os
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -51,6 +52,8 @@ def node_of(content: str) -> Node | None:
 class Trees:
     def __init__(self, git_dir: str) -> None:
         self._store = pygit2.Repository(git_dir, RepositoryOpenFlag.NO_SEARCH)
+        # It refers to itself, and would keep a removed task's packs open until Python's next full collection.
+        weakref.finalize(self, self._store.free)
         self._listed: dict[pygit2.Oid, dict[str, Node]] = {}
         self._visits = 0
         self._empty = self._write({})
