@@ -197,3 +197,15 @@ def test_twenty_tasks_at_once_while_the_user_commits(user):
     assert int(user.git("rev-list", "--count", "main")) > 3
     assert [user.git("show", f"agentguard/t{n}:file{n}") for n in range(20)] == [str(n) for n in range(20)]
     user.git("fsck", "--full")
+
+
+def test_rm_force_makes_room_on_a_full_disk(user):
+    user.data.mkdir(parents=True)
+    script = f"""
+        {user.program} run --name=t sh -c 'head -c 20000000 /dev/zero > big' && exit 1
+        {user.program} rm --force t
+        {user.program} ls --json
+        {user.program} run --rm true
+        {user.program} daemon stop >&2
+    """
+    assert user.call(*hosts.with_root("--size", 8_000_000, "--tmpfs", user.data), "sh", "-ec", script).stdout == "[]\n"

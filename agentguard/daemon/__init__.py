@@ -1,6 +1,6 @@
 """The per-user daemon.
 
 A *task* is a record in the database and a directory. While it runs it also has a `Session`, which
-owns its sandbox and its proxy. `Service` is all that can be asked of the daemon; `control` is that
-service's face on the control socket.
+owns its sandbox and its proxy. `Service` starts and stops tasks; `Review`, `Cleanup` and `Policies`
+do the rest of what can be asked. `control` and `viewing` are their face on the control socket.
 """

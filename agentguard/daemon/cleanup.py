@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sqlite3
 from typing import Any
 
 from agentguard.daemon import publish, trash
@@ -76,7 +77,12 @@ class Cleanup:
         if task.branch and not await asyncio.to_thread(_tidy_repository, task, frozen):
             task.branch = None
         self._service.trash.put(task.opened)
-        self._service.forget(task, Event.REMOVE)
+        try:
+            self._service.forget(task, Event.REMOVE)
+        except sqlite3.OperationalError:
+            # On a full disk, the record can go only once the files have.
+            await self._service.trash.emptied()
+            self._service.forget(task, Event.REMOVE)
 
     async def collect(self, *, dry_run: bool) -> dict[str, Any]:
         """Remove the tasks that are merged or empty, and the mirrors that nothing has used for long."""

@@ -182,7 +182,6 @@ class Service:
     def forget(self, task: Task, event: Event) -> None:
         if lifecycle.TRANSITIONS[task.state, event] is not None:
             raise ValueError(f"{event} does not end a task that is {task.state}")
-        # The files go first: on a full disk the database has room only after that.
         self.trash.put(task.directory)
         self.database.advance(task, event)
 
