@@ -1,10 +1,12 @@
 """Every kind of checkout is a place to start from, and is left as it was."""
 
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
-from support.user import write
+from support.user import User, write
 
 WORK = "pwd; echo new > new.txt; git add new.txt; git commit -qm work"
 
@@ -95,9 +97,15 @@ def test_odd_letters_in_the_path_and_in_file_names(user, name):
     user.ag("ls")
 
 
-def test_a_repository_in_tmp(user):
-    repo = user.make_repo(user.place / "scratch")
-    assert_works(user, repo)
+def test_a_home_and_a_repository_in_tmp(place):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        user = User(Path(folder).resolve())
+        try:
+            write(user.place / "beside", "")
+            assert user.inside("touch ~/x /tmp/y; ls ~/..") == "home"
+            assert_works(user, user.repo)
+        finally:
+            user.finish()
 
 
 def test_a_home_that_is_a_link(user):

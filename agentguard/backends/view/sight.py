@@ -43,9 +43,6 @@ class Sight:
     def is_current(self) -> bool:
         return all(_mark(path, listed=listed) == mark for (path, listed), mark in self._marks.items())
 
-    def covers(self, path: str) -> bool:
-        return path in self.shown or any(folder in self.shown for folder in ancestors(path))
-
     def mode(self, path: str) -> int:
         """0 if there is no such path."""
         if (path, False) in self._marks:
