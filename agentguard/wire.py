@@ -25,6 +25,8 @@ TERMINAL = 4  # what the command wrote to its pseudo-terminal
 PACK = 5
 ASIDE = 6  # a stream of frames within the stream: the answer to a request beside a running command
 
+# In a task's history: what the guest needs to check out each submodule, parents first.
+SUBMODULES = "submodules.json"
 LEFTOVER_SUBJECT = "Save work left uncommitted"
 
 HEADER = struct.Struct("!BI")

@@ -40,13 +40,13 @@ def receive(task: Task, frozen: Frozen, pack: str, tip: str) -> None:
     store, earlier = store_of(task, frozen), task.standing.exported
     store.receive(pack, tip)
     # A resumed task that changed nothing saves the same uncommitted work again.
-    publish(task, frozen, earlier if earlier and store.is_same_leftover(earlier, tip) else tip)
+    publish(task, frozen, store, earlier if earlier and store.is_same_leftover(earlier, tip) else tip)
 
 
-def publish(task: Task, frozen: Frozen, exported: str) -> None:
+def publish(task: Task, frozen: Frozen, store: Store, exported: str) -> None:
     from agentguard.workspace import delivery, gate
 
-    user, store, standing = user_of(task, frozen), store_of(task, frozen), task.standing
+    user, standing = user_of(task, frozen), task.standing
     terms = terms_of(task, frozen, user)
     verdict = gate.vet(store.git, exported, terms)
     change = store.describe(verdict.start, verdict.tip)

@@ -172,10 +172,11 @@ def _diff_now(task: Task, frozen: Frozen, pack: str, tip: str | None, out: IO[by
 def _release(task: Task, frozen: Frozen, chosen: list[str], exported: str) -> None:
     from agentguard.workspace.trees import Trees, content_id
 
-    trees = Trees(publish.store_of(task, frozen).directory)
+    store = publish.store_of(task, frozen)
+    trees = Trees(store.directory)
     for path in chosen:
         task.standing.released.setdefault(path, []).append(content_id(trees.file_at(trees.of_commit(exported), path)))
-    publish.publish(task, frozen, exported)
+    publish.publish(task, frozen, store, exported)
 
 
 def _target(task: Task, frozen: Frozen, caller: Caller) -> Repository:

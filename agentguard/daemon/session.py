@@ -20,6 +20,7 @@ from agentguard.daemon.database import Database
 from agentguard.daemon.export import export
 from agentguard.daemon.launch import Launch, describe_workspace
 from agentguard.daemon.lifecycle import Event
+from agentguard.daemon.racing import unless
 from agentguard.daemon.screen import Screen
 from agentguard.daemon.task import EndedBy, now
 from agentguard.errors import Failure
@@ -69,16 +70,8 @@ class Session:
 
     async def prepare(self) -> None:
         """Make the sandbox and the worktree. A stop cuts that short."""
-        preparing, stopping = asyncio.create_task(self._prepare()), asyncio.create_task(self._stopping.wait())
-        try:
-            await asyncio.wait((preparing, stopping), return_when=asyncio.FIRST_COMPLETED)
-            if not preparing.done():
-                raise Failure(f"{self.task.name} was stopped before it started.")
-            preparing.result()
-        finally:
-            preparing.cancel()
-            stopping.cancel()
-            await asyncio.gather(preparing, stopping, return_exceptions=True)
+        stopped = Failure(f"{self.task.name} was stopped before it started.")
+        await unless(self._prepare(), self._stopping.wait(), stopped)
 
     async def _prepare(self) -> None:
         launch, task, first = self._launch, self.task, self._launch.first

@@ -13,6 +13,7 @@ from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon.cleanup import Cleanup
 from agentguard.daemon.launch import Request
 from agentguard.daemon.lifecycle import State
+from agentguard.daemon.racing import unless
 from agentguard.daemon.service import Service
 from agentguard.daemon.session import Session, Terminal
 from agentguard.daemon.task import Task
@@ -23,16 +24,7 @@ _Fields = dict[str, Any]
 
 async def _while_connected(work: Coroutine[Any, Any, None], listen: Coroutine[Any, Any, object]) -> None:
     """Do `work`, unless `listen` ends first, which means that the client has gone."""
-    working, listening = asyncio.create_task(work), asyncio.create_task(listen)
-    try:
-        await asyncio.wait((working, listening), return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise ChannelClosed
-        return working.result()
-    finally:
-        working.cancel()
-        listening.cancel()
-        await asyncio.gather(working, listening, return_exceptions=True)
+    await unless(work, listen, ChannelClosed())
 
 
 class Viewing:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from agentguard.guest.git import Git
-from agentguard.wire import Link
+from agentguard.wire import SUBMODULES, Link
 
 
 def write_files(root: str, files: Mapping[str, str]) -> None:
@@ -35,7 +35,7 @@ def known_commits(history: str, base: str | None) -> set[str]:
 
 def submodules(workspace: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Each is described as a workspace is, and has its `path` too."""
-    listed = json.loads(read_text(os.path.join(workspace["history"], "submodules.json")) or "[]")
+    listed = json.loads(read_text(os.path.join(workspace["history"], SUBMODULES)) or "[]")
     return [
         {
             **workspace,

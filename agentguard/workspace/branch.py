@@ -39,7 +39,7 @@ def checkout_of(user: Git, branch: str) -> str | None:
 
 def _is_being_rebased(user: Git, branch: str) -> bool:
     """git then lists its worktree as detached, and will set the branch when the rebase ends."""
-    common_dir = user.run("rev-parse", "--path-format=absolute", "--git-common-dir")
+    common_dir = user.common_dir()
     patterns = ("rebase-*/head-name", "worktrees/*/rebase-*/head-name")
     names = (name for pattern in patterns for name in glob.glob(pattern, root_dir=common_dir))
     return any(read_optional(os.path.join(common_dir, name)) == f"refs/heads/{branch}\n" for name in names)

@@ -6,15 +6,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from agentguard import wire
 from agentguard.errors import Failure
 from agentguard.workspace import lfs, mirror, settings
 from agentguard.workspace.checkout import has_edits
 from agentguard.workspace.git import Git, lines
 from agentguard.workspace.repository import Repository, discover
 from agentguard.workspace.scratch import scratch
-
-# In a history: what the guest needs to check out each submodule, parents first.
-SUBMODULES = "submodules.json"
 
 _EDITS_MESSAGE = "Uncommitted changes that the task started from\n\nagentguard made this commit.\n"
 
@@ -52,7 +50,7 @@ def furnish(mirrors: str, repository: Repository, history: str, env: Mapping[str
     if result.base:
         complete(repository, history, result.base, "", ".git")
     if result.submodules:
-        with open(os.path.join(history, SUBMODULES), "w") as file:
+        with open(os.path.join(history, wire.SUBMODULES), "w") as file:
             json.dump(result.submodules, file)
     return result
 

@@ -16,6 +16,7 @@ from pygit2.enums import FileMode
 
 from agentguard.errors import Failure
 from agentguard.workspace import flags
+from agentguard.workspace.checkout import folders_of
 from agentguard.workspace.git import Git, lines
 from agentguard.workspace.patterns import Patterns, Rule, fold, listed, literal
 from agentguard.workspace.trees import Node, Trees, content_id, node_of
@@ -212,10 +213,9 @@ class _Gate:
                 yield path, "it is in the way of a held path"
             elif node and node.is_link and (why := self._bad_link(tree, path, node)):
                 yield path, why
-            names = path.split("/")
-            folders = ["", *itertools.accumulate(names[:-1], lambda above, name: f"{above}/{name}")]
+            folders = ["", *folders_of(path)]
             # At the root, a git directory's layout would otherwise hold the whole repository.
-            for folder in folders if fold(names[0]) in _GIT_LAYOUT else folders[1:]:
+            for folder in folders if fold(path.partition("/")[0]) in _GIT_LAYOUT else folders[1:]:
                 if folder not in is_git_dir:
                     is_git_dir[folder] = self._is_git_dir(self.trees.at(tree, folder))
                 if is_git_dir[folder]:

@@ -146,6 +146,9 @@ class Git:
         done = self.attempt("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
         return None if done.returncode else done.stdout.decode().strip()
 
+    def common_dir(self) -> str:
+        return self.run("rev-parse", "--path-format=absolute", "--git-common-dir")
+
     def is_ancestor(self, older: str, newer: str) -> bool:
         return self.attempt("merge-base", "--is-ancestor", older, newer).returncode == 0
 

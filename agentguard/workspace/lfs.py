@@ -57,7 +57,7 @@ def deliver(store: Git, received: str, user: Git, start: str | None, tip: str) -
         return
     span = (tip, *([f"^{start}"] if start else []))
     patches = store.run("log", "-m", "--patch", "--format=", "--extended-regexp", "-G^oid sha256:", *span)
-    common_dir = user.run("rev-parse", "--path-format=absolute", "--git-common-dir")
+    common_dir = user.common_dir()
     for oid in arrived.intersection(re.findall(r"^\+" + _OID_LINE, patches, re.MULTILINE)):
         if not os.path.exists(destination := _object(common_dir, oid)):
             os.makedirs(os.path.dirname(destination), exist_ok=True)

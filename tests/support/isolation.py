@@ -17,7 +17,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from agentguard.backends.jail import syscalls
+from agentguard.backends.jail import namespaces, syscalls
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 STARTED_AS_ROOT = os.geteuid() == 0
@@ -43,14 +43,9 @@ def seal():
         needed = [CHECKOUT, sys.prefix, sys.base_prefix, *(Path(p).parents[1] for p in programs)]
         _open_the_way(sorted({Path(path).resolve() for path in needed}))
     else:
-        uid, gid = os.getuid(), os.getgid()
-        syscalls.unshare(syscalls.CLONE_NEWUSER)
-        for name, text in (
-            ("setgroups", "deny"),
-            ("uid_map", f"{uid} {uid} 1"),
-            ("gid_map", f"{gid} {gid} 1"),
-        ):
-            Path("/proc/self", name).write_text(text)
+        proc = os.open("/proc", os.O_PATH)
+        namespaces.enter_user_namespace(proc)
+        os.close(proc)
     with_network(os.getpid)
     syscalls.unshare(syscalls.CLONE_NEWNET)
     with socket.socket() as handle:

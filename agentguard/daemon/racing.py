@@ -1,0 +1,19 @@
+"""Work that is given up when something else happens first."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+
+async def unless(work: Coroutine[Any, Any, None], interruption: Coroutine[Any, Any, object], error: Exception) -> None:
+    """Do `work`, or raise `error` if `interruption` ends first. Both have ended when this returns."""
+    working, waiting = asyncio.create_task(work), asyncio.create_task(interruption)
+    try:
+        await asyncio.wait((working, waiting), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise error
+        working.result()
+    finally:
+        working.cancel()
+        waiting.cancel()
+        await asyncio.gather(working, waiting, return_exceptions=True)
