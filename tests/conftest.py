@@ -10,11 +10,27 @@ from support.servers import Certificates, Server, hello
 from support.tmux import Tmux
 from support.user import User
 
-HOSTS = ("api.example.test", "other.example.test", "api.anthropic.com", "api.openai.com")
+HOSTS = (
+    "api.example.test",
+    "other.example.test",
+    "api.anthropic.com",
+    "api.openai.com",
+    "generativelanguage.googleapis.com",
+    "github.com",
+    "api.github.com",
+    "chatgpt.com",
+    "auth.openai.com",
+    "platform.claude.com",
+    "index.example.test",
+    "files.example.test",
+    "git.example.test",
+)
 
 
 def pytest_configure(config):
-    isolation.seal()
+    # With -n, each worker seals itself: it needs the machine's network to keep a thread in.
+    if hasattr(config, "workerinput") or not config.getoption("numprocesses"):
+        isolation.seal()
 
 
 @pytest.hookimpl(wrapper=True)

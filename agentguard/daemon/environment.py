@@ -1,8 +1,6 @@
 """What the command starts with: its variables, its arguments and the files in its HOME."""
 
-import json
 import os
-import re
 import shutil
 from collections.abc import Mapping
 
@@ -11,14 +9,13 @@ from agentguard.backends.plan import PROXY_PORT
 from agentguard.backends.view import etc, tools
 from agentguard.backends.view.compose import OWN
 from agentguard.errors import Failure
-from agentguard.policy.schema import Agent, Policy
+from agentguard.policy.schema import Policy
 from agentguard.proxy import trust
 from agentguard.proxy.credentials import Secret, disguise
 from agentguard.proxy.server import Proxy
 
 _ALL_ROOTS = f"{OWN}/ca-bundle.pem"
 _ADDED_ROOTS = f"{OWN}/ca-added.pem"
-_FIELD = re.compile(r"\$\{([^}]*)\}")
 
 
 def not_found(program: str) -> Failure:
@@ -67,38 +64,6 @@ def variables(
     # Whichever way a managed secret got into a variable, its placeholder goes in instead.
     env = {name: disguise(value, secrets.values()) for name, value in env.items()}
     return env | {name: secret.placeholder for name, secret in secrets.items()} | {"AGENTGUARD_TASK": task}
-
-
-def arguments(agent: Agent, argv: list[str]) -> list[str]:
-    """The profile's arguments go first, except an option that the user has given too."""
-    if os.path.basename(argv[0]) != agent.command:
-        return argv
-    given = {word.partition("=")[0] for word in argv[1:]}
-    return [
-        argv[0],
-        *(word for group in agent.args if not given.intersection(group[:1]) for word in group),
-        *argv[1:],
-    ]
-
-
-def home_files(agent: Agent, secrets: Mapping[str, Secret], *, repo: str, cwd: str) -> dict[str, str]:
-    """The profile's templates, filled in. Each value is escaped for a JSON or TOML string."""
-    values = {"repo": repo, "cwd": cwd}
-    for name, secret in secrets.items():
-        values |= {name: secret.placeholder, f"last20:{name}": secret.placeholder[-20:]}
-
-    def fill(field: re.Match[str]) -> str:
-        return json.dumps(values[field[1]], ensure_ascii=False)[1:-1] if field[1] in values else field[0]
-
-    return {path: disguise(_FIELD.sub(fill, text), secrets.values()) for path, text in agent.home.items()}
-
-
-def continuation(agent: Agent, first_command: list[str]) -> list[str]:
-    """What `resume` runs: the agent, told to go on with its conversation, or else the same command again."""
-    if os.path.basename(first_command[0]) != agent.command or not agent.resume:
-        return first_command
-    unattended = set(agent.unattended).intersection(first_command[1:])
-    return [first_command[0], *(agent.resume_unattended if unattended else agent.resume)]
 
 
 def after_setup(setup: str, root: str, argv: list[str]) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from agentguard import paths
+from agentguard.agents import arguments, home
 from agentguard.backends.view import tools
 from agentguard.backends.view.compose import HISTORY, OWN, SCRATCH, View, Wanted, compose
 from agentguard.daemon import environment
@@ -79,7 +80,8 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     policy = loaded.policy
     cwd = os.path.normpath(os.path.join(root, repository.prefix))
     programs = environment.host_program(request.argv[0], cwd, env, root)
-    secrets, missing = credentials.gather(policy.credentials, env, {})
+    secrets, missing = credentials.gather(policy, env, {})
+    seed = home.seed(policy.agent, env, secrets, repo=root, cwd=cwd)
     carried = checkout.carried(repository.git, policy.filesystem.carry)
 
     name = request.name or _new_name(request.argv[0])
@@ -90,12 +92,12 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
         profile=loaded.profile,
         backend=policy.backend,
         base=repository.base,
-        notices=[*loaded.notices, *missing],
+        notices=[*loaded.notices, *missing, *seed.notices],
         created=now(),
         directory=os.path.join(data_dir, "tasks", f"{name}.{os.urandom(4).hex()}"),
         standing=Standing(trusted=[oid for oid in repository.trusted if oid != repository.base]),
     )
-    frozen = _freeze(request, repository, policy, secrets, carried, cwd=cwd, data_dir=data_dir)
+    frozen = _freeze(request, repository, policy, secrets, carried, seed.programs, cwd=cwd, data_dir=data_dir)
     links = {path: os.readlink(full) for path in carried if os.path.islink(full := os.path.join(root, path))}
     copies = {path: f"{OWN}/carry/{number}" for number, path in enumerate(carried) if path not in links}
     sources = {inside: os.path.join(root, path) for path, inside in copies.items()}
@@ -107,8 +109,9 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
         "home_files": {
             **settings.home_files(repository),
             **tools.home_files(env),
-            **environment.home_files(frozen.policy.agent, secrets, repo=root, cwd=cwd),
+            **seed.files,
         },
+        "executable": seed.executable,
         "umask": request.umask,
         "carry": {path: ("link", links[path]) if path in links else ("copy", copies[path]) for path in carried},
     }
@@ -119,10 +122,10 @@ def plan_resume(task: Task, frozen: Frozen, request: Request) -> Launch:
     """The policy is the one that the task began with. The secrets and the tools are the caller's."""
     setup = frozen.policy.setup
     never_ran = not request.argv and task.exit_code == FAILED and task.command == frozen.command
-    argv = request.argv or environment.continuation(frozen.policy.agent, frozen.command)
+    argv = request.argv or arguments.continuation(frozen.policy.agent, frozen.command)
     argv = frozen.command if setup and never_ran else argv
     programs = environment.host_program(argv[0], frozen.cwd, request.env, task.repository)
-    secrets, missing = credentials.gather(frozen.policy.credentials, request.env, frozen.placeholders)
+    secrets, missing = credentials.gather(frozen.policy, request.env, frozen.placeholders)
     task = msgspec.structs.replace(task, notices=missing, exit_code=None, ended_by=None, ended=None, error=None)
     hidden = [*frozen.hidden, *(secret.file for secret in secrets.values() if secret.file)]
     frozen = msgspec.structs.replace(frozen, env=_finding(request.env), hidden=hidden)
@@ -142,6 +145,7 @@ def _freeze(
     policy: Policy,
     secrets: Mapping[str, Secret],
     carried: list[str],
+    programs: list[str],
     *,
     cwd: str,
     data_dir: str,
@@ -172,7 +176,7 @@ def _freeze(
                 for path in carried
             ),
         ],
-        programs=checkout.interpreters(repository.root, carried),
+        programs=[*checkout.interpreters(repository.root, carried), *programs],
         hidden=[
             data_dir,
             config_dir,
@@ -206,7 +210,7 @@ def _equip(
     env = environment.variables(policy, caller.env, secrets, proxy, home=view.home, task=task.name)
     run = {
         "op": "run",
-        "argv": environment.arguments(policy.agent, argv),
+        "argv": arguments.arguments(policy.agent, argv),
         "env": env | {"PWD": frozen.cwd},
         "cwd": frozen.cwd,
         "umask": caller.umask,

@@ -24,7 +24,7 @@ from agentguard.daemon.racing import unless
 from agentguard.daemon.screen import Screen
 from agentguard.daemon.task import EndedBy, now
 from agentguard.errors import Failure
-from agentguard.policy.schema import seconds
+from agentguard.policy.values import seconds
 from agentguard.workspace.checkout import has_edits
 from agentguard.workspace.furnish import furnish
 from agentguard.workspace.git import LEASH, Leash

@@ -4,7 +4,8 @@ that very content, it may only tighten."""
 from typing import Any, NamedTuple
 
 from agentguard.policy.layer import Layer, join
-from agentguard.policy.schema import Policy, seconds
+from agentguard.policy.schema import Policy
+from agentguard.policy.values import seconds
 
 FILE = ".agentguard.toml"
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from agentguard import paths
 from agentguard.errors import Failure
-from agentguard.policy.schema import Credential
+from agentguard.policy.schema import Policy
 
 AUTHENTICATION_HEADERS = frozenset(
     {b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key", b"private-token", b"x-auth-token"}
@@ -54,12 +54,12 @@ def _read(path: str) -> str:
 
 
 def gather(
-    credentials: Mapping[str, Credential], env: Mapping[str, str], placeholders: Mapping[str, str]
+    policy: Policy, env: Mapping[str, str], placeholders: Mapping[str, str]
 ) -> tuple[dict[str, Secret], list[str]]:
     """The secrets that are there to be had, and a notice for each that is not. A resumed task keeps
     its `placeholders`, which its agent has stored."""
     found, notices = {}, []
-    for name, credential in credentials.items():
+    for name, credential in policy.credentials.items():
         for source in credential.sources:
             kind, _, place = source.partition(":")
             file = paths.expand(place, env) if kind == "file" else None
@@ -82,7 +82,8 @@ def gather(
                     f"no key for {', '.join(credential.hosts)}: {missing}.",
                     f"{how}, and run again. The key stays outside the sandbox.",
                 )
-            notices.append(f"The task has no {name}: {missing}.")
+            if name not in policy.agent.keys:
+                notices.append(f"The task has no {name}: {missing}.")
     return found, notices
 
 

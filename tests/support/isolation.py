@@ -23,6 +23,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 STARTED_AS_ROOT = os.geteuid() == 0
 TESTER = 54321
 _MS_BIND = 0x1000
+_PROGRAMS = ("claude", "codex", "gemini", "opencode", "copilot", "aider", "playwright-core")
 
 # A network namespace belongs to a thread. This one stays in the machine's, for installing packages.
 _outside = ThreadPoolExecutor(1)
@@ -37,9 +38,7 @@ def seal():
         syscalls.unshare(syscalls.CLONE_NEWNS)
         syscalls.mount("/", syscalls.MS_REC | syscalls.MS_PRIVATE)
         _add_tester()
-        programs = filter(
-            None, map(shutil.which, ("claude", "codex", "playwright-core", os.environ.get("NEW_GIT", "git")))
-        )
+        programs = filter(None, map(shutil.which, (*_PROGRAMS, os.environ.get("NEW_GIT", "git"))))
         needed = [CHECKOUT, sys.prefix, sys.base_prefix, *(Path(p).parents[1] for p in programs)]
         _open_the_way(sorted({Path(path).resolve() for path in needed}))
     else:

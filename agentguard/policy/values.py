@@ -1,0 +1,43 @@
+"""What the sections of a policy are made of. A check raises ValueError, with advice as its text."""
+
+import re
+
+from msgspec import Struct
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+def seconds(duration: str) -> float:
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhd]?)", duration)
+    if not match or not float(match[1]):
+        raise ValueError("write a duration such as 90s, 10m or 2h")
+    return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+
+
+def host_path(text: str) -> None:
+    if not (text.startswith(("/", "~/")) or text == "~"):
+        raise ValueError("start it with / or ~/")
+
+
+def relative_path(text: str) -> None:
+    if {"", ".", ".."} & set(text.split("/")):
+        raise ValueError("write a relative path without . or .. in it")
+
+
+def tree_pattern(text: str) -> None:
+    relative_path(text.strip("/"))
+    if re.search(r"(?<!\\)[\[{]|^!", text):
+        raise ValueError(
+            "only *, ** and ? are wildcards; list each form, or put a backslash before a literal [, { or !"
+        )
+
+
+def variable(text: str) -> None:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
+        raise ValueError("a variable's name has letters, digits and underscores")
+
+
+def variable_pattern(text: str) -> None:
+    variable(text.removesuffix("*"))
