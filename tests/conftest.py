@@ -29,7 +29,7 @@ HOSTS = (
 
 def pytest_configure(config):
     # With -n, each worker seals itself: it needs the machine's network to keep a thread in.
-    if hasattr(config, "workerinput") or not config.getoption("numprocesses"):
+    if hasattr(config, "workerinput") or not config.getoption("numprocesses", None):
         isolation.seal()
 
 

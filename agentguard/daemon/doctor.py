@@ -140,7 +140,7 @@ def _config(env: Mapping[str, str]) -> list[Check]:
     for name, policy in agents.items():
         if policy.agent.command == name and (program := shutil.which(name, path=env.get("PATH", ""))):
             try:
-                credentials.gather(policy.credentials, env, {})
+                credentials.gather(policy, env, {})
                 checks.append(Check(name, "ok", f"{program}, with a key"))
             except Failure as failure:
                 checks.append(Check(name, "missing", failure.message, failure.fix))
