@@ -1,0 +1,93 @@
+"""cargo. Only its nightly releases can list their settings, so its files are read."""
+
+import re
+from typing import Any
+
+from agentguard.packages.answers import Answer, remembered
+from agentguard.packages.outside import Outside
+from agentguard.packages.settings import Settings, locate, parse_toml
+
+_SPARSE = "sparse+"
+_DEFAULT_SOURCE = "crates-io"
+_VARIABLE = re.compile(r"CARGO_REGISTRIES_(\w+)_INDEX")
+# cargo names the directory of an index's cache after its host.
+_CACHE = re.compile(r"/registry/index/([a-z0-9.-]+)-[0-9a-f]{16}\b")
+
+
+def _table(outside: Outside, name: str) -> dict[str, Any]:
+    """The name without an extension is the older one, and wins."""
+    home = outside.path("CARGO_HOME") or f"{outside.home}/.cargo"
+    files = outside.read([f"{home}/{name}", f"{home}/{name}.toml"])
+    return parse_toml(*next(iter(files.items()))) if files else {}
+
+
+def _variable(name: str) -> str:
+    return name.upper().replace("-", "_")
+
+
+def _add(settings: Settings, url: str, token: str | None) -> tuple[str | None, str | None]:
+    """The URL and the token for use inside."""
+    if not url.startswith(_SPARSE):
+        # An index in git needs more than GET, so it is left for the user to allow.
+        return url if re.fullmatch(r"https?://[^@?]+", url) else None, None
+    url, header = url.removeprefix(_SPARSE), None
+    if token:
+        scheme = "Bearer " if token.startswith("Bearer ") else ""
+        placeholder = settings.conceal(locate("cargo", url), "token", token.removeprefix(scheme))
+        header = placeholder and scheme + placeholder
+    inside = settings.add(url, authorization=header)
+    return (_SPARSE + inside, header) if inside else (None, None)
+
+
+def read(settings: Settings) -> None:
+    outside = settings.outside
+    config = _table(outside, "config")
+    settings.ca_files += filter(None, [outside.path("CARGO_HTTP_CAINFO") or config.get("http", {}).get("cainfo")])
+    urls = {name: entry["index"] for name, entry in config.get("registries", {}).items() if "index" in entry}
+    for variable, value in outside.env.items():
+        if found := _VARIABLE.fullmatch(variable):
+            known = (name for name in urls if _variable(name) == found[1])
+            urls[next(known, found[1].lower().replace("_", "-"))] = value
+    stored = config.get("registries", {}) | (_table(outside, "credentials").get("registries", {}) if urls else {})
+    registries, tokens = {}, {}
+    for name, value in urls.items():
+        token = outside.env.get(f"CARGO_REGISTRIES_{_variable(name)}_TOKEN") or stored.get(name, {}).get("token")
+        url, token = _add(settings, value, token)
+        if url:
+            registries[name] = {"index": url} | ({"credential-provider": "cargo:token"} if token else {})
+        if token:
+            tokens[name] = {"token": token}
+    sources = _sources(settings, config.get("source", {}), set(registries))
+    settings.uses_default = "replace-with" not in config.get("source", {}).get(_DEFAULT_SOURCE, {})
+    files = {"config": {"registries": registries, "source": sources}, "credentials": {"registries": tokens}}
+    for name, tables in files.items():
+        if tables := {key: table for key, table in tables.items() if table}:
+            import tomlkit
+
+            settings.files[f".cargo/{name}.toml"] = tomlkit.dumps(tables)
+
+
+def _sources(settings: Settings, given: dict[str, Any], registries: set[str]) -> dict[str, Any]:
+    """Those that are registries, and the replacements that lead to one."""
+    sources: dict[str, Any] = {}
+    for name, entry in given.items():
+        if "registry" in entry and (url := _add(settings, entry["registry"], None)[0]):
+            sources[name] = {"registry": url}
+    for name, entry in given.items():
+        if (name in sources or name == _DEFAULT_SOURCE) and entry.get("replace-with") in {*sources, *registries}:
+            sources.setdefault(name, {})["replace-with"] = entry["replace-with"]
+    return sources
+
+
+def default(outside: Outside) -> str | None:
+    if not (program := outside.which("cargo")):
+        return None
+
+    def ask() -> Answer:
+        # No help text has the address. The log of a search that cannot succeed has it.
+        env = {"CARGO_LOG": "cargo::sources=debug"}
+        text = outside.run([program, "install", "--offline", "none"], env, any_status=True)
+        found = _CACHE.search(text)
+        return {"url": f"https://{found[1]}/"} if found else {}
+
+    return remembered(outside, "cargo-default", [program], {}, ask).get("url")

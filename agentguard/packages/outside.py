@@ -1,0 +1,135 @@
+"""The user's files, variables and programs, without any that the repository supplies."""
+
+import contextlib
+import functools
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+
+from agentguard import paths
+from agentguard.backends.view.tools import MANAGER_VARIABLES
+
+TIMEOUT = 15  # seconds for one program to answer
+MAX_FILE = 1 << 20
+
+# Version managers' shims would otherwise download a tool that is missing.
+_QUIET = {
+    "COREPACK_ENABLE_NETWORK": "0",
+    "MISE_OFFLINE": "1",
+    "RUSTUP_AUTO_INSTALL": "0",
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "PYTHONUTF8": "1",
+    "NO_COLOR": "1",
+    "COLUMNS": "1000",
+}
+_VERSION_CHOICES = ("PYENV_VERSION", "RUSTUP_TOOLCHAIN", "ASDF_NODEJS_VERSION", "ASDF_PYTHON_VERSION")
+
+
+class Unusable(Exception):
+    """Why a tool's settings are not known. It is shown, so it never quotes a file or a tool's output."""
+
+
+class Outside:
+    def __init__(self, env: Mapping[str, str], repo: str, cache_dir: str) -> None:
+        self.env = env
+        self.home = paths.home(env)
+        self.cache_dir = cache_dir
+        self._repo = os.path.realpath(repo)
+
+    def holds(self, path: str) -> bool:
+        if not os.path.isabs(path):
+            return False
+        # A link in the repository is the repository's, wherever it leads.
+        folder, name = os.path.split(path)
+        entry = os.path.normpath(os.path.join(os.path.realpath(folder), name))
+        spellings = (os.path.normpath(path), entry, os.path.realpath(entry) if os.path.islink(entry) else entry)
+        return not any(paths.is_within(spelling, self._repo) for spelling in spellings)
+
+    def path(self, variable: str) -> str | None:
+        """The path in a variable. direnv and the like set these to places in the repository."""
+        value = self.env.get(variable)
+        return path if value and self.holds(path := paths.expand(value, self.env)) else None
+
+    @functools.cached_property
+    def config_home(self) -> str:
+        return self.path("XDG_CONFIG_HOME") or f"{self.home}/.config"
+
+    @functools.cached_property
+    def config_dirs(self) -> list[str]:
+        return [one for one in self.env.get("XDG_CONFIG_DIRS", "").split(":") if self.holds(one)] or ["/etc/xdg"]
+
+    def read(self, files: Iterable[str | None]) -> dict[str, str]:
+        """The text of those that exist."""
+        found = {}
+        for path in files:
+            if not path or not os.path.isfile(path):
+                continue
+            if not self.holds(path):
+                raise Unusable(f"{path} is part of the repository")
+            try:
+                with open(path, encoding="utf-8-sig", errors="replace") as file:
+                    found[path] = file.read(MAX_FILE)
+            except OSError as error:
+                raise Unusable(f"cannot read {path}: {error.strerror}") from None
+        return found
+
+    @functools.cached_property
+    def _search_path(self) -> str:
+        return ":".join(filter(self.holds, dict.fromkeys(self.env.get("PATH", os.defpath).split(":"))))
+
+    def which(self, name: str) -> str | None:
+        for folder in filter(None, self._search_path.split(":")):
+            if (program := shutil.which(f"{folder}/{name}")) and self.holds(program) and self._interpreter_ok(program):
+                return program
+        return None
+
+    def _interpreter_ok(self, program: str) -> bool:
+        try:
+            with open(program, "rb") as file:
+                line = file.readline(256)
+        except OSError:
+            return True
+        words = line[2:].split() if line.startswith(b"#!") else []
+        return not words or self.holds(os.fsdecode(words[0]))
+
+    def variables(self) -> dict[str, str]:
+        """What any tool needs in order to start."""
+        env = {name: path for name in MANAGER_VARIABLES if (path := self.path(name))}
+        env |= {name: self.env[name] for name in _VERSION_CHOICES if "/" not in self.env.get(name, "/")}
+        return env | {
+            "HOME": self.home,
+            "PATH": self._search_path or os.defpath,
+            "XDG_CONFIG_HOME": self.config_home,
+            "XDG_CONFIG_DIRS": ":".join(self.config_dirs),
+        }
+
+    def run(self, argv: Sequence[str], env: Mapping[str, str], *, any_status: bool = False) -> str:
+        """A program's output, and with `any_status` its errors too. It runs in `/`, where no project is and
+        no other user can write. What it would leave behind goes to a directory that is then removed."""
+        try:
+            os.makedirs(self.cache_dir, 0o700, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix="asking-", dir=self.cache_dir) as scratch:
+                places = dict.fromkeys(("TMPDIR", "XDG_CACHE_HOME", "npm_config_cache", "CARGO_HOME"), scratch)
+                status, output = _run(argv, {**self.variables(), **env, **_QUIET, **places}, any_status)
+        except OSError as error:
+            raise Unusable(f"cannot run {argv[0]}: {error.strerror}") from None
+        if status and not any_status:
+            raise Unusable(f"{argv[0]} failed with status {status}")
+        return output
+
+
+def _run(argv: Sequence[str], env: Mapping[str, str], errors_too: bool) -> tuple[int, str]:
+    errors = subprocess.STDOUT if errors_too else subprocess.DEVNULL
+    with subprocess.Popen(
+        argv, cwd="/", env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, start_new_session=True
+    ) as process:
+        try:
+            output = process.communicate(timeout=TIMEOUT)[0]
+        except subprocess.TimeoutExpired:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise Unusable(f"{argv[0]} gave no answer in {TIMEOUT} seconds") from None
+    return process.returncode, output.decode(errors="replace")
