@@ -1,11 +1,12 @@
 """cargo. Only its nightly releases can list their settings, so its files are read."""
 
+import json
 import re
 from typing import Any
 
 from agentguard.packages.answers import Answer, remembered
-from agentguard.packages.outside import Outside
-from agentguard.packages.settings import Settings, locate, parse_toml
+from agentguard.packages.outside import Outside, Unusable
+from agentguard.packages.settings import Settings, locate, parse_toml, toml_table
 
 _SPARSE = "sparse+"
 _DEFAULT_SOURCE = "crates-io"
@@ -59,12 +60,14 @@ def read(settings: Settings) -> None:
             tokens[name] = {"token": token}
     sources = _sources(settings, config.get("source", {}), set(registries))
     settings.uses_default = "replace-with" not in config.get("source", {}).get(_DEFAULT_SOURCE, {})
-    files = {"config": {"registries": registries, "source": sources}, "credentials": {"registries": tokens}}
-    for name, tables in files.items():
-        if tables := {key: table for key, table in tables.items() if table}:
-            import tomlkit
+    if text := _tables("registries", registries) + _tables("source", sources):
+        settings.files[".cargo/config.toml"] = text
+    if tokens:
+        settings.files[".cargo/credentials.toml"] = _tables("registries", tokens)
 
-            settings.files[f".cargo/{name}.toml"] = tomlkit.dumps(tables)
+
+def _tables(kind: str, tables: dict[str, Any]) -> str:
+    return "".join(toml_table(f"[{kind}.{json.dumps(name)}]", values) for name, values in tables.items())
 
 
 def _sources(settings: Settings, given: dict[str, Any], registries: set[str]) -> dict[str, Any]:
@@ -87,7 +90,8 @@ def default(outside: Outside) -> str | None:
         # No help text has the address. The log of a search that cannot succeed has it.
         env = {"CARGO_LOG": "cargo::sources=debug"}
         text = outside.run([program, "install", "--offline", "none"], env, any_status=True)
-        found = _CACHE.search(text)
-        return {"url": f"https://{found[1]}/"} if found else {}
+        if not (found := _CACHE.search(text)):
+            raise Unusable("its log names none")
+        return {"url": f"https://{found[1]}/"}
 
-    return remembered(outside, "cargo-default", [program], {}, ask).get("url")
+    return remembered(outside, "cargo-default", [program], {}, ask)["url"]

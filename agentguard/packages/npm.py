@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 
 from agentguard.packages.answers import Answer, remembered
-from agentguard.packages.outside import Outside
+from agentguard.packages.outside import Outside, real
 from agentguard.packages.settings import Index, Settings, basic, locate
 
 _FLAGS = ("--offline", "--no-update-notifier", "--logs-max=0", "--no-timing")
@@ -48,7 +48,7 @@ def _values(outside: Outside) -> dict[str, str]:
     user = places.get("userconfig", f"{outside.home}/.npmrc")
     builtin, likely = None, []
     if program := outside.which("npm"):
-        builtin = os.path.dirname(os.path.dirname(os.path.realpath(program))) + "/npmrc"
+        builtin = real(program).rsplit("/", 2)[0] + "/npmrc"
         likely = ["/etc/npmrc", os.path.dirname(os.path.dirname(program)) + "/etc/npmrc"]
     files = outside.read([builtin, *likely, user])
     system = places.get("globalconfig")

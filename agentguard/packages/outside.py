@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import shutil
 import signal
 import subprocess
 import tempfile
@@ -14,6 +13,7 @@ from agentguard.backends.view.tools import MANAGER_VARIABLES
 
 TIMEOUT = 15  # seconds for one program to answer
 MAX_FILE = 1 << 20
+_MAX_LINKS = 40
 
 # Version managers' shims would otherwise download a tool that is missing.
 _QUIET = {
@@ -32,21 +32,45 @@ class Unusable(Exception):
     """Why a tool's settings are not known. It is shown, so it never quotes a file or a tool's output."""
 
 
+class WouldRun(Exception):
+    """The answer is not at hand, and no program may be run for it yet."""
+
+
+def real(path: str) -> str:
+    """The kernel does this in a fifth of the time that `realpath` takes, and it is done at every start."""
+    try:
+        fd = os.open(path, os.O_PATH)
+    except OSError:
+        return os.path.normpath(path)
+    try:
+        return os.readlink(f"/proc/self/fd/{fd}")
+    finally:
+        os.close(fd)
+
+
 class Outside:
-    def __init__(self, env: Mapping[str, str], repo: str, cache_dir: str) -> None:
+    def __init__(self, env: Mapping[str, str], repo: str, cache_dir: str, *, may_run: bool = True) -> None:
         self.env = env
         self.home = paths.home(env)
         self.cache_dir = cache_dir
-        self._repo = os.path.realpath(repo)
+        self._may_run = may_run
+        self._repo = real(repo)
+        self._folders = [one for one in dict.fromkeys(env.get("PATH", os.defpath).split(":")) if one.startswith("/")]
 
     def holds(self, path: str) -> bool:
-        if not os.path.isabs(path):
-            return False
-        # A link in the repository is the repository's, wherever it leads.
-        folder, name = os.path.split(path)
-        entry = os.path.normpath(os.path.join(os.path.realpath(folder), name))
-        spellings = (os.path.normpath(path), entry, os.path.realpath(entry) if os.path.islink(entry) else entry)
-        return not any(paths.is_within(spelling, self._repo) for spelling in spellings)
+        """A link in the repository is the repository's, wherever it leads."""
+        for _hop in range(_MAX_LINKS):
+            if not path.startswith("/") or paths.is_within(os.path.normpath(path), self._repo):
+                return False
+            folder, _, name = path.rstrip("/").rpartition("/")
+            folder = real(folder or "/").rstrip("/")
+            if paths.is_within(os.path.normpath(f"{folder}/{name}"), self._repo):
+                return False
+            try:
+                path = os.path.join(folder or "/", os.readlink(f"{folder}/{name}"))
+            except OSError:
+                return True
+        return False
 
     def path(self, variable: str) -> str | None:
         """The path in a variable. direnv and the like set these to places in the repository."""
@@ -70,19 +94,17 @@ class Outside:
             if not self.holds(path):
                 raise Unusable(f"{path} is part of the repository")
             try:
-                with open(path, encoding="utf-8-sig", errors="replace") as file:
-                    found[path] = file.read(MAX_FILE)
+                with open(path, "rb") as file:
+                    found[path] = file.read(MAX_FILE).decode("utf-8-sig", "replace")
             except OSError as error:
                 raise Unusable(f"cannot read {path}: {error.strerror}") from None
         return found
 
-    @functools.cached_property
-    def _search_path(self) -> str:
-        return ":".join(filter(self.holds, dict.fromkeys(self.env.get("PATH", os.defpath).split(":"))))
-
     def which(self, name: str) -> str | None:
-        for folder in filter(None, self._search_path.split(":")):
-            if (program := shutil.which(f"{folder}/{name}")) and self.holds(program) and self._interpreter_ok(program):
+        for folder in self._folders:
+            program = f"{folder}/{name}"
+            runnable = os.access(program, os.X_OK) and os.path.isfile(program)
+            if runnable and self.holds(program) and self._interpreter_ok(program):
                 return program
         return None
 
@@ -96,12 +118,11 @@ class Outside:
         return not words or self.holds(os.fsdecode(words[0]))
 
     def variables(self) -> dict[str, str]:
-        """What any tool needs in order to start."""
+        """What any tool needs in order to start, but for PATH."""
         env = {name: path for name in MANAGER_VARIABLES if (path := self.path(name))}
         env |= {name: self.env[name] for name in _VERSION_CHOICES if "/" not in self.env.get(name, "/")}
         return env | {
             "HOME": self.home,
-            "PATH": self._search_path or os.defpath,
             "XDG_CONFIG_HOME": self.config_home,
             "XDG_CONFIG_DIRS": ":".join(self.config_dirs),
         }
@@ -109,11 +130,14 @@ class Outside:
     def run(self, argv: Sequence[str], env: Mapping[str, str], *, any_status: bool = False) -> str:
         """A program's output, and with `any_status` its errors too. It runs in `/`, where no project is and
         no other user can write. What it would leave behind goes to a directory that is then removed."""
+        if not self._may_run:
+            raise WouldRun
+        env = {**self.variables(), "PATH": ":".join(filter(self.holds, self._folders)) or os.defpath, **env, **_QUIET}
         try:
             os.makedirs(self.cache_dir, 0o700, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix="asking-", dir=self.cache_dir) as scratch:
                 places = dict.fromkeys(("TMPDIR", "XDG_CACHE_HOME", "npm_config_cache", "CARGO_HOME"), scratch)
-                status, output = _run(argv, {**self.variables(), **env, **_QUIET, **places}, any_status)
+                status, output = _run(argv, {**env, **places}, any_status)
         except OSError as error:
             raise Unusable(f"cannot run {argv[0]}: {error.strerror}") from None
         if status and not any_status:

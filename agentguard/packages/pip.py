@@ -4,6 +4,7 @@ import ast
 import os
 import re
 import sys
+from collections.abc import Iterator
 
 from agentguard.packages import uv
 from agentguard.packages.answers import Answer, remembered
@@ -12,7 +13,6 @@ from agentguard.packages.settings import Settings
 
 _KEYS = ("index-url", "extra-index-url", "no-index", "trusted-host", "cert")
 _VARIABLES = tuple("PIP_" + key.upper().replace("-", "_") for key in _KEYS)
-_MENTIONS = re.compile(r"index|cert", re.IGNORECASE)
 _SECTIONS = ("global", "install", ":env:")  # the last one wins
 _FLAGS = ("--disable-pip-version-check", "--no-input", "--log", os.devnull)
 # A Python without pip still has the wheel from which it puts pip in virtual environments.
@@ -24,17 +24,21 @@ runpy.run_module("pip", run_name="__main__")
 """
 
 
-def _commands(outside: Outside) -> list[list[str]]:
-    commands = [[program] for name in ("pip", "pip3") if (program := outside.which(name))][:1]
+def _commands(outside: Outside, program: str | None) -> Iterator[list[str]]:
+    if program and os.path.basename(program).startswith("pip"):
+        yield [program]
     for python in dict.fromkeys((outside.which("python3"), sys.executable)):
         if python and outside.holds(python):
-            commands.append([python, "-I", "-B", "-c", _MODULE])
-    return commands
+            yield [python, "-I", "-B", "-c", _MODULE]
 
 
-def _first(outside: Outside, commands: list[list[str]], arguments: list[str], env: dict[str, str]) -> str:
+def _program(outside: Outside) -> str | None:
+    return outside.which("pip") or outside.which("pip3") or outside.which("python3")
+
+
+def _first(outside: Outside, program: str | None, arguments: list[str], env: dict[str, str]) -> str:
     failures = []
-    for command in commands:
+    for command in _commands(outside, program):
         try:
             return outside.run([*command, *arguments, *_FLAGS], env)
         except Unusable as failure:
@@ -47,22 +51,27 @@ def read(settings: Settings) -> None:
     env = {name: outside.env[name] for name in _VARIABLES if outside.env.get(name)}
     if chosen := outside.path("PIP_CONFIG_FILE"):
         env["PIP_CONFIG_FILE"] = chosen
-    commands = _commands(outside)
-    programs = [command[0] for command in commands]
+    settings.ca_files += filter(None, [outside.path("REQUESTS_CA_BUNDLE")])
+    program = _program(outside)
+    programs = [program] if program else []
     folders = ["/etc", f"{outside.home}/.pip", *(f"{one}/pip" for one in (outside.config_home, *outside.config_dirs))]
-    folders += [os.path.dirname(os.path.dirname(program)) for program in programs]
+    folders += [os.path.dirname(os.path.dirname(one)) for one in programs]
     files = {} if chosen == os.devnull else outside.read([*(f"{folder}/pip.conf" for folder in folders), chosen])
-    if env.keys().isdisjoint(_VARIABLES) and not any(map(_MENTIONS.search, files.values())):
+    text = " ".join([*env, *files.values()]).lower()
+    if "index" not in text and "cert" not in text:
         return
 
     def ask() -> Answer:
-        lines = _first(outside, commands, ["config", "list"], env).splitlines()
+        lines = _first(outside, program, ["config", "list"], env).splitlines()
         listed = dict(line.partition("=")[::2] for line in lines)
         names = [(key, f"{section}.{key}") for section in _SECTIONS for key in _KEYS]
         return {key: value for key, name in names if name in listed and (value := ast.literal_eval(listed[name]))}
 
-    _apply(settings, remembered(outside, "pip", [*programs, *files], env, ask))
-    settings.ca_files += filter(None, [outside.path("REQUESTS_CA_BUNDLE")])
+    try:
+        _apply(settings, remembered(outside, "pip", [*programs, *files], env, ask))
+    except Unusable:
+        if "index" in text:
+            raise
 
 
 def _apply(settings: Settings, answer: Answer) -> None:
@@ -80,16 +89,19 @@ def _apply(settings: Settings, answer: Answer) -> None:
 
 
 def default(outside: Outside) -> str | None:
-    commands = _commands(outside)
+    program = _program(outside)
 
     def ask() -> Answer:
-        text = _first(outside, commands, ["download", "--help"], {"PIP_CONFIG_FILE": os.devnull})
+        text = _first(outside, program, ["download", "--help"], {"PIP_CONFIG_FILE": os.devnull})
         found = re.search(r"--index-url <url>[^(]*\(default:?\s+(https://[^\s)]+)\)", text)
-        return {"url": found[1]} if found else {}
+        if not found:
+            raise Unusable("its help names none")
+        return {"url": found[1]}
 
     try:
-        answer = remembered(outside, "pip-default", [command[0] for command in commands], {}, ask)
+        return remembered(outside, "pip-default", [program or sys.executable], {}, ask)["url"]
     except Unusable:
-        answer = {}
-    # The project's own pip may be the only one, and uv has the same default.
-    return answer.get("url") or uv.default(outside)
+        # The project's own pip may be the only one, and uv has the same default.
+        if url := uv.default(outside):
+            return url
+        raise

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from agentguard import paths
 from agentguard.packages import answers, cargo, files, npm, pip, uv
-from agentguard.packages.outside import Outside, Unusable
+from agentguard.packages.outside import Outside, Unusable, WouldRun
 from agentguard.packages.settings import Index, Kind, Settings, locate
 from agentguard.policy.hosts import Target, is_address
 from agentguard.proxy.credentials import Secret
@@ -83,12 +83,13 @@ class Packages:
     def __init__(self, env: Mapping[str, str], repo: str, cache_dir: str, placeholders: Mapping[str, str]) -> None:
         """Blocks while a tool that has settings is asked for the first time. `env` is the caller's."""
         self._outside = Outside(env, repo, cache_dir)
-        read = functools.partial(_read, self._outside, placeholders)
-        # Only pip and npm run a program here.
-        with ThreadPoolExecutor(1) as pool:
-            from_pip = pool.submit(read, "pip")
-            others = [read(tool) for tool in _TOOLS if tool != "pip"]
-        tools = [from_pip.result(), *others]
+        try:
+            # Threads would cost more than all the rest, so they are started only if a tool must be run.
+            at_hand = Outside(env, repo, cache_dir, may_run=False)
+            tools = [_read(at_hand, placeholders, tool) for tool in _TOOLS]
+        except WouldRun:
+            with ThreadPoolExecutor(len(_TOOLS)) as pool:
+                tools = list(pool.map(functools.partial(_read, self._outside, placeholders), _TOOLS))
 
         self.home_files = {path: text for tool in tools for path, text in tool.files.items()}
         if netrc := {host: line for tool in tools for host, line in tool.netrc.items()}:
@@ -98,11 +99,13 @@ class Packages:
         self.secret_hosts = {name: [str(target)] for name, (_, target) in secrets.items()}
         self.ca_files = list(dict.fromkeys(path for tool in tools for path in tool.ca_files))
         self.notices = list(dict.fromkeys(notice for tool in tools for notice in tool.notices))
-        self._indexes = list(dict.fromkeys(index for tool in tools for index in tool.indexes))
-        self.configured = list(dict.fromkeys(index.target for index in self._indexes))
+        indexes = [index for tool in tools for index in tool.indexes]
+        # If two tools name one index, either's credential serves to read its pages.
+        self._indexes = list(dict.fromkeys(sorted(indexes, key=lambda index: not index.authorization)))
+        self.configured = list(dict.fromkeys(index.target for index in indexes))
 
         self._at_defaults = [tool.tool for tool in tools if tool.uses_default]
-        self._asking: list[asyncio.Task[None]] | None = None
+        self._asking: dict[str, asyncio.Task[None]] = {}
         self._recent: deque[_Page] = deque(maxlen=RECENT_PAGES)
         # Not shared between tasks, since one task's policy can send an index's name to another server.
         self._reading: dict[_Page, asyncio.Task[None]] = {}
@@ -114,9 +117,10 @@ class Packages:
         user's own settings name it."""
         # What the user has not named must be public, so there is nothing to learn about these.
         if not self._known(host) and "." in host and not is_address(host) and not host.endswith(".localhost"):
-            if self._asking is None:
-                self._asking = [asyncio.create_task(self._ask_default(tool)) for tool in self._at_defaults]
-            await self._until_known(host, self._asking)
+            for tool in self._at_defaults:
+                if tool not in self._asking:
+                    self._asking[tool] = asyncio.create_task(self._ask_default(tool))
+            await self._until_known(host, self._asking.values())
             if not self._known(host):
                 await self._until_known(host, self._read_pages(fetch))
         return self._known(host)
@@ -145,6 +149,7 @@ class Packages:
         except (Unusable, ValueError) as error:
             reason = error if isinstance(error, Unusable) else "its answer is not a URL"
             _log.warning("%s did not name its default index: %s", tool, reason)
+            asyncio.get_running_loop().call_later(answers.KEEP_FAILURE, self._asking.pop, tool)
 
     def _read_pages(self, fetch: Fetch) -> list[asyncio.Task[None]]:
         pages = [(index, path) for index in self._indexes if (path := files.first_page(index))] + [*self._recent]

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 import netrc
 import os
 import re
@@ -19,6 +20,7 @@ Kind = Literal["python", "npm", "cargo"]
 
 _PORTS = {"http": 80, "https": 443}
 _PRINTABLE = re.compile(r"[!-~]+")
+_HOST_IN_PATH = re.compile(r"@[\w-]+\.[\w.-]+(:[0-9]+)?(/|$)")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,12 @@ def parse_toml(path: str, text: str) -> dict[str, Any]:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError:
         raise Unusable(f"{path} is not valid TOML") from None
+
+
+def toml_table(header: str, values: Mapping[str, object]) -> str:
+    """Strings, booleans and flat lists are the same in JSON. A TOML writer would add 30 ms to a start."""
+    lines = "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values.items())
+    return f"{header}\n{lines}" if lines else ""
 
 
 class Settings:
@@ -100,7 +108,7 @@ class Settings:
             self.notice("an index is left out, because its URL is not a valid http or https one.")
             return None
         # Either may be a credential, or the rest of a password with an unescaped character.
-        if parts.query or parts.fragment or ("@" in parts.path and ":" in parts.netloc and "@" not in parts.netloc):
+        if parts.query or parts.fragment or _HOST_IN_PATH.search(parts.path):
             self.notice("an index is left out, because its URL has a query or an unescaped password.")
             return None
         login = self.login(index, user or unquote(parts.username or ""), password or unquote(parts.password or ""))

@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from agentguard.packages.answers import Answer, remembered
-from agentguard.packages.outside import Outside
-from agentguard.packages.settings import Settings, parse_toml
+from agentguard.packages.outside import Outside, Unusable
+from agentguard.packages.settings import Settings, parse_toml, toml_table
 
 _COPIED = ("name", "explicit", "format", "authenticate", "ignore-error-codes")
 _NAMED = re.compile(r"(?:([\w.-]+)=)?(.*)")
@@ -67,12 +67,10 @@ def read(settings: Settings) -> None:
             indexes.append({key: entry[key] for key in _COPIED if key in entry} | {"url": url} | role)
         settings.uses_default &= not is_default
     settings.uses_default &= not _first(layers, "index-url")
-    inside = _section(settings, layers)
-    inside |= {"pip": _section(settings, [layer.get("pip", {}) for layer in layers]), "index": indexes}
+    text = toml_table("", _section(settings, layers))
+    text += toml_table("[pip]", _section(settings, [layer.get("pip", {}) for layer in layers]))
     if settings.indexes:
-        import tomlkit
-
-        settings.files[".config/uv/uv.toml"] = tomlkit.dumps({key: value for key, value in inside.items() if value})
+        settings.files[".config/uv/uv.toml"] = text + "".join(toml_table("[[index]]", index) for index in indexes)
 
 
 def default(outside: Outside) -> str | None:
@@ -82,6 +80,8 @@ def default(outside: Outside) -> str | None:
     def ask() -> Answer:
         text = outside.run([program, "pip", "install", "--help"], {})
         found = re.search(r"--index-url <INDEX_URL>.*?default:\s+<?(https://[^\s>)]+)", text, re.DOTALL)
-        return {"url": found[1]} if found else {}
+        if not found:
+            raise Unusable("its help names none")
+        return {"url": found[1]}
 
-    return remembered(outside, "uv-default", [program], {}, ask).get("url")
+    return remembered(outside, "uv-default", [program], {}, ask)["url"]
