@@ -1,14 +1,19 @@
-"""What an agent finds in its HOME at a task's first start."""
+"""What an agent finds in its HOME at a task's first start: the user's own files, under the profile's."""
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from agentguard import paths
+from agentguard.agents import documents, personal, redact
+from agentguard.errors import Failure
 from agentguard.policy.agent import Agent
 from agentguard.proxy.credentials import Secret, disguise
 
 _FIELD = re.compile(r"\$\{([^}]*)\}")
+_MAX_NAMED = 8  # in one notice
 
 
 @dataclass
@@ -16,17 +21,33 @@ class Seed:
     files: dict[str, str] = field(default_factory=dict)  # by path in HOME; `os.fsdecode` of the content
     executable: list[str] = field(default_factory=list)  # which of the files are
     programs: list[str] = field(default_factory=list)  # host programs that the files name, to be shown
+    needed: dict[str, str] = field(default_factory=dict)  # other host paths that they name, and for which server
     notices: list[str] = field(default_factory=list)
+
+
+def require_key(agent: Agent, secrets: Mapping[str, Secret]) -> None:
+    if agent.keys and secrets.keys().isdisjoint(agent.keys):
+        first, *others = agent.keys
+        missing = f"none of {', '.join(agent.keys)} is set" if others else f"{first} is not set"
+        raise Failure(
+            f"no key for {agent.command}: {missing}.",
+            f"export {first}=...{' or another of them' if others else ''}, and run again. The task never holds it.",
+        )
 
 
 def seed(agent: Agent, env: Mapping[str, str], secrets: Mapping[str, Secret], *, repo: str, cwd: str) -> Seed:
     """`env` is the caller's. Blocks on the disk, and changes nothing."""
-    return Seed(_templates(agent, secrets, repo=repo, cwd=cwd))
+    require_key(agent, secrets)
+    places = {"repo": repo, "cwd": cwd}
+    result = Seed(_templates(agent, secrets, places))
+    if agent.copy:
+        _add_personal(result, agent, env, secrets, places)
+    return result
 
 
-def _templates(agent: Agent, secrets: Mapping[str, Secret], *, repo: str, cwd: str) -> dict[str, str]:
+def _templates(agent: Agent, secrets: Mapping[str, Secret], places: Mapping[str, str]) -> dict[str, str]:
     """The profile's templates, filled in. Each value is escaped for a JSON or TOML string."""
-    values = {"repo": repo, "cwd": cwd}
+    values = dict(places)
     for name, secret in secrets.items():
         values |= {name: secret.placeholder, f"last20:{name}": secret.placeholder[-20:]}
 
@@ -34,3 +55,61 @@ def _templates(agent: Agent, secrets: Mapping[str, Secret], *, repo: str, cwd: s
         return json.dumps(values[field[1]], ensure_ascii=False)[1:-1] if field[1] in values else field[0]
 
     return {path: disguise(_FIELD.sub(fill, text), secrets.values()) for path, text in agent.home.items()}
+
+
+def _add_personal(
+    result: Seed, agent: Agent, env: Mapping[str, str], secrets: Mapping[str, Secret], places: Mapping[str, str]
+) -> None:
+    found = personal.collect(agent, env)
+    left_out = found.left_out
+    servers: list[tuple[str, object]] = []
+    for path, content in found.files.items():
+        cleaner = redact.Cleaner(secrets, agent.harmless)
+        if rules := agent.settings.get(path):
+            try:
+                document = documents.select(documents.parse(path, content), rules, places, cleaner.left_out)
+                document = cleaner.table(document)
+                servers += documents.servers(document, rules, places)
+                result.files[path] = documents.render(path, _under_template(path, document, result.files))
+            except documents.Malformed as error:
+                left_out.setdefault(str(error), []).append(f"~/{path}")
+                continue
+            if cleaner.left_out:
+                names = _some(cleaner.left_out)
+                result.notices.append(f"Left out of ~/{path}, as maybe secret or of no use inside: {names}.")
+        elif path not in result.files:
+            result.files[path] = cleaner.prose(os.fsdecode(content))
+            if cleaner.left_out:
+                result.notices.append(f"Left out of ~/{path}: what looks like a key or a token.")
+            if path in found.executable:
+                result.executable.append(path)
+    result.notices += (f"Not copied, as {reason}: {_some(names)}." for reason, names in left_out.items())
+    for name, server in servers:
+        _add_server(result, name, server, env)
+
+
+def _under_template(path: str, document: documents.Table, files: Mapping[str, str]) -> documents.Table:
+    if path not in files:
+        return document
+    try:
+        return documents.merge(document, documents.parse(path, os.fsencode(files[path])))
+    except documents.Malformed as error:
+        raise Failure(f'agent.home."{path}" cannot be merged with your own: {error}.', "Correct the profile.") from None
+
+
+def _add_server(result: Seed, name: str, server: object, env: Mapping[str, str]) -> None:
+    home = paths.home(env)
+    for index, word in enumerate(documents.command_line(server)):
+        path = paths.expand(word.replace("${HOME}", "~").replace("$HOME", "~"), env)
+        if not os.path.isabs(path) or not os.path.exists(path) or os.path.relpath(path, home) in result.files:
+            continue
+        if index == 0:
+            result.programs.append(path)
+        else:
+            result.needed[path] = name
+
+
+def _some(names: list[str]) -> str:
+    names = list(dict.fromkeys(names))
+    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(names[:_MAX_NAMED]) + more

@@ -1,6 +1,7 @@
 """Making a task's worktree and seeding its HOME, or making an old one ready again."""
 
 import contextlib
+import errno
 import json
 import os
 import subprocess
@@ -55,7 +56,7 @@ def git_in(workspace: Mapping[str, Any], **env: str) -> Git:
 def prepare(link: Link, request: dict[str, Any]) -> None:
     workspace = request["workspace"]
     os.umask(request["umask"])
-    write_files(request["home"], request["home_files"])
+    _seed_home(request["home"], request["home_files"], request["executable"])
     branch = {workspace["branch"]: workspace["base"] + "\n"} if workspace["base"] else {}
     _check_out(workspace, {"HEAD": f"ref: {workspace['branch']}\n", **branch})
     for inner in submodules(workspace):
@@ -65,6 +66,17 @@ def prepare(link: Link, request: dict[str, Any]) -> None:
     for path, (how, source) in request["carry"].items():
         _carry(os.path.join(workspace["worktree"], path), how, source, workspace["env"])
     link.say(event="prepared")
+
+
+def _seed_home(home: str, files: Mapping[str, str], executable: list[str]) -> None:
+    for name, content in files.items():
+        try:
+            write_files(home, {name: content})
+            if name in executable:
+                os.chmod(os.path.join(home, name), 0o700)
+        except OSError as error:
+            if error.errno != errno.EROFS:  # the host's own is shown in that place
+                raise
 
 
 def _check_out(workspace: Mapping[str, Any], refs: dict[str, str]) -> None:

@@ -1,33 +1,56 @@
-"""A mock model for both providers' APIs: it asks for one shell command, then says that it is done."""
+"""A mock model for four APIs: it asks for one tool call, then says that it is done.
+
+The call is the shell command, or a tool whose name ends in `tool`. aider has no tools, and gets an edit.
+"""
 
 import json
 
 DONE = "The mock model is finished."
+SUBJECT = "Do the work"
+EDIT = f"work.txt\n```\nby the agent\n```\n\n{DONE}"
+SHELLS = ("Bash", "bash", "run_shell_command")
 
 
 class Model:
-    def __init__(self, command):
+    def __init__(self, command, tool=None):
         self.command = command
+        self.tool = tool
         self.results = []  # what the agent reported back
 
     def __call__(self, exchange):
         body = exchange.read()
         path = exchange.path.partition("?")[0]
-        answer = {"/v1/messages": self._messages, "/v1/responses": self._responses}.get(path)
+        apis = {
+            "/messages": self._messages,
+            "/responses": self._responses,
+            "/chat/completions": self._chat,
+            ":streamGenerateContent": self._gemini,
+            ":generateContent": self._gemini_routing,
+        }
+        answer = next((answer for end, answer in apis.items() if path.endswith(end)), None)
         if exchange.command != "POST" or not answer:
             exchange.reply("{}", 404)
-            return
-        events = answer(json.loads(body))
-        exchange.stream(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode() for event in events)
+        elif isinstance(events := answer(json.loads(body)), dict):
+            exchange.reply(json.dumps(events), headers=[("Content-Type", "application/json")])
+        else:
+            exchange.stream(map(_event, events))
+
+    def _call(self, results, names):
+        """The tool to call and its arguments, if it is time for that."""
+        self.results += results
+        for name in () if results else names:
+            if self.tool and name.endswith(self.tool):
+                return name, {}
+            if not self.tool and name in SHELLS:
+                return name, {"command": self.command, "description": "Work"}
+        return None
 
     def _messages(self, request):
         blocks = [block for m in request["messages"] if isinstance(m["content"], list) for block in m["content"]]
         results = [json.dumps(block["content"]) for block in blocks if block["type"] == "tool_result"]
-        self.results += results
-        call = not results and any(tool["name"] == "Bash" for tool in request.get("tools", ()))
-        if call:
-            block = {"type": "tool_use", "id": "toolu_1", "name": "Bash", "input": {}}
-            delta = {"type": "input_json_delta", "partial_json": json.dumps({"command": self.command})}
+        if call := self._call(results, [tool["name"] for tool in request.get("tools", ())]):
+            block = {"type": "tool_use", "id": "toolu_1", "name": call[0], "input": {}}
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(call[1])}
         else:
             block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": DONE}
         usage = {"input_tokens": 1, "output_tokens": 1}
@@ -70,9 +93,56 @@ class Model:
                 "name": "exec_command",
                 "arguments": arguments,
             }
+            if self.tool:
+                item |= {"namespace": "mcp__mine", "name": self.tool, "arguments": "{}"}
         usage = {"input_tokens": 1, "output_tokens": 1, "total_tokens": 2}
         return [
             {"type": "response.created", "response": {"id": "resp_1"}},
             {"type": "response.output_item.done", "output_index": 0, "item": {"id": "item_1", **item}},
             {"type": "response.completed", "response": {"id": "resp_1", "usage": usage}},
         ]
+
+    def _chat(self, request):
+        results = [json.dumps(message["content"]) for message in request["messages"] if message["role"] == "tool"]
+        if call := self._call(results, [tool.get("function", {}).get("name", "") for tool in request.get("tools", ())]):
+            function = {"name": call[0], "arguments": json.dumps(call[1])}
+            message = {"tool_calls": [{"index": 0, "id": "call_1", "type": "function", "function": function}]}
+        elif "tools" in request:
+            message = {"content": DONE}
+        else:
+            message = {"content": SUBJECT if "commit message" in json.dumps(request["messages"][0]) else EDIT}
+        message["role"] = "assistant"
+        end = {"index": 0, "finish_reason": "tool_calls" if call else "stop"}
+        usage = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
+        reply = {"id": "chat_1", "created": 1, "model": request["model"], "usage": usage}
+        if not request.get("stream"):
+            return {**reply, "object": "chat.completion", "choices": [{**end, "message": message}]}
+        choices = ({"index": 0, "delta": message}, {**end, "delta": {}})
+        return [*({**reply, "object": "chat.completion.chunk", "choices": [one]} for one in choices), "[DONE]"]
+
+    def _gemini(self, request):
+        parts = [part for content in request["contents"] for part in content["parts"]]
+        results = [json.dumps(part["functionResponse"]) for part in parts if "functionResponse" in part]
+        names = [one["name"] for tool in request.get("tools", ()) for one in tool.get("functionDeclarations", ())]
+        call = self._call(results, names)
+        return [_candidate({"functionCall": {"name": call[0], "args": call[1]}} if call else {"text": DONE})]
+
+    def _gemini_routing(self, request):
+        """Gemini CLI asks a small model which model to use, and who is to speak next."""
+        verdict = {"reasoning": "", "model_choice": "flash", "next_speaker": "user"}
+        return _candidate({"text": json.dumps({**verdict, "complexity_reasoning": "", "complexity_score": 1})})
+
+
+def _candidate(part):
+    usage = {"promptTokenCount": 1, "candidatesTokenCount": 1, "totalTokenCount": 2}
+    return {
+        "candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}],
+        "usageMetadata": usage,
+    }
+
+
+def _event(event):
+    if isinstance(event, str):
+        return f"data: {event}\n\n".encode()
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n".encode()
