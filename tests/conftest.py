@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from support import isolation
-from support.servers import Certificates, Server, hello
+from support.servers import API, OTHER, Certificates, Server, hello
 from support.tmux import Tmux
-from support.user import User
+from support.user import User, secret
 
 HOSTS = (
     "api.example.test",
@@ -82,3 +82,26 @@ def serve(place):
 def terminal(user):
     with contextlib.ExitStack() as stack:
         yield lambda **size: stack.enter_context(contextlib.closing(Tmux(user, **size)))
+
+
+@pytest.fixture
+def network(user, serve, certificates):
+    """API has a credential and so is opened; OTHER is tunnelled. Both lead to one server."""
+
+    def network(respond=hello, address=None, more="", source="env:API_KEY"):
+        server, plain = serve(respond, certificates), serve(respond)
+        places = {443: address or server.address, 80: plain.address}
+        resolve = ", ".join(f'"{host}:{port}" = "{to}"' for host in (API, OTHER) for port, to in places.items())
+        user.env["API_KEY"] = secret()
+        user.config(f"""
+            credentials.API_KEY = {{ hosts = ["{API}"], source = "{source}" }}
+            [network]
+            allow = ["*.example.test"]
+            extra_ca = ["{certificates.ca}"]
+            resolve = {{ {resolve} }}
+            {more}
+        """)
+        plain.requests = server.requests
+        return server
+
+    return network

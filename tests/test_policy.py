@@ -8,7 +8,7 @@ import pytest
 from agentguard.errors import Failure
 from agentguard.policy.hosts import Target, parse_target
 from agentguard.policy.load import load
-from agentguard.policy.network import NetworkRules, Refusal, Route, is_public
+from agentguard.policy.network import NetworkRules, is_public
 from agentguard.policy.schema import Network
 from agentguard.proxy.scrub import Scrubber
 
@@ -140,11 +140,11 @@ RULES = NetworkRules(
     ],
 )
 def test_decisions(target, allowed):
-    assert isinstance(RULES.decide(parse_target(target)), Route if allowed else Refusal)
+    assert (RULES.connection(parse_target(target)).action == "allow") == allowed
 
 
 def test_an_empty_policy_allows_nothing():
-    assert isinstance(NetworkRules(Network(), {}).decide(Target("example.test", 443)), Refusal)
+    assert NetworkRules(Network(), {}).connection(Target("example.test", 443)).action == "ask"
 
 
 @pytest.mark.parametrize(

@@ -10,34 +10,8 @@ from pathlib import Path
 import pytest
 from websockets.sync.server import serve as serve_websocket
 
-from support.servers import hello
-from support.user import need, secret, write
-
-API, OTHER = "api.example.test", "other.example.test"
-BEARER = '-H "Authorization: Bearer $API_KEY"'
-
-
-@pytest.fixture
-def network(user, serve, certificates):
-    """API has a credential and so is opened; OTHER is tunnelled. Both lead to one server."""
-
-    def network(respond=hello, address=None, more="", source="env:API_KEY"):
-        server, plain = serve(respond, certificates), serve(respond)
-        places = {443: address or server.address, 80: plain.address}
-        resolve = ", ".join(f'"{host}:{port}" = "{to}"' for host in (API, OTHER) for port, to in places.items())
-        user.env["API_KEY"] = secret()
-        user.config(f"""
-            credentials.API_KEY = {{ hosts = ["{API}"], source = "{source}" }}
-            [network]
-            allow = ["*.example.test"]
-            extra_ca = ["{certificates.ca}"]
-            resolve = {{ {resolve} }}
-            {more}
-        """)
-        plain.requests = server.requests
-        return server
-
-    return network
+from support.servers import API, BEARER, OTHER
+from support.user import need, write
 
 
 def python(user, source, *args):
@@ -90,7 +64,7 @@ def test_a_quiet_host_is_refused_without_a_word_unless_it_is_allowed(user, serve
 def test_an_allowed_name_that_leads_to_this_machine_is_refused(user, serve):
     server = serve()
     fetch = f"curl -s --noproxy '' http://{{}}:{server.port}/"
-    assert "private address" in user.inside(fetch.format("localhost"), f"--allow=localhost:{server.port}")
+    assert "private address" in user.inside(fetch.format("localhost"), f"--allow=*:{server.port}")
     assert "private address" in user.inside(fetch.format("127.0.0.1"), f"--allow=*:{server.port}")
     assert server.connections == 0
     assert user.inside(fetch.format("127.0.0.1"), f"--allow={server.address}") == "hello from the server"
@@ -120,8 +94,9 @@ def test_the_secret_goes_only_in_the_authentication_header_to_its_own_host_over_
     ]
     first = server.requests[0]
     assert (first.headers["X-Note"], first.body.decode(), first.path[1:]) == (placeholder,) * 3
-    user.inside(f'curl -fsS -H "Authorization: Bearer {placeholder}" https://{API}/')
-    assert server.requests[-1].headers["Authorization"] == f"Bearer {placeholder}"  # worthless in another task
+    elsewhere = f'curl -sS -H "Authorization: Bearer {placeholder}" https://{API}/'
+    assert "another key than this task's own" in user.inside(elsewhere)
+    assert len(server.requests) == 3
 
 
 def test_basic_authentication_and_its_echo(user, network):

@@ -1,10 +1,10 @@
 """All that the daemon knows of a back end."""
 
-import socket
 from typing import Protocol
 
 from agentguard.backends.plan import Plan
 from agentguard.channel import Channel
+from agentguard.loopback import Loopback
 
 # The largest frame that a guest may send. Its data frames are a sixteenth of this.
 GUEST_FRAME_LIMIT = 1024 * 1024
@@ -14,11 +14,8 @@ class Sandbox(Protocol):
     channel: Channel
     """A byte stream to the guest. Everything that comes from it is hostile."""
 
-    connections: socket.socket | None
-    """A listening socket that yields the connections made to the proxy's port inside.
-
-    A back end with a kernel of its own feeds a private socket from its channel.
-    """
+    loopback: Loopback | None
+    """Its only network, if the plan has one. A back end with a kernel of its own carries it over its channel."""
 
     enforced: list[str]
     """The layers of isolation that are in force."""

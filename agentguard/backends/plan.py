@@ -4,8 +4,6 @@ from enum import StrEnum
 from typing import NamedTuple
 
 HOSTNAME = "agentguard"
-# Above the range of ephemeral ports, and nobody's favourite for a development server.
-PROXY_PORT = 61080
 
 
 class Kind(StrEnum):
@@ -27,7 +25,7 @@ class Plan(NamedTuple):
     entries: tuple[Entry, ...]  # each after all that contain it
     # A directory in which the back end keeps the volumes, in any form it likes. The host only deletes it.
     storage: str
-    network: bool  # whether the proxy's port is there
+    network: bool  # whether the daemon can reach into its loopback
 
 
 def inside_id(host_id: int) -> int:

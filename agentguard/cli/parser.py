@@ -58,11 +58,13 @@ def _run(parser: _Parser) -> None:
     parser.epilog = _EXAMPLES
     add = parser.add_argument
     add("--name", metavar="TASK", help="the task's name; its branch is agentguard/TASK")
-    add("--profile", metavar="P", help="a profile, besides the one that the command's name chooses")
+    add("--profile", metavar="P", help="a threat level such as readonly, or a profile of your own")
     add("--backend", metavar="B", help="the kind of sandbox: jail")
     add("--from", metavar="REV", dest="start", help="start from this commit, not from HEAD")
     add("--dirty", action="store_true", help="start from your uncommitted changes")
     add("--allow", metavar="HOST[:PORT]", action="append", default=[], help="allow a host; may be repeated")
+    add("--preset", metavar="NAME", action="append", default=[], help="allow a kind of traffic: github")
+    add("--publish", metavar="[HOST_PORT:]PORT", action="append", default=[], help="put a port on your localhost")
     add("--timeout", metavar="10m", help="stop the task after this long")
     add("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="the agent or any program, with its arguments")
 
@@ -91,8 +93,39 @@ def _gc(parser: _Parser) -> None:
 
 
 def _policy(parser: _Parser) -> None:
-    parser.add_argument("action", choices=("show", "check"), help="each value with its origin, or each file's faults")
-    parser.add_argument("--profile", metavar="P", help="show it with this profile, such as claude")
+    parser.add_argument(
+        "action",
+        choices=("show", "check", "explain"),
+        help="each value with its origin, each file's faults, or the rule that decides a URL",
+    )
+    parser.add_argument("url", metavar="URL", nargs="?", help="for explain")
+    parser.add_argument("-X", "--method", default="GET", help="for explain: GET unless given")
+    parser.add_argument("--profile", metavar="P", help="with this profile, such as claude")
+
+
+def _publish(parser: _Parser) -> None:
+    parser.add_argument("ports", metavar="[HOST_PORT:]PORT", help="a host port of 0 is any free one")
+    parser.add_argument("--remove", action="store_true", help="take it off again")
+
+
+def _approval(parser: _Parser) -> None:
+    parser.add_argument("id", metavar="ID", help="as `agentguard approvals` lists it")
+
+
+def _scope(parser: _Parser) -> None:
+    parser.add_argument(
+        "--scope", choices=("once", "task", "always"), default="once", help="always adds it to your config"
+    )
+
+
+def _secret(parser: _Parser) -> None:
+    parser.add_argument("action", choices=("set", "rm"), help="set asks for the value, or reads standard input")
+    parser.add_argument("name", metavar="NAME", help='what a credential names as source = "keyring:NAME"')
+
+
+def _login(parser: _Parser) -> None:
+    parser.add_argument("agent", metavar="AGENT")
+    parser.add_argument("--remove", action="store_true", help="forget the login")
 
 
 def _logs(parser: _Parser) -> None:
@@ -130,7 +163,14 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[_Parser], None], ...]]] = {
     "sync": ("review:sync", "bring your newer commits into a task's refs", (_task, _json)),
     "rm": ("tasks:rm", "remove a task's worktree and output; an unmerged branch stays", (_rm,)),
     "gc": ("tasks:gc", "remove merged and empty tasks, and show the disk used", (_gc, _json)),
-    "policy": ("policy:policy", "show or check the policy that a task would get here", (_policy, _json)),
+    "publish": ("tasks:publish", "put a running task's port on your localhost", (_task, _publish, _json)),
+    "approvals": ("approvals:approvals", "list what waits for your answer", (_json,)),
+    "approve": ("approvals:approve", "answer yes", (_approval, _scope, _json)),
+    "deny": ("approvals:deny", "answer no", (_approval, _json)),
+    "secret": ("secret:secret", "keep a key in your keyring", (_secret,)),
+    "login": ("login:login", "sign an agent in to its subscription, for later tasks", (_login,)),
+    "tui": ("tui:tui", "watch and steer all tasks, and answer their questions", ()),
+    "policy": ("policy:policy", "show, check or explain the policy that a task would get here", (_policy, _json)),
     "trust": ("policy:trust", "review and accept what this repository's .agentguard.toml widens", (_yes,)),
     "doctor": ("doctor:doctor", "build a real jail and say what it enforces here", (_json, _doctor)),
     "daemon": (
@@ -153,7 +193,7 @@ def parse(words: list[str]) -> argparse.Namespace:
             end = words.index("--") if "--" in words else len(words)
             words, known.command = words[:end], words[end + 1 :]
         return parser.parse_args(words[1:], known)
-    listing = "".join(f"  {name:8} {summary}\n" for name, (_, summary, _) in _COMMANDS.items())
+    listing = "".join(f"  {name:10} {summary}\n" for name, (_, summary, _) in _COMMANDS.items())
     parser = _Parser(
         prog="agentguard",
         usage="agentguard COMMAND ...",

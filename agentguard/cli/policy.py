@@ -1,4 +1,4 @@
-"""`policy show`, `policy check` and `trust`."""
+"""`policy show`, `policy check`, `policy explain` and `trust`."""
 
 import argparse
 import json
@@ -10,19 +10,21 @@ from typing import Any
 from agentguard import paths
 from agentguard.cli import say
 from agentguard.client.connection import ask, caller
+from agentguard.errors import Failure
 
 _VALUE_WIDTH = 60
 
 
 def _origin(path: str) -> str:
-    shipped = os.path.dirname(path) == paths.shipped("profiles")
+    shipped = paths.is_within(path, paths.shipped("profiles"))
     return f"built-in {os.path.basename(path).removesuffix('.toml')}" if shipped else say.short(path)
 
 
 def _by_origin(values: list[dict[str, Any]]) -> Iterator[str]:
     origins: dict[str, dict[str, list[str]]] = {}
     for one in values:
-        text = say.cut(json.dumps(one["value"], ensure_ascii=False), _VALUE_WIDTH)
+        text = json.dumps(one["value"], ensure_ascii=False)
+        text = text if isinstance(one["value"], dict) else say.cut(text, _VALUE_WIDTH)
         origins.setdefault(_origin(one["origin"]), {}).setdefault(one["key"], []).append(text)
     for origin, keys in origins.items():
         yield f"From {origin}:"
@@ -31,7 +33,29 @@ def _by_origin(values: list[dict[str, Any]]) -> Iterator[str]:
             yield from textwrap.wrap(line, 100, initial_indent="  ", subsequent_indent="      ", break_on_hyphens=False)
 
 
+def _explain(args: argparse.Namespace) -> int:
+    found = ask("explain", caller=caller(), profile=args.profile, method=args.method, url=args.url)
+    if args.json:
+        say.as_json(found)
+        return 0
+    rows = [
+        (found["action"], found["request"]),
+        ("because", found["reason"]),
+        ("from", found["origin"] and _origin(found["origin"])),
+        ("to allow it", found["fix"]),
+        ("proxy", found["action"] != "deny" and ("reads each request" if found["opened"] else "tunnels it unread")),
+        ("may carry", ", ".join(found["credentials"])),
+    ]
+    say.out(*say.table([row for row in rows if row[1]]))
+    say.note(*(f"agentguard: {notice}" for notice in found["notices"]))
+    return 0
+
+
 def policy(args: argparse.Namespace) -> int:
+    if (args.action == "explain") != (args.url is not None):
+        raise Failure("explain takes a URL, and only it does.", "As in: agentguard policy explain https://example.com/")
+    if args.action == "explain":
+        return _explain(args)
     found = (
         ask("policy", caller=caller(), profile=args.profile)
         if args.action == "show"

@@ -20,17 +20,19 @@ def changes(task: dict[str, Any]) -> str:
     return f"{count(task['commits'], 'commit')}, {size}"
 
 
+def _refusal(one: dict[str, Any]) -> str:
+    what = f"{one.get('request') or one['host'] + ':' + str(one['port'])} ({count(one['count'], 'time')})"
+    why = "" if one["reason"] == "it is not an allowed host" else f": {one['reason']}"
+    return what + why + (f"; to allow it, {one['fix']}" if one["fix"] else "")
+
+
 def details(task: dict[str, Any], most: int | None) -> list[tuple[str, str]]:
     """What was held, flagged, left and refused, as labelled rows; at most so many of each."""
-    refused = [
-        f"{one['host']}:{one['port']} ({count(one['count'], 'time')}); to allow it, {one['fix']}"
-        for one in task["refused"]
-    ]
     groups = {
         "held": [f"{path}: {reason}" for path, reason in task["held_reasons"].items()],
         "flagged": [f"{path}: {reason}" for path, reason in task["flagged"].items()],
         "not exported": task["left"],
-        "refused": refused,
+        "refused": list(map(_refusal, task["refused"])),
     }
     rows = []
     for label, items in groups.items():
@@ -59,7 +61,8 @@ def summary(task: dict[str, Any]) -> list[str]:
         rows += [("release", f"agentguard release {name} PATH...")] if task["held"] else []
         rows.append(("merge", merge))
     else:
-        outcome = "Nothing changed, so there is no branch."
+        kept = task.get("keeps_work", True)
+        outcome = "Nothing changed, so there is no branch." if kept else "As its policy asks, nothing of it is kept."
         if not task.get("removed") and not task["left"]:
             rows.append(("next", f"agentguard rm {name}"))
     if task["ended_by"] == "crash":

@@ -31,7 +31,8 @@ def run(args: Namespace) -> int:
     args.command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not args.command or not args.command[0]:
         raise Failure("there is no command to run.", "Name one, as in: agentguard run claude")
-    policy: dict[str, object] = {"network": {"allow": args.allow}}
+    network = {"allow": args.allow, "publish": args.publish, "presets": args.preset}
+    policy: dict[str, object] = {"network": {key: listed for key, listed in network.items() if listed}}
     if args.backend is not None:
         policy["backend"] = args.backend
     if args.timeout is not None:

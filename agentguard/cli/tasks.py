@@ -1,4 +1,4 @@
-"""`ls`, `show`, `stop`, `rm` and `gc`."""
+"""`ls`, `show`, `stop`, `publish`, `rm` and `gc`."""
 
 import argparse
 import datetime
@@ -51,6 +51,10 @@ def ls(args: argparse.Namespace) -> int:
     return 0
 
 
+def _published(one: dict[str, int]) -> str:
+    return f"{one['port']} is at localhost:{one['host_port']}"
+
+
 def show(args: argparse.Namespace) -> int:
     task = ask("show", name=args.task)
     if args.json:
@@ -67,6 +71,7 @@ def show(args: argparse.Namespace) -> int:
         ("profile", task["profile"]),
         ("sandbox", f"{task['backend']}: {', '.join(task['enforced'])}"),
         ("files", task["directory"]),
+        *(("port", _published(one)) for one in task.get("published", ())),
         *([("error", task["error"])] if task["error"] else []),
         *report.details(task, None),
         *(("notice", notice) for notice in task["notices"]),
@@ -82,6 +87,15 @@ def stop(args: argparse.Namespace) -> int:
     else:
         say.note(*report.summary(task))
     return FAILED if task["state"] == "failed" else 0
+
+
+def publish(args: argparse.Namespace) -> int:
+    ports = ask("publish", name=args.task, ports=args.ports, remove=args.remove)["published"]
+    if args.json:
+        say.as_json(ports)
+    else:
+        say.out(*map(_published, ports))
+    return 0
 
 
 def rm(args: argparse.Namespace) -> int:

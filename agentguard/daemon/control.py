@@ -14,12 +14,9 @@ import msgspec
 
 from agentguard import __version__, wire
 from agentguard.channel import Channel, ChannelClosed
-from agentguard.daemon import doctor
-from agentguard.daemon.cleanup import Cleanup
+from agentguard.daemon import doctor, logins, watching
+from agentguard.daemon.faces import Parts
 from agentguard.daemon.launch import Caller
-from agentguard.daemon.policies import Policies
-from agentguard.daemon.review import Review
-from agentguard.daemon.service import Service
 from agentguard.daemon.task import Task
 from agentguard.daemon.viewing import Viewing
 from agentguard.errors import Failure
@@ -42,11 +39,11 @@ def _plain(value: object) -> object:
 
 
 class Control:
-    def __init__(self, service: Service, shutdown: Callable[[], None]) -> None:
-        self._service = service
+    def __init__(self, parts: Parts, shutdown: Callable[[], None]) -> None:
+        self._service = service = parts.service
         self._shutdown = shutdown
         self._connections: set[asyncio.Task[None]] = set()
-        review, cleanup, policies = Review(service), Cleanup(service), Policies(service.database)
+        review, cleanup, policies = parts.review, parts.cleanup, parts.policies
         self._viewing = viewing = Viewing(service, cleanup)
         # Each gives its result, or something to await for it.
         self._operations: dict[str, Callable[[Channel, _Fields], object]] = {
@@ -74,6 +71,12 @@ class Control:
             "check-policy": lambda _, f: policies.check(_caller(f)),
             "untrusted": lambda _, f: policies.untrusted(_caller(f)),
             "trust": lambda _, f: service.database.trust(f["repository"], f["digest"]),
+            "explain": lambda _, f: policies.explain(_caller(f), f["profile"], f["method"], f["url"]),
+            "publish": lambda _, f: service.publish(f["name"], f["ports"], remove=f["remove"]),
+            "approvals": lambda _, f: parts.approvals(),
+            "resolve": lambda _, f: service.approvals.resolve(f["id"], allow=f["allow"], scope=f["scope"]),
+            **watching.operations(parts),
+            **logins.operations(parts),
         }
 
     def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -7,6 +7,7 @@ import sqlite3
 
 import msgspec
 
+from agentguard.daemon.events import Events
 from agentguard.daemon.lifecycle import TRANSITIONS, Event, State
 from agentguard.daemon.task import NAME, Frozen, Task
 from agentguard.errors import Failure
@@ -22,7 +23,8 @@ def _encode(value: msgspec.Struct) -> str:
 
 
 class Database:
-    def __init__(self, data_dir: str) -> None:
+    def __init__(self, data_dir: str, events: Events) -> None:
+        self.events = events
         path = os.path.join(data_dir, "state.db")
         # Records that a full disk has kept from being saved. They stand in for what is on it.
         self._unsaved: dict[str, str] = {}
@@ -72,8 +74,13 @@ class Database:
 
     def add(self, task: Task, frozen: Frozen) -> None:
         self._db.execute("INSERT INTO tasks VALUES (?, ?, ?)", (task.name, _encode(task), _encode(frozen)))
+        self.events.tell("task", task=task.public())
 
     def save(self, task: Task) -> None:
+        self._write(task)
+        self.events.tell("task", task=task.public())
+
+    def _write(self, task: Task) -> None:
         self._db.execute("UPDATE tasks SET record = ? WHERE name = ?", (_encode(task), task.name))
         self._unsaved.pop(task.name, None)
 
@@ -92,9 +99,10 @@ class Database:
         if (state := TRANSITIONS[task.state, event]) is None:
             self._db.execute("DELETE FROM tasks WHERE name = ?", (task.name,))
             self._unsaved.pop(task.name, None)
+            self.events.tell("removed", name=task.name)
             return
         try:
-            self.save(msgspec.structs.replace(task, state=state))
+            self._write(msgspec.structs.replace(task, state=state))
         except sqlite3.OperationalError as error:
             # On a full disk the task must still end. The older state only makes a later daemon export again.
             if state == State.RUNNING:
@@ -102,3 +110,4 @@ class Database:
             _log.warning("cannot save task %s: %s", task.name, error)
             self._unsaved[task.name] = _encode(msgspec.structs.replace(task, state=state))
         task.state = state
+        self.events.tell("task", task=task.public())

@@ -5,17 +5,13 @@ import shutil
 from collections.abc import Mapping
 
 from agentguard import errors, paths
-from agentguard.backends.plan import PROXY_PORT
 from agentguard.backends.view import etc, tools
 from agentguard.backends.view.compose import OWN
 from agentguard.errors import Failure
-from agentguard.policy.schema import Policy
+from agentguard.loopback import PROXY_PORT
 from agentguard.proxy import trust
-from agentguard.proxy.credentials import Secret, disguise
-from agentguard.proxy.server import Proxy
-
-_ALL_ROOTS = f"{OWN}/ca-bundle.pem"
-_ADDED_ROOTS = f"{OWN}/ca-added.pem"
+from agentguard.proxy.credentials import disguise
+from agentguard.proxy.egress import Settings
 
 
 def not_found(program: str) -> Failure:
@@ -37,19 +33,14 @@ def host_program(argv0: str, cwd: str, env: Mapping[str, str], repo: str) -> tup
     return ()
 
 
-def trust_files(proxy: Proxy) -> dict[str, str]:
-    return {_ALL_ROOTS: proxy.all_roots, _ADDED_ROOTS: proxy.added_roots} if proxy.added_roots else {}
+def trust_files(egress: Settings, caller: Mapping[str, str], directory: str) -> dict[str, str]:
+    """Where each of the task's files of roots is found inside."""
+    places = {f"{OWN}/{name}": name for name in (trust.BUNDLE, trust.ADDED)} | trust.usual_places(caller)
+    return {place: os.path.join(directory, name) for place, name in places.items()} if egress.trust.adds else {}
 
 
-def variables(
-    policy: Policy,
-    caller: Mapping[str, str],
-    secrets: Mapping[str, Secret],
-    proxy: Proxy,
-    *,
-    home: str,
-    task: str,
-) -> dict[str, str]:
+def variables(egress: Settings, caller: Mapping[str, str], *, home: str, task: str) -> dict[str, str]:
+    policy, secrets = egress.policy, egress.secrets
     env = {"USER": etc.user_name(), "LOGNAME": etc.user_name(), "SHELL": etc.shell(), "PATH": os.defpath}
     names = ("PATH", *tools.MANAGER_VARIABLES, *policy.env.passed)
     prefixes = tuple(name[:-1] for name in names if name.endswith("*"))
@@ -58,11 +49,11 @@ def variables(
     for name in ("HTTPS_PROXY", "HTTP_PROXY"):
         env[name] = env[name.lower()] = f"http://127.0.0.1:{PROXY_PORT}"
     env["NO_PROXY"] = env["no_proxy"] = "localhost,127.0.0.1,::1"
-    if proxy.added_roots:
-        env |= dict.fromkeys(trust.BUNDLE_VARIABLES, _ALL_ROOTS) | {trust.EXTRA_VARIABLE: _ADDED_ROOTS}
+    if egress.trust.adds:
+        env |= {variable: f"{OWN}/{name}" for variable, name in trust.VARIABLES.items()}
     env |= policy.env.set
     # Whichever way a managed secret got into a variable, its placeholder goes in instead.
-    env = {name: disguise(value, secrets.values()) for name, value in env.items()}
+    env = {name: disguise(value, egress.every_secret) for name, value in env.items()}
     return env | {name: secret.placeholder for name, secret in secrets.items()} | {"AGENTGUARD_TASK": task}
 
 

@@ -55,6 +55,11 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[S
 
     try:
         frozen = database.frozen(task)
+        if not task.keeps_work:
+            if live:
+                await live[0].destroy()
+            database.advance(task, Event.EXPORTED)
+            return
         report = None
         if live:
             with contextlib.suppress(ChannelClosed, TimeoutError):

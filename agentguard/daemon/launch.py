@@ -1,31 +1,25 @@
 """From a request to all that a session needs, with every check that can fail before anything is made."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from agentguard import paths
-from agentguard.agents import arguments, home
+from agentguard.agents import arguments, home, logins
 from agentguard.backends.view import tools
 from agentguard.backends.view.compose import HISTORY, OWN, SCRATCH, View, Wanted, compose
-from agentguard.daemon import environment
-from agentguard.daemon.task import Frozen, Refused, Standing, Task, check_name, now
+from agentguard.daemon import egress, environment
+from agentguard.daemon.task import Frozen, Standing, Task, check_name, now
 from agentguard.errors import FAILED, Failure
-from agentguard.policy.hosts import Target
 from agentguard.policy.load import load
-from agentguard.policy.network import Refusal
-from agentguard.policy.schema import Policy
 from agentguard.proxy import credentials
-from agentguard.proxy.credentials import Secret
-from agentguard.proxy.server import Proxy
+from agentguard.proxy.egress import Settings
 from agentguard.workspace import checkout, patterns, settings
 from agentguard.workspace.git import USER_VARIABLES, locate
 from agentguard.workspace.repository import Repository, discover
-
-MAX_REFUSED = 100  # distinct hosts on a task's record
 
 _FINDING_VARIABLES = (*USER_VARIABLES, *tools.MANAGER_VARIABLES)
 
@@ -61,7 +55,8 @@ class FirstStart:
 class Launch:
     task: Task
     frozen: Frozen
-    proxy: Proxy
+    egress: Settings
+    config: str  # the user's file, to which an approval for always is added
     view: View
     run: dict[str, Any]  # the guest's request
     first: FirstStart | None
@@ -78,9 +73,16 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     root = repository.root
     loaded = load(env, root, request.argv[0], request.profile, request.policy, trusted)
     policy = loaded.policy
+    if policy.backend != "jail":
+        raise Failure(
+            f"this release has no {policy.backend} back end, and never takes a weaker one in its place.",
+            "Use --backend jail, or a profile that does not ask for it.",
+        )
     cwd = os.path.normpath(os.path.join(root, repository.prefix))
     programs = environment.host_program(request.argv[0], cwd, env, root)
-    secrets, missing = credentials.gather(policy, env, {})
+    secrets, missing = credentials.gather(policy, env, {}, logins.SOURCES)
+    remotes = settings.remote_hosts(repository)
+    network = egress.gather(policy, secrets, env, repo=root, data_dir=data_dir, remotes=remotes, placeholders={})
     seed = home.seed(policy.agent, env, secrets, repo=root, cwd=cwd)
     carried = checkout.carried(repository.git, policy.filesystem.carry)
 
@@ -92,22 +94,24 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
         profile=loaded.profile,
         backend=policy.backend,
         base=repository.base,
-        notices=[*loaded.notices, *missing, *seed.notices],
+        notices=[*loaded.notices, *missing, *network.notices, *seed.notices],
+        keeps_work=policy.filesystem.keep,
         created=now(),
         directory=os.path.join(data_dir, "tasks", f"{name}.{os.urandom(4).hex()}"),
         standing=Standing(trusted=[oid for oid in repository.trusted if oid != repository.base]),
     )
-    frozen = _freeze(request, repository, policy, secrets, carried, seed.programs, cwd=cwd, data_dir=data_dir)
+    frozen = _freeze(request, repository, network.settings, carried, seed.programs, cwd=cwd, data_dir=data_dir)
     links = {path: os.readlink(full) for path in carried if os.path.islink(full := os.path.join(root, path))}
     copies = {path: f"{OWN}/carry/{number}" for number, path in enumerate(carried) if path not in links}
     sources = {inside: os.path.join(root, path) for path, inside in copies.items()}
-    proxy, view, run = _equip(task, frozen, request, request.argv, secrets, programs, sources)
+    view, run = _equip(task, frozen, request, request.argv, network.settings, programs, sources)
     if policy.setup:
         run["argv"] = environment.after_setup(policy.setup, root, run["argv"])
     prepare = {
         "home": view.home,
         "home_files": {
-            **settings.home_files(repository),
+            **settings.home_files(repository, ((host, n) for n in secrets for host in policy.credentials[n].hosts)),
+            **network.home_files,
             **tools.home_files(env),
             **seed.files,
         },
@@ -115,24 +119,41 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
         "umask": request.umask,
         "carry": {path: ("link", links[path]) if path in links else ("copy", copies[path]) for path in carried},
     }
-    return Launch(task, frozen, proxy, view, run, FirstStart(repository, env, request.dirty, prepare))
+    first = FirstStart(repository, env, request.dirty, prepare)
+    return Launch(task, frozen, network.settings, _config(env), view, run, first)
 
 
-def plan_resume(task: Task, frozen: Frozen, request: Request) -> Launch:
+def plan_resume(task: Task, frozen: Frozen, request: Request, data_dir: str) -> Launch:
     """The policy is the one that the task began with. The secrets and the tools are the caller's."""
+    if not task.keeps_work:
+        raise Failure(f"nothing of {task.name} was kept, as its policy asked.", "Start a new task.")
     setup = frozen.policy.setup
     never_ran = not request.argv and task.exit_code == FAILED and task.command == frozen.command
     argv = request.argv or arguments.continuation(frozen.policy.agent, frozen.command)
     argv = frozen.command if setup and never_ran else argv
     programs = environment.host_program(argv[0], frozen.cwd, request.env, task.repository)
-    secrets, missing = credentials.gather(frozen.policy, request.env, frozen.placeholders)
+    secrets, missing = credentials.gather(frozen.policy, request.env, frozen.placeholders, logins.SOURCES)
+    network = egress.gather(
+        frozen.policy,
+        secrets,
+        request.env,
+        repo=task.repository,
+        data_dir=data_dir,
+        remotes=frozen.remotes,
+        placeholders=frozen.placeholders,
+    )
+    missing += network.notices
     task = msgspec.structs.replace(task, notices=missing, exit_code=None, ended_by=None, ended=None, error=None)
-    hidden = [*frozen.hidden, *(secret.file for secret in secrets.values() if secret.file)]
+    hidden = [*frozen.hidden, *credentials.files(network.settings.every_secret)]
     frozen = msgspec.structs.replace(frozen, env=_finding(request.env), hidden=hidden)
-    proxy, view, run = _equip(task, frozen, request, argv, secrets, programs, {})
+    view, run = _equip(task, frozen, request, argv, network.settings, programs, {})
     if setup and never_ran:
         run["argv"] = environment.after_setup(setup, task.repository, run["argv"])
-    return Launch(task, frozen, proxy, view, run, None)
+    return Launch(task, frozen, network.settings, _config(request.env), view, run, None)
+
+
+def _config(env: Mapping[str, str]) -> str:
+    return os.path.join(paths.config_dir(env), "config.toml")
 
 
 def _finding(env: Mapping[str, str]) -> dict[str, str]:
@@ -142,16 +163,17 @@ def _finding(env: Mapping[str, str]) -> dict[str, str]:
 def _freeze(
     request: Request,
     repository: Repository,
-    policy: Policy,
-    secrets: Mapping[str, Secret],
+    network: Settings,
     carried: list[str],
     programs: list[str],
     *,
     cwd: str,
     data_dir: str,
 ) -> Frozen:
+    policy, secrets = network.policy, network.every_secret
+
     def disguised(texts: Mapping[str, str]) -> dict[str, str]:
-        return {key: credentials.disguise(text, secrets.values()) for key, text in texts.items()}
+        return {key: credentials.disguise(text, secrets) for key, text in texts.items()}
 
     replace, env = msgspec.structs.replace, request.env
     config_dir = paths.config_dir(env)
@@ -161,11 +183,11 @@ def _freeze(
             env=replace(policy.env, set=disguised(policy.env.set)),
             agent=replace(policy.agent, home=disguised(policy.agent.home)),
         ),
-        command=[credentials.disguise(word, secrets.values()) for word in request.argv],
+        command=[credentials.disguise(word, secrets) for word in request.argv],
         cwd=cwd,
         env=_finding(env),
         umask=request.umask,
-        placeholders={name: secret.placeholder for name, secret in secrets.items()},
+        placeholders={secret.name: secret.placeholder for secret in secrets},
         common_dir=repository.common_dir,
         base_ref=repository.base_ref,
         protected=[
@@ -180,11 +202,12 @@ def _freeze(
         hidden=[
             data_dir,
             config_dir,
-            os.path.join(config_dir, "config.toml"),  # it may be a link to somewhere else
+            _config(env),  # it may be a link to somewhere else
             repository.common_dir,
-            *(secret.file for secret in secrets.values() if secret.file),
+            *credentials.files(secrets),
         ],
         git_files=disguised(settings.git_files(repository, env, carried=carried, exclude=policy.agent.exclude)),
+        remotes=sorted(map(str, network.remotes)),
     )
 
 
@@ -193,21 +216,20 @@ def _equip(
     frozen: Frozen,
     caller: Caller,
     argv: list[str],
-    secrets: Mapping[str, Secret],
+    network: Settings,
     programs: tuple[str, ...],
     copied: Mapping[str, str],
-) -> tuple[Proxy, View, dict[str, Any]]:
-    policy = frozen.policy
-    proxy = Proxy(policy, secrets, caller.env, _recorder(task))
-    files = environment.trust_files(proxy)
+) -> tuple[View, dict[str, Any]]:
+    policy, secrets = frozen.policy, network.every_secret
+    roots = environment.trust_files(network, caller.env, task.roots)
     view = compose(
-        sandbox_needs(task, frozen, programs, read=policy.filesystem.read, files=files, copied=copied, network=True)
+        sandbox_needs(task, frozen, programs, read=policy.filesystem.read, covers=roots, copied=copied, network=True)
     )
-    task.command = [credentials.disguise(word, secrets.values()) for word in argv]
+    task.command = [credentials.disguise(word, secrets) for word in argv]
     task.notices += view.notices
     if task.command != argv:
         task.notices.append("The command's own arguments hold a credential, so the task can read that one.")
-    env = environment.variables(policy, caller.env, secrets, proxy, home=view.home, task=task.name)
+    env = environment.variables(network, caller.env, home=view.home, task=task.name)
     run = {
         "op": "run",
         "argv": arguments.arguments(policy.agent, argv),
@@ -215,7 +237,7 @@ def _equip(
         "cwd": frozen.cwd,
         "umask": caller.umask,
     }
-    return proxy, view, run
+    return view, run
 
 
 def sandbox_needs(task: Task, frozen: Frozen, programs: tuple[str, ...] = (), **more: Any) -> Wanted:
@@ -249,15 +271,3 @@ def describe_workspace(task: Task, frozen: Frozen, view: View) -> dict[str, Any]
 def _new_name(command: str) -> str:
     stem = "".join(c for c in os.path.basename(command).partition(".")[0] if c.isascii() and c.isalnum())
     return f"{stem[:20] or 'task'}-{os.urandom(3).hex()}"
-
-
-def _recorder(task: Task) -> Callable[[Target, Refusal], None]:
-    def record(target: Target, refusal: Refusal) -> None:
-        if refusal.quiet:
-            return
-        if known := next((one for one in task.refused if (one.host, one.port) == target), None):
-            known.count += 1
-        elif len(task.refused) < MAX_REFUSED:
-            task.refused.append(Refused(target.host, target.port, refusal.reason, refusal.fix))
-
-    return record

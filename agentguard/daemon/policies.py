@@ -1,8 +1,9 @@
-"""`policy show`, `policy check` and `trust`: the policy that a task would get if it started now."""
+"""`policy show`, `policy check`, `policy explain` and `trust`: the policy that a task would get if it started now."""
 
 import asyncio
 from typing import Any
 
+from agentguard.daemon import explain
 from agentguard.daemon.database import Database
 from agentguard.daemon.launch import Caller
 from agentguard.errors import Failure
@@ -13,7 +14,8 @@ from agentguard.workspace.repository import discover
 
 
 class Policies:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, data_dir: str) -> None:
+        self._data_dir = data_dir
         self._database = database
 
     async def _root(self, caller: Caller) -> str | None:
@@ -29,6 +31,12 @@ class Policies:
         loaded = self._load(caller, await self._root(caller), profile)
         values = [{"key": key, "value": value, "origin": origin} for key, value, origin in loaded.origins()]
         return {"profile": loaded.profile, "values": values, "notices": loaded.notices}
+
+    async def explain(self, caller: Caller, profile: str | None, method: str, url: str) -> dict[str, Any]:
+        root = await self._root(caller)
+        loaded = self._load(caller, root, profile)
+        found = await explain.request(loaded, caller.env, root or caller.cwd, self._data_dir, method, url)
+        return {**found, "notices": loaded.notices}
 
     async def check(self, caller: Caller) -> dict[str, Any]:
         """Raises the first fault in any file that a task here could read."""

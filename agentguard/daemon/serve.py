@@ -14,6 +14,8 @@ from agentguard import __version__, paths, wire
 from agentguard.backends.interface import Backend
 from agentguard.daemon.control import Control
 from agentguard.daemon.database import Database
+from agentguard.daemon.events import Events
+from agentguard.daemon.faces import Parts
 from agentguard.daemon.service import Service
 
 _THREADS = 32  # they only wait, for git or the disk
@@ -21,7 +23,7 @@ _THREADS = 32  # they only wait, for git or the disk
 
 def forever(data_dir: str, directory: int, backend: Backend, starter: int | None) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    with contextlib.closing(Database(data_dir)) as database:
+    with contextlib.closing(Database(data_dir, Events())) as database:
         uvloop.run(_serve(data_dir, paths.socket_address(directory), database, backend, starter))
 
 
@@ -32,8 +34,11 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         loop.add_signal_handler(number, stopping.set)
     service = Service(data_dir, database, backend)
+    parts = Parts(service)
+    control = Control(parts, stopping.set)
+    listening = contextlib.ExitStack()
+    listening.enter_context(service.events.listening(parts.releases.on_event))
     service.recover()
-    control = Control(service, stopping.set)
 
     with contextlib.suppress(FileNotFoundError):
         os.unlink(address)
@@ -51,6 +56,7 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
     server.close()
     with contextlib.suppress(FileNotFoundError):
         os.unlink(address)
+    listening.close()
     await service.close()
     await control.finish()
     await backend.close()

@@ -11,9 +11,11 @@ from typing import Any
 from agentguard.backends.interface import Backend
 from agentguard.channel import Channel
 from agentguard.daemon import launch, lifecycle, output
+from agentguard.daemon.approvals import Approvals
 from agentguard.daemon.database import Database
 from agentguard.daemon.export import export
 from agentguard.daemon.lifecycle import Event, State
+from agentguard.daemon.network import Network
 from agentguard.daemon.session import Session, Terminal
 from agentguard.daemon.task import Task, now
 from agentguard.daemon.trash import Trash
@@ -26,6 +28,8 @@ class Service:
         self.data_dir = data_dir
         self.mirrors = os.path.join(data_dir, "mirrors")
         self.database = database
+        self.events = database.events
+        self.approvals = Approvals(self.events)
         self.backend = backend
         self.trash = Trash(data_dir)
         self._sessions: dict[str, Session] = {}
@@ -43,6 +47,7 @@ class Service:
                 self.forget(task, Event.RECOVER)
                 continue
             task.ended, task.ended_by = task.ended or now(), task.ended_by or "crash"
+            task.published = []
             self._export(task, Event.RECOVER)
 
     async def close(self) -> None:
@@ -100,12 +105,16 @@ class Service:
         async with self.exclusive(name) as task:
             if name in self._sessions:
                 raise Failure(f"{name} is running already.", f"agentguard attach {name}")
-            planned = await asyncio.to_thread(launch.plan_resume, task, self.database.frozen(task), request)
+            planned = await asyncio.to_thread(
+                launch.plan_resume, task, self.database.frozen(task), request, self.data_dir
+            )
             self._refuse_if_closing()
             return self._register(planned)
 
     def _register(self, planned: launch.Launch) -> Session:
-        self._sessions[planned.task.name] = session = Session(planned, self.database, self.backend, self.mirrors)
+        network = Network(planned, self.database, self.approvals, self.events)
+        session = Session(planned, network, self.database, self.backend, self.mirrors)
+        self._sessions[planned.task.name] = session
         return session
 
     def _check_name_is_free(self, task: Task, branches: frozenset[str]) -> None:
@@ -163,6 +172,13 @@ class Service:
                 await self.wait(task)
             return task
 
+    async def publish(self, name: str, ports: str, *, remove: bool) -> Task:
+        task = self.task(name)
+        if not (session := self._sessions.get(name)):
+            raise Failure(f"{name} is {task.state}, not running.", f"To go on with it: agentguard resume {name}")
+        await session.network.publish(ports, remove=remove)
+        return task
+
     async def wait(self, task: Task) -> None:
         """Until a task that has started is in its last state."""
         if self._live(task.name) is task and task.name in self._busy:
@@ -197,6 +213,8 @@ class Service:
         async def tracked() -> None:
             try:
                 await work
+                if not task.keeps_work:
+                    self.trash.put(task.storage)
             finally:
                 del self._busy[task.name]
 

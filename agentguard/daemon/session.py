@@ -7,8 +7,8 @@ import errno
 import logging
 import os
 import signal
-from collections.abc import AsyncIterator, Callable
-from typing import Annotated, Any, TypeVar
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
 
 import msgspec
 
@@ -20,21 +20,21 @@ from agentguard.daemon.database import Database
 from agentguard.daemon.export import export
 from agentguard.daemon.launch import Launch, describe_workspace
 from agentguard.daemon.lifecycle import Event
-from agentguard.daemon.racing import unless
+from agentguard.daemon.network import Network
 from agentguard.daemon.screen import Screen
 from agentguard.daemon.task import EndedBy, now
 from agentguard.errors import Failure
 from agentguard.policy.values import seconds
+from agentguard.racing import unless
 from agentguard.workspace.checkout import has_edits
 from agentguard.workspace.furnish import furnish
-from agentguard.workspace.git import LEASH, Leash
+from agentguard.workspace.git import leashed
 
 # How a task is stopped: each signal goes to all its processes, which then have this many seconds.
 # An interactive shell ignores the first.
 STOP_STEPS = ((signal.SIGTERM, 3), (signal.SIGHUP, 2), (signal.SIGKILL, 2))
 
 _log = logging.getLogger(__name__)
-_T = TypeVar("_T")
 _Length = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 
@@ -46,9 +46,10 @@ class Terminal(msgspec.Struct):
 
 
 class Session:
-    def __init__(self, launch: Launch, database: Database, backend: Backend, mirrors: str) -> None:
+    def __init__(self, launch: Launch, network: Network, database: Database, backend: Backend, mirrors: str) -> None:
         self.task = launch.task
         self.view = launch.view
+        self.network = network
         self.is_first = launch.first is not None
         self.ending = False  # the command has ended
         self.changed = asyncio.Event()  # set, and replaced, when there is new output or the task is over
@@ -57,16 +58,16 @@ class Session:
         self._backend = backend
         self._mirrors = mirrors
         self._aside: asyncio.StreamReader | None = None
-        self._sandbox: Sandbox | None = None
-        self._screen: Screen | None = None
+        self.sandbox: Sandbox | None = None
+        self.screen: Screen | None = None
         self._viewer: Channel | None = None
         self._drawing = asyncio.Lock()
         self._stopping = asyncio.Event()
 
     @property
     def guest(self) -> Channel:
-        assert self._sandbox is not None
-        return self._sandbox.channel
+        assert self.sandbox is not None
+        return self.sandbox.channel
 
     async def prepare(self) -> None:
         """Make the sandbox and the worktree. A stop cuts that short."""
@@ -76,20 +77,21 @@ class Session:
     async def _prepare(self) -> None:
         launch, task, first = self._launch, self.task, self._launch.first
         if first:
-            furnished = await _leashed(
+            furnished = await leashed(
                 lambda: furnish(self._mirrors, first.repository, task.history, first.env, dirty=first.dirty)
             )
             task.from_edits, task.base = furnished.base != task.base, furnished.base
             task.notices += furnished.notices
-        self._sandbox = sandbox = await self._backend.start(self.view.plan)
+        self.network.write_files()
+        self.sandbox = sandbox = await self._backend.start(self.view.plan)
         task.enforced = sandbox.enforced
         task.notices += sandbox.gaps
-        if sandbox.connections:
-            await launch.proxy.serve(sandbox.connections)
+        if sandbox.loopback:
+            await self.network.open(sandbox.loopback)
         request = {"op": "prepare", **first.prepare} if first else {"op": "reopen"}
         self.guest.say({**request, "workspace": describe_workspace(task, launch.frozen, self.view)})
         # While the guest is busy.
-        if first and not first.dirty and await _leashed(lambda: has_edits(first.repository.git)):
+        if first and not first.dirty and await leashed(lambda: has_edits(first.repository.git)):
             task.notices.append("Your uncommitted changes are not in the task. To bring them: --dirty")
         try:
             await reports.expect(self.guest, reports.Prepared)
@@ -99,9 +101,9 @@ class Session:
     @contextlib.asynccontextmanager
     async def aside(self, request: dict[str, Any], *, changed: str | None = None) -> AsyncIterator[Frames]:
         """Ask the guest something while the command runs, and read its answer. One at a time."""
-        assert self._sandbox is not None
+        assert self.sandbox is not None
         if changed:
-            await self._sandbox.refresh(changed)
+            await self.sandbox.refresh(changed)
         if self.ending:
             raise ChannelClosed("the command has ended")
         self._aside = asyncio.StreamReader()
@@ -121,7 +123,7 @@ class Session:
         self._viewer = viewer
         self.task.terminal = bool(terminal and terminal.raw)
         if terminal and terminal.raw:
-            self._screen = Screen(terminal.rows, terminal.columns)
+            self.screen = Screen(terminal.rows, terminal.columns)
         # On record first: from the next line on there may be work to recover.
         if not self.is_first:
             self._database.refreeze(self.task, self._launch.frozen)
@@ -141,12 +143,12 @@ class Session:
 
     async def abandon(self) -> None:
         """Give up a session whose command never ran."""
-        await self._launch.proxy.close()
-        if self._sandbox:
-            await self._sandbox.destroy()
+        await self.network.close()
+        if self.sandbox:
+            await self.sandbox.destroy()
 
     async def run_to_end(self) -> None:
-        task, sandbox = self.task, self._sandbox
+        task, sandbox = self.task, self.sandbox
         assert sandbox is not None
         relay = asyncio.create_task(self._relay())
         ending = asyncio.create_task(self._end_when_asked(relay))
@@ -155,7 +157,7 @@ class Session:
         self.ending = True
         self._end_aside()
         status = None if relay.cancelled() else relay.result()
-        await self._launch.proxy.close()
+        await self.network.close()
         if status is None:
             await sandbox.destroy()
         task.ended = now()
@@ -164,7 +166,7 @@ class Session:
         if task.ended_by == "timeout":
             task.exit_code = errors.TIME_LIMIT
         self._database.advance(task, Event.END)
-        self._tell({"event": "exited"})
+        self.tell({"event": "exited"})
         await export(task, self._database, self._backend, None if status is None else (sandbox, self.view))
         await sandbox.destroy()
 
@@ -201,7 +203,7 @@ class Session:
                     elif isinstance(report := reports.parse(payload), reports.Exited):
                         return report.status
                     elif self._viewer:
-                        self._tell({"event": "suspended" if isinstance(report, reports.Suspended) else "consumed"})
+                        self.tell({"event": "suspended" if isinstance(report, reports.Suspended) else "consumed"})
                         await self._wait_for_viewer()
                     elif isinstance(report, reports.Suspended):
                         self._go_on()
@@ -216,8 +218,8 @@ class Session:
 
     async def _show(self, kind: int, payload: bytes) -> None:
         async with self._drawing:
-            if self._screen and kind == wire.TERMINAL:
-                self._screen.feed(payload)
+            if self.screen and kind == wire.TERMINAL:
+                self.screen.feed(payload)
             if self._viewer:
                 self._viewer.send(kind, payload)
         self.announce()
@@ -233,28 +235,29 @@ class Session:
         changed, self.changed = self.changed, asyncio.Event()
         changed.set()
 
-    def _tell(self, message: dict[str, Any]) -> None:
+    def tell(self, message: dict[str, Any]) -> None:
+        """Say it to the viewer, if there is one."""
         if self._viewer:
             self._viewer.say(message)
 
     async def attach(self, viewer: Channel, terminal: Terminal) -> None:
         """Show the screen to a new viewer, who takes the place of any other."""
-        assert self._screen is not None
+        assert self.screen is not None
         if old := self._viewer:
             old.say({"event": "replaced"})
             if old.backlog:
                 old.abort()
             self._viewer = None
         async with self._drawing:
-            viewer.send(wire.TERMINAL, await asyncio.to_thread(self._screen.redraw, terminal.rows, terminal.columns))
-            self._tell({"event": "replaced"})
+            viewer.send(wire.TERMINAL, await asyncio.to_thread(self.screen.redraw, terminal.rows, terminal.columns))
+            self.tell({"event": "replaced"})
             self._viewer = viewer
         self._go_on()
         self.resize(terminal.rows, terminal.columns, redraw=True)
 
     def resize(self, rows: int, columns: int, *, redraw: bool = False) -> None:
-        if self._screen:
-            self._screen.size = rows, columns
+        if self.screen:
+            self.screen.size = rows, columns
         self.guest.say({"op": "resize", "rows": rows, "columns": columns, "redraw": redraw})
 
     def is_viewer(self, viewer: Channel) -> bool:
@@ -268,18 +271,6 @@ class Session:
                 self._go_on()
             elif self.task.ended is None:
                 self.stop("stop")
-
-
-async def _leashed(work: Callable[[], _T]) -> _T:
-    """In a thread. If we are cancelled, its git is ended, and it has returned before we do."""
-    LEASH.set(leash := Leash())
-    thread = asyncio.create_task(asyncio.to_thread(work))
-    try:
-        return await asyncio.shield(thread)
-    except asyncio.CancelledError:
-        leash.pull()
-        await asyncio.gather(thread, return_exceptions=True)
-        raise
 
 
 def _unrunnable(program: str, number: int) -> Failure:

@@ -36,6 +36,12 @@ class Refused(msgspec.Struct):
     reason: str
     fix: str
     count: int = 1
+    request: str = ""  # empty if the connection itself was refused
+
+
+class Port(msgspec.Struct):
+    host_port: int
+    port: int
 
 
 class Standing(msgspec.Struct, kw_only=True):
@@ -44,6 +50,7 @@ class Standing(msgspec.Struct, kw_only=True):
     trusted: list[str] = []  # the user's commits besides the base, from the start and from each `sync`
     unsynced: dict[str, str | None] = {}  # refs that `sync` could not move, and where it last put them
     released: dict[str, list[str]] = {}  # path -> content ids
+    declined: list[str] = []  # hashes of held changes that the user does not want to be asked about again
     exported: str | None = None  # the tip as the task made it
     vetted: str | None = None  # the same, after the gate
     start: str = ""  # the tree that it builds on
@@ -76,6 +83,10 @@ class Task(msgspec.Struct, kw_only=True):
     flagged: dict[str, str] = {}
     left: list[str] = []  # work that an export cannot carry
     refused: list[Refused] = []
+    published: list[Port] = []
+    sent: int = 0  # bytes, to and from servers, in the runs that have ended
+    received: int = 0
+    keeps_work: bool = True
     notices: list[str] = []
     error: str | None = None
     terminal: bool = False
@@ -95,6 +106,10 @@ class Task(msgspec.Struct, kw_only=True):
     @property
     def storage(self) -> str:
         return os.path.join(self.directory, "sandbox")
+
+    @property
+    def roots(self) -> str:
+        return os.path.join(self.directory, "roots")
 
     @property
     def large_files(self) -> str:
@@ -126,3 +141,4 @@ class Frozen(msgspec.Struct, frozen=True, kw_only=True):
     programs: list[str]  # the interpreters of carried environments
     hidden: list[str]
     git_files: dict[str, str]
+    remotes: list[str] = []  # each HOST:PORT

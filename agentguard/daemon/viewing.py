@@ -13,11 +13,11 @@ from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon.cleanup import Cleanup
 from agentguard.daemon.launch import Request
 from agentguard.daemon.lifecycle import State
-from agentguard.daemon.racing import unless
 from agentguard.daemon.service import Service
 from agentguard.daemon.session import Session, Terminal
 from agentguard.daemon.task import Task
 from agentguard.errors import Failure
+from agentguard.racing import unless
 
 _Fields = dict[str, Any]
 

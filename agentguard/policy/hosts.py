@@ -62,6 +62,14 @@ def parse_target(text: str, default_port: int | None = None) -> Target:
     return Target(canonical_host(host), port)
 
 
+def parse_ports(text: str) -> tuple[int | None, int]:
+    """`[HOST_PORT:]PORT`. A host port of 0 is any free one."""
+    match = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", text)
+    if not match or not 0 < int(match[2]) < 65536 or int(match[1] or 0) > 65535:
+        raise ValueError("write PORT or HOST_PORT:PORT, as in 3000 or 8080:3000")
+    return int(match[1]) if match[1] else None, int(match[2])
+
+
 class HostPattern(NamedTuple):
     """`example.com`, `*.example.com` (any depth, but not the name itself) or `*`, with a port or without."""
 
@@ -84,4 +92,7 @@ class HostPattern(NamedTuple):
         ports = default_ports if self.port is None else (self.port,)
         if ports is not None and target.port not in ports:
             return False
-        return target.host.endswith(self.host[1:]) if self.host[0] == "*" else target.host == self.host
+        return self.covers(target.host)
+
+    def covers(self, host: str) -> bool:
+        return host.endswith(self.host[1:]) if self.host[0] == "*" else host == self.host

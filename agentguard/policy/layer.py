@@ -16,6 +16,7 @@ from agentguard.errors import Failure
 from agentguard.policy.schema import CHECKS, FORMAT, NEVER_QUOTED, Policy
 
 MAX_BYTES = 1024 * 1024
+FLAGS = "the command line"
 
 _SCHEMA = inspect.type_info(Policy)
 _TOML_NAMES = {str: "a string", bool: "true or false", list: "a list", dict: "a table"}
@@ -26,6 +27,10 @@ class Layer:
     origin: str
     values: dict[str, Any]
     digest: str = ""  # the SHA-256 of the file that it was read from
+
+    @property
+    def name(self) -> str:
+        return self.origin.rpartition("/")[2].removesuffix(".toml")
 
 
 def read(path: str) -> Layer | None:
@@ -40,13 +45,18 @@ def read(path: str) -> Layer | None:
     return parse(path, content)
 
 
+def encoding_of(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return "utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-8"
+
+
 @functools.lru_cache(maxsize=32)
 def parse(origin: str, content: bytes) -> Layer:
     if len(content) > MAX_BYTES:
         raise Failure(f"{origin} is larger than {MAX_BYTES} bytes.", "Check that it is the right file.")
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        values = tomllib.loads(content.decode("utf-16" if utf16 else "utf-8-sig"))
+        values = tomllib.loads(content.decode(encoding_of(content)))
     except UnicodeDecodeError as error:
         line = content[: error.start].count(b"\n") + 1
         raise Failure(f"{origin}: line {line} is not UTF-8.", "Save the file as UTF-8.") from None
@@ -91,6 +101,9 @@ def _check(value: object, kind: inspect.Type, key: str, rule: str) -> None:
                 _check(item, kind.value_type, join(key, name), f"{rule}.*")
             elif isinstance(kind, inspect.StructType):
                 _check(item, _field(kind, key, name), join(key, name), join(rule, name))
+        for field in kind.fields if isinstance(kind, inspect.StructType) else ():
+            if field.required and field.encode_name not in value:
+                raise Failure(f"{key} has no {field.encode_name}.", f"Add it, as {_describe(field.type)}.")
     elif isinstance(value, list) and isinstance(kind, inspect.VarTupleType):
         for index, item in enumerate(value):
             _check(item, kind.item_type, f"{key}[{index}]", rule)
@@ -131,6 +144,8 @@ def _describe(kind: inspect.Type) -> str:
         return " or ".join(msgspec.json.encode(option).decode() for option in kind.values)
     if isinstance(kind, inspect.VarTupleType) and isinstance(kind.item_type, inspect.StrType):
         return 'a list of strings, as in ["a", "b"]'
+    if isinstance(kind, inspect.VarTupleType) and isinstance(kind.item_type, inspect.StructType):
+        return "a list of tables: give each a heading in double brackets"
     return "a string, in quotes" if isinstance(kind, inspect.StrType) else _TOML_NAMES[_toml_type(kind)]
 
 

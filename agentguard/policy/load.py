@@ -10,9 +10,9 @@ import msgspec
 
 from agentguard import paths
 from agentguard.errors import Failure
-from agentguard.policy import layer, repository
+from agentguard.policy import fixed, layer, repository
 from agentguard.policy.layer import Layer
-from agentguard.policy.schema import CLEARABLE, REPLACED, Policy
+from agentguard.policy.schema import CLEARABLE, PREPENDED, REPLACED, Policy
 
 DEFAULT_LEVEL = "standard"
 
@@ -25,10 +25,11 @@ class Loaded:
     profile: str
     layers: tuple[Layer, ...]
     untrusted: repository.Untrusted | None  # what the repository's file asks for in vain
+    overruled: tuple[str, ...] = ()
 
     @property
     def notices(self) -> list[str]:
-        return [self.untrusted.notice] if self.untrusted else []
+        return [*([self.untrusted.notice] if self.untrusted else []), *self.overruled]
 
     def origins(self) -> Iterator[tuple[str, Any, str]]:
         """Each value in force, with its key and the layer that gave it. A list gives one for each item."""
@@ -37,9 +38,16 @@ class Loaded:
             setters = [(origin, values[key]) for origin, values in given if key in values]
             if isinstance(value, list) and value:
                 for item in value:
-                    yield key, item, next(origin for origin, items in reversed(setters) if item in items)
+                    yield key, item, next(origin for origin, items in reversed(setters) if _has(items, item))
             elif setters or value not in (None, []):
                 yield key, value, setters[-1][0] if setters else "the default"
+
+
+def _has(items: list[Any], item: Any) -> bool:
+    """A rule that has been merged lacks the keys that only repeat their defaults."""
+    if isinstance(item, dict):
+        return any(item.items() <= written.items() for written in items)
+    return item in items
 
 
 def load(
@@ -53,6 +61,7 @@ def load(
     """`trusted` has the repository and the hash of each policy file that the user has accepted."""
     config_dir = paths.config_dir(env)
     layers = _profile(config_dir, DEFAULT_LEVEL)
+    after_level = len(layers)
     name = DEFAULT_LEVEL
     chosen = _named_profile(env, profile) if profile and profile != DEFAULT_LEVEL else []
     if not _agent_command(chosen):
@@ -68,10 +77,14 @@ def load(
         if (repo, wanted.digest) not in trusted:
             wanted, untrusted = repository.admit(wanted, merge(layers))
         layers.append(wanted)
-    layers.append(layer.checked("the command line", flags))
+    layers.append(layer.checked(layer.FLAGS, flags))
+    for preset in merge(fixed.applied(layers)[0]).network.presets:
+        if found := layer.read(os.path.join(paths.shipped("profiles"), "presets", f"{preset}.toml")):
+            layers.insert(after_level, found)
+    layers, overruled = fixed.applied(layers)
     policy = merge(layers)
     _check_credentials(policy, layers)
-    return Loaded(policy, profile if profile and chosen else name, tuple(layers), untrusted)
+    return Loaded(policy, profile if profile and chosen else name, tuple(layers), untrusted, tuple(overruled))
 
 
 def _profile_dirs(config_dir: str) -> tuple[str, str]:
@@ -112,6 +125,11 @@ def merge(layers: list[Layer]) -> Policy:
     return msgspec.convert(values, Policy)
 
 
+def granted(policy: Policy, grant: dict[str, Any]) -> Policy:
+    """With what a person has approved."""
+    return merge([Layer("", msgspec.json.decode(msgspec.json.encode(policy))), Layer("", {"network": grant})])
+
+
 def _merged(below: dict[str, Any], above: dict[str, Any], prefix: str) -> dict[str, Any]:
     result = dict(below)
     for name, value in above.items():
@@ -119,7 +137,8 @@ def _merged(below: dict[str, Any], above: dict[str, Any], prefix: str) -> dict[s
         if isinstance(value, dict):
             result[name] = _merged(below.get(name, {}), value, rule)
         elif isinstance(value, list) and rule not in REPLACED and (value or rule not in CLEARABLE):
-            result[name] = list(dict.fromkeys([*below.get(name, ()), *value]))
+            both = [*value, *below.get(name, ())] if rule in PREPENDED else [*below.get(name, ()), *value]
+            result[name] = list({repr(item): item for item in both}.values())
         else:
             result[name] = value
     return result

@@ -4,8 +4,17 @@ import ipaddress
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+import msgspec
+
+from agentguard.policy import requests
 from agentguard.policy.hosts import WEB_PORTS, HostPattern, Target, is_address, parse_target
-from agentguard.policy.schema import Network
+from agentguard.policy.requests import Request
+from agentguard.policy.schema import Network, RequestRule
+from agentguard.policy.verdicts import Question, Verdict, strictest
+
+LOCALHOST = "localhost"
+# npm sends the list of what it has installed here, and gets the known flaws back.
+_AUDIT_PATHS = ("/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick")
 
 # Ranges that carry an IPv4 address in their last four bytes, for a gateway to translate.
 _NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
@@ -20,12 +29,6 @@ _SPECIAL = tuple(
         "2002::/16",  # 6to4
     )
 )
-
-
-class Refusal(NamedTuple):
-    reason: str
-    fix: str
-    quiet: bool = False  # an agent's optional traffic: not worth the user's attention
 
 
 class Route(NamedTuple):
@@ -44,10 +47,17 @@ def is_public(address: str) -> bool:
     return ip.is_global and not ip.is_multicast and not any(ip in network for network in _SPECIAL)
 
 
-def private_address_refusal(target: Target) -> Refusal:
-    return Refusal(
+def is_private(target: Target) -> bool:
+    """Whether the host is this machine or a private address, as far as one can tell without a look-up."""
+    return target.host == LOCALHOST or (is_address(target.host) and not is_public(target.host))
+
+
+def private_address_refusal(target: Target) -> Verdict:
+    fix = f'name the address in the config: network.resolve = {{ "{target}" = "ADDRESS:{target.port}" }}'
+    return Verdict(
+        "deny",
         "it leads to a private address or to this machine",
-        f'name the address in the config: network.resolve = {{ "{target}" = "ADDRESS:{target.port}" }}',
+        f"run with --allow {target}" if target.host == LOCALHOST or is_address(target.host) else fix,
     )
 
 
@@ -55,27 +65,133 @@ def _patterns(texts: Iterable[str]) -> tuple[HostPattern, ...]:
     return tuple(HostPattern.parse(text) for text in texts)
 
 
-class NetworkRules:
-    def __init__(self, network: Network, credential_hosts: Mapping[str, Iterable[str]]) -> None:
-        self._credentials = {name: _patterns(hosts) for name, hosts in credential_hosts.items()}
-        self._allow = _patterns(network.allow) + sum(self._credentials.values(), ())
-        self._deny = _patterns(network.deny)
-        self._quiet = _patterns(network.quiet)
-        self._resolve = {parse_target(name): parse_target(to) for name, to in network.resolve.items()}
+def describe(rule: msgspec.Struct) -> str:
+    fields = msgspec.to_builtins(rule)
+    return "{ " + ", ".join(f"{key} = {msgspec.json.encode(value).decode()}" for key, value in fields.items()) + " }"
 
-    def decide(self, target: Target) -> Route | Refusal:
-        if any(pattern.matches(target, None) for pattern in self._deny):
-            return Refusal("network.deny names it", "take it out of network.deny")
-        allowed = [pattern for pattern in self._allow if pattern.matches(target, WEB_PORTS)]
-        if not allowed:
-            return Refusal(
-                "it is not an allowed host",
-                f"run with --allow {target.as_allowed} or add it to network.allow",
-                quiet=any(pattern.matches(target, None) for pattern in self._quiet),
+
+class NetworkRules:
+    def __init__(
+        self,
+        network: Network,
+        credential_hosts: Mapping[str, Iterable[str]],
+        index_credential_hosts: Mapping[str, Iterable[str]] | None = None,
+    ) -> None:
+        """The hosts of `credential_hosts` are allowed. Those of an index's credentials stay read-only."""
+        every = {**credential_hosts, **(index_credential_hosts or {})}
+        self._credentials = {name: _patterns(hosts) for name, hosts in every.items()}
+        self._allow = {
+            HostPattern.parse(text): Verdict("allow", f"{key} has {text}", setting=(key, text))
+            for key, texts in (
+                *((f"credentials.{name}.hosts", hosts) for name, hosts in credential_hosts.items()),
+                ("network.allow", network.allow),
             )
+            for text in texts
+        }
+        self._deny = {HostPattern.parse(text): text for text in network.deny}
+        self._quiet = _patterns(network.quiet)
+        self._unknown = network.unknown
+        self._rules = [(HostPattern.parse(rule.host), rule) for rule in network.rules]
+        self._resolve = {parse_target(name): parse_target(to) for name, to in network.resolve.items()}
+        # Package indexes, which are read-only, and whether the user's own settings name each.
+        self.indexes: dict[Target, bool] = {}
+
+    def _allowed(self, target: Target) -> Verdict | None:
+        return next((verdict for pattern, verdict in self._allow.items() if pattern.matches(target, WEB_PORTS)), None)
+
+    def _rules_for(self, target: Target) -> list[RequestRule]:
+        """A rule without a port holds on every port that is allowed, and by itself opens only the web's."""
+        ports = None if self._allowed(target) or target in self.indexes else WEB_PORTS
+        return [rule for pattern, rule in self._rules if pattern.matches(target, ports)]
+
+    def _otherwise(self, target: Target, question: Question) -> Verdict:
+        quiet = any(pattern.matches(target, None) for pattern in self._quiet)
+        return Verdict(
+            "deny" if quiet else self._unknown,
+            "it is not an allowed host",
+            f"run with --allow {target.as_allowed} or add it to network.allow",
+            quiet,
+            question,
+            unknown=True,
+            setting=("network.unknown", self._unknown),
+        )
+
+    def denies(self, target: Target) -> str | None:
+        return next((text for pattern, text in self._deny.items() if pattern.matches(target, None)), None)
+
+    def connection(self, target: Target) -> Verdict:
+        if text := self.denies(target):
+            return Verdict(
+                "deny", "network.deny names it", "take it out of network.deny", setting=("network.deny", text)
+            )
+        if allowed := self._allowed(target):
+            return allowed
+        if target in self.indexes:
+            return Verdict("allow", "it is a package index")
+        if any(rule.action != "deny" for rule in self._rules_for(target)):
+            return Verdict("allow", "a request rule names it")
+        if is_private(target):
+            # Never a question: a yes in haste would open a database, or the cloud's metadata.
+            return private_address_refusal(target)
+        why = "Anything that the task can read can be sent there."
+        return self._otherwise(
+            target, Question("host", str(target), "", why, f"all connections to {target}", {"allow": [str(target)]})
+        )
+
+    def name(self, host: str) -> Verdict:
+        """The mildest verdict on any port of a host, for a look-up."""
+        verdicts = [self.connection(Target(host, port)) for port in (443, 80, *self.ports(host))]
+        return min(verdicts, key=lambda verdict: ("allow", "ask", "deny").index(verdict.action))
+
+    def ports(self, host: str) -> set[int]:
+        """The ports that the policy names, in so many words, for a host."""
+        patterns = (*self._allow, *(pattern for pattern, _ in self._rules), *self.indexes)
+        return {port for name, port in patterns if port and HostPattern(name, port).covers(host)}
+
+    def addresses(self) -> set[Target]:
+        """What is allowed and is reached with no look-up: services of this machine, and plain addresses."""
+        named = {*self._allow, *(pattern for pattern, _ in self._rules), *self.indexes}
+        found = {Target(host, one) for host, port in named for one in ((port,) if port else WEB_PORTS)}
+        direct = (target for target in found if is_address(target.host) or target.host == LOCALHOST)
+        return {one for one in direct if self.connection(one).action == "allow" and self.route(one).named}
+
+    def has_rules(self, target: Target) -> bool:
+        """Whether the verdict differs from one request to another."""
+        return bool(self._rules_for(target)) or (target in self.indexes and not self._allowed(target))
+
+    def reads_bodies(self, target: Target) -> bool:
+        return any(rule.graphql_query for rule in self._rules_for(target))
+
+    def request(self, request: Request) -> Verdict:
+        if (verdict := self.connection(request.target)).action == "deny":
+            return verdict
+        rules = dict.fromkeys(requests.first_matches(self._rules_for(request.target), request))
+        return strictest([_by_rule(rule, request) if rule else self._without_rule(request) for rule in rules])
+
+    def _without_rule(self, request: Request) -> Verdict:
+        target = request.target
+        if allowed := self._allowed(target):
+            return allowed
+        if target not in self.indexes:
+            verdict = self._otherwise(target, _question(request))
+            return verdict._replace(reason="no rule allows this request, and it is not an allowed host")
+        if (set(request.methods) <= {"GET", "HEAD"} and not request.has_body) or (
+            request.methods == ("POST",) and request.path.endswith(_AUDIT_PATHS) and _is_plain(request.path)
+        ):
+            return Verdict("allow", "it reads a package index")
+        return Verdict("deny", "a package index is read-only", f"run with --allow {target.as_allowed}")
+
+    def route(self, target: Target) -> Route:
         if target in self._resolve:
             return Route(self._resolve[target], named=True)
-        return Route(target, named=is_address(target.host) and any(p.host == target.host for p in allowed))
+        patterns = (*self._allow, *(pattern for pattern, rule in self._rules if rule.action != "deny"))
+        if target.host == LOCALHOST:
+            written = HostPattern(*target) in patterns
+        else:
+            written = is_address(target.host) and any(
+                pattern.host == target.host and pattern.matches(target, WEB_PORTS) for pattern in patterns
+            )
+        return Route(target, named=written or self.indexes.get(target, False))
 
     def credentials_for(self, target: Target) -> list[str]:
         """The credentials that a TLS connection to `target` may carry."""
@@ -84,3 +200,28 @@ class NetworkRules:
             for name, patterns in self._credentials.items()
             if any(pattern.matches(target, (443,)) for pattern in patterns)
         ]
+
+
+def _is_plain(path: str) -> bool:
+    return requests.loosest(path) == path.lower()
+
+
+def _by_rule(rule: RequestRule, request: Request) -> Verdict:
+    question = _question(request) if rule.action == "ask" else None
+    fix = "put a rule that allows it first in network.rules"
+    setting = ("network.rules", msgspec.json.decode(msgspec.json.encode(rule)))
+    return Verdict(rule.action, f"network.rules has {describe(rule)}", fix, question=question, setting=setting)
+
+
+def _question(request: Request) -> Question:
+    question = Question(
+        "request",
+        str(request),
+        f"query: {request.query}" if request.query else "",
+        "The request may change something there. Its body is not shown.",
+    )
+    path = request.path.rstrip("/") or "/"
+    if "*" in path or requests.normalised(path) != path or not all(map(str.isalpha, request.methods)):
+        return question  # no rule could say just this
+    rule = {"host": str(request.target), "methods": list(request.methods), "path": path, "action": "allow"}
+    return question._replace(covers=f"every {request}, with any query and body", grant={"rules": [rule]})

@@ -25,6 +25,8 @@ def _tightens(key: str, value: Any, current: Policy) -> bool:
         return current.limits.timeout is None or seconds(value) <= seconds(current.limits.timeout)
     if key == "network.unknown":
         return value in ("deny", current.network.unknown)
+    if key in ("network.rules", "network.push"):
+        return all(rule["action"] == "deny" for rule in value)  # an `ask` could stand before the user's `deny`
     return key in ("network.deny", "filesystem.protect") or (key, value) == ("filesystem.carry", [])
 
 

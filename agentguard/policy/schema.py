@@ -1,27 +1,48 @@
 """Every key that a policy file may hold, with its type and the check on its value."""
 
+import re
 from collections.abc import Callable
 from typing import Literal
 
 from msgspec import field
 
-from agentguard.policy import agent, values
+from agentguard.policy import agent, globs, values
 from agentguard.policy.agent import Agent
-from agentguard.policy.hosts import HostPattern, parse_target
+from agentguard.policy.hosts import HostPattern, parse_ports, parse_target
 from agentguard.policy.values import Section
 
 FORMAT = 1
+
+Action = Literal["allow", "ask", "deny"]
+BACKENDS = ("jail", "gvisor", "microvm")  # each a stronger boundary than the one before
+SOURCE_KINDS = ("env", "file", "keyring", "command", "login")
 
 
 class Filesystem(Section, frozen=True):
     read: tuple[str, ...] = ()
     carry: tuple[str, ...] = ()
     protect: tuple[str, ...] = ()
+    keep: bool = True
 
 
 class Env(Section, frozen=True):
     passed: tuple[str, ...] = field(default=(), name="pass")
     set: dict[str, str] = field(default_factory=dict)
+
+
+class RequestRule(Section, frozen=True, kw_only=True, omit_defaults=True):
+    host: str
+    methods: tuple[str, ...] = ()
+    path: str = "/**"
+    graphql_query: bool = False
+    action: Action
+
+
+class PushRule(Section, frozen=True, kw_only=True, omit_defaults=True):
+    repository: str
+    refs: tuple[str, ...] = ()
+    force: bool = False
+    action: Action
 
 
 class Network(Section, frozen=True):
@@ -31,16 +52,30 @@ class Network(Section, frozen=True):
     unknown: Literal["ask", "deny"] = "ask"
     extra_ca: tuple[str, ...] = ()
     resolve: dict[str, str] = field(default_factory=dict)
+    presets: tuple[Literal["packages", "github"], ...] = ()
+    rules: tuple[RequestRule, ...] = ()
+    push: tuple[PushRule, ...] = ()
+    publish: tuple[str, ...] = ()
+    proxy: str | None = None
+    proxy_password: str | None = None
+    no_proxy: tuple[str, ...] = ()
 
 
 class Credential(Section, frozen=True):
     hosts: tuple[str, ...] = ()
     source: str | tuple[str, ...] = ()
     required: bool = False
+    header: str | None = None
+    other_keys: bool = False
 
     @property
     def sources(self) -> tuple[str, ...]:
         return (self.source,) if isinstance(self.source, str) else self.source
+
+
+class Approvals(Section, frozen=True):
+    timeout: str = "60s"
+    notify: bool = True
 
 
 class Limits(Section, frozen=True):
@@ -49,12 +84,14 @@ class Limits(Section, frozen=True):
 
 class Policy(Section, frozen=True):
     version: Literal[1] = 1
-    backend: Literal["jail"] = "jail"
+    backend: Literal["jail", "gvisor", "microvm"] = "jail"
+    fixed: tuple[str, ...] = ()
     setup: str | None = None
     filesystem: Filesystem = Filesystem()
     env: Env = field(default_factory=Env)
     network: Network = field(default_factory=Network)
     credentials: dict[str, Credential] = field(default_factory=dict)
+    approvals: Approvals = Approvals()
     limits: Limits = Limits()
     agent: Agent = field(default_factory=Agent)
 
@@ -66,9 +103,57 @@ def _credential_host(text: str) -> None:
 
 def _source(text: str) -> None:
     kind, _, rest = text.partition(":")
-    if kind not in ("env", "file"):
-        raise ValueError("write env:VARIABLE or file:PATH")
-    (values.variable if kind == "env" else values.host_path)(rest)
+    if kind not in SOURCE_KINDS or not rest.strip():
+        raise ValueError("write env:VARIABLE, file:PATH, keyring:NAME or command:COMMAND")
+    if kind in ("env", "file"):
+        (values.variable if kind == "env" else values.host_path)(rest)
+
+
+def _header(text: str) -> None:
+    framing = ("host", "content-length", "transfer-encoding", "connection", "upgrade", "accept-encoding")
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", text) or text.lower() in framing:
+        raise ValueError("name the header that carries the key, as in X-Service-Token")
+
+
+def _method(text: str) -> None:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z_-]*", text):
+        raise ValueError("write a method such as GET; leave `methods` out to mean all of them")
+
+
+def _url_path(text: str) -> None:
+    if not text.startswith("/") or re.search(r"[?#]|/\.\.?(/|$)|//", text):
+        raise ValueError("write a path that starts with /, without a query, // or ..")
+    globs.check(text)
+
+
+def _repository(text: str) -> None:
+    host, _, path = text.partition("/")
+    if not path or "://" in text:
+        raise ValueError("write HOST/PATH, as in github.com/me/project or github.com/me/*")
+    HostPattern.parse(host)
+    globs.check(path)
+
+
+def _ref(text: str) -> None:
+    if not text.startswith("refs/"):
+        raise ValueError("write the whole name, as in refs/heads/main or refs/heads/agentguard/**")
+    globs.check(text)
+
+
+def _proxy(text: str) -> None:
+    if not (match := re.fullmatch(r"|https?://(?:([^/]*)@)?([^/@]+)/?", text)):
+        raise ValueError('write http://HOST:PORT or https://HOST:PORT, or "" for no proxy')
+    if ":" in (match[1] or ""):
+        raise ValueError('take the password out, and name its source: network.proxy_password = "keyring:proxy"')
+    if text:
+        parse_target(match[2], 80)
+
+
+def _fixable(text: str) -> None:
+    section, _, name = text.partition(".")
+    kinds: dict[str, type[Section]] = {"filesystem": Filesystem, "network": Network, "limits": Limits}
+    if text not in ("backend", "setup") and (section not in kinds or name not in kinds[section].__struct_fields__):
+        raise ValueError("name backend, setup, or a key of filesystem, network or limits")
 
 
 # A check raises ValueError. `*` stands for any key of a table; a final `<key>` checks the keys.
@@ -84,6 +169,17 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "network.extra_ca": values.host_path,
     "network.resolve.<key>": parse_target,
     "network.resolve.*": parse_target,
+    "network.rules.host": HostPattern.parse,
+    "network.rules.methods": _method,
+    "network.rules.path": _url_path,
+    "network.push.repository": _repository,
+    "network.push.refs": _ref,
+    "network.publish": parse_ports,
+    "network.proxy": _proxy,
+    "network.proxy_password": _source,
+    "credentials.*.header": _header,
+    "approvals.timeout": values.seconds,
+    "fixed": _fixable,
     "credentials.<key>": values.variable,
     "credentials.*.hosts": _credential_host,
     "credentials.*.source": _source,
@@ -93,7 +189,9 @@ CHECKS: dict[str, Callable[[str], object]] = {
 
 # Lists add up across layers, except these, where the later layer's list stands alone.
 REPLACED = frozenset({"credentials.*.hosts", "credentials.*.source", *agent.REPLACED})
+# The first match wins in these, so a later layer's entries go first.
+PREPENDED = frozenset({"network.rules", "network.push"})
 # Here an empty list switches off what the earlier layers named.
-CLEARABLE = frozenset({"filesystem.carry", *agent.CLEARABLE})
+CLEARABLE = frozenset({"filesystem.carry", "network.presets", *agent.CLEARABLE})
 # The file's value is never repeated in an error here: a mistaken user puts the secret itself there.
-NEVER_QUOTED = frozenset({"credentials.*.source", "env.set.*"})
+NEVER_QUOTED = frozenset({"credentials.*.source", "env.set.*", "network.proxy", "network.proxy_password"})

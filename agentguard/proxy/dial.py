@@ -1,17 +1,30 @@
 """Connecting to an allowed host: resolve once, check the address, connect to that address."""
 
 import asyncio
+import contextlib
 import errno
+import os
 import socket
 import ssl
+from collections.abc import AsyncIterator
 
+import h11
+
+from agentguard import loopback
 from agentguard.policy import network
-from agentguard.policy.hosts import Target
-from agentguard.policy.network import Refusal, Route
-from agentguard.proxy.peer import READ_BYTES, Peer, Rejection
+from agentguard.policy.hosts import Target, is_address
+from agentguard.policy.network import LOCALHOST, Route
+from agentguard.proxy import limits, trust
+from agentguard.proxy.peer import Peer, Rejection
+from agentguard.proxy.streams import Plain, Stream, Tls, Traffic, Turns
+from agentguard.proxy.upstream import Upstream, Upstreams
 
-CONNECT_SECONDS = 10
 _MAX_ADDRESSES = 6
+_LOOKUP_BESIDE_A_PROXY_SECONDS = 2
+
+
+class Private(Exception):
+    """The name leads only to addresses that the user has not named."""
 
 
 def is_own_address(address: str) -> bool:
@@ -34,31 +47,116 @@ def _may_bind_anything(family: int) -> bool:
         return setting.read().strip() != "0"
 
 
-async def addresses(target: Target, route: Route) -> list[str] | Refusal:
+def _public(addresses: list[str]) -> list[str]:
+    if found := [address for address in addresses if network.is_public(address) and not is_own_address(address)]:
+        return found
+    raise Private
+
+
+@contextlib.asynccontextmanager
+async def _closing_on_error(stream: Stream) -> AsyncIterator[None]:
     try:
-        found = await asyncio.get_running_loop().getaddrinfo(*route.connect_to, type=socket.SOCK_STREAM)
-    except OSError as error:
-        raise Rejection(502, f"cannot resolve {route.connect_to.host}: {error.strerror}.") from None
-    candidates = list(dict.fromkeys(str(info[4][0]) for info in found))
-    if not route.named:
-        candidates = [address for address in candidates if network.is_public(address) and not is_own_address(address)]
-    return candidates[:_MAX_ADDRESSES] or network.private_address_refusal(target)
+        yield
+    except BaseException:
+        stream.close()
+        raise
 
 
-async def connect(target: Target, candidates: list[str], port: int, tls: ssl.SSLContext | None) -> Peer:
-    problem = ""
-    for address in candidates:
+class Dialer:
+    def __init__(self, upstreams: Upstreams, roots: str, turns: Turns, traffic: Traffic) -> None:
+        self._upstreams = upstreams
+        self._roots = roots
+        self._turns = turns
+        self._traffic = traffic
+        self._lookups = asyncio.Semaphore(limits.LOOKUPS)
+
+    def upstream(self, target: Target, route: Route, *, plain_http: bool) -> Upstream | None:
+        """None too where `network.resolve` has said where to connect."""
+        return self._upstreams.to(target, plain_http=plain_http) if route.connect_to == target else None
+
+    async def open(self, target: Target, route: Route, via: Upstream | None, *, tunnel: bool = True) -> Stream:
+        """Without `tunnel`, the stream leads to the upstream proxy itself. Raises Private or Rejection."""
+        if not via:
+            found = await self._look_up(route.connect_to.host)
+            return await self._connect(target, found if route.named else _public(found), route.connect_to.port)
+        # The proxy resolves the name, and often only it can. But what we can tell to be private stays closed.
+        if not route.named:
+            with contextlib.suppress(Rejection, TimeoutError):
+                async with asyncio.timeout(_LOOKUP_BESIDE_A_PROXY_SECONDS):
+                    _public(await self._look_up(target.host))
+        stream = await self._connect(via.address, await self._look_up(via.address.host), via.address.port)
+        stream = await self.secured(stream, via.address) if via.tls else stream
+        if tunnel:
+            async with _closing_on_error(stream):
+                await _ask_for_tunnel(Peer(stream, we_serve=False), target, via)
+        return stream
+
+    async def _look_up(self, host: str) -> list[str]:
+        if host == LOCALHOST or is_address(host):
+            return ["127.0.0.1", "::1"] if host == LOCALHOST else [host]
+        # The place is given back when the thread ends, even if the client has left long before.
+        await self._lookups.acquire()
+        lookup = asyncio.get_running_loop().run_in_executor(None, _addresses, host)
+        lookup.add_done_callback(lambda _: self._lookups.release())
+        if isinstance(found := await asyncio.shield(lookup), str):
+            raise Rejection(502, f"cannot resolve {host}: {found}.")
+        return found
+
+    async def _connect(self, target: Target, addresses: list[str], port: int) -> Stream:
+        problem = ""
+        for address in addresses[:_MAX_ADDRESSES]:
+            try:
+                async with asyncio.timeout(limits.CONNECT_SECONDS):
+                    connection = await loopback.connected(socket.socket(loopback.family_of(address)), address, port)
+            except OSError as error:
+                problem = problem or (os.strerror(error.errno) if error.errno else "no answer in time")
+            else:
+                # An answer may be silent for any time, so only this tells of a server that has vanished.
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                return Plain(connection, self._turns, self._traffic)
+        raise Rejection(502, f"cannot connect to {target}: {problem}.")
+
+    async def secured(self, stream: Stream, target: Target) -> Stream:
         try:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                name = target.host if tls else None
-                streams = await asyncio.open_connection(address, port, ssl=tls, server_hostname=name, limit=READ_BYTES)
-                return Peer(*streams, we_serve=False)
+            async with _closing_on_error(stream):
+                context = await asyncio.to_thread(trust.client_context, self._roots)
+                async with asyncio.timeout(limits.CONNECT_SECONDS):
+                    return await Tls(stream, context, target.host).handshake()
         except ssl.SSLCertVerificationError as error:
             raise Rejection(
                 502,
                 f"the certificate of {target} is not trusted: {error.verify_message}. "
                 "If it comes from a private CA, the user can add that to network.extra_ca.",
             ) from None
-        except OSError as error:
-            problem = error.strerror or "no answer in time"
-    raise Rejection(502, f"cannot connect to {target}: {problem}.")
+        except OSError:
+            raise Rejection(502, f"the TLS handshake with {target} failed.") from None
+
+
+def _addresses(host: str) -> list[str] | str:
+    """Or why there are none."""
+    try:
+        return list(dict.fromkeys(str(one[4][0]) for one in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)))
+    except OSError as error:
+        return str(error.strerror)
+
+
+async def _ask_for_tunnel(proxy: Peer, target: Target, via: Upstream) -> None:
+    """Nothing of the proxy's answer is passed on but its status: it may quote the password."""
+    headers = [(b"Host", str(target).encode()), *await via.authorization()]
+    try:
+        async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
+            await proxy.send(h11.Request(method="CONNECT", target=str(target), headers=headers))
+            await proxy.send(h11.EndOfMessage())
+            answer = await proxy.next_event()
+    except (OSError, h11.ProtocolError):
+        answer = None
+    if not isinstance(answer, h11.Response):
+        raise Rejection(502, f"the upstream proxy {via.address} did not answer.")
+    if answer.status_code // 100 != 2:
+        raise refused_by(via, target, answer.status_code)
+    proxy.raw()
+
+
+def refused_by(via: Upstream, target: Target, status: int) -> Rejection:
+    fix = " The user can give its password in HTTPS_PROXY or network.proxy_password." if status == 407 else ""
+    return Rejection(502, f"the upstream proxy {via.address} refused {target} with status {status}.{fix}")

@@ -1,13 +1,18 @@
-"""One end of a proxied connection: bytes at first, HTTP/1.1 when asked."""
+"""One end of a proxied connection that speaks HTTP/1.1."""
 
 import asyncio
+import contextlib
 import http
+from collections.abc import Iterable
 
 import h11
 
-MAX_HEADER_BYTES = 64 * 1024
-READ_BYTES = 256 * 1024
-LINGER_SECONDS = 30
+from agentguard.proxy import limits
+from agentguard.proxy.streams import Stream
+
+Headers = list[tuple[bytes, bytes]]
+
+_EVENTS_A_TURN = 32  # one read can hold thousands of tiny chunks
 
 
 class Rejection(Exception):
@@ -19,30 +24,31 @@ class Rejection(Exception):
         self.text = text
 
 
-class Peer:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, we_serve: bool) -> None:
-        self.reader = reader
-        self.writer = writer
-        self._role = h11.SERVER if we_serve else h11.CLIENT
-        self.restart_http()
+def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
+    return b",".join(value for key, value in headers if key.lower() == name).lower()
 
-    def restart_http(self) -> None:
-        self.http = h11.Connection(self._role, max_incomplete_event_size=MAX_HEADER_BYTES)
+
+def printable(text: str) -> str:
+    return "".join(c if " " <= c <= "~" else "?" for c in text)
+
+
+class Peer:
+    def __init__(self, stream: Stream, *, we_serve: bool) -> None:
+        self.stream = stream
+        self.http = h11.Connection(h11.SERVER if we_serve else h11.CLIENT, limits.HEADER_BYTES)
+        self._events = 0
 
     async def next_event(self) -> object:
+        self._events += 1
+        if not self._events % _EVENTS_A_TURN:
+            await self.stream.turns.take()
         while (event := self.http.next_event()) is h11.NEED_DATA:
-            self.http.receive_data(await self.reader.read(READ_BYTES))
+            self.http.receive_data(await self.stream.read())
         return event
-
-    async def write(self, data: bytes) -> None:
-        if self.writer.is_closing():
-            raise ConnectionResetError
-        self.writer.write(data)
-        await self.writer.drain()
 
     async def send(self, event: h11.Event) -> None:
         if data := self.http.send(event):
-            await self.write(data)
+            await self.stream.write(data)
 
     def next_cycle(self) -> bool:
         """Make ready for another request, if both sides have ended the last and want one."""
@@ -51,28 +57,33 @@ class Peer:
         self.http.start_next_cycle()
         return True
 
+    def raw(self) -> Stream:
+        """The stream, from where HTTP has ended."""
+        self.stream.unread(self.http.trailing_data[0])
+        return self.stream
+
+    async def answer(self, content_type: str, body: bytes) -> None:
+        headers = [("Content-Type", content_type), ("Content-Length", str(len(body))), ("Cache-Control", "no-cache")]
+        for event in (h11.Response(status_code=200, headers=headers), h11.Data(data=body), h11.EndOfMessage()):
+            await self.send(event)
+
     async def reject(self, rejection: Rejection) -> None:
         if self.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
             return  # an answer has begun; the client sees it cut short
-        text = "".join(c if " " <= c <= "~" else "?" for c in f"agentguard: {rejection.text}")
+        text = printable(f"agentguard: {rejection.text}")[:2000]
         # Clients show only the status line of a refused CONNECT, so it says everything too.
         head = (
             f"HTTP/1.1 {rejection.status} {http.HTTPStatus(rejection.status).phrase} ({text})\r\n"
             f"Content-Type: text/plain\r\nContent-Length: {len(text) + 1}\r\nConnection: close\r\n\r\n"
         )
-        await self.write(f"{head}{text}\n".encode())
-        # Closing on unread input would reset the connection, and take the answer with it.
-        if self.writer.can_write_eof():
-            self.writer.write_eof()
-        try:
-            async with asyncio.timeout(1):
-                while await self.reader.read(READ_BYTES):
-                    pass
-        except TimeoutError:
-            pass
+        await last_words(self.stream, f"{head}{text}\n".encode())
 
-    def close(self) -> None:
-        if not self.writer.is_closing() and self.writer.transport.get_write_buffer_size():
-            # A peer that never takes the rest must not keep the descriptor for ever.
-            asyncio.get_running_loop().call_later(LINGER_SECONDS, self.writer.transport.abort)
-        self.writer.close()
+
+async def last_words(stream: Stream, data: bytes) -> None:
+    """Closing on unread input would reset the connection, and take these bytes with it."""
+    with contextlib.suppress(OSError):
+        async with asyncio.timeout(1):
+            await stream.write(data)
+            await stream.end()
+            while await stream.read():
+                pass

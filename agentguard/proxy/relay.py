@@ -1,46 +1,64 @@
 """Carrying one HTTP exchange, or raw bytes, between a client and a server. Nothing is buffered whole."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Awaitable, Callable
 
 import h11
 from wsproto.frame_protocol import ParseFailed
 
-from agentguard.proxy.peer import READ_BYTES, Peer, Rejection
+from agentguard.proxy.body import Body
+from agentguard.proxy.peer import Peer, Rejection, header
 from agentguard.proxy.scrub import Scrubber, WebSocketScrubber
+from agentguard.proxy.streams import Stream
 
-Headers = list[tuple[bytes, bytes]]
-
-
-def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
-    return b",".join(value for key, value in headers if key.lower() == name).lower()
+# Sees an answer's status before the client does, and may raise to keep the answer from it.
+Check = Callable[[int], Awaitable[None]]
 
 
-async def _copy(source: Peer, sink: Peer, first: bytes, change: Callable[[bytes], bytes]) -> None:
-    data = first or await source.reader.read(READ_BYTES)
-    while data:
+class Unanswered(Rejection):
+    def __init__(self) -> None:
+        super().__init__(502, "the server hung up, or its answer is not HTTP.")
+
+
+async def _copy(
+    source: Stream, sink: Stream, change: Callable[[bytes], bytes], first: Callable[[], Awaitable[None]] | None = None
+) -> None:
+    if first:
+        await first()
+    while data := await source.read():
         await sink.write(change(data))
-        data = await source.reader.read(READ_BYTES)
-    if sink.writer.can_write_eof() and not sink.writer.is_closing():
-        sink.writer.write_eof()
-    else:
-        sink.close()
+    await sink.end()
 
 
-async def splice(client: Peer, server: Peer, change_reply: Callable[[bytes], bytes] = bytes) -> None:
+async def splice(
+    client: Stream,
+    server: Stream,
+    change_reply: Callable[[bytes], bytes] = bytes,
+    before_sending: Callable[[], Awaitable[None]] | None = None,
+) -> None:
     """Copy both ways until both have ended, or either breaks."""
+    up = asyncio.create_task(_copy(client, server, bytes, before_sending))
+    down = asyncio.create_task(_copy(server, client, change_reply))
     try:
-        async with asyncio.TaskGroup() as group:
-            group.create_task(_copy(client, server, client.http.trailing_data[0], bytes))
-            group.create_task(_copy(server, client, server.http.trailing_data[0], change_reply))
-    except* (OSError, ParseFailed):
-        pass
+        await asyncio.wait((up, down), return_when=asyncio.FIRST_EXCEPTION)
+        if up.done() and isinstance(up.exception(), BrokenPipeError | ConnectionResetError):
+            await asyncio.wait([down], timeout=1)  # a server that stopped listening may have said why
+    finally:
+        for task in (up, down):
+            task.cancel()
+        outcomes = await asyncio.gather(up, down, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, Exception) and not isinstance(outcome, OSError | ParseFailed):
+            raise outcome
 
 
-async def exchange(client: Peer, server: Peer, request: h11.Request, scrubber: Scrubber) -> None:
+async def exchange(
+    client: Peer, server: Peer, request: h11.Request, body: Body, scrubber: Scrubber, check: Check
+) -> None:
     """The body goes up while the answer comes down: a server may answer early, or ask for the body."""
-    upload = asyncio.create_task(_upload(client, server, request))
-    download = asyncio.create_task(_download(server, client, scrubber))
+    upload = asyncio.create_task(_upload(client, server, request, body))
+    download = asyncio.create_task(_download(server, client, scrubber, check))
     try:
         await asyncio.wait((upload, download), return_when=asyncio.FIRST_COMPLETED)
         if not download.done():
@@ -51,37 +69,38 @@ async def exchange(client: Peer, server: Peer, request: h11.Request, scrubber: S
             task.cancel()
         await asyncio.gather(upload, download, return_exceptions=True)
     if upgraded:
-        await splice(client, server, WebSocketScrubber(scrubber).feed if scrubber.active else bytes)
+        await splice(client.raw(), server.raw(), WebSocketScrubber(scrubber).feed if scrubber.active else bytes)
 
 
-async def _upload(client: Peer, server: Peer, request: h11.Request) -> None:
-    event: object = request
-    while True:
-        if not isinstance(event, h11.Request | h11.Data | h11.EndOfMessage):
-            raise ConnectionResetError
-        try:
+async def _upload(client: Peer, server: Peer, request: h11.Request, body: Body) -> None:
+    async def sent(event: h11.Event) -> bool:
+        with contextlib.suppress(OSError):
             await server.send(event)
-        except OSError:
-            break  # the server has hung up; what it said first still goes to the client
-        if isinstance(event, h11.EndOfMessage):
-            # Read on, to notice a client that leaves: a model would go on writing, at the user's cost.
-            if not client.http.trailing_data[0]:
-                if not (early := await client.reader.read(READ_BYTES)):
-                    raise ConnectionResetError
-                client.http.receive_data(early)
-            break
-        event = await client.next_event()
+            return True
+        return False  # the server has hung up; what it said first still goes to the client
+
+    if await sent(request):
+        async for data in body.pieces():
+            if not await sent(h11.Data(data=data)):
+                break
+        else:
+            # Trailers are dropped: they are headers that nothing here has looked at.
+            await sent(h11.EndOfMessage())
+            # Notice a client that leaves: a model would go on writing, at the user's cost.
+            if not client.http.trailing_data[0] and not await client.stream.peek(1):
+                raise ConnectionResetError
     await asyncio.Future()
 
 
-async def _download(server: Peer, client: Peer, scrubber: Scrubber) -> bool:
+async def _download(server: Peer, client: Peer, scrubber: Scrubber, check: Check) -> bool:
     """Returns whether the connection has switched protocols."""
     while True:
         try:
             event = await server.next_event()
         except (h11.RemoteProtocolError, OSError):
-            raise Rejection(502, "the server hung up, or its answer is not HTTP.") from None
+            raise Unanswered from None
         if isinstance(event, h11.Response | h11.InformationalResponse):
+            await check(event.status_code)
             _check_readable(event, scrubber)
             headers = [(scrubber.whole(name), scrubber.whole(value)) for name, value in event.headers.raw_items()]
             reason = scrubber.whole(event.reason)
@@ -97,7 +116,7 @@ async def _download(server: Peer, client: Peer, scrubber: Scrubber) -> bool:
             await client.send(h11.EndOfMessage())
             return False
         else:
-            raise Rejection(502, "the server hung up without an answer.")
+            raise Unanswered
 
 
 def _check_readable(response: h11.Response | h11.InformationalResponse, scrubber: Scrubber) -> None:

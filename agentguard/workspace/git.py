@@ -1,14 +1,15 @@
 """Running the host's git, on the user's repository or on one of the daemon's own."""
 
+import asyncio
 import contextlib
 import os
 import shutil
 import signal
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import IO
+from typing import IO, TypeVar
 
 from agentguard.errors import Failure
 
@@ -22,6 +23,7 @@ USER_VARIABLES = (
     "GIT_CONFIG_NOSYSTEM",
 )
 
+_T = TypeVar("_T")
 _ALWAYS = {
     "LC_ALL": "C",
     "GIT_OPTIONAL_LOCKS": "0",
@@ -70,6 +72,18 @@ class Leash:
 
 
 LEASH: ContextVar[Leash | None] = ContextVar("leash", default=None)
+
+
+async def leashed(work: Callable[[], _T]) -> _T:
+    """In a thread. If we are cancelled, its git is ended, and it has returned before we do."""
+    LEASH.set(leash := Leash())
+    thread = asyncio.create_task(asyncio.to_thread(work))
+    try:
+        return await asyncio.shield(thread)
+    except asyncio.CancelledError:
+        leash.pull()
+        await asyncio.gather(thread, return_exceptions=True)
+        raise
 
 
 def locate(env: Mapping[str, str]) -> str:

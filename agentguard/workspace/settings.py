@@ -1,11 +1,13 @@
 """The git configuration that a task gets: the user's identity, remotes and habits, and nothing that
 runs a program or holds a secret. Only keys on the list below cross over."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping
 
 from agentguard import paths
+from agentguard.policy.hosts import parse_target
 from agentguard.workspace import lfs
 from agentguard.workspace.repository import Repository, read_optional
 
@@ -31,6 +33,9 @@ _FIXED = (
     ("gc.auto", "0"),
     ("maintenance.auto", "false"),
 )
+# A task has no ssh key, and a push over ssh could not be read. These serve the same paths over HTTPS.
+_FORGES = ("github.com", "gitlab.com")
+_SSH_FORMS = ("git@{}:", "ssh://git@{}/", "ssh://git@{}:22/")
 _FALLBACK_IDENTITY = (("user.name", "agentguard"), ("user.email", "agentguard@localhost"))
 _URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.:-]*://)(?:(?P<user>[^/:@]*)[^/]*@)?(?P<rest>[^?#]*).*", re.DOTALL)
 
@@ -63,9 +68,25 @@ def _identity(repository: Repository) -> list[tuple[str, str]]:
     return list({**dict(_FALLBACK_IDENTITY), **dict(found)}.items())
 
 
-def home_files(repository: Repository) -> dict[str, str]:
-    """The identity again, for repositories that the task makes itself."""
-    return {".gitconfig": _render(_identity(repository))}
+def home_files(repository: Repository, keys: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """The identity again, for repositories that the task makes itself, and the ways to its remotes.
+    `keys` has each host that has a credential, with the variable that holds the placeholder."""
+    rewrites = [(f"url.https://{host}/.insteadOf", form.format(host)) for host in _FORGES for form in _SSH_FORMS]
+    # GitHub wants this name with an app's token, and other forges take any.
+    helper = '!f() {{ test "$1" != get || printf "username=x-access-token\\npassword=%s\\n" "${}"; }}; f'
+    helpers = [(f"credential.https://{host}.helper", helper.format(variable)) for host, variable in keys]
+    return {".gitconfig": _render([*_identity(repository), *rewrites, *helpers])}
+
+
+def remote_hosts(repository: Repository) -> list[str]:
+    """Each `HOST:PORT` at which the task would reach a remote over HTTP."""
+    found = []
+    for url in (one.value for one in repository.config if re.fullmatch(r"remote\..+\.(push)?url", one.key)):
+        found += [f"{host}:443" for host in _FORGES if url.startswith(tuple(form.format(host) for form in _SSH_FORMS))]
+        if match := re.match(r"http(s?)://([^/]+)", without_secrets(url)):
+            with contextlib.suppress(ValueError):
+                found.append(str(parse_target(match[2], 443 if match[1] else 80)))
+    return sorted(set(found))
 
 
 def git_files(

@@ -45,16 +45,20 @@ class Store:
 
     def receive(self, pack: str, tip: str) -> None:
         """Take in a pack from a sandbox. Raises Failure, with the reason, unless it is sound and whole."""
+        self.take(pack)
+        if not _OID.fullmatch(tip) or self.git.types([tip]).get(tip) != "commit":
+            raise Failure("its pack lacks the commit that it names")
+
+    def take(self, pack: str, *, thin: bool = False) -> None:
         with open(pack, "rb", buffering=0) as file:
             if object_count(file) > MAX_PACK_OBJECTS:
                 raise Failure(f"its pack has more than {MAX_PACK_OBJECTS} objects")
             try:
                 if os.path.getsize(pack):
-                    self.git.run("index-pack", "--stdin", _STRICT, stdin=file, timeout=CHECK_SECONDS)
+                    options = (_STRICT, "--fix-thin") if thin else (_STRICT,)
+                    self.git.run("index-pack", "--stdin", *options, stdin=file, timeout=CHECK_SECONDS)
             except GitFailure as failure:
                 raise Failure(f"git refuses its pack: {failure.said}") from None
-        if not _OID.fullmatch(tip) or self.git.types([tip]).get(tip) != "commit":
-            raise Failure("its pack lacks the commit that it names")
 
     def is_same_leftover(self, one: str, other: str) -> bool:
         """Whether both are the commit of uncommitted work, and differ only in their dates."""

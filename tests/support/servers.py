@@ -7,6 +7,9 @@ import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+API, OTHER = "api.example.test", "other.example.test"
+BEARER = '-H "Authorization: Bearer $API_KEY"'
+
 
 class Certificates:
     """A private CA and one certificate from it, made by openssl and not by the code under test."""
@@ -59,7 +62,7 @@ class Exchange(BaseHTTPRequestHandler):
         self.server.respond(exchange)
         self.close_connection = exchange.close_connection
 
-    do_GET = do_POST = do_PUT = do_HEAD = do_DELETE = _serve
+    do_GET = do_POST = do_PUT = do_HEAD = do_DELETE = do_PATCH = _serve
 
     def pieces(self):
         if self.headers.get("Transfer-Encoding") != "chunked":

@@ -15,6 +15,8 @@ import pytest
 
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 AGENTGUARD = str(Path(sys.executable).parent / "agentguard")
+# No test waits for a person, or looks for this machine's package indexes, unless it means to.
+QUIET_DEFAULTS = '[network]\nunknown = "deny"\npresets = []\n'
 
 
 def need(program, path=None):
@@ -78,6 +80,11 @@ class User:
             "[user]\nname = Ada Tester\nemail = ada@example.test\n[init]\ndefaultBranch = main\n",
         )
         self.repo = self.make_repo(self.home / "project")
+        self.defaults()
+
+    def defaults(self, text=QUIET_DEFAULTS):
+        """What this user adds to the standard profile. With "", it is as shipped."""
+        return write(self.home / ".config/agentguard/profiles/standard.toml", text)
 
     def make_repo(self, path):
         write(path / "README", "hello\n")
@@ -134,9 +141,9 @@ class User:
         self.inside(script, "--name", name, *flags, **options)
         return self.show(name)
 
-    def background(self, script, name="t"):
+    def background(self, script, *flags, name="t"):
         """Leave a script running, once it has printed `ready`."""
-        self.ag("run", "-d", "--name", name, "--", "sh", "-ec", script)
+        self.ag("run", "-d", "--name", name, *flags, "--", "sh", "-ec", script)
         wait_for(lambda: "ready" in self.ag("logs", name).stdout, explain=lambda: self.ag("logs", name).stdout)
 
     def show(self, name):
@@ -148,6 +155,13 @@ class User:
     def wait(self, name):
         wait_for(lambda: self.show(name)["state"] in ("finished", "failed"))
         return self.show(name)
+
+    def approvals(self):
+        return json.loads(self.ag("approvals", "--json").stdout)
+
+    def asked(self):
+        """The first question that something waits for, once there is one."""
+        return wait_for(lambda: next((one for one in self.approvals() if one["waiting"]), None))
 
     def daemon_pid(self):
         return json.loads(self.ag("daemon", "status", "--json").stdout)["pid"]

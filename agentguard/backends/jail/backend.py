@@ -12,9 +12,12 @@ from typing import Any
 from agentguard import channel, paths, wire
 from agentguard.backends.interface import GUEST_FRAME_LIMIT
 from agentguard.backends.jail import syscalls
+from agentguard.backends.jail.namespaces import SOCKETS_AT_ONCE
+from agentguard.backends.jail.network import JailNetwork
 from agentguard.backends.plan import Plan
 from agentguard.channel import Channel
 from agentguard.errors import Failure
+from agentguard.loopback import Loopback, ready
 
 
 class _Died(Failure):
@@ -24,21 +27,11 @@ class _Died(Failure):
         )
 
 
-async def _readable(fd: int) -> None:
-    loop = asyncio.get_running_loop()
-    ready = asyncio.Event()
-    loop.add_reader(fd, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(fd)
-
-
 async def _answer(peer: socket.socket) -> tuple[dict[str, Any], list[int]]:
     """One short message from the launcher or from a jail that is still ours, with its descriptors."""
-    await _readable(peer.fileno())
+    await ready(peer.fileno())
     try:
-        data, fds, _, _ = socket.recv_fds(peer, wire.CHUNK, 1)
+        data, fds, _, _ = socket.recv_fds(peer, wire.CHUNK, 2 + SOCKETS_AT_ONCE)
     except ConnectionError:
         raise _Died from None
     if not data:
@@ -58,21 +51,25 @@ class _Fork:
     pidfd: int
     setup: socket.socket
     stream: socket.socket
+    launcher: socket.socket
+    network: JailNetwork | None = None
 
     async def destroy(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             syscalls.pidfd_send_signal(self.pidfd, signal.SIGKILL)
         # Process 1 of a namespace ends only after all the others have.
-        await _readable(self.pidfd)
+        await ready(self.pidfd)
         os.close(self.pidfd)
         self.setup.close()
         self.stream.close()
+        if self.network:
+            self.network.close()
 
 
 @dataclass
 class Jail:
     channel: Channel
-    connections: socket.socket | None
+    loopback: Loopback | None
     enforced: list[str]
     gaps: list[str]
     _fork: _Fork
@@ -119,7 +116,7 @@ class _Launcher:
                 raise _Died from None
             raise
         setup.setblocking(False)
-        return _Fork(pidfd, setup, stream)
+        return _Fork(pidfd, setup, stream, self._control)
 
     @property
     def working(self) -> bool:
@@ -168,12 +165,12 @@ class JailBackend:
             with contextlib.suppress(ConnectionError):
                 await asyncio.get_running_loop().sock_sendall(fork.setup, wire.message(plan._asdict()))
             report, fds = await _answer(fork.setup)
+            fork.network = JailNetwork(fds, fork.launcher) if fds else None
             streams = await asyncio.open_unix_connection(sock=fork.stream.dup(), limit=4 * wire.CHUNK)
         except BaseException:
             await fork.destroy()
             raise
-        listener = socket.socket(fileno=fds[0]) if fds else None
-        return Jail(Channel(*streams, limit=GUEST_FRAME_LIMIT), listener, report["enforced"], report["gaps"], fork)
+        return Jail(Channel(*streams, limit=GUEST_FRAME_LIMIT), fork.network, report["enforced"], report["gaps"], fork)
 
     async def close(self) -> None:
         if self._spare:

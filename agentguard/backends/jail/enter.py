@@ -22,7 +22,7 @@ def become_jail(setup: socket.socket, channel: int, filters: list[bytes]) -> Non
     """
     link = wire.Link(setup.fileno())
     try:
-        enforced, gaps, listener = _confine(link, filters)
+        enforced, gaps, network = _confine(link, filters)
     except EOFError:
         return
     except Failure as failure:
@@ -32,14 +32,14 @@ def become_jail(setup: socket.socket, channel: int, filters: list[bytes]) -> Non
         link.say(**_explain(error).to_message())
         return
     report = wire.message({"event": "confined", "enforced": enforced, "gaps": gaps})
-    socket.send_fds(setup, [report], [listener.detach()] if listener else [])
+    socket.send_fds(setup, [report], network)
     setup.detach()
-    # No descriptor of the host's comes along, nor the listener.
+    # No descriptor of the host's comes along, nor those of the network.
     close_all_but(channel)
     init.serve(channel)
 
 
-def _confine(link: wire.Link, filters: list[bytes]) -> tuple[list[str], list[str], socket.socket | None]:
+def _confine(link: wire.Link, filters: list[bytes]) -> tuple[list[str], list[str], list[int]]:
     """The steps, in the one order that works."""
     os.setsid()
     os.umask(0o022)
@@ -53,7 +53,7 @@ def _confine(link: wire.Link, filters: list[bytes]) -> tuple[list[str], list[str
     plan = Plan(entries, request["storage"], request["network"])
     masks = _socket_masks(plan, host_sockets) if host_sockets is not None else ()
     root.build(plan._replace(entries=(*entries, *masks)))
-    listener = namespaces.listen_for_proxy() if plan.network else None
+    network = namespaces.reach_into_network(os.open("/proc/self/ns/net", os.O_RDONLY)) if plan.network else []
     # A user namespace of its own, made last: it owns none of the other namespaces, and its mounts
     # are locked together, so even a process that regained capabilities could not undo them.
     namespaces.enter_user_namespace(os.open("/proc", os.O_PATH))
@@ -78,7 +78,7 @@ def _confine(link: wire.Link, filters: list[bytes]) -> tuple[list[str], list[str
         )
     # Last, since it forbids most of the above.
     _load_filters(filters)
-    return [*enforced, "seccomp"], gaps, listener
+    return [*enforced, "seccomp"], gaps, network
 
 
 def _socket_masks(plan: Plan, table: int) -> tuple[Entry, ...]:

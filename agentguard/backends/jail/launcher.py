@@ -7,6 +7,7 @@ The launcher is process 1 of a PID namespace in which all jails nest. It exits w
 its socket closes, and the kernel then ends every jail, whatever the code inside has done.
 """
 
+import contextlib
 import gc
 import os
 import signal
@@ -57,14 +58,18 @@ def _enter_namespaces() -> None:
 
 
 def _serve(control: socket.socket, filters: list[bytes]) -> None:
-    """Each request is two sockets for a new jail. The answer is a descriptor of its process."""
+    """A request is `+` with two sockets for a new jail, and the answer is a descriptor of its process.
+    Or it is an address family, with a jail's network namespace and a socket on which to answer."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     own_namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
     gc.freeze()  # so that forks keep sharing these pages
     while True:
-        _, fds, _, _ = socket.recv_fds(control, 1, 2)
+        request, fds, _, _ = socket.recv_fds(control, 1, 2)
         if not fds:
             return
+        if request != b"+":
+            _lend_sockets(request[0], *fds)
+            continue
         try:
             syscalls.unshare(syscalls.CLONE_NEWPID)
             if (pid := os.fork()) == 0:
@@ -78,6 +83,19 @@ def _serve(control: socket.socket, filters: list[bytes]) -> None:
         syscalls.setns(own_namespace, syscalls.CLONE_NEWPID)
         for fd in fds:
             os.close(fd)
+
+
+def _lend_sockets(family: int, namespace: int, answer: int) -> None:
+    """In a fork, since there is no way back from a jail's network. A failure is an answer that never comes."""
+    with contextlib.suppress(OSError):
+        if os.fork() == 0:
+            try:
+                syscalls.setns(namespace, syscalls.CLONE_NEWNET)
+                socket.send_fds(socket.socket(fileno=answer), [b"+"], namespaces.make_sockets(family))
+            finally:
+                os._exit(0)
+    os.close(namespace)
+    os.close(answer)
 
 
 def _be_jail(setup: int, channel: int, filters: list[bytes]) -> NoReturn:

@@ -7,8 +7,10 @@ import socket
 import struct
 
 from agentguard.backends.jail import syscalls
-from agentguard.backends.plan import HOSTNAME, PROXY_PORT, inside_id
+from agentguard.backends.plan import HOSTNAME, inside_id
 from agentguard.errors import Failure
+
+SOCKETS_AT_ONCE = 8
 
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 0x1
@@ -38,11 +40,14 @@ def enter_the_rest() -> None:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 
 
-def listen_for_proxy() -> socket.socket:
-    listener = socket.socket()
-    listener.bind(("127.0.0.1", PROXY_PORT))
-    listener.listen(512)
-    return listener
+def reach_into_network(own: int) -> list[int]:
+    """For the daemon: the network namespace `own`, and in it a datagram socket and some stream sockets."""
+    return [own, socket.socket(type=socket.SOCK_DGRAM).detach(), *make_sockets(socket.AF_INET)]
+
+
+def make_sockets(family: int) -> list[int]:
+    """A socket belongs to the namespace in which it was made, whoever binds or connects it later."""
+    return [socket.socket(family).detach() for _ in range(SOCKETS_AT_ONCE)]
 
 
 def _sysctl(name: str) -> str | None:

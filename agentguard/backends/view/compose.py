@@ -30,7 +30,8 @@ class Wanted:
     programs: tuple[str, ...] = ()  # besides those on PATH
     read: tuple[str, ...] = ()
     hidden: tuple[str, ...] = ()  # out of sight even inside something shown
-    files: Mapping[str, str] = field(default_factory=dict)
+    # The daemon's own files, by where they are found inside: below OWN, or over a file that is shown.
+    covers: Mapping[str, str] = field(default_factory=dict)
     copied: Mapping[str, str] = field(default_factory=dict)  # host paths, by where the guest finds them
     network: bool = False
 
@@ -78,7 +79,7 @@ def compose(wanted: Wanted) -> View:
         Entry(Kind.MEMORY, "/dev/shm"),
         Entry(Kind.VOLUME, inside_home, "home"),
         Entry(Kind.VOLUME, worktree, "worktree"),
-        *(Entry(Kind.FILE, path, text) for path, text in {**etc.files(home), **wanted.files}.items()),
+        *(Entry(Kind.FILE, path, text) for path, text in etc.files(home).items()),
         *([Entry(Kind.SHOW, HISTORY, wanted.history)] if wanted.history else []),
         *(
             entry
@@ -98,7 +99,7 @@ def compose(wanted: Wanted) -> View:
             if not paths.is_within(path, worktree)
         ),
     ]
-    return View(Plan(_needed(entries), wanted.storage, wanted.network), home, tuple(notices))
+    return View(Plan(_covered(_needed(entries), wanted.covers), wanted.storage, wanted.network), home, tuple(notices))
 
 
 def _outside(candidates: Iterable[str], worktree: str) -> tuple[str, ...]:
@@ -164,3 +165,13 @@ def _needed(entries: list[Entry]) -> tuple[Entry, ...]:
         if around != Kind.SHOW or entry.kind not in (Kind.SHOW, Kind.LINK):
             kept.setdefault(entry.path, entry)
     return tuple(kept.values())
+
+
+def _covered(entries: tuple[Entry, ...], covers: Mapping[str, str]) -> tuple[Entry, ...]:
+    kinds = {entry.path: entry.kind for entry in entries}
+
+    def fits(path: str) -> bool:
+        around = next((kinds[place] for place in (path, *ancestors(path)) if place in kinds), None)
+        return around == Kind.SHOW or (around is None and paths.is_within(path, OWN))
+
+    return (*entries, *(Entry(Kind.SHOW, path, source) for path, source in covers.items() if fits(path)))

@@ -6,6 +6,7 @@ import os
 import pwd
 
 from agentguard.backends.plan import HOSTNAME, inside_id
+from agentguard.loopback import RESOLVER
 
 _NOBODY = 65534
 
@@ -41,8 +42,8 @@ def files(home: str) -> dict[str, str]:
         "/etc/group": f"{_group_name()}:x:{gid}:\nroot:x:0:\nnogroup:x:{_NOBODY}:\n",
         "/etc/hostname": f"{HOSTNAME}\n",
         "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost\n",
-        "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
-        "/etc/resolv.conf": "# Names are resolved by the proxy, outside the sandbox.\n",
+        "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+        "/etc/resolv.conf": f"nameserver {RESOLVER[0]}\n",
         "/etc/machine-id": f"{os.urandom(16).hex()}\n",
         # Agents run `bash -lc`. Debian's profile would reset PATH and lose the user's tools.
         "/etc/profile": "# A login shell keeps the environment that it was given.\n",

@@ -1,0 +1,35 @@
+"""`secret set` and `secret rm`. A value is never an argument, where `ps` and the shell's history would have it."""
+
+import argparse
+import getpass
+import os
+import re
+import sys
+
+from agentguard import keychain
+from agentguard.cli import say
+from agentguard.errors import Failure
+
+
+def _value(name: str) -> str:
+    try:
+        text = getpass.getpass(f"{name}: ") if os.isatty(0) else sys.stdin.buffer.read(1 << 16).decode("utf-8-sig")
+    except (EOFError, UnicodeDecodeError):
+        text = ""
+    if not re.fullmatch(r"[ -~]{1,16384}", text := text.strip()):
+        raise Failure("that is empty, or has a character that no header can carry.", "Give the key alone, on one line.")
+    return text
+
+
+def secret(args: argparse.Namespace) -> int:
+    name = args.name
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}", name):
+        raise Failure("that cannot be a secret's name.", "Use letters, digits, dots, dashes and underscores.")
+    if args.action == "set":
+        keychain.store(name, _value(name))
+        say.note(f'agentguard: stored. A credential gets it with source = "keyring:{name}"')
+    elif keychain.remove(name):
+        say.note(f"agentguard: removed {name}.")
+    else:
+        raise Failure(f"the keyring has no {name}.", "Check its spelling.")
+    return 0

@@ -1,0 +1,40 @@
+"""What happens in the daemon, told to whoever listens. Each event is a JSON object:
+
+| `event`    | Other keys          | When                                                    |
+|------------|---------------------|---------------------------------------------------------|
+| `task`     | `task`              | A task is new, or its record has changed                |
+| `removed`  | `name`              | A task is no more                                       |
+| `approval` | `approval`, `new`   | A question is asked, or its waiting has begun or ended  |
+| `resolved` | `id`, `allowed`     | It was answered, or is of no use any more               |
+| `network`  | `name`, `activity`  | The proxy has decided on a connection or a request      |
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Listener = Callable[[dict[str, Any]], None]
+
+_log = logging.getLogger(__name__)
+
+
+class Events:
+    def __init__(self) -> None:
+        self._listeners: list[Listener] = []
+
+    @contextlib.contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        """The listener is called in the event loop. It must not block, nor change the event."""
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+    def tell(self, event: str, **fields: object) -> None:
+        for listener in list(self._listeners):
+            try:
+                listener({"event": event, **fields})
+            except Exception:
+                _log.exception("a listener failed")

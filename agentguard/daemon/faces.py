@@ -1,0 +1,22 @@
+"""What the daemon's faces, the control socket and D-Bus, are made of."""
+
+from typing import Any
+
+from agentguard.daemon.cleanup import Cleanup
+from agentguard.daemon.policies import Policies
+from agentguard.daemon.releases import Releases
+from agentguard.daemon.review import Review
+from agentguard.daemon.service import Service
+
+
+class Parts:
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self.review = Review(service)
+        self.cleanup = Cleanup(service)
+        self.policies = Policies(service.database, service.data_dir)
+        self.releases = Releases(service, self.review)
+
+    async def approvals(self) -> list[dict[str, Any]]:
+        await self.releases.settled()
+        return [approval.public() for approval in self.service.approvals.pending()]

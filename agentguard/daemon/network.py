@@ -1,0 +1,144 @@
+"""A live task's network: its proxy, its published ports, its questions and its record."""
+
+import asyncio
+import datetime
+import functools
+import os
+from collections import deque
+from typing import Literal
+
+import msgspec
+
+from agentguard.daemon import pushes
+from agentguard.daemon.approvals import Approvals, Declined
+from agentguard.daemon.database import Database
+from agentguard.daemon.events import Events
+from agentguard.daemon.launch import Launch
+from agentguard.daemon.task import Port, Refused, now
+from agentguard.errors import Failure
+from agentguard.loopback import Loopback
+from agentguard.policy.hosts import Target, parse_ports
+from agentguard.policy.load import granted
+from agentguard.policy.values import seconds
+from agentguard.policy.verdicts import Question, Verdict
+from agentguard.proxy.doors import Doors
+from agentguard.proxy.egress import Egress
+from agentguard.proxy.jobs import Jobs
+from agentguard.proxy.publish import Published
+from agentguard.proxy.push import Pushes
+from agentguard.proxy.server import Proxy
+
+MAX_REFUSED = 100  # distinct refusals on a task's record
+KEPT_ACTIVITY = 500
+_MAX_TEXT = 500
+
+# Two answers for always must not edit the config at once.
+_remembering = asyncio.Lock()
+
+
+class Activity(msgspec.Struct):
+    time: datetime.datetime
+    host: str
+    port: int
+    action: Literal["allow", "deny"]
+    request: str  # empty for a connection; never with a query
+    reason: str
+
+
+class Network:
+    def __init__(self, launch: Launch, database: Database, approvals: Approvals, events: Events) -> None:
+        self.activity: deque[Activity] = deque(maxlen=KEPT_ACTIVITY)
+        self._task, self._frozen, self._config = launch.task, launch.frozen, launch.config
+        self._database, self._approvals, self._events = database, approvals, events
+        self._egress = Egress(launch.egress, self)
+        self.traffic = self._egress.traffic
+        self._jobs = Jobs(self._egress.turns)
+        self._published: Published | None = None
+        self._task.published = []
+
+    def write_files(self) -> None:
+        """The certificates that the sandbox is shown."""
+        if (trust := self._egress.settings.trust).adds:
+            os.makedirs(self._task.roots, exist_ok=True)
+            for name, content in trust.files().items():
+                with open(os.path.join(self._task.roots, name), "wb") as file:
+                    file.write(content)
+
+    async def open(self, inside: Loopback) -> None:
+        task, egress = self._task, self._egress
+        inspect = functools.partial(pushes.inspect, task, self._frozen)
+        proxy = Proxy(egress, Pushes(egress, inspect, task.directory))
+        try:
+            task.notices += await Doors(inside, self._jobs, egress, proxy).open()
+        except OSError as error:
+            raise Failure(f"cannot listen inside the sandbox: {error.strerror}.", "Run `agentguard doctor`.") from None
+        self._published = Published(inside, self._jobs, egress.turns)
+        for host_port, port in map(parse_ports, egress.policy.network.publish):
+            task.notices.append(f"Its port {port} is at localhost:{self._published.add(host_port, port)}.")
+        self._list_ports()
+
+    def _list_ports(self) -> None:
+        self._task.published = [Port(*pair) for pair in self._published.ports.items()] if self._published else []
+
+    async def publish(self, ports: str, *, remove: bool) -> None:
+        try:
+            host_port, port = parse_ports(ports)
+        except ValueError as error:
+            raise Failure(f"{ports!r} names no port.", f"W{str(error)[1:]}.") from None
+        if not self._published:
+            raise Failure(f"{self._task.name} is not running.", f"agentguard resume {self._task.name}")
+        if "network.publish" in self._egress.policy.fixed:
+            raise Failure(f"the profile {self._task.profile} fixes network.publish.", "Use another profile.")
+        if remove:
+            await self._published.remove(host_port, port)
+        else:
+            self._published.add(host_port, port)
+        self._list_ports()
+        self._database.save(self._task)
+
+    async def close(self) -> None:
+        self._published = None
+        self._list_ports()
+        await self._jobs.close()
+        self._approvals.withdraw(self._task.name)
+        self._task.sent += self.traffic.sent
+        self._task.received += self.traffic.received
+        self.traffic.sent = self.traffic.received = 0
+
+    async def ask(self, question: Question) -> str | None:
+        asking = self._egress.policy.approvals
+        effect = functools.partial(self._carry_out, question)
+        try:
+            await self._approvals.ask(
+                self._task.name, question, effect, seconds=seconds(asking.timeout), notify=asking.notify
+            )
+        except Declined as why:
+            return str(why)
+        return None
+
+    async def _carry_out(self, question: Question, allow: bool, scope: str) -> None:
+        if not allow or scope == "once" or not question.grant:
+            return
+        if scope == "always":
+            from agentguard.policy.remember import remember
+
+            async with _remembering:
+                await asyncio.to_thread(remember, self._config, question.grant)
+        policy = granted(self._frozen.policy, question.grant)
+        # So that it holds after a resume too.
+        self._frozen = msgspec.structs.replace(self._frozen, policy=policy)
+        self._database.refreeze(self._task, self._frozen)
+        self._egress.adopt(policy)
+
+    def record(self, target: Target, verdict: Verdict, request: str) -> None:
+        request, reason = request[:_MAX_TEXT], verdict.reason[:_MAX_TEXT]
+        activity = Activity(now(), *target, "allow" if verdict.action == "allow" else "deny", request, reason)
+        self.activity.append(activity)
+        self._events.tell("network", name=self._task.name, activity=msgspec.to_builtins(activity))
+        if verdict.action == "allow" or verdict.quiet:
+            return
+        refused = self._task.refused
+        if known := next((one for one in refused if (one.host, one.port, one.request) == (*target, request)), None):
+            known.count, known.reason, known.fix = known.count + 1, reason, verdict.fix
+        elif len(refused) < MAX_REFUSED:
+            refused.append(Refused(*target, reason, verdict.fix, request=request))

@@ -1,0 +1,38 @@
+"""The keys that a threat level fixes. Without them, a line in the user's config would quietly undo the level."""
+
+import copy
+
+from agentguard.errors import Failure
+from agentguard.policy.layer import FLAGS, Layer, leaves
+from agentguard.policy.schema import BACKENDS
+
+
+def _without(layer: Layer, key: str) -> Layer:
+    values = copy.deepcopy(layer.values)
+    section, _, name = key.rpartition(".")
+    (values.get(section, {}) if section else values).pop(name, None)
+    return Layer(layer.origin, values, layer.digest)
+
+
+def applied(layers: list[Layer]) -> tuple[list[Layer], list[str]]:
+    """The layers, with each fixed key left only in the first that fixes it, and a notice of what is ignored."""
+    layers, notices = list(layers), []
+    for place in range(len(layers)):
+        for key in layers[place].values.get("fixed", ()):
+            if any(key in earlier.values.get("fixed", ()) for earlier in layers[:place]):
+                continue
+            level, own = layers[place].name, dict(leaves(layers[place].values)).get(key)
+            for index, other in enumerate(layers):
+                value = dict(leaves(other.values)).get(key, own)
+                if index == place or (
+                    key == "backend" and BACKENDS.index(value or "jail") > BACKENDS.index(own or "jail")
+                ):
+                    continue
+                layers[index] = _without(other, key)
+                if index > place and value not in (own, []):
+                    if other.origin == FLAGS:
+                        raise Failure(
+                            f"the profile {level} fixes {key}.", "Leave the flag out, or use another profile."
+                        )
+                    notices.append(f"The profile {level} fixes {key}, so that of {other.origin} is ignored.")
+    return layers, notices

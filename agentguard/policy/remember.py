@@ -1,0 +1,86 @@
+"""Adding an approval to the user's config, with its comments and its layout kept."""
+
+import os
+import stat
+import tempfile
+import tomllib
+from typing import Any
+
+import tomlkit
+from tomlkit.exceptions import TOMLKitError
+from tomlkit.items import AoT
+
+from agentguard.errors import Failure
+from agentguard.policy import layer
+from agentguard.policy.schema import PREPENDED
+
+
+def remember(path: str, grant: dict[str, Any]) -> None:
+    """The file is changed whole or not at all. If it is a link, as dotfiles often are, it stays one."""
+    fix = "Mend the file and answer again, or answer for this task only."
+    try:
+        real = os.path.realpath(path)
+        os.makedirs(os.path.dirname(real), exist_ok=True)
+        old, mode = b"", 0o644
+        if os.path.exists(real):
+            with open(real, "rb") as file:
+                old, mode = file.read(), stat.S_IMODE(os.fstat(file.fileno()).st_mode)
+            if not os.access(real, os.W_OK):
+                raise Failure(f"cannot add to {path}: it is read-only.", fix)
+        layer.parse(path, old)
+        encoding = layer.encoding_of(old)
+        new = _edited(old.decode(encoding), grant).encode(encoding)
+        with tempfile.NamedTemporaryFile(dir=os.path.dirname(real), prefix=".config.", delete=False) as draft:
+            try:
+                draft.write(new)
+                draft.flush()
+                os.fchmod(draft.fileno(), mode)
+                os.fsync(draft.fileno())
+                os.replace(draft.name, real)
+            except OSError:
+                os.unlink(draft.name)
+                raise
+    except OSError as error:
+        raise Failure(f"cannot add to {path}: {error.strerror}.", fix) from None
+    except (TOMLKitError, ValueError):
+        raise Failure(f"cannot add to {path} without changing what else it says.", fix) from None
+
+
+def _edited(text: str, grant: dict[str, Any]) -> str:
+    crlf = "\r\n" in text
+    text = text.replace("\r\n", "\n")
+    wanted = tomllib.loads(text)
+    for key, items in grant.items():
+        for item in items:
+            listed = wanted.setdefault("network", {}).setdefault(key, [])
+            if item not in listed:
+                place = 0 if f"network.{key}" in PREPENDED else len(listed)
+                listed.insert(place, item)
+                text = _with_item(text, key, item, place, wanted)
+    return text.replace("\n", "\r\n") if crlf else text
+
+
+def _with_item(text: str, key: str, item: Any, place: int, wanted: dict[str, Any]) -> str:
+    """TOML has several ways to write one table. Try what fits each, and keep what reads back as it should."""
+    document: Any = tomlkit.parse(text)
+    inline = item
+    if isinstance(item, dict):
+        (inline := tomlkit.inline_table()).update(item)
+    line = f"{key} = [{tomlkit.item(inline).as_string()}]\n"
+    before = text.rstrip("\n") + "\n\n" if text.strip() else ""
+    drafts = []
+    if key in document.get("network", {}):
+        listed = document["network"][key]
+        listed.insert(place, tomlkit.item(item) if isinstance(listed, AoT) else inline)
+    else:
+        if isinstance(item, dict):
+            drafts.append(f"{before}[[network.{key}]]\n{tomlkit.dumps(item)}")
+        drafts.append(f"{before}[network]\n{line}")
+        document.setdefault("network", {})[key] = tomlkit.parse(line)[key]
+    for draft in (*drafts, tomlkit.dumps(document), f"network.{line}{text}"):
+        try:
+            if tomllib.loads(draft) == wanted:
+                return draft
+        except tomllib.TOMLDecodeError:
+            continue
+    raise ValueError

@@ -1,0 +1,32 @@
+"""What a decision comes to, and the question for a person when policy leaves it to one."""
+
+from typing import Any, Literal, NamedTuple
+
+from agentguard.policy.schema import Action
+
+Kind = Literal["host", "request", "push", "command", "release"]
+
+
+class Question(NamedTuple):
+    """Any of its text may quote a sandbox. Two with the same kind, subject and detail are one."""
+
+    kind: Kind
+    subject: str
+    detail: str
+    why: str  # what a yes would let happen
+    covers: str = ""  # what a yes for the task, or for always, allows; empty if there can be only a yes for once
+    grant: dict[str, Any] | None = None  # the same, as lists to add to the `network` table
+
+
+class Verdict(NamedTuple):
+    action: Action
+    reason: str
+    fix: str = ""  # how the user can allow it
+    quiet: bool = False  # an agent's optional traffic: not worth the user's attention
+    question: Question | None = None
+    unknown: bool = False  # nothing in the policy speaks of it
+    setting: tuple[str, object] | None = None  # the key and the value that decided
+
+
+def strictest(verdicts: list[Verdict]) -> Verdict:
+    return max(verdicts, key=lambda verdict: ("allow", "ask", "deny").index(verdict.action))

@@ -1,0 +1,115 @@
+"""The requests of one client's connection, each decided on and passed to its server."""
+
+import contextlib
+import functools
+
+from agentguard.policy import requests
+from agentguard.policy.hosts import Target
+from agentguard.policy.verdicts import Verdict
+from agentguard.proxy import dial, keys, limits, push, relay
+from agentguard.proxy.body import Body
+from agentguard.proxy.egress import Egress, Line
+from agentguard.proxy.heads import Head
+from agentguard.proxy.keys import Keyed
+from agentguard.proxy.peer import Peer, header
+from agentguard.proxy.scrub import Scrubber
+
+
+class _Renewed(Exception):
+    """The server has refused a secret, and there is a newer one."""
+
+
+class Conversation:
+    def __init__(self, egress: Egress, pushes: push.Pushes, client: Peer) -> None:
+        self._egress = egress
+        self._pushes = pushes
+        self._client = client
+        self._line: Line | None = None
+        self._admitted: dict[Target, bool] = {}  # the last host, and whether it took a person's yes
+
+    def admitted(self, target: Target, *, by_person: bool) -> None:
+        self._admitted = {target: by_person}
+
+    def close(self) -> None:
+        if self._line:
+            self._line.peer.stream.close()
+        self._line = None
+
+    async def answer(self, head: Head) -> None:
+        egress, client, target = self._egress, self._client, head.request.target
+        if target not in self._admitted:
+            self.admitted(target, by_person=await egress.keeper.connection(target, client.stream))
+        keyed = await self._keyed(head)  # first, so that nobody is asked about what is refused anyway
+        body = Body(client)
+        if egress.opens(target):
+            head = head.unambiguous()
+            await self._decide(head, body)
+        if push.is_push(head):
+            async with self._pushes.judged(head, body, client) as may_pass:
+                if may_pass:
+                    await self._forward(head, body)
+        else:
+            body.limit = limits.REPLAY_BYTES if any(secret.may_change for secret in keyed.used) else 0
+            await self._forward(head, body)
+
+    async def _decide(self, head: Head, body: Body) -> None:
+        egress, request = self._egress, head.request
+        target, rules = request.target, egress.rules
+        is_json = header(head.headers, b"content-type").partition(b";")[0].strip() == b"application/json"
+        if rules.reads_bodies(target) and is_json and not request.query and await body.gather(limits.REPLAY_BYTES):
+            request = request._replace(is_graphql_query=requests.is_graphql_query(body.kept.read()))
+        verdict = rules.request(request._replace(has_body=head.has_body))
+        if verdict.unknown and self._admitted[target]:
+            verdict = Verdict("allow", "the user has allowed this connection")
+        await egress.keeper.settle(target, verdict, self._client.stream, str(request))
+        if egress.settings.indexes and target in rules.indexes:
+            egress.settings.indexes.saw(target, request.path)
+
+    async def _keyed(self, head: Head) -> Keyed:
+        request = head.request
+        if not (known := self._egress.credentials(request.target, tls=request.tls)):
+            return Keyed(head.headers, {}, {})
+        try:
+            return await keys.made_real(head.headers, request.query, known, tls=request.tls)
+        except keys.Foreign as where:
+            name = next((secret.name for secret, _ in known if secret.name in self._egress.policy.credentials), "")
+            fix = f"set credentials.{name}.other_keys = true" if name else ""
+            verdict = Verdict("deny", f"{where} has another key than this task's own", fix)
+            raise self._egress.keeper.refuse(request.target, verdict, str(request)) from None
+
+    async def _forward(self, head: Head, body: Body) -> None:
+        with contextlib.suppress(_Renewed):
+            return await self._exchange(head, body, may_renew=True)
+        self.close()
+        return await self._exchange(head, body, may_renew=False)
+
+    async def _exchange(self, head: Head, body: Body, *, may_renew: bool) -> None:
+        target, tls, line = head.request.target, head.request.tls, self._line
+        same = line is not None and (line.target, line.tls) == (target, tls)
+        reused = line is not None and same and line.peer.stream.is_quiet() and line.peer.next_cycle()
+        if not line or not reused:
+            self.close()
+            self._line = line = await self._egress.line(target, tls=tls)
+        keyed = await self._keyed(head)
+        request = await line.request(head.method, head.path, keyed.headers)
+        # An upstream proxy's own error pages may quote the request that it was sent.
+        undo = keyed.undo | {
+            value.partition(b" ")[2]: b"" for name, value in request.headers if name.startswith(b"proxy-")
+        }
+        check = functools.partial(_check, line, keyed, body if may_renew else None)
+        try:
+            await relay.exchange(self._client, line.peer, request, body, Scrubber(undo), check)
+        except relay.Unanswered:
+            if reused:
+                # The server had closed it, as it may. So do we, and the client tries again as it would outside.
+                raise ConnectionResetError from None
+            raise
+
+
+async def _check(line: Line, keyed: Keyed, body: Body | None, status: int) -> None:
+    if status == 407 and line.via:
+        raise dial.refused_by(line.via, line.target, status)
+    if status == 401 and body:
+        renewed = [await secret.replaces(value) for secret, value in keyed.used.items()]
+        if any(renewed) and body.is_kept:
+            raise _Renewed

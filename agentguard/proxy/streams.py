@@ -1,0 +1,181 @@
+"""Bytes in both directions, plain or in TLS.
+
+Not asyncio's streams: the proxy looks at a client's first bytes before it chooses to speak TLS, and a read
+that is cancelled must lose nothing. Nothing is read before it is wanted, so a slow side slows the other.
+"""
+
+import abc
+import asyncio
+import contextlib
+import socket
+import ssl
+from dataclasses import dataclass
+
+from agentguard.loopback import ready
+from agentguard.proxy import limits
+
+
+@dataclass
+class Traffic:
+    """Bytes that one task has exchanged with servers."""
+
+    sent: int = 0
+    received: int = 0
+
+
+class Turns:
+    """One task's share of the event loop, however many connections it has."""
+
+    def __init__(self) -> None:
+        self._places = asyncio.Semaphore(limits.READS_A_TURN)
+
+    async def take(self) -> None:
+        async with self._places:
+            await asyncio.sleep(0)
+
+
+class Stream(abc.ABC):
+    def __init__(self, turns: Turns) -> None:
+        self.turns = turns
+        self._ahead = b""
+
+    async def read(self) -> bytes:
+        """Empty at the end."""
+        data, self._ahead = self._ahead, b""
+        return data or await self._read()
+
+    def unread(self, data: bytes) -> None:
+        self._ahead = data + self._ahead
+
+    async def peek(self, size: int) -> bytes:
+        """At least so many bytes, unless the stream ends first. They stay to be read."""
+        while len(self._ahead) < size and (data := await self._read()):
+            self._ahead += data
+        return self._ahead
+
+    async def gone(self) -> None:
+        """Returns when the peer has left, unless it sends a lot first."""
+        with contextlib.suppress(OSError):
+            if len(await self.peek(limits.HELLO_BYTES)) >= limits.HELLO_BYTES:
+                await asyncio.Future()
+
+    def is_quiet(self) -> bool:
+        """Whether the peer has neither sent more nor left."""
+        return not self._ahead
+
+    @abc.abstractmethod
+    async def _read(self) -> bytes: ...
+
+    @abc.abstractmethod
+    async def write(self, data: bytes) -> None: ...
+
+    @abc.abstractmethod
+    async def end(self) -> None:
+        """Say that no more will be written."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class Plain(Stream):
+    def __init__(self, connection: socket.socket, turns: Turns, traffic: Traffic | None = None) -> None:
+        super().__init__(turns)
+        self._socket = connection
+        self._traffic = traffic or Traffic()
+        connection.setblocking(False)
+        with contextlib.suppress(OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    async def _read(self) -> bytes:
+        while True:
+            await self.turns.take()
+            try:
+                data = self._socket.recv(limits.READ_BYTES)
+            except BlockingIOError:
+                await ready(self._socket)
+            else:
+                self._traffic.received += len(data)
+                return data
+
+    async def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[self._socket.send(rest) :]
+            except BlockingIOError:
+                await ready(self._socket, to_write=True)
+        self._traffic.sent += len(data)
+
+    async def end(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def is_quiet(self) -> bool:
+        try:
+            self._socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError) and super().is_quiet()
+        return False
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+class Tls(Stream):
+    def __init__(self, inner: Stream, context: ssl.SSLContext, server_name: str | None) -> None:
+        """Without a `server_name`, we are the server."""
+        super().__init__(inner.turns)
+        self._inner = inner
+        self._in, self._out = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._in, self._out, server_side=not server_name, server_hostname=server_name)
+
+    async def handshake(self) -> "Tls":
+        while True:
+            try:
+                self._tls.do_handshake()
+            except ssl.SSLWantReadError:
+                await self._flush()
+                if not (data := await self._inner.read()):
+                    raise ConnectionResetError from None
+                self._in.write(data)
+            else:
+                await self._flush()
+                return self
+
+    async def _flush(self) -> None:
+        await self._inner.write(self._out.read())
+
+    async def _read(self) -> bytes:
+        while True:
+            pieces = []
+            try:
+                while piece := self._tls.read(16384):
+                    pieces.append(piece)
+            except ssl.SSLWantReadError:
+                if not pieces and (data := await self._inner.read()):
+                    # A peer can ask for new keys without end, and each time an answer waits for our next write.
+                    if self._out.pending > limits.HELLO_BYTES:
+                        raise ConnectionResetError from None
+                    self._in.write(data)
+                    continue
+            except ssl.SSLZeroReturnError:
+                pass
+            return b"".join(pieces)
+
+    async def write(self, data: bytes) -> None:
+        if data:
+            self._tls.write(data)
+            await self._flush()
+
+    async def end(self) -> None:
+        with contextlib.suppress(OSError):
+            self._tls.unwrap()
+        with contextlib.suppress(OSError):
+            await self._flush()
+        await self._inner.end()
+
+    def is_quiet(self) -> bool:
+        return super().is_quiet() and not self._in.pending and self._inner.is_quiet()
+
+    def close(self) -> None:
+        self._inner.close()

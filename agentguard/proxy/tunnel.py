@@ -1,0 +1,53 @@
+"""A connection that passes unread, but for the name that its TLS asks for.
+
+Sites share addresses, and a server tells them apart by that name.
+"""
+
+import asyncio
+
+from agentguard.policy.hosts import Target, is_address
+from agentguard.policy.network import is_private
+from agentguard.policy.verdicts import Verdict
+from agentguard.proxy import hello, limits, relay
+from agentguard.proxy.keeper import Keeper
+from agentguard.proxy.streams import Stream
+
+
+def objection(target: Target, start: bytes) -> str | None:
+    """What is wrong with a client's first bytes. Raises hello.Incomplete."""
+    if len(start) < 2 and 20 <= start[0] <= 24:
+        raise hello.Incomplete(2)
+    if not hello.is_tls(start):
+        if target.port == 443 and b"SSH-".startswith(start[:4]) and len(start) < 4:
+            raise hello.Incomplete(4)
+        # On other ports any protocol may be meant.
+        return "it does not start with TLS" if target.port == 443 and not start.startswith(b"SSH-") else None
+    try:
+        name = hello.server_name(start)
+    except hello.Malformed as error:
+        return f"its TLS handshake is malformed: {error}"
+    if name is None:
+        # Many drivers of databases send none.
+        return "its TLS handshake names no server" if target.port == 443 and not is_address(target.host) else None
+    return None if name == target.host else f"its TLS handshake names another server, {name}"
+
+
+async def carry(client: Stream, server: Stream, target: Target, keeper: Keeper) -> None:
+    """The server's bytes flow from the start, since in some protocols it speaks first."""
+
+    async def check() -> None:
+        if not (start := await client.peek(1)):
+            return
+        async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
+            while True:
+                try:
+                    why = objection(target, start)
+                    break
+                except hello.Incomplete as needed:
+                    if len(start := await client.peek(needed.size)) < needed.size:
+                        raise ConnectionAbortedError from None
+        if why:
+            raise keeper.refuse(target, Verdict("deny", why))
+
+    # A port that the user has named by a private address is granted whole.
+    await relay.splice(client, server, before_sending=None if is_private(target) else check)

@@ -1,0 +1,71 @@
+"""A push, judged by the gate in a store of its own. All of it blocks."""
+
+import os
+import shutil
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import IO
+
+from agentguard.errors import Failure
+from agentguard.policy.pushes import Change
+from agentguard.workspace import gate
+from agentguard.workspace.git import GitFailure
+from agentguard.workspace.mirror import history_refs
+from agentguard.workspace.store import CHECK_SECONDS, Store
+
+_MAX_HAVES = 256
+
+
+class Pushed:
+    def __init__(self, store: Store, terms: gate.Terms) -> None:
+        self._store = store
+        self._git = store.git
+        self._terms = terms
+
+    def _cut(self, file: IO[bytes], start: int) -> str:
+        file.seek(start)
+        with open(os.path.join(self._store.directory, "incoming"), "wb") as pack:
+            shutil.copyfileobj(file, pack)
+        return pack.name
+
+    def take(self, body: IO[bytes], start: int) -> None:
+        """The task's pack. It leaves out what the remote has, which may be more than we have."""
+        self._store.take(self._cut(body, start), thin=True)
+
+    def lacks(self, oids: Collection[str]) -> set[str]:
+        return set(oids) - self._git.types(oids).keys()
+
+    def haves(self) -> list[str]:
+        refs = history_refs(self._store.history)
+        remote_first = sorted(refs, key=lambda ref: not ref.startswith("refs/remotes/"))
+        return list(dict.fromkeys(refs[ref] for ref in remote_first))[:_MAX_HAVES]
+
+    def learn(self, answer: IO[bytes], start: int) -> None:
+        """What the remote has. Old history often fails the strict check, and none of this is passed on."""
+        with open(self._cut(answer, start), "rb") as pack:
+            try:
+                self._git.run("index-pack", "--stdin", "--fix-thin", stdin=pack, timeout=CHECK_SECONDS)
+            except GitFailure:
+                raise Failure("what the remote repository has cannot be read") from None
+
+    def change(self, old: str | None, new: str | None) -> Change:
+        if not new or not old:
+            return "create" if new else "delete"
+        is_commit = self._git.types([old, new]) == {old: "commit", new: "commit"}
+        return "update" if is_commit and self._git.is_ancestor(old, new) else "overwrite"
+
+    def held(self, new: str, accepted: Sequence[str]) -> dict[str, str]:
+        """`accepted` are commits of the remote that may be built on, besides the user's own."""
+        if not (tip := self._git.commit(new)):
+            raise Failure("a ref does not lead to a commit that is known here")
+        terms = replace(self._terms, trusted=[*self._terms.trusted, *accepted])
+        if not terms.base or not self._fork(tip, [terms.base]):
+            # Another repository than the task's own.
+            terms = replace(terms, base=self._fork(tip, accepted), trusted=accepted, ignored=lambda paths: ())
+        verdict = gate.vet(self._git, tip, terms)
+        if verdict.tip != tip and not verdict.held:
+            return {"an earlier commit": "it has a protected path otherwise than as it was released"}
+        return verdict.held
+
+    def _fork(self, tip: str, others: Sequence[str]) -> str | None:
+        return self._git.attempt("merge-base", tip, *others).stdout.decode().strip() or None if others else None
