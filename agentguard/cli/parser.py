@@ -144,7 +144,11 @@ def _doctor(parser: _Parser) -> None:
 
 
 def _daemon(parser: _Parser) -> None:
-    parser.add_argument("action", choices=("run", "stop", "status"), help="stop also ends and exports all tasks")
+    parser.add_argument(
+        "action",
+        choices=("run", "stop", "status", "install", "uninstall"),
+        help="stop also ends and exports all tasks; install sets up systemd's user units and D-Bus activation",
+    )
 
 
 _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[_Parser], None], ...]]] = {
