@@ -53,6 +53,7 @@ class Outside:
         self.env = env
         self.home = paths.home(env)
         self.cache_dir = cache_dir
+        self.texts: dict[str, str] = {}  # of the files read so far
         self._may_run = may_run
         self._repo = real(repo)
         self._folders = [one for one in dict.fromkeys(env.get("PATH", os.defpath).split(":")) if one.startswith("/")]
@@ -98,6 +99,7 @@ class Outside:
                     found[path] = file.read(MAX_FILE).decode("utf-8-sig", "replace")
             except OSError as error:
                 raise Unusable(f"cannot read {path}: {error.strerror}") from None
+        self.texts |= found
         return found
 
     def which(self, name: str) -> str | None:

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import math
 import netrc
 import os
 import re
@@ -15,11 +16,13 @@ from urllib.parse import quote, unquote, urlsplit
 from agentguard.packages.outside import Outside, Unusable
 from agentguard.policy.hosts import Target, canonical_host
 from agentguard.proxy.credentials import Secret
+from agentguard.proxy.sources import Source
 
 Kind = Literal["python", "npm", "cargo"]
 
 _PORTS = {"http": 80, "https": 443}
 _PRINTABLE = re.compile(r"[!-~]+")
+_HOLDS_CREDENTIAL = re.compile(r"://[^/\s]*@|token|_auth|_password", re.IGNORECASE)
 _HOST_IN_PATH = re.compile(r"@[\w-]+\.[\w.-]+(:[0-9]+)?(/|$)")
 
 
@@ -58,6 +61,18 @@ def toml_table(header: str, values: Mapping[str, object]) -> str:
     return f"{header}\n{lines}" if lines else ""
 
 
+class _Configured(Source):
+    """A value from a tool's settings, whose files stay hidden even where `filesystem.read` covers them."""
+
+    lasts = math.inf
+
+    def __init__(self, value: str, files: tuple[str, ...]) -> None:
+        self._value, self.files = value, files
+
+    def read(self) -> str:
+        return self._value
+
+
 class Settings:
     def __init__(self, tool: str, kind: Kind, outside: Outside, placeholders: Mapping[str, str]) -> None:
         self.tool = tool
@@ -71,6 +86,7 @@ class Settings:
         self.ca_files: list[str] = []
         self.notices: list[str] = []
         self._placeholders = placeholders
+        self._netrc_files: set[str] = set()
 
     def notice(self, text: str) -> None:
         self.notices.append(f"{self.tool}: {text}")
@@ -87,7 +103,9 @@ class Settings:
         digest = hashlib.sha256(f"{index.target}{index.path} {role}".encode()).hexdigest()
         name = f"{self.tool}_INDEX_{digest[:10]}".upper()
         if name not in self.secrets:
-            self.secrets[name] = Secret(name, value, None, self._placeholders.get(name)), index.target
+            files = [path for path, text in self.outside.texts.copy().items() if _HOLDS_CREDENTIAL.search(text)]
+            source = _Configured(value, (*files, *self._netrc_files))
+            self.secrets[name] = Secret(name, value, source, self._placeholders.get(name)), index.target
         return self.secrets[name][0].placeholder
 
     def login(self, index: Index, user: str, password: str) -> tuple[str, str] | None:
@@ -129,6 +147,7 @@ class Settings:
             return None
         if not entry or not _PRINTABLE.fullmatch(entry[0] or "-"):
             return None
+        self._netrc_files.add(path)
         if login := self.login(index, entry[0], entry[2] or ""):
             user, password = (word or '""' for word in login)
             self.netrc[index.target.host] = f"machine {index.target.host} login {user} password {password}\n"
