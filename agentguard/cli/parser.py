@@ -196,6 +196,9 @@ def parse(words: list[str]) -> argparse.Namespace:
             # Its options may follow the task's name, so only `--` tells where the command begins.
             end = words.index("--") if "--" in words else len(words)
             words, known.command = words[:end], words[end + 1 :]
+        if words[0] == "policy":
+            # Its URL is optional, and argparse would give up on it at the first flag.
+            return parser.parse_intermixed_args(words[1:], known)
         return parser.parse_args(words[1:], known)
     listing = "".join(f"  {name:10} {summary}\n" for name, (_, summary, _) in _COMMANDS.items())
     parser = _Parser(
