@@ -10,6 +10,7 @@ from agentguard.errors import Failure
 from agentguard.policy.remember import remember
 
 from support.servers import API, OTHER
+from support.shell import Shell
 from support.user import wait_for, write
 
 ASKING = "network.presets = []"
@@ -28,27 +29,6 @@ extra_ca = ["{certificates.ca}"]  # the office's
 resolve = {{ "{OTHER}:443" = "{server.address}" }}
 """)
     return server
-
-
-class Shell:
-    """A task that runs one line after another."""
-
-    def __init__(self, user, *flags, name="t"):
-        self._process = user.start("run", "--name", name, *flags, "sh", text=True, bufsize=1)
-
-    def begin(self, line):
-        self._process.stdin.write(f'out=$({{ {line}\n}} 2>&1); echo "$? $(echo $out)"\n')
-
-    def result(self):
-        status, _, said = self._process.stdout.readline().strip().partition(" ")
-        return int(status), said
-
-    def run(self, line):
-        self.begin(line)
-        return self.result()
-
-    def end(self):
-        return self._process.communicate()[1]
 
 
 @pytest.mark.parametrize("curl", [GET, f"{GET} --noproxy '*'"])

@@ -45,6 +45,8 @@ def variables(egress: Settings, caller: Mapping[str, str], *, home: str, task: s
     names = ("PATH", *tools.MANAGER_VARIABLES, *policy.env.passed)
     prefixes = tuple(name[:-1] for name in names if name.endswith("*"))
     env |= {name: value for name, value in caller.items() if name in names or name.startswith(prefixes)}
+    # The caller's proxy cannot be reached from inside, and its URL may hold a password.
+    env = {name: value for name, value in env.items() if not name.lower().endswith("_proxy")}
     env["HOME"] = home
     for name in ("HTTPS_PROXY", "HTTP_PROXY"):
         env[name] = env[name.lower()] = f"http://127.0.0.1:{PROXY_PORT}"

@@ -8,6 +8,7 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from urllib.parse import unquote
 
 from agentguard.errors import Failure
 from agentguard.policy.schema import Policy
@@ -125,7 +126,15 @@ def files(known: Iterable[Secret]) -> list[str]:
 
 
 def disguise(text: str, known: Iterable[Secret]) -> str:
+    """With placeholders for the secrets, also where they are escaped as in a URL."""
     for secret in known:
         if len(value := secret.value()) >= MIN_SEARCHED:
             text = text.replace(value, secret.placeholder)
+            if value in unquote(text):
+                text = secret.placeholder.join(re.split("".join(map(_spellings, value)), text))
     return text
+
+
+def _spellings(character: str) -> str:
+    escapes = "".join(f"%{byte:02x}" for byte in character.encode(errors="surrogateescape"))
+    return f"(?:(?i:{escapes})|{re.escape(character)})"

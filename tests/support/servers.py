@@ -62,7 +62,7 @@ class Exchange(BaseHTTPRequestHandler):
         self.server.respond(exchange)
         self.close_connection = exchange.close_connection
 
-    do_GET = do_POST = do_PUT = do_HEAD = do_DELETE = do_PATCH = _serve
+    do_GET = do_POST = do_PUT = do_HEAD = do_DELETE = do_PATCH = do_CONNECT = _serve
 
     def pieces(self):
         if self.headers.get("Transfer-Encoding") != "chunked":

@@ -129,8 +129,11 @@ class User:
         return self.call(self.program, *args, **options)
 
     def start(self, *args, **options):
+        return self.start_program(self.program, *args, **options)
+
+    def start_program(self, *argv, **options):
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen([self.program, *args], cwd=self.repo, env=self.env, **{**streams, **options})
+        return subprocess.Popen(argv, cwd=self.repo, env=self.env, **{**streams, **options})
 
     def inside(self, script, *flags, **options):
         """Run a shell script in a sandbox, and give its output."""
