@@ -50,9 +50,7 @@ CLIENTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "client", [pytest.param(name, marks=[pytest.mark.slow] * (name == "go")) for name in CLIENTS]
-)  # Go compiles its standard library first
+@pytest.mark.parametrize("client", CLIENTS)
 def test_a_client_without_proxy_variables_reaches_an_opened_and_a_tunnelled_host(user, network, client):
     program, files, command = CLIENTS[client]
     server = network()

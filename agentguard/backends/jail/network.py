@@ -52,7 +52,9 @@ class JailNetwork:
     async def listen(self, address: str, port: int) -> socket.socket:
         listener = await self._socket(loopback.family_of(address))
         try:
-            if listener.family == socket.AF_INET and not address.startswith(("127.", "0.")):
+            # While 127.0.0.1 is the only address, glibc takes IPv4 for absent, and some look-ups fail unasked.
+            needed = address == loopback.RESOLVER[0] or not address.startswith(("127.", "0."))
+            if listener.family == socket.AF_INET and needed:
                 self._add_address(listener, address)
             # Shared between our own sockets, so that one address can be served beside all the others.
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
