@@ -16,7 +16,8 @@ CLIENTS = {
     "openssl": (
         "openssl",
         {},
-        r'printf "GET / HTTP/1.0\r\n\r\n" | openssl s_client -quiet -verify_return_error $host:443 | tail -n 1',
+        r'printf "GET / HTTP/1.0\r\nHost: $host\r\n\r\n" | '
+        "openssl s_client -quiet -verify_return_error $host:443 | tail -n 1",
     ),
     "python": ("python3", {}, """python3 -c 'import requests, sys; print(requests.get(sys.argv[1]).text)' $url"""),
     "node": ("node", {}, "node -e 'fetch(process.argv[1]).then(r => r.text()).then(console.log)' $url"),
