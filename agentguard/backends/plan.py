@@ -13,6 +13,7 @@ class Kind(StrEnum):
     FILE = "file"  # a read-only file whose content is `source`
     LINK = "link"  # a symbolic link to `source`
     HIDE = "hide"  # covers something inside what is shown, until the host replaces it
+    DEVICE = "device"  # the host's device `source`; only for a back end's own program
 
 
 class Entry(NamedTuple):
@@ -21,11 +22,32 @@ class Entry(NamedTuple):
     source: str = ""
 
 
+class Microvm(NamedTuple):
+    image: str = "default"
+    vmm: str = "auto"
+    emulate: bool = False
+    pool: int = 0
+    pool_seconds: float = 0
+
+
+class Host(NamedTuple):
+    """What a back end with a kernel of its own must know besides the entries."""
+
+    path: tuple[str, ...] = ()  # where to look for its programs: never in the repository
+    tools: tuple[str, ...] = ()  # the paths of the entries that are there for the system or the user's tools
+    withheld: tuple[str, ...] = ()  # host paths of which the sandbox must hold no copy
+    microvm: Microvm = Microvm()
+
+
 class Plan(NamedTuple):
     entries: tuple[Entry, ...]  # each after all that contain it
     # A directory in which the back end keeps the volumes, in any form it likes. The host only deletes it.
     storage: str
     network: bool  # whether the daemon can reach into its loopback
+    backend: str = "jail"
+    host: Host = Host()
+    # For a back end's own program, never a task's: it builds a sandbox itself, so it may make namespaces and mounts.
+    nests: bool = False
 
 
 def inside_id(host_id: int) -> int:

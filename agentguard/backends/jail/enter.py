@@ -50,7 +50,7 @@ def _confine(link: wire.Link, filters: list[bytes]) -> tuple[list[str], list[str
     namespaces.enter_the_rest()
     request = link.receive_message()
     entries = tuple(Entry(Kind(kind), path, source) for kind, path, source in request["entries"])
-    plan = Plan(entries, request["storage"], request["network"])
+    plan = Plan(entries, request["storage"], request["network"], nests=request["nests"])
     masks = _socket_masks(plan, host_sockets) if host_sockets is not None else ()
     root.build(plan._replace(entries=(*entries, *masks)))
     network = namespaces.reach_into_network(os.open("/proc/self/ns/net", os.O_RDONLY)) if plan.network else []
@@ -63,7 +63,9 @@ def _confine(link: wire.Link, filters: list[bytes]) -> tuple[list[str], list[str
     # Landlock and seccomp both demand this.
     syscalls.prctl(syscalls.PR_SET_NO_NEW_PRIVS, 1)
     enforced = ["namespaces", "mounts", "network", "no-capabilities", "no-new-privs"]
-    gaps = []
+    gaps: list[str] = []
+    if plan.nests:
+        return enforced, gaps, network
     if abi >= files.MINIMUM_ABI:
         files.restrict(plan, abi)
         enforced.append("landlock")

@@ -29,6 +29,8 @@ def restrict(plan: Plan, abi: int) -> None:
     for entry in plan.entries:
         if entry.kind in (Kind.VOLUME, Kind.MEMORY):
             ruleset.allow(entry.path, rules=everything & ~(FSAccess.MAKE_CHAR | FSAccess.MAKE_BLOCK))
+        elif entry.kind == Kind.DEVICE:
+            ruleset.allow(entry.path, rules=files)
         elif entry.kind in (Kind.SHOW, Kind.FILE) and os.path.lexists(entry.path):
             ruleset.allow(entry.path, rules=_READ)
     ruleset.apply()

@@ -17,6 +17,8 @@ DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 
 _WRITABLE = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV
 _READ_ONLY = _WRITABLE | MOUNT_ATTR_RDONLY
+# Read-only stops a change to the node's mode, which root could make, and no write to the device.
+_DEVICE = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC
 _DEVICE_LINKS = {
     "fd": "/proc/self/fd",
     "stdin": "/proc/self/fd/0",
@@ -40,7 +42,7 @@ def build(plan: Plan) -> None:
     sources = [_open_source(entry, plan.storage) for entry in plan.entries]
     root = _Root()
     root.add_dev()
-    root.add_proc()
+    root.add_proc(masked=not plan.nests)
     for entry, source in zip(plan.entries, sources, strict=True):
         root.add(entry, source)
     root.enter()
@@ -56,6 +58,8 @@ def _open_source(entry: Entry, storage: str) -> int | None:
     if entry.kind == Kind.SHOW:
         with contextlib.suppress(FileNotFoundError):  # gone since the plan was made
             return _read_only_copy(entry.source)
+    if entry.kind == Kind.DEVICE:
+        return _read_only_copy(entry.source, attributes=_DEVICE)
     if entry.kind == Kind.MEMORY:
         return syscalls.fsmount("tmpfs", _WRITABLE, mode="1777", size=_MEMORY_SIZE)
     if entry.kind == Kind.VOLUME:
@@ -97,24 +101,23 @@ class _Root:
 
     def add_dev(self) -> None:
         for name in DEVICES:
-            # Read-only stops a change to the node's mode, which root could make, and no write to the device.
-            attributes = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC
-            self._attach(_read_only_copy(f"/dev/{name}", attributes=attributes), f"/dev/{name}")
+            self._attach(_read_only_copy(f"/dev/{name}", attributes=_DEVICE), f"/dev/{name}")
         terminals = syscalls.fsmount("devpts", MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC, ptmxmode="0666", max="256")
         self._attach(terminals, "/dev/pts")
         for name, target in _DEVICE_LINKS.items():
             self.add(Entry(Kind.LINK, f"/dev/{name}", target), None)
 
-    def add_proc(self) -> None:
+    def add_proc(self, *, masked: bool) -> None:
         """Processes stay writable, as debuggers need. The kernel's own entries do not.
 
         A jail that root started is root to the kernel's permission checks, capabilities or not, so
         what only root may read is hidden, and all the rest is made read-only, down to its mode.
+        Unless it is not to be `masked`: the kernel refuses a new /proc to those whose own has covers.
         """
         proc = syscalls.fsmount("proc", _WRITABLE | MOUNT_ATTR_NOEXEC)
         self._attach(os.dup(proc), "/proc")
         listing = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=proc)
-        for name in os.listdir(listing):
+        for name in os.listdir(listing) if masked else ():
             status = os.lstat(name, dir_fd=proc)
             if name.isdigit() or stat.S_ISLNK(status.st_mode):
                 continue

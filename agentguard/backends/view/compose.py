@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from agentguard import paths
-from agentguard.backends.plan import Entry, Kind, Plan
+from agentguard.backends.plan import Entry, Host, Kind, Microvm, Plan
 from agentguard.backends.view import etc, tools
 from agentguard.backends.view.sight import LISTS, Sight, ancestors
 from agentguard.errors import Failure
@@ -34,6 +34,8 @@ class Wanted:
     covers: Mapping[str, str] = field(default_factory=dict)
     copied: Mapping[str, str] = field(default_factory=dict)  # host paths, by where the guest finds them
     network: bool = False
+    backend: str = "jail"
+    microvm: Microvm = field(default_factory=Microvm)
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ def compose(wanted: Wanted) -> View:
             f"the repository is {worktree}, which a sandbox needs for itself.",
             "Clone it elsewhere, and run agentguard in the clone.",
         )
-    found = tools.find(env, _outside(env.get("PATH", "").split(":"), worktree), _outside(wanted.programs, worktree))
+    search = _outside(env.get("PATH", "").split(":"), worktree)
+    found = tools.find(env, search, _outside(wanted.programs, worktree))
     notices = [f"{path} is on PATH but holds more than tools, so it is not shown." for path in found.skipped]
     named = Sight()
     for path in wanted.read:
@@ -99,7 +102,17 @@ def compose(wanted: Wanted) -> View:
             if not paths.is_within(path, worktree)
         ),
     ]
-    return View(Plan(_covered(_needed(entries), wanted.covers), wanted.storage, wanted.network), home, tuple(notices))
+    needed = _needed(entries)
+    plan = Plan(_covered(needed, wanted.covers), wanted.storage, wanted.network, backend=wanted.backend)
+    if wanted.backend != "jail":
+        own = (*named.shown, *named.links, OWN, "/etc/mtab")
+        for_tools = (
+            entry.path
+            for entry in needed
+            if entry.kind in (Kind.SHOW, Kind.LINK) and not any(paths.is_within(entry.path, place) for place in own)
+        )
+        plan = plan._replace(host=Host(search, tuple(for_tools), tuple(sorted(out_of_place)), wanted.microvm))
+    return View(plan, home, tuple(notices))
 
 
 def _outside(candidates: Iterable[str], worktree: str) -> tuple[str, ...]:

@@ -1,0 +1,29 @@
+"""The back end that a plan names. Only the jail is loaded before it is asked for."""
+
+from agentguard.backends.interface import Backend, Sandbox
+from agentguard.backends.jail.backend import JailBackend
+from agentguard.backends.plan import Plan
+from agentguard.errors import Failure
+
+
+class Backends:
+    def __init__(self, data_dir: str) -> None:
+        self._data_dir = data_dir
+        self._jail = JailBackend()
+        self._loaded: dict[str, Backend] = {"jail": self._jail}
+
+    async def start(self, plan: Plan) -> Sandbox:
+        if plan.backend not in self._loaded:
+            self._loaded[plan.backend] = self._load(plan.backend)
+        return await self._loaded[plan.backend].start(plan)
+
+    def _load(self, name: str) -> Backend:
+        raise Failure(
+            f"this release has no {name} back end, and never takes a weaker one in its place.",
+            "Use --backend jail, or a profile that does not ask for it.",
+        )
+
+    async def close(self) -> None:
+        """The jail last: the others run their programs in jails."""
+        for backend in reversed(self._loaded.values()):
+            await backend.close()
