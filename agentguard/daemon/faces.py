@@ -3,6 +3,7 @@
 from typing import Any
 
 from agentguard.daemon.cleanup import Cleanup
+from agentguard.daemon.files import Files
 from agentguard.daemon.policies import Policies
 from agentguard.daemon.releases import Releases
 from agentguard.daemon.review import Review
@@ -14,6 +15,7 @@ class Parts:
         self.service = service
         self.review = Review(service)
         self.cleanup = Cleanup(service)
+        self.files = Files(service)
         self.policies = Policies(service.database, service.data_dir)
         self.releases = Releases(service, self.review)
 
