@@ -59,7 +59,7 @@ def _run(parser: _Parser) -> None:
     add = parser.add_argument
     add("--name", metavar="TASK", help="the task's name; its branch is agentguard/TASK")
     add("--profile", metavar="P", help="a threat level such as readonly, or a profile of your own")
-    add("--backend", metavar="B", help="the kind of sandbox: jail")
+    add("--backend", metavar="B", help="the kind of sandbox: jail, gvisor or microvm")
     add("--from", metavar="REV", dest="start", help="start from this commit, not from HEAD")
     add("--dirty", action="store_true", help="start from your uncommitted changes")
     add("--allow", metavar="HOST[:PORT]", action="append", default=[], help="allow a host; may be repeated")
@@ -143,6 +143,15 @@ def _doctor(parser: _Parser) -> None:
     )
 
 
+def _image(parser: _Parser) -> None:
+    add = parser.add_argument
+    add("action", choices=("build", "ls", "rm"), help="build makes only what has changed")
+    add("--name", metavar="IMAGE", help="that of microvm.image unless given")
+    add("--from", metavar="PATH", dest="source", help="a root directory, or a tarball of one; else this host's tools")
+    add("--kernel", metavar="PATH", help="a kernel, or an unpacked package of one; else this host's")
+    add("--without", metavar="PATH", action="append", default=[], help="leave a path out; may be repeated")
+
+
 def _daemon(parser: _Parser) -> None:
     parser.add_argument(
         "action",
@@ -177,6 +186,7 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[_Parser], None], ...]]] = {
     "policy": ("policy:policy", "show, check or explain the policy that a task would get here", (_policy, _json)),
     "trust": ("policy:trust", "review and accept what this repository's .agentguard.toml widens", (_yes,)),
     "doctor": ("doctor:doctor", "build a real jail and say what it enforces here", (_json, _doctor)),
+    "image": ("image:image", "build, list or remove the images that microVMs boot", (_image, _json)),
     "daemon": (
         "daemon:daemon",
         "run, stop or ask after the daemon, which starts by itself",

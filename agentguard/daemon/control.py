@@ -14,7 +14,7 @@ import msgspec
 
 from agentguard import __version__, wire
 from agentguard.channel import Channel, ChannelClosed
-from agentguard.daemon import doctor, logins, watching
+from agentguard.daemon import doctor, images, logins, watching
 from agentguard.daemon.faces import Parts
 from agentguard.daemon.launch import Caller
 from agentguard.daemon.task import Task
@@ -77,6 +77,7 @@ class Control:
             "resolve": lambda _, f: service.approvals.resolve(f["id"], allow=f["allow"], scope=f["scope"]),
             **watching.operations(parts),
             **logins.operations(parts),
+            **images.operations(parts),
         }
 
     def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -9,12 +9,15 @@ import msgspec
 
 from agentguard import paths
 from agentguard.agents import arguments, home, logins
+from agentguard.backends.plan import Microvm
 from agentguard.backends.view import tools
 from agentguard.backends.view.compose import HISTORY, OWN, SCRATCH, View, Wanted, compose
 from agentguard.daemon import egress, environment
 from agentguard.daemon.task import Frozen, Standing, Task, check_name, now
 from agentguard.errors import FAILED, Failure
 from agentguard.policy.load import load
+from agentguard.policy.schema import Policy
+from agentguard.policy.values import seconds
 from agentguard.proxy import credentials
 from agentguard.proxy.egress import Settings
 from agentguard.workspace import checkout, patterns, settings
@@ -73,13 +76,8 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     root = repository.root
     loaded = load(env, root, request.argv[0], request.profile, request.policy, trusted)
     policy = loaded.policy
-    if policy.backend != "jail":
-        raise Failure(
-            f"this release has no {policy.backend} back end, and never takes a weaker one in its place.",
-            "Use --backend jail, or a profile that does not ask for it.",
-        )
     cwd = os.path.normpath(os.path.join(root, repository.prefix))
-    programs = environment.host_program(request.argv[0], cwd, env, root)
+    programs = _programs(policy, request.argv[0], cwd, env, root)
     secrets, missing = credentials.gather(policy, env, {}, logins.SOURCES)
     remotes = settings.remote_hosts(repository)
     network = egress.gather(policy, secrets, env, repo=root, data_dir=data_dir, remotes=remotes, placeholders={})
@@ -131,7 +129,7 @@ def plan_resume(task: Task, frozen: Frozen, request: Request, data_dir: str) -> 
     never_ran = not request.argv and task.exit_code == FAILED and task.command == frozen.command
     argv = request.argv or arguments.continuation(frozen.policy.agent, frozen.command)
     argv = frozen.command if setup and never_ran else argv
-    programs = environment.host_program(argv[0], frozen.cwd, request.env, task.repository)
+    programs = _programs(frozen.policy, argv[0], frozen.cwd, request.env, task.repository)
     secrets, missing = credentials.gather(frozen.policy, request.env, frozen.placeholders, logins.SOURCES)
     network = egress.gather(
         frozen.policy,
@@ -150,6 +148,12 @@ def plan_resume(task: Task, frozen: Frozen, request: Request, data_dir: str) -> 
     if setup and never_ran:
         run["argv"] = environment.after_setup(setup, task.repository, run["argv"])
     return Launch(task, frozen, network.settings, _config(request.env), view, run, None)
+
+
+def _programs(policy: Policy, argv0: str, cwd: str, env: Mapping[str, str], repo: str) -> tuple[str, ...]:
+    if policy.backend == "microvm" and "/" not in argv0:
+        return ()  # its image may have programs that the host lacks
+    return environment.host_program(argv0, cwd, env, repo)
 
 
 def _config(env: Mapping[str, str]) -> str:
@@ -249,8 +253,15 @@ def sandbox_needs(task: Task, frozen: Frozen, programs: tuple[str, ...] = (), **
         history=task.history,
         programs=(locate(frozen.env), *frozen.programs, *programs),
         hidden=tuple(frozen.hidden),
+        backend=frozen.policy.backend,
+        microvm=microvm_of(frozen.policy),
         **more,
     )
+
+
+def microvm_of(policy: Policy) -> Microvm:
+    wanted = policy.microvm
+    return Microvm(wanted.image, wanted.vmm, wanted.emulate, wanted.pool, seconds(wanted.pool_ttl))
 
 
 def describe_workspace(task: Task, frozen: Frozen, view: View) -> dict[str, Any]:

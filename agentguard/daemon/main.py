@@ -9,7 +9,7 @@ import sys
 import time
 
 from agentguard import wire
-from agentguard.backends.jail.backend import JailBackend
+from agentguard.backends.choice import Backends
 from agentguard.errors import FAILED, Failure
 
 _OPEN_FILES = 65536
@@ -30,7 +30,7 @@ def main() -> int:
         os.fchmod(directory, 0o700)
         _lock(directory, _LOCK_SECONDS if starter is not None else 0)
         # The launcher loads while we do.
-        backend = JailBackend()
+        backend = Backends(data_dir)
         from agentguard.daemon import serve
 
         serve.forever(data_dir, directory, backend, starter)

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Callable
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import field
+from msgspec import Meta, field
 
 from agentguard.policy import agent, globs, values
 from agentguard.policy.agent import Agent
@@ -82,6 +82,14 @@ class Limits(Section, frozen=True):
     timeout: str | None = None
 
 
+class Microvm(Section, frozen=True):
+    image: str = "default"
+    vmm: Literal["auto", "firecracker", "qemu"] = "auto"
+    emulate: bool = False
+    pool: Annotated[int, Meta(ge=0, le=16)] = 1
+    pool_ttl: str = "10m"
+
+
 class Policy(Section, frozen=True):
     version: Literal[1] = 1
     backend: Literal["jail", "gvisor", "microvm"] = "jail"
@@ -93,6 +101,7 @@ class Policy(Section, frozen=True):
     credentials: dict[str, Credential] = field(default_factory=dict)
     approvals: Approvals = Approvals()
     limits: Limits = Limits()
+    microvm: Microvm = Microvm()
     agent: Agent = field(default_factory=Agent)
 
 
@@ -149,6 +158,11 @@ def _proxy(text: str) -> None:
         parse_target(match[2], 80)
 
 
+def image_name(text: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", text):
+        raise ValueError("an image's name has up to 64 letters, digits, dots, dashes and underscores")
+
+
 def _fixable(text: str) -> None:
     section, _, name = text.partition(".")
     kinds: dict[str, type[Section]] = {"filesystem": Filesystem, "network": Network, "limits": Limits}
@@ -184,6 +198,8 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "credentials.*.hosts": _credential_host,
     "credentials.*.source": _source,
     "limits.timeout": values.seconds,
+    "microvm.image": image_name,
+    "microvm.pool_ttl": values.seconds,
     **agent.CHECKS,
 }
 
