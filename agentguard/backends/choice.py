@@ -18,6 +18,10 @@ class Backends:
         return await self._loaded[plan.backend].start(plan)
 
     def _load(self, name: str) -> Backend:
+        if name == "gvisor":
+            from agentguard.backends.gvisor.backend import GvisorBackend
+
+            return GvisorBackend(self._data_dir, self._jail)
         raise Failure(
             f"this release has no {name} back end, and never takes a weaker one in its place.",
             "Use --backend jail, or a profile that does not ask for it.",

@@ -1,7 +1,6 @@
 """A fresh fork of the launcher becomes a jail, and then its guest."""
 
 import errno
-import itertools
 import os
 import socket
 import stat
@@ -57,7 +56,7 @@ def _confine(link: wire.Link, filters: list[bytes]) -> tuple[list[str], list[str
     # A user namespace of its own, made last: it owns none of the other namespaces, and its mounts
     # are locked together, so even a process that regained capabilities could not undo them.
     namespaces.enter_user_namespace(os.open("/proc", os.O_PATH))
-    _drop_capabilities()
+    syscalls.drop_capabilities()
     # The command runs as the same user, and must not read this process or take its channel.
     syscalls.prctl(syscalls.PR_SET_DUMPABLE, 0)
     # Landlock and seccomp both demand this.
@@ -101,17 +100,6 @@ def _is_socket(path: str) -> bool:
         return stat.S_ISSOCK(os.lstat(path).st_mode)
     except OSError:
         return False
-
-
-def _drop_capabilities() -> None:
-    for capability in itertools.count():
-        try:
-            syscalls.prctl(syscalls.PR_CAPBSET_DROP, capability)
-        except OSError as error:
-            if error.errno != errno.EINVAL:  # one past the kernel's last
-                raise
-            break
-    syscalls.capset_none()
 
 
 def _load_filters(filters: list[bytes]) -> None:

@@ -1,6 +1,8 @@
 """The system calls that Python, or some builds of it, lack, each under its kernel name."""
 
 import ctypes
+import errno
+import itertools
 import os
 
 CLONE_NEWNS = 0x00020000
@@ -83,6 +85,10 @@ def mount(target: str, flags: int) -> None:
     _call("mount", None, os.fsencode(target), None, flags, None, about=target)
 
 
+def mount_new(filesystem: str, target: str, source: str = "none", flags: int = 0, options: str = "") -> None:
+    _call("mount", source.encode(), os.fsencode(target), filesystem.encode(), flags, options.encode(), about=target)
+
+
 def umount2(target: str, flags: int) -> None:
     _call("umount2", os.fsencode(target), flags, about=target)
 
@@ -124,6 +130,17 @@ def fsmount(filesystem: str, attributes: int, **options: str) -> int:
 def capset_none() -> None:
     version_3 = 0x20080522
     _call("capset", (ctypes.c_uint32 * 2)(version_3, 0), (ctypes.c_uint32 * 6)())
+
+
+def drop_capabilities() -> None:
+    for capability in itertools.count():
+        try:
+            prctl(PR_CAPBSET_DROP, capability)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # one past the kernel's last
+                raise
+            break
+    capset_none()
 
 
 class _FilterProgram(ctypes.Structure):

@@ -1,0 +1,98 @@
+"""The daemon's side of gVisor."""
+
+import asyncio
+import contextlib
+import os
+import tempfile
+from dataclasses import dataclass
+
+from agentguard.backends.gvisor import bundle, runsc
+from agentguard.backends.interface import Backend
+from agentguard.backends.plan import Entry, Kind, Plan, inside_id
+from agentguard.backends.relay import host, program
+from agentguard.backends.relay.host import Relay
+from agentguard.backends.relay.program import Program
+from agentguard.backends.relay.runtime import Runtime
+from agentguard.channel import Channel, ChannelClosed
+from agentguard.errors import Failure
+from agentguard.loopback import Loopback
+from agentguard.racing import unless
+
+START_SECONDS = 60
+
+_STATE, _TO_GUEST, _FROM_GUEST = "/state", "/wire/in", "/wire/out"
+
+
+@dataclass
+class Gvisor:
+    channel: Channel
+    loopback: Loopback | None
+    enforced: list[str]
+    gaps: list[str]
+    _relay: Relay
+    _program: Program
+
+    async def refresh(self, source: str) -> None:
+        """gVisor looks at a mount's host directory each time."""
+
+    async def destroy(self) -> None:
+        self._relay.close()
+        await self._program.destroy()
+
+
+class GvisorBackend:
+    def __init__(self, data_dir: str, jails: Backend) -> None:
+        self._data_dir = data_dir
+        self._jails = jails
+        self._runtime = Runtime(data_dir, "agentguard.backends.gvisor.inside")
+
+    async def start(self, plan: Plan) -> Gvisor:
+        found = await asyncio.to_thread(runsc.find, plan.host.path)
+        async with contextlib.AsyncExitStack() as undo:
+            running, relay = await self._run(plan, found, undo)
+            try:
+                async with asyncio.timeout(START_SECONDS):
+                    await unless(_start_guest(relay), running.ended(), ChannelClosed("runsc ended"))
+            except (ChannelClosed, TimeoutError) as error:
+                await running.ended(1)
+                raise Failure(
+                    f"gVisor did not start: {str(error) or 'its guest does not answer'}.{running.last_words()}",
+                    f"Run `agentguard doctor`. {runsc.INSTALL}",
+                ) from None
+            undo.pop_all()
+        enforced = ["gvisor", f"gvisor-{found.platform}", *running.jail.enforced]
+        gaps = [found.warning] if found.warning else []
+        return Gvisor(relay.channel, relay if plan.network else None, enforced, gaps, relay, running)
+
+    async def _run(self, plan: Plan, found: runsc.Runsc, undo: contextlib.AsyncExitStack) -> tuple[Program, Relay]:
+        """The wire is runsc's standard input and output: two named pipes, which only its jail still has a name for."""
+        own = await asyncio.to_thread(program.needs, found.path, plan.host)
+        inner = await asyncio.to_thread(bundle.entries, plan, await self._runtime.directory())
+        with tempfile.TemporaryDirectory(prefix="wire.", dir=self._data_dir) as folder:
+            pipes = {path: os.path.join(folder, os.path.basename(path)) for path in (_FROM_GUEST, _TO_GUEST)}
+            for pipe in pipes.values():
+                os.mkfifo(pipe, 0o600)
+            # For reading and writing, so that opening waits for nobody. The end of runsc is watched for instead.
+            relay = Relay(*(os.open(pipe, os.O_RDWR) for pipe in pipes.values()))
+            undo.callback(relay.close)
+            entries = (
+                *(Entry(Kind.MEMORY, path) for path in (_STATE, "/tmp")),
+                *own,
+                *(Entry(Kind.SHOW, path, pipe) for path, pipe in pipes.items()),
+                *inner,
+            )
+            argv = ["/bin/sh", "-c", f'exec "$@" <{_TO_GUEST} >{_FROM_GUEST}', "sh", *found.command(_STATE)]
+            outer = plan._replace(entries=entries, network=False, backend="jail", nests=True)
+            running = await Program.start(self._jails, outer, [*argv, "run", f"--bundle={bundle.PLACE}", "task"])
+        undo.push_async_callback(running.destroy)
+        running.at_end(relay.close)
+        return running, relay
+
+    async def close(self) -> None:
+        pass
+
+
+async def _start_guest(relay: Relay) -> None:
+    await relay.greet()
+    relay.supervisor.say({"uid": inside_id(os.getuid()), "gid": inside_id(os.getgid())})
+    await host.expect(relay.supervisor, host.Done)

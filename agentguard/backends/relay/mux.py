@@ -1,0 +1,246 @@
+"""Many streams over one wire. Both ends run this, and it trusts the other end with nothing.
+
+A stream joins a socket here to one there. No more than a window of it is ever on its way, so a stream that
+nobody reads holds up no other.
+"""
+
+import contextlib
+import os
+import socket
+import struct
+from collections.abc import Callable
+from typing import Protocol
+
+from agentguard import wire
+
+# Kinds of frame, besides wire.MESSAGE. The first four start with their stream's number.
+DATA = 1
+END = 2  # no more data will come
+CLOSE = 3  # and no more is wanted
+CREDIT = 4  # so many bytes have been passed on
+DATAGRAM = 5  # starts with SENDER
+
+NUMBER = struct.Struct("!I")
+SENDER = struct.Struct("!4sH")
+# These are open from the start. The daemon numbers its later streams evenly, and the guest oddly.
+GUEST_STREAM, SUPERVISOR_STREAM = 1, 2
+
+WINDOW = 256 * 1024
+MAX_STREAMS = 1024  # twice what the proxy serves at once, since a closed one may linger
+_MAX_FRAME = NUMBER.size + wire.CHUNK
+_BUSY_BYTES = 1024 * 1024  # with so much unsent, no socket is read
+_DEAF_BYTES = 8 * _BUSY_BYTES  # only a peer that asks and never listens gets that far
+
+
+class Broken(Exception):
+    """The other end does not keep to the protocol."""
+
+
+class Loop(Protocol):
+    def add_reader(self, fd: int, callback: Callable[[], object], /) -> object: ...
+    def add_writer(self, fd: int, callback: Callable[[], object], /) -> object: ...
+    def remove_reader(self, fd: int, /) -> object: ...
+    def remove_writer(self, fd: int, /) -> object: ...
+
+
+class Mux:
+    """Owns `source` and `sink`, two descriptors. `on_frame` gets the frames of no stream, and may raise Broken."""
+
+    def __init__(
+        self, loop: Loop, source: int, sink: int, on_frame: Callable[[int, bytes], None], on_end: Callable[[str], None]
+    ) -> None:
+        self.loop = loop
+        self.streams: dict[int, _Stream] = {}
+        self.closed = False
+        self._source, self._sink = source, sink
+        self._on_frame, self._on_end = on_frame, on_end
+        self._received, self._unsent = bytearray(), bytearray()
+        self._waiting = False  # for the sink
+        self._held: dict[int, _Stream] = {}
+        for fd in (source, sink):
+            os.set_blocking(fd, False)
+        loop.add_reader(source, self._read)
+
+    def attach(self, number: int, connection: socket.socket) -> None:
+        """The socket is the stream's from now on."""
+        if self.closed:
+            connection.close()
+        else:
+            self.streams[number] = _Stream(self, number, connection)
+
+    def send(self, kind: int, payload: bytes) -> None:
+        if self.closed:
+            return
+        self._unsent += wire.frame(kind, payload)
+        if not self._waiting:
+            self._write()
+
+    @property
+    def busy(self) -> bool:
+        return len(self._unsent) > _BUSY_BYTES
+
+    def hold(self, stream: "_Stream") -> None:
+        self._held[stream.number] = stream
+
+    def forget(self, stream: "_Stream") -> None:
+        self.streams.pop(stream.number, None)
+        self._held.pop(stream.number, None)
+
+    def _write(self) -> None:
+        try:
+            del self._unsent[: os.write(self._sink, self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()  # the reading side will tell, once it has all that came before
+        if self._unsent and not self._waiting:
+            self.loop.add_writer(self._sink, self._write)
+        elif self._waiting and not self._unsent:
+            self.loop.remove_writer(self._sink)
+        self._waiting = bool(self._unsent)
+        while self._held and not self.busy:
+            self._held.popitem()[1].watch()
+
+    def _read(self) -> None:
+        try:
+            data = os.read(self._source, 2 * wire.CHUNK)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self.close("the wire ended")
+            return
+        self._received += data
+        try:
+            self._take_frames()
+        except Broken as error:
+            self.close(str(error))
+
+    def _take_frames(self) -> None:
+        received, start = self._received, 0
+        while len(received) - start >= wire.HEADER.size and not self.closed:
+            kind, length = wire.HEADER.unpack_from(received, start)
+            if length > _MAX_FRAME:
+                raise Broken(f"a frame of {length} bytes is over the limit of {_MAX_FRAME}")
+            if (end := start + wire.HEADER.size + length) > len(received):
+                break
+            payload, start = bytes(received[end - length : end]), end
+            if kind not in (DATA, END, CLOSE, CREDIT):
+                self._on_frame(kind, payload)
+            elif length < NUMBER.size:
+                raise Broken("a frame names no stream")
+            elif stream := self.streams.get(NUMBER.unpack_from(payload)[0]):  # else it was closed meanwhile
+                stream.receive(kind, payload[NUMBER.size :])
+        del received[:start]
+        if len(self._unsent) > _DEAF_BYTES:
+            raise Broken("the other end does not read")
+
+    def close(self, why: str) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        for stream in list(self.streams.values()):
+            stream.drop()
+        self.loop.remove_reader(self._source)
+        self.loop.remove_writer(self._sink)
+        os.close(self._source)
+        os.close(self._sink)
+        self._on_end(why)
+
+
+class _Stream:
+    def __init__(self, mux: Mux, number: int, connection: socket.socket) -> None:
+        self.number = number
+        self._mux, self._socket = mux, connection
+        self._pending = bytearray()  # for the socket
+        self._credit = WINDOW  # what we may still send
+        self._owed = 0  # passed on, and not yet told of
+        self._sent_all = self._got_all = self._shut = False
+        self._reading = self._writing = False
+        connection.setblocking(False)
+        self.watch()
+
+    def _send(self, kind: int, data: bytes = b"") -> None:
+        self._mux.send(kind, NUMBER.pack(self.number) + data)
+
+    def watch(self) -> None:
+        """Wait for just what the stream can use now."""
+        loop, fd = self._mux.loop, self._socket.fileno()
+        if fd < 0:
+            return
+        reading = self._credit > 0 and not self._sent_all
+        if reading and self._mux.busy:
+            reading = False
+            self._mux.hold(self)
+        if reading != self._reading:
+            _ = loop.add_reader(fd, self._read) if reading else loop.remove_reader(fd)
+        if bool(self._pending) != self._writing:
+            _ = loop.add_writer(fd, self._write) if self._pending else loop.remove_writer(fd)
+        self._reading, self._writing = reading, bool(self._pending)
+
+    def _read(self) -> None:
+        if not self._mux.busy:
+            try:
+                data = self._socket.recv(min(self._credit, wire.CHUNK))
+            except BlockingIOError:
+                return
+            except OSError:
+                data = b""
+            self._credit -= len(data)
+            self._sent_all = not data
+            self._send(DATA if data else END, data)
+        self._settle()
+
+    def receive(self, kind: int, data: bytes) -> None:
+        if kind == DATA:
+            if self._got_all or len(self._pending) + self._owed + len(data) > WINDOW:
+                raise Broken("data came that was not asked for")
+            self._pending += data
+            if not self._writing:
+                self._write()
+            return
+        if kind == CREDIT:
+            self._credit += int.from_bytes(data)
+            if self._credit > WINDOW:
+                raise Broken("credit came for more than was sent")
+        else:
+            self._got_all = True
+            self._sent_all |= kind == CLOSE
+        self._settle()
+
+    def _write(self) -> None:
+        try:
+            written = self._socket.send(self._pending, socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            written = 0
+        except OSError:
+            if self._sent_all:
+                self._send(CLOSE)
+                self.drop()
+                return
+            written = len(self._pending)  # nobody takes it, but what they said before they left must still go out
+        del self._pending[:written]
+        self._owed += written
+        if self._owed >= WINDOW // 4:
+            self._send(CREDIT, NUMBER.pack(self._owed))
+            self._owed = 0
+        self._settle()
+
+    def _settle(self) -> None:
+        if self._got_all and not self._pending:
+            if self._sent_all:
+                self.drop()
+                return
+            if not self._shut:
+                self._shut = True
+                with contextlib.suppress(OSError):
+                    self._socket.shutdown(socket.SHUT_WR)
+        self.watch()
+
+    def drop(self) -> None:
+        if (fd := self._socket.fileno()) >= 0:
+            self._mux.loop.remove_reader(fd)
+            self._mux.loop.remove_writer(fd)
+            self._socket.close()
+        self._mux.forget(self)

@@ -1,0 +1,70 @@
+"""runsc or a VMM, in a jail. Whatever breaks out of the guest's kernel is still in there."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+from collections.abc import Callable, Iterable
+
+from agentguard import wire
+from agentguard.backends.interface import Backend, Sandbox
+from agentguard.backends.plan import Entry, Host, Kind, Plan
+from agentguard.backends.view.compose import OWN, Wanted, compose
+from agentguard.channel import ChannelClosed, parse
+
+_SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
+_KEPT_BYTES = 16 * 1024
+_PAUSE_SECONDS = 0.02  # a guest can write to its console without end
+
+
+def find(name: str, path: Iterable[str]) -> str | None:
+    return shutil.which(name, path=":".join((*path, *_SYSTEM_PATH)))
+
+
+def needs(program: str, host: Host) -> tuple[Entry, ...]:
+    """The system and the program's own installation, read-only. Blocks."""
+    view = compose(Wanted({"HOME": f"{OWN}/home"}, f"{OWN}/worktree", "", programs=(program,), hidden=host.withheld))
+    return tuple(entry for entry in view.plan.entries if entry.kind in (Kind.SHOW, Kind.LINK))
+
+
+class Program:
+    def __init__(self, jail: Sandbox, argv: list[str]) -> None:
+        self.jail = jail
+        self.said = b""  # the end of its output
+        self._more = asyncio.Event()
+        request = {"argv": argv, "env": {"PATH": os.defpath}, "cwd": "/", "umask": 0o022}
+        jail.channel.say({"op": "run", **request, "terminal": None, "joined": True})
+        self._listening = asyncio.create_task(self._listen())
+
+    @classmethod
+    async def start(cls, jails: Backend, plan: Plan, argv: list[str]) -> "Program":
+        return cls(await jails.start(plan), argv)
+
+    async def _listen(self) -> None:
+        with contextlib.suppress(ChannelClosed):
+            if parse((await self.jail.channel.receive())[1]).get("event") != "started":
+                self.said = b"The program cannot be run."
+                return
+            while (frame := await self.jail.channel.receive())[0] != wire.MESSAGE:
+                self.said = (self.said + frame[1])[-_KEPT_BYTES:]
+                self._more.set()
+                await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def ended(self, seconds: float | None = None) -> None:
+        await asyncio.wait([self._listening], timeout=seconds)
+
+    def at_end(self, callback: Callable[[], None]) -> None:
+        self._listening.add_done_callback(lambda _: callback())
+
+    async def says(self, *words: bytes) -> None:
+        while not any(word in self.said for word in words):
+            self._more.clear()
+            await self._more.wait()
+
+    def last_words(self, count: int = 6) -> str:
+        lines = [line.strip()[:300] for line in self.said.decode(errors="replace").splitlines() if line.strip()]
+        return "".join(f"\n{line}" for line in lines[-count:])
+
+    async def destroy(self) -> None:
+        self._listening.cancel()
+        await self.jail.destroy()
