@@ -49,6 +49,16 @@ def socket_address(data_dir_fd: int) -> str:
     return f"/proc/self/fd/{data_dir_fd}/control.sock"
 
 
+def session_bus(env: Mapping[str, str]) -> str | None:
+    """The session bus's address, found as libdbus finds it, short of starting one."""
+    if address := env.get("DBUS_SESSION_BUS_ADDRESS"):
+        return address
+    if os.path.isabs(runtime := env.get("XDG_RUNTIME_DIR", "")) and os.path.exists(path := f"{runtime}/bus"):
+        escaped = (chr(c) if bytes([c]).isalnum() or c in b"/._-" else f"%{c:02x}" for c in os.fsencode(path))
+        return "unix:path=" + "".join(escaped)
+    return None
+
+
 def expand(path: str, env: Mapping[str, str]) -> str:
     """Replace a leading `~` with the caller's HOME."""
     return os.path.normpath(home(env) + path[1:] if path == "~" or path.startswith("~/") else path)

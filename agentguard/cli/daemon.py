@@ -1,26 +1,69 @@
-"""`daemon run`, `daemon stop` and `daemon status`."""
+"""`daemon` and its actions."""
 
 import argparse
-import fcntl
+import json
 import os
+from typing import Any, NoReturn
 
 from agentguard import paths
 from agentguard.cli import say
 from agentguard.client import connection
+from agentguard.errors import Failure
+
+_FIRST_PASSED = 3  # sd_listen_fds(3)
+
+
+def _passed_socket(directory: int) -> int | None:
+    if os.environ.get("LISTEN_PID") != str(os.getpid()):
+        return None
+    import socket
+
+    try:
+        listener = socket.socket(fileno=_FIRST_PASSED)
+        ours = os.path.samefile(listener.getsockname(), paths.socket_address(directory))
+        listener.detach()
+    except (OSError, TypeError, ValueError):
+        ours = False
+    if not ours:
+        raise Failure(
+            f"the socket that systemd has passed is not the one in {paths.data_dir(os.environ)}.",
+            "Write the units again: agentguard daemon install",
+        )
+    return _FIRST_PASSED
+
+
+def _run() -> NoReturn:
+    """Become the daemon, and take along only what it must know of our environment."""
+    stderr = os.fstat(2)
+    origin = {
+        "listener": _passed_socket(connection.open_data_dir()),
+        "notify": os.environ.get("NOTIFY_SOCKET"),
+        "journal": os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}",
+        "bus": paths.session_bus(os.environ),
+    }
+    command = paths.python_command("agentguard.daemon.main", paths.data_dir(os.environ), json.dumps(origin))
+    os.execve(command[0], command, {})
+
+
+def _stop() -> None:
+    if status := connection.ask_if_running("shutdown"):
+        if status["active_tasks"]:
+            say.note(f"agentguard: stopping and exporting {say.count(status['active_tasks'], 'task')}.")
+        connection.wait_for_end(status["data_dir"])
 
 
 def daemon(args: argparse.Namespace) -> int:
+    status: dict[str, Any] | None = None
     if args.action == "run":
-        os.close(connection.open_data_dir())
-        command = paths.python_command("agentguard.daemon.main", paths.data_dir(os.environ))
-        os.execve(command[0], command, {})
-    status = connection.ask_if_running("shutdown" if args.action == "stop" else "status")
-    if status and args.action == "stop":
-        if status["active_tasks"]:
-            say.note(f"agentguard: stopping and exporting {say.count(status['active_tasks'], 'task')}.")
-        with open(os.path.join(status["data_dir"], "daemon.lock")) as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH)  # free when the daemon has ended
-        status = None
+        _run()
+    elif args.action in ("install", "uninstall"):
+        from agentguard.cli import units
+
+        return units.install(args) if args.action == "install" else units.uninstall(args)
+    elif args.action == "stop":
+        _stop()
+    else:
+        status = connection.ask("status") if args.action == "start" else connection.ask_if_running("status")
     if args.json:
         say.as_json(status or {"running": False, "pid": None})
     elif status:

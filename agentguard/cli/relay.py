@@ -70,7 +70,10 @@ class Relay:
             while True:
                 kind, payload = self._link.receive()
                 if kind == wire.MESSAGE:
-                    self._post(message := connection.checked(payload))
+                    if (message := connection.checked(payload))["event"] == "waiting":
+                        self._show_waiting(message)
+                        continue
+                    self._post(message)
                     if message["event"] == "result":
                         return
                 elif kind not in closed and not self._write(kind, payload):
@@ -91,6 +94,13 @@ class Relay:
         except OSError:
             return False
         return True
+
+    def _show_waiting(self, message: dict[str, Any]) -> None:
+        try:
+            with self._screen:
+                self._terminal.show_waiting(message["name"] if message["waiting"] else None, ring=message["ring"])
+        except OSError:
+            pass  # the terminal has gone
 
     def _post(self, news: dict[str, Any] | Failure) -> None:
         self._news.append(news)

@@ -12,6 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from agentguard.cli.beacon import Beacon
     from agentguard.escapes import Modes
 
 _LOCAL_MODES = 3
@@ -53,12 +54,14 @@ class Terminal:
         self._output = next((fd for fd in self.streams if fd), None)
         self._saved: list[Any] | None = None
         self._modes: Modes | None = None
+        self._beacon: Beacon | None = None
         self._lent = False
         self._mid_line = False
         if self._output is not None:
             from agentguard import escapes
+            from agentguard.cli import beacon
 
-            self._modes = escapes.Modes()
+            self._modes, self._beacon = escapes.Modes(), beacon.Beacon()
 
     def _in_foreground(self) -> bool:
         try:
@@ -93,6 +96,19 @@ class Terminal:
         self._modes.feed(data)
         self._mid_line = not data.endswith(b"\n")
         wire.write_all(self._output, data)
+        if self._beacon:
+            self._beacon.feed(data)
+            self._signal()
+
+    def show_waiting(self, task: str | None, *, ring: bool) -> None:
+        """That a question of this task's waits, or that none does."""
+        if self._beacon:
+            self._beacon.set(task, ring=ring)
+            self._signal()
+
+    def _signal(self) -> None:
+        if self._beacon and self._output is not None and self._lent:
+            wire.write_all(self._output, self._beacon.due())
 
     def lend(self) -> None:
         self._lent = True
@@ -106,6 +122,7 @@ class Terminal:
                 tty.setraw(0, termios.TCSADRAIN)
         if self._modes and self._output is not None:
             wire.write_all(self._output, self._modes.redo())
+        self._signal()
 
     def take_back(self) -> None:
         """Leave it as the shell expects, whatever the task did to it."""
@@ -115,7 +132,8 @@ class Terminal:
         try:
             if self._modes and self._output is not None:
                 fresh_line = self._mid_line and not self._modes.alternate_screen
-                wire.write_all(self._output, self._modes.undo() + b"\r\n" * fresh_line)
+                title = self._beacon.off() if self._beacon else b""
+                wire.write_all(self._output, title + self._modes.undo() + b"\r\n" * fresh_line)
             if self._saved:
                 # Unread input goes too: the shell would run the terminal's answer to a query.
                 termios.tcsetattr(0, termios.TCSAFLUSH, self._saved)

@@ -7,7 +7,7 @@ import json
 import os
 import struct
 
-from agentguard import paths, wire
+from agentguard import __version__, paths, wire
 from agentguard.errors import Failure
 
 TYPE_CHECKING = False
@@ -99,7 +99,7 @@ def _start_daemon(directory: int) -> wire.Link:
         os.ftruncate(log, 0)
     ours, theirs = os.pipe()
     subprocess.Popen(
-        paths.python_command("agentguard.daemon.main", data_dir, str(theirs)),
+        paths.python_command("agentguard.daemon.main", data_dir, json.dumps({"starter": theirs})),
         env={},
         cwd="/",
         stdin=subprocess.DEVNULL,
@@ -131,6 +131,7 @@ def _send(link: wire.Link, operation: str, fields: dict[str, object]) -> wire.Li
 
 def begin(operation: str, **fields: object) -> wire.Link:
     """Send a request, to a new daemon if need be. The answer is the caller's to read."""
+    fields["bus"] = paths.session_bus(os.environ)
     directory = open_data_dir()
     try:
         return _send(_connect(directory) or _start_daemon(directory), operation, fields)
@@ -149,13 +150,44 @@ def ask(operation: str, **fields: object) -> Any:
     return _result(begin(operation, **fields))
 
 
-def ask_if_running(operation: str) -> Any:
+def is_running() -> bool:
+    """Told by the daemon's lock, since under systemd a look at its socket would start it."""
+    import fcntl
+
+    try:
+        with open(os.path.join(paths.data_dir(os.environ), "daemon.lock"), "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError:
+        return True  # or it cannot be told, and connecting will say why
+    return False
+
+
+def wait_for_end(data_dir: str) -> None:
+    import fcntl
+
+    with open(os.path.join(data_dir, "daemon.lock"), "rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)  # free when the daemon has ended
+
+
+def other_release() -> str | None:
+    """The running daemon's release, if it is not ours."""
+    try:
+        with open(os.path.join(paths.data_dir(os.environ), "daemon.lock"), "rb", buffering=0) as lock:
+            release = lock.read(64).decode(errors="replace")
+    except OSError:
+        return None
+    return release if release not in ("", __version__) and is_running() else None
+
+
+def ask_if_running(operation: str, **fields: object) -> Any:
     """None if there is no daemon. Starts none, and makes no directory."""
-    if not os.path.isdir(paths.data_dir(os.environ)):
+    if not is_running():
         return None
     directory = open_data_dir()
     try:
         link = _connect(directory)
     finally:
         os.close(directory)
-    return _result(_send(link, operation, {})) if link else None
+    return _result(_send(link, operation, fields)) if link else None

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from agentguard.daemon.buses import Buses
 from agentguard.daemon.cleanup import Cleanup
 from agentguard.daemon.files import Files
 from agentguard.daemon.policies import Policies
 from agentguard.daemon.releases import Releases
 from agentguard.daemon.review import Review
 from agentguard.daemon.service import Service
+from agentguard.daemon.viewing import Viewing
 
 
 class Parts:
@@ -18,6 +20,8 @@ class Parts:
         self.files = Files(service)
         self.policies = Policies(service.database, service.data_dir)
         self.releases = Releases(service, self.review)
+        self.viewing = Viewing(service, self.cleanup)
+        self.buses = Buses(self)
 
     async def approvals(self) -> list[dict[str, Any]]:
         await self.releases.settled()

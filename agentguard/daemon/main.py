@@ -2,24 +2,30 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import resource
 import signal
 import sys
 import time
 
-from agentguard import wire
+from agentguard import __version__, wire
 from agentguard.backends.choice import Backends
+from agentguard.daemon.origin import Origin
 from agentguard.errors import FAILED, Failure
 
 _OPEN_FILES = 65536
 _LOCK_SECONDS = 60  # for a daemon that is still exporting on its way out
+_GLANCE_SECONDS = 0.5  # for a client that is looking whether there is a daemon
 
 
 def main() -> int:
-    """Arguments: the data directory and, from a client that waits, a descriptor on which to answer it."""
+    """Arguments: the data directory, and the fields of an `Origin` as JSON."""
     data_dir = os.path.realpath(sys.argv[1])
-    starter = int(sys.argv[2]) if len(sys.argv) > 2 else None
+    origin = Origin(**json.loads(sys.argv[2]))
+    starter = origin.starter
+    if origin.listener is not None:
+        os.set_inheritable(origin.listener, False)
     os.umask(0o077)
     os.chdir("/")
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -28,12 +34,12 @@ def main() -> int:
     try:
         directory = os.open(data_dir, os.O_RDONLY | os.O_DIRECTORY)
         os.fchmod(directory, 0o700)
-        _lock(directory, _LOCK_SECONDS if starter is not None else 0)
+        _lock(directory, _LOCK_SECONDS if starter is not None else _GLANCE_SECONDS)
         # The launcher loads while we do.
         backend = Backends(data_dir)
         from agentguard.daemon import serve
 
-        serve.forever(data_dir, directory, backend, starter)
+        serve.forever(data_dir, directory, backend, origin)
     except Failure as failure:
         if starter is None:
             print(f"agentguard: {failure.message}\n  Fix: {failure.fix}", file=sys.stderr)
@@ -54,12 +60,13 @@ def _shed_limits() -> None:
 
 
 def _lock(directory: int, patience: float) -> None:
-    """Held until the process ends, however it ends."""
+    """Held until the process ends, however it ends. The file names our release, for clients to compare with theirs."""
     lock = os.open("daemon.lock", os.O_CREAT | os.O_RDWR, 0o600, dir_fd=directory)
     deadline = time.monotonic() + patience
     while True:
         with contextlib.suppress(BlockingIOError):
-            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
         if time.monotonic() >= deadline:
             raise Failure(
                 "another daemon is using the data directory.",
@@ -67,3 +74,6 @@ def _lock(directory: int, patience: float) -> None:
                 "On a HOME that machines share, give each its own XDG_DATA_HOME.",
             )
         time.sleep(0.02)
+    with contextlib.suppress(OSError):  # on a full disk, a daemon is needed to make room
+        os.ftruncate(lock, 0)
+        os.write(lock, __version__.encode())

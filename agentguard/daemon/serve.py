@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import select
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -16,18 +17,49 @@ from agentguard.daemon.control import Control
 from agentguard.daemon.database import Database
 from agentguard.daemon.events import Events
 from agentguard.daemon.faces import Parts
+from agentguard.daemon.origin import Origin
 from agentguard.daemon.service import Service
 
 _THREADS = 32  # they only wait, for git or the disk
+_AFTER_FIRST_TASK_SECONDS = 1
+_LOG_BYTES = 1024 * 1024
+_PRIORITIES = {logging.INFO: 6, logging.WARNING: 4}  # syslog's; 3 is an error
 
 
-def forever(data_dir: str, directory: int, backend: Backend, starter: int | None) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+class _JournalFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        priority = _PRIORITIES.get(record.levelno, 3)
+        return "\n".join(f"<{priority}>{line}" for line in super().format(record).split("\n"))
+
+
+def _start_logging(data_dir: str, *, journal: bool) -> None:
+    handlers: list[logging.Handler] = [logging.StreamHandler()]
+    if journal:
+        handlers[0].setFormatter(_JournalFormatter())
+        # Error messages send the user to this file, however the daemon was started.
+        with contextlib.suppress(OSError):
+            handlers.append(logging.FileHandler(path := os.path.join(data_dir, "daemon.log")))
+            if os.path.getsize(path) > _LOG_BYTES:
+                os.truncate(path, 0)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", handlers=handlers)
+
+
+def forever(data_dir: str, directory: int, backend: Backend, origin: Origin) -> None:
+    _start_logging(data_dir, journal=origin.journal)
     with contextlib.closing(Database(data_dir, Events())) as database:
-        uvloop.run(_serve(data_dir, paths.socket_address(directory), database, backend, starter))
+        uvloop.run(_serve(data_dir, paths.socket_address(directory), database, backend, origin))
 
 
-async def _serve(data_dir: str, address: str, database: Database, backend: Backend, starter: int | None) -> None:
+def _bind(address: str) -> socket.socket:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(address)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(address)
+    os.chmod(address, 0o600)
+    return listener
+
+
+async def _serve(data_dir: str, address: str, database: Database, backend: Backend, origin: Origin) -> None:
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))
     stopping = asyncio.Event()
@@ -38,25 +70,29 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
     control = Control(parts, stopping.set)
     listening = contextlib.ExitStack()
     listening.enter_context(service.events.listening(parts.releases.on_event))
+    listening.enter_context(service.events.listening(parts.buses.on_event))
     service.recover()
 
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(address)
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(address)
-    os.chmod(address, 0o600)
-    server = await asyncio.start_unix_server(control.accept, sock=listener, backlog=1024, limit=4 * wire.CHUNK)
+    listener = _bind(address) if origin.listener is None else socket.socket(fileno=origin.listener)
+    is_called = bool(select.select([listener], [], [], 0)[0])  # the socket has started us, and not the bus
+    # From Python 3.13 on, start_unix_server would remove systemd's socket at the end.
+    server = await asyncio.start_server(control.accept, sock=listener, backlog=1024, limit=4 * wire.CHUNK)
     logging.info("agentguard %s is serving %s as process %d", __version__, data_dir, os.getpid())
-    if starter is not None:
+    if origin.starter is not None:
         with contextlib.suppress(BrokenPipeError):
-            wire.Link(starter).say(event="result", value=None)
-        os.close(starter)
+            wire.Link(origin.starter).say(event="result", value=None)
+        os.close(origin.starter)
+    origin.report("READY=1")
+    if origin.bus:
+        parts.buses.join(origin.bus, delay=_AFTER_FIRST_TASK_SECONDS if is_called else 0)
 
     await stopping.wait()
+    origin.report("STOPPING=1")
     server.close()
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(address)
+    if origin.listener is None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(address)
     listening.close()
     await service.close()
-    await control.finish()
+    await asyncio.gather(control.finish(), parts.buses.close())
     await backend.close()

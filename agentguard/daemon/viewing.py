@@ -53,15 +53,28 @@ class Viewing:
         except Exception:
             await service.abandon(session)
             raise
-        removal = asyncio.create_task(self._remove_at_end(task)) if go["remove"] else None
-        if removal:
-            self.removals.add(removal)
-            removal.add_done_callback(self.removals.discard)
+        removal = self._remove_later(task) if go["remove"] else None
         if viewer:
             await self._view(client, session)
             if removal:
                 await asyncio.shield(removal)
         return _last_words(task)
+
+    async def start_detached(self, session: Session, terminal: Terminal, *, remove: bool) -> None:
+        """The same for a caller that has no connection to keep."""
+        try:
+            await session.prepare()
+            await self._service.start(session, terminal, joined=True, viewer=None)
+        except Exception:
+            await self._service.abandon(session)
+            raise
+        if remove:
+            self._remove_later(session.task)
+
+    def _remove_later(self, task: Task) -> "asyncio.Task[None]":
+        self.removals.add(removal := asyncio.create_task(self._remove_at_end(task)))
+        removal.add_done_callback(self.removals.discard)
+        return removal
 
     async def _remove_at_end(self, task: Task) -> None:
         await self._service.wait(task)
@@ -82,8 +95,24 @@ class Viewing:
         return _last_words(task)
 
     async def _view(self, client: Channel, session: Session) -> None:
+        name, waiting = session.task.name, False
+
+        def tell(event: _Fields) -> None:
+            """Whether a question waits. What it asks is not for this terminal, where the task could forge it."""
+            nonlocal waiting
+            if event["event"] in ("approval", "resolved"):
+                was, waiting = (
+                    waiting,
+                    any(one.task == name and one.waiting for one in self._service.approvals.pending()),
+                )
+                new = waiting and event.get("new", False) and event["approval"]["task"] == name
+                if waiting != was or new:
+                    client.say({"event": "waiting", "name": name, "waiting": waiting, "ring": new})
+
         try:
-            await _while_connected(self._service.wait(session.task), _forward_input(client, session))
+            tell({"event": "approval", "approval": {"task": name}, "new": True})  # those from before it came
+            with self._service.events.listening(tell):
+                await _while_connected(self._service.wait(session.task), _forward_input(client, session))
         finally:
             session.detach(client)
 

@@ -1,0 +1,72 @@
+"""The examples at the end of each command's `--help`."""
+
+EXAMPLES: dict[str, dict[str, str]] = {
+    "run": {
+        "claude": "work with an agent, in a worktree of its own",
+        '-d codex exec "fix the tests"': "leave one working in the background",
+        "--allow example.com -- make": "run anything, with one host allowed",
+        "--name fix-login --dirty claude": "name the task, and bring your edits",
+    },
+    "resume": {
+        "fix-login": "go on with the agent's conversation",
+        "fix-login -- bash": "look around in its worktree",
+    },
+    "ls": {"": "every task, with its state", "--json": "the same for a script"},
+    "show": {"fix-login": "what it changed, and what was held or refused"},
+    "logs": {"fix-login": "what it has printed", "-f fix-login": "and what it prints from now on"},
+    "attach": {
+        "fix-login": "take over its terminal; ctrl-] leaves it",
+        "--detach-key ctrl-q fix-login": "leave it with another key",
+    },
+    "stop": {"fix-login": "its work goes to agentguard/fix-login"},
+    "diff": {"fix-login": "read all that it changed", "--stat fix-login": "only the files"},
+    "release": {
+        "fix-login .envrc": "read one held change, and confirm it",
+        "fix-login .github": "all that is held in a directory",
+    },
+    "merge": {"fix-login": "with the agent's own commits", "--squash fix-login": "as one commit"},
+    "apply": {"fix-login": "then stage and commit what you like"},
+    "open": {"fix-login": "prints a directory to open in your editor"},
+    "sync": {"fix-login": "then the agent can rebase on your main"},
+    "rm": {"fix-login try-2": "refuses if work would be lost", "--force fix-login": "discard it all the same"},
+    "gc": {"--dry-run": "see what would go", "": "remove it"},
+    "publish": {
+        "fix-login 3000": "its dev server, at localhost:3000",
+        "fix-login 8080:3000": "the same at localhost:8080",
+        "--remove fix-login 3000": "take it off again",
+    },
+    "approvals": {"": "each question, with its id", "--json": "the same for a script"},
+    "approve": {
+        "3fa9c1": "this once",
+        "3fa9c1 --scope task": "for the rest of that task",
+        "3fa9c1 --scope always": "for every task, through your config",
+    },
+    "deny": {"3fa9c1": "what waits for it fails at once"},
+    "secret": {"set openai": 'for a credential with source = "keyring:openai"', "rm openai": "forget it"},
+    "login": {"claude": "sign in once, for every later task", "--remove claude": "forget the login"},
+    "tui": {"": "leave it open beside your agents"},
+    "policy": {
+        "show --profile claude": "each value, and where it comes from",
+        "check": "find faults in your files",
+        "explain -X POST https://example.com/a": "which rule decides this request",
+    },
+    "trust": {"": "read what the file would widen, and confirm it"},
+    "doctor": {"": "what is enforced here, and how to mend the rest"},
+    "daemon": {
+        "status": "whether it runs, and its release",
+        "install": "let systemd and D-Bus start it",
+        "stop": "export every task, and end it",
+    },
+    "completions": {
+        "bash": "in ~/.bashrc: source <(agentguard completions bash)",
+        "zsh": "in ~/.zshrc, after compinit: source <(agentguard completions zsh)",
+        "fish": "in config.fish: agentguard completions fish | source",
+    },
+}
+
+
+def section(command: str) -> str:
+    """Empty for a command that has none."""
+    lines = {f"agentguard {command} {words}": what for words, what in EXAMPLES.get(command, {}).items()}
+    width = max(map(len, lines), default=0)
+    return "\nexamples:\n" * bool(lines) + "".join(f"  {line:{width}}  {what}\n" for line, what in lines.items())

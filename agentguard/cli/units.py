@@ -1,0 +1,153 @@
+"""`daemon install` and `daemon uninstall`: systemd's user units, and D-Bus activation. Neither ends a task."""
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from agentguard import paths
+from agentguard.cli import say
+from agentguard.client import connection
+from agentguard.errors import Failure
+
+SERVICE, SOCKET, ACTIVATION = "agentguard.service", "agentguard.socket", "org.agentguard.Daemon1.service"
+
+_MARK = "# Written by `agentguard daemon install`"
+_HEADING = f"{_MARK}, which overwrites it.\n"
+# As the shipped files have them.
+_PROGRAM, _DATA_HOME = "/usr/bin/env agentguard", "%h/.local/share"
+_LONGEST_ADDRESS = 107
+
+
+def _data_home() -> str:
+    return os.path.dirname(paths.data_dir(os.environ))
+
+
+def _places() -> dict[str, Path]:
+    units = Path(paths.config_dir(os.environ)).parent / "systemd/user"
+    return {
+        SERVICE: units / SERVICE,
+        SOCKET: units / SOCKET,
+        ACTIVATION: Path(_data_home(), "dbus-1/services", ACTIVATION),
+    }
+
+
+def _program() -> list[str]:
+    if os.path.basename(sys.argv[0]) == "agentguard":
+        return [os.path.abspath(sys.argv[0])]
+    return [sys.executable, "-P", "-m", "agentguard"]
+
+
+def text_of(name: str, program: list[str], data_home: str) -> str:
+    """A shipped file, made to fit this installation."""
+    for path in (program[0], data_home):
+        if not path.isprintable() or set(path) & set("\"'\\$"):
+            raise Failure(f"a unit cannot name {path}.", "Use a path without quotes, backslashes and dollar signs.")
+    text = _HEADING + Path(paths.shipped("systemd"), name).read_text()
+    if name == ACTIVATION:
+        return text.replace(_PROGRAM, shlex.join(["/usr/bin/env", f"XDG_DATA_HOME={data_home}", *program]))
+    if len(os.fsencode(f"{data_home}/agentguard/control.sock")) > _LONGEST_ADDRESS:
+        raise Failure(f"{data_home} is too long for a socket of systemd's.", "Set XDG_DATA_HOME to a shorter path.")
+    text = text.replace(_DATA_HOME, data_home.replace("%", "%%"))
+    return text.replace(_PROGRAM, " ".join(f'"{word}"' for word in program).replace("%", "%%"))
+
+
+def _attempt(*command: str | Path) -> str | None:
+    """Why it has failed, if it has."""
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    except FileNotFoundError:
+        return f"there is no {command[0]}"
+    return (done.stderr.strip().rstrip(".") or f"status {done.returncode}") if done.returncode else None
+
+
+def _systemctl(*words: str | Path) -> None:
+    if why := _attempt("systemctl", "--user", *words):
+        raise Failure(f"systemctl --user {words[0]} failed: {why}.", f"See `systemctl --user status {SOCKET}`.")
+
+
+def _why_no_manager() -> str | None:
+    return _attempt("systemctl", "--user", "show", "--property=Version")
+
+
+def _is_active(unit: str) -> bool:
+    return _attempt("systemctl", "--user", "is-active", unit) is None
+
+
+def _reload() -> None:
+    _systemctl("daemon-reload")
+    # dbus-daemon looks by itself, but dbus-broker must be told.
+    bus = "org.freedesktop.DBus"
+    _attempt("busctl", "--user", "call", bus, "/org/freedesktop/DBus", bus, "ReloadConfig")
+
+
+def _is_ours(path: Path) -> bool:
+    return path.is_file() and path.read_bytes().startswith(_MARK.encode())
+
+
+def _stop_if_idle() -> int:
+    """The number of tasks that keep the daemon from stopping."""
+    status = connection.ask_if_running("status")
+    if status and not status["active_tasks"]:
+        status = connection.ask_if_running("shutdown", if_idle=True)
+        if status and not status["active_tasks"]:
+            connection.wait_for_end(status["data_dir"])
+    return int(status["active_tasks"]) if status else 0
+
+
+def install(args: argparse.Namespace) -> int:
+    no_manager = _why_no_manager()
+    places = {name: path for name, path in _places().items() if name == ACTIVATION or not no_manager}
+    texts = {path: text_of(name, _program(), _data_home()) for name, path in places.items()}
+    for path in texts:
+        if os.path.lexists(path) and not _is_ours(path):
+            raise Failure(f"{path} was not written by agentguard.", "Move it away, and install again.")
+    for path, text in texts.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    listening = False
+    if no_manager:
+        notice = f"no user manager of systemd's answers ({no_manager}), so only D-Bus activation is set up."
+    else:
+        # By their paths, in case the manager has another XDG_CONFIG_HOME than we.
+        _systemctl("enable", "--no-reload", places[SERVICE], places[SOCKET])
+        _reload()
+        if busy := _stop_if_idle():
+            listening = _is_active(SOCKET)
+            notice = (
+                f"the daemon has {say.count(busy, 'active task')} and goes on as it is. Install again when it has none."
+            )
+        else:
+            _attempt("systemctl", "--user", "reset-failed", SERVICE, SOCKET)
+            _systemctl("stop", SERVICE, SOCKET)
+            _systemctl("start", SOCKET)
+            listening, notice = True, "systemd starts the daemon from now on, when it is needed."
+    if args.json:
+        say.as_json({"files": list(map(str, texts)), "listening": listening})
+    say.note(*(f"agentguard: wrote {say.short(str(path))}" for path in texts), f"agentguard: {notice}")
+    return 0
+
+
+def uninstall(args: argparse.Namespace) -> int:
+    ours = {name: path for name, path in _places().items() if _is_ours(path)}
+    units = [name for name in ours if name != ACTIVATION]
+    if managed := units and not _why_no_manager():
+        if _is_active(SERVICE) and (busy := _stop_if_idle()):
+            raise Failure(
+                f"the daemon has {say.count(busy, 'active task')}, which would end with its unit.",
+                "Wait for that, or: agentguard daemon stop",
+            )
+        _systemctl("disable", "--now", *units)
+    for path in ours.values():
+        path.unlink()
+    if SOCKET in ours:
+        (ours[SOCKET].parent / "sockets.target.wants" / SOCKET).unlink(missing_ok=True)
+    if managed:
+        _reload()
+    if args.json:
+        say.as_json({"files": list(map(str, ours.values())), "listening": False})
+    removed = [f"agentguard: removed {say.short(str(path))}" for path in ours.values()]
+    say.note(*removed or ["agentguard: nothing was installed."])
+    return 0

@@ -1,0 +1,31 @@
+"""The errors that a caller can tell apart."""
+
+from typing import Literal
+
+from agentguard import errors
+from agentguard.errors import Failure
+
+Kind = Literal[
+    "AccessDenied",
+    "InvalidArgument",
+    "NoSuchTask",
+    "NoSuchApproval",
+    "TaskExists",
+    "WrongState",
+    "CommandNotFound",
+    "NotRunnable",
+    "TooLarge",
+    "Failed",
+]
+
+_BY_STATUS: dict[int, Kind] = {errors.NOT_FOUND: "CommandNotFound", errors.NOT_RUNNABLE: "NotRunnable"}
+
+
+class Typed(Failure):
+    def __init__(self, kind: Kind, message: str, fix: str = "") -> None:
+        super().__init__(message, fix)
+        self.kind = kind
+
+
+def kind_of(failure: Failure) -> Kind:
+    return failure.kind if isinstance(failure, Typed) else _BY_STATUS.get(failure.status, "Failed")

@@ -1,0 +1,50 @@
+"""JSON's values as D-Bus's, and back."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from dbus_fast import Variant
+
+# A bus drops whoever sends it one of these, and a sandbox can put both kinds into a path or a diff.
+_FORBIDDEN = re.compile("[\0\ud800-\udfff]")
+
+
+def text(value: str) -> str:
+    return _FORBIDDEN.sub(lambda found: ascii(found[0])[1:-1], value)
+
+
+def table(fields: Mapping[str, Any]) -> dict[str, Variant]:
+    """An `a{sv}`. D-Bus has no null, so such a key is left out."""
+    return {text(key): _variant(value) for key, value in fields.items() if value is not None}
+
+
+def _variant(value: Any) -> Variant:
+    if isinstance(value, str):
+        return Variant("s", text(value))
+    if isinstance(value, Mapping):
+        return Variant("a{sv}", table(value))
+    if isinstance(value, list | tuple):
+        if all(isinstance(item, str) for item in value):
+            return Variant("as", [text(item) for item in value])
+        if all(isinstance(item, Mapping) for item in value):
+            return Variant("aa{sv}", [table(item) for item in value])
+        return Variant("av", [_variant(item) for item in value if item is not None])
+    return Variant({bool: "b", int: "x", float: "d"}[type(value)], value)
+
+
+def typed(signature: str, value: Any) -> Any:
+    """A whole argument of this signature."""
+    if signature == "a{sv}":
+        return table(value)
+    if signature in ("as", "aa{sv}"):
+        return [typed(signature[1:], item) for item in value]
+    return text(value) if signature == "s" else value
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, Variant):
+        return plain(value.value)
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,65 @@
+"""Which session buses the daemon is on. It has no environment, so each client tells it of its own.
+
+Nothing of D-Bus is loaded until there is a bus, and then not before the task that is starting has started.
+"""
+
+import asyncio
+import importlib
+import logging
+from typing import TYPE_CHECKING, Any
+
+from agentguard.daemon.lifecycle import State
+
+if TYPE_CHECKING:
+    from agentguard.daemon.faces import Parts
+
+MAX_BUSES = 8
+_DELAY_SECONDS = 0.3  # loading would slow the request that has brought the address
+
+_log = logging.getLogger(__name__)
+
+
+class Buses:
+    def __init__(self, parts: "Parts") -> None:
+        self._parts = parts
+        self._jobs: dict[str, asyncio.Task[None]] = {}
+        self._for_later: set[str] = set()
+        self._joined: set[str] = set()  # their ids, since one bus has many spellings
+        self._troubles: dict[str, str] = {}
+        self._closing = False
+
+    def on_request(self, fields: dict[str, Any]) -> None:
+        if isinstance(address := fields.get("bus"), str):
+            if fields.get("op") in ("run", "resume"):
+                self._for_later.add(address)
+            else:
+                self.join(address, _DELAY_SECONDS)
+
+    def on_event(self, event: dict[str, Any]) -> None:
+        if event["event"] == "task" and event["task"]["state"] == State.RUNNING:
+            while self._for_later:
+                self.join(self._for_later.pop(), _DELAY_SECONDS)
+
+    def join(self, address: str, delay: float) -> None:
+        """Stay on it until it ends. One that has ended, or cannot be reached, is tried at its next mention."""
+        if address not in self._jobs and len(self._jobs) < MAX_BUSES and not self._closing:
+            self._jobs[address] = job = asyncio.create_task(self._stay(address, delay))
+            job.add_done_callback(lambda _: self._jobs.pop(address))
+
+    async def _stay(self, address: str, delay: float) -> None:
+        await asyncio.sleep(delay)
+        try:
+            presence = await asyncio.to_thread(importlib.import_module, "agentguard.daemon.bus.presence")
+            trouble = await presence.stay(address, self._parts, self._joined)
+        except Exception:
+            _log.exception("the D-Bus service failed")
+            return
+        if trouble and trouble != self._troubles.get(address):
+            _log.warning("not on the session bus at %s: %s", address, trouble)
+            self._troubles = {address: trouble}
+
+    async def close(self) -> None:
+        self._closing = True
+        for job in (jobs := list(self._jobs.values())):
+            job.cancel()
+        await asyncio.gather(*jobs, return_exceptions=True)
