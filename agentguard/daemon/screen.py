@@ -1,10 +1,12 @@
-"""A task's terminal screen, drawn again for someone who attaches.
+"""A task's terminal screen, drawn again for someone who attaches or looks on.
 
 Only the recent output is kept, and it is interpreted only on demand: a task that nobody attaches to
 costs no emulation. It is never replayed as it came, or the terminal would answer its old queries.
 """
 
+import codecs
 import contextlib
+import itertools
 import re
 import time
 from typing import TYPE_CHECKING
@@ -23,36 +25,63 @@ _UNDERSTOOD = re.compile(rb"\x1b(?:\[[0-9;]*[@-HJ-MPXa-hlmr`]|\[\?[67][hl]|[78cD
 _SWITCH = re.compile(rb"\x1b\[\?(?:47|1047|1049)([hl])")
 _SCROLL = re.compile(rb"\x1b\[([0-9]{0,3})([ST])")
 _COLOURS = ("black", "red", "green", "brown", "blue", "magenta", "cyan", "white")
+_BIDI = re.compile("[\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]")
+# At a character without width, pyte gives up the rest of the text.
+_WIDTHLESS = re.compile("[\x80-\x9f\u200b-\u200d\u2028\u2029\u2060-\u2064\ufe00-\ufe0f\ufeff]")
+_MAX_MARKS = 4  # characters in one cell
+
+Line = list[tuple[str, str]]  # pieces of text, each with the escape sequence that sets its style
+
+
+class _Emulator:
+    def __init__(self, rows: int, columns: int) -> None:
+        import pyte
+
+        self.screen = pyte.Screen(min(columns, _MAX_SIZE), min(rows, _MAX_SIZE))
+        self._stream = pyte.Stream(self.screen)
+        self._joiner = escapes.Joiner()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def feed(self, data: bytes, *, spell_bidi: bool = False) -> None:
+        data = escapes.SEQUENCE.sub(lambda found: _translated(found[0], self.screen.lines), self._joiner.feed(data))
+        text = _WIDTHLESS.sub("", self._decoder.decode(data))
+        text = _BIDI.sub(lambda found: escapes.visible(found[0]) if spell_bidi else "", text)
+        deadline = time.monotonic() + _DRAW_SECONDS
+        for start in range(0, len(text), 256):
+            # pyte raises on a sequence with too many parameters, and then starts afresh.
+            with contextlib.suppress(TypeError, ValueError, IndexError, UnboundLocalError):
+                self._stream.feed(text[start : start + 256])
+            if time.monotonic() > deadline:
+                break
 
 
 class Screen:
     def __init__(self, rows: int, columns: int) -> None:
         self.size = rows, columns
+        self.fed = 0  # bytes, in all
         self._modes = escapes.Modes()
         self._recent = bytearray()
 
     def feed(self, data: bytes) -> None:
         self._modes.feed(data)
         self._recent += data
+        self.fed += len(data)
         if len(self._recent) > 2 * _KEPT_BYTES:
             del self._recent[:-_KEPT_BYTES]
 
+    def since(self, fed: int) -> bytes | None:
+        """What has come since so much had been fed. None if it is better to start afresh."""
+        if (new := self.fed - fed) > _KEPT_BYTES:
+            return None
+        # With a little before it, in case a switch of screens was cut in two.
+        return None if _SWITCH.search(self._recent[-new - 7 :]) else bytes(self._recent[len(self._recent) - new :])
+
     def redraw(self, rows: int, columns: int) -> bytes:
         """Output that shows the screen on a terminal of this size. Slow: call it in a thread."""
-        import pyte
-
-        height, width = (min(length, _MAX_SIZE) for length in self.size)
-        screen = pyte.Screen(width, height)
-        stream = pyte.ByteStream(screen)
-        data = escapes.SEQUENCE.sub(lambda found: _translated(found[0], height), self._on_this_screen())
-        deadline = time.monotonic() + _DRAW_SECONDS
-        for start in range(0, len(data), 256):
-            # pyte raises on a sequence with too many parameters, and then starts afresh.
-            with contextlib.suppress(TypeError, ValueError, IndexError, UnboundLocalError):
-                stream.feed(data[start : start + 256])
-            if time.monotonic() > deadline:
-                break
-
+        emulator = _Emulator(*self.size)
+        emulator.feed(self.on_this_screen())
+        screen = emulator.screen
+        height, width = screen.lines, screen.columns
         lines = [_line([screen.buffer[y][x] for x in range(min(width, columns))]) for y in range(height)]
         used = max([screen.cursor.y, *(y for y, line in enumerate(lines) if line)]) + 1
         top = max(0, used - rows)
@@ -62,12 +91,52 @@ class Screen:
         room = b"" if self._modes.alternate_screen else b"\n" * rows
         return room + self._modes.redo() + f"\x1b[H\x1b[J{drawn}{cursor}".encode()
 
-    def _on_this_screen(self) -> bytes:
+    def on_this_screen(self) -> bytes:
         first, *rest = _SWITCH.split(bytes(self._recent[-_KEPT_BYTES:]))
         if self._modes.alternate_screen:
             return rest[-1] if rest else first
         before = b"" if rest[:1] == [b"l"] else first
         return before + b"".join(text for switch, text in zip(rest[::2], rest[1::2], strict=True) if switch == b"l")
+
+
+class Onlooker:
+    """Keeps up with a screen, interpreting each byte once."""
+
+    def __init__(self, screen: Screen) -> None:
+        self.screen = screen
+        self._fed = 0
+        self._size: tuple[int, int] | None = None
+        self._emulator: _Emulator | None = None
+        self._data = b""
+        self._lines: dict[int, Line] = {}
+
+    def catch_up(self) -> bool:
+        """Take what is new, where the screen is fed. Returns whether `lines` has anything to do."""
+        screen = self.screen
+        if (self._fed, self._size) == (screen.fed, screen.size):
+            return False
+        data = screen.since(self._fed) if self._size == screen.size else None
+        if data is None:
+            self._emulator, data = None, screen.on_this_screen()
+        self._fed, self._size, self._data = screen.fed, screen.size, data
+        return True
+
+    def lines(self) -> list[Line]:
+        """The screen, down to its last line with anything on it. Slow: call it in a thread."""
+        assert self._size is not None
+        if not self._emulator:
+            self._emulator, self._lines = _Emulator(*self._size), {}
+        self._emulator.feed(self._data, spell_bidi=True)
+        self._data = b""
+        screen = self._emulator.screen
+        for y in screen.dirty:
+            row = screen.buffer[y]
+            cells = _trimmed([row[x] for x in range(min(max(row, default=-1) + 1, screen.columns))])
+            runs = ([*run] for _, run in itertools.groupby(cells, lambda cell: cell[1:]))
+            self._lines[y] = [("".join(cell.data[:_MAX_MARKS] for cell in run), _style(run[0])) for run in runs]
+        screen.dirty.clear()
+        used = max((y for y, line in self._lines.items() if line), default=-1) + 1
+        return [self._lines.get(y, []) for y in range(used)]
 
 
 def _translated(sequence: bytes, height: int) -> bytes:
@@ -80,11 +149,15 @@ def _translated(sequence: bytes, height: int) -> bytes:
     return sequence if _UNDERSTOOD.fullmatch(sequence) else b""
 
 
-def _line(cells: "list[Char]") -> str:
+def _trimmed(cells: "list[Char]") -> "list[Char]":
     while cells and cells[-1].data == " " and cells[-1].bg == "default" and not cells[-1].reverse:
         cells.pop()
+    return cells
+
+
+def _line(cells: "list[Char]") -> str:
     text, current = "", "\x1b[0m"
-    for cell in cells:
+    for cell in _trimmed(cells):
         if (style := _style(cell)) != current:
             text += (current := style)
         text += cell.data

@@ -1,0 +1,14 @@
+"""`tui`. It takes this process's place, so that the core never imports it."""
+
+import argparse
+import os
+
+from agentguard import paths
+from agentguard.errors import Failure
+
+
+def tui(args: argparse.Namespace) -> int:
+    if not (os.isatty(0) and os.isatty(1) and os.isatty(2)):
+        raise Failure("tui needs a terminal.", "For a script: agentguard ls --json, agentguard approvals --json")
+    command = paths.python_command("agentguard_tui.main")
+    os.execv(command[0], command)

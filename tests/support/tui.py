@@ -1,0 +1,60 @@
+"""The real TUI in this process, against a user's real daemon, driven by keys."""
+
+import asyncio
+import contextlib
+import os
+import time
+from unittest import mock
+
+from agentguard_tui.app import AgentGuard
+from agentguard_tui.prompt import Prompt
+
+
+class Viewer:
+    def __init__(self, app, pilot):
+        self.app, self.pilot = app, pilot
+        self.press, self.click = pilot.press, pilot.click
+
+    def text(self):
+        return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
+
+    def row(self, name):
+        """A task's cells by their columns' labels."""
+        table = self.app.home.table
+        labels = [column.label.plain.strip() for column in table.ordered_columns]
+        cells = table.get_row_at(table.names.index(name))
+        return {label: cell.plain.strip() for label, cell in zip(labels, cells, strict=True)}
+
+    def pane(self):
+        return "\n".join(line.plain for line in self.app.home.details.view.lines)
+
+    def toasts(self):
+        return "\n".join(f"{one.title}: {one.message}" for one in self.app._notifications)
+
+    async def until(self, condition, seconds=60):
+        deadline = time.monotonic() + seconds
+        while not (result := condition()):
+            assert time.monotonic() < deadline, f"timed out, with:\n{self.text()}"
+            await asyncio.sleep(0.03)
+        return result
+
+    async def see(self, *texts):
+        await self.until(lambda: (shown := self.text()) and all(text in shown for text in texts))
+
+    async def armed(self):
+        await self.until(lambda: self.app.screen.query_one(Prompt).armed)
+
+    async def fill(self, **values):
+        await self.until(lambda: self.app.screen.query("Field Input"))
+        for key, value in values.items():
+            self.app.screen.query_one(f"#{key}").value = value
+
+
+@contextlib.asynccontextmanager
+async def opened(user, size=(100, 30), toasts=False):
+    with mock.patch.dict(os.environ, user.env, clear=True), contextlib.chdir(user.repo):
+        app = AgentGuard()
+        async with app.run_test(size=size, notifications=toasts) as pilot:
+            viewer = Viewer(app, pilot)
+            await viewer.until(lambda: app.board.snapshots)
+            yield viewer

@@ -1,0 +1,160 @@
+"""The application: it follows the daemon, and has the screen in sight drawn again when something has changed."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from textual.app import App, SystemCommand
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+
+from agentguard.errors import Failure
+from agentguard_tui import daemon, guide, sheets, themes, words
+from agentguard_tui.board import Board
+from agentguard_tui.details import PANES
+from agentguard_tui.dialogs import Dialog, explained, tell
+from agentguard_tui.home import Home
+from agentguard_tui.inbox import Inbox
+from agentguard_tui.prompt import Prompt
+from agentguard_tui.steering import DEEDS
+from agentguard_tui.words import Record
+
+_FRAME_SECONDS = 0.03
+_RETRY_SECONDS = 0.5
+_MAX_TOASTS = 3  # of those that a task can cause, in so many seconds:
+_TOAST_SECONDS = 10
+_DOWN = "The daemon is not running. ctrl+r starts it; no work is lost."
+
+
+class AgentGuard(App[None]):
+    TITLE = "agentguard"
+    CSS_PATH = "app.tcss"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("ctrl+c", "quit", show=False),
+        Binding("ctrl+t", "shade", show=False),
+        Binding("ctrl+r", "restart", show=False),
+        Binding("ctrl+z", "suspend_process", show=False),
+    ]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.board = Board()
+        self.home = Home(self.board)
+        self.ansi_theme_dark, self.ansi_theme_light = themes.DARK_NAMES, themes.LIGHT_NAMES
+        self.animation_level = "none"
+        for theme in (themes.DARK, themes.LIGHT):
+            self.register_theme(theme)
+        self.theme = name if (name := themes.preferred()) in self.available_themes else themes.DARK.name
+        self._first_theme: str | None = self.theme
+        self._stale = asyncio.Event()
+        self._start_daemon = asyncio.Event()
+        self._toasts: list[float] = []
+
+    async def on_mount(self) -> None:
+        await self.push_screen(self.home)
+        self.theme_changed_signal.subscribe(self, lambda theme: self._remember(theme.name))
+        self.app_resume_signal.subscribe(self, lambda _: self.on_app_focus(), immediate=True)
+        self._start_daemon.set()
+        self.run_worker(self._follow())
+        self.run_worker(self._draw())
+
+    def _remember(self, theme: str) -> None:
+        if theme != self._first_theme:
+            self._first_theme = None
+            themes.remember(theme)
+
+    async def _follow(self) -> None:
+        """With no daemon there are no events, so only then does it try again and again."""
+        while True:
+            start, heard = self._start_daemon.is_set(), False
+            self._start_daemon.clear()
+            try:
+                async with daemon.request("watch", start=start) as asked:
+                    async for event in asked.events():
+                        heard = True
+                        self._announce(event)
+                        self.board.take(event)
+                        self._stale.set()
+            except Failure as failure:
+                if heard or start:
+                    self.board.lose(_DOWN if heard else explained(failure))
+                    self._stale.set()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._start_daemon.wait(), _RETRY_SECONDS)
+
+    async def _draw(self) -> None:
+        """After events, and each second for ages and the time left."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._stale.wait()
+            self._stale.clear()
+            began = time.monotonic()
+            # On the screen's own queue, which ends before its widgets do.
+            screen = self.screen if isinstance(self.screen, Inbox) else self.home
+            screen.call_later(screen.redraw)
+            await asyncio.sleep(_FRAME_SECONDS)
+            await asyncio.sleep(2 * (time.monotonic() - began - _FRAME_SECONDS))
+
+    def _announce(self, event: Record) -> None:
+        if event["event"] == "approval" and event["new"] and event["approval"]["waiting"] and not self.board.waiting():
+            self.bell()
+        elif event["event"] == "alert":
+            known = self.board.tasks.get(event["name"], {}).get("alerts", ())
+            if event["alert"]["count"] == 1 or all(one["id"] != event["alert"]["id"] for one in known):
+                self._toast(f"▲ {event['name']}", sheets.alert(event["alert"]), bad=True)
+        elif event["event"] == "task" and (before := self.board.tasks.get(event["task"]["name"])):
+            task = event["task"]
+            if before["state"] in words.LIVE and task["state"] not in words.LIVE:
+                said = task["error"] or (f"{words.changes(task)}." if task["branch"] else "Nothing changed.")
+                held = f" {len(task['held'])} held." if task["held"] else ""
+                self._toast(f"{task['name']}: {words.state(task).plain}", said + held, bad=bool(task["error"]))
+
+    def _toast(self, title: str, said: str, *, bad: bool) -> None:
+        """Tasks cannot bury the screen in these. The table tells of the rest."""
+        self._toasts = [when for when in self._toasts if when > time.monotonic() - _TOAST_SECONDS]
+        if len(self._toasts) < _MAX_TOASTS:
+            self._toasts.append(time.monotonic())
+            tell(self, title, said, "error" if bad else "information")
+
+    def on_app_focus(self) -> None:
+        """The click or the key that brought the window back is no answer."""
+        for prompt in self.screen.query(Prompt):
+            prompt.disarm()
+
+    def action_inbox(self) -> None:
+        if self.screen is self.home:
+            shown = self.home.prompt.approval
+            self.push_screen(Inbox(self.board, shown["id"] if shown else None))
+
+    def action_help(self) -> None:
+        self.push_screen(Dialog("Keys", guide.help_sheet, way_out="Close", classes="large help"))
+
+    def action_shade(self) -> None:
+        self.theme = (themes.LIGHT if self.current_theme.dark else themes.DARK).name
+
+    def action_restart(self) -> None:
+        if self.board.trouble:
+            self._start_daemon.set()
+        else:
+            self.home.details.reload()
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        home, bind = self.home, functools.partial
+        if screen is home:
+            yield SystemCommand("Start a task", "Run an agent in a sandbox", bind(home.action_do, "start"))
+            for name, deed in DEEDS.items():
+                if (task := home.chosen) and deed.possible(task):
+                    yield SystemCommand(f"{name.title()} {task['name']}", deed.help, bind(home.action_do, name))
+            yield SystemCommand("Inbox", "Questions and held files", self.action_inbox)
+            yield SystemCommand("Filter", "List only some tasks", home.action_filter)
+            for pane in PANES if home.chosen else ():
+                yield SystemCommand(f"Show {pane}", "Of the chosen task", bind(home.action_open, pane), False)
+            for name, task in self.board.tasks.items():
+                yield SystemCommand(f"Go to {name}", words.state(task).plain, bind(home.choose, name), False)
+        yield SystemCommand("Help", "All keys", self.action_help)
+        yield SystemCommand("Theme", "Choose the colours", self.action_change_theme)
+        yield SystemCommand("Quit", "Tasks go on", self.exit)

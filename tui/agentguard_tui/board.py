@@ -1,0 +1,94 @@
+"""What the daemon's events have told so far."""
+
+from collections import deque
+
+from agentguard_tui import words
+from agentguard_tui.words import Record
+
+_KEPT_SAMPLES = 120
+
+
+class Usage:
+    """A running task's last sample, and the history of its CPU (in cores) and memory."""
+
+    def __init__(self) -> None:
+        self.last: Record = {}
+        self.cpu: deque[float] = deque(maxlen=_KEPT_SAMPLES)
+        self.memory: deque[float] = deque(maxlen=_KEPT_SAMPLES)
+
+    def add(self, sample: Record) -> None:
+        if "cpu" in sample:
+            if "cpu" in self.last and (elapsed := sample["clock"] - self.last["clock"]) > 0:
+                self.cpu.append(max(0, sample["cpu"] - self.last["cpu"]) / elapsed)
+            self.memory.append(sample["memory"])
+        self.last |= sample
+
+
+class Board:
+    def __init__(self) -> None:
+        self.tasks: dict[str, Record] = {}
+        self.approvals: dict[str, Record] = {}
+        self.usage: dict[str, Usage] = {}
+        self.snapshots = 0
+        self.trouble: str | None = None  # why there is no daemon to listen to
+
+    def take(self, event: Record) -> None:
+        """Events of a kind that this release does not know are passed over."""
+        match event["event"]:
+            case "snapshot":
+                self.tasks = {task["name"]: task for task in event["tasks"]}
+                self.approvals = {approval["id"]: approval for approval in event["approvals"]}
+                self.usage = {name: usage for name, usage in self.usage.items() if self._runs(name)}
+                self.snapshots, self.trouble = self.snapshots + 1, None
+            case "task":
+                self.tasks[name := event["task"]["name"]] = event["task"]
+                if not self._runs(name):
+                    self.usage.pop(name, None)
+            case "removed":
+                self.tasks.pop(event["name"], None)
+                self.usage.pop(event["name"], None)
+            case "approval":
+                self.approvals[event["approval"]["id"]] = event["approval"]
+            case "resolved":
+                self.approvals.pop(event["id"], None)
+            case "usage":
+                for name in filter(self._runs, event["tasks"]):
+                    self.usage.setdefault(name, Usage()).add(event["tasks"][name])
+            case "alert" if task := self.tasks.get(event["name"]):
+                others = [one for one in task.get("alerts", ()) if one["id"] != event["alert"]["id"]]
+                task["alerts"] = [*others, event["alert"]]
+
+    def lose(self, why: str) -> None:
+        """Questions and samples end with their daemon. The tasks stay, as they were last seen."""
+        self.trouble, self.approvals, self.usage = why, {}, {}
+
+    def _runs(self, name: str) -> bool:
+        return name in self.tasks and self.tasks[name]["state"] == "running"
+
+    def listed(self, wanted: str = "") -> list[Record]:
+        """The tasks that have every word of the filter: the live ones first, and then the newest."""
+        needles = wanted.casefold().split()
+        found = [task for task in self.tasks.values() if all(needle in _searched(task) for needle in needles)]
+        return sorted(found, key=lambda task: (task["state"] in words.LIVE, task["created"]), reverse=True)
+
+    def inbox(self) -> list[Record]:
+        """What something waits for comes first, and held files last."""
+        return sorted(self.approvals.values(), key=lambda one: (not one["waiting"], not one["expires"], one["created"]))
+
+    def waiting(self, name: str | None = None) -> list[Record]:
+        return [one for one in self.inbox() if one["waiting"] and name in (None, one["task"])]
+
+    def sample(self, task: Record) -> Record:
+        """Empty unless it runs."""
+        return self.usage[task["name"]].last if task["name"] in self.usage else {}
+
+    def traffic(self, task: Record) -> tuple[int, int]:
+        """Bytes sent and received."""
+        known = task | self.sample(task)
+        return known["sent"], known["received"]
+
+
+def _searched(task: Record) -> str:
+    marks = [mark for mark in ("held", "alerts") if task.get(mark)]
+    parts = (task["name"], words.short(task["repository"]), words.agent(task), task["backend"], words.state(task).plain)
+    return " ".join([*parts, *marks]).casefold()

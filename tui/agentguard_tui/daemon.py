@@ -1,0 +1,87 @@
+"""The control socket, for an event loop. What fails raises Failure."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator
+from typing import Any
+
+from agentguard import wire
+from agentguard.client import connection
+from agentguard.errors import Failure
+from agentguard_tui.words import Record
+
+MAX_TEXT_BYTES = 4 * 1024 * 1024
+
+
+class Request:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    async def frame(self) -> tuple[int, bytes]:
+        try:
+            kind, length = wire.HEADER.unpack(await self._reader.readexactly(wire.HEADER.size))
+            return kind, await self._reader.readexactly(length)
+        except (asyncio.IncompleteReadError, OSError):
+            raise connection.daemon_gone() from None
+
+    async def answer(self) -> Record:
+        return connection.checked((await self.frame())[1])
+
+    async def events(self) -> AsyncIterator[Record]:
+        while (event := await self.answer())["event"] != "result":
+            yield event
+            await asyncio.sleep(0)  # a flood must leave the keyboard its turn
+
+    def say(self, **fields: object) -> None:
+        self._writer.write(wire.message(fields))
+
+
+def _begin(operation: str, start: bool, fields: dict[str, object]) -> socket.socket:
+    try:
+        if not start and not connection.ask_if_running("status"):
+            raise Failure("the daemon is not running.", "Press ctrl+r to start it.")
+        # As an object, it is closed also if whoever asked has stopped waiting.
+        return socket.socket(fileno=connection.begin(operation, **fields).fd)
+    except OSError as error:
+        raise Failure(f"cannot reach the daemon: {error.strerror}.", "Run `agentguard doctor`.") from None
+
+
+@contextlib.asynccontextmanager
+async def request(operation: str, *, start: bool = False, **fields: object) -> AsyncIterator[Request]:
+    """Only what the user asks for may `start` a daemon: looking on must not undo `daemon stop`."""
+    reader, writer = await asyncio.open_unix_connection(sock=await asyncio.to_thread(_begin, operation, start, fields))
+    try:
+        yield Request(reader, writer)
+    finally:
+        writer.close()
+
+
+async def ask(operation: str, *, start: bool = True, **fields: object) -> Any:
+    async with request(operation, start=start, **fields) as asked:
+        return (await asked.answer())["value"]
+
+
+async def read(operation: str, **fields: object) -> tuple[Record, str, bool]:
+    """The notes, the text that they are about, and whether that is all of it."""
+    async with request(operation, start=False, **fields) as asked:
+        notes, text = await asked.answer(), bytearray()
+        while len(text) <= MAX_TEXT_BYTES:
+            kind, payload = await asked.frame()
+            if kind == wire.MESSAGE:
+                connection.checked(payload)
+                break
+            text += payload
+        return notes, text.decode(errors="backslashreplace"), len(text) <= MAX_TEXT_BYTES
+
+
+async def launch(operation: str, wanted: Record, size: tuple[int, int], **fields: object) -> Record:
+    """`run` or `resume` in the background, on a terminal of this many columns and rows. Gives the task."""
+    caller = connection.caller()
+    caller["env"].setdefault("TERM", "xterm-256color")
+    async with request(operation, start=True, request=caller | wanted, **fields) as asked:
+        await asked.answer()
+        terminal = {"columns": size[0], "rows": size[1], "streams": [0, 1, 2], "raw": True}
+        asked.say(op="go", detach=True, remove=False, joined=True, terminal=terminal)
+        task: Record = (await asked.answer())["value"]
+        return task

@@ -1,0 +1,134 @@
+"""Dialogs and toasts."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, ClassVar
+
+from rich.text import Text
+from textual import events
+from textual.app import App, ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, Vertical
+from textual.notifications import SeverityLevel
+from textual.screen import ModalScreen
+from textual.suggester import SuggestFromList
+from textual.widgets import Checkbox, Input, Label, Static
+
+from agentguard.errors import Failure
+from agentguard_tui.keys import Choice
+from agentguard_tui.lines import Lines, Sheet
+from agentguard_tui.words import Record, plain
+
+_MAX_TOAST = 300
+
+
+def tell(app: App[Any], title: str, said: str, severity: SeverityLevel = "information") -> None:
+    said = said if len(said) <= _MAX_TOAST else said[:_MAX_TOAST] + "…"
+    seconds = 4 if severity == "information" else 10
+    app.notify(plain(said).plain, title=plain(title).plain, severity=severity, timeout=seconds, markup=False)
+
+
+def explained(failure: Failure) -> str:
+    message = " ".join(failure.message.split("\n"))
+    return f"{message} {failure.fix}".strip()
+
+
+def tell_failure(app: App[Any], failure: Failure) -> None:
+    tell(app, "That did not work", explained(failure), "error")
+
+
+class Dialog(ModalScreen[str | None]):
+    """Something to read, and choices of a key, a label and a class. It gives the key, or None for a way out."""
+
+    def __init__(
+        self, title: str, body: str | Sheet, *choices: tuple[str, str, str], way_out: str = "Cancel", classes: str = ""
+    ) -> None:
+        super().__init__(classes=classes or ("" if isinstance(body, str) else "large"))
+        self._heading, self._body = title, body
+        self._choices = [*choices, ("escape", way_out, "")]
+
+    def compose(self) -> ComposeResult:
+        with Vertical(classes="box") as box:
+            box.border_title = plain(self._heading)
+            yield Static(plain(self._body)) if isinstance(self._body, str) else Lines()
+            with Horizontal(classes="choices"):
+                yield from (Choice(*choice) for choice in self._choices)
+
+    def on_mount(self) -> None:
+        if not isinstance(self._body, str):
+            self.query_one(Lines).show(self._body)
+
+    def on_key(self, event: events.Key) -> None:
+        key = event.character if event.is_printable else event.key
+        if key in ("q", "?") or any(key == choice[0] for choice in self._choices):
+            event.stop()
+            self._choose(key)
+
+    def on_choice_clicked(self, event: Choice.Clicked) -> None:
+        self._choose(event.key)
+
+    def _choose(self, key: str | None) -> None:
+        if self.is_active:
+            self.dismiss(None if key in ("escape", "q", "?") else key)
+
+
+class Field(Horizontal):
+    def __init__(self, key: str, label: str, hint: str, value: str = "", suggestions: Sequence[str] = ()) -> None:
+        suggester = SuggestFromList(suggestions) if suggestions else None
+        super().__init__(Label(label), Input(value, hint, id=key, suggester=suggester, compact=True))
+
+
+class Form(ModalScreen[Record | None]):
+    """It stays open until `submit` has succeeded, so that a mistake loses nothing that was typed."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "submit", priority=True),
+        Binding("escape", "cancel"),
+        Binding("down", "app.focus_next"),
+        Binding("up", "app.focus_previous"),
+    ]
+
+    def __init__(
+        self, title: str, verb: str, submit: Callable[[Record], Awaitable[Record]], *fields: Field | Checkbox
+    ) -> None:
+        super().__init__()
+        self._heading, self._verb, self._submit, self._fields = title, verb, submit, fields
+        self._busy = False
+
+    def compose(self) -> ComposeResult:
+        with Vertical(classes="box") as box:
+            box.border_title = plain(self._heading)
+            yield from self._fields
+            yield Static(id="outcome")
+            with Horizontal(classes="choices"):
+                yield Choice("enter", self._verb, "yes")
+                yield Choice("escape", "Cancel")
+
+    def on_choice_clicked(self, event: Choice.Clicked) -> None:
+        (self.action_submit if event.key == "enter" else self.action_cancel)()
+
+    def action_cancel(self) -> None:
+        """A start that is under way is given up with its connection."""
+        if self.is_active:
+            self.dismiss(None)
+
+    def action_submit(self) -> None:
+        if not self._busy:
+            self._busy = True
+            self.run_worker(self._try())
+
+    def _say(self, text: Text) -> None:
+        outcome = self.query_one("#outcome", Static)
+        outcome.display = True
+        outcome.update(text)
+
+    async def _try(self) -> None:
+        values: Record = {field.id or "": field.value.strip() for field in self.query(Input)}
+        values |= {box.id or "": box.value for box in self.query(Checkbox)}
+        self._say(plain("Making the sandbox…", "dim"))
+        try:
+            outcome = await self._submit(values)
+        except Failure as failure:
+            self._say(plain(explained(failure), "red"))
+            self._busy = False
+        else:
+            self.dismiss(outcome)

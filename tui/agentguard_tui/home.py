@@ -1,0 +1,166 @@
+"""The main screen: the tasks, the chosen one's panes, and the question that something waits on."""
+
+from typing import ClassVar
+
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Container
+from textual.screen import Screen
+from textual.widgets import Footer, Input, Static
+
+from agentguard.errors import Failure
+from agentguard_tui import guide
+from agentguard_tui.board import Board
+from agentguard_tui.details import PANES, Details
+from agentguard_tui.dialogs import tell_failure
+from agentguard_tui.prompt import Prompt
+from agentguard_tui.status import StatusBar
+from agentguard_tui.steering import DEEDS, Steering
+from agentguard_tui.table import TaskTable
+from agentguard_tui.words import Record
+
+_PROMPT_LINES = 6
+
+
+class Home(Screen[None]):
+    AUTO_FOCUS = ""
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("s", "do('start')", "Start"),
+        *(Binding(deed.key, f"do('{name}')", name.title()) for name, deed in DEEDS.items()),
+        Binding("i", "app.inbox", "Inbox"),
+        Binding("question_mark", "app.help", "Help"),
+        Binding("slash", "filter", "Filter"),
+        Binding("q", "app.quit", "Quit"),
+        Binding("colon", "app.command_palette", show=False),
+        Binding("z", "zoom", show=False),
+        Binding("escape", "back", show=False),
+        Binding("left_square_bracket", "jump(-1)", show=False),
+        Binding("right_square_bracket", "jump(1)", show=False),
+        *(Binding(str(number), f"open('{pane}')", show=False) for number, pane in enumerate(PANES, 1)),
+    ]
+
+    def __init__(self, board: Board) -> None:
+        super().__init__()
+        self._board = board
+        self.table, self.details, self.prompt = TaskTable(), Details(board), Prompt(_PROMPT_LINES)
+        self._filter = Input(placeholder="name, repository, agent, state, held, alerts", id="filter", compact=True)
+        self._wanted: str | None = None  # a task to choose as soon as it is listed
+        self._possible: list[str] = []
+
+    def compose(self) -> ComposeResult:
+        yield StatusBar()
+        yield Container(Static(guide.WELCOME), id="welcome")
+        yield self._filter
+        yield self.table
+        yield self.details
+        yield self.prompt
+        yield Footer(compact=True, show_command_palette=False)
+
+    @property
+    def chosen(self) -> Record | None:
+        return self._board.tasks.get(self.table.chosen or "")
+
+    def choose(self, name: str) -> None:
+        self._wanted = name
+        if name not in self.table.names:
+            self._close_filter(keep=False)
+        self.redraw()
+
+    def redraw(self) -> None:
+        board, table = self._board, self.table
+        self.query_one(StatusBar).show(board)
+        self.set_class(bool(board.tasks), "has-tasks")
+        self.set_class(bool(board.snapshots and not board.tasks), "first")
+        self.set_class(bool(board.trouble), "stale")
+        tasks = board.listed(self._filter.value)
+        table.show(board, tasks, self.size.width - 3)
+        table.border_title = f"Tasks · {len(tasks)}" + (f" of {len(board.tasks)}" if self._filter.value else "")
+        if table.choose(self._wanted):
+            self._wanted = None
+        if board.tasks and not self.focused:
+            (self.details.view if self.has_class("zoomed") else table).focus()
+        self.on_data_table_row_highlighted()
+        # The question in sight keeps its place until it is answered.
+        waiting, shown = board.waiting(), self.prompt.approval
+        first = next((one for one in waiting if shown and one["id"] == shown["id"]), waiting[0] if waiting else None)
+        self.prompt.display = bool(first)
+        self.prompt.show(first, "Waiting for you" + (f" · and {len(waiting) - 1} more" if len(waiting) > 1 else ""))
+
+    def on_data_table_row_highlighted(self) -> None:
+        self.details.show(task := self.chosen)
+        if (possible := [name for name, deed in DEEDS.items() if task and deed.possible(task)]) != self._possible:
+            self._possible = possible
+            self.refresh_bindings()
+
+    def on_resize(self) -> None:
+        self.redraw()
+
+    def on_screen_resume(self) -> None:
+        self.prompt.disarm()
+        self.redraw()
+
+    def on_key(self, event: events.Key) -> None:
+        self.prompt.take(event)
+
+    def on_prompt_overflowed(self) -> None:
+        self.call_later(self.app.run_action, "inbox")
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "do" or parameters[0] in ("start", *self._possible)
+
+    def action_do(self, name: str) -> None:
+        # The table may have been told of a key, or the board of an event, since the footer was drawn.
+        task = self.chosen
+        if name != "start" and not (task and DEEDS[name].possible(task)):
+            return
+
+        async def do() -> None:
+            try:
+                await getattr(Steering(self.app, self._board, self.choose), name)(task)
+            except Failure as failure:
+                tell_failure(self.app, failure)
+            self.prompt.disarm()
+
+        self.run_worker(do())
+
+    def action_open(self, pane: str) -> None:
+        self.details.open(pane)
+
+    def action_turn(self, step: int) -> None:
+        self.details.open(PANES[(PANES.index(self.details.pane) + step) % len(PANES)])
+
+    def action_jump(self, step: int) -> None:
+        self.details.jump(step)
+
+    def action_zoom(self) -> None:
+        self.set_class(zoomed := bool(self.chosen) and not self.has_class("zoomed"), "zoomed")
+        (self.details.view if zoomed else self.table).focus()
+
+    def action_back(self) -> None:
+        if self.has_class("zoomed"):
+            self.action_zoom()
+        else:
+            self._close_filter(keep=False)
+
+    def action_filter(self) -> None:
+        if self._board.tasks:
+            self.remove_class("zoomed")
+            self._filter.display = True
+            self.set_focus(self._filter)
+
+    def on_input_changed(self) -> None:
+        self.redraw()
+
+    def on_input_submitted(self) -> None:
+        self._close_filter(keep=True)
+
+    def on_input_blurred(self) -> None:
+        self.prompt.disarm()
+
+    def _close_filter(self, *, keep: bool) -> None:
+        if self._filter.has_focus:
+            self.prompt.disarm()
+        self._filter.value = self._filter.value if keep else ""
+        self._filter.display = bool(self._filter.value)
+        self.set_focus(self.table if self.table.display else None)

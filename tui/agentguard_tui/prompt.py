@@ -1,0 +1,175 @@
+"""A question, and the keys that answer it.
+
+The keys work only once this very question has been in sight, with the keyboard still, for a moment. So a key that
+was meant for the last question, a dialog, the filter or an agent's terminal never answers it.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+from rich.text import Text
+from textual import events
+from textual.app import ComposeResult
+from textual.containers import Horizontal, Vertical
+from textual.message import Message
+from textual.timer import Timer
+from textual.widgets import Static
+
+from agentguard.errors import Failure
+from agentguard_tui import daemon, diff, words
+from agentguard_tui.dialogs import tell, tell_failure
+from agentguard_tui.keys import Choice
+from agentguard_tui.lines import Lines, note
+from agentguard_tui.words import Record, plain
+
+STILL_SECONDS = 0.8
+
+_SCOPES = {"y": "once", "t": "task", "!": "always"}
+_WANTS = {
+    "host": "wants to connect to",
+    "request": "wants to send",
+    "push": "wants to push to",
+    "command": "wants to run",
+    "release": "has changed",
+}
+
+
+def time_left(approval: Record) -> str:
+    if not approval["expires"]:
+        return "held"
+    if not approval["waiting"]:
+        return "next try"
+    return f"{words.duration(math.ceil(-words.seconds_since(approval['expires'])))} left"
+
+
+def _sheet(approval: Record, dark: bool, width: int) -> Sequence[Text]:
+    wants = _WANTS.get(approval["kind"], f"asks about a {approval['kind']}:")
+    who = Text.assemble(plain(approval["task"], "bold"), plain(f" {wants} "), plain(approval["subject"], "bold yellow"))
+    top, why = words.wrapped(who, width), words.wrapped(plain(approval["why"]), width)
+    if approval["kind"] == "release":
+        return diff.Drawn(diff.parse(approval["detail"]), {}, width, dark=dark, top=[*top, *why])
+    # Behind a bar, so that none of it can pass for a line of ours.
+    detail = approval["detail"].removesuffix("\n").split("\n") if approval["detail"] else []
+    top += [Text.assemble(("│ ", "dim"), part) for line in detail for part in words.wrapped(plain(line), width - 2)]
+    if approval["covers"]:
+        why += words.wrapped(plain(f"For the task or always, a yes allows {approval['covers']}.", "dim"), width)
+    return [*top, *why]
+
+
+class Prompt(Vertical):
+    class Overflowed(Message):
+        """A yes was pressed for a question of which only a part is in sight."""
+
+    def __init__(self, most_lines: int | None = None) -> None:
+        """With `most_lines` it is as high as its question, up to so many; without, it scrolls."""
+        super().__init__()
+        self.approval: Record | None = None
+        self._most_lines = most_lines
+        self._armed_at: float | None = None
+        self._timer: Timer | None = None
+        self._round = 0
+        self._body = Lines()
+        self._body.can_focus = most_lines is None
+
+    def compose(self) -> ComposeResult:
+        yield self._body
+        with Horizontal(classes="choices"):
+            yield Choice("y", "Allow once", "yes")
+            yield Choice("t", "For this task", "yes")
+            yield Choice("!", "Always", "yes")
+            yield Choice("n", "Deny", "no")
+            yield Static(id="left", markup=False)
+
+    @property
+    def armed(self) -> bool:
+        return self._armed_at is not None
+
+    @property
+    def _cut(self) -> bool:
+        return self._most_lines is not None and len(self._body.lines) > self._body.size.height
+
+    def show(self, approval: Record | None, title: str) -> None:
+        before, self.approval = self.approval, approval
+        self.border_title = plain(title)
+        self.query_one(".choices").display = bool(approval)
+        if (before and before["id"]) != (approval and approval["id"]):
+            self.disarm()
+            sheet = approval and (lambda width: _sheet(approval, self.app.current_theme.dark, width))
+            self._body.show(sheet or note(), fresh=True)
+        if approval:
+            self._dress(approval)
+
+    def on_resize(self) -> None:
+        if self.approval:
+            self.call_after_refresh(self._dress, self.approval)
+
+    def _dress(self, approval: Record) -> None:
+        too_long = self._most_lines is not None and len(self._body.lines) > self._most_lines
+        if self._most_lines:
+            self._body.styles.height = min(len(self._body.lines), self._most_lines)
+        held = approval["kind"] == "release"
+        labels = {"y": "Release" if held else "Allow once", "n": "Keep it held" if held else "Deny"}
+        labels |= {"y": "Read all of it"} if too_long else {}
+        for choice in self.query(Choice):
+            choice.display = choice.key in "yn" or (_SCOPES[choice.key] in approval["scopes"] and not too_long)
+            if choice.key in labels:
+                choice.relabel(labels[choice.key])
+        self.query_one("#left", Static).update(time_left(approval))
+
+    def disarm(self) -> None:
+        """The wait begins again, once what is shown has been drawn."""
+        self._armed_at, self._round = None, self._round + 1
+        self.remove_class("armed")
+        self.call_after_refresh(self._wait, self._round)
+
+    def _wait(self, turn: int) -> None:
+        if self._timer:
+            self._timer.stop()
+        if self.approval:
+            self._timer = self.set_timer(STILL_SECONDS, functools.partial(self._arm, turn))
+
+    def _arm(self, turn: int) -> None:
+        if turn == self._round and self.screen.is_active:
+            self._armed_at = Message().time  # on the clock that stamps keys
+            self.add_class("armed")
+
+    def take(self, event: events.Key) -> None:
+        """For each key that no field of text has taken."""
+        if event.character in (*_SCOPES, "n"):
+            event.stop()
+            self._answer(event.character, event.time)
+        elif not self.armed:
+            self.disarm()
+
+    def on_choice_clicked(self, event: Choice.Clicked) -> None:
+        event.stop()
+        self._answer(event.key, event.when)
+
+    def _answer(self, key: str, when: float) -> None:
+        if not (approval := self.approval) or (key != "n" and _SCOPES[key] not in approval["scopes"]):
+            return
+        in_time = self._armed_at is not None and when >= self._armed_at
+        self.disarm()
+        if key != "n" and self._cut:
+            self.post_message(self.Overflowed())
+        elif in_time:
+            self.app.run_worker(self._resolve(approval, key != "n", _SCOPES.get(key, "once")))
+
+    async def _resolve(self, approval: Record, allow: bool, scope: str) -> None:
+        app = self.app
+        try:
+            await daemon.ask("resolve", start=False, id=approval["id"], allow=allow, scope=scope)
+        except Failure as failure:
+            tell_failure(app, failure)
+            return
+        said = {
+            "once": f"Allowed {approval['subject']} {'once' if approval['waiting'] else 'for its next try'}.",
+            "task": f"Allowed {approval['covers']}.",
+            "always": f"Allowed {approval['covers']}, and added that to your config.",
+        }[scope]
+        if approval["kind"] == "release":
+            said = f"Released {approval['subject']}." if allow else f"{approval['subject']} stays held."
+        elif not allow:
+            said = f"Denied {approval['subject']}."
+        tell(app, approval["task"], said)

@@ -1,0 +1,155 @@
+"""What the panes of a task say, as lines."""
+
+import functools
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from rich.style import Style
+from rich.text import Text
+
+from agentguard_tui import words
+from agentguard_tui.board import Board
+from agentguard_tui.diff import File
+from agentguard_tui.words import Record, plain
+
+_KINDS = {"created": "green", "changed": "blue", "deleted": "red", "renamed": "cyan"}
+_LABELS = {"alert": "bold red", "error": "bold red", "held": "bold yellow", "flagged": "magenta", "refused": "red"}
+
+
+def labelled(rows: Iterable[tuple[Text, Text]], width: int) -> list[Text]:
+    rows = list(rows)
+    room = min(max((label.cell_len for label, _ in rows), default=0), width // 3)
+    lines: list[Text] = []
+    for label, text in rows:
+        if apart := label.cell_len > room:
+            lines += words.wrapped(label, width)
+        lines += words.wrapped(text, width, words.fitted(Text() if apart else label, room).append("  "))
+    return lines
+
+
+@functools.lru_cache(1024)
+def _style(sequence: str) -> Style | str:
+    spans = Text.from_ansi(f"{sequence}x").spans
+    return spans[0].style if spans else ""
+
+
+def screen(lines: list[list[tuple[str, str]]]) -> list[Text]:
+    return [
+        Text.assemble(*((plain(text.replace("\xa0", " ")).plain, _style(style)) for text, style in line))
+        for line in lines
+    ]
+
+
+def network(activity: Record) -> Text:
+    allowed = activity["action"] == "allow"
+    return Text.assemble(
+        (words.clock(activity["time"]), "dim"),
+        ("  allowed  ", "green") if allowed else ("  refused  ", "bold red"),
+        plain(activity["request"] or f"{activity['host']}:{activity['port']}"),
+        plain(f"  {activity['reason']}", "dim"),
+    )
+
+
+def changing(changes: Iterable[Record], width: int) -> list[Text]:
+    """Protected paths stay on top, and the newest come first."""
+    lines: list[Text] = []
+    for one in sorted(changes, key=lambda one: bool(one["protected"]))[::-1]:
+        lead = Text.assemble((words.clock(one["time"]), "dim"), (f"  {one['kind']:7}  ", _KINDS.get(one["kind"], "")))
+        if why := one["protected"]:
+            path = Text.assemble(plain(one["path"], "bold yellow"), "  ", (" PROTECTED ", "reverse yellow"))
+            lines += words.wrapped(path + plain(f" {why}", "dim"), width, lead)
+        else:
+            lines.append(lead + plain(one["path"]))
+    return lines
+
+
+def changed(files: list[File], marks: Mapping[str, Text], width: int) -> list[Text]:
+    lines: list[Text] = []
+    for file in files:
+        lead, text = plain(f"{file.kind:7}  ", _KINDS[file.kind]), plain(file.path) + file.tally
+        mark = marks.get(file.path)
+        lines += words.wrapped(Text.assemble(text, "  ", mark), width, lead) if mark else [lead + text]
+    return lines
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, dict):
+        return "; ".join(f"{key} {_value(one)}" for key, one in value.items() if one)
+    if isinstance(value, list):
+        return ", ".join(map(_value, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _settings(section: Record) -> Iterator[tuple[Text, Text]]:
+    for key, value in section.items():
+        if value is None or value in ([], {}, ""):
+            continue
+        apart = value if isinstance(value, list) and isinstance(value[0], dict) else [value]
+        for number, one in enumerate(apart):
+            yield plain("" if number else f"  {key}", "dim"), plain(_value(one))
+
+
+def policy(task: Record, found: Record, width: int) -> list[Text]:
+    """Every section is shown, so one that a later daemon adds is too. Of variables, only the names."""
+    sections = {name: value for name, value in found["policy"].items() if isinstance(value, dict) and name != "agent"}
+    sections["env"] = {key: list(names) for key, names in sections.pop("env", {}).items()}
+    rest = {key: value for key, value in found["policy"].items() if not isinstance(value, dict) and key != "version"}
+    top = {"sandbox": {"profile": task["profile"], **rest, "enforced": task["enforced"]}, "network": {}}
+    rows: list[tuple[Text, Text]] = []
+    for name, section in (top | sections).items():
+        if settings := list(_settings(section)):
+            rows += [(plain(name, "bold blue"), Text()), *settings]
+    reasons: dict[str, list[str]] = {}
+    for pattern, reason in found["protected"]:
+        reasons.setdefault(reason, []).append(pattern)
+    lines = [*labelled(rows, width), plain("held at the gate", "bold blue")]
+    for reason, patterns in reasons.items():
+        lines += words.wrapped(plain(f"{reason}: ", "dim") + plain(", ".join(patterns)), width, Text("  - ", "dim"))
+    return lines
+
+
+def alert(one: Record) -> str:
+    times = f" ({one['count']} times)" if one["count"] > 1 else ""
+    return f"{one['kind']}: {one['subject']}{times}" + (f". {one['detail']}" if one["detail"] else "")
+
+
+def _refusal(one: Record) -> str:
+    what = one["request"] or f"{one['host']}:{one['port']}"
+    fix = f"; to allow it, {one['fix']}" if one["fix"] else ""
+    return f"{what} ({words.count(one['count'], 'time')}): {one['reason']}{fix}"
+
+
+def refusals(task: Record) -> list[str]:
+    return list(map(_refusal, task["refused"]))
+
+
+def info(board: Board, task: Record, width: int) -> list[Text]:
+    sent, received = board.traffic(task)
+    last = board.sample(task)
+    using = "cpu" in last and (
+        f"{last['cpu']:.0f}s of CPU so far, {words.size(last['memory'])} of memory, processes: {last['processes']}"
+    )
+    groups = {
+        "alert": [f"{words.clock(one['time'])} {alert(one)}" for one in reversed(task.get("alerts", []))],
+        "error": [task["error"]],
+        "held": [f"{path}: {why}" for path, why in task["held_reasons"].items()],
+        "flagged": [f"{path}: {why}" for path, why in task["flagged"].items()],
+        "not exported": task["left"],
+        "command": [shlex.join(task["command"])[:2000]],
+        "started": [f"{words.duration(words.seconds_since(task['created']))} ago"],
+        "repository": [words.short(task["repository"])],
+        "base": [(task["base"] or "no commit yet")[:13]],
+        "branch": [task["branch"] and f"{task['branch']}: {words.changes(task)}"],
+        "sandbox": [f"{task['backend']}, profile {task['profile']}: {', '.join(task['enforced'])}"],
+        "using": [using],
+        "traffic": [f"{words.size(sent)} sent, {words.size(received)} received"],
+        "port": [f"{one['port']} is at localhost:{one['host_port']}" for one in task["published"]],
+        "refused": refusals(task),
+        "notice": task["notices"],
+    }
+    rows = []
+    for label, items in groups.items():
+        shown = [*items[:100], f"and {len(items) - 100} more"] if len(items) > 100 else items
+        rows += [(plain(label, _LABELS.get(label, "dim")), plain(item)) for item in shown if item]
+    return labelled(rows, width)

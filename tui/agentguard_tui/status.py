@@ -1,0 +1,33 @@
+"""The top line: how things stand, at a glance."""
+
+from rich.text import Text
+from textual.widgets import Static
+
+from agentguard_tui import words
+from agentguard_tui.board import Board
+
+
+class StatusBar(Static):
+    _shown: Text | None = None
+
+    def on_click(self) -> None:
+        self.call_later(self.app.run_action, "restart" if self.has_class("trouble") else "inbox")
+
+    def show(self, board: Board) -> None:
+        tasks = board.tasks.values()
+        running, waiting = sum(task["state"] in words.LIVE for task in tasks), len(board.waiting())
+        later, alerts = len(board.approvals) - waiting, sum(bool(task.get("alerts")) for task in tasks)
+        parts = [
+            (running, f"{running} running", "green"),
+            (len(tasks) - running, f"{len(tasks) - running} ended", "dim"),
+            (alerts, f"▲ {alerts} with alerts", "bold red"),
+            (later, f"{later} in the inbox", "yellow"),
+            (waiting, f" {waiting} waiting for you ", "bold reverse yellow"),
+        ]
+        text = Text("  ").join(Text.assemble((said, style)) for number, said, style in parts if number)
+        if board.trouble or not board.snapshots:
+            text = words.plain(board.trouble or "Connecting…")
+        if (text := Text.assemble(("agentguard  ", "bold"), text)) != self._shown:
+            self._shown = text
+            self.set_class(bool(board.trouble), "trouble")
+            self.update(text)

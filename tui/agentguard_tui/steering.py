@@ -1,0 +1,187 @@
+"""What the user can do to a task, each as a dialogue from its question to its outcome."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from textual.app import App, SuspendNotSupported
+from textual.widgets import Checkbox
+
+from agentguard import paths
+from agentguard.client.connection import caller
+from agentguard.errors import FAILED, Failure
+from agentguard_tui import daemon, diff, words
+from agentguard_tui.board import Board
+from agentguard_tui.dialogs import Dialog, Field, Form, tell
+from agentguard_tui.words import Record
+
+
+class Deed(NamedTuple):
+    key: str
+    help: str
+    possible: Callable[[Record], object]
+
+
+DEEDS = {
+    "attach": Deed(
+        "a", "Use the task's terminal; ctrl+] comes back", lambda task: task["state"] == "running" and task["terminal"]
+    ),
+    "stop": Deed("x", "End it, and export its work", lambda task: task["state"] in ("starting", "running", "failed")),
+    "resume": Deed("r", "Go on with it, in a fresh sandbox", lambda task: task["state"] not in words.LIVE),
+    "release": Deed(
+        "R", "Read its held changes, and let them through", lambda task: task["state"] == "finished" and task["held"]
+    ),
+    "merge": Deed(
+        "m", "Merge, squash or apply its branch", lambda task: task["state"] == "finished" and task["branch"]
+    ),
+    "remove": Deed("d", "Remove its worktree and output", lambda task: task["state"] not in words.LIVE),
+}
+
+
+def _split(line: str) -> list[str]:
+    try:
+        return shlex.split(line)
+    except ValueError as error:
+        raise Failure(f"cannot read the command: {str(error).lower()}.", "Quote it as for a shell.") from None
+
+
+def _agents() -> list[str]:
+    """Those with a profile that are installed here."""
+    names = sorted(name.removesuffix(".toml") for name in os.listdir(paths.shipped("profiles")) if "." in name)
+    return sorted(filter(shutil.which, names), key=lambda name: name != "claude")
+
+
+class Steering:
+    """Each method runs in a worker, and raises Failure."""
+
+    def __init__(self, app: App[Any], board: Board, choose: Callable[[str], None]) -> None:
+        self._app, self._board, self._choose = app, board, choose
+
+    async def _launch(self, operation: str, values: Record, wanted: Record, **fields: object) -> Record:
+        width, height = self._app.size
+        # Unless the user takes it over, its screen is for a pane.
+        size = (width, height) if values["attach"] else (max(40, width - 5), max(24, height - 6))
+        return {"task": await daemon.launch(operation, wanted, size, **fields), "attach": values["attach"]}
+
+    async def _fill_in(self, form: Form) -> None:
+        if outcome := await self._app.push_screen_wait(form):
+            task = outcome["task"]
+            self._choose(task["name"])
+            if task["notices"]:
+                tell(self._app, task["name"], " ".join(task["notices"]), "warning")
+            if outcome["attach"]:
+                await self.attach(task)
+
+    async def start(self, chosen: Record | None) -> None:
+        async def submit(values: Record) -> Record:
+            if not (argv := _split(values["command"])) or not argv[0]:
+                raise Failure("there is no command to run.", "Name one, such as claude.")
+            if not os.path.isdir(cwd := os.path.abspath(paths.expand(values["directory"], os.environ))):
+                raise Failure(f"{cwd} is not a directory.", "Name a git repository, or a directory in one.")
+            allow = values["allow"].replace(",", " ").split()
+            wanted = {key: values[key] or None for key in ("name", "profile")}
+            wanted |= {"argv": argv, "cwd": cwd, "dirty": values["dirty"], "policy": {"network": {"allow": allow}}}
+            return await self._launch("run", values, wanted)
+
+        here, agents = caller()["cwd"], _agents()
+        folders = (here.rsplit("/", up)[0] for up in range(here.count("/") + 1))
+        if chosen and not any(os.path.exists(f"{folder}/.git") for folder in folders):
+            here = chosen["repository"]
+        known = sorted({words.short(task["repository"]) for task in self._board.tasks.values()})
+        form = Form(
+            "Start a task",
+            "Start",
+            submit,
+            Field("command", "Command", "an agent or any program, with its arguments", "".join(agents[:1]), agents),
+            Field("directory", "Repository", "", words.short(here), known),
+            Field("name", "Name", "made up, unless you give one"),
+            Field("profile", "Profile", "standard; or readonly, hardened, one of yours"),
+            Field("allow", "Allow hosts", "besides those of the policy"),
+            Checkbox("Bring my uncommitted changes", id="dirty", compact=True),
+            Checkbox("Attach to its terminal", id="attach", compact=True),
+        )
+        await self._fill_in(form)
+
+    async def resume(self, task: Record) -> None:
+        async def submit(values: Record) -> Record:
+            return await self._launch("resume", values, {"argv": _split(values["command"])}, name=task["name"])
+
+        command = Field("command", "Command", "none: an agent goes on, a program runs again")
+        attach = Checkbox("Attach to its terminal", id="attach", compact=True)
+        await self._fill_in(Form(f"Resume {task['name']}", "Resume", submit, command, attach))
+
+    async def attach(self, task: Record) -> None:
+        try:
+            with self._app.suspend():
+                # A ctrl+c that comes before or after the task has the terminal is not for us.
+                before = signal.signal(signal.SIGINT, lambda *_: None)
+                try:
+                    status = subprocess.run(paths.python_command("agentguard.cli.main", "attach", task["name"]))
+                finally:
+                    signal.signal(signal.SIGINT, before)
+        except SuspendNotSupported:
+            raise Failure("this terminal cannot be handed over.", f"Run: agentguard attach {task['name']}") from None
+        if status.returncode == FAILED:
+            raise Failure(f"the terminal of {task['name']} was lost.", f"See: agentguard attach {task['name']}")
+
+    async def stop(self, task: Record) -> None:
+        name = task["name"]
+        said, verb = f"Its work goes to the branch agentguard/{name}, and you can resume it later.", "Stop"
+        if task["state"] == "failed":
+            said, verb = f"Its work could not be exported: {task['error']}", "Try again"
+        if await self._app.push_screen_wait(Dialog(f"Stop {name}?", said, ("enter", verb, "yes"))):
+            await daemon.ask("stop", name=name)
+
+    async def release(self, task: Record) -> None:
+        name = task["name"]
+        notes, patch, whole = await daemon.read("show-release", name=name, paths=task["held"], caller=caller())
+        if not whole:
+            raise Failure("the held changes are too long to show here.", f"Run: agentguard release {name} PATH...")
+        files, marks = diff.parse(patch), diff.marks_of(notes)
+        dialog = Dialog(
+            f"Held in {name}",
+            lambda width: diff.Drawn(files, marks, width, dark=self._app.current_theme.dark),
+            ("y", f"Release {words.count(len(marks), 'change')}, exactly as shown", "yes"),
+        )
+        if await self._app.push_screen_wait(dialog):
+            task = await daemon.ask("release", name=name, paths=list(notes["held"]), exported=notes["exported"])
+            tell(self._app, name, f"Released. {words.changes(task)}, on {task['branch']}.")
+
+    async def merge(self, task: Record) -> None:
+        said = f"{task['branch']} has {words.changes(task)}, for {words.short(task['repository'])}."
+        said += f" What is held stays out: {', '.join(task['held'][:5])}." if task["held"] else ""
+        said += f" Flagged for a closer look: {', '.join([*task['flagged']][:5])}." if task["flagged"] else ""
+        choices = ("enter", "Merge", "yes"), ("s", "Squash", "yes"), ("a", "Apply, uncommitted", "yes")
+        if not (key := await self._app.push_screen_wait(Dialog(f"Merge {task['name']}?", said, *choices))):
+            return
+        how = {"enter": "merge", "s": "squash", "a": "apply"}[key]
+        # Into the checkout that the dialog named, wherever we were started.
+        outcome = await daemon.ask("merge", name=task["name"], caller=caller() | {"cwd": task["repository"]}, how=how)
+        files, checkout = words.count(outcome["files"], "file"), words.short(outcome["checkout"])
+        if outcome["head"]:
+            into = (outcome["into"] or "HEAD").removeprefix("refs/heads/")
+            said = f"{'Squashed' if outcome['how'] == 'squash' else 'Merged'} into {into}: {files} changed."
+        elif outcome["files"]:
+            said = f"Applied to {checkout}: {files} changed, and left uncommitted."
+        else:
+            said = f"{checkout} has all of it already."
+        tell(self._app, task["name"], said)
+
+    async def remove(self, task: Record) -> None:
+        name, ask = task["name"], self._app.push_screen_wait
+        said = "Its worktree and its output go. A branch that you have not merged stays."
+        if not await ask(Dialog(f"Remove {name}?", said, ("enter", "Remove", "yes"))):
+            return
+        try:
+            task = await daemon.ask("remove", name=name, force=False)
+        except Failure as failure:
+            if "--force" not in failure.fix:
+                raise
+            if not await ask(Dialog("Discard its work?", failure.message, ("D", "Discard it for good", "no"))):
+                return
+            task = await daemon.ask("remove", name=name, force=True)
+        tell(self._app, name, f"Removed. Its branch {task['branch']} stays." if task["branch"] else "Removed.")

@@ -1,0 +1,92 @@
+"""Values as short texts for people."""
+
+import datetime
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from agentguard import paths
+from agentguard.escapes import visible
+
+Record = dict[str, Any]
+
+LIVE = ("starting", "running", "exporting")
+_BARS = "▁▂▃▄▅▆▇█"
+_ENDINGS = {"stop": "stopped", "timeout": "timed out", "crash": "cut short"}
+_console = Console()
+
+
+def plain(value: object, style: str = "") -> Text:
+    """One line that shows every character of the value, and acts on none."""
+    return Text.assemble((visible(str(value)), style))
+
+
+def wrapped(text: Text, width: int, lead: Text | None = None) -> list[Text]:
+    """With `lead` before the first line, and as much room before the others."""
+    lead = lead or Text()
+    first, *more = text.wrap(_console, max(10, width - lead.cell_len), overflow="fold")
+    return [lead + first, *(Text(" " * lead.cell_len) + line for line in more)]
+
+
+def fitted(text: Text, width: int) -> Text:
+    text = text.copy()
+    text.truncate(width, overflow="ellipsis", pad=True)
+    return text
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def size(number: float) -> str:
+    """In four characters at most."""
+    for unit in "BkMGT":
+        if number < 999.5:
+            return f"{number:.1f}{unit}" if number < 9.95 and unit != "B" else f"{number:.0f}{unit}"
+        number /= 1000
+    return "much"
+
+
+def seconds_since(timestamp: str) -> float:
+    return (datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(timestamp)).total_seconds()
+
+
+def duration(seconds: float) -> str:
+    length, unit = next(((s, u) for s, u in ((86400, "d"), (3600, "h"), (100, "m")) if seconds >= s), (1, "s"))
+    return f"{max(0, int(seconds // (60 if unit == 'm' else length)))}{unit}"
+
+
+def clock(timestamp: str) -> str:
+    return datetime.datetime.fromisoformat(timestamp).astimezone().strftime("%H:%M:%S")
+
+
+def short(path: str) -> str:
+    home = paths.home(os.environ)
+    return "~" + path[len(home) :] if home != "/" and paths.is_within(path, home) else path
+
+
+def sparkline(values: Sequence[float], width: int, least_top: float) -> str:
+    """The last values, against their highest or `least_top`, so that idling does not look like work."""
+    values = list(values)[-width:]
+    top = max([least_top, *values])
+    return "".join(_BARS[round(value / top * (len(_BARS) - 1))] for value in values).rjust(width)
+
+
+def agent(task: Record) -> str:
+    return os.path.basename(task["command"][0]) if task["command"] else ""
+
+
+def state(task: Record) -> Text:
+    if task["state"] != "finished":
+        return plain(task["state"], {"running": "green", "failed": "bold red"}.get(task["state"], "cyan"))
+    if ending := _ENDINGS.get(task["ended_by"]):
+        return plain(ending, "dim" if task["ended_by"] == "stop" else "yellow")
+    return plain(f"exited {task['exit_code']}", "red") if task["exit_code"] else plain("finished", "blue")
+
+
+def changes(task: Record) -> str:
+    lines = f"+{task['insertions']} -{task['deletions']}"
+    return f"{count(task['commits'], 'commit')}, {count(task['files_changed'], 'file')} changed ({lines})"
