@@ -34,6 +34,7 @@ class Viewer:
     async def until(self, condition, seconds=60):
         deadline = time.monotonic() + seconds
         while not (result := condition()):
+            assert not self.app.return_code, "the TUI has failed"
             assert time.monotonic() < deadline, f"timed out, with:\n{self.text()}"
             await asyncio.sleep(0.03)
         return result

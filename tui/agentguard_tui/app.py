@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import time
+import traceback
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
@@ -119,6 +120,11 @@ class AgentGuard(App[None]):
         if len(self._toasts) < _MAX_TOASTS:
             self._toasts.append(time.monotonic())
             tell(self, title, said, "error" if bad else "information")
+
+    def _fatal_error(self) -> None:
+        """Textual's own report prints each frame's variables, and a request holds the user's environment."""
+        lines = "".join(traceback.format_exception(self._exception)).splitlines() if self._exception else []
+        self.panic(*map(words.plain, [*lines, "agentguard: the TUI has failed. Tasks go on. Please report this."]))
 
     def on_app_focus(self) -> None:
         """The click or the key that brought the window back is no answer."""

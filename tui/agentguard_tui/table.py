@@ -103,7 +103,7 @@ class TaskTable(DataTable[Text]):
 
     @property
     def chosen(self) -> str | None:
-        return self.names[self.cursor_row] if self.cursor_row < len(self.names) else None
+        return self.names[self.cursor_row] if 0 <= self.cursor_row < len(self.names) else None
 
     def choose(self, name: str | None) -> bool:
         if name not in self.names:
@@ -140,4 +140,4 @@ class TaskTable(DataTable[Text]):
         self.add_rows(rows)
         self.names, self._drawn, self.scroll_y = names, drawn, scrolled
         if not self.choose(chosen):
-            self.move_cursor(row=min(place, len(names) - 1))
+            self.move_cursor(row=max(0, min(place, len(names) - 1)))
