@@ -27,6 +27,11 @@ class _Parser(argparse.ArgumentParser):
 
         super().__init__(formatter_class=formatter, allow_abbrev=False, **options)
 
+    def format_help(self) -> str:
+        from agentguard.cli import examples
+
+        return super().format_help() + examples.section(self.prog.removeprefix("agentguard "))
+
     def error(self, message: str) -> NoReturn:
         raise Failure(f"{message}.", f"See `{self.prog} --help`.")
 
@@ -55,7 +60,6 @@ def _session(parser: _Parser) -> None:
 
 def _run(parser: _Parser) -> None:
     parser.usage = "agentguard run [OPTIONS] [--] COMMAND..."
-    parser.epilog = _EXAMPLES
     add = parser.add_argument
     add("--name", metavar="TASK", help="the task's name; its branch is agentguard/TASK")
     add("--profile", metavar="P", help="a threat level such as readonly, or a profile of your own")
@@ -155,9 +159,13 @@ def _image(parser: _Parser) -> None:
 def _daemon(parser: _Parser) -> None:
     parser.add_argument(
         "action",
-        choices=("run", "stop", "status", "install", "uninstall"),
+        choices=("run", "start", "stop", "status", "install", "uninstall"),
         help="stop also ends and exports all tasks; install sets up systemd's user units and D-Bus activation",
     )
+
+
+def _completions(parser: _Parser) -> None:
+    parser.add_argument("shell", choices=("bash", "zsh", "fish"))
 
 
 _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[_Parser], None], ...]]] = {
@@ -187,6 +195,7 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[_Parser], None], ...]]] = {
     "trust": ("policy:trust", "review and accept what this repository's .agentguard.toml widens", (_yes,)),
     "doctor": ("doctor:doctor", "build a real jail and say what it enforces here", (_json, _doctor)),
     "image": ("image:image", "build, list or remove the images that microVMs boot", (_image, _json)),
+    "completions": ("completions:completions", "print the script that lets your shell complete these", (_completions,)),
     "daemon": (
         "daemon:daemon",
         "run, stop or ask after the daemon, which starts by itself",
@@ -195,13 +204,25 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[_Parser], None], ...]]] = {
 }
 
 
+def summaries() -> dict[str, str]:
+    return {name: summary for name, (_, summary, _) in _COMMANDS.items()}
+
+
+def parser_of(command: str) -> argparse.ArgumentParser:
+    _, summary, parts = _COMMANDS[command]
+    parser = _Parser(prog=f"agentguard {command}", description=f"{summary[0].upper()}{summary[1:]}.")
+    for add in parts:
+        add(parser)
+    return parser
+
+
 def parse(words: list[str]) -> argparse.Namespace:
     if words and words[0] in _COMMANDS:
-        handler, summary, parts = _COMMANDS[words[0]]
-        parser = _Parser(prog=f"agentguard {words[0]}", description=f"{summary[0].upper()}{summary[1:]}.")
-        for add in parts:
-            add(parser)
-        known = argparse.Namespace(handler=handler)
+        parser, known = parser_of(words[0]), argparse.Namespace(handler=_COMMANDS[words[0]][0])
+        if words[0] == "completions":
+            # A shell's script passes the line that is being completed.
+            end = words.index("--") if "--" in words else len(words)
+            words, known.words = words[:end], words[end + 1 :]
         if words[0] == "resume":
             # Its options may follow the task's name, so only `--` tells where the command begins.
             end = words.index("--") if "--" in words else len(words)
@@ -210,7 +231,7 @@ def parse(words: list[str]) -> argparse.Namespace:
             # Its URL is optional, and argparse would give up on it at the first flag.
             return parser.parse_intermixed_args(words[1:], known)
         return parser.parse_args(words[1:], known)
-    listing = "".join(f"  {name:10} {summary}\n" for name, (_, summary, _) in _COMMANDS.items())
+    listing = "".join(f"  {name:11} {summary}\n" for name, summary in summaries().items())
     parser = _Parser(
         prog="agentguard",
         usage="agentguard COMMAND ...",
