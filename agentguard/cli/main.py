@@ -3,8 +3,10 @@
 import os
 import sys
 
+from agentguard import __version__
 from agentguard.cli import say
 from agentguard.cli.parser import parse
+from agentguard.client import connection
 from agentguard.errors import FAILED, Failure
 
 
@@ -15,6 +17,11 @@ def main() -> int:
     os.close(spare)
     try:
         args = parse(sys.argv[1:])
+        if running := connection.other_release():
+            say.note(
+                f"agentguard: this is release {__version__}, but the running daemon is {running}.",
+                "  When its tasks have ended: agentguard daemon stop",
+            )
         module, _, function = args.handler.partition(":")
         status: int = getattr(__import__(f"agentguard.cli.{module}", fromlist=[function]), function)(args)
     except Failure as failure:

@@ -18,7 +18,6 @@ from agentguard.daemon import doctor, images, logins, watching
 from agentguard.daemon.faces import Parts
 from agentguard.daemon.launch import Caller
 from agentguard.daemon.task import Task
-from agentguard.daemon.viewing import Viewing
 from agentguard.errors import Failure
 
 _FRAME_LIMIT = 32 * 1024 * 1024  # several times the kernel's limit on arguments and variables
@@ -44,11 +43,12 @@ class Control:
         self._shutdown = shutdown
         self._connections: set[asyncio.Task[None]] = set()
         review, cleanup, policies = parts.review, parts.cleanup, parts.policies
-        self._viewing = viewing = Viewing(service, cleanup)
+        self._viewing = viewing = parts.viewing
+        self._buses = parts.buses
         # Each gives its result, or something to await for it.
         self._operations: dict[str, Callable[[Channel, _Fields], object]] = {
             "status": lambda _, f: self._status(),
-            "shutdown": lambda _, f: self._stop_daemon(),
+            "shutdown": lambda _, f: self._stop_daemon(if_idle=f.get("if_idle", False)),
             "doctor": lambda _, f: doctor.examine(service, f["env"]),
             "run": viewing.run,
             "resume": viewing.resume,
@@ -104,6 +104,7 @@ class Control:
                     f"the running daemon is release {__version__}, which does not understand this command.",
                     "When its tasks have ended: agentguard daemon stop",
                 )
+            self._buses.on_request(fields)
             result = self._operations[operation](client, fields)
             client.say({"event": "result", "value": _plain(await result if isinstance(result, Awaitable) else result)})
         except ChannelClosed:
@@ -129,8 +130,9 @@ class Control:
             "data_dir": self._service.data_dir,
         }
 
-    def _stop_daemon(self) -> _Fields:
-        self._shutdown()
+    def _stop_daemon(self, *, if_idle: bool) -> _Fields:
+        if not (if_idle and self._service.active()):
+            self._shutdown()
         return self._status()
 
     async def _with_text(self, client: Channel, produce: Callable[[IO[bytes]], Awaitable[_Fields]]) -> None:
