@@ -3,7 +3,6 @@
 from agentguard.backends.interface import Backend, Sandbox
 from agentguard.backends.jail.backend import JailBackend
 from agentguard.backends.plan import Plan
-from agentguard.errors import Failure
 
 
 class Backends:
@@ -22,10 +21,9 @@ class Backends:
             from agentguard.backends.gvisor.backend import GvisorBackend
 
             return GvisorBackend(self._data_dir, self._jail)
-        raise Failure(
-            f"this release has no {name} back end, and never takes a weaker one in its place.",
-            "Use --backend jail, or a profile that does not ask for it.",
-        )
+        from agentguard.backends.microvm.backend import MicrovmBackend
+
+        return {"microvm": MicrovmBackend}[name](self._data_dir, self._jail)
 
     async def close(self) -> None:
         """The jail last: the others run their programs in jails."""

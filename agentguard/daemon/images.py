@@ -8,4 +8,9 @@ from agentguard.daemon.faces import Parts
 
 
 def operations(parts: Parts) -> dict[str, Callable[[Channel, dict[str, Any]], object]]:
-    return {}
+    def answer(client: Channel, fields: dict[str, Any]) -> object:
+        from agentguard.daemon.imaging import Images  # few daemons ever need it
+
+        return Images(parts.service, client, fields).answer()
+
+    return {"image": answer}

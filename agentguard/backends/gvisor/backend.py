@@ -56,7 +56,8 @@ class GvisorBackend:
             except (ChannelClosed, TimeoutError) as error:
                 await running.ended(1)
                 raise Failure(
-                    f"gVisor did not start: {str(error) or 'its guest does not answer'}.{running.last_words()}",
+                    f"gVisor did not start: {str(error) or 'its guest does not answer'}."
+                    f"{program.last_lines(running.said)}",
                     f"Run `agentguard doctor`. {runsc.INSTALL}",
                 ) from None
             undo.pop_all()

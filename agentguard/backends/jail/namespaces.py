@@ -35,6 +35,10 @@ def enter_user_namespace(proc: int) -> None:
 def enter_the_rest() -> None:
     """All but the user, PID and mount namespaces."""
     syscalls.unshare(syscalls.CLONE_NEWNET | syscalls.CLONE_NEWIPC | syscalls.CLONE_NEWUTS | syscalls.CLONE_NEWCGROUP)
+    set_up_network()
+
+
+def set_up_network() -> None:
     socket.sethostname(HOSTNAME)
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))

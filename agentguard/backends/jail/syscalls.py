@@ -133,6 +133,11 @@ def capset_none() -> None:
 
 
 def drop_capabilities() -> None:
+    drop_bounding_set()
+    capset_none()
+
+
+def drop_bounding_set() -> None:
     for capability in itertools.count():
         try:
             prctl(PR_CAPBSET_DROP, capability)
@@ -140,7 +145,15 @@ def drop_capabilities() -> None:
             if error.errno != errno.EINVAL:  # one past the kernel's last
                 raise
             break
-    capset_none()
+
+
+def set_file_ids(uid: int, gid: int) -> None:
+    _libc.setfsgid(ctypes.c_uint(gid))
+    _libc.setfsuid(ctypes.c_uint(uid))
+
+
+def init_module(module: bytes, *, about: str) -> None:
+    _call("init_module", module, len(module), b"", about=about)
 
 
 class _FilterProgram(ctypes.Structure):

@@ -76,9 +76,12 @@ def main() -> int:
     specs = list({spec.name: spec for spec in found if spec and spec.has_location}.values())
     libraries = _libraries()
 
+    import fcntl
     import hashlib
     import shutil
 
+    os.makedirs(os.path.dirname(directory), exist_ok=True)
+    fcntl.flock(os.open(os.path.dirname(directory), os.O_RDONLY), fcntl.LOCK_EX)
     sources = sorted({sys.executable, __file__, *libraries, *(str(spec.origin) for spec in specs)})
     marks = [(path, os.stat(path).st_ctime_ns) for path in sources if os.path.exists(path)]
     current = os.path.join(directory, hashlib.sha256(ascii(marks).encode()).hexdigest()[:16])

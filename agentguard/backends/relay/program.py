@@ -27,11 +27,17 @@ def needs(program: str, host: Host) -> tuple[Entry, ...]:
     return tuple(entry for entry in view.plan.entries if entry.kind in (Kind.SHOW, Kind.LINK))
 
 
+def last_lines(said: bytes, count: int = 6) -> str:
+    """To follow a failure's first line."""
+    lines = [line.strip()[:300] for line in said.decode(errors="replace").splitlines() if line.strip()]
+    return "".join(f"\n{line}" for line in lines[-count:])
+
+
 class Program:
     def __init__(self, jail: Sandbox, argv: list[str]) -> None:
         self.jail = jail
         self.said = b""  # the end of its output
-        self._more = asyncio.Event()
+        self._fatal: tuple[bytes, ...] = ()
         request = {"argv": argv, "env": {"PATH": os.defpath}, "cwd": "/", "umask": 0o022}
         jail.channel.say({"op": "run", **request, "terminal": None, "joined": True})
         self._listening = asyncio.create_task(self._listen())
@@ -47,7 +53,8 @@ class Program:
                 return
             while (frame := await self.jail.channel.receive())[0] != wire.MESSAGE:
                 self.said = (self.said + frame[1])[-_KEPT_BYTES:]
-                self._more.set()
+                if any(word in self.said for word in self._fatal):
+                    return
                 await asyncio.sleep(_PAUSE_SECONDS)
 
     async def ended(self, seconds: float | None = None) -> None:
@@ -56,14 +63,9 @@ class Program:
     def at_end(self, callback: Callable[[], None]) -> None:
         self._listening.add_done_callback(lambda _: callback())
 
-    async def says(self, *words: bytes) -> None:
-        while not any(word in self.said for word in words):
-            self._more.clear()
-            await self._more.wait()
-
-    def last_words(self, count: int = 6) -> str:
-        lines = [line.strip()[:300] for line in self.said.decode(errors="replace").splitlines() if line.strip()]
-        return "".join(f"\n{line}" for line in lines[-count:])
+    def end_at(self, *words: bytes) -> None:
+        """Take it to have ended once it says one of these."""
+        self._fatal = words
 
     async def destroy(self) -> None:
         self._listening.cancel()

@@ -1,0 +1,157 @@
+"""The program behind `image build`. It is a process of its own, so that it slows no running task's proxy."""
+
+import contextlib
+import datetime
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from agentguard import paths, wire
+from agentguard.backends.microvm import image, kernel, squash, tree
+from agentguard.backends.microvm.image import Image, Recipe
+from agentguard.backends.plan import Kind
+from agentguard.backends.relay import program
+from agentguard.backends.view.compose import OWN, Wanted, compose
+from agentguard.errors import Failure
+
+_PROGRESS_SECONDS = 0.5
+
+
+class Order(msgspec.Struct, kw_only=True):
+    recipe: Recipe
+    folder: str
+    env: dict[str, str]  # only the variables by which tools are found
+    checkout: str | None
+    hidden: list[str]
+
+
+def main() -> int:
+    """Takes an Order on standard input. Says how it goes, and ends with a result or an error."""
+    link = wire.Link(1)
+    try:
+        order = msgspec.convert(wire.Link(0).receive_message(), Order)
+        link.say(event="result", value=_Build(order, link).run())
+    except Failure as failure:
+        link.say(**failure.to_message())
+    except BrokenPipeError:
+        return 1
+    except OSError as error:
+        link.say(**Failure(f"cannot build the image: {error}.", "Check that the disk has room.").to_message())
+    return 0
+
+
+class _Build:
+    def __init__(self, order: Order, link: wire.Link) -> None:
+        self._order, self._link = order, link
+        self._told = 0.0
+        self._made: list[str] = []
+        self._plan = compose(Wanted(order.env, order.checkout or f"{OWN}/worktree", "", backend="microvm")).plan
+
+    def _tell(self, step: str, done: int = 0, total: int = 0) -> None:
+        if done in (0, total) or time.monotonic() > self._told + _PROGRESS_SECONDS:
+            self._told = time.monotonic()
+            self._link.say(event="progress", step=step, done=done, total=total)
+
+    def run(self) -> list[str]:
+        """Returns which parts were made, and not found in the cache."""
+        recipe, folder = self._order.recipe, self._order.folder
+        if not (mksquashfs := program.find("mksquashfs", self._plan.host.path)):
+            raise Failure(
+                "an image is made with mksquashfs, which is not installed.", "sudo apt install squashfs-tools"
+            )
+        if recipe.source and not os.path.exists(recipe.source):
+            raise Failure(f"there is no {recipe.source}.", "Name a root directory, or a tarball of one.")
+        found = kernel.find(recipe.kernel)
+        os.makedirs(folder, exist_ok=True)
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
+        old = image.read(folder)
+        try:
+            new = self._make(found, mksquashfs)
+            image.write(folder, new)
+            old = new
+        finally:
+            _tidy(folder, old)
+        return self._made
+
+    def _make(self, found: kernel.Kernel, mksquashfs: str) -> Image:
+        order, recipe = self._order, self._order.recipe
+        kernel_part = self._kernel(found)
+        left_out = (*recipe.without, *order.hidden, *filter(None, [order.checkout]))
+        lacks = {os.path.realpath(path) for path in left_out}
+        holds = [] if recipe.source else self._tools(lacks)
+        marks = image.marks_of([recipe.source], ()) if recipe.source else image.marks_of(holds, self._plan.host.path)
+        self._tell("listing files")
+        if recipe.source and not os.path.isdir(recipe.source):
+            size = os.path.getsize(recipe.source)
+            members = squash.of_tarball(recipe.source, recipe.without, lambda at: self._tell("root", at, size))
+            content: object = recipe.source, marks, os.stat(recipe.source).st_ctime_ns, recipe.without
+        else:
+            if recipe.source:
+                top = os.path.realpath(recipe.source)
+                inner = (top.rstrip("/") + path for path in (*recipe.without, "/proc", "/sys", "/dev"))
+                items = list(tree.walk(top, "", {*inner, *(path for path in lacks if path != top)}))
+            else:
+                items = [item for path in holds for item in tree.walk(path, path[1:], lacks)]
+            members, content = squash.of_files(self._counted(items)), items
+        root = f"root-{image.digest((content, found.compression()))}"
+        if not os.path.exists(path := os.path.join(order.folder, root)):
+            squash.write(members, f"{path}.new", mksquashfs, found.compression())
+            _settle(f"{path}.new")
+            os.rename(f"{path}.new", path)
+            self._made.append("root")
+        return Image(
+            recipe=recipe,
+            built=datetime.datetime.now(datetime.UTC),
+            release=found.release,
+            kernel=kernel_part,
+            root=root,
+            holds=tuple(holds),
+            lacks=tuple(sorted(lacks)),
+            marks=marks,
+        )
+
+    def _tools(self, lacks: set[str]) -> list[str]:
+        """What a jail would be shown of the system and the user's tools, whichever repository it was in."""
+        env = {**self._order.env, "PATH": ":".join(self._plan.host.path)}
+        plan = compose(Wanted(env, f"{OWN}/worktree", "", backend="microvm")).plan
+        tools = set(plan.host.tools)
+        shown = (entry.path for entry in plan.entries if entry.kind == Kind.SHOW and entry.path in tools)
+        return [path for path in shown if not any(paths.is_within(path, other) for other in ("/sys", *lacks))]
+
+    def _kernel(self, found: kernel.Kernel) -> str:
+        name = f"kernel-{image.digest((found, image.mark(found.path), image.mark(found.modules)))}"
+        if not os.path.isdir(path := os.path.join(self._order.folder, name)):
+            self._tell(f"kernel {found.release}")
+            os.makedirs(f"{path}.new/modules", exist_ok=True)
+            for part, content in kernel.files(found, self._plan.host.path).items():
+                with open(f"{path}.new/{part}", "wb") as file:
+                    file.write(content)
+            os.rename(f"{path}.new", path)
+            self._made.append("kernel")
+        return name
+
+    def _counted(self, items: list[tree.Item]) -> Iterator[tree.Item]:
+        done, total = 0, sum(item.size for item in items)
+        for item in items:
+            yield item
+            if item.size:
+                self._tell("root", done := done + item.size, total)
+
+
+def _settle(path: str) -> None:
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+
+
+def _tidy(folder: str, kept: Image | None) -> None:
+    """A machine that runs from what is removed keeps it open."""
+    names: Iterable[str] = set(os.listdir(folder)) - ({image.MANIFEST, kept.kernel, kept.root} if kept else set())
+    for path in (os.path.join(folder, name) for name in names):
+        shutil.rmtree(path) if os.path.isdir(path) else os.unlink(path)
+    if not kept:
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)

@@ -1,0 +1,44 @@
+"""A small root file system for a microVM, from this machine's own programs, and a kernel to go with it."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.user import SYSTEM_PATH, need
+
+_PROGRAMS = """
+sh bash git curl cat chmod cp cut dd df env grep head id ln ls mkdir mkfifo mv nproc readlink rm sed seq sha256sum sleep
+stty sync tail tee touch tr true uname unshare wc
+"""
+_PYTHON_EXTRAS = ("test", "config-*", "lib2to3", "distutils", "ensurepip", "idlelib", "pydoc_data")
+
+
+def kernel():
+    """An unpacked kernel package."""
+    return os.environ.get("GUEST_KERNEL") or pytest.skip("GUEST_KERNEL names no unpacked kernel package")
+
+
+def add(root, *programs):
+    """Each at its own path, with its libraries."""
+    listed = subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout
+    for path in {*map(str, programs), *re.findall(r"(/\S+) \(0x", listed)}:
+        place = root / os.path.realpath(os.path.dirname(path))[1:] / os.path.basename(path)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, place)
+
+
+def make(root):
+    for name in ("bin", "lib", "lib64"):
+        (root / "usr" / name).mkdir(parents=True)
+        (root / name).symlink_to(f"usr/{name}")
+    python = Path("/usr/bin/python3").resolve()
+    library = Path("/usr/lib", python.name)
+    shutil.copytree(library, root / str(library)[1:], symlinks=True, ignore=shutil.ignore_patterns(*_PYTHON_EXTRAS))
+    add(root, *(need(name, SYSTEM_PATH) for name in _PROGRAMS.split()), "/usr/bin/python3", *library.glob("*/*.so"))
+    (root / "etc").mkdir(exist_ok=True)
+    (root / "etc/os-release").write_text("ID=test-image\n")
+    return root
