@@ -31,6 +31,7 @@ class Agent(Section, frozen=True):
     resume_unattended: tuple[str, ...] = ()
     repeat: tuple[str, ...] = ()  # options with a value, which a resume is given again
     home: dict[str, str] = field(default_factory=dict)
+    home_with: dict[str, dict[str, str]] = field(default_factory=dict)  # by credential: merged over `home`
     copy: tuple[str, ...] = ()
     moved: dict[str, str] = field(default_factory=dict)
     settings: dict[str, Settings] = field(default_factory=dict)
@@ -51,6 +52,8 @@ def _moved(text: str) -> None:
 CHECKS: dict[str, Callable[[str], object]] = {
     "agent.keys": values.variable,
     "agent.home.<key>": values.relative_path,
+    "agent.home_with.<key>": values.variable,
+    "agent.home_with.*.<key>": _settings_file,
     "agent.copy": values.relative_path,
     "agent.moved.<key>": values.relative_path,
     "agent.moved.*": _moved,

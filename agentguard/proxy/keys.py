@@ -10,6 +10,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import parse_qsl
 
+from agentguard.policy import globs
+from agentguard.policy.hosts import HostPattern
+from agentguard.policy.requests import READINGS, Request
 from agentguard.policy.schema import Credential
 from agentguard.proxy.credentials import MIN_SEARCHED, Secret
 from agentguard.proxy.peer import Headers
@@ -54,10 +57,27 @@ def _is_ours(value: bytes, placeholders: set[bytes]) -> bool:
     )
 
 
+def _is_lent(secret: Secret) -> bool:
+    return secret.source is not None and secret.source.lent
+
+
+def is_for(only: Sequence[str], request: Request) -> bool:
+    """Whether a credential that is `only` for these places may go with the request, however its path is read."""
+    places = (place.partition("/") for place in only)
+    patterns = [f"/{path}" for host, _, path in places if HostPattern.parse(host).matches(request.target, None)]
+    return not only or all(
+        any(globs.matches(reading(pattern), reading(request.path)) for pattern in patterns) for reading in READINGS
+    )
+
+
 async def made_real(headers: Headers, query: str, known: Sequence[tuple[Secret, Credential]], *, tls: bool) -> Keyed:
     """Raises Foreign. Without `tls` nothing is made real."""
     carriers = HEADERS | {one.header.lower().encode() for _, one in known if one.header}
-    placeholders = {secret.placeholder.encode(): secret for secret, _ in known}
+    placeholders = {secret.placeholder.encode(): secret for secret, _ in known if not _is_lent(secret)}
+    ours = set(placeholders)
+    for secret in (secret for secret, _ in known if _is_lent(secret)):
+        await secret.fresh()
+        ours.update(value.encode() for value in secret.values)
     strict = not any(one.other_keys for _, one in known)
     for parameter, text in parse_qsl(query.replace(";", "&")) if strict else ():
         if parameter.lower() in PARAMETERS and text.encode() not in placeholders and _LIKE_A_KEY.search(text.encode()):
@@ -66,7 +86,7 @@ async def made_real(headers: Headers, query: str, known: Sequence[tuple[Secret, 
     for name, value in headers:
         # Some servers read an underscore in a header's name as a dash.
         if not {name.lower(), name.lower().replace(b"_", b"-")}.isdisjoint(carriers):
-            if strict and value and value.lower() != b"bearer" and not _is_ours(value, set(placeholders)):
+            if strict and value and value.lower() != b"bearer" and not _is_ours(value, ours):
                 raise Foreign(f"the header {name.decode()}")
             keyed.headers.append((name, await _swapped(value, placeholders, keyed) if tls else value))
         # A session's cookie is a key too. No client of an API needs one, but many send back what they were given.

@@ -25,6 +25,7 @@ class Missing(Exception):
 class Source:
     lasts: float = CACHE_SECONDS  # how long a value is used before it is read again
     files: tuple[str, ...] = ()  # where the secret is kept, which no sandbox may see
+    lent = False  # the task holds the secret itself, and the proxy only tells it from a stranger's
 
     def read(self) -> str:
         """Raises Missing if there is no secret to be had."""
@@ -37,6 +38,10 @@ class Source:
     def placeholder(self, value: str) -> str | None:
         """A random stand-in, for a program that needs one of a special shape."""
         return None
+
+    def home(self, placeholder: str) -> dict[str, str]:
+        """Files for a task's HOME, for a program that looks for the secret there."""
+        return {}
 
 
 class Variable(Source):

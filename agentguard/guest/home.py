@@ -1,0 +1,17 @@
+"""Replacing private files in HOME, also while the command runs."""
+
+import os
+import tempfile
+from typing import Any
+
+from agentguard.wire import Link
+
+
+def replace(link: Link, request: dict[str, Any]) -> None:
+    for name, content in request["files"].items():
+        path = os.path.join(request["home"], name)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=os.path.dirname(path), delete=False) as file:
+            file.write(content.encode())
+        os.replace(file.name, path)
+    link.say(event="prepared")
