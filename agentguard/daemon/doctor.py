@@ -13,9 +13,11 @@ from agentguard.backends.interface import Sandbox
 from agentguard.backends.view.compose import OWN, Wanted, compose
 from agentguard.channel import ChannelClosed
 from agentguard.daemon import reports
+from agentguard.daemon.launch import microvm_of
 from agentguard.daemon.service import Service
 from agentguard.errors import Failure
 from agentguard.policy.load import DEFAULT_LEVEL, load, profile_names
+from agentguard.policy.schema import Policy
 from agentguard.proxy import credentials
 from agentguard.workspace.git import locate
 
@@ -28,11 +30,13 @@ echo "routes: $(tail -n +2 /proc/net/route | wc -l)"
 echo "git: $("$1" --version)"
 test -e "$2" && echo 'host files: visible' || echo 'host files: hidden'
 """
+_OWN_KERNELS = {"gvisor": "gVisor", "microvm": "a microVM"}
+_KERNEL_PROBE = 'echo "kernel: $(uname -r)"; echo "git: $(git --version)"'
 
 
 class Check(msgspec.Struct):
     name: str
-    status: str  # ok; missing: tasks run without it, and say so; failed: tasks cannot run
+    status: str  # ok; warning: it works, but badly; missing: tasks run without it; failed: tasks cannot run
     detail: str
     fix: str = ""
 
@@ -45,6 +49,7 @@ async def examine(service: Service, env: Mapping[str, str]) -> list[Check]:
     scratch = tempfile.mkdtemp(prefix="doctor.", dir=service.data_dir)
     try:
         checks = await _jail(service, env, scratch)
+        checks += await asyncio.gather(*(_own_kernel(service, env, scratch, name) for name in _OWN_KERNELS))
     except Failure as failure:
         checks = [_failed("jail", failure)]
     except (ChannelClosed, TimeoutError) as error:
@@ -102,6 +107,41 @@ async def _jail(service: Service, env: Mapping[str, str], scratch: str) -> list[
     ]
 
 
+async def _own_kernel(service: Service, env: Mapping[str, str], scratch: str, name: str) -> Check:
+    """Really started, if all that it needs is there. Only the back end that the config names is a must."""
+    try:
+        policy = load(env, None, DEFAULT_LEVEL, None, {}).policy
+    except Failure:
+        policy = Policy()  # the config has a check of its own
+    status = "failed" if policy.backend == name else "missing"
+    wanted = Wanted(
+        env,
+        f"{OWN}/worktree",
+        os.path.join(scratch, name),
+        programs=(locate(env),),
+        hidden=(service.data_dir,),
+        backend=name,
+        microvm=microvm_of(policy),
+    )
+    try:
+        sandbox = await service.backend.start((await asyncio.to_thread(compose, wanted)).plan)
+        try:
+            async with asyncio.timeout(60):
+                seen = await _probe(sandbox, ["/bin/sh", "-c", _KERNEL_PROBE], env)
+        finally:
+            await sandbox.destroy()
+    except Failure as failure:
+        return Check(name, status, " ".join(failure.message.split("\n")), failure.fix)
+    except (ChannelClosed, TimeoutError) as error:
+        return Check(name, status, f"its guest does not answer: {error}", f"See {service.data_dir}/daemon.log.")
+    if not seen.get("git", "").startswith("git version"):
+        return Check(name, status, f"git does not run in {_OWN_KERNELS[name]}", "Give it a git that does.")
+    if sandbox.gaps:
+        return Check(name, "warning", " ".join(sandbox.gaps))
+    kernel = seen.get("kernel", "")[:80]
+    return Check(name, "ok", f"{_OWN_KERNELS[name]} starts ({', '.join(sandbox.enforced[:2])}), as Linux {kernel}")
+
+
 async def _probe(sandbox: Sandbox, argv: list[str], env: Mapping[str, str]) -> dict[str, str]:
     variables = {"PATH": env.get("PATH", os.defpath)}
     sandbox.channel.say(
@@ -118,7 +158,7 @@ async def _probe(sandbox: Sandbox, argv: list[str], env: Mapping[str, str]) -> d
     await reports.expect(sandbox.channel, reports.Started)
     text = b""
     while (frame := await sandbox.channel.receive())[0] != wire.MESSAGE:
-        text += frame[1] if frame[0] == wire.STDOUT else b""
+        text = (text + frame[1])[: wire.CHUNK] if frame[0] == wire.STDOUT else text
     rows = (line.partition(":") for line in text.decode(errors="replace").splitlines())
     return {name: value.strip() for name, _, value in rows}
 

@@ -1,15 +1,17 @@
 """A small root file system for a microVM, from this machine's own programs, and a kernel to go with it."""
 
+import contextlib
 import os
 import re
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
-import pytest
-
+from support import isolation
 from support.user import SYSTEM_PATH, need
 
+_KERNEL = isolation.CHECKOUT / ".venv/guest-kernel"
 _PROGRAMS = """
 sh bash git curl cat chmod cp cut dd df env grep head id ln ls mkdir mkfifo mv nproc readlink rm sed seq sha256sum sleep
 stty sync tail tee touch tr true uname unshare wc
@@ -18,8 +20,19 @@ _PYTHON_EXTRAS = ("test", "config-*", "lib2to3", "distutils", "ensurepip", "idle
 
 
 def kernel():
-    """An unpacked kernel package."""
-    return os.environ.get("GUEST_KERNEL") or pytest.skip("GUEST_KERNEL names no unpacked kernel package")
+    """An unpacked kernel package: that of GUEST_KERNEL, or Debian's for clouds. Call it outside `place`."""
+    if named := os.environ.get("GUEST_KERNEL"):
+        return Path(named)
+    if not _KERNEL.exists():
+        needs = subprocess.check_output([need("apt-cache"), "depends", "linux-image-cloud-amd64"], text=True)
+        download = ["apt-get", "-qq", "download", re.search(r"Depends: (linux-image-\S+)", needs)[1]]
+        _KERNEL.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=_KERNEL.parent) as work:
+            isolation.with_network(subprocess.run, download, cwd=work, check=True)
+            subprocess.run(["dpkg", "-x", *Path(work).glob("*.deb"), f"{work}/all"], check=True)
+            with contextlib.suppress(OSError):  # another worker was quicker
+                Path(work, "all").rename(_KERNEL)
+    return _KERNEL
 
 
 def add(root, *programs):

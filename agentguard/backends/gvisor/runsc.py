@@ -23,7 +23,7 @@ class Runsc(NamedTuple):
     def warning(self) -> str | None:
         if self.platform == "systrap":
             return None
-        return f"runsc {self.version} is too old for real work: it lacks systrap, and system calls that tools need."
+        return f"runsc {self.version} is too old for real work: it is slow, and even `ls -l` fails. {INSTALL}"
 
     def command(self, state: str) -> list[str]:
         return [

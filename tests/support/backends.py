@@ -1,0 +1,79 @@
+"""Fixtures that put a user on each back end. The microVM is emulated, and on Firecracker where that can run."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support import isolation, roots
+from support.user import QUIET_DEFAULTS, User, descendants, need
+
+
+def _firecracker():
+    """Its path, if the user whom tests run as can use KVM."""
+    usable = os.access("/dev/kvm", os.R_OK | os.W_OK)
+    if usable and isolation.STARTED_AS_ROOT:
+        usable = os.stat("/dev/kvm").st_mode & 0o006 == 0o006
+    return shutil.which("firecracker") if usable else None
+
+
+FIRECRACKER = _firecracker()
+VMS = ["qemu", *["firecracker"] * bool(FIRECRACKER)]
+OWN_KERNEL = ["gvisor", *VMS]
+EVERY = ["jail", *OWN_KERNEL]
+
+
+@pytest.fixture(scope="session")
+def image():
+    """A user who has built the small image, from the directory `root` in their place."""
+    kernel = roots.kernel()
+    with isolation.unprivileged():
+        builder = User(Path(tempfile.mkdtemp(prefix="agentguard-image-", dir="/var/tmp")).resolve())
+        builder.kernel, builder.root = kernel, roots.make(builder.place / "root")
+        builder.ag("image", "build", "--from", builder.root, "--kernel", kernel)
+        builder.finish()
+    yield builder
+    isolation.remove_tree(builder.place)
+
+
+def choose(user, kind, image=None, pool=0, more=""):
+    """Make it this user's default. Their own config stays free for the test."""
+    if kind not in VMS:
+        need("runsc" if kind == "gvisor" else "true")
+        user.defaults(f'backend = "{kind}"\n{more}\n{QUIET_DEFAULTS}')
+        return
+    if kind == "firecracker":
+        user.env["PATH"] += f":{Path(FIRECRACKER).parent}"
+    else:
+        need("qemu-system-x86_64")
+    how = f"vmm = '{kind}', emulate = {json.dumps(kind == 'qemu')}, pool = {pool}"
+    user.defaults(f'backend = "microvm"\nmicrovm = {{ {how} }}\n{more}\n{QUIET_DEFAULTS}')
+    if image:
+        user.data.mkdir(parents=True, exist_ok=True)
+        shutil.copytree(image.data / "images", user.data / "images", copy_function=os.link, dirs_exist_ok=True)
+
+
+def on(kinds):
+    """Marks a test that takes the fixture `backend`."""
+    return pytest.mark.parametrize("backend", kinds, indirect=True)
+
+
+@pytest.fixture
+def backend(image, user, request):
+    choose(user, request.param, image)
+    return request.param
+
+
+def vmms(user):
+    """The ids of the daemon's QEMUs and Firecrackers."""
+    found = []
+    for pid in descendants(user.daemon_pid()):
+        try:
+            if Path(f"/proc/{pid}/comm").read_text().startswith(("qemu", "firecracker")):
+                found.append(pid)
+        except OSError:
+            pass
+    return found
