@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 MAX_BUSES = 8
 _DELAY_SECONDS = 0.3  # loading would slow the request that has brought the address
+_NO_REQUEST_SECONDS = 10
 
 _log = logging.getLogger(__name__)
 
@@ -28,17 +29,28 @@ class Buses:
         self._troubles: dict[str, str] = {}
         self._closing = False
 
+    def expect(self, address: str) -> None:
+        """Join it after the request that is on its way, or in a while if none comes."""
+        self._for_later.add(address)
+        asyncio.get_running_loop().call_later(_NO_REQUEST_SECONDS, self._catch_up)
+
     def on_request(self, fields: dict[str, Any]) -> None:
+        """Called in the job that serves it."""
         if isinstance(address := fields.get("bus"), str):
-            if fields.get("op") in ("run", "resume"):
-                self._for_later.add(address)
-            else:
-                self.join(address, _DELAY_SECONDS)
+            self._for_later.add(address)
+        if fields.get("op") not in ("run", "resume"):
+            if "bus" in fields:  # `daemon status` changes nothing
+                self._catch_up()
+        elif request := asyncio.current_task():
+            request.add_done_callback(lambda _: self._catch_up())
 
     def on_event(self, event: dict[str, Any]) -> None:
         if event["event"] == "task" and event["task"]["state"] == State.RUNNING:
-            while self._for_later:
-                self.join(self._for_later.pop(), _DELAY_SECONDS)
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        while self._for_later:
+            self.join(self._for_later.pop(), _DELAY_SECONDS)
 
     def join(self, address: str, delay: float) -> None:
         """Stay on it until it ends. One that has ended, or cannot be reached, is tried at its next mention."""

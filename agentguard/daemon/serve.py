@@ -21,7 +21,6 @@ from agentguard.daemon.origin import Origin
 from agentguard.daemon.service import Service
 
 _THREADS = 32  # they only wait, for git or the disk
-_AFTER_FIRST_TASK_SECONDS = 1
 _LOG_BYTES = 1024 * 1024
 _PRIORITIES = {logging.INFO: 6, logging.WARNING: 4}  # syslog's; 3 is an error
 
@@ -83,8 +82,10 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
             wire.Link(origin.starter).say(event="result", value=None)
         os.close(origin.starter)
     origin.report("READY=1")
-    if origin.bus:
-        parts.buses.join(origin.bus, delay=_AFTER_FIRST_TASK_SECONDS if is_called else 0)
+    if origin.bus and is_called:
+        parts.buses.expect(origin.bus)
+    elif origin.bus:
+        parts.buses.join(origin.bus, delay=0)
 
     await stopping.wait()
     origin.report("STOPPING=1")

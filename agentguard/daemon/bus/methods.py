@@ -122,6 +122,8 @@ class Call:
     async def start(self, cwd: str, argv: list[str], options: _Fields) -> str:
         if not argv or not argv[0]:
             raise Typed("InvalidArgument", "there is no command to run.", "Name one in argv.")
+        if not os.path.isdir(cwd):
+            raise Typed("InvalidArgument", f"{cwd!r} is not a directory.", "Name one of the repository's.")
         request = given.request(await self._caller(cwd, options, given.OF_START), argv, options)
         manner = given.convert(options, given.Manner)
         if request.name is not None:
