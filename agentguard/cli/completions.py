@@ -129,13 +129,7 @@ def _values(command: str, action: argparse.Action, filled: list[str]) -> _Offers
             if task["name"] not in filled and (task["state"] == "running" or command not in _ONLY_RUNNING)
         },
         "ID": lambda: {one["id"]: f"{one['task']}: {one['kind']} {one['subject']}" for one in _ask("approvals")},
-        "PATH": lambda: {
-            path: "held"
-            for task in _ask("list")
-            if task["name"] in filled[:1]
-            for path in task["held"]
-            if path not in filled
-        },
+        "PATH": lambda: _held(filled) if command == "release" else _FILES,
         "P": _profiles,
         "AGENT": _profiles,
         "REV": _revisions,
@@ -151,6 +145,11 @@ def _ask(operation: str) -> list[dict[str, Any]]:
         return list(connection.ask(operation)) if os.path.exists(f"{paths.data_dir(os.environ)}/state.db") else []
     except Failure:
         return []
+
+
+def _held(filled: list[str]) -> _Offers:
+    tasks = (task for task in _ask("list") if task["name"] == filled[0])
+    return {path: "held" for task in tasks for path in task["held"] if path not in filled[1:]}
 
 
 def _profiles() -> _Offers:

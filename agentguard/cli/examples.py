@@ -51,6 +51,7 @@ EXAMPLES: dict[str, dict[str, str]] = {
         "explain -X POST https://example.com/a": "which rule decides this request",
     },
     "trust": {"": "read what the file would widen, and confirm it"},
+    "image": {"build": "from this host's tools and kernel", "ls": "those that are built"},
     "doctor": {"": "what is enforced here, and how to mend the rest"},
     "daemon": {
         "status": "whether it runs, and its release",
