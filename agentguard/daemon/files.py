@@ -6,6 +6,7 @@ A task's worktree is watched while it runs and somebody subscribes, by one obser
 import asyncio
 import contextlib
 import datetime
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -63,18 +64,20 @@ class Observer:
 
         def step() -> list[Change]:
             moment = now()
-            return [Change(path, kind, moment, protected.reason(path)) for path, kind in _without_repeats(tree.step())]
+            return [Change(path, kind, moment, protected(path)) for path, kind in _without_repeats(tree.step())]
 
         stopped = asyncio.create_task(self._stopping.wait())
         while True:
-            last = stopped.done()
+            last, began = stopped.done(), time.monotonic()
             # Cancelled only as the daemon exits, when the thread may still use the descriptors: they stay open.
             self._take(await asyncio.to_thread(step))
             if tree.partial:
                 self._say("The worktree is too large to watch whole, so some changes are missing here.")
             if last:
                 break
-            await asyncio.wait([stopped], timeout=_PAUSE_SECONDS / (10 if tree.busy else 1))
+            # Whatever the task does, watching it takes a third of a core at most.
+            pause = max(0 if tree.busy else _PAUSE_SECONDS, 2 * (time.monotonic() - began))
+            await asyncio.wait([stopped], timeout=pause)
             if not tree.busy:
                 readable = asyncio.create_task(ready(tree.fd))
                 await asyncio.wait([readable, stopped], return_when=asyncio.FIRST_COMPLETED)
@@ -120,13 +123,14 @@ def _without_repeats(found: list[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
             yield path, kind
 
 
-def _matchers(frozen: Frozen) -> tuple[Patterns, Callable[[str], bool]]:
+def _matchers(frozen: Frozen) -> tuple[Callable[[str], str | None], Callable[[str], bool]]:
     """What is protected, and what is left out: git's own files, and what is or would be carried."""
     carried = [rule for rule in frozen.protected if rule.reason.startswith(_CARRIED)]
     skipped = Patterns(
         [Rule("/.git", "git"), *carried, *(Rule(pattern, _CARRIED) for pattern in frozen.policy.filesystem.carry)]
     )
-    return Patterns([*listed("protected"), *frozen.protected]), lambda path: skipped.reason(path) is not None
+    protected = Patterns([*listed("protected"), *frozen.protected])
+    return functools.lru_cache(MAX_KEPT)(protected.reason), lambda path: skipped.reason(path) is not None
 
 
 class Files:

@@ -20,9 +20,10 @@ Kind = Literal["created", "changed", "deleted"]
 
 MAX_DIRECTORIES = 16384  # the user's editor needs watches too
 MAX_DEPTH = 64
+MAX_PATH = 1024  # of a directory: matching a path takes longer with its length
 _MAX_ENTRIES = 50_000  # of one directory
-_STEP_ENTRIES = 5000
-_STEP_BYTES = 256 * 1024
+_STEP_ENTRIES = 2000
+_STEP_BYTES = 64 * 1024
 
 _inotify: Any = inotify_c  # its annotations differ from release to release
 _IN = _inotify.InotifyConstants
@@ -97,7 +98,7 @@ class TreeWatch:
             self._caught_up = max(self._caught_up, began - 10**8)  # a file's times come from a coarser clock
 
     def _queue(self, path: str, since_ns: int) -> None:
-        if len(self._unread) >= MAX_DIRECTORIES or path.count("/") >= MAX_DEPTH:
+        if len(self._unread) >= MAX_DIRECTORIES or path.count("/") >= MAX_DEPTH or len(path) > MAX_PATH:
             self.partial = True
         else:
             self._unread.append((f"{path}/", since_ns))

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+from rich.text import Text
 from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
@@ -33,6 +34,7 @@ _DOWN = "The daemon is not running. ctrl+r starts it; no work is lost."
 class AgentGuard(App[None]):
     TITLE = "agentguard"
     CSS_PATH = "app.tcss"
+    HORIZONTAL_BREAKPOINTS: ClassVar[list[tuple[int, str]] | None] = [(0, "narrow"), (90, "wide")]
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("ctrl+c", "quit", show=False),
         Binding("ctrl+t", "shade", show=False),
@@ -124,7 +126,8 @@ class AgentGuard(App[None]):
     def _fatal_error(self) -> None:
         """Textual's own report prints each frame's variables, and a request holds the user's environment."""
         lines = "".join(traceback.format_exception(self._exception)).splitlines() if self._exception else []
-        self.panic(*map(words.plain, [*lines, "agentguard: the TUI has failed. Tasks go on. Please report this."]))
+        lines.append("agentguard: the TUI has failed. Tasks go on. Please report this.")
+        self.panic(Text("\n").join(map(words.plain, lines)))
 
     def on_app_focus(self) -> None:
         """The click or the key that brought the window back is no answer."""

@@ -96,7 +96,8 @@ class Details(Vertical):
             where = f" · {words.agent(task)[:20]} · {task['backend']} · {words.short(task['repository'])}"
             title = plain(task["name"], "bold") + plain(where)
             sent, received = self._board.traffic(task)
-            subtitle = Text.assemble(words.state(task), f" · ↑{words.size(sent)} ↓{words.size(received)}")
+            traffic = f" · ↑{words.size(sent)} ↓{words.size(received)}" if sent or received else ""
+            subtitle = Text.assemble(words.state(task), traffic)
         last = self._board.sample(task) if task else {}
         marks = {
             "files": (last.get("protected") or len(task["held"] if task else ()), "$warning"),

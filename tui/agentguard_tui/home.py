@@ -5,9 +5,9 @@ from typing import ClassVar
 from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Container
+from textual.containers import Container, Horizontal
 from textual.screen import Screen
-from textual.widgets import Footer, Input, Static
+from textual.widgets import Footer, Input, Label, Static
 
 from agentguard.errors import Failure
 from agentguard_tui import guide
@@ -51,7 +51,7 @@ class Home(Screen[None]):
     def compose(self) -> ComposeResult:
         yield StatusBar()
         yield Container(Static(guide.WELCOME), id="welcome")
-        yield self._filter
+        yield Horizontal(Label("Filter:"), self._filter, Label("enter keeps it, esc clears it"), id="filtering")
         yield self.table
         yield self.details
         yield self.prompt
@@ -70,12 +70,15 @@ class Home(Screen[None]):
     def redraw(self) -> None:
         board, table = self._board, self.table
         self.query_one(StatusBar).show(board)
-        self.set_class(bool(board.tasks), "has-tasks")
+        if bool(board.tasks) != self.has_class("has-tasks"):
+            self.toggle_class("has-tasks")
+            self.refresh_bindings()
         self.set_class(bool(board.snapshots and not board.tasks), "first")
-        self.set_class(bool(board.trouble), "stale")
         tasks = board.listed(self._filter.value)
         table.show(board, tasks, self.size.width - 3)
-        table.border_title = f"Tasks · {len(tasks)}" + (f" of {len(board.tasks)}" if self._filter.value else "")
+        title = f"Tasks · {len(tasks)}" + f" of {len(board.tasks)}" * bool(self._filter.value)
+        if (title := title + " · as last seen" * bool(board.trouble)) != table.border_title:
+            table.border_title = title
         if table.choose(self._wanted):
             self._wanted = None
         if board.tasks and not self.focused:
@@ -84,7 +87,7 @@ class Home(Screen[None]):
         # The question in sight keeps its place until it is answered.
         waiting, shown = board.waiting(), self.prompt.approval
         first = next((one for one in waiting if shown and one["id"] == shown["id"]), waiting[0] if waiting else None)
-        self.prompt.display = bool(first)
+        self.set_class(bool(first), "asking")
         self.prompt.show(first, "Waiting for you" + (f" · and {len(waiting) - 1} more" if len(waiting) > 1 else ""))
 
     def on_data_table_row_highlighted(self) -> None:
@@ -107,6 +110,8 @@ class Home(Screen[None]):
         self.call_later(self.app.run_action, "inbox")
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "filter":
+            return self.has_class("has-tasks") and not self._filter.has_focus
         return action != "do" or parameters[0] in ("start", *self._possible)
 
     def action_do(self, name: str) -> None:
@@ -146,7 +151,7 @@ class Home(Screen[None]):
     def action_filter(self) -> None:
         if self._board.tasks:
             self.remove_class("zoomed")
-            self._filter.display = True
+            self.add_class("filtering")
             self.set_focus(self._filter)
 
     def on_input_changed(self) -> None:
@@ -162,5 +167,5 @@ class Home(Screen[None]):
         if self._filter.has_focus:
             self.prompt.disarm()
         self._filter.value = self._filter.value if keep else ""
-        self._filter.display = bool(self._filter.value)
+        self.set_class(bool(self._filter.value), "filtering")
         self.set_focus(self.table if self.table.display else None)

@@ -53,7 +53,7 @@ def _sheet(approval: Record, dark: bool, width: int) -> Sequence[Text]:
     detail = approval["detail"].removesuffix("\n").split("\n") if approval["detail"] else []
     top += [Text.assemble(("│ ", "dim"), part) for line in detail for part in words.wrapped(plain(line), width - 2)]
     if approval["covers"]:
-        why += words.wrapped(plain(f"For the task or always, a yes allows {approval['covers']}.", "dim"), width)
+        why += words.wrapped(plain(f"t and ! allow {approval['covers']}.", "dim"), width)
     return [*top, *why]
 
 
@@ -139,7 +139,7 @@ class Prompt(Vertical):
         if event.character in (*_SCOPES, "n"):
             event.stop()
             self._answer(event.character, event.time)
-        elif not self.armed:
+        else:
             self.disarm()
 
     def on_choice_clicked(self, event: Choice.Clicked) -> None:
@@ -149,7 +149,7 @@ class Prompt(Vertical):
     def _answer(self, key: str, when: float) -> None:
         if not (approval := self.approval) or (key != "n" and _SCOPES[key] not in approval["scopes"]):
             return
-        in_time = self._armed_at is not None and when >= self._armed_at
+        in_time = self._armed_at is not None and when >= self._armed_at and self.screen.is_active
         self.disarm()
         if key != "n" and self._cut:
             self.post_message(self.Overflowed())

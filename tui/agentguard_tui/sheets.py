@@ -75,7 +75,7 @@ def changed(files: list[File], marks: Mapping[str, Text], width: int) -> list[Te
 
 def _value(value: Any) -> str:
     if isinstance(value, dict):
-        return "; ".join(f"{key} {_value(one)}" for key, one in value.items() if one)
+        return "; ".join(f"{key} = {_value(one)}" for key, one in value.items() if one)
     if isinstance(value, list):
         return ", ".join(map(_value, value))
     return str(value).lower() if isinstance(value, bool) else str(value)
@@ -91,8 +91,9 @@ def _settings(section: Record) -> Iterator[tuple[Text, Text]]:
 
 
 def policy(task: Record, found: Record, width: int) -> list[Text]:
-    """Every section is shown, so one that a later daemon adds is too. Of variables, only the names."""
-    sections = {name: value for name, value in found["policy"].items() if isinstance(value, dict) and name != "agent"}
+    """A section that a later daemon adds is shown too. Of variables, only the names."""
+    idle = {"agent", "jail", "gvisor", "microvm"} - {task["backend"]}
+    sections = {name: value for name, value in found["policy"].items() if isinstance(value, dict) and name not in idle}
     sections["env"] = {key: list(names) for key, names in sections.pop("env", {}).items()}
     rest = {key: value for key, value in found["policy"].items() if not isinstance(value, dict) and key != "version"}
     top = {"sandbox": {"profile": task["profile"], **rest, "enforced": task["enforced"]}, "network": {}}

@@ -145,7 +145,7 @@ class Steering:
         dialog = Dialog(
             f"Held in {name}",
             lambda width: diff.Drawn(files, marks, width, dark=self._app.current_theme.dark),
-            ("y", f"Release {words.count(len(marks), 'change')}, exactly as shown", "yes"),
+            ("enter", f"Release {words.count(len(marks), 'change')}, exactly as shown", "yes"),
         )
         if await self._app.push_screen_wait(dialog):
             task = await daemon.ask("release", name=name, paths=list(notes["held"]), exported=notes["exported"])

@@ -70,7 +70,7 @@ def _widths(room: int, names: list[dict[str, Text]]) -> tuple[dict[str, int], in
     wanted = {label: most for label, (_, most) in _COLUMNS.items()}
     for label in names[0] if names else ():
         wanted[label] = min(wanted[label], max(row[label].cell_len for row in names))
-    widths["TASK"] = max(widths["TASK"], min(wanted["TASK"], 16))
+    widths["TASK"] = max(widths["TASK"], min(wanted["TASK"], 22))
     widths["STATE"] = max(widths["STATE"], wanted["STATE"])
     gap = 2 if room >= 130 else 1
     for label in _GIVES_WAY:
@@ -113,8 +113,8 @@ class TaskTable(DataTable[Text]):
 
     def show(self, board: Board, tasks: list[Record], room: int) -> None:
         """The cursor stays on its task, wherever that moves."""
-        texts = [_names(task) for task in tasks]
-        widths, gap = drawn = _widths(room, texts)
+        texts = {name: _names(task) for name, task in board.tasks.items()}
+        widths, gap = drawn = _widths(room, list(texts.values()))
         asks = [one["task"] for one in board.waiting()]
 
         def cell(label: str, text: Text) -> Text:
@@ -123,8 +123,8 @@ class TaskTable(DataTable[Text]):
             return words.fitted(text, widths[label])
 
         rows = []
-        for task, named in zip(tasks, texts, strict=True):
-            cells = named | _numbers(board, task, asks.count(task["name"]), widths)
+        for task in tasks:
+            cells = texts[task["name"]] | _numbers(board, task, asks.count(task["name"]), widths)
             rows.append([cell(label, Text.assemble(cells.get(label, ""))) for label in widths])
         names = [task["name"] for task in tasks]
         if (names, drawn) == (self.names, self._drawn):

@@ -28,7 +28,7 @@ def wrapped(text: Text, width: int, lead: Text | None = None) -> list[Text]:
     """With `lead` before the first line, and as much room before the others."""
     lead = lead or Text()
     first, *more = text.wrap(_console, max(10, width - lead.cell_len), overflow="fold")
-    return [lead + first, *(Text(" " * lead.cell_len) + line for line in more)]
+    return [Text.assemble(lead, first), *(Text(" " * lead.cell_len) + line for line in more)]
 
 
 def fitted(text: Text, width: int) -> Text:
