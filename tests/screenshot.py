@@ -68,7 +68,7 @@ def test_make_the_picture(user, serve, certificates):
     start("add-retries", f"{edit}\ncurl -s https://docs.example.com/ & python3 work.py 2", "-d", "claude", "Go")
 
     async def picture():
-        async with opened(user, (124, 36)) as ui:
+        async with opened(user, (124, 39)) as ui:
             await ui.press("4")
             await ui.see("Waiting for you", "back off")
             await ui.until(lambda: len(ui.app.board.usage["add-retries"].cpu) > 14)

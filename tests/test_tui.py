@@ -10,7 +10,7 @@ import sys
 import time
 
 import pytest
-from agentguard_tui import diff, prompt, words
+from agentguard_tui import dialogs, diff, prompt, words
 
 from support.servers import API, OTHER
 from support.tui import opened
@@ -28,7 +28,8 @@ def in_a_loop(test):
 
 
 @pytest.fixture(autouse=True)
-def quick_prompts(monkeypatch):
+def quick_prompts_and_lasting_toasts(monkeypatch):
+    monkeypatch.setattr(dialogs, "TOAST_SECONDS", 3600)
     monkeypatch.setattr(prompt, "STILL_SECONDS", 0.05)
 
 
@@ -252,6 +253,7 @@ async def test_an_agents_text_stays_text_everywhere(user, server):
         await shows("3", name)
         await shows("4", name, f"1 + {SHOWN}")
         user.ag("stop", "t")
+        await ui.see("t: stopped")
         ui.app.clear_notifications()
         await shows("3", name, "HELD")
         await shows("6", f"held        .vscode/{name}")
@@ -259,7 +261,7 @@ async def test_an_agents_text_stays_text_everywhere(user, server):
         await shows(["escape", "R"], "Held in t", f"1 + {SHOWN}")
         await shows(["escape", "i"], f"t has changed .vscode/{name}")
         await ui.armed()
-        await shows("y", f"Released .vscode/{name[:9]}")
+        await shows("y", "Nothing waits", "Released", f".vscode/{name[:20]}")
 
 
 @in_a_loop

@@ -150,6 +150,7 @@ def test_a_client_that_does_not_read_costs_little_and_then_gets_a_new_snapshot(u
         while (event := next(slow))["event"] != "snapshot":
             queued += len(wire.message(event))
         assert f"{deep}/end{rounds - 1}" in [change["path"] for change in event["files"]]
+    run("rm ./*")
     assert MAX_BACKLOG < queued < 3 * MAX_BACKLOG < rounds * 400 * len(deep)
 
 

@@ -34,7 +34,7 @@ _DOWN = "The daemon is not running. ctrl+r starts it; no work is lost."
 class AgentGuard(App[None]):
     TITLE = "agentguard"
     CSS_PATH = "app.tcss"
-    HORIZONTAL_BREAKPOINTS: ClassVar[list[tuple[int, str]] | None] = [(0, "narrow"), (90, "wide")]
+    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (90, "wide")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("ctrl+c", "quit", show=False),
         Binding("ctrl+t", "shade", show=False),

@@ -18,12 +18,13 @@ from agentguard_tui.keys import Choice
 from agentguard_tui.lines import Lines, Sheet
 from agentguard_tui.words import Record, plain
 
+TOAST_SECONDS = 4
 _MAX_TOAST = 300
 
 
 def tell(app: App[Any], title: str, said: str, severity: SeverityLevel = "information") -> None:
     said = said if len(said) <= _MAX_TOAST else said[:_MAX_TOAST] + "…"
-    seconds = 4 if severity == "information" else 10
+    seconds = TOAST_SECONDS * (1 if severity == "information" else 3)
     app.notify(plain(said).plain, title=plain(title).plain, severity=severity, timeout=seconds, markup=False)
 
 
