@@ -14,7 +14,7 @@ from agentguard.cli import units
 from agentguard.errors import Failure
 
 from support.bus import own_bus
-from support.user import need, write
+from support.user import need, processes_with, wait_for, write
 
 bus = own_bus
 
@@ -112,3 +112,14 @@ def test_a_newer_command_line_says_so_and_ends_no_task(user):
     assert (user.show("t")["state"], user.daemon_pid()) == ("running", pid)
     user.ag("daemon", "stop")
     assert "release" not in newer("ls").stderr
+
+
+def test_a_daemon_that_makes_way_only_if_idle_keeps_a_task_that_has_just_started(user):
+    code = "from agentguard.client import connection; connection.ask_if_running('shutdown', if_idle=True)"
+    user.background("echo ready; sleep 600")
+    pid = user.daemon_pid()
+    user.call(sys.executable, "-c", code)
+    assert (user.show("t")["state"], user.daemon_pid()) == ("running", pid)
+    user.ag("stop", "t")
+    user.call(sys.executable, "-c", code)
+    wait_for(lambda: not processes_with(f"\0{user.data}\0"))

@@ -80,7 +80,7 @@ class Notifier:
             return
         said = notice(approval, markup="body-markup" in can.body[0], buttons={"actions", "body"} <= set(can.body[0]))
         # The key names the question, in case the server gives its number to another notification.
-        actions = [word for answer, label in said.buttons.items() for word in (f"{topic} {answer}", label)]
+        actions = [word for answer, label in said.buttons.items() for word in (f"{topic}-{answer}", label)]
         hints = {"urgency": Variant("y", 1)}
         words = ("agentguard", 0, "dialog-question", said.summary, said.body, actions, hints, _NEVER_EXPIRES)
         reply = await self._link.call(SERVER, "Notify", "susssasa{sv}i", *words)
@@ -101,7 +101,7 @@ class Notifier:
         # Anyone on the bus can send us any signal, whatever we have asked for. Only its sender is sure.
         heard = message.interface, message.member, message.signature
         if heard == (SERVER, "ActionInvoked", "us"):
-            topic, _, answer = message.body[1].partition(" ")
+            topic, _, answer = message.body[1].partition("-")
             shown = self._shown.get(topic)
             if shown and (message.sender, message.body[0]) == (shown.server, shown.number) and answer in shown.answers:
                 self._answering.add(job := asyncio.create_task(self._answer(shown.server, topic, answer)))
