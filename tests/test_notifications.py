@@ -68,6 +68,8 @@ def test_a_server_that_comes_late_or_again_shows_what_is_open_and_none_is_left_b
     second = bus.desktop(capabilities=["body"])
     (shown,) = second.shown()
     assert (shown["buttons"], f"agentguard approve {asked['id']}" in shown["body"]) == ({}, True)
+    second.do("invoke", shown["number"], f"{asked['id']}-once")  # a button that it was not given
+    assert second.ListApprovals() == [asked]
     user.ag("approve", asked["id"])
     second.shown(0)
     shell.result()
