@@ -77,6 +77,7 @@ def test_make_the_picture(user, serve, certificates):
 
     svg = re.sub(r"@font-face \{.*?\}|<!--.*?-->", "", asyncio.run(picture()), flags=re.DOTALL)
     svg = svg.replace("Fira Code", '"DejaVu Sans Mono", Menlo, Consolas')
+    svg = svg.replace("font-size: 20px", "font-size: 20.26px").replace("<svg ", '<svg xml:space="preserve" ', 1)
     assert re.findall(r"https?://[^\"]*", svg) == ["http://www.w3.org/2000/svg"]
     assert str(user.place) not in svg
     with PICTURE:

@@ -325,10 +325,16 @@ async def test_a_hundred_tasks_in_a_small_window_by_key_mouse_filter_and_palette
 
 
 def test_in_a_real_terminal_it_answers_attaches_comes_back_and_quits(user, server, terminal):
-    user.background("echo ready; PS1='inside$ ' exec sh")
     window = terminal(rows=24, columns=80)
     window.type("agentguard tui")
+    window.expect("No tasks yet")
+    window.press("s")
+    window.expect("Start a task")
+    window.press("env PS1='inside$ ' sh", "Tab", "Tab", "t", "Enter")  # all at once, as over a slow line
     window.expect("│ inside$")
+    window.press("/", "run", "Enter")
+    window.expect("Filter: run")
+    window.expect("a Attach")
     window.press("a")
     wait_for(lambda: "Tasks" not in window.screen() and "\ninside$" in window.screen(), explain=window.screen)
     window.type(GET)
@@ -402,4 +408,4 @@ def test_numbers_fit_their_columns():
     sizes = [words.size(number) for number in (0, 999, 1000, 9949, 9950, 999_499, 999_500, 3e12)]
     assert sizes == ["0B", "999B", "1.0k", "9.9k", "10k", "999k", "1.0M", "3.0T"]
     assert [words.duration(seconds) for seconds in (-1, 99, 100, 3600, 86400)] == ["0s", "99s", "1m", "1h", "1d"]
-    assert words.sparkline([0, 0.5, 1], 4, 1) == " ▁▅█"
+    assert words.sparkline([0, 0.5, 1], 4, 1) == " ▁▄▇"

@@ -89,7 +89,8 @@ def test_files_are_told_as_they_change_without_gits_own_or_carried_ones(user, fo
     run, known = shell(user), {}
     run("echo early > early")
     with follow("watch-task", name="t") as events:
-        assert until_file(events, "early", known) == {"early": "changed"}
+        assert [*until_file(events, "early", known)] == ["early"]
+        del known["early"]
         run("echo x >> README; rm src/app.py; mkdir -p a/b .github/workflows; touch a/b/c .github/workflows/ci.yml")
         run("touch scratch; rm scratch; touch node_modules/pkg/.envrc; git add -A; git commit -qm work")
         until_file(events, "a/b/c", known)
@@ -98,7 +99,6 @@ def test_files_are_told_as_they_change_without_gits_own_or_carried_ones(user, fo
         until_file(events, "moved/b/last", known)
         run("touch end")
         assert until_file(events, "end", known) == {
-            "early": "changed",
             "README": "changed",
             "src/app.py": "deleted",
             ".github/workflows/ci.yml": "created",
@@ -109,19 +109,19 @@ def test_files_are_told_as_they_change_without_gits_own_or_carried_ones(user, fo
     assert [path for path, change in known.items() if change["protected"]] == [".github/workflows/ci.yml"]
 
 
-def test_one_observer_serves_all_and_only_while_somebody_watches(user, follow):
+def test_one_observer_serves_all_and_ends_with_its_task(user, follow):
     run, daemon = shell(user), user.daemon_pid()
 
     def observers():
         return sum("inotify" in os.path.realpath(fd) for fd in Path(f"/proc/{daemon}/fd").iterdir())
 
-    idle = observers()
     with follow("watch-task", name="t") as one, follow("watch-task", name="t") as two, follow("watch") as three:
         run("touch .envrc")
         assert until_file(one, ".envrc", {}) and until_file(two, ".envrc", {})
         next(event for event in three if event["event"] == "usage" and event["tasks"]["t"]["protected"])
         assert observers() == 1
-    wait_for(lambda: observers() == idle)
+        user.ag("stop", "t")
+        wait_for(lambda: observers() == 0)
 
 
 def test_a_flood_of_files_is_bounded_and_a_protected_one_stays_listed(user, follow):
@@ -168,6 +168,15 @@ def steps(watch):
     while watch.busy:
         found += watch.step()
     return {path for path, _ in found}
+
+
+def test_a_watch_that_begins_late_finds_what_was_written_since_the_start(place):
+    since = write(place / "deep/old", "").stat().st_ctime_ns
+    wait_for(lambda: write(place / "deep/new", "x").stat().st_ctime_ns > since)
+    write(place / "skipped/new", "")
+    with contextlib.closing(TreeWatch(str(place), lambda path: path == "skipped", since)) as watch:
+        assert steps(watch) == {"deep/new"}
+        assert watched() == {place.stat().st_ino, (place / "deep").stat().st_ino}
 
 
 def test_no_link_leads_the_watch_out_of_the_tree(place):

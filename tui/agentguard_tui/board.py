@@ -13,13 +13,15 @@ class Usage:
 
     def __init__(self) -> None:
         self.last: Record = {}
+        self._recent: deque[Record] = deque(maxlen=2)  # a figure is a little older than its sample: two even that out
         self.cpu: deque[float] = deque(maxlen=_KEPT_SAMPLES)
         self.memory: deque[float] = deque(maxlen=_KEPT_SAMPLES)
 
     def add(self, sample: Record) -> None:
         if "cpu" in sample:
-            if "cpu" in self.last and (elapsed := sample["clock"] - self.last["clock"]) > 0:
-                self.cpu.append(max(0, sample["cpu"] - self.last["cpu"]) / elapsed)
+            if self._recent and (elapsed := sample["clock"] - self._recent[0]["clock"]) > 0:
+                self.cpu.append(max(0, sample["cpu"] - self._recent[0]["cpu"]) / elapsed)
+            self._recent.append(sample)
             self.memory.append(sample["memory"])
         self.last |= sample
 

@@ -78,18 +78,30 @@ class Field(Horizontal):
         super().__init__(Label(label), Input(value, hint, id=key, suggester=suggester, compact=True))
 
 
+class Tick(Checkbox):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "screen.submit")]
+    BUTTON_INNER = " "
+
+    def __init__(self, key: str, label: str) -> None:
+        super().__init__(label, id=key, compact=True)
+
+    def on_checkbox_changed(self) -> None:
+        self.BUTTON_INNER = "✓" if self.value else " "
+        self.refresh()
+
+
 class Form(ModalScreen[Record | None]):
     """It stays open until `submit` has succeeded, so that a mistake loses nothing that was typed."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "submit", priority=True),
         Binding("escape", "cancel"),
-        Binding("down", "app.focus_next"),
-        Binding("up", "app.focus_previous"),
+        # Before the next key is handed out, or quick typing would go to the field that was left.
+        Binding("down,tab", "app.focus_next", priority=True),
+        Binding("up,shift+tab", "app.focus_previous", priority=True),
     ]
 
     def __init__(
-        self, title: str, verb: str, submit: Callable[[Record], Awaitable[Record]], *fields: Field | Checkbox
+        self, title: str, verb: str, submit: Callable[[Record], Awaitable[Record]], *fields: Field | Tick
     ) -> None:
         super().__init__()
         self._heading, self._verb, self._submit, self._fields = title, verb, submit, fields
@@ -106,6 +118,9 @@ class Form(ModalScreen[Record | None]):
 
     def on_choice_clicked(self, event: Choice.Clicked) -> None:
         (self.action_submit if event.key == "enter" else self.action_cancel)()
+
+    def on_input_submitted(self) -> None:
+        self.action_submit()
 
     def action_cancel(self) -> None:
         """A start that is under way is given up with its connection."""

@@ -30,7 +30,7 @@ class Home(Screen[None]):
         *(Binding(deed.key, f"do('{name}')", name.title()) for name, deed in DEEDS.items()),
         Binding("i", "app.inbox", "Inbox"),
         Binding("question_mark", "app.help", "Help"),
-        Binding("slash", "filter", "Filter"),
+        Binding("slash", "filter", "Filter", priority=True),
         Binding("q", "app.quit", "Quit"),
         Binding("colon", "app.command_palette", show=False),
         Binding("z", "zoom", show=False),
@@ -150,6 +150,7 @@ class Home(Screen[None]):
 
     def action_filter(self) -> None:
         if self._board.tasks:
+            self.prompt.disarm()
             self.remove_class("zoomed")
             self.add_class("filtering")
             self.set_focus(self._filter)

@@ -87,7 +87,8 @@ class Prompt(Vertical):
 
     @property
     def _cut(self) -> bool:
-        return self._most_lines is not None and len(self._body.lines) > self._body.size.height
+        in_sight = self._body.region.intersection(self.screen.region).height
+        return self._most_lines is not None and len(self._body.lines) > in_sight
 
     def show(self, approval: Record | None, title: str) -> None:
         before, self.approval = self.approval, approval

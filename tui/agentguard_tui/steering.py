@@ -9,14 +9,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from textual.app import App, SuspendNotSupported
-from textual.widgets import Checkbox
 
 from agentguard import paths
 from agentguard.client.connection import caller
 from agentguard.errors import FAILED, Failure
 from agentguard_tui import daemon, diff, words
 from agentguard_tui.board import Board
-from agentguard_tui.dialogs import Dialog, Field, Form, tell
+from agentguard_tui.dialogs import Dialog, Field, Form, Tick, tell
 from agentguard_tui.words import Record
 
 
@@ -101,8 +100,8 @@ class Steering:
             Field("name", "Name", "made up, unless you give one"),
             Field("profile", "Profile", "standard; or readonly, hardened, one of yours"),
             Field("allow", "Allow hosts", "besides those of the policy"),
-            Checkbox("Bring my uncommitted changes", id="dirty", compact=True),
-            Checkbox("Attach to its terminal", id="attach", compact=True),
+            Tick("dirty", "Bring my uncommitted changes"),
+            Tick("attach", "Attach to its terminal"),
         )
         await self._fill_in(form)
 
@@ -111,7 +110,7 @@ class Steering:
             return await self._launch("resume", values, {"argv": _split(values["command"])}, name=task["name"])
 
         command = Field("command", "Command", "none: an agent goes on, a program runs again")
-        attach = Checkbox("Attach to its terminal", id="attach", compact=True)
+        attach = Tick("attach", "Attach to its terminal")
         await self._fill_in(Form(f"Resume {task['name']}", "Resume", submit, command, attach))
 
     async def attach(self, task: Record) -> None:

@@ -59,7 +59,7 @@ def _numbers(board: Board, task: Record, asks: int, widths: dict[str, int]) -> d
         bars = words.sparkline(usage.cpu, widths["CPU"] - 5, 1)
         cells["CPU"] = Text.assemble((bars, "green"), f"{usage.cpu[-1]:5.0%}")
     if usage.memory and "MEMORY" in widths:
-        bars = words.sparkline(usage.memory, widths["MEMORY"] - 5, 256e6)
+        bars = words.sparkline(usage.memory, widths["MEMORY"] - 5, max(256e6, 1.5 * max(usage.memory)))
         cells["MEMORY"] = Text.assemble((bars, "magenta"), f"{words.size(usage.memory[-1]):>5}")
     return cells
 

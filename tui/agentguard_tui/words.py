@@ -14,7 +14,7 @@ from agentguard.escapes import visible
 Record = dict[str, Any]
 
 LIVE = ("starting", "running", "exporting")
-_BARS = "▁▂▃▄▅▆▇█"
+_BARS = "▁▂▃▄▅▆▇"  # no full block, which would join the row above
 _ENDINGS = {"stop": "stopped", "timeout": "timed out", "crash": "cut short"}
 _console = Console()
 
