@@ -336,7 +336,7 @@ def test_in_a_real_terminal_it_answers_attaches_comes_back_and_quits(user, serve
     window.expect("Filter: run")
     window.expect("a Attach")
     window.press("a")
-    wait_for(lambda: "Tasks" not in window.screen() and "\ninside$" in window.screen(), explain=window.screen)
+    wait_for(lambda: "Tasks" not in window.screen() and "inside$" in window.screen(), explain=window.screen)
     window.type(GET)
     user.asked()
     window.press("C-]")
