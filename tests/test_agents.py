@@ -95,5 +95,7 @@ def test_without_a_key_it_says_how_to_set_one(user, agent):
     user.add_to_path(Path(need(agent.command)).parent)
     said = user.ag("run", agent.command, status=125).stderr
     assert agent.variable in said
-    assert "Fix: export " in said
+    assert "export " in said
+    assert ".source" in said
+    assert {"claude": "`agentguard login claude`", "codex": "`codex login`"}.get(agent.command, "Fix: export") in said
     user.assert_nothing_left()

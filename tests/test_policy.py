@@ -91,7 +91,7 @@ def test_layers_merge_in_order_and_the_result_is_frozen(policy, place):
 def test_a_profile_is_chosen_by_the_commands_name_or_by_the_flag(policy):
     assert policy(command="claude").profile == "claude"
     assert policy(command="claude-like").policy.credentials == {}
-    assert list(policy(command="bash", profile="claude").policy.credentials) == ["ANTHROPIC_API_KEY"]
+    assert list(policy(command="bash", profile="claude").policy.credentials) == ["ANTHROPIC_API_KEY", "CLAUDE_LOGIN"]
 
 
 def test_a_repository_may_tighten_and_not_widen(policy):

@@ -25,19 +25,8 @@ class Seed:
     notices: list[str] = field(default_factory=list)
 
 
-def require_key(agent: Agent, secrets: Mapping[str, Secret]) -> None:
-    if agent.keys and secrets.keys().isdisjoint(agent.keys):
-        first, *others = agent.keys
-        missing = f"none of {', '.join(agent.keys)} is set" if others else f"{first} is not set"
-        raise Failure(
-            f"no key for {agent.command}: {missing}.",
-            f"export {first}=...{' or another of them' if others else ''}, and run again. The task never holds it.",
-        )
-
-
 def seed(agent: Agent, env: Mapping[str, str], secrets: Mapping[str, Secret], *, repo: str, cwd: str) -> Seed:
     """`env` is the caller's. Blocks on the disk, and changes nothing."""
-    require_key(agent, secrets)
     places = {"repo": repo, "cwd": cwd}
     result = Seed(_templates(agent, secrets, places))
     if agent.copy:
@@ -54,7 +43,23 @@ def _templates(agent: Agent, secrets: Mapping[str, Secret], places: Mapping[str,
     def fill(field: re.Match[str]) -> str:
         return json.dumps(values[field[1]], ensure_ascii=False)[1:-1] if field[1] in values else field[0]
 
-    return {path: disguise(_FIELD.sub(fill, text), secrets.values()) for path, text in agent.home.items()}
+    def filled(templates: Mapping[str, str]) -> dict[str, str]:
+        return {path: disguise(_FIELD.sub(fill, text), secrets.values()) for path, text in templates.items()}
+
+    files = filled(agent.home)
+    for name, secret in secrets.items():
+        for path, text in filled(agent.home_with.get(name, {})).items():
+            both = documents.merge(_parsed(path, files.get(path, "")), _parsed(path, text))
+            files[path] = documents.render(path, both)
+        files |= secret.source.home(secret.placeholder) if secret.source else {}
+    return files
+
+
+def _parsed(path: str, template: str) -> documents.Table:
+    try:
+        return documents.parse(path, os.fsencode(template))
+    except documents.Malformed as error:
+        raise Failure(f'the profile\'s "{path}" cannot be merged: {error}.', "Correct the profile.") from None
 
 
 def _add_personal(
@@ -70,7 +75,8 @@ def _add_personal(
                 document = documents.select(documents.parse(path, content), rules, places, cleaner.left_out)
                 document = cleaner.table(document)
                 servers += documents.servers(document, rules, places)
-                result.files[path] = documents.render(path, _under_template(path, document, result.files))
+                document = documents.merge(document, _parsed(path, result.files.get(path, "")))
+                result.files[path] = documents.render(path, document)
             except documents.Malformed as error:
                 left_out.setdefault(str(error), []).append(f"~/{path}")
                 continue
@@ -86,15 +92,6 @@ def _add_personal(
     result.notices += (f"Not copied, as {reason}: {_some(names)}." for reason, names in left_out.items())
     for name, server in servers:
         _add_server(result, name, server, env)
-
-
-def _under_template(path: str, document: documents.Table, files: Mapping[str, str]) -> documents.Table:
-    if path not in files:
-        return document
-    try:
-        return documents.merge(document, documents.parse(path, os.fsencode(files[path])))
-    except documents.Malformed as error:
-        raise Failure(f'agent.home."{path}" cannot be merged with your own: {error}.', "Correct the profile.") from None
 
 
 def _add_server(result: Seed, name: str, server: object, env: Mapping[str, str]) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import msgspec
 
 from agentguard import paths, wire
+from agentguard.agents import logins
 from agentguard.backends.interface import Sandbox
 from agentguard.backends.view.compose import OWN, Wanted, compose
 from agentguard.channel import ChannelClosed
@@ -18,7 +19,6 @@ from agentguard.daemon.service import Service
 from agentguard.errors import Failure
 from agentguard.policy.load import DEFAULT_LEVEL, load, profile_names
 from agentguard.policy.schema import Policy
-from agentguard.proxy import credentials
 from agentguard.workspace.git import locate
 
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
@@ -180,8 +180,8 @@ def _config(env: Mapping[str, str]) -> list[Check]:
     for name, policy in agents.items():
         if policy.agent.command == name and (program := shutil.which(name, path=env.get("PATH", ""))):
             try:
-                credentials.gather(policy, env, {})
-                checks.append(Check(name, "ok", f"{program}, with a key"))
+                logins.gather(policy, env, {}, refresh=False)
+                checks.append(Check(name, "ok", f"{program}, with a key or a login"))
             except Failure as failure:
                 checks.append(Check(name, "missing", failure.message, failure.fix))
     return checks

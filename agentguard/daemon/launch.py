@@ -78,7 +78,7 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     policy = loaded.policy
     cwd = os.path.normpath(os.path.join(root, repository.prefix))
     programs = _programs(policy, request.argv[0], cwd, env, root)
-    secrets, missing = credentials.gather(policy, env, {}, logins.SOURCES)
+    secrets, missing = logins.gather(policy, env, {})
     remotes = settings.remote_hosts(repository)
     network = egress.gather(policy, secrets, env, repo=root, data_dir=data_dir, remotes=remotes, placeholders={})
     seed = home.seed(policy.agent, env, secrets, repo=root, cwd=cwd)
@@ -130,7 +130,7 @@ def plan_resume(task: Task, frozen: Frozen, request: Request, data_dir: str) -> 
     argv = request.argv or arguments.continuation(frozen.policy.agent, frozen.command)
     argv = frozen.command if setup and never_ran else argv
     programs = _programs(frozen.policy, argv[0], frozen.cwd, request.env, task.repository)
-    secrets, missing = credentials.gather(frozen.policy, request.env, frozen.placeholders, logins.SOURCES)
+    secrets, missing = logins.gather(frozen.policy, request.env, frozen.placeholders)
     network = egress.gather(
         frozen.policy,
         secrets,
@@ -185,7 +185,7 @@ def _freeze(
         policy=replace(
             policy,
             env=replace(policy.env, set=disguised(policy.env.set)),
-            agent=replace(policy.agent, home=disguised(policy.agent.home)),
+            agent=replace(policy.agent, home=disguised(policy.agent.home), home_with={}),
         ),
         command=[credentials.disguise(word, secrets) for word in request.argv],
         cwd=cwd,

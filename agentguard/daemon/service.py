@@ -10,7 +10,7 @@ from typing import Any
 
 from agentguard.backends.interface import Backend
 from agentguard.channel import Channel
-from agentguard.daemon import launch, lifecycle, output
+from agentguard.daemon import launch, lending, lifecycle, output
 from agentguard.daemon.approvals import Approvals
 from agentguard.daemon.database import Database
 from agentguard.daemon.export import export
@@ -32,6 +32,7 @@ class Service:
         self.approvals = Approvals(self.events)
         self.backend = backend
         self.trash = Trash(data_dir)
+        self.lender = lending.Lender(data_dir, backend, self.trash)
         self._sessions: dict[str, Session] = {}
         # Tasks on their way to a last state: the record in memory, and the job that is done once there.
         self._busy: dict[str, tuple[Task, asyncio.Task[None]]] = {}
@@ -58,6 +59,7 @@ class Service:
             await asyncio.wait([job for _, job in self._busy.values()])
         for lock in list(self._locks.values()):
             await lock.acquire()  # a merge is not left half done
+        await self.lender.close()
         await self.trash.emptied()
 
     def tasks(self) -> list[Task]:
@@ -131,12 +133,14 @@ class Service:
 
     async def start(self, session: Session, terminal: Terminal | None, *, joined: bool, viewer: Channel | None) -> None:
         """Returns once the command runs."""
+        lent = await self.lender.lend(session)
         self._refuse_if_closing()
         await session.start(terminal, joined=joined, viewer=viewer)
 
         async def run() -> None:
             try:
-                await session.run_to_end()
+                async with self.lender.lending(session, lent, lambda: self.exclusive(session.task.name)):
+                    await session.run_to_end()
             finally:
                 self._drop(session)
 

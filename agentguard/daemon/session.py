@@ -69,6 +69,10 @@ class Session:
         assert self.sandbox is not None
         return self.sandbox.channel
 
+    @property
+    def launch(self) -> Launch:
+        return self._launch
+
     async def prepare(self) -> None:
         """Make the sandbox and the worktree. A stop cuts that short."""
         stopped = Failure(f"{self.task.name} was stopped before it started.")

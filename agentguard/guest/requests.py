@@ -2,10 +2,16 @@
 
 from typing import Any
 
-from agentguard.guest import checkout, export, sync
+from agentguard.guest import checkout, export, home, sync
 from agentguard.wire import Link
 
-HANDLERS = {"prepare": checkout.prepare, "reopen": checkout.reopen, "export": export.export, "sync": sync.sync}
+HANDLERS = {
+    "prepare": checkout.prepare,
+    "reopen": checkout.reopen,
+    "export": export.export,
+    "sync": sync.sync,
+    "home": home.replace,
+}
 
 
 def report_failure(link: Link, error: OSError) -> None:

@@ -64,9 +64,10 @@ class Network(Section, frozen=True):
 class Credential(Section, frozen=True):
     hosts: tuple[str, ...] = ()
     source: str | tuple[str, ...] = ()
-    required: bool = False
+    required: bool | None = None  # one of `agent.keys` is, unless it says false
     header: str | None = None
     other_keys: bool = False
+    only: tuple[str, ...] = ()  # each HOST/PATH; if there are any, it goes with no other request
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -143,6 +144,14 @@ def _repository(text: str) -> None:
     globs.check(path)
 
 
+def _place(text: str) -> None:
+    host, slash, path = text.partition("/")
+    if not slash or "://" in text:
+        raise ValueError("write HOST/PATH, as in api.example.com/v1/**")
+    HostPattern.parse(host)
+    _url_path(slash + path)
+
+
 def _ref(text: str) -> None:
     if not text.startswith("refs/"):
         raise ValueError("write the whole name, as in refs/heads/main or refs/heads/agentguard/**")
@@ -191,6 +200,7 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "network.publish": parse_ports,
     "network.proxy": _proxy,
     "network.proxy_password": _source,
+    "credentials.*.only": _place,
     "credentials.*.header": _header,
     "approvals.timeout": values.seconds,
     "fixed": _fixable,

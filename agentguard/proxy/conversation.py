@@ -70,12 +70,18 @@ class Conversation:
         if not (known := self._egress.credentials(request.target, tls=request.tls)):
             return Keyed(head.headers, {}, {})
         try:
-            return await keys.made_real(head.headers, request.query, known, tls=request.tls)
+            keyed = await keys.made_real(head.headers, request.query, known, tls=request.tls)
         except keys.Foreign as where:
             name = next((secret.name for secret, _ in known if secret.name in self._egress.policy.credentials), "")
             fix = f"set credentials.{name}.other_keys = true" if name else ""
             verdict = Verdict("deny", f"{where} has another key than this task's own", fix)
             raise self._egress.keeper.refuse(request.target, verdict, str(request)) from None
+        for secret, credential in known:
+            if secret in keyed.used and not keys.is_for(credential.only, request):
+                fix = f"add it to credentials.{secret.name}.only"
+                verdict = Verdict("deny", f"{secret.name} is not for this request", fix)
+                raise self._egress.keeper.refuse(request.target, verdict, str(request))
+        return keyed
 
     async def _forward(self, head: Head, body: Body) -> None:
         with contextlib.suppress(_Renewed):
