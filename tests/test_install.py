@@ -22,7 +22,7 @@ def pip_env(place):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_claude_commits_through_an_installed_agentguard(user, serve, certificates, source):
+def test_claude_commits_through_an_installed_agentguard(user, serve, certificates, terminal, source):
     def online(*command):
         done = isolation.with_network(subprocess.run, command, env=pip_env(user.place), capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
@@ -48,3 +48,7 @@ def test_claude_commits_through_an_installed_agentguard(user, serve, certificate
     assert user.git("diff", "--name-only", "main", "agentguard/t") == "work"
     assert server.requests[-1].headers["x-api-key"] == key
     assert list(venv.glob("lib/*/site-packages/agentguard/_shipped/systemd/agentguard.apparmor"))
+    assert not list(venv.glob("lib/*/site-packages/tui"))
+    window = terminal()
+    window.type("agentguard tui")
+    window.expect("t · claude · jail")
