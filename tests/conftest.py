@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from support import isolation
+from support.backends import backend, image  # noqa: F401  fixtures
 from support.servers import API, OTHER, Certificates, Server, hello
 from support.tmux import Tmux
 from support.user import User, secret
