@@ -180,6 +180,14 @@ def test_one_sign_in_at_a_time_and_it_ends_with_its_client(user, ada):
     wait_for(lambda: user.ag("login", "claude", status=125).stdout == "asking\n")
 
 
+def test_removing_leaves_no_token_that_a_dead_daemon_had_in_hand(user, ada):
+    ada.signed_in()
+    for folder in ("signing-in", "renewing"):
+        write(ada.file.parent / folder / "sandbox/home" / claude.FILE, ada.account.refresh)
+    user.ag("login", "claude", "--remove")
+    wait_for(lambda: not [*user.data.glob("logins/*"), *user.data.glob("trash/*")])
+
+
 def test_a_repositorys_own_claude_never_gets_the_refresh_token(user, ada):
     ada.signed_in(seconds_left=-1)
     ada.pretend(f"echo '{json.dumps({'claudeAiOauth': TOKENS})}' >{claude.FILE}")

@@ -38,6 +38,9 @@ class Lender:
         self._renewal: asyncio.Task[None] | None = None
         self._failed_at = -math.inf
         self._changed = asyncio.Event()  # set, and replaced, when there is a new login
+        self.signing_in, self._renewing = (os.path.join(self.store.folder, one) for one in ("signing-in", "renewing"))
+        for folder in (self.signing_in, self._renewing):
+            trash.put(folder)  # a daemon that died may have left tokens there
 
     def keep(self, login: claude.Login) -> None:
         self.store.save(login)
@@ -103,10 +106,9 @@ class Lender:
         # The refresh token is not for a program that the repository holds.
         folders = filter(os.path.isabs, env.get("PATH", os.defpath).split(":"))
         env["PATH"] = ":".join(f for f in folders if not paths.is_within(os.path.realpath(f), launch.task.repository))
-        folder = os.path.join(self.store.folder, "renewing")
         hidden = (launch.task.repository, *launch.frozen.hidden)
         try:
-            async with booth(self._backend, self._trash, folder, launch.egress, env, hidden) as inside:
+            async with booth(self._backend, self._trash, self._renewing, launch.egress, env, hidden) as inside:
                 async with asyncio.timeout(RENEW_SECONDS):
                     await inside.run(claude.SIGN_IN, lambda *_: None, old.renewal())
                 # Whatever its status: it may have failed only after it had stored the new tokens.

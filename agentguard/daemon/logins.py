@@ -1,7 +1,6 @@
 """The requests of `agentguard login`."""
 
 import asyncio
-import os
 import signal
 from collections.abc import Callable
 from typing import Any
@@ -67,7 +66,7 @@ class _Logins:
             raise Failure("Claude Code is signing in elsewhere.", "Finish there, or press Ctrl-C there.")
         async with self._signing_in:
             around = await asyncio.to_thread(_way_out, caller)
-            folder = os.path.join(service.lender.store.folder, "signing-in")
+            folder = service.lender.signing_in
             hidden = (service.data_dir, paths.config_dir(caller.env))
             async with booth(service.backend, service.trash, folder, around, caller.env, hidden) as inside:
                 client.say({"event": "ready"})
