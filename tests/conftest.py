@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -29,6 +30,7 @@ HOSTS = (
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
     # With -n, each worker seals itself: it needs the machine's network to keep a thread in.
     if hasattr(config, "workerinput") or not config.getoption("numprocesses", None):
         isolation.seal()

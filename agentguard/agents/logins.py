@@ -12,10 +12,10 @@ from agentguard.errors import Failure
 from agentguard.policy.hosts import Target
 from agentguard.policy.network import NetworkRules
 from agentguard.policy.schema import Policy
-from agentguard.policy.verdicts import Question, Verdict
 from agentguard.proxy import credentials
 from agentguard.proxy.credentials import Secret
 from agentguard.proxy.egress import Egress, Settings
+from agentguard.proxy.keeper import Nobody
 from agentguard.proxy.sources import Kinds, Missing, Source
 from agentguard.proxy.trust import Trust
 from agentguard.proxy.upstream import Upstreams
@@ -25,22 +25,12 @@ _MAX_ANSWER = 1 << 18
 WITHIN_REACH = "The access token of Claude Code's own login is within the task's reach. Its refresh token is not."
 
 
-class Unwatched:
-    """For connections that are no task's: there is nobody to ask, and no record."""
-
-    async def ask(self, question: Question) -> str | None:
-        return "there is nobody to ask"
-
-    def record(self, target: Target, verdict: Verdict, request: str) -> None:
-        pass
-
-
 def _post(policy: Policy, env: Mapping[str, str], target: Target, path: str, body: bytes) -> tuple[int, bytes]:
     """By the route that the task's own connections take. Blocks, in a thread that has no event loop."""
     trust = Trust(policy.network.extra_ca, (), env, opens=False)
     settings = Settings(policy, {}, trust, Upstreams(policy.network, env), None, ())
     headers, out = [(b"Content-Type", b"application/json")], io.BytesIO()
-    status = asyncio.run(Egress(settings, Unwatched()).fetch(target, True, path, headers, body, out, _MAX_ANSWER))
+    status = asyncio.run(Egress(settings, Nobody()).fetch(target, True, path, headers, body, out, _MAX_ANSWER))
     return status, out.getvalue()
 
 

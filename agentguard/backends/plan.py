@@ -39,6 +39,24 @@ class Host(NamedTuple):
     microvm: Microvm = Microvm()
 
 
+class Limits(NamedTuple):
+    """None is no limit."""
+
+    memory: int | None = None  # bytes
+    cpus: float | None = None
+    pids: int | None = None  # processes and threads of the command
+    open_files: int | None = None  # of one process
+    disk: int | None = None  # bytes, of all volumes
+
+
+class Watch(StrEnum):
+    """What the daemon would like to hear of."""
+
+    NOTHING = "nothing"
+    CALLS = "calls"  # forbidden system calls
+    PROGRAMS = "programs"  # those, and each program before it starts
+
+
 class Plan(NamedTuple):
     entries: tuple[Entry, ...]  # each after all that contain it
     # A directory in which the back end keeps the volumes, in any form it likes. The host only deletes it.
@@ -48,6 +66,8 @@ class Plan(NamedTuple):
     host: Host = Host()
     # For a back end's own program, never a task's: it builds a sandbox itself, so it may make namespaces and mounts.
     nests: bool = False
+    limits: Limits = Limits()
+    watch: Watch = Watch.NOTHING
 
 
 def inside_id(host_id: int) -> int:

@@ -39,7 +39,7 @@ def approvals(args: argparse.Namespace) -> int:
 
 
 def _answer(args: argparse.Namespace, *, allow: bool, scope: str) -> int:
-    approval = ask("resolve", id=args.id, allow=allow, scope=scope)
+    approval = ask("resolve", id=args.id, allow=allow, scope=scope, by="the command line")
     if args.json:
         say.as_json(approval)
         return 0

@@ -27,6 +27,8 @@ EXAMPLES: dict[str, dict[str, str]] = {
     "merge": {"fix-login": "with the agent's own commits", "--squash fix-login": "as one commit"},
     "apply": {"fix-login": "then stage and commit what you like"},
     "open": {"fix-login": "prints a directory to open in your editor"},
+    "alerts": {"": "those of every task's last run", "--follow --json": "a line for each, as it happens"},
+    "audit": {"show fix-login": "its commands, connections and approvals", "verify": "check every log"},
     "sync": {"fix-login": "then the agent can rebase on your main"},
     "rm": {"fix-login try-2": "refuses if work would be lost", "--force fix-login": "discard it all the same"},
     "gc": {"--dry-run": "see what would go", "": "remove it"},

@@ -69,6 +69,10 @@ def _run(parser: _Parser) -> None:
     add("--allow", metavar="HOST[:PORT]", action="append", default=[], help="allow a host; may be repeated")
     add("--preset", metavar="NAME", action="append", default=[], help="allow a kind of traffic: github")
     add("--publish", metavar="[HOST_PORT:]PORT", action="append", default=[], help="put a port on your localhost")
+    add("--memory", metavar="2G", help="the most memory that it may have: a size, or a share such as 50%%")
+    add("--pids", metavar="N", type=int, help="the most processes and threads")
+    add("--cpus", metavar="N", type=float, help="the most processors")
+    add("--disk", metavar="10G", help="the most disk, for its worktree, HOME and /tmp")
     add("--timeout", metavar="10m", help="stop the task after this long")
     add("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="the agent or any program, with its arguments")
 
@@ -100,9 +104,9 @@ def _policy(parser: _Parser) -> None:
     parser.add_argument(
         "action",
         choices=("show", "check", "explain"),
-        help="each value with its origin, each file's faults, or the rule that decides a URL",
+        help="each value with its origin, each file's faults, or what decides on a URL or a path",
     )
-    parser.add_argument("url", metavar="URL", nargs="?", help="for explain")
+    parser.add_argument("url", metavar="URL-OR-PATH", nargs="?", help="for explain")
     parser.add_argument("-X", "--method", default="GET", help="for explain: GET unless given")
     parser.add_argument("--profile", metavar="P", help="with this profile, such as claude")
 
@@ -120,6 +124,17 @@ def _scope(parser: _Parser) -> None:
     parser.add_argument(
         "--scope", choices=("once", "task", "always"), default="once", help="always adds it to your config"
     )
+
+
+def _audit(parser: _Parser) -> None:
+    parser.add_argument("action", choices=("show", "verify", "rm"), help="rm deletes the logs of a removed task")
+    parser.add_argument("task", metavar="TASK", nargs="?", help="verify checks all logs without one")
+    parser.add_argument("--all", action="store_true", help="for show: earlier tasks of that name too")
+
+
+def _alerts(parser: _Parser) -> None:
+    parser.add_argument("task", metavar="TASK", nargs="?", help="all tasks without one")
+    parser.add_argument("-f", "--follow", action="store_true", help="go on with new ones")
 
 
 def _secret(parser: _Parser) -> None:
@@ -188,6 +203,8 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[_Parser], None], ...]]] = {
     "approvals": ("approvals:approvals", "list what waits for your answer", (_json,)),
     "approve": ("approvals:approve", "answer yes", (_approval, _scope, _json)),
     "deny": ("approvals:deny", "answer no", (_approval, _json)),
+    "alerts": ("alerts:alerts", "list what tasks were refused, and the limits that they met", (_alerts, _json)),
+    "audit": ("audit:audit", "show what a task did, or check that its log is whole", (_audit, _json)),
     "secret": ("secret:secret", "keep a key in your keyring", (_secret,)),
     "login": ("login:login", "sign an agent in to its subscription, for later tasks", (_login,)),
     "tui": ("tui:tui", "watch and steer all tasks, and answer their questions", ()),
@@ -227,8 +244,8 @@ def parse(words: list[str]) -> argparse.Namespace:
             # Its options may follow the task's name, so only `--` tells where the command begins.
             end = words.index("--") if "--" in words else len(words)
             words, known.command = words[:end], words[end + 1 :]
-        if words[0] == "policy":
-            # Its URL is optional, and argparse would give up on it at the first flag.
+        if words[0] in ("policy", "audit"):
+            # The last argument is optional, and argparse would give up on it at the first flag.
             return parser.parse_intermixed_args(words[1:], known)
         return parser.parse_args(words[1:], known)
     listing = "".join(f"  {name:11} {summary}\n" for name, summary in summaries().items())

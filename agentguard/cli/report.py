@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from agentguard.cli.say import count
+import json
+
+from agentguard.cli.say import count, size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -11,6 +13,7 @@ if TYPE_CHECKING:
 _ENDINGS = {
     "stop": "was stopped",
     "timeout": "reached its time limit",
+    "limit": "was stopped at a limit",
     "crash": "was cut short: its sandbox or the daemon died",
 }
 
@@ -26,13 +29,46 @@ def _refusal(one: dict[str, Any]) -> str:
     return what + why + (f"; to allow it, {one['fix']}" if one["fix"] else "")
 
 
+def alert(one: dict[str, Any]) -> str:
+    what = one["detail"] if one["kind"] in ("limit", "audit") else f"{one['subject']}: {one['detail']}"
+    return what + (f" ({one['count']} times)" if one.get("count", 1) > 1 else "")
+
+
+def used(task: dict[str, Any]) -> str:
+    amounts = task["used"]
+    parts = [f"{amounts['cpu_seconds']:g} s of CPU", f"{size(amounts['memory'])} of memory"]
+    parts += [f"{size(amounts['disk'])} of disk"] if amounts["disk"] else []
+    return ", ".join([*parts, f"{size(task['sent'])} sent", f"{size(task['received'])} received"])
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + " }"
+    return f"[{', '.join(map(_toml, value))}]" if isinstance(value, list) else json.dumps(value, ensure_ascii=False)
+
+
+def suggestion(task: dict[str, Any]) -> list[str]:
+    """The lines of config that would allow what was refused for want of one."""
+    lines = []
+    for table, lists in task.get("suggested", {}).items():
+        lines += [f"[{table}]", *(f"{key} = {_toml(items)}" for key, items in lists.items())]
+    return ["  To allow what was refused, add to your config:", *(f"    {line}" for line in lines)] if lines else []
+
+
+def _is_old_news(one: dict[str, Any], task: dict[str, Any]) -> bool:
+    return bool(task["ended"]) and (one["subject"].endswith(" near") or one["subject"] == "timeout")
+
+
 def details(task: dict[str, Any], most: int | None) -> list[tuple[str, str]]:
     """What was held, flagged, left and refused, as labelled rows; at most so many of each."""
+    alerts = task.get("alerts", ())
     groups = {
         "held": [f"{path}: {reason}" for path, reason in task["held_reasons"].items()],
         "flagged": [f"{path}: {reason}" for path, reason in task["flagged"].items()],
         "not exported": task["left"],
         "refused": list(map(_refusal, task["refused"])),
+        "limit": [alert(one) for one in alerts if one["kind"] == "limit" and not _is_old_news(one, task)],
+        "alert": [alert(one) for one in alerts if one["kind"] not in ("limit", "refused", "protected")],
     }
     rows = []
     for label, items in groups.items():
@@ -67,7 +103,7 @@ def summary(task: dict[str, Any]) -> list[str]:
             rows.append(("next", f"agentguard rm {name}"))
     if task["ended_by"] == "crash":
         rows.append(("go on", f"agentguard resume {name}"))
-    return [f"agentguard: {name} {ending}. {outcome}", *labelled(rows)]
+    return [f"agentguard: {name} {ending}. {outcome}", *labelled(rows), *suggestion(task)]
 
 
 def labelled(rows: list[tuple[str, str]]) -> list[str]:

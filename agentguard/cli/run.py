@@ -35,8 +35,8 @@ def run(args: Namespace) -> int:
     policy: dict[str, object] = {"network": {key: listed for key, listed in network.items() if listed}}
     if args.backend is not None:
         policy["backend"] = args.backend
-    if args.timeout is not None:
-        policy["limits"] = {"timeout": args.timeout}
+    limits = {name: getattr(args, name) for name in ("timeout", "memory", "pids", "cpus", "disk")}
+    policy["limits"] = {name: value for name, value in limits.items() if value is not None}
     options = {"name": args.name, "profile": args.profile, "start": args.start, "dirty": args.dirty, "policy": policy}
     return _start(args, "run", request=_request(args) | options)
 

@@ -70,6 +70,13 @@ def size(number: float) -> str:
     return f"{number / 1000 ** ('kMGT'.index(unit) + 1):.1f} {unit}B"
 
 
+def clock(timestamp: str, form: str = "%H:%M:%S") -> str:
+    """In local time."""
+    import datetime
+
+    return datetime.datetime.fromisoformat(timestamp).astimezone().strftime(form)
+
+
 def confirm(question: str) -> None:
     wire.write_all(2, f"{question} [y/N] ".encode())
     answer = sys.stdin.buffer.readline(100) if sys.stdin else b""

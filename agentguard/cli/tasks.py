@@ -16,7 +16,7 @@ _COMMAND_WIDTH = 40
 def _state(task: dict[str, Any]) -> str:
     if task["state"] != "finished":
         return str(task["state"])
-    endings = {"stop": "stopped", "timeout": "timed out", "crash": "cut short"}
+    endings = {"stop": "stopped", "timeout": "timed out", "limit": "over limit", "crash": "cut short"}
     return endings.get(task["ended_by"]) or (f"exited {task['exit_code']}" if task["exit_code"] else "finished")
 
 
@@ -55,6 +55,22 @@ def _published(one: dict[str, int]) -> str:
     return f"{one['port']} is at localhost:{one['host_port']}"
 
 
+def _amount(name: str, value: float) -> str:
+    if name in ("memory", "disk", "output"):
+        power = max(power for power in (1, 2, 3, 4) if value >= 1024**power)
+        return f"{value / 1024**power:.4g}{'KMGT'[power - 1]}"
+    return f"{value:.10g}{'s' * (name == 'timeout')}"
+
+
+def _limits(task: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = []
+    for label, hard in (("hard limits", True), ("sampled limits", False)):
+        limits = task.get("limits", {}).items()
+        if found := [f"{name} {_amount(name, one['value'])}" for name, one in limits if one["hard"] == hard]:
+            rows.append((label, ", ".join(found)))
+    return [*rows, ("used", report.used(task))] if rows else []
+
+
 def show(args: argparse.Namespace) -> int:
     task = ask("show", name=args.task)
     if args.json:
@@ -70,13 +86,14 @@ def show(args: argparse.Namespace) -> int:
         ("branch", f"{task['branch']}: {report.changes(task)}" if task["branch"] else "none"),
         ("profile", task["profile"]),
         ("sandbox", f"{task['backend']}: {', '.join(task['enforced'])}"),
+        *_limits(task),
         ("files", task["directory"]),
         *(("port", _published(one)) for one in task.get("published", ())),
         *([("error", task["error"])] if task["error"] else []),
         *report.details(task, None),
         *(("notice", notice) for notice in task["notices"]),
     ]
-    say.out(*say.table(rows))
+    say.out(*say.table(rows), *report.suggestion(task))
     return 0
 
 

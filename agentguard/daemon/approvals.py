@@ -138,7 +138,10 @@ class Approvals:
                 self._open[key] = approval = Approval(task, question, questions[question], None, notify)
                 self._events.tell("approval", approval=approval.public(), new=True)
 
-    async def resolve(self, identifier: str, *, allow: bool, scope: str = "once") -> dict[str, Any]:
+    async def resolve(
+        self, identifier: str, *, allow: bool, scope: str = "once", by: str = "a client"
+    ) -> dict[str, Any]:
+        """`by` is for the audit log."""
         approval = next((one for one in self._open.values() if one.id == identifier and not one.answering), None)
         if not approval:
             raise Failure(
@@ -162,14 +165,15 @@ class Approvals:
                 self._refused[key] = time.monotonic() + NO_STANDS_SECONDS
             elif approval.expires and scope == "once" and (approval.timed_out or not approval.waiting):
                 self._next_try.add(key)
-            self._close(approval, None if allow else "the user said no")
+            self._close(approval, None if allow else "the user said no", scope, by)
         return shown
 
-    def _close(self, approval: Approval, why_not: str | None) -> None:
+    def _close(self, approval: Approval, why_not: str | None, scope: str | None = None, by: str | None = None) -> None:
         del self._open[_key(approval.task, approval.question)]
         if not approval.outcome.done():
             approval.outcome.set_result(why_not)
-        self._events.tell("resolved", id=approval.id, allowed=why_not is None)
+        answer = {"allowed": why_not is None, "scope": scope, "by": by}
+        self._events.tell("resolved", id=approval.id, approval=approval.public(), **answer)
 
     def withdraw(self, task: str) -> None:
         """The task's command has ended, and what it asked for goes with it."""

@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 
 from agentguard import wire
 from agentguard.agents import claude
-from agentguard.agents.logins import Unwatched
 from agentguard.backends.interface import Backend
 from agentguard.backends.view.compose import OWN, Wanted, compose
 from agentguard.channel import Channel, ChannelClosed
@@ -20,6 +19,7 @@ from agentguard.policy.schema import Env, Network, Policy
 from agentguard.proxy.doors import Doors
 from agentguard.proxy.egress import Egress, Settings
 from agentguard.proxy.jobs import Jobs
+from agentguard.proxy.keeper import Nobody
 from agentguard.proxy.push import Pushes
 from agentguard.proxy.server import Proxy
 
@@ -95,7 +95,7 @@ async def booth(
         view = await asyncio.to_thread(compose, wanted)
         sandbox = await backend.start(view.plan)
         stack.push_async_callback(sandbox.destroy)
-        egress = Egress(settings, Unwatched())
+        egress = Egress(settings, Nobody())
         jobs = Jobs(egress.turns)
         stack.push_async_callback(jobs.close)
         assert sandbox.loopback is not None

@@ -14,7 +14,7 @@ import msgspec
 
 from agentguard import __version__, wire
 from agentguard.channel import Channel, ChannelClosed
-from agentguard.daemon import doctor, images, logins, watching
+from agentguard.daemon import doctor, images, logins, records, watching
 from agentguard.daemon.faces import Parts
 from agentguard.daemon.launch import Caller
 from agentguard.daemon.task import Task
@@ -74,18 +74,22 @@ class Control:
             "explain": lambda _, f: policies.explain(_caller(f), f["profile"], f["method"], f["url"]),
             "publish": lambda _, f: service.publish(f["name"], f["ports"], remove=f["remove"]),
             "approvals": lambda _, f: parts.approvals(),
-            "resolve": lambda _, f: service.approvals.resolve(f["id"], allow=f["allow"], scope=f["scope"]),
+            "resolve": lambda _, f: service.approvals.resolve(
+                f["id"], allow=f["allow"], scope=f["scope"], by=f"{f.get('by', 'a client')}, process {f['process']}"
+            ),
             **watching.operations(parts),
             **logins.operations(parts),
+            **records.operations(service),
             **images.operations(parts),
         }
 
     def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         peer = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        if struct.unpack("iII", peer)[1] != os.getuid():
+        process, user, _ = struct.unpack("iII", peer)
+        if user != os.getuid():
             writer.close()
             return
-        connection = asyncio.create_task(self._serve(Channel(reader, writer, limit=_FRAME_LIMIT)))
+        connection = asyncio.create_task(self._serve(Channel(reader, writer, limit=_FRAME_LIMIT), process))
         self._connections.add(connection)
         connection.add_done_callback(self._connections.discard)
 
@@ -94,9 +98,10 @@ class Control:
         if pending := self._connections | self._viewing.removals:
             await asyncio.wait(pending, timeout=1)
 
-    async def _serve(self, client: Channel) -> None:
+    async def _serve(self, client: Channel, process: int) -> None:
         try:
             fields = await client.receive_message()
+            fields["process"] = process
             operation = fields.get("op", "")
             understood = fields.get("protocol") == wire.PROTOCOL and operation in self._operations
             if not understood and operation not in _ANY_PROTOCOL:

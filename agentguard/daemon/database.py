@@ -4,15 +4,25 @@ import json
 import logging
 import os
 import sqlite3
+from typing import NamedTuple
 
 import msgspec
 
+from agentguard.audit.chain import Head
 from agentguard.daemon.events import Events
 from agentguard.daemon.lifecycle import TRANSITIONS, Event, State
 from agentguard.daemon.task import NAME, Frozen, Task
 from agentguard.errors import Failure
 
-SCHEMA = 1
+# Each takes the database from one format to the next.
+_MIGRATIONS = (
+    "CREATE TABLE tasks (name TEXT PRIMARY KEY, record TEXT NOT NULL, frozen TEXT NOT NULL);"
+    "CREATE TABLE trusted (repository BLOB PRIMARY KEY, digest TEXT NOT NULL)",
+    "CREATE TABLE audit (log TEXT PRIMARY KEY, task TEXT NOT NULL, copy TEXT NOT NULL, socket BLOB NOT NULL,"
+    " records INTEGER NOT NULL, hash TEXT NOT NULL, size INTEGER NOT NULL);"
+    "CREATE INDEX audit_by_task ON audit (task)",
+)
+SCHEMA = len(_MIGRATIONS)
 
 _log = logging.getLogger(__name__)
 
@@ -20,6 +30,14 @@ _log = logging.getLogger(__name__)
 def _encode(value: msgspec.Struct) -> str:
     # The standard library's JSON, since a path need not be UTF-8 and only this one can carry it.
     return json.dumps(msgspec.to_builtins(value))
+
+
+class AuditRow(NamedTuple):
+    log: str  # the file's name
+    task: str
+    copy: str  # where its records go too, if anywhere
+    socket: str
+    head: Head
 
 
 class Database:
@@ -37,13 +55,8 @@ class Database:
             if version > SCHEMA:
                 raise Failure(f"{path} has format {version}; this release reads {SCHEMA}.", "Upgrade agentguard.")
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
-            if version == 0:
-                self._db.executescript(
-                    "BEGIN;"
-                    "CREATE TABLE tasks (name TEXT PRIMARY KEY, record TEXT NOT NULL, frozen TEXT NOT NULL);"
-                    "CREATE TABLE trusted (repository BLOB PRIMARY KEY, digest TEXT NOT NULL);"
-                    f"PRAGMA user_version = {SCHEMA}; COMMIT"
-                )
+            if steps := ";".join(_MIGRATIONS[version:]):
+                self._db.executescript(f"BEGIN; {steps}; PRAGMA user_version = {SCHEMA}; COMMIT")
         except sqlite3.Error as error:
             raise Failure(
                 f"cannot open {path}: {error}.",
@@ -93,6 +106,22 @@ class Database:
 
     def trust(self, repository: str, digest: str) -> None:
         self._db.execute("INSERT OR REPLACE INTO trusted VALUES (?, ?)", (os.fsencode(repository), digest))
+
+    def audit_rows(self, **equal: str) -> list[AuditRow]:
+        """Oldest first; all, or those of one `log` or `task`."""
+        condition = " AND ".join(f"{column} = ?" for column in equal) or "1"
+        rows = self._db.execute(f"SELECT * FROM audit WHERE {condition} ORDER BY rowid", tuple(equal.values()))
+        return [AuditRow(log, task, copy, os.fsdecode(socket), Head(*head)) for log, task, copy, socket, *head in rows]
+
+    def save_audit_row(self, row: AuditRow) -> None:
+        self._db.execute(
+            "INSERT INTO audit VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (log)"
+            " DO UPDATE SET records = excluded.records, hash = excluded.hash, size = excluded.size",
+            (row.log, row.task, row.copy, os.fsencode(row.socket), *row.head),
+        )
+
+    def drop_audit_row(self, log: str) -> None:
+        self._db.execute("DELETE FROM audit WHERE log = ?", (log,))
 
     def advance(self, task: Task, event: Event) -> None:
         """Apply the event, and save the task's other changes with it."""

@@ -5,7 +5,9 @@
 | `task`     | `task`              | A task is new, or its record has changed                |
 | `removed`  | `name`              | A task is no more                                       |
 | `approval` | `approval`, `new`   | A question is asked, or its waiting has begun or ended  |
-| `resolved` | `id`, `allowed`     | It was answered, or is of no use any more               |
+| `resolved` | `id`, `allowed`     | It was answered (with `scope`, `by`), or is of no use   |
+| `alert`    | `name`, `alert`     | An alert is new, or its count has grown                 |
+| `uncopied` | `name`, `to`        | An audit record did not reach journald or syslog        |
 | `network`  | `name`, `activity`  | The proxy has decided on a connection or a request      |
 """
 

@@ -9,23 +9,15 @@ from urllib.parse import quote
 from agentguard.daemon import egress
 from agentguard.errors import Failure
 from agentguard.policy import requests
-from agentguard.policy.hosts import Target, parse_target
+from agentguard.policy.hosts import parse_target
 from agentguard.policy.load import Loaded
 from agentguard.policy.network import is_private, private_address_refusal
 from agentguard.policy.requests import Request
-from agentguard.policy.verdicts import Question, Verdict
 from agentguard.proxy.credentials import Secret
 from agentguard.proxy.egress import Egress
+from agentguard.proxy.keeper import Nobody
 
 _URL = re.compile(r"(?i:(https?)://)?([^/?#]+)([^?#]*)(?:[?#].*)?")
-
-
-class _Nobody:
-    async def ask(self, question: Question) -> str:
-        return "nobody is asked"
-
-    def record(self, target: Target, verdict: Verdict, request: str) -> None:
-        pass
 
 
 def _parse(method: str, url: str) -> Request:
@@ -49,7 +41,7 @@ async def request(
     found = await asyncio.to_thread(
         egress.gather, policy, secrets, env, repo=repo, data_dir=data_dir, remotes=(), placeholders={}
     )
-    proxy = Egress(found.settings, _Nobody())
+    proxy = Egress(found.settings, Nobody())
     await proxy.keeper.name(target.host)
     verdict = proxy.rules.connection(target)
     if verdict.action == "allow" and proxy.opens(target):

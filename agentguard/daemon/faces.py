@@ -3,6 +3,7 @@
 from typing import Any
 
 from agentguard.daemon.buses import Buses
+from agentguard.daemon.chronicle import Chronicle
 from agentguard.daemon.cleanup import Cleanup
 from agentguard.daemon.files import Files
 from agentguard.daemon.policies import Policies
@@ -18,6 +19,7 @@ class Parts:
         self.review = Review(service)
         self.cleanup = Cleanup(service)
         self.files = Files(service)
+        self.chronicle = Chronicle(service, self.files)
         self.policies = Policies(service.database, service.data_dir)
         self.releases = Releases(service, self.review)
         self.viewing = Viewing(service, self.cleanup)

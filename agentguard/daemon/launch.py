@@ -1,5 +1,6 @@
 """From a request to all that a session needs, with every check that can fail before anything is made."""
 
+import dataclasses
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -9,12 +10,13 @@ import msgspec
 
 from agentguard import paths
 from agentguard.agents import arguments, home, logins
-from agentguard.backends.plan import Microvm
+from agentguard.backends.plan import Limits, Microvm, Watch
 from agentguard.backends.view import tools
 from agentguard.backends.view.compose import HISTORY, OWN, SCRATCH, View, Wanted, compose
-from agentguard.daemon import egress, environment
+from agentguard.daemon import egress, environment, governor
 from agentguard.daemon.task import Frozen, Standing, Task, check_name, now
 from agentguard.errors import FAILED, Failure
+from agentguard.policy import commands
 from agentguard.policy.load import load
 from agentguard.policy.schema import Policy
 from agentguard.policy.values import seconds
@@ -25,6 +27,7 @@ from agentguard.workspace.git import USER_VARIABLES, locate
 from agentguard.workspace.repository import Repository, discover
 
 _FINDING_VARIABLES = (*USER_VARIABLES, *tools.MANAGER_VARIABLES)
+_EXPORT_MEMORY = 1024**3
 
 
 class Caller(msgspec.Struct, kw_only=True):
@@ -63,6 +66,7 @@ class Launch:
     view: View
     run: dict[str, Any]  # the guest's request
     first: FirstStart | None
+    command: list[str]  # as it runs, once any setup has
 
 
 def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, str]]) -> Launch:
@@ -103,6 +107,7 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     copies = {path: f"{OWN}/carry/{number}" for number, path in enumerate(carried) if path not in links}
     sources = {inside: os.path.join(root, path) for path, inside in copies.items()}
     view, run = _equip(task, frozen, request, request.argv, network.settings, programs, sources)
+    command = run["argv"]
     if policy.setup:
         run["argv"] = environment.after_setup(policy.setup, root, run["argv"])
     prepare = {
@@ -118,7 +123,7 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
         "carry": {path: ("link", links[path]) if path in links else ("copy", copies[path]) for path in carried},
     }
     first = FirstStart(repository, env, request.dirty, prepare)
-    return Launch(task, frozen, network.settings, _config(env), view, run, first)
+    return Launch(task, frozen, network.settings, _config(env), view, run, first, command)
 
 
 def plan_resume(task: Task, frozen: Frozen, request: Request, data_dir: str) -> Launch:
@@ -145,9 +150,10 @@ def plan_resume(task: Task, frozen: Frozen, request: Request, data_dir: str) -> 
     hidden = [*frozen.hidden, *credentials.files(network.settings.every_secret)]
     frozen = msgspec.structs.replace(frozen, env=_finding(request.env), hidden=hidden)
     view, run = _equip(task, frozen, request, argv, network.settings, programs, {})
+    command = run["argv"]
     if setup and never_ran:
         run["argv"] = environment.after_setup(setup, task.repository, run["argv"])
-    return Launch(task, frozen, network.settings, _config(request.env), view, run, None)
+    return Launch(task, frozen, network.settings, _config(request.env), view, run, None, command)
 
 
 def _programs(policy: Policy, argv0: str, cwd: str, env: Mapping[str, str], repo: str) -> tuple[str, ...]:
@@ -226,9 +232,12 @@ def _equip(
 ) -> tuple[View, dict[str, Any]]:
     policy, secrets = frozen.policy, network.every_secret
     roots = environment.trust_files(network, caller.env, task.roots)
-    view = compose(
-        sandbox_needs(task, frozen, programs, read=policy.filesystem.read, covers=roots, copied=copied, network=True)
+    limits = governor.amounts(policy.limits)
+    watch = Watch.PROGRAMS if policy.commands.record or commands.has_rules(policy.commands) else Watch.CALLS
+    needs = sandbox_needs(
+        task, frozen, programs, read=policy.filesystem.read, covers=roots, copied=copied, network=True
     )
+    view = compose(dataclasses.replace(needs, limits=limits, watch=watch))
     task.command = [credentials.disguise(word, secrets) for word in argv]
     task.notices += view.notices
     if task.command != argv:
@@ -240,6 +249,7 @@ def _equip(
         "env": env | {"PWD": frozen.cwd},
         "cwd": frozen.cwd,
         "umask": caller.umask,
+        "limits": limits._asdict(),
     }
     return view, run
 
@@ -255,8 +265,14 @@ def sandbox_needs(task: Task, frozen: Frozen, programs: tuple[str, ...] = (), **
         hidden=tuple(frozen.hidden),
         backend=frozen.policy.backend,
         microvm=microvm_of(frozen.policy),
+        limits=_for_an_export(governor.amounts(frozen.policy.limits)),
         **more,
     )
+
+
+def _for_an_export(limits: Limits) -> Limits:
+    """The limit that has ended a task must not keep its work from coming out."""
+    return limits._replace(memory=max(limits.memory or 0, _EXPORT_MEMORY))
 
 
 def microvm_of(policy: Policy) -> Microvm:

@@ -1,6 +1,5 @@
 """A live task's network: its proxy, its published ports, its questions and its record."""
 
-import asyncio
 import datetime
 import functools
 import os
@@ -10,16 +9,13 @@ from typing import Literal
 import msgspec
 
 from agentguard.daemon import pushes
-from agentguard.daemon.approvals import Approvals, Declined
 from agentguard.daemon.database import Database
-from agentguard.daemon.events import Events
 from agentguard.daemon.launch import Launch
+from agentguard.daemon.monitor import Monitor
 from agentguard.daemon.task import Port, Refused, now
 from agentguard.errors import Failure
 from agentguard.loopback import Loopback
 from agentguard.policy.hosts import Target, parse_ports
-from agentguard.policy.load import granted
-from agentguard.policy.values import seconds
 from agentguard.policy.verdicts import Question, Verdict
 from agentguard.proxy.doors import Doors
 from agentguard.proxy.egress import Egress
@@ -27,13 +23,11 @@ from agentguard.proxy.jobs import Jobs
 from agentguard.proxy.publish import Published
 from agentguard.proxy.push import Pushes
 from agentguard.proxy.server import Proxy
+from agentguard.proxy.streams import Traffic
 
 MAX_REFUSED = 100  # distinct refusals on a task's record
 KEPT_ACTIVITY = 500
 _MAX_TEXT = 500
-
-# Two answers for always must not edit the config at once.
-_remembering = asyncio.Lock()
 
 
 class Activity(msgspec.Struct):
@@ -46,11 +40,12 @@ class Activity(msgspec.Struct):
 
 
 class Network:
-    def __init__(self, launch: Launch, database: Database, approvals: Approvals, events: Events) -> None:
+    def __init__(self, launch: Launch, database: Database, monitor: Monitor) -> None:
         self.activity: deque[Activity] = deque(maxlen=KEPT_ACTIVITY)
-        self._task, self._frozen, self._config = launch.task, launch.frozen, launch.config
-        self._database, self._approvals, self._events = database, approvals, events
+        self._task, self._frozen = launch.task, launch.frozen
+        self._database, self._monitor = database, monitor
         self._egress = Egress(launch.egress, self)
+        monitor.rights.on_change.append(self._egress.adopt)
         self.traffic = self._egress.traffic
         self._jobs = Jobs(self._egress.turns)
         self._published: Published | None = None
@@ -100,43 +95,34 @@ class Network:
         self._published = None
         self._list_ports()
         await self._jobs.close()
-        self._approvals.withdraw(self._task.name)
         self._task.sent += self.traffic.sent
         self._task.received += self.traffic.received
         self.traffic.sent = self.traffic.received = 0
 
     async def ask(self, question: Question) -> str | None:
-        asking = self._egress.policy.approvals
-        effect = functools.partial(self._carry_out, question)
-        try:
-            await self._approvals.ask(
-                self._task.name, question, effect, seconds=seconds(asking.timeout), notify=asking.notify
-            )
-        except Declined as why:
-            return str(why)
-        return None
+        return await self._monitor.rights.ask(question)
 
-    async def _carry_out(self, question: Question, allow: bool, scope: str) -> None:
-        if not allow or scope == "once" or not question.grant:
-            return
-        if scope == "always":
-            from agentguard.policy.remember import remember
+    def carried(self, target: Target, traffic: Traffic) -> None:
+        self._monitor.record("traffic", **target._asdict(), sent=traffic.sent, received=traffic.received)
 
-            async with _remembering:
-                await asyncio.to_thread(remember, self._config, question.grant)
-        policy = granted(self._frozen.policy, question.grant)
-        # So that it holds after a resume too.
-        self._frozen = msgspec.structs.replace(self._frozen, policy=policy)
-        self._database.refreeze(self._task, self._frozen)
-        self._egress.adopt(policy)
+    def used(self, credential: str, target: Target, request: str) -> None:
+        self._monitor.record("credential", name=credential, **target._asdict(), request=request[:_MAX_TEXT])
+
+    def misplaced(self, credential: str, target: Target) -> None:
+        detail = "its placeholder was sent to a host that is not its own, where it is worthless"
+        self._monitor.alerts.add("placeholder", f"{credential} to {target}", detail)
 
     def record(self, target: Target, verdict: Verdict, request: str) -> None:
         request, reason = request[:_MAX_TEXT], verdict.reason[:_MAX_TEXT]
         activity = Activity(now(), *target, "allow" if verdict.action == "allow" else "deny", request, reason)
         self.activity.append(activity)
-        self._events.tell("network", name=self._task.name, activity=msgspec.to_builtins(activity))
+        self._database.events.tell("network", name=self._task.name, activity=msgspec.to_builtins(activity))
+        fields = {**target._asdict(), **({"request": request} if request else {})}
+        self._monitor.record("request" if request else "connection", **fields, action=activity.action, reason=reason)
         if verdict.action == "allow" or verdict.quiet:
             return
+        self._monitor.alerts.add("refused", request or str(target), reason)
+        self._monitor.rights.suggest(verdict.question)
         refused = self._task.refused
         if known := next((one for one in refused if (one.host, one.port, one.request) == (*target, request)), None):
             known.count, known.reason, known.fix = known.count + 1, reason, verdict.fix

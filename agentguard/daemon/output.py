@@ -10,8 +10,6 @@ from agentguard import wire
 from agentguard.errors import Failure
 
 MAGIC = b"agentguard-output 1\n"
-# Two files of this size are kept, so the last one to two times this much output.
-SEGMENT_BYTES = 32 * 1024 * 1024
 
 
 def _segment(directory: str, number: int) -> str:
@@ -19,8 +17,11 @@ def _segment(directory: str, number: int) -> str:
 
 
 class Writer:
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: str, limit: int) -> None:
+        """Two files of half the limit are kept."""
+        self.has_dropped = False
         self._directory = directory
+        self._segment_bytes = limit // 2
         # A resumed task's output goes on after the last whole frame.
         self._number, size = Reader(directory).end()
         self._open()
@@ -35,7 +36,7 @@ class Writer:
         """Output that does not fit on the disk is left out of the log; the task goes on."""
         data = wire.frame(kind, payload)
         with contextlib.suppress(OSError):
-            if self._size + len(data) > SEGMENT_BYTES:
+            if self._size and self._size + len(data) > self._segment_bytes:
                 self._rotate()
             try:
                 data = data if self._size else MAGIC + data
@@ -50,6 +51,7 @@ class Writer:
         self._open()
         os.close(full)
         if self._number > 1:
+            self.has_dropped = True
             os.unlink(_segment(self._directory, self._number - 2))
 
     def close(self) -> None:

@@ -37,6 +37,7 @@ class Suspended(_Report):
 
 class Exited(_Report):
     status: Annotated[int, msgspec.Meta(ge=0, le=255)]
+    crowd: Annotated[int, msgspec.Meta(ge=0, le=1 << 22)] = 0  # the processes that the command left
 
 
 class Pack(_Report):

@@ -67,6 +67,8 @@ class Review:
                 raise Failure(f"{name} has changed since that was shown.", "Run the release again.")
             await asyncio.to_thread(_release, task, self._database.frozen(task), chosen, exported)
             self._database.save(task)
+            content = {path: task.standing.released[path][-1] for path in chosen}
+            self._service.auditor.write(task, "release", content=content, tip=task.tip)
             return task
 
     async def merge(self, name: str, caller: Caller, how: str) -> _Notes:
@@ -75,6 +77,7 @@ class Review:
             _require_at_rest(task)
             outcome = await asyncio.to_thread(_merge, task, self._database.frozen(task), caller, how)
             self._database.save(task)
+            self._service.auditor.write(task, "merge", **{key: outcome[key] for key in ("how", "into", "head")})
             return {**outcome, "task": task.public()}
 
     async def open(self, name: str) -> str:

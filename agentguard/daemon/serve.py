@@ -70,6 +70,7 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
     listening = contextlib.ExitStack()
     listening.enter_context(service.events.listening(parts.releases.on_event))
     listening.enter_context(service.events.listening(parts.buses.on_event))
+    listening.enter_context(service.events.listening(parts.chronicle.on_event))
     service.recover()
 
     listener = _bind(address) if origin.listener is None else socket.socket(fileno=origin.listener)

@@ -12,10 +12,12 @@ from agentguard.backends.interface import Backend
 from agentguard.channel import Channel
 from agentguard.daemon import launch, lending, lifecycle, output
 from agentguard.daemon.approvals import Approvals
+from agentguard.daemon.auditing import Auditor
 from agentguard.daemon.database import Database
+from agentguard.daemon.disk import Reserve
 from agentguard.daemon.export import export
 from agentguard.daemon.lifecycle import Event, State
-from agentguard.daemon.network import Network
+from agentguard.daemon.monitor import Monitor
 from agentguard.daemon.session import Session, Terminal
 from agentguard.daemon.task import Task, now
 from agentguard.daemon.trash import Trash
@@ -30,7 +32,9 @@ class Service:
         self.database = database
         self.events = database.events
         self.approvals = Approvals(self.events)
+        self.auditor = Auditor(data_dir, database)
         self.backend = backend
+        self._reserve = Reserve(data_dir)
         self.trash = Trash(data_dir)
         self.lender = lending.Lender(data_dir, backend, self.trash)
         self._sessions: dict[str, Session] = {}
@@ -61,6 +65,7 @@ class Service:
             await lock.acquire()  # a merge is not left half done
         await self.lender.close()
         await self.trash.emptied()
+        self.auditor.close()
 
     def tasks(self) -> list[Task]:
         return [self._live(task.name) or task for task in self.database.all()]
@@ -114,8 +119,8 @@ class Service:
             return self._register(planned)
 
     def _register(self, planned: launch.Launch) -> Session:
-        network = Network(planned, self.database, self.approvals, self.events)
-        session = Session(planned, network, self.database, self.backend, self.mirrors)
+        monitor = Monitor(planned, self.database, self.approvals, self.auditor, self._reserve)
+        session = Session(planned, monitor, self.database, self.backend, self.mirrors)
         self._sessions[planned.task.name] = session
         return session
 
@@ -204,12 +209,15 @@ class Service:
             raise ValueError(f"{event} does not end a task that is {task.state}")
         self.trash.put(task.directory)
         self.database.advance(task, event)
+        if task.state != State.STARTING:
+            self.auditor.write(task, "removed", branch=task.branch, exit_code=task.exit_code)
 
     def _refuse_if_closing(self) -> None:
         if self._closing:
             raise Failure("the daemon is stopping.", "Try again in a moment.")
 
     def _export(self, task: Task, event: Event) -> None:
+        self._reserve.give_up_if_tight()
         self.database.advance(task, event)
         self._track(task, export(task, self.database, self.backend, None))
 
@@ -217,6 +225,7 @@ class Service:
         async def tracked() -> None:
             try:
                 await work
+                self.auditor.ended(task)
                 if not task.keeps_work:
                     self.trash.put(task.storage)
             finally:

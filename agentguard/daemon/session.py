@@ -12,19 +12,21 @@ from typing import Annotated, Any
 
 import msgspec
 
-from agentguard import errors, wire
-from agentguard.backends.interface import GUEST_FRAME_LIMIT, Backend, Sandbox
+from agentguard import clipboard, errors, wire
+from agentguard.backends.interface import GUEST_FRAME_LIMIT, Backend, Sandbox, Usage
 from agentguard.channel import Channel, ChannelClosed, Frames
 from agentguard.daemon import environment, output, reports
 from agentguard.daemon.database import Database
 from agentguard.daemon.export import export
 from agentguard.daemon.launch import Launch, describe_workspace
 from agentguard.daemon.lifecycle import Event
+from agentguard.daemon.monitor import Monitor
 from agentguard.daemon.network import Network
 from agentguard.daemon.screen import Screen
 from agentguard.daemon.task import EndedBy, now
 from agentguard.errors import Failure
-from agentguard.policy.values import seconds
+from agentguard.escapes import visible
+from agentguard.policy.values import seconds, size
 from agentguard.racing import unless
 from agentguard.workspace.checkout import has_edits
 from agentguard.workspace.furnish import furnish
@@ -46,10 +48,11 @@ class Terminal(msgspec.Struct):
 
 
 class Session:
-    def __init__(self, launch: Launch, network: Network, database: Database, backend: Backend, mirrors: str) -> None:
+    def __init__(self, launch: Launch, monitor: Monitor, database: Database, backend: Backend, mirrors: str) -> None:
         self.task = launch.task
         self.view = launch.view
-        self.network = network
+        self.monitor = monitor
+        self.network = Network(launch, database, monitor)
         self.is_first = launch.first is not None
         self.ending = False  # the command has ended
         self.changed = asyncio.Event()  # set, and replaced, when there is new output or the task is over
@@ -63,6 +66,10 @@ class Session:
         self._viewer: Channel | None = None
         self._drawing = asyncio.Lock()
         self._stopping = asyncio.Event()
+        self._crowd = 0
+
+    def usage(self) -> Usage:
+        return self.monitor.usage
 
     @property
     def guest(self) -> Channel:
@@ -90,6 +97,7 @@ class Session:
         self.sandbox = sandbox = await self._backend.start(self.view.plan)
         task.enforced = sandbox.enforced
         task.notices += sandbox.gaps
+        self.monitor.adopt(sandbox)
         if sandbox.loopback:
             await self.network.open(sandbox.loopback)
         request = {"op": "prepare", **first.prepare} if first else {"op": "reopen"}
@@ -128,6 +136,8 @@ class Session:
         self.task.terminal = bool(terminal and terminal.raw)
         if terminal and terminal.raw:
             self.screen = Screen(terminal.rows, terminal.columns)
+        assert self.sandbox is not None
+        self.monitor.begin(self.sandbox, resumed=not self.is_first, say=self._warn, stop=lambda: self.stop("limit"))
         # On record first: from the next line on there may be work to recover.
         if not self.is_first:
             self._database.refreeze(self.task, self._launch.frozen)
@@ -142,12 +152,20 @@ class Session:
             report: reports.Report = await reports.expect(self.guest, reports.Started, reports.Unrunnable)
             if isinstance(report, reports.Unrunnable):
                 failure = _unrunnable(self.task.command[0], report.errno)
+                if refused := next((one for one in self.task.alerts if one.kind == "command"), None):
+                    failure = Failure(f"{refused.subject}: {refused.detail}.", "Change that rule.", errors.NOT_RUNNABLE)
                 self.task.exit_code = failure.status
                 raise failure
+
+    def _warn(self, text: str) -> None:
+        """A line of ours would break the picture that a program draws on its terminal."""
+        if self._viewer and not self.task.terminal:
+            self._viewer.send(wire.STDERR, f"agentguard: {self.task.name}: {visible(text)}.\n".encode())
 
     async def abandon(self) -> None:
         """Give up a session whose command never ran."""
         await self.network.close()
+        await self.monitor.end()
         if self.sandbox:
             await self.sandbox.destroy()
 
@@ -162,6 +180,7 @@ class Session:
         self._end_aside()
         status = None if relay.cancelled() else relay.result()
         await self.network.close()
+        await self.monitor.end(self._crowd)
         if status is None:
             await sandbox.destroy()
         task.ended = now()
@@ -183,8 +202,9 @@ class Session:
         try:
             await asyncio.wait_for(self._stopping.wait(), seconds(limit) if limit else None)
         except TimeoutError:
+            self.monitor.alerts.add("limit", "timeout", f"it was stopped after its {limit} (limits.timeout)")
             self.stop("timeout")
-        for number, grace in STOP_STEPS:
+        for number, grace in STOP_STEPS[-1:] if self.task.ended_by == "limit" else STOP_STEPS:
             for one in (number, signal.SIGCONT):
                 self.guest.say({"op": "signal", "number": one, "everyone": True})
             await asyncio.sleep(grace)
@@ -192,12 +212,18 @@ class Session:
 
     async def _relay(self) -> int | None:
         """Carry the command's output until it exits. None if the guest failed first."""
+        policy = self._launch.frozen.policy
+        harmless = bytes if policy.terminal.clipboard else clipboard.Filter().feed
         try:
-            with contextlib.closing(output.Writer(self.task.directory)) as log:
+            with contextlib.closing(output.Writer(self.task.directory, size(policy.limits.output))) as log:
                 while True:
                     kind, payload = await self.guest.receive()
                     if kind in (wire.STDOUT, wire.STDERR, wire.TERMINAL):
+                        payload = harmless(payload) if kind == wire.TERMINAL else payload
                         log.append(kind, payload)
+                        if log.has_dropped and not self.monitor.alerts.has("limit", "output"):
+                            kept = f"only the last {policy.limits.output} of its output are kept (limits.output)"
+                            self.monitor.alerts.add("limit", "output", kept)
                         await self._show(kind, payload)
                     elif kind == wire.ASIDE:
                         if self._aside and payload:
@@ -205,6 +231,7 @@ class Session:
                         else:
                             self._end_aside()
                     elif isinstance(report := reports.parse(payload), reports.Exited):
+                        self._crowd = report.crowd
                         return report.status
                     elif self._viewer:
                         self.tell({"event": "suspended" if isinstance(report, reports.Suspended) else "consumed"})

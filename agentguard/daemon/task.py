@@ -15,7 +15,8 @@ from agentguard.workspace.repository import BRANCH_PREFIX
 
 NAME = re.compile(r"(?!.*(\.\.|\.$|\.lock$))[A-Za-z0-9][A-Za-z0-9._-]{0,63}", re.DOTALL)
 
-EndedBy = Literal["exit", "stop", "timeout", "crash"]
+EndedBy = Literal["exit", "stop", "timeout", "limit", "crash"]
+AlertKind = Literal["refused", "command", "syscall", "protected", "placeholder", "limit", "audit"]
 
 
 def check_name(name: str) -> None:
@@ -37,6 +38,31 @@ class Refused(msgspec.Struct):
     fix: str
     count: int = 1
     request: str = ""  # empty if the connection itself was refused
+
+
+class Alert(msgspec.Struct):
+    """Any of its text may quote the sandbox."""
+
+    id: int
+    time: datetime.datetime  # of the last time
+    kind: AlertKind
+    subject: str
+    detail: str
+    count: int = 1
+
+
+class Limit(msgspec.Struct):
+    value: float
+    hard: bool  # a kernel holds it, and not the daemon's sampling
+
+
+class Used(msgspec.Struct):
+    """In the last run. The peaks are those that a sample saw."""
+
+    cpu_seconds: float = 0
+    memory: int = 0
+    pids: int = 0
+    disk: int | None = None  # None until it has been measured
 
 
 class Port(msgspec.Struct):
@@ -83,6 +109,10 @@ class Task(msgspec.Struct, kw_only=True):
     flagged: dict[str, str] = {}
     left: list[str] = []  # work that an export cannot carry
     refused: list[Refused] = []
+    alerts: list[Alert] = []  # of the last run
+    suggested: dict[str, dict[str, list[Any]]] = {}  # what the config would need for the refusals to be allowed
+    limits: dict[str, Limit] = {}
+    used: Used = msgspec.field(default_factory=Used)
     published: list[Port] = []
     sent: int = 0  # bytes, to and from servers, in the runs that have ended
     received: int = 0

@@ -5,7 +5,7 @@ import contextlib
 import os
 import subprocess
 
-_PATH = {"PATH": "/usr/bin:/bin:/run/current-system/sw/bin"}
+SYSTEM_TOOLS = {"PATH": "/usr/bin:/bin:/run/current-system/sw/bin"}
 
 
 class Trash:
@@ -35,12 +35,12 @@ class Trash:
 def _delete(path: str) -> None:
     # These two follow no link that they meet, and unlike shutil.rmtree cope with any depth.
     remove = ["rm", "-rf", "--", path]
-    if subprocess.run(remove, env=_PATH, stderr=subprocess.DEVNULL).returncode:
-        subprocess.run(["chmod", "-R", "u+rwx", "--", path], env=_PATH, stderr=subprocess.DEVNULL)
-        subprocess.run(remove, env=_PATH, stderr=subprocess.DEVNULL)
+    if subprocess.run(remove, env=SYSTEM_TOOLS, stderr=subprocess.DEVNULL).returncode:
+        subprocess.run(["chmod", "-R", "u+rwx", "--", path], env=SYSTEM_TOOLS, stderr=subprocess.DEVNULL)
+        subprocess.run(remove, env=SYSTEM_TOOLS, stderr=subprocess.DEVNULL)
 
 
 def disk_used(path: str) -> int:
     """In bytes. A pack that a task shares with a mirror counts for each, but once in a directory with both."""
-    said = subprocess.run(["du", "-sk", "--", path], env=_PATH, capture_output=True).stdout
+    said = subprocess.run(["du", "-sk", "--", path], env=SYSTEM_TOOLS, capture_output=True).stdout
     return int(said.split()[0]) * 1024 if said else 0

@@ -1,6 +1,7 @@
 """Running the task's command and relaying its standard streams, until every process has ended."""
 
 import contextlib
+import ctypes
 import fcntl
 import json
 import os
@@ -13,11 +14,14 @@ from typing import Any, NoReturn
 
 from agentguard import wire
 from agentguard.descriptors import close_all_but
-from agentguard.guest import requests
+from agentguard.guest import bounds, requests
 
 # Output waits here when the daemon is slow. Past this the command blocks, as on any full pipe.
 _MAX_UNSENT = 4 * wire.CHUNK
 _IUTF8 = 0o40000
+_PR_SET_DUMPABLE = 4
+
+_libc = ctypes.CDLL(None)
 
 
 def run(link: wire.Link, request: dict[str, Any]) -> None:
@@ -31,7 +35,8 @@ def run(link: wire.Link, request: dict[str, Any]) -> None:
             link.say(event="unrunnable", errno=error)
             return
         link.say(event="started")
-        link.say(event="exited", status=_Relay(link, streams, pid).until_exit(wake_read))
+        status, crowd = _Relay(link, streams, pid).until_exit(wake_read)
+        link.say(event="exited", status=status, crowd=crowd)
     finally:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.set_wakeup_fd(-1)
@@ -109,6 +114,11 @@ def _become(request: dict[str, Any], streams: _Streams, report: int) -> NoReturn
             signal.signal(signal.SIGTTOU, signal.SIG_DFL)
         for number, fd in streams.child.items():
             os.dup2(fd, number)
+        # The daemon can read what a process is about to start only if it is dumpable. Then so can any
+        # process inside, so the channel goes first.
+        close_all_but(report)
+        _libc.prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(1))
+        bounds.enter(request.get("limits", {}))
         os.umask(request["umask"])
         # The user may stand in a directory that git does not track.
         os.makedirs(request["cwd"], exist_ok=True)
@@ -141,7 +151,8 @@ class _Relay:
         self._input: deque[bytes] = deque()
         self._status: int | None = None
 
-    def until_exit(self, wake: int) -> int:
+    def until_exit(self, wake: int) -> tuple[int, int]:
+        """The command's status, and how many processes it left."""
         link, streams = self._link, self._streams
         os.set_blocking(link.fd, False)
         self._take_frames()
@@ -164,12 +175,13 @@ class _Relay:
                 with contextlib.suppress(BlockingIOError):
                     del self._unsent[: os.write(link.fd, self._unsent)]
         os.set_blocking(link.fd, True)
+        crowd = bounds.crowd()
         end_other_processes()
         for fd in list(streams.outputs):
             while self._read_output(fd):
                 pass
         wire.write_all(link.fd, bytes(self._unsent))
-        return self._status
+        return self._status, crowd
 
     def _read_output(self, fd: int) -> bool:
         try:

@@ -4,6 +4,7 @@ import codecs
 import difflib
 import functools
 import hashlib
+import math
 import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -93,6 +94,8 @@ def _check(value: object, kind: inspect.Type, key: str, rule: str) -> None:
         found = _TOML_NAMES.get(type(value), "a number" if isinstance(value, int | float) else "a date")
         if isinstance(kind, inspect.LiteralType):
             found = msgspec.json.encode(value).decode()
+        elif isinstance(kind, inspect.IntType | inspect.FloatType) and type(value) in (int, float):
+            found = str(value)
         raise Failure(f"{key} cannot be {found}.", f"Make it {_describe(kind)}.")
     if isinstance(value, dict):
         for name, item in value.items():
@@ -126,6 +129,9 @@ def _check_text(text: str, key: str, rule: str) -> None:
 def _fits(value: object, kind: inspect.Type) -> bool:
     if isinstance(kind, inspect.LiteralType):
         return any(type(value) is type(option) and value == option for option in kind.values)
+    if isinstance(kind, inspect.IntType | inspect.FloatType):
+        is_number = type(value) is int or (type(value) is float and isinstance(kind, inspect.FloatType))
+        return is_number and isinstance(value, int | float) and (kind.ge or 0) <= value <= (kind.le or math.inf)
     return type(value) is _toml_type(kind)
 
 
@@ -142,6 +148,10 @@ def _toml_type(kind: inspect.Type) -> type:
 def _describe(kind: inspect.Type) -> str:
     if isinstance(kind, inspect.LiteralType):
         return " or ".join(msgspec.json.encode(option).decode() for option in kind.values)
+    if isinstance(kind, inspect.IntType | inspect.FloatType):
+        return (
+            f"a {'whole ' * isinstance(kind, inspect.IntType)}number from {kind.ge or 0} to {kind.le}, without quotes"
+        )
     if isinstance(kind, inspect.VarTupleType) and isinstance(kind.item_type, inspect.StrType):
         return 'a list of strings, as in ["a", "b"]'
     if isinstance(kind, inspect.VarTupleType) and isinstance(kind.item_type, inspect.StructType):

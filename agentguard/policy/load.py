@@ -125,9 +125,9 @@ def merge(layers: list[Layer]) -> Policy:
     return msgspec.convert(values, Policy)
 
 
-def granted(policy: Policy, grant: dict[str, Any]) -> Policy:
+def granted(policy: Policy, grant: dict[str, Any], table: str = "network") -> Policy:
     """With what a person has approved."""
-    return merge([Layer("", msgspec.json.decode(msgspec.json.encode(policy))), Layer("", {"network": grant})])
+    return merge([Layer("", msgspec.json.decode(msgspec.json.encode(policy))), Layer("", {table: grant})])
 
 
 def _merged(below: dict[str, Any], above: dict[str, Any], prefix: str) -> dict[str, Any]:

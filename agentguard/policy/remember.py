@@ -15,7 +15,7 @@ from agentguard.policy import layer
 from agentguard.policy.schema import PREPENDED
 
 
-def remember(path: str, grant: dict[str, Any]) -> None:
+def remember(path: str, grant: dict[str, Any], table: str = "network") -> None:
     """The file is changed whole or not at all. If it is a link, as dotfiles often are, it stays one."""
     fix = "Mend the file and answer again, or answer for this task only."
     try:
@@ -29,7 +29,7 @@ def remember(path: str, grant: dict[str, Any]) -> None:
                 raise Failure(f"cannot add to {path}: it is read-only.", fix)
         layer.parse(path, old)
         encoding = layer.encoding_of(old)
-        new = _edited(old.decode(encoding), grant).encode(encoding)
+        new = _edited(old.decode(encoding), grant, table).encode(encoding)
         with tempfile.NamedTemporaryFile(dir=os.path.dirname(real), prefix=".config.", delete=False) as draft:
             try:
                 draft.write(new)
@@ -46,21 +46,21 @@ def remember(path: str, grant: dict[str, Any]) -> None:
         raise Failure(f"cannot add to {path} without changing what else it says.", fix) from None
 
 
-def _edited(text: str, grant: dict[str, Any]) -> str:
+def _edited(text: str, grant: dict[str, Any], table: str) -> str:
     crlf = "\r\n" in text
     text = text.replace("\r\n", "\n")
     wanted = tomllib.loads(text)
     for key, items in grant.items():
         for item in items:
-            listed = wanted.setdefault("network", {}).setdefault(key, [])
+            listed = wanted.setdefault(table, {}).setdefault(key, [])
             if item not in listed:
-                place = 0 if f"network.{key}" in PREPENDED else len(listed)
+                place = 0 if f"{table}.{key}" in PREPENDED else len(listed)
                 listed.insert(place, item)
-                text = _with_item(text, key, item, place, wanted)
+                text = _with_item(text, table, key, item, place, wanted)
     return text.replace("\n", "\r\n") if crlf else text
 
 
-def _with_item(text: str, key: str, item: Any, place: int, wanted: dict[str, Any]) -> str:
+def _with_item(text: str, table: str, key: str, item: Any, place: int, wanted: dict[str, Any]) -> str:
     """TOML has several ways to write one table. Try what fits each, and keep what reads back as it should."""
     document: Any = tomlkit.parse(text)
     inline = item
@@ -69,15 +69,15 @@ def _with_item(text: str, key: str, item: Any, place: int, wanted: dict[str, Any
     line = f"{key} = [{tomlkit.item(inline).as_string()}]\n"
     before = text.rstrip("\n") + "\n\n" if text.strip() else ""
     drafts = []
-    if key in document.get("network", {}):
-        listed = document["network"][key]
+    if key in document.get(table, {}):
+        listed = document[table][key]
         listed.insert(place, tomlkit.item(item) if isinstance(listed, AoT) else inline)
     else:
         if isinstance(item, dict):
-            drafts.append(f"{before}[[network.{key}]]\n{tomlkit.dumps(item)}")
-        drafts.append(f"{before}[network]\n{line}")
-        document.setdefault("network", {})[key] = tomlkit.parse(line)[key]
-    for draft in (*drafts, tomlkit.dumps(document), f"network.{line}{text}"):
+            drafts.append(f"{before}[[{table}.{key}]]\n{tomlkit.dumps(item)}")
+        drafts.append(f"{before}[{table}]\n{line}")
+        document.setdefault(table, {})[key] = tomlkit.parse(line)[key]
+    for draft in (*drafts, tomlkit.dumps(document), f"{table}.{line}{text}"):
         try:
             if tomllib.loads(draft) == wanted:
                 return draft

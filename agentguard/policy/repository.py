@@ -1,13 +1,22 @@
 """A repository's own policy file. Whoever wrote the repository wrote it, so until the user has trusted
 that very content, it may only tighten."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from agentguard.policy.layer import Layer, join
 from agentguard.policy.schema import Policy
-from agentguard.policy.values import seconds
+from agentguard.policy.values import machine_memory, seconds, share, size
 
 FILE = ".agentguard.toml"
+
+_ACTIONS = ("allow", "ask", "deny")
+_AMOUNTS: dict[str, Callable[[Any], float]] = {
+    "timeout": seconds,
+    "memory": lambda text: share(text, machine_memory()),
+    "disk": size,
+    "output": size,
+}
 
 
 class Untrusted(NamedTuple):
@@ -21,13 +30,23 @@ class Untrusted(NamedTuple):
 
 
 def _tightens(key: str, value: Any, current: Policy) -> bool:
-    if key == "limits.timeout":
-        return current.limits.timeout is None or seconds(value) <= seconds(current.limits.timeout)
+    if (name := key.removeprefix("limits.")) != key:
+        now, amount = getattr(current.limits, name), _AMOUNTS.get(name, float)
+        return now is None or amount(value) <= amount(now)
+    if key == "commands.unknown":
+        return _ACTIONS.index(value) >= _ACTIONS.index(current.commands.unknown)
+    if key == "commands.ask":
+        return current.commands.unknown != "deny"  # there, a question would be more than a refusal
     if key == "network.unknown":
         return value in ("deny", current.network.unknown)
     if key in ("network.rules", "network.push"):
         return all(rule["action"] == "deny" for rule in value)  # an `ask` could stand before the user's `deny`
-    return key in ("network.deny", "filesystem.protect") or (key, value) == ("filesystem.carry", [])
+    strictest: tuple[tuple[str, object], ...] = (
+        ("filesystem.carry", []),
+        ("commands.record", True),
+        ("terminal.clipboard", False),
+    )
+    return key in ("network.deny", "filesystem.protect", "commands.deny") or (key, value) in strictest
 
 
 def admit(wanted: Layer, current: Policy) -> tuple[Layer, Untrusted | None]:

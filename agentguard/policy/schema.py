@@ -81,6 +81,29 @@ class Approvals(Section, frozen=True):
 
 class Limits(Section, frozen=True):
     timeout: str | None = None
+    memory: str = "75%"
+    cpus: Annotated[float, Meta(ge=0.01, le=4096)] | None = None
+    pids: Annotated[int, Meta(ge=1, le=4_000_000)] = 8192
+    open_files: Annotated[int, Meta(ge=16, le=2**30)] = 65536
+    disk: str = "100G"
+    output: str = "64M"
+
+
+class Commands(Section, frozen=True):
+    record: bool = True
+    allow: tuple[str, ...] = ()
+    ask: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+    unknown: Action = "allow"
+
+
+class Audit(Section, frozen=True):
+    copy: Literal["none", "journald", "syslog"] = "none"
+    socket: str | None = None
+
+
+class Terminal(Section, frozen=True):
+    clipboard: bool = False
 
 
 class Microvm(Section, frozen=True):
@@ -102,6 +125,9 @@ class Policy(Section, frozen=True):
     credentials: dict[str, Credential] = field(default_factory=dict)
     approvals: Approvals = Approvals()
     limits: Limits = Limits()
+    commands: Commands = Commands()
+    audit: Audit = Audit()
+    terminal: Terminal = Terminal()
     microvm: Microvm = Microvm()
     agent: Agent = field(default_factory=Agent)
 
@@ -172,6 +198,16 @@ def image_name(text: str) -> None:
         raise ValueError("an image's name has up to 64 letters, digits, dots, dashes and underscores")
 
 
+def _memory(text: str) -> None:
+    if values.share(text, 1 << 40) < 16 << 20:
+        raise ValueError("allow at least 16M, which a shell needs")
+
+
+def _command(text: str) -> None:
+    if not text or text != text.strip():
+        raise ValueError("write a program's name and its arguments, as in terraform apply*")
+
+
 def _fixable(text: str) -> None:
     section, _, name = text.partition(".")
     kinds: dict[str, type[Section]] = {"filesystem": Filesystem, "network": Network, "limits": Limits}
@@ -208,6 +244,11 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "credentials.*.hosts": _credential_host,
     "credentials.*.source": _source,
     "limits.timeout": values.seconds,
+    "limits.memory": _memory,
+    "limits.disk": values.size,
+    "limits.output": values.size,
+    **dict.fromkeys(("commands.allow", "commands.ask", "commands.deny"), _command),
+    "audit.socket": values.host_path,
     "microvm.image": image_name,
     "microvm.pool_ttl": values.seconds,
     **agent.CHECKS,

@@ -15,7 +15,8 @@ class Question(NamedTuple):
     detail: str
     why: str  # what a yes would let happen
     covers: str = ""  # what a yes for the task, or for always, allows; empty if there can be only a yes for once
-    grant: dict[str, Any] | None = None  # the same, as lists to add to the `network` table
+    grant: dict[str, Any] | None = None  # the same, as lists to add to a table of the policy
+    table: str = "network"
 
 
 class Verdict(NamedTuple):

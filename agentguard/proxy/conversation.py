@@ -37,6 +37,7 @@ class Conversation:
 
     async def answer(self, head: Head) -> None:
         egress, client, target = self._egress, self._client, head.request.target
+        self._look_for_placeholders(head)
         if target not in self._admitted:
             self.admitted(target, by_person=await egress.keeper.connection(target, client.stream))
         keyed = await self._keyed(head)  # first, so that nobody is asked about what is refused anyway
@@ -51,6 +52,16 @@ class Conversation:
         else:
             body.limit = limits.REPLAY_BYTES if any(secret.may_change for secret in keyed.used) else 0
             await self._forward(head, body)
+
+    def _look_for_placeholders(self, head: Head) -> None:
+        """Not in the body: what an agent tells its model may well quote its environment."""
+        target = head.request.target
+        own = {secret for secret, _ in self._egress.credentials(target, tls=head.request.tls)}
+        if others := [secret for secret in self._egress.settings.secrets.values() if secret not in own]:
+            text = b"\n".join((head.path, *(keys.basic(value) or value for _, value in head.headers)))
+            for secret in others:
+                if secret.placeholder.encode() in text:
+                    self._egress.overseer.misplaced(secret.name, target)
 
     async def _decide(self, head: Head, body: Body) -> None:
         egress, request = self._egress, head.request
@@ -97,6 +108,8 @@ class Conversation:
             self.close()
             self._line = line = await self._egress.line(target, tls=tls)
         keyed = await self._keyed(head)
+        for secret in keyed.used:
+            self._egress.overseer.used(secret.name, target, str(head.request))
         request = await line.request(head.method, head.path, keyed.headers)
         # An upstream proxy's own error pages may quote the request that it was sent.
         undo = keyed.undo | {

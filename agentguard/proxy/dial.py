@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import os
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 import h11
 
@@ -63,7 +64,15 @@ async def _closing_on_error(stream: Stream) -> AsyncIterator[None]:
 
 
 class Dialer:
-    def __init__(self, upstreams: Upstreams, roots: str, turns: Turns, traffic: Traffic) -> None:
+    def __init__(
+        self,
+        upstreams: Upstreams,
+        roots: str,
+        turns: Turns,
+        traffic: Traffic,
+        carried: Callable[[Target, Traffic], None],
+    ) -> None:
+        self._carried = carried
         self._upstreams = upstreams
         self._roots = roots
         self._turns = turns
@@ -76,15 +85,18 @@ class Dialer:
 
     async def open(self, target: Target, route: Route, via: Upstream | None, *, tunnel: bool = True) -> Stream:
         """Without `tunnel`, the stream leads to the upstream proxy itself. Raises Private or Rejection."""
+        at_close = functools.partial(self._carried, target)
         if not via:
             found = await self._look_up(route.connect_to.host)
-            return await self._connect(target, found if route.named else _public(found), route.connect_to.port)
+            return await self._connect(
+                target, found if route.named else _public(found), route.connect_to.port, at_close
+            )
         # The proxy resolves the name, and often only it can. But what we can tell to be private stays closed.
         if not route.named:
             with contextlib.suppress(Rejection, TimeoutError):
                 async with asyncio.timeout(_LOOKUP_BESIDE_A_PROXY_SECONDS):
                     _public(await self._look_up(target.host))
-        stream = await self._connect(via.address, await self._look_up(via.address.host), via.address.port)
+        stream = await self._connect(via.address, await self._look_up(via.address.host), via.address.port, at_close)
         stream = await self.secured(stream, via.address) if via.tls else stream
         if tunnel:
             async with _closing_on_error(stream):
@@ -102,7 +114,9 @@ class Dialer:
             raise Rejection(502, f"cannot resolve {host}: {found}.")
         return found
 
-    async def _connect(self, target: Target, addresses: list[str], port: int) -> Stream:
+    async def _connect(
+        self, target: Target, addresses: list[str], port: int, at_close: Callable[[Traffic], None]
+    ) -> Stream:
         problem = ""
         for address in addresses[:_MAX_ADDRESSES]:
             try:
@@ -113,7 +127,7 @@ class Dialer:
             else:
                 # An answer may be silent for any time, so only this tells of a server that has vanished.
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-                return Plain(connection, self._turns, self._traffic)
+                return Plain(connection, self._turns, self._traffic, at_close)
         raise Rejection(502, f"cannot connect to {target}: {problem}.")
 
     async def secured(self, stream: Stream, target: Target) -> Stream:

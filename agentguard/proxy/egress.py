@@ -87,10 +87,11 @@ class Egress:
     def __init__(self, settings: Settings, overseer: Overseer) -> None:
         self.settings = settings
         self.policy = settings.policy
+        self.overseer = overseer
         self.turns = Turns()
         self.traffic = Traffic()
         self.keeper = Keeper(rules_of(self.policy, settings.secrets, settings.indexes), overseer, self._find_indexes)
-        self._dialer = Dialer(settings.upstreams, settings.trust.roots, self.turns, self.traffic)
+        self._dialer = Dialer(settings.upstreams, settings.trust.roots, self.turns, self.traffic, overseer.carried)
 
     @property
     def rules(self) -> NetworkRules:

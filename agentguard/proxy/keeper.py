@@ -8,7 +8,7 @@ from agentguard.policy.hosts import Target
 from agentguard.policy.network import NetworkRules
 from agentguard.policy.verdicts import Question, Verdict
 from agentguard.proxy.peer import Rejection
-from agentguard.proxy.streams import Stream
+from agentguard.proxy.streams import Stream, Traffic
 from agentguard.racing import unless
 
 
@@ -18,6 +18,26 @@ class Overseer(Protocol):
 
     def record(self, target: Target, verdict: Verdict, request: str) -> None:
         """The verdict allows or denies. `request` is empty for a connection."""
+
+    def carried(self, target: Target, traffic: Traffic) -> None:
+        """A connection to a server has closed."""
+
+    def used(self, credential: str, target: Target, request: str) -> None: ...
+
+    def misplaced(self, credential: str, target: Target) -> None:
+        """Its placeholder is on its way to a host that is not its own."""
+
+
+class Nobody:
+    """For a proxy that serves no task."""
+
+    async def ask(self, question: Question) -> str | None:
+        return "nobody is asked"
+
+    def _ignore(self, *_: object, **__: object) -> None:
+        pass
+
+    record = carried = used = misplaced = _ignore
 
 
 class Refused(Rejection):

@@ -38,7 +38,7 @@ class Keyed(NamedTuple):
     undo: dict[bytes, bytes]  # what to replace in the reply, and by what
 
 
-def _basic(value: bytes) -> bytes | None:
+def basic(value: bytes) -> bytes | None:
     scheme, _, encoded = value.partition(b" ")
     try:
         return base64.b64decode(encoded.strip(), validate=True) if scheme.lower() == b"basic" else None
@@ -47,7 +47,7 @@ def _basic(value: bytes) -> bytes | None:
 
 
 def _is_ours(value: bytes, placeholders: set[bytes]) -> bool:
-    if (pair := _basic(value)) is not None:
+    if (pair := basic(value)) is not None:
         halves = pair.split(b":", 1)
         others = [half for half in halves if half not in placeholders]
         return len(others) < len(halves) and not any(_LIKE_A_KEY.search(half) for half in others)
@@ -100,7 +100,7 @@ async def made_real(headers: Headers, query: str, known: Sequence[tuple[Secret, 
 
 
 async def _swapped(value: bytes, placeholders: dict[bytes, Secret], keyed: Keyed) -> bytes:
-    pair = _basic(value)
+    pair = basic(value)
     real = pair or value
     for placeholder, secret in placeholders.items():
         if placeholder in real:

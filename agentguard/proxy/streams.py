@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import socket
 import ssl
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from agentguard.loopback import ready
@@ -17,7 +18,7 @@ from agentguard.proxy import limits
 
 @dataclass
 class Traffic:
-    """Bytes that one task has exchanged with servers."""
+    """Bytes that were exchanged with servers."""
 
     sent: int = 0
     received: int = 0
@@ -78,10 +79,17 @@ class Stream(abc.ABC):
 
 
 class Plain(Stream):
-    def __init__(self, connection: socket.socket, turns: Turns, traffic: Traffic | None = None) -> None:
+    def __init__(
+        self,
+        connection: socket.socket,
+        turns: Turns,
+        total: Traffic | None = None,
+        at_close: Callable[[Traffic], None] | None = None,
+    ) -> None:
+        """`at_close` gets this connection's part of the total."""
         super().__init__(turns)
         self._socket = connection
-        self._traffic = traffic or Traffic()
+        self._total, self._own, self._at_close = total or Traffic(), Traffic(), at_close
         connection.setblocking(False)
         with contextlib.suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -94,7 +102,8 @@ class Plain(Stream):
             except BlockingIOError:
                 await ready(self._socket)
             else:
-                self._traffic.received += len(data)
+                self._total.received += len(data)
+                self._own.received += len(data)
                 return data
 
     async def write(self, data: bytes) -> None:
@@ -104,7 +113,8 @@ class Plain(Stream):
                 rest = rest[self._socket.send(rest) :]
             except BlockingIOError:
                 await ready(self._socket, to_write=True)
-        self._traffic.sent += len(data)
+        self._total.sent += len(data)
+        self._own.sent += len(data)
 
     async def end(self) -> None:
         with contextlib.suppress(OSError):
@@ -119,6 +129,9 @@ class Plain(Stream):
 
     def close(self) -> None:
         self._socket.close()
+        tell, self._at_close = self._at_close, None
+        if tell:
+            tell(self._own)
 
 
 class Tls(Stream):

@@ -1,9 +1,11 @@
 """Other machines, made from this one: command prefixes under which the kernel or the root differs."""
 
+import contextlib
 import os
 import sys
+from pathlib import Path
 
-from support.user import need
+from support.user import need, wait_for
 
 _FILTER = """
 import errno, os, sys, pyseccomp as s
@@ -37,6 +39,23 @@ def with_root(*changes, without=()):
         elif os.path.isdir(path):
             command += ["--dev-bind", path, path]
     return [*command, *map(str, changes)]
+
+
+@contextlib.contextmanager
+def own_disk(user, megabytes):
+    """The daemon's data directory is a small file system, which only the daemon sees."""
+    user.data.mkdir(parents=True)
+    socket = user.data / "control.sock"
+    mount = f"mount -t tmpfs -o size={megabytes}m,mode=700 disk {user.data}"
+    uid, gid = os.getuid(), os.getgid()
+    then = f"exec unshare --map-user={uid} --map-group={gid} {user.program} daemon run"
+    daemon = user.start_program("unshare", "-rm", "sh", "-ec", f"{mount}; {then}", stderr=None)
+    inside = Path(f"/proc/{daemon.pid}/root{socket}")
+    wait_for(inside.exists)
+    socket.symlink_to(inside)
+    yield
+    user.ag("daemon", "stop")
+    daemon.communicate()
 
 
 def start_daemon(user, prefix):

@@ -159,6 +159,13 @@ class User:
         wait_for(lambda: self.show(name)["state"] in ("finished", "failed"))
         return self.show(name)
 
+    def alerts(self, name="t"):
+        return {(one["kind"], one["subject"]): one for one in self.show(name)["alerts"]}
+
+    def audit(self, name="t", event=None):
+        records = map(json.loads, self.ag("audit", "show", name, "--json").stdout.splitlines())
+        return [record for record in records if event in (None, record["event"])]
+
     def approvals(self):
         return json.loads(self.ag("approvals", "--json").stdout)
 

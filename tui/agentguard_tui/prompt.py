@@ -160,7 +160,7 @@ class Prompt(Vertical):
     async def _resolve(self, approval: Record, allow: bool, scope: str) -> None:
         app = self.app
         try:
-            await daemon.ask("resolve", start=False, id=approval["id"], allow=allow, scope=scope)
+            await daemon.ask("resolve", start=False, id=approval["id"], allow=allow, scope=scope, by="the TUI")
         except Failure as failure:
             tell_failure(app, failure)
             return

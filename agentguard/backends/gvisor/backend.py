@@ -7,8 +7,8 @@ import tempfile
 from dataclasses import dataclass
 
 from agentguard.backends.gvisor import bundle, runsc
-from agentguard.backends.interface import Backend
-from agentguard.backends.plan import Entry, Kind, Plan, inside_id
+from agentguard.backends.interface import Backend, Meter
+from agentguard.backends.plan import Entry, Kind, Plan, Watch, inside_id
 from agentguard.backends.relay import host, program
 from agentguard.backends.relay.host import Relay
 from agentguard.backends.relay.program import Program
@@ -31,6 +31,11 @@ class Gvisor:
     gaps: list[str]
     _relay: Relay
     _program: Program
+    calls = None
+
+    @property
+    def meter(self) -> Meter:
+        return self._program.jail.meter
 
     async def refresh(self, source: str) -> None:
         """gVisor looks at a mount's host directory each time."""
@@ -83,7 +88,8 @@ class GvisorBackend:
                 *inner,
             )
             argv = ["/bin/sh", "-c", f'exec "$@" <{_TO_GUEST} >{_FROM_GUEST}', "sh", *found.command(_STATE)]
-            outer = plan._replace(entries=entries, network=False, backend="jail", nests=True)
+            outer = plan._replace(entries=entries, network=False, backend="jail", nests=True, watch=Watch.NOTHING)
+            outer = outer._replace(limits=plan.limits._replace(pids=None, open_files=None))  # they are the command's
             running = await Program.start(self._jails, outer, [*argv, "run", f"--bundle={bundle.PLACE}", "task"])
         undo.push_async_callback(running.destroy)
         running.at_end(relay.close)

@@ -6,12 +6,14 @@ import os
 import signal
 import socket
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from agentguard import channel, paths, wire
 from agentguard.backends.interface import GUEST_FRAME_LIMIT
-from agentguard.backends.jail import syscalls
+from agentguard.backends.jail import cgroups, syscalls
+from agentguard.backends.jail.calls import JailCalls
+from agentguard.backends.jail.meter import JailMeter
 from agentguard.backends.jail.namespaces import SOCKETS_AT_ONCE
 from agentguard.backends.jail.network import JailNetwork
 from agentguard.backends.plan import Plan
@@ -31,7 +33,7 @@ async def _answer(peer: socket.socket) -> tuple[dict[str, Any], list[int]]:
     """One short message from the launcher or from a jail that is still ours, with its descriptors."""
     await ready(peer.fileno())
     try:
-        data, fds, _, _ = socket.recv_fds(peer, wire.CHUNK, 2 + SOCKETS_AT_ONCE)
+        data, fds, _, _ = socket.recv_fds(peer, wire.CHUNK, 4 + SOCKETS_AT_ONCE)
     except ConnectionError:
         raise _Died from None
     if not data:
@@ -52,7 +54,7 @@ class _Fork:
     setup: socket.socket
     stream: socket.socket
     launcher: socket.socket
-    network: JailNetwork | None = None
+    held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # until it has ended
 
     async def destroy(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -62,8 +64,7 @@ class _Fork:
         os.close(self.pidfd)
         self.setup.close()
         self.stream.close()
-        if self.network:
-            self.network.close()
+        self.held.close()
 
 
 @dataclass
@@ -72,6 +73,8 @@ class Jail:
     loopback: Loopback | None
     enforced: list[str]
     gaps: list[str]
+    meter: JailMeter
+    calls: JailCalls | None
     _fork: _Fork
     _destroyed: asyncio.Task[None] | None = None
 
@@ -127,6 +130,46 @@ class _Launcher:
         await asyncio.to_thread(self._process.wait)
 
 
+def _cgroup_for(fork: _Fork, plan: Plan) -> cgroups.Cgroup | None:
+    if not (delegated := cgroups.delegated()):
+        return None
+    cgroup = cgroups.Cgroup(*delegated)
+    fork.held.callback(cgroup.remove)
+    try:
+        cgroup.confine(fork.pidfd, plan.limits)
+    except ProcessLookupError:
+        raise _Died from None
+    except OSError as error:
+        raise Failure(
+            f"cannot put the jail into a cgroup: {error.filename or 'a write'}: {error.strerror}.",
+            "Check its limits, or start the daemon again: agentguard daemon stop",
+        ) from None
+    return cgroup
+
+
+async def _build(fork: _Fork, plan: Plan) -> Jail:
+    keep = fork.held.enter_context
+    try:
+        cgroup = _cgroup_for(fork, plan)
+        request = {**plan._asdict(), "pin": not (cgroup and "cpus" in cgroup.holds)}
+        # A jail that failed early has closed its end, and its reason is waiting to be read.
+        with contextlib.suppress(ConnectionError):
+            await asyncio.get_running_loop().sock_sendall(fork.setup, wire.message(request))
+        report, fds = await _answer(fork.setup)
+        given = {kind: [fds.pop(0) for _ in range(count)] for kind, count in report["descriptors"].items()}
+        fork.held.callback(os.close, root := given["root"][0])
+        meter = keep(contextlib.closing(JailMeter(root, plan, cgroup)))
+        network = keep(contextlib.closing(JailNetwork(given["network"], fork.launcher))) if plan.network else None
+        names = {int(number): name for number, name in report["calls"].items()}
+        calls = keep(contextlib.closing(JailCalls(given["calls"][0], root, names))) if "calls" in given else None
+        streams = await asyncio.open_unix_connection(sock=fork.stream.dup(), limit=4 * wire.CHUNK)
+    except BaseException:
+        await fork.destroy()
+        raise
+    enforced = report["enforced"] + ["cgroup"] * bool(cgroup)
+    return Jail(Channel(*streams, limit=GUEST_FRAME_LIMIT), network, enforced, report["gaps"], meter, calls, fork)
+
+
 class JailBackend:
     def __init__(self) -> None:
         self._launcher: _Launcher | None = _Launcher()
@@ -142,7 +185,7 @@ class JailBackend:
 
     async def _start_once(self, plan: Plan) -> Jail:
         spare, self._spare = self._spare, None
-        jail = await self._build(await (spare or self._fork()), plan)
+        jail = await _build(await (spare or self._fork()), plan)
         if self._spare is None:
             self._spare = asyncio.create_task(self._fork())
         return jail
@@ -158,19 +201,6 @@ class JailBackend:
                     await self._launcher.close()
                     self._launcher = None
                 raise
-
-    async def _build(self, fork: _Fork, plan: Plan) -> Jail:
-        try:
-            # A jail that failed early has closed its end, and its reason is waiting to be read.
-            with contextlib.suppress(ConnectionError):
-                await asyncio.get_running_loop().sock_sendall(fork.setup, wire.message(plan._asdict()))
-            report, fds = await _answer(fork.setup)
-            fork.network = JailNetwork(fds, fork.launcher) if fds else None
-            streams = await asyncio.open_unix_connection(sock=fork.stream.dup(), limit=4 * wire.CHUNK)
-        except BaseException:
-            await fork.destroy()
-            raise
-        return Jail(Channel(*streams, limit=GUEST_FRAME_LIMIT), fork.network, report["enforced"], report["gaps"], fork)
 
     async def close(self) -> None:
         if self._spare:

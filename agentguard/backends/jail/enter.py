@@ -6,14 +6,15 @@ import socket
 import stat
 
 from agentguard import paths, wire
-from agentguard.backends.jail import files, namespaces, root, syscalls
-from agentguard.backends.plan import Entry, Kind, Plan
+from agentguard.backends.jail import files, namespaces, rlimits, root, syscalls
+from agentguard.backends.jail.seccomp import Filters
+from agentguard.backends.plan import Entry, Kind, Limits, Plan, Watch
 from agentguard.descriptors import close_all_but
 from agentguard.errors import Failure
 from agentguard.guest import init
 
 
-def become_jail(setup: socket.socket, channel: int, filters: list[bytes]) -> None:
+def become_jail(setup: socket.socket, channel: int, filters: Filters) -> None:
     """Runs as process 1 of a new PID namespace.
 
     The outcome goes out on `setup`, which is closed before any other code can run here. So the daemon
@@ -21,7 +22,7 @@ def become_jail(setup: socket.socket, channel: int, filters: list[bytes]) -> Non
     """
     link = wire.Link(setup.fileno())
     try:
-        enforced, gaps, network = _confine(link, filters)
+        enforced, gaps, descriptors = _confine(link, filters)
     except EOFError:
         return
     except Failure as failure:
@@ -30,16 +31,17 @@ def become_jail(setup: socket.socket, channel: int, filters: list[bytes]) -> Non
     except OSError as error:
         link.say(**_explain(error).to_message())
         return
-    report = wire.message({"event": "confined", "enforced": enforced, "gaps": gaps})
-    socket.send_fds(setup, [report], network)
+    counts = {kind: len(fds) for kind, fds in descriptors.items()}
+    report = {"event": "confined", "enforced": enforced, "gaps": gaps, "descriptors": counts, "calls": filters.names}
+    socket.send_fds(setup, [wire.message(report)], [fd for fds in descriptors.values() for fd in fds])
     setup.detach()
-    # No descriptor of the host's comes along, nor those of the network.
+    # No descriptor of the host's comes along, nor those that were for the daemon.
     close_all_but(channel)
     init.serve(channel)
 
 
-def _confine(link: wire.Link, filters: list[bytes]) -> tuple[list[str], list[str], list[int]]:
-    """The steps, in the one order that works."""
+def _confine(link: wire.Link, filters: Filters) -> tuple[list[str], list[str], dict[str, list[int]]]:
+    """The steps, in the one order that works. Returns the layers, the gaps, and descriptors for the daemon."""
     os.setsid()
     os.umask(0o022)
     # The host's sockets can be listed only from its network namespace.
@@ -50,13 +52,18 @@ def _confine(link: wire.Link, filters: list[bytes]) -> tuple[list[str], list[str
     request = link.receive_message()
     entries = tuple(Entry(Kind(kind), path, source) for kind, path, source in request["entries"])
     plan = Plan(entries, request["storage"], request["network"], nests=request["nests"])
+    limits = Limits(*request["limits"])
+    syscalls.unshare(syscalls.CLONE_NEWCGROUP)  # only now, when the daemon has moved us into our own
     masks = _socket_masks(plan, host_sockets) if host_sockets is not None else ()
     root.build(plan._replace(entries=(*entries, *masks)))
     network = namespaces.reach_into_network(os.open("/proc/self/ns/net", os.O_RDONLY)) if plan.network else []
+    descriptors = {"root": [os.open("/", os.O_PATH)], "network": network}
     # A user namespace of its own, made last: it owns none of the other namespaces, and its mounts
     # are locked together, so even a process that regained capabilities could not undo them.
     namespaces.enter_user_namespace(os.open("/proc", os.O_PATH))
     syscalls.drop_capabilities()
+    rlimits.apply(limits)
+    pinned = request["pin"] and rlimits.pin(limits.cpus)
     # The command runs as the same user, and must not read this process or take its channel.
     syscalls.prctl(syscalls.PR_SET_DUMPABLE, 0)
     # Landlock and seccomp both demand this.
@@ -64,7 +71,7 @@ def _confine(link: wire.Link, filters: list[bytes]) -> tuple[list[str], list[str
     enforced = ["namespaces", "mounts", "network", "no-capabilities", "no-new-privs"]
     gaps: list[str] = []
     if plan.nests:
-        return enforced, gaps, network
+        return enforced, gaps, descriptors
     if abi >= files.MINIMUM_ABI:
         files.restrict(plan, abi)
         enforced.append("landlock")
@@ -78,8 +85,13 @@ def _confine(link: wire.Link, filters: list[bytes]) -> tuple[list[str], list[str
             "are masked, but one made there later can be reached."
         )
     # Last, since it forbids most of the above.
-    _load_filters(filters)
-    return [*enforced, "seccomp"], gaps, network
+    if (listener := filters.load(Watch(request["watch"]), pinned=pinned)) is not None:
+        descriptors["calls"] = [listener]
+    elif request["watch"] != Watch.NOTHING:
+        gaps.append(
+            "Another supervisor has seccomp's notifications here, so programs and forbidden calls go unrecorded."
+        )
+    return [*enforced, "seccomp"], gaps, descriptors
 
 
 def _socket_masks(plan: Plan, table: int) -> tuple[Entry, ...]:
@@ -100,17 +112,6 @@ def _is_socket(path: str) -> bool:
         return stat.S_ISSOCK(os.lstat(path).st_mode)
     except OSError:
         return False
-
-
-def _load_filters(filters: list[bytes]) -> None:
-    try:
-        for program in filters:
-            syscalls.set_seccomp_filter(program)
-    except OSError as error:
-        raise Failure(
-            f"cannot load the jail's seccomp filter: {error.strerror}.",
-            "Use a kernel built with CONFIG_SECCOMP_FILTER.",
-        ) from None
 
 
 def _explain(error: OSError) -> Failure:

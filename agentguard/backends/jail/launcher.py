@@ -31,7 +31,7 @@ def main() -> int:
 
 def _launch(control: socket.socket) -> int:
     try:
-        filters = seccomp.compile_filters()
+        filters = seccomp.Filters()
         _enter_namespaces()
     except Failure as failure:
         control.send(wire.message(failure.to_message()))
@@ -57,7 +57,7 @@ def _enter_namespaces() -> None:
         os.close(proc)
 
 
-def _serve(control: socket.socket, filters: list[bytes]) -> None:
+def _serve(control: socket.socket, filters: seccomp.Filters) -> None:
     """A request is `+` with two sockets for a new jail, and the answer is a descriptor of its process.
     Or it is an address family, with a jail's network namespace and a socket on which to answer."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -98,7 +98,7 @@ def _lend_sockets(family: int, namespace: int, answer: int) -> None:
     os.close(answer)
 
 
-def _be_jail(setup: int, channel: int, filters: list[bytes]) -> NoReturn:
+def _be_jail(setup: int, channel: int, filters: seccomp.Filters) -> NoReturn:
     try:
         os.set_inheritable(channel, False)
         os.dup2(0, 2)  # the daemon's log stays outside

@@ -33,8 +33,8 @@ def enter_user_namespace(proc: int) -> None:
 
 
 def enter_the_rest() -> None:
-    """All but the user, PID and mount namespaces."""
-    syscalls.unshare(syscalls.CLONE_NEWNET | syscalls.CLONE_NEWIPC | syscalls.CLONE_NEWUTS | syscalls.CLONE_NEWCGROUP)
+    """All but the user, PID, cgroup and mount namespaces."""
+    syscalls.unshare(syscalls.CLONE_NEWNET | syscalls.CLONE_NEWIPC | syscalls.CLONE_NEWUTS)
     set_up_network()
 
 

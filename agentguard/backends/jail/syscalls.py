@@ -43,8 +43,10 @@ _NUMBERS = {
     "fsconfig": 431,
     "fsmount": 432,
     "pidfd_open": 434,
+    "openat2": 437,
     "mount_setattr": 442,
     "landlock_create_ruleset": 444,
+    "seccomp": 317 if os.uname().machine == "x86_64" else 277,  # older, and without a wrapper in the C library
 }
 
 
@@ -163,6 +165,30 @@ class _FilterProgram(ctypes.Structure):
 def set_seccomp_filter(program: bytes) -> None:
     mode_filter = 2
     prctl(PR_SET_SECCOMP, mode_filter, ctypes.byref(_FilterProgram(len(program) // 8, program)))
+
+
+def seccomp_listener(program: bytes) -> int:
+    """Load a filter, and give the descriptor on which its notifications arrive."""
+    set_filter, new_listener, only_fatal_signals_interrupt = 1, 1 << 3, 1 << 5
+    filters = ctypes.byref(_FilterProgram(len(program) // 8, program))
+    try:
+        return _call("seccomp", set_filter, new_listener | only_fatal_signals_interrupt, filters)
+    except OSError:  # before Linux 5.19
+        return _call("seccomp", set_filter, new_listener, filters)
+
+
+def openat2_in_root(root: int, path: str | bytes, flags: int) -> int:
+    """As a process with that root would find it, but through none of /proc's links."""
+    no_magic_links, in_root = 0x02, 0x10
+    how = (ctypes.c_uint64 * 3)(flags | os.O_CLOEXEC, 0, no_magic_links | in_root)
+    return _call("openat2", root, os.fsencode(path), how, ctypes.sizeof(how))
+
+
+def process_vm_readv(pid: int, address: int, size: int) -> bytes:
+    buffer = ctypes.create_string_buffer(size)
+    local, remote = (ctypes.c_uint64 * 2)(ctypes.addressof(buffer), size), (ctypes.c_uint64 * 2)(address, size)
+    count = _call("process_vm_readv", pid, local, 1, remote, 1, 0)
+    return buffer.raw[:count]
 
 
 def landlock_abi() -> int:

@@ -29,7 +29,7 @@ CPUS, MEMORY, DISK = 2, 2 << 30, 16 << 30
 _MUCH_BYTES = 256 * 1024 * 1024
 _EMULATED = "This VM is emulated in software, which is no security boundary: only the jail around QEMU is one."
 
-_filters = functools.cache(seccomp.compile_filters)
+_filters = functools.cache(lambda: seccomp.Filters().unwatched)
 
 
 class Microvm:
@@ -39,6 +39,7 @@ class Microvm:
         self.loopback: Loopback | None = booted.relay if plan.network else None
         self.enforced = ["emulation" if kind.emulated else "kvm", kind.name, *booted.program.jail.enforced]
         self.gaps = [_EMULATED] if kind.emulated else []
+        self.meter, self.calls = booted.program.jail.meter, None
         self._machine, self._copied, self._on_end = booted, copied, on_end
         self._supervisor = booted.relay.supervisor
         self._talking = asyncio.Lock()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from agentguard import paths
-from agentguard.backends.plan import Entry, Host, Kind, Microvm, Plan
+from agentguard.backends.plan import Entry, Host, Kind, Limits, Microvm, Plan, Watch
 from agentguard.backends.view import etc, tools
 from agentguard.backends.view.sight import LISTS, Sight, ancestors
 from agentguard.errors import Failure
@@ -36,6 +36,8 @@ class Wanted:
     network: bool = False
     backend: str = "jail"
     microvm: Microvm = field(default_factory=Microvm)
+    limits: Limits = field(default_factory=Limits)
+    watch: Watch = Watch.NOTHING
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,7 @@ def compose(wanted: Wanted) -> View:
     ]
     needed = _needed(entries)
     plan = Plan(_covered(needed, wanted.covers), wanted.storage, wanted.network, backend=wanted.backend)
+    plan = plan._replace(limits=wanted.limits, watch=wanted.watch)
     if wanted.backend != "jail":
         own = (*named.shown, *named.links, OWN, "/etc/mtab")
         for_tools = (

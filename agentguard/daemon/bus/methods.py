@@ -233,7 +233,7 @@ class Call:
             raise Typed(
                 "InvalidArgument", f"{identifier} cannot be answered for {scope!r}.", f"Use {' or '.join(scopes)}."
             )
-        await queue.resolve(identifier, allow=allow, scope=scope)
+        await queue.resolve(identifier, allow=allow, scope=scope, by="D-Bus")
 
 
 def _parsed(token: str) -> Any:

@@ -118,7 +118,9 @@ class Notifier:
         try:
             if await self._link.is_the_user(server):
                 allow = answer != "deny"
-                await self._approvals.resolve(identifier, allow=allow, scope=answer if allow else "once")
+                await self._approvals.resolve(
+                    identifier, allow=allow, scope=answer if allow else "once", by="a notification"
+                )
         except (Failure, DBusError, OSError) as error:
             _log.warning("a notification's answer to %s was not taken: %s", identifier, error)
 

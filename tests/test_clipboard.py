@@ -1,0 +1,61 @@
+"""A task's output cannot set or read the user's clipboard."""
+
+import random
+import re
+
+import pytest
+
+from agentguard.clipboard import Filter
+
+HARMLESS = (
+    b"plain \xc2\xa9 \xe2\x9c\x9d\x07",
+    b"\x1b[1;31m\x1b[?1049h\x1b7\x1b(B\x1b[6n",
+    b"\x1b]0;title\x07\x1b]8;;https://a.test\x1b\\link\x1b]8;;\x1b\\\x1b]11;?\x07\x1b]112\x07",
+    b"\x1bP+q544e\x1b\\\x1bP0;1q#0~\x1b\\\x1b_Ga=T;AAAA\x1b\\\x1b]1337;File=inline=1:AAAA\x07",
+)
+HARMFUL = (
+    b"\x1b]52;c;DATA\x07",
+    b"\x1b]52;c;?DATA\x1b\\",
+    b"\x1b]052;c;DATA\x07",
+    b"\x1b]5\n2;c;DATA\x07",
+    b"\xc2\x9d52;c;DATA\xc2\x9c",
+    b"\x1b]5522;type=read;DATA\x1b\\",
+    b"\x1b]1337;Copy=:DATA\x07",
+    b"\x1b]50;CopyToClipboard=DATA\x07",
+    b"\x1bPtmux;\x1b\x1b]52;c;DATA\x07\x1b\\",
+    b"\x1bP@kitty-cmd{DATA}\x1b\\",
+    b"\x1b]0;title\x1b]52;c;DATA\x07",
+)
+
+
+def in_pieces(data, rng):
+    one, cuts = Filter(), sorted(rng.choices(range(len(data) + 1), k=rng.randint(0, 8)))
+    return b"".join(one.feed(data[start:end]) for start, end in zip([0, *cuts], [*cuts, None], strict=True))
+
+
+def test_ordinary_output_passes_unchanged_and_the_rest_is_dropped_however_it_is_cut():
+    rng = random.Random(1)
+    for _ in range(300):
+        before, after = rng.choices(HARMLESS, k=2)
+        assert in_pieces(before + after, rng) == before + after
+        kept = in_pieces(before + rng.choice(HARMFUL) + b"\x1b[m" + after, rng)
+        assert (b"DATA" in kept, kept.startswith(before), kept.endswith(after)) == (False, True, True)
+
+
+def test_no_mixture_of_parts_leaves_one_that_a_lenient_terminal_would_take():
+    rng = random.Random(2)
+    parts = [b"\x1b", b"\x1b]", b"]", b"52;", b"5", b"2", b"0", b"\0", b"\x07", b"\x7f", b"\xc2", b"\x9d", b"\\", b"P"]
+    taken = re.compile(rb"(?:\x1b[^ -~]*\]|\xc2\x9d)[0\0\x7f]*5[\0\x7f]*2")
+    mixtures = [b"".join(rng.choices(parts, k=8)) for _ in range(20000)]
+    assert sum(bool(taken.search(mixture)) for mixture in mixtures) > 100
+    assert not [mixture for mixture in mixtures if taken.search(in_pieces(mixture, rng))]
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_a_real_terminals_clipboard_is_set_only_if_the_user_allows_it(user, terminal, allowed):
+    user.config(f"terminal.clipboard = {str(allowed).lower()}")
+    tmux = terminal()
+    tmux("set-option", "-s", "set-clipboard", "on")
+    tmux.type(rf"""{user.program} run printf '\033]52;c;c3RvbGVu\007do''ne\n'""")
+    tmux.expect("done")
+    assert ("stolen" in tmux("list-buffers")) == allowed

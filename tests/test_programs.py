@@ -1,0 +1,116 @@
+"""The programs that a task starts: their record, and the rules for them."""
+
+import tomllib
+
+import pytest
+
+from agentguard.policy import commands
+from agentguard.policy.schema import Commands
+
+from support.shell import Shell
+from support.user import need, wait_for
+
+
+def started(user, name="t"):
+    return [record["argv"] for record in user.audit(name, "command")]
+
+
+def test_each_program_is_recorded_once_with_its_arguments_and_our_own_git_is_not(user):
+    by_descriptor = "import os; os.execve(os.open('/bin/true', os.O_RDONLY), ['true', 'by descriptor'], {})"
+    script = f'env PATH=/none:/bin ls "two words" é || :; python3 -c "{by_descriptor}"; echo x > new; echo ready; cat'
+    user.background(script)
+    user.ag("diff", "t")
+    user.ag("stop", "t")
+    assert started(user) == [
+        ["sh", "-ec", script],
+        ["env", "PATH=/none:/bin", "ls", "two words", "é"],
+        ["ls", "two words", "é"],
+        ["python3", "-c", by_descriptor],
+        ["true", "by descriptor"],
+        ["cat"],
+    ]
+    assert "commands" in user.show("t")["enforced"]
+
+
+def test_a_process_that_cannot_be_traced_and_an_endless_line_are_recorded_too(user):
+    hide = "import ctypes, os; ctypes.CDLL(None).prctl(4, 0); os.execvp('true', ['true', 'hidden'])"
+    user.inside(f'python3 -c "{hide}"; /bin/true $(seq 20000)', "--name=t")
+    records = user.audit("t", "command")
+    assert ["true", "hidden"] in started(user)
+    assert (records[-1]["argv"][:3], records[-1]["whole"]) == (["/bin/true", "1", "2"], False)
+
+
+def test_recording_can_be_switched_off(user):
+    user.config("commands.record = false")
+    assert "commands" not in user.task("/bin/true")["enforced"]
+    assert started(user) == []
+
+
+def test_debuggers_and_many_starts_at_once_work_as_ever(user):
+    need("strace")
+    assert "execve(" in user.inside("strace -f -e trace=execve sh -c /bin/true 2>&1")
+    assert user.inside("seq 300 | xargs -P 30 -n 1 /bin/echo | wc -l", "--name=t") == "300"
+    assert len(started(user)) == 304
+
+
+def test_deny_refuses_and_spares_the_export(user):
+    script = "touch made; rm -rf src || echo refused; /bin/rm -rf src || echo refused; rm README; git log || echo no"
+    assert "refused" not in user.inside(script)
+    user.config('commands.deny = ["rm -rf *", "git *"]')
+    done = user.ag("run", "--name=t", "sh", "-c", script)
+    assert done.stdout.split() == ["refused", "refused", "no"]
+    assert "alert:  rm -rf src: it was refused: commands.deny has rm -rf *" in done.stderr
+    assert user.files_on("agentguard/t") == {"made", "src/app.py"}
+    assert "commands.deny has git *" in user.ag("run", "git", "status", status=126).stderr
+
+
+def test_ask_waits_for_a_person_and_a_yes_covers_that_command_alone(user):
+    config = user.config('[commands]\nask = ["touch *"] # careful\n')
+    shell = Shell(user)
+    shell.begin("touch 'a b'; ls a*")
+    asked = user.asked()
+    assert (asked["kind"], asked["subject"]) == ("command", "touch 'a b'")
+    user.ag("approve", asked["id"], "--scope=always")
+    assert shell.result() == (0, "a b")
+    assert shell.run("touch 'a b'")[0] == 0
+    assert tomllib.loads(config.read_text())["commands"] == {"ask": ["touch *"], "allow": ["touch 'a b'"]}
+    shell.begin("touch a b")
+    user.ag("deny", user.asked()["id"])
+    assert shell.result()[0] == 126
+    shell.run("timeout 0.3 touch left")
+    wait_for(lambda: [one["waiting"] for one in user.approvals()] == [False])
+    shell.end()
+    assert user.files_on("agentguard/t") == {"README", "src/app.py", "a b"}
+
+
+def test_an_allowlist_refuses_the_rest_and_says_what_would_allow_it(user):
+    user.config('[commands]\nunknown = "deny"\nallow = ["cat *"]')
+    done = user.ag("run", "sh", "-c", "cat README; uname -s", status=126)
+    assert done.stdout == "hello\n"
+    assert done.stderr.endswith('    [commands]\n    allow = ["uname -s"]\n')
+
+
+@pytest.mark.parametrize(
+    ("path", "argv", "action"),
+    [
+        ("/usr/bin/terraform", ["terraform", "apply", "-x"], "ask"),
+        ("./terraform", ["other", "apply"], "ask"),
+        ("/tmp/copy", ["terraform", "apply"], "ask"),
+        ("/usr/bin/terraform", ["terraform", "plan"], "allow"),
+        ("/usr/bin/terraform", ["terraform"], "allow"),
+        ("/usr/bin/terraform", ["terraform", "apply", "known"], "allow"),
+        ("/usr/bin/terraform", ["terraform", "destroy"], "deny"),
+        ("/tmp/copy", ["terraform", "plan"], "deny"),
+        ("/opt/tools/[x]", ["x"], "allow"),
+        ("/opt/tools/x", ["x"], "deny"),
+    ],
+)
+def test_how_a_command_is_matched(path, argv, action):
+    rules = Commands(
+        allow=("terraform *", "terraform apply known", "/opt/tools/[x]"),
+        ask=("terraform apply*",),
+        deny=("terraform destroy*",),
+        unknown="deny",
+    )
+    assert commands.decide(rules, path, argv, whole=True).action == action
+    assert commands.decide(rules, path, argv, whole=False).action != "ask"
