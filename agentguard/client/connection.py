@@ -72,7 +72,8 @@ def open_data_dir() -> int:
     return directory
 
 
-def _connect(directory: int) -> wire.Link | None:
+def connect(directory: int) -> wire.Link | None:
+    """To the daemon of this data directory, if there is one."""
     connection = _socket.socket(_socket.AF_UNIX)
     try:
         connection.connect(paths.socket_address(directory))
@@ -92,7 +93,7 @@ def _start_daemon(directory: int) -> wire.Link:
     data_dir = paths.data_dir(os.environ)
     # Of commands that race, one starts the daemon. The others wait here, and then find it.
     fcntl.flock(directory, fcntl.LOCK_EX)
-    if link := _connect(directory):
+    if link := connect(directory):
         return link
     log = os.open("daemon.log", os.O_CREAT | os.O_WRONLY | os.O_APPEND, 0o600, dir_fd=directory)
     if os.fstat(log).st_size > _LOG_BYTES:
@@ -116,7 +117,7 @@ def _start_daemon(directory: int) -> wire.Link:
         pass
     finally:
         os.close(ours)
-    if link := _connect(directory):
+    if link := connect(directory):
         return link
     raise Failure("the daemon did not start.", f"The reason is in {data_dir}/daemon.log.")
 
@@ -134,7 +135,7 @@ def begin(operation: str, **fields: object) -> wire.Link:
     fields["bus"] = paths.session_bus(os.environ)
     directory = open_data_dir()
     try:
-        return _send(_connect(directory) or _start_daemon(directory), operation, fields)
+        return _send(connect(directory) or _start_daemon(directory), operation, fields)
     finally:
         os.close(directory)
 
@@ -187,7 +188,7 @@ def ask_if_running(operation: str, **fields: object) -> Any:
         return None
     directory = open_data_dir()
     try:
-        link = _connect(directory)
+        link = connect(directory)
     finally:
         os.close(directory)
     return _result(_send(link, operation, fields)) if link else None

@@ -59,8 +59,8 @@ class Cleanup:
 
     async def remove(self, name: str, *, force: bool) -> Task:
         """The branch stays, unless it has been merged. The returned record says which."""
-        if force and self._service.session(name):
-            await self._service.stop(name)
+        if force and self._service.session(name) and (stopped := await self._service.stop(name)).scratch:
+            return stopped
         async with self._service.exclusive(name) as task:
             if self._service.session(name):
                 raise Failure(f"{name} is {State.RUNNING}.", f"Stop it first: agentguard stop {name}")

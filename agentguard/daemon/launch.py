@@ -14,7 +14,7 @@ from agentguard.backends.plan import Limits, Microvm, Watch
 from agentguard.backends.view import tools
 from agentguard.backends.view.compose import HISTORY, OWN, SCRATCH, View, Wanted, compose
 from agentguard.daemon import egress, environment, governor
-from agentguard.daemon.task import Frozen, Standing, Task, check_name, now
+from agentguard.daemon.task import SCRATCH_ROOT, Frozen, Standing, Task, check_name, now
 from agentguard.errors import FAILED, Failure
 from agentguard.policy import commands
 from agentguard.policy.load import load
@@ -44,6 +44,7 @@ class Request(Caller, kw_only=True):
     profile: str | None = None
     start: str | None = None
     dirty: bool = False
+    scratch: bool = False  # an empty directory in place of a repository
     policy: dict[str, Any] = {}  # the flags, as a layer
 
 
@@ -51,7 +52,7 @@ class Request(Caller, kw_only=True):
 class FirstStart:
     """What only a task's first session needs."""
 
-    repository: Repository
+    repository: Repository | None
     env: Mapping[str, str] = field(repr=False)
     dirty: bool
     prepare: dict[str, Any]  # for the guest, beside the workspace
@@ -76,17 +77,17 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     if request.dirty and request.start:
         raise Failure("--dirty brings changes made on top of HEAD, and --from starts elsewhere.", "Use one of them.")
     env = request.env
-    repository = discover(request.cwd, env, request.umask, request.start)
-    root = repository.root
-    loaded = load(env, root, request.argv[0], request.profile, request.policy, trusted)
+    repository = None if request.scratch else discover(request.cwd, env, request.umask, request.start)
+    root = repository.root if repository else SCRATCH_ROOT
+    loaded = load(env, root if repository else None, request.argv[0], request.profile, request.policy, trusted)
     policy = loaded.policy
-    cwd = os.path.normpath(os.path.join(root, repository.prefix))
+    cwd = os.path.normpath(os.path.join(root, repository.prefix)) if repository else root
     programs = _programs(policy, request.argv[0], cwd, env, root)
     secrets, missing = logins.gather(policy, env, {})
-    remotes = settings.remote_hosts(repository)
+    remotes = settings.remote_hosts(repository) if repository else []
     network = egress.gather(policy, secrets, env, repo=root, data_dir=data_dir, remotes=remotes, placeholders={})
     seed = home.seed(policy.agent, env, secrets, repo=root, cwd=cwd)
-    carried = checkout.carried(repository.git, policy.filesystem.carry)
+    carried = checkout.carried(repository.git, policy.filesystem.carry) if repository else []
 
     name = request.name or _new_name(request.argv[0])
     task = Task(
@@ -95,12 +96,12 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
         repository=root,
         profile=loaded.profile,
         backend=policy.backend,
-        base=repository.base,
+        base=repository.base if repository else None,
         notices=[*loaded.notices, *missing, *network.notices, *seed.notices],
-        keeps_work=policy.filesystem.keep,
+        keeps_work=policy.filesystem.keep and not request.scratch,
         created=now(),
         directory=os.path.join(data_dir, "tasks", f"{name}.{os.urandom(4).hex()}"),
-        standing=Standing(trusted=[oid for oid in repository.trusted if oid != repository.base]),
+        standing=Standing(trusted=[oid for oid in repository.trusted if oid != repository.base] if repository else []),
     )
     frozen = _freeze(request, repository, network.settings, carried, seed.programs, cwd=cwd, data_dir=data_dir)
     links = {path: os.readlink(full) for path in carried if os.path.islink(full := os.path.join(root, path))}
@@ -108,12 +109,13 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     sources = {inside: os.path.join(root, path) for path, inside in copies.items()}
     view, run = _equip(task, frozen, request, request.argv, network.settings, programs, sources)
     command = run["argv"]
-    if policy.setup:
+    if policy.setup and repository:
         run["argv"] = environment.after_setup(policy.setup, root, run["argv"])
+    keys = ((host, n) for n in secrets for host in policy.credentials[n].hosts)
     prepare = {
         "home": view.home,
         "home_files": {
-            **settings.home_files(repository, ((host, n) for n in secrets for host in policy.credentials[n].hosts)),
+            **(settings.home_files(repository, keys) if repository else {}),
             **network.home_files,
             **tools.home_files(env),
             **seed.files,
@@ -172,7 +174,7 @@ def _finding(env: Mapping[str, str]) -> dict[str, str]:
 
 def _freeze(
     request: Request,
-    repository: Repository,
+    repository: Repository | None,
     network: Settings,
     carried: list[str],
     programs: list[str],
@@ -187,7 +189,7 @@ def _freeze(
 
     replace, env = msgspec.structs.replace, request.env
     config_dir = paths.config_dir(env)
-    return Frozen(
+    frozen = Frozen(
         policy=replace(
             policy,
             env=replace(policy.env, set=disguised(policy.env.set)),
@@ -198,6 +200,23 @@ def _freeze(
         env=_finding(env),
         umask=request.umask,
         placeholders={secret.name: secret.placeholder for secret in secrets},
+        common_dir="",
+        base_ref=None,
+        protected=[],
+        programs=programs,
+        hidden=[
+            data_dir,
+            config_dir,
+            _config(env),  # it may be a link to somewhere else
+            *credentials.files(secrets),
+        ],
+        git_files={},
+        remotes=sorted(map(str, network.remotes)),
+    )
+    if not repository:
+        return frozen
+    return replace(
+        frozen,
         common_dir=repository.common_dir,
         base_ref=repository.base_ref,
         protected=[
@@ -209,15 +228,8 @@ def _freeze(
             ),
         ],
         programs=[*checkout.interpreters(repository.root, carried), *programs],
-        hidden=[
-            data_dir,
-            config_dir,
-            _config(env),  # it may be a link to somewhere else
-            repository.common_dir,
-            *credentials.files(secrets),
-        ],
+        hidden=[*frozen.hidden, repository.common_dir],
         git_files=disguised(settings.git_files(repository, env, carried=carried, exclude=policy.agent.exclude)),
-        remotes=sorted(map(str, network.remotes)),
     )
 
 
@@ -260,8 +272,8 @@ def sandbox_needs(task: Task, frozen: Frozen, programs: tuple[str, ...] = (), **
         env=frozen.env,
         worktree=task.repository,
         storage=task.storage,
-        history=task.history,
-        programs=(locate(frozen.env), *frozen.programs, *programs),
+        history=None if task.scratch else task.history,
+        programs=(*(() if task.scratch else (locate(frozen.env),)), *frozen.programs, *programs),
         hidden=tuple(frozen.hidden),
         backend=frozen.policy.backend,
         microvm=microvm_of(frozen.policy),

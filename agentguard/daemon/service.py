@@ -103,7 +103,8 @@ class Service:
         planned = await asyncio.to_thread(launch.plan_start, request, self.data_dir, self.database.trusted())
         self._refuse_if_closing()
         assert planned.first is not None
-        self._check_name_is_free(planned.task, planned.first.repository.task_branches)
+        repository = planned.first.repository
+        self._check_name_is_free(planned.task, repository.task_branches if repository else frozenset())
         self.database.add(planned.task, planned.frozen)
         return self._register(planned)
 
@@ -226,7 +227,9 @@ class Service:
             try:
                 await work
                 self.auditor.ended(task)
-                if not task.keeps_work:
+                if task.scratch:
+                    self.forget(task, Event.REMOVE)
+                elif not task.keeps_work:
                     self.trash.put(task.storage)
             finally:
                 del self._busy[task.name]

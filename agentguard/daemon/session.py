@@ -87,9 +87,10 @@ class Session:
 
     async def _prepare(self) -> None:
         launch, task, first = self._launch, self.task, self._launch.first
-        if first:
+        repository = first.repository if first else None
+        if first and repository:
             furnished = await leashed(
-                lambda: furnish(self._mirrors, first.repository, task.history, first.env, dirty=first.dirty)
+                lambda: furnish(self._mirrors, repository, task.history, first.env, dirty=first.dirty)
             )
             task.from_edits, task.base = furnished.base != task.base, furnished.base
             task.notices += furnished.notices
@@ -101,9 +102,10 @@ class Session:
         if sandbox.loopback:
             await self.network.open(sandbox.loopback)
         request = {"op": "prepare", **first.prepare} if first else {"op": "reopen"}
-        self.guest.say({**request, "workspace": describe_workspace(task, launch.frozen, self.view)})
+        workspace = None if task.scratch else describe_workspace(task, launch.frozen, self.view)
+        self.guest.say({**request, "workspace": workspace})
         # While the guest is busy.
-        if first and not first.dirty and await leashed(lambda: has_edits(first.repository.git)):
+        if first and repository and not first.dirty and await leashed(lambda: has_edits(repository.git)):
             task.notices.append("Your uncommitted changes are not in the task. To bring them: --dirty")
         try:
             await reports.expect(self.guest, reports.Prepared)

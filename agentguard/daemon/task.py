@@ -14,6 +14,7 @@ from agentguard.workspace.patterns import Rule
 from agentguard.workspace.repository import BRANCH_PREFIX
 
 NAME = re.compile(r"(?!.*(\.\.|\.$|\.lock$))[A-Za-z0-9][A-Za-z0-9._-]{0,63}", re.DOTALL)
+SCRATCH_ROOT = "/run/agentguard/work"  # inside; the worktree of a task that has no repository
 
 EndedBy = Literal["exit", "stop", "timeout", "limit", "crash"]
 AlertKind = Literal["refused", "command", "syscall", "protected", "placeholder", "limit", "audit"]
@@ -128,6 +129,11 @@ class Task(msgspec.Struct, kw_only=True):
     @property
     def branch_name(self) -> str:
         return BRANCH_PREFIX + self.name
+
+    @property
+    def scratch(self) -> bool:
+        """It has no repository, and is removed at its end."""
+        return self.repository == SCRATCH_ROOT
 
     @property
     def history(self) -> str:

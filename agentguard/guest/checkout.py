@@ -57,6 +57,9 @@ def prepare(link: Link, request: dict[str, Any]) -> None:
     workspace = request["workspace"]
     os.umask(request["umask"])
     _seed_home(request["home"], request["home_files"], request["executable"])
+    if not workspace:  # there is no repository
+        link.say(event="prepared")
+        return
     branch = {workspace["branch"]: workspace["base"] + "\n"} if workspace["base"] else {}
     _check_out(workspace, {"HEAD": f"ref: {workspace['branch']}\n", **branch})
     for inner in submodules(workspace):
