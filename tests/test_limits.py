@@ -48,9 +48,9 @@ def test_runtimes_that_reserve_much_run_under_a_small_limit(user):
 
 def test_processes(user, bystander):
     assert user.inside(runaways.FORK) == "100"
-    done = user.ag("run", "--name=t", "--pids=20", "sh", "-ec", f"{runaways.FORK}; true")
-    assert (done.stdout, work_of(user)) == ("18\n", "work")
-    assert ("limit", "pids near") in user.alerts() or "(limits.pids)" in done.stderr
+    done = user.ag("run", "--name=t", "--pids=20", "sh", "-ec", runaways.FORK)
+    assert (done.stdout, work_of(user)) == ("19\n", "work")
+    assert "it reached its 20 processes and threads (limits.pids)" in done.stderr
     bomb = f"{WORK}; echo ready; for n in $(seq 100); do sleep 60 & done; wait"
     user.ag("run", "-d", "--name=full", "--pids=20", "bash", "-c", bomb)
     wait_for(lambda: ("limit", "pids") in user.alerts("full"))
@@ -60,7 +60,7 @@ def test_processes(user, bystander):
 
 @pytest.mark.parametrize("started_by", ["root"])
 def test_roots_processes_are_counted_by_sampling(user):
-    task = user.task(f"{runaways.FORK}; sleep 60", "--pids=20", status=137)
+    task = user.task(f"({runaways.FORK}); sleep 60", "--pids=20", status=137)
     assert (task["ended_by"], task["limits"]["pids"]["hard"], work_of(user)) == ("limit", False, "work")
 
 
@@ -113,7 +113,7 @@ def test_one_fallocate_fills_the_disk_and_the_work_still_comes_out(user):
     with hosts.own_disk(user, 64):
         bystander = Shell(user, name="bystander")
         assert bystander.run("sleep 0.3")[0] == 0
-        take_all = "fallocate -l $(( $(stat -fc '%a * %S' /tmp) )) /tmp/all"
+        take_all = "free=$(( $(stat -fc '%a * %S' /tmp) )); test $free -lt 70000000; fallocate -l $free /tmp/all"
         task = user.task(f"{WORK}; head -c 1M /dev/urandom > more; {take_all}; sleep 60", status=137)
         assert (task["state"], work_of(user)) == ("finished", "work")
         assert "it was filling the disk" in user.alerts()["limit", "disk"]["detail"]

@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 HOSTNAME = "agentguard"
+LANDLOCK_CANARY = "/run/agentguard/landlock-canary"  # in a jail: mounted, and in no rule
 
 
 class Kind(StrEnum):

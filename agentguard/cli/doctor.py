@@ -19,6 +19,12 @@ _APPARMOR_DIR = "/etc/apparmor.d"
 def doctor(args: argparse.Namespace) -> int:
     if args.install_apparmor_profile:
         return _install_apparmor_profile()
+    if args.self_test:
+        # A program of its own, since it needs much that the command line never loads.
+        command = paths.python_command("agentguard.selftest.main", args.backend or "", "json" if args.json else "")
+        os.execv(command[0], command)
+    if args.backend:
+        raise Failure("--backend is for the self-test.", f"agentguard doctor --self-test --backend {args.backend}")
     checks = ask("doctor", env=dict(os.environ))
     usable = all(check["status"] != "failed" for check in checks)
     if args.json:

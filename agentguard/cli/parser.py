@@ -157,6 +157,8 @@ def _rm(parser: _Parser) -> None:
 
 
 def _doctor(parser: _Parser) -> None:
+    parser.add_argument("--self-test", action="store_true", help="prove each promise here, with real tasks")
+    parser.add_argument("--backend", choices=("jail", "gvisor", "microvm"), help="for the self-test")
     parser.add_argument(
         "--install-apparmor-profile", action="store_true", help="as root: let agentguard make user namespaces"
     )

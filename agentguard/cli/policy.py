@@ -33,19 +33,30 @@ def _by_origin(values: list[dict[str, Any]]) -> Iterator[str]:
             yield from textwrap.wrap(line, 100, initial_indent="  ", subsequent_indent="      ", break_on_hyphens=False)
 
 
+def _is_path(text: str) -> bool:
+    """A URL can do without its scheme if it starts with a dotted name, and there is no such file."""
+    first = text.partition("/")[0]
+    return "://" not in text and (os.path.lexists(first) or first[:1] in "~." or not set(".:") & set(first))
+
+
 def _explain(args: argparse.Namespace) -> int:
-    found = ask("explain", caller=caller(), profile=args.profile, method=args.method, url=args.url)
+    if _is_path(args.url):
+        path = os.path.abspath(paths.expand(args.url, os.environ))
+        found = ask("explain-path", caller=caller(), profile=args.profile, path=path)
+    else:
+        found = ask("explain", caller=caller(), profile=args.profile, method=args.method, url=args.url)
     if args.json:
         say.as_json(found)
         return 0
     rows = [
-        (found["action"], found["request"]),
+        (found["action"], found.get("request") or say.short(found["path"])),
         ("because", found["reason"]),
         ("from", found["origin"] and _origin(found["origin"])),
         ("to allow it", found["fix"]),
-        ("proxy", found["action"] != "deny" and ("reads each request" if found["opened"] else "tunnels it unread")),
-        ("may carry", ", ".join(found["credentials"])),
     ]
+    if "request" in found and found["action"] != "deny":
+        rows.append(("proxy", "reads each request" if found["opened"] else "tunnels it unread"))
+        rows.append(("may carry", ", ".join(found["credentials"])))
     say.out(*say.table([row for row in rows if row[1]]))
     say.note(*(f"agentguard: {notice}" for notice in found["notices"]))
     return 0
@@ -53,7 +64,9 @@ def _explain(args: argparse.Namespace) -> int:
 
 def policy(args: argparse.Namespace) -> int:
     if (args.action == "explain") != (args.url is not None):
-        raise Failure("explain takes a URL, and only it does.", "As in: agentguard policy explain https://example.com/")
+        raise Failure(
+            "explain takes a URL or a path, and only it does.", "As in: agentguard policy explain https://example.com/"
+        )
     if args.action == "explain":
         return _explain(args)
     found = (

@@ -72,6 +72,7 @@ class Control:
             "untrusted": lambda _, f: policies.untrusted(_caller(f)),
             "trust": lambda _, f: service.database.trust(f["repository"], f["digest"]),
             "explain": lambda _, f: policies.explain(_caller(f), f["profile"], f["method"], f["url"]),
+            "explain-path": lambda _, f: policies.explain_path(_caller(f), f["profile"], f["path"]),
             "publish": lambda _, f: service.publish(f["name"], f["ports"], remove=f["remove"]),
             "approvals": lambda _, f: parts.approvals(),
             "resolve": lambda _, f: service.approvals.resolve(

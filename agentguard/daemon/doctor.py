@@ -103,6 +103,12 @@ async def _jail(service: Service, env: Mapping[str, str], scratch: str) -> list[
             "sockets found in read-only paths are masked; one made there later can be reached",
             "Use Linux 7.1 or newer, or keep sockets out of PATH's directories and filesystem.read.",
         ),
+        layer(
+            "cgroup",
+            f"hard limits: {', '.join(sorted(sandbox.meter.hard))}; sampled: disk",
+            f"hard limits: {', '.join(sorted(sandbox.meter.hard))}, whole cpus; the others are sampled",
+            "Let systemd start the daemon, with a cgroup of its own: agentguard daemon install",
+        ),
         check("git", seen.get("git", "").startswith("git version"), f"{seen.get('git') or 'git'} runs inside"),
     ]
 

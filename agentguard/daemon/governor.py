@@ -74,11 +74,11 @@ class Governor:
             await self._enforce()
 
     async def sample(self, crowd: int = 0) -> None:
-        """`crowd` is a number of processes that the guest has seen."""
+        """`crowd` is how many processes the command has left, by the guest's count."""
         before, used, limits = self.usage, self._task.used, self._limits
         self.usage = usage = await self._meter.usage()
         used.cpu_seconds, used.memory = round(usage.cpu_seconds, 2), max(used.memory, usage.memory)
-        used.pids = max(used.pids, usage.processes, crowd)
+        used.pids = max(used.pids, usage.processes, crowd and crowd + 1)
         if usage.killed_for_memory > before.killed_for_memory:
             self._warn("memory", f"the kernel killed a process at the limit of {self._policy.memory} (limits.memory)")
         elif limits.memory and limits.memory * NEAR <= usage.memory <= limits.memory and "memory" not in self._said:

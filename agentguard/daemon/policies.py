@@ -3,14 +3,14 @@
 import asyncio
 from typing import Any
 
-from agentguard.daemon import explain
+from agentguard.daemon import explain, explain_path
 from agentguard.daemon.database import Database
 from agentguard.daemon.launch import Caller
 from agentguard.errors import Failure
 from agentguard.policy.load import Loaded, load, profile_names
 from agentguard.policy.repository import FILE
 from agentguard.proxy import trust
-from agentguard.workspace.repository import discover
+from agentguard.workspace.repository import Repository, discover
 
 
 class Policies:
@@ -18,11 +18,14 @@ class Policies:
         self._data_dir = data_dir
         self._database = database
 
-    async def _root(self, caller: Caller) -> str | None:
+    async def _repository(self, caller: Caller) -> Repository | None:
         try:
-            return (await asyncio.to_thread(discover, caller.cwd, caller.env, caller.umask, None)).root
+            return await asyncio.to_thread(discover, caller.cwd, caller.env, caller.umask, None)
         except Failure:
             return None
+
+    async def _root(self, caller: Caller) -> str | None:
+        return repository.root if (repository := await self._repository(caller)) else None
 
     def _load(self, caller: Caller, root: str | None, profile: str | None) -> Loaded:
         return load(caller.env, root, "", profile, {}, self._database.trusted())
@@ -36,6 +39,12 @@ class Policies:
         root = await self._root(caller)
         loaded = self._load(caller, root, profile)
         found = await explain.request(loaded, caller.env, root or caller.cwd, self._data_dir, method, url)
+        return {**found, "notices": loaded.notices}
+
+    async def explain_path(self, caller: Caller, profile: str | None, path: str) -> dict[str, Any]:
+        repository = await self._repository(caller)
+        loaded = self._load(caller, repository.root if repository else None, profile)
+        found = await asyncio.to_thread(explain_path.explain, loaded, caller.env, repository, self._data_dir, path)
         return {**found, "notices": loaded.notices}
 
     async def check(self, caller: Caller) -> dict[str, Any]:

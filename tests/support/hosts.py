@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-from pathlib import Path
 
 from support.user import need, wait_for
 
@@ -45,17 +44,20 @@ def with_root(*changes, without=()):
 def own_disk(user, megabytes):
     """The daemon's data directory is a small file system, which only the daemon sees."""
     user.data.mkdir(parents=True)
-    socket = user.data / "control.sock"
     mount = f"mount -t tmpfs -o size={megabytes}m,mode=700 disk {user.data}"
     uid, gid = os.getuid(), os.getgid()
     then = f"exec unshare --map-user={uid} --map-group={gid} {user.program} daemon run"
     daemon = user.start_program("unshare", "-rm", "sh", "-ec", f"{mount}; {then}", stderr=None)
-    inside = Path(f"/proc/{daemon.pid}/root{socket}")
-    wait_for(inside.exists)
-    socket.symlink_to(inside)
-    yield
-    user.ag("daemon", "stop")
-    daemon.communicate()
+    try:
+        wait_for(lambda: os.path.exists(f"/proc/{daemon.pid}/root{user.data}/control.sock"))
+        for name in ("control.sock", "daemon.lock"):
+            (user.data / name).symlink_to(f"/proc/{daemon.pid}/root{user.data}/{name}")
+        wait_for(lambda: user.ag("daemon", "status", status=None).returncode == 0)
+        assert user.daemon_pid() == daemon.pid
+        yield
+    finally:
+        daemon.terminate()
+        daemon.communicate()
 
 
 def start_daemon(user, prefix):

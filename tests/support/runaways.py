@@ -4,7 +4,7 @@ WORK = "echo work > work"
 
 
 def python(source):
-    return f"{WORK}; python3 -c '{source}'"
+    return f"{WORK}; exec python3 -c '{source}'"
 
 
 def allocate(megabytes, then="time.sleep(60)"):

@@ -11,7 +11,7 @@ from agentguard.backends.jail.syscalls import (
     MOUNT_ATTR_NOSUID,
     MOUNT_ATTR_RDONLY,
 )
-from agentguard.backends.plan import Entry, Kind, Plan
+from agentguard.backends.plan import LANDLOCK_CANARY, Entry, Kind, Plan
 
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 
@@ -45,6 +45,7 @@ def build(plan: Plan) -> None:
     root.add_proc(masked=not plan.nests)
     for entry, source in zip(plan.entries, sources, strict=True):
         root.add(entry, source)
+    root.add(Entry(Kind.FILE, LANDLOCK_CANARY, "Only Landlock keeps this from being read.\n"), None)
     root.enter()
 
 

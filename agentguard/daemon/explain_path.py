@@ -1,0 +1,116 @@
+"""`policy explain PATH`: what a task would find there, and what would become of a change to it."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from agentguard import paths
+from agentguard.backends.plan import Kind
+from agentguard.backends.view.compose import Wanted, compose
+from agentguard.backends.view.sight import LISTS, ancestors
+from agentguard.policy.load import Loaded
+from agentguard.workspace import patterns
+from agentguard.workspace.patterns import Patterns, Rule
+from agentguard.workspace.repository import Repository
+
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/sys")
+
+
+class _Answer(NamedTuple):
+    action: str  # visible, hidden, protected or private
+    reason: str
+    fix: str = ""
+    setting: tuple[str, str] | None = None
+
+
+def explain(
+    loaded: Loaded, env: Mapping[str, str], repo: Repository | None, data_dir: str, path: str
+) -> dict[str, Any]:
+    """Blocks. In the repository a link is a file like any other; elsewhere it is followed."""
+    own = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)).rstrip("/")
+    if repo and paths.is_within(own, repo.root):
+        path, answer = own, _in_repository(loaded, env, repo, os.path.relpath(own, repo.root))
+    else:
+        path = os.path.realpath(path)
+        answer = _on_the_host(loaded, env, repo, data_dir, path)
+    origins = (origin for key, value, origin in loaded.origins() if (key, value) == answer.setting)
+    return {
+        "path": path,
+        "action": answer.action,
+        "reason": answer.reason,
+        "origin": next(origins, None),
+        "fix": answer.fix,
+    }
+
+
+def _matching(written: tuple[str, ...], path: str) -> str | None:
+    return Patterns(Rule(pattern, pattern) for pattern in written).reason(path)
+
+
+def _is_committed(repo: Repository, path: str) -> bool:
+    """What is inside a submodule counts if the submodule does."""
+    listed = repo.git.attempt("ls-tree", "-z", "HEAD", "--", path, *(one[1:] for one in ancestors(f"/{path}"))).stdout
+    return any(one.startswith(b"160000") or one.endswith(b"\t" + os.fsencode(path)) for one in listed.split(b"\0"))
+
+
+def _in_repository(loaded: Loaded, env: Mapping[str, str], repo: Repository, path: str) -> _Answer:
+    wanted, release = loaded.policy.filesystem, "release a change with `agentguard release`"
+    if path.partition("/")[0] == ".git":
+        return _Answer("private", "the task has a git directory of its own, and nothing in it comes back")
+    is_ignored = repo.git.attempt("check-ignore", "--", path).returncode == 0
+    if is_ignored and (pattern := _matching(wanted.carry, path)):
+        reason = f"filesystem.carry has {pattern}: the task gets a copy, and no change to it comes back"
+        return _Answer("private", reason, setting=("filesystem.carry", pattern))
+    if pattern := _matching(wanted.protect, path):
+        reason = f"filesystem.protect has {pattern}: the task can change it, and the gate holds that"
+        return _Answer("protected", reason, release, ("filesystem.protect", pattern))
+    if why := Patterns([*patterns.listed("protected"), *patterns.of_repository(repo, env)]).reason(path):
+        return _Answer("protected", f"the task can change it, and the gate holds that: {why}", release)
+    if is_ignored:
+        return _Answer("hidden", "git ignores it, so it is not in the worktree", "add it to filesystem.carry")
+    exists = path != "." and os.path.lexists(os.path.join(repo.root, path))
+    if exists and not _is_committed(repo, path):
+        return _Answer("hidden", "it is not committed", "commit it, or run with --dirty")
+    return _Answer("visible", "it is in the task's worktree, and a change to it goes to the task's branch")
+
+
+def _on_the_host(loaded: Loaded, env: Mapping[str, str], repo: Repository | None, data_dir: str, path: str) -> _Answer:
+    policy = loaded.policy
+    sources = (source for credential in policy.credentials.values() for source in credential.sources)
+    never = {
+        **{
+            paths.expand(one[5:], env): "it is the source of a credential" for one in sources if one.startswith("file:")
+        },
+        **dict.fromkeys((data_dir, paths.config_dir(env)), "it is agentguard's own"),
+        **({repo.common_dir: "it is your repository's git directory"} if repo else {}),
+    }
+    for place, why in never.items():
+        if paths.is_within(path, os.path.realpath(place)):
+            return _Answer("hidden", f"{why}, which no setting shows")
+    wanted = Wanted(env, repo.root if repo else "/nonexistent", "", read=policy.filesystem.read, hidden=tuple(never))
+    entries = compose(wanted).plan.entries
+    around = [entry for entry in entries if entry.kind != Kind.LINK and paths.is_within(path, entry.path)]
+    entry = max(around, key=lambda entry: len(entry.path), default=None)
+    named = [one for one in policy.filesystem.read if paths.is_within(path, os.path.realpath(paths.expand(one, env)))]
+    in_part = any(entry.kind == Kind.SHOW and paths.is_within(entry.path, path) for entry in entries)
+    if (entry and entry.kind == Kind.SHOW) or (named and in_part):
+        if named:
+            return _Answer(
+                "visible", f"filesystem.read has {named[0]}; it is read-only", "", ("filesystem.read", named[0])
+            )
+        whose = "the system" if any(paths.is_within(path, place) for place in _SYSTEM) else "a tool on your PATH"
+        return _Answer("visible", f"it belongs to {whose}; it is read-only")
+    if (entry and entry.path == path) or any(paths.is_within(path, place) for place in ("/proc", "/dev")):
+        return _Answer("private", "the task has one of its own")
+    secrets = (
+        *(f"{os.path.realpath(paths.home(env))}/{name}" for name in LISTS["home_secrets"]),
+        *LISTS["system_secrets"],
+    )
+    if named or any(paths.is_within(path, secret) for secret in secrets):
+        return _Answer("hidden", "it is a known place for credentials", "name this very path in filesystem.read")
+    why = (
+        "only the tools in it are shown"
+        if in_part
+        else "a task sees only its worktree, tools and the paths that you name"
+    )
+    return _Answer("hidden", why, "add it to filesystem.read")

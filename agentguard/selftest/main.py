@@ -1,0 +1,51 @@
+"""Running the trials, and printing the table."""
+
+import contextlib
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from agentguard.cli import say
+from agentguard.client.connection import ask, caller
+from agentguard.errors import Failure
+from agentguard.selftest.canaries import Canaries
+from agentguard.selftest.trials import Result, Trials
+
+
+def _settings(backend: str) -> dict[str, object]:
+    """Of the user's own config, only which back end to use, and how."""
+    values = ask("policy", caller=caller(), profile=None)["values"]
+    found = {one["key"]: one["value"] for one in values if one["key"].partition(".")[0] in ("backend", "microvm")}
+    return found | {"microvm.pool": 0} | ({"backend": backend} if backend else {})
+
+
+def _run(settings: dict[str, object]) -> list[Result]:
+    with contextlib.ExitStack() as stack:
+        place = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agentguard-"))).resolve()
+        trials = Trials(
+            Canaries(place, [f"{key} = {json.dumps(value)}" for key, value in settings.items()], stack), stack
+        )
+        results = [
+            result for trial in (trials.reach, trials.fork, trials.allocate, trials.refuse) for result in trial()
+        ]
+    return sorted(results, key=lambda result: result.promise)
+
+
+def main() -> int:
+    """Arguments: the back end and `json`. Either may be empty."""
+    try:
+        results = _run(settings := _settings(sys.argv[1]))
+    except Failure as failure:
+        say.failure(failure)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + 2
+    broken = sorted({result.promise for result in results if result.status == "failed"})
+    if sys.argv[2]:
+        say.as_json({"ok": not broken, "backend": settings["backend"], "checks": [one._asdict() for one in results]})
+    else:
+        rows = [(one.promise, "FAILED" if one.status == "failed" else one.status, one.detail) for one in results]
+        outcome = f"does not keep {', '.join(broken)} here. Do not rely on it" if broken else "keeps its promises here"
+        say.out(*say.table(rows), "", f"The {settings['backend']} back end {outcome}.")
+    return 1 if broken else 0
