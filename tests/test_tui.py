@@ -145,6 +145,25 @@ async def test_a_question_that_does_not_fit_is_answered_only_where_all_of_it_can
 
 
 @in_a_loop
+async def test_a_command_is_asked_about_and_an_alert_is_marked_listed_and_told(user):
+    user.config('commands = { ask = ["touch *"], deny = ["true *"] }\napprovals.timeout = "10m"')
+    shell = Shell(user)
+    async with opened(user, (120, 30)) as ui:
+        shell.begin("touch asked; echo went on")
+        await ui.see("t wants to run touch asked", "│ program: ")
+        assert ui.row("t")["TASK"] == "t"
+        await ui.armed()
+        await ui.press("y")
+        await ui.see("│ went on")
+        shell.begin("for n in 1 2 3; do /bin/true '[/nope]'; done")
+        await ui.press("6")
+        await ui.see("▲ t", "▲ 1 with alerts", "6 Info ▲1", "'[/nope]' (3 times)")
+        assert ui.toasts().count("▲ t: command: ") == 1
+    async with opened(user) as ui:
+        await ui.see("▲ t")
+
+
+@in_a_loop
 async def test_the_panes_follow_a_running_task(user, server):
     shell = Shell(user)
     async with opened(user, (140, 40)) as ui:
@@ -248,12 +267,14 @@ async def test_an_agents_text_stays_text_everywhere(user, server):
             assert ui.text().replace("\n", "").isprintable()
 
         await shows("1", r"[b]x[/nope]\u202eafter ready", "query: ")
+        await ui.until(lambda: name in ui.toasts())
         await ui.armed()
-        await shows("n", "Denied DELETE")
+        await ui.press("n")
+        await ui.until(lambda: "Denied DELETE" in ui.toasts() and "▲ t: refused" in ui.toasts())
         await shows("3", name)
         await shows("4", name, f"1 + {SHOWN}")
         user.ag("stop", "t")
-        await ui.see("t: stopped")
+        await ui.see("1 ended")
         ui.app.clear_notifications()
         await shows("3", name, "HELD")
         await shows("6", f"held        .vscode/{name}")

@@ -70,27 +70,6 @@ async def _until_gone(client: Channel, work: Coroutine[Any, Any, None]) -> None:
     await unless(work, client.receive(), ChannelClosed())
 
 
-def _usage(session: Session) -> tuple[float, int, int] | None:
-    """CPU seconds, bytes of memory and processes, where the back end can tell."""
-    import os
-
-    if not (fork := getattr(session.sandbox, "_fork", None)):
-        return None
-    ticks = pages = count = 0
-    with contextlib.suppress(OSError, IndexError), open(f"/proc/self/fdinfo/{fork.pidfd}") as info:
-        proc = f"/proc/{info.read().split('Pid:')[1].split()[0]}"
-        todo = [proc]
-        while todo and count < 4096:
-            proc = todo.pop()
-            with contextlib.suppress(OSError), open(f"{proc}/stat", "rb") as file:
-                fields = file.read().rpartition(b")")[2].split()
-                ticks, pages, count = ticks + sum(map(int, fields[11:15])), pages + int(fields[21]), count + 1
-                for thread in os.listdir(f"{proc}/task"):
-                    with open(f"{proc}/task/{thread}/children") as children:
-                        todo += [f"/proc/{pid}" for pid in children.read().split()]
-    return ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE"), count
-
-
 class Watching:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
@@ -159,17 +138,19 @@ class Watching:
         """One sampler serves all clients, and ends with the last of them or the last running task."""
         while self._sampled and self._live:
             tasks = {}
-            for name, session in list(self._live.items()):
-                used, traffic = await asyncio.to_thread(_usage, session), session.network.traffic
+            for name, session in self._live.items():
+                used, traffic = session.usage(), session.network.traffic
                 tasks[name] = {
                     "clock": time.monotonic(),
-                    **(dict(zip(("cpu", "memory", "processes"), used, strict=True)) if used else {}),
+                    "cpu": used.cpu_seconds,
+                    "memory": used.memory,
+                    "processes": used.processes,
                     "sent": session.task.sent + traffic.sent,
                     "received": session.task.received + traffic.received,
                     **self._counts(name),
                 }
             for feed in self._sampled:
-                feed.tell({"event": "usage", "tasks": {name: tasks[name] for name in tasks.keys() & self._live}})
+                feed.tell({"event": "usage", "tasks": tasks})
             await asyncio.sleep(SAMPLE_SECONDS)
 
     async def task(self, client: Channel, fields: _Fields) -> None:

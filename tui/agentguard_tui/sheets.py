@@ -129,8 +129,10 @@ def info(board: Board, task: Record, width: int) -> list[Text]:
     sent, received = board.traffic(task)
     last = board.sample(task)
     using = "cpu" in last and (
-        f"{last['cpu']:.0f}s of CPU so far, {words.size(last['memory'])} of memory, processes: {last['processes']}"
+        f"{last['cpu']:.0f}s of CPU so far, {words.size(last['memory'])} of memory, threads: {last['processes']}"
     )
+    peak = task.get("used", {}) if task["state"] not in words.LIVE else {}
+    used = peak.get("memory") and f"{peak['cpu_seconds']:.0f}s of CPU, {words.size(peak['memory'])} of memory at most"
     groups = {
         "alert": [f"{words.clock(one['time'])} {alert(one)}" for one in reversed(task.get("alerts", []))],
         "error": [task["error"]],
@@ -144,6 +146,7 @@ def info(board: Board, task: Record, width: int) -> list[Text]:
         "branch": [task["branch"] and f"{task['branch']}: {words.changes(task)}"],
         "sandbox": [f"{task['backend']}, profile {task['profile']}: {', '.join(task['enforced'])}"],
         "using": [using],
+        "used": [used],
         "traffic": [f"{words.size(sent)} sent, {words.size(received)} received"],
         "port": [f"{one['port']} is at localhost:{one['host_port']}" for one in task["published"]],
         "refused": refusals(task),
