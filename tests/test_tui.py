@@ -150,7 +150,7 @@ async def test_a_command_is_asked_about_and_an_alert_is_marked_listed_and_told(u
     shell = Shell(user)
     async with opened(user, (120, 30)) as ui:
         shell.begin("touch asked; echo went on")
-        await ui.see("t wants to run touch asked", "│ program: ")
+        await ui.see("t wants to run touch asked", "with the task's rights")
         assert ui.row("t")["TASK"] == "t"
         await ui.armed()
         await ui.press("y")

@@ -124,6 +124,14 @@ def test_one_observer_serves_all_and_ends_with_its_task(user, follow):
         wait_for(lambda: observers() == 0)
 
 
+def test_a_later_subscriber_is_told_what_the_observer_has_seen_already(user, follow):
+    """Alerts subscribe only once a task has run for a while."""
+    with follow("watch") as events:
+        next(events)
+        user.background("sleep 0.05; touch .envrc; echo ready; sleep 600")
+        assert next(event for event in events if event["event"] == "alert")["alert"]["subject"] == ".envrc"
+
+
 def test_a_flood_of_files_is_bounded_and_a_protected_one_stays_listed(user, follow):
     run = shell(user)
     with follow("watch-task", name="t") as events:

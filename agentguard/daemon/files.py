@@ -145,10 +145,13 @@ class Files:
 
     @contextlib.contextmanager
     def subscribed(self, subscriber: Subscriber, name: str | None = None) -> Iterator[None]:
-        """To one task, or to all, through their later runs too. What came before is in `changes`."""
+        """To one task, or to all, through their later runs too. It is first told what came before."""
         self._subscribers.append((name, subscriber))
         self._adjust()
         try:
+            for watched in list(self._observers):
+                if name in (None, watched) and (changes := self.changes(watched)):
+                    subscriber(watched, changes)
             yield
         finally:
             self._subscribers.remove((name, subscriber))
