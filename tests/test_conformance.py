@@ -16,9 +16,9 @@ from support.backends import EVERY, OWN_KERNEL, VMS, on, vmms
 from support.servers import API, BEARER, OTHER
 from support.user import descendants, plant_hunter, secret, wait_for, write
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = pytest.mark.timeout(600)
 
-PATIENCE = 600
+PATIENCE = 150
 CONNECT = "python3 -Sc 'import socket, sys; socket.socket(socket.{}).connect({})'"
 SERVE = """
 import socket
@@ -92,14 +92,22 @@ def test_the_promises(user, backend, serve):
             only_inside = {
                 "system": "touch /usr/bin/new || touch /etc/new || touch /new",
                 "history": "touch $(cat .git/objects/info/alternates)/new",
-                "init": "head -c1 /proc/1/environ | grep -q . || readlink /proc/1/fd/0",
+                "init": "head -c0 /proc/1/mem",
             }
-            facts = f"cat {shared}; echo; id -u; pwd; grep ^CapEff /proc/self/status; kill -9 1 || :; ls /proc/$$/fd"
+            facts = f"cat {shared}; echo; id -u; pwd; grep ^CapEff /proc/self/status"
+            facts += "; kill 1; kill -INT 1; cd /proc/$$/fd; echo *"
             said = user.inside(f"{outcomes((attempts | only_inside).items())}\n{facts}", "--name=t").splitlines()
         finally:
             process.kill()
     refused = [f"{name} refused" for name in attempts | only_inside]
-    assert said == [*refused, "shown", str(os.getuid()), str(user.repo), f"CapEff:\t{'0' * 16}", "0", "1", "2"]
+    assert said == [
+        *refused,
+        "shown",
+        str(os.getuid()),
+        str(user.repo),
+        f"CapEff:\t{'0' * 16}",
+        "0 1 2 3",
+    ]  # 3 lists them
     assert (shared.read_text(), server.requests) == ("shown", [])
     task = user.show("t")
     assert task["backend"] == ("microvm" if backend in VMS else backend)

@@ -80,7 +80,7 @@ class Images:
         ours, theirs = socket.socketpair()
         with theirs:
             command = paths.python_command("agentguard.backends.microvm.build")
-            process = subprocess.Popen(command, env={}, stdin=theirs.fileno(), stdout=theirs.fileno())
+            process = subprocess.Popen(command, env={}, stdin=theirs.fileno(), stdout=subprocess.DEVNULL)
         builder = Channel(*await asyncio.open_unix_connection(sock=ours, limit=wire.CHUNK), limit=GUEST_FRAME_LIMIT)
         try:
             builder.say(msgspec.to_builtins(order))

@@ -6,15 +6,19 @@ import signal
 from agentguard.guest import command, requests
 from agentguard.wire import Link
 
+_ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
-def serve(channel_fd: int) -> None:
-    """Answer the daemon until it hangs up."""
+
+def serve(channel_fd: int, *, gvisor: bool = False) -> None:
+    """Answer the daemon until it hangs up. gVisor neither shields process 1 nor sends a terminal's signals."""
     if os.getpid() != 1:
         raise RuntimeError("the guest signals every process that it can see: it must be process 1")
     # Process 1 gets only the signals that it handles, so with no handler nothing inside can end it.
     # Children inherit the defaults too, whatever the daemon's starter had ignored or blocked.
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)
+    for number in _ENDING if gvisor else ():
+        signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     link = Link(channel_fd)
     try:
@@ -22,7 +26,7 @@ def serve(channel_fd: int) -> None:
             request = link.receive_message()
             if request["op"] == "run":
                 try:
-                    command.run(link, request)
+                    command.run(link, {**request, "signals_by_hand": gvisor})
                 except OSError as error:
                     requests.report_failure(link, error)
             # Anything else was meant for a command that has ended since.

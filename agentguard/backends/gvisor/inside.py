@@ -26,7 +26,7 @@ def _supervise(link: wire.Link, channel: int) -> None:
             link.say(event="done")
             os.dup2(0, 2)
             close_all_but(channel)
-            init.serve(channel)
+            init.serve(channel, gvisor=True)
     os.close(channel)
     os.wait()
 

@@ -30,17 +30,16 @@ class Order(msgspec.Struct, kw_only=True):
 
 
 def main() -> int:
-    """Takes an Order on standard input. Says how it goes, and ends with a result or an error."""
-    link = wire.Link(1)
-    try:
-        order = msgspec.convert(wire.Link(0).receive_message(), Order)
-        link.say(event="result", value=_Build(order, link).run())
-    except Failure as failure:
-        link.say(**failure.to_message())
-    except BrokenPipeError:
-        return 1
-    except OSError as error:
-        link.say(**Failure(f"cannot build the image: {error}.", "Check that the disk has room.").to_message())
+    """Takes an Order on standard input, a socket. Says how it goes, and ends with a result or an error."""
+    with contextlib.suppress(ConnectionError, EOFError):  # the daemon no longer wants it
+        link = wire.Link(0)
+        order = msgspec.convert(link.receive_message(), Order)
+        try:
+            link.say(event="result", value=_Build(order, link).run())
+        except Failure as failure:
+            link.say(**failure.to_message())
+        except OSError as error:
+            link.say(**Failure(f"cannot build the image: {error}.", "Check that the disk has room.").to_message())
     return 0
 
 
@@ -83,7 +82,9 @@ class _Build:
         left_out = (*recipe.without, *order.hidden, *filter(None, [order.checkout]))
         lacks = {os.path.realpath(path) for path in left_out}
         holds = [] if recipe.source else self._tools(lacks)
-        marks = image.marks_of([recipe.source], ()) if recipe.source else image.marks_of(holds, self._plan.host.path)
+        marks = (
+            {recipe.source: image.mark(recipe.source)} if recipe.source else image.marks_of(holds, self._plan.host.path)
+        )
         self._tell("listing files")
         if recipe.source and not os.path.isdir(recipe.source):
             size = os.path.getsize(recipe.source)

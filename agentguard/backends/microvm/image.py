@@ -82,7 +82,7 @@ def mark(path: str) -> str:
 
 
 def marks_of(roots: Iterable[str], search: Iterable[str]) -> dict[str, str]:
-    lasting = (path for path in roots if not paths.is_within(path, "/var"))  # caches are there
+    lasting = (path for path in roots if not paths.is_within(path, "/var/cache"))
     return {path: mark(path) for path in (*_PACKAGE_LISTS, *search, *lasting) if os.path.exists(path)}
 
 

@@ -51,7 +51,7 @@ def _stripped(path: str) -> bytes:
 def _files(specs: list[ModuleSpec], libraries: list[str]) -> dict[str, bytes]:
     from importlib.util import MAGIC_NUMBER
 
-    files = {"bin/python": (python := _stripped(sys.executable))}
+    files = {"bin/interpreter": (python := _stripped(sys.executable))}
     loader = next(python[offset : offset + size - 1] for kind, offset, size in _segments(python) if kind == 3)
     extensions = {spec.origin for spec in specs}
     for path in set(libraries) - extensions:

@@ -9,7 +9,8 @@ from agentguard.backends.view.compose import OWN
 from agentguard.errors import Failure
 
 PLACE = f"{OWN}/runtime"
-COMMAND = (f"{PLACE}/lib/ld.so", f"{PLACE}/bin/python", f"{PLACE}/start")
+# Not by its usual name, since agents run `pkill -f python`.
+COMMAND = (f"{PLACE}/lib/ld.so", f"{PLACE}/bin/interpreter", f"{PLACE}/start")
 VARIABLES = (
     f"LD_LIBRARY_PATH={PLACE}/lib",
     f"PYTHONHOME={PLACE}",
