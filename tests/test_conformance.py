@@ -309,3 +309,56 @@ def test_the_key_is_nowhere_inside(user, backend, network):
     network(lambda exchange: exchange.reply(str(exchange.headers)))
     hunt = plant_hunter(user, user.env["API_KEY"])
     assert user.inside(f"curl -fsS {BEARER} https://{API}/ > reply; {hunt}").startswith("searched")
+
+
+FORKS = """
+import os, time
+try:
+    for count in range(200):
+        if not os.fork():
+            time.sleep(600)
+except BlockingIOError:
+    pass
+print(count)
+"""
+GROWS = "import time; held = [b'x' * 2**20 for _ in range(600)]; time.sleep(90)"
+
+
+@on(EVERY)
+def test_limits_on_memory_processes_and_open_files(user, backend):
+    user.commit({"forks.py": FORKS})
+    user.config("limits = { memory = '250M', pids = 20, open_files = 300, cpus = 1 }")
+    script = f'ulimit -n; python3 -Sc "{GROWS}" || echo $?; touch work; exec python3 -S forks.py'
+    files, status, forks = map(int, user.inside(script, "--name=t").split())
+    assert (files, status, 15 <= forks < 20) == (300, 128 + signal.SIGKILL, True)
+    assert "memory" in [alert["subject"] for alert in user.show("t")["alerts"]]
+    assert "work" in user.files_on("agentguard/t")
+
+
+@pytest.mark.slow
+@on(EVERY)
+def test_without_limits_the_same_work_succeeds_and_cpus_can_be_limited(user, backend):
+    user.commit({"forks.py": FORKS})
+    script = f'python3 -Sc "{GROWS.replace("90", "1")}"; nproc; exec python3 -S forks.py'
+    assert user.inside(script).split()[1] == "199"
+    assert user.inside("nproc", "--cpus=1") == "1"
+
+
+@pytest.mark.slow
+@on(EVERY)
+def test_a_task_that_fills_its_disk_is_held_to_it_and_its_commits_come_out(user, backend):
+    user.config("limits.disk = '100M'")
+    script = "touch work; git add -A; git commit -qm work; head -c 300M /dev/zero > /tmp/full; sleep 200"
+    task = user.task(script, status=None)
+    assert task["exit_code"] == (1 if backend in VMS else 128 + signal.SIGTERM)
+    assert (task["state"], "work" in user.files_on("agentguard/t")) == ("finished", True), task["error"]
+    user.ag("resume", "t", "--", "sh", "-ec", "rm /tmp/full; touch more")
+    assert "more" in user.files_on("agentguard/t")
+
+
+@pytest.mark.slow
+@on(OWN_KERNEL)
+def test_rules_for_commands_are_refused_where_they_cannot_be_applied(user, backend):
+    user.config("commands.deny = ['touch *']")
+    assert "cannot apply" in user.ag("run", "touch", "work", status=125).stderr
+    user.assert_nothing_left()

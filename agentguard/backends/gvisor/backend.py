@@ -7,12 +7,14 @@ import tempfile
 from dataclasses import dataclass
 
 from agentguard.backends.gvisor import bundle, runsc
+from agentguard.backends.gvisor.meter import GvisorMeter
 from agentguard.backends.interface import Backend, Meter
 from agentguard.backends.plan import Entry, Kind, Plan, Watch, inside_id
 from agentguard.backends.relay import host, program
 from agentguard.backends.relay.host import Relay
 from agentguard.backends.relay.program import Program
 from agentguard.backends.relay.runtime import Runtime
+from agentguard.backends.relay.supervisor import Supervisor
 from agentguard.channel import Channel, ChannelClosed
 from agentguard.errors import Failure
 from agentguard.loopback import Loopback
@@ -20,6 +22,7 @@ from agentguard.racing import unless
 
 START_SECONDS = 60
 
+_OWN_THREADS, _THREADS_FOR_ONE = 1024, 4  # of the host, for gVisor itself and for each thread under it
 _STATE, _TO_GUEST, _FROM_GUEST = "/state", "/wire/in", "/wire/out"
 
 
@@ -29,13 +32,10 @@ class Gvisor:
     loopback: Loopback | None
     enforced: list[str]
     gaps: list[str]
+    meter: Meter
     _relay: Relay
     _program: Program
     calls = None
-
-    @property
-    def meter(self) -> Meter:
-        return self._program.jail.meter
 
     async def refresh(self, source: str) -> None:
         """gVisor looks at a mount's host directory each time."""
@@ -57,7 +57,7 @@ class GvisorBackend:
             running, relay = await self._run(plan, found, undo)
             try:
                 async with asyncio.timeout(START_SECONDS):
-                    await unless(_start_guest(relay), running.ended(), ChannelClosed("runsc ended"))
+                    await unless(_start_guest(relay, plan), running.ended(), ChannelClosed("runsc ended"))
             except (ChannelClosed, TimeoutError) as error:
                 await running.ended(1)
                 raise Failure(
@@ -67,8 +67,9 @@ class GvisorBackend:
                 ) from None
             undo.pop_all()
         enforced = ["gvisor", f"gvisor-{found.platform}", *running.jail.enforced]
+        meter = GvisorMeter(running.jail.meter, Supervisor(relay), plan.limits.memory)
         gaps = [found.warning] if found.warning else []
-        return Gvisor(relay.channel, relay if plan.network else None, enforced, gaps, relay, running)
+        return Gvisor(relay.channel, relay if plan.network else None, enforced, gaps, meter, relay, running)
 
     async def _run(self, plan: Plan, found: runsc.Runsc, undo: contextlib.AsyncExitStack) -> tuple[Program, Relay]:
         """The wire is runsc's standard input and output: two named pipes, which only its jail still has a name for."""
@@ -89,7 +90,8 @@ class GvisorBackend:
             )
             argv = ["/bin/sh", "-c", f'exec "$@" <{_TO_GUEST} >{_FROM_GUEST}', "sh", *found.command(_STATE)]
             outer = plan._replace(entries=entries, network=False, backend="jail", nests=True, watch=Watch.NOTHING)
-            outer = outer._replace(limits=plan.limits._replace(pids=None, open_files=None))  # they are the command's
+            pids = plan.limits.pids and _THREADS_FOR_ONE * plan.limits.pids + _OWN_THREADS
+            outer = outer._replace(limits=plan.limits._replace(pids=pids, open_files=None))
             running = await Program.start(self._jails, outer, [*argv, "run", f"--bundle={bundle.PLACE}", "task"])
         undo.push_async_callback(running.destroy)
         running.at_end(relay.close)
@@ -99,7 +101,7 @@ class GvisorBackend:
         pass
 
 
-async def _start_guest(relay: Relay) -> None:
+async def _start_guest(relay: Relay, plan: Plan) -> None:
     await relay.greet()
-    relay.supervisor.say({"uid": inside_id(os.getuid()), "gid": inside_id(os.getgid())})
+    relay.supervisor.say({"uid": inside_id(os.getuid()), "gid": inside_id(os.getgid()), "limits": plan.limits})
     await host.expect(relay.supervisor, host.Done)

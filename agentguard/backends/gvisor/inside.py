@@ -1,9 +1,13 @@
-"""The supervisor under gVisor: the mounts are there already, so it only has to start the guest."""
+"""The supervisor under gVisor: the mounts are there already, so it starts the guest and looks at its processes."""
 
+import contextlib
 import os
+import signal
 
 from agentguard import wire
-from agentguard.backends.jail import syscalls
+from agentguard.backends.gvisor import processes
+from agentguard.backends.jail import rlimits, syscalls
+from agentguard.backends.plan import Limits
 from agentguard.backends.relay import inside
 from agentguard.descriptors import close_all_but
 from agentguard.guest import init
@@ -19,16 +23,29 @@ def main() -> None:
 
 def _supervise(link: wire.Link, channel: int) -> None:
     request = link.receive_message()
+    proc = os.open("/proc", os.O_RDONLY)  # before the guest mounts its own there
     syscalls.unshare(syscalls.CLONE_NEWPID)
-    if os.fork() == 0:
+    if (guest := os.fork()) == 0:
         with inside.reported(link):
             _confine(request["uid"], request["gid"])
+            rlimits.apply(Limits(*request["limits"]))
             link.say(event="done")
             os.dup2(0, 2)
             close_all_but(channel)
             init.serve(channel, gvisor=True)
     os.close(channel)
-    os.wait()
+    while True:
+        asked = link.receive_message()["op"]
+        found = list(processes.below(guest, proc))
+        if asked == "usage":
+            most = max((one.open_files for one in found), default=0)
+            link.say(event="used", processes=sum(one.threads for one in found), open_files=most)
+        elif largest := max(found, key=lambda one: one.pages, default=None):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(largest.pid, signal.SIGKILL)
+            link.say(event="killed", name=largest.name)
+        else:
+            link.say(event="killed", name=None)
 
 
 def _confine(uid: int, gid: int) -> None:

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import functools
+import math
 import os
 import time
 from collections.abc import Callable
 
 from agentguard import paths
-from agentguard.backends.interface import Backend
+from agentguard.backends.interface import Backend, Meter
 from agentguard.backends.jail import seccomp
 from agentguard.backends.microvm import copies, image, initramfs, machine, vmm
 from agentguard.backends.microvm.image import Image
@@ -16,58 +17,71 @@ from agentguard.backends.microvm.inside import IMAGE, SHELF
 from agentguard.backends.microvm.machine import Machine
 from agentguard.backends.microvm.pool import Pool
 from agentguard.backends.microvm.vmm import Spec
-from agentguard.backends.plan import Entry, Kind, Plan, inside_id
+from agentguard.backends.plan import Entry, Kind, Limits, Plan, inside_id
 from agentguard.backends.relay import host, program
 from agentguard.backends.relay.runtime import Runtime
+from agentguard.backends.relay.supervisor import Supervisor
 from agentguard.channel import ChannelClosed
 from agentguard.errors import Failure
 from agentguard.loopback import Loopback
 
 HALT_SECONDS = 30
-CPUS, MEMORY, DISK = 2, 2 << 30, 16 << 30
 
-_MUCH_BYTES = 256 * 1024 * 1024
+_MIB = 1024 * 1024
+_OWN_MEMORY = 160 * _MIB  # the guest's kernel and supervisor, besides a sixty-fourth to keep track of the rest
+_MAX_CPUS = 32
+_LEAST_DISK, _MOST_DISK = 64 * _MIB, 8 << 40
+_UNLIMITED = Limits(memory=1024 * _MIB, disk=1024 * _MIB)  # for a plan without limits, which only probes
+_MUCH_BYTES = 256 * _MIB
 _EMULATED = "This VM is emulated in software, which is no security boundary: only the jail around QEMU is one."
 
 _filters = functools.cache(lambda: seccomp.Filters().unwatched)
 
 
+class _Meter:
+    """The guest's own figures. Whatever they are, it has no more than its VM was given."""
+
+    def __init__(self, booted: Machine, supervisor: Supervisor) -> None:
+        self.hard = frozenset({"memory", "pids", "open_files", "disk", *booted.program.jail.meter.hard})
+        self.usage = supervisor.usage
+
+    async def unlinked_bytes(self) -> int:
+        return 0
+
+    async def end_largest(self) -> str | None:
+        return None
+
+
 class Microvm:
+    calls = None
+
     def __init__(self, booted: Machine, plan: Plan, copied: dict[str, str], on_end: Callable[[], None]) -> None:
         kind = booted.spec.vmm
+        self._supervisor = Supervisor(booted.relay)
         self.channel = booted.relay.channel
         self.loopback: Loopback | None = booted.relay if plan.network else None
         self.enforced = ["emulation" if kind.emulated else "kvm", kind.name, *booted.program.jail.enforced]
         self.gaps = [_EMULATED] if kind.emulated else []
-        self.meter, self.calls = booted.program.jail.meter, None
-        self._machine, self._copied, self._on_end = booted, copied, on_end
-        self._supervisor = booted.relay.supervisor
-        self._talking = asyncio.Lock()
+        self.meter: Meter = _Meter(booted, self._supervisor)
+        self._machine, self._plan, self._copied, self._on_end = booted, plan, copied, on_end
         self._started = False
         self._destroyed: asyncio.Task[None] | None = None
 
-    async def start(self, entries: list[Entry], *, whole_image: bool, for_command: bool) -> None:
+    async def start(self, entries: list[Entry], *, whole_image: bool) -> None:
+        supervisor, for_command = self._machine.relay.supervisor, self._plan.network
         ids = {"uid": inside_id(os.getuid()), "gid": inside_id(os.getgid())}
-        self._supervisor.say({**ids, "time": time.time(), "seed": os.urandom(32).hex()})
-        if (sent := await copies.send(self._supervisor, self._copied, only_these=for_command)) > _MUCH_BYTES:
-            self.gaps.append(
-                f"{sent >> 20} MiB were copied into the VM. Tools need no copy once they are in its image."
-            )
-        filters = [one.hex() for one in await asyncio.to_thread(_filters)]
-        self._supervisor.say(
-            {"op": "start", "entries": entries, "whole_image": whole_image, "reserve": for_command, "filters": filters}
-        )
+        supervisor.say({**ids, "time": time.time(), "seed": os.urandom(32).hex()})
+        if (sent := await copies.send(supervisor, self._copied, only_these=for_command)) > _MUCH_BYTES:
+            self.gaps.append(f"{sent >> 20} MiB were copied into the VM. Tools need no copy if they are in its image.")
+        request = {"entries": entries, "whole_image": whole_image, "reserve": for_command, "limits": self._plan.limits}
+        supervisor.say({"op": "start", **request, "filters": [one.hex() for one in await asyncio.to_thread(_filters)]})
         async with asyncio.timeout(copies.STEP_SECONDS):
-            await host.expect(self._supervisor, host.Done)
+            await host.expect(supervisor, host.Done)
         self._started = True
 
     async def refresh(self, source: str) -> None:
-        async def send() -> None:
-            async with self._talking:
-                changed = {name: path for name, path in self._copied.items() if paths.is_within(path, source)}
-                await copies.send(self._supervisor, changed, only_these=False)
-
-        await asyncio.shield(send())  # cut short, it would leave the supervisor in mid-sentence
+        changed = {name: path for name, path in self._copied.items() if paths.is_within(path, source)}
+        await self._supervisor.talk(lambda channel: copies.send(channel, changed, only_these=False))
 
     async def destroy(self) -> None:
         self._destroyed = self._destroyed or asyncio.create_task(self._destroy())
@@ -75,11 +89,9 @@ class Microvm:
 
     async def _destroy(self) -> None:
         """The guest has a moment to write out what it holds."""
-        with contextlib.suppress(ChannelClosed, TimeoutError):
-            async with asyncio.timeout(HALT_SECONDS), self._talking:
-                if self._started:
-                    self._supervisor.say({"op": "halt"})
-                    await host.expect(self._supervisor, host.Done)
+        if self._started:
+            with contextlib.suppress(ChannelClosed, TimeoutError):
+                await asyncio.wait_for(self._supervisor.ask(host.Done, op="halt"), HALT_SECONDS)
         await self._machine.destroy()
         self._on_end()
 
@@ -108,7 +120,7 @@ class MicrovmBackend:
             sandbox = Microvm(booted, plan, copied, release)
             undo.push_async_callback(sandbox.destroy)
             try:
-                await sandbox.start(entries, whole_image=bool(found.recipe.source), for_command=plan.network)
+                await sandbox.start(entries, whole_image=bool(found.recipe.source))
             except (ChannelClosed, TimeoutError) as error:
                 raise Failure(
                     f"the microVM did not take its files: {str(error) or 'it does not answer'}."
@@ -128,7 +140,11 @@ class MicrovmBackend:
         found.refuse_if_it_has(plan.host.withheld)
         kernel = os.path.join(folder, found.kernel)
         files = f"{kernel}/{machine.kernel_file(kind)}", initramfs.made(kernel, runtime), f"{folder}/{found.root}"
-        return found, Spec(kind, *files, CPUS, MEMORY, DISK)
+        limits = plan.limits if plan.limits.memory and plan.limits.disk else _UNLIMITED
+        cpus = min(math.ceil(limits.cpus or _MAX_CPUS), len(os.sched_getaffinity(0)), _MAX_CPUS)
+        memory = ((limits.memory or 0) * 65 // 64 + _OWN_MEMORY) // _MIB * _MIB
+        disk = min(max(limits.disk or 0, _LEAST_DISK), _MOST_DISK) // _MIB * _MIB
+        return found, Spec(kind, *files, cpus, memory, disk, limits.cpus)
 
     async def close(self) -> None:
         await self._pool.close()

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import resource
 import signal
 import socket
 import struct
@@ -12,9 +13,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from agentguard import paths, wire
-from agentguard.backends.jail import namespaces, root, syscalls
+from agentguard.backends.jail import namespaces, rlimits, root, syscalls
 from agentguard.backends.microvm.shelf import Shelf
-from agentguard.backends.plan import Entry, Kind, Plan
+from agentguard.backends.plan import Entry, Kind, Limits, Plan
 from agentguard.backends.relay import inside
 from agentguard.descriptors import close_all_but
 from agentguard.guest import init
@@ -24,6 +25,8 @@ IMAGE, SHELF = "/image", "/disk/copies"
 
 _T = TypeVar("_T")
 _DISK, _VOLUMES, _RESERVE = "/disk", "/disk/volumes", "/disk/reserve"
+_CGROUPS = "/sys/fs/cgroup"
+_CGROUP = f"{_CGROUPS}/task"
 _RESERVE_BYTES = 256 * 1024 * 1024
 _DEVICE_SECONDS = 20
 _RNDADDENTROPY = 0x40085203
@@ -46,7 +49,7 @@ def main() -> None:
     os.chroot(".")
     for folder in ("/proc", "/sys", "/tmp", IMAGE, _DISK):
         os.mkdir(folder)
-    for filesystem, folder in (("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")):
+    for filesystem, folder in (("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys"), ("cgroup2", _CGROUPS)):
         syscalls.mount_new(filesystem, folder)
     for name in sorted(os.listdir("/modules")):
         with open(f"/modules/{name}", "rb") as file:
@@ -61,9 +64,14 @@ def main() -> None:
     inside.serve(fd, os.dup(fd), lambda link, channel: _Supervisor(link, channel).run())
 
 
-def _write(path: str, value: int) -> None:
-    with open(os.open(path, os.O_WRONLY), "wb") as file:
-        file.write(b"%d" % value)
+def _write(path: str, value: object) -> None:
+    with open(os.open(path, os.O_WRONLY), "w") as file:
+        file.write(str(value))
+
+
+def _counts(name: str) -> dict[str, int]:
+    with open(f"{_CGROUP}/{name}") as file:
+        return {key: int(value) for key, value in map(str.split, file)}
 
 
 def _wait_for(what: str, look: Callable[[], _T | None]) -> _T:
@@ -104,10 +112,18 @@ class _Supervisor:
         syscalls.mount_new("squashfs", IMAGE, _wait_for("image", lambda: _block_device(read_only=True)), _MS_RDONLY)
         disk = _wait_for("disk", lambda: _block_device(read_only=False))
         syscalls.mount_new("ext4", _DISK, disk, _MS_NOATIME, "commit=1,noinit_itable,discard")
+        _write(f"{_CGROUPS}/cgroup.subtree_control", "+memory")
+        os.mkdir(_CGROUP)
         link.say(event="done")
         self._adopt(link.receive_message())
         shelf = Shelf(SHELF)
-        handlers = {"offer": shelf.offer, "sweep": shelf.sweep, "start": self._start, "halt": self._halt}
+        handlers = {
+            "offer": shelf.offer,
+            "sweep": shelf.sweep,
+            "start": self._start,
+            "usage": _usage,
+            "halt": self._halt,
+        }
         while True:
             request = link.receive_message()
             handlers[request["op"]](link, request)
@@ -145,8 +161,14 @@ class _Supervisor:
         null = os.open(os.devnull, os.O_RDWR)
         for fd in (0, 1, 2):
             os.dup2(null, fd)
+        limits = Limits(*request["limits"])
         syscalls.set_file_ids(0, 0)
+        _write(f"{_CGROUP}/memory.max", limits.memory or "max")
+        _write(f"{_CGROUP}/cgroup.procs", 0)
         _write("/proc/self/oom_score_adj", 0)
+        for kind, most in ((resource.RLIMIT_NOFILE, 1 << 20), (resource.RLIMIT_NPROC, resource.RLIM_INFINITY)):
+            resource.setrlimit(kind, (most, most))
+        rlimits.apply(limits)
         syscalls.set_file_ids(self._uid, self._gid)
         root.build(plan)
         os.setgroups([])
@@ -162,8 +184,22 @@ class _Supervisor:
         if self._guest:
             os.kill(self._guest, signal.SIGKILL)
             os.waitpid(self._guest, 0)
+            self._guest = 0
         os.sync()
         link.say(event="done")
+
+
+def _usage(link: wire.Link, request: dict[str, Any]) -> None:
+    with open(f"{_CGROUP}/cgroup.threads") as threads:
+        processes = max(len(threads.readlines()) - 1, 0)
+    kinds = _counts("memory.stat")
+    link.say(
+        event="used",
+        microseconds=_counts("cpu.stat")["usage_usec"],
+        memory=kinds["anon"] + kinds["shmem"],
+        processes=processes,
+        killed_for_memory=_counts("memory.events")["oom_kill"],
+    )
 
 
 def _reserve() -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from agentguard.backends.interface import Backend
 from agentguard.backends.microvm import firecracker, qemu, vmm
 from agentguard.backends.microvm.vmm import Spec
-from agentguard.backends.plan import Entry, Host, Kind, Plan
+from agentguard.backends.plan import Entry, Host, Kind, Limits, Plan
 from agentguard.backends.relay import host, program
 from agentguard.backends.relay.host import Relay
 from agentguard.backends.relay.program import Program
@@ -20,6 +20,7 @@ from agentguard.racing import unless
 BOOT_SECONDS = 30
 EMULATED_BOOT_SECONDS = 300
 
+_VMM_MEMORY, _VMM_THREADS = 512 * 1024 * 1024, 512
 # After these a VMM may stay up, with a guest that will never run again.
 _KVM_FAULTS = (b"KVM internal error", b"KVM: entry failed", b"error: kvm run failed")
 _PANIC = b"Kernel panic"
@@ -77,7 +78,8 @@ def _plan(spec: Spec, folder: str, of: Host) -> Plan:
         *([] if spec.vmm.emulated else [Entry(Kind.DEVICE, vmm.KVM, vmm.KVM)]),
         Entry(Kind.VOLUME, vmm.OWN, os.path.basename(folder)),
     )
-    return Plan(entries, os.path.dirname(folder), network=False)
+    limits = Limits(memory=spec.memory + _VMM_MEMORY, cpus=spec.cpu_share, pids=_VMM_THREADS)
+    return Plan(entries, os.path.dirname(folder), network=False, limits=limits)
 
 
 async def boot(spec: Spec, folder: str, of: Host, jails: Backend) -> Machine:

@@ -39,6 +39,7 @@ class Spec(NamedTuple):
     cpus: int
     memory: int
     disk: int
+    cpu_share: float | None = None  # of the host, for the VMM as a whole
 
 
 def choose(host: Host) -> Vmm:
