@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from agentguard import wire
 from agentguard.descriptors import close_all_but
-from agentguard.guest import bounds, requests
+from agentguard.guest import bounds, keys, requests
 
 # Output waits here when the daemon is slow. Past this the command blocks, as on any full pipe.
 _MAX_UNSENT = 4 * wire.CHUNK
@@ -26,6 +26,7 @@ _libc = ctypes.CDLL(None)
 
 def run(link: wire.Link, request: dict[str, Any]) -> None:
     streams = _Streams(request["terminal"], joined=request["joined"])
+    streams.signals_by_hand = request.get("signals_by_hand", False)
     wake_read, wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake_write, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -51,6 +52,7 @@ class _Streams:
         self.master: int | None = None
         self.slave: int | None = None
         self.input: int | None = None
+        self.signals_by_hand = False  # those of the terminal, if the kernel does not send them
         if terminal:
             self._open_terminal(terminal)
         if 0 not in self.child:
@@ -239,17 +241,25 @@ class _Relay:
     def _take_frames(self) -> None:
         for kind, payload in self._link.buffered():
             if kind == wire.STDIN:
-                self._input.append(payload)
+                self._take_input(payload)
             else:
                 self._obey(json.loads(payload))
+
+    def _take_input(self, piece: bytes) -> None:
+        streams = self._streams
+        by_hand = piece and streams.signals_by_hand and streams.input == streams.master
+        if by_hand and streams.slave is not None and not (piece := keys.without_signals(streams.slave, piece)):
+            self._unsent += wire.message({"event": "consumed"})
+        else:
+            self._input.append(piece)
 
     def _obey(self, request: dict[str, Any]) -> None:
         streams = self._streams
         if request["op"] == "resize":
             streams.resize(request["rows"], request["columns"])
-            if request.get("redraw") and streams.master is not None:
+            if (request.get("redraw") or streams.signals_by_hand) and streams.slave is not None:
                 with contextlib.suppress(OSError):
-                    _signal(-os.tcgetpgrp(streams.master), signal.SIGWINCH)
+                    _signal(-os.tcgetpgrp(streams.slave), signal.SIGWINCH)
         elif request["op"] == "signal":
             with contextlib.suppress(ProcessLookupError):
                 _signal(-1 if request.get("everyone") else -os.getpgid(self._pid), request["number"])

@@ -13,6 +13,7 @@ from agentguard.errors import Failure
 from agentguard.policy import fixed, layer, repository
 from agentguard.policy.layer import Layer
 from agentguard.policy.schema import CLEARABLE, PREPENDED, REPLACED, Policy
+from agentguard.policy.values import machine_memory
 
 DEFAULT_LEVEL = "standard"
 
@@ -122,6 +123,9 @@ def merge(layers: list[Layer]) -> Policy:
     values: dict[str, Any] = {}
     for one in layers:
         values = _merged(values, one.values, "")
+    if values.get("backend") == "microvm" and machine_memory() >= 6 << 30:
+        # A VM fills what it is given with its own cache, so the usual share of the machine is too much.
+        values["limits"] = {"memory": "4G", **values.get("limits", {})}
     return msgspec.convert(values, Policy)
 
 
