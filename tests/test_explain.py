@@ -18,7 +18,7 @@ def test_each_answer_is_what_a_task_finds(user):
     expected = {
         "README": ("visible", "goes to the task's branch"),
         "deploy/run": ("protected", "filesystem.protect has deploy/**"),
-        ".envrc": ("protected", "direnv"),
+        ".envrc": ("protected", "the gate holds that: "),
         "node_modules/x/index.js": ("private", "filesystem.carry has node_modules"),
         ".git/config": ("private", "git directory of its own"),
         "a.log": ("hidden", "git ignores it"),
