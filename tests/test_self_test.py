@@ -10,8 +10,13 @@ from support.isolation import CHECKOUT
 from support.user import write
 
 JAIL = "agentguard/backends/jail"
+HOSTS = "        return _read_only_copy(entry.path)"
 SABOTAGE = {
-    "mounts": ([(f"{JAIL}/root.py", "    root.enter()\n", "")], "does not exist inside"),
+    # The host's own directory stands where the jail would have had an empty one.
+    "mounts": (
+        [(f"{JAIL}/root.py", "    if entry.kind == Kind.MEMORY:\n", f"    if entry.kind == Kind.MEMORY:\n{HOSTS}\n")],
+        "does not exist inside",
+    ),
     "landlock": ([(f"{JAIL}/files.py", "    ruleset.apply()\n", "")], "Landlock refuses"),
     "seccomp": ([(f"{JAIL}/enter.py", "filters.load(", "(lambda *_, **__: None)(")], "seccomp refuses"),
     "network": (
@@ -48,6 +53,7 @@ def test_a_missing_layer_is_noticed(user, layer):
     user.env["TMPDIR"] = str(user.place)
     start = f"import sys; sys.path[:0] = ['{user.place}/copy']; from agentguard.cli.main import main; sys.exit(main())"
     done = user.call(sys.executable, "-Pc", start, "doctor", "--self-test", "--json", status=1)
+    assert done.stdout, done.stderr
     failed = [check["detail"] for check in json.loads(done.stdout)["checks"] if check["status"] == "failed"]
     assert any(noticed in detail for detail in failed), failed
 

@@ -108,9 +108,8 @@ def _on_the_host(loaded: Loaded, env: Mapping[str, str], repo: Repository | None
     )
     if named or any(paths.is_within(path, secret) for secret in secrets):
         return _Answer("hidden", "it is a known place for credentials", "name this very path in filesystem.read")
-    why = (
-        "only the tools in it are shown"
-        if in_part
-        else "a task sees only its worktree, tools and the paths that you name"
+    if in_part:
+        return _Answer("visible", "in part: of what is in it, the system's files, tools and the paths that you name")
+    return _Answer(
+        "hidden", "a task sees only its worktree, tools and the paths that you name", "add it to filesystem.read"
     )
-    return _Answer("hidden", why, "add it to filesystem.read")
