@@ -4,12 +4,12 @@ import dataclasses
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from agentguard import paths
-from agentguard.agents import arguments, home, logins
+from agentguard.agents import arguments, home
 from agentguard.backends.plan import Limits, Microvm, Watch
 from agentguard.backends.view import tools
 from agentguard.backends.view.compose import HISTORY, OWN, SCRATCH, View, Wanted, compose
@@ -25,6 +25,9 @@ from agentguard.proxy.egress import Settings
 from agentguard.workspace import checkout, patterns, settings
 from agentguard.workspace.git import USER_VARIABLES, locate
 from agentguard.workspace.repository import Repository, discover
+
+if TYPE_CHECKING:
+    from agentguard.daemon.taping import Taping
 
 _FINDING_VARIABLES = (*USER_VARIABLES, *tools.MANAGER_VARIABLES)
 _EXPORT_MEMORY = 1024**3
@@ -46,6 +49,8 @@ class Request(Caller, kw_only=True):
     dirty: bool = False
     scratch: bool = False  # an empty directory in place of a repository
     policy: dict[str, Any] = {}  # the flags, as a layer
+    record: str | None = None
+    replay: str | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,7 @@ class Launch:
     run: dict[str, Any]  # the guest's request
     first: FirstStart | None
     command: list[str]  # as it runs, once any setup has
+    taping: "Taping | None" = None
 
 
 def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, str]]) -> Launch:
@@ -83,9 +89,9 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     policy = loaded.policy
     cwd = os.path.normpath(os.path.join(root, repository.prefix)) if repository else root
     programs = _programs(policy, request.argv[0], cwd, env, root)
-    secrets, missing = logins.gather(policy, env, {})
     remotes = settings.remote_hosts(repository) if repository else []
-    network = egress.gather(policy, secrets, env, repo=root, data_dir=data_dir, remotes=remotes, placeholders={})
+    network = egress.for_run(policy, request, root, data_dir, remotes, {})
+    secrets = network.settings.secrets
     seed = home.seed(policy.agent, env, secrets, repo=root, cwd=cwd)
     carried = checkout.carried(repository.git, policy.filesystem.carry) if repository else []
 
@@ -97,7 +103,7 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
         profile=loaded.profile,
         backend=policy.backend,
         base=repository.base if repository else None,
-        notices=[*loaded.notices, *missing, *network.notices, *seed.notices],
+        notices=[*loaded.notices, *network.notices, *seed.notices],
         keeps_work=policy.filesystem.keep and not request.scratch,
         created=now(),
         directory=os.path.join(data_dir, "tasks", f"{name}.{os.urandom(4).hex()}"),
@@ -125,7 +131,7 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
         "carry": {path: ("link", links[path]) if path in links else ("copy", copies[path]) for path in carried},
     }
     first = FirstStart(repository, env, request.dirty, prepare)
-    return Launch(task, frozen, network.settings, _config(env), view, run, first, command)
+    return Launch(task, frozen, network.settings, _config(env), view, run, first, command, network.taping)
 
 
 def plan_resume(task: Task, frozen: Frozen, request: Request, data_dir: str) -> Launch:
@@ -137,25 +143,18 @@ def plan_resume(task: Task, frozen: Frozen, request: Request, data_dir: str) -> 
     argv = request.argv or arguments.continuation(frozen.policy.agent, frozen.command)
     argv = frozen.command if setup and never_ran else argv
     programs = _programs(frozen.policy, argv[0], frozen.cwd, request.env, task.repository)
-    secrets, missing = logins.gather(frozen.policy, request.env, frozen.placeholders)
-    network = egress.gather(
-        frozen.policy,
-        secrets,
-        request.env,
-        repo=task.repository,
-        data_dir=data_dir,
-        remotes=frozen.remotes,
-        placeholders=frozen.placeholders,
-    )
-    missing += network.notices
-    task = msgspec.structs.replace(task, notices=missing, exit_code=None, ended_by=None, ended=None, error=None)
+    network = egress.for_run(frozen.policy, request, task.repository, data_dir, frozen.remotes, frozen.placeholders)
+    notices = network.notices
+    if not network.taping and (task.recorded_to or task.replayed_from):
+        notices.append("This run is neither recorded nor replayed: it uses the network.")
+    task = msgspec.structs.replace(task, notices=notices, exit_code=None, ended_by=None, ended=None, error=None)
     hidden = [*frozen.hidden, *credentials.files(network.settings.every_secret)]
     frozen = msgspec.structs.replace(frozen, env=_finding(request.env), hidden=hidden)
     view, run = _equip(task, frozen, request, argv, network.settings, programs, {})
     command = run["argv"]
     if setup and never_ran:
         run["argv"] = environment.after_setup(setup, task.repository, run["argv"])
-    return Launch(task, frozen, network.settings, _config(request.env), view, run, None, command)
+    return Launch(task, frozen, network.settings, _config(request.env), view, run, None, command, network.taping)
 
 
 def _programs(policy: Policy, argv0: str, cwd: str, env: Mapping[str, str], repo: str) -> tuple[str, ...]:

@@ -1,21 +1,24 @@
 """A live task's network: its proxy, its published ports, its questions and its record."""
 
+import contextlib
 import datetime
 import functools
 import os
 from collections import deque
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
 from agentguard.daemon import pushes
 from agentguard.daemon.database import Database
 from agentguard.daemon.launch import Launch
+from agentguard.daemon.lifecycle import State
 from agentguard.daemon.monitor import Monitor
 from agentguard.daemon.task import Port, Refused, now
-from agentguard.errors import Failure
+from agentguard.errors import NOT_FOUND, NOT_RUNNABLE, Failure
 from agentguard.loopback import Loopback
 from agentguard.policy.hosts import Target, parse_ports
+from agentguard.policy.schema import Policy
 from agentguard.policy.verdicts import Question, Verdict
 from agentguard.proxy.doors import Doors
 from agentguard.proxy.egress import Egress
@@ -25,9 +28,13 @@ from agentguard.proxy.push import Pushes
 from agentguard.proxy.server import Proxy
 from agentguard.proxy.streams import Traffic
 
+if TYPE_CHECKING:
+    from agentguard.daemon.taping import Taping
+
 MAX_REFUSED = 100  # distinct refusals on a task's record
 KEPT_ACTIVITY = 500
 _MAX_TEXT = 500
+_MISSED = "it is not in the recording"
 
 
 class Activity(msgspec.Struct):
@@ -45,6 +52,8 @@ class Network:
         self._task, self._frozen = launch.task, launch.frozen
         self._database, self._monitor = database, monitor
         self._egress = Egress(launch.egress, self)
+        self._taping, self._ending = launch.taping, contextlib.ExitStack()
+        self._task.recorded_to = self._task.replayed_from = None
         monitor.rights.on_change.append(self._egress.adopt)
         self.traffic = self._egress.traffic
         self._jobs = Jobs(self._egress.turns)
@@ -61,6 +70,8 @@ class Network:
 
     async def open(self, inside: Loopback) -> None:
         task, egress = self._task, self._egress
+        if self._taping:
+            (self._replay if self._taping.library else self._record)(self._taping)
         inspect = functools.partial(pushes.inspect, task, self._frozen)
         proxy = Proxy(egress, Pushes(egress, inspect, task.directory))
         try:
@@ -71,6 +82,56 @@ class Network:
         for host_port, port in map(parse_ports, egress.policy.network.publish):
             task.notices.append(f"Its port {port} is at localhost:{self._published.add(host_port, port)}.")
         self._list_ports()
+
+    def _record(self, wanted: "Taping") -> None:
+        from agentguard.daemon import taping
+
+        task, path, warn = self._task, wanted.path, functools.partial(self._monitor.alerts.add, "recording")
+        self._egress.tape = recorder = taping.recorder(path, task, self._frozen.policy, self._egress.settings, warn)
+        task.recorded_to = path
+
+        def end() -> None:
+            recorder.close()
+            if task.state == State.RUNNING and task.exit_code not in (NOT_FOUND, NOT_RUNNABLE):
+                self._monitor.record("recorded", file=path, exchanges=recorder.exchanges)
+            else:  # the command never ran, and an empty file would be in the way of the next try
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+
+        self._ending.callback(end)
+
+    def _replay(self, wanted: "Taping") -> None:
+        from agentguard.daemon import taping
+        from agentguard.proxy.recording.player import Player
+
+        task, egress, library = self._task, self._egress, wanted.library
+        assert library is not None
+        egress.tape = player = Player(library, egress.settings, task.directory, self._missed)
+        task.replayed_from = wanted.path
+        task.notices += taping.notices(library.recording, task, self._frozen.policy)
+
+        def adopt(policy: Policy) -> None:
+            egress.adopt(player.widened(policy))
+
+        def end() -> None:
+            player.close()
+            if task.state == State.RUNNING:
+                counts = {"served": player.served, "missed": player.missed, "unused": library.unused}
+                self._monitor.record("replayed", file=wanted.path, **counts)
+
+        adopt(egress.policy)
+        self._monitor.rights.on_change.append(adopt)
+        self._ending.callback(end)
+
+    def _missed(self, target: Target, request: str, difference: str) -> None:
+        """The difference quotes bodies, so it stays out of the audit log."""
+        key = (*target, request[:_MAX_TEXT])
+        first = next((one.reason for one in self._task.refused if (one.host, one.port, one.request) == key), "")
+        self.record(target, Verdict("deny", _MISSED), request)
+        for one in self._task.refused:
+            if (one.host, one.port, one.request) == key:
+                # Later ones only follow from the first.
+                one.reason = first if first.startswith(_MISSED) else f"{_MISSED}: {difference}"
 
     def _list_ports(self) -> None:
         self._task.published = [Port(*pair) for pair in self._published.ports.items()] if self._published else []
@@ -95,6 +156,7 @@ class Network:
         self._published = None
         self._list_ports()
         await self._jobs.close()
+        self._ending.close()
         self._task.sent += self.traffic.sent
         self._task.received += self.traffic.received
         self.traffic.sent = self.traffic.received = 0

@@ -17,7 +17,7 @@ NAME = re.compile(r"(?!.*(\.\.|\.$|\.lock$))[A-Za-z0-9][A-Za-z0-9._-]{0,63}", re
 SCRATCH_ROOT = "/run/agentguard/work"  # inside; the worktree of a task that has no repository
 
 EndedBy = Literal["exit", "stop", "timeout", "limit", "crash"]
-AlertKind = Literal["refused", "command", "syscall", "protected", "placeholder", "limit", "audit"]
+AlertKind = Literal["refused", "command", "syscall", "protected", "placeholder", "limit", "audit", "recording"]
 
 
 def check_name(name: str) -> None:
@@ -117,6 +117,9 @@ class Task(msgspec.Struct, kw_only=True):
     published: list[Port] = []
     sent: int = 0  # bytes, to and from servers, in the runs that have ended
     received: int = 0
+    recorded_to: str | None = None  # the file, in the last run
+    replayed_from: str | None = None
+    forked_from: str | None = None  # TASK:CHECKPOINT
     keeps_work: bool = True
     notices: list[str] = []
     error: str | None = None
@@ -178,3 +181,5 @@ class Frozen(msgspec.Struct, frozen=True, kw_only=True):
     hidden: list[str]
     git_files: dict[str, str]
     remotes: list[str] = []  # each HOST:PORT
+    asked_profile: str | None = None  # with the flags, what a fork starts with
+    flags: dict[str, Any] = {}

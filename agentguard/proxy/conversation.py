@@ -40,8 +40,16 @@ class Conversation:
         self._look_for_placeholders(head)
         if target not in self._admitted:
             self.admitted(target, by_person=await egress.keeper.connection(target, client.stream))
-        keyed = await self._keyed(head)  # first, so that nobody is asked about what is refused anyway
         body = Body(client)
+        if not egress.tape:
+            return await self._pass_on(head, body)
+        if egress.tape.offline and egress.opens(target):
+            await self._decide(head, body)
+        return await egress.tape.answer(head, body, client, functools.partial(self._pass_on, body=body))
+
+    async def _pass_on(self, head: Head, body: Body) -> None:
+        egress, client, target = self._egress, self._client, head.request.target
+        keyed = await self._keyed(head)  # first, so that nobody is asked about what is refused anyway
         if egress.opens(target):
             head = head.unambiguous()
             await self._decide(head, body)

@@ -25,6 +25,11 @@ _RENEW_SECONDS = 5  # between renewals: a task can provoke any number of 401s
 _REMEMBERED = 8
 
 
+def public_start(key: str) -> str:
+    known = _KNOWN_PREFIX.match(key)
+    return known[0] if known else ""
+
+
 class Secret:
     """One credential of one task."""
 
@@ -36,8 +41,7 @@ class Secret:
         self._read_at = time.monotonic()
         self._renewed_at = -math.inf
         self._reading = asyncio.Lock()
-        known = _KNOWN_PREFIX.match(value)
-        start = (known[0] if known else "") + "agentguard"
+        start = public_start(value) + "agentguard"
         # As long as the secret, so that one can stand in for the other in a reply.
         length = max(len(value) - len(start), _MIN_RANDOM)
         special = placeholder or (source and source.placeholder(value))

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import io
-from collections.abc import Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import IO, NamedTuple, Protocol
 
@@ -13,8 +13,10 @@ from agentguard.policy.hosts import HostPattern, Target
 from agentguard.policy.network import NetworkRules, private_address_refusal
 from agentguard.policy.schema import Credential, Policy
 from agentguard.proxy import keys, limits
+from agentguard.proxy.body import Body
 from agentguard.proxy.credentials import Secret
 from agentguard.proxy.dial import Dialer, Private
+from agentguard.proxy.heads import Head
 from agentguard.proxy.keeper import Keeper, Overseer
 from agentguard.proxy.peer import Headers, Peer, Rejection
 from agentguard.proxy.streams import Stream, Traffic, Turns
@@ -39,6 +41,18 @@ class Indexes(Protocol):
     async def find(self, host: str, fetch: Fetch) -> dict[Target, bool]: ...
 
     def saw(self, target: Target, path: str) -> None: ...
+
+
+class Tape(Protocol):
+    """A recording that is being made, or replayed."""
+
+    offline: bool  # no server may be reached
+
+    async def answer(self, head: Head, body: Body, client: Peer, forward: Callable[[Head], Awaitable[None]]) -> None:
+        """`forward` passes the request to its server."""
+
+    def unread(self, target: Target) -> None:
+        """A connection is not HTTP/1.1."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +102,7 @@ class Egress:
         self.settings = settings
         self.policy = settings.policy
         self.overseer = overseer
+        self.tape: Tape | None = None
         self.turns = Turns()
         self.traffic = Traffic()
         self.keeper = Keeper(rules_of(self.policy, settings.secrets, settings.indexes), overseer, self._find_indexes)
@@ -123,6 +138,8 @@ class Egress:
         )
 
     async def _open(self, target: Target, via: Upstream | None, *, tunnel: bool) -> Stream:
+        if self.tape and self.tape.offline:
+            raise Rejection(502, "a replay has no network.")
         try:
             return await self._dialer.open(target, self.rules.route(target), via, tunnel=tunnel)
         except Private:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import http
 from collections.abc import Iterable
+from typing import Protocol
 
 import h11
 
@@ -32,10 +33,21 @@ def printable(text: str) -> str:
     return "".join(c if " " <= c <= "~" else "?" for c in text)
 
 
+class Tap(Protocol):
+    """Sees all that passes between the proxy and a client, but for a rejection."""
+
+    def heard(self, event: object) -> None: ...
+
+    def said(self, event: h11.Event) -> None: ...
+
+    def upgraded(self, stream: Stream) -> Stream: ...
+
+
 class Peer:
     def __init__(self, stream: Stream, *, we_serve: bool) -> None:
         self.stream = stream
         self.http = h11.Connection(h11.SERVER if we_serve else h11.CLIENT, limits.HEADER_BYTES)
+        self.tap: Tap | None = None
         self._events = 0
 
     async def next_event(self) -> object:
@@ -44,9 +56,13 @@ class Peer:
             await self.stream.turns.take()
         while (event := self.http.next_event()) is h11.NEED_DATA:
             self.http.receive_data(await self.stream.read())
+        if self.tap:
+            self.tap.heard(event)
         return event
 
     async def send(self, event: h11.Event) -> None:
+        if self.tap:
+            self.tap.said(event)
         if data := self.http.send(event):
             await self.stream.write(data)
 
@@ -60,7 +76,7 @@ class Peer:
     def raw(self) -> Stream:
         """The stream, from where HTTP has ended."""
         self.stream.unread(self.http.trailing_data[0])
-        return self.stream
+        return self.tap.upgraded(self.stream) if self.tap else self.stream
 
     async def answer(self, content_type: str, body: bytes) -> None:
         headers = [("Content-Type", content_type), ("Content-Length", str(len(body))), ("Cache-Control", "no-cache")]

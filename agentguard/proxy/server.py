@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import re
 import socket
 from collections.abc import AsyncIterator
 
 import h11
 
-from agentguard.policy.hosts import Target
+from agentguard.policy.hosts import WEB_PORTS, Target
 from agentguard.policy.network import is_private
 from agentguard.proxy import heads, hello, limits, tunnel
 from agentguard.proxy.conversation import Conversation
@@ -15,6 +16,22 @@ from agentguard.proxy.egress import Egress
 from agentguard.proxy.peer import Peer, Rejection, last_words
 from agentguard.proxy.push import Pushes
 from agentguard.proxy.streams import Plain, Stream, Tls
+
+_SILENT_SECONDS = 1  # then the protocol is taken for one in which the server speaks first
+_REQUEST_LINE = re.compile(rb"(?:GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS|PROPFIND) /")
+_ONLY_HTTP2 = re.compile(rb"\x00\x10\x00(?:\x05\x00\x03|\x0e\x00\x0c\x08grpc-exp)\x02h2")  # the whole ALPN extension
+
+
+async def _speaks_http(client: Stream, target: Target) -> bool:
+    """HTTP/1.1, in TLS or not, as far as a client's first bytes tell."""
+    try:
+        async with asyncio.timeout(limits.HANDSHAKE_SECONDS if target.port in WEB_PORTS else _SILENT_SECONDS):
+            if not hello.is_tls(start := await client.peek(10)):
+                return not start or bool(_REQUEST_LINE.match(start))
+            start = await client.peek(5 + int.from_bytes(start[3:5]))
+    except TimeoutError:
+        return False
+    return b"\x08http/1.1" in start or (target.port == 443 and not _ONLY_HTTP2.search(start))
 
 
 @contextlib.asynccontextmanager
@@ -52,9 +69,9 @@ class Proxy:
             raise Rejection(400, "a CONNECT request has no body.")
         by_person = await self._egress.keeper.connection(target, client.stream)
         established = h11.Response(status_code=200, headers=[], reason=b"Connection established")
-        if self._is_read(target):
+        if self._is_read(target) or self._egress.tape:
             await client.send(established)
-            return await self._read(client.raw(), target, by_person=by_person)
+            return await self._read_or_note(client.raw(), target, by_person=by_person, direct=False)
         with contextlib.closing(await self._egress.stream(target)) as server:
             await client.send(established)
             return await self._tunnel(client.raw(), server, target)
@@ -64,10 +81,11 @@ class Proxy:
         client = Plain(connection, self._egress.turns)
         try:
             by_person = await self._egress.keeper.connection(target, client)
-            if self._is_read(target):
-                return await self._read(client, target, by_person=by_person)
             # Outside, a client of another port that knows of no proxy would not go through the company's.
-            with contextlib.closing(await self._egress.stream(target, direct=target.port != 443)) as server:
+            direct = target.port != 443
+            if self._is_read(target) or self._egress.tape:
+                return await self._read_or_note(client, target, by_person=by_person, direct=direct)
+            with contextlib.closing(await self._egress.stream(target, direct=direct)) as server:
                 return await self._tunnel(client, server, target)
         except Rejection as rejection:
             if target.port == 80:
@@ -85,10 +103,18 @@ class Proxy:
         except Rejection:
             await last_words(client, hello.ACCESS_DENIED)
 
+    async def _read_or_note(self, client: Stream, target: Target, *, by_person: bool, direct: bool) -> None:
+        """With a tape, all that can be read is."""
+        if not (tape := self._egress.tape) or self._is_read(target) or await _speaks_http(client, target):
+            return await self._read(client, target, by_person=by_person)
+        tape.unread(target)
+        with contextlib.closing(await self._egress.stream(target, direct=direct)) as server:
+            return await self._tunnel(client, server, target)
+
     async def _read(self, stream: Stream, target: Target, *, by_person: bool) -> None:
         async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
             tls = hello.is_tls(await stream.peek(2))
-            if tls and self._egress.opens(target):
+            if tls and (self._egress.opens(target) or self._egress.tape):
                 async with self._signing:
                     context = await asyncio.to_thread(self._egress.settings.trust.server_context, target.host)
                 stream = await Tls(stream, context, None).handshake()

@@ -1,0 +1,198 @@
+"""The file: one JSON object a line, a header first. Exchanges overlap, so each line names its own."""
+
+import base64
+import datetime
+import os
+from dataclasses import dataclass, field
+from typing import Literal
+
+import h11
+import msgspec
+
+from agentguard.errors import Failure
+from agentguard.policy.hosts import Target, parse_target
+
+NAME = "agentguard recording"
+VERSION = 1
+MESSAGE = "MESSAGE"  # in place of a method
+_MAX_LINE = 256 * 1024 * 1024
+
+Ending = Literal["whole", "left", "broken"]  # `left` by the client, `broken` by the server
+
+
+class _Versioned(msgspec.Struct):
+    format: str
+    version: int
+
+
+class Header(_Versioned):
+    release: str
+    created: datetime.datetime
+    program: str
+    repository: str
+    base: str | None
+    policy_hash: str
+    credentials: dict[str, str]  # each name, and the public start of its kind of key
+
+
+class _Line(msgspec.Struct, tag_field="is", tag=str.lower, omit_defaults=True):
+    pass
+
+
+class Request(_Line):
+    id: int
+    method: str
+    url: str
+    headers: dict[str, str] = {}
+    credentials: list[str] = []
+    text: str = ""
+    sha256: str = ""  # of a body that is not text
+    unread: bool = False  # its body could not be compared, so any will do
+
+    @property
+    def target(self) -> Target:
+        scheme, _, rest = self.url.partition("://")
+        return parse_target(rest.partition("/")[0], 443 if scheme == "https" else 80)
+
+
+class Response(_Line):
+    id: int
+    status: int
+    headers: list[tuple[str, str]]
+
+    def event(self, headers: list[tuple[bytes, bytes]]) -> h11.Response | h11.InformationalResponse:
+        kind = h11.InformationalResponse if self.status == 101 else h11.Response
+        return kind(status_code=self.status, headers=headers)
+
+    @property
+    def raw_headers(self) -> list[tuple[bytes, bytes]]:
+        return [(name.encode("latin-1"), value.encode("latin-1")) for name, value in self.headers]
+
+
+class Data(_Line):
+    """A piece of an answer's body, as it arrived, or one message from a WebSocket's server."""
+
+    id: int
+    text: str = ""
+    base64: str | None = None
+    close: int | None = None  # a WebSocket's code
+
+    @classmethod
+    def of(cls, number: int, content: bytes, *, binary: bool = False) -> "Data":
+        try:
+            if not binary:
+                return cls(number, content.decode())
+        except UnicodeDecodeError:
+            pass
+        return cls(number, base64=base64.b64encode(content).decode())
+
+    @property
+    def content(self) -> bytes:
+        return self.text.encode() if self.base64 is None else base64.b64decode(self.base64, validate=True)
+
+
+class End(_Line):
+    id: int
+    how: Ending
+    veiled: bool = False  # so the body's length is not what the server said
+
+
+class Gap(_Line):
+    """A connection that was not HTTP, and passed unread."""
+
+    to: str
+
+
+class Last(_Line):
+    """A file without this line has been cut."""
+
+
+Line = Request | Response | Data | End | Gap | Last
+_decoder: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
+
+Place = tuple[int, int]  # of a line: its offset and its length
+
+
+def encode(line: Header | Line) -> bytes:
+    return msgspec.json.encode(line) + b"\n"
+
+
+@dataclass
+class Exchange:
+    request: Place | None = None
+    response: Response | None = None
+    pieces: list[Place] = field(default_factory=list)
+    end: End | None = None
+
+
+class Recording:
+    """A file that has been checked. Bodies stay on the disk until they are wanted."""
+
+    def __init__(self, path: str) -> None:
+        """Blocks. Raises Failure."""
+        self.path = path
+        self.gaps: list[str] = []
+        self.is_cut = True
+        try:
+            if not os.path.isfile(path):
+                raise Failure(f"there is no recording at {path}.", "Make one: agentguard run --record FILE ...")
+            self._file = open(path, "rb")  # noqa: SIM115  closed with us
+            self.header = self._header()
+            found = self._scan()
+        except OSError as error:
+            raise Failure(f"cannot read {path}: {error.strerror}.") from None
+        self.exchanges = [one for _, one in sorted(found.items()) if one.request and one.end]
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _header(self) -> Header:
+        line = self._file.readline(16 * 1024 * 1024)
+        try:
+            if (found := msgspec.json.decode(line, type=_Versioned)).format == NAME:
+                if found.version > VERSION:
+                    why = f"{self.path} has format {found.version}; this release reads {VERSION}."
+                    raise Failure(why, "Upgrade agentguard.")
+                return msgspec.json.decode(line, type=Header)
+        except (ValueError, RecursionError):
+            pass
+        raise Failure(f"{self.path} is not a recording, or is cut within its first line.", "Record the task again.")
+
+    def _scan(self) -> dict[int, Exchange]:
+        found: dict[int, Exchange] = {}
+        offset, number = self._file.tell(), 1
+        while (text := self._file.readline(_MAX_LINE)).endswith(b"\n"):
+            number += 1
+            try:
+                self._take(_decoder.decode(text), (offset, len(text)), found)
+            except (ValueError, RecursionError, h11.LocalProtocolError) as error:
+                fix = "Record the task again, or cut the file before that line."
+                raise Failure(f"line {number} of {self.path} is damaged: {str(error)[:200]}.", fix) from None
+            offset += len(text)
+        return found
+
+    def _take(self, line: Line, place: Place, found: dict[int, Exchange]) -> None:
+        self.is_cut = not isinstance(line, Last)
+        if isinstance(line, Gap):
+            self.gaps.append(line.to)
+        elif not isinstance(line, Last):
+            exchange = found.setdefault(line.id, Exchange())
+            if isinstance(line, Request):
+                exchange.request, _ = place, line.target
+            elif isinstance(line, Response):
+                exchange.response, _ = line, line.event(line.raw_headers)
+            elif isinstance(line, Data):
+                _ = line.content
+                exchange.pieces.append(place)
+            else:
+                exchange.end = line
+
+    def _at(self, place: Place) -> bytes:
+        return os.pread(self._file.fileno(), place[1], place[0])
+
+    def request(self, exchange: Exchange) -> Request:
+        assert exchange.request is not None
+        return msgspec.json.decode(self._at(exchange.request), type=Request)
+
+    def piece(self, place: Place) -> Data:
+        return msgspec.json.decode(self._at(place), type=Data)

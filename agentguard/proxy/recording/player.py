@@ -1,0 +1,134 @@
+"""Answering from a recording. No connection to a server is ever made."""
+
+import asyncio
+import base64
+import contextlib
+import functools
+import hashlib
+from collections.abc import Awaitable, Callable
+
+import h11
+import msgspec
+from wsproto.frame_protocol import FrameProtocol, Opcode, ParseFailed
+from wsproto.utilities import ACCEPT_GUID
+
+from agentguard.policy.hosts import Target
+from agentguard.policy.schema import Policy
+from agentguard.proxy.body import Body
+from agentguard.proxy.egress import Settings
+from agentguard.proxy.heads import Head
+from agentguard.proxy.peer import Headers, Peer, Rejection, printable
+from agentguard.proxy.recording.format import Exchange, Request
+from agentguard.proxy.recording.library import Library, Missed
+from agentguard.proxy.recording.sent import Messages, Sent
+from agentguard.proxy.recording.veil import Swapper, marker
+from agentguard.proxy.streams import Stream
+
+_POLICY_VIOLATION = 1008
+
+
+class Player:
+    offline = True
+
+    def __init__(
+        self, library: Library, settings: Settings, directory: str, tell: Callable[[Target, str, str], None]
+    ) -> None:
+        """`tell` gets each request that was not recorded, and how it differs."""
+        self.served = self.missed = 0
+        self.library = library
+        self._settings, self._directory, self._tell = settings, directory, tell
+        self._placeholders = {marker(secret.name): secret.placeholder.encode() for secret in settings.every_secret}
+        self._finding = asyncio.Lock()
+
+    def close(self) -> None:
+        self.library.recording.close()
+
+    def widened(self, policy: Policy) -> Policy:
+        """Nothing leaves, so nobody is asked, and what was recorded needs no grant. A denial still stands."""
+        replace, network = msgspec.structs.replace, policy.network
+        rules = tuple(replace(rule, action="allow") if rule.action == "ask" else rule for rule in network.rules)
+        allow = (*network.allow, *sorted(map(str, self.library.targets)))
+        return replace(policy, network=replace(network, allow=allow, rules=rules, unknown="deny"))
+
+    def unread(self, target: Target) -> None:
+        self.missed += 1
+        self._tell(target, "", "only HTTP/1.1 can be replayed.")
+
+    async def _find(self, head: Head, request: Callable[[], Request]) -> tuple[Exchange, dict[bytes, bytes]]:
+        try:
+            async with self._finding:
+                found = await asyncio.to_thread(lambda: self.library.take(request()))
+        except Missed as missed:
+            self.missed += 1
+            self._tell(head.request.target, str(head.request), str(missed))
+            raise
+        self.served += 1
+        return found
+
+    async def answer(self, head: Head, body: Body, client: Peer, forward: Callable[[Head], Awaitable[None]]) -> None:
+        with contextlib.closing(Sent(head, self._settings, self._directory)) as sent:
+            await body.gather(0)
+            async for data in body.pieces():
+                sent.add(data)
+            try:
+                exchange, ids = await self._find(head, lambda: sent.request(0))
+            except Missed as missed:
+                # A status that no client tries again.
+                raise Rejection(400, f"{head.request} is not in the recording: {missed}") from None
+            try:
+                await self._respond(head, exchange, Swapper(self._placeholders | ids), client, sent)
+            except (h11.LocalProtocolError, msgspec.DecodeError, ParseFailed):
+                raise Rejection(
+                    502, "the recorded answer does not fit this request, or the file has changed."
+                ) from None
+
+    async def _respond(self, head: Head, exchange: Exchange, swapper: Swapper, client: Peer, sent: Sent) -> None:
+        response, end = exchange.response, exchange.end
+        assert response is not None and end is not None
+        stale = (b"sec-websocket-accept", *[b"content-length"] * end.veiled)
+        headers: Headers = [(n, swapper.whole(value)) for n, value in response.raw_headers if n.lower() not in stale]
+        if response.status == 101:
+            key = next((value for name, value in head.headers if name.lower() == b"sec-websocket-key"), b"")
+            accept = base64.b64encode(hashlib.sha1(key + ACCEPT_GUID, usedforsecurity=False).digest())
+            await client.send(response.event([*headers, (b"Sec-WebSocket-Accept", accept)]))
+            return await self._converse(head, exchange, client.raw(), sent)
+        await client.send(response.event(headers))
+        for place in exchange.pieces:
+            await client.stream.turns.take()
+            if data := swapper.feed(self.library.recording.piece(place).content):
+                await client.send(h11.Data(data=data))
+        if rest := swapper.flush():
+            await client.send(h11.Data(data=rest))
+        if end.how == "whole":
+            await client.send(h11.EndOfMessage())
+        elif end.how == "left":
+            await client.stream.gone()
+        return None
+
+    async def _converse(self, head: Head, opening: Exchange, client: Stream, sent: Sent) -> None:
+        frames, messages = FrameProtocol(client=False, extensions=[]), Messages(from_client=True)
+
+        async def play(exchange: Exchange, ids: dict[bytes, bytes]) -> None:
+            swapper = Swapper(self._placeholders | ids)
+            for piece in map(self.library.recording.piece, exchange.pieces):
+                await client.turns.take()
+                content = swapper.whole(piece.content)
+                if piece.close is not None:
+                    await client.write(bytes(frames.close(piece.close, piece.text or None)))
+                else:
+                    await client.write(bytes(frames.send_data(content.decode() if piece.base64 is None else content)))
+
+        await play(opening, {})
+        while data := await client.read():
+            for frame, content in messages.feed(data):
+                if frame.opcode == Opcode.PING:
+                    await client.write(bytes(frames.pong(content)))
+                elif isinstance(frame.payload, tuple):
+                    return await client.write(bytes(frames.close(frame.payload[0])))
+                elif frame.opcode != Opcode.PONG:
+                    try:
+                        await play(*await self._find(head, functools.partial(sent.message, 0, content)))
+                    except Missed as missed:
+                        reason = printable(f"agentguard: not recorded: {missed}")
+                        return await client.write(bytes(frames.close(_POLICY_VIOLATION, reason)))
+        return None
