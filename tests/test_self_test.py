@@ -14,7 +14,10 @@ HOSTS = "        return _read_only_copy(entry.path)"
 SABOTAGE = {
     # The host's own directory stands where the jail would have had an empty one.
     "mounts": (
-        [(f"{JAIL}/root.py", "    if entry.kind == Kind.MEMORY:\n", f"    if entry.kind == Kind.MEMORY:\n{HOSTS}\n")],
+        [
+            (f"{JAIL}/root.py", "    if entry.kind == Kind.MEMORY:\n", f"    if entry.kind == Kind.MEMORY:\n{HOSTS}\n"),
+            (f"{JAIL}/meter.py", "return used", "return 0"),
+        ],
         "does not exist inside",
     ),
     "landlock": ([(f"{JAIL}/files.py", "    ruleset.apply()\n", "")], "Landlock refuses"),

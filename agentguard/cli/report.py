@@ -36,9 +36,13 @@ def alert(one: dict[str, Any]) -> str:
 
 def used(task: dict[str, Any]) -> str:
     amounts = task["used"]
-    parts = [f"{amounts['cpu_seconds']:g} s of CPU", f"{size(amounts['memory'])} of memory"]
-    parts += [f"{size(amounts['disk'])} of disk"] if amounts["disk"] else []
-    return ", ".join([*parts, f"{size(task['sent'])} sent", f"{size(task['received'])} received"])
+    sizes = {
+        "of memory": amounts["memory"],
+        "of disk": amounts["disk"],
+        "sent": task["sent"],
+        "received": task["received"],
+    }
+    return ", ".join([f"{amounts['cpu_seconds']:g} s of CPU", *(f"{size(n)} {what}" for what, n in sizes.items() if n)])
 
 
 def _toml(value: object) -> str:
