@@ -145,6 +145,7 @@ def test_a_flood_of_files_is_bounded_and_a_protected_one_stays_listed(user, foll
     run("git clean -qf")
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_costs_little_and_then_gets_a_new_snapshot(user, follow):
     run, rounds = shell(user), 10
     deep = "/".join(["d" * 200] * 5)

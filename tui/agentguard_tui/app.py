@@ -54,7 +54,7 @@ class AgentGuard(App[None]):
         self._first_theme: str | None = self.theme
         self._stale = asyncio.Event()
         self._start_daemon = asyncio.Event()
-        self._toasts: list[float] = []
+        self._toasts: dict[bool, list[float]] = {False: [], True: []}  # good news must not crowd out the bad
 
     async def on_mount(self) -> None:
         await self.push_screen(self.home)
@@ -117,10 +117,10 @@ class AgentGuard(App[None]):
                 self._toast(f"{task['name']}: {words.state(task).plain}", said + held, bad=bool(task["error"]))
 
     def _toast(self, title: str, said: str, *, bad: bool) -> None:
-        """Tasks cannot bury the screen in these. The table tells of the rest."""
-        self._toasts = [when for when in self._toasts if when > time.monotonic() - _TOAST_SECONDS]
-        if len(self._toasts) < _MAX_TOASTS:
-            self._toasts.append(time.monotonic())
+        """Tasks cannot bury the screen in these, nor cover a change that is being judged. The table tells the rest."""
+        recent = self._toasts[bad] = [when for when in self._toasts[bad] if when > time.monotonic() - _TOAST_SECONDS]
+        if len(recent) < _MAX_TOASTS and self.screen is self.home:
+            recent.append(time.monotonic())
             tell(self, title, said, "error" if bad else "information")
 
     def _fatal_error(self) -> None:
@@ -136,6 +136,7 @@ class AgentGuard(App[None]):
 
     def action_inbox(self) -> None:
         if self.screen is self.home:
+            self.clear_notifications()
             shown = self.home.prompt.approval
             self.push_screen(Inbox(self.board, shown["id"] if shown else None))
 

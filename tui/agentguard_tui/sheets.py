@@ -112,7 +112,7 @@ def policy(task: Record, found: Record, width: int) -> list[Text]:
 
 def alert(one: Record) -> str:
     times = f" ({one['count']} times)" if one["count"] > 1 else ""
-    return f"{one['kind']}: {one['subject']}{times}" + (f". {one['detail']}" if one["detail"] else "")
+    return f"{one['kind']}: {one['subject']}{times}" + (f": {one['detail']}" if one["detail"] else "")
 
 
 def _refusal(one: Record) -> str:

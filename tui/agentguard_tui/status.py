@@ -18,11 +18,11 @@ class StatusBar(Static):
         running, waiting = sum(task["state"] in words.LIVE for task in tasks), len(board.waiting())
         later, alerts = len(board.approvals) - waiting, sum(bool(task.get("alerts")) for task in tasks)
         parts = [
+            (waiting, f" {waiting} waiting ", "bold reverse yellow"),
             (running, f"{running} running", "green"),
             (len(tasks) - running, f"{len(tasks) - running} ended", "dim"),
             (alerts, f"▲ {alerts} with alerts", "bold red"),
             (later, f"{later} in the inbox", "yellow"),
-            (waiting, f" {waiting} waiting for you ", "bold reverse yellow"),
         ]
         text = Text("  ").join(Text.assemble((said, style)) for number, said, style in parts if number)
         if board.trouble or not board.snapshots:

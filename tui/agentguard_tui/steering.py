@@ -146,6 +146,7 @@ class Steering:
             lambda width: diff.Drawn(files, marks, width, dark=self._app.current_theme.dark),
             ("enter", f"Release {words.count(len(marks), 'change')}, exactly as shown", "yes"),
         )
+        self._app.clear_notifications()
         if await self._app.push_screen_wait(dialog):
             task = await daemon.ask("release", name=name, paths=list(notes["held"]), exported=notes["exported"])
             tell(self._app, name, f"Released. {words.changes(task)}, on {task['branch']}.")
