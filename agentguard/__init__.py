@@ -1,3 +1,41 @@
 """Run coding agents unattended, each in its own worktree and sandbox, without trusting them."""
 
 __version__ = "0.1.0"
+__all__ = [
+    "AsyncSandbox",
+    "CodeWarning",
+    "Entry",
+    "ExecResult",
+    "Outcome",
+    "PythonError",
+    "PythonResult",
+    "Sandbox",
+    "SandboxError",
+    "Variable",
+]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from agentguard.client.aio import AsyncSandbox
+    from agentguard.client.results import (
+        CodeWarning,
+        Entry,
+        ExecResult,
+        Outcome,
+        PythonError,
+        PythonResult,
+        SandboxError,
+        Variable,
+    )
+    from agentguard.client.sandbox import Sandbox
+else:
+
+    def __getattr__(name: str) -> object:
+        """Every command imports this package, so the SDK is loaded only at its first use."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = {"Sandbox": "sandbox", "AsyncSandbox": "aio"}.get(name, "results")
+        return getattr(__import__(f"agentguard.client.{module}", fromlist=[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

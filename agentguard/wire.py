@@ -24,6 +24,7 @@ STDERR = 3
 TERMINAL = 4  # what the command wrote to its pseudo-terminal
 PACK = 5
 ASIDE = 6  # a stream of frames within the stream: the answer to a request beside a running command
+LANE = 7  # a lane's number, then a piece of the stream of frames between it and the daemon. No piece ends it.
 
 # In a task's history: what the guest needs to check out each submodule, parents first.
 SUBMODULES = "submodules.json"
@@ -31,6 +32,12 @@ LEFTOVER_SUBJECT = "Save work left uncommitted"
 
 HEADER = struct.Struct("!BI")
 CHUNK = 64 * 1024  # a pipe's capacity
+
+LANE_NUMBER = struct.Struct("!I")
+LANE_WINDOW = 1024 * 1024  # what a lane may send before the daemon has taken any of it
+INPUT_WINDOW = 8  # pieces of input that may be on their way. The guest acknowledges each one.
+MAX_CODE_BYTES = 1_000_000
+MAX_FILE_BYTES = 100_000_000
 
 
 def frame(kind: int, payload: bytes) -> bytes:

@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
 _HANDLED = (*_FORWARDED, signal.SIGHUP, signal.SIGWINCH)
-# Pieces of input that may be on their way. The guest acknowledges each one.
-_WINDOW = 8
 _NEWS = b"\0"  # on the wake-up pipe, where any other byte is a signal's number
 
 
@@ -53,7 +51,7 @@ class Relay:
                 signal.signal(number, _note_signal)
         self._terminal.lend()
         try:
-            self._link.say(**go)
+            self._say(**go)
             _thread.start_new_thread(self._carry_output, ())
             while (task := self._step()) is None:
                 pass
@@ -117,7 +115,7 @@ class Relay:
 
     def _step(self) -> dict[str, Any] | None:
         # Keys are always read, so that the detach key works even if the command reads none.
-        wanted = self._reading and (self._terminal.raw or self._unacknowledged < _WINDOW)
+        wanted = self._reading and (self._terminal.raw or self._unacknowledged < wire.INPUT_WINDOW)
         allowed = wanted and self._terminal.may_read()
         ready, _, _ = select.select([self._wake_read, *[0] * allowed], [], [], 0.25 if wanted and not allowed else None)
         if self._wake_read in ready:

@@ -1,6 +1,6 @@
 """The messages that a guest may send. Anything else ends the conversation."""
 
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
@@ -9,6 +9,10 @@ from agentguard.channel import ChannelClosed, Frames
 
 _T = TypeVar("_T")
 _Words = Annotated[list[Annotated[str, msgspec.Meta(max_length=1000)]], msgspec.Meta(max_length=200)]
+_Word = Annotated[str, msgspec.Meta(max_length=255)]
+_Text = Annotated[str, msgspec.Meta(max_length=20_000)]
+_Errno = Annotated[int, msgspec.Meta(ge=0, le=4095)]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 
 
 class _Report(msgspec.Struct, tag_field="event", tag=str.lower, forbid_unknown_fields=True):
@@ -24,7 +28,7 @@ class Started(_Report):
 
 
 class Unrunnable(_Report):
-    errno: Annotated[int, msgspec.Meta(ge=0, le=4095)]
+    errno: _Errno
 
 
 class Consumed(_Report):
@@ -61,17 +65,59 @@ class Failed(_Report):
     reason: Annotated[str, msgspec.Meta(max_length=4000)]
 
 
+class Done(_Report):
+    pass
+
+
+class Refused(_Report):
+    """A lane could not do as it was asked with a path."""
+
+    errno: _Errno
+
+
+class Listed(_Report):
+    """Some of a directory's entries: name, kind, size, mode and time of change."""
+
+    entries: Annotated[
+        list[tuple[_Word, Literal["file", "directory", "link", "other"], _Count, _Count, float]],
+        msgspec.Meta(max_length=200),
+    ]
+
+
+class Raised(msgspec.Struct, forbid_unknown_fields=True):
+    type: _Word
+    message: _Text
+    traceback: _Text
+    line: _Count | None
+
+
+class Evaluated(_Report):
+    value: _Text | None
+    error: Raised | None
+    variables: Annotated[list[tuple[_Word, _Word, _Word]], msgspec.Meta(max_length=100)]  # name, type and summary
+
+
 Report = Prepared | Started | Unrunnable | Consumed | Suspended | Exited | Pack | LargeFile | Synced | Exported | Failed
+LaneReport = Started | Unrunnable | Consumed | Suspended | Exited | Done | Refused | Listed | Evaluated
+
+
+def _decode(payload: bytes, kinds: object) -> Any:
+    try:
+        return msgspec.convert(channel.parse(payload), kinds)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise ChannelClosed(f"the guest sent a bad message: {str(error)[:200]}") from None
 
 
 def parse(payload: bytes) -> Report:
     """Raises ChannelClosed for what is no report, and for a report of failure."""
-    try:
-        report: Report = msgspec.convert(channel.parse(payload), Report)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise ChannelClosed(f"the guest sent a bad message: {str(error)[:200]}") from None
+    report: Report = _decode(payload, Report)
     if isinstance(report, Failed):
         raise ChannelClosed(report.reason)
+    return report
+
+
+def parse_from_lane(payload: bytes) -> LaneReport:
+    report: LaneReport = _decode(payload, LaneReport)
     return report
 
 

@@ -16,8 +16,10 @@ from agentguard import clipboard, errors, wire
 from agentguard.backends.interface import GUEST_FRAME_LIMIT, Backend, Sandbox, Usage
 from agentguard.channel import Channel, ChannelClosed, Frames
 from agentguard.daemon import environment, output, reports
+from agentguard.daemon.audience import Audience, go_on
 from agentguard.daemon.database import Database
 from agentguard.daemon.export import export
+from agentguard.daemon.lanes import Lanes
 from agentguard.daemon.launch import Launch, describe_workspace
 from agentguard.daemon.lifecycle import Event
 from agentguard.daemon.monitor import Monitor
@@ -62,9 +64,9 @@ class Session:
         self._mirrors = mirrors
         self._aside: asyncio.StreamReader | None = None
         self.sandbox: Sandbox | None = None
-        self.screen: Screen | None = None
-        self._viewer: Channel | None = None
-        self._drawing = asyncio.Lock()
+        self.audience = Audience()
+        self.lanes = Lanes()
+        self.idle = False  # it runs no command, and only serves its lanes
         self._stopping = asyncio.Event()
         self._crowd = 0
 
@@ -75,6 +77,10 @@ class Session:
     def guest(self) -> Channel:
         assert self.sandbox is not None
         return self.sandbox.channel
+
+    @property
+    def screen(self) -> Screen | None:
+        return self.audience.screen
 
     @property
     def launch(self) -> Launch:
@@ -116,6 +122,8 @@ class Session:
     async def aside(self, request: dict[str, Any], *, changed: str | None = None) -> AsyncIterator[Frames]:
         """Ask the guest something while the command runs, and read its answer. One at a time."""
         assert self.sandbox is not None
+        if self.task.scratch and "workspace" in request:
+            raise ChannelClosed("it has no repository")
         if changed:
             await self.sandbox.refresh(changed)
         if self.ending:
@@ -134,38 +142,43 @@ class Session:
 
     async def start(self, terminal: Terminal | None, *, joined: bool, viewer: Channel | None) -> None:
         """Run the command. `joined` gives its stdout and stderr one pipe, so that they keep their order."""
-        self._viewer = viewer
+        self.audience.viewer = viewer
         self.task.terminal = bool(terminal and terminal.raw)
         if terminal and terminal.raw:
-            self.screen = Screen(terminal.rows, terminal.columns)
+            self.audience.screen = Screen(terminal.rows, terminal.columns)
         assert self.sandbox is not None
         self.monitor.begin(self.sandbox, resumed=not self.is_first, say=self._warn, stop=lambda: self.stop("limit"))
         # On record first: from the next line on there may be work to recover.
         if not self.is_first:
             self._database.refreeze(self.task, self._launch.frozen)
         self._database.advance(self.task, Event.START if self.is_first else Event.RESUME)
-        run = self._launch.run
-        if terminal and 0 not in terminal.streams:
-            run["env"] = {"PAGER": "cat", **run["env"]}  # no key would ever reach a pager
+        run = {**self._launch.run, "more_env": self.pager(terminal), **({"argv": None} if self.idle else {})}
         self._launch = dataclasses.replace(self._launch, first=None)  # with it goes the caller's environment
         self.guest.say({**run, "terminal": msgspec.to_builtins(terminal), "joined": joined})
+        self.lanes.guest = self.guest
         # A guest that is gone is dealt with as one that dies later.
         with contextlib.suppress(ChannelClosed):
             report: reports.Report = await reports.expect(self.guest, reports.Started, reports.Unrunnable)
             if isinstance(report, reports.Unrunnable):
-                failure = _unrunnable(self.task.command[0], report.errno)
+                failure = unrunnable(self.task.command[0], report.errno)
                 if refused := next((one for one in self.task.alerts if one.kind == "command"), None):
                     failure = Failure(f"{refused.subject}: {refused.detail}.", "Change that rule.", errors.NOT_RUNNABLE)
                 self.task.exit_code = failure.status
                 raise failure
 
+    def pager(self, terminal: Terminal | None) -> dict[str, str]:
+        """The variable for a command on a terminal from which no key would ever reach a pager."""
+        deaf = terminal and 0 not in terminal.streams and "PAGER" not in self._launch.run["env"]
+        return {"PAGER": "cat"} if deaf else {}
+
     def _warn(self, text: str) -> None:
         """A line of ours would break the picture that a program draws on its terminal."""
-        if self._viewer and not self.task.terminal:
-            self._viewer.send(wire.STDERR, f"agentguard: {self.task.name}: {visible(text)}.\n".encode())
+        if self.audience.viewer and not self.task.terminal:
+            self.audience.viewer.send(wire.STDERR, f"agentguard: {self.task.name}: {visible(text)}.\n".encode())
 
     async def abandon(self) -> None:
         """Give up a session whose command never ran."""
+        self.lanes.close()
         await self.network.close()
         await self.monitor.end()
         if self.sandbox:
@@ -179,6 +192,7 @@ class Session:
         await asyncio.wait([relay])
         ending.cancel()
         self.ending = True
+        self.lanes.close()
         self._end_aside()
         status = None if relay.cancelled() else relay.result()
         await self.network.close()
@@ -191,7 +205,7 @@ class Session:
         if task.ended_by == "timeout":
             task.exit_code = errors.TIME_LIMIT
         self._database.advance(task, Event.END)
-        self.tell({"event": "exited"})
+        self.audience.tell({"event": "exited"})
         await export(task, self._database, self._backend, None if status is None else (sandbox, self.view))
         await sandbox.destroy()
 
@@ -226,7 +240,11 @@ class Session:
                         if log.has_dropped and not self.monitor.alerts.has("limit", "output"):
                             kept = f"only the last {policy.limits.output} of its output are kept (limits.output)"
                             self.monitor.alerts.add("limit", "output", kept)
-                        await self._show(kind, payload)
+                        await self.audience.show(kind, payload)
+                        self.announce()
+                        await self.audience.catch_up()
+                    elif kind == wire.LANE:
+                        self.lanes.feed(payload)
                     elif kind == wire.ASIDE:
                         if self._aside and payload:
                             self._aside.feed_data(payload)
@@ -235,78 +253,33 @@ class Session:
                     elif isinstance(report := reports.parse(payload), reports.Exited):
                         self._crowd = report.crowd
                         return report.status
-                    elif self._viewer:
-                        self.tell({"event": "suspended" if isinstance(report, reports.Suspended) else "consumed"})
-                        await self._wait_for_viewer()
+                    elif self.audience.viewer:
+                        self.audience.tell(
+                            {"event": "suspended" if isinstance(report, reports.Suspended) else "consumed"}
+                        )
+                        await self.audience.catch_up()
                     elif isinstance(report, reports.Suspended):
-                        self._go_on()
+                        go_on(self.guest)
                         await self.guest.drain()
         except (ChannelClosed, OSError) as error:
             _log.warning("the sandbox of %s ended: %r", self.task.name, error)
             return None
 
-    def _go_on(self) -> None:
-        """Nobody is there to type `fg`."""
-        self.guest.say({"op": "signal", "number": signal.SIGCONT})
-
-    async def _show(self, kind: int, payload: bytes) -> None:
-        async with self._drawing:
-            if self.screen and kind == wire.TERMINAL:
-                self.screen.feed(payload)
-            if self._viewer:
-                self._viewer.send(kind, payload)
-        self.announce()
-        await self._wait_for_viewer()
-
-    async def _wait_for_viewer(self) -> None:
-        """A slow reader slows the command, as it would outside."""
-        if self._viewer:
-            with contextlib.suppress(ChannelClosed):
-                await self._viewer.drain()
-
     def announce(self) -> None:
         changed, self.changed = self.changed, asyncio.Event()
         changed.set()
 
-    def tell(self, message: dict[str, Any]) -> None:
-        """Say it to the viewer, if there is one."""
-        if self._viewer:
-            self._viewer.say(message)
-
-    async def attach(self, viewer: Channel, terminal: Terminal) -> None:
-        """Show the screen to a new viewer, who takes the place of any other."""
-        assert self.screen is not None
-        if old := self._viewer:
-            old.say({"event": "replaced"})
-            if old.backlog:
-                old.abort()
-            self._viewer = None
-        async with self._drawing:
-            viewer.send(wire.TERMINAL, await asyncio.to_thread(self.screen.redraw, terminal.rows, terminal.columns))
-            self.tell({"event": "replaced"})
-            self._viewer = viewer
-        self._go_on()
-        self.resize(terminal.rows, terminal.columns, redraw=True)
-
-    def resize(self, rows: int, columns: int, *, redraw: bool = False) -> None:
-        if self.screen:
-            self.screen.size = rows, columns
-        self.guest.say({"op": "resize", "rows": rows, "columns": columns, "redraw": redraw})
-
-    def is_viewer(self, viewer: Channel) -> bool:
-        return viewer is self._viewer
-
     def detach(self, viewer: Channel) -> None:
         """A task on a terminal goes on without its viewer. One on pipes has lost them, and is stopped."""
-        if self.is_viewer(viewer):
-            self._viewer = None
+        if viewer is self.audience.viewer:
+            self.audience.viewer = None
             if self.task.terminal:
-                self._go_on()
+                go_on(self.guest)
             elif self.task.ended is None:
                 self.stop("stop")
 
 
-def _unrunnable(program: str, number: int) -> Failure:
+def unrunnable(program: str, number: int) -> Failure:
     if number not in (errno.ENOENT, errno.ENOTDIR):
         fix = "Make it executable and commit that; a script also needs a #! line."
         return Failure(f"{program}: cannot be run: {os.strerror(number)}.", fix, errors.NOT_RUNNABLE)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from typing import Any
 
 import msgspec
@@ -25,6 +25,24 @@ _Fields = dict[str, Any]
 async def _while_connected(work: Coroutine[Any, Any, None], listen: Coroutine[Any, Any, object]) -> None:
     """Do `work`, unless `listen` ends first, which means that the client has gone."""
     await unless(work, listen, ChannelClosed())
+
+
+@contextlib.contextmanager
+def beacon(service: Service, client: Channel, name: str) -> Iterator[None]:
+    """Tell whether a question waits. What it asks is not for this terminal, where the task could forge it."""
+    waiting = False
+
+    def tell(event: _Fields) -> None:
+        nonlocal waiting
+        if event["event"] in ("approval", "resolved"):
+            was, waiting = waiting, any(one.task == name and one.waiting for one in service.approvals.pending())
+            new = waiting and event.get("new", False) and event["approval"]["task"] == name
+            if waiting != was or new:
+                client.say({"event": "waiting", "name": name, "waiting": waiting, "ring": new})
+
+    tell({"event": "approval", "approval": {"task": name}, "new": True})  # those from before it came
+    with service.events.listening(tell):
+        yield
 
 
 class Viewing:
@@ -87,31 +105,19 @@ class Viewing:
         if not session or task.state != State.RUNNING:
             raise Failure(f"{name} is {task.state}, not running.", f"To go on with it: agentguard resume {name}")
         if not task.terminal:
+            if session.idle:
+                raise Failure(f"{name} is a program's sandbox, with no command.", f"agentguard exec {name} -- sh")
             raise Failure(f"{name} was started on pipes, and has no terminal.", f"agentguard logs --follow {name}")
         client.say({"event": "ready", "task": task.public()})
         go = await client.receive_message()
-        await session.attach(client, msgspec.convert(go["terminal"], Terminal))
+        terminal = msgspec.convert(go["terminal"], Terminal)
+        await session.audience.attach(client, session.guest, terminal.rows, terminal.columns)
         await self._view(client, session)
         return _last_words(task)
 
     async def _view(self, client: Channel, session: Session) -> None:
-        name, waiting = session.task.name, False
-
-        def tell(event: _Fields) -> None:
-            """Whether a question waits. What it asks is not for this terminal, where the task could forge it."""
-            nonlocal waiting
-            if event["event"] in ("approval", "resolved"):
-                was, waiting = (
-                    waiting,
-                    any(one.task == name and one.waiting for one in self._service.approvals.pending()),
-                )
-                new = waiting and event.get("new", False) and event["approval"]["task"] == name
-                if waiting != was or new:
-                    client.say({"event": "waiting", "name": name, "waiting": waiting, "ring": new})
-
         try:
-            tell({"event": "approval", "approval": {"task": name}, "new": True})  # those from before it came
-            with self._service.events.listening(tell):
+            with beacon(self._service, client, session.task.name):
                 await _while_connected(self._service.wait(session.task), _forward_input(client, session))
         finally:
             session.detach(client)
@@ -132,11 +138,11 @@ def _last_words(task: Task) -> _Fields:
 async def _forward_input(client: Channel, session: Session) -> None:
     while True:
         kind, payload = await client.receive()
-        if not session.is_viewer(client):
+        if client is not session.audience.viewer:
             continue
         if kind == wire.STDIN:
             session.guest.send(kind, payload)
         elif (request := channel.parse(payload))["op"] == "resize":
-            session.resize(request["rows"], request["columns"])
+            session.audience.resize(session.guest, request["rows"], request["columns"])
         elif request["op"] in ("signal", "close"):
             session.guest.say(request)

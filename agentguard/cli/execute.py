@@ -1,0 +1,63 @@
+"""`exec`: a further command in a running task."""
+
+from __future__ import annotations
+
+import os
+
+from agentguard.cli import say
+from agentguard.cli.relay import Relay
+from agentguard.cli.terminal import DetachKey, Terminal
+from agentguard.client import connection
+from agentguard.errors import Failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from argparse import Namespace
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _seconds(duration: str | None) -> float | None:
+    if duration is None:
+        return None
+    number, unit = (duration[:-1], _UNITS[duration[-1]]) if duration[-1:] in _UNITS else (duration, 1)
+    if not (number.isascii() and number.replace(".", "", 1).isdigit() and 0 < float(number) * unit <= 1e9):
+        raise Failure(f"--timeout cannot be {duration}.", "Write a duration such as 90s, 10m or 2h.")
+    return float(number) * unit
+
+
+def _variables(given: list[str], terminal: Terminal) -> dict[str, str]:
+    """The task may have been started on another kind of terminal, or on none."""
+    env = {name: os.environ[name] for name in ("TERM", "COLORTERM") if terminal.streams and name in os.environ}
+    for name, has_value, value in (one.partition("=") for one in given):
+        if not name or not has_value:
+            raise Failure(f"--env cannot be {name}{has_value}{value}.", "Write NAME=VALUE.")
+        env[name] = value
+    return env
+
+
+def execute(args: Namespace) -> int:
+    if not args.command or not args.command[0]:
+        raise Failure("there is no command to run.", f"Name one, as in: agentguard exec {args.task} -- bash")
+    terminal = Terminal()
+    errand = {
+        "op": "exec",
+        "argv": args.command,
+        "env": _variables(args.env, terminal),
+        "directory": args.cwd,
+        "timeout": _seconds(args.timeout),
+        "terminal": terminal.describe(),
+        "joined": os.path.sameopenfile(1, 2),
+    }
+    link = connection.begin("errands", name=args.task, watching=True)
+    if (ended := Relay(link, terminal, DetachKey("none")).run(errand)) is None:
+        return 128 + 1  # the terminal has gone, and the command goes with us
+    if "errno" in ended:
+        where = args.cwd or "its directory"
+        raise Failure(f"cannot run it in {where}: {os.strerror(ended['errno'])}.", "Name a directory in the task.")
+    if "unrunnable" in ended:
+        message, fix = ended["unrunnable"]
+        raise Failure(message, fix, ended["exit_code"])
+    if ended["timed_out"]:
+        say.note(f"agentguard: the command was killed after its {args.timeout}, with all that it had started.")
+    return int(ended["exit_code"])

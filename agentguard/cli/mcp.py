@@ -1,0 +1,32 @@
+"""`mcp`: checking that the extra is there, and making the server's one sandbox from the user's flags."""
+
+from __future__ import annotations
+
+from agentguard.errors import Failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from argparse import Namespace
+
+    from agentguard.client.lease import Options
+
+
+def mcp(args: Namespace) -> int:
+    try:
+        from agentguard.cli import mcp_server
+    except ImportError as error:
+        raise Failure(
+            f"the MCP server needs release 2 of the mcp package: {error}.", "pip install 'agentguard[mcp]'"
+        ) from None
+    options: Options = {
+        "profile": args.profile,
+        "backend": args.backend,
+        "allow": args.allow,
+        "memory": args.memory,
+        "pids": args.pids,
+        "cpus": args.cpus,
+        "disk": args.disk,
+        "python": args.python,
+    }
+    mcp_server.serve(args.repo, options)
+    return 0

@@ -1,0 +1,159 @@
+"""The SDK's sandbox for asyncio."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, Self, TypeVar, Unpack
+
+from agentguard.client import calls
+from agentguard.client.lease import MAX_CALLS, Lease, Line, Options, gone, request_for
+from agentguard.client.results import Entry, ExecResult, Outcome, PythonResult, SandboxError
+
+_T = TypeVar("_T")
+
+
+async def _ready(line: Line, watch: Callable[..., object], forget: Callable[[int], object]) -> None:
+    watch(line.fd, (event := asyncio.Event()).set)
+    try:
+        await event.wait()
+    finally:
+        forget(line.fd)
+
+
+async def _receive(line: Line) -> tuple[int, bytes]:
+    loop = asyncio.get_running_loop()
+    while not (frame := next(line.buffered(), None)):
+        await _ready(line, loop.add_reader, loop.remove_reader)
+        try:
+            line.fill()
+        except BlockingIOError:
+            pass
+        except EOFError:
+            raise gone() from None
+    return frame
+
+
+async def _send(line: Line, data: bytes) -> None:
+    loop, rest = asyncio.get_running_loop(), memoryview(data)
+    with contextlib.suppress(ConnectionError):  # noticed by reading
+        while rest:
+            try:
+                rest = rest[line.socket.send(rest, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) :]
+            except BlockingIOError:
+                await _ready(line, loop.add_writer, loop.remove_writer)
+
+
+class AsyncSandbox:
+    """As `Sandbox`. It starts with `async with` or `await`, and cancelling a call ends what that call runs."""
+
+    def __init__(self, repo: calls.StrPath | None = None, **options: Unpack[Options]) -> None:
+        self._wanted = request_for(repo, options), options.get("python", "python3")
+        self._turns = asyncio.Semaphore(MAX_CALLS)
+        self._starting = asyncio.Lock()
+        self._started: Lease | None = None
+
+    @property
+    def _lease(self) -> Lease:
+        if not self._started:
+            raise SandboxError("the sandbox has not been started.", "Use `async with`, or await it.")
+        return self._started
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        async with self._starting:
+            if not self._started:
+                await self._start(await asyncio.to_thread(Lease, *self._wanted))  # it may have to start the daemon
+        return self
+
+    async def _start(self, lease: Lease) -> None:
+        try:
+            setup = lease.begin((await _receive(lease.owner))[1])
+            self._started = lease
+            if setup:
+                lease.check_setup(await self._call(setup))
+        except BaseException:
+            lease.release()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """End all its processes. When this returns, a repository has the branch."""
+        if (lease := self._started) and lease.ask_for_end():
+            try:
+                lease.end((await _receive(lease.owner))[1])
+            finally:
+                lease.release()
+
+    @property
+    def name(self) -> str:
+        """The task's, for `agentguard exec`, `approve`, `audit show` and the rest."""
+        return self._lease.name
+
+    @property
+    def notices(self) -> list[str]:
+        """What `agentguard run` would have said at the start, such as a layer that this machine cannot give."""
+        return self._lease.notices
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """None until it has been closed."""
+        return self._started.outcome if self._started else None
+
+    async def exec(
+        self,
+        command: calls.Command,
+        *,
+        timeout: float | None = None,
+        input: str | bytes = b"",
+        env: Mapping[str, str] | None = None,
+        cwd: calls.StrPath = "",
+        max_output: int = calls.MAX_OUTPUT,
+        on_stdout: calls.Listener = None,
+        on_stderr: calls.Listener = None,
+    ) -> ExecResult:
+        """Run a program with its arguments, or a line for `sh`. At the timeout, all that it has started is killed."""
+        return await self._call(calls.Exec(command, timeout, input, env, cwd, (max_output, on_stdout, on_stderr)))
+
+    async def run_python(
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        max_output: int = calls.MAX_OUTPUT,
+        on_stdout: calls.Listener = None,
+        on_stderr: calls.Listener = None,
+    ) -> PythonResult:
+        """Run code in the sandbox's interpreter, whose variables live on between calls."""
+        lease, output = self._lease, (max_output, on_stdout, on_stderr)
+        return await self._call(calls.Python(code, timeout, lease.python, lease.reader.warnings, output))
+
+    async def read(self, path: calls.StrPath) -> bytes:
+        """A file's content. Raises OSError as `open` would inside."""
+        return await self._call(calls.Read(path))
+
+    async def write(self, path: calls.StrPath, data: str | bytes, *, mode: int | None = None) -> None:
+        """Replace a file whole, and make the directories above it."""
+        await self._call(calls.Write(path, data, mode))
+
+    async def listdir(self, path: calls.StrPath = ".") -> list[Entry]:
+        """A directory's entries, by name. Links among them are not followed."""
+        return await self._call(calls.List(path))
+
+    async def _call(self, call: calls.Call[_T]) -> _T:
+        async with self._turns:
+            line = self._lease.borrow()
+            try:
+                await _send(line, call.opening())
+                while not call.done:
+                    if reply := call.hear(*await _receive(line)):
+                        await _send(line, reply)
+            except BaseException:
+                line.hang_up()  # which ends the command
+                raise
+            self._lease.give_back(line)
+        return call.result()

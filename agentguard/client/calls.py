@@ -1,0 +1,246 @@
+"""Each call of the SDK as a dialogue, with no I/O: the blocking and the asynchronous sandbox both drive these."""
+
+import codecs
+import errno
+import json
+import os
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, Generic, TypeVar
+
+from agentguard import wire
+from agentguard.client.results import (
+    CodeWarning,
+    Entry,
+    ExecResult,
+    PythonError,
+    PythonResult,
+    SandboxError,
+    Variable,
+)
+
+MAX_OUTPUT = 1_000_000
+
+_T = TypeVar("_T")
+StrPath = str | os.PathLike[str]
+Command = str | Sequence[StrPath]
+Listener = Callable[[str], object] | None
+
+
+def checked(payload: bytes) -> dict[str, Any]:
+    fields: dict[str, Any] = json.loads(payload)
+    if fields["event"] == "error":
+        raise SandboxError(fields["message"], fields["fix"], fields["status"])
+    return fields
+
+
+def _bytes(data: str | bytes) -> bytes:
+    return data.encode(errors="surrogateescape") if isinstance(data, str) else bytes(memoryview(data))
+
+
+def _seconds(timeout: float | None) -> float | None:
+    if timeout is not None and not 0 < timeout <= 1e9:
+        raise ValueError(f"timeout is {timeout!r}: give a number of seconds above 0, or None")
+    return timeout
+
+
+def _word(word: StrPath) -> str:
+    if "\0" in (text := os.fsdecode(word)):
+        raise ValueError(f"{text!r} has a NUL character, which no argument, variable or path can hold")
+    return text
+
+
+class _Output:
+    """One stream. Past the limit it keeps the start and the end, where a build says what went wrong."""
+
+    def __init__(self, most: int, listener: Listener) -> None:
+        if most < 0:
+            raise ValueError(f"max_output is {most}: give a number of bytes")
+        self.left_out = 0
+        self._most, self._listener = most, listener
+        self._kept = bytearray()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def add(self, data: bytes, *, last: bool = False) -> None:
+        self._kept += data
+        if len(self._kept) > (self._most if last else 2 * self._most):
+            over, middle = len(self._kept) - self._most, self._most // 2
+            del self._kept[middle : middle + over]
+            self.left_out += over
+        if self._listener and (text := self._decoder.decode(data, last)):
+            self._listener(text)
+
+    def text(self) -> str:
+        self.add(b"", last=True)
+        if self.left_out:
+            middle = self._most // 2
+            self._kept[middle:middle] = b"\n[agentguard: output truncated, %d bytes left out]\n" % self.left_out
+        return self._kept.decode(errors="replace")
+
+
+class Call(Generic[_T]):
+    """Send what `opening` gives, and then what `hear` gives for each frame, until it is `done`."""
+
+    def __init__(self, request: dict[str, Any], data: bytes | None = None) -> None:
+        self.done = False
+        self._request = request
+        self._input = None if data is None else memoryview(data)
+        self._last = b""
+
+    def opening(self) -> bytes:
+        return wire.message(self._request) + b"".join(self._piece() for _ in range(wire.INPUT_WINDOW))
+
+    def _piece(self) -> bytes:
+        if self._input is None:
+            return b""
+        piece = bytes(self._input[: wire.CHUNK])
+        self._input = self._input[wire.CHUNK :] if piece else None
+        return wire.frame(wire.STDIN, piece)
+
+    def hear(self, kind: int, payload: bytes) -> bytes:
+        if kind != wire.MESSAGE:
+            self._on_data(kind, payload)
+        elif (message := json.loads(payload))["event"] == "consumed":
+            return self._piece()
+        elif message["event"] == "suspended":
+            return wire.message({"op": "signal", "number": signal.SIGCONT})
+        elif message["event"] == "listed":
+            self._on_entries(message["entries"])
+        else:
+            self.done, self._last = True, payload
+        return b""
+
+    def result(self) -> _T:
+        value = checked(self._last)["value"]
+        if number := value.get("errno"):
+            reasons = {errno.EFBIG: _TOO_LARGE, errno.EINVAL: "Not a regular file"}
+            path = self._request.get("path", self._request.get("directory"))
+            raise OSError(number, reasons.get(number) or os.strerror(number), path)
+        return self._result(value)
+
+    def _on_data(self, kind: int, payload: bytes) -> None:
+        pass
+
+    def _on_entries(self, entries: list[Any]) -> None:
+        pass
+
+    def _result(self, value: dict[str, Any]) -> _T:
+        raise NotImplementedError
+
+
+_TOO_LARGE = f"File is over the limit of {wire.MAX_FILE_BYTES} bytes"
+
+
+class _Printing(Call[_T]):
+    def _listen(self, most: int, on_stdout: Listener, on_stderr: Listener) -> None:
+        self._stdout, self._stderr = _Output(most, on_stdout), _Output(most, on_stderr)
+
+    def _on_data(self, kind: int, payload: bytes) -> None:
+        (self._stdout if kind == wire.STDOUT else self._stderr).add(payload)
+
+    def _printed(self) -> dict[str, Any]:
+        texts = {"stdout": self._stdout.text(), "stderr": self._stderr.text()}
+        return {**texts, "truncated": bool(self._stdout.left_out or self._stderr.left_out)}
+
+
+class Exec(_Printing[ExecResult]):
+    def __init__(
+        self,
+        command: Command,
+        timeout: float | None,
+        input: str | bytes,
+        env: Mapping[str, str] | None,
+        cwd: StrPath,
+        output: tuple[int, Listener, Listener],
+    ) -> None:
+        argv = list(map(_word, ["/bin/sh", "-c", command] if isinstance(command, str) else command))
+        if not argv or not argv[0]:
+            raise ValueError('there is no command: give a list such as ["ls", "-l"], or a line for the shell')
+        if bad := [name for name in env or () if not name or "=" in name]:
+            raise ValueError(f"{bad[0]!r} cannot be a variable's name")
+        env = {_word(name): _word(text) for name, text in (env or {}).items()}
+        request = {"op": "exec", "argv": argv, "env": env, "directory": _word(cwd), "timeout": _seconds(timeout)}
+        super().__init__(request, _bytes(input))
+        self._listen(*output)
+
+    def _result(self, value: dict[str, Any]) -> ExecResult:
+        if "unrunnable" in value:
+            self._stderr.add(_bytes(f"agentguard: {value['unrunnable'][0]}\n"))
+        return ExecResult(value["exit_code"], timed_out=value["timed_out"], **self._printed())
+
+
+class Python(_Printing[PythonResult]):
+    def __init__(
+        self,
+        code: str,
+        timeout: float | None,
+        python: str,
+        warn: Callable[[str], list[CodeWarning]],
+        output: tuple[int, Listener, Listener],
+    ) -> None:
+        if (size := len(_bytes(code))) > wire.MAX_CODE_BYTES:
+            raise ValueError(
+                f"the code has {size} bytes, over the limit of {wire.MAX_CODE_BYTES}: write its data to a file"
+            )
+        self._warnings = warn(code)
+        request = {"op": "python", "code": code, "python": _word(python), "timeout": _seconds(timeout)}
+        super().__init__({**request, "warnings": list(map(asdict, self._warnings))})
+        self._listen(*output)
+
+    def _result(self, value: dict[str, Any]) -> PythonResult:
+        raised, ended = value.get("error") or {}, "exit_code" in value
+        error = PythonError(**raised) if raised else None
+        timed_out = value["timed_out"] and bool(ended or raised)  # else it finished as its time ran out
+        if timed_out:
+            fate = "was killed, and its variables are lost" if ended else "was interrupted"
+            message = f"after {self._request['timeout']:g} s the code {fate}"
+            error = PythonError("Timeout", message, raised.get("traceback", ""), raised.get("line"))
+        elif ended:
+            message = f"the interpreter ended with status {value['exit_code']}, and its variables are lost"
+            error = PythonError("InterpreterExit", message, "", None)
+        return PythonResult(
+            value=value.get("value"),
+            error=error,
+            variables={name: Variable(*rest) for name, *rest in value.get("variables", ())},
+            warnings=self._warnings,
+            timed_out=timed_out,
+            fresh=value["fresh"],
+            **self._printed(),
+        )
+
+
+class Read(Call[bytes]):
+    def __init__(self, path: StrPath) -> None:
+        super().__init__({"op": "read", "path": _word(path)})
+        self._pieces: list[bytes] = []
+
+    def _on_data(self, kind: int, payload: bytes) -> None:
+        self._pieces.append(payload)
+
+    def _result(self, value: dict[str, Any]) -> bytes:
+        return b"".join(self._pieces)
+
+
+class Write(Call[None]):
+    def __init__(self, path: StrPath, data: str | bytes, mode: int | None) -> None:
+        if len(data := _bytes(data)) > wire.MAX_FILE_BYTES:
+            raise OSError(errno.EFBIG, _TOO_LARGE, _word(path))
+        if mode is not None and not 0 <= mode <= 0o777:
+            raise ValueError(f"mode is {mode:#o}: give one from 0 to 0o777")
+        super().__init__({"op": "write", "path": _word(path), "mode": mode}, data)
+
+    def _result(self, value: dict[str, Any]) -> None:
+        pass
+
+
+class List(Call[list[Entry]]):
+    def __init__(self, path: StrPath) -> None:
+        super().__init__({"op": "list", "path": _word(path)})
+        self._entries: list[Entry] = []
+
+    def _on_entries(self, entries: list[Any]) -> None:
+        self._entries += (Entry(*one) for one in entries)
+
+    def _result(self, value: dict[str, Any]) -> list[Entry]:
+        return self._entries

@@ -1,0 +1,206 @@
+"""A program's hold on a sandbox: the connection that keeps it alive, and the idle ones that carry its calls."""
+
+import json
+import os
+import select
+import socket
+import weakref
+from collections.abc import Iterable
+from typing import Any, TypedDict
+
+from agentguard import wire
+from agentguard.client import calls, connection, risks
+from agentguard.client.results import ExecResult, Outcome, SandboxError
+from agentguard.errors import Failure
+
+MAX_CALLS = 32  # at once; further ones wait
+
+_ENDINGS = {
+    "exit": "has been closed",
+    "stop": "was stopped",
+    "timeout": "has reached its time limit",
+    "limit": "was stopped at a limit",
+    "crash": "has died",
+}
+
+
+class Options(TypedDict, total=False):
+    """Those of `agentguard run`, and the interpreter for `run_python`."""
+
+    name: str | None
+    profile: str | None
+    backend: str | None
+    start: str | None
+    dirty: bool
+    allow: Iterable[str]
+    publish: Iterable[str | int]
+    memory: str | None
+    pids: int | None
+    cpus: float | None
+    disk: str | None
+    timeout: float | str | None
+    python: str
+
+
+def _umask() -> int:
+    """os.umask would change it for a moment, under the program's other threads."""
+    with open("/proc/self/status", "rb") as status:
+        return int(status.read().partition(b"\nUmask:")[2].split()[0], 8)
+
+
+def request_for(repo: calls.StrPath | None, options: Options) -> dict[str, Any]:
+    if unknown := sorted(options.keys() - Options.__annotations__.keys()):
+        raise TypeError(f"a sandbox has no option {unknown[0]!r}; it has {', '.join(Options.__annotations__)}")
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if repo is None and (given.get("start") or given.get("dirty")):
+        raise ValueError("start and dirty say where in a repository to begin: give repo too")
+    if repo is not None and not os.path.isdir(repo):
+        raise SandboxError(f"{os.fspath(repo)} is not a directory.", "Give the path of a git checkout, or None.")
+    if isinstance(given.get("timeout"), int | float):
+        given["timeout"] = f"{given['timeout']:f}".rstrip("0").rstrip(".") + "s"
+    network = {}
+    for key in ("allow", "publish"):
+        if isinstance(listed := given.get(key, ()), str | int):
+            raise TypeError(f"{key} takes a list, as in {key}=[{listed!r}]")
+        network[key] = list(map(str, listed))
+    policy = {
+        "network": {key: listed for key, listed in network.items() if listed},
+        "limits": {key: given[key] for key in ("timeout", "memory", "pids", "cpus", "disk") if key in given},
+        **{key: given[key] for key in ("backend",) if key in given},
+    }
+    return {
+        "cwd": "/" if repo is None else os.path.abspath(repo),
+        "env": dict(os.environ),
+        "umask": _umask(),
+        "argv": ["/bin/sh"],
+        "scratch": repo is None,
+        "policy": policy,
+        "name": f"sdk-{os.urandom(4).hex()}",
+        **{key: given[key] for key in ("name", "profile", "start", "dirty") if key in given},
+    }
+
+
+class Line(wire.Link):
+    """A connection that closes when it is dropped."""
+
+    def __init__(self, link: wire.Link) -> None:
+        super().__init__(link.fd)
+        self.socket = socket.socket(fileno=link.fd)
+        self.close = weakref.finalize(self, self.socket.close)
+
+    def hang_up(self) -> None:
+        """Also if a fork has a copy of it."""
+        try:
+            self.socket.shutdown(socket.SHUT_RDWR)
+        except OSError:
+            pass
+        self.close()
+
+    def write(self, data: bytes) -> None:
+        """A daemon that has gone is noticed by reading, and must not raise SIGPIPE in the program."""
+        try:
+            self.socket.sendall(data, socket.MSG_NOSIGNAL)
+        except ConnectionError:
+            pass
+
+    def has_news(self) -> bool:
+        poll = select.poll()
+        poll.register(self.fd, select.POLLIN)
+        return bool(self._buffer or poll.poll(0))
+
+
+def gone() -> SandboxError:
+    failure = connection.daemon_gone()
+    return SandboxError(failure.message, failure.fix)
+
+
+class Lease:
+    def __init__(self, request: dict[str, Any], python: str) -> None:
+        """Asks for the sandbox, of a new daemon if need be. The answer is for `begin`."""
+        self.name: str = request["name"]
+        self.python = python
+        self.reader = risks.Reader()
+        self.notices: list[str] = []
+        self.closing = False
+        self._last: dict[str, Any] | None = None
+        self._idle: list[Line] = []
+        self._process = os.getpid()
+        try:
+            self._directory = connection.open_data_dir()
+            self._close_directory = weakref.finalize(self, os.close, self._directory)
+            self.owner = Line(connection.begin("sandbox", request=request))
+        except Failure as failure:
+            raise SandboxError(failure.message, failure.fix, failure.status) from None
+
+    @property
+    def is_ours(self) -> bool:
+        """False in a fork of the owner."""
+        return self._process == os.getpid()
+
+    def begin(self, payload: bytes) -> calls.Exec | None:
+        """Returns the call that runs the policy's setup command, if it has one."""
+        ready = calls.checked(payload)
+        self.notices = ready["task"]["notices"]
+        return ready["setup"] and calls.Exec(ready["setup"], None, b"", None, "", (4000, None, None))
+
+    def check_setup(self, result: ExecResult) -> None:
+        if result.exit_code:
+            raise SandboxError(f"{self.name} could not be set up:\n{result.stderr.strip()}", "Correct `setup`.")
+
+    def borrow(self) -> Line:
+        """For one call. Give it back if the call has come to its end, and else hang up."""
+        if self.closing:
+            raise SandboxError(f"{self.name} has been closed.", "Make a new sandbox.")
+        if self.owner.has_news():
+            raise self._why_it_ended()
+        try:
+            if self.is_ours:
+                return self._idle.pop()
+        except IndexError:
+            pass
+        if not (link := connection.connect(self._directory)):
+            raise gone()
+        line = Line(link)
+        line.write(wire.message({"op": "errands", "protocol": wire.PROTOCOL, "name": self.name}))
+        return line
+
+    def give_back(self, line: Line) -> None:
+        if self.closing or not self.is_ours:
+            line.close()
+        else:
+            self._idle.append(line)
+
+    def _why_it_ended(self) -> SandboxError:
+        """The daemon's last message is only looked at, and stays for `end`."""
+        try:
+            said = self.owner.socket.recv(16 * wire.CHUNK, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            ending = _ENDINGS[json.loads(said[wire.HEADER.size :])["value"]["ended_by"]] if said else None
+        except (OSError, ValueError, KeyError):
+            ending = "has ended"
+        return SandboxError(f"{self.name} {ending}.", f"See `agentguard audit show {self.name}`.") if ending else gone()
+
+    def ask_for_end(self) -> bool:
+        """Returns whether there is an answer to wait for, and to give to `end`."""
+        waits, self.closing = self.is_ours and not self.closing, True
+        if waits:
+            self.owner.write(wire.message({"op": "end"}))
+        return waits
+
+    def end(self, payload: bytes) -> None:
+        self._last = task = calls.checked(payload)["value"]
+        if task["state"] == "failed":
+            raise SandboxError(
+                f"the work of {self.name} could not be exported: {task['error']}",
+                f"The worktree is kept. To try again: agentguard stop {self.name}",
+            )
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return Outcome(self._last["branch"], self._last["held"], self._last["ended_by"]) if self._last else None
+
+    def release(self) -> None:
+        self.closing = True
+        while self._idle:
+            self._idle.pop().close()
+        self.owner.hang_up()
+        self._close_directory()

@@ -1,0 +1,74 @@
+"""What the SDK's calls give back. Any text in them may come from the sandbox."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from agentguard.errors import Failure
+
+
+class SandboxError(Failure):
+    """The sandbox could not be made, has ended, or could not do as it was asked. `fix` says what to try."""
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.fix}".rstrip()
+
+
+@dataclass(frozen=True)
+class ExecResult:
+    exit_code: int  # 124 at the timeout, 126 not runnable, 127 not found, 128+N for signal N
+    stdout: str
+    stderr: str
+    truncated: bool
+    timed_out: bool
+
+
+@dataclass(frozen=True)
+class PythonError:
+    type: str  # the exception's name; or Timeout, or InterpreterExit
+    message: str
+    traceback: str
+    line: int | None  # in the code of this call
+
+
+@dataclass(frozen=True)
+class Variable:
+    type: str
+    summary: str  # a small value itself, a length or a shape; else empty
+
+
+@dataclass(frozen=True)
+class CodeWarning:
+    kind: str
+    line: int
+    message: str
+
+
+@dataclass(frozen=True)
+class PythonResult:
+    stdout: str
+    stderr: str
+    value: str | None  # the repr of the last expression, unless that is None or there is none
+    error: PythonError | None
+    variables: dict[str, Variable]
+    warnings: list[CodeWarning]
+    truncated: bool
+    timed_out: bool
+    fresh: bool  # it ran in a new interpreter, without the variables of any earlier call
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    kind: Literal["file", "directory", "link", "other"]
+    size: int
+    mode: int
+    modified: float  # seconds since the epoch
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a sandbox ended. `agentguard show` has the rest, if it had a repository."""
+
+    branch: str | None  # None if nothing changed, or there is no repository
+    held: list[str]
+    ended_by: Literal["exit", "stop", "timeout", "limit", "crash"]

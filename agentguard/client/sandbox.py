@@ -1,0 +1,116 @@
+"""The SDK's blocking sandbox."""
+
+import threading
+from collections.abc import Mapping
+from typing import Self, TypeVar, Unpack
+
+from agentguard.client import calls
+from agentguard.client.lease import MAX_CALLS, Lease, Line, Options, gone, request_for
+from agentguard.client.results import Entry, ExecResult, Outcome, PythonResult
+
+_T = TypeVar("_T")
+
+
+def _receive(line: Line) -> tuple[int, bytes]:
+    try:
+        return line.receive()
+    except EOFError:
+        raise gone() from None
+
+
+class Sandbox:
+    """A running sandbox, which threads may share. It ends when it is closed or dropped, or its process ends."""
+
+    def __init__(self, repo: calls.StrPath | None = None, **options: Unpack[Options]) -> None:
+        """With a `repo` it is a task on a copy of that. Without, it has an empty directory that is not kept."""
+        self._turns = threading.Semaphore(MAX_CALLS)
+        self._lease = lease = Lease(request_for(repo, options), options.get("python", "python3"))
+        try:
+            if setup := lease.begin(_receive(lease.owner)[1]):
+                lease.check_setup(self._call(setup))
+        except BaseException:
+            lease.release()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End all its processes. When this returns, a repository has the branch."""
+        if self._lease.ask_for_end():
+            try:
+                self._lease.end(_receive(self._lease.owner)[1])
+            finally:
+                self._lease.release()
+
+    @property
+    def name(self) -> str:
+        """The task's, for `agentguard exec`, `approve`, `audit show` and the rest."""
+        return self._lease.name
+
+    @property
+    def notices(self) -> list[str]:
+        """What `agentguard run` would have said at the start, such as a layer that this machine cannot give."""
+        return self._lease.notices
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """None until it has been closed."""
+        return self._lease.outcome
+
+    def exec(
+        self,
+        command: calls.Command,
+        *,
+        timeout: float | None = None,
+        input: str | bytes = b"",
+        env: Mapping[str, str] | None = None,
+        cwd: calls.StrPath = "",
+        max_output: int = calls.MAX_OUTPUT,
+        on_stdout: calls.Listener = None,
+        on_stderr: calls.Listener = None,
+    ) -> ExecResult:
+        """Run a program with its arguments, or a line for `sh`. At the timeout, all that it has started is killed."""
+        return self._call(calls.Exec(command, timeout, input, env, cwd, (max_output, on_stdout, on_stderr)))
+
+    def run_python(
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        max_output: int = calls.MAX_OUTPUT,
+        on_stdout: calls.Listener = None,
+        on_stderr: calls.Listener = None,
+    ) -> PythonResult:
+        """Run code in the sandbox's interpreter, whose variables live on between calls."""
+        lease, output = self._lease, (max_output, on_stdout, on_stderr)
+        return self._call(calls.Python(code, timeout, lease.python, lease.reader.warnings, output))
+
+    def read(self, path: calls.StrPath) -> bytes:
+        """A file's content. Raises OSError as `open` would inside."""
+        return self._call(calls.Read(path))
+
+    def write(self, path: calls.StrPath, data: str | bytes, *, mode: int | None = None) -> None:
+        """Replace a file whole, and make the directories above it."""
+        self._call(calls.Write(path, data, mode))
+
+    def listdir(self, path: calls.StrPath = ".") -> list[Entry]:
+        """A directory's entries, by name. Links among them are not followed."""
+        return self._call(calls.List(path))
+
+    def _call(self, call: calls.Call[_T]) -> _T:
+        with self._turns:
+            line = self._lease.borrow()
+            try:
+                line.write(call.opening())
+                while not call.done:
+                    if reply := call.hear(*_receive(line)):
+                        line.write(reply)
+            except BaseException:
+                line.hang_up()  # which ends the command
+                raise
+            self._lease.give_back(line)
+        return call.result()

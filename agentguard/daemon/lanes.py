@@ -1,0 +1,95 @@
+"""The daemon's end of a sandbox's lanes: streams within its channel, each to a process that serves requests."""
+
+import asyncio
+import itertools
+from collections.abc import Mapping
+
+from agentguard import wire
+from agentguard.channel import Channel, ChannelClosed, Frames
+from agentguard.errors import Failure
+
+MAX_LANES = 64
+
+
+class Lane:
+    def __init__(self, guest: Channel, number: int, registry: dict[int, "Lane"]) -> None:
+        self._guest, self._number, self._registry = guest, number, registry
+        self._reader = asyncio.StreamReader()
+        self._frames = Frames(self._reader, limit=wire.LANE_WINDOW // 2 - wire.HEADER.size)
+        self._room = wire.LANE_WINDOW
+        self._taken = 0
+        registry[number] = self
+        guest.say({"op": "open-lane", "lane": number})
+
+    @property
+    def closed(self) -> bool:
+        return self._number not in self._registry
+
+    def feed(self, piece: bytes) -> None:
+        """A guest that sends more than it was given room for loses the lane."""
+        self._room -= len(piece)
+        if piece and self._room >= 0:
+            self._reader.feed_data(piece)
+        else:
+            self.close()
+
+    async def receive(self) -> tuple[int, bytes]:
+        kind, payload = await self._frames.receive()
+        self._taken += wire.HEADER.size + len(payload)
+        if self._taken >= wire.LANE_WINDOW // 2 and not self.closed:
+            self._guest.say({"op": "widen-lane", "lane": self._number, "bytes": self._taken})
+            self._room, self._taken = self._room + self._taken, 0
+        return kind, payload
+
+    def send(self, kind: int, payload: bytes) -> None:
+        if not self.closed:
+            self._write(wire.frame(kind, payload))
+
+    def say(self, fields: Mapping[str, object]) -> None:
+        if not self.closed:
+            self._write(wire.message(fields))
+
+    def _write(self, piece: bytes) -> None:
+        self._guest.send(wire.LANE, wire.LANE_NUMBER.pack(self._number) + piece)
+
+    def close(self) -> None:
+        """What has come so far can still be received."""
+        if self._registry.pop(self._number, None):
+            self._write(b"")
+            self._reader.feed_eof()
+
+
+class Lanes:
+    def __init__(self) -> None:
+        self.guest: Channel | None = None  # while its command runs
+        # The lane with the interpreter, its family, and whose turn it is.
+        self.python: tuple[Lane, int] | None = None
+        self.python_turn = asyncio.Lock()
+        self._open: dict[int, Lane] = {}
+        self._numbers = itertools.count(1)
+
+    def open(self) -> Lane:
+        if not self.guest:
+            raise ChannelClosed("the command has ended")
+        if len(self._open) >= MAX_LANES:
+            raise Failure(f"the task is serving {MAX_LANES} callers already.", "Wait for one of them to end.")
+        return Lane(self.guest, next(self._numbers), self._open)
+
+    def new_family(self) -> int:
+        """A number for all the processes that one request starts."""
+        return next(self._numbers)
+
+    def end_family(self, family: int) -> None:
+        if self.guest:
+            self.guest.say({"op": "end-family", "family": family})
+
+    def feed(self, payload: bytes) -> None:
+        if len(payload) < wire.LANE_NUMBER.size:
+            raise ChannelClosed("the guest sent a frame for no lane")
+        if lane := self._open.get(wire.LANE_NUMBER.unpack_from(payload)[0]):
+            lane.feed(payload[wire.LANE_NUMBER.size :])
+
+    def close(self) -> None:
+        self.guest = None
+        for lane in list(self._open.values()):
+            lane.close()

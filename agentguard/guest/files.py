@@ -1,0 +1,81 @@
+"""Reading, writing and listing for a lane. Paths and links mean here what they mean to any command."""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Callable
+from typing import Any
+
+from agentguard import wire
+
+_BATCH = 200  # entries in one message
+
+
+def _refusal(number: int) -> OSError:
+    return OSError(number, os.strerror(number))
+
+
+def _require_regular(mode: int) -> None:
+    """A FIFO or a device may never end."""
+    if not stat.S_ISREG(mode):
+        raise _refusal(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL)
+
+
+def _read(link: wire.Link, path: str, request: dict[str, Any]) -> None:
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        _require_regular((status := os.fstat(fd)).st_mode)
+        sent = 0
+        while status.st_size <= wire.MAX_FILE_BYTES and (data := os.read(fd, wire.CHUNK)):
+            if (sent := sent + len(data)) > wire.MAX_FILE_BYTES:
+                break
+            link.send(wire.STDOUT, data)
+    finally:
+        os.close(fd)
+    if max(sent, status.st_size) > wire.MAX_FILE_BYTES:
+        raise _refusal(errno.EFBIG)
+    link.say(event="done")
+
+
+def _write(link: wire.Link, path: str, request: dict[str, Any]) -> None:
+    """The file is replaced whole or not at all."""
+    if path.endswith("/"):
+        raise _refusal(errno.EISDIR)
+    path, mode = os.path.realpath(path), request["mode"]
+    with contextlib.suppress(FileNotFoundError):
+        _require_regular(old := os.stat(path).st_mode)
+        os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))  # a rename would not ask whether it may be written
+        mode = stat.S_IMODE(old) if mode is None else mode
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    draft = os.path.join(os.path.dirname(path), f".agentguard-{os.urandom(6).hex()}")
+    try:
+        with open(draft, "xb") as file:
+            while piece := link.receive()[1]:
+                file.write(piece)
+                link.say(event="consumed")
+            if mode is not None:
+                os.fchmod(file.fileno(), mode)
+        os.replace(draft, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+        raise
+    link.say(event="done")
+
+
+def _list(link: wire.Link, path: str, request: dict[str, Any]) -> None:
+    kinds = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
+    names = sorted(os.listdir(path))
+    for start in range(0, len(names), _BATCH):
+        entries = []
+        for name in names[start : start + _BATCH]:
+            with contextlib.suppress(FileNotFoundError):
+                status = os.lstat(os.path.join(path, name))
+                kind = kinds.get(stat.S_IFMT(status.st_mode), "other")
+                entries.append((name, kind, status.st_size, stat.S_IMODE(status.st_mode), status.st_mtime))
+        link.say(event="listed", entries=entries)
+    link.say(event="done")
+
+
+HANDLERS: dict[str, Callable[[wire.Link, str, dict[str, Any]], None]] = {"read": _read, "write": _write, "list": _list}

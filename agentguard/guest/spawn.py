@@ -1,0 +1,118 @@
+"""Starting a command: its standard streams, and all that its process must be before it runs."""
+
+import ctypes
+import fcntl
+import os
+import signal
+import struct
+import termios
+from typing import Any, NoReturn
+
+from agentguard import wire
+from agentguard.descriptors import close_all_but
+from agentguard.guest import bounds, family
+
+_IUTF8 = 0o40000
+_PR_SET_DUMPABLE = 4
+
+_libc = ctypes.CDLL(None)
+
+
+class Streams:
+    """Descriptors 0 to 2 of the command: each is the sandbox's own terminal, or a pipe."""
+
+    def __init__(self, request: dict[str, Any]) -> None:
+        terminal, joined = request["terminal"], request["joined"]
+        self.signals_by_hand = request.get("signals_by_hand", False)  # the terminal's, if the kernel sends none
+        self.child: dict[int, int] = {}
+        self.outputs: dict[int, int] = {}  # our end -> the kind of frame that it fills
+        self.master: int | None = None
+        self.slave: int | None = None
+        self.input: int | None = None
+        if terminal:
+            self._open_terminal(terminal)
+        if 0 not in self.child:
+            self.child[0], self.input = os.pipe()
+        if joined and 1 not in self.child:
+            self.child[1] = self.child[2] = self._open_output(wire.STDOUT)
+        for number, kind in ((1, wire.STDOUT), (2, wire.STDERR)):
+            if number not in self.child:
+                self.child[number] = self._open_output(kind)
+        for fd in (*self.outputs, self.input):
+            if fd is not None:
+                os.set_blocking(fd, False)
+
+    def _open_output(self, kind: int) -> int:
+        ours, theirs = os.pipe()
+        self.outputs[ours] = kind
+        return theirs
+
+    def _open_terminal(self, terminal: dict[str, Any]) -> None:
+        self.master, self.slave = os.openpty()
+        self.resize(terminal["rows"], terminal["columns"])
+        modes = termios.tcgetattr(self.slave)
+        modes[0] |= _IUTF8
+        if not terminal["raw"]:
+            # The user's terminal still echoes and translates newlines; ours must not do it again.
+            modes[1] &= ~termios.OPOST
+            modes[3] &= ~termios.ECHO
+        termios.tcsetattr(self.slave, termios.TCSANOW, modes)
+        self.outputs[self.master] = wire.TERMINAL
+        self.child = dict.fromkeys(terminal["streams"], self.slave)
+        if 0 in self.child:
+            self.input = self.master
+            # We lead the session, as a shell would: a command that led its own could not be suspended.
+            # Where no keys come in there is no /dev/tty, so that a prompt on it fails, and does not hang.
+            fcntl.ioctl(self.slave, termios.TIOCSCTTY, 0)
+
+    def resize(self, rows: int, columns: int) -> None:
+        if self.master is not None:
+            fcntl.ioctl(self.master, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+    def close(self) -> None:
+        for fd in {*self.outputs, self.input, self.slave}:
+            if fd is not None:
+                os.close(fd)
+
+
+def spawn(request: dict[str, Any], streams: Streams) -> tuple[int, int]:
+    """The command's process id, and the errno if it could not be run."""
+    report_read, report_write = os.pipe()
+    with open(report_read, "rb", buffering=0) as report:
+        try:
+            if (pid := os.fork()) == 0:
+                _become(request, streams, report_write)
+        except OSError as error:
+            return 0, error.errno or 0
+        finally:
+            for fd in {report_write, *streams.child.values()}:
+                if fd != streams.slave:
+                    os.close(fd)
+        return pid, int(report.read(16) or 0)
+
+
+def _become(request: dict[str, Any], streams: Streams, report: int) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        if "family" in request:
+            family.join(request["family"])
+        if streams.slave is not None and streams.input == streams.master:
+            signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+            os.tcsetpgrp(streams.slave, os.getpid())
+            signal.signal(signal.SIGTTOU, signal.SIG_DFL)
+        for number, fd in streams.child.items():
+            os.dup2(fd, number)
+        # The daemon can read what a process is about to start only if it is dumpable. Then so can any
+        # process inside, so the channel goes first.
+        close_all_but(report)
+        _libc.prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(1))
+        bounds.enter(request.get("limits", {}))
+        os.umask(request["umask"])
+        # The user may stand in a directory that git does not track.
+        os.makedirs(request["cwd"], exist_ok=True)
+        os.chdir(request["cwd"])
+        os.execvpe(request["argv"][0], request["argv"], request["env"] | request.get("more_env", {}))
+    except OSError as error:
+        os.write(report, b"%d" % (error.errno or 0))
+    finally:
+        os._exit(127)
