@@ -35,6 +35,11 @@ def _answer(record: _Record) -> str:
     return f"{record['id']} {record['kind']} {record['subject']}: {answer}, by {record['by']}"
 
 
+def _python(record: _Record) -> str:
+    warnings = (f"; line {one['line']}: {one['message']}" for one in record["warnings"])
+    return f"{say.count(record['bytes'], 'byte')}, {record['sha256'][:12]}" + "".join(warnings)
+
+
 def _exit(record: _Record) -> str:
     parts = [f"status {record['exit_code']}" + f" ({record['ended_by']})" * (record["ended_by"] != "exit")]
     parts += [say.count(record["commits"], "commit"), *(f"held {path}" for path in record["held"])]
@@ -45,6 +50,9 @@ def _exit(record: _Record) -> str:
 _TEXTS: dict[str, Callable[[_Record], str]] = {
     "start": _start,
     "command": lambda r: _decision(r, shlex.join([r["program"], *r["argv"][1:]]) + " ..." * ("whole" in r)),
+    "exec": lambda r: shlex.join(r["argv"]),
+    "python": _python,
+    "file": lambda r: f"{r['action']} {r['path']}",
     "connection": lambda r: _decision(r, _place(r)),
     "request": lambda r: _decision(r, r["request"]),
     "traffic": lambda r: f"{_place(r)} closed: {say.size(r['sent'])} sent, {say.size(r['received'])} received",

@@ -18,6 +18,10 @@ EXAMPLES: dict[str, dict[str, str]] = {
         "fix-login": "take over its terminal; ctrl-] leaves it",
         "--detach-key ctrl-q fix-login": "leave it with another key",
     },
+    "exec": {
+        "fix-login -- bash": "a shell beside the agent",
+        "fix-login --timeout 5m -- make test": "run the tests on its work so far",
+    },
     "stop": {"fix-login": "its work goes to agentguard/fix-login"},
     "diff": {"fix-login": "read all that it changed", "--stat fix-login": "only the files"},
     "release": {
@@ -47,6 +51,10 @@ EXAMPLES: dict[str, dict[str, str]] = {
     "secret": {"set openai": 'for a credential with source = "keyring:openai"', "rm openai": "forget it"},
     "login": {"claude": "sign in once, for every later task", "--remove claude": "forget the login"},
     "tui": {"": "leave it open beside your agents"},
+    "mcp": {
+        "": "an empty directory, under your config",
+        "--repo . --allow example.com": "a task on this repository, with one host allowed",
+    },
     "policy": {
         "show --profile claude": "each value, and where it comes from",
         "check": "find faults in your files",

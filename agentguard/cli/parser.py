@@ -58,21 +58,26 @@ def _session(parser: _Parser) -> None:
     _detach_key(parser)
 
 
-def _run(parser: _Parser) -> None:
-    parser.usage = "agentguard run [OPTIONS] [--] COMMAND..."
+def _sandbox(parser: _Parser) -> None:
     add = parser.add_argument
-    add("--name", metavar="TASK", help="the task's name; its branch is agentguard/TASK")
     add("--profile", metavar="P", help="a threat level such as readonly, or a profile of your own")
     add("--backend", metavar="B", help="the kind of sandbox: jail, gvisor or microvm")
-    add("--from", metavar="REV", dest="start", help="start from this commit, not from HEAD")
-    add("--dirty", action="store_true", help="start from your uncommitted changes")
     add("--allow", metavar="HOST[:PORT]", action="append", default=[], help="allow a host; may be repeated")
-    add("--preset", metavar="NAME", action="append", default=[], help="allow a kind of traffic: github")
-    add("--publish", metavar="[HOST_PORT:]PORT", action="append", default=[], help="put a port on your localhost")
     add("--memory", metavar="2G", help="the most memory that it may have: a size, or a share such as 50%%")
     add("--pids", metavar="N", type=int, help="the most processes and threads")
     add("--cpus", metavar="N", type=float, help="the most processors")
     add("--disk", metavar="10G", help="the most disk, for its worktree, HOME and /tmp")
+
+
+def _run(parser: _Parser) -> None:
+    parser.usage = "agentguard run [OPTIONS] [--] COMMAND..."
+    add = parser.add_argument
+    add("--name", metavar="TASK", help="the task's name; its branch is agentguard/TASK")
+    _sandbox(parser)
+    add("--from", metavar="REV", dest="start", help="start from this commit, not from HEAD")
+    add("--dirty", action="store_true", help="start from your uncommitted changes")
+    add("--preset", metavar="NAME", action="append", default=[], help="allow a kind of traffic: github")
+    add("--publish", metavar="[HOST_PORT:]PORT", action="append", default=[], help="put a port on your localhost")
     add("--timeout", metavar="10m", help="stop the task after this long")
     add("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="the agent or any program, with its arguments")
 
@@ -80,6 +85,21 @@ def _run(parser: _Parser) -> None:
 def _resume(parser: _Parser) -> None:
     parser.usage = "agentguard resume [OPTIONS] TASK [-- COMMAND...]"
     parser.epilog = "Without a command, an agent goes on with its conversation; any other command runs again."
+
+
+def _exec(parser: _Parser) -> None:
+    parser.usage = "agentguard exec [OPTIONS] TASK -- COMMAND..."
+    add = parser.add_argument
+    add("-e", "--env", metavar="NAME=VALUE", action="append", default=[], help="set a variable; may be repeated")
+    add("--cwd", metavar="DIR", default="", help="run it there, and not where the task began")
+    add("--timeout", metavar="10m", help="then kill it, with all that it has started")
+
+
+def _mcp(parser: _Parser) -> None:
+    add = parser.add_argument
+    add("--repo", metavar="PATH", help="work on a copy of this repository; else in an empty directory")
+    add("--python", metavar="PROGRAM", default="python3", help="the interpreter of run_python")
+    _sandbox(parser)
 
 
 def _diff(parser: _Parser) -> None:
@@ -192,6 +212,7 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[_Parser], None], ...]]] = {
     "show": ("tasks:show", "tell all about a task", (_task, _json)),
     "logs": ("logs:logs", "print a task's output", (_task, _logs)),
     "attach": ("run:attach", "connect this terminal to a running task", (_task, _detach_key)),
+    "exec": ("execute:execute", "run a further command in a running task", (_task, _exec)),
     "stop": ("tasks:stop", "end a task and export its work", (_task, _json)),
     "diff": ("review:diff", "show a task's changes, held ones first; also while it runs", (_task, _diff)),
     "release": ("review:release", "let a held change through to the branch", (_task, _release, _yes)),
@@ -210,6 +231,7 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[_Parser], None], ...]]] = {
     "secret": ("secret:secret", "keep a key in your keyring", (_secret,)),
     "login": ("login:login", "sign an agent in to its subscription, for later tasks", (_login,)),
     "tui": ("tui:tui", "watch and steer all tasks, and answer their questions", ()),
+    "mcp": ("mcp:mcp", "offer a sandbox to a model, as MCP tools on standard input and output", (_mcp,)),
     "policy": ("policy:policy", "show, check or explain the policy that a task would get here", (_policy, _json)),
     "trust": ("policy:trust", "review and accept what this repository's .agentguard.toml widens", (_yes,)),
     "doctor": ("doctor:doctor", "build a real jail and say what it enforces here", (_json, _doctor)),
@@ -242,7 +264,7 @@ def parse(words: list[str]) -> argparse.Namespace:
             # A shell's script passes the line that is being completed.
             end = words.index("--") if "--" in words else len(words)
             words, known.words = words[:end], words[end + 1 :]
-        if words[0] == "resume":
+        if words[0] in ("resume", "exec"):
             # Its options may follow the task's name, so only `--` tells where the command begins.
             end = words.index("--") if "--" in words else len(words)
             words, known.command = words[:end], words[end + 1 :]

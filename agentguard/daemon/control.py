@@ -14,7 +14,7 @@ import msgspec
 
 from agentguard import __version__, wire
 from agentguard.channel import Channel, ChannelClosed
-from agentguard.daemon import doctor, images, logins, records, watching
+from agentguard.daemon import doctor, hosting, images, logins, records, watching
 from agentguard.daemon.faces import Parts
 from agentguard.daemon.launch import Caller
 from agentguard.daemon.task import Task
@@ -80,6 +80,7 @@ class Control:
             ),
             **watching.operations(parts),
             **logins.operations(parts),
+            **hosting.operations(service),
             **records.operations(service),
             **images.operations(parts),
         }
