@@ -1,66 +1,69 @@
-"""Time `agentguard run -- true` beside `srt true`, in turn, in a small repository of its own.
+"""Starting and ending: in a small repository beside the peers, and in large ones beside git."""
 
-    python bench/start.py [ROUNDS]
-
-Both commands are taken from PATH. srt is the npm package @anthropic-ai/sandbox-runtime, and needs
-bubblewrap, socat and ripgrep.
-"""
-
-import os
-import shutil
-import statistics
+import functools
 import subprocess
-import sys
-import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
-FILES = 50
-WARM_UP = 3
+from rig import Rig, Row, installed
+
+PEERS = {
+    "srt": "srt true",
+    "codex sandbox": "codex sandbox -- true",
+    "sandlock": """python3 -c 'import sandlock; assert sandlock.Sandbox(fs_readable=["/"]).run(["true"]).success'""",
+    "bubblewrap": "bwrap --unshare-all --ro-bind / / true",
+}
 
 
-def main() -> int:
-    rounds = int(sys.argv[1]) if len(sys.argv) > 1 else 30
-    if missing := [name for name in ("agentguard", "srt") if not shutil.which(name)]:
-        print(f"not on PATH: {', '.join(missing)}", file=sys.stderr)
-        return 1
-    with tempfile.TemporaryDirectory() as home:
-        repo = Path(home, "repo")
-        repo.mkdir()
-        env = {"HOME": home, "PATH": os.environ["PATH"]}
+def small(rig: Rig) -> Iterator[Row]:
+    ours = {"run -- true": "agentguard run -- true", "run, changing one file": "agentguard run -- touch new"}
+    peers = installed(PEERS)
+    if subprocess.run(["python3", "-c", "import sandlock"], env=rig.env, capture_output=True).returncode:
+        del peers["sandlock"]
+    cases = {name: functools.partial(rig.milliseconds, line) for name, line in (peers | ours).items()}
+    medians = rig.in_turn(cases, 30)
 
-        def milliseconds(command: str) -> float:
-            start = time.perf_counter()
-            subprocess.run(command.split(), cwd=repo, env=env, check=True, input=b"", capture_output=True)
-            elapsed = (time.perf_counter() - start) * 1000
-            time.sleep(0.05)  # so that what one leaves to the background does not slow the next
-            return elapsed
+    def cold() -> float:
+        rig.run("agentguard daemon stop")
+        return rig.milliseconds(ours["run -- true"])
 
-        for number in range(FILES):
-            (repo / f"file{number}").write_text(f"{number}\n")
-        for step in ("init", "add .", "-c user.name=b -c user.email=b@example.test commit -m files"):
-            milliseconds(f"git {step}")
-        cases = {
-            "srt true": "srt true",
-            "agentguard run -- true": "agentguard run -- true",
-            "the same, changing one file": "agentguard run -- touch new",
-        }
-        times: dict[str, list[float]] = {name: [] for name in cases}
-        try:
-            for _ in range(WARM_UP + rounds):
-                for name, command in cases.items():
-                    times[name].append(milliseconds(command))
-            cold = times["the same as the second, daemon down"] = []
-            for _ in range(WARM_UP + rounds):
-                milliseconds("agentguard daemon stop")
-                cold.append(milliseconds("agentguard run -- true"))
-        finally:
-            milliseconds("agentguard daemon stop")
-    medians = {name: statistics.median(samples[WARM_UP:]) for name, samples in times.items()}
+    medians |= rig.in_turn({"run -- true, daemon down": cold}, 15)
+    srt = Row("srt", medians["srt"], "ms") if "srt" in medians else None
     for name, median in medians.items():
-        print(f"{name:38} {median:6.0f} ms {median / medians['srt true']:6.2f} x srt")
-    return 0
+        yield Row(name, median, "ms", srt)
 
 
-if __name__ == "__main__":
-    raise SystemExit(main())
+def large(rig: Rig) -> Iterator[Row]:
+    for files in (5_000, 50_000):
+        yield from _beside_git(rig, rig.repository(f"large{files}", files), f"{files:,} files")
+
+
+def _beside_git(rig: Rig, repo: Path, size: str) -> Iterator[Row]:
+    ends = []
+
+    def worktree() -> float:
+        took = rig.milliseconds("git worktree add -q --detach ../linked", repo)
+        rig.run("git worktree remove ../linked", repo)
+        return took
+
+    def first_output() -> float:
+        command = ["agentguard", "run", "--name=t", "sh", "-c", "echo ready; read line; echo more >> d0/f0"]
+        start = time.perf_counter()
+        with subprocess.Popen(command, cwd=repo, env=rig.env, stdin=-1, stdout=-1, stderr=subprocess.DEVNULL) as task:
+            assert task.stdout and task.stdout.readline() == b"ready\n"
+            took = time.perf_counter() - start
+            rig.settle()
+            start = time.perf_counter()
+            task.communicate(b"\n")
+            ends.append((time.perf_counter() - start) * 1000)
+        assert rig.run("git diff --name-only HEAD agentguard/t", repo) == "d0/f0\n"
+        rig.run("sh -c 'agentguard rm t && git branch -D agentguard/t'", repo)
+        return took * 1000
+
+    cases = {"add": worktree, "first": first_output, "status": lambda: rig.milliseconds("git status", repo)}
+    medians = rig.in_turn(cases, 5, warm_up=1)
+    yield (add := Row("git worktree add", medians["add"], "ms"))
+    yield Row(f"time to the first output, {size}", medians["first"], "ms", add)
+    yield (status := Row("git status", medians["status"], "ms"))
+    yield Row(f"the end, one file changed, {size}", sorted(ends[1:])[2], "ms", status)

@@ -50,5 +50,5 @@ class Chronicle:
     def _on_changes(self, name: str, changes: list[Change]) -> None:
         if session := self._service.session(name):
             for change in changes:
-                if change.protected:
+                if change.protected and change.kind != "gone":
                     session.monitor.protected(change.path, change.protected)

@@ -94,7 +94,7 @@ class Monitor:
             self._say(detail)
 
     def protected(self, path: str, reason: str) -> None:
-        self.alerts.add("protected", path, f"it was changed, and will be held: {reason}")
+        self.alerts.add("protected", path, f"it was changed, and the gate holds that: {reason}")
 
     def record(self, event: str, /, **fields: object) -> None:
         """For what a task can do without end."""

@@ -1,0 +1,91 @@
+"""Downloads and small requests over TLS, from a server of the benchmark's own on loopback."""
+
+import contextlib
+import functools
+import json
+import shutil
+import ssl
+import statistics
+import threading
+from collections.abc import Iterator
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from rig import Rig, Row
+
+_MEBIBYTE = bytes(1 << 20)
+_REQUESTS = 1000
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self) -> None:
+        pieces = [_MEBIBYTE] * 1024 if self.path == "/large" else []
+        self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % sum(map(len, pieces)))
+        for piece in pieces:
+            self.wfile.write(piece)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def _server(rig: Rig) -> Iterator[int]:
+    key, names = rig.home / "key.pem", "DNS:localhost,DNS:tunnelled.test,DNS:opened.test"
+    rig.run(
+        f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=bench -keyout {key} "
+        f"-out ca.pem -addext subjectAltName={names}"
+    )
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(rig.repo / "ca.pem", key)
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server.socket.getsockname()[1]
+        server.shutdown()
+
+
+def _ways(rig: Rig, port: int) -> dict[str, str]:
+    """Each is a command that a path completes."""
+    rig.env["KEY"] = "made-up-key-for-the-benchmark"
+    rig.config(f"""
+        credentials.KEY = {{ hosts = ["opened.test"], source = "env:KEY" }}
+        [network]
+        allow = ["tunnelled.test"]
+        extra_ca = ["{rig.repo}/ca.pem"]
+        resolve = {{ "tunnelled.test:443" = "127.0.0.1:{port}", "opened.test:443" = "127.0.0.1:{port}" }}
+    """)
+    files = dict.fromkeys(("denyRead", "allowWrite", "denyWrite"), ())
+    hosts = {"allowedDomains": ["localhost", "127.0.0.1"], "deniedDomains": []}
+    (rig.home / ".srt-settings.json").write_text(json.dumps({"network": hosts, "filesystem": files}))
+    curl = """curl -fsS --noproxy '' -H "Authorization: Bearer $KEY" -w '%{time_total} ' -o /dev/null"""
+    (rig.repo / "get").write_text(f'exec {curl} "$@"')
+    rig.run("sh -c 'git add get && git commit -qm get'")
+    here = f"sh get --cacert ca.pem https://localhost:{port}"
+    return {
+        "direct": here,
+        **({"srt": f"srt -- {here}"} if shutil.which("srt") else {}),
+        "tunnelled": "agentguard run --rm sh get https://tunnelled.test",
+        "with a credential": "agentguard run --rm sh get https://opened.test",
+    }
+
+
+def transfers(rig: Rig) -> Iterator[Row]:
+    def seconds(command: str) -> float:
+        return statistics.median(map(float, rig.run(command).split()))
+
+    def medians(path: str) -> dict[str, float]:
+        return rig.in_turn({way: functools.partial(seconds, start + path) for way, start in ways.items()}, 5, warm_up=1)
+
+    with _server(rig) as port:
+        ways = _ways(rig, port)
+        rates = {way: (1 << 30) / 1e6 / took for way, took in medians("/large").items()}
+        srt = Row("srt", rates["srt"], "MB/s") if "srt" in rates else None
+        yield from (Row(f"1 GiB, {way}", rate, "MB/s", srt) for way, rate in rates.items())
+        times = medians(f"/[1-{_REQUESTS}]")
+        direct = times.pop("direct")
+        yield from (
+            Row(f"added to a keep-alive request, {way}", (took - direct) * 1000, "ms") for way, took in times.items()
+        )

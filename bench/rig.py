@@ -1,0 +1,108 @@
+"""What every benchmark needs: a HOME and repositories of its own, a clock, and rows for the table."""
+
+import contextlib
+import json
+import os
+import shlex
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+WARM_UP = 2
+
+
+class Row(NamedTuple):
+    work: str
+    value: float
+    unit: str
+    against: "Row | None" = None
+
+    def __str__(self) -> str:
+        ratio = f"{self.value / self.against.value:6.2f} x {self.against.work}" if self.against else ""
+        return f"{self.work:58} {self.value:9.{2 if abs(self.value) < 10 else 0}f} {self.unit:5} {ratio}".rstrip()
+
+
+class Rig:
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        self.env = {"HOME": str(home), "PATH": os.environ["PATH"], "LANG": "C.UTF-8"}
+        (home / ".gitconfig").write_text("[user]\nname = Bench\nemail = bench@example.test\n[gc]\nauto = 0\n")
+        self.repo = self.repository("small", 50)
+
+    def repository(self, name: str, files: int) -> Path:
+        """A hundred files to a directory."""
+        (repo := self.home / name).mkdir()
+        for number in range(files):
+            (folder := repo / f"d{number // 100}").mkdir(exist_ok=True)
+            (folder / f"f{number}").write_text(f"{number}\n" * 100)
+        self.run("sh -c 'git init -q && git add . && git commit -qm files && git repack -adq'", repo)
+        return repo
+
+    def config(self, text: str) -> None:
+        (folder := self.home / ".config/agentguard").mkdir(parents=True, exist_ok=True)
+        (folder / "config.toml").write_text(text)
+
+    def run(self, command: str, cwd: Path | None = None) -> str:
+        done = subprocess.run(shlex.split(command), cwd=cwd or self.repo, env=self.env, input=b"", capture_output=True)
+        if done.returncode:
+            raise RuntimeError(f"{command} ended with {done.returncode}: {done.stderr.decode()[-1000:]}")
+        return done.stdout.decode()
+
+    def milliseconds(self, command: str, cwd: Path | None = None) -> float:
+        start = time.perf_counter()
+        self.run(command, cwd)
+        return (time.perf_counter() - start) * 1000
+
+    def processes(self) -> list[int]:
+        """The daemon, and all that descends from it."""
+        found = [json.loads(self.run("agentguard daemon start --json"))["pid"]]
+        for pid in found:
+            for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+                with contextlib.suppress(OSError):
+                    found += map(int, listing.read_text().split())
+        return found
+
+    def settle(self) -> None:
+        """Until the machine is all but idle, so that what one leaves to the background does not slow the next."""
+        for _ in range(600):
+            before = _busy_ticks()
+            time.sleep(0.1)
+            if _busy_ticks() - before <= 2:
+                return
+
+    def in_turn(
+        self, cases: Mapping[str, Callable[[], float]], rounds: int, warm_up: int = WARM_UP
+    ) -> dict[str, float]:
+        """Each case's median."""
+        samples: dict[str, list[float]] = {name: [] for name in cases}
+        for _ in range(warm_up + rounds):
+            for name, measure in cases.items():
+                self.settle()
+                samples[name].append(measure())
+        return {name: statistics.median(values[warm_up:]) for name, values in samples.items()}
+
+
+def _busy_ticks() -> int:
+    user, nice, system = map(int, Path("/proc/stat").read_text().split()[1:4])
+    return user + nice + system
+
+
+def installed(commands: Mapping[str, str]) -> dict[str, str]:
+    """Those whose program is on PATH."""
+    return {name: command for name, command in commands.items() if shutil.which(command.split()[0])}
+
+
+@contextlib.contextmanager
+def fresh_rig() -> Iterator[Rig]:
+    # Not in /tmp, which may be in memory, and where Codex refuses to keep its HOME.
+    with tempfile.TemporaryDirectory(prefix="agentguard-bench-", dir="/var/tmp") as home:
+        rig = Rig(Path(home))
+        try:
+            yield rig
+        finally:
+            rig.run("agentguard daemon stop")
