@@ -55,6 +55,8 @@ def _yes(parser: _Parser) -> None:
 def _session(parser: _Parser) -> None:
     parser.add_argument("-d", "--detach", action="store_true", help="run in the background, and print the task's name")
     parser.add_argument("--rm", action="store_true", help="remove the task at its end, unless work would be lost")
+    parser.add_argument("--record", metavar="FILE", help="store its HTTP exchanges, with no secret")
+    parser.add_argument("--replay", metavar="FILE", help="answer from a recording, with no network and no key")
     _detach_key(parser)
 
 

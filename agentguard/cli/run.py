@@ -24,7 +24,7 @@ def _request(args: Namespace) -> dict[str, Any]:
     caller = connection.caller()
     if args.detach:
         caller["env"].setdefault("TERM", "xterm-256color")
-    return {**caller, "argv": args.command}
+    return {**caller, "argv": args.command, "record": args.record, "replay": args.replay}
 
 
 def run(args: Namespace) -> int:

@@ -66,7 +66,7 @@ class _Command(Relay):
 def _answer_aside(request: dict[str, Any]) -> int:
     """In a process of its own, so that the command's streams keep flowing. Returns where to read the answer."""
     ours, theirs = os.pipe()
-    if os.fork() == 0:
+    if _fork() == 0:
         try:
             forget_child_signals()
             close_all_but(theirs)
@@ -76,3 +76,11 @@ def _answer_aside(request: dict[str, Any]) -> int:
     os.close(theirs)
     os.set_blocking(ours, False)
     return ours
+
+
+def _fork() -> int | None:
+    """A task at its limit gets an empty answer, and goes on."""
+    try:
+        return os.fork()
+    except OSError:
+        return None

@@ -97,6 +97,12 @@ class Commands(Section, frozen=True):
     unknown: Action = "allow"
 
 
+class Checkpoints(Section, frozen=True):
+    auto: bool = True
+    keep: Annotated[int, Meta(ge=4, le=1000)] = 50
+    disk: str = "1G"
+
+
 class Audit(Section, frozen=True):
     copy: Literal["none", "journald", "syslog"] = "none"
     socket: str | None = None
@@ -126,6 +132,7 @@ class Policy(Section, frozen=True):
     approvals: Approvals = Approvals()
     limits: Limits = Limits()
     commands: Commands = Commands()
+    checkpoints: Checkpoints = Checkpoints()
     audit: Audit = Audit()
     terminal: Terminal = Terminal()
     microvm: Microvm = Microvm()
@@ -247,6 +254,7 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "limits.memory": _memory,
     "limits.disk": values.size,
     "limits.output": values.size,
+    "checkpoints.disk": values.size,
     **dict.fromkeys(("commands.allow", "commands.ask", "commands.deny"), _command),
     "audit.socket": values.host_path,
     "microvm.image": image_name,
