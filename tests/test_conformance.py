@@ -350,7 +350,7 @@ def test_a_task_that_fills_its_disk_is_held_to_it_and_its_commits_come_out(user,
     user.config("limits.disk = '100M'")
     script = "touch work; git add -A; git commit -qm work; head -c 300M /dev/zero > /tmp/full; sleep 200"
     task = user.task(script, status=None)
-    assert task["exit_code"] == (1 if backend in VMS else 128 + signal.SIGTERM)
+    assert task["exit_code"] == (1 if backend in VMS else 128 + signal.SIGKILL)
     assert (task["state"], "work" in user.files_on("agentguard/t")) == ("finished", True), task["error"]
     user.ag("resume", "t", "--", "sh", "-ec", "rm /tmp/full; touch more")
     assert "more" in user.files_on("agentguard/t")
