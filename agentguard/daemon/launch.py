@@ -1,6 +1,7 @@
 """From a request to all that a session needs, with every check that can fail before anything is made."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -14,6 +15,9 @@ from agentguard.backends.plan import Limits, Microvm, Watch
 from agentguard.backends.view import tools
 from agentguard.backends.view.compose import HISTORY, OWN, SCRATCH, View, Wanted, compose
 from agentguard.daemon import egress, environment, governor
+from agentguard.daemon.request import Caller as Caller
+from agentguard.daemon.request import Fork
+from agentguard.daemon.request import Request as Request
 from agentguard.daemon.task import SCRATCH_ROOT, Frozen, Standing, Task, check_name, now
 from agentguard.errors import FAILED, Failure
 from agentguard.policy import commands
@@ -33,31 +37,11 @@ _FINDING_VARIABLES = (*USER_VARIABLES, *tools.MANAGER_VARIABLES)
 _EXPORT_MEMORY = 1024**3
 
 
-class Caller(msgspec.Struct, kw_only=True):
-    """Each request brings its own environment; the daemon has none."""
-
-    cwd: str
-    env: dict[str, str]
-    umask: int = 0o022
-
-
-class Request(Caller, kw_only=True):
-    argv: list[str]  # for a resume, empty unless the user names a command
-    name: str | None = None
-    profile: str | None = None
-    start: str | None = None
-    dirty: bool = False
-    scratch: bool = False  # an empty directory in place of a repository
-    policy: dict[str, Any] = {}  # the flags, as a layer
-    record: str | None = None
-    replay: str | None = None
-
-
 @dataclass(frozen=True)
 class FirstStart:
     """What only a task's first session needs."""
 
-    repository: Repository | None
+    repository: Repository | None  # from which its history is to be filled
     env: Mapping[str, str] = field(repr=False)
     dirty: bool
     prepare: dict[str, Any]  # for the guest, beside the workspace
@@ -83,11 +67,14 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     if request.dirty and request.start:
         raise Failure("--dirty brings changes made on top of HEAD, and --from starts elsewhere.", "Use one of them.")
     env = request.env
-    repository = None if request.scratch else discover(request.cwd, env, request.umask, request.start)
+    fork = request if isinstance(request, Fork) else None
+    place = fork.source.repository if fork else request.cwd
+    repository = None if request.scratch else discover(place, env, request.umask, request.start)
     root = repository.root if repository else SCRATCH_ROOT
     loaded = load(env, root if repository else None, request.argv[0], request.profile, request.policy, trusted)
     policy = loaded.policy
     cwd = os.path.normpath(os.path.join(root, repository.prefix)) if repository else root
+    cwd = fork.source_frozen.cwd if fork else cwd
     programs = _programs(policy, request.argv[0], cwd, env, root)
     remotes = settings.remote_hosts(repository) if repository else []
     network = egress.for_run(policy, request, root, data_dir, remotes, {})
@@ -110,6 +97,8 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
         standing=Standing(trusted=[oid for oid in repository.trusted if oid != repository.base] if repository else []),
     )
     frozen = _freeze(request, repository, network.settings, carried, seed.programs, cwd=cwd, data_dir=data_dir)
+    if fork and repository:
+        frozen = fork.inherit(task, frozen, repository)
     links = {path: os.readlink(full) for path in carried if os.path.islink(full := os.path.join(root, path))}
     copies = {path: f"{OWN}/carry/{number}" for number, path in enumerate(carried) if path not in links}
     sources = {inside: os.path.join(root, path) for path, inside in copies.items()}
@@ -130,7 +119,9 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
         "umask": request.umask,
         "carry": {path: ("link", links[path]) if path in links else ("copy", copies[path]) for path in carried},
     }
-    first = FirstStart(repository, env, request.dirty, prepare)
+    if fork:
+        prepare |= {"restore": fork.restore, "time": 0}
+    first = FirstStart(None if fork else repository, env, request.dirty, prepare)
     return Launch(task, frozen, network.settings, _config(env), view, run, first, command, network.taping)
 
 
@@ -211,6 +202,7 @@ def _freeze(
         ],
         git_files={},
         remotes=sorted(map(str, network.remotes)),
+        flags=json.loads(credentials.disguise(json.dumps(request.policy), secrets)),
     )
     if not repository:
         return frozen

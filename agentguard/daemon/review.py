@@ -9,7 +9,8 @@ from typing import IO, Any
 from agentguard import paths
 from agentguard.channel import ChannelClosed
 from agentguard.daemon import export, publish, reports
-from agentguard.daemon.launch import Caller, describe_workspace
+from agentguard.daemon.asking import aside, guest_of
+from agentguard.daemon.launch import Caller
 from agentguard.daemon.lifecycle import State
 from agentguard.daemon.service import Service
 from agentguard.daemon.task import Frozen, Task
@@ -36,7 +37,7 @@ class Review:
                 with tempfile.TemporaryDirectory(prefix="scratch.", dir=task.directory) as directory:
                     pack = os.path.join(directory, "export.pack")
                     try:
-                        async with session.aside(export.request(task, frozen, session.view, running=True)) as frames:
+                        async with aside(session, export.request(task, frozen, session.view, running=True)) as frames:
                             tip = (await export.receive(frames, pack, os.path.join(directory, "lfs"))).tip
                         return await asyncio.to_thread(_diff_now, task, frozen, pack, tip, out, stat)
                     except (ChannelClosed, TimeoutError) as error:
@@ -109,17 +110,11 @@ class Review:
 
     async def _move_refs(self, task: Task, frozen: Frozen, moved: dict[str, tuple[str | None, str]]) -> list[str]:
         try:
-            async with asyncio.timeout(export.GUEST_SECONDS):
-                if (session := self._service.session(task.name)) and task.state == State.RUNNING:
-                    request = {"op": "sync", "workspace": describe_workspace(task, frozen, session.view), "refs": moved}
-                    async with session.aside(request, changed=task.history) as frames:
-                        return (await reports.expect(frames, reports.Synced)).kept
-                await self._service.wait(task)
-                async with export.fresh_sandbox(task, frozen, self._service.backend) as (sandbox, view):
-                    sandbox.channel.say(
-                        {"op": "sync", "workspace": describe_workspace(task, frozen, view), "refs": moved}
-                    )
-                    return (await reports.expect(sandbox.channel, reports.Synced)).kept
+            async with (
+                guest_of(self._service, task, frozen) as ask,
+                ask(op="sync", refs=moved, changed=task.history) as frames,
+            ):
+                return (await reports.expect(frames, reports.Synced)).kept
         except (ChannelClosed, TimeoutError) as error:
             raise Failure(f"cannot update the refs of {task.name}: {error}.", "Try again.") from None
 

@@ -119,6 +119,7 @@ class Task(msgspec.Struct, kw_only=True):
     received: int = 0
     recorded_to: str | None = None  # the file, in the last run
     replayed_from: str | None = None
+    checkpoint: int = 0  # the last that was taken, or rewound to
     forked_from: str | None = None  # TASK:CHECKPOINT
     keeps_work: bool = True
     notices: list[str] = []
@@ -181,5 +182,4 @@ class Frozen(msgspec.Struct, frozen=True, kw_only=True):
     hidden: list[str]
     git_files: dict[str, str]
     remotes: list[str] = []  # each HOST:PORT
-    asked_profile: str | None = None  # with the flags, what a fork starts with
-    flags: dict[str, Any] = {}
+    flags: dict[str, Any] = {}  # for a fork

@@ -53,22 +53,30 @@ def git_in(workspace: Mapping[str, Any], **env: str) -> Git:
     return Git(workspace["git"], workspace["worktree"], workspace["git_dir"], workspace["env"] | env)
 
 
-def prepare(link: Link, request: dict[str, Any]) -> None:
+def prepare(request: dict[str, Any]) -> None:
     workspace = request["workspace"]
     os.umask(request["umask"])
     _seed_home(request["home"], request["home_files"], request["executable"])
     if not workspace:  # there is no repository
-        link.say(event="prepared")
         return
     branch = {workspace["branch"]: workspace["base"] + "\n"} if workspace["base"] else {}
     _check_out(workspace, {"HEAD": f"ref: {workspace['branch']}\n", **branch})
-    for inner in submodules(workspace):
-        write_files(inner["worktree"], {".git": f"gitdir: {os.path.relpath(inner['git_dir'], inner['worktree'])}\n"})
-        _check_out(inner, {"HEAD": inner["base"] + "\n"})
-        git_in(inner).run("config", "core.worktree", os.path.relpath(inner["worktree"], inner["git_dir"]))
+    check_out_submodules(workspace)
     for path, (how, source) in request["carry"].items():
         _carry(os.path.join(workspace["worktree"], path), how, source, workspace["env"])
-    link.say(event="prepared")
+
+
+def check_out_submodules(workspace: Mapping[str, Any]) -> None:
+    """Those whose directory is there and empty."""
+    for inner in submodules(workspace):
+        if not os.path.isdir(inner["worktree"]) or os.listdir(inner["worktree"]):
+            continue
+        write_files(inner["worktree"], {".git": f"gitdir: {os.path.relpath(inner['git_dir'], inner['worktree'])}\n"})
+        if os.path.isdir(inner["git_dir"]):  # only its files were deleted
+            git_in(inner).run("read-tree", "--reset", "-u", "HEAD")
+            continue
+        _check_out(inner, {"HEAD": inner["base"] + "\n"})
+        git_in(inner).run("config", "core.worktree", os.path.relpath(inner["worktree"], inner["git_dir"]))
 
 
 def _seed_home(home: str, files: Mapping[str, str], executable: list[str]) -> None:
@@ -82,7 +90,7 @@ def _seed_home(home: str, files: Mapping[str, str], executable: list[str]) -> No
                 raise
 
 
-def _check_out(workspace: Mapping[str, Any], refs: dict[str, str]) -> None:
+def make_git_dir(workspace: Mapping[str, Any], refs: dict[str, str]) -> None:
     git_dir, history = workspace["git_dir"], workspace["history"]
     for folder in ("hooks", "objects/pack", "refs/heads", "refs/tags"):
         os.makedirs(os.path.join(git_dir, folder))
@@ -91,10 +99,14 @@ def _check_out(workspace: Mapping[str, Any], refs: dict[str, str]) -> None:
         if content := read_text(os.path.join(history, name)):
             files[name] = content
     write_files(git_dir, files)
+
+
+def _check_out(workspace: Mapping[str, Any], refs: dict[str, str]) -> None:
+    make_git_dir(workspace, refs)
     if workspace["base"]:
         # Smudging would try the network for each large file that is missing. `lfs checkout` never does.
         git_in(workspace, GIT_LFS_SKIP_SMUDGE="1").run("-c", "checkout.workers=0", "read-tree", "--reset", "-u", "HEAD")
-        if os.path.isdir(os.path.join(history, "lfs")):
+        if os.path.isdir(os.path.join(workspace["history"], "lfs")):
             git_in(workspace).run("lfs", "checkout")
 
 
@@ -112,12 +124,16 @@ def _carry(destination: str, how: str, source: str, env: Mapping[str, str]) -> N
         raise OSError(f"{destination} cannot be carried ({said}); see filesystem.carry")
 
 
-def reopen(link: Link, request: dict[str, Any]) -> None:
+def remove_locks(git_dir: str) -> None:
     """No process is running, so any lock of git's is one that a killed process left."""
-    for folder, folders, names in os.walk(request["workspace"]["git_dir"]):
+    for folder, folders, names in os.walk(git_dir):
         folders[:] = [name for name in folders if name != "objects"]
         for name in names:
             if name.endswith(".lock"):
                 with contextlib.suppress(OSError):
                     os.unlink(os.path.join(folder, name))
+
+
+def reopen(link: Link, request: dict[str, Any]) -> None:
+    remove_locks(request["workspace"]["git_dir"])
     link.say(event="prepared")

@@ -21,22 +21,27 @@ _LEFTOVER_MESSAGE = f"{wire.LEFTOVER_SUBJECT}\n\nagentguard made this commit whe
 _MAX_LEFT = 100
 
 
+def date(request: dict[str, Any]) -> None:
+    """With a fixed date, exporting the same work again gives the same commit."""
+    dates = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"@{request['time']} +0000")
+    request["workspace"]["env"] |= dates
+
+
 def export(link: wire.Link, request: dict[str, Any]) -> None:
     os.umask(0o077)
     workspace = request["workspace"]
-    # With a fixed date, exporting the same work again gives the same commit.
-    workspace["env"] |= dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"@{request['time']} +0000")
+    date(request)
     if request["running"]:
         # Only a look: nothing may be mended under the command's feet. A file may vanish as git reads it.
         with contextlib.suppress(GitError):
-            return _Export(link, workspace).send()
-        return _Export(link, workspace).send(uncommitted_may_fail=True)
+            return Export(link, workspace).send()
+        return Export(link, workspace).send(uncommitted_may_fail=True)
     with contextlib.suppress(OSError):
-        return _Export(link, workspace, mend=True).send()
+        return Export(link, workspace, mend=True).send()
     _clear_the_way(workspace["worktree"])
     with contextlib.suppress(GitError):
-        return _Export(link, workspace).send(uncommitted_may_fail=True)
-    return _Export(link, workspace, use_git_dir=False).send()
+        return Export(link, workspace).send(uncommitted_may_fail=True)
+    return Export(link, workspace, use_git_dir=False).send()
 
 
 def _clear_the_way(top: str) -> None:
@@ -59,7 +64,7 @@ def _clear_the_way(top: str) -> None:
             continue  # git will name it
 
 
-class _Export:
+class Export:
     def __init__(
         self, link: wire.Link, workspace: dict[str, Any], *, use_git_dir: bool = True, mend: bool = False
     ) -> None:
@@ -82,16 +87,24 @@ class _Export:
             left += leftovers.refs(self._git, refs, self._known | {tip} if tip else self._known)
             left += leftovers.in_git_dir(self._own) if self._own else ()
             left += leftovers.in_submodules(self._workspace)
-            self._link.say(event="pack")
-            if tip and tip not in self._known:
-                revisions = "".join(f"{line}\n" for line in (tip, *(f"^{oid}" for oid in self._known)))
-                command = ("pack-objects", "--revs", "--stdout", "--delta-base-offset", "--quiet")
-                for data in self._git.stream(*command, stdin=revisions.encode()):
-                    self._link.send(wire.PACK, data)
-                self._send_large_files()
+            self._send_work(tip)
         finally:
             shutil.rmtree(self._scratch, ignore_errors=True)
-        if len(left) > _MAX_LEFT:
+        self._say_done(tip)
+
+    def _send_work(self, tip: str | None, most: int | None = None) -> None:
+        self._link.say(event="pack")
+        if tip and tip not in self._known:
+            revisions = "".join(f"{line}\n" for line in (tip, *(f"^{oid}" for oid in self._known)))
+            command, size = ("pack-objects", "--revs", "--stdout", "--delta-base-offset", "--quiet"), 0
+            for data in self._git.stream(*command, stdin=revisions.encode()):
+                if most is not None and (size := size + len(data)) > most:
+                    raise OSError("its changes are larger than checkpoints.disk")
+                self._link.send(wire.PACK, data)
+            self._send_large_files()
+
+    def _say_done(self, tip: str | None) -> None:
+        if len(left := self._left) > _MAX_LEFT:
             left[_MAX_LEFT:] = [f"{len(left) - _MAX_LEFT} more"]
         self._link.say(event="exported", tip=tip, left=[item[:500] for item in left])
 

@@ -2,11 +2,21 @@
 
 from typing import Any
 
-from agentguard.guest import checkout, export, home, sync
+from agentguard.guest import checkout, checkpoint, export, home, sync
 from agentguard.wire import Link
 
+
+def _prepare(link: Link, request: dict[str, Any]) -> None:
+    checkout.prepare(request)
+    if "restore" in request:  # a fork
+        checkpoint.set_back(link, {**request, "running": False})
+    link.say(event="prepared")
+
+
 HANDLERS = {
-    "prepare": checkout.prepare,
+    "prepare": _prepare,
+    "checkpoint": checkpoint.take,
+    "restore": checkpoint.restore,
     "reopen": checkout.reopen,
     "export": export.export,
     "sync": sync.sync,

@@ -1,0 +1,61 @@
+"""Asking a task's guest something, whether the task runs or not. The caller holds the task's lock."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from agentguard.channel import ChannelClosed, Frames
+from agentguard.daemon import export
+from agentguard.daemon.launch import describe_workspace
+from agentguard.daemon.lifecycle import State
+from agentguard.daemon.service import Service
+from agentguard.daemon.session import Session
+from agentguard.daemon.task import Frozen, Task
+
+Ask = Callable[..., contextlib.AbstractAsyncContextManager[Frames]]  # takes the request's fields
+
+
+@contextlib.asynccontextmanager
+async def aside(session: Session, request: dict[str, Any], changed: str | None = None) -> AsyncIterator[Frames]:
+    async with session.aside(request, changed=changed) as frames:
+        try:
+            yield frames
+        except ChannelClosed:
+            await _pass_the_end(frames)
+            raise
+        await _pass_the_end(frames)
+
+
+async def _pass_the_end(frames: Frames) -> None:
+    """It must not reach the next request, which would take it for its own."""
+    with contextlib.suppress(ChannelClosed, TimeoutError):
+        await asyncio.wait_for(frames.receive(), 5)
+
+
+@contextlib.asynccontextmanager
+async def guest_of(service: Service, task: Task, frozen: Frozen) -> AsyncIterator[Ask]:
+    """The running one, or that of a fresh sandbox. `changed=` names a host directory that it must see anew."""
+    async with contextlib.AsyncExitStack() as stack:
+        session = service.session(task.name)
+        if not session or task.state != State.RUNNING or session.ending:
+            await service.wait(task)
+            session = None
+            sandbox, view = await stack.enter_async_context(export.fresh_sandbox(task, frozen, service.backend))
+        else:
+            view = session.view
+
+        @contextlib.asynccontextmanager
+        async def ask(*, changed: str | None = None, **fields: object) -> AsyncIterator[Frames]:
+            request = {"workspace": describe_workspace(task, frozen, view), "running": bool(session), **fields}
+            async with asyncio.timeout(export.GUEST_SECONDS):
+                if session:
+                    async with aside(session, request, changed) as frames:
+                        yield frames
+                else:
+                    if changed:
+                        await sandbox.refresh(changed)
+                    sandbox.channel.say(request)
+                    yield sandbox.channel
+
+        yield ask

@@ -1,0 +1,164 @@
+"""Taking a checkpoint of the worktree, and setting the worktree back to one.
+
+Both work in an export's scratch git directory, so that neither obeys the command's git configuration.
+"""
+
+import contextlib
+import os
+import shutil
+from typing import Any
+
+from agentguard import wire
+from agentguard.guest import checkout, leftovers
+from agentguard.guest.checkout import write_files
+from agentguard.guest.export import Export, date
+from agentguard.guest.git import GitError
+
+_EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
+_UNDER_WAY = (
+    "MERGE_HEAD", "MERGE_MSG", "MERGE_MODE", "AUTO_MERGE", "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD",
+    "rebase-merge", "rebase-apply", "sequencer",
+)  # fmt: skip
+
+
+def take(link: wire.Link, request: dict[str, Any]) -> None:
+    os.umask(0o077)
+    with contextlib.closing(_Worktree(link, request)) as worktree:
+        worktree.send_unless(request["unless"], request["most"])
+
+
+def restore(link: wire.Link, request: dict[str, Any]) -> None:
+    set_back(link, request)
+    link.say(event="prepared")
+
+
+def set_back(link: wire.Link, request: dict[str, Any]) -> None:
+    os.umask(request["umask"])
+    if not request["running"]:
+        checkout.remove_locks(request["workspace"]["git_dir"])
+    with contextlib.closing(_Worktree(link, request)) as worktree:
+        worktree.restore(request["restore"])
+
+
+def _remove(path: str) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        os.unlink(path)
+
+
+class _Worktree(Export):
+    def __init__(self, link: wire.Link, request: dict[str, Any]) -> None:
+        date(request)
+        super().__init__(link, request["workspace"])
+
+    def close(self) -> None:
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _look(self) -> tuple[str | None, dict[str, str]]:
+        """The tip and the refs. After this, the scratch index is the worktree as it is."""
+        try:
+            self._make_git_dir()
+            refs = self._refs()
+            git_dir = self._workspace["git_dir"]
+            if not all(os.path.exists(os.path.join(git_dir, name)) for name in ("HEAD", "objects", "refs")):
+                raise GitError("the git directory is damaged")
+            if head := self._head(refs) or refs.get(self._workspace["branch"]):
+                self._git.run("rev-list", "--objects", "--quiet", "--no-walk", head)
+        except OSError:
+            self.close()
+            self._own, refs = None, {}
+            self._make_git_dir()
+        return self._tip(refs, uncommitted_may_fail=False), refs
+
+    def send_unless(self, unchanged: str | None, most: int) -> None:
+        tip, _ = self._look()
+        self._send_work(None if tip == unchanged else tip, most)
+        self._say_done(tip)
+
+    def restore(self, wanted: dict[str, Any]) -> None:
+        workspace, git_dir = self._workspace, self._workspace["git_dir"]
+        tip, refs = self._look()
+        if tip != wanted["expected"]:
+            raise OSError("it has changed its files meanwhile")
+        if self._own and any("stash" in item for item in leftovers.in_git_dir(self._own)):
+            raise OSError("an unfinished merge or rebase has stashed changes, which would be lost")
+        folder = os.path.join(workspace["history"], wanted["folder"])
+        self._take_objects(os.path.join(self._scratch, "objects"), folder)
+        target, head = wanted["tip"] or _EMPTY_TREE, wanted["head"]
+        self._check_the_way(target)
+        if not self._own:
+            if os.path.lexists(git_dir):
+                shutil.move(git_dir, os.path.join(workspace["env"]["HOME"], f"damaged-git-{os.urandom(4).hex()}"))
+            checkout.make_git_dir(workspace, {"HEAD": f"ref: {workspace['branch']}\n"})
+        lock = os.path.join(git_dir, "index.lock")
+        try:
+            os.close(os.open(lock, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
+        except FileExistsError:
+            raise OSError("its git is at work, or has left .git/index.lock behind") from None
+        try:
+            self._take_objects(os.path.join(git_dir, "objects"), folder)
+            self._write_files(target, os.path.join(folder, "large-files"))
+            self._write_index(head, lock)
+            self._write_refs(head, refs.get(workspace["branch"]), {one for one in (tip, head) if one})
+        except OSError:
+            os.unlink(lock)
+            raise
+        os.replace(lock, os.path.join(git_dir, "index"))
+        checkout.check_out_submodules(workspace)
+
+    def _take_objects(self, objects: str, folder: str) -> None:
+        if os.path.exists(source := os.path.join(folder, "pack")):
+            os.makedirs(os.path.join(objects, "pack"), exist_ok=True)
+            pack = os.path.join(objects, "pack", f"pack-{os.path.basename(folder)}.pack")
+            self._git.run("index-pack", shutil.copyfile(source, pack))
+
+    def _check_the_way(self, target: str) -> None:
+        """No checkpoint has a file that git ignores, so none may be overwritten."""
+        top = self._workspace["worktree"]
+        saved = set(self._git.run("ls-files", "-z").split("\0"))
+        listing = self._git.run("diff-index", "--cached", "-z", "--diff-filter=D", target).split("\0")
+        for meta, added in zip(listing[:-1:2], listing[1::2], strict=True):
+            path = added
+            while path and not os.path.lexists(os.path.join(top, path)):
+                path = os.path.dirname(path)
+            found = [path]
+            if os.path.isdir(full := os.path.join(top, path)) and not os.path.islink(full):
+                in_its_place = os.walk(full) if path == added and not meta.startswith(":160000") else ()
+                found = [
+                    os.path.relpath(f"{folder}/{name}", top) for folder, _, names in in_its_place for name in names
+                ]
+            if unsaved := set(found) - saved:
+                raise OSError(f"it would overwrite {min(unsaved)}, which git ignores and no checkpoint has")
+
+    def _write_files(self, target: str, large_files: str) -> None:
+        offline = checkout.git_in({**self._workspace, "git_dir": self._scratch}, GIT_LFS_SKIP_SMUDGE="1")
+        offline.run("read-tree", "--reset", "-u", target)
+        own = os.path.join(self._workspace["git_dir"], "lfs")
+        for oid in os.listdir(large_files) if os.path.isdir(large_files) else ():
+            os.makedirs(folder := os.path.join(own, "objects", oid[:2], oid[2:4]), exist_ok=True)
+            shutil.copyfile(os.path.join(large_files, oid), os.path.join(folder, oid))
+        uses_lfs = os.path.isdir(own) or os.path.isdir(os.path.join(self._workspace["history"], "lfs"))
+        if uses_lfs and target != _EMPTY_TREE and "git-lfs" in self._workspace["git_files"]["config"]:
+            write_files(self._scratch, {"HEAD": f"{target}\n"})
+            self._git.run("-c", f"lfs.storage={own}", "lfs", "checkout")
+
+    def _write_index(self, head: str | None, destination: str) -> None:
+        """Uncommitted changes come back unstaged, but for an ignored file, which is work only while it is staged."""
+        forced = self._git.run("ls-files", "-z", "--stage", "--cached", "--ignored", "--exclude-standard")
+        self._git.run("read-tree", "--reset", head or _EMPTY_TREE)
+        self._git.run("update-index", "--no-split-index", "--replace", "-z", "--index-info", stdin=os.fsencode(forced))
+        shutil.copyfile(index := os.path.join(self._scratch, "index"), destination)
+        os.utime(destination, ns=(os.stat(index).st_atime_ns, os.stat(index).st_mtime_ns))
+
+    def _write_refs(self, head: str | None, old: str | None, saved: set[str]) -> None:
+        git_dir, branch = self._workspace["git_dir"], self._workspace["branch"]
+        files = {"HEAD": f"ref: {branch}\n", **({branch: f"{head}\n"} if head else {})}
+        # The command was on another branch, so the checkpoint before this lacks the task's own.
+        if old and leftovers.has_commits(self._git, [old], saved | self._known):
+            files[f"refs/heads/before-rewind-{old[:8]}"] = f"{old}\n"
+        for name in (*_UNDER_WAY, *[branch] * (not head)):
+            _remove(os.path.join(git_dir, name))
+        write_files(git_dir, {f"{name}.lock": content for name, content in files.items()})
+        for name in files:
+            os.replace(os.path.join(git_dir, f"{name}.lock"), os.path.join(git_dir, name))

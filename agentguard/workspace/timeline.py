@@ -1,0 +1,187 @@
+"""A task's checkpoints on the disk: one pack each, which needs only the task's history, and a list of them.
+
+No sandbox can read them. All of it blocks.
+"""
+
+import datetime
+import json
+import os
+import shutil
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+import msgspec
+
+from agentguard.errors import Failure
+from agentguard.workspace.git import write_file
+from agentguard.workspace.mirror import link_or_copy
+from agentguard.workspace.store import Store
+
+FORMAT = 1
+EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
+
+Cause = Literal["start", "auto", "asked", "rewind"]
+
+
+class Checkpoint(msgspec.Struct, kw_only=True):
+    number: int
+    time: datetime.datetime
+    cause: Cause
+    label: str = ""
+    tip: str | None  # the task's last commit, or one on top of it with what was uncommitted
+    head: str | None  # the task's last commit
+    subject: str = ""  # of that commit, if it is newer than the parent's
+    parent: int = 0  # the checkpoint that the work went on from, and that the counts are against
+    files_changed: int = 0
+    insertions: int = 0
+    deletions: int = 0
+    held: dict[str, str] = {}  # what the gate would hold, and why
+    left: list[str] = []  # work that it lacks
+    kept: bool = False  # no automatic one takes its room
+    bytes: int = 0
+    pack: str = ""
+
+
+class Index(msgspec.Struct):
+    version: int = FORMAT
+    checkpoints: list[Checkpoint] = []
+    last: int = 0  # no number is used twice
+    current: int = 0  # the one that the worktree was last known to be at
+    undo: int | None = None  # the one from before the last rewind
+    problem: str = ""  # why the last automatic one was not taken
+
+
+def making_room(old: Sequence[Checkpoint], new: Checkpoint, keep: int, disk: int, spared: Collection[int]) -> set[int]:
+    """The numbers of those that must go. Raises Failure if there can be no room."""
+    rest = list(old)
+
+    def crowding(index: int) -> tuple[bool, bool, float]:
+        """The gap that its going would leave, for its age."""
+        one, after = rest[index], [*rest, new][index + 1]
+        gap = (after.time - rest[max(index - 1, 0)].time).total_seconds() * (1 if index else 4)
+        return one.kept, one.number == new.parent, gap / max((new.time - one.time).total_seconds(), 1)
+
+    while len(rest) >= keep or sum(one.bytes for one in (*rest, new)) > disk:
+        may_go = (i for i, one in enumerate(rest) if one.number not in spared and (new.kept or not one.kept))
+        if (index := min(may_go, key=crowding, default=None)) is None:
+            raise Failure(
+                f"there is no room for its {new.bytes / 1024**2:.1f}M within checkpoints.disk.",
+                "Have git ignore large files, or raise that for later tasks.",
+            )
+        del rest[index]
+    return {one.number for one in old} - {one.number for one in rest}
+
+
+class Timeline:
+    def __init__(self, directory: str, base: str | None, began: datetime.datetime) -> None:
+        self.directory = directory
+        self.start = Checkpoint(number=0, time=began, cause="start", tip=base, head=base, kept=True)
+        self._path = os.path.join(directory, "index.json")
+        self._packs = os.path.join(directory, "objects/pack")
+        self.index = self._read()
+
+    def _read(self) -> Index:
+        try:
+            with open(self._path, "rb") as file:
+                fields = json.load(file)
+            if (version := fields["version"]) > FORMAT:
+                raise Failure(f"{self._path} has format {version}; this release reads {FORMAT}.", "Upgrade agentguard.")
+            return msgspec.convert(fields, Index)
+        except FileNotFoundError:
+            return Index()
+        except (ValueError, KeyError, TypeError):
+            raise Failure(f"{self._path} is damaged.", f"To begin again, move {self.directory} away.") from None
+
+    def save(self) -> None:
+        os.makedirs(self.directory, exist_ok=True)
+        # The standard library's JSON, since a path need not be UTF-8.
+        write_file(self._path, json.dumps(msgspec.to_builtins(self.index)).encode())
+
+    @property
+    def all(self) -> list[Checkpoint]:
+        return [self.start, *self.index.checkpoints]
+
+    def find(self, number: int) -> Checkpoint | None:
+        return next((one for one in self.all if one.number == number), None)
+
+    @property
+    def current(self) -> Checkpoint:
+        return self.find(self.index.current) or self.start
+
+    def _large_files(self, number: int) -> str:
+        return os.path.join(self.directory, "large-files", str(number))
+
+    def keep(self, checkpoint: Checkpoint, most: int) -> None:
+        checkpoint.kept = True
+        for one in [one for one in self.index.checkpoints if one.kept and one is not checkpoint][: 1 - most // 2]:
+            one.kept = False
+
+    def add(self, new: Checkpoint, checked: Store, store: Store, keep: int, disk: int, spared: Collection[int]) -> None:
+        """`checked` has its pack alone, and its large files in `lfs`. `store` is this directory."""
+        index, packs = self.index, os.path.join(checked.directory, "objects/pack")
+        large = os.path.join(checked.directory, "lfs")
+        files = [entry for folder in (packs, large) if os.path.isdir(folder) for entry in os.scandir(folder)]
+        new.bytes = sum(entry.stat().st_size for entry in files)
+        for name in sorted(os.listdir(packs), reverse=True):  # the index last, since git finds a pack by that
+            new.pack = name.partition(".")[0]
+            link_or_copy(os.path.join(packs, name), os.path.join(self._packs, name))
+        try:
+            parent = self.current
+            new.parent = parent.number
+            self._count(new, store)
+            if parent.number and _is_a_loss(store, parent, new):
+                self.keep(parent, keep)
+            going = making_room(index.checkpoints, new, keep, disk, spared)
+            index.last = index.current = new.number = index.last + 1
+            if os.path.isdir(large):
+                shutil.copytree(large, self._large_files(new.number), copy_function=link_or_copy, dirs_exist_ok=True)
+            parents = {one.number: one.parent for one in index.checkpoints}
+            index.checkpoints = [*(one for one in index.checkpoints if one.number not in going), new]
+            for orphan in (one for one in index.checkpoints if one.parent in going):
+                while orphan.parent in going:
+                    orphan.parent = parents[orphan.parent]
+                self._count(orphan, store)
+            if new.kept:
+                self.keep(new, keep)
+            index.problem = ""
+            self.save()
+        finally:
+            self._sweep(self._read())
+
+    def _count(self, one: Checkpoint, store: Store) -> None:
+        parent = self.find(one.parent) or self.start
+        one.files_changed, one.insertions, one.deletions = store.describe(tree(parent), tree(one))
+        if one.head and one.head not in (parent.head, self.start.head):
+            one.subject = store.git.run("log", "-1", "--format=%s", one.head)[:200]
+
+    def _sweep(self, saved: Index) -> None:
+        """Also what a daemon that was killed has left."""
+        used = {one.pack for one in saved.checkpoints}
+        for name in os.listdir(self._packs):
+            if name.partition(".")[0] not in used:
+                os.unlink(os.path.join(self._packs, name))
+        if os.path.isdir(folder := os.path.join(self.directory, "large-files")):
+            for name in set(os.listdir(folder)) - {str(one.number) for one in saved.checkpoints}:
+                shutil.rmtree(os.path.join(folder, name))
+
+    def lend(self, checkpoint: Checkpoint, folder: str) -> None:
+        """Put what the guest needs to restore it where the guest can read."""
+        os.makedirs(folder)
+        if checkpoint.pack:
+            link_or_copy(os.path.join(self._packs, f"{checkpoint.pack}.pack"), os.path.join(folder, "pack"))
+        if os.path.isdir(large := self._large_files(checkpoint.number)):
+            shutil.copytree(large, os.path.join(folder, "large-files"), copy_function=link_or_copy)
+
+
+def tree(checkpoint: Checkpoint) -> str:
+    return checkpoint.tip or EMPTY_TREE
+
+
+def _is_a_loss(store: Store, before: Checkpoint, after: Checkpoint) -> bool:
+    """Whether the git directory, or most of the files, have gone."""
+    if any(item.startswith("any commits") for item in set(after.left) - set(before.left)):
+        return True
+    if not after.deletions:
+        return False
+    had, has = (store.git.run("ls-tree", "-rz", "--name-only", tree(one)).count("\0") for one in (before, after))
+    return has * 2 < had
