@@ -1,6 +1,7 @@
 """Starting a command: its standard streams, and all that its process must be before it runs."""
 
 import ctypes
+import errno
 import fcntl
 import os
 import signal
@@ -15,7 +16,7 @@ from agentguard.guest import bounds, family
 _IUTF8 = 0o40000
 _PR_SET_DUMPABLE = 4
 
-_libc = ctypes.CDLL(None)
+_prctl = ctypes.CDLL(None).prctl
 
 
 class Streams:
@@ -77,11 +78,14 @@ class Streams:
 
 def spawn(request: dict[str, Any], streams: Streams) -> tuple[int, int]:
     """The command's process id, and the errno if it could not be run."""
+    env = request["env"] | request.get("more_env", {})
+    # All that can be done before the fork is: after it, each page that Python touches is copied.
+    programs = _candidates(request["argv"][0], env.get("PATH", os.defpath))
     report_read, report_write = os.pipe()
     with open(report_read, "rb", buffering=0) as report:
         try:
             if (pid := os.fork()) == 0:
-                _become(request, streams, report_write)
+                _become(request, programs, env, streams, report_write)
         except OSError as error:
             return 0, error.errno or 0
         finally:
@@ -91,7 +95,17 @@ def spawn(request: dict[str, Any], streams: Streams) -> tuple[int, int]:
         return pid, int(report.read(16) or 0)
 
 
-def _become(request: dict[str, Any], streams: Streams, report: int) -> NoReturn:
+def _candidates(name: str, search: str) -> list[str]:
+    """As execvp would try them, less those that are not there: the daemon would be asked about each."""
+    if "/" in name:
+        return [name]
+    places = (f"{folder or '.'}/{name}" for folder in search.split(":"))
+    return [place for place in places if not place.startswith("/") or os.access(place, os.F_OK)]
+
+
+def _become(
+    request: dict[str, Any], programs: list[str], env: dict[str, str], streams: Streams, report: int
+) -> NoReturn:
     try:
         os.setpgid(0, 0)
         if "family" in request:
@@ -105,13 +119,22 @@ def _become(request: dict[str, Any], streams: Streams, report: int) -> NoReturn:
         # The daemon can read what a process is about to start only if it is dumpable. Then so can any
         # process inside, so the channel goes first.
         close_all_but(report)
-        _libc.prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(1))
+        _prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(1))
         bounds.enter(request.get("limits", {}))
         os.umask(request["umask"])
-        # The user may stand in a directory that git does not track.
-        os.makedirs(request["cwd"], exist_ok=True)
-        os.chdir(request["cwd"])
-        os.execvpe(request["argv"][0], request["argv"], request["env"] | request.get("more_env", {}))
+        try:
+            os.chdir(request["cwd"])
+        except FileNotFoundError:  # the user may stand in a directory that git does not track
+            os.makedirs(request["cwd"], exist_ok=True)
+            os.chdir(request["cwd"])
+        reason = errno.ENOENT
+        for program in programs:
+            try:
+                os.execve(program, request["argv"], env)
+            except OSError as error:
+                if reason in (errno.ENOENT, errno.ENOTDIR):
+                    reason = error.errno or reason
+        os.write(report, b"%d" % reason)
     except OSError as error:
         os.write(report, b"%d" % (error.errno or 0))
     finally:
