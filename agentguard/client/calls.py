@@ -46,7 +46,7 @@ def _seconds(timeout: float | None) -> float | None:
 
 
 def _word(word: StrPath) -> str:
-    if "\0" in (text := os.fsdecode(word)):
+    if b"\0" in os.fsencode(text := os.fsdecode(word)):
         raise ValueError(f"{text!r} has a NUL character, which no argument, variable or path can hold")
     return text
 

@@ -1,5 +1,6 @@
 """A program's hold on a sandbox: the connection that keeps it alive, and the idle ones that carry its calls."""
 
+import contextlib
 import json
 import os
 import select
@@ -14,6 +15,7 @@ from agentguard.client.results import ExecResult, Outcome, SandboxError
 from agentguard.errors import Failure
 
 MAX_CALLS = 32  # at once; further ones wait
+_MAX_IDLE = 8  # each has a process inside
 
 _ENDINGS = {
     "exit": "has been closed",
@@ -86,6 +88,7 @@ class Line(wire.Link):
     def __init__(self, link: wire.Link) -> None:
         super().__init__(link.fd)
         self.socket = socket.socket(fileno=link.fd)
+        self.socket.settimeout(None)  # whatever the program has made the default
         self.close = weakref.finalize(self, self.socket.close)
 
     def hang_up(self) -> None:
@@ -153,11 +156,10 @@ class Lease:
             raise SandboxError(f"{self.name} has been closed.", "Make a new sandbox.")
         if self.owner.has_news():
             raise self._why_it_ended()
-        try:
-            if self.is_ours:
-                return self._idle.pop()
-        except IndexError:
-            pass
+        with contextlib.suppress(IndexError):
+            while self.is_ours:
+                if not (line := self._idle.pop()).has_news():  # else the daemon has hung up
+                    return line
         if not (link := connection.connect(self._directory)):
             raise gone()
         line = Line(link)
@@ -165,7 +167,7 @@ class Lease:
         return line
 
     def give_back(self, line: Line) -> None:
-        if self.closing or not self.is_ours:
+        if self.closing or not self.is_ours or len(self._idle) >= _MAX_IDLE:
             line.close()
         else:
             self._idle.append(line)

@@ -97,15 +97,15 @@ class Runner:
         if self._timer:
             self._timer.cancel()
         self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self.expire)
-        patience = INTERRUPT_SECONDS * self._is_python
-        if self._overdue is None and patience:
-            self.lane.say({"op": "signal", "number": signal.SIGINT})
+        patience, first = INTERRUPT_SECONDS * self._is_python, self._overdue is None
         self._overdue = 0 if self._overdue is None else self._overdue + _TICK_SECONDS * self._listening
         if self._overdue >= patience + _KILL_SECONDS:
             self.give_up()
         elif self._overdue >= patience:
             self._session.lanes.end_family(self._family)
             self.lane.say({"op": "signal", "number": signal.SIGKILL})
+        elif self._overdue % 1 == 0 and (self._listening or first):  # again, if the code had not begun the first time
+            self.lane.say({"op": "signal", "number": signal.SIGINT})
 
     def give_up(self) -> None:
         self._session.lanes.end_family(self._family)

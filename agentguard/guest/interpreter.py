@@ -47,7 +47,10 @@ def _summary(value: Any) -> str:
     if kind in _SIZED:
         return repr(value) if kind in (str, bytes) and len(value) <= 40 else f"length {len(value)}"
     if kind.__name__ in ("ndarray", "DataFrame", "Series", "Tensor") and not kind.__module__.startswith("__"):
-        return f"shape {tuple(getattr(value, 'shape', ()))}"
+        try:
+            return f"shape {tuple(value.shape)}"
+        except Exception:
+            pass  # only its name is the same
     return ""
 
 
@@ -125,7 +128,7 @@ class _Session:
         line = trace.tb_lineno if trace else error.lineno if isinstance(error, SyntaxError) else None
         try:
             message = str(error)
-        except Exception:
+        except BaseException:
             message = ""
         return {
             "type": _cut(type(error).__name__, MAX_WORD),

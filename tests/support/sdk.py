@@ -1,0 +1,30 @@
+"""Fixtures that make the test itself the user's program."""
+
+import os
+
+import pytest
+
+from agentguard import Sandbox
+
+
+@pytest.fixture
+def program(user, monkeypatch):
+    """The user, whose variables this process now has."""
+    monkeypatch.setattr(os, "environ", user.env)
+    return user
+
+
+@pytest.fixture
+def box(program):
+    with Sandbox() as made:
+        yield made
+
+
+def marker():
+    """A number of seconds by which a `sleep` can be found."""
+    return f"1{int.from_bytes(os.urandom(3)):08}"
+
+
+def sleeping(box, mark):
+    """How many such sleeps there are, as seen from inside."""
+    return box.exec("cat /proc/[0-9]*/cmdline; true").stdout.count(f"sleep\0{mark}")
