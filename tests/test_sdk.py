@@ -32,7 +32,7 @@ def test_every_back_end_serves_commands_files_and_python(kind, request):
     choose(user := request.getfixturevalue("program"), kind, image)
     data, kept, ended = random.Random(1).randbytes(3 * wire.LANE_WINDOW), marker(), marker()
     with Sandbox() as box:
-        assert user.show(box.name)["backend"] == kind
+        assert user.show(box.name)["backend"] == ("microvm" if kind in VMS else kind)
         assert box.listdir() == []
         box.write("a/b.bin", data)
         assert box.read("a/b.bin") == data

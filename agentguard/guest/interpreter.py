@@ -122,18 +122,18 @@ class _Session:
         trace = error.__traceback__
         while trace and trace.tb_frame.f_code.co_filename not in self._sources:
             trace = trace.tb_next
-        report = traceback.TracebackException(type(error), error, trace)
-        if report.stack and report.stack[-1].name == "_interrupt":
-            report.stack.pop()
         line = trace.tb_lineno if trace else error.lineno if isinstance(error, SyntaxError) else None
         try:
-            message = str(error)
-        except BaseException:
-            message = ""
+            report = traceback.TracebackException(type(error), error, trace)
+            if report.stack and report.stack[-1].name == "_interrupt":
+                report.stack.pop()
+            message, told = str(error), "".join(report.format())
+        except BaseException:  # from the exception's own methods
+            message, told = "", "".join(traceback.format_tb(trace))
         return {
             "type": _cut(type(error).__name__, MAX_WORD),
             "message": _cut(message, MAX_MESSAGE),
-            "traceback": _cut("".join(report.format()), MAX_TRACEBACK),
+            "traceback": _cut(told, MAX_TRACEBACK),
             "line": line if isinstance(line, int) and 0 < line < 1 << 31 else None,
         }
 
