@@ -34,6 +34,16 @@ EXAMPLES: dict[str, dict[str, str]] = {
     "alerts": {"": "those of every task's last run", "--follow --json": "a line for each, as it happens"},
     "audit": {"show fix-login": "its commands, connections and approvals", "verify": "check every log"},
     "sync": {"fix-login": "then the agent can rebase on your main"},
+    "checkpoints": {
+        "fix-login": "list them",
+        "fix-login 3": "what changed in that one",
+        'fix-login -m "tests pass"': "take one now",
+    },
+    "rewind": {"fix-login 3": "its commits and files as they were then", "fix-login --undo": "and forward again"},
+    "fork": {
+        "fix-login": "try the same again from where it is",
+        "fix-login 3 -- codex": "let another go on from there",
+    },
     "rm": {"fix-login try-2": "refuses if work would be lost", "--force fix-login": "discard it all the same"},
     "gc": {"--dry-run": "see what would go", "": "remove it"},
     "publish": {

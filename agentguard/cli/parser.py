@@ -110,6 +110,26 @@ def _diff(parser: _Parser) -> None:
     parser.add_argument("--no-pager", action="store_true")
 
 
+def _number(parser: _Parser) -> None:
+    parser.add_argument("number", metavar="N", type=int, nargs="?", help="a checkpoint; 0 is the task's start")
+
+
+def _checkpoints(parser: _Parser) -> None:
+    parser.add_argument("--take", action="store_true", help="take one now, and print its number")
+    parser.add_argument("-m", "--message", metavar="TEXT", help="the same, with a label")
+    parser.add_argument("--since", metavar="N", type=int, help="for a diff: against this one, not the one before")
+
+
+def _rewind(parser: _Parser) -> None:
+    parser.add_argument("--undo", action="store_true", help="go to what it had before the last rewind")
+
+
+def _fork(parser: _Parser) -> None:
+    parser.usage = "agentguard fork [OPTIONS] TASK [N] [-- COMMAND...]"
+    parser.epilog = "Without N it starts from the present state; without a command it runs the task's own."
+    parser.add_argument("--name", metavar="TASK", help="the new task's name")
+
+
 def _release(parser: _Parser) -> None:
     parser.add_argument("paths", metavar="PATH", nargs="+", help="a held file, or a directory of them")
 
@@ -222,6 +242,13 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[_Parser], None], ...]]] = {
     "apply": ("review:apply", "put a task's changes into your checkout, uncommitted", (_task, _json)),
     "open": ("review:open_worktree", "check a task's branch out for your editor, and print the path", (_task,)),
     "sync": ("review:sync", "bring your newer commits into a task's refs", (_task, _json)),
+    "checkpoints": (
+        "checkpoints:checkpoints",
+        "list a task's checkpoints, show what changed in one, or take one",
+        (_task, _number, _checkpoints, _diff, _json),
+    ),
+    "rewind": ("checkpoints:rewind", "set a task's worktree back to a checkpoint", (_task, _number, _rewind, _json)),
+    "fork": ("run:fork", "start a new task from a checkpoint", (_task, _number, _fork, _session)),
     "rm": ("tasks:rm", "remove a task's worktree and output; an unmerged branch stays", (_rm,)),
     "gc": ("tasks:gc", "remove merged and empty tasks, and show the disk used", (_gc, _json)),
     "publish": ("tasks:publish", "put a running task's port on your localhost", (_task, _publish, _json)),
@@ -266,11 +293,11 @@ def parse(words: list[str]) -> argparse.Namespace:
             # A shell's script passes the line that is being completed.
             end = words.index("--") if "--" in words else len(words)
             words, known.words = words[:end], words[end + 1 :]
-        if words[0] in ("resume", "exec"):
+        if words[0] in ("resume", "fork", "exec"):
             # Its options may follow the task's name, so only `--` tells where the command begins.
             end = words.index("--") if "--" in words else len(words)
             words, known.command = words[:end], words[end + 1 :]
-        if words[0] in ("policy", "audit"):
+        if words[0] in ("policy", "audit", "checkpoints", "rewind", "fork"):
             # The last argument is optional, and argparse would give up on it at the first flag.
             return parser.parse_intermixed_args(words[1:], known)
         return parser.parse_args(words[1:], known)

@@ -105,6 +105,8 @@ def summary(task: dict[str, Any]) -> list[str]:
         outcome = "Nothing changed, so there is no branch." if kept else "As its policy asks, nothing of it is kept."
         if not task.get("removed") and not task["left"]:
             rows.append(("next", f"agentguard rm {name}"))
+    if task.get("checkpoint") and (task["left"] or task["state"] == "failed"):
+        rows.append(("earlier", f"agentguard checkpoints {name}"))
     if task["ended_by"] == "crash":
         rows.append(("go on", f"agentguard resume {name}"))
     return [f"agentguard: {name} {ending}. {outcome}", *labelled(rows), *suggestion(task)]

@@ -45,6 +45,10 @@ def resume(args: Namespace) -> int:
     return _start(args, "resume", name=args.task, request=_request(args))
 
 
+def fork(args: Namespace) -> int:
+    return _start(args, "fork", name=args.task, number=args.number, request=_request(args) | {"name": args.name})
+
+
 def _input_is_waiting() -> bool:
     import fcntl
     import termios

@@ -16,7 +16,7 @@ from agentguard import __version__, wire
 from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon import doctor, hosting, images, logins, records, watching
 from agentguard.daemon.faces import Parts
-from agentguard.daemon.launch import Caller
+from agentguard.daemon.launch import Caller, Request
 from agentguard.daemon.task import Task
 from agentguard.errors import Failure
 
@@ -44,6 +44,7 @@ class Control:
         self._connections: set[asyncio.Task[None]] = set()
         review, cleanup, policies = parts.review, parts.cleanup, parts.policies
         self._viewing = viewing = parts.viewing
+        self._checkpoints = checkpoints = parts.checkpoints
         self._buses = parts.buses
         # Each gives its result, or something to await for it.
         self._operations: dict[str, Callable[[Channel, _Fields], object]] = {
@@ -67,6 +68,13 @@ class Control:
             "merge": lambda _, f: review.merge(f["name"], _caller(f), f["how"]),
             "open": lambda _, f: review.open(f["name"]),
             "sync": lambda _, f: review.sync(f["name"], _caller(f)),
+            "checkpoints": lambda _, f: checkpoints.listing(f["name"]),
+            "checkpoint": lambda _, f: checkpoints.take(f["name"], f["label"]),
+            "checkpoint-diff": lambda client, f: self._with_text(
+                client, lambda out: checkpoints.diff(f["name"], f["number"], f["since"], out, stat=f["stat"])
+            ),
+            "rewind": lambda _, f: checkpoints.rewind(f["name"], f["number"]),
+            "fork": self._fork,
             "policy": lambda _, f: policies.show(_caller(f), f["profile"]),
             "check-policy": lambda _, f: policies.check(_caller(f)),
             "untrusted": lambda _, f: policies.untrusted(_caller(f)),
@@ -127,6 +135,11 @@ class Control:
             client.say(Failure(f"internal error: {type(error).__name__}.", fix).to_message())
         finally:
             client.close()
+
+    async def _fork(self, client: Channel, fields: _Fields) -> object:
+        request = msgspec.convert(fields["request"], Request)
+        session = await self._checkpoints.fork(fields["name"], fields["number"], request)
+        return await self._viewing.start(client, session)
 
     def _status(self) -> _Fields:
         return {

@@ -52,13 +52,13 @@ class Viewing:
         self.removals: set[asyncio.Task[None]] = set()
 
     async def run(self, client: Channel, fields: _Fields) -> object:
-        return await self._start(client, await self._service.create(msgspec.convert(fields["request"], Request)))
+        return await self.start(client, await self._service.create(msgspec.convert(fields["request"], Request)))
 
     async def resume(self, client: Channel, fields: _Fields) -> object:
         request = msgspec.convert(fields["request"], Request)
-        return await self._start(client, await self._service.reopen(fields["name"], request))
+        return await self.start(client, await self._service.reopen(fields["name"], request))
 
-    async def _start(self, client: Channel, session: Session) -> object:
+    async def start(self, client: Channel, session: Session) -> object:
         service, task = self._service, session.task
         try:
             await _while_connected(session.prepare(), client.receive())
