@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from agentguard.guest.checkout import git_in, known_commits, submodules
-from agentguard.guest.git import Git, GitError
+from agentguard.guest.git import Git
 
 _KINDS = {"heads": "branch", "tags": "tag", "stash": "stash", "notes": "notes"}
 _AUTOSTASHES = ("MERGE_AUTOSTASH", "rebase-merge/autostash", "rebase-apply/autostash")
@@ -42,6 +42,6 @@ def in_submodules(workspace: Mapping[str, Any]) -> Iterator[str]:
                 yield f"commits in the submodule {inner['path']}"
             if present and git.run("-c", "core.fsmonitor=false", "status", "--porcelain", "--ignore-submodules"):
                 yield f"edits in the submodule {inner['path']}"
-        except GitError:
+        except OSError:
             if present or os.path.lexists(inner["git_dir"]):
                 yield f"the submodule {inner['path']}, which git cannot read"
