@@ -115,6 +115,8 @@ def _kernel():
             write(kept / "vmlinuz", next(Path(work).rglob("vmlinuz-*")).read_bytes())
             for number, (name, code) in enumerate(_in_loading_order(_MODULES, files, {}).items()):
                 write(kept / f"modules/{number:02}-{name}.ko", code)
+            for number, (name, code) in enumerate(_in_loading_order(["kvm-amd"], files, {}).items()):
+                write(kept / f"kvm/{number:02}-{name}.ko", code)
             kept.rename(_CACHE)
     return _CACHE / "vmlinuz", _CACHE / "modules"
 
@@ -179,6 +181,11 @@ class Machine:
         done = subprocess.CompletedProcess(script, *json.loads(line))
         assert status is None or done.returncode == status, f"{done.returncode}\n{done.stdout}\n{done.stderr}"
         return done
+
+    def load_kvm(self):
+        """The emulated processor has AMD's virtualization, so the user can run VMs in this one."""
+        load = f"for module in {_CACHE}/kvm/*; do busybox insmod $module; done"
+        self.call(f"{load}; chmod 666 /dev/kvm", root=True)
 
     def sh(self, script, **options):
         return self.call(script, **options).stdout.strip()
