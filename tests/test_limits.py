@@ -109,13 +109,15 @@ def test_disk(user, fill):
         user.ag("resume", "t", "--", "sh", "-c", "sleep 0.6; rm -f /tmp/big")
 
 
-def test_one_fallocate_fills_the_disk_and_the_work_still_comes_out(user):
+@pytest.mark.parametrize("where", ["/tmp", "."])
+def test_one_fallocate_fills_the_disk_and_the_work_still_comes_out(user, where):
     with hosts.own_disk(user, 64):
         bystander = Shell(user, name="bystander")
         assert bystander.run("sleep 0.3")[0] == 0
-        take_all = "free=$(( $(stat -fc '%a * %S' /tmp) )); test $free -lt 70000000; fallocate -l $free /tmp/all"
+        take_all = f"free=$(( $(stat -fc '%a * %S' /tmp) )); test $free -lt 70000000; fallocate -l $free {where}/all"
         task = user.task(f"{WORK}; head -c 1M /dev/urandom > more; {take_all}; sleep 60", status=137)
         assert (task["state"], work_of(user)) == ("finished", "work")
+        assert [one.partition(",")[0] for one in task["left"]] == ["the file all"] * (where == ".")
         assert "it was filling the disk" in user.alerts()["limit", "disk"]["detail"]
         assert bystander.run("echo here") == (0, "here")
         bystander.end()

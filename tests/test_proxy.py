@@ -206,6 +206,12 @@ def test_large_bodies_arrive_whole(user, network, host):
     assert user.inside(script) == "same"
 
 
+def test_tunnels_at_once_to_slow_readers_do_not_mix(user, network):
+    network(lambda exchange: exchange.reply(exchange.path[1:].encode() * 8_000_000))
+    one = f"curl -fsS https://{OTHER}/$n | (sleep 0.$n; cat) > /tmp/$n && echo $(wc -c < /tmp/$n) $(tr -d $n < /tmp/$n)"
+    assert user.inside(f"for n in 1 2 3 4; do {one} & done; wait").split() == ["8000000"] * 4
+
+
 def test_a_server_that_closes_between_requests_is_dialled_again(user, network):
     def once(exchange):
         exchange.reply("x")

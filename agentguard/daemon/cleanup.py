@@ -99,6 +99,7 @@ class Cleanup:
             else:
                 removed.append({"name": listed.name, "bytes": size})
         if not dry_run:
+            await service.spares.drop()
             await asyncio.to_thread(mirror.drop_unused, service.mirrors)
             await service.trash.emptied()
         mirrors, total = [

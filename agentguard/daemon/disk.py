@@ -15,7 +15,7 @@ RESERVE_BYTES = 256 * 1024 * 1024  # or an eighth of what is free, if that is le
 _WALK_SECONDS = 30  # others may free as much as a task takes, so the free space does not tell all
 
 
-def _free(path: str) -> int:
+def free_bytes(path: str) -> int:
     status = os.statvfs(path)
     return status.f_bavail * status.f_frsize
 
@@ -38,7 +38,7 @@ class Reserve:
     def _make(self) -> None:
         with contextlib.suppress(OSError):
             fd = os.open(self._directory, os.O_TMPFILE | os.O_WRONLY, 0o600)
-            size = min(RESERVE_BYTES, _free(self._directory) // 8)
+            size = min(RESERVE_BYTES, free_bytes(self._directory) // 8)
             try:
                 os.posix_fallocate(fd, 0, size)
             except OSError:
@@ -47,7 +47,7 @@ class Reserve:
                 self._fd, self.size = fd, size
 
     def is_tight(self) -> bool:
-        return _free(self._directory) <= self.size
+        return free_bytes(self._directory) <= self.size
 
     def give_up_if_tight(self) -> None:
         if self._fd is not None and self.is_tight():
@@ -66,20 +66,20 @@ class Gauge:
     def __init__(self, storage: str, reserve: Reserve, before: int | None) -> None:
         self._storage, self._reserve = storage, reserve
         self._before = self._used = before or 0
-        self._free_at_start = self._free_at_walk = _free(storage)
+        self._free_at_start = self._free_at_walk = free_bytes(storage)
         self._walked = time.monotonic()
 
     def is_due(self, mark: float, *, active: bool) -> bool:
         """`mark` is the next amount that would matter."""
-        lost = self._free_at_walk - _free(self._storage)
+        lost = self._free_at_walk - free_bytes(self._storage)
         late = active and time.monotonic() - self._walked > _WALK_SECONDS
         return late or (lost > 0 and (self._used + lost > mark or self._reserve.is_tight()))
 
     async def read(self, meter: Meter) -> Reading:
-        self._free_at_walk = _free(self._storage)
+        self._free_at_walk = free_bytes(self._storage)
         used, is_all = await asyncio.to_thread(_walk, self._storage)
         used += await meter.unlinked_bytes()
-        self._walked, lost = time.monotonic(), self._free_at_start - _free(self._storage)
+        self._walked, lost = time.monotonic(), self._free_at_start - free_bytes(self._storage)
         # What it has locked away could be all that the file system has lost.
         self._used = used if is_all else max(used, self._before + lost)
         return Reading(self._used, self._reserve.is_tight() and 0 < lost <= 2 * (self._used - self._before))

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from agentguard.backends.interface import Meter, Usage
 from agentguard.backends.plan import Limits
 from agentguard.daemon.disk import Gauge, Reserve
+from agentguard.daemon.pulse import Pulse
 from agentguard.daemon.task import Limit, Task, Used
 from agentguard.policy import schema, values
 
 NEAR = 0.9
 
-_BUSY_SECONDS, _IDLE_SECONDS = 0.2, 2  # between samples
+_SAMPLE_SECONDS = 0.2
+_IDLE_SAMPLES = 10  # that find no change, after which a task is sampled only when the machine stirs
 _WARNING_SECONDS = 300  # before the time limit, or a tenth of it if that is less
 _THROTTLED_SECONDS = 2
 _ROOM_TO_TIDY = 1024 * 1024
@@ -44,7 +46,8 @@ class Governor:
         self._limits = amounts(policy)
         self._warn, self._stop = warn, stop
         self._said: set[str] = set()
-        self._active = True
+        self._active = True  # since the disk was last looked at
+        self._unchanged = 0
         self._window = time.monotonic(), 0.0
         task.used = Used(disk=task.used.disk)
 
@@ -53,8 +56,14 @@ class Governor:
             self._said.add(subject)
             self._warn(subject, detail)
 
-    async def run(self, reserve: Reserve) -> None:
-        await asyncio.gather(self._watch_processes(), self._watch_disk(reserve), self._watch_clock())
+    async def run(self, reserve: Reserve, pulse: Pulse) -> None:
+        """If one watch fails, the others end with it."""
+        async with asyncio.TaskGroup() as watches:
+            for watch in (self._watch_processes(pulse), self._watch_disk(reserve, pulse), self._watch_clock()):
+                watches.create_task(watch)
+
+    async def _pause(self, pulse: Pulse) -> None:
+        await (asyncio.sleep(_SAMPLE_SECONDS) if self._unchanged < _IDLE_SAMPLES else pulse.stirred())
 
     async def _watch_clock(self) -> None:
         if limit := self._policy.timeout:
@@ -62,15 +71,13 @@ class Governor:
             await asyncio.sleep(values.seconds(limit) - left)
             self._once("timeout near", f"{left:.3g} seconds are left of its {limit} (limits.timeout)")
 
-    async def _watch_processes(self) -> None:
-        pause = _BUSY_SECONDS
+    async def _watch_processes(self, pulse: Pulse) -> None:
         while True:
-            await asyncio.sleep(pause)
+            await self._pause(pulse)
             before = self.usage
             await self.sample()
-            busy = self.usage[:3] != before[:3]
-            self._active |= busy
-            pause = _BUSY_SECONDS if busy else min(pause * 1.25, _IDLE_SECONDS)
+            self._unchanged = self._unchanged + 1 if self.usage[:3] == before[:3] else 0
+            self._active |= not self._unchanged
             await self._enforce()
 
     async def sample(self, crowd: int = 0) -> None:
@@ -104,14 +111,14 @@ class Governor:
             self._said.add("memory")
             self._warn("memory", f"{name} was killed: the task was over its {self._policy.memory} (limits.memory)")
 
-    async def _watch_disk(self, reserve: Reserve) -> None:
+    async def _watch_disk(self, reserve: Reserve, pulse: Pulse) -> None:
         used, written = self._task.used, self._policy.disk
         # One that was stopped for it can be resumed, to tidy up.
         limit = max(values.size(written), used.disk + _ROOM_TO_TIDY if used.disk else 0)
         await reserve.keep()
         gauge = Gauge(self._task.storage, reserve, used.disk)
         while True:
-            await asyncio.sleep(_BUSY_SECONDS if self._active else _IDLE_SECONDS)
+            await self._pause(pulse)
             active, self._active = self._active, False
             if not gauge.is_due(limit if "disk near" in self._said else limit * NEAR, active=active):
                 continue

@@ -1,9 +1,11 @@
 """From a request to all that a session needs, with every check that can fail before anything is made."""
 
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Collection, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +29,7 @@ from agentguard.policy.values import seconds
 from agentguard.proxy import credentials
 from agentguard.proxy.egress import Settings
 from agentguard.workspace import checkout, patterns, settings
-from agentguard.workspace.git import USER_VARIABLES, locate
+from agentguard.workspace.git import USER_VARIABLES, locate, meanwhile
 from agentguard.workspace.repository import Repository, discover
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ class FirstStart:
     repository: Repository | None  # from which its history is to be filled
     env: Mapping[str, str] = field(repr=False)
     dirty: bool
+    has_edits: Future[bool] | None  # asked early, since it takes a look at every file of the user's
     prepare: dict[str, Any]  # for the guest, beside the workspace
 
 
@@ -70,6 +73,8 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     fork = request if isinstance(request, Fork) else None
     place = fork.source.repository if fork else request.cwd
     repository = None if request.scratch else discover(place, env, request.umask, request.start)
+    looks = not request.dirty and not fork
+    has_edits = meanwhile(functools.partial(checkout.has_edits, repository.git)) if repository and looks else None
     root = repository.root if repository else SCRATCH_ROOT
     loaded = load(env, root if repository else None, request.argv[0], request.profile, request.policy, trusted)
     policy = loaded.policy
@@ -121,7 +126,7 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     }
     if fork:
         prepare |= {"restore": fork.restore, "time": 0}
-    first = FirstStart(None if fork else repository, env, request.dirty, prepare)
+    first = FirstStart(None if fork else repository, env, request.dirty, has_edits, prepare)
     return Launch(task, frozen, network.settings, _config(env), view, run, first, command, network.taping)
 
 

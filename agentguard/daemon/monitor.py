@@ -18,6 +18,7 @@ from agentguard.daemon.database import Database
 from agentguard.daemon.disk import Reserve
 from agentguard.daemon.launch import Launch
 from agentguard.daemon.programs import Programs
+from agentguard.daemon.pulse import Pulse
 from agentguard.daemon.rights import Rights
 from agentguard.errors import Failure
 from agentguard.policy import commands
@@ -41,11 +42,11 @@ def _for_the_log(policy: Policy) -> tuple[dict[str, Any], str]:
 
 class Monitor:
     def __init__(
-        self, launch: Launch, database: Database, approvals: Approvals, auditor: Auditor, reserve: Reserve
+        self, launch: Launch, database: Database, approvals: Approvals, auditor: Auditor, reserve: Reserve, pulse: Pulse
     ) -> None:
         self.rights = Rights(launch, database, approvals)
         self.alerts = Alerts(launch.task, database.events, auditor)
-        self._task, self._auditor, self._reserve = launch.task, auditor, reserve
+        self._task, self._auditor, self._reserve, self._pulse = launch.task, auditor, reserve, pulse
         self._disguise = functools.partial(disguise, known=launch.egress.every_secret)
         self._own = launch.run["argv"], launch.command
         self._room = MAX_LOGGED_BYTES
@@ -86,7 +87,7 @@ class Monitor:
         )
         self._say = say
         self._governor = governor.Governor(task, self.rights.policy.limits, sandbox.meter, self.limit, stop)
-        self._governing = asyncio.create_task(self._governor.run(self._reserve))
+        self._governing = asyncio.create_task(self._governor.run(self._reserve, self._pulse))
         self._governing.add_done_callback(lambda job: None if job.cancelled() else stop())  # an error denies
 
     def limit(self, subject: str, detail: str) -> None:

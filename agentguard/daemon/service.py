@@ -18,7 +18,9 @@ from agentguard.daemon.disk import Reserve
 from agentguard.daemon.export import export
 from agentguard.daemon.lifecycle import Event, State
 from agentguard.daemon.monitor import Monitor
+from agentguard.daemon.pulse import Pulse
 from agentguard.daemon.session import Session, Terminal
+from agentguard.daemon.spares import Spares
 from agentguard.daemon.task import Task, now
 from agentguard.daemon.trash import Trash
 from agentguard.errors import Failure
@@ -34,8 +36,9 @@ class Service:
         self.approvals = Approvals(self.events)
         self.auditor = Auditor(data_dir, database)
         self.backend = backend
-        self._reserve = Reserve(data_dir)
+        self._reserve, self._pulse = Reserve(data_dir), Pulse(data_dir)
         self.trash = Trash(data_dir)
+        self.spares = Spares(data_dir, self.mirrors, backend, self.trash)
         self.lender = lending.Lender(data_dir, backend, self.trash)
         self._sessions: dict[str, Session] = {}
         # Tasks on their way to a last state: the record in memory, and the job that is done once there.
@@ -64,6 +67,7 @@ class Service:
         for lock in list(self._locks.values()):
             await lock.acquire()  # a merge is not left half done
         await self.lender.close()
+        await self.spares.drop()
         await self.trash.emptied()
         self.auditor.close()
 
@@ -120,8 +124,8 @@ class Service:
             return self._register(planned)
 
     def _register(self, planned: launch.Launch) -> Session:
-        monitor = Monitor(planned, self.database, self.approvals, self.auditor, self._reserve)
-        session = Session(planned, monitor, self.database, self.backend, self.mirrors)
+        monitor = Monitor(planned, self.database, self.approvals, self.auditor, self._reserve, self._pulse)
+        session = Session(planned, monitor, self.database, self.backend, self.mirrors, self.spares)
         self._sessions[planned.task.name] = session
         return session
 

@@ -25,12 +25,12 @@ from agentguard.daemon.lifecycle import Event
 from agentguard.daemon.monitor import Monitor
 from agentguard.daemon.network import Network
 from agentguard.daemon.screen import Screen
+from agentguard.daemon.spares import Spares
 from agentguard.daemon.task import EndedBy, now
 from agentguard.errors import Failure
 from agentguard.escapes import visible
 from agentguard.policy.values import seconds, size
 from agentguard.racing import unless
-from agentguard.workspace.checkout import has_edits
 from agentguard.workspace.furnish import furnish
 from agentguard.workspace.git import leashed
 
@@ -50,7 +50,9 @@ class Terminal(msgspec.Struct):
 
 
 class Session:
-    def __init__(self, launch: Launch, monitor: Monitor, database: Database, backend: Backend, mirrors: str) -> None:
+    def __init__(
+        self, launch: Launch, monitor: Monitor, database: Database, backend: Backend, mirrors: str, spares: Spares
+    ) -> None:
         self.task = launch.task
         self.view = launch.view
         self.monitor = monitor
@@ -61,7 +63,7 @@ class Session:
         self._launch = launch
         self._database = database
         self._backend = backend
-        self._mirrors = mirrors
+        self._mirrors, self._spares = mirrors, spares
         self._aside: asyncio.StreamReader | None = None
         self.sandbox: Sandbox | None = None
         self.audience = Audience()
@@ -100,6 +102,7 @@ class Session:
             )
             task.from_edits, task.base = furnished.base != task.base, furnished.base
             task.notices += furnished.notices
+        spare = self._spares.take(task, launch.frozen) if repository else None
         self.network.write_files()
         self.sandbox = sandbox = await self._backend.start(self.view.plan)
         task.enforced = sandbox.enforced
@@ -107,16 +110,17 @@ class Session:
         self.monitor.adopt(sandbox)
         if sandbox.loopback:
             await self.network.open(sandbox.loopback)
-        request = {"op": "prepare", **first.prepare} if first else {"op": "reopen"}
+        request = {"op": "prepare", **first.prepare, "spare": spare} if first else {"op": "reopen"}
         workspace = None if task.scratch else describe_workspace(task, launch.frozen, self.view)
         self.guest.say({**request, "workspace": workspace})
-        # While the guest is busy.
-        if first and repository and not first.dirty and await leashed(lambda: has_edits(repository.git)):
+        if first and first.has_edits and await asyncio.wrap_future(first.has_edits):
             task.notices.append("Your uncommitted changes are not in the task. To bring them: --dirty")
         try:
             await reports.expect(self.guest, reports.Prepared)
         except ChannelClosed as error:
             raise Failure(f"cannot make the worktree: {error}.", "Run `agentguard doctor`.") from None
+        if repository and repository.base:
+            self._spares.replace(task, launch.frozen, repository)
 
     @contextlib.asynccontextmanager
     async def aside(self, request: dict[str, Any], *, changed: str | None = None) -> AsyncIterator[Frames]:

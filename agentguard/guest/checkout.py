@@ -4,12 +4,16 @@ import contextlib
 import errno
 import json
 import os
+import shutil
 import subprocess
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from agentguard.guest.git import Git
 from agentguard.wire import SUBMODULES, Link
+
+_EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
 
 
 def write_files(root: str, files: Mapping[str, str]) -> None:
@@ -60,7 +64,7 @@ def prepare(request: dict[str, Any]) -> None:
     if not workspace:  # there is no repository
         return
     branch = {workspace["branch"]: workspace["base"] + "\n"} if workspace["base"] else {}
-    _check_out(workspace, {"HEAD": f"ref: {workspace['branch']}\n", **branch})
+    _check_out(workspace, {"HEAD": f"ref: {workspace['branch']}\n", **branch}, request.get("spare"))
     check_out_submodules(workspace)
     for path, (how, source) in request["carry"].items():
         _carry(os.path.join(workspace["worktree"], path), how, source, workspace["env"])
@@ -77,6 +81,21 @@ def check_out_submodules(workspace: Mapping[str, Any]) -> None:
             continue
         _check_out(inner, {"HEAD": inner["base"] + "\n"})
         git_in(inner).run("config", "core.worktree", os.path.relpath(inner["worktree"], inner["git_dir"]))
+
+
+def make_spare(link: Link, request: dict[str, Any]) -> None:
+    """The files and their index, and nothing else of git's."""
+    workspace = request["workspace"]
+    os.nice(19)
+    os.umask(request["umask"])
+    _check_out(workspace, {"HEAD": workspace["base"] + "\n"})
+    for entry in os.scandir(workspace["git_dir"]):
+        if entry.name != "index":
+            shutil.rmtree(entry.path) if entry.is_dir() else os.unlink(entry.path)
+    # git reads again, at every status, each file that is no older than the index.
+    time.sleep(1)
+    os.utime(os.path.join(workspace["git_dir"], "index"))
+    link.say(event="prepared")
 
 
 def _seed_home(home: str, files: Mapping[str, str], executable: list[str]) -> None:
@@ -101,13 +120,19 @@ def make_git_dir(workspace: Mapping[str, Any], refs: dict[str, str]) -> None:
     write_files(git_dir, files)
 
 
-def _check_out(workspace: Mapping[str, Any], refs: dict[str, str]) -> None:
+def _check_out(workspace: Mapping[str, Any], refs: dict[str, str], spare: str | None = None) -> None:
+    """`spare` is the commit whose files and index are there already."""
     make_git_dir(workspace, refs)
-    if workspace["base"]:
+    if not workspace["base"]:
+        return
+    if spare != workspace["base"]:
         # Smudging would try the network for each large file that is missing. `lfs checkout` never does.
-        git_in(workspace, GIT_LFS_SKIP_SMUDGE="1").run("-c", "checkout.workers=0", "read-tree", "--reset", "-u", "HEAD")
-        if os.path.isdir(os.path.join(workspace["history"], "lfs")):
-            git_in(workspace).run("lfs", "checkout")
+        git = git_in(workspace, GIT_LFS_SKIP_SMUDGE="1")
+        if spare and git.run("diff-index", "--cached", "--name-only", "HEAD", "--", ":(glob)**/.gitattributes"):
+            git.run("read-tree", "--reset", "-u", _EMPTY_TREE)  # files that are the same may be written otherwise
+        git.run("-c", "checkout.workers=0", "read-tree", "--reset", "-u", "HEAD")
+    if os.path.isdir(os.path.join(workspace["history"], "lfs")):
+        git_in(workspace).run("lfs", "checkout")
 
 
 def _carry(destination: str, how: str, source: str, env: Mapping[str, str]) -> None:

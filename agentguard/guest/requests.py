@@ -17,6 +17,7 @@ HANDLERS = {
     "prepare": _prepare,
     "checkpoint": checkpoint.take,
     "restore": checkpoint.restore,
+    "spare": checkout.make_spare,
     "reopen": checkout.reopen,
     "export": export.export,
     "sync": sync.sync,

@@ -1,5 +1,6 @@
 """Making a tree of the worktree as it is, in a scratch git directory's index."""
 
+import contextlib
 import os
 from collections.abc import Collection, Iterable
 
@@ -9,6 +10,9 @@ _GITLINK = "160000"
 _FIELDS_BEFORE_PATH = {"1": 8, "u": 10, "?": 1, "!": 1}
 # Package managers put clones in these, and can do it again.
 _INSTALLED = ("node_modules", ".venv")
+# In bytes, and a little under what the daemon takes.
+_MAX_FILE, _MAX_TOTAL, _NEVER_TOO_LARGE = 1000 << 20, 2000 << 20, 16 << 20
+_COPIES = 4  # as objects, as a pack, in the task's store and in the user's repository
 
 
 def _terminated(paths: Iterable[str], end: bytes = b"\0") -> bytes:
@@ -50,7 +54,9 @@ class Uncommitted:
                 edited[path] = fields[7]
             else:
                 present.append(path)
-        present += self._really_edited(edited)
+        too_large = self._too_large([*present, *edited])
+        present = [path for path in present if path not in too_large]
+        present += self._really_edited({path: oid for path, oid in edited.items() if path not in too_large})
         if not (gone or present):
             return None
         # Removals first, and by force: a directory may have become a link, which git will not look behind.
@@ -58,6 +64,23 @@ class Uncommitted:
             if paths:
                 self._git.run("update-index", *options, "-z", "--stdin", stdin=_terminated(paths))
         return self._git.run("write-tree")
+
+    def _too_large(self, paths: list[str]) -> set[str]:
+        """A runaway's huge file stays in the worktree, so that it does not keep the other work there too."""
+        sizes = {}
+        for path in paths:
+            with contextlib.suppress(OSError):
+                sizes[path] = os.lstat(os.path.join(self._worktree, path)).st_size
+        disk = os.statvfs(self._worktree)
+        room, total = min(_MAX_TOTAL, disk.f_bavail * disk.f_frsize // _COPIES), sum(sizes.values())
+        found = set()
+        for path in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            if sizes[path] < _NEVER_TOO_LARGE or (sizes[path] < _MAX_FILE and total <= room):
+                break
+            self.left.append(f"the file {path}, whose {sizes[path] >> 20} MiB are too much to export")
+            found.add(path)
+            total -= sizes[path]
+        return found
 
     def _look_into_ignored(self, path: str) -> None:
         """Ignored files are not work, but commits are, wherever their repository lies."""

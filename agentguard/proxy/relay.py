@@ -10,7 +10,7 @@ from wsproto.frame_protocol import ParseFailed
 from agentguard.proxy.body import Body
 from agentguard.proxy.peer import Peer, Rejection, header
 from agentguard.proxy.scrub import Scrubber, WebSocketScrubber
-from agentguard.proxy.streams import Stream
+from agentguard.proxy.streams import CAN_POUR, Plain, Stream
 
 # Sees an answer's status before the client does, and may raise to keep the answer from it.
 Check = Callable[[int], Awaitable[None]]
@@ -26,8 +26,11 @@ async def _copy(
 ) -> None:
     if first:
         await first()
-    while data := await source.read():
-        await sink.write(change(data))
+    if CAN_POUR and change is bytes and isinstance(source, Plain) and isinstance(sink, Plain):
+        await source.pour(sink)
+    else:
+        while data := await source.read():
+            await sink.write(change(data))
     await sink.end()
 
 

@@ -7,6 +7,9 @@ that is cancelled must lose nothing. Nothing is read before it is wanted, so a s
 import abc
 import asyncio
 import contextlib
+import fcntl
+import functools
+import os
 import socket
 import ssl
 from collections.abc import Callable
@@ -14,6 +17,18 @@ from dataclasses import dataclass
 
 from agentguard.loopback import ready
 from agentguard.proxy import limits
+
+CAN_POUR = hasattr(os, "splice")  # some builds of Python cannot
+
+_PIPE_BYTES = 256 * 1024
+
+
+@functools.cache
+def _pipe() -> tuple[int, int]:
+    ends = os.pipe()
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(ends[0], fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    return ends
 
 
 @dataclass
@@ -102,8 +117,7 @@ class Plain(Stream):
             except BlockingIOError:
                 await ready(self._socket)
             else:
-                self._total.received += len(data)
-                self._own.received += len(data)
+                self._count(received=len(data))
                 return data
 
     async def write(self, data: bytes) -> None:
@@ -113,8 +127,36 @@ class Plain(Stream):
                 rest = rest[self._socket.send(rest) :]
             except BlockingIOError:
                 await ready(self._socket, to_write=True)
-        self._total.sent += len(data)
-        self._own.sent += len(data)
+        self._count(sent=len(data))
+
+    async def pour(self, sink: "Plain") -> None:
+        """All that is still to come. The kernel moves it, except what the sink has no room for just then."""
+        if ahead := self._ahead:
+            self._ahead = b""
+            await sink.write(ahead)
+        outlet, inlet = _pipe()
+        while True:
+            await self.turns.take()
+            try:
+                count = os.splice(self._socket.fileno(), inlet, _PIPE_BYTES, flags=os.SPLICE_F_NONBLOCK)
+            except BlockingIOError:
+                await ready(self._socket)
+                continue
+            if not count:
+                return
+            self._count(received=count)
+            # All connections share the pipe, so it is emptied before anything else can run.
+            moved = 0
+            with contextlib.suppress(OSError):  # the write below meets it again
+                moved = os.splice(outlet, sink._socket.fileno(), count, flags=os.SPLICE_F_NONBLOCK)
+            sink._count(sent=moved)
+            if moved < count:
+                await sink.write(os.read(outlet, count - moved))
+
+    def _count(self, *, sent: int = 0, received: int = 0) -> None:
+        for traffic in (self._total, self._own):
+            traffic.sent += sent
+            traffic.received += received
 
     async def end(self) -> None:
         with contextlib.suppress(OSError):

@@ -7,7 +7,8 @@ import shutil
 import signal
 import subprocess
 from collections.abc import Callable, Iterable, Mapping
-from contextvars import ContextVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
 from typing import IO, TypeVar
 
@@ -24,6 +25,7 @@ USER_VARIABLES = (
 )
 
 _T = TypeVar("_T")
+_ASIDE = ThreadPoolExecutor(32)
 _ALWAYS = {
     "LC_ALL": "C",
     "GIT_OPTIONAL_LOCKS": "0",
@@ -57,18 +59,18 @@ class Leash:
     """Lets one thread end the git commands that another runs, now and from now on."""
 
     def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
+        self._processes: list[subprocess.Popen[bytes]] = []
         self._pulled = False
 
     def hold(self, process: "subprocess.Popen[bytes]") -> None:
-        self._process = process
+        self._processes.append(process)
         if self._pulled:
             _end(process)
 
     def pull(self) -> None:
         self._pulled = True
-        if self._process:
-            _end(self._process)
+        for process in self._processes:
+            _end(process)
 
 
 LEASH: ContextVar[Leash | None] = ContextVar("leash", default=None)
@@ -171,6 +173,11 @@ class Git:
         local = replace(self, env={**self.env, "GIT_NO_LAZY_FETCH": "1"})
         rows = local.run("cat-file", "--batch-check=%(objectname) %(objecttype)", stdin=lines(oids))
         return {oid: kind for oid, kind in map(str.split, rows.splitlines()) if kind != "missing"}
+
+
+def meanwhile(work: Callable[[], _T]) -> "Future[_T]":
+    """In another thread, since git is mostly waited for."""
+    return _ASIDE.submit(copy_context().run, work)
 
 
 def make_bare(path: str, files: Mapping[str, str]) -> None:

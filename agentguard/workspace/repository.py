@@ -1,5 +1,6 @@
 """The user's repository, as it is when a task starts. Only read, and only through git."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -7,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from agentguard.errors import Failure
-from agentguard.workspace.git import Git, GitFailure, locate
+from agentguard.workspace.git import Git, GitFailure, locate, meanwhile
 
 BRANCH_PREFIX = "agentguard/"
 
@@ -65,6 +66,8 @@ def user_git(env: Mapping[str, str], directory: str, umask: int) -> Git:
 def discover(cwd: str, env: Mapping[str, str], umask: int, start: str | None, ref: str | None = None) -> Repository:
     """`start` names the base commit; None is HEAD. `ref` names the base's branch, if it is known already."""
     git = user_git(env, cwd, umask)
+    asked = ("for-each-ref", f"--format={_REF_FORMAT}", "refs/heads", "refs/tags", "refs/remotes")
+    listing, config = meanwhile(functools.partial(git.run, *asked)), meanwhile(functools.partial(_config, git))
     root, common_dir, head = _locate(git, redirected="GIT_DIR" in env)
     git = replace(git, directory=root)
     base = git.commit(start) if start else head
@@ -72,8 +75,7 @@ def discover(cwd: str, env: Mapping[str, str], umask: int, start: str | None, re
         raise Failure(f"--from {start}: the repository has no such commit.", "Name a branch, a tag or a commit.")
 
     refs, symbolic, upstreams = {}, {}, {}
-    listing = git.run("for-each-ref", f"--format={_REF_FORMAT}", "refs/heads", "refs/tags", "refs/remotes")
-    for row in filter(None, listing.split("\n")):
+    for row in filter(None, listing.result().split("\n")):
         oid, name, target, upstream, current = row.split(" ", 4)
         upstreams[name] = upstream
         if target:
@@ -94,7 +96,7 @@ def discover(cwd: str, env: Mapping[str, str], umask: int, start: str | None, re
         refs={name: oid for name, oid in refs.items() if name not in task_branches},
         symbolic_refs=symbolic,
         task_branches=frozenset(name.removeprefix("refs/heads/") for name in task_branches),
-        config=_config(git),
+        config=config.result(),
         shallow=read_optional(os.path.join(common_dir, "shallow")),
     )
 

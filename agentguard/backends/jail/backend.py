@@ -21,6 +21,8 @@ from agentguard.channel import Channel
 from agentguard.errors import Failure
 from agentguard.loopback import Loopback, ready
 
+_SPARE_AFTER_SECONDS = 0.05
+
 
 class _Died(Failure):
     def __init__(self) -> None:
@@ -33,7 +35,7 @@ async def _answer(peer: socket.socket) -> tuple[dict[str, Any], list[int]]:
     """One short message from the launcher or from a jail that is still ours, with its descriptors."""
     await ready(peer.fileno())
     try:
-        data, fds, _, _ = socket.recv_fds(peer, wire.CHUNK, 4 + SOCKETS_AT_ONCE)
+        data, fds, _, _ = socket.recv_fds(peer, wire.CHUNK, 6 + SOCKETS_AT_ONCE)
     except ConnectionError:
         raise _Died from None
     if not data:
@@ -158,6 +160,9 @@ async def _build(fork: _Fork, plan: Plan) -> Jail:
         report, fds = await _answer(fork.setup)
         given = {kind: [fds.pop(0) for _ in range(count)] for kind, count in report["descriptors"].items()}
         fork.held.callback(os.close, root := given["root"][0])
+        for namespace in given["namespaces"]:
+            # Whoever lets go last waits while the kernel takes it apart. That should not be the task's end.
+            fork.held.callback(asyncio.get_running_loop().run_in_executor, None, os.close, namespace)
         meter = keep(contextlib.closing(JailMeter(root, plan, cgroup)))
         network = keep(contextlib.closing(JailNetwork(given["network"], fork.launcher))) if plan.network else None
         names = {int(number): name for number, name in report["calls"].items()}
@@ -175,6 +180,7 @@ class JailBackend:
         self._launcher: _Launcher | None = _Launcher()
         self._lock = asyncio.Lock()
         self._spare: asyncio.Task[_Fork] | None = None
+        self._wanted = asyncio.Event()
 
     async def start(self, plan: Plan) -> Jail:
         # The spare may have been killed while it waited, and the launcher too: one try for each.
@@ -185,10 +191,18 @@ class JailBackend:
 
     async def _start_once(self, plan: Plan) -> Jail:
         spare, self._spare = self._spare, None
+        self._wanted.set()
         jail = await _build(await (spare or self._fork()), plan)
         if self._spare is None:
-            self._spare = asyncio.create_task(self._fork())
+            self._wanted = asyncio.Event()
+            self._spare = asyncio.create_task(self._fork_later(self._wanted))
         return jail
+
+    async def _fork_later(self, wanted: asyncio.Event) -> _Fork:
+        """Not while the task that has just started needs the processors, unless another is waiting."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(wanted.wait(), _SPARE_AFTER_SECONDS)
+        return await self._fork()
 
     async def _fork(self) -> _Fork:
         async with self._lock:
@@ -203,6 +217,7 @@ class JailBackend:
                 raise
 
     async def close(self) -> None:
+        self._wanted.set()
         if self._spare:
             with contextlib.suppress(Failure):
                 await (await self._spare).destroy()

@@ -57,7 +57,8 @@ def _confine(link: wire.Link, filters: Filters) -> tuple[list[str], list[str], d
     masks = _socket_masks(plan, host_sockets) if host_sockets is not None else ()
     root.build(plan._replace(entries=(*entries, *masks)))
     network = namespaces.reach_into_network(os.open("/proc/self/ns/net", os.O_RDONLY)) if plan.network else []
-    descriptors = {"root": [os.open("/", os.O_PATH)], "network": network}
+    held = [os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in ("mnt", "ipc")]
+    descriptors = {"root": [os.open("/", os.O_PATH)], "network": network, "namespaces": held}
     # A user namespace of its own, made last: it owns none of the other namespaces, and its mounts
     # are locked together, so even a process that regained capabilities could not undo them.
     namespaces.enter_user_namespace(os.open("/proc", os.O_PATH))
