@@ -18,7 +18,7 @@ _HARMLESS = re.compile(
 # that waits for its next character, which a terminal may find after any number of ignored ones.
 _SUSPECT = re.compile(rb"\x1b(?:[\]P]|(?![ -~]))|\xc2(?:[\x90\x9d]|\Z)")
 _UNFINISHED = re.compile(rb"\xc2|\x1b(?:[\]P][ -~]{0,21})?")
-_END = re.compile(rb"\x07|(?=\x1b)|\xc2\x9c")
+_END = re.compile(rb"\x07|(?=[\x1b\n])")  # without its start the rest is only text, so a stray one hides little
 _IN_ITS_PLACE = b"\x1b\\"  # ends whatever was begun, so that the two sides cannot join into a sequence
 
 
@@ -47,6 +47,6 @@ class Filter:
                 break
             else:
                 kept += data[at:start], _IN_ITS_PLACE
-                self._dropping = len(found[0]) > 1
+                self._dropping = found[0] in (b"\x1b]", b"\x1bP")
             at = found.end()
         return b"".join(kept)

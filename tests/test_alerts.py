@@ -61,5 +61,6 @@ def test_the_suggested_lines_allow_what_was_refused_and_no_more(user, serve):
     said = user.ag("run", "sh", "-c", "curl -s a.test; curl -s a.test/again; curl -s b.test").stderr
     lines = said.partition("add to your config:\n")[2]
     assert tomllib.loads(lines) == {"network": {"allow": ["a.test:80"]}}
+    assert 'allow = ["a.test"]' in user.ag("run", "curl", "--noproxy", "*", "a.test", status=6).stderr
     user.config(lines + resolve)
     assert user.inside("curl -fs a.test; curl -fs a.test:81 || echo no").splitlines() == ["hello from the server", "no"]

@@ -222,6 +222,13 @@ def test_always_fits_each_way_of_writing_the_config(place, text, grant):
     assert (link.is_symlink(), real.stat().st_mode & 0o777) == (True, 0o640)
 
 
+def test_always_writes_nothing_that_would_not_load(place):
+    config = write(place / "config.toml", "# mine\n")
+    with pytest.raises(Failure, match="not valid"):
+        remember(str(config), {"rules": [{**RULE, "methods": ["é"]}]})
+    assert config.read_text() == "# mine\n"
+
+
 def test_always_leaves_a_read_only_config_alone(place):
     config = write(place / "config.toml", "# managed\n", 0o444)
     with pytest.raises(Failure, match="read-only"):

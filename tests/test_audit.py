@@ -10,15 +10,17 @@ import pytest
 
 from agentguard.audit import chain
 from agentguard.audit.verify import verify
+from agentguard.daemon.auditing import without_queries
 
 from support.servers import API, BEARER, OTHER
 from support.shell import Shell
-from support.user import secret, wait_for
+from support.user import QUIET_DEFAULTS, secret, wait_for
 
 
 def test_a_tasks_whole_story_is_there_without_secrets_and_outlives_it(user, network):
     network(more=f'rules = [{{ host = "{API}", methods = ["DELETE"], action = "ask" }}]\n[env.set]\nOWN = "unmanaged"')
     query = secret()
+    user.defaults(f'setup = ": https://u:{query}@a.test/"\n{QUIET_DEFAULTS}')
     shell = Shell(user)
     shell.begin(f"curl -fsS {BEARER} -X DELETE https://{API}/thing?k={query} && curl -fsS https://u:{query}@{OTHER}/")
     user.ag("approve", user.asked()["id"])
@@ -48,6 +50,18 @@ def test_a_tasks_whole_story_is_there_without_secrets_and_outlives_it(user, netw
     assert ("unreadable" in timeline, len(timeline.splitlines()) > len(records)) == (False, True)
     assert "  connection  unknown.test:80  REFUSED: it is not an allowed host\n" in timeline
     assert f"ok  t  {len(records)} records" in user.ag("audit", "verify").stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "logged"),
+    [
+        ("https://me@corp.test:hidden@a.test/p?hidden#x", "https://a.test/p?..."),
+        ("curl 'a.test/p?key=hidden' --url=http://b.test?hidden x", "curl 'a.test/p?...' --url=http://b.test?... x"),
+        ("ls file?.txt; echo why? $? me@a.test", "ls file?.txt; echo why? $? me@a.test"),
+    ],
+)
+def test_what_is_taken_out_of_a_command(text, logged):
+    assert without_queries(text) == logged
 
 
 def test_verify_uses_the_head_in_the_database_also_after_the_task_went_on(user):

@@ -17,8 +17,7 @@ HARMFUL = (
     b"\x1b]52;c;DATA\x07",
     b"\x1b]52;c;?DATA\x1b\\",
     b"\x1b]052;c;DATA\x07",
-    b"\x1b]5\n2;c;DATA\x07",
-    b"\xc2\x9d52;c;DATA\xc2\x9c",
+    b"\x1b]5\r2;c;DATA\x07",
     b"\x1b]5522;type=read;DATA\x1b\\",
     b"\x1b]1337;Copy=:DATA\x07",
     b"\x1b]50;CopyToClipboard=DATA\x07",
@@ -40,6 +39,11 @@ def test_ordinary_output_passes_unchanged_and_the_rest_is_dropped_however_it_is_
         assert in_pieces(before + after, rng) == before + after
         kept = in_pieces(before + rng.choice(HARMFUL) + b"\x1b[m" + after, rng)
         assert (b"DATA" in kept, kept.startswith(before), kept.endswith(after)) == (False, True, True)
+
+
+def test_a_stray_start_hides_no_later_output():
+    assert Filter().feed(b"\xc3\xa2\xc2\x80\xc2\x9d 3 failed").endswith(b"\x1b\\ 3 failed")
+    assert Filter().feed(b"\x1b]junk\n3 failed") == b"\x1b\\\n3 failed"
 
 
 def test_no_mixture_of_parts_leaves_one_that_a_lenient_terminal_would_take():

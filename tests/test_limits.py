@@ -40,6 +40,31 @@ def test_files_in_memory_count_and_shared_pages_count_once(user):
     assert ("limit", "memory") in user.alerts()
 
 
+SPAWN = 'import subprocess; end = time.time() + 2\nwhile time.time() < end: subprocess.run(["true"])'
+MAP = """import mmap, time
+file = open("/dev/shm/block", "w+b")
+file.truncate(70 << 20)
+block = mmap.mmap(file.fileno(), 0)
+for _ in range(70): block.write(bytes(1 << 20))
+time.sleep(1)"""
+THREAD = """import ctypes, threading, time
+def hold():
+    time.sleep(0.2)
+    kept = [b"x" * (1 << 20) for _ in range(200)]
+    time.sleep(60)
+threading.Thread(target=hold).start()
+ctypes.CDLL(None).pthread_exit(0)"""
+
+
+@pytest.mark.parametrize(
+    ("script", "status"),
+    [(runaways.allocate(70, SPAWN), 0), (runaways.python(MAP), 0), (runaways.python(THREAD), 137)],
+    ids=["children on their way", "a mapped file", "no main thread"],
+)
+def test_memory_is_counted_once_and_wherever_it_is(user, script, status):
+    user.inside(script, "--memory=120M", status=status)
+
+
 def test_runtimes_that_reserve_much_run_under_a_small_limit(user):
     user.add_to_path(os.path.dirname(need("node")))
     script = "node -e 'new WebAssembly.Memory({initial: 1}); console.log(1)'; ulimit -v"
@@ -96,8 +121,11 @@ except OSError:
         "head -c 30M /dev/zero > ~/big; head -c 30M /dev/zero > /tmp/big",
         "mkdir /tmp/locked; exec 3> /tmp/locked/big; chmod 0 /tmp/locked; head -c 60M /dev/zero >&3",
         "exec 3> /tmp/big; rm /tmp/big; head -c 60M /dev/zero >&3",
+        'python3 -c \'import ctypes, os, time; fd = os.open("/tmp", os.O_TMPFILE | os.O_RDWR); '
+        "ctypes.CDLL(None).mmap(0, 4096, 1, 1, fd, 0); "
+        "os.write(fd, bytes(60 << 20)); os.close(fd); time.sleep(60)' & :",
     ],
-    ids=["in sight", "locked away", "deleted"],
+    ids=["in sight", "locked away", "deleted", "only mapped"],
 )
 def test_disk(user, fill):
     """On a disk of its own, where no other test takes or frees room."""
@@ -139,10 +167,10 @@ def test_a_warning_comes_before_the_time_limit(user):
 
 
 def test_show_and_doctor_say_which_limits_are_hard(user):
-    user.task("true", "--memory=1G", "--cpus=0.5")
+    assert "rounded up to 1" in user.task("true", "--memory=1G", "--cpus=0.5")["notices"][0]
     rows = dict(line.split("  ", 1) for line in user.ag("show", "t").stdout.splitlines())
-    assert rows["hard limits"].strip() == "pids 8192, open_files 65536, output 64M"
-    assert rows["sampled limits"].strip() == "memory 1G, cpus 0.5, disk 100G"
+    assert rows["hard limits"].strip() == "cpus 1, pids 8192, open_files 65536, output 64M"
+    assert rows["sampled limits"].strip() == "memory 1G, disk 100G"
     checks = {check["name"]: check for check in json.loads(user.ag("doctor", "--json").stdout)["checks"]}
     assert (checks["cgroup"]["status"], "daemon install" in checks["cgroup"]["fix"]) == ("missing", True)
 

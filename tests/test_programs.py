@@ -48,6 +48,7 @@ def test_recording_can_be_switched_off(user):
 
 def test_debuggers_and_many_starts_at_once_work_as_ever(user):
     need("strace")
+    assert user.inside("ln -s /proc/self/exe again; $PWD/again -c 'echo linked'") == "linked"
     assert "execve(" in user.inside("strace -f -e trace=execve sh -c /bin/true 2>&1")
     assert user.inside("seq 300 | xargs -P 30 -n 1 /bin/echo | wc -l", "--name=t") == "300"
     assert len(started(user)) == 304

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from websockets.sync.server import serve as serve_websocket
 
+from agentguard.proxy.scrub import Scrubber
+
 from support.servers import API, BEARER, OTHER
 from support.user import need, write
 
@@ -105,6 +107,19 @@ def test_basic_authentication_and_its_echo(user, network):
     real = base64.b64encode(f"ada:{user.env['API_KEY']}".encode()).decode()
     assert server.requests[0].headers["Authorization"] == f"Basic {real}"
     assert base64.b64decode(reply[6:]).startswith(b"ada:agentguard")
+
+
+def test_no_number_of_basic_headers_brings_the_secret_back(user, network):
+    network(lambda exchange: exchange.reply("\n".join(exchange.headers.get_all("Authorization"))))
+    header = '-H "Authorization: Basic $(printf {}:$API_KEY | base64 -w0)"'
+    reply = user.inside(f"curl -fsS {' '.join(header.format('u' * n) for n in range(1, 13))} https://{API}/")
+    echoed = [base64.b64decode(line[6:]) for line in reply.splitlines()]
+    assert (len(echoed), [one for one in echoed if user.env["API_KEY"][2:10].encode() in one]) == (12, [])
+
+
+def test_where_a_piece_ends_tells_nothing_of_the_secret():
+    guesses = (b"say canary-1", b"say canary-2", b"say nothing")
+    assert {Scrubber({b"canary-12345": b"placeholder"}).feed(guess) for guess in guesses} == {b"say "}
 
 
 def test_a_request_for_another_site_on_an_opened_connection_is_refused(user, network):

@@ -123,6 +123,8 @@ def test_a_pack_too_large_for_one_request_body_of_gits(user, forge):
     forge.configure(allow())
     tip = user.inside(f"head -c 5000000 /dev/urandom > big; {COMMIT}; git push -q origin HEAD; git rev-parse HEAD")
     assert tip in forge.refs(NAME).values()
+    again = f"head -c 5000000 /dev/urandom > big; {COMMIT}; git push origin HEAD"
+    assert "413" in user.ag("run", "--disk=16M", "sh", "-ec", again, status=1).stderr
 
 
 def test_what_only_looks_like_a_push_reaches_no_server(user, forge):

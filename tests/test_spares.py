@@ -4,7 +4,10 @@ import pytest
 
 from support.user import wait_for, write
 
-STATE = "git status --porcelain; git fsck; find . -path ./.git -prune -o -printf '%p %m %s\\n' | sort | sha1sum"
+STATE = (
+    "git status --porcelain; git fsck; "
+    "find . -path ./.git -prune -o -type d -printf '%p %m\\n' -o -printf '%p %m %s\\n' | sort | sha1sum"
+)
 INODE = "stat -c %i many/0-" + "x" * 200
 
 

@@ -28,8 +28,8 @@ class Meter(Protocol):
 
     async def usage(self) -> Usage: ...
 
-    async def unlinked_bytes(self) -> int:
-        """Of the host's disk, in files that are deleted but still open."""
+    async def unlinked_bytes(self) -> int | None:
+        """Of the host's disk, in files that are deleted but still open. None if some cannot be measured."""
 
     async def end_largest(self) -> str | None:
         """Kill the process that has the most memory, and give its name."""
@@ -42,6 +42,10 @@ class Program(NamedTuple):
 
 
 class Overseer(Protocol):
+    @property
+    def decides(self) -> bool:
+        """If not, it only keeps a record, and a program does not wait for that. Asked in any thread."""
+
     def forbidden(self, call: str) -> None:
         """The call has been refused."""
 

@@ -17,14 +17,17 @@ from agentguard.policy.schema import Audit
 
 _SAVE_SECONDS = 0.25  # by so much a head may lag behind frequent records
 _AT_THE_END = ("exit_code", "ended_by", "state", "error", "tip", "commits", "held", "used", "sent", "received")
-_URL = re.compile(r"(?<=://)(?:[^/\s@'\"]{0,4096}@)?([^\s?'\"]*)(\?[^\s'\"]*)?")
+_USER = re.compile(r"(?<=://)[^/\s'\"]*@")
+# After a scheme, or else with a name and a value.
+_QUERY = re.compile(r"(?<![^\s'\"])(?:((?>[^\s'\"?]*://)[^\s'\"?]*+)\?|([^\s'\"?]+)\?[\w.%-]+=)[^\s'\"]*")
 
 _log = logging.getLogger(__name__)
 
 
 def without_queries(text: str) -> str:
     """Nor the user and password of a URL."""
-    return _URL.sub(lambda url: url[1] + "?..." * bool(url[2]), text) if "://" in text else text
+    text = _USER.sub("", text) if "@" in text else text
+    return _QUERY.sub(r"\1\2?...", text) if "?" in text else text
 
 
 def _log_name(task: Task) -> str:

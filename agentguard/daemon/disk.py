@@ -78,7 +78,8 @@ class Gauge:
     async def read(self, meter: Meter) -> Reading:
         self._free_at_walk = free_bytes(self._storage)
         used, is_all = await asyncio.to_thread(_walk, self._storage)
-        used += await meter.unlinked_bytes()
+        unlinked = await meter.unlinked_bytes()
+        used, is_all = used + (unlinked or 0), is_all and unlinked is not None
         self._walked, lost = time.monotonic(), self._free_at_start - free_bytes(self._storage)
         # What it has locked away could be all that the file system has lost.
         self._used = used if is_all else max(used, self._before + lost)
@@ -87,5 +88,11 @@ class Gauge:
 
 def _walk(path: str) -> tuple[int, bool]:
     """du follows no link, and copes with any depth."""
-    done = subprocess.run(["du", "-sxk", "--", path], env=SYSTEM_TOOLS, capture_output=True)
-    return int(done.stdout.split()[0]) * 1024 if done.stdout else 0, b"Permission denied" not in done.stderr
+    command, is_all = ["du", "-sxk", "--", path], True
+    with subprocess.Popen(command, env=SYSTEM_TOOLS, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as du:
+        assert du.stdout and du.stderr
+        last = b""
+        while piece := du.stderr.read(1 << 16):  # the task decides how much there is of it
+            is_all, last = is_all and b"Permission denied" not in last + piece, piece[-20:]
+        total = du.stdout.read().split()
+    return int(total[0]) * 1024 if total else 0, is_all

@@ -18,7 +18,7 @@ from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon import reports
 from agentguard.daemon.auditing import without_queries
 from agentguard.daemon.lanes import Lane
-from agentguard.daemon.session import Session, Terminal, unrunnable
+from agentguard.daemon.session import Session, Terminal, frames_for, unrunnable
 from agentguard.errors import Failure
 from agentguard.proxy.credentials import disguise
 
@@ -133,7 +133,9 @@ class Runner:
             if kind in (wire.STDOUT, wire.STDERR, wire.TERMINAL):
                 if most is not None and (most := most - len(payload)) < 0:
                     raise ChannelClosed("the guest sent too much")
-                self._client.send(kind, self._harmless(payload) if kind == wire.TERMINAL else payload)
+                if kind in self._to_terminal:
+                    kind, payload = wire.TERMINAL, self._harmless(payload)
+                self._client.send(kind, payload)
             elif isinstance(report := reports.parse_from_lane(payload), reports.Consumed | reports.Suspended):
                 self._client.say({"event": type(report).__name__.lower()})
             else:
@@ -169,6 +171,7 @@ class Runner:
         return unrunnable(program, number)
 
     async def execute(self, errand: Exec) -> _Fields:
+        self._to_terminal = frames_for(errand.terminal)
         self._session.monitor.record("exec", argv=self._for_the_log(errand.argv))
         env = self._session.pager(errand.terminal) | {name: self._disguised(text) for name, text in errand.env.items()}
         request = {**msgspec.to_builtins(errand), "more_env": env}

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import hashlib
 import json
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ from agentguard.daemon.launch import Launch
 from agentguard.daemon.programs import Programs
 from agentguard.daemon.pulse import Pulse
 from agentguard.daemon.rights import Rights
+from agentguard.daemon.task import Limit
 from agentguard.errors import Failure
 from agentguard.policy import commands
 from agentguard.policy.schema import Policy
@@ -29,13 +31,14 @@ MAX_LOGGED_BYTES = 256 * 1024 * 1024  # of one run's commands and connections
 _RECORD_BYTES = 250  # besides its own fields
 
 
-def _for_the_log(policy: Policy) -> tuple[dict[str, Any], str]:
+def _for_the_log(policy: Policy, hide: Callable[[str], str]) -> tuple[dict[str, Any], str]:
     """Without the values that may be secrets of which we know nothing, and the hash of the whole."""
     values: dict[str, Any] = msgspec.to_builtins(policy)
     digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
     values["env"]["set"], values["agent"] = list(values["env"]["set"]), policy.agent.command
     for name, credential in policy.credentials.items():
         values["credentials"][name]["source"] = [source.partition(":")[0] for source in credential.sources]
+    values["setup"] = policy.setup and without_queries(hide(policy.setup))
     values["network"]["proxy_password"] = bool(policy.network.proxy_password)
     return values, digest
 
@@ -62,6 +65,9 @@ class Monitor:
     def adopt(self, sandbox: Sandbox) -> None:
         task, policy = self._task, self.rights.policy
         task.limits = governor.stated(policy.limits, sandbox.meter)
+        if (cpus := policy.limits.cpus) and cpus % 1 and "cpus" not in sandbox.meter.hard:
+            task.limits["cpus"] = Limit(whole := math.ceil(cpus), hard=task.backend == "jail")
+            task.notices.append(f"Without a cgroup, limits.cpus is rounded up to {whole}. See `agentguard doctor`.")
         if sandbox.calls:
             sandbox.calls.overseer = Programs(self.rights, self.alerts, self.record, self._disguise, self._own)
             task.enforced = task.enforced + ["commands"] * (
@@ -75,7 +81,7 @@ class Monitor:
 
     def begin(self, sandbox: Sandbox, *, resumed: bool, say: Callable[[str], None], stop: Callable[[], None]) -> None:
         """Just before the command runs. `say` tells whoever is watching."""
-        task, (policy, digest) = self._task, _for_the_log(self.rights.policy)
+        task, (policy, digest) = self._task, _for_the_log(self.rights.policy, self._disguise)
         self._auditor.begin(
             task,
             self.rights.policy.audit,
@@ -95,7 +101,7 @@ class Monitor:
             self._say(detail)
 
     def protected(self, path: str, reason: str) -> None:
-        self.alerts.add("protected", path, f"it was changed, and the gate holds that: {reason}")
+        self.alerts.add("protected", path, f"it was changed; unless git ignores it, the gate holds that: {reason}")
 
     def record(self, event: str, /, **fields: object) -> None:
         """For what a task can do without end."""

@@ -31,6 +31,10 @@ class Programs:
         """`own` has the commands that the user gave, which need no one's leave."""
         self._rights, self._alerts, self._record, self._disguise, self._own = rights, alerts, record, disguise, own
 
+    @property
+    def decides(self) -> bool:
+        return commands.has_rules(self._rights.policy.commands)
+
     def forbidden(self, call: str) -> None:
         meant = "change its mounts" if call.startswith(_MOUNTING) else _MEANT.get(call, "use a forbidden system call")
         self._alerts.add("syscall", call, f"a process tried to {meant}, and was refused")

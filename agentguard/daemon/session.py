@@ -49,6 +49,12 @@ class Terminal(msgspec.Struct):
     columns: _Length
 
 
+def frames_for(terminal: Terminal | None) -> set[int]:
+    """The kinds of frame that end on the user's terminal."""
+    streams = terminal.streams if terminal else ()
+    return {wire.TERMINAL, *(kind for fd, kind in ((1, wire.STDOUT), (2, wire.STDERR)) if fd in streams)}
+
+
 class Session:
     def __init__(
         self, launch: Launch, monitor: Monitor, database: Database, backend: Backend, mirrors: str, spares: Spares
@@ -71,6 +77,7 @@ class Session:
         self.idle = False  # it runs no command, and only serves its lanes
         self._stopping = asyncio.Event()
         self._crowd = 0
+        self._to_terminal = {wire.TERMINAL}
 
     def usage(self) -> Usage:
         return self.monitor.usage
@@ -113,7 +120,8 @@ class Session:
         request = {"op": "prepare", **first.prepare, "spare": spare} if first else {"op": "reopen"}
         workspace = None if task.scratch else describe_workspace(task, launch.frozen, self.view)
         self.guest.say({**request, "workspace": workspace})
-        if first and first.has_edits and await asyncio.wrap_future(first.has_edits):
+        has_edits = await asyncio.wrap_future(first.has_edits) if first and first.has_edits else False
+        if has_edits:
             task.notices.append("Your uncommitted changes are not in the task. To bring them: --dirty")
         try:
             await reports.expect(self.guest, reports.Prepared)
@@ -147,6 +155,7 @@ class Session:
     async def start(self, terminal: Terminal | None, *, joined: bool, viewer: Channel | None) -> None:
         """Run the command. `joined` gives its stdout and stderr one pipe, so that they keep their order."""
         self.audience.viewer = viewer
+        self._to_terminal = frames_for(terminal)
         self.task.terminal = bool(terminal and terminal.raw)
         if terminal and terminal.raw:
             self.audience.screen = Screen(terminal.rows, terminal.columns)
@@ -239,7 +248,8 @@ class Session:
                 while True:
                     kind, payload = await self.guest.receive()
                     if kind in (wire.STDOUT, wire.STDERR, wire.TERMINAL):
-                        payload = harmless(payload) if kind == wire.TERMINAL else payload
+                        if kind in self._to_terminal:  # whatever the guest calls it
+                            kind, payload = wire.TERMINAL, harmless(payload)
                         log.append(kind, payload)
                         if log.has_dropped and not self.monitor.alerts.has("limit", "output"):
                             kept = f"only the last {policy.limits.output} of its output are kept (limits.output)"

@@ -221,7 +221,11 @@ def _question(request: Request) -> Question:
         "The request may change something there. Its body is not shown.",
     )
     path = request.path.rstrip("/") or "/"
-    if "*" in path or requests.normalised(path) != path or not all(map(str.isalpha, request.methods)):
+    if (
+        "*" in path
+        or requests.normalised(path) != path
+        or not all(one.isascii() and one.isalpha() for one in request.methods)
+    ):
         return question  # no rule could say just this
     rule = {"host": str(request.target), "methods": list(request.methods), "path": path, "action": "allow"}
     return question._replace(covers=f"every {request}, with any query and body", grant={"rules": [rule]})

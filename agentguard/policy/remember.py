@@ -30,6 +30,7 @@ def remember(path: str, grant: dict[str, Any], table: str = "network") -> None:
         layer.parse(path, old)
         encoding = layer.encoding_of(old)
         new = _edited(old.decode(encoding), grant, table).encode(encoding)
+        layer.parse(path, new)  # a file that no longer loads would stop every later task
         with tempfile.NamedTemporaryFile(dir=os.path.dirname(real), prefix=".config.", delete=False) as draft:
             try:
                 draft.write(new)

@@ -66,7 +66,9 @@ class Keeper:
         """Whether any connection to the host could be allowed."""
         verdict = await self._knowing_indexes(host, lambda: self.rules.name(host))
         if verdict.action == "deny":
-            self._overseer.record(Target(host, 443), verdict, "")
+            # A look-up names no port.
+            question = verdict.question and verdict.question._replace(grant={"allow": [host]})
+            self._overseer.record(Target(host, 443), verdict._replace(question=question), "")
         return verdict.action != "deny"
 
     async def connection(self, target: Target, client: Stream) -> bool:

@@ -6,7 +6,7 @@ With a key of its own, a task could store whatever it has read in an account of 
 import base64
 import binascii
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import parse_qsl
 
@@ -93,10 +93,18 @@ async def made_real(headers: Headers, query: str, known: Sequence[tuple[Secret, 
         elif not (strict and name.lower() == b"cookie") and not (tls and name.lower() in _OBSCURING):
             keyed.headers.append((name, value))
     for placeholder, secret in placeholders.items() if tls else ():
-        keyed.undo.update({value.encode(): placeholder for value in secret.values} | secret.encodings)
+        for real in map(str.encode, secret.values):
+            keyed.undo.update(zip((real, *_in_base64(real)), (placeholder, *_in_base64(placeholder)), strict=True))
+        keyed.undo.update(secret.encodings)
     return keyed._replace(
         undo={value: stand_in for value, stand_in in keyed.undo.items() if len(value) >= MIN_SEARCHED}
     )
+
+
+def _in_base64(text: bytes) -> Iterator[bytes]:
+    """The characters that it alone decides, whatever stands before and after it: there are three ways to fall."""
+    for before in range(3):
+        yield base64.b64encode(bytes(before) + text)[(0, 2, 3)[before] : (before + len(text)) * 4 // 3]
 
 
 async def _swapped(value: bytes, placeholders: dict[bytes, Secret], keyed: Keyed) -> bytes:

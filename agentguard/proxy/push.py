@@ -9,6 +9,7 @@ from typing import IO, NamedTuple, Protocol
 from agentguard.errors import Failure
 from agentguard.policy import pushes, requests
 from agentguard.policy.pushes import Push, Update
+from agentguard.policy.values import size
 from agentguard.policy.verdicts import Verdict
 from agentguard.proxy import keys, limits, pktline
 from agentguard.proxy.body import Body
@@ -29,6 +30,11 @@ def is_push(head: Head) -> bool:
     return head.has_body and (named or b"receive-pack" in header(head.headers, b"content-type"))
 
 
+def _most_bytes(egress: Egress) -> int:
+    """Pushes wait on the disk, where together they may take no more than the task may."""
+    return min(limits.PUSH_BYTES, size(egress.policy.limits.disk) // limits.PUSHES)
+
+
 class Remote:
     """The repository that is pushed to, read with the push's own key. Raises OSError."""
 
@@ -41,8 +47,8 @@ class Remote:
     async def _fetch(self, path: str, body: bytes | None, out: IO[bytes]) -> None:
         request = self._request
         headers = self._headers + [(b"Content-Type", b"application/x-git-upload-pack-request")] * bool(body)
-        path = request.path.removesuffix(_SERVICE) + path
-        if await self._egress.fetch(request.target, request.tls, path, headers, body, out, limits.PUSH_BYTES) != 200:
+        path, most = request.path.removesuffix(_SERVICE) + path, _most_bytes(self._egress)
+        if await self._egress.fetch(request.target, request.tls, path, headers, body, out, most) != 200:
             raise ConnectionError
         out.seek(0)
 
@@ -90,8 +96,8 @@ class Pushes:
             raise self._refuse(head, "it looks like a push, but is not one as git sends it")
         async with self._places:
             with tempfile.TemporaryFile(dir=self._directory) as body.kept:
-                if not await body.gather(limits.PUSH_BYTES):
-                    raise Rejection(413, f"the push is over the limit of {limits.PUSH_BYTES >> 20} MiB.")
+                if not await body.gather(most := _most_bytes(self._egress)):
+                    raise Rejection(413, f"the push is over the limit of {most >> 20} MiB.")
                 yield await self._may_pass(head, body.kept, client)
 
     def _refuse(self, head: Head, reason: str) -> Refused:

@@ -14,6 +14,8 @@ class Scrubber:
         self._pairs = [
             (secret, replacements[secret].ljust(len(secret), b"*")[: len(secret)]) for secret in longest_first
         ]
+        self._longest = max(map(len, replacements), default=1)
+        self._alphabet = bytes(range(0x20 if any(b" " in secret for secret in replacements) else 0x21, 0x7F))
         self._held = b""
         self.active = bool(replacements)
 
@@ -23,25 +25,18 @@ class Scrubber:
         return data
 
     def feed(self, data: bytes) -> bytes:
-        """All but an end that may turn out to be the start of a secret. An event is never kept waiting:
-        it ends in a line break, which no secret has."""
+        """All but an end that could be the start of a secret. That is judged by its kind of characters alone,
+        or where a piece ends would tell whether a guess is right. An event is never kept waiting: it ends in
+        a line break, which no secret has."""
         data = self.whole(self._held + data)
-        cut = min((_start_of_prefix(data, secret) for secret, _ in self._pairs), default=len(data))
+        end = data[max(0, len(data) - self._longest + 1) :]
+        cut = len(data) - len(end) + len(end.rstrip(self._alphabet))
         self._held = data[cut:]
         return data[:cut]
 
     def flush(self) -> bytes:
         held, self._held = self._held, b""
         return held
-
-
-def _start_of_prefix(data: bytes, secret: bytes) -> int:
-    position = max(0, len(data) - len(secret) + 1)
-    while (position := data.find(secret[:1], position)) >= 0:
-        if secret.startswith(data[position:]):
-            return position
-        position += 1
-    return len(data)
 
 
 class WebSocketScrubber:

@@ -32,7 +32,7 @@ class GvisorMeter:
             self._asked = 0
         return usage._replace(processes=inside.processes, open_files=inside.open_files)
 
-    async def unlinked_bytes(self) -> int:
+    async def unlinked_bytes(self) -> int | None:
         return await self._outside.unlinked_bytes()
 
     async def end_largest(self) -> str | None:

@@ -4,19 +4,24 @@ A program's arguments are read from memory that its process can change before th
 is decided on them guards against mistakes, and is no boundary. Every other call here is always refused.
 """
 
+import _thread
 import asyncio
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import resource
 import select
+import signal
 import struct
-from collections.abc import Mapping
+import threading
+from collections.abc import Awaitable, Callable, Mapping
 
 from agentguard.backends.interface import Overseer, Program
 from agentguard.backends.jail import syscalls
 from agentguard.guest import bounds
+from agentguard.racing import unless
 
 MAX_ARGUMENTS = 1024
 MAX_ARGUMENT_BYTES = 32 * 1024
@@ -27,6 +32,9 @@ _RESPONSE = struct.Struct("=QqiI")
 _CONTINUE = _WAKE_ON_THE_SAME_PROCESSOR = 1
 _BLOCK = 4096  # no page is smaller
 _PATH_MAX = 4096
+_RECEIVERS = 3
+_MAX_BACKLOG = 64
+_WAKE = signal.SIGURG  # which is ignored by default
 
 
 class _Memory:
@@ -68,65 +76,90 @@ class _Memory:
 
 
 class JailCalls:
+    """A signal can interrupt a call until it has been received, and shells do not try an exec again. So threads
+    wait in the kernel to receive each at once, which the event loop could not promise."""
+
     def __init__(self, listener: int, root: int, names: Mapping[int, str]) -> None:
         self.overseer: Overseer | None = None
-        self._listener, self._root, self._names = listener, root, names
+        self._listener, self._names = listener, names
+        self._loop = asyncio.get_running_loop()
         self._waiting: set[asyncio.Task[None]] = set()
         self._unmarked = resource.getrlimit(bounds.MARK)
-        self._poll = select.poll()
-        self._poll.register(listener, select.POLLIN)
+        self._closed = False
+        self._backlog = threading.Semaphore(_MAX_BACKLOG)
+        self._threads: set[int] = set()
+        self._lock = threading.Lock()
         with contextlib.suppress(OSError):  # before Linux 6.6
             fcntl.ioctl(listener, _SET_FLAGS, _WAKE_ON_THE_SAME_PROCESSOR)
-        asyncio.get_running_loop().add_reader(listener, self._receive)
+        _be_wakeable()
+        with self._lock:
+            for _ in range(_RECEIVERS):
+                self._threads.add(_thread.start_new_thread(self._receive, (os.dup(listener), os.dup(root))))
 
     def close(self) -> None:
-        asyncio.get_running_loop().remove_reader(self._listener)
+        self._closed = True
         for job in self._waiting:
             job.cancel()
         os.close(self._listener)
+        self._wake()
 
-    def _receive(self) -> None:
-        # Asking when nothing is there would block.
-        if not (events := sum(happened for _, happened in self._poll.poll(0))) & select.POLLIN:
-            if events & select.POLLHUP:
-                asyncio.get_running_loop().remove_reader(self._listener)
-            return
+    def _wake(self) -> None:
+        """Before Linux 6.11 the kernel leaves them waiting when the jail has gone."""
+        with self._lock:
+            for thread in self._threads:
+                signal.pthread_kill(thread, _WAKE)
+            if self._threads:
+                self._loop.call_later(1, self._wake)
+
+    def _receive(self, listener: int, root: int) -> None:
+        ended = select.poll()
+        ended.register(listener, 0)
         try:
-            received = fcntl.ioctl(self._listener, _RECEIVE, bytes(_NOTIFICATION.size))
-        except OSError:
-            return  # the process has died meanwhile
-        identifier, pid, number, *arguments = _NOTIFICATION.unpack(received)
-        name = self._names.get(number, f"call {number}")
-        refusal: int | None = errno.EPERM
-        try:
-            if name in ("execve", "execveat"):
-                refusal = self._start(identifier, pid, *(arguments[:2] if name == "execve" else arguments[1:3]))
-            elif self.overseer:
-                self.overseer.forbidden(name)
+            while not self._closed:
+                try:
+                    received = syscalls.ioctl(listener, _RECEIVE, _NOTIFICATION.size)
+                except OSError:
+                    if ended.poll(0):
+                        return
+                else:
+                    identifier, pid, number, *arguments = _NOTIFICATION.unpack(received)
+                    refusal: int | None = errno.EPERM
+                    try:
+                        refusal = self._judge(listener, root, identifier, pid, number, arguments)
+                    finally:
+                        if refusal is not None:
+                            _answer(listener, identifier, refusal)
         finally:
-            if refusal is not None:
-                self._answer(identifier, refusal)
+            os.close(listener)
+            os.close(root)
+            with self._lock:
+                self._threads.remove(threading.get_ident())
 
-    def _answer(self, identifier: int, refusal: int) -> None:
-        """0 lets the call go on."""
-        with contextlib.suppress(OSError):
-            fcntl.ioctl(self._listener, _SEND, _RESPONSE.pack(identifier, 0, -refusal, 0 if refusal else _CONTINUE))
+    def _tell(self, work: Callable[..., object], *arguments: object) -> None:
+        """Have the event loop do it. A task that outruns the loop waits here."""
 
-    def _is_waiting(self, identifier: int) -> bool:
-        try:
-            fcntl.ioctl(self._listener, _IS_VALID, struct.pack("=Q", identifier))
-        except OSError:
-            return False
-        return True
+        def run() -> None:
+            self._backlog.release()
+            work(*arguments)
 
-    def _start(self, identifier: int, pid: int, path_address: int, argv_address: int) -> int | None:
-        """The errno, or None if the answer comes later."""
+        self._backlog.acquire()
+        with contextlib.suppress(RuntimeError):  # the daemon is ending
+            self._loop.call_soon_threadsafe(run)
+
+    def _judge(self, listener: int, root: int, identifier: int, pid: int, number: int, words: list[int]) -> int | None:
+        """The errno, 0 to let the call go on, or None if the answer comes later."""
+        overseer, name = self.overseer, self._names.get(number, f"call {number}")
+        if name not in ("execve", "execveat"):
+            if overseer:
+                self._tell(overseer.forbidden, name)
+            return errno.EPERM
         with contextlib.suppress(OSError):
             if resource.prlimit(pid, bounds.MARK) == self._unmarked != bounds.MARKED:
                 return 0
+        path_address, argv_address = words[:2] if name == "execve" else words[1:3]
         try:
             memory = _Memory(pid)
-            if self._is_absent(path := memory.text(path_address, _PATH_MAX)):
+            if _is_absent(root, path := memory.text(path_address, _PATH_MAX)):
                 return errno.ENOENT
             program = Program(os.fsdecode(path), *memory.texts(argv_address))
         except OSError as error:
@@ -134,29 +167,64 @@ class JailCalls:
                 return errno.EFAULT
             program = Program("", [], whole=False)
         # If it has died, the process id may be a stranger's by now.
-        if not self.overseer or not self._is_waiting(identifier):
+        if not overseer or not _is_waiting(listener, identifier):
             return errno.EPERM
-        if isinstance(allowed := self.overseer.may_start(program), bool):
-            return 0 if allowed else errno.EPERM
-        self._waiting.add(job := asyncio.create_task(self._answer_later(identifier, asyncio.ensure_future(allowed))))
-        job.add_done_callback(self._waiting.discard)
+        if not overseer.decides:
+            self._tell(overseer.may_start, program)
+            return 0
+        self._tell(self._decide, overseer, identifier, program)
         return None
 
-    def _is_absent(self, path: bytes) -> bool:
-        """A search of PATH tries each directory in turn. Those tries are no programs."""
-        if not path.startswith(b"/") or path.startswith((b"/proc/", b"/dev/")):
-            return False
-        try:
-            os.close(syscalls.openat2_in_root(self._root, path, os.O_PATH))
-        except OSError as error:
-            return error.errno == errno.ENOENT
-        return False
+    def _decide(self, overseer: Overseer, identifier: int, program: Program) -> None:
+        if not self._closed:
+            self._waiting.add(job := asyncio.create_task(self._answer_later(overseer, identifier, program)))
+            job.add_done_callback(self._waiting.discard)
 
-    async def _answer_later(self, identifier: int, allowed: "asyncio.Future[bool]") -> None:
+    async def _answer_later(self, overseer: Overseer, identifier: int, program: Program) -> None:
+        allowed = False
         try:
-            while not allowed.done() and self._is_waiting(identifier):
-                await asyncio.wait([allowed], timeout=0.5)
+            if isinstance(verdict := overseer.may_start(program), bool):
+                allowed = verdict
+            else:
+                with contextlib.suppress(ProcessLookupError):
+                    allowed = await unless(_awaited(verdict), self._left(identifier), ProcessLookupError())
         finally:
-            allowed.cancel()
-        yes = allowed.done() and not allowed.cancelled() and not allowed.exception() and allowed.result()
-        self._answer(identifier, 0 if yes else errno.EPERM)
+            if not self._closed:
+                _answer(self._listener, identifier, 0 if allowed else errno.EPERM)
+
+    async def _left(self, identifier: int) -> None:
+        while not self._closed and _is_waiting(self._listener, identifier):
+            await asyncio.sleep(0.5)
+
+
+async def _awaited(verdict: Awaitable[bool]) -> bool:
+    return await verdict
+
+
+@functools.cache
+def _be_wakeable() -> None:
+    signal.signal(_WAKE, lambda *_: None)
+
+
+def _answer(listener: int, identifier: int, refusal: int) -> None:
+    with contextlib.suppress(OSError):
+        fcntl.ioctl(listener, _SEND, _RESPONSE.pack(identifier, 0, -refusal, 0 if refusal else _CONTINUE))
+
+
+def _is_waiting(listener: int, identifier: int) -> bool:
+    try:
+        fcntl.ioctl(listener, _IS_VALID, struct.pack("=Q", identifier))
+    except OSError:
+        return False
+    return True
+
+
+def _is_absent(root: int, path: bytes) -> bool:
+    """A search of PATH tries each directory in turn. Those tries are no programs."""
+    if not path.startswith(b"/") or path.startswith((b"/proc/", b"/dev/")):
+        return False
+    try:
+        os.close(syscalls.openat2_in_root(root, path, os.O_PATH | os.O_NOFOLLOW))
+    except OSError as error:
+        return error.errno == errno.ENOENT
+    return False

@@ -17,15 +17,18 @@ from agentguard.backends.plan import Kind, Plan
 _T = TypeVar("_T")
 _PAGE, _TICKS = os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_CLK_TCK")
 _FEW = 50  # processes, which take under a millisecond to read
-_OWN_SHARE = re.compile(rb"^(?:Pss_Anon|Pss_Shmem|SwapPss): +(\d+)", re.MULTILINE)
+_SHARES = re.compile(rb"^(Pss_Anon|Pss_Shmem|SwapPss): +(\d+)", re.MULTILINE)
+_ONLY_FORKED = 0x40  # PF_FORKNOEXEC
 
 
 class _Process(NamedTuple):
     pid: str
+    living: str  # the directory of a thread that has not ended
     name: str
     ticks: int  # its ended children's too
     threads: int
     resident: int
+    only_forked: bool
 
 
 def _read(proc: int, path: str) -> bytes:
@@ -36,27 +39,67 @@ def _read(proc: int, path: str) -> bytes:
         os.close(fd)
 
 
+def _list(proc: int, path: str) -> list[str]:
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY, dir_fd=proc)
+    try:
+        return os.listdir(folder)
+    finally:
+        os.close(folder)
+
+
+def _stat(proc: int, place: str) -> tuple[str, list[bytes]]:
+    start, _, rest = _read(proc, f"{place}/stat").rpartition(b")")
+    return start.partition(b"(")[2].decode(errors="replace"), rest.split()
+
+
 def _processes(proc: int) -> Iterator[_Process]:
     for pid in filter(str.isdigit, os.listdir(proc)):
         with contextlib.suppress(OSError, IndexError):
-            start, _, rest = _read(proc, f"{pid}/stat").rpartition(b")")
-            name, fields = start.partition(b"(")[2].decode(errors="replace"), rest.split()
-            yield _Process(pid, name, sum(map(int, fields[11:15])), int(fields[17]), int(fields[21]) * _PAGE)
+            name, fields = _stat(proc, living := pid)
+            pages, threads = int(fields[21]), int(fields[17])
+            if fields[0] == b"Z" and threads > 1:
+                living = f"{pid}/task/{_list(proc, f'{pid}/task')[-1]}"
+                pages = int(_stat(proc, living)[1][21])
+            ticks = sum(map(int, fields[11:15]))
+            yield _Process(pid, living, name, ticks, threads, pages * _PAGE, bool(int(fields[6]) & _ONLY_FORKED))
 
 
-def _own_share(proc: int, process: _Process) -> int:
-    """Without files' pages, and with only its part of what it shares. Slow for a large process."""
+def _own_share(proc: int, process: _Process) -> tuple[int, int]:
+    """Its part of private and of shared memory, without files' pages. Slow for a large process."""
     try:
-        return 1024 * sum(map(int, _OWN_SHARE.findall(_read(proc, f"{process.pid}/smaps_rollup"))))
+        found = {name: int(kib) * 1024 for name, kib in _SHARES.findall(_read(proc, f"{process.living}/smaps_rollup"))}
+    except PermissionError:
+        return process.resident, 0
     except OSError:
-        return process.resident
+        return 0, 0  # it has ended
+    return found.get(b"Pss_Anon", 0) + found.get(b"SwapPss", 0), found.get(b"Pss_Shmem", 0)
 
 
 def _open_files(proc: int, process: _Process) -> int:
     try:
-        return os.stat(f"{process.pid}/fd", dir_fd=proc).st_size  # 0 before Linux 6.2
+        return os.stat(f"{process.living}/fd", dir_fd=proc).st_size  # 0 before Linux 6.2
     except OSError:
         return 0
+
+
+def _unlinked(proc: int, disk: int) -> int | None:
+    sizes, mapped = {}, set()
+    device = b"%02x:%02x" % (os.major(disk), os.minor(disk))
+    for process in _processes(proc):
+        if process.pid == "1":
+            continue
+        try:
+            with open(os.open(f"{process.living}/maps", os.O_RDONLY, dir_fd=proc), "rb") as maps:
+                rows = (line.split() for line in maps if line.endswith(b" (deleted)\n"))
+                mapped |= {int(row[4]) for row in rows if row[3] == device}
+            for name in _list(proc, f"{process.living}/fd"):
+                with contextlib.suppress(FileNotFoundError):
+                    status = os.stat(f"{process.living}/fd/{name}", dir_fd=proc)
+                    if stat.S_ISREG(status.st_mode) and not status.st_nlink and status.st_dev == disk:
+                        sizes[status.st_ino] = status.st_blocks * 512
+        except OSError:
+            continue
+    return sum(sizes.values()) if mapped <= sizes.keys() else None
 
 
 class JailMeter:
@@ -65,6 +108,7 @@ class JailMeter:
         self._plan = plan
         self._cgroup = cgroup
         self._last = Usage()
+        self._seen: set[str] = set()
         hard = {"open_files", *(cgroup.holds if cgroup else ())}
         if os.getuid():
             hard.add("pids")
@@ -126,32 +170,26 @@ class JailMeter:
     async def _memory(self, found: list[_Process]) -> int:
         """The quick figure counts shared pages many times, so near the limit the true one is worth its cost."""
         files, limit = self._in_memory_files(), self._plan.limits.memory
-        quick = sum(one.resident for one in found if one.pid != "1")
-        if not limit or files + quick < limit * 0.8:
-            return files + quick
-        return files + await self._with_proc(lambda proc: sum(_own_share(proc, one) for one in found[1:]), 0)
+        # A child on its way to another program has its parent's very memory for a moment.
+        counted = [one for one in found if one.pid != "1" and (one.pid in self._seen or not one.only_forked)]
+        self._seen = {one.pid for one in found}
+        quick = files + sum(one.resident for one in counted)
+        if not limit or quick < limit * 0.8:
+            return quick
 
-    async def unlinked_bytes(self) -> int:
-        def scan(proc: int) -> int:
-            sizes, disk = {}, os.stat(self._plan.storage).st_dev
-            for pid in filter(str.isdigit, os.listdir(proc)):
-                with contextlib.suppress(OSError):
-                    folder = os.open(f"{pid}/fd", os.O_RDONLY | os.O_DIRECTORY, dir_fd=proc)
-                    try:
-                        for name in os.listdir(folder):
-                            status = os.stat(name, dir_fd=folder)
-                            if stat.S_ISREG(status.st_mode) and not status.st_nlink and status.st_dev == disk:
-                                sizes[status.st_ino] = status.st_blocks * 512
-                    finally:
-                        os.close(folder)
-            return sum(sizes.values())
+        def exact(proc: int) -> int:
+            shares = [_own_share(proc, one) for one in counted]
+            return sum(private for private, _ in shares) + max(files, sum(shared for _, shared in shares))
 
-        return await self._with_proc(scan, 0)
+        return await self._with_proc(exact, 0)
+
+    async def unlinked_bytes(self) -> int | None:
+        return await self._with_proc(lambda proc: _unlinked(proc, os.stat(self._plan.storage).st_dev), 0)
 
     async def end_largest(self) -> str | None:
         def kill(proc: int) -> str | None:
             others = (one for one in _processes(proc) if one.pid != "1" and one.resident)
-            if not (largest := max(others, key=lambda one: _own_share(proc, one), default=None)):
+            if not (largest := max(others, key=lambda one: sum(_own_share(proc, one)), default=None)):
                 return None
             with contextlib.suppress(OSError):
                 handle = os.open(largest.pid, os.O_RDONLY | os.O_DIRECTORY, dir_fd=proc)

@@ -177,6 +177,13 @@ def seccomp_listener(program: bytes) -> int:
         return _call("seccomp", set_filter, new_listener, filters)
 
 
+def ioctl(fd: int, request: int, size: int) -> bytes:
+    """One that fills a buffer. Unlike Python's, it is never tried again after a signal."""
+    buffer = ctypes.create_string_buffer(size)
+    _call("ioctl", fd, request, buffer)
+    return buffer.raw
+
+
 def openat2_in_root(root: int, path: str | bytes, flags: int) -> int:
     """As a process with that root would find it, but through none of /proc's links."""
     no_magic_links, in_root = 0x02, 0x10
