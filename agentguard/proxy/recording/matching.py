@@ -19,7 +19,7 @@ _WRITTEN = rf"{_DAY}(?:\d\d? {_MONTH} \d{{4}}|{_MONTH} +\d\d?(?:, \d{{4}}| {_CLO
 _LASTED = r"\d{1,9}(?:\.\d{1,9})? ?(?:[mn]?s|secs?|seconds?)"
 _ID = rf"{_UUID}|[0-9a-f]{{6,64}}"
 # What agents tell their models of the task and the machine.
-_SETTING = r"agentguard/[\w.-]+|tmp/tmp[\w.]{6,12}|OS Version: .*|token count: \d+"
+_SETTING = r"agentguard/[\w.-]+|tmp/tmp[\w.]{6,12}|OS Version: .*|token count: \d+|cch=\w+"
 
 
 def _words(pattern: str) -> re.Pattern[str]:

@@ -76,7 +76,7 @@ class Player:
                 # A status that no client tries again.
                 raise Rejection(400, f"{head.request} is not in the recording: {missed}") from None
             try:
-                await self._respond(head, exchange, Swapper(self._placeholders | ids), client, sent)
+                await self._respond(head, exchange, Swapper(self._placeholders | sent.veil.own | ids), client, sent)
             except (h11.LocalProtocolError, msgspec.DecodeError, ParseFailed):
                 raise Rejection(
                     502, "the recorded answer does not fit this request, or the file has changed."
@@ -109,7 +109,7 @@ class Player:
         frames, messages = FrameProtocol(client=False, extensions=[]), Messages(from_client=True)
 
         async def play(exchange: Exchange, ids: dict[bytes, bytes]) -> None:
-            swapper = Swapper(self._placeholders | ids)
+            swapper = Swapper(self._placeholders | sent.veil.own | ids)
             for piece in map(self.library.recording.piece, exchange.pieces):
                 await client.turns.take()
                 content = swapper.whole(piece.content)

@@ -14,6 +14,7 @@ _NAMED = b"~agentguard~"
 _MIN_LEARNED = 12  # a cookie's shorter value, such as en-US, is ordinary text too
 _MAX_LEARNED = 64
 
+_ACCOUNT_HEADERS = (b"chatgpt-account-id",)
 _SENSITIVE_HEADER = re.compile(rb"auth|cookie|credential|key|passw|secret|session|signature|token")
 _HARMLESS_HEADER = re.compile(rb"www-authenticate|sec-websocket-key|access-control-.*|.*rate-?limit.*")
 _PARAMETER = re.compile(
@@ -61,6 +62,9 @@ class Veil:
             own = {form for form in own | set(secret.encodings) if len(form) >= MIN_SEARCHED}
             self._swaps |= dict.fromkeys(own, marker(secret.name))
             self.names += [secret.name] * any(form in shown for form in own)
+        # A replay has a made-up account, and the client looks for that in answers.
+        self.own = {marker(name.lower().decode()): value for name, value in headers if name.lower() in _ACCOUNT_HEADERS}
+        self._swaps |= {value: name for name, value in self.own.items() if len(value) >= MIN_SEARCHED}
         self.learn(headers)
 
     def _is_sensitive(self, name: bytes) -> bool:
