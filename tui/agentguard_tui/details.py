@@ -15,9 +15,10 @@ from agentguard.errors import Failure
 from agentguard_tui import daemon, diff, sheets, words
 from agentguard_tui.board import Board
 from agentguard_tui.lines import Lines, Sheet, note
+from agentguard_tui.timeline import Timeline
 from agentguard_tui.words import Record, plain
 
-PANES = ("screen", "network", "files", "diff", "policy", "info")
+PANES = ("screen", "network", "files", "diff", "policy", "info", "timeline")
 _SETTLE_SECONDS = 0.06  # so that running down the table asks for nothing on the way
 _KEPT_NETWORK = 1000
 _KEPT_FILES = 2000
@@ -31,6 +32,7 @@ class Details(Vertical):
     def __init__(self, board: Board) -> None:
         super().__init__()
         self.pane = PANES[0]
+        self.timeline = Timeline()
         self._board = board
         self._task_record: Record | None = None
         self._subject: object = None
@@ -39,6 +41,7 @@ class Details(Vertical):
 
     def compose(self) -> ComposeResult:
         yield _Tabs(*(Tab(f"{number} {name.title()}", id=f"tab-{name}") for number, name in enumerate(PANES, 1)))
+        yield self.timeline
         with ContentSwitcher(initial=self.pane):
             for name in PANES:
                 yield Lines(id=name, tail=name in ("screen", "network"))
@@ -51,6 +54,7 @@ class Details(Vertical):
         had_focus, self.pane = self.view.has_focus, pane
         self.query_one(Tabs).active = f"tab-{pane}"
         self.query_one(ContentSwitcher).current = pane
+        self.set_class(pane == "timeline", "timeline")
         if had_focus:
             self.view.focus()
         self.show(self._task_record)
@@ -58,6 +62,10 @@ class Details(Vertical):
     def on_tabs_tab_activated(self) -> None:
         if (pane := self.query_one(Tabs).active.removeprefix("tab-")) != self.pane:
             self.open(pane)
+
+    def on_timeline_moved(self) -> None:
+        self.view.scroll_home(animate=False)
+        self.reload()
 
     def jump(self, step: int) -> None:
         """To the next or the previous file of the diff."""
@@ -77,11 +85,14 @@ class Details(Vertical):
         if fresh := subject != self._subject:
             self._subject = subject
             self.view.show(note(), fresh=True)
+            self.timeline.follow()
+            self.timeline.show([])
         version: list[object] = [subject, self._board.snapshots, self._board.trouble]
         if task:
             version += [task["state"], task["ended"], task["tip"], task["held"]]
             # An answer may have added to the policy.
             version += [[*self._board.approvals]] if self.pane == "policy" else []
+            version += [task.get("checkpoint")] if self.pane == "timeline" else []
         if task and self.pane == "info":
             self.view.show(functools.partial(sheets.info, self._board, task), fresh=fresh)
         if version != self._version:
@@ -119,6 +130,7 @@ class Details(Vertical):
             "files": self._files,
             "diff": self._diff,
             "policy": self._policy,
+            "timeline": self._timeline,
         }
         try:
             if task["state"] == "starting":
@@ -183,17 +195,35 @@ class Details(Vertical):
 
         await _keep_up(task, take, draw, ("files",))
 
+    def _drawn(self, files: list[diff.File], notes: Record, said: list[str]) -> Sheet:
+        def sheet(width: int) -> diff.Drawn:
+            top = [line for one in said for line in words.wrapped(plain(one, "yellow"), width)]
+            return diff.Drawn(files, diff.marks_of(notes), width, dark=self.app.current_theme.dark, top=top)
+
+        return sheet
+
+    async def _timeline(self, task: Record, view: Lines) -> None:
+        name = task["name"]
+        found = await daemon.ask("checkpoints", start=False, name=name)
+        self.timeline.show(found["checkpoints"])
+        said = [f"The last checkpoint is behind: {found['problem']}"] if found["problem"] else []
+        if not (chosen := self.timeline.chosen) or not chosen["number"]:
+            when = "One is taken when a running task's changes settle, or when you press c."
+            view.show(
+                note(*said, "What it started from." if found["checkpoints"][1:] else f"No checkpoint yet. {when}")
+            )
+            return
+        notes, files, whole = await _changes(task, "checkpoint-diff", number=chosen["number"], since=None)
+        said += [f"It lacks {item}" for item in notes["left"]]
+        said += [] if whole else [f"Only its start is here. For all: agentguard checkpoints {name} {chosen['number']}"]
+        view.show(self._drawn(files, notes, said) if files or said else note("Only its commits differ, and no file."))
+
     async def _diff(self, task: Record, view: Lines) -> None:
         async def draw() -> None:
             notes, files, whole = await _changes(task)
             said = [f"Not exported: {item}" for item in notes["left"]]
             said += [] if whole else [f"Only its start is here. For all of it: agentguard diff {task['name']}"]
-
-            def sheet(width: int) -> diff.Drawn:
-                top = [line for one in said for line in words.wrapped(plain(one, "yellow"), width)]
-                return diff.Drawn(files, diff.marks_of(notes), width, dark=self.app.current_theme.dark, top=top)
-
-            view.show(sheet if files or said else note("It has changed nothing."))
+            view.show(self._drawn(files, notes, said) if files or said else note("It has changed nothing."))
 
         if not view.lines:
             view.show(note("Reading its changes…"))
@@ -208,8 +238,8 @@ def _fixed(lines: list[Text]) -> Sheet:
     return lambda _: lines
 
 
-async def _changes(task: Record) -> tuple[Record, list[diff.File], bool]:
-    notes, patch, whole = await daemon.read("diff", name=task["name"], stat=False)
+async def _changes(task: Record, operation: str = "diff", **which: object) -> tuple[Record, list[diff.File], bool]:
+    notes, patch, whole = await daemon.read(operation, name=task["name"], stat=False, **which)
     return notes, await asyncio.to_thread(diff.parse, patch if whole else patch.rpartition("\n")[0]), whole
 
 

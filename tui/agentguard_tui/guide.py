@@ -19,10 +19,15 @@ _KEYS = {
     },
     "Moving about": {
         "↑ ↓  j k": "Choose a task, or scroll a pane; g and G go to the ends",
-        "1-6  ← →": "Screen, network, files, diff, policy, info",
+        "1-7  ← →": "Screen, network, files, diff, policy, info, timeline",
         "tab": "From the tasks to the pane, and back",
         "z": "Give the pane the whole window",
         "[  ]": "The previous and the next file of a diff",
+    },
+    "In the timeline": {
+        ",  .": "Choose an older or a newer checkpoint. The worktree is at ●, and ◆ is kept longest",
+        "c  f": "Take one now; start a new task from the chosen one",
+        "w  u": "Rewind to the chosen one; undo that",
     },
     "This program": {
         ":  ctrl+p": "Find a command or a task",

@@ -18,6 +18,7 @@ from agentguard_tui.prompt import Prompt
 from agentguard_tui.status import StatusBar
 from agentguard_tui.steering import DEEDS, Steering
 from agentguard_tui.table import TaskTable
+from agentguard_tui.timeline import KEYS
 from agentguard_tui.words import Record
 
 _PROMPT_LINES = 6
@@ -37,6 +38,9 @@ class Home(Screen[None]):
         Binding("escape", "back", show=False),
         Binding("left_square_bracket", "jump(-1)", show=False),
         Binding("right_square_bracket", "jump(1)", show=False),
+        Binding("comma", "step(1)", show=False),
+        Binding("full_stop", "step(-1)", show=False),
+        *(Binding(KEYS[name], f"travel('{name}')", show=False) for name in ("checkpoint", "rewind", "undo", "fork")),
         *(Binding(str(number), f"open('{pane}')", show=False) for number, pane in enumerate(PANES, 1)),
     ]
 
@@ -110,6 +114,8 @@ class Home(Screen[None]):
         self.call_later(self.app.run_action, "inbox")
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action in ("step", "travel"):
+            return self.details.pane == "timeline"
         if action == "filter":
             return self.has_class("has-tasks") and not self._filter.has_focus
         return action != "do" or parameters[0] in ("start", *self._possible)
@@ -119,10 +125,21 @@ class Home(Screen[None]):
         task = self.chosen
         if name != "start" and not (task and DEEDS[name].possible(task)):
             return
+        self._steer(name, task)
 
+    def action_step(self, older: int) -> None:
+        self.details.timeline.step(older)
+
+    def action_travel(self, name: str) -> None:
+        if (task := self.chosen) and (checkpoint := self.details.timeline.chosen):
+            self._steer(name, task, checkpoint)
+
+    def _steer(self, name: str, task: Record | None, *checkpoint: Record) -> None:
         async def do() -> None:
             try:
-                await getattr(Steering(self.app, self._board, self.choose), name)(task)
+                if await getattr(Steering(self.app, self._board, self.choose), name)(task, *checkpoint):
+                    self.details.timeline.follow()
+                    self.details.reload()
             except Failure as failure:
                 tell_failure(self.app, failure)
             self.prompt.disarm()

@@ -185,3 +185,39 @@ class Steering:
                 return
             task = await daemon.ask("remove", name=name, force=True)
         tell(self._app, name, f"Removed. Its branch {task['branch']} stays." if task["branch"] else "Removed.")
+
+    async def checkpoint(self, task: Record, chosen: Record) -> bool:
+        """This and the next two say whether the timeline has changed."""
+        taken = await daemon.ask("checkpoint", name=task["name"], label="")
+        said = "Took checkpoint" if taken["new"] else "Nothing has changed since checkpoint"
+        tell(self._app, task["name"], f"{said} {taken['number']}.")
+        return True
+
+    async def rewind(self, task: Record, chosen: Record) -> bool:
+        said = f"Its commits and files go back to how they were at {words.clock(chosen['time'])}."
+        return await self._rewind(task, chosen["number"], f"Rewind {task['name']} to {chosen['number']}?", said)
+
+    async def undo(self, task: Record, chosen: Record) -> bool:
+        said = "Its commits and files go back to how they were before that."
+        return await self._rewind(task, None, f"Undo the last rewind of {task['name']}?", said)
+
+    async def _rewind(self, task: Record, number: int | None, title: str, said: str) -> bool:
+        said += " What it has now becomes a checkpoint first."
+        said += " It is running, and is not told." * (task["state"] == "running")
+        if not await self._app.push_screen_wait(Dialog(title, said, ("enter", "Rewind", "yes"))):
+            return False
+        done = await daemon.ask("rewind", name=task["name"], number=number)
+        tell(self._app, task["name"], f"At checkpoint {done['to']}. What it had is checkpoint {done['saved']}.")
+        return True
+
+    async def fork(self, task: Record, chosen: Record) -> None:
+        async def submit(values: Record) -> Record:
+            wanted = {"argv": _split(values["command"]), "name": values["name"] or None}
+            return await self._launch("fork", values, wanted, name=task["name"], number=chosen["number"])
+
+        fields = (
+            Field("command", "Command", "none: the task's own"),
+            Field("name", "Name", "made up, unless you give one"),
+        )
+        title = f"Fork {task['name']} at {chosen['number']}"
+        await self._fill_in(Form(title, "Start", submit, *fields, Tick("attach", "Attach to its terminal")))

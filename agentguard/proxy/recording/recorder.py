@@ -116,13 +116,11 @@ class _Tap:
             self._begin(event)
         elif isinstance(event, h11.Data):
             self._came += len(event.data)
-            if self._short is None:
-                self._piece(self._stream.feed(bytes(event.data)))
-            elif len(short := self._short + event.data) > _SHORT_BYTES:
-                self._short = None
-                self._piece(self._stream.feed(bytes(short)))
+            if self._short is not None and self._came <= _SHORT_BYTES:
+                self._short += event.data
             else:
-                self._short = short
+                held, self._short = bytes(self._short or b""), None
+                self._piece(self._stream.feed(held + event.data))
         elif isinstance(event, h11.EndOfMessage):
             self.finish("whole")
 
