@@ -22,7 +22,7 @@ from support.user import processes_with, secret, wait_for, write
 
 # ruff: noqa: F811
 
-ESCAPING = "setsid sh -c 'sleep {0} & sleep {0} &' ; (trap '' TERM; sleep {0}) & echo begun; sleep {0}"
+ESCAPING = "bash -c 'set -m; sleep {0} & sleep {0} &'; (trap '' TERM; sleep {0}) & echo begun; sleep {0}"
 
 
 @pytest.mark.timeout(600)
@@ -128,6 +128,21 @@ def test_a_command_that_stops_or_kills_what_serves_it_leaves_the_sandbox_usable(
     assert box.exec(f"kill -STOP $PPID; sleep {mark}", timeout=0.2).timed_out
     wait_for(lambda: not sleeping(box, mark))
     assert box.exec("trap '' TERM; kill -TERM -1; echo on").stdout == "on\n"
+
+
+def test_at_its_limit_of_processes_a_call_fails_clearly_and_the_sandbox_recovers(program):
+    fill = "import os, time\ntry:\n while os.fork(): pass\nexcept OSError: print('full', flush=True)\ntime.sleep(100)"
+
+    def when_full(_):
+        refused.append(box.exec(["sh", "-c", "true & wait"]))
+        raise InterruptedError
+
+    with Sandbox(pids=10) as box:
+        refused = []
+        with pytest.raises(InterruptedError):
+            box.exec(["python3", "-c", fill], on_stdout=when_full)
+        assert refused[0].exit_code and "fork" in refused[0].stderr
+        wait_for(lambda: box.exec(["sh", "-c", "true & wait"]).exit_code == 0)
 
 
 def test_what_serves_a_command_is_as_closed_to_it_as_init(box):

@@ -47,6 +47,7 @@ async def _keep(service: Service, client: Channel, fields: _Fields) -> _Fields:
     except Exception:
         await service.abandon(session)
         raise
+    session.lanes.open_ahead()
     setup = launch.run["argv"] if launch.run["argv"] != launch.command else None
     client.say({"event": "ready", "task": task.public(), "setup": setup})
     ended, asked = asyncio.create_task(service.wait(task)), asyncio.create_task(client.receive())

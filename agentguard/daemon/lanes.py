@@ -66,9 +66,18 @@ class Lanes:
         self.python: tuple[Lane, int] | None = None
         self.python_turn = asyncio.Lock()
         self._open: dict[int, Lane] = {}
+        self._spare: Lane | None = None
         self._numbers = itertools.count(1)
 
+    def open_ahead(self) -> None:
+        """For a caller who is about to come: its process is made meanwhile."""
+        if self.guest:
+            self._spare = self.open()
+
     def open(self) -> Lane:
+        spare, self._spare = self._spare, None
+        if spare and not spare.closed:
+            return spare
         if not self.guest:
             raise ChannelClosed("the command has ended")
         if len(self._open) >= MAX_LANES:
