@@ -3,7 +3,9 @@
 import asyncio
 import json
 import os
+import random
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -224,6 +226,24 @@ def test_work_that_was_never_synced_reaches_the_disk_by_itself(user, backend):
     os.kill(vmms(user)[0], signal.SIGKILL)
     wait_for(lambda: user.show("t")["state"] == "finished", PATIENCE)
     assert user.git("show", "agentguard/t:work") == "unsynced"
+
+
+@pytest.mark.slow
+@on(VMS)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_vm_that_is_killed_as_it_commits_leaves_a_whole_history(user, backend, seed):
+    step = "echo $n > file$n; git add -A; git commit -qm $n"
+    script = f"for n in $(seq 9999); do {step}; test $n != 3 || {{ sync; echo ready; }}; done"
+    user.ag("run", "-d", "--name=t", "sh", "-ec", script)
+    wait_for(lambda: "ready" in user.ag("logs", "t").stdout, PATIENCE)
+    time.sleep(random.Random(seed).uniform(0, 4))
+    os.kill(vmms(user)[0], signal.SIGKILL)
+    wait_for(lambda: user.show("t")["state"] in ("finished", "failed"), PATIENCE)
+    assert (user.show("t")["error"], user.show("t")["left"]) == (None, [])
+    subjects = user.git("log", "--reverse", "--format=%s", "main..agentguard/t").splitlines()
+    numbers = [int(subject) for subject in subjects if subject.isdigit()]
+    assert numbers == list(range(1, max(len(numbers), 3) + 1))
+    assert all(user.git("show", f"agentguard/t:file{number}") == str(number) for number in numbers)
 
 
 def test_runsc_has_only_the_tasks_files(user):

@@ -266,7 +266,7 @@ def test_granted_ports_and_addresses_and_many_connections_at_once(user, backend,
     user.config(f'network.resolve = {{ "db.test:5432" = "{server.address}", "192.0.2.7:81" = "{server.address}" }}')
     places = ["db.test:5432", "192.0.2.7:81", f"localhost:{server.port}"]
     script = "".join(f"curl -fsS --noproxy '*' http://{place}/\n" for place in places)
-    script += "curl -fsS --parallel --parallel-max 50 -H 'Connection: close' 'http://db.test:5432/[1-1200]'"
+    script += "curl -fsSZ --parallel-immediate -H 'Connection: close' 'http://db.test:5432/[1-1200]'"
     said = user.inside(script, *(f"--allow={place}" for place in places))
     assert said.splitlines() == ["hello from the server"] * 1203
 

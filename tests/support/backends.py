@@ -42,7 +42,8 @@ def image():
 def choose(user, kind, image=None, pool=0, more=""):
     """Make it this user's default. Their own config stays free for the test."""
     if kind not in VMS:
-        need("runsc" if kind == "gvisor" else "true")
+        if kind == "gvisor" and (runsc := need("runsc")) != shutil.which("runsc", path=user.env["PATH"]):
+            user.add_to_path(Path(runsc).parent)
         user.defaults(f'backend = "{kind}"\n{more}\n{QUIET_DEFAULTS}')
         return
     if kind == "firecracker":

@@ -27,6 +27,9 @@ _T = TypeVar("_T")
 _DISK, _VOLUMES, _RESERVE = "/disk", "/disk/volumes", "/disk/reserve"
 _CGROUPS = "/sys/fs/cgroup"
 _CGROUP = f"{_CGROUPS}/task"
+# Without delayed allocation a file's content is on the disk before its name is, so a crash leaves git no empty object.
+_DISK_OPTIONS = "commit=1,nodelalloc,noinit_itable,discard"
+_DRIFT_SECONDS = 5
 _RESERVE_BYTES = 256 * 1024 * 1024
 _DEVICE_SECONDS = 20
 _RNDADDENTROPY = 0x40085203
@@ -111,7 +114,7 @@ class _Supervisor:
         link = self._link
         syscalls.mount_new("squashfs", IMAGE, _wait_for("image", lambda: _block_device(read_only=True)), _MS_RDONLY)
         disk = _wait_for("disk", lambda: _block_device(read_only=False))
-        syscalls.mount_new("ext4", _DISK, disk, _MS_NOATIME, "commit=1,noinit_itable,discard")
+        syscalls.mount_new("ext4", _DISK, disk, _MS_NOATIME, _DISK_OPTIONS)
         _write(f"{_CGROUPS}/cgroup.subtree_control", "+memory")
         os.mkdir(_CGROUP)
         link.say(event="done")
@@ -190,6 +193,8 @@ class _Supervisor:
 
 
 def _usage(link: wire.Link, request: dict[str, Any]) -> None:
+    if abs(request["time"] - time.time()) > _DRIFT_SECONDS:  # the host has been asleep
+        time.clock_settime(time.CLOCK_REALTIME, request["time"])
     with open(f"{_CGROUP}/cgroup.threads") as threads:
         processes = max(len(threads.readlines()) - 1, 0)
     kinds = _counts("memory.stat")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any, TypeVar
 
@@ -60,7 +61,7 @@ class Supervisor:
 
     async def _sample(self) -> None:
         with contextlib.suppress(ChannelClosed):
-            used = await self.ask(Used, op="usage")
+            used = await self.ask(Used, op="usage", time=time.time())
             self._usage = Usage(
                 used.microseconds / 1e6, used.memory, used.processes, used.open_files, used.killed_for_memory
             )
