@@ -8,7 +8,7 @@ import hashlib
 import importlib.resources
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -85,6 +85,7 @@ class Runner:
         self._session, self._client, self._family = session, client, family
         self._timer: asyncio.TimerHandle | None = None
         self._is_python = False
+        self._to_terminal: Container[int] = ()  # the kinds of frame that would reach the caller's
         self._overdue: float | None = None  # for how long the guest has kept us waiting since the time ran out
         self._listening = False
 

@@ -5,6 +5,7 @@ An `errands` connection carries one errand after another, each with its input, i
 
 import asyncio
 import contextlib
+import logging
 import os
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -25,6 +26,7 @@ from agentguard.errors import Failure
 from agentguard.loopback import ready
 from agentguard.racing import unless
 
+_log = logging.getLogger(__name__)
 _Fields = dict[str, Any]
 _STEERING = ("signal", "resize", "close")
 
@@ -138,9 +140,12 @@ class _Caller:
                 "Try again. If the task is at limits.pids or limits.memory, end some of its processes.",
             )
             self._client.say((Failure(f"{name} has ended.") if self._session.ending else lost).to_message())
-        except Exception:
-            self._client.abort()
-            raise
+        except Exception as error:
+            _log.exception("an errand failed")
+            if self._runner:
+                self._runner.give_up()
+            fix = f"Please report it, with {self._service.data_dir}/daemon.log."
+            self._client.say(Failure(f"internal error: {type(error).__name__}.", fix).to_message())
         finally:
             self._runner, self._in_python = None, False
 
