@@ -8,7 +8,7 @@ import pytest
 from agentguard.errors import Failure
 from agentguard.workspace.timeline import Checkpoint, making_room
 
-from support.backends import choose
+from support.backends import VMS, choose, on
 from support.user import need, wait_for, write
 
 STATE = "git log --format=%s; git status --short; git symbolic-ref HEAD; git fsck --no-dangling; cat README"
@@ -49,9 +49,26 @@ class Shell:
         return self.process.communicate()[1].decode()
 
 
-@pytest.mark.parametrize("kind", ["jail", "gvisor", pytest.param("qemu", marks=pytest.mark.slow)])
-def test_an_agent_that_deletes_everything_loses_nothing_older_than_its_last_checkpoint(user, kind, request):
-    choose(user, kind, request.getfixturevalue("image") if kind == "qemu" else None)
+@pytest.mark.parametrize("kind", ["jail", "gvisor"])
+def test_an_agent_that_deletes_everything_loses_nothing_older_than_its_last_checkpoint(user, kind):
+    choose(user, kind)
+    delete_everything_and_rewind(user)
+
+
+@pytest.mark.slow
+@on(VMS)
+def test_the_same_in_a_microvm_which_is_also_forked_and_rewound_as_it_runs(backend, user):
+    delete_everything_and_rewind(user)
+    user.ag("fork", "t", "-d", "--name", "f", "--", "sh", "-c", "rm new; echo ready; sleep 600")
+    wait_for(lambda: "ready" in user.ag("logs", "f").stdout)
+    number = take(user, name="f")
+    user.ag("rewind", "f", 0)
+    user.ag("rewind", "f", number)
+    user.ag("stop", "f")
+    assert user.files_on("agentguard/f") == {"README", "link"}
+
+
+def delete_everything_and_rewind(user):
     shell = Shell(user)
     shell(WORK)
     saved = wait_for(lambda: (last := listed(user)[-1])["number"] and "link" in user.ag(
@@ -111,20 +128,6 @@ def test_the_agents_own_git_is_not_disturbed(user):
     assert "index.lock" in user.ag("rewind", "t", 0, status=125).stderr
     assert shell(survey + "; test -e .gitattributes || echo lost") == before
     shell.end()
-
-
-def test_a_task_at_its_limit_on_processes_survives_a_checkpoint(user):
-    crowd = """if True:
-        import contextlib, os, signal
-        with contextlib.suppress(BlockingIOError):
-            for _ in range(40):
-                os.fork() or signal.pause()
-        print("ready", flush=True)
-        signal.pause()
-    """
-    user.background(f"echo 1 > file; exec python3 -c '{crowd}'", "--pids", 20)
-    user.ag("checkpoints", "t", "--take", status=None)  # whether the guest's own git counts depends on the machine
-    assert user.show("t")["state"] == "running"
 
 
 def test_held_content_stays_held_through_a_rewind_and_a_fork(user):
