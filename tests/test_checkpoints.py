@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from agentguard.daemon.settling import Pace
 from agentguard.errors import Failure
 from agentguard.workspace.timeline import Checkpoint, making_room
 
@@ -251,6 +252,30 @@ def test_automatic_ones_thin_out_and_never_displace_those_that_are_kept():
     assert making_room(have, at(1001, size=99), 20, 100, ()) == set(numbers) - {123}
     with pytest.raises(Failure, match="no room"):
         making_room(have, at(1001, size=100), 20, 100, ())
+
+
+def test_an_idle_task_is_hardly_looked_at_and_a_busy_one_often():
+    def looks(*, busy, watched=False, found=False):
+        pace, times = Pace(0), []
+        for now in range(5, 86400, 5):
+            if now >= busy:
+                pace.stir(now)
+            if pace.is_due(now, watched=watched):
+                pace.looked(now, found=found)
+                times.append(now)
+        return times
+
+    assert looks(busy=86400, watched=True) == []
+    assert looks(busy=86400) == [5 * 2**power for power in range(15)]
+    assert looks(busy=50000, watched=True)[:5] == [50000, 50010, 50030, 50060, 50090]
+    assert looks(busy=50000, watched=True, found=True)[:3] == [50000, 50005, 50010]
+
+
+def test_a_task_near_a_limit_gets_none_by_itself_and_the_list_says_why(user):
+    user.background("for n in $(seq 16); do sleep 600 & done; sleep 1; echo 1 > file; echo ready; wait", "--pids", 20)
+    wait_for(lambda: "near its limits.pids" in user.ag("checkpoints", "t").stderr)
+    assert take(user) == 1
+    assert listed(user)[1]["cause"] == "asked"
 
 
 def test_bad_requests_and_a_newer_format(user):

@@ -29,6 +29,7 @@ from agentguard.workspace.timeline import Cause, Checkpoint, Timeline, tree
 _LENT = "checkpoint-"  # the start of a folder's name in a task's history
 _MAX_LABEL = 200
 _MAX_HELD = 100
+_NEAR = 0.8
 
 _Fields = dict[str, Any]
 
@@ -98,6 +99,7 @@ class Checkpoints:
             last, problem = timeline.index.last, ""
             try:
                 with _explained("take one", ""):
+                    _require_room(session)
                     async with guest_of(self._service, task, frozen) as ask:
                         await self._take(ask, task, frozen, timeline, "auto", "")
             except Failure as failure:
@@ -208,6 +210,14 @@ class Checkpoints:
                 raise
             service.auditor.write(task, "fork", checkpoint=number, tip=source.tip, into=session.task.name)
             return session
+
+
+def _require_room(session: Session) -> None:
+    """git's own memory and processes could take the task over a limit. A microVM's figures are its VMM's."""
+    usage, task = session.usage(), session.task
+    for name, amount in {"memory": usage.memory, "pids": usage.processes}.items():
+        if task.backend != "microvm" and name in task.limits and amount > task.limits[name].value * _NEAR:
+            raise Failure(f"the task is near its limits.{name}.")
 
 
 def _time(task: Task) -> int:

@@ -1,12 +1,12 @@
-"""When a running task gets a checkpoint. Watched files say when its changes have settled; failing that, it
-gets one now and then while it uses the processor. An idle task's sandbox is never disturbed."""
+"""When a running task gets a checkpoint. Watched files say when its changes have settled. Failing that, it gets
+one now and then while it shows signs of work, all of which the daemon sees without asking the sandbox."""
 
 import asyncio
 import contextlib
 import logging
 import sqlite3
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentguard.daemon.checkpoints import Checkpoints
 from agentguard.daemon.files import Files
@@ -18,13 +18,33 @@ from agentguard.errors import Failure
 _FIRST_SECONDS = 0.5  # a shorter task pays nothing
 _QUIET_SECONDS = 1.5
 _LONGEST_SECONDS = 30  # of changes that never settle
-_TICK_SECONDS, _SLOWEST_SECONDS = 5, 60
-_BUSY_SECONDS = 0.02  # of the processor in one tick: more than an idle gVisor or microVM takes
+_TICK_SECONDS, _SLOWEST_SECONDS = 5, 30
+_BUSY_SECONDS = 0.25  # of the processor in one tick; an idle gVisor or QEMU was measured at 0.09 to 0.14
 _REST = 10  # times as long as the last one took
 _PATIENCE_SECONDS = 120  # other requests wait meanwhile
-_NEAR = 0.8
 
 _log = logging.getLogger(__name__)
+
+
+class Pace:
+    """When to look at a task whose files tell nothing."""
+
+    def __init__(self, now: float) -> None:
+        self._active = self._looked = now
+        self._gap = _TICK_SECONDS
+
+    def stir(self, now: float) -> None:
+        self._active = now
+
+    def is_due(self, now: float, *, watched: bool) -> bool:
+        if self._active > self._looked:
+            return now - self._looked >= self._gap
+        # A small write can pass with no sign, so an idle task is looked at each time its rest has doubled.
+        return not watched and now - self._looked >= max(_TICK_SECONDS, self._looked - self._active)
+
+    def looked(self, now: float, *, found: bool) -> None:
+        self._looked, self._gap = now, _TICK_SECONDS if found else min(2 * self._gap, _SLOWEST_SECONDS)
+        self._active = now if found else self._active
 
 
 class Settling:
@@ -52,19 +72,19 @@ class Settling:
         with self._files.subscribed(lambda _, changes: stirred.set(), name):
             if self._files.count(name):
                 stirred.set()
-            used, gap, due, owed = 0.0, _TICK_SECONDS, 0.0, False
+            pace, before = Pace(time.monotonic() - _FIRST_SECONDS), await _signs(session)
+            pace.stir(time.monotonic())
             while True:
-                if await _is_set(stirred, _TICK_SECONDS):
+                if hinted := await _is_set(stirred, _TICK_SECONDS):
                     await _settled(stirred)
-                    owed, due = True, 0.0
-                before, used = used, await _processor_seconds(session)
-                owed |= used - before >= _BUSY_SECONDS
-                if not owed or time.monotonic() < due or _is_near_a_limit(session):
-                    continue
-                began = time.monotonic()
-                gap = _TICK_SECONDS if await self._take(session) else min(2 * gap, _SLOWEST_SECONDS)
-                used, due, owed = await _processor_seconds(session), began + gap, False
-                await asyncio.sleep(_REST * (time.monotonic() - began))
+                signs, began = await _signs(session), time.monotonic()
+                if hinted or signs.cpu_seconds - before.cpu_seconds >= _BUSY_SECONDS or signs[1:] != before[1:]:
+                    pace.stir(began)
+                before = signs
+                if hinted or pace.is_due(began, watched=not self._files.note(session.task)):
+                    pace.looked(began, found=await self._take(session))
+                    before = signs._replace(cpu_seconds=(await _signs(session)).cpu_seconds)
+                    await asyncio.sleep(_REST * (time.monotonic() - began))
 
     async def _take(self, session: Session) -> bool:
         try:
@@ -89,13 +109,13 @@ async def _settled(stirred: asyncio.Event) -> None:
         await _is_set(stirred, _QUIET_SECONDS)
 
 
-async def _processor_seconds(session: Session) -> float:
+class _Signs(NamedTuple):
+    cpu_seconds: float
+    traffic: int
+    output: object  # another, once it has printed more
+
+
+async def _signs(session: Session) -> _Signs:
     assert session.sandbox is not None
-    return (await session.sandbox.meter.usage()).cpu_seconds
-
-
-def _is_near_a_limit(session: Session) -> bool:
-    """git's own memory and processes could take it over."""
-    usage, limits = session.usage(), session.task.limits
-    amounts = {"memory": usage.memory, "pids": usage.processes}
-    return any(name in limits and amount > limits[name].value * _NEAR for name, amount in amounts.items())
+    usage, traffic = await session.sandbox.meter.usage(), session.network.traffic
+    return _Signs(usage.cpu_seconds, traffic.sent + traffic.received, session.changed)
