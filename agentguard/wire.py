@@ -6,9 +6,10 @@ the other kinds are raw bytes. No descriptor is ever passed, so any stream will 
 
 from __future__ import annotations
 
-import json
 import os
 import struct
+
+from agentguard import plain_json
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ def frame(kind: int, payload: bytes) -> bytes:
 
 
 def message(fields: Mapping[str, object]) -> bytes:
-    return frame(MESSAGE, json.dumps(fields).encode())
+    return frame(MESSAGE, plain_json.encode(fields))
 
 
 def write_all(fd: int, data: bytes) -> None:
@@ -105,5 +106,5 @@ class Link:
         while True:
             kind, payload = self.receive()
             if kind == MESSAGE:
-                fields: dict[str, Any] = json.loads(payload)
+                fields: dict[str, Any] = plain_json.decode(payload)
                 return fields

@@ -4,10 +4,19 @@ import os
 import sys
 
 from agentguard import __version__
-from agentguard.cli import say
-from agentguard.cli.parser import parse
+from agentguard.cli import plain_run, say
 from agentguard.client import connection
 from agentguard.errors import FAILED, Failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from argparse import Namespace
+
+
+def _parse(words: list[str]) -> "Namespace":
+    from agentguard.cli.parser import parse
+
+    return parse(words)
 
 
 def main() -> int:
@@ -16,7 +25,7 @@ def main() -> int:
         pass
     os.close(spare)
     try:
-        args = parse(sys.argv[1:])
+        args = plain_run.parse(sys.argv[1:]) or _parse(sys.argv[1:])
         if running := connection.other_release():
             say.note(
                 f"agentguard: this is release {__version__}, but the running daemon is {running}.",

@@ -9,7 +9,6 @@ from __future__ import annotations
 import _thread
 import os
 import select
-import signal
 
 from agentguard import wire
 from agentguard.cli.terminal import DetachKey, Terminal, spellings
@@ -18,7 +17,10 @@ from agentguard.errors import Failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import signal
     from typing import Any
+else:
+    import _signal as signal  # `signal` only adds enums, which are slow to import
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
 _HANDLED = (*_FORWARDED, signal.SIGHUP, signal.SIGWINCH)

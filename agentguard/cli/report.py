@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-
 from agentguard.cli.say import count, size
 
 TYPE_CHECKING = False
@@ -46,6 +44,8 @@ def used(task: dict[str, Any]) -> str:
 
 
 def _toml(value: object) -> str:
+    import json
+
     if isinstance(value, dict):
         return "{ " + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + " }"
     return f"[{', '.join(map(_toml, value))}]" if isinstance(value, list) else json.dumps(value, ensure_ascii=False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 
@@ -35,6 +34,8 @@ def note(*lines: str) -> None:
 
 
 def as_json(value: object) -> None:
+    import json
+
     wire.write_all(1, json.dumps(value, indent=2).encode() + b"\n")
 
 

@@ -3,7 +3,7 @@
 import os
 import select
 import subprocess
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 
 from agentguard.descriptors import memory_file
 
@@ -39,6 +39,14 @@ class Git:
 
     def stream(self, *args: str, stdin: bytes = b"", fatal_warning: bytes = b"") -> Iterator[bytes]:
         """Git's output, piece by piece. `fatal_warning` makes a failure of a run whose stderr has it."""
+        return filter(None, self._pieces(args, stdin, fatal_warning))
+
+    def begin(self, *args: str, fatal_warning: bytes = b"") -> Generator[bytes, None, None]:
+        """The same, but git runs from now on. Close it if you do not read it."""
+        next(pieces := self._pieces(args, b"", fatal_warning))
+        return pieces
+
+    def _pieces(self, args: tuple[str, ...], stdin: bytes, fatal_warning: bytes) -> Generator[bytes, None, None]:
         # Input and errors are files, so one pipe is all there is to wait on.
         with (
             memory_file(stdin) as source,
@@ -53,8 +61,13 @@ class Git:
             ) as process,
         ):
             assert process.stdout is not None
-            while data := self._read(process.stdout.fileno()):
-                yield data
+            try:
+                yield b""
+                while data := self._read(process.stdout.fileno()):
+                    yield data
+            except GeneratorExit:
+                process.kill()
+                raise
             status = process.wait()
             errors.seek(0)
             said = errors.read(1 << 20)

@@ -2,10 +2,17 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Collection, Iterable
 
 from agentguard.guest.git import Git, GitError
 
+_STATUS = (
+    *("status", "--porcelain=v2", "-z", "--untracked-files=all", "--no-renames", "--ignored=matching"),
+    "--ignore-submodules=dirty",
+)
+_UNUSUAL = re.compile(r"\0(?!H 1[02])(.) ([0-9]{6})[^\t]*\t([^\0]*)")  # all but plain files and links
+_FOLDER = re.compile(r"\t([^\0]*)/[^/\0]*\0")
 _GITLINK = "160000"
 _FIELDS_BEFORE_PATH = {"1": 8, "u": 10, "?": 1, "!": 1}
 # Package managers put clones in these, and can do it again.
@@ -29,18 +36,8 @@ class Uncommitted:
 
     def tree(self, head: str | None) -> str | None:
         """None if the worktree and the index are both just as `head` has them."""
-        self._look_where_status_does_not(self._entries(head))
-        command = (
-            "status",
-            "--porcelain=v2",
-            "-z",
-            "--untracked-files=all",
-            "--no-renames",
-            "--ignored=matching",
-            "--ignore-submodules=dirty",
-        )
         gone, present, edited = [], [], {}
-        for record in self._git.run(*command, fatal_warning=b"Permission denied").split("\0")[:-1]:
+        for record in self._status(head).split("\0")[:-1]:
             *fields, path = record.split(" ", _FIELDS_BEFORE_PATH[record[0]])
             if fields[0] == "!":
                 self._look_into_ignored(path)
@@ -64,6 +61,14 @@ class Uncommitted:
             if paths:
                 self._git.run("update-index", *options, "-z", "--stdin", stdin=_terminated(paths))
         return self._git.run("write-tree")
+
+    def _status(self, head: str | None) -> str:
+        """It is begun at once, and again in the rare case that the index needs mending."""
+        with contextlib.closing(self._git.begin(*_STATUS, fatal_warning=b"Permission denied")) as early:
+            entries, is_new = self._entries(head)
+            if not self._look_where_status_does_not(entries) and not is_new:
+                return os.fsdecode(b"".join(early))
+        return self._git.run(*_STATUS, fatal_warning=b"Permission denied")
 
     def _too_large(self, paths: list[str]) -> set[str]:
         """A runaway's huge file stays in the worktree, so that it does not keep the other work there too."""
@@ -110,31 +115,31 @@ class Uncommitted:
             return list(blobs)
         return [path for (path, oid), now in zip(blobs.items(), found, strict=True) if oid != now]
 
-    def _entries(self, head: str | None) -> list[str]:
-        """Of the command's own index, or, if that cannot be read, of a new one."""
+    def _entries(self, head: str | None) -> tuple[str, bool]:
+        """Of the command's own index, or, if that cannot be read, of a new one; and whether it is new."""
         listing = ("ls-files", "-v", "--stage", "-z")
         if os.path.exists(self._index):
             try:
-                return self._git.run(*listing).split("\0")[:-1]
+                return self._git.run(*listing), False
             except GitError:
                 os.unlink(self._index)
         self._git.run("read-tree", head or "--empty")
-        return self._git.run(*listing).split("\0")[:-1]
+        return self._git.run(*listing), True
 
-    def _look_where_status_does_not(self, entries: list[str]) -> None:
-        unwatched, folders = [], set()
-        for record in entries:
-            meta, _, path = record.partition("\t")
-            full = os.path.join(self._worktree, path) if meta[0] != "H" or meta[2:8] == _GITLINK else ""
-            if meta[2:8] == _GITLINK:
+    def _look_where_status_does_not(self, entries: str) -> bool:
+        """Returns whether it has changed the index."""
+        unwatched, folders = [], set(_FOLDER.findall(entries))
+        for tag, mode, path in _UNUSUAL.findall(f"\0{entries}"):
+            full = os.path.join(self._worktree, path)
+            if mode == _GITLINK:
                 if path not in self._submodules and os.path.isdir(full) and os.listdir(full):
                     self.left.append(f"nested repository {path}")
-            elif meta[0] in "hsS" and os.path.lexists(full):
+            elif tag in "hsS" and os.path.lexists(full):
                 unwatched.append(path)
-            while (path := path.rpartition("/")[0]) and path not in folders:
-                folders.add(path)
+        folders |= {folder[: slash.start()] for folder in folders for slash in re.finditer("/", folder)}
         self.left += (
             f"nested repository {path}" for path in sorted(folders) if os.path.lexists(f"{self._worktree}/{path}/.git")
         )
         for option in ("--no-assume-unchanged", "--no-skip-worktree") if unwatched else ():
             self._git.run("update-index", option, "-z", "--stdin", stdin=_terminated(unwatched))
+        return bool(unwatched)

@@ -114,8 +114,8 @@ class _Gate:
 
     def _protect_link_targets(self, tree: Node) -> None:
         """If `.husky` is a link, the hooks are where it leads, and so on from there."""
-        listing = self._store.run("ls-tree", "-r", "-z", str(tree.oid)).split("\0")
-        links = [row.partition("\t")[2] for row in listing if row.startswith("120000 ")]
+        listing = self._store.run("ls-tree", "-r", "-z", str(tree.oid))
+        links = [row.partition("\0")[0].partition("\t")[2] for row in f"\0{listing}".split("\x00120000 ")[1:]]
         while found := list(filter(self._concerns_protected, links)):
             links = [path for path in links if path not in found]
             more = [
