@@ -90,6 +90,8 @@ class Review:
     async def sync(self, name: str, caller: Caller) -> _Notes:
         service = self._service
         async with service.exclusive(name) as task:
+            if task.scratch:
+                raise Failure(f"{name} has no repository.", "Give its Sandbox one.")
             frozen = self._database.frozen(task)
             directory = publish.user_of(task, frozen).directory
             repository = await asyncio.to_thread(discover, directory, caller.env, caller.umask, None, frozen.base_ref)

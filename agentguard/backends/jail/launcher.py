@@ -14,7 +14,6 @@ import signal
 import socket
 import sys
 import traceback
-import warnings  # noqa: F401  os.execvpe imports it late, when Python's files may be out of sight
 from typing import NoReturn
 
 from agentguard import wire

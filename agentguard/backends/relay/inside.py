@@ -12,7 +12,6 @@ import signal
 import socket
 import struct
 import sys
-import warnings  # noqa: F401  os.execvpe imports it late
 from collections.abc import Callable
 from typing import Any, NoReturn
 

@@ -1,6 +1,7 @@
 """Putting a sandbox's plan together."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -78,6 +79,8 @@ def compose(wanted: Wanted) -> View:
     around = {folder for path in masked for folder in ancestors(path)}
 
     out_of_place = masked | {worktree}
+    # As prefixes, since there are hundreds of paths to try.
+    never, below_masked = (tuple(f"{path.rstrip('/')}/" for path in one) for one in ((worktree, *hidden), masked))
     entries = [
         Entry(Kind.VOLUME, SCRATCH, "tmp"),
         Entry(Kind.MEMORY, "/var/tmp"),
@@ -89,8 +92,7 @@ def compose(wanted: Wanted) -> View:
         *(
             entry
             for path in found.shown | named.shown
-            if not any(paths.is_within(path, place) for place in (worktree, *hidden))
-            and (path in named.shown or not masked.intersection(ancestors(path)))
+            if not f"{path}/".startswith(never) and (path in named.shown or not path.startswith(below_masked))
             for entry in _without(out_of_place, around, path, path)
         ),
         *(
@@ -104,7 +106,7 @@ def compose(wanted: Wanted) -> View:
             if not paths.is_within(path, worktree)
         ),
     ]
-    needed = _needed(entries)
+    needed = _needed(tuple(entries))
     plan = Plan(_covered(needed, wanted.covers), wanted.storage, wanted.network, backend=wanted.backend)
     plan = plan._replace(limits=wanted.limits, watch=wanted.watch)
     if wanted.backend != "jail":
@@ -170,7 +172,8 @@ def _without(masked: set[str], around: set[str], path: str, source: str) -> Iter
                 yield from _without(masked, around, f"{path}/{child.name}", child.path)
 
 
-def _needed(entries: list[Entry]) -> tuple[Entry, ...]:
+@functools.lru_cache(maxsize=8)  # it is half the time that a plan takes
+def _needed(entries: tuple[Entry, ...]) -> tuple[Entry, ...]:
     """In order of depth, without those that what is around them shows already.
 
     Where two entries have one path, the earlier stands.
