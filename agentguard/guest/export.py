@@ -153,7 +153,8 @@ class Export:
             tree = uncommitted.tree(head)
         except GitError as error:
             # The commits still come out, if they are whole. If not, this raises and the files go alone.
-            if not uncommitted_may_fail or not head:
+            # On a full disk, an export that has nothing to give fails, and so can be tried again.
+            if not uncommitted_may_fail or not head or (head in self._known and "No space left" in str(error)):
                 raise
             self._git.run("rev-list", "--objects", "--quiet", "--no-walk", head)
             tree = None
