@@ -14,6 +14,7 @@ from agentguard import wire
 from agentguard.channel import ChannelClosed
 from agentguard.daemon import export, publish, reports
 from agentguard.daemon.asking import Ask, guest_of
+from agentguard.daemon.disk import RESERVE_BYTES
 from agentguard.daemon.lifecycle import State
 from agentguard.daemon.request import Fork, Request
 from agentguard.daemon.service import Service
@@ -215,6 +216,8 @@ class Checkpoints:
 def _require_room(session: Session) -> None:
     """git's own memory and processes could take the task over a limit. A microVM's figures are its VMM's."""
     usage, task = session.usage(), session.task
+    if shutil.disk_usage(task.directory).free < RESERVE_BYTES:
+        raise Failure("the disk is nearly full.")
     for name, amount in {"memory": usage.memory, "pids": usage.processes}.items():
         if task.backend != "microvm" and name in task.limits and amount > task.limits[name].value * _NEAR:
             raise Failure(f"the task is near its limits.{name}.")
