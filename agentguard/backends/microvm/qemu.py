@@ -32,7 +32,7 @@ def command(spec: Spec) -> list[str]:
         ("-drive", f"id=disk,if=none,format=raw,file={vmm.DISK},discard=unmap,werror=report"),
         ("-device", "virtio-blk-device,drive=disk"),
         ("-device", "virtio-balloon-device,free-page-reporting=on"),
-        ("-chardev", f"socket,id=wire,path={_WIRE},server=on,wait=on"),
+        ("-chardev", f"socket,id=wire,path={_WIRE},server=on,wait=off"),
         ("-device", "virtio-serial-device,max_ports=2"),
         ("-device", "virtserialport,chardev=wire,nr=1"),
     )
@@ -47,5 +47,5 @@ def _clock() -> tuple[str, ...]:
 
 
 async def connect(spec: Spec, folder: str) -> socket.socket:
-    """QEMU waits for this before it boots."""
+    """The guest waits for this before it speaks."""
     return await vmm.connect(folder, _WIRE)

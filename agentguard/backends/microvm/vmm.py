@@ -76,7 +76,7 @@ def _check_kvm() -> None:
 
 def boot_arguments(wire: str, *more: str) -> str:
     """The kernel hands what it does not know to /init, as variables. A panic ends the VMM."""
-    own = ("console=ttyS0", "quiet", "panic=-1", "oops=panic", "pci=off", "i8042.nokbd", "i8042.noaux", "audit=0")
+    own = ("console=ttyS0", "loglevel=2", "panic=-1", "oops=panic", "pci=off", "i8042.nokbd", "i8042.noaux", "audit=0")
     return " ".join((*own, "cryptomgr.notests", *more, *runtime.VARIABLES, f"WIRE={wire}"))
 
 
