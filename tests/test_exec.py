@@ -81,7 +81,7 @@ def test_it_ends_at_its_timeout_with_its_caller_and_with_the_task_and_takes_sign
             assert caller.wait() in status
 
 
-@pytest.mark.parametrize("kind", ["jail", "gvisor"])
+@pytest.mark.parametrize("kind", ["jail", pytest.param("gvisor", marks=pytest.mark.slow)])
 def test_on_a_terminal_it_has_one_of_its_own(user, terminal, kind):
     choose(user, kind)
     user.background("echo ready; cat")

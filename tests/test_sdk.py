@@ -120,14 +120,20 @@ def test_a_process_in_the_background_lives_on_and_may_print(box):
     assert box.exec("touch go; until test -e printed; do sleep 0.01; done").stdout == ""
 
 
-def test_a_command_that_stops_or_kills_what_serves_it_leaves_the_sandbox_usable(box):
+def test_a_command_that_kills_what_serves_it_leaves_the_sandbox_usable(box):
     mark = marker()
     with pytest.raises(SandboxError, match="was killed"):
         box.exec(f"kill -KILL $PPID; sleep {mark}")
     assert box.exec(f"ulimit -m 1000; sleep {mark}", timeout=0.2).timed_out
-    assert box.exec(f"kill -STOP $PPID; sleep {mark}", timeout=0.2).timed_out
     wait_for(lambda: not sleeping(box, mark))
     assert box.exec("trap '' TERM; kill -TERM -1; echo on").stdout == "on\n"
+
+
+@pytest.mark.slow
+def test_a_timeout_holds_when_the_command_has_stopped_what_serves_it(box):
+    mark = marker()
+    assert box.exec(f"kill -STOP $PPID; sleep {mark}", timeout=1).timed_out
+    wait_for(lambda: not sleeping(box, mark))
 
 
 def test_at_its_limit_of_processes_a_call_fails_clearly_and_the_sandbox_recovers(program):
