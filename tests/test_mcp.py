@@ -95,4 +95,4 @@ def test_no_tool_touches_the_policy_and_every_failure_is_told_to_the_model(user,
 
 def test_without_the_extra_it_says_what_to_install(user):
     script = "import sys; sys.modules['mcp'] = None; from agentguard.cli.main import main; sys.exit(main())"
-    assert "agentguard[mcp]" in user.call(sys.executable, "-c", script, "mcp", status=125).stderr
+    assert ".[mcp]" in user.call(sys.executable, "-c", script, "mcp", status=125).stderr

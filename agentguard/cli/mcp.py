@@ -16,7 +16,8 @@ def mcp(args: Namespace) -> int:
         from agentguard.cli import mcp_server
     except ImportError as error:
         raise Failure(
-            f"the MCP server needs release 2 of the mcp package: {error}.", "pip install 'agentguard[mcp]'"
+            f"the MCP server needs release 2 of the mcp package: {error}.",
+            "Install agentguard with its extra: pipx install --force '.[mcp]'",
         ) from None
     options: Options = {
         "profile": args.profile,

@@ -37,7 +37,8 @@ _Fields = dict[str, Any]
 
 def timeline_of(task: Task) -> Timeline:
     if not task.keeps_work:
-        raise Failure(f"nothing of {task.name} is kept, so it has no checkpoints.", "Use another profile.")
+        fix = "Give the sandbox a repository." if task.scratch else "Use another profile."
+        raise Failure(f"nothing of {task.name} is kept, so it has no checkpoints.", fix)
     return Timeline(os.path.join(task.directory, "checkpoints"), task.base, task.created)
 
 

@@ -11,6 +11,7 @@ import msgspec
 from agentguard import paths, wire
 from agentguard.agents import logins
 from agentguard.backends.interface import Sandbox
+from agentguard.backends.plan import Watch
 from agentguard.backends.view.compose import OWN, Wanted, compose
 from agentguard.channel import ChannelClosed
 from agentguard.daemon import reports
@@ -62,7 +63,7 @@ async def examine(service: Service, env: Mapping[str, str]) -> list[Check]:
 
 async def _jail(service: Service, env: Mapping[str, str], scratch: str) -> list[Check]:
     git = locate(env)
-    wanted = Wanted(env, f"{OWN}/worktree", scratch, programs=(git,), hidden=(service.data_dir,))
+    wanted = Wanted(env, f"{OWN}/worktree", scratch, programs=(git,), hidden=(service.data_dir,), watch=Watch.CALLS)
     sandbox = await service.backend.start((await asyncio.to_thread(compose, wanted)).plan)
     try:
         async with asyncio.timeout(30):
@@ -70,13 +71,15 @@ async def _jail(service: Service, env: Mapping[str, str], scratch: str) -> list[
     finally:
         await sandbox.destroy()
 
+    enforced = sandbox.enforced + ["commands"] * bool(sandbox.calls)
+
     def check(name: str, holds: bool, detail: str) -> Check:
         if holds:
             return Check(name, "ok", detail)
         return Check(name, "failed", f"a real jail did not show this: {detail}", "Do not rely on the jail here.")
 
     def layer(name: str, detail: str, without: str, fix: str) -> Check:
-        return Check(name, "ok", detail) if name in sandbox.enforced else Check(name, "missing", without, fix)
+        return Check(name, "ok", detail) if name in enforced else Check(name, "missing", without, fix)
 
     own = all(seen.get(name) not in (None, "", os.readlink(f"/proc/self/ns/{name}")) for name in _NAMESPACES)
     capabilities = {seen.get(f"Cap{kind}") for kind in ("Inh", "Prm", "Eff", "Bnd", "Amb")}
@@ -102,6 +105,12 @@ async def _jail(service: Service, env: Mapping[str, str], scratch: str) -> list[
             "no connection to a Unix socket made outside",
             "sockets found in read-only paths are masked; one made there later can be reached",
             "Use Linux 7.1 or newer, or keep sockets out of PATH's directories and filesystem.read.",
+        ),
+        layer(
+            "commands",
+            "programs are recorded, and can face rules",
+            "another supervisor has seccomp's notifications: programs are not recorded, and rules for them are refused",
+            "Run agentguard outside the container or sandbox that it is in.",
         ),
         layer(
             "cgroup",
