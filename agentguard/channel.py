@@ -5,6 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from agentguard import wire
 
 
@@ -82,3 +84,11 @@ def parse(payload: bytes) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise ChannelClosed("a message is not an object")
     return fields
+
+
+def decode(payload: bytes, kinds: object) -> Any:
+    """A guest's message, which must be of one of these kinds."""
+    try:
+        return msgspec.convert(parse(payload), kinds)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise ChannelClosed(f"the guest sent a bad message: {str(error)[:200]}") from None

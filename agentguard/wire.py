@@ -29,6 +29,7 @@ LANE = 7  # a lane's number, then a piece of the stream of frames between it and
 
 # In a task's history: what the guest needs to check out each submodule, parents first.
 SUBMODULES = "submodules.json"
+EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
 LEFTOVER_SUBJECT = "Save work left uncommitted"
 
 HEADER = struct.Struct("!BI")
@@ -83,6 +84,10 @@ class Link:
         if not data:
             raise EOFError
         self._buffer += data
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._buffer)
 
     def buffered(self) -> Iterator[tuple[int, bytes]]:
         """The whole frames that have been read so far."""

@@ -69,6 +69,27 @@ def test_the_same_in_a_microvm_which_is_also_forked_and_rewound_as_it_runs(backe
     assert user.files_on("agentguard/f") == {"README", "link"}
 
 
+def test_a_rewind_overwrites_no_file_that_was_too_large_to_save(user):
+    user.commit({"db": "old\n"})
+    user.task("echo precious > db; truncate -s 1001M db")
+    assert "overwrite db, which is too large" in user.ag("rewind", "t", 0, status=125).stderr
+    assert then(user, "head -c 8 db") == "precious"
+
+
+def test_ignored_files_stay_ignored_across_a_rewind_and_what_it_left_is_not_collected(user):
+    user.config(ONLY_ASKED)
+    user.task(
+        "echo 'my*' > .gitignore; mkdir 'my [data]'; echo precious > 'my [data]/db'; git add -A; git commit -qm a"
+    )
+    user.ag("rewind", "t", 0)
+    assert user.files_on("agentguard/t") == {"README", "src/app.py"}
+    assert "nowhere else: checkpoint 1" in user.ag("rm", "t", status=125).stderr
+    user.ag("gc")
+    user.ag("rewind", "t", "--undo")
+    assert then(user, "cat my*/db; git status --short") == "precious"
+    user.ag("rm", "t")
+
+
 def delete_everything_and_rewind(user):
     shell = Shell(user)
     shell(WORK)

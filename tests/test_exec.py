@@ -2,11 +2,13 @@
 
 import asyncio
 import signal
+import socket
 
 import pytest
 
 from agentguard import wire
-from agentguard.channel import ChannelClosed
+from agentguard.channel import Channel, ChannelClosed
+from agentguard.daemon import lanes
 from agentguard.daemon.lanes import MAX_LANES, Lanes
 from agentguard.errors import Failure
 
@@ -139,3 +141,17 @@ def test_the_daemon_keeps_no_more_of_a_lane_than_it_has_made_room_for():
                 lanes.open()
 
     asyncio.run(main())
+
+
+def test_a_lane_whose_guest_reads_nothing_is_closed():
+    async def pieces_taken():
+        ours, theirs = socket.socketpair()
+        with theirs:
+            all_lanes = lanes.Lanes()
+            all_lanes.guest = Channel(*await asyncio.open_unix_connection(sock=ours), limit=1 << 20)
+            lane = all_lanes.open()
+            count = next((n for n in range(100) if lane.send(wire.STDIN, bytes(1 << 20)) or lane.closed), None)
+            all_lanes.guest.abort()
+        return count
+
+    assert lanes.MAX_BACKLOG >> 20 <= asyncio.run(pieces_taken()) < 50

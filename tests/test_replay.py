@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import wsproto
 
 from agentguard.proxy.recording import matching
 from agentguard.proxy.recording.format import Request
+from agentguard.proxy.recording.veil import Veil
 
 from support.accounts import ChatGpt, Claude, reply_json
 from support.agents import CLAUDE, CODEX, COMMIT, each_of, install, put_on_path, route
@@ -295,3 +297,27 @@ def test_a_cut_file_replays_as_far_as_it_goes_and_a_bad_one_is_refused(user, net
     assert "cannot record to" in user.ag("run", "--record", "no/where", "true", status=125).stderr
     assert "both" in user.ag("run", "--record", "new", *REPLAY, "true", status=125).stderr
     user.assert_nothing_left()
+
+
+def test_tokens_in_a_fragment_a_form_and_any_json_are_hidden_and_an_id_in_a_path_counts(user, network):
+    def respond(exchange):
+        exchange.read()
+        headers = [("Location", "/#access_token=hidden-in-a-fragment"), ("Content-Type", "application/vnd.api+json")]
+        exchange.reply('{"access_token": "hidden-in-json"}', headers=headers)
+
+    network(respond)
+    post = f"curl -s -F password=hidden-in-a-form https://{OTHER}/comments/"
+    assert "hidden-in-json" in user.inside(post + "1234567890", *RECORD)
+    assert "hidden-in" not in (user.home / "run.jsonl").read_text()
+    assert "access_token" in user.inside(post + "1234567890", *REPLAY)
+    assert "not in the recording" in user.inside(post + "2999999999", *REPLAY)
+
+
+def test_a_long_secret_costs_no_more_memory_than_its_length():
+    body = b'{"password": "%s"}' % (b"x" * 2**20)
+    tracemalloc.start()
+    try:
+        assert len(Veil((), []).sent(body, b"")) < 100
+        assert tracemalloc.get_traced_memory()[1] < 8 * len(body)
+    finally:
+        tracemalloc.stop()

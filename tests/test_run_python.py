@@ -137,3 +137,8 @@ def test_warnings_are_returned_and_logged_and_block_nothing(program):
 def test_what_is_warned_of(cells, kinds):
     reader = Reader()
     assert [one.kind for one in list(map(reader.warnings, cells))[-1]] == kinds
+
+
+def test_what_it_starts_goes_on_between_calls_however_much_it_prints(box):
+    box.run_python("import subprocess; subprocess.Popen('sleep 0.2; head -c 2M /dev/zero; touch done', shell=True)")
+    wait_for(box.listdir)

@@ -120,7 +120,8 @@ class Checkpoints:
         with tempfile.TemporaryDirectory(prefix="scratch.", dir=task.directory) as directory:
             pack, most = os.path.join(directory, "export.pack"), size(bounds.disk)
             async with ask(op="checkpoint", time=_time(task), unless=current.tip, most=most) as frames:
-                report = await export.receive(frames, pack, os.path.join(directory, "lfs"))
+                # With room to spare, since an honest guest's own refusal names the setting.
+                report = await export.receive(frames, pack, os.path.join(directory, "lfs"), 2 * most)
             if report.tip != current.tip:
                 current = Checkpoint(number=0, time=now(), cause=cause, label=label, tip=report.tip, head=report.tip)
                 current.left, current.kept = report.left, cause != "auto"

@@ -6,6 +6,7 @@ import sqlite3
 from typing import Any
 
 from agentguard.daemon import publish, trash
+from agentguard.daemon.checkpoints import timeline_of
 from agentguard.daemon.lifecycle import Event, State
 from agentguard.daemon.service import Service
 from agentguard.daemon.task import Frozen, Task
@@ -25,12 +26,27 @@ def _merged_tip(task: Task, user: Git) -> str | None:
     return tip if branch.is_merged(user, into if squashed == tip else tip) else None
 
 
+def _checkpoint_left_behind(task: Task, frozen: Frozen) -> int | None:
+    """A kept one that the task's work does not go on from."""
+    exported, timeline = task.standing.exported, timeline_of(task)
+    for one in timeline.all:
+        if not one.kept or one.tip == task.base:
+            continue
+        if not exported or not task.files_changed or (one.cause == "rewind" and one.number != timeline.index.current):
+            return one.number
+        if one.head and not publish.store_of(task, frozen).git.is_ancestor(one.head, exported):
+            return one.number
+    return None
+
+
 def _only_here(task: Task, frozen: Frozen) -> str | None:
     """What would be lost with the task's directory, in words."""
     if task.state == State.FAILED:
         return "its export failed"
     if found := [*(f"held {path}" for path in task.held), *task.left]:
         return ", ".join(found[:5]) + (f" and {len(found) - 5} more" if len(found) > 5 else "")
+    if task.keeps_work and (number := _checkpoint_left_behind(task, frozen)):
+        return f"checkpoint {number}"
     if task.tip:
         user = publish.user_of(task, frozen)
         if os.path.isdir(task.opened) and branch.has_own_work(user, task.opened):

@@ -87,7 +87,8 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[S
 class _Incoming:
     """The file that an export's bytes are going to: first the pack, then each large file."""
 
-    def __init__(self, pack: str, large_files: str) -> None:
+    def __init__(self, pack: str, large_files: str, most: int) -> None:
+        self._most = min(most, MAX_EXPORT_BYTES)
         self._pack = pack
         self._large_files = large_files
         self._fd: int | None = None
@@ -108,8 +109,8 @@ class _Incoming:
 
     def write(self, data: bytes) -> None:
         self._bytes += len(data)
-        if self._bytes > MAX_EXPORT_BYTES:
-            raise Failure(f"it is over the limit of {MAX_EXPORT_BYTES >> 20} MiB")
+        if self._bytes > self._most:
+            raise Failure(f"it is over the limit of {self._most >> 20} MiB")
         if self._fd is None:
             raise ChannelClosed("the guest sent data out of turn")
         wire.write_all(self._fd, data)
@@ -129,8 +130,8 @@ class _Incoming:
         self._fd = None
 
 
-async def receive(guest: Frames, pack: str, large_files: str) -> reports.Exported:
-    with contextlib.closing(_Incoming(pack, large_files)) as incoming:
+async def receive(guest: Frames, pack: str, large_files: str, most: int = MAX_EXPORT_BYTES) -> reports.Exported:
+    with contextlib.closing(_Incoming(pack, large_files, most)) as incoming:
         incoming.begin(large=False)
         async with asyncio.timeout(GUEST_SECONDS):
             while True:

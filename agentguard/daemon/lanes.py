@@ -9,6 +9,7 @@ from agentguard.channel import Channel, ChannelClosed, Frames
 from agentguard.errors import Failure
 
 MAX_LANES = 64
+MAX_BACKLOG = MAX_LANES * (wire.INPUT_WINDOW + 1) * wire.CHUNK  # more than all lanes may have on its way
 
 
 class Lane:
@@ -42,12 +43,17 @@ class Lane:
         return kind, payload
 
     def send(self, kind: int, payload: bytes) -> None:
-        if not self.closed:
-            self._write(wire.frame(kind, payload))
+        self._offer(wire.frame(kind, payload))
 
     def say(self, fields: Mapping[str, object]) -> None:
-        if not self.closed:
-            self._write(wire.message(fields))
+        self._offer(wire.message(fields))
+
+    def _offer(self, piece: bytes) -> None:
+        """A guest that provokes answers and reads none loses the lane."""
+        if self._guest.backlog > MAX_BACKLOG:
+            self.close()
+        elif not self.closed:
+            self._write(piece)
 
     def _write(self, piece: bytes) -> None:
         self._guest.send(wire.LANE, wire.LANE_NUMBER.pack(self._number) + piece)

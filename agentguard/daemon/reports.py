@@ -1,6 +1,6 @@
 """The messages that a guest may send. Anything else ends the conversation."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
@@ -101,23 +101,16 @@ Report = Prepared | Started | Unrunnable | Consumed | Suspended | Exited | Pack 
 LaneReport = Started | Unrunnable | Consumed | Suspended | Exited | Done | Refused | Listed | Evaluated
 
 
-def _decode(payload: bytes, kinds: object) -> Any:
-    try:
-        return msgspec.convert(channel.parse(payload), kinds)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise ChannelClosed(f"the guest sent a bad message: {str(error)[:200]}") from None
-
-
 def parse(payload: bytes) -> Report:
     """Raises ChannelClosed for what is no report, and for a report of failure."""
-    report: Report = _decode(payload, Report)
+    report: Report = channel.decode(payload, Report)
     if isinstance(report, Failed):
         raise ChannelClosed(report.reason)
     return report
 
 
 def parse_from_lane(payload: bytes) -> LaneReport:
-    report: LaneReport = _decode(payload, LaneReport)
+    report: LaneReport = channel.decode(payload, LaneReport)
     return report
 
 

@@ -7,6 +7,7 @@ gets its program (`interpreter.py`), then a line for each piece of code, and giv
 import contextlib
 import json
 import os
+import select
 import signal
 import socket
 from typing import Any
@@ -56,6 +57,17 @@ class _Interpreter(Relay):
             os.close(self._control)
         self._control = None
 
+    def discard_until_asked(self) -> None:
+        """What it has started goes on between calls, and would stop at a full pipe."""
+        pipes = list(self._streams.outputs)
+        while pipes and not self._link.has_unread:
+            if self._link.fd in (readable := select.select([self._link.fd, *pipes], [], [])[0]):
+                return
+            for fd in readable:
+                with contextlib.suppress(BlockingIOError):
+                    if not os.read(fd, wire.CHUNK):
+                        pipes.remove(fd)
+
     def close(self) -> None:
         self._hang_up()
         self._streams.close()
@@ -83,6 +95,10 @@ class Cells:
             self._link.say(event="exited", status=interpreter.status)
         interpreter.answer.clear()
         self._drop_if_ended()
+
+    def idle(self) -> None:
+        if self._interpreter:
+            self._interpreter.discard_until_asked()
 
     def _drop_if_ended(self) -> None:
         if self._interpreter and self._interpreter.status is not None:

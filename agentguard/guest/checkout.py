@@ -11,9 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from agentguard.guest.git import Git
-from agentguard.wire import SUBMODULES, Link
-
-_EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
+from agentguard.wire import EMPTY_TREE, SUBMODULES, Link
 
 
 def write_files(root: str, files: Mapping[str, str]) -> None:
@@ -129,7 +127,7 @@ def _check_out(workspace: Mapping[str, Any], refs: dict[str, str], spare: str | 
         # Smudging would try the network for each large file that is missing. `lfs checkout` never does.
         git = git_in(workspace, GIT_LFS_SKIP_SMUDGE="1")
         if spare and git.run("diff-index", "--cached", "--name-only", "HEAD", "--", ":(glob)**/.gitattributes"):
-            git.run("read-tree", "--reset", "-u", _EMPTY_TREE)  # files that are the same may be written otherwise
+            git.run("read-tree", "--reset", "-u", EMPTY_TREE)  # files that are the same may be written otherwise
         git.run("-c", "checkout.workers=0", "read-tree", "--reset", "-u", "HEAD")
     if os.path.isdir(os.path.join(workspace["history"], "lfs")):
         git_in(workspace).run("lfs", "checkout")

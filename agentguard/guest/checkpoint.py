@@ -5,6 +5,7 @@ Both work in an export's scratch git directory, so that neither obeys the comman
 
 import contextlib
 import os
+import re
 import shutil
 from typing import Any
 
@@ -13,8 +14,8 @@ from agentguard.guest import checkout, leftovers
 from agentguard.guest.checkout import write_files
 from agentguard.guest.export import Export, date
 from agentguard.guest.git import GitError
+from agentguard.wire import EMPTY_TREE
 
-_EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
 _UNDER_WAY = (
     "MERGE_HEAD", "MERGE_MSG", "MERGE_MODE", "AUTO_MERGE", "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD",
     "rebase-merge", "rebase-apply", "sequencer",
@@ -85,7 +86,7 @@ class _Worktree(Export):
             raise OSError("an unfinished merge or rebase has stashed changes, which would be lost")
         folder = os.path.join(workspace["history"], wanted["folder"])
         self._take_objects(os.path.join(self._scratch, "objects"), folder)
-        target, head = wanted["tip"] or _EMPTY_TREE, wanted["head"]
+        target, head = wanted["tip"] or EMPTY_TREE, wanted["head"]
         self._check_the_way(target)
         if not self._own:
             if os.path.lexists(git_dir):
@@ -98,7 +99,9 @@ class _Worktree(Export):
             raise OSError("its git is at work, or has left .git/index.lock behind") from None
         try:
             self._take_objects(os.path.join(git_dir, "objects"), folder)
+            ignored = self._ignored()
             self._write_files(target, os.path.join(folder, "large-files"))
+            self._go_on_ignoring(ignored - self._ignored())
             self._write_index(head, lock)
             self._write_refs(head, refs.get(workspace["branch"]), {one for one in (tip, head) if one})
         except OSError:
@@ -117,6 +120,8 @@ class _Worktree(Export):
         """No checkpoint has a file that git ignores, so none may be overwritten."""
         top = self._workspace["worktree"]
         saved = set(self._git.run("ls-files", "-z").split("\0"))
+        if unsaved := self._too_large & saved:
+            raise OSError(f"it would overwrite {min(unsaved)}, which is too large for a checkpoint")
         listing = self._git.run("diff-index", "--cached", "-z", "--diff-filter=D", target).split("\0")
         for meta, added in zip(listing[:-1:2], listing[1::2], strict=True):
             path = added
@@ -139,14 +144,26 @@ class _Worktree(Export):
             os.makedirs(folder := os.path.join(own, "objects", oid[:2], oid[2:4]), exist_ok=True)
             shutil.copyfile(os.path.join(large_files, oid), os.path.join(folder, oid))
         uses_lfs = os.path.isdir(own) or os.path.isdir(os.path.join(self._workspace["history"], "lfs"))
-        if uses_lfs and target != _EMPTY_TREE and "git-lfs" in self._workspace["git_files"]["config"]:
+        if uses_lfs and target != EMPTY_TREE and "git-lfs" in self._workspace["git_files"]["config"]:
             write_files(self._scratch, {"HEAD": f"{target}\n"})
             self._git.run("-c", f"lfs.storage={own}", "lfs", "checkout")
+
+    def _ignored(self) -> set[str]:
+        listing = self._git.run("status", "--porcelain", "-z", "--no-renames", "--ignored=matching", "-unormal")
+        return {row[3:] for row in listing.split("\0") if row.startswith("!! ")}
+
+    def _go_on_ignoring(self, paths: set[str]) -> None:
+        """An older .gitignore must not make work of them, which the next export would take and an undo delete."""
+        if paths:
+            exclude = checkout.read_text(os.path.join(self._workspace["git_dir"], "info/exclude"))
+            lines = ("/" + re.sub(r"[][*?\\ ]", r"\\\g<0>", path).replace("\n", "?") for path in sorted(paths))
+            text = "\n".join((exclude, "# Ignored before a rewind", *lines, ""))
+            write_files(self._workspace["git_dir"], {"info/exclude": text})
 
     def _write_index(self, head: str | None, destination: str) -> None:
         """Uncommitted changes come back unstaged, but for an ignored file, which is work only while it is staged."""
         forced = self._git.run("ls-files", "-z", "--stage", "--cached", "--ignored", "--exclude-standard")
-        self._git.run("read-tree", "--reset", head or _EMPTY_TREE)
+        self._git.run("read-tree", "--reset", head or EMPTY_TREE)
         self._git.run("update-index", "--no-split-index", "--replace", "-z", "--index-info", stdin=os.fsencode(forced))
         shutil.copyfile(index := os.path.join(self._scratch, "index"), destination)
         os.utime(destination, ns=(os.stat(index).st_atime_ns, os.stat(index).st_mtime_ns))

@@ -77,6 +77,7 @@ class Export:
             self._git.on_stall = lambda: _clear_the_way(workspace["worktree"])
         self._known = known_commits(workspace["history"], workspace["base"])
         self._left: list[str] = []
+        self._too_large: set[str] = set()
 
     def send(self, *, uncommitted_may_fail: bool = False) -> None:
         left = self._left
@@ -160,6 +161,7 @@ class Export:
             tree = None
             self._left.append(f"uncommitted changes: {error}")
         self._left += uncommitted.left
+        self._too_large = uncommitted.too_large
         if tree and not (head and tree == self._git.run("rev-parse", f"{head}^{{tree}}")):
             parents = ("-p", head) if head else ()
             return self._git.run("commit-tree", *parents, tree, stdin=_LEFTOVER_MESSAGE.encode())

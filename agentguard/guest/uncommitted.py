@@ -29,6 +29,7 @@ def _terminated(paths: Iterable[str], end: bytes = b"\0") -> bytes:
 class Uncommitted:
     def __init__(self, git: Git, worktree: str, git_dir: str, submodules: Collection[str]) -> None:
         self.left: list[str] = []  # what no tree can hold
+        self.too_large: set[str] = set()
         self._git = git
         self._worktree = worktree
         self._index = os.path.join(git_dir, "index")
@@ -51,7 +52,7 @@ class Uncommitted:
                 edited[path] = fields[7]
             else:
                 present.append(path)
-        too_large = self._too_large([*present, *edited])
+        self.too_large = too_large = self._too_large([*present, *edited])
         present = [path for path in present if path not in too_large]
         present += self._really_edited({path: oid for path, oid in edited.items() if path not in too_large})
         if not (gone or present):

@@ -25,6 +25,7 @@ def serve(link: wire.Link, task: dict[str, Any]) -> None:
     with child_signals() as wake:
         cells = Cells(link, wake)
         while True:
+            cells.idle()
             request = {**task, "terminal": None, "more_env": {}, **link.receive_message()}
             try:
                 if request["op"] == "exec":

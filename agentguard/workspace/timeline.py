@@ -13,12 +13,12 @@ from typing import Literal
 import msgspec
 
 from agentguard.errors import Failure
+from agentguard.wire import EMPTY_TREE
 from agentguard.workspace.git import write_file
 from agentguard.workspace.mirror import link_or_copy
 from agentguard.workspace.store import Store
 
 FORMAT = 1
-EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
 
 Cause = Literal["start", "auto", "asked", "rewind"]
 

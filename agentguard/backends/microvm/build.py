@@ -16,6 +16,7 @@ from agentguard.backends.microvm.image import Image, Recipe
 from agentguard.backends.plan import Kind
 from agentguard.backends.relay import program
 from agentguard.backends.view.compose import OWN, Wanted, compose
+from agentguard.backends.view.sight import LISTS
 from agentguard.errors import Failure
 
 _PROGRESS_SECONDS = 0.5
@@ -79,7 +80,8 @@ class _Build:
     def _make(self, found: kernel.Kernel, mksquashfs: str) -> Image:
         order, recipe = self._order, self._order.recipe
         kernel_part = self._kernel(found)
-        left_out = (*recipe.without, *order.hidden, *filter(None, [order.checkout]))
+        secrets = (*(f"{paths.home(order.env)}/{name}" for name in LISTS["home_secrets"]), *LISTS["system_secrets"])
+        left_out = (*recipe.without, *order.hidden, *secrets * bool(recipe.source), *filter(None, [order.checkout]))
         lacks = {os.path.realpath(path) for path in left_out}
         holds = [] if recipe.source else self._tools(lacks)
         marks = (

@@ -52,7 +52,7 @@ class Image(msgspec.Struct, frozen=True, kw_only=True):
     marks: dict[str, str] = {}  # of the host paths whose change makes it stale
 
     def has(self, path: str) -> bool:
-        around = {path, *ancestors(path)}
+        around = {path, *ancestors(path), "/"}
         return not around.isdisjoint(self.holds) and around.isdisjoint(self.lacks)
 
     def changed(self) -> str | None:
@@ -61,7 +61,11 @@ class Image(msgspec.Struct, frozen=True, kw_only=True):
 
     def refuse_if_it_has(self, withheld: Iterable[str]) -> None:
         """Nothing in a guest is trusted, so it is not enough that its supervisor would leave them out."""
-        if found := [path for path in withheld if self.has(path)]:
+        source = self.recipe.source
+        taken = (os.path.realpath(source),) if source and os.path.isdir(source) else self.holds
+        packed = msgspec.structs.replace(self, holds=taken)
+        around = {folder for path in self.holds for folder in ancestors(path)}
+        if found := [path for path in withheld if packed.has(path) or path in around]:
             raise Failure(
                 f"the image {self.recipe.name} holds {found[0]}, which this task must not see.",
                 self.recipe.command(*found),

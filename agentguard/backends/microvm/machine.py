@@ -29,7 +29,6 @@ _PANIC = b"Kernel panic"
 @dataclass
 class Machine:
     spec: Spec
-    folder: str  # on the host: what its VMM has at vmm.OWN
     relay: Relay
     program: Program
 
@@ -106,7 +105,7 @@ async def boot(spec: Spec, folder: str, of: Host, jails: Backend) -> Machine:
             await running.ended(1)
             raise _explain(spec, running, str(error) or f"its guest did not answer in {seconds} seconds") from None
         undo.pop_all()
-    return Machine(spec, folder, relay, running)
+    return Machine(spec, relay, running)
 
 
 def _explain(spec: Spec, running: Program, why: str) -> Failure:

@@ -42,7 +42,6 @@ class Pool:
                     if not (found := await asyncio.shield(spare.booting)).relay.closed:
                         os.makedirs(os.path.dirname(folder), exist_ok=True)
                         os.rename(spare.folder, folder)
-                        found.folder = folder
                         return found
             except asyncio.CancelledError:
                 self._discard(spare)

@@ -53,16 +53,9 @@ class Failed(Message):
     reason: Annotated[str, msgspec.Meta(max_length=4000)]
 
 
-def _parse(payload: bytes, kinds: Any) -> Any:
-    try:
-        return msgspec.convert(channel.parse(payload), kinds)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise ChannelClosed(f"the guest sent a bad message: {str(error)[:200]}") from None
-
-
 async def expect(supervisor: Channel, kind: type[_T]) -> _T:
     """The supervisor's next message. Raises ChannelClosed for any other."""
-    found: _T | Failed = _parse((await supervisor.receive())[1], kind | Failed)
+    found: _T | Failed = channel.decode((await supervisor.receive())[1], kind | Failed)
     if isinstance(found, Failed):
         raise ChannelClosed(found.reason)
     return found
@@ -190,7 +183,7 @@ class Relay:
         if kind != wire.MESSAGE:
             raise mux.Broken(f"a frame of kind {kind} came out of turn")
         try:
-            message = _parse(payload, Hello | Answer | Accepted)
+            message = channel.decode(payload, Hello | Answer | Accepted)
         except ChannelClosed as error:
             raise mux.Broken(str(error)) from None
         if isinstance(message, Hello):

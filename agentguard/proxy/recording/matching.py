@@ -14,7 +14,8 @@ _UUID = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _CLOCK = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[AP]M)?(?: ?(?:Z|UTC|GMT|[+-]\d\d:?\d\d))?"
 _DAY = r"(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]{0,6},? )?"
 _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
-_STAMP = rf"\d{{4}}-\d\d-\d\d(?:[T ](?:{_CLOCK}|\d\d-\d\d-\d\d))?|[12]\d{{9}}(?:\d{{3}}){{0,3}}(?:\.\d+)?"
+_DATE = rf"\d{{4}}-\d\d-\d\d(?:[T ](?:{_CLOCK}|\d\d-\d\d-\d\d))?"
+_STAMP = rf"{_DATE}|[12]\d{{9}}(?:\d{{3}}){{0,3}}(?:\.\d+)?"
 _WRITTEN = rf"{_DAY}(?:\d\d? {_MONTH} \d{{4}}|{_MONTH} +\d\d?(?:, \d{{4}}| {_CLOCK}(?: \d{{4}})?)|{_MONTH} \d{{4}})"
 _LASTED = r"\d{1,9}(?:\.\d{1,9})? ?(?:[mn]?s|secs?|seconds?)"
 _ID = rf"{_UUID}|[0-9a-f]{{6,64}}"
@@ -28,6 +29,7 @@ def _words(pattern: str) -> re.Pattern[str]:
 
 _IN_TEXT = _words(f"{_UUID}|{_STAMP}|{_WRITTEN}|{_CLOCK}|{_LASTED}|{_ID}|{_SETTING}")
 _IN_URL = _words(f"{_UUID}|{_STAMP}")  # there, a hash or a number names what is wanted
+_IN_PATH = _words(f"{_UUID}|{_DATE}")  # and so does one that looks like a Unix time
 _IDS = _words(_ID)
 _VOLATILE_NAME = re.compile(
     r"_|nonce|(?:.*[_-])?(?:(?:request|trace|span|idempotency)[_-]?(?:id|key)|timestamp|duration|elapsed)(?:_?ms)?",
@@ -63,7 +65,7 @@ def form(request: Request) -> dict[str, Any]:
         body = {"sha256": request.sha256} if request.sha256 else _steady(request.text)
     return {
         "method": request.method,
-        "url": _IN_URL.sub(_ANY, place),
+        "url": _IN_PATH.sub(_ANY, place),
         "query": parameters,
         "headers": request.headers,
         "body": None if request.unread else body,

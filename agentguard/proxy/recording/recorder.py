@@ -131,7 +131,7 @@ class _Tap:
         if event.status_code != 101:  # a replay could not hide the same in the client's messages
             self._veil.learn(headers)
         self._stream, self._kind = self._veil.stream(), header(headers, b"content-type")
-        if self._kind.partition(b";")[0].strip() in (b"application/json", b"application/x-www-form-urlencoded"):
+        if self._kind.partition(b";")[0].strip().endswith((b"/json", b"+json", b"/x-www-form-urlencoded")):
             self._short = bytearray()
         self._recorder.write(Response(self._id, event.status_code, self._veil.headers(headers)))
         self._open = True

@@ -17,12 +17,15 @@ _ACCOUNT_HEADERS = (b"chatgpt-account-id",)
 _SENSITIVE_HEADER = re.compile(rb"auth|cookie|credential|key|passw|secret|session|signature|token")
 _HARMLESS_HEADER = re.compile(rb"www-authenticate|sec-websocket-key|access-control-.*|.*rate-?limit.*")
 _PARAMETER = re.compile(
-    rb"(?i)((?:^|[?&;])(?:[\w.-]{0,40}(?:password|passwd|secret|access_token|api_?key)=(?=[^&;#])"
+    rb"(?i)((?:^|[?&;#])(?:[\w.-]{0,40}(?:password|passwd|secret|access_token|api_?key)=(?=[^&;#])"
     rb"|(?:[\w.-]{0,40}[_-])?(?:auth|code|credential|jwt|key|sig|signature|token)=(?=[^&;#\s]{12})))([^&;#\s>]*)"
 )
 _TOKENS = rb"(?:access|refresh|id|session)_?token|client_?secret"
-_ISSUED = re.compile(rb'(?i)("(?:%s)"\s*:\s*")((?:[^"\\]|\\.)+)' % _TOKENS)
-_PRESENTED = re.compile(rb'(?i)("(?:%s|password|api_?key)"\s*:\s*")((?:[^"\\]|\\.)+)' % _TOKENS)
+_ISSUED = re.compile(rb'(?i)("(?:%s)"\s*:\s*")((?:[^"\\]++|\\.)++)' % _TOKENS)
+_PRESENTED = re.compile(rb'(?i)("(?:%s|password|api_?key)"\s*:\s*")((?:[^"\\]++|\\.)++)' % _TOKENS)
+_FIELD = re.compile(
+    rb'(?i)(; name="[\w.-]{0,40}(?:password|passwd|secret|token|api_?key)"(?:\r\n[^\r\n]{1,200}){0,4}\r\n\r\n)([^\r]++)'
+)
 _USER = re.compile(rb"(?<=://)[^/?#@\s]+@")
 
 
@@ -114,6 +117,8 @@ class Veil:
         return _PARAMETER.sub(_hide, _USER.sub(b"", self.plain(content)))
 
     def sent(self, content: bytes, content_type: bytes) -> bytes:
+        if b"multipart/form-data" in content_type:
+            return _FIELD.sub(_hide, self.plain(content))
         # curl calls any body a form.
         is_form = b"x-www-form-urlencoded" in content_type and not content.lstrip().startswith((b"{", b"["))
         return self.url(content) if is_form else _PRESENTED.sub(_hide, self.plain(content))
