@@ -1,6 +1,6 @@
 """Compare the back ends: start, memory, and what four kinds of work cost in each.
 
-    python bench/backends.py [--rounds N] [--emulate] [BUILD-FLAGS...]
+    python bench/backends.py [--rounds N] [--emulate] [--only ROW] [BUILD-FLAGS...]
 
 agentguard is taken from PATH. The other flags go to `agentguard image build`; its root needs python3 and curl.
 """
@@ -33,10 +33,14 @@ timed(lambda: subprocess.run("for n in $(seq 200); do /bin/true; done", shell=Tr
 timed(files)
 timed(lambda: subprocess.run("curl -fsS -o /dev/null http://bench.test/", shell=True, check=True))
 """
+ROWS = {"jail": ("jail", 0), "gvisor": ("gvisor", 0), "microvm": ("microvm", 0), "spare": ("microvm", 1)}
 COLUMNS = ("first output", "whole run", "memory", "arithmetic", "200 programs", "1000 files", "32 MiB down")
 
 
 class _Zeros(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *_: object) -> None:
+        pass
+
     def do_GET(self) -> None:
         self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (DOWNLOAD, bytes(DOWNLOAD)))
 
@@ -84,7 +88,7 @@ class _User:
 
     def times(self, *, pooled: bool) -> tuple[float, float]:
         spares, start = self.spares(), time.perf_counter()
-        with self.start("agentguard", "run", "--rm", "echo") as process:
+        with self.start("agentguard", "run", "--rm", "sh", "-c", "echo") as process:
             if not (process.stdout and process.stdout.readline()):
                 raise SystemExit(process.communicate()[1])
             first = time.perf_counter() - start
@@ -113,6 +117,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--emulate", action="store_true")
+    parser.add_argument("--only", choices=ROWS, action="append")
     args, build = parser.parse_known_args()
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Zeros)
     threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -121,7 +126,8 @@ def main() -> int:
         user = _User(home, server.server_port)
         try:
             user.run("agentguard", "image", "build", *build)
-            for backend, pool in (("jail", 0), ("gvisor", 0), ("microvm", 0), ("microvm", 1)):
+            for row in args.only or ROWS:
+                backend, pool = ROWS[row]
                 user.configure(backend, emulate=args.emulate, pool=pool)
                 starts = [user.times(pooled=bool(pool)) for _ in range(1 + args.rounds)][1:]
                 cells = [f"{statistics.median(column):.2f} s" for column in zip(*starts, strict=True)]
@@ -131,7 +137,7 @@ def main() -> int:
                     cells.append(f"{user.memory():.0f} MiB")
                     cells += [f"{statistics.median(column):.2f} s" for column in zip(*rounds, strict=True)]
                 cells += [*[""] * (len(COLUMNS) - len(cells)), f"{os.getloadavg()[0]:.1f}"]
-                print(f"{backend + ', pool' * pool:14}", *(f"{cell:>13}" for cell in cells), flush=True)
+                print(f"{row:14}", *(f"{cell:>13}" for cell in cells), flush=True)
         finally:
             user.run("agentguard", "daemon", "stop")
     return 0
