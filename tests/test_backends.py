@@ -148,6 +148,7 @@ def opened(pid):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", VMS)
 def test_a_spare_vm_is_jailed_and_serves_one_task(image, user, kind):
     choose(user, kind, image, pool=1)

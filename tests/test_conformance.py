@@ -115,7 +115,7 @@ def test_the_promises(user, backend, serve):
     assert any("no security boundary" in notice for notice in task["notices"]) == (backend == "qemu")
 
 
-@on(EVERY)
+@on(EVERY, slow=VMS)
 def test_streams_git_the_gate_and_resume(user, backend):
     user.commit({".gitignore": "node_modules\n"})
     write(user.repo / "node_modules/tool/cli", "#!/bin/sh\necho carried >&2\n", 0o755)
@@ -171,7 +171,7 @@ def test_the_proxy_a_published_port_and_requests_beside_the_command(user, backen
     assert user.git("show", "agentguard/t:work") == "live"
 
 
-@on(EVERY)
+@on(EVERY, slow=VMS)
 def test_a_terminal(user, backend, terminal):
     script = """
         trap 'echo size $(stty size)' WINCH; trap 'echo caught; trap - INT' INT
@@ -324,7 +324,7 @@ print(count)
 GROWS = "import time; held = [b'x' * 2**20 for _ in range(600)]; time.sleep(90)"
 
 
-@on(EVERY)
+@on(EVERY, slow=VMS)
 def test_limits_on_memory_processes_and_open_files(user, backend):
     user.commit({"forks.py": FORKS})
     user.config("limits = { memory = '250M', pids = 20, open_files = 300, cpus = 1 }")

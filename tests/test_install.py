@@ -21,7 +21,7 @@ def pip_env(place):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_claude_commits_through_an_installed_agentguard(user, serve, certificates, terminal, source):
     def online(*command):
         done = isolation.with_network(subprocess.run, command, env=pip_env(user.place), capture_output=True, text=True)

@@ -63,9 +63,9 @@ class Reading(NamedTuple):
 class Gauge:
     """Walking a worktree is slow, so it waits until the file system has lost enough room to matter."""
 
-    def __init__(self, storage: str, reserve: Reserve, before: int | None) -> None:
+    def __init__(self, storage: str, reserve: Reserve, before: int) -> None:
         self._storage, self._reserve = storage, reserve
-        self._before = self._used = before or 0
+        self._before = self._used = before
         self._free_at_start = self._free_at_walk = free_bytes(storage)
         self._walked = time.monotonic()
 

@@ -113,10 +113,12 @@ class Governor:
 
     async def _watch_disk(self, reserve: Reserve, pulse: Pulse) -> None:
         used, written = self._task.used, self._policy.disk
-        # One that was stopped for it can be resumed, to tidy up.
-        limit = max(values.size(written), used.disk + _ROOM_TO_TIDY if used.disk else 0)
+        limit = values.size(written)
         await reserve.keep()
         gauge = Gauge(self._task.storage, reserve, used.disk)
+        if used.disk > limit:  # it was stopped for that, and may be resumed to tidy up
+            used.disk = (await gauge.read(self._meter)).used
+            limit = max(limit, used.disk + _ROOM_TO_TIDY)
         while True:
             await self._pause(pulse)
             active, self._active = self._active, False

@@ -63,7 +63,7 @@ class Used(msgspec.Struct):
     cpu_seconds: float = 0
     memory: int = 0
     pids: int = 0
-    disk: int | None = None  # None until it has been measured
+    disk: int = 0  # until it has been measured
 
 
 class Port(msgspec.Struct):

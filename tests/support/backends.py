@@ -57,9 +57,10 @@ def choose(user, kind, image=None, pool=0, more=""):
         shutil.copytree(image.data / "images", user.data / "images", copy_function=os.link, dirs_exist_ok=True)
 
 
-def on(kinds):
-    """Marks a test that takes the fixture `backend`."""
-    return pytest.mark.parametrize("backend", kinds, indirect=True)
+def on(kinds, slow=()):
+    """Marks a test that takes the fixture `backend`. On the kinds in `slow` it is a slow one."""
+    cases = [pytest.param(kind, marks=[pytest.mark.slow] * (kind in slow)) for kind in kinds]
+    return pytest.mark.parametrize("backend", cases, indirect=True)
 
 
 @pytest.fixture
