@@ -117,6 +117,7 @@ def test_an_image_of_a_later_release_is_left_alone(image, user):
     assert manifest.read_text() == '{"version": 2}'
 
 
+@pytest.mark.slow
 def test_an_interrupted_build_leaves_nothing(image, user):
     root = tiny(user)
     for number in range(64):
