@@ -53,7 +53,7 @@ def is_private(target: Target) -> bool:
 
 
 def private_address_refusal(target: Target) -> Verdict:
-    fix = f'name the address in the config: network.resolve = {{ "{target}" = "ADDRESS:{target.port}" }}'
+    fix = f'say where it may lead: network.resolve = {{ "{target}" = "{target}" }}, or an address on the right'
     return Verdict(
         "deny",
         "it leads to a private address or to this machine",
