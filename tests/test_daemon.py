@@ -194,15 +194,16 @@ def test_tasks_and_followers_leave_no_descriptor_in_the_daemon(user):
     user.background("echo ready; sleep 600", name="quiet")
     descriptors = Path(f"/proc/{user.daemon_pid()}/fd")
 
-    def round_of_work():
-        user.inside("touch work; curl -s http://a.test/", "--rm")
+    def round_of_work(number):
+        # With a plan of its own, so that no jail is built ahead.
+        user.inside("touch work; curl -s http://a.test/", "--rm", f"--pids={100 + number}")
         with user.start("logs", "-f", "quiet") as follower:
             follower.stdout.readline()
             follower.kill()
 
-    round_of_work()
-    before = len(list(descriptors.iterdir()))
-    for _ in range(5):
-        round_of_work()
+    round_of_work(0)
+    before = len(list(descriptors.iterdir())) + 4  # for the spare jail and the reserve, which may be yet to come
+    for number in range(1, 7):
+        round_of_work(number)
     wait_for(lambda: len(list(descriptors.iterdir())) <= before)
     assert ".pack" not in user.sh(f"ls -l {descriptors}")

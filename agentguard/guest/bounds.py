@@ -16,20 +16,26 @@ _OOM_SCORE = b"500"
 def lower(*, pids: int | None = None, open_files: int | None = None) -> None:
     for kind, most in ((resource.RLIMIT_NPROC, pids), (resource.RLIMIT_NOFILE, open_files)):
         if most:
-            soft, hard = (most if now < 0 else min(now, most) for now in resource.getrlimit(kind))
-            resource.setrlimit(kind, (soft, hard))
+            soft, hard = resource.getrlimit(kind)
+            resource.setrlimit(kind, (soft if 0 <= soft < most else most, hard if 0 <= hard < most else most))
 
 
 def enter(limits: dict[str, int | None]) -> None:
-    """In the command's process. It yields to the user's own programs, and is the first to go if memory runs out."""
+    """In the command's process. It yields to the user's own programs, and is the first to go if memory runs out.
+
+    Each page that Python touches here is copied, hence the plain calls.
+    """
     pids = limits.get("pids")
     lower(pids=pids and pids + 1, open_files=limits.get("open_files"))  # init counts too
-    with contextlib.suppress(OSError, ValueError):
+    try:
         resource.setrlimit(MARK, MARKED)
-    with contextlib.suppress(OSError):
+    except (OSError, ValueError):
+        pass
+    try:
         os.nice(_NICENESS)
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
-        score.write(_OOM_SCORE)
+        os.write(os.open(b"/proc/self/oom_score_adj", os.O_WRONLY), _OOM_SCORE)  # the exec closes it
+    except OSError:
+        pass
 
 
 def crowd() -> int:

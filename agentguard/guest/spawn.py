@@ -16,7 +16,15 @@ from agentguard.guest import bounds, family
 _IUTF8 = 0o40000
 _PR_SET_DUMPABLE = 4
 
-_prctl = ctypes.CDLL(None).prctl
+_libc = ctypes.PyDLL(None, use_errno=True)
+_prctl, _bare_fork = _libc.prctl, _libc.fork
+
+
+def _fork() -> int:
+    """Without the work that Python does in a child, which one with a single thread and an exec ahead can spare."""
+    if (pid := int(_bare_fork())) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return pid
 
 
 class Streams:
@@ -84,7 +92,7 @@ def spawn(request: dict[str, Any], streams: Streams) -> tuple[int, int]:
     report_read, report_write = os.pipe()
     with open(report_read, "rb", buffering=0) as report:
         try:
-            if (pid := os.fork()) == 0:
+            if (pid := _fork()) == 0:
                 _become(request, programs, env, streams, report_write)
         except OSError as error:
             return 0, error.errno or 0

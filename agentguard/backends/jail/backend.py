@@ -3,15 +3,18 @@
 import asyncio
 import contextlib
 import os
+import select
+import shutil
 import signal
 import socket
 import subprocess
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from agentguard import channel, paths, wire
 from agentguard.backends.interface import GUEST_FRAME_LIMIT
-from agentguard.backends.jail import cgroups, syscalls
+from agentguard.backends.jail import ahead, cgroups, syscalls
 from agentguard.backends.jail.calls import JailCalls
 from agentguard.backends.jail.meter import JailMeter
 from agentguard.backends.jail.namespaces import SOCKETS_AT_ONCE
@@ -22,6 +25,7 @@ from agentguard.errors import Failure
 from agentguard.loopback import Loopback, ready
 
 _SPARE_AFTER_SECONDS = 0.05
+_AHEAD_SECONDS = 60
 
 
 class _Died(Failure):
@@ -79,6 +83,12 @@ class Jail:
     calls: JailCalls | None
     _fork: _Fork
     _destroyed: asyncio.Task[None] | None = None
+
+    @property
+    def lives(self) -> bool:
+        ended = select.poll()
+        ended.register(self._fork.pidfd)
+        return not ended.poll(0)
 
     async def refresh(self, source: str) -> None:
         """A mount shows the host's changes by itself."""
@@ -175,14 +185,82 @@ async def _build(fork: _Fork, plan: Plan) -> Jail:
     return Jail(Channel(*streams, limit=GUEST_FRAME_LIMIT), network, enforced, report["gaps"], meter, calls, fork)
 
 
+class _Ahead:
+    """Keeps one jail ready, once two tasks in a row have had the same plan."""
+
+    def __init__(self, directory: str, build: Callable[[Plan], Awaitable[Jail]]) -> None:
+        self._directory, self._build = directory, build
+        self._last: Plan | None = None
+        self._ready: tuple[Jail, Plan, list[object]] | None = None
+        self._keeping: asyncio.Task[None] | None = None
+
+    async def take(self, plan: Plan) -> Jail | None:
+        if not self._ready:
+            return None
+        jail, built, seen = self._ready
+        try:
+            fits = jail.lives and ahead.moved(plan, self._directory) == built and ahead.of_the_host(plan) == seen
+        except OSError:
+            fits = False
+        if not fits:
+            return None
+        self._ready = None
+        try:
+            ahead.hand_over(built, plan)
+        except OSError as error:
+            await jail.destroy()
+            raise Failure(f"cannot give the jail its files: {error}.", "Check that the disk has room.") from None
+        jail.meter.storage = plan.storage
+        return jail
+
+    def note(self, plan: Plan) -> None:
+        like, last = ahead.moved(plan, self._directory), self._last
+        self._last, earlier = like, self._keeping
+        if earlier:
+            earlier.cancel()
+        if like == last:
+            self._keeping = asyncio.create_task(self._keep(like, ahead.stand_ins(plan), earlier))
+
+    async def _keep(self, like: Plan, stand_ins: list[tuple[str, bool]], earlier: "asyncio.Task[None] | None") -> None:
+        await asyncio.gather(*filter(None, [earlier]), return_exceptions=True)
+        await asyncio.sleep(_SPARE_AFTER_SECONDS)
+        try:
+            with contextlib.suppress(Failure, OSError):
+                shutil.rmtree(self._directory, ignore_errors=True)  # no command has ever been in there
+                ahead.make(self._directory, stand_ins)
+                seen = ahead.of_the_host(like)
+                jail = await self._build(ahead.with_machine_id(like, f"{os.urandom(16).hex()}\n"))
+                self._ready = jail, like, seen
+                # Elsewhere sockets are masked as they are found, which must not be long before.
+                await asyncio.sleep(_AHEAD_SECONDS if "landlock-sockets" in jail.enforced else 0)
+        finally:
+            unused, self._ready = self._ready, None
+            if unused:
+                await unused[0].destroy()
+
+    async def close(self) -> None:
+        if self._keeping:
+            self._keeping.cancel()
+            await asyncio.wait([self._keeping])
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+
 class JailBackend:
-    def __init__(self) -> None:
+    def __init__(self, data_dir: str) -> None:
+        self._ahead = _Ahead(os.path.join(data_dir, "ahead"), self._start_afresh)
         self._launcher: _Launcher | None = _Launcher()
         self._lock = asyncio.Lock()
         self._spare: asyncio.Task[_Fork] | None = None
         self._wanted = asyncio.Event()
 
     async def start(self, plan: Plan) -> Jail:
+        if not ahead.is_for_a_new_task(plan):
+            return await self._start_afresh(plan)
+        jail = await self._ahead.take(plan) or await self._start_afresh(plan)
+        self._ahead.note(plan)
+        return jail
+
+    async def _start_afresh(self, plan: Plan) -> Jail:
         # The spare may have been killed while it waited, and the launcher too: one try for each.
         for _ in range(2):
             with contextlib.suppress(_Died):
@@ -192,7 +270,13 @@ class JailBackend:
     async def _start_once(self, plan: Plan) -> Jail:
         spare, self._spare = self._spare, None
         self._wanted.set()
-        jail = await _build(await (spare or self._fork()), plan)
+        spare = spare or asyncio.create_task(self._fork())
+        try:
+            fork = await asyncio.shield(spare)
+        except asyncio.CancelledError:
+            self._spare = self._spare or spare
+            raise
+        jail = await _build(fork, plan)
         if self._spare is None:
             self._wanted = asyncio.Event()
             self._spare = asyncio.create_task(self._fork_later(self._wanted))
@@ -217,6 +301,7 @@ class JailBackend:
                 raise
 
     async def close(self) -> None:
+        await self._ahead.close()
         self._wanted.set()
         if self._spare:
             with contextlib.suppress(Failure):

@@ -1,0 +1,79 @@
+"""A whole jail built ahead of time, for a caller who starts one task after another. It is used once, or never.
+
+It is built on empty stand-ins for the task's own files. A mount follows a rename, so they then move into place.
+"""
+
+import os
+import shutil
+
+from agentguard import paths
+from agentguard.backends.plan import Kind, Plan
+
+_OF_THE_HOST = (Kind.SHOW, Kind.DEVICE)
+
+
+def is_for_a_new_task(plan: Plan) -> bool:
+    return plan.network and not plan.nests and not os.path.exists(os.path.join(plan.storage, "home"))
+
+
+def moved(plan: Plan, directory: str) -> Plan:
+    """The same plan for a task in another directory, with no machine id."""
+    own = os.path.dirname(plan.storage)
+    entries = tuple(
+        entry._replace(source=directory + entry.source.removeprefix(own))
+        if entry.kind == Kind.SHOW and entry.source.startswith(f"{own}/")
+        else entry
+        for entry in plan.entries
+    )
+    return with_machine_id(plan._replace(entries=entries, storage=directory + plan.storage.removeprefix(own)), "")
+
+
+def with_machine_id(plan: Plan, text: str) -> Plan:
+    """Each sandbox has its own, so that is no difference between two plans."""
+    entries = (entry._replace(source=text) if entry.path == "/etc/machine-id" else entry for entry in plan.entries)
+    return plan._replace(entries=tuple(entries))
+
+
+def _own(plan: Plan) -> list[str]:
+    """Its volumes, and what it is shown of its own directory."""
+    top = os.path.dirname(plan.storage)
+    shown = (one.source for one in plan.entries if one.kind == Kind.SHOW and paths.is_within(one.source, top))
+    volumes = (os.path.join(plan.storage, one.source) for one in plan.entries if one.kind == Kind.VOLUME)
+    return list(dict.fromkeys((*shown, *volumes)))
+
+
+def of_the_host(plan: Plan) -> list[object]:
+    """If this has changed, the jail's mounts show what is no longer there."""
+    top = os.path.dirname(plan.storage) + "/"
+    found = (
+        os.lstat(one.source) for one in plan.entries if one.kind in _OF_THE_HOST and not one.source.startswith(top)
+    )
+    with open("/proc/self/mountinfo", "rb") as mounts:
+        return [mounts.read(), *((status.st_dev, status.st_ino) for status in found)]
+
+
+def stand_ins(like: Plan) -> list[tuple[str, bool]]:
+    """Each one's path from the task's directory, and whether it is a file."""
+    top = os.path.dirname(like.storage)
+    return [(os.path.relpath(path, top), os.path.isfile(path)) for path in _own(like)]
+
+
+def make(directory: str, wanted: list[tuple[str, bool]]) -> None:
+    for name, is_file in wanted:
+        path = os.path.join(directory, name)
+        os.makedirs(os.path.dirname(path) if is_file else path, 0o700, exist_ok=True)
+        if is_file:
+            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+
+
+def hand_over(built: Plan, wanted: Plan) -> None:
+    """Each stand-in takes what the task has there so far, and then its place. Raises OSError."""
+    for stand_in, real in zip(_own(built), _own(wanted), strict=True):
+        if os.path.isfile(real):
+            shutil.copyfile(real, stand_in)
+        elif os.path.isdir(real):
+            for name in os.listdir(real):
+                os.rename(os.path.join(real, name), os.path.join(stand_in, name))
+        else:
+            os.makedirs(os.path.dirname(real), 0o700, exist_ok=True)
+        os.rename(stand_in, real)
