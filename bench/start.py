@@ -39,6 +39,13 @@ def large(rig: Rig) -> Iterator[Row]:
         yield from _beside_git(rig, rig.repository(f"large{files}", files), f"{files:,} files")
 
 
+def wait_for_spare(rig: Rig) -> None:
+    """It is begun a second after a task's start, and is ready a second after its checkout."""
+    for _ in range(2):
+        time.sleep(1.2)
+        rig.settle()
+
+
 def _beside_git(rig: Rig, repo: Path, size: str) -> Iterator[Row]:
     ends = []
 
@@ -48,6 +55,7 @@ def _beside_git(rig: Rig, repo: Path, size: str) -> Iterator[Row]:
         return took
 
     def first_output() -> float:
+        wait_for_spare(rig)
         command = ["agentguard", "run", "--name=t", "sh", "-c", "echo ready; read line; echo more >> d0/f0"]
         start = time.perf_counter()
         with subprocess.Popen(command, cwd=repo, env=rig.env, stdin=-1, stdout=-1, stderr=subprocess.DEVNULL) as task:

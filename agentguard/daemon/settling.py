@@ -83,7 +83,7 @@ class Settling:
                 before = signs
                 if hinted or pace.is_due(began, watched=not self._files.note(session.task)):
                     pace.looked(began, found=await self._take(session))
-                    before = signs._replace(cpu_seconds=(await _signs(session)).cpu_seconds)
+                    before = signs._replace(cpu_seconds=(await _signs(session, fresh=True)).cpu_seconds)
                     await asyncio.sleep(_REST * (time.monotonic() - began))
 
     async def _take(self, session: Session) -> bool:
@@ -115,7 +115,8 @@ class _Signs(NamedTuple):
     output: object  # another, once it has printed more
 
 
-async def _signs(session: Session) -> _Signs:
+async def _signs(session: Session, *, fresh: bool = False) -> _Signs:
+    """The last sample will do, but just after a checkpoint: its own cost must not pass for work."""
     assert session.sandbox is not None
-    usage, traffic = await session.sandbox.meter.usage(), session.network.traffic
+    usage, traffic = await session.sandbox.meter.usage() if fresh else session.usage(), session.network.traffic
     return _Signs(usage.cpu_seconds, traffic.sent + traffic.received, session.changed)

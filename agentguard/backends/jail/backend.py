@@ -191,6 +191,7 @@ class _Ahead:
     def __init__(self, directory: str, build: Callable[[Plan], Awaitable[Jail]]) -> None:
         self._directory, self._build = directory, build
         self._last: Plan | None = None
+        self._turn = asyncio.Lock()
         self._ready: tuple[Jail, Plan, list[object]] | None = None
         self._keeping: asyncio.Task[None] | None = None
 
@@ -215,14 +216,16 @@ class _Ahead:
 
     def note(self, plan: Plan) -> None:
         like, last = ahead.moved(plan, self._directory), self._last
-        self._last, earlier = like, self._keeping
-        if earlier:
-            earlier.cancel()
-        if like == last:
-            self._keeping = asyncio.create_task(self._keep(like, ahead.stand_ins(plan), earlier))
+        self._last = like
+        if self._keeping:
+            self._keeping.cancel()
+        self._keeping = asyncio.create_task(self._keep(like, ahead.stand_ins(plan))) if like == last else None
 
-    async def _keep(self, like: Plan, stand_ins: list[tuple[str, bool]], earlier: "asyncio.Task[None] | None") -> None:
-        await asyncio.gather(*filter(None, [earlier]), return_exceptions=True)
+    async def _keep(self, like: Plan, stand_ins: list[tuple[str, bool]]) -> None:
+        async with self._turn:
+            await self._build_and_wait(like, stand_ins)
+
+    async def _build_and_wait(self, like: Plan, stand_ins: list[tuple[str, bool]]) -> None:
         await asyncio.sleep(_SPARE_AFTER_SECONDS)
         try:
             with contextlib.suppress(Failure, OSError):
@@ -241,8 +244,8 @@ class _Ahead:
     async def close(self) -> None:
         if self._keeping:
             self._keeping.cancel()
-            await asyncio.wait([self._keeping])
-        shutil.rmtree(self._directory, ignore_errors=True)
+        async with self._turn:
+            shutil.rmtree(self._directory, ignore_errors=True)
 
 
 class JailBackend:
