@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shlex
 import random
 import signal
 import time
@@ -108,6 +109,19 @@ def test_a_vmm_that_ends_or_reports_a_broken_kvm_fails_at_once(image, user):
     assert "KVM is broken" in refusal(user)
     stand_in(user, "qemu-system-x86_64", "echo no such machine; exit 1")
     assert "no such machine" in refusal(user)
+
+
+def test_a_console_that_comes_a_byte_at_a_time_is_quoted_to_its_end(image, user):
+    choose(user, "qemu", image)
+    serial = f"""
+import os, socket, time
+wire = socket.create_server("{vmm.OWN}/wire.sock", family=socket.AF_UNIX).accept()
+for byte in b"Kernel panic" + b"." * 200 + b"the reason":
+    os.write(1, bytes([byte]))
+    time.sleep(0.002)
+"""
+    stand_in(user, "qemu-system-x86_64", f"exec /usr/bin/python3 -c {shlex.quote(serial)}")
+    assert "the reason" in refusal(user)
 
 
 def test_a_vm_whose_guest_never_answers_has_not_started(place, monkeypatch):

@@ -59,7 +59,7 @@ class GvisorBackend:
                 async with asyncio.timeout(START_SECONDS):
                     await unless(_start_guest(relay, plan), running.ended(), ChannelClosed("runsc ended"))
             except (ChannelClosed, TimeoutError) as error:
-                await running.ended(1)
+                await running.hear_out(error)
                 raise Failure(
                     f"gVisor did not start: {str(error) or 'its guest does not answer'}."
                     f"{program.last_lines(running.said)}",

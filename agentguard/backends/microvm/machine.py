@@ -102,7 +102,7 @@ async def boot(spec: Spec, folder: str, of: Host, jails: Backend) -> Machine:
             async with asyncio.timeout(seconds):
                 relay = await unless(answered(), running.ended(), ChannelClosed("its VMM ended"))
         except (ChannelClosed, TimeoutError) as error:
-            await running.ended(1)
+            await running.hear_out(error)
             raise _explain(spec, running, str(error) or f"its guest did not answer in {seconds} seconds") from None
         undo.pop_all()
     return Machine(spec, relay, running)

@@ -14,7 +14,9 @@ from agentguard.channel import ChannelClosed, parse
 
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 _KEPT_BYTES = 16 * 1024
-_PAUSE_SECONDS = 0.02  # a guest can write to its console without end
+# A guest can write to its console without end, so we pause after each portion. A serial port gives a byte a frame.
+_PAUSE_SECONDS, _PORTION_BYTES, _FRAME_BYTES = 0.02, 16 * 1024, 64
+_ENDING_SECONDS = 5
 
 
 def find(name: str, path: Iterable[str]) -> str | None:
@@ -51,14 +53,22 @@ class Program:
             if parse((await self.jail.channel.receive())[1]).get("event") != "started":
                 self.said = b"The program cannot be run."
                 return
+            heard = 0
             while (frame := await self.jail.channel.receive())[0] != wire.MESSAGE:
                 self.said = (self.said + frame[1])[-_KEPT_BYTES:]
                 if any(word in self.said for word in self._fatal):
                     return
-                await asyncio.sleep(_PAUSE_SECONDS)
+                if (heard := heard + _FRAME_BYTES + len(frame[1])) >= _PORTION_BYTES:
+                    heard = 0
+                    await asyncio.sleep(_PAUSE_SECONDS)
 
-    async def ended(self, seconds: float | None = None) -> None:
-        await asyncio.wait([self._listening], timeout=seconds)
+    async def ended(self) -> None:
+        await asyncio.wait([self._listening])
+
+    async def hear_out(self, error: Exception) -> None:
+        """One that has hung up is about to end, and may not have said why yet."""
+        if isinstance(error, ChannelClosed):
+            await asyncio.wait([self._listening], timeout=_ENDING_SECONDS)
 
     def at_end(self, callback: Callable[[], None]) -> None:
         self._listening.add_done_callback(lambda _: callback())
