@@ -30,6 +30,7 @@ LANE = 7  # a lane's number, then a piece of the stream of frames between it and
 # In a task's history: what the guest needs to check out each submodule, parents first.
 SUBMODULES = "submodules.json"
 EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
+DAMAGED = "any commits: the worktree's git directory is damaged"  # among what an export has left
 LEFTOVER_SUBJECT = "Save work left uncommitted"
 
 HEADER = struct.Struct("!BI")

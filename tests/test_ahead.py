@@ -1,5 +1,6 @@
 """A jail that was built ahead of time is as good as a fresh one, or is not used."""
 
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -14,8 +15,11 @@ def waiting(user):
         user.inside("echo mine > ~/note; echo mine > /tmp/note", "--rm")
 
     def confined():
-        jails = (pid for pid in descendants(user.daemon_pid()) if Path(f"/proc/{pid}/status").exists())
-        return next((pid for pid in jails if "Seccomp:\t2" in Path(f"/proc/{pid}/status").read_text()), None)
+        for pid in descendants(user.daemon_pid()):
+            with contextlib.suppress(OSError):
+                if "Seccomp:\t2" in Path(f"/proc/{pid}/status").read_text():
+                    return pid
+        return None
 
     return wait_for(confined), str((user.data / "ahead/sandbox/home").stat().st_ino)
 

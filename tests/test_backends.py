@@ -3,8 +3,8 @@
 import asyncio
 import json
 import os
-import shlex
 import random
+import shlex
 import signal
 import time
 from pathlib import Path

@@ -214,6 +214,7 @@ def test_a_merge_under_way_and_a_repository_without_commits(user):
     take(user)
     then(user, "git add -A; git commit -qm a; git checkout -qb b; echo b > file; git commit -qam b; git checkout -q -")
     then(user, "echo c > file; git commit -qam c; ! git merge b")
+    then(user, "git worktree add -q ~/stash")  # which is no stash
     user.ag("rewind", "t", 1)
     assert then(user, "git status --short; cat file; test ! -e .git/MERGE_HEAD") == "?? file\n1"
     user.ag("rewind", "t", "--undo")

@@ -235,7 +235,7 @@ def test_when_its_kernel_is_killed_the_work_comes_out(user, backend):
 @pytest.mark.slow
 @on(EVERY)
 def test_a_time_limit_ends_a_command_that_ignores_signals(user, backend):
-    task = user.task("trap '' TERM HUP; touch work; while :; do sleep 1; done", "--timeout=5s", status=124)
+    task = user.task("trap '' TERM HUP; echo > work; while :; do sleep 1; done", "--timeout=5s", status=124)
     assert (task["ended_by"], "work" in user.files_on("agentguard/t")) == ("timeout", True)
 
 

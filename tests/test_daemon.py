@@ -104,7 +104,7 @@ def test_stopping_the_daemon_exports_its_tasks(user):
 
 def test_sandboxes_die_with_the_daemon_and_the_next_one_exports_them(user):
     marker = secret()
-    user.background(f"git commit -q --allow-empty -m one; touch work; echo ready; sleep 600; : {marker}")
+    user.background(f"git commit -q --allow-empty -m one; touch work; echo ready; read line; : {marker}")
     (shell,) = processes_with(marker)
     # An init that does not cooperate changes nothing.
     os.kill(int(Path(f"/proc/{shell}/stat").read_text().split()[3]), signal.SIGSTOP)
@@ -122,7 +122,7 @@ def test_a_fresh_sandbox_exports_the_work_of_one_whose_init_is_lost(user, number
     (user.home / "target").mkdir()
     (user.home / ".local/bin").mkdir(parents=True)
     user.add_to_path(user.home / ".local/bin")
-    user.background(f"{write_link}; touch work; echo ready; sleep 600; : {marker}")
+    user.background(f"{write_link}; touch work; echo ready; read line; : {marker}")
     (shell,) = processes_with(marker)
     os.kill(int(Path(f"/proc/{shell}/stat").read_text().split()[3]), number)
     user.ag("stop", "t")
@@ -206,4 +206,12 @@ def test_tasks_and_followers_leave_no_descriptor_in_the_daemon(user):
     for number in range(1, 7):
         round_of_work(number)
     wait_for(lambda: len(list(descriptors.iterdir())) <= before)
-    assert ".pack" not in user.sh(f"ls -l {descriptors}")
+    wait_for(lambda: ".pack" not in user.sh(f"ls -l {descriptors}", status=None))
+
+
+def test_a_resume_is_refused_if_the_output_cannot_be_added_to(user):
+    user.task("echo said")
+    (log,) = user.data.glob("tasks/*/output.0")
+    log.write_bytes(b"agentguard-output 2\n")
+    assert "Upgrade agentguard" in user.ag("resume", "t", "--", "touch", "ran", status=125).stderr
+    assert (user.show("t")["state"], log.read_bytes()) == ("finished", b"agentguard-output 2\n")

@@ -72,6 +72,7 @@ def test_runtimes_that_reserve_much_run_under_a_small_limit(user):
 
 
 def test_processes(user, bystander):
+    user.config("checkpoints.auto = false")  # whose git would count
     assert user.inside(runaways.FORK) == "100"
     done = user.ag("run", "--name=t", "--pids=20", "sh", "-ec", runaways.FORK)
     assert (done.stdout, work_of(user)) == ("19\n", "work")

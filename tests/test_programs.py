@@ -78,7 +78,9 @@ def test_ask_waits_for_a_person_and_a_yes_covers_that_command_alone(user):
     shell.begin("touch a b")
     user.ag("deny", user.asked()["id"])
     assert shell.result()[0] == 126
-    shell.run("timeout -s KILL 1 touch left")
+    shell.run("touch left >/dev/null 2>&1 & echo $! > /tmp/pid")
+    user.asked()
+    shell.run("kill -9 $(cat /tmp/pid)")
     wait_for(lambda: [one["waiting"] for one in user.approvals()] == [False])
     shell.end()
     assert user.files_on("agentguard/t") == {"README", "src/app.py", "a b"}

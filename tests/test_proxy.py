@@ -241,13 +241,16 @@ def test_a_server_that_closes_between_requests_is_dialled_again(user, network):
 
 def test_a_client_that_leaves_frees_the_server(user, network):
     left = write(user.home / "shared/file", "").with_name("left")
+    arrived = left.with_name("arrived")
 
     def silent(exchange):
+        arrived.touch()
         exchange.rfile.read(1)
         left.touch()
 
     network(silent, more='[filesystem]\nread = ["~/shared"]')
-    user.inside(f"! curl -s -m 1 https://{API}/; until test -e {left}; do sleep 0.05; done", "--timeout=20s")
+    wait = "until test -e {}; do sleep 0.05; done".format
+    user.inside(f"curl -s https://{API}/ & {wait(arrived)}; kill $!; {wait(left)}", "--timeout=60s")
 
 
 @pytest.mark.parametrize("host", [API, OTHER])

@@ -222,7 +222,7 @@ def test_without_git_lfs_or_its_objects_they_are_pointers_and_said_to_be(user, l
         (tools / name).symlink_to(need(name, user.env["PATH"]))
     done = user.ag("run", "head", "-c7", "old.bin", env={"PATH": str(tools)})
     assert (done.stdout, "git-lfs is not installed" in done.stderr) == ("version", True)
-    user.sh("rm -r .git/lfs/objects/*")
+    user.sh("rm -r .git/lfs/objects/* old.bin")  # from which `git status` could make the object again
     done = user.ag("run", "head", "-c7", "old.bin")
     assert (done.stdout, "git lfs fetch" in done.stderr) == ("version", True)
     assert user.branches() == []

@@ -1,6 +1,13 @@
 """A worktree that was made ahead of time is just what a fresh one would be."""
 
+import os
+import random
+from pathlib import Path
+
 import pytest
+
+from agentguard.guest.carry import Carrier
+from agentguard.guest.disk import remove
 
 from support.user import wait_for, write
 
@@ -11,12 +18,16 @@ STATE = (
 INODE = "stat -c %i many/0-" + "x" * 200
 
 
+def wait_for_spare(user):
+    wait_for(lambda: list(user.data.glob("spares/*/sandbox")) and not list(user.data.glob("spares/*/history")))
+
+
 @pytest.fixture
 def spare(user):
     """The number of a file's inode in the spare, once that is whole."""
     user.commit({f"many/{number}-{'x' * 200}": "one\ntwo\n" for number in range(400)} | {"secret": "token"})
     user.inside("echo mine > README; echo x > new")
-    wait_for(lambda: list(user.data.glob("spares/*/sandbox")) and not list(user.data.glob("spares/*/history")))
+    wait_for_spare(user)
     (path,) = user.data.glob("spares/*/sandbox/worktree/many/0-*")
     with path.open() as held:  # so that no other file can get its number
         yield str(path.stat().st_ino), held
@@ -44,3 +55,65 @@ def test_uncommitted_changes_come_into_a_spare_and_work_comes_out_of_it(user, sp
     write(user.repo / "README", "edited\n")
     task = user.task(f"test $({INODE}) = {spare[0]}; cp README copy", "--dirty")
     assert (task["files_changed"], user.git("show", "agentguard/t:copy")) == (1, "edited")
+
+
+def test_a_spare_has_the_carried_directories_as_they_are_now(user):
+    user.commit({".gitignore": "node_modules\n.venv\n"})
+    user.sh("mkdir -p node_modules/a node_modules/b .venv; cd node_modules; echo old | tee a/same a/edited b/key")
+    user.inside("echo mine > node_modules/a/same")
+    wait_for_spare(user)
+    (same,) = user.data.glob("spares/*/sandbox/worktree/.git/carried/*/a/same")
+    user.sh("rmdir .venv; echo new > node_modules/a/edited")
+    user.config(f'credentials.KEY = {{ hosts = ["a.test"], source = "file:{user.repo}/node_modules/b/key" }}')
+    with same.open():
+        script = (
+            "stat -c %i node_modules/a/same; cat node_modules/*/*; find . -name key -o -name carried -o -name .venv"
+        )
+        assert str(same.stat().st_ino) + "\nnew\nold" == user.inside(script)
+
+
+def disturb(chance, top):
+    """Any change to any path, or to a new one. Times are set back, as `tar` and `npm` do."""
+    folders = sorted(folder for folder, _, _ in os.walk(top))
+    path, other = (os.path.join(chance.choice(folders), chance.choice("abc")) for _ in range(2))
+    how = chance.choice(("write", "write", "folder", "folder", "folder", "link", "remove", "chmod", "swap", "swap"))
+    if how == "swap":
+        apart = not path.startswith(other) and not other.startswith(path)
+        if apart and os.path.lexists(path) and os.path.lexists(other):
+            for old, new in ((path, f"{top}.aside"), (other, path), (f"{top}.aside", other)):
+                os.rename(old, new)
+    elif how == "chmod":
+        if os.path.exists(path) and not os.path.islink(path):
+            os.chmod(path, chance.choice((0o700, 0o755)))
+    else:
+        if how != "write" or os.path.isdir(path):
+            remove(path)
+        if how == "folder":
+            os.mkdir(path)
+        elif how == "link":
+            os.symlink("..", path)
+        elif how == "write":
+            os.utime(write(Path(path), str(chance.randrange(10))), (1, 1))
+
+
+def test_a_shelved_copy_that_has_caught_up_is_the_same_as_its_source(user):
+    look = "find . -printf '%y %m %T@ %l %p\\n' | sort; grep -r . | sort"
+    cases = []
+    for seed in range(40):
+        chance, source, worktree = random.Random(seed), user.place / f"source{seed}", user.place / f"tree{seed}"
+        write(source / "untouched", "x")
+        for _ in range(25):
+            disturb(chance, source)
+        workspace = {"worktree": str(worktree), "git_dir": f"{worktree}/.git", "env": user.env}
+        carrier = Carrier(workspace, {"copy": ["copy", str(source)]})
+        carrier.shelve(carrier.listings())
+        cases.append((chance, source, worktree, carrier))
+    newest = write(user.place / "clock", "").stat().st_ctime_ns
+    wait_for(lambda: write(user.place / "clock", "").stat().st_ctime_ns > newest)
+    for chance, source, worktree, carrier in cases:
+        for _ in range(10):
+            disturb(chance, source)
+        with next(worktree.glob(".git/carried/*/untouched")).open() as held:
+            carrier.carry()
+            assert user.sh(look, cwd=worktree / "copy") == user.sh(look, cwd=source)
+            assert os.fstat(held.fileno()).st_nlink == 1

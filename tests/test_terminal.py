@@ -138,12 +138,14 @@ def test_a_task_outlives_its_terminal(user, terminal):
 
 
 def test_each_stream_is_a_terminal_inside_only_if_it_is_outside(user, terminal):
-    user.commit({"which.sh": "for n in 0 1 2; do test -t $n && a=${a}T || a=${a}p; done; echo $a-$(head -n1)"})
+    which = "for n in 0 1 2; do test -t $n && a=${a}T || a=${a}p; done"
+    user.commit({"which.sh": f"{which}; echo reading >&2; echo $a-$(head -n1)"})
     window = terminal()
     window.type("echo one | agentguard run sh which.sh")
     window.expect("pTT-one")
     window.expect_prompt()
     window.type("agentguard run sh which.sh | cat")
+    wait_for(lambda: window.screen().count("reading") == 2)
     window.type("two")
     assert window.expect("TpT-two").count("two") == 2  # echoed once, not once more by the terminal inside
 

@@ -3,34 +3,15 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
-from typing import Any
 
-from agentguard.channel import ChannelClosed, Frames
+from agentguard.channel import Frames
 from agentguard.daemon import export
-from agentguard.daemon.launch import describe_workspace
 from agentguard.daemon.lifecycle import State
+from agentguard.daemon.needs import bare_sandbox, describe_workspace, sandbox_needs
 from agentguard.daemon.service import Service
-from agentguard.daemon.session import Session
 from agentguard.daemon.task import Frozen, Task
 
 Ask = Callable[..., contextlib.AbstractAsyncContextManager[Frames]]  # takes the request's fields
-
-
-@contextlib.asynccontextmanager
-async def aside(session: Session, request: dict[str, Any], changed: str | None = None) -> AsyncIterator[Frames]:
-    async with session.aside(request, changed=changed) as frames:
-        try:
-            yield frames
-        except ChannelClosed:
-            await _pass_the_end(frames)
-            raise
-        await _pass_the_end(frames)
-
-
-async def _pass_the_end(frames: Frames) -> None:
-    """It must not reach the next request, which would take it for its own."""
-    with contextlib.suppress(ChannelClosed, TimeoutError):
-        await asyncio.wait_for(frames.receive(), 5)
 
 
 @contextlib.asynccontextmanager
@@ -41,7 +22,7 @@ async def guest_of(service: Service, task: Task, frozen: Frozen) -> AsyncIterato
         if not session or task.state != State.RUNNING or session.ending:
             await service.wait(task)
             session = None
-            sandbox, view = await stack.enter_async_context(export.fresh_sandbox(task, frozen, service.backend))
+            sandbox, view = await stack.enter_async_context(bare_sandbox(service.backend, sandbox_needs(task, frozen)))
         else:
             view = session.view
 
@@ -50,7 +31,7 @@ async def guest_of(service: Service, task: Task, frozen: Frozen) -> AsyncIterato
             request = {"workspace": describe_workspace(task, frozen, view), "running": bool(session), **fields}
             async with asyncio.timeout(export.GUEST_SECONDS):
                 if session:
-                    async with aside(session, request, changed) as frames:
+                    async with session.aside(request, changed=changed) as frames:
                         yield frames
                 else:
                     if changed:

@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 from agentguard import wire
 from agentguard.agents import claude
 from agentguard.backends.interface import Backend
-from agentguard.backends.view.compose import OWN, Wanted, compose
+from agentguard.backends.view.compose import OWN, Wanted
 from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon import environment, reports
+from agentguard.daemon.needs import bare_sandbox
 from agentguard.daemon.trash import Trash
 from agentguard.errors import Failure
 from agentguard.policy.schema import Env, Network, Policy
@@ -85,16 +86,12 @@ async def booth(
     os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(trash.put, folder)
-        os.makedirs(roots := os.path.join(folder, "roots"))
-        for name, content in settings.trust.files().items() if settings.trust.adds else ():
-            with open(os.path.join(roots, name), "wb") as file:
-                file.write(content)
+        os.mkdir(folder)
+        settings.trust.write(roots := os.path.join(folder, "roots"))
         covers = environment.trust_files(settings, env, roots)
         storage = os.path.join(folder, "sandbox")
         wanted = Wanted(env, f"{OWN}/worktree", storage, hidden=hidden, covers=covers, network=True)
-        view = await asyncio.to_thread(compose, wanted)
-        sandbox = await backend.start(view.plan)
-        stack.push_async_callback(sandbox.destroy)
+        sandbox, view = await stack.enter_async_context(bare_sandbox(backend, wanted))
         egress = Egress(settings, Nobody())
         jobs = Jobs(egress.turns)
         stack.push_async_callback(jobs.close)

@@ -183,9 +183,7 @@ class Checkpoints:
             pack = os.path.join(directory, "export.pack")
             async with ask(op="export", time=_time(task)) as frames:
                 report = await export.receive(frames, pack, task.large_files)
-            task.left = report.left
-            if report.tip and (report.tip != task.base or task.tip):
-                await asyncio.to_thread(publish.receive, task, frozen, pack, report.tip)
+            await export.take(task, frozen, pack, report)
         self._database.save(task)
 
     async def fork(self, name: str, number: int | None, request: Request) -> Session:

@@ -16,7 +16,7 @@ from agentguard import __version__, wire
 from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon import doctor, hosting, images, logins, records, watching
 from agentguard.daemon.faces import Parts
-from agentguard.daemon.launch import Caller, Request
+from agentguard.daemon.request import Caller, Request
 from agentguard.daemon.task import Task
 from agentguard.errors import Failure
 

@@ -12,10 +12,10 @@ from agentguard import paths, wire
 from agentguard.agents import logins
 from agentguard.backends.interface import Sandbox
 from agentguard.backends.plan import Watch
-from agentguard.backends.view.compose import OWN, Wanted, compose
+from agentguard.backends.view.compose import OWN, Wanted
 from agentguard.channel import ChannelClosed
 from agentguard.daemon import reports
-from agentguard.daemon.launch import microvm_of
+from agentguard.daemon.needs import bare_sandbox, microvm_of
 from agentguard.daemon.service import Service
 from agentguard.errors import Failure
 from agentguard.policy.load import DEFAULT_LEVEL, load, profile_names
@@ -64,12 +64,8 @@ async def examine(service: Service, env: Mapping[str, str]) -> list[Check]:
 async def _jail(service: Service, env: Mapping[str, str], scratch: str) -> list[Check]:
     git = locate(env)
     wanted = Wanted(env, f"{OWN}/worktree", scratch, programs=(git,), hidden=(service.data_dir,), watch=Watch.CALLS)
-    sandbox = await service.backend.start((await asyncio.to_thread(compose, wanted)).plan)
-    try:
-        async with asyncio.timeout(30):
-            seen = await _probe(sandbox, ["/bin/sh", "-c", _PROBE, "probe", git, scratch], env)
-    finally:
-        await sandbox.destroy()
+    async with bare_sandbox(service.backend, wanted) as (sandbox, _), asyncio.timeout(30):
+        seen = await _probe(sandbox, ["/bin/sh", "-c", _PROBE, "probe", git, scratch], env)
 
     enforced = sandbox.enforced + ["commands"] * bool(sandbox.calls)
 
@@ -139,12 +135,8 @@ async def _own_kernel(service: Service, env: Mapping[str, str], scratch: str, na
         microvm=microvm_of(policy),
     )
     try:
-        sandbox = await service.backend.start((await asyncio.to_thread(compose, wanted)).plan)
-        try:
-            async with asyncio.timeout(60):
-                seen = await _probe(sandbox, ["/bin/sh", "-c", _KERNEL_PROBE], env)
-        finally:
-            await sandbox.destroy()
+        async with bare_sandbox(service.backend, wanted) as (sandbox, _), asyncio.timeout(60):
+            seen = await _probe(sandbox, ["/bin/sh", "-c", _KERNEL_PROBE], env)
     except Failure as failure:
         return Check(name, status, " ".join(failure.message.split("\n")), failure.fix)
     except (ChannelClosed, TimeoutError) as error:

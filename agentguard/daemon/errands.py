@@ -18,7 +18,8 @@ from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon import reports
 from agentguard.daemon.auditing import without_queries
 from agentguard.daemon.lanes import Lane
-from agentguard.daemon.session import Session, Terminal, frames_for, unrunnable
+from agentguard.daemon.session import Session, unrunnable
+from agentguard.daemon.terminal import Terminal, frames_for
 from agentguard.errors import Failure
 from agentguard.proxy.credentials import disguise
 

@@ -25,10 +25,13 @@ class Events:
     def __init__(self) -> None:
         self._listeners: list[Listener] = []
 
-    @contextlib.contextmanager
-    def listening(self, listener: Listener) -> Iterator[None]:
+    def listen(self, listener: Listener) -> None:
         """The listener is called in the event loop. It must not block, nor change the event."""
         self._listeners.append(listener)
+
+    @contextlib.contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        self.listen(listener)
         try:
             yield
         finally:

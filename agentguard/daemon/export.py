@@ -5,17 +5,16 @@ import contextlib
 import hashlib
 import logging
 import os
-from collections.abc import AsyncIterator
 from typing import Any
 
 from agentguard import wire
 from agentguard.backends.interface import Backend, Sandbox
-from agentguard.backends.view.compose import View, compose
+from agentguard.backends.view.compose import View
 from agentguard.channel import ChannelClosed, Frames
 from agentguard.daemon import publish, reports
 from agentguard.daemon.database import Database
-from agentguard.daemon.launch import describe_workspace, sandbox_needs
 from agentguard.daemon.lifecycle import Event
+from agentguard.daemon.needs import bare_sandbox, describe_workspace, sandbox_needs
 from agentguard.daemon.task import Frozen, Task
 from agentguard.errors import Failure
 from agentguard.workspace.store import MAX_EXPORT_BYTES
@@ -24,17 +23,6 @@ GUEST_SECONDS = 600
 MAX_LARGE_FILES = 100_000
 
 _log = logging.getLogger(__name__)
-
-
-@contextlib.asynccontextmanager
-async def fresh_sandbox(task: Task, frozen: Frozen, backend: Backend) -> AsyncIterator[tuple[Sandbox, View]]:
-    """On the task's worktree, with no network and no command."""
-    view = await asyncio.to_thread(compose, sandbox_needs(task, frozen))
-    sandbox = await backend.start(view.plan)
-    try:
-        yield sandbox, view
-    finally:
-        await sandbox.destroy()
 
 
 def request(task: Task, frozen: Frozen, view: View, *, running: bool) -> dict[str, Any]:
@@ -65,11 +53,9 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[S
             with contextlib.suppress(ChannelClosed, TimeoutError):
                 report = await ask(*live)
         if report is None:
-            async with fresh_sandbox(task, frozen, backend) as fresh:
+            async with bare_sandbox(backend, sandbox_needs(task, frozen)) as fresh:
                 report = await ask(*fresh)
-        task.left = report.left
-        if report.tip and (report.tip != task.base or task.tip):
-            await asyncio.to_thread(publish.receive, task, frozen, pack, report.tip)
+        await take(task, frozen, pack, report)
     except Exception as error:
         if not isinstance(error, Failure | ChannelClosed | OSError):
             _log.exception("the export of %s failed", task.name)
@@ -82,6 +68,12 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[S
     finally:
         with contextlib.suppress(OSError):
             os.unlink(pack)
+
+
+async def take(task: Task, frozen: Frozen, pack: str, report: reports.Exported) -> None:
+    task.left = report.left
+    if report.tip and (report.tip != task.base or task.tip):
+        await asyncio.to_thread(publish.receive, task, frozen, pack, report.tip)
 
 
 class _Incoming:

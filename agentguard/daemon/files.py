@@ -18,13 +18,12 @@ from agentguard.daemon.lifecycle import State
 from agentguard.daemon.service import Service
 from agentguard.daemon.task import Frozen, Task, now
 from agentguard.loopback import ready
-from agentguard.workspace.patterns import Patterns, Rule, listed
+from agentguard.workspace.patterns import CARRIED, Patterns, Rule, listed
 
 MAX_KEPT = 2000  # paths of one task
 MAX_OBSERVERS = 64  # half of the inotify instances that a user has by default
 _ON_THE_HOST = ("jail",)  # the back ends whose worktree is a directory of the host's
 _PAUSE_SECONDS = 0.1
-_CARRIED = "it is carried"
 
 
 class Change(msgspec.Struct, frozen=True):
@@ -125,9 +124,9 @@ def _without_repeats(found: list[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
 
 def _matchers(frozen: Frozen) -> tuple[Callable[[str], str | None], Callable[[str], bool]]:
     """What is protected, and what is left out: git's own files, and what is or would be carried."""
-    carried = [rule for rule in frozen.protected if rule.reason.startswith(_CARRIED)]
+    carried = [rule for rule in frozen.protected if rule.reason == CARRIED]
     skipped = Patterns(
-        [Rule("/.git", "git"), *carried, *(Rule(pattern, _CARRIED) for pattern in frozen.policy.filesystem.carry)]
+        [Rule("/.git", "git"), *carried, *(Rule(pattern, CARRIED) for pattern in frozen.policy.filesystem.carry)]
     )
     protected = Patterns([*listed("protected"), *frozen.protected])
     return functools.lru_cache(MAX_KEPT)(protected.reason), lambda path: skipped.reason(path) is not None
@@ -140,8 +139,7 @@ class Files:
         self._running: dict[str, int] = {}  # since when, in nanoseconds
         self._observers: dict[str, Observer] = {}
         self._jobs: set[asyncio.Task[None]] = set()
-        self._listening = contextlib.ExitStack()  # for as long as the daemon lives
-        self._listening.enter_context(service.events.listening(self._on_event))
+        service.events.listen(self._on_event)
 
     @contextlib.contextmanager
     def subscribed(self, subscriber: Subscriber, name: str | None = None) -> Iterator[None]:

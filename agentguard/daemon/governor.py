@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 
 from agentguard.backends.interface import Meter, Usage
-from agentguard.backends.plan import Limits
 from agentguard.daemon.disk import Gauge, Reserve
+from agentguard.daemon.needs import amounts
 from agentguard.daemon.pulse import Pulse
 from agentguard.daemon.task import Limit, Task, Used
 from agentguard.policy import schema, values
@@ -18,11 +18,6 @@ _IDLE_SAMPLES = 10  # that find no change, after which a task is sampled only wh
 _WARNING_SECONDS = 300  # before the time limit, or a tenth of it if that is less
 _THROTTLED_SECONDS = 2
 _ROOM_TO_TIDY = 1024 * 1024
-
-
-def amounts(limits: schema.Limits) -> Limits:
-    memory = values.share(limits.memory, values.machine_memory())
-    return Limits(memory, limits.cpus, limits.pids, limits.open_files, values.size(limits.disk))
 
 
 def stated(limits: schema.Limits, meter: Meter) -> dict[str, Limit]:
@@ -121,9 +116,9 @@ class Governor:
             limit = max(limit, used.disk + _ROOM_TO_TIDY)
         while True:
             await self._pause(pulse)
-            active, self._active = self._active, False
-            if not gauge.is_due(limit if "disk near" in self._said else limit * NEAR, active=active):
+            if not gauge.is_due(limit if "disk near" in self._said else limit * NEAR, active=self._active):
                 continue
+            self._active = False
             used.disk, fills_the_disk = await gauge.read(self._meter)
             if fills_the_disk or (used.disk > limit and "disk" not in self._meter.hard):
                 why = f"it was over its {written} (limits.disk)" if used.disk > limit else "it was filling the disk"

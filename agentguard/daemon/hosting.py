@@ -17,8 +17,7 @@ from agentguard.backends.jail import syscalls
 from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon.errands import Errand, Exec, Python, Runner
 from agentguard.daemon.lanes import Lane
-from agentguard.daemon.launch import Request
-from agentguard.daemon.lifecycle import State
+from agentguard.daemon.request import Request
 from agentguard.daemon.service import Service
 from agentguard.daemon.session import Session
 from agentguard.daemon.viewing import beacon
@@ -82,9 +81,7 @@ async def _death_of(process: int) -> None:
 
 class _Caller:
     def __init__(self, service: Service, client: Channel, name: str) -> None:
-        task, session = service.task(name), service.session(name)
-        if not session or task.state != State.RUNNING:
-            raise Failure(f"{name} is {task.state}, not running.", f"To work in it: agentguard resume {name} -- sh")
+        session = service.running(name, "To work in it: agentguard resume {} -- sh")
         self._service, self._client, self._session = service, client, session
         self._lane: Lane | None = None
         self._runner: Runner | None = None

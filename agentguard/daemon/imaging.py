@@ -18,7 +18,7 @@ from agentguard.backends.relay.runtime import Runtime
 from agentguard.backends.view.tools import MANAGER_VARIABLES
 from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon import trash
-from agentguard.daemon.launch import Caller
+from agentguard.daemon.request import Caller
 from agentguard.daemon.service import Service
 from agentguard.errors import Failure
 from agentguard.policy.load import load

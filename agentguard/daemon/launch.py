@@ -13,30 +13,27 @@ import msgspec
 
 from agentguard import paths
 from agentguard.agents import arguments, home
-from agentguard.backends.plan import Limits, Microvm, Watch
+from agentguard.backends.plan import Watch
 from agentguard.backends.view import tools
-from agentguard.backends.view.compose import HISTORY, OWN, SCRATCH, View, Wanted, compose
-from agentguard.daemon import egress, environment, governor
-from agentguard.daemon.request import Caller as Caller
-from agentguard.daemon.request import Fork
-from agentguard.daemon.request import Request as Request
+from agentguard.backends.view.compose import View, compose
+from agentguard.daemon import egress, environment
+from agentguard.daemon.needs import Carried, amounts, sandbox_needs
+from agentguard.daemon.request import Caller, Fork, Request
 from agentguard.daemon.task import SCRATCH_ROOT, Frozen, Standing, Task, check_name, now
 from agentguard.errors import FAILED, Failure
 from agentguard.policy import commands
 from agentguard.policy.load import load
 from agentguard.policy.schema import Policy
-from agentguard.policy.values import seconds
 from agentguard.proxy import credentials
 from agentguard.proxy.egress import Settings
 from agentguard.workspace import checkout, patterns, settings
-from agentguard.workspace.git import USER_VARIABLES, locate, meanwhile
+from agentguard.workspace.git import USER_VARIABLES, meanwhile
 from agentguard.workspace.repository import Repository, discover
 
 if TYPE_CHECKING:
     from agentguard.daemon.taping import Taping
 
 _FINDING_VARIABLES = (*USER_VARIABLES, *tools.MANAGER_VARIABLES)
-_EXPORT_MEMORY = 1024**3
 
 
 @dataclass(frozen=True)
@@ -47,6 +44,7 @@ class FirstStart:
     env: Mapping[str, str] = field(repr=False)
     dirty: bool
     has_edits: Future[bool] | None  # asked early, since it takes a look at every file of the user's
+    carried: Carried
     prepare: dict[str, Any]  # for the guest, beside the workspace
 
 
@@ -104,10 +102,8 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     frozen = _freeze(request, repository, network.settings, carried, seed.programs, cwd=cwd, data_dir=data_dir)
     if fork and repository:
         frozen = fork.inherit(task, frozen, repository)
-    links = {path: os.readlink(full) for path in carried if os.path.islink(full := os.path.join(root, path))}
-    copies = {path: f"{OWN}/carry/{number}" for number, path in enumerate(carried) if path not in links}
-    sources = {inside: os.path.join(root, path) for path, inside in copies.items()}
-    view, run = _equip(task, frozen, request, request.argv, network.settings, programs, sources)
+    carrying = Carried.of(root, carried)
+    view, run = _equip(task, frozen, request, request.argv, network.settings, programs, carrying.sources)
     command = run["argv"]
     if policy.setup and repository:
         run["argv"] = environment.after_setup(policy.setup, root, run["argv"])
@@ -122,11 +118,11 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
         },
         "executable": seed.executable,
         "umask": request.umask,
-        "carry": {path: ("link", links[path]) if path in links else ("copy", copies[path]) for path in carried},
+        "carry": carrying.orders,
     }
     if fork:
         prepare |= {"restore": fork.restore, "time": 0}
-    first = FirstStart(None if fork else repository, env, request.dirty, has_edits, prepare)
+    first = FirstStart(None if fork else repository, env, request.dirty, has_edits, carrying, prepare)
     return Launch(task, frozen, network.settings, _config(env), view, run, first, command, network.taping)
 
 
@@ -218,10 +214,7 @@ def _freeze(
         protected=[
             *patterns.of_repository(repository, env),
             *(patterns.Rule(pattern, "filesystem.protect names it") for pattern in policy.filesystem.protect),
-            *(
-                patterns.Rule(patterns.literal(path), "it is carried: a merge would overwrite yours")
-                for path in carried
-            ),
+            *(patterns.Rule(patterns.literal(path), patterns.CARRIED) for path in carried),
         ],
         programs=[*checkout.interpreters(repository.root, carried), *programs],
         hidden=[*frozen.hidden, repository.common_dir],
@@ -240,7 +233,7 @@ def _equip(
 ) -> tuple[View, dict[str, Any]]:
     policy, secrets = frozen.policy, network.every_secret
     roots = environment.trust_files(network, caller.env, task.roots)
-    limits = governor.amounts(policy.limits)
+    limits = amounts(policy.limits)
     watch = Watch.PROGRAMS if policy.commands.record or commands.has_rules(policy.commands) else Watch.CALLS
     needs = sandbox_needs(
         task, frozen, programs, read=policy.filesystem.read, covers=roots, copied=copied, network=True
@@ -260,47 +253,6 @@ def _equip(
         "limits": limits._asdict(),
     }
     return view, run
-
-
-def sandbox_needs(task: Task, frozen: Frozen, programs: tuple[str, ...] = (), **more: Any) -> Wanted:
-    """What every sandbox of the task has, the one made only for an export too."""
-    return Wanted(
-        env=frozen.env,
-        worktree=task.repository,
-        storage=task.storage,
-        history=None if task.scratch else task.history,
-        programs=(*(() if task.scratch else (locate(frozen.env),)), *frozen.programs, *programs),
-        hidden=tuple(frozen.hidden),
-        backend=frozen.policy.backend,
-        microvm=microvm_of(frozen.policy),
-        limits=_for_an_export(governor.amounts(frozen.policy.limits)),
-        **more,
-    )
-
-
-def _for_an_export(limits: Limits) -> Limits:
-    """The limit that has ended a task must not keep its work from coming out."""
-    return limits._replace(memory=max(limits.memory or 0, _EXPORT_MEMORY))
-
-
-def microvm_of(policy: Policy) -> Microvm:
-    wanted = policy.microvm
-    return Microvm(wanted.image, wanted.vmm, wanted.emulate, wanted.pool, seconds(wanted.pool_ttl))
-
-
-def describe_workspace(task: Task, frozen: Frozen, view: View) -> dict[str, Any]:
-    """The worktree, in paths as the guest sees them."""
-    return {
-        "worktree": task.repository,
-        "git_dir": os.path.join(task.repository, ".git"),
-        "history": HISTORY,
-        "scratch": SCRATCH,
-        "branch": f"refs/heads/{task.branch_name}",
-        "base": task.base,
-        "git": locate(frozen.env),
-        "env": {"PATH": frozen.env.get("PATH", os.defpath), "HOME": view.home},
-        "git_files": frozen.git_files,
-    }
 
 
 def _new_name(command: str) -> str:

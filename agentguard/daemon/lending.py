@@ -87,7 +87,6 @@ class Lender:
                     async with turn(), asyncio.timeout(_GUEST_SECONDS), session.aside(request) as frames:
                         await reports.expect(frames, reports.Prepared)
                         lent = login
-                        await frames.receive()  # its end, which must not reach the next request
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(changed.wait(), _LOOK_SECONDS)
 

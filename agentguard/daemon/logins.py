@@ -13,9 +13,9 @@ from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon import environment, reports
 from agentguard.daemon.booth import Booth, booth
 from agentguard.daemon.faces import Parts
-from agentguard.daemon.launch import Caller
+from agentguard.daemon.request import Caller
 from agentguard.daemon.service import Service
-from agentguard.daemon.session import Terminal
+from agentguard.daemon.terminal import Terminal
 from agentguard.errors import Failure
 from agentguard.policy.load import load
 from agentguard.proxy.egress import Settings

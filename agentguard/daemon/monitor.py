@@ -2,8 +2,6 @@
 
 import asyncio
 import functools
-import hashlib
-import json
 import math
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +22,7 @@ from agentguard.daemon.rights import Rights
 from agentguard.daemon.task import Limit
 from agentguard.errors import Failure
 from agentguard.policy import commands
+from agentguard.policy.load import digest
 from agentguard.policy.schema import Policy
 from agentguard.proxy.credentials import disguise
 
@@ -31,16 +30,15 @@ MAX_LOGGED_BYTES = 256 * 1024 * 1024  # of one run's commands and connections
 _RECORD_BYTES = 250  # besides its own fields
 
 
-def _for_the_log(policy: Policy, hide: Callable[[str], str]) -> tuple[dict[str, Any], str]:
-    """Without the values that may be secrets of which we know nothing, and the hash of the whole."""
+def _for_the_log(policy: Policy, hide: Callable[[str], str]) -> dict[str, Any]:
+    """Without the values that may be secrets of which we know nothing."""
     values: dict[str, Any] = msgspec.to_builtins(policy)
-    digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
     values["env"]["set"], values["agent"] = list(values["env"]["set"]), policy.agent.command
     for name, credential in policy.credentials.items():
         values["credentials"][name]["source"] = [source.partition(":")[0] for source in credential.sources]
     values["setup"] = policy.setup and without_queries(hide(policy.setup))
     values["network"]["proxy_password"] = bool(policy.network.proxy_password)
-    return values, digest
+    return values
 
 
 class Monitor:
@@ -81,15 +79,15 @@ class Monitor:
 
     def begin(self, sandbox: Sandbox, *, resumed: bool, say: Callable[[str], None], stop: Callable[[], None]) -> None:
         """Just before the command runs. `say` tells whoever is watching."""
-        task, (policy, digest) = self._task, _for_the_log(self.rights.policy, self._disguise)
+        task = self._task
         self._auditor.begin(
             task,
             self.rights.policy.audit,
             resumed=resumed,
             command=list(map(without_queries, task.command)),
             **{name: getattr(task, name) for name in ("repository", "base", "profile", "backend", "enforced")},
-            policy_hash=digest,
-            policy=policy,
+            policy_hash=digest(self.rights.policy),
+            policy=_for_the_log(self.rights.policy, self._disguise),
         )
         self._say = say
         self._governor = governor.Governor(task, self.rights.policy.limits, sandbox.meter, self.limit, stop)

@@ -60,14 +60,6 @@ class Network:
         self._published: Published | None = None
         self._task.published = []
 
-    def write_files(self) -> None:
-        """The certificates that the sandbox is shown."""
-        if (trust := self._egress.settings.trust).adds:
-            os.makedirs(self._task.roots, exist_ok=True)
-            for name, content in trust.files().items():
-                with open(os.path.join(self._task.roots, name), "wb") as file:
-                    file.write(content)
-
     async def open(self, inside: Loopback) -> None:
         task, egress = self._task, self._egress
         if self._taping:

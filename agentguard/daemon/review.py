@@ -9,9 +9,9 @@ from typing import IO, Any
 from agentguard import paths
 from agentguard.channel import ChannelClosed
 from agentguard.daemon import export, publish, reports
-from agentguard.daemon.asking import aside, guest_of
-from agentguard.daemon.launch import Caller
+from agentguard.daemon.asking import guest_of
 from agentguard.daemon.lifecycle import State
+from agentguard.daemon.request import Caller
 from agentguard.daemon.service import Service
 from agentguard.daemon.task import Frozen, Task
 from agentguard.errors import Failure
@@ -37,7 +37,7 @@ class Review:
                 with tempfile.TemporaryDirectory(prefix="scratch.", dir=task.directory) as directory:
                     pack = os.path.join(directory, "export.pack")
                     try:
-                        async with aside(session, export.request(task, frozen, session.view, running=True)) as frames:
+                        async with session.aside(export.request(task, frozen, session.view, running=True)) as frames:
                             tip = (await export.receive(frames, pack, os.path.join(directory, "lfs"))).tip
                         return await asyncio.to_thread(_diff_now, task, frozen, pack, tip, out, stat)
                     except (ChannelClosed, TimeoutError) as error:

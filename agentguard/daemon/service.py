@@ -19,9 +19,11 @@ from agentguard.daemon.export import export
 from agentguard.daemon.lifecycle import Event, State
 from agentguard.daemon.monitor import Monitor
 from agentguard.daemon.pulse import Pulse
-from agentguard.daemon.session import Session, Terminal
+from agentguard.daemon.request import Request
+from agentguard.daemon.session import Session
 from agentguard.daemon.spares import Spares
 from agentguard.daemon.task import Task, now
+from agentguard.daemon.terminal import Terminal
 from agentguard.daemon.trash import Trash
 from agentguard.errors import Failure
 from agentguard.workspace.repository import BRANCH_PREFIX
@@ -92,6 +94,12 @@ class Service:
     def session(self, name: str) -> Session | None:
         return self._sessions.get(name)
 
+    def running(self, name: str, fix: str = "To go on with it: agentguard resume {}") -> Session:
+        task, session = self.task(name), self._sessions.get(name)
+        if not session or task.state != State.RUNNING:
+            raise Failure(f"{name} is {task.state}, not running.", fix.format(name))
+        return session
+
     @contextlib.asynccontextmanager
     async def exclusive(self, name: str) -> AsyncIterator[Task]:
         """The task, running or at rest, and no other request's until the block ends."""
@@ -102,7 +110,7 @@ class Service:
                 await self.wait(task)
             yield task
 
-    async def create(self, request: launch.Request) -> Session:
+    async def create(self, request: Request) -> Session:
         """A new task's session. The caller must `prepare` and `start` it, or `abandon` it."""
         planned = await asyncio.to_thread(launch.plan_start, request, self.data_dir, self.database.trusted())
         self._refuse_if_closing()
@@ -112,7 +120,7 @@ class Service:
         self.database.add(planned.task, planned.frozen)
         return self._register(planned)
 
-    async def reopen(self, name: str, request: launch.Request) -> Session:
+    async def reopen(self, name: str, request: Request) -> Session:
         """The same for a task that has ended."""
         async with self.exclusive(name) as task:
             if name in self._sessions:
@@ -187,11 +195,9 @@ class Service:
             return task
 
     async def publish(self, name: str, ports: str, *, remove: bool) -> Task:
-        task = self.task(name)
-        if not (session := self._sessions.get(name)):
-            raise Failure(f"{name} is {task.state}, not running.", f"To go on with it: agentguard resume {name}")
+        session = self.running(name)
         await session.network.publish(ports, remove=remove)
-        return task
+        return session.task
 
     async def wait(self, task: Task) -> None:
         """Until a task that has started is in its last state."""

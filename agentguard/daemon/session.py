@@ -8,25 +8,28 @@ import logging
 import os
 import signal
 from collections.abc import AsyncIterator
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
 from agentguard import clipboard, errors, wire
-from agentguard.backends.interface import GUEST_FRAME_LIMIT, Backend, Sandbox, Usage
+from agentguard.backends.interface import Backend, Sandbox, Usage
 from agentguard.channel import Channel, ChannelClosed, Frames
 from agentguard.daemon import environment, output, reports
+from agentguard.daemon.aside import Asides
 from agentguard.daemon.audience import Audience, go_on
 from agentguard.daemon.database import Database
 from agentguard.daemon.export import export
 from agentguard.daemon.lanes import Lanes
-from agentguard.daemon.launch import Launch, describe_workspace
+from agentguard.daemon.launch import Launch
 from agentguard.daemon.lifecycle import Event
 from agentguard.daemon.monitor import Monitor
+from agentguard.daemon.needs import describe_workspace
 from agentguard.daemon.network import Network
 from agentguard.daemon.screen import Screen
 from agentguard.daemon.spares import Spares
 from agentguard.daemon.task import EndedBy, now
+from agentguard.daemon.terminal import Terminal, frames_for
 from agentguard.errors import Failure
 from agentguard.escapes import visible
 from agentguard.policy.values import seconds, size
@@ -39,20 +42,6 @@ from agentguard.workspace.git import leashed
 STOP_STEPS = ((signal.SIGTERM, 3), (signal.SIGHUP, 2), (signal.SIGKILL, 2))
 
 _log = logging.getLogger(__name__)
-_Length = Annotated[int, msgspec.Meta(ge=1, le=65535)]
-
-
-class Terminal(msgspec.Struct):
-    streams: list[int]  # which of the descriptors 0, 1 and 2 it is
-    raw: bool
-    rows: _Length
-    columns: _Length
-
-
-def frames_for(terminal: Terminal | None) -> set[int]:
-    """The kinds of frame that end on the user's terminal."""
-    streams = terminal.streams if terminal else ()
-    return {wire.TERMINAL, *(kind for fd, kind in ((1, wire.STDOUT), (2, wire.STDERR)) if fd in streams)}
 
 
 class Session:
@@ -70,7 +59,7 @@ class Session:
         self._database = database
         self._backend = backend
         self._mirrors, self._spares = mirrors, spares
-        self._aside: asyncio.StreamReader | None = None
+        self._asides = Asides()
         self.sandbox: Sandbox | None = None
         self.audience = Audience()
         self.lanes = Lanes()
@@ -103,6 +92,8 @@ class Session:
     async def _prepare(self) -> None:
         launch, task, first = self._launch, self.task, self._launch.first
         repository = first.repository if first else None
+        if not first:
+            await asyncio.to_thread(output.Reader(task.directory).end)  # one that cannot be added to refuses the run
         if first and repository:
             furnished = await leashed(
                 lambda: furnish(self._mirrors, repository, task.history, first.env, dirty=first.dirty)
@@ -110,7 +101,7 @@ class Session:
             task.from_edits, task.base = furnished.base != task.base, furnished.base
             task.notices += furnished.notices
         spare = self._spares.take(task, launch.frozen) if repository else None
-        self.network.write_files()
+        launch.egress.trust.write(task.roots)
         self.sandbox = sandbox = await self._backend.start(self.view.plan)
         task.enforced = sandbox.enforced
         task.notices += sandbox.gaps
@@ -127,8 +118,8 @@ class Session:
             await reports.expect(self.guest, reports.Prepared)
         except ChannelClosed as error:
             raise Failure(f"cannot make the worktree: {error}.", "Run `agentguard doctor`.") from None
-        if repository and repository.base:
-            self._spares.replace(task, launch.frozen, repository)
+        if first and repository and repository.base:
+            self._spares.replace(task, launch.frozen, repository, first.carried)
 
     @contextlib.asynccontextmanager
     async def aside(self, request: dict[str, Any], *, changed: str | None = None) -> AsyncIterator[Frames]:
@@ -140,17 +131,8 @@ class Session:
             await self.sandbox.refresh(changed)
         if self.ending:
             raise ChannelClosed("the command has ended")
-        self._aside = asyncio.StreamReader()
-        try:
-            self.guest.say({"op": "aside", "request": request})
-            yield Frames(self._aside, limit=GUEST_FRAME_LIMIT)
-        finally:
-            self._aside = None
-
-    def _end_aside(self) -> None:
-        if self._aside:
-            self._aside.feed_eof()
-        self._aside = None
+        async with self._asides.ask(self.guest, request) as frames:
+            yield frames
 
     async def start(self, terminal: Terminal | None, *, joined: bool, viewer: Channel | None) -> None:
         """Run the command. `joined` gives its stdout and stderr one pipe, so that they keep their order."""
@@ -206,7 +188,7 @@ class Session:
         ending.cancel()
         self.ending = True
         self.lanes.close()
-        self._end_aside()
+        self._asides.feed(b"")
         status = None if relay.cancelled() else relay.result()
         await self.network.close()
         await self.monitor.end(self._crowd)
@@ -260,10 +242,7 @@ class Session:
                     elif kind == wire.LANE:
                         self.lanes.feed(payload)
                     elif kind == wire.ASIDE:
-                        if self._aside and payload:
-                            self._aside.feed_data(payload)
-                        else:
-                            self._end_aside()
+                        self._asides.feed(payload)
                     elif isinstance(report := reports.parse(payload), reports.Exited):
                         self._crowd = report.crowd
                         return report.status
@@ -275,7 +254,7 @@ class Session:
                     elif isinstance(report, reports.Suspended):
                         go_on(self.guest)
                         await self.guest.drain()
-        except (ChannelClosed, OSError) as error:
+        except (ChannelClosed, OSError, Failure) as error:
             _log.warning("the sandbox of %s ended: %r", self.task.name, error)
             return None
 

@@ -51,8 +51,7 @@ class Settling:
     def __init__(self, service: Service, files: Files, checkpoints: Checkpoints) -> None:
         self._service, self._files, self._checkpoints = service, files, checkpoints
         self._jobs: dict[str, asyncio.Task[None]] = {}
-        self._listening = contextlib.ExitStack()  # for as long as the daemon lives
-        self._listening.enter_context(service.events.listening(self._on_event))
+        service.events.listen(self._on_event)
 
     def _on_event(self, event: dict[str, Any]) -> None:
         if event["event"] not in ("task", "removed"):

@@ -7,11 +7,10 @@ import os
 from typing import Any, NamedTuple
 
 from agentguard.backends.interface import Backend
-from agentguard.backends.view.compose import compose
 from agentguard.channel import ChannelClosed
 from agentguard.daemon import reports
 from agentguard.daemon.disk import free_bytes
-from agentguard.daemon.launch import describe_workspace, sandbox_needs
+from agentguard.daemon.needs import Carried, bare_sandbox, describe_workspace, sandbox_needs
 from agentguard.daemon.task import Frozen, Task
 from agentguard.daemon.trash import Trash
 from agentguard.errors import Failure
@@ -60,31 +59,30 @@ class Spares:
             self._trash.put(spare.directory)
         return spare.base
 
-    def replace(self, task: Task, frozen: Frozen, repository: Repository) -> None:
+    def replace(self, task: Task, frozen: Frozen, repository: Repository, carried: Carried) -> None:
         place = task.repository
         with contextlib.suppress(OSError):
-            is_large = os.path.getsize(os.path.join(repository.common_dir, "index")) >= LARGE_INDEX_BYTES
+            index = os.path.getsize(os.path.join(repository.common_dir, "index"))
+            is_large = index >= LARGE_INDEX_BYTES or any(map(os.path.isdir, carried.sources.values()))
             is_wanted = is_large and task.backend == "jail" and place not in self._ready.keys() | self._making.keys()
             if is_wanted and free_bytes(self._data_dir) > _ROOM_BYTES:
-                self._making[place] = job = asyncio.create_task(self._make(task, frozen, repository))
+                self._making[place] = job = asyncio.create_task(self._make(task, frozen, repository, carried))
                 job.add_done_callback(lambda _: self._making.pop(place))
 
-    async def _make(self, task: Task, frozen: Frozen, repository: Repository) -> None:
+    async def _make(self, task: Task, frozen: Frozen, repository: Repository, carried: Carried) -> None:
         await asyncio.sleep(_AFTER_SECONDS)
         directory = os.path.join(self._directory, os.urandom(8).hex())
         history = os.path.join(directory, "history")
-        needs = dataclasses.replace(sandbox_needs(task, frozen), storage=f"{directory}/sandbox", history=history)
+        needs = sandbox_needs(task, frozen, copied=carried.sources)
+        needs = dataclasses.replace(needs, storage=f"{directory}/sandbox", history=history)
         with contextlib.ExitStack() as undo, contextlib.suppress(Failure, ChannelClosed, OSError):
             undo.callback(self._trash.put, directory)
             await leashed(lambda: mirror.lend_history(self._mirrors, repository, history))
-            view = await asyncio.to_thread(compose, needs)
-            workspace: dict[str, Any] = describe_workspace(task, frozen, view) | {"base": repository.base}
-            sandbox = await self._backend.start(view.plan)
-            try:
-                sandbox.channel.say({"op": "spare", "workspace": workspace, "umask": frozen.umask})
+            async with bare_sandbox(self._backend, needs) as (sandbox, view):
+                workspace: dict[str, Any] = describe_workspace(task, frozen, view) | {"base": repository.base}
+                request = {"workspace": workspace, "umask": frozen.umask, "carry": carried.orders}
+                sandbox.channel.say({"op": "spare", **request})
                 await reports.expect(sandbox.channel, reports.Prepared)
-            finally:
-                await sandbox.destroy()
             self._trash.put(history)
             self._ready[task.repository] = _Spare(directory, workspace["base"], _recipe(frozen))
             undo.pop_all()

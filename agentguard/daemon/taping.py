@@ -1,18 +1,15 @@
 """`--record` and `--replay`: the checks before a run, stand-ins for credentials, and the proxy's tape."""
 
-import hashlib
-import json
 import os
 import secrets
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import msgspec
-
 from agentguard import __version__
 from agentguard.agents import claude, codex
 from agentguard.daemon.task import Task, now
 from agentguard.errors import Failure
+from agentguard.policy.load import digest
 from agentguard.policy.schema import Policy
 from agentguard.proxy import credentials
 from agentguard.proxy.credentials import Secret
@@ -69,11 +66,6 @@ def stand_ins(
     return found
 
 
-def _hash(policy: Policy) -> str:
-    """The one that the audit log has."""
-    return hashlib.sha256(json.dumps(msgspec.to_builtins(policy), sort_keys=True).encode()).hexdigest()
-
-
 def _text(path: str) -> str:
     return os.fsencode(path).decode(errors="replace")
 
@@ -87,7 +79,7 @@ def recorder(path: str, task: Task, policy: Policy, settings: Settings, warn: Ca
         _text(os.path.basename(task.command[0])),
         _text(task.repository),
         task.base,
-        _hash(policy),
+        digest(policy),
         {name: credentials.public_start(secret.value()) for name, secret in settings.secrets.items()},
     )
     return Recorder(path, header, settings, task.directory, warn)
@@ -100,7 +92,7 @@ def notices(recording: format.Recording, task: Task, policy: Policy) -> list[str
         found.append(f"The recording was made on another commit. To start there: --from {header.base}")
     if header.repository != _text(task.repository):
         found.append(f"The recording was made in {header.repository}, and an agent tells its model where it works.")
-    if header.policy_hash != _hash(policy):
+    if header.policy_hash != digest(policy):
         found.append("The recording was made under another policy.")
     if recording.is_cut:
         found.append(f"The recording is cut short. Its {len(recording.exchanges)} whole exchanges are replayed.")

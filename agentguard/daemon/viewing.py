@@ -11,11 +11,11 @@ import msgspec
 from agentguard import channel, wire
 from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon.cleanup import Cleanup
-from agentguard.daemon.launch import Request
-from agentguard.daemon.lifecycle import State
+from agentguard.daemon.request import Request
 from agentguard.daemon.service import Service
-from agentguard.daemon.session import Session, Terminal
+from agentguard.daemon.session import Session
 from agentguard.daemon.task import Task
+from agentguard.daemon.terminal import Terminal
 from agentguard.errors import Failure
 from agentguard.racing import unless
 
@@ -100,10 +100,8 @@ class Viewing:
             await self._cleanup.remove(task.name, force=False)
 
     async def attach(self, client: Channel, fields: _Fields) -> object:
-        task = self._service.task(name := fields["name"])
-        session = self._service.session(name)
-        if not session or task.state != State.RUNNING:
-            raise Failure(f"{name} is {task.state}, not running.", f"To go on with it: agentguard resume {name}")
+        session = self._service.running(name := fields["name"])
+        task = session.task
         if not task.terminal:
             if session.idle:
                 raise Failure(f"{name} is a program's sandbox, with no command.", f"agentguard exec {name} -- sh")

@@ -11,7 +11,6 @@ A client that falls behind is sent nothing until it has caught up, and then a ne
 """
 
 import asyncio
-import contextlib
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
@@ -79,8 +78,7 @@ class Watching:
         self._activity: dict[str, deque[Activity]] = {}  # of each task's last run
         self._sampled: list[Feed] = []
         self._sampler: asyncio.Task[None] | None = None
-        self._listening = contextlib.ExitStack()  # for as long as the daemon lives
-        self._listening.enter_context(self._service.events.listening(self._on_event))
+        self._service.events.listen(self._on_event)
 
     def _on_event(self, event: _Fields) -> None:
         if event["event"] == "removed":

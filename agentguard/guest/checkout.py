@@ -4,30 +4,14 @@ import contextlib
 import errno
 import json
 import os
-import shutil
-import subprocess
 import time
 from collections.abc import Mapping
 from typing import Any
 
+from agentguard.guest.carry import Carrier
+from agentguard.guest.disk import read_text, remove, write_files
 from agentguard.guest.git import Git
 from agentguard.wire import EMPTY_TREE, SUBMODULES, Link
-
-
-def write_files(root: str, files: Mapping[str, str]) -> None:
-    for name, content in files.items():
-        path = os.path.join(root, name)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "wb") as file:
-            file.write(os.fsencode(content))
-
-
-def read_text(path: str) -> str:
-    """A regular file's content; nothing for anything else, such as a FIFO that would block."""
-    if not os.path.isfile(path):
-        return ""
-    with open(path, "rb") as file:
-        return os.fsdecode(file.read())
 
 
 def known_commits(history: str, base: str | None) -> set[str]:
@@ -64,8 +48,7 @@ def prepare(request: dict[str, Any]) -> None:
     branch = {workspace["branch"]: workspace["base"] + "\n"} if workspace["base"] else {}
     _check_out(workspace, {"HEAD": f"ref: {workspace['branch']}\n", **branch}, request.get("spare"))
     check_out_submodules(workspace)
-    for path, (how, source) in request["carry"].items():
-        _carry(os.path.join(workspace["worktree"], path), how, source, workspace["env"])
+    Carrier(workspace, request["carry"]).carry()
 
 
 def check_out_submodules(workspace: Mapping[str, Any]) -> None:
@@ -82,17 +65,20 @@ def check_out_submodules(workspace: Mapping[str, Any]) -> None:
 
 
 def make_spare(link: Link, request: dict[str, Any]) -> None:
-    """The files and their index, and nothing else of git's."""
+    """The files, their index and the carried directories, and nothing else of git's."""
     workspace = request["workspace"]
     os.nice(19)
     os.umask(request["umask"])
     _check_out(workspace, {"HEAD": workspace["base"] + "\n"})
     for entry in os.scandir(workspace["git_dir"]):
         if entry.name != "index":
-            shutil.rmtree(entry.path) if entry.is_dir() else os.unlink(entry.path)
+            remove(entry.path)
+    carrier = Carrier(workspace, request["carry"])
+    listings = carrier.listings()
     # git reads again, at every status, each file that is no older than the index.
     time.sleep(1)
     os.utime(os.path.join(workspace["git_dir"], "index"))
+    carrier.shelve(listings)
     link.say(event="prepared")
 
 
@@ -131,20 +117,6 @@ def _check_out(workspace: Mapping[str, Any], refs: dict[str, str], spare: str | 
         git.run("-c", "checkout.workers=0", "read-tree", "--reset", "-u", "HEAD")
     if os.path.isdir(os.path.join(workspace["history"], "lfs")):
         git_in(workspace).run("lfs", "checkout")
-
-
-def _carry(destination: str, how: str, source: str, env: Mapping[str, str]) -> None:
-    if os.path.lexists(destination):
-        return  # the base tracks it
-    os.makedirs(os.path.dirname(destination), exist_ok=True)
-    if how == "link":
-        os.symlink(source, destination)
-        return
-    copy = ["cp", "-RP", "--preserve=mode,timestamps", "--reflink=auto", "--", source, destination]
-    done = subprocess.run(copy, env=env, stdin=subprocess.DEVNULL, capture_output=True)
-    if done.returncode:
-        said = done.stderr.decode(errors="replace").partition("\n")[0]
-        raise OSError(f"{destination} cannot be carried ({said}); see filesystem.carry")
 
 
 def remove_locks(git_dir: str) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from agentguard import wire
 from agentguard.guest import checkout, leftovers
-from agentguard.guest.checkout import write_files
+from agentguard.guest.disk import read_text, remove, write_files
 from agentguard.guest.export import Export, date
 from agentguard.guest.git import GitError
 from agentguard.wire import EMPTY_TREE
@@ -39,13 +39,6 @@ def set_back(link: wire.Link, request: dict[str, Any]) -> None:
         checkout.remove_locks(request["workspace"]["git_dir"])
     with contextlib.closing(_Worktree(link, request)) as worktree:
         worktree.restore(request["restore"])
-
-
-def _remove(path: str) -> None:
-    if os.path.isdir(path) and not os.path.islink(path):
-        shutil.rmtree(path)
-    elif os.path.lexists(path):
-        os.unlink(path)
 
 
 class _Worktree(Export):
@@ -82,7 +75,7 @@ class _Worktree(Export):
         tip, refs = self._look()
         if tip != wanted["expected"]:
             raise OSError("it has changed its files meanwhile")
-        if self._own and any("stash" in item for item in leftovers.in_git_dir(self._own)):
+        if self._own and leftovers.has_autostash(self._own):
             raise OSError("an unfinished merge or rebase has stashed changes, which would be lost")
         folder = os.path.join(workspace["history"], wanted["folder"])
         self._take_objects(os.path.join(self._scratch, "objects"), folder)
@@ -155,7 +148,7 @@ class _Worktree(Export):
     def _go_on_ignoring(self, paths: set[str]) -> None:
         """An older .gitignore must not make work of them, which the next export would take and an undo delete."""
         if paths:
-            exclude = checkout.read_text(os.path.join(self._workspace["git_dir"], "info/exclude"))
+            exclude = read_text(os.path.join(self._workspace["git_dir"], "info/exclude"))
             lines = ("/" + re.sub(r"[][*?\\ ]", r"\\\g<0>", path).replace("\n", "?") for path in sorted(paths))
             text = "\n".join((exclude, "# Ignored before a rewind", *lines, ""))
             write_files(self._workspace["git_dir"], {"info/exclude": text})
@@ -175,7 +168,7 @@ class _Worktree(Export):
         if old and leftovers.has_commits(self._git, [old], saved | self._known):
             files[f"refs/heads/before-rewind-{old[:8]}"] = f"{old}\n"
         for name in (*_UNDER_WAY, *[branch] * (not head)):
-            _remove(os.path.join(git_dir, name))
+            remove(os.path.join(git_dir, name))
         write_files(git_dir, {f"{name}.lock": content for name, content in files.items()})
         for name in files:
             os.replace(os.path.join(git_dir, f"{name}.lock"), os.path.join(git_dir, name))

@@ -13,7 +13,8 @@ from typing import Any
 
 from agentguard import wire
 from agentguard.guest import leftovers
-from agentguard.guest.checkout import known_commits, read_text, submodules, write_files
+from agentguard.guest.checkout import known_commits, submodules
+from agentguard.guest.disk import read_text, write_files
 from agentguard.guest.git import Git, GitError
 from agentguard.guest.uncommitted import Uncommitted
 
@@ -120,7 +121,7 @@ class Export:
         write_files(self._scratch, files)
         if own is None:
             os.mkdir(os.path.join(self._scratch, "refs"))
-            self._left.append("any commits: the worktree's git directory is damaged")
+            self._left.append(wire.DAMAGED)
         elif not os.path.isdir(own):
             raise GitError("the git directory is gone")
         else:

@@ -24,8 +24,12 @@ def refs(git: Git, own: Mapping[str, str], carried: set[str]) -> Iterator[str]:
             yield " ".join((kind, *name.split("/", 2)[2:]))
 
 
+def has_autostash(git_dir: str) -> bool:
+    return any(os.path.exists(os.path.join(git_dir, name)) for name in _AUTOSTASHES)
+
+
 def in_git_dir(git_dir: str) -> Iterator[str]:
-    if any(os.path.exists(os.path.join(git_dir, name)) for name in _AUTOSTASHES):
+    if has_autostash(git_dir):
         yield "the stash of an unfinished merge or rebase"
     if os.path.isdir(folder := os.path.join(git_dir, "worktrees")):
         yield from (f"linked worktree {name}" for name in sorted(os.listdir(folder)))

@@ -3,7 +3,8 @@
 import os
 from typing import Any
 
-from agentguard.guest.checkout import git_in, read_text, write_files
+from agentguard.guest.checkout import git_in
+from agentguard.guest.disk import read_text, write_files
 from agentguard.wire import Link
 
 

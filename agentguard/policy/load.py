@@ -1,5 +1,7 @@
 """Finding a task's layers and merging them: level, agent profile, user config, repository, flags."""
 
+import hashlib
+import json
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -127,6 +129,10 @@ def merge(layers: list[Layer]) -> Policy:
         # A VM fills what it is given with its own cache, so the usual share of the machine is too much.
         values["limits"] = {"memory": "4G", **values.get("limits", {})}
     return msgspec.convert(values, Policy)
+
+
+def digest(policy: Policy) -> str:
+    return hashlib.sha256(json.dumps(msgspec.to_builtins(policy), sort_keys=True).encode()).hexdigest()
 
 
 def granted(policy: Policy, grant: dict[str, Any], table: str = "network") -> Policy:

@@ -103,9 +103,15 @@ class Trust:
         """If not, the system's own roots are all that programs inside need."""
         return bool(self._added)
 
-    def files(self) -> dict[str, bytes]:
-        bundle = (self._system + self._added).encode()
-        return {BUNDLE: bundle, ADDED: self._added.encode(), KEYSTORE: keystore.of(self._system, self._added)}
+    def write(self, directory: str) -> None:
+        """The files of roots that a sandbox is shown."""
+        if not self.adds:
+            return
+        os.makedirs(directory, exist_ok=True)
+        bundle, added = (self._system + self._added).encode(), self._added.encode()
+        for name, content in {BUNDLE: bundle, ADDED: added, KEYSTORE: keystore.of(self._system, self._added)}.items():
+            with open(os.path.join(directory, name), "wb") as file:
+                file.write(content)
 
 
 def usual_places(env: Mapping[str, str]) -> dict[str, str]:

@@ -13,6 +13,8 @@ from agentguard.workspace.repository import Repository
 with open(os.path.join(os.path.dirname(__file__), "protected.toml"), "rb") as _file:
     LISTS = tomllib.load(_file)
 
+CARRIED = "it is carried: a merge would overwrite yours"
+
 
 class Rule(NamedTuple):
     """A pattern matches at any depth unless it starts with `/`. `*` and `?` stay within one name;

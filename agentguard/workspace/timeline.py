@@ -13,7 +13,7 @@ from typing import Literal
 import msgspec
 
 from agentguard.errors import Failure
-from agentguard.wire import EMPTY_TREE
+from agentguard.wire import DAMAGED, EMPTY_TREE
 from agentguard.workspace.git import write_file
 from agentguard.workspace.mirror import link_or_copy
 from agentguard.workspace.store import Store
@@ -179,7 +179,7 @@ def tree(checkpoint: Checkpoint) -> str:
 
 def _is_a_loss(store: Store, before: Checkpoint, after: Checkpoint) -> bool:
     """Whether the git directory, or most of the files, have gone."""
-    if any(item.startswith("any commits") for item in set(after.left) - set(before.left)):
+    if DAMAGED in set(after.left) - set(before.left):
         return True
     if not after.deletions:
         return False

@@ -34,7 +34,9 @@ class Tmux:
 
     def type(self, line, pause=0):
         self("send-keys", "-l", line)
-        time.sleep(pause)
+        if pause:
+            self.expect(line[-5:])
+            time.sleep(pause)
         self.press("Enter")
 
     def resize(self, rows, columns):

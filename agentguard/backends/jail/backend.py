@@ -234,8 +234,7 @@ class _Ahead:
                 seen = ahead.of_the_host(like)
                 jail = await self._build(ahead.with_machine_id(like, f"{os.urandom(16).hex()}\n"))
                 self._ready = jail, like, seen
-                # Elsewhere sockets are masked as they are found, which must not be long before.
-                await asyncio.sleep(_AHEAD_SECONDS if "landlock-sockets" in jail.enforced else 0)
+                await asyncio.sleep(_AHEAD_SECONDS)
         finally:
             unused, self._ready = self._ready, None
             if unused:
@@ -260,7 +259,9 @@ class JailBackend:
         if not ahead.is_for_a_new_task(plan):
             return await self._start_afresh(plan)
         jail = await self._ahead.take(plan) or await self._start_afresh(plan)
-        self._ahead.note(plan)
+        # Elsewhere sockets are masked as they are found, which must not be long before.
+        if "landlock-sockets" in jail.enforced:
+            self._ahead.note(plan)
         return jail
 
     async def _start_afresh(self, plan: Plan) -> Jail:

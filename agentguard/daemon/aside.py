@@ -1,0 +1,46 @@
+"""Asking a guest something while its command runs. The answer travels in frames within the channel."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from agentguard.backends.interface import GUEST_FRAME_LIMIT
+from agentguard.channel import Channel, ChannelClosed, Frames
+
+_END_SECONDS = 5
+
+
+class Asides:
+    def __init__(self) -> None:
+        self._answer: asyncio.StreamReader | None = None
+
+    @contextlib.asynccontextmanager
+    async def ask(self, guest: Channel, request: dict[str, Any]) -> AsyncIterator[Frames]:
+        """One at a time."""
+        self._answer = asyncio.StreamReader()
+        frames = Frames(self._answer, limit=GUEST_FRAME_LIMIT)
+        try:
+            guest.say({"op": "aside", "request": request})
+            try:
+                yield frames
+            except ChannelClosed:
+                await _pass_the_end(frames)
+                raise
+            await _pass_the_end(frames)
+        finally:
+            self._answer = None
+
+    def feed(self, payload: bytes) -> None:
+        """An empty one ends the answer."""
+        if self._answer and payload:
+            self._answer.feed_data(payload)
+        elif self._answer:
+            self._answer.feed_eof()
+            self._answer = None
+
+
+async def _pass_the_end(frames: Frames) -> None:
+    """It must not reach the next request, which would take it for its own."""
+    with contextlib.suppress(ChannelClosed, TimeoutError):
+        await asyncio.wait_for(frames.receive(), _END_SECONDS)

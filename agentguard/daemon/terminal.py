@@ -1,0 +1,22 @@
+"""A caller's terminal, as the caller describes it."""
+
+from typing import Annotated
+
+import msgspec
+
+from agentguard import wire
+
+_Length = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+
+
+class Terminal(msgspec.Struct):
+    streams: list[int]  # which of the descriptors 0, 1 and 2 it is
+    raw: bool
+    rows: _Length
+    columns: _Length
+
+
+def frames_for(terminal: Terminal | None) -> set[int]:
+    """The kinds of frame that end on the user's terminal."""
+    streams = terminal.streams if terminal else ()
+    return {wire.TERMINAL, *(kind for fd, kind in ((1, wire.STDOUT), (2, wire.STDERR)) if fd in streams)}
