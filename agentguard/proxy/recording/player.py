@@ -21,7 +21,8 @@ from agentguard.proxy.peer import Headers, Peer, Rejection, printable
 from agentguard.proxy.recording.format import Exchange, Request
 from agentguard.proxy.recording.library import Library, Missed
 from agentguard.proxy.recording.sent import Messages, Sent
-from agentguard.proxy.recording.veil import Swapper, marker
+from agentguard.proxy.recording.veil import marker
+from agentguard.proxy.scrub import Swapper
 from agentguard.proxy.streams import Stream
 
 _POLICY_VIOLATION = 1008

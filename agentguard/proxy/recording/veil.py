@@ -1,12 +1,13 @@
 """Taking secrets out of what is recorded. A replay does the same to each request, so the two still match."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from urllib.parse import quote
 
 from agentguard.proxy import keys
 from agentguard.proxy.credentials import MIN_SEARCHED, Secret
 from agentguard.proxy.peer import Headers
+from agentguard.proxy.scrub import Swapper
 
 HIDDEN = b"~agentguard-hidden~"
 _NAMED = b"~agentguard~"
@@ -39,37 +40,6 @@ def is_sensitive(name: bytes) -> bool:
 
 def _hide(found: re.Match[bytes]) -> bytes:
     return found[0] if found[2].startswith(_NAMED) else found[1] + HIDDEN
-
-
-class Swapper:
-    """Replaces texts in a stream, also across its pieces. Unlike in a scrubbed reply, the length may change."""
-
-    def __init__(self, replacements: Mapping[bytes, bytes]) -> None:
-        self._pairs = sorted(replacements.items(), key=lambda pair: -len(pair[0]))
-        self._held = b""
-
-    def whole(self, data: bytes) -> bytes:
-        for old, new in self._pairs:
-            data = data.replace(old, new)
-        return data
-
-    def feed(self, data: bytes) -> bytes:
-        """All but an end that may turn out to be the start of one of them."""
-        data = self.whole(self._held + data)
-        cut = min((_start_of_prefix(data, old) for old, _ in self._pairs), default=len(data))
-        self._held = data[cut:]
-        return data[:cut]
-
-    def flush(self) -> bytes:
-        held, self._held = self._held, b""
-        return held
-
-
-def _start_of_prefix(data: bytes, text: bytes) -> int:
-    at = data.find(text[:1], max(0, len(data) - len(text) + 1))
-    while at >= 0 and not text.startswith(data[at:]):
-        at = data.find(text[:1], at + 1)
-    return len(data) if at < 0 else at
 
 
 class Veil:
