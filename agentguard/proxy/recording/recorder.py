@@ -1,26 +1,24 @@
-"""Writing exchanges down as they pass. Nothing waits for it: a stream still flows piece by piece."""
+"""Writing exchanges down as they pass. No answer waits for it: a stream still flows piece by piece."""
 
 import contextlib
+import functools
 import itertools
-import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 import h11
 from wsproto.frame_protocol import Opcode, ParseFailed
 
-from agentguard import wire
-from agentguard.errors import Failure
 from agentguard.policy.hosts import Target
 from agentguard.proxy.body import Body
 from agentguard.proxy.egress import Settings
 from agentguard.proxy.heads import Head
 from agentguard.proxy.peer import Peer, header
-from agentguard.proxy.recording.format import Data, End, Ending, Gap, Header, Last, Line, Response, encode
+from agentguard.proxy.recording.format import Data, End, Ending, Gap, Header, Request, Response
 from agentguard.proxy.recording.sent import Messages, Sent
+from agentguard.proxy.recording.writer import Writer
 from agentguard.proxy.relay import Unanswered
 from agentguard.proxy.streams import Stream
 
-MAX_FILE_BYTES = 4 * 1024**3
 _SHORT_BYTES = 64 * 1024  # of an answer that is searched whole for tokens
 # With these an answer could come compressed, or in another protocol, and not be searched for secrets.
 _OBSCURING = (b"accept-encoding", b"te", b"sec-websocket-extensions", b"http2-settings")
@@ -33,70 +31,47 @@ class Recorder:
         self, path: str, first: Header, settings: Settings, directory: str, warn: Callable[[str, str], object]
     ) -> None:
         """`warn` is told what is missing from the file, and why."""
-        self.exchanges = 0
-        self.numbers = itertools.count(1)
-        self.warn = warn
-        self._path, self._settings, self._directory = path, settings, directory
+        self._writer = Writer(path, first, warn)
+        self._numbers = itertools.count(1)
+        self._settings, self._directory, self._warn = settings, directory, warn
         self._gaps: set[Target] = set()
-        self._size = 0
-        try:
-            self._fd: int | None = os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600)
-            wire.write_all(self._fd, encode(first))
-        except OSError as error:
-            raise Failure(f"cannot record to {path}: {error.strerror}.", "Name another file.") from None
 
-    def write(self, line: Line) -> None:
-        if self._fd is None:
-            return
-        self.exchanges += isinstance(line, End)
-        self._size += len(text := encode(line))
-        why = f"it has reached its limit of {MAX_FILE_BYTES >> 30} GiB"
-        try:
-            if self._size <= MAX_FILE_BYTES:
-                wire.write_all(self._fd, text)
-                return
-        except OSError as error:
-            why = error.strerror or "it cannot be written"
-        self._stop()
-        self.warn(self._path, f"the recording ends here: {why}")
-
-    def _stop(self) -> None:
-        if self._fd is not None:
-            os.close(self._fd)
-        self._fd = None
+    @property
+    def exchanges(self) -> int:
+        return self._writer.exchanges
 
     def close(self) -> None:
-        self.write(Last())
-        self._stop()
+        self._writer.close()
 
     def unread(self, target: Target) -> None:
         if target not in self._gaps:
             self._gaps.add(target)
-            self.write(Gap(str(target)))
-        self.warn(str(target), "it is not in the recording, since the connection was not HTTP/1.1")
+            self._writer.write(Gap(str(target)))
+        self._warn(str(target), "it is not in the recording, since the connection was not HTTP/1.1")
 
     async def answer(self, head: Head, body: Body, client: Peer, forward: Callable[[Head], Awaitable[None]]) -> None:
         dropped = (*_OBSCURING, *[b"upgrade"] * (header(head.headers, b"upgrade") != b"websocket"))
         headers = [*(one for one in head.headers if one[0].lower() not in dropped), (b"Accept-Encoding", b"identity")]
-        with contextlib.closing(Sent(head, self._settings, self._directory)) as sent:
-            client.tap = tap = _Tap(self, sent)
-            how: Ending = "left"
-            try:
-                await forward(head._replace(headers=headers))
-            except Unanswered:
-                how = "broken"
-                raise
-            finally:
-                client.tap = None
-                tap.finish(how)
+        await self._writer.caught_up()
+        client.tap = tap = _Tap(self._writer, Sent(head, self._settings, self._directory), self._numbers, self._warn)
+        how: Ending = "left"
+        try:
+            await forward(head._replace(headers=headers))
+        except Unanswered:
+            how = "broken"
+            raise
+        finally:
+            client.tap = None
+            tap.close(how)
 
 
 class _Tap:
     """One request. If the proxy itself refuses it, nothing is written."""
 
-    def __init__(self, recorder: Recorder, sent: Sent) -> None:
-        self._recorder, self._sent, self._veil = recorder, sent, sent.veil
-        self._id = next(recorder.numbers)
+    def __init__(self, writer: Writer, sent: Sent, numbers: Iterator[int], warn: Callable[[str, str], object]) -> None:
+        self._writer, self._sent, self._veil = writer, sent, sent.veil
+        self._numbers, self._warn = numbers, warn
+        self._id = next(numbers)
         self._heard_all = self._written = self._open = False
         self._stream = self._veil.stream()
         self._short: bytearray | None = None
@@ -105,7 +80,7 @@ class _Tap:
         self._veiled = False
 
     def heard(self, event: object) -> None:
-        if isinstance(event, h11.Data):
+        if isinstance(event, h11.Data) and not self._written:
             self._sent.add(bytes(event.data))
         self._heard_all |= isinstance(event, h11.EndOfMessage)
 
@@ -122,68 +97,79 @@ class _Tap:
                 held, self._short = bytes(self._short or b""), None
                 self._piece(self._stream.feed(held + event.data))
         elif isinstance(event, h11.EndOfMessage):
-            self.finish("whole")
+            self._finish("whole")
 
     def _begin(self, event: h11.Response | h11.InformationalResponse) -> None:
         if self._heard_all or event.status_code == 101:
             self._write_request(whole=True)
         headers = list(event.headers.raw_items())
         if event.status_code != 101:  # a replay could not hide the same in the client's messages
-            self._veil.learn(headers)
+            self._veil = self._veil.for_answer(headers)
         self._stream, self._kind = self._veil.stream(), header(headers, b"content-type")
         if self._kind.partition(b";")[0].strip().endswith((b"/json", b"+json", b"/x-www-form-urlencoded")):
             self._short = bytearray()
-        self._recorder.write(Response(self._id, event.status_code, self._veil.headers(headers)))
+        self._writer.write(Response(self._id, event.status_code, self._veil.headers(headers)))
         self._open = True
 
     def _write_request(self, *, whole: bool) -> None:
+        number, sent = self._id, self._sent
+
+        def veiled() -> Request:
+            with contextlib.closing(sent):
+                return sent.request(number, whole=whole)
+
         if not self._written:
             self._written = True
-            self._recorder.write(self._sent.request(self._id, whole=whole))
+            self._writer.write_request(veiled, sent.size)
 
     def _piece(self, content: bytes) -> None:
         if content:
             self._kept += len(content)
             self._veiled |= b"~agentguard" in content
-            self._recorder.write(Data.of(self._id, content))
+            self._writer.write(Data.of(self._id, content))
 
-    def finish(self, how: Ending) -> None:
+    def _finish(self, how: Ending) -> None:
         if self._open:
             self._open = False
             self._write_request(whole=self._heard_all)
             # What was held back of an answer that is cut may be most of a secret.
             rest = self._stream.flush() * (how == "whole")
             self._piece(self._veil.issued(bytes(self._short), self._kind) if self._short else rest)
-            self._recorder.write(End(self._id, how, self._veiled or (how == "whole" and self._came != self._kept)))
+            self._writer.write(End(self._id, how, self._veiled or (how == "whole" and self._came != self._kept)))
+
+    def close(self, how: Ending) -> None:
+        self._finish(how)
+        if not self._written:
+            self._sent.close()
 
     def upgraded(self, stream: Stream) -> Stream:
-        return _Tapped(stream, self)
+        return _Tapped(stream, self, self._writer)
 
     def message(self, opcode: Opcode, content: bytes, code: int | None, *, from_client: bool) -> None:
         if not self._open or opcode in (Opcode.PING, Opcode.PONG):
             return
         if from_client:
-            self.finish("whole")
+            self._finish("whole")
             if opcode != Opcode.CLOSE:
-                self._id, self._open = next(self._recorder.numbers), True
-                self._recorder.write(self._sent.message(self._id, content))
+                self._id, self._open = next(self._numbers), True
+                self._writer.write_request(functools.partial(self._sent.message, self._id, content), len(content))
         else:
             piece = Data.of(self._id, self._veil.issued(content, b""), binary=opcode == Opcode.BINARY)
             piece.close = code
-            self._recorder.write(piece)
+            self._writer.write(piece)
 
     def lose_track(self, why: str) -> None:
         if self._open:
-            self.finish("broken")
-            self._recorder.warn("a WebSocket", f"the rest of it is not in the recording: {why}")
+            self._finish("broken")
+            self._warn("a WebSocket", f"the rest of it is not in the recording: {why}")
 
 
 class _Tapped(Stream):
     """The client's end of a WebSocket."""
 
-    def __init__(self, inner: Stream, tap: _Tap) -> None:
+    def __init__(self, inner: Stream, tap: _Tap, writer: Writer) -> None:
         super().__init__(inner.turns)
-        self._inner, self._tap = inner, tap
+        self._inner, self._tap, self._writer = inner, tap, writer
         self._messages = {side: Messages(from_client=side) for side in (True, False)}
 
     def _see(self, data: bytes, *, from_client: bool) -> bytes:
@@ -197,6 +183,7 @@ class _Tapped(Stream):
         return data
 
     async def _read(self) -> bytes:
+        await self._writer.caught_up()
         return self._see(await self._inner.read(), from_client=True)
 
     async def write(self, data: bytes) -> None:

@@ -37,6 +37,11 @@ class Sent:
         if self._body.tell() <= MAX_BYTES:
             self._body.write(data)
 
+    @property
+    def size(self) -> int:
+        """The most that there can be to veil."""
+        return MAX_BYTES if header(self._head.headers, b"content-encoding") else self._body.tell()
+
     def _content(self) -> bytes | None:
         """None if it cannot be read, or differs each time, as a push does."""
         if self._body.tell() > MAX_BYTES or push.is_push(self._head):

@@ -1,5 +1,6 @@
 """Taking secrets out of what is recorded. A replay does the same to each request, so the two still match."""
 
+import copy
 import re
 from collections.abc import Iterable
 from urllib.parse import quote
@@ -17,9 +18,11 @@ _MAX_LEARNED = 64
 _ACCOUNT_HEADERS = (b"chatgpt-account-id",)
 _SENSITIVE_HEADER = re.compile(rb"auth|cookie|credential|key|passw|secret|session|signature|token")
 _HARMLESS_HEADER = re.compile(rb"www-authenticate|sec-websocket-key|access-control-.*|.*rate-?limit.*")
+# No other thread runs during a search, and this one is slow. So it stops every 4 KiB, with a match of no group.
 _PARAMETER = re.compile(
-    rb"(?i)((?:^|[?&;#])(?:[\w.-]{0,40}(?:password|passwd|secret|access_token|api_?key)=(?=[^&;#])"
+    rb"(?is)(.{0,4096}?(?:^|[?&;#])(?:[\w.-]{0,40}(?:password|passwd|secret|access_token|api_?key)=(?=[^&;#])"
     rb"|(?:[\w.-]{0,40}[_-])?(?:auth|code|credential|jwt|key|sig|signature|token)=(?=[^&;#\s]{12})))([^&;#\s>]*)"
+    rb"|.{1,4096}"
 )
 _TOKENS = rb"(?:access|refresh|id|session)_?token|client_?secret"
 _ISSUED = re.compile(rb'(?i)("(?:%s)"\s*:\s*")((?:[^"\\]++|\\.)++)' % _TOKENS)
@@ -39,7 +42,7 @@ def is_sensitive(name: bytes) -> bool:
 
 
 def _hide(found: re.Match[bytes]) -> bytes:
-    return found[0] if found[2].startswith(_NAMED) else found[1] + HIDDEN
+    return found[0] if found[2] is None or found[2].startswith(_NAMED) else found[1] + HIDDEN
 
 
 class Veil:
@@ -60,12 +63,19 @@ class Veil:
         # A replay has a made-up account, and the client looks for that in answers.
         self.own = {marker(name.lower().decode()): value for name, value in headers if name.lower() in _ACCOUNT_HEADERS}
         self._swaps |= {value: name for name, value in self.own.items() if len(value) >= MIN_SEARCHED}
-        self.learn(headers)
+        self._learn(headers)
 
     def _is_sensitive(self, name: bytes) -> bool:
         return is_sensitive(name) or name.lower() in self._carriers
 
-    def learn(self, headers: Headers) -> None:
+    def for_answer(self, headers: Headers) -> "Veil":
+        """One that also hides what these headers show. A replay could not hide that in the request."""
+        veil = copy.copy(self)
+        veil._swaps = dict(self._swaps)
+        veil._learn(headers)
+        return veil
+
+    def _learn(self, headers: Headers) -> None:
         found = []
         for name, value in headers:
             if name.lower().startswith((b"cookie", b"set-cookie")):

@@ -1,0 +1,71 @@
+"""Writing a recording's file."""
+
+import asyncio
+import os
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from agentguard import wire
+from agentguard.errors import Failure
+from agentguard.proxy.recording.format import End, Header, Last, Line, Request, encode
+
+MAX_FILE_BYTES = 4 * 1024**3
+_QUICK_BYTES = 64 * 1024  # of a request that is veiled on the event loop
+
+
+class Writer:
+    def __init__(self, path: str, first: Header, warn: Callable[[str, str], object]) -> None:
+        self.exchanges = 0
+        self._path, self._warn = path, warn
+        self._size = 0
+        self._thread = ThreadPoolExecutor(1)  # so a task takes one core at most
+        self._veiling: deque[Future[Request]] = deque()
+        try:
+            self._fd: int | None = os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600)
+            wire.write_all(self._fd, encode(first))
+        except OSError as error:
+            raise Failure(f"cannot record to {path}: {error.strerror}.", "Name another file.") from None
+
+    def write(self, line: Line) -> None:
+        if self._fd is None:
+            return
+        self.exchanges += isinstance(line, End)
+        self._size += len(text := encode(line))
+        why = f"it has reached its limit of {MAX_FILE_BYTES >> 30} GiB"
+        try:
+            if self._size <= MAX_FILE_BYTES:
+                wire.write_all(self._fd, text)
+                return
+        except OSError as error:
+            why = error.strerror or "it cannot be written"
+        self._stop()
+        self._warn(self._path, f"the recording ends here: {why}")
+
+    def write_request(self, veiled: Callable[[], Request], size: int) -> None:
+        """A large one is veiled in a thread, so its line may come after its answer's."""
+        if size <= _QUICK_BYTES or self._fd is None:
+            self.write(veiled())
+        else:
+            self._veiling.append(job := self._thread.submit(veiled))
+            asyncio.wrap_future(job).add_done_callback(lambda _: self._write_veiled())
+
+    def _write_veiled(self) -> None:
+        while self._veiling and self._veiling[0].done():
+            self.write(self._veiling.popleft().result())
+
+    async def caught_up(self) -> None:
+        """Until the requests so far are written. Awaited before more is taken, it keeps them from piling up."""
+        if self._veiling:
+            await asyncio.wait([asyncio.wrap_future(self._veiling[-1])])
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._write_veiled()
+        self.write(Last())
+        self._stop()
+
+    def _stop(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+        self._fd = None
