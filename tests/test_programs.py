@@ -4,6 +4,7 @@ import tomllib
 
 import pytest
 
+from agentguard.daemon.programs import for_the_log
 from agentguard.policy import commands
 from agentguard.policy.schema import Commands
 
@@ -38,6 +39,10 @@ def test_a_process_that_cannot_be_traced_and_an_endless_line_are_recorded_too(us
     records = user.audit("t", "command")
     assert ["true", "hidden"] in started(user)
     assert (records[-1]["argv"][:3], records[-1]["whole"]) == (["/bin/true", "1", "2"], False)
+
+
+def test_a_password_at_the_place_where_a_command_is_cut_stays_out_of_the_log():
+    assert for_the_log(["curl", "https://ada:hunter2@example.test/", "more"], 24) == ["curl", "https://example.tes"]
 
 
 def test_recording_can_be_switched_off(user):

@@ -8,7 +8,7 @@ import hashlib
 import importlib.resources
 import os
 import signal
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -16,8 +16,8 @@ import msgspec
 from agentguard import clipboard, errors, wire
 from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon import reports
-from agentguard.daemon.auditing import without_queries
 from agentguard.daemon.lanes import Lane
+from agentguard.daemon.programs import for_the_log
 from agentguard.daemon.session import Session, Terminal, frames_for, unrunnable
 from agentguard.errors import Failure
 from agentguard.proxy.credentials import disguise
@@ -148,19 +148,14 @@ class Runner:
             await self._client.drain()
 
     @functools.cached_property
-    def _harmless(self) -> Any:
+    def _harmless(self) -> Callable[[bytes], bytes]:
         return bytes if self._session.launch.frozen.policy.terminal.clipboard else clipboard.Filter().feed
 
     def _disguised(self, text: str) -> str:
         return disguise(text, self._session.launch.egress.every_secret)
 
     def _for_the_log(self, words: list[str]) -> list[str]:
-        kept, room = [], _MAX_RECORDED
-        for word in words:
-            if room > 0:
-                kept.append(without_queries(self._disguised(word))[:room])
-            room -= len(word) + 1
-        return kept
+        return for_the_log(map(self._disguised, words), _MAX_RECORDED)
 
     def _unrunnable(self, program: str, number: int) -> Failure:
         if number == errno.EPERM and any(alert.kind == "command" for alert in self._session.task.alerts):

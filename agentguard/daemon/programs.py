@@ -1,6 +1,6 @@
 """The programs that a live task starts, and the system calls that it is refused."""
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import Protocol
 
 from agentguard.backends.interface import Program
@@ -13,6 +13,17 @@ from agentguard.policy.verdicts import Verdict
 _MAX_RECORDED = 8192  # characters of one command
 _MOUNTING = ("mount", "umount2", "fs", "move_mount", "open_tree", "pivot_root", "chroot")
 _MEANT = {"clone": "make a namespace", "unshare": "make a namespace", "ioctl": "type into a terminal"}
+
+
+def for_the_log(words: Iterable[str], room: int) -> list[str]:
+    """So many characters of them. A URL loses its password first: cut short, it could no longer be told."""
+    kept = []
+    for word in words:
+        if room <= 0:
+            break
+        kept.append(without_queries(word)[:room])
+        room -= len(word) + 1
+    return kept
 
 
 class Recorder(Protocol):
@@ -58,12 +69,8 @@ class Programs:
         return self._settled(program, verdict._replace(action="deny" if why_not else "allow", reason=reason))
 
     def _settled(self, program: Program, verdict: Verdict) -> bool:
-        argv, room = [], _MAX_RECORDED
-        for word in program.argv:
-            if room > 0:
-                argv.append(without_queries(word[:room]))
-            room -= len(word) + 1
-        more = {"whole": False} if room < -1 or not program.whole else {}
+        argv = for_the_log(program.argv, _MAX_RECORDED)
+        more = {} if program.whole and len(" ".join(program.argv)) <= _MAX_RECORDED else {"whole": False}
         reason = {"reason": verdict.reason} if verdict.reason else {}
         self._record("command", program=program.path, argv=argv, action=verdict.action, **reason, **more)
         if verdict.action == "deny":
