@@ -59,16 +59,20 @@ def test_gc_clears_merged_and_empty_tasks_and_nothing_else(user):
         "applied": "touch applied",
         "held": "touch held .envrc",
         "stash": "echo x > README; git stash -q",
+        "newer": "true",
     }
     for name, script in scripts.items():
         user.task(script, name=name)
+    write(next(user.data.glob("tasks/newer.*")) / "checkpoints/index.json", '{"version": 99}')
     user.background("echo ready; sleep 600", name="running")
     for command in ("merge merged", "merge --squash squashed", "merge held", "apply applied"):
         user.ag(*command.split())
     assert "would remove  empty" in user.ag("gc", "--dry-run").stdout
     outcome = json.loads(user.ag("gc", "--json").stdout)
     assert [one["name"] for one in outcome["removed"]] == ["empty", "merged", "squashed"]
-    assert {one["name"]: one["reason"] for one in outcome["kept"]} == {
+    reasons = {one["name"]: one["reason"] for one in outcome["kept"]}
+    assert reasons.pop("newer").startswith("it cannot be checked or removed: ")
+    assert reasons == {
         "unmerged": "its branch is not merged",
         "applied": "its branch is not merged",
         "held": "held .envrc",

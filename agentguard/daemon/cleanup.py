@@ -108,8 +108,10 @@ class Cleanup:
             size = await asyncio.to_thread(trash.disk_used, listed.directory)
             try:
                 reason = await self._collect_one(listed.name, dry_run=dry_run)
-            except Failure:
-                continue  # removed meanwhile
+            except Failure as failure:
+                if not self._database.find(listed.name):
+                    continue  # removed meanwhile
+                reason = f"it cannot be checked or removed: {' '.join(failure.message.split()).rstrip('.')}"
             if reason:
                 kept.append({"name": listed.name, "bytes": size, "reason": reason})
             else:
