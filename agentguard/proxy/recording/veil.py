@@ -30,7 +30,7 @@ _PRESENTED = re.compile(rb'(?i)("(?:%s|password|api_?key)"\s*:\s*")((?:[^"\\]++|
 _FIELD = re.compile(
     rb'(?i)(; name="[\w.-]{0,40}(?:password|passwd|secret|token|api_?key)"(?:\r\n[^\r\n]{1,200}){0,4}\r\n\r\n)([^\r]++)'
 )
-_USER = re.compile(rb"(?<=://)[^/?#@\s]+@")
+_USER = re.compile(rb"://[^/?#@\s]+@")
 
 
 def marker(name: str) -> bytes:
@@ -94,7 +94,7 @@ class Veil:
 
     def url(self, content: bytes) -> bytes:
         """Or a form's body, or a header that holds a URL."""
-        return _PARAMETER.sub(_hide, _USER.sub(b"", self.plain(content)))
+        return _PARAMETER.sub(_hide, _USER.sub(b"://", self.plain(content)))
 
     def sent(self, content: bytes, content_type: bytes) -> bytes:
         if b"multipart/form-data" in content_type:
