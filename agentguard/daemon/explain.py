@@ -48,12 +48,11 @@ async def request(
         verdict = proxy.rules.request(asked)
     if verdict.action != "deny" and is_private(target) and not proxy.rules.route(target).named:
         verdict = private_address_refusal(target)
-    origins = (origin for key, value, origin in loaded.origins() if (key, value) == verdict.setting)
     return {
         "request": str(asked._replace(path=requests.normalised(asked.path))),
         "action": verdict.action,
         "reason": verdict.reason,
-        "origin": next(origins, None),
+        "origin": loaded.origin_of(verdict.setting),
         "fix": "" if verdict.action == "allow" else verdict.fix,
         "opened": proxy.opens(target) or not asked.tls,
         "credentials": proxy.rules.credentials_for(target) if asked.tls and verdict.action != "deny" else [],

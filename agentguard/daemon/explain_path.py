@@ -33,12 +33,11 @@ def explain(
     else:
         path = os.path.realpath(path)
         answer = _on_the_host(loaded, env, repo, data_dir, path)
-    origins = (origin for key, value, origin in loaded.origins() if (key, value) == answer.setting)
     return {
         "path": path,
         "action": answer.action,
         "reason": answer.reason,
-        "origin": next(origins, None),
+        "origin": loaded.origin_of(answer.setting),
         "fix": answer.fix,
     }
 

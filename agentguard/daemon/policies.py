@@ -5,7 +5,7 @@ from typing import Any
 
 from agentguard.daemon import explain, explain_path
 from agentguard.daemon.database import Database
-from agentguard.daemon.launch import Caller
+from agentguard.daemon.request import Caller
 from agentguard.errors import Failure
 from agentguard.policy.load import Loaded, load, profile_names
 from agentguard.policy.repository import FILE

@@ -3,8 +3,8 @@
 import os
 import shlex
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
+from agentguard.policy import globs
 from agentguard.policy.schema import Commands
 from agentguard.policy.verdicts import Question, Verdict
 
@@ -14,10 +14,9 @@ def has_rules(commands: Commands) -> bool:
 
 
 def _first_match(patterns: Sequence[str], lines: Sequence[str]) -> str | None:
-    """`*` is the only wildcard. `git *` also covers a bare `git`."""
+    """`git *` also covers a bare `git`."""
     for pattern in patterns:
-        literal = pattern.replace("[", "[[]").replace("?", "[?]")
-        if any(fnmatchcase(line, literal) or line == pattern.removesuffix(" *") for line in lines):
+        if any(globs.fits(pattern, line) or line == pattern.removesuffix(" *") for line in lines):
             return pattern
     return None
 

@@ -8,6 +8,11 @@ def check(pattern: str) -> None:
         raise ValueError("let ** stand alone between slashes, as in /repos/**")
 
 
+def fits(pattern: str, text: str) -> bool:
+    """`*` is the only wildcard, and here stands for any text."""
+    return fnmatchcase(text, pattern.replace("[", "[[]").replace("?", "[?]"))
+
+
 def matches(pattern: str, path: str) -> bool:
     """Takes time in proportion to the two lengths, whatever the path is."""
     names = path.split("/")
@@ -16,8 +21,7 @@ def matches(pattern: str, path: str) -> bool:
         if part == "**":
             reached = set(range(min(reached), len(names) + 1))
         else:
-            literal = part.replace("[", "[[]").replace("?", "[?]")
-            reached = {index + 1 for index in reached if index < len(names) and fnmatchcase(names[index], literal)}
+            reached = {index + 1 for index in reached if index < len(names) and fits(part, names[index])}
         if not reached:
             return False
     return len(names) in reached

@@ -13,7 +13,7 @@ from agentguard.errors import Failure
 from agentguard.policy import fixed, layer, repository
 from agentguard.policy.layer import Layer
 from agentguard.policy.schema import CLEARABLE, PREPENDED, REPLACED, Policy
-from agentguard.policy.values import machine_memory
+from agentguard.policy.values import as_table, machine_memory
 
 DEFAULT_LEVEL = "standard"
 
@@ -35,13 +35,17 @@ class Loaded:
     def origins(self) -> Iterator[tuple[str, Any, str]]:
         """Each value in force, with its key and the layer that gave it. A list gives one for each item."""
         given = [(one.origin, dict(layer.leaves(one.values))) for one in self.layers]
-        for key, value in layer.leaves(msgspec.json.decode(msgspec.json.encode(self.policy))):
+        for key, value in layer.leaves(as_table(self.policy)):
             setters = [(origin, values[key]) for origin, values in given if key in values]
             if isinstance(value, list) and value:
                 for item in value:
                     yield key, item, next(origin for origin, items in reversed(setters) if _has(items, item))
             elif setters or value not in (None, []):
                 yield key, value, setters[-1][0] if setters else "the default"
+
+    def origin_of(self, setting: tuple[str, object] | None) -> str | None:
+        """The layer that gave this key this value."""
+        return next((origin for key, value, origin in self.origins() if (key, value) == setting), None)
 
 
 def _has(items: list[Any], item: Any) -> bool:
@@ -131,7 +135,7 @@ def merge(layers: list[Layer]) -> Policy:
 
 def granted(policy: Policy, grant: dict[str, Any], table: str = "network") -> Policy:
     """With what a person has approved."""
-    return merge([Layer("", msgspec.json.decode(msgspec.json.encode(policy))), Layer("", {table: grant})])
+    return merge([Layer("", as_table(policy)), Layer("", {table: grant})])
 
 
 def _merged(below: dict[str, Any], above: dict[str, Any], prefix: str) -> dict[str, Any]:

@@ -9,7 +9,8 @@ import msgspec
 from agentguard.policy import requests
 from agentguard.policy.hosts import WEB_PORTS, HostPattern, Target, is_address, parse_target
 from agentguard.policy.requests import Request
-from agentguard.policy.schema import Network, RequestRule
+from agentguard.policy.schema import ACTIONS, Network, RequestRule
+from agentguard.policy.values import as_table
 from agentguard.policy.verdicts import Question, Verdict, strictest
 
 LOCALHOST = "localhost"
@@ -141,7 +142,7 @@ class NetworkRules:
     def name(self, host: str) -> Verdict:
         """The mildest verdict on any port of a host, for a look-up."""
         verdicts = [self.connection(Target(host, port)) for port in (443, 80, *self.ports(host))]
-        return min(verdicts, key=lambda verdict: ("allow", "ask", "deny").index(verdict.action))
+        return min(verdicts, key=lambda verdict: ACTIONS.index(verdict.action))
 
     def ports(self, host: str) -> set[int]:
         """The ports that the policy names, in so many words, for a host."""
@@ -209,7 +210,7 @@ def _is_plain(path: str) -> bool:
 def _by_rule(rule: RequestRule, request: Request) -> Verdict:
     question = _question(request) if rule.action == "ask" else None
     fix = "put a rule that allows it first in network.rules"
-    setting = ("network.rules", msgspec.json.decode(msgspec.json.encode(rule)))
+    setting = ("network.rules", as_table(rule))
     return Verdict(rule.action, f"network.rules has {describe(rule)}", fix, question=question, setting=setting)
 
 

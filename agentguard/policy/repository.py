@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from agentguard.policy.layer import Layer, join
-from agentguard.policy.schema import Policy
+from agentguard.policy.schema import ACTIONS, Policy
 from agentguard.policy.values import machine_memory, seconds, share, size
 
 FILE = ".agentguard.toml"
 
-_ACTIONS = ("allow", "ask", "deny")
 _AMOUNTS: dict[str, Callable[[Any], float]] = {
     "timeout": seconds,
     "memory": lambda text: share(text, machine_memory()),
@@ -34,7 +33,7 @@ def _tightens(key: str, value: Any, current: Policy) -> bool:
         now, amount = getattr(current.limits, name), _AMOUNTS.get(name, float)
         return now is None or amount(value) <= amount(now)
     if key == "commands.unknown":
-        return _ACTIONS.index(value) >= _ACTIONS.index(current.commands.unknown)
+        return ACTIONS.index(value) >= ACTIONS.index(current.commands.unknown)
     if key == "commands.ask":
         return current.commands.unknown != "deny"  # there, a question would be more than a refusal
     if key == "network.unknown":

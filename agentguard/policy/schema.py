@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, field
 
@@ -14,7 +14,9 @@ from agentguard.policy.values import Section
 FORMAT = 1
 
 Action = Literal["allow", "ask", "deny"]
-BACKENDS = ("jail", "gvisor", "microvm")  # each a stronger boundary than the one before
+Backend = Literal["jail", "gvisor", "microvm"]
+ACTIONS: tuple[str, ...] = get_args(Action)  # each stricter than the one before
+BACKENDS: tuple[str, ...] = get_args(Backend)  # each a stronger boundary than the one before
 SOURCE_KINDS = ("env", "file", "keyring", "command", "login")
 
 
@@ -122,7 +124,7 @@ class Microvm(Section, frozen=True):
 
 class Policy(Section, frozen=True):
     version: Literal[1] = 1
-    backend: Literal["jail", "gvisor", "microvm"] = "jail"
+    backend: Backend = "jail"
     fixed: tuple[str, ...] = ()
     setup: str | None = None
     filesystem: Filesystem = Filesystem()

@@ -2,12 +2,18 @@
 
 import os
 import re
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
     pass
+
+
+def as_table(section: Section) -> Any:
+    """As a file would have it, with lists for its tuples."""
+    return json.decode(json.encode(section))
 
 
 def seconds(duration: str) -> float:

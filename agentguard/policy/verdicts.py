@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NamedTuple
 
-from agentguard.policy.schema import Action
+from agentguard.policy.schema import ACTIONS, Action
 
 Kind = Literal["host", "request", "push", "command", "release"]
 
@@ -30,4 +30,4 @@ class Verdict(NamedTuple):
 
 
 def strictest(verdicts: list[Verdict]) -> Verdict:
-    return max(verdicts, key=lambda verdict: ("allow", "ask", "deny").index(verdict.action))
+    return max(verdicts, key=lambda verdict: ACTIONS.index(verdict.action))

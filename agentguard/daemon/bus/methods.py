@@ -17,8 +17,8 @@ from agentguard.daemon.approvals import SCOPES
 from agentguard.daemon.bus import options as given
 from agentguard.daemon.bus.errors import Typed
 from agentguard.daemon.faces import Parts
-from agentguard.daemon.launch import Caller
 from agentguard.daemon.lifecycle import State
+from agentguard.daemon.request import Caller
 from agentguard.daemon.task import Task, check_name
 from agentguard.errors import Failure
 

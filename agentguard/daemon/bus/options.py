@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from agentguard.daemon.bus.errors import Typed
-from agentguard.daemon.launch import Caller, Request
+from agentguard.daemon.request import Caller, Request
 from agentguard.daemon.session import Terminal
 from agentguard.policy.schema import Limits
 
