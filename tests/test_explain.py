@@ -1,4 +1,4 @@
-"""`policy explain PATH` says what a real task then finds."""
+"""`policy explain` says what a real task then finds."""
 
 import json
 
@@ -38,3 +38,10 @@ def test_each_answer_is_what_a_task_finds(user):
         assert (answer["action"], reason in answer["reason"], there == "absent") == (action, True, action == "hidden")
     assert "config.toml" in user.ag("policy", "explain", "deploy/other").stdout
     assert user.ag("policy", "explain", "/usr", cwd="/").stdout.startswith("visible  /usr\n")
+
+
+def test_a_credential_is_named_only_for_the_requests_that_it_may_go_with(user):
+    user.config('credentials.K = { hosts = ["a.test"], source = "env:K", only = ["a.test/v1/**"] }')
+    for path, carried in (("v1/x", ["K"]), ("v1/../admin", [])):
+        answer = json.loads(user.ag("policy", "explain", "--json", f"https://a.test/{path}").stdout)
+        assert (answer["action"], answer["credentials"]) == ("allow", carried)

@@ -13,6 +13,7 @@ from agentguard.policy.hosts import parse_target
 from agentguard.policy.load import Loaded
 from agentguard.policy.network import is_private, private_address_refusal
 from agentguard.policy.requests import Request
+from agentguard.proxy import keys
 from agentguard.proxy.credentials import Secret
 from agentguard.proxy.egress import Egress
 from agentguard.proxy.keeper import Nobody
@@ -48,6 +49,7 @@ async def request(
         verdict = proxy.rules.request(asked)
     if verdict.action != "deny" and is_private(target) and not proxy.rules.route(target).named:
         verdict = private_address_refusal(target)
+    carried = proxy.credentials(target) if asked.tls and verdict.action != "deny" else []
     return {
         "request": str(asked._replace(path=requests.normalised(asked.path))),
         "action": verdict.action,
@@ -55,5 +57,5 @@ async def request(
         "origin": loaded.origin_of(verdict.setting),
         "fix": "" if verdict.action == "allow" else verdict.fix,
         "opened": proxy.opens(target) or not asked.tls,
-        "credentials": proxy.rules.credentials_for(target) if asked.tls and verdict.action != "deny" else [],
+        "credentials": [secret.name for secret, credential in carried if keys.is_for(credential.only, asked)],
     }
