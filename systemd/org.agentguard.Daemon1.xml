@@ -94,6 +94,24 @@
       <arg name="options" type="a{sv}" direction="in"/>
       <arg name="outcome" type="a{sv}" direction="out"/>
     </method>
+    <!-- Oldest first. problem is empty, or says why the last one is behind. -->
+    <method name="ListCheckpoints">
+      <arg name="name" type="s" direction="in"/>
+      <arg name="checkpoints" type="aa{sv}" direction="out"/>
+      <arg name="problem" type="s" direction="out"/>
+    </method>
+    <!-- If nothing has changed, it gives the current one, whose new is false. -->
+    <method name="TakeCheckpoint">
+      <arg name="name" type="s" direction="in"/>
+      <arg name="label" type="s" direction="in"/>
+      <arg name="checkpoint" type="a{sv}" direction="out"/>
+    </method>
+    <!-- The keys are to, saved and task. A rewind to saved undoes it. -->
+    <method name="RewindTask">
+      <arg name="name" type="s" direction="in"/>
+      <arg name="number" type="u" direction="in"/>
+      <arg name="outcome" type="a{sv}" direction="out"/>
+    </method>
     <!-- The last 500 decisions of a running task's proxy. -->
     <method name="ListNetworkActivity">
       <arg name="name" type="s" direction="in"/>

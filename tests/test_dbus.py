@@ -7,7 +7,6 @@ import re
 import signal
 import time
 from pathlib import Path
-from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -17,7 +16,6 @@ from test_approvals import GET, HELLO
 
 from agentguard import __version__, paths
 from agentguard.daemon.bus import values
-from agentguard.daemon.bus.face import Face
 from agentguard.daemon.bus.link import DRIVER, Link
 
 from support import isolation
@@ -137,6 +135,28 @@ def test_options_reach_the_policy_and_the_start(user, bus, server):
     assert client.heard("TaskRemoved") == [name]
 
 
+def test_limits_are_options_and_an_alert_is_a_signal(user, bus):
+    client = bus.client()
+    name = start(client, user, "unshare -U true", memory="512M", pids=200, cpus=1.5)
+    task, alert = client.heard("Alert", lambda _, alert: alert["kind"] == "syscall")
+    assert (task, alert["subject"]) == (name, "unshare")
+    assert alert.keys() == {"id", "time", "kind", "subject", "detail", "count"}
+    limits = client.GetTask(name)["limits"]
+    assert [limits[key]["value"] for key in ("memory", "pids", "cpus")] == [512 << 20, 200, 1.5]
+
+
+def test_a_checkpoint_is_taken_listed_and_gone_back_from(user, bus):
+    client = bus.client()
+    user.config("checkpoints.auto = false")
+    user.task("echo new > work")
+    taken = client.TakeCheckpoint("t", "good")
+    assert (taken.pop("new"), taken["number"], taken["label"]) == (True, 1, "good")
+    listed, problem = client.ListCheckpoints("t")
+    assert (listed[1:], problem) == ([taken], "")
+    outcome = client.RewindTask("t", 0)
+    assert (outcome["to"], outcome["saved"], outcome["task"]["files_changed"]) == (0, 1, 0)
+
+
 def test_errors_have_names_and_leave_nothing_behind(user, bus):
     client, repo = bus.client(), user.repo
     user.task("true")
@@ -159,6 +179,8 @@ def test_errors_have_names_and_leave_nothing_behind(user, bus):
         ("InvalidArgument", "squash", "MergeTask", "t", "rebase", {}),
         ("InvalidArgument", "token", "Release", "t", "[1"),
         ("InvalidArgument", "cursor", "ReadOutput", "t", "x"),
+        ("NoSuchTask", "tt", "TakeCheckpoint", "tt", ""),
+        ("Failed", "checkpoint 7 of t does not exist", "RewindTask", "t", 7),
         ("Failed", "git", "StartTask", user.home, ["true"], {}),
         ("Failed", "timeout", "StartTask", repo, ["true"], {"timeout": "soon"}),
     ]:
@@ -182,15 +204,11 @@ def test_what_d_bus_cannot_carry_is_spelled_out_or_refused_and_the_service_goes_
     assert r"+a\xffb" in client.GetDiff("big")
 
 
-def test_any_json_value_and_an_alert_have_a_form_on_the_bus():
-    alert = {"id": "a1", "count": 2**40, "new": [0.5, True], "deep": {"list": [{"a": "\0"}], "none": None}, "empty": []}
-    sent = []
-    link = SimpleNamespace(send=sent.append, bus=SimpleNamespace(export=lambda *_: None, add_message_handler=id))
-    Face(link, None).on_event({"event": "alert", "name": "t", "alert": alert})
-    (message,) = sent
-    assert (message.member, message.signature) == ("Alert", "sa{sv}")
+def test_any_json_value_has_a_form_on_the_bus():
+    fields = {"count": 2**40, "mixed": [0.5, True], "deep": {"list": [{"a": "\0"}], "none": None}, "empty": []}
+    message = Message.new_signal("/a", "a.b", "C", "a{sv}", [values.table(fields)])
     assert message.signature_tree.verify(message.body)
-    assert values.plain(message.body) == ["t", alert | {"deep": {"list": [{"a": r"\x00"}]}}]
+    assert values.plain(message.body) == [fields | {"deep": {"list": [{"a": r"\x00"}]}}]
 
 
 def test_a_bus_that_falls_behind_is_waited_for(bus):

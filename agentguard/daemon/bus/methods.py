@@ -72,7 +72,7 @@ class _Output(output.Reader):
 
 
 class Call:
-    """One call, from the process with this id."""
+    """One call. `process` gives the id of its caller's."""
 
     def __init__(self, parts: Parts, process: Callable[[], Awaitable[int | None]]) -> None:
         self._parts = parts
@@ -214,6 +214,19 @@ class Call:
             raise Typed("InvalidArgument", f"a task cannot be taken by {how!r}.", "Use merge, squash or apply.")
         cwd = given.convert(options.get("cwd", self._task(name, running=False).repository), str)
         return await self._parts.review.merge(name, await self._caller(cwd, options, (*given.OF_CALLER, "cwd")), how)
+
+    @_method("ListCheckpoints", "s name", "aa{sv} checkpoints, s problem")
+    async def checkpoints(self, name: str) -> tuple[list[_Fields], str]:
+        found = self._parts.checkpoints.listing(self._task(name).name)
+        return found["checkpoints"], found["problem"]
+
+    @_method("TakeCheckpoint", "s name, s label", "a{sv} checkpoint")
+    async def take_checkpoint(self, name: str, label: str) -> _Fields:
+        return await self._parts.checkpoints.take(self._task(name).name, label)
+
+    @_method("RewindTask", "s name, u number", "a{sv} outcome")
+    async def rewind(self, name: str, number: int) -> _Fields:
+        return await self._parts.checkpoints.rewind(self._task(name).name, number)
 
     @_method("ListNetworkActivity", "s name", "aa{sv} activity")
     async def activity(self, name: str) -> list[_Fields]:
