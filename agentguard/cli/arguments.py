@@ -1,0 +1,194 @@
+"""The arguments and flags of the commands. Each function adds a group of them to a parser."""
+
+from argparse import REMAINDER, ArgumentParser
+
+
+def json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def task(parser: ArgumentParser) -> None:
+    parser.add_argument("task", metavar="TASK")
+
+
+def detach_key(parser: ArgumentParser) -> None:
+    parser.add_argument("--detach-key", metavar="KEY", default="ctrl-]", help="ctrl-] unless given; or none")
+
+
+def yes(parser: ArgumentParser) -> None:
+    parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
+
+
+def session(parser: ArgumentParser) -> None:
+    parser.add_argument("-d", "--detach", action="store_true", help="run in the background, and print the task's name")
+    parser.add_argument("--rm", action="store_true", help="remove the task at its end, unless work would be lost")
+    parser.add_argument("--record", metavar="FILE", help="store its HTTP exchanges, with no secret")
+    parser.add_argument("--replay", metavar="FILE", help="answer from a recording, with no network and no key")
+    detach_key(parser)
+
+
+def sandbox(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--profile", metavar="P", help="a threat level such as readonly, or a profile of your own")
+    add("--backend", metavar="B", help="the kind of sandbox: jail, gvisor or microvm")
+    add("--allow", metavar="HOST[:PORT]", action="append", default=[], help="allow a host; may be repeated")
+    add("--memory", metavar="2G", help="the most memory that it may have: a size, or a share such as 50%%")
+    add("--pids", metavar="N", type=int, help="the most processes and threads")
+    add("--cpus", metavar="N", type=float, help="the most processors")
+    add("--disk", metavar="10G", help="the most disk, for its worktree, HOME and /tmp")
+
+
+def run(parser: ArgumentParser) -> None:
+    parser.usage = "agentguard run [OPTIONS] [--] COMMAND..."
+    add = parser.add_argument
+    add("--name", metavar="TASK", help="the task's name; its branch is agentguard/TASK")
+    sandbox(parser)
+    add("--from", metavar="REV", dest="start", help="start from this commit, not from HEAD")
+    add("--dirty", action="store_true", help="start from your uncommitted changes")
+    add("--preset", metavar="NAME", action="append", default=[], help="allow a kind of traffic: github")
+    add("--publish", metavar="[HOST_PORT:]PORT", action="append", default=[], help="put a port on your localhost")
+    add("--timeout", metavar="10m", help="stop the task after this long")
+    add("command", metavar="COMMAND", nargs=REMAINDER, help="the agent or any program, with its arguments")
+
+
+def resume(parser: ArgumentParser) -> None:
+    parser.usage = "agentguard resume [OPTIONS] TASK [-- COMMAND...]"
+    parser.epilog = "Without a command, an agent goes on with its conversation; any other command runs again."
+
+
+def execute(parser: ArgumentParser) -> None:
+    parser.usage = "agentguard exec [OPTIONS] TASK -- COMMAND..."
+    add = parser.add_argument
+    add("-e", "--env", metavar="NAME=VALUE", action="append", default=[], help="set a variable; may be repeated")
+    add("--cwd", metavar="DIR", default="", help="run it there, and not where the task began")
+    add("--timeout", metavar="10m", help="then kill it, with all that it has started")
+
+
+def mcp(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--repo", metavar="PATH", help="work on a copy of this repository; else in an empty directory")
+    add("--python", metavar="PROGRAM", default="python3", help="the interpreter of run_python")
+    sandbox(parser)
+
+
+def diff(parser: ArgumentParser) -> None:
+    parser.add_argument("--stat", action="store_true", help="only the files, and how much each has changed")
+    parser.add_argument("--color", choices=("auto", "always", "never"), default="auto")
+    parser.add_argument("--no-pager", action="store_true")
+
+
+def number(parser: ArgumentParser) -> None:
+    parser.add_argument("number", metavar="N", type=int, nargs="?", help="a checkpoint; 0 is the task's start")
+
+
+def checkpoints(parser: ArgumentParser) -> None:
+    parser.add_argument("--take", action="store_true", help="take one now, and print its number")
+    parser.add_argument("-m", "--message", metavar="TEXT", help="the same, with a label")
+    parser.add_argument("--since", metavar="N", type=int, help="for a diff: against this one, not the one before")
+
+
+def rewind(parser: ArgumentParser) -> None:
+    parser.add_argument("--undo", action="store_true", help="go to what it had before the last rewind")
+
+
+def fork(parser: ArgumentParser) -> None:
+    parser.usage = "agentguard fork [OPTIONS] TASK [N] [-- COMMAND...]"
+    parser.epilog = "Without N it starts from the present state; without a command it runs the task's own."
+    parser.add_argument("--name", metavar="TASK", help="the new task's name")
+
+
+def release(parser: ArgumentParser) -> None:
+    parser.add_argument("paths", metavar="PATH", nargs="+", help="a held file, or a directory of them")
+
+
+def merge(parser: ArgumentParser) -> None:
+    parser.add_argument("--squash", action="store_true", help="as one commit")
+
+
+def gc(parser: ArgumentParser) -> None:
+    parser.add_argument("-n", "--dry-run", action="store_true", help="only say what would go")
+
+
+def policy(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "action",
+        choices=("show", "check", "explain"),
+        help="each value with its origin, each file's faults, or what decides on a URL or a path",
+    )
+    parser.add_argument("url", metavar="URL-OR-PATH", nargs="?", help="for explain")
+    parser.add_argument("-X", "--method", default="GET", help="for explain: GET unless given")
+    parser.add_argument("--profile", metavar="P", help="with this profile, such as claude")
+
+
+def publish(parser: ArgumentParser) -> None:
+    parser.add_argument("ports", metavar="[HOST_PORT:]PORT", help="a host port of 0 is any free one")
+    parser.add_argument("--remove", action="store_true", help="take it off again")
+
+
+def approval(parser: ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help="as `agentguard approvals` lists it")
+
+
+def scope(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--scope", choices=("once", "task", "always"), default="once", help="always adds it to your config"
+    )
+
+
+def audit(parser: ArgumentParser) -> None:
+    parser.add_argument("action", choices=("show", "verify", "rm"), help="rm deletes the logs of a removed task")
+    parser.add_argument("task", metavar="TASK", nargs="?", help="verify checks all logs without one")
+    parser.add_argument("--all", action="store_true", help="for show: earlier tasks of that name too")
+
+
+def alerts(parser: ArgumentParser) -> None:
+    parser.add_argument("task", metavar="TASK", nargs="?", help="all tasks without one")
+    parser.add_argument("-f", "--follow", action="store_true", help="go on with new ones")
+
+
+def secret(parser: ArgumentParser) -> None:
+    parser.add_argument("action", choices=("set", "rm"), help="set asks for the value, or reads standard input")
+    parser.add_argument("name", metavar="NAME", help='what a credential names as source = "keyring:NAME"')
+
+
+def login(parser: ArgumentParser) -> None:
+    parser.add_argument("agent", metavar="AGENT")
+    parser.add_argument("--remove", action="store_true", help="forget the login")
+
+
+def logs(parser: ArgumentParser) -> None:
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until the task ends")
+
+
+def rm(parser: ArgumentParser) -> None:
+    parser.add_argument("-f", "--force", action="store_true", help="stop it, and discard what is not on its branch")
+    parser.add_argument("tasks", metavar="TASK", nargs="+")
+
+
+def doctor(parser: ArgumentParser) -> None:
+    parser.add_argument("--self-test", action="store_true", help="prove each promise here, with real tasks")
+    parser.add_argument("--backend", choices=("jail", "gvisor", "microvm"), help="for the self-test")
+    parser.add_argument(
+        "--install-apparmor-profile", action="store_true", help="as root: let agentguard make user namespaces"
+    )
+
+
+def image(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("action", choices=("build", "ls", "rm"), help="build makes only what has changed")
+    add("--name", metavar="IMAGE", help="that of microvm.image unless given")
+    add("--from", metavar="PATH", dest="source", help="a root directory, or a tarball of one; else this host's tools")
+    add("--kernel", metavar="PATH", help="a kernel, or an unpacked package of one; else this host's")
+    add("--without", metavar="PATH", action="append", default=[], help="leave a path out; may be repeated")
+
+
+def daemon(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "action",
+        choices=("run", "start", "stop", "status", "install", "uninstall"),
+        help="stop also ends and exports all tasks; install sets up systemd's user units and D-Bus activation",
+    )
+
+
+def completions(parser: ArgumentParser) -> None:
+    parser.add_argument("shell", choices=("bash", "zsh", "fish"))
