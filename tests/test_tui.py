@@ -430,3 +430,7 @@ def test_numbers_fit_their_columns():
     assert sizes == ["0B", "999B", "1.0k", "9.9k", "10k", "999k", "1.0M", "3.0T"]
     assert [words.duration(seconds) for seconds in (-1, 99, 100, 3600, 86400)] == ["0s", "99s", "1m", "1h", "1d"]
     assert words.sparkline([0, 0.5, 1], 4, 1) == " ▁▄▇"
+
+
+def test_a_task_that_was_stopped_at_a_limit_says_so():
+    assert words.state({"state": "finished", "ended_by": "limit", "exit_code": 137}).plain == "over limit"

@@ -1,26 +1,24 @@
 """`approvals`, `approve` and `deny`."""
 
 import argparse
-import datetime
 from typing import Any
 
 from agentguard.cli import say
+from agentguard.client import phrases
 from agentguard.client.connection import ask
 
 
 def _state(approval: dict[str, Any]) -> str:
     if not approval["expires"]:
         return "held"
-    left = datetime.datetime.fromisoformat(approval["expires"]) - datetime.datetime.now(datetime.UTC)
-    return f"waits, {max(0, int(left.total_seconds()))}s left" if approval["waiting"] else "for its next try"
+    left = max(0, int(-phrases.seconds_since(approval["expires"])))
+    return f"waits, {left}s left" if approval["waiting"] else "for its next try"
 
 
 def _lines(approval: dict[str, Any]) -> list[str]:
-    """The detail is behind a bar, so that none of it can pass for a line of ours."""
-    detail = approval["detail"].removesuffix("\n").split("\n") if approval["detail"] else []
     return [
         f"{approval['id']}  {approval['task']}  {approval['kind']}  {approval['subject']}  ({_state(approval)})",
-        *(f"  | {line}" for line in detail),
+        *(f"  | {line}" for line in phrases.detail(approval)),
         f"  {approval['why']}",
         *([f"  With --scope task or always: {approval['covers']}."] if approval["covers"] else []),
     ]
@@ -43,13 +41,13 @@ def _answer(args: argparse.Namespace, *, allow: bool, scope: str) -> int:
     if args.json:
         say.as_json(approval)
         return 0
-    outcome = {
-        "once": f"allowed {approval['subject']} {'once' if approval['waiting'] else 'for its next try'}",
-        "task": f"allowed {approval['covers']}",
-        "always": f"allowed {approval['covers']}, and added that to your config",
-    }[scope]
-    outcome = f"released {approval['subject']}" if approval["kind"] == "release" else outcome
-    say.note(f"agentguard: {approval['task']}: {outcome if allow else 'denied ' + approval['subject']}.")
+    if not allow:
+        outcome = f"denied {approval['subject']}"
+    elif approval["kind"] == "release":
+        outcome = f"released {approval['subject']}"
+    else:
+        outcome = f"allowed {phrases.allowed(approval, scope)}"
+    say.note(f"agentguard: {approval['task']}: {outcome}.")
     return 0
 
 

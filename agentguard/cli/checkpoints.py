@@ -65,7 +65,7 @@ def _take(args: argparse.Namespace) -> int:
 
 def _diff(args: argparse.Namespace) -> int:
     link = connection.begin("checkpoint-diff", name=args.task, number=args.number, since=args.since, stat=args.stat)
-    heading = [f"held: {path}: {reason}" for path, reason in connection.answer(link)["held"].items()]
+    heading = patch.held(connection.answer(link))
     if not patch.show(link, heading, colour=args.color, paged=not args.no_pager):
         say.note("agentguard: no file differs.")
     return 0

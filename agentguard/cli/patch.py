@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 from collections.abc import Iterator
+from typing import Any
 
 from agentguard import wire
 from agentguard.client import connection
@@ -47,6 +48,11 @@ def _output(*, paged: bool) -> Iterator[int]:
         assert pager.stdin is not None
         with contextlib.suppress(BrokenPipeError):  # the user has seen enough
             yield pager.stdin.fileno()
+
+
+def held(notes: dict[str, Any]) -> list[str]:
+    """For a heading."""
+    return [f"held: {path}: {reason}" for path, reason in notes["held"].items()]
 
 
 def show(link: wire.Link, heading: list[str], *, colour: str, paged: bool) -> bool:

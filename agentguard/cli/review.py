@@ -13,7 +13,7 @@ def diff(args: argparse.Namespace) -> int:
     link = connection.begin("diff", name=args.task, stat=args.stat)
     notes = connection.answer(link)
     heading = [
-        *(f"held: {path}: {reason}" for path, reason in notes["held"].items()),
+        *patch.held(notes),
         *(f"flagged: {path}: {reason}" for path, reason in notes["flagged"].items()),
         *(f"not exported: {item}" for item in notes["left"]),
     ]
@@ -27,7 +27,7 @@ def diff(args: argparse.Namespace) -> int:
 def release(args: argparse.Namespace) -> int:
     link = connection.begin("show-release", name=args.task, paths=args.paths, caller=caller())
     notes = connection.answer(link)
-    heading = [f"held: {path}: {reason}" for path, reason in notes["held"].items()]
+    heading = patch.held(notes)
     patch.show(link, heading, colour="auto", paged=not args.yes)
     if not args.yes:
         say.confirm(f"Let {say.count(len(heading), 'change')} through, exactly as shown?")

@@ -1,11 +1,11 @@
 """`ls`, `show`, `stop`, `publish`, `rm` and `gc`."""
 
 import argparse
-import datetime
 import shlex
 from typing import Any
 
 from agentguard.cli import report, say
+from agentguard.client import phrases
 from agentguard.client.connection import ask
 from agentguard.errors import FAILED, Failure
 from agentguard.escapes import visible
@@ -13,15 +13,8 @@ from agentguard.escapes import visible
 _COMMAND_WIDTH = 40
 
 
-def _state(task: dict[str, Any]) -> str:
-    if task["state"] != "finished":
-        return str(task["state"])
-    endings = {"stop": "stopped", "timeout": "timed out", "limit": "over limit", "crash": "cut short"}
-    return endings.get(task["ended_by"]) or (f"exited {task['exit_code']}" if task["exit_code"] else "finished")
-
-
 def _age(timestamp: str) -> str:
-    seconds = (datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(timestamp)).total_seconds()
+    seconds = phrases.seconds_since(timestamp)
     size, unit = next(((s, u) for s, u in ((86400, "d"), (3600, "h"), (60, "m")) if seconds >= s), (1, "s"))
     return f"{max(0, int(seconds // size))}{unit}"
 
@@ -32,7 +25,7 @@ def _row(task: dict[str, Any]) -> tuple[str, ...]:
     command = say.cut(visible(shlex.join(task["command"])), _COMMAND_WIDTH)
     return (
         task["name"],
-        _state(task),
+        phrases.state(task),
         _age(task["created"]),
         ", ".join(work) or "-",
         say.short(task["repository"]),
@@ -78,7 +71,7 @@ def show(args: argparse.Namespace) -> int:
         return 0
     rows = [
         ("task", task["name"]),
-        ("state", _state(task)),
+        ("state", phrases.state(task)),
         ("command", shlex.join(task["command"])),
         ("started", f"{_age(task['created'])} ago"),
         ("repository", task["repository"]),

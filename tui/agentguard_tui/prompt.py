@@ -16,6 +16,7 @@ from textual.message import Message
 from textual.timer import Timer
 from textual.widgets import Static
 
+from agentguard.client import phrases
 from agentguard.errors import Failure
 from agentguard_tui import daemon, diff, words
 from agentguard_tui.dialogs import tell, tell_failure
@@ -40,7 +41,7 @@ def time_left(approval: Record) -> str:
         return "held"
     if not approval["waiting"]:
         return "next try"
-    return f"{words.duration(math.ceil(-words.seconds_since(approval['expires'])))} left"
+    return f"{words.duration(math.ceil(-phrases.seconds_since(approval['expires'])))} left"
 
 
 def _sheet(approval: Record, dark: bool, width: int) -> Sequence[Text]:
@@ -49,8 +50,7 @@ def _sheet(approval: Record, dark: bool, width: int) -> Sequence[Text]:
     top, why = words.wrapped(who, width), words.wrapped(plain(approval["why"]), width)
     if approval["kind"] == "release":
         return diff.Drawn(diff.parse(approval["detail"]), {}, width, dark=dark, top=[*top, *why])
-    # Behind a bar, so that none of it can pass for a line of ours.
-    detail = approval["detail"].removesuffix("\n").split("\n") if approval["detail"] else []
+    detail = phrases.detail(approval)
     top += [Text.assemble(("│ ", "dim"), part) for line in detail for part in words.wrapped(plain(line), width - 2)]
     if approval["covers"]:
         why += words.wrapped(plain(f"t and ! allow {approval['covers']}.", "dim"), width)
@@ -164,13 +164,8 @@ class Prompt(Vertical):
         except Failure as failure:
             tell_failure(app, failure)
             return
-        said = {
-            "once": f"Allowed {approval['subject']} {'once' if approval['waiting'] else 'for its next try'}.",
-            "task": f"Allowed {approval['covers']}.",
-            "always": f"Allowed {approval['covers']}, and added that to your config.",
-        }[scope]
         if approval["kind"] == "release":
             said = f"Released {approval['subject']}." if allow else f"{approval['subject']} stays held."
-        elif not allow:
-            said = f"Denied {approval['subject']}."
+        else:
+            said = f"Allowed {phrases.allowed(approval, scope)}." if allow else f"Denied {approval['subject']}."
         tell(app, approval["task"], said)

@@ -8,6 +8,7 @@ from typing import Any
 from rich.style import Style
 from rich.text import Text
 
+from agentguard.client import phrases
 from agentguard_tui import words
 from agentguard_tui.board import Board
 from agentguard_tui.diff import File
@@ -140,7 +141,7 @@ def info(board: Board, task: Record, width: int) -> list[Text]:
         "flagged": [f"{path}: {why}" for path, why in task["flagged"].items()],
         "not exported": task["left"],
         "command": [shlex.join(task["command"])[:2000]],
-        "started": [f"{words.duration(words.seconds_since(task['created']))} ago"],
+        "started": [f"{words.duration(phrases.seconds_since(task['created']))} ago"],
         "repository": [words.short(task["repository"])],
         "base": [(task["base"] or "no commit yet")[:13]],
         "forked from": [task.get("forked_from")],

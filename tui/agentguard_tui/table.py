@@ -8,6 +8,7 @@ from textual.binding import Binding, BindingType
 from textual.coordinate import Coordinate
 from textual.widgets import DataTable
 
+from agentguard.client import phrases
 from agentguard_tui import words
 from agentguard_tui.board import Board, Usage
 from agentguard_tui.words import Record, plain
@@ -49,7 +50,7 @@ def _numbers(board: Board, task: Record, asks: int, widths: dict[str, int]) -> d
     files = max(task["files_changed"], usage.last.get("files") or 0)
     held = max(len(task["held"]), usage.last.get("protected", 0))
     cells = {
-        "AGE": plain(words.duration(words.seconds_since(task["created"])), "dim"),
+        "AGE": plain(words.duration(phrases.seconds_since(task["created"])), "dim"),
         "TRAFFIC": plain(f"↑{words.size(sent):>4} ↓{words.size(received):>4}" if sent or received else ""),
         "FILES": plain(files or ""),
         "HELD": plain(held or "", "bold yellow"),

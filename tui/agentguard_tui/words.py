@@ -9,13 +9,14 @@ from rich.console import Console
 from rich.text import Text
 
 from agentguard import paths
+from agentguard.client import phrases
 from agentguard.escapes import visible
 
 Record = dict[str, Any]
 
 LIVE = ("starting", "running", "exporting")
 _BARS = "▁▂▃▄▅▆▇"  # no full block, which would join the row above
-_ENDINGS = {"stop": "stopped", "timeout": "timed out", "crash": "cut short"}
+_STATE_STYLES = {"running": "green", "failed": "bold red", "stopped": "dim", "exited": "red", "finished": "blue"}
 _console = Console()
 
 
@@ -50,10 +51,6 @@ def size(number: float) -> str:
     return "much"
 
 
-def seconds_since(timestamp: str) -> float:
-    return (datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(timestamp)).total_seconds()
-
-
 def duration(seconds: float) -> str:
     length, unit = next(((s, u) for s, u in ((86400, "d"), (3600, "h"), (100, "m")) if seconds >= s), (1, "s"))
     return f"{max(0, int(seconds // (60 if unit == 'm' else length)))}{unit}"
@@ -80,11 +77,8 @@ def agent(task: Record) -> str:
 
 
 def state(task: Record) -> Text:
-    if task["state"] != "finished":
-        return plain(task["state"], {"running": "green", "failed": "bold red"}.get(task["state"], "cyan"))
-    if ending := _ENDINGS.get(task["ended_by"]):
-        return plain(ending, "dim" if task["ended_by"] == "stop" else "yellow")
-    return plain(f"exited {task['exit_code']}", "red") if task["exit_code"] else plain("finished", "blue")
+    said = phrases.state(task)
+    return plain(said, _STATE_STYLES.get(said.partition(" ")[0], "cyan" if task["state"] in LIVE else "yellow"))
 
 
 def changes(task: Record) -> str:

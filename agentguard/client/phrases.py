@@ -1,0 +1,29 @@
+"""What the command line and the TUI both say of the daemon's records."""
+
+import datetime
+from typing import Any
+
+_ENDINGS = {"stop": "stopped", "timeout": "timed out", "limit": "over limit", "crash": "cut short"}
+
+
+def seconds_since(timestamp: str) -> float:
+    return (datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(timestamp)).total_seconds()
+
+
+def state(task: dict[str, Any]) -> str:
+    """For a task that has finished, how."""
+    if task["state"] != "finished":
+        return str(task["state"])
+    return _ENDINGS.get(task["ended_by"]) or (f"exited {task['exit_code']}" if task["exit_code"] else "finished")
+
+
+def detail(approval: dict[str, Any]) -> list[str]:
+    """Its lines. Show them behind a bar, so that none can pass for one of ours."""
+    return str(approval["detail"]).removesuffix("\n").split("\n") if approval["detail"] else []
+
+
+def allowed(approval: dict[str, Any], scope: str) -> str:
+    """What a yes has allowed."""
+    if scope == "once":
+        return f"{approval['subject']} {'once' if approval['waiting'] else 'for its next try'}"
+    return f"{approval['covers']}{', and added that to your config' if scope == 'always' else ''}"
