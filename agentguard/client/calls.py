@@ -10,6 +10,7 @@ from dataclasses import asdict
 from typing import Any, Generic, TypeVar
 
 from agentguard import wire
+from agentguard.client import connection
 from agentguard.client.results import (
     CodeWarning,
     Entry,
@@ -19,8 +20,10 @@ from agentguard.client.results import (
     SandboxError,
     Variable,
 )
+from agentguard.errors import Failure
 
 MAX_OUTPUT = 1_000_000
+_TOO_LARGE = f"File is over the limit of {wire.MAX_FILE_BYTES} bytes"
 
 _T = TypeVar("_T")
 StrPath = str | os.PathLike[str]
@@ -29,10 +32,10 @@ Listener = Callable[[str], object] | None
 
 
 def checked(payload: bytes) -> dict[str, Any]:
-    fields: dict[str, Any] = json.loads(payload)
-    if fields["event"] == "error":
-        raise SandboxError(fields["message"], fields["fix"], fields["status"])
-    return fields
+    try:
+        return connection.checked(payload)
+    except Failure as failure:
+        raise SandboxError.of(failure) from None
 
 
 def _bytes(data: str | bytes) -> bytes:
@@ -127,9 +130,6 @@ class Call(Generic[_T]):
 
     def _result(self, value: dict[str, Any]) -> _T:
         raise NotImplementedError
-
-
-_TOO_LARGE = f"File is over the limit of {wire.MAX_FILE_BYTES} bytes"
 
 
 class _Printing(Call[_T]):

@@ -109,12 +109,11 @@ class Line(wire.Link):
     def has_news(self) -> bool:
         poll = select.poll()
         poll.register(self.fd, select.POLLIN)
-        return bool(self._buffer or poll.poll(0))
+        return self.has_unread or bool(poll.poll(0))
 
 
 def gone() -> SandboxError:
-    failure = connection.daemon_gone()
-    return SandboxError(failure.message, failure.fix)
+    return SandboxError.of(connection.daemon_gone())
 
 
 class Lease:
@@ -133,7 +132,7 @@ class Lease:
             self._close_directory = weakref.finalize(self, os.close, self._directory)
             self.owner = Line(connection.begin("sandbox", request=request))
         except Failure as failure:
-            raise SandboxError(failure.message, failure.fix, failure.status) from None
+            raise SandboxError.of(failure) from None
 
     @property
     def is_ours(self) -> bool:

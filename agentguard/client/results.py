@@ -9,6 +9,10 @@ from agentguard.errors import Failure
 class SandboxError(Failure):
     """The sandbox could not be made, has ended, or could not do as it was asked. `fix` says what to try."""
 
+    @classmethod
+    def of(cls, failure: Failure) -> "SandboxError":
+        return cls(failure.message, failure.fix, failure.status)
+
     def __str__(self) -> str:
         return f"{self.message} {self.fix}".rstrip()
 

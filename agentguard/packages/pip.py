@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from agentguard.packages import uv
 from agentguard.packages.answers import Answer, remembered
 from agentguard.packages.outside import Outside, Unusable
-from agentguard.packages.settings import Settings
+from agentguard.packages.settings import Settings, is_true
 
 _KEYS = ("index-url", "extra-index-url", "no-index", "trusted-host", "cert")
 _VARIABLES = tuple("PIP_" + key.upper().replace("-", "_") for key in _KEYS)
@@ -76,7 +76,7 @@ def read(settings: Settings) -> None:
 
 def _apply(settings: Settings, answer: Answer) -> None:
     settings.ca_files += filter(None, [answer.get("cert")])
-    if answer.get("no-index", "").lower() in ("1", "y", "yes", "t", "true", "on"):
+    if is_true(answer.get("no-index", "")):
         settings.uses_default = False
         return
     settings.uses_default = "index-url" not in answer

@@ -7,7 +7,7 @@ import os
 import ssl
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from agentguard import paths
@@ -16,9 +16,7 @@ from agentguard.packages.outside import Outside, Unusable, WouldRun
 from agentguard.packages.settings import Index, Kind, Settings, locate
 from agentguard.policy.hosts import Target, is_address
 from agentguard.proxy.credentials import Secret
-
-# (target, tls, path, headers) -> (status, body). A GET that swaps placeholders and follows no redirect.
-Fetch = Callable[[Target, bool, str, Mapping[str, str]], Awaitable[tuple[int, bytes]]]
+from agentguard.proxy.egress import Fetch
 
 RECENT_PAGES = 8
 FETCH_TIMEOUT = 10

@@ -48,6 +48,11 @@ def basic(user: str, password: str) -> str:
     return base64.b64encode(f"{user}:{password}".encode()).decode()
 
 
+def is_true(text: str) -> bool:
+    """As pip and uv read a switch."""
+    return text.lower() in ("1", "y", "yes", "t", "true", "on")
+
+
 def parse_toml(path: str, text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)

@@ -6,7 +6,7 @@ from typing import Any
 
 from agentguard.packages.answers import Answer, remembered
 from agentguard.packages.outside import Outside, Unusable
-from agentguard.packages.settings import Settings, parse_toml, toml_table
+from agentguard.packages.settings import Settings, is_true, parse_toml, toml_table
 
 _COPIED = ("name", "explicit", "format", "authenticate", "ignore-error-codes")
 _NAMED = re.compile(r"(?:([\w.-]+)=)?(.*)")
@@ -22,7 +22,7 @@ def _layers(outside: Outside) -> list[dict[str, Any]]:
             indexes.append({"url": url, "default": is_default} | ({"name": name} if name else {}))
     if chosen := outside.path("UV_CONFIG_FILE"):
         files = [chosen]
-    elif env.get("UV_NO_CONFIG", "").lower() in ("1", "y", "yes", "t", "true", "on"):
+    elif is_true(env.get("UV_NO_CONFIG", "")):
         files = []
     else:
         system = [f"{folder}/uv/uv.toml" for folder in (*outside.config_dirs, "/etc")]

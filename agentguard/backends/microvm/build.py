@@ -87,25 +87,7 @@ class _Build:
         marks = (
             {recipe.source: image.mark(recipe.source)} if recipe.source else image.marks_of(holds, self._plan.host.path)
         )
-        self._tell("listing files")
-        if recipe.source and not os.path.isdir(recipe.source):
-            size = os.path.getsize(recipe.source)
-            members = squash.of_tarball(recipe.source, recipe.without, lambda at: self._tell("root", at, size))
-            content: object = recipe.source, marks, os.stat(recipe.source).st_ctime_ns, recipe.without
-        else:
-            if recipe.source:
-                top = os.path.realpath(recipe.source)
-                inner = (top.rstrip("/") + path for path in (*recipe.without, "/proc", "/sys", "/dev"))
-                items = list(tree.walk(top, "", {*inner, *(path for path in lacks if path != top)}))
-            else:
-                items = [item for path in holds for item in tree.walk(path, path[1:], lacks)]
-            members, content = squash.of_files(self._counted(items)), items
-        root = f"root-{image.digest((content, found.compression()))}"
-        if not os.path.exists(path := os.path.join(order.folder, root)):
-            squash.write(members, f"{path}.new", mksquashfs, found.compression())
-            _settle(f"{path}.new")
-            os.rename(f"{path}.new", path)
-            self._made.append("root")
+        root = self._root(*self._contents(holds, lacks, marks), mksquashfs, found.compression())
         return Image(
             recipe=recipe,
             built=datetime.datetime.now(datetime.UTC),
@@ -116,6 +98,33 @@ class _Build:
             lacks=tuple(sorted(lacks)),
             marks=marks,
         )
+
+    def _contents(
+        self, holds: list[str], lacks: set[str], marks: dict[str, str]
+    ) -> tuple[Iterable[squash.Member], object]:
+        """The root's files, and a value that changes when they do."""
+        source, without = self._order.recipe.source, self._order.recipe.without
+        self._tell("listing files")
+        if not source:
+            items = [item for path in holds for item in tree.walk(path, path[1:], lacks)]
+        elif os.path.isdir(source):
+            top = os.path.realpath(source)
+            inner = (top.rstrip("/") + path for path in (*without, "/proc", "/sys", "/dev"))
+            items = list(tree.walk(top, "", {*inner, *(path for path in lacks if path != top)}))
+        else:
+            status = os.stat(source)
+            members = squash.of_tarball(source, without, lambda at: self._tell("root", at, status.st_size))
+            return members, (source, marks, status.st_ctime_ns, without)
+        return squash.of_files(self._counted(items)), items
+
+    def _root(self, members: Iterable[squash.Member], key: object, mksquashfs: str, compression: list[str]) -> str:
+        name = f"root-{image.digest((key, compression))}"
+        if not os.path.exists(path := os.path.join(self._order.folder, name)):
+            squash.write(members, f"{path}.new", mksquashfs, compression)
+            _settle(f"{path}.new")
+            os.rename(f"{path}.new", path)
+            self._made.append("root")
+        return name
 
     def _tools(self, lacks: set[str]) -> list[str]:
         """What a jail would be shown of the system and the user's tools, whichever repository it was in."""

@@ -31,26 +31,29 @@ def of_files(items: Iterable[tree.Item]) -> Iterator[Member]:
         yield info, tree.content(item) if item.size else ()
 
 
-def of_tarball(path: str, without: Collection[str], advance: Callable[[int], None]) -> Iterator[Member]:
+@contextlib.contextmanager
+def _reading(path: str) -> Iterator[None]:
     try:
-        with open(path, "rb") as file, tarfile.open(fileobj=file, mode="r|*") as archive:
-            for info in archive:
-                advance(file.tell())
-                place = f"/{_clean(info.name)}"
-                if any(folder in without for folder in (place, *ancestors(place))):
-                    continue
-                data = archive.extractfile(info) if info.isreg() else None
-                yield info, _pieces(data, path) if data else ()
+        yield
     except _BAD_ARCHIVE as error:
         raise Failure(f"cannot read {path} as a tarball: {error}.", _EXPORT) from None
+
+
+def of_tarball(path: str, without: Collection[str], advance: Callable[[int], None]) -> Iterator[Member]:
+    with _reading(path), open(path, "rb") as file, tarfile.open(fileobj=file, mode="r|*") as archive:
+        for info in archive:
+            advance(file.tell())
+            place = f"/{_clean(info.name)}"
+            if any(folder in without for folder in (place, *ancestors(place))):
+                continue
+            data = archive.extractfile(info) if info.isreg() else None
+            yield info, _pieces(data, path) if data else ()
 
 
 def _pieces(data: IO[bytes], path: str) -> Iterator[bytes]:
-    try:
+    with _reading(path):
         while piece := data.read(_PIECE):
             yield piece
-    except _BAD_ARCHIVE as error:
-        raise Failure(f"cannot read {path} as a tarball: {error}.", _EXPORT) from None
 
 
 def _clean(name: str) -> str:
