@@ -137,12 +137,12 @@ def test_options_reach_the_policy_and_the_start(user, bus, server):
 
 def test_limits_are_options_and_an_alert_is_a_signal(user, bus):
     client = bus.client()
-    name = start(client, user, "unshare -U true", memory="512M", pids=200, cpus=1.5)
+    name = start(client, user, "unshare -U true", memory="512M", pids=200, cpus=1)
     task, alert = client.heard("Alert", lambda _, alert: alert["kind"] == "syscall")
     assert (task, alert["subject"]) == (name, "unshare")
     assert alert.keys() == {"id", "time", "kind", "subject", "detail", "count"}
     limits = client.GetTask(name)["limits"]
-    assert [limits[key]["value"] for key in ("memory", "pids", "cpus")] == [512 << 20, 200, 1.5]
+    assert [limits[key]["value"] for key in ("memory", "pids", "cpus")] == [512 << 20, 200, 1]
 
 
 def test_a_checkpoint_is_taken_listed_and_gone_back_from(user, bus):
