@@ -4,7 +4,9 @@ import asyncio
 import functools
 import json
 import os
+import select
 import signal
+import socket
 import sqlite3
 import sys
 import time
@@ -301,6 +303,21 @@ async def test_it_outlives_its_daemon_and_starts_one_only_when_told(user):
         assert not json.loads(user.ag("daemon", "status", "--json", status=None).stdout)["running"]
         user.task("true", name="later")
         await ui.see("later", "2 ended")
+
+
+@in_a_loop
+async def test_it_leaves_nothing_at_systemds_socket_that_would_undo_a_stop(user):
+    user.data.mkdir(parents=True)
+    with socket.create_server(str(user.data / "control.sock"), family=socket.AF_UNIX) as listener:
+        script = 'exec 3<&0 </dev/null; LISTEN_PID=$$ exec "$0" daemon run'
+        with user.start_program("sh", "-c", script, user.program, stdin=listener):
+            user.background("trap 'sleep 0.3; exit' TERM; echo ready; sleep 600 & wait")
+            async with opened(user) as ui:
+                await ui.see("│ ready")
+                with user.start("daemon", "stop"):
+                    while not ui.app.board.trouble:
+                        await ui.press("2", "1")
+                assert not select.select([listener], [], [], 0)[0]
 
 
 def multiply(user, count):

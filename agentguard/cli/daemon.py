@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from agentguard import paths
 from agentguard.cli import say
-from agentguard.client import connection
+from agentguard.client import connection, stopping
 from agentguard.errors import Failure
 
 _FIRST_PASSED = 3  # sd_listen_fds(3)
@@ -45,11 +45,8 @@ def _run() -> NoReturn:
     os.execve(command[0], command, {})
 
 
-def _stop() -> None:
-    if status := connection.ask_if_running("shutdown"):
-        if status["active_tasks"]:
-            say.note(f"agentguard: stopping and exporting {say.count(status['active_tasks'], 'task')}.")
-        connection.wait_for_end(status["data_dir"])
+def _tell_of(tasks: int) -> None:
+    say.note(f"agentguard: stopping and exporting {say.count(tasks, 'task')}.")
 
 
 def daemon(args: argparse.Namespace) -> int:
@@ -61,7 +58,7 @@ def daemon(args: argparse.Namespace) -> int:
 
         return units.install(args) if args.action == "install" else units.uninstall(args)
     elif args.action == "stop":
-        _stop()
+        stopping.stop(if_idle=False, on_tasks=_tell_of)
     else:
         status = connection.ask("status") if args.action == "start" else connection.ask_if_running("status")
     if args.json:

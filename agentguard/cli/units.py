@@ -9,7 +9,7 @@ from pathlib import Path
 
 from agentguard import paths
 from agentguard.cli import say
-from agentguard.client import connection
+from agentguard.client import connection, stopping
 from agentguard.errors import Failure
 
 SERVICE, SOCKET, ACTIVATION = "agentguard.service", "agentguard.socket", "org.agentguard.Daemon1.service"
@@ -90,11 +90,9 @@ def _is_ours(path: Path) -> bool:
 def _stop_if_idle() -> int:
     """The number of tasks that keep the daemon from stopping."""
     status = connection.ask_if_running("status")
-    if status and not status["active_tasks"]:
-        status = connection.ask_if_running("shutdown", if_idle=True)
-        if status and not status["active_tasks"]:
-            connection.wait_for_end(status["data_dir"])
-    return int(status["active_tasks"]) if status else 0
+    if status and status["active_tasks"]:
+        return int(status["active_tasks"])
+    return stopping.stop(if_idle=True)
 
 
 def install(args: argparse.Namespace) -> int:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from agentguard import wire
-from agentguard.client import connection
+from agentguard.client import connection, stopping
 from agentguard.errors import Failure
 from agentguard_tui.words import Record
 
@@ -39,10 +39,10 @@ class Request:
 
 def _begin(operation: str, start: bool, fields: dict[str, object]) -> socket.socket:
     try:
-        if not start and not connection.ask_if_running("status"):
+        if not (link := (connection.begin if start else stopping.look)(operation, **fields)):
             raise Failure("the daemon is not running.", "Press ctrl+r to start it.")
         # As an object, it is closed also if whoever asked has stopped waiting.
-        return socket.socket(fileno=connection.begin(operation, **fields).fd)
+        return socket.socket(fileno=link.fd)
     except OSError as error:
         raise Failure(f"cannot reach the daemon: {error.strerror}.", "Run `agentguard doctor`.") from None
 
