@@ -1,0 +1,178 @@
+"""What each pane asks of the daemon, and shows of the answers."""
+
+import asyncio
+import functools
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+from rich.text import Text
+
+from agentguard.errors import Failure
+from agentguard_tui import daemon, diff, sheets, words
+from agentguard_tui.lines import Lines, Sheet, note
+from agentguard_tui.timeline import Timeline
+from agentguard_tui.words import Record, plain
+
+_SETTLE_SECONDS = 0.06  # so that running down the table asks for nothing on the way
+_KEPT_NETWORK = 1000
+_KEPT_FILES = 2000
+
+
+async def follow(task: Record, view: Lines, timeline: Timeline) -> None:
+    """Until there is no more to show, or it is cancelled."""
+    await asyncio.sleep(_SETTLE_SECONDS)
+    panes: dict[str | None, Callable[[Record, Lines], Awaitable[None]]] = {
+        "screen": _screen,
+        "network": _network,
+        "files": _files,
+        "diff": _diff,
+        "policy": _policy,
+        "timeline": functools.partial(_timeline, timeline),
+    }
+    try:
+        if task["state"] == "starting":
+            view.show(note("Making its worktree…"))
+        else:
+            await panes[view.id](task, view)
+    except Failure as failure:
+        view.show(note(failure.message[:1].upper() + failure.message[1:], failure.fix))
+
+
+async def _screen(task: Record, view: Lines) -> None:
+    async with daemon.request("watch-screen", name=task["name"], columns=view.room) as asked:
+        async for event in asked.events():
+            lines = sheets.screen(event["lines"])
+            view.show(_fixed(lines) if lines else note("It has printed nothing."))
+
+
+async def _network(task: Record, view: Lines) -> None:
+    lines: deque[Text] = deque(maxlen=_KEPT_NETWORK)
+    earlier = ["It was refused:", *sheets.refusals(task)] if task["refused"] else []
+    empty = "No connection yet." if task["state"] == "running" else "No connection of its last run is on record."
+
+    def take(event: Record) -> None:
+        if event["event"] == "snapshot":
+            lines.clear()
+            lines.extend(map(sheets.network, event["network"]))
+        elif event["event"] == "network":
+            lines.append(sheets.network(event["activity"]))
+
+    async def draw() -> None:
+        view.show(_fixed(list(lines)) if lines else note(*earlier or [empty]))
+
+    await _keep_up(task, take, draw, ("network",))
+
+
+async def _files(task: Record, view: Lines) -> None:
+    if task["state"] != "running":
+        notes, files, _ = await _changes(task)
+        listing = functools.partial(sheets.changed, files, diff.marks_of(notes))
+        view.show(listing if files else note("It has changed nothing."))
+        return
+    changes: dict[str, Record] = {}
+    remark = ""
+
+    def take(event: Record) -> None:
+        nonlocal remark
+        remark = event.get("note", remark)
+        if event["event"] == "snapshot":
+            changes.clear()
+        for one in event.get("files", ()):
+            changes.pop(one["path"], None)
+            if one["kind"] != "gone":
+                changes[one["path"]] = one
+        for one in sorted(changes.values(), key=lambda one: bool(one["protected"]))[:-_KEPT_FILES]:
+            del changes[one["path"]]
+
+    def sheet(width: int) -> list[Text]:
+        said = [remark, "The diff (4) has all that it has changed."] if remark else []
+        if not (said or changes):
+            said = ["No file has changed in this run yet."]
+        return [*note(*said)(width), *sheets.changing(changes.values(), width)]
+
+    async def draw() -> None:
+        view.show(sheet)
+
+    await _keep_up(task, take, draw, ("files",))
+
+
+def _drawn(view: Lines, files: list[diff.File], notes: Record, said: list[str]) -> Sheet:
+    def sheet(width: int) -> diff.Drawn:
+        top = [line for one in said for line in words.wrapped(plain(one, "yellow"), width)]
+        return diff.Drawn(files, diff.marks_of(notes), width, dark=view.app.current_theme.dark, top=top)
+
+    return sheet
+
+
+async def _timeline(timeline: Timeline, task: Record, view: Lines) -> None:
+    name = task["name"]
+    found = await daemon.ask("checkpoints", start=False, name=name)
+    timeline.show(found["checkpoints"])
+    said = [f"The last checkpoint is behind: {found['problem']}"] if found["problem"] else []
+    if not (chosen := timeline.chosen) or not chosen["number"]:
+        when = "One is taken when a running task's changes settle, or when you press c."
+        view.show(note(*said, "What it started from." if found["checkpoints"][1:] else f"No checkpoint yet. {when}"))
+        return
+    notes, files, whole = await _changes(task, "checkpoint-diff", number=chosen["number"], since=None)
+    said += [f"It lacks {item}" for item in notes["left"]]
+    said += [] if whole else [f"Only its start is here. For all: agentguard checkpoints {name} {chosen['number']}"]
+    view.show(_drawn(view, files, notes, said) if files or said else note("Only its commits differ, and no file."))
+
+
+async def _diff(task: Record, view: Lines) -> None:
+    async def draw() -> None:
+        notes, files, whole = await _changes(task)
+        said = [f"Not exported: {item}" for item in notes["left"]]
+        said += [] if whole else [f"Only its start is here. For all of it: agentguard diff {task['name']}"]
+        view.show(_drawn(view, files, notes, said) if files or said else note("It has changed nothing."))
+
+    if not view.lines:
+        view.show(note("Reading its changes…"))
+    await (_keep_up(task, lambda _: None, draw, ("files",), 1) if task["state"] == "running" else draw())
+
+
+async def _policy(task: Record, view: Lines) -> None:
+    found = await daemon.ask("task-policy", start=False, name=task["name"])
+    view.show(functools.partial(sheets.policy, task, found))
+
+
+def _fixed(lines: list[Text]) -> Sheet:
+    return lambda _: lines
+
+
+async def _changes(task: Record, operation: str = "diff", **which: object) -> tuple[Record, list[diff.File], bool]:
+    notes, patch, whole = await daemon.read(operation, name=task["name"], stat=False, **which)
+    return notes, await asyncio.to_thread(diff.parse, patch if whole else patch.rpartition("\n")[0]), whole
+
+
+async def _keep_up(
+    task: Record,
+    take: Callable[[Record], None],
+    draw: Callable[[], Awaitable[None]],
+    kinds: tuple[str, ...],
+    pause: float = 0.05,
+) -> None:
+    """Take each of the task's events, and draw after those of some kinds: a quarter of the time at most."""
+    stale = asyncio.Event()
+
+    async def listen() -> None:
+        async with daemon.request("watch-task", name=task["name"]) as asked:
+            async for event in asked.events():
+                take(event)
+                if event["event"] in ("snapshot", *kinds):
+                    stale.set()
+
+    async def redraw() -> None:
+        while await stale.wait():
+            stale.clear()
+            began = time.monotonic()
+            await draw()
+            await asyncio.sleep(max(pause, 3 * (time.monotonic() - began)))
+
+    jobs = [asyncio.create_task(listen()), asyncio.create_task(redraw())]
+    try:
+        await asyncio.gather(*jobs)
+    finally:
+        for job in jobs:
+            job.cancel()
