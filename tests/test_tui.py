@@ -4,7 +4,9 @@ import asyncio
 import functools
 import json
 import os
+import select
 import signal
+import socket
 import sqlite3
 import sys
 import time
@@ -303,6 +305,21 @@ async def test_it_outlives_its_daemon_and_starts_one_only_when_told(user):
         await ui.see("later", "2 ended")
 
 
+@in_a_loop
+async def test_it_leaves_nothing_at_systemds_socket_that_would_undo_a_stop(user):
+    user.data.mkdir(parents=True)
+    with socket.create_server(str(user.data / "control.sock"), family=socket.AF_UNIX) as listener:
+        script = 'exec 3<&0 </dev/null; LISTEN_PID=$$ exec "$0" daemon run'
+        with user.start_program("sh", "-c", script, user.program, stdin=listener):
+            user.background("trap 'sleep 0.3; exit' TERM; echo ready; sleep 600 & wait")
+            async with opened(user) as ui:
+                await ui.see("│ ready")
+                with user.start("daemon", "stop"):
+                    while not ui.app.board.trouble:
+                        await ui.press("2", "1")
+                assert not select.select([listener], [], [], 0)[0]
+
+
 def multiply(user, count):
     """Records enough for a long table, from the one task that there is."""
     user.ag("daemon", "stop")
@@ -430,3 +447,7 @@ def test_numbers_fit_their_columns():
     assert sizes == ["0B", "999B", "1.0k", "9.9k", "10k", "999k", "1.0M", "3.0T"]
     assert [words.duration(seconds) for seconds in (-1, 99, 100, 3600, 86400)] == ["0s", "99s", "1m", "1h", "1d"]
     assert words.sparkline([0, 0.5, 1], 4, 1) == " ▁▄▇"
+
+
+def test_a_task_that_was_stopped_at_a_limit_says_so():
+    assert words.state({"state": "finished", "ended_by": "limit", "exit_code": 137}).plain == "over limit"

@@ -1,12 +1,14 @@
 """Taking secrets out of what is recorded. A replay does the same to each request, so the two still match."""
 
+import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from urllib.parse import quote
 
 from agentguard.proxy import keys
 from agentguard.proxy.credentials import MIN_SEARCHED, Secret
 from agentguard.proxy.peer import Headers
+from agentguard.proxy.scrub import Swapper
 
 HIDDEN = b"~agentguard-hidden~"
 _NAMED = b"~agentguard~"
@@ -16,9 +18,11 @@ _MAX_LEARNED = 64
 _ACCOUNT_HEADERS = (b"chatgpt-account-id",)
 _SENSITIVE_HEADER = re.compile(rb"auth|cookie|credential|key|passw|secret|session|signature|token")
 _HARMLESS_HEADER = re.compile(rb"www-authenticate|sec-websocket-key|access-control-.*|.*rate-?limit.*")
+# No other thread runs during a search, and this one is slow. So it stops every 4 KiB, with a match of no group.
 _PARAMETER = re.compile(
-    rb"(?i)((?:^|[?&;#])(?:[\w.-]{0,40}(?:password|passwd|secret|access_token|api_?key)=(?=[^&;#])"
+    rb"(?is)(.{0,4096}?(?:^|[?&;#])(?:[\w.-]{0,40}(?:password|passwd|secret|access_token|api_?key)=(?=[^&;#])"
     rb"|(?:[\w.-]{0,40}[_-])?(?:auth|code|credential|jwt|key|sig|signature|token)=(?=[^&;#\s]{12})))([^&;#\s>]*)"
+    rb"|.{1,4096}"
 )
 _TOKENS = rb"(?:access|refresh|id|session)_?token|client_?secret"
 _ISSUED = re.compile(rb'(?i)("(?:%s)"\s*:\s*")((?:[^"\\]++|\\.)++)' % _TOKENS)
@@ -26,7 +30,7 @@ _PRESENTED = re.compile(rb'(?i)("(?:%s|password|api_?key)"\s*:\s*")((?:[^"\\]++|
 _FIELD = re.compile(
     rb'(?i)(; name="[\w.-]{0,40}(?:password|passwd|secret|token|api_?key)"(?:\r\n[^\r\n]{1,200}){0,4}\r\n\r\n)([^\r]++)'
 )
-_USER = re.compile(rb"(?<=://)[^/?#@\s]+@")
+_USER = re.compile(rb"://[^/?#@\s]+@")
 
 
 def marker(name: str) -> bytes:
@@ -38,38 +42,7 @@ def is_sensitive(name: bytes) -> bool:
 
 
 def _hide(found: re.Match[bytes]) -> bytes:
-    return found[0] if found[2].startswith(_NAMED) else found[1] + HIDDEN
-
-
-class Swapper:
-    """Replaces texts in a stream, also across its pieces. Unlike in a scrubbed reply, the length may change."""
-
-    def __init__(self, replacements: Mapping[bytes, bytes]) -> None:
-        self._pairs = sorted(replacements.items(), key=lambda pair: -len(pair[0]))
-        self._held = b""
-
-    def whole(self, data: bytes) -> bytes:
-        for old, new in self._pairs:
-            data = data.replace(old, new)
-        return data
-
-    def feed(self, data: bytes) -> bytes:
-        """All but an end that may turn out to be the start of one of them."""
-        data = self.whole(self._held + data)
-        cut = min((_start_of_prefix(data, old) for old, _ in self._pairs), default=len(data))
-        self._held = data[cut:]
-        return data[:cut]
-
-    def flush(self) -> bytes:
-        held, self._held = self._held, b""
-        return held
-
-
-def _start_of_prefix(data: bytes, text: bytes) -> int:
-    at = data.find(text[:1], max(0, len(data) - len(text) + 1))
-    while at >= 0 and not text.startswith(data[at:]):
-        at = data.find(text[:1], at + 1)
-    return len(data) if at < 0 else at
+    return found[0] if found[2] is None or found[2].startswith(_NAMED) else found[1] + HIDDEN
 
 
 class Veil:
@@ -90,12 +63,19 @@ class Veil:
         # A replay has a made-up account, and the client looks for that in answers.
         self.own = {marker(name.lower().decode()): value for name, value in headers if name.lower() in _ACCOUNT_HEADERS}
         self._swaps |= {value: name for name, value in self.own.items() if len(value) >= MIN_SEARCHED}
-        self.learn(headers)
+        self._learn(headers)
 
     def _is_sensitive(self, name: bytes) -> bool:
         return is_sensitive(name) or name.lower() in self._carriers
 
-    def learn(self, headers: Headers) -> None:
+    def for_answer(self, headers: Headers) -> "Veil":
+        """One that also hides what these headers show. A replay could not hide that in the request."""
+        veil = copy.copy(self)
+        veil._swaps = dict(self._swaps)
+        veil._learn(headers)
+        return veil
+
+    def _learn(self, headers: Headers) -> None:
         found = []
         for name, value in headers:
             if name.lower().startswith((b"cookie", b"set-cookie")):
@@ -114,7 +94,7 @@ class Veil:
 
     def url(self, content: bytes) -> bytes:
         """Or a form's body, or a header that holds a URL."""
-        return _PARAMETER.sub(_hide, _USER.sub(b"", self.plain(content)))
+        return _PARAMETER.sub(_hide, _USER.sub(b"://", self.plain(content)))
 
     def sent(self, content: bytes, content_type: bytes) -> bytes:
         if b"multipart/form-data" in content_type:
