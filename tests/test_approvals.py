@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from agentguard.daemon.approvals import MAX_OPEN
+from agentguard.daemon.state.approvals import MAX_OPEN
 from agentguard.errors import Failure
 from agentguard.policy.remember import remember
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from agentguard.daemon.settling import Pace
+from agentguard.daemon.actions.settling import Pace
 from agentguard.errors import Failure
 from agentguard.workspace.timeline import Checkpoint, making_room
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from agentguard import wire
-from agentguard.daemon.lifecycle import TRANSITIONS, Event, State
+from agentguard.daemon.state.lifecycle import TRANSITIONS, Event, State
 
 from support import isolation
 from support.user import processes_with, secret, wait_for

@@ -15,8 +15,8 @@ from dbus_fast import Message
 from test_approvals import GET, HELLO
 
 from agentguard import __version__, paths
-from agentguard.daemon.bus import values
-from agentguard.daemon.bus.link import DRIVER, Link
+from agentguard.daemon.faces.bus import values
+from agentguard.daemon.faces.bus.link import DRIVER, Link
 
 from support import isolation
 from support.bus import NAME, SYSTEM_PYTHON, Bus, BusError, own_bus

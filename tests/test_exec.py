@@ -8,8 +8,8 @@ import pytest
 
 from agentguard import wire
 from agentguard.channel import Channel, ChannelClosed
-from agentguard.daemon import lanes
-from agentguard.daemon.lanes import MAX_LANES, Lanes
+from agentguard.daemon.live import lanes
+from agentguard.daemon.live.lanes import MAX_LANES, Lanes
 from agentguard.errors import Failure
 
 from support.backends import choose

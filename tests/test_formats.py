@@ -5,7 +5,7 @@ import json
 import shutil
 import sqlite3
 
-from agentguard.daemon.database import SCHEMA
+from agentguard.daemon.state.database import SCHEMA
 
 # All that format 1 had.
 RECORD = """name state exit_code ended_by command repository profile backend enforced base from_edits branch tip commits

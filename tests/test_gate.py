@@ -9,7 +9,7 @@ import pytest
 
 from agentguard import wire
 from agentguard.channel import Frames
-from agentguard.daemon import export
+from agentguard.daemon.work import export
 from agentguard.errors import Failure
 from agentguard.workspace import gate, patterns, trees
 from agentguard.workspace.git import Git

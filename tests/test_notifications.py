@@ -6,9 +6,9 @@ import pytest
 import test_approvals
 from test_approvals import ASKING, GET, HELLO
 
-from agentguard.daemon.approvals import Approval
-from agentguard.daemon.bus.notice import notice
-from agentguard.daemon.bus.notifier import MAX_SHOWN
+from agentguard.daemon.faces.bus.notice import notice
+from agentguard.daemon.faces.bus.notifier import MAX_SHOWN
+from agentguard.daemon.state.approvals import Approval
 from agentguard.policy.verdicts import Question
 
 from support.bus import own_bus

@@ -4,7 +4,7 @@ import tomllib
 
 import pytest
 
-from agentguard.daemon.programs import for_the_log
+from agentguard.daemon.live.programs import for_the_log
 from agentguard.policy import commands
 from agentguard.policy.schema import Commands
 

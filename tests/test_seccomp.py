@@ -12,7 +12,8 @@ from pathlib import Path
 import pyseccomp
 import pytest
 
-from agentguard.backends.jail import seccomp, syscalls
+from agentguard.backends import syscalls
+from agentguard.backends.jail import seccomp
 from agentguard.backends.plan import Watch
 
 from support.user import need

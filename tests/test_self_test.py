@@ -26,7 +26,7 @@ SABOTAGE = {
         [
             (f"{JAIL}/namespaces.py", "syscalls.CLONE_NEWNET | ", ""),
             (f"{JAIL}/namespaces.py", "    set_up_network()\n", ""),
-            ("agentguard/daemon/launch.py", "network=True", "network=False"),
+            ("agentguard/daemon/planning/launch.py", "network=True", "network=False"),
         ],
         "A port of this machine",
     ),

@@ -13,11 +13,11 @@ import pytest
 
 from agentguard import wire
 from agentguard.client import connection
-from agentguard.daemon import tree_watch
-from agentguard.daemon.files import MAX_KEPT
-from agentguard.daemon.screen import Onlooker, Screen
-from agentguard.daemon.tree_watch import TreeWatch
-from agentguard.daemon.watching import MAX_BACKLOG
+from agentguard.daemon.actions import tree_watch
+from agentguard.daemon.actions.files import MAX_KEPT
+from agentguard.daemon.actions.tree_watch import TreeWatch
+from agentguard.daemon.faces.watching import MAX_BACKLOG
+from agentguard.daemon.live.screen import Onlooker, Screen
 from agentguard.errors import Failure
 
 from support.user import wait_for, write

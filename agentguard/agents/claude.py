@@ -14,7 +14,7 @@ from typing import Annotated
 import msgspec
 
 from agentguard import paths
-from agentguard.proxy.sources import Missing, Source
+from agentguard.proxy.sources import Missing, Source, Variable
 
 COMMAND = "claude"
 SIGN_IN = (COMMAND, "auth", "login", "--claudeai")
@@ -136,3 +136,11 @@ class Lent(Source):
 
     def read(self) -> str:
         return self._store.load().tokens.access_token
+
+
+class StandIn(Variable):
+    """For a replay, which reads no login."""
+
+    def home(self, placeholder: str) -> dict[str, str]:
+        tokens = Tokens(placeholder, placeholder, 2**42, ("user:inference", "user:profile"))
+        return Login(FORMAT, tokens, 0).lent()

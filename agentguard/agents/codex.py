@@ -231,3 +231,11 @@ def _spare(path: str) -> Iterator[IO[bytes]]:
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(file.name)
+
+
+class StandIn(Subscription):
+    """For a replay, which reads no login."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        super().__init__(env, None)
+        self._first = _Tokens("", "", "", "agentguard-replay")

@@ -12,9 +12,10 @@ from agentguard.agents import claude
 from agentguard.backends.interface import Backend
 from agentguard.backends.view.compose import OWN, Wanted
 from agentguard.channel import Channel, ChannelClosed
-from agentguard.daemon import environment, reports
-from agentguard.daemon.needs import bare_sandbox
-from agentguard.daemon.trash import Trash
+from agentguard.daemon.planning import environment
+from agentguard.daemon.planning.needs import bare_sandbox
+from agentguard.daemon.state import reports
+from agentguard.daemon.state.trash import Trash
 from agentguard.errors import Failure
 from agentguard.policy.schema import Env, Network, Policy
 from agentguard.proxy.doors import Doors

@@ -12,11 +12,11 @@ from agentguard import paths
 from agentguard.agents import claude
 from agentguard.backends.interface import Backend
 from agentguard.channel import ChannelClosed
-from agentguard.daemon import reports
 from agentguard.daemon.booth import booth
-from agentguard.daemon.launch import Launch
-from agentguard.daemon.session import Session
-from agentguard.daemon.trash import Trash
+from agentguard.daemon.live.session import Session
+from agentguard.daemon.planning.launch import Launch
+from agentguard.daemon.state import reports
+from agentguard.daemon.state.trash import Trash
 from agentguard.errors import Failure
 from agentguard.proxy.sources import Missing
 

@@ -13,12 +13,13 @@ import uvloop
 
 from agentguard import __version__, paths, wire
 from agentguard.backends.interface import Backend
-from agentguard.daemon.control import Control
-from agentguard.daemon.database import Database
-from agentguard.daemon.events import Events
-from agentguard.daemon.faces import Parts
+from agentguard.daemon.actions.parts import Parts
+from agentguard.daemon.faces.buses import Buses
+from agentguard.daemon.faces.control import Control
 from agentguard.daemon.origin import Origin
 from agentguard.daemon.service import Service
+from agentguard.daemon.state.database import Database
+from agentguard.daemon.state.events import Events
 
 _THREADS = 32  # they only wait, for git or the disk
 _LOG_BYTES = 1024 * 1024
@@ -66,10 +67,11 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
         loop.add_signal_handler(number, stopping.set)
     service = Service(data_dir, database, backend)
     parts = Parts(service)
-    control = Control(parts, stopping.set)
+    buses = Buses(parts)
+    control = Control(parts, buses, stopping.set)
     listening = contextlib.ExitStack()
     listening.enter_context(service.events.listening(parts.releases.on_event))
-    listening.enter_context(service.events.listening(parts.buses.on_event))
+    listening.enter_context(service.events.listening(buses.on_event))
     listening.enter_context(service.events.listening(parts.chronicle.on_event))
     service.recover()
 
@@ -84,9 +86,9 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
         os.close(origin.starter)
     origin.report("READY=1")
     if origin.bus and is_called:
-        parts.buses.expect(origin.bus)
+        buses.expect(origin.bus)
     elif origin.bus:
-        parts.buses.join(origin.bus, delay=0)
+        buses.join(origin.bus, delay=0)
 
     await stopping.wait()
     origin.report("STOPPING=1")
@@ -96,5 +98,5 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
             os.unlink(address)
     listening.close()
     await service.close()
-    await asyncio.gather(control.finish(), parts.buses.close())
+    await asyncio.gather(control.finish(), buses.close())
     await backend.close()

@@ -10,21 +10,24 @@ from typing import Any
 
 from agentguard.backends.interface import Backend
 from agentguard.channel import Channel
-from agentguard.daemon import launch, lending, lifecycle, output
-from agentguard.daemon.approvals import Approvals
-from agentguard.daemon.auditing import Auditor
-from agentguard.daemon.database import Database
-from agentguard.daemon.disk import Reserve
-from agentguard.daemon.export import export
-from agentguard.daemon.lifecycle import Event, State
-from agentguard.daemon.monitor import Monitor
-from agentguard.daemon.pulse import Pulse
-from agentguard.daemon.request import Request
-from agentguard.daemon.session import Session
-from agentguard.daemon.spares import Spares
-from agentguard.daemon.task import Task, now
-from agentguard.daemon.terminal import Terminal
-from agentguard.daemon.trash import Trash
+from agentguard.daemon import lending
+from agentguard.daemon.live import output
+from agentguard.daemon.live.monitor import Monitor
+from agentguard.daemon.live.pulse import Pulse
+from agentguard.daemon.live.session import Session
+from agentguard.daemon.live.terminal import Terminal
+from agentguard.daemon.planning import launch
+from agentguard.daemon.planning.request import Request
+from agentguard.daemon.state import lifecycle
+from agentguard.daemon.state.approvals import Approvals
+from agentguard.daemon.state.auditing import Auditor
+from agentguard.daemon.state.database import Database
+from agentguard.daemon.state.disk import Reserve
+from agentguard.daemon.state.lifecycle import Event, State
+from agentguard.daemon.state.task import Task, now
+from agentguard.daemon.state.trash import Trash
+from agentguard.daemon.work.export import export
+from agentguard.daemon.work.spares import Spares
 from agentguard.errors import Failure
 from agentguard.workspace.repository import BRANCH_PREFIX
 

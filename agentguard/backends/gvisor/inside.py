@@ -5,8 +5,9 @@ import os
 import signal
 
 from agentguard import wire
+from agentguard.backends import syscalls
 from agentguard.backends.gvisor import processes
-from agentguard.backends.jail import rlimits, syscalls
+from agentguard.backends.jail import rlimits
 from agentguard.backends.plan import Limits
 from agentguard.backends.relay import inside
 from agentguard.descriptors import close_all_but

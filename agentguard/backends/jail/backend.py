@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agentguard import channel, paths, wire
+from agentguard.backends import syscalls
 from agentguard.backends.interface import GUEST_FRAME_LIMIT
-from agentguard.backends.jail import ahead, cgroups, syscalls
+from agentguard.backends.jail import ahead, cgroups
 from agentguard.backends.jail.calls import JailCalls
 from agentguard.backends.jail.meter import JailMeter
 from agentguard.backends.jail.namespaces import SOCKETS_AT_ONCE

@@ -18,8 +18,8 @@ import struct
 import threading
 from collections.abc import Awaitable, Callable, Mapping
 
+from agentguard.backends import syscalls
 from agentguard.backends.interface import Overseer, Program
-from agentguard.backends.jail import syscalls
 from agentguard.guest import bounds
 from agentguard.racing import unless
 

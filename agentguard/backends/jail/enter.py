@@ -6,7 +6,8 @@ import socket
 import stat
 
 from agentguard import paths, wire
-from agentguard.backends.jail import files, namespaces, rlimits, root, syscalls
+from agentguard.backends import syscalls
+from agentguard.backends.jail import files, namespaces, rlimits, root
 from agentguard.backends.jail.seccomp import Filters
 from agentguard.backends.plan import Entry, Kind, Limits, Plan, Watch
 from agentguard.descriptors import close_all_but

@@ -17,7 +17,8 @@ import traceback
 from typing import NoReturn
 
 from agentguard import wire
-from agentguard.backends.jail import enter, namespaces, seccomp, syscalls
+from agentguard.backends import syscalls
+from agentguard.backends.jail import enter, namespaces, seccomp
 from agentguard.errors import Failure
 
 

@@ -9,8 +9,8 @@ import stat
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
+from agentguard.backends import syscalls
 from agentguard.backends.interface import Usage
-from agentguard.backends.jail import syscalls
 from agentguard.backends.jail.cgroups import Cgroup
 from agentguard.backends.plan import Kind, Plan
 

@@ -6,7 +6,7 @@ import os
 import socket
 import struct
 
-from agentguard.backends.jail import syscalls
+from agentguard.backends import syscalls
 from agentguard.backends.plan import HOSTNAME, inside_id
 from agentguard.errors import Failure
 

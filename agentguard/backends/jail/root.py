@@ -4,14 +4,14 @@ import contextlib
 import os
 import stat
 
-from agentguard.backends.jail import syscalls
-from agentguard.backends.jail.syscalls import (
+from agentguard.backends import syscalls
+from agentguard.backends.plan import LANDLOCK_CANARY, Entry, Kind, Plan
+from agentguard.backends.syscalls import (
     MOUNT_ATTR_NODEV,
     MOUNT_ATTR_NOEXEC,
     MOUNT_ATTR_NOSUID,
     MOUNT_ATTR_RDONLY,
 )
-from agentguard.backends.plan import LANDLOCK_CANARY, Entry, Kind, Plan
 
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 

@@ -8,7 +8,7 @@ import termios
 import tomllib
 from typing import Any
 
-from agentguard.backends.jail import syscalls
+from agentguard.backends import syscalls
 from agentguard.backends.plan import Watch
 from agentguard.descriptors import memory_file
 from agentguard.errors import Failure

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from agentguard import paths, wire
-from agentguard.backends.jail import namespaces, rlimits, root, syscalls
+from agentguard.backends import syscalls
+from agentguard.backends.jail import namespaces, rlimits, root
 from agentguard.backends.microvm.shelf import Shelf
 from agentguard.backends.plan import Entry, Kind, Limits, Plan
 from agentguard.backends.relay import inside

@@ -1,0 +1,143 @@
+"""`rm` and `gc`. Neither discards work that exists nowhere else; only `rm --force` does."""
+
+import asyncio
+import os
+import sqlite3
+from typing import Any
+
+from agentguard.daemon.actions.checkpoints import timeline_of
+from agentguard.daemon.service import Service
+from agentguard.daemon.state import trash
+from agentguard.daemon.state.lifecycle import Event, State
+from agentguard.daemon.state.task import Frozen, Task
+from agentguard.daemon.work import deliver
+from agentguard.errors import Failure
+from agentguard.workspace import branch, mirror
+from agentguard.workspace.git import Git
+
+
+def _merged_tip(task: Task, user: Git) -> str | None:
+    """The tip of the task's branch, if the user has taken all of it into a branch of their own."""
+    if not task.tip or not os.path.isdir(user.directory):
+        return None
+    tip = user.commit(f"refs/heads/{task.branch}") or task.tip
+    if tip != task.tip and not user.is_ancestor(task.tip, tip):
+        tip = task.tip  # the user has set the branch back, or rewritten it
+    squashed, into = task.standing.squashed or (None, tip)
+    return tip if branch.is_merged(user, into if squashed == tip else tip) else None
+
+
+def _checkpoint_left_behind(task: Task, frozen: Frozen) -> int | None:
+    """A kept one that the task's work does not go on from."""
+    exported, timeline = task.standing.exported, timeline_of(task)
+    for one in timeline.all:
+        if not one.kept or one.tip == task.base:
+            continue
+        if not exported or not task.files_changed or (one.cause == "rewind" and one.number != timeline.index.current):
+            return one.number
+        if one.head and not deliver.store_of(task, frozen).git.is_ancestor(one.head, exported):
+            return one.number
+    return None
+
+
+def _only_here(task: Task, frozen: Frozen) -> str | None:
+    """What would be lost with the task's directory, in words."""
+    if task.state == State.FAILED:
+        return "its export failed"
+    if found := [*(f"held {path}" for path in task.held), *task.left]:
+        return ", ".join(found[:5]) + (f" and {len(found) - 5} more" if len(found) > 5 else "")
+    if task.keeps_work and (number := _checkpoint_left_behind(task, frozen)):
+        return f"checkpoint {number}"
+    if task.tip:
+        user = deliver.user_of(task, frozen)
+        if os.path.isdir(task.opened) and branch.has_own_work(user, task.opened):
+            return f"your edits in {task.opened}"
+        if not branch.holders(user, task.tip) and not _merged_tip(task, user):
+            return f"its commits, which no ref of {task.repository} reaches any more"
+    return None
+
+
+def _tidy_repository(task: Task, frozen: Frozen) -> bool:
+    """Returns whether the branch stays."""
+    user = deliver.user_of(task, frozen)
+    if not os.path.isdir(user.directory):
+        return False
+    if os.path.isdir(task.opened):
+        user.attempt("worktree", "remove", "--force", task.opened)
+    if merged := _merged_tip(task, user):
+        branch.delete(user, task.branch_name, merged)
+    return bool(user.commit(f"refs/heads/{task.branch_name}"))
+
+
+class Cleanup:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._database = service.database
+
+    async def remove(self, name: str, *, force: bool) -> Task:
+        """The branch stays, unless it has been merged. The returned record says which."""
+        if force and self._service.session(name) and (stopped := await self._service.stop(name)).scratch:
+            return stopped
+        async with self._service.exclusive(name) as task:
+            if self._service.session(name):
+                raise Failure(f"{name} is {State.RUNNING}.", f"Stop it first: agentguard stop {name}")
+            frozen = self._database.frozen(task)
+            if not force and (work := await asyncio.to_thread(_only_here, task, frozen)):
+                raise Failure(
+                    f"{name} has work that exists nowhere else: {work}.",
+                    f"See `agentguard show {name}`. To discard it: agentguard rm --force {name}",
+                )
+            await self._remove(task, frozen)
+            return task
+
+    async def _remove(self, task: Task, frozen: Frozen) -> None:
+        if task.branch and not await asyncio.to_thread(_tidy_repository, task, frozen):
+            task.branch = None
+        self._service.trash.put(task.opened)
+        try:
+            self._service.forget(task, Event.REMOVE)
+        except sqlite3.OperationalError:
+            # On a full disk, the record can go only once the files have.
+            await self._service.trash.emptied()
+            self._service.forget(task, Event.REMOVE)
+
+    async def collect(self, *, dry_run: bool) -> dict[str, Any]:
+        """Remove the tasks that are merged or empty, and the mirrors that nothing has used for long."""
+        service = self._service
+        removed, kept = [], []
+        for listed in service.tasks():
+            size = await asyncio.to_thread(trash.disk_used, listed.directory)
+            try:
+                reason = await self._collect_one(listed.name, dry_run=dry_run)
+            except Failure as failure:
+                if not self._database.find(listed.name):
+                    continue  # removed meanwhile
+                reason = f"it cannot be checked or removed: {' '.join(failure.message.split()).rstrip('.')}"
+            if reason:
+                kept.append({"name": listed.name, "bytes": size, "reason": reason})
+            else:
+                removed.append({"name": listed.name, "bytes": size})
+        if not dry_run:
+            await service.spares.drop()
+            await asyncio.to_thread(mirror.drop_unused, service.mirrors)
+            await service.trash.emptied()
+        mirrors, total = [
+            await asyncio.to_thread(trash.disk_used, path) for path in (service.mirrors, service.data_dir)
+        ]
+        return {"removed": removed, "kept": kept, "mirror_bytes": mirrors, "total_bytes": total}
+
+    async def _collect_one(self, name: str, *, dry_run: bool) -> str | None:
+        """Why the task stays, if it does."""
+        if self._service.session(name):
+            return "it is running"
+        async with self._service.exclusive(name) as task:
+            if self._service.session(name):
+                return "it is running"
+            frozen = self._database.frozen(task)
+            if work := await asyncio.to_thread(_only_here, task, frozen):
+                return work
+            if task.tip and not await asyncio.to_thread(_merged_tip, task, deliver.user_of(task, frozen)):
+                return "its branch is not merged"
+            if not dry_run:
+                await self._remove(task, frozen)
+            return None

@@ -1,0 +1,43 @@
+"""What the daemon's faces, the control socket and D-Bus, are made of."""
+
+import os
+from typing import Any
+
+from agentguard import __version__
+from agentguard.daemon.actions.checkpoints import Checkpoints
+from agentguard.daemon.actions.chronicle import Chronicle
+from agentguard.daemon.actions.cleanup import Cleanup
+from agentguard.daemon.actions.files import Files
+from agentguard.daemon.actions.policies import Policies
+from agentguard.daemon.actions.releases import Releases
+from agentguard.daemon.actions.review import Review
+from agentguard.daemon.actions.settling import Settling
+from agentguard.daemon.actions.viewing import Viewing
+from agentguard.daemon.service import Service
+
+
+class Parts:
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self.review = Review(service)
+        self.cleanup = Cleanup(service)
+        self.files = Files(service)
+        self.chronicle = Chronicle(service, self.files)
+        self.checkpoints = Checkpoints(service)
+        self.settling = Settling(service, self.files, self.checkpoints)
+        self.policies = Policies(service.database, service.data_dir)
+        self.releases = Releases(service, self.review)
+        self.viewing = Viewing(service, self.cleanup)
+
+    def status(self) -> dict[str, Any]:
+        service = self.service
+        return {
+            "pid": os.getpid(),
+            "version": __version__,
+            "active_tasks": service.active(),
+            "data_dir": service.data_dir,
+        }
+
+    async def approvals(self) -> list[dict[str, Any]]:
+        await self.releases.settled()
+        return [approval.public() for approval in self.service.approvals.pending()]

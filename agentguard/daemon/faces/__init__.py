@@ -1,0 +1,1 @@
+"""The control socket and D-Bus: two thin faces of one service."""

@@ -1,0 +1,17 @@
+"""What a caller is told of an exception."""
+
+import logging
+import sqlite3
+
+from agentguard.errors import Failure
+
+_log = logging.getLogger(__name__)
+
+
+def failure_of(error: Exception, data_dir: str) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, OSError | sqlite3.OperationalError):
+        return Failure(f"{error}.", f"Check that {data_dir} is writable and its disk has room.")
+    _log.error("a request failed", exc_info=error)
+    return Failure(f"internal error: {type(error).__name__}.", f"Please report it, with {data_dir}/daemon.log.")

@@ -1,0 +1,1 @@
+"""A task while it runs. Its `Session` owns the sandbox, the proxy and the `Monitor`."""

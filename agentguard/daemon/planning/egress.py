@@ -1,0 +1,77 @@
+"""Gathering, from a policy and its caller, all that a task's proxy needs. It blocks, and changes no task."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from agentguard.agents import logins
+from agentguard.packages.preset import Packages
+from agentguard.policy.hosts import parse_target
+from agentguard.policy.schema import Network, Policy
+from agentguard.proxy.credentials import Secret
+from agentguard.proxy.egress import Settings
+from agentguard.proxy.trust import Trust
+from agentguard.proxy.upstream import Upstreams
+
+if TYPE_CHECKING:
+    from agentguard.daemon.planning.taping import Taping
+
+
+class Asked(Protocol):
+    cwd: str
+    env: dict[str, str]
+    record: str | None
+    replay: str | None
+
+
+class Gathered(NamedTuple):
+    settings: Settings
+    home_files: Mapping[str, str]
+    notices: list[str]
+    taping: "Taping | None"
+
+
+def for_run(
+    policy: Policy, asked: Asked, repo: str, data_dir: str, remotes: Iterable[str], placeholders: Mapping[str, str]
+) -> Gathered:
+    """With the secrets, or for a replay with stand-ins."""
+    env, tape = asked.env, None
+    if asked.record is not None or asked.replay is not None:
+        from agentguard.daemon.planning import taping
+
+        tape = taping.plan(asked.cwd, asked.record, asked.replay)
+    if tape and tape.library:
+        secrets, missing = taping.stand_ins(policy, env, tape.library, placeholders), list[str]()
+    else:
+        secrets, missing = logins.gather(policy, env, placeholders)
+    found = gather(
+        policy, secrets, env, repo=repo, data_dir=data_dir, remotes=remotes, placeholders=placeholders, tape=tape
+    )
+    return found._replace(notices=[*missing, *found.notices])
+
+
+def gather(
+    policy: Policy,
+    secrets: Mapping[str, Secret],
+    env: Mapping[str, str],
+    *,
+    repo: str,
+    data_dir: str,
+    remotes: Iterable[str],
+    placeholders: Mapping[str, str],
+    tape: "Taping | None" = None,
+) -> Gathered:
+    network = policy.network
+    packages = None
+    if "packages" in network.presets:
+        packages = Packages(env, repo, os.path.join(data_dir, "indexes"), placeholders)
+    pushed_to = frozenset(map(parse_target, remotes))
+    opens = bool(tape or secrets or packages or pushed_to or network.rules or network.push)
+    trust = Trust(network.extra_ca, packages.ca_files if packages else (), env, opens=opens)
+    upstreams = Upstreams(Network(), {}) if tape and tape.library else Upstreams(network, env)
+    return Gathered(
+        Settings(policy, secrets, trust, upstreams, packages, pushed_to),
+        packages.home_files if packages else {},
+        [*upstreams.notices, *(packages.notices if packages else ())],
+        tape,
+    )

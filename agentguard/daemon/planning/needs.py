@@ -1,0 +1,88 @@
+"""What every sandbox of a task needs, also one that is made only for an export or a spare."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
+
+from agentguard.backends.interface import Backend, Sandbox
+from agentguard.backends.plan import Limits, Microvm
+from agentguard.backends.view.compose import HISTORY, OWN, SCRATCH, View, Wanted, compose
+from agentguard.daemon.state.task import Frozen, Task
+from agentguard.policy import schema, values
+from agentguard.workspace.git import locate
+
+_EXPORT_MEMORY = 1024**3
+
+
+class Carried(NamedTuple):
+    orders: dict[str, tuple[str, str]]  # for the guest: each path is a `link` to a target, or a `copy` of a source
+    sources: dict[str, str]  # the host's paths, by where the guest finds them
+
+    @classmethod
+    def of(cls, root: str, paths: list[str]) -> "Carried":
+        carried = cls({}, {})
+        for number, path in enumerate(paths):
+            if os.path.islink(full := os.path.join(root, path)):
+                carried.orders[path] = "link", os.readlink(full)
+            else:
+                carried.orders[path] = "copy", (inside := f"{OWN}/carry/{number}")
+                carried.sources[inside] = full
+        return carried
+
+
+def sandbox_needs(task: Task, frozen: Frozen, programs: tuple[str, ...] = (), **more: Any) -> Wanted:
+    return Wanted(
+        env=frozen.env,
+        worktree=task.repository,
+        storage=task.storage,
+        history=None if task.scratch else task.history,
+        programs=(*(() if task.scratch else (locate(frozen.env),)), *frozen.programs, *programs),
+        hidden=tuple(frozen.hidden),
+        backend=frozen.policy.backend,
+        microvm=microvm_of(frozen.policy),
+        limits=_for_an_export(amounts(frozen.policy.limits)),
+        **more,
+    )
+
+
+@contextlib.asynccontextmanager
+async def bare_sandbox(backend: Backend, wanted: Wanted) -> AsyncIterator[tuple[Sandbox, View]]:
+    """With no session around it."""
+    view = await asyncio.to_thread(compose, wanted)
+    sandbox = await backend.start(view.plan)
+    try:
+        yield sandbox, view
+    finally:
+        await sandbox.destroy()
+
+
+def amounts(limits: schema.Limits) -> Limits:
+    memory = values.share(limits.memory, values.machine_memory())
+    return Limits(memory, limits.cpus, limits.pids, limits.open_files, values.size(limits.disk))
+
+
+def _for_an_export(limits: Limits) -> Limits:
+    """The limit that has ended a task must not keep its work from coming out."""
+    return limits._replace(memory=max(limits.memory or 0, _EXPORT_MEMORY))
+
+
+def microvm_of(policy: schema.Policy) -> Microvm:
+    wanted = policy.microvm
+    return Microvm(wanted.image, wanted.vmm, wanted.emulate, wanted.pool, values.seconds(wanted.pool_ttl))
+
+
+def describe_workspace(task: Task, frozen: Frozen, view: View) -> dict[str, Any]:
+    """The worktree, in paths as the guest sees them."""
+    return {
+        "worktree": task.repository,
+        "git_dir": os.path.join(task.repository, ".git"),
+        "history": HISTORY,
+        "scratch": SCRATCH,
+        "branch": f"refs/heads/{task.branch_name}",
+        "base": task.base,
+        "git": locate(frozen.env),
+        "env": {"PATH": frozen.env.get("PATH", os.defpath), "HOME": view.home},
+        "git_files": frozen.git_files,
+    }

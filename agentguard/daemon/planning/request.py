@@ -1,0 +1,62 @@
+"""What a caller asks for when it starts a task."""
+
+import os
+from typing import Any
+
+import msgspec
+
+from agentguard.daemon.state.task import Frozen, Standing, Task
+from agentguard.errors import Failure
+from agentguard.workspace.repository import Repository
+
+
+class Caller(msgspec.Struct, kw_only=True):
+    """Each request brings its own environment; the daemon has none."""
+
+    cwd: str
+    env: dict[str, str]
+    umask: int = 0o022
+
+
+class Request(Caller, kw_only=True):
+    argv: list[str]  # for a resume, empty unless the user names a command
+    name: str | None = None
+    profile: str | None = None
+    start: str | None = None
+    dirty: bool = False
+    scratch: bool = False  # an empty directory in place of a repository
+    policy: dict[str, Any] = {}  # the flags, as a layer
+    record: str | None = None
+    replay: str | None = None
+
+
+class Fork(Request, kw_only=True):
+    """A start from another task's checkpoint. The caller of `Service.create` fills the new task's history."""
+
+    source: Task
+    source_frozen: Frozen
+    number: int
+    restore: dict[str, Any]  # for the guest
+
+    @classmethod
+    def of(cls, asked: Request, source: Task, frozen: Frozen, number: int, restore: dict[str, Any]) -> "Fork":
+        network = {key: value for key, value in frozen.flags.get("network", {}).items() if key != "publish"}
+        fields: dict[str, Any] = msgspec.structs.asdict(asked) | {
+            "argv": asked.argv or frozen.command,
+            "profile": None if source.profile == os.path.basename(frozen.command[0]) else source.profile,
+            "policy": frozen.flags | {"network": network},
+            "start": None,
+            "dirty": False,
+            "scratch": False,
+        }
+        return cls(**fields, source=source, source_frozen=frozen, number=number, restore=restore)
+
+    def inherit(self, task: Task, frozen: Frozen, repository: Repository) -> Frozen:
+        """The base and what is trusted are the source's, so all of the checkpoint is still work for the gate."""
+        if task.branch_name in repository.task_branches:
+            raise Failure(f"the branch {task.branch_name} exists already.", "Choose another name.")
+        source, old = self.source, self.source_frozen
+        task.base, task.from_edits, task.forked_from = source.base, source.from_edits, f"{source.name}:{self.number}"
+        task.standing = Standing(trusted=list(source.standing.trusted))
+        protected = [*frozen.protected, *(rule for rule in old.protected if rule not in frozen.protected)]
+        return msgspec.structs.replace(frozen, base_ref=old.base_ref, protected=protected)

@@ -1,0 +1,89 @@
+"""`--record` and `--replay`: the checks before a run, stand-ins for credentials, and the proxy's tape."""
+
+import os
+import secrets
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from agentguard import __version__
+from agentguard.agents import claude, codex
+from agentguard.daemon.state.task import Task, now
+from agentguard.errors import Failure
+from agentguard.policy.load import digest
+from agentguard.policy.schema import Policy
+from agentguard.proxy import credentials
+from agentguard.proxy.credentials import Secret
+from agentguard.proxy.egress import Settings
+from agentguard.proxy.recording import format
+from agentguard.proxy.recording.library import Library
+from agentguard.proxy.recording.recorder import Recorder
+from agentguard.proxy.sources import Source
+
+
+class Taping(NamedTuple):
+    path: str
+    library: Library | None  # for a replay
+
+
+def plan(cwd: str, record: str | None, replay: str | None) -> Taping:
+    """Blocks, and changes nothing."""
+    if record is not None and replay is not None:
+        raise Failure("a run cannot be both recorded and replayed.", "Use --record or --replay.")
+    path = os.path.normpath(os.path.join(cwd, record or replay or ""))
+    if replay is not None:
+        return Taping(path, Library(format.Recording(path)))
+    if os.path.lexists(path):
+        raise Failure(f"{path} exists already.", "Delete it, or record to another file.")
+    return Taping(path, None)
+
+
+def stand_ins(
+    policy: Policy, env: Mapping[str, str], library: Library, placeholders: Mapping[str, str]
+) -> dict[str, Secret]:
+    """A made-up key for each credential that the recorded task had. No source is read."""
+    found = {}
+    for name, start in library.recording.header.credentials.items():
+        if credential := policy.credentials.get(name):
+            source: Source | None = None
+            if credential.sources == ("login:claude",):
+                source = claude.StandIn(name, {})
+            elif credential.sources == ("login:codex",):
+                source = codex.StandIn(env)
+            value = credentials.public_start(start) + secrets.token_hex(24)
+            found[name] = Secret(name, value, source, placeholders.get(name))
+    return found
+
+
+def _text(path: str) -> str:
+    return os.fsencode(path).decode(errors="replace")
+
+
+def recorder(path: str, task: Task, policy: Policy, settings: Settings, warn: Callable[[str, str], object]) -> Recorder:
+    header = format.Header(
+        format.NAME,
+        format.VERSION,
+        __version__,
+        now(),
+        _text(os.path.basename(task.command[0])),
+        _text(task.repository),
+        task.base,
+        digest(policy),
+        {name: credentials.public_start(secret.value()) for name, secret in settings.secrets.items()},
+    )
+    return Recorder(path, header, settings, task.directory, warn)
+
+
+def notices(recording: format.Recording, task: Task, policy: Policy) -> list[str]:
+    """Why this replay may go another way than the recorded run."""
+    header, found = recording.header, []
+    if header.base != task.base:
+        found.append(f"The recording was made on another commit. To start there: --from {header.base}")
+    if header.repository != _text(task.repository):
+        found.append(f"The recording was made in {header.repository}, and an agent tells its model where it works.")
+    if header.policy_hash != digest(policy):
+        found.append("The recording was made under another policy.")
+    if recording.is_cut:
+        found.append(f"The recording is cut short. Its {len(recording.exchanges)} whole exchanges are replayed.")
+    if recording.gaps:
+        found.append(f"The recording lacks what was not HTTP/1.1: {', '.join(recording.gaps[:5])}.")
+    return found

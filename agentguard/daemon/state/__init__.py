@@ -1,0 +1,1 @@
+"""The records, queues and files that all the rest shares."""

@@ -1,0 +1,157 @@
+"""Every task's audit log, with its head in the database and its copy outside."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import re
+import sqlite3
+from collections import Counter
+from typing import Any
+
+from agentguard.audit import chain, copies
+from agentguard.daemon.state.database import AuditRow, Database
+from agentguard.daemon.state.task import NAME, Task
+from agentguard.errors import Failure
+from agentguard.policy.schema import Audit
+
+_SAVE_SECONDS = 0.25  # by so much a head may lag behind frequent records
+_AT_THE_END = ("exit_code", "ended_by", "state", "error", "tip", "commits", "held", "used", "sent", "received")
+_USER = re.compile(r"(?<=://)[^/\s'\"]*@")
+# After a scheme, or else with a name and a value.
+_QUERY = re.compile(r"(?<![^\s'\"])(?:((?>[^\s'\"?]*://)[^\s'\"?]*+)\?|([^\s'\"?]+)\?[\w.%-]+=)[^\s'\"]*")
+
+_log = logging.getLogger(__name__)
+
+
+def without_queries(text: str) -> str:
+    """Nor the user and password of a URL."""
+    text = _USER.sub("", text) if "@" in text else text
+    return _QUERY.sub(r"\1\2?...", text) if "?" in text else text
+
+
+def _log_name(task: Task) -> str:
+    return f"{os.path.basename(task.directory)}.jsonl"
+
+
+class Auditor:
+    def __init__(self, data_dir: str, database: Database) -> None:
+        self._directory = os.path.join(data_dir, "audit")
+        self._database = database
+        self._open: dict[str, tuple[AuditRow, chain.Log]] = {}
+        self._lost: Counter[str] = Counter()
+        self._copiers: dict[str, copies.Copier] = {}
+        self._saving: asyncio.TimerHandle | None = None
+
+    def begin(self, task: Task, wanted: Audit, **fields: object) -> None:
+        """The first record of a run. Nothing runs that cannot be recorded as the policy asks."""
+        socket = "" if wanted.copy == "none" else wanted.socket or copies.SOCKETS[wanted.copy]
+        try:
+            if socket:
+                copies.check(socket)
+        except OSError as error:
+            fix = "Name its socket in audit.socket, or take audit.copy out."
+            raise Failure(f"cannot copy the audit log to {wanted.copy} at {socket}: {error.strerror}.", fix) from None
+        self._opened(task, wanted.copy, socket)
+        if not self.write(task, "start", **fields):
+            raise Failure(f"cannot write the audit log in {self._directory}.", "Free some disk.")
+
+    def ended(self, task: Task) -> None:
+        public = task.public()
+        alerts = [{key: one[key] for key in ("kind", "subject", "count")} for one in public["alerts"]]
+        self.write(task, "exit", **{key: public[key] for key in _AT_THE_END}, alerts=alerts)
+
+    def _opened(self, task: Task, copy: str = "none", socket: str = "") -> tuple[AuditRow, chain.Log]:
+        if (name := _log_name(task)) not in self._open:
+            os.makedirs(self._directory, exist_ok=True)
+            path = os.path.join(self._directory, name)
+            new = AuditRow(name, task.name, copy, socket, chain.Head.of_empty(path))
+            row = next(iter(self._database.audit_rows(log=name)), new)
+            self._open[name] = row, chain.Log(path, task.name, row.head)
+        return self._open[name]
+
+    def write(self, task: Task, event: str, **fields: object) -> bool:
+        written = self.write_often(task, event, **fields)
+        self.save()
+        return written
+
+    def write_often(self, task: Task, event: str, **fields: object) -> bool:
+        """Records that do not fit on the disk are counted, and the next one that does says how many."""
+        name = _log_name(task)
+        try:
+            row, log = self._opened(task)
+            if self._lost[name]:
+                self._copy(row, log.append("lost", {"records": self._lost[name]}))
+                del self._lost[name]
+            self._copy(row, log.append(event, fields))
+        except (OSError, sqlite3.Error):
+            self._lost[name] += 1
+            return False
+        self._saving = self._saving or asyncio.get_running_loop().call_later(_SAVE_SECONDS, self.save)
+        return True
+
+    def _copy(self, row: AuditRow, line: bytes) -> None:
+        if row.socket:
+            if row.socket not in self._copiers:
+                self._copiers[row.socket] = copies.Copier(row.socket)
+            if not self._copiers[row.socket].send(copies.message(row.copy, row.task, line)):
+                self._database.events.tell("uncopied", name=row.task, to=row.copy)
+
+    def save(self) -> None:
+        if self._saving:
+            self._saving.cancel()
+        self._saving = None
+        while self._open:
+            row, log = self._open.popitem()[1]
+            log.close()
+            try:
+                self._database.save_audit_row(row._replace(head=log.head))
+            except sqlite3.OperationalError as error:
+                _log.warning("cannot save the head of %s: %s", row.log, error)
+
+    def close(self) -> None:
+        self.save()
+        for copier in self._copiers.values():
+            copier.close()
+
+    def _rows(self, name: str) -> list[AuditRow]:
+        self.save()
+        if NAME.fullmatch(name) and (rows := self._database.audit_rows(task=name)):
+            return rows
+        raise Failure(f"there is no audit log of a task named {name}.", "`agentguard audit verify` lists them all.")
+
+    def files(self, name: str) -> list[str]:
+        """Oldest first: a name can be used again."""
+        return [os.path.join(self._directory, row.log) for row in self._rows(name)]
+
+    async def verify(self, name: str | None) -> list[dict[str, Any]]:
+        from agentguard.audit.verify import verify
+
+        self.save()
+        rows = self._rows(name) if name else self._database.audit_rows()
+        heads: dict[str, chain.Head | None] = {row.log: row.head for row in rows}
+        if not name and os.path.isdir(self._directory):
+            heads |= dict.fromkeys(sorted(set(os.listdir(self._directory)) - heads.keys()))
+
+        def one(log: str) -> dict[str, Any]:
+            records, findings = verify(path := os.path.join(self._directory, log), heads[log])
+            return {
+                "task": log.rsplit(".", 2)[0],
+                "file": path,
+                "records": records,
+                "ok": all(finding.kind == "torn" for finding in findings),
+                "findings": [finding._asdict() for finding in findings],
+            }
+
+        return await asyncio.to_thread(list, map(one, heads))
+
+    def discard(self, name: str, kept: Task | None) -> list[str]:
+        """Delete the logs of that name, but for that of a task which still exists."""
+        logs = [row.log for row in self._rows(name) if not (kept and row.log == _log_name(kept))]
+        if not logs:
+            raise Failure(f"{name} still exists, and so does its log.", f"First: agentguard rm {name}")
+        for log in logs:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(os.path.join(self._directory, log))
+            self._database.drop_audit_row(log)
+        return logs

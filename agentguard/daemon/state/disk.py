@@ -1,0 +1,98 @@
+"""The disk: how much of it a task has taken, and the room that is kept for exports."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import time
+from typing import NamedTuple
+
+from agentguard.backends.interface import Meter
+from agentguard.daemon.state.trash import SYSTEM_TOOLS
+
+RESERVE_BYTES = 256 * 1024 * 1024  # or an eighth of what is free, if that is less
+
+_WALK_SECONDS = 30  # others may free as much as a task takes, so the free space does not tell all
+
+
+def free_bytes(path: str) -> int:
+    status = os.statvfs(path)
+    return status.f_bavail * status.f_frsize
+
+
+class Reserve:
+    """A file without a name, which goes when an export needs its room, or with the daemon. One `fallocate`
+    fills a disk between two samples."""
+
+    def __init__(self, data_dir: str) -> None:
+        self.size = 0
+        self._directory = data_dir
+        self._fd: int | None = None
+        self._making = asyncio.Lock()
+
+    async def keep(self) -> None:
+        async with self._making:
+            if self._fd is None:
+                await asyncio.shield(asyncio.to_thread(self._make))
+
+    def _make(self) -> None:
+        with contextlib.suppress(OSError):
+            fd = os.open(self._directory, os.O_TMPFILE | os.O_WRONLY, 0o600)
+            size = min(RESERVE_BYTES, free_bytes(self._directory) // 8)
+            try:
+                os.posix_fallocate(fd, 0, size)
+            except OSError:
+                os.close(fd)
+            else:
+                self._fd, self.size = fd, size
+
+    def is_tight(self) -> bool:
+        return free_bytes(self._directory) <= self.size
+
+    def give_up_if_tight(self) -> None:
+        if self._fd is not None and self.is_tight():
+            os.close(self._fd)
+            self._fd = None
+
+
+class Reading(NamedTuple):
+    used: int
+    fills_the_disk: bool
+
+
+class Gauge:
+    """Walking a worktree is slow, so it waits until the file system has lost enough room to matter."""
+
+    def __init__(self, storage: str, reserve: Reserve, before: int) -> None:
+        self._storage, self._reserve = storage, reserve
+        self._before = self._used = before
+        self._free_at_start = self._free_at_walk = free_bytes(storage)
+        self._walked = time.monotonic()
+
+    def is_due(self, mark: float, *, active: bool) -> bool:
+        """`mark` is the next amount that would matter."""
+        lost = self._free_at_walk - free_bytes(self._storage)
+        late = active and time.monotonic() - self._walked > _WALK_SECONDS
+        return late or (lost > 0 and (self._used + lost > mark or self._reserve.is_tight()))
+
+    async def read(self, meter: Meter) -> Reading:
+        self._free_at_walk = free_bytes(self._storage)
+        used, is_all = await asyncio.to_thread(_walk, self._storage)
+        unlinked = await meter.unlinked_bytes()
+        used, is_all = used + (unlinked or 0), is_all and unlinked is not None
+        self._walked, lost = time.monotonic(), self._free_at_start - free_bytes(self._storage)
+        # What it has locked away could be all that the file system has lost.
+        self._used = used if is_all else max(used, self._before + lost)
+        return Reading(self._used, self._reserve.is_tight() and 0 < lost <= 2 * (self._used - self._before))
+
+
+def _walk(path: str) -> tuple[int, bool]:
+    """du follows no link, and copes with any depth."""
+    command, is_all = ["du", "-sxk", "--", path], True
+    with subprocess.Popen(command, env=SYSTEM_TOOLS, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as du:
+        assert du.stdout and du.stderr
+        last = b""
+        while piece := du.stderr.read(1 << 16):  # the task decides how much there is of it
+            is_all, last = is_all and b"Permission denied" not in last + piece, piece[-20:]
+        total = du.stdout.read().split()
+    return int(total[0]) * 1024 if total else 0, is_all

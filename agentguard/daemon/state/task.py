@@ -1,0 +1,185 @@
+"""What is known of a task, and where its files are."""
+
+import datetime
+import os
+import re
+from typing import Any, Literal
+
+import msgspec
+
+from agentguard.daemon.state.lifecycle import State
+from agentguard.errors import Failure
+from agentguard.policy.schema import Policy
+from agentguard.workspace.patterns import Rule
+from agentguard.workspace.repository import BRANCH_PREFIX
+
+NAME = re.compile(r"(?!.*(\.\.|\.$|\.lock$))[A-Za-z0-9][A-Za-z0-9._-]{0,63}", re.DOTALL)
+SCRATCH_ROOT = "/run/agentguard/work"  # inside; the worktree of a task that has no repository
+
+EndedBy = Literal["exit", "stop", "timeout", "limit", "crash"]
+AlertKind = Literal["refused", "command", "syscall", "protected", "placeholder", "limit", "audit", "recording"]
+
+
+def check_name(name: str) -> None:
+    if not NAME.fullmatch(name):
+        raise Failure(
+            f"{name!r} cannot be a task's name, since it also names a branch.",
+            "Use up to 64 letters, digits, dots, dashes and underscores, as in fix-login.",
+        )
+
+
+def now() -> datetime.datetime:
+    return datetime.datetime.now(datetime.UTC)
+
+
+class Refused(msgspec.Struct):
+    host: str
+    port: int
+    reason: str
+    fix: str
+    count: int = 1
+    request: str = ""  # empty if the connection itself was refused
+
+
+class Alert(msgspec.Struct):
+    """Any of its text may quote the sandbox."""
+
+    id: int
+    time: datetime.datetime  # of the last time
+    kind: AlertKind
+    subject: str
+    detail: str
+    count: int = 1
+
+
+class Limit(msgspec.Struct):
+    value: float
+    hard: bool  # a kernel holds it, and not the daemon's sampling
+
+
+class Used(msgspec.Struct):
+    """In the last run. The peaks are those that a sample saw."""
+
+    cpu_seconds: float = 0
+    memory: int = 0
+    pids: int = 0
+    disk: int = 0  # until it has been measured
+
+
+class Port(msgspec.Struct):
+    host_port: int
+    port: int
+
+
+class Standing(msgspec.Struct, kw_only=True):
+    """Where a task stands with the gate."""
+
+    trusted: list[str] = []  # the user's commits besides the base, from the start and from each `sync`
+    unsynced: dict[str, str | None] = {}  # refs that `sync` could not move, and where it last put them
+    released: dict[str, list[str]] = {}  # path -> content ids
+    declined: list[str] = []  # hashes of held changes that the user does not want to be asked about again
+    exported: str | None = None  # the tip as the task made it
+    vetted: str | None = None  # the same, after the gate
+    start: str = ""  # the tree that it builds on
+    taken: str | None = None  # the branch's tip when it was last applied or squashed
+    squashed: tuple[str, str] | None = None  # the branch's tip, and the commit that it was squashed into
+
+
+class Task(msgspec.Struct, kw_only=True):
+    """`show --json` prints all of this but the standing."""
+
+    name: str
+    state: State = State.STARTING
+    exit_code: int | None = None
+    ended_by: EndedBy | None = None
+    command: list[str]
+    repository: str
+    profile: str
+    backend: str
+    enforced: list[str] = []
+    base: str | None
+    from_edits: bool = False  # the base is a commit of the user's uncommitted changes
+    branch: str | None = None
+    tip: str | None = None
+    commits: int = 0
+    files_changed: int = 0
+    insertions: int = 0
+    deletions: int = 0
+    held: list[str] = []
+    held_reasons: dict[str, str] = {}
+    flagged: dict[str, str] = {}
+    left: list[str] = []  # work that an export cannot carry
+    refused: list[Refused] = []
+    alerts: list[Alert] = []  # of the last run
+    suggested: dict[str, dict[str, list[Any]]] = {}  # what the config would need for the refusals to be allowed
+    limits: dict[str, Limit] = {}
+    used: Used = msgspec.field(default_factory=Used)
+    published: list[Port] = []
+    sent: int = 0  # bytes, to and from servers, in the runs that have ended
+    received: int = 0
+    recorded_to: str | None = None  # the file, in the last run
+    replayed_from: str | None = None
+    checkpoint: int = 0  # the last that was taken, or rewound to
+    forked_from: str | None = None  # TASK:CHECKPOINT
+    keeps_work: bool = True
+    notices: list[str] = []
+    error: str | None = None
+    terminal: bool = False
+    created: datetime.datetime
+    ended: datetime.datetime | None = None
+    directory: str
+    standing: Standing
+
+    @property
+    def branch_name(self) -> str:
+        return BRANCH_PREFIX + self.name
+
+    @property
+    def scratch(self) -> bool:
+        """It has no repository, and is removed at its end."""
+        return self.repository == SCRATCH_ROOT
+
+    @property
+    def history(self) -> str:
+        return os.path.join(self.directory, "history")
+
+    @property
+    def storage(self) -> str:
+        return os.path.join(self.directory, "sandbox")
+
+    @property
+    def roots(self) -> str:
+        return os.path.join(self.directory, "roots")
+
+    @property
+    def large_files(self) -> str:
+        return os.path.join(self.directory, "large-files")
+
+    @property
+    def opened(self) -> str:
+        """Where `open` puts the user's worktree of the branch: outside every folder that an editor trusts."""
+        return os.path.join(os.path.dirname(os.path.dirname(self.directory)), "open", self.name)
+
+    def public(self) -> dict[str, Any]:
+        fields: dict[str, Any] = msgspec.to_builtins(self)
+        del fields["standing"]
+        return fields
+
+
+class Frozen(msgspec.Struct, frozen=True, kw_only=True):
+    """What was settled at the start, and lets a later daemon export or resume the task. It holds no secret."""
+
+    policy: Policy
+    command: list[str]
+    cwd: str
+    env: dict[str, str]  # only the variables by which git and the user's tools are found
+    umask: int
+    placeholders: dict[str, str]
+    common_dir: str
+    base_ref: str | None
+    protected: list[Rule]
+    programs: list[str]  # the interpreters of carried environments
+    hidden: list[str]
+    git_files: dict[str, str]
+    remotes: list[str] = []  # each HOST:PORT
+    flags: dict[str, Any] = {}  # for a fork

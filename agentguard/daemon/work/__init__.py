@@ -1,0 +1,1 @@
+"""Worktrees on their way in, and work on its way out."""
