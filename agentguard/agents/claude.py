@@ -6,14 +6,13 @@ refresh token, and nothing is taken back from a task.
 """
 
 import os
-import tempfile
 import time
 from collections.abc import Mapping
 from typing import Annotated
 
 import msgspec
 
-from agentguard import paths
+from agentguard import atomic, paths
 from agentguard.proxy.sources import Missing, Source, Variable
 
 COMMAND = "claude"
@@ -107,15 +106,7 @@ class Store:
             raise Missing(f"{self.path} cannot be read", FIX) from None
 
     def save(self, login: Login) -> None:
-        with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
-            try:
-                file.write(msgspec.json.encode(login))
-                file.flush()
-                os.fsync(file.fileno())
-                os.replace(file.name, self.path)
-            except OSError:
-                os.unlink(file.name)
-                raise
+        atomic.replace(self.path, msgspec.json.encode(login), durable=True)
 
     def remove(self) -> bool:
         try:

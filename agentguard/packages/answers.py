@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +12,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from agentguard import atomic
 from agentguard.packages.outside import Outside, Unusable
 
 VERSION = 1
@@ -87,9 +87,7 @@ def _load(path: str) -> _Stored | None:
 def _save(path: str, stored: _Stored) -> None:
     folder = os.path.dirname(path)
     with contextlib.suppress(OSError):
-        with tempfile.NamedTemporaryFile(dir=folder, suffix=".json", delete=False) as file:
-            file.write(msgspec.json.encode(stored))
-        os.replace(file.name, path)
+        atomic.replace(path, msgspec.json.encode(stored))
         for entry in list(os.scandir(folder)):
             if entry.name.endswith(".json") and entry.stat().st_mtime < time.time() - KEEP:
                 os.unlink(entry.path)

@@ -17,6 +17,7 @@ from agentguard.packages.settings import Index, Kind, Settings, locate
 from agentguard.policy.hosts import Target, is_address
 from agentguard.proxy.credentials import Secret
 from agentguard.proxy.egress import Fetch
+from agentguard.proxy.trust import SYSTEM_BUNDLES
 
 RECENT_PAGES = 8
 FETCH_TIMEOUT = 10
@@ -29,7 +30,6 @@ _TOOLS: dict[str, tuple[Kind, Callable[[Settings], None], Callable[[Outside], st
     "npm": ("npm", npm.read, npm.default),
     "cargo": ("cargo", cargo.read, cargo.default),
 }
-_SYSTEM_ROOTS = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
 
 _Page = tuple[Index, str]
 _log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def _read(outside: Outside, placeholders: Mapping[str, str], tool: str) -> Setti
 
 def _private_ca(settings: Settings, file: str) -> str | None:
     path = paths.expand(file, settings.outside.env)
-    if path in _SYSTEM_ROOTS:
+    if path in SYSTEM_BUNDLES:
         return None
     if not settings.outside.holds(path):
         settings.notice(

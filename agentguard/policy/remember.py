@@ -2,7 +2,6 @@
 
 import os
 import stat
-import tempfile
 import tomllib
 from typing import Any
 
@@ -10,6 +9,7 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 from tomlkit.items import AoT
 
+from agentguard import atomic
 from agentguard.errors import Failure
 from agentguard.policy import layer
 from agentguard.policy.schema import PREPENDED
@@ -31,16 +31,7 @@ def remember(path: str, grant: dict[str, Any], table: str = "network") -> None:
         encoding = layer.encoding_of(old)
         new = _edited(old.decode(encoding), grant, table).encode(encoding)
         layer.parse(path, new)  # a file that no longer loads would stop every later task
-        with tempfile.NamedTemporaryFile(dir=os.path.dirname(real), prefix=".config.", delete=False) as draft:
-            try:
-                draft.write(new)
-                draft.flush()
-                os.fchmod(draft.fileno(), mode)
-                os.fsync(draft.fileno())
-                os.replace(draft.name, real)
-            except OSError:
-                os.unlink(draft.name)
-                raise
+        atomic.replace(real, new, mode=mode, durable=True)
     except OSError as error:
         raise Failure(f"cannot add to {path}: {error.strerror}.", fix) from None
     except (TOMLKitError, ValueError):

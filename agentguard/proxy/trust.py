@@ -26,7 +26,7 @@ VARIABLES = dict.fromkeys(
     BUNDLE,
 ) | {"NODE_EXTRA_CA_CERTS": ADDED}  # fmt: skip
 
-_SYSTEM_BUNDLES = (
+SYSTEM_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/ca-bundle.pem",
@@ -80,7 +80,7 @@ class Trust:
         self, extra_ca: Iterable[str], tools_ca: Iterable[str], env: Mapping[str, str], *, opens: bool
     ) -> None:
         """The roots that the caller's variables and tools name are trusted too, as they are outside."""
-        system = next((_certificates(path) for path in _SYSTEM_BUNDLES if os.path.exists(path)), "")
+        system = next((_certificates(path) for path in SYSTEM_BUNDLES if os.path.exists(path)), "")
         self._system, self._extra = system, extra_roots(extra_ca, env)
         for path in dict.fromkeys((*tools_ca, *(env.get(name, "") for name in VARIABLES))):
             with contextlib.suppress(OSError):
@@ -116,7 +116,7 @@ class Trust:
 
 def usual_places(env: Mapping[str, str]) -> dict[str, str]:
     """The host's files in which programs look for roots unbidden, and which of ours stands in for each."""
-    places = dict.fromkeys(_SYSTEM_BUNDLES, BUNDLE) | dict.fromkeys(keystore.places(env), KEYSTORE)
+    places = dict.fromkeys(SYSTEM_BUNDLES, BUNDLE) | dict.fromkeys(keystore.places(env), KEYSTORE)
     return {os.path.realpath(path): name for path, name in places.items() if os.path.isfile(path)}
 
 

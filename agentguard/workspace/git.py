@@ -12,6 +12,7 @@ from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
 from typing import IO, TypeVar
 
+from agentguard import atomic
 from agentguard.errors import Failure
 
 # What git needs of the caller's environment to read the user's configuration.
@@ -186,14 +187,7 @@ def make_bare(path: str, files: Mapping[str, str]) -> None:
         os.makedirs(os.path.join(path, folder), exist_ok=True)
     for name, content in {"HEAD": "ref: refs/heads/none\n", "config": "[core]\nbare = true\n", **files}.items():
         if content:
-            write_file(os.path.join(path, name), os.fsencode(content))
-
-
-def write_file(path: str, content: bytes) -> None:
-    """A reader sees the old content or the new, and so does whoever comes after a crash."""
-    with open(f"{path}.new", "wb") as file:
-        file.write(content)
-    os.replace(file.name, path)
+            atomic.replace(os.path.join(path, name), os.fsencode(content))
 
 
 def object_count(pack: IO[bytes]) -> int:

@@ -16,8 +16,9 @@ from collections.abc import Collection, Mapping
 
 import msgspec
 
+from agentguard import atomic
 from agentguard.errors import Failure
-from agentguard.workspace.git import Git, GitFailure, lines, make_bare, write_file
+from agentguard.workspace.git import Git, GitFailure, lines, make_bare
 from agentguard.workspace.repository import Repository, read_optional
 
 FORMAT = 1
@@ -65,7 +66,7 @@ def lend_objects(mirrors: str, repository: Repository, history: str) -> None:
 
 
 def write_refs(history: str, refs: Mapping[str, str]) -> None:
-    write_file(os.path.join(history, "packed-refs"), lines(f"{oid} {name}" for name, oid in sorted(refs.items())))
+    atomic.replace(os.path.join(history, "packed-refs"), lines(f"{oid} {name}" for name, oid in sorted(refs.items())))
 
 
 def history_refs(history: str) -> dict[str, str]:
@@ -120,7 +121,7 @@ def _update(directory: str, repository: Repository) -> _Manifest:
         layers.append(_pack(directory, repository, wanted - below, below))
 
     manifest = _Manifest(FORMAT, repository.shallow, wanted, layers)
-    write_file(os.path.join(directory, "manifest.json"), msgspec.json.encode(manifest))
+    atomic.replace(os.path.join(directory, "manifest.json"), msgspec.json.encode(manifest))
     used = {"manifest", *(name for layer in layers for name in layer.packs)}
     for name in os.listdir(directory):
         if name.partition(".")[0] not in used:

@@ -12,9 +12,9 @@ from typing import Literal
 
 import msgspec
 
+from agentguard import atomic
 from agentguard.errors import Failure
 from agentguard.wire import DAMAGED, EMPTY_TREE
-from agentguard.workspace.git import write_file
 from agentguard.workspace.mirror import link_or_copy
 from agentguard.workspace.store import Store
 
@@ -95,7 +95,7 @@ class Timeline:
     def save(self) -> None:
         os.makedirs(self.directory, exist_ok=True)
         # The standard library's JSON, since a path need not be UTF-8.
-        write_file(self._path, json.dumps(msgspec.to_builtins(self.index)).encode())
+        atomic.replace(self._path, json.dumps(msgspec.to_builtins(self.index)).encode())
 
     @property
     def all(self) -> list[Checkpoint]:

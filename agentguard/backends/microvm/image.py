@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from agentguard import paths
+from agentguard import atomic, paths
 from agentguard.backends.view.sight import ancestors
 from agentguard.errors import Failure
 
@@ -111,10 +111,7 @@ def read(folder: str) -> Image | None:
 
 
 def write(folder: str, image: Image) -> None:
-    path = os.path.join(folder, MANIFEST)
-    with open(f"{path}.new", "w") as file:
-        json.dump(msgspec.to_builtins(image), file)
-    os.replace(f"{path}.new", path)
+    atomic.replace(os.path.join(folder, MANIFEST), json.dumps(msgspec.to_builtins(image)).encode())
 
 
 def load(data_dir: str, name: str) -> Image:
