@@ -44,3 +44,11 @@ def main() -> int:
         say.failure(Failure(f"{error.filename or 'a system call failed'}: {error.strerror}."))
         return FAILED
     return status
+
+
+def script() -> int:
+    """The installed command. Python's own tidying up would be a twentieth of a short `run`, which buffers nothing."""
+    status = main()
+    if sys.argv[1:2] == ["run"]:
+        os._exit(status)
+    return status

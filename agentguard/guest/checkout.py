@@ -73,12 +73,13 @@ def make_spare(link: Link, request: dict[str, Any]) -> None:
     for entry in os.scandir(workspace["git_dir"]):
         if entry.name != "index":
             remove(entry.path)
-    carrier = Carrier(workspace, request["carry"])
-    listings = carrier.listings()
-    # git reads again, at every status, each file that is no older than the index.
-    time.sleep(1)
-    os.utime(os.path.join(workspace["git_dir"], "index"))
-    carrier.shelve(listings)
+    if request["large"]:
+        carrier = Carrier(workspace, request["carry"])
+        listings = carrier.listings()
+        # git reads again, at every status, each file that is no older than the index.
+        time.sleep(1)
+        os.utime(os.path.join(workspace["git_dir"], "index"))
+        carrier.shelve(listings)
     link.say(event="prepared")
 
 

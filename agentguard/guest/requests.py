@@ -3,14 +3,26 @@
 from typing import Any
 
 from agentguard.guest import checkout, checkpoint, export, home, sync
+from agentguard.guest.untouched import Mark
 from agentguard.wire import Link
+
+_PREPARED = Mark()
 
 
 def _prepare(link: Link, request: dict[str, Any]) -> None:
     checkout.prepare(request)
     if "restore" in request:  # a fork
         checkpoint.set_back(link, {**request, "running": False})
+    elif request["mark"]:
+        _PREPARED.set(request["workspace"]["worktree"], request["workspace"]["scratch"])
     link.say(event="prepared")
+
+
+def _export(link: Link, request: dict[str, Any]) -> None:
+    if _PREPARED.holds(request["workspace"]["worktree"]):
+        link.say(event="exported", tip=request["workspace"]["base"], left=[])
+    else:
+        export.export(link, request)
 
 
 HANDLERS = {
@@ -19,7 +31,7 @@ HANDLERS = {
     "restore": checkpoint.restore,
     "spare": checkout.make_spare,
     "reopen": checkout.reopen,
-    "export": export.export,
+    "export": _export,
     "sync": sync.sync,
     "home": home.replace,
 }

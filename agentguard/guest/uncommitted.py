@@ -12,7 +12,8 @@ _STATUS = (
     "--ignore-submodules=dirty",
 )
 _UNUSUAL = re.compile(r"\0(?!H 1[02])(.) ([0-9]{6})[^\t]*\t([^\0]*)")  # all but plain files and links
-_FOLDER = re.compile(r"\t([^\0]*)/[^/\0]*\0")
+_FOLDER = re.compile(r"\t([^\0]*)/[^/\0]*+\0(?:[^\t]*+\t\1/[^/\0]*+\0)*")  # once for all its files in a row
+_NO_CHECKSUM = ("-c", "index.skipHash=true")  # of the scratch index, from git 2.40 on
 _GITLINK = "160000"
 _FIELDS_BEFORE_PATH = {"1": 8, "u": 10, "?": 1, "!": 1}
 # Package managers put clones in these, and can do it again.
@@ -60,8 +61,8 @@ class Uncommitted:
         # Removals first, and by force: a directory may have become a link, which git will not look behind.
         for paths, options in ((gone, ("--force-remove",)), (present, ("--add", "--remove", "--replace"))):
             if paths:
-                self._git.run("update-index", *options, "-z", "--stdin", stdin=_terminated(paths))
-        return self._git.run("write-tree")
+                self._git.run(*_NO_CHECKSUM, "update-index", *options, "-z", "--stdin", stdin=_terminated(paths))
+        return self._git.run(*_NO_CHECKSUM, "write-tree")
 
     def _status(self, head: str | None) -> str:
         """It is begun at once, and again in the rare case that the index needs mending."""

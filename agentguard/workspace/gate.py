@@ -18,6 +18,7 @@ from agentguard.errors import Failure
 from agentguard.workspace import flags
 from agentguard.workspace.checkout import folders_of
 from agentguard.workspace.git import Git, lines
+from agentguard.workspace.links import links_in
 from agentguard.workspace.patterns import Patterns, Rule, fold, listed, literal
 from agentguard.workspace.trees import Node, Trees, content_id, node_of
 
@@ -102,7 +103,7 @@ class _Gate:
         self.rewritten: dict[str, str] = {}
         self._ignored: dict[str, bool] = {}
         self._protected = Patterns((*listed("protected"), *terms.rules))
-        self._follows_base: dict[str, bool] = {}
+        self._follows_base = {terms.base: True}
         self._store = store
         released = {path: node_of(contents[-1]) for path, contents in terms.released.items()}
         own = {self.trees.edited(self._base, released) if released else self._base, self._base}
@@ -114,8 +115,7 @@ class _Gate:
 
     def _protect_link_targets(self, tree: Node) -> None:
         """If `.husky` is a link, the hooks are where it leads, and so on from there."""
-        listing = self._store.run("ls-tree", "-r", "-z", str(tree.oid))
-        links = [row.partition("\0")[0].partition("\t")[2] for row in f"\0{listing}".split("\x00120000 ")[1:]]
+        links = list(links_in(self._store, str(tree.oid)))
         while found := list(filter(self._concerns_protected, links)):
             links = [path for path in links if path not in found]
             more = [

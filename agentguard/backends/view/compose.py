@@ -81,6 +81,7 @@ def compose(wanted: Wanted) -> View:
     out_of_place = masked | {worktree}
     # As prefixes, since there are hundreds of paths to try.
     never, below_masked = (tuple(f"{path.rstrip('/')}/" for path in one) for one in ((worktree, *hidden), masked))
+    in_worktree = never[0]
     entries = [
         Entry(Kind.VOLUME, SCRATCH, "tmp"),
         Entry(Kind.MEMORY, "/var/tmp"),
@@ -103,10 +104,10 @@ def compose(wanted: Wanted) -> View:
         *(
             Entry(Kind.LINK, path, target)
             for path, target in {"/etc/mtab": "/proc/self/mounts", **found.links, **named.links}.items()
-            if not paths.is_within(path, worktree)
+            if not f"{path}/".startswith(in_worktree)
         ),
     ]
-    needed = _needed(tuple(entries))
+    needed = tuple(entries[number] for number in _needed(tuple(entry[:2] for entry in entries)))
     plan = Plan(_covered(needed, wanted.covers), wanted.storage, wanted.network, backend=wanted.backend)
     plan = plan._replace(limits=wanted.limits, watch=wanted.watch)
     if wanted.backend != "jail":
@@ -173,17 +174,17 @@ def _without(masked: set[str], around: set[str], path: str, source: str) -> Iter
 
 
 @functools.lru_cache(maxsize=8)  # it is half the time that a plan takes
-def _needed(entries: tuple[Entry, ...]) -> tuple[Entry, ...]:
-    """In order of depth, without those that what is around them shows already.
+def _needed(places: tuple[tuple[Kind, str], ...]) -> list[int]:
+    """The entries' numbers in order of depth, without those that what is around them shows already.
 
     Where two entries have one path, the earlier stands.
     """
-    kept: dict[str, Entry] = {}
-    for entry in sorted(entries, key=lambda entry: entry.path.split("/")):
-        around = next((kept[folder].kind for folder in ancestors(entry.path) if folder in kept), None)
-        if around != Kind.SHOW or entry.kind not in (Kind.SHOW, Kind.LINK):
-            kept.setdefault(entry.path, entry)
-    return tuple(kept.values())
+    kept: dict[str, tuple[Kind, int]] = {}
+    for number, (kind, path) in sorted(enumerate(places), key=lambda one: one[1][1].split("/")):
+        around = next((kept[folder][0] for folder in ancestors(path) if folder in kept), None)
+        if around != Kind.SHOW or kind not in (Kind.SHOW, Kind.LINK):
+            kept.setdefault(path, (kind, number))
+    return [number for _, number in kept.values()]
 
 
 def _covered(entries: tuple[Entry, ...], covers: Mapping[str, str]) -> tuple[Entry, ...]:

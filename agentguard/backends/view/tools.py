@@ -43,6 +43,8 @@ class Tools(Sight):
             self._add_directory(directory)
         for program in programs:
             self._follow(program)
+        # Hundreds of them come with the system's directories anyway.
+        self.links = {path: to for path, to in self.links.items() if self.system.isdisjoint(ancestors(path))}
 
     def _is_shared(self, path: str) -> bool:
         return any(paths.is_within(shared, path) for shared in self._shared) or any(

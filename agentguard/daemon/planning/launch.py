@@ -76,6 +76,7 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     root = repository.root if repository else SCRATCH_ROOT
     loaded = load(env, root if repository else None, request.argv[0], request.profile, request.policy, trusted)
     policy = loaded.policy
+    finding = meanwhile(lambda: checkout.carried(repository.git, policy.filesystem.carry) if repository else [])
     cwd = os.path.normpath(os.path.join(root, repository.prefix)) if repository else root
     cwd = fork.source_frozen.cwd if fork else cwd
     programs = _programs(policy, request.argv[0], cwd, env, root)
@@ -83,7 +84,7 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     network = egress.for_run(policy, request, root, data_dir, remotes, {})
     secrets = network.settings.secrets
     seed = home.seed(policy.agent, env, secrets, repo=root, cwd=cwd)
-    carried = checkout.carried(repository.git, policy.filesystem.carry) if repository else []
+    carried = finding.result()
 
     name = request.name or _new_name(request.argv[0])
     task = Task(
@@ -119,6 +120,7 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
         "executable": seed.executable,
         "umask": request.umask,
         "carry": carrying.orders,
+        "mark": bool(repository) and policy.backend == "jail",  # where files have the times that the kernel gives
     }
     if fork:
         prepare |= {"restore": fork.restore, "time": 0}

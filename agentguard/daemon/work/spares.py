@@ -1,4 +1,4 @@
-"""A worktree made ahead of time for each large repository that was used lately. No command has ever run in one."""
+"""A worktree made ahead of time for each repository that was used lately. No command has ever run in one."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ MAX_SPARES = 3
 LARGE_INDEX_BYTES = 100_000  # about a thousand files; fewer are checked out in a few hundredths of a second
 
 _ROOM_BYTES = 5 * 1024**3
-_AFTER_SECONDS = 1  # the task that has just started comes first
+_AFTER_SECONDS, _SMALL_AFTER_SECONDS = 1, 0.05  # the task that has just started comes first
 
 
 class _Spare(NamedTuple):
@@ -42,6 +42,7 @@ class Spares:
         self._mirrors, self._backend, self._trash = mirrors, backend, trash
         self._ready: dict[str, _Spare] = {}  # by the checkout's path, the newest last
         self._making: dict[str, asyncio.Task[None]] = {}
+        self._last = ""
         trash.put(self._directory)
 
     def take(self, task: Task, frozen: Frozen) -> str | None:
@@ -60,17 +61,20 @@ class Spares:
         return spare.base
 
     def replace(self, task: Task, frozen: Frozen, repository: Repository, carried: Carried) -> None:
-        place = task.repository
+        """A small repository gets one only when it is used twice in a row."""
+        place, again = task.repository, task.repository == self._last
+        self._last = place
+        if task.backend != "jail" or place in self._ready or place in self._making:
+            return
         with contextlib.suppress(OSError):
             index = os.path.getsize(os.path.join(repository.common_dir, "index"))
-            is_large = index >= LARGE_INDEX_BYTES or any(map(os.path.isdir, carried.sources.values()))
-            is_wanted = is_large and task.backend == "jail" and place not in self._ready.keys() | self._making.keys()
-            if is_wanted and free_bytes(self._data_dir) > _ROOM_BYTES:
-                self._making[place] = job = asyncio.create_task(self._make(task, frozen, repository, carried))
+            large = index >= LARGE_INDEX_BYTES or any(map(os.path.isdir, carried.sources.values()))
+            if (large or again) and free_bytes(self._data_dir) > _ROOM_BYTES:
+                self._making[place] = job = asyncio.create_task(self._make(task, frozen, repository, carried, large))
                 job.add_done_callback(lambda _: self._making.pop(place))
 
-    async def _make(self, task: Task, frozen: Frozen, repository: Repository, carried: Carried) -> None:
-        await asyncio.sleep(_AFTER_SECONDS)
+    async def _make(self, task: Task, frozen: Frozen, repository: Repository, carried: Carried, large: bool) -> None:
+        await asyncio.sleep(_AFTER_SECONDS if large else _SMALL_AFTER_SECONDS)
         directory = os.path.join(self._directory, os.urandom(8).hex())
         history = os.path.join(directory, "history")
         needs = sandbox_needs(task, frozen, copied=carried.sources)
@@ -80,7 +84,7 @@ class Spares:
             await leashed(lambda: mirror.lend_history(self._mirrors, repository, history))
             async with bare_sandbox(self._backend, needs) as (sandbox, view):
                 workspace: dict[str, Any] = describe_workspace(task, frozen, view) | {"base": repository.base}
-                request = {"workspace": workspace, "umask": frozen.umask, "carry": carried.orders}
+                request = {"workspace": workspace, "umask": frozen.umask, "carry": carried.orders, "large": large}
                 sandbox.channel.say({"op": "spare", **request})
                 await reports.expect(sandbox.channel, reports.Prepared)
             self._trash.put(history)
