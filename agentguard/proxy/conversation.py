@@ -49,17 +49,17 @@ class Conversation:
 
     async def _pass_on(self, head: Head, body: Body) -> None:
         egress, client, target = self._egress, self._client, head.request.target
+        head = head.unambiguous() if (opened := egress.opens(target)) else head
         keyed = await self._keyed(head)  # first, so that nobody is asked about what is refused anyway
-        if egress.opens(target):
-            head = head.unambiguous()
+        if opened:
             await self._decide(head, body)
         if push.is_push(head):
             async with self._pushes.judged(head, body, client) as may_pass:
                 if may_pass:
-                    await self._forward(head, body)
+                    await self._forward(head, body, keyed)
         else:
             body.limit = limits.REPLAY_BYTES if any(secret.may_change for secret in keyed.used) else 0
-            await self._forward(head, body)
+            await self._forward(head, body, keyed)
 
     def _look_for_placeholders(self, head: Head) -> None:
         """Not in the body: what an agent tells its model may well quote its environment."""
@@ -102,27 +102,27 @@ class Conversation:
                 raise self._egress.keeper.refuse(request.target, verdict, str(request))
         return keyed
 
-    async def _forward(self, head: Head, body: Body) -> None:
+    async def _forward(self, head: Head, body: Body, keyed: Keyed) -> None:
         with contextlib.suppress(_Renewed):
-            return await self._exchange(head, body, may_renew=True)
+            return await self._exchange(head, body, keyed, may_renew=True)
         self.close()
-        return await self._exchange(head, body, may_renew=False)
+        return await self._exchange(head, body, keyed, may_renew=False)
 
-    async def _exchange(self, head: Head, body: Body, *, may_renew: bool) -> None:
+    async def _exchange(self, head: Head, body: Body, keyed: Keyed, *, may_renew: bool) -> None:
         target, tls, line = head.request.target, head.request.tls, self._line
         same = line is not None and (line.target, line.tls) == (target, tls)
         reused = line is not None and same and line.peer.stream.is_quiet() and line.peer.next_cycle()
         if not line or not reused:
             self.close()
             self._line = line = await self._egress.line(target, tls=tls)
-        keyed = await self._keyed(head)
+        if keyed.may_change:  # while a person was asked, or since the server refused it
+            keyed = await self._keyed(head)
         for secret in keyed.used:
             self._egress.overseer.used(secret.name, target, str(head.request))
         request = await line.request(head.method, head.path, keyed.headers)
         # An upstream proxy's own error pages may quote the request that it was sent.
-        undo = keyed.undo | {
-            value.partition(b" ")[2]: b"" for name, value in request.headers if name.startswith(b"proxy-")
-        }
+        passwords = (value for name, value in request.headers.raw_items() if name.lower().startswith(b"proxy-"))
+        undo = keyed.undo | {value.partition(b" ")[2]: b"" for value in passwords}
         check = functools.partial(_check, line, keyed, body if may_renew else None)
         try:
             await relay.exchange(self._client, line.peer, request, body, Scrubber(undo), check)

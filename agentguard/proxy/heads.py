@@ -41,11 +41,10 @@ async def next_request(client: Peer, seconds: float) -> h11.Request | None:
         event = await client.next_event()
     if not isinstance(event, h11.Request):
         return None
-    if sum(len(name) + len(value) + 4 for name, value in event.headers) > limits.HEADER_BYTES:
+    headers = event.headers.raw_items()
+    if sum(len(name) + len(value) + 4 for name, value in headers) > limits.HEADER_BYTES:
         raise Rejection(431, f"the request's headers are over the limit of {limits.HEADER_BYTES} bytes.")
-    if header(event.headers, b"transfer-encoding") and (
-        header(event.headers, b"content-length") or event.http_version != b"1.1"
-    ):
+    if header(headers, b"transfer-encoding") and (header(headers, b"content-length") or event.http_version != b"1.1"):
         raise Rejection(400, "the request's length is ambiguous: it has Transfer-Encoding where that has no place.")
     return event
 

@@ -36,6 +36,7 @@ class Keyed(NamedTuple):
     headers: Headers
     used: dict[Secret, str]
     undo: dict[bytes, bytes]  # what to replace in the reply, and by what
+    may_change: bool = False  # one of the host's secrets has a source that can give another
 
 
 def basic(value: bytes) -> bytes | None:
@@ -79,10 +80,10 @@ async def made_real(headers: Headers, query: str, known: Sequence[tuple[Secret, 
         await secret.fresh()
         ours.update(value.encode() for value in secret.values)
     strict = not any(one.other_keys for _, one in known)
-    for parameter, text in parse_qsl(query.replace(";", "&")) if strict else ():
+    for parameter, text in parse_qsl(query.replace(";", "&")) if strict and query else ():
         if parameter.lower() in PARAMETERS and text.encode() not in placeholders and _LIKE_A_KEY.search(text.encode()):
             raise Foreign(f"the parameter {parameter}")
-    keyed = Keyed([(b"Accept-Encoding", b"identity")] if tls else [], {}, {})
+    keyed = Keyed([(b"Accept-Encoding", b"identity")] if tls else [], {}, {}, any(one.may_change for one, _ in known))
     for name, value in headers:
         # Some servers read an underscore in a header's name as a dash.
         if not {name.lower(), name.lower().replace(b"_", b"-")}.isdisjoint(carriers):

@@ -26,7 +26,7 @@ class Rejection(Exception):
 
 
 def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
-    return b",".join(value for key, value in headers if key.lower() == name).lower()
+    return b",".join([value for key, value in headers if key.lower() == name]).lower()
 
 
 def printable(text: str) -> str:

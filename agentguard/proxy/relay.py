@@ -8,12 +8,13 @@ import h11
 from wsproto.frame_protocol import ParseFailed
 
 from agentguard.proxy.body import Body
-from agentguard.proxy.peer import Peer, Rejection, header
+from agentguard.proxy.peer import Headers, Peer, Rejection, header
 from agentguard.proxy.scrub import Scrubber, WebSocketScrubber
 from agentguard.proxy.streams import CAN_POUR, Plain, Stream
 
 # Sees an answer's status before the client does, and may raise to keep the answer from it.
 Check = Callable[[int], Awaitable[None]]
+_Answer = h11.Response | h11.InformationalResponse
 
 
 class Unanswered(Rejection):
@@ -102,12 +103,9 @@ async def _download(server: Peer, client: Peer, scrubber: Scrubber, check: Check
             event = await server.next_event()
         except (h11.RemoteProtocolError, OSError):
             raise Unanswered from None
-        if isinstance(event, h11.Response | h11.InformationalResponse):
+        if isinstance(event, _Answer):
             await check(event.status_code)
-            _check_readable(event, scrubber)
-            headers = [(scrubber.whole(name), scrubber.whole(value)) for name, value in event.headers.raw_items()]
-            reason = scrubber.whole(event.reason)
-            await client.send(type(event)(status_code=event.status_code, headers=headers, reason=reason))
+            await client.send(_scrubbed(event, scrubber))
             if event.status_code == 101:
                 return True
         elif isinstance(event, h11.Data):
@@ -122,11 +120,20 @@ async def _download(server: Peer, client: Peer, scrubber: Scrubber, check: Check
             raise Unanswered
 
 
-def _check_readable(response: h11.Response | h11.InformationalResponse, scrubber: Scrubber) -> None:
+def _scrubbed(answer: _Answer, scrubber: Scrubber) -> _Answer:
+    headers = answer.headers.raw_items()
+    if scrubber.active:
+        _check_readable(answer.status_code, headers)
+    text = b"\n".join((answer.reason, *map(b"\n".join, headers)))
+    if answer.http_version == b"1.1" and scrubber.whole(text) == text:
+        return answer
+    headers = [(scrubber.whole(name), scrubber.whole(value)) for name, value in headers]
+    return type(answer)(status_code=answer.status_code, headers=headers, reason=scrubber.whole(answer.reason))
+
+
+def _check_readable(status: int, headers: Headers) -> None:
     """What cannot be searched for the secret does not go in."""
-    if not scrubber.active:
-        return
-    encoded = header(response.headers, b"content-encoding") not in (b"", b"identity")
-    other_protocol = response.status_code == 101 and header(response.headers, b"upgrade") != b"websocket"
-    if encoded or other_protocol or header(response.headers, b"sec-websocket-extensions"):
+    encoded = header(headers, b"content-encoding") not in (b"", b"identity")
+    other_protocol = status == 101 and header(headers, b"upgrade") != b"websocket"
+    if encoded or other_protocol or header(headers, b"sec-websocket-extensions"):
         raise Rejection(502, "the server's answer is encoded, though we asked for it plain, and may hold a secret.")

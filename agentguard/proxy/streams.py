@@ -21,6 +21,7 @@ from agentguard.proxy import limits
 CAN_POUR = hasattr(os, "splice")  # some builds of Python cannot
 
 _PIPE_BYTES = 256 * 1024
+_RECORD_BYTES = 16384  # the most that one of TLS holds, so none is ever read in part
 
 
 @functools.cache
@@ -104,6 +105,7 @@ class Plain(Stream):
         """`at_close` gets this connection's part of the total."""
         super().__init__(turns)
         self._socket = connection
+        self._drained = False  # a read now would most likely find nothing
         self._total, self._own, self._at_close = total or Traffic(), Traffic(), at_close
         connection.setblocking(False)
         with contextlib.suppress(OSError):
@@ -111,12 +113,15 @@ class Plain(Stream):
 
     async def _read(self) -> bytes:
         while True:
+            if self._drained:
+                await ready(self._socket)
             await self.turns.take()
             try:
                 data = self._socket.recv(limits.READ_BYTES)
             except BlockingIOError:
-                await ready(self._socket)
+                self._drained = True
             else:
+                self._drained = 0 < len(data) < _RECORD_BYTES
                 self._count(received=len(data))
                 return data
 
@@ -181,6 +186,7 @@ class Tls(Stream):
         """Without a `server_name`, we are the server."""
         super().__init__(inner.turns)
         self._inner = inner
+        self._ended = False
         self._in, self._out = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._in, self._out, server_side=not server_name, server_hostname=server_name)
 
@@ -201,21 +207,24 @@ class Tls(Stream):
         await self._inner.write(self._out.read())
 
     async def _read(self) -> bytes:
-        while True:
-            pieces = []
+        pieces: list[bytes] = []
+        while not pieces and not self._ended:
+            if not self._in.pending:
+                if not (data := await self._inner.read()):
+                    break
+                # A peer can ask for new keys without end, and each time an answer waits for our next write.
+                if self._out.pending > limits.HELLO_BYTES:
+                    raise ConnectionResetError
+                self._in.write(data)
             try:
-                while piece := self._tls.read(16384):
-                    pieces.append(piece)
+                while self._in.pending and not self._ended:
+                    pieces.append(piece := self._tls.read(_RECORD_BYTES))
+                    self._ended = not piece
             except ssl.SSLWantReadError:
-                if not pieces and (data := await self._inner.read()):
-                    # A peer can ask for new keys without end, and each time an answer waits for our next write.
-                    if self._out.pending > limits.HELLO_BYTES:
-                        raise ConnectionResetError from None
-                    self._in.write(data)
-                    continue
-            except ssl.SSLZeroReturnError:
                 pass
-            return b"".join(pieces)
+            except ssl.SSLZeroReturnError:
+                self._ended = True
+        return b"".join(pieces)
 
     async def write(self, data: bytes) -> None:
         if data:
@@ -230,7 +239,7 @@ class Tls(Stream):
         await self._inner.end()
 
     def is_quiet(self) -> bool:
-        return super().is_quiet() and not self._in.pending and self._inner.is_quiet()
+        return super().is_quiet() and not self._in.pending and not self._ended and self._inner.is_quiet()
 
     def close(self) -> None:
         self._inner.close()
