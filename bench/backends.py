@@ -6,17 +6,14 @@ agentguard is taken from PATH. The other flags go to `agentguard image build`; i
 """
 
 import argparse
-import glob
 import http.server
 import os
-import re
+import shlex
 import statistics
-import subprocess
-import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from pathlib import Path
+
+from rig import Rig, fresh_rig
 
 DOWNLOAD = 32 * 1024 * 1024
 WORK = """
@@ -45,72 +42,37 @@ class _Zeros(http.server.BaseHTTPRequestHandler):
         self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (DOWNLOAD, bytes(DOWNLOAD)))
 
 
-def _descendants(pid: str) -> Iterator[str]:
-    for listing in glob.glob(f"/proc/{pid}/task/*/children"):
-        for child in Path(listing).read_text().split():
-            yield child
-            yield from _descendants(child)
+def _configure(rig: Rig, row: str, port: int, *, emulate: bool) -> None:
+    backend, pool = ROWS[row]
+    rig.config(f"""
+        backend = "{backend}"
+        microvm = {{ emulate = {str(emulate).lower()}, pool = {pool} }}
+        network = {{ allow = ["bench.test"], resolve = {{ "bench.test:80" = "127.0.0.1:{port}" }} }}
+    """)
 
 
-class _User:
-    def __init__(self, home: str, port: int) -> None:
-        self._home, self._port = Path(home), port
-        self._env = {"HOME": home, "PATH": os.environ["PATH"]}
-        (self._home / ".config/agentguard").mkdir(parents=True)
-        (self._home / "repo").mkdir()
-        for number in range(50):
-            (self._home / f"repo/file{number}").write_text(f"{number}\n")
-        for step in ("init", "add .", "-c user.name=b -c user.email=b@example.test commit -m files"):
-            self.run("git", *step.split())
+def _times(rig: Rig, *, pooled: bool) -> tuple[float, float]:
+    def spares() -> int:
+        return (rig.home / ".local/share/agentguard/daemon.log").read_text().count("spare microVM is ready")
 
-    def start(self, *argv: str) -> "subprocess.Popen[str]":
-        pipe = subprocess.PIPE
-        place = self._home / "repo"
-        return subprocess.Popen(
-            argv, cwd=place, env=self._env, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True
-        )
+    before, start = spares(), time.perf_counter()
+    with rig.started("agentguard run --rm echo ready") as task:
+        first = time.perf_counter() - start
+        task.communicate()
+    whole = time.perf_counter() - start
+    while pooled and spares() == before:
+        time.sleep(0.1)
+    return first, whole
 
-    def run(self, *argv: str) -> str:
-        output, errors = (process := self.start(*argv)).communicate()
-        if process.returncode:
-            raise SystemExit(errors)
-        return output
 
-    def configure(self, backend: str, *, emulate: bool, pool: int) -> None:
-        (self._home / ".config/agentguard/config.toml").write_text(f"""
-            backend = "{backend}"
-            microvm = {{ emulate = {str(emulate).lower()}, pool = {pool} }}
-            network = {{ allow = ["bench.test"], resolve = {{ "bench.test:80" = "127.0.0.1:{self._port}" }} }}
-        """)
-
-    def spares(self) -> int:
-        return (self._home / ".local/share/agentguard/daemon.log").read_text().count("spare microVM is ready")
-
-    def times(self, *, pooled: bool) -> tuple[float, float]:
-        spares, start = self.spares(), time.perf_counter()
-        with self.start("agentguard", "run", "--rm", "sh", "-c", "echo") as process:
-            if not (process.stdout and process.stdout.readline()):
-                raise SystemExit(process.communicate()[1])
-            first = time.perf_counter() - start
-            process.communicate()
-        whole = time.perf_counter() - start
-        while pooled and self.spares() == spares:
-            time.sleep(0.1)
-        return first, whole
-
-    def memory(self) -> float:
-        """What an idle task adds to the daemon's processes, in MiB, with shared pages counted once."""
-        daemon = re.findall(r'"pid": (\d+)', self.run("agentguard", "daemon", "status", "--json"))[0]
-
-        def total() -> int:
-            time.sleep(3)
-            rollups = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in _descendants(daemon))
-            return sum(int(size) for text in rollups for size in re.findall(r"^Pss: +(\d+)", text, re.MULTILINE))
-
-        before, name = total(), self.run("agentguard", "run", "-d", "sleep", "600").strip()
-        added = total() - before
-        self.run("agentguard", "rm", "--force", name)
-        return added / 1024
+def _memory(rig: Rig) -> float:
+    """What an idle task adds to the daemon's processes."""
+    time.sleep(3)
+    before, name = rig.megabytes(), rig.run("agentguard run -d sleep 600").strip()
+    time.sleep(3)
+    added = rig.megabytes() - before
+    rig.run(f"agentguard rm --force {name}")
+    return added
 
 
 def main() -> int:
@@ -122,24 +84,19 @@ def main() -> int:
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Zeros)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     print(f"{'':14}", *(f"{name:>13}" for name in (*COLUMNS, "load")))
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as home:
-        user = _User(home, server.server_port)
-        try:
-            user.run("agentguard", "image", "build", *build)
-            for row in args.only or ROWS:
-                backend, pool = ROWS[row]
-                user.configure(backend, emulate=args.emulate, pool=pool)
-                starts = [user.times(pooled=bool(pool)) for _ in range(1 + args.rounds)][1:]
-                cells = [f"{statistics.median(column):.2f} s" for column in zip(*starts, strict=True)]
-                if not pool:
-                    command = ("agentguard", "run", "--rm", "python3", "-c", WORK)
-                    rounds = [map(float, user.run(*command).split()) for _ in range(args.rounds)]
-                    cells.append(f"{user.memory():.0f} MiB")
-                    cells += [f"{statistics.median(column):.2f} s" for column in zip(*rounds, strict=True)]
-                cells += [*[""] * (len(COLUMNS) - len(cells)), f"{os.getloadavg()[0]:.1f}"]
-                print(f"{row:14}", *(f"{cell:>13}" for cell in cells), flush=True)
-        finally:
-            user.run("agentguard", "daemon", "stop")
+    with fresh_rig() as rig:
+        rig.run(shlex.join(("agentguard", "image", "build", *build)))
+        for row in args.only or ROWS:
+            _configure(rig, row, server.server_port, emulate=args.emulate)
+            starts = [_times(rig, pooled=row == "spare") for _ in range(1 + args.rounds)][1:]
+            cells = [f"{statistics.median(column):.2f} s" for column in zip(*starts, strict=True)]
+            if row != "spare":
+                command = shlex.join(("agentguard", "run", "--rm", "python3", "-c", WORK))
+                rounds = [map(float, rig.run(command).split()) for _ in range(args.rounds)]
+                cells.append(f"{_memory(rig):.0f} MB")
+                cells += [f"{statistics.median(column):.2f} s" for column in zip(*rounds, strict=True)]
+            cells += [*[""] * (len(COLUMNS) - len(cells)), f"{os.getloadavg()[0]:.1f}"]
+            print(f"{row:14}", *(f"{cell:>13}" for cell in cells), flush=True)
     return 0
 
 

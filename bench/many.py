@@ -3,39 +3,33 @@
 import contextlib
 import json
 import os
-import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from rig import Rig, Row
 
-_IDLE_SECONDS = 20
+_IDLE_SECONDS = 60
 
 
-def _megabytes(rig: Rig) -> float:
-    """PSS. A guest's init is not dumpable, so only root can read its share; for others its private pages count."""
-    rig.settle()
-    total = 0
-    for pid in rig.processes():
-        with contextlib.suppress(OSError):
-            try:
-                text, name = Path(f"/proc/{pid}/smaps_rollup").read_text(), "Pss"
-            except PermissionError:
-                text, name = Path(f"/proc/{pid}/status").read_text(), "RssAnon"
-            total += sum(map(int, re.findall(rf"^{name}:\s+(\d+)", text, re.MULTILINE)))
-    return total * 1024 / 1e6
+def _cpu_seconds(rig: Rig) -> Callable[[], float]:
+    """A clock of what the daemon's processes, and the programs that they have waited for, use from now on."""
 
+    def ticks(pids: Iterable[int]) -> dict[int, int]:
+        found = {}
+        for pid in pids:
+            with contextlib.suppress(OSError):
+                found[pid] = sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]))
+        return found
 
-def _cpu_seconds(pids: list[int]) -> float:
-    fields = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids)
-    return sum(int(one[11]) + int(one[12]) for one in fields) / os.sysconf("SC_CLK_TCK")
+    start = ticks(rig.processes())
+    return lambda: sum(now - start[pid] for pid, now in ticks(start).items()) / os.sysconf("SC_CLK_TCK")
 
 
 def at_once(rig: Rig) -> Iterator[Row]:
     rig.run("agentguard run --rm true")
-    yield Row("memory of the daemon and the launcher, idle", idle := _megabytes(rig), "MB")
+    yield Row("memory of the daemon and the launcher, idle", idle := rig.megabytes(), "MB")
     start = time.perf_counter()
     with ThreadPoolExecutor(100) as pool:
         list(pool.map(rig.run, ["agentguard run -d sleep 600"] * 100))
@@ -44,10 +38,10 @@ def at_once(rig: Rig) -> Iterator[Row]:
         "of those, running", sum(one["state"] == "running" for one in json.loads(rig.run("agentguard ls --json"))), ""
     )
     time.sleep(_IDLE_SECONDS)
-    yield Row("memory of a task", (_megabytes(rig) - idle) / 100, "MB")
-    before = _cpu_seconds(pids := rig.processes())
+    yield Row("memory of a task", (rig.megabytes() - idle) / 100, "MB")
+    used = _cpu_seconds(rig)
     time.sleep(_IDLE_SECONDS)
-    yield Row("100 idle tasks, of one processor", (_cpu_seconds(pids) - before) / _IDLE_SECONDS * 100, "%")
+    yield Row("100 idle tasks in their second minute, of one processor", used() / _IDLE_SECONDS * 100, "%")
 
 
 def growth(rig: Rig) -> Iterator[Row]:
@@ -56,7 +50,7 @@ def growth(rig: Rig) -> Iterator[Row]:
         for _ in range(count - done):
             rig.run("agentguard run true")
         done = count
-        yield Row(f"memory after {count:,} tasks", _megabytes(rig), "MB")
+        yield Row(f"memory after {count:,} tasks", rig.megabytes(), "MB")
         cases = {
             "run -- true": lambda: rig.milliseconds("agentguard run --rm true"),
             "ls": lambda: rig.milliseconds("agentguard ls"),

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shlex
 import shutil
 import statistics
@@ -53,6 +54,15 @@ class Rig:
             raise RuntimeError(f"{command} ended with {done.returncode}: {done.stderr.decode()[-1000:]}")
         return done.stdout.decode()
 
+    def started(self, command: str, cwd: Path | None = None) -> "subprocess.Popen[bytes]":
+        """Once it has printed `ready`."""
+        process = subprocess.Popen(
+            shlex.split(command), cwd=cwd or self.repo, env=self.env, stdin=-1, stdout=-1, stderr=-1
+        )
+        if not process.stdout or process.stdout.readline() != b"ready\n":
+            raise RuntimeError(f"{command} did not get ready: {process.communicate()[1].decode()[-1000:]}")
+        return process
+
     def milliseconds(self, command: str, cwd: Path | None = None) -> float:
         start = time.perf_counter()
         self.run(command, cwd)
@@ -66,6 +76,19 @@ class Rig:
                 with contextlib.suppress(OSError):
                     found += map(int, listing.read_text().split())
         return found
+
+    def megabytes(self) -> float:
+        """PSS. A guest's init is not dumpable, so only root can read its share; for others its private pages count."""
+        self.settle()
+        total = 0
+        for pid in self.processes():
+            with contextlib.suppress(OSError):
+                try:
+                    text, name = Path(f"/proc/{pid}/smaps_rollup").read_text(), "Pss"
+                except PermissionError:
+                    text, name = Path(f"/proc/{pid}/status").read_text(), "RssAnon"
+                total += sum(map(int, re.findall(rf"^{name}:\s+(\d+)", text, re.MULTILINE)))
+        return total * 1024 / 1e6
 
     def settle(self) -> None:
         """Until the machine is all but idle, so that what one leaves to the background does not slow the next."""

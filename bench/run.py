@@ -19,6 +19,7 @@ from rig import fresh_rig
 PARTS = {
     "start": start.small,
     "large": start.large,
+    "carried": start.carried,
     "work": work.jobs,
     "network": network.transfers,
     "many": many.at_once,

@@ -39,6 +39,30 @@ def large(rig: Rig) -> Iterator[Row]:
         yield from _beside_git(rig, rig.repository(f"large{files}", files), f"{files:,} files")
 
 
+def carried(rig: Rig) -> Iterator[Row]:
+    """The user changes one file of the carried directory before each task."""
+    modules = rig.repo / "node_modules"
+    rig.repository("modules", 30_000).rename(modules)
+    rig.run("sh -c 'rm -rf node_modules/.git; echo node_modules >> .git/info/exclude'")
+
+    def copy() -> float:
+        took = rig.milliseconds("cp -a node_modules ../copy")
+        rig.run("rm -r ../copy")
+        return took
+
+    def first_output() -> float:
+        wait_for_spare(rig)
+        (modules / "d0/f0").write_text(mark := str(start := time.perf_counter()))
+        with rig.started("agentguard run --rm sh -c 'echo ready; read line; cat node_modules/d0/f0'") as task:
+            took = time.perf_counter() - start
+            assert task.communicate(b"\n")[0].decode() == mark
+        return took * 1000
+
+    medians = rig.in_turn({"copy": copy, "first": first_output}, 5, warm_up=1)
+    yield (copied := Row("cp -a", medians["copy"], "ms"))
+    yield Row("time to the first output, 30,000 carried files", medians["first"], "ms", copied)
+
+
 def wait_for_spare(rig: Rig) -> None:
     """It is begun a second after a task's start, and is ready a second after its checkout."""
     for _ in range(2):
@@ -56,10 +80,8 @@ def _beside_git(rig: Rig, repo: Path, size: str) -> Iterator[Row]:
 
     def first_output() -> float:
         wait_for_spare(rig)
-        command = ["agentguard", "run", "--name=t", "sh", "-c", "echo ready; read line; echo more >> d0/f0"]
         start = time.perf_counter()
-        with subprocess.Popen(command, cwd=repo, env=rig.env, stdin=-1, stdout=-1, stderr=subprocess.DEVNULL) as task:
-            assert task.stdout and task.stdout.readline() == b"ready\n"
+        with rig.started("agentguard run --name=t sh -c 'echo ready; read line; echo more >> d0/f0'", repo) as task:
             took = time.perf_counter() - start
             rig.settle()
             start = time.perf_counter()

@@ -1,11 +1,13 @@
 """The requests that the guest answers at one go, when no command runs or beside one that does."""
 
+from collections.abc import Callable
 from typing import Any
 
 from agentguard.guest import checkout, checkpoint, export, home, sync
 from agentguard.guest.untouched import Mark
 from agentguard.wire import Link
 
+_Handler = Callable[[Link, dict[str, Any]], None]
 _PREPARED = Mark()
 
 
@@ -18,20 +20,23 @@ def _prepare(link: Link, request: dict[str, Any]) -> None:
     link.say(event="prepared")
 
 
-def _export(link: Link, request: dict[str, Any]) -> None:
-    if _PREPARED.holds(request["workspace"]["worktree"]):
-        link.say(event="exported", tip=request["workspace"]["base"], left=[])
-    else:
-        export.export(link, request)
+def _unless_untouched(handler: _Handler) -> _Handler:
+    def answer(link: Link, request: dict[str, Any]) -> None:
+        if _PREPARED.holds(request["workspace"]["worktree"]):
+            link.say(event="exported", tip=request["workspace"]["base"], left=[])
+        else:
+            handler(link, request)
+
+    return answer
 
 
-HANDLERS = {
+HANDLERS: dict[str, _Handler] = {
     "prepare": _prepare,
-    "checkpoint": checkpoint.take,
+    "checkpoint": _unless_untouched(checkpoint.take),
     "restore": checkpoint.restore,
     "spare": checkout.make_spare,
     "reopen": checkout.reopen,
-    "export": _export,
+    "export": _unless_untouched(export.export),
     "sync": sync.sync,
     "home": home.replace,
 }

@@ -36,6 +36,10 @@ class Pace:
     def stir(self, now: float) -> None:
         self._active = now
 
+    def rest(self, now: float, *, watched: bool) -> float:
+        """Until the next search for signs of work. A task that has long been idle will most likely change a file."""
+        return _SLOWEST_SECONDS if watched and now - self._active > _SLOWEST_SECONDS else _TICK_SECONDS
+
     def is_due(self, now: float, *, watched: bool) -> bool:
         if self._active > self._looked:
             return now - self._looked >= self._gap
@@ -74,13 +78,14 @@ class Settling:
             pace, before = Pace(time.monotonic() - _FIRST_SECONDS), await _signs(session)
             pace.stir(time.monotonic())
             while True:
-                if hinted := await _is_set(stirred, _TICK_SECONDS):
+                watched = not self._files.note(session.task)
+                if hinted := await _is_set(stirred, pace.rest(time.monotonic(), watched=watched)):
                     await _settled(stirred)
                 signs, began = await _signs(session), time.monotonic()
                 if hinted or signs.cpu_seconds - before.cpu_seconds >= _BUSY_SECONDS or signs[1:] != before[1:]:
                     pace.stir(began)
                 before = signs
-                if hinted or pace.is_due(began, watched=not self._files.note(session.task)):
+                if hinted or pace.is_due(began, watched=watched):
                     pace.looked(began, found=await self._take(session))
                     before = signs._replace(cpu_seconds=(await _signs(session, fresh=True)).cpu_seconds)
                     await asyncio.sleep(_REST * (time.monotonic() - began))
