@@ -117,3 +117,11 @@ def test_a_shelved_copy_that_has_caught_up_is_the_same_as_its_source(user):
             carrier.carry()
             assert user.sh(look, cwd=worktree / "copy") == user.sh(look, cwd=source)
             assert os.fstat(held.fileno()).st_nlink == 1
+
+
+def test_a_small_repository_gets_one_from_its_second_task_on(user):
+    user.inside("true")
+    user.inside("echo mine > README")
+    wait_for_spare(user)
+    with next(user.data.glob("spares/*/sandbox/worktree/README")).open() as held:
+        assert user.inside("stat -c %i README; cat README") == f"{os.fstat(held.fileno()).st_ino}\nhello"

@@ -37,8 +37,11 @@ class Pace:
         self._active = now
 
     def rest(self, now: float, *, watched: bool) -> float:
-        """Until the next search for signs of work. A task that has long been idle will most likely change a file."""
-        return _SLOWEST_SECONDS if watched and now - self._active > _SLOWEST_SECONDS else _TICK_SECONDS
+        """Until the next search for signs of work. Tasks that have long been idle wake the daemon all at one time."""
+        if now - self._active <= _SLOWEST_SECONDS:
+            return _TICK_SECONDS
+        gap = _SLOWEST_SECONDS if watched else _TICK_SECONDS
+        return 1 + (-now - 1) % gap
 
     def is_due(self, now: float, *, watched: bool) -> bool:
         if self._active > self._looked:
