@@ -6,7 +6,7 @@ import os
 def replace(path: str, content: bytes, *, mode: int = 0o600, durable: bool = False) -> None:
     """One that is `durable` also outlasts a loss of power. Raises OSError."""
     folder, name = os.path.split(path)
-    draft = os.path.join(folder, f".{name[:50]}.{os.urandom(4).hex()}")
+    draft = os.path.join(folder, f".{name[:200]}.{os.urandom(4).hex()}")
     with open(os.open(draft, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600), "wb") as file:
         try:
             os.fchmod(file.fileno(), mode)

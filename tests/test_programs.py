@@ -83,7 +83,7 @@ def test_ask_waits_for_a_person_and_a_yes_covers_that_command_alone(user):
     shell.begin("touch a b")
     user.ag("deny", user.asked()["id"])
     assert shell.result()[0] == 126
-    shell.run("touch left >/dev/null 2>&1 & echo $! > /tmp/pid")
+    shell.run("sh -c 'exec touch left' >/dev/null 2>&1 & echo $! > /tmp/pid")
     user.asked()
     shell.run("kill -9 $(cat /tmp/pid)")
     wait_for(lambda: [one["waiting"] for one in user.approvals()] == [False])

@@ -106,7 +106,7 @@ def test_a_shelved_copy_that_has_caught_up_is_the_same_as_its_source(user):
             disturb(chance, source)
         workspace = {"worktree": str(worktree), "git_dir": f"{worktree}/.git", "env": user.env}
         carrier = Carrier(workspace, {"copy": ["copy", str(source)]})
-        carrier.shelve(carrier.listings())
+        carrier.shelve(carrier.listings(), 0)
         cases.append((chance, source, worktree, carrier))
     newest = write(user.place / "clock", "").stat().st_ctime_ns
     wait_for(lambda: write(user.place / "clock", "").stat().st_ctime_ns > newest)
@@ -125,3 +125,21 @@ def test_a_small_repository_gets_one_from_its_second_task_on(user):
     wait_for_spare(user)
     with next(user.data.glob("spares/*/sandbox/worktree/README")).open() as held:
         assert user.inside("stat -c %i README; cat README") == f"{os.fstat(held.fileno()).st_ino}\nhello"
+
+
+def test_a_copy_that_would_take_the_room_that_is_kept_free_is_not_shelved(user):
+    workspace = {"git_dir": str(user.place / "git"), "env": user.env}
+    carrier = Carrier(workspace, {"copy": ["copy", str(user.repo / "src")]})
+    for keep_free, copies in ((1 << 60, 0), (0, 1)):
+        carrier.shelve(carrier.listings(), keep_free)
+        assert len(list(user.place.glob("git/carried/*/app.py"))) == copies
+
+
+def test_what_the_user_has_built_since_is_older_than_the_tasks_files_as_in_a_fresh_worktree(user):
+    user.commit({".gitignore": "build\n"})
+    user.config('filesystem.carry = ["build"]')
+    write(user.repo / "build/out", "old")
+    user.inside("true")
+    wait_for_spare(user)
+    write(user.repo / "build/out", "from uncommitted sources")
+    assert user.inside("find build -newer README; cat build/out; git status --short") == "from uncommitted sources"

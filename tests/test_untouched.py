@@ -9,7 +9,7 @@ from agentguard.guest import untouched
 
 from support.user import wait_for, write
 
-MAPPED = "import mmap; f = open('README', 'r+b'); mmap.mmap(f.fileno(), 0)[:1] = b'j'"
+MAPPED = "import mmap; f = open('README', 'r+b'); m = mmap.mmap(f.fileno(), 0); m[:1] = m[:1].upper()"
 CHANGES = {
     "the same size and times": "cp -p src/app.py ~; echo \"print('ppa')\" > src/app.py; touch -r ~/app.py src/app.py",
     "through a mapping": f'python3 -c "{MAPPED}"',
@@ -27,7 +27,8 @@ def test_each_kind_of_change_comes_out(user):
 
 
 @pytest.fixture
-def mark(place):
+def mark(place, monkeypatch):
+    monkeypatch.setattr(untouched, "has_exact_times", lambda _: True)
     newest = write(place / "tree/folder/file", "").stat().st_ctime_ns
     wait_for(lambda: write(place / "clock", "").stat().st_ctime_ns > newest)
     mark = untouched.Mark()
@@ -46,3 +47,7 @@ def test_it_says_nothing_once_the_clock_has_been_set(place, mark, monkeypatch):
 def test_it_notices_a_change_deep_inside(place, mark):
     os.utime(place / "tree/folder/file", (1, 1))
     assert not mark.holds(f"{place}/tree")
+
+
+def test_it_is_not_believed_on_a_file_system_in_memory():
+    assert not untouched.has_exact_times("/dev/shm")

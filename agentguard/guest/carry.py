@@ -13,6 +13,8 @@ from typing import Any
 
 from agentguard.guest.disk import remove
 
+INSTALLED = ("node_modules", ".venv")  # what package managers fill, and can fill again
+
 _COPY = ("cp", "-RP", "--preserve=mode,timestamps", "--reflink=auto")
 # No write, rename or chmod leaves both the inode and its time of change as they were.
 _LIST = ("-printf", r"%y %i %C@ %P\0")
@@ -43,6 +45,18 @@ class Carrier:
                     raise OSError(f"{destination} cannot be carried ({error}); see filesystem.carry") from None
         self._discard(self._shelf)
 
+    def has_output_since(self, moment: int) -> bool:
+        """Whether `make` would take something that is carried for newer than files which were checked out then."""
+        built = [
+            source
+            for path, (how, source) in self._wanted.items()
+            if how == "copy" and os.path.basename(path) not in INSTALLED
+        ]
+        try:
+            return bool(built and self._run("find", *built, "-newermt", f"@{moment}", "-print", "-quit"))
+        except OSError:
+            return True
+
     def listings(self) -> dict[str, bytes]:
         """Of the sources that are directories. File times are coarse, so a second must pass before `shelve`."""
         found = {}
@@ -52,11 +66,14 @@ class Carrier:
                     found[path] = self._run("find", source, *_LIST)
         return found
 
-    def shelve(self, listings: Mapping[str, bytes]) -> None:
+    def shelve(self, listings: Mapping[str, bytes], keep_free: int) -> None:
         for path, listing in listings.items():
             copy, source = self._shelved(path), self._wanted[path][1]
             os.makedirs(self._shelf, exist_ok=True)
             with contextlib.suppress(OSError):
+                disk = os.statvfs(self._shelf)
+                if int(self._run("du", "-skl", source).split()[0]) * 1024 + keep_free > disk.f_bavail * disk.f_frsize:
+                    continue
                 self._run(*_COPY, "--", source, copy)
                 if self._run("find", source, *_LIST) == listing:
                     with open(f"{copy}.list", "wb") as file:

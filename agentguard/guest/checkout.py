@@ -13,6 +13,8 @@ from agentguard.guest.disk import read_text, remove, write_files
 from agentguard.guest.git import Git
 from agentguard.wire import EMPTY_TREE, SUBMODULES, Link
 
+_ATTRIBUTES = ":(glob)**/.gitattributes"
+
 
 def known_commits(history: str, base: str | None) -> set[str]:
     """What the user has already."""
@@ -46,9 +48,11 @@ def prepare(request: dict[str, Any]) -> None:
     if not workspace:  # there is no repository
         return
     branch = {workspace["branch"]: workspace["base"] + "\n"} if workspace["base"] else {}
-    _check_out(workspace, {"HEAD": f"ref: {workspace['branch']}\n", **branch}, request.get("spare"))
+    carrier, (spare, made) = Carrier(workspace, request["carry"]), request["spare"] or (None, 0)
+    too_old = bool(spare) and carrier.has_output_since(made)
+    _check_out(workspace, {"HEAD": f"ref: {workspace['branch']}\n", **branch}, spare, afresh=too_old)
     check_out_submodules(workspace)
-    Carrier(workspace, request["carry"]).carry()
+    carrier.carry()
 
 
 def check_out_submodules(workspace: Mapping[str, Any]) -> None:
@@ -79,7 +83,7 @@ def make_spare(link: Link, request: dict[str, Any]) -> None:
         # git reads again, at every status, each file that is no older than the index.
         time.sleep(1)
         os.utime(os.path.join(workspace["git_dir"], "index"))
-        carrier.shelve(listings)
+        carrier.shelve(listings, request["keep_free"])
     link.say(event="prepared")
 
 
@@ -105,16 +109,19 @@ def make_git_dir(workspace: Mapping[str, Any], refs: dict[str, str]) -> None:
     write_files(git_dir, files)
 
 
-def _check_out(workspace: Mapping[str, Any], refs: dict[str, str], spare: str | None = None) -> None:
+def _check_out(
+    workspace: Mapping[str, Any], refs: dict[str, str], spare: str | None = None, *, afresh: bool = False
+) -> None:
     """`spare` is the commit whose files and index are there already."""
     make_git_dir(workspace, refs)
     if not workspace["base"]:
         return
-    if spare != workspace["base"]:
+    if afresh or spare != workspace["base"]:
         # Smudging would try the network for each large file that is missing. `lfs checkout` never does.
         git = git_in(workspace, GIT_LFS_SKIP_SMUDGE="1")
-        if spare and git.run("diff-index", "--cached", "--name-only", "HEAD", "--", ":(glob)**/.gitattributes"):
-            git.run("read-tree", "--reset", "-u", EMPTY_TREE)  # files that are the same may be written otherwise
+        # With other attributes, files that are the same may be written otherwise.
+        if spare and (afresh or git.run("diff-index", "--cached", "--name-only", "HEAD", "--", _ATTRIBUTES)):
+            git.run("read-tree", "--reset", "-u", EMPTY_TREE)
         git.run("-c", "checkout.workers=0", "read-tree", "--reset", "-u", "HEAD")
     if os.path.isdir(os.path.join(workspace["history"], "lfs")):
         git_in(workspace).run("lfs", "checkout")

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Collection, Iterable
 
+from agentguard.guest.carry import INSTALLED
 from agentguard.guest.git import Git, GitError
 
 _STATUS = (
@@ -16,8 +17,6 @@ _FOLDER = re.compile(r"\t([^\0]*)/[^/\0]*+\0(?:[^\t]*+\t\1/[^/\0]*+\0)*")  # onc
 _NO_CHECKSUM = ("-c", "index.skipHash=true")  # of the scratch index, from git 2.40 on
 _GITLINK = "160000"
 _FIELDS_BEFORE_PATH = {"1": 8, "u": 10, "?": 1, "!": 1}
-# Package managers put clones in these, and can do it again.
-_INSTALLED = ("node_modules", ".venv")
 # In bytes, and a little under what the daemon takes.
 _MAX_FILE, _MAX_TOTAL, _NEVER_TOO_LARGE = 1000 << 20, 2000 << 20, 16 << 20
 _COPIES = 4  # as objects, as a pack, in the task's store and in the user's repository
@@ -91,14 +90,14 @@ class Uncommitted:
 
     def _look_into_ignored(self, path: str) -> None:
         """Ignored files are not work, but commits are, wherever their repository lies."""
-        if not path.endswith("/") or set(path.split("/")).intersection(_INSTALLED):
+        if not path.endswith("/") or set(path.split("/")).intersection(INSTALLED):
             return
         for folder, folders, files in os.walk(os.path.join(self._worktree, path[:-1])):
             if ".git" in folders or ".git" in files:
                 folders.clear()
                 if self._has_unpushed_commits(os.path.join(folder, ".git")):
                     self.left.append(f"nested repository {os.path.relpath(folder, self._worktree)}")
-            folders[:] = [name for name in folders if name not in _INSTALLED]
+            folders[:] = [name for name in folders if name not in INSTALLED]
 
     def _has_unpushed_commits(self, git_dir: str) -> bool:
         try:

@@ -4,11 +4,19 @@ Whatever changes a file or a directory's entries sets that one's ctime, and no p
 """
 
 import contextlib
+import ctypes
 import os
 import time
 
 _MAX_ENTRIES = 1000  # beyond these git is the quicker
 _STEP_NS = 200_000
+# ext4, XFS and Btrfs. On tmpfs, for one, a write through a mapping can leave the times as they were.
+_EXACT = (0xEF53, 0x58465342, 0x9123683E)
+
+
+def has_exact_times(path: str) -> bool:
+    fields = (ctypes.c_ulong * 32)()  # the type is the first
+    return ctypes.CDLL(None).statfs(os.fsencode(path), fields) == 0 and fields[0] in _EXACT
 
 
 def _clock_offset() -> int:
@@ -28,7 +36,7 @@ class Mark:
         with contextlib.suppress(OSError):
             for _ in range(2):  # from Linux 6.13 on, a time that has been looked at is next set by the fine clock
                 os.chmod(beside, os.stat(beside).st_mode)
-            if (status := os.stat(beside)).st_dev == os.stat(worktree).st_dev:
+            if (status := os.stat(beside)).st_dev == os.stat(worktree).st_dev and has_exact_times(worktree):
                 self._made = status.st_ctime_ns, offset
 
     def holds(self, worktree: str) -> bool:

@@ -89,5 +89,5 @@ def _save(path: str, stored: _Stored) -> None:
     with contextlib.suppress(OSError):
         atomic.replace(path, msgspec.json.encode(stored))
         for entry in list(os.scandir(folder)):
-            if entry.name.endswith(".json") and entry.stat().st_mtime < time.time() - KEEP:
+            if ".json" in entry.name and entry.stat().st_mtime < time.time() - KEEP:
                 os.unlink(entry.path)

@@ -44,7 +44,11 @@ class Tools(Sight):
         for program in programs:
             self._follow(program)
         # Hundreds of them come with the system's directories anyway.
-        self.links = {path: to for path, to in self.links.items() if self.system.isdisjoint(ancestors(path))}
+        self.links = {
+            path: target
+            for path, target in self.links.items()
+            if self.system.isdisjoint(ancestors(path)) or paths.is_within(path, self._home)
+        }
 
     def _is_shared(self, path: str) -> bool:
         return any(paths.is_within(shared, path) for shared in self._shared) or any(

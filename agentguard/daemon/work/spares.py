@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
+import time
 from typing import Any, NamedTuple
 
 from agentguard.backends.interface import Backend
@@ -28,6 +29,7 @@ _AFTER_SECONDS, _SMALL_AFTER_SECONDS = 1, 0.05  # the task that has just started
 class _Spare(NamedTuple):
     directory: str
     base: str
+    begun: int
     recipe: object
 
 
@@ -45,8 +47,8 @@ class Spares:
         self._last = ""
         trash.put(self._directory)
 
-    def take(self, task: Task, frozen: Frozen) -> str | None:
-        """Move the spare into the task's place, and give the commit that it is at."""
+    def take(self, task: Task, frozen: Frozen) -> tuple[str, int] | None:
+        """Move the spare into the task's place. Gives the commit that it is at, and a time before its checkout."""
         if task.backend != "jail" or not (spare := self._ready.pop(task.repository, None)):
             return None
         try:
@@ -58,7 +60,7 @@ class Spares:
             return None
         finally:
             self._trash.put(spare.directory)
-        return spare.base
+        return spare.base, spare.begun
 
     def replace(self, task: Task, frozen: Frozen, repository: Repository, carried: Carried) -> None:
         """A small repository gets one only when it is used twice in a row."""
@@ -75,7 +77,7 @@ class Spares:
 
     async def _make(self, task: Task, frozen: Frozen, repository: Repository, carried: Carried, large: bool) -> None:
         await asyncio.sleep(_AFTER_SECONDS if large else _SMALL_AFTER_SECONDS)
-        directory = os.path.join(self._directory, os.urandom(8).hex())
+        directory, begun = os.path.join(self._directory, os.urandom(8).hex()), int(time.time())
         history = os.path.join(directory, "history")
         needs = sandbox_needs(task, frozen, copied=carried.sources)
         needs = dataclasses.replace(needs, storage=f"{directory}/sandbox", history=history)
@@ -85,10 +87,10 @@ class Spares:
             async with bare_sandbox(self._backend, needs) as (sandbox, view):
                 workspace: dict[str, Any] = describe_workspace(task, frozen, view) | {"base": repository.base}
                 request = {"workspace": workspace, "umask": frozen.umask, "carry": carried.orders, "large": large}
-                sandbox.channel.say({"op": "spare", **request})
+                sandbox.channel.say({"op": "spare", "keep_free": _ROOM_BYTES, **request})
                 await reports.expect(sandbox.channel, reports.Prepared)
             self._trash.put(history)
-            self._ready[task.repository] = _Spare(directory, workspace["base"], _recipe(frozen))
+            self._ready[task.repository] = _Spare(directory, workspace["base"], begun, _recipe(frozen))
             undo.pop_all()
         for place in list(self._ready)[:-MAX_SPARES]:
             self._trash.put(self._ready.pop(place).directory)
