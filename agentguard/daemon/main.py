@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import gc
 import json
 import os
 import resource
@@ -37,8 +38,11 @@ def main() -> int:
         _lock(directory, _LOCK_SECONDS if starter is not None else _GLANCE_SECONDS)
         # The launcher loads while we do.
         backend = Backends(data_dir)
+        gc.disable()  # modules are never garbage: no time is spent on them, now or later
         from agentguard.daemon import serve
 
+        gc.freeze()
+        gc.enable()
         serve.forever(data_dir, directory, backend, origin)
     except Failure as failure:
         if starter is None:

@@ -5,11 +5,10 @@ import contextlib
 from collections.abc import Awaitable, Callable
 
 import h11
-from wsproto.frame_protocol import ParseFailed
 
 from agentguard.proxy.body import Body
 from agentguard.proxy.peer import Headers, Peer, Rejection, header
-from agentguard.proxy.scrub import Scrubber, WebSocketScrubber
+from agentguard.proxy.scrub import Scrubber
 from agentguard.proxy.streams import CAN_POUR, Plain, Stream
 
 # Sees an answer's status before the client does, and may raise to keep the answer from it.
@@ -53,7 +52,7 @@ async def splice(
             task.cancel()
         outcomes = await asyncio.gather(up, down, return_exceptions=True)
     for outcome in outcomes:
-        if isinstance(outcome, Exception) and not isinstance(outcome, OSError | ParseFailed):
+        if isinstance(outcome, Exception) and not isinstance(outcome, OSError):
             raise outcome
 
 
@@ -73,6 +72,8 @@ async def exchange(
             task.cancel()
         await asyncio.gather(upload, download, return_exceptions=True)
     if upgraded:
+        from agentguard.proxy.websocket import WebSocketScrubber  # slow to load, and seldom needed
+
         await splice(client.raw(), server.raw(), WebSocketScrubber(scrubber).feed if scrubber.active else bytes)
 
 

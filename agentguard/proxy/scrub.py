@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-from wsproto.frame_protocol import FrameProtocol, Opcode
-
 
 class Swapper:
     """Replaces texts in a stream, also across its pieces."""
@@ -53,32 +51,3 @@ class Scrubber(Swapper):
         An event is never kept waiting: it ends in a line break, which no secret has."""
         end = data[max(0, len(data) - self._longest + 1) :]
         return len(data) - len(end) + len(end.rstrip(self._alphabet))
-
-
-class WebSocketScrubber:
-    """The same for a server's WebSocket frames, where a secret could straddle two of them."""
-
-    def __init__(self, scrubber: Scrubber) -> None:
-        self._scrubber = scrubber
-        self._from_server = FrameProtocol(client=True, extensions=[])
-        self._to_client = FrameProtocol(client=False, extensions=[])
-
-    def feed(self, data: bytes) -> bytes:
-        scrubber, out = self._scrubber, bytearray()
-        self._from_server.receive_bytes(data)
-        for frame in self._from_server.received_frames():
-            if isinstance(frame.payload, tuple):
-                code, reason = frame.payload
-                out += self._to_client.close(code, scrubber.whole(reason.encode()).decode())
-                continue
-            payload = frame.payload.encode() if isinstance(frame.payload, str) else bytes(frame.payload)
-            if frame.opcode == Opcode.PING:
-                out += self._to_client.ping(scrubber.whole(payload))
-            elif frame.opcode == Opcode.PONG:
-                out += self._to_client.pong(scrubber.whole(payload))
-            else:
-                clean = scrubber.feed(payload) + (scrubber.flush() if frame.message_finished else b"")
-                # Secrets are ASCII, so text is never cut inside a character.
-                text = isinstance(frame.payload, str)
-                out += self._to_client.send_data(clean.decode() if text else clean, frame.message_finished)
-        return bytes(out)
