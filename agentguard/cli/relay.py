@@ -11,9 +11,10 @@ import os
 import select
 
 from agentguard import wire
+from agentguard.cli import report, say
 from agentguard.cli.terminal import DetachKey, Terminal, spellings
 from agentguard.client import connection
-from agentguard.errors import Failure
+from agentguard.errors import FAILED, Failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -200,3 +201,13 @@ class Relay:
 
 def _note_signal(number: int, frame: object) -> None:
     """Its number reaches the loop through the wake-up pipe."""
+
+
+def view(link: wire.Link, task: dict[str, Any], terminal: Terminal, key: DetachKey, go: dict[str, Any]) -> int:
+    """Until the task ends or the user detaches. Gives our exit status."""
+    ended = Relay(link, terminal, key).run({**go, "terminal": terminal.describe()})
+    if ended is None:
+        say.note(f"agentguard: detached. {task['name']} goes on; to return: agentguard attach {task['name']}")
+        return 0
+    say.note(*report.summary(ended))
+    return FAILED if ended["state"] == "failed" else int(ended["exit_code"])

@@ -5,12 +5,10 @@ from __future__ import annotations
 import os
 import select
 
-from agentguard import wire
-from agentguard.cli import report, say
-from agentguard.cli.relay import Relay
+from agentguard.cli import say
 from agentguard.cli.terminal import DetachKey, Terminal
 from agentguard.client import connection
-from agentguard.errors import FAILED, Failure
+from agentguard.errors import Failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -62,6 +60,8 @@ def _input_is_waiting() -> bool:
 def _start(args: Namespace, operation: str, **fields: object) -> int:
     key = DetachKey(args.detach_key)
     link = connection.begin(operation, **fields)
+    from agentguard.cli.relay import view  # while the daemon is at work
+
     if os.isatty(2) and not select.select([link.fd], [], [], _PATIENCE_SECONDS)[0]:
         say.note("agentguard: making the worktree...")
     task = connection.answer(link)["task"]
@@ -77,10 +77,12 @@ def _start(args: Namespace, operation: str, **fields: object) -> int:
             say.note("agentguard: a detached task does not read our standard input. Give it its text as an argument.")
         say.note(f"agentguard: {task['name']} is running. To watch it: agentguard attach {task['name']}")
         return 0
-    return _view(link, task, terminal, key, go)
+    return view(link, task, terminal, key, go)
 
 
 def attach(args: Namespace) -> int:
+    from agentguard.cli.relay import view
+
     key = DetachKey(args.detach_key)
     link = connection.begin("attach", name=args.task)
     task = connection.answer(link)["task"]
@@ -88,13 +90,4 @@ def attach(args: Namespace) -> int:
     if not terminal.raw:
         raise Failure("attach needs a terminal.", f"To read the output here: agentguard logs --follow {args.task}")
     say.note(f"agentguard: attached to {task['name']}.{key.hint}")
-    return _view(link, task, terminal, key, {"op": "go"})
-
-
-def _view(link: wire.Link, task: dict[str, Any], terminal: Terminal, key: DetachKey, go: dict[str, Any]) -> int:
-    ended = Relay(link, terminal, key).run({**go, "terminal": terminal.describe()})
-    if ended is None:
-        say.note(f"agentguard: detached. {task['name']} goes on; to return: agentguard attach {task['name']}")
-        return 0
-    say.note(*report.summary(ended))
-    return FAILED if ended["state"] == "failed" else int(ended["exit_code"])
+    return view(link, task, terminal, key, {"op": "go"})

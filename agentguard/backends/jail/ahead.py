@@ -4,7 +4,6 @@ It is built on empty stand-ins for the task's own files. A mount follows a renam
 """
 
 import os
-import shutil
 
 from agentguard import paths
 from agentguard.backends.plan import Kind, Plan
@@ -70,7 +69,10 @@ def hand_over(built: Plan, wanted: Plan) -> None:
     """Each stand-in takes what the task has there so far, and then its place. Raises OSError."""
     for stand_in, real in zip(_own(built), _own(wanted), strict=True):
         if os.path.isfile(real):
-            shutil.copyfile(real, stand_in)
+            # With no truncation and no rename over a file, either of which has ext4 write it out at once.
+            with open(real, "rb") as source, open(stand_in, "ab") as sink:
+                sink.write(source.read())
+            os.unlink(real)
         elif os.path.isdir(real):
             for name in os.listdir(real):
                 os.rename(os.path.join(real, name), os.path.join(stand_in, name))

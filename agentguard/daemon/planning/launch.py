@@ -71,8 +71,6 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     fork = request if isinstance(request, Fork) else None
     place = fork.source.repository if fork else request.cwd
     repository = None if request.scratch else discover(place, env, request.umask, request.start)
-    looks = not request.dirty and not fork
-    has_edits = meanwhile(functools.partial(checkout.has_edits, repository.git)) if repository and looks else None
     root = repository.root if repository else SCRATCH_ROOT
     loaded = load(env, root if repository else None, request.argv[0], request.profile, request.policy, trusted)
     policy = loaded.policy
@@ -84,6 +82,8 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     network = egress.for_run(policy, request, root, data_dir, remotes, {})
     secrets = network.settings.secrets
     seed = home.seed(policy.agent, env, secrets, repo=root, cwd=cwd)
+    looks = not request.dirty and not fork
+    has_edits = meanwhile(functools.partial(checkout.has_edits, repository.git)) if repository and looks else None
     carried = finding.result()
 
     name = request.name or _new_name(request.argv[0])
