@@ -39,6 +39,8 @@ def test_a_connection_waits_for_a_yes_which_holds_once_and_fails_after_a_no(user
     assert (asked["task"], asked["kind"], asked["subject"]) == ("t", "host", f"{OTHER}:443")
     assert f"{asked['id']}  t  host  {OTHER}:443  (waits, " in user.ag("approvals").stdout
     assert server.connections == 0
+    assert "waiting for you" in user.ag("ls").stdout
+    assert f"Its own is {asked['id']}" in user.ag("approve", "t", status=125).stderr
     user.ag("approve", asked["id"])
     assert shell.result() == (0, HELLO)
     assert "no open approval" in user.ag("approve", asked["id"], status=125).stderr
@@ -47,7 +49,8 @@ def test_a_connection_waits_for_a_yes_which_holds_once_and_fails_after_a_no(user
     assert shell.result()[0] != 0
     assert shell.run(curl)[0] != 0  # its retry asks nobody
     assert (user.approvals(), server.connections) == ([], 1)
-    assert "the user said no" in shell.end()
+    said = shell.end()
+    assert ("the user said no" in said, "t waits for your answer" in said, "add to your config" in said) == (1, 1, 0)
 
 
 def test_a_yes_for_the_task_covers_that_port_of_that_task_also_after_a_resume(user, server):

@@ -73,6 +73,7 @@ def test_a_bad_config(user):
         (["run", "--detach-key", "x", "true"], "ctrl-"),
         (["run", "--bogus", "true"], "--bogus"),
         (["shwo"], "agentguard show"),
+        (["status"], "agentguard ls"),
         (["claude"], "agentguard run claude"),
         *(([command, "nobody"], "no task named nobody") for command in ("show", "logs", "attach", "stop", "rm")),
     ],

@@ -406,3 +406,11 @@ def test_an_index_that_was_down_is_asked_again(mirrored, monkeypatch):
     packages = mirrored.packages()
     assert find(packages, FILES.host, Pages({"/simple/pip/": OSError("down")})) == {}
     assert find(packages, FILES.host, Pages({"/simple/pip/": link(FILES.host)})) == {FILES: False}
+
+
+def test_npms_harmless_switches_are_copied_and_nothing_else(machine):
+    write(
+        machine.home / ".npmrc", "fund=false\nignore-scripts = true\naudit=KEY\nscript-shell=/x\nupdate-notifier=true"
+    )
+    files = machine.packages(npm_config_update_notifier="false").home_files
+    assert files[".npmrc"] == "fund=false\nignore-scripts=true\nupdate-notifier=false\n"

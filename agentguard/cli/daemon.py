@@ -67,5 +67,6 @@ def daemon(args: argparse.Namespace) -> int:
         tasks = say.count(status["active_tasks"], "active task")
         say.out(f"The daemon is running: process {status['pid']}, release {status['version']}, {tasks}.")
     else:
-        say.out("The daemon is not running. The next command that needs it starts it.")
+        state = "stopped" if args.action == "stop" else "not running"
+        say.out(f"The daemon is {state}. The next command that needs it starts it.")
     return 0 if status or args.action == "stop" else 1

@@ -30,6 +30,7 @@ def doctor(args: argparse.Namespace) -> int:
     if args.json:
         say.as_json({"ok": usable, "checks": checks})
     else:
+        optional = " What is missing is optional." * any(check["status"] == "missing" for check in checks)
         rows = []
         for check in checks:
             rows.append((check["status"], check["name"], check["detail"]))
@@ -37,7 +38,7 @@ def doctor(args: argparse.Namespace) -> int:
         say.out(
             *say.table(rows),
             "",
-            "Tasks can run here." if usable else "Tasks cannot run until that is mended.",
+            "Tasks can run here." + optional if usable else "Tasks cannot run until that is mended.",
         )
     return 0 if usable else 1
 

@@ -118,17 +118,20 @@ def _parse_command(command: str, words: list[str]) -> argparse.Namespace:
     return parser.parse_args(words, known)
 
 
+_SYNONYMS = {"status": "ls", "ps": "ls", "list": "ls", "kill": "stop", "remove": "rm", "prune": "gc", "start": "run"}
+
+
 def _unknown(word: str) -> Failure:
     import difflib
 
-    close = difflib.get_close_matches(word, _COMMANDS, n=1)
+    close = [_SYNONYMS[word]] if word in _SYNONYMS else difflib.get_close_matches(word, _COMMANDS, n=1)
     fix = f"Did you mean `agentguard {close[0]}`?" if close else f"To run it in a sandbox: agentguard run {word}"
     return Failure(f"{word} is not an agentguard command.", fix)
 
 
 def parse(words: list[str]) -> argparse.Namespace:
     if not words or words[0] == "help":
-        words = ["--help"]
+        words = [*(word for word in words[1:2] if word in _COMMANDS), "--help"]
     if words[0] in _COMMANDS:
         return _parse_command(words[0], words[1:])
     if not words[0].startswith("-"):

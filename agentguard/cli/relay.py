@@ -100,6 +100,8 @@ class Relay:
         try:
             with self._screen:
                 self._terminal.show_waiting(message["name"] if message["waiting"] else None, ring=message["ring"])
+                if message["ring"] and not self._terminal.raw:  # where a line would break a program's picture
+                    say.note(f"agentguard: {message['name']} waits for your answer. See: agentguard approvals")
         except OSError:
             pass  # the terminal has gone
 

@@ -104,7 +104,7 @@ def summary(task: dict[str, Any]) -> list[str]:
         kept = task.get("keeps_work", True)
         outcome = "Nothing changed, so there is no branch." if kept else "As its policy asks, nothing of it is kept."
         if not task.get("removed") and not task["left"]:
-            rows.append(("next", f"agentguard rm {name}"))
+            rows.append(("next", f"agentguard rm {name}, or for all such tasks: agentguard gc"))
     if task.get("checkpoint") and (task["left"] or task["state"] == "failed"):
         rows.append(("earlier", f"agentguard checkpoints {name}"))
     if task["ended_by"] == "crash":

@@ -19,13 +19,13 @@ def _age(timestamp: str) -> str:
     return f"{max(0, int(seconds // size))}{unit}"
 
 
-def _row(task: dict[str, Any]) -> tuple[str, ...]:
+def _row(task: dict[str, Any], waiting: set[str]) -> tuple[str, ...]:
     work = [say.count(task["files_changed"], "file")] if task["branch"] else []
     work += [f"{len(task['held'])} held"] if task["held"] else []
     command = say.cut(visible(shlex.join(task["command"])), _COMMAND_WIDTH)
     return (
         task["name"],
-        phrases.state(task),
+        "waiting for you" if task["name"] in waiting else phrases.state(task),
         _age(task["created"]),
         ", ".join(work) or "-",
         say.short(task["repository"]),
@@ -38,7 +38,10 @@ def ls(args: argparse.Namespace) -> int:
     if args.json:
         say.as_json(tasks)
     elif tasks:
-        say.out(*say.table([("TASK", "STATE", "AGE", "CHANGES", "REPOSITORY", "COMMAND"), *map(_row, tasks)]))
+        asked = ask("approvals") if any(task["state"] == "running" for task in tasks) else ()
+        waiting = {one["task"] for one in asked if one["waiting"]}
+        heading = ("TASK", "STATE", "AGE", "CHANGES", "REPOSITORY", "COMMAND")
+        say.out(*say.table([heading, *(_row(task, waiting) for task in tasks)]))
     else:
         say.note("No tasks. Start one in a git repository: agentguard run claude")
     return 0

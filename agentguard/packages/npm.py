@@ -12,6 +12,7 @@ from agentguard.packages.settings import Index, Settings, basic, locate
 
 _FLAGS = ("--offline", "--no-update-notifier", "--logs-max=0", "--no-timing")
 _PLACES = ("userconfig", "globalconfig", "prefix")
+_SWITCHES = "audit engine-strict fund ignore-scripts legacy-peer-deps package-lock save-exact update-notifier"
 _MENTIONS = re.compile(r"^\s*[^#;=\n]*(registry|_auth|_password|cafile|prefix|globalconfig)", re.MULTILINE)
 _REGISTRY = re.compile(r"(@[\w.~-]+:)?registry")
 _CREDENTIAL = re.compile(r"(//[!-~]+):(_authToken|_auth|_password)")
@@ -105,8 +106,13 @@ def read(settings: Settings) -> None:
             settings.notice(f"an {field} line is left out, because its address or its base64 is not valid.")
             continue
         settings.indexes.append(index)
-    if inside:
-        settings.files[".npmrc"] = "".join(f"{key}={json.dumps(value)}\n" for key, value in inside.items())
+    lines = [f"{key}={json.dumps(value)}\n" for key, value in inside.items()]
+    for key in _SWITCHES.split():
+        # A variable's name has underscores.
+        if (value := values.get(key.replace("-", "_")) or values.get(key, "")) in ("true", "false"):
+            lines.append(f"{key}={value}\n")
+    if lines:
+        settings.files[".npmrc"] = "".join(lines)
 
 
 def default(outside: Outside) -> str | None:

@@ -54,7 +54,7 @@ def is_private(target: Target) -> bool:
 
 
 def private_address_refusal(target: Target) -> Verdict:
-    fix = f'say where it may lead: network.resolve = {{ "{target}" = "{target}" }}, or an address on the right'
+    fix = f'add to config.toml, if that is as it should be: network.resolve = {{ "{target}" = "{target}" }}'
     return Verdict(
         "deny",
         "it leads to a private address or to this machine",

@@ -105,8 +105,10 @@ class Cleanup:
         """Remove the tasks that are merged or empty, and the mirrors that nothing has used for long."""
         service = self._service
         removed, kept = [], []
-        for listed in service.tasks():
-            size = await asyncio.to_thread(trash.disk_used, listed.directory)
+        tasks = service.tasks()
+        # First, since deleting would slow it.
+        sizes = await asyncio.to_thread(trash.disk_used_by, [task.directory for task in tasks])
+        for listed, size in zip(tasks, sizes, strict=True):
             try:
                 reason = await self._collect_one(listed.name, dry_run=dry_run)
             except Failure as failure:
@@ -121,9 +123,7 @@ class Cleanup:
             await service.spares.drop()
             await asyncio.to_thread(mirror.drop_unused, service.mirrors)
             await service.trash.emptied()
-        mirrors, total = [
-            await asyncio.to_thread(trash.disk_used, path) for path in (service.mirrors, service.data_dir)
-        ]
+        mirrors, total = await asyncio.to_thread(trash.disk_used_by, [service.mirrors, service.data_dir])
         return {"removed": removed, "kept": kept, "mirror_bytes": mirrors, "total_bytes": total}
 
     async def _collect_one(self, name: str, *, dry_run: bool) -> str | None:

@@ -138,8 +138,9 @@ def _require_at_rest(task: Task) -> None:
 
 def _branch_tip(task: Task, user: Git) -> str:
     if not task.branch:
-        why = "changed nothing" if task.state == State.FINISHED else f"is {task.state}"
-        raise Failure(f"{task.name} has no branch: it {why}.", f"See `agentguard diff {task.name}`.")
+        if task.state == State.FINISHED:
+            raise Failure(f"{task.name} has no branch: it changed nothing.", f"To go on: agentguard resume {task.name}")
+        raise Failure(f"{task.name} has no branch: it is {task.state}.", f"See `agentguard diff {task.name}`.")
     if not (tip := user.commit(f"refs/heads/{task.branch}")):
         raise Failure(
             f"the branch {task.branch} has been deleted.", f"To get it back: agentguard resume {task.name} -- true"

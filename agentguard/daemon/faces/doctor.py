@@ -111,7 +111,7 @@ async def _jail(service: Service, env: Mapping[str, str], scratch: str) -> list[
         layer(
             "cgroup",
             f"hard limits: {', '.join(sorted(sandbox.meter.hard))}; sampled: disk",
-            f"hard limits: {', '.join(sorted(sandbox.meter.hard))}, whole cpus; the others are sampled",
+            f"the kernel holds {', '.join(sorted(sandbox.meter.hard))} and cpus (rounded up); other limits are sampled",
             "Let systemd start the daemon, with a cgroup of its own: agentguard daemon install",
         ),
         check("git", seen.get("git", "").startswith("git version"), f"{seen.get('git') or 'git'} runs inside"),

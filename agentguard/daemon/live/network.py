@@ -11,6 +11,7 @@ import msgspec
 
 from agentguard.daemon.live.monitor import Monitor
 from agentguard.daemon.planning.launch import Launch
+from agentguard.daemon.state.approvals import SAID_NO
 from agentguard.daemon.state.database import Database
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Port, Refused, now
@@ -176,7 +177,8 @@ class Network:
         if verdict.action == "allow" or verdict.quiet:
             return
         self._monitor.alerts.add("refused", request or str(target), reason)
-        self._monitor.rights.suggest(verdict.question)
+        if not verdict.reason.endswith(SAID_NO):
+            self._monitor.rights.suggest(verdict.question)
         refused = self._task.refused
         if known := next((one for one in refused if (one.host, one.port, one.request) == (*target, request)), None):
             known.count, known.reason, known.fix = known.count + 1, reason, verdict.fix

@@ -22,6 +22,8 @@ SCOPES = ("once", "task", "always")
 Effect = Callable[[bool, str], Awaitable[None]]
 _Key = tuple[str, str, str, str]
 
+SAID_NO = "the user said no"
+
 
 class Declined(Exception):
     """Its text says why the answer is no."""
@@ -85,7 +87,7 @@ class Approvals:
             self._next_try.remove(key)
             return
         if self._refused.get(key, 0) > time.monotonic():
-            raise Declined("the user said no")
+            raise Declined(SAID_NO)
         if new := key not in self._open:
             self._make_room(task)
             expires = now() + datetime.timedelta(seconds=min(seconds, 1e9))
@@ -143,6 +145,10 @@ class Approvals:
     ) -> dict[str, Any]:
         """`by` is for the audit log."""
         approval = next((one for one in self._open.values() if one.id == identifier and not one.answering), None)
+        if not approval and (own := next((one for one in self.pending() if one.task == identifier), None)):
+            raise Failure(
+                f"{identifier} is a task, not an approval.", f"Its own is {own.id}: see `agentguard approvals`."
+            )
         if not approval:
             raise Failure(
                 f"there is no open approval {identifier}: it was answered, or its task has ended.",
@@ -165,7 +171,7 @@ class Approvals:
                 self._refused[key] = time.monotonic() + NO_STANDS_SECONDS
             elif approval.expires and scope == "once" and (approval.timed_out or not approval.waiting):
                 self._next_try.add(key)
-            self._close(approval, None if allow else "the user said no", scope, by)
+            self._close(approval, None if allow else SAID_NO, scope, by)
         return shown
 
     def _close(self, approval: Approval, why_not: str | None, scope: str | None = None, by: str | None = None) -> None:

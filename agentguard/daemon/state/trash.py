@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 SYSTEM_TOOLS = {"PATH": "/usr/bin:/bin:/run/current-system/sw/bin"}
 
@@ -40,7 +41,12 @@ def _delete(path: str) -> None:
         subprocess.run(remove, env=SYSTEM_TOOLS, stderr=subprocess.DEVNULL)
 
 
-def disk_used(path: str) -> int:
+def disk_used_by(paths: list[str]) -> list[int]:
     """In bytes. A pack that a task shares with a mirror counts for each, but once in a directory with both."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(disk_used, paths))
+
+
+def disk_used(path: str) -> int:
     said = subprocess.run(["du", "-sk", "--", path], env=SYSTEM_TOOLS, capture_output=True).stdout
     return int(said.split()[0]) * 1024 if said else 0
