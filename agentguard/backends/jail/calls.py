@@ -16,6 +16,7 @@ import select
 import signal
 import struct
 import threading
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 
 from agentguard.backends import syscalls
@@ -87,6 +88,7 @@ class JailCalls:
         self._unmarked = resource.getrlimit(bounds.MARK)
         self._closed = False
         self._backlog = threading.Semaphore(_MAX_BACKLOG)
+        self._told: deque[Callable[[], object]] = deque()
         self._threads: set[int] = set()
         self._lock = threading.Lock()
         with contextlib.suppress(OSError):  # before Linux 6.6
@@ -102,6 +104,7 @@ class JailCalls:
             job.cancel()
         os.close(self._listener)
         self._wake()
+        self._catch_up()
 
     def _wake(self) -> None:
         """Before Linux 6.11 the kernel leaves them waiting when the jail has gone."""
@@ -129,6 +132,9 @@ class JailCalls:
                     finally:
                         if refusal is not None:
                             _answer(listener, identifier, refusal)
+                    if self._told:
+                        with contextlib.suppress(RuntimeError):  # the daemon is ending
+                            self._loop.call_soon_threadsafe(self._catch_up)
         finally:
             os.close(listener)
             os.close(root)
@@ -136,15 +142,14 @@ class JailCalls:
                 self._threads.remove(threading.get_ident())
 
     def _tell(self, work: Callable[..., object], *arguments: object) -> None:
-        """Have the event loop do it. A task that outruns the loop waits here."""
-
-        def run() -> None:
-            self._backlog.release()
-            work(*arguments)
-
+        """Have the event loop do it, once the call has its answer. A task that outruns the loop waits here."""
         self._backlog.acquire()
-        with contextlib.suppress(RuntimeError):  # the daemon is ending
-            self._loop.call_soon_threadsafe(run)
+        self._told.append(functools.partial(work, *arguments))
+
+    def _catch_up(self) -> None:
+        for _ in range(len(self._told)):
+            self._backlog.release()
+            self._told.popleft()()
 
     def _judge(self, listener: int, root: int, identifier: int, pid: int, number: int, words: list[int]) -> int | None:
         """The errno, 0 to let the call go on, or None if the answer comes later."""
