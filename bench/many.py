@@ -38,11 +38,8 @@ def at_once(rig: Rig) -> Iterator[Row]:
         "of those, running", sum(one["state"] == "running" for one in json.loads(rig.run("agentguard ls --json"))), ""
     )
     time.sleep(_IDLE_SECONDS)
-    yield Row(
-        f"memory of a task{' at most, since only root can read its PSS' if os.getuid() else ''}",
-        (rig.megabytes() - idle) / 100,
-        "MB",
-    )
+    bound = ", at most: only root can read its PSS" if os.getuid() else ""
+    yield Row(f"memory of a task{bound}", (rig.megabytes() - idle) / 100, "MB")
     used = _cpu_seconds(rig)
     time.sleep(_IDLE_SECONDS)
     yield Row("100 idle tasks in their second minute, of one processor", used() / _IDLE_SECONDS * 100, "%")
