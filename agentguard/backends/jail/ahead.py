@@ -3,11 +3,20 @@
 It is built on empty stand-ins for the task's own files. A mount follows a rename, so they then move into place.
 """
 
+import asyncio
+import contextlib
 import os
+import shutil
+from collections.abc import Awaitable, Callable
 
 from agentguard import paths
+from agentguard.backends.jail.building import Jail
 from agentguard.backends.plan import Kind, Plan
+from agentguard.errors import Failure
 
+AFTER_SECONDS = 0.05  # the task that has just started needs the processors
+
+_KEPT_SECONDS = 60
 _OF_THE_HOST = (Kind.SHOW, Kind.DEVICE)
 
 
@@ -79,3 +88,65 @@ def hand_over(built: Plan, wanted: Plan) -> None:
         else:
             os.makedirs(os.path.dirname(real), 0o700, exist_ok=True)
         os.rename(stand_in, real)
+
+
+class Ahead:
+    """Keeps one jail ready, once two tasks in a row have had the same plan."""
+
+    def __init__(self, directory: str, build: Callable[[Plan], Awaitable[Jail]]) -> None:
+        self._directory, self._build = directory, build
+        self._last: Plan | None = None
+        self._turn = asyncio.Lock()
+        self._ready: tuple[Jail, Plan, list[object]] | None = None
+        self._keeping: asyncio.Task[None] | None = None
+
+    async def take(self, plan: Plan) -> Jail | None:
+        if not self._ready:
+            return None
+        jail, built, seen = self._ready
+        try:
+            fits = jail.lives and moved(plan, self._directory) == built and of_the_host(plan) == seen
+        except OSError:
+            fits = False
+        if not fits:
+            return None
+        self._ready = None
+        try:
+            hand_over(built, plan)
+        except OSError as error:
+            await jail.destroy()
+            raise Failure(f"cannot give the jail its files: {error}.", "Check that the disk has room.") from None
+        jail.meter.storage = plan.storage
+        return jail
+
+    def note(self, plan: Plan) -> None:
+        like, last = moved(plan, self._directory), self._last
+        self._last = like
+        if self._keeping:
+            self._keeping.cancel()
+        self._keeping = asyncio.create_task(self._keep(like, stand_ins(plan))) if like == last else None
+
+    async def _keep(self, like: Plan, wanted: list[tuple[str, bool]]) -> None:
+        async with self._turn:
+            await self._build_and_wait(like, wanted)
+
+    async def _build_and_wait(self, like: Plan, wanted: list[tuple[str, bool]]) -> None:
+        await asyncio.sleep(AFTER_SECONDS)
+        try:
+            with contextlib.suppress(Failure, OSError):
+                shutil.rmtree(self._directory, ignore_errors=True)  # no command has ever been in there
+                make(self._directory, wanted)
+                seen = of_the_host(like)
+                jail = await self._build(with_machine_id(like, f"{os.urandom(16).hex()}\n"))
+                self._ready = jail, like, seen
+                await asyncio.sleep(_KEPT_SECONDS)
+        finally:
+            unused, self._ready = self._ready, None
+            if unused:
+                await unused[0].destroy()
+
+    async def close(self) -> None:
+        if self._keeping:
+            self._keeping.cancel()
+        async with self._turn:
+            shutil.rmtree(self._directory, ignore_errors=True)
