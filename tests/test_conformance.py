@@ -331,7 +331,7 @@ def test_limits_on_memory_processes_and_open_files(user, backend):
     script = f'ulimit -n; python3 -Sc "{GROWS}" || echo $?; touch work; exec python3 -S forks.py'
     files, status, forks = map(int, user.inside(script, "--name=t").split())
     assert (files, status, 15 <= forks < 20) == (300, 128 + signal.SIGKILL, True)
-    assert "memory" in [alert["subject"] for alert in user.show("t")["alerts"]]
+    assert {"memory", "pids"} <= {alert["subject"] for alert in user.show("t")["alerts"]}
     assert "work" in user.files_on("agentguard/t")
 
 

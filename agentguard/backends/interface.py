@@ -18,6 +18,7 @@ class Usage(NamedTuple):
     open_files: int = 0  # the most that one process has
     killed_for_memory: int = 0  # by the kernel, so far
     forks_refused: int = 0  # as far as the kernel counts them
+    own_threads: int = 0  # the back end's, which count against limits.pids
 
 
 class Meter(Protocol):

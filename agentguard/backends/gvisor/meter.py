@@ -13,6 +13,7 @@ from agentguard.channel import ChannelClosed
 
 _ASKED_KILLS = 10  # in a row. If it is still over its limit then, gVisor itself goes.
 _KILL_SECONDS = 2
+_OWN_THREADS = 2  # the relay and the supervisor, which gVisor takes for the same user as the command
 
 
 class Killed(host.Message):
@@ -30,7 +31,7 @@ class GvisorMeter:
         usage = await self._outside.usage()
         if not self._memory or usage.memory <= self._memory:
             self._asked = 0
-        return usage._replace(processes=inside.processes, open_files=inside.open_files)
+        return usage._replace(processes=inside.processes, open_files=inside.open_files, own_threads=_OWN_THREADS)
 
     async def unlinked_bytes(self) -> int | None:
         return await self._outside.unlinked_bytes()

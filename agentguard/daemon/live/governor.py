@@ -85,7 +85,7 @@ class Governor:
             self._warn("memory", f"the kernel killed a process at the limit of {self._policy.memory} (limits.memory)")
         elif limits.memory and limits.memory * NEAR <= usage.memory <= limits.memory and "memory" not in self._said:
             self._once("memory near", f"it has most of its {self._policy.memory} (limits.memory)")
-        if limits.pids and (used.pids >= limits.pids or usage.forks_refused):
+        if limits.pids and (used.pids + usage.own_threads >= limits.pids or usage.forks_refused):
             self._once("pids", f"it reached its {limits.pids} processes and threads (limits.pids)")
         elif limits.pids and used.pids >= limits.pids * NEAR:
             self._once("pids near", f"it has most of its {limits.pids} processes and threads (limits.pids)")
