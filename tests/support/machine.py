@@ -117,7 +117,8 @@ def _kernel():
                 write(kept / f"modules/{number:02}-{name}.ko", code)
             for number, (name, code) in enumerate(_in_loading_order(["kvm-amd"], files, {}).items()):
                 write(kept / f"kvm/{number:02}-{name}.ko", code)
-            kept.rename(_CACHE)
+            with contextlib.suppress(OSError):  # another worker was quicker
+                kept.rename(_CACHE)
     return _CACHE / "vmlinuz", _CACHE / "modules"
 
 
