@@ -16,8 +16,6 @@ from agentguard.guest.disk import remove
 INSTALLED = ("node_modules", ".venv")  # what package managers fill, and can fill again
 
 _COPY = ("cp", "-RP", "--preserve=mode,timestamps", "--reflink=auto")
-# No write, rename or chmod leaves both the inode and its time of change as they were.
-_LIST = ("-printf", r"%y %i %C@ %P\0")
 _MAX_CHANGES = 300  # each takes a process
 
 
@@ -63,7 +61,7 @@ class Carrier:
         for path, (how, source) in self._wanted.items():
             with contextlib.suppress(OSError):
                 if how == "copy" and os.path.isdir(source):
-                    found[path] = self._run("find", source, *_LIST)
+                    found[path] = self._listing(source)
         return found
 
     def shelve(self, listings: Mapping[str, bytes], keep_free: int) -> None:
@@ -75,11 +73,15 @@ class Carrier:
                 if int(self._run("du", "-skl", source).split()[0]) * 1024 + keep_free > disk.f_bavail * disk.f_frsize:
                     continue
                 self._run(*_COPY, "--", source, copy)
-                if self._run("find", source, *_LIST) == listing:
+                if self._listing(source) == listing:
                     with open(f"{copy}.list", "wb") as file:
                         file.write(listing)
             if not os.path.exists(f"{copy}.list"):
                 self._discard(copy)
+
+    def _listing(self, source: str) -> bytes:
+        """No write, rename or chmod leaves both an entry's inode and its time of change as they were."""
+        return self._run("find", source, "-printf", r"%y %i %C@ %P\0")
 
     def _shelved(self, path: str) -> str:
         return os.path.join(self._shelf, hashlib.sha256(os.fsencode(path)).hexdigest())
@@ -88,7 +90,7 @@ class Carrier:
         try:
             with open(f"{copy}.list", "rb") as file:
                 before = file.read()
-            if (now := self._run("find", source, *_LIST)) != before and not self._catch_up(copy, source, before, now):
+            if (now := self._listing(source)) != before and not self._catch_up(copy, source, before, now):
                 return False
             os.rename(copy, destination)
         except OSError:
