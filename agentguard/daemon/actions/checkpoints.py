@@ -18,9 +18,11 @@ from agentguard.daemon.planning.request import Fork, Request
 from agentguard.daemon.service import Service
 from agentguard.daemon.state import reports
 from agentguard.daemon.state.disk import RESERVE_BYTES
+from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import State
-from agentguard.daemon.state.task import Frozen, Task, now
+from agentguard.daemon.state.task import Task, now
 from agentguard.daemon.work import deliver, export
+from agentguard.daemon.work.terms import terms_of
 from agentguard.errors import Failure
 from agentguard.policy.values import size
 from agentguard.workspace.git import leashed
@@ -245,7 +247,7 @@ def _admit(task: Task, frozen: Frozen, timeline: Timeline, new: Checkpoint, pack
     checked = _store(task, frozen, os.path.dirname(pack))
     if new.tip:
         checked.receive(pack, new.tip)
-        verdict = gate.vet(checked.git, new.tip, deliver.terms_of(task, frozen, deliver.user_of(task, frozen)))
+        verdict = gate.vet(checked.git, new.tip, terms_of(task, frozen, deliver.user_of(task, frozen)))
         new.held = dict(list(verdict.held.items())[:_MAX_HELD])
         parents, _, rest = checked.git.run("log", "-1", "--format=%P;%ct %s", new.tip).partition(";")
         if rest == f"{_time(task)} {wire.LEFTOVER_SUBJECT}" and new.tip != task.base:

@@ -8,8 +8,9 @@ from typing import Any
 from agentguard.daemon.actions.checkpoints import timeline_of
 from agentguard.daemon.service import Service
 from agentguard.daemon.state import trash
+from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import Event, State
-from agentguard.daemon.state.task import Frozen, Task
+from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver
 from agentguard.errors import Failure
 from agentguard.workspace import branch, mirror

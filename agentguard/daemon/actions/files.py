@@ -15,8 +15,9 @@ from typing import Any, Literal
 import msgspec
 
 from agentguard.daemon.service import Service
+from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import State
-from agentguard.daemon.state.task import Frozen, Task, now
+from agentguard.daemon.state.task import Task, now
 from agentguard.loopback import ready
 from agentguard.workspace.patterns import CARRIED, Patterns, Rule, listed
 

@@ -7,8 +7,9 @@ from collections.abc import AsyncIterator, Callable
 from agentguard.channel import Frames
 from agentguard.daemon.planning.needs import bare_sandbox, describe_workspace, sandbox_needs
 from agentguard.daemon.service import Service
+from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import State
-from agentguard.daemon.state.task import Frozen, Task
+from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import export
 
 Ask = Callable[..., contextlib.AbstractAsyncContextManager[Frames]]  # takes the request's fields

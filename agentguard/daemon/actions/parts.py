@@ -9,6 +9,7 @@ from agentguard.daemon.actions.chronicle import Chronicle
 from agentguard.daemon.actions.cleanup import Cleanup
 from agentguard.daemon.actions.files import Files
 from agentguard.daemon.actions.policies import Policies
+from agentguard.daemon.actions.release import Release
 from agentguard.daemon.actions.releases import Releases
 from agentguard.daemon.actions.review import Review
 from agentguard.daemon.actions.settling import Settling
@@ -20,13 +21,14 @@ class Parts:
     def __init__(self, service: Service) -> None:
         self.service = service
         self.review = Review(service)
+        self.release = Release(service)
         self.cleanup = Cleanup(service)
         self.files = Files(service)
         self.chronicle = Chronicle(service, self.files)
         self.checkpoints = Checkpoints(service)
         self.settling = Settling(service, self.files, self.checkpoints)
         self.policies = Policies(service.database, service.data_dir)
-        self.releases = Releases(service, self.review)
+        self.releases = Releases(service, self.release)
         self.viewing = Viewing(service, self.cleanup)
 
     def status(self) -> dict[str, Any]:

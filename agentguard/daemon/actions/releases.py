@@ -7,11 +7,12 @@ import hashlib
 import tempfile
 from typing import Any
 
-from agentguard.daemon.actions.review import Review
+from agentguard.daemon.actions.release import Release
 from agentguard.daemon.service import Service
 from agentguard.daemon.state.approvals import MAX_OPEN
+from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import State
-from agentguard.daemon.state.task import Frozen, Task
+from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver
 from agentguard.errors import Failure
 from agentguard.policy.verdicts import Question
@@ -43,9 +44,9 @@ def _questions(task: Task, frozen: Frozen) -> list[Question]:
 
 
 class Releases:
-    def __init__(self, service: Service, review: Review) -> None:
+    def __init__(self, service: Service, release: Release) -> None:
         self._service = service
-        self._review = review
+        self._release = release
         self._jobs: set[asyncio.Task[None]] = set()
         self._has_seen_all = False
 
@@ -81,7 +82,7 @@ class Releases:
 
     async def _answer(self, name: str, question: Question, exported: str, allow: bool, scope: str) -> None:
         if allow:
-            await self._review.release(name, [question.subject], exported)
+            await self._release.release(name, [question.subject], exported)
             return
         async with self._service.exclusive(name) as task:
             task.standing.declined.append(_digest(question))

@@ -1,4 +1,4 @@
-"""Looking at a task's work, and taking it: `diff`, `release`, `merge`, `apply`, `open` and `sync`."""
+"""Looking at a task's work, and taking it: `diff`, `merge`, `apply`, `open` and `sync`."""
 
 import asyncio
 import os
@@ -6,15 +6,17 @@ import tempfile
 from dataclasses import replace
 from typing import IO, Any
 
-from agentguard import paths
 from agentguard.channel import ChannelClosed
 from agentguard.daemon.actions.guests import guest_of
+from agentguard.daemon.actions.preconditions import require_at_rest, require_exported
 from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.service import Service
 from agentguard.daemon.state import reports
+from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import State
-from agentguard.daemon.state.task import Frozen, Task
+from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver, export
+from agentguard.daemon.work.terms import terms_of
 from agentguard.errors import Failure
 from agentguard.workspace import branch, lfs, mirror, patterns
 from agentguard.workspace.git import Git
@@ -45,38 +47,16 @@ class Review:
                         if task.state == State.RUNNING and not session.ending:
                             raise Failure(f"cannot look into {name}: {error}.", "Try again.") from None
                 await self._service.wait(task)
-            _require_exported(task)
+            require_exported(task)
             if exported := task.standing.exported:
                 store, first = deliver.store_of(task, frozen), [*task.held, *task.flagged]
                 await asyncio.to_thread(store.write_diff, task.standing.start, exported, out, first=first, stat=stat)
             return {"held": task.held_reasons, "flagged": task.flagged, "left": task.left}
 
-    async def show_release(self, name: str, wanted: list[str], cwd: str, out: IO[bytes]) -> _Notes:
-        """Write the held changes that `wanted` names. Returns their paths, and the export that they are in."""
-        async with self._service.exclusive(name) as task:
-            _require_at_rest(task)
-            chosen = sorted({path for one in wanted for path in _held_at(task, one, cwd)})
-            store, standing = deliver.store_of(task, self._database.frozen(task)), task.standing
-            assert standing.exported and standing.vetted
-            await asyncio.to_thread(store.write_full_diff, standing.vetted, standing.exported, out, chosen)
-            return {"held": {path: task.held_reasons[path] for path in chosen}, "exported": standing.exported}
-
-    async def release(self, name: str, chosen: list[str], exported: str) -> Task:
-        """Let through what `show_release` showed, and nothing that has come since."""
-        async with self._service.exclusive(name) as task:
-            _require_at_rest(task)
-            if task.standing.exported != exported:
-                raise Failure(f"{name} has changed since that was shown.", "Run the release again.")
-            await asyncio.to_thread(_release, task, self._database.frozen(task), chosen, exported)
-            self._database.save(task)
-            content = {path: task.standing.released[path][-1] for path in chosen}
-            self._service.auditor.write(task, "release", content=content, tip=task.tip)
-            return task
-
     async def merge(self, name: str, caller: Caller, how: str) -> _Notes:
         """`how` is merge, squash or apply."""
         async with self._service.exclusive(name) as task:
-            _require_at_rest(task)
+            require_at_rest(task)
             outcome = await asyncio.to_thread(_merge, task, self._database.frozen(task), caller, how)
             self._database.save(task)
             self._service.auditor.write(task, "merge", **{key: outcome[key] for key in ("how", "into", "head")})
@@ -122,20 +102,6 @@ class Review:
             raise Failure(f"cannot update the refs of {task.name}: {error}.", "Try again.") from None
 
 
-def _require_exported(task: Task) -> None:
-    if task.state == State.FAILED:
-        raise Failure(
-            f"the work of {task.name} could not be exported: {task.error}",
-            f"Try again with `agentguard stop {task.name}`, or look inside: agentguard resume {task.name} -- bash",
-        )
-
-
-def _require_at_rest(task: Task) -> None:
-    _require_exported(task)
-    if task.state != State.FINISHED:
-        raise Failure(f"{task.name} is {task.state}.", f"Wait for it, or: agentguard stop {task.name}")
-
-
 def _branch_tip(task: Task, user: Git) -> str:
     if not task.branch:
         if task.state == State.FINISHED:
@@ -148,16 +114,6 @@ def _branch_tip(task: Task, user: Git) -> str:
     return tip
 
 
-def _held_at(task: Task, wanted: str, cwd: str) -> list[str]:
-    """A path is taken as the task lists it, or else from where the user stands. A directory names all in it."""
-    for place in (os.path.join(task.repository, wanted), os.path.join(os.path.realpath(cwd), wanted)):
-        inside = (path for path in task.held if paths.is_within(f"{task.repository}/{path}", os.path.normpath(place)))
-        if found := list(inside):
-            return found
-    held = f"Held: {', '.join(task.held[:10])}." if task.held else "Nothing is held."
-    raise Failure(f"{wanted} is not held in {task.name}.", held)
-
-
 def _diff_now(task: Task, frozen: Frozen, pack: str, tip: str | None, out: IO[bytes], stat: bool) -> _Notes:
     from agentguard.workspace import gate
 
@@ -166,19 +122,9 @@ def _diff_now(task: Task, frozen: Frozen, pack: str, tip: str | None, out: IO[by
     user = deliver.user_of(task, frozen)
     store = Store(user, os.path.dirname(pack), task.history)
     store.receive(pack, tip)
-    verdict = gate.vet(store.git, tip, deliver.terms_of(task, frozen, user))
+    verdict = gate.vet(store.git, tip, terms_of(task, frozen, user))
     store.write_diff(verdict.start, tip, out, first=[*verdict.held, *verdict.flagged], stat=stat)
     return {"held": verdict.held, "flagged": verdict.flagged, "left": []}
-
-
-def _release(task: Task, frozen: Frozen, chosen: list[str], exported: str) -> None:
-    from agentguard.workspace.trees import Trees, content_id
-
-    store = deliver.store_of(task, frozen)
-    trees = Trees(store.directory)
-    for path in chosen:
-        task.standing.released.setdefault(path, []).append(content_id(trees.file_at(trees.of_commit(exported), path)))
-    deliver.publish(task, frozen, store, exported)
 
 
 def _target(task: Task, frozen: Frozen, caller: Caller) -> Repository:
@@ -201,7 +147,7 @@ def _merge(task: Task, frozen: Frozen, caller: Caller, how: str) -> _Notes:
     user = target.git
     theirs = _branch_tip(task, user)
     assert standing.vetted is not None
-    terms = deliver.terms_of(task, frozen, user)
+    terms = terms_of(task, frozen, user)
     # The user may have pointed git at other hooks since the task began.
     terms = replace(terms, rules=[*terms.rules, *patterns.of_repository(target, caller.env)])
     store = deliver.store_of(task, frozen)

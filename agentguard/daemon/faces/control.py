@@ -41,7 +41,7 @@ class Control:
         self._service = service = parts.service
         self._shutdown = shutdown
         self._connections: set[asyncio.Task[None]] = set()
-        review, cleanup, policies = parts.review, parts.cleanup, parts.policies
+        review, release, cleanup, policies = parts.review, parts.release, parts.cleanup, parts.policies
         self._viewing = viewing = parts.viewing
         self._checkpoints = checkpoints = parts.checkpoints
         self._parts, self._buses = parts, buses
@@ -61,9 +61,9 @@ class Control:
             "gc": lambda _, f: cleanup.collect(dry_run=f["dry_run"]),
             "diff": lambda client, f: self._with_text(client, lambda out: review.diff(f["name"], out, stat=f["stat"])),
             "show-release": lambda client, f: self._with_text(
-                client, lambda out: review.show_release(f["name"], f["paths"], _caller(f).cwd, out)
+                client, lambda out: release.show_release(f["name"], f["paths"], _caller(f).cwd, out)
             ),
-            "release": lambda _, f: review.release(f["name"], f["paths"], f["exported"]),
+            "release": lambda _, f: release.release(f["name"], f["paths"], f["exported"]),
             "merge": lambda _, f: review.merge(f["name"], _caller(f), f["how"]),
             "open": lambda _, f: review.open(f["name"]),
             "sync": lambda _, f: review.sync(f["name"], _caller(f)),

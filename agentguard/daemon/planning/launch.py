@@ -19,7 +19,8 @@ from agentguard.backends.view.compose import View, compose
 from agentguard.daemon.planning import egress, environment
 from agentguard.daemon.planning.needs import Carried, amounts, sandbox_needs
 from agentguard.daemon.planning.request import Caller, Fork, Request
-from agentguard.daemon.state.task import SCRATCH_ROOT, Frozen, Standing, Task, check_name, now
+from agentguard.daemon.state.frozen import Frozen
+from agentguard.daemon.state.task import SCRATCH_ROOT, Standing, Task, check_name, now
 from agentguard.errors import FAILED, Failure
 from agentguard.policy import commands
 from agentguard.policy.load import load

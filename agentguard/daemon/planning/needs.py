@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from agentguard.backends.interface import Backend, Sandbox
 from agentguard.backends.plan import Limits, Microvm
 from agentguard.backends.view.compose import HISTORY, OWN, SCRATCH, View, Wanted, compose
-from agentguard.daemon.state.task import Frozen, Task
+from agentguard.daemon.state.frozen import Frozen
+from agentguard.daemon.state.task import Task
 from agentguard.policy import schema, values
 from agentguard.workspace.git import locate
 

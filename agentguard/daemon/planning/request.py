@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from agentguard.daemon.state.task import Frozen, Standing, Task
+from agentguard.daemon.state.frozen import Frozen
+from agentguard.daemon.state.task import Standing, Task
 from agentguard.errors import Failure
 from agentguard.workspace.repository import Repository
 

@@ -10,8 +10,9 @@ import msgspec
 
 from agentguard.audit.chain import Head
 from agentguard.daemon.state.events import Events
+from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import TRANSITIONS, Event, State
-from agentguard.daemon.state.task import NAME, Frozen, Task
+from agentguard.daemon.state.task import NAME, Task
 from agentguard.errors import Failure
 
 # Each takes the database from one format to the next.

@@ -9,8 +9,6 @@ import msgspec
 
 from agentguard.daemon.state.lifecycle import State
 from agentguard.errors import Failure
-from agentguard.policy.schema import Policy
-from agentguard.workspace.patterns import Rule
 from agentguard.workspace.repository import BRANCH_PREFIX
 
 NAME = re.compile(r"(?!.*(\.\.|\.$|\.lock$))[A-Za-z0-9][A-Za-z0-9._-]{0,63}", re.DOTALL)
@@ -164,22 +162,3 @@ class Task(msgspec.Struct, kw_only=True):
         fields: dict[str, Any] = msgspec.to_builtins(self)
         del fields["standing"]
         return fields
-
-
-class Frozen(msgspec.Struct, frozen=True, kw_only=True):
-    """What was settled at the start, and lets a later daemon export or resume the task. It holds no secret."""
-
-    policy: Policy
-    command: list[str]
-    cwd: str
-    env: dict[str, str]  # only the variables by which git and the user's tools are found
-    umask: int
-    placeholders: dict[str, str]
-    common_dir: str
-    base_ref: str | None
-    protected: list[Rule]
-    programs: list[str]  # the interpreters of carried environments
-    hidden: list[str]
-    git_files: dict[str, str]
-    remotes: list[str] = []  # each HOST:PORT
-    flags: dict[str, Any] = {}  # for a fork

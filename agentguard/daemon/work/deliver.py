@@ -1,18 +1,14 @@
 """From a checked export to the task's branch and its record. All of it blocks."""
 
-import functools
 import os
-from typing import TYPE_CHECKING
 
-from agentguard.daemon.state.task import Frozen, Task
-from agentguard.workspace import checkout, lfs
+from agentguard.daemon.state.frozen import Frozen
+from agentguard.daemon.state.task import Task
+from agentguard.daemon.work.terms import terms_of
+from agentguard.workspace import lfs
 from agentguard.workspace.git import Git
 from agentguard.workspace.repository import user_git
 from agentguard.workspace.store import Store
-
-# libgit2 is slow to load, and many tasks change nothing: what uses it is imported when needed.
-if TYPE_CHECKING:
-    from agentguard.workspace.gate import Terms
 
 
 def user_of(task: Task, frozen: Frozen) -> Git:
@@ -25,15 +21,6 @@ def user_of(task: Task, frozen: Frozen) -> Git:
 
 def store_of(task: Task, frozen: Frozen) -> Store:
     return Store(user_of(task, frozen), os.path.join(task.directory, "store"), task.history)
-
-
-def terms_of(task: Task, frozen: Frozen, user: Git) -> "Terms":
-    from agentguard.workspace.gate import Terms
-
-    has_checkout = user.directory != frozen.common_dir
-    ignored = functools.partial(checkout.ignored, user) if has_checkout else lambda paths: ()
-    has_commit = functools.cache(functools.partial(checkout.submodule_has, user))
-    return Terms(task.base, task.standing.trusted, frozen.protected, task.standing.released, ignored, has_commit)
 
 
 def receive(task: Task, frozen: Frozen, pack: str, tip: str) -> None:

@@ -14,8 +14,9 @@ from agentguard.channel import ChannelClosed, Frames
 from agentguard.daemon.planning.needs import bare_sandbox, describe_workspace, sandbox_needs
 from agentguard.daemon.state import reports
 from agentguard.daemon.state.database import Database
+from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import Event
-from agentguard.daemon.state.task import Frozen, Task
+from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver
 from agentguard.errors import Failure
 from agentguard.workspace.store import MAX_EXPORT_BYTES

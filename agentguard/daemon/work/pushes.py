@@ -7,8 +7,10 @@ import tempfile
 from collections.abc import Sequence
 from typing import IO, TYPE_CHECKING
 
-from agentguard.daemon.state.task import Frozen, Task
+from agentguard.daemon.state.frozen import Frozen
+from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver
+from agentguard.daemon.work.terms import terms_of
 from agentguard.errors import Failure
 from agentguard.policy.pushes import Update
 from agentguard.proxy.pktline import ZERO, Command
@@ -48,7 +50,7 @@ def _bench(task: Task, frozen: Frozen, directory: str) -> "Pushed":
     from agentguard.workspace.pushed import Pushed
 
     user = deliver.user_of(task, frozen)
-    return Pushed(Store(user, directory, task.history), deliver.terms_of(task, frozen, user))
+    return Pushed(Store(user, directory, task.history), terms_of(task, frozen, user))
 
 
 async def _catch_up(pushed: "Pushed", remote: Remote, directory: str) -> dict[str, str]:

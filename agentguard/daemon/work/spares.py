@@ -12,7 +12,8 @@ from agentguard.channel import ChannelClosed
 from agentguard.daemon.planning.needs import Carried, bare_sandbox, describe_workspace, sandbox_needs
 from agentguard.daemon.state import reports
 from agentguard.daemon.state.disk import free_bytes
-from agentguard.daemon.state.task import Frozen, Task
+from agentguard.daemon.state.frozen import Frozen
+from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.trash import Trash
 from agentguard.errors import Failure
 from agentguard.workspace import mirror

@@ -187,7 +187,7 @@ class Call:
         if not paths:
             raise Typed("InvalidArgument", "there is no path to show.", "Name a held file, or . for all.")
         diff, notes = await self._text(
-            lambda out: self._parts.review.show_release(name, paths, root, out), f"agentguard release {name} PATH"
+            lambda out: self._parts.release.show_release(name, paths, root, out), f"agentguard release {name} PATH"
         )
         return diff, notes["held"], json.dumps([notes["exported"], list(notes["held"])])
 
@@ -198,7 +198,7 @@ class Call:
             case [str(exported), [*paths]] if paths and all(isinstance(path, str) for path in paths):
                 if exported != task.standing.exported or not set(paths) <= set(task.held):
                     raise Typed("WrongState", f"{name} has changed since that was shown.", "Call ShowRelease again.")
-                return (await self._parts.review.release(name, paths, exported)).public()
+                return (await self._parts.release.release(name, paths, exported)).public()
         raise Typed("InvalidArgument", "that is no token.", "Pass the one that ShowRelease gave.")
 
     @_method("MergeTask", "s name, s how, a{sv} options", "a{sv} outcome")

@@ -1,0 +1,19 @@
+"""Checks that a task is in a state in which its work can be read or taken."""
+
+from agentguard.daemon.state.lifecycle import State
+from agentguard.daemon.state.task import Task
+from agentguard.errors import Failure
+
+
+def require_exported(task: Task) -> None:
+    if task.state == State.FAILED:
+        raise Failure(
+            f"the work of {task.name} could not be exported: {task.error}",
+            f"Try again with `agentguard stop {task.name}`, or look inside: agentguard resume {task.name} -- bash",
+        )
+
+
+def require_at_rest(task: Task) -> None:
+    require_exported(task)
+    if task.state != State.FINISHED:
+        raise Failure(f"{task.name} is {task.state}.", f"Wait for it, or: agentguard stop {task.name}")

@@ -1,0 +1,27 @@
+"""The part of a task's record that is settled at its start."""
+
+from typing import Any
+
+import msgspec
+
+from agentguard.policy.schema import Policy
+from agentguard.workspace.patterns import Rule
+
+
+class Frozen(msgspec.Struct, frozen=True, kw_only=True):
+    """What was settled at the start, and lets a later daemon export or resume the task. It holds no secret."""
+
+    policy: Policy
+    command: list[str]
+    cwd: str
+    env: dict[str, str]  # only the variables by which git and the user's tools are found
+    umask: int
+    placeholders: dict[str, str]
+    common_dir: str
+    base_ref: str | None
+    protected: list[Rule]
+    programs: list[str]  # the interpreters of carried environments
+    hidden: list[str]
+    git_files: dict[str, str]
+    remotes: list[str] = []  # each HOST:PORT
+    flags: dict[str, Any] = {}  # for a fork
