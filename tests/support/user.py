@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
-AGENTGUARD = str(Path(sys.executable).parent / "agentguard")
+AGENTGUARD = os.environ.get("AGENTGUARD_UNDER_TEST") or str(Path(sys.executable).parent / "agentguard")
 # No test waits for a person, or looks for this machine's package indexes, unless it means to.
 QUIET_DEFAULTS = '[network]\nunknown = "deny"\npresets = []\n'
 
