@@ -24,6 +24,8 @@ class Filesystem(Section, frozen=True):
     read: tuple[str, ...] = ()
     carry: tuple[str, ...] = ()
     protect: tuple[str, ...] = ()
+    protect_host_setup: bool = True
+    hold_unfiltered: bool = True
     keep: bool = True
 
 
