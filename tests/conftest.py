@@ -31,6 +31,15 @@ HOSTS = (
 
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
+    if not hasattr(config, "workerinput"):
+        try:
+            isolation.enter_user_namespace()
+        except OSError as error:
+            raise pytest.UsageError(
+                f"the tests need an unprivileged user namespace, and got: {error.strerror}.\n"
+                "On Ubuntu 24.04: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0\n"
+                "Elsewhere, `.venv/bin/agentguard doctor` names the cause."
+            ) from None
     # With -n, each worker seals itself: it needs the machine's network to keep a thread in.
     if hasattr(config, "workerinput") or not config.getoption("numprocesses", None):
         isolation.seal()

@@ -23,7 +23,11 @@ from agentguard.backends.jail import namespaces
 CHECKOUT = Path(__file__).resolve().parents[2]
 STARTED_AS_ROOT = os.geteuid() == 0
 TESTER = 54321
-_MS_BIND = 0x1000
+_MS_BIND, _MNT_DETACH = 0x1000, 2
+_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
+_LINUX_CAPABILITY_VERSION_3 = 0x20080522
+_CAP_NET_ADMIN, _CAP_SYS_ADMIN = 12, 21
+_ADMIN = 1 << _CAP_NET_ADMIN | 1 << _CAP_SYS_ADMIN
 _PROGRAMS = ("claude", "codex", "gemini", "opencode", "copilot", "aider", "playwright-core")
 
 # A network namespace belongs to a thread. This one stays in the machine's, for installing packages.
@@ -34,28 +38,77 @@ def with_network(function, *args, **kwargs):
     return _outside.submit(function, *args, **kwargs).result()
 
 
-def seal():
+def enter_user_namespace():
+    """Give a plain user the capabilities that `seal` needs, here and in the xdist workers that start later.
+
+    A process with threads cannot make a user namespace, and a worker has one from its start. So the first
+    process makes it, and passes the capabilities through exec as ambient ones.
+    """
     if STARTED_AS_ROOT:
+        return
+    proc = os.open("/proc", os.O_PATH)
+    namespaces.enter_user_namespace(proc)
+    os.close(proc)
+    _capset(effective=_ADMIN, inheritable=_ADMIN)
+    for capability in (_CAP_NET_ADMIN, _CAP_SYS_ADMIN):
+        _call("prctl", *map(ctypes.c_ulong, (_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, capability, 0, 0)))
+
+
+def seal():
+    """Move this thread, and all that it starts, into new mount and network namespaces."""
+    if not STARTED_AS_ROOT:
+        _capset()  # which also clears the ambient set, so no program that a test starts has any
+    with _privileged():
         syscalls.unshare(syscalls.CLONE_NEWNS)
         syscalls.mount("/", syscalls.MS_REC | syscalls.MS_PRIVATE)
+    if STARTED_AS_ROOT:
         _add_tester()
         programs = filter(None, map(shutil.which, (*_PROGRAMS, os.environ.get("NEW_GIT", "git"))))
         needed = [CHECKOUT, sys.prefix, sys.base_prefix, *(Path(p).parents[1] for p in programs)]
         _open_the_way(sorted({Path(path).resolve() for path in needed}))
-    else:
-        proc = os.open("/proc", os.O_PATH)
-        namespaces.enter_user_namespace(proc)
-        os.close(proc)
     with_network(os.getpid)
-    syscalls.unshare(syscalls.CLONE_NEWNET)
-    with socket.socket() as handle:
-        fcntl.ioctl(handle, 0x8914, struct.pack("16sH22x", b"lo", 1))
+    with _privileged():
+        syscalls.unshare(syscalls.CLONE_NEWNET)
+        with socket.socket() as handle:
+            fcntl.ioctl(handle, 0x8914, struct.pack("16sH22x", b"lo", 1))
+
+
+def _call(name, *args):
+    if getattr(ctypes.CDLL(None, use_errno=True), name)(*args):
+        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
+
+
+def _capset(effective=0, inheritable=0):
+    header = ctypes.create_string_buffer(struct.pack("Ii", _LINUX_CAPABILITY_VERSION_3, 0))
+    _call("capset", header, struct.pack("6I", effective, _ADMIN, inheritable, 0, 0, 0))
+
+
+@contextlib.contextmanager
+def _privileged():
+    """Allow mounting and making namespaces meanwhile."""
+    euid = os.geteuid()
+    os.seteuid(0) if STARTED_AS_ROOT else _capset(effective=_ADMIN)
+    try:
+        yield
+    finally:
+        os.seteuid(euid) if STARTED_AS_ROOT else _capset()
+
+
+@contextlib.contextmanager
+def bind_mount(source, target):
+    """Show a directory at `target`, to this worker alone. The empty mount point stays, as others share it."""
+    target.mkdir(exist_ok=True)
+    with _privileged():
+        _mount(source, target, flags=_MS_BIND)
+    try:
+        yield target
+    finally:
+        with _privileged():
+            _call("umount2", os.fsencode(target), _MNT_DETACH)
 
 
 def _mount(source, target, kind=None, flags=0, options=None):
-    libc = ctypes.CDLL(None, use_errno=True)
-    if libc.mount(os.fsencode(source), os.fsencode(target), kind, ctypes.c_ulong(flags), options):
-        raise OSError(ctypes.get_errno(), f"cannot mount {target}")
+    _call("mount", os.fsencode(source), os.fsencode(target), kind, ctypes.c_ulong(flags), options)
 
 
 def _add_tester():
