@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from support import isolation
-from support.backends import backend, image  # noqa: F401  fixtures
+from support import isolation, requirements
+from support.backends import FIRECRACKER, backend, image, image_or_skip  # noqa: F401  fixtures
 from support.servers import API, OTHER, Certificates, Server, hello
 from support.tmux import Tmux
 from support.user import User, secret
@@ -29,6 +29,10 @@ HOSTS = (
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--forbid-skips", action="store_true", help="fail each test that would be skipped")
+
+
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
     if not hasattr(config, "workerinput"):
@@ -45,13 +49,37 @@ def pytest_configure(config):
         isolation.seal()
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    report = yield
-    if report.skipped and os.environ.get("CI"):
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("started_by") == "root":
+            item.add_marker("root")
+
+
+def _fail_if_skipped(report, config):
+    if report.skipped and config.getoption("forbid_skips"):
         report.outcome = "failed"
-        report.longrepr = f"CI forbids skipping: {report.longrepr}"
+        report.longrepr = f"--forbid-skips: {report.longrepr}"
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_if_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_skipped((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # so that these lines follow the list of failures
+def pytest_terminal_summary(terminalreporter):
+    yield
+    if not FIRECRACKER:
+        terminalreporter.line("No test boots Firecracker: that needs it on PATH, and /dev/kvm.")
+    for line in requirements.summary(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ())):
+        terminalreporter.line(line, yellow=True)
 
 
 @pytest.fixture
@@ -64,7 +92,7 @@ def started_by():
 def place(started_by):
     """A directory for one test, which runs unprivileged. Not in /tmp, where Codex refuses to keep its HOME."""
     if started_by == "root" and not isolation.STARTED_AS_ROOT:
-        pytest.skip("the suite was not started as root")
+        pytest.skip("needs root: sudo tests/run -m root")
     with contextlib.nullcontext() if started_by == "root" else isolation.unprivileged():
         assert (os.getuid() == 0) == (started_by == "root")
         path = Path(tempfile.mkdtemp(prefix="agentguard-test-", dir="/var/tmp")).resolve()
@@ -81,6 +109,7 @@ def user(place):
 
 @pytest.fixture
 def certificates(place):
+    requirements.need("openssl", "/usr/bin:/bin")
     return Certificates(place / "certificates", HOSTS)
 
 

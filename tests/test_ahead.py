@@ -5,8 +5,11 @@ import os
 import signal
 from pathlib import Path
 
+from support.requirements import needs_landlock_sockets
 from support.servers import API
 from support.user import descendants, wait_for, write
+
+pytestmark = needs_landlock_sockets
 
 
 def waiting(user):

@@ -27,7 +27,7 @@ def spec(cpus=2):
 
 @pytest.fixture(scope="module")
 def definition():
-    path = os.environ.get("FIRECRACKER_API") or pytest.skip("FIRECRACKER_API does not name the API's definition")
+    path = os.environ.get("FIRECRACKER_API") or pytest.skip("needs FIRECRACKER_API, the path of firecracker.yaml")
     loaded = yaml.safe_load(Path(path).read_text())
     for schema in loaded["definitions"].values():
         if "properties" in schema:

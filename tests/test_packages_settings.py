@@ -160,6 +160,7 @@ def test_a_mirror_replaces_the_default_and_an_extra_index_does_not(machine, defa
 
 
 def test_asking_leaves_nothing_in_home(machine):
+    need("cargo", SYSTEM_PATH)
     files = {write(machine.home / ".npmrc", "prefix=/nonexistent\n")}
     files.add(write(machine.home / "pip.conf", f"[global]\nextra-index-url = {URL}\nlog = {machine.home}/log\n"))
     assert probed(machine.packages(PIP_CONFIG_FILE=str(machine.home / "pip.conf"))).keys() == {"pip", "cargo"}

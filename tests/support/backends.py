@@ -1,5 +1,6 @@
 """Fixtures that put a user on each back end. The microVM is emulated, and on Firecracker where that can run."""
 
+import functools
 import json
 import os
 import shutil
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from support import isolation, roots
-from support.user import QUIET_DEFAULTS, User, descendants, need
+from support.user import QUIET_DEFAULTS, SYSTEM_PATH, User, descendants, need
 
 
 def _firecracker():
@@ -26,17 +27,34 @@ OWN_KERNEL = ["gvisor", *VMS]
 EVERY = ["jail", *OWN_KERNEL]
 
 
-@pytest.fixture(scope="session")
-def image():
-    """A user who has built the small image, from the directory `root` in their place."""
+def _build_image():
+    for program in ("mksquashfs", "/usr/bin/python3", "curl"):
+        need(program, SYSTEM_PATH)
     kernel = roots.kernel()
     with isolation.unprivileged():
         builder = User(Path(tempfile.mkdtemp(prefix="agentguard-image-", dir="/var/tmp")).resolve())
         builder.kernel, builder.root = kernel, roots.make(builder.place / "root")
         builder.ag("image", "build", "--from", builder.root, "--kernel", kernel)
         builder.finish()
-    yield builder
+    return builder
+
+
+@pytest.fixture(scope="session")
+def image_or_skip():
+    """A function that gives the image or skips the test, so that the other back ends can do without it."""
+    try:
+        builder = _build_image()
+    except pytest.skip.Exception as skipped:
+        yield functools.partial(pytest.skip, skipped.msg)
+        return
+    yield lambda: builder
     isolation.remove_tree(builder.place)
+
+
+@pytest.fixture(scope="session")
+def image(image_or_skip):
+    """A user who has built the small image, from the directory `root` in their place."""
+    return image_or_skip()
 
 
 def choose(user, kind, image=None, pool=0, more=""):
@@ -64,8 +82,8 @@ def on(kinds, slow=()):
 
 
 @pytest.fixture
-def backend(image, user, request):
-    choose(user, request.param, image)
+def backend(image_or_skip, user, request):
+    choose(user, request.param, image_or_skip() if request.param in VMS else None)
     return request.param
 
 

@@ -1,12 +1,14 @@
 """A real dbus-daemon of the user's own, and pydbus programs on it."""
 
 import contextlib
+import functools
 import json
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from support.requirements import skip_without
 from support.user import need, wait_for, write
 
 NAME = "org.agentguard.Daemon1"
@@ -25,12 +27,19 @@ _CONFIG = """<busconfig>
 </busconfig>"""
 
 
+@functools.cache
+def _has_pydbus():
+    return subprocess.run([need(SYSTEM_PYTHON), "-c", "import pydbus"], capture_output=True).returncode == 0
+
+
 class BusError(Exception):
     pass
 
 
 class Peer:
     def __init__(self, user, env):
+        if not _has_pydbus():
+            skip_without("python3-pydbus")
         command = [SYSTEM_PYTHON, Path(__file__).with_name("bus_peer.py")]
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         self.process = subprocess.Popen(command, env=user.env | env, cwd="/", **streams)
@@ -38,7 +47,7 @@ class Peer:
 
     def do(self, *request):
         print(json.dumps(request, default=str), file=self.process.stdin)
-        answer = json.loads(self.process.stdout.readline() or pytest.fail("no pydbus: install python3-pydbus"))
+        answer = json.loads(self.process.stdout.readline() or pytest.fail("the peer has ended"))
         if "error" in answer:
             raise BusError(answer["error"])
         return answer["value"]

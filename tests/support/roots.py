@@ -8,10 +8,13 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from support import isolation
 from support.user import SYSTEM_PATH, need
 
 _KERNEL = isolation.CHECKOUT / ".venv/guest-kernel"
+_NO_KERNEL = "needs a kernel for microVMs: set GUEST_KERNEL, or on Debian run apt-get update"
 _PROGRAMS = """
 sh bash git curl cat chmod cp cut dd df env grep head id ln ls mkdir mkfifo mv nproc readlink rm sed seq sha256sum sleep
 stty sync tail tee touch tr true uname unshare wc
@@ -24,11 +27,13 @@ def kernel():
     if named := os.environ.get("GUEST_KERNEL"):
         return Path(named)
     if not _KERNEL.exists():
-        needs = subprocess.check_output([need("apt-cache"), "depends", "linux-image-cloud-amd64"], text=True)
-        download = ["apt-get", "-qq", "download", re.search(r"Depends: (linux-image-\S+)", needs)[1]]
+        needs = subprocess.getoutput("LC_ALL=C apt-cache depends linux-image-cloud-amd64")
+        package = re.search(r"Depends: (linux-image-\S+)", needs) or pytest.skip(_NO_KERNEL)
+        download = ["apt-get", "-qq", "download", package[1]]
         _KERNEL.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=_KERNEL.parent) as work:
-            isolation.with_network(subprocess.run, download, cwd=work, check=True)
+            if isolation.with_network(subprocess.run, download, cwd=work).returncode:
+                pytest.skip(_NO_KERNEL)
             subprocess.run(["dpkg", "-x", *Path(work).glob("*.deb"), f"{work}/all"], check=True)
             with contextlib.suppress(OSError):  # another worker was quicker
                 Path(work, "all").rename(_KERNEL)

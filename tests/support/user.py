@@ -5,23 +5,16 @@ import hashlib
 import json
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-import pytest
+from support.requirements import SYSTEM_PATH, need, need_programs_in  # noqa: F401  tests take `need` from here
 
-SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 AGENTGUARD = os.environ.get("AGENTGUARD_UNDER_TEST") or str(Path(sys.executable).parent / "agentguard")
 # No test waits for a person, or looks for this machine's package indexes, unless it means to.
 QUIET_DEFAULTS = '[network]\nunknown = "deny"\npresets = []\n'
-
-
-def need(program, path=None):
-    """The program's path. Without it the test is skipped, which CI counts as a failure."""
-    return shutil.which(program, path=path) or pytest.skip(f"{program} is not installed")
 
 
 def wait_for(condition, seconds=30, explain=lambda: ""):
@@ -104,8 +97,12 @@ class User:
     def add_to_path(self, *directories):
         self.env["PATH"] = ":".join([*map(str, directories), self.env["PATH"]])
 
+    def need_programs_in(self, argv):
+        need_programs_in(" ".join(map(str, argv)), self.env.get("PATH", ""))
+
     def call(self, *argv, cwd=None, env=None, status=0, input="", **options):
         """Run a program on the host. `status=None` accepts any."""
+        self.need_programs_in(argv)
         text = {"encoding": "utf-8", "errors": "surrogateescape"} if isinstance(input, str) else {}
         done = subprocess.run(
             list(map(str, argv)),
@@ -132,6 +129,7 @@ class User:
         return self.start_program(self.program, *args, **options)
 
     def start_program(self, *argv, **options):
+        self.need_programs_in(argv)
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(argv, cwd=self.repo, env=self.env, **{**streams, **options})
 
