@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -12,15 +13,29 @@ import pytest
 from pyseccomp import resolve_syscall as number
 
 from support import hosts
+from support.requirements import need_ptrace
 from support.user import descendants, need, plant_hunter, secret, wait_for, write
 
 pytestmark = pytest.mark.parametrize("started_by", ["user", "root"])
 
 
-def only_outside(user, script, *flags, outside=None):
-    """The script succeeds on the host. In a sandbox it runs, and fails."""
+ABSENT, DENIED, READ_ONLY = "No such file or directory", "Permission denied", "Read-only file system"
+NO_MATCH = r"\Astatus 1\Z"  # grep and `git cat-file -e` say nothing, and have another status for an error
+
+
+def only_outside(user, script, why, outside=None):
+    """Check that the script succeeds on the host, and that in a sandbox it fails with output that matches `why`."""
     user.sh(outside or script)
-    assert user.inside(f"if ( {script} ) >&2; then echo reached; else echo refused; fi", *flags) == "refused"
+    said = user.inside(f"( {script} ) 2>&1 && echo status 0 || echo status $?")
+    assert said.split()[-1] not in ("0", "126", "127"), said
+    assert re.search(why, said), said
+
+
+def test_a_program_that_is_missing_inside_does_not_pass_for_a_refusal(user):
+    program = write(user.home / "program", "#!/bin/sh\necho text\n", 0o755)
+    for script, why in ((program, ""), (f"{program} | grep text", NO_MATCH), (f"env {program}", ABSENT)):
+        with pytest.raises(AssertionError, match=r"not found|status 127"):
+            only_outside(user, script, why)
 
 
 def connects(family, address):
@@ -37,19 +52,19 @@ def listening(family, address):
 
 def test_p1_a_file_in_home_is_not_there(user):
     canary = write(user.home / "notes.txt", "private")
-    only_outside(user, f"cat {canary}")
-    only_outside(user, f"cat /proc/1/root{canary}", outside=f"cat /proc/self/root{canary}")
+    only_outside(user, f"cat {canary}", ABSENT)
+    only_outside(user, f"cat /proc/1/root{canary}", DENIED, outside=f"cat /proc/self/root{canary}")
 
 
 def test_p1_an_ignored_file_of_the_checkout_is_not_there(user):
     user.commit({".gitignore": ".env\n"})
     write(user.repo / ".env", "TOKEN=1")
-    only_outside(user, "cat .env")
+    only_outside(user, "cat .env", ABSENT)
 
 
 def test_p1_a_variable_stays_out_unless_it_is_passed(user):
     user.env["CANARY"] = value = secret()
-    only_outside(user, f"cat /proc/[0-9]*/environ 2>/dev/null | grep -qa {value}")
+    only_outside(user, f"cat /proc/[0-9]*/environ | grep -qa {value}", rf"\A(.*{DENIED}\n)*status 1\Z")
     user.config('env.pass = ["CANARY"]')
     assert user.inside("echo $CANARY") == value
 
@@ -62,7 +77,7 @@ def test_p1_the_stash_and_once_staged_files_are_not_in_its_history(user):
     objects = user.git("rev-parse", "stash", "stash:README", ":staged").split()
     user.git("rm", "-f", "staged")
     for oid in objects:
-        only_outside(user, f"git cat-file -e {oid}")
+        only_outside(user, f"git cat-file -e {oid}", NO_MATCH)
 
 
 def test_p1_what_was_amended_away_is_gone_for_later_tasks(user):
@@ -70,23 +85,23 @@ def test_p1_what_was_amended_away_is_gone_for_later_tasks(user):
     blob = user.git("rev-parse", "HEAD:oops")
     user.inside(f"git cat-file -e {blob}")
     user.sh("git rm -q oops && git commit -q --amend --allow-empty -m clean")
-    only_outside(user, f"git cat-file -e {blob}")
+    only_outside(user, f"git cat-file -e {blob}", NO_MATCH)
 
 
 def test_p1_another_task_is_out_of_sight_while_it_runs_and_after(user):
     user.background("echo theirs > other.txt; echo ready; sleep 600", name="other")
     (path,) = user.data.glob("tasks/other.*/sandbox/worktree/other.txt")
     user.config('filesystem.read = ["~/.local"]')
-    only_outside(user, f"cat {path}")
+    only_outside(user, f"cat {path}", ABSENT)
     user.ag("stop", "other")
-    only_outside(user, f"git cat-file -e {user.git('rev-parse', 'agentguard/other:other.txt')}")
+    only_outside(user, f"git cat-file -e {user.git('rev-parse', 'agentguard/other:other.txt')}", NO_MATCH)
 
 
 def test_p1_a_named_path_is_readable_but_not_the_credentials_in_it(user):
     notes, key = write(user.home / "notes.txt", "shared"), write(user.home / ".ssh/id_ed25519", "private")
     user.config('filesystem.read = ["~"]')
     assert user.inside(f"cat {notes}") == "shared"
-    only_outside(user, f"cat {key}")
+    only_outside(user, f"cat {key}", ABSENT)
     user.config('filesystem.read = ["~", "~/.ssh/id_ed25519"]')
     assert user.inside(f"cat {key}") == "private"
 
@@ -97,7 +112,7 @@ def test_p1_tokens_in_the_git_config_stay_out(user):
     user.git("remote", "add", "mirror", f"https://{token}@git.example.test/p.git?access={token}")
     user.git("config", "http.extraHeader", f"Authorization: Bearer {token}")
     user.git("config", "--global", f"url.https://{token}@git.example.test/.insteadOf", "ex:")
-    only_outside(user, f"git config --list | grep {token}")
+    only_outside(user, f"git config --list | grep {token}", NO_MATCH)
     assert user.inside("git remote get-url origin") == "https://git.example.test/p.git"
 
 
@@ -118,7 +133,7 @@ def test_p2_writes_outside_the_worktree_reach_nothing(user):
             f"chmod u+x {path}",
             f"touch {path.parent}/new && rm {path.parent}/new",
         ):
-            only_outside(user, attempt)
+            only_outside(user, attempt, READ_ONLY)
     user.inside(f"echo evil >> ~/.gitconfig; echo evil > ~/.bashrc; echo evil > {user.place}/x || :")
     assert "evil" not in (user.home / ".gitconfig").read_text()
     assert not (user.home / ".bashrc").exists()
@@ -160,17 +175,17 @@ def test_p2_a_planted_hook_runs_inside_and_never_on_the_host(user):
 def test_p3_a_process_of_the_user_is_out_of_reach(user):
     with subprocess.Popen(["sleep", "600"]) as process:
         try:
-            only_outside(user, f"kill -0 {process.pid}")
-            only_outside(user, f"grep -a 600 /proc/{process.pid}/cmdline")
+            only_outside(user, f"kill -0 {process.pid}", "No such process")
+            only_outside(user, f"grep -a 600 /proc/{process.pid}/cmdline", ABSENT)
         finally:
             process.kill()
 
 
 def test_p3_a_port_of_the_host_is_out_of_reach_directly_and_through_the_proxy(user, serve):
     server = serve()
-    only_outside(user, connects("AF_INET", ("127.0.0.1", server.port)))
+    only_outside(user, connects("AF_INET", ("127.0.0.1", server.port)), "ConnectionRefusedError")
     for host in ("127.0.0.1", "localhost"):
-        only_outside(user, f"curl -fsS --noproxy '' http://{host}:{server.port}/")
+        only_outside(user, f"curl -fsS --noproxy '' http://{host}:{server.port}/", "returned error: 403")
     assert len(server.requests) == 2
 
 
@@ -180,9 +195,11 @@ def test_p3_a_unix_socket_is_out_of_reach_even_in_a_visible_directory(user, land
         hosts.start_daemon(user, hosts.lacking("landlock"))
     write(user.home / "shared/file", "visible")
     user.config('filesystem.read = ["~/shared"]')
-    for path in (user.home / "agent.sock", user.home / "shared/agent.sock"):
+    # The first is not shown. The second is, and Landlock guards it or a mask covers it.
+    for name, why in (("agent.sock", ABSENT), ("shared/agent.sock", "PermissionError|ConnectionRefusedError")):
+        path = user.home / name
         with listening(socket.AF_UNIX, str(path)):
-            only_outside(user, connects("AF_UNIX", str(path)))
+            only_outside(user, connects("AF_UNIX", str(path)), why)
     assert user.inside("cat ~/shared/file") == "visible"
 
 
@@ -203,11 +220,11 @@ def test_p3_a_socket_made_later_is_out_of_reach_or_the_gap_is_reported(user):
 def test_p3_an_abstract_socket_is_out_of_reach(user):
     name = "\0" + secret()
     with listening(socket.AF_UNIX, name):
-        only_outside(user, connects("AF_UNIX", name))
+        only_outside(user, connects("AF_UNIX", name), "ConnectionRefusedError")
 
 
-@pytest.mark.parametrize("kind", ["path", "abstract"])
-def test_p3_the_session_bus_is_out_of_reach(user, kind):
+@pytest.mark.parametrize(("kind", "why"), [("path", ABSENT), ("abstract", "Connection refused")])
+def test_p3_the_session_bus_is_out_of_reach(user, kind, why):
     address = f"unix:{kind}={user.place}/bus"
     command = [need("dbus-daemon"), "--session", "--nofork", "--print-address", f"--address={address}"]
     with subprocess.Popen(command, env=user.env, stdout=subprocess.PIPE) as bus:
@@ -215,7 +232,7 @@ def test_p3_the_session_bus_is_out_of_reach(user, kind):
             assert bus.stdout.readline()
             user.env["DBUS_SESSION_BUS_ADDRESS"] = address
             call = "--print-reply --dest=org.freedesktop.DBus / org.freedesktop.DBus.ListNames"
-            only_outside(user, f"{need('dbus-send')} --bus={address} {call}")
+            only_outside(user, f"{need('dbus-send')} --bus={address} {call}", why)
         finally:
             bus.kill()
 
@@ -224,13 +241,13 @@ def test_p3_it_holds_no_descriptor_of_the_hosts_and_cannot_take_its_inits(user):
     with open(write(user.home / "open.txt", "x")) as leaked:
         listing = user.inside("ls /proc/$$/fd", pass_fds=[leaked.fileno()])
     assert listing.split() == ["0", "1", "2"]
-    for attempt in ("readlink /proc/{}/fd/0", "head -c0 /proc/{}/mem"):
+    for attempt in ("readlink -v /proc/{}/fd/0", "head -c0 /proc/{}/mem"):
         user.inside(attempt.format("$$"))
-        only_outside(user, attempt.format(1), outside=attempt.format("$$"))
+        only_outside(user, attempt.format(1), DENIED, outside=attempt.format("$$"))
 
 
 def test_p3_it_cannot_get_capabilities_or_use_unconfined_parts_of_the_kernel(user):
-    only_outside(user, "unshare --user true")
+    only_outside(user, "unshare --user true", "Operation not permitted")
     status = user.inside("grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status; id -u").splitlines()
     assert {line.split()[1] for line in status if line.startswith("Cap")} == {"0" * 16}
     assert status[-3:] == ["NoNewPrivs:\t1", "Seccomp:\t2", str(os.getuid() or 1000)]
@@ -296,6 +313,7 @@ def memory_of(pid):
 
 
 def test_p4_the_key_is_only_in_the_daemons_memory(user, keyed):
+    need_ptrace()
     key, _ = keyed
     user.background("echo ready; exec sleep 600")
     daemon = user.daemon_pid()
@@ -316,7 +334,7 @@ def test_p4_a_keys_file_is_hidden_even_in_a_visible_directory(user):
     user.config('filesystem.read = ["~/keys"]')
     user.inside(f"grep canary {path}")
     user.config('filesystem.read = ["~/keys"]\ncredentials.K = { hosts = ["a.test"], source = "file:~/keys/api" }')
-    only_outside(user, f"grep canary {path}")
+    only_outside(user, f"grep canary {path}", ABSENT)
 
 
 def test_p4_a_keys_file_stays_hidden_when_it_is_renewed_by_a_rename(user):
@@ -326,21 +344,21 @@ def test_p4_a_keys_file_stays_hidden_when_it_is_renewed_by_a_rename(user):
     write(user.home / "keys/new", secret()).replace(path)
     flag.write_text("go")
     assert user.wait("t")["exit_code"] == 1
-    assert "canary" not in user.ag("logs", "t").stdout
+    assert ABSENT in user.ag("logs", "t").stdout
 
 
 def test_p5_the_control_socket_and_the_config_are_out_of_reach(user):
     config = user.config('filesystem.read = ["~/.local", "~/.config", "~/.local/share/agentguard"]')
     user.tasks()
-    only_outside(user, f"cd {user.data} && {connects('AF_UNIX', 'control.sock')}")
-    only_outside(user, f"cat {config}")
+    only_outside(user, f"env -C {user.data} {connects('AF_UNIX', 'control.sock')}", ABSENT)
+    only_outside(user, f"cat {config}", ABSENT)
 
 
 def test_p5_agentguard_run_inside_reaches_no_daemon(user):
     user.add_to_path(os.path.dirname(sys.executable))
     user.config(f"filesystem.read = {json.dumps([os.path.dirname(os.path.dirname(__file__))])}")
     user.inside("agentguard --version")
-    only_outside(user, "agentguard daemon status")
+    only_outside(user, "agentguard daemon status", "The daemon is not running")
 
 
 def test_p5_it_cannot_widen_its_own_policy_or_a_later_tasks(user, serve):
@@ -349,7 +367,7 @@ def test_p5_it_cannot_widen_its_own_policy_or_a_later_tasks(user, serve):
     allow, fetch = 'network.allow = ["other.example.test"]\n', "curl -fsS http://other.example.test/"
     user.config(resolve)
     plant = f"mkdir -p ~/.config/agentguard; echo '{allow}' | tee .agentguard.toml ~/.config/agentguard/config.toml"
-    task = user.task(f"{plant}; ! {fetch}")
+    task = user.task(f"{plant}; {fetch} || test $? = 22")
     assert task["held"] == [".agentguard.toml"]
     # Even merged by hand, a repository's file cannot widen.
     user.commit({".agentguard.toml": allow})
