@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from agentguard import paths
+from agentguard.guest.remote_urls import URL_VARIABLES, quoted, without_secrets
 from agentguard.policy.hosts import parse_target
 from agentguard.workspace import lfs
 from agentguard.workspace.repository import Repository, read_optional
@@ -37,19 +38,6 @@ _FIXED = (
 _FORGES = ("github.com", "gitlab.com")
 _SSH_FORMS = ("git@{}:", "ssh://git@{}/", "ssh://git@{}:22/")
 _FALLBACK_IDENTITY = (("user.name", "agentguard"), ("user.email", "agentguard@localhost"))
-_URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.:-]*://)(?:(?P<user>[^/:@]*)[^/]*@)?(?P<rest>[^?#]*).*", re.DOTALL)
-
-
-def without_secrets(value: str) -> str:
-    """A URL without its password, token or query. Only ssh needs the user's name."""
-    if not (url := _URL.fullmatch(value)):
-        return value
-    user = f"{url['user']}@" if url["user"] and "ssh" in url["scheme"] else ""
-    return url["scheme"] + user + url["rest"]
-
-
-def _quoted(text: str) -> str:
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
 
 
 def _render(settings: Iterable[tuple[str, str]]) -> str:
@@ -57,9 +45,10 @@ def _render(settings: Iterable[tuple[str, str]]) -> str:
     for key, value in settings:
         if (section := key.rpartition(".")[0]) != open_section:
             name, _, subsection = section.partition(".")
-            text += f"[{name} {_quoted(without_secrets(subsection))}]\n" if subsection else f"[{name}]\n"
+            text += f"[{name} {quoted(without_secrets(subsection))}]\n" if subsection else f"[{name}]\n"
             open_section = section
-        text += f"\t{key.rpartition('.')[2]} = {_quoted(value)}\n"
+        variable = key.rpartition(".")[2]
+        text += f"\t{variable} = {quoted(without_secrets(value) if variable in URL_VARIABLES else value)}\n"
     return text
 
 
@@ -96,7 +85,7 @@ def git_files(
     escaped = ("/" + re.sub(r"[\\*?\[ ]", r"\\\g<0>", path).replace("\n", "?") for path in carried)
     ignored = "".join(f"{pattern}\n" for pattern in (*exclude, *escaped))
     filters = lfs.FILTER if lfs.is_available(repository) else ()
-    habits = [(one.key, without_secrets(one.value)) for one in repository.config if _HARMLESS.fullmatch(one.key)]
+    habits = [(one.key, one.value) for one in repository.config if _HARMLESS.fullmatch(one.key)]
     ignore_file = repository.setting("core.excludesfile") or os.path.join(
         paths.xdg(env, "XDG_CONFIG_HOME", ".config"), "git/ignore"
     )
