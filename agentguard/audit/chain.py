@@ -5,6 +5,7 @@ import datetime
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from agentguard import wire
@@ -41,6 +42,14 @@ def read(line: bytes) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         return None
     return record if isinstance(record, dict) and isinstance(record.get("seq"), int) else None
+
+
+def records(path: str) -> Iterator[tuple[dict[str, Any], int]]:
+    """Yield each whole record of a file, with the offset of its end. A missing file has none."""
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        for line in iter(lambda: file.readline(MAX_LINE), b""):
+            if record := read(line):
+                yield record, file.tell()
 
 
 def follows(record: dict[str, Any], head: Head) -> bool:

@@ -17,6 +17,7 @@ from agentguard.daemon.actions.parts import Parts
 from agentguard.daemon.faces.buses import Buses
 from agentguard.daemon.faces.control import Control
 from agentguard.daemon.origin import Origin
+from agentguard.daemon.planning import recovery
 from agentguard.daemon.service import Service
 from agentguard.daemon.state.database import Database
 from agentguard.daemon.state.events import Events
@@ -47,6 +48,7 @@ def _start_logging(data_dir: str, *, journal: bool) -> None:
 def forever(data_dir: str, directory: int, backend: Backend, origin: Origin) -> None:
     _start_logging(data_dir, journal=origin.journal)
     with contextlib.closing(Database(data_dir, Events())) as database:
+        recovery.recover(data_dir, database)
         uvloop.run(_serve(data_dir, paths.socket_address(directory), database, backend, origin))
 
 

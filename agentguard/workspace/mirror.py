@@ -93,15 +93,24 @@ def link_or_copy(source: str, destination: str) -> None:
         os.replace(f"{destination}.new", destination)
 
 
+def _is_whole(pack: str) -> bool:
+    """Check that a pack and its index end with the checksum that names them, as a truncated file does not."""
+    for suffix, from_end in ((".pack", 20), (".idx", 40)):
+        with open(pack + suffix, "rb", buffering=0) as file:
+            file.seek(-from_end, os.SEEK_END)
+            if not pack.endswith(file.read(20).hex()):
+                return False
+    return True
+
+
 def _read(directory: str) -> _Manifest:
     """The mirror is a cache: one that cannot be read is made again."""
     try:
         with open(os.path.join(directory, "manifest.json"), "rb") as file:
             manifest = msgspec.json.decode(file.read(), type=_Manifest)
-        files = set(os.listdir(directory))
-    except (OSError, msgspec.DecodeError):
+        whole = all(_is_whole(os.path.join(directory, name)) for layer in manifest.layers for name in layer.packs)
+    except (OSError, ValueError, msgspec.DecodeError):
         return _Manifest()
-    whole = all({f"{name}.pack", f"{name}.idx"} <= files for layer in manifest.layers for name in layer.packs)
     return manifest if manifest.format == FORMAT and whole else _Manifest()
 
 

@@ -14,6 +14,7 @@ from agentguard.backends.interface import Sandbox
 from agentguard.backends.plan import Watch
 from agentguard.backends.view.compose import OWN, Wanted
 from agentguard.channel import ChannelClosed
+from agentguard.daemon.planning import recovery
 from agentguard.daemon.planning.needs import bare_sandbox, microvm_of
 from agentguard.daemon.service import Service
 from agentguard.daemon.state import reports
@@ -58,7 +59,19 @@ async def examine(service: Service, env: Mapping[str, str]) -> list[Check]:
         checks = [Check("jail", "failed", f"its guest does not answer: {error}", f"See {log}.")]
     finally:
         service.trash.put(scratch)
-    return checks + _config(env)
+    return checks + _state(service) + _config(env)
+
+
+def _state(service: Service) -> list[Check]:
+    """Report what the daemon has recovered, and the task directories that it could not."""
+    checks = []
+    if lines := recovery.read_log(service.data_dir):
+        fix = f"Look the tasks over with `agentguard ls`, then delete {service.data_dir}/{recovery.LOG}."
+        checks += [Check("state", "warning", line, fix if line is lines[-1] else "") for line in lines]
+    for directory in recovery.orphans(service.database):
+        detail = f"{directory} belongs to no known task. agentguard does not delete it."
+        checks.append(Check("state", "warning", detail, f"Copy what you need from {directory}/sandbox, and delete it."))
+    return checks
 
 
 async def _jail(service: Service, env: Mapping[str, str], scratch: str) -> list[Check]:

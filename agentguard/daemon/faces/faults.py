@@ -13,5 +13,8 @@ def failure_of(error: Exception, data_dir: str) -> Failure:
         return error
     if isinstance(error, OSError | sqlite3.OperationalError):
         return Failure(f"{error}.", f"Check that {data_dir} is writable and its disk has room.")
+    if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+        fix = "Run `agentguard daemon stop`. The next daemon rebuilds it, and no task's work is lost."
+        return Failure(f"{data_dir}/state.db is damaged: {error}.", fix)
     _log.error("a request failed", exc_info=error)
     return Failure(f"internal error: {type(error).__name__}.", f"Please report it, with {data_dir}/daemon.log.")

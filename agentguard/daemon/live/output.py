@@ -92,8 +92,10 @@ class Reader:
         return sorted(number for number in numbers if number >= self._number)
 
     def _rest_of(self, file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-        if not MAGIC.startswith(file.read(len(MAGIC))):
-            raise Failure(f"{file.name} is in a format that this release cannot read.", "Upgrade agentguard.")
+        if not MAGIC.startswith(first := file.read(len(MAGIC))):
+            if first.startswith(MAGIC.removesuffix(b"1\n")):
+                raise Failure(f"{file.name} is in a format that this release cannot read.", "Upgrade agentguard.")
+            raise Failure(f"{file.name} is damaged.", "Move it away. It has only what the task printed.")
         file.seek(max(self._offset, len(MAGIC)))
         while len(header := file.read(wire.HEADER.size)) == wire.HEADER.size:
             kind, length = wire.HEADER.unpack(header)

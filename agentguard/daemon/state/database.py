@@ -1,36 +1,23 @@
 """Tasks in SQLite. A task's state changes only here, and only as the lifecycle's table allows."""
 
-import json
 import logging
 import os
 import sqlite3
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
 
 from agentguard.audit.chain import Head
+from agentguard.daemon.state import database_file, records
 from agentguard.daemon.state.events import Events
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import TRANSITIONS, Event, State
 from agentguard.daemon.state.task import NAME, Task
-from agentguard.errors import Failure
 
-# Each takes the database from one format to the next.
-_MIGRATIONS = (
-    "CREATE TABLE tasks (name TEXT PRIMARY KEY, record TEXT NOT NULL, frozen TEXT NOT NULL);"
-    "CREATE TABLE trusted (repository BLOB PRIMARY KEY, digest TEXT NOT NULL)",
-    "CREATE TABLE audit (log TEXT PRIMARY KEY, task TEXT NOT NULL, copy TEXT NOT NULL, socket BLOB NOT NULL,"
-    " records INTEGER NOT NULL, hash TEXT NOT NULL, size INTEGER NOT NULL);"
-    "CREATE INDEX audit_by_task ON audit (task)",
-)
-SCHEMA = len(_MIGRATIONS)
+SCHEMA = len(database_file.MIGRATIONS)
 
 _log = logging.getLogger(__name__)
-
-
-def _encode(value: msgspec.Struct) -> str:
-    # The standard library's JSON, since a path need not be UTF-8 and only this one can carry it.
-    return json.dumps(msgspec.to_builtins(value))
 
 
 class AuditRow(NamedTuple):
@@ -44,34 +31,39 @@ class AuditRow(NamedTuple):
 class Database:
     def __init__(self, data_dir: str, events: Events) -> None:
         self.events = events
-        path = os.path.join(data_dir, "state.db")
         # Records that a full disk has kept from being saved. They stand in for what is on it.
         self._unsaved: dict[str, str] = {}
-        self._tasks_dir = os.path.join(data_dir, "tasks")
-        try:
-            self._db = sqlite3.connect(path, isolation_level=None)
-            # Before the first read, so that SQLite needs no shared memory file.
-            self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
-            (version,) = self._db.execute("PRAGMA user_version").fetchone()
-            if version > SCHEMA:
-                raise Failure(f"{path} has format {version}; this release reads {SCHEMA}.", "Upgrade agentguard.")
-            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
-            if steps := ";".join(_MIGRATIONS[version:]):
-                self._db.executescript(f"BEGIN; {steps}; PRAGMA user_version = {SCHEMA}; COMMIT")
-        except sqlite3.Error as error:
-            raise Failure(
-                f"cannot open {path}: {error}.",
-                f"Free some disk, or move it away. Worktrees stay in {self._tasks_dir}.",
-            ) from None
+        self.tasks_dir = os.path.join(data_dir, "tasks")
+        self._db, self.damage = database_file.open_or_rebuild(os.path.join(data_dir, "state.db"))
 
     def close(self) -> None:
         self._db.close()
 
     def _task(self, name: str, record: str) -> Task:
-        task = msgspec.convert(json.loads(self._unsaved.get(name, record)), Task)
+        task = records.decode(self._unsaved.get(name, record), Task)
         # The data directory may have been moved since.
-        task.directory = os.path.join(self._tasks_dir, os.path.basename(task.directory))
+        task.directory = os.path.join(self.tasks_dir, os.path.basename(task.directory))
         return task
+
+    def rows(self) -> Iterator[tuple[Task, str, str]]:
+        """Yield each task with the stored text of its record and of its frozen part."""
+        for name, record, frozen in self._db.execute("SELECT * FROM tasks ORDER BY rowid").fetchall():
+            yield self._task(name, record), record, frozen
+
+    def put(self, task: Task, frozen: Frozen) -> None:
+        """Store a task in whatever state it is, in place of any other of its name."""
+        record, settled = records.encode(task), records.encode(frozen)
+        self._db.execute(
+            "INSERT INTO tasks VALUES (?, ?, ?) ON CONFLICT (name)"
+            " DO UPDATE SET record = excluded.record, frozen = excluded.frozen",
+            (task.name, record, settled),
+        )
+        records.write_copy(task.directory, Frozen, settled)
+        records.write_copy(task.directory, Task, record)
+
+    def erase_deleted(self) -> None:
+        """Rewrite the file, so that neither its free pages nor its journal keep earlier content."""
+        self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
 
     def all(self) -> list[Task]:
         return [self._task(*row) for row in self._db.execute("SELECT name, record FROM tasks ORDER BY rowid")]
@@ -82,12 +74,16 @@ class Database:
         row = self._db.execute("SELECT record FROM tasks WHERE name = ?", (name,)).fetchone()
         return self._task(name, row[0]) if row else None
 
+    def _frozen_text(self, task: Task) -> str:
+        text: str = self._db.execute("SELECT frozen FROM tasks WHERE name = ?", (task.name,)).fetchone()[0]
+        return text
+
     def frozen(self, task: Task) -> Frozen:
-        (text,) = self._db.execute("SELECT frozen FROM tasks WHERE name = ?", (task.name,)).fetchone()
-        return msgspec.convert(json.loads(text), Frozen)
+        return records.decode(self._frozen_text(task), Frozen)
 
     def add(self, task: Task, frozen: Frozen) -> None:
-        self._db.execute("INSERT INTO tasks VALUES (?, ?, ?)", (task.name, _encode(task), _encode(frozen)))
+        row = task.name, records.encode(task), records.encode(frozen)
+        self._db.execute("INSERT INTO tasks VALUES (?, ?, ?)", row)
         self.events.tell("task", task=task.public())
 
     def save(self, task: Task) -> None:
@@ -95,11 +91,17 @@ class Database:
         self.events.tell("task", task=task.public())
 
     def _write(self, task: Task) -> None:
-        self._db.execute("UPDATE tasks SET record = ? WHERE name = ?", (_encode(task), task.name))
+        text = records.encode(task)
+        changed = self._db.execute("UPDATE tasks SET record = ? WHERE name = ?", (text, task.name)).rowcount
         self._unsaved.pop(task.name, None)
+        # A starting task has no work yet, and one that is exporting is recovered as a running one is.
+        if changed and task.state not in (State.STARTING, State.EXPORTING):
+            records.write_copy(task.directory, Task, text)
 
     def refreeze(self, task: Task, frozen: Frozen) -> None:
-        self._db.execute("UPDATE tasks SET frozen = ? WHERE name = ?", (_encode(frozen), task.name))
+        text = records.encode(frozen)
+        if self._db.execute("UPDATE tasks SET frozen = ? WHERE name = ?", (text, task.name)).rowcount:
+            records.write_copy(task.directory, Frozen, text)
 
     def trusted(self) -> set[tuple[str, str]]:
         """Each checkout whose policy file the user has accepted, with that file's hash."""
@@ -131,6 +133,8 @@ class Database:
             self._unsaved.pop(task.name, None)
             self.events.tell("removed", name=task.name)
             return
+        if event == Event.START:
+            records.write_copy(task.directory, Frozen, self._frozen_text(task))
         try:
             self._write(msgspec.structs.replace(task, state=state))
         except sqlite3.OperationalError as error:
@@ -138,6 +142,6 @@ class Database:
             if state == State.RUNNING:
                 raise
             _log.warning("cannot save task %s: %s", task.name, error)
-            self._unsaved[task.name] = _encode(msgspec.structs.replace(task, state=state))
+            self._unsaved[task.name] = records.encode(msgspec.structs.replace(task, state=state))
         task.state = state
         self.events.tell("task", task=task.public())

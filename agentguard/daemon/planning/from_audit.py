@@ -1,0 +1,150 @@
+"""Rebuilds a task's record from its audit log, for a task whose directory has no copy of it."""
+
+import contextlib
+import datetime
+import os
+from typing import Any
+
+import msgspec
+
+from agentguard import paths, wire
+from agentguard.audit import chain
+from agentguard.backends.view.tools import MANAGER_VARIABLES
+from agentguard.daemon.state.frozen import Frozen
+from agentguard.daemon.state.lifecycle import State
+from agentguard.daemon.state.task import Standing, Task
+from agentguard.errors import Failure
+from agentguard.policy import layer
+from agentguard.policy.load import DEFAULT_LEVEL, load
+from agentguard.policy.schema import Policy
+from agentguard.workspace import checkout, patterns, settings
+from agentguard.workspace.git import USER_VARIABLES
+from agentguard.workspace.mirror import history_refs
+from agentguard.workspace.repository import discover, user_git
+from agentguard.workspace.store import Store
+
+Records = list[dict[str, Any]]
+
+_EVENTS = ("start", "exit", "release", "rewind")
+# The log has only the names of what is in these, so they come from the user's present config.
+_NOT_LOGGED = ("agent", "credentials", "env", "setup")
+
+
+def read(path: str) -> Records:
+    """Return the log's records of the task's starts, exits and exports."""
+    return [record for record, _ in chain.records(path) if record.get("event") in _EVENTS]
+
+
+def _first_start(log: Records) -> dict[str, Any]:
+    if start := next((record for record in log if record["event"] == "start"), None):
+        return start
+    raise Failure("it has no audit log that names its repository")
+
+
+def task_of(log: Records, name: str, directory: str) -> Task:
+    """Build a record that is due for an export, which finds its held files and its counts again."""
+    start = _first_start(log)
+    last = next(record for record in reversed(log) if record["event"] in ("start", "exit"))
+    standing = Standing()
+    for record in log:
+        for path, content in record.get("content", {}).items():
+            standing.released.setdefault(path, []).append(content)
+    tip = next((one["tip"] for one in reversed(log) if one["event"] != "rewind" and one.get("tip")), None)
+    task = Task(
+        name=name,
+        state=State.EXPORTING,
+        exit_code=last.get("exit_code"),
+        ended_by=last.get("ended_by"),
+        **{key: start[key] for key in ("command", "repository", "profile", "backend", "enforced", "base")},
+        tip=tip,
+        keeps_work=os.path.isdir(os.path.join(directory, "sandbox")),
+        created=datetime.datetime.fromisoformat(start["time"]),
+        ended=datetime.datetime.fromisoformat(last["time"]),
+        directory=directory,
+        standing=standing,
+    )
+    task.branch = task.branch_name if task.tip else None
+    return msgspec.convert(msgspec.to_builtins(task), Task)
+
+
+def find_standing(task: Task, frozen: Frozen) -> None:
+    """Find what the task last delivered, so that an export of the same work leaves its branch as it is."""
+    refs, standing = history_refs(task.history), task.standing
+    accepted = (refs.get(name) for name in (frozen.base_ref or "", "refs/heads/main", "refs/heads/master"))
+    standing.trusted = sorted({oid for oid in accepted if oid and oid != task.base})
+    if not task.tip:
+        return
+    user = user_git(frozen.env, task.repository, frozen.umask)
+    store = Store(user, os.path.join(task.directory, "store"), task.history).git
+    # A tip that the store lacks is a merge of the task's work into commits of the user's.
+    candidates = filter(None, (task.tip, user.commit(f"{task.tip}^2")))
+    standing.vetted = next((oid for oid in candidates if store.commit(oid)), None)
+    if standing.vetted:
+        time, _, subject = store.run("log", "-1", "--format=%ct %s", standing.vetted).partition(" ")
+        if subject == wire.LEFTOVER_SUBJECT:  # it gets the same id again only with the same date
+            task.ended = datetime.datetime.fromtimestamp(int(time), datetime.UTC)
+
+
+def _starter_environment() -> dict[str, str]:
+    """Return the variables that find git and the user's tools, from the process that started the daemon."""
+    found = {"HOME": paths.home({}), "PATH": os.defpath}
+    with contextlib.suppress(OSError), open(f"/proc/{os.getppid()}/environ", "rb") as file:
+        pairs = (os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0"))
+        found |= {name: value for name, _, value in pairs if name in (*USER_VARIABLES, *MANAGER_VARIABLES)}
+    return found
+
+
+def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in table.items() if value is not None}
+    return {key: _without_nulls(value) if isinstance(value, dict) else value for key, value in given.items()}
+
+
+def _policy(log: Records, task: Task, env: dict[str, str]) -> Policy:
+    """Take the policy of the last run, so that a resume gets no more than the task had."""
+    logged = _first_start(log[::-1])["policy"]
+    logged["network"]["proxy_password"] = None
+    values = _without_nulls({key: value for key, value in logged.items() if key not in _NOT_LOGGED})
+    policy = msgspec.convert(layer.checked("its audit log", values).values, Policy)
+    try:
+        present = load(env, None, logged["agent"] or DEFAULT_LEVEL, task.profile, {}).policy
+    except Failure:
+        return policy  # enough for an export
+    replace = msgspec.structs.replace
+    return replace(
+        policy,
+        agent=replace(present.agent, home={}, home_with={}),
+        credentials={name: one for name, one in present.credentials.items() if name in logged["credentials"]},
+        env=replace(present.env, passed=tuple(logged["env"]["pass"]), set={}),  # its values may be secrets
+        network=replace(policy.network, proxy_password=present.network.proxy_password),
+    )
+
+
+def frozen_of(log: Records, task: Task, data_dir: str) -> Frozen:
+    """Settle again what was settled at the task's start, from the repository as it is now. Raises Failure."""
+    env = _starter_environment()
+    policy, repository = _policy(log, task, env), discover(task.repository, env, 0o022, None)
+    if repository.root != task.repository:
+        raise Failure(f"{task.repository} is no longer the root of a repository")
+    carried = checkout.carried(repository.git, policy.filesystem.carry)
+    config_dir = paths.config_dir(env)
+    sources = (source for credential in policy.credentials.values() for source in credential.sources)
+    key_files = [paths.expand(source.removeprefix("file:"), env) for source in sources if source.startswith("file:")]
+    return Frozen(
+        policy=policy,
+        command=task.command,
+        cwd=task.repository,
+        env=env,
+        umask=0o022,
+        placeholders={},
+        common_dir=repository.common_dir,
+        base_ref=repository.base_ref,
+        protected=[
+            *patterns.of_repository(repository, env),
+            *(patterns.Rule(pattern, "filesystem.protect names it") for pattern in policy.filesystem.protect),
+            *(patterns.Rule(patterns.literal(path), patterns.CARRIED) for path in carried),
+        ],
+        programs=checkout.interpreters(repository.root, carried),
+        hidden=[data_dir, config_dir, os.path.join(config_dir, "config.toml"), *key_files, repository.common_dir],
+        git_files=settings.git_files(repository, env, carried=carried, exclude=policy.agent.exclude),
+        remotes=settings.remote_hosts(repository),
+    )
