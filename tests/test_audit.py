@@ -57,11 +57,44 @@ def test_a_tasks_whole_story_is_there_without_secrets_and_outlives_it(user, netw
     [
         ("https://me@corp.test:hidden@a.test/p?hidden#x", "https://a.test/p?..."),
         ("curl 'a.test/p?key=hidden' --url=http://b.test?hidden x", "curl 'a.test/p?...' --url=http://b.test?... x"),
+        ("git clone https://u:hid/den@a.test/r 'ftp://u:it'hidden@b/'", "git clone https://a.test/r 'ftp://b/'"),
+        ("curl u:hidden@a.test/p https://a.test/?q=it's&key=hidden", "curl a.test/p https://a.test/?..."),
+        ("npm i http://a.test:81/@s/p c:d@sha256:1", "npm i http://a.test:81/@s/p c:d@sha256:1"),
         ("ls file?.txt; echo why? $? me@a.test", "ls file?.txt; echo why? $? me@a.test"),
     ],
 )
 def test_what_is_taken_out_of_a_command(text, logged):
     assert without_queries(text) == logged
+
+
+def test_no_value_of_env_set_is_in_any_record(user, network):
+    values = {
+        "TOKEN": "plain-CANARY",
+        "WORDS": "CANARY with 'spaces' & more",
+        "HOOK": "https://u:p@hook.test/CANARY/path?k=v",
+        "PIN": "CANARY",
+        "LONG": "xCANARY" + "x" * 600,
+        "CI": "1",
+    }
+    settings = "".join(f'{name} = "{value}"\n' for name, value in values.items())
+    rules = f'rules = [{{ host = "{API}", action = "allow" }}]'
+    network(more=f'{rules}\n[commands]\ndeny = ["id *"]\n[env.set]\n{settings}')
+    user.background(f"""
+        /bin/echo plain-CANARY --key=$TOKEN $WORDS "$WORDS" "$HOOK" $PIN $CI
+        /bin/echo $(printf %8170s | tr ' ' a) $LONG; id $TOKEN || true
+        curl -s https://{API}/$TOKEN https://{API}/$LONG "https://{API}/CANARY%20with%20%27spaces%27%20%26%20more"
+        mkdir $TOKEN; touch $TOKEN/.envrc; echo ready; sleep 600
+    """)
+    user.ag("exec", "t", "--", "echo", values["TOKEN"], values["HOOK"])
+    user.ag("stop", "t")
+    user.ag("daemon", "stop")
+    user.ag("release", "t", values["TOKEN"], "--yes")
+    (log,) = user.data.glob("audit/*")
+    assert [line[-300:] for line in log.read_text().splitlines() if "CANARY" in line] == []
+    echoed = next(one["argv"] for one in user.audit(event="command") if one["argv"][0] == "/bin/echo")
+    assert echoed[1:] == ["${TOKEN}", "--key=${TOKEN}", "${WORDS}", "${WORDS}", "${HOOK}", "${PIN}", "1"]
+    assert {"alert", "request", "exec", "exit", "release"} <= {one["event"] for one in user.audit()}
+    user.ag("audit", "verify")
 
 
 def test_verify_uses_the_head_in_the_database_also_after_the_task_went_on(user):

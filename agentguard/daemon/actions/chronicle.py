@@ -6,7 +6,6 @@ from typing import Any
 
 from agentguard.daemon.actions.files import Change, Files
 from agentguard.daemon.service import Service
-from agentguard.daemon.state.auditing import without_queries
 from agentguard.daemon.state.lifecycle import State
 from agentguard.errors import Failure
 
@@ -33,7 +32,7 @@ class Chronicle:
                 asyncio.get_running_loop().call_soon(session.monitor.alerts.add, "audit", event["to"], detail)
 
     def _approval(self, event: str, approval: dict[str, Any], **more: object) -> None:
-        fields = {"id": approval["id"], "kind": approval["kind"], "subject": without_queries(approval["subject"])}
+        fields = {"id": approval["id"], "kind": approval["kind"], "subject": approval["subject"]}
         if approval["kind"] == "push":
             fields["detail"] = approval["detail"]
         self._service.auditor.write_often(self._service.task(approval["task"]), event, **fields, **more)

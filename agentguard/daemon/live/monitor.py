@@ -16,7 +16,7 @@ from agentguard.daemon.live.pulse import Pulse
 from agentguard.daemon.live.rights import Rights
 from agentguard.daemon.planning.launch import Launch
 from agentguard.daemon.state.approvals import Approvals
-from agentguard.daemon.state.auditing import Auditor, without_queries
+from agentguard.daemon.state.auditing import Auditor
 from agentguard.daemon.state.database import Database
 from agentguard.daemon.state.disk import Reserve
 from agentguard.daemon.state.task import Limit
@@ -36,7 +36,7 @@ def _for_the_log(policy: Policy, hide: Callable[[str], str]) -> dict[str, Any]:
     values["env"]["set"], values["agent"] = list(values["env"]["set"]), policy.agent.command
     for name, credential in policy.credentials.items():
         values["credentials"][name]["source"] = [source.partition(":")[0] for source in credential.sources]
-    values["setup"] = policy.setup and without_queries(hide(policy.setup))
+    values["setup"] = policy.setup and hide(policy.setup)
     values["network"]["proxy_password"] = bool(policy.network.proxy_password)
     return values
 
@@ -84,7 +84,7 @@ class Monitor:
             task,
             self.rights.policy.audit,
             resumed=resumed,
-            command=list(map(without_queries, task.command)),
+            command=task.command,
             **{name: getattr(task, name) for name in ("repository", "base", "profile", "backend", "enforced")},
             policy_hash=digest(self.rights.policy),
             policy=_for_the_log(self.rights.policy, self._disguise),

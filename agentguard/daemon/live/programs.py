@@ -3,10 +3,10 @@
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import Protocol
 
+from agentguard.audit.redaction import without_queries
 from agentguard.backends.interface import Program
 from agentguard.daemon.live.alerts import Alerts
 from agentguard.daemon.live.rights import Rights
-from agentguard.daemon.state.auditing import without_queries
 from agentguard.policy import commands
 from agentguard.policy.verdicts import Verdict
 

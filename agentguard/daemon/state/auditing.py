@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import logging
 import os
-import re
 import sqlite3
 from collections import Counter
 from typing import Any
 
 from agentguard.audit import chain, copies
+from agentguard.audit.redaction import Redactor
+from agentguard.audit.redaction import without_queries as without_queries
 from agentguard.daemon.state.database import AuditRow, Database
 from agentguard.daemon.state.task import NAME, Task
 from agentguard.errors import Failure
@@ -17,17 +18,8 @@ from agentguard.policy.schema import Audit
 
 _SAVE_SECONDS = 0.25  # by so much a head may lag behind frequent records
 _AT_THE_END = ("exit_code", "ended_by", "state", "error", "tip", "commits", "held", "used", "sent", "received")
-_USER = re.compile(r"(?<=://)[^/\s'\"]*@")
-# After a scheme, or else with a name and a value.
-_QUERY = re.compile(r"(?<![^\s'\"])(?:((?>[^\s'\"?]*://)[^\s'\"?]*+)\?|([^\s'\"?]+)\?[\w.%-]+=)[^\s'\"]*")
 
 _log = logging.getLogger(__name__)
-
-
-def without_queries(text: str) -> str:
-    """Nor the user and password of a URL."""
-    text = _USER.sub("", text) if "@" in text else text
-    return _QUERY.sub(r"\1\2?...", text) if "?" in text else text
 
 
 def _log_name(task: Task) -> str:
@@ -41,6 +33,7 @@ class Auditor:
         self._open: dict[str, tuple[AuditRow, chain.Log]] = {}
         self._lost: Counter[str] = Counter()
         self._copiers: dict[str, copies.Copier] = {}
+        self._redactors: dict[str, Redactor] = {}
         self._saving: asyncio.TimerHandle | None = None
 
     def begin(self, task: Task, wanted: Audit, **fields: object) -> None:
@@ -83,12 +76,20 @@ class Auditor:
             if self._lost[name]:
                 self._copy(row, log.append("lost", {"records": self._lost[name]}))
                 del self._lost[name]
-            self._copy(row, log.append(event, fields))
+            self._copy(row, log.append(event, self._redactor(task).fields(fields)))
         except (OSError, sqlite3.Error):
             self._lost[name] += 1
             return False
+        if event == "removed":
+            self._redactors.pop(name, None)
         self._saving = self._saving or asyncio.get_running_loop().call_later(_SAVE_SECONDS, self.save)
         return True
+
+    def _redactor(self, task: Task) -> Redactor:
+        if (name := _log_name(task)) not in self._redactors:
+            is_stored = self._database.find(task.name)  # not so for the record of its removal
+            self._redactors[name] = Redactor(self._database.frozen(task).policy.env.set if is_stored else {})
+        return self._redactors[name]
 
     def _copy(self, row: AuditRow, line: bytes) -> None:
         if row.socket:
