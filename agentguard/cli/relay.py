@@ -10,7 +10,7 @@ import _thread
 import os
 import select
 
-from agentguard import wire
+from agentguard import coredumps, wire
 from agentguard.cli import report, say
 from agentguard.cli.terminal import DetachKey, Terminal, spellings
 from agentguard.client import connection
@@ -34,6 +34,7 @@ class _Detached(Exception):
 
 class Relay:
     def __init__(self, link: wire.Link, terminal: Terminal, key: DetachKey) -> None:
+        coredumps.disable()  # it has the keys in its variables for as long as the task runs, and starts no program
         self._link = link
         self._terminal = terminal
         self._key = key

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 
-from agentguard import keychain
+from agentguard import coredumps, keychain
 from agentguard.cli import say
 from agentguard.errors import Failure
 
@@ -26,6 +26,8 @@ def secret(args: argparse.Namespace) -> int:
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}", name):
         raise Failure("that cannot be a secret's name.", "Use letters, digits, dots, dashes and underscores.")
     if args.action == "set":
+        coredumps.disable()
+        coredumps.exit_on_fatal_signals()
         keychain.store(name, _value(name))
         say.note(f'agentguard: stored. A credential gets it with source = "keyring:{name}"')
     elif keychain.remove(name):

@@ -10,7 +10,7 @@ import signal
 import sys
 import time
 
-from agentguard import __version__, wire
+from agentguard import __version__, coredumps, wire
 from agentguard.backends.choice import Backends
 from agentguard.daemon.origin import Origin
 from agentguard.errors import FAILED, Failure
@@ -32,6 +32,8 @@ def main() -> int:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     _shed_limits()
+    coredumps.disable()
+    coredumps.exit_on_fatal_signals()
     try:
         directory = os.open(data_dir, os.O_RDONLY | os.O_DIRECTORY)
         os.fchmod(directory, 0o700)

@@ -6,7 +6,7 @@ import os
 import socket
 import subprocess
 
-from agentguard import paths
+from agentguard import coredumps, paths
 from agentguard.backends.jail import ahead
 from agentguard.backends.jail.building import Died, Fork, Jail, answer, build
 from agentguard.backends.plan import Plan
@@ -26,6 +26,7 @@ class _Launcher:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
+        coredumps.restore_in(self._process.pid)
         self._ready = False
 
     async def fork(self) -> Fork:
