@@ -17,8 +17,8 @@ class Loopback(Protocol):
 
     async def datagrams(self, address: str, port: int) -> socket.socket: ...
 
-    async def connect(self, port: int) -> socket.socket:
-        """To a server on the sandbox's localhost."""
+    async def connect(self, port: int, address: str | None = None) -> socket.socket:
+        """Connect to a server on the sandbox's localhost, or on another of its IPv4 loopback addresses."""
 
 
 async def ready(connection: socket.socket | int, *, to_write: bool = False) -> None:

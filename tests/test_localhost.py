@@ -6,6 +6,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
+from support.backends import on
 from support.user import wait_for
 
 SERVE = """
@@ -56,3 +57,33 @@ def test_one_service_of_the_host_is_granted_and_no_other(user, serve):
     for flags in ("", "--noproxy ''"):
         assert user.inside(get.format(flags, other.port), allow).split() == ["refused"] * 2
     assert (granted.connections, other.connections) == (2, 0)
+
+
+@on(["jail", "gvisor"])
+def test_a_server_inside_is_reached_by_every_name_for_this_machine(user, backend, serve):
+    outside = serve()  # on the same port of the host
+    port = outside.port
+    hosts = ("0.0.0.0", "[::]", "127.0.0.2", "app.localhost", "A.B.localhost.", "$(cat /etc/hostname)", "localhost")
+    urls = " ".join(f'"http://{host}:{port}/README"' for host in hosts)
+    said = user.task(f"""
+        python3 -m http.server --bind 0.0.0.0 {port} >/dev/null 2>&1 &
+        python3 -m http.server --bind 127.0.0.9 3000 >/dev/null 2>&1 &
+        for at in localhost:{port} 127.0.0.9:3000; do
+            until curl -so /dev/null --noproxy '*' $at; do sleep 0.1; done
+        done
+        for way in '' --proxytunnel; do curl -gfsS --noproxy '' $way {urls} http://127.0.0.9:3000/README; done
+        python3 -c "from urllib.request import urlopen; print(urlopen('http://0.0.0.0:{port}/README').read().decode())"
+    """)
+    assert user.ag("logs", "t").stdout.split() == ["hello"] * (2 * len(hosts) + 3)
+    assert (said["refused"], outside.connections) == ([], 0)
+
+
+def test_with_no_server_inside_nobody_is_asked_or_advised_to_open_the_hosts_port_unawares(user, serve):
+    user.defaults("network.presets = []\napprovals.timeout = '1s'")
+    outside = serve()
+    hosts = ("0.0.0.0", "[::]", "127.0.0.2", "app.localhost", "agentguard", "localhost")
+    task = user.task("; ".join(f"curl -gs --noproxy '' http://{host}:{outside.port}/" for host in hosts))
+    *others, named = (one["fix"] for one in task["refused"])
+    assert len(others) == len(hosts) - 1 and not any("allow" in fix or "resolve" in fix for fix in others)
+    assert f"--allow localhost:{outside.port}, which opens that port of the machine outside" in named
+    assert (task["suggested"], user.audit(event="asked"), outside.connections) == ({}, [], 0)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 WEB_PORTS = (80, 443)
 
+_OWN_NAMES = ("localhost", "ip6-localhost", "agentguard")  # as in a sandbox's /etc/hosts
 _LABEL = re.compile(r"[a-z0-9_](?:[a-z0-9_-]{0,61}[a-z0-9_])?")
 # The C library reads a name that ends in a number as an address in some other spelling.
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
@@ -30,6 +31,13 @@ class Target(NamedTuple):
 def is_address(host: str) -> bool:
     """Whether a canonical host is an IP address."""
     return ":" in host or host.rpartition(".")[2].isdigit()
+
+
+def is_loopback(host: str) -> bool:
+    """Tell whether a canonical host means "this machine" to a program in a sandbox."""
+    if is_address(host):
+        return host in ("0.0.0.0", "::", "::1") or host.startswith("127.")
+    return host in _OWN_NAMES or host.endswith(".localhost")
 
 
 def canonical_host(text: str) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from agentguard.policy import requests
-from agentguard.policy.hosts import WEB_PORTS, HostPattern, Target, is_address, parse_target
+from agentguard.policy.hosts import WEB_PORTS, HostPattern, Target, is_address, is_loopback, parse_target
 from agentguard.policy.requests import Request
 from agentguard.policy.schema import ACTIONS, Network, RequestRule
 from agentguard.policy.values import as_table
@@ -54,11 +54,19 @@ def is_private(target: Target) -> bool:
 
 
 def private_address_refusal(target: Target) -> Verdict:
+    if is_loopback(target.host):
+        return Verdict(
+            "deny",
+            "it is a private address, which only a server inside the task may answer",
+            f"run with --allow {target}, which opens that port of the machine outside the task"
+            if target.host in (LOCALHOST, "127.0.0.1", "::1")
+            else "start the server in the task, on localhost or 0.0.0.0 and on another port than 80 or 443",
+        )
     fix = f'add to config.toml, if that is as it should be: network.resolve = {{ "{target}" = "{target}" }}'
     return Verdict(
         "deny",
         "it leads to a private address or to this machine",
-        f"run with --allow {target}" if target.host == LOCALHOST or is_address(target.host) else fix,
+        f"run with --allow {target}" if is_address(target.host) else fix,
     )
 
 
@@ -131,7 +139,7 @@ class NetworkRules:
             return Verdict("allow", "it is a package index")
         if any(rule.action != "deny" for rule in self._rules_for(target)):
             return Verdict("allow", "a request rule names it")
-        if is_private(target):
+        if is_private(target) or (is_loopback(target.host) and target not in self._resolve):
             # Never a question: a yes in haste would open a database, or the cloud's metadata.
             return private_address_refusal(target)
         why = "Anything that the task can read can be sent there."

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import socket
 
 from agentguard.loopback import PROXY_PORT, RESOLVER, Loopback, ready
@@ -13,8 +14,6 @@ from agentguard.proxy.egress import Egress
 from agentguard.proxy.jobs import Jobs
 from agentguard.proxy.server import Proxy
 from agentguard.proxy.streams import Plain
-
-OWN_PORTS = (PROXY_PORT, RESOLVER[1], *WEB_PORTS)
 
 _ANY = "0.0.0.0"
 _OWN = "127.0.0.1"
@@ -34,7 +33,7 @@ class Doors:
     async def open(self) -> list[str]:
         """Returns a notice for each granted address that cannot be dialled inside."""
         jobs, inside = self._jobs, self._inside
-        jobs.serve(await inside.listen(_OWN, PROXY_PORT), self._proxy.by_proxy_port)
+        jobs.serve(await inside.listen(_OWN, PROXY_PORT), functools.partial(self._proxy.by_proxy_port, inside))
         for port in WEB_PORTS:
             jobs.serve(await inside.listen(_ANY, port), self._by_address)
         jobs.serve(await inside.listen(*RESOLVER), self._answer_stream)

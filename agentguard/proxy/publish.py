@@ -8,8 +8,8 @@ import socket
 from agentguard.errors import Failure
 from agentguard.loopback import Loopback
 from agentguard.proxy import relay
-from agentguard.proxy.doors import OWN_PORTS
 from agentguard.proxy.jobs import Jobs
+from agentguard.proxy.local import OWN_PORTS
 from agentguard.proxy.streams import Plain, Turns
 
 

@@ -8,9 +8,10 @@ from collections.abc import AsyncIterator
 
 import h11
 
+from agentguard.loopback import Loopback
 from agentguard.policy.hosts import WEB_PORTS, Target
 from agentguard.policy.network import is_private
-from agentguard.proxy import heads, hello, limits, tunnel
+from agentguard.proxy import heads, hello, limits, local, relay, tunnel
 from agentguard.proxy.conversation import Conversation
 from agentguard.proxy.egress import Egress
 from agentguard.proxy.peer import Peer, Rejection, last_words
@@ -53,22 +54,31 @@ class Proxy:
         self._pushes = pushes
         self._signing = asyncio.Lock()
 
-    async def by_proxy_port(self, connection: socket.socket) -> None:
+    async def by_proxy_port(self, inside: Loopback, connection: socket.socket) -> None:
         """From a client that knows of the proxy."""
         client = Peer(Plain(connection, self._egress.turns), we_serve=True)
         async with _answering(client):
             with contextlib.closing(Conversation(self._egress, self._pushes, client)) as conversation:
                 async for request in _requests(client):
                     if request.method == b"CONNECT":
-                        await self._connect(client, heads.target_of(request.target, None))
+                        await self._connect(inside, client, heads.target_of(request.target, None))
                         break
-                    await conversation.answer(heads.for_proxy(request))
+                    head = heads.for_proxy(request)
+                    target, tls = head.request.target, head.request.tls
+                    if not tls and (server := await local.connect(inside, self._egress, target)):
+                        await local.forward(client, server, head)
+                    else:
+                        await conversation.answer(head)
 
-    async def _connect(self, client: Peer, target: Target) -> None:
+    async def _connect(self, inside: Loopback, client: Peer, target: Target) -> None:
         if not isinstance(await client.next_event(), h11.EndOfMessage):
             raise Rejection(400, "a CONNECT request has no body.")
-        by_person = await self._egress.keeper.connection(target, client.stream)
         established = h11.Response(status_code=200, headers=[], reason=b"Connection established")
+        if own := await local.connect(inside, self._egress, target):
+            with contextlib.closing(own):
+                await client.send(established)
+                return await relay.splice(client.raw(), own)
+        by_person = await self._egress.keeper.connection(target, client.stream)
         if self._is_read(target) or self._egress.tape:
             await client.send(established)
             return await self._read_or_note(client.raw(), target, by_person=by_person, direct=False)

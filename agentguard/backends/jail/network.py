@@ -81,7 +81,9 @@ class JailNetwork:
         made.bind((address, port))
         return made
 
-    async def connect(self, port: int) -> socket.socket:
+    async def connect(self, port: int, address: str | None = None) -> socket.socket:
+        if address:
+            return await loopback.connected(await self._socket(socket.AF_INET), address, port)
         with contextlib.suppress(ConnectionRefusedError):
             return await loopback.connected(await self._socket(socket.AF_INET), "127.0.0.1", port)
         # Node's servers take `localhost` for this one alone.

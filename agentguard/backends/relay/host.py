@@ -249,10 +249,10 @@ class Relay:
         await self._ask(made, "datagrams", next(self._numbers), address=address, port=port)
         return made
 
-    async def connect(self, port: int) -> socket.socket:
+    async def connect(self, port: int, address: str | None = None) -> socket.socket:
         connection = self._open(number := next(self._numbers))
         try:
-            await self._ask(connection, "connect", number, port=port)
+            await self._ask(connection, "connect", number, port=port, address=address)
         except BaseException:
             if stream := self._mux.streams.get(number):
                 stream.drop()

@@ -118,7 +118,8 @@ class _Network:
         number, port = request["number"], request["port"]
         if request["op"] == "connect":
             # Node's servers take `localhost` for the second alone.
-            self._connect(number, port, ["127.0.0.1", "::1"], errno.ECONNREFUSED)
+            addresses = [address] if (address := request.get("address")) else ["127.0.0.1", "::1"]
+            self._connect(number, port, addresses, errno.ECONNREFUSED)
             return
         try:
             (self._listen if request["op"] == "listen" else self._bind)(number, request["address"], port)

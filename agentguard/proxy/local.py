@@ -1,0 +1,41 @@
+"""Connects a client that has asked the proxy for `0.0.0.0`, `app.localhost` and the like to the task's own server.
+
+Nothing leaves the sandbox by this way, so no rule applies to it and nothing is recorded.
+"""
+
+import contextlib
+
+import h11
+
+from agentguard.loopback import PROXY_PORT, RESOLVER, Loopback
+from agentguard.policy.hosts import WEB_PORTS, Target, is_loopback
+from agentguard.proxy import relay
+from agentguard.proxy.body import Body
+from agentguard.proxy.egress import Egress
+from agentguard.proxy.heads import Head
+from agentguard.proxy.peer import Peer
+from agentguard.proxy.scrub import Scrubber
+from agentguard.proxy.streams import Plain
+
+OWN_PORTS = (PROXY_PORT, RESOLVER[1], *WEB_PORTS)
+
+
+async def connect(inside: Loopback, egress: Egress, target: Target) -> Plain | None:
+    """Return None if the target is another machine, is granted on the host, or has no server in the sandbox."""
+    if not is_loopback(target.host) or target.port in OWN_PORTS or egress.rules.route(target).named:
+        return None
+    with contextlib.suppress(OSError):
+        address = target.host if target.host.startswith("127.") and target.host[-1].isdigit() else None
+        return Plain(await inside.connect(target.port, address), egress.turns)
+    return None
+
+
+async def forward(client: Peer, server: Plain, head: Head) -> None:
+    """Pass one request to the server, and its answer back."""
+
+    async def accept(status: int) -> None:
+        pass
+
+    with contextlib.closing(server):
+        request = h11.Request(method=head.method, target=head.path, headers=head.headers)
+        await relay.exchange(client, Peer(server, we_serve=False), request, Body(client), Scrubber({}), accept)
