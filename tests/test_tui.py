@@ -16,7 +16,7 @@ from agentguard_tui import dialogs, diff, prompt, words
 
 from support.servers import API, OTHER
 from support.tui import opened
-from support.user import secret, wait_for
+from support.user import secret, wait_for, write
 
 GET = f"curl -fsS https://{OTHER}/"
 HELLO = "hello from the server"
@@ -360,6 +360,21 @@ async def test_a_hundred_tasks_in_a_small_window_by_key_mouse_filter_and_palette
         await ui.until((user.data / "tui.json").exists)
     async with opened(user) as ui:
         assert not ui.app.current_theme.dark
+
+
+def test_the_start_dialog_takes_the_rest_of_the_line_as_an_agents_prompt(user, terminal):
+    user.add_to_path(write(user.home / "bin/claude", "#!/bin/sh\n", 0o755).parent)
+    user.env["ANTHROPIC_API_KEY"] = "made-up-key-for-a-stand-in"
+    window = terminal(rows=24, columns=80)
+    window.type("agentguard tui")
+    window.expect("No tasks yet")
+    window.press("s")
+    window.expect("Start a task")
+    window.press("claude Fix the user's login")
+    print(window.expect("Runs claude with the prompt: Fix the user's login"))
+    window.press("Enter")
+    (task,) = wait_for(user.tasks, explain=window.screen)
+    assert task["command"] == ["claude", "Fix the user's login"]
 
 
 def test_in_a_real_terminal_it_answers_attaches_comes_back_and_quits(user, server, terminal):

@@ -1,5 +1,6 @@
 """Dialogs and toasts."""
 
+import shlex
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, ClassVar
 
@@ -14,6 +15,7 @@ from textual.suggester import SuggestFromList
 from textual.widgets import Checkbox, Input, Label, Static
 
 from agentguard.errors import Failure
+from agentguard_tui import command_line
 from agentguard_tui.keys import Choice
 from agentguard_tui.lines import Lines, Sheet
 from agentguard_tui.words import Record, plain
@@ -118,6 +120,19 @@ class Form(ModalScreen[Record | None]):
 
     def on_choice_clicked(self, event: Choice.Clicked) -> None:
         (self.action_submit if event.key == "enter" else self.action_cancel)()
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        """Show which words of the command are taken for a prompt, before it is started."""
+        if event.input.id != "command" or self._busy:
+            return
+        try:
+            argv = command_line.split(event.value)
+        except Failure:
+            argv = []
+        if argv and " " in argv[-1] and event.value.strip().endswith(argv[-1]):
+            self._say(plain(f"Runs {shlex.join(argv[:-1])} with the prompt: {argv[-1]}", "dim"))
+        else:
+            self.query_one("#outcome").display = False
 
     def on_input_submitted(self) -> None:
         self.action_submit()

@@ -1,7 +1,6 @@
 """What the user can do to a task, each as a dialogue from its question to its outcome."""
 
 import os
-import shlex
 import shutil
 import signal
 import subprocess
@@ -13,7 +12,7 @@ from textual.app import App, SuspendNotSupported
 from agentguard import paths
 from agentguard.client.connection import caller
 from agentguard.errors import FAILED, Failure
-from agentguard_tui import daemon, diff, words
+from agentguard_tui import command_line, daemon, diff, words
 from agentguard_tui.board import Board
 from agentguard_tui.dialogs import Dialog, Field, Form, Tick, tell
 from agentguard_tui.words import Record
@@ -39,13 +38,6 @@ DEEDS = {
     ),
     "remove": Deed("d", "Remove its worktree and output", lambda task: task["state"] not in words.LIVE),
 }
-
-
-def _split(line: str) -> list[str]:
-    try:
-        return shlex.split(line)
-    except ValueError as error:
-        raise Failure(f"cannot read the command: {str(error).lower()}.", "Quote it as for a shell.") from None
 
 
 def _agents() -> list[str]:
@@ -77,7 +69,7 @@ class Steering:
 
     async def start(self, chosen: Record | None) -> None:
         async def submit(values: Record) -> Record:
-            if not (argv := _split(values["command"])) or not argv[0]:
+            if not (argv := command_line.split(values["command"])) or not argv[0]:
                 raise Failure("there is no command to run.", "Name one, such as claude.")
             if not os.path.isdir(cwd := os.path.abspath(paths.expand(values["directory"], os.environ))):
                 raise Failure(f"{cwd} is not a directory.", "Name a git repository, or a directory in one.")
@@ -95,7 +87,7 @@ class Steering:
             "Start a task",
             "Start",
             submit,
-            Field("command", "Command", "an agent or any program, with its arguments", "".join(agents[:1]), agents),
+            Field("command", "Command", "an agent and its prompt, or any program", "".join(agents[:1]), agents),
             Field("directory", "Repository", "", words.short(here), known),
             Field("name", "Name", "made up, unless you give one"),
             Field("profile", "Profile", "standard; or readonly, hardened, one of yours"),
@@ -107,7 +99,9 @@ class Steering:
 
     async def resume(self, task: Record) -> None:
         async def submit(values: Record) -> Record:
-            return await self._launch("resume", values, {"argv": _split(values["command"])}, name=task["name"])
+            return await self._launch(
+                "resume", values, {"argv": command_line.split(values["command"])}, name=task["name"]
+            )
 
         command = Field("command", "Command", "none: an agent goes on, a program runs again")
         attach = Tick("attach", "Attach to its terminal")
@@ -212,7 +206,7 @@ class Steering:
 
     async def fork(self, task: Record, chosen: Record) -> None:
         async def submit(values: Record) -> Record:
-            wanted = {"argv": _split(values["command"]), "name": values["name"] or None}
+            wanted = {"argv": command_line.split(values["command"]), "name": values["name"] or None}
             return await self._launch("fork", values, wanted, name=task["name"], number=chosen["number"])
 
         fields = (
