@@ -60,7 +60,7 @@ def execute(parser: ArgumentParser) -> None:
     parser.usage = "agentguard exec [OPTIONS] TASK -- COMMAND..."
     add = parser.add_argument
     add("-e", "--env", metavar="NAME=VALUE", action="append", default=[], help="set a variable; may be repeated")
-    add("--cwd", metavar="DIR", default="", help="run it there, and not where the task began")
+    add("--cwd", metavar="DIR", help="run it there, and not where the task began")
     add("--timeout", metavar="10m", help="then kill it, with all that it has started")
 
 

@@ -14,16 +14,18 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import Namespace
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_MAX_SECONDS = 1e9
 
 
 def _seconds(duration: str | None) -> float | None:
     if duration is None:
         return None
-    number, unit = (duration[:-1], _UNITS[duration[-1]]) if duration[-1:] in _UNITS else (duration, 1)
-    if not (number.isascii() and number.replace(".", "", 1).isdigit() and 0 < float(number) * unit <= 1e9):
-        raise Failure(f"--timeout cannot be {duration}.", "Write a duration such as 90s, 10m or 2h.")
-    return float(number) * unit
+    from agentguard.durations import seconds
+
+    try:
+        return min(seconds(duration), _MAX_SECONDS)
+    except ValueError as error:
+        raise Failure(f"--timeout cannot be {duration}.", f"W{str(error)[1:]}.") from None
 
 
 def _variables(given: list[str], terminal: Terminal) -> dict[str, str]:
@@ -44,7 +46,7 @@ def execute(args: Namespace) -> int:
         "op": "exec",
         "argv": args.command,
         "env": _variables(args.env, terminal),
-        "directory": args.cwd,
+        "directory": args.cwd or "",
         "timeout": _seconds(args.timeout),
         "terminal": terminal.describe(),
         "joined": os.path.sameopenfile(1, 2),

@@ -14,6 +14,18 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 
+def _not_blank(text: str) -> str:
+    """Refuse what an unset shell variable leaves, which must not pass for the default."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("it is empty; give it a value, or leave it out")
+    return text
+
+
+def _not_empty(text: str) -> str:
+    """As `_not_blank`, but a file's name may be a space."""
+    return text or _not_blank(text)
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # With a width given, argparse does not import shutil to find one.
@@ -21,6 +33,11 @@ class _Parser(argparse.ArgumentParser):
             return argparse.RawDescriptionHelpFormatter(prog, max_help_position=28, width=100)
 
         super().__init__(formatter_class=formatter, allow_abbrev=False, **options)
+
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        if options.get("action") in (None, "append") and options.get("nargs") != argparse.REMAINDER:
+            options.setdefault("type", _not_empty if names == ("paths",) else _not_blank)
+        return super().add_argument(*names, **options)
 
     def format_help(self) -> str:
         from agentguard.cli import examples

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, Generic, TypeVar
 
-from agentguard import wire
+from agentguard import durations, wire
 from agentguard.client import connection
 from agentguard.client.results import (
     CodeWarning,
@@ -42,7 +42,12 @@ def _bytes(data: str | bytes) -> bytes:
     return data.encode(errors="surrogateescape") if isinstance(data, str) else bytes(memoryview(data))
 
 
-def _seconds(timeout: float | None) -> float | None:
+def _seconds(timeout: float | str | None) -> float | None:
+    if isinstance(timeout, str):
+        try:
+            timeout = durations.seconds(timeout)
+        except ValueError as error:
+            raise ValueError(f"timeout is {timeout!r}: {error}") from None
     if timeout is not None and not 0 < timeout <= 1e9:
         raise ValueError(f"timeout is {timeout!r}: give a number of seconds above 0, or None")
     return timeout
@@ -148,7 +153,7 @@ class Exec(_Printing[ExecResult]):
     def __init__(
         self,
         command: Command,
-        timeout: float | None,
+        timeout: float | str | None,
         input: str | bytes,
         env: Mapping[str, str] | None,
         cwd: StrPath,
@@ -174,7 +179,7 @@ class Python(_Printing[PythonResult]):
     def __init__(
         self,
         code: str,
-        timeout: float | None,
+        timeout: float | str | None,
         python: str,
         warn: Callable[[str], list[CodeWarning]],
         output: tuple[int, Listener, Listener],

@@ -36,10 +36,10 @@ class Options(TypedDict, total=False):
     dirty: bool
     allow: Iterable[str]
     publish: Iterable[str | int]
-    memory: str | None
+    memory: str | int | None
     pids: int | None
     cpus: float | None
-    disk: str | None
+    disk: str | int | None
     timeout: float | str | None
     python: str
 
@@ -54,12 +54,13 @@ def request_for(repo: calls.StrPath | None, options: Options) -> dict[str, Any]:
     if unknown := sorted(options.keys() - Options.__annotations__.keys()):
         raise TypeError(f"a sandbox has no option {unknown[0]!r}; it has {', '.join(Options.__annotations__)}")
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    if repo is None and (given.get("start") or given.get("dirty")):
+    if repo is None and ("start" in given or given.get("dirty")):
         raise ValueError("start and dirty say where in a repository to begin: give repo too")
     if repo is not None and not os.path.isdir(repo):
         raise SandboxError(f"{os.fspath(repo)} is not a directory.", "Give the path of a git checkout, or None.")
     if isinstance(given.get("timeout"), int | float):
         given["timeout"] = f"{given['timeout']:f}".rstrip("0").rstrip(".") + "s"
+    given |= {key: f"{given[key]}B" for key in ("memory", "disk") if isinstance(given.get(key), int)}
     network = {}
     for key in ("allow", "publish"):
         if isinstance(listed := given.get(key, ()), str | int):

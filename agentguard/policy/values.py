@@ -6,6 +6,20 @@ from typing import Any
 
 from msgspec import Struct, json
 
+from agentguard.durations import NUMBER
+from agentguard.durations import seconds as seconds
+
+_SIZE_UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
+    name: 1024**power
+    for power, (decimal, binary) in enumerate(
+        (("kilo", "kibi"), ("mega", "mebi"), ("giga", "gibi"), ("tera", "tebi")), start=1
+    )
+    for name in (
+        *(decimal[0] + ending for ending in ("", "b", "i", "ib")),
+        *(prefix + ending for prefix in (decimal, binary) for ending in ("byte", "bytes")),
+    )
+}
+
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
     pass
@@ -16,27 +30,21 @@ def as_table(section: Section) -> Any:
     return json.decode(json.encode(section))
 
 
-def seconds(duration: str) -> float:
-    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhd]?)", duration)
-    if not match or not float(match[1]):
-        raise ValueError("write a duration such as 90s, 10m or 2h")
-    return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
-
-
 def size(text: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([KMGT])(?:I?B)?", text.upper())
-    if not match or not 1024 <= (count := float(match[1]) * 1024 ** ("KMGT".index(match[2]) + 1)) < 1 << 60:
+    """Read a size in bytes. Each unit is 1024 of the one before, however it is spelled."""
+    match = re.fullmatch(rf"({NUMBER})\s*([a-z]+)", text.strip().lower())
+    if not match or not 1024 <= (count := float(match[1]) * _SIZE_UNITS.get(match[2], 0)) < 1 << 60:
         raise ValueError("write a size with its unit, such as 500M or 8G")
     return int(count)
 
 
 def share(text: str, whole: int) -> int:
     """A size, or a percentage of `whole`."""
-    if not text.endswith("%"):
+    if not text.rstrip().endswith("%"):
         return size(text)
-    if not re.fullmatch(r"([1-9][0-9]?|100)%", text):
+    if not (match := re.fullmatch(rf"({NUMBER})\s*%", text.strip())) or not 1 <= float(match[1]) <= 100:
         raise ValueError("write a percentage from 1% to 100%, or a size such as 8G")
-    return whole * int(text[:-1]) // 100
+    return int(whole * float(match[1]) // 100)
 
 
 def machine_memory() -> int:

@@ -30,6 +30,12 @@ class Request(Caller, kw_only=True):
     record: str | None = None
     replay: str | None = None
 
+    def __post_init__(self) -> None:
+        for field in ("profile", "start", "record", "replay"):
+            if (value := getattr(self, field)) is not None and not value.strip():
+                option = "start (from)" if field == "start" else field
+                raise Failure(f"the option {option} is empty.", "Give it a value, or leave it out.")
+
 
 class Fork(Request, kw_only=True):
     """A start from another task's checkpoint. The caller of `Service.create` fills the new task's history."""

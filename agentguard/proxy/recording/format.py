@@ -1,6 +1,7 @@
 """The file: one JSON object a line, a header first. Exchanges overlap, so each line names its own."""
 
 import base64
+import codecs
 import datetime
 import os
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from agentguard.policy.hosts import Target, parse_target
 NAME = "agentguard recording"
 VERSION = 1
 MESSAGE = "MESSAGE"  # in place of a method
+_MAX_HEADER = 16 * 1024 * 1024
 _MAX_LINE = 256 * 1024 * 1024
 
 Ending = Literal["whole", "left", "broken"]  # `left` by the client, `broken` by the server
@@ -133,6 +135,7 @@ class Recording:
         self.path = path
         self.gaps: list[str] = []
         self.is_cut = True
+        self._header_line = 1
         try:
             if not os.path.isfile(path):
                 raise Failure(f"there is no recording at {path}.", "Make one: agentguard run --record FILE ...")
@@ -147,7 +150,12 @@ class Recording:
         self._file.close()
 
     def _header(self) -> Header:
-        line = self._file.readline(16 * 1024 * 1024)
+        line = self._file.readline(_MAX_HEADER).removeprefix(codecs.BOM_UTF8)
+        while line.isspace():
+            line = self._file.readline(_MAX_HEADER)
+            self._header_line += 1
+        if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise Failure(f"{self.path} has been saved as UTF-16.", "Save it as UTF-8.")
         try:
             if (found := msgspec.json.decode(line, type=_Versioned)).format == NAME:
                 if found.version > VERSION:
@@ -160,12 +168,15 @@ class Recording:
 
     def _scan(self) -> dict[int, Exchange]:
         found: dict[int, Exchange] = {}
-        offset, number = self._file.tell(), 1
-        while (text := self._file.readline(_MAX_LINE)).endswith(b"\n"):
+        offset, number = self._file.tell(), self._header_line
+        while text := self._file.readline(_MAX_LINE):
             number += 1
             try:
-                self._take(_decoder.decode(text), (offset, len(text)), found)
+                if not text.isspace():
+                    self._take(_decoder.decode(text), (offset, len(text)), found)
             except (ValueError, RecursionError, h11.LocalProtocolError) as error:
+                if not text.endswith(b"\n"):
+                    break  # the file was cut within this line
                 fix = "Record the task again, or cut the file before that line."
                 raise Failure(f"line {number} of {self.path} is damaged: {str(error)[:200]}.", fix) from None
             offset += len(text)

@@ -92,12 +92,18 @@ def _surroundings_of(process: int | None) -> tuple[dict[str, str], int]:
         return {name: value for name, equals, value in pairs if name and equals}, int(umask[1], 8) if umask else 0o022
 
 
+def _with_unit(key: str, value: object) -> object:
+    """Take a number for seconds or bytes, where the config wants a duration or a size."""
+    unit = {"timeout": "s", "memory": "B", "disk": "B", "output": "B"}.get(key)
+    return f"{value}{unit}" if unit and type(value) in (int, float) else value
+
+
 def request(who: Caller, argv: list[str], options: dict[str, Any]) -> Request:
     fields = {field: options[key] for key, field in _FIELDS.items() if key in options}
     layer = convert(fields.get("policy", {}), dict[str, Any])
     for key, section in _SETTINGS.items():
         if key in options:
-            layer[section] = convert(layer.get(section, {}), dict[str, Any]) | {key: options[key]}
+            layer[section] = convert(layer.get(section, {}), dict[str, Any]) | {key: _with_unit(key, options[key])}
     if "backend" in options:
         layer["backend"] = options["backend"]
     env = {"TERM": "xterm-256color", **who.env}
