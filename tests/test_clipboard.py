@@ -12,6 +12,9 @@ HARMLESS = (
     b"\x1b[1;31m\x1b[?1049h\x1b7\x1b(B\x1b[6n",
     b"\x1b]0;title\x07\x1b]8;;https://a.test\x1b\\link\x1b]8;;\x1b\\\x1b]11;?\x07\x1b]112\x07",
     b"\x1bP+q544e\x1b\\\x1bP0;1q#0~\x1b\\\x1b_Ga=T;AAAA\x1b\\\x1b]1337;File=inline=1:AAAA\x07",
+    b"\x1b]1337;File=name=YS5wbmc=;size=3;inline=1;width=50%:AAAA\x07\x1b]9;4;1;50\x07\x1b]9;3 tests failed\x07",
+    b"\x1b]1337;MultipartFile=inline=1;size=3\x1b\\\x1b]1337;FilePart=AAAA\x07\x1b]1337;FileEnd\x07",
+    b"\x1b_Gi=31,s=1,v=1,a=q,t=d,f=24,z=-1;AAAA\x1b\\\x1b_Ga=d,d=A\x1b\\\x1b]777;notify;a;b\x07\x1b]9;done\x07",
 )
 HARMFUL = (
     b"\x1b]52;c;DATA\x07",
@@ -24,6 +27,21 @@ HARMFUL = (
     b"\x1bPtmux;\x1b\x1b]52;c;DATA\x07\x1b\\",
     b"\x1bP@kitty-cmd{DATA}\x1b\\",
     b"\x1b]0;title\x1b]52;c;DATA\x07",
+)
+# Each has a terminal save, read, delete or run a file.
+USES_A_FILE = (
+    b"\x1b]1337;File=name=eC5zaA==:DATA\x07",
+    b"\x1b]1337;File=:DATA;inline=1:\x07",
+    b"\x1b]1337;File=inline=1;inline=0:DATA\x07",
+    b"\x1b]1337;File=inline=10:DATA\x07",
+    b"\x1b]1337;File=name=inline=1:DATA\x07",
+    b"\x1b]1337;MultipartFile=name=DATA\x07",
+    b"\x1b_Ga=T,t=f;DATA\x1b\\",
+    b"\x1b_Gt=d,t=t;DATA\x1b\\",
+    b"\x1b_Ga=T,t\r=s;DATA\x1b\\",
+    b"\x1b_G" + b"a=T," * 300 + b"t=f;DATA\x1b\\",
+    b"\x1b]9;7;DATA\x07",
+    b"\x1b]777;perl;DATA\x07",
 )
 
 
@@ -39,6 +57,18 @@ def test_ordinary_output_passes_unchanged_and_the_rest_is_dropped_however_it_is_
         assert in_pieces(before + after, rng) == before + after
         kept = in_pieces(before + rng.choice(HARMFUL) + b"\x1b[m" + after, rng)
         assert (b"DATA" in kept, kept.startswith(before), kept.endswith(after)) == (False, True, True)
+
+
+@pytest.mark.parametrize("sequence", USES_A_FILE, ids=range(len(USES_A_FILE)))
+def test_a_sequence_that_makes_the_terminal_use_a_file_is_dropped(sequence):
+    for cut in range(len(sequence)):
+        one = Filter()
+        kept = one.feed(b"before" + sequence[:cut]) + one.feed(sequence[cut:] + b"after")
+        assert kept.replace(b"\x1b\\", b"") == b"beforeafter"
+
+
+def test_the_8_bit_start_of_a_graphics_command_is_dropped():
+    assert Filter().feed(b"\xc2\x9fGt=f;DATA") == b"\x1b\\Gt=f;DATA"
 
 
 def test_a_stray_start_hides_no_later_output():
