@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
 
 _PACKAGE = os.path.dirname(os.path.abspath(__file__))
+_MAX_LINKS = 40  # as in path_resolution(7)
 
 
 def home(env: Mapping[str, str]) -> str:
@@ -69,6 +70,33 @@ def is_within(path: str, directory: str) -> bool:
     return path == directory or path.startswith(directory.rstrip("/") + "/")
 
 
+def link_chain(path: str) -> list[str]:
+    """Return each symbolic link that resolving an absolute path passes, and then where it ends."""
+    links: list[str] = []
+    here, pending = "/", path.split("/")[::-1]
+    while pending and len(links) < _MAX_LINKS:
+        step = os.path.normpath(os.path.join(here, pending.pop()))
+        try:
+            target = os.readlink(step)
+        except (OSError, ValueError):
+            here = step
+            continue
+        links.append(step)
+        here = "/" if target.startswith("/") else here
+        pending += target.split("/")[::-1]
+    return [*links, here]
+
+
+def work_trees(path: str) -> list[str]:
+    """Return the git work trees that an absolute path is in, the innermost first."""
+    found = []
+    while (parent := os.path.dirname(path)) != path:
+        if os.path.lexists(os.path.join(path, ".git")):
+            found.append(path)
+        path = parent
+    return found
+
+
 def shipped(name: str) -> str:
     """A data directory that is inside the package in a wheel, and beside it in a checkout."""
     installed = os.path.join(_PACKAGE, "_shipped", name)
@@ -78,10 +106,14 @@ def shipped(name: str) -> str:
 def python_command(module: str, *arguments: str) -> list[str]:
     """A command that calls `module.main()` from this same installation, whatever its environment.
 
-    The working directory stays off the search path: it is usually a repository.
+    The working directory stays off the search path: it is usually a repository. So do the entries of
+    PYTHONPATH that are in a repository, unless agentguard itself is installed there.
     """
     script_dir = [] if sys.flags.safe_path else sys.path[:1]
     search = [entry for entry in sys.path[len(script_dir) :] if os.path.isabs(entry)]
+    for entry in map(os.path.abspath, os.environ["PYTHONPATH"].split(":") if os.environ.get("PYTHONPATH") else ()):
+        if entry in search and not all(is_within(_PACKAGE, top) for top in work_trees(os.path.realpath(entry))):
+            search.remove(entry)
     if (parent := os.path.dirname(_PACKAGE)) not in search:
         search.append(parent)
     code = f"import sys; sys.path[:] = {search!a}; from {module} import main; sys.exit(main())"

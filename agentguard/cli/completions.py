@@ -160,5 +160,9 @@ def _profiles() -> _Offers:
 def _revisions() -> _Offers:
     import subprocess
 
-    command = ["git", "for-each-ref", "--format=%(refname:short)", "refs/heads", "refs/tags", "refs/remotes"]
+    from agentguard.search_path import SearchPath
+
+    if not (git := SearchPath.of_process().which("git")):
+        return {}
+    command = [git, "for-each-ref", "--format=%(refname:short)", "refs/heads", "refs/tags", "refs/remotes"]
     return dict.fromkeys(subprocess.run(command, capture_output=True, text=True, errors="replace").stdout.split(), "")

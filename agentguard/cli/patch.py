@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import os
 import re
+import shlex
 import subprocess
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from agentguard import wire
 from agentguard.client import connection
 from agentguard.escapes import visible
+from agentguard.search_path import SearchPath
 
 _STAT_BAR = re.compile(r"(?<=[0-9] )(\+*)(-*)$")
 
@@ -40,11 +42,13 @@ def _coloured(lines: Iterator[str]) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _output(*, paged: bool) -> Iterator[int]:
-    command = os.environ.get("PAGER", "command -v less >/dev/null && exec less || exec cat")
-    if not (paged and command and os.isatty(1)):
+    search = SearchPath.of_process() if paged and os.isatty(1) else None
+    if not search or not (command := os.environ.get("PAGER", shlex.join(filter(None, [search.which("less")])))):
         yield 1
         return
-    with subprocess.Popen(command, shell=True, stdin=subprocess.PIPE, env={"LESS": "FRX", **os.environ}) as pager:
+    env = {"LESS": "FRX", **search.environment()}
+    # Not in the repository, from which an interpreter would import.
+    with subprocess.Popen(command, shell=True, stdin=subprocess.PIPE, cwd="/", env=env) as pager:
         assert pager.stdin is not None
         with contextlib.suppress(BrokenPipeError):  # the user has seen enough
             yield pager.stdin.fileno()

@@ -11,6 +11,7 @@ from agentguard import paths
 from agentguard.cli import say
 from agentguard.client import connection, stopping
 from agentguard.errors import Failure
+from agentguard.search_path import SearchPath
 
 SERVICE, SOCKET, ACTIVATION = "agentguard.service", "agentguard.socket", "org.agentguard.Daemon1.service"
 
@@ -54,12 +55,12 @@ def text_of(name: str, program: list[str], data_home: str) -> str:
     return text.replace(_PROGRAM, " ".join(f'"{word}"' for word in program).replace("%", "%%"))
 
 
-def _attempt(*command: str | Path) -> str | None:
+def _attempt(name: str, *arguments: str | Path) -> str | None:
     """Why it has failed, if it has."""
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-    except FileNotFoundError:
-        return f"there is no {command[0]}"
+    if not (program := SearchPath.of_process().which(name, fallback="")):
+        return f"there is no {name}"
+    command = [program, *arguments]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     return (done.stderr.strip().rstrip(".") or f"status {done.returncode}") if done.returncode else None
 
 

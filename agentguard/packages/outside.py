@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from agentguard import paths
 from agentguard.backends.view.tools import MANAGER_VARIABLES
+from agentguard.search_path import SearchPath
 
 TIMEOUT = 15  # seconds for one program to answer
 MAX_FILE = 1 << 20
@@ -56,6 +57,7 @@ class Outside:
         self.texts: dict[str, str] = {}  # of the files read so far
         self._may_run = may_run
         self._repo = real(repo)
+        self._search = SearchPath(env)
         self._folders = [one for one in dict.fromkeys(env.get("PATH", os.defpath).split(":")) if one.startswith("/")]
 
     def holds(self, path: str) -> bool:
@@ -106,9 +108,13 @@ class Outside:
         for folder in self._folders:
             program = f"{folder}/{name}"
             runnable = os.access(program, os.X_OK) and os.path.isfile(program)
-            if runnable and self.holds(program) and self._interpreter_ok(program):
+            if runnable and self._may_start(program) and self._interpreter_ok(program):
                 return program
         return None
+
+    def _may_start(self, path: str) -> bool:
+        """Refuse a program of any repository: another task may have written it."""
+        return self.holds(path) and not self._search.is_in_repository(path)
 
     def _interpreter_ok(self, program: str) -> bool:
         try:
@@ -134,7 +140,8 @@ class Outside:
         no other user can write. What it would leave behind goes to a directory that is then removed."""
         if not self._may_run:
             raise WouldRun
-        env = {**self.variables(), "PATH": ":".join(filter(self.holds, self._folders)) or os.defpath, **env, **_QUIET}
+        search_path = ":".join(filter(self._may_start, self._folders)) or os.defpath
+        env = {**self.variables(), "PATH": search_path, **env, **_QUIET}
         try:
             os.makedirs(self.cache_dir, 0o700, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix="asking-", dir=self.cache_dir) as scratch:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 
 from agentguard import paths
 from agentguard.descriptors import memory_file
+from agentguard.search_path import SearchPath
 
 CACHE_SECONDS = 60
 COMMAND_SECONDS = 60  # enough to unlock a password manager
@@ -87,7 +88,7 @@ class Command(Source):
             process = subprocess.Popen(
                 self._argv,
                 cwd=home if os.path.isdir(home) else "/",
-                env=self._env,
+                env=SearchPath(self._env, self._env.get("PWD")).environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.DEVNULL,

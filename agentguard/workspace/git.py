@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import shutil
 import signal
 import subprocess
 from collections.abc import Callable, Iterable, Mapping
@@ -14,8 +13,10 @@ from typing import IO, TypeVar
 
 from agentguard import atomic
 from agentguard.errors import Failure
+from agentguard.search_path import LOADER_VARIABLES, SearchPath
 
-# What git needs of the caller's environment to read the user's configuration.
+# What git and the gate need of the caller's environment to find the user's configuration. Each names paths, and
+# so is no secret.
 USER_VARIABLES = (
     "PATH",
     "HOME",
@@ -23,6 +24,11 @@ USER_VARIABLES = (
     "GIT_CONFIG_GLOBAL",
     "GIT_CONFIG_SYSTEM",
     "GIT_CONFIG_NOSYSTEM",
+    "XDG_DATA_HOME",
+    "ZDOTDIR",
+    "CLAUDE_CONFIG_DIR",
+    "CODEX_HOME",
+    *LOADER_VARIABLES,
 )
 
 _T = TypeVar("_T")
@@ -89,12 +95,11 @@ async def leashed(work: Callable[[], _T]) -> _T:
         raise
 
 
-def locate(env: Mapping[str, str]) -> str:
-    """The user's git, but never one that a relative entry of PATH finds in the repository."""
-    folders = [path for path in env.get("PATH", "").split(":") if os.path.isabs(path)]
-    if program := shutil.which("git", path=":".join([*folders, os.defpath])):
+def locate(env: Mapping[str, str], directory: str | None = None) -> str:
+    """Return the user's git, but never one that a repository supplies. `directory` is in the repository at hand."""
+    if program := SearchPath(env, directory).which("git"):
         return program
-    raise Failure("git is not installed.", "Install git 2.31 or newer.")
+    raise Failure("git is not installed.", "Install git 2.31 or newer, outside the repository.")
 
 
 def lines(items: Iterable[str]) -> bytes:
@@ -107,11 +112,12 @@ class Git:
     directory: str
     env: Mapping[str, str]
     umask: int = 0o077
+    search_path: str | None = None  # PATH for git's own children, where it is not the caller's
 
     def own(self, directory: str) -> "Git":
         """The same program in a directory of the daemon's: no user configuration, no repository around it."""
         env = {"GIT_DIR": directory, "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
-        return Git(self.program, directory, {**env, "PATH": self.env.get("PATH", os.defpath)})
+        return Git(self.program, directory, {**env, "PATH": self.search_path or self.env.get("PATH", os.defpath)})
 
     def attempt(
         self,
@@ -127,7 +133,7 @@ class Git:
             process = subprocess.Popen(
                 command,
                 cwd=self.directory,
-                env={**self.env, **_ALWAYS},
+                env={**self.env, **_ALWAYS, **({"PATH": self.search_path} if self.search_path else {})},
                 stdin=subprocess.PIPE if isinstance(stdin, bytes) else stdin,
                 stdout=stdout or subprocess.PIPE,
                 stderr=subprocess.PIPE,

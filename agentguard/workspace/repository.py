@@ -4,15 +4,18 @@ import functools
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from agentguard.errors import Failure
+from agentguard.search_path import SearchPath
 from agentguard.workspace.git import Git, GitFailure, locate, meanwhile
 
 BRANCH_PREFIX = "agentguard/"
 
-_HARMLESS = re.compile(r"GIT_(CONFIG_|AUTHOR_|COMMITTER_|SSH|SSL_|ASKPASS|CEILING_|DISCOVERY_|EXEC_PATH).*")
+_HARMLESS = re.compile(
+    r"GIT_(CONFIG_|AUTHOR_|COMMITTER_|SSH|SSL_|ASKPASS|CEILING_|DISCOVERY_|EXEC_PATH|(SEQUENCE_)?EDITOR|PAGER).*"
+)
 _REF_FORMAT = "%(objectname) %(refname) %(symref) %(upstream) %(HEAD)"
 
 
@@ -60,16 +63,16 @@ class Repository:
 def user_git(env: Mapping[str, str], directory: str, umask: int) -> Git:
     """With the caller's variables, which filters, signing and remotes need, but none that redirects git."""
     kept = {name: value for name, value in env.items() if not name.startswith("GIT_") or _HARMLESS.fullmatch(name)}
-    return Git(locate(env), directory, kept, umask)
+    return Git(locate(env, directory), directory, kept, umask, SearchPath(env, directory).reordered())
 
 
 def discover(cwd: str, env: Mapping[str, str], umask: int, start: str | None, ref: str | None = None) -> Repository:
     """`start` names the base commit; None is HEAD. `ref` names the base's branch, if it is known already."""
     git = user_git(env, cwd, umask)
     asked = ("for-each-ref", f"--format={_REF_FORMAT}", "refs/heads", "refs/tags", "refs/remotes")
-    listing, config = meanwhile(functools.partial(git.run, *asked)), meanwhile(functools.partial(_config, git))
+    listing, config = meanwhile(functools.partial(git.run, *asked)), meanwhile(functools.partial(read_config, git))
     root, common_dir, head = _locate(git, redirected="GIT_DIR" in env)
-    git = replace(git, directory=root)
+    git = git if root == cwd else user_git(env, root, umask)
     base = git.commit(start) if start else head
     if start and not base:
         raise Failure(f"--from {start}: the repository has no such commit.", "Name a branch, a tag or a commit.")
@@ -129,8 +132,8 @@ def _locate(git: Git, *, redirected: bool) -> tuple[str, str, str | None]:
     return os.path.realpath(answers[1]), os.path.realpath(answers[2]), None if done.returncode else answers[3]
 
 
-def _config(git: Git) -> tuple[Setting, ...]:
-    fields = git.run("config", "--list", "--show-origin", "-z").split("\0")[:-1]
+def read_config(git: Git, *options: str) -> tuple[Setting, ...]:
+    fields = git.run("config", *options, "--list", "--show-origin", "-z").split("\0")[:-1]
     settings = []
     for origin, entry in zip(fields[::2], fields[1::2], strict=True):
         key, has_value, value = entry.partition("\n")

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import shutil
 from collections.abc import Callable, Iterable
 
 from agentguard import wire
@@ -11,6 +10,7 @@ from agentguard.backends.interface import Backend, Sandbox
 from agentguard.backends.plan import Entry, Host, Kind, Plan
 from agentguard.backends.view.compose import OWN, Wanted, compose
 from agentguard.channel import ChannelClosed, parse
+from agentguard.search_path import SearchPath
 
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 _KEPT_BYTES = 16 * 1024
@@ -20,7 +20,7 @@ _ENDING_SECONDS = 5
 
 
 def find(name: str, path: Iterable[str]) -> str | None:
-    return shutil.which(name, path=":".join((*path, *_SYSTEM_PATH)))
+    return SearchPath({"PATH": ":".join((*path, *_SYSTEM_PATH))}).which(name)
 
 
 def needs(program: str, host: Host) -> tuple[Entry, ...]:
