@@ -15,16 +15,21 @@ import pygit2
 from pygit2.enums import FileMode
 
 from agentguard.errors import Failure
-from agentguard.workspace import flags
+from agentguard.workspace import filters, flags
 from agentguard.workspace.checkout import folders_of
 from agentguard.workspace.git import Git, lines
 from agentguard.workspace.links import links_in
+from agentguard.workspace.modules import ImportRoot
 from agentguard.workspace.patterns import Patterns, Rule, fold, listed, literal
 from agentguard.workspace.trees import Node, Trees, content_id, node_of
 
 MAX_COMMITS = 50_000
 
 _GIT_LAYOUT = frozenset({"head", "objects", "refs", "commondir", "config", "hooks", "packed-refs"})
+_ACTION_FILE = re.compile(r"(?:.*/)?action\.ya?ml", re.DOTALL)
+# An action must have the key `runs`, which YAML lets one spell with escapes.
+_ACTION_KEY = re.compile(rb"""(?:^|[{,?])\s*(?:[!&]\S*\s+)*["']?runs\b|\\[xuU\r\n]|\0""", re.MULTILINE | re.IGNORECASE)
+_MAX_ACTION_BYTES = 1024 * 1024
 _STALE_HEADERS = re.compile(rb"^(?:tree|parent|gpgsig|gpgsig-sha256|mergetag) .*\n(?: .*\n)*", re.MULTILINE)
 _RESTORE_MESSAGE = b"Keep protected paths as the user has accepted them\n\nagentguard made this commit.\n"
 
@@ -43,6 +48,9 @@ class Terms:
     ignored: Callable[[Collection[str]], Collection[str]] = lambda paths: ()
     # Whether the user's submodule at a path has a commit.
     has_commit: Callable[[str, str], bool] = lambda path, oid: False
+    imports: Sequence[ImportRoot] = ()
+    root_is_on_path: bool = False
+    clean_filters: filters.Filters | None = None
 
 
 @dataclass(frozen=True)
@@ -149,14 +157,16 @@ class _Gate:
         trees, tip = self.trees, self.rewritten.get(own_tip, own_tip)
         tree = trees.of_commit(tip)
         sifted = self.sift(tree, accepted)
-        # A released path is held no more, or, if it was edited since, stays as it was released.
-        edited_since = {}
+        # A released path is held no more, or, if it was edited since, stays as it was released. One with a clean
+        # filter is in no commit of the task's as it was released, and comes in here.
+        as_released = {}
         for path in self.held.keys() & self._terms.released.keys():
-            if self._is_released(path, trees.file_at(trees.of_commit(own_tip), path)):
+            own, contents = trees.file_at(trees.of_commit(own_tip), path), self._terms.released[path]
+            if not self._is_released(path, own):
+                as_released[path] = node_of(contents[-1])
+            if path not in as_released or filters.cleaned_from(own) in contents[-2:]:
                 del self.held[path]
-            else:
-                edited_since[path] = node_of(self._terms.released[path][-1])
-        sifted = trees.edited(sifted, edited_since) if edited_since else sifted
+        sifted = trees.edited(sifted, as_released) if as_released else sifted
         return tip if sifted == tree else self._write_commit(tip, sifted, [tip], _RESTORE_MESSAGE)
 
     def _write_commit(self, model: str, tree: Node, parents: list[str], message: bytes | None) -> str:
@@ -181,6 +191,10 @@ class _Gate:
         held |= dict.fromkeys(
             self._ignored_among(list(added)), "your checkout ignores it: a merge would overwrite yours"
         )
+        if self._terms.clean_filters:
+            rest = {path: node for path, node in changes.items() if path not in held}
+            names = self._terms.clean_filters.unfiltered(self._store, trees, rest, [first, self._base], tree)
+            held |= {path: f"your clean filter {name} has not run on it" for path, name in names.items()}
         # Holding one path can change where a link leads, so go on until nothing more is found.
         while True:
             result = trees.edited(tree, {path: trees.file_at(first, path) for path in held}) if held else tree
@@ -204,7 +218,21 @@ class _Gate:
             return "it is a link that decides where protected paths lead"
         if node and node.mode == FileMode.COMMIT and not self._terms.has_commit(path, str(node.oid)):
             return "it points to a commit of another repository, which you do not have"
-        return None
+        old = self.trees.file_at(before, path)
+        if _ACTION_FILE.fullmatch(fold(path)) and any(map(self._may_be_action, filter(None, (old, node)))):
+            return "CI runs it on push, with CI's secrets"
+        return self._by_search_path(path, node, is_new=old is None) if node else None
+
+    def _may_be_action(self, node: Node) -> bool:
+        if node.is_link or self.trees.size(node) > _MAX_ACTION_BYTES:
+            return True
+        return bool(_ACTION_KEY.search(self.trees.content(node, _MAX_ACTION_BYTES)))
+
+    def _by_search_path(self, path: str, node: Node, *, is_new: bool) -> str | None:
+        if self._terms.root_is_on_path and "/" not in path and node.mode in (FileMode.BLOB_EXECUTABLE, FileMode.LINK):
+            return "your PATH runs or loads it"
+        reasons = (root.reason(path, is_new=is_new, is_link=node.is_link) for root in self._terms.imports)
+        return next(filter(None, reasons), None)
 
     def _by_structure(self, tree: Node, changes: dict[str, Node | None]) -> Iterator[tuple[str, str]]:
         is_git_dir: dict[str, bool] = {}
@@ -222,8 +250,10 @@ class _Gate:
                     yield path, "it is part of an embedded git directory, whose config git would obey"
 
     def _is_git_dir(self, folder: Node | None) -> bool:
-        names = {fold(name) for name in self.trees.entries(folder)}
-        return "head" in names and ("commondir" in names or {"objects", "refs"} <= names)
+        entries = self.trees.entries(folder)
+        names = {fold(name) for name in entries}
+        has_head = "head" in names and any(fold(name) == "head" and not node.is_tree for name, node in entries.items())
+        return has_head and ("commondir" in names or {"objects", "refs"} <= names)
 
     def _bad_link(self, tree: Node, path: str, link: Node) -> str | None:
         route = self.trees.route(tree, path)

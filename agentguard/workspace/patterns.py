@@ -7,7 +7,6 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from agentguard import paths
 from agentguard.workspace.repository import Repository
 
 with open(os.path.join(os.path.dirname(__file__), "protected.toml"), "rb") as _file:
@@ -22,6 +21,13 @@ class Rule(NamedTuple):
 
     pattern: str
     reason: str
+
+
+_FILES_ONLY = {Rule(pattern, group["reason"]) for group in LISTS["protected"] for pattern in group.get("files", ())}
+_OPEN_ENDED = {
+    Rule(pattern, group["reason"]) for group in LISTS["protected"] for pattern in group["paths"] if pattern[-1] == "*"
+}
+_NO_EXAMPLE = "".join(f"(?<!{re.escape(suffix)})" for suffix in LISTS["example_suffixes"])
 
 
 def literal(path: str) -> str:
@@ -44,21 +50,31 @@ def _expression(pattern: str) -> str:
     return start + "".join(wildcards.get(piece) or re.escape(piece[-1]) for piece in pieces)
 
 
-def _any_of(patterns: Iterable[str], end: str) -> re.Pattern[str]:
-    return re.compile("(?:" + ("|".join(map(_expression, patterns)) or "(?!)") + ")" + end, re.DOTALL)
+def _end(rule: Rule) -> str:
+    if rule in _FILES_ONLY:
+        return _NO_EXAMPLE + r"\Z"
+    return rf"(?:/|{_NO_EXAMPLE}\Z)" if rule in _OPEN_ENDED else r"(?:/|\Z)"
+
+
+def _any_of(patterns: Iterable[tuple[str, str]]) -> re.Pattern[str]:
+    """Compile patterns, each with the expression that must follow it."""
+    by_end: dict[str, list[str]] = {}
+    for pattern, end in patterns:
+        by_end.setdefault(end, []).append(_expression(pattern))
+    return re.compile("|".join(f"(?:{'|'.join(some)}){end}" for end, some in by_end.items()) or "(?!)", re.DOTALL)
 
 
 class Patterns:
     def __init__(self, rules: Iterable[Rule]) -> None:
         self.rules = tuple(rules)
-        by_reason: dict[str, list[str]] = {}
-        for pattern, reason in self.rules:
-            by_reason.setdefault(reason, []).append(pattern)
-        self._matchers = {reason: _any_of(patterns, r"(?:/|\Z)") for reason, patterns in by_reason.items()}
+        by_reason: dict[str, list[tuple[str, str]]] = {}
+        for rule in self.rules:
+            by_reason.setdefault(rule.reason, []).append((rule.pattern, _end(rule)))
+        self._matchers = {reason: _any_of(patterns) for reason, patterns in by_reason.items()}
         leading = {
             pattern[: slash.start()] for pattern, _ in self.rules for slash in re.finditer("(?<=[^*/])/(?=.)", pattern)
         }
-        self._leading = _any_of(sorted(leading), r"\Z")
+        self._leading = _any_of((pattern, r"\Z") for pattern in sorted(leading))
 
     def reason(self, path: str) -> str | None:
         folded = fold(path)
@@ -70,47 +86,21 @@ class Patterns:
 
 
 def listed(kind: str) -> list[Rule]:
-    """The built-in rules for `protected` or for `flagged` paths."""
-    return [Rule(pattern, group["reason"]) for group in LISTS[kind] for pattern in group["paths"]]
+    """The built-in rules for `protected`, `flagged` or `ordinary` paths."""
+    return [
+        Rule(pattern, group["reason"])
+        for group in LISTS[kind]
+        for key in ("paths", "files")
+        for pattern in group.get(key, ())
+    ]
 
 
 def of_repository(repository: Repository, env: Mapping[str, str]) -> list[Rule]:
-    """Paths in the checkout that the user's own git setup runs or reads."""
-    root = repository.root
-    found: list[tuple[str, str]] = []
-    hook_dirs = [os.path.join(repository.common_dir, "hooks")]
-    for origin, key, value in repository.config:
-        if key == "core.hookspath":
-            hook_dirs.append(os.path.join(root, paths.expand(value, env)))
-        elif key == "core.fsmonitor" and "/" in value:
-            found.append((os.path.join(root, paths.expand(value, env)), "your core.fsmonitor runs it"))
-        elif re.fullmatch(r"include(if\..*)?\.path", key):
-            path = os.path.join(root, os.path.dirname(origin), paths.expand(value, env))
-            found.append((path, "your git config includes it"))
-    for folder in hook_dirs:
-        found += ((path, "git runs it as a hook") for path in (folder, *_links_in(folder)))
-    # The gate sees the links that are committed. These may not be.
-    folders = (root, *(entry.path for entry in os.scandir(root) if entry.name[0] == "." and entry.name != ".git"))
-    if links := [link for folder in folders if not os.path.islink(folder) for link in _links_in(folder)]:
-        protected = Patterns(listed("protected"))
-        for link in links:
-            if protected.reason(name := os.path.relpath(link, root)) or protected.leads_to_match(name):
-                found.append((os.path.realpath(link), f"your link {name} leads to it"))
-    places = {(form(path), reason) for path, reason in found for form in (os.path.normpath, os.path.realpath)}
-    # From a linked worktree, the shared hooks and config lead into the main one, which gets the same files.
-    roots = {root, repository.common_dir.removesuffix("/.git")} - {repository.common_dir}
-    return sorted(
-        {
-            Rule(literal(os.path.relpath(path, top)) if path != top else "/*", reason)
-            for path, reason in places
-            for top in roots
-            if paths.is_within(path, top) and not paths.is_within(path, os.path.join(top, ".git"))
-        }
-    )
+    """Return the paths that git's settings and the caller's variables lead to. It is quick: HOME is not searched."""
+    from agentguard.workspace.host.setup import HostSetup
 
-
-def _links_in(folder: str) -> list[str]:
-    try:
-        return [entry.path for entry in os.scandir(folder) if entry.is_symlink()]
-    except OSError:
-        return []
+    setup = HostSetup(repository.git, repository.common_dir, env)
+    setup.ask_git(repository.config, read_scripts=False)
+    setup.ask_environment(os.path.join(repository.root, repository.prefix))
+    setup.ask_checkout_links()
+    return list(setup.findings().rules)

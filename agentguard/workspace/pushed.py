@@ -64,7 +64,7 @@ class Pushed:
             terms = replace(terms, base=self._fork(tip, accepted), trusted=accepted, ignored=lambda paths: ())
         verdict = gate.vet(self._git, tip, terms)
         if verdict.tip != tip and not verdict.held:
-            return {"an earlier commit": "it has a protected path otherwise than as it was released"}
+            return {"an earlier commit": "it has a protected or filtered path otherwise than as it was released"}
         return verdict.held
 
     def _fork(self, tip: str, others: Sequence[str]) -> str | None:

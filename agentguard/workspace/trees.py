@@ -82,6 +82,10 @@ class Trees:
             return b""
         return self._store[node.oid].read_raw() if self._store.odb.read_header(node.oid)[1] <= limit else b""
 
+    def size(self, node: Node) -> int:
+        """Return 0 for a blob that is not at hand."""
+        return self._store.odb.read_header(node.oid)[1] if node.oid in self._store.odb else 0
+
     def merge(self, ours: str, theirs: str) -> tuple[str | None, list[str]]:
         """The tree of two commits merged, or else the paths that conflict. No merge driver runs."""
         index = self._store.merge_commits(self._store[ours].id, self._store[theirs].id)

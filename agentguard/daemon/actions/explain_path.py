@@ -10,6 +10,7 @@ from agentguard.backends.view.compose import Wanted, compose
 from agentguard.backends.view.sight import LISTS, ancestors
 from agentguard.policy.load import Loaded
 from agentguard.workspace import patterns
+from agentguard.workspace.host.setup import HostSetup
 from agentguard.workspace.patterns import Patterns, Rule
 from agentguard.workspace.repository import Repository
 
@@ -63,7 +64,13 @@ def _in_repository(loaded: Loaded, env: Mapping[str, str], repo: Repository, pat
     if pattern := _matching(wanted.protect, path):
         reason = f"filesystem.protect has {pattern}: the task can change it, and the gate holds that"
         return _Answer("protected", reason, release, ("filesystem.protect", pattern))
-    if why := Patterns([*patterns.listed("protected"), *patterns.of_repository(repo, env)]).reason(path):
+    found = HostSetup(repo.git, repo.common_dir, env).ask_all(repo.config, loaded.policy)
+    is_new = not os.path.lexists(os.path.join(repo.root, path))
+    reasons = (
+        Patterns([*patterns.listed("protected"), *found.rules]).reason(path),
+        *(root.reason(path, is_new=is_new, is_link=False) for root in found.imports),
+    )
+    if why := next(filter(None, reasons), None):
         return _Answer("protected", f"the task can change it, and the gate holds that: {why}", release)
     if is_ignored:
         return _Answer("hidden", "git ignores it, so it is not in the worktree", "add it to filesystem.carry")

@@ -22,6 +22,7 @@ class Parts:
         self.service = service
         self.review = Review(service)
         self.release = Release(service)
+        self.release.recover()
         self.cleanup = Cleanup(service)
         self.files = Files(service)
         self.chronicle = Chronicle(service, self.files)

@@ -1,18 +1,26 @@
 """`release`: show held changes, and let exactly that content through the gate."""
 
 import asyncio
+import logging
 import os
+import sqlite3
 from typing import IO, Any
 
 from agentguard import paths
+from agentguard.audit import chain
 from agentguard.daemon.actions.preconditions import require_at_rest
 from agentguard.daemon.service import Service
+from agentguard.daemon.state import release_journal
 from agentguard.daemon.state.frozen import Frozen
+from agentguard.daemon.state.release_journal import PendingRelease
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver
+from agentguard.daemon.work.terms import terms_of
 from agentguard.errors import Failure
 
 _Notes = dict[str, Any]
+
+_log = logging.getLogger(__name__)
 
 
 class Release:
@@ -36,11 +44,51 @@ class Release:
             require_at_rest(task)
             if task.standing.exported != exported:
                 raise Failure(f"{name} has changed since that was shown.", "Run the release again.")
-            await asyncio.to_thread(_release, task, self._database.frozen(task), chosen, exported)
-            self._database.save(task)
-            content = {path: task.standing.released[path][-1] for path in chosen}
-            self._service.auditor.write(task, "release", content=content, tip=task.tip)
+            frozen = self._database.frozen(task)
+            released = await asyncio.to_thread(_with_releases, task, frozen, chosen, exported)
+            pending = PendingRelease(exported=exported, released=released, audit_size=self._audit_size(task))
+            release_journal.write(task, pending)
+            try:
+                await asyncio.to_thread(_publish, task, frozen, pending)
+            except Failure:
+                release_journal.remove(task)  # the branch has not moved
+                raise
+            self._record(task, pending)
             return task
+
+    def recover(self) -> None:
+        """Finish the releases that an earlier daemon began. It blocks, so that no request sees one half done."""
+        for name in release_journal.task_names(self._service.data_dir):
+            try:
+                task = self._service.task(name)
+                pending = release_journal.read(task)
+                if task.standing.exported != pending.exported:
+                    release_journal.remove(task)
+                    continue
+                _publish(task, self._database.frozen(task), pending)
+                self._record(task, pending)
+            except (Failure, OSError, ValueError, sqlite3.Error) as error:
+                _log.warning("cannot finish the release in %s: %s", name, error)
+
+    def _record(self, task: Task, pending: PendingRelease) -> None:
+        self._database.save(task)
+        content = {path: contents[-1] for path, contents in pending.released.items()}
+        is_logged = self._is_logged(task, pending)
+        if is_logged or self._service.auditor.write(task, "release", content=content, tip=task.tip):
+            release_journal.remove(task)
+
+    def _audit_size(self, task: Task) -> int:
+        try:
+            return os.path.getsize(self._service.auditor.files(task.name)[-1])
+        except (Failure, FileNotFoundError):
+            return 0
+
+    def _is_logged(self, task: Task, pending: PendingRelease) -> bool:
+        if self._audit_size(task) <= pending.audit_size:
+            return False
+        with open(self._service.auditor.files(task.name)[-1], "rb") as log:
+            log.seek(pending.audit_size)
+            return any(record and record["event"] == "release" for record in map(chain.read, log))
 
 
 def _held_at(task: Task, wanted: str, cwd: str) -> list[str]:
@@ -53,11 +101,23 @@ def _held_at(task: Task, wanted: str, cwd: str) -> list[str]:
     raise Failure(f"{wanted} is not held in {task.name}.", held)
 
 
-def _release(task: Task, frozen: Frozen, chosen: list[str], exported: str) -> None:
+def _with_releases(task: Task, frozen: Frozen, chosen: list[str], exported: str) -> dict[str, list[str]]:
+    """Return the releases of each chosen path with this one added. A file passes through its clean filter first."""
+    from agentguard.workspace.filters import cleaned_from
     from agentguard.workspace.trees import Trees, content_id
 
     store = deliver.store_of(task, frozen)
     trees = Trees(store.directory)
-    for path in chosen:
-        task.standing.released.setdefault(path, []).append(content_id(trees.file_at(trees.of_commit(exported), path)))
-    deliver.publish(task, frozen, store, exported)
+    tree, accepted = trees.of_commit(exported), [trees.of_tree(task.standing.start), trees.of_commit(task.base)]
+    nodes = {path: trees.file_at(tree, path) for path in chosen}
+    added = {path: [content_id(node)] for path, node in nodes.items()}
+    if filters := terms_of(task, frozen, deliver.user_of(task, frozen)).clean_filters:
+        for path, name in filters.unfiltered(store.git, trees, nodes, accepted, tree).items():
+            if node := nodes[path]:
+                added[path] = [cleaned_from(node), filters.clean(store.git, path, node, name)]
+    return {path: [*task.standing.released.get(path, ()), *contents] for path, contents in added.items()}
+
+
+def _publish(task: Task, frozen: Frozen, pending: PendingRelease) -> None:
+    task.standing.released |= pending.released
+    deliver.publish(task, frozen, deliver.store_of(task, frozen), pending.exported)

@@ -1,0 +1,371 @@
+"""Follows the user's commands and scripts to the files of a repository that they run or load."""
+
+import contextlib
+import glob
+import itertools
+import json
+import os
+import re
+import stat
+import tomllib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from agentguard import paths
+from agentguard.workspace.host import shell
+from agentguard.workspace.modules import ImportRoot
+from agentguard.workspace.patterns import Rule, literal
+
+with open(os.path.join(os.path.dirname(__file__), "places.toml"), "rb") as _file:
+    PLACES = tomllib.load(_file)
+
+REASON_END = " runs or loads it"
+PATH_VARIABLES = frozenset({"PATH", "PYTHONPATH", *PLACES["variables"]["paths"]})
+SYSTEM_DIRECTORIES = ("/usr/bin", "/usr/sbin", "/usr/lib", "/usr/libexec", "/usr/share", "/bin", "/sbin", "/nix/store")
+MAX_SCRIPT_BYTES = 256 * 1024
+_MAX_OUTSIDE_SCRIPTS = 200  # of each source
+_MAX_DEPTH = 24
+_MAX_MATCHES = 200  # of a glob
+# Outside the repository a larger script is somebody's program. It is read only if it names the repository.
+_SMALL_SCRIPT_BYTES = 16 * 1024
+
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)\+?=(.*)", re.DOTALL)
+_KEYWORDS = re.compile(r"[!{}]|if|then|elif|else|do|while|until|and|or|not|export|local|readonly|declare|typeset")
+# Programs that run the command which follows their options.
+_WRAPPERS = re.compile(r"exec|command|builtin|eval|env|time|nice|nohup|sudo|timeout|xargs|stdbuf|setsid|flock|npx|bunx")
+_RUNNERS = re.compile(r"uv|poetry|pipenv|pdm|hatch|bundle|pnpm|yarn|npm|mise|direnv|conda|go|deno|bun")
+_SHELLS = re.compile(r"(?:ba|da|z|k|a|fi)?sh|\.|source|source_env\w*|dotenv\w*")
+_PYTHONS = re.compile(r"(?:python|pypy)[\d.]*")
+_INTERPRETERS = re.compile(r"node|nodejs|tsx|ts-node|perl|ruby|php|lua|luajit|Rscript|java|pwsh|tclsh")
+_FILE_OPTION = re.compile(r"--(?:config|config-file|rcfile|file|require|import|loader)")
+_PRELOAD_OPTION = re.compile(r"(?:-[rI]|--(?:require|import|(?:experimental-)?loader)=?|-javaagent:)(.*)", re.DOTALL)
+_IMPORT = re.compile(r"(?:^|;)[ \t]*(?:from[ \t]+\.*(\w*)[\w.]*[ \t]+)?import[ \t]+([\w., \t]+)", re.MULTILINE)
+_QUOTED = re.compile(r""""([^"\n]{1,500})"|'([^'\n]{1,500})'""")
+_FULL_PATH = re.compile(r"""(?<![\w./])(?:~|%h|\$\{?\w+\}?)?/[^\s"'`;,:()<>|&]+""")
+_EXTENSIONS = ("", ".js", ".cjs", ".mjs", ".ts", ".rb", ".pl", ".lua", "/index.js")
+
+
+@dataclass(frozen=True)
+class Context:
+    """Where and why a command runs."""
+
+    source: str  # for the user, as in "your filter.x.clean"
+    cwd: str
+    unattended: bool = True  # False if the user runs it by name, as they would a build
+    any_argument: bool = False  # every file among its arguments may decide what it does, as in `sed -f FILE`
+    depth: int = 0
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+class Tracer:
+    def __init__(self, roots: Iterable[str], env: Mapping[str, str], versions: Callable[[str], Iterable[str]]) -> None:
+        """`roots` are the repository's work trees. `versions` gives other texts that a path of it may come to have."""
+        self.rules: set[Rule] = set()
+        self.imports: set[ImportRoot] = set()
+        self.root_is_on_path = False
+        self.roots = sorted(roots)
+        self.env = {**env, "HOME": paths.home(env)}
+        self._versions = versions
+        self._followed: set[tuple[str, str, bool]] = set()
+        self._outside: dict[str, int] = {}
+
+    def relative(self, path: str) -> list[str]:
+        """Return the repository's paths that decide what is at `path`: the links on the way, and its end."""
+        steps = {*paths.link_chain(path), os.path.normpath(path)}
+        found = {step[len(root) + 1 :] for step in steps for root in self.roots if paths.is_within(step, root)}
+        return [one for one in found if one.partition("/")[0] != ".git"]
+
+    def hold(self, path: str, source: str, below: str = "") -> None:
+        """Hold a file or a whole directory; or only what the pattern `below` matches in it."""
+        for one in self.relative(path):
+            pattern = f"{literal(one).rstrip('/')}/{below}" if below else literal(one) if one else "/*"
+            self.rules.add(Rule(pattern, source + REASON_END))
+
+    def import_root(self, path: str, context: Context) -> None:
+        self.imports.update(ImportRoot(one, context.source, context.unattended) for one in self.relative(path))
+
+    def command(self, text: str, context: Context) -> None:
+        """Follow shell text."""
+        if context.depth < _MAX_DEPTH:
+            context = replace(context, depth=context.depth + 1)
+            for words in shell.simple_commands(text):
+                variables = {**self.env, "PWD": context.cwd, **context.variables}
+                expanded = [shell.expand(word, variables) for word in words]
+                if expanded[0] in ("cd", "pushd") and (targets := self._places(expanded[-1], context)):
+                    context.variables["CHANGED_TO"] = targets[0]
+                self.argv(expanded, context)
+
+    def argv(self, words: list[str], context: Context) -> None:
+        """Follow one command, whose words are expanded."""
+        while words and ((assigned := _ASSIGNMENT.fullmatch(words[0])) or _KEYWORDS.fullmatch(words[0])):
+            if assigned:
+                self.assign(assigned[1], assigned[2], context)
+            words = words[1:]
+        if not words or context.depth >= _MAX_DEPTH:
+            return
+        program, *arguments = words
+        name, context = os.path.basename(program), replace(context, depth=context.depth + 1)
+        operands = [word for word in arguments if not word.startswith("-")]
+        self._program(program, context)
+        self._manifests(name, operands, context)
+        self._arguments(name, arguments, context)
+        if _WRAPPERS.fullmatch(name):
+            self.argv(list(itertools.dropwhile(re.compile(r"-|[\d.]+[smh]?$").match, arguments)), context)
+        elif _RUNNERS.fullmatch(name) and operands[:1] in (["run"], ["exec"]):
+            self.argv(operands[1:], context)
+            for word in operands[1:]:
+                self._operand(word, context, if_exists=not (name == "go" and word.startswith("./")))
+        elif _PYTHONS.fullmatch(name) or (shell.UNKNOWN in name and "".join(arguments).startswith("-m")):
+            self._python(program, arguments, context)
+        elif _SHELLS.fullmatch(name) and operands:
+            if any(re.fullmatch(r"-\w*c", word) for word in arguments):
+                self.command(operands[0], context)
+            else:
+                self._operand(operands[0], context, language="sh")
+        elif _INTERPRETERS.fullmatch(name):
+            self._interpreter(arguments, context)
+        else:
+            self._builtin(name, operands, context)
+
+    def assign(self, name: str, value: str, context: Context) -> None:
+        context.variables[name] = value
+        for entry in value.split(":") if name in PATH_VARIABLES else ():
+            for place in self._places(entry, context):
+                self.path_variable(name, place, context)
+
+    def path_variable(self, name: str, place: str, context: Context) -> None:
+        """Hold what one entry of a variable such as PATH offers."""
+        is_root = "" in self.relative(place)
+        if name == "PYTHONPATH":
+            self.import_root(place, replace(context, unattended=False))
+        elif name == "PATH" and is_root:
+            self.root_is_on_path = True
+        else:
+            self.hold(place, context.source, PLACES["variables"]["at_root"].get(name, "") if is_root else "")
+
+    def _builtin(self, name: str, operands: list[str], context: Context) -> None:
+        """Follow the shell's and direnv's own commands that name files."""
+        if name in ("PATH_add", "fish_add_path"):
+            self.assign("PATH", ":".join(operands), replace(context, variables={}))
+        elif name in ("set", "setenv", "path_add") and operands[1:]:
+            self.assign(operands[0], ":".join(operands[1:]), context)
+        elif name == "for" and operands[2:]:
+            context.variables[operands[0]] = operands[2]
+        elif name == "alias":
+            for word in operands:
+                self.command(word.partition("=")[2], replace(context, unattended=False))
+        elif name == "use" and operands[:1] in (["flake"], ["nix"], ["devenv"]):
+            self.hold(context.cwd, context.source, "*.nix")
+
+    def _arguments(self, name: str, arguments: list[str], context: Context) -> None:
+        for before, word in itertools.pairwise(["", *arguments]):
+            option, _, value = word.partition("=")
+            if name == "git" and before in ("-x", "--exec", "-c", "run", "foreach"):
+                self.command((value or word).lstrip("!"), context)
+            elif _FILE_OPTION.fullmatch(option) and value:
+                self._operand(value, context, if_exists=True)
+            elif _FILE_OPTION.fullmatch(before) or (before == "-f" and re.fullmatch(r"g?awk|sed|jq|make", name)):
+                self._operand(word, context, if_exists=True)
+            elif context.any_argument and not (word.startswith("-") and not value):
+                self._operand(value or word, context, if_exists=True)
+
+    def _places(self, word: str, context: Context) -> list[str]:
+        """Return the absolute paths that a word may mean."""
+        bases = [context.variables.get("CHANGED_TO"), context.cwd]
+        if word.startswith(f"{shell.UNKNOWN}/"):  # most often the script's directory or the repository's root
+            word, bases = word[2:], [context.variables.get("SCRIPT_DIR"), *bases]
+        if not word or shell.UNKNOWN in word or "\0" in word:
+            return []
+        return list(dict.fromkeys(os.path.join(base, word) for base in bases if base))
+
+    def _operand(self, word: str, context: Context, *, language: str = "", if_exists: bool = False) -> None:
+        word = re.sub(rf"(?<=/)([^/]*){shell.UNKNOWN}(?=[^/]*$)", r"\1*", word)
+        for place in self._places(word, context):
+            if (wildcard := re.search(r"/[^/]*\*", place)) and not os.path.lexists(place):
+                if not if_exists:
+                    self.hold(place[: wildcard.start()] or "/", context.source, place[wildcard.start() + 1 :])
+                    for match in itertools.islice(glob.iglob(place), _MAX_MATCHES):
+                        self.script(match, context, language)
+            elif os.path.isfile(place) or not (if_exists or os.path.isdir(place)):
+                self.script(place, context, language)
+            elif not if_exists and all(self.relative(place)):
+                self.hold(place, context.source)
+
+    def _which(self, program: str, context: Context) -> list[str]:
+        if "/" in program:
+            return self._places(program, context)
+        folders = context.variables.get("PATH", self.env.get("PATH", os.defpath)).split(":")
+        candidates = (os.path.join(context.cwd, folder, program) for folder in folders)
+        return list(itertools.islice(filter(os.path.isfile, candidates), 1))
+
+    def _program(self, program: str, context: Context) -> None:
+        # A pattern of a `case` stands where a program would.
+        for place in self._which(program, context) if re.fullmatch(r"[^*<>]*[^*<>/]", program) else ():
+            if not os.path.isdir(place):
+                self.script(place, context)
+
+    def _manifests(self, name: str, operands: list[str], context: Context) -> None:
+        if not context.unattended or not self.relative(context.cwd):
+            return
+        for file in PLACES["manifests"].get(name, ()):
+            self.hold(path := os.path.join(context.cwd, file), context.source)
+            for text in self._texts(path):
+                for recipe in _recipes(file, text, operands):
+                    if self._is_first_visit(f"{path}\0{recipe}", context):
+                        self.command(recipe, context)
+
+    def _python(self, program: str, arguments: list[str], context: Context) -> None:
+        """Follow Python's command line, as python(1) describes it."""
+        is_safe, words = False, iter(arguments)
+        for word in words:
+            if not (option := re.fullmatch(r"-([^-cmWX]*)(?:([cmWX])(.*))?", word, re.DOTALL)):
+                if word.startswith("--"):
+                    continue
+                self._operand(word, context, language="python")
+                return
+            is_safe = is_safe or bool({"I", "P"} & set(option[1]))
+            value = option[3] or (next(words, "") if option[2] else "")
+            if option[2] in ("c", "m") or word == "-":
+                folders = [] if is_safe else self._places(".", context)
+                code = f"import {value}" if option[2] == "m" else value
+                self._python_code(code, folders, program, context)
+                return
+
+    def _python_code(self, code: str, folders: list[str], interpreter: str, context: Context) -> None:
+        search = context.variables.get("PYTHONPATH", self.env.get("PYTHONPATH"))
+        folders = [*folders, *(os.path.join(context.cwd, entry) for entry in (search.split(":") if search else ()))]
+        for folder in folders:
+            self.import_root(folder, context)
+        editable = [folder for place in self._which(interpreter, context) for folder in _editable_installs(place)]
+        names = {
+            name
+            for package, imported in _IMPORT.findall(code)
+            for name in ([package] if package else re.findall(r"(?:^|,)\s*(\w+)", imported))
+        }
+        for folder in editable:
+            self.hold(folder, context.source, "sitecustomize*")
+        for folder in filter(self.relative, (*folders, *editable)):
+            for name in names:
+                self._python_module(os.path.join(folder, name), folder, context)
+
+    def _python_module(self, stem: str, folder: str, context: Context) -> None:
+        name = os.path.basename(stem)
+        files = [
+            f"{stem}.py",
+            *itertools.islice(glob.iglob(f"{glob.escape(stem)}/**/*.py", recursive=True), _MAX_MATCHES),
+        ]
+        if any(map(os.path.isfile, files)):
+            self.hold(stem, context.source)
+        for pattern in (f"{name}.py", f"{name}.*so", f"{name}/__init__.*", f"__pycache__/{name}.*"):
+            self.hold(folder, context.source, pattern)
+        for file in files:
+            if self._is_first_visit(f"{file}\0import", context):
+                for text in self._texts(file):
+                    self._python_code(text, [folder], "", context)
+
+    def _interpreter(self, arguments: list[str], context: Context) -> None:
+        words = iter(arguments)
+        for word in words:
+            if preload := _PRELOAD_OPTION.fullmatch(word):
+                value = preload[1] or next(words, "")
+                if "/" in value or word.startswith("-I"):
+                    self._source_file(value.removeprefix("file://"), context)
+            elif re.fullmatch(r"-\w*[eE]|--eval", word):
+                self._strings(next(words, ""), context.cwd, context)
+                return
+            elif not word.startswith("-"):
+                self._source_file(word, context)
+                return
+
+    def _source_file(self, word: str, context: Context) -> None:
+        """Follow a file that may be named without its extension."""
+        self._operand(word, context, language="other")
+        for extension in _EXTENSIONS[1:]:
+            self._operand(word + extension, context, language="other", if_exists=True)
+
+    def _strings(self, code: str, folder: str, context: Context) -> None:
+        """Follow the strings of a program that look like a relative import or like a command."""
+        for text in {double or single for double, single in _QUOTED.findall(code)}:
+            for extension in _EXTENSIONS if text.startswith(("./", "../")) else ():
+                self._operand(os.path.join(folder, text + extension), context, language="other", if_exists=True)
+            first = text.partition(" ")[0]
+            is_program = any(os.path.isfile(one) and os.access(one, os.X_OK) for one in self._places(first, context))
+            if is_program or (first != text and re.fullmatch(r"(ba)?sh|python3?|node", first)):
+                self.command(text, context)
+
+    def _is_first_visit(self, key: str, context: Context) -> bool:
+        count = len(self._followed)
+        self._followed.add((key, context.cwd, context.unattended))
+        return len(self._followed) > count
+
+    def _texts(self, path: str) -> list[str]:
+        others = (text for one in self.relative(path) if one for text in self._versions(one))
+        return [text for text in dict.fromkeys((read_text(path), *others)) if text and "\0" not in text[:80]]
+
+    def script(self, path: str, context: Context, language: str = "") -> None:
+        """Hold a program or a sourced file, and follow what it runs. Without `language`, its first line tells."""
+        self.hold(path, context.source)
+        real = paths.link_chain(path)[-1]
+        if any(paths.is_within(real, folder) for folder in SYSTEM_DIRECTORIES) or not self._is_first_visit(f"{path}\0{language}", context):
+            return
+        is_outside = not any(paths.is_within(real, root) for root in self.roots)
+        for text in self._texts(path):
+            if is_outside and context.depth > 1 and not any(os.path.basename(root) in text for root in self.roots):
+                self._outside[context.source] = count = self._outside.get(context.source, 0) + 1
+                if count > _MAX_OUTSIDE_SCRIPTS or len(text) > _SMALL_SCRIPT_BYTES:
+                    continue
+            self._script_text(text, path, context, language)
+
+    def _script_text(self, text: str, path: str, context: Context, language: str) -> None:
+        shebang = text.partition("\n")[0][2:].split() if text.startswith("#!") else []
+        interpreter = next((word for word in shebang if not re.fullmatch(r"(.*/)?env|-.*", word)), "sh")
+        name, folder = os.path.basename(interpreter), os.path.dirname(paths.link_chain(path)[-1])
+        if not language:
+            guessed = "python" if path.endswith(".py") else "sh" if _SHELLS.fullmatch(name) else "other"
+            language = "python" if _PYTHONS.fullmatch(name) else guessed
+        outer = context.variables.get("SCRIPT_DIR")
+        context.variables["SCRIPT_DIR"] = os.path.dirname(path)
+        context = replace(context, any_argument=False)
+        self._program(interpreter, context)
+        if language == "sh":
+            self.command(text, context)
+        else:
+            self._strings(text, folder, context)
+        if language == "python":
+            self._python_code(text, [folder], interpreter, context)
+        context.variables["SCRIPT_DIR"] = outer or ""
+
+    def mentions(self, text: str, context: Context) -> None:
+        """Follow the files of the repository that a text in any language names by their full paths."""
+        for word in set(_FULL_PATH.findall(text)):
+            path = shell.expand(word.replace("%h", "~"), self.env)
+            if path.startswith("/") and self.relative(path):
+                self._operand(path, context, if_exists="*" not in path)
+
+
+def read_text(path: str, limit: int = MAX_SCRIPT_BYTES) -> str:
+    """Return the start of a regular file, or nothing. A FIFO or a device is not opened."""
+    with contextlib.suppress(OSError, ValueError):
+        if stat.S_ISREG(os.stat(path).st_mode):
+            with open(path, "rb") as file:
+                return os.fsdecode(file.read(limit))
+    return ""
+
+
+def _editable_installs(interpreter: str) -> Iterator[str]:
+    """Yield the directories that the `.pth` files of a Python's environment add to its search path."""
+    prefix = glob.escape(os.path.dirname(os.path.dirname(interpreter)))
+    for file in glob.glob(f"{prefix}/lib/python*/site-packages/*.pth"):
+        yield from (line for line in read_text(file).splitlines() if line.startswith("/"))
+
+
+def _recipes(file: str, text: str, targets: list[str]) -> Iterator[str]:
+    """Yield the commands that a manifest has for these targets."""
+    if file == "package.json":
+        with contextlib.suppress(ValueError, RecursionError, AttributeError):
+            scripts = json.loads(text).get("scripts", {})
+            yield from (str(scripts.get(when + target, "")) for target in targets for when in ("pre", "", "post"))
+    elif file.lower().endswith(("makefile", "justfile")):
+        for rule in re.finditer(r"^([\w./-]+)[^:=\n]*:(?!=).*((?:\n[ \t].*)*)", text, re.MULTILINE):
+            if rule[1] in targets or not targets:
+                yield re.sub(r"(?m)^\s*[@+-]+", "", rule[2])
