@@ -25,3 +25,4 @@ class Frozen(msgspec.Struct, frozen=True, kw_only=True):
     git_files: dict[str, str]
     remotes: list[str] = []  # each HOST:PORT
     flags: dict[str, Any] = {}  # for a fork
+    resumed: bool = False  # whether any run has followed the first
