@@ -11,7 +11,7 @@ from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
 from typing import IO, TypeVar
 
-from agentguard import atomic
+from agentguard import atomic, coredumps
 from agentguard.errors import Failure
 from agentguard.search_path import LOADER_VARIABLES, SearchPath
 
@@ -142,6 +142,7 @@ class Git:
             )
         except OSError as error:
             raise GitFailure(args[0], f"{error.filename}: {error.strerror}") from None
+        coredumps.restore_in(process.pid)
         with process:
             if leash := LEASH.get():
                 leash.hold(process)
