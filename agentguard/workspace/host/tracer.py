@@ -90,10 +90,7 @@ class Tracer:
             context = replace(context, depth=context.depth + 1)
             for words in shell.simple_commands(text):
                 variables = {**self.env, "PWD": context.cwd, **context.variables}
-                expanded = [shell.expand(word, variables) for word in words]
-                if expanded[0] in ("cd", "pushd") and (targets := self._places(expanded[-1], context)):
-                    context.variables["CHANGED_TO"] = targets[0]
-                self.argv(expanded, context)
+                self.argv([shell.expand(word, variables) for word in words], context)
 
     def argv(self, words: list[str], context: Context) -> None:
         """Follow one command, whose words are expanded."""
@@ -145,7 +142,10 @@ class Tracer:
 
     def _builtin(self, name: str, operands: list[str], context: Context) -> None:
         """Follow the shell's and direnv's own commands that name files."""
-        if name in ("PATH_add", "fish_add_path"):
+        if name in ("cd", "pushd") and operands:
+            targets = filter(os.path.isdir, self._places(operands[-1], context))
+            context.variables["CHANGED_TO"] = os.path.normpath(next(targets, context.cwd))
+        elif name in ("PATH_add", "fish_add_path"):
             self.assign("PATH", ":".join(operands), replace(context, variables={}))
         elif name in ("set", "setenv", "path_add") and operands[1:]:
             self.assign(operands[0], ":".join(operands[1:]), context)
@@ -306,7 +306,8 @@ class Tracer:
         """Hold a program or a sourced file, and follow what it runs. Without `language`, its first line tells."""
         self.hold(path, context.source)
         real = paths.link_chain(path)[-1]
-        if any(paths.is_within(real, folder) for folder in SYSTEM_DIRECTORIES) or not self._is_first_visit(f"{path}\0{language}", context):
+        is_system = any(paths.is_within(real, folder) for folder in SYSTEM_DIRECTORIES)
+        if is_system or not self._is_first_visit(f"{path}\0{language}", context):
             return
         is_outside = not any(paths.is_within(real, root) for root in self.roots)
         for text in self._texts(path):
@@ -321,7 +322,8 @@ class Tracer:
         interpreter = next((word for word in shebang if not re.fullmatch(r"(.*/)?env|-.*", word)), "sh")
         name, folder = os.path.basename(interpreter), os.path.dirname(paths.link_chain(path)[-1])
         if not language:
-            guessed = "python" if path.endswith(".py") else "sh" if _SHELLS.fullmatch(name) else "other"
+            is_shell = _SHELLS.fullmatch(name) and not path.endswith(_EXTENSIONS[1:])
+            guessed = "python" if path.endswith(".py") else "sh" if is_shell else "other"
             language = "python" if _PYTHONS.fullmatch(name) else guessed
         outer = context.variables.get("SCRIPT_DIR")
         context.variables["SCRIPT_DIR"] = os.path.dirname(path)
