@@ -8,6 +8,7 @@ import sqlite3
 
 import pytest
 
+from support import releases
 from support.user import write
 
 PAGE = 4096
@@ -99,6 +100,39 @@ def test_unexported_work_is_recovered_under_the_tasks_own_policy(user, copies):
     assert (task["held"], user.git("show", "agentguard/t:work")) == (["deploy"], "work")
     user.ag("resume", "t", "--", "true")
     assert user.show("t")["limits"]["memory"]["value"] == 700 << 20
+
+
+@releases.each_release
+def test_the_tasks_of_a_release_come_back_without_its_database(place, release):
+    def summaries(user):
+        keys = {*SAME, "from_edits", "commits", "profile"} - {"command"}  # it gets its first one back
+        tasks = (user.wait(task["name"]) for task in user.tasks())
+        return {(task["name"], key): task[key] for task in tasks for key in keys}
+
+    found = []
+    for is_lost in (False, True):
+        (own := place / str(is_lost)).mkdir()
+        with releases.user_at_location(own, release / "home.tar.xz") as user:
+            for path in user.data.glob("state.db*") if is_lost else ():
+                path.unlink()
+            found.append(summaries(user))
+    assert found[0] and found[1].keys() == found[0].keys()
+    assert [(key, value, found[1][key]) for key, value in found[0].items() if value != found[1][key]] == []
+
+
+def test_a_recovered_task_leaves_the_users_commits_on_its_branch(user):
+    write(user.repo / "README", "edited\n")
+    user.task("echo one > one", "--dirty")
+    opened = user.ag("open", "t").stdout.strip()
+    user.sh("echo mine > mine; git add mine; git commit -qm mine", cwd=opened)
+    user.ag("resume", "t", "--", "touch", "two")
+    tip = user.git("rev-parse", "agentguard/t")
+    user.ag("daemon", "stop")
+    without_copies(user)
+    (user.data / "state.db").unlink()
+    task = user.wait("t")
+    assert (task["state"], task["from_edits"], user.git("rev-parse", "agentguard/t")) == ("finished", True, tip)
+    assert {"one", "two", "mine"} <= user.files_on(tip)
 
 
 def test_an_older_database_neither_deletes_nor_hides_later_work(user):

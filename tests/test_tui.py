@@ -371,10 +371,14 @@ def test_the_start_dialog_takes_the_rest_of_the_line_as_an_agents_prompt(user, t
     window.press("s")
     window.expect("Start a task")
     window.press("claude Fix the user's login")
-    print(window.expect("Runs claude with the prompt: Fix the user's login"))
     window.press("Enter")
     (task,) = wait_for(user.tasks, explain=window.screen)
     assert task["command"] == ["claude", "Fix the user's login"]
+    wait_for(lambda: "Start a task" not in window.screen(), explain=window.screen)
+    window.press("s")
+    window.expect("Start a task")
+    window.press("claude -c What's left?")
+    window.expect("Runs claude -c with the prompt: What's left?")
 
 
 def test_in_a_real_terminal_it_answers_attaches_comes_back_and_quits(user, server, terminal):

@@ -25,7 +25,8 @@ from agentguard.workspace.store import Store
 
 Records = list[dict[str, Any]]
 
-_EVENTS = ("start", "exit", "release", "rewind")
+_EDITS_SUBJECT = "Uncommitted changes that the task started from"  # as the releases without copies wrote it
+_EVENTS = ("start", "exit", "release", "removed")
 # The log has only the names of what is in these, so they come from the user's present config.
 _NOT_LOGGED = ("agent", "credentials", "env", "setup")
 
@@ -44,12 +45,14 @@ def _first_start(log: Records) -> dict[str, Any]:
 def task_of(log: Records, name: str, directory: str) -> Task:
     """Build a record that is due for an export, which finds its held files and its counts again."""
     start = _first_start(log)
+    if log[-1]["event"] == "removed":
+        raise Failure("the task has been removed")
     last = next(record for record in reversed(log) if record["event"] in ("start", "exit"))
     standing = Standing()
     for record in log:
         for path, content in record.get("content", {}).items():
             standing.released.setdefault(path, []).append(content)
-    tip = next((one["tip"] for one in reversed(log) if one["event"] != "rewind" and one.get("tip")), None)
+    tip = next((one["tip"] for one in reversed(log) if one.get("tip")), None)
     task = Task(
         name=name,
         state=State.EXPORTING,
@@ -72,10 +75,14 @@ def find_standing(task: Task, frozen: Frozen) -> None:
     refs, standing = history_refs(task.history), task.standing
     accepted = (refs.get(name) for name in (frozen.base_ref or "", "refs/heads/main", "refs/heads/master"))
     standing.trusted = sorted({oid for oid in accepted if oid and oid != task.base})
-    if not task.tip:
-        return
     user = user_git(frozen.env, task.repository, frozen.umask)
     store = Store(user, os.path.join(task.directory, "store"), task.history).git
+    if task.base:
+        task.from_edits = store.run("log", "-1", "--format=%s", task.base) == _EDITS_SUBJECT
+    if not task.tip:
+        return
+    if (current := user.commit(f"refs/heads/{task.branch_name}")) and store.commit(current):
+        task.tip = current  # a rewind moves the branch too
     # A tip that the store lacks is a merge of the task's work into commits of the user's.
     candidates = filter(None, (task.tip, user.commit(f"{task.tip}^2")))
     standing.vetted = next((oid for oid in candidates if store.commit(oid)), None)

@@ -159,6 +159,7 @@ def _adopt_audit_logs(directory: str, database: Database, report: list[str]) -> 
     known = {row.log for row in database.audit_rows()}
     names = set(os.listdir(directory)) - known if os.path.isdir(directory) else set()
     paths = sorted((os.path.join(directory, name) for name in names if name.endswith(".jsonl")), key=os.path.getmtime)
+    names_by_log = {f"{os.path.basename(task.directory)}.jsonl": task.name for task in database.all()}
     for path in paths:
         log, head, socket, copy = os.path.basename(path), chain.Head.of_empty(path), "", "none"
         for record, end in chain.records(path):
@@ -166,6 +167,6 @@ def _adopt_audit_logs(directory: str, database: Database, report: list[str]) -> 
             if record.get("event") == "start" and (wanted := record.get("policy", {}).get("audit")):
                 copy = wanted["copy"]
                 socket = (wanted["socket"] or SOCKETS[copy]) if copy in SOCKETS else ""
-        database.save_audit_row(AuditRow(log, log.rsplit(".", 2)[0], copy, socket, head))
+        database.save_audit_row(AuditRow(log, names_by_log.get(log, log.rsplit(".", 2)[0]), copy, socket, head))
     if paths:
         report.append(f"The heads of {len(paths)} audit logs were read from the files: an earlier cut would not show.")

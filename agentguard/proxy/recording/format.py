@@ -162,9 +162,11 @@ class Recording:
                     why = f"{self.path} has format {found.version}; this release reads {VERSION}."
                     raise Failure(why, "Upgrade agentguard.")
                 return msgspec.json.decode(line, type=Header)
-        except (ValueError, RecursionError):
-            pass
-        raise Failure(f"{self.path} is not a recording, or is cut within its first line.", "Record the task again.")
+            cause = "it names another format"
+        except (ValueError, RecursionError) as error:
+            cause = str(error)[:200] if line else "it is empty"
+        message = f"{self.path} is not a recording, or is cut within its first line: {cause}."
+        raise Failure(message, "Record the task again.")
 
     def _scan(self) -> dict[int, Exchange]:
         found: dict[int, Exchange] = {}
