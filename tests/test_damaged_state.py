@@ -116,6 +116,8 @@ def test_the_tasks_of_a_release_come_back_without_its_database(place, release):
             for path in user.data.glob("state.db*") if is_lost else ():
                 path.unlink()
             found.append(summaries(user))
+    for summary in found:
+        del summary["crashed", "tip"]  # its uncommitted work is committed only now, with the present time
     assert found[0] and found[1].keys() == found[0].keys()
     assert [(key, value, found[1][key]) for key, value in found[0].items() if value != found[1][key]] == []
 

@@ -93,11 +93,11 @@ def find_standing(task: Task, frozen: Frozen) -> None:
 
 
 def _starter_environment() -> dict[str, str]:
-    """Return the variables that find git and the user's tools, from the process that started the daemon."""
+    """Return the variables of the process that started the daemon, which stands in for the task's caller."""
     found = {"HOME": paths.home({}), "PATH": os.defpath}
     with contextlib.suppress(OSError), open(f"/proc/{os.getppid()}/environ", "rb") as file:
         pairs = (os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0"))
-        found |= {name: value for name, _, value in pairs if name in (*USER_VARIABLES, *MANAGER_VARIABLES)}
+        found |= {name: value for name, _, value in pairs if name}
     return found
 
 
@@ -140,7 +140,7 @@ def frozen_of(log: Records, task: Task, data_dir: str) -> Frozen:
         policy=policy,
         command=task.command,
         cwd=task.repository,
-        env=env,
+        env={name: env[name] for name in (*USER_VARIABLES, *MANAGER_VARIABLES) if name in env},
         umask=0o022,
         placeholders={},
         common_dir=repository.common_dir,
@@ -154,4 +154,5 @@ def frozen_of(log: Records, task: Task, data_dir: str) -> Frozen:
         hidden=[data_dir, config_dir, os.path.join(config_dir, "config.toml"), *key_files, repository.common_dir],
         git_files=settings.git_files(repository, env, carried=carried, exclude=policy.agent.exclude),
         remotes=settings.remote_hosts(repository),
+        resumed=any(record.get("resumed") for record in log),
     )
