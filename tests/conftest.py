@@ -109,7 +109,6 @@ def user(place):
 
 @pytest.fixture
 def certificates(place):
-    requirements.need("openssl", "/usr/bin:/bin")
     return Certificates(place / "certificates", HOSTS)
 
 

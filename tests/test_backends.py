@@ -18,7 +18,7 @@ from agentguard.errors import Failure
 
 from support import hosts
 from support.backends import VMS, choose, on, vmms
-from support.user import descendants, need, wait_for, write
+from support.user import SYSTEM_PATH, descendants, need, wait_for, write
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -62,6 +62,7 @@ def test_a_missing_program_is_named_and_nothing_weaker_is_taken(user):
 
 
 def test_the_hardened_profile_runs_under_gvisor_and_doctor_knows_an_old_one(user):
+    need("runsc", SYSTEM_PATH)
     assert "gvisor" in user.task("true", "--profile=hardened")["enforced"]
     is_old = "systrap" not in user.sh(f"{need('runsc')} flags 2>&1")
     check = doctor(user, "gvisor")
@@ -262,6 +263,7 @@ def test_a_vm_that_is_killed_as_it_commits_leaves_a_whole_history(user, backend,
 
 
 def test_runsc_has_only_the_tasks_files(user):
+    need("runsc", SYSTEM_PATH)
     user.background("echo ready; sleep 6000", "--backend=gvisor")
     private = str(write(user.home / "notes.txt", "private"))[1:]
     commands = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in descendants(user.daemon_pid())}

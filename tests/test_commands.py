@@ -6,13 +6,14 @@ import signal
 
 import pytest
 
+from support.requirements import without_kernel_notices
 from support.user import processes_with, secret, wait_for, write
 
 
 def test_streams_stay_apart_and_our_words_go_to_stderr(user):
     done = user.ag("run", "--name=t", "sh", "-c", "echo out; echo err >&2; echo x > new; exit 3", status=3)
     assert done.stdout == "out\n"
-    assert done.stderr.splitlines() == [
+    assert without_kernel_notices(done.stderr.splitlines()) == [
         "err",
         "agentguard: t exited with status 3. 1 commit, 1 file changed (+1 -0), on agentguard/t.",
         "  review: agentguard diff t",
@@ -24,7 +25,8 @@ def test_streams_stay_apart_and_our_words_go_to_stderr(user):
 
 def test_joined_streams_keep_their_order(user):
     script = "for n in $(seq 200); do echo $n >&$((n % 2 + 1)); done"
-    assert user.sh(f"{user.program} run sh -c '{script}' 2>&1").split()[:200] == [str(n) for n in range(1, 201)]
+    lines = user.sh(f"{user.program} run sh -c '{script}' 2>&1").splitlines()
+    assert without_kernel_notices(lines)[:200] == [str(n) for n in range(1, 201)]
 
 
 def test_megabytes_pass_both_ways_unchanged(user):

@@ -5,12 +5,13 @@ import json
 import pytest
 
 from support import hosts
+from support.requirements import without_kernel_notices
 from support.user import write
 
 
 def assert_refused(user, *args, status=125, says, **options):
     done = user.ag(*args, status=status, **options)
-    message, fix = done.stderr.splitlines()
+    message, fix = without_kernel_notices(done.stderr.splitlines())
     assert message.startswith("agentguard: ")
     assert fix.startswith("  Fix: ")
     assert all(words in done.stderr for words in says), done.stderr

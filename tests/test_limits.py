@@ -6,6 +6,7 @@ import os
 import pytest
 
 from support import hosts, runaways
+from support.requirements import without_kernel_notices
 from support.runaways import WORK
 from support.shell import Shell
 from support.user import need, wait_for, write
@@ -163,12 +164,12 @@ def test_output(user, bystander):
 
 def test_a_warning_comes_before_the_time_limit(user):
     said = user.ag("run", "--name=t", "--timeout=1s", "sleep", "60", status=124).stderr.splitlines()
-    assert said[0] == "agentguard: t: 0.1 seconds are left of its 1s (limits.timeout)."
+    assert without_kernel_notices(said)[0] == "agentguard: t: 0.1 seconds are left of its 1s (limits.timeout)."
     assert list(user.alerts()) == [("limit", "timeout near"), ("limit", "timeout")]
 
 
 def test_show_and_doctor_say_which_limits_are_hard(user):
-    assert "rounded up to 1" in user.task("true", "--memory=1G", "--cpus=0.5")["notices"][0]
+    assert "rounded up to 1" in without_kernel_notices(user.task("true", "--memory=1G", "--cpus=0.5")["notices"])[0]
     rows = dict(line.split("  ", 1) for line in user.ag("show", "t").stdout.splitlines())
     assert rows["hard limits"].strip() == "cpus 1, pids 8192, open_files 65536, output 64M"
     assert rows["sampled limits"].strip() == "memory 1G, disk 100G"

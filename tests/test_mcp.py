@@ -11,7 +11,7 @@ from mcp import Client, StdioServerParameters
 
 from support import isolation
 from support.servers import API, OTHER
-from support.user import wait_for
+from support.user import SYSTEM_PATH, need, wait_for
 
 
 @contextlib.asynccontextmanager
@@ -52,6 +52,7 @@ def test_a_job_of_many_steps_ends_on_a_branch_with_the_manuals_settings(user):
 
 
 def test_no_tool_touches_the_policy_and_every_failure_is_told_to_the_model(user, serve):
+    need("curl", SYSTEM_PATH)
     address = serve().address
     user.config(f'network.resolve = {{ "{API}:80" = "{address}", "{OTHER}:80" = "{address}" }}')
 

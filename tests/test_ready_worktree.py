@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from support.requirements import without_kernel_notices
 from support.user import need, write
 
 ADD_SUBMODULE = "git -c protocol.file.allow=always submodule add -q {} {} && git commit -qm submodule"
@@ -146,7 +147,8 @@ def test_setup_runs_first_in_the_sandbox_and_only_once(user):
     assert user.ag("resume", "t").stdout == f"agentguard\n{user.repo}\n"
     user.config('setup = "exit 3"')
     done = user.ag("run", "echo", "ran", status=125)
-    assert (done.stdout, done.stderr.splitlines()[0]) == ("", "agentguard: the setup command failed with status 3.")
+    said = without_kernel_notices(done.stderr.splitlines())
+    assert (done.stdout, said[0]) == ("", "agentguard: the setup command failed with status 3.")
     user.config('setup = "test -e ~/tried || { touch ~/tried; exit 1; }; echo set up >&2"')
     user.ag("run", "--name=again", "echo", "ran", status=125)
     done = user.ag("resume", "again")

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from support.isolation import CHECKOUT
+from support.requirements import needs_landlock
 from support.user import write
 
 JAIL = "agentguard/backends/jail"
@@ -33,6 +34,7 @@ SABOTAGE = {
 }
 
 
+@needs_landlock
 def test_each_promise_holds_and_nothing_is_left(user):
     before = set(user.home.iterdir())
     said = user.ag("doctor", "--self-test", env={"TMPDIR": str(user.place)}).stdout
@@ -44,7 +46,7 @@ def test_each_promise_holds_and_nothing_is_left(user):
     assert set(user.home.iterdir()) - before == {user.home / ".local"}
 
 
-@pytest.mark.parametrize("layer", SABOTAGE)
+@pytest.mark.parametrize("layer", [pytest.param(one, marks=[needs_landlock] * (one == "landlock")) for one in SABOTAGE])
 def test_a_missing_layer_is_noticed(user, layer):
     changes, noticed = SABOTAGE[layer]
     for folder in ("agentguard", "profiles"):

@@ -73,6 +73,11 @@ needs_landlock = pytest.mark.skipif(LANDLOCK_ABI < 2, reason="needs Landlock, of
 needs_landlock_sockets = pytest.mark.skipif(LANDLOCK_ABI < 9, reason="needs Landlock for sockets, of Linux 7.1")
 
 
+def without_kernel_notices(lines):
+    """Leave out what every task says at its start on a kernel before Linux 7.1."""
+    return [line for line in lines if LANDLOCK_ABI >= 9 or not re.match(r"(agentguard: )?Landlock ", line)]
+
+
 def need_ptrace():
     """Skip the test where Yama keeps a user from reading the memory of their own daemon."""
     scope = Path("/proc/sys/kernel/yama/ptrace_scope")

@@ -7,6 +7,8 @@ import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from support.requirements import need
+
 API, OTHER = "api.example.test", "other.example.test"
 BEARER = '-H "Authorization: Bearer $API_KEY"'
 
@@ -17,7 +19,7 @@ class Certificates:
     def __init__(self, folder, names):
         folder.mkdir(exist_ok=True)
         self.ca = folder / "ca.pem"
-        new = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
+        new = [need("openssl"), "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
         authority = [
             "-subj",
             "/CN=test CA",
