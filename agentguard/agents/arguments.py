@@ -2,26 +2,59 @@
 
 import os
 
-from agentguard.policy.agent import Agent
+from agentguard.agents.options import Argument, Parser
+from agentguard.policy.agent import REPEATED, Agent
+
+
+def is_agent(agent: Agent, argv: list[str]) -> bool:
+    return os.path.basename(argv[0]) == agent.command
 
 
 def arguments(agent: Agent, argv: list[str]) -> list[str]:
-    """The profile's arguments go first, except an option that the user has given too."""
-    if os.path.basename(argv[0]) != agent.command:
+    """Put the profile's arguments first, except those that the user has given too or that clash with the user's."""
+    if not is_agent(agent, argv):
         return argv
-    given = {word.partition("=")[0] for word in argv[1:]}
-    groups = (group for group in agent.args if group and given.isdisjoint((group[0], *agent.unless.get(group[0], ()))))
-    return [argv[0], *(word for group in groups for word in group), *argv[1:]]
+    parser = Parser(agent)
+    given = list(parser.parse(argv[1:]))
+
+    def is_wanted(first: str) -> bool:
+        patterns = (first, *agent.unless.get(first, ()))
+        return not any(parser.matches(one, text) or one.words == (text,) for one in given for text in patterns)
+
+    added: list[str] = []
+    for group in filter(None, agent.args):
+        choices = filter(None, (group, agent.fallback.get(group[0])))
+        added += next((choice for choice in choices if is_wanted(choice[0])), ())
+    return [argv[0], *added, *argv[1:]]
 
 
 def continuation(agent: Agent, first_command: list[str]) -> list[str]:
-    """What `resume` runs: the agent, told to go on with its conversation, or else the same command again."""
-    if os.path.basename(first_command[0]) != agent.command or not agent.resume:
+    """Return what `resume` runs: the agent, told to go on with its conversation, or else the same command again."""
+    if not is_agent(agent, first_command) or not agent.resume:
         return first_command
-    program, *words = first_command
-    unattended = any(word.partition("=")[0] in agent.unattended for word in words)
-    repeated = []
-    for index, word in enumerate(words):
-        if word.partition("=")[0] in agent.repeat:
-            repeated += [word] if "=" in word else words[index : index + 2]
-    return [program, *(agent.resume_unattended if unattended else agent.resume), *repeated]
+    parser = Parser(agent)
+    given = list(parser.parse(first_command[1:]))
+
+    def repeated(part: list[Argument]) -> list[str]:
+        kept = (one for one in part if any(parser.matches(one, option) for option in agent.repeat))
+        return [word for one in kept for word in one.words]
+
+    subcommand = _unattended_subcommand(agent, given)
+    unattended = subcommand is not None or any(parser.matches(one, word) for one in given for word in agent.unattended)
+    words = list(agent.resume_unattended if unattended else agent.resume)
+    if REPEATED not in words:
+        return [first_command[0], *words, *repeated(given)]
+    # An option stays on its side of the subcommand, since the other side may not know it.
+    place, before, after = words.index(REPEATED), given[: subcommand or 0], given[subcommand or 0 :]
+    return [first_command[0], *repeated(before), *words[:place], *repeated(after), *words[place + 1 :]]
+
+
+def _unattended_subcommand(agent: Agent, given: list[Argument]) -> int | None:
+    """Find it among the operands. Only the first can be one, unless that may be an unknown option's value."""
+    for index, one in enumerate(given):
+        if one.option is None:
+            if one.values[0] in agent.unattended:
+                return index
+            if agent.options and (index == 0 or given[index - 1].known):
+                break
+    return None

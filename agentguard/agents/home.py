@@ -46,12 +46,16 @@ def _templates(agent: Agent, secrets: Mapping[str, Secret], places: Mapping[str,
     def filled(templates: Mapping[str, str]) -> dict[str, str]:
         return {path: disguise(_FIELD.sub(fill, text), secrets.values()) for path, text in templates.items()}
 
-    files = filled(agent.home)
-    for name, secret in secrets.items():
-        for path, text in filled(agent.home_with.get(name, {})).items():
+    def merge(templates: Mapping[str, str]) -> None:
+        for path, text in filled(templates).items():
             both = documents.merge(_parsed(path, files.get(path, "")), _parsed(path, text))
             files[path] = documents.render(path, both)
+
+    files = filled(agent.home)
+    for name, secret in secrets.items():
+        merge(agent.home_with.get(name, {}))
         files |= secret.source.home(secret.placeholder) if secret.source else {}
+    merge(agent.override)
     return files
 
 
@@ -70,7 +74,7 @@ def _add_personal(
     servers: list[tuple[str, object]] = []
     for path, content in found.files.items():
         cleaner = redact.Cleaner(secrets, agent.harmless)
-        if rules := agent.settings.get(path):
+        if rules := agent.settings_of(path):
             try:
                 document = documents.select(documents.parse(path, content), rules, places, cleaner.left_out)
                 document = cleaner.table(document)

@@ -74,6 +74,11 @@ def gather(
     return found, notices
 
 
+def without_agent_keys(policy: Policy) -> Policy:
+    others = {name: one for name, one in policy.credentials.items() if name not in policy.agent.keys}
+    return msgspec.structs.replace(policy, credentials=others)
+
+
 def _is_login(policy: Policy, name: str) -> bool:
     return all(text.startswith("login:") for text in policy.credentials[name].sources)
 

@@ -44,7 +44,7 @@ def on_host(agent: Agent, path: str, env: Mapping[str, str]) -> str:
 def collect(agent: Agent, env: Mapping[str, str]) -> Found:
     walk = _Walk(agent, env)
     # Settings first, so that a large folder cannot crowd them out.
-    for pattern in sorted(agent.copy, key=lambda path: path not in agent.settings):
+    for pattern in sorted(agent.copy, key=lambda path: not agent.settings_of(path)):
         folder, name = os.path.split(pattern)
         names = sorted(glob.glob(name, root_dir=on_host(agent, folder, env))) if "*" in name else [name]
         for path in (os.path.join(folder, one) for one in names):
@@ -56,7 +56,7 @@ def collect(agent: Agent, env: Mapping[str, str]) -> Found:
 class _Walk:
     def __init__(self, agent: Agent, env: Mapping[str, str]) -> None:
         self.found = Found()
-        self._settings = agent.settings
+        self._settings_of = agent.settings_of
         self._home = os.path.realpath(paths.home(env))
         secret = [os.path.join(self._home, name) for name in LISTS["home_secrets"]]
         secret += (on_host(agent, name, env) for name in LISTS["home_secrets"])
@@ -90,7 +90,7 @@ class _Walk:
     def _objection(self, path: str, real: str, above: tuple[str, ...]) -> str | None:
         if any(paths.is_within(real, own) for own in self._own):
             return "it leads to agentguard's own files or the kernel's"
-        if path not in self._settings and (
+        if not self._settings_of(path) and (
             any(paths.is_within(real, secret) for secret in self._secret)
             or any(fnmatch.fnmatch(os.path.basename(one), name) for one in (path, real) for name in _SECRET_NAMES)
         ):
@@ -109,10 +109,10 @@ class _Walk:
         if not stat.S_ISREG(mode := os.stat(real).st_mode):
             self._leave(path, "it is not a regular file")
             return
-        limit = MAX_SETTINGS if path in self._settings else MAX_FILE
+        limit = MAX_SETTINGS if self._settings_of(path) else MAX_FILE
         with open(real, "rb") as file:
             content = file.read(limit + 1)
-        counted = 0 if path in self._settings else len(content)
+        counted = 0 if self._settings_of(path) else len(content)
         if len(content) > limit:
             self._leave(path, f"it is over {limit // MIB} MiB")
         elif self._bytes + counted > MAX_TOTAL:

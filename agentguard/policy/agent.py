@@ -1,14 +1,31 @@
 """The `[agent]` section of a profile."""
 
+import fnmatch
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec import field
 
-from agentguard.policy import values
+from agentguard.policy import providers, values
+from agentguard.policy.providers import Provider
 from agentguard.policy.values import Section
 
+REPEATED = "${repeat}"  # in the arguments of a resume: where the repeated options go, if not at the end
 SETTINGS_FORMATS = {".json": "JSON", ".jsonc": "JSON", ".toml": "TOML", ".yml": "YAML", ".yaml": "YAML"}
+
+
+class OptionSpec(NamedTuple):
+    """An entry of `agent.options`, as in `-m --model VALUE`."""
+
+    names: tuple[str, ...]
+    argument: str  # empty, or one of VALUE, [VALUE], VALUE... and [VALUE...]
+
+    @classmethod
+    def parse(cls, text: str) -> "OptionSpec":
+        if not (match := re.fullmatch(r"(-[\w-]+(?: -[\w-]+)*)(?: (VALUE(?:\.{3})?|\[VALUE(?:\.{3})?]))?", text)):
+            raise ValueError("write the option's names, then VALUE, [VALUE] or VALUE... if it takes any")
+        return cls(tuple(match[1].split()), match[2] or "")
 
 
 class Settings(Section, frozen=True):
@@ -25,23 +42,40 @@ class Agent(Section, frozen=True):
     keys: tuple[str, ...] = ()  # credentials of which any one is enough, so that none is missed aloud
     args: tuple[tuple[str, ...], ...] = ()
     unless: dict[str, tuple[str, ...]] = field(default_factory=dict)  # options that clash with a group of `args`
+    fallback: dict[str, tuple[str, ...]] = field(default_factory=dict)  # what replaces a group that is left out
+    options: tuple[str, ...] = ()
+    abbreviations: bool = False  # whether the start of a long option stands for it
     exclude: tuple[str, ...] = ()
     resume: tuple[str, ...] = ()
     unattended: tuple[str, ...] = ()
     resume_unattended: tuple[str, ...] = ()
-    repeat: tuple[str, ...] = ()  # options with a value, which a resume is given again
+    repeat: tuple[str, ...] = ()  # options that a resume is given again
     home: dict[str, str] = field(default_factory=dict)
     home_with: dict[str, dict[str, str]] = field(default_factory=dict)  # by credential: merged over `home`
+    override: dict[str, str] = field(default_factory=dict)  # merged over both
     copy: tuple[str, ...] = ()
     moved: dict[str, str] = field(default_factory=dict)
     settings: dict[str, Settings] = field(default_factory=dict)
     harmless: tuple[str, ...] = ()  # variables whose values in settings are no secret
+    sources: tuple[str, ...] = ()  # where the agent reads its settings; a later one wins
+    aliases: dict[str, str] = field(default_factory=dict)  # from an option or a setting to the setting that it sets
+    providers: tuple[Provider, ...] = ()
+
+    def settings_of(self, path: str) -> Settings | None:
+        """Return the rules for a copied file, if it holds settings."""
+        fitting = (rules for pattern, rules in self.settings.items() if fnmatch.fnmatchcase(path, pattern))
+        return self.settings.get(path) or next(fitting, None)
 
 
 def _settings_file(text: str) -> None:
     values.relative_path(text)
     if not text.endswith(tuple(SETTINGS_FORMATS)):
         raise ValueError(f"name a file that ends in one of {', '.join(SETTINGS_FORMATS)}")
+
+
+def _source(text: str) -> None:
+    if not re.fullmatch(r"env|args|(json|toml|yaml|dotenv|table):.+", text):
+        raise ValueError("write env, args, table:SETTING, or json, toml, yaml or dotenv, a colon and a path")
 
 
 def _moved(text: str) -> None:
@@ -51,9 +85,13 @@ def _moved(text: str) -> None:
 
 CHECKS: dict[str, Callable[[str], object]] = {
     "agent.keys": values.variable,
+    "agent.options": OptionSpec.parse,
     "agent.home.<key>": values.relative_path,
     "agent.home_with.<key>": values.variable,
     "agent.home_with.*.<key>": _settings_file,
+    "agent.override.<key>": _settings_file,
+    "agent.sources": _source,
+    **providers.CHECKS,
     "agent.copy": values.relative_path,
     "agent.moved.<key>": values.relative_path,
     "agent.moved.*": _moved,
@@ -62,4 +100,4 @@ CHECKS: dict[str, Callable[[str], object]] = {
 }
 
 REPLACED = frozenset({"agent.args", "agent.resume", "agent.resume_unattended"})
-CLEARABLE = frozenset({"agent.copy", "agent.keys"})
+CLEARABLE = frozenset({"agent.copy", "agent.keys", "agent.repeat", "agent.providers"})

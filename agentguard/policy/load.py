@@ -13,8 +13,9 @@ import msgspec
 from agentguard import paths
 from agentguard.errors import Failure
 from agentguard.policy import fixed, layer, repository
+from agentguard.policy.agent import REPEATED
 from agentguard.policy.layer import Layer
-from agentguard.policy.schema import CLEARABLE, PREPENDED, REPLACED, Policy
+from agentguard.policy.schema import CLEARABLE, LATER_KEYS, PREPENDED, REPLACED, Credential, Policy
 from agentguard.policy.values import as_table, machine_memory
 
 DEFAULT_LEVEL = "standard"
@@ -136,7 +137,32 @@ def merge(layers: list[Layer]) -> Policy:
 
 
 def digest(policy: Policy) -> str:
-    return hashlib.sha256(json.dumps(msgspec.to_builtins(policy), sort_keys=True).encode()).hexdigest()
+    """Hash a policy. A key that a later release has added counts only once it is set, so that old hashes hold."""
+    table, defaults = as_table(policy), as_table(Policy()) | {"credentials": as_table(Credential())}
+    for section, names in LATER_KEYS.items():
+        for values in table[section].values() if section == "credentials" else [table[section]]:
+            for name in names:
+                if values[name] == defaults[section][name]:
+                    del values[name]
+    return hashlib.sha256(json.dumps(table, sort_keys=True).encode()).hexdigest()
+
+
+def upgraded(policy: Policy) -> Policy:
+    """Give a policy that was frozen before profiles had `agent.sources` what the built-in profile now knows of its
+    agent's options and providers, and the limits on its login."""
+    path = os.path.join(paths.shipped("profiles"), f"{policy.agent.command}.toml")
+    if policy.agent.sources or not _PROFILE_NAME.fullmatch(policy.agent.command or "") or not (new := layer.read(path)):
+        return policy
+    old, agent = as_table(policy), new.values.get("agent", {})
+    added: dict[str, Any] = {name: agent[name] for name in (*LATER_KEYS["agent"], "repeat", "unless") if name in agent}
+    if [word for word in agent.get("resume_unattended", ()) if word != REPEATED] == old["agent"]["resume_unattended"]:
+        added["resume_unattended"] = agent.get("resume_unattended", [])
+    limits = {
+        name: {key: one[key] for key in ("only", "guarded_hosts") if key in one and not old["credentials"][name][key]}
+        for name, one in new.values.get("credentials", {}).items()
+        if name in old["credentials"] and "guarded_hosts" in one
+    }
+    return merge([Layer("", old), Layer("", {"agent": added, "credentials": limits})])
 
 
 def granted(policy: Policy, grant: dict[str, Any], table: str = "network") -> Policy:
@@ -164,5 +190,5 @@ def _check_credentials(policy: Policy, layers: list[Layer]) -> None:
         origin = next(one.origin for one in reversed(layers) if name in one.values.get("credentials", ()))
         if not credential.hosts:
             raise Failure(f"{origin}: credentials.{name} has no hosts.", 'Add hosts = ["api.example.com"].')
-        if not credential.sources:
+        if not credential.sources and credential.required is not False:
             raise Failure(f"{origin}: credentials.{name} has no source.", f'Add source = "env:{name}".')

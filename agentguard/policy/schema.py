@@ -53,6 +53,7 @@ class Network(Section, frozen=True):
     allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
     quiet: tuple[str, ...] = ()
+    quiet_requests: tuple[str, ...] = ()  # each HOST/PATH
     unknown: Literal["ask", "deny"] = "ask"
     extra_ca: tuple[str, ...] = ()
     resolve: dict[str, str] = field(default_factory=dict)
@@ -72,10 +73,14 @@ class Credential(Section, frozen=True):
     header: str | None = None
     other_keys: bool = False
     only: tuple[str, ...] = ()  # each HOST/PATH; if there are any, it goes with no other request
+    guarded_hosts: tuple[str, ...] = ()  # others that would accept a secret which the task holds itself
 
     @property
     def sources(self) -> tuple[str, ...]:
         return (self.source,) if isinstance(self.source, str) else self.source
+
+    def guards(self, host: str) -> bool:
+        return any(HostPattern.parse(text).covers(host) for text in self.guarded_hosts)
 
 
 class Approvals(Section, frozen=True):
@@ -236,6 +241,7 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "network.allow": HostPattern.parse,
     "network.deny": HostPattern.parse,
     "network.quiet": HostPattern.parse,
+    "network.quiet_requests": _place,
     "network.extra_ca": values.host_path,
     "network.resolve.<key>": parse_target,
     "network.resolve.*": parse_target,
@@ -253,6 +259,7 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "fixed": _fixable,
     "credentials.<key>": values.variable,
     "credentials.*.hosts": _credential_host,
+    "credentials.*.guarded_hosts": _credential_host,
     "credentials.*.source": _source,
     "limits.timeout": values.seconds,
     "limits.memory": _memory,
@@ -269,8 +276,15 @@ CHECKS: dict[str, Callable[[str], object]] = {
 # Lists add up across layers, except these, where the later layer's list stands alone.
 REPLACED = frozenset({"credentials.*.hosts", "credentials.*.source", *agent.REPLACED})
 # The first match wins in these, so a later layer's entries go first.
-PREPENDED = frozenset({"network.rules", "network.push"})
+PREPENDED = frozenset({"network.rules", "network.push", "agent.providers"})
 # Here an empty list switches off what the earlier layers named.
 CLEARABLE = frozenset({"filesystem.carry", "network.presets", *agent.CLEARABLE})
 # The file's value is never repeated in an error here: a mistaken user puts the secret itself there.
 NEVER_QUOTED = frozenset({"credentials.*.source", "env.set.*", "network.proxy", "network.proxy_password"})
+# The keys that the first release lacked, by section.
+LATER_KEYS = {
+    "filesystem": ("protect_host_setup", "hold_unfiltered"),
+    "network": ("quiet_requests",),
+    "credentials": ("guarded_hosts",),
+    "agent": ("fallback", "options", "abbreviations", "override", "sources", "aliases", "providers"),
+}

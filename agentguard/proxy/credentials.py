@@ -120,7 +120,7 @@ def gather(
                 f"no key for {', '.join(credential.hosts)}: {missing[0].why}.",
                 f"{missing[0].fix}, and run again. The key stays outside the sandbox.",
             )
-        elif name not in policy.agent.keys:
+        elif missing and name not in policy.agent.keys:
             notices.append(f"The task has no {name}: {missing[0].why}.")
     return found, notices
 

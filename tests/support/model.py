@@ -3,7 +3,10 @@
 The call is the shell command, or a tool whose name ends in `tool`. aider has no tools, and gets an edit.
 """
 
+import base64
 import json
+import struct
+import zlib
 
 DONE = "The mock model is finished."
 SUBJECT = "Do the work"
@@ -22,13 +25,16 @@ class Model:
         path = exchange.path.partition("?")[0]
         apis = {
             "/messages": self._messages,
+            ":streamRawPredict": self._messages,  # Vertex AI
             "/responses": self._responses,
             "/chat/completions": self._chat,
             ":streamGenerateContent": self._gemini,
             ":generateContent": self._gemini_routing,
         }
         answer = next((answer for end, answer in apis.items() if path.endswith(end)), None)
-        if exchange.command != "POST" or not answer:
+        if path.endswith("/invoke-with-response-stream"):
+            exchange.stream(map(_bedrock_event, self._messages(json.loads(body))), "application/vnd.amazon.eventstream")
+        elif exchange.command != "POST" or not answer:
             exchange.reply("{}", 404)
         elif isinstance(events := answer(json.loads(body)), dict):
             exchange.reply(json.dumps(events), headers=[("Content-Type", "application/json")])
@@ -58,7 +64,7 @@ class Model:
             "id": "msg_1",
             "type": "message",
             "role": "assistant",
-            "model": request["model"],
+            "model": request.get("model", "in-the-path"),
             "content": [],
         }
         return [
@@ -146,3 +152,13 @@ def _event(event):
         return f"data: {event}\n\n".encode()
     name = f"event: {event['type']}\n" if "type" in event else ""
     return f"{name}data: {json.dumps(event)}\n\n".encode()
+
+
+def _bedrock_event(event):
+    """A message of AWS's event stream encoding."""
+    fields = {b":event-type": b"chunk", b":message-type": b"event", b":content-type": b"application/json"}
+    headers = b"".join(bytes([len(k)]) + k + struct.pack(">BH", 7, len(v)) + v for k, v in fields.items())
+    payload = json.dumps({"bytes": base64.b64encode(json.dumps(event).encode()).decode()}).encode()
+    prelude = struct.pack(">II", 16 + len(headers) + len(payload), len(headers))
+    message = prelude + struct.pack(">I", zlib.crc32(prelude)) + headers + payload
+    return message + struct.pack(">I", zlib.crc32(message))

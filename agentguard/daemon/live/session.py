@@ -157,7 +157,7 @@ class Session:
         with contextlib.suppress(ChannelClosed):
             report: reports.Report = await reports.expect(self.guest, reports.Started, reports.Unrunnable)
             if isinstance(report, reports.Unrunnable):
-                failure = unrunnable(self.task.command[0], report.errno)
+                failure = unrunnable((self._launch.resumed_with or self.task.command)[0], report.errno)
                 if refused := next((one for one in self.task.alerts if one.kind == "command"), None):
                     failure = Failure(f"{refused.subject}: {refused.detail}.", "Change that rule.", errors.NOT_RUNNABLE)
                 self.task.exit_code = failure.status

@@ -32,7 +32,14 @@ class Gathered(NamedTuple):
 
 
 def for_run(
-    policy: Policy, asked: Asked, repo: str, data_dir: str, remotes: Iterable[str], placeholders: Mapping[str, str]
+    policy: Policy,
+    asked: Asked,
+    repo: str,
+    data_dir: str,
+    remotes: Iterable[str],
+    placeholders: Mapping[str, str],
+    *,
+    agent_keys: bool = True,
 ) -> Gathered:
     """With the secrets, or for a replay with stand-ins."""
     env, tape = asked.env, None
@@ -43,7 +50,7 @@ def for_run(
     if tape and tape.library:
         secrets, missing = taping.stand_ins(policy, env, tape.library, placeholders), list[str]()
     else:
-        secrets, missing = logins.gather(policy, env, placeholders)
+        secrets, missing = logins.gather(policy if agent_keys else logins.without_agent_keys(policy), env, placeholders)
     found = gather(
         policy, secrets, env, repo=repo, data_dir=data_dir, remotes=remotes, placeholders=placeholders, tape=tape
     )
@@ -66,7 +73,7 @@ def gather(
     if "packages" in network.presets:
         packages = Packages(env, repo, os.path.join(data_dir, "indexes"), placeholders)
     pushed_to = frozenset(map(parse_target, remotes))
-    opens = bool(tape or secrets or packages or pushed_to or network.rules or network.push)
+    opens = bool(tape or secrets or packages or pushed_to or network.rules or network.push or network.quiet_requests)
     trust = Trust(network.extra_ca, packages.ca_files if packages else (), env, opens=opens)
     upstreams = Upstreams(Network(), {}) if tape and tape.library else Upstreams(network, env)
     return Gathered(

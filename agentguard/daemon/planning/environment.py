@@ -9,6 +9,7 @@ from agentguard.backends.view import etc, tools
 from agentguard.backends.view.compose import OWN
 from agentguard.errors import Failure
 from agentguard.loopback import PROXY_PORT
+from agentguard.policy.schema import Policy
 from agentguard.proxy import trust
 from agentguard.proxy.credentials import disguise
 from agentguard.proxy.egress import Settings
@@ -39,12 +40,17 @@ def trust_files(egress: Settings, caller: Mapping[str, str], directory: str) -> 
     return {place: os.path.join(directory, name) for place, name in places.items()} if egress.trust.adds else {}
 
 
+def passed(policy: Policy, caller: Mapping[str, str]) -> dict[str, str]:
+    """Return those of the caller's variables that a task gets."""
+    names = ("PATH", *tools.MANAGER_VARIABLES, *policy.env.passed)
+    prefixes = tuple(name[:-1] for name in names if name.endswith("*"))
+    return {name: value for name, value in caller.items() if name in names or name.startswith(prefixes)}
+
+
 def variables(egress: Settings, caller: Mapping[str, str], *, home: str, task: str) -> dict[str, str]:
     policy, secrets = egress.policy, egress.secrets
     env = {"USER": etc.user_name(), "LOGNAME": etc.user_name(), "SHELL": etc.shell(), "PATH": os.defpath}
-    names = ("PATH", *tools.MANAGER_VARIABLES, *policy.env.passed)
-    prefixes = tuple(name[:-1] for name in names if name.endswith("*"))
-    env |= {name: value for name, value in caller.items() if name in names or name.startswith(prefixes)}
+    env |= passed(policy, caller)
     # The caller's proxy cannot be reached from inside, and its URL may hold a password.
     env = {name: value for name, value in env.items() if not name.lower().endswith("_proxy")}
     env["HOME"] = home

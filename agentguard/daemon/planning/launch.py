@@ -16,19 +16,19 @@ from agentguard.agents import arguments, home
 from agentguard.backends.plan import Watch
 from agentguard.backends.view import tools
 from agentguard.backends.view.compose import View, compose
-from agentguard.daemon.planning import egress, environment
+from agentguard.daemon.planning import egress, environment, providers
 from agentguard.daemon.planning.needs import Carried, amounts, sandbox_needs
 from agentguard.daemon.planning.request import Caller, Fork, Request
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.task import SCRATCH_ROOT, Standing, Task, check_name, now
 from agentguard.errors import FAILED, Failure
 from agentguard.policy import commands
-from agentguard.policy.load import load
+from agentguard.policy.load import load, upgraded
 from agentguard.policy.schema import Policy
 from agentguard.proxy import credentials
 from agentguard.proxy.egress import Settings
 from agentguard.workspace import checkout, patterns, settings
-from agentguard.workspace.git import USER_VARIABLES, meanwhile
+from agentguard.workspace.git import USER_VARIABLES, Git, locate, meanwhile
 from agentguard.workspace.repository import Repository, discover
 
 if TYPE_CHECKING:
@@ -60,6 +60,7 @@ class Launch:
     first: FirstStart | None
     command: list[str]  # as it runs, once any setup has
     taping: "Taping | None" = None
+    resumed_with: list[str] | None = None  # this run's command, without secrets; the task keeps its first
 
 
 def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, str]]) -> Launch:
@@ -79,6 +80,9 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     cwd = os.path.normpath(os.path.join(root, repository.prefix)) if repository else root
     cwd = fork.source_frozen.cwd if fork else cwd
     programs = _programs(policy, request.argv[0], cwd, env, root)
+    committed = _committed(root, repository.base if repository else None, env)
+    asked = providers.Run(policy, loaded.profile, request.argv, env, root, cwd, committed)
+    replaced = providers.check_start(asked) if request.replay is None else []
     remotes = settings.remote_hosts(repository) if repository else []
     network = egress.for_run(policy, request, root, data_dir, remotes, {})
     secrets = network.settings.secrets
@@ -95,7 +99,7 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
         profile=loaded.profile,
         backend=policy.backend,
         base=repository.base if repository else None,
-        notices=[*loaded.notices, *network.notices, *seed.notices],
+        notices=[*loaded.notices, *replaced, *network.notices, *seed.notices],
         keeps_work=policy.filesystem.keep and not request.scratch,
         created=now(),
         directory=os.path.join(data_dir, "tasks", f"{name}.{os.urandom(4).hex()}"),
@@ -106,7 +110,7 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
         frozen = fork.inherit(task, frozen, repository)
     carrying = Carried.of(root, carried)
     view, run = _equip(task, frozen, request, request.argv, network.settings, programs, carrying.sources)
-    command = run["argv"]
+    task.command, command = list(frozen.command), run["argv"]
     if policy.setup and repository:
         run["argv"] = environment.after_setup(policy.setup, root, run["argv"])
     keys = ((host, n) for n in secrets for host in policy.credentials[n].hosts)
@@ -133,23 +137,44 @@ def plan_resume(task: Task, frozen: Frozen, request: Request, data_dir: str) -> 
     """The policy is the one that the task began with. The secrets and the tools are the caller's."""
     if not task.keeps_work:
         raise Failure(f"nothing of {task.name} was kept, as its policy asked.", "Start a new task.")
+    # The first release wrote each run's command over the task's, and that alone told of a resume.
+    resumed = frozen.resumed or task.command != frozen.command
+    never_ran = not request.argv and task.exit_code == FAILED and not resumed
+    frozen = msgspec.structs.replace(frozen, policy=upgraded(frozen.policy))
     setup = frozen.policy.setup
-    never_ran = not request.argv and task.exit_code == FAILED and task.command == frozen.command
     argv = request.argv or arguments.continuation(frozen.policy.agent, frozen.command)
     argv = frozen.command if setup and never_ran else argv
     programs = _programs(frozen.policy, argv[0], frozen.cwd, request.env, task.repository)
-    network = egress.for_run(frozen.policy, request, task.repository, data_dir, frozen.remotes, frozen.placeholders)
-    notices = network.notices
+    committed = _committed(task.repository, task.base, request.env)
+    asked = providers.Run(frozen.policy, task.profile, argv, request.env, task.repository, frozen.cwd, committed)
+    keyed, replaced = providers.check_resume(asked) if request.replay is None else (True, [])
+    network = egress.for_run(
+        frozen.policy, request, task.repository, data_dir, frozen.remotes, frozen.placeholders, agent_keys=keyed
+    )
+    notices = [*replaced, *network.notices]
     if not network.taping and (task.recorded_to or task.replayed_from):
         notices.append("This run is neither recorded nor replayed: it uses the network.")
     task = msgspec.structs.replace(task, notices=notices, exit_code=None, ended_by=None, ended=None, error=None)
     hidden = [*frozen.hidden, *credentials.files(network.settings.every_secret)]
-    frozen = msgspec.structs.replace(frozen, env=_finding(request.env), hidden=hidden)
+    frozen = msgspec.structs.replace(
+        frozen, env=_finding(request.env), hidden=hidden, resumed=resumed or argv != frozen.command
+    )
     view, run = _equip(task, frozen, request, argv, network.settings, programs, {})
     command = run["argv"]
     if setup and never_ran:
         run["argv"] = environment.after_setup(setup, task.repository, run["argv"])
-    return Launch(task, frozen, network.settings, _config(request.env), view, run, None, command, network.taping)
+    shown = [credentials.disguise(word, network.settings.every_secret) for word in argv]
+    return Launch(task, frozen, network.settings, _config(request.env), view, run, None, command, network.taping, shown)
+
+
+def _committed(repo: str, base: str | None, env: Mapping[str, str]) -> providers.Committed:
+    def content(path: str) -> bytes | None:
+        if not base or not os.path.isdir(repo):
+            return None
+        done = Git(locate(env), repo, _finding(env)).attempt("cat-file", "blob", f"{base}:{path}")
+        return None if done.returncode else done.stdout
+
+    return content
 
 
 def _programs(policy: Policy, argv0: str, cwd: str, env: Mapping[str, str], repo: str) -> tuple[str, ...]:
@@ -187,7 +212,12 @@ def _freeze(
         policy=replace(
             policy,
             env=replace(policy.env, set=disguised(policy.env.set)),
-            agent=replace(policy.agent, home=disguised(policy.agent.home), home_with={}),
+            agent=replace(
+                policy.agent,
+                home=disguised(policy.agent.home),
+                home_with={name: disguised(files) for name, files in policy.agent.home_with.items()},
+                override=disguised(policy.agent.override),
+            ),
         ),
         command=[credentials.disguise(word, secrets) for word in request.argv],
         cwd=cwd,
@@ -242,9 +272,8 @@ def _equip(
         task, frozen, programs, read=policy.filesystem.read, covers=roots, copied=copied, network=True
     )
     view = compose(dataclasses.replace(needs, limits=limits, watch=watch))
-    task.command = [credentials.disguise(word, secrets) for word in argv]
     task.notices += view.notices
-    if task.command != argv:
+    if any(credentials.disguise(word, secrets) != word for word in argv):
         task.notices.append("The command's own arguments hold a credential, so the task can read that one.")
     env = environment.variables(network, caller.env, home=view.home, task=task.name)
     run = {
