@@ -2,14 +2,17 @@
 
 import contextlib
 import functools
+from collections.abc import Collection
 
 from agentguard.policy import requests
-from agentguard.policy.hosts import Target
+from agentguard.policy.hosts import HostPattern, Target
 from agentguard.policy.verdicts import Verdict
 from agentguard.proxy import dial, keys, limits, push, relay
 from agentguard.proxy.body import Body
+from agentguard.proxy.credentials import Secret
 from agentguard.proxy.egress import Egress, Line
 from agentguard.proxy.heads import Head
+from agentguard.proxy.keeper import Refused
 from agentguard.proxy.keys import Keyed
 from agentguard.proxy.peer import Peer, header
 from agentguard.proxy.scrub import Scrubber
@@ -17,6 +20,12 @@ from agentguard.proxy.scrub import Scrubber
 
 class _Renewed(Exception):
     """The server has refused a secret, and there is a newer one."""
+
+
+def admits_later(egress: Egress, target: Target) -> bool:
+    """Tell whether the decision on a host waits for its request, which may be one that nobody is to be asked about."""
+    hosts = (HostPattern.parse(place.partition("/")[0]) for place in egress.policy.network.quiet_requests)
+    return any(host.matches(target, (443,)) for host in hosts) and egress.rules.connection(target).unknown
 
 
 class Conversation:
@@ -39,6 +48,9 @@ class Conversation:
         egress, client, target = self._egress, self._client, head.request.target
         self._look_for_placeholders(head)
         if target not in self._admitted:
+            if admits_later(egress, target) and keys.is_for(egress.policy.network.quiet_requests, head.request):
+                verdict = Verdict("deny", "network.quiet_requests names it", f"run with --allow {target.host}", True)
+                raise egress.keeper.refuse(target, verdict, str(head.request))
             self.admitted(target, by_person=await egress.keeper.connection(target, client.stream))
         body = Body(client)
         if not egress.tape:
@@ -87,6 +99,7 @@ class Conversation:
     async def _keyed(self, head: Head) -> Keyed:
         request = head.request
         if not (known := self._egress.credentials(request.target, tls=request.tls)):
+            self._check_lent(head, own=(), has_other_key=False)
             return Keyed(head.headers, {}, {})
         try:
             keyed = await keys.made_real(head.headers, request.query, known, tls=request.tls)
@@ -97,10 +110,28 @@ class Conversation:
             raise self._egress.keeper.refuse(request.target, verdict, str(request)) from None
         for secret, credential in known:
             if secret in keyed.used and not keys.is_for(credential.only, request):
-                fix = f"add it to credentials.{secret.name}.only"
-                verdict = Verdict("deny", f"{secret.name} is not for this request", fix)
-                raise self._egress.keeper.refuse(request.target, verdict, str(request))
+                raise self._not_for(secret.name, request)
+        self._check_lent(head, own=[secret for secret, _ in known], has_other_key=bool(keyed.used))
         return keyed
+
+    def _check_lent(self, head: Head, *, own: Collection[Secret], has_other_key: bool) -> None:
+        """Hold a secret that the task has itself to `only`, on each host that would accept it.
+
+        The task could put it anywhere in a request, so at the secret's own hosts every request counts as carrying it.
+        """
+        request = head.request
+        for secret in self._egress.settings.secrets.values():
+            if keys.is_lent(secret):
+                credential = self._egress.policy.credentials[secret.name]
+                accepted = secret in own or credential.guards(request.target.host)
+                carried = accepted and keys.carries(secret, head.path, head.headers)
+                counts = carried or (secret in own and not has_other_key)
+                if counts and not keys.is_for(credential.only, request):
+                    raise self._not_for(secret.name, request)
+
+    def _not_for(self, credential: str, request: requests.Request) -> Refused:
+        verdict = Verdict("deny", f"{credential} is not for this request", f"add it to credentials.{credential}.only")
+        return self._egress.keeper.refuse(request.target, verdict, str(request))
 
     async def _forward(self, head: Head, body: Body, keyed: Keyed) -> None:
         with contextlib.suppress(_Renewed):

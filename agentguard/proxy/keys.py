@@ -8,7 +8,7 @@ import binascii
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, unquote_to_bytes
 
 from agentguard.policy import globs
 from agentguard.policy.hosts import HostPattern
@@ -58,8 +58,14 @@ def _is_ours(value: bytes, placeholders: set[bytes]) -> bool:
     )
 
 
-def _is_lent(secret: Secret) -> bool:
+def is_lent(secret: Secret) -> bool:
     return secret.source is not None and secret.source.lent
+
+
+def carries(secret: Secret, path: bytes, headers: Headers) -> bool:
+    """Tell whether a request's head has the secret itself anywhere, in any encoding that a server undoes."""
+    text = unquote_to_bytes(b"\n".join((path, *(basic(value) or value for _, value in headers))))
+    return any(value.encode() in text for value in secret.values)
 
 
 def is_for(only: Sequence[str], request: Request) -> bool:
@@ -74,9 +80,9 @@ def is_for(only: Sequence[str], request: Request) -> bool:
 async def made_real(headers: Headers, query: str, known: Sequence[tuple[Secret, Credential]], *, tls: bool) -> Keyed:
     """Raises Foreign. Without `tls` nothing is made real."""
     carriers = HEADERS | {one.header.lower().encode() for _, one in known if one.header}
-    placeholders = {secret.placeholder.encode(): secret for secret, _ in known if not _is_lent(secret)}
+    placeholders = {secret.placeholder.encode(): secret for secret, _ in known if not is_lent(secret)}
     ours = set(placeholders)
-    for secret in (secret for secret, _ in known if _is_lent(secret)):
+    for secret in (secret for secret, _ in known if is_lent(secret)):
         await secret.fresh()
         ours.update(value.encode() for value in secret.values)
     strict = not any(one.other_keys for _, one in known)
