@@ -152,7 +152,7 @@ def test_setup_runs_first_in_the_sandbox_and_only_once(user):
     user.config('setup = "test -e ~/tried || { touch ~/tried; exit 1; }; echo set up >&2"')
     user.ag("run", "--name=again", "echo", "ran", status=125)
     done = user.ag("resume", "again")
-    assert (done.stdout, done.stderr.splitlines()[0]) == ("ran\n", "set up")
+    assert (done.stdout, without_kernel_notices(done.stderr.splitlines())[0]) == ("ran\n", "set up")
 
 
 @pytest.fixture
