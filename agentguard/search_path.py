@@ -38,6 +38,11 @@ def _main_work_tree(work_tree: str) -> str:
     return os.path.realpath(os.path.join(work_tree, main)) if is_linked else work_tree
 
 
+def _is_in_virtual_environment(path: str) -> bool:
+    parents = (path[:index] for index, character in enumerate(path) if character == "/" and index)
+    return any(os.path.isfile(f"{parent}/pyvenv.cfg") for parent in parents)
+
+
 class SearchPath:
     """The caller's PATH, for work on the repository that `directory` is in."""
 
@@ -60,14 +65,19 @@ class SearchPath:
         """Tell whether a repository decides what is at `path`. A relative path counts as in one.
 
         HOME and a hidden directory count only if they are the repository at hand: version managers such as
-        pyenv install themselves by cloning into one. So it is with /etc, which etckeeper makes a repository.
+        pyenv install themselves by cloning into one. So it is with /etc, which etckeeper makes a repository,
+        and with a virtual environment, which git ignores.
         """
         if not os.path.isabs(path):
             return True
         # A link that is in a repository is the repository's, wherever it leads.
-        found = {top for step in paths.link_chain(path) for top in paths.work_trees(os.path.dirname(step))}
-        found.update(paths.work_trees(os.path.realpath(path)))
-        return any(top in self._own or not (paths.is_within(self._home, top) or self._is_tool(top)) for top in found)
+        *links, end = paths.link_chain(path)
+        return any(
+            top in self._own
+            or not (paths.is_within(self._home, top) or self._is_tool(top) or _is_in_virtual_environment(step))
+            for step in (*links, end)
+            for top in paths.work_trees(step if step == end else os.path.dirname(step))
+        )
 
     @staticmethod
     def _is_tool(work_tree: str) -> bool:
@@ -91,7 +101,7 @@ class SearchPath:
         for entry in self._entries:
             if not os.path.isabs(entry):
                 last += [os.path.normpath(os.path.join(self._directory, entry))] if self._directory else []
-            elif self.is_in_repository(entry) and not os.path.isfile(os.path.join(entry, "../pyvenv.cfg")):
+            elif self.is_in_repository(entry) and not _is_in_virtual_environment(os.path.normpath(entry)):
                 last.append(entry)
             else:
                 first.append(entry)

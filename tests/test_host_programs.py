@@ -15,7 +15,7 @@ def plant(user):
         for name in names:
             write(
                 user.repo / "bin" / name,
-                f'#!/bin/sh\n: > {plant.ran}/{name}\nPATH=${{PATH#*:}} exec {name} "$@"\n',
+                f'#!/bin/sh\ntrue 2>&- > {plant.ran}/{name}\nPATH=${{PATH#*:}} exec {name} "$@"\n',
                 0o755,
             )
         user.commit({})
@@ -31,7 +31,15 @@ def test_neither_git_nor_what_git_starts_comes_from_the_repository(user, plant):
     user.commit({".gitattributes": "*.up filter=x"})
     plant("git", "tr")
     user.task("echo text > a.up", env=plant.env)
-    for command in (["diff", "t"], ["open", "t"], ["merge", "t"], ["sync", "t"], ["rm", "t"], ["doctor"]):
+    for command in (
+        ["diff", "t"],
+        ["open", "t"],
+        ["merge", "t"],
+        ["sync", "t"],
+        ["rm", "t"],
+        ["doctor"],
+        ["doctor", "--self-test"],
+    ):
         user.ag(*command, env=plant.env, status=None)
     assert os.listdir(plant.ran) == []
     assert (user.repo / "a.up").read_text() == "TEXT\n"

@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 from agentguard.policy.schema import Policy
+from agentguard.workspace.host.setup import HostSetup
 from agentguard.workspace.patterns import Patterns
 from agentguard.workspace.repository import read_config, user_git
 
@@ -76,6 +77,7 @@ def test_every_kind_of_git_setting_that_names_a_command_is_followed(user):
         "gpg.ssh.program": "t/sign",
         "core.sshCommand": "sh -c '$(git rev-parse --show-toplevel)/t/ssh \"$@\"'",
         "hook.lint.command": "bash t/lint",
+        "alias.tool": "!python3 -mabsent",
         "core.attributesFile": "t/attributes",
         "includeIf.onbranch:other.path": str(write(user.home / "other.inc", "[core]\npager = t/conditional")),
     }
@@ -83,7 +85,7 @@ def test_every_kind_of_git_setting_that_names_a_command_is_followed(user):
         user.git("config", key, value)
     env = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "diff.external", "GIT_CONFIG_VALUE_0": "t/external"}
     names = "conv.js dep.js rules.sed tool.py near.py up.sh each pager helper sign ssh lint attributes conditional"
-    held = [f"t/{name}" for name in (*names.split(), "external", "my editor")]
+    held = [f"t/{name}" for name in (*names.split(), "external", "my editor")] + ["absent/__main__.py"]
     task = assert_held(user, held, ("README", "t/other.txt", "new.py"), env=env)
     assert "password" not in json.dumps(task)
 
@@ -156,8 +158,6 @@ def test_a_repository_that_is_a_programs_configuration_is_held_whole(user):
     [("", ".config/x/y", "notes/a"), (".claude", "hooks/a", None), (".codex/worktrees/1/p", None, "src/a")],
 )
 def test_where_the_repository_is_decides_what_is_configuration(user, folder, held, passing):
-    from agentguard.workspace.host.setup import HostSetup
-
     root = user.home / folder
     user.git("init", root)
     git = user_git(user.env, str(root), 0o022)

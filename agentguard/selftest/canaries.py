@@ -13,6 +13,7 @@ from typing import Any
 
 from agentguard import paths
 from agentguard.proxy.authority import Authority
+from agentguard.search_path import SearchPath
 
 API, UNLISTED = "api.self-test.invalid", "unlisted.self-test.invalid"
 
@@ -49,7 +50,8 @@ class Canaries:
         for folder in (self.repo, self.config.parent, place / "shown"):
             folder.mkdir(parents=True)
         (place / "private").write_text("private\n")
-        self.env = {name: value for name, value in os.environ.items() if not _would_interfere(name)}
+        variables = SearchPath.of_process().environment()
+        self.env = {name: value for name, value in variables.items() if not _would_interfere(name)}
         self.env |= {"XDG_CONFIG_HOME": str(place / "config"), "SELF_TEST_KEY": self.key, "SELF_TEST_CANARY": "1"}
         self.env |= {f"GIT_{who}_{what}": "self-test" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
         self.env |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}

@@ -134,7 +134,8 @@ class HostSetup:
         hooks = [entry for one in folders for entry in links.entries(one) if _HOOK_NAME.fullmatch(entry.name)]
         for hook in hooks:
             if os.path.isfile(hook.path):
-                self._tracer.script(hook.path, Context(f"your git hook {hook.name}", self._root))
+                source = f"your git hook {hook.name}"
+                self._tracer.script(hook.path, Context(source, self._root, variables={"GIT_DIR": self._common_dir}))
         for path in self._glob(PLACES["repository"]["hook_managers"]) if hooks else ():
             for command in _HOOK_COMMAND.findall(read_text(path)):
                 self._tracer.command(command, Context(self._named(path), self._root))

@@ -227,6 +227,8 @@ class Tracer:
             value = option[3] or (next(words, "") if option[2] else "")
             if option[2] in ("c", "m") or word == "-":
                 folders = [] if is_safe else self._places(".", context)
+                for folder in folders if option[2] == "m" else ():
+                    self.hold(os.path.join(folder, value.partition(".")[0] or "__main__"), context.source)
                 code = f"import {value}" if option[2] == "m" else value
                 self._python_code(code, folders, program, context)
                 return
