@@ -9,9 +9,12 @@ from pathlib import Path
 import pytest
 
 from support.agents import AIDER, CLAUDE, CODEX, COMMIT, COPILOT, GEMINI, OPENCODE, SELECTED, put_on_path, route
+from support.bus import BusError, own_bus
 from support.model import DONE, Model
 from support.servers import Certificates
 from support.user import write
+
+bus = own_bus
 
 GATEWAY = "llm.corp.test"
 URL = f"https://{GATEWAY}/v1"
@@ -109,6 +112,7 @@ REDIRECTED = {
         ("", {"OPENCODE_CONFIG": "~/c.json"}, {"c.json": BASE_URL}, GATEWAY),
         ("", {"OPENCODE_CONFIG_CONTENT": BASE_URL}, {}, GATEWAY),
         ("", {}, {".config/opencode/opencode.json": '{"model": "amazon-bedrock/claude"}'}, "a cloud's models"),
+        ("", {}, {".config/opencode/opencode.json": '{"model": "groq/llama"}'}, "another provider"),
         ("run -m corp/x", {}, {".config/opencode/opencode.json": BASE_URL.replace("anthropic", "corp")}, GATEWAY),
     ],
     "copilot": [
@@ -251,6 +255,11 @@ def test_a_resume_a_fork_and_the_sdk_are_refused_too(user, attempt):
     done = user.ag("resume", "t", "--", "sh", "-c", 'echo "[$ANTHROPIC_API_KEY]"', env=env)
     assert (done.stdout, "no key or login of the agent's" in done.stderr) == ("[]\n", True)
     assert "agentguard" in user.ag("resume", "t").stdout
+
+
+def test_a_start_over_d_bus_is_refused_too(user, attempt, bus):
+    with pytest.raises(BusError, match=f"a gateway at {GATEWAY}"):
+        bus.client().StartTask(user.repo, ["claude"], {"env": {**user.env, "ANTHROPIC_BASE_URL": URL}})
 
 
 def case(label, agent, env, files=None, words=()):

@@ -37,7 +37,7 @@ def parse(path: str, content: bytes) -> Table:
     try:
         text = content.decode("utf-8-sig")
         if kind == "JSON":
-            document = json.loads(_LAST_COMMA.sub(r"\1", _COMMENT.sub(r"\1", text)).strip() or "{}")
+            document = _json(text)
         else:
             document = tomllib.loads(text) if kind == "TOML" else msgspec.yaml.decode(text) or {}
     except (ValueError, RecursionError, msgspec.DecodeError):
@@ -48,6 +48,13 @@ def parse(path: str, content: bytes) -> Table:
         raise Malformed("it is not a table of settings")
     _check_size(document)
     return document
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)  # many times quicker, and most files need no more
+    except ValueError:
+        return json.loads(_LAST_COMMA.sub(r"\1", _COMMENT.sub(r"\1", text)).strip() or "{}")
 
 
 def _check_size(document: Table) -> None:

@@ -44,7 +44,8 @@ class _Config:
         if not provider.keys:
             return
         if not endpoint.target:
-            self.notes.append("Its URL is not set, or is not of the form https://HOST/PATH.")
+            invalid = "Its URL is not of the form https://HOST/PATH."
+            self.notes.append(invalid if endpoint.url else "Set its URL, or give its key as a credential.")
             return
         brought = [*endpoint.causes, *(one for name in provider.bring for one in settings.under(name))]
         for setting in brought:
@@ -79,8 +80,10 @@ class _Config:
         names = [name for name in names if _VARIABLE.fullmatch(name)]
         found = [name for name in names if settings.get(f"env.{name}")]
         managed = self._policy.credentials
-        if not endpoint.tls:
+        if not endpoint.tls or not names:
             self._put(("network", "allow"), [target.as_allowed if target.port != 80 else str(target)])
+            if names and not found:
+                self.notes.append(f"If it needs a key, export {names[0]} and run this again for other lines.")
             for name in found:
                 self._put(("env", "pass"), [name])
                 self.notes.append(f"The proxy adds a key only over TLS, so the task can read {name}.")

@@ -99,7 +99,7 @@ def is_followed(wanted: Endpoint, inside: Endpoint | None, policy: Policy) -> bo
 
 
 def is_reachable(endpoint: Endpoint, policy: Policy) -> bool:
-    """Tell whether the policy allows the endpoint, or any of its provider's hosts where the URL is not known."""
+    """Tell whether the policy allows the endpoint, or where the URL is not known, a host that may be it."""
     hosts = {name: credential.hosts for name, credential in policy.credentials.items()}
     rules, target = NetworkRules(policy.network, hosts), endpoint.target
     if target:
@@ -107,5 +107,5 @@ def is_reachable(endpoint: Endpoint, policy: Policy) -> bool:
         return any(rules.connection(Target(host, target.port)).action == "allow" for host in spellings)
     usual = {host for provider in policy.agent.providers for host in provider.usual}
     allowed = [HostPattern.parse(text) for text in set(policy.network.allow).union(*hosts.values()) - usual]
-    own = [HostPattern.parse(text) for text in endpoint.provider.hosts]
-    return not endpoint.url and (not own or any(a.covers(b.host) or b.covers(a.host) for a in allowed for b in own))
+    own = [HostPattern.parse(text) for text in endpoint.provider.hosts or ("*",)]
+    return not endpoint.url and any(a.covers(b.host) or b.covers(a.host) for a in allowed for b in own)
