@@ -44,13 +44,15 @@ def saved_at(text: str) -> int:
 
 
 def write_copy(directory: str, kind: type[Task | Frozen], text: str) -> None:
-    """Write the copy. If the disk is full, delete the earlier one, which would pass for the present state."""
+    """Write the copy, or leave none: an earlier one would pass for the present state.
+
+    The earlier one goes first, since ext4 flushes a file that is renamed over another.
+    """
     path = os.path.join(directory, _FILES[kind])
-    try:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+    with contextlib.suppress(OSError):
         atomic.replace(path, text.encode())
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.unlink(path)
 
 
 def read_copy(directory: str, kind: type[Task | Frozen]) -> str | None:
