@@ -26,6 +26,12 @@ def _not_empty(text: str) -> str:
     return text or _not_blank(text)
 
 
+def _task_name(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("it is empty, and so cannot be a task's name")
+    return text
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # With a width given, argparse does not import shutil to find one.
@@ -36,6 +42,8 @@ class _Parser(argparse.ArgumentParser):
 
     def add_argument(self, *names: str, **options: Any) -> argparse.Action:
         if options.get("action") in (None, "append") and options.get("nargs") != argparse.REMAINDER:
+            if options.get("metavar") == "TASK":
+                options.setdefault("type", _task_name)
             options.setdefault("type", _not_empty if names == ("paths",) else _not_blank)
         return super().add_argument(*names, **options)
 
