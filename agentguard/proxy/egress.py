@@ -132,6 +132,7 @@ class Egress:
         pushed_to = (HostPattern.parse(rule.repository.partition("/")[0]) for rule in self.policy.network.push)
         return (
             bool(self.rules.credentials_for(target))
+            or any(self.policy.credentials[name].guards(target.host) for name in self.settings.secrets)
             or self.rules.has_rules(target)
             or target in self.settings.remotes
             or any(pattern.matches(target, (443,)) for pattern in pushed_to)

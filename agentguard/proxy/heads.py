@@ -33,7 +33,7 @@ class Head(NamedTuple):
         dropped = set(_OTHER_PLACE)
         if header(self.headers, b"upgrade") != b"websocket":
             dropped |= {b"upgrade", b"http2-settings"}
-        return self._replace(headers=[one for one in self.headers if one[0].lower() not in dropped])
+        return self._replace(headers=[one for one in self.headers if one[0].lower().replace(b"_", b"-") not in dropped])
 
 
 async def next_request(client: Peer, seconds: float) -> h11.Request | None:

@@ -12,7 +12,7 @@ from agentguard.loopback import Loopback
 from agentguard.policy.hosts import WEB_PORTS, Target
 from agentguard.policy.network import is_private
 from agentguard.proxy import heads, hello, limits, local, relay, tunnel
-from agentguard.proxy.conversation import Conversation
+from agentguard.proxy.conversation import Conversation, admits_later
 from agentguard.proxy.egress import Egress
 from agentguard.proxy.peer import Peer, Rejection, last_words
 from agentguard.proxy.push import Pushes
@@ -78,6 +78,9 @@ class Proxy:
             with contextlib.closing(own):
                 await client.send(established)
                 return await relay.splice(client.raw(), own)
+        if admits_later(self._egress, target):
+            await client.send(established)
+            return await self._read(client.raw(), target, by_person=None)
         by_person = await self._egress.keeper.connection(target, client.stream)
         if self._is_read(target) or self._egress.tape:
             await client.send(established)
@@ -121,10 +124,11 @@ class Proxy:
         with contextlib.closing(await self._egress.stream(target, direct=direct)) as server:
             return await self._tunnel(client, server, target)
 
-    async def _read(self, stream: Stream, target: Target, *, by_person: bool) -> None:
+    async def _read(self, stream: Stream, target: Target, *, by_person: bool | None) -> None:
+        """`by_person` is None if the host is yet to be decided on."""
         async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
             tls = hello.is_tls(await stream.peek(2))
-            if tls and (self._egress.opens(target) or self._egress.tape):
+            if tls and (by_person is None or self._egress.opens(target) or self._egress.tape):
                 async with self._signing:
                     context = await asyncio.to_thread(self._egress.settings.trust.server_context, target.host)
                 stream = await Tls(stream, context, None).handshake()
@@ -134,7 +138,8 @@ class Proxy:
         client = Peer(stream, we_serve=True)
         async with _answering(client):
             with contextlib.closing(Conversation(self._egress, self._pushes, client)) as conversation:
-                conversation.admitted(target, by_person=by_person)
+                if by_person is not None:
+                    conversation.admitted(target, by_person=by_person)
                 async for request in _requests(client):
                     await conversation.answer(heads.for_server(request, target, tls=tls))
         return None

@@ -50,6 +50,7 @@ class Monitor:
         self._task, self._auditor, self._reserve, self._pulse = launch.task, auditor, reserve, pulse
         self._disguise = functools.partial(disguise, known=launch.egress.every_secret)
         self._own = launch.run["argv"], launch.command
+        self._resumed_with = launch.resumed_with
         self._room = MAX_LOGGED_BYTES
         self._governor: governor.Governor | None = None
         self._governing: asyncio.Task[None] | None = None
@@ -84,7 +85,7 @@ class Monitor:
             task,
             self.rights.policy.audit,
             resumed=resumed,
-            command=task.command,
+            command=self._resumed_with or task.command,
             **{name: getattr(task, name) for name in ("repository", "base", "profile", "backend", "enforced")},
             policy_hash=digest(self.rights.policy),
             policy=_for_the_log(self.rights.policy, self._disguise),
