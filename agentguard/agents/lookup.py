@@ -123,7 +123,7 @@ class Settings:
         name = ".".join(path)
         if not written and (alias := self._agent.aliases.get(name)):
             yield from self._aliased(alias, value, origin, name)
-        elif isinstance(value, dict):
+        elif value and isinstance(value, dict):  # an empty table is a value, such as a model with no options
             for key, item in value.items():
                 yield from self._flatten((*path, str(key)), item, origin, written)
         elif value and isinstance(value, list) and all(isinstance(item, dict) and "name" in item for item in value):
