@@ -1,6 +1,7 @@
 """Putting a sandbox's plan together."""
 
 import contextlib
+import fnmatch
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -31,6 +32,7 @@ class Wanted:
     programs: tuple[str, ...] = ()  # besides those on PATH
     read: tuple[str, ...] = ()
     hidden: tuple[str, ...] = ()  # out of sight even inside something shown
+    home_paths: tuple[str, ...] = ()  # what is put into HOME, besides the known agents' state; may be patterns
     # The daemon's own files, by where they are found inside: below OWN, or over a file that is shown.
     covers: Mapping[str, str] = field(default_factory=dict)
     copied: Mapping[str, str] = field(default_factory=dict)  # host paths, by where the guest finds them
@@ -66,7 +68,8 @@ def compose(wanted: Wanted) -> View:
     real_home = named.resolve(home, named.links) or home
     # HOME keeps its path, so that the tools below it work, unless something else needs that place.
     taken = (worktree, *named.shown, *_KERNEL)
-    if any(paths.is_within(real_home, path) for path in taken) or real_home in ("/", "/run", *_MADE_INSIDE):
+    is_taken = any(paths.is_within(real_home, path) for path in taken) or real_home in ("/", "/run", *_MADE_INSIDE)
+    if is_taken or _overlaps_state(worktree, real_home, wanted.home_paths):
         home = inside_home = f"{OWN}/home"
     else:
         inside_home = real_home
@@ -119,6 +122,15 @@ def compose(wanted: Wanted) -> View:
         )
         plan = plan._replace(host=Host(search, tuple(for_tools), tuple(sorted(out_of_place)), wanted.microvm))
     return View(plan, home, tuple(notices))
+
+
+def _overlaps_state(worktree: str, home: str, more: Iterable[str]) -> bool:
+    """Tell whether an agent would keep its settings, logins or conversations in the worktree, as in `~/.claude`."""
+    if not paths.is_within(worktree, home):
+        return False
+    names = os.path.relpath(worktree, home).split("/")
+    # Either may lie inside the other, so only the names that both have are compared.
+    return any(all(map(fnmatch.fnmatchcase, names, path.split("/"))) for path in (*LISTS["agent_state"], *more))
 
 
 def _outside(candidates: Iterable[str], worktree: str) -> tuple[str, ...]:
