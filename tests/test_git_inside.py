@@ -188,6 +188,14 @@ def test_ending_on_an_older_commit_does_not_hide_the_work(user):
             "echo x > .git/info/exclude; git init -q x/y; git -C x/y commit -q --allow-empty -m y",
             "nested repository x/y",
         ),
+        ("git update-ref refs/wip/x $(git commit-tree -m x HEAD^{tree})", "ref refs/wip/x"),
+        ("git update-ref refs/data $(echo x | git hash-object -w --stdin)", "ref refs/data"),
+        ("mkdir .Git; echo x > .Git/x", "the file .Git/x, whose name git refuses"),
+        ("echo x > src/GIT~1", "the file src/GIT~1, whose name git refuses"),
+        ("mkdir -p fx/.git; echo x > fx/.git/config", "nested repository fx"),
+        ("mkdir -p src/a/b; touch src/a/seen; echo x > src/a/b/.git", "nested repository src/a/b"),
+        ("echo x > x; git add x; rm x", "the staged version of x"),
+        ("echo x > README; git add README; git show HEAD:README > README", "the staged version of README"),
         ("git init -q src", "nested repository src"),
         ("git worktree add -q --detach /tmp/other", "linked worktree other"),
         (
@@ -198,7 +206,20 @@ def test_ending_on_an_older_commit_does_not_hide_the_work(user):
     ],
 )
 def test_run_rm_keeps_work_in_odd_places(user, script, left):
-    assert user.task(script, "--rm")["left"] == [left]
+    assert [one for one in user.task(script, "--rm")["left"] if one != "an unfinished merge"] == [left]
+
+
+def test_a_staged_file_that_was_only_added_to_is_not_reported(user):
+    assert user.task("echo x > x; git add x; echo y >> x; mkdir empty")["left"] == []
+
+
+def test_a_very_deep_ignored_directory_keeps_nothing_from_coming_out(user):
+    user.commit({".gitignore": "deep\n"})
+    deep = "d/" * 1200
+    assert user.task(f"mkdir -p deep/{deep} .git/{deep}; touch work")["files_changed"] == 1
+    user.ag("resume", "t", "--", "true")
+    user.ag("rewind", "t", 0)
+    assert user.files_on("agentguard/t") == {".gitignore", "README", "src/app.py"}
 
 
 def test_commits_come_out_even_if_the_uncommitted_files_cannot(user):

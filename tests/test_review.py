@@ -6,23 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from support.checkouts import TAKES, each_way, refused
 from support.user import need, write
 
 LINES = "".join(f"line {number}\n" for number in range(30))
-TAKES = [["merge"], ["merge", "--squash"], ["apply"]]
-each_way = pytest.mark.parametrize("take", TAKES, ids=" ".join)
-
-
-def state_of(user):
-    files = {path: path.read_bytes() for path in user.repo.rglob("*") if path.is_file() and ".git" not in path.parts}
-    return files, user.git("for-each-ref"), user.git("ls-files", "--stage"), user.git("count-objects")
-
-
-def refused(user, *args):
-    before = state_of(user)
-    said = user.ag(*args, status=125).stderr
-    assert state_of(user) == before
-    return said
 
 
 def test_diff_puts_held_and_flagged_files_first_and_hides_nothing(user):
@@ -256,10 +243,6 @@ def test_the_users_commits_on_the_branch_are_never_overwritten(user):
     user.git("merge-base", "--is-ancestor", mine, "agentguard/t")
     assert user.sh("cat work README; git status --porcelain", cwd=opened) == "2\nmine"
 
-    joined = user.git("rev-parse", "agentguard/t")
-    assert "in README" in user.ag("resume", "t", "--", "sh", "-c", "echo theirs > README", status=125).stderr
-    assert user.git("rev-parse", "agentguard/t") == joined
-    user.ag("resume", "t", "--", "git", "checkout", "README")
     user.ag("merge", "t")
     assert user.sh("cat work README .envrc") == "2\nmine"
 

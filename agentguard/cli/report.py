@@ -99,15 +99,16 @@ def summary(task: dict[str, Any]) -> list[str]:
             review, merge = f"agentguard diff {name}", f"agentguard {'apply' if task['from_edits'] else 'merge'} {name}"
         rows.append(("review", review))
         rows += [("release", f"agentguard release {name} PATH...")] if task["held"] else []
-        rows.append(("merge", merge))
+        rows += [] if task.get("unfinished") else [("merge", merge)]
     else:
         kept = task.get("keeps_work", True)
-        outcome = "Nothing changed, so there is no branch." if kept else "As its policy asks, nothing of it is kept."
+        nothing = "Nothing came out" if task["left"] else "Nothing changed"
+        outcome = f"{nothing}, so there is no branch." if kept else "As its policy asks, nothing of it is kept."
         if not task.get("removed") and not task["left"]:
             rows.append(("next", f"agentguard rm {name}, or for all such tasks: agentguard gc"))
     if task.get("checkpoint") and (task["left"] or task["state"] == "failed"):
         rows.append(("earlier", f"agentguard checkpoints {name}"))
-    if task["ended_by"] == "crash":
+    if task["ended_by"] == "crash" or task.get("unfinished"):
         rows.append(("go on", f"agentguard resume {name}"))
     return [f"agentguard: {name} {ending}. {outcome}", *labelled(rows), *suggestion(task)]
 

@@ -62,11 +62,12 @@ def _take(args: argparse.Namespace, how: str) -> int:
     else:
         said = f"{outcome['checkout']} has all of {task['branch']} already."
     rows = [row for row in report.details(task, 3) if row[0] in ("held", "not exported")]
+    notices = [("notice", notice) for notice in outcome.get("notices", ())]
     if task["held"]:
         rows.append(("release", f"agentguard release {task['name']} PATH..."))
     elif outcome["head"] and not rows:
         rows.append(("next", f"agentguard rm {task['name']}"))
-    say.note(f"agentguard: {said}", *report.labelled(rows))
+    say.note(f"agentguard: {said}", *report.labelled([*notices, *rows]))
     return 0
 
 

@@ -26,6 +26,7 @@ from agentguard.daemon.state.disk import Reserve
 from agentguard.daemon.state.lifecycle import Event, State
 from agentguard.daemon.state.task import Task, now
 from agentguard.daemon.state.trash import Trash
+from agentguard.daemon.work import merging
 from agentguard.daemon.work.export import export
 from agentguard.daemon.work.spares import Spares
 from agentguard.errors import Failure
@@ -49,12 +50,21 @@ class Service:
         # Tasks on their way to a last state: the record in memory, and the job that is done once there.
         self._busy: dict[str, tuple[Task, asyncio.Task[None]]] = {}
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._settling: set[asyncio.Task[None]] = set()
         self._closing = False
 
     def recover(self) -> None:
         """Sandboxes die with their daemon. Export what they had done."""
         for task in self.database.all():
-            if not lifecycle.allows(task.state, Event.RECOVER):
+            if task.standing.removing:
+                self.trash.put(task.opened)
+                self.forget(task, Event.REMOVE)
+                continue
+            if merging.is_unsettled(task):
+                self._settling.add(job := asyncio.create_task(self._record_completed_merge(task.name)))
+                job.add_done_callback(self._settling.discard)
+            self.export_if_needed(task)
+            if task.name in self._busy or not lifecycle.allows(task.state, Event.RECOVER):
                 continue
             if task.state == State.STARTING:
                 self.forget(task, Event.RECOVER)
@@ -62,6 +72,28 @@ class Service:
             task.ended, task.ended_by = task.ended or now(), task.ended_by or "crash"
             task.published = []
             self._export(task, Event.RECOVER)
+
+    def export_if_needed(self, task: Task) -> None:
+        """Export an ended task whose worktree a rewind has changed, unless the rewind got as far as that."""
+        if task.standing.needs_export and task.state == State.FINISHED:
+            self._export(task, Event.EXPORT_AGAIN)
+
+    async def _record_completed_merge(self, name: str) -> None:
+        with contextlib.suppress(Failure, OSError):  # the next merge or rm meets that again, and says so
+            async with self.exclusive(name) as task:
+                await self.settle_merge(task, roll_back=False)
+
+    async def settle_merge(self, task: Task, *, roll_back: bool) -> None:
+        """Deal with a merge that a kill or a full disk has cut short. The caller holds the task's lock."""
+        if merging.is_unsettled(task):
+            frozen = self.database.frozen(task)
+            if outcome := await asyncio.to_thread(merging.settle, task, frozen, roll_back=roll_back):
+                self.record_merge(task, outcome)
+
+    def record_merge(self, task: Task, outcome: dict[str, Any]) -> None:
+        self.database.save(task)
+        self.auditor.write(task, "merge", **{key: outcome[key] for key in ("how", "into", "head")})
+        merging.finish(task)
 
     async def close(self) -> None:
         self._closing = True

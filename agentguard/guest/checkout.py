@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from agentguard.guest.carry import Carrier
-from agentguard.guest.disk import read_text, remove, write_files
+from agentguard.guest.disk import read_text, remove, walk, write_files
 from agentguard.guest.git import Git
+from agentguard.guest.remote_urls import clean_git_dirs
 from agentguard.wire import EMPTY_TREE, SUBMODULES, Link
 
 _ATTRIBUTES = ":(glob)**/.gitattributes"
@@ -129,7 +130,7 @@ def _check_out(
 
 def remove_locks(git_dir: str) -> None:
     """No process is running, so any lock of git's is one that a killed process left."""
-    for folder, folders, names in os.walk(git_dir):
+    for folder, folders, names in walk(git_dir):
         folders[:] = [name for name in folders if name != "objects"]
         for name in names:
             if name.endswith(".lock"):
@@ -139,4 +140,5 @@ def remove_locks(git_dir: str) -> None:
 
 def reopen(link: Link, request: dict[str, Any]) -> None:
     remove_locks(request["workspace"]["git_dir"])
+    clean_git_dirs(one["git_dir"] for one in (request["workspace"], *submodules(request["workspace"])))
     link.say(event="prepared")

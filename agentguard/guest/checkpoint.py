@@ -10,16 +10,15 @@ import shutil
 from typing import Any
 
 from agentguard import wire
-from agentguard.guest import checkout, leftovers
-from agentguard.guest.disk import read_text, remove, write_files
+from agentguard.guest import checkout, leftovers, unfinished
+from agentguard.guest.disk import read_text, remove, walk, write_files
 from agentguard.guest.export import Export, date
 from agentguard.guest.git import GitError
 from agentguard.wire import EMPTY_TREE
 
-_UNDER_WAY = (
-    "MERGE_HEAD", "MERGE_MSG", "MERGE_MODE", "AUTO_MERGE", "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD",
-    "rebase-merge", "rebase-apply", "sequencer",
-)  # fmt: skip
+
+class RefusedError(OSError):
+    """A restore is refused, and nothing was changed."""
 
 
 def take(link: wire.Link, request: dict[str, Any]) -> None:
@@ -71,13 +70,14 @@ class _Worktree(Export):
         self._say_done(tip)
 
     def restore(self, wanted: dict[str, Any]) -> None:
+        """Set HEAD to `head` and the files to `tip`. The objects are in the history, or in a pack in its `folder`."""
         workspace, git_dir = self._workspace, self._workspace["git_dir"]
         tip, refs = self._look()
-        if tip != wanted["expected"]:
-            raise OSError("it has changed its files meanwhile")
+        if tip != wanted.get("expected", tip):
+            raise RefusedError("it has changed its files meanwhile")
         if self._own and leftovers.has_autostash(self._own):
-            raise OSError("an unfinished merge or rebase has stashed changes, which would be lost")
-        folder = os.path.join(workspace["history"], wanted["folder"])
+            raise RefusedError("an unfinished merge or rebase has stashed changes, which would be lost")
+        folder = os.path.join(workspace["history"], wanted.get("folder", "none"))
         self._take_objects(os.path.join(self._scratch, "objects"), folder)
         target, head = wanted["tip"] or EMPTY_TREE, wanted["head"]
         self._check_the_way(target)
@@ -89,19 +89,39 @@ class _Worktree(Export):
         try:
             os.close(os.open(lock, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
         except FileExistsError:
-            raise OSError("its git is at work, or has left .git/index.lock behind") from None
+            raise RefusedError("its git is at work, or has left .git/index.lock behind") from None
         try:
             self._take_objects(os.path.join(git_dir, "objects"), folder)
             ignored = self._ignored()
+            self._keep(*wanted.get("keep", ()), *([self._commit_index()] if self._only_staged else []))
+            unfinished.mark(git_dir, wanted["operation"], self._head(refs) or refs.get(workspace["branch"]), head)
             self._write_files(target, os.path.join(folder, "large-files"))
             self._go_on_ignoring(ignored - self._ignored())
             self._write_index(head, lock)
-            self._write_refs(head, refs.get(workspace["branch"]), {one for one in (tip, head) if one})
+            self._write_refs(
+                head, refs.get(workspace["branch"]), {*filter(None, (tip, head)), *wanted.get("replaces", ())}
+            )
         except OSError:
             os.unlink(lock)
             raise
         os.replace(lock, os.path.join(git_dir, "index"))
         checkout.check_out_submodules(workspace)
+        if wanted.get("unfinished"):
+            unfinished.mark(git_dir, wanted["unfinished"], head)
+        else:
+            unfinished.unmark(git_dir)
+
+    def _keep(self, *commits: str) -> None:
+        """Give each commit a branch, which exports then report."""
+        write_files(self._workspace["git_dir"], {f"refs/heads/before-rewind-{oid[:8]}": f"{oid}\n" for oid in commits})
+
+    def _commit_index(self) -> str:
+        """Commit what the command has staged, which a checkpoint lacks."""
+        git_dir = self._workspace["git_dir"]
+        index = shutil.copy(os.path.join(git_dir, "index"), os.path.join(self._scratch, "staged"))
+        places = {"GIT_INDEX_FILE": index, "GIT_OBJECT_DIRECTORY": os.path.join(git_dir, "objects")}
+        git = checkout.git_in({**self._workspace, "git_dir": self._scratch}, **places)
+        return git.run("commit-tree", "-m", "What was staged before a rewind", git.run("write-tree"))
 
     def _take_objects(self, objects: str, folder: str) -> None:
         if os.path.exists(source := os.path.join(folder, "pack")):
@@ -114,7 +134,7 @@ class _Worktree(Export):
         top = self._workspace["worktree"]
         saved = set(self._git.run("ls-files", "-z").split("\0"))
         if unsaved := self._too_large & saved:
-            raise OSError(f"it would overwrite {min(unsaved)}, which is too large for a checkpoint")
+            raise RefusedError(f"it would overwrite {min(unsaved)}, which is too large for a checkpoint")
         listing = self._git.run("diff-index", "--cached", "-z", "--diff-filter=D", target).split("\0")
         for meta, added in zip(listing[:-1:2], listing[1::2], strict=True):
             path = added
@@ -122,12 +142,12 @@ class _Worktree(Export):
                 path = os.path.dirname(path)
             found = [path]
             if os.path.isdir(full := os.path.join(top, path)) and not os.path.islink(full):
-                in_its_place = os.walk(full) if path == added and not meta.startswith(":160000") else ()
+                in_its_place = walk(full) if path == added and not meta.startswith(":160000") else ()
                 found = [
                     os.path.relpath(f"{folder}/{name}", top) for folder, _, names in in_its_place for name in names
                 ]
             if unsaved := set(found) - saved:
-                raise OSError(f"it would overwrite {min(unsaved)}, which git ignores and no checkpoint has")
+                raise RefusedError(f"it would overwrite {min(unsaved)}, which git ignores and no checkpoint has")
 
     def _write_files(self, target: str, large_files: str) -> None:
         offline = checkout.git_in({**self._workspace, "git_dir": self._scratch}, GIT_LFS_SKIP_SMUDGE="1")
@@ -166,9 +186,10 @@ class _Worktree(Export):
         files = {"HEAD": f"ref: {branch}\n", **({branch: f"{head}\n"} if head else {})}
         # The command was on another branch, so the checkpoint before this lacks the task's own.
         if old and leftovers.has_commits(self._git, [old], saved | self._known):
-            files[f"refs/heads/before-rewind-{old[:8]}"] = f"{old}\n"
-        for name in (*_UNDER_WAY, *[branch] * (not head)):
-            remove(os.path.join(git_dir, name))
+            self._keep(old)
+        unfinished.remove_state_files(git_dir)
+        if not head:
+            remove(os.path.join(git_dir, branch))
         write_files(git_dir, {f"{name}.lock": content for name, content in files.items()})
         for name in files:
             os.replace(os.path.join(git_dir, f"{name}.lock"), os.path.join(git_dir, name))

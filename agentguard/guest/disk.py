@@ -1,8 +1,7 @@
 """Reading, writing and removing files, whatever the command has put in their place."""
 
 import os
-import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 
 def write_files(root: str, files: Mapping[str, str]) -> None:
@@ -21,8 +20,28 @@ def read_text(path: str) -> str:
         return os.fsdecode(file.read())
 
 
+def walk(top: str) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Walk a tree as `os.walk` does, but with links among the files, and at any depth: that one recurses."""
+    pending = [top]
+    while pending:
+        folder = pending.pop()
+        folders: list[str] = []
+        files: list[str] = []
+        try:
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    (folders if entry.is_dir(follow_symlinks=False) else files).append(entry.name)
+        except OSError:
+            continue
+        yield folder, folders, files
+        pending += (os.path.join(folder, name) for name in folders)
+
+
 def remove(path: str) -> None:
     if os.path.isdir(path) and not os.path.islink(path):
-        shutil.rmtree(path)
+        for folder, _, files in reversed(list(walk(path))):
+            for name in files:
+                os.unlink(os.path.join(folder, name))
+            os.rmdir(folder)
     elif os.path.lexists(path):
         os.unlink(path)

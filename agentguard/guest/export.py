@@ -12,9 +12,9 @@ import stat
 from typing import Any
 
 from agentguard import wire
-from agentguard.guest import leftovers
+from agentguard.guest import leftovers, unfinished
 from agentguard.guest.checkout import known_commits, submodules
-from agentguard.guest.disk import read_text, write_files
+from agentguard.guest.disk import read_text, walk, write_files
 from agentguard.guest.git import Git, GitError
 from agentguard.guest.uncommitted import Uncommitted
 
@@ -79,13 +79,15 @@ class Export:
         self._known = known_commits(workspace["history"], workspace["base"])
         self._left: list[str] = []
         self._too_large: set[str] = set()
+        self._only_staged: list[str] = []
+        self._unfinished: unfinished.Operation | None = None
 
     def send(self, *, uncommitted_may_fail: bool = False) -> None:
         left = self._left
         try:
             self._make_git_dir()
             refs = self._refs()
-            tip = self._tip(refs, uncommitted_may_fail)
+            tip = self._tip(refs, uncommitted_may_fail, whole=True)
             left += leftovers.refs(self._git, refs, self._known | {tip} if tip else self._known)
             left += leftovers.in_git_dir(self._own) if self._own else ()
             left += leftovers.in_submodules(self._workspace)
@@ -108,7 +110,8 @@ class Export:
     def _say_done(self, tip: str | None) -> None:
         if len(left := self._left) > _MAX_LEFT:
             left[_MAX_LEFT:] = [f"{len(left) - _MAX_LEFT} more"]
-        self._link.say(event="exported", tip=tip, left=[item[:500] for item in left])
+        operation = self._unfinished.name if self._unfinished else None
+        self._link.say(event="exported", tip=tip, left=[item[:500] for item in left], unfinished=operation)
 
     def _make_git_dir(self) -> None:
         workspace, own = self._workspace, self._own
@@ -143,48 +146,63 @@ class Export:
         lines = self._git.run("for-each-ref", "--format=%(refname) %(objectname)").split("\n")
         return dict(line.split(" ") for line in lines if line)
 
-    def _tip(self, refs: dict[str, str], uncommitted_may_fail: bool) -> str | None:
-        """The command's last commit, with one more on top for whatever it left uncommitted."""
-        branch: str | None = refs.get(self._workspace["branch"], self._workspace["base"])
+    def _tip(self, refs: dict[str, str], uncommitted_may_fail: bool, *, whole: bool = False) -> str | None:
+        """Return the command's last commit, with one more on top for whatever it left uncommitted.
+
+        With `whole`, an unfinished operation counts as aborted. If that state is not known, return None.
+        """
+        workspace = self._workspace
+        branch: str | None = refs.get(workspace["branch"], workspace["base"])
         head = self._head(refs) or branch
         if head:
             write_files(self._scratch, {"HEAD": f"{head}\n"})
-        filled = {inner["path"] for inner in submodules(self._workspace)}
-        uncommitted = Uncommitted(self._git, self._workspace["worktree"], self._scratch, filled)
+        self._unfinished = unfinished.find(self._own, head) if self._own else None
+        start = head
+        if whole and self._unfinished and not (start := self._commit(self._unfinished.start or "")):
+            return None
+        filled = {inner["path"] for inner in submodules(workspace)}
+        uncommitted = Uncommitted(self._git, workspace["worktree"], self._scratch, filled, rehash=workspace["rehash"])
         try:
-            tree = uncommitted.tree(head)
+            changes = uncommitted.changes(head)
+            self._unfinished = self._unfinished or (unfinished.CONFLICT if changes.unmerged else None)
+            if not self._unfinished:
+                self._only_staged = uncommitted.only_staged(changes)
+            elif whole and start:
+                changes = uncommitted.abort(changes, start, keep_edits=self._unfinished.keeps_edits)
+            tree = uncommitted.tree(changes)
         except GitError as error:
             # The commits still come out, if they are whole. If not, this raises and the files go alone.
             # On a full disk, an export that has nothing to give fails, and so can be tried again.
-            if not uncommitted_may_fail or not head or (head in self._known and "No space left" in str(error)):
+            if not uncommitted_may_fail or not start or (start in self._known and "No space left" in str(error)):
                 raise
-            self._git.run("rev-list", "--objects", "--quiet", "--no-walk", head)
+            self._git.run("rev-list", "--objects", "--quiet", "--no-walk", start)
             tree = None
             self._left.append(f"uncommitted changes: {error}")
-        self._left += uncommitted.left
+        self._left += [*uncommitted.left, *(f"the staged version of {path}" for path in self._only_staged)]
         self._too_large = uncommitted.too_large
-        if tree and not (head and tree == self._git.run("rev-parse", f"{head}^{{tree}}")):
-            parents = ("-p", head) if head else ()
+        if tree and not (start and tree == self._git.run("rev-parse", f"{start}^{{tree}}")):
+            parents = ("-p", start) if start else ()
             return self._git.run("commit-tree", *parents, tree, stdin=_LEFTOVER_MESSAGE.encode())
         # It may have ended on an older commit or another of the user's branches, having only looked at it.
-        if head and branch and head != branch and not leftovers.has_commits(self._git, [head], [branch, *self._known]):
-            return branch
-        return head
+        if start and branch not in (None, start, head):
+            return start if leftovers.has_commits(self._git, [start], [str(branch), *self._known]) else branch
+        return start
 
     def _head(self, refs: dict[str, str]) -> str | None:
         content = read_text(os.path.join(self._own, "HEAD")).strip() if self._own else ""
-        if content.startswith("ref:"):
-            return refs.get(content[4:].strip())
+        return refs.get(content[4:].strip()) if content.startswith("ref:") else self._commit(content)
+
+    def _commit(self, revision: str) -> str | None:
         try:
-            return self._git.run("rev-parse", "--verify", "--end-of-options", f"{content}^{{commit}}")
+            return self._git.run("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
         except GitError:
             return None
 
     def _send_large_files(self) -> None:
         """Git LFS keeps their content outside the pack. Those that came from the user stay behind."""
-        borrowed = {name for _, _, names in os.walk(f"{self._workspace['history']}/lfs/objects") for name in names}
+        borrowed = {name for _, _, names in walk(f"{self._workspace['history']}/lfs/objects") for name in names}
         for git_dir in (self._workspace["git_dir"], self._scratch):
-            for folder, _, names in os.walk(f"{git_dir}/lfs/objects"):
+            for folder, _, names in walk(f"{git_dir}/lfs/objects"):
                 for name in set(names) - borrowed:
                     if os.path.isfile(path := os.path.join(folder, name)):
                         borrowed.add(name)

@@ -8,6 +8,8 @@ from agentguard.guest.checkout import git_in, known_commits, submodules
 from agentguard.guest.git import Git
 
 _KINDS = {"heads": "branch", "tags": "tag", "stash": "stash", "notes": "notes"}
+# These hold what a remote has, or commits that an operation has only noted.
+_NOT_WORK = ("remotes", "prefetch", "bisect", "rewritten")
 _AUTOSTASHES = ("MERGE_AUTOSTASH", "rebase-merge/autostash", "rebase-apply/autostash")
 
 
@@ -18,10 +20,10 @@ def has_commits(git: Git, tips: Iterable[str], known: Iterable[str], *options: s
 
 def refs(git: Git, own: Mapping[str, str], carried: set[str]) -> Iterator[str]:
     for name, oid in own.items():
-        if not (kind := _KINDS.get(name.split("/")[1])) or oid in carried:
+        if (namespace := name.split("/")[1]) in _NOT_WORK or oid in carried:
             continue
-        if has_commits(git, [oid], carried) or (kind == "tag" and git.run("cat-file", "-t", oid) == "tag"):
-            yield " ".join((kind, *name.split("/", 2)[2:]))
+        if has_commits(git, [oid], carried) or git.run("cat-file", "-t", oid) != "commit":
+            yield " ".join((_KINDS[namespace], *name.split("/", 2)[2:])) if namespace in _KINDS else f"ref {name}"
 
 
 def has_autostash(git_dir: str) -> bool:

@@ -23,7 +23,7 @@ def sync(link: Link, request: dict[str, Any]) -> None:
             continue
         # Beside a branch `a` git can have no `a/b`.
         clashes = not current and any(other.startswith(f"{name}/") or name.startswith(f"{other}/") for other in own)
-        if checked_out or clashes or current not in (old, None):
+        if checked_out or clashes or (old != "*" and current not in (old, None)):
             kept.append(name)
         else:
             commands += f"update {name} {new} {current}\n" if current else f"create {name} {new}\n"

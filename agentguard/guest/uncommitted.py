@@ -4,14 +4,16 @@ import contextlib
 import os
 import re
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
-from agentguard.guest.carry import INSTALLED
+from agentguard.guest import nested
 from agentguard.guest.git import Git, GitError
 
 _STATUS = (
     *("status", "--porcelain=v2", "-z", "--untracked-files=all", "--no-renames", "--ignored=matching"),
     "--ignore-submodules=dirty",
 )
+_UNTRACKED = ("ls-files", "-z", "--others", "--directory", "--exclude-standard")
 _UNUSUAL = re.compile(r"\0(?!H 1[02])(.) ([0-9]{6})[^\t]*\t([^\0]*)")  # all but plain files and links
 _FOLDER = re.compile(r"\t([^\0]*)/[^/\0]*+\0(?:[^\t]*+\t\1/[^/\0]*+\0)*")  # once for all its files in a row
 _NO_CHECKSUM = ("-c", "index.skipHash=true")  # of the scratch index, from git 2.40 on
@@ -19,6 +21,7 @@ _GITLINK = "160000"
 _FIELDS_BEFORE_PATH = {"1": 8, "u": 10, "?": 1, "!": 1}
 # In bytes, and a little under what the daemon takes.
 _MAX_FILE, _MAX_TOTAL, _NEVER_TOO_LARGE = 1000 << 20, 2000 << 20, 16 << 20
+_MAX_COMPARED = 50  # staged files whose lines are looked for in the worktree; the rest count as differing
 _COPIES = 4  # as objects, as a pack, in the task's store and in the user's repository
 
 
@@ -26,50 +29,122 @@ def _terminated(paths: Iterable[str], end: bytes = b"\0") -> bytes:
     return b"".join(os.fsencode(path) + end for path in paths)
 
 
+class Changes(NamedTuple):
+    """How the worktree differs from the index and from HEAD."""
+
+    gone: list[str]
+    present: list[str]
+    untracked: set[str]
+    unmerged: bool
+    restaged: list[str]  # staged, and then changed or deleted in the worktree
+
+
 class Uncommitted:
-    def __init__(self, git: Git, worktree: str, git_dir: str, submodules: Collection[str]) -> None:
+    def __init__(self, git: Git, worktree: str, git_dir: str, submodules: Collection[str], *, rehash: bool) -> None:
+        """With `rehash`, every file is read, since its times may not show that it was written."""
         self.left: list[str] = []  # what no tree can hold
         self.too_large: set[str] = set()
         self._git = git
         self._worktree = worktree
         self._index = os.path.join(git_dir, "index")
         self._submodules = submodules  # those that were checked out at the start
+        self._rehash = rehash
 
-    def tree(self, head: str | None) -> str | None:
-        """None if the worktree and the index are both just as `head` has them."""
-        gone, present, edited = [], [], {}
-        for record in self._status(head).split("\0")[:-1]:
+    def changes(self, head: str | None) -> Changes:
+        gone, present, edited, restaged = [], [], {}, []
+        ignored, repositories, untracked, unmerged = [], [], set(), False
+        status, others = self._status(head)
+        for record in status.split("\0")[:-1]:
             *fields, path = record.split(" ", _FIELDS_BEFORE_PATH[record[0]])
+            unmerged |= fields[0] == "u"
+            if fields[0] == "1" and fields[1][0] in "AMT" and fields[1][1] != "." and fields[4] != _GITLINK:
+                restaged.append(path)
             if fields[0] == "!":
-                self._look_into_ignored(path)
+                ignored += [path[:-1]] if path.endswith("/") else []
             elif path.endswith("/"):
-                self.left.append(f"nested repository {path[:-1]}")
+                repositories.append(path[:-1])
             elif fields[0] == "?":
                 present.append(path)
+                untracked.add(path)
             elif fields[6 if fields[0] == "u" else 5] == "000000":  # its mode in the worktree
                 gone.append(path)
             elif fields[1] == ".M" and fields[4] == fields[5] and fields[5].startswith("100") and "\n" not in path:
                 edited[path] = fields[7]
             else:
                 present.append(path)
+        directories = [path[:-1] for path in others.split("\0") if path.endswith("/")]
+        repositories += [
+            *nested.in_untracked(self._worktree, directories, {*ignored, *repositories}),
+            *nested.in_ignored(self._git, self._worktree, ignored),
+        ]
+        self.left += (f"nested repository {path}" for path in repositories)
         self.too_large = too_large = self._too_large([*present, *edited])
         present = [path for path in present if path not in too_large]
         present += self._really_edited({path: oid for path, oid in edited.items() if path not in too_large})
-        if not (gone or present):
+        return Changes(gone, present, untracked, unmerged, restaged)
+
+    def only_staged(self, changes: Changes) -> list[str]:
+        """List the files of which the index has new lines that the worktree lacks. Call it before `tree`."""
+
+        def lines(sign: str, *compared: str) -> set[str]:
+            patch = self._git.run("diff", "--text", "--unified=0", *compared).partition("\n@@")[2]
+            return {line[1:] for line in patch.split("\n") if line.startswith(sign)}
+
+        found = changes.restaged[_MAX_COMPARED:]
+        for path in changes.restaged[:_MAX_COMPARED]:
+            only = ("--", f":(literal){path}")
+            if (lines("+", "--cached", *only) & lines("-", *only)) - lines("+", *only):
+                found.append(path)
+        return found
+
+    def abort(self, changes: Changes, start: str, *, keep_edits: bool) -> Changes:
+        """Reset the scratch index to `start`, and return the changes that aborting an operation would leave."""
+        touched = set(self._git.run("diff-index", "--cached", "--name-only", "-z", start).split("\0"))
+        self._git.run("read-tree", "--reset", start)
+
+        def surviving(paths: list[str]) -> list[str]:
+            return [path for path in paths if path not in touched and (keep_edits or path in changes.untracked)]
+
+        return changes._replace(gone=surviving(changes.gone), present=surviving(changes.present))
+
+    def tree(self, changes: Changes) -> str | None:
+        """Put the changes into the scratch index, and write its tree. Return None if there are none."""
+        if not (changes.gone or changes.present):
             return None
+        update = (*_NO_CHECKSUM, "update-index", "--verbose", "-z")
         # Removals first, and by force: a directory may have become a link, which git will not look behind.
-        for paths, options in ((gone, ("--force-remove",)), (present, ("--add", "--remove", "--replace"))):
-            if paths:
-                self._git.run(*_NO_CHECKSUM, "update-index", *options, "-z", "--stdin", stdin=_terminated(paths))
+        if changes.gone:
+            self._git.run(*update, "--force-remove", "--stdin", stdin=_terminated(changes.gone))
+        if changes.present:
+            options = ("--add", "--remove", "--replace", "--stdin")
+            said = self._git.run(*update, *options, stdin=_terminated(changes.present))
+            # git passes over a name that some file system would take for `.git`, and still succeeds.
+            refused = changes.untracked.intersection(changes.present).difference(
+                line[5:-1] for line in said.split("\n")
+            )
+            self.left += (
+                f"the file {path}, whose name git refuses" for path in sorted(refused) if f"add '{path}'" not in said
+            )
         return self._git.run(*_NO_CHECKSUM, "write-tree")
 
-    def _status(self, head: str | None) -> str:
-        """It is begun at once, and again in the rare case that the index needs mending."""
-        with contextlib.closing(self._git.begin(*_STATUS, fatal_warning=b"Permission denied")) as early:
-            entries, is_new = self._entries(head)
-            if not self._look_where_status_does_not(entries) and not is_new:
-                return os.fsdecode(b"".join(early))
-        return self._git.run(*_STATUS, fatal_warning=b"Permission denied")
+    def _status(self, head: str | None, *, mended: bool = False) -> tuple[str, str]:
+        """Run `git status` and list the untracked directories. Both begin at once, and again if the index changes."""
+        with (
+            contextlib.closing(self._git.begin(*_STATUS, fatal_warning=b"Permission denied")) as status,
+            contextlib.closing(self._git.begin(*_UNTRACKED)) as others,
+        ):
+            if mended or not self._mend_index(head):
+                return os.fsdecode(b"".join(status)), os.fsdecode(b"".join(others))
+        return self._status(head, mended=True)
+
+    def _mend_index(self, head: str | None) -> bool:
+        """Make the index one from which `git status` overlooks nothing. Return whether it had to change."""
+        entries, is_new = self._entries(head)
+        if self._rehash and not is_new:
+            # An entry that is written anew has no stat data.
+            rows = (row[2:] for row in entries.split("\0") if row.startswith("H "))
+            self._git.run("update-index", "-z", "--index-info", stdin=_terminated(rows))
+        return self._look_where_status_does_not(entries) or is_new or self._rehash
 
     def _too_large(self, paths: list[str]) -> set[str]:
         """A runaway's huge file stays in the worktree, so that it does not keep the other work there too."""
@@ -87,23 +162,6 @@ class Uncommitted:
             found.add(path)
             total -= sizes[path]
         return found
-
-    def _look_into_ignored(self, path: str) -> None:
-        """Ignored files are not work, but commits are, wherever their repository lies."""
-        if not path.endswith("/") or set(path.split("/")).intersection(INSTALLED):
-            return
-        for folder, folders, files in os.walk(os.path.join(self._worktree, path[:-1])):
-            if ".git" in folders or ".git" in files:
-                folders.clear()
-                if self._has_unpushed_commits(os.path.join(folder, ".git")):
-                    self.left.append(f"nested repository {os.path.relpath(folder, self._worktree)}")
-            folders[:] = [name for name in folders if name not in INSTALLED]
-
-    def _has_unpushed_commits(self, git_dir: str) -> bool:
-        try:
-            return bool(self._git.run(f"--git-dir={git_dir}", "rev-list", "-n1", "--all", "--not", "--remotes"))
-        except GitError:
-            return False  # not a repository: some caches hold an empty .git
 
     def _really_edited(self, blobs: dict[str, str]) -> list[str]:
         """git calls an untouched file modified if it was committed before a rule on line ends came in."""

@@ -5,9 +5,11 @@ import os
 import re
 from dataclasses import replace
 
-from agentguard.errors import Failure
+from agentguard.workspace.checkout import unfinished_operation
 from agentguard.workspace.git import Git, GitFailure
 from agentguard.workspace.repository import BRANCH_PREFIX, read_optional
+
+USER_REMOTE = "user"  # in a task, `user/agentguard/TASK` is the branch as the user has it
 
 # Ignored entries of an opened worktree that tools make again.
 _REMADE = re.compile(r"!! (.*/)?(node_modules|\.venv|__pycache__|\.\w+_cache|target|build|dist)/")
@@ -37,33 +39,12 @@ def checkout_of(user: Git, branch: str) -> str | None:
     return None
 
 
-def _is_being_rebased(user: Git, branch: str) -> bool:
+def is_being_rebased(user: Git, branch: str) -> bool:
     """git then lists its worktree as detached, and will set the branch when the rebase ends."""
     common_dir = user.common_dir()
     patterns = ("rebase-*/head-name", "worktrees/*/rebase-*/head-name")
     names = (name for pattern in patterns for name in glob.glob(pattern, root_dir=common_dir))
     return any(read_optional(os.path.join(common_dir, name)) == f"refs/heads/{branch}\n" for name in names)
-
-
-def move(user: Git, branch: str, old: str | None, new: str) -> None:
-    """Fails if the branch is no longer at `old`. Where it is checked out, the files follow, and `new`
-    must descend from `old`."""
-    if old and _is_being_rebased(user, branch):
-        raise Failure(f"{branch} is in the middle of a rebase", "Finish or abort that")
-    if not (path := checkout_of(user, branch) if old else None):
-        user.run("update-ref", "-m", "agentguard: the task's work", f"refs/heads/{branch}", new, old or "")
-        return
-    try:
-        fast_forward(replace(user, directory=path), new)
-    except GitFailure as failure:
-        raise Failure(
-            f"{branch} is checked out in {path}, where git cannot update it: {failure.said}",
-            "Commit or stash the edits there",
-        ) from None
-
-
-def fast_forward(checkout: Git, commit: str) -> None:
-    checkout.run("merge", "--quiet", "--ff-only", "--no-autostash", "--no-overwrite-ignore", commit)
 
 
 def delete(user: Git, branch: str, tip: str) -> None:
@@ -83,10 +64,12 @@ def open_worktree(user: Git, branch: str, path: str) -> str:
 
 
 def has_own_work(user: Git, path: str) -> bool:
-    """Whether an opened worktree has edits, files of the user's own, or commits that no ref reaches."""
+    """Whether an opened worktree has edits, files of the user's own, an unfinished operation, or commits that
+    no ref reaches."""
     opened = replace(user, directory=path)
     try:
         entries = opened.run("status", "--porcelain", "-z", "--untracked-files=normal", "--ignored=matching")
-        return not all(map(_REMADE.fullmatch, entries.split("\0")[:-1])) or not holders(opened, "HEAD")
+        edited = not all(map(_REMADE.fullmatch, entries.split("\0")[:-1]))
+        return edited or bool(unfinished_operation(opened)) or not holders(opened, "HEAD")
     except GitFailure:
         return True

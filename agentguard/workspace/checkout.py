@@ -7,6 +7,25 @@ from dataclasses import replace
 from agentguard.workspace.git import Git, GitFailure
 from agentguard.workspace.patterns import Patterns, Rule
 
+_STATE_FILES = {
+    "rebase-merge": "rebase",
+    "rebase-apply": "rebase",
+    "MERGE_HEAD": "merge",
+    "CHERRY_PICK_HEAD": "cherry-pick",
+    "REVERT_HEAD": "revert",
+    "sequencer": "cherry-pick or revert",
+    "BISECT_LOG": "bisect",
+}
+
+
+def unfinished_operation(user: Git) -> str | None:
+    """Name the git operation that the checkout is in the middle of."""
+    places = user.run("rev-parse", *(word for name in _STATE_FILES for word in ("--git-path", name))).split("\n")
+    for operation, path in zip(_STATE_FILES.values(), places, strict=True):
+        if os.path.exists(os.path.join(user.directory, path)):
+            return operation
+    return "conflict" if user.run("ls-files", "--unmerged") else None
+
 
 def folders_of(path: str) -> list[str]:
     """`a` and `a/b`, for `a/b/c`."""

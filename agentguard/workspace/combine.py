@@ -1,8 +1,10 @@
 """Merging two commits into a tree, with no checkout, hook or merge driver."""
 
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from agentguard.workspace.git import Git
 from agentguard.workspace.scratch import Scratch
 from agentguard.workspace.trees import Trees
 
@@ -12,11 +14,16 @@ class Combined(NamedTuple):
     conflicts: list[str]
 
 
+def merge_bases(git: Git, commit: str, others: Sequence[str]) -> list[str]:
+    """List the newest commits that `commit` shares with any of `others`."""
+    return git.attempt("merge-base", "--all", commit, *others).stdout.decode().split() if others else []
+
+
 def combine(bench: Scratch, ours: str, theirs: str, since: str | None = None) -> Combined:
-    """With `since`, only what each side has changed since that commit counts, whatever their history."""
+    """With `since`, only what each side has changed since that commit or tree counts, whatever their history."""
     if since:
-        root = bench.commit(f"{since}^{{tree}}", [], "since")
-        ours, theirs = (bench.commit(f"{side}^{{tree}}", [root], side) for side in (ours, theirs))
+        root = bench.temporary_commit(since)
+        ours, theirs = (bench.temporary_commit(side, root) for side in (ours, theirs))
     options = ("--write-tree", "--name-only", "--no-messages", "-z", "--allow-unrelated-histories")
     done = bench.git.attempt("merge-tree", *options, ours, theirs)
     if done.returncode not in (0, 1) or not done.stdout:

@@ -2,24 +2,27 @@
 
 import os
 import tempfile
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from agentguard.errors import Failure
-from agentguard.workspace import branch, gate
-from agentguard.workspace.combine import combine
+from agentguard.workspace import branch, checkout, checkout_update, gate
+from agentguard.workspace.cherry_pick import MADE_BY_AGENTGUARD, Commit, cherry_pick, list_commits, rebuild, without
+from agentguard.workspace.combine import combine, merge_bases
 from agentguard.workspace.git import Git, lines, object_count
 from agentguard.workspace.mirror import history_refs
 from agentguard.workspace.scratch import Scratch, scratch
 from agentguard.workspace.store import Store
+from agentguard.workspace.trees import Trees
 
 _UNPACK_LIMIT = 100  # below this many objects git keeps a fetch loose, and so do we
 
 
 class Delivered(NamedTuple):
     vetted: str
-    tip: str  # what the branch was set to: `vetted`, or a merge of it with what was there
+    tip: str  # what the branch was set to: `vetted`, or that together with what was there
+    user_commits: Sequence[str] = ()  # the user's commits on the branch that the task has been given
 
 
 def send(source: Git, user: Git, tip: str, maybe_shared: Iterable[str | None]) -> None:
@@ -36,7 +39,7 @@ def send(source: Git, user: Git, tip: str, maybe_shared: Iterable[str | None]) -
 
 
 def deliver(store: Store, user: Git, name: str, vetted: str, last: Delivered | None, terms: gate.Terms) -> str:
-    """The branch's new tip. `last` is the earlier delivery, if the task was resumed or a path released."""
+    """Return the branch's new tip. `last` is the earlier delivery, if the task was resumed or a path released."""
     current = user.commit(f"refs/heads/{name}")
     if last and current and vetted == last.vetted:
         return last.tip
@@ -46,32 +49,106 @@ def deliver(store: Store, user: Git, name: str, vetted: str, last: Delivered | N
         raise Failure(f"the branch {name} exists, with other commits", f"Rename it: git branch -m {name} NAME")
     send(store.git, user, vetted, [*history_refs(store.history).values(), terms.base])
     tip = vetted
-    if last and (onto := _to_keep(user, name, current, last)) and not user.is_ancestor(onto, vetted):
+    if last and not user.is_ancestor(current or last.tip, vetted):
         with scratch(user, os.path.dirname(store.directory), store.directory, store.history) as bench:
-            tip = _join(bench, name, onto, vetted, last, terms)
-            send(bench.git, user, tip, [onto, vetted])
-    branch.move(user, name, current, tip)
+            tip = _Update(bench, user, name, vetted, last, terms).tip(current)
+            send(bench.git, user, tip, [current, vetted])
+    _move(store, user, name, current, tip)
     return tip
 
 
-def _to_keep(user: Git, name: str, current: str | None, last: Delivered) -> str | None:
-    """The commit that the new tip must descend from, since the user has added to it or is using it."""
-    if current and (current != last.vetted or branch.checkout_of(user, name)):
-        return current
-    return last.vetted if set(branch.holders(user, last.vetted)) - {f"refs/heads/{name}"} else None
+@dataclass(frozen=True)
+class _Update:
+    """Works out a branch's tip when the task's new work does not descend from it. No commit may come twice."""
+
+    bench: Scratch
+    user: Git
+    name: str
+    vetted: str
+    last: Delivered
+    terms: gate.Terms
+
+    def tip(self, current: str | None) -> str:
+        git, vetted, old = self.bench.git, self.vetted, self.last.vetted
+        beneath = (self.terms.base, *self.terms.trusted)
+        dropped = list_commits(git, [old], [vetted, self.terms.base])
+        caught_up = merge_bases(git, vetted, self.terms.trusted)
+        stays = self._is_in_use(list_commits(git, [old], [vetted, *beneath]), caught_up)
+        onto = current if current and current != old else old
+        if onto == old and not stays:
+            return self._with_user_commits(vetted) if current else vetted
+        if git.is_ancestor(onto, vetted):
+            return vetted
+        tree, conflicts = combine(self.bench, onto, vetted, since=old)
+        if not tree:
+            raise self._conflict(conflicts)
+        added = list_commits(git, [onto], [vetted, old, *beneath])
+        task_rewrote = any(not one.is_automatic for one in dropped)
+        if not git.is_ancestor(old, onto) or (task_rewrote and stays):
+            new = without(list_commits(git, [vetted], [onto, old, *beneath]), [*dropped, *added])
+            tip = rebuild(self.bench, new, onto, tree, merged=caught_up)
+        elif task_rewrote and all(len(one.parents) == 1 for one in added):
+            tip = rebuild(self.bench, added, vetted, tree)
+        else:
+            tip = self.bench.commit(tree, [onto, vetted], f"Merge the task's newer work\n\n{MADE_BY_AGENTGUARD}.\n")
+        if held := planted(git, onto, tip, vetted, vetted, self.terms):
+            raise self._conflict(list(held))
+        return self._with_user_commits(tip)
+
+    def _is_in_use(self, dropped: Sequence[Commit], caught_up: Sequence[str]) -> bool:
+        """Tell whether the old commits must stay: they are merged, or pushed and not rebased since."""
+        old = self.last.vetted
+        if any(branch.is_merged(self.user, oid) for oid in {old, *(one.oid for one in dropped[:1])}):
+            return True
+        is_pushed = any(not ref.startswith("refs/heads/") for ref in branch.holders(self.user, old))
+        return is_pushed and all(self.bench.git.is_ancestor(oid, old) for oid in caught_up)
+
+    def _with_user_commits(self, tip: str) -> str:
+        """Copy onto `tip` those of the user's commits that the task was given and has dropped."""
+        if not self.last.user_commits:
+            return tip
+        git = self.bench.git
+        lacking = list_commits(git, self.last.user_commits, [tip])
+        lacking = without(lacking, list_commits(git, [tip], [self.terms.base, *self.terms.trusted]))
+        result, conflicts = cherry_pick(self.bench, [one for one in lacking if one.oid in self.last.user_commits], tip)
+        if conflicts:
+            raise self._conflict(conflicts)
+        return result
+
+    def _conflict(self, paths: Sequence[str]) -> Failure:
+        task = self.name.partition("/")[2]
+        return Failure(
+            f"it cannot be merged with your own commits on {self.name}, in {', '.join(paths[:10])}",
+            f"Have the agent merge them from {branch.USER_REMOTE}/{self.name} (agentguard resume {task}), "
+            f"or keep yours under another name: git branch -m {self.name} NAME",
+        )
 
 
-def _join(bench: Scratch, name: str, onto: str, vetted: str, last: Delivered, terms: gate.Terms) -> str:
-    tree, conflicts = combine(bench, onto, vetted, since=last.vetted)
-    joined = tree and bench.commit(
-        tree, [onto, vetted], "Merge the task's newer work\n\nagentguard made this commit.\n"
-    )
-    if joined and not (conflicts := list(planted(bench.git, onto, joined, vetted, vetted, terms))):
-        return joined
-    raise Failure(
-        f"it cannot be merged with your own commits on {name}, in {', '.join(conflicts[:10])}",
-        f"Keep yours under another name: git branch -m {name} NAME",
-    )
+def _move(store: Store, user: Git, name: str, old: str | None, new: str) -> None:
+    """Set the branch, unless it has left `old`. Where it is checked out, the files follow."""
+    if old and branch.is_being_rebased(user, name):
+        raise Failure(f"{name} is in the middle of a rebase", "Finish or abort that")
+    update_ref = ("update-ref", "-m", "agentguard: the task's work", f"refs/heads/{name}", new, old or "")
+    if not old or not (place := branch.checkout_of(user, name)):
+        user.run(*update_ref)
+        return
+    opened, directory = replace(user, directory=place), os.path.join(os.path.dirname(store.directory), "branch-update")
+    if operation := checkout.unfinished_operation(opened):
+        raise Failure(f"{name} is in the middle of a {operation} in {place}", "Finish or abort that")
+    with checkout_update.workspace(opened, directory, store.directory, store.history) as bench:
+        if (journal := checkout_update.interrupted(directory)) and journal.checkout == place:
+            checkout_update.roll_back(bench, journal)
+        trees = Trees(directory)
+        before = trees.of_commit(old)
+        edited = {path for path, _ in trees.changes(before, trees.of_tree(bench.snapshot()))}
+        if blocked := sorted(checkout_update.in_the_way(opened, trees, before, trees.of_commit(new), edited)):
+            raise Failure(
+                f"{name} is checked out in {place}, where your edits are in the way: {', '.join(blocked[:10])}",
+                "Commit or stash the edits there",
+            )
+        commands = (("update-index", "-q", "--refresh"), ("read-tree", "-m", "-u", old, new), update_ref)
+        checkout_update.run(bench, opened, *commands, before=old, after=new, record={})
+        checkout_update.finish(directory)
 
 
 def planted(git: Git, ours: str | None, result: str, theirs: str, vetted: str, terms: gate.Terms) -> dict[str, str]:

@@ -1,20 +1,29 @@
 """`merge` and `apply`: the result is worked out and gated in full before a file of the user's is touched."""
 
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from agentguard.errors import Failure
-from agentguard.workspace import branch, gate
-from agentguard.workspace.checkout import folders_of
-from agentguard.workspace.combine import combine
+from agentguard.wire import EMPTY_TREE
+from agentguard.workspace import checkout_update, gate
+from agentguard.workspace.checkout import unfinished_operation
 from agentguard.workspace.delivery import planted, send
 from agentguard.workspace.git import Git
+from agentguard.workspace.incoming import Incoming, Selector
 from agentguard.workspace.scratch import Scratch
-from agentguard.workspace.trees import Node, Trees
+from agentguard.workspace.trees import Trees
 
-_UNFINISHED = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
 _MAX_NAMED = 20
+_FAST_FORWARD = ("merge", "--quiet", "--ff-only", "--no-squash", "--no-autostash", "--no-overwrite-ignore")
+
+
+class Merged(NamedTuple):
+    how: Literal["merge", "squash", "apply"]
+    head: str | None = None  # the new HEAD; None if it has not moved
+    files: int = 0
+    copied: bool = False  # `head` has the work, but not the branch's own commits
+    notices: Sequence[str] = ()
 
 
 def _refusal(what: str, items: Iterable[str], fix: str) -> Failure:
@@ -25,116 +34,144 @@ def _refusal(what: str, items: Iterable[str], fix: str) -> Failure:
 
 @dataclass(frozen=True)
 class Merger:
-    user: Git  # in the checkout that receives the work
-    bench: Scratch
+    selector: Selector
     task: str
     branch: str
-    theirs: str  # the branch's tip
     vetted: str
     terms: gate.Terms
-    from_edits: bool  # the base is a snapshot of the user's uncommitted changes
-    taken: str | None  # the branch's tip when it was last applied or squashed
 
-    def merge(self, *, squash: bool) -> tuple[str | None, int]:
-        """The new HEAD and the number of files changed; None if there was nothing to merge."""
-        user, bench, theirs = self.user, self.bench, self.theirs
+    @property
+    def _bench(self) -> Scratch:
+        return self.selector.bench
+
+    @property
+    def _user(self) -> Git:
+        """git in the checkout that receives the work."""
+        return self.selector.target.git
+
+    def merge(self, *, squash: bool) -> Merged:
+        user, bench, work = self._user, self._bench, self.selector.work
+        squash |= work.from_edits  # or the user's own uncommitted files would be committed with the work
         head = self._head()
-        if head and user.is_ancestor(theirs, head):
-            return None, 0
+        if head and user.is_ancestor(work.tip, head):
+            return Merged("squash" if squash else "merge")
         trees = Trees(bench.git.directory)
         before = trees.of_commit(head)
         edited = {path for path, _ in trees.changes(before, trees.of_tree(bench.snapshot()))}
-        if not squash and (head is None or user.is_ancestor(head, theirs)):
-            changed = self._check(trees, head, theirs, edited)
-            branch.fast_forward(user, theirs)
-            return theirs, changed
-        ours = head or bench.commit(str(before.oid), [], "no commit yet")
-        tree = self._combine(ours, self._taken_before(trees, ours), edited)
-        if squash and tree == str(before.oid):
-            return None, 0
-        parents = [head] if squash else [head, theirs]
-        changed = self._check(trees, head, bench.commit(tree, parents, "unchecked"), edited)
-        sign = user.attempt("config", "--type=bool", "commit.gpgsign").stdout.strip() == b"true"
-        result = bench.commit(tree, parents, self._message(head, squash=squash), sign=sign)
-        send(bench.git, user, result, [head, theirs])
-        branch.fast_forward(user, result)
-        return result, changed
+        incoming = self.selector.select(head, head or bench.temporary_commit(EMPTY_TREE))
+        tree = self._tree(incoming, edited)
+        if (squash or incoming.copied) and tree == str(before.oid):
+            return Merged("squash" if squash else "merge", copied=True)
+        files = len(self._check(trees, head, bench.temporary_commit(tree, *filter(None, [head])), edited))
 
-    def apply(self) -> int:
-        """Change the files alone, and not HEAD or the index. Returns how many."""
-        bench, head = self.bench, self._head()
+        result = None
+        if incoming.copied and not squash and head:
+            result = self.selector.copies(head, tree)
+            squash = result is None
+        elif not squash and (not head or (user.is_ancestor(head, work.tip) and self._setting("merge.ff") != "false")):
+            result = work.tip if bench.tree(work.tip) == tree else None
+        sign = self._setting("commit.gpgsign") == "true"
+        parents = [head] if squash else [head, work.tip]
+        result = result or bench.commit(tree, parents, self._message(head, squash=squash), sign=sign)
+        notices = [*self._notices(incoming), *(self._unsigned(head, result) if sign else ())]
+        merged = Merged("squash" if squash else "merge", result, files, squash or incoming.copied, notices)
+        if result != work.tip:
+            send(bench.git, user, result, [head, work.tip])
+        self._update(user, (*_FAST_FORWARD, result), head, result, merged)
+        return merged
+
+    def apply(self) -> Merged:
+        """Change the files alone, and not HEAD or the index."""
+        bench, head = self._bench, self._head()
         trees = Trees(bench.git.directory)
-        ours = bench.commit(bench.snapshot(), [head], "the checkout")
-        since = self._taken_before(trees, ours)
+        ours = bench.temporary_commit(bench.snapshot(), *filter(None, [head]))
+        work = self.selector.work
+        since = self.selector.taken_before(ours) or (bench.tree(work.start) if work.from_edits else None)
         edited = {
             path
             for path, node in trees.changes(trees.of_commit(head), trees.of_commit(ours))
-            if not since or trees.file_at(trees.of_commit(since), path) != node
+            if not since or trees.file_at(trees.of_tree(since), path) != node
         }
-        result = bench.commit(self._combine(ours, since, edited), [ours], "the result")
+        incoming = self.selector.select(head, ours)
+        result = bench.temporary_commit(self._tree(incoming, edited), ours)
         changed = self._check(trees, ours, result, edited)
-        bench.user.run("read-tree", "-m", "-u", ours, result)
-        return changed
+        entries = bench.user.run("ls-files", "-t", "-z").split("\0")
+        if outside := changed.intersection(entry[2:] for entry in entries if entry.startswith("S ")):
+            raise _refusal(
+                "your sparse checkout leaves out files that the task has changed",
+                outside,
+                f"Add them (git sparse-checkout add DIRECTORY), or commit the work: agentguard merge {self.task}",
+            )
+        merged = Merged("apply", files=len(changed), notices=self._notices(incoming))
+        # Without this setting git would not write a new file outside the cone.
+        command = ("-c", "core.sparseCheckout=false", "read-tree", "-m", "-u", ours, result)
+        self._update(bench.user, command, ours, result, merged)
+        return merged
 
-    def _taken_before(self, trees: Trees, ours: str) -> str | None:
-        """The commit of the branch whose content the user has, though no history of theirs says so."""
-        brought = self.terms.base if self.from_edits else None
-        if self.taken and self.bench.git.types([self.taken]):
-            again = combine(self.bench, ours, self.taken, brought).tree
-            if again == str(trees.of_commit(ours).oid):  # else they have undone it since
-                return self.taken
-        return brought
+    def _update(self, git: Git, command: Sequence[str], before: str | None, after: str, merged: Merged) -> None:
+        work, target = self.selector.work, self.selector.target
+        record = {**merged._asdict(), "into": target.base_ref, "tip": work.tip, "start": work.start}
+        checkout_update.run(self._bench, git, command, before=before, after=after, record=record)
 
     def _head(self) -> str | None:
-        places = self.user.run("rev-parse", *(word for name in _UNFINISHED for word in ("--git-path", name)))
-        if any(os.path.exists(os.path.join(self.user.directory, path)) for path in places.split("\n")):
-            raise Failure("your checkout is in the middle of a merge or rebase.", "Finish or abort that first.")
-        return self.user.commit("HEAD")
+        if operation := unfinished_operation(self._user):
+            raise Failure(f"your checkout is in the middle of a {operation}.", "Finish or abort that first.")
+        return self._user.commit("HEAD")
 
-    def _combine(self, ours: str, since: str | None, edited: Iterable[str]) -> str:
-        tree, conflicts = combine(self.bench, ours, self.theirs, since)
-        if tree:
-            return tree
-        if local := set(conflicts).intersection(edited):
+    def _setting(self, key: str) -> str:
+        return self._user.attempt("config", "--type=bool", key).stdout.decode().strip()
+
+    def _tree(self, incoming: Incoming, edited: Iterable[str]) -> str:
+        if incoming.tree:
+            return incoming.tree
+        if local := set(incoming.conflicts).intersection(edited):
             raise self._in_the_way(local)
-        raise _refusal(
-            f"{self.branch} conflicts with your checkout in",
-            conflicts,
-            f"Have the agent rebase (agentguard sync {self.task}; agentguard resume {self.task}), "
-            f"or resolve it yourself: git merge {self.branch}",
-        )
+        agent = f"agentguard sync {self.task}; agentguard resume {self.task}"
+        fix = f"Have the agent rebase ({agent}), or resolve it yourself: git merge {self.branch}"
+        if incoming.copied and (base := self.selector.work.base):
+            # `git merge` would bring back what was rewritten away.
+            fix = f"Have the agent rebase ({agent}), or resolve it yourself: git cherry-pick {base[:12]}..{self.branch}"
+        raise _refusal(f"{self.branch} conflicts with your checkout in", incoming.conflicts, fix)
 
-    def _check(self, trees: Trees, ours: str | None, result: str, edited: set[str]) -> int:
-        if held := planted(self.bench.git, ours, result, self.theirs, self.vetted, self.terms):
+    def _notices(self, incoming: Incoming) -> list[str]:
+        if incoming.other_commits:
+            commits = "1 commit" if incoming.other_commits == 1 else f"{incoming.other_commits} commits"
+            return [f"The task built on {commits} of yours that this checkout lacked, whose changes came with it."]
+        if incoming.copied and not self.selector.work.from_edits:
+            return ["History was rewritten since the task began, so only the task's own changes were taken."]
+        return []
+
+    def _unsigned(self, head: str | None, result: str) -> list[str]:
+        span = (result, *([f"^{head}"] if head else []))
+        commits = self._bench.git.run("rev-list", "--header", *span).split("\0")[:-1]
+        if not (count := sum("\ngpgsig" not in commit.partition("\n\n")[0] for commit in commits)):
+            return []
+        return [
+            f"commit.gpgSign is set, but {count} of the new commits {'is' if count == 1 else 'are'} not signed: "
+            "a task has no key. `merge --squash` makes one signed commit."
+        ]
+
+    def _check(self, trees: Trees, ours: str | None, result: str, edited: set[str]) -> set[str]:
+        """Return the paths that change, unless one is protected or in the way."""
+        if held := planted(self._bench.git, ours, result, self.selector.work.tip, self.vetted, self.terms):
             raise _refusal(
                 "the result would change protected paths",
                 (f"{path} ({why})" for path, why in held.items()),
                 f"Read the change with `agentguard diff {self.task}`. If you want it: git merge {self.branch}",
             )
-        before = trees.of_commit(ours)
-        changed = dict(trees.changes(before, trees.of_commit(result)))
-        blocked = {path for path in edited if changed.keys() & {path, *folders_of(path)}}
-        blocked |= {found for path, node in changed.items() if node for found in self._untracked(trees, before, path)}
-        if blocked:
+        before, after = trees.of_commit(ours), trees.of_commit(result)
+        if blocked := checkout_update.in_the_way(self._user, trees, before, after, edited):
             raise self._in_the_way(blocked)
-        return len(changed)
-
-    def _untracked(self, trees: Trees, tracked: Node, path: str) -> list[str]:
-        """What stands where a new file or its directories would go. git would overwrite it if it is ignored."""
-        for step in (*folders_of(path), path):
-            full = os.path.join(self.user.directory, step)
-            is_folder = step != path and os.path.isdir(full) and not os.path.islink(full)
-            if not is_folder:
-                return [step] if os.path.lexists(full) and not trees.at(tracked, step) else []
-        return []
+        return {path for path, _ in trees.changes(before, after)}
 
     def _in_the_way(self, paths: Iterable[str]) -> Failure:
-        other = f", or leave them uncommitted: agentguard apply {self.task}" if self.from_edits else "."
+        other = f", or leave them uncommitted: agentguard apply {self.task}" if self.selector.work.from_edits else "."
         return _refusal("your local edits are in the way", paths, f"Commit, stash or move them{other}")
 
     def _message(self, head: str | None, *, squash: bool) -> str:
         if not squash:
             return f"Merge branch '{self.branch}'\n"
-        span = (self.theirs, *(f"^{oid}" for oid in (head, self.terms.base if self.from_edits else None) if oid))
-        subjects = self.bench.git.run("log", "--reverse", "--no-merges", "--format=* %s", *span)
+        work = self.selector.work
+        span = (work.tip, *(f"^{oid}" for oid in (head, work.base, *work.trusted) if oid))
+        subjects = self._bench.git.run("log", "--reverse", "--no-merges", "--format=* %s", *span)
         return f"Squash branch '{self.branch}'\n\n{subjects}\n"

@@ -11,6 +11,7 @@ from dataclasses import replace
 from agentguard.workspace.git import Git, GitFailure, make_bare
 from agentguard.workspace.repository import read_optional
 
+JOURNAL = "update.json"  # in a scratch repository from which a checkout is being updated
 OWN_IDENTITY = {
     f"GIT_{role}_{part}": value
     for role in ("AUTHOR", "COMMITTER")
@@ -21,11 +22,12 @@ OWN_IDENTITY = {
 class Scratch:
     def __init__(self, user: Git, directory: str, stores: tuple[str, ...]) -> None:
         places = user.run("rev-parse", "--path-format=absolute", "--git-common-dir", "--git-path", "index")
-        common_dir, self._user_index = places.split("\n")
+        common_dir, self.user_index = places.split("\n")
         alternates = "".join(os.path.join(store, "objects\n") for store in (common_dir, *stores))
         shallow = "".join(read_optional(os.path.join(store, "shallow")) for store in (common_dir, *stores))
         make_bare(directory, {"objects/info/alternates": alternates, "shallow": shallow})
         self.git = user.own(directory)
+        self.checkout = user
         self._index = os.path.join(directory, "checkout-index")
         redirected = {"GIT_OBJECT_DIRECTORY": os.path.join(directory, "objects"), "GIT_INDEX_FILE": self._index}
         # The user's git, in their checkout, but with objects and an index that are kept here.
@@ -39,10 +41,21 @@ class Scratch:
         options = [word for parent in dict.fromkeys(parents) if parent for word in ("-p", parent)]
         return user.run("commit-tree", *options, "-S" if sign else "--no-gpg-sign", tree, stdin=os.fsencode(message))
 
+    def temporary_commit(self, treeish: str, *parents: str) -> str:
+        """Make a commit that only serves as an argument to another git command."""
+        git = replace(self.git, env={**self.git.env, **OWN_IDENTITY})
+        options = [word for parent in parents for word in ("-p", parent)]
+        return git.run("commit-tree", *options, "-m", treeish, f"{treeish}^{{tree}}")
+
+    def tree(self, treeish: str) -> str:
+        return self.git.run("rev-parse", "--verify", f"{treeish}^{{tree}}")
+
     def snapshot(self) -> str:
         """The tree of the checkout as it is, with its untracked files and without its ignored ones."""
         with contextlib.suppress(FileNotFoundError):
-            shutil.copy2(self._user_index, self._index)
+            os.unlink(f"{self._index}.lock")  # of a git that was killed
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copy2(self.user_index, self._index)
         # Status 1: it has passed over something, such as a nested repository without a commit.
         if (done := self.user.attempt("add", "--all", "--ignore-errors")).returncode not in (0, 1):
             raise GitFailure("add", os.fsdecode(done.stderr).strip())

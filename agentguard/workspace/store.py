@@ -65,6 +65,11 @@ class Store:
         found = set(self.git.run("log", "--no-walk", "--format=%T %P %s", one, other).split("\n"))
         return len(found) == 1 and found.pop().endswith(wire.LEFTOVER_SUBJECT)
 
+    def head_of(self, tip: str) -> str:
+        """Return the task's last commit: `tip`, or its parent if it only saves what was uncommitted."""
+        parents, _, subject = self.git.run("log", "--no-walk", "--format=%P;%s", tip).partition(";")
+        return parents if subject == wire.LEFTOVER_SUBJECT else tip
+
     def describe(self, start: str, tip: str) -> Change:
         compare = ("diff-tree", "-r", "-z", "--no-renames", "--raw", "--shortstat", start, tip)
         *fields, totals = self.git.run(*compare, timeout=CHECK_SECONDS).split("\0")

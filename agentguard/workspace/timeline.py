@@ -37,6 +37,7 @@ class Checkpoint(msgspec.Struct, kw_only=True):
     deletions: int = 0
     held: dict[str, str] = {}  # what the gate would hold, and why
     left: list[str] = []  # work that it lacks
+    unfinished: str | None = None  # the git operation that it was taken in the middle of
     kept: bool = False  # no automatic one takes its room
     bytes: int = 0
     pack: str = ""

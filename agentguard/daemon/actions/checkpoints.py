@@ -5,13 +5,14 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import IO, Any
 
 import msgspec
 
 from agentguard import wire
 from agentguard.channel import ChannelClosed
+from agentguard.daemon.actions import relocation
 from agentguard.daemon.actions.guests import Ask, guest_of
 from agentguard.daemon.live.session import Session
 from agentguard.daemon.planning.request import Fork, Request
@@ -27,7 +28,6 @@ from agentguard.errors import Failure
 from agentguard.policy.values import size
 from agentguard.workspace.git import leashed
 from agentguard.workspace.mirror import link_or_copy
-from agentguard.workspace.store import Store
 from agentguard.workspace.timeline import Cause, Checkpoint, Timeline, tree
 
 _LENT = "checkpoint-"  # the start of a folder's name in a task's history
@@ -82,7 +82,7 @@ class Checkpoints:
             timeline = timeline_of(task)
             one = _chosen(task, timeline, number)
             start = _chosen(task, timeline, one.parent if since is None else since)
-            store = _store(task, self._database.frozen(task), timeline.directory)
+            store = deliver.store_of(task, self._database.frozen(task), timeline.directory)
             await asyncio.to_thread(store.write_diff, tree(start), tree(one), out, first=list(one.held), stat=stat)
             return {"held": one.held, "flagged": {}, "left": one.left}
 
@@ -116,7 +116,14 @@ class Checkpoints:
             return timeline.index.last > last
 
     async def _take(
-        self, ask: Ask, task: Task, frozen: Frozen, timeline: Timeline, cause: Cause, label: str, spare: int = 0
+        self,
+        ask: Ask,
+        task: Task,
+        frozen: Frozen,
+        timeline: Timeline,
+        cause: Cause,
+        label: str,
+        spared: Collection[int] = (),
     ) -> Checkpoint:
         """The current one, if nothing has changed since."""
         current, bounds = timeline.current, frozen.policy.checkpoints
@@ -127,11 +134,12 @@ class Checkpoints:
                 report = await export.receive(frames, pack, os.path.join(directory, "lfs"), 2 * most)
             if report.tip != current.tip:
                 current = Checkpoint(number=0, time=now(), cause=cause, label=label, tip=report.tip, head=report.tip)
-                current.left, current.kept = report.left, cause != "auto"
-                await leashed(lambda: _admit(task, frozen, timeline, current, pack, spare))
+                current.left, current.unfinished, current.kept = report.left, report.unfinished, cause != "auto"
+                await leashed(lambda: _admit(task, frozen, timeline, current, pack, spared))
             elif cause == "auto":
                 return current
             elif current.number:
+                current.unfinished = report.unfinished
                 current.label = label if cause == "asked" and label else current.label
                 timeline.keep(current, bounds.keep)
                 timeline.save()
@@ -152,20 +160,43 @@ class Checkpoints:
                 raise Failure(f"{name} has not been rewound.", f"See `agentguard checkpoints {name}`.")
             target = _chosen(task, timeline, number)
             fix = f"Mend that and try again, or start a new task there: agentguard fork {name} {number}"
-            with _explained(f"rewind {name}", fix):
-                async with guest_of(service, task, frozen) as ask:
-                    label = f"before the rewind to {number}"
-                    before = await self._take(ask, task, frozen, timeline, "rewind", label, spare=number)
-                    await self._restore(ask, task, frozen, timeline, target, before)
-                    timeline.index.current, timeline.index.undo = number, before.number
-                    timeline.save()
-                    self._note(task, target)
-                    service.auditor.write(task, "rewind", to=number, tip=target.tip, saved=before.number, undo=undo)
-                    if task.state == State.FINISHED:
-                        await self._publish(ask, task, frozen)
+            try:
+                with _explained(f"rewind {name}", fix):
+                    async with guest_of(service, task, frozen) as ask:
+                        saved = await self._rewind(ask, task, frozen, timeline, target, undo=undo)
+            finally:
+                service.export_if_needed(task)
         if task.state == State.FAILED:
             task = await service.stop(name)  # what kept its work from coming out may be gone
-        return {"to": number, "saved": before.number, "task": task.public()}
+        return {"to": number, "saved": saved, "task": task.public()}
+
+    async def _rewind(
+        self, ask: Ask, task: Task, frozen: Frozen, timeline: Timeline, target: Checkpoint, *, undo: bool
+    ) -> int:
+        """Return the number of the checkpoint that an undo returns to. That is stored before a file changes."""
+        index, label = timeline.index, f"before the rewind to {target.number}"
+        spared = (target.number, *filter(None, [index.undo]))
+        before = await self._take(ask, task, frozen, timeline, "rewind", label, spared)
+        earlier = index.undo
+        # What an interrupted rewind has left is no state to return to.
+        index.undo = saved = earlier if before.unfinished == "rewind" and earlier is not None else before.number
+        timeline.save()
+        task.standing.needs_export = task.state == State.FINISHED
+        self._database.save(task)
+        try:
+            await self._restore(ask, task, frozen, timeline, target, before)
+        except reports.RefusedError:
+            index.undo, task.standing.needs_export = earlier, False
+            timeline.save()
+            self._database.save(task)
+            raise
+        index.current = target.number
+        timeline.save()
+        self._note(task, target)
+        self._service.auditor.write(task, "rewind", to=target.number, tip=target.tip, saved=saved, undo=undo)
+        if task.state == State.FINISHED:
+            await self._publish(ask, task, frozen)
+        return saved
 
     async def _restore(
         self, ask: Ask, task: Task, frozen: Frozen, timeline: Timeline, target: Checkpoint, before: Checkpoint
@@ -192,8 +223,10 @@ class Checkpoints:
     async def fork(self, name: str, number: int | None, request: Request) -> Session:
         """The new task's session, as `Service.create` gives one."""
         service = self._service
+        await relocation.follow(service, name, request)
         async with service.exclusive(name) as task:
             timeline, frozen = timeline_of(task), self._database.frozen(task)
+            deliver.user_of(task, frozen)  # which says so if the repository is gone
             if number is None:
                 with _explained(f"take a checkpoint of {name}", f"Name one: agentguard checkpoints {name}"):
                     async with guest_of(service, task, frozen) as ask:
@@ -233,18 +266,15 @@ def _time(task: Task) -> int:
 
 def _wanted(checkpoint: Checkpoint, expected: str | None) -> _Fields:
     folder = _LENT + os.urandom(4).hex()
-    return {"tip": checkpoint.tip, "head": checkpoint.head, "expected": expected, "folder": folder}
+    state = {"tip": checkpoint.tip, "head": checkpoint.head, "unfinished": checkpoint.unfinished}
+    return {"operation": "rewind", **state, "expected": expected, "folder": folder}
 
 
-def _store(task: Task, frozen: Frozen, directory: str) -> Store:
-    return Store(deliver.user_of(task, frozen), directory, task.history)
-
-
-def _admit(task: Task, frozen: Frozen, timeline: Timeline, new: Checkpoint, pack: str, spare: int) -> None:
+def _admit(task: Task, frozen: Frozen, timeline: Timeline, new: Checkpoint, pack: str, spared: Collection[int]) -> None:
     """The pack is checked apart from the others, so that it needs none of them."""
     from agentguard.workspace import gate
 
-    checked = _store(task, frozen, os.path.dirname(pack))
+    checked = deliver.store_of(task, frozen, os.path.dirname(pack))
     if new.tip:
         checked.receive(pack, new.tip)
         verdict = gate.vet(checked.git, new.tip, terms_of(task, frozen, deliver.user_of(task, frozen)))
@@ -253,4 +283,6 @@ def _admit(task: Task, frozen: Frozen, timeline: Timeline, new: Checkpoint, pack
         if rest == f"{_time(task)} {wire.LEFTOVER_SUBJECT}" and new.tip != task.base:
             new.head = parents.partition(" ")[0] or None
     bounds = frozen.policy.checkpoints
-    timeline.add(new, checked, _store(task, frozen, timeline.directory), bounds.keep, size(bounds.disk), [spare])
+    timeline.add(
+        new, checked, deliver.store_of(task, frozen, timeline.directory), bounds.keep, size(bounds.disk), spared
+    )

@@ -1,6 +1,7 @@
 """`rm` and `gc`. Neither discards work that exists nowhere else; only `rm --force` does."""
 
 import asyncio
+import contextlib
 import os
 import sqlite3
 from typing import Any
@@ -11,61 +12,22 @@ from agentguard.daemon.state import trash
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import Event, State
 from agentguard.daemon.state.task import Task
-from agentguard.daemon.work import deliver
+from agentguard.daemon.work import deliver, merging, only_copy
 from agentguard.errors import Failure
 from agentguard.workspace import branch, mirror
-from agentguard.workspace.git import Git
-
-
-def _merged_tip(task: Task, user: Git) -> str | None:
-    """The tip of the task's branch, if the user has taken all of it into a branch of their own."""
-    if not task.tip or not os.path.isdir(user.directory):
-        return None
-    tip = user.commit(f"refs/heads/{task.branch}") or task.tip
-    if tip != task.tip and not user.is_ancestor(task.tip, tip):
-        tip = task.tip  # the user has set the branch back, or rewritten it
-    squashed, into = task.standing.squashed or (None, tip)
-    return tip if branch.is_merged(user, into if squashed == tip else tip) else None
-
-
-def _checkpoint_left_behind(task: Task, frozen: Frozen) -> int | None:
-    """A kept one that the task's work does not go on from."""
-    exported, timeline = task.standing.exported, timeline_of(task)
-    for one in timeline.all:
-        if not one.kept or one.tip == task.base:
-            continue
-        if not exported or not task.files_changed or (one.cause == "rewind" and one.number != timeline.index.current):
-            return one.number
-        if one.head and not deliver.store_of(task, frozen).git.is_ancestor(one.head, exported):
-            return one.number
-    return None
 
 
 def _only_here(task: Task, frozen: Frozen) -> str | None:
-    """What would be lost with the task's directory, in words."""
-    if task.state == State.FAILED:
-        return "its export failed"
-    if found := [*(f"held {path}" for path in task.held), *task.left]:
-        return ", ".join(found[:5]) + (f" and {len(found) - 5} more" if len(found) > 5 else "")
-    if task.keeps_work and (number := _checkpoint_left_behind(task, frozen)):
-        return f"checkpoint {number}"
-    if task.tip:
-        user = deliver.user_of(task, frozen)
-        if os.path.isdir(task.opened) and branch.has_own_work(user, task.opened):
-            return f"your edits in {task.opened}"
-        if not branch.holders(user, task.tip) and not _merged_tip(task, user):
-            return f"its commits, which no ref of {task.repository} reaches any more"
-    return None
+    return only_copy.describe(task, frozen, timeline_of(task) if task.keeps_work else None)
 
 
 def _tidy_repository(task: Task, frozen: Frozen) -> bool:
     """Returns whether the branch stays."""
-    user = deliver.user_of(task, frozen)
-    if not os.path.isdir(user.directory):
+    if not (user := deliver.find_user(task, frozen)):
         return False
     if os.path.isdir(task.opened):
         user.attempt("worktree", "remove", "--force", task.opened)
-    if merged := _merged_tip(task, user):
+    if merged := only_copy.merged_tip(task, user):
         branch.delete(user, task.branch_name, merged)
     return bool(user.commit(f"refs/heads/{task.branch_name}"))
 
@@ -83,6 +45,8 @@ class Cleanup:
             if self._service.session(name):
                 raise Failure(f"{name} is {State.RUNNING}.", f"Stop it first: agentguard stop {name}")
             frozen = self._database.frozen(task)
+            with contextlib.suppress(*[Failure] if force else []):
+                await self._service.settle_merge(task, roll_back=True)
             if not force and (work := await asyncio.to_thread(_only_here, task, frozen)):
                 raise Failure(
                     f"{name} has work that exists nowhere else: {work}.",
@@ -94,6 +58,9 @@ class Cleanup:
     async def _remove(self, task: Task, frozen: Frozen) -> None:
         if task.branch and not await asyncio.to_thread(_tidy_repository, task, frozen):
             task.branch = None
+        task.standing.removing = True
+        with contextlib.suppress(sqlite3.OperationalError):
+            self._database.save(task)
         self._service.trash.put(task.opened)
         try:
             self._service.forget(task, Event.REMOVE)
@@ -137,7 +104,9 @@ class Cleanup:
             frozen = self._database.frozen(task)
             if work := await asyncio.to_thread(_only_here, task, frozen):
                 return work
-            if task.tip and not await asyncio.to_thread(_merged_tip, task, deliver.user_of(task, frozen)):
+            if merging.is_unsettled(task):
+                return "a merge of it was cut short"
+            if task.tip and not await asyncio.to_thread(only_copy.merged_tip, task, deliver.user_of(task, frozen)):
                 return "its branch is not merged"
             if not dry_run:
                 await self._remove(task, frozen)

@@ -17,3 +17,17 @@ def require_at_rest(task: Task) -> None:
     require_exported(task)
     if task.state != State.FINISHED:
         raise Failure(f"{task.name} is {task.state}.", f"Wait for it, or: agentguard stop {task.name}")
+
+
+def require_finished_operation(task: Task) -> None:
+    if not (operation := task.unfinished):
+        return
+    resume = f"agentguard resume {task.name}"
+    fixes = {
+        "rewind": f"Finish it (agentguard rewind {task.name} N), or: agentguard rewind {task.name} --undo",
+        "sync": f"Finish it: agentguard sync {task.name}",
+        "bisect": f"End it: {resume} -- git bisect reset",
+        "conflict": f"Have the agent resolve it ({resume}), or: {resume} -- git reset --merge",
+    }
+    fix = f"Have the agent finish it and commit ({resume}), or: {resume} -- git {operation} --abort"
+    raise Failure(f"{task.name} has {task.left[0]}, so its work is not whole.", fixes.get(operation, fix))

@@ -10,6 +10,7 @@ import msgspec
 
 from agentguard import channel, wire
 from agentguard.channel import Channel, ChannelClosed
+from agentguard.daemon.actions import sync
 from agentguard.daemon.actions.cleanup import Cleanup
 from agentguard.daemon.live.session import Session
 from agentguard.daemon.live.terminal import Terminal
@@ -51,7 +52,7 @@ class Viewing:
 
     async def resume(self, client: Channel, fields: _Fields) -> object:
         request = msgspec.convert(fields["request"], Request)
-        return await self.start(client, await self._service.reopen(fields["name"], request))
+        return await self.start(client, await sync.resume(self._service, fields["name"], request))
 
     async def start(self, client: Channel, session: Session) -> object:
         service, task = self._service, session.task

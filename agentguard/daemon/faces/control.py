@@ -12,6 +12,7 @@ import msgspec
 
 from agentguard import __version__, wire
 from agentguard.channel import Channel, ChannelClosed
+from agentguard.daemon.actions import sync
 from agentguard.daemon.actions.parts import Parts
 from agentguard.daemon.faces import audit, doctor, hosting, logins, watching
 from agentguard.daemon.faces.buses import Buses
@@ -66,7 +67,7 @@ class Control:
             "release": lambda _, f: release.release(f["name"], f["paths"], f["exported"]),
             "merge": lambda _, f: review.merge(f["name"], _caller(f), f["how"]),
             "open": lambda _, f: review.open(f["name"]),
-            "sync": lambda _, f: review.sync(f["name"], _caller(f)),
+            "sync": lambda _, f: sync.sync(service, f["name"], _caller(f)),
             "checkpoints": lambda _, f: checkpoints.listing(f["name"]),
             "checkpoint": lambda _, f: checkpoints.take(f["name"], f["label"]),
             "checkpoint-diff": lambda client, f: self._with_text(

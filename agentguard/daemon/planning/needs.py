@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import ctypes
+import functools
 import os
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ from agentguard.policy import schema, values
 from agentguard.workspace.git import locate
 
 _EXPORT_MEMORY = 1024**3
+_EXACT_TIMES = (0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x2FC12FC1)  # ext4, XFS, Btrfs, F2FS and ZFS
 
 
 class Carried(NamedTuple):
@@ -36,11 +39,12 @@ class Carried(NamedTuple):
 def sandbox_needs(task: Task, frozen: Frozen, programs: tuple[str, ...] = (), **more: Any) -> Wanted:
     return Wanted(
         env=frozen.env,
-        worktree=task.repository,
+        worktree=task.worktree,
         storage=task.storage,
         history=None if task.scratch else task.history,
         programs=(*(() if task.scratch else (locate(frozen.env),)), *frozen.programs, *programs),
         hidden=tuple(frozen.hidden),
+        home_paths=(*frozen.policy.agent.home, *frozen.policy.agent.copy),
         backend=frozen.policy.backend,
         microvm=microvm_of(frozen.policy),
         limits=_for_an_export(amounts(frozen.policy.limits)),
@@ -74,11 +78,18 @@ def microvm_of(policy: schema.Policy) -> Microvm:
     return Microvm(wanted.image, wanted.vmm, wanted.emulate, wanted.pool, values.seconds(wanted.pool_ttl))
 
 
+@functools.cache
+def _has_exact_times(path: str) -> bool:
+    """Tell whether a write through a mapping sets a file's times there. On tmpfs, for one, it need not."""
+    fields = (ctypes.c_ulong * 32)()  # struct statfs, whose first field is the type
+    return ctypes.CDLL(None).statfs(os.fsencode(path), fields) == 0 and fields[0] in _EXACT_TIMES
+
+
 def describe_workspace(task: Task, frozen: Frozen, view: View) -> dict[str, Any]:
     """The worktree, in paths as the guest sees them."""
     return {
-        "worktree": task.repository,
-        "git_dir": os.path.join(task.repository, ".git"),
+        "worktree": task.worktree,
+        "git_dir": os.path.join(task.worktree, ".git"),
         "history": HISTORY,
         "scratch": SCRATCH,
         "branch": f"refs/heads/{task.branch_name}",
@@ -86,4 +97,5 @@ def describe_workspace(task: Task, frozen: Frozen, view: View) -> dict[str, Any]
         "git": locate(frozen.env),
         "env": {"PATH": frozen.env.get("PATH", os.defpath), "HOME": view.home},
         "git_files": frozen.git_files,
+        "rehash": not _has_exact_times(os.path.dirname(os.path.dirname(task.directory))),
     }

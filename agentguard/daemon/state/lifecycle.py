@@ -18,6 +18,7 @@ class Event(StrEnum):
     EXPORTED = "exported"
     EXPORT_FAILED = "export failed"
     RETRY = "retry"
+    EXPORT_AGAIN = "export again"  # a rewind of an ended task was cut short
     RESUME = "resume"
     RECOVER = "recover"  # a new daemon finds the task as a dead one left it
     REMOVE = "remove"
@@ -36,6 +37,7 @@ TRANSITIONS: dict[tuple[State, Event], State | None] = {
     (State.EXPORTING, Event.RECOVER): State.EXPORTING,
     (State.FAILED, Event.RETRY): State.EXPORTING,
     (State.FAILED, Event.RESUME): State.RUNNING,
+    (State.FINISHED, Event.EXPORT_AGAIN): State.EXPORTING,
     (State.FINISHED, Event.RESUME): State.RUNNING,
     (State.FAILED, Event.REMOVE): None,
     (State.FINISHED, Event.REMOVE): None,

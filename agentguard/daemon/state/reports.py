@@ -59,10 +59,12 @@ class Synced(_Report):
 class Exported(_Report):
     tip: str | None
     left: _Words
+    unfinished: Annotated[str, msgspec.Meta(pattern=r"\A[a-z-]{1,20}\Z")] | None = None  # the operation's name
 
 
 class Failed(_Report):
     reason: Annotated[str, msgspec.Meta(max_length=4000)]
+    unchanged: bool = False  # it refused before it touched anything
 
 
 class Done(_Report):
@@ -101,11 +103,15 @@ Report = Prepared | Started | Unrunnable | Consumed | Suspended | Exited | Pack 
 LaneReport = Started | Unrunnable | Consumed | Suspended | Exited | Done | Refused | Listed | Evaluated
 
 
+class RefusedError(ChannelClosed):
+    """The guest has refused a request, and changed nothing."""
+
+
 def parse(payload: bytes) -> Report:
     """Raises ChannelClosed for what is no report, and for a report of failure."""
     report: Report = channel.decode(payload, Report)
     if isinstance(report, Failed):
-        raise ChannelClosed(report.reason)
+        raise (RefusedError if report.unchanged else ChannelClosed)(report.reason)
     return report
 
 

@@ -79,7 +79,13 @@ class Standing(msgspec.Struct, kw_only=True):
     exported: str | None = None  # the tip as the task made it
     vetted: str | None = None  # the same, after the gate
     start: str = ""  # the tree that it builds on
-    taken: str | None = None  # the branch's tip when it was last applied or squashed
+    taken: str | None = None  # the branch's tip when it was last merged or applied
+    taken_start: str | None = None  # `start` at that time
+    received: str | None = None  # the tip of an export that could not be put on the branch
+    user_commits: list[str] = []  # the user's commits on the branch that the task has been given
+    needs_export: bool = False  # a rewind has changed the worktree since the last export
+    removing: bool = False  # `rm` has begun
+    worktree: str | None = None  # the worktree's path inside, once the repository has moved from there
     squashed: tuple[str, str] | None = None  # the branch's tip, and the commit that it was squashed into
 
 
@@ -107,6 +113,7 @@ class Task(msgspec.Struct, kw_only=True):
     held_reasons: dict[str, str] = {}
     flagged: dict[str, str] = {}
     left: list[str] = []  # work that an export cannot carry
+    unfinished: str | None = None  # the git operation that the worktree is in the middle of
     refused: list[Refused] = []
     alerts: list[Alert] = []  # of the last run
     suggested: dict[str, dict[str, list[Any]]] = {}  # what the config would need for the refusals to be allowed
@@ -136,6 +143,11 @@ class Task(msgspec.Struct, kw_only=True):
     def scratch(self) -> bool:
         """It has no repository, and is removed at its end."""
         return self.repository == SCRATCH_ROOT
+
+    @property
+    def worktree(self) -> str:
+        """The path inside. It stays when the repository moves, since agents file their conversations under it."""
+        return self.standing.worktree or self.repository
 
     @property
     def history(self) -> str:

@@ -44,7 +44,7 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[S
             await sandbox.destroy()
 
     try:
-        frozen = database.frozen(task)
+        frozen, task.standing.received = database.frozen(task), None
         if not task.keeps_work:
             if live:
                 await live[0].destroy()
@@ -73,9 +73,16 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[S
 
 
 async def take(task: Task, frozen: Frozen, pack: str, report: reports.Exported) -> None:
-    task.left = report.left
+    task.left, task.unfinished = left_by(report), report.unfinished
     if report.tip and (report.tip != task.base or task.tip):
         await asyncio.to_thread(deliver.receive, task, frozen, pack, report.tip)
+    task.standing.needs_export = False
+
+
+def left_by(report: reports.Exported) -> list[str]:
+    if report.unfinished == "conflict":
+        return ["an unresolved conflict", *report.left]
+    return [f"an unfinished {report.unfinished}", *report.left] if report.unfinished else report.left
 
 
 class _Incoming:

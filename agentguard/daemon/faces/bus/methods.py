@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 import msgspec
 
+from agentguard.daemon.actions import sync
 from agentguard.daemon.actions.parts import Parts
 from agentguard.daemon.faces.bus import options as given
 from agentguard.daemon.faces.bus.errors import Typed
@@ -134,7 +135,7 @@ class Call:
     async def resume(self, name: str, argv: list[str], options: _Fields) -> None:
         who = await self._caller(self._task(name, running=False).repository, options, given.OF_RESUME)
         manner = given.convert(options, given.Manner)
-        session = await self._service.reopen(name, given.request(who, argv, {}))
+        session = await sync.resume(self._service, name, given.request(who, argv, {}))
         await self._parts.viewing.start_detached(session, manner.terminal, remove=manner.rm)
 
     @_method("StopTask", "s name")
@@ -162,7 +163,7 @@ class Call:
 
     @_method("SyncTask", "s name, a{sv} options", "a{sv} outcome")
     async def sync(self, name: str, options: _Fields) -> _Fields:
-        return await self._parts.review.sync(name, await self._caller(self._task(name).repository, options))
+        return await sync.sync(self._service, name, await self._caller(self._task(name).repository, options))
 
     async def _diff(self, name: str, *, stat: bool) -> tuple[str, _Fields]:
         self._task(name)

@@ -1,0 +1,223 @@
+"""Updates the files of a user's checkout completely or not at all.
+
+git changes one file after another, and a full disk or a kill leaves the checkout in between. So a journal names the
+paths first, and `roll_back` restores those that hold what git wrote, at once or at a later command.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import stat
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import IO, Any
+
+import msgspec
+from pygit2.enums import FileMode
+
+from agentguard import atomic
+from agentguard.errors import Failure
+from agentguard.workspace.checkout import folders_of
+from agentguard.workspace.git import Git, GitFailure
+from agentguard.workspace.scratch import JOURNAL, Scratch
+from agentguard.workspace.trees import Node, Trees
+
+FORMAT = 1
+
+_BLOCK = 512  # a write that is cut short ends at a multiple of this
+_MAX_FILE = 2 * 1024**3
+
+
+class Journal(msgspec.Struct, kw_only=True):
+    version: int = FORMAT
+    checkout: str
+    head: str | None
+    before: str | None  # the commits whose files the checkout has, and is to have
+    after: str
+    moves_head: bool
+    paths: list[str]  # those that differ
+    record: dict[str, Any]  # what the caller has to store once the update is complete
+
+
+@contextlib.contextmanager
+def workspace(user: Git, directory: str, *stores: str) -> Iterator[Scratch]:
+    """Make a scratch repository that outlives the block if it holds a journal."""
+    if not os.path.exists(journal := os.path.join(directory, JOURNAL)):
+        shutil.rmtree(directory, ignore_errors=True)
+    try:
+        yield Scratch(user, directory, stores)
+    finally:
+        if not os.path.exists(journal):
+            shutil.rmtree(directory, ignore_errors=True)
+
+
+def in_the_way(git: Git, trees: Trees, before: Node, after: Node, edited: Collection[str]) -> set[str]:
+    """Find the user's edits, and their untracked and ignored files, that the update would overwrite."""
+
+    def untracked(path: str) -> list[str]:
+        for step in (*folders_of(path), path):
+            full = os.path.join(git.directory, step)
+            if step == path or not os.path.isdir(full) or os.path.islink(full):
+                return [step] if os.path.lexists(full) and not trees.at(before, step) else []
+        return []
+
+    changed = dict(trees.changes(before, after))
+    blocked = {path for path in edited if changed.keys() & {path, *folders_of(path)}}
+    return blocked | {found for path, node in changed.items() if node for found in untracked(path)}
+
+
+def run(
+    bench: Scratch,
+    git: Git,
+    *commands: Sequence[str],
+    before: str | None,
+    after: str,
+    record: dict[str, Any],
+) -> None:
+    """Run the git commands that take the checkout from `before` to `after`.
+
+    `bench` must have taken its snapshot, and nothing may be `in_the_way`.
+    The journal stays after a success too, until `finish`.
+    """
+    trees = Trees(bench.git.directory)
+    paths = [path for path, _ in trees.changes(trees.of_commit(before), trees.of_commit(after))]
+    journal = Journal(
+        checkout=git.directory,
+        head=git.commit("HEAD"),
+        before=before,
+        after=after,
+        moves_head=git is not bench.user,
+        paths=paths,
+        record=record,
+    )
+    # The standard library's JSON, since a path need not be UTF-8.
+    atomic.replace(os.path.join(bench.git.directory, JOURNAL), json.dumps(msgspec.to_builtins(journal)).encode())
+    try:
+        # git inherits the lock, so a later daemon waits for a git that has outlived this one.
+        with _locked(bench.git.directory) as file:
+            for command in commands:
+                git.run(*command, stdin=file)
+    except GitFailure as failure:
+        cause = failure.said.split("\n")
+        try:
+            roll_back(bench, journal)
+        except (Failure, OSError):
+            raise Failure(
+                f"git could update only some files of {git.directory}: {cause[0]}",
+                "Mend that and run this command again, which first restores those files.",
+            ) from None
+        said = " ".join(" ".join(cause[:4]).split()).rstrip(".")
+        raise Failure(
+            f"git cannot update {git.directory}: {said}. Nothing was changed.", "Mend that, and try again."
+        ) from None
+
+
+@contextlib.contextmanager
+def _locked(directory: str) -> Iterator[IO[bytes]]:
+    with open(os.path.join(directory, JOURNAL), "rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield file
+
+
+def interrupted(directory: str) -> Journal | None:
+    """Read the journal that an earlier update has left, once its git has ended."""
+    try:
+        with _locked(directory) as file:
+            fields = json.load(file)
+        if fields["version"] > FORMAT:
+            raise Failure(
+                f"{file.name} has format {fields['version']}; this release reads {FORMAT}.", "Upgrade agentguard."
+            )
+        return msgspec.convert(fields, Journal)
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError):
+        raise Failure(f"{directory}/{JOURNAL} is damaged.", "Check `git status`, and delete that file.") from None
+
+
+def finish(directory: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(os.path.join(directory, JOURNAL))
+
+
+def is_complete(bench: Scratch, journal: Journal) -> bool:
+    if journal.moves_head:
+        return bench.user.is_ancestor(journal.after, "HEAD") and bench.user.commit("HEAD") != journal.head
+    trees = Trees(bench.git.directory)
+    after = trees.of_commit(journal.after)
+    return all(_holds(bench, trees, path, trees.file_at(after, path)) for path in journal.paths)
+
+
+def roll_back(bench: Scratch, journal: Journal) -> None:
+    """Restore the paths that git has written, wholly or in part. What the user has changed since is left alone."""
+    trees, git = Trees(bench.git.directory), bench.user
+    before, after = trees.of_commit(journal.before), trees.of_commit(journal.after)
+    committed = {path for path, _ in trees.changes(trees.of_commit(journal.head), trees.of_commit(git.commit("HEAD")))}
+    missing = []
+    for path in (path for path in journal.paths if path not in committed):
+        old, new = trees.file_at(before, path), trees.file_at(after, path)
+        if any(node and node.mode == FileMode.COMMIT for node in (old, new)) or _holds(bench, trees, path, old):
+            continue
+        if _is_file(git, path):
+            if not any(node and _holds(bench, trees, path, node, or_a_start=True) for node in (new, old)):
+                continue
+            os.unlink(full := os.path.join(git.directory, path))
+            with contextlib.suppress(OSError):
+                os.removedirs(os.path.dirname(full))
+        missing += [path] if old else []
+    if missing:
+        git.run("checkout-index", "-z", "--stdin", stdin=b"".join(os.fsencode(path) + b"\0" for path in missing))
+    if journal.moves_head:
+        _unstage(bench, trees, journal, committed)
+    finish(bench.git.directory)
+
+
+def _unstage(bench: Scratch, trees: Trees, journal: Journal, committed: Collection[str]) -> None:
+    """git writes the index before it moves HEAD."""
+    git, before = bench.checkout, trees.of_commit(journal.before)
+    differing = replace(bench.user, env={**bench.user.env, "GIT_INDEX_FILE": bench.user_index}).run(
+        "diff-index", "--cached", "--name-only", "-z", journal.after
+    )
+    staged = set(journal.paths).difference(differing.split("\0"), committed)
+    nodes = ((path, trees.file_at(before, path)) for path in sorted(staged))
+    rows = [f"{node.mode:o} {node.oid}\t{path}\0" if node else f"0 {'0' * 40}\t{path}\0" for path, node in nodes]
+    if rows:
+        git.run("update-index", "-z", "--replace", "--index-info", stdin=os.fsencode("".join(rows)))
+
+
+def _lstat(git: Git, path: str) -> os.stat_result | None:
+    """Follow no link, not even among the directories."""
+    if any(os.path.islink(os.path.join(git.directory, folder)) for folder in folders_of(path)):
+        return None
+    try:
+        return os.lstat(os.path.join(git.directory, path))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _is_file(git: Git, path: str) -> bool:
+    status = _lstat(git, path)
+    return status is not None and (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode))
+
+
+def _holds(bench: Scratch, trees: Trees, path: str, node: Node | None, *, or_a_start: bool = False) -> bool:
+    """Tell whether the checkout has `node` at `path`, or, with `or_a_start`, the first blocks of it."""
+    git = bench.user
+    if not node or node.mode == FileMode.COMMIT or not _is_file(git, path):
+        return (not node or node.mode == FileMode.COMMIT) and not _is_file(git, path)
+    if os.path.islink(full := os.path.join(git.directory, path)) or node.is_link:
+        return os.path.islink(full) and node.is_link and os.readlink(full) == trees.link_target(node)
+    if not or_a_start and bool(os.lstat(full).st_mode & stat.S_IXUSR) != (node.mode == FileMode.BLOB_EXECUTABLE):
+        return False
+    with open(full, "rb") as file:
+        found = file.read()
+
+    def matches(content: bytes) -> bool:
+        return found == content or (or_a_start and len(found) % _BLOCK == 0 and content.startswith(found))
+
+    if matches(trees.content(node, _MAX_FILE)):
+        return True
+    converted = git.attempt("cat-file", "--filters", f"--path={path}", str(node.oid))
+    return converted.returncode == 0 and matches(converted.stdout)

@@ -1,0 +1,79 @@
+"""Copies commits onto another commit, as `git cherry-pick` does, but with no checkout, hook or merge driver."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from agentguard.wire import EMPTY_TREE
+from agentguard.workspace.combine import combine
+from agentguard.workspace.git import Git, lines
+from agentguard.workspace.scratch import Scratch
+
+MADE_BY_AGENTGUARD = "agentguard made this commit"
+
+_MAX_COPIED = 200  # each takes five git commands
+_VARIABLES = tuple(f"GIT_{role}_{part}" for role in ("AUTHOR", "COMMITTER") for part in ("NAME", "EMAIL", "DATE"))
+_FORMAT = "%x00".join(("%H", "%P", "%an", "%ae", "%ad", "%cn", "%ce", "%cd", "%B"))
+
+
+class Commit(NamedTuple):
+    oid: str
+    parents: tuple[str, ...]
+    people: tuple[str, ...]  # the name, address and date of its author, then of its committer
+    message: str
+
+    @property
+    def authorship(self) -> tuple[str, ...]:
+        """The author, the author's date and the subject, which a rebase or a cherry-pick keeps."""
+        return *self.people[:3], self.message.partition("\n")[0]
+
+    @property
+    def is_automatic(self) -> bool:
+        return MADE_BY_AGENTGUARD in self.message
+
+
+def list_commits(git: Git, tips: Iterable[str], excluded: Iterable[str | None], *options: str) -> list[Commit]:
+    """List the commits that `tips` reach and `excluded` do not, the oldest first."""
+    revisions = lines([*tips, *(f"^{oid}" for oid in excluded if oid)])
+    form = ("-z", "--reverse", "--topo-order", "--date=raw", f"--format={_FORMAT}")
+    fields = git.run("log", *form, *options, "--stdin", stdin=revisions).split("\0")[:-1]
+    rows = (fields[start : start + 9] for start in range(0, len(fields), 9))
+    return [Commit(oid, tuple(parents.split()), tuple(people), message) for oid, parents, *people, message in rows]
+
+
+def without(commits: Iterable[Commit], copies: Iterable[Commit]) -> list[Commit]:
+    """Leave out the commits of which `copies` has a copy."""
+    known = {one.authorship for one in copies}
+    return [one for one in commits if one.authorship not in known]
+
+
+def cherry_pick(bench: Scratch, commits: Sequence[Commit], onto: str) -> tuple[str, list[str]]:
+    """Return the last copy, and the paths of the conflict that stopped the copying, if one did.
+
+    Merge commits are passed over, and so are commits whose changes are there already.
+    """
+    tree = bench.tree(onto)
+    for commit in [one for one in commits if len(one.parents) < 2][:_MAX_COPIED]:
+        parent = commit.parents[0] if commit.parents else EMPTY_TREE
+        picked, conflicts = combine(bench, onto, commit.oid, since=parent)
+        if not picked:
+            return onto, conflicts
+        if picked != tree:
+            people = dict(zip(_VARIABLES, commit.people, strict=True))
+            people |= {name: f"@{value}" for name, value in people.items() if name.endswith("DATE")}
+            git = replace(bench.git, env={**bench.git.env, **people})
+            done = git.attempt("commit-tree", "-p", onto, picked, stdin=os.fsencode(commit.message))
+            if done.returncode:  # git refuses the name or the date
+                break
+            onto, tree = done.stdout.decode().strip(), picked
+    return onto, []
+
+
+def rebuild(bench: Scratch, commits: Sequence[Commit], onto: str, tree: str, *, merged: Iterable[str] = ()) -> str:
+    """Copy the commits, and add one for whatever then still differs from `tree`. That one also merges `merged`."""
+    tip, _ = cherry_pick(bench, commits, onto)
+    others = [oid for oid in merged if not bench.git.is_ancestor(oid, tip)]
+    if bench.tree(tip) == tree and not others:
+        return tip
+    return bench.commit(tree, [tip, *others], f"Add the rest of the task's work\n\n{MADE_BY_AGENTGUARD}.\n")
