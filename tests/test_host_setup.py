@@ -189,3 +189,4 @@ def test_the_search_can_be_turned_off(user):
     user.add_to_path(user.repo / "bin")
     user.git("config", "include.path", "../team.inc")
     assert_held(user, ["team.inc"], ["bin/tool"])
+    user.ag("merge", "t")

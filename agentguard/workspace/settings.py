@@ -78,12 +78,16 @@ def remote_hosts(repository: Repository) -> list[str]:
     return sorted(set(found))
 
 
+def ignore_pattern(path: str) -> str:
+    """Return the gitignore pattern for exactly this path from the root."""
+    return "/" + re.sub(r"[\\*?\[ ]", r"\\\g<0>", path).replace("\n", "?")
+
+
 def git_files(
     repository: Repository, env: Mapping[str, str], *, carried: Iterable[str] = (), exclude: Iterable[str] = ()
 ) -> dict[str, str]:
     """Files of the task's git directory, by their path in it. Carried paths and `exclude` are ignored there."""
-    escaped = ("/" + re.sub(r"[\\*?\[ ]", r"\\\g<0>", path).replace("\n", "?") for path in carried)
-    ignored = "".join(f"{pattern}\n" for pattern in (*exclude, *escaped))
+    ignored = "".join(f"{pattern}\n" for pattern in (*exclude, *map(ignore_pattern, carried)))
     filters = lfs.FILTER if lfs.is_available(repository) else ()
     habits = [(one.key, one.value) for one in repository.config if _HARMLESS.fullmatch(one.key)]
     ignore_file = repository.setting("core.excludesfile") or os.path.join(

@@ -13,6 +13,7 @@ from agentguard.policy.schema import Policy
 from agentguard.proxy import trust
 from agentguard.proxy.credentials import disguise
 from agentguard.proxy.egress import Settings
+from agentguard.workspace.settings import ignore_pattern
 
 
 def not_found(program: str) -> Failure:
@@ -21,6 +22,12 @@ def not_found(program: str) -> Failure:
         "Check its spelling, and that it is installed and on PATH.",
         errors.NOT_FOUND,
     )
+
+
+_STATE_VARIABLES = (
+    *("CLAUDE_CONFIG_DIR", "CODEX_HOME", "COPILOT_HOME", "GEMINI_CLI_HOME", "TMPDIR"),
+    *("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"),
+)
 
 
 def host_program(argv0: str, cwd: str, env: Mapping[str, str], repo: str) -> tuple[str, ...]:
@@ -45,6 +52,15 @@ def passed(policy: Policy, caller: Mapping[str, str]) -> dict[str, str]:
     names = ("PATH", *tools.MANAGER_VARIABLES, *policy.env.passed)
     prefixes = tuple(name[:-1] for name in names if name.endswith("*"))
     return {name: value for name, value in caller.items() if name in names or name.startswith(prefixes)}
+
+
+def state_in(root: str, policy: Policy, caller: Mapping[str, str]) -> list[str]:
+    """Return ignore patterns for the places in the repository where a variable makes programs keep their state."""
+    env = passed(policy, caller) | policy.env.set
+    moving = (value[1:].partition("/")[0] for value in policy.agent.moved.values())
+    places = (os.path.normpath(env[name]) for name in (*_STATE_VARIABLES, *moving) if name in env)
+    inside = {os.path.relpath(place, root) for place in places if place.startswith(f"{root}/")}
+    return sorted(map(ignore_pattern, inside))
 
 
 def variables(egress: Settings, caller: Mapping[str, str], *, home: str, task: str) -> dict[str, str]:

@@ -78,7 +78,8 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     policy = loaded.policy
     finding = meanwhile(lambda: checkout.carried(repository.git, policy.filesystem.carry) if repository else [])
     cwd = os.path.normpath(os.path.join(root, repository.prefix)) if repository else root
-    cwd = fork.source_frozen.cwd if fork else cwd
+    if fork:
+        cwd = os.path.normpath(os.path.join(root, os.path.relpath(fork.source_frozen.cwd, fork.source.worktree)))
     programs = _programs(policy, request.argv[0], cwd, env, root)
     committed = _committed(root, repository.base if repository else None, env)
     asked = providers.Run(policy, loaded.profile, request.argv, env, root, cwd, committed)
@@ -125,7 +126,6 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
         "executable": seed.executable,
         "umask": request.umask,
         "carry": carrying.orders,
-        "mark": bool(repository) and policy.backend == "jail",  # where files have the times that the kernel gives
     }
     if fork:
         prepare |= {"restore": fork.restore, "time": 0}
@@ -144,7 +144,7 @@ def plan_resume(task: Task, frozen: Frozen, request: Request, data_dir: str) -> 
     setup = frozen.policy.setup
     argv = request.argv or arguments.continuation(frozen.policy.agent, frozen.command)
     argv = frozen.command if setup and never_ran else argv
-    programs = _programs(frozen.policy, argv[0], frozen.cwd, request.env, task.repository)
+    programs = _programs(frozen.policy, argv[0], frozen.cwd, request.env, task.worktree)
     committed = _committed(task.repository, task.base, request.env)
     asked = providers.Run(frozen.policy, task.profile, argv, request.env, task.repository, frozen.cwd, committed)
     keyed, replaced = providers.check_resume(asked) if request.replay is None else (True, [])
@@ -162,7 +162,7 @@ def plan_resume(task: Task, frozen: Frozen, request: Request, data_dir: str) -> 
     view, run = _equip(task, frozen, request, argv, network.settings, programs, {})
     command = run["argv"]
     if setup and never_ran:
-        run["argv"] = environment.after_setup(setup, task.repository, run["argv"])
+        run["argv"] = environment.after_setup(setup, task.worktree, run["argv"])
     shown = [credentials.disguise(word, network.settings.every_secret) for word in argv]
     return Launch(task, frozen, network.settings, _config(request.env), view, run, None, command, network.taping, shown)
 
@@ -240,6 +240,7 @@ def _freeze(
     )
     if not repository:
         return frozen
+    exclude = (*policy.agent.exclude, *environment.state_in(repository.root, policy, env))
     return replace(
         frozen,
         common_dir=repository.common_dir,
@@ -251,7 +252,7 @@ def _freeze(
         ],
         programs=[*checkout.interpreters(repository.root, carried), *programs],
         hidden=[*frozen.hidden, repository.common_dir],
-        git_files=disguised(settings.git_files(repository, env, carried=carried, exclude=policy.agent.exclude)),
+        git_files=disguised(settings.git_files(repository, env, carried=carried, exclude=exclude)),
     )
 
 
