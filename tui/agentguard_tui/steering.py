@@ -163,7 +163,7 @@ class Steering:
             said = f"Applied to {checkout}: {files} changed, and left uncommitted."
         else:
             said = f"{checkout} has all of it already."
-        tell(self._app, task["name"], said)
+        tell(self._app, task["name"], " ".join((said, *outcome.get("notices", ()))))
 
     async def remove(self, task: Record) -> None:
         name, ask = task["name"], self._app.push_screen_wait
