@@ -6,10 +6,9 @@ the other kinds are raw bytes. No descriptor is ever passed, so any stream will 
 
 from __future__ import annotations
 
+import json
 import os
 import struct
-
-from agentguard import plain_json
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -48,7 +47,7 @@ def frame(kind: int, payload: bytes) -> bytes:
 
 
 def message(fields: Mapping[str, object]) -> bytes:
-    return frame(MESSAGE, plain_json.encode(fields))
+    return frame(MESSAGE, json.dumps(fields).encode())
 
 
 def write_all(fd: int, data: bytes) -> None:
@@ -112,5 +111,5 @@ class Link:
         while True:
             kind, payload = self.receive()
             if kind == MESSAGE:
-                fields: dict[str, Any] = plain_json.decode(payload)
+                fields: dict[str, Any] = json.loads(payload)
                 return fields

@@ -131,7 +131,7 @@ def test_a_vm_whose_guest_never_answers_has_not_started(place, monkeypatch):
     monkeypatch.setattr(machine, "EMULATED_BOOT_SECONDS", 0.1)
 
     async def boot():
-        jails = JailBackend(str(place))
+        jails = JailBackend()
         try:
             await machine.boot(spec, str(place / "machine"), Host(), jails)
         finally:

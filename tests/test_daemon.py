@@ -194,17 +194,16 @@ def test_tasks_and_followers_leave_no_descriptor_in_the_daemon(user):
     user.background("echo ready; sleep 600", name="quiet")
     descriptors = Path(f"/proc/{user.daemon_pid()}/fd")
 
-    def round_of_work(number):
-        # With a plan of its own, so that no jail is built ahead.
-        user.inside("touch work; curl -s http://a.test/", "--rm", f"--pids={100 + number}")
+    def round_of_work():
+        user.inside("touch work; curl -s http://a.test/", "--rm")
         with user.start("logs", "-f", "quiet") as follower:
             follower.stdout.readline()
             follower.kill()
 
-    round_of_work(0)
+    round_of_work()
     before = len(list(descriptors.iterdir())) + 4  # for the spare jail and the reserve, which may be yet to come
-    for number in range(1, 7):
-        round_of_work(number)
+    for _ in range(6):
+        round_of_work()
     wait_for(lambda: len(list(descriptors.iterdir())) <= before)
     wait_for(lambda: ".pack" not in user.sh(f"ls -l {descriptors}", status=None))
 

@@ -1,11 +1,9 @@
 """The commonest command loads next to nothing, and its short cuts agree with the long way."""
 
-import json
 import sys
 
 import pytest
 
-from agentguard import plain_json
 from agentguard.cli import parser, plain_run
 
 
@@ -15,7 +13,7 @@ def test_a_plain_run_imports_none_of_the_slow_modules(user):
     before = user.call(sys.executable, "-Pc", "import sys; print(*sys.modules)").stdout.split()
     after = user.call(sys.executable, "-Pc", start, "run", "true").stdout.split()
     assert "agentguard.cli.run" in after
-    assert {"argparse", "enum", "json", "re", "socket", "typing"} & set(after) <= set(before)
+    assert {"argparse", "asyncio", "msgspec", "socket", "typing"} & set(after) <= set(before)
 
 
 @pytest.mark.parametrize("line", ["run claude", "run -- true", "run ls -l --name x -- y", "run -- -x", "run --"])
@@ -26,9 +24,3 @@ def test_a_plain_run_is_read_as_the_parser_reads_it(line):
 @pytest.mark.parametrize("line", ["", "run", "run -d true", "run --help", "ls"])
 def test_any_other_line_is_left_to_the_parser(line):
     assert plain_run.parse(line.split()) is None
-
-
-def test_frames_are_json():
-    value = {"text": 'é\udcff\n"\U0001f600', "list": [1, -2.5, 1e100, None, True, {}], "pair": ((), "x"), 3: 4}
-    assert plain_json.encode(value) == json.dumps(value).encode()
-    assert plain_json.decode(plain_json.encode(value)) == json.loads(json.dumps(value))

@@ -8,7 +8,7 @@ from agentguard.backends.plan import Plan
 class Backends:
     def __init__(self, data_dir: str) -> None:
         self._data_dir = data_dir
-        self._jail = JailBackend(data_dir)
+        self._jail = JailBackend()
         self._loaded: dict[str, Backend] = {"jail": self._jail}
 
     async def start(self, plan: Plan) -> Sandbox:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import _socket  # `socket` itself takes three milliseconds more to import
+import json
 import os
 import struct
 
-from agentguard import __version__, paths, plain_json, wire
+from agentguard import __version__, paths, wire
 from agentguard.errors import Failure
 
 TYPE_CHECKING = False
@@ -26,7 +27,7 @@ def daemon_gone() -> Failure:
 
 def checked(payload: bytes) -> dict[str, Any]:
     """A message from the daemon. One that tells of an error is raised."""
-    fields: dict[str, Any] = plain_json.decode(payload)
+    fields: dict[str, Any] = json.loads(payload)
     if fields["event"] == "error":
         raise Failure(fields["message"], fields["fix"], fields["status"])
     return fields
@@ -99,7 +100,7 @@ def _start_daemon(directory: int) -> wire.Link:
         os.ftruncate(log, 0)
     ours, theirs = os.pipe()
     subprocess.Popen(
-        paths.python_command("agentguard.daemon.main", data_dir, plain_json.encode({"starter": theirs}).decode()),
+        paths.python_command("agentguard.daemon.main", data_dir, json.dumps({"starter": theirs})),
         env={},
         cwd="/",
         stdin=subprocess.DEVNULL,

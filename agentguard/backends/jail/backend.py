@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
-import os
 import socket
 import subprocess
 
 from agentguard import coredumps, paths
-from agentguard.backends.jail import ahead
 from agentguard.backends.jail.building import Died, Fork, Jail, answer, build
 from agentguard.backends.plan import Plan
 from agentguard.errors import Failure
+
+_SPARE_AFTER_SECONDS = 0.05
 
 
 class _Launcher:
@@ -57,23 +57,13 @@ class _Launcher:
 
 
 class JailBackend:
-    def __init__(self, data_dir: str) -> None:
-        self._ahead = ahead.Ahead(os.path.join(data_dir, "ahead"), self._start_afresh)
+    def __init__(self) -> None:
         self._launcher: _Launcher | None = _Launcher()
         self._lock = asyncio.Lock()
         self._spare: asyncio.Task[Fork] | None = None
         self._wanted = asyncio.Event()
 
     async def start(self, plan: Plan) -> Jail:
-        if not ahead.is_for_a_new_task(plan):
-            return await self._start_afresh(plan)
-        jail = await self._ahead.take(plan) or await self._start_afresh(plan)
-        # Elsewhere sockets are masked as they are found, which must not be long before.
-        if "landlock-sockets" in jail.enforced:
-            self._ahead.note(plan)
-        return jail
-
-    async def _start_afresh(self, plan: Plan) -> Jail:
         # The spare may have been killed while it waited, and the launcher too: one try for each.
         for _ in range(2):
             with contextlib.suppress(Died):
@@ -98,7 +88,7 @@ class JailBackend:
     async def _fork_later(self, wanted: asyncio.Event) -> Fork:
         """Not while the task that has just started needs the processors, unless another is waiting."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(wanted.wait(), ahead.AFTER_SECONDS)
+            await asyncio.wait_for(wanted.wait(), _SPARE_AFTER_SECONDS)
         return await self._fork()
 
     async def _fork(self) -> Fork:
@@ -114,7 +104,6 @@ class JailBackend:
                 raise
 
     async def close(self) -> None:
-        await self._ahead.close()
         self._wanted.set()
         if self._spare:
             with contextlib.suppress(Failure):

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import select
 import signal
 import socket
 from dataclasses import dataclass, field
@@ -78,12 +77,6 @@ class Jail:
     calls: JailCalls | None
     _fork: Fork
     _destroyed: asyncio.Task[None] | None = None
-
-    @property
-    def lives(self) -> bool:
-        ended = select.poll()
-        ended.register(self._fork.pidfd)
-        return not ended.poll(0)
 
     async def refresh(self, source: str) -> None:
         """A mount shows the host's changes by itself."""

@@ -105,7 +105,7 @@ def _unlinked(proc: int, disk: int) -> int | None:
 class JailMeter:
     def __init__(self, root: int, plan: Plan, cgroup: Cgroup | None) -> None:
         self._root: int | None = root
-        self._plan, self.storage = plan, plan.storage
+        self._plan = plan
         self._cgroup = cgroup
         self._last = Usage()
         self._seen: set[str] = set()
@@ -184,7 +184,7 @@ class JailMeter:
         return await self._with_proc(exact, 0)
 
     async def unlinked_bytes(self) -> int | None:
-        return await self._with_proc(lambda proc: _unlinked(proc, os.stat(self.storage).st_dev), 0)
+        return await self._with_proc(lambda proc: _unlinked(proc, os.stat(self._plan.storage).st_dev), 0)
 
     async def end_largest(self) -> str | None:
         def kill(proc: int) -> str | None:

@@ -47,6 +47,7 @@ class Spares:
         self._making: dict[str, asyncio.Task[None]] = {}
         self._last = ""
         trash.put(self._directory)
+        trash.put(os.path.join(data_dir, "ahead"))  # which 0.1.0 leaves if it is killed
 
     def take(self, task: Task, frozen: Frozen) -> tuple[str, int] | None:
         """Move the spare into the task's place. Gives the commit that it is at, and a time before its checkout."""
