@@ -1,11 +1,10 @@
 """What a checkout of the user's has besides its commits: ignored files, and edits."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import replace
 
 from agentguard.workspace.git import Git, GitFailure
-from agentguard.workspace.patterns import Patterns, Rule
 
 _STATE_FILES = {
     "rebase-merge": "rebase",
@@ -32,14 +31,14 @@ def folders_of(path: str) -> list[str]:
     return [path[:index] for index, character in enumerate(path) if character == "/"]
 
 
-def _first_link(root: str, path: str) -> str:
+def first_link(root: str, path: str) -> str:
     """git refuses to look beyond a symbolic link, and a merge would replace the link itself."""
     return next((folder for folder in folders_of(path) if os.path.islink(os.path.join(root, folder))), path)
 
 
 def ignored(user: Git, paths: Collection[str]) -> list[str]:
     """Those that the ignore rules match, or where an untracked directory stands that may hold such files."""
-    asked = {path: "./" + _first_link(user.directory, path) for path in paths}  # `./` keeps a colon literal
+    asked = {path: "./" + first_link(user.directory, path) for path in paths}  # `./` keeps a colon literal
     names = b"".join(os.fsencode(name) + b"\0" for name in set(asked.values()))
     done = user.attempt("check-ignore", "--no-index", "-z", "--stdin", stdin=names)
     if done.returncode not in (0, 1):
@@ -49,39 +48,12 @@ def ignored(user: Git, paths: Collection[str]) -> list[str]:
 
 
 def _holds_ignored(user: Git, path: str) -> bool:
-    return os.path.isdir(os.path.join(user.directory, path)) and bool(_ignored_roots(user, f":(literal){path}"))
+    return os.path.isdir(os.path.join(user.directory, path)) and bool(ignored_roots(user, f":(literal){path}"))
 
 
-def _ignored_roots(user: Git, *within: str) -> list[str]:
+def ignored_roots(user: Git, *within: str) -> list[str]:
     listing = user.run("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory", "--", *within)
     return sorted(path.rstrip("/") for path in listing.split("\0") if path)
-
-
-def carried(user: Git, patterns: Iterable[str]) -> list[str]:
-    """The ignored paths that `filesystem.carry` names, without those inside others."""
-    wanted = Patterns(Rule(pattern, "carried") for pattern in patterns)
-    if not wanted.rules:
-        return []
-    roots = set(_ignored_roots(user))
-    found = set(filter(wanted.reason, roots))
-    # git does not look into an ignored directory, so a path inside one is found by its name alone.
-    for path in (pattern.strip("/") for pattern, _ in wanted.rules):
-        real = _first_link(user.directory, path) == path and os.path.lexists(os.path.join(user.directory, path))
-        if real and roots.intersection(folders_of(path)):
-            found.add(path)
-    return sorted(path for path in found if not found.intersection(folders_of(path)))
-
-
-def interpreters(root: str, carried_paths: Iterable[str]) -> list[str]:
-    """Where the carried virtual environments lead for their Python."""
-    found = []
-    for path in (os.path.join(root, folder, "bin/python") for folder in carried_paths):
-        step = path
-        for _ in range(8):
-            if step.startswith(root + "/") and os.path.islink(step):
-                step = os.path.normpath(os.path.join(os.path.dirname(step), os.readlink(step)))
-        found += [step] if step != path else []
-    return found
 
 
 def has_edits(user: Git) -> bool:

@@ -10,6 +10,7 @@ import msgspec
 from agentguard import paths, wire
 from agentguard.audit import chain
 from agentguard.backends.view.tools import MANAGER_VARIABLES
+from agentguard.daemon.planning import carry
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Standing, Task
@@ -17,7 +18,7 @@ from agentguard.errors import Failure
 from agentguard.policy import layer
 from agentguard.policy.load import DEFAULT_LEVEL, load
 from agentguard.policy.schema import Policy
-from agentguard.workspace import checkout, patterns, settings
+from agentguard.workspace import patterns, settings
 from agentguard.workspace.git import USER_VARIABLES
 from agentguard.workspace.mirror import history_refs
 from agentguard.workspace.repository import discover, user_git
@@ -132,7 +133,7 @@ def frozen_of(log: Records, task: Task, data_dir: str) -> Frozen:
     policy, repository = _policy(log, task, env), discover(task.repository, env, 0o022, None)
     if repository.root != task.repository:
         raise Failure(f"{task.repository} is no longer the root of a repository")
-    carried = checkout.carried(repository.git, policy.filesystem.carry)
+    carried = carry.carried(repository.git, policy.filesystem.carry)
     config_dir = paths.config_dir(env)
     sources = (source for credential in policy.credentials.values() for source in credential.sources)
     key_files = [paths.expand(source.removeprefix("file:"), env) for source in sources if source.startswith("file:")]
@@ -150,7 +151,7 @@ def frozen_of(log: Records, task: Task, data_dir: str) -> Frozen:
             *(patterns.Rule(pattern, "filesystem.protect names it") for pattern in policy.filesystem.protect),
             *(patterns.Rule(patterns.literal(path), patterns.CARRIED) for path in carried),
         ],
-        programs=checkout.interpreters(repository.root, carried),
+        programs=carry.interpreters(repository.root, carried),
         hidden=[data_dir, config_dir, os.path.join(config_dir, "config.toml"), *key_files, repository.common_dir],
         git_files=settings.git_files(repository, env, carried=carried, exclude=policy.agent.exclude),
         remotes=settings.remote_hosts(repository),

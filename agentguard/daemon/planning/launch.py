@@ -16,7 +16,7 @@ from agentguard.agents import arguments, home
 from agentguard.backends.plan import Watch
 from agentguard.backends.view import tools
 from agentguard.backends.view.compose import View, compose
-from agentguard.daemon.planning import egress, environment, providers
+from agentguard.daemon.planning import carry, egress, environment, providers
 from agentguard.daemon.planning.needs import Carried, amounts, sandbox_needs
 from agentguard.daemon.planning.request import Caller, Fork, Request
 from agentguard.daemon.state.frozen import Frozen
@@ -76,7 +76,7 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     root = repository.root if repository else SCRATCH_ROOT
     loaded = load(env, root if repository else None, request.argv[0], request.profile, request.policy, trusted)
     policy = loaded.policy
-    finding = meanwhile(lambda: checkout.carried(repository.git, policy.filesystem.carry) if repository else [])
+    finding = meanwhile(lambda: carry.carried(repository.git, policy.filesystem.carry) if repository else [])
     cwd = os.path.normpath(os.path.join(root, repository.prefix)) if repository else root
     if fork:
         cwd = os.path.normpath(os.path.join(root, os.path.relpath(fork.source_frozen.cwd, fork.source.worktree)))
@@ -250,7 +250,7 @@ def _freeze(
             *(patterns.Rule(pattern, "filesystem.protect names it") for pattern in policy.filesystem.protect),
             *(patterns.Rule(patterns.literal(path), patterns.CARRIED) for path in carried),
         ],
-        programs=[*checkout.interpreters(repository.root, carried), *programs],
+        programs=[*carry.interpreters(repository.root, carried), *programs],
         hidden=[*frozen.hidden, repository.common_dir],
         git_files=disguised(settings.git_files(repository, env, carried=carried, exclude=exclude)),
     )

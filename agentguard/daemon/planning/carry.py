@@ -1,0 +1,35 @@
+"""Finds the ignored paths of which a task gets private copies."""
+
+import os
+from collections.abc import Iterable
+
+from agentguard.workspace.checkout import first_link, folders_of, ignored_roots
+from agentguard.workspace.git import Git
+from agentguard.workspace.patterns import Patterns, Rule
+
+
+def carried(user: Git, patterns: Iterable[str]) -> list[str]:
+    """The ignored paths that `filesystem.carry` names, without those inside others."""
+    wanted = Patterns(Rule(pattern, "carried") for pattern in patterns)
+    if not wanted.rules:
+        return []
+    roots = set(ignored_roots(user))
+    found = set(filter(wanted.reason, roots))
+    # git does not look into an ignored directory, so a path inside one is found by its name alone.
+    for path in (pattern.strip("/") for pattern, _ in wanted.rules):
+        real = first_link(user.directory, path) == path and os.path.lexists(os.path.join(user.directory, path))
+        if real and roots.intersection(folders_of(path)):
+            found.add(path)
+    return sorted(path for path in found if not found.intersection(folders_of(path)))
+
+
+def interpreters(root: str, carried_paths: Iterable[str]) -> list[str]:
+    """Where the carried virtual environments lead for their Python."""
+    found = []
+    for path in (os.path.join(root, folder, "bin/python") for folder in carried_paths):
+        step = path
+        for _ in range(8):
+            if step.startswith(root + "/") and os.path.islink(step):
+                step = os.path.normpath(os.path.join(os.path.dirname(step), os.readlink(step)))
+        found += [step] if step != path else []
+    return found
