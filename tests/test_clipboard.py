@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from agentguard.clipboard import Filter
+from agentguard.terminal.osc_filter import Filter
 
 HARMLESS = (
     b"plain \xc2\xa9 \xe2\x9c\x9d\x07",

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from agentguard import wire
 from agentguard.daemon.state.lifecycle import TRANSITIONS, Event, State
+from agentguard.protocol import frames
 
 from support import isolation
 from support.user import processes_with, secret, wait_for
@@ -83,7 +83,7 @@ def test_another_user_is_turned_away_even_if_the_modes_let_them_in(user):
         with socket.socket(socket.AF_UNIX) as client:
             client.connect(str(path))
             try:
-                client.sendall(wire.message({"op": "status"}))
+                client.sendall(frames.message({"op": "status"}))
                 return client.recv(1000)
             except ConnectionError:
                 return b""

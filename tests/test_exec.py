@@ -6,11 +6,11 @@ import socket
 
 import pytest
 
-from agentguard import wire
-from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon.live import lanes
 from agentguard.daemon.live.lanes import MAX_LANES, Lanes
 from agentguard.errors import Failure
+from agentguard.protocol import frames
+from agentguard.protocol.channel import Channel, ChannelClosed
 
 from support.backends import choose
 from support.sdk import marker
@@ -125,13 +125,13 @@ def test_the_daemon_keeps_no_more_of_a_lane_than_it_has_made_room_for():
         lanes = Lanes()
         lanes.guest = Guest()
         polite, flooding, oversized = (lanes.open() for _ in range(3))
-        piece = wire.frame(wire.STDOUT, bytes(wire.CHUNK))
-        for _ in range(2 * wire.LANE_WINDOW // len(piece)):
+        piece = frames.frame(frames.STDOUT, bytes(frames.CHUNK))
+        for _ in range(2 * frames.LANE_WINDOW // len(piece)):
             for number in (1, 2, 999):
-                lanes.feed(wire.LANE_NUMBER.pack(number) + piece)
+                lanes.feed(frames.LANE_NUMBER.pack(number) + piece)
             await polite.receive()
         assert (polite.closed, flooding.closed) == (False, True)
-        lanes.feed(wire.LANE_NUMBER.pack(3) + wire.HEADER.pack(wire.STDOUT, wire.LANE_WINDOW))
+        lanes.feed(frames.LANE_NUMBER.pack(3) + frames.HEADER.pack(frames.STDOUT, frames.LANE_WINDOW))
         with pytest.raises(ChannelClosed, match="over the limit"):
             await oversized.receive()
         with pytest.raises(ChannelClosed):
@@ -150,7 +150,7 @@ def test_a_lane_whose_guest_reads_nothing_is_closed():
             all_lanes = lanes.Lanes()
             all_lanes.guest = Channel(*await asyncio.open_unix_connection(sock=ours), limit=1 << 20)
             lane = all_lanes.open()
-            count = next((n for n in range(100) if lane.send(wire.STDIN, bytes(1 << 20)) or lane.closed), None)
+            count = next((n for n in range(100) if lane.send(frames.STDIN, bytes(1 << 20)) or lane.closed), None)
             all_lanes.guest.abort()
         return count
 

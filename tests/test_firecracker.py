@@ -18,7 +18,7 @@ import pytest
 import yaml
 
 from agentguard.backends.microvm import firecracker, vmm
-from agentguard.channel import ChannelClosed
+from agentguard.protocol.channel import ChannelClosed
 
 
 def spec(cpus=2):

@@ -7,10 +7,10 @@ import zlib
 
 import pytest
 
-from agentguard import wire
-from agentguard.channel import Frames
 from agentguard.daemon.work import export
 from agentguard.errors import Failure
+from agentguard.protocol import frames
+from agentguard.protocol.channel import Frames
 from agentguard.workspace import gate, patterns, trees
 from agentguard.workspace.git import Git
 from agentguard.workspace.store import Store
@@ -256,7 +256,7 @@ def test_an_export_over_the_limit_is_cut_off(place, monkeypatch):
     async def receive(size):
         stream = asyncio.StreamReader()
         stream.feed_data(
-            wire.frame(wire.PACK, bytes(size)) + wire.message({"event": "exported", "tip": None, "left": []})
+            frames.frame(frames.PACK, bytes(size)) + frames.message({"event": "exported", "tip": None, "left": []})
         )
         return await export.receive(Frames(stream, limit=1 << 20), str(place / "pack"), str(place / "large"))
 

@@ -9,21 +9,21 @@ import socket
 
 import pytest
 
-from agentguard import wire
 from agentguard.backends.microvm import copies
-from agentguard.backends.relay import host, mux
-from agentguard.channel import ChannelClosed
+from agentguard.backends.relay import host
 from agentguard.loopback import ready
+from agentguard.protocol import frames, mux
+from agentguard.protocol.channel import ChannelClosed
 
 from support.user import write
 
 
 def numbered(kind, stream, data=b""):
-    return wire.frame(kind, mux.NUMBER.pack(stream) + data)
+    return frames.frame(kind, mux.NUMBER.pack(stream) + data)
 
 
 def accepted(listener=4, stream=3, address="127.0.0.1", **more):
-    return wire.message({"event": "accepted", "listener": listener, "stream": stream, "address": address, **more})
+    return frames.message({"event": "accepted", "listener": listener, "stream": stream, "address": address, **more})
 
 
 class Guest:
@@ -31,18 +31,18 @@ class Guest:
         ours, theirs = socket.socketpair()
         self.reader, self.writer = await asyncio.open_unix_connection(sock=ours)
         self.relay = host.Relay(os.dup(theirs.fileno()), theirs.detach())
-        self.writer.write(wire.message({"event": "hello"}))
+        self.writer.write(frames.message({"event": "hello"}))
         await self.relay.greet()
         self.listener, _ = await asyncio.gather(self.relay.listen("127.0.0.1", 80), self.agree())
         return self
 
     async def frame(self):
-        kind, length = wire.HEADER.unpack(await self.reader.readexactly(wire.HEADER.size))
+        kind, length = frames.HEADER.unpack(await self.reader.readexactly(frames.HEADER.size))
         return kind, await self.reader.readexactly(length)
 
     async def agree(self, code=0):
         number = json.loads((await self.frame())[1])["number"]
-        self.writer.write(wire.message({"event": "answer", "number": number, "errno": code}))
+        self.writer.write(frames.message({"event": "answer", "number": number, "errno": code}))
 
     async def connect(self, stream=3):
         self.writer.write(accepted(stream=stream))
@@ -51,7 +51,7 @@ class Guest:
 
     async def is_heard(self):
         """Whether the wire still works, after all that was sent so far."""
-        self.writer.write(numbered(mux.DATA, mux.GUEST_STREAM, wire.message({})))
+        self.writer.write(numbered(mux.DATA, mux.GUEST_STREAM, frames.message({})))
         with contextlib.suppress(ChannelClosed):
             return await self.relay.channel.receive_message() == {}
         return False
@@ -84,13 +84,13 @@ def test_a_connection_carries_both_ways_and_ends_one_way_at_a_time():
 
 
 FAULTS = {
-    "a frame over the limit": wire.HEADER.pack(mux.DATA, 2**32 - 1),
-    "an unknown kind": wire.frame(99, b""),
-    "no stream": wire.frame(mux.DATA, b"x"),
-    "no JSON": wire.frame(wire.MESSAGE, b"{"),
-    "deep JSON": wire.frame(wire.MESSAGE, b"[" * 60_000),
-    "half a character": wire.frame(wire.MESSAGE, b'{"event": "\\ud800"}'),
-    "a request of its own": wire.message({"op": "listen", "number": 1, "address": "0.0.0.0", "port": 22}),
+    "a frame over the limit": frames.HEADER.pack(mux.DATA, 2**32 - 1),
+    "an unknown kind": frames.frame(99, b""),
+    "no stream": frames.frame(mux.DATA, b"x"),
+    "no JSON": frames.frame(frames.MESSAGE, b"{"),
+    "deep JSON": frames.frame(frames.MESSAGE, b"[" * 60_000),
+    "half a character": frames.frame(frames.MESSAGE, b'{"event": "\\ud800"}'),
+    "a request of its own": frames.message({"op": "listen", "number": 1, "address": "0.0.0.0", "port": 22}),
     "a port of its choice": accepted(port=22),
     "an unknown listener": accepted(listener=6),
     "another address": accepted(address="127.0.0.2"),
@@ -98,10 +98,10 @@ FAULTS = {
     "a stream of the daemon's": accepted(stream=8),
     "the guest's channel": accepted(stream=1),
     "a stream that is open": accepted() + accepted(),
-    "more than the window": accepted() + numbered(mux.DATA, 3, bytes(wire.CHUNK)) * 64,
+    "more than the window": accepted() + numbered(mux.DATA, 3, bytes(frames.CHUNK)) * 64,
     "data after the end": accepted() + numbered(mux.END, 3) + numbered(mux.DATA, 3, b"x"),
     "credit for nothing": numbered(mux.CREDIT, mux.GUEST_STREAM, mux.NUMBER.pack(1)),
-    "a datagram unasked": wire.frame(mux.DATAGRAM, bytes(20)),
+    "a datagram unasked": frames.frame(mux.DATAGRAM, bytes(20)),
 }
 
 
@@ -119,7 +119,7 @@ def test_a_fault_ends_the_wire(fault):
 
 def test_a_connection_that_nobody_reads_holds_up_no_other():
     async def scene(guest):
-        guest.writer.write(accepted() + numbered(mux.DATA, 3, bytes(wire.CHUNK)) * (mux.WINDOW // wire.CHUNK))
+        guest.writer.write(accepted() + numbered(mux.DATA, 3, bytes(frames.CHUNK)) * (mux.WINDOW // frames.CHUNK))
         assert await guest.is_heard()
 
     play(scene)
@@ -135,7 +135,7 @@ def test_no_more_than_a_window_is_sent_until_there_is_credit():
                     got += len((await guest.frame())[1]) - mux.NUMBER.size
                 assert await guest.is_heard()
                 guest.relay.supervisor.say({})
-                assert (got, await guest.frame()) == (mux.WINDOW, (mux.DATA, b"\0\0\0\2" + wire.message({})))
+                assert (got, await guest.frame()) == (mux.WINDOW, (mux.DATA, b"\0\0\0\2" + frames.message({})))
                 guest.writer.write(numbered(mux.CREDIT, 3, mux.NUMBER.pack(got)))
             sending.cancel()
             await asyncio.wait([sending])
@@ -202,7 +202,7 @@ def test_a_guest_gets_only_files_that_it_was_offered(tmp_path, items, sent):
 
     async def scene(guest):
         for message in ({"event": "wanted", "items": items}, {"event": "done"}):
-            guest.writer.write(numbered(mux.DATA, mux.SUPERVISOR_STREAM, wire.message(message)))
+            guest.writer.write(numbered(mux.DATA, mux.SUPERVISOR_STREAM, frames.message(message)))
         with contextlib.suppress(ChannelClosed):
             return await copies.send(guest.relay.supervisor, {"copy": str(tmp_path / "shown")}, only_these=True)
 

@@ -4,8 +4,9 @@ import hashlib
 
 import pytest
 
-from agentguard import Sandbox, SandboxError, Variable, wire
+from agentguard import Sandbox, SandboxError, Variable
 from agentguard.client.risks import Reader
+from agentguard.protocol import frames
 
 from support.sdk import box, marker, program, sleeping  # noqa: F401  fixtures
 from support.user import wait_for
@@ -40,7 +41,7 @@ def test_a_result_has_the_output_the_value_and_the_variables(box):
     assert (len(done.variables), len(done.value)) == (100, 16_000)
     assert box.run_python(f"len('{'é' * 400_000}')").value == "400000"
     with pytest.raises(ValueError, match="over the limit"):
-        box.run_python("#" * (wire.MAX_CODE_BYTES + 1))
+        box.run_python("#" * (frames.MAX_CODE_BYTES + 1))
 
 
 def test_the_code_is_an_ordinary_program_in_the_working_directory(box):

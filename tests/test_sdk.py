@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from agentguard import AsyncSandbox, ExecResult, Outcome, Sandbox, SandboxError, wire
+from agentguard import AsyncSandbox, ExecResult, Outcome, Sandbox, SandboxError
+from agentguard.protocol import frames
 
 from support import isolation
 from support.backends import VMS, choose
@@ -30,7 +31,7 @@ ESCAPING = "bash -c 'set -m; sleep {0} & sleep {0} &'; (trap '' TERM; sleep {0})
 def test_every_back_end_serves_commands_files_and_python(kind, request):
     image = request.getfixturevalue("image") if kind in VMS else None
     choose(user := request.getfixturevalue("program"), kind, image)
-    data, kept, ended = random.Random(1).randbytes(3 * wire.LANE_WINDOW), marker(), marker()
+    data, kept, ended = random.Random(1).randbytes(3 * frames.LANE_WINDOW), marker(), marker()
     with Sandbox() as box:
         assert user.show(box.name)["backend"] == ("microvm" if kind in VMS else kind)
         assert box.listdir() == []
@@ -172,7 +173,7 @@ def test_files_fail_as_they_would_inside_and_a_failed_write_changes_nothing(box)
     box.write("script", "old", mode=0o750)
     box.write("script", "né")
     box.write(odd := os.fsdecode(b"\xff\n"), b"")
-    box.exec(f"mkfifo fifo; truncate -s {wire.MAX_FILE_BYTES + 1} huge; echo old > locked; chmod 444 locked")
+    box.exec(f"mkfifo fifo; truncate -s {frames.MAX_FILE_BYTES + 1} huge; echo old > locked; chmod 444 locked")
     for call, number in (
         (lambda: box.read("."), errno.EISDIR),
         (lambda: box.read("fifo"), errno.EINVAL),
@@ -182,7 +183,7 @@ def test_files_fail_as_they_would_inside_and_a_failed_write_changes_nothing(box)
         (lambda: box.write("fifo", b""), errno.EINVAL),
         (lambda: box.write("locked", bytes(2_000_000)), errno.EACCES),
         (lambda: box.write("/usr/bin/new", b""), errno.EROFS),
-        (lambda: box.write("script", bytes(wire.MAX_FILE_BYTES + 1)), errno.EFBIG),
+        (lambda: box.write("script", bytes(frames.MAX_FILE_BYTES + 1)), errno.EFBIG),
     ):
         with pytest.raises(OSError) as raised:
             call()

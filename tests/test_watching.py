@@ -11,7 +11,6 @@ from unittest import mock
 
 import pytest
 
-from agentguard import wire
 from agentguard.client import connection
 from agentguard.daemon.actions import tree_watch
 from agentguard.daemon.actions.files import MAX_KEPT
@@ -19,6 +18,7 @@ from agentguard.daemon.actions.tree_watch import TreeWatch
 from agentguard.daemon.faces.watching import MAX_BACKLOG
 from agentguard.daemon.live.screen import Onlooker, Screen
 from agentguard.errors import Failure
+from agentguard.protocol import frames
 
 from support.user import wait_for, write
 
@@ -157,7 +157,7 @@ def test_a_client_that_does_not_read_costs_little_and_then_gets_a_new_snapshot(u
             until_file(quick, f"{deep}/end{number}", {})
         queued = 0
         while (event := next(slow))["event"] != "snapshot":
-            queued += len(wire.message(event))
+            queued += len(frames.message(event))
         assert f"{deep}/end{rounds - 1}" in [change["path"] for change in event["files"]]
     run("rm ./*")
     assert MAX_BACKLOG < queued < 3 * MAX_BACKLOG < rounds * 400 * len(deep)

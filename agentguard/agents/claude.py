@@ -12,8 +12,9 @@ from typing import Annotated
 
 import msgspec
 
-from agentguard import atomic, paths
+from agentguard import paths
 from agentguard.proxy.sources import Missing, Source, Variable
+from agentguard.util import atomic
 
 COMMAND = "claude"
 SIGN_IN = (COMMAND, "auth", "login", "--claudeai")

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from agentguard import wire
+from agentguard.protocol import frames
 
 FORMAT = 1
 MAX_LINE = 1024 * 1024
@@ -87,7 +87,7 @@ class Log:
 
     def _write(self, data: bytes) -> None:
         try:
-            wire.write_all(self._fd, data)
+            frames.write_all(self._fd, data)
         except OSError:
             with contextlib.suppress(OSError):
                 os.ftruncate(self._fd, self.head.size)

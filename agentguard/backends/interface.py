@@ -4,8 +4,8 @@ from collections.abc import Awaitable
 from typing import NamedTuple, Protocol
 
 from agentguard.backends.plan import Plan
-from agentguard.channel import Channel
 from agentguard.loopback import Loopback
+from agentguard.protocol.channel import Channel
 
 # The largest frame that a guest may send. Its data frames are a sixteenth of this.
 GUEST_FRAME_LIMIT = 1024 * 1024

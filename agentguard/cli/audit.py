@@ -6,10 +6,10 @@ import shlex
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from agentguard import wire
 from agentguard.cli import report, say
 from agentguard.client.connection import ask
 from agentguard.errors import Failure
+from agentguard.protocol import frames
 
 _Record = dict[str, Any]
 
@@ -86,7 +86,7 @@ def _timeline(lines: Iterable[bytes]) -> None:
 def _as_json(lines: Iterable[bytes]) -> None:
     for line in lines:
         try:
-            wire.write_all(1, json.dumps(json.loads(line), separators=(",", ":")).encode() + b"\n")
+            frames.write_all(1, json.dumps(json.loads(line), separators=(",", ":")).encode() + b"\n")
         except ValueError:
             say.note("agentguard: a line is not whole, and is left out. See `agentguard audit verify`.")
 

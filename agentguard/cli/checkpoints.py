@@ -7,7 +7,7 @@ from agentguard.cli import patch, report, say
 from agentguard.client import connection
 from agentguard.client.connection import ask
 from agentguard.errors import FAILED, Failure
-from agentguard.escapes import visible
+from agentguard.terminal.ansi import visible
 
 _NOTE_WIDTH = 70
 

@@ -160,7 +160,7 @@ def _profiles() -> _Offers:
 def _revisions() -> _Offers:
     import subprocess
 
-    from agentguard.search_path import SearchPath
+    from agentguard.util.search_path import SearchPath
 
     if not (git := SearchPath.of_process().which("git")):
         return {}

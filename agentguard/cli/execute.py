@@ -20,7 +20,7 @@ _MAX_SECONDS = 1e9
 def _seconds(duration: str | None) -> float | None:
     if duration is None:
         return None
-    from agentguard.durations import seconds
+    from agentguard.util.durations import seconds
 
     try:
         return min(seconds(duration), _MAX_SECONDS)

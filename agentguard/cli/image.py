@@ -4,10 +4,10 @@ import argparse
 import os
 from typing import Any
 
-from agentguard import wire
 from agentguard.cli import say
 from agentguard.client import connection
 from agentguard.errors import Failure
+from agentguard.protocol import frames
 
 
 def image(args: argparse.Namespace) -> int:
@@ -34,7 +34,7 @@ def _row(one: dict[str, Any]) -> tuple[str, ...]:
     return one["name"], source, one["kernel"], say.size(one["bytes"]), state
 
 
-def _follow(link: wire.Link) -> Any:
+def _follow(link: frames.Link) -> Any:
     """On a terminal a step's line is written over. Elsewhere there is one for each tenth."""
     on_terminal, last = os.isatty(2), None
     while (message := connection.answer(link))["event"] == "progress":
@@ -42,7 +42,7 @@ def _follow(link: wire.Link) -> Any:
         line = f"{step}: {100 * done // total}% of {say.size(total)}" if total else step
         now = step, 10 * done // (total or 1)
         if on_terminal and last and last[0] == step:
-            wire.write_all(2, b"\x1b[A\x1b[K")
+            frames.write_all(2, b"\x1b[A\x1b[K")
         if on_terminal or now != last:
             say.note(line)
         last = now

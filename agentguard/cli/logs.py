@@ -4,27 +4,28 @@ import argparse
 import codecs
 import os
 
-from agentguard import escapes, wire
 from agentguard.client import connection
+from agentguard.protocol import frames
+from agentguard.terminal import ansi
 
 
 class _AsText:
     """For a terminal: old output keeps its colours, and can do nothing else."""
 
     def __init__(self) -> None:
-        self._joiner = escapes.Joiner()
+        self._joiner = ansi.Joiner()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def feed(self, data: bytes) -> bytes:
         data, position, text = self._joiner.feed(data), 0, b""
-        for sequence in escapes.SEQUENCE.finditer(data):
+        for sequence in ansi.SEQUENCE.finditer(data):
             text += self._plain(data[position : sequence.start()])
-            text += sequence[0] if escapes.COLOUR.fullmatch(sequence[0]) else b""
+            text += sequence[0] if ansi.COLOUR.fullmatch(sequence[0]) else b""
             position = sequence.end()
         return text + self._plain(data[position:])
 
     def _plain(self, data: bytes) -> bytes:
-        return escapes.visible(self._decoder.decode(data), keep="\n\r\t\u00a0\u200d").encode()
+        return ansi.visible(self._decoder.decode(data), keep="\n\r\t\u00a0\u200d").encode()
 
 
 def logs(args: argparse.Namespace) -> int:
@@ -32,10 +33,10 @@ def logs(args: argparse.Namespace) -> int:
     filters = {fd: _AsText() for fd in (1, 2) if os.isatty(fd)}
     try:
         for kind, payload in connection.data_frames(link):
-            fd = 2 if kind == wire.STDERR else 1
-            data = payload.replace(b"\r\n", b"\n") if kind == wire.TERMINAL else payload
-            wire.write_all(fd, filters[fd].feed(data) if fd in filters else data)
+            fd = 2 if kind == frames.STDERR else 1
+            data = payload.replace(b"\r\n", b"\n") if kind == frames.TERMINAL else payload
+            frames.write_all(fd, filters[fd].feed(data) if fd in filters else data)
     finally:
         for fd in filters:
-            wire.write_all(fd, b"\x1b[0m")
+            frames.write_all(fd, b"\x1b[0m")
     return 0

@@ -10,11 +10,12 @@ import _thread
 import os
 import select
 
-from agentguard import coredumps, wire
 from agentguard.cli import report, say
 from agentguard.cli.terminal import DetachKey, Terminal, spellings
 from agentguard.client import connection
 from agentguard.errors import FAILED, Failure
+from agentguard.protocol import frames
+from agentguard.util import coredumps
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class _Detached(Exception):
 
 
 class Relay:
-    def __init__(self, link: wire.Link, terminal: Terminal, key: DetachKey) -> None:
+    def __init__(self, link: frames.Link, terminal: Terminal, key: DetachKey) -> None:
         coredumps.disable()  # it has the keys in its variables for as long as the task runs, and starts no program
         self._link = link
         self._terminal = terminal
@@ -71,7 +72,7 @@ class Relay:
         try:
             while True:
                 kind, payload = self._link.receive()
-                if kind == wire.MESSAGE:
+                if kind == frames.MESSAGE:
                     if (message := connection.checked(payload))["event"] == "waiting":
                         self._show_waiting(message)
                         continue
@@ -88,11 +89,11 @@ class Relay:
 
     def _write(self, kind: int, payload: bytes) -> bool:
         try:
-            if kind == wire.TERMINAL:
+            if kind == frames.TERMINAL:
                 with self._screen:
                     self._terminal.write(payload)
             else:
-                wire.write_all(1 if kind == wire.STDOUT else 2, payload)
+                frames.write_all(1 if kind == frames.STDOUT else 2, payload)
         except OSError:
             return False
         return True
@@ -108,20 +109,20 @@ class Relay:
 
     def _post(self, news: dict[str, Any] | Failure) -> None:
         self._news.append(news)
-        wire.write_all(self._wake_write, _NEWS)
+        frames.write_all(self._wake_write, _NEWS)
 
     def _send(self, frame: bytes) -> None:
         try:
-            wire.write_all(self._link.fd, frame)
+            frames.write_all(self._link.fd, frame)
         except ConnectionError:
             pass  # the other thread reads why
 
     def _say(self, **fields: object) -> None:
-        self._send(wire.message(fields))
+        self._send(frames.message(fields))
 
     def _step(self) -> dict[str, Any] | None:
         # Keys are always read, so that the detach key works even if the command reads none.
-        wanted = self._reading and (self._terminal.raw or self._unacknowledged < wire.INPUT_WINDOW)
+        wanted = self._reading and (self._terminal.raw or self._unacknowledged < frames.INPUT_WINDOW)
         allowed = wanted and self._terminal.may_read()
         ready, _, _ = select.select([self._wake_read, *[0] * allowed], [], [], 0.25 if wanted and not allowed else None)
         if self._wake_read in ready:
@@ -136,7 +137,7 @@ class Relay:
 
     def _on_input(self) -> None:
         try:
-            data = os.read(0, wire.CHUNK)
+            data = os.read(0, frames.CHUNK)
         except BlockingIOError:
             return
         except OSError:
@@ -146,14 +147,14 @@ class Relay:
                 raise _Detached  # the terminal has gone
             if (position := self._key.position(data)) is not None:
                 if position:
-                    self._send(wire.frame(wire.STDIN, data[:position]))
+                    self._send(frames.frame(frames.STDIN, data[:position]))
                 raise _Detached
             self._suspend_asked = any(one in data for one in spellings("z")) or (
                 self._suspend_asked and data[0] == 0x1B
             )
         self._reading = bool(data)
         self._unacknowledged += 1
-        self._send(wire.frame(wire.STDIN, data))
+        self._send(frames.frame(frames.STDIN, data))
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGWINCH:
@@ -206,7 +207,7 @@ def _note_signal(number: int, frame: object) -> None:
     """Its number reaches the loop through the wake-up pipe."""
 
 
-def view(link: wire.Link, task: dict[str, Any], terminal: Terminal, key: DetachKey, go: dict[str, Any]) -> int:
+def view(link: frames.Link, task: dict[str, Any], terminal: Terminal, key: DetachKey, go: dict[str, Any]) -> int:
     """Until the task ends or the user detaches. Gives our exit status."""
     ended = Relay(link, terminal, key).run({**go, "terminal": terminal.describe()})
     if ended is None:

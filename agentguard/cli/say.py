@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import sys
 
-from agentguard import paths, wire
+from agentguard import paths
 from agentguard.errors import Failure
+from agentguard.protocol import frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,10 +16,10 @@ if TYPE_CHECKING:
 
 def _write(fd: int, lines: tuple[str, ...]) -> None:
     if not all(line.isprintable() for line in lines):
-        from agentguard.escapes import visible
+        from agentguard.terminal.ansi import visible
 
         lines = tuple(map(visible, lines))
-    wire.write_all(fd, "".join(f"{line}\n" for line in lines).encode())
+    frames.write_all(fd, "".join(f"{line}\n" for line in lines).encode())
 
 
 def out(*lines: str) -> None:
@@ -36,7 +37,7 @@ def note(*lines: str) -> None:
 def as_json(value: object) -> None:
     import json
 
-    wire.write_all(1, json.dumps(value, indent=2).encode() + b"\n")
+    frames.write_all(1, json.dumps(value, indent=2).encode() + b"\n")
 
 
 def failure(error: Failure) -> None:
@@ -79,7 +80,7 @@ def clock(timestamp: str, form: str = "%H:%M:%S") -> str:
 
 
 def confirm(question: str) -> None:
-    wire.write_all(2, f"{question} [y/N] ".encode())
+    frames.write_all(2, f"{question} [y/N] ".encode())
     answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
     if not (os.isatty(0) and answer):
         note("")

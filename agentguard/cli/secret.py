@@ -6,9 +6,10 @@ import os
 import re
 import sys
 
-from agentguard import coredumps, keychain
+from agentguard import keychain
 from agentguard.cli import say
 from agentguard.errors import Failure
+from agentguard.util import coredumps
 
 
 def _value(name: str) -> str:

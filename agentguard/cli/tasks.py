@@ -8,7 +8,7 @@ from agentguard.cli import report, say
 from agentguard.client import phrases
 from agentguard.client.connection import ask
 from agentguard.errors import FAILED, Failure
-from agentguard.escapes import visible
+from agentguard.terminal.ansi import visible
 
 _COMMAND_WIDTH = 40
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 import termios
 
-from agentguard import wire
 from agentguard.errors import Failure
+from agentguard.protocol import frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
     from agentguard.cli.beacon import Beacon
-    from agentguard.escapes import Modes
+    from agentguard.terminal.ansi import Modes
 
 _LOCAL_MODES = 3
 
@@ -58,10 +58,10 @@ class Terminal:
         self._lent = False
         self._mid_line = False
         if self._output is not None:
-            from agentguard import escapes
             from agentguard.cli import beacon
+            from agentguard.terminal import ansi
 
-            self._modes, self._beacon = escapes.Modes(), beacon.Beacon()
+            self._modes, self._beacon = ansi.Modes(), beacon.Beacon()
 
     def _in_foreground(self) -> bool:
         try:
@@ -91,11 +91,11 @@ class Terminal:
     def write(self, data: bytes) -> None:
         if self._output is None or self._modes is None:
             # The command wrote to /dev/tty, and only our input is one.
-            wire.write_all(0, data)
+            frames.write_all(0, data)
             return
         self._modes.feed(data)
         self._mid_line = not data.endswith(b"\n")
-        wire.write_all(self._output, data)
+        frames.write_all(self._output, data)
         if self._beacon:
             self._beacon.feed(data)
             self._signal()
@@ -108,7 +108,7 @@ class Terminal:
 
     def _signal(self) -> None:
         if self._beacon and self._output is not None and self._lent:
-            wire.write_all(self._output, self._beacon.due())
+            frames.write_all(self._output, self._beacon.due())
 
     def lend(self) -> None:
         self._lent = True
@@ -121,7 +121,7 @@ class Terminal:
                 self._saved = saved
                 tty.setraw(0, termios.TCSADRAIN)
         if self._modes and self._output is not None:
-            wire.write_all(self._output, self._modes.redo())
+            frames.write_all(self._output, self._modes.redo())
         self._signal()
 
     def take_back(self) -> None:
@@ -133,7 +133,7 @@ class Terminal:
             if self._modes and self._output is not None:
                 fresh_line = self._mid_line and not self._modes.alternate_screen
                 title = self._beacon.off() if self._beacon else b""
-                wire.write_all(self._output, title + self._modes.undo() + b"\r\n" * fresh_line)
+                frames.write_all(self._output, title + self._modes.undo() + b"\r\n" * fresh_line)
             if self._saved:
                 # Unread input goes too: the shell would run the terminal's answer to a query.
                 termios.tcsetattr(0, termios.TCSAFLUSH, self._saved)

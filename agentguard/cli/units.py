@@ -11,7 +11,7 @@ from agentguard import paths
 from agentguard.cli import say
 from agentguard.client import connection, stopping
 from agentguard.errors import Failure
-from agentguard.search_path import SearchPath
+from agentguard.util.search_path import SearchPath
 
 SERVICE, SOCKET, ACTIVATION = "agentguard.service", "agentguard.socket", "org.agentguard.Daemon1.service"
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, Generic, TypeVar
 
-from agentguard import durations, wire
 from agentguard.client import connection
 from agentguard.client.results import (
     CodeWarning,
@@ -21,9 +20,11 @@ from agentguard.client.results import (
     Variable,
 )
 from agentguard.errors import Failure
+from agentguard.protocol import frames
+from agentguard.util import durations
 
 MAX_OUTPUT = 1_000_000
-_TOO_LARGE = f"File is over the limit of {wire.MAX_FILE_BYTES} bytes"
+_TOO_LARGE = f"File is over the limit of {frames.MAX_FILE_BYTES} bytes"
 
 _T = TypeVar("_T")
 StrPath = str | os.PathLike[str]
@@ -97,22 +98,22 @@ class Call(Generic[_T]):
         self._last = b""
 
     def opening(self) -> bytes:
-        return wire.message(self._request) + b"".join(self._piece() for _ in range(wire.INPUT_WINDOW))
+        return frames.message(self._request) + b"".join(self._piece() for _ in range(frames.INPUT_WINDOW))
 
     def _piece(self) -> bytes:
         if self._input is None:
             return b""
-        piece = bytes(self._input[: wire.CHUNK])
-        self._input = self._input[wire.CHUNK :] if piece else None
-        return wire.frame(wire.STDIN, piece)
+        piece = bytes(self._input[: frames.CHUNK])
+        self._input = self._input[frames.CHUNK :] if piece else None
+        return frames.frame(frames.STDIN, piece)
 
     def hear(self, kind: int, payload: bytes) -> bytes:
-        if kind != wire.MESSAGE:
+        if kind != frames.MESSAGE:
             self._on_data(kind, payload)
         elif (message := json.loads(payload))["event"] == "consumed":
             return self._piece()
         elif message["event"] == "suspended":
-            return wire.message({"op": "signal", "number": signal.SIGCONT})
+            return frames.message({"op": "signal", "number": signal.SIGCONT})
         elif message["event"] == "listed":
             self._on_entries(message["entries"])
         else:
@@ -142,7 +143,7 @@ class _Printing(Call[_T]):
         self._stdout, self._stderr = _Output(most, on_stdout), _Output(most, on_stderr)
 
     def _on_data(self, kind: int, payload: bytes) -> None:
-        (self._stdout if kind == wire.STDOUT else self._stderr).add(payload)
+        (self._stdout if kind == frames.STDOUT else self._stderr).add(payload)
 
     def _printed(self) -> dict[str, Any]:
         texts = {"stdout": self._stdout.text(), "stderr": self._stderr.text()}
@@ -184,9 +185,9 @@ class Python(_Printing[PythonResult]):
         warn: Callable[[str], list[CodeWarning]],
         output: tuple[int, Listener, Listener],
     ) -> None:
-        if (size := len(_bytes(code))) > wire.MAX_CODE_BYTES:
+        if (size := len(_bytes(code))) > frames.MAX_CODE_BYTES:
             raise ValueError(
-                f"the code has {size} bytes, over the limit of {wire.MAX_CODE_BYTES}: write its data to a file"
+                f"the code has {size} bytes, over the limit of {frames.MAX_CODE_BYTES}: write its data to a file"
             )
         self._warnings = warn(code)
         request = {"op": "python", "code": code, "python": _word(python), "timeout": _seconds(timeout)}
@@ -229,7 +230,7 @@ class Read(Call[bytes]):
 
 class Write(Call[None]):
     def __init__(self, path: StrPath, data: str | bytes, mode: int | None) -> None:
-        if len(data := _bytes(data)) > wire.MAX_FILE_BYTES:
+        if len(data := _bytes(data)) > frames.MAX_FILE_BYTES:
             raise OSError(errno.EFBIG, _TOO_LARGE, _word(path))
         if mode is not None and not 0 <= mode <= 0o777:
             raise ValueError(f"mode is {mode:#o}: give one from 0 to 0o777")

@@ -7,8 +7,9 @@ import json
 import os
 import struct
 
-from agentguard import __version__, paths, wire
+from agentguard import __version__, paths
 from agentguard.errors import Failure
+from agentguard.protocol import frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,17 +34,17 @@ def checked(payload: bytes) -> dict[str, Any]:
     return fields
 
 
-def answer(link: wire.Link) -> dict[str, Any]:
+def answer(link: frames.Link) -> dict[str, Any]:
     try:
         return checked(link.receive()[1])
     except EOFError:
         raise daemon_gone() from None
 
 
-def data_frames(link: wire.Link) -> Iterator[tuple[int, bytes]]:
+def data_frames(link: frames.Link) -> Iterator[tuple[int, bytes]]:
     """The data that comes before a request's result."""
     try:
-        while (frame := link.receive())[0] != wire.MESSAGE:
+        while (frame := link.receive())[0] != frames.MESSAGE:
             yield frame
     except EOFError:
         raise daemon_gone() from None
@@ -72,7 +73,7 @@ def open_data_dir() -> int:
     return directory
 
 
-def connect(directory: int) -> wire.Link | None:
+def connect(directory: int) -> frames.Link | None:
     """To the daemon of this data directory, if there is one."""
     connection = _socket.socket(_socket.AF_UNIX)
     try:
@@ -83,10 +84,10 @@ def connect(directory: int) -> wire.Link | None:
     # A request carries the caller's variables, keys among them.
     if struct.unpack("iII", connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))[1] != os.getuid():
         raise Failure("another user holds the control socket.", f"Check who can write to {paths.data_dir(os.environ)}.")
-    return wire.Link(connection.detach())
+    return frames.Link(connection.detach())
 
 
-def _start_daemon(directory: int) -> wire.Link:
+def _start_daemon(directory: int) -> frames.Link:
     import fcntl
     import subprocess
 
@@ -112,7 +113,7 @@ def _start_daemon(directory: int) -> wire.Link:
     os.close(theirs)
     os.close(log)
     try:
-        checked(wire.Link(ours).receive()[1])
+        checked(frames.Link(ours).receive()[1])
     except EOFError:
         pass
     finally:
@@ -122,15 +123,15 @@ def _start_daemon(directory: int) -> wire.Link:
     raise Failure("the daemon did not start.", f"The reason is in {data_dir}/daemon.log.")
 
 
-def _send(link: wire.Link, operation: str, fields: dict[str, object]) -> wire.Link:
+def _send(link: frames.Link, operation: str, fields: dict[str, object]) -> frames.Link:
     try:
-        link.say(op=operation, protocol=wire.PROTOCOL, **fields)
+        link.say(op=operation, protocol=frames.PROTOCOL, **fields)
     except ConnectionError:
         raise daemon_gone() from None
     return link
 
 
-def begin(operation: str, **fields: object) -> wire.Link:
+def begin(operation: str, **fields: object) -> frames.Link:
     """Send a request, to a new daemon if need be. The answer is the caller's to read."""
     fields["bus"] = paths.session_bus(os.environ)
     directory = open_data_dir()
@@ -140,7 +141,7 @@ def begin(operation: str, **fields: object) -> wire.Link:
         os.close(directory)
 
 
-def _result(link: wire.Link) -> Any:
+def _result(link: frames.Link) -> Any:
     try:
         return answer(link)["value"]
     finally:

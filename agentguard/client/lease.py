@@ -9,10 +9,10 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, TypedDict
 
-from agentguard import wire
 from agentguard.client import calls, connection, risks
 from agentguard.client.results import ExecResult, Outcome, SandboxError
 from agentguard.errors import Failure
+from agentguard.protocol import frames
 
 MAX_CALLS = 32  # at once; further ones wait
 _MAX_IDLE = 8  # each has a process inside
@@ -83,10 +83,10 @@ def request_for(repo: calls.StrPath | None, options: Options) -> dict[str, Any]:
     }
 
 
-class Line(wire.Link):
+class Line(frames.Link):
     """A connection that closes when it is dropped."""
 
-    def __init__(self, link: wire.Link) -> None:
+    def __init__(self, link: frames.Link) -> None:
         super().__init__(link.fd)
         self.socket = socket.socket(fileno=link.fd)
         self.socket.settimeout(None)  # whatever the program has made the default
@@ -163,7 +163,7 @@ class Lease:
         if not (link := connection.connect(self._directory)):
             raise gone()
         line = Line(link)
-        line.write(wire.message({"op": "errands", "protocol": wire.PROTOCOL, "name": self.name}))
+        line.write(frames.message({"op": "errands", "protocol": frames.PROTOCOL, "name": self.name}))
         return line
 
     def give_back(self, line: Line) -> None:
@@ -175,8 +175,8 @@ class Lease:
     def _why_it_ended(self) -> SandboxError:
         """The daemon's last message is only looked at, and stays for `end`."""
         try:
-            said = self.owner.socket.recv(16 * wire.CHUNK, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-            ending = _ENDINGS[json.loads(said[wire.HEADER.size :])["value"]["ended_by"]] if said else None
+            said = self.owner.socket.recv(16 * frames.CHUNK, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            ending = _ENDINGS[json.loads(said[frames.HEADER.size :])["value"]["ended_by"]] if said else None
         except (OSError, ValueError, KeyError):
             ending = "has ended"
         return SandboxError(f"{self.name} {ending}.", f"See `agentguard audit show {self.name}`.") if ending else gone()
@@ -185,7 +185,7 @@ class Lease:
         """Returns whether there is an answer to wait for, and to give to `end`."""
         waits, self.closing = self.is_ours and not self.closing, True
         if waits:
-            self.owner.write(wire.message({"op": "end"}))
+            self.owner.write(frames.message({"op": "end"}))
         return waits
 
     def end(self, payload: bytes) -> None:

@@ -10,8 +10,9 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from agentguard import paths, wire
+from agentguard import paths
 from agentguard.client import connection
+from agentguard.protocol import frames
 
 
 @contextlib.contextmanager
@@ -39,7 +40,7 @@ def stop(*, if_idle: bool, on_tasks: Callable[[int], None] | None = None) -> int
     return 0
 
 
-def look(operation: str, **fields: Any) -> wire.Link | None:
+def look(operation: str, **fields: Any) -> frames.Link | None:
     """As `connection.begin`, but None unless a daemon runs and is not being stopped."""
     if not connection.is_running():
         return None
@@ -47,6 +48,6 @@ def look(operation: str, **fields: Any) -> wire.Link | None:
         # A whole stop may have passed since the first look.
         if connection.is_running() and (link := connection.connect(directory)):
             with contextlib.suppress(ConnectionError):  # noticed by reading
-                link.say(op=operation, protocol=wire.PROTOCOL, bus=paths.session_bus(os.environ), **fields)
+                link.say(op=operation, protocol=frames.PROTOCOL, bus=paths.session_bus(os.environ), **fields)
             return link
     return None

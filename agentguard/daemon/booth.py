@@ -7,17 +7,16 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, NoReturn
 
-from agentguard import wire
 from agentguard.agents import claude
 from agentguard.backends.interface import Backend
 from agentguard.backends.view.compose import OWN, Wanted
-from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon.planning import environment
 from agentguard.daemon.planning.needs import bare_sandbox
-from agentguard.daemon.state import reports
 from agentguard.daemon.state.trash import Trash
 from agentguard.errors import Failure
 from agentguard.policy.schema import Env, Network, Policy
+from agentguard.protocol import frames, guest_messages
+from agentguard.protocol.channel import Channel, ChannelClosed
 from agentguard.proxy.doors import Doors
 from agentguard.proxy.egress import Egress, Settings
 from agentguard.proxy.jobs import Jobs
@@ -39,12 +38,14 @@ class Booth:
         """The command's status. `hear` gets every frame but the first and the last."""
         request = {"argv": argv, "env": {**self._env, **env}, "cwd": self._env["HOME"], "umask": 0o077}
         self.guest.say({"op": "run", **request, "terminal": terminal, "joined": False})
-        started: reports.Report = await reports.expect(self.guest, reports.Started, reports.Unrunnable)
-        if isinstance(started, reports.Unrunnable):
+        started: guest_messages.Report = await guest_messages.expect(
+            self.guest, guest_messages.Started, guest_messages.Unrunnable
+        )
+        if isinstance(started, guest_messages.Unrunnable):
             raise environment.not_found(argv[0])
         while True:
             kind, payload = await self.guest.receive()
-            if kind == wire.MESSAGE and isinstance(report := reports.parse(payload), reports.Exited):
+            if kind == frames.MESSAGE and isinstance(report := guest_messages.parse(payload), guest_messages.Exited):
                 return report.status
             if isinstance(waiting := hear(kind, payload), Awaitable):
                 await waiting
@@ -54,7 +55,7 @@ class Booth:
         content = bytearray()
 
         def hear(kind: int, payload: bytes) -> None:
-            content.extend(payload if kind == wire.STDOUT else b"")
+            content.extend(payload if kind == frames.STDOUT else b"")
             if len(content) > claude.MAX_BYTES:
                 raise ChannelClosed("the login is too large")
 

@@ -11,13 +11,13 @@ from collections.abc import AsyncIterator, Callable
 from agentguard import paths
 from agentguard.agents import claude
 from agentguard.backends.interface import Backend
-from agentguard.channel import ChannelClosed
 from agentguard.daemon.booth import booth
 from agentguard.daemon.live.session import Session
 from agentguard.daemon.planning.launch import Launch
-from agentguard.daemon.state import reports
 from agentguard.daemon.state.trash import Trash
 from agentguard.errors import Failure
+from agentguard.protocol import guest_messages
+from agentguard.protocol.channel import ChannelClosed
 from agentguard.proxy.sources import Missing
 
 RENEW_SECONDS = 120
@@ -61,7 +61,7 @@ class Lender:
                 fix = f"Check that the task may reach {claude.HOSTS[0]}. {claude.FIX} if it has been revoked."
                 raise Failure("Claude Code's login has expired, and it could not renew it.", fix)
             session.guest.say(_delivery(session, login))
-            await reports.expect(session.guest, reports.Prepared)
+            await guest_messages.expect(session.guest, guest_messages.Prepared)
         except Missing as error:
             raise Failure(f"no login for claude: {error.why}.", f"{error.fix}.") from None
         except ChannelClosed as error:
@@ -85,7 +85,7 @@ class Lender:
                 if (login := await self._fresh(session.launch, at_start=False)) != lent:
                     request = _delivery(session, login)
                     async with turn(), asyncio.timeout(_GUEST_SECONDS), session.aside(request) as frames:
-                        await reports.expect(frames, reports.Prepared)
+                        await guest_messages.expect(frames, guest_messages.Prepared)
                         lent = login
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(changed.wait(), _LOOK_SECONDS)

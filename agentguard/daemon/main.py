@@ -10,10 +10,12 @@ import signal
 import sys
 import time
 
-from agentguard import __version__, coredumps, wire
+from agentguard import __version__
 from agentguard.backends.choice import Backends
 from agentguard.daemon.origin import Origin
 from agentguard.errors import FAILED, Failure
+from agentguard.protocol import frames
+from agentguard.util import coredumps
 
 _OPEN_FILES = 65536
 _LOCK_SECONDS = 60  # for a daemon that is still exporting on its way out
@@ -50,7 +52,7 @@ def main() -> int:
         if starter is None:
             print(f"agentguard: {failure.message}\n  Fix: {failure.fix}", file=sys.stderr)
         else:
-            wire.Link(starter).say(**failure.to_message())
+            frames.Link(starter).say(**failure.to_message())
         return FAILED
     return 0
 

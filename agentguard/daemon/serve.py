@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import uvloop
 
-from agentguard import __version__, paths, wire
+from agentguard import __version__, paths
 from agentguard.backends.interface import Backend
 from agentguard.daemon.actions.parts import Parts
 from agentguard.daemon.faces.buses import Buses
@@ -21,6 +21,7 @@ from agentguard.daemon.planning import recovery
 from agentguard.daemon.service import Service
 from agentguard.daemon.state.database import Database
 from agentguard.daemon.state.events import Events
+from agentguard.protocol import frames
 
 _THREADS = 32  # they only wait, for git or the disk
 _LOG_BYTES = 1024 * 1024
@@ -80,11 +81,11 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
     listener = _bind(address) if origin.listener is None else socket.socket(fileno=origin.listener)
     is_called = bool(select.select([listener], [], [], 0)[0])  # the socket has started us, and not the bus
     # From Python 3.13 on, start_unix_server would remove systemd's socket at the end.
-    server = await asyncio.start_server(control.accept, sock=listener, backlog=1024, limit=4 * wire.CHUNK)
+    server = await asyncio.start_server(control.accept, sock=listener, backlog=1024, limit=4 * frames.CHUNK)
     logging.info("agentguard %s is serving %s as process %d", __version__, data_dir, os.getpid())
     if origin.starter is not None:
         with contextlib.suppress(BrokenPipeError):
-            wire.Link(origin.starter).say(event="result", value=None)
+            frames.Link(origin.starter).say(event="result", value=None)
         os.close(origin.starter)
     origin.report("READY=1")
     if origin.bus and is_called:

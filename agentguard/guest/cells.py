@@ -12,17 +12,17 @@ import signal
 import socket
 from typing import Any
 
-from agentguard import wire
 from agentguard.guest import family
 from agentguard.guest.relay import Relay
 from agentguard.guest.spawn import Streams, spawn
+from agentguard.protocol import frames
 
 _START = "import sys; exec(sys.stdin.buffer.read(int(sys.argv.pop())))"
-_MAX_ANSWER = wire.LANE_WINDOW // 4
+_MAX_ANSWER = frames.LANE_WINDOW // 4
 
 
 class _Interpreter(Relay):
-    def __init__(self, link: wire.Link, streams: Streams, pid: int, control: int) -> None:
+    def __init__(self, link: frames.Link, streams: Streams, pid: int, control: int) -> None:
         super().__init__(link, streams, pid)
         self.answer = bytearray()
         self.question = bytearray()
@@ -39,7 +39,7 @@ class _Interpreter(Relay):
             return
         try:
             if self._control in readable:
-                self.answer += (data := os.read(self._control, wire.CHUNK))
+                self.answer += (data := os.read(self._control, frames.CHUNK))
                 if len(self.answer) > _MAX_ANSWER:
                     self.answer.clear()
                     family.send(self._pid, signal.SIGKILL)
@@ -65,7 +65,7 @@ class _Interpreter(Relay):
                 return
             for fd in readable:
                 with contextlib.suppress(BlockingIOError):
-                    if not os.read(fd, wire.CHUNK):
+                    if not os.read(fd, frames.CHUNK):
                         pipes.remove(fd)
 
     def close(self) -> None:
@@ -74,7 +74,7 @@ class _Interpreter(Relay):
 
 
 class Cells:
-    def __init__(self, link: wire.Link, wake: int) -> None:
+    def __init__(self, link: frames.Link, wake: int) -> None:
         self._link, self._wake = link, wake
         self._interpreter: _Interpreter | None = None
 
@@ -90,7 +90,7 @@ class Cells:
         interpreter.run(self._wake)
         interpreter.finish()
         if interpreter.answer.endswith(b"\n"):
-            self._link.send(wire.MESSAGE, bytes(interpreter.answer))
+            self._link.send(frames.MESSAGE, bytes(interpreter.answer))
         else:
             self._link.say(event="exited", status=interpreter.status)
         interpreter.answer.clear()

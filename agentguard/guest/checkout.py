@@ -12,7 +12,7 @@ from agentguard.guest.carry import Carrier
 from agentguard.guest.disk import read_text, remove, walk, write_files
 from agentguard.guest.git import Git
 from agentguard.guest.remote_urls import clean_git_dirs
-from agentguard.wire import EMPTY_TREE, SUBMODULES, Link
+from agentguard.protocol.frames import EMPTY_TREE, SUBMODULES, Link
 
 _ATTRIBUTES = ":(glob)**/.gitattributes"
 

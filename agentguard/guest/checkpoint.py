@@ -9,30 +9,30 @@ import re
 import shutil
 from typing import Any
 
-from agentguard import wire
 from agentguard.guest import checkout, leftovers, unfinished
 from agentguard.guest.disk import read_text, remove, walk, write_files
 from agentguard.guest.export import Export, date
 from agentguard.guest.git import GitError
-from agentguard.wire import EMPTY_TREE
+from agentguard.protocol import frames
+from agentguard.protocol.frames import EMPTY_TREE
 
 
 class RefusedError(OSError):
     """A restore is refused, and nothing was changed."""
 
 
-def take(link: wire.Link, request: dict[str, Any]) -> None:
+def take(link: frames.Link, request: dict[str, Any]) -> None:
     os.umask(0o077)
     with contextlib.closing(_Worktree(link, request)) as worktree:
         worktree.send_unless(request["unless"], request["most"])
 
 
-def restore(link: wire.Link, request: dict[str, Any]) -> None:
+def restore(link: frames.Link, request: dict[str, Any]) -> None:
     set_back(link, request)
     link.say(event="prepared")
 
 
-def set_back(link: wire.Link, request: dict[str, Any]) -> None:
+def set_back(link: frames.Link, request: dict[str, Any]) -> None:
     os.umask(request["umask"])
     if not request["running"]:
         checkout.remove_locks(request["workspace"]["git_dir"])
@@ -41,7 +41,7 @@ def set_back(link: wire.Link, request: dict[str, Any]) -> None:
 
 
 class _Worktree(Export):
-    def __init__(self, link: wire.Link, request: dict[str, Any]) -> None:
+    def __init__(self, link: frames.Link, request: dict[str, Any]) -> None:
         date(request)
         super().__init__(link, request["workspace"])
 

@@ -3,15 +3,15 @@
 import os
 from typing import Any
 
-from agentguard import wire
-from agentguard.descriptors import close_all_but
 from agentguard.guest import bounds, family, requests
 from agentguard.guest.lanes import Lanes
 from agentguard.guest.relay import Relay, child_signals, forget_child_signals
 from agentguard.guest.spawn import Streams, spawn
+from agentguard.protocol import frames
+from agentguard.util.fds import close_all_but
 
 
-def run(link: wire.Link, request: dict[str, Any]) -> None:
+def run(link: frames.Link, request: dict[str, Any]) -> None:
     """With no `argv` there is no command, and the sandbox serves its lanes until it is told to stop."""
     streams = Streams(request)
     with child_signals() as wake:
@@ -29,7 +29,7 @@ def run(link: wire.Link, request: dict[str, Any]) -> None:
 
 
 class _Command(Relay):
-    def __init__(self, link: wire.Link, streams: Streams, pid: int, lanes: Lanes) -> None:
+    def __init__(self, link: frames.Link, streams: Streams, pid: int, lanes: Lanes) -> None:
         super().__init__(link, streams, pid)
         self._lanes = lanes
 
@@ -40,7 +40,7 @@ class _Command(Relay):
         self._unsent += self._lanes.carry(readable)
 
     def _take(self, kind: int, payload: bytes) -> None:
-        if kind == wire.LANE:
+        if kind == frames.LANE:
             self._lanes.deliver(payload)
         else:
             super()._take(kind, payload)
@@ -51,8 +51,8 @@ class _Command(Relay):
         elif request["op"] == "signal" and request.get("everyone"):
             family.send(-1, request["number"])
         elif request["op"] == "aside":
-            self._close_outputs(wire.ASIDE)
-            self._streams.outputs[_answer_aside(request["request"])] = wire.ASIDE
+            self._close_outputs(frames.ASIDE)
+            self._streams.outputs[_answer_aside(request["request"])] = frames.ASIDE
         elif request["op"] == "open-lane":
             self._unsent += self._lanes.open(request["lane"])
         elif request["op"] == "widen-lane":
@@ -70,7 +70,7 @@ def _answer_aside(request: dict[str, Any]) -> int:
         try:
             forget_child_signals()
             close_all_but(theirs)
-            requests.answer(wire.Link(theirs), request)
+            requests.answer(frames.Link(theirs), request)
         finally:
             os._exit(0)
     os.close(theirs)

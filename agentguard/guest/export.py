@@ -11,14 +11,14 @@ import shutil
 import stat
 from typing import Any
 
-from agentguard import wire
 from agentguard.guest import leftovers, unfinished
 from agentguard.guest.checkout import known_commits, submodules
 from agentguard.guest.disk import read_text, walk, write_files
 from agentguard.guest.git import Git, GitError
 from agentguard.guest.uncommitted import Uncommitted
+from agentguard.protocol import frames
 
-_LEFTOVER_MESSAGE = f"{wire.LEFTOVER_SUBJECT}\n\nagentguard made this commit when the task ended.\n"
+_LEFTOVER_MESSAGE = f"{frames.LEFTOVER_SUBJECT}\n\nagentguard made this commit when the task ended.\n"
 _MAX_LEFT = 100
 
 
@@ -28,7 +28,7 @@ def date(request: dict[str, Any]) -> None:
     request["workspace"]["env"] |= dates
 
 
-def export(link: wire.Link, request: dict[str, Any]) -> None:
+def export(link: frames.Link, request: dict[str, Any]) -> None:
     os.umask(0o077)
     workspace = request["workspace"]
     date(request)
@@ -67,7 +67,7 @@ def _clear_the_way(top: str) -> None:
 
 class Export:
     def __init__(
-        self, link: wire.Link, workspace: dict[str, Any], *, use_git_dir: bool = True, mend: bool = False
+        self, link: frames.Link, workspace: dict[str, Any], *, use_git_dir: bool = True, mend: bool = False
     ) -> None:
         self._link = link
         self._workspace = workspace
@@ -104,7 +104,7 @@ class Export:
             for data in self._git.stream(*command, stdin=revisions.encode()):
                 if most is not None and (size := size + len(data)) > most:
                     raise OSError("its changes are larger than checkpoints.disk")
-                self._link.send(wire.PACK, data)
+                self._link.send(frames.PACK, data)
             self._send_large_files()
 
     def _say_done(self, tip: str | None) -> None:
@@ -124,7 +124,7 @@ class Export:
         write_files(self._scratch, files)
         if own is None:
             os.mkdir(os.path.join(self._scratch, "refs"))
-            self._left.append(wire.DAMAGED)
+            self._left.append(frames.DAMAGED)
         elif not os.path.isdir(own):
             raise GitError("the git directory is gone")
         else:
@@ -208,5 +208,5 @@ class Export:
                         borrowed.add(name)
                         self._link.say(event="largefile")
                         with open(path, "rb") as file:
-                            while data := file.read(wire.CHUNK):
-                                self._link.send(wire.PACK, data)
+                            while data := file.read(frames.CHUNK):
+                                self._link.send(frames.PACK, data)

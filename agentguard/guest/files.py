@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable
 from typing import Any
 
-from agentguard import wire
+from agentguard.protocol import frames
 
 _BATCH = 200  # entries in one message
 
@@ -22,23 +22,23 @@ def _require_regular(mode: int) -> None:
         raise _refusal(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL)
 
 
-def _read(link: wire.Link, path: str, request: dict[str, Any]) -> None:
+def _read(link: frames.Link, path: str, request: dict[str, Any]) -> None:
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
         _require_regular((status := os.fstat(fd)).st_mode)
         sent = 0
-        while status.st_size <= wire.MAX_FILE_BYTES and (data := os.read(fd, wire.CHUNK)):
-            if (sent := sent + len(data)) > wire.MAX_FILE_BYTES:
+        while status.st_size <= frames.MAX_FILE_BYTES and (data := os.read(fd, frames.CHUNK)):
+            if (sent := sent + len(data)) > frames.MAX_FILE_BYTES:
                 break
-            link.send(wire.STDOUT, data)
+            link.send(frames.STDOUT, data)
     finally:
         os.close(fd)
-    if max(sent, status.st_size) > wire.MAX_FILE_BYTES:
+    if max(sent, status.st_size) > frames.MAX_FILE_BYTES:
         raise _refusal(errno.EFBIG)
     link.say(event="done")
 
 
-def _write(link: wire.Link, path: str, request: dict[str, Any]) -> None:
+def _write(link: frames.Link, path: str, request: dict[str, Any]) -> None:
     """The file is replaced whole or not at all."""
     if path.endswith("/"):
         raise _refusal(errno.EISDIR)
@@ -64,7 +64,7 @@ def _write(link: wire.Link, path: str, request: dict[str, Any]) -> None:
     link.say(event="done")
 
 
-def _list(link: wire.Link, path: str, request: dict[str, Any]) -> None:
+def _list(link: frames.Link, path: str, request: dict[str, Any]) -> None:
     kinds = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
     names = sorted(os.listdir(path))
     for start in range(0, len(names), _BATCH):
@@ -78,4 +78,8 @@ def _list(link: wire.Link, path: str, request: dict[str, Any]) -> None:
     link.say(event="done")
 
 
-HANDLERS: dict[str, Callable[[wire.Link, str, dict[str, Any]], None]] = {"read": _read, "write": _write, "list": _list}
+HANDLERS: dict[str, Callable[[frames.Link, str, dict[str, Any]], None]] = {
+    "read": _read,
+    "write": _write,
+    "list": _list,
+}

@@ -5,7 +5,7 @@ import select
 import subprocess
 from collections.abc import Callable, Generator, Iterator, Mapping
 
-from agentguard.descriptors import memory_file
+from agentguard.util.fds import memory_file
 
 _STALL_SECONDS = 2
 

@@ -4,7 +4,7 @@ import os
 import tempfile
 from typing import Any
 
-from agentguard.wire import Link
+from agentguard.protocol.frames import Link
 
 
 def replace(link: Link, request: dict[str, Any]) -> None:

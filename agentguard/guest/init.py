@@ -4,7 +4,7 @@ import os
 import signal
 
 from agentguard.guest import command, requests
-from agentguard.wire import Link
+from agentguard.protocol.frames import Link
 
 _ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 

@@ -9,16 +9,16 @@ import signal
 import socket
 from typing import Any
 
-from agentguard import wire
-from agentguard.descriptors import close_all_but
 from agentguard.guest import family, worker
 from agentguard.guest.relay import forget_child_signals
+from agentguard.protocol.frames import CHUNK, LANE, LANE_NUMBER, LANE_WINDOW, Link, frame
+from agentguard.util.fds import close_all_but
 
 
 class _Lane:
     def __init__(self, fd: int, pid: int) -> None:
         self.fd, self.pid = fd, pid
-        self.room = wire.LANE_WINDOW
+        self.room = LANE_WINDOW
         self.unwritten = bytearray()
 
     def write(self) -> None:
@@ -30,7 +30,7 @@ class _Lane:
 
 
 def _frame(number: int, piece: bytes) -> bytes:
-    return wire.frame(wire.LANE, wire.LANE_NUMBER.pack(number) + piece)
+    return frame(LANE, LANE_NUMBER.pack(number) + piece)
 
 
 class Lanes:
@@ -56,7 +56,7 @@ class Lanes:
         try:
             forget_child_signals()
             close_all_but(fd)
-            worker.serve(wire.Link(fd), self._task)
+            worker.serve(Link(fd), self._task)
         finally:
             os._exit(0)
 
@@ -65,7 +65,7 @@ class Lanes:
             lane.room += count
 
     def deliver(self, payload: bytes) -> None:
-        (number,), piece = wire.LANE_NUMBER.unpack_from(payload), payload[wire.LANE_NUMBER.size :]
+        (number,), piece = LANE_NUMBER.unpack_from(payload), payload[LANE_NUMBER.size :]
         if (lane := self._open.get(number)) and piece:
             lane.unwritten += piece
             lane.write()
@@ -86,7 +86,7 @@ class Lanes:
             if lane.fd not in readable:
                 continue
             try:
-                piece = os.read(lane.fd, min(lane.room, 4 * wire.CHUNK))
+                piece = os.read(lane.fd, min(lane.room, 4 * CHUNK))
             except BlockingIOError:
                 continue
             except OSError:

@@ -9,12 +9,12 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from agentguard import wire
 from agentguard.guest import family, keys
 from agentguard.guest.spawn import Streams
+from agentguard.protocol import frames
 
 # Output waits here when the daemon is slow. Past this the command blocks, as on any full pipe.
-_MAX_UNSENT = 4 * wire.CHUNK
+_MAX_UNSENT = 4 * frames.CHUNK
 _LARGEST_PIPE = 1024 * 1024
 
 
@@ -38,7 +38,7 @@ def forget_child_signals() -> None:
 
 
 class Relay:
-    def __init__(self, link: wire.Link, streams: Streams, pid: int) -> None:
+    def __init__(self, link: frames.Link, streams: Streams, pid: int) -> None:
         self.status: int | None = None
         self._link = link
         self._streams = streams
@@ -89,16 +89,16 @@ class Relay:
             most = len(self._unsent) + _LARGEST_PIPE
             while len(self._unsent) < most and self._read_output(fd):
                 pass
-        wire.write_all(self._link.fd, bytes(self._unsent))
+        frames.write_all(self._link.fd, bytes(self._unsent))
         self._unsent.clear()
 
     def _read_output(self, fd: int) -> bool:
         try:
-            data = os.read(fd, wire.CHUNK)
+            data = os.read(fd, frames.CHUNK)
         except OSError:
             return False
-        if data or self._streams.outputs[fd] == wire.ASIDE:
-            self._unsent += wire.frame(self._streams.outputs[fd], data)
+        if data or self._streams.outputs[fd] == frames.ASIDE:
+            self._unsent += frames.frame(self._streams.outputs[fd], data)
         if not data:
             self._close_output(fd)
         return bool(data)
@@ -114,7 +114,7 @@ class Relay:
                 if pid != self._pid:
                     continue
                 if os.WIFSTOPPED(status):
-                    self._unsent += wire.message({"event": "suspended"})
+                    self._unsent += frames.message({"event": "suspended"})
                 else:
                     code = os.waitstatus_to_exitcode(status)
                     self.status = code if code >= 0 else 128 - code
@@ -126,7 +126,7 @@ class Relay:
                 self._input[0] = rest
                 return
             self._input.popleft()
-            self._unsent += wire.message({"event": "consumed"})
+            self._unsent += frames.message({"event": "consumed"})
 
     def _write_piece(self, piece: bytes) -> bytes | None:
         """What is still to be written, or None when the piece is done with."""
@@ -150,7 +150,7 @@ class Relay:
             self._take(kind, payload)
 
     def _take(self, kind: int, payload: bytes) -> None:
-        if kind == wire.STDIN:
+        if kind == frames.STDIN:
             self._take_input(payload)
         else:
             self._obey(json.loads(payload))
@@ -159,7 +159,7 @@ class Relay:
         streams = self._streams
         by_hand = piece and streams.signals_by_hand and streams.input == streams.master
         if by_hand and streams.slave is not None and not (piece := keys.without_signals(streams.slave, piece)):
-            self._unsent += wire.message({"event": "consumed"})
+            self._unsent += frames.message({"event": "consumed"})
         else:
             self._input.append(piece)
 
@@ -179,5 +179,5 @@ class Relay:
 
     def _close_outputs(self, kind: int) -> None:
         for fd, its_kind in list(self._streams.outputs.items()):
-            if its_kind == kind != wire.TERMINAL:
+            if its_kind == kind != frames.TERMINAL:
                 self._close_output(fd)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from agentguard.guest import checkout, checkpoint, export, home, sync
-from agentguard.wire import Link
+from agentguard.protocol.frames import Link
 
 _Handler = Callable[[Link, dict[str, Any]], None]
 

@@ -9,9 +9,9 @@ import struct
 import termios
 from typing import Any, NoReturn
 
-from agentguard import wire
-from agentguard.descriptors import close_all_but
 from agentguard.guest import bounds, family
+from agentguard.protocol import frames
+from agentguard.util.fds import close_all_but
 
 _IUTF8 = 0o40000
 _PR_SET_DUMPABLE = 4
@@ -43,8 +43,8 @@ class Streams:
         if 0 not in self.child:
             self.child[0], self.input = os.pipe()
         if joined and 1 not in self.child:
-            self.child[1] = self.child[2] = self._open_output(wire.STDOUT)
-        for number, kind in ((1, wire.STDOUT), (2, wire.STDERR)):
+            self.child[1] = self.child[2] = self._open_output(frames.STDOUT)
+        for number, kind in ((1, frames.STDOUT), (2, frames.STDERR)):
             if number not in self.child:
                 self.child[number] = self._open_output(kind)
         for fd in (*self.outputs, self.input):
@@ -66,7 +66,7 @@ class Streams:
             modes[1] &= ~termios.OPOST
             modes[3] &= ~termios.ECHO
         termios.tcsetattr(self.slave, termios.TCSANOW, modes)
-        self.outputs[self.master] = wire.TERMINAL
+        self.outputs[self.master] = frames.TERMINAL
         self.child = dict.fromkeys(terminal["streams"], self.slave)
         if 0 in self.child:
             self.input = self.master

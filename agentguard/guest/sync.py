@@ -5,7 +5,7 @@ from typing import Any
 
 from agentguard.guest.checkout import git_in
 from agentguard.guest.disk import read_text, write_files
-from agentguard.wire import Link
+from agentguard.protocol.frames import Link
 
 
 def sync(link: Link, request: dict[str, Any]) -> None:

@@ -7,17 +7,17 @@ import select
 import signal
 from typing import Any
 
-from agentguard import wire
 from agentguard.guest import family, files
 from agentguard.guest.cells import Cells
 from agentguard.guest.relay import Relay, child_signals
 from agentguard.guest.spawn import Streams, spawn
+from agentguard.protocol import frames
 
 # What a stop of the task, or a script's `pkill python`, sends to all. Handled, since commands would inherit ignoring.
 _OUTLIVED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGPIPE)
 
 
-def serve(link: wire.Link, task: dict[str, Any]) -> None:
+def serve(link: frames.Link, task: dict[str, Any]) -> None:
     os.setsid()  # so that it can have a terminal of its own
     os.umask(task["umask"])
     for number in _OUTLIVED:
@@ -41,7 +41,7 @@ def serve(link: wire.Link, task: dict[str, Any]) -> None:
                 link.say(event="refused", errno=error.errno or errno.EIO)
 
 
-def _execute(link: wire.Link, request: dict[str, Any], wake: int) -> None:
+def _execute(link: frames.Link, request: dict[str, Any], wake: int) -> None:
     if request["directory"]:
         request["cwd"] = os.path.normpath(os.path.join(request["cwd"], request["directory"]))
         os.close(os.open(request["cwd"], os.O_PATH | os.O_DIRECTORY))
@@ -64,7 +64,7 @@ def _execute(link: wire.Link, request: dict[str, Any], wake: int) -> None:
         link.say(event="exited", status=relay.status)
 
 
-def _discard_in_a_fork(link: wire.Link, pipes: list[int]) -> None:
+def _discard_in_a_fork(link: frames.Link, pipes: list[int]) -> None:
     """The command has left a process behind, such as a server, which would die at its next line of output."""
     with contextlib.suppress(OSError):
         if os.fork() == 0:
@@ -72,7 +72,7 @@ def _discard_in_a_fork(link: wire.Link, pipes: list[int]) -> None:
                 os.close(link.fd)
                 while pipes:
                     for fd in select.select(pipes, [], [])[0]:
-                        if not os.read(fd, wire.CHUNK):
+                        if not os.read(fd, frames.CHUNK):
                             pipes.remove(fd)
             finally:
                 os._exit(0)

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from agentguard import atomic
 from agentguard.packages.outside import Outside, Unusable
+from agentguard.util import atomic
 
 VERSION = 1
 # A shim can lead to another release with no change that a key would show.

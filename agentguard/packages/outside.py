@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from agentguard import paths
 from agentguard.backends.view.tools import MANAGER_VARIABLES
-from agentguard.search_path import SearchPath
+from agentguard.util.search_path import SearchPath
 
 TIMEOUT = 15  # seconds for one program to answer
 MAX_FILE = 1 << 20

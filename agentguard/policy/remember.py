@@ -9,10 +9,10 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 from tomlkit.items import AoT
 
-from agentguard import atomic
 from agentguard.errors import Failure
 from agentguard.policy import layer
 from agentguard.policy.schema import PREPENDED
+from agentguard.util import atomic
 
 
 def remember(path: str, grant: dict[str, Any], table: str = "network") -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec import Struct, json
 
-from agentguard.durations import NUMBER
-from agentguard.durations import seconds as seconds
+from agentguard.util.durations import NUMBER
+from agentguard.util.durations import seconds as seconds
 
 _SIZE_UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
     name: 1024**power

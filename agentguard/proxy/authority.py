@@ -10,8 +10,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from agentguard.descriptors import memory_file
 from agentguard.policy.hosts import is_address
+from agentguard.util.fds import memory_file
 
 _VALID_FOR = datetime.timedelta(days=365)
 _CLOCK_SLACK = datetime.timedelta(days=1)

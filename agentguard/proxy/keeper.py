@@ -9,7 +9,7 @@ from agentguard.policy.network import NetworkRules
 from agentguard.policy.verdicts import Question, Verdict
 from agentguard.proxy.peer import Rejection
 from agentguard.proxy.streams import Stream, Traffic
-from agentguard.racing import unless
+from agentguard.util.aio import unless
 
 
 class Overseer(Protocol):

@@ -8,8 +8,8 @@ import subprocess
 from collections.abc import Callable, Mapping
 
 from agentguard import paths
-from agentguard.descriptors import memory_file
-from agentguard.search_path import SearchPath
+from agentguard.util.fds import memory_file
+from agentguard.util.search_path import SearchPath
 
 CACHE_SECONDS = 60
 COMMAND_SECONDS = 60  # enough to unlock a password manager

@@ -13,7 +13,7 @@ from typing import Any
 
 from agentguard import paths
 from agentguard.proxy.authority import Authority
-from agentguard.search_path import SearchPath
+from agentguard.util.search_path import SearchPath
 
 API, UNLISTED = "api.self-test.invalid", "unlisted.self-test.invalid"
 

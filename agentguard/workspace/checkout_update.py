@@ -17,8 +17,8 @@ from typing import IO, Any
 import msgspec
 from pygit2.enums import FileMode
 
-from agentguard import atomic
 from agentguard.errors import Failure
+from agentguard.util import atomic
 from agentguard.workspace.checkout import folders_of
 from agentguard.workspace.git import Git, GitFailure
 from agentguard.workspace.scratch import JOURNAL, Scratch

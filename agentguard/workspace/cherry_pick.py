@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from agentguard.wire import EMPTY_TREE
+from agentguard.protocol.frames import EMPTY_TREE
 from agentguard.workspace.combine import combine
 from agentguard.workspace.git import Git, lines
 from agentguard.workspace.scratch import Scratch

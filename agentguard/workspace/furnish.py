@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentguard import wire
 from agentguard.errors import Failure
+from agentguard.protocol import frames
 from agentguard.workspace import lfs, mirror, settings
 from agentguard.workspace.checkout import has_edits
 from agentguard.workspace.git import Git, lines
@@ -50,7 +50,7 @@ def furnish(mirrors: str, repository: Repository, history: str, env: Mapping[str
     if result.base:
         complete(repository, history, result.base, "", ".git")
     if result.submodules:
-        with open(os.path.join(history, wire.SUBMODULES), "w") as file:
+        with open(os.path.join(history, frames.SUBMODULES), "w") as file:
             json.dump(result.submodules, file)
     return result
 

@@ -11,9 +11,9 @@ from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
 from typing import IO, TypeVar
 
-from agentguard import atomic, coredumps
 from agentguard.errors import Failure
-from agentguard.search_path import LOADER_VARIABLES, SearchPath
+from agentguard.util import atomic, coredumps
+from agentguard.util.search_path import LOADER_VARIABLES, SearchPath
 
 # What git and the gate need of the caller's environment to find the user's configuration. Each names paths, and
 # so is no secret.

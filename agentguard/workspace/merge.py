@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from agentguard.errors import Failure
-from agentguard.wire import EMPTY_TREE
+from agentguard.protocol.frames import EMPTY_TREE
 from agentguard.workspace import checkout_update, gate
 from agentguard.workspace.checkout import unfinished_operation
 from agentguard.workspace.delivery import planted, send

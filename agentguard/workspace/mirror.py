@@ -16,8 +16,8 @@ from collections.abc import Collection, Mapping
 
 import msgspec
 
-from agentguard import atomic
 from agentguard.errors import Failure
+from agentguard.util import atomic
 from agentguard.workspace.git import Git, GitFailure, lines, make_bare
 from agentguard.workspace.repository import Repository, read_optional
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import IO, NamedTuple
 
-from agentguard import wire
 from agentguard.errors import Failure
+from agentguard.protocol import frames
 from agentguard.workspace.git import Git, GitFailure, make_bare, object_count
 from agentguard.workspace.repository import read_optional
 
@@ -63,12 +63,12 @@ class Store:
     def is_same_leftover(self, one: str, other: str) -> bool:
         """Whether both are the commit of uncommitted work, and differ only in their dates."""
         found = set(self.git.run("log", "--no-walk", "--format=%T %P %s", one, other).split("\n"))
-        return len(found) == 1 and found.pop().endswith(wire.LEFTOVER_SUBJECT)
+        return len(found) == 1 and found.pop().endswith(frames.LEFTOVER_SUBJECT)
 
     def head_of(self, tip: str) -> str:
         """Return the task's last commit: `tip`, or its parent if it only saves what was uncommitted."""
         parents, _, subject = self.git.run("log", "--no-walk", "--format=%P;%s", tip).partition(";")
-        return parents if subject == wire.LEFTOVER_SUBJECT else tip
+        return parents if subject == frames.LEFTOVER_SUBJECT else tip
 
     def describe(self, start: str, tip: str) -> Change:
         compare = ("diff-tree", "-r", "-z", "--no-renames", "--raw", "--shortstat", start, tip)

@@ -12,9 +12,9 @@ from typing import Literal
 
 import msgspec
 
-from agentguard import atomic
 from agentguard.errors import Failure
-from agentguard.wire import DAMAGED, EMPTY_TREE
+from agentguard.protocol.frames import DAMAGED, EMPTY_TREE
+from agentguard.util import atomic
 from agentguard.workspace.mirror import link_or_copy
 from agentguard.workspace.store import Store
 

@@ -6,9 +6,9 @@ import socket
 from collections.abc import AsyncIterator
 from typing import Any
 
-from agentguard import wire
 from agentguard.client import connection, stopping
 from agentguard.errors import Failure
+from agentguard.protocol import frames
 from agentguard_tui.words import Record
 
 MAX_TEXT_BYTES = 4 * 1024 * 1024
@@ -20,7 +20,7 @@ class Request:
 
     async def frame(self) -> tuple[int, bytes]:
         try:
-            kind, length = wire.HEADER.unpack(await self._reader.readexactly(wire.HEADER.size))
+            kind, length = frames.HEADER.unpack(await self._reader.readexactly(frames.HEADER.size))
             return kind, await self._reader.readexactly(length)
         except (asyncio.IncompleteReadError, OSError):
             raise connection.daemon_gone() from None
@@ -34,7 +34,7 @@ class Request:
             await asyncio.sleep(0)  # a flood must leave the keyboard its turn
 
     def say(self, **fields: object) -> None:
-        self._writer.write(wire.message(fields))
+        self._writer.write(frames.message(fields))
 
 
 def _begin(operation: str, start: bool, fields: dict[str, object]) -> socket.socket:
@@ -68,7 +68,7 @@ async def read(operation: str, **fields: object) -> tuple[Record, str, bool]:
         notes, text = await asked.answer(), bytearray()
         while len(text) <= MAX_TEXT_BYTES:
             kind, payload = await asked.frame()
-            if kind == wire.MESSAGE:
+            if kind == frames.MESSAGE:
                 connection.checked(payload)
                 break
             text += payload

@@ -15,7 +15,7 @@ from rich.cells import chop_cells
 from rich.syntax import ANSI_DARK, ANSISyntaxTheme
 from rich.text import Text
 
-from agentguard.escapes import visible
+from agentguard.terminal.ansi import visible
 from agentguard_tui import words
 from agentguard_tui.words import plain
 

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from agentguard import paths
 from agentguard.client import phrases
-from agentguard.escapes import visible
+from agentguard.terminal.ansi import visible
 
 Record = dict[str, Any]
 

@@ -15,10 +15,10 @@ from agentguard.backends.relay.host import Relay
 from agentguard.backends.relay.program import Program
 from agentguard.backends.relay.runtime import Runtime
 from agentguard.backends.relay.supervisor import Supervisor
-from agentguard.channel import Channel, ChannelClosed
 from agentguard.errors import Failure
 from agentguard.loopback import Loopback
-from agentguard.racing import unless
+from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.util.aio import unless
 
 START_SECONDS = 60
 

@@ -4,14 +4,14 @@ import contextlib
 import os
 import signal
 
-from agentguard import wire
 from agentguard.backends import syscalls
 from agentguard.backends.gvisor import processes
 from agentguard.backends.jail import rlimits
 from agentguard.backends.plan import Limits
 from agentguard.backends.relay import inside
-from agentguard.descriptors import close_all_but
 from agentguard.guest import init
+from agentguard.protocol import frames
+from agentguard.util.fds import close_all_but
 
 
 def main() -> None:
@@ -22,7 +22,7 @@ def main() -> None:
     inside.serve(source, sink, _supervise)
 
 
-def _supervise(link: wire.Link, channel: int) -> None:
+def _supervise(link: frames.Link, channel: int) -> None:
     request = link.receive_message()
     proc = os.open("/proc", os.O_RDONLY)  # before the guest mounts its own there
     syscalls.unshare(syscalls.CLONE_NEWPID)

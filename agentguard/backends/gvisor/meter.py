@@ -9,7 +9,7 @@ import msgspec
 from agentguard.backends.interface import Meter, Usage
 from agentguard.backends.relay import host
 from agentguard.backends.relay.supervisor import Supervisor
-from agentguard.channel import ChannelClosed
+from agentguard.protocol.channel import ChannelClosed
 
 _ASKED_KILLS = 10  # in a row. If it is still over its limit then, gVisor itself goes.
 _KILL_SECONDS = 2

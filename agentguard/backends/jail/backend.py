@@ -5,10 +5,11 @@ import contextlib
 import socket
 import subprocess
 
-from agentguard import coredumps, paths
+from agentguard import paths
 from agentguard.backends.jail.building import Died, Fork, Jail, answer, build
 from agentguard.backends.plan import Plan
 from agentguard.errors import Failure
+from agentguard.util import coredumps
 
 _SPARE_AFTER_SECONDS = 0.05
 

@@ -8,7 +8,6 @@ import socket
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentguard import channel, wire
 from agentguard.backends import syscalls
 from agentguard.backends.interface import GUEST_FRAME_LIMIT
 from agentguard.backends.jail import cgroups
@@ -17,9 +16,10 @@ from agentguard.backends.jail.meter import JailMeter
 from agentguard.backends.jail.namespaces import SOCKETS_AT_ONCE
 from agentguard.backends.jail.network import JailNetwork
 from agentguard.backends.plan import Plan
-from agentguard.channel import Channel
 from agentguard.errors import Failure
 from agentguard.loopback import Loopback, ready
+from agentguard.protocol import channel, frames
+from agentguard.protocol.channel import Channel
 
 
 class Died(Failure):
@@ -33,14 +33,14 @@ async def answer(peer: socket.socket) -> tuple[dict[str, Any], list[int]]:
     """One short message from the launcher or from a jail that is still ours, with its descriptors."""
     await ready(peer.fileno())
     try:
-        data, fds, _, _ = socket.recv_fds(peer, wire.CHUNK, 6 + SOCKETS_AT_ONCE)
+        data, fds, _, _ = socket.recv_fds(peer, frames.CHUNK, 6 + SOCKETS_AT_ONCE)
     except ConnectionError:
         raise Died from None
     if not data:
         raise Died
     for fd in fds:
         os.set_inheritable(fd, False)
-    fields = channel.parse(data[wire.HEADER.size :])
+    fields = channel.parse(data[frames.HEADER.size :])
     if fields["event"] == "error":
         raise Failure(fields["message"], fields["fix"])
     return fields, fds
@@ -112,7 +112,7 @@ async def build(fork: Fork, plan: Plan) -> Jail:
         request = {**plan._asdict(), "pin": not (cgroup and "cpus" in cgroup.holds)}
         # A jail that failed early has closed its end, and its reason is waiting to be read.
         with contextlib.suppress(ConnectionError):
-            await asyncio.get_running_loop().sock_sendall(fork.setup, wire.message(request))
+            await asyncio.get_running_loop().sock_sendall(fork.setup, frames.message(request))
         report, fds = await answer(fork.setup)
         given = {kind: [fds.pop(0) for _ in range(count)] for kind, count in report["descriptors"].items()}
         fork.held.callback(os.close, root := given["root"][0])
@@ -123,7 +123,7 @@ async def build(fork: Fork, plan: Plan) -> Jail:
         network = keep(contextlib.closing(JailNetwork(given["network"], fork.launcher))) if plan.network else None
         names = {int(number): name for number, name in report["calls"].items()}
         calls = keep(contextlib.closing(JailCalls(given["calls"][0], root, names))) if "calls" in given else None
-        streams = await asyncio.open_unix_connection(sock=fork.stream.dup(), limit=4 * wire.CHUNK)
+        streams = await asyncio.open_unix_connection(sock=fork.stream.dup(), limit=4 * frames.CHUNK)
     except BaseException:
         await fork.destroy()
         raise

@@ -22,7 +22,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from agentguard.backends import syscalls
 from agentguard.backends.interface import Overseer, Program
 from agentguard.guest import bounds
-from agentguard.racing import unless
+from agentguard.util.aio import unless
 
 MAX_ARGUMENTS = 1024
 MAX_ARGUMENT_BYTES = 32 * 1024

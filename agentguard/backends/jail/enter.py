@@ -5,14 +5,15 @@ import os
 import socket
 import stat
 
-from agentguard import paths, wire
+from agentguard import paths
 from agentguard.backends import syscalls
 from agentguard.backends.jail import files, namespaces, rlimits, root
 from agentguard.backends.jail.seccomp import Filters
 from agentguard.backends.plan import Entry, Kind, Limits, Plan, Watch
-from agentguard.descriptors import close_all_but
 from agentguard.errors import Failure
 from agentguard.guest import init
+from agentguard.protocol import frames
+from agentguard.util.fds import close_all_but
 
 
 def become_jail(setup: socket.socket, channel: int, filters: Filters) -> None:
@@ -21,7 +22,7 @@ def become_jail(setup: socket.socket, channel: int, filters: Filters) -> None:
     The outcome goes out on `setup`, which is closed before any other code can run here. So the daemon
     can believe that report, unlike anything on `channel`.
     """
-    link = wire.Link(setup.fileno())
+    link = frames.Link(setup.fileno())
     try:
         enforced, gaps, descriptors = _confine(link, filters)
     except EOFError:
@@ -34,14 +35,14 @@ def become_jail(setup: socket.socket, channel: int, filters: Filters) -> None:
         return
     counts = {kind: len(fds) for kind, fds in descriptors.items()}
     report = {"event": "confined", "enforced": enforced, "gaps": gaps, "descriptors": counts, "calls": filters.names}
-    socket.send_fds(setup, [wire.message(report)], [fd for fds in descriptors.values() for fd in fds])
+    socket.send_fds(setup, [frames.message(report)], [fd for fds in descriptors.values() for fd in fds])
     setup.detach()
     # No descriptor of the host's comes along, nor those that were for the daemon.
     close_all_but(channel)
     init.serve(channel)
 
 
-def _confine(link: wire.Link, filters: Filters) -> tuple[list[str], list[str], dict[str, list[int]]]:
+def _confine(link: frames.Link, filters: Filters) -> tuple[list[str], list[str], dict[str, list[int]]]:
     """The steps, in the one order that works. Returns the layers, the gaps, and descriptors for the daemon."""
     os.setsid()
     os.umask(0o022)

@@ -16,10 +16,10 @@ import sys
 import traceback
 from typing import NoReturn
 
-from agentguard import wire
 from agentguard.backends import syscalls
 from agentguard.backends.jail import enter, namespaces, seccomp
 from agentguard.errors import Failure
+from agentguard.protocol import frames
 
 
 def main() -> int:
@@ -34,13 +34,13 @@ def _launch(control: socket.socket) -> int:
         filters = seccomp.Filters()
         _enter_namespaces()
     except Failure as failure:
-        control.send(wire.message(failure.to_message()))
+        control.send(frames.message(failure.to_message()))
         return 1
     if child := os.fork():
         control.close()
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
-    control.send(wire.message({"event": "ready"}))
+    control.send(frames.message({"event": "ready"}))
     _serve(control, filters)
     return 0
 
@@ -76,10 +76,10 @@ def _serve(control: socket.socket, filters: seccomp.Filters) -> None:
                 control.close()
                 _be_jail(fds[0], fds[1], filters)
             fds.append(syscalls.pidfd_open(pid))
-            socket.send_fds(control, [wire.message({"event": "forked"})], fds[2:])
+            socket.send_fds(control, [frames.message({"event": "forked"})], fds[2:])
         except OSError as error:
             failure = Failure(f"cannot start a jail: {error.strerror}.", "Stop some tasks and try again.")
-            control.send(wire.message(failure.to_message()))
+            control.send(frames.message(failure.to_message()))
         syscalls.setns(own_namespace, syscalls.CLONE_NEWPID)
         for fd in fds:
             os.close(fd)
@@ -105,6 +105,6 @@ def _be_jail(setup: int, channel: int, filters: seccomp.Filters) -> NoReturn:
         enter.become_jail(socket.socket(fileno=setup), channel, filters)
     except BaseException as error:
         reason = "".join(traceback.format_exception_only(error))
-        wire.Link(channel).say(event="failed", reason=reason)
+        frames.Link(channel).say(event="failed", reason=reason)
     finally:
         os._exit(0)

@@ -10,8 +10,8 @@ from typing import Any
 
 from agentguard.backends import syscalls
 from agentguard.backends.plan import Watch
-from agentguard.descriptors import memory_file
 from agentguard.errors import Failure
+from agentguard.util.fds import memory_file
 
 _LOW_32_BITS = 0xFFFFFFFF
 _NEW_LISTENER = 1 << 3

@@ -21,9 +21,9 @@ from agentguard.backends.plan import Entry, Kind, Limits, Plan, inside_id
 from agentguard.backends.relay import host, program
 from agentguard.backends.relay.runtime import Runtime
 from agentguard.backends.relay.supervisor import Supervisor
-from agentguard.channel import ChannelClosed
 from agentguard.errors import Failure
 from agentguard.loopback import Loopback
+from agentguard.protocol.channel import ChannelClosed
 
 HALT_SECONDS = 30
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from agentguard import paths, wire
+from agentguard import paths
 from agentguard.backends.microvm import image, kernel, squash, tree
 from agentguard.backends.microvm.image import Image, Recipe
 from agentguard.backends.plan import Kind
@@ -18,6 +18,7 @@ from agentguard.backends.relay import program
 from agentguard.backends.view.compose import OWN, Wanted, compose
 from agentguard.backends.view.sight import LISTS
 from agentguard.errors import Failure
+from agentguard.protocol import frames
 
 _PROGRESS_SECONDS = 0.5
 
@@ -33,7 +34,7 @@ class Order(msgspec.Struct, kw_only=True):
 def main() -> int:
     """Takes an Order on standard input, a socket. Says how it goes, and ends with a result or an error."""
     with contextlib.suppress(ConnectionError, EOFError):  # the daemon no longer wants it
-        link = wire.Link(0)
+        link = frames.Link(0)
         order = msgspec.convert(link.receive_message(), Order)
         try:
             link.say(event="result", value=_Build(order, link).run())
@@ -45,7 +46,7 @@ def main() -> int:
 
 
 class _Build:
-    def __init__(self, order: Order, link: wire.Link) -> None:
+    def __init__(self, order: Order, link: frames.Link) -> None:
         self._order, self._link = order, link
         self._told = 0.0
         self._made: list[str] = []

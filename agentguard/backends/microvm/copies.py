@@ -11,10 +11,10 @@ from typing import Annotated
 
 import msgspec
 
-from agentguard import wire
 from agentguard.backends.microvm import tree
 from agentguard.backends.relay import host
-from agentguard.channel import Channel, ChannelClosed
+from agentguard.protocol import frames
+from agentguard.protocol.channel import Channel, ChannelClosed
 
 STEP_SECONDS = 300
 _OFFERED_AT_ONCE = 2000
@@ -38,7 +38,7 @@ async def send(supervisor: Channel, sources: Mapping[str, str], *, only_these: b
         batches = _batches([offered[number] for number in wanted])
         while pieces := await asyncio.to_thread(_next, batches):
             for piece in pieces:
-                supervisor.send(wire.PACK, piece)
+                supervisor.send(frames.PACK, piece)
                 sent += len(piece)
             async with asyncio.timeout(STEP_SECONDS):
                 await supervisor.drain()

@@ -11,7 +11,7 @@ import h11
 from agentguard.backends.microvm import vmm
 from agentguard.backends.microvm.inside import VSOCK_PORT
 from agentguard.backends.microvm.vmm import Spec
-from agentguard.channel import ChannelClosed
+from agentguard.protocol.channel import ChannelClosed
 
 KERNEL = "vmlinux"
 

@@ -11,9 +11,10 @@ from collections.abc import Iterable
 
 import msgspec
 
-from agentguard import atomic, paths
+from agentguard import paths
 from agentguard.backends.view.sight import ancestors
 from agentguard.errors import Failure
+from agentguard.util import atomic
 
 FORMAT = 1
 MANIFEST = "manifest.json"

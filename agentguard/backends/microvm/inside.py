@@ -12,14 +12,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from agentguard import paths, wire
+from agentguard import paths
 from agentguard.backends import syscalls
 from agentguard.backends.jail import namespaces, rlimits, root
 from agentguard.backends.microvm.shelf import Shelf
 from agentguard.backends.plan import Entry, Kind, Limits, Plan
 from agentguard.backends.relay import inside
-from agentguard.descriptors import close_all_but
 from agentguard.guest import init
+from agentguard.protocol import frames
+from agentguard.util.fds import close_all_but
 
 VSOCK_PORT = 1024
 IMAGE, SHELF = "/image", "/disk/copies"
@@ -106,7 +107,7 @@ def _block_device(*, read_only: bool) -> str | None:
 
 
 class _Supervisor:
-    def __init__(self, link: wire.Link, channel: int) -> None:
+    def __init__(self, link: frames.Link, channel: int) -> None:
         self._link, self._channel = link, channel
         self._guest = 0
         self._uid = self._gid = 0
@@ -144,7 +145,7 @@ class _Supervisor:
         os.chown(_DISK, self._uid, self._gid)
         syscalls.set_file_ids(self._uid, self._gid)
 
-    def _start(self, link: wire.Link, request: dict[str, Any]) -> None:
+    def _start(self, link: frames.Link, request: dict[str, Any]) -> None:
         entries = [Entry(Kind(kind), path, source) for kind, path, source in request["entries"]]
         if request["whole_image"]:
             entries = _with_image(entries)
@@ -184,7 +185,7 @@ class _Supervisor:
         for program in request["filters"]:
             syscalls.set_seccomp_filter(bytes.fromhex(program))
 
-    def _halt(self, link: wire.Link, request: dict[str, Any]) -> None:
+    def _halt(self, link: frames.Link, request: dict[str, Any]) -> None:
         if self._guest:
             os.kill(self._guest, signal.SIGKILL)
             os.waitpid(self._guest, 0)
@@ -193,7 +194,7 @@ class _Supervisor:
         link.say(event="done")
 
 
-def _usage(link: wire.Link, request: dict[str, Any]) -> None:
+def _usage(link: frames.Link, request: dict[str, Any]) -> None:
     if abs(request["time"] - time.time()) > _DRIFT_SECONDS:  # the host has been asleep
         time.clock_settime(time.CLOCK_REALTIME, request["time"])
     with open(f"{_CGROUP}/cgroup.threads") as threads:

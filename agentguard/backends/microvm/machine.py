@@ -13,9 +13,9 @@ from agentguard.backends.plan import Entry, Host, Kind, Limits, Plan
 from agentguard.backends.relay import host, program
 from agentguard.backends.relay.host import Relay
 from agentguard.backends.relay.program import Program
-from agentguard.channel import ChannelClosed
 from agentguard.errors import Failure
-from agentguard.racing import unless
+from agentguard.protocol.channel import ChannelClosed
+from agentguard.util.aio import unless
 
 BOOT_SECONDS = 30
 EMULATED_BOOT_SECONDS = 300

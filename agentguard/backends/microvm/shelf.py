@@ -5,7 +5,7 @@ import shutil
 import stat
 from typing import Any
 
-from agentguard import wire
+from agentguard.protocol import frames
 
 
 class Shelf:
@@ -15,7 +15,7 @@ class Shelf:
         self._error: OSError | None = None
         os.makedirs(directory, exist_ok=True)
 
-    def offer(self, link: wire.Link, request: dict[str, Any]) -> None:
+    def offer(self, link: frames.Link, request: dict[str, Any]) -> None:
         """A failure is told at the end, since the daemon goes on sending."""
         wanted = {}
         for number, (name, mode, size, modified, target) in enumerate(request["items"]):
@@ -33,7 +33,7 @@ class Shelf:
                 fd = os.open(incoming := f"{self._directory}/incoming", os.O_CREAT | os.O_WRONLY | os.O_TRUNC, 0o600)
                 try:
                     for piece in pieces:
-                        wire.write_all(fd, piece)
+                        frames.write_all(fd, piece)
                     os.fchmod(fd, _permissions(mode))
                     os.utime(fd, ns=(modified, modified))
                 finally:
@@ -44,7 +44,7 @@ class Shelf:
                 for _ in pieces:
                     pass
 
-    def sweep(self, link: wire.Link, request: dict[str, Any]) -> None:
+    def sweep(self, link: frames.Link, request: dict[str, Any]) -> None:
         """Remove what was not offered this time."""
         offered, error, self._offered, self._error = self._offered, self._error, set(), None
         names = os.listdir(self._directory) if request["within"] is None else request["within"]

@@ -14,10 +14,9 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from agentguard import channel, wire
 from agentguard.backends.interface import GUEST_FRAME_LIMIT
-from agentguard.backends.relay import mux
-from agentguard.channel import Channel, ChannelClosed
+from agentguard.protocol import channel, frames, mux
+from agentguard.protocol.channel import Channel, ChannelClosed
 
 ANSWER_SECONDS = 60
 _BACKLOG = 512
@@ -150,7 +149,7 @@ class Relay:
         """Returns once the other end has spoken. Until then, nothing may be sent."""
         await self._greeted.wait()
         while self._ends:
-            streams = await asyncio.open_unix_connection(sock=self._ends.pop(0), limit=4 * wire.CHUNK)
+            streams = await asyncio.open_unix_connection(sock=self._ends.pop(0), limit=4 * frames.CHUNK)
             self._channels.append(Channel(*streams, limit=GUEST_FRAME_LIMIT))
         if self._mux.closed:
             raise ChannelClosed(self._why or "the wire ended")
@@ -180,7 +179,7 @@ class Relay:
         if kind == mux.DATAGRAM and len(payload) >= mux.SENDER.size and self._datagrams:
             self._datagrams.offer(payload)
             return
-        if kind != wire.MESSAGE:
+        if kind != frames.MESSAGE:
             raise mux.Broken(f"a frame of kind {kind} came out of turn")
         try:
             message = channel.decode(payload, Hello | Answer | Accepted)
@@ -226,7 +225,7 @@ class Relay:
         """`made` is closed unless the answer is yes."""
         self._asked[number] = answer = asyncio.get_running_loop().create_future()
         try:
-            self._mux.send(wire.MESSAGE, json.dumps({"op": op, "number": number, **fields}).encode())
+            self._mux.send(frames.MESSAGE, json.dumps({"op": op, "number": number, **fields}).encode())
             if code := errno.ENETDOWN if self._mux.closed else await asyncio.wait_for(answer, ANSWER_SECONDS):
                 raise OSError(code, os.strerror(code))
         except BaseException:

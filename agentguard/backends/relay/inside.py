@@ -15,26 +15,25 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from agentguard import wire
-from agentguard.backends.relay import mux
+from agentguard.protocol import frames, mux
 
 _LOOPBACK_INDEX = 1
 
 
-def serve(source: int, sink: int, supervise: Callable[[wire.Link, int], None]) -> NoReturn:
+def serve(source: int, sink: int, supervise: Callable[[frames.Link, int], None]) -> NoReturn:
     """`supervise` runs in a process of its own, with its link to the daemon and the guest's channel."""
     ends = {number: socket.socketpair() for number in (mux.GUEST_STREAM, mux.SUPERVISOR_STREAM)}
     if os.fork() == 0:
         for fd in (source, sink, *(ours.detach() for ours, _ in ends.values())):
             os.close(fd)
-        link = wire.Link(ends[mux.SUPERVISOR_STREAM][1].detach())
+        link = frames.Link(ends[mux.SUPERVISOR_STREAM][1].detach())
         with reported(link):
             supervise(link, ends[mux.GUEST_STREAM][1].detach())
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     # This blocks until the daemon is there. A serial port that is read before then seems to have ended.
-    wire.write_all(sink, wire.message({"event": "hello"}))
+    frames.write_all(sink, frames.message({"event": "hello"}))
     network = _Network(source, sink)
     for number, (ours, theirs) in ends.items():
         theirs.close()
@@ -45,7 +44,7 @@ def serve(source: int, sink: int, supervise: Callable[[wire.Link, int], None]) -
 class reported(contextlib.AbstractContextManager[None]):
     """The rest of a forked process's life. If it fails, it says why."""
 
-    def __init__(self, link: wire.Link) -> None:
+    def __init__(self, link: frames.Link) -> None:
         self._link = link
 
     def __enter__(self) -> None:
@@ -106,7 +105,7 @@ class _Network:
         self._datagrams: socket.socket | None = None
 
     def _say(self, **fields: object) -> None:
-        self.mux.send(wire.MESSAGE, json.dumps(fields).encode())
+        self.mux.send(frames.MESSAGE, json.dumps(fields).encode())
 
     def _on_frame(self, kind: int, payload: bytes) -> None:
         if kind == mux.DATAGRAM and self._datagrams:

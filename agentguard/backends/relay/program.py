@@ -5,12 +5,12 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable
 
-from agentguard import wire
 from agentguard.backends.interface import Backend, Sandbox
 from agentguard.backends.plan import Entry, Host, Kind, Plan
 from agentguard.backends.view.compose import OWN, Wanted, compose
-from agentguard.channel import ChannelClosed, parse
-from agentguard.search_path import SearchPath
+from agentguard.protocol import frames
+from agentguard.protocol.channel import ChannelClosed, parse
+from agentguard.util.search_path import SearchPath
 
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 _KEPT_BYTES = 16 * 1024
@@ -54,7 +54,7 @@ class Program:
                 self.said = b"The program cannot be run."
                 return
             heard = 0
-            while (frame := await self.jail.channel.receive())[0] != wire.MESSAGE:
+            while (frame := await self.jail.channel.receive())[0] != frames.MESSAGE:
                 self.said = (self.said + frame[1])[-_KEPT_BYTES:]
                 if any(word in self.said for word in self._fatal):
                     return

@@ -11,7 +11,7 @@ import msgspec
 from agentguard.backends.interface import Usage
 from agentguard.backends.relay import host
 from agentguard.backends.relay.host import Relay
-from agentguard.channel import Channel, ChannelClosed
+from agentguard.protocol.channel import Channel, ChannelClosed
 
 _SAMPLE_SECONDS = 2
 

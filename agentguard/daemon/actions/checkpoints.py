@@ -10,14 +10,11 @@ from typing import IO, Any
 
 import msgspec
 
-from agentguard import wire
-from agentguard.channel import ChannelClosed
 from agentguard.daemon.actions import relocation
 from agentguard.daemon.actions.guests import Ask, guest_of
 from agentguard.daemon.live.session import Session
 from agentguard.daemon.planning.request import Fork, Request
 from agentguard.daemon.service import Service
-from agentguard.daemon.state import reports
 from agentguard.daemon.state.disk import RESERVE_BYTES
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import State
@@ -26,6 +23,8 @@ from agentguard.daemon.work import deliver, export
 from agentguard.daemon.work.terms import terms_of
 from agentguard.errors import Failure
 from agentguard.policy.values import size
+from agentguard.protocol import frames, guest_messages
+from agentguard.protocol.channel import ChannelClosed
 from agentguard.workspace.git import leashed
 from agentguard.workspace.mirror import link_or_copy
 from agentguard.workspace.timeline import Cause, Checkpoint, Timeline, tree
@@ -185,7 +184,7 @@ class Checkpoints:
         self._database.save(task)
         try:
             await self._restore(ask, task, frozen, timeline, target, before)
-        except reports.RefusedError:
+        except guest_messages.RefusedError:
             index.undo, task.standing.needs_export = earlier, False
             timeline.save()
             self._database.save(task)
@@ -206,7 +205,7 @@ class Checkpoints:
             await asyncio.to_thread(timeline.lend, target, os.path.join(task.history, wanted["folder"]))
             fields = {"restore": wanted, "time": _time(task), "umask": frozen.umask}
             async with ask(op="restore", changed=task.history, **fields) as frames:
-                await reports.expect(frames, reports.Prepared)
+                await guest_messages.expect(frames, guest_messages.Prepared)
         finally:
             for name in os.listdir(task.history):  # a fork's too
                 if name.startswith(_LENT):
@@ -280,7 +279,7 @@ def _admit(task: Task, frozen: Frozen, timeline: Timeline, new: Checkpoint, pack
         verdict = gate.vet(checked.git, new.tip, terms_of(task, frozen, deliver.user_of(task, frozen)))
         new.held = dict(list(verdict.held.items())[:_MAX_HELD])
         parents, _, rest = checked.git.run("log", "-1", "--format=%P;%ct %s", new.tip).partition(";")
-        if rest == f"{_time(task)} {wire.LEFTOVER_SUBJECT}" and new.tip != task.base:
+        if rest == f"{_time(task)} {frames.LEFTOVER_SUBJECT}" and new.tip != task.base:
             new.head = parents.partition(" ")[0] or None
     bounds = frozen.policy.checkpoints
     timeline.add(

@@ -13,15 +13,16 @@ from typing import Annotated, Any
 
 import msgspec
 
-from agentguard import clipboard, errors, wire
-from agentguard.channel import Channel, ChannelClosed
+from agentguard import errors
 from agentguard.daemon.live.lanes import Lane
 from agentguard.daemon.live.programs import for_the_log
 from agentguard.daemon.live.session import Session, unrunnable
 from agentguard.daemon.live.terminal import Terminal, frames_for
-from agentguard.daemon.state import reports
 from agentguard.errors import Failure
+from agentguard.protocol import frames, guest_messages
+from agentguard.protocol.channel import Channel, ChannelClosed
 from agentguard.proxy.credentials import disguise
+from agentguard.terminal import osc_filter
 
 MAX_ENTRIES = 100_000  # of one listing
 FILE_SECONDS = 600
@@ -51,7 +52,7 @@ class Exec(_Errand):
 
 
 class Python(_Errand):
-    code: Annotated[str, msgspec.Meta(max_length=wire.MAX_CODE_BYTES)]
+    code: Annotated[str, msgspec.Meta(max_length=frames.MAX_CODE_BYTES)]
     python: Annotated[str, msgspec.Meta(pattern=r"^[^\0]+$")]
     timeout: _Seconds = None
     warnings: list[dict[str, str | int]] = []  # for the log
@@ -126,19 +127,21 @@ class Runner:
             if self._timer:
                 self._timer.cancel()
 
-    async def _next(self, *, most: int | None = None) -> reports.LaneReport:
+    async def _next(self, *, most: int | None = None) -> guest_messages.LaneReport:
         """Pass output and acknowledgements on, up to the next report. `most` limits the output."""
         while True:
             self._listening = True
             kind, payload = await self.lane.receive()
             self._listening = False
-            if kind in (wire.STDOUT, wire.STDERR, wire.TERMINAL):
+            if kind in (frames.STDOUT, frames.STDERR, frames.TERMINAL):
                 if most is not None and (most := most - len(payload)) < 0:
                     raise ChannelClosed("the guest sent too much")
                 if kind in self._to_terminal:
-                    kind, payload = wire.TERMINAL, self._harmless(payload)
+                    kind, payload = frames.TERMINAL, self._harmless(payload)
                 self._client.send(kind, payload)
-            elif isinstance(report := reports.parse_from_lane(payload), reports.Consumed | reports.Suspended):
+            elif isinstance(
+                report := guest_messages.parse_from_lane(payload), guest_messages.Consumed | guest_messages.Suspended
+            ):
                 self._client.say({"event": type(report).__name__.lower()})
             else:
                 return report
@@ -150,7 +153,7 @@ class Runner:
 
     @functools.cached_property
     def _harmless(self) -> Callable[[bytes], bytes]:
-        return bytes if self._session.launch.frozen.policy.terminal.clipboard else clipboard.Filter().feed
+        return bytes if self._session.launch.frozen.policy.terminal.clipboard else osc_filter.Filter().feed
 
     def _disguised(self, text: str) -> str:
         return disguise(text, self._session.launch.egress.every_secret)
@@ -176,12 +179,12 @@ class Runner:
         try:
             with self._asked(request, errand.timeout):
                 match await self._next():
-                    case reports.Exited(status):
+                    case guest_messages.Exited(status):
                         return self._exited(status)
-                    case reports.Unrunnable(number):
+                    case guest_messages.Unrunnable(number):
                         failure = self._unrunnable(errand.argv[0], number)
                         return {**self._exited(failure.status), "unrunnable": [failure.message, failure.fix]}
-                    case reports.Refused(number):
+                    case guest_messages.Refused(number):
                         return {"errno": number}
                 raise ChannelClosed("the guest answered out of turn")
         except ChannelClosed:
@@ -202,14 +205,14 @@ class Runner:
         request = {"op": "python", "code": errand.code, "python": errand.python, "program": _interpreter()}
         self._is_python, fresh, found = True, False, {"exit_code": _KILLED}
         with contextlib.suppress(ChannelClosed), self._asked(request, errand.timeout):
-            if fresh := isinstance(report := await self._next(), reports.Started):
+            if fresh := isinstance(report := await self._next(), guest_messages.Started):
                 report = await self._next()
             match report:
-                case reports.Evaluated():
+                case guest_messages.Evaluated():
                     found = msgspec.to_builtins(report)
-                case reports.Exited(status):
+                case guest_messages.Exited(status):
                     found = {"exit_code": status}
-                case reports.Unrunnable(number) | reports.Refused(number):
+                case guest_messages.Unrunnable(number) | guest_messages.Refused(number):
                     raise self._unrunnable(errand.python, number)
                 case _:
                     raise ChannelClosed("the guest answered out of turn")
@@ -222,14 +225,14 @@ class Runner:
     async def transfer(self, errand: Read | Write | List) -> _Fields:
         request = msgspec.to_builtins(errand)
         self._session.monitor.record("file", action=request["op"], path=self._for_the_log([errand.path])[0])
-        room, most = MAX_ENTRIES if isinstance(errand, List) else 0, wire.MAX_FILE_BYTES * isinstance(errand, Read)
+        room, most = MAX_ENTRIES if isinstance(errand, List) else 0, frames.MAX_FILE_BYTES * isinstance(errand, Read)
         with self._asked(request, FILE_SECONDS):
-            while isinstance(report := await self._next(most=most), reports.Listed):
+            while isinstance(report := await self._next(most=most), guest_messages.Listed):
                 if (room := room - max(len(report.entries), 1)) < 0:
                     self.give_up()
                     raise Failure(f"{errand.path} has more than {MAX_ENTRIES} entries.", "Run `find` in the sandbox.")
                 self._client.say(msgspec.to_builtins(report))
                 await self._wait_for_client()
-            if not isinstance(report, reports.Done | reports.Refused):
+            if not isinstance(report, guest_messages.Done | guest_messages.Refused):
                 raise ChannelClosed("the guest answered out of turn")
-        return {"errno": report.errno} if isinstance(report, reports.Refused) else {}
+        return {"errno": report.errno} if isinstance(report, guest_messages.Refused) else {}

@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
-from agentguard.channel import Frames
 from agentguard.daemon.planning.needs import bare_sandbox, describe_workspace, sandbox_needs
 from agentguard.daemon.service import Service
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import export
+from agentguard.protocol.channel import Frames
 
 Ask = Callable[..., contextlib.AbstractAsyncContextManager[Frames]]  # takes the request's fields
 

@@ -5,7 +5,6 @@ import os
 import tempfile
 from typing import IO, Any
 
-from agentguard.channel import ChannelClosed
 from agentguard.daemon.actions import relocation
 from agentguard.daemon.actions.preconditions import require_at_rest, require_exported, require_finished_operation
 from agentguard.daemon.planning.request import Caller
@@ -16,6 +15,7 @@ from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver, export, merging
 from agentguard.daemon.work.terms import terms_of
 from agentguard.errors import Failure
+from agentguard.protocol.channel import ChannelClosed
 from agentguard.workspace import branch
 from agentguard.workspace.git import Git
 from agentguard.workspace.store import Store

@@ -4,18 +4,18 @@ import asyncio
 import contextlib
 from typing import TYPE_CHECKING, Any
 
-from agentguard.channel import ChannelClosed
 from agentguard.daemon.actions import relocation
 from agentguard.daemon.actions.guests import guest_of
 from agentguard.daemon.live.session import Session
 from agentguard.daemon.planning.request import Caller, Request
 from agentguard.daemon.service import Service
-from agentguard.daemon.state import reports
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver
 from agentguard.errors import Failure
+from agentguard.protocol import guest_messages
+from agentguard.protocol.channel import ChannelClosed
 from agentguard.workspace import lfs, mirror
 from agentguard.workspace.branch import USER_REMOTE
 from agentguard.workspace.repository import Repository, discover
@@ -119,7 +119,7 @@ async def _check_out(service: Service, task: Task, frozen: Frozen, head: str, wa
             guest_of(service, task, frozen) as ask,
             ask(op="restore", changed=task.history, restore=restore, time=0, umask=frozen.umask) as frames,
         ):
-            await reports.expect(frames, reports.Prepared)
+            await guest_messages.expect(frames, guest_messages.Prepared)
             return True
     return False
 
@@ -130,6 +130,6 @@ async def _move_refs(
     """Return the refs that the task has moved itself, and that stay."""
     try:
         async with guest_of(service, task, frozen) as ask, ask(op="sync", refs=moved, changed=task.history) as frames:
-            return (await reports.expect(frames, reports.Synced)).kept
+            return (await guest_messages.expect(frames, guest_messages.Synced)).kept
     except (ChannelClosed, TimeoutError) as error:
         raise Failure(f"cannot update the refs of {task.name}: {error}.", "Try again.") from None

@@ -8,8 +8,6 @@ from typing import Any
 
 import msgspec
 
-from agentguard import channel, wire
-from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon.actions import sync
 from agentguard.daemon.actions.cleanup import Cleanup
 from agentguard.daemon.live.session import Session
@@ -18,7 +16,9 @@ from agentguard.daemon.planning.request import Request
 from agentguard.daemon.service import Service
 from agentguard.daemon.state.task import Task
 from agentguard.errors import Failure
-from agentguard.racing import unless
+from agentguard.protocol import channel, frames
+from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.util.aio import unless
 
 _Fields = dict[str, Any]
 
@@ -134,7 +134,7 @@ async def _forward_input(client: Channel, session: Session) -> None:
         kind, payload = await client.receive()
         if client is not session.audience.viewer:
             continue
-        if kind == wire.STDIN:
+        if kind == frames.STDIN:
             session.guest.send(kind, payload)
         elif (request := channel.parse(payload))["op"] == "resize":
             session.audience.resize(session.guest, request["rows"], request["columns"])

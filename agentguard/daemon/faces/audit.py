@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from agentguard import wire
-from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon.service import Service
 from agentguard.errors import Failure
-from agentguard.racing import unless
+from agentguard.protocol import frames
+from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.util.aio import unless
 
 _MAX_BACKLOG = 1024 * 1024
 
@@ -42,7 +42,7 @@ async def _follow(service: Service, client: Channel, name: str | None) -> None:
         if client.backlog > _MAX_BACKLOG:
             behind.set()
         else:
-            client.send(wire.STDOUT, json.dumps(alert).encode())
+            client.send(frames.STDOUT, json.dumps(alert).encode())
 
     def on_event(event: _Fields) -> None:
         if event["event"] == "alert" and name in (None, event["name"]):

@@ -10,8 +10,7 @@ from typing import IO, Any
 
 import msgspec
 
-from agentguard import __version__, wire
-from agentguard.channel import Channel, ChannelClosed
+from agentguard import __version__
 from agentguard.daemon.actions import sync
 from agentguard.daemon.actions.parts import Parts
 from agentguard.daemon.faces import audit, doctor, hosting, logins, watching
@@ -20,6 +19,8 @@ from agentguard.daemon.faces.faults import failure_of
 from agentguard.daemon.planning.request import Caller, Request
 from agentguard.daemon.state.task import Task
 from agentguard.errors import Failure
+from agentguard.protocol import frames
+from agentguard.protocol.channel import Channel, ChannelClosed
 
 _FRAME_LIMIT = 32 * 1024 * 1024  # several times the kernel's limit on arguments and variables
 _ANY_PROTOCOL = ("status", "shutdown")  # so that any release can find and stop any daemon
@@ -113,7 +114,7 @@ class Control:
             fields = await client.receive_message()
             fields["process"] = process
             operation = fields.get("op", "")
-            understood = fields.get("protocol") == wire.PROTOCOL and operation in self._operations
+            understood = fields.get("protocol") == frames.PROTOCOL and operation in self._operations
             if not understood and operation not in _ANY_PROTOCOL:
                 raise Failure(
                     f"the running daemon is release {__version__}, which does not understand this command.",
@@ -152,6 +153,6 @@ class Control:
         with tempfile.TemporaryFile(dir=self._service.data_dir, buffering=0) as text:
             client.say({"event": "notes", **await produce(text)})
             text.seek(0)
-            while (data := text.read(wire.CHUNK)) and not client.closed:
-                client.send(wire.STDOUT, data)
+            while (data := text.read(frames.CHUNK)) and not client.closed:
+                client.send(frames.STDOUT, data)
                 await client.drain()

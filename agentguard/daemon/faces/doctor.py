@@ -8,19 +8,19 @@ from collections.abc import Mapping
 
 import msgspec
 
-from agentguard import paths, wire
+from agentguard import paths
 from agentguard.agents import logins
 from agentguard.backends.interface import Sandbox
 from agentguard.backends.plan import Watch
 from agentguard.backends.view.compose import OWN, Wanted
-from agentguard.channel import ChannelClosed
 from agentguard.daemon.planning import recovery
 from agentguard.daemon.planning.needs import bare_sandbox, microvm_of
 from agentguard.daemon.service import Service
-from agentguard.daemon.state import reports
 from agentguard.errors import Failure
 from agentguard.policy.load import DEFAULT_LEVEL, load, profile_names
 from agentguard.policy.schema import Policy
+from agentguard.protocol import frames, guest_messages
+from agentguard.protocol.channel import ChannelClosed
 from agentguard.workspace.git import locate
 
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
@@ -175,10 +175,10 @@ async def _probe(sandbox: Sandbox, argv: list[str], env: Mapping[str, str]) -> d
             "joined": False,
         }
     )
-    await reports.expect(sandbox.channel, reports.Started)
+    await guest_messages.expect(sandbox.channel, guest_messages.Started)
     text = b""
-    while (frame := await sandbox.channel.receive())[0] != wire.MESSAGE:
-        text = (text + frame[1])[: wire.CHUNK] if frame[0] == wire.STDOUT else text
+    while (frame := await sandbox.channel.receive())[0] != frames.MESSAGE:
+        text = (text + frame[1])[: frames.CHUNK] if frame[0] == frames.STDOUT else text
     rows = (line.partition(":") for line in text.decode(errors="replace").splitlines())
     return {name: value.strip() for name, _, value in rows}
 

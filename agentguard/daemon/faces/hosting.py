@@ -11,9 +11,7 @@ from typing import Any
 
 import msgspec
 
-from agentguard import channel, wire
 from agentguard.backends import syscalls
-from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon.actions.errands import Errand, Exec, Python, Runner
 from agentguard.daemon.actions.viewing import beacon
 from agentguard.daemon.faces.faults import failure_of
@@ -23,7 +21,9 @@ from agentguard.daemon.planning.request import Request
 from agentguard.daemon.service import Service
 from agentguard.errors import Failure
 from agentguard.loopback import ready
-from agentguard.racing import unless
+from agentguard.protocol import channel, frames
+from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.util.aio import unless
 
 _Fields = dict[str, Any]
 _STEERING = ("signal", "resize", "close")
@@ -99,7 +99,7 @@ class _Caller:
 
     async def _take(self, kind: int, payload: bytes) -> None:
         """What comes too late for an errand is dropped."""
-        if kind == wire.STDIN:
+        if kind == frames.STDIN:
             if self._runner:
                 self._runner.lane.send(kind, payload)
         elif (request := channel.parse(payload)).get("op") in _STEERING:

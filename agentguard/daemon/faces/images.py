@@ -9,21 +9,22 @@ from typing import Any
 
 import msgspec
 
-from agentguard import paths, wire
+from agentguard import paths
 from agentguard.backends.interface import GUEST_FRAME_LIMIT
 from agentguard.backends.microvm import image, initramfs
 from agentguard.backends.microvm.build import Order
 from agentguard.backends.microvm.image import Recipe
 from agentguard.backends.relay.runtime import Runtime
 from agentguard.backends.view.tools import MANAGER_VARIABLES
-from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.service import Service
 from agentguard.daemon.state import trash
 from agentguard.errors import Failure
 from agentguard.policy.load import load
 from agentguard.policy.schema import image_name
-from agentguard.racing import unless
+from agentguard.protocol import frames
+from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.util.aio import unless
 from agentguard.workspace.repository import discover
 
 
@@ -81,7 +82,7 @@ class Images:
         with theirs:
             command = paths.python_command("agentguard.backends.microvm.build")
             process = subprocess.Popen(command, env={}, stdin=theirs.fileno(), stdout=subprocess.DEVNULL)
-        builder = Channel(*await asyncio.open_unix_connection(sock=ours, limit=wire.CHUNK), limit=GUEST_FRAME_LIMIT)
+        builder = Channel(*await asyncio.open_unix_connection(sock=ours, limit=frames.CHUNK), limit=GUEST_FRAME_LIMIT)
         try:
             builder.say(msgspec.to_builtins(order))
             while (message := await builder.receive_message())["event"] == "progress":

@@ -7,22 +7,22 @@ from typing import Any
 
 import msgspec
 
-from agentguard import channel, paths, wire
+from agentguard import paths
 from agentguard.agents import claude
-from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon.actions.parts import Parts
 from agentguard.daemon.booth import Booth, booth
 from agentguard.daemon.live.terminal import Terminal
 from agentguard.daemon.planning import environment
 from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.service import Service
-from agentguard.daemon.state import reports
 from agentguard.errors import Failure
 from agentguard.policy.load import load
+from agentguard.protocol import channel, frames, guest_messages
+from agentguard.protocol.channel import Channel, ChannelClosed
 from agentguard.proxy.egress import Settings
 from agentguard.proxy.trust import Trust
 from agentguard.proxy.upstream import Upstreams
-from agentguard.racing import unless
+from agentguard.util.aio import unless
 
 _Fields = dict[str, Any]
 
@@ -84,9 +84,9 @@ class _Logins:
 
 async def _talk(client: Channel, inside: Booth, terminal: Terminal | None) -> int:
     async def show(kind: int, payload: bytes) -> None:
-        if kind in (wire.STDOUT, wire.STDERR, wire.TERMINAL):
+        if kind in (frames.STDOUT, frames.STDERR, frames.TERMINAL):
             client.send(kind, payload)
-        elif isinstance(reports.parse(payload), reports.Suspended):
+        elif isinstance(guest_messages.parse(payload), guest_messages.Suspended):
             inside.guest.say({"op": "signal", "number": signal.SIGCONT})
         else:
             client.say({"event": "consumed"})
@@ -101,7 +101,7 @@ async def _talk(client: Channel, inside: Booth, terminal: Terminal | None) -> in
 async def _forward_input(client: Channel, guest: Channel) -> None:
     while True:
         kind, payload = await client.receive()
-        if kind == wire.STDIN:
+        if kind == frames.STDIN:
             guest.send(kind, payload)
         elif (request := channel.parse(payload))["op"] in ("resize", "signal", "close"):
             guest.say(request)

@@ -18,8 +18,6 @@ from typing import Any
 
 import msgspec
 
-from agentguard import wire
-from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon.actions.files import Change
 from agentguard.daemon.actions.parts import Parts
 from agentguard.daemon.live import output
@@ -27,7 +25,9 @@ from agentguard.daemon.live.network import Activity
 from agentguard.daemon.live.screen import Onlooker, Screen
 from agentguard.daemon.live.session import Session
 from agentguard.daemon.state.lifecycle import State
-from agentguard.racing import unless
+from agentguard.protocol import frames
+from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.util.aio import unless
 from agentguard.workspace.patterns import listed
 
 MAX_BACKLOG = 1024 * 1024
@@ -199,7 +199,7 @@ class Watching:
 def _read_tail(log: output.Reader, screen: Screen) -> None:
     tail = bytearray()
     for kind, payload in log.frames():
-        tail += payload if kind == wire.TERMINAL else payload.replace(b"\n", b"\r\n")
+        tail += payload if kind == frames.TERMINAL else payload.replace(b"\n", b"\r\n")
         if len(tail) > 2 * _LOG_BYTES:
             del tail[:-_LOG_BYTES]
     screen.feed(bytes(tail[-_LOG_BYTES:]))

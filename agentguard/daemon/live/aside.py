@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from agentguard.backends.interface import GUEST_FRAME_LIMIT
-from agentguard.channel import Channel, ChannelClosed, Frames
+from agentguard.protocol.channel import Channel, ChannelClosed, Frames
 
 _END_SECONDS = 5
 

@@ -5,9 +5,9 @@ import contextlib
 import signal
 from typing import Any
 
-from agentguard import wire
-from agentguard.channel import Channel, ChannelClosed
 from agentguard.daemon.live.screen import Screen
+from agentguard.protocol import frames
+from agentguard.protocol.channel import Channel, ChannelClosed
 
 
 class Audience:
@@ -18,7 +18,7 @@ class Audience:
 
     async def show(self, kind: int, payload: bytes) -> None:
         async with self._drawing:
-            if self.screen and kind == wire.TERMINAL:
+            if self.screen and kind == frames.TERMINAL:
                 self.screen.feed(payload)
             if self.viewer:
                 self.viewer.send(kind, payload)
@@ -42,7 +42,7 @@ class Audience:
                 old.abort()
             self.viewer = None
         async with self._drawing:
-            viewer.send(wire.TERMINAL, await asyncio.to_thread(self.screen.redraw, rows, columns))
+            viewer.send(frames.TERMINAL, await asyncio.to_thread(self.screen.redraw, rows, columns))
             self.tell({"event": "replaced"})
             self.viewer = viewer
         go_on(guest)

@@ -4,20 +4,20 @@ import asyncio
 import itertools
 from collections.abc import Mapping
 
-from agentguard import wire
-from agentguard.channel import Channel, ChannelClosed, Frames
 from agentguard.errors import Failure
+from agentguard.protocol import frames
+from agentguard.protocol.channel import Channel, ChannelClosed, Frames
 
 MAX_LANES = 64
-MAX_BACKLOG = MAX_LANES * (wire.INPUT_WINDOW + 1) * wire.CHUNK  # more than all lanes may have on its way
+MAX_BACKLOG = MAX_LANES * (frames.INPUT_WINDOW + 1) * frames.CHUNK  # more than all lanes may have on its way
 
 
 class Lane:
     def __init__(self, guest: Channel, number: int, registry: dict[int, "Lane"]) -> None:
         self._guest, self._number, self._registry = guest, number, registry
         self._reader = asyncio.StreamReader()
-        self._frames = Frames(self._reader, limit=wire.LANE_WINDOW // 2 - wire.HEADER.size)
-        self._room = wire.LANE_WINDOW
+        self._frames = Frames(self._reader, limit=frames.LANE_WINDOW // 2 - frames.HEADER.size)
+        self._room = frames.LANE_WINDOW
         self._taken = 0
         registry[number] = self
         guest.say({"op": "open-lane", "lane": number})
@@ -36,17 +36,17 @@ class Lane:
 
     async def receive(self) -> tuple[int, bytes]:
         kind, payload = await self._frames.receive()
-        self._taken += wire.HEADER.size + len(payload)
-        if self._taken >= wire.LANE_WINDOW // 2 and not self.closed:
+        self._taken += frames.HEADER.size + len(payload)
+        if self._taken >= frames.LANE_WINDOW // 2 and not self.closed:
             self._guest.say({"op": "widen-lane", "lane": self._number, "bytes": self._taken})
             self._room, self._taken = self._room + self._taken, 0
         return kind, payload
 
     def send(self, kind: int, payload: bytes) -> None:
-        self._offer(wire.frame(kind, payload))
+        self._offer(frames.frame(kind, payload))
 
     def say(self, fields: Mapping[str, object]) -> None:
-        self._offer(wire.message(fields))
+        self._offer(frames.message(fields))
 
     def _offer(self, piece: bytes) -> None:
         """A guest that provokes answers and reads none loses the lane."""
@@ -56,7 +56,7 @@ class Lane:
             self._write(piece)
 
     def _write(self, piece: bytes) -> None:
-        self._guest.send(wire.LANE, wire.LANE_NUMBER.pack(self._number) + piece)
+        self._guest.send(frames.LANE, frames.LANE_NUMBER.pack(self._number) + piece)
 
     def close(self) -> None:
         """What has come so far can still be received."""
@@ -99,10 +99,10 @@ class Lanes:
             self.guest.say({"op": "end-family", "family": family})
 
     def feed(self, payload: bytes) -> None:
-        if len(payload) < wire.LANE_NUMBER.size:
+        if len(payload) < frames.LANE_NUMBER.size:
             raise ChannelClosed("the guest sent a frame for no lane")
-        if lane := self._open.get(wire.LANE_NUMBER.unpack_from(payload)[0]):
-            lane.feed(payload[wire.LANE_NUMBER.size :])
+        if lane := self._open.get(frames.LANE_NUMBER.unpack_from(payload)[0]):
+            lane.feed(payload[frames.LANE_NUMBER.size :])
 
     def close(self) -> None:
         self.guest = None

@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from agentguard import wire
 from agentguard.errors import Failure
+from agentguard.protocol import frames
 
 MAGIC = b"agentguard-output 1\n"
 
@@ -34,13 +34,13 @@ class Writer:
 
     def append(self, kind: int, payload: bytes) -> None:
         """Output that does not fit on the disk is left out of the log; the task goes on."""
-        data = wire.frame(kind, payload)
+        data = frames.frame(kind, payload)
         with contextlib.suppress(OSError):
             if self._size and self._size + len(data) > self._segment_bytes:
                 self._rotate()
             try:
                 data = data if self._size else MAGIC + data
-                wire.write_all(self._fd, data)
+                frames.write_all(self._fd, data)
                 self._size += len(data)
             except OSError:
                 os.ftruncate(self._fd, self._size)
@@ -69,7 +69,7 @@ class Reader:
     def frames(self) -> Iterator[tuple[int, bytes]]:
         while later := self._segments():
             if later[0] > self._number:
-                yield wire.STDERR, b"agentguard: earlier output was dropped to save the disk.\n"
+                yield frames.STDERR, b"agentguard: earlier output was dropped to save the disk.\n"
                 self._number, self._offset = later[0], 0
             with (
                 contextlib.suppress(FileNotFoundError),
@@ -97,8 +97,8 @@ class Reader:
                 raise Failure(f"{file.name} is in a format that this release cannot read.", "Upgrade agentguard.")
             raise Failure(f"{file.name} is damaged.", "Move it away. It has only what the task printed.")
         file.seek(max(self._offset, len(MAGIC)))
-        while len(header := file.read(wire.HEADER.size)) == wire.HEADER.size:
-            kind, length = wire.HEADER.unpack(header)
+        while len(header := file.read(frames.HEADER.size)) == frames.HEADER.size:
+            kind, length = frames.HEADER.unpack(header)
             if len(payload := file.read(length)) < length:
                 return  # torn by a crash
             self._offset = file.tell()

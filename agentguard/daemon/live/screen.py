@@ -11,7 +11,7 @@ import re
 import time
 from typing import TYPE_CHECKING
 
-from agentguard import escapes
+from agentguard.terminal import ansi
 
 if TYPE_CHECKING:
     from pyte.screens import Char
@@ -39,13 +39,13 @@ class _Emulator:
 
         self.screen = pyte.Screen(min(columns, _MAX_SIZE), min(rows, _MAX_SIZE))
         self._stream = pyte.Stream(self.screen)
-        self._joiner = escapes.Joiner()
+        self._joiner = ansi.Joiner()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def feed(self, data: bytes, *, spell_bidi: bool = False) -> None:
-        data = escapes.SEQUENCE.sub(lambda found: _translated(found[0], self.screen.lines), self._joiner.feed(data))
+        data = ansi.SEQUENCE.sub(lambda found: _translated(found[0], self.screen.lines), self._joiner.feed(data))
         text = _WIDTHLESS.sub("", self._decoder.decode(data))
-        text = _BIDI.sub(lambda found: escapes.visible(found[0]) if spell_bidi else "", text)
+        text = _BIDI.sub(lambda found: ansi.visible(found[0]) if spell_bidi else "", text)
         deadline = time.monotonic() + _DRAW_SECONDS
         for start in range(0, len(text), 256):
             # pyte raises on a sequence with too many parameters, and then starts afresh.
@@ -59,7 +59,7 @@ class Screen:
     def __init__(self, rows: int, columns: int) -> None:
         self.size = rows, columns
         self.fed = 0  # bytes, in all
-        self._modes = escapes.Modes()
+        self._modes = ansi.Modes()
         self._recent = bytearray()
 
     def feed(self, data: bytes) -> None:

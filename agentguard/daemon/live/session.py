@@ -12,9 +12,8 @@ from typing import Any
 
 import msgspec
 
-from agentguard import clipboard, errors, wire
+from agentguard import errors
 from agentguard.backends.interface import Backend, Sandbox, Usage
-from agentguard.channel import Channel, ChannelClosed, Frames
 from agentguard.daemon.live import output
 from agentguard.daemon.live.aside import Asides
 from agentguard.daemon.live.audience import Audience, go_on
@@ -26,16 +25,18 @@ from agentguard.daemon.live.terminal import Terminal, frames_for
 from agentguard.daemon.planning import environment
 from agentguard.daemon.planning.launch import Launch
 from agentguard.daemon.planning.needs import describe_workspace
-from agentguard.daemon.state import reports
 from agentguard.daemon.state.database import Database
 from agentguard.daemon.state.lifecycle import Event
 from agentguard.daemon.state.task import EndedBy, now
 from agentguard.daemon.work.export import export
 from agentguard.daemon.work.spares import Spares
 from agentguard.errors import Failure
-from agentguard.escapes import visible
 from agentguard.policy.values import seconds, size
-from agentguard.racing import unless
+from agentguard.protocol import frames, guest_messages
+from agentguard.protocol.channel import Channel, ChannelClosed, Frames
+from agentguard.terminal import osc_filter
+from agentguard.terminal.ansi import visible
+from agentguard.util.aio import unless
 from agentguard.workspace.furnish import furnish
 from agentguard.workspace.git import leashed
 
@@ -68,7 +69,7 @@ class Session:
         self.idle = False  # it runs no command, and only serves its lanes
         self._stopping = asyncio.Event()
         self._crowd = 0
-        self._to_terminal = {wire.TERMINAL}
+        self._to_terminal = {frames.TERMINAL}
 
     def usage(self) -> Usage:
         return self.monitor.usage
@@ -117,7 +118,7 @@ class Session:
         if has_edits:
             task.notices.append("Your uncommitted changes are not in the task. To bring them: --dirty")
         try:
-            await reports.expect(self.guest, reports.Prepared)
+            await guest_messages.expect(self.guest, guest_messages.Prepared)
         except ChannelClosed as error:
             raise Failure(f"cannot make the worktree: {error}.", "Run `agentguard doctor`.") from None
         if first and repository and repository.base:
@@ -155,8 +156,10 @@ class Session:
         self.lanes.guest = self.guest
         # A guest that is gone is dealt with as one that dies later.
         with contextlib.suppress(ChannelClosed):
-            report: reports.Report = await reports.expect(self.guest, reports.Started, reports.Unrunnable)
-            if isinstance(report, reports.Unrunnable):
+            report: guest_messages.Report = await guest_messages.expect(
+                self.guest, guest_messages.Started, guest_messages.Unrunnable
+            )
+            if isinstance(report, guest_messages.Unrunnable):
                 failure = unrunnable((self._launch.resumed_with or self.task.command)[0], report.errno)
                 if refused := next((one for one in self.task.alerts if one.kind == "command"), None):
                     failure = Failure(f"{refused.subject}: {refused.detail}.", "Change that rule.", errors.NOT_RUNNABLE)
@@ -171,7 +174,7 @@ class Session:
     def _warn(self, text: str) -> None:
         """A line of ours would break the picture that a program draws on its terminal."""
         if self.audience.viewer and not self.task.terminal:
-            self.audience.viewer.send(wire.STDERR, f"agentguard: {self.task.name}: {visible(text)}.\n".encode())
+            self.audience.viewer.send(frames.STDERR, f"agentguard: {self.task.name}: {visible(text)}.\n".encode())
 
     async def abandon(self) -> None:
         """Give up a session whose command never ran."""
@@ -226,14 +229,14 @@ class Session:
     async def _relay(self) -> int | None:
         """Carry the command's output until it exits. None if the guest failed first."""
         policy = self._launch.frozen.policy
-        harmless = bytes if policy.terminal.clipboard else clipboard.Filter().feed
+        harmless = bytes if policy.terminal.clipboard else osc_filter.Filter().feed
         try:
             with contextlib.closing(output.Writer(self.task.directory, size(policy.limits.output))) as log:
                 while True:
                     kind, payload = await self.guest.receive()
-                    if kind in (wire.STDOUT, wire.STDERR, wire.TERMINAL):
+                    if kind in (frames.STDOUT, frames.STDERR, frames.TERMINAL):
                         if kind in self._to_terminal:  # whatever the guest calls it
-                            kind, payload = wire.TERMINAL, harmless(payload)
+                            kind, payload = frames.TERMINAL, harmless(payload)
                         log.append(kind, payload)
                         if log.has_dropped and not self.monitor.alerts.has("limit", "output"):
                             kept = f"only the last {policy.limits.output} of its output are kept (limits.output)"
@@ -241,19 +244,19 @@ class Session:
                         await self.audience.show(kind, payload)
                         self.announce()
                         await self.audience.catch_up()
-                    elif kind == wire.LANE:
+                    elif kind == frames.LANE:
                         self.lanes.feed(payload)
-                    elif kind == wire.ASIDE:
+                    elif kind == frames.ASIDE:
                         self._asides.feed(payload)
-                    elif isinstance(report := reports.parse(payload), reports.Exited):
+                    elif isinstance(report := guest_messages.parse(payload), guest_messages.Exited):
                         self._crowd = report.crowd
                         return report.status
                     elif self.audience.viewer:
                         self.audience.tell(
-                            {"event": "suspended" if isinstance(report, reports.Suspended) else "consumed"}
+                            {"event": "suspended" if isinstance(report, guest_messages.Suspended) else "consumed"}
                         )
                         await self.audience.catch_up()
-                    elif isinstance(report, reports.Suspended):
+                    elif isinstance(report, guest_messages.Suspended):
                         go_on(self.guest)
                         await self.guest.drain()
         except (ChannelClosed, OSError, Failure) as error:

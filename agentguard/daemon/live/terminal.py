@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from agentguard import wire
+from agentguard.protocol import frames
 
 _Length = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
@@ -19,4 +19,4 @@ class Terminal(msgspec.Struct):
 def frames_for(terminal: Terminal | None) -> set[int]:
     """The kinds of frame that end on the user's terminal."""
     streams = terminal.streams if terminal else ()
-    return {wire.TERMINAL, *(kind for fd, kind in ((1, wire.STDOUT), (2, wire.STDERR)) if fd in streams)}
+    return {frames.TERMINAL, *(kind for fd, kind in ((1, frames.STDOUT), (2, frames.STDERR)) if fd in streams)}

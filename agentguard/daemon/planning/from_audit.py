@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from agentguard import paths, wire
+from agentguard import paths
 from agentguard.audit import chain
 from agentguard.backends.view.tools import MANAGER_VARIABLES
 from agentguard.daemon.planning import carry
@@ -18,6 +18,7 @@ from agentguard.errors import Failure
 from agentguard.policy import layer
 from agentguard.policy.load import DEFAULT_LEVEL, load
 from agentguard.policy.schema import Policy
+from agentguard.protocol import frames
 from agentguard.workspace import patterns, settings
 from agentguard.workspace.git import USER_VARIABLES
 from agentguard.workspace.mirror import history_refs
@@ -89,7 +90,7 @@ def find_standing(task: Task, frozen: Frozen) -> None:
     standing.vetted = next((oid for oid in candidates if store.commit(oid)), None)
     if standing.vetted:
         time, _, subject = store.run("log", "-1", "--format=%ct %s", standing.vetted).partition(" ")
-        if subject == wire.LEFTOVER_SUBJECT:  # it gets the same id again only with the same date
+        if subject == frames.LEFTOVER_SUBJECT:  # it gets the same id again only with the same date
             task.ended = datetime.datetime.fromtimestamp(int(time), datetime.UTC)
 
 

@@ -11,7 +11,6 @@ import sqlite3
 
 import msgspec
 
-from agentguard import atomic, wire
 from agentguard.audit import chain
 from agentguard.audit.copies import SOCKETS
 from agentguard.daemon.state import records
@@ -21,6 +20,8 @@ from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import NAME, Standing, Task, now
 from agentguard.errors import Failure
 from agentguard.guest.remote_urls import clean_config
+from agentguard.protocol import frames
+from agentguard.util import atomic
 
 LOG = "recovery.log"
 
@@ -104,7 +105,7 @@ def _has_run(directory: str) -> bool:
 
 def _without_passwords(directory: str, frozen: Frozen) -> Frozen:
     """Remove the passwords of remotes that an earlier release stored. The guest does so in the worktree."""
-    path = os.path.join(directory, "history", wire.SUBMODULES)
+    path = os.path.join(directory, "history", frames.SUBMODULES)
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError), open(path, "rb") as file:
         submodules = json.load(file)
         for one in submodules:

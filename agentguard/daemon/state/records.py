@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from agentguard import atomic
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.task import Task
+from agentguard.util import atomic
 
 FORMAT = 1
 

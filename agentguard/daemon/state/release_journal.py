@@ -7,8 +7,8 @@ import os
 
 import msgspec
 
-from agentguard import atomic
 from agentguard.daemon.state.task import Task
+from agentguard.util import atomic
 
 VERSION = 1
 _NAME = "release.json"

@@ -7,18 +7,17 @@ import logging
 import os
 from typing import Any
 
-from agentguard import wire
 from agentguard.backends.interface import Backend, Sandbox
 from agentguard.backends.view.compose import View
-from agentguard.channel import ChannelClosed, Frames
 from agentguard.daemon.planning.needs import bare_sandbox, describe_workspace, sandbox_needs
-from agentguard.daemon.state import reports
 from agentguard.daemon.state.database import Database
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import Event
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver
 from agentguard.errors import Failure
+from agentguard.protocol import frames, guest_messages
+from agentguard.protocol.channel import ChannelClosed, Frames
 from agentguard.workspace.store import MAX_EXPORT_BYTES
 
 GUEST_SECONDS = 600
@@ -36,7 +35,7 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[S
     """Take a task that is exporting to its last state. Ends `live`, whatever comes of it."""
     pack = os.path.join(task.directory, "export.pack")
 
-    async def ask(sandbox: Sandbox, view: View) -> reports.Exported:
+    async def ask(sandbox: Sandbox, view: View) -> guest_messages.Exported:
         try:
             sandbox.channel.say(request(task, frozen, view, running=False))
             return await receive(sandbox.channel, pack, task.large_files)
@@ -72,14 +71,14 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[S
             os.unlink(pack)
 
 
-async def take(task: Task, frozen: Frozen, pack: str, report: reports.Exported) -> None:
+async def take(task: Task, frozen: Frozen, pack: str, report: guest_messages.Exported) -> None:
     task.left, task.unfinished = left_by(report), report.unfinished
     if report.tip and (report.tip != task.base or task.tip):
         await asyncio.to_thread(deliver.receive, task, frozen, pack, report.tip)
     task.standing.needs_export = False
 
 
-def left_by(report: reports.Exported) -> list[str]:
+def left_by(report: guest_messages.Exported) -> list[str]:
     if report.unfinished == "conflict":
         return ["an unresolved conflict", *report.left]
     return [f"an unfinished {report.unfinished}", *report.left] if report.unfinished else report.left
@@ -114,7 +113,7 @@ class _Incoming:
             raise Failure(f"it is over the limit of {self._most >> 20} MiB")
         if self._fd is None:
             raise ChannelClosed("the guest sent data out of turn")
-        wire.write_all(self._fd, data)
+        frames.write_all(self._fd, data)
         if self._hash:
             self._hash.update(data)
 
@@ -131,16 +130,16 @@ class _Incoming:
         self._fd = None
 
 
-async def receive(guest: Frames, pack: str, large_files: str, most: int = MAX_EXPORT_BYTES) -> reports.Exported:
+async def receive(guest: Frames, pack: str, large_files: str, most: int = MAX_EXPORT_BYTES) -> guest_messages.Exported:
     with contextlib.closing(_Incoming(pack, large_files, most)) as incoming:
         incoming.begin(large=False)
         async with asyncio.timeout(GUEST_SECONDS):
             while True:
                 kind, payload = await guest.receive()
-                if kind == wire.PACK:
+                if kind == frames.PACK:
                     incoming.write(payload)
-                elif isinstance(report := reports.parse(payload), reports.Exported):
+                elif isinstance(report := guest_messages.parse(payload), guest_messages.Exported):
                     incoming.finish()
                     return report
                 else:
-                    incoming.begin(large=isinstance(report, reports.LargeFile))
+                    incoming.begin(large=isinstance(report, guest_messages.LargeFile))

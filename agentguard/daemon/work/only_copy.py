@@ -7,7 +7,7 @@ from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver
-from agentguard.wire import EMPTY_TREE
+from agentguard.protocol.frames import EMPTY_TREE
 from agentguard.workspace import branch
 from agentguard.workspace.git import Git, lines, make_bare
 from agentguard.workspace.repository import read_optional

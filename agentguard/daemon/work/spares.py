@@ -8,14 +8,14 @@ import time
 from typing import Any, NamedTuple
 
 from agentguard.backends.interface import Backend
-from agentguard.channel import ChannelClosed
 from agentguard.daemon.planning.needs import Carried, bare_sandbox, describe_workspace, sandbox_needs
-from agentguard.daemon.state import reports
 from agentguard.daemon.state.disk import free_bytes
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.trash import Trash
 from agentguard.errors import Failure
+from agentguard.protocol import guest_messages
+from agentguard.protocol.channel import ChannelClosed
 from agentguard.workspace import mirror
 from agentguard.workspace.git import leashed
 from agentguard.workspace.repository import Repository
@@ -90,7 +90,7 @@ class Spares:
                 workspace: dict[str, Any] = describe_workspace(task, frozen, view) | {"base": repository.base}
                 request = {"workspace": workspace, "umask": frozen.umask, "carry": carried.orders, "large": large}
                 sandbox.channel.say({"op": "spare", "keep_free": _ROOM_BYTES, **request})
-                await reports.expect(sandbox.channel, reports.Prepared)
+                await guest_messages.expect(sandbox.channel, guest_messages.Prepared)
             self._trash.put(history)
             self._ready[task.repository] = _Spare(directory, workspace["base"], begun, _recipe(frozen))
             undo.pop_all()

@@ -3,11 +3,11 @@
 import os
 from typing import NamedTuple
 
-from agentguard import wire
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver
 from agentguard.daemon.work.terms import terms_of
+from agentguard.protocol import frames
 from agentguard.workspace import gate, lfs, mirror
 from agentguard.workspace.cherry_pick import MADE_BY_AGENTGUARD, list_commits, without
 from agentguard.workspace.combine import combine
@@ -16,7 +16,7 @@ from agentguard.workspace.repository import Repository
 from agentguard.workspace.scratch import Scratch, scratch
 from agentguard.workspace.trees import Trees, content_id
 
-_HELD_MESSAGE = f"{wire.LEFTOVER_SUBJECT}\n\n{MADE_BY_AGENTGUARD} of the task's held changes.\n"
+_HELD_MESSAGE = f"{frames.LEFTOVER_SUBJECT}\n\n{MADE_BY_AGENTGUARD} of the task's held changes.\n"
 
 
 class Checkout(NamedTuple):

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from agentguard import wire
 from agentguard.errors import Failure
+from agentguard.protocol import frames
 from agentguard.proxy.recording.format import End, Header, Last, Line, Request, encode
 
 MAX_FILE_BYTES = 4 * 1024**3
@@ -23,7 +23,7 @@ class Writer:
         self._veiling: deque[Future[Request]] = deque()
         try:
             self._fd: int | None = os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600)
-            wire.write_all(self._fd, encode(first))
+            frames.write_all(self._fd, encode(first))
         except OSError as error:
             raise Failure(f"cannot record to {path}: {error.strerror}.", "Name another file.") from None
 
@@ -35,7 +35,7 @@ class Writer:
         why = f"it has reached its limit of {MAX_FILE_BYTES >> 30} GiB"
         try:
             if self._size <= MAX_FILE_BYTES:
-                wire.write_all(self._fd, text)
+                frames.write_all(self._fd, text)
                 return
         except OSError as error:
             why = error.strerror or "it cannot be written"

@@ -4,7 +4,7 @@ import html
 from typing import NamedTuple
 
 from agentguard.daemon.state.approvals import Approval
-from agentguard.escapes import visible
+from agentguard.terminal.ansi import visible
 
 # Desktops cut a long body short without saying so, and a yes must cover only what was shown.
 MAX_SHOWN_CHARACTERS = 200

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from agentguard import wire
+from agentguard.protocol import frames
 
 
 class ChannelClosed(Exception):
@@ -23,7 +23,7 @@ class Frames:
 
     async def receive(self) -> tuple[int, bytes]:
         try:
-            kind, length = wire.HEADER.unpack(await self._reader.readexactly(wire.HEADER.size))
+            kind, length = frames.HEADER.unpack(await self._reader.readexactly(frames.HEADER.size))
             if length > self._limit:
                 raise ChannelClosed(f"a frame of {length} bytes is over the limit of {self._limit}")
             return kind, await self._reader.readexactly(length)
@@ -32,7 +32,7 @@ class Frames:
 
     async def receive_message(self) -> dict[str, Any]:
         kind, payload = await self.receive()
-        if kind != wire.MESSAGE:
+        if kind != frames.MESSAGE:
             raise ChannelClosed("data came where a message was due")
         return parse(payload)
 
@@ -43,10 +43,10 @@ class Channel(Frames):
         self._writer = writer
 
     def send(self, kind: int, payload: bytes) -> None:
-        self._write(wire.frame(kind, payload))
+        self._write(frames.frame(kind, payload))
 
     def say(self, fields: Mapping[str, object]) -> None:
-        self._write(wire.message(fields))
+        self._write(frames.message(fields))
 
     def _write(self, data: bytes) -> None:
         # A peer that has gone is noticed by whoever reads.

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable
 from typing import Protocol
 
-from agentguard import wire
+from agentguard.protocol import frames
 
 # Kinds of frame, besides wire.MESSAGE. The first four start with their stream's number.
 DATA = 1
@@ -27,7 +27,7 @@ GUEST_STREAM, SUPERVISOR_STREAM = 1, 2
 
 WINDOW = 256 * 1024
 MAX_STREAMS = 1024  # twice what the proxy serves at once, since a closed one may linger
-_MAX_FRAME = NUMBER.size + wire.CHUNK
+_MAX_FRAME = NUMBER.size + frames.CHUNK
 _BUSY_BYTES = 1024 * 1024  # with so much unsent, no socket is read
 _DEAF_BYTES = 8 * _BUSY_BYTES  # only a peer that asks and never listens gets that far
 
@@ -71,7 +71,7 @@ class Mux:
     def send(self, kind: int, payload: bytes) -> None:
         if self.closed:
             return
-        self._unsent += wire.frame(kind, payload)
+        self._unsent += frames.frame(kind, payload)
         if not self._waiting:
             self._write()
 
@@ -103,7 +103,7 @@ class Mux:
 
     def _read(self) -> None:
         try:
-            data = os.read(self._source, 2 * wire.CHUNK)
+            data = os.read(self._source, 2 * frames.CHUNK)
         except BlockingIOError:
             return
         except OSError:
@@ -119,11 +119,11 @@ class Mux:
 
     def _take_frames(self) -> None:
         received, start = self._received, 0
-        while len(received) - start >= wire.HEADER.size and not self.closed:
-            kind, length = wire.HEADER.unpack_from(received, start)
+        while len(received) - start >= frames.HEADER.size and not self.closed:
+            kind, length = frames.HEADER.unpack_from(received, start)
             if length > _MAX_FRAME:
                 raise Broken(f"a frame of {length} bytes is over the limit of {_MAX_FRAME}")
-            if (end := start + wire.HEADER.size + length) > len(received):
+            if (end := start + frames.HEADER.size + length) > len(received):
                 break
             payload, start = bytes(received[end - length : end]), end
             if kind not in (DATA, END, CLOSE, CREDIT):
@@ -182,7 +182,7 @@ class _Stream:
     def _read(self) -> None:
         if not self._mux.busy:
             try:
-                data = self._socket.recv(min(self._credit, wire.CHUNK))
+                data = self._socket.recv(min(self._credit, frames.CHUNK))
             except BlockingIOError:
                 return
             except OSError:

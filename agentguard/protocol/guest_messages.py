@@ -4,8 +4,8 @@ from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
-from agentguard import channel
-from agentguard.channel import ChannelClosed, Frames
+from agentguard.protocol import channel
+from agentguard.protocol.channel import ChannelClosed, Frames
 
 _T = TypeVar("_T")
 _Words = Annotated[list[Annotated[str, msgspec.Meta(max_length=1000)]], msgspec.Meta(max_length=200)]

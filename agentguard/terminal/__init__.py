@@ -1,0 +1,1 @@
+"""Parsing and filtering of terminal escape sequences."""
