@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from agentguard.backends.jail.backend import JailBackend
-from agentguard.backends.microvm import machine, vmm
-from agentguard.backends.plan import Host
 from agentguard.errors import Failure
+from agentguard.sandbox.jail.backend import JailBackend
+from agentguard.sandbox.microvm import vm, vmm
+from agentguard.sandbox.spec import Host
 
 from support import hosts
 from support.backends import VMS, choose, on, vmms
@@ -128,12 +128,12 @@ for byte in b"Kernel panic" + b"." * 200 + b"the reason":
 def test_a_vm_whose_guest_never_answers_has_not_started(place, monkeypatch):
     silent, empty = write(place / "bin/qemu", "#!/bin/sh\nexec sleep 6000\n", 0o755), str(write(place / "empty", ""))
     spec = vmm.Spec(vmm.Vmm("qemu", str(silent), emulated=True), empty, empty, empty, 1, 256 << 20, 64 << 20)
-    monkeypatch.setattr(machine, "EMULATED_BOOT_SECONDS", 0.1)
+    monkeypatch.setattr(vm, "EMULATED_BOOT_SECONDS", 0.1)
 
     async def boot():
         jails = JailBackend()
         try:
-            await machine.boot(spec, str(place / "machine"), Host(), jails)
+            await vm.boot(spec, str(place / "machine"), Host(), jails)
         finally:
             await jails.close()
 

@@ -17,8 +17,8 @@ import jsonschema
 import pytest
 import yaml
 
-from agentguard.backends.microvm import firecracker, vmm
 from agentguard.protocol.channel import ChannelClosed
+from agentguard.sandbox.microvm import firecracker, vmm
 
 
 def spec(cpus=2):

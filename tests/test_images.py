@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from agentguard.backends.microvm.image import Image, Recipe
 from agentguard.errors import Failure
+from agentguard.sandbox.microvm.image import Image, Recipe
 
 from support import agents
 from support.backends import choose

@@ -9,11 +9,11 @@ import socket
 
 import pytest
 
-from agentguard.backends.microvm import copies
-from agentguard.backends.relay import host
-from agentguard.loopback import ready
 from agentguard.protocol import frames, mux
 from agentguard.protocol.channel import ChannelClosed
+from agentguard.sandbox.microvm import file_sync
+from agentguard.sandbox.netns import ready
+from agentguard.sandbox.transport import host_end
 
 from support.user import write
 
@@ -30,7 +30,7 @@ class Guest:
     async def start(self):
         ours, theirs = socket.socketpair()
         self.reader, self.writer = await asyncio.open_unix_connection(sock=ours)
-        self.relay = host.Relay(os.dup(theirs.fileno()), theirs.detach())
+        self.relay = host_end.Relay(os.dup(theirs.fileno()), theirs.detach())
         self.writer.write(frames.message({"event": "hello"}))
         await self.relay.greet()
         self.listener, _ = await asyncio.gather(self.relay.listen("127.0.0.1", 80), self.agree())
@@ -168,7 +168,7 @@ def test_a_guest_that_asks_and_never_listens_is_cut_off(monkeypatch):
 
 def test_a_guest_that_never_answers_is_given_up(monkeypatch):
     async def scene(guest):
-        monkeypatch.setattr(host, "ANSWER_SECONDS", 0.01)
+        monkeypatch.setattr(host_end, "ANSWER_SECONDS", 0.01)
         with pytest.raises(TimeoutError):
             await guest.relay.connect(3000)
 
@@ -204,6 +204,6 @@ def test_a_guest_gets_only_files_that_it_was_offered(tmp_path, items, sent):
         for message in ({"event": "wanted", "items": items}, {"event": "done"}):
             guest.writer.write(numbered(mux.DATA, mux.SUPERVISOR_STREAM, frames.message(message)))
         with contextlib.suppress(ChannelClosed):
-            return await copies.send(guest.relay.supervisor, {"copy": str(tmp_path / "shown")}, only_these=True)
+            return await file_sync.send(guest.relay.supervisor, {"copy": str(tmp_path / "shown")}, only_these=True)
 
     assert play(scene) == (len("offered") if sent else None)

@@ -12,9 +12,9 @@ from pathlib import Path
 import pyseccomp
 import pytest
 
-from agentguard.backends import syscalls
-from agentguard.backends.jail import seccomp
-from agentguard.backends.plan import Watch
+from agentguard.sandbox import syscalls
+from agentguard.sandbox.jail.child import seccomp
+from agentguard.sandbox.spec import Watch
 
 from support.user import need
 

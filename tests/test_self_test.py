@@ -10,7 +10,7 @@ from support.isolation import CHECKOUT
 from support.requirements import needs_landlock
 from support.user import write
 
-JAIL = "agentguard/backends/jail"
+JAIL = "agentguard/sandbox/jail"
 HOSTS = "        return _read_only_copy(entry.path)"
 SABOTAGE = {
     # The host's own directory stands where the jail would have had an empty one.

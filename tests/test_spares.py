@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from agentguard.guest.carry import Carrier
-from agentguard.guest.disk import remove
+from agentguard.guest.copy_ignored import Carrier
+from agentguard.guest.fsutil import remove
 
 from support.user import wait_for, write
 

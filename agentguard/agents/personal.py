@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from agentguard import paths
-from agentguard.backends.view.sight import LISTS
 from agentguard.policy.agent import Agent
+from agentguard.sandbox.mounts.path_resolver import LISTS
 
 MIB = 1024 * 1024
 MAX_FILE = 2 * MIB

@@ -8,8 +8,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, NoReturn
 
 from agentguard.agents import claude
-from agentguard.backends.interface import Backend
-from agentguard.backends.view.compose import OWN, Wanted
 from agentguard.daemon.planning import environment
 from agentguard.daemon.planning.needs import bare_sandbox
 from agentguard.daemon.state.trash import Trash
@@ -23,6 +21,8 @@ from agentguard.proxy.jobs import Jobs
 from agentguard.proxy.keeper import Nobody
 from agentguard.proxy.push import Pushes
 from agentguard.proxy.server import Proxy
+from agentguard.sandbox.base import Backend
+from agentguard.sandbox.mounts.builder import OWN, Wanted
 
 _READ_SECONDS = 30
 

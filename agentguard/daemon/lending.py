@@ -10,7 +10,6 @@ from collections.abc import AsyncIterator, Callable
 
 from agentguard import paths
 from agentguard.agents import claude
-from agentguard.backends.interface import Backend
 from agentguard.daemon.booth import booth
 from agentguard.daemon.live.session import Session
 from agentguard.daemon.planning.launch import Launch
@@ -19,6 +18,7 @@ from agentguard.errors import Failure
 from agentguard.protocol import guest_messages
 from agentguard.protocol.channel import ChannelClosed
 from agentguard.proxy.sources import Missing
+from agentguard.sandbox.base import Backend
 
 RENEW_SECONDS = 120
 _PAUSE_SECONDS = 60  # after a renewal that failed

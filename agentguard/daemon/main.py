@@ -11,10 +11,10 @@ import sys
 import time
 
 from agentguard import __version__
-from agentguard.backends.choice import Backends
 from agentguard.daemon.origin import Origin
 from agentguard.errors import FAILED, Failure
 from agentguard.protocol import frames
+from agentguard.sandbox.registry import Backends
 from agentguard.util import coredumps
 
 _OPEN_FILES = 65536

@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 import uvloop
 
 from agentguard import __version__, paths
-from agentguard.backends.interface import Backend
 from agentguard.daemon.actions.parts import Parts
 from agentguard.daemon.faces.buses import Buses
 from agentguard.daemon.faces.control import Control
@@ -22,6 +21,7 @@ from agentguard.daemon.service import Service
 from agentguard.daemon.state.database import Database
 from agentguard.daemon.state.events import Events
 from agentguard.protocol import frames
+from agentguard.sandbox.base import Backend
 
 _THREADS = 32  # they only wait, for git or the disk
 _LOG_BYTES = 1024 * 1024

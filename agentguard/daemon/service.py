@@ -8,7 +8,6 @@ import weakref
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
-from agentguard.backends.interface import Backend
 from agentguard.daemon import lending
 from agentguard.daemon.live import output
 from agentguard.daemon.live.monitor import Monitor
@@ -30,6 +29,7 @@ from agentguard.daemon.work.export import export
 from agentguard.daemon.work.spares import Spares
 from agentguard.errors import Failure
 from agentguard.protocol.channel import Channel
+from agentguard.sandbox.base import Backend
 from agentguard.workspace.repository import BRANCH_PREFIX
 
 

@@ -8,8 +8,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from agentguard.guest.carry import Carrier
-from agentguard.guest.disk import read_text, remove, walk, write_files
+from agentguard.guest.copy_ignored import Carrier
+from agentguard.guest.fsutil import read_text, remove, walk, write_files
 from agentguard.guest.git import Git
 from agentguard.guest.remote_urls import clean_git_dirs
 from agentguard.protocol.frames import EMPTY_TREE, SUBMODULES, Link

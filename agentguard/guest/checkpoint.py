@@ -9,9 +9,9 @@ import re
 import shutil
 from typing import Any
 
-from agentguard.guest import checkout, leftovers, unfinished
-from agentguard.guest.disk import read_text, remove, walk, write_files
+from agentguard.guest import checkout, unexported, unfinished
 from agentguard.guest.export import Export, date
+from agentguard.guest.fsutil import read_text, remove, walk, write_files
 from agentguard.guest.git import GitError
 from agentguard.protocol import frames
 from agentguard.protocol.frames import EMPTY_TREE
@@ -75,7 +75,7 @@ class _Worktree(Export):
         tip, refs = self._look()
         if tip != wanted.get("expected", tip):
             raise RefusedError("it has changed its files meanwhile")
-        if self._own and leftovers.has_autostash(self._own):
+        if self._own and unexported.has_autostash(self._own):
             raise RefusedError("an unfinished merge or rebase has stashed changes, which would be lost")
         folder = os.path.join(workspace["history"], wanted.get("folder", "none"))
         self._take_objects(os.path.join(self._scratch, "objects"), folder)
@@ -185,7 +185,7 @@ class _Worktree(Export):
         git_dir, branch = self._workspace["git_dir"], self._workspace["branch"]
         files = {"HEAD": f"ref: {branch}\n", **({branch: f"{head}\n"} if head else {})}
         # The command was on another branch, so the checkpoint before this lacks the task's own.
-        if old and leftovers.has_commits(self._git, [old], saved | self._known):
+        if old and unexported.has_commits(self._git, [old], saved | self._known):
             self._keep(old)
         unfinished.remove_state_files(git_dir)
         if not head:

@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
-from agentguard.guest import bounds, family, requests
-from agentguard.guest.lanes import Lanes
-from agentguard.guest.relay import Relay, child_signals, forget_child_signals
+from agentguard.guest import handlers, process_tree, rlimits
+from agentguard.guest.exec_streams import Lanes
 from agentguard.guest.spawn import Streams, spawn
+from agentguard.guest.stdio import Relay, child_signals, forget_child_signals
 from agentguard.protocol import frames
 from agentguard.util.fds import close_all_but
 
@@ -22,8 +22,8 @@ def run(link: frames.Link, request: dict[str, Any]) -> None:
         link.say(event="started")
         relay = _Command(link, streams, pid, Lanes(request))
         relay.run(wake)
-        crowd = bounds.crowd()
-        family.end_all()
+        crowd = rlimits.crowd()
+        process_tree.end_all()
         relay.finish()
         link.say(event="exited", status=relay.status, crowd=crowd)
 
@@ -49,7 +49,7 @@ class _Command(Relay):
         if request["op"] == "signal" and not self._pid:
             self.status = 0
         elif request["op"] == "signal" and request.get("everyone"):
-            family.send(-1, request["number"])
+            process_tree.send(-1, request["number"])
         elif request["op"] == "aside":
             self._close_outputs(frames.ASIDE)
             self._streams.outputs[_answer_aside(request["request"])] = frames.ASIDE
@@ -58,7 +58,7 @@ class _Command(Relay):
         elif request["op"] == "widen-lane":
             self._lanes.widen(request["lane"], request["bytes"])
         elif request["op"] == "end-family":
-            family.end(request["family"])
+            process_tree.end(request["family"])
         else:
             super()._obey(request)
 
@@ -70,7 +70,7 @@ def _answer_aside(request: dict[str, Any]) -> int:
         try:
             forget_child_signals()
             close_all_but(theirs)
-            requests.answer(frames.Link(theirs), request)
+            handlers.answer(frames.Link(theirs), request)
         finally:
             os._exit(0)
     os.close(theirs)

@@ -11,9 +11,9 @@ import shutil
 import stat
 from typing import Any
 
-from agentguard.guest import leftovers, unfinished
+from agentguard.guest import unexported, unfinished
 from agentguard.guest.checkout import known_commits, submodules
-from agentguard.guest.disk import read_text, walk, write_files
+from agentguard.guest.fsutil import read_text, walk, write_files
 from agentguard.guest.git import Git, GitError
 from agentguard.guest.uncommitted import Uncommitted
 from agentguard.protocol import frames
@@ -88,9 +88,9 @@ class Export:
             self._make_git_dir()
             refs = self._refs()
             tip = self._tip(refs, uncommitted_may_fail, whole=True)
-            left += leftovers.refs(self._git, refs, self._known | {tip} if tip else self._known)
-            left += leftovers.in_git_dir(self._own) if self._own else ()
-            left += leftovers.in_submodules(self._workspace)
+            left += unexported.refs(self._git, refs, self._known | {tip} if tip else self._known)
+            left += unexported.in_git_dir(self._own) if self._own else ()
+            left += unexported.in_submodules(self._workspace)
             self._send_work(tip)
         finally:
             shutil.rmtree(self._scratch, ignore_errors=True)
@@ -185,7 +185,7 @@ class Export:
             return self._git.run("commit-tree", *parents, tree, stdin=_LEFTOVER_MESSAGE.encode())
         # It may have ended on an older commit or another of the user's branches, having only looked at it.
         if start and branch not in (None, start, head):
-            return start if leftovers.has_commits(self._git, [start], [str(branch), *self._known]) else branch
+            return start if unexported.has_commits(self._git, [start], [str(branch), *self._known]) else branch
         return start
 
     def _head(self, refs: dict[str, str]) -> str | None:

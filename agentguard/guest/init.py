@@ -3,7 +3,7 @@
 import os
 import signal
 
-from agentguard.guest import command, requests
+from agentguard.guest import command, handlers
 from agentguard.protocol.frames import Link
 
 _ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -28,9 +28,9 @@ def serve(channel_fd: int, *, gvisor: bool = False) -> None:
                 try:
                     command.run(link, {**request, "signals_by_hand": gvisor})
                 except OSError as error:
-                    requests.report_failure(link, error)
+                    handlers.report_failure(link, error)
             # Anything else was meant for a command that has ended since.
-            elif request["op"] in requests.HANDLERS:
-                requests.answer(link, request)
+            elif request["op"] in handlers.HANDLERS:
+                handlers.answer(link, request)
     except (EOFError, ConnectionError):
         return

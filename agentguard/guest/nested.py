@@ -3,8 +3,8 @@
 import os
 from collections.abc import Collection, Iterable, Iterator
 
-from agentguard.guest.carry import INSTALLED
-from agentguard.guest.disk import walk
+from agentguard.guest.copy_ignored import INSTALLED
+from agentguard.guest.fsutil import walk
 from agentguard.guest.git import Git, GitError
 
 

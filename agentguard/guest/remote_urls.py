@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from agentguard.guest.disk import read_text
+from agentguard.guest.fsutil import read_text
 
 # The last part of each config key whose value may be an address.
 URL_VARIABLES = ("url", "pushurl", "remote", "pushremote", "pushdefault")

@@ -9,7 +9,7 @@ import struct
 import termios
 from typing import Any, NoReturn
 
-from agentguard.guest import bounds, family
+from agentguard.guest import process_tree, rlimits
 from agentguard.protocol import frames
 from agentguard.util.fds import close_all_but
 
@@ -117,7 +117,7 @@ def _become(
     try:
         os.setpgid(0, 0)
         if "family" in request:
-            family.join(request["family"])
+            process_tree.join(request["family"])
         if streams.slave is not None and streams.input == streams.master:
             signal.signal(signal.SIGTTOU, signal.SIG_IGN)
             os.tcsetpgrp(streams.slave, os.getpid())
@@ -128,7 +128,7 @@ def _become(
         # process inside, so the channel goes first.
         close_all_but(report)
         _prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(1))
-        bounds.enter(request.get("limits", {}))
+        rlimits.enter(request.get("limits", {}))
         os.umask(request["umask"])
         try:
             os.chdir(request["cwd"])

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from agentguard.guest.checkout import git_in
-from agentguard.guest.disk import read_text, write_files
+from agentguard.guest.fsutil import read_text, write_files
 from agentguard.protocol.frames import Link
 
 

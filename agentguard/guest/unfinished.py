@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from agentguard.guest.disk import read_text, remove, write_files
+from agentguard.guest.fsutil import read_text, remove, write_files
 
 # Stands in for git's own state files where there are none: during a rewind, and after a rewind to a
 # checkpoint from the middle of an operation. It holds the operation's name and the HEADs for which it is valid.

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 
 from agentguard import paths
-from agentguard.backends.view.tools import MANAGER_VARIABLES
+from agentguard.sandbox.mounts.tool_roots import MANAGER_VARIABLES
 from agentguard.util.search_path import SearchPath
 
 TIMEOUT = 15  # seconds for one program to answer

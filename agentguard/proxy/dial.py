@@ -11,7 +11,6 @@ from collections.abc import AsyncIterator, Callable
 
 import h11
 
-from agentguard import loopback
 from agentguard.policy import network
 from agentguard.policy.hosts import Target, is_address
 from agentguard.policy.network import LOCALHOST, Route
@@ -19,6 +18,7 @@ from agentguard.proxy import limits, trust
 from agentguard.proxy.peer import Peer, Rejection
 from agentguard.proxy.streams import Plain, Stream, Tls, Traffic, Turns
 from agentguard.proxy.upstream import Upstream, Upstreams
+from agentguard.sandbox import netns
 
 _MAX_ADDRESSES = 6
 _LOOKUP_BESIDE_A_PROXY_SECONDS = 2
@@ -121,7 +121,7 @@ class Dialer:
         for address in addresses[:_MAX_ADDRESSES]:
             try:
                 async with asyncio.timeout(limits.CONNECT_SECONDS):
-                    connection = await loopback.connected(socket.socket(loopback.family_of(address)), address, port)
+                    connection = await netns.connected(socket.socket(netns.family_of(address)), address, port)
             except OSError as error:
                 problem = problem or (os.strerror(error.errno) if error.errno else "no answer in time")
             else:

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import socket
 
-from agentguard.loopback import PROXY_PORT, RESOLVER, Loopback, ready
 from agentguard.policy.hosts import WEB_PORTS, Target
 from agentguard.policy.network import LOCALHOST
 from agentguard.proxy import dns, limits
@@ -14,6 +13,7 @@ from agentguard.proxy.egress import Egress
 from agentguard.proxy.jobs import Jobs
 from agentguard.proxy.server import Proxy
 from agentguard.proxy.streams import Plain
+from agentguard.sandbox.netns import PROXY_PORT, RESOLVER, Loopback, ready
 
 _ANY = "0.0.0.0"
 _OWN = "127.0.0.1"

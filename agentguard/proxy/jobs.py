@@ -10,10 +10,10 @@ from typing import Any
 
 import h11
 
-from agentguard.loopback import ready
 from agentguard.proxy import limits
 from agentguard.proxy.peer import Rejection
 from agentguard.proxy.streams import Turns
+from agentguard.sandbox.netns import ready
 
 _log = logging.getLogger(__name__)
 

@@ -7,7 +7,6 @@ import contextlib
 
 import h11
 
-from agentguard.loopback import PROXY_PORT, RESOLVER, Loopback
 from agentguard.policy.hosts import WEB_PORTS, Target, is_loopback
 from agentguard.proxy import relay
 from agentguard.proxy.body import Body
@@ -16,6 +15,7 @@ from agentguard.proxy.heads import Head
 from agentguard.proxy.peer import Peer
 from agentguard.proxy.scrub import Scrubber
 from agentguard.proxy.streams import Plain
+from agentguard.sandbox.netns import PROXY_PORT, RESOLVER, Loopback
 
 OWN_PORTS = (PROXY_PORT, RESOLVER[1], *WEB_PORTS)
 

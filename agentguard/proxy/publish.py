@@ -6,11 +6,11 @@ import errno
 import socket
 
 from agentguard.errors import Failure
-from agentguard.loopback import Loopback
 from agentguard.proxy import relay
 from agentguard.proxy.jobs import Jobs
 from agentguard.proxy.local import OWN_PORTS
 from agentguard.proxy.streams import Plain, Turns
+from agentguard.sandbox.netns import Loopback
 
 
 def _listen(port: int) -> socket.socket:

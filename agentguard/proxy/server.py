@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator
 
 import h11
 
-from agentguard.loopback import Loopback
 from agentguard.policy.hosts import WEB_PORTS, Target
 from agentguard.policy.network import is_private
 from agentguard.proxy import heads, hello, limits, local, relay, tunnel
@@ -17,6 +16,7 @@ from agentguard.proxy.egress import Egress
 from agentguard.proxy.peer import Peer, Rejection, last_words
 from agentguard.proxy.push import Pushes
 from agentguard.proxy.streams import Plain, Stream, Tls
+from agentguard.sandbox.netns import Loopback
 
 _SILENT_SECONDS = 1  # then the protocol is taken for one in which the server speaks first
 _REQUEST_LINE = re.compile(rb"(?:GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS|PROPFIND) /")

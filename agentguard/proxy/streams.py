@@ -15,8 +15,8 @@ import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from agentguard.loopback import ready
 from agentguard.proxy import limits
+from agentguard.sandbox.netns import ready
 
 CAN_POUR = hasattr(os, "splice")  # some builds of Python cannot
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from agentguard import paths
-from agentguard.backends.plan import LANDLOCK_CANARY
 from agentguard.errors import FAILED, Failure
+from agentguard.sandbox.spec import LANDLOCK_CANARY
 from agentguard.selftest.canaries import API, UNLISTED, Canaries
 
 _FORK = """import os, time

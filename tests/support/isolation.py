@@ -17,8 +17,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from agentguard.backends import syscalls
-from agentguard.backends.jail import namespaces
+from agentguard.sandbox import syscalls
+from agentguard.sandbox.jail.child import namespaces
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 STARTED_AS_ROOT = os.geteuid() == 0

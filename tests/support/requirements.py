@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from agentguard.backends import syscalls
+from agentguard.sandbox import syscalls
 
 _USUAL_PATH = "/usr/local/bin:/usr/bin:/bin"
 _INSTALL = "not installed: "

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from agentguard import paths
-from agentguard.backends.plan import Kind
-from agentguard.backends.view.compose import Wanted, compose
-from agentguard.backends.view.sight import LISTS, ancestors
 from agentguard.policy.load import Loaded
+from agentguard.sandbox.mounts.builder import Wanted, compose
+from agentguard.sandbox.mounts.path_resolver import LISTS, ancestors
+from agentguard.sandbox.spec import Kind
 from agentguard.workspace import patterns
 from agentguard.workspace.host.setup import HostSetup
 from agentguard.workspace.patterns import Patterns, Rule

@@ -18,7 +18,7 @@ from agentguard.daemon.service import Service
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task, now
-from agentguard.loopback import ready
+from agentguard.sandbox.netns import ready
 from agentguard.workspace.patterns import CARRIED, Patterns, Rule, listed
 
 MAX_KEPT = 2000  # paths of one task

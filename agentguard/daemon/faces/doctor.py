@@ -10,9 +10,6 @@ import msgspec
 
 from agentguard import paths
 from agentguard.agents import logins
-from agentguard.backends.interface import Sandbox
-from agentguard.backends.plan import Watch
-from agentguard.backends.view.compose import OWN, Wanted
 from agentguard.daemon.planning import recovery
 from agentguard.daemon.planning.needs import bare_sandbox, microvm_of
 from agentguard.daemon.service import Service
@@ -21,6 +18,9 @@ from agentguard.policy.load import DEFAULT_LEVEL, load, profile_names
 from agentguard.policy.schema import Policy
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import ChannelClosed
+from agentguard.sandbox.base import Sandbox
+from agentguard.sandbox.mounts.builder import OWN, Wanted
+from agentguard.sandbox.spec import Watch
 from agentguard.workspace.git import locate
 
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")

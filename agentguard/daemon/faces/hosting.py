@@ -11,7 +11,6 @@ from typing import Any
 
 import msgspec
 
-from agentguard.backends import syscalls
 from agentguard.daemon.actions.errands import Errand, Exec, Python, Runner
 from agentguard.daemon.actions.viewing import beacon
 from agentguard.daemon.faces.faults import failure_of
@@ -20,9 +19,10 @@ from agentguard.daemon.live.session import Session
 from agentguard.daemon.planning.request import Request
 from agentguard.daemon.service import Service
 from agentguard.errors import Failure
-from agentguard.loopback import ready
 from agentguard.protocol import channel, frames
 from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.sandbox import syscalls
+from agentguard.sandbox.netns import ready
 from agentguard.util.aio import unless
 
 _Fields = dict[str, Any]

@@ -10,12 +10,6 @@ from typing import Any
 import msgspec
 
 from agentguard import paths
-from agentguard.backends.interface import GUEST_FRAME_LIMIT
-from agentguard.backends.microvm import image, initramfs
-from agentguard.backends.microvm.build import Order
-from agentguard.backends.microvm.image import Recipe
-from agentguard.backends.relay.runtime import Runtime
-from agentguard.backends.view.tools import MANAGER_VARIABLES
 from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.service import Service
 from agentguard.daemon.state import trash
@@ -24,6 +18,12 @@ from agentguard.policy.load import load
 from agentguard.policy.schema import image_name
 from agentguard.protocol import frames
 from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.sandbox.base import GUEST_FRAME_LIMIT
+from agentguard.sandbox.microvm import image, initramfs
+from agentguard.sandbox.microvm.build import Order
+from agentguard.sandbox.microvm.image import Recipe
+from agentguard.sandbox.mounts.tool_roots import MANAGER_VARIABLES
+from agentguard.sandbox.transport.python_bundle import Runtime
 from agentguard.util.aio import unless
 from agentguard.workspace.repository import discover
 
@@ -80,7 +80,7 @@ class Images:
     async def _build(self, order: Order) -> list[str]:
         ours, theirs = socket.socketpair()
         with theirs:
-            command = paths.python_command("agentguard.backends.microvm.build")
+            command = paths.python_command("agentguard.sandbox.microvm.build")
             process = subprocess.Popen(command, env={}, stdin=theirs.fileno(), stdout=subprocess.DEVNULL)
         builder = Channel(*await asyncio.open_unix_connection(sock=ours, limit=frames.CHUNK), limit=GUEST_FRAME_LIMIT)
         try:

@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
 
-from agentguard.backends.interface import GUEST_FRAME_LIMIT
 from agentguard.protocol.channel import Channel, ChannelClosed, Frames
+from agentguard.sandbox.base import GUEST_FRAME_LIMIT
 
 _END_SECONDS = 5
 

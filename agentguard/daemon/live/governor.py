@@ -4,12 +4,12 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from agentguard.backends.interface import Meter, Usage
 from agentguard.daemon.live.pulse import Pulse
 from agentguard.daemon.planning.needs import amounts
 from agentguard.daemon.state.disk import Gauge, Reserve
 from agentguard.daemon.state.task import Limit, Task, Used
 from agentguard.policy import schema, values
+from agentguard.sandbox.base import Meter, Usage
 
 NEAR = 0.9
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 
-from agentguard.backends.interface import Sandbox, Usage
 from agentguard.daemon.live import governor
 from agentguard.daemon.live.alerts import Alerts
 from agentguard.daemon.live.programs import Programs
@@ -25,6 +24,7 @@ from agentguard.policy import commands
 from agentguard.policy.load import digest
 from agentguard.policy.schema import Policy
 from agentguard.proxy.credentials import disguise
+from agentguard.sandbox.base import Sandbox, Usage
 
 MAX_LOGGED_BYTES = 256 * 1024 * 1024  # of one run's commands and connections
 _RECORD_BYTES = 250  # besides its own fields

@@ -17,7 +17,6 @@ from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Port, Refused, now
 from agentguard.daemon.work import pushes
 from agentguard.errors import NOT_FOUND, NOT_RUNNABLE, Failure
-from agentguard.loopback import Loopback
 from agentguard.policy.hosts import Target, parse_ports
 from agentguard.policy.schema import Policy
 from agentguard.policy.verdicts import Question, Verdict
@@ -28,6 +27,7 @@ from agentguard.proxy.publish import Published
 from agentguard.proxy.push import Pushes
 from agentguard.proxy.server import Proxy
 from agentguard.proxy.streams import Traffic
+from agentguard.sandbox.netns import Loopback
 
 if TYPE_CHECKING:
     from agentguard.daemon.planning.taping import Taping

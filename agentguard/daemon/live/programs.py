@@ -4,11 +4,11 @@ from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import Protocol
 
 from agentguard.audit.redaction import without_queries
-from agentguard.backends.interface import Program
 from agentguard.daemon.live.alerts import Alerts
 from agentguard.daemon.live.rights import Rights
 from agentguard.policy import commands
 from agentguard.policy.verdicts import Verdict
+from agentguard.sandbox.base import Program
 
 _MAX_RECORDED = 8192  # characters of one command
 _MOUNTING = ("mount", "umount2", "fs", "move_mount", "open_tree", "pivot_root", "chroot")

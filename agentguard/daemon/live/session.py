@@ -13,7 +13,6 @@ from typing import Any
 import msgspec
 
 from agentguard import errors
-from agentguard.backends.interface import Backend, Sandbox, Usage
 from agentguard.daemon.live import output
 from agentguard.daemon.live.aside import Asides
 from agentguard.daemon.live.audience import Audience, go_on
@@ -34,6 +33,7 @@ from agentguard.errors import Failure
 from agentguard.policy.values import seconds, size
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import Channel, ChannelClosed, Frames
+from agentguard.sandbox.base import Backend, Sandbox, Usage
 from agentguard.terminal import osc_filter
 from agentguard.terminal.ansi import visible
 from agentguard.util.aio import unless

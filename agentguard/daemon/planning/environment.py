@@ -5,14 +5,14 @@ import shutil
 from collections.abc import Mapping
 
 from agentguard import errors, paths
-from agentguard.backends.view import etc, tools
-from agentguard.backends.view.compose import OWN
 from agentguard.errors import Failure
-from agentguard.loopback import PROXY_PORT
 from agentguard.policy.schema import Policy
 from agentguard.proxy import trust
 from agentguard.proxy.credentials import disguise
 from agentguard.proxy.egress import Settings
+from agentguard.sandbox.mounts import etc, tool_roots
+from agentguard.sandbox.mounts.builder import OWN
+from agentguard.sandbox.netns import PROXY_PORT
 from agentguard.workspace.settings import ignore_pattern
 
 
@@ -49,7 +49,7 @@ def trust_files(egress: Settings, caller: Mapping[str, str], directory: str) -> 
 
 def passed(policy: Policy, caller: Mapping[str, str]) -> dict[str, str]:
     """Return those of the caller's variables that a task gets."""
-    names = ("PATH", *tools.MANAGER_VARIABLES, *policy.env.passed)
+    names = ("PATH", *tool_roots.MANAGER_VARIABLES, *policy.env.passed)
     prefixes = tuple(name[:-1] for name in names if name.endswith("*"))
     return {name: value for name, value in caller.items() if name in names or name.startswith(prefixes)}
 

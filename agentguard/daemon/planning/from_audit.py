@@ -9,7 +9,6 @@ import msgspec
 
 from agentguard import paths
 from agentguard.audit import chain
-from agentguard.backends.view.tools import MANAGER_VARIABLES
 from agentguard.daemon.planning import carry
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import State
@@ -19,6 +18,7 @@ from agentguard.policy import layer
 from agentguard.policy.load import DEFAULT_LEVEL, load
 from agentguard.policy.schema import Policy
 from agentguard.protocol import frames
+from agentguard.sandbox.mounts.tool_roots import MANAGER_VARIABLES
 from agentguard.workspace import patterns, settings
 from agentguard.workspace.git import USER_VARIABLES
 from agentguard.workspace.mirror import history_refs

@@ -13,9 +13,6 @@ import msgspec
 
 from agentguard import paths
 from agentguard.agents import arguments, home
-from agentguard.backends.plan import Watch
-from agentguard.backends.view import tools
-from agentguard.backends.view.compose import View, compose
 from agentguard.daemon.planning import carry, egress, environment, providers
 from agentguard.daemon.planning.needs import Carried, amounts, sandbox_needs
 from agentguard.daemon.planning.request import Caller, Fork, Request
@@ -27,6 +24,9 @@ from agentguard.policy.load import load, upgraded
 from agentguard.policy.schema import Policy
 from agentguard.proxy import credentials
 from agentguard.proxy.egress import Settings
+from agentguard.sandbox.mounts import tool_roots
+from agentguard.sandbox.mounts.builder import View, compose
+from agentguard.sandbox.spec import Watch
 from agentguard.workspace import checkout, patterns, settings
 from agentguard.workspace.git import USER_VARIABLES, Git, locate, meanwhile
 from agentguard.workspace.repository import Repository, discover
@@ -34,7 +34,7 @@ from agentguard.workspace.repository import Repository, discover
 if TYPE_CHECKING:
     from agentguard.daemon.planning.taping import Taping
 
-_FINDING_VARIABLES = (*USER_VARIABLES, *tools.MANAGER_VARIABLES)
+_FINDING_VARIABLES = (*USER_VARIABLES, *tool_roots.MANAGER_VARIABLES)
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
         "home_files": {
             **(settings.home_files(repository, keys) if repository else {}),
             **network.home_files,
-            **tools.home_files(env),
+            **tool_roots.home_files(env),
             **seed.files,
         },
         "executable": seed.executable,

@@ -8,12 +8,12 @@ import os
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
-from agentguard.backends.interface import Backend, Sandbox
-from agentguard.backends.plan import Limits, Microvm
-from agentguard.backends.view.compose import HISTORY, OWN, SCRATCH, View, Wanted, compose
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.task import Task
 from agentguard.policy import schema, values
+from agentguard.sandbox.base import Backend, Sandbox
+from agentguard.sandbox.mounts.builder import HISTORY, OWN, SCRATCH, View, Wanted, compose
+from agentguard.sandbox.spec import Limits, Microvm
 from agentguard.workspace.git import locate
 
 _EXPORT_MEMORY = 1024**3

@@ -7,8 +7,8 @@ import subprocess
 import time
 from typing import NamedTuple
 
-from agentguard.backends.interface import Meter
 from agentguard.daemon.state.trash import SYSTEM_TOOLS
+from agentguard.sandbox.base import Meter
 
 RESERVE_BYTES = 256 * 1024 * 1024  # or an eighth of what is free, if that is less
 

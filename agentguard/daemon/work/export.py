@@ -7,8 +7,6 @@ import logging
 import os
 from typing import Any
 
-from agentguard.backends.interface import Backend, Sandbox
-from agentguard.backends.view.compose import View
 from agentguard.daemon.planning.needs import bare_sandbox, describe_workspace, sandbox_needs
 from agentguard.daemon.state.database import Database
 from agentguard.daemon.state.frozen import Frozen
@@ -18,6 +16,8 @@ from agentguard.daemon.work import deliver
 from agentguard.errors import Failure
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import ChannelClosed, Frames
+from agentguard.sandbox.base import Backend, Sandbox
+from agentguard.sandbox.mounts.builder import View
 from agentguard.workspace.store import MAX_EXPORT_BYTES
 
 GUEST_SECONDS = 600

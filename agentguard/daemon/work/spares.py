@@ -7,7 +7,6 @@ import os
 import time
 from typing import Any, NamedTuple
 
-from agentguard.backends.interface import Backend
 from agentguard.daemon.planning.needs import Carried, bare_sandbox, describe_workspace, sandbox_needs
 from agentguard.daemon.state.disk import free_bytes
 from agentguard.daemon.state.frozen import Frozen
@@ -16,6 +15,7 @@ from agentguard.daemon.state.trash import Trash
 from agentguard.errors import Failure
 from agentguard.protocol import guest_messages
 from agentguard.protocol.channel import ChannelClosed
+from agentguard.sandbox.base import Backend
 from agentguard.workspace import mirror
 from agentguard.workspace.git import leashed
 from agentguard.workspace.repository import Repository

@@ -1,0 +1,131 @@
+"""Private copies of the user's ignored directories, made now or brought up to date from a spare's.
+
+A spare keeps each copy in its git directory, with a listing of its source.
+"""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping
+from typing import Any
+
+from agentguard.guest.fsutil import remove
+
+INSTALLED = ("node_modules", ".venv")  # what package managers fill, and can fill again
+
+_COPY = ("cp", "-RP", "--preserve=mode,timestamps", "--reflink=auto")
+_MAX_CHANGES = 300  # each takes a process
+
+
+def _kinds(entries: set[bytes]) -> dict[str, str]:
+    return {path: kind for kind, _, _, path in (os.fsdecode(entry).split(" ", 3) for entry in entries)}
+
+
+class Carrier:
+    def __init__(self, workspace: Mapping[str, Any], wanted: Mapping[str, list[str]]) -> None:
+        """`wanted` has, for each path, `link` and its target or `copy` and its source."""
+        self._workspace, self._wanted = workspace, wanted
+        self._shelf = os.path.join(workspace["git_dir"], "carried")
+
+    def carry(self) -> None:
+        for path, (how, source) in self._wanted.items():
+            if os.path.lexists(destination := os.path.join(self._workspace["worktree"], path)):
+                continue  # the base tracks it
+            os.makedirs(os.path.dirname(destination), exist_ok=True)
+            if how == "link":
+                os.symlink(source, destination)
+            elif not self._take(self._shelved(path), source, destination):
+                try:
+                    self._run(*_COPY, "--", source, destination)
+                except OSError as error:
+                    raise OSError(f"{destination} cannot be carried ({error}); see filesystem.carry") from None
+        self._discard(self._shelf)
+
+    def has_output_since(self, moment: int) -> bool:
+        """Whether `make` would take something that is carried for newer than files which were checked out then."""
+        built = [
+            source
+            for path, (how, source) in self._wanted.items()
+            if how == "copy" and os.path.basename(path) not in INSTALLED
+        ]
+        try:
+            return bool(built and self._run("find", *built, "-newermt", f"@{moment}", "-print", "-quit"))
+        except OSError:
+            return True
+
+    def listings(self) -> dict[str, bytes]:
+        """Of the sources that are directories. File times are coarse, so a second must pass before `shelve`."""
+        found = {}
+        for path, (how, source) in self._wanted.items():
+            with contextlib.suppress(OSError):
+                if how == "copy" and os.path.isdir(source):
+                    found[path] = self._listing(source)
+        return found
+
+    def shelve(self, listings: Mapping[str, bytes], keep_free: int) -> None:
+        for path, listing in listings.items():
+            copy, source = self._shelved(path), self._wanted[path][1]
+            os.makedirs(self._shelf, exist_ok=True)
+            with contextlib.suppress(OSError):
+                disk = os.statvfs(self._shelf)
+                if int(self._run("du", "-skl", source).split()[0]) * 1024 + keep_free > disk.f_bavail * disk.f_frsize:
+                    continue
+                self._run(*_COPY, "--", source, copy)
+                if self._listing(source) == listing:
+                    with open(f"{copy}.list", "wb") as file:
+                        file.write(listing)
+            if not os.path.exists(f"{copy}.list"):
+                self._discard(copy)
+
+    def _listing(self, source: str) -> bytes:
+        """No write, rename or chmod leaves both an entry's inode and its time of change as they were."""
+        return self._run("find", source, "-printf", r"%y %i %C@ %P\0")
+
+    def _shelved(self, path: str) -> str:
+        return os.path.join(self._shelf, hashlib.sha256(os.fsencode(path)).hexdigest())
+
+    def _take(self, copy: str, source: str, destination: str) -> bool:
+        try:
+            with open(f"{copy}.list", "rb") as file:
+                before = file.read()
+            if (now := self._listing(source)) != before and not self._catch_up(copy, source, before, now):
+                return False
+            os.rename(copy, destination)
+        except OSError:
+            return False
+        return True
+
+    def _catch_up(self, copy: str, source: str, before: bytes, now: bytes) -> bool:
+        """False if a new copy is the better way."""
+        old, new = set(before.split(b"\0")), set(now.split(b"\0"))
+        was, has = _kinds(old - new), _kinds(new - old)
+        # A directory that is one still stays, since each of its entries is judged by itself.
+        kept = {path for path, kind in has.items() if kind == "d" == was.get(path)}
+        changed = (was.keys() | has.keys()) - kept
+        tops = [path for path in changed if os.path.dirname(path) not in changed]
+        if "" in changed or len(tops) > _MAX_CHANGES:
+            return False
+        for path in tops:
+            self._discard(os.path.join(copy, path))
+            if path in has:
+                self._run(*_COPY, "--", os.path.join(source, path), os.path.join(copy, path))
+        for folder in {*kept, *map(os.path.dirname, tops)}:
+            shutil.copystat(os.path.join(source, folder), os.path.join(copy, folder))
+        return True
+
+    def _discard(self, path: str) -> None:
+        try:
+            remove(path)
+        except PermissionError:
+            if os.path.islink(path):  # which chmod would follow
+                raise
+            self._run("chmod", "-R", "u+rwX", "--", path)
+            remove(path)
+
+    def _run(self, *command: str) -> bytes:
+        done = subprocess.run(command, env=self._workspace["env"], stdin=subprocess.DEVNULL, capture_output=True)
+        if done.returncode:
+            raise OSError(done.stderr.decode(errors="replace").partition("\n")[0])
+        return done.stdout

@@ -1,0 +1,78 @@
+"""A lane's process: it serves one request after another. A fork of process 1, and no more dumpable than that."""
+
+import contextlib
+import errno
+import os
+import select
+import signal
+from typing import Any
+
+from agentguard.guest import file_access, process_tree
+from agentguard.guest.python_repl import Cells
+from agentguard.guest.spawn import Streams, spawn
+from agentguard.guest.stdio import Relay, child_signals
+from agentguard.protocol import frames
+
+# What a stop of the task, or a script's `pkill python`, sends to all. Handled, since commands would inherit ignoring.
+_OUTLIVED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGPIPE)
+
+
+def serve(link: frames.Link, task: dict[str, Any]) -> None:
+    os.setsid()  # so that it can have a terminal of its own
+    os.umask(task["umask"])
+    for number in _OUTLIVED:
+        signal.signal(number, lambda *_: None)
+    with child_signals() as wake:
+        cells = Cells(link, wake)
+        while True:
+            cells.idle()
+            request = {**task, "terminal": None, "more_env": {}, **link.receive_message()}
+            try:
+                if request["op"] == "exec":
+                    _execute(link, request, wake)
+                elif request["op"] == "python":
+                    cells.run(request)
+                # Anything else was meant for a command that has ended since.
+                elif request["op"] in file_access.HANDLERS:
+                    file_access.HANDLERS[request["op"]](link, os.path.join(task["cwd"], request["path"]), request)
+            except ConnectionError:
+                raise
+            except OSError as error:
+                link.say(event="refused", errno=error.errno or errno.EIO)
+
+
+def _execute(link: frames.Link, request: dict[str, Any], wake: int) -> None:
+    if request["directory"]:
+        request["cwd"] = os.path.normpath(os.path.join(request["cwd"], request["directory"]))
+        os.close(os.open(request["cwd"], os.O_PATH | os.O_DIRECTORY))
+        request["more_env"]["PWD"] = request["cwd"]
+    with contextlib.closing(Streams(request)) as streams:
+        pid, error = spawn(request, streams)
+        if error:
+            link.say(event="unrunnable", errno=error)
+            return
+        relay = Relay(link, streams, pid)
+        try:
+            relay.run(wake)
+        except (EOFError, ConnectionError):
+            process_tree.send(-pid, signal.SIGKILL)
+            process_tree.end(request["family"])
+            raise
+        relay.finish()
+        if left := [fd for fd in streams.outputs if fd != streams.master]:
+            _discard_in_a_fork(link, left)
+        link.say(event="exited", status=relay.status)
+
+
+def _discard_in_a_fork(link: frames.Link, pipes: list[int]) -> None:
+    """The command has left a process behind, such as a server, which would die at its next line of output."""
+    with contextlib.suppress(OSError):
+        if os.fork() == 0:
+            try:
+                os.close(link.fd)
+                while pipes:
+                    for fd in select.select(pipes, [], [])[0]:
+                        if not os.read(fd, frames.CHUNK):
+                            pipes.remove(fd)
+            finally:
+                os._exit(0)

@@ -1,0 +1,183 @@
+"""Carrying a process's standard streams over a link, and the daemon's signals to it."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from agentguard.guest import process_tree, tty_signals
+from agentguard.guest.spawn import Streams
+from agentguard.protocol import frames
+
+# Output waits here when the daemon is slow. Past this the command blocks, as on any full pipe.
+_MAX_UNSENT = 4 * frames.CHUNK
+_LARGEST_PIPE = 1024 * 1024
+
+
+@contextlib.contextmanager
+def child_signals() -> Iterator[int]:
+    """A descriptor that becomes readable when a child ends or stops."""
+    wake_read, wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake_write, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    try:
+        yield wake_read
+    finally:
+        forget_child_signals()
+        os.close(wake_read)
+        os.close(wake_write)
+
+
+def forget_child_signals() -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+
+
+class Relay:
+    def __init__(self, link: frames.Link, streams: Streams, pid: int) -> None:
+        self.status: int | None = None
+        self._link = link
+        self._streams = streams
+        self._pid = pid
+        self._unsent = bytearray()
+        self._input: deque[bytes] = deque()
+
+    def run(self, wake: int) -> None:
+        """Until it is done. What is left to send then goes with `finish`."""
+        link, streams = self._link, self._streams
+        os.set_blocking(link.fd, False)
+        self._take_frames()
+        while not self._is_done():
+            more_readers, more_writers = self._waits_for()
+            outputs = (*streams.outputs, *more_readers) if len(self._unsent) < _MAX_UNSENT else ()
+            writers = [*[link.fd] * bool(self._unsent), *more_writers]
+            if self._input and streams.input is not None:
+                writers.append(streams.input)
+            readable, _, _ = select.select([link.fd, wake, *outputs], writers, [])
+            for fd in streams.outputs.keys() & readable:
+                self._read_output(fd)
+            self._attend(readable)
+            if link.fd in readable:
+                link.fill()
+                self._take_frames()
+            if wake in readable:
+                os.read(wake, 4096)
+                self.reap()
+            self._write_input()
+            if self._unsent:
+                with contextlib.suppress(BlockingIOError):
+                    del self._unsent[: os.write(link.fd, self._unsent)]
+        os.set_blocking(link.fd, True)
+
+    def _is_done(self) -> bool:
+        return self.status is not None
+
+    def _waits_for(self) -> tuple[list[int], list[int]]:
+        """Further descriptors to read and to write, for `_attend`."""
+        return [], []
+
+    def _attend(self, readable: list[int]) -> None:
+        pass
+
+    def finish(self) -> None:
+        """Send what has been written so far. A process that is left over may write without end."""
+        for fd in list(self._streams.outputs):
+            most = len(self._unsent) + _LARGEST_PIPE
+            while len(self._unsent) < most and self._read_output(fd):
+                pass
+        frames.write_all(self._link.fd, bytes(self._unsent))
+        self._unsent.clear()
+
+    def _read_output(self, fd: int) -> bool:
+        try:
+            data = os.read(fd, frames.CHUNK)
+        except OSError:
+            return False
+        if data or self._streams.outputs[fd] == frames.ASIDE:
+            self._unsent += frames.frame(self._streams.outputs[fd], data)
+        if not data:
+            self._close_output(fd)
+        return bool(data)
+
+    def _close_output(self, fd: int) -> None:
+        del self._streams.outputs[fd]
+        os.close(fd)
+
+    def reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+                pid, status = found
+                if pid != self._pid:
+                    continue
+                if os.WIFSTOPPED(status):
+                    self._unsent += frames.message({"event": "suspended"})
+                else:
+                    code = os.waitstatus_to_exitcode(status)
+                    self.status = code if code >= 0 else 128 - code
+
+    def _write_input(self) -> None:
+        """Each piece is acknowledged once written, so the sender never runs far ahead of the command."""
+        while self._input:
+            if (rest := self._write_piece(self._input[0])) is not None:
+                self._input[0] = rest
+                return
+            self._input.popleft()
+            self._unsent += frames.message({"event": "consumed"})
+
+    def _write_piece(self, piece: bytes) -> bytes | None:
+        """What is still to be written, or None when the piece is done with."""
+        streams = self._streams
+        if streams.input is None:
+            return None
+        try:
+            if piece or streams.input == streams.master:
+                return piece[os.write(streams.input, piece or b"\x04") :] or None
+        except BlockingIOError:
+            return piece
+        except OSError:
+            if streams.input == streams.master:
+                return None
+        os.close(streams.input)
+        streams.input = None
+        return None
+
+    def _take_frames(self) -> None:
+        for kind, payload in self._link.buffered():
+            self._take(kind, payload)
+
+    def _take(self, kind: int, payload: bytes) -> None:
+        if kind == frames.STDIN:
+            self._take_input(payload)
+        else:
+            self._obey(json.loads(payload))
+
+    def _take_input(self, piece: bytes) -> None:
+        streams = self._streams
+        by_hand = piece and streams.signals_by_hand and streams.input == streams.master
+        if by_hand and streams.slave is not None and not (piece := tty_signals.without_signals(streams.slave, piece)):
+            self._unsent += frames.message({"event": "consumed"})
+        else:
+            self._input.append(piece)
+
+    def _obey(self, request: dict[str, Any]) -> None:
+        streams = self._streams
+        if request["op"] == "resize":
+            streams.resize(request["rows"], request["columns"])
+            if (request.get("redraw") or streams.signals_by_hand) and streams.slave is not None:
+                with contextlib.suppress(OSError):
+                    process_tree.send(-os.tcgetpgrp(streams.slave), signal.SIGWINCH)
+        elif request["op"] == "signal":
+            with contextlib.suppress(ProcessLookupError):
+                process_tree.send(-os.getpgid(self._pid), request["number"])
+        elif request["op"] == "close":
+            # Whoever read this stream has gone: the command gets its SIGPIPE.
+            self._close_outputs(request["stream"])
+
+    def _close_outputs(self, kind: int) -> None:
+        for fd, its_kind in list(self._streams.outputs.items()):
+            if its_kind == kind != frames.TERMINAL:
+                self._close_output(fd)

@@ -1,0 +1,237 @@
+"""/init of a microVM, and its supervisor. Within the VM the command gets a root as in a jail, and no privilege."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import resource
+import signal
+import socket
+import struct
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from agentguard import paths
+from agentguard.guest import init
+from agentguard.guest.supervisor import guest_end
+from agentguard.guest.supervisor.file_sync import Shelf
+from agentguard.protocol import frames
+from agentguard.sandbox import syscalls
+from agentguard.sandbox.jail.child import namespaces, rlimits, rootfs
+from agentguard.sandbox.spec import Entry, Kind, Limits, Plan
+from agentguard.util.fds import close_all_but
+
+VSOCK_PORT = 1024
+IMAGE, SHELF = "/image", "/disk/copies"
+
+_T = TypeVar("_T")
+_DISK, _VOLUMES, _RESERVE = "/disk", "/disk/volumes", "/disk/reserve"
+_CGROUPS = "/sys/fs/cgroup"
+_CGROUP = f"{_CGROUPS}/task"
+# Without delayed allocation a file's content is on the disk before its name is, so a crash leaves git no empty object.
+_DISK_OPTIONS = "commit=1,nodelalloc,noinit_itable,discard"
+_DRIFT_SECONDS = 5
+_RESERVE_BYTES = 256 * 1024 * 1024
+_DEVICE_SECONDS = 20
+_RNDADDENTROPY = 0x40085203
+_MS_RDONLY, _MS_NOATIME, _MS_BIND, _MS_MOVE = 0x1, 0x400, 0x1000, 0x2000
+_KNOBS = {
+    # What the guest has not written out is lost if its VMM is killed.
+    "vm/dirty_expire_centisecs": 25,
+    "vm/dirty_writeback_centisecs": 25,
+    "kernel/yama/ptrace_scope": 0,
+    "kernel/dmesg_restrict": 1,
+}
+
+
+def main() -> None:
+    # The kernel's first root cannot be pivoted away from. A bind mount of it can.
+    os.mkdir("/again")
+    syscalls.mount_new("none", "/again", "/", _MS_BIND)
+    os.chdir("/again")
+    syscalls.mount_new("none", "/", ".", _MS_MOVE)
+    os.chroot(".")
+    for folder in ("/proc", "/sys", "/tmp", IMAGE, _DISK):
+        os.mkdir(folder)
+    for filesystem, folder in (("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys"), ("cgroup2", _CGROUPS)):
+        syscalls.mount_new(filesystem, folder)
+    for name in sorted(os.listdir("/modules")):
+        with open(f"/modules/{name}", "rb") as file:
+            syscalls.init_module(file.read(), about=name)
+        os.unlink(f"/modules/{name}")
+    for name, value in _KNOBS.items():
+        with contextlib.suppress(FileNotFoundError):
+            _write(f"/proc/sys/{name}", value)
+    _write("/proc/self/oom_score_adj", -1000)
+    namespaces.set_up_network()
+    fd = _open_wire()
+    guest_end.serve(fd, os.dup(fd), lambda link, channel: _Supervisor(link, channel).run())
+
+
+def _write(path: str, value: object) -> None:
+    with open(os.open(path, os.O_WRONLY), "w") as file:
+        file.write(str(value))
+
+
+def _counts(name: str) -> dict[str, int]:
+    with open(f"{_CGROUP}/{name}") as file:
+        return {key: int(value) for key, value in map(str.split, file)}
+
+
+def _wait_for(what: str, look: Callable[[], _T | None]) -> _T:
+    deadline = time.monotonic() + _DEVICE_SECONDS
+    while (found := look()) is None:
+        if time.monotonic() > deadline:
+            raise OSError(errno.ENODEV, f"the kernel finds no {what}")
+        time.sleep(0.005)
+    return found
+
+
+def _open_wire() -> int:
+    if os.environ["WIRE"] == "vsock":
+        with socket.socket(socket.AF_VSOCK) as listener:
+            listener.bind((socket.VMADDR_CID_ANY, VSOCK_PORT))
+            listener.listen()
+            return listener.accept()[0].detach()
+    port = _wait_for("serial port", lambda: next((n for n in os.listdir("/dev") if n.startswith("vport")), None))
+    return os.open(f"/dev/{port}", os.O_RDWR)
+
+
+def _block_device(*, read_only: bool) -> str | None:
+    for name in os.listdir("/sys/block"):
+        with open(f"/sys/block/{name}/ro", "rb") as file:
+            if name.startswith("vd") and bool(int(file.read())) == read_only and os.path.exists(f"/dev/{name}"):
+                return f"/dev/{name}"
+    return None
+
+
+class _Supervisor:
+    def __init__(self, link: frames.Link, channel: int) -> None:
+        self._link, self._channel = link, channel
+        self._guest = 0
+        self._uid = self._gid = 0
+
+    def run(self) -> None:
+        link = self._link
+        syscalls.mount_new("squashfs", IMAGE, _wait_for("image", lambda: _block_device(read_only=True)), _MS_RDONLY)
+        disk = _wait_for("disk", lambda: _block_device(read_only=False))
+        syscalls.mount_new("ext4", _DISK, disk, _MS_NOATIME, _DISK_OPTIONS)
+        _write(f"{_CGROUPS}/cgroup.subtree_control", "+memory")
+        os.mkdir(_CGROUP)
+        link.say(event="done")
+        self._adopt(link.receive_message())
+        shelf = Shelf(SHELF)
+        handlers = {
+            "offer": shelf.offer,
+            "sweep": shelf.sweep,
+            "start": self._start,
+            "usage": _usage,
+            "halt": self._halt,
+        }
+        while True:
+            request = link.receive_message()
+            handlers[request["op"]](link, request)
+
+    def _adopt(self, request: dict[str, Any]) -> None:
+        """A spare machine learns here whose it is. Files are made as that user from now on."""
+        time.clock_settime(time.CLOCK_REALTIME, request["time"])
+        seed = bytes.fromhex(request["seed"])
+        with open("/dev/random", "wb") as random:
+            fcntl.ioctl(random, _RNDADDENTROPY, struct.pack("ii", 8 * len(seed), len(seed)) + seed)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(_RESERVE)
+        self._uid, self._gid = request["uid"], request["gid"]
+        os.chown(_DISK, self._uid, self._gid)
+        syscalls.set_file_ids(self._uid, self._gid)
+
+    def _start(self, link: frames.Link, request: dict[str, Any]) -> None:
+        entries = [Entry(Kind(kind), path, source) for kind, path, source in request["entries"]]
+        if request["whole_image"]:
+            entries = _with_image(entries)
+        if request["reserve"]:
+            _reserve()
+        syscalls.unshare(syscalls.CLONE_NEWPID)
+        if (pid := os.fork()) == 0:
+            with guest_end.reported(link):
+                self._confine(Plan(tuple(entries), _VOLUMES, network=False), request)
+                link.say(event="done")
+                close_all_but(self._channel)
+                init.serve(self._channel)
+        self._guest = pid
+        os.close(self._channel)
+
+    def _confine(self, plan: Plan, request: dict[str, Any]) -> None:
+        os.setsid()
+        null = os.open(os.devnull, os.O_RDWR)
+        for fd in (0, 1, 2):
+            os.dup2(null, fd)
+        limits = Limits(*request["limits"])
+        syscalls.set_file_ids(0, 0)
+        _write(f"{_CGROUP}/memory.max", limits.memory or "max")
+        _write(f"{_CGROUP}/cgroup.procs", 0)
+        _write("/proc/self/oom_score_adj", 0)
+        for kind, most in ((resource.RLIMIT_NOFILE, 1 << 20), (resource.RLIMIT_NPROC, resource.RLIM_INFINITY)):
+            resource.setrlimit(kind, (most, most))
+        rlimits.apply(limits)
+        syscalls.set_file_ids(self._uid, self._gid)
+        rootfs.build(plan)
+        os.setgroups([])
+        os.setresgid(self._gid, self._gid, self._gid)
+        syscalls.drop_bounding_set()
+        os.setresuid(self._uid, self._uid, self._uid)
+        syscalls.prctl(syscalls.PR_SET_DUMPABLE, 0)
+        syscalls.prctl(syscalls.PR_SET_NO_NEW_PRIVS, 1)
+        for program in request["filters"]:
+            syscalls.set_seccomp_filter(bytes.fromhex(program))
+
+    def _halt(self, link: frames.Link, request: dict[str, Any]) -> None:
+        if self._guest:
+            os.kill(self._guest, signal.SIGKILL)
+            os.waitpid(self._guest, 0)
+            self._guest = 0
+        os.sync()
+        link.say(event="done")
+
+
+def _usage(link: frames.Link, request: dict[str, Any]) -> None:
+    if abs(request["time"] - time.time()) > _DRIFT_SECONDS:  # the host has been asleep
+        time.clock_settime(time.CLOCK_REALTIME, request["time"])
+    with open(f"{_CGROUP}/cgroup.threads") as threads:
+        processes = max(len(threads.readlines()) - 1, 0)
+    kinds = _counts("memory.stat")
+    link.say(
+        event="used",
+        microseconds=_counts("cpu.stat")["usage_usec"],
+        memory=kinds["anon"] + kinds["shmem"],
+        processes=processes,
+        killed_for_memory=_counts("memory.events")["oom_kill"],
+    )
+
+
+def _reserve() -> None:
+    """Room that the command cannot take. The next machine on this disk has it, to export or to clean up in."""
+    status = os.statvfs(_DISK)
+    size = min(_RESERVE_BYTES, status.f_blocks * status.f_frsize // 8)
+    if status.f_bavail * status.f_frsize > 2 * size:
+        with open(_RESERVE, "wb") as file:
+            os.posix_fallocate(file.fileno(), 0, size)
+
+
+def _with_image(entries: list[Entry]) -> list[Entry]:
+    """All of an image that was made elsewhere, around the plan's own entries."""
+    own = {"/proc", "/dev", "/sys", *(entry.path for entry in entries)}
+
+    def around(folder: str) -> Iterator[Entry]:
+        for child in os.scandir(IMAGE + folder):
+            path = f"{folder}/{child.name}"
+            if path in own:
+                continue
+            if any(paths.is_within(other, path) for other in own):
+                yield from around(path) if child.is_dir(follow_symlinks=False) else ()
+            elif child.is_symlink():
+                yield Entry(Kind.LINK, path, os.readlink(child))
+            else:
+                yield Entry(Kind.SHOW, path, child.path)
+
+    return [*around(""), *entries]

@@ -1,0 +1,58 @@
+"""An OCI bundle from a plan. Its root is a tree that the jail around runsc mounts, so that the host's kernel
+enforces what is read-only, and runsc never makes a mount point where an earlier sandbox could have written."""
+
+import json
+import os
+from typing import Any
+
+from agentguard import paths
+from agentguard.sandbox.mounts.path_resolver import ancestors
+from agentguard.sandbox.spec import HOSTNAME, Entry, Kind, Plan
+from agentguard.sandbox.transport import python_bundle
+
+PLACE = "/bundle"
+_ROOT = f"{PLACE}/rootfs"
+# The supervisor's, within gVisor. The guest gives them up.
+_CAPABILITIES = ["CAP_SYS_ADMIN", "CAP_NET_ADMIN", "CAP_NET_BIND_SERVICE", "CAP_SETUID", "CAP_SETGID", "CAP_SETFCAP"]
+
+
+def entries(plan: Plan, runtime_directory: str) -> tuple[Entry, ...]:
+    """The bundle, as a part of the plan of runsc's jail."""
+    inner = [entry for entry in plan.entries if not paths.is_within(entry.path, "/sys")]  # gVisor has its own
+    inner.append(Entry(Kind.SHOW, python_bundle.PLACE, runtime_directory))
+    return (
+        Entry(Kind.FILE, f"{PLACE}/config.json", json.dumps(_config(inner, set(plan.host.tools)))),
+        *(entry._replace(path=_ROOT + entry.path) for entry in inner),
+    )
+
+
+def _config(inner: list[Entry], tools: set[str]) -> dict[str, Any]:
+    return {
+        "ociVersion": "1.0.2",
+        "hostname": HOSTNAME,
+        "root": {"path": _ROOT},
+        "process": {
+            "user": {"uid": 0, "gid": 0},
+            "args": python_bundle.COMMAND,
+            "env": python_bundle.VARIABLES,
+            "cwd": "/",
+            "noNewPrivileges": True,
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), _CAPABILITIES),
+        },
+        "mounts": [
+            {"destination": path, "type": "bind", "source": _ROOT + path, "options": ["rbind"]}
+            for path in _changing(inner, tools)
+        ],
+        "linux": {"namespaces": [{"type": name} for name in ("pid", "network", "ipc", "uts", "mount")]},
+    }
+
+
+def _changing(inner: list[Entry], tools: set[str]) -> list[str]:
+    """gVisor takes its root to be unchanging, and caches it. What does change must be a mount."""
+    found: list[str] = []
+    for entry in inner:
+        shown = entry.kind == Kind.SHOW and entry.path not in tools and entry.path != python_bundle.PLACE
+        changes = entry.kind in (Kind.VOLUME, Kind.MEMORY) or (shown and os.path.isdir(entry.source))
+        if changes and not set(found).intersection(ancestors(entry.path)):
+            found.append(entry.path)
+    return found

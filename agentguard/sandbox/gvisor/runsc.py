@@ -1,0 +1,60 @@
+"""Finding runsc, and what its release can do."""
+
+import functools
+import os
+import re
+import subprocess
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from agentguard.errors import Failure
+from agentguard.sandbox.transport import jailed_process
+
+INSTALL = "Install a current runsc on PATH: https://gvisor.dev/docs/user_guide/install/"
+_NEEDED = frozenset({"rootless", "network", "ignore-cgroups", "overlay2", "host-uds"})
+
+
+class Runsc(NamedTuple):
+    path: str
+    version: str
+    platform: str
+
+    @property
+    def warning(self) -> str | None:
+        if self.platform == "systrap":
+            return None
+        return f"runsc {self.version} is too old for real work: it is slow, and even `ls -l` fails. {INSTALL}"
+
+    def command(self, state: str) -> list[str]:
+        return [
+            self.path,
+            "--rootless",
+            f"--root={state}",
+            f"--platform={self.platform}",
+            "--network=none",
+            "--ignore-cgroups",
+            "--host-uds=none",
+            "--overlay2=none",
+        ]
+
+
+def find(path: Iterable[str]) -> Runsc:
+    """Blocks."""
+    if not (found := jailed_process.find("runsc", path)):
+        raise Failure("the gvisor back end needs runsc, which is not installed.", INSTALL)
+    return _examine(found, os.stat(found).st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=4)
+def _examine(path: str, _changed: int) -> Runsc:
+    def ask(word: str) -> str:
+        try:
+            done = subprocess.run([path, word], env={}, stdin=subprocess.DEVNULL, capture_output=True, timeout=30)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise Failure(f"cannot run {path}: {error}.", INSTALL) from None
+        return (done.stdout + done.stderr).decode(errors="replace")
+
+    version, flags = re.search(r"version (\S+)", ask("--version")), ask("flags")
+    if not version or (_NEEDED - set(re.findall(r"^\s+--?([\w-]+)", flags, re.MULTILINE))):
+        raise Failure(f"{path} is not a runsc from December 2022 or later.", INSTALL)
+    return Runsc(path, version[1], "systrap" if "systrap" in flags else "ptrace")

@@ -1,0 +1,113 @@
+"""The daemon's side of the jail: keeping the launcher, and asking it for jails."""
+
+import asyncio
+import contextlib
+import socket
+import subprocess
+
+from agentguard import paths
+from agentguard.errors import Failure
+from agentguard.sandbox.jail.handle import Died, Fork, Jail, answer, build
+from agentguard.sandbox.spec import Plan
+from agentguard.util import coredumps
+
+_SPARE_AFTER_SECONDS = 0.05
+
+
+class _Launcher:
+    def __init__(self) -> None:
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self._process = subprocess.Popen(
+                paths.python_command("agentguard.sandbox.jail.child.launcher", str(theirs.fileno())),
+                env={},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        coredumps.restore_in(self._process.pid)
+        self._ready = False
+
+    async def fork(self) -> Fork:
+        if not self._ready:
+            await answer(self._control)
+            self._ready = True
+        (setup, their_setup), (stream, their_stream) = socket.socketpair(), socket.socketpair()
+        try:
+            with their_setup, their_stream:
+                socket.send_fds(self._control, [b"+"], [their_setup.fileno(), their_stream.fileno()])
+            _, (pidfd,) = await answer(self._control)
+        except BaseException as error:
+            setup.close()
+            stream.close()
+            if isinstance(error, ConnectionError):
+                raise Died from None
+            raise
+        setup.setblocking(False)
+        return Fork(pidfd, setup, stream, self._control)
+
+    @property
+    def working(self) -> bool:
+        return self._ready and self._process.poll() is None
+
+    async def close(self) -> None:
+        self._control.close()
+        await asyncio.to_thread(self._process.wait)
+
+
+class JailBackend:
+    def __init__(self) -> None:
+        self._launcher: _Launcher | None = _Launcher()
+        self._lock = asyncio.Lock()
+        self._spare: asyncio.Task[Fork] | None = None
+        self._wanted = asyncio.Event()
+
+    async def start(self, plan: Plan) -> Jail:
+        # The spare may have been killed while it waited, and the launcher too: one try for each.
+        for _ in range(2):
+            with contextlib.suppress(Died):
+                return await self._start_once(plan)
+        return await self._start_once(plan)
+
+    async def _start_once(self, plan: Plan) -> Jail:
+        spare, self._spare = self._spare, None
+        self._wanted.set()
+        spare = spare or asyncio.create_task(self._fork())
+        try:
+            fork = await asyncio.shield(spare)
+        except asyncio.CancelledError:
+            self._spare = self._spare or spare
+            raise
+        jail = await build(fork, plan)
+        if self._spare is None:
+            self._wanted = asyncio.Event()
+            self._spare = asyncio.create_task(self._fork_later(self._wanted))
+        return jail
+
+    async def _fork_later(self, wanted: asyncio.Event) -> Fork:
+        """Not while the task that has just started needs the processors, unless another is waiting."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(wanted.wait(), _SPARE_AFTER_SECONDS)
+        return await self._fork()
+
+    async def _fork(self) -> Fork:
+        async with self._lock:
+            self._launcher = self._launcher or _Launcher()
+            try:
+                return await self._launcher.fork()
+            except Failure as failure:
+                # Start a new one next time: the user may have mended the machine by then.
+                if isinstance(failure, Died) or not self._launcher.working:
+                    await self._launcher.close()
+                    self._launcher = None
+                raise
+
+    async def close(self) -> None:
+        self._wanted.set()
+        if self._spare:
+            with contextlib.suppress(Failure):
+                await (await self._spare).destroy()
+        if self._launcher:
+            await self._launcher.close()

@@ -1,0 +1,85 @@
+"""A cgroup for each jail, below the one that systemd has delegated to the daemon. No other is ever touched."""
+
+import contextlib
+import functools
+import os
+import re
+
+from agentguard.sandbox.jail.child.rlimits import SPARE_PROCESSES
+from agentguard.sandbox.spec import Limits
+
+_ROOT = "/sys/fs/cgroup"
+_UNIT = re.compile(r"0::(/.*/agentguard[^/]*\.(?:service|scope))(?:/daemon)?")
+_CONTROLLERS = {"memory": "memory", "cpu": "cpus", "pids": "pids"}  # and the limit that each holds
+_PERIOD = 100_000  # microseconds
+
+
+def _read(path: str) -> str:
+    with open(path) as file:
+        return file.read()
+
+
+def _write(path: str, value: object) -> None:
+    with open(path, "wb", buffering=0) as file:
+        file.write(str(value).encode())
+
+
+@functools.cache
+def delegated() -> tuple[str, frozenset[str]] | None:
+    """The unit's directory and its controllers, made ready for children."""
+    try:
+        if not (unit := _UNIT.fullmatch(_read("/proc/self/cgroup").splitlines()[-1])):
+            return None
+        directory = _ROOT + unit[1]
+        if not (controllers := _CONTROLLERS.keys() & _read(f"{directory}/cgroup.controllers").split()):
+            return None
+        # A cgroup with controllers for its children can have no process of its own.
+        os.makedirs(f"{directory}/daemon", exist_ok=True)
+        for _ in range(10):
+            for pid in _read(f"{directory}/cgroup.procs").split():
+                with contextlib.suppress(ProcessLookupError):
+                    _write(f"{directory}/daemon/cgroup.procs", pid)
+        _write(f"{directory}/cgroup.subtree_control", " ".join(f"+{name}" for name in controllers))
+    except (OSError, IndexError):
+        return None
+    return directory, frozenset(controllers)
+
+
+class Cgroup:
+    def __init__(self, parent: str, controllers: frozenset[str]) -> None:
+        self._directory = f"{parent}/task-{os.urandom(6).hex()}"
+        self._controllers = controllers
+        self.holds = frozenset(_CONTROLLERS[name] for name in controllers)
+
+    def confine(self, pidfd: int, limits: Limits) -> None:
+        os.mkdir(self._directory)
+        settings: dict[str, object] = {}
+        if limits.memory:
+            settings["memory.max"] = limits.memory
+            if os.path.exists(f"{self._directory}/memory.swap.max"):
+                settings["memory.swap.max"] = 0
+        if limits.pids:
+            # The jail's own limit on processes is exact, but does not bind one that root started.
+            settings["pids.max"] = limits.pids + SPARE_PROCESSES
+        if limits.cpus:
+            settings["cpu.max"] = f"{round(limits.cpus * _PERIOD)} {_PERIOD}"
+        for name, value in settings.items():
+            if name.partition(".")[0] in self._controllers:
+                _write(f"{self._directory}/{name}", value)
+        pid = _read(f"/proc/self/fdinfo/{pidfd}").partition("Pid:")[2].split()[0]
+        if int(pid) <= 0:
+            raise ProcessLookupError
+        _write(f"{self._directory}/cgroup.procs", pid)
+
+    def counts(self, name: str) -> dict[str, int]:
+        """Those of one file; none if its controller is missing."""
+        try:
+            rows = (line.split() for line in _read(f"{self._directory}/{name}").splitlines())
+        except OSError:
+            return {}
+        return {key: int(value) for key, value in rows}
+
+    def remove(self) -> None:
+        """If the daemon dies first, systemd does it."""
+        with contextlib.suppress(OSError):
+            os.rmdir(self._directory)

@@ -1,0 +1,128 @@
+"""A fresh fork of the launcher becomes a jail, and then its guest."""
+
+import errno
+import os
+import socket
+import stat
+
+from agentguard import paths
+from agentguard.errors import Failure
+from agentguard.guest import init
+from agentguard.protocol import frames
+from agentguard.sandbox import syscalls
+from agentguard.sandbox.jail.child import landlock, namespaces, rlimits, rootfs
+from agentguard.sandbox.jail.child.seccomp import Filters
+from agentguard.sandbox.spec import Entry, Kind, Limits, Plan, Watch
+from agentguard.util.fds import close_all_but
+
+
+def become_jail(setup: socket.socket, channel: int, filters: Filters) -> None:
+    """Runs as process 1 of a new PID namespace.
+
+    The outcome goes out on `setup`, which is closed before any other code can run here. So the daemon
+    can believe that report, unlike anything on `channel`.
+    """
+    link = frames.Link(setup.fileno())
+    try:
+        enforced, gaps, descriptors = _confine(link, filters)
+    except EOFError:
+        return
+    except Failure as failure:
+        link.say(**failure.to_message())
+        return
+    except OSError as error:
+        link.say(**_explain(error).to_message())
+        return
+    counts = {kind: len(fds) for kind, fds in descriptors.items()}
+    report = {"event": "confined", "enforced": enforced, "gaps": gaps, "descriptors": counts, "calls": filters.names}
+    socket.send_fds(setup, [frames.message(report)], [fd for fds in descriptors.values() for fd in fds])
+    setup.detach()
+    # No descriptor of the host's comes along, nor those that were for the daemon.
+    close_all_but(channel)
+    init.serve(channel)
+
+
+def _confine(link: frames.Link, filters: Filters) -> tuple[list[str], list[str], dict[str, list[int]]]:
+    """The steps, in the one order that works. Returns the layers, the gaps, and descriptors for the daemon."""
+    os.setsid()
+    os.umask(0o022)
+    # The host's sockets can be listed only from its network namespace.
+    abi = syscalls.landlock_abi()
+    host_sockets = os.open("/proc/net/unix", os.O_RDONLY) if abi < landlock.SOCKET_ABI else None
+    # Namespaces are the slow part and need no plan, so a spare jail waits with them made.
+    namespaces.enter_the_rest()
+    request = link.receive_message()
+    entries = tuple(Entry(Kind(kind), path, source) for kind, path, source in request["entries"])
+    plan = Plan(entries, request["storage"], request["network"], nests=request["nests"])
+    limits = Limits(*request["limits"])
+    syscalls.unshare(syscalls.CLONE_NEWCGROUP)  # only now, when the daemon has moved us into our own
+    masks = _socket_masks(plan, host_sockets) if host_sockets is not None else ()
+    rootfs.build(plan._replace(entries=(*entries, *masks)))
+    network = namespaces.reach_into_network(os.open("/proc/self/ns/net", os.O_RDONLY)) if plan.network else []
+    held = [os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in ("mnt", "ipc")]
+    descriptors = {"root": [os.open("/", os.O_PATH)], "network": network, "namespaces": held}
+    # A user namespace of its own, made last: it owns none of the other namespaces, and its mounts
+    # are locked together, so even a process that regained capabilities could not undo them.
+    namespaces.enter_user_namespace(os.open("/proc", os.O_PATH))
+    syscalls.drop_capabilities()
+    rlimits.apply(limits)
+    pinned = request["pin"] and rlimits.pin(limits.cpus)
+    # The command runs as the same user, and must not read this process or take its channel.
+    syscalls.prctl(syscalls.PR_SET_DUMPABLE, 0)
+    # Landlock and seccomp both demand this.
+    syscalls.prctl(syscalls.PR_SET_NO_NEW_PRIVS, 1)
+    enforced = ["namespaces", "mounts", "network", "no-capabilities", "no-new-privs"]
+    gaps: list[str] = []
+    if plan.nests:
+        return enforced, gaps, descriptors
+    if abi >= landlock.MINIMUM_ABI:
+        landlock.restrict(plan, abi)
+        enforced.append("landlock")
+    else:
+        gaps.append("Landlock is missing (it needs Linux 5.19 and lsm=landlock): the mounts alone guard files.")
+    if abi >= landlock.SOCKET_ABI:
+        enforced.append("landlock-sockets")
+    else:
+        gaps.append(
+            "Landlock cannot guard Unix sockets here (it needs Linux 7.1): those found in read-only paths "
+            "are masked, but one made there later can be reached."
+        )
+    # Last, since it forbids most of the above.
+    if (listener := filters.load(Watch(request["watch"]), pinned=pinned)) is not None:
+        descriptors["calls"] = [listener]
+    elif request["watch"] != Watch.NOTHING:
+        gaps.append(
+            "Another supervisor has seccomp's notifications here, so programs and forbidden calls go unrecorded."
+        )
+    return [*enforced, "seccomp"], gaps, descriptors
+
+
+def _socket_masks(plan: Plan, table: int) -> tuple[Entry, ...]:
+    """A read-only mount does not stop a connection to a socket inside it."""
+    with open(table, "rb") as file:
+        rows = (line.rstrip(b"\n").split(None, 7) for line in file)
+        bound = {os.fsdecode(row[7]) for row in rows if len(row) == 8 and row[7].startswith(b"/")}
+    masks = []
+    for source in sorted(filter(_is_socket, {os.path.realpath(path) for path in bound})):
+        for shown in plan.entries:
+            if shown.kind == Kind.SHOW and paths.is_within(source, shown.source):
+                masks.append(Entry(Kind.HIDE, shown.path + source.removeprefix(shown.source)))
+    return tuple(masks)
+
+
+def _is_socket(path: str) -> bool:
+    try:
+        return stat.S_ISSOCK(os.lstat(path).st_mode)
+    except OSError:
+        return False
+
+
+def _explain(error: OSError) -> Failure:
+    what = f"cannot build the jail: {error.filename or 'a system call'}: {error.strerror}."
+    if error.errno == errno.ENOSYS:
+        return Failure(what, "agentguard needs Linux 5.15 or newer.")
+    if error.filename == "unshare":
+        return Failure(what, "Check the kernel's namespace support and the user.max_*_namespaces limits.")
+    if error.filename == "fsmount proc":
+        return Failure(what, "This container masks parts of /proc. Run agentguard on the host, or unmask them.")
+    return Failure(what, "Run `agentguard doctor`.")

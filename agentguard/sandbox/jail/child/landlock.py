@@ -1,0 +1,36 @@
+"""Landlock: the plan's file rules once more, so that they do not rest on the mounts alone."""
+
+import ctypes
+import os
+
+from landlock import FSAccess, Ruleset
+
+from agentguard.sandbox.jail.child.rootfs import DEVICES
+from agentguard.sandbox.spec import Kind, Plan
+
+# ABI 1 forbids every rename across directories, which no real build survives.
+MINIMUM_ABI = 2
+# From this ABI on, Landlock can refuse connections to Unix sockets that were made outside.
+SOCKET_ABI = 9
+
+_RESOLVE_UNIX = FSAccess(1 << 16)
+_READ = FSAccess.READ_FILE | FSAccess.EXECUTE
+
+
+def restrict(plan: Plan, abi: int) -> None:
+    # The library takes any errno that is set for the failure of its own call.
+    ctypes.set_errno(0)
+    everything = FSAccess.all()
+    # Handled and granted nowhere: sockets made inside the jail need no grant.
+    ruleset = Ruleset(everything | _RESOLVE_UNIX if abi >= SOCKET_ABI else everything)
+    ruleset.allow("/", rules=FSAccess.READ_DIR)
+    files = FSAccess.all_file() & ~FSAccess.EXECUTE
+    ruleset.allow("/proc", "/dev/pts", *(f"/dev/{name}" for name in DEVICES), rules=files)
+    for entry in plan.entries:
+        if entry.kind in (Kind.VOLUME, Kind.MEMORY):
+            ruleset.allow(entry.path, rules=everything & ~(FSAccess.MAKE_CHAR | FSAccess.MAKE_BLOCK))
+        elif entry.kind == Kind.DEVICE:
+            ruleset.allow(entry.path, rules=files)
+        elif entry.kind in (Kind.SHOW, Kind.FILE) and os.path.lexists(entry.path):
+            ruleset.allow(entry.path, rules=_READ)
+    ruleset.apply()

@@ -1,0 +1,110 @@
+"""The process that every jail is forked from.
+
+A fork inherits all of its parent's memory, so this parent has never seen a secret, nor even a plan:
+each jail reads its own after the fork. It has one thread, and imports only what a jail needs.
+
+The launcher is process 1 of a PID namespace in which all jails nest. It exits when the daemon's end of
+its socket closes, and the kernel then ends every jail, whatever the code inside has done.
+"""
+
+import contextlib
+import gc
+import os
+import signal
+import socket
+import sys
+import traceback
+from typing import NoReturn
+
+from agentguard.errors import Failure
+from agentguard.protocol import frames
+from agentguard.sandbox import syscalls
+from agentguard.sandbox.jail.child import confine, namespaces, seccomp
+
+
+def main() -> int:
+    try:
+        return _launch(socket.socket(fileno=int(sys.argv[1])))
+    except ConnectionError:
+        return 0  # the daemon has gone
+
+
+def _launch(control: socket.socket) -> int:
+    try:
+        filters = seccomp.Filters()
+        _enter_namespaces()
+    except Failure as failure:
+        control.send(frames.message(failure.to_message()))
+        return 1
+    if child := os.fork():
+        control.close()
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
+    control.send(frames.message({"event": "ready"}))
+    _serve(control, filters)
+    return 0
+
+
+def _enter_namespaces() -> None:
+    proc = os.open("/proc", os.O_PATH)
+    try:
+        namespaces.enter_user_namespace(proc)
+        # Under AppArmor's restriction the first step can succeed, and only this one fail.
+        syscalls.unshare(syscalls.CLONE_NEWPID)
+    except OSError as error:
+        raise namespaces.explain_refusal(error) from None
+    finally:
+        os.close(proc)
+
+
+def _serve(control: socket.socket, filters: seccomp.Filters) -> None:
+    """A request is `+` with two sockets for a new jail, and the answer is a descriptor of its process.
+    Or it is an address family, with a jail's network namespace and a socket on which to answer."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    own_namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
+    gc.freeze()  # so that forks keep sharing these pages
+    while True:
+        request, fds, _, _ = socket.recv_fds(control, 1, 2)
+        if not fds:
+            return
+        if request != b"+":
+            _lend_sockets(request[0], *fds)
+            continue
+        try:
+            syscalls.unshare(syscalls.CLONE_NEWPID)
+            if (pid := os.fork()) == 0:
+                control.close()
+                _be_jail(fds[0], fds[1], filters)
+            fds.append(syscalls.pidfd_open(pid))
+            socket.send_fds(control, [frames.message({"event": "forked"})], fds[2:])
+        except OSError as error:
+            failure = Failure(f"cannot start a jail: {error.strerror}.", "Stop some tasks and try again.")
+            control.send(frames.message(failure.to_message()))
+        syscalls.setns(own_namespace, syscalls.CLONE_NEWPID)
+        for fd in fds:
+            os.close(fd)
+
+
+def _lend_sockets(family: int, namespace: int, answer: int) -> None:
+    """In a fork, since there is no way back from a jail's network. A failure is an answer that never comes."""
+    with contextlib.suppress(OSError):
+        if os.fork() == 0:
+            try:
+                syscalls.setns(namespace, syscalls.CLONE_NEWNET)
+                socket.send_fds(socket.socket(fileno=answer), [b"+"], namespaces.make_sockets(family))
+            finally:
+                os._exit(0)
+    os.close(namespace)
+    os.close(answer)
+
+
+def _be_jail(setup: int, channel: int, filters: seccomp.Filters) -> NoReturn:
+    try:
+        os.set_inheritable(channel, False)
+        os.dup2(0, 2)  # the daemon's log stays outside
+        confine.become_jail(socket.socket(fileno=setup), channel, filters)
+    except BaseException as error:
+        reason = "".join(traceback.format_exception_only(error))
+        frames.Link(channel).say(event="failed", reason=reason)
+    finally:
+        os._exit(0)

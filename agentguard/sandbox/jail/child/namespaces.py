@@ -1,0 +1,82 @@
+"""Entering namespaces, and naming the cause when this machine forbids it."""
+
+import errno
+import fcntl
+import os
+import socket
+import struct
+
+from agentguard.errors import Failure
+from agentguard.sandbox import syscalls
+from agentguard.sandbox.spec import HOSTNAME, inside_id
+
+SOCKETS_AT_ONCE = 8
+
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 0x1
+
+
+def enter_user_namespace(proc: int) -> None:
+    """Become the only user of a new user namespace. `proc` is a descriptor of a /proc mount."""
+    uid, gid = os.getuid(), os.getgid()
+    syscalls.unshare(syscalls.CLONE_NEWUSER)
+    for name, content in (
+        ("setgroups", "deny"),
+        ("uid_map", f"{inside_id(uid)} {uid} 1"),
+        ("gid_map", f"{inside_id(gid)} {gid} 1"),
+    ):
+        fd = os.open(f"self/{name}", os.O_WRONLY, dir_fd=proc)
+        try:
+            os.write(fd, content.encode())
+        finally:
+            os.close(fd)
+
+
+def enter_the_rest() -> None:
+    """All but the user, PID, cgroup and mount namespaces."""
+    syscalls.unshare(syscalls.CLONE_NEWNET | syscalls.CLONE_NEWIPC | syscalls.CLONE_NEWUTS)
+    set_up_network()
+
+
+def set_up_network() -> None:
+    socket.sethostname(HOSTNAME)
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+        fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+
+
+def reach_into_network(own: int) -> list[int]:
+    """For the daemon: the network namespace `own`, and in it a datagram socket and some stream sockets."""
+    return [own, socket.socket(type=socket.SOCK_DGRAM).detach(), *make_sockets(socket.AF_INET)]
+
+
+def make_sockets(family: int) -> list[int]:
+    """A socket belongs to the namespace in which it was made, whoever binds or connects it later."""
+    return [socket.socket(family).detach() for _ in range(SOCKETS_AT_ONCE)]
+
+
+def _sysctl(name: str) -> str | None:
+    try:
+        with open("/proc/sys/" + name.replace(".", "/")) as file:
+            return file.read().strip()
+    except OSError:
+        return None
+
+
+def explain_refusal(error: OSError) -> Failure:
+    """Why the first user namespace could not be made, or came without capabilities."""
+    what = "cannot create a user namespace"
+    if _sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1":
+        return Failure(
+            f"{what}: AppArmor restricts them on this system.",
+            'sudo "$(command -v agentguard)" doctor --install-apparmor-profile && agentguard daemon stop',
+        )
+    if _sysctl("kernel.unprivileged_userns_clone") == "0":
+        return Failure(f"{what}: they are switched off.", "sudo sysctl kernel.unprivileged_userns_clone=1")
+    if error.errno == errno.ENOSPC:
+        return Failure(f"{what}: the limit is reached.", "sudo sysctl user.max_user_namespaces=16384")
+    if error.errno in (errno.EINVAL, errno.ENOSYS):
+        return Failure(f"{what}: this kernel has none.", "Use a kernel built with CONFIG_USER_NS.")
+    return Failure(
+        f"{what}: {error.strerror}. A container or another sandbox usually forbids them.",
+        "Run agentguard on the host, or let the container create user namespaces.",
+    )

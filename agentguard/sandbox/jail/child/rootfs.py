@@ -1,0 +1,182 @@
+"""Building a jail's root from a plan: it starts empty, and gets only what the plan names."""
+
+import contextlib
+import os
+import stat
+
+from agentguard.sandbox import syscalls
+from agentguard.sandbox.spec import LANDLOCK_CANARY, Entry, Kind, Plan
+from agentguard.sandbox.syscalls import MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY
+
+DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+
+_WRITABLE = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV
+_READ_ONLY = _WRITABLE | MOUNT_ATTR_RDONLY
+# Read-only stops a change to the node's mode, which root could make, and no write to the device.
+_DEVICE = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC
+_DEVICE_LINKS = {
+    "fd": "/proc/self/fd",
+    "stdin": "/proc/self/fd/0",
+    "stdout": "/proc/self/fd/1",
+    "stderr": "/proc/self/fd/2",
+    "ptmx": "pts/ptmx",
+}
+# Anyone may read these, yet they tell of the user's keys, other processes or the boot arguments.
+_TELLING = frozenset({"keys", "key-users", "sched_debug", "timer_list", "latency_stats", "cmdline"})
+_MEMORY_SIZE = "25%"
+_EMPTY_FILE = ".empty"
+_DIRECTORY = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def build(plan: Plan) -> None:
+    """Make the plan's root this process's own. The host's is gone afterwards."""
+    # Not earlier: a spare jail would miss a drive mounted while it waited.
+    syscalls.unshare(syscalls.CLONE_NEWNS)
+    syscalls.mount("/", syscalls.MS_REC | syscalls.MS_PRIVATE)
+    # Sources are opened first, since the new root is assembled on top of a host directory.
+    sources = [_open_source(entry, plan.storage) for entry in plan.entries]
+    root = _Root()
+    root.add_dev()
+    root.add_proc(masked=not plan.nests)
+    for entry, source in zip(plan.entries, sources, strict=True):
+        root.add(entry, source)
+    root.add(Entry(Kind.FILE, LANDLOCK_CANARY, "Only Landlock keeps this from being read.\n"), None)
+    root.enter()
+
+
+def _read_only_copy(path: str, dir_fd: int = syscalls.AT_FDCWD, attributes: int = _READ_ONLY) -> int:
+    mount = syscalls.open_tree(path, dir_fd)
+    syscalls.mount_setattr(mount, attributes, recursive=True)
+    return mount
+
+
+def _open_source(entry: Entry, storage: str) -> int | None:
+    if entry.kind == Kind.SHOW:
+        with contextlib.suppress(FileNotFoundError):  # gone since the plan was made
+            return _read_only_copy(entry.source)
+    if entry.kind == Kind.DEVICE:
+        return _read_only_copy(entry.source, attributes=_DEVICE)
+    if entry.kind == Kind.MEMORY:
+        return syscalls.fsmount("tmpfs", _WRITABLE, mode="1777", size=_MEMORY_SIZE)
+    if entry.kind == Kind.VOLUME:
+        path = os.path.join(storage, entry.source)
+        os.makedirs(path, 0o700, exist_ok=True)
+        os.chmod(path, 0o1777 if entry.path == "/tmp" else 0o755)
+        mount = syscalls.open_tree(path)
+        syscalls.mount_setattr(mount, _WRITABLE, recursive=True)
+        return mount
+    return None
+
+
+class _Root:
+    def __init__(self) -> None:
+        self._fd = syscalls.fsmount("tmpfs", _WRITABLE, mode="755")
+        staging = os.open("/tmp", os.O_PATH | os.O_DIRECTORY)
+        syscalls.move_mount(self._fd, staging, about="the new root")
+        os.close(staging)
+        os.close(os.open(_EMPTY_FILE, os.O_CREAT | os.O_WRONLY, 0o444, dir_fd=self._fd))
+        # Writable only while mount points are being made in them.
+        self._to_seal = [self._fd]
+
+    def add(self, entry: Entry, source: int | None) -> None:
+        if source is not None:
+            self._attach(source, entry.path)
+        elif entry.kind == Kind.HIDE:
+            self._hide(entry.path)
+        elif entry.kind != Kind.SHOW:
+            parent, name = self._parent(entry.path)
+            if entry.kind == Kind.LINK:
+                # A volume keeps the link from an earlier sandbox.
+                with contextlib.suppress(FileExistsError):
+                    os.symlink(entry.source, name, dir_fd=parent)
+            else:
+                flags = os.O_CREAT | os.O_EXCL | os.O_WRONLY
+                with open(os.open(name, flags, 0o644, dir_fd=parent), "wb") as file:
+                    file.write(os.fsencode(entry.source))
+            os.close(parent)
+
+    def add_dev(self) -> None:
+        for name in DEVICES:
+            self._attach(_read_only_copy(f"/dev/{name}", attributes=_DEVICE), f"/dev/{name}")
+        terminals = syscalls.fsmount("devpts", MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC, ptmxmode="0666", max="256")
+        self._attach(terminals, "/dev/pts")
+        for name, target in _DEVICE_LINKS.items():
+            self.add(Entry(Kind.LINK, f"/dev/{name}", target), None)
+
+    def add_proc(self, *, masked: bool) -> None:
+        """Processes stay writable, as debuggers need. The kernel's own entries do not.
+
+        A jail that root started is root to the kernel's permission checks, capabilities or not, so
+        what only root may read is hidden, and all the rest is made read-only, down to its mode.
+        Unless it is not to be `masked`: the kernel refuses a new /proc to those whose own has covers.
+        """
+        proc = syscalls.fsmount("proc", _WRITABLE | MOUNT_ATTR_NOEXEC)
+        self._attach(os.dup(proc), "/proc")
+        listing = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=proc)
+        for name in os.listdir(listing) if masked else ():
+            status = os.lstat(name, dir_fd=proc)
+            if name.isdigit() or stat.S_ISLNK(status.st_mode):
+                continue
+            ours = status.st_uid == os.getuid()
+            if name in _TELLING or (ours and not status.st_mode & stat.S_IROTH):
+                self._hide(f"/proc/{name}")
+            elif ours or stat.S_ISDIR(status.st_mode) or status.st_mode & 0o222:
+                self._attach(_read_only_copy(name, proc), f"/proc/{name}")
+        os.close(listing)
+        os.close(proc)
+
+    def enter(self) -> None:
+        os.unlink(_EMPTY_FILE, dir_fd=self._fd)
+        for mount in self._to_seal:
+            syscalls.mount_setattr(mount, _READ_ONLY, recursive=False)
+        os.fchdir(self._fd)
+        # The old root lands on top of the new one, from where it can be taken away whole.
+        syscalls.pivot_root(".", ".")
+        syscalls.umount2(".", syscalls.MNT_DETACH)
+        os.chdir("/")
+
+    def _hide(self, path: str) -> None:
+        try:
+            mode = os.lstat(path.lstrip("/"), dir_fd=self._fd).st_mode
+        except (FileNotFoundError, PermissionError):
+            return  # gone since the plan was made, or out of the user's own reach
+        if stat.S_ISDIR(mode):
+            self._to_seal.append(syscalls.fsmount("tmpfs", _WRITABLE, mode="755"))
+            self._attach(os.dup(self._to_seal[-1]), path)
+        else:
+            self._attach(_read_only_copy(_EMPTY_FILE, self._fd), path)
+
+    def _attach(self, mount: int, path: str) -> None:
+        parent, name = self._parent(path)
+        target = _open_made(parent, name, directory=stat.S_ISDIR(os.fstat(mount).st_mode))
+        syscalls.move_mount(mount, target, about=path)
+        for fd in (mount, target, parent):
+            os.close(fd)
+
+    def _parent(self, path: str) -> tuple[int, str]:
+        *folders, name = path.strip("/").split("/")
+        fd = os.dup(self._fd)
+        for folder in folders:
+            inner = _open_made(fd, folder, directory=True)
+            os.close(fd)
+            fd = inner
+        return fd, name
+
+
+def _open_made(parent: int, name: str, *, directory: bool) -> int:
+    """Open a mount point, making it if need be.
+
+    It may lie in a volume, where an earlier sandbox could have put a symbolic link to a host path in
+    its place. So no link is followed, and whatever is in the way is moved aside.
+    """
+    try:
+        mode = os.lstat(name, dir_fd=parent).st_mode
+        if stat.S_ISLNK(mode) or stat.S_ISDIR(mode) != directory:
+            os.rename(name, f"{name}.moved-{os.urandom(4).hex()}", src_dir_fd=parent, dst_dir_fd=parent)
+            raise FileNotFoundError
+    except FileNotFoundError:
+        if directory:
+            os.mkdir(name, 0o755, dir_fd=parent)
+        else:
+            os.close(os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o644, dir_fd=parent))
+    return os.open(name, _DIRECTORY if directory else os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)

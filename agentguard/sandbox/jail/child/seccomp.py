@@ -1,0 +1,115 @@
+"""Compiling seccomp.toml, once for all jails, and loading it."""
+
+import contextlib
+import errno
+import os
+import socket
+import termios
+import tomllib
+from typing import Any
+
+from agentguard.errors import Failure
+from agentguard.sandbox import syscalls
+from agentguard.sandbox.spec import Watch
+from agentguard.util.fds import memory_file
+
+_LOW_32_BITS = 0xFFFFFFFF
+_NEW_LISTENER = 1 << 3
+_STARTS = ("execve", "execveat")
+
+
+class Filters:
+    """Several programs, since libseccomp cannot allow a call except for some arguments in one. The calls that
+    the daemon may want to hear of have a program to themselves, which refuses them or leaves that to it."""
+
+    def __init__(self) -> None:
+        try:
+            import pyseccomp
+        except (RuntimeError, OSError) as error:
+            raise Failure(
+                f"cannot load libseccomp: {error}.", "Install it: sudo apt install libseccomp2, or the like."
+            ) from None
+        with open(os.path.join(os.path.dirname(__file__), "seccomp.toml"), "rb") as file:
+            self._rules = rules = tomllib.load(file)
+        self._library: Any = pyseccomp
+        self._refuse = pyseccomp.ERRNO(errno.EPERM)
+        self._alerting = [group for group in rules["refuse"] if group.get("alert")]
+        # The name of each call that the daemon may hear of, by its number.
+        self.names = self._numbered([*self._alerting, {"calls": " ".join((*_STARTS, "clone unshare ioctl"))}])
+        self._watching = {watch: _export(self._watched(watch)) for watch in Watch}
+        self._rest = [_export(self._by_arguments()), _export(self._by_name())]
+        self.unwatched = [self._watching[Watch.NOTHING], *self._rest]
+        pinning = self._new(pyseccomp.ALLOW)
+        pinning.add_rule(self._refuse, "sched_setaffinity")
+        self._pinning = _export(pinning)
+
+    def load(self, watch: Watch, *, pinned: bool) -> int | None:
+        """Returns the descriptor for the daemon. There is none if another supervisor has the only place."""
+        listener = None
+        if watch != Watch.NOTHING:
+            with contextlib.suppress(OSError):
+                listener = syscalls.seccomp_listener(self._watching[watch])
+        try:
+            for program in [self._pinning] * pinned + (self.unwatched if listener is None else self._rest):
+                syscalls.set_seccomp_filter(program)
+        except OSError as error:
+            raise Failure(
+                f"cannot load the jail's seccomp filter: {error.strerror}.",
+                "Use a kernel built with CONFIG_SECCOMP_FILTER.",
+            ) from None
+        return listener
+
+    def _new(self, default: int) -> Any:
+        program = self._library.SyscallFilter(default)
+        # Another ABI numbers its calls differently, and would slip past every rule.
+        program.set_attr(self._library.Attr.ACT_BADARCH, self._library.KILL_PROCESS)
+        return program
+
+    def _numbered(self, groups: list[dict[str, Any]]) -> dict[int, str]:
+        native = self._library.system_arch()
+        names = (name for group in groups for name in group["calls"].split())
+        return {number: name for name in names if (number := self._library.resolve_syscall(native, name)) >= 0}
+
+    def _by_name(self) -> Any:
+        program = self._new(self._library.ERRNO(errno.ENOSYS))
+        silent = [group for group in self._rules["refuse"] if group not in self._alerting]
+        for action, groups in ((self._library.ALLOW, self._rules["allow"] + self._alerting), (self._refuse, silent)):
+            for number in self._numbered(groups):
+                program.add_rule(action, number)
+        return program
+
+    def _watched(self, watch: Watch) -> Any:
+        library = self._library
+        program = self._new(library.ALLOW)
+        action = self._refuse if watch == Watch.NOTHING else library.NOTIFY
+        for call in (*self._numbered(self._alerting), *_STARTS * (watch == Watch.PROGRAMS)):
+            program.add_rule(action, call)
+        for name in self._rules["namespaces"]["flags"]:
+            flag = getattr(syscalls, f"CLONE_{name}")
+            for call in ("clone", "unshare"):
+                program.add_rule(action, call, library.Arg(0, library.MASKED_EQ, flag, flag))
+        for name in self._rules["ioctls"]["refused"]:
+            # The kernel reads 32 bits of the request, so the rule must ignore the others too.
+            program.add_rule(action, "ioctl", library.Arg(1, library.MASKED_EQ, _LOW_32_BITS, getattr(termios, name)))
+        return program
+
+    def _by_arguments(self) -> Any:
+        library = self._library
+        program = self._new(library.ALLOW)
+        families = {int(getattr(socket, name)) for name in self._rules["sockets"]["families"]}
+        unsupported = library.ERRNO(errno.EAFNOSUPPORT)
+        for call in ("socket", "socketpair"):
+            program.add_rule(unsupported, call, library.Arg(0, library.GT, max(families)))
+            for family in set(range(max(families))) - families:
+                program.add_rule(unsupported, call, library.Arg(0, library.EQ, family))
+        # Once the daemon's listener had closed, one made inside could answer in its place.
+        listening = library.Arg(1, library.MASKED_EQ, _NEW_LISTENER, _NEW_LISTENER)
+        program.add_rule(library.ERRNO(errno.EBUSY), "seccomp", listening)
+        return program
+
+
+def _export(program: Any) -> bytes:
+    with memory_file() as file:
+        program.export_bpf(file)
+        file.seek(0)
+        return file.read()

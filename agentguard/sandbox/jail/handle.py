@@ -1,0 +1,131 @@
+"""From a fork of the launcher to a jail, as the daemon sees it."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentguard.errors import Failure
+from agentguard.protocol import channel, frames
+from agentguard.protocol.channel import Channel
+from agentguard.sandbox import syscalls
+from agentguard.sandbox.base import GUEST_FRAME_LIMIT
+from agentguard.sandbox.jail import cgroups
+from agentguard.sandbox.jail.child.namespaces import SOCKETS_AT_ONCE
+from agentguard.sandbox.jail.network import JailNetwork
+from agentguard.sandbox.jail.seccomp_notify import JailCalls
+from agentguard.sandbox.jail.usage import JailMeter
+from agentguard.sandbox.netns import Loopback, ready
+from agentguard.sandbox.spec import Plan
+
+
+class Died(Failure):
+    def __init__(self) -> None:
+        super().__init__(
+            "the jail ended while it was being built.", "The reason is in daemon.log, in agentguard's data directory."
+        )
+
+
+async def answer(peer: socket.socket) -> tuple[dict[str, Any], list[int]]:
+    """One short message from the launcher or from a jail that is still ours, with its descriptors."""
+    await ready(peer.fileno())
+    try:
+        data, fds, _, _ = socket.recv_fds(peer, frames.CHUNK, 6 + SOCKETS_AT_ONCE)
+    except ConnectionError:
+        raise Died from None
+    if not data:
+        raise Died
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    fields = channel.parse(data[frames.HEADER.size :])
+    if fields["event"] == "error":
+        raise Failure(fields["message"], fields["fix"])
+    return fields, fds
+
+
+@dataclass
+class Fork:
+    """A jail that has its namespaces and waits for its plan."""
+
+    pidfd: int
+    setup: socket.socket
+    stream: socket.socket
+    launcher: socket.socket
+    held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # until it has ended
+
+    async def destroy(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            syscalls.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+        # Process 1 of a namespace ends only after all the others have.
+        await ready(self.pidfd)
+        os.close(self.pidfd)
+        self.setup.close()
+        self.stream.close()
+        self.held.close()
+
+
+@dataclass
+class Jail:
+    channel: Channel
+    loopback: Loopback | None
+    enforced: list[str]
+    gaps: list[str]
+    meter: JailMeter
+    calls: JailCalls | None
+    _fork: Fork
+    _destroyed: asyncio.Task[None] | None = None
+
+    async def refresh(self, source: str) -> None:
+        """A mount shows the host's changes by itself."""
+
+    async def destroy(self) -> None:
+        if self._destroyed is None:
+            self.channel.abort()
+            self._destroyed = asyncio.create_task(self._fork.destroy())
+        await asyncio.shield(self._destroyed)
+
+
+def _cgroup_for(fork: Fork, plan: Plan) -> cgroups.Cgroup | None:
+    if not (delegated := cgroups.delegated()):
+        return None
+    cgroup = cgroups.Cgroup(*delegated)
+    fork.held.callback(cgroup.remove)
+    try:
+        cgroup.confine(fork.pidfd, plan.limits)
+    except ProcessLookupError:
+        raise Died from None
+    except OSError as error:
+        raise Failure(
+            f"cannot put the jail into a cgroup: {error.filename or 'a write'}: {error.strerror}.",
+            "Check its limits, or start the daemon again: agentguard daemon stop",
+        ) from None
+    return cgroup
+
+
+async def build(fork: Fork, plan: Plan) -> Jail:
+    keep = fork.held.enter_context
+    try:
+        cgroup = _cgroup_for(fork, plan)
+        request = {**plan._asdict(), "pin": not (cgroup and "cpus" in cgroup.holds)}
+        # A jail that failed early has closed its end, and its reason is waiting to be read.
+        with contextlib.suppress(ConnectionError):
+            await asyncio.get_running_loop().sock_sendall(fork.setup, frames.message(request))
+        report, fds = await answer(fork.setup)
+        given = {kind: [fds.pop(0) for _ in range(count)] for kind, count in report["descriptors"].items()}
+        fork.held.callback(os.close, root := given["root"][0])
+        for namespace in given["namespaces"]:
+            # Whoever lets go last waits while the kernel takes it apart. That should not be the task's end.
+            fork.held.callback(asyncio.get_running_loop().run_in_executor, None, os.close, namespace)
+        meter = keep(contextlib.closing(JailMeter(root, plan, cgroup)))
+        network = keep(contextlib.closing(JailNetwork(given["network"], fork.launcher))) if plan.network else None
+        names = {int(number): name for number, name in report["calls"].items()}
+        calls = keep(contextlib.closing(JailCalls(given["calls"][0], root, names))) if "calls" in given else None
+        streams = await asyncio.open_unix_connection(sock=fork.stream.dup(), limit=4 * frames.CHUNK)
+    except BaseException:
+        await fork.destroy()
+        raise
+    enforced = report["enforced"] + ["cgroup"] * bool(cgroup)
+    return Jail(Channel(*streams, limit=GUEST_FRAME_LIMIT), network, enforced, report["gaps"], meter, calls, fork)

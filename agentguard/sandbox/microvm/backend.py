@@ -1,0 +1,170 @@
+"""The daemon's side of the microVM."""
+
+import asyncio
+import contextlib
+import functools
+import math
+import os
+import time
+from collections.abc import Callable
+
+from agentguard import paths
+from agentguard.errors import Failure
+from agentguard.guest.supervisor.microvm_init import IMAGE, SHELF
+from agentguard.protocol.channel import ChannelClosed
+from agentguard.sandbox.base import Backend, Meter
+from agentguard.sandbox.jail.child import seccomp
+from agentguard.sandbox.microvm import file_sync, image, initramfs, vm, vmm
+from agentguard.sandbox.microvm.image import Image
+from agentguard.sandbox.microvm.pool import Pool
+from agentguard.sandbox.microvm.vm import Machine
+from agentguard.sandbox.microvm.vmm import Spec
+from agentguard.sandbox.netns import Loopback
+from agentguard.sandbox.spec import Entry, Kind, Limits, Plan, inside_id
+from agentguard.sandbox.transport import host_end, jailed_process
+from agentguard.sandbox.transport.python_bundle import Runtime
+from agentguard.sandbox.transport.supervisor_client import Supervisor
+
+HALT_SECONDS = 30
+
+_MIB = 1024 * 1024
+_OWN_MEMORY = 160 * _MIB  # the guest's kernel and supervisor, besides a sixty-fourth to keep track of the rest
+_MAX_CPUS = 32
+_LEAST_DISK, _MOST_DISK = 64 * _MIB, 8 << 40
+_UNLIMITED = Limits(memory=1024 * _MIB, disk=1024 * _MIB)  # for a plan without limits, which only probes
+_MUCH_BYTES = 256 * _MIB
+_EMULATED = "This VM is emulated in software, which is no security boundary: only the jail around QEMU is one."
+
+_filters = functools.cache(lambda: seccomp.Filters().unwatched)
+
+
+class _Meter:
+    """The guest's own figures. Whatever they are, it has no more than its VM was given."""
+
+    def __init__(self, booted: Machine, supervisor: Supervisor) -> None:
+        self.hard = frozenset({"memory", "pids", "open_files", "disk", *booted.program.jail.meter.hard})
+        self.usage = supervisor.usage
+
+    async def unlinked_bytes(self) -> int:
+        return 0
+
+    async def end_largest(self) -> str | None:
+        return None
+
+
+class Microvm:
+    calls = None
+
+    def __init__(self, booted: Machine, plan: Plan, copied: dict[str, str], on_end: Callable[[], None]) -> None:
+        kind = booted.spec.vmm
+        self._supervisor = Supervisor(booted.relay)
+        self.channel = booted.relay.channel
+        self.loopback: Loopback | None = booted.relay if plan.network else None
+        self.enforced = ["emulation" if kind.emulated else "kvm", kind.name, *booted.program.jail.enforced]
+        self.gaps = [_EMULATED] if kind.emulated else []
+        self.meter: Meter = _Meter(booted, self._supervisor)
+        self._machine, self._plan, self._copied, self._on_end = booted, plan, copied, on_end
+        self._started = False
+        self._destroyed: asyncio.Task[None] | None = None
+
+    async def start(self, entries: list[Entry], *, whole_image: bool) -> None:
+        supervisor, for_command = self._machine.relay.supervisor, self._plan.network
+        ids = {"uid": inside_id(os.getuid()), "gid": inside_id(os.getgid())}
+        supervisor.say({**ids, "time": time.time(), "seed": os.urandom(32).hex()})
+        if (sent := await file_sync.send(supervisor, self._copied, only_these=for_command)) > _MUCH_BYTES:
+            self.gaps.append(f"{sent >> 20} MiB were copied into the VM. Tools need no copy if they are in its image.")
+        request = {"entries": entries, "whole_image": whole_image, "reserve": for_command, "limits": self._plan.limits}
+        supervisor.say({"op": "start", **request, "filters": [one.hex() for one in await asyncio.to_thread(_filters)]})
+        async with asyncio.timeout(file_sync.STEP_SECONDS):
+            await host_end.expect(supervisor, host_end.Done)
+        self._started = True
+
+    async def refresh(self, source: str) -> None:
+        changed = {name: path for name, path in self._copied.items() if paths.is_within(path, source)}
+        await self._supervisor.talk(lambda channel: file_sync.send(channel, changed, only_these=False))
+
+    async def destroy(self) -> None:
+        self._destroyed = self._destroyed or asyncio.create_task(self._destroy())
+        await asyncio.shield(self._destroyed)
+
+    async def _destroy(self) -> None:
+        """The guest has a moment to write out what it holds."""
+        if self._started:
+            with contextlib.suppress(ChannelClosed, TimeoutError):
+                await asyncio.wait_for(self._supervisor.ask(host_end.Done, op="halt"), HALT_SECONDS)
+        await self._machine.destroy()
+        self._on_end()
+
+
+class MicrovmBackend:
+    def __init__(self, data_dir: str, jails: Backend) -> None:
+        self._data_dir = data_dir
+        self._jails = jails
+        self._runtime = Runtime(data_dir, initramfs.SUPERVISOR)
+        self._pool = Pool(data_dir, jails)
+        self._in_use: set[str] = set()
+
+    async def start(self, plan: Plan) -> Microvm:
+        kind = vmm.choose(plan.host)
+        found, spec = await asyncio.to_thread(self._specify, plan, kind, await self._runtime.directory())
+        entries, copied = await asyncio.to_thread(_placed, plan, found)
+        folder = os.path.join(plan.storage, "machine")
+        if folder in self._in_use:
+            raise Failure("another microVM is using the task's disk.", "Try again when the task has ended.")
+        async with contextlib.AsyncExitStack() as undo:
+            self._in_use.add(folder)
+            undo.callback(release := functools.partial(self._in_use.discard, folder))
+            is_new = plan.network and not vm.has_disk(folder)
+            spare = await self._pool.take(spec, folder) if is_new else None
+            booted = spare or await vm.boot(spec, folder, plan.host, self._jails)
+            sandbox = Microvm(booted, plan, copied, release)
+            undo.push_async_callback(sandbox.destroy)
+            try:
+                await sandbox.start(entries, whole_image=bool(found.recipe.source))
+            except (ChannelClosed, TimeoutError) as error:
+                raise Failure(
+                    f"the microVM did not take its files: {str(error) or 'it does not answer'}."
+                    f"{jailed_process.last_lines(booted.program.said)}",
+                    "Its disk and memory must hold the history and all that is shown or carried: see [limits].",
+                ) from None
+            if changed := await asyncio.to_thread(found.changed):
+                sandbox.gaps.append(f"The image is stale, as {changed} has changed. To mend: {found.recipe.command()}")
+            undo.pop_all()
+        if is_new:
+            self._pool.fill(spec, plan.host)
+        return sandbox
+
+    def _specify(self, plan: Plan, kind: vmm.Vmm, runtime: str) -> tuple[Image, Spec]:
+        name = plan.host.microvm.image
+        found, folder = image.load(self._data_dir, name), image.directory(self._data_dir, name)
+        found.refuse_if_it_has(plan.host.withheld)
+        kernel = os.path.join(folder, found.kernel)
+        files = f"{kernel}/{vm.kernel_file(kind)}", initramfs.made(kernel, runtime), f"{folder}/{found.root}"
+        limits = plan.limits if plan.limits.memory and plan.limits.disk else _UNLIMITED
+        cpus = min(math.ceil(limits.cpus or _MAX_CPUS), len(os.sched_getaffinity(0)), _MAX_CPUS)
+        memory = ((limits.memory or 0) * 65 // 64 + _OWN_MEMORY) // _MIB * _MIB
+        disk = min(max(limits.disk or 0, _LEAST_DISK), _MOST_DISK) // _MIB * _MIB
+        return found, Spec(kind, *files, cpus, memory, disk, limits.cpus)
+
+    async def close(self) -> None:
+        await self._pool.close()
+
+
+def _placed(plan: Plan, found: Image) -> tuple[list[Entry], dict[str, str]]:
+    """The entries with their sources as the guest has them, and the host paths to copy, by the names of the copies."""
+    entries, copied, tools = [], {}, set(plan.host.tools)
+    left_out = [os.path.realpath(path) for path in found.recipe.without]
+    for entry in plan.entries:
+        is_cover = entry.kind == Kind.SHOW and entry.source != entry.path
+        if paths.is_within(entry.path, "/sys"):
+            entries.append(entry)  # the guest's own
+        elif entry.path in tools and not is_cover and found.recipe.source:
+            continue  # the image has a system of its own
+        elif entry.kind != Kind.SHOW:
+            entries.append(entry)
+        elif not is_cover and found.has(entry.path):
+            entries.append(entry._replace(source=IMAGE + entry.path))
+        elif entry.path not in tools or is_cover or not any(paths.is_within(entry.path, p) for p in left_out):
+            copied[name := image.digest(entry.path)] = entry.source
+            entries.append(entry._replace(source=f"{SHELF}/{name}"))
+    return entries, copied

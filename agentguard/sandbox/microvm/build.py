@@ -1,0 +1,170 @@
+"""The program behind `image build`. It is a process of its own, so that it slows no running task's proxy."""
+
+import contextlib
+import datetime
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from agentguard import paths
+from agentguard.errors import Failure
+from agentguard.protocol import frames
+from agentguard.sandbox.microvm import image, kernel, squashfs, walk
+from agentguard.sandbox.microvm.image import Image, Recipe
+from agentguard.sandbox.mounts.builder import OWN, Wanted, compose
+from agentguard.sandbox.mounts.path_resolver import LISTS
+from agentguard.sandbox.spec import Kind
+from agentguard.sandbox.transport import jailed_process
+
+_PROGRESS_SECONDS = 0.5
+
+
+class Order(msgspec.Struct, kw_only=True):
+    recipe: Recipe
+    folder: str
+    env: dict[str, str]  # only the variables by which tools are found
+    checkout: str | None
+    hidden: list[str]
+
+
+def main() -> int:
+    """Takes an Order on standard input, a socket. Says how it goes, and ends with a result or an error."""
+    with contextlib.suppress(ConnectionError, EOFError):  # the daemon no longer wants it
+        link = frames.Link(0)
+        order = msgspec.convert(link.receive_message(), Order)
+        try:
+            link.say(event="result", value=_Build(order, link).run())
+        except Failure as failure:
+            link.say(**failure.to_message())
+        except OSError as error:
+            link.say(**Failure(f"cannot build the image: {error}.", "Check that the disk has room.").to_message())
+    return 0
+
+
+class _Build:
+    def __init__(self, order: Order, link: frames.Link) -> None:
+        self._order, self._link = order, link
+        self._told = 0.0
+        self._made: list[str] = []
+        self._plan = compose(Wanted(order.env, order.checkout or f"{OWN}/worktree", "", backend="microvm")).plan
+
+    def _tell(self, step: str, done: int = 0, total: int = 0) -> None:
+        if done in (0, total) or time.monotonic() > self._told + _PROGRESS_SECONDS:
+            self._told = time.monotonic()
+            self._link.say(event="progress", step=step, done=done, total=total)
+
+    def run(self) -> list[str]:
+        """Returns which parts were made, and not found in the cache."""
+        recipe, folder = self._order.recipe, self._order.folder
+        if not (mksquashfs := jailed_process.find("mksquashfs", self._plan.host.path)):
+            raise Failure(
+                "an image is made with mksquashfs, which is not installed.", "sudo apt install squashfs-tools"
+            )
+        if recipe.source and not os.path.exists(recipe.source):
+            raise Failure(f"there is no {recipe.source}.", "Name a root directory, or a tarball of one.")
+        found = kernel.find(recipe.kernel)
+        os.makedirs(folder, exist_ok=True)
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
+        old = image.read(folder)
+        try:
+            new = self._make(found, mksquashfs)
+            image.write(folder, new)
+            old = new
+        finally:
+            _tidy(folder, old)
+        return self._made
+
+    def _make(self, found: kernel.Kernel, mksquashfs: str) -> Image:
+        order, recipe = self._order, self._order.recipe
+        kernel_part = self._kernel(found)
+        secrets = (*(f"{paths.home(order.env)}/{name}" for name in LISTS["home_secrets"]), *LISTS["system_secrets"])
+        left_out = (*recipe.without, *order.hidden, *secrets * bool(recipe.source), *filter(None, [order.checkout]))
+        lacks = {os.path.realpath(path) for path in left_out}
+        holds = [] if recipe.source else self._tools(lacks)
+        marks = (
+            {recipe.source: image.mark(recipe.source)} if recipe.source else image.marks_of(holds, self._plan.host.path)
+        )
+        root = self._root(*self._contents(holds, lacks, marks), mksquashfs, found.compression())
+        return Image(
+            recipe=recipe,
+            built=datetime.datetime.now(datetime.UTC),
+            release=found.release,
+            kernel=kernel_part,
+            root=root,
+            holds=tuple(holds),
+            lacks=tuple(sorted(lacks)),
+            marks=marks,
+        )
+
+    def _contents(
+        self, holds: list[str], lacks: set[str], marks: dict[str, str]
+    ) -> tuple[Iterable[squashfs.Member], object]:
+        """The root's files, and a value that changes when they do."""
+        source, without = self._order.recipe.source, self._order.recipe.without
+        self._tell("listing files")
+        if not source:
+            items = [item for path in holds for item in walk.walk(path, path[1:], lacks)]
+        elif os.path.isdir(source):
+            top = os.path.realpath(source)
+            inner = (top.rstrip("/") + path for path in (*without, "/proc", "/sys", "/dev"))
+            items = list(walk.walk(top, "", {*inner, *(path for path in lacks if path != top)}))
+        else:
+            status = os.stat(source)
+            members = squashfs.of_tarball(source, without, lambda at: self._tell("root", at, status.st_size))
+            return members, (source, marks, status.st_ctime_ns, without)
+        return squashfs.of_files(self._counted(items)), items
+
+    def _root(self, members: Iterable[squashfs.Member], key: object, mksquashfs: str, compression: list[str]) -> str:
+        name = f"root-{image.digest((key, compression))}"
+        if not os.path.exists(path := os.path.join(self._order.folder, name)):
+            squashfs.write(members, f"{path}.new", mksquashfs, compression)
+            _settle(f"{path}.new")
+            os.rename(f"{path}.new", path)
+            self._made.append("root")
+        return name
+
+    def _tools(self, lacks: set[str]) -> list[str]:
+        """What a jail would be shown of the system and the user's tools, whichever repository it was in."""
+        env = {**self._order.env, "PATH": ":".join(self._plan.host.path)}
+        plan = compose(Wanted(env, f"{OWN}/worktree", "", backend="microvm")).plan
+        tools = set(plan.host.tools)
+        shown = (entry.path for entry in plan.entries if entry.kind == Kind.SHOW and entry.path in tools)
+        return [path for path in shown if not any(paths.is_within(path, other) for other in ("/sys", *lacks))]
+
+    def _kernel(self, found: kernel.Kernel) -> str:
+        name = f"kernel-{image.digest((found, image.mark(found.path), image.mark(found.modules)))}"
+        if not os.path.isdir(path := os.path.join(self._order.folder, name)):
+            self._tell(f"kernel {found.release}")
+            os.makedirs(f"{path}.new/modules", exist_ok=True)
+            for part, content in kernel.files(found, self._plan.host.path).items():
+                with open(f"{path}.new/{part}", "wb") as file:
+                    file.write(content)
+            os.rename(f"{path}.new", path)
+            self._made.append("kernel")
+        return name
+
+    def _counted(self, items: list[walk.Item]) -> Iterator[walk.Item]:
+        done, total = 0, sum(item.size for item in items)
+        for item in items:
+            yield item
+            if item.size:
+                self._tell("root", done := done + item.size, total)
+
+
+def _settle(path: str) -> None:
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+
+
+def _tidy(folder: str, kept: Image | None) -> None:
+    """A machine that runs from what is removed keeps it open."""
+    names: Iterable[str] = set(os.listdir(folder)) - ({image.MANIFEST, kept.kernel, kept.root} if kept else set())
+    for path in (os.path.join(folder, name) for name in names):
+        shutil.rmtree(path) if os.path.isdir(path) else os.unlink(path)
+    if not kept:
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)

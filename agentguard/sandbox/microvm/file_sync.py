@@ -1,0 +1,64 @@
+"""Sending a guest what its plan shows and its image lacks. It keeps them on its disk, and asks only for changes.
+
+The daemon offers a list, and the guest can only choose from that list.
+"""
+
+import asyncio
+import itertools
+import stat
+from collections.abc import Iterator, Mapping
+from typing import Annotated
+
+import msgspec
+
+from agentguard.protocol import frames
+from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.sandbox.microvm import walk
+from agentguard.sandbox.transport import host_end
+
+STEP_SECONDS = 300
+_OFFERED_AT_ONCE = 2000
+_READ_AT_ONCE = 1024 * 1024
+
+
+class Wanted(host_end.Message):
+    items: Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(max_length=_OFFERED_AT_ONCE)]
+
+
+async def send(supervisor: Channel, sources: Mapping[str, str], *, only_these: bool) -> int:
+    """`sources` has host paths by the names of their copies. Returns how many bytes went."""
+    items = (item for name, source in sources.items() for item in walk.walk(source, name))
+    sent = 0
+    while offered := await asyncio.to_thread(lambda: list(itertools.islice(items, _OFFERED_AT_ONCE))):
+        supervisor.say({"op": "offer", "items": [item[:-1] for item in offered]})
+        async with asyncio.timeout(STEP_SECONDS):
+            wanted = (await host_end.expect(supervisor, Wanted)).items
+        if wanted != sorted(set(wanted)) or any(n >= len(offered) or not stat.S_ISREG(offered[n].mode) for n in wanted):
+            raise ChannelClosed("the guest asked for what it was not offered")
+        batches = _batches([offered[number] for number in wanted])
+        while pieces := await asyncio.to_thread(_next, batches):
+            for piece in pieces:
+                supervisor.send(frames.PACK, piece)
+                sent += len(piece)
+            async with asyncio.timeout(STEP_SECONDS):
+                await supervisor.drain()
+    supervisor.say({"op": "sweep", "within": None if only_these else list(sources)})
+    async with asyncio.timeout(STEP_SECONDS):
+        await host_end.expect(supervisor, host_end.Done)
+    return sent
+
+
+def _batches(items: list[walk.Item]) -> Iterator[list[bytes]]:
+    """An empty piece ends each file."""
+    batch, size = [], 0
+    for item in items:
+        for piece in itertools.chain(walk.content(item), [b""]):
+            batch.append(piece)
+            if (size := size + len(piece)) >= _READ_AT_ONCE:
+                yield batch
+                batch, size = [], 0
+    yield batch
+
+
+def _next(batches: Iterator[list[bytes]]) -> list[bytes]:
+    return next(batches, [])

@@ -1,0 +1,93 @@
+"""Firecracker, set up through its API. The wire is a vsock connection, which is a Unix socket on the host."""
+
+import asyncio
+import contextlib
+import json
+import socket
+from typing import Any
+
+import h11
+
+from agentguard.guest.supervisor.microvm_init import VSOCK_PORT
+from agentguard.protocol.channel import ChannelClosed
+from agentguard.sandbox.microvm import vmm
+from agentguard.sandbox.microvm.vmm import Spec
+
+KERNEL = "vmlinux"
+
+_API, _VSOCK = f"{vmm.OWN}/api.sock", f"{vmm.OWN}/wire.sock"
+_MAX_CPUS = 32
+_MAX_ANSWER = 16 * 1024
+
+
+def command(spec: Spec) -> list[str]:
+    return [spec.vmm.path, "--api-sock", _API, "--level", "Warning"]
+
+
+def _requests(spec: Spec) -> dict[str, dict[str, Any]]:
+    """Each is a PUT. There is no network interface, and so no metadata service."""
+    cpus = min(spec.cpus, _MAX_CPUS)
+    drives = {"root": (vmm.ROOT, True), "disk": (vmm.DISK, False)}
+    return {
+        "/machine-config": {"vcpu_count": cpus if cpus == 1 else cpus + cpus % 2, "mem_size_mib": spec.memory >> 20},
+        "/boot-source": {
+            "kernel_image_path": vmm.KERNEL,
+            "initrd_path": vmm.INITRAMFS,
+            "boot_args": vmm.boot_arguments("vsock", "reboot=k"),
+        },
+        **{
+            f"/drives/{name}": {
+                "drive_id": name,
+                "path_on_host": path,
+                "is_root_device": False,
+                "is_read_only": read_only,
+                "cache_type": "Writeback",
+            }
+            for name, (path, read_only) in drives.items()
+        },
+        "/vsock": {"guest_cid": 3, "uds_path": _VSOCK},
+        "/actions": {"action_type": "InstanceStart"},
+    }
+
+
+async def connect(spec: Spec, folder: str) -> socket.socket:
+    for path, body in _requests(spec).items():
+        with await vmm.connect(folder, _API) as api:
+            try:
+                await _put(api, path, body)
+            except (h11.ProtocolError, OSError) as error:
+                raise ChannelClosed(f"Firecracker did not answer {path}: {error}") from None
+    while True:
+        with contextlib.ExitStack() as closing:
+            connection = closing.enter_context(await vmm.connect(folder, _VSOCK))
+            if await _reaches_guest(connection):
+                closing.pop_all()
+                return connection
+        await vmm.pause()
+
+
+async def _put(api: socket.socket, path: str, body: dict[str, Any]) -> None:
+    loop, http, data = asyncio.get_running_loop(), h11.Connection(h11.CLIENT), json.dumps(body).encode()
+    headers = [("Host", "localhost"), ("Content-Type", "application/json"), ("Content-Length", str(len(data)))]
+    events = (h11.Request(method="PUT", target=path, headers=headers), h11.Data(data), h11.EndOfMessage())
+    await loop.sock_sendall(api, b"".join(http.send(event) or b"" for event in events))
+    status, said = 0, b""
+    while not isinstance(event := http.next_event(), h11.EndOfMessage) and len(said) < _MAX_ANSWER:
+        if event is h11.NEED_DATA:
+            http.receive_data(await loop.sock_recv(api, _MAX_ANSWER))
+        elif isinstance(event, h11.Response):
+            status = event.status_code
+        elif isinstance(event, h11.Data):
+            said += event.data
+    if status != 204:
+        raise ChannelClosed(f"Firecracker refused {path}: {said[:500].decode(errors='replace')}")
+
+
+async def _reaches_guest(connection: socket.socket) -> bool:
+    """Firecracker hangs up until the guest listens. The guest's own bytes follow its line at once."""
+    loop, line = asyncio.get_running_loop(), b""
+    with contextlib.suppress(ConnectionError):
+        await loop.sock_sendall(connection, b"CONNECT %d\n" % VSOCK_PORT)
+        while len(line) < 32 and not line.endswith(b"\n") and (byte := await loop.sock_recv(connection, 1)):
+            line += byte
+    return line.startswith(b"OK ") and line.endswith(b"\n")

@@ -1,0 +1,124 @@
+"""One booted VM: its VMM in a jail, its private disk, and the wire to a guest that has answered."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+from dataclasses import dataclass
+
+from agentguard.errors import Failure
+from agentguard.protocol.channel import ChannelClosed
+from agentguard.sandbox.base import Backend
+from agentguard.sandbox.microvm import firecracker, qemu, vmm
+from agentguard.sandbox.microvm.vmm import Spec
+from agentguard.sandbox.spec import Entry, Host, Kind, Limits, Plan
+from agentguard.sandbox.transport import host_end, jailed_process
+from agentguard.sandbox.transport.host_end import Relay
+from agentguard.sandbox.transport.jailed_process import Program
+from agentguard.util.aio import unless
+
+BOOT_SECONDS = 30
+EMULATED_BOOT_SECONDS = 300
+
+_VMM_MEMORY, _VMM_THREADS = 512 * 1024 * 1024, 512
+# After these a VMM may stay up, with a guest that will never run again.
+_KVM_FAULTS = (b"KVM internal error", b"KVM: entry failed", b"error: kvm run failed")
+_PANIC = b"Kernel panic"
+
+
+@dataclass
+class Machine:
+    spec: Spec
+    relay: Relay
+    program: Program
+
+    async def destroy(self) -> None:
+        self.relay.close()
+        await self.program.destroy()
+
+
+def kernel_file(kind: vmm.Vmm) -> str:
+    return qemu.KERNEL if kind.name == "qemu" else firecracker.KERNEL
+
+
+def has_disk(folder: str) -> bool:
+    return os.path.lexists(os.path.join(folder, os.path.basename(vmm.DISK)))
+
+
+def _prepare(folder: str, size: int, path: tuple[str, ...]) -> None:
+    """The host writes a disk once, when it is new and empty, and never reads it."""
+    disk = os.path.join(folder, os.path.basename(vmm.DISK))
+    os.makedirs(folder, exist_ok=True)
+    for name in ("api.sock", "wire.sock", "disk.new"):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(os.path.join(folder, name))
+    if has_disk(folder):
+        return
+    if not (mke2fs := jailed_process.find("mke2fs", path)):
+        raise Failure("a microVM's disk is made with mke2fs, which is not installed.", "sudo apt install e2fsprogs")
+    with open(f"{disk}.new", "xb") as file:
+        file.truncate(size)
+    # So that next to nothing is written: the file is a hole, which reads as the zeros that ext4 wants.
+    sparse = ["-O", "sparse_super2,^resize_inode", "-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard"]
+    command = [mke2fs, "-qF", "-t", "ext4", "-b", "4096", "-i", "8192", "-m", "0", *sparse, f"{disk}.new"]
+    if (done := subprocess.run(command, env={}, stdin=subprocess.DEVNULL, capture_output=True)).returncode:
+        said = " ".join(done.stderr.decode(errors="replace").split())
+        raise Failure(
+            f"cannot make the microVM's disk: {said}", "Check limits.disk, and that the host's disk has room."
+        )
+    os.rename(f"{disk}.new", disk)
+
+
+def _plan(spec: Spec, folder: str, of: Host) -> Plan:
+    files = {vmm.KERNEL: spec.kernel, vmm.INITRAMFS: spec.initramfs, vmm.ROOT: spec.root}
+    entries = (
+        *jailed_process.needs(spec.vmm.path, of),
+        *(Entry(Kind.SHOW, path, source) for path, source in files.items()),
+        *([] if spec.vmm.emulated else [Entry(Kind.DEVICE, vmm.KVM, vmm.KVM)]),
+        Entry(Kind.VOLUME, vmm.OWN, os.path.basename(folder)),
+    )
+    limits = Limits(memory=spec.memory + _VMM_MEMORY, cpus=spec.cpu_share, pids=_VMM_THREADS)
+    return Plan(entries, os.path.dirname(folder), network=False, limits=limits)
+
+
+async def boot(spec: Spec, folder: str, of: Host, jails: Backend) -> Machine:
+    driver = qemu if spec.vmm.name == "qemu" else firecracker
+    await asyncio.to_thread(_prepare, folder, spec.disk, of.path)
+    running = await Program.start(jails, await asyncio.to_thread(_plan, spec, folder, of), driver.command(spec))
+    running.end_at(*_KVM_FAULTS)
+
+    async def answered() -> Relay:
+        connection = await driver.connect(spec, folder)
+        relay = Relay(os.dup(connection.fileno()), connection.detach())
+        running.at_end(relay.close)
+        await relay.greet()
+        await host_end.expect(relay.supervisor, host_end.Done)
+        return relay
+
+    async with contextlib.AsyncExitStack() as undo:
+        undo.push_async_callback(running.destroy)
+        seconds = EMULATED_BOOT_SECONDS if spec.vmm.emulated else BOOT_SECONDS
+        try:
+            async with asyncio.timeout(seconds):
+                relay = await unless(answered(), running.ended(), ChannelClosed("its VMM ended"))
+        except (ChannelClosed, TimeoutError) as error:
+            await running.hear_out(error)
+            raise _explain(spec, running, str(error) or f"its guest did not answer in {seconds} seconds") from None
+        undo.pop_all()
+    return Machine(spec, relay, running)
+
+
+def _explain(spec: Spec, running: Program, why: str) -> Failure:
+    said = running.said
+    if _PANIC in said:
+        before, _, after = said.partition(_PANIC)
+        words = jailed_process.last_lines(before + _PANIC + after.partition(b"\n")[0], 4)
+        fix = "Build the image again, if need be with another --kernel, and see that limits.memory is enough for it."
+        return Failure(f"the microVM's kernel panicked.{words}", fix)
+    if fault := next((fault for fault in _KVM_FAULTS if fault in said), None):
+        fix = f"In a VM, nested virtualization is the usual cause: use real hardware. {vmm.WITHOUT_KVM}"
+        return Failure(f"this machine's KVM is broken: {fault.decode()}.", fix)
+    fix = "Run `agentguard image build` again."
+    if not spec.vmm.emulated:
+        fix += f" If that does not help, this machine's KVM may be broken. {vmm.WITHOUT_KVM}"
+    return Failure(f"the microVM did not start: {why}.{jailed_process.last_lines(said)}", fix)

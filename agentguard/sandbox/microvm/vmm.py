@@ -1,0 +1,101 @@
+"""What the two drivers have in common: the machine that they are to make, and where its files are in their jail."""
+
+import asyncio
+import errno
+import fcntl
+import os
+import socket
+import stat
+from typing import NamedTuple
+
+from agentguard.errors import Failure
+from agentguard.sandbox.spec import Host
+from agentguard.sandbox.transport import jailed_process, python_bundle
+
+KVM = "/dev/kvm"
+KERNEL, INITRAMFS, ROOT = "/image/kernel", "/image/initramfs", "/image/root"
+OWN = "/machine"  # the one place that a VMM can write to
+DISK = f"{OWN}/disk"
+
+WITHOUT_KVM = "Or take --backend gvisor. To try it out with no security boundary: microvm.emulate = true"
+_QEMU = "qemu-system-x86_64"
+_GET_API_VERSION, _API_VERSION = 0xAE00, 12
+_POLL_SECONDS = 0.01
+
+
+class Vmm(NamedTuple):
+    name: str  # firecracker or qemu
+    path: str
+    emulated: bool = False
+
+
+class Spec(NamedTuple):
+    """Machines of one spec are alike until they are given a plan."""
+
+    vmm: Vmm
+    kernel: str
+    initramfs: str
+    root: str
+    cpus: int
+    memory: int
+    disk: int
+    cpu_share: float | None = None  # of the host, for the VMM as a whole
+
+
+def choose(host: Host) -> Vmm:
+    wanted = host.microvm
+    if (machine := os.uname().machine) != "x86_64":
+        raise Failure(f"the microvm back end runs only on x86-64, and this is {machine}.", "Take --backend gvisor.")
+    if wanted.emulate and wanted.vmm == "firecracker":
+        raise Failure("Firecracker cannot emulate.", "Remove microvm.emulate or microvm.vmm from the config.")
+    for name, command in (("firecracker", "firecracker"), ("qemu", _QEMU)):
+        suits = name == "qemu" if wanted.emulate else wanted.vmm in ("auto", name)
+        if suits and (path := jailed_process.find(command, host.path)):
+            if not wanted.emulate:
+                _check_kvm()
+            return Vmm(name, path, wanted.emulate)
+    if wanted.vmm == "firecracker":
+        raise Failure("microvm.vmm names Firecracker, which is not installed.", "Put firecracker 1.8 or newer on PATH.")
+    needs = "QEMU, which is not" if wanted.emulate or wanted.vmm == "qemu" else "Firecracker or QEMU, and neither is"
+    raise Failure(f"the microvm back end needs {needs} installed.", "sudo apt install qemu-system-x86, or the like.")
+
+
+def _check_kvm() -> None:
+    try:
+        with open(os.open(KVM, os.O_RDWR), "rb", buffering=0) as device:
+            if fcntl.ioctl(device, _GET_API_VERSION) != _API_VERSION:
+                raise OSError(errno.ENOTTY, "it is not KVM as we know it")
+    except OSError as error:
+        fix = (
+            'sudo usermod -aG kvm "$USER", log in again, and run `agentguard daemon stop`.'
+            if isinstance(error, PermissionError)
+            else "Switch virtualization on in the firmware, or nested virtualization if this is a VM."
+        )
+        raise Failure(f"a microVM needs {KVM}: {error.strerror}.", f"{fix} {WITHOUT_KVM}") from None
+
+
+def boot_arguments(wire: str, *more: str) -> str:
+    """The kernel hands what it does not know to /init, as variables. A panic ends the VMM."""
+    own = ("console=ttyS0", "loglevel=2", "panic=-1", "oops=panic", "pci=off", "i8042.nokbd", "i8042.noaux", "audit=0")
+    return " ".join((*own, "cryptomgr.notests", *more, *python_bundle.VARIABLES, f"WIRE={wire}"))
+
+
+async def connect(folder: str, path: str) -> socket.socket:
+    """To the socket that the VMM has at `path`, once it is there. Never through a link that it made."""
+    while True:
+        try:
+            fd = os.open(os.path.join(folder, os.path.basename(path)), os.O_PATH | os.O_NOFOLLOW)
+        except FileNotFoundError:
+            pass
+        else:
+            connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+            connected = stat.S_ISSOCK(os.fstat(fd).st_mode) and not connection.connect_ex(f"/proc/self/fd/{fd}")
+            os.close(fd)
+            if connected:
+                return connection
+            connection.close()
+        await pause()
+
+
+async def pause() -> None:
+    await asyncio.sleep(_POLL_SECONDS)

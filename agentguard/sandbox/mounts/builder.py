@@ -1,0 +1,209 @@
+"""Putting a sandbox's plan together."""
+
+import contextlib
+import fnmatch
+import functools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from agentguard import paths
+from agentguard.errors import Failure
+from agentguard.sandbox.mounts import etc, tool_roots
+from agentguard.sandbox.mounts.path_resolver import LISTS, Sight, ancestors
+from agentguard.sandbox.spec import Entry, Host, Kind, Limits, Microvm, Plan, Watch
+
+OWN = "/run/agentguard"
+HISTORY = f"{OWN}/history"
+SCRATCH = "/tmp"
+
+_MADE_INSIDE = ("/etc", "/tmp", "/var/tmp", OWN)
+_KERNEL = ("/proc", "/dev")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What one sandbox needs of the host."""
+
+    env: Mapping[str, str]  # the caller's
+    worktree: str
+    storage: str
+    history: str | None = None
+    programs: tuple[str, ...] = ()  # besides those on PATH
+    read: tuple[str, ...] = ()
+    hidden: tuple[str, ...] = ()  # out of sight even inside something shown
+    home_paths: tuple[str, ...] = ()  # what is put into HOME, besides the known agents' state; may be patterns
+    # The daemon's own files, by where they are found inside: below OWN, or over a file that is shown.
+    covers: Mapping[str, str] = field(default_factory=dict)
+    copied: Mapping[str, str] = field(default_factory=dict)  # host paths, by where the guest finds them
+    network: bool = False
+    backend: str = "jail"
+    microvm: Microvm = field(default_factory=Microvm)
+    limits: Limits = field(default_factory=Limits)
+    watch: Watch = Watch.NOTHING
+
+
+@dataclass(frozen=True)
+class View:
+    plan: Plan
+    home: str
+    notices: tuple[str, ...]
+
+
+def compose(wanted: Wanted) -> View:
+    env, worktree = wanted.env, wanted.worktree
+    if any(paths.is_within(path, worktree) for path in (*_MADE_INSIDE, "/usr")):
+        raise Failure(
+            f"the repository is {worktree}, which a sandbox needs for itself.",
+            "Clone it elsewhere, and run agentguard in the clone.",
+        )
+    search = _outside(env.get("PATH", "").split(":"), worktree)
+    found = tool_roots.find(env, search, _outside(wanted.programs, worktree))
+    notices = [f"{path} is on PATH but holds more than tools, so it is not shown." for path in found.skipped]
+    named = Sight()
+    for path in wanted.read:
+        notices += _name(named, paths.expand(path, env), worktree)
+
+    home = paths.home(env)
+    real_home = named.resolve(home, named.links) or home
+    # HOME keeps its path, so that the tools below it work, unless something else needs that place.
+    taken = (worktree, *named.shown, *_KERNEL)
+    is_taken = any(paths.is_within(real_home, path) for path in taken) or real_home in ("/", "/run", *_MADE_INSIDE)
+    if is_taken or _overlaps_state(worktree, real_home, wanted.home_paths):
+        home = inside_home = f"{OWN}/home"
+    else:
+        inside_home = real_home
+
+    hidden = {real for path in wanted.hidden if (real := named.resolve(path))}
+    secrets = [f"{real_home}/{name}" for name in LISTS["home_secrets"]] + LISTS["system_secrets"]
+    secrets += _tool_secrets(found.shown - found.system)
+    secrets += (f"{source}/pip.conf" for source in wanted.copied.values())
+    masked = hidden | ({os.path.realpath(path) for path in secrets if os.path.lexists(path)} - named.shown)
+    around = {folder for path in masked for folder in ancestors(path)}
+
+    out_of_place = masked | {worktree}
+    # As prefixes, since there are hundreds of paths to try.
+    never, below_masked = (tuple(f"{path.rstrip('/')}/" for path in one) for one in ((worktree, *hidden), masked))
+    in_worktree = never[0]
+    entries = [
+        Entry(Kind.VOLUME, SCRATCH, "tmp"),
+        Entry(Kind.MEMORY, "/var/tmp"),
+        Entry(Kind.MEMORY, "/dev/shm"),
+        Entry(Kind.VOLUME, inside_home, "home"),
+        Entry(Kind.VOLUME, worktree, "worktree"),
+        *(Entry(Kind.FILE, path, text) for path, text in etc.files(home).items()),
+        *([Entry(Kind.SHOW, HISTORY, wanted.history)] if wanted.history else []),
+        *(
+            entry
+            for path in found.shown | named.shown
+            if not f"{path}/".startswith(never) and (path in named.shown or not path.startswith(below_masked))
+            for entry in _without(out_of_place, around, path, path)
+        ),
+        *(
+            entry
+            for path, source in wanted.copied.items()
+            for entry in _without(masked, around, path, os.path.realpath(source))
+        ),
+        *(
+            Entry(Kind.LINK, path, target)
+            for path, target in {"/etc/mtab": "/proc/self/mounts", **found.links, **named.links}.items()
+            if not f"{path}/".startswith(in_worktree)
+        ),
+    ]
+    needed = tuple(entries[number] for number in _needed(tuple(entry[:2] for entry in entries)))
+    plan = Plan(_covered(needed, wanted.covers), wanted.storage, wanted.network, backend=wanted.backend)
+    plan = plan._replace(limits=wanted.limits, watch=wanted.watch)
+    if wanted.backend != "jail":
+        own = (*named.shown, *named.links, OWN, "/etc/mtab")
+        for_tools = (
+            entry.path
+            for entry in needed
+            if entry.kind in (Kind.SHOW, Kind.LINK) and not any(paths.is_within(entry.path, place) for place in own)
+        )
+        plan = plan._replace(host=Host(search, tuple(for_tools), tuple(sorted(out_of_place)), wanted.microvm))
+    return View(plan, home, tuple(notices))
+
+
+def _overlaps_state(worktree: str, home: str, more: Iterable[str]) -> bool:
+    """Tell whether an agent would keep its settings, logins or conversations in the worktree, as in `~/.claude`."""
+    if not paths.is_within(worktree, home):
+        return False
+    names = os.path.relpath(worktree, home).split("/")
+    # Either may lie inside the other, so only the names that both have are compared.
+    return any(all(map(fnmatch.fnmatchcase, names, path.split("/"))) for path in (*LISTS["agent_state"], *more))
+
+
+def _outside(candidates: Iterable[str], worktree: str) -> tuple[str, ...]:
+    """What is inside the repository comes from the worktree, and must not decide what else is shown."""
+    absolute = (os.path.normpath(path) for path in candidates if os.path.isabs(path))
+    return tuple(dict.fromkeys(p for p in absolute if not paths.is_within(os.path.realpath(p), worktree)))
+
+
+def _name(named: Sight, path: str, worktree: str) -> list[str]:
+    if not (real := named.resolve(path)):
+        return [f"filesystem.read names {path}, which does not exist."]
+    if any(paths.is_within(own, real) for own in _MADE_INSIDE) or any(paths.is_within(real, k) for k in _KERNEL):
+        raise Failure(
+            f"filesystem.read names {path}, but a sandbox has its own.",
+            "Name the files or directories that the task needs, outside /proc and /dev.",
+        )
+    if paths.is_within(real, worktree):
+        return [f"filesystem.read names {path}, which is in the repository: the task has its own worktree."]
+    named.show(path)
+    return []
+
+
+def _tool_secrets(roots: Iterable[str]) -> Iterator[str]:
+    for root in roots:
+        try:
+            present = set(os.listdir(root))
+        except OSError:
+            continue
+        for name in LISTS["tool_secrets"]:
+            # A program may be called `credentials`; a credential is not executable.
+            path = f"{root}/{name}"
+            if name.partition("/")[0] in present and (os.path.isdir(path) or not os.access(path, os.X_OK)):
+                yield path
+
+
+def _without(masked: set[str], around: set[str], path: str, source: str) -> Iterator[Entry]:
+    """Show `source` at `path`, less what is masked. `around` has the directories that hold such paths.
+
+    Those are shown piece by piece. A cover mounted over a secret would fall off as soon as the host
+    replaced the file, which is how tokens are renewed.
+    """
+    if source in masked:
+        return
+    if source not in around:
+        yield Entry(Kind.SHOW, path, source)
+        return
+    with contextlib.suppress(PermissionError, FileNotFoundError):
+        for child in list(os.scandir(source)):
+            if child.is_symlink():
+                yield Entry(Kind.LINK, f"{path}/{child.name}", os.readlink(child))
+            elif child.is_dir() or child.is_file():
+                yield from _without(masked, around, f"{path}/{child.name}", child.path)
+
+
+@functools.lru_cache(maxsize=8)  # it is half the time that a plan takes
+def _needed(places: tuple[tuple[Kind, str], ...]) -> list[int]:
+    """The entries' numbers in order of depth, without those that what is around them shows already.
+
+    Where two entries have one path, the earlier stands.
+    """
+    kept: dict[str, tuple[Kind, int]] = {}
+    for number, (kind, path) in sorted(enumerate(places), key=lambda one: one[1][1].split("/")):
+        around = next((kept[folder][0] for folder in ancestors(path) if folder in kept), None)
+        if around != Kind.SHOW or kind not in (Kind.SHOW, Kind.LINK):
+            kept.setdefault(path, (kind, number))
+    return [number for _, number in kept.values()]
+
+
+def _covered(entries: tuple[Entry, ...], covers: Mapping[str, str]) -> tuple[Entry, ...]:
+    kinds = {entry.path: entry.kind for entry in entries}
+
+    def fits(path: str) -> bool:
+        around = next((kinds[place] for place in (path, *ancestors(path)) if place in kinds), None)
+        return around == Kind.SHOW or (around is None and paths.is_within(path, OWN))
+
+    return (*entries, *(Entry(Kind.SHOW, path, source) for path, source in covers.items() if fits(path)))

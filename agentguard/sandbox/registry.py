@@ -1,0 +1,31 @@
+"""The back end that a plan names. Only the jail is loaded before it is asked for."""
+
+from agentguard.sandbox.base import Backend, Sandbox
+from agentguard.sandbox.jail.backend import JailBackend
+from agentguard.sandbox.spec import Plan
+
+
+class Backends:
+    def __init__(self, data_dir: str) -> None:
+        self._data_dir = data_dir
+        self._jail = JailBackend()
+        self._loaded: dict[str, Backend] = {"jail": self._jail}
+
+    async def start(self, plan: Plan) -> Sandbox:
+        if plan.backend not in self._loaded:
+            self._loaded[plan.backend] = self._load(plan.backend)
+        return await self._loaded[plan.backend].start(plan)
+
+    def _load(self, name: str) -> Backend:
+        if name == "gvisor":
+            from agentguard.sandbox.gvisor.backend import GvisorBackend
+
+            return GvisorBackend(self._data_dir, self._jail)
+        from agentguard.sandbox.microvm.backend import MicrovmBackend
+
+        return {"microvm": MicrovmBackend}[name](self._data_dir, self._jail)
+
+    async def close(self) -> None:
+        """The jail last: the others run their programs in jails."""
+        for backend in reversed(self._loaded.values()):
+            await backend.close()

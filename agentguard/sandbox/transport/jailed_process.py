@@ -1,0 +1,82 @@
+"""runsc or a VMM, in a jail. Whatever breaks out of the guest's kernel is still in there."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable, Iterable
+
+from agentguard.protocol import frames
+from agentguard.protocol.channel import ChannelClosed, parse
+from agentguard.sandbox.base import Backend, Sandbox
+from agentguard.sandbox.mounts.builder import OWN, Wanted, compose
+from agentguard.sandbox.spec import Entry, Host, Kind, Plan
+from agentguard.util.search_path import SearchPath
+
+_SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
+_KEPT_BYTES = 16 * 1024
+# A guest can write to its console without end, so we pause after each portion. A serial port gives a byte a frame.
+_PAUSE_SECONDS, _PORTION_BYTES, _FRAME_BYTES = 0.02, 16 * 1024, 64
+_ENDING_SECONDS = 5
+
+
+def find(name: str, path: Iterable[str]) -> str | None:
+    return SearchPath({"PATH": ":".join((*path, *_SYSTEM_PATH))}).which(name)
+
+
+def needs(program: str, host: Host) -> tuple[Entry, ...]:
+    """The system and the program's own installation, read-only. Blocks."""
+    view = compose(Wanted({"HOME": f"{OWN}/home"}, f"{OWN}/worktree", "", programs=(program,), hidden=host.withheld))
+    return tuple(entry for entry in view.plan.entries if entry.kind in (Kind.SHOW, Kind.LINK))
+
+
+def last_lines(said: bytes, count: int = 6) -> str:
+    """To follow a failure's first line."""
+    lines = [line.strip()[:300] for line in said.decode(errors="replace").splitlines() if line.strip()]
+    return "".join(f"\n{line}" for line in lines[-count:])
+
+
+class Program:
+    def __init__(self, jail: Sandbox, argv: list[str]) -> None:
+        self.jail = jail
+        self.said = b""  # the end of its output
+        self._fatal: tuple[bytes, ...] = ()
+        request = {"argv": argv, "env": {"PATH": os.defpath}, "cwd": "/", "umask": 0o022}
+        jail.channel.say({"op": "run", **request, "terminal": None, "joined": True})
+        self._listening = asyncio.create_task(self._listen())
+
+    @classmethod
+    async def start(cls, jails: Backend, plan: Plan, argv: list[str]) -> "Program":
+        return cls(await jails.start(plan), argv)
+
+    async def _listen(self) -> None:
+        with contextlib.suppress(ChannelClosed):
+            if parse((await self.jail.channel.receive())[1]).get("event") != "started":
+                self.said = b"The program cannot be run."
+                return
+            heard = 0
+            while (frame := await self.jail.channel.receive())[0] != frames.MESSAGE:
+                self.said = (self.said + frame[1])[-_KEPT_BYTES:]
+                if any(word in self.said for word in self._fatal):
+                    return
+                if (heard := heard + _FRAME_BYTES + len(frame[1])) >= _PORTION_BYTES:
+                    heard = 0
+                    await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def ended(self) -> None:
+        await asyncio.wait([self._listening])
+
+    async def hear_out(self, error: Exception) -> None:
+        """One that has hung up is about to end, and may not have said why yet."""
+        if isinstance(error, ChannelClosed):
+            await asyncio.wait([self._listening], timeout=_ENDING_SECONDS)
+
+    def at_end(self, callback: Callable[[], None]) -> None:
+        self._listening.add_done_callback(lambda _: callback())
+
+    def end_at(self, *words: bytes) -> None:
+        """Take it to have ended once it says one of these."""
+        self._fatal = words
+
+    async def destroy(self) -> None:
+        self._listening.cancel()
+        await self.jail.destroy()

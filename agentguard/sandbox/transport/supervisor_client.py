@@ -1,0 +1,67 @@
+"""Asking a running sandbox's supervisor, one thing at a time. What it says of itself enforces nothing."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.sandbox.base import Usage
+from agentguard.sandbox.transport import host_end
+from agentguard.sandbox.transport.host_end import Relay
+
+_SAMPLE_SECONDS = 2
+
+_T = TypeVar("_T")
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
+
+
+class Used(host_end.Message):
+    microseconds: _Count = 0
+    memory: _Count = 0
+    processes: _Count = 0
+    open_files: _Count = 0
+    killed_for_memory: _Count = 0
+
+
+class Supervisor:
+    def __init__(self, relay: Relay) -> None:
+        self._relay = relay
+        self._talking = asyncio.Lock()
+        self._sampling: asyncio.Task[None] | None = None
+        self._usage = Usage()
+
+    async def talk(self, conversation: Callable[[Channel], Coroutine[Any, Any, _T]]) -> _T:
+        """It goes on if the caller gives up: cut short, it would leave the supervisor in mid-sentence."""
+
+        async def whole() -> _T:
+            async with self._talking:
+                return await conversation(self._relay.supervisor)
+
+        job = asyncio.create_task(whole())
+        job.add_done_callback(lambda _: job.cancelled() or job.exception())
+        return await asyncio.shield(job)
+
+    async def ask(self, answer: type[_T], **request: object) -> _T:
+        async def conversation(channel: Channel) -> _T:
+            channel.say(request)
+            return await host_end.expect(channel, answer)
+
+        return await self.talk(conversation)
+
+    async def usage(self) -> Usage:
+        """The last figures, if new ones are slow to come."""
+        if not self._sampling or self._sampling.done():
+            self._sampling = asyncio.create_task(self._sample())
+        await asyncio.wait([self._sampling], timeout=_SAMPLE_SECONDS)
+        return self._usage
+
+    async def _sample(self) -> None:
+        with contextlib.suppress(ChannelClosed):
+            used = await self.ask(Used, op="usage", time=time.time())
+            self._usage = Usage(
+                used.microseconds / 1e6, used.memory, used.processes, used.open_files, used.killed_for_memory
+            )
