@@ -7,7 +7,7 @@ import pytest
 
 from agentguard.daemon.actions.settling import Pace
 from agentguard.errors import Failure
-from agentguard.workspace.timeline import Checkpoint, making_room
+from agentguard.gate.checkpoint_store import Checkpoint, making_room
 
 from support.backends import VMS, choose, on
 from support.user import need, wait_for, write

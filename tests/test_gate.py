@@ -9,11 +9,11 @@ import pytest
 
 from agentguard.daemon.work import export
 from agentguard.errors import Failure
+from agentguard.gate import check, protected_paths, trees
+from agentguard.gate.quarantine import Store
+from agentguard.git.command import Git
 from agentguard.protocol import frames
 from agentguard.protocol.channel import Frames
-from agentguard.workspace import gate, patterns, trees
-from agentguard.workspace.git import Git
-from agentguard.workspace.store import Store
 
 from support.user import write
 
@@ -116,7 +116,9 @@ def test_catching_up_with_the_upstream_holds_nothing(user, how):
     ],
 )
 def test_patterns(path, protected):
-    rules = patterns.Patterns([*patterns.listed("protected"), patterns.Rule(patterns.literal("only/*.txt"), "named")])
+    rules = protected_paths.Patterns(
+        [*protected_paths.listed("protected"), protected_paths.Rule(protected_paths.literal("only/*.txt"), "named")]
+    )
     assert bool(rules.reason(path)) == protected
 
 
@@ -152,7 +154,7 @@ def test_random_histories(user, store):
                 )
         user.git("fast-import", "--quiet", "--force", input=script)
         tip = user.git("rev-parse", f"refs/tmp/{seed}")
-        verdict = gate.vet(store, tip, gate.Terms(base))
+        verdict = check.vet(store, tip, check.Terms(base))
         theirs, ours = (
             dict(map(str.split, user.git("log", "--format=%s %H", f"{base}..{end}").splitlines()))
             for end in (tip, verdict.tip)
@@ -174,7 +176,7 @@ def test_a_tree_that_stands_for_billions_of_paths_is_refused(user, store, monkey
         entry = "040000 tree " + user.git("mktree", input="".join(f"{entry}\t{n}\n" for n in range(10)))
     tip = user.git("commit-tree", "-p", "HEAD", "-m", "bomb", entry.split()[2])
     with pytest.raises(Failure, match="more than 10000 paths"):
-        gate.vet(store, tip, gate.Terms(user.git("rev-parse", "HEAD")))
+        check.vet(store, tip, check.Terms(user.git("rev-parse", "HEAD")))
 
 
 def test_a_new_file_that_the_user_ignores_is_held_since_a_merge_would_overwrite_theirs(user):

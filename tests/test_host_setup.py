@@ -5,10 +5,10 @@ import shlex
 
 import pytest
 
+from agentguard.gate.host_setup.discovery import HostSetup
+from agentguard.gate.protected_paths import Patterns
+from agentguard.git.repository import read_config, user_git
 from agentguard.policy.schema import Policy
-from agentguard.workspace.host.setup import HostSetup
-from agentguard.workspace.patterns import Patterns
-from agentguard.workspace.repository import read_config, user_git
 
 from support.user import write
 

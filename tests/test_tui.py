@@ -434,7 +434,7 @@ def test_a_crash_report_holds_no_variable(user):
     [
         ("agentguard.cli", "agentguard_tui textual rich"),
         ("agentguard.daemon", "agentguard_tui textual"),
-        ("agentguard_tui", "tui agentguard.daemon agentguard.cli agentguard.policy agentguard.workspace"),
+        ("agentguard_tui", "tui agentguard.daemon agentguard.cli agentguard.policy agentguard.gate"),
     ],
 )
 def test_the_core_and_the_tui_load_nothing_of_each_other(user, package, strangers):

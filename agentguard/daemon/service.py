@@ -28,9 +28,9 @@ from agentguard.daemon.work import merging
 from agentguard.daemon.work.export import export
 from agentguard.daemon.work.spares import Spares
 from agentguard.errors import Failure
+from agentguard.git.repository import BRANCH_PREFIX
 from agentguard.protocol.channel import Channel
 from agentguard.sandbox.base import Backend
-from agentguard.workspace.repository import BRANCH_PREFIX
 
 
 class Service:

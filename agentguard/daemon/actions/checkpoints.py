@@ -22,12 +22,12 @@ from agentguard.daemon.state.task import Task, now
 from agentguard.daemon.work import deliver, export
 from agentguard.daemon.work.terms import terms_of
 from agentguard.errors import Failure
+from agentguard.gate.checkpoint_store import Cause, Checkpoint, Timeline, tree
+from agentguard.git.command import leashed
+from agentguard.git.mirror import link_or_copy
 from agentguard.policy.values import size
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import ChannelClosed
-from agentguard.workspace.git import leashed
-from agentguard.workspace.mirror import link_or_copy
-from agentguard.workspace.timeline import Cause, Checkpoint, Timeline, tree
 
 _LENT = "checkpoint-"  # the start of a folder's name in a task's history
 _MAX_LABEL = 200
@@ -271,12 +271,12 @@ def _wanted(checkpoint: Checkpoint, expected: str | None) -> _Fields:
 
 def _admit(task: Task, frozen: Frozen, timeline: Timeline, new: Checkpoint, pack: str, spared: Collection[int]) -> None:
     """The pack is checked apart from the others, so that it needs none of them."""
-    from agentguard.workspace import gate
+    from agentguard.gate import check
 
     checked = deliver.store_of(task, frozen, os.path.dirname(pack))
     if new.tip:
         checked.receive(pack, new.tip)
-        verdict = gate.vet(checked.git, new.tip, terms_of(task, frozen, deliver.user_of(task, frozen)))
+        verdict = check.vet(checked.git, new.tip, terms_of(task, frozen, deliver.user_of(task, frozen)))
         new.held = dict(list(verdict.held.items())[:_MAX_HELD])
         parents, _, rest = checked.git.run("log", "-1", "--format=%P;%ct %s", new.tip).partition(";")
         if rest == f"{_time(task)} {frames.LEFTOVER_SUBJECT}" and new.tip != task.base:

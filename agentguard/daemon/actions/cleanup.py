@@ -14,7 +14,8 @@ from agentguard.daemon.state.lifecycle import Event, State
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver, merging, only_copy
 from agentguard.errors import Failure
-from agentguard.workspace import branch, mirror
+from agentguard.gate import branch
+from agentguard.git import mirror
 
 
 def _only_here(task: Task, frozen: Frozen) -> str | None:

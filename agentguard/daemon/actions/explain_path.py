@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from agentguard import paths
+from agentguard.gate import protected_paths
+from agentguard.gate.host_setup.discovery import HostSetup
+from agentguard.gate.protected_paths import Patterns, Rule
+from agentguard.git.repository import Repository
 from agentguard.policy.load import Loaded
 from agentguard.sandbox.mounts.builder import Wanted, compose
 from agentguard.sandbox.mounts.path_resolver import LISTS, ancestors
 from agentguard.sandbox.spec import Kind
-from agentguard.workspace import patterns
-from agentguard.workspace.host.setup import HostSetup
-from agentguard.workspace.patterns import Patterns, Rule
-from agentguard.workspace.repository import Repository
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/sys")
 
@@ -67,7 +67,7 @@ def _in_repository(loaded: Loaded, env: Mapping[str, str], repo: Repository, pat
     found = HostSetup(repo.git, repo.common_dir, env).ask_all(repo.config, loaded.policy)
     is_new = not os.path.lexists(os.path.join(repo.root, path))
     reasons = (
-        Patterns([*patterns.listed("protected"), *found.rules]).reason(path),
+        Patterns([*protected_paths.listed("protected"), *found.rules]).reason(path),
         *(root.reason(path, is_new=is_new, is_link=False) for root in found.imports),
     )
     if why := next(filter(None, reasons), None):

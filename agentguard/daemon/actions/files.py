@@ -18,8 +18,8 @@ from agentguard.daemon.service import Service
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task, now
+from agentguard.gate.protected_paths import CARRIED, Patterns, Rule, listed
 from agentguard.sandbox.netns import ready
-from agentguard.workspace.patterns import CARRIED, Patterns, Rule, listed
 
 MAX_KEPT = 2000  # paths of one task
 MAX_OBSERVERS = 64  # half of the inotify instances that a user has by default

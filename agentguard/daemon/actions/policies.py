@@ -7,10 +7,10 @@ from agentguard.daemon.actions import explain, explain_path
 from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.state.database import Database
 from agentguard.errors import Failure
+from agentguard.git.repository import Repository, discover
 from agentguard.policy.load import Loaded, load, profile_names
 from agentguard.policy.repository import FILE
 from agentguard.proxy import trust
-from agentguard.workspace.repository import Repository, discover
 
 
 class Policies:

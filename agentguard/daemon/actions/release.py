@@ -103,8 +103,8 @@ def _held_at(task: Task, wanted: str, cwd: str) -> list[str]:
 
 def _with_releases(task: Task, frozen: Frozen, chosen: list[str], exported: str) -> dict[str, list[str]]:
     """Return the releases of each chosen path with this one added. A file passes through its clean filter first."""
-    from agentguard.workspace.filters import cleaned_from
-    from agentguard.workspace.trees import Trees, content_id
+    from agentguard.gate.clean_filters import cleaned_from
+    from agentguard.gate.trees import Trees, content_id
 
     store = deliver.store_of(task, frozen)
     trees = Trees(store.directory)

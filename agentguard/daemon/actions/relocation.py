@@ -12,8 +12,8 @@ from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver
 from agentguard.errors import Failure
-from agentguard.workspace.git import Git
-from agentguard.workspace.repository import Repository, discover
+from agentguard.git.command import Git
+from agentguard.git.repository import Repository, discover
 
 
 def _is_home_of(task: Task, git: Git) -> bool:

@@ -15,10 +15,10 @@ from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver, export, merging
 from agentguard.daemon.work.terms import terms_of
 from agentguard.errors import Failure
+from agentguard.gate import branch
+from agentguard.gate.quarantine import Store
+from agentguard.git.command import Git
 from agentguard.protocol.channel import ChannelClosed
-from agentguard.workspace import branch
-from agentguard.workspace.git import Git
-from agentguard.workspace.store import Store
 
 _Notes = dict[str, Any]
 
@@ -77,11 +77,11 @@ class Review:
 
 def _hold_what_is_newly_protected(task: Task, frozen: Frozen, user: Git) -> bool:
     """Pass the work through the gate again if the user's set-up now leads into it, since a checkout runs filters."""
-    from agentguard.workspace import gate
+    from agentguard.gate import check
 
     store, standing = deliver.store_of(task, frozen), task.standing
     assert standing.exported and standing.vetted
-    if held := gate.would_hold(store.git, standing.vetted, terms_of(task, frozen, user)):
+    if held := check.would_hold(store.git, standing.vetted, terms_of(task, frozen, user)):
         deliver.publish(task, frozen, store, standing.exported)
     return bool(held)
 
@@ -95,8 +95,8 @@ def _diff_of_pack(task: Task, frozen: Frozen, pack: str, tip: str | None, out: I
 
 
 def _diff_of_tip(task: Task, frozen: Frozen, store: Store, tip: str, out: IO[bytes], stat: bool) -> _Notes:
-    from agentguard.workspace import gate
+    from agentguard.gate import check
 
-    verdict = gate.vet(store.git, tip, terms_of(task, frozen, deliver.user_of(task, frozen)))
+    verdict = check.vet(store.git, tip, terms_of(task, frozen, deliver.user_of(task, frozen)))
     store.write_diff(verdict.start, tip, out, first=[*verdict.held, *verdict.flagged], stat=stat)
     return {"held": verdict.held, "flagged": verdict.flagged}

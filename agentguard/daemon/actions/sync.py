@@ -14,11 +14,11 @@ from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver
 from agentguard.errors import Failure
+from agentguard.gate.branch import USER_REMOTE
+from agentguard.git import lfs, mirror
+from agentguard.git.repository import Repository, discover
 from agentguard.protocol import guest_messages
 from agentguard.protocol.channel import ChannelClosed
-from agentguard.workspace import lfs, mirror
-from agentguard.workspace.branch import USER_REMOTE
-from agentguard.workspace.repository import Repository, discover
 
 if TYPE_CHECKING:
     from agentguard.daemon.work.user_commits import Checkout

@@ -14,6 +14,7 @@ from agentguard.daemon.planning import recovery
 from agentguard.daemon.planning.needs import bare_sandbox, microvm_of
 from agentguard.daemon.service import Service
 from agentguard.errors import Failure
+from agentguard.git.command import locate
 from agentguard.policy.load import DEFAULT_LEVEL, load, profile_names
 from agentguard.policy.schema import Policy
 from agentguard.protocol import frames, guest_messages
@@ -21,7 +22,6 @@ from agentguard.protocol.channel import ChannelClosed
 from agentguard.sandbox.base import Sandbox
 from agentguard.sandbox.mounts.builder import OWN, Wanted
 from agentguard.sandbox.spec import Watch
-from agentguard.workspace.git import locate
 
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
 # Each line of its output is `name: value`.

@@ -14,6 +14,7 @@ from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.service import Service
 from agentguard.daemon.state import trash
 from agentguard.errors import Failure
+from agentguard.git.repository import discover
 from agentguard.policy.load import load
 from agentguard.policy.schema import image_name
 from agentguard.protocol import frames
@@ -25,7 +26,6 @@ from agentguard.sandbox.microvm.image import Recipe
 from agentguard.sandbox.mounts.tool_roots import MANAGER_VARIABLES
 from agentguard.sandbox.transport.python_bundle import Runtime
 from agentguard.util.aio import unless
-from agentguard.workspace.repository import discover
 
 
 class Images:

@@ -25,10 +25,10 @@ from agentguard.daemon.live.network import Activity
 from agentguard.daemon.live.screen import Onlooker, Screen
 from agentguard.daemon.live.session import Session
 from agentguard.daemon.state.lifecycle import State
+from agentguard.gate.protected_paths import listed
 from agentguard.protocol import frames
 from agentguard.protocol.channel import Channel, ChannelClosed
 from agentguard.util.aio import unless
-from agentguard.workspace.patterns import listed
 
 MAX_BACKLOG = 1024 * 1024
 SAMPLE_SECONDS = 1.0

@@ -30,6 +30,8 @@ from agentguard.daemon.state.task import EndedBy, now
 from agentguard.daemon.work.export import export
 from agentguard.daemon.work.spares import Spares
 from agentguard.errors import Failure
+from agentguard.git.command import leashed
+from agentguard.git.populate_history import furnish
 from agentguard.policy.values import seconds, size
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import Channel, ChannelClosed, Frames
@@ -37,8 +39,6 @@ from agentguard.sandbox.base import Backend, Sandbox, Usage
 from agentguard.terminal import osc_filter
 from agentguard.terminal.ansi import visible
 from agentguard.util.aio import unless
-from agentguard.workspace.furnish import furnish
-from agentguard.workspace.git import leashed
 
 # How a task is stopped: each signal goes to all its processes, which then have this many seconds.
 # An interactive shell ignores the first.

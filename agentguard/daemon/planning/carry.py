@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterable
 
-from agentguard.workspace.checkout import first_link, folders_of, ignored_roots
-from agentguard.workspace.git import Git
-from agentguard.workspace.patterns import Patterns, Rule
+from agentguard.gate.protected_paths import Patterns, Rule
+from agentguard.git.command import Git
+from agentguard.git.working_copy import first_link, folders_of, ignored_roots
 
 
 def carried(user: Git, patterns: Iterable[str]) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from agentguard import errors, paths
 from agentguard.errors import Failure
+from agentguard.git.gitconfig import ignore_pattern
 from agentguard.policy.schema import Policy
 from agentguard.proxy import trust
 from agentguard.proxy.credentials import disguise
@@ -13,7 +14,6 @@ from agentguard.proxy.egress import Settings
 from agentguard.sandbox.mounts import etc, tool_roots
 from agentguard.sandbox.mounts.builder import OWN
 from agentguard.sandbox.netns import PROXY_PORT
-from agentguard.workspace.settings import ignore_pattern
 
 
 def not_found(program: str) -> Failure:

@@ -14,16 +14,17 @@ from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Standing, Task
 from agentguard.errors import Failure
+from agentguard.gate import protected_paths
+from agentguard.gate.quarantine import Store
+from agentguard.git import gitconfig
+from agentguard.git.command import USER_VARIABLES
+from agentguard.git.mirror import history_refs
+from agentguard.git.repository import discover, user_git
 from agentguard.policy import layer
 from agentguard.policy.load import DEFAULT_LEVEL, load
 from agentguard.policy.schema import Policy
 from agentguard.protocol import frames
 from agentguard.sandbox.mounts.tool_roots import MANAGER_VARIABLES
-from agentguard.workspace import patterns, settings
-from agentguard.workspace.git import USER_VARIABLES
-from agentguard.workspace.mirror import history_refs
-from agentguard.workspace.repository import discover, user_git
-from agentguard.workspace.store import Store
 
 Records = list[dict[str, Any]]
 
@@ -148,13 +149,13 @@ def frozen_of(log: Records, task: Task, data_dir: str) -> Frozen:
         common_dir=repository.common_dir,
         base_ref=repository.base_ref,
         protected=[
-            *patterns.of_repository(repository, env),
-            *(patterns.Rule(pattern, "filesystem.protect names it") for pattern in policy.filesystem.protect),
-            *(patterns.Rule(patterns.literal(path), patterns.CARRIED) for path in carried),
+            *protected_paths.of_repository(repository, env),
+            *(protected_paths.Rule(pattern, "filesystem.protect names it") for pattern in policy.filesystem.protect),
+            *(protected_paths.Rule(protected_paths.literal(path), protected_paths.CARRIED) for path in carried),
         ],
         programs=carry.interpreters(repository.root, carried),
         hidden=[data_dir, config_dir, os.path.join(config_dir, "config.toml"), *key_files, repository.common_dir],
-        git_files=settings.git_files(repository, env, carried=carried, exclude=policy.agent.exclude),
-        remotes=settings.remote_hosts(repository),
+        git_files=gitconfig.git_files(repository, env, carried=carried, exclude=policy.agent.exclude),
+        remotes=gitconfig.remote_hosts(repository),
         resumed=any(record.get("resumed") for record in log),
     )

@@ -19,6 +19,10 @@ from agentguard.daemon.planning.request import Caller, Fork, Request
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.task import SCRATCH_ROOT, Standing, Task, check_name, now
 from agentguard.errors import FAILED, Failure
+from agentguard.gate import protected_paths
+from agentguard.git import gitconfig, working_copy
+from agentguard.git.command import USER_VARIABLES, Git, locate, meanwhile
+from agentguard.git.repository import Repository, discover
 from agentguard.policy import commands
 from agentguard.policy.load import load, upgraded
 from agentguard.policy.schema import Policy
@@ -27,9 +31,6 @@ from agentguard.proxy.egress import Settings
 from agentguard.sandbox.mounts import tool_roots
 from agentguard.sandbox.mounts.builder import View, compose
 from agentguard.sandbox.spec import Watch
-from agentguard.workspace import checkout, patterns, settings
-from agentguard.workspace.git import USER_VARIABLES, Git, locate, meanwhile
-from agentguard.workspace.repository import Repository, discover
 
 if TYPE_CHECKING:
     from agentguard.daemon.planning.taping import Taping
@@ -84,12 +85,12 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     committed = _committed(root, repository.base if repository else None, env)
     asked = providers.Run(policy, loaded.profile, request.argv, env, root, cwd, committed)
     replaced = providers.check_start(asked) if request.replay is None else []
-    remotes = settings.remote_hosts(repository) if repository else []
+    remotes = gitconfig.remote_hosts(repository) if repository else []
     network = egress.for_run(policy, request, root, data_dir, remotes, {})
     secrets = network.settings.secrets
     seed = home.seed(policy.agent, env, secrets, repo=root, cwd=cwd)
     looks = not request.dirty and not fork
-    has_edits = meanwhile(functools.partial(checkout.has_edits, repository.git)) if repository and looks else None
+    has_edits = meanwhile(functools.partial(working_copy.has_edits, repository.git)) if repository and looks else None
     carried = finding.result()
 
     name = request.name or _new_name(request.argv[0])
@@ -118,7 +119,7 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     prepare = {
         "home": view.home,
         "home_files": {
-            **(settings.home_files(repository, keys) if repository else {}),
+            **(gitconfig.home_files(repository, keys) if repository else {}),
             **network.home_files,
             **tool_roots.home_files(env),
             **seed.files,
@@ -246,13 +247,13 @@ def _freeze(
         common_dir=repository.common_dir,
         base_ref=repository.base_ref,
         protected=[
-            *patterns.of_repository(repository, env),
-            *(patterns.Rule(pattern, "filesystem.protect names it") for pattern in policy.filesystem.protect),
-            *(patterns.Rule(patterns.literal(path), patterns.CARRIED) for path in carried),
+            *protected_paths.of_repository(repository, env),
+            *(protected_paths.Rule(pattern, "filesystem.protect names it") for pattern in policy.filesystem.protect),
+            *(protected_paths.Rule(protected_paths.literal(path), protected_paths.CARRIED) for path in carried),
         ],
         programs=[*carry.interpreters(repository.root, carried), *programs],
         hidden=[*frozen.hidden, repository.common_dir],
-        git_files=disguised(settings.git_files(repository, env, carried=carried, exclude=exclude)),
+        git_files=disguised(gitconfig.git_files(repository, env, carried=carried, exclude=exclude)),
     )
 
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.task import Task
+from agentguard.git.command import locate
 from agentguard.policy import schema, values
 from agentguard.sandbox.base import Backend, Sandbox
 from agentguard.sandbox.mounts.builder import HISTORY, OWN, SCRATCH, View, Wanted, compose
 from agentguard.sandbox.spec import Limits, Microvm
-from agentguard.workspace.git import locate
 
 _EXPORT_MEMORY = 1024**3
 _EXACT_TIMES = (0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x2FC12FC1)  # ext4, XFS, Btrfs, F2FS and ZFS

@@ -8,7 +8,7 @@ import msgspec
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.task import Standing, Task
 from agentguard.errors import Failure
-from agentguard.workspace.repository import Repository
+from agentguard.git.repository import Repository
 
 
 class Caller(msgspec.Struct, kw_only=True):

@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
+from agentguard.gate.protected_paths import Rule
 from agentguard.policy.schema import Policy
-from agentguard.workspace.patterns import Rule
 
 
 class Frozen(msgspec.Struct, frozen=True, kw_only=True):

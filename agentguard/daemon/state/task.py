@@ -9,7 +9,7 @@ import msgspec
 
 from agentguard.daemon.state.lifecycle import State
 from agentguard.errors import Failure
-from agentguard.workspace.repository import BRANCH_PREFIX
+from agentguard.git.repository import BRANCH_PREFIX
 
 NAME = re.compile(r"(?!.*(\.\.|\.$|\.lock$))[A-Za-z0-9][A-Za-z0-9._-]{0,63}", re.DOTALL)
 SCRATCH_ROOT = "/run/agentguard/work"  # inside; the worktree of a task that has no repository

@@ -7,10 +7,10 @@ from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.work.terms import terms_of
 from agentguard.errors import Failure
-from agentguard.workspace import lfs
-from agentguard.workspace.git import Git
-from agentguard.workspace.repository import user_git
-from agentguard.workspace.store import Store
+from agentguard.gate.quarantine import Store
+from agentguard.git import lfs
+from agentguard.git.command import Git
+from agentguard.git.repository import user_git
 
 
 def find_user(task: Task, frozen: Frozen) -> Git | None:
@@ -63,17 +63,17 @@ def receive(task: Task, frozen: Frozen, pack: str, tip: str) -> None:
 
 
 def publish(task: Task, frozen: Frozen, store: Store, exported: str) -> None:
-    from agentguard.workspace import delivery, gate
+    from agentguard.gate import check, update_branch
 
     user, standing = user_of(task, frozen), task.standing
     terms = terms_of(task, frozen, user)
-    verdict = gate.vet(store.git, exported, terms)
+    verdict = check.vet(store.git, exported, terms)
     change = store.describe(verdict.start, verdict.tip)
     lfs.deliver(store.git, task.large_files, user, task.base, verdict.tip)
     last = None
     if standing.vetted and task.tip:
-        last = delivery.Delivered(standing.vetted, task.tip, standing.user_commits)
-    task.tip = delivery.deliver(store, user, task.branch_name, verdict.tip, last, terms)
+        last = update_branch.Delivered(standing.vetted, task.tip, standing.user_commits)
+    task.tip = update_branch.deliver(store, user, task.branch_name, verdict.tip, last, terms)
     task.branch = task.branch_name
     if standing.vetted != verdict.tip:
         standing.squashed = None

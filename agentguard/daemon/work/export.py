@@ -14,11 +14,11 @@ from agentguard.daemon.state.lifecycle import Event
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver
 from agentguard.errors import Failure
+from agentguard.gate.quarantine import MAX_EXPORT_BYTES
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import ChannelClosed, Frames
 from agentguard.sandbox.base import Backend, Sandbox
 from agentguard.sandbox.mounts.builder import View
-from agentguard.workspace.store import MAX_EXPORT_BYTES
 
 GUEST_SECONDS = 600
 MAX_LARGE_FILES = 100_000

@@ -10,8 +10,8 @@ from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver
 from agentguard.daemon.work.terms import terms_of
 from agentguard.errors import Failure
-from agentguard.workspace.repository import Repository, discover, user_git
-from agentguard.workspace.scratch import JOURNAL
+from agentguard.git.repository import Repository, discover, user_git
+from agentguard.git.temp_repo import JOURNAL
 
 
 def _directory(task: Task) -> str:
@@ -37,9 +37,9 @@ def _target(task: Task, frozen: Frozen, caller: Caller) -> Repository:
 
 def merge(task: Task, frozen: Frozen, caller: Caller, how: str) -> dict[str, Any]:
     """`how` is merge, squash or apply. The caller stores the task, and then calls `finish`."""
-    from agentguard.workspace import checkout_update
-    from agentguard.workspace.incoming import Selector, Work
-    from agentguard.workspace.merge import Merger
+    from agentguard.gate import checkout_update
+    from agentguard.gate.merge import Merger
+    from agentguard.gate.merge_selection import Selector, Work
 
     target, standing = _target(task, frozen, caller), task.standing
     user = target.git
@@ -76,7 +76,7 @@ def _note(task: Task, outcome: dict[str, Any]) -> None:
 
 def settle(task: Task, frozen: Frozen, *, roll_back: bool) -> dict[str, Any] | None:
     """Return the outcome of a merge that git completed with nobody left to store it. Roll back one that it did not."""
-    from agentguard.workspace import checkout_update
+    from agentguard.gate import checkout_update
 
     if not (journal := checkout_update.interrupted(directory := _directory(task))):
         return None
@@ -94,7 +94,7 @@ def settle(task: Task, frozen: Frozen, *, roll_back: bool) -> dict[str, Any] | N
 
 
 def finish(task: Task) -> None:
-    from agentguard.workspace import checkout_update
+    from agentguard.gate import checkout_update
 
     checkout_update.finish(_directory(task))
     shutil.rmtree(_directory(task), ignore_errors=True)

@@ -7,11 +7,11 @@ from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver
+from agentguard.gate import branch
+from agentguard.gate.checkpoint_store import Timeline
+from agentguard.git.command import Git, lines, make_bare
+from agentguard.git.repository import read_optional
 from agentguard.protocol.frames import EMPTY_TREE
-from agentguard.workspace import branch
-from agentguard.workspace.git import Git, lines, make_bare
-from agentguard.workspace.repository import read_optional
-from agentguard.workspace.timeline import Timeline
 
 _MAX_NAMED = 5
 _MAX_COMPARED = 200  # files of one checkpoint whose lines are looked for; the rest count as lost

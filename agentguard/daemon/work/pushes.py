@@ -12,14 +12,14 @@ from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver
 from agentguard.daemon.work.terms import terms_of
 from agentguard.errors import Failure
+from agentguard.gate.quarantine import Store
+from agentguard.git.command import leashed
 from agentguard.policy.pushes import Update
 from agentguard.proxy.pktline import ZERO, Command
 from agentguard.proxy.push import Findings, Remote
-from agentguard.workspace.git import leashed
-from agentguard.workspace.store import Store
 
 if TYPE_CHECKING:
-    from agentguard.workspace.pushed import Pushed
+    from agentguard.gate.push_check import Pushed
 
 _MAX_BRANCHES = 2000
 
@@ -47,7 +47,7 @@ async def inspect(
 
 
 def _bench(task: Task, frozen: Frozen, directory: str) -> "Pushed":
-    from agentguard.workspace.pushed import Pushed
+    from agentguard.gate.push_check import Pushed
 
     user = deliver.user_of(task, frozen)
     return Pushed(Store(user, directory, task.history), terms_of(task, frozen, user))

@@ -13,12 +13,12 @@ from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.trash import Trash
 from agentguard.errors import Failure
+from agentguard.git import mirror
+from agentguard.git.command import leashed
+from agentguard.git.repository import Repository
 from agentguard.protocol import guest_messages
 from agentguard.protocol.channel import ChannelClosed
 from agentguard.sandbox.base import Backend
-from agentguard.workspace import mirror
-from agentguard.workspace.git import leashed
-from agentguard.workspace.repository import Repository
 
 MAX_SPARES = 3
 LARGE_INDEX_BYTES = 100_000  # about a thousand files; fewer are checked out in a few hundredths of a second

@@ -7,22 +7,22 @@ from typing import TYPE_CHECKING
 
 from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.task import Task
-from agentguard.workspace import checkout
-from agentguard.workspace.git import Git
-from agentguard.workspace.host.setup import HostSetup
-from agentguard.workspace.host.tracer import MAX_SCRIPT_BYTES
-from agentguard.workspace.repository import read_config
-from agentguard.workspace.store import Store
+from agentguard.gate.host_setup.discovery import HostSetup
+from agentguard.gate.host_setup.tracer import MAX_SCRIPT_BYTES
+from agentguard.gate.quarantine import Store
+from agentguard.git import working_copy
+from agentguard.git.command import Git
+from agentguard.git.repository import read_config
 
 # libgit2 is slow to load, and many tasks change nothing: what uses it is imported when needed.
 if TYPE_CHECKING:
-    from agentguard.workspace.gate import Terms
+    from agentguard.gate.check import Terms
 
 
 def terms_of(task: Task, frozen: Frozen, user: Git) -> "Terms":
     """Ask the host again what it would run, with the variables of `user`. What it said at the start stands too."""
-    from agentguard.workspace.filters import Filters
-    from agentguard.workspace.gate import Terms
+    from agentguard.gate.check import Terms
+    from agentguard.gate.clean_filters import Filters
 
     config = read_config(user)
     setup = HostSetup(user, frozen.common_dir, user.env, _branch_texts(task, user))
@@ -33,8 +33,8 @@ def terms_of(task: Task, frozen: Frozen, user: Git) -> "Terms":
         trusted=task.standing.trusted,
         rules=found.rules,
         released=task.standing.released,
-        ignored=functools.partial(checkout.ignored, user) if has_checkout else lambda paths: (),
-        has_commit=functools.cache(functools.partial(checkout.submodule_has, user)),
+        ignored=functools.partial(working_copy.ignored, user) if has_checkout else lambda paths: (),
+        has_commit=functools.cache(functools.partial(working_copy.submodule_has, user)),
         imports=found.imports,
         root_is_on_path=found.root_is_on_path,
         clean_filters=Filters(user, config) if frozen.policy.filesystem.hold_unfiltered else None,
@@ -43,7 +43,7 @@ def terms_of(task: Task, frozen: Frozen, user: Git) -> "Terms":
 
 def _branch_texts(task: Task, user: Git) -> Callable[[str], list[str]]:
     """Return a reader of the texts that a held script has on the task's branch, which need not be the checkout's."""
-    from agentguard.workspace.trees import Trees, node_of
+    from agentguard.gate.trees import Trees, node_of
 
     @functools.cache
     def store() -> Trees:

@@ -7,14 +7,15 @@ from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.work import deliver
 from agentguard.daemon.work.terms import terms_of
+from agentguard.gate import check
+from agentguard.gate.cherry_pick import MADE_BY_AGENTGUARD, list_commits, without
+from agentguard.gate.merge_tree import combine
+from agentguard.gate.trees import Trees, content_id
+from agentguard.git import lfs, mirror
+from agentguard.git.command import lines
+from agentguard.git.repository import Repository
+from agentguard.git.temp_repo import Scratch, scratch
 from agentguard.protocol import frames
-from agentguard.workspace import gate, lfs, mirror
-from agentguard.workspace.cherry_pick import MADE_BY_AGENTGUARD, list_commits, without
-from agentguard.workspace.combine import combine
-from agentguard.workspace.git import lines
-from agentguard.workspace.repository import Repository
-from agentguard.workspace.scratch import Scratch, scratch
-from agentguard.workspace.trees import Trees, content_id
 
 _HELD_MESSAGE = f"{frames.LEFTOVER_SUBJECT}\n\n{MADE_BY_AGENTGUARD} of the task's held changes.\n"
 
@@ -56,7 +57,7 @@ def _release(task: Task, frozen: Frozen, repository: Repository, tip: str, commi
     """What these commits have at a protected path is the user's own, so it counts as released."""
     store = deliver.store_of(task, frozen)
     trees = Trees(store.directory)
-    for path in gate.vet(store.git, tip, terms_of(task, frozen, repository.git)).held:
+    for path in check.vet(store.git, tip, terms_of(task, frozen, repository.git)).held:
         contents = [content_id(trees.file_at(trees.of_commit(oid), path)) for oid in (*commits, tip)]
         earlier = [one for one in task.standing.released.get(path, []) if one not in contents]
         task.standing.released[path] = [*earlier, *reversed(dict.fromkeys(reversed(contents)))]

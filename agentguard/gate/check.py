@@ -15,13 +15,13 @@ import pygit2
 from pygit2.enums import FileMode
 
 from agentguard.errors import Failure
-from agentguard.workspace import filters, flags
-from agentguard.workspace.checkout import folders_of
-from agentguard.workspace.git import Git, lines
-from agentguard.workspace.links import links_in
-from agentguard.workspace.modules import ImportRoot
-from agentguard.workspace.patterns import Patterns, Rule, fold, listed, literal
-from agentguard.workspace.trees import Node, Trees, content_id, node_of
+from agentguard.gate import clean_filters, review_warnings
+from agentguard.gate.protected_paths import Patterns, Rule, fold, listed, literal
+from agentguard.gate.python_imports import ImportRoot
+from agentguard.gate.symlinks import links_in
+from agentguard.gate.trees import Node, Trees, content_id, node_of
+from agentguard.git.command import Git, lines
+from agentguard.git.working_copy import folders_of
 
 MAX_COMMITS = 50_000
 
@@ -50,7 +50,7 @@ class Terms:
     has_commit: Callable[[str, str], bool] = lambda path, oid: False
     imports: Sequence[ImportRoot] = ()
     root_is_on_path: bool = False
-    clean_filters: filters.Filters | None = None
+    clean_filters: clean_filters.Filters | None = None
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def vet(store: Git, tip: str, terms: Terms) -> Verdict:
         accepted = gate.reconciled([terms.base, *_caught_up_with(store, tip, terms)])
         passed = gate.rewritten.get(tip, tip)
         vetted = gate.pass_tip(tip, accepted)
-        flagged = flags.flagged(gate.trees, accepted[0], gate.trees.of_commit(vetted), gate.held)
+        flagged = review_warnings.flagged(gate.trees, accepted[0], gate.trees.of_commit(vetted), gate.held)
         commits = len(rows) + (vetted != passed)
         return Verdict(vetted, str(accepted[0].oid), commits, dict(sorted(gate.held.items())), flagged)
 
@@ -164,7 +164,7 @@ class _Gate:
             own, contents = trees.file_at(trees.of_commit(own_tip), path), self._terms.released[path]
             if not self._is_released(path, own):
                 as_released[path] = node_of(contents[-1])
-            if path not in as_released or filters.cleaned_from(own) in contents[-2:]:
+            if path not in as_released or clean_filters.cleaned_from(own) in contents[-2:]:
                 del self.held[path]
         sifted = trees.edited(sifted, as_released) if as_released else sifted
         return tip if sifted == tree else self._write_commit(tip, sifted, [tip], _RESTORE_MESSAGE)

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from agentguard.workspace.repository import Repository
+from agentguard.git.repository import Repository
 
 with open(os.path.join(os.path.dirname(__file__), "protected.toml"), "rb") as _file:
     LISTS = tomllib.load(_file)
@@ -97,7 +97,7 @@ def listed(kind: str) -> list[Rule]:
 
 def of_repository(repository: Repository, env: Mapping[str, str]) -> list[Rule]:
     """Return the paths that git's settings and the caller's variables lead to. It is quick: HOME is not searched."""
-    from agentguard.workspace.host.setup import HostSetup
+    from agentguard.gate.host_setup.discovery import HostSetup
 
     setup = HostSetup(repository.git, repository.common_dir, env)
     setup.ask_git(repository.config, read_scripts=False)

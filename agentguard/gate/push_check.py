@@ -7,17 +7,17 @@ from dataclasses import replace
 from typing import IO
 
 from agentguard.errors import Failure
+from agentguard.gate import check
+from agentguard.gate.quarantine import CHECK_SECONDS, Store
+from agentguard.git.command import GitFailure
+from agentguard.git.mirror import history_refs
 from agentguard.policy.pushes import Change
-from agentguard.workspace import gate
-from agentguard.workspace.git import GitFailure
-from agentguard.workspace.mirror import history_refs
-from agentguard.workspace.store import CHECK_SECONDS, Store
 
 _MAX_HAVES = 256
 
 
 class Pushed:
-    def __init__(self, store: Store, terms: gate.Terms) -> None:
+    def __init__(self, store: Store, terms: check.Terms) -> None:
         self._store = store
         self._git = store.git
         self._terms = terms
@@ -62,7 +62,7 @@ class Pushed:
         if not terms.base or not self._fork(tip, [terms.base]):
             # Another repository than the task's own.
             terms = replace(terms, base=self._fork(tip, accepted), trusted=accepted, ignored=lambda paths: ())
-        verdict = gate.vet(self._git, tip, terms)
+        verdict = check.vet(self._git, tip, terms)
         if verdict.tip != tip and not verdict.held:
             return {"an earlier commit": "it has a protected or filtered path otherwise than as it was released"}
         return verdict.held

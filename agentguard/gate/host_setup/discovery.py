@@ -10,10 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from agentguard import paths
-from agentguard.policy.schema import Policy
-from agentguard.workspace.git import Git, GitFailure
-from agentguard.workspace.host import links, shell
-from agentguard.workspace.host.tracer import (
+from agentguard.gate.host_setup import links, shell
+from agentguard.gate.host_setup.tracer import (
     PATH_VARIABLES,
     PLACES,
     REASON_END,
@@ -22,9 +20,11 @@ from agentguard.workspace.host.tracer import (
     Tracer,
     read_text,
 )
-from agentguard.workspace.modules import ImportRoot
-from agentguard.workspace.patterns import Patterns, Rule, listed, literal
-from agentguard.workspace.repository import Setting, read_config
+from agentguard.gate.protected_paths import Patterns, Rule, listed, literal
+from agentguard.gate.python_imports import ImportRoot
+from agentguard.git.command import Git, GitFailure
+from agentguard.git.repository import Setting, read_config
+from agentguard.policy.schema import Policy
 
 _COMMAND_KEY = re.compile(PLACES["git"]["commands"])
 _FILE_KEY = re.compile(PLACES["git"]["files"])

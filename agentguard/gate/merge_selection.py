@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from agentguard.workspace.cherry_pick import list_commits, rebuild, without
-from agentguard.workspace.combine import Combined, combine, merge_bases
-from agentguard.workspace.git import lines
-from agentguard.workspace.repository import Repository
-from agentguard.workspace.scratch import Scratch
+from agentguard.gate.cherry_pick import list_commits, rebuild, without
+from agentguard.gate.merge_tree import Combined, combine, merge_bases
+from agentguard.git.command import lines
+from agentguard.git.repository import Repository
+from agentguard.git.temp_repo import Scratch
 
 _MAX_REFLOG = 10_000
 

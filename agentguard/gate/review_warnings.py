@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 
 from pygit2.enums import FileMode
 
-from agentguard.workspace.modules import is_standard, module_name
-from agentguard.workspace.patterns import LISTS, Patterns, fold, listed
-from agentguard.workspace.trees import Node, Trees
+from agentguard.gate.protected_paths import LISTS, Patterns, fold, listed
+from agentguard.gate.python_imports import is_standard, module_name
+from agentguard.gate.trees import Node, Trees
 
 MAX_SEARCHED_BYTES = 2 * 1024 * 1024  # of one file
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from agentguard.gate.merge_tree import combine
+from agentguard.git.command import Git, lines
+from agentguard.git.temp_repo import Scratch
 from agentguard.protocol.frames import EMPTY_TREE
-from agentguard.workspace.combine import combine
-from agentguard.workspace.git import Git, lines
-from agentguard.workspace.scratch import Scratch
 
 MADE_BY_AGENTGUARD = "agentguard made this commit"
 

@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from agentguard.workspace.git import Git
-from agentguard.workspace.scratch import Scratch
-from agentguard.workspace.trees import Trees
+from agentguard.gate.trees import Trees
+from agentguard.git.command import Git
+from agentguard.git.temp_repo import Scratch
 
 
 class Combined(NamedTuple):

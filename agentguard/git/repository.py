@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from agentguard.errors import Failure
+from agentguard.git.command import Git, GitFailure, locate, meanwhile
 from agentguard.util.search_path import SearchPath
-from agentguard.workspace.git import Git, GitFailure, locate, meanwhile
 
 BRANCH_PREFIX = "agentguard/"
 

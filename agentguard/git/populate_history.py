@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agentguard.errors import Failure
+from agentguard.git import gitconfig, lfs, mirror
+from agentguard.git.command import Git, lines
+from agentguard.git.repository import Repository, discover
+from agentguard.git.temp_repo import scratch
+from agentguard.git.working_copy import has_edits
 from agentguard.protocol import frames
-from agentguard.workspace import lfs, mirror, settings
-from agentguard.workspace.checkout import has_edits
-from agentguard.workspace.git import Git, lines
-from agentguard.workspace.repository import Repository, discover
-from agentguard.workspace.scratch import scratch
 
 _EDITS_MESSAGE = "Uncommitted changes that the task started from\n\nagentguard made this commit.\n"
 
@@ -40,7 +40,7 @@ def furnish(mirrors: str, repository: Repository, history: str, env: Mapping[str
                 result.notices.append(f"Your uncommitted changes in the submodule {full_path} are not in the task.")
             place = f"modules/{len(result.submodules)}"
             inner_git_dir = os.path.join(git_dir, "modules", name)
-            git_files = settings.git_files(inner, env)
+            git_files = gitconfig.git_files(inner, env)
             result.submodules.append(
                 {"path": full_path, "git_dir": inner_git_dir, "history": place, "base": oid, "git_files": git_files}
             )

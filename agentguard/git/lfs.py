@@ -4,9 +4,9 @@ import os
 import re
 import shutil
 
-from agentguard.workspace.git import Git
-from agentguard.workspace.mirror import link_or_copy
-from agentguard.workspace.repository import Repository, read_optional
+from agentguard.git.command import Git
+from agentguard.git.mirror import link_or_copy
+from agentguard.git.repository import Repository, read_optional
 
 FILTER = (
     ("filter.lfs.clean", "git-lfs clean -- %f"),

@@ -11,9 +11,9 @@ from dataclasses import replace
 from typing import IO, NamedTuple
 
 from agentguard.errors import Failure
+from agentguard.git.command import Git, GitFailure, make_bare, object_count
+from agentguard.git.repository import read_optional
 from agentguard.protocol import frames
-from agentguard.workspace.git import Git, GitFailure, make_bare, object_count
-from agentguard.workspace.repository import read_optional
 
 MAX_EXPORT_BYTES = 2 * 1024**3
 MAX_PACK_OBJECTS = 2_000_000

@@ -5,9 +5,9 @@ import os
 import re
 from dataclasses import replace
 
-from agentguard.workspace.checkout import unfinished_operation
-from agentguard.workspace.git import Git, GitFailure
-from agentguard.workspace.repository import BRANCH_PREFIX, read_optional
+from agentguard.git.command import Git, GitFailure
+from agentguard.git.repository import BRANCH_PREFIX, read_optional
+from agentguard.git.working_copy import unfinished_operation
 
 USER_REMOTE = "user"  # in a task, `user/agentguard/TASK` is the branch as the user has it
 

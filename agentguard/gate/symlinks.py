@@ -1,6 +1,6 @@
 """The symbolic links in a tree. Listing a large one is slow, and every pass of the gate needs its base's."""
 
-from agentguard.workspace.git import Git
+from agentguard.git.command import Git
 
 _MAX_TREES = 32
 _MAX_LINKS = 1000  # of a tree that is remembered

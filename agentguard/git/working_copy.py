@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection
 from dataclasses import replace
 
-from agentguard.workspace.git import Git, GitFailure
+from agentguard.git.command import Git, GitFailure
 
 _STATE_FILES = {
     "rebase-merge": "rebase",

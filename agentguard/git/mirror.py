@@ -17,9 +17,9 @@ from collections.abc import Collection, Mapping
 import msgspec
 
 from agentguard.errors import Failure
+from agentguard.git.command import Git, GitFailure, lines, make_bare
+from agentguard.git.repository import Repository, read_optional
 from agentguard.util import atomic
-from agentguard.workspace.git import Git, GitFailure, lines, make_bare
-from agentguard.workspace.repository import Repository, read_optional
 
 FORMAT = 1
 

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable, Mapping
 
 from agentguard import paths
+from agentguard.git import lfs
+from agentguard.git.repository import Repository, read_optional
 from agentguard.guest.remote_urls import URL_VARIABLES, quoted, without_secrets
 from agentguard.policy.hosts import parse_target
-from agentguard.workspace import lfs
-from agentguard.workspace.repository import Repository, read_optional
 
 _IDENTITY = re.compile(r"(user|author|committer)\.(name|email)|init\.defaultbranch")
 _HARMLESS = re.compile(

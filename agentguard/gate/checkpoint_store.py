@@ -13,10 +13,10 @@ from typing import Literal
 import msgspec
 
 from agentguard.errors import Failure
+from agentguard.gate.quarantine import Store
+from agentguard.git.mirror import link_or_copy
 from agentguard.protocol.frames import DAMAGED, EMPTY_TREE
 from agentguard.util import atomic
-from agentguard.workspace.mirror import link_or_copy
-from agentguard.workspace.store import Store
 
 FORMAT = 1
 

@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 
-from agentguard.workspace.git import Git, GitFailure, make_bare
-from agentguard.workspace.repository import read_optional
+from agentguard.git.command import Git, GitFailure, make_bare
+from agentguard.git.repository import read_optional
 
 JOURNAL = "update.json"  # in a scratch repository from which a checkout is being updated
 OWN_IDENTITY = {

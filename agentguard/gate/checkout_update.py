@@ -18,11 +18,11 @@ import msgspec
 from pygit2.enums import FileMode
 
 from agentguard.errors import Failure
+from agentguard.gate.trees import Node, Trees
+from agentguard.git.command import Git, GitFailure
+from agentguard.git.temp_repo import JOURNAL, Scratch
+from agentguard.git.working_copy import folders_of
 from agentguard.util import atomic
-from agentguard.workspace.checkout import folders_of
-from agentguard.workspace.git import Git, GitFailure
-from agentguard.workspace.scratch import JOURNAL, Scratch
-from agentguard.workspace.trees import Node, Trees
 
 FORMAT = 1
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 from pygit2.enums import FileMode
 
 from agentguard.errors import Failure
-from agentguard.workspace.checkout import folders_of
-from agentguard.workspace.git import Git, GitFailure
-from agentguard.workspace.repository import Setting
-from agentguard.workspace.trees import Node, Trees, content_id
+from agentguard.gate.trees import Node, Trees, content_id
+from agentguard.git.command import Git, GitFailure
+from agentguard.git.repository import Setting
+from agentguard.git.working_copy import folders_of
 
 _MAX_ATTRIBUTES_BYTES = 100 * 1024 * 1024  # git reads no larger file
 _OTHER_THAN_LFS = re.compile(rb"filter=(?!lfs\s)")

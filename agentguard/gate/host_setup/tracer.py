@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from agentguard import paths
-from agentguard.workspace.host import shell
-from agentguard.workspace.modules import ImportRoot
-from agentguard.workspace.patterns import Rule, literal
+from agentguard.gate.host_setup import shell
+from agentguard.gate.protected_paths import Rule, literal
+from agentguard.gate.python_imports import ImportRoot
 
 with open(os.path.join(os.path.dirname(__file__), "places.toml"), "rb") as _file:
     PLACES = tomllib.load(_file)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from agentguard.errors import Failure
+from agentguard.gate import check, checkout_update
+from agentguard.gate.merge_selection import Incoming, Selector
+from agentguard.gate.trees import Trees
+from agentguard.gate.update_branch import planted, send
+from agentguard.git.command import Git
+from agentguard.git.temp_repo import Scratch
+from agentguard.git.working_copy import unfinished_operation
 from agentguard.protocol.frames import EMPTY_TREE
-from agentguard.workspace import checkout_update, gate
-from agentguard.workspace.checkout import unfinished_operation
-from agentguard.workspace.delivery import planted, send
-from agentguard.workspace.git import Git
-from agentguard.workspace.incoming import Incoming, Selector
-from agentguard.workspace.scratch import Scratch
-from agentguard.workspace.trees import Trees
 
 _MAX_NAMED = 20
 _FAST_FORWARD = ("merge", "--quiet", "--ff-only", "--no-squash", "--no-autostash", "--no-overwrite-ignore")
@@ -38,7 +38,7 @@ class Merger:
     task: str
     branch: str
     vetted: str
-    terms: gate.Terms
+    terms: check.Terms
 
     @property
     def _bench(self) -> Scratch:

@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from agentguard.errors import Failure
-from agentguard.workspace import branch, checkout, checkout_update, gate
-from agentguard.workspace.cherry_pick import MADE_BY_AGENTGUARD, Commit, cherry_pick, list_commits, rebuild, without
-from agentguard.workspace.combine import combine, merge_bases
-from agentguard.workspace.git import Git, lines, object_count
-from agentguard.workspace.mirror import history_refs
-from agentguard.workspace.scratch import Scratch, scratch
-from agentguard.workspace.store import Store
-from agentguard.workspace.trees import Trees
+from agentguard.gate import branch, check, checkout_update
+from agentguard.gate.cherry_pick import MADE_BY_AGENTGUARD, Commit, cherry_pick, list_commits, rebuild, without
+from agentguard.gate.merge_tree import combine, merge_bases
+from agentguard.gate.quarantine import Store
+from agentguard.gate.trees import Trees
+from agentguard.git import working_copy
+from agentguard.git.command import Git, lines, object_count
+from agentguard.git.mirror import history_refs
+from agentguard.git.temp_repo import Scratch, scratch
 
 _UNPACK_LIMIT = 100  # below this many objects git keeps a fetch loose, and so do we
 
@@ -38,7 +39,7 @@ def send(source: Git, user: Git, tip: str, maybe_shared: Iterable[str | None]) -
     user.run("rev-list", "--objects", "--quiet", "--missing=allow-promisor", tip, "--not", "--all")
 
 
-def deliver(store: Store, user: Git, name: str, vetted: str, last: Delivered | None, terms: gate.Terms) -> str:
+def deliver(store: Store, user: Git, name: str, vetted: str, last: Delivered | None, terms: check.Terms) -> str:
     """Return the branch's new tip. `last` is the earlier delivery, if the task was resumed or a path released."""
     current = user.commit(f"refs/heads/{name}")
     if last and current and vetted == last.vetted:
@@ -66,7 +67,7 @@ class _Update:
     name: str
     vetted: str
     last: Delivered
-    terms: gate.Terms
+    terms: check.Terms
 
     def tip(self, current: str | None) -> str:
         git, vetted, old = self.bench.git, self.vetted, self.last.vetted
@@ -133,7 +134,7 @@ def _move(store: Store, user: Git, name: str, old: str | None, new: str) -> None
         user.run(*update_ref)
         return
     opened, directory = replace(user, directory=place), os.path.join(os.path.dirname(store.directory), "branch-update")
-    if operation := checkout.unfinished_operation(opened):
+    if operation := working_copy.unfinished_operation(opened):
         raise Failure(f"{name} is in the middle of a {operation} in {place}", "Finish or abort that")
     with checkout_update.workspace(opened, directory, store.directory, store.history) as bench:
         if (journal := checkout_update.interrupted(directory)) and journal.checkout == place:
@@ -151,7 +152,7 @@ def _move(store: Store, user: Git, name: str, old: str | None, new: str) -> None
         checkout_update.finish(directory)
 
 
-def planted(git: Git, ours: str | None, result: str, theirs: str, vetted: str, terms: gate.Terms) -> dict[str, str]:
+def planted(git: Git, ours: str | None, result: str, theirs: str, vetted: str, terms: check.Terms) -> dict[str, str]:
     """What the gate holds of a merge's result. A rename on our side can carry their edit into a hook.
 
     `theirs` is the branch: `vetted`, with any commits of the user's on top.
@@ -159,8 +160,8 @@ def planted(git: Git, ours: str | None, result: str, theirs: str, vetted: str, t
     strict = replace(terms, trusted=(), released={})
     # The user's own commits under the work may be new to this checkout.
     beneath = None if ours and terms.base and git.is_ancestor(terms.base, ours) else terms.base
-    if not (held := gate.would_hold(git, result, replace(strict, base=ours), beneath)):
+    if not (held := check.would_hold(git, result, replace(strict, base=ours), beneath)):
         return {}
     # The branch changes these protected paths too, and by right: released, the upstream's or the user's.
-    accepted = gate.would_hold(git, theirs, strict).keys() - gate.would_hold(git, vetted, terms).keys()
+    accepted = check.would_hold(git, theirs, strict).keys() - check.would_hold(git, vetted, terms).keys()
     return {path: why for path, why in held.items() if path not in accepted}
