@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from agentguard.agents import claude
+from agentguard.credentials.logins import claude
 
 from support.accounts import Claude
 from support.agents import CLAUDE, COMMIT, put_on_path, route

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from agentguard.agents import documents, personal, redact
+from agentguard.agents import config_formats, redaction, user_config
 
 from support.agents import AIDER, CLAUDE, CODEX, COPILOT, GEMINI, OPENCODE, SELECTED, each_of, install
 from support.model import Model
@@ -160,9 +160,9 @@ def test_linked_dotfiles_come_in_but_a_skill_cannot_link_to_other_files(user, lo
 
 
 def test_what_is_too_large_is_left_out_and_named(user, look):
-    plant(user, {f".claude/agents/{n}": b"." * personal.MAX_FILE for n in range(9)})
-    plant(user, {".claude/CLAUDE.md": b"." * (personal.MAX_FILE + 1), ".claude/settings.json": {"model": "m"}})
-    plant(user, {f".claude/skills/s/{n}": "" for n in range(personal.MAX_ENTRIES)})
+    plant(user, {f".claude/agents/{n}": b"." * user_config.MAX_FILE for n in range(9)})
+    plant(user, {".claude/CLAUDE.md": b"." * (user_config.MAX_FILE + 1), ".claude/settings.json": {"model": "m"}})
+    plant(user, {f".claude/skills/s/{n}": "" for n in range(user_config.MAX_ENTRIES)})
     done = look("ls .claude/agents | wc -l; grep -c model .claude/settings.json; test ! -e .claude/CLAUDE.md")
     assert done.stdout.split() == ["8", "1"]
     for said in ("2 MiB: ~/.claude/CLAUDE.md", "16 MiB: ~/.claude/agents/8", "over 4000 files"):
@@ -190,7 +190,7 @@ def test_a_folder_that_is_shown_already_is_left_as_it_is(user, look):
     ],
 )
 def test_a_secret_is_told_by_its_place(value):
-    cleaner = redact.Cleaner({}, ())
+    cleaner = redaction.Cleaner({}, ())
     assert "hunter" not in json.dumps(cleaner.table({"a": json.loads(json.dumps(value).replace("@@", "hunter2"))}))
     assert cleaner.left_out
 
@@ -207,7 +207,7 @@ def test_a_secret_is_told_by_its_place(value):
     ],
 )
 def test_ordinary_values_stay(value):
-    cleaner = redact.Cleaner({}, ())
+    cleaner = redaction.Cleaner({}, ())
     assert (cleaner.table({"a": value}), cleaner.left_out) == ({"a": value}, [])
 
 
@@ -216,7 +216,7 @@ def test_taking_comments_out_changes_no_json():
     for _ in range(2000):
         words = ["".join(rng.choices('/*",}]\\\n a', k=rng.randrange(8))) for _ in range(3)]
         document = {words[0]: words[1:]}
-        assert documents.parse("a.json", f"/* \" */{json.dumps(document)[:-1]},}} // '".encode()) == document
+        assert config_formats.parse("a.json", f"/* \" */{json.dumps(document)[:-1]},}} // '".encode()) == document
 
 
 def own_files(agent, program):

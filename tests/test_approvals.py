@@ -7,7 +7,7 @@ import pytest
 
 from agentguard.daemon.state.approvals import MAX_OPEN
 from agentguard.errors import Failure
-from agentguard.policy.remember import remember
+from agentguard.policy.persist_approval import remember
 
 from support.servers import API, OTHER
 from support.shell import Shell

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from agentguard.proxy.credentials import Secret, disguise
+from agentguard.credentials.secrets import Secret, disguise
 
 from support.servers import API, BEARER
 from support.shell import Shell

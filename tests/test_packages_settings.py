@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from agentguard.packages import answers, outside, preset
-from agentguard.packages.preset import Packages
 from agentguard.policy.hosts import Target
+from agentguard.toolchains import cache, host_env, preset
+from agentguard.toolchains.preset import Packages
 
 from support.user import SYSTEM_PATH, need, secret, write
 
@@ -87,7 +87,7 @@ def find(packages, host, pages=None):
 
 
 def restart_daemon():
-    answers._slots.clear()
+    cache._slots.clear()
 
 
 def link(host, attributes=""):
@@ -314,7 +314,7 @@ def test_broken_settings_give_a_notice_that_does_not_quote_them(machine, path, t
 
 
 def test_a_tool_that_hangs_is_given_up_on(machine, monkeypatch):
-    monkeypatch.setattr(outside, "TIMEOUT", 0.2)
+    monkeypatch.setattr(host_env, "TIMEOUT", 0.2)
     write(machine.bin / "npm", "#!/bin/sh\nsleep 600\n", 0o755)
     write(machine.home / ".npmrc", f"registry={URL}\n")
     assert any("npm gave no answer" in notice for notice in machine.packages().notices)

@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from agentguard.proxy import hello, pktline
+from agentguard.proxy import pktline
+from agentguard.proxy.tls.client_hello import Incomplete, server_name
 
 from support.parsers import ALLOWED, OID, PARSERS, check_hello, client_hello
 
@@ -36,8 +37,8 @@ def test_a_hello_for_another_name_never_passes_and_no_part_of_one_does():
     assert not any(check_hello(mutated(rng, other)) for _ in range(3000))
     whole = client_hello(ALLOWED)
     for size in range(len(whole)):
-        with pytest.raises(hello.Incomplete):
-            hello.server_name(whole[:size])
+        with pytest.raises(Incomplete):
+            server_name(whole[:size])
 
 
 def test_the_names_of_refs_are_those_that_git_takes():

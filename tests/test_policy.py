@@ -5,12 +5,12 @@ import random
 
 import pytest
 
+from agentguard.credentials.redaction import Scrubber
 from agentguard.errors import Failure
 from agentguard.policy.hosts import Target, parse_target
 from agentguard.policy.load import load
 from agentguard.policy.network import NetworkRules, is_public
 from agentguard.policy.schema import Network
-from agentguard.proxy.scrub import Scrubber
 
 from support.user import secret, write
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from websockets.sync.server import serve as serve_websocket
 
-from agentguard.proxy.scrub import Scrubber
+from agentguard.credentials.redaction import Scrubber
 
 from support.servers import API, BEARER, OTHER
 from support.user import need, write

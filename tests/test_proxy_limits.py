@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from agentguard.proxy import heads, limits
-from agentguard.proxy.peer import Peer
+from agentguard.proxy import limits
+from agentguard.proxy.http import request_validation
+from agentguard.proxy.http.http1 import Peer
 from agentguard.proxy.streams import Plain, Turns
 
 from support.servers import API, BEARER, OTHER
@@ -86,7 +87,7 @@ def test_a_client_that_never_ends_its_request_is_given_up():
         with ours, theirs:
             ours.setblocking(False)
             theirs.send(b"GET / HTTP/1.1\r\nHost:")
-            await heads.next_request(Peer(Plain(ours, Turns()), we_serve=True), 0.05)
+            await request_validation.next_request(Peer(Plain(ours, Turns()), we_serve=True), 0.05)
 
     with pytest.raises(TimeoutError):
         asyncio.run(wait_for_a_head())

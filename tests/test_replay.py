@@ -15,7 +15,7 @@ import wsproto
 
 from agentguard.proxy.recording import matching
 from agentguard.proxy.recording.format import Request
-from agentguard.proxy.recording.veil import HIDDEN, Veil
+from agentguard.proxy.recording.redaction import HIDDEN, Veil
 from agentguard.proxy.recording.writer import Writer
 
 from support.accounts import ChatGpt, Claude, reply_json

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import pytest
 
 from agentguard.policy.hosts import parse_target
-from agentguard.proxy.upstream import is_exempt
+from agentguard.proxy.upstream_proxy import is_exempt
 
 from support.servers import API, BEARER, OTHER
 from support.user import secret, write

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from agentguard import paths
-from agentguard.agents import documents, personal, redact
+from agentguard.agents import config_formats, redaction, user_config
+from agentguard.credentials.secrets import Secret, disguise
 from agentguard.errors import Failure
 from agentguard.policy.agent import Agent
-from agentguard.proxy.credentials import Secret, disguise
 
 _FIELD = re.compile(r"\$\{([^}]*)\}")
 _MAX_NAMED = 8  # in one notice
@@ -48,8 +48,8 @@ def _templates(agent: Agent, secrets: Mapping[str, Secret], places: Mapping[str,
 
     def merge(templates: Mapping[str, str]) -> None:
         for path, text in filled(templates).items():
-            both = documents.merge(_parsed(path, files.get(path, "")), _parsed(path, text))
-            files[path] = documents.render(path, both)
+            both = config_formats.merge(_parsed(path, files.get(path, "")), _parsed(path, text))
+            files[path] = config_formats.render(path, both)
 
     files = filled(agent.home)
     for name, secret in secrets.items():
@@ -59,29 +59,29 @@ def _templates(agent: Agent, secrets: Mapping[str, Secret], places: Mapping[str,
     return files
 
 
-def _parsed(path: str, template: str) -> documents.Table:
+def _parsed(path: str, template: str) -> config_formats.Table:
     try:
-        return documents.parse(path, os.fsencode(template))
-    except documents.Malformed as error:
+        return config_formats.parse(path, os.fsencode(template))
+    except config_formats.Malformed as error:
         raise Failure(f'the profile\'s "{path}" cannot be merged: {error}.', "Correct the profile.") from None
 
 
 def _add_personal(
     result: Seed, agent: Agent, env: Mapping[str, str], secrets: Mapping[str, Secret], places: Mapping[str, str]
 ) -> None:
-    found = personal.collect(agent, env)
+    found = user_config.collect(agent, env)
     left_out = found.left_out
     servers: list[tuple[str, object]] = []
     for path, content in found.files.items():
-        cleaner = redact.Cleaner(secrets, agent.harmless)
+        cleaner = redaction.Cleaner(secrets, agent.harmless)
         if rules := agent.settings_of(path):
             try:
-                document = documents.select(documents.parse(path, content), rules, places, cleaner.left_out)
+                document = config_formats.select(config_formats.parse(path, content), rules, places, cleaner.left_out)
                 document = cleaner.table(document)
-                servers += documents.servers(document, rules, places)
-                document = documents.merge(document, _parsed(path, result.files.get(path, "")))
-                result.files[path] = documents.render(path, document)
-            except documents.Malformed as error:
+                servers += config_formats.servers(document, rules, places)
+                document = config_formats.merge(document, _parsed(path, result.files.get(path, "")))
+                result.files[path] = config_formats.render(path, document)
+            except config_formats.Malformed as error:
                 left_out.setdefault(str(error), []).append(f"~/{path}")
                 continue
             if cleaner.left_out:
@@ -100,7 +100,7 @@ def _add_personal(
 
 def _add_server(result: Seed, name: str, server: object, env: Mapping[str, str]) -> None:
     home = paths.home(env)
-    for index, word in enumerate(documents.command_line(server)):
+    for index, word in enumerate(config_formats.command_line(server)):
         path = paths.expand(word.replace("${HOME}", "~").replace("$HOME", "~"), env)
         if not os.path.isabs(path) or not os.path.exists(path) or os.path.relpath(path, home) in result.files:
             continue

@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from agentguard.agents import documents
+from agentguard.agents import config_formats
 from agentguard.agents.options import Parser
 from agentguard.policy.agent import SETTINGS_FORMATS, Agent
 
@@ -158,12 +158,12 @@ def _toml_value(text: str) -> Any:
         return text.strip("\"'")
 
 
-def _document(kind: str, content: bytes) -> documents.Table:
+def _document(kind: str, content: bytes) -> config_formats.Table:
     """A file that is malformed sets nothing, for the agent as for us."""
     if kind == "dotenv":
         lines = _DOTENV_LINE.findall(content.decode("utf-8-sig", "replace"))
         return {"env": {name: "".join(spellings) for name, *spellings in lines}}
-    with contextlib.suppress(documents.Malformed):
+    with contextlib.suppress(config_formats.Malformed):
         if f".{kind}" in SETTINGS_FORMATS:
-            return documents.parse(f"settings.{kind}", content)
+            return config_formats.parse(f"settings.{kind}", content)
     return {}

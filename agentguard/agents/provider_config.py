@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 
 import tomlkit
 
-from agentguard.agents import documents, lookup, redact
-from agentguard.agents.documents import Table
+from agentguard.agents import config_formats, lookup, redaction
+from agentguard.agents.config_formats import Table
 from agentguard.agents.lookup import COMMAND_LINE, ENVIRONMENT, Setting, Settings
 from agentguard.agents.providers import Endpoint, describe
 from agentguard.errors import Failure
@@ -67,7 +67,7 @@ class _Config:
         is_url = isinstance(value, str) and value.startswith(("http://", "https://"))
         if is_url or is_variable:
             self._set(setting.path, _without_secrets(value) if is_url else setting.text, file)
-        elif (raw := _nested(setting.path, setting.value)) == redact.Cleaner({}, ("api-version",)).table(raw):
+        elif (raw := _nested(setting.path, setting.value)) == redaction.Cleaner({}, ("api-version",)).table(raw):
             self._set(setting.path, setting.value, file)
 
     def _add_keys(self, endpoint: Endpoint) -> str:
@@ -112,7 +112,7 @@ class _Config:
         if path[0] == "env":
             self._put(("env", "set", path[1]), value)
         elif file:
-            self._files[file] = documents.merge(self._files.get(file, {}), _nested(path, value))
+            self._files[file] = config_formats.merge(self._files.get(file, {}), _nested(path, value))
 
     def _put(self, path: tuple[str, ...], value: Any) -> None:
         self._values = _merged(self._values, _nested(path, value))
@@ -120,7 +120,7 @@ class _Config:
     def lines(self) -> list[str]:
         lines = list(_dotted((), self._values))
         for path, document in self._files.items():
-            text = documents.render(path, document)
+            text = config_formats.render(path, document)
             quoted = tomlkit.string(text).as_string() if "'''" in text else f"'''\n{text}'''"
             lines += f"agent.override.{tomlkit.key(path).as_string()} = {quoted}".split("\n")
         return lines

@@ -6,8 +6,8 @@ import os
 import re
 import sys
 
-from agentguard import keychain
 from agentguard.cli import say
+from agentguard.credentials import keyring
 from agentguard.errors import Failure
 from agentguard.util import coredumps
 
@@ -29,9 +29,9 @@ def secret(args: argparse.Namespace) -> int:
     if args.action == "set":
         coredumps.disable()
         coredumps.exit_on_fatal_signals()
-        keychain.store(name, _value(name))
+        keyring.store(name, _value(name))
         say.note(f'agentguard: stored. A credential gets it with source = "keyring:{name}"')
-    elif keychain.remove(name):
+    elif keyring.remove(name):
         say.note(f"agentguard: removed {name}.")
     else:
         raise Failure(f"the keyring has no {name}.", "Check its spelling.")

@@ -7,7 +7,7 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, NoReturn
 
-from agentguard.agents import claude
+from agentguard.credentials.logins import claude
 from agentguard.daemon.planning import environment
 from agentguard.daemon.planning.needs import bare_sandbox
 from agentguard.daemon.state.trash import Trash
@@ -15,12 +15,12 @@ from agentguard.errors import Failure
 from agentguard.policy.schema import Env, Network, Policy
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import Channel, ChannelClosed
-from agentguard.proxy.doors import Doors
-from agentguard.proxy.egress import Egress, Settings
-from agentguard.proxy.jobs import Jobs
-from agentguard.proxy.keeper import Nobody
-from agentguard.proxy.push import Pushes
+from agentguard.proxy.authorizer import Nobody
+from agentguard.proxy.context import Egress, Settings
+from agentguard.proxy.git_push import Pushes
+from agentguard.proxy.listeners import Doors
 from agentguard.proxy.server import Proxy
+from agentguard.proxy.task_group import Jobs
 from agentguard.sandbox.base import Backend
 from agentguard.sandbox.mounts.builder import OWN, Wanted
 

@@ -9,7 +9,8 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from agentguard import paths
-from agentguard.agents import claude
+from agentguard.credentials.logins import claude
+from agentguard.credentials.sources import Missing
 from agentguard.daemon.booth import booth
 from agentguard.daemon.live.session import Session
 from agentguard.daemon.planning.launch import Launch
@@ -17,7 +18,6 @@ from agentguard.daemon.state.trash import Trash
 from agentguard.errors import Failure
 from agentguard.protocol import guest_messages
 from agentguard.protocol.channel import ChannelClosed
-from agentguard.proxy.sources import Missing
 from agentguard.sandbox.base import Backend
 
 RENEW_SECONDS = 120

@@ -12,7 +12,7 @@ import msgspec
 
 from agentguard import paths
 from agentguard.errors import Failure
-from agentguard.policy import fixed, layer, repository
+from agentguard.policy import layer, locked_keys, repo_trust
 from agentguard.policy.agent import REPEATED
 from agentguard.policy.layer import Layer
 from agentguard.policy.schema import CLEARABLE, LATER_KEYS, PREPENDED, REPLACED, Credential, Policy
@@ -28,7 +28,7 @@ class Loaded:
     policy: Policy
     profile: str
     layers: tuple[Layer, ...]
-    untrusted: repository.Untrusted | None  # what the repository's file asks for in vain
+    untrusted: repo_trust.Untrusted | None  # what the repository's file asks for in vain
     overruled: tuple[str, ...] = ()
 
     @property
@@ -81,15 +81,15 @@ def load(
     if user := layer.read(os.path.join(config_dir, "config.toml")):
         layers.append(user)
     untrusted = None
-    if repo and (wanted := layer.read(os.path.join(repo, repository.FILE))):
+    if repo and (wanted := layer.read(os.path.join(repo, repo_trust.FILE))):
         if (repo, wanted.digest) not in trusted:
-            wanted, untrusted = repository.admit(wanted, merge(layers))
+            wanted, untrusted = repo_trust.admit(wanted, merge(layers))
         layers.append(wanted)
     layers.append(layer.checked(layer.FLAGS, flags))
-    for preset in merge(fixed.applied(layers)[0]).network.presets:
+    for preset in merge(locked_keys.applied(layers)[0]).network.presets:
         if found := layer.read(os.path.join(paths.shipped("profiles"), "presets", f"{preset}.toml")):
             layers.insert(after_level, found)
-    layers, overruled = fixed.applied(layers)
+    layers, overruled = locked_keys.applied(layers)
     policy = merge(layers)
     _check_credentials(policy, layers)
     return Loaded(policy, profile if profile and chosen else name, tuple(layers), untrusted, tuple(overruled))

@@ -14,10 +14,11 @@ import h11
 from agentguard.policy import network
 from agentguard.policy.hosts import Target, is_address
 from agentguard.policy.network import LOCALHOST, Route
-from agentguard.proxy import limits, trust
-from agentguard.proxy.peer import Peer, Rejection
+from agentguard.proxy import limits
+from agentguard.proxy.http.http1 import Peer, Rejection
 from agentguard.proxy.streams import Plain, Stream, Tls, Traffic, Turns
-from agentguard.proxy.upstream import Upstream, Upstreams
+from agentguard.proxy.tls import ca_bundle
+from agentguard.proxy.upstream_proxy import Upstream, Upstreams
 from agentguard.sandbox import netns
 
 _MAX_ADDRESSES = 6
@@ -133,7 +134,7 @@ class Dialer:
     async def secured(self, stream: Stream, target: Target) -> Stream:
         try:
             async with _closing_on_error(stream):
-                context = await asyncio.to_thread(trust.client_context, self._roots)
+                context = await asyncio.to_thread(ca_bundle.client_context, self._roots)
                 async with asyncio.timeout(limits.CONNECT_SECONDS):
                     return await Tls(stream, context, target.host).handshake()
         except ssl.SSLCertVerificationError as error:

@@ -7,13 +7,13 @@ import contextlib
 
 import h11
 
+from agentguard.credentials.redaction import Scrubber
 from agentguard.policy.hosts import WEB_PORTS, Target, is_loopback
-from agentguard.proxy import relay
-from agentguard.proxy.body import Body
-from agentguard.proxy.egress import Egress
-from agentguard.proxy.heads import Head
-from agentguard.proxy.peer import Peer
-from agentguard.proxy.scrub import Scrubber
+from agentguard.proxy.context import Egress
+from agentguard.proxy.http.body import Body
+from agentguard.proxy.http.forward import exchange
+from agentguard.proxy.http.http1 import Peer
+from agentguard.proxy.http.request_validation import Head
 from agentguard.proxy.streams import Plain
 from agentguard.sandbox.netns import PROXY_PORT, RESOLVER, Loopback
 
@@ -38,4 +38,4 @@ async def forward(client: Peer, server: Plain, head: Head) -> None:
 
     with contextlib.closing(server):
         request = h11.Request(method=head.method, target=head.path, headers=head.headers)
-        await relay.exchange(client, Peer(server, we_serve=False), request, Body(client), Scrubber({}), accept)
+        await exchange(client, Peer(server, we_serve=False), request, Body(client), Scrubber({}), accept)

@@ -10,12 +10,14 @@ import h11
 
 from agentguard.policy.hosts import WEB_PORTS, Target
 from agentguard.policy.network import is_private
-from agentguard.proxy import heads, hello, limits, local, relay, tunnel
-from agentguard.proxy.conversation import Conversation, admits_later
-from agentguard.proxy.egress import Egress
-from agentguard.proxy.peer import Peer, Rejection, last_words
-from agentguard.proxy.push import Pushes
+from agentguard.proxy import limits, local, tunnel
+from agentguard.proxy.context import Egress
+from agentguard.proxy.git_push import Pushes
+from agentguard.proxy.http import forward, request_validation
+from agentguard.proxy.http.handler import Conversation, admits_later
+from agentguard.proxy.http.http1 import Peer, Rejection, last_words
 from agentguard.proxy.streams import Plain, Stream, Tls
+from agentguard.proxy.tls import client_hello
 from agentguard.sandbox.netns import Loopback
 
 _SILENT_SECONDS = 1  # then the protocol is taken for one in which the server speaks first
@@ -27,7 +29,7 @@ async def _speaks_http(client: Stream, target: Target) -> bool:
     """HTTP/1.1, in TLS or not, as far as a client's first bytes tell."""
     try:
         async with asyncio.timeout(limits.HANDSHAKE_SECONDS if target.port in WEB_PORTS else _SILENT_SECONDS):
-            if not hello.is_tls(start := await client.peek(10)):
+            if not client_hello.is_tls(start := await client.peek(10)):
                 return not start or bool(_REQUEST_LINE.match(start))
             start = await client.peek(5 + int.from_bytes(start[3:5]))
     except TimeoutError:
@@ -61,9 +63,9 @@ class Proxy:
             with contextlib.closing(Conversation(self._egress, self._pushes, client)) as conversation:
                 async for request in _requests(client):
                     if request.method == b"CONNECT":
-                        await self._connect(inside, client, heads.target_of(request.target, None))
+                        await self._connect(inside, client, request_validation.target_of(request.target, None))
                         break
-                    head = heads.for_proxy(request)
+                    head = request_validation.for_proxy(request)
                     target, tls = head.request.target, head.request.tls
                     if not tls and (server := await local.connect(inside, self._egress, target)):
                         await local.forward(client, server, head)
@@ -77,7 +79,7 @@ class Proxy:
         if own := await local.connect(inside, self._egress, target):
             with contextlib.closing(own):
                 await client.send(established)
-                return await relay.splice(client.raw(), own)
+                return await forward.splice(client.raw(), own)
         if admits_later(self._egress, target):
             await client.send(established)
             return await self._read(client.raw(), target, by_person=None)
@@ -104,7 +106,7 @@ class Proxy:
             if target.port == 80:
                 await Peer(client, we_serve=True).reject(rejection)
             elif target.port == 443:
-                await last_words(client, hello.ACCESS_DENIED)
+                await last_words(client, client_hello.ACCESS_DENIED)
 
     def _is_read(self, target: Target) -> bool:
         """Plain HTTP always is, since only `Host` tells which site it is for."""
@@ -114,7 +116,7 @@ class Proxy:
         try:
             await tunnel.carry(client, server, target, self._egress.keeper)
         except Rejection:
-            await last_words(client, hello.ACCESS_DENIED)
+            await last_words(client, client_hello.ACCESS_DENIED)
 
     async def _read_or_note(self, client: Stream, target: Target, *, by_person: bool, direct: bool) -> None:
         """With a tape, all that can be read is."""
@@ -127,7 +129,7 @@ class Proxy:
     async def _read(self, stream: Stream, target: Target, *, by_person: bool | None) -> None:
         """`by_person` is None if the host is yet to be decided on."""
         async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
-            tls = hello.is_tls(await stream.peek(2))
+            tls = client_hello.is_tls(await stream.peek(2))
             if tls and (by_person is None or self._egress.opens(target) or self._egress.tape):
                 async with self._signing:
                     context = await asyncio.to_thread(self._egress.settings.trust.server_context, target.host)
@@ -141,13 +143,13 @@ class Proxy:
                 if by_person is not None:
                     conversation.admitted(target, by_person=by_person)
                 async for request in _requests(client):
-                    await conversation.answer(heads.for_server(request, target, tls=tls))
+                    await conversation.answer(request_validation.for_server(request, target, tls=tls))
         return None
 
 
 async def _requests(client: Peer) -> AsyncIterator[h11.Request]:
     seconds = limits.HANDSHAKE_SECONDS
-    while request := await heads.next_request(client, seconds):
+    while request := await request_validation.next_request(client, seconds):
         yield request
         if not client.next_cycle():
             if client.http.our_state in (h11.DONE, h11.MUST_CLOSE):

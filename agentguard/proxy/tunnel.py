@@ -8,23 +8,25 @@ import asyncio
 from agentguard.policy.hosts import Target, is_address
 from agentguard.policy.network import is_private
 from agentguard.policy.verdicts import Verdict
-from agentguard.proxy import hello, limits, relay
-from agentguard.proxy.keeper import Keeper
+from agentguard.proxy import limits
+from agentguard.proxy.authorizer import Keeper
+from agentguard.proxy.http import forward
 from agentguard.proxy.streams import Stream
+from agentguard.proxy.tls import client_hello
 
 
 def objection(target: Target, start: bytes) -> str | None:
     """What is wrong with a client's first bytes. Raises hello.Incomplete."""
     if len(start) < 2 and 20 <= start[0] <= 24:
-        raise hello.Incomplete(2)
-    if not hello.is_tls(start):
+        raise client_hello.Incomplete(2)
+    if not client_hello.is_tls(start):
         if target.port == 443 and b"SSH-".startswith(start[:4]) and len(start) < 4:
-            raise hello.Incomplete(4)
+            raise client_hello.Incomplete(4)
         # On other ports any protocol may be meant.
         return "it does not start with TLS" if target.port == 443 and not start.startswith(b"SSH-") else None
     try:
-        name = hello.server_name(start)
-    except hello.Malformed as error:
+        name = client_hello.server_name(start)
+    except client_hello.Malformed as error:
         return f"its TLS handshake is malformed: {error}"
     if name is None:
         # Many drivers of databases send none.
@@ -43,11 +45,11 @@ async def carry(client: Stream, server: Stream, target: Target, keeper: Keeper) 
                 try:
                     why = objection(target, start)
                     break
-                except hello.Incomplete as needed:
+                except client_hello.Incomplete as needed:
                     if len(start := await client.peek(needed.size)) < needed.size:
                         raise ConnectionAbortedError from None
         if why:
             raise keeper.refuse(target, Verdict("deny", why))
 
     # A port that the user has named by a private address is granted whole.
-    await relay.splice(client, server, before_sending=None if is_private(target) else check)
+    await forward.splice(client, server, before_sending=None if is_private(target) else check)

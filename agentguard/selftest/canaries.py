@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from agentguard import paths
-from agentguard.proxy.authority import Authority
+from agentguard.proxy.tls.ca import Authority
 from agentguard.util.search_path import SearchPath
 
 API, UNLISTED = "api.self-test.invalid", "unlisted.self-test.invalid"

@@ -16,7 +16,8 @@ import dns.name
 
 from agentguard.policy.hosts import HostPattern, Target, is_address, parse_target
 from agentguard.proxy import dns as stub
-from agentguard.proxy import hello, limits, pktline, tunnel
+from agentguard.proxy import limits, pktline, tunnel
+from agentguard.proxy.tls.client_hello import Incomplete
 
 ALLOWED = "allowed.test"
 OID = "1234567890" * 4
@@ -47,7 +48,7 @@ def check_hello(data):
     try:
         if not data or tunnel.objection(Target(ALLOWED, 443), data):
             return False
-    except hello.Incomplete as needed:
+    except Incomplete as needed:
         assert len(data) < needed.size <= limits.HELLO_BYTES + 5
         return False
     assert data.startswith(b"SSH-") or ALLOWED.encode() in data.lower() or data[3:5] != (len(data) - 5).to_bytes(2)

@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import msgspec
 
 from agentguard import errors
+from agentguard.credentials.secrets import disguise
 from agentguard.daemon.live.lanes import Lane
 from agentguard.daemon.live.programs import for_the_log
 from agentguard.daemon.live.session import Session, unrunnable
@@ -21,7 +22,6 @@ from agentguard.daemon.live.terminal import Terminal, frames_for
 from agentguard.errors import Failure
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import Channel, ChannelClosed
-from agentguard.proxy.credentials import disguise
 from agentguard.terminal import osc_filter
 
 MAX_ENTRIES = 100_000  # of one listing

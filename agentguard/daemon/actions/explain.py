@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
+from agentguard.credentials import injection
+from agentguard.credentials.secrets import Secret
 from agentguard.daemon.planning import egress
 from agentguard.errors import Failure
 from agentguard.policy import requests
@@ -13,10 +15,8 @@ from agentguard.policy.hosts import parse_target
 from agentguard.policy.load import Loaded
 from agentguard.policy.network import is_private, private_address_refusal
 from agentguard.policy.requests import Request
-from agentguard.proxy import keys
-from agentguard.proxy.credentials import Secret
-from agentguard.proxy.egress import Egress
-from agentguard.proxy.keeper import Nobody
+from agentguard.proxy.authorizer import Nobody
+from agentguard.proxy.context import Egress
 
 _URL = re.compile(r"(?i:(https?)://)?([^/?#]+)([^?#]*)(?:[?#].*)?")
 
@@ -57,5 +57,5 @@ async def request(
         "origin": loaded.origin_of(verdict.setting),
         "fix": "" if verdict.action == "allow" else verdict.fix,
         "opened": proxy.opens(target) or not asked.tls,
-        "credentials": [secret.name for secret, credential in carried if keys.is_for(credential.only, asked)],
+        "credentials": [secret.name for secret, credential in carried if injection.is_for(credential.only, asked)],
     }

@@ -9,8 +9,8 @@ from agentguard.daemon.state.database import Database
 from agentguard.errors import Failure
 from agentguard.git.repository import Repository, discover
 from agentguard.policy.load import Loaded, load, profile_names
-from agentguard.policy.repository import FILE
-from agentguard.proxy import trust
+from agentguard.policy.repo_trust import FILE
+from agentguard.proxy.tls import ca_bundle
 
 
 class Policies:
@@ -52,7 +52,7 @@ class Policies:
         root = await self._root(caller)
         every = [self._load(caller, root, name) for name in profile_names(caller.env)]
         for loaded in every:
-            trust.extra_roots(loaded.policy.network.extra_ca, caller.env)
+            ca_bundle.extra_roots(loaded.policy.network.extra_ca, caller.env)
         files = sorted({layer.origin for loaded in every for layer in loaded.layers if layer.origin.startswith("/")})
         return {"files": files, "notices": self._load(caller, root, None).notices}
 

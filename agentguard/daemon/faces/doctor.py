@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import msgspec
 
 from agentguard import paths
-from agentguard.agents import logins
+from agentguard.credentials.logins import selection
 from agentguard.daemon.planning import recovery
 from agentguard.daemon.planning.needs import bare_sandbox, microvm_of
 from agentguard.daemon.service import Service
@@ -200,7 +200,7 @@ def _config(env: Mapping[str, str]) -> list[Check]:
     for name, policy in agents.items():
         if policy.agent.command == name and (program := shutil.which(name, path=env.get("PATH", ""))):
             try:
-                logins.gather(policy, env, {}, refresh=False)
+                selection.gather(policy, env, {}, refresh=False)
                 checks.append(Check(name, "ok", f"{program}, with a key or a login"))
             except Failure as failure:
                 checks.append(Check(name, "missing", failure.message, failure.fix))

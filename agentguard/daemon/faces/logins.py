@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from agentguard import paths
-from agentguard.agents import claude
+from agentguard.credentials.logins import claude
 from agentguard.daemon.actions.parts import Parts
 from agentguard.daemon.booth import Booth, booth
 from agentguard.daemon.live.terminal import Terminal
@@ -19,9 +19,9 @@ from agentguard.errors import Failure
 from agentguard.policy.load import load
 from agentguard.protocol import channel, frames, guest_messages
 from agentguard.protocol.channel import Channel, ChannelClosed
-from agentguard.proxy.egress import Settings
-from agentguard.proxy.trust import Trust
-from agentguard.proxy.upstream import Upstreams
+from agentguard.proxy.context import Settings
+from agentguard.proxy.tls.ca_bundle import Trust
+from agentguard.proxy.upstream_proxy import Upstreams
 from agentguard.util.aio import unless
 
 _Fields = dict[str, Any]

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from agentguard.credentials.secrets import disguise
 from agentguard.daemon.live import governor
 from agentguard.daemon.live.alerts import Alerts
 from agentguard.daemon.live.programs import Programs
@@ -23,7 +24,6 @@ from agentguard.errors import Failure
 from agentguard.policy import commands
 from agentguard.policy.load import digest
 from agentguard.policy.schema import Policy
-from agentguard.proxy.credentials import disguise
 from agentguard.sandbox.base import Sandbox, Usage
 
 MAX_LOGGED_BYTES = 256 * 1024 * 1024  # of one run's commands and connections

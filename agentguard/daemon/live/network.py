@@ -20,13 +20,13 @@ from agentguard.errors import NOT_FOUND, NOT_RUNNABLE, Failure
 from agentguard.policy.hosts import Target, parse_ports
 from agentguard.policy.schema import Policy
 from agentguard.policy.verdicts import Question, Verdict
-from agentguard.proxy.doors import Doors
-from agentguard.proxy.egress import Egress
-from agentguard.proxy.jobs import Jobs
-from agentguard.proxy.publish import Published
-from agentguard.proxy.push import Pushes
+from agentguard.proxy.context import Egress
+from agentguard.proxy.git_push import Pushes
+from agentguard.proxy.listeners import Doors
+from agentguard.proxy.port_forward import Published
 from agentguard.proxy.server import Proxy
 from agentguard.proxy.streams import Traffic
+from agentguard.proxy.task_group import Jobs
 from agentguard.sandbox.netns import Loopback
 
 if TYPE_CHECKING:

@@ -58,7 +58,7 @@ class Rights:
         if not allow or scope == "once" or not question.grant:
             return
         if scope == "always":
-            from agentguard.policy.remember import remember
+            from agentguard.policy.persist_approval import remember
 
             async with _remembering:
                 await asyncio.to_thread(remember, self._config, question.grant, question.table)

@@ -4,14 +4,14 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from agentguard.agents import logins
-from agentguard.packages.preset import Packages
+from agentguard.credentials.logins import selection
+from agentguard.credentials.secrets import Secret
 from agentguard.policy.hosts import parse_target
 from agentguard.policy.schema import Network, Policy
-from agentguard.proxy.credentials import Secret
-from agentguard.proxy.egress import Settings
-from agentguard.proxy.trust import Trust
-from agentguard.proxy.upstream import Upstreams
+from agentguard.proxy.context import Settings
+from agentguard.proxy.tls.ca_bundle import Trust
+from agentguard.proxy.upstream_proxy import Upstreams
+from agentguard.toolchains.preset import Packages
 
 if TYPE_CHECKING:
     from agentguard.daemon.planning.taping import Taping
@@ -50,7 +50,9 @@ def for_run(
     if tape and tape.library:
         secrets, missing = taping.stand_ins(policy, env, tape.library, placeholders), list[str]()
     else:
-        secrets, missing = logins.gather(policy if agent_keys else logins.without_agent_keys(policy), env, placeholders)
+        secrets, missing = selection.gather(
+            policy if agent_keys else selection.without_agent_keys(policy), env, placeholders
+        )
     found = gather(
         policy, secrets, env, repo=repo, data_dir=data_dir, remotes=remotes, placeholders=placeholders, tape=tape
     )

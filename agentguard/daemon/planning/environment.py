@@ -5,12 +5,12 @@ import shutil
 from collections.abc import Mapping
 
 from agentguard import errors, paths
+from agentguard.credentials.secrets import disguise
 from agentguard.errors import Failure
 from agentguard.git.gitconfig import ignore_pattern
 from agentguard.policy.schema import Policy
-from agentguard.proxy import trust
-from agentguard.proxy.credentials import disguise
-from agentguard.proxy.egress import Settings
+from agentguard.proxy.context import Settings
+from agentguard.proxy.tls import ca_bundle
 from agentguard.sandbox.mounts import etc, tool_roots
 from agentguard.sandbox.mounts.builder import OWN
 from agentguard.sandbox.netns import PROXY_PORT
@@ -43,7 +43,7 @@ def host_program(argv0: str, cwd: str, env: Mapping[str, str], repo: str) -> tup
 
 def trust_files(egress: Settings, caller: Mapping[str, str], directory: str) -> dict[str, str]:
     """Where each of the task's files of roots is found inside."""
-    places = {f"{OWN}/{name}": name for name in (trust.BUNDLE, trust.ADDED)} | trust.usual_places(caller)
+    places = {f"{OWN}/{name}": name for name in (ca_bundle.BUNDLE, ca_bundle.ADDED)} | ca_bundle.usual_places(caller)
     return {place: os.path.join(directory, name) for place, name in places.items()} if egress.trust.adds else {}
 
 
@@ -74,7 +74,7 @@ def variables(egress: Settings, caller: Mapping[str, str], *, home: str, task: s
         env[name] = env[name.lower()] = f"http://127.0.0.1:{PROXY_PORT}"
     env["NO_PROXY"] = env["no_proxy"] = "localhost,127.0.0.1,::1"
     if egress.trust.adds:
-        env |= {variable: f"{OWN}/{name}" for variable, name in trust.VARIABLES.items()}
+        env |= {variable: f"{OWN}/{name}" for variable, name in ca_bundle.VARIABLES.items()}
     env |= policy.env.set
     # Whichever way a managed secret got into a variable, its placeholder goes in instead.
     env = {name: disguise(value, egress.every_secret) for name, value in env.items()}

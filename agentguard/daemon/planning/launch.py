@@ -13,6 +13,7 @@ import msgspec
 
 from agentguard import paths
 from agentguard.agents import arguments, home
+from agentguard.credentials.secrets import disguise, files
 from agentguard.daemon.planning import carry, egress, environment, providers
 from agentguard.daemon.planning.needs import Carried, amounts, sandbox_needs
 from agentguard.daemon.planning.request import Caller, Fork, Request
@@ -26,8 +27,7 @@ from agentguard.git.repository import Repository, discover
 from agentguard.policy import commands
 from agentguard.policy.load import load, upgraded
 from agentguard.policy.schema import Policy
-from agentguard.proxy import credentials
-from agentguard.proxy.egress import Settings
+from agentguard.proxy.context import Settings
 from agentguard.sandbox.mounts import tool_roots
 from agentguard.sandbox.mounts.builder import View, compose
 from agentguard.sandbox.spec import Watch
@@ -156,7 +156,7 @@ def plan_resume(task: Task, frozen: Frozen, request: Request, data_dir: str) -> 
     if not network.taping and (task.recorded_to or task.replayed_from):
         notices.append("This run is neither recorded nor replayed: it uses the network.")
     task = msgspec.structs.replace(task, notices=notices, exit_code=None, ended_by=None, ended=None, error=None)
-    hidden = [*frozen.hidden, *credentials.files(network.settings.every_secret)]
+    hidden = [*frozen.hidden, *files(network.settings.every_secret)]
     frozen = msgspec.structs.replace(
         frozen, env=_finding(request.env), hidden=hidden, resumed=resumed or argv != frozen.command
     )
@@ -164,7 +164,7 @@ def plan_resume(task: Task, frozen: Frozen, request: Request, data_dir: str) -> 
     command = run["argv"]
     if setup and never_ran:
         run["argv"] = environment.after_setup(setup, task.worktree, run["argv"])
-    shown = [credentials.disguise(word, network.settings.every_secret) for word in argv]
+    shown = [disguise(word, network.settings.every_secret) for word in argv]
     return Launch(task, frozen, network.settings, _config(request.env), view, run, None, command, network.taping, shown)
 
 
@@ -205,7 +205,7 @@ def _freeze(
     policy, secrets = network.policy, network.every_secret
 
     def disguised(texts: Mapping[str, str]) -> dict[str, str]:
-        return {key: credentials.disguise(text, secrets) for key, text in texts.items()}
+        return {key: disguise(text, secrets) for key, text in texts.items()}
 
     replace, env = msgspec.structs.replace, request.env
     config_dir = paths.config_dir(env)
@@ -220,7 +220,7 @@ def _freeze(
                 override=disguised(policy.agent.override),
             ),
         ),
-        command=[credentials.disguise(word, secrets) for word in request.argv],
+        command=[disguise(word, secrets) for word in request.argv],
         cwd=cwd,
         env=_finding(env),
         umask=request.umask,
@@ -233,11 +233,11 @@ def _freeze(
             data_dir,
             config_dir,
             _config(env),  # it may be a link to somewhere else
-            *credentials.files(secrets),
+            *files(secrets),
         ],
         git_files={},
         remotes=sorted(map(str, network.remotes)),
-        flags=json.loads(credentials.disguise(json.dumps(request.policy), secrets)),
+        flags=json.loads(disguise(json.dumps(request.policy), secrets)),
     )
     if not repository:
         return frozen
@@ -275,7 +275,7 @@ def _equip(
     )
     view = compose(dataclasses.replace(needs, limits=limits, watch=watch))
     task.notices += view.notices
-    if any(credentials.disguise(word, secrets) != word for word in argv):
+    if any(disguise(word, secrets) != word for word in argv):
         task.notices.append("The command's own arguments hold a credential, so the task can read that one.")
     env = environment.variables(network, caller.env, home=view.home, task=task.name)
     run = {

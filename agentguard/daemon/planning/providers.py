@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from agentguard import paths
-from agentguard.agents import arguments, home, personal, providers
+from agentguard.agents import arguments, home, providers, user_config
 from agentguard.agents.lookup import Settings
 from agentguard.agents.providers import Endpoint
+from agentguard.credentials.secrets import Secret
 from agentguard.daemon.planning import environment
 from agentguard.errors import Failure
 from agentguard.policy.schema import Policy
-from agentguard.proxy.credentials import Secret
 
 Committed = Callable[[str], bytes | None]  # from a path in the repository to its content where the task starts
 
@@ -76,7 +76,7 @@ def _outside(run: Run) -> Settings:
     agent = run.policy.agent
 
     def files(path: str) -> Iterator[tuple[str, bytes]]:
-        return _read(personal.on_host(agent, path[2:], run.env) if path.startswith("~/") else path)
+        return _read(user_config.on_host(agent, path[2:], run.env) if path.startswith("~/") else path)
 
     words = run.argv[1:] if arguments.is_agent(agent, run.argv) else []
     return Settings(agent, run.env, words, files, repo=run.repo, cwd=run.cwd)
@@ -114,6 +114,6 @@ def _read(pattern: str) -> Iterator[tuple[str, bytes]]:
         if os.path.isfile(path := os.path.join(folder, found)):
             try:
                 with open(path, "rb") as file:
-                    yield path, file.read(personal.MAX_SETTINGS)
+                    yield path, file.read(user_config.MAX_SETTINGS)
             except OSError:
                 continue

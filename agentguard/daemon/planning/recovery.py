@@ -12,7 +12,7 @@ import sqlite3
 import msgspec
 
 from agentguard.audit import chain
-from agentguard.audit.copies import SOCKETS
+from agentguard.audit.syslog import SOCKETS
 from agentguard.daemon.state import records
 from agentguard.daemon.state.database import AuditRow, Database
 from agentguard.daemon.state.frozen import Frozen

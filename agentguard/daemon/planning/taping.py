@@ -6,18 +6,17 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from agentguard import __version__
-from agentguard.agents import claude, codex
+from agentguard.credentials.logins import claude, codex
+from agentguard.credentials.secrets import Secret, public_start
+from agentguard.credentials.sources import Source
 from agentguard.daemon.state.task import Task, now
 from agentguard.errors import Failure
 from agentguard.policy.load import digest
 from agentguard.policy.schema import Policy
-from agentguard.proxy import credentials
-from agentguard.proxy.credentials import Secret
-from agentguard.proxy.egress import Settings
+from agentguard.proxy.context import Settings
 from agentguard.proxy.recording import format
-from agentguard.proxy.recording.library import Library
+from agentguard.proxy.recording.index import Library
 from agentguard.proxy.recording.recorder import Recorder
-from agentguard.proxy.sources import Source
 
 
 class Taping(NamedTuple):
@@ -49,7 +48,7 @@ def stand_ins(
                 source = claude.StandIn(name, {})
             elif credential.sources == ("login:codex",):
                 source = codex.StandIn(env)
-            value = credentials.public_start(start) + secrets.token_hex(24)
+            value = public_start(start) + secrets.token_hex(24)
             found[name] = Secret(name, value, source, placeholders.get(name))
     return found
 
@@ -68,7 +67,7 @@ def recorder(path: str, task: Task, policy: Policy, settings: Settings, warn: Ca
         _text(task.repository),
         task.base,
         digest(policy),
-        {name: credentials.public_start(secret.value()) for name, secret in settings.secrets.items()},
+        {name: public_start(secret.value()) for name, secret in settings.secrets.items()},
     )
     return Recorder(path, header, settings, task.directory, warn)
 

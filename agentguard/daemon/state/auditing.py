@@ -8,7 +8,7 @@ import sqlite3
 from collections import Counter
 from typing import Any
 
-from agentguard.audit import chain, copies
+from agentguard.audit import chain, syslog
 from agentguard.audit.redaction import Redactor
 from agentguard.audit.redaction import without_queries as without_queries
 from agentguard.daemon.state.database import AuditRow, Database
@@ -32,16 +32,16 @@ class Auditor:
         self._database = database
         self._open: dict[str, tuple[AuditRow, chain.Log]] = {}
         self._lost: Counter[str] = Counter()
-        self._copiers: dict[str, copies.Copier] = {}
+        self._copiers: dict[str, syslog.Copier] = {}
         self._redactors: dict[str, Redactor] = {}
         self._saving: asyncio.TimerHandle | None = None
 
     def begin(self, task: Task, wanted: Audit, **fields: object) -> None:
         """The first record of a run. Nothing runs that cannot be recorded as the policy asks."""
-        socket = "" if wanted.copy == "none" else wanted.socket or copies.SOCKETS[wanted.copy]
+        socket = "" if wanted.copy == "none" else wanted.socket or syslog.SOCKETS[wanted.copy]
         try:
             if socket:
-                copies.check(socket)
+                syslog.check(socket)
         except OSError as error:
             fix = "Name its socket in audit.socket, or take audit.copy out."
             raise Failure(f"cannot copy the audit log to {wanted.copy} at {socket}: {error.strerror}.", fix) from None
@@ -94,8 +94,8 @@ class Auditor:
     def _copy(self, row: AuditRow, line: bytes) -> None:
         if row.socket:
             if row.socket not in self._copiers:
-                self._copiers[row.socket] = copies.Copier(row.socket)
-            if not self._copiers[row.socket].send(copies.message(row.copy, row.task, line)):
+                self._copiers[row.socket] = syslog.Copier(row.socket)
+            if not self._copiers[row.socket].send(syslog.message(row.copy, row.task, line)):
                 self._database.events.tell("uncopied", name=row.task, to=row.copy)
 
     def save(self) -> None:

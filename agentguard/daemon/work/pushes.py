@@ -15,8 +15,8 @@ from agentguard.errors import Failure
 from agentguard.gate.quarantine import Store
 from agentguard.git.command import leashed
 from agentguard.policy.pushes import Update
+from agentguard.proxy.git_push import Findings, Remote
 from agentguard.proxy.pktline import ZERO, Command
-from agentguard.proxy.push import Findings, Remote
 
 if TYPE_CHECKING:
     from agentguard.gate.push_check import Pushed

@@ -12,17 +12,17 @@ import msgspec
 from wsproto.frame_protocol import FrameProtocol, Opcode, ParseFailed
 from wsproto.utilities import ACCEPT_GUID
 
+from agentguard.credentials.redaction import Swapper
 from agentguard.policy.hosts import Target
 from agentguard.policy.schema import Policy
-from agentguard.proxy.body import Body
-from agentguard.proxy.egress import Settings
-from agentguard.proxy.heads import Head
-from agentguard.proxy.peer import Headers, Peer, Rejection, printable
+from agentguard.proxy.context import Settings
+from agentguard.proxy.http.body import Body
+from agentguard.proxy.http.http1 import Headers, Peer, Rejection, printable
+from agentguard.proxy.http.request_validation import Head
 from agentguard.proxy.recording.format import Exchange, Request
-from agentguard.proxy.recording.library import Library, Missed
-from agentguard.proxy.recording.sent import Messages, Sent
-from agentguard.proxy.recording.veil import marker
-from agentguard.proxy.scrub import Swapper
+from agentguard.proxy.recording.index import Library, Missed
+from agentguard.proxy.recording.normalized_request import Messages, Sent
+from agentguard.proxy.recording.redaction import marker
 from agentguard.proxy.streams import Stream
 
 _POLICY_VIOLATION = 1008

@@ -9,14 +9,14 @@ import h11
 from wsproto.frame_protocol import Opcode, ParseFailed
 
 from agentguard.policy.hosts import Target
-from agentguard.proxy.body import Body
-from agentguard.proxy.egress import Settings
-from agentguard.proxy.heads import Head
-from agentguard.proxy.peer import Peer, header
+from agentguard.proxy.context import Settings
+from agentguard.proxy.http.body import Body
+from agentguard.proxy.http.forward import Unanswered
+from agentguard.proxy.http.http1 import Peer, header
+from agentguard.proxy.http.request_validation import Head
 from agentguard.proxy.recording.format import Data, End, Ending, Gap, Header, Request, Response
-from agentguard.proxy.recording.sent import Messages, Sent
+from agentguard.proxy.recording.normalized_request import Messages, Sent
 from agentguard.proxy.recording.writer import Writer
-from agentguard.proxy.relay import Unanswered
 from agentguard.proxy.streams import Stream
 
 _SHORT_BYTES = 64 * 1024  # of an answer that is searched whole for tokens

@@ -1,0 +1,1 @@
+"""Secrets: where they come from, and how they are put into requests and taken out of replies."""

@@ -1,0 +1,129 @@
+"""The keys in a request to a credential's host: ours are made real, and a stranger's is refused.
+
+With a key of its own, a task could store whatever it has read in an account of its own at an allowed host.
+"""
+
+import base64
+import binascii
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+from urllib.parse import parse_qsl, unquote_to_bytes
+
+from agentguard.credentials.secrets import MIN_SEARCHED, Secret
+from agentguard.policy import globs
+from agentguard.policy.hosts import HostPattern
+from agentguard.policy.requests import READINGS, Request
+from agentguard.policy.schema import Credential
+from agentguard.proxy.http.http1 import Headers
+
+HEADERS = frozenset({b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key", b"private-token", b"x-auth-token"})
+PARAMETERS = frozenset({"key", "api_key", "api-key", "apikey", "access_token", "private_token"})
+
+# With these a server could send the secret back compressed.
+_OBSCURING = frozenset({b"accept-encoding", b"sec-websocket-extensions", b"te"})
+# In Basic authentication either half may be the key. A user's name has no such run of characters.
+_LIKE_A_KEY = re.compile(rb"(?=[\w-]{0,64}[0-9])[\w-]{20}")
+# What may stand around a placeholder: `Bearer `, `token `, `Token token="` and the like.
+_SCHEME = re.compile(rb'(?:[A-Za-z-]{1,19} +)?(?:[A-Za-z_]{1,19}=)?"?')
+
+
+class Foreign(Exception):
+    """Its text says where the stranger's key is."""
+
+
+class Keyed(NamedTuple):
+    headers: Headers
+    used: dict[Secret, str]
+    undo: dict[bytes, bytes]  # what to replace in the reply, and by what
+    may_change: bool = False  # one of the host's secrets has a source that can give another
+
+
+def basic(value: bytes) -> bytes | None:
+    scheme, _, encoded = value.partition(b" ")
+    try:
+        return base64.b64decode(encoded.strip(), validate=True) if scheme.lower() == b"basic" else None
+    except binascii.Error:
+        return None
+
+
+def _is_ours(value: bytes, placeholders: set[bytes]) -> bool:
+    if (pair := basic(value)) is not None:
+        halves = pair.split(b":", 1)
+        others = [half for half in halves if half not in placeholders]
+        return len(others) < len(halves) and not any(_LIKE_A_KEY.search(half) for half in others)
+    return any(
+        after in (b"", b'"') and found and _SCHEME.fullmatch(before)
+        for before, found, after in map(value.partition, placeholders)
+    )
+
+
+def is_lent(secret: Secret) -> bool:
+    return secret.source is not None and secret.source.lent
+
+
+def carries(secret: Secret, path: bytes, headers: Headers) -> bool:
+    """Tell whether a request's head has the secret itself anywhere, in any encoding that a server undoes."""
+    text = unquote_to_bytes(b"\n".join((path, *(basic(value) or value for _, value in headers))))
+    return any(value.encode() in text for value in secret.values)
+
+
+def is_for(only: Sequence[str], request: Request) -> bool:
+    """Whether a credential that is `only` for these places may go with the request, however its path is read."""
+    places = (place.partition("/") for place in only)
+    patterns = [f"/{path}" for host, _, path in places if HostPattern.parse(host).matches(request.target, None)]
+    return not only or all(
+        any(globs.matches(reading(pattern), reading(request.path)) for pattern in patterns) for reading in READINGS
+    )
+
+
+async def made_real(headers: Headers, query: str, known: Sequence[tuple[Secret, Credential]], *, tls: bool) -> Keyed:
+    """Raises Foreign. Without `tls` nothing is made real."""
+    carriers = HEADERS | {one.header.lower().encode() for _, one in known if one.header}
+    placeholders = {secret.placeholder.encode(): secret for secret, _ in known if not is_lent(secret)}
+    ours = set(placeholders)
+    for secret in (secret for secret, _ in known if is_lent(secret)):
+        await secret.fresh()
+        ours.update(value.encode() for value in secret.values)
+    strict = not any(one.other_keys for _, one in known)
+    for parameter, text in parse_qsl(query.replace(";", "&")) if strict and query else ():
+        if parameter.lower() in PARAMETERS and text.encode() not in placeholders and _LIKE_A_KEY.search(text.encode()):
+            raise Foreign(f"the parameter {parameter}")
+    keyed = Keyed([(b"Accept-Encoding", b"identity")] if tls else [], {}, {}, any(one.may_change for one, _ in known))
+    for name, value in headers:
+        # Some servers read an underscore in a header's name as a dash.
+        if not {name.lower(), name.lower().replace(b"_", b"-")}.isdisjoint(carriers):
+            if strict and value and value.lower() != b"bearer" and not _is_ours(value, ours):
+                raise Foreign(f"the header {name.decode()}")
+            keyed.headers.append((name, await _swapped(value, placeholders, keyed) if tls else value))
+        # A session's cookie is a key too. No client of an API needs one, but many send back what they were given.
+        elif not (strict and name.lower() == b"cookie") and not (tls and name.lower() in _OBSCURING):
+            keyed.headers.append((name, value))
+    for placeholder, secret in placeholders.items() if tls else ():
+        for real in map(str.encode, secret.values):
+            keyed.undo.update(zip((real, *_in_base64(real)), (placeholder, *_in_base64(placeholder)), strict=True))
+        keyed.undo.update(secret.encodings)
+    return keyed._replace(
+        undo={value: stand_in for value, stand_in in keyed.undo.items() if len(value) >= MIN_SEARCHED}
+    )
+
+
+def _in_base64(text: bytes) -> Iterator[bytes]:
+    """The characters that it alone decides, whatever stands before and after it: there are three ways to fall."""
+    for before in range(3):
+        yield base64.b64encode(bytes(before) + text)[(0, 2, 3)[before] : (before + len(text)) * 4 // 3]
+
+
+async def _swapped(value: bytes, placeholders: dict[bytes, Secret], keyed: Keyed) -> bytes:
+    pair = basic(value)
+    real = pair or value
+    for placeholder, secret in placeholders.items():
+        if placeholder in real:
+            keyed.used[secret] = await secret.fresh()
+            real = real.replace(placeholder, keyed.used[secret].encode())
+    if not pair:
+        return real
+    scheme, _, encoded = value.partition(b" ")
+    for secret in keyed.used if real != pair else ():
+        secret.note_encoding(base64.b64encode(real), encoded.strip())
+    return scheme + b" " + base64.b64encode(real)

@@ -1,0 +1,103 @@
+"""A task's secrets, with the one way of logging in that its agent will use."""
+
+import asyncio
+import functools
+import io
+from collections.abc import Mapping
+
+import msgspec
+
+from agentguard.credentials import secrets
+from agentguard.credentials.logins import claude, codex
+from agentguard.credentials.secrets import Secret
+from agentguard.credentials.sources import Kinds, Missing, Source
+from agentguard.errors import Failure
+from agentguard.policy.hosts import Target
+from agentguard.policy.network import NetworkRules
+from agentguard.policy.schema import Policy
+from agentguard.proxy.authorizer import Nobody
+from agentguard.proxy.context import Egress, Settings
+from agentguard.proxy.tls.ca_bundle import Trust
+from agentguard.proxy.upstream_proxy import Upstreams
+
+_MAX_ANSWER = 1 << 18
+
+WITHIN_REACH = "The access token of Claude Code's own login is within the task's reach. Its refresh token is not."
+
+
+def _post(policy: Policy, env: Mapping[str, str], target: Target, path: str, body: bytes) -> tuple[int, bytes]:
+    """By the route that the task's own connections take. Blocks, in a thread that has no event loop."""
+    trust = Trust(policy.network.extra_ca, (), env, opens=False)
+    settings = Settings(policy, {}, trust, Upstreams(policy.network, env), None, ())
+    headers, out = [(b"Content-Type", b"application/json")], io.BytesIO()
+    status = asyncio.run(Egress(settings, Nobody()).fetch(target, True, path, headers, body, out, _MAX_ANSWER))
+    return status, out.getvalue()
+
+
+def _kinds(policy: Policy, *, refresh: bool) -> Kinds:
+    def find(name: str, env: Mapping[str, str]) -> Source:
+        if name == "codex":
+            may = refresh and not NetworkRules(policy.network, {}).denies(codex.ISSUER)
+            return codex.Subscription(env, functools.partial(_post, policy, env) if may else None)
+        if name not in (simple := {"codex-key": codex.StoredKey, "claude": claude.Lent}):
+            raise Missing(f"there is no source login:{name}", "Name login:claude, login:codex or login:codex-key")
+        return simple[name](env)
+
+    return {"login": find}
+
+
+def gather(
+    policy: Policy, env: Mapping[str, str], placeholders: Mapping[str, str], *, refresh: bool = True
+) -> tuple[dict[str, Secret], list[str]]:
+    """As `credentials.gather`, but a subscription is used only where the agent has no key, and a resumed
+    task goes on in the way that it began. Blocks."""
+    kinds = _kinds(policy, refresh=refresh)
+    ways = {name: policy.credentials[name] for name in policy.agent.keys if name in policy.credentials}
+    logins = [name for name in ways if _is_login(policy, name)]
+    began_with_login = any(name in placeholders for name in logins)
+    others = {
+        name: one for name, one in policy.credentials.items() if name not in (ways if began_with_login else logins)
+    }
+    found, notices = secrets.gather(msgspec.structs.replace(policy, credentials=others), env, placeholders, kinds)
+    missing = []
+    for name in logins if began_with_login or not placeholders else ():
+        for text in policy.credentials[name].sources:
+            try:
+                if found.keys().isdisjoint(ways):
+                    found[name] = secrets.read(name, text, env, placeholders.get(name), kinds)
+            except Missing as error:
+                missing.append(error)
+    if ways and found.keys().isdisjoint(ways) and not any(one.required is False for one in ways.values()):
+        raise _no_way_in(policy, [name for name in ways if name in others], missing)
+    if any(isinstance(secret.source, claude.Lent) for secret in found.values()):
+        notices.append(WITHIN_REACH)
+    return found, notices
+
+
+def without_agent_keys(policy: Policy) -> Policy:
+    others = {name: one for name, one in policy.credentials.items() if name not in policy.agent.keys}
+    return msgspec.structs.replace(policy, credentials=others)
+
+
+def _is_login(policy: Policy, name: str) -> bool:
+    return all(text.startswith("login:") for text in policy.credentials[name].sources)
+
+
+def _no_way_in(policy: Policy, keys: list[str], logins: list[Missing]) -> Failure:
+    """Names what was tried, and each way to mend it."""
+    firsts = [policy.credentials[name].sources[0] for name in keys]
+    variables = [text.removeprefix("env:") for text in firsts if text.startswith("env:")]
+    tried = [error.why for error in logins]
+    ways = [f"{error.fix} to use a subscription." for error in logins]
+    if variables:
+        tried.append(f"none of {', '.join(variables)} is set" if variables[1:] else f"{variables[0]} is not set")
+        ways.append(f"{'Or ' * bool(ways)}export {variables[0]}=...{' or another of them' * bool(variables[1:])}.")
+    # Not read again for the reason: a command may ask for a password.
+    tried += (
+        f"the {text.partition(':')[0]} that credentials.{name}.source names gave nothing"
+        for name, text in zip(keys, firsts, strict=True)
+        if not text.startswith("env:")
+    )
+    if keys:
+        ways.append(f"A key can also come from a file, the keyring or a command: set credentials.{keys[0]}.source.")
+    return Failure(f"no key or login for {policy.agent.command}: {', and '.join(tried)}.", " ".join(ways))

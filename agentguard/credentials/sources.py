@@ -1,0 +1,132 @@
+"""Where secrets come from. Everything here blocks, and no error quotes what was read."""
+
+import contextlib
+import math
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Mapping
+
+from agentguard import paths
+from agentguard.util.fds import memory_file
+from agentguard.util.search_path import SearchPath
+
+CACHE_SECONDS = 60
+COMMAND_SECONDS = 60  # enough to unlock a password manager
+_MAX_BYTES = 1 << 16
+
+
+class Missing(Exception):
+    def __init__(self, why: str, fix: str) -> None:
+        super().__init__(why)
+        self.why = why
+        self.fix = fix
+
+
+class Source:
+    lasts: float = CACHE_SECONDS  # how long a value is used before it is read again
+    files: tuple[str, ...] = ()  # where the secret is kept, which no sandbox may see
+    lent = False  # the task holds the secret itself, and the proxy only tells it from a stranger's
+
+    def read(self) -> str:
+        """Raises Missing if there is no secret to be had."""
+        raise NotImplementedError
+
+    def renew(self, refused: str) -> str:
+        """A server has answered this value with a 401."""
+        return self.read()
+
+    def placeholder(self, value: str) -> str | None:
+        """A random stand-in, for a program that needs one of a special shape."""
+        return None
+
+    def home(self, placeholder: str) -> dict[str, str]:
+        """Files for a task's HOME, for a program that looks for the secret there."""
+        return {}
+
+
+class Variable(Source):
+    lasts = math.inf
+
+    def __init__(self, name: str, env: Mapping[str, str]) -> None:
+        self._name, self._value = name, env.get(name, "").strip()
+
+    def read(self) -> str:
+        if not self._value:
+            raise Missing(f"{self._name} is not set", f"export {self._name}=...")
+        return self._value
+
+
+class File(Source):
+    lasts = 0
+
+    def __init__(self, path: str, env: Mapping[str, str]) -> None:
+        self._written = path
+        self.files = (paths.expand(path, env),)
+
+    def read(self) -> str:
+        with contextlib.suppress(OSError), open(self.files[0], encoding="utf-8-sig", errors="replace") as file:
+            if value := file.read(_MAX_BYTES).strip():
+                return value
+        raise Missing(f"{self._written} is missing or empty", f"Put the key in {self._written}")
+
+
+class Command(Source):
+    def __init__(self, script: str, env: Mapping[str, str]) -> None:
+        self._argv = ["/bin/sh", "-c", script]
+        self._env = dict(env)
+
+    def _missing(self, status: int | None) -> Missing:
+        how = "took too long" if status is None else f"ended with status {status}" if status else "printed nothing"
+        return Missing(f"its command {how}", "Run that command yourself to see why")
+
+    def read(self) -> str:
+        """In HOME, so that nothing in a repository has a say. What it writes to stderr may quote the secret."""
+        home = paths.home(self._env)
+        # Not a pipe, which an agent that the command leaves running would keep open.
+        with memory_file(b"") as output:
+            process = subprocess.Popen(
+                self._argv,
+                cwd=home if os.path.isdir(home) else "/",
+                env=SearchPath(self._env, self._env.get("PWD")).environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            try:
+                status = process.wait(COMMAND_SECONDS)
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+                raise self._missing(None) from None
+            value = os.pread(output.fileno(), _MAX_BYTES, 0).decode(errors="replace").strip()
+        if status or not value:
+            raise self._missing(status)
+        return value
+
+
+class Keyring(Command):
+    """In a process of its own, since the library finds the keyring by the caller's variables."""
+
+    def __init__(self, name: str, env: Mapping[str, str]) -> None:
+        super().__init__("", env)
+        self._name = name
+        self._argv = paths.python_command("agentguard.credentials.keyring", name)
+
+    def _missing(self, status: int | None) -> Missing:
+        if status == 0:
+            return Missing(f"the keyring has no {self._name}", f"agentguard secret set {self._name}")
+        return Missing("the keyring is locked, or there is none", "Unlock it from a desktop session")
+
+
+Kinds = Mapping[str, Callable[[str, Mapping[str, str]], Source]]
+KINDS: Kinds = {"env": Variable, "file": File, "command": Command, "keyring": Keyring}
+
+
+def find(text: str, env: Mapping[str, str], more: Kinds | None = None) -> Source:
+    """`text` is `KIND:PLACE`, and `env` is the caller's."""
+    kind, _, place = text.partition(":")
+    if not (make := {**KINDS, **(more or {})}.get(kind)):
+        raise Missing(f"{kind}: cannot be used here", "Name another source")
+    return make(place, env)

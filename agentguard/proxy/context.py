@@ -1,0 +1,198 @@
+"""All that one task's connections share."""
+
+import asyncio
+import contextlib
+import io
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import IO, NamedTuple, Protocol
+
+import h11
+
+from agentguard.credentials import injection
+from agentguard.credentials.secrets import Secret
+from agentguard.policy.hosts import HostPattern, Target
+from agentguard.policy.network import NetworkRules, private_address_refusal
+from agentguard.policy.schema import Credential, Policy
+from agentguard.proxy import limits
+from agentguard.proxy.authorizer import Keeper, Overseer
+from agentguard.proxy.dial import Dialer, Private
+from agentguard.proxy.http.body import Body
+from agentguard.proxy.http.http1 import Headers, Peer, Rejection
+from agentguard.proxy.http.request_validation import Head
+from agentguard.proxy.streams import Stream, Traffic, Turns
+from agentguard.proxy.tls.ca_bundle import Trust
+from agentguard.proxy.upstream_proxy import Upstream, Upstreams
+
+_PAGE_BYTES = 8 * 1024 * 1024
+
+
+class Fetch(Protocol):
+    async def __call__(self, target: Target, tls: bool, path: str, headers: Mapping[str, str], /) -> tuple[int, bytes]:
+        """A GET of the daemon's own: its status and the start of its body. Raises OSError."""
+
+
+class Indexes(Protocol):
+    """The package indexes that the user's tools are set to use."""
+
+    secrets: dict[str, Secret]
+    secret_hosts: dict[str, list[str]]
+    configured: list[Target]
+
+    async def find(self, host: str, fetch: Fetch) -> dict[Target, bool]: ...
+
+    def saw(self, target: Target, path: str) -> None: ...
+
+
+class Tape(Protocol):
+    """A recording that is being made, or replayed."""
+
+    offline: bool  # no server may be reached
+
+    async def answer(self, head: Head, body: Body, client: Peer, forward: Callable[[Head], Awaitable[None]]) -> None:
+        """`forward` passes the request to its server."""
+
+    def unread(self, target: Target) -> None:
+        """A connection is not HTTP/1.1."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What is settled before the sandbox exists."""
+
+    policy: Policy
+    secrets: Mapping[str, Secret]
+    trust: Trust
+    upstreams: Upstreams
+    indexes: Indexes | None
+    remotes: Collection[Target]  # the repository's, so that a push to one is seen
+
+    @property
+    def every_secret(self) -> list[Secret]:
+        return [
+            *self.secrets.values(),
+            *(self.indexes.secrets.values() if self.indexes else ()),
+            *self.upstreams.secrets,
+        ]
+
+
+class Line(NamedTuple):
+    """A connection to a server that speaks HTTP, or for plain HTTP to the upstream proxy."""
+
+    peer: Peer
+    target: Target
+    tls: bool
+    via: Upstream | None  # only if it reads the requests
+
+    async def request(self, method: bytes, path: bytes, headers: Headers) -> h11.Request:
+        if self.via:
+            path = b"http://" + str(self.target).removesuffix(":80").encode() + path
+            headers = [*headers, *await self.via.authorization()]
+        return h11.Request(method=method, target=path, headers=headers)
+
+
+def rules_of(policy: Policy, secrets: Collection[str], indexes: Indexes | None) -> NetworkRules:
+    hosts = {name: policy.credentials[name].hosts for name in secrets}
+    rules = NetworkRules(policy.network, hosts, indexes.secret_hosts if indexes else {})
+    rules.indexes = dict.fromkeys(indexes.configured if indexes else (), True)
+    return rules
+
+
+class Egress:
+    def __init__(self, settings: Settings, overseer: Overseer) -> None:
+        self.settings = settings
+        self.policy = settings.policy
+        self.overseer = overseer
+        self.tape: Tape | None = None
+        self.turns = Turns()
+        self.traffic = Traffic()
+        self.keeper = Keeper(rules_of(self.policy, settings.secrets, settings.indexes), overseer, self._find_indexes)
+        self._dialer = Dialer(settings.upstreams, settings.trust.roots, self.turns, self.traffic, overseer.carried)
+
+    @property
+    def rules(self) -> NetworkRules:
+        return self.keeper.rules
+
+    def adopt(self, policy: Policy) -> None:
+        """A person has added to the policy."""
+        rules = rules_of(policy, self.settings.secrets, self.settings.indexes)
+        rules.indexes = self.rules.indexes
+        self.policy, self.keeper.rules = policy, rules
+
+    async def _find_indexes(self, host: str) -> dict[Target, bool]:
+        return await self.settings.indexes.find(host, self.page) if self.settings.indexes else {}
+
+    def credentials(self, target: Target, *, tls: bool = True) -> list[tuple[Secret, Credential]]:
+        """For plain HTTP, those that the host has on any port: none is sent, but no other key may be."""
+        own, indexes = self.settings.secrets, self.settings.indexes
+        names = self.rules.credentials_for(target) or self.rules.credentials_for(Target(target.host, 443)) * (not tls)
+        found = [(own[name], self.policy.credentials[name]) for name in names if name in own]
+        return found + [(indexes.secrets[name], Credential()) for name in names if indexes and name not in own]
+
+    def opens(self, target: Target) -> bool:
+        pushed_to = (HostPattern.parse(rule.repository.partition("/")[0]) for rule in self.policy.network.push)
+        return (
+            bool(self.rules.credentials_for(target))
+            or any(self.policy.credentials[name].guards(target.host) for name in self.settings.secrets)
+            or self.rules.has_rules(target)
+            or target in self.settings.remotes
+            or any(pattern.matches(target, (443,)) for pattern in pushed_to)
+        )
+
+    async def _open(self, target: Target, via: Upstream | None, *, tunnel: bool) -> Stream:
+        if self.tape and self.tape.offline:
+            raise Rejection(502, "a replay has no network.")
+        try:
+            return await self._dialer.open(target, self.rules.route(target), via, tunnel=tunnel)
+        except Private:
+            raise self.keeper.refuse(target, private_address_refusal(target)) from None
+
+    async def stream(self, target: Target, *, direct: bool = False) -> Stream:
+        via = None if direct else self._dialer.upstream(target, self.rules.route(target), plain_http=False)
+        return await self._open(target, via, tunnel=True)
+
+    async def line(self, target: Target, *, tls: bool) -> Line:
+        via = None if tls else self._dialer.upstream(target, self.rules.route(target), plain_http=True)
+        if tls:
+            stream = await self._dialer.secured(await self.stream(target), target)
+        else:
+            stream = await self._open(target, via, tunnel=False)
+        return Line(Peer(stream, we_serve=False), target, tls, via)
+
+    async def page(self, target: Target, tls: bool, path: str, headers: Mapping[str, str], /) -> tuple[int, bytes]:
+        if self.rules.denies(target):
+            raise PermissionError
+        out = io.BytesIO()
+        given = [(name.encode(), value.encode()) for name, value in headers.items()]
+        return await self.fetch(target, tls, path, given, None, out, _PAGE_BYTES), out.getvalue()
+
+    async def fetch(
+        self, target: Target, tls: bool, path: str, headers: Headers, body: bytes | None, out: IO[bytes], limit: int
+    ) -> int:
+        """A request of the proxy's own, whose answer no sandbox sees. Stops at the limit. Raises OSError."""
+        try:
+            if known := self.credentials(target, tls=tls):
+                headers = (await injection.made_real(headers, "", known, tls=tls)).headers
+            headers = [(b"Host", str(target).removesuffix(":443" if tls else ":80").encode()), *headers]
+            headers += [(b"Content-Length", b"%d" % len(body))] if body else []
+            async with asyncio.timeout(limits.FETCH_SECONDS):
+                line = await self.line(target, tls=tls)
+                with contextlib.closing(line.peer.stream):
+                    request = await line.request(b"POST" if body else b"GET", path.encode(), headers)
+                    for event in (request, h11.Data(data=body or b""), h11.EndOfMessage()):
+                        await line.peer.send(event)
+                    return await _save(line.peer, out, limit)
+        except (Rejection, injection.Foreign, h11.ProtocolError):
+            raise ConnectionError from None
+
+
+async def _save(server: Peer, out: IO[bytes], limit: int) -> int:
+    status = 0
+    while out.tell() < limit and not isinstance(event := await server.next_event(), h11.EndOfMessage):
+        if isinstance(event, h11.Data):
+            out.write(event.data)
+        elif isinstance(event, h11.Response | h11.InformationalResponse):
+            status = event.status_code
+        else:
+            raise ConnectionResetError
+    return status

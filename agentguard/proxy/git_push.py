@@ -1,0 +1,135 @@
+"""A git push over HTTP. It waits whole on the disk while its refs face the policy and its pack faces the gate."""
+
+import asyncio
+import contextlib
+import tempfile
+from collections.abc import AsyncIterator, Collection, Sequence
+from typing import IO, NamedTuple, Protocol
+
+from agentguard.credentials import injection
+from agentguard.errors import Failure
+from agentguard.policy import pushes, requests
+from agentguard.policy.pushes import Push, Update
+from agentguard.policy.values import size
+from agentguard.policy.verdicts import Verdict
+from agentguard.proxy import limits, pktline
+from agentguard.proxy.authorizer import Refused
+from agentguard.proxy.context import Egress
+from agentguard.proxy.http.body import Body
+from agentguard.proxy.http.http1 import Peer, Rejection, header, printable
+from agentguard.proxy.http.request_validation import Head
+from agentguard.proxy.pktline import Command
+
+_SERVICE = "/git-receive-pack"
+_MAX_LISTED = 20
+
+
+def is_push(head: Head) -> bool:
+    """Whether any server might take it for one."""
+    request = head.request
+    named = "receive-pack" in requests.loosest(request.path).rpartition("/")[2] or _SERVICE[1:] in request.query.lower()
+    return head.has_body and (named or b"receive-pack" in header(head.headers, b"content-type"))
+
+
+def _most_bytes(egress: Egress) -> int:
+    """Pushes wait on the disk, where together they may take no more than the task may."""
+    return min(limits.PUSH_BYTES, size(egress.policy.limits.disk) // limits.PUSHES)
+
+
+class Remote:
+    """The repository that is pushed to, read with the push's own key. Raises OSError."""
+
+    def __init__(self, egress: Egress, head: Head, directory: str) -> None:
+        self._egress = egress
+        self._request = head.request
+        self._directory = directory
+        self._headers = [one for one in head.headers if one[0].lower() in (*injection.HEADERS, b"user-agent")]
+
+    async def _fetch(self, path: str, body: bytes | None, out: IO[bytes]) -> None:
+        request = self._request
+        headers = self._headers + [(b"Content-Type", b"application/x-git-upload-pack-request")] * bool(body)
+        path, most = request.path.removesuffix(_SERVICE) + path, _most_bytes(self._egress)
+        if await self._egress.fetch(request.target, request.tls, path, headers, body, out, most) != 200:
+            raise ConnectionError
+        out.seek(0)
+
+    async def tips(self) -> dict[str, str]:
+        with tempfile.TemporaryFile(dir=self._directory) as out:
+            await self._fetch("/info/refs?service=git-upload-pack", None, out)
+            try:
+                return await asyncio.to_thread(pktline.read_tips, out)
+            except pktline.Malformed:
+                raise ConnectionError from None
+
+    async def download(self, wants: Collection[str], haves: Collection[str], out: IO[bytes]) -> int:
+        """Returns where in `out` the pack begins."""
+        await self._fetch("/git-upload-pack", pktline.fetch_request(wants, haves), out)
+        with contextlib.suppress(pktline.Malformed):  # `PACK` is no length
+            while True:
+                start = out.tell()
+                pktline.read_line(out)
+        return start
+
+
+class Findings(NamedTuple):
+    updates: list[Update]
+    held: dict[str, str]
+
+
+class Inspector(Protocol):
+    async def __call__(self, body: IO[bytes], start: int, commands: Sequence[Command], remote: Remote) -> Findings:
+        """The pack is in `body`, from `start` on. Raises Failure if it cannot be judged."""
+
+
+class Pushes:
+    def __init__(self, egress: Egress, inspect: Inspector, directory: str) -> None:
+        self._egress = egress
+        self._inspect = inspect
+        self._directory = directory
+        self._places = asyncio.Semaphore(limits.PUSHES)
+
+    @contextlib.asynccontextmanager
+    async def judged(self, head: Head, body: Body, client: Peer) -> AsyncIterator[bool]:
+        """Gives whether the push may pass. If not, the client has had its answer."""
+        request = head.request
+        plain = request.path.endswith(_SERVICE) and requests.loosest(request.path) == request.path.lower()
+        if not plain or request.query or request.methods != ("POST",) or header(head.headers, b"content-encoding"):
+            raise self._refuse(head, "it looks like a push, but is not one as git sends it")
+        async with self._places:
+            with tempfile.TemporaryFile(dir=self._directory) as body.kept:
+                if not await body.gather(most := _most_bytes(self._egress)):
+                    raise Rejection(413, f"the push is over the limit of {most >> 20} MiB.")
+                yield await self._may_pass(head, body.kept, client)
+
+    def _refuse(self, head: Head, reason: str) -> Refused:
+        return self._egress.keeper.refuse(head.request.target, Verdict("deny", reason), str(head.request))
+
+    async def _may_pass(self, head: Head, body: IO[bytes], client: Peer) -> bool:
+        try:
+            sent = await asyncio.to_thread(pktline.read_commands, body)
+        except pktline.Malformed as error:
+            raise self._refuse(head, f"it is not a push that can be read: {error}") from None
+        if not sent.commands:
+            if body.read(1):
+                raise self._refuse(head, "it is a push that names no ref")
+            return True  # git tries its key so before it sends a large pack
+        request, held = head.request, []
+        push = Push(request.target, request.path.removesuffix(_SERVICE), (), sent.options)
+        try:
+            found = await self._inspect(body, body.tell(), sent.commands, Remote(self._egress, head, self._directory))
+            verdict = pushes.decide(self._egress.policy.network.push, push._replace(updates=found.updates))
+            if held := [f"{path}: {why}" for path, why in found.held.items()]:
+                paths = ", ".join(list(found.held)[:3]) + (f" and {len(held) - 3} more" if len(held) > 3 else "")
+                verdict = Verdict("deny", f"the gate holds {paths}", "release that, or merge the branch and push it")
+        except Failure as failure:
+            verdict = Verdict("deny", f"the gate cannot judge it: {failure.message.rstrip('.')}")
+        try:
+            await self._egress.keeper.settle(request.target, verdict, client.stream, f"the push to {push.repository}")
+        except Refused as refused:
+            if not sent.capabilities & {b"report-status", b"report-status-v2"}:
+                raise
+            details = [f"agentguard: {refused.text}", *(f"  held: {one}" for one in held[:_MAX_LISTED])]
+            report = pktline.refusal(sent, printable(f"agentguard: {refused.verdict.reason}"), map(printable, details))
+            await client.answer("application/x-git-receive-pack-result", report)
+            return False
+        return True

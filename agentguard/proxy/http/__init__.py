@@ -1,0 +1,1 @@
+"""HTTP/1.1 on connections that the proxy intercepts."""

@@ -1,0 +1,57 @@
+"""A request's body, passed on as it comes. Its start is kept, to be read for a decision or sent again."""
+
+import io
+from collections.abc import AsyncIterator
+from typing import IO
+
+import h11
+
+from agentguard.proxy import limits
+from agentguard.proxy.http.http1 import Peer
+
+
+class Body:
+    def __init__(self, client: Peer) -> None:
+        self.kept: IO[bytes] = io.BytesIO()
+        self.limit = 0  # of what is kept
+        self.is_kept = True  # all that has come so far
+        self._client = client
+        self._size = 0
+        self._ended = False
+
+    async def _next(self) -> bytes:
+        event = await self._client.next_event()
+        if not isinstance(event, h11.Data | h11.EndOfMessage):
+            raise ConnectionResetError
+        self._ended = isinstance(event, h11.EndOfMessage)
+        return bytes(event.data) if isinstance(event, h11.Data) else b""
+
+    def _keep(self, data: bytes) -> None:
+        self.kept.seek(self._size)
+        self.kept.write(data)
+        self._size += len(data)
+
+    async def gather(self, limit: int) -> bool:
+        """Read it into `kept`, and say whether all of it fits."""
+        if self._client.http.they_are_waiting_for_100_continue:
+            await self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
+        while not self._ended and self._size <= limit:
+            self._keep(await self._next())
+        self.kept.flush()
+        self.kept.seek(0)
+        return self._ended
+
+    async def pieces(self) -> AsyncIterator[bytes]:
+        """From its start."""
+        if not self.is_kept:
+            raise ConnectionResetError
+        for at in range(0, self._size, limits.READ_BYTES):
+            await self._client.stream.turns.take()
+            self.kept.seek(at)
+            yield self.kept.read(limits.READ_BYTES)
+        while not self._ended:
+            if data := await self._next():
+                self.is_kept = self.is_kept and self._size + len(data) <= self.limit
+                if self.is_kept:
+                    self._keep(data)
+                yield data

@@ -1,0 +1,140 @@
+"""Carrying one HTTP exchange, or raw bytes, between a client and a server. Nothing is buffered whole."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+
+import h11
+
+from agentguard.credentials.redaction import Scrubber
+from agentguard.proxy.http.body import Body
+from agentguard.proxy.http.http1 import Headers, Peer, Rejection, header
+from agentguard.proxy.streams import CAN_POUR, Plain, Stream
+
+# Sees an answer's status before the client does, and may raise to keep the answer from it.
+Check = Callable[[int], Awaitable[None]]
+_Answer = h11.Response | h11.InformationalResponse
+
+
+class Unanswered(Rejection):
+    def __init__(self) -> None:
+        super().__init__(502, "the server hung up, or its answer is not HTTP.")
+
+
+async def _copy(
+    source: Stream, sink: Stream, change: Callable[[bytes], bytes], first: Callable[[], Awaitable[None]] | None = None
+) -> None:
+    if first:
+        await first()
+    if CAN_POUR and change is bytes and isinstance(source, Plain) and isinstance(sink, Plain):
+        await source.pour(sink)
+    else:
+        while data := await source.read():
+            await sink.write(change(data))
+    await sink.end()
+
+
+async def splice(
+    client: Stream,
+    server: Stream,
+    change_reply: Callable[[bytes], bytes] = bytes,
+    before_sending: Callable[[], Awaitable[None]] | None = None,
+) -> None:
+    """Copy both ways until both have ended, or either breaks."""
+    up = asyncio.create_task(_copy(client, server, bytes, before_sending))
+    down = asyncio.create_task(_copy(server, client, change_reply))
+    try:
+        await asyncio.wait((up, down), return_when=asyncio.FIRST_EXCEPTION)
+        if up.done() and isinstance(up.exception(), BrokenPipeError | ConnectionResetError):
+            await asyncio.wait([down], timeout=1)  # a server that stopped listening may have said why
+    finally:
+        for task in (up, down):
+            task.cancel()
+        outcomes = await asyncio.gather(up, down, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, Exception) and not isinstance(outcome, OSError):
+            raise outcome
+
+
+async def exchange(
+    client: Peer, server: Peer, request: h11.Request, body: Body, scrubber: Scrubber, check: Check
+) -> None:
+    """The body goes up while the answer comes down: a server may answer early, or ask for the body."""
+    upload = asyncio.create_task(_upload(client, server, request, body))
+    download = asyncio.create_task(_download(server, client, scrubber, check))
+    try:
+        await asyncio.wait((upload, download), return_when=asyncio.FIRST_COMPLETED)
+        if not download.done():
+            await upload  # it ends only by raising: the client has gone, or sent nonsense
+        upgraded = await download
+    finally:
+        for task in (upload, download):
+            task.cancel()
+        await asyncio.gather(upload, download, return_exceptions=True)
+    if upgraded:
+        from agentguard.proxy.http.websocket import WebSocketScrubber  # slow to load, and seldom needed
+
+        await splice(client.raw(), server.raw(), WebSocketScrubber(scrubber).feed if scrubber.active else bytes)
+
+
+async def _upload(client: Peer, server: Peer, request: h11.Request, body: Body) -> None:
+    async def sent(event: h11.Event) -> bool:
+        with contextlib.suppress(OSError):
+            await server.send(event)
+            return True
+        return False  # the server has hung up; what it said first still goes to the client
+
+    if await sent(request):
+        async for data in body.pieces():
+            if not await sent(h11.Data(data=data)):
+                break
+        else:
+            # Trailers are dropped: they are headers that nothing here has looked at.
+            await sent(h11.EndOfMessage())
+            # Notice a client that leaves: a model would go on writing, at the user's cost.
+            if not client.http.trailing_data[0] and not await client.stream.peek(1):
+                raise ConnectionResetError
+    await asyncio.Future()
+
+
+async def _download(server: Peer, client: Peer, scrubber: Scrubber, check: Check) -> bool:
+    """Returns whether the connection has switched protocols."""
+    while True:
+        try:
+            event = await server.next_event()
+        except (h11.RemoteProtocolError, OSError):
+            raise Unanswered from None
+        if isinstance(event, _Answer):
+            await check(event.status_code)
+            await client.send(_scrubbed(event, scrubber))
+            if event.status_code == 101:
+                return True
+        elif isinstance(event, h11.Data):
+            if data := scrubber.feed(bytes(event.data)):
+                await client.send(h11.Data(data=data))
+        elif isinstance(event, h11.EndOfMessage):
+            if rest := scrubber.flush():
+                await client.send(h11.Data(data=rest))
+            await client.send(h11.EndOfMessage())
+            return False
+        else:
+            raise Unanswered
+
+
+def _scrubbed(answer: _Answer, scrubber: Scrubber) -> _Answer:
+    headers = answer.headers.raw_items()
+    if scrubber.active:
+        _check_readable(answer.status_code, headers)
+    text = b"\n".join((answer.reason, *map(b"\n".join, headers)))
+    if answer.http_version == b"1.1" and scrubber.whole(text) == text:
+        return answer
+    headers = [(scrubber.whole(name), scrubber.whole(value)) for name, value in headers]
+    return type(answer)(status_code=answer.status_code, headers=headers, reason=scrubber.whole(answer.reason))
+
+
+def _check_readable(status: int, headers: Headers) -> None:
+    """What cannot be searched for the secret does not go in."""
+    encoded = header(headers, b"content-encoding") not in (b"", b"identity")
+    other_protocol = status == 101 and header(headers, b"upgrade") != b"websocket"
+    if encoded or other_protocol or header(headers, b"sec-websocket-extensions"):
+        raise Rejection(502, "the server's answer is encoded, though we asked for it plain, and may hold a secret.")

@@ -1,0 +1,175 @@
+"""The requests of one client's connection, each decided on and passed to its server."""
+
+import contextlib
+import functools
+from collections.abc import Collection
+
+from agentguard.credentials import injection
+from agentguard.credentials.injection import Keyed
+from agentguard.credentials.redaction import Scrubber
+from agentguard.credentials.secrets import Secret
+from agentguard.policy import requests
+from agentguard.policy.hosts import HostPattern, Target
+from agentguard.policy.verdicts import Verdict
+from agentguard.proxy import dial, git_push, limits
+from agentguard.proxy.authorizer import Refused
+from agentguard.proxy.context import Egress, Line
+from agentguard.proxy.http import forward
+from agentguard.proxy.http.body import Body
+from agentguard.proxy.http.http1 import Peer, header
+from agentguard.proxy.http.request_validation import Head
+
+
+class _Renewed(Exception):
+    """The server has refused a secret, and there is a newer one."""
+
+
+def admits_later(egress: Egress, target: Target) -> bool:
+    """Tell whether the decision on a host waits for its request, which may be one that nobody is to be asked about."""
+    hosts = (HostPattern.parse(place.partition("/")[0]) for place in egress.policy.network.quiet_requests)
+    return any(host.matches(target, (443,)) for host in hosts) and egress.rules.connection(target).unknown
+
+
+class Conversation:
+    def __init__(self, egress: Egress, pushes: git_push.Pushes, client: Peer) -> None:
+        self._egress = egress
+        self._pushes = pushes
+        self._client = client
+        self._line: Line | None = None
+        self._admitted: dict[Target, bool] = {}  # the last host, and whether it took a person's yes
+
+    def admitted(self, target: Target, *, by_person: bool) -> None:
+        self._admitted = {target: by_person}
+
+    def close(self) -> None:
+        if self._line:
+            self._line.peer.stream.close()
+        self._line = None
+
+    async def answer(self, head: Head) -> None:
+        egress, client, target = self._egress, self._client, head.request.target
+        self._look_for_placeholders(head)
+        if target not in self._admitted:
+            if admits_later(egress, target) and injection.is_for(egress.policy.network.quiet_requests, head.request):
+                verdict = Verdict("deny", "network.quiet_requests names it", f"run with --allow {target.host}", True)
+                raise egress.keeper.refuse(target, verdict, str(head.request))
+            self.admitted(target, by_person=await egress.keeper.connection(target, client.stream))
+        body = Body(client)
+        if not egress.tape:
+            return await self._pass_on(head, body)
+        if egress.tape.offline and egress.opens(target):
+            await self._decide(head, body)
+        return await egress.tape.answer(head, body, client, functools.partial(self._pass_on, body=body))
+
+    async def _pass_on(self, head: Head, body: Body) -> None:
+        egress, client, target = self._egress, self._client, head.request.target
+        head = head.unambiguous() if (opened := egress.opens(target)) else head
+        keyed = await self._keyed(head)  # first, so that nobody is asked about what is refused anyway
+        if opened:
+            await self._decide(head, body)
+        if git_push.is_push(head):
+            async with self._pushes.judged(head, body, client) as may_pass:
+                if may_pass:
+                    await self._forward(head, body, keyed)
+        else:
+            body.limit = limits.REPLAY_BYTES if any(secret.may_change for secret in keyed.used) else 0
+            await self._forward(head, body, keyed)
+
+    def _look_for_placeholders(self, head: Head) -> None:
+        """Not in the body: what an agent tells its model may well quote its environment."""
+        target = head.request.target
+        own = {secret for secret, _ in self._egress.credentials(target, tls=head.request.tls)}
+        if others := [secret for secret in self._egress.settings.secrets.values() if secret not in own]:
+            text = b"\n".join((head.path, *(injection.basic(value) or value for _, value in head.headers)))
+            for secret in others:
+                if secret.placeholder.encode() in text:
+                    self._egress.overseer.misplaced(secret.name, target)
+
+    async def _decide(self, head: Head, body: Body) -> None:
+        egress, request = self._egress, head.request
+        target, rules = request.target, egress.rules
+        is_json = header(head.headers, b"content-type").partition(b";")[0].strip() == b"application/json"
+        if rules.reads_bodies(target) and is_json and not request.query and await body.gather(limits.REPLAY_BYTES):
+            request = request._replace(is_graphql_query=requests.is_graphql_query(body.kept.read()))
+        verdict = rules.request(request._replace(has_body=head.has_body))
+        if verdict.unknown and self._admitted[target]:
+            verdict = Verdict("allow", "the user has allowed this connection")
+        await egress.keeper.settle(target, verdict, self._client.stream, str(request))
+        if egress.settings.indexes and target in rules.indexes:
+            egress.settings.indexes.saw(target, request.path)
+
+    async def _keyed(self, head: Head) -> Keyed:
+        request = head.request
+        if not (known := self._egress.credentials(request.target, tls=request.tls)):
+            self._check_lent(head, own=(), has_other_key=False)
+            return Keyed(head.headers, {}, {})
+        try:
+            keyed = await injection.made_real(head.headers, request.query, known, tls=request.tls)
+        except injection.Foreign as where:
+            name = next((secret.name for secret, _ in known if secret.name in self._egress.policy.credentials), "")
+            fix = f"set credentials.{name}.other_keys = true" if name else ""
+            verdict = Verdict("deny", f"{where} has another key than this task's own", fix)
+            raise self._egress.keeper.refuse(request.target, verdict, str(request)) from None
+        for secret, credential in known:
+            if secret in keyed.used and not injection.is_for(credential.only, request):
+                raise self._not_for(secret.name, request)
+        self._check_lent(head, own=[secret for secret, _ in known], has_other_key=bool(keyed.used))
+        return keyed
+
+    def _check_lent(self, head: Head, *, own: Collection[Secret], has_other_key: bool) -> None:
+        """Hold a secret that the task has itself to `only`, on each host that would accept it.
+
+        The task could put it anywhere in a request, so at the secret's own hosts every request counts as carrying it.
+        """
+        request = head.request
+        for secret in self._egress.settings.secrets.values():
+            if injection.is_lent(secret):
+                credential = self._egress.policy.credentials[secret.name]
+                accepted = secret in own or credential.guards(request.target.host)
+                carried = accepted and injection.carries(secret, head.path, head.headers)
+                counts = carried or (secret in own and not has_other_key)
+                if counts and not injection.is_for(credential.only, request):
+                    raise self._not_for(secret.name, request)
+
+    def _not_for(self, credential: str, request: requests.Request) -> Refused:
+        verdict = Verdict("deny", f"{credential} is not for this request", f"add it to credentials.{credential}.only")
+        return self._egress.keeper.refuse(request.target, verdict, str(request))
+
+    async def _forward(self, head: Head, body: Body, keyed: Keyed) -> None:
+        with contextlib.suppress(_Renewed):
+            return await self._exchange(head, body, keyed, may_renew=True)
+        self.close()
+        return await self._exchange(head, body, keyed, may_renew=False)
+
+    async def _exchange(self, head: Head, body: Body, keyed: Keyed, *, may_renew: bool) -> None:
+        target, tls, line = head.request.target, head.request.tls, self._line
+        same = line is not None and (line.target, line.tls) == (target, tls)
+        reused = line is not None and same and line.peer.stream.is_quiet() and line.peer.next_cycle()
+        if not line or not reused:
+            self.close()
+            self._line = line = await self._egress.line(target, tls=tls)
+        if keyed.may_change:  # while a person was asked, or since the server refused it
+            keyed = await self._keyed(head)
+        for secret in keyed.used:
+            self._egress.overseer.used(secret.name, target, str(head.request))
+        request = await line.request(head.method, head.path, keyed.headers)
+        # An upstream proxy's own error pages may quote the request that it was sent.
+        passwords = (value for name, value in request.headers.raw_items() if name.lower().startswith(b"proxy-"))
+        undo = keyed.undo | {value.partition(b" ")[2]: b"" for value in passwords}
+        check = functools.partial(_check, line, keyed, body if may_renew else None)
+        try:
+            await forward.exchange(self._client, line.peer, request, body, Scrubber(undo), check)
+        except forward.Unanswered:
+            if reused:
+                # The server had closed it, as it may. So do we, and the client tries again as it would outside.
+                raise ConnectionResetError from None
+            raise
+
+
+async def _check(line: Line, keyed: Keyed, body: Body | None, status: int) -> None:
+    if status == 407 and line.via:
+        raise dial.refused_by(line.via, line.target, status)
+    if status == 401 and body:
+        renewed = [await secret.replaces(value) for secret, value in keyed.used.items()]
+        if any(renewed) and body.is_kept:
+            raise _Renewed

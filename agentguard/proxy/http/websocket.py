@@ -1,0 +1,38 @@
+"""Taking secrets out of a server's WebSocket frames, where one could straddle two of them."""
+
+from wsproto.frame_protocol import FrameProtocol, Opcode, ParseFailed
+
+from agentguard.credentials.redaction import Scrubber
+
+
+class WebSocketScrubber:
+    def __init__(self, scrubber: Scrubber) -> None:
+        self._scrubber = scrubber
+        self._from_server = FrameProtocol(client=True, extensions=[])
+        self._to_client = FrameProtocol(client=False, extensions=[])
+
+    def feed(self, data: bytes) -> bytes:
+        try:
+            return self._scrubbed(data)
+        except ParseFailed:
+            raise ConnectionAbortedError from None
+
+    def _scrubbed(self, data: bytes) -> bytes:
+        scrubber, out = self._scrubber, bytearray()
+        self._from_server.receive_bytes(data)
+        for frame in self._from_server.received_frames():
+            if isinstance(frame.payload, tuple):
+                code, reason = frame.payload
+                out += self._to_client.close(code, scrubber.whole(reason.encode()).decode())
+                continue
+            payload = frame.payload.encode() if isinstance(frame.payload, str) else bytes(frame.payload)
+            if frame.opcode == Opcode.PING:
+                out += self._to_client.ping(scrubber.whole(payload))
+            elif frame.opcode == Opcode.PONG:
+                out += self._to_client.pong(scrubber.whole(payload))
+            else:
+                clean = scrubber.feed(payload) + (scrubber.flush() if frame.message_finished else b"")
+                # Secrets are ASCII, so text is never cut inside a character.
+                text = isinstance(frame.payload, str)
+                out += self._to_client.send_data(clean.decode() if text else clean, frame.message_finished)
+        return bytes(out)

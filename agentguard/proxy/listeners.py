@@ -1,0 +1,114 @@
+"""The sockets inside a sandbox by which its connections reach the proxy, and the resolver that leads to them."""
+
+import asyncio
+import contextlib
+import functools
+import socket
+
+from agentguard.policy.hosts import WEB_PORTS, Target
+from agentguard.policy.network import LOCALHOST
+from agentguard.proxy import dns, limits
+from agentguard.proxy.context import Egress
+from agentguard.proxy.dns import Code
+from agentguard.proxy.server import Proxy
+from agentguard.proxy.streams import Plain
+from agentguard.proxy.task_group import Jobs
+from agentguard.sandbox.netns import PROXY_PORT, RESOLVER, Loopback, ready
+
+_ANY = "0.0.0.0"
+_OWN = "127.0.0.1"
+
+
+class Doors:
+    def __init__(self, inside: Loopback, jobs: Jobs, egress: Egress, proxy: Proxy) -> None:
+        self._inside = inside
+        self._jobs = jobs
+        self._egress = egress
+        self._proxy = proxy
+        self._names = dns.Names()
+        self._direct: dict[tuple[str, int], Target] = {}
+        self._listening: set[tuple[str, int]] = set()
+        self._binding = asyncio.Lock()
+
+    async def open(self) -> list[str]:
+        """Returns a notice for each granted address that cannot be dialled inside."""
+        jobs, inside = self._jobs, self._inside
+        jobs.serve(await inside.listen(_OWN, PROXY_PORT), functools.partial(self._proxy.by_proxy_port, inside))
+        for port in WEB_PORTS:
+            jobs.serve(await inside.listen(_ANY, port), self._by_address)
+        jobs.serve(await inside.listen(*RESOLVER), self._answer_stream)
+        datagrams = await inside.datagrams(*RESOLVER)
+        jobs.start(self._answer_datagrams(datagrams), datagrams)
+        notices = []
+        for target in sorted(self._egress.rules.addresses()):
+            address = _OWN if target.host == LOCALHOST else target.host
+            self._direct[address, target.port] = target
+            if not await self._listen(address, target.port):
+                notices.append(f"{target} can be reached only by programs that use the proxy variables.")
+        return notices
+
+    async def _listen(self, address: str, port: int) -> bool:
+        """Only on the one address, and only when it is wanted: a server inside may want the same port."""
+        async with self._binding:
+            if (address, port) in self._listening or (port in WEB_PORTS and address.startswith("127.")):
+                return True
+            if len(self._listening) < limits.LISTENERS:
+                with contextlib.suppress(OSError):
+                    self._jobs.serve(await self._inside.listen(address, port), self._by_address)
+                    self._listening.add((address, port))
+            return (address, port) in self._listening
+
+    async def _by_address(self, connection: socket.socket) -> None:
+        address, port = connection.getsockname()[:2]
+        host = self._names.by_address.get(address)
+        if target := Target(host, port) if host else self._direct.get((address, port)):
+            await self._proxy.by_address(connection, target)
+
+    async def _answer(self, packet: bytes) -> bytes | None:
+        if not (query := dns.parse(packet)):
+            return None
+        if not (host := query.host):
+            return dns.answer(query, Code.NO_SUCH_NAME if query.question else Code.MALFORMED)
+        if f".{host}".endswith(f".{LOCALHOST}"):
+            return dns.answer(query, Code.FINE, _OWN)
+        if not query.wants_address:
+            return dns.answer(query, Code.FINE)
+        if not await self._egress.keeper.name(host):
+            return dns.answer(query, Code.NO_SUCH_NAME)
+        if not (address := self._names.address(host)):
+            return dns.answer(query, Code.FAILED)
+        for port in self._egress.rules.ports(host):
+            await self._listen(address, port)
+        return dns.answer(query, Code.FINE, address)
+
+    async def _answer_datagrams(self, resolver: socket.socket) -> None:
+        places = asyncio.Semaphore(limits.QUERIES)
+
+        async def reply(packet: bytes, sender: tuple[str, int]) -> None:
+            try:
+                if answer := await self._answer(packet):
+                    resolver.sendto(answer, sender)
+            finally:
+                places.release()
+
+        while True:
+            await ready(resolver)
+            await self._egress.turns.take()
+            with contextlib.suppress(OSError):
+                packet, sender = resolver.recvfrom(1500)
+                await places.acquire()
+                self._jobs.start(reply(packet, sender))
+
+    async def _answer_stream(self, connection: socket.socket) -> None:
+        client = Plain(connection, self._egress.turns)
+        while True:
+            await client.turns.take()
+            async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
+                end = 2 + int.from_bytes((await client.peek(2))[:2])
+                if len(await client.peek(end)) < end:
+                    return
+                data = await client.read()
+                client.unread(data[end:])
+                if not (answer := await self._answer(data[2:end])):
+                    return
+                await client.write(len(answer).to_bytes(2) + answer)

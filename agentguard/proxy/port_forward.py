@@ -1,0 +1,64 @@
+"""A sandbox's ports on the host's loopback."""
+
+import asyncio
+import contextlib
+import errno
+import socket
+
+from agentguard.errors import Failure
+from agentguard.proxy.http import forward
+from agentguard.proxy.local import OWN_PORTS
+from agentguard.proxy.streams import Plain, Turns
+from agentguard.proxy.task_group import Jobs
+from agentguard.sandbox.netns import Loopback
+
+
+def _listen(port: int) -> socket.socket:
+    listener = socket.create_server(("127.0.0.1", port), backlog=128)
+    listener.setblocking(False)
+    return listener
+
+
+class Published:
+    def __init__(self, inside: Loopback, jobs: Jobs, turns: Turns) -> None:
+        self._inside = inside
+        self._jobs = jobs
+        self._turns = turns
+        self._accepting: dict[int, asyncio.Task[None]] = {}
+        self.ports: dict[int, int] = {}  # the sandbox's, by the host's
+
+    def add(self, host_port: int | None, port: int) -> int:
+        """Without a host port, the same number if that is free, and else any. Returns the one taken."""
+        if port in OWN_PORTS:
+            raise Failure(f"port {port} is agentguard's own inside a task.", "Have the server listen on another.")
+        if known := next((at for at, to in self.ports.items() if to == port and host_port in (None, at)), None):
+            return known
+        try:
+            listener = _listen(port if host_port is None else host_port)
+        except OSError as error:
+            if host_port is not None or error.errno not in (errno.EADDRINUSE, errno.EACCES):
+                why = errno.errorcode.get(error.errno or 0)
+                reason = {"EADDRINUSE": "it is in use", "EACCES": "it takes root"}.get(why or "", error.strerror)
+                raise Failure(
+                    f"cannot listen on port {host_port or port} of this machine: {reason}.",
+                    f"Name another, or 0:{port} for any free one.",
+                ) from None
+            listener = _listen(0)
+        taken: int = listener.getsockname()[1]
+        self.ports[taken] = port
+        self._accepting[taken] = self._jobs.serve(listener, lambda connection: self._carry(connection, port))
+        return taken
+
+    async def remove(self, host_port: int | None, port: int) -> None:
+        """Connections that are open go on."""
+        if not (found := [at for at, to in self.ports.items() if to == port and host_port in (None, at)]):
+            raise Failure(f"port {port} is not published so.", "See `agentguard show`.")
+        jobs = [self._accepting.pop(at) for at in found]
+        for at, job in zip(found, jobs, strict=True):
+            del self.ports[at]
+            job.cancel()
+        await asyncio.wait(jobs)
+
+    async def _carry(self, connection: socket.socket, port: int) -> None:
+        with contextlib.closing(await self._inside.connect(port)) as server:
+            await forward.splice(Plain(connection, self._turns), Plain(server, self._turns))

@@ -1,0 +1,79 @@
+"""All that runs for one task's network, so that it is bounded, and ends with the task."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import h11
+
+from agentguard.proxy import limits
+from agentguard.proxy.http.http1 import Rejection
+from agentguard.proxy.streams import Turns
+from agentguard.sandbox.netns import ready
+
+_log = logging.getLogger(__name__)
+
+
+class Jobs:
+    def __init__(self, turns: Turns) -> None:
+        self._turns = turns
+        self._running: set[asyncio.Task[None]] = set()
+        self._connections = 0
+        self._closed = False
+
+    def start(self, work: Coroutine[Any, Any, None], owned: socket.socket | None = None) -> "asyncio.Task[None]":
+        """The socket is closed when the work has ended, even if it never began."""
+
+        def ended(job: "asyncio.Task[None]") -> None:
+            self._running.discard(job)
+            if owned:
+                owned.close()
+            error = None if job.cancelled() else job.exception()
+            if error and not isinstance(error, OSError | h11.ProtocolError | Rejection):  # else either side has gone
+                # Not its text, which could quote a header.
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                _log.error("a connection was dropped after a %s in %s", type(error).__name__, place.name)
+
+        self._running.add(job := asyncio.create_task(work))
+        job.add_done_callback(ended)
+        if self._closed:
+            job.cancel()
+        return job
+
+    def serve(
+        self, listener: socket.socket, handle: Callable[[socket.socket], Awaitable[None]]
+    ) -> "asyncio.Task[None]":
+        return self.start(self._accept(listener, handle), listener)
+
+    async def _accept(self, listener: socket.socket, handle: Callable[[socket.socket], Awaitable[None]]) -> None:
+        async def counted(connection: socket.socket) -> None:
+            try:
+                await handle(connection)
+            finally:
+                self._connections -= 1
+
+        while True:
+            await ready(listener)
+            await self._turns.take()
+            try:
+                connection, _ = listener.accept()
+            except OSError:
+                await asyncio.sleep(0.05)  # the client has left, or there is no descriptor to be had
+                continue
+            connection.setblocking(False)
+            if self._connections < limits.CONNECTIONS:
+                self._connections += 1
+                self.start(counted(connection), connection)
+                continue
+            with connection, contextlib.suppress(OSError):
+                connection.send(b"HTTP/1.1 503 agentguard: over %d connections at once\r\n\r\n" % limits.CONNECTIONS)
+
+    async def close(self) -> None:
+        self._closed = True
+        for job in self._running:
+            job.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)

@@ -1,0 +1,1 @@
+"""The task's certificate authority, the trusted roots, and the ClientHello parser."""

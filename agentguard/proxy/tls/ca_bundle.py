@@ -1,0 +1,130 @@
+"""Whom the proxy trusts, and whom programs in a sandbox are told to trust."""
+
+import contextlib
+import functools
+import os
+import re
+import ssl
+import stat
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from agentguard import paths
+from agentguard.errors import Failure
+from agentguard.proxy.tls import jks
+
+if TYPE_CHECKING:
+    from agentguard.proxy.tls.ca import Authority
+
+BUNDLE, ADDED, KEYSTORE = "ca-bundle.pem", "ca-added.pem", "cacerts"
+# For programs that bring roots of their own. Node's names roots to add, and the others name them all.
+VARIABLES = dict.fromkeys(
+    (
+        "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT", "CARGO_HTTP_CAINFO",
+        "AWS_CA_BUNDLE", "NIX_SSL_CERT_FILE", "DENO_CERT", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+    ),
+    BUNDLE,
+) | {"NODE_EXTRA_CA_CERTS": ADDED}  # fmt: skip
+
+SYSTEM_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+)
+_MAX_BYTES = 4 * 1024 * 1024
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
+
+
+def _certificates(path: str) -> str:
+    """The certificates alone: a PEM file may hold a private key too."""
+    status = os.stat(path)
+    return _read(path, status.st_ino, status.st_ctime_ns) if stat.S_ISREG(status.st_mode) else ""
+
+
+@functools.lru_cache(maxsize=16)
+def _read(path: str, *version: int) -> str:
+    with open(path, "rb") as file:
+        content = file.read(_MAX_BYTES)
+    if content.startswith(b"\x30\x82"):
+        return ssl.DER_cert_to_PEM_cert(content)
+    return "".join(f"{found}\n" for found in _CERTIFICATE.findall(content.decode("latin-1").replace("\r", "")))
+
+
+@functools.lru_cache(maxsize=16)
+def _checked(certificates: str) -> str:
+    ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=certificates or "none")
+    return certificates
+
+
+@functools.lru_cache(maxsize=16)
+def _beyond(known: str, certificates: str) -> str:
+    squeezed = "".join(known.split())
+    return "".join(f"{one}\n" for one in _CERTIFICATE.findall(certificates) if "".join(one.split()) not in squeezed)
+
+
+def extra_roots(files: Iterable[str], env: Mapping[str, str]) -> str:
+    found = ""
+    for path in (paths.expand(file, env) for file in files):
+        try:
+            found += _checked(_certificates(path))
+        except ssl.SSLError:
+            raise Failure(f"network.extra_ca: {path} holds no certificate.", "Name a PEM or DER file.") from None
+        except OSError as error:
+            raise Failure(f"network.extra_ca: cannot read {path}: {error.strerror}.", "Correct the path.") from None
+    return found
+
+
+class Trust:
+    def __init__(
+        self, extra_ca: Iterable[str], tools_ca: Iterable[str], env: Mapping[str, str], *, opens: bool
+    ) -> None:
+        """The roots that the caller's variables and tools name are trusted too, as they are outside."""
+        system = next((_certificates(path) for path in SYSTEM_BUNDLES if os.path.exists(path)), "")
+        self._system, self._extra = system, extra_roots(extra_ca, env)
+        for path in dict.fromkeys((*tools_ca, *(env.get(name, "") for name in VARIABLES))):
+            with contextlib.suppress(OSError):
+                if os.path.isabs(path) and (more := _beyond(system + self._extra, _certificates(path))):
+                    self._extra += _checked(more)
+        self.roots = system + self._extra
+        self._authority: Authority | None = None
+        if opens:
+            from agentguard.proxy.tls import ca  # a tenth of a second
+
+            self._authority = ca.Authority()
+        self._added = self._extra + (self._authority.certificate if self._authority else "")
+
+    def server_context(self, host: str) -> ssl.SSLContext:
+        assert self._authority is not None
+        return self._authority.server_context(host)
+
+    @property
+    def adds(self) -> bool:
+        """If not, the system's own roots are all that programs inside need."""
+        return bool(self._added)
+
+    def write(self, directory: str) -> None:
+        """The files of roots that a sandbox is shown."""
+        if not self.adds:
+            return
+        os.makedirs(directory, exist_ok=True)
+        bundle, added = (self._system + self._added).encode(), self._added.encode()
+        for name, content in {BUNDLE: bundle, ADDED: added, KEYSTORE: jks.of(self._system, self._added)}.items():
+            with open(os.path.join(directory, name), "wb") as file:
+                file.write(content)
+
+
+def usual_places(env: Mapping[str, str]) -> dict[str, str]:
+    """The host's files in which programs look for roots unbidden, and which of ours stands in for each."""
+    places = dict.fromkeys(SYSTEM_BUNDLES, BUNDLE) | dict.fromkeys(jks.places(env), KEYSTORE)
+    return {os.path.realpath(path): name for path, name in places.items() if os.path.isfile(path)}
+
+
+@functools.lru_cache(maxsize=4)
+def client_context(roots: str) -> ssl.SSLContext:
+    """Shared between tasks, since loading the system's roots takes tens of milliseconds."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.set_alpn_protocols(["http/1.1"])
+    if roots:
+        context.load_verify_locations(cadata=roots)
+    return context

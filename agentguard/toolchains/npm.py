@@ -1,0 +1,127 @@
+"""npm. It tells where its files are, and they are read, since it prints no token and masks parts of URLs."""
+
+import base64
+import json
+import os
+import re
+from collections.abc import Mapping
+
+from agentguard.toolchains.cache import Answer, remembered
+from agentguard.toolchains.host_env import Outside, real
+from agentguard.toolchains.settings import Index, Settings, basic, locate
+
+_FLAGS = ("--offline", "--no-update-notifier", "--logs-max=0", "--no-timing")
+_PLACES = ("userconfig", "globalconfig", "prefix")
+_SWITCHES = "audit engine-strict fund ignore-scripts legacy-peer-deps package-lock save-exact update-notifier"
+_MENTIONS = re.compile(r"^\s*[^#;=\n]*(registry|_auth|_password|cafile|prefix|globalconfig)", re.MULTILINE)
+_REGISTRY = re.compile(r"(@[\w.~-]+:)?registry")
+_CREDENTIAL = re.compile(r"(//[!-~]+):(_authToken|_auth|_password)")
+_VARIABLE = re.compile(r"\$\{([^${}?]+)(\?)?\}")
+
+
+def _parse(text: str, env: Mapping[str, str]) -> dict[str, str]:
+    def expand(word: str) -> str:
+        return _VARIABLE.sub(lambda found: env.get(found[1], "" if found[2] else found[0]), word)
+
+    values = {}
+    for line in map(str.strip, text.splitlines()):
+        if line.startswith("["):
+            break
+        key, _, value = map(str.strip, line.partition("="))
+        if not key or key[0] in "#;":
+            continue
+        if quoted := re.fullmatch(r"""(["'])(.*)\1""", value):
+            value = quoted[2]
+        else:
+            value = re.sub(r"\\([#;\\])", r"\1", re.split(r"(?<!\\)[#;]", value)[0].strip())
+        values[expand(key)] = expand(value)
+    return values
+
+
+def _variables(env: Mapping[str, str]) -> dict[str, str]:
+    found = {name[11:]: value for name, value in env.items() if name[:11].lower() == "npm_config_" and value}
+    return {key if key.startswith("//") else key.lower(): value for key, value in found.items()}
+
+
+def _values(outside: Outside) -> dict[str, str]:
+    variables = _variables(outside.env)
+    places = {key: variables[key] for key in _PLACES if key in variables and outside.holds(variables[key])}
+    user = places.get("userconfig", f"{outside.home}/.npmrc")
+    builtin, likely = None, []
+    if program := outside.which("npm"):
+        builtin = real(program).rsplit("/", 2)[0] + "/npmrc"
+        likely = ["/etc/npmrc", os.path.dirname(os.path.dirname(program)) + "/etc/npmrc"]
+    files = outside.read([builtin, *likely, user])
+    system = places.get("globalconfig")
+    if program and not system and (places or any(map(_MENTIONS.search, files.values()))):
+        env = {f"npm_config_{key}": path for key, path in places.items()}
+
+        def ask() -> Answer:
+            return {"file": outside.run([program, "config", "get", "globalconfig", *_FLAGS], env).strip()}
+
+        system = remembered(outside, "npm", [program, *files], env, ask)["file"]
+    values: dict[str, str] = {}
+    for text in outside.read([builtin, system, user]).values():
+        values |= _parse(text, outside.env)
+    return values | variables
+
+
+def _decoded(text: str) -> str:
+    return base64.b64decode(text + "==").decode()
+
+
+def _credential(settings: Settings, index: Index, place: str, field: str, values: Mapping[str, str]) -> dict[str, str]:
+    value = values[f"{place}:{field}"]
+    if field == "_authToken":
+        token = settings.conceal(index, "token", value)
+        return {f"{place}:_authToken": token} if token else {}
+    if field == "_auth":
+        user, _, password = _decoded(value).partition(":")
+    else:
+        user, password = values.get(f"{place}:username", ""), _decoded(value)
+    login = settings.login(index, user, password)
+    return {f"{place}:_auth": basic(*login)} if login else {}
+
+
+def read(settings: Settings) -> None:
+    values = _values(settings.outside)
+    settings.ca_files += filter(None, [values.get("cafile"), settings.outside.path("NODE_EXTRA_CA_CERTS")])
+    settings.uses_default = not values.get("registry")
+    inside = {key: url for key, value in values.items() if _REGISTRY.fullmatch(key) and (url := settings.add(value))}
+    plain = {index.target: index for index in settings.indexes if not index.tls}
+    for key, value in values.items():
+        if (
+            not (found := _CREDENTIAL.fullmatch(key))
+            or not value
+            or _VARIABLE.search(value)
+            or "@" in key.split("/")[2]
+        ):
+            continue
+        place, field = found.groups()
+        try:
+            # A project often names the registry of a scope, and the user's file only holds the token for it.
+            index = plain.get(locate("npm", f"http:{place}").target) or locate("npm", f"https:{place}")
+            inside |= _credential(settings, index, place, field, values)
+        except ValueError:
+            settings.notice(f"an {field} line is left out, because its address or its base64 is not valid.")
+            continue
+        settings.indexes.append(index)
+    lines = [f"{key}={json.dumps(value)}\n" for key, value in inside.items()]
+    for key in _SWITCHES.split():
+        # A variable's name has underscores.
+        if (value := values.get(key.replace("-", "_")) or values.get(key, "")) in ("true", "false"):
+            lines.append(f"{key}={value}\n")
+    if lines:
+        settings.files[".npmrc"] = "".join(lines)
+
+
+def default(outside: Outside) -> str | None:
+    if not (program := outside.which("npm")):
+        return None
+
+    def ask() -> Answer:
+        # npm refuses to read one file twice.
+        without = [f"--userconfig={os.devnull}", f"--globalconfig={os.devnull}/none"]
+        return {"url": outside.run([program, "config", "get", "registry", *without, *_FLAGS], {}).strip()}
+
+    return remembered(outside, "npm-default", [program], {}, ask)["url"]

@@ -1,0 +1,107 @@
+"""pip, which can list its settings and has its default in its help."""
+
+import ast
+import os
+import re
+import sys
+from collections.abc import Iterator
+
+from agentguard.toolchains import uv
+from agentguard.toolchains.cache import Answer, remembered
+from agentguard.toolchains.host_env import Outside, Unusable
+from agentguard.toolchains.settings import Settings, is_true
+
+_KEYS = ("index-url", "extra-index-url", "no-index", "trusted-host", "cert")
+_VARIABLES = tuple("PIP_" + key.upper().replace("-", "_") for key in _KEYS)
+_SECTIONS = ("global", "install", ":env:")  # the last one wins
+_FLAGS = ("--disable-pip-version-check", "--no-input", "--log", os.devnull)
+# A Python without pip still has the wheel from which it puts pip in virtual environments.
+_MODULE = """
+import glob, runpy, sys, sysconfig
+for folder in sysconfig.get_config_var("WHEEL_PKG_DIR"), sysconfig.get_path("stdlib") + "/ensurepip/_bundled":
+    sys.path += glob.glob(folder + "/pip-*.whl") if folder else []
+runpy.run_module("pip", run_name="__main__")
+"""
+
+
+def _commands(outside: Outside, program: str | None) -> Iterator[list[str]]:
+    if program and os.path.basename(program).startswith("pip"):
+        yield [program]
+    for python in dict.fromkeys((outside.which("python3"), sys.executable)):
+        if python and outside.holds(python):
+            yield [python, "-I", "-B", "-c", _MODULE]
+
+
+def _program(outside: Outside) -> str | None:
+    return outside.which("pip") or outside.which("pip3") or outside.which("python3")
+
+
+def _first(outside: Outside, program: str | None, arguments: list[str], env: dict[str, str]) -> str:
+    failures = []
+    for command in _commands(outside, program):
+        try:
+            return outside.run([*command, *arguments, *_FLAGS], env)
+        except Unusable as failure:
+            failures.append(failure)
+    raise failures[0] if failures else Unusable("there is no pip outside the repository")
+
+
+def read(settings: Settings) -> None:
+    outside = settings.outside
+    env = {name: outside.env[name] for name in _VARIABLES if outside.env.get(name)}
+    if chosen := outside.path("PIP_CONFIG_FILE"):
+        env["PIP_CONFIG_FILE"] = chosen
+    settings.ca_files += filter(None, [outside.path("REQUESTS_CA_BUNDLE")])
+    program = _program(outside)
+    programs = [program] if program else []
+    folders = ["/etc", f"{outside.home}/.pip", *(f"{one}/pip" for one in (outside.config_home, *outside.config_dirs))]
+    folders += [os.path.dirname(os.path.dirname(one)) for one in programs]
+    files = {} if chosen == os.devnull else outside.read([*(f"{folder}/pip.conf" for folder in folders), chosen])
+    text = " ".join([*env, *files.values()]).lower()
+    if "index" not in text and "cert" not in text:
+        return
+
+    def ask() -> Answer:
+        lines = _first(outside, program, ["config", "list"], env).splitlines()
+        listed = dict(line.partition("=")[::2] for line in lines)
+        names = [(key, f"{section}.{key}") for section in _SECTIONS for key in _KEYS]
+        return {key: value for key, name in names if name in listed and (value := ast.literal_eval(listed[name]))}
+
+    try:
+        _apply(settings, remembered(outside, "pip", [*programs, *files], env, ask))
+    except Unusable:
+        if "index" in text:
+            raise
+
+
+def _apply(settings: Settings, answer: Answer) -> None:
+    settings.ca_files += filter(None, [answer.get("cert")])
+    if is_true(answer.get("no-index", "")):
+        settings.uses_default = False
+        return
+    settings.uses_default = "index-url" not in answer
+    inside = {key: [*filter(None, map(settings.add, answer.get(key, "").split()))] for key in _KEYS[:2]}
+    # pip passes over an index without TLS unless it is named here.
+    plain = {name for index in settings.indexes if not index.tls for name in (index.target.host, str(index.target))}
+    inside["trusted-host"] = [host for host in answer.get("trusted-host", "").split() if host.lower() in plain]
+    if lines := "".join(f"{key} = {' '.join(values)}\n" for key, values in inside.items() if values):
+        settings.files[".config/pip/pip.conf"] = f"[global]\n{lines}"
+
+
+def default(outside: Outside) -> str | None:
+    program = _program(outside)
+
+    def ask() -> Answer:
+        text = _first(outside, program, ["download", "--help"], {"PIP_CONFIG_FILE": os.devnull})
+        found = re.search(r"--index-url <url>[^(]*\(default:?\s+(https://[^\s)]+)\)", text)
+        if not found:
+            raise Unusable("its help names none")
+        return {"url": found[1]}
+
+    try:
+        return remembered(outside, "pip-default", [program or sys.executable], {}, ask)["url"]
+    except Unusable:
+        # The project's own pip may be the only one, and uv has the same default.
+        if url := uv.default(outside):
+            return url
+        raise

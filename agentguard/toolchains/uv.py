@@ -1,0 +1,87 @@
+"""uv. It has no stable way to list its settings and it masks passwords, so its files are read."""
+
+import os
+import re
+from typing import Any
+
+from agentguard.toolchains.cache import Answer, remembered
+from agentguard.toolchains.host_env import Outside, Unusable
+from agentguard.toolchains.settings import Settings, is_true, parse_toml, toml_table
+
+_COPIED = ("name", "explicit", "format", "authenticate", "ignore-error-codes")
+_NAMED = re.compile(r"(?:([\w.-]+)=)?(.*)")
+
+
+def _layers(outside: Outside) -> list[dict[str, Any]]:
+    """The variables, then each file. The first one wins."""
+    env = outside.env
+    indexes = []
+    for variable in ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL"):
+        for name, url in (_NAMED.findall(word)[0] for word in env.get(variable, "").split()):
+            is_default = variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
+            indexes.append({"url": url, "default": is_default} | ({"name": name} if name else {}))
+    if chosen := outside.path("UV_CONFIG_FILE"):
+        files = [chosen]
+    elif is_true(env.get("UV_NO_CONFIG", "")):
+        files = []
+    else:
+        system = [f"{folder}/uv/uv.toml" for folder in (*outside.config_dirs, "/etc")]
+        files = [f"{outside.config_home}/uv/uv.toml", *[*filter(os.path.isfile, system)][:1]]
+    variables = {"index": indexes, "index-strategy": env.get("UV_INDEX_STRATEGY")}
+    return [variables, *(parse_toml(path, text) for path, text in outside.read(files).items())]
+
+
+def _first(layers: list[dict[str, Any]], key: str) -> Any:
+    return next((layer[key] for layer in layers if layer.get(key) is not None), None)
+
+
+def _section(settings: Settings, layers: list[dict[str, Any]]) -> dict[str, Any]:
+    """The keys that the top level and `[pip]` have in common."""
+    main, extra = _first(layers, "index-url"), [url for layer in layers for url in layer.get("extra-index-url", [])]
+    section = {
+        "index-url": main and settings.add(main),
+        "extra-index-url": [*filter(None, map(settings.add, extra))],
+        "index-strategy": _first(layers, "index-strategy"),
+    }
+    return {key: value for key, value in section.items() if value}
+
+
+def read(settings: Settings) -> None:
+    outside = settings.outside
+    layers = _layers(outside)
+    settings.ca_files += filter(None, [outside.path("SSL_CERT_FILE")])
+    if _first(layers, "no-index"):
+        settings.uses_default = False
+        return
+    indexes, names = [], set()
+    for entry in (entry for layer in layers for entry in layer.get("index", [])):
+        name, is_default = entry.get("name"), bool(entry.get("default"))
+        if (name and name in names) or (is_default and not settings.uses_default and not name):
+            continue
+        names.add(name)
+        variable = "UV_INDEX_" + re.sub(r"[^A-Z0-9]", "_", (name or "").upper())
+        user, password = (outside.env.get(f"{variable}_{part}", "") for part in ("USERNAME", "PASSWORD"))
+        if url := settings.add(entry["url"], user=user, password=password):
+            # uv uses the first default. A later one serves only the projects that name it.
+            role = {("default" if settings.uses_default else "explicit"): True} if is_default else {}
+            indexes.append({key: entry[key] for key in _COPIED if key in entry} | {"url": url} | role)
+        settings.uses_default &= not is_default
+    settings.uses_default &= not _first(layers, "index-url")
+    text = toml_table("", _section(settings, layers))
+    text += toml_table("[pip]", _section(settings, [layer.get("pip", {}) for layer in layers]))
+    if settings.indexes:
+        settings.files[".config/uv/uv.toml"] = text + "".join(toml_table("[[index]]", index) for index in indexes)
+
+
+def default(outside: Outside) -> str | None:
+    if not (program := outside.which("uv")):
+        return None
+
+    def ask() -> Answer:
+        text = outside.run([program, "pip", "install", "--help"], {})
+        found = re.search(r"--index-url <INDEX_URL>.*?default:\s+<?(https://[^\s>)]+)", text, re.DOTALL)
+        if not found:
+            raise Unusable("its help names none")
+        return {"url": found[1]}
+
+    return remembered(outside, "uv-default", [program], {}, ask)["url"]
