@@ -3,7 +3,7 @@
 import json
 import tomllib
 
-from agentguard.daemon.live.alerts import MAX_OF_A_KIND
+from agentguard.runner.alerts import MAX_OF_A_KIND
 
 from support.servers import API, BEARER, OTHER
 from support.shell import Shell

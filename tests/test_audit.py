@@ -10,7 +10,7 @@ import pytest
 
 from agentguard.audit import chain
 from agentguard.audit.verify import verify
-from agentguard.daemon.state.auditing import without_queries
+from agentguard.daemon.state.audit_writer import without_queries
 
 from support.servers import API, BEARER, OTHER
 from support.shell import Shell

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from agentguard.daemon.actions.settling import Pace
+from agentguard.daemon.watchers.auto_checkpoint import Pace
 from agentguard.errors import Failure
 from agentguard.gate.checkpoint_store import Checkpoint, making_room
 

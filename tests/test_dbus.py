@@ -15,8 +15,8 @@ from dbus_fast import Message
 from test_approvals import GET, HELLO
 
 from agentguard import __version__, paths
-from agentguard.daemon.faces.bus import values
-from agentguard.daemon.faces.bus.link import DRIVER, Link
+from agentguard.daemon.api.dbus import variants
+from agentguard.daemon.api.dbus.connection import DRIVER, Link
 
 from support import isolation
 from support.bus import NAME, SYSTEM_PYTHON, Bus, BusError, own_bus
@@ -206,9 +206,9 @@ def test_what_d_bus_cannot_carry_is_spelled_out_or_refused_and_the_service_goes_
 
 def test_any_json_value_has_a_form_on_the_bus():
     fields = {"count": 2**40, "mixed": [0.5, True], "deep": {"list": [{"a": "\0"}], "none": None}, "empty": []}
-    message = Message.new_signal("/a", "a.b", "C", "a{sv}", [values.table(fields)])
+    message = Message.new_signal("/a", "a.b", "C", "a{sv}", [variants.table(fields)])
     assert message.signature_tree.verify(message.body)
-    assert values.plain(message.body) == [fields | {"deep": {"list": [{"a": r"\x00"}]}}]
+    assert variants.plain(message.body) == [fields | {"deep": {"list": [{"a": r"\x00"}]}}]
 
 
 def test_a_bus_that_falls_behind_is_waited_for(bus):

@@ -6,11 +6,11 @@ import socket
 
 import pytest
 
-from agentguard.daemon.live import lanes
-from agentguard.daemon.live.lanes import MAX_LANES, Lanes
 from agentguard.errors import Failure
 from agentguard.protocol import frames
 from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.runner import exec_streams
+from agentguard.runner.exec_streams import MAX_LANES, Lanes
 
 from support.backends import choose
 from support.sdk import marker
@@ -147,11 +147,11 @@ def test_a_lane_whose_guest_reads_nothing_is_closed():
     async def pieces_taken():
         ours, theirs = socket.socketpair()
         with theirs:
-            all_lanes = lanes.Lanes()
+            all_lanes = exec_streams.Lanes()
             all_lanes.guest = Channel(*await asyncio.open_unix_connection(sock=ours), limit=1 << 20)
             lane = all_lanes.open()
             count = next((n for n in range(100) if lane.send(frames.STDIN, bytes(1 << 20)) or lane.closed), None)
             all_lanes.guest.abort()
         return count
 
-    assert lanes.MAX_BACKLOG >> 20 <= asyncio.run(pieces_taken()) < 50
+    assert exec_streams.MAX_BACKLOG >> 20 <= asyncio.run(pieces_taken()) < 50

@@ -7,7 +7,7 @@ import zlib
 
 import pytest
 
-from agentguard.daemon.work import export
+from agentguard.daemon.export import receive as export
 from agentguard.errors import Failure
 from agentguard.gate import check, protected_paths, trees
 from agentguard.gate.quarantine import Store

@@ -6,8 +6,8 @@ import pytest
 import test_approvals
 from test_approvals import ASKING, GET, HELLO
 
-from agentguard.daemon.faces.bus.notice import notice
-from agentguard.daemon.faces.bus.notifier import MAX_SHOWN
+from agentguard.daemon.api.dbus.notification_text import notice
+from agentguard.daemon.api.dbus.notifications import MAX_SHOWN
 from agentguard.daemon.state.approvals import Approval
 from agentguard.policy.verdicts import Question
 

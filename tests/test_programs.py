@@ -4,9 +4,9 @@ import tomllib
 
 import pytest
 
-from agentguard.daemon.live.programs import for_the_log
 from agentguard.policy import commands
 from agentguard.policy.schema import Commands
+from agentguard.runner.exec_policy import for_the_log
 
 from support.shell import Shell
 from support.user import need, wait_for

@@ -12,13 +12,13 @@ from unittest import mock
 import pytest
 
 from agentguard.client import connection
-from agentguard.daemon.actions import tree_watch
-from agentguard.daemon.actions.files import MAX_KEPT
-from agentguard.daemon.actions.tree_watch import TreeWatch
-from agentguard.daemon.faces.watching import MAX_BACKLOG
-from agentguard.daemon.live.screen import Onlooker, Screen
+from agentguard.daemon.api.subscriptions import MAX_BACKLOG
+from agentguard.daemon.watchers import inotify
+from agentguard.daemon.watchers.file_changes import MAX_KEPT
+from agentguard.daemon.watchers.inotify import TreeWatch
 from agentguard.errors import Failure
 from agentguard.protocol import frames
+from agentguard.runner.terminal_emulator import Onlooker, Screen
 
 from support.user import wait_for, write
 
@@ -212,7 +212,7 @@ def test_no_link_leads_the_watch_out_of_the_tree(place):
 
 
 def test_a_tree_too_large_is_watched_in_part_and_says_so(place, monkeypatch):
-    monkeypatch.setattr(tree_watch, "MAX_DIRECTORIES", 10)
+    monkeypatch.setattr(inotify, "MAX_DIRECTORIES", 10)
     with contextlib.closing(TreeWatch(str(place), lambda path: False, 0)) as watch:
         steps(watch)
         assert not watch.partial

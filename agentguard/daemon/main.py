@@ -11,7 +11,7 @@ import sys
 import time
 
 from agentguard import __version__
-from agentguard.daemon.origin import Origin
+from agentguard.daemon.activation import Origin
 from agentguard.errors import FAILED, Failure
 from agentguard.protocol import frames
 from agentguard.sandbox.registry import Backends
@@ -43,11 +43,11 @@ def main() -> int:
         # The launcher loads while we do.
         backend = Backends(data_dir)
         gc.disable()  # modules are never garbage: no time is spent on them, now or later
-        from agentguard.daemon import serve
+        from agentguard.daemon import server
 
         gc.freeze()
         gc.enable()
-        serve.forever(data_dir, directory, backend, origin)
+        server.forever(data_dir, directory, backend, origin)
     except Failure as failure:
         if starter is None:
             print(f"agentguard: {failure.message}\n  Fix: {failure.fix}", file=sys.stderr)

@@ -10,9 +10,9 @@ import msgspec
 from agentguard import paths
 from agentguard.audit import chain
 from agentguard.daemon.planning import carry
-from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Standing, Task
+from agentguard.daemon.state.task_config import Frozen
 from agentguard.errors import Failure
 from agentguard.gate import protected_paths
 from agentguard.gate.quarantine import Store

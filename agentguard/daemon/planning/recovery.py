@@ -15,9 +15,9 @@ from agentguard.audit import chain
 from agentguard.audit.syslog import SOCKETS
 from agentguard.daemon.state import records
 from agentguard.daemon.state.database import AuditRow, Database
-from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import NAME, Standing, Task, now
+from agentguard.daemon.state.task_config import Frozen
 from agentguard.errors import Failure
 from agentguard.guest.remote_urls import clean_config
 from agentguard.protocol import frames

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.task import Standing, Task
+from agentguard.daemon.state.task_config import Frozen
 from agentguard.errors import Failure
 from agentguard.git.repository import Repository
 

@@ -11,9 +11,9 @@ import msgspec
 from agentguard.audit.chain import Head
 from agentguard.daemon.state import database_file, records
 from agentguard.daemon.state.events import Events
-from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.lifecycle import TRANSITIONS, Event, State
 from agentguard.daemon.state.task import NAME, Task
+from agentguard.daemon.state.task_config import Frozen
 
 SCHEMA = len(database_file.MIGRATIONS)
 

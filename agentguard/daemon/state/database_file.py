@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from agentguard.daemon.state import records
-from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.task import NAME, Task
+from agentguard.daemon.state.task_config import Frozen
 from agentguard.errors import Failure
 
 # Each takes the database from one format to the next.

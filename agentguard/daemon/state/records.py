@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from agentguard.daemon.state.frozen import Frozen
 from agentguard.daemon.state.task import Task
+from agentguard.daemon.state.task_config import Frozen
 from agentguard.util import atomic
 
 FORMAT = 1

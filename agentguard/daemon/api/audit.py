@@ -1,0 +1,55 @@
+"""The requests that read what tasks have done: `audit` and `alerts`."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from agentguard.daemon.task_manager import Service
+from agentguard.errors import Failure
+from agentguard.protocol import frames
+from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.util.aio import unless
+
+_MAX_BACKLOG = 1024 * 1024
+
+_Fields = dict[str, Any]
+
+
+def operations(service: Service) -> dict[str, Callable[[Channel, _Fields], object]]:
+    return {
+        "audit-files": lambda _, f: service.auditor.files(f["name"]),
+        "audit-verify": lambda _, f: service.auditor.verify(f["name"]),
+        "audit-remove": lambda _, f: service.auditor.discard(f["name"], service.database.find(f["name"])),
+        "alerts": lambda _, f: _alerts(service, f["name"]),
+        "follow-alerts": lambda client, f: _follow(service, client, f["name"]),
+    }
+
+
+def _alerts(service: Service, name: str | None) -> list[_Fields]:
+    tasks = [service.task(name)] if name else service.tasks()
+    found = [{"task": task.name, **msgspec.to_builtins(alert)} for task in tasks for alert in task.alerts]
+    return sorted(found, key=lambda alert: alert["time"])
+
+
+async def _follow(service: Service, client: Channel, name: str | None) -> None:
+    """A line of JSON for each, until the client leaves."""
+    behind = asyncio.Event()
+
+    def send(alert: _Fields) -> None:
+        if client.backlog > _MAX_BACKLOG:
+            behind.set()
+        else:
+            client.send(frames.STDOUT, json.dumps(alert).encode())
+
+    def on_event(event: _Fields) -> None:
+        if event["event"] == "alert" and name in (None, event["name"]):
+            send({"task": event["name"], **event["alert"]})
+
+    for alert in _alerts(service, name):
+        send(alert)
+    with service.events.listening(on_event):
+        await unless(behind.wait(), client.receive(), ChannelClosed())
+    raise Failure("the alerts were not read as fast as they came.", "`agentguard audit show TASK` has them all.")

@@ -1,0 +1,158 @@
+"""The control socket. A connection carries one request and its answer."""
+
+import asyncio
+import os
+import socket
+import struct
+import tempfile
+from collections.abc import Awaitable, Callable
+from typing import IO, Any
+
+import msgspec
+
+from agentguard import __version__
+from agentguard.daemon.api import audit, doctor, logins, sdk_sessions, subscriptions
+from agentguard.daemon.api.dbus_manager import Buses
+from agentguard.daemon.api.errors import failure_of
+from agentguard.daemon.app import Parts
+from agentguard.daemon.operations import sync
+from agentguard.daemon.planning.request import Caller, Request
+from agentguard.daemon.state.task import Task
+from agentguard.errors import Failure
+from agentguard.protocol import frames
+from agentguard.protocol.channel import Channel, ChannelClosed
+
+_FRAME_LIMIT = 32 * 1024 * 1024  # several times the kernel's limit on arguments and variables
+_ANY_PROTOCOL = ("status", "shutdown")  # so that any release can find and stop any daemon
+
+_Fields = dict[str, Any]
+
+
+def _caller(fields: _Fields) -> Caller:
+    return msgspec.convert(fields["caller"], Caller)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value.public() if isinstance(value, Task) else msgspec.to_builtins(value)
+
+
+class Control:
+    def __init__(self, parts: Parts, buses: Buses, shutdown: Callable[[], None]) -> None:
+        self._service = service = parts.service
+        self._shutdown = shutdown
+        self._connections: set[asyncio.Task[None]] = set()
+        review, release, cleanup, policies = parts.review, parts.release, parts.cleanup, parts.policies
+        self._viewing = viewing = parts.viewing
+        self._checkpoints = checkpoints = parts.checkpoints
+        self._parts, self._buses = parts, buses
+        # Each gives its result, or something to await for it.
+        self._operations: dict[str, Callable[[Channel, _Fields], object]] = {
+            "status": lambda _, f: self._status(),
+            "shutdown": lambda _, f: self._stop_daemon(if_idle=f.get("if_idle", False)),
+            "doctor": lambda _, f: doctor.examine(service, f["env"]),
+            "run": viewing.run,
+            "resume": viewing.resume,
+            "attach": viewing.attach,
+            "logs": viewing.logs,
+            "list": lambda _, f: service.tasks(),
+            "show": lambda _, f: service.task(f["name"]),
+            "stop": lambda _, f: service.stop(f["name"]),
+            "remove": lambda _, f: cleanup.remove(f["name"], force=f["force"]),
+            "gc": lambda _, f: cleanup.collect(dry_run=f["dry_run"]),
+            "diff": lambda client, f: self._with_text(client, lambda out: review.diff(f["name"], out, stat=f["stat"])),
+            "show-release": lambda client, f: self._with_text(
+                client, lambda out: release.show_release(f["name"], f["paths"], _caller(f).cwd, out)
+            ),
+            "release": lambda _, f: release.release(f["name"], f["paths"], f["exported"]),
+            "merge": lambda _, f: review.merge(f["name"], _caller(f), f["how"]),
+            "open": lambda _, f: review.open(f["name"]),
+            "sync": lambda _, f: sync.sync(service, f["name"], _caller(f)),
+            "checkpoints": lambda _, f: checkpoints.listing(f["name"]),
+            "checkpoint": lambda _, f: checkpoints.take(f["name"], f["label"]),
+            "checkpoint-diff": lambda client, f: self._with_text(
+                client, lambda out: checkpoints.diff(f["name"], f["number"], f["since"], out, stat=f["stat"])
+            ),
+            "rewind": lambda _, f: checkpoints.rewind(f["name"], f["number"]),
+            "fork": self._fork,
+            "image": self._image,
+            "policy": lambda _, f: policies.show(_caller(f), f["profile"]),
+            "check-policy": lambda _, f: policies.check(_caller(f)),
+            "untrusted": lambda _, f: policies.untrusted(_caller(f)),
+            "trust": lambda _, f: service.database.trust(f["repository"], f["digest"]),
+            "explain": lambda _, f: policies.explain(_caller(f), f["profile"], f["method"], f["url"]),
+            "explain-path": lambda _, f: policies.explain_path(_caller(f), f["profile"], f["path"]),
+            "publish": lambda _, f: service.publish(f["name"], f["ports"], remove=f["remove"]),
+            "approvals": lambda _, f: parts.approvals(),
+            "resolve": lambda _, f: service.approvals.resolve(
+                f["id"], allow=f["allow"], scope=f["scope"], by=f"{f.get('by', 'a client')}, process {f['process']}"
+            ),
+            **subscriptions.operations(parts),
+            **logins.operations(parts),
+            **sdk_sessions.operations(service),
+            **audit.operations(service),
+        }
+
+    def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        peer = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        process, user, _ = struct.unpack("iII", peer)
+        if user != os.getuid():
+            writer.close()
+            return
+        connection = asyncio.create_task(self._serve(Channel(reader, writer, limit=_FRAME_LIMIT), process))
+        self._connections.add(connection)
+        connection.add_done_callback(self._connections.discard)
+
+    async def finish(self) -> None:
+        """Give the last answers a moment to go out."""
+        if pending := self._connections | self._viewing.removals:
+            await asyncio.wait(pending, timeout=1)
+
+    async def _serve(self, client: Channel, process: int) -> None:
+        try:
+            fields = await client.receive_message()
+            fields["process"] = process
+            operation = fields.get("op", "")
+            understood = fields.get("protocol") == frames.PROTOCOL and operation in self._operations
+            if not understood and operation not in _ANY_PROTOCOL:
+                raise Failure(
+                    f"the running daemon is release {__version__}, which does not understand this command.",
+                    "When its tasks have ended: agentguard daemon stop",
+                )
+            self._buses.on_request(fields)
+            result = self._operations[operation](client, fields)
+            client.say({"event": "result", "value": _plain(await result if isinstance(result, Awaitable) else result)})
+        except ChannelClosed:
+            pass
+        except Exception as error:
+            client.say(failure_of(error, self._service.data_dir).to_message())
+        finally:
+            client.close()
+
+    async def _fork(self, client: Channel, fields: _Fields) -> object:
+        request = msgspec.convert(fields["request"], Request)
+        session = await self._checkpoints.fork(fields["name"], fields["number"], request)
+        return await self._viewing.start(client, session)
+
+    def _image(self, client: Channel, fields: _Fields) -> object:
+        from agentguard.daemon.api.images import Images  # few daemons ever need it
+
+        return Images(self._service, client, fields).answer()
+
+    def _status(self) -> _Fields:
+        return {"running": True, **self._parts.status()}
+
+    def _stop_daemon(self, *, if_idle: bool) -> _Fields:
+        if not (if_idle and self._service.active()):
+            self._shutdown()
+        return self._status()
+
+    async def _with_text(self, client: Channel, produce: Callable[[IO[bytes]], Awaitable[_Fields]]) -> None:
+        """Notes, then the text that they are about. It waits in a file, so a pager holds no task's lock."""
+        with tempfile.TemporaryFile(dir=self._service.data_dir, buffering=0) as text:
+            client.say({"event": "notes", **await produce(text)})
+            text.seek(0)
+            while (data := text.read(frames.CHUNK)) and not client.closed:
+                client.send(frames.STDOUT, data)
+                await client.drain()

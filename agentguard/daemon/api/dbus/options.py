@@ -1,0 +1,110 @@
+"""From a call's `a{sv}` to what a request on the control socket would have brought."""
+
+import difflib
+import os
+import re
+from collections.abc import Collection
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from agentguard.daemon.api.dbus.errors import Typed
+from agentguard.daemon.planning.request import Caller, Request
+from agentguard.policy.schema import Limits
+from agentguard.runner.terminal import Terminal
+
+_T = TypeVar("_T")
+_Length = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+
+# The options that are settings of the policy, each with its table there.
+_SETTINGS = dict.fromkeys(("allow", "publish", "presets"), "network") | dict.fromkeys(
+    Limits.__struct_fields__, "limits"
+)
+# Those that are fields of a request.
+_FIELDS = {
+    "from" if field == "start" else field: field
+    for field in Request.__struct_fields__
+    if field not in ("argv", *Caller.__struct_fields__)
+}
+
+
+class _Surroundings(msgspec.Struct):
+    env: dict[str, str] = {}
+    umask: Annotated[int, msgspec.Meta(ge=0, le=0o777)] | None = None
+
+
+class Manner(msgspec.Struct):
+    """How a task runs that nobody is attached to yet."""
+
+    rm: bool = False
+    rows: _Length = 24
+    columns: _Length = 80
+
+    @property
+    def terminal(self) -> Terminal:
+        return Terminal([0, 1, 2], True, self.rows, self.columns)
+
+
+OF_CALLER = _Surroundings.__struct_fields__
+OF_RESUME = (*OF_CALLER, *Manner.__struct_fields__)
+OF_START = (*OF_RESUME, *_FIELDS, *_SETTINGS, "backend")
+
+
+def convert(value: object, kind: type[_T]) -> _T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise Typed("InvalidArgument", f"an option is wrong: {error}.") from None
+
+
+def check(options: dict[str, Any], known: Collection[str]) -> None:
+    """A misspelt limit must not pass for no limit."""
+    for key in options.keys() - set(known):
+        close = difflib.get_close_matches(key, known, n=1)
+        fix = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(sorted(known))}."
+        raise Typed("InvalidArgument", f"there is no option {key}.", fix)
+
+
+def caller(process: int | None, cwd: str, options: dict[str, Any]) -> Caller:
+    """The calling process's variables and umask, with what the options say on top."""
+    if not os.path.isabs(cwd):
+        raise Typed("InvalidArgument", f"{cwd!r} is not an absolute path.", "Name a directory of the repository.")
+    given = convert(options, _Surroundings)
+    if any(not name or "=" in name for name in given.env):
+        raise Typed("InvalidArgument", "a variable's name in env is empty, or has = in it.")
+    try:
+        env, umask = _surroundings_of(process)
+    except OSError:
+        env, umask = {}, 0o022
+    env |= given.env
+    # Without HOME it might get another's config, and so a policy that the user has not meant.
+    if not env.keys() >= {"HOME", "PATH"}:
+        raise Typed("InvalidArgument", "cannot learn the caller's HOME and PATH.", "Pass them in the option env.")
+    return Caller(cwd=cwd, env=env, umask=umask if given.umask is None else given.umask)
+
+
+def _surroundings_of(process: int | None) -> tuple[dict[str, str], int]:
+    with open(f"/proc/{process}/environ", "rb") as variables, open(f"/proc/{process}/status", "rb") as status:
+        if os.fstat(variables.fileno()).st_uid != os.getuid():
+            raise PermissionError
+        pairs = (os.fsdecode(entry).partition("=") for entry in variables.read().split(b"\0"))
+        umask = re.search(rb"^Umask:\s*(\d+)", status.read(), re.MULTILINE)
+        return {name: value for name, equals, value in pairs if name and equals}, int(umask[1], 8) if umask else 0o022
+
+
+def _with_unit(key: str, value: object) -> object:
+    """Take a number for seconds or bytes, where the config wants a duration or a size."""
+    unit = {"timeout": "s", "memory": "B", "disk": "B", "output": "B"}.get(key)
+    return f"{value}{unit}" if unit and type(value) in (int, float) else value
+
+
+def request(who: Caller, argv: list[str], options: dict[str, Any]) -> Request:
+    fields = {field: options[key] for key, field in _FIELDS.items() if key in options}
+    layer = convert(fields.get("policy", {}), dict[str, Any])
+    for key, section in _SETTINGS.items():
+        if key in options:
+            layer[section] = convert(layer.get(section, {}), dict[str, Any]) | {key: _with_unit(key, options[key])}
+    if "backend" in options:
+        layer["backend"] = options["backend"]
+    env = {"TERM": "xterm-256color", **who.env}
+    return convert({**fields, "cwd": who.cwd, "env": env, "umask": who.umask, "argv": argv, "policy": layer}, Request)

@@ -1,0 +1,122 @@
+"""`org.agentguard.Daemon1`: calls in, and replies and signals out."""
+
+import asyncio
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from dbus_fast import ArgDirection, DBusError, ErrorType, Message, MessageFlag, MessageType, introspection
+from dbus_fast.service import ServiceInterface
+
+from agentguard.daemon.api.dbus import variants
+from agentguard.daemon.api.dbus.connection import Link
+from agentguard.daemon.api.dbus.errors import Typed, kind_of
+from agentguard.daemon.api.dbus.methods import METHODS, Call, Method, arguments
+from agentguard.daemon.api.errors import failure_of
+from agentguard.daemon.app import Parts
+from agentguard.errors import Failure
+
+NAME = "org.agentguard.Daemon1"
+PATH = "/org/agentguard/Daemon1"
+
+# Each with its arguments, and the keys of the event that are their values.
+_SIGNALS = {
+    "TaskChanged": (arguments("a{sv} task"), ("task",)),
+    "TaskRemoved": (arguments("s name"), ("name",)),
+    "ApprovalRequested": (arguments("a{sv} approval"), ("approval",)),
+    "ApprovalChanged": (arguments("a{sv} approval"), ("approval",)),
+    "ApprovalResolved": (arguments("s id, b allowed"), ("id", "allowed")),
+    "NetworkActivity": (arguments("s task, a{sv} activity"), ("name", "activity")),
+    "Alert": (arguments("s task, a{sv} alert"), ("name", "alert")),
+}
+_OF_EVENT = {
+    "task": "TaskChanged",
+    "removed": "TaskRemoved",
+    "approval": "ApprovalChanged",
+    "resolved": "ApprovalResolved",
+    "network": "NetworkActivity",
+    "alert": "Alert",
+}
+
+
+def _described(named: dict[str, str], direction: ArgDirection = ArgDirection.OUT) -> list[introspection.Arg]:
+    return [introspection.Arg(signature, direction, name) for name, signature in named.items()]
+
+
+def _body(named: dict[str, str], given: Iterable[object]) -> tuple[str, list[Any]]:
+    return "".join(named.values()), [variants.typed(*pair) for pair in zip(named.values(), given, strict=True)]
+
+
+class _Description(ServiceInterface):
+    """Only for introspection. dbus-fast would not tell a method who is calling it."""
+
+    def introspect(self) -> introspection.Interface:
+        methods = [
+            introspection.Method(name, _described(method.takes, ArgDirection.IN), _described(method.gives))
+            for name, method in METHODS.items()
+        ]
+        signals = [introspection.Signal(name, _described(named)) for name, (named, _) in _SIGNALS.items()]
+        return introspection.Interface(NAME, methods, signals)
+
+
+class Face:
+    def __init__(self, link: Link, parts: Parts) -> None:
+        self._link = link
+        self._parts = parts
+        self._calls: set[asyncio.Task[None]] = set()
+        link.bus.export(PATH, _Description(NAME))
+        link.bus.add_message_handler(self._on_message)
+
+    def on_event(self, event: dict[str, Any]) -> None:
+        if name := _OF_EVENT.get(event["event"]):
+            name = "ApprovalRequested" if name == "ApprovalChanged" and event["new"] else name
+            named, keys = _SIGNALS[name]
+            self._link.send(Message.new_signal(PATH, NAME, name, *_body(named, (event[key] for key in keys))))
+
+    def _on_message(self, message: Message) -> bool:
+        if message.message_type != MessageType.METHOD_CALL or message.path != PATH:
+            return False
+        if message.interface not in (NAME, None) or not (method := METHODS.get(message.member or "")):
+            return False
+        if message.signature != (wanted := "".join(method.takes.values())):
+            raise DBusError(ErrorType.INVALID_ARGS, f"{message.member} takes ({wanted}), not ({message.signature}).")
+        # It is carried through even if the caller or the bus goes: a merge is not left half done.
+        self._calls.add(call := asyncio.create_task(self._answer(message, method)))
+        call.add_done_callback(self._calls.discard)
+        return True
+
+    async def _answer(self, message: Message, method: Method) -> None:
+        try:
+            reply = Message.new_method_return(message, *await self._carry_out(message, method))
+        except Exception as error:
+            reply = _error(message, failure_of(error, self._parts.service.data_dir))
+        if not message.flags & MessageFlag.NO_REPLY_EXPECTED:
+            self._link.send(reply)
+
+    async def _carry_out(self, message: Message, method: Method) -> tuple[str, list[Any]]:
+        sender = message.sender or ""
+        try:
+            is_the_user = await self._link.is_the_user(sender)
+        except DBusError:
+            is_the_user = False  # it has left, so nobody can say who it was
+        if not is_the_user:
+            raise Typed("AccessDenied", "the daemon serves only its own user.")
+        call = Call(self._parts, functools.partial(self._process_of, sender))
+        result = await method.function(call, *variants.plain(message.body))
+        return _body(method.gives, result if len(method.gives) > 1 else [result][: len(method.gives)])
+
+    async def _process_of(self, sender: str) -> int | None:
+        try:
+            return await self._link.process_of(sender)
+        except DBusError:
+            return None
+
+    async def finish(self) -> None:
+        """Give the last answers a moment to go out."""
+        if self._calls:
+            await asyncio.wait(self._calls, timeout=1)
+
+
+def _error(call: Message, failure: Failure) -> Message:
+    words = f"{failure.message}\nFix: {failure.fix}" if failure.fix else failure.message
+    return Message.new_error(call, f"{NAME}.Error.{kind_of(failure)}", variants.text(words))

@@ -1,0 +1,44 @@
+"""The daemon's time on one bus."""
+
+import asyncio
+import contextlib
+import logging
+
+from dbus_fast import AuthError, DBusError, InvalidAddressError, RequestNameReply
+
+from agentguard.daemon.api.dbus.connection import DRIVER, Link
+from agentguard.daemon.api.dbus.notifications import Notifier
+from agentguard.daemon.api.dbus.service import NAME, Face
+from agentguard.daemon.app import Parts
+
+_log = logging.getLogger(__name__)
+
+
+async def stay(address: str, parts: Parts, joined: set[str]) -> str | None:
+    """Serve until the bus ends, unless its id is among those `joined`. Returns what went wrong, if anything."""
+    try:
+        with contextlib.closing(Link(address)) as link:
+            await link.open()
+            if (identity := (await link.call(DRIVER, "GetId")).body[0]) not in joined:
+                joined.add(identity)
+                try:
+                    await _serve(link, parts)
+                finally:
+                    joined.remove(identity)
+    except (OSError, EOFError, AuthError, DBusError, InvalidAddressError) as error:
+        return str(error) or type(error).__name__
+    return None
+
+
+async def _serve(link: Link, parts: Parts) -> None:
+    face, notifier, events = Face(link, parts), Notifier(link, parts.service.approvals), parts.service.events
+    with events.listening(face.on_event), events.listening(notifier.on_event):
+        await notifier.listen()
+        if (await link.call(DRIVER, "RequestName", "su", NAME, 0)).body[0] == RequestNameReply.IN_QUEUE.value:
+            _log.warning("another daemon has the name %s, and this one waits for it", NAME)
+        showing = asyncio.create_task(notifier.keep_showing())
+        try:
+            await link.ended()
+        finally:
+            showing.cancel()
+            await asyncio.gather(face.finish(), notifier.finish())

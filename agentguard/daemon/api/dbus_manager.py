@@ -1,0 +1,75 @@
+"""Which session buses the daemon is on. It has no environment, so each client tells it of its own.
+
+Nothing of D-Bus is loaded until there is a bus, and then not before the task that is starting has started.
+"""
+
+import asyncio
+import importlib
+import logging
+from typing import Any
+
+from agentguard.daemon.app import Parts
+from agentguard.daemon.state.lifecycle import State
+
+MAX_BUSES = 8
+_DELAY_SECONDS = 0.3  # loading would slow the request that has brought the address
+_NO_REQUEST_SECONDS = 10
+
+_log = logging.getLogger(__name__)
+
+
+class Buses:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._jobs: dict[str, asyncio.Task[None]] = {}
+        self._for_later: set[str] = set()
+        self._joined: set[str] = set()  # their ids, since one bus has many spellings
+        self._troubles: dict[str, str] = {}
+        self._closing = False
+
+    def expect(self, address: str) -> None:
+        """Join it after the request that is on its way, or in a while if none comes."""
+        self._for_later.add(address)
+        asyncio.get_running_loop().call_later(_NO_REQUEST_SECONDS, self._catch_up)
+
+    def on_request(self, fields: dict[str, Any]) -> None:
+        """Called in the job that serves it."""
+        if isinstance(address := fields.get("bus"), str):
+            self._for_later.add(address)
+        if fields.get("op") not in ("run", "resume"):
+            if "bus" in fields:  # `daemon status` changes nothing
+                self._catch_up()
+        elif request := asyncio.current_task():
+            request.add_done_callback(lambda _: self._catch_up())
+
+    def on_event(self, event: dict[str, Any]) -> None:
+        if event["event"] == "task" and event["task"]["state"] == State.RUNNING:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        while self._for_later:
+            self.join(self._for_later.pop(), _DELAY_SECONDS)
+
+    def join(self, address: str, delay: float) -> None:
+        """Stay on it until it ends. One that has ended, or cannot be reached, is tried at its next mention."""
+        if address not in self._jobs and len(self._jobs) < MAX_BUSES and not self._closing:
+            self._jobs[address] = job = asyncio.create_task(self._stay(address, delay))
+            job.add_done_callback(lambda _: self._jobs.pop(address))
+
+    async def _stay(self, address: str, delay: float) -> None:
+        await asyncio.sleep(delay)
+        try:
+            presence = await asyncio.to_thread(importlib.import_module, "agentguard.daemon.api.dbus.session")
+            trouble = await presence.stay(address, self._parts, self._joined)
+        except Exception:
+            _log.exception("the D-Bus service failed")
+            return
+        if trouble and trouble != self._troubles.get(address):
+            _log.warning("not on the session bus at %s: %s", address, trouble)
+            self._troubles = {address: trouble}
+
+    async def close(self) -> None:
+        self._closing = True
+        for job in (jobs := list(self._jobs.values())):
+            job.cancel()
+        await asyncio.gather(*jobs, return_exceptions=True)

@@ -1,0 +1,207 @@
+"""Checking this machine, by building a real jail and asking the kernel from inside it."""
+
+import asyncio
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+
+import msgspec
+
+from agentguard import paths
+from agentguard.credentials.logins import selection
+from agentguard.daemon.planning import recovery
+from agentguard.daemon.planning.sandbox_request import bare_sandbox, microvm_of
+from agentguard.daemon.task_manager import Service
+from agentguard.errors import Failure
+from agentguard.git.command import locate
+from agentguard.policy.load import DEFAULT_LEVEL, load, profile_names
+from agentguard.policy.schema import Policy
+from agentguard.protocol import frames, guest_messages
+from agentguard.protocol.channel import ChannelClosed
+from agentguard.sandbox.base import Sandbox
+from agentguard.sandbox.mounts.builder import OWN, Wanted
+from agentguard.sandbox.spec import Watch
+
+_NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
+# Each line of its output is `name: value`.
+_PROBE = f"""
+cat /proc/self/status
+for name in {" ".join(_NAMESPACES)}; do echo "$name: $(readlink /proc/self/ns/$name)"; done
+echo "routes: $(tail -n +2 /proc/net/route | wc -l)"
+echo "git: $("$1" --version)"
+test -e "$2" && echo 'host files: visible' || echo 'host files: hidden'
+"""
+_OWN_KERNELS = {"gvisor": "gVisor", "microvm": "a microVM"}
+_KERNEL_PROBE = 'echo "kernel: $(uname -r)"; echo "git: $(git --version)"'
+
+
+class Check(msgspec.Struct):
+    name: str
+    status: str  # ok; warning: it works, but badly; missing: tasks run without it; failed: tasks cannot run
+    detail: str
+    fix: str = ""
+
+
+def _failed(name: str, failure: Failure) -> Check:
+    return Check(name, "failed", failure.message, failure.fix)
+
+
+async def examine(service: Service, env: Mapping[str, str]) -> list[Check]:
+    scratch = tempfile.mkdtemp(prefix="doctor.", dir=service.data_dir)
+    try:
+        checks = await _jail(service, env, scratch)
+        checks += await asyncio.gather(*(_own_kernel(service, env, scratch, name) for name in _OWN_KERNELS))
+    except Failure as failure:
+        checks = [_failed("jail", failure)]
+    except (ChannelClosed, TimeoutError) as error:
+        log = os.path.join(service.data_dir, "daemon.log")
+        checks = [Check("jail", "failed", f"its guest does not answer: {error}", f"See {log}.")]
+    finally:
+        service.trash.put(scratch)
+    return checks + _state(service) + _config(env)
+
+
+def _state(service: Service) -> list[Check]:
+    """Report what the daemon has recovered, and the task directories that it could not."""
+    checks = []
+    if lines := recovery.read_log(service.data_dir):
+        fix = f"Look the tasks over with `agentguard ls`, then delete {service.data_dir}/{recovery.LOG}."
+        checks += [Check("state", "warning", line, fix if line is lines[-1] else "") for line in lines]
+    for directory in recovery.orphans(service.database):
+        detail = f"{directory} belongs to no known task. agentguard does not delete it."
+        checks.append(Check("state", "warning", detail, f"Copy what you need from {directory}/sandbox, and delete it."))
+    return checks
+
+
+async def _jail(service: Service, env: Mapping[str, str], scratch: str) -> list[Check]:
+    git = locate(env)
+    wanted = Wanted(env, f"{OWN}/worktree", scratch, programs=(git,), hidden=(service.data_dir,), watch=Watch.CALLS)
+    async with bare_sandbox(service.backend, wanted) as (sandbox, _), asyncio.timeout(30):
+        seen = await _probe(sandbox, ["/bin/sh", "-c", _PROBE, "probe", git, scratch], env)
+
+    enforced = sandbox.enforced + ["commands"] * bool(sandbox.calls)
+
+    def check(name: str, holds: bool, detail: str) -> Check:
+        if holds:
+            return Check(name, "ok", detail)
+        return Check(name, "failed", f"a real jail did not show this: {detail}", "Do not rely on the jail here.")
+
+    def layer(name: str, detail: str, without: str, fix: str) -> Check:
+        return Check(name, "ok", detail) if name in enforced else Check(name, "missing", without, fix)
+
+    own = all(seen.get(name) not in (None, "", os.readlink(f"/proc/self/ns/{name}")) for name in _NAMESPACES)
+    capabilities = {seen.get(f"Cap{kind}") for kind in ("Inh", "Prm", "Eff", "Bnd", "Amb")}
+    return [
+        check("namespaces", own, "its own user, mount, PID, network, IPC, UTS and cgroup namespaces"),
+        check(
+            "mounts",
+            seen.get("host files") == "hidden",
+            "an empty root; the host's other files are not there",
+        ),
+        check("network", own and seen.get("routes") == "0", "loopback only; no way out but the proxy"),
+        check("no-capabilities", capabilities == {"0" * 16}, "none, not even in the bounding set"),
+        check("no-new-privs", seen.get("NoNewPrivs") == "1", "setuid programs gain nothing"),
+        check("seccomp", seen.get("Seccomp") == "2", "system calls are on an allowlist"),
+        layer(
+            "landlock",
+            "file rules, on top of the mounts",
+            "the mounts alone guard files",
+            "Use Linux 5.19 or newer, with landlock in the lsm= boot option.",
+        ),
+        layer(
+            "landlock-sockets",
+            "no connection to a Unix socket made outside",
+            "sockets found in read-only paths are masked; one made there later can be reached",
+            "Use Linux 7.1 or newer, or keep sockets out of PATH's directories and filesystem.read.",
+        ),
+        layer(
+            "commands",
+            "programs are recorded, and can face rules",
+            "another supervisor has seccomp's notifications: programs are not recorded, and rules for them are refused",
+            "Run agentguard outside the container or sandbox that it is in.",
+        ),
+        layer(
+            "cgroup",
+            f"hard limits: {', '.join(sorted(sandbox.meter.hard))}; sampled: disk",
+            f"the kernel holds {', '.join(sorted(sandbox.meter.hard))} and cpus (rounded up); other limits are sampled",
+            "Let systemd start the daemon, with a cgroup of its own: agentguard daemon install",
+        ),
+        check("git", seen.get("git", "").startswith("git version"), f"{seen.get('git') or 'git'} runs inside"),
+    ]
+
+
+async def _own_kernel(service: Service, env: Mapping[str, str], scratch: str, name: str) -> Check:
+    """Really started, if all that it needs is there. Only the back end that the config names is a must."""
+    try:
+        policy = load(env, None, DEFAULT_LEVEL, None, {}).policy
+    except Failure:
+        policy = Policy()  # the config has a check of its own
+    status = "failed" if policy.backend == name else "missing"
+    wanted = Wanted(
+        env,
+        f"{OWN}/worktree",
+        os.path.join(scratch, name),
+        programs=(locate(env),),
+        hidden=(service.data_dir,),
+        backend=name,
+        microvm=microvm_of(policy),
+    )
+    try:
+        async with bare_sandbox(service.backend, wanted) as (sandbox, _), asyncio.timeout(60):
+            seen = await _probe(sandbox, ["/bin/sh", "-c", _KERNEL_PROBE], env)
+    except Failure as failure:
+        return Check(name, status, " ".join(failure.message.split("\n")), failure.fix)
+    except (ChannelClosed, TimeoutError) as error:
+        return Check(name, status, f"its guest does not answer: {error}", f"See {service.data_dir}/daemon.log.")
+    if not seen.get("git", "").startswith("git version"):
+        return Check(name, status, f"git does not run in {_OWN_KERNELS[name]}", "Give it a git that does.")
+    if sandbox.gaps:
+        return Check(name, "warning", " ".join(sandbox.gaps))
+    kernel = seen.get("kernel", "")[:80]
+    return Check(name, "ok", f"{_OWN_KERNELS[name]} starts ({', '.join(sandbox.enforced[:2])}), as Linux {kernel}")
+
+
+async def _probe(sandbox: Sandbox, argv: list[str], env: Mapping[str, str]) -> dict[str, str]:
+    variables = {"PATH": env.get("PATH", os.defpath)}
+    sandbox.channel.say(
+        {
+            "op": "run",
+            "argv": argv,
+            "env": variables,
+            "cwd": "/",
+            "umask": 0o022,
+            "terminal": None,
+            "joined": False,
+        }
+    )
+    await guest_messages.expect(sandbox.channel, guest_messages.Started)
+    text = b""
+    while (frame := await sandbox.channel.receive())[0] != frames.MESSAGE:
+        text = (text + frame[1])[: frames.CHUNK] if frame[0] == frames.STDOUT else text
+    rows = (line.partition(":") for line in text.decode(errors="replace").splitlines())
+    return {name: value.strip() for name, _, value in rows}
+
+
+def _config(env: Mapping[str, str]) -> list[Check]:
+    try:
+        load(env, None, DEFAULT_LEVEL, None, {})
+        path = os.path.join(paths.config_dir(env), "config.toml")
+        checks = [
+            Check(
+                "config",
+                "ok",
+                f"{path} is valid" if os.path.exists(path) else f"none at {path}; the defaults apply",
+            )
+        ]
+        agents = {name: load(env, None, name, None, {}).policy for name in profile_names(env)}
+    except Failure as failure:
+        return [_failed("config", failure)]
+    for name, policy in agents.items():
+        if policy.agent.command == name and (program := shutil.which(name, path=env.get("PATH", ""))):
+            try:
+                selection.gather(policy, env, {}, refresh=False)
+                checks.append(Check(name, "ok", f"{program}, with a key or a login"))
+            except Failure as failure:
+                checks.append(Check(name, "missing", failure.message, failure.fix))
+    return checks

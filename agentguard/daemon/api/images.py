@@ -1,0 +1,116 @@
+"""Building, listing and removing the images that microVMs boot."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import subprocess
+from typing import Any
+
+import msgspec
+
+from agentguard import paths
+from agentguard.daemon.planning.request import Caller
+from agentguard.daemon.state import trash
+from agentguard.daemon.task_manager import Service
+from agentguard.errors import Failure
+from agentguard.git.repository import discover
+from agentguard.policy.load import load
+from agentguard.policy.schema import image_name
+from agentguard.protocol import frames
+from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.sandbox.base import GUEST_FRAME_LIMIT
+from agentguard.sandbox.microvm import image, initramfs
+from agentguard.sandbox.microvm.build import Order
+from agentguard.sandbox.microvm.image import Recipe
+from agentguard.sandbox.mounts.tool_roots import MANAGER_VARIABLES
+from agentguard.sandbox.transport.python_bundle import Runtime
+from agentguard.util.aio import unless
+
+
+class Images:
+    """One request."""
+
+    def __init__(self, service: Service, client: Channel, fields: dict[str, Any]) -> None:
+        self._service, self._client, self._fields = service, client, fields
+        self._data_dir = service.data_dir
+
+    async def answer(self) -> object:
+        if self._fields["action"] == "ls":
+            return await asyncio.to_thread(self._list)
+        order = await asyncio.to_thread(self._order, self._service.database.trusted())
+        name = order.recipe.name
+        if self._fields["action"] == "rm":
+            if not os.path.isdir(order.folder):
+                raise Failure(f"there is no microVM image named {name}.", "See `agentguard image ls`.")
+            self._service.trash.put(order.folder)
+            return {"name": name}
+        made = await unless(self._build(order), self._client.receive(), ChannelClosed("the client has gone"))
+        self._client.say({"event": "progress", "step": "initramfs", "done": 0, "total": 0})
+        runtime = await Runtime(self._data_dir, initramfs.SUPERVISOR).directory()
+        kernel = os.path.join(order.folder, image.load(self._data_dir, name).kernel)
+        await asyncio.to_thread(initramfs.made, kernel, runtime)
+        return {**await asyncio.to_thread(self._describe, name), "made": made}
+
+    def _order(self, trusted: Any) -> Order:
+        caller, fields = msgspec.convert(self._fields["caller"], Caller), self._fields
+        env, checkout = caller.env, None
+        with contextlib.suppress(Failure):
+            checkout = discover(caller.cwd, env, caller.umask, None).root
+        policy = load(env, checkout, "", None, {}, trusted).policy
+        try:
+            image_name(name := policy.microvm.image if fields["name"] is None else fields["name"])
+        except ValueError as error:
+            raise Failure(f"{name!r} cannot be an image's name.", f"A{str(error)[1:]}.") from None
+
+        def whole(path: str) -> str:
+            return os.path.normpath(os.path.join(caller.cwd, paths.expand(path, env)))
+
+        source, kernel = (fields[flag] and whole(fields[flag]) for flag in ("source", "kernel"))
+        sources = (text for credential in policy.credentials.values() for text in credential.sources)
+        keys = [whole(text.removeprefix("file:")) for text in sources if text.startswith("file:")]
+        return Order(
+            recipe=Recipe(name=name, source=source, kernel=kernel, without=tuple(map(whole, fields["without"]))),
+            folder=image.directory(self._data_dir, name),
+            env={variable: env[variable] for variable in ("HOME", "PATH", *MANAGER_VARIABLES) if variable in env},
+            checkout=checkout,
+            hidden=[self._data_dir, paths.config_dir(env), *keys],
+        )
+
+    async def _build(self, order: Order) -> list[str]:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = paths.python_command("agentguard.sandbox.microvm.build")
+            process = subprocess.Popen(command, env={}, stdin=theirs.fileno(), stdout=subprocess.DEVNULL)
+        builder = Channel(*await asyncio.open_unix_connection(sock=ours, limit=frames.CHUNK), limit=GUEST_FRAME_LIMIT)
+        try:
+            builder.say(msgspec.to_builtins(order))
+            while (message := await builder.receive_message())["event"] == "progress":
+                self._client.say(message)
+        except ChannelClosed:
+            raise Failure("the build ended unexpectedly.", f"The reason is in {self._data_dir}/daemon.log.") from None
+        finally:
+            builder.abort()  # at its next word it stops, and tidies up
+            await asyncio.to_thread(process.wait)
+        if message["event"] == "error":
+            raise Failure(message["message"], message["fix"])
+        made: list[str] = message["value"]
+        return made
+
+    def _list(self) -> list[dict[str, Any]]:
+        folder = image.directory(self._data_dir)
+        names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+        return [self._describe(name) for name in names if image.read(os.path.join(folder, name))]
+
+    def _describe(self, name: str) -> dict[str, Any]:
+        found = image.read(folder := image.directory(self._data_dir, name))
+        assert found is not None
+        return {
+            "name": name,
+            "source": found.recipe.source,
+            "kernel": found.release,
+            "built": found.built.isoformat(),
+            "bytes": trash.disk_used(folder),
+            "stale": found.changed() is not None,
+            "command": found.recipe.command(),
+        }

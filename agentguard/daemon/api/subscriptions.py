@@ -1,0 +1,215 @@
+"""The requests by which a client follows what happens, without asking again and again.
+
+| Request        | Fields            | First                                    | Then                         |
+|----------------|-------------------|------------------------------------------|------------------------------|
+| `watch`        |                   | `snapshot`: `tasks`, `approvals`         | The hub's events but         |
+|                |                   |                                          | `network`; `usage`           |
+| `watch-task`   | `name`            | `snapshot`: `network`, `files`, `note`   | `network`; `files`           |
+| `watch-screen` | `name`, `columns` | `screen`: `lines`                        | The same, when it changes    |
+
+A client that falls behind is sent nothing until it has caught up, and then a new snapshot.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+
+from agentguard.daemon.app import Parts
+from agentguard.daemon.state.lifecycle import State
+from agentguard.daemon.watchers.file_changes import Change
+from agentguard.gate.protected_paths import listed
+from agentguard.protocol import frames
+from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.runner import output_log
+from agentguard.runner.network import Activity
+from agentguard.runner.task_runner import Session
+from agentguard.runner.terminal_emulator import Onlooker, Screen
+from agentguard.util.aio import unless
+
+MAX_BACKLOG = 1024 * 1024
+SAMPLE_SECONDS = 1.0
+_FRAME_SECONDS = 0.1
+_KEPT_RUNS = 50  # whose network activity outlives them
+_LOG_ROWS = 500
+_LOG_BYTES = 128 * 1024
+_LOG_TERMINAL_COLUMNS = 300  # the log does not say how wide the terminal was
+
+_Fields = dict[str, Any]
+
+
+class Feed:
+    """Events for one client, of which the daemon holds only so many."""
+
+    def __init__(self, client: Channel, snapshot: Callable[[], _Fields]) -> None:
+        self._client = client
+        self._snapshot = snapshot
+        self._limit = 0
+        self._behind = asyncio.Event()
+        self._behind.set()
+
+    def tell(self, event: _Fields) -> None:
+        if self._client.backlog > self._limit:
+            self._behind.set()
+        if not self._behind.is_set():
+            self._client.say(event)
+
+    async def run(self) -> None:
+        while await self._behind.wait():
+            await self._client.drain()
+            self._client.say({"event": "snapshot", **self._snapshot()})
+            self._limit = self._client.backlog + MAX_BACKLOG
+            self._behind.clear()
+
+
+class Watching:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._service = parts.service
+        self._files = parts.files
+        self._live: dict[str, Session] = {}
+        self._activity: dict[str, deque[Activity]] = {}  # of each task's last run
+        self._sampled: list[Feed] = []
+        self._sampler: asyncio.Task[None] | None = None
+        self._service.events.listen(self._on_event)
+
+    def _on_event(self, event: _Fields) -> None:
+        if event["event"] == "removed":
+            self._live.pop(event["name"], None)
+            self._activity.pop(event["name"], None)
+        elif event["event"] == "task":
+            name = event["task"]["name"]
+            if event["task"]["state"] == State.RUNNING and (session := self._service.session(name)):
+                self._live[name] = session
+                self._activity.pop(name, None)
+                self._activity[name] = session.network.activity
+                self._sample_if_watched()
+            elif self._live.pop(name, None):
+                for old in [one for one in self._activity if one not in self._live][:-_KEPT_RUNS]:
+                    del self._activity[old]
+
+    async def everything(self, client: Channel, fields: _Fields) -> None:
+        service = self._service
+
+        def snapshot() -> _Fields:
+            return {
+                "tasks": [task.public() for task in service.tasks()],
+                "approvals": [approval.public() for approval in service.approvals.pending()],
+            }
+
+        def on_event(event: _Fields) -> None:
+            if event["event"] != "network":
+                feed.tell(event)
+
+        def on_files(name: str, changes: list[Change]) -> None:
+            if any(change.protected for change in changes):
+                feed.tell({"event": "usage", "tasks": {name: self._counts(name)}})
+
+        async def serve() -> None:
+            # Held files that an earlier daemon left come as events, so that the first screen does not wait.
+            await asyncio.gather(feed.run(), self._parts.releases.settled())
+
+        self._sampled.append(feed := Feed(client, snapshot))
+        try:
+            with service.events.listening(on_event), self._files.subscribed(on_files):
+                self._sample_if_watched()
+                await unless(serve(), client.receive(), ChannelClosed())
+        finally:
+            self._sampled.remove(feed)
+
+    def _counts(self, name: str) -> _Fields:
+        protected = sum(bool(change.protected) for change in self._files.changes(name))
+        return {"files": self._files.count(name), "protected": protected}
+
+    def _sample_if_watched(self) -> None:
+        if self._sampled and self._live and (not self._sampler or self._sampler.done()):
+            self._sampler = asyncio.create_task(self._sample())
+
+    async def _sample(self) -> None:
+        """One sampler serves all clients, and ends with the last of them or the last running task."""
+        while self._sampled and self._live:
+            tasks = {}
+            for name, session in self._live.items():
+                used, traffic = session.usage(), session.network.traffic
+                tasks[name] = {
+                    "clock": time.monotonic(),
+                    "cpu": used.cpu_seconds,
+                    "memory": used.memory,
+                    "processes": used.processes,
+                    "sent": session.task.sent + traffic.sent,
+                    "received": session.task.received + traffic.received,
+                    **self._counts(name),
+                }
+            for feed in self._sampled:
+                feed.tell({"event": "usage", "tasks": tasks})
+            await asyncio.sleep(SAMPLE_SECONDS)
+
+    async def task(self, client: Channel, fields: _Fields) -> None:
+        task = self._service.task(name := fields["name"])
+
+        def snapshot() -> _Fields:
+            network, files = list(self._activity.get(name, ())), self._files.changes(name)
+            return {**msgspec.to_builtins({"network": network, "files": files}), "note": self._files.note(task)}
+
+        def on_event(event: _Fields) -> None:
+            if event["event"] == "network" and event["name"] == name:
+                feed.tell(event)
+
+        def on_files(_: str, changes: list[Change]) -> None:
+            feed.tell({"event": "files", "files": msgspec.to_builtins(changes), "note": self._files.note(task)})
+
+        feed = Feed(client, snapshot)
+        with self._service.events.listening(on_event), self._files.subscribed(on_files, name):
+            await unless(feed.run(), client.receive(), ChannelClosed())
+
+    async def screen(self, client: Channel, fields: _Fields) -> None:
+        """Until this run of the task ends. Without a terminal, or after the end, it is the tail of the log."""
+        task, session = self._service.task(fields["name"]), self._service.session(fields["name"])
+        columns = _LOG_TERMINAL_COLUMNS if task.terminal else max(20, int(fields["columns"]))
+        live = session.screen if session else None
+        onlooker, log = Onlooker(live or Screen(_LOG_ROWS, columns)), output_log.Reader(task.directory)
+
+        async def serve() -> None:
+            shown = None
+            while True:
+                changed = session.changed if session and self._service.session(task.name) is session else None
+                began = time.monotonic()
+                if not live:
+                    await asyncio.to_thread(_read_tail, log, onlooker.screen)
+                if onlooker.catch_up() and (lines := await asyncio.to_thread(onlooker.lines)) != shown:
+                    client.say({"event": "screen", "lines": (shown := lines)})
+                if not changed:
+                    return
+                # Whatever the task prints, looking on takes a quarter of a core at most.
+                await asyncio.sleep(max(_FRAME_SECONDS, 3 * (time.monotonic() - began)))
+                await client.drain()
+                await changed.wait()
+
+        await unless(serve(), client.receive(), ChannelClosed())
+
+    def policy(self, client: Channel, fields: _Fields) -> _Fields:
+        """As it was frozen, with what approvals have added since."""
+        frozen = self._service.database.frozen(self._service.task(fields["name"]))
+        return {"policy": frozen.policy, "protected": [*frozen.protected, *listed("protected")]}
+
+
+def _read_tail(log: output_log.Reader, screen: Screen) -> None:
+    tail = bytearray()
+    for kind, payload in log.frames():
+        tail += payload if kind == frames.TERMINAL else payload.replace(b"\n", b"\r\n")
+        if len(tail) > 2 * _LOG_BYTES:
+            del tail[:-_LOG_BYTES]
+    screen.feed(bytes(tail[-_LOG_BYTES:]))
+
+
+def operations(parts: Parts) -> dict[str, Callable[[Channel, _Fields], Awaitable[None] | _Fields]]:
+    watching = Watching(parts)
+    return {
+        "watch": watching.everything,
+        "watch-task": watching.task,
+        "watch-screen": watching.screen,
+        "task-policy": watching.policy,
+    }

@@ -1,0 +1,57 @@
+"""Builds the rules against which the gate checks a task's work."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from agentguard.daemon.state.task import Task
+from agentguard.daemon.state.task_config import Frozen
+from agentguard.gate.host_setup.discovery import HostSetup
+from agentguard.gate.host_setup.tracer import MAX_SCRIPT_BYTES
+from agentguard.gate.quarantine import Store
+from agentguard.git import working_copy
+from agentguard.git.command import Git
+from agentguard.git.repository import read_config
+
+# libgit2 is slow to load, and many tasks change nothing: what uses it is imported when needed.
+if TYPE_CHECKING:
+    from agentguard.gate.check import Terms
+
+
+def terms_of(task: Task, frozen: Frozen, user: Git) -> "Terms":
+    """Ask the host again what it would run, with the variables of `user`. What it said at the start stands too."""
+    from agentguard.gate.check import Terms
+    from agentguard.gate.clean_filters import Filters
+
+    config = read_config(user)
+    setup = HostSetup(user, frozen.common_dir, user.env, _branch_texts(task, user))
+    found = setup.ask_all(config, frozen.policy, frozen.protected)
+    has_checkout = user.directory != frozen.common_dir
+    return Terms(
+        base=task.base,
+        trusted=task.standing.trusted,
+        rules=found.rules,
+        released=task.standing.released,
+        ignored=functools.partial(working_copy.ignored, user) if has_checkout else lambda paths: (),
+        has_commit=functools.cache(functools.partial(working_copy.submodule_has, user)),
+        imports=found.imports,
+        root_is_on_path=found.root_is_on_path,
+        clean_filters=Filters(user, config) if frozen.policy.filesystem.hold_unfiltered else None,
+    )
+
+
+def _branch_texts(task: Task, user: Git) -> Callable[[str], list[str]]:
+    """Return a reader of the texts that a held script has on the task's branch, which need not be the checkout's."""
+    from agentguard.gate.trees import Trees, node_of
+
+    @functools.cache
+    def store() -> Trees:
+        return Trees(Store(user, os.path.join(task.directory, "store"), task.history).directory)
+
+    def texts(path: str) -> list[str]:
+        trees, released = store(), task.standing.released.get(path, [])[-1:]
+        nodes = [trees.file_at(trees.of_commit(task.base), path), *map(node_of, released)]
+        return [os.fsdecode(trees.content(node, MAX_SCRIPT_BYTES)) for node in nodes if node and not node.is_link]
+
+    return texts

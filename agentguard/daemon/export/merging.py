@@ -1,0 +1,100 @@
+"""Merges or applies a task's branch in the user's checkout, and settles one that was cut short. All of it blocks."""
+
+import os
+import shutil
+from typing import Any
+
+from agentguard.daemon.export import publish_branch
+from agentguard.daemon.export.gate_rules import terms_of
+from agentguard.daemon.planning.request import Caller
+from agentguard.daemon.state.task import Task
+from agentguard.daemon.state.task_config import Frozen
+from agentguard.errors import Failure
+from agentguard.git.repository import Repository, discover, user_git
+from agentguard.git.temp_repo import JOURNAL
+
+
+def _directory(task: Task) -> str:
+    return os.path.join(task.directory, "merge")
+
+
+def is_unsettled(task: Task) -> bool:
+    return os.path.exists(os.path.join(_directory(task), JOURNAL))
+
+
+def _target(task: Task, frozen: Frozen, caller: Caller) -> Repository:
+    """Find the checkout that the user stands in, if it is one of the task's repository; else the task's own."""
+    try:
+        here = discover(caller.cwd, caller.env, caller.umask, None)
+        # Not the worktree in which the user is only reading the branch.
+        reading = here.root == task.opened or here.base_ref == f"refs/heads/{task.branch_name}"
+        if here.common_dir == frozen.common_dir and not reading:
+            return here
+    except Failure:
+        pass
+    return discover(publish_branch.user_of(task, frozen).directory, caller.env, caller.umask, None)
+
+
+def merge(task: Task, frozen: Frozen, caller: Caller, how: str) -> dict[str, Any]:
+    """`how` is merge, squash or apply. The caller stores the task, and then calls `finish`."""
+    from agentguard.gate import checkout_update
+    from agentguard.gate.merge import Merger
+    from agentguard.gate.merge_selection import Selector, Work
+
+    target, standing = _target(task, frozen, caller), task.standing
+    user = target.git
+    tip = publish_branch.branch_tip(task, user)
+    assert standing.vetted is not None
+    terms = terms_of(task, frozen, user)
+    work = Work(
+        tip=tip,
+        start=standing.start,
+        base=task.base,
+        base_ref=frozen.base_ref,
+        trusted=standing.trusted,
+        from_edits=task.from_edits,
+        taken=standing.taken,
+        taken_start=standing.taken_start,
+    )
+    started = target
+    if frozen.base_ref and frozen.base_ref != target.base_ref:
+        started = discover(target.root, caller.env, caller.umask, None, frozen.base_ref)
+    store = publish_branch.store_of(task, frozen)
+    with checkout_update.workspace(user, _directory(task), store.directory, store.history) as bench:
+        merger = Merger(Selector(bench, work, target, started), task.name, task.branch_name, standing.vetted, terms)
+        merged = merger.apply() if how == "apply" else merger.merge(squash=how == "squash")
+    outcome = {**merged._asdict(), "checkout": target.root, "into": target.base_ref, "tip": tip, "start": work.start}
+    _note(task, outcome)
+    return outcome
+
+
+def _note(task: Task, outcome: dict[str, Any]) -> None:
+    task.standing.taken, task.standing.taken_start = outcome["tip"], outcome["start"]
+    if outcome["head"] and outcome["copied"]:
+        task.standing.squashed = (outcome["tip"], outcome["head"])
+
+
+def settle(task: Task, frozen: Frozen, *, roll_back: bool) -> dict[str, Any] | None:
+    """Return the outcome of a merge that git completed with nobody left to store it. Roll back one that it did not."""
+    from agentguard.gate import checkout_update
+
+    if not (journal := checkout_update.interrupted(directory := _directory(task))):
+        return None
+    if not os.path.isdir(journal.checkout):
+        finish(task)
+        return None
+    user, store = user_git(frozen.env, journal.checkout, frozen.umask), publish_branch.store_of(task, frozen)
+    with checkout_update.workspace(user, directory, store.directory, store.history) as bench:
+        if checkout_update.is_complete(bench, journal):
+            _note(task, journal.record)
+            return journal.record
+        if roll_back:
+            checkout_update.roll_back(bench, journal)
+    return None
+
+
+def finish(task: Task) -> None:
+    from agentguard.gate import checkout_update
+
+    checkout_update.finish(_directory(task))
+    shutil.rmtree(_directory(task), ignore_errors=True)

@@ -1,0 +1,90 @@
+"""Finds the work that would be lost with a task's directory. All of it blocks."""
+
+import os
+import tempfile
+
+from agentguard.daemon.export import publish_branch
+from agentguard.daemon.state.lifecycle import State
+from agentguard.daemon.state.task import Task
+from agentguard.daemon.state.task_config import Frozen
+from agentguard.gate import branch
+from agentguard.gate.checkpoint_store import Timeline
+from agentguard.git.command import Git, lines, make_bare
+from agentguard.git.repository import read_optional
+from agentguard.protocol.frames import EMPTY_TREE
+
+_MAX_NAMED = 5
+_MAX_COMPARED = 200  # files of one checkpoint whose lines are looked for; the rest count as lost
+
+
+def merged_tip(task: Task, user: Git) -> str | None:
+    """Return the tip of the task's branch, if the user has taken all of it into a branch of their own."""
+    if not task.tip:
+        return None
+    tip = user.commit(f"refs/heads/{task.branch}") or task.tip
+    if tip != task.tip and not user.is_ancestor(task.tip, tip):
+        tip = task.tip  # the user has set the branch back, or rewritten it
+    squashed, into = task.standing.squashed or (None, tip)
+    return tip if branch.is_merged(user, into if squashed == tip else tip) else None
+
+
+def describe(task: Task, frozen: Frozen, timeline: Timeline | None) -> str | None:
+    """Say what exists nowhere but in the task's directory, if anything does."""
+    if task.state == State.FAILED or task.standing.needs_export:
+        return "its export failed"
+    if found := [*(f"held {path}" for path in task.held), *task.left]:
+        more = f" and {len(found) - _MAX_NAMED} more" if len(found) > _MAX_NAMED else ""
+        return ", ".join(found[:_MAX_NAMED]) + more
+    if timeline and (checkpoint := _in_checkpoints(task, frozen, timeline)):
+        return checkpoint
+    if task.tip:
+        user = publish_branch.user_of(task, frozen)
+        if os.path.isdir(task.opened) and branch.has_own_work(user, task.opened):
+            return f"your edits in {task.opened}"
+        if not branch.holders(user, task.tip) and not merged_tip(task, user):
+            return f"its commits, which no ref of {task.repository} reaches any more"
+    return None
+
+
+def _in_checkpoints(task: Task, frozen: Frozen, timeline: Timeline) -> str | None:
+    """Name a kept checkpoint that has commits or lines which the task's final work lacks."""
+    if not (kept := [one for one in timeline.all if one.kept and one.tip and one.tip != task.base]):
+        return None
+    store = publish_branch.store_of(task, frozen)
+    with tempfile.TemporaryDirectory(prefix="scratch.", dir=task.directory) as directory:
+        alternates = "".join(f"{path}/objects\n" for path in (store.directory, timeline.directory))
+        shallow = read_optional(os.path.join(task.history, "shallow"))
+        make_bare(directory, {"objects/info/alternates": alternates, "shallow": shallow})
+        git, final = store.git.own(directory), task.standing.exported or task.base
+        # A branch that was squashed goes with the task, and so does all that only its earlier commits have.
+        squashed = bool(task.standing.squashed and task.standing.squashed[0] == task.tip)
+        lasting = f"{final}^{{tree}}" if squashed else final
+        span = lines([*filter(None, [lasting]), *([f"^{task.base}"] if task.base else [])])
+        objects = set(git.run("rev-list", "--objects", "--no-object-names", "--stdin", stdin=span).split())
+        for one in kept:
+            if one.head and one.head != task.base and not (final and git.is_ancestor(one.head, final)):
+                return f"checkpoint {one.number}"
+            since = (task.standing.start if squashed else one.head) or EMPTY_TREE
+            if path := _lost_file(git, since, str(one.tip), final or EMPTY_TREE, objects):
+                return f"checkpoint {one.number}, with its version of {path}"
+    return None
+
+
+def _lost_file(git: Git, since: str, tip: str, final: str, objects: set[str]) -> str | None:
+    """Find a file that `tip` has changed, whose content is not among `objects`, and whose new lines `final` lacks."""
+
+    def changed(start: str) -> dict[str, str]:
+        fields = git.run("diff-tree", "-r", "-z", "--no-renames", "--diff-filter=d", start, tip).split("\0")[:-1]
+        return {path: meta.split()[3] for meta, path in zip(fields[::2], fields[1::2], strict=True)}
+
+    def patch_lines(sign: str, start: str, path: str) -> set[str]:
+        patch = git.run("diff-tree", "-r", "--patch", "--text", "--unified=0", start, tip, "--", f":(literal){path}")
+        return {line[1:] for line in patch.partition("\n@@")[2].split("\n") if line.startswith(sign)}
+
+    differing = changed(final)
+    suspects = [path for path, blob in changed(since).items() if path in differing and blob not in objects]
+    for number, path in enumerate(suspects):
+        lacking = patch_lines("+", final, path) - patch_lines("-", final, path)
+        if number >= _MAX_COMPARED or lacking & patch_lines("+", since, path):
+            return path
+    return None

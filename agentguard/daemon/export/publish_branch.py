@@ -1,0 +1,83 @@
+"""From a checked export to the task's branch and its record. All of it blocks."""
+
+import os
+
+from agentguard.daemon.export.gate_rules import terms_of
+from agentguard.daemon.state.lifecycle import State
+from agentguard.daemon.state.task import Task
+from agentguard.daemon.state.task_config import Frozen
+from agentguard.errors import Failure
+from agentguard.gate.quarantine import Store
+from agentguard.git import lfs
+from agentguard.git.command import Git
+from agentguard.git.repository import user_git
+
+
+def find_user(task: Task, frozen: Frozen) -> Git | None:
+    """Return git in the task's checkout. If that was a linked worktree and is gone, in the repository behind it."""
+    main, name = os.path.split(frozen.common_dir)
+    places = (task.repository, *([main] if name == ".git" else []))
+    found = next((place for place in places if os.path.lexists(os.path.join(place, ".git"))), frozen.common_dir)
+    return user_git(frozen.env, found, frozen.umask) if os.path.isdir(frozen.common_dir) else None
+
+
+def user_of(task: Task, frozen: Frozen) -> Git:
+    if user := find_user(task, frozen):
+        return user
+    raise Failure(
+        f"the repository of {task.name} is no longer at {task.repository}.",
+        f"If you have moved it, run this in its new place, and all its tasks follow: agentguard sync {task.name}",
+    )
+
+
+def store_of(task: Task, frozen: Frozen, directory: str | None = None) -> Store:
+    """Open the task's store, or another directory that borrows its history. This needs no repository."""
+    git = user_git(frozen.env, task.repository, frozen.umask)
+    return Store(git, directory or os.path.join(task.directory, "store"), task.history)
+
+
+def branch_tip(task: Task, user: Git) -> str:
+    if not task.branch:
+        if task.state == State.FINISHED:
+            raise Failure(f"{task.name} has no branch: it changed nothing.", f"To go on: agentguard resume {task.name}")
+        raise Failure(f"{task.name} has no branch: it is {task.state}.", f"See `agentguard diff {task.name}`.")
+    if not (tip := user.commit(f"refs/heads/{task.branch}")):
+        raise Failure(
+            f"the branch {task.branch} has been deleted.", f"To get it back: agentguard resume {task.name} -- true"
+        )
+    return tip
+
+
+def receive(task: Task, frozen: Frozen, pack: str, tip: str) -> None:
+    store, earlier = store_of(task, frozen), task.standing.exported
+    store.receive(pack, tip)
+    # A resumed task that changed nothing saves the same uncommitted work again. And an unfinished operation
+    # may have stashed or staged what was uncommitted before it began.
+    if earlier and (
+        store.is_same_leftover(earlier, tip) or (task.unfinished and store.head_of(earlier) == store.head_of(tip))
+    ):
+        tip = earlier
+    task.standing.received = tip
+    publish(task, frozen, store, tip)
+    task.standing.received = None
+
+
+def publish(task: Task, frozen: Frozen, store: Store, exported: str) -> None:
+    from agentguard.gate import check, update_branch
+
+    user, standing = user_of(task, frozen), task.standing
+    terms = terms_of(task, frozen, user)
+    verdict = check.vet(store.git, exported, terms)
+    change = store.describe(verdict.start, verdict.tip)
+    lfs.deliver(store.git, task.large_files, user, task.base, verdict.tip)
+    last = None
+    if standing.vetted and task.tip:
+        last = update_branch.Delivered(standing.vetted, task.tip, standing.user_commits)
+    task.tip = update_branch.deliver(store, user, task.branch_name, verdict.tip, last, terms)
+    task.branch = task.branch_name
+    if standing.vetted != verdict.tip:
+        standing.squashed = None
+    standing.exported, standing.vetted, standing.start = exported, verdict.tip, verdict.start
+    task.held, task.held_reasons, task.flagged = list(verdict.held), verdict.held, verdict.flagged
+    task.commits = verdict.commits
+    task.files_changed, task.insertions, task.deletions = change

@@ -1,0 +1,145 @@
+"""Getting a task's work out of a sandbox: its own if that still answers, else a fresh one."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import os
+from typing import Any
+
+from agentguard.daemon.export import publish_branch
+from agentguard.daemon.planning.sandbox_request import bare_sandbox, describe_workspace, sandbox_needs
+from agentguard.daemon.state.database import Database
+from agentguard.daemon.state.lifecycle import Event
+from agentguard.daemon.state.task import Task
+from agentguard.daemon.state.task_config import Frozen
+from agentguard.errors import Failure
+from agentguard.gate.quarantine import MAX_EXPORT_BYTES
+from agentguard.protocol import frames, guest_messages
+from agentguard.protocol.channel import ChannelClosed, Frames
+from agentguard.sandbox.base import Backend, Sandbox
+from agentguard.sandbox.mounts.builder import View
+
+GUEST_SECONDS = 600
+MAX_LARGE_FILES = 100_000
+
+_log = logging.getLogger(__name__)
+
+
+def request(task: Task, frozen: Frozen, view: View, *, running: bool) -> dict[str, Any]:
+    time = int((task.ended or task.created).timestamp())
+    return {"op": "export", "workspace": describe_workspace(task, frozen, view), "time": time, "running": running}
+
+
+async def export(task: Task, database: Database, backend: Backend, live: tuple[Sandbox, View] | None) -> None:
+    """Take a task that is exporting to its last state. Ends `live`, whatever comes of it."""
+    pack = os.path.join(task.directory, "export.pack")
+
+    async def ask(sandbox: Sandbox, view: View) -> guest_messages.Exported:
+        try:
+            sandbox.channel.say(request(task, frozen, view, running=False))
+            return await receive(sandbox.channel, pack, task.large_files)
+        finally:
+            await sandbox.destroy()
+
+    try:
+        frozen, task.standing.received = database.frozen(task), None
+        if not task.keeps_work:
+            if live:
+                await live[0].destroy()
+            database.advance(task, Event.EXPORTED)
+            return
+        report = None
+        if live:
+            with contextlib.suppress(ChannelClosed, TimeoutError):
+                report = await ask(*live)
+        if report is None:
+            async with bare_sandbox(backend, sandbox_needs(task, frozen)) as fresh:
+                report = await ask(*fresh)
+        await take(task, frozen, pack, report)
+    except Exception as error:
+        if not isinstance(error, Failure | ChannelClosed | OSError):
+            _log.exception("the export of %s failed", task.name)
+        fix = f" {error.fix.rstrip('.')}." if isinstance(error, Failure) and error.fix else ""
+        task.error = (" ".join(str(error).split()).rstrip(".") or "it took too long") + "." + fix
+        database.advance(task, Event.EXPORT_FAILED)
+    else:
+        task.error = None
+        database.advance(task, Event.EXPORTED)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(pack)
+
+
+async def take(task: Task, frozen: Frozen, pack: str, report: guest_messages.Exported) -> None:
+    task.left, task.unfinished = left_by(report), report.unfinished
+    if report.tip and (report.tip != task.base or task.tip):
+        await asyncio.to_thread(publish_branch.receive, task, frozen, pack, report.tip)
+    task.standing.needs_export = False
+
+
+def left_by(report: guest_messages.Exported) -> list[str]:
+    if report.unfinished == "conflict":
+        return ["an unresolved conflict", *report.left]
+    return [f"an unfinished {report.unfinished}", *report.left] if report.unfinished else report.left
+
+
+class _Incoming:
+    """The file that an export's bytes are going to: first the pack, then each large file."""
+
+    def __init__(self, pack: str, large_files: str, most: int) -> None:
+        self._most = min(most, MAX_EXPORT_BYTES)
+        self._pack = pack
+        self._large_files = large_files
+        self._fd: int | None = None
+        self._hash: hashlib._Hash | None = None
+        self._files = 0
+        self._bytes = 0
+
+    def begin(self, *, large: bool) -> None:
+        self.finish()
+        self._files += 1
+        if self._files > MAX_LARGE_FILES:
+            raise Failure(f"it has more than {MAX_LARGE_FILES} large files")
+        if large:
+            os.makedirs(self._large_files, exist_ok=True)
+            self._hash = hashlib.sha256()
+        path = os.path.join(self._large_files, "incoming") if large else self._pack
+        self._fd = os.open(path, os.O_CREAT | os.O_WRONLY | os.O_TRUNC, 0o644)
+
+    def write(self, data: bytes) -> None:
+        self._bytes += len(data)
+        if self._bytes > self._most:
+            raise Failure(f"it is over the limit of {self._most >> 20} MiB")
+        if self._fd is None:
+            raise ChannelClosed("the guest sent data out of turn")
+        frames.write_all(self._fd, data)
+        if self._hash:
+            self._hash.update(data)
+
+    def finish(self) -> None:
+        """A large file is named by the hash of what came, never by what the guest calls it."""
+        self.close()
+        if digest := self._hash and self._hash.hexdigest():
+            os.replace(os.path.join(self._large_files, "incoming"), os.path.join(self._large_files, digest))
+        self._hash = None
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+        self._fd = None
+
+
+async def receive(guest: Frames, pack: str, large_files: str, most: int = MAX_EXPORT_BYTES) -> guest_messages.Exported:
+    with contextlib.closing(_Incoming(pack, large_files, most)) as incoming:
+        incoming.begin(large=False)
+        async with asyncio.timeout(GUEST_SECONDS):
+            while True:
+                kind, payload = await guest.receive()
+                if kind == frames.PACK:
+                    incoming.write(payload)
+                elif isinstance(report := guest_messages.parse(payload), guest_messages.Exported):
+                    incoming.finish()
+                    return report
+                else:
+                    incoming.begin(large=isinstance(report, guest_messages.LargeFile))

@@ -1,0 +1,106 @@
+"""A worktree made ahead of time for each repository that was used lately. No command has ever run in one."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import time
+from typing import Any, NamedTuple
+
+from agentguard.daemon.planning.sandbox_request import Carried, bare_sandbox, describe_workspace, sandbox_needs
+from agentguard.daemon.state.disk import free_bytes
+from agentguard.daemon.state.task import Task
+from agentguard.daemon.state.task_config import Frozen
+from agentguard.daemon.state.trash import Trash
+from agentguard.errors import Failure
+from agentguard.git import mirror
+from agentguard.git.command import leashed
+from agentguard.git.repository import Repository
+from agentguard.protocol import guest_messages
+from agentguard.protocol.channel import ChannelClosed
+from agentguard.sandbox.base import Backend
+
+MAX_SPARES = 3
+LARGE_INDEX_BYTES = 100_000  # about a thousand files; fewer are checked out in a few hundredths of a second
+
+_ROOM_BYTES = 5 * 1024**3
+_AFTER_SECONDS, _SMALL_AFTER_SECONDS = 1, 0.05  # the task that has just started comes first
+
+
+class _Spare(NamedTuple):
+    directory: str
+    base: str
+    begun: int
+    recipe: object
+
+
+def _recipe(frozen: Frozen) -> object:
+    """All besides the commit that has a say in what a checkout writes."""
+    return frozen.umask, {name: text for name, text in frozen.git_files.items() if name != "info/exclude"}
+
+
+class Spares:
+    def __init__(self, data_dir: str, mirrors: str, backend: Backend, trash: Trash) -> None:
+        self._data_dir, self._directory = data_dir, os.path.join(data_dir, "spares")
+        self._mirrors, self._backend, self._trash = mirrors, backend, trash
+        self._ready: dict[str, _Spare] = {}  # by the checkout's path, the newest last
+        self._making: dict[str, asyncio.Task[None]] = {}
+        self._last = ""
+        trash.put(self._directory)
+        trash.put(os.path.join(data_dir, "ahead"))  # which 0.1.0 leaves if it is killed
+
+    def take(self, task: Task, frozen: Frozen) -> tuple[str, int] | None:
+        """Move the spare into the task's place. Gives the commit that it is at, and a time before its checkout."""
+        if task.backend != "jail" or not (spare := self._ready.pop(task.repository, None)):
+            return None
+        try:
+            if spare.recipe != _recipe(frozen) or not task.base:
+                return None
+            os.makedirs(task.storage, 0o700, exist_ok=True)
+            os.rename(os.path.join(spare.directory, "sandbox/worktree"), os.path.join(task.storage, "worktree"))
+        except OSError:
+            return None
+        finally:
+            self._trash.put(spare.directory)
+        return spare.base, spare.begun
+
+    def replace(self, task: Task, frozen: Frozen, repository: Repository, carried: Carried) -> None:
+        """A small repository gets one only when it is used twice in a row."""
+        place, again = task.repository, task.repository == self._last
+        self._last = place
+        if task.backend != "jail" or place in self._ready or place in self._making:
+            return
+        with contextlib.suppress(OSError):
+            index = os.path.getsize(os.path.join(repository.common_dir, "index"))
+            large = index >= LARGE_INDEX_BYTES or any(map(os.path.isdir, carried.sources.values()))
+            if (large or again) and free_bytes(self._data_dir) > _ROOM_BYTES:
+                self._making[place] = job = asyncio.create_task(self._make(task, frozen, repository, carried, large))
+                job.add_done_callback(lambda _: self._making.pop(place))
+
+    async def _make(self, task: Task, frozen: Frozen, repository: Repository, carried: Carried, large: bool) -> None:
+        await asyncio.sleep(_AFTER_SECONDS if large else _SMALL_AFTER_SECONDS)
+        directory, begun = os.path.join(self._directory, os.urandom(8).hex()), int(time.time())
+        history = os.path.join(directory, "history")
+        needs = sandbox_needs(task, frozen, copied=carried.sources)
+        needs = dataclasses.replace(needs, storage=f"{directory}/sandbox", history=history)
+        with contextlib.ExitStack() as undo, contextlib.suppress(Failure, ChannelClosed, OSError):
+            undo.callback(self._trash.put, directory)
+            await leashed(lambda: mirror.lend_history(self._mirrors, repository, history))
+            async with bare_sandbox(self._backend, needs) as (sandbox, view):
+                workspace: dict[str, Any] = describe_workspace(task, frozen, view) | {"base": repository.base}
+                request = {"workspace": workspace, "umask": frozen.umask, "carry": carried.orders, "large": large}
+                sandbox.channel.say({"op": "spare", "keep_free": _ROOM_BYTES, **request})
+                await guest_messages.expect(sandbox.channel, guest_messages.Prepared)
+            self._trash.put(history)
+            self._ready[task.repository] = _Spare(directory, workspace["base"], begun, _recipe(frozen))
+            undo.pop_all()
+        for place in list(self._ready)[:-MAX_SPARES]:
+            self._trash.put(self._ready.pop(place).directory)
+
+    async def drop(self) -> None:
+        if jobs := list(self._making.values()):
+            for job in jobs:
+                job.cancel()
+            await asyncio.wait(jobs)
+        self._ready.clear()
+        self._trash.put(self._directory)

@@ -1,0 +1,102 @@
+"""A sandbox in which Claude Code signs in or refreshes its login: no repository, no settings, an empty HOME,
+and tunnels to its maker alone."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any, NoReturn
+
+from agentguard.credentials.logins import claude
+from agentguard.daemon.planning import environment
+from agentguard.daemon.planning.sandbox_request import bare_sandbox
+from agentguard.daemon.state.trash import Trash
+from agentguard.errors import Failure
+from agentguard.policy.schema import Env, Network, Policy
+from agentguard.protocol import frames, guest_messages
+from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.proxy.authorizer import Nobody
+from agentguard.proxy.context import Egress, Settings
+from agentguard.proxy.git_push import Pushes
+from agentguard.proxy.listeners import Doors
+from agentguard.proxy.server import Proxy
+from agentguard.proxy.task_group import Jobs
+from agentguard.sandbox.base import Backend
+from agentguard.sandbox.mounts.builder import OWN, Wanted
+
+_READ_SECONDS = 30
+
+
+class Booth:
+    def __init__(self, guest: Channel, env: dict[str, str]) -> None:
+        self.guest = guest
+        self._env = env
+
+    async def run(
+        self, argv: tuple[str, ...], hear: Callable[[int, bytes], object], env: Mapping[str, str], terminal: Any = None
+    ) -> int:
+        """The command's status. `hear` gets every frame but the first and the last."""
+        request = {"argv": argv, "env": {**self._env, **env}, "cwd": self._env["HOME"], "umask": 0o077}
+        self.guest.say({"op": "run", **request, "terminal": terminal, "joined": False})
+        started: guest_messages.Report = await guest_messages.expect(
+            self.guest, guest_messages.Started, guest_messages.Unrunnable
+        )
+        if isinstance(started, guest_messages.Unrunnable):
+            raise environment.not_found(argv[0])
+        while True:
+            kind, payload = await self.guest.receive()
+            if kind == frames.MESSAGE and isinstance(report := guest_messages.parse(payload), guest_messages.Exited):
+                return report.status
+            if isinstance(waiting := hear(kind, payload), Awaitable):
+                await waiting
+
+    async def login(self) -> claude.Login | None:
+        """What Claude Code has stored, if that is a login."""
+        content = bytearray()
+
+        def hear(kind: int, payload: bytes) -> None:
+            content.extend(payload if kind == frames.STDOUT else b"")
+            if len(content) > claude.MAX_BYTES:
+                raise ChannelClosed("the login is too large")
+
+        with contextlib.suppress(ChannelClosed, TimeoutError):
+            async with asyncio.timeout(_READ_SECONDS):
+                await self.run(("/bin/sh", "-c", 'exec cat -- "$0"', claude.FILE), hear, {})
+            return claude.from_sandbox(bytes(content))
+        return None
+
+
+def _narrowed(around: Settings) -> Settings:
+    """The user's way to the network, with nothing else that their policy grants."""
+    theirs = around.policy.network
+    network = Network(allow=claude.HOSTS, deny=theirs.deny, unknown="deny", resolve=theirs.resolve)
+    policy = Policy(network=network, env=Env(passed=("TERM", "COLORTERM", "NO_COLOR", "LANG"), set=claude.QUIET))
+    return Settings(policy, {}, around.trust, around.upstreams, None, ())
+
+
+async def _no_pushes(*args: object, **kwargs: object) -> NoReturn:
+    raise Failure("nothing is pushed from here.")
+
+
+@contextlib.asynccontextmanager
+async def booth(
+    backend: Backend, trash: Trash, folder: str, around: Settings, env: Mapping[str, str], hidden: tuple[str, ...]
+) -> AsyncIterator[Booth]:
+    """`folder` is its storage, which starts empty and goes with it."""
+    settings = _narrowed(around)
+    trash.put(folder)
+    os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.callback(trash.put, folder)
+        os.mkdir(folder)
+        settings.trust.write(roots := os.path.join(folder, "roots"))
+        covers = environment.trust_files(settings, env, roots)
+        storage = os.path.join(folder, "sandbox")
+        wanted = Wanted(env, f"{OWN}/worktree", storage, hidden=hidden, covers=covers, network=True)
+        sandbox, view = await stack.enter_async_context(bare_sandbox(backend, wanted))
+        egress = Egress(settings, Nobody())
+        jobs = Jobs(egress.turns)
+        stack.push_async_callback(jobs.close)
+        assert sandbox.loopback is not None
+        await Doors(sandbox.loopback, jobs, egress, Proxy(egress, Pushes(egress, _no_pushes, folder))).open()
+        yield Booth(sandbox.channel, environment.variables(settings, env, home=view.home, task="login"))

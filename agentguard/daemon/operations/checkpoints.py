@@ -1,0 +1,287 @@
+"""`checkpoints`, `rewind` and `fork`. What comes back out of a checkpoint is the task's work, and faces the gate."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator
+from typing import IO, Any
+
+import msgspec
+
+from agentguard.daemon.export import publish_branch, receive
+from agentguard.daemon.export.gate_rules import terms_of
+from agentguard.daemon.operations import relocation
+from agentguard.daemon.operations.guest_client import Ask, guest_of
+from agentguard.daemon.planning.request import Fork, Request
+from agentguard.daemon.state.disk import RESERVE_BYTES
+from agentguard.daemon.state.lifecycle import State
+from agentguard.daemon.state.task import Task, now
+from agentguard.daemon.state.task_config import Frozen
+from agentguard.daemon.task_manager import Service
+from agentguard.errors import Failure
+from agentguard.gate.checkpoint_store import Cause, Checkpoint, Timeline, tree
+from agentguard.git.command import leashed
+from agentguard.git.mirror import link_or_copy
+from agentguard.policy.values import size
+from agentguard.protocol import frames, guest_messages
+from agentguard.protocol.channel import ChannelClosed
+from agentguard.runner.task_runner import Session
+
+_LENT = "checkpoint-"  # the start of a folder's name in a task's history
+_MAX_LABEL = 200
+_MAX_HELD = 100
+_NEAR = 0.8
+
+_Fields = dict[str, Any]
+
+
+def timeline_of(task: Task) -> Timeline:
+    if not task.keeps_work:
+        fix = "Give the sandbox a repository." if task.scratch else "Use another profile."
+        raise Failure(f"nothing of {task.name} is kept, so it has no checkpoints.", fix)
+    return Timeline(os.path.join(task.directory, "checkpoints"), task.base, task.created)
+
+
+def _chosen(task: Task, timeline: Timeline, number: int) -> Checkpoint:
+    if found := timeline.find(number):
+        return found
+    why = "was dropped to make room" if 0 < number <= timeline.index.last else "does not exist"
+    raise Failure(f"checkpoint {number} of {task.name} {why}.", f"See `agentguard checkpoints {task.name}`.")
+
+
+def _public(timeline: Timeline, checkpoint: Checkpoint) -> _Fields:
+    fields: _Fields = msgspec.to_builtins(checkpoint)
+    del fields["pack"]
+    return fields | {"current": checkpoint.number == timeline.index.current}
+
+
+@contextlib.contextmanager
+def _explained(what: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except (ChannelClosed, TimeoutError) as error:
+        raise Failure(f"cannot {what}: {' '.join(str(error).split()) or 'it took too long'}.", fix) from None
+    except Failure as failure:
+        raise Failure(f"cannot {what}: {failure.message.rstrip('.')}.", failure.fix or fix) from None
+
+
+class Checkpoints:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._database = service.database
+
+    def listing(self, name: str) -> _Fields:
+        timeline = timeline_of(self._service.task(name))
+        return {"checkpoints": [_public(timeline, one) for one in timeline.all], "problem": timeline.index.problem}
+
+    async def diff(self, name: str, number: int, since: int | None, out: IO[bytes], *, stat: bool) -> _Fields:
+        async with self._service.exclusive(name) as task:
+            timeline = timeline_of(task)
+            one = _chosen(task, timeline, number)
+            start = _chosen(task, timeline, one.parent if since is None else since)
+            store = publish_branch.store_of(task, self._database.frozen(task), timeline.directory)
+            await asyncio.to_thread(store.write_diff, tree(start), tree(one), out, first=list(one.held), stat=stat)
+            return {"held": one.held, "flagged": {}, "left": one.left}
+
+    async def take(self, name: str, label: str) -> _Fields:
+        async with self._service.exclusive(name) as task:
+            timeline, frozen = timeline_of(task), self._database.frozen(task)
+            last = timeline.index.last
+            with _explained(f"take a checkpoint of {name}", "Try again."):
+                async with guest_of(self._service, task, frozen) as ask:
+                    taken = await self._take(ask, task, frozen, timeline, "asked", label[:_MAX_LABEL])
+            return _public(timeline, taken) | {"new": taken.number > last}
+
+    async def take_automatically(self, session: Session) -> bool:
+        """Returns whether there was something new. Why it failed goes on the list."""
+        async with self._service.exclusive(session.task.name) as task:
+            if session.ending:
+                return False
+            timeline, frozen = timeline_of(task), self._database.frozen(task)
+            last, problem = timeline.index.last, ""
+            try:
+                with _explained("take one", ""):
+                    _require_room(session)
+                    async with guest_of(self._service, task, frozen) as ask:
+                        await self._take(ask, task, frozen, timeline, "auto", "")
+            except Failure as failure:
+                problem = f"{failure.message[:1000]} {failure.fix}".strip()
+            timeline = timeline_of(task)
+            if problem != timeline.index.problem and not session.ending:
+                timeline.index.problem = problem
+                timeline.save()
+            return timeline.index.last > last
+
+    async def _take(
+        self,
+        ask: Ask,
+        task: Task,
+        frozen: Frozen,
+        timeline: Timeline,
+        cause: Cause,
+        label: str,
+        spared: Collection[int] = (),
+    ) -> Checkpoint:
+        """The current one, if nothing has changed since."""
+        current, bounds = timeline.current, frozen.policy.checkpoints
+        with tempfile.TemporaryDirectory(prefix="scratch.", dir=task.directory) as directory:
+            pack, most = os.path.join(directory, "export.pack"), size(bounds.disk)
+            async with ask(op="checkpoint", time=_time(task), unless=current.tip, most=most) as frames:
+                # With room to spare, since an honest guest's own refusal names the setting.
+                report = await receive.receive(frames, pack, os.path.join(directory, "lfs"), 2 * most)
+            if report.tip != current.tip:
+                current = Checkpoint(number=0, time=now(), cause=cause, label=label, tip=report.tip, head=report.tip)
+                current.left, current.unfinished, current.kept = report.left, report.unfinished, cause != "auto"
+                await leashed(lambda: _admit(task, frozen, timeline, current, pack, spared))
+            elif cause == "auto":
+                return current
+            elif current.number:
+                current.unfinished = report.unfinished
+                current.label = label if cause == "asked" and label else current.label
+                timeline.keep(current, bounds.keep)
+                timeline.save()
+        self._note(task, current)
+        return current
+
+    def _note(self, task: Task, current: Checkpoint) -> None:
+        task.checkpoint = current.number
+        self._database.save(task)
+
+    async def rewind(self, name: str, number: int | None) -> _Fields:
+        """Without a number, to the state before the last rewind."""
+        service = self._service
+        async with service.exclusive(name) as task:
+            timeline, frozen = timeline_of(task), self._database.frozen(task)
+            undo = number is None
+            if (number := timeline.index.undo if undo else number) is None:
+                raise Failure(f"{name} has not been rewound.", f"See `agentguard checkpoints {name}`.")
+            target = _chosen(task, timeline, number)
+            fix = f"Mend that and try again, or start a new task there: agentguard fork {name} {number}"
+            try:
+                with _explained(f"rewind {name}", fix):
+                    async with guest_of(service, task, frozen) as ask:
+                        saved = await self._rewind(ask, task, frozen, timeline, target, undo=undo)
+            finally:
+                service.export_if_needed(task)
+        if task.state == State.FAILED:
+            task = await service.stop(name)  # what kept its work from coming out may be gone
+        return {"to": number, "saved": saved, "task": task.public()}
+
+    async def _rewind(
+        self, ask: Ask, task: Task, frozen: Frozen, timeline: Timeline, target: Checkpoint, *, undo: bool
+    ) -> int:
+        """Return the number of the checkpoint that an undo returns to. That is stored before a file changes."""
+        index, label = timeline.index, f"before the rewind to {target.number}"
+        spared = (target.number, *filter(None, [index.undo]))
+        before = await self._take(ask, task, frozen, timeline, "rewind", label, spared)
+        earlier = index.undo
+        # What an interrupted rewind has left is no state to return to.
+        index.undo = saved = earlier if before.unfinished == "rewind" and earlier is not None else before.number
+        timeline.save()
+        task.standing.needs_export = task.state == State.FINISHED
+        self._database.save(task)
+        try:
+            await self._restore(ask, task, frozen, timeline, target, before)
+        except guest_messages.RefusedError:
+            index.undo, task.standing.needs_export = earlier, False
+            timeline.save()
+            self._database.save(task)
+            raise
+        index.current = target.number
+        timeline.save()
+        self._note(task, target)
+        self._service.auditor.write(task, "rewind", to=target.number, tip=target.tip, saved=saved, undo=undo)
+        if task.state == State.FINISHED:
+            await self._publish(ask, task, frozen)
+        return saved
+
+    async def _restore(
+        self, ask: Ask, task: Task, frozen: Frozen, timeline: Timeline, target: Checkpoint, before: Checkpoint
+    ) -> None:
+        wanted = _wanted(target, before.tip)
+        try:
+            await asyncio.to_thread(timeline.lend, target, os.path.join(task.history, wanted["folder"]))
+            fields = {"restore": wanted, "time": _time(task), "umask": frozen.umask}
+            async with ask(op="restore", changed=task.history, **fields) as frames:
+                await guest_messages.expect(frames, guest_messages.Prepared)
+        finally:
+            for name in os.listdir(task.history):  # a fork's too
+                if name.startswith(_LENT):
+                    self._service.trash.put(os.path.join(task.history, name))
+
+    async def _publish(self, ask: Ask, task: Task, frozen: Frozen) -> None:
+        with tempfile.TemporaryDirectory(prefix="scratch.", dir=task.directory) as directory:
+            pack = os.path.join(directory, "export.pack")
+            async with ask(op="export", time=_time(task)) as frames:
+                report = await receive.receive(frames, pack, task.large_files)
+            await receive.take(task, frozen, pack, report)
+        self._database.save(task)
+
+    async def fork(self, name: str, number: int | None, request: Request) -> Session:
+        """The new task's session, as `Service.create` gives one."""
+        service = self._service
+        await relocation.follow(service, name, request)
+        async with service.exclusive(name) as task:
+            timeline, frozen = timeline_of(task), self._database.frozen(task)
+            publish_branch.user_of(task, frozen)  # which says so if the repository is gone
+            if number is None:
+                with _explained(f"take a checkpoint of {name}", f"Name one: agentguard checkpoints {name}"):
+                    async with guest_of(service, task, frozen) as ask:
+                        number = (await self._take(ask, task, frozen, timeline, "asked", "")).number
+            source = _chosen(task, timeline, number)
+            wanted = _wanted(source, task.base)
+            session = await service.create(Fork.of(request, task, frozen, number, wanted))
+
+            def furnish() -> None:
+                history, ignore = session.task.history, shutil.ignore_patterns(f"{_LENT}*")
+                shutil.copytree(task.history, history, ignore=ignore, copy_function=link_or_copy)
+                timeline.lend(source, os.path.join(history, wanted["folder"]))
+
+            try:
+                await asyncio.to_thread(furnish)
+            except OSError:
+                await service.abandon(session)
+                raise
+            service.auditor.write(task, "fork", checkpoint=number, tip=source.tip, into=session.task.name)
+            return session
+
+
+def _require_room(session: Session) -> None:
+    """git's own memory and processes could take the task over a limit. A microVM's figures are its VMM's."""
+    usage, task = session.usage(), session.task
+    if shutil.disk_usage(task.directory).free < RESERVE_BYTES:
+        raise Failure("the disk is nearly full.")
+    for name, amount in {"memory": usage.memory, "pids": usage.processes}.items():
+        if task.backend != "microvm" and name in task.limits and amount > task.limits[name].value * _NEAR:
+            raise Failure(f"the task is near its limits.{name}.")
+
+
+def _time(task: Task) -> int:
+    """The date of the commit of uncommitted work. As it is fixed, the same work has the same tip."""
+    return int(task.created.timestamp())
+
+
+def _wanted(checkpoint: Checkpoint, expected: str | None) -> _Fields:
+    folder = _LENT + os.urandom(4).hex()
+    state = {"tip": checkpoint.tip, "head": checkpoint.head, "unfinished": checkpoint.unfinished}
+    return {"operation": "rewind", **state, "expected": expected, "folder": folder}
+
+
+def _admit(task: Task, frozen: Frozen, timeline: Timeline, new: Checkpoint, pack: str, spared: Collection[int]) -> None:
+    """The pack is checked apart from the others, so that it needs none of them."""
+    from agentguard.gate import check
+
+    checked = publish_branch.store_of(task, frozen, os.path.dirname(pack))
+    if new.tip:
+        checked.receive(pack, new.tip)
+        verdict = check.vet(checked.git, new.tip, terms_of(task, frozen, publish_branch.user_of(task, frozen)))
+        new.held = dict(list(verdict.held.items())[:_MAX_HELD])
+        parents, _, rest = checked.git.run("log", "-1", "--format=%P;%ct %s", new.tip).partition(";")
+        if rest == f"{_time(task)} {frames.LEFTOVER_SUBJECT}" and new.tip != task.base:
+            new.head = parents.partition(" ")[0] or None
+    bounds = frozen.policy.checkpoints
+    timeline.add(
+        new, checked, publish_branch.store_of(task, frozen, timeline.directory), bounds.keep, size(bounds.disk), spared
+    )

@@ -1,0 +1,116 @@
+"""`rm` and `gc`. Neither discards work that exists nowhere else; only `rm --force` does."""
+
+import asyncio
+import contextlib
+import os
+import sqlite3
+from typing import Any
+
+from agentguard.daemon.export import merging, only_copy, publish_branch
+from agentguard.daemon.operations.checkpoints import timeline_of
+from agentguard.daemon.state import trash
+from agentguard.daemon.state.lifecycle import Event, State
+from agentguard.daemon.state.task import Task
+from agentguard.daemon.state.task_config import Frozen
+from agentguard.daemon.task_manager import Service
+from agentguard.errors import Failure
+from agentguard.gate import branch
+from agentguard.git import mirror
+
+
+def _only_here(task: Task, frozen: Frozen) -> str | None:
+    return only_copy.describe(task, frozen, timeline_of(task) if task.keeps_work else None)
+
+
+def _tidy_repository(task: Task, frozen: Frozen) -> bool:
+    """Returns whether the branch stays."""
+    if not (user := publish_branch.find_user(task, frozen)):
+        return False
+    if os.path.isdir(task.opened):
+        user.attempt("worktree", "remove", "--force", task.opened)
+    if merged := only_copy.merged_tip(task, user):
+        branch.delete(user, task.branch_name, merged)
+    return bool(user.commit(f"refs/heads/{task.branch_name}"))
+
+
+class Cleanup:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._database = service.database
+
+    async def remove(self, name: str, *, force: bool) -> Task:
+        """The branch stays, unless it has been merged. The returned record says which."""
+        if force and self._service.session(name) and (stopped := await self._service.stop(name)).scratch:
+            return stopped
+        async with self._service.exclusive(name) as task:
+            if self._service.session(name):
+                raise Failure(f"{name} is {State.RUNNING}.", f"Stop it first: agentguard stop {name}")
+            frozen = self._database.frozen(task)
+            with contextlib.suppress(*[Failure] if force else []):
+                await self._service.settle_merge(task, roll_back=True)
+            if not force and (work := await asyncio.to_thread(_only_here, task, frozen)):
+                raise Failure(
+                    f"{name} has work that exists nowhere else: {work}.",
+                    f"See `agentguard show {name}`. To discard it: agentguard rm --force {name}",
+                )
+            await self._remove(task, frozen)
+            return task
+
+    async def _remove(self, task: Task, frozen: Frozen) -> None:
+        if task.branch and not await asyncio.to_thread(_tidy_repository, task, frozen):
+            task.branch = None
+        task.standing.removing = True
+        with contextlib.suppress(sqlite3.OperationalError):
+            self._database.save(task)
+        self._service.trash.put(task.opened)
+        try:
+            self._service.forget(task, Event.REMOVE)
+        except sqlite3.OperationalError:
+            # On a full disk, the record can go only once the files have.
+            await self._service.trash.emptied()
+            self._service.forget(task, Event.REMOVE)
+
+    async def collect(self, *, dry_run: bool) -> dict[str, Any]:
+        """Remove the tasks that are merged or empty, and the mirrors that nothing has used for long."""
+        service = self._service
+        removed, kept = [], []
+        tasks = service.tasks()
+        # First, since deleting would slow it.
+        sizes = await asyncio.to_thread(trash.disk_used_by, [task.directory for task in tasks])
+        for listed, size in zip(tasks, sizes, strict=True):
+            try:
+                reason = await self._collect_one(listed.name, dry_run=dry_run)
+            except Failure as failure:
+                if not self._database.find(listed.name):
+                    continue  # removed meanwhile
+                reason = f"it cannot be checked or removed: {' '.join(failure.message.split()).rstrip('.')}"
+            if reason:
+                kept.append({"name": listed.name, "bytes": size, "reason": reason})
+            else:
+                removed.append({"name": listed.name, "bytes": size})
+        if not dry_run:
+            await service.spares.drop()
+            await asyncio.to_thread(mirror.drop_unused, service.mirrors)
+            await service.trash.emptied()
+        mirrors, total = await asyncio.to_thread(trash.disk_used_by, [service.mirrors, service.data_dir])
+        return {"removed": removed, "kept": kept, "mirror_bytes": mirrors, "total_bytes": total}
+
+    async def _collect_one(self, name: str, *, dry_run: bool) -> str | None:
+        """Why the task stays, if it does."""
+        if self._service.session(name):
+            return "it is running"
+        async with self._service.exclusive(name) as task:
+            if self._service.session(name):
+                return "it is running"
+            frozen = self._database.frozen(task)
+            if work := await asyncio.to_thread(_only_here, task, frozen):
+                return work
+            if merging.is_unsettled(task):
+                return "a merge of it was cut short"
+            if task.tip and not await asyncio.to_thread(
+                only_copy.merged_tip, task, publish_branch.user_of(task, frozen)
+            ):
+                return "its branch is not merged"
+            if not dry_run:
+                await self._remove(task, frozen)
+            return None

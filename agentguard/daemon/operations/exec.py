@@ -1,0 +1,238 @@
+"""What a caller can ask of a running sandbox, one errand at a time: a command, a piece of Python, or a file."""
+
+import asyncio
+import contextlib
+import errno
+import functools
+import hashlib
+import importlib.resources
+import os
+import signal
+from collections.abc import Callable, Container, Iterator
+from typing import Annotated, Any
+
+import msgspec
+
+from agentguard import errors
+from agentguard.credentials.secrets import disguise
+from agentguard.errors import Failure
+from agentguard.protocol import frames, guest_messages
+from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.runner.exec_policy import for_the_log
+from agentguard.runner.exec_streams import Lane
+from agentguard.runner.task_runner import Session, unrunnable
+from agentguard.runner.terminal import Terminal, frames_for
+from agentguard.terminal import osc_filter
+
+MAX_ENTRIES = 100_000  # of one listing
+FILE_SECONDS = 600
+INTERRUPT_SECONDS = 2  # for Python to heed an interrupt, and so keep its variables
+
+_KILL_SECONDS = 5  # for the guest to report the end of what it has killed
+_TICK_SECONDS = 0.25
+_MAX_RECORDED = 2000  # characters of a command or a path
+_KILLED = 128 + signal.SIGKILL
+
+_Fields = dict[str, Any]
+_Word = Annotated[str, msgspec.Meta(pattern=r"^[^\0]*$")]
+_Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e9)] | None
+
+
+class _Errand(msgspec.Struct, tag_field="op", tag=str.lower):
+    pass
+
+
+class Exec(_Errand):
+    argv: Annotated[list[_Word], msgspec.Meta(min_length=1)]
+    env: dict[Annotated[str, msgspec.Meta(pattern=r"^[^\0=]+$")], _Word] = {}
+    directory: _Word = ""
+    timeout: _Seconds = None
+    terminal: Terminal | None = None
+    joined: bool = False
+
+
+class Python(_Errand):
+    code: Annotated[str, msgspec.Meta(max_length=frames.MAX_CODE_BYTES)]
+    python: Annotated[str, msgspec.Meta(pattern=r"^[^\0]+$")]
+    timeout: _Seconds = None
+    warnings: list[dict[str, str | int]] = []  # for the log
+
+
+class Read(_Errand):
+    path: _Word
+
+
+class Write(_Errand):
+    path: _Word
+    mode: Annotated[int, msgspec.Meta(ge=0, le=0o777)] | None = None
+
+
+class List(_Errand):
+    path: _Word
+
+
+Errand = Exec | Python | Read | Write | List
+
+
+@functools.cache
+def _interpreter() -> str:
+    return importlib.resources.files("agentguard.guest").joinpath("interpreter.py").read_text()
+
+
+class Runner:
+    """One errand on its way. Its time is kept here, since no clock inside can be trusted."""
+
+    def __init__(self, session: Session, client: Channel, lane: Lane, family: int) -> None:
+        self.lane = lane
+        self._session, self._client, self._family = session, client, family
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_python = False
+        self._to_terminal: Container[int] = ()  # the kinds of frame that would reach the caller's
+        self._overdue: float | None = None  # for how long the guest has kept us waiting since the time ran out
+        self._listening = False
+
+    @property
+    def timed_out(self) -> bool:
+        return self._overdue is not None
+
+    def expire(self) -> None:
+        """End it: by an interrupt, by killing all that it has started, and at last by giving up the lane."""
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self.expire)
+        patience, first = INTERRUPT_SECONDS * self._is_python, self._overdue is None
+        self._overdue = 0 if self._overdue is None else self._overdue + _TICK_SECONDS * self._listening
+        if self._overdue >= patience + _KILL_SECONDS:
+            self.give_up()
+        elif self._overdue >= patience:
+            self._session.lanes.end_family(self._family)
+            self.lane.say({"op": "signal", "number": signal.SIGKILL})
+        elif self._overdue % 1 == 0 and (self._listening or first):  # again, if the code had not begun the first time
+            self.lane.say({"op": "signal", "number": signal.SIGINT})
+
+    def give_up(self) -> None:
+        self._session.lanes.end_family(self._family)
+        self.lane.close()
+
+    @contextlib.contextmanager
+    def _asked(self, request: _Fields, timeout: float | None) -> Iterator[None]:
+        self.lane.say({**request, "family": self._family})
+        self._timer = asyncio.get_running_loop().call_later(timeout, self.expire) if timeout else None
+        try:
+            yield
+        except (ChannelClosed, asyncio.CancelledError):
+            self.give_up()
+            raise
+        finally:
+            if self._timer:
+                self._timer.cancel()
+
+    async def _next(self, *, most: int | None = None) -> guest_messages.LaneReport:
+        """Pass output and acknowledgements on, up to the next report. `most` limits the output."""
+        while True:
+            self._listening = True
+            kind, payload = await self.lane.receive()
+            self._listening = False
+            if kind in (frames.STDOUT, frames.STDERR, frames.TERMINAL):
+                if most is not None and (most := most - len(payload)) < 0:
+                    raise ChannelClosed("the guest sent too much")
+                if kind in self._to_terminal:
+                    kind, payload = frames.TERMINAL, self._harmless(payload)
+                self._client.send(kind, payload)
+            elif isinstance(
+                report := guest_messages.parse_from_lane(payload), guest_messages.Consumed | guest_messages.Suspended
+            ):
+                self._client.say({"event": type(report).__name__.lower()})
+            else:
+                return report
+            await self._wait_for_client()
+
+    async def _wait_for_client(self) -> None:
+        with contextlib.suppress(ChannelClosed):  # whoever reads from it notices that
+            await self._client.drain()
+
+    @functools.cached_property
+    def _harmless(self) -> Callable[[bytes], bytes]:
+        return bytes if self._session.launch.frozen.policy.terminal.clipboard else osc_filter.Filter().feed
+
+    def _disguised(self, text: str) -> str:
+        return disguise(text, self._session.launch.egress.every_secret)
+
+    def _for_the_log(self, words: list[str]) -> list[str]:
+        return for_the_log(map(self._disguised, words), _MAX_RECORDED)
+
+    def _unrunnable(self, program: str, number: int) -> Failure:
+        if number == errno.EPERM and any(alert.kind == "command" for alert in self._session.task.alerts):
+            fix = f"See `agentguard alerts {self._session.task.name}`."
+            return Failure(f"{program}: the policy's rules for commands refuse it.", fix, errors.NOT_RUNNABLE)
+        if number in (errno.EAGAIN, errno.ENOMEM, errno.E2BIG):
+            fix = "Shorten its arguments." if number == errno.E2BIG else "End some of the task's processes."
+            return Failure(f"{program}: cannot be started: {os.strerror(number)}.", fix, errors.NOT_RUNNABLE)
+        return unrunnable(program, number)
+
+    async def execute(self, errand: Exec) -> _Fields:
+        self._to_terminal = frames_for(errand.terminal)
+        self._session.monitor.record("exec", argv=self._for_the_log(errand.argv))
+        env = self._session.pager(errand.terminal) | {name: self._disguised(text) for name, text in errand.env.items()}
+        request = {**msgspec.to_builtins(errand), "more_env": env}
+        del request["env"]
+        try:
+            with self._asked(request, errand.timeout):
+                match await self._next():
+                    case guest_messages.Exited(status):
+                        return self._exited(status)
+                    case guest_messages.Unrunnable(number):
+                        failure = self._unrunnable(errand.argv[0], number)
+                        return {**self._exited(failure.status), "unrunnable": [failure.message, failure.fix]}
+                    case guest_messages.Refused(number):
+                        return {"errno": number}
+                raise ChannelClosed("the guest answered out of turn")
+        except ChannelClosed:
+            if self.timed_out:
+                return self._exited(_KILLED)
+            raise
+
+    def _exited(self, status: int) -> _Fields:
+        if self.timed_out:
+            self._session.lanes.end_family(self._family)
+        return {"exit_code": errors.TIME_LIMIT if self.timed_out else status, "timed_out": self.timed_out}
+
+    async def evaluate(self, errand: Python) -> _Fields:
+        """The result has `exit_code` if the interpreter has ended, and its variables with it."""
+        code = errand.code.encode(errors="surrogatepass")
+        digest = hashlib.sha256(code).hexdigest()
+        self._session.monitor.record("python", sha256=digest, bytes=len(code), warnings=errand.warnings)
+        request = {"op": "python", "code": errand.code, "python": errand.python, "program": _interpreter()}
+        self._is_python, fresh, found = True, False, {"exit_code": _KILLED}
+        with contextlib.suppress(ChannelClosed), self._asked(request, errand.timeout):
+            if fresh := isinstance(report := await self._next(), guest_messages.Started):
+                report = await self._next()
+            match report:
+                case guest_messages.Evaluated():
+                    found = msgspec.to_builtins(report)
+                case guest_messages.Exited(status):
+                    found = {"exit_code": status}
+                case guest_messages.Unrunnable(number) | guest_messages.Refused(number):
+                    raise self._unrunnable(errand.python, number)
+                case _:
+                    raise ChannelClosed("the guest answered out of turn")
+        if "exit_code" in found:
+            self._session.lanes.end_family(self._family)
+            if self._session.ending:
+                raise ChannelClosed("the command has ended")
+        return {**found, "fresh": fresh, "timed_out": self.timed_out}
+
+    async def transfer(self, errand: Read | Write | List) -> _Fields:
+        request = msgspec.to_builtins(errand)
+        self._session.monitor.record("file", action=request["op"], path=self._for_the_log([errand.path])[0])
+        room, most = MAX_ENTRIES if isinstance(errand, List) else 0, frames.MAX_FILE_BYTES * isinstance(errand, Read)
+        with self._asked(request, FILE_SECONDS):
+            while isinstance(report := await self._next(most=most), guest_messages.Listed):
+                if (room := room - max(len(report.entries), 1)) < 0:
+                    self.give_up()
+                    raise Failure(f"{errand.path} has more than {MAX_ENTRIES} entries.", "Run `find` in the sandbox.")
+                self._client.say(msgspec.to_builtins(report))
+                await self._wait_for_client()
+            if not isinstance(report, guest_messages.Done | guest_messages.Refused):
+                raise ChannelClosed("the guest answered out of turn")
+        return {"errno": report.errno} if isinstance(report, guest_messages.Refused) else {}

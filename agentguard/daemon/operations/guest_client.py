@@ -1,0 +1,43 @@
+"""Asking a task's guest something, whether the task runs or not. The caller holds the task's lock."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+
+from agentguard.daemon.export import receive
+from agentguard.daemon.planning.sandbox_request import bare_sandbox, describe_workspace, sandbox_needs
+from agentguard.daemon.state.lifecycle import State
+from agentguard.daemon.state.task import Task
+from agentguard.daemon.state.task_config import Frozen
+from agentguard.daemon.task_manager import Service
+from agentguard.protocol.channel import Frames
+
+Ask = Callable[..., contextlib.AbstractAsyncContextManager[Frames]]  # takes the request's fields
+
+
+@contextlib.asynccontextmanager
+async def guest_of(service: Service, task: Task, frozen: Frozen) -> AsyncIterator[Ask]:
+    """The running one, or that of a fresh sandbox. `changed=` names a host directory that it must see anew."""
+    async with contextlib.AsyncExitStack() as stack:
+        session = service.session(task.name)
+        if not session or task.state != State.RUNNING or session.ending:
+            await service.wait(task)
+            session = None
+            sandbox, view = await stack.enter_async_context(bare_sandbox(service.backend, sandbox_needs(task, frozen)))
+        else:
+            view = session.view
+
+        @contextlib.asynccontextmanager
+        async def ask(*, changed: str | None = None, **fields: object) -> AsyncIterator[Frames]:
+            request = {"workspace": describe_workspace(task, frozen, view), "running": bool(session), **fields}
+            async with asyncio.timeout(receive.GUEST_SECONDS):
+                if session:
+                    async with session.aside(request, changed=changed) as frames:
+                        yield frames
+                else:
+                    if changed:
+                        await sandbox.refresh(changed)
+                    sandbox.channel.say(request)
+                    yield sandbox.channel
+
+        yield ask

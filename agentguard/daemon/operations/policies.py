@@ -1,0 +1,63 @@
+"""`policy show`, `policy check`, `policy explain` and `trust`: the policy that a task would get if it started now."""
+
+import asyncio
+from typing import Any
+
+from agentguard.daemon.operations import explain, explain_path
+from agentguard.daemon.planning.request import Caller
+from agentguard.daemon.state.database import Database
+from agentguard.errors import Failure
+from agentguard.git.repository import Repository, discover
+from agentguard.policy.load import Loaded, load, profile_names
+from agentguard.policy.repo_trust import FILE
+from agentguard.proxy.tls import ca_bundle
+
+
+class Policies:
+    def __init__(self, database: Database, data_dir: str) -> None:
+        self._data_dir = data_dir
+        self._database = database
+
+    async def _repository(self, caller: Caller) -> Repository | None:
+        try:
+            return await asyncio.to_thread(discover, caller.cwd, caller.env, caller.umask, None)
+        except Failure:
+            return None
+
+    async def _root(self, caller: Caller) -> str | None:
+        return repository.root if (repository := await self._repository(caller)) else None
+
+    def _load(self, caller: Caller, root: str | None, profile: str | None) -> Loaded:
+        return load(caller.env, root, "", profile, {}, self._database.trusted())
+
+    async def show(self, caller: Caller, profile: str | None) -> dict[str, Any]:
+        loaded = self._load(caller, await self._root(caller), profile)
+        values = [{"key": key, "value": value, "origin": origin} for key, value, origin in loaded.origins()]
+        return {"profile": loaded.profile, "values": values, "notices": loaded.notices}
+
+    async def explain(self, caller: Caller, profile: str | None, method: str, url: str) -> dict[str, Any]:
+        root = await self._root(caller)
+        loaded = self._load(caller, root, profile)
+        found = await explain.request(loaded, caller.env, root or caller.cwd, self._data_dir, method, url)
+        return {**found, "notices": loaded.notices}
+
+    async def explain_path(self, caller: Caller, profile: str | None, path: str) -> dict[str, Any]:
+        repository = await self._repository(caller)
+        loaded = self._load(caller, repository.root if repository else None, profile)
+        found = await asyncio.to_thread(explain_path.explain, loaded, caller.env, repository, self._data_dir, path)
+        return {**found, "notices": loaded.notices}
+
+    async def check(self, caller: Caller) -> dict[str, Any]:
+        """Raises the first fault in any file that a task here could read."""
+        root = await self._root(caller)
+        every = [self._load(caller, root, name) for name in profile_names(caller.env)]
+        for loaded in every:
+            ca_bundle.extra_roots(loaded.policy.network.extra_ca, caller.env)
+        files = sorted({layer.origin for loaded in every for layer in loaded.layers if layer.origin.startswith("/")})
+        return {"files": files, "notices": self._load(caller, root, None).notices}
+
+    async def untrusted(self, caller: Caller) -> dict[str, Any] | None:
+        if not (root := await self._root(caller)):
+            raise Failure(f"{caller.cwd} is not in a git checkout.", f"Run this where the {FILE} is.")
+        found = self._load(caller, root, None).untrusted
+        return {**found._asdict(), "repository": root} if found else None

@@ -1,0 +1,102 @@
+"""Looking at a task's work, and taking it: `diff`, `merge`, `apply` and `open`."""
+
+import asyncio
+import os
+import tempfile
+from typing import IO, Any
+
+from agentguard.daemon.export import merging, publish_branch, receive
+from agentguard.daemon.export.gate_rules import terms_of
+from agentguard.daemon.operations import relocation
+from agentguard.daemon.operations.preconditions import require_at_rest, require_exported, require_finished_operation
+from agentguard.daemon.planning.request import Caller
+from agentguard.daemon.state.lifecycle import State
+from agentguard.daemon.state.task import Task
+from agentguard.daemon.state.task_config import Frozen
+from agentguard.daemon.task_manager import Service
+from agentguard.errors import Failure
+from agentguard.gate import branch
+from agentguard.gate.quarantine import Store
+from agentguard.git.command import Git
+from agentguard.protocol.channel import ChannelClosed
+
+_Notes = dict[str, Any]
+
+
+class Review:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._database = service.database
+
+    async def diff(self, name: str, out: IO[bytes], *, stat: bool) -> _Notes:
+        """Write all that the task has changed, held paths too. Returns what to say about it."""
+        async with self._service.exclusive(name) as task:
+            frozen = self._database.frozen(task)
+            if (session := self._service.session(name)) and task.state == State.RUNNING:
+                with tempfile.TemporaryDirectory(prefix="scratch.", dir=task.directory) as directory:
+                    pack = os.path.join(directory, "export.pack")
+                    try:
+                        async with session.aside(receive.request(task, frozen, session.view, running=True)) as frames:
+                            report = await receive.receive(frames, pack, os.path.join(directory, "lfs"))
+                        notes = await asyncio.to_thread(_diff_of_pack, task, frozen, pack, report.tip, out, stat)
+                        return {**notes, "left": receive.left_by(report)}
+                    except (ChannelClosed, TimeoutError) as error:
+                        if task.state == State.RUNNING and not session.ending:
+                            raise Failure(f"cannot look into {name}: {error}.", "Try again.") from None
+                await self._service.wait(task)
+            store = publish_branch.store_of(task, frozen)
+            if task.state == State.FAILED and (received := task.standing.received):
+                notes = await asyncio.to_thread(_diff_of_tip, task, frozen, store, received, out, stat)
+                return {**notes, "left": [f"this work, since {task.error}", *task.left]}
+            require_exported(task)
+            if exported := task.standing.exported:
+                first = [*task.held, *task.flagged]
+                await asyncio.to_thread(store.write_diff, task.standing.start, exported, out, first=first, stat=stat)
+            return {"held": task.held_reasons, "flagged": task.flagged, "left": task.left}
+
+    async def merge(self, name: str, caller: Caller, how: str) -> _Notes:
+        """`how` is merge, squash or apply."""
+        await relocation.follow(self._service, name, caller)
+        async with self._service.exclusive(name) as task:
+            require_at_rest(task)
+            require_finished_operation(task)
+            await self._service.settle_merge(task, roll_back=True)
+            outcome = await asyncio.to_thread(merging.merge, task, self._database.frozen(task), caller, how)
+            self._service.record_merge(task, outcome)
+            public = {key: outcome[key] for key in ("how", "checkout", "into", "head", "files")}
+            return {**public, "notices": list(outcome["notices"]), "task": task.public()}
+
+    async def open(self, name: str) -> str:
+        async with self._service.exclusive(name) as task:
+            user = publish_branch.user_of(task, frozen := self._database.frozen(task))
+            await asyncio.to_thread(publish_branch.branch_tip, task, user)
+            if await asyncio.to_thread(_hold_what_is_newly_protected, task, frozen, user):
+                self._database.save(task)
+            return await asyncio.to_thread(branch.open_worktree, user, task.branch_name, task.opened)
+
+
+def _hold_what_is_newly_protected(task: Task, frozen: Frozen, user: Git) -> bool:
+    """Pass the work through the gate again if the user's set-up now leads into it, since a checkout runs filters."""
+    from agentguard.gate import check
+
+    store, standing = publish_branch.store_of(task, frozen), task.standing
+    assert standing.exported and standing.vetted
+    if held := check.would_hold(store.git, standing.vetted, terms_of(task, frozen, user)):
+        publish_branch.publish(task, frozen, store, standing.exported)
+    return bool(held)
+
+
+def _diff_of_pack(task: Task, frozen: Frozen, pack: str, tip: str | None, out: IO[bytes], stat: bool) -> _Notes:
+    if not tip:
+        return {"held": {}, "flagged": {}}
+    store = publish_branch.store_of(task, frozen, os.path.dirname(pack))
+    store.receive(pack, tip)
+    return _diff_of_tip(task, frozen, store, tip, out, stat)
+
+
+def _diff_of_tip(task: Task, frozen: Frozen, store: Store, tip: str, out: IO[bytes], stat: bool) -> _Notes:
+    from agentguard.gate import check
+
+    verdict = check.vet(store.git, tip, terms_of(task, frozen, publish_branch.user_of(task, frozen)))
+    store.write_diff(verdict.start, tip, out, first=[*verdict.held, *verdict.flagged], stat=stat)
+    return {"held": verdict.held, "flagged": verdict.flagged}

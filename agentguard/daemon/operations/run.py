@@ -1,0 +1,142 @@
+"""The requests that keep their connection: `run`, `resume`, `attach` and `logs`."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from agentguard.daemon.operations import sync
+from agentguard.daemon.operations.cleanup import Cleanup
+from agentguard.daemon.planning.request import Request
+from agentguard.daemon.state.task import Task
+from agentguard.daemon.task_manager import Service
+from agentguard.errors import Failure
+from agentguard.protocol import channel, frames
+from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.runner.task_runner import Session
+from agentguard.runner.terminal import Terminal
+from agentguard.util.aio import unless
+
+_Fields = dict[str, Any]
+
+
+@contextlib.contextmanager
+def beacon(service: Service, client: Channel, name: str) -> Iterator[None]:
+    """Tell whether a question waits. What it asks is not for this terminal, where the task could forge it."""
+    waiting = False
+
+    def tell(event: _Fields) -> None:
+        nonlocal waiting
+        if event["event"] in ("approval", "resolved"):
+            was, waiting = waiting, any(one.task == name and one.waiting for one in service.approvals.pending())
+            new = waiting and event.get("new", False) and event["approval"]["task"] == name
+            if waiting != was or new:
+                client.say({"event": "waiting", "name": name, "waiting": waiting, "ring": new})
+
+    tell({"event": "approval", "approval": {"task": name}, "new": True})  # those from before it came
+    with service.events.listening(tell):
+        yield
+
+
+class Viewing:
+    def __init__(self, service: Service, cleanup: Cleanup) -> None:
+        self._service = service
+        self._cleanup = cleanup
+        self.removals: set[asyncio.Task[None]] = set()
+
+    async def run(self, client: Channel, fields: _Fields) -> object:
+        return await self.start(client, await self._service.create(msgspec.convert(fields["request"], Request)))
+
+    async def resume(self, client: Channel, fields: _Fields) -> object:
+        request = msgspec.convert(fields["request"], Request)
+        return await self.start(client, await sync.resume(self._service, fields["name"], request))
+
+    async def start(self, client: Channel, session: Session) -> object:
+        service, task = self._service, session.task
+        try:
+            await unless(session.prepare(), client.receive(), ChannelClosed())
+            # The command starts only if the caller is still there, and has its terminal ready.
+            client.say({"event": "ready", "task": task.public()})
+            go = await client.receive_message()
+            viewer = None if go["detach"] else client
+            terminal = msgspec.convert(go["terminal"], Terminal | None)
+            await service.start(session, terminal, joined=go["joined"], viewer=viewer)
+        except Exception:
+            await service.abandon(session)
+            raise
+        removal = self._remove_later(task) if go["remove"] else None
+        if viewer:
+            await self._view(client, session)
+            if removal:
+                await asyncio.shield(removal)
+        return _last_words(task)
+
+    async def start_detached(self, session: Session, terminal: Terminal, *, remove: bool) -> None:
+        """The same for a caller that has no connection to keep."""
+        try:
+            await session.prepare()
+            await self._service.start(session, terminal, joined=True, viewer=None)
+        except Exception:
+            await self._service.abandon(session)
+            raise
+        if remove:
+            self._remove_later(session.task)
+
+    def _remove_later(self, task: Task) -> "asyncio.Task[None]":
+        self.removals.add(removal := asyncio.create_task(self._remove_at_end(task)))
+        removal.add_done_callback(self.removals.discard)
+        return removal
+
+    async def _remove_at_end(self, task: Task) -> None:
+        await self._service.wait(task)
+        with contextlib.suppress(Failure):  # it has work that is nowhere else, and stays
+            await self._cleanup.remove(task.name, force=False)
+
+    async def attach(self, client: Channel, fields: _Fields) -> object:
+        session = self._service.running(name := fields["name"])
+        task = session.task
+        if not task.terminal:
+            if session.idle:
+                raise Failure(f"{name} is a program's sandbox, with no command.", f"agentguard exec {name} -- sh")
+            raise Failure(f"{name} was started on pipes, and has no terminal.", f"agentguard logs --follow {name}")
+        client.say({"event": "ready", "task": task.public()})
+        go = await client.receive_message()
+        terminal = msgspec.convert(go["terminal"], Terminal)
+        await session.audience.attach(client, session.guest, terminal.rows, terminal.columns)
+        await self._view(client, session)
+        return _last_words(task)
+
+    async def _view(self, client: Channel, session: Session) -> None:
+        try:
+            with beacon(self._service, client, session.task.name):
+                await unless(self._service.wait(session.task), _forward_input(client, session), ChannelClosed())
+        finally:
+            session.detach(client)
+
+    async def logs(self, client: Channel, fields: _Fields) -> None:
+        async def send() -> None:
+            async for kind, payload in self._service.output(fields["name"], follow=fields["follow"]):
+                client.send(kind, payload)
+                await client.drain()
+
+        await unless(send(), client.receive(), ChannelClosed())
+
+
+def _last_words(task: Task) -> _Fields:
+    return {**task.public(), "removed": not os.path.isdir(task.directory)}
+
+
+async def _forward_input(client: Channel, session: Session) -> None:
+    while True:
+        kind, payload = await client.receive()
+        if client is not session.audience.viewer:
+            continue
+        if kind == frames.STDIN:
+            session.guest.send(kind, payload)
+        elif (request := channel.parse(payload))["op"] == "resize":
+            session.audience.resize(session.guest, request["rows"], request["columns"])
+        elif request["op"] in ("signal", "close"):
+            session.guest.say(request)

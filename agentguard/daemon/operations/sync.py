@@ -1,0 +1,135 @@
+"""`sync`, and the part of it that a resume does too: bringing the user's newer commits into a task."""
+
+import asyncio
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+from agentguard.daemon.export import publish_branch
+from agentguard.daemon.operations import relocation
+from agentguard.daemon.operations.guest_client import guest_of
+from agentguard.daemon.planning.request import Caller, Request
+from agentguard.daemon.state.lifecycle import State
+from agentguard.daemon.state.task import Task
+from agentguard.daemon.state.task_config import Frozen
+from agentguard.daemon.task_manager import Service
+from agentguard.errors import Failure
+from agentguard.gate.branch import USER_REMOTE
+from agentguard.git import lfs, mirror
+from agentguard.git.repository import Repository, discover
+from agentguard.protocol import guest_messages
+from agentguard.protocol.channel import ChannelClosed
+from agentguard.runner.task_runner import Session
+
+if TYPE_CHECKING:
+    from agentguard.daemon.export.user_commits import Checkout
+
+_ANY = "*"  # as a ref's old value: move it wherever it is
+
+
+async def sync(service: Service, name: str, caller: Caller) -> dict[str, Any]:
+    await relocation.follow(service, name, caller)
+    async with service.exclusive(name) as task:
+        if task.scratch:
+            raise Failure(f"{name} has no repository.", "Give its Sandbox one.")
+        frozen = service.database.frozen(task)
+        repository = await _copy_objects(service, task, frozen, caller)
+        standing, known = task.standing, mirror.history_refs(task.history)
+        old = known | standing.unsynced
+        moved = {ref: (old.get(ref), oid) for ref, oid in repository.refs.items() if old.get(ref) != oid}
+        kept = await _move_refs(service, task, frozen, moved) if moved else []
+        mirror.write_refs(task.history, known | dict(repository.refs))
+        standing.unsynced = {ref: moved[ref][0] for ref in kept if ref in moved}
+        service.database.save(task)
+        updated = sorted(moved.keys() - set(kept))
+        if tip := await asyncio.to_thread(_moved_branch, task, frozen):
+            updated.append(await _give_branch(service, task, frozen, repository, tip))
+        return {"updated": updated, "kept": kept}
+
+
+async def resume(service: Service, name: str, request: Request) -> Session:
+    """Reopen a task, which goes on from whatever the user has committed on its branch."""
+    await relocation.follow(service, name, request)
+    notices = []
+    async with service.exclusive(name) as task:
+        frozen = service.database.frozen(task)
+        if not service.session(name) and (tip := await asyncio.to_thread(_moved_branch, task, frozen)):
+            repository = await _copy_objects(service, task, frozen, request)
+            ref = await _give_branch(service, task, frozen, repository, tip)
+            notices.append(
+                f"It goes on from {task.branch_name} as you have left it."
+                if ref.startswith("refs/heads/")
+                else f"Your commits on its branch are not in its worktree. It can merge {ref.split('/', 2)[2]}."
+            )
+    session = await service.reopen(name, request)
+    session.task.notices += notices
+    return session
+
+
+def _moved_branch(task: Task, frozen: Frozen) -> str | None:
+    """Return the branch's tip, if that is not the task's own."""
+    user = publish_branch.find_user(task, frozen) if task.standing.vetted else None
+    tip = user.commit(f"refs/heads/{task.branch_name}") if user else None
+    return tip if tip != task.standing.vetted else None
+
+
+async def _copy_objects(service: Service, task: Task, frozen: Frozen, caller: Caller) -> Repository:
+    def copy() -> Repository:
+        directory = publish_branch.user_of(task, frozen).directory
+        repository = discover(directory, caller.env, caller.umask, None, frozen.base_ref)
+        mirror.lend_objects(service.mirrors, repository, task.history)
+        for tip in set(repository.trusted).difference(task.standing.trusted, [task.base]):
+            lfs.lend(repository, repository.git.own(task.history), tip)
+            task.standing.trusted.append(tip)
+        return repository
+
+    repository = await asyncio.to_thread(copy)
+    # Recorded before the guest can build on them, or the gate would take them for its work.
+    service.database.save(task)
+    return repository
+
+
+async def _give_branch(service: Service, task: Task, frozen: Frozen, repository: Repository, tip: str) -> str:
+    """Move the task's own branch and files to `tip`, or, while it is busy, a remote ref. Return the ref."""
+    from agentguard.daemon.export import user_commits
+
+    wanted = await asyncio.to_thread(user_commits.accept, task, frozen, repository, tip)
+    service.database.save(task)
+    is_idle = task.state == State.FINISHED and task.unfinished in (None, "sync") and not task.standing.needs_export
+    if not (wanted and is_idle and await _check_out(service, task, frozen, tip, wanted)):
+        ref = f"refs/remotes/{USER_REMOTE}/{task.branch_name}"
+        await _move_refs(service, task, frozen, {ref: (_ANY, tip)})
+        return ref
+    task.left += [f"branch before-rewind-{str(task.standing.exported)[:8]}"] if wanted.discarded else []
+    task.tip = task.standing.vetted = tip
+    await asyncio.to_thread(publish_branch.publish, task, frozen, publish_branch.store_of(task, frozen), wanted.tip)
+    service.database.save(task)
+    return f"refs/heads/{task.branch_name}"
+
+
+async def _check_out(service: Service, task: Task, frozen: Frozen, head: str, wanted: "Checkout") -> bool:
+    """Return False if the guest refuses, as it does where a file that no commit has is in the way.
+
+    If this is cut short, the record still has the old branch, and so the next sync or resume does it again.
+    """
+    exported = [task.standing.exported]
+    restore = {"operation": "sync", "tip": wanted.tip, "head": head, "replaces": exported}
+    restore |= {"keep": exported} if wanted.discarded else {}
+    with contextlib.suppress(ChannelClosed, TimeoutError):
+        async with (
+            guest_of(service, task, frozen) as ask,
+            ask(op="restore", changed=task.history, restore=restore, time=0, umask=frozen.umask) as frames,
+        ):
+            await guest_messages.expect(frames, guest_messages.Prepared)
+            return True
+    return False
+
+
+async def _move_refs(
+    service: Service, task: Task, frozen: Frozen, moved: dict[str, tuple[str | None, str]]
+) -> list[str]:
+    """Return the refs that the task has moved itself, and that stay."""
+    try:
+        async with guest_of(service, task, frozen) as ask, ask(op="sync", refs=moved, changed=task.history) as frames:
+            return (await guest_messages.expect(frames, guest_messages.Synced)).kept
+    except (ChannelClosed, TimeoutError) as error:
+        raise Failure(f"cannot update the refs of {task.name}: {error}.", "Try again.") from None

@@ -1,0 +1,294 @@
+"""From a request to all that a session needs, with every check that can fail before anything is made."""
+
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Collection, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from agentguard import paths
+from agentguard.agents import arguments, home
+from agentguard.credentials.secrets import disguise, files
+from agentguard.daemon.planning import carry, environment, providers, proxy_config
+from agentguard.daemon.planning.request import Caller, Fork, Request
+from agentguard.daemon.planning.sandbox_request import Carried, amounts, sandbox_needs
+from agentguard.daemon.state.task import SCRATCH_ROOT, Standing, Task, check_name, now
+from agentguard.daemon.state.task_config import Frozen
+from agentguard.errors import FAILED, Failure
+from agentguard.gate import protected_paths
+from agentguard.git import gitconfig, working_copy
+from agentguard.git.command import USER_VARIABLES, Git, locate, meanwhile
+from agentguard.git.repository import Repository, discover
+from agentguard.policy import commands
+from agentguard.policy.load import load, upgraded
+from agentguard.policy.schema import Policy
+from agentguard.proxy.context import Settings
+from agentguard.sandbox.mounts import tool_roots
+from agentguard.sandbox.mounts.builder import View, compose
+from agentguard.sandbox.spec import Watch
+
+if TYPE_CHECKING:
+    from agentguard.daemon.planning.record_replay import Taping
+
+_FINDING_VARIABLES = (*USER_VARIABLES, *tool_roots.MANAGER_VARIABLES)
+
+
+@dataclass(frozen=True)
+class FirstStart:
+    """What only a task's first session needs."""
+
+    repository: Repository | None  # from which its history is to be filled
+    env: Mapping[str, str] = field(repr=False)
+    dirty: bool
+    has_edits: Future[bool] | None  # asked early, since it takes a look at every file of the user's
+    carried: Carried
+    prepare: dict[str, Any]  # for the guest, beside the workspace
+
+
+@dataclass(frozen=True)
+class Launch:
+    task: Task
+    frozen: Frozen
+    egress: Settings
+    config: str  # the user's file, to which an approval for always is added
+    view: View
+    run: dict[str, Any]  # the guest's request
+    first: FirstStart | None
+    command: list[str]  # as it runs, once any setup has
+    taping: "Taping | None" = None
+    resumed_with: list[str] | None = None  # this run's command, without secrets; the task keeps its first
+
+
+def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, str]]) -> Launch:
+    """Blocks on git and on the disk, and changes nothing."""
+    if request.name is not None:
+        check_name(request.name)
+    if request.dirty and request.start:
+        raise Failure("--dirty brings changes made on top of HEAD, and --from starts elsewhere.", "Use one of them.")
+    env = request.env
+    fork = request if isinstance(request, Fork) else None
+    place = fork.source.repository if fork else request.cwd
+    repository = None if request.scratch else discover(place, env, request.umask, request.start)
+    root = repository.root if repository else SCRATCH_ROOT
+    loaded = load(env, root if repository else None, request.argv[0], request.profile, request.policy, trusted)
+    policy = loaded.policy
+    finding = meanwhile(lambda: carry.carried(repository.git, policy.filesystem.carry) if repository else [])
+    cwd = os.path.normpath(os.path.join(root, repository.prefix)) if repository else root
+    if fork:
+        cwd = os.path.normpath(os.path.join(root, os.path.relpath(fork.source_frozen.cwd, fork.source.worktree)))
+    programs = _programs(policy, request.argv[0], cwd, env, root)
+    committed = _committed(root, repository.base if repository else None, env)
+    asked = providers.Run(policy, loaded.profile, request.argv, env, root, cwd, committed)
+    replaced = providers.check_start(asked) if request.replay is None else []
+    remotes = gitconfig.remote_hosts(repository) if repository else []
+    network = proxy_config.for_run(policy, request, root, data_dir, remotes, {})
+    secrets = network.settings.secrets
+    seed = home.seed(policy.agent, env, secrets, repo=root, cwd=cwd)
+    looks = not request.dirty and not fork
+    has_edits = meanwhile(functools.partial(working_copy.has_edits, repository.git)) if repository and looks else None
+    carried = finding.result()
+
+    name = request.name or _new_name(request.argv[0])
+    task = Task(
+        name=name,
+        command=[],
+        repository=root,
+        profile=loaded.profile,
+        backend=policy.backend,
+        base=repository.base if repository else None,
+        notices=[*loaded.notices, *replaced, *network.notices, *seed.notices],
+        keeps_work=policy.filesystem.keep and not request.scratch,
+        created=now(),
+        directory=os.path.join(data_dir, "tasks", f"{name}.{os.urandom(4).hex()}"),
+        standing=Standing(trusted=[oid for oid in repository.trusted if oid != repository.base] if repository else []),
+    )
+    frozen = _freeze(request, repository, network.settings, carried, seed.programs, cwd=cwd, data_dir=data_dir)
+    if fork and repository:
+        frozen = fork.inherit(task, frozen, repository)
+    carrying = Carried.of(root, carried)
+    view, run = _equip(task, frozen, request, request.argv, network.settings, programs, carrying.sources)
+    task.command, command = list(frozen.command), run["argv"]
+    if policy.setup and repository:
+        run["argv"] = environment.after_setup(policy.setup, root, run["argv"])
+    keys = ((host, n) for n in secrets for host in policy.credentials[n].hosts)
+    prepare = {
+        "home": view.home,
+        "home_files": {
+            **(gitconfig.home_files(repository, keys) if repository else {}),
+            **network.home_files,
+            **tool_roots.home_files(env),
+            **seed.files,
+        },
+        "executable": seed.executable,
+        "umask": request.umask,
+        "carry": carrying.orders,
+    }
+    if fork:
+        prepare |= {"restore": fork.restore, "time": 0}
+    first = FirstStart(None if fork else repository, env, request.dirty, has_edits, carrying, prepare)
+    return Launch(task, frozen, network.settings, _config(env), view, run, first, command, network.taping)
+
+
+def plan_resume(task: Task, frozen: Frozen, request: Request, data_dir: str) -> Launch:
+    """The policy is the one that the task began with. The secrets and the tools are the caller's."""
+    if not task.keeps_work:
+        raise Failure(f"nothing of {task.name} was kept, as its policy asked.", "Start a new task.")
+    # The first release wrote each run's command over the task's, and that alone told of a resume.
+    resumed = frozen.resumed or task.command != frozen.command
+    never_ran = not request.argv and task.exit_code == FAILED and not resumed
+    frozen = msgspec.structs.replace(frozen, policy=upgraded(frozen.policy))
+    setup = frozen.policy.setup
+    argv = request.argv or arguments.continuation(frozen.policy.agent, frozen.command)
+    argv = frozen.command if setup and never_ran else argv
+    programs = _programs(frozen.policy, argv[0], frozen.cwd, request.env, task.worktree)
+    committed = _committed(task.repository, task.base, request.env)
+    asked = providers.Run(frozen.policy, task.profile, argv, request.env, task.repository, frozen.cwd, committed)
+    keyed, replaced = providers.check_resume(asked) if request.replay is None else (True, [])
+    network = proxy_config.for_run(
+        frozen.policy, request, task.repository, data_dir, frozen.remotes, frozen.placeholders, agent_keys=keyed
+    )
+    notices = [*replaced, *network.notices]
+    if not network.taping and (task.recorded_to or task.replayed_from):
+        notices.append("This run is neither recorded nor replayed: it uses the network.")
+    task = msgspec.structs.replace(task, notices=notices, exit_code=None, ended_by=None, ended=None, error=None)
+    hidden = [*frozen.hidden, *files(network.settings.every_secret)]
+    frozen = msgspec.structs.replace(
+        frozen, env=_finding(request.env), hidden=hidden, resumed=resumed or argv != frozen.command
+    )
+    view, run = _equip(task, frozen, request, argv, network.settings, programs, {})
+    command = run["argv"]
+    if setup and never_ran:
+        run["argv"] = environment.after_setup(setup, task.worktree, run["argv"])
+    shown = [disguise(word, network.settings.every_secret) for word in argv]
+    return Launch(task, frozen, network.settings, _config(request.env), view, run, None, command, network.taping, shown)
+
+
+def _committed(repo: str, base: str | None, env: Mapping[str, str]) -> providers.Committed:
+    def content(path: str) -> bytes | None:
+        if not base or not os.path.isdir(repo):
+            return None
+        done = Git(locate(env), repo, _finding(env)).attempt("cat-file", "blob", f"{base}:{path}")
+        return None if done.returncode else done.stdout
+
+    return content
+
+
+def _programs(policy: Policy, argv0: str, cwd: str, env: Mapping[str, str], repo: str) -> tuple[str, ...]:
+    if policy.backend == "microvm" and "/" not in argv0:
+        return ()  # its image may have programs that the host lacks
+    return environment.host_program(argv0, cwd, env, repo)
+
+
+def _config(env: Mapping[str, str]) -> str:
+    return os.path.join(paths.config_dir(env), "config.toml")
+
+
+def _finding(env: Mapping[str, str]) -> dict[str, str]:
+    return {variable: env[variable] for variable in _FINDING_VARIABLES if variable in env}
+
+
+def _freeze(
+    request: Request,
+    repository: Repository | None,
+    network: Settings,
+    carried: list[str],
+    programs: list[str],
+    *,
+    cwd: str,
+    data_dir: str,
+) -> Frozen:
+    policy, secrets = network.policy, network.every_secret
+
+    def disguised(texts: Mapping[str, str]) -> dict[str, str]:
+        return {key: disguise(text, secrets) for key, text in texts.items()}
+
+    replace, env = msgspec.structs.replace, request.env
+    config_dir = paths.config_dir(env)
+    frozen = Frozen(
+        policy=replace(
+            policy,
+            env=replace(policy.env, set=disguised(policy.env.set)),
+            agent=replace(
+                policy.agent,
+                home=disguised(policy.agent.home),
+                home_with={name: disguised(files) for name, files in policy.agent.home_with.items()},
+                override=disguised(policy.agent.override),
+            ),
+        ),
+        command=[disguise(word, secrets) for word in request.argv],
+        cwd=cwd,
+        env=_finding(env),
+        umask=request.umask,
+        placeholders={secret.name: secret.placeholder for secret in secrets},
+        common_dir="",
+        base_ref=None,
+        protected=[],
+        programs=programs,
+        hidden=[
+            data_dir,
+            config_dir,
+            _config(env),  # it may be a link to somewhere else
+            *files(secrets),
+        ],
+        git_files={},
+        remotes=sorted(map(str, network.remotes)),
+        flags=json.loads(disguise(json.dumps(request.policy), secrets)),
+    )
+    if not repository:
+        return frozen
+    exclude = (*policy.agent.exclude, *environment.state_in(repository.root, policy, env))
+    return replace(
+        frozen,
+        common_dir=repository.common_dir,
+        base_ref=repository.base_ref,
+        protected=[
+            *protected_paths.of_repository(repository, env),
+            *(protected_paths.Rule(pattern, "filesystem.protect names it") for pattern in policy.filesystem.protect),
+            *(protected_paths.Rule(protected_paths.literal(path), protected_paths.CARRIED) for path in carried),
+        ],
+        programs=[*carry.interpreters(repository.root, carried), *programs],
+        hidden=[*frozen.hidden, repository.common_dir],
+        git_files=disguised(gitconfig.git_files(repository, env, carried=carried, exclude=exclude)),
+    )
+
+
+def _equip(
+    task: Task,
+    frozen: Frozen,
+    caller: Caller,
+    argv: list[str],
+    network: Settings,
+    programs: tuple[str, ...],
+    copied: Mapping[str, str],
+) -> tuple[View, dict[str, Any]]:
+    policy, secrets = frozen.policy, network.every_secret
+    roots = environment.trust_files(network, caller.env, task.roots)
+    limits = amounts(policy.limits)
+    watch = Watch.PROGRAMS if policy.commands.record or commands.has_rules(policy.commands) else Watch.CALLS
+    needs = sandbox_needs(
+        task, frozen, programs, read=policy.filesystem.read, covers=roots, copied=copied, network=True
+    )
+    view = compose(dataclasses.replace(needs, limits=limits, watch=watch))
+    task.notices += view.notices
+    if any(disguise(word, secrets) != word for word in argv):
+        task.notices.append("The command's own arguments hold a credential, so the task can read that one.")
+    env = environment.variables(network, caller.env, home=view.home, task=task.name)
+    run = {
+        "op": "run",
+        "argv": arguments.arguments(policy.agent, argv),
+        "env": env | {"PWD": frozen.cwd},
+        "cwd": frozen.cwd,
+        "umask": caller.umask,
+        "limits": limits._asdict(),
+    }
+    return view, run
+
+
+def _new_name(command: str) -> str:
+    stem = "".join(c for c in os.path.basename(command).partition(".")[0] if c.isascii() and c.isalnum())
+    return f"{stem[:20] or 'task'}-{os.urandom(3).hex()}"

@@ -1,0 +1,86 @@
+"""Gathering, from a policy and its caller, all that a task's proxy needs. It blocks, and changes no task."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from agentguard.credentials.logins import selection
+from agentguard.credentials.secrets import Secret
+from agentguard.policy.hosts import parse_target
+from agentguard.policy.schema import Network, Policy
+from agentguard.proxy.context import Settings
+from agentguard.proxy.tls.ca_bundle import Trust
+from agentguard.proxy.upstream_proxy import Upstreams
+from agentguard.toolchains.preset import Packages
+
+if TYPE_CHECKING:
+    from agentguard.daemon.planning.record_replay import Taping
+
+
+class Asked(Protocol):
+    cwd: str
+    env: dict[str, str]
+    record: str | None
+    replay: str | None
+
+
+class Gathered(NamedTuple):
+    settings: Settings
+    home_files: Mapping[str, str]
+    notices: list[str]
+    taping: "Taping | None"
+
+
+def for_run(
+    policy: Policy,
+    asked: Asked,
+    repo: str,
+    data_dir: str,
+    remotes: Iterable[str],
+    placeholders: Mapping[str, str],
+    *,
+    agent_keys: bool = True,
+) -> Gathered:
+    """With the secrets, or for a replay with stand-ins."""
+    env, tape = asked.env, None
+    if asked.record is not None or asked.replay is not None:
+        from agentguard.daemon.planning import record_replay
+
+        tape = record_replay.plan(asked.cwd, asked.record, asked.replay)
+    if tape and tape.library:
+        secrets, missing = record_replay.stand_ins(policy, env, tape.library, placeholders), list[str]()
+    else:
+        secrets, missing = selection.gather(
+            policy if agent_keys else selection.without_agent_keys(policy), env, placeholders
+        )
+    found = gather(
+        policy, secrets, env, repo=repo, data_dir=data_dir, remotes=remotes, placeholders=placeholders, tape=tape
+    )
+    return found._replace(notices=[*missing, *found.notices])
+
+
+def gather(
+    policy: Policy,
+    secrets: Mapping[str, Secret],
+    env: Mapping[str, str],
+    *,
+    repo: str,
+    data_dir: str,
+    remotes: Iterable[str],
+    placeholders: Mapping[str, str],
+    tape: "Taping | None" = None,
+) -> Gathered:
+    network = policy.network
+    packages = None
+    if "packages" in network.presets:
+        packages = Packages(env, repo, os.path.join(data_dir, "indexes"), placeholders)
+    pushed_to = frozenset(map(parse_target, remotes))
+    opens = bool(tape or secrets or packages or pushed_to or network.rules or network.push or network.quiet_requests)
+    trust = Trust(network.extra_ca, packages.ca_files if packages else (), env, opens=opens)
+    upstreams = Upstreams(Network(), {}) if tape and tape.library else Upstreams(network, env)
+    return Gathered(
+        Settings(policy, secrets, trust, upstreams, packages, pushed_to),
+        packages.home_files if packages else {},
+        [*upstreams.notices, *(packages.notices if packages else ())],
+        tape,
+    )

@@ -1,0 +1,101 @@
+"""What every sandbox of a task needs, also one that is made only for an export or a spare."""
+
+import asyncio
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
+
+from agentguard.daemon.state.task import Task
+from agentguard.daemon.state.task_config import Frozen
+from agentguard.git.command import locate
+from agentguard.policy import schema, values
+from agentguard.sandbox.base import Backend, Sandbox
+from agentguard.sandbox.mounts.builder import HISTORY, OWN, SCRATCH, View, Wanted, compose
+from agentguard.sandbox.spec import Limits, Microvm
+
+_EXPORT_MEMORY = 1024**3
+_EXACT_TIMES = (0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x2FC12FC1)  # ext4, XFS, Btrfs, F2FS and ZFS
+
+
+class Carried(NamedTuple):
+    orders: dict[str, tuple[str, str]]  # for the guest: each path is a `link` to a target, or a `copy` of a source
+    sources: dict[str, str]  # the host's paths, by where the guest finds them
+
+    @classmethod
+    def of(cls, root: str, paths: list[str]) -> "Carried":
+        carried = cls({}, {})
+        for number, path in enumerate(paths):
+            if os.path.islink(full := os.path.join(root, path)):
+                carried.orders[path] = "link", os.readlink(full)
+            else:
+                carried.orders[path] = "copy", (inside := f"{OWN}/carry/{number}")
+                carried.sources[inside] = full
+        return carried
+
+
+def sandbox_needs(task: Task, frozen: Frozen, programs: tuple[str, ...] = (), **more: Any) -> Wanted:
+    return Wanted(
+        env=frozen.env,
+        worktree=task.worktree,
+        storage=task.storage,
+        history=None if task.scratch else task.history,
+        programs=(*(() if task.scratch else (locate(frozen.env),)), *frozen.programs, *programs),
+        hidden=tuple(frozen.hidden),
+        home_paths=(*frozen.policy.agent.home, *frozen.policy.agent.copy),
+        backend=frozen.policy.backend,
+        microvm=microvm_of(frozen.policy),
+        limits=_for_an_export(amounts(frozen.policy.limits)),
+        **more,
+    )
+
+
+@contextlib.asynccontextmanager
+async def bare_sandbox(backend: Backend, wanted: Wanted) -> AsyncIterator[tuple[Sandbox, View]]:
+    """With no session around it."""
+    view = await asyncio.to_thread(compose, wanted)
+    sandbox = await backend.start(view.plan)
+    try:
+        yield sandbox, view
+    finally:
+        await sandbox.destroy()
+
+
+def amounts(limits: schema.Limits) -> Limits:
+    memory = values.share(limits.memory, values.machine_memory())
+    return Limits(memory, limits.cpus, limits.pids, limits.open_files, values.size(limits.disk))
+
+
+def _for_an_export(limits: Limits) -> Limits:
+    """The limit that has ended a task must not keep its work from coming out."""
+    return limits._replace(memory=max(limits.memory or 0, _EXPORT_MEMORY))
+
+
+def microvm_of(policy: schema.Policy) -> Microvm:
+    wanted = policy.microvm
+    return Microvm(wanted.image, wanted.vmm, wanted.emulate, wanted.pool, values.seconds(wanted.pool_ttl))
+
+
+@functools.cache
+def _has_exact_times(path: str) -> bool:
+    """Tell whether a write through a mapping sets a file's times there. On tmpfs, for one, it need not."""
+    fields = (ctypes.c_ulong * 32)()  # struct statfs, whose first field is the type
+    return ctypes.CDLL(None).statfs(os.fsencode(path), fields) == 0 and fields[0] in _EXACT_TIMES
+
+
+def describe_workspace(task: Task, frozen: Frozen, view: View) -> dict[str, Any]:
+    """The worktree, in paths as the guest sees them."""
+    return {
+        "worktree": task.worktree,
+        "git_dir": os.path.join(task.worktree, ".git"),
+        "history": HISTORY,
+        "scratch": SCRATCH,
+        "branch": f"refs/heads/{task.branch_name}",
+        "base": task.base,
+        "git": locate(frozen.env),
+        "env": {"PATH": frozen.env.get("PATH", os.defpath), "HOME": view.home},
+        "git_files": frozen.git_files,
+        "rehash": not _has_exact_times(os.path.dirname(os.path.dirname(task.directory))),
+    }

@@ -1,0 +1,105 @@
+"""The daemon's event loop: listen, recover, serve, and end in order."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import select
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import uvloop
+
+from agentguard import __version__, paths
+from agentguard.daemon.activation import Origin
+from agentguard.daemon.api.control_socket import Control
+from agentguard.daemon.api.dbus_manager import Buses
+from agentguard.daemon.app import Parts
+from agentguard.daemon.planning import recovery
+from agentguard.daemon.state.database import Database
+from agentguard.daemon.state.events import Events
+from agentguard.daemon.task_manager import Service
+from agentguard.protocol import frames
+from agentguard.sandbox.base import Backend
+
+_THREADS = 32  # they only wait, for git or the disk
+_LOG_BYTES = 1024 * 1024
+_PRIORITIES = {logging.INFO: 6, logging.WARNING: 4}  # syslog's; 3 is an error
+
+
+class _JournalFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        priority = _PRIORITIES.get(record.levelno, 3)
+        return "\n".join(f"<{priority}>{line}" for line in super().format(record).split("\n"))
+
+
+def _start_logging(data_dir: str, *, journal: bool) -> None:
+    handlers: list[logging.Handler] = [logging.StreamHandler()]
+    if journal:
+        handlers[0].setFormatter(_JournalFormatter())
+        # Error messages send the user to this file, however the daemon was started.
+        with contextlib.suppress(OSError):
+            handlers.append(logging.FileHandler(path := os.path.join(data_dir, "daemon.log")))
+            if os.path.getsize(path) > _LOG_BYTES:
+                os.truncate(path, 0)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", handlers=handlers)
+
+
+def forever(data_dir: str, directory: int, backend: Backend, origin: Origin) -> None:
+    _start_logging(data_dir, journal=origin.journal)
+    with contextlib.closing(Database(data_dir, Events())) as database:
+        recovery.recover(data_dir, database)
+        uvloop.run(_serve(data_dir, paths.socket_address(directory), database, backend, origin))
+
+
+def _bind(address: str) -> socket.socket:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(address)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(address)
+    os.chmod(address, 0o600)
+    return listener
+
+
+async def _serve(data_dir: str, address: str, database: Database, backend: Backend, origin: Origin) -> None:
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(_THREADS))
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        loop.add_signal_handler(number, stopping.set)
+    service = Service(data_dir, database, backend)
+    parts = Parts(service)
+    buses = Buses(parts)
+    control = Control(parts, buses, stopping.set)
+    listening = contextlib.ExitStack()
+    listening.enter_context(service.events.listening(parts.releases.on_event))
+    listening.enter_context(service.events.listening(buses.on_event))
+    listening.enter_context(service.events.listening(parts.chronicle.on_event))
+    service.recover()
+
+    listener = _bind(address) if origin.listener is None else socket.socket(fileno=origin.listener)
+    is_called = bool(select.select([listener], [], [], 0)[0])  # the socket has started us, and not the bus
+    # From Python 3.13 on, start_unix_server would remove systemd's socket at the end.
+    server = await asyncio.start_server(control.accept, sock=listener, backlog=1024, limit=4 * frames.CHUNK)
+    logging.info("agentguard %s is serving %s as process %d", __version__, data_dir, os.getpid())
+    if origin.starter is not None:
+        with contextlib.suppress(BrokenPipeError):
+            frames.Link(origin.starter).say(event="result", value=None)
+        os.close(origin.starter)
+    origin.report("READY=1")
+    if origin.bus and is_called:
+        buses.expect(origin.bus)
+    elif origin.bus:
+        buses.join(origin.bus, delay=0)
+
+    await stopping.wait()
+    origin.report("STOPPING=1")
+    server.close()
+    if origin.listener is None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(address)
+    listening.close()
+    await service.close()
+    await asyncio.gather(control.finish(), buses.close())
+    await backend.close()

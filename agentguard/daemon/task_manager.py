@@ -1,0 +1,282 @@
+"""The tasks: finding them, starting and stopping them, and keeping two requests off the same one."""
+
+import asyncio
+import contextlib
+import difflib
+import os
+import weakref
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any
+
+from agentguard.daemon import token_refresh
+from agentguard.daemon.export import merging
+from agentguard.daemon.export.receive import export
+from agentguard.daemon.export.worktree_pool import Spares
+from agentguard.daemon.planning import planner
+from agentguard.daemon.planning.request import Request
+from agentguard.daemon.state import lifecycle
+from agentguard.daemon.state.approvals import Approvals
+from agentguard.daemon.state.audit_writer import Auditor
+from agentguard.daemon.state.database import Database
+from agentguard.daemon.state.disk import Reserve
+from agentguard.daemon.state.lifecycle import Event, State
+from agentguard.daemon.state.task import Task, now
+from agentguard.daemon.state.trash import Trash
+from agentguard.errors import Failure
+from agentguard.git.repository import BRANCH_PREFIX
+from agentguard.protocol.channel import Channel
+from agentguard.runner import output_log
+from agentguard.runner.host_activity import Pulse
+from agentguard.runner.monitor import Monitor
+from agentguard.runner.task_runner import Session
+from agentguard.runner.terminal import Terminal
+from agentguard.sandbox.base import Backend
+
+
+class Service:
+    def __init__(self, data_dir: str, database: Database, backend: Backend) -> None:
+        self.data_dir = data_dir
+        self.mirrors = os.path.join(data_dir, "mirrors")
+        self.database = database
+        self.events = database.events
+        self.approvals = Approvals(self.events)
+        self.auditor = Auditor(data_dir, database)
+        self.backend = backend
+        self._reserve, self._pulse = Reserve(data_dir), Pulse(data_dir)
+        self.trash = Trash(data_dir)
+        self.spares = Spares(data_dir, self.mirrors, backend, self.trash)
+        self.lender = token_refresh.Lender(data_dir, backend, self.trash)
+        self._sessions: dict[str, Session] = {}
+        # Tasks on their way to a last state: the record in memory, and the job that is done once there.
+        self._busy: dict[str, tuple[Task, asyncio.Task[None]]] = {}
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._settling: set[asyncio.Task[None]] = set()
+        self._closing = False
+
+    def recover(self) -> None:
+        """Sandboxes die with their daemon. Export what they had done."""
+        for task in self.database.all():
+            if task.standing.removing:
+                self.trash.put(task.opened)
+                self.forget(task, Event.REMOVE)
+                continue
+            if merging.is_unsettled(task):
+                self._settling.add(job := asyncio.create_task(self._record_completed_merge(task.name)))
+                job.add_done_callback(self._settling.discard)
+            self.export_if_needed(task)
+            if task.name in self._busy or not lifecycle.allows(task.state, Event.RECOVER):
+                continue
+            if task.state == State.STARTING:
+                self.forget(task, Event.RECOVER)
+                continue
+            task.ended, task.ended_by = task.ended or now(), task.ended_by or "crash"
+            task.published = []
+            self._export(task, Event.RECOVER)
+
+    def export_if_needed(self, task: Task) -> None:
+        """Export an ended task whose worktree a rewind has changed, unless the rewind got as far as that."""
+        if task.standing.needs_export and task.state == State.FINISHED:
+            self._export(task, Event.EXPORT_AGAIN)
+
+    async def _record_completed_merge(self, name: str) -> None:
+        with contextlib.suppress(Failure, OSError):  # the next merge or rm meets that again, and says so
+            async with self.exclusive(name) as task:
+                await self.settle_merge(task, roll_back=False)
+
+    async def settle_merge(self, task: Task, *, roll_back: bool) -> None:
+        """Deal with a merge that a kill or a full disk has cut short. The caller holds the task's lock."""
+        if merging.is_unsettled(task):
+            frozen = self.database.frozen(task)
+            if outcome := await asyncio.to_thread(merging.settle, task, frozen, roll_back=roll_back):
+                self.record_merge(task, outcome)
+
+    def record_merge(self, task: Task, outcome: dict[str, Any]) -> None:
+        self.database.save(task)
+        self.auditor.write(task, "merge", **{key: outcome[key] for key in ("how", "into", "head")})
+        merging.finish(task)
+
+    async def close(self) -> None:
+        self._closing = True
+        for session in self._sessions.values():
+            session.stop("stop")
+        while self._busy:
+            await asyncio.wait([job for _, job in self._busy.values()])
+        for lock in list(self._locks.values()):
+            await lock.acquire()  # a merge is not left half done
+        await self.lender.close()
+        await self.spares.drop()
+        await self.trash.emptied()
+        self.auditor.close()
+
+    def tasks(self) -> list[Task]:
+        return [self._live(task.name) or task for task in self.database.all()]
+
+    def active(self) -> int:
+        return len(self._sessions.keys() | self._busy.keys())
+
+    def _live(self, name: str) -> Task | None:
+        if name in self._busy:
+            return self._busy[name][0]
+        return self._sessions[name].task if name in self._sessions else None
+
+    def task(self, name: str) -> Task:
+        if task := self._live(name) or self.database.find(name):
+            return task
+        close = difflib.get_close_matches(name, [task.name for task in self.database.all()], n=1)
+        fix = f"Did you mean {close[0]}?" if close else "See `agentguard ls`."
+        raise Failure(f"there is no task named {name}.", fix)
+
+    def session(self, name: str) -> Session | None:
+        return self._sessions.get(name)
+
+    def running(self, name: str, fix: str = "To go on with it: agentguard resume {}") -> Session:
+        task, session = self.task(name), self._sessions.get(name)
+        if not session or task.state != State.RUNNING:
+            raise Failure(f"{name} is {task.state}, not running.", fix.format(name))
+        return session
+
+    @contextlib.asynccontextmanager
+    async def exclusive(self, name: str) -> AsyncIterator[Task]:
+        """The task, running or at rest, and no other request's until the block ends."""
+        async with self._locks.setdefault(name, asyncio.Lock()):
+            while (session := self._sessions.get(name)) and name not in self._busy:
+                await session.changed.wait()
+            if (task := self.task(name)).state == State.EXPORTING:
+                await self.wait(task)
+            yield task
+
+    async def create(self, request: Request) -> Session:
+        """A new task's session. The caller must `prepare` and `start` it, or `abandon` it."""
+        planned = await asyncio.to_thread(planner.plan_start, request, self.data_dir, self.database.trusted())
+        self._refuse_if_closing()
+        assert planned.first is not None
+        repository = planned.first.repository
+        self._check_name_is_free(planned.task, repository.task_branches if repository else frozenset())
+        self.database.add(planned.task, planned.frozen)
+        return self._register(planned)
+
+    async def reopen(self, name: str, request: Request) -> Session:
+        """The same for a task that has ended."""
+        async with self.exclusive(name) as task:
+            if name in self._sessions:
+                raise Failure(f"{name} is running already.", f"agentguard attach {name}")
+            planned = await asyncio.to_thread(
+                planner.plan_resume, task, self.database.frozen(task), request, self.data_dir
+            )
+            self._refuse_if_closing()
+            return self._register(planned)
+
+    def _register(self, planned: planner.Launch) -> Session:
+        monitor = Monitor(planned, self.database, self.approvals, self.auditor, self._reserve, self._pulse)
+        session = Session(planned, monitor, self.database, self.backend, self.mirrors, self.spares)
+        self._sessions[planned.task.name] = session
+        return session
+
+    def _check_name_is_free(self, task: Task, branches: frozenset[str]) -> None:
+        name, own = task.name, task.branch_name
+        if self.database.find(name):
+            raise Failure(f"there is a task named {name} already.", f"Choose another name, or: agentguard rm {name}")
+        if (bare := BRANCH_PREFIX.rstrip("/")) in branches:
+            raise Failure(
+                f"the branch {bare} is in the way: git cannot have {own} beside it.",
+                f"Rename it: git branch -m {bare} OTHER-NAME",
+            )
+        if any(f"{other}/".startswith(f"{own}/") for other in branches):
+            raise Failure(f"the branch {own} exists already.", "Choose another name, or delete that branch.")
+
+    async def start(self, session: Session, terminal: Terminal | None, *, joined: bool, viewer: Channel | None) -> None:
+        """Returns once the command runs."""
+        lent = await self.lender.lend(session)
+        self._refuse_if_closing()
+        await session.start(terminal, joined=joined, viewer=viewer)
+
+        async def run() -> None:
+            try:
+                async with self.lender.lending(session, lent, lambda: self.exclusive(session.task.name)):
+                    await session.run_to_end()
+            finally:
+                self._drop(session)
+
+        self._track(session.task, run())
+        session.announce()
+
+    async def abandon(self, session: Session) -> None:
+        """Give up a session whose command never ran. A new task goes with it; a resumed one stays."""
+        await session.abandon()
+        self._drop(session)
+        task = session.task
+        if session.is_first:
+            self.forget(task, Event.REMOVE if task.state == State.STARTING else Event.NOT_RUNNABLE)
+        elif task.state == State.RUNNING:
+            task.ended, task.ended_by = now(), "exit"
+            self._export(task, Event.END)
+
+    def _drop(self, session: Session) -> None:
+        del self._sessions[session.task.name]
+        session.announce()
+
+    async def stop(self, name: str) -> Task:
+        """End the task and export its work. For one whose export failed, try that again."""
+        if session := self._sessions.get(name):
+            session.stop("stop")
+            while self._sessions.get(name) is session:
+                await session.changed.wait()
+            await self.wait(session.task)
+            return session.task
+        async with self.exclusive(name) as task:
+            if name not in self._sessions and lifecycle.allows(task.state, Event.RETRY):
+                self._export(task, Event.RETRY)
+                await self.wait(task)
+            return task
+
+    async def publish(self, name: str, ports: str, *, remove: bool) -> Task:
+        session = self.running(name)
+        await session.network.publish(ports, remove=remove)
+        return session.task
+
+    async def wait(self, task: Task) -> None:
+        """Until a task that has started is in its last state."""
+        if self._live(task.name) is task and task.name in self._busy:
+            await asyncio.wait([self._busy[task.name][1]])
+
+    async def output(self, name: str, *, follow: bool) -> AsyncIterator[tuple[int, bytes]]:
+        reader = output_log.Reader(self.task(name).directory)
+        while True:
+            session = self._sessions.get(name) if follow else None
+            changed = session.changed if session else None
+            for frame in reader.frames():
+                yield frame
+            if changed is None:
+                return
+            await changed.wait()
+
+    def forget(self, task: Task, event: Event) -> None:
+        if lifecycle.TRANSITIONS[task.state, event] is not None:
+            raise ValueError(f"{event} does not end a task that is {task.state}")
+        self.trash.put(task.directory)
+        self.database.advance(task, event)
+        if task.state != State.STARTING:
+            self.auditor.write(task, "removed", branch=task.branch, exit_code=task.exit_code)
+
+    def _refuse_if_closing(self) -> None:
+        if self._closing:
+            raise Failure("the daemon is stopping.", "Try again in a moment.")
+
+    def _export(self, task: Task, event: Event) -> None:
+        self._reserve.give_up_if_tight()
+        self.database.advance(task, event)
+        self._track(task, export(task, self.database, self.backend, None))
+
+    def _track(self, task: Task, work: Coroutine[Any, Any, None]) -> None:
+        async def tracked() -> None:
+            try:
+                await work
+                self.auditor.ended(task)
+                if task.scratch:
+                    self.forget(task, Event.REMOVE)
+                elif not task.keeps_work:
+                    self.trash.put(task.storage)
+            finally:
+                del self._busy[task.name]
+
+        self._busy[task.name] = task, asyncio.create_task(tracked())

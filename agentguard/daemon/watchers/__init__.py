@@ -1,0 +1,1 @@
+"""Background work that follows the events and files of tasks."""

@@ -1,0 +1,53 @@
+"""Turning the daemon's events into audit records and alerts."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from agentguard.daemon.state.lifecycle import State
+from agentguard.daemon.task_manager import Service
+from agentguard.daemon.watchers.file_changes import Change, Files
+from agentguard.errors import Failure
+
+_WATCH_AFTER_SECONDS = 0.5  # a shorter task is over before anyone could look, and starts the faster without
+
+
+class Chronicle:
+    def __init__(self, service: Service, files: Files) -> None:
+        self._service, self._files = service, files
+        self._watching: dict[str, contextlib.ExitStack] = {}
+
+    def on_event(self, event: dict[str, Any]) -> None:
+        with contextlib.suppress(Failure):  # the task has been removed
+            if event["event"] == "task":
+                self._follow(event["task"]["name"], running=event["task"]["state"] == State.RUNNING)
+            elif event["event"] == "removed":
+                self._follow(event["name"], running=False)
+            elif event["event"] == "approval" and event["new"] and event["approval"]["expires"]:
+                self._approval("asked", event["approval"])
+            elif event["event"] == "resolved" and (event["by"] or event["approval"]["expires"]):
+                self._approval("answered", event["approval"], **{key: event[key] for key in ("allowed", "scope", "by")})
+            elif event["event"] == "uncopied" and (session := self._service.session(event["name"])):
+                detail = f"records of its audit log did not reach {event['to']}"
+                asyncio.get_running_loop().call_soon(session.monitor.alerts.add, "audit", event["to"], detail)
+
+    def _approval(self, event: str, approval: dict[str, Any], **more: object) -> None:
+        fields = {"id": approval["id"], "kind": approval["kind"], "subject": approval["subject"]}
+        if approval["kind"] == "push":
+            fields["detail"] = approval["detail"]
+        self._service.auditor.write_often(self._service.task(approval["task"]), event, **fields, **more)
+
+    def _follow(self, name: str, *, running: bool) -> None:
+        if running and name not in self._watching:
+            self._watching[name] = stack = contextlib.ExitStack()
+            subscription = self._files.subscribed(self._on_changes, name)
+            timer = asyncio.get_running_loop().call_later(_WATCH_AFTER_SECONDS, stack.enter_context, subscription)
+            stack.callback(timer.cancel)
+        elif not running and name in self._watching:
+            self._watching.pop(name).close()
+
+    def _on_changes(self, name: str, changes: list[Change]) -> None:
+        if session := self._service.session(name):
+            for change in changes:
+                if change.protected and change.kind != "gone":
+                    session.monitor.protected(change.path, change.protected)

@@ -1,0 +1,129 @@
+"""When a running task gets a checkpoint. Watched files say when its changes have settled. Failing that, it gets
+one now and then while it shows signs of work, all of which the daemon sees without asking the sandbox."""
+
+import asyncio
+import contextlib
+import logging
+import sqlite3
+import time
+from typing import Any, NamedTuple
+
+from agentguard.daemon.operations.checkpoints import Checkpoints
+from agentguard.daemon.state.lifecycle import State
+from agentguard.daemon.task_manager import Service
+from agentguard.daemon.watchers.file_changes import Files
+from agentguard.errors import Failure
+from agentguard.runner.task_runner import Session
+
+_FIRST_SECONDS = 0.5  # a shorter task pays nothing
+_QUIET_SECONDS = 1.5
+_LONGEST_SECONDS = 30  # of changes that never settle
+_TICK_SECONDS, _SLOWEST_SECONDS = 5, 30
+_BUSY_SECONDS = 0.25  # of the processor in one tick; an idle gVisor or QEMU was measured at 0.09 to 0.14
+_REST = 10  # times as long as the last one took
+_PATIENCE_SECONDS = 120  # other requests wait meanwhile
+
+_log = logging.getLogger(__name__)
+
+
+class Pace:
+    """When to look at a task whose files tell nothing."""
+
+    def __init__(self, now: float) -> None:
+        self._active = self._looked = now
+        self._gap = _TICK_SECONDS
+
+    def stir(self, now: float) -> None:
+        self._active = now
+
+    def rest(self, now: float, *, watched: bool) -> float:
+        """Until the next search for signs of work. Tasks that have long been idle wake the daemon all at one time."""
+        if now - self._active <= _SLOWEST_SECONDS:
+            return _TICK_SECONDS
+        gap = _SLOWEST_SECONDS if watched else _TICK_SECONDS
+        return 1 + (-now - 1) % gap
+
+    def is_due(self, now: float, *, watched: bool) -> bool:
+        if self._active > self._looked:
+            return now - self._looked >= self._gap
+        # A small write can pass with no sign, so an idle task is looked at each time its rest has doubled.
+        return not watched and now - self._looked >= max(_TICK_SECONDS, self._looked - self._active)
+
+    def looked(self, now: float, *, found: bool) -> None:
+        self._looked, self._gap = now, _TICK_SECONDS if found else min(2 * self._gap, _SLOWEST_SECONDS)
+        self._active = now if found else self._active
+
+
+class Settling:
+    def __init__(self, service: Service, files: Files, checkpoints: Checkpoints) -> None:
+        self._service, self._files, self._checkpoints = service, files, checkpoints
+        self._jobs: dict[str, asyncio.Task[None]] = {}
+        service.events.listen(self._on_event)
+
+    def _on_event(self, event: dict[str, Any]) -> None:
+        if event["event"] not in ("task", "removed"):
+            return
+        name = event.get("name") or event["task"]["name"]
+        if event["event"] == "removed" or event["task"]["state"] != State.RUNNING:
+            if job := self._jobs.pop(name, None):
+                job.cancel()
+        elif name not in self._jobs and (session := self._service.session(name)):
+            self._jobs[name] = asyncio.create_task(self._follow(session))
+
+    async def _follow(self, session: Session) -> None:
+        if not (session.task.keeps_work and session.launch.frozen.policy.checkpoints.auto):
+            return
+        await asyncio.sleep(_FIRST_SECONDS)
+        name, stirred = session.task.name, asyncio.Event()
+        with self._files.subscribed(lambda _, changes: stirred.set(), name):
+            if self._files.count(name):
+                stirred.set()
+            pace, before = Pace(time.monotonic() - _FIRST_SECONDS), await _signs(session)
+            pace.stir(time.monotonic())
+            while True:
+                watched = not self._files.note(session.task)
+                if hinted := await _is_set(stirred, pace.rest(time.monotonic(), watched=watched)):
+                    await _settled(stirred)
+                signs, began = await _signs(session), time.monotonic()
+                if hinted or signs.cpu_seconds - before.cpu_seconds >= _BUSY_SECONDS or signs[1:] != before[1:]:
+                    pace.stir(began)
+                before = signs
+                if hinted or pace.is_due(began, watched=watched):
+                    pace.looked(began, found=await self._take(session))
+                    before = signs._replace(cpu_seconds=(await _signs(session, fresh=True)).cpu_seconds)
+                    await asyncio.sleep(_REST * (time.monotonic() - began))
+
+    async def _take(self, session: Session) -> bool:
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                return await self._checkpoints.take_automatically(session)
+        except (Failure, OSError, sqlite3.OperationalError) as error:
+            _log.warning("no checkpoint of %s: %r", session.task.name, error)
+            return False
+
+
+async def _is_set(event: asyncio.Event, seconds: float) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
+
+
+async def _settled(stirred: asyncio.Event) -> None:
+    deadline = time.monotonic() + _LONGEST_SECONDS
+    while stirred.is_set() and time.monotonic() < deadline:
+        stirred.clear()
+        await _is_set(stirred, _QUIET_SECONDS)
+
+
+class _Signs(NamedTuple):
+    cpu_seconds: float
+    traffic: int
+    output: object  # another, once it has printed more
+
+
+async def _signs(session: Session, *, fresh: bool = False) -> _Signs:
+    """The last sample will do, but just after a checkpoint: its own cost must not pass for work."""
+    assert session.sandbox is not None
+    usage, traffic = await session.sandbox.meter.usage() if fresh else session.usage(), session.network.traffic
+    return _Signs(usage.cpu_seconds, traffic.sent + traffic.received, session.changed)

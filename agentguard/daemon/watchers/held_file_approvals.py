@@ -1,0 +1,89 @@
+"""Held files as questions in the approval queue. Each shows its whole change, and a yes releases just that."""
+
+import asyncio
+import contextlib
+import functools
+import hashlib
+import tempfile
+from typing import Any
+
+from agentguard.daemon.export import publish_branch
+from agentguard.daemon.operations.release import Release
+from agentguard.daemon.state.approvals import MAX_OPEN
+from agentguard.daemon.state.lifecycle import State
+from agentguard.daemon.state.task import Task
+from agentguard.daemon.state.task_config import Frozen
+from agentguard.daemon.task_manager import Service
+from agentguard.errors import Failure
+from agentguard.policy.verdicts import Question
+
+# A longer change is for `agentguard release`, which has a pager.
+MAX_SHOWN_BYTES = 32 * 1024
+_MAX_TRIED = 4 * MAX_OPEN
+
+
+def _digest(question: Question) -> str:
+    return hashlib.sha256(question.detail.encode()).hexdigest()
+
+
+def _questions(task: Task, frozen: Frozen) -> list[Question]:
+    store, standing, found = publish_branch.store_of(task, frozen), task.standing, []
+    assert standing.vetted and standing.exported
+    for path in task.held[:_MAX_TRIED]:
+        with tempfile.TemporaryFile(dir=task.directory) as out:
+            store.write_full_diff(standing.vetted, standing.exported, out, [path])
+            out.seek(0)
+            change = out.read(MAX_SHOWN_BYTES + 1)
+        why = f"It is held because {task.held_reasons[path]}."
+        question = Question("release", path, change.decode(errors="backslashreplace"), why)
+        if 0 < len(change) <= MAX_SHOWN_BYTES and _digest(question) not in standing.declined:
+            found.append(question)
+        if len(found) == MAX_OPEN:
+            break
+    return found
+
+
+class Releases:
+    def __init__(self, service: Service, release: Release) -> None:
+        self._service = service
+        self._release = release
+        self._jobs: set[asyncio.Task[None]] = set()
+        self._has_seen_all = False
+
+    def on_event(self, event: dict[str, Any]) -> None:
+        if event["event"] == "task" and event["task"]["held"] and event["task"]["state"] == State.FINISHED:
+            self._look_at(event["task"]["name"], notify=True)
+        elif event["event"] in ("task", "removed"):
+            self._service.approvals.offer(event.get("name") or event["task"]["name"], {}, notify=False)
+
+    async def settled(self) -> None:
+        """Until the queue has every task's. What an earlier daemon left is looked at only when someone asks."""
+        if not self._has_seen_all:
+            self._has_seen_all = True
+            for task in self._service.tasks():
+                if task.held:
+                    self._look_at(task.name, notify=False)
+        while self._jobs:
+            await asyncio.wait(self._jobs)
+
+    def _look_at(self, name: str, *, notify: bool) -> None:
+        self._jobs.add(job := asyncio.create_task(self._offer(name, notify=notify)))
+        job.add_done_callback(self._jobs.discard)
+
+    async def _offer(self, name: str, *, notify: bool) -> None:
+        service = self._service
+        with contextlib.suppress(Failure, OSError):  # it has been removed, or its store is damaged
+            async with service.exclusive(name) as task:
+                if task.state == State.FINISHED and task.held and (exported := task.standing.exported):
+                    frozen = service.database.frozen(task)
+                    questions = await asyncio.to_thread(_questions, task, frozen)
+                    effects = {one: functools.partial(self._answer, name, one, exported) for one in questions}
+                    service.approvals.offer(name, dict(effects), notify=notify and frozen.policy.approvals.notify)
+
+    async def _answer(self, name: str, question: Question, exported: str, allow: bool, scope: str) -> None:
+        if allow:
+            await self._release.release(name, [question.subject], exported)
+            return
+        async with self._service.exclusive(name) as task:
+            task.standing.declined.append(_digest(question))
+            self._service.database.save(task)

@@ -1,0 +1,59 @@
+"""Whoever is watching a live task's command, and the screen that the next one will be shown."""
+
+import asyncio
+import contextlib
+import signal
+from typing import Any
+
+from agentguard.protocol import frames
+from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.runner.terminal_emulator import Screen
+
+
+class Audience:
+    def __init__(self) -> None:
+        self.screen: Screen | None = None  # if the command has a terminal to itself
+        self.viewer: Channel | None = None
+        self._drawing = asyncio.Lock()
+
+    async def show(self, kind: int, payload: bytes) -> None:
+        async with self._drawing:
+            if self.screen and kind == frames.TERMINAL:
+                self.screen.feed(payload)
+            if self.viewer:
+                self.viewer.send(kind, payload)
+
+    async def catch_up(self) -> None:
+        """A slow reader slows the command, as it would outside."""
+        if self.viewer:
+            with contextlib.suppress(ChannelClosed):
+                await self.viewer.drain()
+
+    def tell(self, message: dict[str, Any]) -> None:
+        if self.viewer:
+            self.viewer.say(message)
+
+    async def attach(self, viewer: Channel, guest: Channel, rows: int, columns: int) -> None:
+        """Show the screen to a new viewer, who takes the place of any other."""
+        assert self.screen is not None
+        if old := self.viewer:
+            old.say({"event": "replaced"})
+            if old.backlog:
+                old.abort()
+            self.viewer = None
+        async with self._drawing:
+            viewer.send(frames.TERMINAL, await asyncio.to_thread(self.screen.redraw, rows, columns))
+            self.tell({"event": "replaced"})
+            self.viewer = viewer
+        go_on(guest)
+        self.resize(guest, rows, columns, redraw=True)
+
+    def resize(self, guest: Channel, rows: int, columns: int, *, redraw: bool = False) -> None:
+        if self.screen:
+            self.screen.size = rows, columns
+        guest.say({"op": "resize", "rows": rows, "columns": columns, "redraw": redraw})
+
+
+def go_on(guest: Channel) -> None:
+    """Nobody is there to type `fg`."""
+    guest.say({"op": "signal", "number": signal.SIGCONT})

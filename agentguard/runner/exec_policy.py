@@ -1,0 +1,80 @@
+"""The programs that a live task starts, and the system calls that it is refused."""
+
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from typing import Protocol
+
+from agentguard.audit.redaction import without_queries
+from agentguard.policy import commands
+from agentguard.policy.verdicts import Verdict
+from agentguard.runner.alerts import Alerts
+from agentguard.runner.runtime_policy import Rights
+from agentguard.sandbox.base import Program
+
+_MAX_RECORDED = 8192  # characters of one command
+_MOUNTING = ("mount", "umount2", "fs", "move_mount", "open_tree", "pivot_root", "chroot")
+_MEANT = {"clone": "make a namespace", "unshare": "make a namespace", "ioctl": "type into a terminal"}
+
+
+def for_the_log(words: Iterable[str], room: int) -> list[str]:
+    """So many characters of them. A URL loses its password first: cut short, it could no longer be told."""
+    kept = []
+    for word in words:
+        if room <= 0:
+            break
+        kept.append(without_queries(word)[:room])
+        room -= len(word) + 1
+    return kept
+
+
+class Recorder(Protocol):
+    def __call__(self, event: str, /, **fields: object) -> None: ...
+
+
+class Programs:
+    def __init__(
+        self,
+        rights: Rights,
+        alerts: Alerts,
+        record: Recorder,
+        disguise: Callable[[str], str],
+        own: Collection[list[str]],
+    ) -> None:
+        """`own` has the commands that the user gave, which need no one's leave."""
+        self._rights, self._alerts, self._record, self._disguise, self._own = rights, alerts, record, disguise, own
+
+    @property
+    def decides(self) -> bool:
+        return commands.has_rules(self._rights.policy.commands)
+
+    def forbidden(self, call: str) -> None:
+        meant = "change its mounts" if call.startswith(_MOUNTING) else _MEANT.get(call, "use a forbidden system call")
+        self._alerts.add("syscall", call, f"a process tried to {meant}, and was refused")
+
+    def may_start(self, program: Program) -> bool | Awaitable[bool]:
+        rules, is_own = self._rights.policy.commands, program.argv in self._own
+        program = program._replace(argv=list(map(self._disguise, program.argv)))
+        if not commands.has_rules(rules):
+            return self._settled(program, Verdict("allow", ""))
+        if not program.path and not program.argv:
+            return self._settled(program, Verdict("deny", "its arguments cannot be read, so no rule can be applied"))
+        verdict = commands.decide(rules, program.path, program.argv, whole=program.whole)
+        if is_own and (verdict.unknown or verdict.action == "ask"):
+            verdict = Verdict("allow", "it is the task's own command")
+        return self._asked(program, verdict) if verdict.action == "ask" else self._settled(program, verdict)
+
+    async def _asked(self, program: Program, verdict: Verdict) -> bool:
+        assert verdict.question is not None
+        why_not = await self._rights.ask(verdict.question)
+        reason = f"{verdict.reason}, and {why_not or 'the user said yes'}"
+        return self._settled(program, verdict._replace(action="deny" if why_not else "allow", reason=reason))
+
+    def _settled(self, program: Program, verdict: Verdict) -> bool:
+        argv = for_the_log(program.argv, _MAX_RECORDED)
+        more = {} if program.whole and len(" ".join(program.argv)) <= _MAX_RECORDED else {"whole": False}
+        reason = {"reason": verdict.reason} if verdict.reason else {}
+        self._record("command", program=program.path, argv=argv, action=verdict.action, **reason, **more)
+        if verdict.action == "deny":
+            self._alerts.add("command", commands.line_of(program.path, argv), f"it was refused: {verdict.reason}")
+            if verdict.question and without_queries(verdict.question.subject) == verdict.question.subject:
+                self._rights.suggest(verdict.question)
+        return verdict.action == "allow"

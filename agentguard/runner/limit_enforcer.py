@@ -1,0 +1,128 @@
+"""Holding a live task to its limits where no kernel does, and naming each limit that it nears or hits."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from agentguard.daemon.planning.sandbox_request import amounts
+from agentguard.daemon.state.disk import Gauge, Reserve
+from agentguard.daemon.state.task import Limit, Task, Used
+from agentguard.policy import schema, values
+from agentguard.runner.host_activity import Pulse
+from agentguard.sandbox.base import Meter, Usage
+
+NEAR = 0.9
+
+_SAMPLE_SECONDS = 0.2
+_IDLE_SAMPLES = 10  # that find no change, after which a task is sampled only when the machine stirs
+_WARNING_SECONDS = 300  # before the time limit, or a tenth of it if that is less
+_THROTTLED_SECONDS = 2
+_ROOM_TO_TIDY = 1024 * 1024
+
+
+def stated(limits: schema.Limits, meter: Meter) -> dict[str, Limit]:
+    found = {name: Limit(value, name in meter.hard) for name, value in amounts(limits)._asdict().items() if value}
+    found["output"] = Limit(values.size(limits.output), hard=True)
+    return found | ({"timeout": Limit(values.seconds(limits.timeout), hard=True)} if limits.timeout else {})
+
+
+class Governor:
+    def __init__(
+        self,
+        task: Task,
+        policy: schema.Limits,
+        meter: Meter,
+        warn: Callable[[str, str], None],
+        stop: Callable[[], None],
+    ) -> None:
+        """`warn` takes an alert's subject and its detail."""
+        self.usage = Usage()
+        self._task, self._policy, self._meter = task, policy, meter
+        self._limits = amounts(policy)
+        self._warn, self._stop = warn, stop
+        self._said: set[str] = set()
+        self._active = True  # since the disk was last looked at
+        self._unchanged = 0
+        self._window = time.monotonic(), 0.0
+        task.used = Used(disk=task.used.disk)
+
+    def _once(self, subject: str, detail: str) -> None:
+        if subject not in self._said:
+            self._said.add(subject)
+            self._warn(subject, detail)
+
+    async def run(self, reserve: Reserve, pulse: Pulse) -> None:
+        """If one watch fails, the others end with it."""
+        async with asyncio.TaskGroup() as watches:
+            for watch in (self._watch_processes(pulse), self._watch_disk(reserve, pulse), self._watch_clock()):
+                watches.create_task(watch)
+
+    async def _pause(self, pulse: Pulse) -> None:
+        await (asyncio.sleep(_SAMPLE_SECONDS) if self._unchanged < _IDLE_SAMPLES else pulse.stirred())
+
+    async def _watch_clock(self) -> None:
+        if limit := self._policy.timeout:
+            left = min(values.seconds(limit) * (1 - NEAR), _WARNING_SECONDS)
+            await asyncio.sleep(values.seconds(limit) - left)
+            self._once("timeout near", f"{left:.3g} seconds are left of its {limit} (limits.timeout)")
+
+    async def _watch_processes(self, pulse: Pulse) -> None:
+        while True:
+            await self._pause(pulse)
+            before = self.usage
+            await self.sample()
+            self._unchanged = self._unchanged + 1 if self.usage[:3] == before[:3] else 0
+            self._active |= not self._unchanged
+            await self._enforce()
+
+    async def sample(self, crowd: int = 0) -> None:
+        """`crowd` is how many processes the command has left, by the guest's count."""
+        before, used, limits = self.usage, self._task.used, self._limits
+        self.usage = usage = await self._meter.usage()
+        used.cpu_seconds, used.memory = round(usage.cpu_seconds, 2), max(used.memory, usage.memory)
+        used.pids = max(used.pids, usage.processes, crowd and crowd + 1)
+        if usage.killed_for_memory > before.killed_for_memory:
+            self._warn("memory", f"the kernel killed a process at the limit of {self._policy.memory} (limits.memory)")
+        elif limits.memory and limits.memory * NEAR <= usage.memory <= limits.memory and "memory" not in self._said:
+            self._once("memory near", f"it has most of its {self._policy.memory} (limits.memory)")
+        if limits.pids and (used.pids + usage.own_threads >= limits.pids or usage.forks_refused):
+            self._once("pids", f"it reached its {limits.pids} processes and threads (limits.pids)")
+        elif limits.pids and used.pids >= limits.pids * NEAR:
+            self._once("pids near", f"it has most of its {limits.pids} processes and threads (limits.pids)")
+        if limits.open_files and usage.open_files >= limits.open_files:
+            self._once("open_files", f"a process reached its {limits.open_files} open files (limits.open_files)")
+        since, cpu_before = self._window
+        if limits.cpus and (elapsed := time.monotonic() - since) >= _THROTTLED_SECONDS:
+            self._window = since + elapsed, usage.cpu_seconds
+            if usage.cpu_seconds - cpu_before >= limits.cpus * elapsed * NEAR:
+                self._once("cpus", f"it uses all of its {limits.cpus:g} processors (limits.cpus)")
+
+    async def _enforce(self) -> None:
+        limits, usage, hard = self._limits, self.usage, self._meter.hard
+        if "pids" not in hard and limits.pids and usage.processes > limits.pids:
+            self._stop()
+        over = "memory" not in hard and limits.memory and usage.memory > limits.memory
+        if over and (name := await self._meter.end_largest()):
+            self._said.add("memory")
+            self._warn("memory", f"{name} was killed: the task was over its {self._policy.memory} (limits.memory)")
+
+    async def _watch_disk(self, reserve: Reserve, pulse: Pulse) -> None:
+        used, written = self._task.used, self._policy.disk
+        limit = values.size(written)
+        await reserve.keep()
+        gauge = Gauge(self._task.storage, reserve, used.disk)
+        if used.disk > limit:  # it was stopped for that, and may be resumed to tidy up
+            used.disk = (await gauge.read(self._meter)).used
+            limit = max(limit, used.disk + _ROOM_TO_TIDY)
+        while True:
+            await self._pause(pulse)
+            if not gauge.is_due(limit if "disk near" in self._said else limit * NEAR, active=self._active):
+                continue
+            self._active = False
+            used.disk, fills_the_disk = await gauge.read(self._meter)
+            if fills_the_disk or (used.disk > limit and "disk" not in self._meter.hard):
+                why = f"it was over its {written} (limits.disk)" if used.disk > limit else "it was filling the disk"
+                self._once("disk", f"it was stopped: {why}")
+                return self._stop()
+            if used.disk >= limit * NEAR:
+                self._once("disk near", f"it has most of its {written} (limits.disk)")

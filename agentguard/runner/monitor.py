@@ -1,0 +1,120 @@
+"""All that watches one run of a task: its rights, its alerts, its limits, its programs and its audit log."""
+
+import asyncio
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from agentguard.credentials.secrets import disguise
+from agentguard.daemon.planning.planner import Launch
+from agentguard.daemon.state.approvals import Approvals
+from agentguard.daemon.state.audit_writer import Auditor
+from agentguard.daemon.state.database import Database
+from agentguard.daemon.state.disk import Reserve
+from agentguard.daemon.state.task import Limit
+from agentguard.errors import Failure
+from agentguard.policy import commands
+from agentguard.policy.load import digest
+from agentguard.policy.schema import Policy
+from agentguard.runner import limit_enforcer
+from agentguard.runner.alerts import Alerts
+from agentguard.runner.exec_policy import Programs
+from agentguard.runner.host_activity import Pulse
+from agentguard.runner.runtime_policy import Rights
+from agentguard.sandbox.base import Sandbox, Usage
+
+MAX_LOGGED_BYTES = 256 * 1024 * 1024  # of one run's commands and connections
+_RECORD_BYTES = 250  # besides its own fields
+
+
+def _for_the_log(policy: Policy, hide: Callable[[str], str]) -> dict[str, Any]:
+    """Without the values that may be secrets of which we know nothing."""
+    values: dict[str, Any] = msgspec.to_builtins(policy)
+    values["env"]["set"], values["agent"] = list(values["env"]["set"]), policy.agent.command
+    for name, credential in policy.credentials.items():
+        values["credentials"][name]["source"] = [source.partition(":")[0] for source in credential.sources]
+    values["setup"] = policy.setup and hide(policy.setup)
+    values["network"]["proxy_password"] = bool(policy.network.proxy_password)
+    return values
+
+
+class Monitor:
+    def __init__(
+        self, launch: Launch, database: Database, approvals: Approvals, auditor: Auditor, reserve: Reserve, pulse: Pulse
+    ) -> None:
+        self.rights = Rights(launch, database, approvals)
+        self.alerts = Alerts(launch.task, database.events, auditor)
+        self._task, self._auditor, self._reserve, self._pulse = launch.task, auditor, reserve, pulse
+        self._disguise = functools.partial(disguise, known=launch.egress.every_secret)
+        self._own = launch.run["argv"], launch.command
+        self._resumed_with = launch.resumed_with
+        self._room = MAX_LOGGED_BYTES
+        self._governor: limit_enforcer.Governor | None = None
+        self._governing: asyncio.Task[None] | None = None
+        self._say: Callable[[str], None] = lambda _: None
+
+    @property
+    def usage(self) -> Usage:
+        """As last sampled."""
+        return self._governor.usage if self._governor else Usage()
+
+    def adopt(self, sandbox: Sandbox) -> None:
+        task, policy = self._task, self.rights.policy
+        task.limits = limit_enforcer.stated(policy.limits, sandbox.meter)
+        if (cpus := policy.limits.cpus) and cpus % 1 and "cpus" not in sandbox.meter.hard:
+            task.limits["cpus"] = Limit(whole := math.ceil(cpus), hard=task.backend == "jail")
+            task.notices.append(f"Without a cgroup, limits.cpus is rounded up to {whole}. See `agentguard doctor`.")
+        if sandbox.calls:
+            sandbox.calls.overseer = Programs(self.rights, self.alerts, self.record, self._disguise, self._own)
+            task.enforced = task.enforced + ["commands"] * (
+                policy.commands.record or commands.has_rules(policy.commands)
+            )
+        elif commands.has_rules(policy.commands):
+            raise Failure(
+                f"the policy has rules for commands, which this {task.backend} sandbox cannot apply.",
+                "Use the jail, or take commands.ask, commands.deny and commands.unknown out.",
+            )
+
+    def begin(self, sandbox: Sandbox, *, resumed: bool, say: Callable[[str], None], stop: Callable[[], None]) -> None:
+        """Just before the command runs. `say` tells whoever is watching."""
+        task = self._task
+        self._auditor.begin(
+            task,
+            self.rights.policy.audit,
+            resumed=resumed,
+            command=self._resumed_with or task.command,
+            **{name: getattr(task, name) for name in ("repository", "base", "profile", "backend", "enforced")},
+            policy_hash=digest(self.rights.policy),
+            policy=_for_the_log(self.rights.policy, self._disguise),
+        )
+        self._say = say
+        self._governor = limit_enforcer.Governor(task, self.rights.policy.limits, sandbox.meter, self.limit, stop)
+        self._governing = asyncio.create_task(self._governor.run(self._reserve, self._pulse))
+        self._governing.add_done_callback(lambda job: None if job.cancelled() else stop())  # an error denies
+
+    def limit(self, subject: str, detail: str) -> None:
+        if self.alerts.add("limit", subject, detail):
+            self._say(detail)
+
+    def protected(self, path: str, reason: str) -> None:
+        self.alerts.add("protected", path, f"it was changed; unless git ignores it, the gate holds that: {reason}")
+
+    def record(self, event: str, /, **fields: object) -> None:
+        """For what a task can do without end."""
+        if self._room > 0:
+            self._room -= _RECORD_BYTES + len(ascii(fields))
+            self._auditor.write_often(self._task, event, **fields)
+        else:
+            self.alerts.add("audit", "full", "this run has filled its log: later commands and connections are left out")
+
+    async def end(self, crowd: int = 0) -> None:
+        """The command's processes are gone."""
+        self.rights.withdraw()
+        if self._governing and self._governor:
+            self._governing.cancel()
+            await self._governor.sample(crowd)
+        self._reserve.give_up_if_tight()
+        self.alerts.flush()

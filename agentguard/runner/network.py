@@ -1,0 +1,188 @@
+"""A live task's network: its proxy, its published ports, its questions and its record."""
+
+import contextlib
+import datetime
+import functools
+import os
+from collections import deque
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
+
+from agentguard.daemon.export import push_inspection
+from agentguard.daemon.planning.planner import Launch
+from agentguard.daemon.state.approvals import SAID_NO
+from agentguard.daemon.state.database import Database
+from agentguard.daemon.state.lifecycle import State
+from agentguard.daemon.state.task import Port, Refused, now
+from agentguard.errors import NOT_FOUND, NOT_RUNNABLE, Failure
+from agentguard.policy.hosts import Target, parse_ports
+from agentguard.policy.schema import Policy
+from agentguard.policy.verdicts import Question, Verdict
+from agentguard.proxy.context import Egress
+from agentguard.proxy.git_push import Pushes
+from agentguard.proxy.listeners import Doors
+from agentguard.proxy.port_forward import Published
+from agentguard.proxy.server import Proxy
+from agentguard.proxy.streams import Traffic
+from agentguard.proxy.task_group import Jobs
+from agentguard.runner.monitor import Monitor
+from agentguard.sandbox.netns import Loopback
+
+if TYPE_CHECKING:
+    from agentguard.daemon.planning.record_replay import Taping
+
+MAX_REFUSED = 100  # distinct refusals on a task's record
+KEPT_ACTIVITY = 500
+_MAX_TEXT = 500
+_MISSED = "it is not in the recording"
+
+
+class Activity(msgspec.Struct):
+    time: datetime.datetime
+    host: str
+    port: int
+    action: Literal["allow", "deny"]
+    request: str  # empty for a connection; never with a query
+    reason: str
+
+
+class Network:
+    def __init__(self, launch: Launch, database: Database, monitor: Monitor) -> None:
+        self.activity: deque[Activity] = deque(maxlen=KEPT_ACTIVITY)
+        self._task, self._frozen = launch.task, launch.frozen
+        self._database, self._monitor = database, monitor
+        self._egress = Egress(launch.egress, self)
+        self._taping, self._ending = launch.taping, contextlib.ExitStack()
+        self._task.recorded_to = self._task.replayed_from = None
+        monitor.rights.on_change.append(self._egress.adopt)
+        self.traffic = self._egress.traffic
+        self._jobs = Jobs(self._egress.turns)
+        self._published: Published | None = None
+        self._task.published = []
+
+    async def open(self, inside: Loopback) -> None:
+        task, egress = self._task, self._egress
+        if self._taping:
+            (self._replay if self._taping.library else self._record)(self._taping)
+        inspect = functools.partial(push_inspection.inspect, task, self._frozen)
+        proxy = Proxy(egress, Pushes(egress, inspect, task.directory))
+        try:
+            task.notices += await Doors(inside, self._jobs, egress, proxy).open()
+        except OSError as error:
+            raise Failure(f"cannot listen inside the sandbox: {error.strerror}.", "Run `agentguard doctor`.") from None
+        self._published = Published(inside, self._jobs, egress.turns)
+        for host_port, port in map(parse_ports, egress.policy.network.publish):
+            task.notices.append(f"Its port {port} is at localhost:{self._published.add(host_port, port)}.")
+        self._list_ports()
+
+    def _record(self, wanted: "Taping") -> None:
+        from agentguard.daemon.planning import record_replay
+
+        task, path, warn = self._task, wanted.path, functools.partial(self._monitor.alerts.add, "recording")
+        self._egress.tape = recorder = record_replay.recorder(
+            path, task, self._frozen.policy, self._egress.settings, warn
+        )
+        task.recorded_to = path
+
+        def end() -> None:
+            recorder.close()
+            if task.state == State.RUNNING and task.exit_code not in (NOT_FOUND, NOT_RUNNABLE):
+                self._monitor.record("recorded", file=path, exchanges=recorder.exchanges)
+            else:  # the command never ran, and an empty file would be in the way of the next try
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+
+        self._ending.callback(end)
+
+    def _replay(self, wanted: "Taping") -> None:
+        from agentguard.daemon.planning import record_replay
+        from agentguard.proxy.recording.player import Player
+
+        task, egress, library = self._task, self._egress, wanted.library
+        assert library is not None
+        egress.tape = player = Player(library, egress.settings, task.directory, self._missed)
+        task.replayed_from = wanted.path
+        task.notices += record_replay.notices(library.recording, task, self._frozen.policy)
+
+        def adopt(policy: Policy) -> None:
+            egress.adopt(player.widened(policy))
+
+        def end() -> None:
+            player.close()
+            if task.state == State.RUNNING:
+                counts = {"served": player.served, "missed": player.missed, "unused": library.unused}
+                self._monitor.record("replayed", file=wanted.path, **counts)
+
+        adopt(egress.policy)
+        self._monitor.rights.on_change.append(adopt)
+        self._ending.callback(end)
+
+    def _missed(self, target: Target, request: str, difference: str) -> None:
+        """The difference quotes bodies, so it stays out of the audit log."""
+        key = (*target, request[:_MAX_TEXT])
+        first = next((one.reason for one in self._task.refused if (one.host, one.port, one.request) == key), "")
+        self.record(target, Verdict("deny", _MISSED), request)
+        for one in self._task.refused:
+            if (one.host, one.port, one.request) == key:
+                # Later ones only follow from the first.
+                one.reason = first if first.startswith(_MISSED) else f"{_MISSED}: {difference}"
+
+    def _list_ports(self) -> None:
+        self._task.published = [Port(*pair) for pair in self._published.ports.items()] if self._published else []
+
+    async def publish(self, ports: str, *, remove: bool) -> None:
+        try:
+            host_port, port = parse_ports(ports)
+        except ValueError as error:
+            raise Failure(f"{ports!r} names no port.", f"W{str(error)[1:]}.") from None
+        if not self._published:
+            raise Failure(f"{self._task.name} is not running.", f"agentguard resume {self._task.name}")
+        if "network.publish" in self._egress.policy.fixed:
+            raise Failure(f"the profile {self._task.profile} fixes network.publish.", "Use another profile.")
+        if remove:
+            await self._published.remove(host_port, port)
+        else:
+            self._published.add(host_port, port)
+        self._list_ports()
+        self._database.save(self._task)
+
+    async def close(self) -> None:
+        self._published = None
+        self._list_ports()
+        await self._jobs.close()
+        self._ending.close()
+        self._task.sent += self.traffic.sent
+        self._task.received += self.traffic.received
+        self.traffic.sent = self.traffic.received = 0
+
+    async def ask(self, question: Question) -> str | None:
+        return await self._monitor.rights.ask(question)
+
+    def carried(self, target: Target, traffic: Traffic) -> None:
+        self._monitor.record("traffic", **target._asdict(), sent=traffic.sent, received=traffic.received)
+
+    def used(self, credential: str, target: Target, request: str) -> None:
+        self._monitor.record("credential", name=credential, **target._asdict(), request=request[:_MAX_TEXT])
+
+    def misplaced(self, credential: str, target: Target) -> None:
+        detail = "its placeholder was sent to a host that is not its own, where it is worthless"
+        self._monitor.alerts.add("placeholder", f"{credential} to {target}", detail)
+
+    def record(self, target: Target, verdict: Verdict, request: str) -> None:
+        request, reason = request[:_MAX_TEXT], verdict.reason[:_MAX_TEXT]
+        activity = Activity(now(), *target, "allow" if verdict.action == "allow" else "deny", request, reason)
+        self.activity.append(activity)
+        self._database.events.tell("network", name=self._task.name, activity=msgspec.to_builtins(activity))
+        fields = {**target._asdict(), **({"request": request} if request else {})}
+        self._monitor.record("request" if request else "connection", **fields, action=activity.action, reason=reason)
+        if verdict.action == "allow" or verdict.quiet:
+            return
+        self._monitor.alerts.add("refused", request or str(target), reason)
+        if not verdict.reason.endswith(SAID_NO):
+            self._monitor.rights.suggest(verdict.question)
+        refused = self._task.refused
+        if known := next((one for one in refused if (one.host, one.port, one.request) == (*target, request)), None):
+            known.count, known.reason, known.fix = known.count + 1, reason, verdict.fix
+        elif len(refused) < MAX_REFUSED:
+            refused.append(Refused(*target, reason, verdict.fix, request=request))

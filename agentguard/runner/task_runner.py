@@ -1,0 +1,288 @@
+"""A live task: its sandbox, its proxy, its output, and whoever is watching."""
+
+import asyncio
+import contextlib
+import dataclasses
+import errno
+import logging
+import os
+import signal
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgspec
+
+from agentguard import errors
+from agentguard.daemon.export.receive import export
+from agentguard.daemon.export.worktree_pool import Spares
+from agentguard.daemon.planning import environment
+from agentguard.daemon.planning.planner import Launch
+from agentguard.daemon.planning.sandbox_request import describe_workspace
+from agentguard.daemon.state.database import Database
+from agentguard.daemon.state.lifecycle import Event
+from agentguard.daemon.state.task import EndedBy, now
+from agentguard.errors import Failure
+from agentguard.git.command import leashed
+from agentguard.git.populate_history import furnish
+from agentguard.policy.values import seconds, size
+from agentguard.protocol import frames, guest_messages
+from agentguard.protocol.channel import Channel, ChannelClosed, Frames
+from agentguard.runner import output_log
+from agentguard.runner.attach import Audience, go_on
+from agentguard.runner.exec_streams import Lanes
+from agentguard.runner.guest_rpc import Asides
+from agentguard.runner.monitor import Monitor
+from agentguard.runner.network import Network
+from agentguard.runner.terminal import Terminal, frames_for
+from agentguard.runner.terminal_emulator import Screen
+from agentguard.sandbox.base import Backend, Sandbox, Usage
+from agentguard.terminal import osc_filter
+from agentguard.terminal.ansi import visible
+from agentguard.util.aio import unless
+
+# How a task is stopped: each signal goes to all its processes, which then have this many seconds.
+# An interactive shell ignores the first.
+STOP_STEPS = ((signal.SIGTERM, 3), (signal.SIGHUP, 2), (signal.SIGKILL, 2))
+
+_log = logging.getLogger(__name__)
+
+
+class Session:
+    def __init__(
+        self, launch: Launch, monitor: Monitor, database: Database, backend: Backend, mirrors: str, spares: Spares
+    ) -> None:
+        self.task = launch.task
+        self.view = launch.view
+        self.monitor = monitor
+        self.network = Network(launch, database, monitor)
+        self.is_first = launch.first is not None
+        self.ending = False  # the command has ended
+        self.changed = asyncio.Event()  # set, and replaced, when there is new output or the task is over
+        self._launch = launch
+        self._database = database
+        self._backend = backend
+        self._mirrors, self._spares = mirrors, spares
+        self._asides = Asides()
+        self.sandbox: Sandbox | None = None
+        self.audience = Audience()
+        self.lanes = Lanes()
+        self.idle = False  # it runs no command, and only serves its lanes
+        self._stopping = asyncio.Event()
+        self._crowd = 0
+        self._to_terminal = {frames.TERMINAL}
+
+    def usage(self) -> Usage:
+        return self.monitor.usage
+
+    @property
+    def guest(self) -> Channel:
+        assert self.sandbox is not None
+        return self.sandbox.channel
+
+    @property
+    def screen(self) -> Screen | None:
+        return self.audience.screen
+
+    @property
+    def launch(self) -> Launch:
+        return self._launch
+
+    async def prepare(self) -> None:
+        """Make the sandbox and the worktree. A stop cuts that short."""
+        stopped = Failure(f"{self.task.name} was stopped before it started.")
+        await unless(self._prepare(), self._stopping.wait(), stopped)
+
+    async def _prepare(self) -> None:
+        launch, task, first = self._launch, self.task, self._launch.first
+        repository = first.repository if first else None
+        if not first:
+            await asyncio.to_thread(
+                output_log.Reader(task.directory).end
+            )  # one that cannot be added to refuses the run
+        if first and repository:
+            furnished = await leashed(
+                lambda: furnish(self._mirrors, repository, task.history, first.env, dirty=first.dirty)
+            )
+            task.from_edits, task.base = furnished.base != task.base, furnished.base
+            task.notices += furnished.notices
+        spare = self._spares.take(task, launch.frozen) if repository else None
+        launch.egress.trust.write(task.roots)
+        self.sandbox = sandbox = await self._backend.start(self.view.plan)
+        task.enforced = sandbox.enforced
+        task.notices += sandbox.gaps
+        self.monitor.adopt(sandbox)
+        if sandbox.loopback:
+            await self.network.open(sandbox.loopback)
+        request = {"op": "prepare", **first.prepare, "spare": spare} if first else {"op": "reopen"}
+        workspace = None if task.scratch else describe_workspace(task, launch.frozen, self.view)
+        self.guest.say({**request, "workspace": workspace})
+        has_edits = await asyncio.wrap_future(first.has_edits) if first and first.has_edits else False
+        if has_edits:
+            task.notices.append("Your uncommitted changes are not in the task. To bring them: --dirty")
+        try:
+            await guest_messages.expect(self.guest, guest_messages.Prepared)
+        except ChannelClosed as error:
+            raise Failure(f"cannot make the worktree: {error}.", "Run `agentguard doctor`.") from None
+        if first and repository and repository.base:
+            self._spares.replace(task, launch.frozen, repository, first.carried)
+
+    @contextlib.asynccontextmanager
+    async def aside(self, request: dict[str, Any], *, changed: str | None = None) -> AsyncIterator[Frames]:
+        """Ask the guest something while the command runs, and read its answer. One at a time."""
+        assert self.sandbox is not None
+        if self.task.scratch and "workspace" in request:
+            raise ChannelClosed("it has no repository")
+        if changed:
+            await self.sandbox.refresh(changed)
+        if self.ending:
+            raise ChannelClosed("the command has ended")
+        async with self._asides.ask(self.guest, request) as frames:
+            yield frames
+
+    async def start(self, terminal: Terminal | None, *, joined: bool, viewer: Channel | None) -> None:
+        """Run the command. `joined` gives its stdout and stderr one pipe, so that they keep their order."""
+        self.audience.viewer = viewer
+        self._to_terminal = frames_for(terminal)
+        self.task.terminal = bool(terminal and terminal.raw)
+        if terminal and terminal.raw:
+            self.audience.screen = Screen(terminal.rows, terminal.columns)
+        assert self.sandbox is not None
+        self.monitor.begin(self.sandbox, resumed=not self.is_first, say=self._warn, stop=lambda: self.stop("limit"))
+        # On record first: from the next line on there may be work to recover.
+        if not self.is_first:
+            self._database.refreeze(self.task, self._launch.frozen)
+        self._database.advance(self.task, Event.START if self.is_first else Event.RESUME)
+        run = {**self._launch.run, "more_env": self.pager(terminal), **({"argv": None} if self.idle else {})}
+        self._launch = dataclasses.replace(self._launch, first=None)  # with it goes the caller's environment
+        self.guest.say({**run, "terminal": msgspec.to_builtins(terminal), "joined": joined})
+        self.lanes.guest = self.guest
+        # A guest that is gone is dealt with as one that dies later.
+        with contextlib.suppress(ChannelClosed):
+            report: guest_messages.Report = await guest_messages.expect(
+                self.guest, guest_messages.Started, guest_messages.Unrunnable
+            )
+            if isinstance(report, guest_messages.Unrunnable):
+                failure = unrunnable((self._launch.resumed_with or self.task.command)[0], report.errno)
+                if refused := next((one for one in self.task.alerts if one.kind == "command"), None):
+                    failure = Failure(f"{refused.subject}: {refused.detail}.", "Change that rule.", errors.NOT_RUNNABLE)
+                self.task.exit_code = failure.status
+                raise failure
+
+    def pager(self, terminal: Terminal | None) -> dict[str, str]:
+        """The variable for a command on a terminal from which no key would ever reach a pager."""
+        deaf = terminal and 0 not in terminal.streams and "PAGER" not in self._launch.run["env"]
+        return {"PAGER": "cat"} if deaf else {}
+
+    def _warn(self, text: str) -> None:
+        """A line of ours would break the picture that a program draws on its terminal."""
+        if self.audience.viewer and not self.task.terminal:
+            self.audience.viewer.send(frames.STDERR, f"agentguard: {self.task.name}: {visible(text)}.\n".encode())
+
+    async def abandon(self) -> None:
+        """Give up a session whose command never ran."""
+        self.lanes.close()
+        await self.network.close()
+        await self.monitor.end()
+        if self.sandbox:
+            await self.sandbox.destroy()
+
+    async def run_to_end(self) -> None:
+        task, sandbox = self.task, self.sandbox
+        assert sandbox is not None
+        relay = asyncio.create_task(self._relay())
+        ending = asyncio.create_task(self._end_when_asked(relay))
+        await asyncio.wait([relay])
+        ending.cancel()
+        self.ending = True
+        self.lanes.close()
+        self._asides.feed(b"")
+        status = None if relay.cancelled() else relay.result()
+        await self.network.close()
+        await self.monitor.end(self._crowd)
+        if status is None:
+            await sandbox.destroy()
+        task.ended = now()
+        task.ended_by = task.ended_by or ("crash" if status is None else "exit")
+        task.exit_code = 128 + signal.SIGKILL if status is None else status
+        if task.ended_by == "timeout":
+            task.exit_code = errors.TIME_LIMIT
+        self._database.advance(task, Event.END)
+        self.audience.tell({"event": "exited"})
+        await export(task, self._database, self._backend, None if status is None else (sandbox, self.view))
+        await sandbox.destroy()
+
+    def stop(self, why: EndedBy) -> None:
+        self.task.ended_by = self.task.ended_by or why
+        self._stopping.set()
+
+    async def _end_when_asked(self, relay: "asyncio.Task[int | None]") -> None:
+        limit = self._launch.frozen.policy.limits.timeout
+        try:
+            await asyncio.wait_for(self._stopping.wait(), seconds(limit) if limit else None)
+        except TimeoutError:
+            self.monitor.alerts.add("limit", "timeout", f"it was stopped after its {limit} (limits.timeout)")
+            self.stop("timeout")
+        for number, grace in STOP_STEPS[-1:] if self.task.ended_by == "limit" else STOP_STEPS:
+            for one in (number, signal.SIGCONT):
+                self.guest.say({"op": "signal", "number": one, "everyone": True})
+            await asyncio.sleep(grace)
+        relay.cancel()  # the guest does not answer
+
+    async def _relay(self) -> int | None:
+        """Carry the command's output until it exits. None if the guest failed first."""
+        policy = self._launch.frozen.policy
+        harmless = bytes if policy.terminal.clipboard else osc_filter.Filter().feed
+        try:
+            with contextlib.closing(output_log.Writer(self.task.directory, size(policy.limits.output))) as log:
+                while True:
+                    kind, payload = await self.guest.receive()
+                    if kind in (frames.STDOUT, frames.STDERR, frames.TERMINAL):
+                        if kind in self._to_terminal:  # whatever the guest calls it
+                            kind, payload = frames.TERMINAL, harmless(payload)
+                        log.append(kind, payload)
+                        if log.has_dropped and not self.monitor.alerts.has("limit", "output"):
+                            kept = f"only the last {policy.limits.output} of its output are kept (limits.output)"
+                            self.monitor.alerts.add("limit", "output", kept)
+                        await self.audience.show(kind, payload)
+                        self.announce()
+                        await self.audience.catch_up()
+                    elif kind == frames.LANE:
+                        self.lanes.feed(payload)
+                    elif kind == frames.ASIDE:
+                        self._asides.feed(payload)
+                    elif isinstance(report := guest_messages.parse(payload), guest_messages.Exited):
+                        self._crowd = report.crowd
+                        return report.status
+                    elif self.audience.viewer:
+                        self.audience.tell(
+                            {"event": "suspended" if isinstance(report, guest_messages.Suspended) else "consumed"}
+                        )
+                        await self.audience.catch_up()
+                    elif isinstance(report, guest_messages.Suspended):
+                        go_on(self.guest)
+                        await self.guest.drain()
+        except (ChannelClosed, OSError, Failure) as error:
+            _log.warning("the sandbox of %s ended: %r", self.task.name, error)
+            return None
+
+    def announce(self) -> None:
+        changed, self.changed = self.changed, asyncio.Event()
+        changed.set()
+
+    def detach(self, viewer: Channel) -> None:
+        """A task on a terminal goes on without its viewer. One on pipes has lost them, and is stopped."""
+        if viewer is self.audience.viewer:
+            self.audience.viewer = None
+            if self.task.terminal:
+                go_on(self.guest)
+            elif self.task.ended is None:
+                self.stop("stop")
+
+
+def unrunnable(program: str, number: int) -> Failure:
+    if number not in (errno.ENOENT, errno.ENOTDIR):
+        fix = "Make it executable and commit that; a script also needs a #! line."
+        return Failure(f"{program}: cannot be run: {os.strerror(number)}.", fix, errors.NOT_RUNNABLE)
+    failure = environment.not_found(program)
+    failure.fix = "Commit it and its interpreter, put them on PATH, or name them in filesystem.read."
+    return failure
