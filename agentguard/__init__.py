@@ -16,8 +16,8 @@ __all__ = [
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from agentguard.client.aio import AsyncSandbox
-    from agentguard.client.results import (
+    from agentguard.sdk.aio import AsyncSandbox
+    from agentguard.sdk.results import (
         CodeWarning,
         Entry,
         ExecResult,
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
         SandboxError,
         Variable,
     )
-    from agentguard.client.sandbox import Sandbox
+    from agentguard.sdk.sandbox import Sandbox
 else:
 
     def __getattr__(name: str) -> object:

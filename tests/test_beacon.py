@@ -5,7 +5,7 @@ import random
 import test_approvals
 from test_approvals import GET, HELLO
 
-from agentguard.cli.beacon import Beacon
+from agentguard.cli.bell import Beacon
 
 from support.servers import OTHER
 from support.user import wait_for

@@ -173,7 +173,7 @@ def test_the_command_line_imports_nothing_heavy(user):
     user.tasks()
     done = user.ag("run", "true", env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "agentguard.cli.relay" in imported
+    assert "agentguard.cli.stdio" in imported
     assert not imported & {
         "asyncio",
         "subprocess",

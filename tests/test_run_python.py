@@ -5,8 +5,8 @@ import hashlib
 import pytest
 
 from agentguard import Sandbox, SandboxError, Variable
-from agentguard.client.risks import Reader
 from agentguard.protocol import frames
+from agentguard.sdk.code_warnings import Reader
 
 from support.sdk import box, marker, program, sleeping  # noqa: F401  fixtures
 from support.user import wait_for

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from agentguard import __version__, paths
-from agentguard.cli import units
+from agentguard.cli import systemd
 from agentguard.errors import Failure
 
 from support.bus import own_bus
@@ -21,15 +21,15 @@ bus = own_bus
 
 def test_the_units_pass_systemd_analyze_as_shipped_and_as_installed(user):
     def verify(folder):
-        files = [folder / units.SERVICE, folder / units.SOCKET]
+        files = [folder / systemd.SERVICE, folder / systemd.SOCKET]
         done = user.call(need("systemd-analyze"), "--user", "verify", *files, env=env, status=None)
         return done.returncode, [line for line in (done.stdout + done.stderr).splitlines() if "agentguard" in line]
 
     env = {"XDG_RUNTIME_DIR": str(user.place)}
     shutil.copytree(paths.shipped("systemd"), user.place / "shipped")
     program = write(user.place / "a 100% odd/agentguard", "", 0o755)
-    for name in (units.SERVICE, units.SOCKET):
-        write(user.place / "installed" / name, units.text_of(name, [str(program)], "/my 100% data"))
+    for name in (systemd.SERVICE, systemd.SOCKET):
+        write(user.place / "installed" / name, systemd.text_of(name, [str(program)], "/my 100% data"))
     assert verify(user.place / "shipped") == verify(user.place / "installed") == (0, [])
     program.unlink()
     assert f"{program} is not executable" in verify(user.place / "installed")[1][0]
@@ -38,11 +38,11 @@ def test_the_units_pass_systemd_analyze_as_shipped_and_as_installed(user):
 @pytest.mark.parametrize("data_home", ["/a\nExecStart=/bin/false", '/a"b', "/a$b", "/" + "long" * 30])
 def test_a_path_that_a_unit_cannot_hold_is_refused(data_home):
     with pytest.raises(Failure):
-        units.text_of(units.SOCKET, ["/usr/bin/agentguard"], data_home)
+        systemd.text_of(systemd.SOCKET, ["/usr/bin/agentguard"], data_home)
 
 
 def test_without_systemd_the_bus_starts_the_daemon_or_brings_a_running_one_to_it(user, bus):
-    activation = write(user.data.parent / "dbus-1/services" / units.ACTIVATION, "# Ada's own\n")
+    activation = write(user.data.parent / "dbus-1/services" / systemd.ACTIVATION, "# Ada's own\n")
     assert "not written by agentguard" in user.ag("daemon", "install", status=125).stderr
     assert "nothing was installed" in user.ag("daemon", "uninstall").stderr
     assert activation.read_text() == "# Ada's own\n"

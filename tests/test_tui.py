@@ -12,7 +12,7 @@ import sys
 import time
 
 import pytest
-from agentguard_tui import dialogs, diff, prompt, words
+from agentguard_tui import approval_prompt, dialogs, diff, formatting
 
 from support.servers import API, OTHER
 from support.tui import opened
@@ -32,7 +32,7 @@ def in_a_loop(test):
 @pytest.fixture(autouse=True)
 def quick_prompts_and_lasting_toasts(monkeypatch):
     monkeypatch.setattr(dialogs, "TOAST_SECONDS", 3600)
-    monkeypatch.setattr(prompt, "STILL_SECONDS", 0.05)
+    monkeypatch.setattr(approval_prompt, "STILL_SECONDS", 0.05)
 
 
 @pytest.fixture
@@ -86,19 +86,19 @@ async def test_a_key_meant_for_something_else_answers_nothing(user, server, monk
             """From a prompt that would take a yes, to one that does not."""
             await ui.armed()
             with monkeypatch.context() as patch:
-                patch.setattr(prompt, "STILL_SECONDS", 3600)
+                patch.setattr(approval_prompt, "STILL_SECONDS", 3600)
                 await ui.press(*keys)
                 assert not ui.app.home.prompt.armed
                 await ui.until(lambda: all(worker.name != "_resolve" for worker in ui.app.workers))
             assert user.approvals()
             await ui.press("escape")
 
-        monkeypatch.setattr(prompt, "STILL_SECONDS", 3600)
+        monkeypatch.setattr(approval_prompt, "STILL_SECONDS", 3600)
         shell.begin(f"{GET} & curl -fsS -X DELETE https://{API}/x")
         await ui.see("and 1 more")
         await ui.press("y", "t", "exclamation_mark", "n")  # it has only just appeared
         await ui.click("Choice.yes")
-        monkeypatch.setattr(prompt, "STILL_SECONDS", 0.05)
+        monkeypatch.setattr(approval_prompt, "STILL_SECONDS", 0.05)
         await ui.press("escape")
         await refused("h", "e", "y")
         await refused("slash", "y", "enter", "y")
@@ -462,11 +462,11 @@ def test_a_patch_is_read_as_git_wrote_it_and_drawn_whole(user):
 
 
 def test_numbers_fit_their_columns():
-    sizes = [words.size(number) for number in (0, 999, 1000, 9949, 9950, 999_499, 999_500, 3e12)]
+    sizes = [formatting.size(number) for number in (0, 999, 1000, 9949, 9950, 999_499, 999_500, 3e12)]
     assert sizes == ["0B", "999B", "1.0k", "9.9k", "10k", "999k", "1.0M", "3.0T"]
-    assert [words.duration(seconds) for seconds in (-1, 99, 100, 3600, 86400)] == ["0s", "99s", "1m", "1h", "1d"]
-    assert words.sparkline([0, 0.5, 1], 4, 1) == " ▁▄▇"
+    assert [formatting.duration(seconds) for seconds in (-1, 99, 100, 3600, 86400)] == ["0s", "99s", "1m", "1h", "1d"]
+    assert formatting.sparkline([0, 0.5, 1], 4, 1) == " ▁▄▇"
 
 
 def test_a_task_that_was_stopped_at_a_limit_says_so():
-    assert words.state({"state": "finished", "ended_by": "limit", "exit_code": 137}).plain == "over limit"
+    assert formatting.state({"state": "finished", "ended_by": "limit", "exit_code": 137}).plain == "over limit"

@@ -3,22 +3,22 @@
 import argparse
 from typing import Any
 
-from agentguard.cli import say
-from agentguard.client import phrases
+from agentguard.cli import output
+from agentguard.client import formatting
 from agentguard.client.connection import ask
 
 
 def _state(approval: dict[str, Any]) -> str:
     if not approval["expires"]:
         return "held"
-    left = max(0, int(-phrases.seconds_since(approval["expires"])))
+    left = max(0, int(-formatting.seconds_since(approval["expires"])))
     return f"waits, {left}s left" if approval["waiting"] else "for its next try"
 
 
 def _lines(approval: dict[str, Any]) -> list[str]:
     return [
         f"{approval['id']}  {approval['task']}  {approval['kind']}  {approval['subject']}  ({_state(approval)})",
-        *(f"  | {line}" for line in phrases.detail(approval)),
+        *(f"  | {line}" for line in formatting.detail(approval)),
         f"  {approval['why']}",
         *([f"  With --scope task or always: {approval['covers']}."] if approval["covers"] else []),
     ]
@@ -27,27 +27,27 @@ def _lines(approval: dict[str, Any]) -> list[str]:
 def approvals(args: argparse.Namespace) -> int:
     found = ask("approvals")
     if args.json:
-        say.as_json(found)
+        output.as_json(found)
     elif found:
-        say.out(*[line for approval in found for line in ("", *_lines(approval))][1:])
-        say.note("", "To answer: agentguard approve ID, or agentguard deny ID")
+        output.out(*[line for approval in found for line in ("", *_lines(approval))][1:])
+        output.note("", "To answer: agentguard approve ID, or agentguard deny ID")
     else:
-        say.note("Nothing waits for an answer.")
+        output.note("Nothing waits for an answer.")
     return 0
 
 
 def _answer(args: argparse.Namespace, *, allow: bool, scope: str) -> int:
     approval = ask("resolve", id=args.id, allow=allow, scope=scope, by="the command line")
     if args.json:
-        say.as_json(approval)
+        output.as_json(approval)
         return 0
     if not allow:
         outcome = f"denied {approval['subject']}"
     elif approval["kind"] == "release":
         outcome = f"released {approval['subject']}"
     else:
-        outcome = f"allowed {phrases.allowed(approval, scope)}"
-    say.note(f"agentguard: {approval['task']}: {outcome}.")
+        outcome = f"allowed {formatting.allowed(approval, scope)}"
+    output.note(f"agentguard: {approval['task']}: {outcome}.")
     return 0
 
 

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from agentguard.cli import report, say
+from agentguard.cli import output, summary
 from agentguard.client.connection import ask
 from agentguard.errors import Failure
 from agentguard.protocol import frames
@@ -23,7 +23,7 @@ def _place(record: _Record) -> str:
 
 
 def _start(record: _Record) -> str:
-    where = f"{say.short(record['repository'])} at {(record['base'] or 'no commit')[:12]}"
+    where = f"{output.short(record['repository'])} at {(record['base'] or 'no commit')[:12]}"
     how = f"{record['backend']}, profile {record['profile']}, policy {record['policy_hash'][:12]}"
     return f"{shlex.join(record['command'])}  ({'resumed ' * record['resumed']}in {where}; {how})"
 
@@ -37,14 +37,14 @@ def _answer(record: _Record) -> str:
 
 def _python(record: _Record) -> str:
     warnings = (f"; line {one['line']}: {one['message']}" for one in record["warnings"])
-    return f"{say.count(record['bytes'], 'byte')}, {record['sha256'][:12]}" + "".join(warnings)
+    return f"{output.count(record['bytes'], 'byte')}, {record['sha256'][:12]}" + "".join(warnings)
 
 
 def _exit(record: _Record) -> str:
     parts = [f"status {record['exit_code']}" + f" ({record['ended_by']})" * (record["ended_by"] != "exit")]
-    parts += [say.count(record["commits"], "commit"), *(f"held {path}" for path in record["held"])]
+    parts += [output.count(record["commits"], "commit"), *(f"held {path}" for path in record["held"])]
     parts += [f"export failed: {record['error']}"] if record["error"] else []
-    return f"{', '.join(parts)}; used {report.used(record)}"
+    return f"{', '.join(parts)}; used {summary.used(record)}"
 
 
 _TEXTS: dict[str, Callable[[_Record], str]] = {
@@ -55,16 +55,16 @@ _TEXTS: dict[str, Callable[[_Record], str]] = {
     "file": lambda r: f"{r['action']} {r['path']}",
     "connection": lambda r: _decision(r, _place(r)),
     "request": lambda r: _decision(r, r["request"]),
-    "traffic": lambda r: f"{_place(r)} closed: {say.size(r['sent'])} sent, {say.size(r['received'])} received",
+    "traffic": lambda r: f"{_place(r)} closed: {output.size(r['sent'])} sent, {output.size(r['received'])} received",
     "credential": lambda r: f"{r['name']} for {r['request']}",
     "asked": lambda r: f"{r['id']} {r['kind']} {r['subject']}",
     "answered": _answer,
-    "alert": lambda r: f"{r['kind']}: {report.alert(r)}",
+    "alert": lambda r: f"{r['kind']}: {summary.alert(r)}",
     "release": lambda r: ", ".join(r["content"]),
     "merge": lambda r: f"{r['how']} into {r['into'] or 'the checkout'}",
     "exit": _exit,
     "removed": lambda r: f"its branch {r['branch']} stays" if r["branch"] else "",
-    "lost": lambda r: f"{say.count(r['records'], 'record')} did not fit on the disk",
+    "lost": lambda r: f"{output.count(r['records'], 'record')} did not fit on the disk",
     "torn": lambda r: "the line before was torn by a crash",
 }
 
@@ -75,11 +75,11 @@ def _timeline(lines: Iterable[bytes]) -> None:
         try:
             record = json.loads(line)
             text = _TEXTS.get(record["event"], json.dumps)(record)
-            today, time = say.clock(record["time"], "%Y-%m-%d %H:%M:%S").split()
+            today, time = output.clock(record["time"], "%Y-%m-%d %H:%M:%S").split()
         except (ValueError, KeyError, TypeError):
-            say.out(f"{'':8}  {'unreadable':10}  {say.cut(line.decode(errors='replace').strip(), 80)}")
+            output.out(f"{'':8}  {'unreadable':10}  {output.cut(line.decode(errors='replace').strip(), 80)}")
             continue
-        say.out(*[today] * (today != day), f"{time}  {record['event']:10}  {text}".rstrip())
+        output.out(*[today] * (today != day), f"{time}  {record['event']:10}  {text}".rstrip())
         day = today
 
 
@@ -88,7 +88,7 @@ def _as_json(lines: Iterable[bytes]) -> None:
         try:
             frames.write_all(1, json.dumps(json.loads(line), separators=(",", ":")).encode() + b"\n")
         except ValueError:
-            say.note("agentguard: a line is not whole, and is left out. See `agentguard audit verify`.")
+            output.note("agentguard: a line is not whole, and is left out. See `agentguard audit verify`.")
 
 
 def _show(args: argparse.Namespace) -> int:
@@ -97,7 +97,7 @@ def _show(args: argparse.Namespace) -> int:
         with open(path, "rb") as file:
             (_as_json if args.json else _timeline)(file)
     if len(files) > 1 and not args.all:
-        say.note(f"agentguard: {say.count(len(files) - 1, 'earlier task')} had this name. To see them too: --all")
+        output.note(f"agentguard: {output.count(len(files) - 1, 'earlier task')} had this name. To see them too: --all")
     return 0
 
 
@@ -105,15 +105,15 @@ def _verify(args: argparse.Namespace) -> int:
     logs = ask("audit-verify", name=args.task)
     whole = all(log["ok"] for log in logs)
     if args.json:
-        say.as_json({"ok": whole, "logs": logs})
+        output.as_json({"ok": whole, "logs": logs})
         return 0 if whole else 1
     rows = []
     for log in logs:
-        rows.append(("ok" if log["ok"] else "FAILED", log["task"], say.count(log["records"], "record")))
+        rows.append(("ok" if log["ok"] else "FAILED", log["task"], output.count(log["records"], "record")))
         rows += [("", one["kind"], one["detail"]) for one in log["findings"]]
-        rows += [] if log["ok"] else [("", "file", say.short(log["file"]))]
+        rows += [] if log["ok"] else [("", "file", output.short(log["file"]))]
     changed = sum(not log["ok"] for log in logs)
-    say.out(*say.table(rows), f"{say.count(len(logs), 'log')} checked, {changed or 'none'} changed.")
+    output.out(*output.table(rows), f"{output.count(len(logs), 'log')} checked, {changed or 'none'} changed.")
     return 0 if whole else 1
 
 
@@ -124,5 +124,5 @@ def audit(args: argparse.Namespace) -> int:
         raise Failure(f"audit {args.action} needs a task.", "`agentguard audit verify` lists all that have a log.")
     if args.action == "show":
         return _show(args)
-    say.note(f"agentguard: deleted {say.count(len(ask('audit-remove', name=args.task)), 'log')}.")
+    output.note(f"agentguard: deleted {output.count(len(ask('audit-remove', name=args.task)), 'log')}.")
     return 0

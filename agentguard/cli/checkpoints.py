@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from agentguard.cli import patch, report, say
+from agentguard.cli import diff_pager, output, summary
 from agentguard.client import connection
 from agentguard.client.connection import ask
 from agentguard.errors import FAILED, Failure
@@ -13,7 +13,7 @@ _NOTE_WIDTH = 70
 
 
 def _row(one: dict[str, Any], previous: int) -> tuple[str, ...]:
-    changes = f"{say.count(one['files_changed'], 'file')} +{one['insertions']} -{one['deletions']}"
+    changes = f"{output.count(one['files_changed'], 'file')} +{one['insertions']} -{one['deletions']}"
     notes = [
         f"from {one['parent']}" * (one["parent"] != previous),
         f"{len(one['held'])} held" * bool(one["held"]),
@@ -23,10 +23,10 @@ def _row(one: dict[str, Any], previous: int) -> tuple[str, ...]:
     ]
     return (
         f"{one['number']}{'*' * one['current']}",
-        say.clock(one["time"], "%b %d %H:%M:%S"),
+        output.clock(one["time"], "%b %d %H:%M:%S"),
         one["cause"],
         changes if one["number"] else "-",
-        say.cut(visible("; ".join(filter(None, notes))), _NOTE_WIDTH),
+        output.cut(visible("; ".join(filter(None, notes))), _NOTE_WIDTH),
     )
 
 
@@ -42,32 +42,32 @@ def checkpoints(args: argparse.Namespace) -> int:
     found = ask("checkpoints", name=args.task)
     listed = found["checkpoints"]
     if args.json:
-        say.as_json(listed)
+        output.as_json(listed)
     else:
         rows = map(_row, listed, [0, *(one["number"] for one in listed)])
-        say.out(*say.table([("N", "TIME", "CAUSE", "CHANGES", "NOTES"), *rows]))
+        output.out(*output.table([("N", "TIME", "CAUSE", "CHANGES", "NOTES"), *rows]))
     if found["problem"]:
-        say.note(f"agentguard: the last checkpoint is behind: {found['problem']}")
+        output.note(f"agentguard: the last checkpoint is behind: {found['problem']}")
     return 0
 
 
 def _take(args: argparse.Namespace) -> int:
     taken = ask("checkpoint", name=args.task, label=args.message or "")
     if args.json:
-        say.as_json(taken)
+        output.as_json(taken)
         return 0
-    say.out(str(taken["number"]))
+    output.out(str(taken["number"]))
     said = "took checkpoint" if taken["new"] else "nothing has changed since checkpoint"
     rows = [("lacks", item) for item in taken["left"]]
-    say.note(f"agentguard: {said} {taken['number']} of {args.task}.", *report.labelled(rows))
+    output.note(f"agentguard: {said} {taken['number']} of {args.task}.", *summary.labelled(rows))
     return 0
 
 
 def _diff(args: argparse.Namespace) -> int:
     link = connection.begin("checkpoint-diff", name=args.task, number=args.number, since=args.since, stat=args.stat)
-    heading = patch.held(connection.answer(link))
-    if not patch.show(link, heading, colour=args.color, paged=not args.no_pager):
-        say.note("agentguard: no file differs.")
+    heading = diff_pager.held(connection.answer(link))
+    if not diff_pager.show(link, heading, colour=args.color, paged=not args.no_pager):
+        output.note("agentguard: no file differs.")
     return 0
 
 
@@ -77,13 +77,13 @@ def rewind(args: argparse.Namespace) -> int:
     outcome = ask("rewind", name=args.task, number=args.number)
     task = outcome["task"]
     if args.json:
-        say.as_json(outcome)
+        output.as_json(outcome)
     else:
-        rows = [row for row in report.details(task, 3) if row[0] in ("held", "not exported")]
+        rows = [row for row in summary.details(task, 3) if row[0] in ("held", "not exported")]
         rows = rows * (task["state"] == "finished") + [("error", task["error"])] * bool(task["error"])
         if task["state"] == "finished" and task["branch"]:
-            rows.insert(0, ("branch", f"{task['branch']}: {report.changes(task)}"))
+            rows.insert(0, ("branch", f"{task['branch']}: {summary.changes(task)}"))
         rows.append(("undo", f"agentguard rewind {args.task} --undo"))
         said = f"{args.task} is at checkpoint {outcome['to']}. What it had before is checkpoint {outcome['saved']}."
-        say.note(f"agentguard: {said}", *report.labelled(rows))
+        output.note(f"agentguard: {said}", *summary.labelled(rows))
     return FAILED if task["state"] == "failed" else 0

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from agentguard import paths
-from agentguard.cli import parser, say
+from agentguard.cli import output, parser
 from agentguard.client import connection
 from agentguard.errors import Failure
 
@@ -67,16 +67,16 @@ _ONLY_RUNNING = ("attach", "publish", "exec")
 
 def completions(args: argparse.Namespace) -> int:
     if not args.words:
-        say.out(*_SCRIPTS[args.shell].split("\n"))
+        output.out(*_SCRIPTS[args.shell].split("\n"))
         return 0
     *before, word = args.words
     found = offers(before, word)
     if isinstance(found, str):
-        say.out(found)
+        output.out(found)
         return 0
     for one, what in found.items():
         if one.startswith(word) and _HARMLESS.fullmatch(one):
-            print(one, say.cut("".join(filter(str.isprintable, what)), 70), sep="\t")
+            print(one, output.cut("".join(filter(str.isprintable, what)), 70), sep="\t")
     return 0
 
 

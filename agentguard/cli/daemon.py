@@ -6,8 +6,8 @@ import os
 from typing import Any, NoReturn
 
 from agentguard import paths
-from agentguard.cli import say
-from agentguard.client import connection, stopping
+from agentguard.cli import output
+from agentguard.client import connection, daemon_control
 from agentguard.errors import Failure
 
 _FIRST_PASSED = 3  # sd_listen_fds(3)
@@ -46,7 +46,7 @@ def _run() -> NoReturn:
 
 
 def _tell_of(tasks: int) -> None:
-    say.note(f"agentguard: stopping and exporting {say.count(tasks, 'task')}.")
+    output.note(f"agentguard: stopping and exporting {output.count(tasks, 'task')}.")
 
 
 def daemon(args: argparse.Namespace) -> int:
@@ -54,19 +54,19 @@ def daemon(args: argparse.Namespace) -> int:
     if args.action == "run":
         _run()
     elif args.action in ("install", "uninstall"):
-        from agentguard.cli import units
+        from agentguard.cli import systemd
 
-        return units.install(args) if args.action == "install" else units.uninstall(args)
+        return systemd.install(args) if args.action == "install" else systemd.uninstall(args)
     elif args.action == "stop":
-        stopping.stop(if_idle=False, on_tasks=_tell_of)
+        daemon_control.stop(if_idle=False, on_tasks=_tell_of)
     else:
         status = connection.ask("status") if args.action == "start" else connection.ask_if_running("status")
     if args.json:
-        say.as_json(status or {"running": False, "pid": None})
+        output.as_json(status or {"running": False, "pid": None})
     elif status:
-        tasks = say.count(status["active_tasks"], "active task")
-        say.out(f"The daemon is running: process {status['pid']}, release {status['version']}, {tasks}.")
+        tasks = output.count(status["active_tasks"], "active task")
+        output.out(f"The daemon is running: process {status['pid']}, release {status['version']}, {tasks}.")
     else:
         state = "stopped" if args.action == "stop" else "not running"
-        say.out(f"The daemon is {state}. The next command that needs it starts it.")
+        output.out(f"The daemon is {state}. The next command that needs it starts it.")
     return 0 if status or args.action == "stop" else 1

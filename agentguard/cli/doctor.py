@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 from agentguard import paths
-from agentguard.cli import say
+from agentguard.cli import output
 from agentguard.client.connection import ask
 from agentguard.errors import Failure
 
@@ -28,15 +28,15 @@ def doctor(args: argparse.Namespace) -> int:
     checks = ask("doctor", env=dict(os.environ))
     usable = all(check["status"] != "failed" for check in checks)
     if args.json:
-        say.as_json({"ok": usable, "checks": checks})
+        output.as_json({"ok": usable, "checks": checks})
     else:
         optional = " What is missing is optional." * any(check["status"] == "missing" for check in checks)
         rows = []
         for check in checks:
             rows.append((check["status"], check["name"], check["detail"]))
             rows += [("", "", f"Fix: {check['fix']}")] if check["fix"] else []
-        say.out(
-            *say.table(rows),
+        output.out(
+            *output.table(rows),
             "",
             "Tasks can run here." + optional if usable else "Tasks cannot run until that is mended.",
         )
@@ -66,5 +66,5 @@ def _install_apparmor_profile() -> int:
         )
     with open(destination := os.path.join(_APPARMOR_DIR, f"agentguard-{identifier}"), "w") as file:
         file.write(profile)
-    say.out(f"Installed {destination}. It applies once the daemon restarts: agentguard daemon stop")
+    output.out(f"Installed {destination}. It applies once the daemon restarts: agentguard daemon stop")
     return 0

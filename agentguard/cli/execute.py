@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from agentguard.cli import say
-from agentguard.cli.relay import Relay
+from agentguard.cli import output
+from agentguard.cli.stdio import Relay
 from agentguard.cli.terminal import DetachKey, Terminal
 from agentguard.client import connection
 from agentguard.errors import Failure
@@ -61,5 +61,5 @@ def execute(args: Namespace) -> int:
         message, fix = ended["unrunnable"]
         raise Failure(message, fix, ended["exit_code"])
     if ended["timed_out"]:
-        say.note(f"agentguard: the command was killed after its {args.timeout}, with all that it had started.")
+        output.note(f"agentguard: the command was killed after its {args.timeout}, with all that it had started.")
     return int(ended["exit_code"])

@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import Any
 
-from agentguard.cli import say
+from agentguard.cli import output
 from agentguard.client import connection
 from agentguard.errors import Failure
 from agentguard.protocol import frames
@@ -16,22 +16,24 @@ def image(args: argparse.Namespace) -> int:
     flags = {name: getattr(args, name) for name in ("action", "name", "source", "kernel", "without")}
     result = _follow(connection.begin("image", caller=connection.caller(), **flags))
     if args.json:
-        say.as_json(result)
+        output.as_json(result)
     elif args.action == "ls":
         header = ("NAME", "FROM", "KERNEL", "SIZE", "STATE")
-        say.out(*say.table([header, *map(_row, result)]) if result else ["No images. See `agentguard image --help`."])
+        output.out(
+            *output.table([header, *map(_row, result)]) if result else ["No images. See `agentguard image --help`."]
+        )
     elif args.action == "rm":
-        say.out(f"Removed the image {result['name']}.")
+        output.out(f"Removed the image {result['name']}.")
     else:
         how = "is built" if result["made"] else "was up to date"
-        say.out(f"The image {result['name']} {how}: Linux {result['kernel']}, {say.size(result['bytes'])}.")
+        output.out(f"The image {result['name']} {how}: Linux {result['kernel']}, {output.size(result['bytes'])}.")
     return 0
 
 
 def _row(one: dict[str, Any]) -> tuple[str, ...]:
-    source = say.short(one["source"]) if one["source"] else "this host's tools"
+    source = output.short(one["source"]) if one["source"] else "this host's tools"
     state = f"stale: {one['command']}" if one["stale"] else "current"
-    return one["name"], source, one["kernel"], say.size(one["bytes"]), state
+    return one["name"], source, one["kernel"], output.size(one["bytes"]), state
 
 
 def _follow(link: frames.Link) -> Any:
@@ -39,11 +41,11 @@ def _follow(link: frames.Link) -> Any:
     on_terminal, last = os.isatty(2), None
     while (message := connection.answer(link))["event"] == "progress":
         step, done, total = message["step"], message["done"], message["total"]
-        line = f"{step}: {100 * done // total}% of {say.size(total)}" if total else step
+        line = f"{step}: {100 * done // total}% of {output.size(total)}" if total else step
         now = step, 10 * done // (total or 1)
         if on_terminal and last and last[0] == step:
             frames.write_all(2, b"\x1b[A\x1b[K")
         if on_terminal or now != last:
-            say.note(line)
+            output.note(line)
         last = now
     return message["value"]

@@ -2,8 +2,8 @@
 
 import argparse
 
-from agentguard.cli import say
-from agentguard.cli.relay import Relay
+from agentguard.cli import output
+from agentguard.cli.stdio import Relay
 from agentguard.cli.terminal import DetachKey, Terminal
 from agentguard.client import connection
 from agentguard.errors import Failure
@@ -13,18 +13,20 @@ def login(args: argparse.Namespace) -> int:
     agent, caller = args.agent, connection.caller()
     if args.remove:
         if connection.ask("logout", agent=agent, caller=caller):
-            say.note(f"agentguard: forgot the login of {agent}. A running task keeps its token until that expires.")
+            output.note(f"agentguard: forgot the login of {agent}. A running task keeps its token until that expires.")
         else:
-            say.note(f"agentguard: {agent} has no login here.")
+            output.note(f"agentguard: {agent} has no login here.")
         return 0
     link = connection.begin("login", agent=agent, caller=caller)
     connection.answer(link)
-    say.note(f"agentguard: {agent} signs in inside a sandbox. Open its link in your browser, and paste the code here.")
+    output.note(
+        f"agentguard: {agent} signs in inside a sandbox. Open its link in your browser, and paste the code here."
+    )
     terminal = Terminal()
     kept = Relay(link, terminal, DetachKey("none")).run({"op": "go", "terminal": terminal.describe()})
     if kept is None:
         raise Failure("the terminal has gone, so nothing has changed.", "Try again.")
-    say.note(
+    output.note(
         f"agentguard: later tasks of {agent} use this login, unless you give them a key.",
         "  Its access token is within their reach.",
         f"  To forget it: agentguard login {agent} --remove",

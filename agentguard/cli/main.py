@@ -4,7 +4,7 @@ import os
 import sys
 
 from agentguard import __version__
-from agentguard.cli import plain_run, say
+from agentguard.cli import output, plain_run
 from agentguard.client import connection
 from agentguard.errors import FAILED, Failure
 
@@ -27,21 +27,21 @@ def main() -> int:
     try:
         args = plain_run.parse(sys.argv[1:]) or _parse(sys.argv[1:])
         if running := connection.other_release():
-            say.note(
+            output.note(
                 f"agentguard: this is release {__version__}, but the running daemon is {running}.",
                 "  When its tasks have ended: agentguard daemon stop",
             )
         module, _, function = args.handler.partition(":")
         status: int = getattr(__import__(f"agentguard.cli.{module}", fromlist=[function]), function)(args)
     except Failure as failure:
-        say.failure(failure)
+        output.failure(failure)
         return failure.status
     except KeyboardInterrupt:
         return 128 + 2
     except BrokenPipeError:
         return 128 + 13
     except OSError as error:
-        say.failure(Failure(f"{error.filename or 'a system call failed'}: {error.strerror}."))
+        output.failure(Failure(f"{error.filename or 'a system call failed'}: {error.strerror}."))
         return FAILED
     return status
 

@@ -14,10 +14,10 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
 from agentguard import __version__
-from agentguard.cli import say
-from agentguard.client.aio import AsyncSandbox
-from agentguard.client.lease import Options
-from agentguard.client.results import Entry, ExecResult, Outcome, PythonResult, SandboxError
+from agentguard.cli import output
+from agentguard.sdk.aio import AsyncSandbox
+from agentguard.sdk.connection_pool import Options
+from agentguard.sdk.results import Entry, ExecResult, Outcome, PythonResult, SandboxError
 
 # What comes back goes into a model's context.
 MAX_OUTPUT = 50_000
@@ -77,7 +77,7 @@ class _Tools:
             box = await self._box
             if not self._announced:
                 self._announced = True
-                say.note(*(f"agentguard: {line}" for line in (f"the sandbox is {box.name}.", *box.notices)))
+                output.note(*(f"agentguard: {line}" for line in (f"the sandbox is {box.name}.", *box.notices)))
             yield box
         except SandboxError as error:
             raise ToolError(f"{error} If the sandbox has ended, `reset` gives a new one.") from None
@@ -148,7 +148,7 @@ class _Tools:
     async def close(self) -> None:
         await self._box.close()
         if (outcome := self._box.outcome) and outcome.branch:
-            say.note(f"agentguard: the work is on {outcome.branch}. To review it: agentguard diff {self._box.name}")
+            output.note(f"agentguard: the work is on {outcome.branch}. To review it: agentguard diff {self._box.name}")
 
 
 def serve(repo: str | None, options: Options) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from agentguard import paths
-from agentguard.cli import say
+from agentguard.cli import output
 from agentguard.client.connection import ask, caller
 from agentguard.errors import Failure
 
@@ -17,14 +17,14 @@ _VALUE_WIDTH = 60
 
 def _origin(path: str) -> str:
     shipped = paths.is_within(path, paths.shipped("profiles"))
-    return f"built-in {os.path.basename(path).removesuffix('.toml')}" if shipped else say.short(path)
+    return f"built-in {os.path.basename(path).removesuffix('.toml')}" if shipped else output.short(path)
 
 
 def _by_origin(values: list[dict[str, Any]]) -> Iterator[str]:
     origins: dict[str, dict[str, list[str]]] = {}
     for one in values:
         text = json.dumps(one["value"], ensure_ascii=False)
-        text = text if isinstance(one["value"], dict) else say.cut(text, _VALUE_WIDTH)
+        text = text if isinstance(one["value"], dict) else output.cut(text, _VALUE_WIDTH)
         origins.setdefault(_origin(one["origin"]), {}).setdefault(one["key"], []).append(text)
     for origin, keys in origins.items():
         yield f"From {origin}:"
@@ -46,10 +46,10 @@ def _explain(args: argparse.Namespace) -> int:
     else:
         found = ask("explain", caller=caller(), profile=args.profile, method=args.method, url=args.url)
     if args.json:
-        say.as_json(found)
+        output.as_json(found)
         return 0
     rows = [
-        (found["action"], found.get("request") or say.short(found["path"])),
+        (found["action"], found.get("request") or output.short(found["path"])),
         ("because", found["reason"]),
         ("from", found["origin"] and _origin(found["origin"])),
         ("to allow it", found["fix"]),
@@ -57,8 +57,8 @@ def _explain(args: argparse.Namespace) -> int:
     if "request" in found and found["action"] != "deny":
         rows.append(("proxy", "reads each request" if found["opened"] else "tunnels it unread"))
         rows.append(("may carry", ", ".join(found["credentials"])))
-    say.out(*say.table([row for row in rows if row[1]]))
-    say.note(*(f"agentguard: {notice}" for notice in found["notices"]))
+    output.out(*output.table([row for row in rows if row[1]]))
+    output.note(*(f"agentguard: {notice}" for notice in found["notices"]))
     return 0
 
 
@@ -75,24 +75,24 @@ def policy(args: argparse.Namespace) -> int:
         else ask("check-policy", caller=caller())
     )
     if args.json:
-        say.as_json(found)
+        output.as_json(found)
         return 0
     if args.action == "show":
-        say.out(*_by_origin(found["values"]))
+        output.out(*_by_origin(found["values"]))
     else:
-        say.out(*(f"valid: {_origin(path)}" for path in found["files"]))
-    say.note(*(f"agentguard: {notice}" for notice in found["notices"]))
+        output.out(*(f"valid: {_origin(path)}" for path in found["files"]))
+    output.note(*(f"agentguard: {notice}" for notice in found["notices"]))
     return 0
 
 
 def trust(args: argparse.Namespace) -> int:
     if not (found := ask("untrusted", caller=caller())):
-        say.note("agentguard: nothing here is waiting for trust.")
+        output.note("agentguard: nothing here is waiting for trust.")
         return 0
     wanted = (f"  {key} = {json.dumps(value, ensure_ascii=False)}" for key, value in found["values"].items())
-    say.out(f"{found['path']} asks for:", *wanted)
+    output.out(f"{found['path']} asks for:", *wanted)
     if not args.yes:
-        say.confirm("Apply this to every task in this checkout, until the file changes?")
+        output.confirm("Apply this to every task in this checkout, until the file changes?")
     ask("trust", repository=found["repository"], digest=found["digest"])
-    say.note(f"agentguard: trusted, as SHA-256 {found['digest']}.")
+    output.note(f"agentguard: trusted, as SHA-256 {found['digest']}.")
     return 0

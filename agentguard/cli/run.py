@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import select
 
-from agentguard.cli import say
+from agentguard.cli import output
 from agentguard.cli.terminal import DetachKey, Terminal
 from agentguard.client import connection
 from agentguard.errors import Failure
@@ -60,28 +60,30 @@ def _input_is_waiting() -> bool:
 def _start(args: Namespace, operation: str, **fields: object) -> int:
     key = DetachKey(args.detach_key)
     link = connection.begin(operation, **fields)
-    from agentguard.cli.relay import view  # while the daemon is at work
+    from agentguard.cli.stdio import view  # while the daemon is at work
 
     if os.isatty(2) and not select.select([link.fd], [], [], _PATIENCE_SECONDS)[0]:
-        say.note("agentguard: making the worktree...")
+        output.note("agentguard: making the worktree...")
     task = connection.answer(link)["task"]
-    say.note(*(f"agentguard: {notice}" for notice in task["notices"]))
+    output.note(*(f"agentguard: {notice}" for notice in task["notices"]))
     terminal = Terminal()
     go = {"op": "go", "detach": args.detach, "remove": args.rm, "joined": os.path.sameopenfile(1, 2)}
     if args.detach:
         # It gets a terminal whatever we have, so that someone can attach later.
         link.say(**go, terminal={**terminal.size(), "streams": [0, 1, 2], "raw": True})
         connection.answer(link)
-        say.out(task["name"])
+        output.out(task["name"])
         if _input_is_waiting():
-            say.note("agentguard: a detached task does not read our standard input. Give it its text as an argument.")
-        say.note(f"agentguard: {task['name']} is running. To watch it: agentguard attach {task['name']}")
+            output.note(
+                "agentguard: a detached task does not read our standard input. Give it its text as an argument."
+            )
+        output.note(f"agentguard: {task['name']} is running. To watch it: agentguard attach {task['name']}")
         return 0
     return view(link, task, terminal, key, go)
 
 
 def attach(args: Namespace) -> int:
-    from agentguard.cli.relay import view
+    from agentguard.cli.stdio import view
 
     key = DetachKey(args.detach_key)
     link = connection.begin("attach", name=args.task)
@@ -89,5 +91,5 @@ def attach(args: Namespace) -> int:
     terminal = Terminal()
     if not terminal.raw:
         raise Failure("attach needs a terminal.", f"To read the output here: agentguard logs --follow {args.task}")
-    say.note(f"agentguard: attached to {task['name']}.{key.hint}")
+    output.note(f"agentguard: attached to {task['name']}.{key.hint}")
     return view(link, task, terminal, key, {"op": "go"})

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 
-from agentguard.cli import say
+from agentguard.cli import output
 from agentguard.credentials import keyring
 from agentguard.errors import Failure
 from agentguard.util import coredumps
@@ -30,9 +30,9 @@ def secret(args: argparse.Namespace) -> int:
         coredumps.disable()
         coredumps.exit_on_fatal_signals()
         keyring.store(name, _value(name))
-        say.note(f'agentguard: stored. A credential gets it with source = "keyring:{name}"')
+        output.note(f'agentguard: stored. A credential gets it with source = "keyring:{name}"')
     elif keyring.remove(name):
-        say.note(f"agentguard: removed {name}.")
+        output.note(f"agentguard: removed {name}.")
     else:
         raise Failure(f"the keyring has no {name}.", "Check its spelling.")
     return 0

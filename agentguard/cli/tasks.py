@@ -4,8 +4,8 @@ import argparse
 import shlex
 from typing import Any
 
-from agentguard.cli import report, say
-from agentguard.client import phrases
+from agentguard.cli import output, summary
+from agentguard.client import formatting
 from agentguard.client.connection import ask
 from agentguard.errors import FAILED, Failure
 from agentguard.terminal.ansi import visible
@@ -14,21 +14,21 @@ _COMMAND_WIDTH = 40
 
 
 def _age(timestamp: str) -> str:
-    seconds = phrases.seconds_since(timestamp)
+    seconds = formatting.seconds_since(timestamp)
     size, unit = next(((s, u) for s, u in ((86400, "d"), (3600, "h"), (60, "m")) if seconds >= s), (1, "s"))
     return f"{max(0, int(seconds // size))}{unit}"
 
 
 def _row(task: dict[str, Any], waiting: set[str]) -> tuple[str, ...]:
-    work = [say.count(task["files_changed"], "file")] if task["branch"] else []
+    work = [output.count(task["files_changed"], "file")] if task["branch"] else []
     work += [f"{len(task['held'])} held"] if task["held"] else []
-    command = say.cut(visible(shlex.join(task["command"])), _COMMAND_WIDTH)
+    command = output.cut(visible(shlex.join(task["command"])), _COMMAND_WIDTH)
     return (
         task["name"],
-        "waiting for you" if task["name"] in waiting else phrases.state(task),
+        "waiting for you" if task["name"] in waiting else formatting.state(task),
         _age(task["created"]),
         ", ".join(work) or "-",
-        say.short(task["repository"]),
+        output.short(task["repository"]),
         command,
     )
 
@@ -36,14 +36,14 @@ def _row(task: dict[str, Any], waiting: set[str]) -> tuple[str, ...]:
 def ls(args: argparse.Namespace) -> int:
     tasks = ask("list")
     if args.json:
-        say.as_json(tasks)
+        output.as_json(tasks)
     elif tasks:
         asked = ask("approvals") if any(task["state"] == "running" for task in tasks) else ()
         waiting = {one["task"] for one in asked if one["waiting"]}
         heading = ("TASK", "STATE", "AGE", "CHANGES", "REPOSITORY", "COMMAND")
-        say.out(*say.table([heading, *(_row(task, waiting) for task in tasks)]))
+        output.out(*output.table([heading, *(_row(task, waiting) for task in tasks)]))
     else:
-        say.note("No tasks. Start one in a git repository: agentguard run claude")
+        output.note("No tasks. Start one in a git repository: agentguard run claude")
     return 0
 
 
@@ -64,50 +64,50 @@ def _limits(task: dict[str, Any]) -> list[tuple[str, str]]:
         limits = task.get("limits", {}).items()
         if found := [f"{name} {_amount(name, one['value'])}" for name, one in limits if one["hard"] == hard]:
             rows.append((label, ", ".join(found)))
-    return [*rows, ("used", report.used(task))] if rows else []
+    return [*rows, ("used", summary.used(task))] if rows else []
 
 
 def show(args: argparse.Namespace) -> int:
     task = ask("show", name=args.task)
     if args.json:
-        say.as_json(task)
+        output.as_json(task)
         return 0
     rows = [
         ("task", task["name"]),
-        ("state", phrases.state(task)),
+        ("state", formatting.state(task)),
         ("command", shlex.join(task["command"])),
         ("started", f"{_age(task['created'])} ago"),
         ("repository", task["repository"]),
         ("base", task["base"] or "no commit yet"),
-        ("branch", f"{task['branch']}: {report.changes(task)}" if task["branch"] else "none"),
+        ("branch", f"{task['branch']}: {summary.changes(task)}" if task["branch"] else "none"),
         ("profile", task["profile"]),
         ("sandbox", f"{task['backend']}: {', '.join(task['enforced'])}"),
         *_limits(task),
         ("files", task["directory"]),
         *(("port", _published(one)) for one in task.get("published", ())),
         *([("error", task["error"])] if task["error"] else []),
-        *report.details(task, None),
+        *summary.details(task, None),
         *(("notice", notice) for notice in task["notices"]),
     ]
-    say.out(*say.table(rows), *report.suggestion(task))
+    output.out(*output.table(rows), *summary.suggestion(task))
     return 0
 
 
 def stop(args: argparse.Namespace) -> int:
     task = ask("stop", name=args.task)
     if args.json:
-        say.as_json(task)
+        output.as_json(task)
     else:
-        say.note(*report.summary(task))
+        output.note(*summary.summary(task))
     return FAILED if task["state"] == "failed" else 0
 
 
 def publish(args: argparse.Namespace) -> int:
     ports = ask("publish", name=args.task, ports=args.ports, remove=args.remove)["published"]
     if args.json:
-        say.as_json(ports)
+        output.as_json(ports)
     else:
-        say.out(*map(_published, ports))
+        output.out(*map(_published, ports))
     return 0
 
 
@@ -117,22 +117,22 @@ def rm(args: argparse.Namespace) -> int:
         try:
             branch = ask("remove", name=name, force=args.force)["branch"]
         except Failure as failure:
-            say.failure(failure)
+            output.failure(failure)
             status = failure.status
             continue
         kept = f" Its branch stays; to delete that too: git branch -D {branch}" if branch else ""
-        say.note(f"agentguard: removed {name}.{kept}")
+        output.note(f"agentguard: removed {name}.{kept}")
     return status
 
 
 def gc(args: argparse.Namespace) -> int:
     outcome = ask("gc", dry_run=args.dry_run)
     if args.json:
-        say.as_json(outcome)
+        output.as_json(outcome)
         return 0
     removed = "would remove" if args.dry_run else "removed"
-    rows = [(removed, one["name"], say.size(one["bytes"]), "") for one in outcome["removed"]]
-    rows += [("kept", one["name"], say.size(one["bytes"]), one["reason"]) for one in outcome["kept"]]
-    total = f"agentguard uses {say.size(outcome['total_bytes'])}, of which mirrors of repositories are"
-    say.out(*say.table(rows), f"{total} {say.size(outcome['mirror_bytes'])}.")
+    rows = [(removed, one["name"], output.size(one["bytes"]), "") for one in outcome["removed"]]
+    rows += [("kept", one["name"], output.size(one["bytes"]), one["reason"]) for one in outcome["kept"]]
+    total = f"agentguard uses {output.size(outcome['total_bytes'])}, of which mirrors of repositories are"
+    output.out(*output.table(rows), f"{total} {output.size(outcome['mirror_bytes'])}.")
     return 0

@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from agentguard.cli.beacon import Beacon
+    from agentguard.cli.bell import Beacon
     from agentguard.terminal.ansi import Modes
 
 _LOCAL_MODES = 3
@@ -58,10 +58,10 @@ class Terminal:
         self._lent = False
         self._mid_line = False
         if self._output is not None:
-            from agentguard.cli import beacon
+            from agentguard.cli import bell
             from agentguard.terminal import ansi
 
-            self._modes, self._beacon = ansi.Modes(), beacon.Beacon()
+            self._modes, self._beacon = ansi.Modes(), bell.Beacon()
 
     def _in_foreground(self) -> bool:
         try:

@@ -6,11 +6,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from agentguard.cli import say
+from agentguard.cli import output
 from agentguard.client.connection import ask, caller
 from agentguard.errors import Failure
 from agentguard.selftest.canaries import Canaries
-from agentguard.selftest.trials import Result, Trials
+from agentguard.selftest.checks import Result, Trials
 
 
 def _settings(backend: str) -> dict[str, object]:
@@ -37,15 +37,15 @@ def main() -> int:
     try:
         results = _run(settings := _settings(sys.argv[1]))
     except Failure as failure:
-        say.failure(failure)
+        output.failure(failure)
         return 1
     except KeyboardInterrupt:
         return 128 + 2
     broken = sorted({result.promise for result in results if result.status == "failed"})
     if sys.argv[2]:
-        say.as_json({"ok": not broken, "backend": settings["backend"], "checks": [one._asdict() for one in results]})
+        output.as_json({"ok": not broken, "backend": settings["backend"], "checks": [one._asdict() for one in results]})
     else:
         rows = [(one.promise, "FAILED" if one.status == "failed" else one.status, one.detail) for one in results]
         outcome = f"does not keep {', '.join(broken)} here. Do not rely on it" if broken else "keeps its promises here"
-        say.out(*say.table(rows), "", f"The {settings['backend']} back end {outcome}.")
+        output.out(*output.table(rows), "", f"The {settings['backend']} back end {outcome}.")
     return 1 if broken else 0

@@ -7,7 +7,7 @@ import time
 from unittest import mock
 
 from agentguard_tui.app import AgentGuard
-from agentguard_tui.prompt import Prompt
+from agentguard_tui.approval_prompt import Prompt
 
 
 class Viewer:

@@ -14,15 +14,15 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
 from agentguard.errors import Failure
-from agentguard_tui import daemon, guide, sheets, themes, words
-from agentguard_tui.board import Board
+from agentguard_tui import client, formatting, help_screen, pane_render, themes
+from agentguard_tui.actions import DEEDS
+from agentguard_tui.approval_prompt import Prompt
 from agentguard_tui.details import PANES
 from agentguard_tui.dialogs import Dialog, explained, tell
-from agentguard_tui.home import Home
+from agentguard_tui.formatting import Record
 from agentguard_tui.inbox import Inbox
-from agentguard_tui.prompt import Prompt
-from agentguard_tui.steering import DEEDS
-from agentguard_tui.words import Record
+from agentguard_tui.main_screen import Home
+from agentguard_tui.state import Board
 
 _FRAME_SECONDS = 0.03
 _RETRY_SECONDS = 0.5
@@ -75,7 +75,7 @@ class AgentGuard(App[None]):
             start, heard = self._start_daemon.is_set(), False
             self._start_daemon.clear()
             try:
-                async with daemon.request("watch", start=start) as asked:
+                async with client.request("watch", start=start) as asked:
                     async for event in asked.events():
                         heard = True
                         self._announce(event)
@@ -108,13 +108,13 @@ class AgentGuard(App[None]):
         elif event["event"] == "alert":
             known = self.board.tasks.get(event["name"], {}).get("alerts", ())
             if event["alert"]["count"] == 1 or all(one["id"] != event["alert"]["id"] for one in known):
-                self._toast(f"▲ {event['name']}", sheets.alert(event["alert"]), bad=True)
+                self._toast(f"▲ {event['name']}", pane_render.alert(event["alert"]), bad=True)
         elif event["event"] == "task" and (before := self.board.tasks.get(event["task"]["name"])):
             task = event["task"]
-            if before["state"] in words.LIVE and task["state"] not in words.LIVE:
-                said = task["error"] or (f"{words.changes(task)}." if task["branch"] else "Nothing changed.")
+            if before["state"] in formatting.LIVE and task["state"] not in formatting.LIVE:
+                said = task["error"] or (f"{formatting.changes(task)}." if task["branch"] else "Nothing changed.")
                 held = f" {len(task['held'])} held." if task["held"] else ""
-                self._toast(f"{task['name']}: {words.state(task).plain}", said + held, bad=bool(task["error"]))
+                self._toast(f"{task['name']}: {formatting.state(task).plain}", said + held, bad=bool(task["error"]))
 
     def _toast(self, title: str, said: str, *, bad: bool) -> None:
         """Tasks cannot bury the screen in these, nor cover a change that is being judged. The table tells the rest."""
@@ -127,7 +127,7 @@ class AgentGuard(App[None]):
         """Textual's own report prints each frame's variables, and a request holds the user's environment."""
         lines = "".join(traceback.format_exception(self._exception)).splitlines() if self._exception else []
         lines.append("agentguard: the TUI has failed. Tasks go on. Please report this.")
-        self.panic(Text("\n").join(map(words.plain, lines)))
+        self.panic(Text("\n").join(map(formatting.plain, lines)))
 
     def on_app_focus(self) -> None:
         """The click or the key that brought the window back is no answer."""
@@ -141,7 +141,7 @@ class AgentGuard(App[None]):
             self.push_screen(Inbox(self.board, shown["id"] if shown else None))
 
     def action_help(self) -> None:
-        self.push_screen(Dialog("Keys", guide.help_sheet, way_out="Close", classes="large help"))
+        self.push_screen(Dialog("Keys", help_screen.help_sheet, way_out="Close", classes="large help"))
 
     def action_shade(self) -> None:
         self.theme = (themes.LIGHT if self.current_theme.dark else themes.DARK).name
@@ -164,7 +164,7 @@ class AgentGuard(App[None]):
             for pane in PANES if home.chosen else ():
                 yield SystemCommand(f"Show {pane}", "Of the chosen task", bind(home.action_open, pane), False)
             for name, task in self.board.tasks.items():
-                yield SystemCommand(f"Go to {name}", words.state(task).plain, bind(home.choose, name), False)
+                yield SystemCommand(f"Go to {name}", formatting.state(task).plain, bind(home.choose, name), False)
         yield SystemCommand("Help", "All keys", self.action_help)
         yield SystemCommand("Theme", "Choose the colours", self.action_change_theme)
         yield SystemCommand("Quit", "Tasks go on", self.exit)

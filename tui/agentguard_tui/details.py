@@ -7,11 +7,11 @@ from textual.app import ComposeResult
 from textual.containers import Vertical
 from textual.widgets import ContentSwitcher, Tab, Tabs
 
-from agentguard_tui import diff, panes, sheets, words
-from agentguard_tui.board import Board
+from agentguard_tui import diff, formatting, pane_render, panes
+from agentguard_tui.formatting import Record, plain
 from agentguard_tui.lines import Lines, note
+from agentguard_tui.state import Board
 from agentguard_tui.timeline import Timeline
-from agentguard_tui.words import Record, plain
 
 PANES = ("screen", "network", "files", "diff", "policy", "info", "timeline")
 
@@ -86,7 +86,7 @@ class Details(Vertical):
             version += [[*self._board.approvals]] if self.pane == "policy" else []
             version += [task.get("checkpoint")] if self.pane == "timeline" else []
         if task and self.pane == "info":
-            self.view.show(functools.partial(sheets.info, self._board, task), fresh=fresh)
+            self.view.show(functools.partial(pane_render.info, self._board, task), fresh=fresh)
         if version != self._version:
             self._version = version
             self.workers.cancel_group(self, "pane")
@@ -96,11 +96,11 @@ class Details(Vertical):
     def _label(self, task: Record | None) -> None:
         title, subtitle = Text(), Text()
         if task:
-            where = f" · {words.agent(task)[:20]} · {task['backend']} · {words.short(task['repository'])}"
+            where = f" · {formatting.agent(task)[:20]} · {task['backend']} · {formatting.short(task['repository'])}"
             title = plain(task["name"], "bold") + plain(where)
             sent, received = self._board.traffic(task)
-            traffic = f" · ↑{words.size(sent)} ↓{words.size(received)}" if sent or received else ""
-            subtitle = Text.assemble(words.state(task), traffic)
+            traffic = f" · ↑{formatting.size(sent)} ↓{formatting.size(received)}" if sent or received else ""
+            subtitle = Text.assemble(formatting.state(task), traffic)
         last = self._board.sample(task) if task else {}
         marks = {
             "files": (last.get("protected") or len(task["held"] if task else ()), "$warning"),

@@ -16,9 +16,9 @@ from textual.widgets import Checkbox, Input, Label, Static
 
 from agentguard.errors import Failure
 from agentguard_tui import command_line
-from agentguard_tui.keys import Choice
+from agentguard_tui.formatting import Record, plain
+from agentguard_tui.key_bar import Choice
 from agentguard_tui.lines import Lines, Sheet
-from agentguard_tui.words import Record, plain
 
 TOAST_SECONDS = 4
 _MAX_TOAST = 300

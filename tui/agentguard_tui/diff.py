@@ -16,8 +16,8 @@ from rich.syntax import ANSI_DARK, ANSISyntaxTheme
 from rich.text import Text
 
 from agentguard.terminal.ansi import visible
-from agentguard_tui import words
-from agentguard_tui.words import plain
+from agentguard_tui import formatting
+from agentguard_tui.formatting import plain
 
 _HUNK = re.compile(r"@@ -([0-9]+)\S* \+([0-9]+)")
 _SAYS_NOTHING = ("index ", "--- ", "+++ ", "similarity index", "rename to", "new file mode 100644")
@@ -112,9 +112,9 @@ class Drawn(Sequence[Text]):
             self._lines += [Text()] * bool(self._lines)
             self.starts.append(len(self._lines))
             title = Text.assemble(plain(file.path, "bold"), (f"  {file.kind}", "dim"), file.tally)
-            self._lines += words.wrapped(title, width, Text("▌ ", "blue"))
+            self._lines += formatting.wrapped(title, width, Text("▌ ", "blue"))
             if file.path in marks:
-                self._lines += words.wrapped(marks[file.path], width, Text("▌ ", "blue"))
+                self._lines += formatting.wrapped(marks[file.path], width, Text("▌ ", "blue"))
             for sign, number, raw in file.rows:
                 text = visible(raw.expandtabs(4))
                 first, *more = [text] if text.isascii() and len(text) <= room else chop_cells(text, room)
@@ -138,13 +138,13 @@ class Drawn(Sequence[Text]):
             line = Text.assemble(" " * (self._digits + 3), (code, "cyan"))
         else:
             gutter = (f"{number or '':>{self._digits}} ", "dim"), (f"{sign if number else '↪'} ", _SIGNS.get(sign, ""))
-            line = words.fitted(Text.assemble(*gutter, _coloured(code, path)), self._width)
+            line = formatting.fitted(Text.assemble(*gutter, _coloured(code, path)), self._width)
             line.stylize_before(self._tints.get(sign, ""))
         self._lines[index] = line
         return line
 
 
-def marks_of(notes: words.Record) -> dict[str, Text]:
+def marks_of(notes: formatting.Record) -> dict[str, Text]:
     """What the gate says of each path."""
     flagged = {path: plain(f"flagged: {why}", "magenta") for path, why in notes.get("flagged", {}).items()}
     return flagged | {path: plain(f"HELD: {why}", "bold yellow") for path, why in notes["held"].items()}

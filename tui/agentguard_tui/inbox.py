@@ -9,12 +9,12 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 from textual.widgets import Footer, OptionList, Static
 
-from agentguard_tui import words
-from agentguard_tui.board import Board
+from agentguard_tui import formatting
+from agentguard_tui.approval_prompt import Prompt, time_left
+from agentguard_tui.formatting import Record, plain
 from agentguard_tui.lines import Lines
-from agentguard_tui.prompt import Prompt, time_left
+from agentguard_tui.state import Board
 from agentguard_tui.status import StatusBar
-from agentguard_tui.words import Record, plain
 
 _EMPTY = """Nothing waits for an answer.
 
@@ -56,11 +56,11 @@ class Inbox(Screen[None]):
     def _row(self, approval: Record, task_width: int) -> Text:
         row = Text.assemble(
             (f"{time_left(approval):>9}  ", "bold yellow" if approval["waiting"] else "dim"),
-            words.fitted(plain(approval["task"], "bold"), task_width),
+            formatting.fitted(plain(approval["task"], "bold"), task_width),
             plain(f"  {approval['kind']:7}  ", "dim"),
             plain(approval["subject"][:300]),
         )
-        return words.fitted(row, max(20, self.size.width - 5))
+        return formatting.fitted(row, max(20, self.size.width - 5))
 
     def redraw(self) -> None:
         """The cursor stays on its question as others come and go."""

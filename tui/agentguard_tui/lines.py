@@ -9,14 +9,14 @@ from textual.geometry import Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from agentguard_tui import words
+from agentguard_tui import formatting
 
 # Makes the lines for a width.
 Sheet = Callable[[int], Sequence[Text]]
 
 
 def note(*sentences: str) -> Sheet:
-    return lambda width: [line for one in sentences for line in words.wrapped(words.plain(one, "dim"), width)]
+    return lambda width: [line for one in sentences for line in formatting.wrapped(formatting.plain(one, "dim"), width)]
 
 
 class Lines(ScrollView, can_focus=True):

@@ -9,10 +9,10 @@ from collections.abc import Awaitable, Callable
 from rich.text import Text
 
 from agentguard.errors import Failure
-from agentguard_tui import daemon, diff, sheets, words
+from agentguard_tui import client, diff, formatting, pane_render
+from agentguard_tui.formatting import Record, plain
 from agentguard_tui.lines import Lines, Sheet, note
 from agentguard_tui.timeline import Timeline
-from agentguard_tui.words import Record, plain
 
 _SETTLE_SECONDS = 0.06  # so that running down the table asks for nothing on the way
 _KEPT_NETWORK = 1000
@@ -40,23 +40,23 @@ async def follow(task: Record, view: Lines, timeline: Timeline) -> None:
 
 
 async def _screen(task: Record, view: Lines) -> None:
-    async with daemon.request("watch-screen", name=task["name"], columns=view.room) as asked:
+    async with client.request("watch-screen", name=task["name"], columns=view.room) as asked:
         async for event in asked.events():
-            lines = sheets.screen(event["lines"])
+            lines = pane_render.screen(event["lines"])
             view.show(_fixed(lines) if lines else note("It has printed nothing."))
 
 
 async def _network(task: Record, view: Lines) -> None:
     lines: deque[Text] = deque(maxlen=_KEPT_NETWORK)
-    earlier = ["It was refused:", *sheets.refusals(task)] if task["refused"] else []
+    earlier = ["It was refused:", *pane_render.refusals(task)] if task["refused"] else []
     empty = "No connection yet." if task["state"] == "running" else "No connection of its last run is on record."
 
     def take(event: Record) -> None:
         if event["event"] == "snapshot":
             lines.clear()
-            lines.extend(map(sheets.network, event["network"]))
+            lines.extend(map(pane_render.network, event["network"]))
         elif event["event"] == "network":
-            lines.append(sheets.network(event["activity"]))
+            lines.append(pane_render.network(event["activity"]))
 
     async def draw() -> None:
         view.show(_fixed(list(lines)) if lines else note(*earlier or [empty]))
@@ -67,7 +67,7 @@ async def _network(task: Record, view: Lines) -> None:
 async def _files(task: Record, view: Lines) -> None:
     if task["state"] != "running":
         notes, files, _ = await _changes(task)
-        listing = functools.partial(sheets.changed, files, diff.marks_of(notes))
+        listing = functools.partial(pane_render.changed, files, diff.marks_of(notes))
         view.show(listing if files else note("It has changed nothing."))
         return
     changes: dict[str, Record] = {}
@@ -89,7 +89,7 @@ async def _files(task: Record, view: Lines) -> None:
         said = [remark, "The diff (4) has all that it has changed."] if remark else []
         if not (said or changes):
             said = ["No file has changed in this run yet."]
-        return [*note(*said)(width), *sheets.changing(changes.values(), width)]
+        return [*note(*said)(width), *pane_render.changing(changes.values(), width)]
 
     async def draw() -> None:
         view.show(sheet)
@@ -99,7 +99,7 @@ async def _files(task: Record, view: Lines) -> None:
 
 def _drawn(view: Lines, files: list[diff.File], notes: Record, said: list[str]) -> Sheet:
     def sheet(width: int) -> diff.Drawn:
-        top = [line for one in said for line in words.wrapped(plain(one, "yellow"), width)]
+        top = [line for one in said for line in formatting.wrapped(plain(one, "yellow"), width)]
         return diff.Drawn(files, diff.marks_of(notes), width, dark=view.app.current_theme.dark, top=top)
 
     return sheet
@@ -107,7 +107,7 @@ def _drawn(view: Lines, files: list[diff.File], notes: Record, said: list[str]) 
 
 async def _timeline(timeline: Timeline, task: Record, view: Lines) -> None:
     name = task["name"]
-    found = await daemon.ask("checkpoints", start=False, name=name)
+    found = await client.ask("checkpoints", start=False, name=name)
     timeline.show(found["checkpoints"])
     said = [f"The last checkpoint is behind: {found['problem']}"] if found["problem"] else []
     if not (chosen := timeline.chosen) or not chosen["number"]:
@@ -133,8 +133,8 @@ async def _diff(task: Record, view: Lines) -> None:
 
 
 async def _policy(task: Record, view: Lines) -> None:
-    found = await daemon.ask("task-policy", start=False, name=task["name"])
-    view.show(functools.partial(sheets.policy, task, found))
+    found = await client.ask("task-policy", start=False, name=task["name"])
+    view.show(functools.partial(pane_render.policy, task, found))
 
 
 def _fixed(lines: list[Text]) -> Sheet:
@@ -142,7 +142,7 @@ def _fixed(lines: list[Text]) -> Sheet:
 
 
 async def _changes(task: Record, operation: str = "diff", **which: object) -> tuple[Record, list[diff.File], bool]:
-    notes, patch, whole = await daemon.read(operation, name=task["name"], stat=False, **which)
+    notes, patch, whole = await client.read(operation, name=task["name"], stat=False, **which)
     return notes, await asyncio.to_thread(diff.parse, patch if whole else patch.rpartition("\n")[0]), whole
 
 
@@ -157,7 +157,7 @@ async def _keep_up(
     stale = asyncio.Event()
 
     async def listen() -> None:
-        async with daemon.request("watch-task", name=task["name"]) as asked:
+        async with client.request("watch-task", name=task["name"]) as asked:
             async for event in asked.events():
                 take(event)
                 if event["event"] in ("snapshot", *kinds):

@@ -3,8 +3,8 @@
 from rich.text import Text
 from textual.widgets import Static
 
-from agentguard_tui import words
-from agentguard_tui.board import Board
+from agentguard_tui import formatting
+from agentguard_tui.state import Board
 
 
 class StatusBar(Static):
@@ -15,7 +15,7 @@ class StatusBar(Static):
 
     def show(self, board: Board) -> None:
         tasks = board.tasks.values()
-        running, waiting = sum(task["state"] in words.LIVE for task in tasks), len(board.waiting())
+        running, waiting = sum(task["state"] in formatting.LIVE for task in tasks), len(board.waiting())
         later, alerts = len(board.approvals) - waiting, sum(bool(task.get("alerts")) for task in tasks)
         parts = [
             (waiting, f" {waiting} waiting ", "bold reverse yellow"),
@@ -26,7 +26,7 @@ class StatusBar(Static):
         ]
         text = Text("  ").join(Text.assemble((said, style)) for number, said, style in parts if number)
         if board.trouble or not board.snapshots:
-            text = words.plain(board.trouble or "Connecting…")
+            text = formatting.plain(board.trouble or "Connecting…")
         if (text := Text.assemble(("agentguard  ", "bold"), text)) != self._shown:
             self._shown = text
             self.set_class(bool(board.trouble), "trouble")

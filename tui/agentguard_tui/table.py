@@ -8,10 +8,9 @@ from textual.binding import Binding, BindingType
 from textual.coordinate import Coordinate
 from textual.widgets import DataTable
 
-from agentguard.client import phrases
-from agentguard_tui import words
-from agentguard_tui.board import Board, Usage
-from agentguard_tui.words import Record, plain
+from agentguard.client import formatting
+from agentguard_tui.formatting import LIVE, Record, agent, duration, fitted, plain, size, sparkline, state
+from agentguard_tui.state import Board, Usage
 
 # Each column's least and greatest width. What is measured has a sparkline before its five characters.
 _COLUMNS = {
@@ -36,11 +35,11 @@ _MARK_WIDTH = 2
 def _names(task: Record) -> dict[str, Text]:
     mark = Text("▲ ", "bold red") if task.get("alerts") else Text(" " * _MARK_WIDTH)
     return {
-        "TASK": Text.assemble(mark, plain(task["name"], "bold" if task["state"] in words.LIVE else "")),
+        "TASK": Text.assemble(mark, plain(task["name"], "bold" if task["state"] in LIVE else "")),
         "REPO": plain(os.path.basename(task["repository"])),
-        "AGENT": plain(words.agent(task)),
+        "AGENT": plain(agent(task)),
         "BACKEND": plain(task["backend"], "dim"),
-        "STATE": words.state(task),
+        "STATE": state(task),
     }
 
 
@@ -50,18 +49,18 @@ def _numbers(board: Board, task: Record, asks: int, widths: dict[str, int]) -> d
     files = max(task["files_changed"], usage.last.get("files") or 0)
     held = max(len(task["held"]), usage.last.get("protected", 0))
     cells = {
-        "AGE": plain(words.duration(phrases.seconds_since(task["created"])), "dim"),
-        "TRAFFIC": plain(f"↑{words.size(sent):>4} ↓{words.size(received):>4}" if sent or received else ""),
+        "AGE": plain(duration(formatting.seconds_since(task["created"])), "dim"),
+        "TRAFFIC": plain(f"↑{size(sent):>4} ↓{size(received):>4}" if sent or received else ""),
         "FILES": plain(files or ""),
         "HELD": plain(held or "", "bold yellow"),
         "ASKS": plain(f" {asks} " if asks else "", "bold reverse yellow"),
     }
     if usage.cpu and "CPU" in widths:
-        bars = words.sparkline(usage.cpu, widths["CPU"] - 5, 1)
+        bars = sparkline(usage.cpu, widths["CPU"] - 5, 1)
         cells["CPU"] = Text.assemble((bars, "green"), f"{usage.cpu[-1]:5.0%}")
     if usage.memory and "MEMORY" in widths:
-        bars = words.sparkline(usage.memory, widths["MEMORY"] - 5, max(256e6, 1.5 * max(usage.memory)))
-        cells["MEMORY"] = Text.assemble((bars, "magenta"), f"{words.size(usage.memory[-1]):>5}")
+        bars = sparkline(usage.memory, widths["MEMORY"] - 5, max(256e6, 1.5 * max(usage.memory)))
+        cells["MEMORY"] = Text.assemble((bars, "magenta"), f"{size(usage.memory[-1]):>5}")
     return cells
 
 
@@ -121,7 +120,7 @@ class TaskTable(DataTable[Text]):
         def cell(label: str, text: Text) -> Text:
             if label in _NUMBERS:
                 text.pad_left(max(0, widths[label] - text.cell_len))
-            return words.fitted(text, widths[label])
+            return fitted(text, widths[label])
 
         rows = []
         for task in tasks:

@@ -5,15 +5,15 @@ from textual import events
 from textual.message import Message
 from textual.widget import Widget
 
-from agentguard_tui import words
-from agentguard_tui.words import Record, plain
+from agentguard_tui import formatting
+from agentguard_tui.formatting import Record, plain
 
 KEYS = {"older": ",", "newer": ".", "checkpoint": "c", "rewind": "w", "undo": "u", "fork": "f"}
 
 
 def _row(one: Record, previous: int, digits: int) -> Text:
     mark = ("●", "bold green") if one["current"] else ("◆", "blue") if one["kept"] else ("○", "dim")
-    lead = Text.assemble(mark, (f" {one['number']:>{digits}}", "bold"), (f"  {words.clock(one['time'])}  ", "dim"))
+    lead = Text.assemble(mark, (f" {one['number']:>{digits}}", "bold"), (f"  {formatting.clock(one['time'])}  ", "dim"))
     if not one["number"]:
         return lead + plain("the task's start", "dim")
     lines = (f"+{one['insertions']}".rjust(6), "green"), (f" -{one['deletions']}".ljust(6), "red")
@@ -25,7 +25,11 @@ def _row(one: Record, previous: int, digits: int) -> Text:
         plain(one["subject"]),
     ]
     return Text.assemble(
-        lead, words.count(one["files_changed"], "file").ljust(9), *lines, " ", Text(" · ").join(filter(None, notes))
+        lead,
+        formatting.count(one["files_changed"], "file").ljust(9),
+        *lines,
+        " ",
+        Text(" · ").join(filter(None, notes)),
     )
 
 
@@ -84,7 +88,7 @@ class Timeline(Widget):
         digits, rows = len(str(listed[0]["number"])), []
         for one, before in list(zip(listed, [*listed[1:], listed[-1]], strict=True))[top : top + room]:
             cursor = Text("▸", "bold blue") if one is chosen else Text(" ")
-            rows.append(row := words.fitted(Text.assemble(cursor, _row(one, before["number"], digits)), width))
+            rows.append(row := formatting.fitted(Text.assemble(cursor, _row(one, before["number"], digits)), width))
             if one is chosen:
                 row.stylize_before("on #1c2b3f" if self.app.current_theme.dark else "on #ddeafc")
         rule = Text.assemble(
@@ -92,4 +96,4 @@ class Timeline(Widget):
         )
         place = f" {listed.index(chosen) + 1} of {len(listed)} ─" * (len(listed) > room)
         rule = Text.assemble(("─", "dim"), rule, (place.rjust(width - rule.cell_len - 1, "─"), "dim"))
-        return Text("\n").join([*rows, words.fitted(rule, width)])
+        return Text("\n").join([*rows, formatting.fitted(rule, width)])

@@ -8,11 +8,10 @@ from typing import Any
 from rich.style import Style
 from rich.text import Text
 
-from agentguard.client import phrases
-from agentguard_tui import words
-from agentguard_tui.board import Board
+from agentguard.client import formatting
 from agentguard_tui.diff import File
-from agentguard_tui.words import Record, plain
+from agentguard_tui.formatting import LIVE, Record, changes, clock, count, duration, fitted, plain, short, size, wrapped
+from agentguard_tui.state import Board
 
 _KINDS = {"created": "green", "changed": "blue", "deleted": "red", "renamed": "cyan"}
 _LABELS = {"alert": "bold red", "error": "bold red", "held": "bold yellow", "flagged": "magenta", "refused": "red"}
@@ -24,8 +23,8 @@ def labelled(rows: Iterable[tuple[Text, Text]], width: int) -> list[Text]:
     lines: list[Text] = []
     for label, text in rows:
         if apart := label.cell_len > room:
-            lines += words.wrapped(label, width)
-        lines += words.wrapped(text, width, words.fitted(Text() if apart else label, room).append("  "))
+            lines += wrapped(label, width)
+        lines += wrapped(text, width, fitted(Text() if apart else label, room).append("  "))
     return lines
 
 
@@ -45,7 +44,7 @@ def screen(lines: list[list[tuple[str, str]]]) -> list[Text]:
 def network(activity: Record) -> Text:
     allowed = activity["action"] == "allow"
     return Text.assemble(
-        (words.clock(activity["time"]), "dim"),
+        (clock(activity["time"]), "dim"),
         ("  allowed  ", "green") if allowed else ("  refused  ", "bold red"),
         plain(activity["request"] or f"{activity['host']}:{activity['port']}"),
         plain(f"  {activity['reason']}", "dim"),
@@ -56,10 +55,10 @@ def changing(changes: Iterable[Record], width: int) -> list[Text]:
     """Protected paths stay on top, and the newest come first."""
     lines: list[Text] = []
     for one in sorted(changes, key=lambda one: bool(one["protected"]))[::-1]:
-        lead = Text.assemble((words.clock(one["time"]), "dim"), (f"  {one['kind']:7}  ", _KINDS.get(one["kind"], "")))
+        lead = Text.assemble((clock(one["time"]), "dim"), (f"  {one['kind']:7}  ", _KINDS.get(one["kind"], "")))
         if why := one["protected"]:
             path = Text.assemble(plain(one["path"], "bold yellow"), "  ", (" PROTECTED ", "reverse yellow"))
-            lines += words.wrapped(path + plain(f" {why}", "dim"), width, lead)
+            lines += wrapped(path + plain(f" {why}", "dim"), width, lead)
         else:
             lines.append(lead + plain(one["path"]))
     return lines
@@ -70,7 +69,7 @@ def changed(files: list[File], marks: Mapping[str, Text], width: int) -> list[Te
     for file in files:
         lead, text = plain(f"{file.kind:7}  ", _KINDS[file.kind]), plain(file.path) + file.tally
         mark = marks.get(file.path)
-        lines += words.wrapped(Text.assemble(text, "  ", mark), width, lead) if mark else [lead + text]
+        lines += wrapped(Text.assemble(text, "  ", mark), width, lead) if mark else [lead + text]
     return lines
 
 
@@ -107,7 +106,7 @@ def policy(task: Record, found: Record, width: int) -> list[Text]:
         reasons.setdefault(reason, []).append(pattern)
     lines = [*labelled(rows, width), plain("held at the gate", "bold blue")]
     for reason, patterns in reasons.items():
-        lines += words.wrapped(plain(f"{reason}: ", "dim") + plain(", ".join(patterns)), width, Text("  - ", "dim"))
+        lines += wrapped(plain(f"{reason}: ", "dim") + plain(", ".join(patterns)), width, Text("  - ", "dim"))
     return lines
 
 
@@ -119,7 +118,7 @@ def alert(one: Record) -> str:
 def _refusal(one: Record) -> str:
     what = one["request"] or f"{one['host']}:{one['port']}"
     fix = f"; to allow it, {one['fix']}" if one["fix"] else ""
-    return f"{what} ({words.count(one['count'], 'time')}): {one['reason']}{fix}"
+    return f"{what} ({count(one['count'], 'time')}): {one['reason']}{fix}"
 
 
 def refusals(task: Record) -> list[str]:
@@ -130,28 +129,28 @@ def info(board: Board, task: Record, width: int) -> list[Text]:
     sent, received = board.traffic(task)
     last = board.sample(task)
     using = "cpu" in last and (
-        f"{last['cpu']:.0f}s of CPU so far, {words.size(last['memory'])} of memory, threads: {last['processes']}"
+        f"{last['cpu']:.0f}s of CPU so far, {size(last['memory'])} of memory, threads: {last['processes']}"
     )
-    peak = task.get("used", {}) if task["state"] not in words.LIVE else {}
-    used = peak.get("memory") and f"{peak['cpu_seconds']:.0f}s of CPU, {words.size(peak['memory'])} of memory at most"
+    peak = task.get("used", {}) if task["state"] not in LIVE else {}
+    used = peak.get("memory") and f"{peak['cpu_seconds']:.0f}s of CPU, {size(peak['memory'])} of memory at most"
     groups = {
-        "alert": [f"{words.clock(one['time'])} {alert(one)}" for one in reversed(task.get("alerts", []))],
+        "alert": [f"{clock(one['time'])} {alert(one)}" for one in reversed(task.get("alerts", []))],
         "error": [task["error"]],
         "held": [f"{path}: {why}" for path, why in task["held_reasons"].items()],
         "flagged": [f"{path}: {why}" for path, why in task["flagged"].items()],
         "not exported": task["left"],
         "command": [shlex.join(task["command"])[:2000]],
-        "started": [f"{words.duration(phrases.seconds_since(task['created']))} ago"],
-        "repository": [words.short(task["repository"])],
+        "started": [f"{duration(formatting.seconds_since(task['created']))} ago"],
+        "repository": [short(task["repository"])],
         "base": [(task["base"] or "no commit yet")[:13]],
         "forked from": [task.get("forked_from")],
         "recorded to": [task.get("recorded_to")],
         "replayed from": [task.get("replayed_from")],
-        "branch": [task["branch"] and f"{task['branch']}: {words.changes(task)}"],
+        "branch": [task["branch"] and f"{task['branch']}: {changes(task)}"],
         "sandbox": [f"{task['backend']}, profile {task['profile']}: {', '.join(task['enforced'])}"],
         "using": [using],
         "used": [used],
-        "traffic": [f"{words.size(sent)} sent, {words.size(received)} received"],
+        "traffic": [f"{size(sent)} sent, {size(received)} received"],
         "port": [f"{one['port']} is at localhost:{one['host_port']}" for one in task["published"]],
         "refused": refusals(task),
         "notice": task["notices"],

@@ -10,17 +10,9 @@ from dataclasses import asdict
 from typing import Any, Generic, TypeVar
 
 from agentguard.client import connection
-from agentguard.client.results import (
-    CodeWarning,
-    Entry,
-    ExecResult,
-    PythonError,
-    PythonResult,
-    SandboxError,
-    Variable,
-)
 from agentguard.errors import Failure
 from agentguard.protocol import frames
+from agentguard.sdk.results import CodeWarning, Entry, ExecResult, PythonError, PythonResult, SandboxError, Variable
 from agentguard.util import durations
 
 MAX_OUTPUT = 1_000_000

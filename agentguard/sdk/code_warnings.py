@@ -4,7 +4,7 @@ import ast
 import warnings
 from collections.abc import Iterator
 
-from agentguard.client.results import CodeWarning
+from agentguard.sdk.results import CodeWarning
 
 MAX_WARNINGS = 50
 

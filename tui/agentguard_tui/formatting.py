@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from agentguard import paths
-from agentguard.client import phrases
+from agentguard.client import formatting
 from agentguard.terminal.ansi import visible
 
 Record = dict[str, Any]
@@ -77,7 +77,7 @@ def agent(task: Record) -> str:
 
 
 def state(task: Record) -> Text:
-    said = phrases.state(task)
+    said = formatting.state(task)
     return plain(said, _STATE_STYLES.get(said.partition(" ")[0], "cyan" if task["state"] in LIVE else "yellow"))
 
 

@@ -10,7 +10,7 @@ import _thread
 import os
 import select
 
-from agentguard.cli import report, say
+from agentguard.cli import output, summary
 from agentguard.cli.terminal import DetachKey, Terminal, spellings
 from agentguard.client import connection
 from agentguard.errors import FAILED, Failure
@@ -103,7 +103,7 @@ class Relay:
             with self._screen:
                 self._terminal.show_waiting(message["name"] if message["waiting"] else None, ring=message["ring"])
                 if message["ring"] and not self._terminal.raw:  # where a line would break a program's picture
-                    say.note(f"agentguard: {message['name']} waits for your answer. See: agentguard approvals")
+                    output.note(f"agentguard: {message['name']} waits for your answer. See: agentguard approvals")
         except OSError:
             pass  # the terminal has gone
 
@@ -211,7 +211,7 @@ def view(link: frames.Link, task: dict[str, Any], terminal: Terminal, key: Detac
     """Until the task ends or the user detaches. Gives our exit status."""
     ended = Relay(link, terminal, key).run({**go, "terminal": terminal.describe()})
     if ended is None:
-        say.note(f"agentguard: detached. {task['name']} goes on; to return: agentguard attach {task['name']}")
+        output.note(f"agentguard: detached. {task['name']} goes on; to return: agentguard attach {task['name']}")
         return 0
-    say.note(*report.summary(ended))
+    output.note(*summary.summary(ended))
     return FAILED if ended["state"] == "failed" else int(ended["exit_code"])

@@ -4,9 +4,9 @@ import threading
 from collections.abc import Mapping
 from typing import Self, TypeVar, Unpack
 
-from agentguard.client import calls
-from agentguard.client.lease import MAX_CALLS, Lease, Line, Options, gone, request_for
-from agentguard.client.results import Entry, ExecResult, Outcome, PythonResult
+from agentguard.sdk import calls
+from agentguard.sdk.connection_pool import MAX_CALLS, Lease, Line, Options, gone, request_for
+from agentguard.sdk.results import Entry, ExecResult, Outcome, PythonResult
 
 _T = TypeVar("_T")
 

@@ -12,10 +12,10 @@ from textual.app import App, SuspendNotSupported
 from agentguard import paths
 from agentguard.client.connection import caller
 from agentguard.errors import FAILED, Failure
-from agentguard_tui import command_line, daemon, diff, words
-from agentguard_tui.board import Board
+from agentguard_tui import client, command_line, diff, formatting
 from agentguard_tui.dialogs import Dialog, Field, Form, Tick, tell
-from agentguard_tui.words import Record
+from agentguard_tui.formatting import Record
+from agentguard_tui.state import Board
 
 
 class Deed(NamedTuple):
@@ -29,14 +29,14 @@ DEEDS = {
         "a", "Use the task's terminal; ctrl+] comes back", lambda task: task["state"] == "running" and task["terminal"]
     ),
     "stop": Deed("x", "End it, and export its work", lambda task: task["state"] in ("starting", "running", "failed")),
-    "resume": Deed("r", "Go on with it, in a fresh sandbox", lambda task: task["state"] not in words.LIVE),
+    "resume": Deed("r", "Go on with it, in a fresh sandbox", lambda task: task["state"] not in formatting.LIVE),
     "release": Deed(
         "R", "Read its held changes, and let them through", lambda task: task["state"] == "finished" and task["held"]
     ),
     "merge": Deed(
         "m", "Merge, squash or apply its branch", lambda task: task["state"] == "finished" and task["branch"]
     ),
-    "remove": Deed("d", "Remove its worktree and output", lambda task: task["state"] not in words.LIVE),
+    "remove": Deed("d", "Remove its worktree and output", lambda task: task["state"] not in formatting.LIVE),
 }
 
 
@@ -56,7 +56,7 @@ class Steering:
         width, height = self._app.size
         # Unless the user takes it over, its screen is for a pane.
         size = (width, height) if values["attach"] else (max(40, width - 5), max(24, height - 6))
-        return {"task": await daemon.launch(operation, wanted, size, **fields), "attach": values["attach"]}
+        return {"task": await client.launch(operation, wanted, size, **fields), "attach": values["attach"]}
 
     async def _fill_in(self, form: Form) -> None:
         if outcome := await self._app.push_screen_wait(form):
@@ -82,13 +82,13 @@ class Steering:
         folders = (here.rsplit("/", up)[0] for up in range(here.count("/") + 1))
         if chosen and not any(os.path.exists(f"{folder}/.git") for folder in folders):
             here = chosen["repository"]
-        known = sorted({words.short(task["repository"]) for task in self._board.tasks.values()})
+        known = sorted({formatting.short(task["repository"]) for task in self._board.tasks.values()})
         form = Form(
             "Start a task",
             "Start",
             submit,
             Field("command", "Command", "an agent and its prompt, or any program", "".join(agents[:1]), agents),
-            Field("directory", "Repository", "", words.short(here), known),
+            Field("directory", "Repository", "", formatting.short(here), known),
             Field("name", "Name", "made up, unless you give one"),
             Field("profile", "Profile", "standard; or readonly, hardened, one of yours"),
             Field("allow", "Allow hosts", "besides those of the policy"),
@@ -127,26 +127,26 @@ class Steering:
         if task["state"] == "failed":
             said, verb = f"Its work could not be exported: {task['error']}", "Try again"
         if await self._app.push_screen_wait(Dialog(f"Stop {name}?", said, ("enter", verb, "yes"))):
-            await daemon.ask("stop", name=name)
+            await client.ask("stop", name=name)
 
     async def release(self, task: Record) -> None:
         name = task["name"]
-        notes, patch, whole = await daemon.read("show-release", name=name, paths=task["held"], caller=caller())
+        notes, patch, whole = await client.read("show-release", name=name, paths=task["held"], caller=caller())
         if not whole:
             raise Failure("the held changes are too long to show here.", f"Run: agentguard release {name} PATH...")
         files, marks = diff.parse(patch), diff.marks_of(notes)
         dialog = Dialog(
             f"Held in {name}",
             lambda width: diff.Drawn(files, marks, width, dark=self._app.current_theme.dark),
-            ("enter", f"Release {words.count(len(marks), 'change')}, exactly as shown", "yes"),
+            ("enter", f"Release {formatting.count(len(marks), 'change')}, exactly as shown", "yes"),
         )
         self._app.clear_notifications()
         if await self._app.push_screen_wait(dialog):
-            task = await daemon.ask("release", name=name, paths=list(notes["held"]), exported=notes["exported"])
-            tell(self._app, name, f"Released. {words.changes(task)}, on {task['branch']}.")
+            task = await client.ask("release", name=name, paths=list(notes["held"]), exported=notes["exported"])
+            tell(self._app, name, f"Released. {formatting.changes(task)}, on {task['branch']}.")
 
     async def merge(self, task: Record) -> None:
-        said = f"{task['branch']} has {words.changes(task)}, for {words.short(task['repository'])}."
+        said = f"{task['branch']} has {formatting.changes(task)}, for {formatting.short(task['repository'])}."
         said += f" What is held stays out: {', '.join(task['held'][:5])}." if task["held"] else ""
         said += f" Flagged for a closer look: {', '.join([*task['flagged']][:5])}." if task["flagged"] else ""
         choices = ("enter", "Merge", "yes"), ("s", "Squash", "yes"), ("a", "Apply, uncommitted", "yes")
@@ -154,8 +154,8 @@ class Steering:
             return
         how = {"enter": "merge", "s": "squash", "a": "apply"}[key]
         # Into the checkout that the dialog named, wherever we were started.
-        outcome = await daemon.ask("merge", name=task["name"], caller=caller() | {"cwd": task["repository"]}, how=how)
-        files, checkout = words.count(outcome["files"], "file"), words.short(outcome["checkout"])
+        outcome = await client.ask("merge", name=task["name"], caller=caller() | {"cwd": task["repository"]}, how=how)
+        files, checkout = formatting.count(outcome["files"], "file"), formatting.short(outcome["checkout"])
         if outcome["head"]:
             into = (outcome["into"] or "HEAD").removeprefix("refs/heads/")
             said = f"{'Squashed' if outcome['how'] == 'squash' else 'Merged'} into {into}: {files} changed."
@@ -171,24 +171,24 @@ class Steering:
         if not await ask(Dialog(f"Remove {name}?", said, ("enter", "Remove", "yes"))):
             return
         try:
-            task = await daemon.ask("remove", name=name, force=False)
+            task = await client.ask("remove", name=name, force=False)
         except Failure as failure:
             if "--force" not in failure.fix:
                 raise
             if not await ask(Dialog("Discard its work?", failure.message, ("D", "Discard it for good", "no"))):
                 return
-            task = await daemon.ask("remove", name=name, force=True)
+            task = await client.ask("remove", name=name, force=True)
         tell(self._app, name, f"Removed. Its branch {task['branch']} stays." if task["branch"] else "Removed.")
 
     async def checkpoint(self, task: Record, chosen: Record) -> bool:
         """This and the next two say whether the timeline has changed."""
-        taken = await daemon.ask("checkpoint", name=task["name"], label="")
+        taken = await client.ask("checkpoint", name=task["name"], label="")
         said = "Took checkpoint" if taken["new"] else "Nothing has changed since checkpoint"
         tell(self._app, task["name"], f"{said} {taken['number']}.")
         return True
 
     async def rewind(self, task: Record, chosen: Record) -> bool:
-        said = f"Its commits and files go back to how they were at {words.clock(chosen['time'])}."
+        said = f"Its commits and files go back to how they were at {formatting.clock(chosen['time'])}."
         return await self._rewind(task, chosen["number"], f"Rewind {task['name']} to {chosen['number']}?", said)
 
     async def undo(self, task: Record, chosen: Record) -> bool:
@@ -200,7 +200,7 @@ class Steering:
         said += " It is running, and is not told." * (task["state"] == "running")
         if not await self._app.push_screen_wait(Dialog(title, said, ("enter", "Rewind", "yes"))):
             return False
-        done = await daemon.ask("rewind", name=task["name"], number=number)
+        done = await client.ask("rewind", name=task["name"], number=number)
         tell(self._app, task["name"], f"At checkpoint {done['to']}. What it had is checkpoint {done['saved']}.")
         return True
 

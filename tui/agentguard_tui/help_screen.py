@@ -2,8 +2,8 @@
 
 from rich.text import Text
 
-from agentguard_tui import sheets, words
-from agentguard_tui.steering import DEEDS
+from agentguard_tui import formatting, pane_render
+from agentguard_tui.actions import DEEDS
 
 _KEYS = {
     "Tasks": {
@@ -46,9 +46,9 @@ _KEYS = {
 def help_sheet(width: int) -> list[Text]:
     rows = []
     for group, keys in _KEYS.items():
-        rows += [(Text(), Text()), (words.plain(group, "bold blue"), Text())]
-        rows += [(words.plain(f"  {key}", "bold"), Text(said)) for key, said in keys.items()]
-    return sheets.labelled(rows[1:], width)
+        rows += [(Text(), Text()), (formatting.plain(group, "bold blue"), Text())]
+        rows += [(formatting.plain(f"  {key}", "bold"), Text(said)) for key, said in keys.items()]
+    return pane_render.labelled(rows[1:], width)
 
 
 WELCOME = """[b]No tasks yet[/b]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from agentguard.cli.say import count, size
+from agentguard.cli.output import count, size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

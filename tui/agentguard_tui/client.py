@@ -6,10 +6,10 @@ import socket
 from collections.abc import AsyncIterator
 from typing import Any
 
-from agentguard.client import connection, stopping
+from agentguard.client import connection, daemon_control
 from agentguard.errors import Failure
 from agentguard.protocol import frames
-from agentguard_tui.words import Record
+from agentguard_tui.formatting import Record
 
 MAX_TEXT_BYTES = 4 * 1024 * 1024
 
@@ -39,7 +39,7 @@ class Request:
 
 def _begin(operation: str, start: bool, fields: dict[str, object]) -> socket.socket:
     try:
-        if not (link := (connection.begin if start else stopping.look)(operation, **fields)):
+        if not (link := (connection.begin if start else daemon_control.look)(operation, **fields)):
             raise Failure("the daemon is not running.", "Press ctrl+r to start it.")
         # As an object, it is closed also if whoever asked has stopped waiting.
         return socket.socket(fileno=link.fd)

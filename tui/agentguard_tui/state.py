@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from agentguard_tui import words
-from agentguard_tui.words import Record
+from agentguard_tui import formatting
+from agentguard_tui.formatting import Record
 
 _KEPT_SAMPLES = 120
 
@@ -71,7 +71,7 @@ class Board:
         """The tasks that have every word of the filter: the live ones first, and then the newest."""
         needles = wanted.casefold().split()
         found = [task for task in self.tasks.values() if all(needle in _searched(task) for needle in needles)]
-        return sorted(found, key=lambda task: (task["state"] in words.LIVE, task["created"]), reverse=True)
+        return sorted(found, key=lambda task: (task["state"] in formatting.LIVE, task["created"]), reverse=True)
 
     def inbox(self) -> list[Record]:
         """What something waits for comes first, and held files last."""
@@ -92,5 +92,11 @@ class Board:
 
 def _searched(task: Record) -> str:
     marks = [mark for mark in ("held", "alerts") if task.get(mark)]
-    parts = (task["name"], words.short(task["repository"]), words.agent(task), task["backend"], words.state(task).plain)
+    parts = (
+        task["name"],
+        formatting.short(task["repository"]),
+        formatting.agent(task),
+        task["backend"],
+        formatting.state(task).plain,
+    )
     return " ".join([*parts, *marks]).casefold()

@@ -9,10 +9,11 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, TypedDict
 
-from agentguard.client import calls, connection, risks
-from agentguard.client.results import ExecResult, Outcome, SandboxError
+from agentguard.client import connection
 from agentguard.errors import Failure
 from agentguard.protocol import frames
+from agentguard.sdk import calls, code_warnings
+from agentguard.sdk.results import ExecResult, Outcome, SandboxError
 
 MAX_CALLS = 32  # at once; further ones wait
 _MAX_IDLE = 8  # each has a process inside
@@ -122,7 +123,7 @@ class Lease:
         """Asks for the sandbox, of a new daemon if need be. The answer is for `begin`."""
         self.name: str = request["name"]
         self.python = python
-        self.reader = risks.Reader()
+        self.reader = code_warnings.Reader()
         self.notices: list[str] = []
         self.closing = False
         self._last: dict[str, Any] | None = None

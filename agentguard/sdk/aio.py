@@ -6,9 +6,9 @@ import socket
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, Self, TypeVar, Unpack
 
-from agentguard.client import calls
-from agentguard.client.lease import MAX_CALLS, Lease, Line, Options, gone, request_for
-from agentguard.client.results import Entry, ExecResult, Outcome, PythonResult, SandboxError
+from agentguard.sdk import calls
+from agentguard.sdk.connection_pool import MAX_CALLS, Lease, Line, Options, gone, request_for
+from agentguard.sdk.results import Entry, ExecResult, Outcome, PythonResult, SandboxError
 
 _T = TypeVar("_T")
 

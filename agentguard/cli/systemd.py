@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 from agentguard import paths
-from agentguard.cli import say
-from agentguard.client import connection, stopping
+from agentguard.cli import output
+from agentguard.client import connection, daemon_control
 from agentguard.errors import Failure
 from agentguard.util.search_path import SearchPath
 
@@ -93,7 +93,7 @@ def _stop_if_idle() -> int:
     status = connection.ask_if_running("status")
     if status and status["active_tasks"]:
         return int(status["active_tasks"])
-    return stopping.stop(if_idle=True)
+    return daemon_control.stop(if_idle=True)
 
 
 def install(args: argparse.Namespace) -> int:
@@ -115,17 +115,15 @@ def install(args: argparse.Namespace) -> int:
         _reload()
         if busy := _stop_if_idle():
             listening = _is_active(SOCKET)
-            notice = (
-                f"the daemon has {say.count(busy, 'active task')} and goes on as it is. Install again when it has none."
-            )
+            notice = f"the daemon has {output.count(busy, 'active task')} and goes on as it is. Install again when it has none."
         else:
             _attempt("systemctl", "--user", "reset-failed", SERVICE, SOCKET)
             _systemctl("stop", SERVICE, SOCKET)
             _systemctl("start", SOCKET)
             listening, notice = True, "systemd starts the daemon from now on, when it is needed."
     if args.json:
-        say.as_json({"files": list(map(str, texts)), "listening": listening})
-    say.note(*(f"agentguard: wrote {say.short(str(path))}" for path in texts), f"agentguard: {notice}")
+        output.as_json({"files": list(map(str, texts)), "listening": listening})
+    output.note(*(f"agentguard: wrote {output.short(str(path))}" for path in texts), f"agentguard: {notice}")
     return 0
 
 
@@ -135,7 +133,7 @@ def uninstall(args: argparse.Namespace) -> int:
     if managed := units and not _why_no_manager():
         if _is_active(SERVICE) and (busy := _stop_if_idle()):
             raise Failure(
-                f"the daemon has {say.count(busy, 'active task')}, which would end with its unit.",
+                f"the daemon has {output.count(busy, 'active task')}, which would end with its unit.",
                 "Wait for that, or: agentguard daemon stop",
             )
         _systemctl("disable", "--now", *units)
@@ -146,7 +144,7 @@ def uninstall(args: argparse.Namespace) -> int:
     if managed:
         _reload()
     if args.json:
-        say.as_json({"files": list(map(str, ours.values())), "listening": False})
-    removed = [f"agentguard: removed {say.short(str(path))}" for path in ours.values()]
-    say.note(*removed or ["agentguard: nothing was installed."])
+        output.as_json({"files": list(map(str, ours.values())), "listening": False})
+    removed = [f"agentguard: removed {output.short(str(path))}" for path in ours.values()]
+    output.note(*removed or ["agentguard: nothing was installed."])
     return 0

@@ -10,16 +10,16 @@ from textual.screen import Screen
 from textual.widgets import Footer, Input, Label, Static
 
 from agentguard.errors import Failure
-from agentguard_tui import guide
-from agentguard_tui.board import Board
+from agentguard_tui import help_screen
+from agentguard_tui.actions import DEEDS, Steering
+from agentguard_tui.approval_prompt import Prompt
 from agentguard_tui.details import PANES, Details
 from agentguard_tui.dialogs import tell_failure
-from agentguard_tui.prompt import Prompt
+from agentguard_tui.formatting import Record
+from agentguard_tui.state import Board
 from agentguard_tui.status import StatusBar
-from agentguard_tui.steering import DEEDS, Steering
 from agentguard_tui.table import TaskTable
 from agentguard_tui.timeline import KEYS
-from agentguard_tui.words import Record
 
 _PROMPT_LINES = 6
 
@@ -54,7 +54,7 @@ class Home(Screen[None]):
 
     def compose(self) -> ComposeResult:
         yield StatusBar()
-        yield Container(Static(guide.WELCOME), id="welcome")
+        yield Container(Static(help_screen.WELCOME), id="welcome")
         yield Horizontal(Label("Filter:"), self._filter, Label("enter keeps it, esc clears it"), id="filtering")
         yield self.table
         yield self.details

@@ -16,13 +16,13 @@ from textual.message import Message
 from textual.timer import Timer
 from textual.widgets import Static
 
-from agentguard.client import phrases
+from agentguard.client import formatting
 from agentguard.errors import Failure
-from agentguard_tui import daemon, diff, words
+from agentguard_tui import client, diff
 from agentguard_tui.dialogs import tell, tell_failure
-from agentguard_tui.keys import Choice
+from agentguard_tui.formatting import Record, duration, plain, wrapped
+from agentguard_tui.key_bar import Choice
 from agentguard_tui.lines import Lines, note
-from agentguard_tui.words import Record, plain
 
 STILL_SECONDS = 0.8
 
@@ -41,19 +41,19 @@ def time_left(approval: Record) -> str:
         return "held"
     if not approval["waiting"]:
         return "next try"
-    return f"{words.duration(math.ceil(-phrases.seconds_since(approval['expires'])))} left"
+    return f"{duration(math.ceil(-formatting.seconds_since(approval['expires'])))} left"
 
 
 def _sheet(approval: Record, dark: bool, width: int) -> Sequence[Text]:
     wants = _WANTS.get(approval["kind"], f"asks about a {approval['kind']}:")
     who = Text.assemble(plain(approval["task"], "bold"), plain(f" {wants} "), plain(approval["subject"], "bold yellow"))
-    top, why = words.wrapped(who, width), words.wrapped(plain(approval["why"]), width)
+    top, why = wrapped(who, width), wrapped(plain(approval["why"]), width)
     if approval["kind"] == "release":
         return diff.Drawn(diff.parse(approval["detail"]), {}, width, dark=dark, top=[*top, *why])
-    detail = phrases.detail(approval)
-    top += [Text.assemble(("│ ", "dim"), part) for line in detail for part in words.wrapped(plain(line), width - 2)]
+    detail = formatting.detail(approval)
+    top += [Text.assemble(("│ ", "dim"), part) for line in detail for part in wrapped(plain(line), width - 2)]
     if approval["covers"]:
-        why += words.wrapped(plain(f"t and ! allow {approval['covers']}.", "dim"), width)
+        why += wrapped(plain(f"t and ! allow {approval['covers']}.", "dim"), width)
     return [*top, *why]
 
 
@@ -160,12 +160,12 @@ class Prompt(Vertical):
     async def _resolve(self, approval: Record, allow: bool, scope: str) -> None:
         app = self.app
         try:
-            await daemon.ask("resolve", start=False, id=approval["id"], allow=allow, scope=scope, by="the TUI")
+            await client.ask("resolve", start=False, id=approval["id"], allow=allow, scope=scope, by="the TUI")
         except Failure as failure:
             tell_failure(app, failure)
             return
         if approval["kind"] == "release":
             said = f"Released {approval['subject']}." if allow else f"{approval['subject']} stays held."
         else:
-            said = f"Allowed {phrases.allowed(approval, scope)}." if allow else f"Denied {approval['subject']}."
+            said = f"Allowed {formatting.allowed(approval, scope)}." if allow else f"Denied {approval['subject']}."
         tell(app, approval["task"], said)
