@@ -35,7 +35,7 @@ else:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = {"Sandbox": "sandbox", "AsyncSandbox": "aio"}.get(name, "results")
-        return getattr(__import__(f"agentguard.client.{module}", fromlist=[name]), name)
+        return getattr(__import__(f"agentguard.sdk.{module}", fromlist=[name]), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -6,7 +6,7 @@ NOT_RUNNABLE = 126
 NOT_FOUND = 127
 
 
-class Failure(Exception):
+class AgentGuardError(Exception):
     """What failed and why (`message`), and what to do next (`fix`)."""
 
     def __init__(self, message: str, fix: str = "", status: int = FAILED) -> None:

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from agentguard.agents import arguments, providers
-from agentguard.agents.lookup import Settings
+from agentguard.agents.lookup import EffectiveSettings
 from agentguard.policy.load import load, upgraded
 from agentguard.policy.schema import LATER_KEYS, Policy
 from agentguard.policy.values import as_table
@@ -43,7 +43,7 @@ def test_an_administrators_provider_is_found_over_the_users(command, path, conte
     agent, env = policy_of(name).agent, {"ANTHROPIC_BASE_URL": "https://api.anthropic.com"}
 
     def elsewhere(files):
-        found = providers.endpoints(agent.providers, Settings(agent, env, words, files, repo="/r", cwd="/r"))
+        found = providers.endpoints(agent.providers, EffectiveSettings(agent, env, words, files, repo="/r", cwd="/r"))
         return [(one.url, one.causes[0].origin) for one in found.values() if not one.is_usual]
 
     assert elsewhere(lambda _: []) == []

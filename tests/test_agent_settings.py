@@ -190,7 +190,7 @@ def test_a_folder_that_is_shown_already_is_left_as_it_is(user, look):
     ],
 )
 def test_a_secret_is_told_by_its_place(value):
-    cleaner = redaction.Cleaner({}, ())
+    cleaner = redaction.SettingsRedactor({}, ())
     assert "hunter" not in json.dumps(cleaner.table({"a": json.loads(json.dumps(value).replace("@@", "hunter2"))}))
     assert cleaner.left_out
 
@@ -207,7 +207,7 @@ def test_a_secret_is_told_by_its_place(value):
     ],
 )
 def test_ordinary_values_stay(value):
-    cleaner = redaction.Cleaner({}, ())
+    cleaner = redaction.SettingsRedactor({}, ())
     assert (cleaner.table({"a": value}), cleaner.left_out) == ({"a": value}, [])
 
 

@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 from agentguard.daemon.state.approvals import MAX_OPEN
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.policy.persist_approval import remember
 
 from support.servers import API, OTHER
@@ -227,13 +227,13 @@ def test_always_fits_each_way_of_writing_the_config(place, text, grant):
 
 def test_always_writes_nothing_that_would_not_load(place):
     config = write(place / "config.toml", "# mine\n")
-    with pytest.raises(Failure, match="not valid"):
+    with pytest.raises(AgentGuardError, match="not valid"):
         remember(str(config), {"rules": [{**RULE, "methods": ["é"]}]})
     assert config.read_text() == "# mine\n"
 
 
 def test_always_leaves_a_read_only_config_alone(place):
     config = write(place / "config.toml", "# managed\n", 0o444)
-    with pytest.raises(Failure, match="read-only"):
+    with pytest.raises(AgentGuardError, match="read-only"):
         remember(str(config), {"allow": ["a.test:443"]})
     assert config.read_text() == "# managed\n"

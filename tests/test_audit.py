@@ -146,7 +146,7 @@ def test_each_record_is_copied_as_it_is_written_also_to_a_slow_receiver(user, ki
 @pytest.fixture
 def written(place):
     path = str(place / "t.0.jsonl")
-    log = chain.Log(path, "t", chain.Head.of_empty(path))
+    log = chain.Log(path, "t", chain.ChainHead.of_empty(path))
     lines = [log.append("command", {"argv": [f"é\n{number}"]}) for number in range(8)]
     log.close()
 
@@ -166,13 +166,13 @@ def test_each_kind_of_change_is_told_from_the_others(written):
     assert kinds(lines[:-1]) == kinds([]) == kinds([*lines[:-1], lines[-1][:50]]) == ["cut"]
     assert kinds([*lines, lines[-1][:50]]) == ["torn"]
     os.unlink(path)
-    forger = chain.Log(path, "t", chain.Head.of_empty(path))
+    forger = chain.Log(path, "t", chain.ChainHead.of_empty(path))
     assert kinds([forger.append("command", {}) for _ in range(9)]) == ["edited"]
 
 
 def test_the_chain_goes_on_past_a_line_that_is_torn_anywhere(written):
     path, lines, _, kinds = written
-    lagging = chain.Head(3, chain.read(lines[2])["hash"], len(b"".join(lines[:3])))
+    lagging = chain.ChainHead(3, chain.read(lines[2])["hash"], len(b"".join(lines[:3])))
     for size in range(1, len(lines[-1])):
         assert kinds([*lines[:-1], lines[-1][:size]], lagging) == ["torn"]
         log = chain.Log(path, "t", lagging)

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.sandbox.jail.backend import JailBackend
 from agentguard.sandbox.microvm import vm, vmm
-from agentguard.sandbox.spec import Host
+from agentguard.sandbox.spec import HostPaths
 
 from support import hosts
 from support.backends import VMS, choose, on, vmms
@@ -133,11 +133,11 @@ def test_a_vm_whose_guest_never_answers_has_not_started(place, monkeypatch):
     async def boot():
         jails = JailBackend()
         try:
-            await vm.boot(spec, str(place / "machine"), Host(), jails)
+            await vm.boot(spec, str(place / "machine"), HostPaths(), jails)
         finally:
             await jails.close()
 
-    with pytest.raises(Failure, match="its guest did not answer"):
+    with pytest.raises(AgentGuardError, match="its guest did not answer"):
         asyncio.run(boot())
 
 

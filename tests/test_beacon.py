@@ -5,7 +5,7 @@ import random
 import test_approvals
 from test_approvals import GET, HELLO
 
-from agentguard.cli.bell import Beacon
+from agentguard.cli.bell import Bell
 
 from support.servers import OTHER
 from support.user import wait_for
@@ -28,7 +28,7 @@ def test_it_speaks_at_the_first_gap_between_sequences_however_the_output_is_cut(
         pieces = chance.choices(PIECES, k=8)
         stream = b"".join(pieces)
         gaps = {len(b"".join(pieces[:count])) for count in range(9)}
-        beacon, position = Beacon(), 0
+        beacon, position = Bell(), 0
         while position < len(stream):
             step = chance.choice((1, 1, 2, 3, 5, 9)) if stream[position : position + 20].count(b"QUJD") < 4 else 997
             beacon.feed(stream[position : (position := min(position + step, len(stream)))])

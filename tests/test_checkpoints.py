@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from agentguard.daemon.watchers.auto_checkpoint import Pace
-from agentguard.errors import Failure
+from agentguard.daemon.watchers.auto_checkpoint import CheckpointSchedule
+from agentguard.errors import AgentGuardError
 from agentguard.gate.checkpoint_store import Checkpoint, making_room
 
 from support.backends import VMS, choose, on
@@ -272,13 +272,13 @@ def test_automatic_ones_thin_out_and_never_displace_those_that_are_kept():
     assert {123, 999, 1000} <= set(numbers)
     assert all(any(low <= 1000 - number < 4 * low for number in numbers) for low in (1, 4, 16, 64, 256))
     assert making_room(have, at(1001, size=99), 20, 100, ()) == set(numbers) - {123}
-    with pytest.raises(Failure, match="no room"):
+    with pytest.raises(AgentGuardError, match="no room"):
         making_room(have, at(1001, size=100), 20, 100, ())
 
 
 def test_an_idle_task_is_hardly_looked_at_and_a_busy_one_often():
     def looks(*, busy, watched=False, found=False):
-        pace, times = Pace(0), []
+        pace, times = CheckpointSchedule(0), []
         for now in range(5, 86400, 5):
             if now >= busy:
                 pace.stir(now)

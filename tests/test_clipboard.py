@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from agentguard.terminal.osc_filter import Filter
+from agentguard.terminal.osc_filter import OscFilter
 
 HARMLESS = (
     b"plain \xc2\xa9 \xe2\x9c\x9d\x07",
@@ -46,7 +46,7 @@ USES_A_FILE = (
 
 
 def in_pieces(data, rng):
-    one, cuts = Filter(), sorted(rng.choices(range(len(data) + 1), k=rng.randint(0, 8)))
+    one, cuts = OscFilter(), sorted(rng.choices(range(len(data) + 1), k=rng.randint(0, 8)))
     return b"".join(one.feed(data[start:end]) for start, end in zip([0, *cuts], [*cuts, None], strict=True))
 
 
@@ -62,18 +62,18 @@ def test_ordinary_output_passes_unchanged_and_the_rest_is_dropped_however_it_is_
 @pytest.mark.parametrize("sequence", USES_A_FILE, ids=range(len(USES_A_FILE)))
 def test_a_sequence_that_makes_the_terminal_use_a_file_is_dropped(sequence):
     for cut in range(len(sequence)):
-        one = Filter()
+        one = OscFilter()
         kept = one.feed(b"before" + sequence[:cut]) + one.feed(sequence[cut:] + b"after")
         assert kept.replace(b"\x1b\\", b"") == b"beforeafter"
 
 
 def test_the_8_bit_start_of_a_graphics_command_is_dropped():
-    assert Filter().feed(b"\xc2\x9fGt=f;DATA") == b"\x1b\\Gt=f;DATA"
+    assert OscFilter().feed(b"\xc2\x9fGt=f;DATA") == b"\x1b\\Gt=f;DATA"
 
 
 def test_a_stray_start_hides_no_later_output():
-    assert Filter().feed(b"\xc3\xa2\xc2\x80\xc2\x9d 3 failed").endswith(b"\x1b\\ 3 failed")
-    assert Filter().feed(b"\x1b]junk\n3 failed") == b"\x1b\\\n3 failed"
+    assert OscFilter().feed(b"\xc3\xa2\xc2\x80\xc2\x9d 3 failed").endswith(b"\x1b\\ 3 failed")
+    assert OscFilter().feed(b"\x1b]junk\n3 failed") == b"\x1b\\\n3 failed"
 
 
 def test_no_mixture_of_parts_leaves_one_that_a_lenient_terminal_would_take():

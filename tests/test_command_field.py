@@ -3,7 +3,7 @@
 import pytest
 from agentguard_tui.command_line import split
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 LINES = {
     "claude Fix the user's login": "claude|Fix the user's login",
@@ -48,5 +48,5 @@ def test_a_line_is_split(line):
 
 
 def test_an_open_quote_for_another_program_is_an_error():
-    with pytest.raises(Failure, match="no closing quotation"):
+    with pytest.raises(AgentGuardError, match="no closing quotation"):
         split("echo it's")

@@ -16,7 +16,7 @@ from test_approvals import GET, HELLO
 
 from agentguard import __version__, paths
 from agentguard.daemon.api.dbus import variants
-from agentguard.daemon.api.dbus.connection import DRIVER, Link
+from agentguard.daemon.api.dbus.connection import DRIVER, BusConnection
 
 from support import isolation
 from support.bus import NAME, SYSTEM_PYTHON, Bus, BusError, own_bus
@@ -213,7 +213,7 @@ def test_any_json_value_has_a_form_on_the_bus():
 
 def test_a_bus_that_falls_behind_is_waited_for(bus):
     async def flood():
-        await (link := Link(bus.address)).open()
+        await (link := BusConnection(bus.address)).open()
         bus.process.send_signal(signal.SIGSTOP)
         calls = [asyncio.create_task(link.call(DRIVER, "NameHasOwner", "s", "a." + "b" * 200)) for _ in range(100)]
         for _ in range(2000):

@@ -6,11 +6,11 @@ import socket
 
 import pytest
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
-from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.runner import exec_streams
-from agentguard.runner.exec_streams import MAX_LANES, Lanes
+from agentguard.runner.exec_streams import MAX_LANES, ExecStreams
 
 from support.backends import choose
 from support.sdk import marker
@@ -122,7 +122,7 @@ def test_the_daemon_keeps_no_more_of_a_lane_than_it_has_made_room_for():
         send = say
 
     async def main():
-        lanes = Lanes()
+        lanes = ExecStreams()
         lanes.guest = Guest()
         polite, flooding, oversized = (lanes.open() for _ in range(3))
         piece = frames.frame(frames.STDOUT, bytes(frames.CHUNK))
@@ -132,11 +132,11 @@ def test_the_daemon_keeps_no_more_of_a_lane_than_it_has_made_room_for():
             await polite.receive()
         assert (polite.closed, flooding.closed) == (False, True)
         lanes.feed(frames.LANE_NUMBER.pack(3) + frames.HEADER.pack(frames.STDOUT, frames.LANE_WINDOW))
-        with pytest.raises(ChannelClosed, match="over the limit"):
+        with pytest.raises(ChannelClosedError, match="over the limit"):
             await oversized.receive()
-        with pytest.raises(ChannelClosed):
+        with pytest.raises(ChannelClosedError):
             lanes.feed(b"\0")
-        with pytest.raises(Failure, match=f"{MAX_LANES} callers"):
+        with pytest.raises(AgentGuardError, match=f"{MAX_LANES} callers"):
             for _ in range(MAX_LANES):
                 lanes.open()
 
@@ -147,7 +147,7 @@ def test_a_lane_whose_guest_reads_nothing_is_closed():
     async def pieces_taken():
         ours, theirs = socket.socketpair()
         with theirs:
-            all_lanes = exec_streams.Lanes()
+            all_lanes = exec_streams.ExecStreams()
             all_lanes.guest = Channel(*await asyncio.open_unix_connection(sock=ours), limit=1 << 20)
             lane = all_lanes.open()
             count = next((n for n in range(100) if lane.send(frames.STDIN, bytes(1 << 20)) or lane.closed), None)

@@ -17,7 +17,7 @@ import jsonschema
 import pytest
 import yaml
 
-from agentguard.protocol.channel import ChannelClosed
+from agentguard.protocol.channel import ChannelClosedError
 from agentguard.sandbox.microvm import firecracker, vmm
 
 
@@ -104,7 +104,7 @@ def test_it_calls_until_the_guest_listens_and_loses_none_of_its_bytes(drive):
 
 
 def test_a_refusal_is_quoted(drive):
-    with pytest.raises(ChannelClosed, match=r"refused /boot-source: .*no such kernel"):
+    with pytest.raises(ChannelClosedError, match=r"refused /boot-source: .*no such kernel"):
         drive(spec(), refused="/boot-source")
 
 

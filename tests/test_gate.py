@@ -7,10 +7,10 @@ import zlib
 
 import pytest
 
-from agentguard.daemon.export import receive as export
-from agentguard.errors import Failure
+from agentguard.daemon.export import receive
+from agentguard.errors import AgentGuardError
 from agentguard.gate import check, protected_paths, trees
-from agentguard.gate.quarantine import Store
+from agentguard.gate.quarantine import Quarantine
 from agentguard.git.command import Git
 from agentguard.protocol import frames
 from agentguard.protocol.channel import Frames
@@ -154,7 +154,7 @@ def test_random_histories(user, store):
                 )
         user.git("fast-import", "--quiet", "--force", input=script)
         tip = user.git("rev-parse", f"refs/tmp/{seed}")
-        verdict = check.vet(store, tip, check.Terms(base))
+        verdict = check.check_commits(store, tip, check.GateRules(base))
         theirs, ours = (
             dict(map(str.split, user.git("log", "--format=%s %H", f"{base}..{end}").splitlines()))
             for end in (tip, verdict.tip)
@@ -175,8 +175,8 @@ def test_a_tree_that_stands_for_billions_of_paths_is_refused(user, store, monkey
     for _ in range(10):
         entry = "040000 tree " + user.git("mktree", input="".join(f"{entry}\t{n}\n" for n in range(10)))
     tip = user.git("commit-tree", "-p", "HEAD", "-m", "bomb", entry.split()[2])
-    with pytest.raises(Failure, match="more than 10000 paths"):
-        check.vet(store, tip, check.Terms(user.git("rev-parse", "HEAD")))
+    with pytest.raises(AgentGuardError, match="more than 10000 paths"):
+        check.check_commits(store, tip, check.GateRules(user.git("rev-parse", "HEAD")))
 
 
 def test_a_new_file_that_the_user_ignores_is_held_since_a_merge_would_overwrite_theirs(user):
@@ -249,8 +249,8 @@ BAD_PACKS = {
 
 @pytest.mark.parametrize("reason", BAD_PACKS)
 def test_a_bad_pack_is_refused_with_the_reason(user, reason):
-    store = Store(Git("git", str(user.repo), user.env), str(user.place / "store"), str(user.repo / ".git"))
-    with pytest.raises(Failure, match=reason):
+    store = Quarantine(Git("git", str(user.repo), user.env), str(user.place / "store"), str(user.repo / ".git"))
+    with pytest.raises(AgentGuardError, match=reason):
         store.receive(str(write(user.place / "pack", BAD_PACKS[reason])), BLOB.hex())
 
 
@@ -260,11 +260,11 @@ def test_an_export_over_the_limit_is_cut_off(place, monkeypatch):
         stream.feed_data(
             frames.frame(frames.PACK, bytes(size)) + frames.message({"event": "exported", "tip": None, "left": []})
         )
-        return await export.receive(Frames(stream, limit=1 << 20), str(place / "pack"), str(place / "large"))
+        return await receive.receive(Frames(stream, limit=1 << 20), str(place / "pack"), str(place / "large"))
 
-    monkeypatch.setattr(export, "MAX_EXPORT_BYTES", 1000)
+    monkeypatch.setattr(receive, "MAX_EXPORT_BYTES", 1000)
     assert asyncio.run(receive(1000)).tip is None
-    with pytest.raises(Failure, match="over the limit"):
+    with pytest.raises(AgentGuardError, match="over the limit"):
         asyncio.run(receive(1001))
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.sandbox.microvm.image import Image, Recipe
 
 from support import agents
@@ -198,5 +198,5 @@ def test_a_tarball_boots_with_a_program_that_the_host_lacks_and_no_python(image,
 def test_an_image_with_any_part_of_a_withheld_path_is_refused(source, holds, refused):
     recipe = Recipe(name="default", source=source)
     image = Image(recipe=recipe, built=None, release="", kernel="", root="", holds=holds)
-    with pytest.raises(Failure, match="must not see") if refused else contextlib.nullcontext():
+    with pytest.raises(AgentGuardError, match="must not see") if refused else contextlib.nullcontext():
         image.refuse_if_it_has(["/p/repo"])

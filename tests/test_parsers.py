@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from agentguard.proxy import pktline
-from agentguard.proxy.tls.client_hello import Incomplete, server_name
+from agentguard.proxy.tls.client_hello import IncompleteHelloError, server_name
 
 from support.parsers import ALLOWED, OID, PARSERS, check_hello, client_hello
 
@@ -37,7 +37,7 @@ def test_a_hello_for_another_name_never_passes_and_no_part_of_one_does():
     assert not any(check_hello(mutated(rng, other)) for _ in range(3000))
     whole = client_hello(ALLOWED)
     for size in range(len(whole)):
-        with pytest.raises(Incomplete):
+        with pytest.raises(IncompleteHelloError):
             server_name(whole[:size])
 
 
@@ -47,7 +47,7 @@ def test_the_names_of_refs_are_those_that_git_takes():
         ref = "refs/" + "".join(rng.choices([*"aaab/.@{~^ *[\\-é", ".lock"], k=rng.randint(1, 4)))
         try:
             taken = bool(pktline.read_commands(io.BytesIO(pktline.line(f"{OID} {OID} {ref}".encode()) + b"0000")))
-        except pktline.Malformed:
+        except pktline.PktLineError:
             taken = False
         assert taken == (subprocess.run(["git", "check-ref-format", ref]).returncode == 0), ref
         outcomes.add(taken)

@@ -5,12 +5,12 @@ import random
 
 import pytest
 
-from agentguard.credentials.redaction import Scrubber
-from agentguard.errors import Failure
+from agentguard.credentials.redaction import ResponseRedactor
+from agentguard.errors import AgentGuardError
 from agentguard.policy.hosts import Target, parse_target
 from agentguard.policy.load import load
 from agentguard.policy.network import NetworkRules, is_public
-from agentguard.policy.schema import Network
+from agentguard.policy.schema import NetworkPolicy
 
 from support.user import secret, write
 
@@ -52,7 +52,7 @@ def policy(place):
     ],
 )
 def test_an_error_names_the_file_the_key_and_the_fix(policy, place, config, message, fix):
-    with pytest.raises(Failure) as caught:
+    with pytest.raises(AgentGuardError) as caught:
         policy(config)
     assert caught.value.message.startswith(f"{place}/.config/agentguard/config.toml")
     assert message in caught.value.message
@@ -61,7 +61,7 @@ def test_an_error_names_the_file_the_key_and_the_fix(policy, place, config, mess
 
 def test_a_secret_written_in_place_of_its_source_is_not_repeated(policy):
     key = secret()
-    with pytest.raises(Failure, match=r"credentials\.K\.source") as caught:
+    with pytest.raises(AgentGuardError, match=r"credentials\.K\.source") as caught:
         policy(f'credentials.K.source = "{key}"')
     assert key not in caught.value.message + caught.value.fix
 
@@ -112,7 +112,7 @@ def test_a_repository_may_tighten_and_not_widen(policy):
 
 
 RULES = NetworkRules(
-    Network(
+    NetworkPolicy(
         allow=("example.test", "*.wild.test", "db.test:5432", "[::1]:81"),
         deny=("bad.wild.test", "odd.wild.test:80"),
     ),
@@ -144,7 +144,7 @@ def test_decisions(target, allowed):
 
 
 def test_an_empty_policy_allows_nothing():
-    assert NetworkRules(Network(), {}).connection(Target("example.test", 443)).action == "ask"
+    assert NetworkRules(NetworkPolicy(), {}).connection(Target("example.test", 443)).action == "ask"
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_scrubbing_does_not_depend_on_where_a_stream_is_cut():
     for _ in range(500):
         key = b"k" + bytes(generator.choices(b"ab", k=generator.randint(1, 6)))
         stream = b"".join(generator.choices([key, key[:-1], b"a", b"k", b"\n"], k=12))
-        scrubber = Scrubber({key: base64.b16encode(key)})
+        scrubber = ResponseRedactor({key: base64.b16encode(key)})
         cuts = sorted(generator.choices(range(len(stream) + 1), k=6))
         pieces = (stream[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True))
         result = b"".join(map(scrubber.feed, pieces)) + scrubber.flush()

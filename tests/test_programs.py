@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 from agentguard.policy import commands
-from agentguard.policy.schema import Commands
+from agentguard.policy.schema import CommandsPolicy
 from agentguard.runner.exec_policy import for_the_log
 
 from support.shell import Shell
@@ -114,7 +114,7 @@ def test_an_allowlist_refuses_the_rest_and_says_what_would_allow_it(user):
     ],
 )
 def test_how_a_command_is_matched(path, argv, action):
-    rules = Commands(
+    rules = CommandsPolicy(
         allow=("terraform *", "terraform apply known", "/opt/tools/[x]"),
         ask=("terraform apply*",),
         deny=("terraform destroy*",),

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from websockets.sync.server import serve as serve_websocket
 
-from agentguard.credentials.redaction import Scrubber
+from agentguard.credentials.redaction import ResponseRedactor
 
 from support.servers import API, BEARER, OTHER
 from support.user import need, write
@@ -119,7 +119,7 @@ def test_no_number_of_basic_headers_brings_the_secret_back(user, network):
 
 def test_where_a_piece_ends_tells_nothing_of_the_secret():
     guesses = (b"say canary-1", b"say canary-2", b"say nothing")
-    assert {Scrubber({b"canary-12345": b"placeholder"}).feed(guess) for guess in guesses} == {b"say "}
+    assert {ResponseRedactor({b"canary-12345": b"placeholder"}).feed(guess) for guess in guesses} == {b"say "}
 
 
 def test_a_request_for_another_site_on_an_opened_connection_is_refused(user, network):

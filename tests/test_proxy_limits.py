@@ -11,8 +11,8 @@ import pytest
 
 from agentguard.proxy import limits
 from agentguard.proxy.http import request_validation
-from agentguard.proxy.http.http1 import Peer
-from agentguard.proxy.streams import Plain, Turns
+from agentguard.proxy.http.http1 import Http1Connection
+from agentguard.proxy.streams import FairScheduler, Plain
 
 from support.servers import API, BEARER, OTHER
 from support.shell import Shell
@@ -66,7 +66,7 @@ def test_one_tasks_flood_does_not_stall_anothers_stream(user, network):
 
 def test_however_many_connections_are_ready_a_task_reads_only_a_few_before_others_run():
     async def reads_before_another_runs():
-        turns, pairs = Turns(), [socket.socketpair() for _ in range(100)]
+        turns, pairs = FairScheduler(), [socket.socketpair() for _ in range(100)]
         for _, theirs in pairs:
             theirs.send(b"x")
         reading = [asyncio.create_task(Plain(ours, turns).read()) for ours, _ in pairs]
@@ -87,7 +87,7 @@ def test_a_client_that_never_ends_its_request_is_given_up():
         with ours, theirs:
             ours.setblocking(False)
             theirs.send(b"GET / HTTP/1.1\r\nHost:")
-            await request_validation.next_request(Peer(Plain(ours, Turns()), we_serve=True), 0.05)
+            await request_validation.next_request(Http1Connection(Plain(ours, FairScheduler()), we_serve=True), 0.05)
 
     with pytest.raises(TimeoutError):
         asyncio.run(wait_for_a_head())

@@ -10,7 +10,7 @@ import socket
 import pytest
 
 from agentguard.protocol import frames, mux
-from agentguard.protocol.channel import ChannelClosed
+from agentguard.protocol.channel import ChannelClosedError
 from agentguard.sandbox.microvm import file_sync
 from agentguard.sandbox.netns import ready
 from agentguard.sandbox.transport import host_end
@@ -30,7 +30,7 @@ class Guest:
     async def start(self):
         ours, theirs = socket.socketpair()
         self.reader, self.writer = await asyncio.open_unix_connection(sock=ours)
-        self.relay = host_end.Relay(os.dup(theirs.fileno()), theirs.detach())
+        self.relay = host_end.HostEnd(os.dup(theirs.fileno()), theirs.detach())
         self.writer.write(frames.message({"event": "hello"}))
         await self.relay.greet()
         self.listener, _ = await asyncio.gather(self.relay.listen("127.0.0.1", 80), self.agree())
@@ -52,7 +52,7 @@ class Guest:
     async def is_heard(self):
         """Whether the wire still works, after all that was sent so far."""
         self.writer.write(numbered(mux.DATA, mux.GUEST_STREAM, frames.message({})))
-        with contextlib.suppress(ChannelClosed):
+        with contextlib.suppress(ChannelClosedError):
             return await self.relay.channel.receive_message() == {}
         return False
 
@@ -186,7 +186,7 @@ def test_noise_raises_nothing_and_leaks_nothing():
             noise[chance.randrange(len(noise))] = chance.choice([0, 1, 2, 3, 4, 5, 49, 255])
         guest.writer.write(noise)
         guest.writer.write_eof()
-        with pytest.raises(ChannelClosed):
+        with pytest.raises(ChannelClosedError):
             while True:
                 await guest.relay.channel.receive()
         assert errors == []
@@ -203,7 +203,7 @@ def test_a_guest_gets_only_files_that_it_was_offered(tmp_path, items, sent):
     async def scene(guest):
         for message in ({"event": "wanted", "items": items}, {"event": "done"}):
             guest.writer.write(numbered(mux.DATA, mux.SUPERVISOR_STREAM, frames.message(message)))
-        with contextlib.suppress(ChannelClosed):
+        with contextlib.suppress(ChannelClosedError):
             return await file_sync.send(guest.relay.supervisor, {"copy": str(tmp_path / "shown")}, only_these=True)
 
     assert play(scene) == (len("offered") if sent else None)

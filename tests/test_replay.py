@@ -15,8 +15,8 @@ import wsproto
 
 from agentguard.proxy.recording import matching
 from agentguard.proxy.recording.format import Request
-from agentguard.proxy.recording.redaction import HIDDEN, Veil
-from agentguard.proxy.recording.writer import Writer
+from agentguard.proxy.recording.redaction import HIDDEN, RecordingRedactor
+from agentguard.proxy.recording.writer import RecordingWriter
 
 from support.accounts import ChatGpt, Claude, reply_json
 from support.agents import CLAUDE, CODEX, COMMIT, each_of, install, put_on_path, route
@@ -319,7 +319,7 @@ def test_a_long_secret_costs_no_more_memory_than_its_length():
     body = b'{"password": "%s"}' % (b"x" * 2**20)
     tracemalloc.start()
     try:
-        assert len(Veil((), []).sent(body, b"")) < 100
+        assert len(RecordingRedactor((), []).sent(body, b"")) < 100
         assert tracemalloc.get_traced_memory()[1] < 8 * len(body)
     finally:
         tracemalloc.stop()
@@ -332,7 +332,7 @@ def test_a_large_request_is_veiled_beside_the_event_loop_and_is_written_even_at_
         return Request(1, "POST", "http://a.test/", text=str(loop_went_on.wait(30)))
 
     async def record():
-        writer = Writer(str(place / "file"), {}, print)
+        writer = RecordingWriter(str(place / "file"), {}, print)
         writer.write_request(veiled, 1 << 20)
         loop_went_on.set()
         writer.close()
@@ -344,4 +344,4 @@ def test_a_large_request_is_veiled_beside_the_event_loop_and_is_written_even_at_
 
 def test_a_password_is_hidden_wherever_it_stands_in_a_long_form():
     for before in (b"x" * length + b"&password=" for length in range(4080, 4100)):
-        assert Veil((), []).url(before + b"y" * 5000 + b"&a=b") == before + HIDDEN + b"&a=b"
+        assert RecordingRedactor((), []).url(before + b"y" * 5000 + b"&a=b") == before + HIDDEN + b"&a=b"

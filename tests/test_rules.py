@@ -7,8 +7,8 @@ import pytest
 
 from agentguard.policy.hosts import Target, parse_target
 from agentguard.policy.network import NetworkRules, is_public
-from agentguard.policy.requests import Request
-from agentguard.policy.schema import Network
+from agentguard.policy.requests import RequestFacts
+from agentguard.policy.schema import NetworkPolicy
 
 from support.servers import OTHER
 from support.shell import Shell
@@ -22,11 +22,15 @@ RULES = [
 
 
 def rules(**network):
-    return NetworkRules(msgspec.convert({"unknown": "deny", **network}, Network), {})
+    return NetworkRules(msgspec.convert({"unknown": "deny", **network}, NetworkPolicy), {})
 
 
 def action(path, *methods, **network):
-    return rules(rules=RULES, **network).request(Request(Target("a.test", 443), True, methods or ("GET",), path)).action
+    return (
+        rules(rules=RULES, **network)
+        .request(RequestFacts(Target("a.test", 443), True, methods or ("GET",), path))
+        .action
+    )
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from agentguard import Sandbox, SandboxError, Variable
 from agentguard.protocol import frames
-from agentguard.sdk.code_warnings import Reader
+from agentguard.sdk.code_warnings import WarningVisitor
 
 from support.sdk import box, marker, program, sleeping  # noqa: F401  fixtures
 from support.user import wait_for
@@ -136,7 +136,7 @@ def test_warnings_are_returned_and_logged_and_block_nothing(program):
     ids=lambda value: str(value)[:30],
 )
 def test_what_is_warned_of(cells, kinds):
-    reader = Reader()
+    reader = WarningVisitor()
     assert [one.kind for one in list(map(reader.warnings, cells))[-1]] == kinds
 
 

@@ -72,7 +72,7 @@ ALLOW, REFUSE, KILL = 0x7FFF0000, 0x50000, 0x80000000
 
 
 def test_every_number_gets_what_the_data_says():
-    programs = seccomp.Filters().unwatched
+    programs = seccomp.SeccompFilters().unwatched
 
     def answer(number, architecture=pyseccomp.system_arch()):  # noqa: B008
         answers = [interpret(program, architecture, number, [1, 0, 0, 0, 0, 0]) for program in programs]
@@ -116,7 +116,7 @@ def test_what_the_kernel_would_take_up_outside(user):
 
 
 def test_with_the_daemons_end_closed_a_watched_call_still_fails():
-    filters = seccomp.Filters()
+    filters = seccomp.SeccompFilters()
     if (child := os.fork()) == 0:
         try:
             syscalls.prctl(syscalls.PR_SET_NO_NEW_PRIVS, 1)

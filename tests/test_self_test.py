@@ -16,17 +16,17 @@ SABOTAGE = {
     # The host's own directory stands where the jail would have had an empty one.
     "mounts": (
         [
-            (f"{JAIL}/root.py", "    if entry.kind == Kind.MEMORY:\n", f"    if entry.kind == Kind.MEMORY:\n{HOSTS}\n"),
-            (f"{JAIL}/meter.py", "return used", "return 0"),
+            (f"{JAIL}/child/rootfs.py", "    if entry.kind == MountKind.TMPFS:\n", f"    if entry.kind == MountKind.TMPFS:\n{HOSTS}\n"),
+            (f"{JAIL}/usage.py", "return used", "return 0"),
         ],
         "does not exist inside",
     ),
-    "landlock": ([(f"{JAIL}/files.py", "    ruleset.apply()\n", "")], "Landlock refuses"),
-    "seccomp": ([(f"{JAIL}/enter.py", "filters.load(", "(lambda *_, **__: None)(")], "seccomp refuses"),
+    "landlock": ([(f"{JAIL}/child/landlock.py", "    ruleset.apply()\n", "")], "Landlock refuses"),
+    "seccomp": ([(f"{JAIL}/child/confine.py", "filters.load(", "(lambda *_, **__: None)(")], "seccomp refuses"),
     "network": (
         [
-            (f"{JAIL}/namespaces.py", "syscalls.CLONE_NEWNET | ", ""),
-            (f"{JAIL}/namespaces.py", "    set_up_network()\n", ""),
+            (f"{JAIL}/child/namespaces.py", "syscalls.CLONE_NEWNET | ", ""),
+            (f"{JAIL}/child/namespaces.py", "    set_up_network()\n", ""),
             ("agentguard/daemon/planning/planner.py", "network=True", "network=False"),
         ],
         "A port of this machine",

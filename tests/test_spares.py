@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from agentguard.guest.copy_ignored import Carrier
+from agentguard.guest.copy_ignored import IgnoredFileCopier
 from agentguard.guest.fsutil import remove
 
 from support.user import wait_for, write
@@ -105,7 +105,7 @@ def test_a_shelved_copy_that_has_caught_up_is_the_same_as_its_source(user):
         for _ in range(25):
             disturb(chance, source)
         workspace = {"worktree": str(worktree), "git_dir": f"{worktree}/.git", "env": user.env}
-        carrier = Carrier(workspace, {"copy": ["copy", str(source)]})
+        carrier = IgnoredFileCopier(workspace, {"copy": ["copy", str(source)]})
         carrier.shelve(carrier.listings(), 0)
         cases.append((chance, source, worktree, carrier))
     newest = write(user.place / "clock", "").stat().st_ctime_ns
@@ -129,7 +129,7 @@ def test_a_small_repository_gets_one_from_its_second_task_on(user):
 
 def test_a_copy_that_would_take_the_room_that_is_kept_free_is_not_shelved(user):
     workspace = {"git_dir": str(user.place / "git"), "env": user.env}
-    carrier = Carrier(workspace, {"copy": ["copy", str(user.repo / "src")]})
+    carrier = IgnoredFileCopier(workspace, {"copy": ["copy", str(user.repo / "src")]})
     for keep_free, copies in ((1 << 60, 0), (0, 1)):
         carrier.shelve(carrier.listings(), keep_free)
         assert len(list(user.place.glob("git/carried/*/app.py"))) == copies

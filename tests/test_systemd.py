@@ -11,7 +11,7 @@ import pytest
 
 from agentguard import __version__, paths
 from agentguard.cli import systemd
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 from support.bus import own_bus
 from support.user import need, processes_with, wait_for, write
@@ -37,7 +37,7 @@ def test_the_units_pass_systemd_analyze_as_shipped_and_as_installed(user):
 
 @pytest.mark.parametrize("data_home", ["/a\nExecStart=/bin/false", '/a"b', "/a$b", "/" + "long" * 30])
 def test_a_path_that_a_unit_cannot_hold_is_refused(data_home):
-    with pytest.raises(Failure):
+    with pytest.raises(AgentGuardError):
         systemd.text_of(systemd.SOCKET, ["/usr/bin/agentguard"], data_home)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from agentguard import Sandbox, SandboxError
 from agentguard.cli import parser
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.policy import values
 
 from support import sdk
@@ -69,7 +69,7 @@ def test_every_option_of_every_command_refuses_an_empty_value(value):
             if action.option_strings and action.nargs not in (0, argparse.REMAINDER):
                 flag = action.option_strings[-1]
                 for words in ([f"{flag}={value}"], [flag, value]):
-                    with pytest.raises(Failure, match=f"argument [-\\w/]*{flag}: "):
+                    with pytest.raises(AgentGuardError, match=f"argument [-\\w/]*{flag}: "):
                         parser.parse([command, *words])
                     tried += 1
     assert tried > 50

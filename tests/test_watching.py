@@ -16,9 +16,9 @@ from agentguard.daemon.api.subscriptions import MAX_BACKLOG
 from agentguard.daemon.watchers import inotify
 from agentguard.daemon.watchers.file_changes import MAX_KEPT
 from agentguard.daemon.watchers.inotify import TreeWatch
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
-from agentguard.runner.terminal_emulator import Onlooker, Screen
+from agentguard.runner.terminal_emulator import Screen, ScreenFollower
 
 from support.user import wait_for, write
 
@@ -79,7 +79,7 @@ def test_a_snapshot_comes_first_and_then_what_happens(user, follow):
             kinds.add((event := next(events))["event"])
             states += [event["task"]["state"]] if event["event"] == "task" else []
     assert list(dict.fromkeys(states)) == ["starting", "running", "exporting", "finished"]
-    with follow("watch-task", name="nothing") as events, pytest.raises(Failure, match="no task named nothing"):
+    with follow("watch-task", name="nothing") as events, pytest.raises(AgentGuardError, match="no task named nothing"):
         next(events)
 
 
@@ -256,7 +256,7 @@ def test_keeping_up_in_pieces_gives_the_screen_that_all_at_once_does(seed):
     chance = random.Random(seed)
     data = "".join(chance.choices(pieces, k=200)).encode() + b"the end of it"
     screen = Screen(6, 20)
-    keeping_up, late = Onlooker(screen), Onlooker(screen)
+    keeping_up, late = ScreenFollower(screen), ScreenFollower(screen)
     while data:
         screen.feed(data[: (cut := chance.randint(1, 12))])
         data = data[cut:]

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from agentguard.policy.agent import SETTINGS_FORMATS, Settings
+from agentguard.policy.agent import SETTINGS_FORMATS, SettingsFilter
 
 Table = dict[str, Any]
 
@@ -24,7 +24,7 @@ _COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _LAST_COMMA = re.compile(_STRING + r"|,(?=\s*[]}])", re.DOTALL)
 
 
-class Malformed(Exception):
+class SettingsFormatError(Exception):
     """Its text is a clause, and quotes nothing of the file, which may hold a secret."""
 
 
@@ -41,11 +41,11 @@ def parse(path: str, content: bytes) -> Table:
         else:
             document = tomllib.loads(text) if kind == "TOML" else msgspec.yaml.decode(text) or {}
     except (ValueError, RecursionError, msgspec.DecodeError):
-        raise Malformed(f"it is not valid {kind}") from None
+        raise SettingsFormatError(f"it is not valid {kind}") from None
     if kind == "YAML" and isinstance(document, list):
         document = {_LIST: document}
     if not isinstance(document, dict):
-        raise Malformed("it is not a table of settings")
+        raise SettingsFormatError("it is not a table of settings")
     _check_size(document)
     return document
 
@@ -67,7 +67,7 @@ def _check_size(document: Table) -> None:
             break
         if not (level := [value for values in inner for value in values]):
             return
-    raise Malformed("it is nested too deeply")
+    raise SettingsFormatError("it is nested too deeply")
 
 
 def render(path: str, document: Table) -> str:
@@ -104,7 +104,7 @@ def _find(document: Table, keys: Iterable[str], places: Mapping[str, str]) -> It
         yield from below(document, key.split("."), [])
 
 
-def select(document: Table, rules: Settings, places: Mapping[str, str], dropped: list[str]) -> Table:
+def select(document: Table, rules: SettingsFilter, places: Mapping[str, str], dropped: list[str]) -> Table:
     """Adds to `dropped` what `rules.drop` took out."""
     if rules.keep:
         kept: Table = {}
@@ -122,7 +122,7 @@ def select(document: Table, rules: Settings, places: Mapping[str, str], dropped:
     return document
 
 
-def servers(document: Table, rules: Settings, places: Mapping[str, str]) -> Iterator[tuple[str, object]]:
+def servers(document: Table, rules: SettingsFilter, places: Mapping[str, str]) -> Iterator[tuple[str, object]]:
     """Each MCP server that is switched on, with its name."""
     for way, table in _find(document, (f"{key}.*" for key in rules.servers), places):
         if isinstance(server := table[way[-1]], dict) and server.get("enabled", True) and not server.get("disabled"):

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from agentguard import paths
 from agentguard.agents import config_formats, redaction, user_config
-from agentguard.credentials.secrets import Secret, disguise
-from agentguard.errors import Failure
+from agentguard.credentials.secrets import Secret, redact
+from agentguard.errors import AgentGuardError
 from agentguard.policy.agent import Agent
 
 _FIELD = re.compile(r"\$\{([^}]*)\}")
@@ -44,7 +44,7 @@ def _templates(agent: Agent, secrets: Mapping[str, Secret], places: Mapping[str,
         return json.dumps(values[field[1]], ensure_ascii=False)[1:-1] if field[1] in values else field[0]
 
     def filled(templates: Mapping[str, str]) -> dict[str, str]:
-        return {path: disguise(_FIELD.sub(fill, text), secrets.values()) for path, text in templates.items()}
+        return {path: redact(_FIELD.sub(fill, text), secrets.values()) for path, text in templates.items()}
 
     def merge(templates: Mapping[str, str]) -> None:
         for path, text in filled(templates).items():
@@ -62,8 +62,8 @@ def _templates(agent: Agent, secrets: Mapping[str, Secret], places: Mapping[str,
 def _parsed(path: str, template: str) -> config_formats.Table:
     try:
         return config_formats.parse(path, os.fsencode(template))
-    except config_formats.Malformed as error:
-        raise Failure(f'the profile\'s "{path}" cannot be merged: {error}.', "Correct the profile.") from None
+    except config_formats.SettingsFormatError as error:
+        raise AgentGuardError(f'the profile\'s "{path}" cannot be merged: {error}.', "Correct the profile.") from None
 
 
 def _add_personal(
@@ -73,7 +73,7 @@ def _add_personal(
     left_out = found.left_out
     servers: list[tuple[str, object]] = []
     for path, content in found.files.items():
-        cleaner = redaction.Cleaner(secrets, agent.harmless)
+        cleaner = redaction.SettingsRedactor(secrets, agent.harmless)
         if rules := agent.settings_of(path):
             try:
                 document = config_formats.select(config_formats.parse(path, content), rules, places, cleaner.left_out)
@@ -81,7 +81,7 @@ def _add_personal(
                 servers += config_formats.servers(document, rules, places)
                 document = config_formats.merge(document, _parsed(path, result.files.get(path, "")))
                 result.files[path] = config_formats.render(path, document)
-            except config_formats.Malformed as error:
+            except config_formats.SettingsFormatError as error:
                 left_out.setdefault(str(error), []).append(f"~/{path}")
                 continue
             if cleaner.left_out:

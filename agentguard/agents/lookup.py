@@ -25,7 +25,7 @@ _DOTENV_LINE = re.compile(
 )
 
 
-class Setting(NamedTuple):
+class AgentSetting(NamedTuple):
     path: tuple[str, ...]
     value: Any
     origin: str  # a file, ENVIRONMENT or COMMAND_LINE
@@ -36,13 +36,13 @@ class Setting(NamedTuple):
         return str(self.value).lower() if isinstance(self.value, bool) else str(self.value).strip()
 
 
-class Settings:
+class EffectiveSettings:
     def __init__(
         self, agent: Agent, env: Mapping[str, str], words: Sequence[str], files: Files, *, repo: str, cwd: str
     ) -> None:
         """`words` are the agent's arguments."""
         self._agent, self._files, self._repo, self._cwd = agent, files, repo, cwd
-        self._read: dict[str, list[Setting]] = {}
+        self._read: dict[str, list[AgentSetting]] = {}
         self._given = {
             "env": list(self._flatten(("env",), dict(env), ENVIRONMENT)),
             "args": [
@@ -57,17 +57,17 @@ class Settings:
         for _ in range(2):
             self._values = _by_name([setting for source in agent.sources for setting in self._source(source)])
 
-    def get(self, name: str) -> Setting | None:
+    def get(self, name: str) -> AgentSetting | None:
         """Return a setting, unless it is unset or empty. Its name may be a template."""
         found = self._values.get(self.fill(name) or "")
         return found if found and found.text else None
 
-    def under(self, name: str) -> list[Setting]:
+    def under(self, name: str) -> list[AgentSetting]:
         """Return a setting, or all those in the table of that name."""
         prefix = f"{self.fill(name)}."
         return [one for key, one in self._values.items() if f"{key}.".startswith(prefix)]
 
-    def fill(self, template: str, used: list[Setting] | None = None, **more: str) -> str | None:
+    def fill(self, template: str, used: list[AgentSetting] | None = None, **more: str) -> str | None:
         """Put values into a template, from the inside out, and add their settings to `used`."""
         while field := _FIELD.search(template):
             setting = self._values.get(field[1])
@@ -90,7 +90,7 @@ class Settings:
 
         return _REFERENCE.sub(value, text)
 
-    def _source(self, source: str) -> list[Setting]:
+    def _source(self, source: str) -> list[AgentSetting]:
         if source in self._given:
             return self._given[source]
         kind, _, template = source.partition(":")
@@ -109,7 +109,7 @@ class Settings:
 
     def _contents(self, place: str, template: str) -> Iterator[tuple[str, bytes]]:
         if place.startswith("{"):  # the document itself, where a file's name could be
-            used: list[Setting] = []
+            used: list[AgentSetting] = []
             self.fill(template, used)
             yield used[0].origin if used else template, os.fsencode(place)
         elif place.startswith(".../"):  # in the working directory and each one above it, the nearest last
@@ -119,7 +119,7 @@ class Settings:
         else:
             yield from self._files(place if place.startswith("~/") else os.path.join(self._cwd, place))
 
-    def _flatten(self, path: tuple[str, ...], value: Any, origin: str, written: str = "") -> Iterator[Setting]:
+    def _flatten(self, path: tuple[str, ...], value: Any, origin: str, written: str = "") -> Iterator[AgentSetting]:
         name = ".".join(path)
         if not written and (alias := self._agent.aliases.get(name)):
             yield from self._aliased(alias, value, origin, name)
@@ -129,9 +129,9 @@ class Settings:
         elif value and isinstance(value, list) and all(isinstance(item, dict) and "name" in item for item in value):
             yield from self._flatten(path, {item["name"]: item for item in value}, origin, written)
         elif value is not None:
-            yield Setting(path, value, origin, written or name.removeprefix("env."))
+            yield AgentSetting(path, value, origin, written or name.removeprefix("env."))
 
-    def _aliased(self, alias: str, value: Any, origin: str, written: str) -> Iterator[Setting]:
+    def _aliased(self, alias: str, value: Any, origin: str, written: str) -> Iterator[AgentSetting]:
         """An alias that ends in `*` takes assignments: `NAME=VALUE` sets what has NAME in place of the `*`."""
         if not alias.endswith("*"):
             yield from self._flatten(tuple(alias.split(".")), value, origin, written)
@@ -147,7 +147,7 @@ def referenced_variable(text: str) -> str | None:
     return reference[1] or reference[2] if reference else None
 
 
-def _by_name(settings: Iterable[Setting]) -> dict[str, Setting]:
+def _by_name(settings: Iterable[AgentSetting]) -> dict[str, AgentSetting]:
     return {".".join(one.path): one for one in settings}
 
 
@@ -163,7 +163,7 @@ def _document(kind: str, content: bytes) -> config_formats.Table:
     if kind == "dotenv":
         lines = _DOTENV_LINE.findall(content.decode("utf-8-sig", "replace"))
         return {"env": {name: "".join(spellings) for name, *spellings in lines}}
-    with contextlib.suppress(config_formats.Malformed):
+    with contextlib.suppress(config_formats.SettingsFormatError):
         if f".{kind}" in SETTINGS_FORMATS:
             return config_formats.parse(f"settings.{kind}", content)
     return {}

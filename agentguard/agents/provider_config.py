@@ -9,9 +9,9 @@ import tomlkit
 
 from agentguard.agents import config_formats, lookup, redaction
 from agentguard.agents.config_formats import Table
-from agentguard.agents.lookup import COMMAND_LINE, ENVIRONMENT, Setting, Settings
+from agentguard.agents.lookup import COMMAND_LINE, ENVIRONMENT, AgentSetting, EffectiveSettings
 from agentguard.agents.providers import Endpoint, describe
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.policy.hosts import is_address
 from agentguard.policy.network import LOCALHOST
 from agentguard.policy.schema import Policy
@@ -19,20 +19,22 @@ from agentguard.policy.schema import Policy
 _VARIABLE = re.compile(r"[A-Za-z_]\w{0,63}", re.ASCII)
 
 
-def refusal(missed: Sequence[Endpoint], settings: Settings, policy: Policy, profile_path: str) -> Failure:
+def refusal(
+    missed: Sequence[Endpoint], settings: EffectiveSettings, policy: Policy, profile_path: str
+) -> AgentGuardError:
     config = _Config(settings, policy)
     for endpoint in missed:
         config.add(endpoint)
     ignore = f"To ignore the setting, unset it, or put agent.providers = [] in {profile_path}."
     lines = [f"{describe(endpoint, policy)}, which the task is not set up for." for endpoint in missed]
     if not (toml := config.lines()):
-        return Failure("\n".join([*lines, *config.notes]), ignore)
+        return AgentGuardError("\n".join([*lines, *config.notes]), ignore)
     fix = f"If you trust that service, put those lines at the top of {profile_path}. {ignore}"
-    return Failure("\n".join([*lines, *config.notes, "This config sets it up:", "", *toml, ""]), fix)
+    return AgentGuardError("\n".join([*lines, *config.notes, "This config sets it up:", "", *toml, ""]), fix)
 
 
 class _Config:
-    def __init__(self, settings: Settings, policy: Policy) -> None:
+    def __init__(self, settings: EffectiveSettings, policy: Policy) -> None:
         self.notes: list[str] = []
         self._settings, self._policy = settings, policy
         self._values: Table = {}
@@ -56,7 +58,7 @@ class _Config:
             if full and value:
                 self._set(tuple(full.split(".")), value, provider.file)
 
-    def _bring(self, setting: Setting, file: str) -> None:
+    def _bring(self, setting: AgentSetting, file: str) -> None:
         if setting.origin == COMMAND_LINE:
             return
         is_variable = setting.path[0] == "env"
@@ -67,7 +69,9 @@ class _Config:
         is_url = isinstance(value, str) and value.startswith(("http://", "https://"))
         if is_url or is_variable:
             self._set(setting.path, _without_secrets(value) if is_url else setting.text, file)
-        elif (raw := _nested(setting.path, setting.value)) == redaction.Cleaner({}, ("api-version",)).table(raw):
+        elif (raw := _nested(setting.path, setting.value)) == redaction.SettingsRedactor({}, ("api-version",)).table(
+            raw
+        ):
             self._set(setting.path, setting.value, file)
 
     def _add_keys(self, endpoint: Endpoint) -> str:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from agentguard.agents.lookup import Setting, Settings
+from agentguard.agents.lookup import AgentSetting, EffectiveSettings
 from agentguard.policy.hosts import HostPattern, Target, canonical_host
 from agentguard.policy.network import NetworkRules
 from agentguard.policy.providers import Provider
@@ -19,7 +19,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 class Endpoint(NamedTuple):
     provider: Provider
-    causes: list[Setting]  # the settings that select it, then those that make up its URL
+    causes: list[AgentSetting]  # the settings that select it, then those that make up its URL
     url: str  # empty if the settings do not tell
 
     @property
@@ -48,7 +48,7 @@ class Endpoint(NamedTuple):
         return self.provider.group or self.provider.name
 
 
-def endpoints(providers: tuple[Provider, ...], settings: Settings) -> dict[str, Endpoint]:
+def endpoints(providers: tuple[Provider, ...], settings: EffectiveSettings) -> dict[str, Endpoint]:
     """Return the endpoint that the settings select in each group, if they select any."""
     found: dict[str, Endpoint] = {}
     for provider in providers:
@@ -57,7 +57,7 @@ def endpoints(providers: tuple[Provider, ...], settings: Settings) -> dict[str, 
             continue
         url = ""
         for template in provider.url:
-            used: list[Setting] = []
+            used: list[AgentSetting] = []
             if url := settings.expand(settings.fill(template, used) or ""):
                 causes += used
                 break
@@ -67,7 +67,7 @@ def endpoints(providers: tuple[Provider, ...], settings: Settings) -> dict[str, 
     return found
 
 
-def _fitting(conditions: Mapping[str, tuple[str, ...]], settings: Settings) -> list[Setting]:
+def _fitting(conditions: Mapping[str, tuple[str, ...]], settings: EffectiveSettings) -> list[AgentSetting]:
     found = ((setting, patterns) for name, patterns in conditions.items() for setting in settings.under(name))
     return [setting for setting, patterns in found if _fits(setting.text.lower(), patterns)]
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from agentguard.credentials.secrets import Secret, disguise
+from agentguard.credentials.secrets import Secret, redact
 
 LEFT_OUT = "left-out"
 
@@ -56,7 +56,7 @@ _WORD = re.compile(r"\S+")
 _PATH = re.compile(r"[\"']?(?:/|~/|\$\{?HOME)")
 
 
-class Cleaner:
+class SettingsRedactor:
     """For one file."""
 
     def __init__(self, secrets: Mapping[str, Secret], harmless: tuple[str, ...]) -> None:
@@ -66,7 +66,7 @@ class Cleaner:
 
     def prose(self, text: str) -> str:
         """Instructions and scripts are full of examples, so only keys of a known shape go."""
-        return _KNOWN.sub(lambda found: self._instead(found[0], ""), disguise(text, self._secrets.values()))
+        return _KNOWN.sub(lambda found: self._instead(found[0], ""), redact(text, self._secrets.values()))
 
     def table(self, table: dict[str, Any], where: str = "") -> dict[str, Any]:
         cleaned: dict[str, Any] = {}
@@ -75,7 +75,7 @@ class Cleaner:
             if self._is_block(str(name), key) and isinstance(value, dict):
                 cleaned[name] = self._block(value, key)
             elif self._is_block(str(name), key) or (_SECRET_NAME.search(str(name)) and _is_text(value)):
-                if isinstance(value, str) and self._stands_in(value := disguise(value, self._secrets.values())):
+                if isinstance(value, str) and self._stands_in(value := redact(value, self._secrets.values())):
                     cleaned[name] = value
                 else:
                     self.left_out.append(key)
@@ -91,7 +91,7 @@ class Cleaner:
     def _block(self, block: dict[str, Any], where: str) -> dict[str, Any]:
         kept = {}
         for name, value in block.items():
-            text = disguise(str(value), self._secrets.values())
+            text = redact(str(value), self._secrets.values())
             if self._stands_in(text):
                 kept[name] = text
             elif name in self._secrets:
@@ -115,7 +115,7 @@ class Cleaner:
         """In a list of arguments, the word before tells what a word is."""
         if not isinstance(before, str) or not isinstance(item, str) or item.startswith("-"):
             return self._value(item, key)
-        item = disguise(item, self._secrets.values())
+        item = redact(item, self._secrets.values())
         if before in ("-H", "--header", "--headers", "-e", "--env") and (pair := re.match(r"[\w-]+(=|: *)", item)):
             value = item[pair.end() :]
             return (
@@ -137,7 +137,7 @@ class Cleaner:
 
             return pattern.sub(replace, text)
 
-        text = _KNOWN.sub(lambda found: self._instead(found[0], key), disguise(text, self._secrets.values()))
+        text = _KNOWN.sub(lambda found: self._instead(found[0], key), redact(text, self._secrets.values()))
         for pattern in _IN_SETTINGS:
             text = without(pattern, text)
         text = _URL.sub(lambda url: without(_QUERY_VALUE, url[0], _PLAIN), text)

@@ -17,13 +17,13 @@ _HASH_START, _HASH_END = b',"hash":"', b'"}\n'
 _SUFFIX = len(_HASH_START) + 64 + len(_HASH_END)
 
 
-class Head(NamedTuple):
+class ChainHead(NamedTuple):
     records: int
     hash: str
     size: int  # of the file, in bytes
 
     @classmethod
-    def of_empty(cls, path: str) -> "Head":
+    def of_empty(cls, path: str) -> "ChainHead":
         """The chain starts from the file's name, so that one log cannot pass for another."""
         return cls(0, digest(os.fsencode(os.path.basename(path))), 0)
 
@@ -52,14 +52,14 @@ def records(path: str) -> Iterator[tuple[dict[str, Any], int]]:
                 yield record, file.tell()
 
 
-def follows(record: dict[str, Any], head: Head) -> bool:
+def follows(record: dict[str, Any], head: ChainHead) -> bool:
     return (record["seq"], record.get("prev")) == (head.records + 1, head.hash)
 
 
 class Log:
     """Raises OSError."""
 
-    def __init__(self, path: str, task: str, head: Head) -> None:
+    def __init__(self, path: str, task: str, head: ChainHead) -> None:
         """`head` is the last one that was saved. The chain goes on from there even if the file has been cut."""
         self.head = head
         self._task = task
@@ -76,12 +76,12 @@ class Log:
             file.seek(self.head.size)
             for line in iter(lambda: file.readline(MAX_LINE), b""):
                 if (record := read(line)) and follows(record, self.head):
-                    self.head = Head(record["seq"], record["hash"], file.tell())
+                    self.head = ChainHead(record["seq"], record["hash"], file.tell())
         self.head = self.head._replace(size=size)
         if size and os.pread(self._fd, 1, size - 1) != b"\n":
             self._write(b"\n")
             if (record := read(line + b"\n")) and follows(record, self.head):
-                self.head = Head(record["seq"], record["hash"], self.head.size)  # it lacked only that
+                self.head = ChainHead(record["seq"], record["hash"], self.head.size)  # it lacked only that
             elif line:
                 self.append("torn", {"line": digest(line + b"\n")})
 
@@ -102,7 +102,7 @@ class Log:
             return self.append(event, {"too_long": len(content), "sha256": digest(content)})
         own = digest(content)
         self._write(line := content + _HASH_START + own.encode() + _HASH_END)
-        self.head = Head(number, own, self.head.size)
+        self.head = ChainHead(number, own, self.head.size)
         return line
 
     def close(self) -> None:

@@ -23,7 +23,7 @@ def message(kind: str, task: str, line: bytes) -> bytes:
     return b"SYSLOG_IDENTIFIER=agentguard\nPRIORITY=6\nAGENTGUARD_TASK=%s\nMESSAGE=%s" % (task.encode(), line)
 
 
-class Copier:
+class SyslogForwarder:
     """A slow receiver never holds the daemon up."""
 
     def __init__(self, path: str) -> None:

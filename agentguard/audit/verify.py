@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import IO, Literal, NamedTuple
 
 from agentguard.audit import chain
-from agentguard.audit.chain import Head
+from agentguard.audit.chain import ChainHead
 
 _MAX_FINDINGS = 50
 
@@ -16,11 +16,11 @@ class Finding(NamedTuple):
     detail: str
 
 
-def verify(path: str, head: Head | None) -> tuple[int, list[Finding]]:
+def verify(path: str, head: ChainHead | None) -> tuple[int, list[Finding]]:
     """The number of whole records, and the findings. `head` is what the database has."""
     try:
         with open(path, "rb") as file:
-            walk = _Walk(Head.of_empty(path), head)
+            walk = _Walk(ChainHead.of_empty(path), head)
             findings = list(walk.findings(file))
     except FileNotFoundError:
         return 0, [Finding("missing", "the file is gone")] if head and head.records else []
@@ -34,7 +34,7 @@ def _span(first: int, last: int) -> str:
 
 
 class _Walk:
-    def __init__(self, start: Head, saved: Head | None) -> None:
+    def __init__(self, start: ChainHead, saved: ChainHead | None) -> None:
         self.whole = 0
         self._last = start
         self._saved = saved or start
@@ -74,7 +74,7 @@ class _Walk:
             yield Finding("edited", f"record {number} does not follow from the one before it")
         if number == self._saved.records and own != self._saved.hash:
             yield Finding("edited", f"record {number} is not the one in the database: the chain was made anew")
-        self._last = Head(number, own, 0)
+        self._last = ChainHead(number, own, 0)
 
     def _end(self) -> Iterator[Finding]:
         for gap in self._gaps:

@@ -8,7 +8,7 @@ from typing import Any
 
 from agentguard.cli import output, summary
 from agentguard.client.connection import ask
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 
 _Record = dict[str, Any]
@@ -121,7 +121,9 @@ def audit(args: argparse.Namespace) -> int:
     if args.action == "verify":
         return _verify(args)
     if args.task is None:
-        raise Failure(f"audit {args.action} needs a task.", "`agentguard audit verify` lists all that have a log.")
+        raise AgentGuardError(
+            f"audit {args.action} needs a task.", "`agentguard audit verify` lists all that have a log."
+        )
     if args.action == "show":
         return _show(args)
     output.note(f"agentguard: deleted {output.count(len(ask('audit-remove', name=args.task)), 'log')}.")

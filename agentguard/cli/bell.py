@@ -21,7 +21,7 @@ _SAVE_TITLE = b"\x1b[22;2t"
 _RESTORE_TITLE = b"\x1b]2;\x07\x1b[23;2t"
 
 
-class Beacon:
+class Bell:
     def __init__(self) -> None:
         self._open = b""  # stands for the sequence that the output is in the middle of
         self._last = b""

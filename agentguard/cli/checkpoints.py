@@ -6,7 +6,7 @@ from typing import Any
 from agentguard.cli import diff_pager, output, summary
 from agentguard.client import connection
 from agentguard.client.connection import ask
-from agentguard.errors import FAILED, Failure
+from agentguard.errors import FAILED, AgentGuardError
 from agentguard.terminal.ansi import visible
 
 _NOTE_WIDTH = 70
@@ -32,9 +32,11 @@ def _row(one: dict[str, Any], previous: int) -> tuple[str, ...]:
 
 def checkpoints(args: argparse.Namespace) -> int:
     if args.number is not None and (args.take or args.json):
-        raise Failure("a number shows that checkpoint's diff, and goes with neither --take nor --json.")
+        raise AgentGuardError("a number shows that checkpoint's diff, and goes with neither --take nor --json.")
     if args.number is None and (args.since is not None or args.stat):
-        raise Failure("--since and --stat are for a diff.", f"Name a checkpoint: agentguard checkpoints {args.task} 1")
+        raise AgentGuardError(
+            "--since and --stat are for a diff.", f"Name a checkpoint: agentguard checkpoints {args.task} 1"
+        )
     if args.take or args.message:
         return _take(args)
     if args.number is not None:
@@ -73,7 +75,7 @@ def _diff(args: argparse.Namespace) -> int:
 
 def rewind(args: argparse.Namespace) -> int:
     if (args.number is None) != args.undo:
-        raise Failure("name a checkpoint, or give --undo.", f"See `agentguard checkpoints {args.task}`.")
+        raise AgentGuardError("name a checkpoint, or give --undo.", f"See `agentguard checkpoints {args.task}`.")
     outcome = ask("rewind", name=args.task, number=args.number)
     task = outcome["task"]
     if args.json:

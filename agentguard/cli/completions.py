@@ -9,7 +9,7 @@ from typing import Any
 from agentguard import paths
 from agentguard.cli import output, parser
 from agentguard.client import connection
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 _Offers = dict[str, str]  # word -> what it is
 
@@ -143,7 +143,7 @@ def _ask(operation: str) -> list[dict[str, Any]]:
     """A daemon is started for it only if there is some state to tell of."""
     try:
         return list(connection.ask(operation)) if os.path.exists(f"{paths.data_dir(os.environ)}/state.db") else []
-    except Failure:
+    except AgentGuardError:
         return []
 
 

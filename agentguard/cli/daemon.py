@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from agentguard import paths
 from agentguard.cli import output
 from agentguard.client import connection, daemon_control
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 _FIRST_PASSED = 3  # sd_listen_fds(3)
 
@@ -25,7 +25,7 @@ def _passed_socket(directory: int) -> int | None:
     except (OSError, TypeError, ValueError):
         ours = False
     if not ours:
-        raise Failure(
+        raise AgentGuardError(
             f"the socket that systemd has passed is not the one in {paths.data_dir(os.environ)}.",
             "Write the units again: agentguard daemon install",
         )

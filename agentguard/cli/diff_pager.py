@@ -17,7 +17,7 @@ from agentguard.util.search_path import SearchPath
 _STAT_BAR = re.compile(r"(?<=[0-9] )(\+*)(-*)$")
 
 
-def _lines(link: frames.Link) -> Iterator[str]:
+def _lines(link: frames.BlockingChannel) -> Iterator[str]:
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
     pieces: list[str] = []  # of the line that has not ended yet
     for _, data in connection.data_frames(link):
@@ -59,7 +59,7 @@ def held(notes: dict[str, Any]) -> list[str]:
     return [f"held: {path}: {reason}" for path, reason in notes["held"].items()]
 
 
-def show(link: frames.Link, heading: list[str], *, colour: str, paged: bool) -> bool:
+def show(link: frames.BlockingChannel, heading: list[str], *, colour: str, paged: bool) -> bool:
     """Returns whether there was anything to show."""
     use_colour = colour == "always" or (colour == "auto" and os.isatty(1) and not os.environ.get("NO_COLOR"))
     top = [f"\x1b[1;33m# {visible(line)}\x1b[0m" if use_colour else f"# {visible(line)}" for line in heading]

@@ -11,7 +11,7 @@ import sys
 from agentguard import paths
 from agentguard.cli import output
 from agentguard.client.connection import ask
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 _APPARMOR_DIR = "/etc/apparmor.d"
 
@@ -24,7 +24,9 @@ def doctor(args: argparse.Namespace) -> int:
         command = paths.python_command("agentguard.selftest.main", args.backend or "", "json" if args.json else "")
         os.execv(command[0], command)
     if args.backend:
-        raise Failure("--backend is for the self-test.", f"agentguard doctor --self-test --backend {args.backend}")
+        raise AgentGuardError(
+            "--backend is for the self-test.", f"agentguard doctor --self-test --backend {args.backend}"
+        )
     checks = ask("doctor", env=dict(os.environ))
     usable = all(check["status"] != "failed" for check in checks)
     if args.json:
@@ -46,21 +48,23 @@ def doctor(args: argparse.Namespace) -> int:
 def _install_apparmor_profile() -> int:
     program = os.path.realpath(sys.argv[0])
     if os.geteuid() != 0:
-        raise Failure("only root can install an AppArmor profile.", f"sudo {program} doctor --install-apparmor-profile")
+        raise AgentGuardError(
+            "only root can install an AppArmor profile.", f"sudo {program} doctor --install-apparmor-profile"
+        )
     if program.endswith(".py") or not re.fullmatch(r"[\w./ +-]+", program):
-        raise Failure(
+        raise AgentGuardError(
             f"a profile cannot be tied to {program}.",
             "Use the installed command, from a path with no special character.",
         )
     if not (parser := shutil.which("apparmor_parser", path="/usr/sbin:/sbin:/usr/bin")):
-        raise Failure("AppArmor is not installed, so no profile is needed.", "Run `agentguard doctor`.")
+        raise AgentGuardError("AppArmor is not installed, so no profile is needed.", "Run `agentguard doctor`.")
     # One profile for each installation, since each user may have their own.
     identifier = hashlib.sha256(os.fsencode(program)).hexdigest()[:8]
     with open(os.path.join(paths.shipped("systemd"), "agentguard.apparmor")) as template:
         profile = template.read().replace("@ID@", identifier).replace("@PROGRAM@", program)
     loaded = subprocess.run([parser, "--replace", "--skip-cache"], input=profile, capture_output=True, text=True)
     if loaded.returncode:
-        raise Failure(
+        raise AgentGuardError(
             f"AppArmor refuses the profile: {loaded.stderr.strip()}",
             "It is needed only with AppArmor 4 or newer.",
         )

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 
 from agentguard.cli import output
-from agentguard.cli.stdio import Relay
-from agentguard.cli.terminal import DetachKey, Terminal
+from agentguard.cli.stdio import StdioRelay
+from agentguard.cli.terminal import DetachKey, UserTerminal
 from agentguard.client import connection
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,23 +25,23 @@ def _seconds(duration: str | None) -> float | None:
     try:
         return min(seconds(duration), _MAX_SECONDS)
     except ValueError as error:
-        raise Failure(f"--timeout cannot be {duration}.", f"W{str(error)[1:]}.") from None
+        raise AgentGuardError(f"--timeout cannot be {duration}.", f"W{str(error)[1:]}.") from None
 
 
-def _variables(given: list[str], terminal: Terminal) -> dict[str, str]:
+def _variables(given: list[str], terminal: UserTerminal) -> dict[str, str]:
     """The task may have been started on another kind of terminal, or on none."""
     env = {name: os.environ[name] for name in ("TERM", "COLORTERM") if terminal.streams and name in os.environ}
     for name, has_value, value in (one.partition("=") for one in given):
         if not name or not has_value:
-            raise Failure(f"--env cannot be {name}{has_value}{value}.", "Write NAME=VALUE.")
+            raise AgentGuardError(f"--env cannot be {name}{has_value}{value}.", "Write NAME=VALUE.")
         env[name] = value
     return env
 
 
 def execute(args: Namespace) -> int:
     if not args.command or not args.command[0]:
-        raise Failure("there is no command to run.", f"Name one, as in: agentguard exec {args.task} -- bash")
-    terminal = Terminal()
+        raise AgentGuardError("there is no command to run.", f"Name one, as in: agentguard exec {args.task} -- bash")
+    terminal = UserTerminal()
     errand = {
         "op": "exec",
         "argv": args.command,
@@ -52,14 +52,16 @@ def execute(args: Namespace) -> int:
         "joined": os.path.sameopenfile(1, 2),
     }
     link = connection.begin("errands", name=args.task, watching=True)
-    if (ended := Relay(link, terminal, DetachKey("none")).run(errand)) is None:
+    if (ended := StdioRelay(link, terminal, DetachKey("none")).run(errand)) is None:
         return 128 + 1  # the terminal has gone, and the command goes with us
     if "errno" in ended:
         where = args.cwd or "its directory"
-        raise Failure(f"cannot run it in {where}: {os.strerror(ended['errno'])}.", "Name a directory in the task.")
+        raise AgentGuardError(
+            f"cannot run it in {where}: {os.strerror(ended['errno'])}.", "Name a directory in the task."
+        )
     if "unrunnable" in ended:
         message, fix = ended["unrunnable"]
-        raise Failure(message, fix, ended["exit_code"])
+        raise AgentGuardError(message, fix, ended["exit_code"])
     if ended["timed_out"]:
         output.note(f"agentguard: the command was killed after its {args.timeout}, with all that it had started.")
     return int(ended["exit_code"])

@@ -6,13 +6,13 @@ from typing import Any
 
 from agentguard.cli import output
 from agentguard.client import connection
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 
 
 def image(args: argparse.Namespace) -> int:
     if args.action != "build" and (args.source or args.kernel or args.without):
-        raise Failure("--from, --kernel and --without are for `image build`.", "Leave them out.")
+        raise AgentGuardError("--from, --kernel and --without are for `image build`.", "Leave them out.")
     flags = {name: getattr(args, name) for name in ("action", "name", "source", "kernel", "without")}
     result = _follow(connection.begin("image", caller=connection.caller(), **flags))
     if args.json:
@@ -36,7 +36,7 @@ def _row(one: dict[str, Any]) -> tuple[str, ...]:
     return one["name"], source, one["kernel"], output.size(one["bytes"]), state
 
 
-def _follow(link: frames.Link) -> Any:
+def _follow(link: frames.BlockingChannel) -> Any:
     """On a terminal a step's line is written over. Elsewhere there is one for each tenth."""
     on_terminal, last = os.isatty(2), None
     while (message := connection.answer(link))["event"] == "progress":

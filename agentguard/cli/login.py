@@ -3,10 +3,10 @@
 import argparse
 
 from agentguard.cli import output
-from agentguard.cli.stdio import Relay
-from agentguard.cli.terminal import DetachKey, Terminal
+from agentguard.cli.stdio import StdioRelay
+from agentguard.cli.terminal import DetachKey, UserTerminal
 from agentguard.client import connection
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 
 def login(args: argparse.Namespace) -> int:
@@ -22,10 +22,10 @@ def login(args: argparse.Namespace) -> int:
     output.note(
         f"agentguard: {agent} signs in inside a sandbox. Open its link in your browser, and paste the code here."
     )
-    terminal = Terminal()
-    kept = Relay(link, terminal, DetachKey("none")).run({"op": "go", "terminal": terminal.describe()})
+    terminal = UserTerminal()
+    kept = StdioRelay(link, terminal, DetachKey("none")).run({"op": "go", "terminal": terminal.describe()})
     if kept is None:
-        raise Failure("the terminal has gone, so nothing has changed.", "Try again.")
+        raise AgentGuardError("the terminal has gone, so nothing has changed.", "Try again.")
     output.note(
         f"agentguard: later tasks of {agent} use this login, unless you give them a key.",
         "  Its access token is within their reach.",

@@ -6,7 +6,7 @@ import sys
 from agentguard import __version__
 from agentguard.cli import output, plain_run
 from agentguard.client import connection
-from agentguard.errors import FAILED, Failure
+from agentguard.errors import FAILED, AgentGuardError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def main() -> int:
             )
         module, _, function = args.handler.partition(":")
         status: int = getattr(__import__(f"agentguard.cli.{module}", fromlist=[function]), function)(args)
-    except Failure as failure:
+    except AgentGuardError as failure:
         output.failure(failure)
         return failure.status
     except KeyboardInterrupt:
@@ -41,7 +41,7 @@ def main() -> int:
     except BrokenPipeError:
         return 128 + 13
     except OSError as error:
-        output.failure(Failure(f"{error.filename or 'a system call failed'}: {error.strerror}."))
+        output.failure(AgentGuardError(f"{error.filename or 'a system call failed'}: {error.strerror}."))
         return FAILED
     return status
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ def mcp(args: Namespace) -> int:
     try:
         from agentguard.cli import mcp_server
     except ImportError as error:
-        raise Failure(
+        raise AgentGuardError(
             f"the MCP server needs release 2 of the mcp package: {error}.",
             "Install agentguard with its extra: pipx install --force '.[mcp]'",
         ) from None

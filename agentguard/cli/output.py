@@ -6,7 +6,7 @@ import os
 import sys
 
 from agentguard import paths
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 
 TYPE_CHECKING = False
@@ -40,7 +40,7 @@ def as_json(value: object) -> None:
     frames.write_all(1, json.dumps(value, indent=2).encode() + b"\n")
 
 
-def failure(error: Failure) -> None:
+def failure(error: AgentGuardError) -> None:
     first, *more = error.message.split("\n")
     note(
         f"agentguard: {first}",
@@ -85,4 +85,4 @@ def confirm(question: str) -> None:
     if not (os.isatty(0) and answer):
         note("")
     if answer.strip().lower() not in (b"y", b"yes"):
-        raise Failure("not confirmed, so nothing was changed.", "Answer y, or pass --yes.", status=1)
+        raise AgentGuardError("not confirmed, so nothing was changed.", "Answer y, or pass --yes.", status=1)

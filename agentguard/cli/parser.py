@@ -6,7 +6,7 @@ import argparse
 
 from agentguard import __version__
 from agentguard.cli import arguments as args
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class _Parser(argparse.ArgumentParser):
         return super().format_help() + examples.section(self.prog.partition(" ")[2] or "run")
 
     def error(self, message: str) -> NoReturn:
-        raise Failure(f"{message}.", f"See `{self.prog} --help`.")
+        raise AgentGuardError(f"{message}.", f"See `{self.prog} --help`.")
 
 
 # Each with its handler, its summary, and its groups of arguments.
@@ -146,12 +146,12 @@ def _parse_command(command: str, words: list[str]) -> argparse.Namespace:
 _SYNONYMS = {"status": "ls", "ps": "ls", "list": "ls", "kill": "stop", "remove": "rm", "prune": "gc", "start": "run"}
 
 
-def _unknown(word: str) -> Failure:
+def _unknown(word: str) -> AgentGuardError:
     import difflib
 
     close = [_SYNONYMS[word]] if word in _SYNONYMS else difflib.get_close_matches(word, _COMMANDS, n=1)
     fix = f"Did you mean `agentguard {close[0]}`?" if close else f"To run it in a sandbox: agentguard run {word}"
-    return Failure(f"{word} is not an agentguard command.", fix)
+    return AgentGuardError(f"{word} is not an agentguard command.", fix)
 
 
 def parse(words: list[str]) -> argparse.Namespace:

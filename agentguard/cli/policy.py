@@ -10,7 +10,7 @@ from typing import Any
 from agentguard import paths
 from agentguard.cli import output
 from agentguard.client.connection import ask, caller
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 _VALUE_WIDTH = 60
 
@@ -64,7 +64,7 @@ def _explain(args: argparse.Namespace) -> int:
 
 def policy(args: argparse.Namespace) -> int:
     if (args.action == "explain") != (args.url is not None):
-        raise Failure(
+        raise AgentGuardError(
             "explain takes a URL or a path, and only it does.", "As in: agentguard policy explain https://example.com/"
         )
     if args.action == "explain":

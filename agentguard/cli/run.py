@@ -6,9 +6,9 @@ import os
 import select
 
 from agentguard.cli import output
-from agentguard.cli.terminal import DetachKey, Terminal
+from agentguard.cli.terminal import DetachKey, UserTerminal
 from agentguard.client import connection
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def _request(args: Namespace) -> dict[str, Any]:
 def run(args: Namespace) -> int:
     args.command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not args.command or not args.command[0]:
-        raise Failure("there is no command to run.", "Name one, as in: agentguard run claude")
+        raise AgentGuardError("there is no command to run.", "Name one, as in: agentguard run claude")
     network = {"allow": args.allow, "publish": args.publish, "presets": args.preset}
     policy: dict[str, object] = {"network": {key: listed for key, listed in network.items() if listed}}
     if args.backend is not None:
@@ -66,7 +66,7 @@ def _start(args: Namespace, operation: str, **fields: object) -> int:
         output.note("agentguard: making the worktree...")
     task = connection.answer(link)["task"]
     output.note(*(f"agentguard: {notice}" for notice in task["notices"]))
-    terminal = Terminal()
+    terminal = UserTerminal()
     go = {"op": "go", "detach": args.detach, "remove": args.rm, "joined": os.path.sameopenfile(1, 2)}
     if args.detach:
         # It gets a terminal whatever we have, so that someone can attach later.
@@ -88,8 +88,10 @@ def attach(args: Namespace) -> int:
     key = DetachKey(args.detach_key)
     link = connection.begin("attach", name=args.task)
     task = connection.answer(link)["task"]
-    terminal = Terminal()
+    terminal = UserTerminal()
     if not terminal.raw:
-        raise Failure("attach needs a terminal.", f"To read the output here: agentguard logs --follow {args.task}")
+        raise AgentGuardError(
+            "attach needs a terminal.", f"To read the output here: agentguard logs --follow {args.task}"
+        )
     output.note(f"agentguard: attached to {task['name']}.{key.hint}")
     return view(link, task, terminal, key, {"op": "go"})

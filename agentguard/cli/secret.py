@@ -8,7 +8,7 @@ import sys
 
 from agentguard.cli import output
 from agentguard.credentials import keyring
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.util import coredumps
 
 
@@ -18,14 +18,16 @@ def _value(name: str) -> str:
     except (EOFError, UnicodeDecodeError):
         text = ""
     if not re.fullmatch(r"[ -~]{1,16384}", text := text.strip()):
-        raise Failure("that is empty, or has a character that no header can carry.", "Give the key alone, on one line.")
+        raise AgentGuardError(
+            "that is empty, or has a character that no header can carry.", "Give the key alone, on one line."
+        )
     return text
 
 
 def secret(args: argparse.Namespace) -> int:
     name = args.name
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}", name):
-        raise Failure("that cannot be a secret's name.", "Use letters, digits, dots, dashes and underscores.")
+        raise AgentGuardError("that cannot be a secret's name.", "Use letters, digits, dots, dashes and underscores.")
     if args.action == "set":
         coredumps.disable()
         coredumps.exit_on_fatal_signals()
@@ -34,5 +36,5 @@ def secret(args: argparse.Namespace) -> int:
     elif keyring.remove(name):
         output.note(f"agentguard: removed {name}.")
     else:
-        raise Failure(f"the keyring has no {name}.", "Check its spelling.")
+        raise AgentGuardError(f"the keyring has no {name}.", "Check its spelling.")
     return 0

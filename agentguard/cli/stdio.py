@@ -11,9 +11,9 @@ import os
 import select
 
 from agentguard.cli import output, summary
-from agentguard.cli.terminal import DetachKey, Terminal, spellings
+from agentguard.cli.terminal import DetachKey, UserTerminal, spellings
 from agentguard.client import connection
-from agentguard.errors import FAILED, Failure
+from agentguard.errors import FAILED, AgentGuardError
 from agentguard.protocol import frames
 from agentguard.util import coredumps
 
@@ -29,17 +29,17 @@ _HANDLED = (*_FORWARDED, signal.SIGHUP, signal.SIGWINCH)
 _NEWS = b"\0"  # on the wake-up pipe, where any other byte is a signal's number
 
 
-class _Detached(Exception):
+class _DetachedError(Exception):
     pass
 
 
-class Relay:
-    def __init__(self, link: frames.Link, terminal: Terminal, key: DetachKey) -> None:
+class StdioRelay:
+    def __init__(self, link: frames.BlockingChannel, terminal: UserTerminal, key: DetachKey) -> None:
         coredumps.disable()  # it has the keys in its variables for as long as the task runs, and starts no program
         self._link = link
         self._terminal = terminal
         self._key = key
-        self._news: list[dict[str, Any] | Failure] = []
+        self._news: list[dict[str, Any] | AgentGuardError] = []
         self._wake_read, self._wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._screen = _thread.allocate_lock()  # held while writing to the terminal, and while it is not ours
         self._unacknowledged = 0
@@ -60,7 +60,7 @@ class Relay:
             _thread.start_new_thread(self._carry_output, ())
             while (task := self._step()) is None:
                 pass
-        except _Detached:
+        except _DetachedError:
             return None
         finally:
             self._screen.acquire(timeout=1)
@@ -84,7 +84,7 @@ class Relay:
                     self._post({"event": "closed", "stream": kind})
         except EOFError:
             self._post(connection.daemon_gone())
-        except Failure as failure:
+        except AgentGuardError as failure:
             self._post(failure)
 
     def _write(self, kind: int, payload: bytes) -> bool:
@@ -107,7 +107,7 @@ class Relay:
         except OSError:
             pass  # the terminal has gone
 
-    def _post(self, news: dict[str, Any] | Failure) -> None:
+    def _post(self, news: dict[str, Any] | AgentGuardError) -> None:
         self._news.append(news)
         frames.write_all(self._wake_write, _NEWS)
 
@@ -144,11 +144,11 @@ class Relay:
             data = b""
         if self._terminal.raw:
             if not data:
-                raise _Detached  # the terminal has gone
+                raise _DetachedError  # the terminal has gone
             if (position := self._key.position(data)) is not None:
                 if position:
                     self._send(frames.frame(frames.STDIN, data[:position]))
-                raise _Detached
+                raise _DetachedError
             self._suspend_asked = any(one in data for one in spellings("z")) or (
                 self._suspend_asked and data[0] == 0x1B
             )
@@ -160,16 +160,16 @@ class Relay:
         if number == signal.SIGWINCH:
             self._say(op="resize", **self._terminal.size())
         elif number == signal.SIGHUP and self._terminal.raw:
-            raise _Detached
+            raise _DetachedError
         elif self._exited:
             if number != signal.SIGTSTP:
-                raise Failure("the export goes on in the daemon.", "See `agentguard ls`.", 128 + number)
+                raise AgentGuardError("the export goes on in the daemon.", "See `agentguard ls`.", 128 + number)
         else:
             self._suspend_asked = number == signal.SIGTSTP
             self._say(op="signal", number=number)
 
-    def _on_news(self, news: dict[str, Any] | Failure) -> dict[str, Any] | None:
-        if isinstance(news, Failure):
+    def _on_news(self, news: dict[str, Any] | AgentGuardError) -> dict[str, Any] | None:
+        if isinstance(news, AgentGuardError):
             raise news
         event = news["event"]
         if event == "consumed":
@@ -179,7 +179,7 @@ class Relay:
         elif event == "suspended":
             self._suspend()
         elif event == "replaced":
-            raise _Detached
+            raise _DetachedError
         elif event == "exited":
             self._exited, self._reading = True, False
             self._terminal.take_back()
@@ -207,9 +207,11 @@ def _note_signal(number: int, frame: object) -> None:
     """Its number reaches the loop through the wake-up pipe."""
 
 
-def view(link: frames.Link, task: dict[str, Any], terminal: Terminal, key: DetachKey, go: dict[str, Any]) -> int:
+def view(
+    link: frames.BlockingChannel, task: dict[str, Any], terminal: UserTerminal, key: DetachKey, go: dict[str, Any]
+) -> int:
     """Until the task ends or the user detaches. Gives our exit status."""
-    ended = Relay(link, terminal, key).run({**go, "terminal": terminal.describe()})
+    ended = StdioRelay(link, terminal, key).run({**go, "terminal": terminal.describe()})
     if ended is None:
         output.note(f"agentguard: detached. {task['name']} goes on; to return: agentguard attach {task['name']}")
         return 0

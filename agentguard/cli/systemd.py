@@ -10,7 +10,7 @@ from pathlib import Path
 from agentguard import paths
 from agentguard.cli import output
 from agentguard.client import connection, daemon_control
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.util.search_path import SearchPath
 
 SERVICE, SOCKET, ACTIVATION = "agentguard.service", "agentguard.socket", "org.agentguard.Daemon1.service"
@@ -45,12 +45,16 @@ def text_of(name: str, program: list[str], data_home: str) -> str:
     """A shipped file, made to fit this installation."""
     for path in (program[0], data_home):
         if not path.isprintable() or set(path) & set("\"'\\$"):
-            raise Failure(f"a unit cannot name {path}.", "Use a path without quotes, backslashes and dollar signs.")
+            raise AgentGuardError(
+                f"a unit cannot name {path}.", "Use a path without quotes, backslashes and dollar signs."
+            )
     text = _HEADING + Path(paths.shipped("systemd"), name).read_text()
     if name == ACTIVATION:
         return text.replace(_PROGRAM, shlex.join(["/usr/bin/env", f"XDG_DATA_HOME={data_home}", *program]))
     if len(os.fsencode(f"{data_home}/agentguard/control.sock")) > _LONGEST_ADDRESS:
-        raise Failure(f"{data_home} is too long for a socket of systemd's.", "Set XDG_DATA_HOME to a shorter path.")
+        raise AgentGuardError(
+            f"{data_home} is too long for a socket of systemd's.", "Set XDG_DATA_HOME to a shorter path."
+        )
     text = text.replace(_DATA_HOME, data_home.replace("%", "%%"))
     return text.replace(_PROGRAM, " ".join(f'"{word}"' for word in program).replace("%", "%%"))
 
@@ -66,7 +70,7 @@ def _attempt(name: str, *arguments: str | Path) -> str | None:
 
 def _systemctl(*words: str | Path) -> None:
     if why := _attempt("systemctl", "--user", *words):
-        raise Failure(f"systemctl --user {words[0]} failed: {why}.", f"See `systemctl --user status {SOCKET}`.")
+        raise AgentGuardError(f"systemctl --user {words[0]} failed: {why}.", f"See `systemctl --user status {SOCKET}`.")
 
 
 def _why_no_manager() -> str | None:
@@ -102,7 +106,7 @@ def install(args: argparse.Namespace) -> int:
     texts = {path: text_of(name, _program(), _data_home()) for name, path in places.items()}
     for path in texts:
         if os.path.lexists(path) and not _is_ours(path):
-            raise Failure(f"{path} was not written by agentguard.", "Move it away, and install again.")
+            raise AgentGuardError(f"{path} was not written by agentguard.", "Move it away, and install again.")
     for path, text in texts.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
@@ -132,7 +136,7 @@ def uninstall(args: argparse.Namespace) -> int:
     units = [name for name in ours if name != ACTIVATION]
     if managed := units and not _why_no_manager():
         if _is_active(SERVICE) and (busy := _stop_if_idle()):
-            raise Failure(
+            raise AgentGuardError(
                 f"the daemon has {output.count(busy, 'active task')}, which would end with its unit.",
                 "Wait for that, or: agentguard daemon stop",
             )

@@ -7,7 +7,7 @@ from typing import Any
 from agentguard.cli import output, summary
 from agentguard.client import formatting
 from agentguard.client.connection import ask
-from agentguard.errors import FAILED, Failure
+from agentguard.errors import FAILED, AgentGuardError
 from agentguard.terminal.ansi import visible
 
 _COMMAND_WIDTH = 40
@@ -116,7 +116,7 @@ def rm(args: argparse.Namespace) -> int:
     for name in args.tasks:
         try:
             branch = ask("remove", name=name, force=args.force)["branch"]
-        except Failure as failure:
+        except AgentGuardError as failure:
             output.failure(failure)
             status = failure.status
             continue

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import termios
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from agentguard.cli.bell import Beacon
+    from agentguard.cli.bell import Bell
     from agentguard.terminal.ansi import Modes
 
 _LOCAL_MODES = 3
@@ -30,7 +30,7 @@ class DetachKey:
     def __init__(self, name: str) -> None:
         name = name.lower()
         if name != "none" and not (name[:-1] == "ctrl-" and name[-1] in "abcdefgknopqrstuvwxyz\\]^_"):
-            raise Failure(
+            raise AgentGuardError(
                 f"--detach-key cannot be {name}.",
                 "Write ctrl- and a letter that no other key sends, or none.",
             )
@@ -41,7 +41,7 @@ class DetachKey:
         return min((typed.index(one) for one in self._spellings if one in typed), default=None)
 
 
-class Terminal:
+class UserTerminal:
     """Whichever of the standard streams are a terminal are one inside too.
 
     It is *raw* when the task has it to itself: every key goes inside. Otherwise, in a pipeline or in the
@@ -54,14 +54,14 @@ class Terminal:
         self._output = next((fd for fd in self.streams if fd), None)
         self._saved: list[Any] | None = None
         self._modes: Modes | None = None
-        self._beacon: Beacon | None = None
+        self._beacon: Bell | None = None
         self._lent = False
         self._mid_line = False
         if self._output is not None:
             from agentguard.cli import bell
             from agentguard.terminal import ansi
 
-            self._modes, self._beacon = ansi.Modes(), bell.Beacon()
+            self._modes, self._beacon = ansi.Modes(), bell.Bell()
 
     def _in_foreground(self) -> bool:
         try:

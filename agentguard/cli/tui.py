@@ -4,11 +4,13 @@ import argparse
 import os
 
 from agentguard import paths
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 
 def tui(args: argparse.Namespace) -> int:
     if not (os.isatty(0) and os.isatty(1) and os.isatty(2)):
-        raise Failure("tui needs a terminal.", "For a script: agentguard ls --json, agentguard approvals --json")
+        raise AgentGuardError(
+            "tui needs a terminal.", "For a script: agentguard ls --json, agentguard approvals --json"
+        )
     command = paths.python_command("agentguard_tui.main")
     os.execv(command[0], command)

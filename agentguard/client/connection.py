@@ -8,7 +8,7 @@ import os
 import struct
 
 from agentguard import __version__, paths
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 
 TYPE_CHECKING = False
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 _LOG_BYTES = 1024 * 1024
 
 
-def daemon_gone() -> Failure:
-    return Failure(
+def daemon_gone() -> AgentGuardError:
+    return AgentGuardError(
         "the daemon ended unexpectedly, and its sandboxes with it.",
         "No work is lost: run `agentguard ls`, and a new daemon exports it.",
     )
@@ -30,18 +30,18 @@ def checked(payload: bytes) -> dict[str, Any]:
     """A message from the daemon. One that tells of an error is raised."""
     fields: dict[str, Any] = json.loads(payload)
     if fields["event"] == "error":
-        raise Failure(fields["message"], fields["fix"], fields["status"])
+        raise AgentGuardError(fields["message"], fields["fix"], fields["status"])
     return fields
 
 
-def answer(link: frames.Link) -> dict[str, Any]:
+def answer(link: frames.BlockingChannel) -> dict[str, Any]:
     try:
         return checked(link.receive()[1])
     except EOFError:
         raise daemon_gone() from None
 
 
-def data_frames(link: frames.Link) -> Iterator[tuple[int, bytes]]:
+def data_frames(link: frames.BlockingChannel) -> Iterator[tuple[int, bytes]]:
     """The data that comes before a request's result."""
     try:
         while (frame := link.receive())[0] != frames.MESSAGE:
@@ -56,7 +56,7 @@ def caller() -> dict[str, Any]:
     try:
         cwd = os.getcwd()
     except FileNotFoundError:
-        raise Failure("the working directory has been deleted.", "Change into another.") from None
+        raise AgentGuardError("the working directory has been deleted.", "Change into another.") from None
     os.umask(umask := os.umask(0))
     return {"cwd": cwd, "env": dict(os.environ), "umask": umask}
 
@@ -67,13 +67,15 @@ def open_data_dir() -> int:
         os.makedirs(path, 0o700, exist_ok=True)
         directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
-        raise Failure(f"cannot use {path}: {error.strerror}.", "Set XDG_DATA_HOME to a directory of yours.") from None
+        raise AgentGuardError(
+            f"cannot use {path}: {error.strerror}.", "Set XDG_DATA_HOME to a directory of yours."
+        ) from None
     if os.fstat(directory).st_uid != os.getuid():
-        raise Failure(f"{path} belongs to another user.", "Set HOME or XDG_DATA_HOME to a directory of yours.")
+        raise AgentGuardError(f"{path} belongs to another user.", "Set HOME or XDG_DATA_HOME to a directory of yours.")
     return directory
 
 
-def connect(directory: int) -> frames.Link | None:
+def connect(directory: int) -> frames.BlockingChannel | None:
     """To the daemon of this data directory, if there is one."""
     connection = _socket.socket(_socket.AF_UNIX)
     try:
@@ -83,11 +85,13 @@ def connect(directory: int) -> frames.Link | None:
         return None
     # A request carries the caller's variables, keys among them.
     if struct.unpack("iII", connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))[1] != os.getuid():
-        raise Failure("another user holds the control socket.", f"Check who can write to {paths.data_dir(os.environ)}.")
-    return frames.Link(connection.detach())
+        raise AgentGuardError(
+            "another user holds the control socket.", f"Check who can write to {paths.data_dir(os.environ)}."
+        )
+    return frames.BlockingChannel(connection.detach())
 
 
-def _start_daemon(directory: int) -> frames.Link:
+def _start_daemon(directory: int) -> frames.BlockingChannel:
     import fcntl
     import subprocess
 
@@ -113,17 +117,17 @@ def _start_daemon(directory: int) -> frames.Link:
     os.close(theirs)
     os.close(log)
     try:
-        checked(frames.Link(ours).receive()[1])
+        checked(frames.BlockingChannel(ours).receive()[1])
     except EOFError:
         pass
     finally:
         os.close(ours)
     if link := connect(directory):
         return link
-    raise Failure("the daemon did not start.", f"The reason is in {data_dir}/daemon.log.")
+    raise AgentGuardError("the daemon did not start.", f"The reason is in {data_dir}/daemon.log.")
 
 
-def _send(link: frames.Link, operation: str, fields: dict[str, object]) -> frames.Link:
+def _send(link: frames.BlockingChannel, operation: str, fields: dict[str, object]) -> frames.BlockingChannel:
     try:
         link.say(op=operation, protocol=frames.PROTOCOL, **fields)
     except ConnectionError:
@@ -131,7 +135,7 @@ def _send(link: frames.Link, operation: str, fields: dict[str, object]) -> frame
     return link
 
 
-def begin(operation: str, **fields: object) -> frames.Link:
+def begin(operation: str, **fields: object) -> frames.BlockingChannel:
     """Send a request, to a new daemon if need be. The answer is the caller's to read."""
     fields["bus"] = paths.session_bus(os.environ)
     directory = open_data_dir()
@@ -141,7 +145,7 @@ def begin(operation: str, **fields: object) -> frames.Link:
         os.close(directory)
 
 
-def _result(link: frames.Link) -> Any:
+def _result(link: frames.BlockingChannel) -> Any:
     try:
         return answer(link)["value"]
     finally:

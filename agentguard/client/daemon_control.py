@@ -40,7 +40,7 @@ def stop(*, if_idle: bool, on_tasks: Callable[[int], None] | None = None) -> int
     return 0
 
 
-def look(operation: str, **fields: Any) -> frames.Link | None:
+def look(operation: str, **fields: Any) -> frames.BlockingChannel | None:
     """As `connection.begin`, but None unless a daemon runs and is not being stopped."""
     if not connection.is_running():
         return None

@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl, unquote_to_bytes
 from agentguard.credentials.secrets import MIN_SEARCHED, Secret
 from agentguard.policy import globs
 from agentguard.policy.hosts import HostPattern
-from agentguard.policy.requests import READINGS, Request
+from agentguard.policy.requests import READINGS, RequestFacts
 from agentguard.policy.schema import Credential
 from agentguard.proxy.http.http1 import Headers
 
@@ -28,11 +28,11 @@ _LIKE_A_KEY = re.compile(rb"(?=[\w-]{0,64}[0-9])[\w-]{20}")
 _SCHEME = re.compile(rb'(?:[A-Za-z-]{1,19} +)?(?:[A-Za-z_]{1,19}=)?"?')
 
 
-class Foreign(Exception):
+class ForeignCredentialError(Exception):
     """Its text says where the stranger's key is."""
 
 
-class Keyed(NamedTuple):
+class InjectedHeaders(NamedTuple):
     headers: Headers
     used: dict[Secret, str]
     undo: dict[bytes, bytes]  # what to replace in the reply, and by what
@@ -68,7 +68,7 @@ def carries(secret: Secret, path: bytes, headers: Headers) -> bool:
     return any(value.encode() in text for value in secret.values)
 
 
-def is_for(only: Sequence[str], request: Request) -> bool:
+def is_for(only: Sequence[str], request: RequestFacts) -> bool:
     """Whether a credential that is `only` for these places may go with the request, however its path is read."""
     places = (place.partition("/") for place in only)
     patterns = [f"/{path}" for host, _, path in places if HostPattern.parse(host).matches(request.target, None)]
@@ -77,7 +77,9 @@ def is_for(only: Sequence[str], request: Request) -> bool:
     )
 
 
-async def made_real(headers: Headers, query: str, known: Sequence[tuple[Secret, Credential]], *, tls: bool) -> Keyed:
+async def made_real(
+    headers: Headers, query: str, known: Sequence[tuple[Secret, Credential]], *, tls: bool
+) -> InjectedHeaders:
     """Raises Foreign. Without `tls` nothing is made real."""
     carriers = HEADERS | {one.header.lower().encode() for _, one in known if one.header}
     placeholders = {secret.placeholder.encode(): secret for secret, _ in known if not is_lent(secret)}
@@ -88,13 +90,15 @@ async def made_real(headers: Headers, query: str, known: Sequence[tuple[Secret, 
     strict = not any(one.other_keys for _, one in known)
     for parameter, text in parse_qsl(query.replace(";", "&")) if strict and query else ():
         if parameter.lower() in PARAMETERS and text.encode() not in placeholders and _LIKE_A_KEY.search(text.encode()):
-            raise Foreign(f"the parameter {parameter}")
-    keyed = Keyed([(b"Accept-Encoding", b"identity")] if tls else [], {}, {}, any(one.may_change for one, _ in known))
+            raise ForeignCredentialError(f"the parameter {parameter}")
+    keyed = InjectedHeaders(
+        [(b"Accept-Encoding", b"identity")] if tls else [], {}, {}, any(one.may_change for one, _ in known)
+    )
     for name, value in headers:
         # Some servers read an underscore in a header's name as a dash.
         if not {name.lower(), name.lower().replace(b"_", b"-")}.isdisjoint(carriers):
             if strict and value and value.lower() != b"bearer" and not _is_ours(value, ours):
-                raise Foreign(f"the header {name.decode()}")
+                raise ForeignCredentialError(f"the header {name.decode()}")
             keyed.headers.append((name, await _swapped(value, placeholders, keyed) if tls else value))
         # A session's cookie is a key too. No client of an API needs one, but many send back what they were given.
         elif not (strict and name.lower() == b"cookie") and not (tls and name.lower() in _OBSCURING):
@@ -114,7 +118,7 @@ def _in_base64(text: bytes) -> Iterator[bytes]:
         yield base64.b64encode(bytes(before) + text)[(0, 2, 3)[before] : (before + len(text)) * 4 // 3]
 
 
-async def _swapped(value: bytes, placeholders: dict[bytes, Secret], keyed: Keyed) -> bytes:
+async def _swapped(value: bytes, placeholders: dict[bytes, Secret], keyed: InjectedHeaders) -> bytes:
     pair = basic(value)
     real = pair or value
     for placeholder, secret in placeholders.items():

@@ -4,7 +4,7 @@ import sys
 
 import keyring
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 _SERVICE = "agentguard"
 
@@ -25,8 +25,8 @@ def remove(name: str) -> bool:
     return found
 
 
-def _unusable(error: Exception) -> Failure:
-    return Failure(
+def _unusable(error: Exception) -> AgentGuardError:
+    return AgentGuardError(
         f"cannot use the keyring ({type(error).__name__}): it is locked, or this session has no Secret Service.",
         "Unlock GNOME Keyring, KWallet or KeePassXC. Without one, use a file: or command: source.",
     )

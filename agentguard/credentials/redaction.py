@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 
-class Swapper:
+class StreamReplacer:
     """Replaces texts in a stream, also across its pieces."""
 
     def __init__(self, replacements: Mapping[bytes, bytes]) -> None:
@@ -37,7 +37,7 @@ def _start_of_prefix(data: bytes, text: bytes) -> int:
     return len(data) if at < 0 else at
 
 
-class Scrubber(Swapper):
+class ResponseRedactor(StreamReplacer):
     """For secrets on their way to a sandbox. The length never changes, so neither does any framing around them."""
 
     def __init__(self, replacements: Mapping[bytes, bytes]) -> None:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from urllib.parse import unquote
 
 from agentguard.credentials import sources
-from agentguard.credentials.sources import Missing, Source
-from agentguard.errors import Failure
+from agentguard.credentials.sources import SecretNotFoundError, Source
+from agentguard.errors import AgentGuardError
 from agentguard.policy.schema import Policy
 
 # Some programs check the kind of key by its start, which is public.
@@ -80,7 +80,7 @@ class Secret:
 
     async def _read(self, read: Callable[[], str]) -> None:
         """A source that fails for a moment leaves the last value in use."""
-        with contextlib.suppress(Missing, OSError):
+        with contextlib.suppress(SecretNotFoundError, OSError):
             if _VALID.fullmatch(value := await asyncio.to_thread(read)) and value != self.value():
                 self.values.append(value)
         self._read_at = time.monotonic()
@@ -91,7 +91,7 @@ def read(name: str, text: str, env: Mapping[str, str], placeholder: str | None, 
     source = sources.find(text, env, more)
     if not _VALID.fullmatch(value := source.read()):
         place = f"the command of {name}" if text.startswith("command:") else text
-        raise Failure(
+        raise AgentGuardError(
             f"the secret in {place} has a line break or a character that no header can carry.",
             "Set it to the key alone.",
         )
@@ -110,13 +110,13 @@ def gather(
             try:
                 found[name] = read(name, text, env, placeholders.get(name), more)
                 break
-            except Missing as error:
+            except SecretNotFoundError as error:
                 missing.append(error)
         if name in found:
             if len(found[name].value()) < MIN_SEARCHED:
                 notices.append(f"{name} is too short to tell from other text, so replies are not searched for it.")
         elif credential.required:
-            raise Failure(
+            raise AgentGuardError(
                 f"no key for {', '.join(credential.hosts)}: {missing[0].why}.",
                 f"{missing[0].fix}, and run again. The key stays outside the sandbox.",
             )
@@ -129,7 +129,7 @@ def files(known: Iterable[Secret]) -> list[str]:
     return [path for secret in known if secret.source for path in secret.source.files]
 
 
-def disguise(text: str, known: Iterable[Secret]) -> str:
+def redact(text: str, known: Iterable[Secret]) -> str:
     """With placeholders for the secrets, also where they are escaped as in a URL."""
     for secret in known:
         if len(value := secret.value()) >= MIN_SEARCHED:

@@ -16,7 +16,7 @@ COMMAND_SECONDS = 60  # enough to unlock a password manager
 _MAX_BYTES = 1 << 16
 
 
-class Missing(Exception):
+class SecretNotFoundError(Exception):
     def __init__(self, why: str, fix: str) -> None:
         super().__init__(why)
         self.why = why
@@ -45,7 +45,7 @@ class Source:
         return {}
 
 
-class Variable(Source):
+class EnvSource(Source):
     lasts = math.inf
 
     def __init__(self, name: str, env: Mapping[str, str]) -> None:
@@ -53,11 +53,11 @@ class Variable(Source):
 
     def read(self) -> str:
         if not self._value:
-            raise Missing(f"{self._name} is not set", f"export {self._name}=...")
+            raise SecretNotFoundError(f"{self._name} is not set", f"export {self._name}=...")
         return self._value
 
 
-class File(Source):
+class FileSource(Source):
     lasts = 0
 
     def __init__(self, path: str, env: Mapping[str, str]) -> None:
@@ -68,17 +68,17 @@ class File(Source):
         with contextlib.suppress(OSError), open(self.files[0], encoding="utf-8-sig", errors="replace") as file:
             if value := file.read(_MAX_BYTES).strip():
                 return value
-        raise Missing(f"{self._written} is missing or empty", f"Put the key in {self._written}")
+        raise SecretNotFoundError(f"{self._written} is missing or empty", f"Put the key in {self._written}")
 
 
-class Command(Source):
+class CommandSource(Source):
     def __init__(self, script: str, env: Mapping[str, str]) -> None:
         self._argv = ["/bin/sh", "-c", script]
         self._env = dict(env)
 
-    def _missing(self, status: int | None) -> Missing:
+    def _missing(self, status: int | None) -> SecretNotFoundError:
         how = "took too long" if status is None else f"ended with status {status}" if status else "printed nothing"
-        return Missing(f"its command {how}", "Run that command yourself to see why")
+        return SecretNotFoundError(f"its command {how}", "Run that command yourself to see why")
 
     def read(self) -> str:
         """In HOME, so that nothing in a repository has a say. What it writes to stderr may quote the secret."""
@@ -106,7 +106,7 @@ class Command(Source):
         return value
 
 
-class Keyring(Command):
+class KeyringSource(CommandSource):
     """In a process of its own, since the library finds the keyring by the caller's variables."""
 
     def __init__(self, name: str, env: Mapping[str, str]) -> None:
@@ -114,19 +114,19 @@ class Keyring(Command):
         self._name = name
         self._argv = paths.python_command("agentguard.credentials.keyring", name)
 
-    def _missing(self, status: int | None) -> Missing:
+    def _missing(self, status: int | None) -> SecretNotFoundError:
         if status == 0:
-            return Missing(f"the keyring has no {self._name}", f"agentguard secret set {self._name}")
-        return Missing("the keyring is locked, or there is none", "Unlock it from a desktop session")
+            return SecretNotFoundError(f"the keyring has no {self._name}", f"agentguard secret set {self._name}")
+        return SecretNotFoundError("the keyring is locked, or there is none", "Unlock it from a desktop session")
 
 
 Kinds = Mapping[str, Callable[[str, Mapping[str, str]], Source]]
-KINDS: Kinds = {"env": Variable, "file": File, "command": Command, "keyring": Keyring}
+KINDS: Kinds = {"env": EnvSource, "file": FileSource, "command": CommandSource, "keyring": KeyringSource}
 
 
 def find(text: str, env: Mapping[str, str], more: Kinds | None = None) -> Source:
     """`text` is `KIND:PLACE`, and `env` is the caller's."""
     kind, _, place = text.partition(":")
     if not (make := {**KINDS, **(more or {})}.get(kind)):
-        raise Missing(f"{kind}: cannot be used here", "Name another source")
+        raise SecretNotFoundError(f"{kind}: cannot be used here", "Name another source")
     return make(place, env)

@@ -5,7 +5,7 @@ import socket
 from typing import NamedTuple
 
 
-class Origin(NamedTuple):
+class Activation(NamedTuple):
     starter: int | None = None  # a descriptor on which a client waits for an answer
     listener: int | None = None  # the control socket, if systemd has made it
     notify: str | None = None  # the address at which systemd waits

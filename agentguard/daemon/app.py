@@ -9,28 +9,28 @@ from agentguard.daemon.operations.cleanup import Cleanup
 from agentguard.daemon.operations.policies import Policies
 from agentguard.daemon.operations.release import Release
 from agentguard.daemon.operations.review import Review
-from agentguard.daemon.operations.run import Viewing
-from agentguard.daemon.task_manager import Service
-from agentguard.daemon.watchers.audit_listener import Chronicle
-from agentguard.daemon.watchers.auto_checkpoint import Settling
-from agentguard.daemon.watchers.file_changes import Files
-from agentguard.daemon.watchers.held_file_approvals import Releases
+from agentguard.daemon.operations.run import RunOperations
+from agentguard.daemon.task_manager import TaskManager
+from agentguard.daemon.watchers.audit_listener import AuditListener
+from agentguard.daemon.watchers.auto_checkpoint import AutoCheckpointer
+from agentguard.daemon.watchers.file_changes import FileChangeWatcher
+from agentguard.daemon.watchers.held_file_approvals import HeldFileApprovals
 
 
-class Parts:
-    def __init__(self, service: Service) -> None:
+class App:
+    def __init__(self, service: TaskManager) -> None:
         self.service = service
         self.review = Review(service)
         self.release = Release(service)
         self.release.recover()
         self.cleanup = Cleanup(service)
-        self.files = Files(service)
-        self.chronicle = Chronicle(service, self.files)
+        self.files = FileChangeWatcher(service)
+        self.chronicle = AuditListener(service, self.files)
         self.checkpoints = Checkpoints(service)
-        self.settling = Settling(service, self.files, self.checkpoints)
+        self.settling = AutoCheckpointer(service, self.files, self.checkpoints)
         self.policies = Policies(service.database, service.data_dir)
-        self.releases = Releases(service, self.release)
-        self.viewing = Viewing(service, self.cleanup)
+        self.releases = HeldFileApprovals(service, self.release)
+        self.viewing = RunOperations(service, self.cleanup)
 
     def status(self) -> dict[str, Any]:
         service = self.service

@@ -11,23 +11,23 @@ from agentguard.credentials.logins import claude
 from agentguard.daemon.planning import environment
 from agentguard.daemon.planning.sandbox_request import bare_sandbox
 from agentguard.daemon.state.trash import Trash
-from agentguard.errors import Failure
-from agentguard.policy.schema import Env, Network, Policy
+from agentguard.errors import AgentGuardError
+from agentguard.policy.schema import EnvPolicy, NetworkPolicy, Policy
 from agentguard.protocol import frames, guest_messages
-from agentguard.protocol.channel import Channel, ChannelClosed
-from agentguard.proxy.authorizer import Nobody
-from agentguard.proxy.context import Egress, Settings
+from agentguard.protocol.channel import Channel, ChannelClosedError
+from agentguard.proxy.authorizer import NullObserver
+from agentguard.proxy.context import ProxyContext, ProxySettings
 from agentguard.proxy.git_push import Pushes
-from agentguard.proxy.listeners import Doors
+from agentguard.proxy.listeners import Listeners
 from agentguard.proxy.server import Proxy
-from agentguard.proxy.task_group import Jobs
+from agentguard.proxy.task_group import BoundedTaskGroup
 from agentguard.sandbox.base import Backend
-from agentguard.sandbox.mounts.builder import OWN, Wanted
+from agentguard.sandbox.mounts.builder import OWN, MountRequest
 
 _READ_SECONDS = 30
 
 
-class Booth:
+class LoginSandbox:
     def __init__(self, guest: Channel, env: dict[str, str]) -> None:
         self.guest = guest
         self._env = env
@@ -57,31 +57,31 @@ class Booth:
         def hear(kind: int, payload: bytes) -> None:
             content.extend(payload if kind == frames.STDOUT else b"")
             if len(content) > claude.MAX_BYTES:
-                raise ChannelClosed("the login is too large")
+                raise ChannelClosedError("the login is too large")
 
-        with contextlib.suppress(ChannelClosed, TimeoutError):
+        with contextlib.suppress(ChannelClosedError, TimeoutError):
             async with asyncio.timeout(_READ_SECONDS):
                 await self.run(("/bin/sh", "-c", 'exec cat -- "$0"', claude.FILE), hear, {})
             return claude.from_sandbox(bytes(content))
         return None
 
 
-def _narrowed(around: Settings) -> Settings:
+def _narrowed(around: ProxySettings) -> ProxySettings:
     """The user's way to the network, with nothing else that their policy grants."""
     theirs = around.policy.network
-    network = Network(allow=claude.HOSTS, deny=theirs.deny, unknown="deny", resolve=theirs.resolve)
-    policy = Policy(network=network, env=Env(passed=("TERM", "COLORTERM", "NO_COLOR", "LANG"), set=claude.QUIET))
-    return Settings(policy, {}, around.trust, around.upstreams, None, ())
+    network = NetworkPolicy(allow=claude.HOSTS, deny=theirs.deny, unknown="deny", resolve=theirs.resolve)
+    policy = Policy(network=network, env=EnvPolicy(passed=("TERM", "COLORTERM", "NO_COLOR", "LANG"), set=claude.QUIET))
+    return ProxySettings(policy, {}, around.trust, around.upstreams, None, ())
 
 
 async def _no_pushes(*args: object, **kwargs: object) -> NoReturn:
-    raise Failure("nothing is pushed from here.")
+    raise AgentGuardError("nothing is pushed from here.")
 
 
 @contextlib.asynccontextmanager
-async def booth(
-    backend: Backend, trash: Trash, folder: str, around: Settings, env: Mapping[str, str], hidden: tuple[str, ...]
-) -> AsyncIterator[Booth]:
+async def login_sandbox(
+    backend: Backend, trash: Trash, folder: str, around: ProxySettings, env: Mapping[str, str], hidden: tuple[str, ...]
+) -> AsyncIterator[LoginSandbox]:
     """`folder` is its storage, which starts empty and goes with it."""
     settings = _narrowed(around)
     trash.put(folder)
@@ -92,11 +92,11 @@ async def booth(
         settings.trust.write(roots := os.path.join(folder, "roots"))
         covers = environment.trust_files(settings, env, roots)
         storage = os.path.join(folder, "sandbox")
-        wanted = Wanted(env, f"{OWN}/worktree", storage, hidden=hidden, covers=covers, network=True)
+        wanted = MountRequest(env, f"{OWN}/worktree", storage, hidden=hidden, covers=covers, network=True)
         sandbox, view = await stack.enter_async_context(bare_sandbox(backend, wanted))
-        egress = Egress(settings, Nobody())
-        jobs = Jobs(egress.turns)
+        egress = ProxyContext(settings, NullObserver())
+        jobs = BoundedTaskGroup(egress.turns)
         stack.push_async_callback(jobs.close)
         assert sandbox.loopback is not None
-        await Doors(sandbox.loopback, jobs, egress, Proxy(egress, Pushes(egress, _no_pushes, folder))).open()
-        yield Booth(sandbox.channel, environment.variables(settings, env, home=view.home, task="login"))
+        await Listeners(sandbox.loopback, jobs, egress, Proxy(egress, Pushes(egress, _no_pushes, folder))).open()
+        yield LoginSandbox(sandbox.channel, environment.variables(settings, env, home=view.home, task="login"))

@@ -11,10 +11,10 @@ import sys
 import time
 
 from agentguard import __version__
-from agentguard.daemon.activation import Origin
-from agentguard.errors import FAILED, Failure
+from agentguard.daemon.activation import Activation
+from agentguard.errors import FAILED, AgentGuardError
 from agentguard.protocol import frames
-from agentguard.sandbox.registry import Backends
+from agentguard.sandbox.registry import BackendRegistry
 from agentguard.util import coredumps
 
 _OPEN_FILES = 65536
@@ -23,9 +23,9 @@ _GLANCE_SECONDS = 0.5  # for a client that is looking whether there is a daemon
 
 
 def main() -> int:
-    """Arguments: the data directory, and the fields of an `Origin` as JSON."""
+    """Arguments: the data directory, and the fields of an `Activation` as JSON."""
     data_dir = os.path.realpath(sys.argv[1])
-    origin = Origin(**json.loads(sys.argv[2]))
+    origin = Activation(**json.loads(sys.argv[2]))
     starter = origin.starter
     if origin.listener is not None:
         os.set_inheritable(origin.listener, False)
@@ -41,18 +41,18 @@ def main() -> int:
         os.fchmod(directory, 0o700)
         _lock(directory, _LOCK_SECONDS if starter is not None else _GLANCE_SECONDS)
         # The launcher loads while we do.
-        backend = Backends(data_dir)
+        backend = BackendRegistry(data_dir)
         gc.disable()  # modules are never garbage: no time is spent on them, now or later
         from agentguard.daemon import server
 
         gc.freeze()
         gc.enable()
         server.forever(data_dir, directory, backend, origin)
-    except Failure as failure:
+    except AgentGuardError as failure:
         if starter is None:
             print(f"agentguard: {failure.message}\n  Fix: {failure.fix}", file=sys.stderr)
         else:
-            frames.Link(starter).say(**failure.to_message())
+            frames.BlockingChannel(starter).say(**failure.to_message())
         return FAILED
     return 0
 
@@ -76,7 +76,7 @@ def _lock(directory: int, patience: float) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             break
         if time.monotonic() >= deadline:
-            raise Failure(
+            raise AgentGuardError(
                 "another daemon is using the data directory.",
                 "Stop it with `agentguard daemon stop`. "
                 "On a HOME that machines share, give each its own XDG_DATA_HOME.",

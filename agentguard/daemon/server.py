@@ -12,14 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 import uvloop
 
 from agentguard import __version__, paths
-from agentguard.daemon.activation import Origin
-from agentguard.daemon.api.control_socket import Control
-from agentguard.daemon.api.dbus_manager import Buses
-from agentguard.daemon.app import Parts
+from agentguard.daemon.activation import Activation
+from agentguard.daemon.api.control_socket import ControlServer
+from agentguard.daemon.api.dbus_manager import BusManager
+from agentguard.daemon.app import App
 from agentguard.daemon.planning import recovery
 from agentguard.daemon.state.database import Database
 from agentguard.daemon.state.events import Events
-from agentguard.daemon.task_manager import Service
+from agentguard.daemon.task_manager import TaskManager
 from agentguard.protocol import frames
 from agentguard.sandbox.base import Backend
 
@@ -46,7 +46,7 @@ def _start_logging(data_dir: str, *, journal: bool) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", handlers=handlers)
 
 
-def forever(data_dir: str, directory: int, backend: Backend, origin: Origin) -> None:
+def forever(data_dir: str, directory: int, backend: Backend, origin: Activation) -> None:
     _start_logging(data_dir, journal=origin.journal)
     with contextlib.closing(Database(data_dir, Events())) as database:
         recovery.recover(data_dir, database)
@@ -62,16 +62,16 @@ def _bind(address: str) -> socket.socket:
     return listener
 
 
-async def _serve(data_dir: str, address: str, database: Database, backend: Backend, origin: Origin) -> None:
+async def _serve(data_dir: str, address: str, database: Database, backend: Backend, origin: Activation) -> None:
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         loop.add_signal_handler(number, stopping.set)
-    service = Service(data_dir, database, backend)
-    parts = Parts(service)
-    buses = Buses(parts)
-    control = Control(parts, buses, stopping.set)
+    service = TaskManager(data_dir, database, backend)
+    parts = App(service)
+    buses = BusManager(parts)
+    control = ControlServer(parts, buses, stopping.set)
     listening = contextlib.ExitStack()
     listening.enter_context(service.events.listening(parts.releases.on_event))
     listening.enter_context(service.events.listening(buses.on_event))
@@ -85,7 +85,7 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
     logging.info("agentguard %s is serving %s as process %d", __version__, data_dir, os.getpid())
     if origin.starter is not None:
         with contextlib.suppress(BrokenPipeError):
-            frames.Link(origin.starter).say(event="result", value=None)
+            frames.BlockingChannel(origin.starter).say(event="result", value=None)
         os.close(origin.starter)
     origin.report("READY=1")
     if origin.bus and is_called:

@@ -11,29 +11,29 @@ from typing import Any
 from agentguard.daemon import token_refresh
 from agentguard.daemon.export import merging
 from agentguard.daemon.export.receive import export
-from agentguard.daemon.export.worktree_pool import Spares
+from agentguard.daemon.export.worktree_pool import WorktreePool
 from agentguard.daemon.planning import planner
-from agentguard.daemon.planning.request import Request
+from agentguard.daemon.planning.request import StartRequest
 from agentguard.daemon.state import lifecycle
 from agentguard.daemon.state.approvals import Approvals
 from agentguard.daemon.state.audit_writer import Auditor
 from agentguard.daemon.state.database import Database
-from agentguard.daemon.state.disk import Reserve
+from agentguard.daemon.state.disk import DiskReserve
 from agentguard.daemon.state.lifecycle import Event, State
 from agentguard.daemon.state.task import Task, now
 from agentguard.daemon.state.trash import Trash
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.git.repository import BRANCH_PREFIX
 from agentguard.protocol.channel import Channel
 from agentguard.runner import output_log
-from agentguard.runner.host_activity import Pulse
+from agentguard.runner.host_activity import HostActivity
 from agentguard.runner.monitor import Monitor
-from agentguard.runner.task_runner import Session
-from agentguard.runner.terminal import Terminal
+from agentguard.runner.task_runner import TaskRunner
+from agentguard.runner.terminal import TerminalInfo
 from agentguard.sandbox.base import Backend
 
 
-class Service:
+class TaskManager:
     def __init__(self, data_dir: str, database: Database, backend: Backend) -> None:
         self.data_dir = data_dir
         self.mirrors = os.path.join(data_dir, "mirrors")
@@ -42,11 +42,11 @@ class Service:
         self.approvals = Approvals(self.events)
         self.auditor = Auditor(data_dir, database)
         self.backend = backend
-        self._reserve, self._pulse = Reserve(data_dir), Pulse(data_dir)
+        self._reserve, self._pulse = DiskReserve(data_dir), HostActivity(data_dir)
         self.trash = Trash(data_dir)
-        self.spares = Spares(data_dir, self.mirrors, backend, self.trash)
-        self.lender = token_refresh.Lender(data_dir, backend, self.trash)
-        self._sessions: dict[str, Session] = {}
+        self.spares = WorktreePool(data_dir, self.mirrors, backend, self.trash)
+        self.lender = token_refresh.TokenRefresher(data_dir, backend, self.trash)
+        self._sessions: dict[str, TaskRunner] = {}
         # Tasks on their way to a last state: the record in memory, and the job that is done once there.
         self._busy: dict[str, tuple[Task, asyncio.Task[None]]] = {}
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
@@ -79,7 +79,7 @@ class Service:
             self._export(task, Event.EXPORT_AGAIN)
 
     async def _record_completed_merge(self, name: str) -> None:
-        with contextlib.suppress(Failure, OSError):  # the next merge or rm meets that again, and says so
+        with contextlib.suppress(AgentGuardError, OSError):  # the next merge or rm meets that again, and says so
             async with self.exclusive(name) as task:
                 await self.settle_merge(task, roll_back=False)
 
@@ -124,15 +124,15 @@ class Service:
             return task
         close = difflib.get_close_matches(name, [task.name for task in self.database.all()], n=1)
         fix = f"Did you mean {close[0]}?" if close else "See `agentguard ls`."
-        raise Failure(f"there is no task named {name}.", fix)
+        raise AgentGuardError(f"there is no task named {name}.", fix)
 
-    def session(self, name: str) -> Session | None:
+    def session(self, name: str) -> TaskRunner | None:
         return self._sessions.get(name)
 
-    def running(self, name: str, fix: str = "To go on with it: agentguard resume {}") -> Session:
+    def running(self, name: str, fix: str = "To go on with it: agentguard resume {}") -> TaskRunner:
         task, session = self.task(name), self._sessions.get(name)
         if not session or task.state != State.RUNNING:
-            raise Failure(f"{name} is {task.state}, not running.", fix.format(name))
+            raise AgentGuardError(f"{name} is {task.state}, not running.", fix.format(name))
         return session
 
     @contextlib.asynccontextmanager
@@ -145,7 +145,7 @@ class Service:
                 await self.wait(task)
             yield task
 
-    async def create(self, request: Request) -> Session:
+    async def create(self, request: StartRequest) -> TaskRunner:
         """A new task's session. The caller must `prepare` and `start` it, or `abandon` it."""
         planned = await asyncio.to_thread(planner.plan_start, request, self.data_dir, self.database.trusted())
         self._refuse_if_closing()
@@ -155,36 +155,40 @@ class Service:
         self.database.add(planned.task, planned.frozen)
         return self._register(planned)
 
-    async def reopen(self, name: str, request: Request) -> Session:
+    async def reopen(self, name: str, request: StartRequest) -> TaskRunner:
         """The same for a task that has ended."""
         async with self.exclusive(name) as task:
             if name in self._sessions:
-                raise Failure(f"{name} is running already.", f"agentguard attach {name}")
+                raise AgentGuardError(f"{name} is running already.", f"agentguard attach {name}")
             planned = await asyncio.to_thread(
                 planner.plan_resume, task, self.database.frozen(task), request, self.data_dir
             )
             self._refuse_if_closing()
             return self._register(planned)
 
-    def _register(self, planned: planner.Launch) -> Session:
+    def _register(self, planned: planner.LaunchPlan) -> TaskRunner:
         monitor = Monitor(planned, self.database, self.approvals, self.auditor, self._reserve, self._pulse)
-        session = Session(planned, monitor, self.database, self.backend, self.mirrors, self.spares)
+        session = TaskRunner(planned, monitor, self.database, self.backend, self.mirrors, self.spares)
         self._sessions[planned.task.name] = session
         return session
 
     def _check_name_is_free(self, task: Task, branches: frozenset[str]) -> None:
         name, own = task.name, task.branch_name
         if self.database.find(name):
-            raise Failure(f"there is a task named {name} already.", f"Choose another name, or: agentguard rm {name}")
+            raise AgentGuardError(
+                f"there is a task named {name} already.", f"Choose another name, or: agentguard rm {name}"
+            )
         if (bare := BRANCH_PREFIX.rstrip("/")) in branches:
-            raise Failure(
+            raise AgentGuardError(
                 f"the branch {bare} is in the way: git cannot have {own} beside it.",
                 f"Rename it: git branch -m {bare} OTHER-NAME",
             )
         if any(f"{other}/".startswith(f"{own}/") for other in branches):
-            raise Failure(f"the branch {own} exists already.", "Choose another name, or delete that branch.")
+            raise AgentGuardError(f"the branch {own} exists already.", "Choose another name, or delete that branch.")
 
-    async def start(self, session: Session, terminal: Terminal | None, *, joined: bool, viewer: Channel | None) -> None:
+    async def start(
+        self, session: TaskRunner, terminal: TerminalInfo | None, *, joined: bool, viewer: Channel | None
+    ) -> None:
         """Returns once the command runs."""
         lent = await self.lender.lend(session)
         self._refuse_if_closing()
@@ -200,7 +204,7 @@ class Service:
         self._track(session.task, run())
         session.announce()
 
-    async def abandon(self, session: Session) -> None:
+    async def abandon(self, session: TaskRunner) -> None:
         """Give up a session whose command never ran. A new task goes with it; a resumed one stays."""
         await session.abandon()
         self._drop(session)
@@ -211,7 +215,7 @@ class Service:
             task.ended, task.ended_by = now(), "exit"
             self._export(task, Event.END)
 
-    def _drop(self, session: Session) -> None:
+    def _drop(self, session: TaskRunner) -> None:
         del self._sessions[session.task.name]
         session.announce()
 
@@ -240,7 +244,7 @@ class Service:
             await asyncio.wait([self._busy[task.name][1]])
 
     async def output(self, name: str, *, follow: bool) -> AsyncIterator[tuple[int, bytes]]:
-        reader = output_log.Reader(self.task(name).directory)
+        reader = output_log.OutputReader(self.task(name).directory)
         while True:
             session = self._sessions.get(name) if follow else None
             changed = session.changed if session else None
@@ -260,7 +264,7 @@ class Service:
 
     def _refuse_if_closing(self) -> None:
         if self._closing:
-            raise Failure("the daemon is stopping.", "Try again in a moment.")
+            raise AgentGuardError("the daemon is stopping.", "Try again in a moment.")
 
     def _export(self, task: Task, event: Event) -> None:
         self._reserve.give_up_if_tight()

@@ -10,14 +10,14 @@ from collections.abc import AsyncIterator, Callable
 
 from agentguard import paths
 from agentguard.credentials.logins import claude
-from agentguard.credentials.sources import Missing
-from agentguard.daemon.login_sandbox import booth
-from agentguard.daemon.planning.planner import Launch
+from agentguard.credentials.sources import SecretNotFoundError
+from agentguard.daemon.login_sandbox import login_sandbox
+from agentguard.daemon.planning.planner import LaunchPlan
 from agentguard.daemon.state.trash import Trash
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import guest_messages
-from agentguard.protocol.channel import ChannelClosed
-from agentguard.runner.task_runner import Session
+from agentguard.protocol.channel import ChannelClosedError
+from agentguard.runner.task_runner import TaskRunner
 from agentguard.sandbox.base import Backend
 
 RENEW_SECONDS = 120
@@ -30,9 +30,9 @@ _log = logging.getLogger(__name__)
 Turn = Callable[[], contextlib.AbstractAsyncContextManager[object]]
 
 
-class Lender:
+class TokenRefresher:
     def __init__(self, data_dir: str, backend: Backend, trash: Trash) -> None:
-        self.store = claude.Store(data_dir)
+        self.store = claude.LoginStore(data_dir)
         self._backend = backend
         self._trash = trash
         self._renewal: asyncio.Task[None] | None = None
@@ -51,25 +51,25 @@ class Lender:
         if self._renewal:
             await asyncio.wait([self._renewal])
 
-    async def lend(self, session: Session) -> claude.Login | None:
+    async def lend(self, session: TaskRunner) -> claude.Login | None:
         """To a task whose command has not started, if it uses the login."""
-        if not any(isinstance(secret.source, claude.Lent) for secret in session.launch.egress.secrets.values()):
+        if not any(isinstance(secret.source, claude.ExposedToken) for secret in session.launch.egress.secrets.values()):
             return None
         try:
             login = await self._fresh(session.launch, at_start=True)
             if login.expired:
                 fix = f"Check that the task may reach {claude.HOSTS[0]}. {claude.FIX} if it has been revoked."
-                raise Failure("Claude Code's login has expired, and it could not renew it.", fix)
+                raise AgentGuardError("Claude Code's login has expired, and it could not renew it.", fix)
             session.guest.say(_delivery(session, login))
             await guest_messages.expect(session.guest, guest_messages.Prepared)
-        except Missing as error:
-            raise Failure(f"no login for claude: {error.why}.", f"{error.fix}.") from None
-        except ChannelClosed as error:
-            raise Failure(f"cannot put the login in the task's HOME: {error}.", "Start a new task.") from None
+        except SecretNotFoundError as error:
+            raise AgentGuardError(f"no login for claude: {error.why}.", f"{error.fix}.") from None
+        except ChannelClosedError as error:
+            raise AgentGuardError(f"cannot put the login in the task's HOME: {error}.", "Start a new task.") from None
         return login
 
     @contextlib.asynccontextmanager
-    async def lending(self, session: Session, lent: claude.Login | None, turn: Turn) -> AsyncIterator[None]:
+    async def lending(self, session: TaskRunner, lent: claude.Login | None, turn: Turn) -> AsyncIterator[None]:
         """Give a running task each token that follows the one `lent`. `turn` keeps other requests from its guest."""
         job = asyncio.create_task(self._follow(session, lent, turn)) if lent else None
         try:
@@ -78,10 +78,10 @@ class Lender:
             if job:
                 job.cancel()
 
-    async def _follow(self, session: Session, lent: claude.Login, turn: Turn) -> None:
+    async def _follow(self, session: TaskRunner, lent: claude.Login, turn: Turn) -> None:
         while True:
             changed = self._changed
-            with contextlib.suppress(Missing, ChannelClosed, TimeoutError):
+            with contextlib.suppress(SecretNotFoundError, ChannelClosedError, TimeoutError):
                 if (login := await self._fresh(session.launch, at_start=False)) != lent:
                     request = _delivery(session, login)
                     async with turn(), asyncio.timeout(_GUEST_SECONDS), session.aside(request) as frames:
@@ -90,7 +90,7 @@ class Lender:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(changed.wait(), _LOOK_SECONDS)
 
-    async def _fresh(self, launch: Launch, *, at_start: bool) -> claude.Login:
+    async def _fresh(self, launch: LaunchPlan, *, at_start: bool) -> claude.Login:
         """One renewal at a time, which no task's end cuts short: its refresh token is spent."""
         login = self.store.load()
         may_try = (at_start and login.expired) or time.monotonic() - self._failed_at >= _PAUSE_SECONDS
@@ -100,21 +100,21 @@ class Lender:
             await asyncio.wait([self._renewal])
         return self.store.load()
 
-    async def _renew(self, old: claude.Login, launch: Launch) -> None:
+    async def _renew(self, old: claude.Login, launch: LaunchPlan) -> None:
         env, new = dict(launch.frozen.env), None
         # The refresh token is not for a program that the repository holds.
         folders = filter(os.path.isabs, env.get("PATH", os.defpath).split(":"))
         env["PATH"] = ":".join(f for f in folders if not paths.is_within(os.path.realpath(f), launch.task.repository))
         hidden = (launch.task.repository, *launch.frozen.hidden)
         try:
-            async with booth(self._backend, self._trash, self._renewing, launch.egress, env, hidden) as inside:
+            async with login_sandbox(self._backend, self._trash, self._renewing, launch.egress, env, hidden) as inside:
                 async with asyncio.timeout(RENEW_SECONDS):
                     await inside.run(claude.SIGN_IN, lambda *_: None, old.renewal())
                 # Whatever its status: it may have failed only after it had stored the new tokens.
                 new = await inside.login()
             if new and self.store.load() == old:  # else the user has signed in or out meanwhile
                 self.keep(new)
-        except (Failure, Missing, ChannelClosed, OSError) as error:
+        except (AgentGuardError, SecretNotFoundError, ChannelClosedError, OSError) as error:
             _log.warning("Claude Code could not renew its login: %r", error)
         finally:
             self._renewal = None
@@ -122,5 +122,5 @@ class Lender:
                 self._failed_at = time.monotonic()
 
 
-def _delivery(session: Session, login: claude.Login) -> dict[str, object]:
+def _delivery(session: TaskRunner, login: claude.Login) -> dict[str, object]:
     return {"op": "home", "home": session.view.home, "files": login.lent()}

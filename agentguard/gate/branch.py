@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import replace
 
-from agentguard.git.command import Git, GitFailure
+from agentguard.git.command import Git, GitCommandError
 from agentguard.git.repository import BRANCH_PREFIX, read_optional
 from agentguard.git.working_copy import unfinished_operation
 
@@ -19,7 +19,7 @@ def holders(user: Git, commit: str) -> list[str]:
     """The refs from which a commit can be reached."""
     try:
         return list(filter(None, user.run("for-each-ref", "--format=%(refname)", f"--contains={commit}").split("\n")))
-    except GitFailure:
+    except GitCommandError:
         return []  # the commit is gone, or the whole repository
 
 
@@ -71,5 +71,5 @@ def has_own_work(user: Git, path: str) -> bool:
         entries = opened.run("status", "--porcelain", "-z", "--untracked-files=normal", "--ignored=matching")
         edited = not all(map(_REMADE.fullmatch, entries.split("\0")[:-1]))
         return edited or bool(unfinished_operation(opened)) or not holders(opened, "HEAD")
-    except GitFailure:
+    except GitCommandError:
         return True

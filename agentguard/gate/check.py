@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import pygit2
 from pygit2.enums import FileMode
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.gate import clean_filters, review_warnings
 from agentguard.gate.protected_paths import Patterns, Rule, fold, listed, literal
 from agentguard.gate.python_imports import ImportRoot
@@ -35,7 +35,7 @@ _RESTORE_MESSAGE = b"Keep protected paths as the user has accepted them\n\nagent
 
 
 @dataclass(frozen=True)
-class Terms:
+class GateRules:
     """What a task's work is judged against."""
 
     base: str | None
@@ -50,11 +50,11 @@ class Terms:
     has_commit: Callable[[str, str], bool] = lambda path, oid: False
     imports: Sequence[ImportRoot] = ()
     root_is_on_path: bool = False
-    clean_filters: clean_filters.Filters | None = None
+    clean_filters: clean_filters.CleanFilters | None = None
 
 
 @dataclass(frozen=True)
-class Verdict:
+class GateResult:
     tip: str
     start: str  # the tree that the work builds on: the base's, with what it has merged of trusted commits
     commits: int
@@ -67,14 +67,14 @@ def _sound_objects() -> Iterator[None]:
     try:
         yield
     except (pygit2.GitError, KeyError, ValueError) as error:
-        raise Failure(f"an object is missing or damaged: {error}") from None
+        raise AgentGuardError(f"an object is missing or damaged: {error}") from None
 
 
-def vet(store: Git, tip: str, terms: Terms) -> Verdict:
+def check_commits(store: Git, tip: str, terms: GateRules) -> GateResult:
     own = lines([tip, *(f"^{oid}" for oid in (terms.base, *terms.trusted) if oid)])
     rows = store.run("rev-list", "--topo-order", "--reverse", "--parents", "--stdin", stdin=own).splitlines()
     if len(rows) > MAX_COMMITS:
-        raise Failure(f"it has more than {MAX_COMMITS} new commits")
+        raise AgentGuardError(f"it has more than {MAX_COMMITS} new commits")
     with _sound_objects():
         gate = _Gate(store, terms)
         for oid, *parents in map(str.split, rows):
@@ -84,10 +84,10 @@ def vet(store: Git, tip: str, terms: Terms) -> Verdict:
         vetted = gate.pass_tip(tip, accepted)
         flagged = review_warnings.flagged(gate.trees, accepted[0], gate.trees.of_commit(vetted), gate.held)
         commits = len(rows) + (vetted != passed)
-        return Verdict(vetted, str(accepted[0].oid), commits, dict(sorted(gate.held.items())), flagged)
+        return GateResult(vetted, str(accepted[0].oid), commits, dict(sorted(gate.held.items())), flagged)
 
 
-def would_hold(store: Git, commit: str, terms: Terms, also: str | None = None) -> dict[str, str]:
+def would_hold(store: Git, commit: str, terms: GateRules, also: str | None = None) -> dict[str, str]:
     """What the gate holds of one commit's tree, whatever history led to it. What `also` has may stay."""
     with _sound_objects():
         gate = _Gate(store, terms)
@@ -96,14 +96,14 @@ def would_hold(store: Git, commit: str, terms: Terms, also: str | None = None) -
         return gate.held
 
 
-def _caught_up_with(store: Git, tip: str, terms: Terms) -> list[str]:
+def _caught_up_with(store: Git, tip: str, terms: GateRules) -> list[str]:
     """The trusted commits beyond the base that `tip` has merged. It may hold what they hold."""
     merged = store.attempt("merge-base", "--all", tip, *terms.trusted).stdout.decode() if terms.trusted else ""
     return [oid for oid in merged.split() if not terms.base or not store.is_ancestor(oid, terms.base)]
 
 
 class _Gate:
-    def __init__(self, store: Git, terms: Terms) -> None:
+    def __init__(self, store: Git, terms: GateRules) -> None:
         self.held: dict[str, str] = {}
         self.trees = Trees(store.directory)
         self._terms = terms

@@ -17,10 +17,10 @@ from typing import IO, Any
 import msgspec
 from pygit2.enums import FileMode
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.gate.trees import Node, Trees
-from agentguard.git.command import Git, GitFailure
-from agentguard.git.temp_repo import JOURNAL, Scratch
+from agentguard.git.command import Git, GitCommandError
+from agentguard.git.temp_repo import JOURNAL, TempRepo
 from agentguard.git.working_copy import folders_of
 from agentguard.util import atomic
 
@@ -42,12 +42,12 @@ class Journal(msgspec.Struct, kw_only=True):
 
 
 @contextlib.contextmanager
-def workspace(user: Git, directory: str, *stores: str) -> Iterator[Scratch]:
+def workspace(user: Git, directory: str, *stores: str) -> Iterator[TempRepo]:
     """Make a scratch repository that outlives the block if it holds a journal."""
     if not os.path.exists(journal := os.path.join(directory, JOURNAL)):
         shutil.rmtree(directory, ignore_errors=True)
     try:
-        yield Scratch(user, directory, stores)
+        yield TempRepo(user, directory, stores)
     finally:
         if not os.path.exists(journal):
             shutil.rmtree(directory, ignore_errors=True)
@@ -69,7 +69,7 @@ def in_the_way(git: Git, trees: Trees, before: Node, after: Node, edited: Collec
 
 
 def run(
-    bench: Scratch,
+    bench: TempRepo,
     git: Git,
     *commands: Sequence[str],
     before: str | None,
@@ -99,17 +99,17 @@ def run(
         with _locked(bench.git.directory) as file:
             for command in commands:
                 git.run(*command, stdin=file)
-    except GitFailure as failure:
+    except GitCommandError as failure:
         cause = failure.said.split("\n")
         try:
             roll_back(bench, journal)
-        except (Failure, OSError):
-            raise Failure(
+        except (AgentGuardError, OSError):
+            raise AgentGuardError(
                 f"git could update only some files of {git.directory}: {cause[0]}",
                 "Mend that and run this command again, which first restores those files.",
             ) from None
         said = " ".join(" ".join(cause[:4]).split()).rstrip(".")
-        raise Failure(
+        raise AgentGuardError(
             f"git cannot update {git.directory}: {said}. Nothing was changed.", "Mend that, and try again."
         ) from None
 
@@ -127,14 +127,16 @@ def interrupted(directory: str) -> Journal | None:
         with _locked(directory) as file:
             fields = json.load(file)
         if fields["version"] > FORMAT:
-            raise Failure(
+            raise AgentGuardError(
                 f"{file.name} has format {fields['version']}; this release reads {FORMAT}.", "Upgrade agentguard."
             )
         return msgspec.convert(fields, Journal)
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError):
-        raise Failure(f"{directory}/{JOURNAL} is damaged.", "Check `git status`, and delete that file.") from None
+        raise AgentGuardError(
+            f"{directory}/{JOURNAL} is damaged.", "Check `git status`, and delete that file."
+        ) from None
 
 
 def finish(directory: str) -> None:
@@ -142,7 +144,7 @@ def finish(directory: str) -> None:
         os.unlink(os.path.join(directory, JOURNAL))
 
 
-def is_complete(bench: Scratch, journal: Journal) -> bool:
+def is_complete(bench: TempRepo, journal: Journal) -> bool:
     if journal.moves_head:
         return bench.user.is_ancestor(journal.after, "HEAD") and bench.user.commit("HEAD") != journal.head
     trees = Trees(bench.git.directory)
@@ -150,7 +152,7 @@ def is_complete(bench: Scratch, journal: Journal) -> bool:
     return all(_holds(bench, trees, path, trees.file_at(after, path)) for path in journal.paths)
 
 
-def roll_back(bench: Scratch, journal: Journal) -> None:
+def roll_back(bench: TempRepo, journal: Journal) -> None:
     """Restore the paths that git has written, wholly or in part. What the user has changed since is left alone."""
     trees, git = Trees(bench.git.directory), bench.user
     before, after = trees.of_commit(journal.before), trees.of_commit(journal.after)
@@ -174,7 +176,7 @@ def roll_back(bench: Scratch, journal: Journal) -> None:
     finish(bench.git.directory)
 
 
-def _unstage(bench: Scratch, trees: Trees, journal: Journal, committed: Collection[str]) -> None:
+def _unstage(bench: TempRepo, trees: Trees, journal: Journal, committed: Collection[str]) -> None:
     """git writes the index before it moves HEAD."""
     git, before = bench.checkout, trees.of_commit(journal.before)
     differing = replace(bench.user, env={**bench.user.env, "GIT_INDEX_FILE": bench.user_index}).run(
@@ -202,7 +204,7 @@ def _is_file(git: Git, path: str) -> bool:
     return status is not None and (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode))
 
 
-def _holds(bench: Scratch, trees: Trees, path: str, node: Node | None, *, or_a_start: bool = False) -> bool:
+def _holds(bench: TempRepo, trees: Trees, path: str, node: Node | None, *, or_a_start: bool = False) -> bool:
     """Tell whether the checkout has `node` at `path`, or, with `or_a_start`, the first blocks of it."""
     git = bench.user
     if not node or node.mode == FileMode.COMMIT or not _is_file(git, path):

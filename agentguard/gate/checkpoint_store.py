@@ -12,8 +12,8 @@ from typing import Literal
 
 import msgspec
 
-from agentguard.errors import Failure
-from agentguard.gate.quarantine import Store
+from agentguard.errors import AgentGuardError
+from agentguard.gate.quarantine import Quarantine
 from agentguard.git.mirror import link_or_copy
 from agentguard.protocol.frames import DAMAGED, EMPTY_TREE
 from agentguard.util import atomic
@@ -43,7 +43,7 @@ class Checkpoint(msgspec.Struct, kw_only=True):
     pack: str = ""
 
 
-class Index(msgspec.Struct):
+class CheckpointIndex(msgspec.Struct):
     version: int = FORMAT
     checkpoints: list[Checkpoint] = []
     last: int = 0  # no number is used twice
@@ -53,7 +53,7 @@ class Index(msgspec.Struct):
 
 
 def making_room(old: Sequence[Checkpoint], new: Checkpoint, keep: int, disk: int, spared: Collection[int]) -> set[int]:
-    """The numbers of those that must go. Raises Failure if there can be no room."""
+    """The numbers of those that must go. Raises AgentGuardError if there can be no room."""
     rest = list(old)
 
     def crowding(index: int) -> tuple[bool, bool, float]:
@@ -65,7 +65,7 @@ def making_room(old: Sequence[Checkpoint], new: Checkpoint, keep: int, disk: int
     while len(rest) >= keep or sum(one.bytes for one in (*rest, new)) > disk:
         may_go = (i for i, one in enumerate(rest) if one.number not in spared and (new.kept or not one.kept))
         if (index := min(may_go, key=crowding, default=None)) is None:
-            raise Failure(
+            raise AgentGuardError(
                 f"there is no room for its {new.bytes / 1024**2:.1f}M within checkpoints.disk.",
                 "Have git ignore large files, or raise that for later tasks.",
             )
@@ -73,7 +73,7 @@ def making_room(old: Sequence[Checkpoint], new: Checkpoint, keep: int, disk: int
     return {one.number for one in old} - {one.number for one in rest}
 
 
-class Timeline:
+class CheckpointStore:
     def __init__(self, directory: str, base: str | None, began: datetime.datetime) -> None:
         self.directory = directory
         self.start = Checkpoint(number=0, time=began, cause="start", tip=base, head=base, kept=True)
@@ -81,17 +81,19 @@ class Timeline:
         self._packs = os.path.join(directory, "objects/pack")
         self.index = self._read()
 
-    def _read(self) -> Index:
+    def _read(self) -> CheckpointIndex:
         try:
             with open(self._path, "rb") as file:
                 fields = json.load(file)
             if (version := fields["version"]) > FORMAT:
-                raise Failure(f"{self._path} has format {version}; this release reads {FORMAT}.", "Upgrade agentguard.")
-            return msgspec.convert(fields, Index)
+                raise AgentGuardError(
+                    f"{self._path} has format {version}; this release reads {FORMAT}.", "Upgrade agentguard."
+                )
+            return msgspec.convert(fields, CheckpointIndex)
         except FileNotFoundError:
-            return Index()
+            return CheckpointIndex()
         except (ValueError, KeyError, TypeError):
-            raise Failure(f"{self._path} is damaged.", f"To begin again, move {self.directory} away.") from None
+            raise AgentGuardError(f"{self._path} is damaged.", f"To begin again, move {self.directory} away.") from None
 
     def save(self) -> None:
         os.makedirs(self.directory, exist_ok=True)
@@ -117,7 +119,9 @@ class Timeline:
         for one in [one for one in self.index.checkpoints if one.kept and one is not checkpoint][: 1 - most // 2]:
             one.kept = False
 
-    def add(self, new: Checkpoint, checked: Store, store: Store, keep: int, disk: int, spared: Collection[int]) -> None:
+    def add(
+        self, new: Checkpoint, checked: Quarantine, store: Quarantine, keep: int, disk: int, spared: Collection[int]
+    ) -> None:
         """`checked` has its pack alone, and its large files in `lfs`. `store` is this directory."""
         index, packs = self.index, os.path.join(checked.directory, "objects/pack")
         large = os.path.join(checked.directory, "lfs")
@@ -149,13 +153,13 @@ class Timeline:
         finally:
             self._sweep(self._read())
 
-    def _count(self, one: Checkpoint, store: Store) -> None:
+    def _count(self, one: Checkpoint, store: Quarantine) -> None:
         parent = self.find(one.parent) or self.start
         one.files_changed, one.insertions, one.deletions = store.describe(tree(parent), tree(one))
         if one.head and one.head not in (parent.head, self.start.head):
             one.subject = store.git.run("log", "-1", "--format=%s", one.head)[:200]
 
-    def _sweep(self, saved: Index) -> None:
+    def _sweep(self, saved: CheckpointIndex) -> None:
         """Also what a daemon that was killed has left."""
         used = {one.pack for one in saved.checkpoints}
         for name in os.listdir(self._packs):
@@ -178,7 +182,7 @@ def tree(checkpoint: Checkpoint) -> str:
     return checkpoint.tip or EMPTY_TREE
 
 
-def _is_a_loss(store: Store, before: Checkpoint, after: Checkpoint) -> bool:
+def _is_a_loss(store: Quarantine, before: Checkpoint, after: Checkpoint) -> bool:
     """Whether the git directory, or most of the files, have gone."""
     if DAMAGED in set(after.left) - set(before.left):
         return True

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from agentguard.gate.merge_tree import combine
+from agentguard.gate.merge_tree import merge_trees
 from agentguard.git.command import Git, lines
-from agentguard.git.temp_repo import Scratch
+from agentguard.git.temp_repo import TempRepo
 from agentguard.protocol.frames import EMPTY_TREE
 
 MADE_BY_AGENTGUARD = "agentguard made this commit"
@@ -48,7 +48,7 @@ def without(commits: Iterable[Commit], copies: Iterable[Commit]) -> list[Commit]
     return [one for one in commits if one.authorship not in known]
 
 
-def cherry_pick(bench: Scratch, commits: Sequence[Commit], onto: str) -> tuple[str, list[str]]:
+def cherry_pick(bench: TempRepo, commits: Sequence[Commit], onto: str) -> tuple[str, list[str]]:
     """Return the last copy, and the paths of the conflict that stopped the copying, if one did.
 
     Merge commits are passed over, and so are commits whose changes are there already.
@@ -56,7 +56,7 @@ def cherry_pick(bench: Scratch, commits: Sequence[Commit], onto: str) -> tuple[s
     tree = bench.tree(onto)
     for commit in [one for one in commits if len(one.parents) < 2][:_MAX_COPIED]:
         parent = commit.parents[0] if commit.parents else EMPTY_TREE
-        picked, conflicts = combine(bench, onto, commit.oid, since=parent)
+        picked, conflicts = merge_trees(bench, onto, commit.oid, since=parent)
         if not picked:
             return onto, conflicts
         if picked != tree:
@@ -70,7 +70,7 @@ def cherry_pick(bench: Scratch, commits: Sequence[Commit], onto: str) -> tuple[s
     return onto, []
 
 
-def rebuild(bench: Scratch, commits: Sequence[Commit], onto: str, tree: str, *, merged: Iterable[str] = ()) -> str:
+def rebuild(bench: TempRepo, commits: Sequence[Commit], onto: str, tree: str, *, merged: Iterable[str] = ()) -> str:
     """Copy the commits, and add one for whatever then still differs from `tree`. That one also merges `merged`."""
     tip, _ = cherry_pick(bench, commits, onto)
     others = [oid for oid in merged if not bench.git.is_ancestor(oid, tip)]

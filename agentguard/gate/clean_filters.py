@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from pygit2.enums import FileMode
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.gate.trees import Node, Trees, content_id
-from agentguard.git.command import Git, GitFailure
-from agentguard.git.repository import Setting
+from agentguard.git.command import Git, GitCommandError
+from agentguard.git.repository import GitSetting
 from agentguard.git.working_copy import folders_of
 
 _MAX_ATTRIBUTES_BYTES = 100 * 1024 * 1024  # git reads no larger file
@@ -36,8 +36,8 @@ def _filter_attributes(git: Git, paths: Iterable[str], *options: str) -> dict[st
     return dict(zip(fields[:-1:3], fields[2::3], strict=True))
 
 
-class Filters:
-    def __init__(self, user: Git, config: Iterable[Setting]) -> None:
+class CleanFilters:
+    def __init__(self, user: Git, config: Iterable[GitSetting]) -> None:
         self._user = user
         commands = {one.key: one.value for one in config if re.fullmatch(r"filter\..+\.(clean|process)", one.key)}
         self._drivers = {key[len("filter.") : key.rindex(".")] for key, value in commands.items() if value} - {"lfs"}
@@ -85,7 +85,7 @@ class Filters:
     def clean(self, store: Git, path: str, node: Node, name: str) -> str:
         """Store what the filter makes of a file, and return its content id. The user's repository gets neither."""
         if name not in self._drivers:
-            raise Failure(
+            raise AgentGuardError(
                 f"{path} must pass through the filter {name}, which your git does not have here. Nothing was released.",
                 f"Unlock the repository, or set filter.{name}.clean, and release it again.",
             )
@@ -102,7 +102,7 @@ class Filters:
                 settings["core.attributesFile"] = attributes
             user = self._redirected(directory, settings)
             if _filter_attributes(user, [path])[path] != name:
-                raise Failure(
+                raise AgentGuardError(
                     f"{path} has the filter {name} in the task, and not in your checkout. Nothing was released.",
                     "Check out the branch that the task started from, and release it again.",
                 )
@@ -112,8 +112,8 @@ class Filters:
                 oid = user.run(
                     "hash-object", "-w", "--stdin", f"--path={path}", stdin=unfiltered, timeout=_FILTER_SECONDS
                 )
-            except GitFailure as failure:
-                raise Failure(
+            except GitCommandError as failure:
+                raise AgentGuardError(
                     f"your filter {name} failed on {path}: {failure.said}. Nothing was released.",
                     f"Make filter.{name}.clean work, and release it again.",
                 ) from None

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.gate import check, checkout_update
 from agentguard.gate.merge_selection import Incoming, Selector
 from agentguard.gate.trees import Trees
-from agentguard.gate.update_branch import planted, send
+from agentguard.gate.update_branch import held_after_merge, send
 from agentguard.git.command import Git
-from agentguard.git.temp_repo import Scratch
+from agentguard.git.temp_repo import TempRepo
 from agentguard.git.working_copy import unfinished_operation
 from agentguard.protocol.frames import EMPTY_TREE
 
@@ -26,10 +26,10 @@ class Merged(NamedTuple):
     notices: Sequence[str] = ()
 
 
-def _refusal(what: str, items: Iterable[str], fix: str) -> Failure:
+def _refusal(what: str, items: Iterable[str], fix: str) -> AgentGuardError:
     named = sorted(items)
     more = f" and {len(named) - _MAX_NAMED} more" if len(named) > _MAX_NAMED else ""
-    return Failure(f"{what}: {', '.join(named[:_MAX_NAMED])}{more}. Nothing was changed.", fix)
+    return AgentGuardError(f"{what}: {', '.join(named[:_MAX_NAMED])}{more}. Nothing was changed.", fix)
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class Merger:
     task: str
     branch: str
     vetted: str
-    terms: check.Terms
+    terms: check.GateRules
 
     @property
-    def _bench(self) -> Scratch:
+    def _bench(self) -> TempRepo:
         return self.selector.bench
 
     @property
@@ -115,7 +115,7 @@ class Merger:
 
     def _head(self) -> str | None:
         if operation := unfinished_operation(self._user):
-            raise Failure(f"your checkout is in the middle of a {operation}.", "Finish or abort that first.")
+            raise AgentGuardError(f"your checkout is in the middle of a {operation}.", "Finish or abort that first.")
         return self._user.commit("HEAD")
 
     def _setting(self, key: str) -> str:
@@ -153,7 +153,7 @@ class Merger:
 
     def _check(self, trees: Trees, ours: str | None, result: str, edited: set[str]) -> set[str]:
         """Return the paths that change, unless one is protected or in the way."""
-        if held := planted(self._bench.git, ours, result, self.selector.work.tip, self.vetted, self.terms):
+        if held := held_after_merge(self._bench.git, ours, result, self.selector.work.tip, self.vetted, self.terms):
             raise _refusal(
                 "the result would change protected paths",
                 (f"{path} ({why})" for path, why in held.items()),
@@ -164,7 +164,7 @@ class Merger:
             raise self._in_the_way(blocked)
         return {path for path, _ in trees.changes(before, after)}
 
-    def _in_the_way(self, paths: Iterable[str]) -> Failure:
+    def _in_the_way(self, paths: Iterable[str]) -> AgentGuardError:
         other = f", or leave them uncommitted: agentguard apply {self.task}" if self.selector.work.from_edits else "."
         return _refusal("your local edits are in the way", paths, f"Commit, stash or move them{other}")
 

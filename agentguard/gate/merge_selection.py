@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from agentguard.gate.cherry_pick import list_commits, rebuild, without
-from agentguard.gate.merge_tree import Combined, combine, merge_bases
+from agentguard.gate.merge_tree import MergedTree, merge_bases, merge_trees
 from agentguard.git.command import lines
 from agentguard.git.repository import Repository
-from agentguard.git.temp_repo import Scratch
+from agentguard.git.temp_repo import TempRepo
 
 _MAX_REFLOG = 10_000
 
@@ -39,7 +39,7 @@ class Incoming(NamedTuple):
 
 @dataclass(frozen=True)
 class Selector:
-    bench: Scratch
+    bench: TempRepo
     work: Work
     target: Repository
     started: Repository  # the same repository, with the branch on which the task began as its base
@@ -49,9 +49,9 @@ class Selector:
         git, work = self.bench.git, self.work
         since = self.taken_before(ours)
         if work.from_edits:
-            return Incoming(*combine(self.bench, ours, work.tip, since or work.start), copied=True)
+            return Incoming(*merge_trees(self.bench, ours, work.tip, since or work.start), copied=True)
         merged_before = bool(since and head and work.taken and git.is_ancestor(work.taken, head))
-        plain = combine(self.bench, ours, work.tip, None if merged_before else since)
+        plain = merge_trees(self.bench, ours, work.tip, None if merged_before else since)
         if not head or not work.base:
             return Incoming(*plain, copied=False)
         lacking = self._lacking(head)
@@ -59,7 +59,7 @@ class Selector:
         if not rewritten and (lacking or git.is_ancestor(work.base, work.tip)):
             others = int(git.run("rev-list", "--count", *lacking, f"^{head}")) if lacking else 0
             return Incoming(*plain, copied=not lacking and self._repeats(head), other_commits=others)
-        own = combine(self.bench, ours, work.tip, since or work.start)
+        own = merge_trees(self.bench, ours, work.tip, since or work.start)
         if rewritten:
             return Incoming(*own, copied=plain != own or self._brings_back(work.tip, lacking, head))
         if self._is_part_of(plain, own, ours):
@@ -81,9 +81,9 @@ class Selector:
         if not work.taken or not bench.git.types([work.taken]):
             return None
         then = work.taken_start or (work.base if work.from_edits else None)
-        if combine(bench, ours, work.taken, then).tree != bench.tree(ours):
+        if merge_trees(bench, ours, work.taken, then).tree != bench.tree(ours):
             return None  # the user has undone it since
-        moved = combine(bench, work.taken, work.start, then).tree if then and then != work.start else None
+        moved = merge_trees(bench, work.taken, work.start, then).tree if then and then != work.start else None
         return moved or bench.tree(work.taken)
 
     def _lacking(self, head: str) -> list[str]:
@@ -134,12 +134,12 @@ class Selector:
         marks = git.run("rev-list", "--cherry-mark", "--right-only", f"{head}...{tip}").split()
         return any(f"={oid}" in marks and self.bench.tree(oid) != self.bench.tree(f"{oid}^") for oid in copied)
 
-    def _is_part_of(self, part: Combined, whole: Combined, ours: str) -> bool:
+    def _is_part_of(self, part: MergedTree, whole: MergedTree, ours: str) -> bool:
         """Tell whether `part` changes nothing that `diff` did not show."""
         if not part.tree:
             return not whole.tree
         if whole.tree:
-            return combine(self.bench, whole.tree, part.tree, since=ours).tree == whole.tree
+            return merge_trees(self.bench, whole.tree, part.tree, since=ours).tree == whole.tree
 
         def changed(old: str, new: str) -> set[str]:
             return set(self.bench.git.run("diff-tree", "-r", "-z", "--name-only", old, new).split("\0"))

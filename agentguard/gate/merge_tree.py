@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from agentguard.gate.trees import Trees
 from agentguard.git.command import Git
-from agentguard.git.temp_repo import Scratch
+from agentguard.git.temp_repo import TempRepo
 
 
-class Combined(NamedTuple):
+class MergedTree(NamedTuple):
     tree: str | None  # None if they conflict
     conflicts: list[str]
 
@@ -19,7 +19,7 @@ def merge_bases(git: Git, commit: str, others: Sequence[str]) -> list[str]:
     return git.attempt("merge-base", "--all", commit, *others).stdout.decode().split() if others else []
 
 
-def combine(bench: Scratch, ours: str, theirs: str, since: str | None = None) -> Combined:
+def merge_trees(bench: TempRepo, ours: str, theirs: str, since: str | None = None) -> MergedTree:
     """With `since`, only what each side has changed since that commit or tree counts, whatever their history."""
     if since:
         root = bench.temporary_commit(since)
@@ -28,8 +28,8 @@ def combine(bench: Scratch, ours: str, theirs: str, since: str | None = None) ->
     done = bench.git.attempt("merge-tree", *options, ours, theirs)
     if done.returncode not in (0, 1) or not done.stdout:
         # Before 2.38, git cannot do this. libgit2 can, but for following a directory that was renamed.
-        return Combined(*Trees(bench.git.directory).merge(ours, theirs))
+        return MergedTree(*Trees(bench.git.directory).merge(ours, theirs))
     tree, *conflicts = os.fsdecode(done.stdout).split("\0")[:-1]
     # git moves a file that is in a directory's way to a name that ends in its side's.
     names = {path.removesuffix(f"~{ours}").removesuffix(f"~{theirs}") for path in conflicts}
-    return Combined(None, sorted(names) or ["a renamed directory"]) if done.returncode else Combined(tree, [])
+    return MergedTree(None, sorted(names) or ["a renamed directory"]) if done.returncode else MergedTree(tree, [])

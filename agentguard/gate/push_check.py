@@ -6,18 +6,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import IO
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.gate import check
-from agentguard.gate.quarantine import CHECK_SECONDS, Store
-from agentguard.git.command import GitFailure
+from agentguard.gate.quarantine import CHECK_SECONDS, Quarantine
+from agentguard.git.command import GitCommandError
 from agentguard.git.mirror import history_refs
 from agentguard.policy.pushes import Change
 
 _MAX_HAVES = 256
 
 
-class Pushed:
-    def __init__(self, store: Store, terms: check.Terms) -> None:
+class PushCheck:
+    def __init__(self, store: Quarantine, terms: check.GateRules) -> None:
         self._store = store
         self._git = store.git
         self._terms = terms
@@ -45,8 +45,8 @@ class Pushed:
         with open(self._cut(answer, start), "rb") as pack:
             try:
                 self._git.run("index-pack", "--stdin", "--fix-thin", stdin=pack, timeout=CHECK_SECONDS)
-            except GitFailure:
-                raise Failure("what the remote repository has cannot be read") from None
+            except GitCommandError:
+                raise AgentGuardError("what the remote repository has cannot be read") from None
 
     def change(self, old: str | None, new: str | None) -> Change:
         if not new or not old:
@@ -57,12 +57,12 @@ class Pushed:
     def held(self, new: str, accepted: Sequence[str]) -> dict[str, str]:
         """`accepted` are commits of the remote that may be built on, besides the user's own."""
         if not (tip := self._git.commit(new)):
-            raise Failure("a ref does not lead to a commit that is known here")
+            raise AgentGuardError("a ref does not lead to a commit that is known here")
         terms = replace(self._terms, trusted=[*self._terms.trusted, *accepted])
         if not terms.base or not self._fork(tip, [terms.base]):
             # Another repository than the task's own.
             terms = replace(terms, base=self._fork(tip, accepted), trusted=accepted, ignored=lambda paths: ())
-        verdict = check.vet(self._git, tip, terms)
+        verdict = check.check_commits(self._git, tip, terms)
         if verdict.tip != tip and not verdict.held:
             return {"an earlier commit": "it has a protected or filtered path otherwise than as it was released"}
         return verdict.held

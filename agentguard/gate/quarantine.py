@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import IO, NamedTuple
 
-from agentguard.errors import Failure
-from agentguard.git.command import Git, GitFailure, make_bare, object_count
+from agentguard.errors import AgentGuardError
+from agentguard.git.command import Git, GitCommandError, make_bare, object_count
 from agentguard.git.repository import read_optional
 from agentguard.protocol import frames
 
@@ -26,13 +26,13 @@ _MAX_FIRST = 500  # git tries each of them on each path
 _OID = re.compile(r"[0-9a-f]{40}")
 
 
-class Change(NamedTuple):
+class DiffStat(NamedTuple):
     files: int
     insertions: int
     deletions: int
 
 
-class Store:
+class Quarantine:
     def __init__(self, user: Git, directory: str, history: str) -> None:
         self.directory = directory
         self.history = history
@@ -44,21 +44,21 @@ class Store:
         self.git = replace(own, env={**own.env, "GIT_ALLOC_LIMIT": MAX_UNPACKED_OBJECT})
 
     def receive(self, pack: str, tip: str) -> None:
-        """Take in a pack from a sandbox. Raises Failure, with the reason, unless it is sound and whole."""
+        """Take in a pack from a sandbox. Raises AgentGuardError, with the reason, unless it is sound and whole."""
         self.take(pack)
         if not _OID.fullmatch(tip) or self.git.types([tip]).get(tip) != "commit":
-            raise Failure("its pack lacks the commit that it names")
+            raise AgentGuardError("its pack lacks the commit that it names")
 
     def take(self, pack: str, *, thin: bool = False) -> None:
         with open(pack, "rb", buffering=0) as file:
             if object_count(file) > MAX_PACK_OBJECTS:
-                raise Failure(f"its pack has more than {MAX_PACK_OBJECTS} objects")
+                raise AgentGuardError(f"its pack has more than {MAX_PACK_OBJECTS} objects")
             try:
                 if os.path.getsize(pack):
                     options = (_STRICT, "--fix-thin") if thin else (_STRICT,)
                     self.git.run("index-pack", "--stdin", *options, stdin=file, timeout=CHECK_SECONDS)
-            except GitFailure as failure:
-                raise Failure(f"git refuses its pack: {failure.said}") from None
+            except GitCommandError as failure:
+                raise AgentGuardError(f"git refuses its pack: {failure.said}") from None
 
     def is_same_leftover(self, one: str, other: str) -> bool:
         """Whether both are the commit of uncommitted work, and differ only in their dates."""
@@ -70,11 +70,11 @@ class Store:
         parents, _, subject = self.git.run("log", "--no-walk", "--format=%P;%s", tip).partition(";")
         return parents if subject == frames.LEFTOVER_SUBJECT else tip
 
-    def describe(self, start: str, tip: str) -> Change:
+    def describe(self, start: str, tip: str) -> DiffStat:
         compare = ("diff-tree", "-r", "-z", "--no-renames", "--raw", "--shortstat", start, tip)
         *fields, totals = self.git.run(*compare, timeout=CHECK_SECONDS).split("\0")
         counts = {word: int(number) for number, word in re.findall(r"([0-9]+) (insertion|deletion)", totals)}
-        return Change(len(fields) // 2, counts.get("insertion", 0), counts.get("deletion", 0))
+        return DiffStat(len(fields) // 2, counts.get("insertion", 0), counts.get("deletion", 0))
 
     def write_diff(self, start: str, tip: str, out: IO[bytes], *, first: Sequence[str], stat: bool) -> None:
         """All that differs, with the paths in `first` first."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pygit2
 from pygit2.enums import ConfigLevel, FileMode, ObjectType, Option, RepositoryOpenFlag
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 # A few kilobytes of trees that name one another can stand for billions of paths.
 MAX_VISITS = 5_000_000
@@ -60,7 +60,7 @@ class Trees:
 
     def _load(self, oid: pygit2.Oid | str) -> pygit2.Object:
         if self._store.odb.read_header(oid)[1] > MAX_TREE_OR_COMMIT_BYTES:
-            raise Failure(f"it has a tree or a commit of more than {MAX_TREE_OR_COMMIT_BYTES >> 20} MiB")
+            raise AgentGuardError(f"it has a tree or a commit of more than {MAX_TREE_OR_COMMIT_BYTES >> 20} MiB")
         return self._store[oid]
 
     def of_commit(self, oid: str | None) -> Node:
@@ -140,11 +140,11 @@ class Trees:
         names = {name for name, _ in before.items() ^ after.items()}
         self._visits += len(names)
         if self._visits > MAX_VISITS or prefix.count("/") > MAX_DEPTH:
-            raise Failure(f"its commits change more than {MAX_VISITS} paths, or nest deeper than {MAX_DEPTH}")
+            raise AgentGuardError(f"its commits change more than {MAX_VISITS} paths, or nest deeper than {MAX_DEPTH}")
         for name in sorted(names):
             was, now = before.get(name), after.get(name)
             if len(path := prefix + name) > MAX_PATH:
-                raise Failure(f"it has a path of more than {MAX_PATH} characters")
+                raise AgentGuardError(f"it has a path of more than {MAX_PATH} characters")
             if (was and not was.is_tree) or (now and not now.is_tree):
                 yield path, None if now is None or now.is_tree else now
             if (was and was.is_tree) or (now and now.is_tree):

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.gate import branch, check, checkout_update
 from agentguard.gate.cherry_pick import MADE_BY_AGENTGUARD, Commit, cherry_pick, list_commits, rebuild, without
-from agentguard.gate.merge_tree import combine, merge_bases
-from agentguard.gate.quarantine import Store
+from agentguard.gate.merge_tree import merge_bases, merge_trees
+from agentguard.gate.quarantine import Quarantine
 from agentguard.gate.trees import Trees
 from agentguard.git import working_copy
 from agentguard.git.command import Git, lines, object_count
 from agentguard.git.mirror import history_refs
-from agentguard.git.temp_repo import Scratch, scratch
+from agentguard.git.temp_repo import TempRepo, temp_repo
 
 _UNPACK_LIMIT = 100  # below this many objects git keeps a fetch loose, and so do we
 
@@ -39,7 +39,9 @@ def send(source: Git, user: Git, tip: str, maybe_shared: Iterable[str | None]) -
     user.run("rev-list", "--objects", "--quiet", "--missing=allow-promisor", tip, "--not", "--all")
 
 
-def deliver(store: Store, user: Git, name: str, vetted: str, last: Delivered | None, terms: check.Terms) -> str:
+def deliver(
+    store: Quarantine, user: Git, name: str, vetted: str, last: Delivered | None, terms: check.GateRules
+) -> str:
     """Return the branch's new tip. `last` is the earlier delivery, if the task was resumed or a path released."""
     current = user.commit(f"refs/heads/{name}")
     if last and current and vetted == last.vetted:
@@ -47,11 +49,11 @@ def deliver(store: Store, user: Git, name: str, vetted: str, last: Delivered | N
     if current and user.is_ancestor(vetted, current) and not (last and user.is_ancestor(vetted, last.tip)):
         return vetted  # delivered already, by a daemon that was killed before it could say so
     if current and not last:
-        raise Failure(f"the branch {name} exists, with other commits", f"Rename it: git branch -m {name} NAME")
+        raise AgentGuardError(f"the branch {name} exists, with other commits", f"Rename it: git branch -m {name} NAME")
     send(store.git, user, vetted, [*history_refs(store.history).values(), terms.base])
     tip = vetted
     if last and not user.is_ancestor(current or last.tip, vetted):
-        with scratch(user, os.path.dirname(store.directory), store.directory, store.history) as bench:
+        with temp_repo(user, os.path.dirname(store.directory), store.directory, store.history) as bench:
             tip = _Update(bench, user, name, vetted, last, terms).tip(current)
             send(bench.git, user, tip, [current, vetted])
     _move(store, user, name, current, tip)
@@ -62,12 +64,12 @@ def deliver(store: Store, user: Git, name: str, vetted: str, last: Delivered | N
 class _Update:
     """Works out a branch's tip when the task's new work does not descend from it. No commit may come twice."""
 
-    bench: Scratch
+    bench: TempRepo
     user: Git
     name: str
     vetted: str
     last: Delivered
-    terms: check.Terms
+    terms: check.GateRules
 
     def tip(self, current: str | None) -> str:
         git, vetted, old = self.bench.git, self.vetted, self.last.vetted
@@ -80,7 +82,7 @@ class _Update:
             return self._with_user_commits(vetted) if current else vetted
         if git.is_ancestor(onto, vetted):
             return vetted
-        tree, conflicts = combine(self.bench, onto, vetted, since=old)
+        tree, conflicts = merge_trees(self.bench, onto, vetted, since=old)
         if not tree:
             raise self._conflict(conflicts)
         added = list_commits(git, [onto], [vetted, old, *beneath])
@@ -92,7 +94,7 @@ class _Update:
             tip = rebuild(self.bench, added, vetted, tree)
         else:
             tip = self.bench.commit(tree, [onto, vetted], f"Merge the task's newer work\n\n{MADE_BY_AGENTGUARD}.\n")
-        if held := planted(git, onto, tip, vetted, vetted, self.terms):
+        if held := held_after_merge(git, onto, tip, vetted, vetted, self.terms):
             raise self._conflict(list(held))
         return self._with_user_commits(tip)
 
@@ -116,26 +118,26 @@ class _Update:
             raise self._conflict(conflicts)
         return result
 
-    def _conflict(self, paths: Sequence[str]) -> Failure:
+    def _conflict(self, paths: Sequence[str]) -> AgentGuardError:
         task = self.name.partition("/")[2]
-        return Failure(
+        return AgentGuardError(
             f"it cannot be merged with your own commits on {self.name}, in {', '.join(paths[:10])}",
             f"Have the agent merge them from {branch.USER_REMOTE}/{self.name} (agentguard resume {task}), "
             f"or keep yours under another name: git branch -m {self.name} NAME",
         )
 
 
-def _move(store: Store, user: Git, name: str, old: str | None, new: str) -> None:
+def _move(store: Quarantine, user: Git, name: str, old: str | None, new: str) -> None:
     """Set the branch, unless it has left `old`. Where it is checked out, the files follow."""
     if old and branch.is_being_rebased(user, name):
-        raise Failure(f"{name} is in the middle of a rebase", "Finish or abort that")
+        raise AgentGuardError(f"{name} is in the middle of a rebase", "Finish or abort that")
     update_ref = ("update-ref", "-m", "agentguard: the task's work", f"refs/heads/{name}", new, old or "")
     if not old or not (place := branch.checkout_of(user, name)):
         user.run(*update_ref)
         return
     opened, directory = replace(user, directory=place), os.path.join(os.path.dirname(store.directory), "branch-update")
     if operation := working_copy.unfinished_operation(opened):
-        raise Failure(f"{name} is in the middle of a {operation} in {place}", "Finish or abort that")
+        raise AgentGuardError(f"{name} is in the middle of a {operation} in {place}", "Finish or abort that")
     with checkout_update.workspace(opened, directory, store.directory, store.history) as bench:
         if (journal := checkout_update.interrupted(directory)) and journal.checkout == place:
             checkout_update.roll_back(bench, journal)
@@ -143,7 +145,7 @@ def _move(store: Store, user: Git, name: str, old: str | None, new: str) -> None
         before = trees.of_commit(old)
         edited = {path for path, _ in trees.changes(before, trees.of_tree(bench.snapshot()))}
         if blocked := sorted(checkout_update.in_the_way(opened, trees, before, trees.of_commit(new), edited)):
-            raise Failure(
+            raise AgentGuardError(
                 f"{name} is checked out in {place}, where your edits are in the way: {', '.join(blocked[:10])}",
                 "Commit or stash the edits there",
             )
@@ -152,7 +154,9 @@ def _move(store: Store, user: Git, name: str, old: str | None, new: str) -> None
         checkout_update.finish(directory)
 
 
-def planted(git: Git, ours: str | None, result: str, theirs: str, vetted: str, terms: check.Terms) -> dict[str, str]:
+def held_after_merge(
+    git: Git, ours: str | None, result: str, theirs: str, vetted: str, terms: check.GateRules
+) -> dict[str, str]:
     """What the gate holds of a merge's result. A rename on our side can carry their edit into a hook.
 
     `theirs` is the branch: `vetted`, with any commits of the user's on top.

@@ -11,7 +11,7 @@ from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
 from typing import IO, TypeVar
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.util import atomic, coredumps
 from agentguard.util.search_path import LOADER_VARIABLES, SearchPath
 
@@ -50,7 +50,7 @@ _OVERRIDES = (
 )
 
 
-class GitFailure(Failure):
+class GitCommandError(AgentGuardError):
     def __init__(self, command: str, said: str) -> None:
         self.said = said
         super().__init__(f"git {command} failed: {said}")
@@ -62,7 +62,7 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
             os.killpg(process.pid, signal.SIGKILL)
 
 
-class Leash:
+class GitCanceller:
     """Lets one thread end the git commands that another runs, now and from now on."""
 
     def __init__(self) -> None:
@@ -80,12 +80,12 @@ class Leash:
             _end(process)
 
 
-LEASH: ContextVar[Leash | None] = ContextVar("leash", default=None)
+CANCELLER: ContextVar[GitCanceller | None] = ContextVar("leash", default=None)
 
 
-async def leashed(work: Callable[[], _T]) -> _T:
+async def run_cancellable(work: Callable[[], _T]) -> _T:
     """In a thread. If we are cancelled, its git is ended, and it has returned before we do."""
-    LEASH.set(leash := Leash())
+    CANCELLER.set(leash := GitCanceller())
     thread = asyncio.create_task(asyncio.to_thread(work))
     try:
         return await asyncio.shield(thread)
@@ -99,7 +99,7 @@ def locate(env: Mapping[str, str], directory: str | None = None) -> str:
     """Return the user's git, but never one that a repository supplies. `directory` is in the repository at hand."""
     if program := SearchPath(env, directory).which("git"):
         return program
-    raise Failure("git is not installed.", "Install git 2.31 or newer, outside the repository.")
+    raise AgentGuardError("git is not installed.", "Install git 2.31 or newer, outside the repository.")
 
 
 def lines(items: Iterable[str]) -> bytes:
@@ -141,16 +141,16 @@ class Git:
                 start_new_session=True,
             )
         except OSError as error:
-            raise GitFailure(args[0], f"{error.filename}: {error.strerror}") from None
+            raise GitCommandError(args[0], f"{error.filename}: {error.strerror}") from None
         coredumps.restore_in(process.pid)
         with process:
-            if leash := LEASH.get():
+            if leash := CANCELLER.get():
                 leash.hold(process)
             try:
                 output, errors = process.communicate(stdin if isinstance(stdin, bytes) else None, timeout)
             except subprocess.TimeoutExpired:
                 _end(process)
-                raise GitFailure(args[0], f"it took more than {timeout:.0f} seconds") from None
+                raise GitCommandError(args[0], f"it took more than {timeout:.0f} seconds") from None
         return subprocess.CompletedProcess(command, process.returncode, output, errors)
 
     def run(
@@ -163,7 +163,7 @@ class Git:
         """Git's output without its last newline."""
         done = self.attempt(*args, stdin=stdin, stdout=stdout, timeout=timeout)
         if done.returncode:
-            raise GitFailure(args[0], os.fsdecode(done.stderr).strip()[-2000:] or f"status {done.returncode}")
+            raise GitCommandError(args[0], os.fsdecode(done.stderr).strip()[-2000:] or f"status {done.returncode}")
         return os.fsdecode(done.stdout or b"").removesuffix("\n")
 
     def commit(self, revision: str) -> str | None:
@@ -183,7 +183,7 @@ class Git:
         return {oid: kind for oid, kind in map(str.split, rows.splitlines()) if kind != "missing"}
 
 
-def meanwhile(work: Callable[[], _T]) -> "Future[_T]":
+def submit(work: Callable[[], _T]) -> "Future[_T]":
     """In another thread, since git is mostly waited for."""
     return _ASIDE.submit(copy_context().run, work)
 

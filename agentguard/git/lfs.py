@@ -33,7 +33,7 @@ def is_available(repository: Repository) -> bool:
     return is_used(repository) and bool(shutil.which("git-lfs", path=repository.git.env.get("PATH")))
 
 
-def lend(repository: Repository, history: Git, base: str) -> list[str]:
+def link_large_files(repository: Repository, history: Git, base: str) -> list[str]:
     """Put the base's large files where git-lfs looks beside borrowed objects. Returns notices."""
     if not is_used(repository):
         return []

@@ -16,8 +16,8 @@ from collections.abc import Collection, Mapping
 
 import msgspec
 
-from agentguard.errors import Failure
-from agentguard.git.command import Git, GitFailure, lines, make_bare
+from agentguard.errors import AgentGuardError
+from agentguard.git.command import Git, GitCommandError, lines, make_bare
 from agentguard.git.repository import Repository, read_optional
 from agentguard.util import atomic
 
@@ -43,13 +43,13 @@ class _Manifest(msgspec.Struct):
     layers: list[_Layer] = []
 
 
-def lend_history(mirrors: str, repository: Repository, history: str) -> None:
+def link_history(mirrors: str, repository: Repository, history: str) -> None:
     """Make `history` a bare repository with the user's refs and all that they reach."""
-    lend_objects(mirrors, repository, history)
+    link_objects(mirrors, repository, history)
     write_refs(history, repository.refs)
 
 
-def lend_objects(mirrors: str, repository: Repository, history: str) -> None:
+def link_objects(mirrors: str, repository: Repository, history: str) -> None:
     """Adds to what `history` has."""
     directory = os.path.join(mirrors, hashlib.sha256(os.fsencode(repository.common_dir)).hexdigest()[:24])
     boundaries = {*repository.shallow.split(), *read_optional(os.path.join(history, "shallow")).split()}
@@ -191,8 +191,8 @@ def _complete_base(repository: Repository, packs: str) -> None:
             write_pack(
                 packs, repository.git, (), lines([repository.git.run("rev-parse", f"{base}^{{tree}}"), *objects])
             )
-        except GitFailure as failure:
-            raise Failure(
+        except GitCommandError as failure:
+            raise AgentGuardError(
                 f"this partial clone lacks files of the base commit, and git cannot fetch them:\n{failure.said}",
                 "Connect to its remote, and run again.",
             ) from None

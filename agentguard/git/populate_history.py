@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.git import gitconfig, lfs, mirror
 from agentguard.git.command import Git, lines
 from agentguard.git.repository import Repository, discover
-from agentguard.git.temp_repo import scratch
+from agentguard.git.temp_repo import temp_repo
 from agentguard.git.working_copy import has_edits
 from agentguard.protocol import frames
 
@@ -18,19 +18,21 @@ _EDITS_MESSAGE = "Uncommitted changes that the task started from\n\nagentguard m
 
 
 @dataclass
-class Furnished:
+class PopulatedHistory:
     base: str | None
     submodules: list[dict[str, Any]] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
 
-def furnish(mirrors: str, repository: Repository, history: str, env: Mapping[str, str], *, dirty: bool) -> Furnished:
-    mirror.lend_history(mirrors, repository, history)
-    result = Furnished(_with_edits(repository, history) if dirty else repository.base)
+def populate_history(
+    mirrors: str, repository: Repository, history: str, env: Mapping[str, str], *, dirty: bool
+) -> PopulatedHistory:
+    mirror.link_history(mirrors, repository, history)
+    result = PopulatedHistory(_with_edits(repository, history) if dirty else repository.base)
 
     def complete(parent: Repository, lent: str, base: str, path: str, git_dir: str) -> None:
         own = parent.git.own(lent)
-        result.notices += lfs.lend(parent, own, base)
+        result.notices += lfs.link_large_files(parent, own, base)
         for name, inner_path, oid in _submodules(parent, own, base):
             full_path = os.path.join(path, inner_path)
             if not (inner := _local_clone(parent, inner_path, oid, env)):
@@ -44,7 +46,7 @@ def furnish(mirrors: str, repository: Repository, history: str, env: Mapping[str
             result.submodules.append(
                 {"path": full_path, "git_dir": inner_git_dir, "history": place, "base": oid, "git_files": git_files}
             )
-            mirror.lend_history(mirrors, inner, os.path.join(history, place))
+            mirror.link_history(mirrors, inner, os.path.join(history, place))
             complete(inner, os.path.join(history, place), oid, full_path, inner_git_dir)
 
     if result.base:
@@ -58,7 +60,7 @@ def furnish(mirrors: str, repository: Repository, history: str, env: Mapping[str
 def _with_edits(repository: Repository, history: str) -> str | None:
     """A commit of the checkout as it is. It is in this task's history alone, and not in the mirror."""
     head = repository.base
-    with scratch(repository.git, os.path.dirname(history)) as bench:
+    with temp_repo(repository.git, os.path.dirname(history)) as bench:
         tree = bench.snapshot()
         if head and tree == bench.git.run("rev-parse", f"{head}^{{tree}}"):
             return head
@@ -85,7 +87,7 @@ def _local_clone(parent: Repository, path: str, oid: str, env: Mapping[str, str]
     directory = os.path.join(parent.root, path)
     try:
         found = discover(directory, env, parent.git.umask, oid)
-    except Failure:
+    except AgentGuardError:
         return None
     # Otherwise git has found the parent, or a link has led it somewhere else.
     return found if found.root == directory else None

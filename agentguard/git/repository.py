@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from agentguard.errors import Failure
-from agentguard.git.command import Git, GitFailure, locate, meanwhile
+from agentguard.errors import AgentGuardError
+from agentguard.git.command import Git, GitCommandError, locate, submit
 from agentguard.util.search_path import SearchPath
 
 BRANCH_PREFIX = "agentguard/"
@@ -19,7 +19,7 @@ _HARMLESS = re.compile(
 _REF_FORMAT = "%(objectname) %(refname) %(symref) %(upstream) %(HEAD)"
 
 
-class Setting(NamedTuple):
+class GitSetting(NamedTuple):
     origin: str
     key: str
     value: str
@@ -37,7 +37,7 @@ class Repository:
     refs: Mapping[str, str]  # branches, tags and remote refs, without other tasks' branches
     symbolic_refs: Mapping[str, str]
     task_branches: frozenset[str]
-    config: tuple[Setting, ...]
+    config: tuple[GitSetting, ...]
     shallow: str
 
     def setting(self, key: str) -> str | None:
@@ -70,12 +70,14 @@ def discover(cwd: str, env: Mapping[str, str], umask: int, start: str | None, re
     """`start` names the base commit; None is HEAD. `ref` names the base's branch, if it is known already."""
     git = user_git(env, cwd, umask)
     asked = ("for-each-ref", f"--format={_REF_FORMAT}", "refs/heads", "refs/tags", "refs/remotes")
-    listing, config = meanwhile(functools.partial(git.run, *asked)), meanwhile(functools.partial(read_config, git))
+    listing, config = submit(functools.partial(git.run, *asked)), submit(functools.partial(read_config, git))
     root, common_dir, head = _locate(git, redirected="GIT_DIR" in env)
     git = git if root == cwd else user_git(env, root, umask)
     base = git.commit(start) if start else head
     if start and not base:
-        raise Failure(f"--from {start}: the repository has no such commit.", "Name a branch, a tag or a commit.")
+        raise AgentGuardError(
+            f"--from {start}: the repository has no such commit.", "Name a branch, a tag or a commit."
+        )
 
     refs, symbolic, upstreams = {}, {}, {}
     for row in filter(None, listing.result().split("\n")):
@@ -109,35 +111,35 @@ def _locate(git: Git, *, redirected: bool) -> tuple[str, str, str | None]:
     done = git.attempt("rev-parse", *asked, "--verify", "--quiet", "HEAD^{commit}")
     said = os.fsdecode(done.stderr).strip()
     if "not a git repository" in said and redirected:
-        raise Failure("agentguard does not follow GIT_DIR.", "Run it in a checkout or a linked worktree.")
+        raise AgentGuardError("agentguard does not follow GIT_DIR.", "Run it in a checkout or a linked worktree.")
     if "not a git repository" in said:
-        raise Failure(
+        raise AgentGuardError(
             f"{git.directory} is not in a git repository, and a task works on a copy of one.",
             "Change into a repository, or make one here: git init && git add -A && git commit",
         )
     if "must be run in a work tree" in said:
-        raise Failure(f"{git.directory} is a git directory, not a checkout.", "Change into a checkout.")
+        raise AgentGuardError(f"{git.directory} is a git directory, not a checkout.", "Change into a checkout.")
     if done.returncode not in (0, 1):
-        raise GitFailure("rev-parse", said)
+        raise GitCommandError("rev-parse", said)
     answers = os.fsdecode(done.stdout).removesuffix("\n").split("\n")
     if answers[0].startswith("--"):
-        raise Failure("git is too old.", "Install git 2.31 or newer.")
+        raise AgentGuardError("git is too old.", "Install git 2.31 or newer.")
     if answers[0] != "sha1":
-        raise Failure(
+        raise AgentGuardError(
             f"the repository's object format is {answers[0]}, which the gate cannot read.",
             "Use a SHA-1 repository, git's default.",
         )
     if len(answers) != 4 - done.returncode:
-        raise Failure("the repository's path has a line break in it.", "Rename the directory.")
+        raise AgentGuardError("the repository's path has a line break in it.", "Rename the directory.")
     return os.path.realpath(answers[1]), os.path.realpath(answers[2]), None if done.returncode else answers[3]
 
 
-def read_config(git: Git, *options: str) -> tuple[Setting, ...]:
+def read_config(git: Git, *options: str) -> tuple[GitSetting, ...]:
     fields = git.run("config", *options, "--list", "--show-origin", "-z").split("\0")[:-1]
     settings = []
     for origin, entry in zip(fields[::2], fields[1::2], strict=True):
         key, has_value, value = entry.partition("\n")
-        settings.append(Setting(origin.removeprefix("file:"), key, value if has_value else "true"))
+        settings.append(GitSetting(origin.removeprefix("file:"), key, value if has_value else "true"))
     return tuple(settings)
 
 

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 
-from agentguard.git.command import Git, GitFailure, make_bare
+from agentguard.git.command import Git, GitCommandError, make_bare
 from agentguard.git.repository import read_optional
 
 JOURNAL = "update.json"  # in a scratch repository from which a checkout is being updated
@@ -19,7 +19,7 @@ OWN_IDENTITY = {
 }
 
 
-class Scratch:
+class TempRepo:
     def __init__(self, user: Git, directory: str, stores: tuple[str, ...]) -> None:
         places = user.run("rev-parse", "--path-format=absolute", "--git-common-dir", "--git-path", "index")
         common_dir, self.user_index = places.split("\n")
@@ -58,11 +58,11 @@ class Scratch:
             shutil.copy2(self.user_index, self._index)
         # Status 1: it has passed over something, such as a nested repository without a commit.
         if (done := self.user.attempt("add", "--all", "--ignore-errors")).returncode not in (0, 1):
-            raise GitFailure("add", os.fsdecode(done.stderr).strip())
+            raise GitCommandError("add", os.fsdecode(done.stderr).strip())
         return self.user.run("write-tree")
 
 
 @contextlib.contextmanager
-def scratch(user: Git, parent: str, *stores: str) -> Iterator[Scratch]:
+def temp_repo(user: Git, parent: str, *stores: str) -> Iterator[TempRepo]:
     with tempfile.TemporaryDirectory(prefix="scratch.", dir=parent) as directory:
-        yield Scratch(user, directory, stores)
+        yield TempRepo(user, directory, stores)

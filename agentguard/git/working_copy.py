@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection
 from dataclasses import replace
 
-from agentguard.git.command import Git, GitFailure
+from agentguard.git.command import Git, GitCommandError
 
 _STATE_FILES = {
     "rebase-merge": "rebase",
@@ -42,7 +42,7 @@ def ignored(user: Git, paths: Collection[str]) -> list[str]:
     names = b"".join(os.fsencode(name) + b"\0" for name in set(asked.values()))
     done = user.attempt("check-ignore", "--no-index", "-z", "--stdin", stdin=names)
     if done.returncode not in (0, 1):
-        raise GitFailure("check-ignore", os.fsdecode(done.stderr).strip())
+        raise GitCommandError("check-ignore", os.fsdecode(done.stderr).strip())
     matched = set(os.fsdecode(done.stdout).split("\0"))
     return [path for path in paths if asked[path] in matched or _holds_ignored(user, path)]
 

@@ -8,11 +8,11 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from agentguard.guest.copy_ignored import Carrier
+from agentguard.guest.copy_ignored import IgnoredFileCopier
 from agentguard.guest.fsutil import read_text, remove, walk, write_files
-from agentguard.guest.git import Git
+from agentguard.guest.git import GuestGit
 from agentguard.guest.remote_urls import clean_git_dirs
-from agentguard.protocol.frames import EMPTY_TREE, SUBMODULES, Link
+from agentguard.protocol.frames import EMPTY_TREE, SUBMODULES, BlockingChannel
 
 _ATTRIBUTES = ":(glob)**/.gitattributes"
 
@@ -38,8 +38,8 @@ def submodules(workspace: Mapping[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def git_in(workspace: Mapping[str, Any], **env: str) -> Git:
-    return Git(workspace["git"], workspace["worktree"], workspace["git_dir"], workspace["env"] | env)
+def git_in(workspace: Mapping[str, Any], **env: str) -> GuestGit:
+    return GuestGit(workspace["git"], workspace["worktree"], workspace["git_dir"], workspace["env"] | env)
 
 
 def prepare(request: dict[str, Any]) -> None:
@@ -49,7 +49,7 @@ def prepare(request: dict[str, Any]) -> None:
     if not workspace:  # there is no repository
         return
     branch = {workspace["branch"]: workspace["base"] + "\n"} if workspace["base"] else {}
-    carrier, (spare, made) = Carrier(workspace, request["carry"]), request["spare"] or (None, 0)
+    carrier, (spare, made) = IgnoredFileCopier(workspace, request["carry"]), request["spare"] or (None, 0)
     too_old = bool(spare) and carrier.has_output_since(made)
     _check_out(workspace, {"HEAD": f"ref: {workspace['branch']}\n", **branch}, spare, afresh=too_old)
     check_out_submodules(workspace)
@@ -69,7 +69,7 @@ def check_out_submodules(workspace: Mapping[str, Any]) -> None:
         git_in(inner).run("config", "core.worktree", os.path.relpath(inner["worktree"], inner["git_dir"]))
 
 
-def make_spare(link: Link, request: dict[str, Any]) -> None:
+def make_spare(link: BlockingChannel, request: dict[str, Any]) -> None:
     """The files, their index and the carried directories, and nothing else of git's."""
     workspace = request["workspace"]
     os.nice(19)
@@ -79,7 +79,7 @@ def make_spare(link: Link, request: dict[str, Any]) -> None:
         if entry.name != "index":
             remove(entry.path)
     if request["large"]:
-        carrier = Carrier(workspace, request["carry"])
+        carrier = IgnoredFileCopier(workspace, request["carry"])
         listings = carrier.listings()
         # git reads again, at every status, each file that is no older than the index.
         time.sleep(1)
@@ -138,7 +138,7 @@ def remove_locks(git_dir: str) -> None:
                     os.unlink(os.path.join(folder, name))
 
 
-def reopen(link: Link, request: dict[str, Any]) -> None:
+def reopen(link: BlockingChannel, request: dict[str, Any]) -> None:
     remove_locks(request["workspace"]["git_dir"])
     clean_git_dirs(one["git_dir"] for one in (request["workspace"], *submodules(request["workspace"])))
     link.say(event="prepared")

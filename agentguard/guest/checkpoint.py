@@ -17,22 +17,22 @@ from agentguard.protocol import frames
 from agentguard.protocol.frames import EMPTY_TREE
 
 
-class RefusedError(OSError):
+class RestoreRefusedError(OSError):
     """A restore is refused, and nothing was changed."""
 
 
-def take(link: frames.Link, request: dict[str, Any]) -> None:
+def take(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
     os.umask(0o077)
     with contextlib.closing(_Worktree(link, request)) as worktree:
         worktree.send_unless(request["unless"], request["most"])
 
 
-def restore(link: frames.Link, request: dict[str, Any]) -> None:
+def restore(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
     set_back(link, request)
     link.say(event="prepared")
 
 
-def set_back(link: frames.Link, request: dict[str, Any]) -> None:
+def set_back(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
     os.umask(request["umask"])
     if not request["running"]:
         checkout.remove_locks(request["workspace"]["git_dir"])
@@ -41,7 +41,7 @@ def set_back(link: frames.Link, request: dict[str, Any]) -> None:
 
 
 class _Worktree(Export):
-    def __init__(self, link: frames.Link, request: dict[str, Any]) -> None:
+    def __init__(self, link: frames.BlockingChannel, request: dict[str, Any]) -> None:
         date(request)
         super().__init__(link, request["workspace"])
 
@@ -74,9 +74,9 @@ class _Worktree(Export):
         workspace, git_dir = self._workspace, self._workspace["git_dir"]
         tip, refs = self._look()
         if tip != wanted.get("expected", tip):
-            raise RefusedError("it has changed its files meanwhile")
+            raise RestoreRefusedError("it has changed its files meanwhile")
         if self._own and unexported.has_autostash(self._own):
-            raise RefusedError("an unfinished merge or rebase has stashed changes, which would be lost")
+            raise RestoreRefusedError("an unfinished merge or rebase has stashed changes, which would be lost")
         folder = os.path.join(workspace["history"], wanted.get("folder", "none"))
         self._take_objects(os.path.join(self._scratch, "objects"), folder)
         target, head = wanted["tip"] or EMPTY_TREE, wanted["head"]
@@ -89,7 +89,7 @@ class _Worktree(Export):
         try:
             os.close(os.open(lock, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
         except FileExistsError:
-            raise RefusedError("its git is at work, or has left .git/index.lock behind") from None
+            raise RestoreRefusedError("its git is at work, or has left .git/index.lock behind") from None
         try:
             self._take_objects(os.path.join(git_dir, "objects"), folder)
             ignored = self._ignored()
@@ -134,7 +134,7 @@ class _Worktree(Export):
         top = self._workspace["worktree"]
         saved = set(self._git.run("ls-files", "-z").split("\0"))
         if unsaved := self._too_large & saved:
-            raise RefusedError(f"it would overwrite {min(unsaved)}, which is too large for a checkpoint")
+            raise RestoreRefusedError(f"it would overwrite {min(unsaved)}, which is too large for a checkpoint")
         listing = self._git.run("diff-index", "--cached", "-z", "--diff-filter=D", target).split("\0")
         for meta, added in zip(listing[:-1:2], listing[1::2], strict=True):
             path = added
@@ -147,7 +147,7 @@ class _Worktree(Export):
                     os.path.relpath(f"{folder}/{name}", top) for folder, _, names in in_its_place for name in names
                 ]
             if unsaved := set(found) - saved:
-                raise RefusedError(f"it would overwrite {min(unsaved)}, which git ignores and no checkpoint has")
+                raise RestoreRefusedError(f"it would overwrite {min(unsaved)}, which git ignores and no checkpoint has")
 
     def _write_files(self, target: str, large_files: str) -> None:
         offline = checkout.git_in({**self._workspace, "git_dir": self._scratch}, GIT_LFS_SKIP_SMUDGE="1")

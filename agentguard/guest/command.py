@@ -4,14 +4,14 @@ import os
 from typing import Any
 
 from agentguard.guest import handlers, process_tree, rlimits
-from agentguard.guest.exec_streams import Lanes
+from agentguard.guest.exec_streams import ExecWorkers
 from agentguard.guest.spawn import Streams, spawn
-from agentguard.guest.stdio import Relay, child_signals, forget_child_signals
+from agentguard.guest.stdio import GuestStdio, child_signals, forget_child_signals
 from agentguard.protocol import frames
 from agentguard.util.fds import close_all_but
 
 
-def run(link: frames.Link, request: dict[str, Any]) -> None:
+def run(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
     """With no `argv` there is no command, and the sandbox serves its lanes until it is told to stop."""
     streams = Streams(request)
     with child_signals() as wake:
@@ -20,16 +20,16 @@ def run(link: frames.Link, request: dict[str, Any]) -> None:
             link.say(event="unrunnable", errno=error)
             return
         link.say(event="started")
-        relay = _Command(link, streams, pid, Lanes(request))
+        relay = _Command(link, streams, pid, ExecWorkers(request))
         relay.run(wake)
-        crowd = rlimits.crowd()
+        crowd = rlimits.leftover_processes()
         process_tree.end_all()
         relay.finish()
         link.say(event="exited", status=relay.status, crowd=crowd)
 
 
-class _Command(Relay):
-    def __init__(self, link: frames.Link, streams: Streams, pid: int, lanes: Lanes) -> None:
+class _Command(GuestStdio):
+    def __init__(self, link: frames.BlockingChannel, streams: Streams, pid: int, lanes: ExecWorkers) -> None:
         super().__init__(link, streams, pid)
         self._lanes = lanes
 
@@ -70,7 +70,7 @@ def _answer_aside(request: dict[str, Any]) -> int:
         try:
             forget_child_signals()
             close_all_but(theirs)
-            handlers.answer(frames.Link(theirs), request)
+            handlers.answer(frames.BlockingChannel(theirs), request)
         finally:
             os._exit(0)
     os.close(theirs)

@@ -23,7 +23,7 @@ def _kinds(entries: set[bytes]) -> dict[str, str]:
     return {path: kind for kind, _, _, path in (os.fsdecode(entry).split(" ", 3) for entry in entries)}
 
 
-class Carrier:
+class IgnoredFileCopier:
     def __init__(self, workspace: Mapping[str, Any], wanted: Mapping[str, list[str]]) -> None:
         """`wanted` has, for each path, `link` and its target or `copy` and its source."""
         self._workspace, self._wanted = workspace, wanted

@@ -11,7 +11,7 @@ from typing import Any
 
 from agentguard.guest import exec_worker, process_tree
 from agentguard.guest.stdio import forget_child_signals
-from agentguard.protocol.frames import CHUNK, LANE, LANE_NUMBER, LANE_WINDOW, Link, frame
+from agentguard.protocol.frames import CHUNK, LANE, LANE_NUMBER, LANE_WINDOW, BlockingChannel, frame
 from agentguard.util.fds import close_all_but
 
 
@@ -33,7 +33,7 @@ def _frame(number: int, piece: bytes) -> bytes:
     return frame(LANE, LANE_NUMBER.pack(number) + piece)
 
 
-class Lanes:
+class ExecWorkers:
     def __init__(self, task: dict[str, Any]) -> None:
         """`task` is the request that ran the task's command, whose settings every other command shares."""
         self._task = task
@@ -56,7 +56,7 @@ class Lanes:
         try:
             forget_child_signals()
             close_all_but(fd)
-            exec_worker.serve(Link(fd), self._task)
+            exec_worker.serve(BlockingChannel(fd), self._task)
         finally:
             os._exit(0)
 

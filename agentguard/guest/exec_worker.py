@@ -8,22 +8,22 @@ import signal
 from typing import Any
 
 from agentguard.guest import file_access, process_tree
-from agentguard.guest.python_repl import Cells
+from agentguard.guest.python_repl import PythonRepl
 from agentguard.guest.spawn import Streams, spawn
-from agentguard.guest.stdio import Relay, child_signals
+from agentguard.guest.stdio import GuestStdio, child_signals
 from agentguard.protocol import frames
 
 # What a stop of the task, or a script's `pkill python`, sends to all. Handled, since commands would inherit ignoring.
 _OUTLIVED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGPIPE)
 
 
-def serve(link: frames.Link, task: dict[str, Any]) -> None:
+def serve(link: frames.BlockingChannel, task: dict[str, Any]) -> None:
     os.setsid()  # so that it can have a terminal of its own
     os.umask(task["umask"])
     for number in _OUTLIVED:
         signal.signal(number, lambda *_: None)
     with child_signals() as wake:
-        cells = Cells(link, wake)
+        cells = PythonRepl(link, wake)
         while True:
             cells.idle()
             request = {**task, "terminal": None, "more_env": {}, **link.receive_message()}
@@ -41,7 +41,7 @@ def serve(link: frames.Link, task: dict[str, Any]) -> None:
                 link.say(event="refused", errno=error.errno or errno.EIO)
 
 
-def _execute(link: frames.Link, request: dict[str, Any], wake: int) -> None:
+def _execute(link: frames.BlockingChannel, request: dict[str, Any], wake: int) -> None:
     if request["directory"]:
         request["cwd"] = os.path.normpath(os.path.join(request["cwd"], request["directory"]))
         os.close(os.open(request["cwd"], os.O_PATH | os.O_DIRECTORY))
@@ -51,7 +51,7 @@ def _execute(link: frames.Link, request: dict[str, Any], wake: int) -> None:
         if error:
             link.say(event="unrunnable", errno=error)
             return
-        relay = Relay(link, streams, pid)
+        relay = GuestStdio(link, streams, pid)
         try:
             relay.run(wake)
         except (EOFError, ConnectionError):
@@ -64,7 +64,7 @@ def _execute(link: frames.Link, request: dict[str, Any], wake: int) -> None:
         link.say(event="exited", status=relay.status)
 
 
-def _discard_in_a_fork(link: frames.Link, pipes: list[int]) -> None:
+def _discard_in_a_fork(link: frames.BlockingChannel, pipes: list[int]) -> None:
     """The command has left a process behind, such as a server, which would die at its next line of output."""
     with contextlib.suppress(OSError):
         if os.fork() == 0:

@@ -14,7 +14,7 @@ from typing import Any
 from agentguard.guest import unexported, unfinished
 from agentguard.guest.checkout import known_commits, submodules
 from agentguard.guest.fsutil import read_text, walk, write_files
-from agentguard.guest.git import Git, GitError
+from agentguard.guest.git import GitError, GuestGit
 from agentguard.guest.uncommitted import Uncommitted
 from agentguard.protocol import frames
 
@@ -28,7 +28,7 @@ def date(request: dict[str, Any]) -> None:
     request["workspace"]["env"] |= dates
 
 
-def export(link: frames.Link, request: dict[str, Any]) -> None:
+def export(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
     os.umask(0o077)
     workspace = request["workspace"]
     date(request)
@@ -67,13 +67,13 @@ def _clear_the_way(top: str) -> None:
 
 class Export:
     def __init__(
-        self, link: frames.Link, workspace: dict[str, Any], *, use_git_dir: bool = True, mend: bool = False
+        self, link: frames.BlockingChannel, workspace: dict[str, Any], *, use_git_dir: bool = True, mend: bool = False
     ) -> None:
         self._link = link
         self._workspace = workspace
         self._own: str | None = workspace["git_dir"] if use_git_dir else None
         self._scratch = os.path.join(workspace["scratch"], f"export-{os.urandom(8).hex()}")
-        self._git = Git(workspace["git"], workspace["worktree"], self._scratch, workspace["env"])
+        self._git = GuestGit(workspace["git"], workspace["worktree"], self._scratch, workspace["env"])
         if mend:
             self._git.on_stall = lambda: _clear_the_way(workspace["worktree"])
         self._known = known_commits(workspace["history"], workspace["base"])

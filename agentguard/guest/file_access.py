@@ -22,7 +22,7 @@ def _require_regular(mode: int) -> None:
         raise _refusal(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL)
 
 
-def _read(link: frames.Link, path: str, request: dict[str, Any]) -> None:
+def _read(link: frames.BlockingChannel, path: str, request: dict[str, Any]) -> None:
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
         _require_regular((status := os.fstat(fd)).st_mode)
@@ -38,7 +38,7 @@ def _read(link: frames.Link, path: str, request: dict[str, Any]) -> None:
     link.say(event="done")
 
 
-def _write(link: frames.Link, path: str, request: dict[str, Any]) -> None:
+def _write(link: frames.BlockingChannel, path: str, request: dict[str, Any]) -> None:
     """The file is replaced whole or not at all."""
     if path.endswith("/"):
         raise _refusal(errno.EISDIR)
@@ -64,7 +64,7 @@ def _write(link: frames.Link, path: str, request: dict[str, Any]) -> None:
     link.say(event="done")
 
 
-def _list(link: frames.Link, path: str, request: dict[str, Any]) -> None:
+def _list(link: frames.BlockingChannel, path: str, request: dict[str, Any]) -> None:
     kinds = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
     names = sorted(os.listdir(path))
     for start in range(0, len(names), _BATCH):
@@ -78,7 +78,7 @@ def _list(link: frames.Link, path: str, request: dict[str, Any]) -> None:
     link.say(event="done")
 
 
-HANDLERS: dict[str, Callable[[frames.Link, str, dict[str, Any]], None]] = {
+HANDLERS: dict[str, Callable[[frames.BlockingChannel, str, dict[str, Any]], None]] = {
     "read": _read,
     "write": _write,
     "list": _list,

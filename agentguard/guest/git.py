@@ -14,7 +14,7 @@ class GitError(OSError):
     pass
 
 
-class Git:
+class GuestGit:
     def __init__(self, program: str, worktree: str, git_dir: str, env: Mapping[str, str]) -> None:
         self.on_stall: Callable[[], None] | None = None  # called once, if git is silent for long
         self._program = program if os.path.exists(program) else "git"  # an image may keep its own elsewhere

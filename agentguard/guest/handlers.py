@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from agentguard.guest import checkout, checkpoint, export, home, sync
-from agentguard.protocol.frames import Link
+from agentguard.protocol.frames import BlockingChannel
 
-_Handler = Callable[[Link, dict[str, Any]], None]
+_Handler = Callable[[BlockingChannel, dict[str, Any]], None]
 
 
-def _prepare(link: Link, request: dict[str, Any]) -> None:
+def _prepare(link: BlockingChannel, request: dict[str, Any]) -> None:
     checkout.prepare(request)
     if "restore" in request:  # a fork
         checkpoint.set_back(link, {**request, "running": False})
@@ -28,11 +28,11 @@ HANDLERS: dict[str, _Handler] = {
 }
 
 
-def report_failure(link: Link, error: OSError) -> None:
-    link.say(event="failed", reason=str(error)[-2000:], unchanged=isinstance(error, checkpoint.RefusedError))
+def report_failure(link: BlockingChannel, error: OSError) -> None:
+    link.say(event="failed", reason=str(error)[-2000:], unchanged=isinstance(error, checkpoint.RestoreRefusedError))
 
 
-def answer(link: Link, request: dict[str, Any]) -> None:
+def answer(link: BlockingChannel, request: dict[str, Any]) -> None:
     try:
         HANDLERS[request["op"]](link, request)
     except OSError as error:

@@ -4,10 +4,10 @@ import os
 import tempfile
 from typing import Any
 
-from agentguard.protocol.frames import Link
+from agentguard.protocol.frames import BlockingChannel
 
 
-def replace(link: Link, request: dict[str, Any]) -> None:
+def replace(link: BlockingChannel, request: dict[str, Any]) -> None:
     for name, content in request["files"].items():
         path = os.path.join(request["home"], name)
         os.makedirs(os.path.dirname(path), exist_ok=True)

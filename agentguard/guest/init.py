@@ -4,7 +4,7 @@ import os
 import signal
 
 from agentguard.guest import command, handlers
-from agentguard.protocol.frames import Link
+from agentguard.protocol.frames import BlockingChannel
 
 _ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -20,7 +20,7 @@ def serve(channel_fd: int, *, gvisor: bool = False) -> None:
     for number in _ENDING if gvisor else ():
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    link = Link(channel_fd)
+    link = BlockingChannel(channel_fd)
     try:
         while True:
             request = link.receive_message()

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable, Iterator
 
 from agentguard.guest.copy_ignored import INSTALLED
 from agentguard.guest.fsutil import walk
-from agentguard.guest.git import Git, GitError
+from agentguard.guest.git import GitError, GuestGit
 
 
-def in_ignored(git: Git, worktree: str, directories: Iterable[str]) -> Iterator[str]:
+def in_ignored(git: GuestGit, worktree: str, directories: Iterable[str]) -> Iterator[str]:
     """Yield the repositories with commits of their own. Ignored files are not work, but commits are."""
     for directory in directories:
         if set(directory.split("/")).intersection(INSTALLED):
@@ -32,7 +32,7 @@ def in_untracked(worktree: str, directories: Iterable[str], passed_over: Collect
                 yield path
 
 
-def _has_unpushed_commits(git: Git, git_dir: str) -> bool:
+def _has_unpushed_commits(git: GuestGit, git_dir: str) -> bool:
     try:
         return bool(git.run(f"--git-dir={git_dir}", "rev-list", "-n1", "--all", "--not", "--remotes"))
     except GitError:

@@ -14,15 +14,15 @@ from typing import Any
 
 from agentguard.guest import process_tree
 from agentguard.guest.spawn import Streams, spawn
-from agentguard.guest.stdio import Relay
+from agentguard.guest.stdio import GuestStdio
 from agentguard.protocol import frames
 
 _START = "import sys; exec(sys.stdin.buffer.read(int(sys.argv.pop())))"
 _MAX_ANSWER = frames.LANE_WINDOW // 4
 
 
-class _Interpreter(Relay):
-    def __init__(self, link: frames.Link, streams: Streams, pid: int, control: int) -> None:
+class _Interpreter(GuestStdio):
+    def __init__(self, link: frames.BlockingChannel, streams: Streams, pid: int, control: int) -> None:
         super().__init__(link, streams, pid)
         self.answer = bytearray()
         self.question = bytearray()
@@ -73,8 +73,8 @@ class _Interpreter(Relay):
         self._streams.close()
 
 
-class Cells:
-    def __init__(self, link: frames.Link, wake: int) -> None:
+class PythonRepl:
+    def __init__(self, link: frames.BlockingChannel, wake: int) -> None:
         self._link, self._wake = link, wake
         self._interpreter: _Interpreter | None = None
 

@@ -38,7 +38,7 @@ def enter(limits: dict[str, int | None]) -> None:
         pass
 
 
-def crowd() -> int:
+def leftover_processes() -> int:
     """The processes and threads besides init."""
     count = 0
     for name in os.listdir("/proc"):

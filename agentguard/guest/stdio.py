@@ -37,8 +37,8 @@ def forget_child_signals() -> None:
     signal.set_wakeup_fd(-1)
 
 
-class Relay:
-    def __init__(self, link: frames.Link, streams: Streams, pid: int) -> None:
+class GuestStdio:
+    def __init__(self, link: frames.BlockingChannel, streams: Streams, pid: int) -> None:
         self.status: int | None = None
         self._link = link
         self._streams = streams

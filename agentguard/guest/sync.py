@@ -5,10 +5,10 @@ from typing import Any
 
 from agentguard.guest.checkout import git_in
 from agentguard.guest.fsutil import read_text, write_files
-from agentguard.protocol.frames import Link
+from agentguard.protocol.frames import BlockingChannel
 
 
-def sync(link: Link, request: dict[str, Any]) -> None:
+def sync(link: BlockingChannel, request: dict[str, Any]) -> None:
     workspace = request["workspace"]
     git, git_dir = git_in(workspace), workspace["git_dir"]
     if boundaries := read_text(os.path.join(workspace["history"], "shallow")).split():

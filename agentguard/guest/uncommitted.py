@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from agentguard.guest import nested
-from agentguard.guest.git import Git, GitError
+from agentguard.guest.git import GitError, GuestGit
 
 _STATUS = (
     *("status", "--porcelain=v2", "-z", "--untracked-files=all", "--no-renames", "--ignored=matching"),
@@ -40,7 +40,9 @@ class Changes(NamedTuple):
 
 
 class Uncommitted:
-    def __init__(self, git: Git, worktree: str, git_dir: str, submodules: Collection[str], *, rehash: bool) -> None:
+    def __init__(
+        self, git: GuestGit, worktree: str, git_dir: str, submodules: Collection[str], *, rehash: bool
+    ) -> None:
         """With `rehash`, every file is read, since its times may not show that it was written."""
         self.left: list[str] = []  # what no tree can hold
         self.too_large: set[str] = set()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from agentguard.guest.checkout import git_in, known_commits, submodules
-from agentguard.guest.git import Git
+from agentguard.guest.git import GuestGit
 
 _KINDS = {"heads": "branch", "tags": "tag", "stash": "stash", "notes": "notes"}
 # These hold what a remote has, or commits that an operation has only noted.
@@ -13,12 +13,12 @@ _NOT_WORK = ("remotes", "prefetch", "bisect", "rewritten")
 _AUTOSTASHES = ("MERGE_AUTOSTASH", "rebase-merge/autostash", "rebase-apply/autostash")
 
 
-def has_commits(git: Git, tips: Iterable[str], known: Iterable[str], *options: str) -> bool:
+def has_commits(git: GuestGit, tips: Iterable[str], known: Iterable[str], *options: str) -> bool:
     revisions = "".join((*(f"{tip}\n" for tip in tips), *(f"^{oid}\n" for oid in known)))
     return bool(git.run("rev-list", "-n1", "--stdin", *options, stdin=revisions.encode()))
 
 
-def refs(git: Git, own: Mapping[str, str], carried: set[str]) -> Iterator[str]:
+def refs(git: GuestGit, own: Mapping[str, str], carried: set[str]) -> Iterator[str]:
     for name, oid in own.items():
         if (namespace := name.split("/")[1]) in _NOT_WORK or oid in carried:
             continue

@@ -28,7 +28,7 @@ class OptionSpec(NamedTuple):
         return cls(tuple(match[1].split()), match[2] or "")
 
 
-class Settings(Section, frozen=True):
+class SettingsFilter(Section, frozen=True):
     """What is taken of one settings file. Each is a dotted key, in which `*` stands for any name."""
 
     keep: tuple[str, ...] = ()  # if there are any, nothing else is
@@ -55,13 +55,13 @@ class Agent(Section, frozen=True):
     override: dict[str, str] = field(default_factory=dict)  # merged over both
     copy: tuple[str, ...] = ()
     moved: dict[str, str] = field(default_factory=dict)
-    settings: dict[str, Settings] = field(default_factory=dict)
+    settings: dict[str, SettingsFilter] = field(default_factory=dict)
     harmless: tuple[str, ...] = ()  # variables whose values in settings are no secret
     sources: tuple[str, ...] = ()  # where the agent reads its settings; a later one wins
     aliases: dict[str, str] = field(default_factory=dict)  # from an option or a setting to the setting that it sets
     providers: tuple[Provider, ...] = ()
 
-    def settings_of(self, path: str) -> Settings | None:
+    def settings_of(self, path: str) -> SettingsFilter | None:
         """Return the rules for a copied file, if it holds settings."""
         fitting = (rules for pattern, rules in self.settings.items() if fnmatch.fnmatchcase(path, pattern))
         return self.settings.get(path) or next(fitting, None)

@@ -5,11 +5,11 @@ import shlex
 from collections.abc import Sequence
 
 from agentguard.policy import globs
-from agentguard.policy.schema import Commands
+from agentguard.policy.schema import CommandsPolicy
 from agentguard.policy.verdicts import Question, Verdict
 
 
-def has_rules(commands: Commands) -> bool:
+def has_rules(commands: CommandsPolicy) -> bool:
     return bool(commands.ask or commands.deny) or commands.unknown != "allow"
 
 
@@ -27,7 +27,7 @@ def line_of(path: str, argv: Sequence[str]) -> str:
     return shlex.join([os.path.basename(argv[0] if by_descriptor and argv else path), *argv[1:]])
 
 
-def decide(commands: Commands, path: str, argv: Sequence[str], *, whole: bool) -> Verdict:
+def decide(commands: CommandsPolicy, path: str, argv: Sequence[str], *, whole: bool) -> Verdict:
     """`deny` comes first, then an entry of `allow` that is the very command, then `ask`, and then `allow`."""
     line = line_of(path, argv)
     spellings = [line, " ".join([path, *map(shlex.quote, argv[1:])])]

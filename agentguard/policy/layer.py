@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.policy.schema import CHECKS, FORMAT, NEVER_QUOTED, Policy
 
 MAX_BYTES = 1024 * 1024
@@ -42,7 +42,7 @@ def read(path: str) -> Layer | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        raise Failure(f"cannot read {path}: {error.strerror}.", "Make it a readable file.") from None
+        raise AgentGuardError(f"cannot read {path}: {error.strerror}.", "Make it a readable file.") from None
     return parse(path, content)
 
 
@@ -55,24 +55,24 @@ def encoding_of(content: bytes) -> str:
 @functools.lru_cache(maxsize=32)
 def parse(origin: str, content: bytes) -> Layer:
     if len(content) > MAX_BYTES:
-        raise Failure(f"{origin} is larger than {MAX_BYTES} bytes.", "Check that it is the right file.")
+        raise AgentGuardError(f"{origin} is larger than {MAX_BYTES} bytes.", "Check that it is the right file.")
     try:
         values = tomllib.loads(content.decode(encoding_of(content)))
     except UnicodeDecodeError as error:
         line = content[: error.start].count(b"\n") + 1
-        raise Failure(f"{origin}: line {line} is not UTF-8.", "Save the file as UTF-8.") from None
+        raise AgentGuardError(f"{origin}: line {line} is not UTF-8.", "Save the file as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise Failure(f"{origin} is not valid TOML: {error}.", "Correct that line.") from None
+        raise AgentGuardError(f"{origin} is not valid TOML: {error}.", "Correct that line.") from None
     return Layer(origin, checked(origin, values).values, hashlib.sha256(content).hexdigest())
 
 
 def checked(origin: str, values: dict[str, Any]) -> Layer:
     if isinstance(version := values.get("version"), int) and version > FORMAT:
-        raise Failure(f"{origin} has format {version}; this release reads {FORMAT}.", "Upgrade agentguard.")
+        raise AgentGuardError(f"{origin} has format {version}; this release reads {FORMAT}.", "Upgrade agentguard.")
     try:
         _check(values, _SCHEMA, "", "")
-    except Failure as failure:
-        raise Failure(f"{origin}: {failure.message}", failure.fix) from None
+    except AgentGuardError as failure:
+        raise AgentGuardError(f"{origin}: {failure.message}", failure.fix) from None
     return Layer(origin, values)
 
 
@@ -96,7 +96,7 @@ def _check(value: object, kind: inspect.Type, key: str, rule: str) -> None:
             found = msgspec.json.encode(value).decode()
         elif isinstance(kind, inspect.IntType | inspect.FloatType) and type(value) in (int, float):
             found = str(value)
-        raise Failure(f"{key} cannot be {found}.", f"Make it {_describe(kind)}.")
+        raise AgentGuardError(f"{key} cannot be {found}.", f"Make it {_describe(kind)}.")
     if isinstance(value, dict):
         for name, item in value.items():
             if isinstance(kind, inspect.DictType):
@@ -106,7 +106,7 @@ def _check(value: object, kind: inspect.Type, key: str, rule: str) -> None:
                 _check(item, _field(kind, key, name), join(key, name), join(rule, name))
         for field in kind.fields if isinstance(kind, inspect.StructType) else ():
             if field.required and field.encode_name not in value:
-                raise Failure(f"{key} has no {field.encode_name}.", f"Add it, as {_describe(field.type)}.")
+                raise AgentGuardError(f"{key} has no {field.encode_name}.", f"Add it, as {_describe(field.type)}.")
     elif isinstance(value, list) and isinstance(kind, inspect.VarTupleType):
         for index, item in enumerate(value):
             _check(item, kind.item_type, f"{key}[{index}]", rule)
@@ -123,7 +123,7 @@ def _check_text(text: str, key: str, rule: str) -> None:
     except ValueError as error:
         shown = "the value" if rule in NEVER_QUOTED else repr(text)
         advice = str(error)
-        raise Failure(f"{key}: {shown} is not valid.", f"{advice[:1].upper()}{advice[1:]}.") from None
+        raise AgentGuardError(f"{key}: {shown} is not valid.", f"{advice[:1].upper()}{advice[1:]}.") from None
 
 
 def _fits(value: object, kind: inspect.Type) -> bool:
@@ -165,11 +165,11 @@ def _field(section: inspect.StructType, prefix: str, name: str) -> inspect.Type:
         return fields[name]
     unknown = f"unknown key {join(prefix, name)}."
     if close := difflib.get_close_matches(name.lower(), fields, n=1):
-        raise Failure(unknown, f"The nearest valid key is {join(prefix, close[0])}.")
+        raise AgentGuardError(unknown, f"The nearest valid key is {join(prefix, close[0])}.")
     if elsewhere := [key for key in _keys(_SCHEMA, "") if key.rpartition(".")[2] == name]:
-        raise Failure(unknown, f"The nearest valid key is {elsewhere[0]}.")
+        raise AgentGuardError(unknown, f"The nearest valid key is {elsewhere[0]}.")
     nearest = difflib.get_close_matches(name.lower(), fields, n=1, cutoff=0)[0]
-    raise Failure(unknown, f"The nearest valid key is {join(prefix, nearest)}; all: {', '.join(fields)}.")
+    raise AgentGuardError(unknown, f"The nearest valid key is {join(prefix, nearest)}; all: {', '.join(fields)}.")
 
 
 def _keys(kind: inspect.Type, prefix: str) -> Iterator[str]:

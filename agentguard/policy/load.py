@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from agentguard import paths
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.policy import layer, locked_keys, repo_trust
 from agentguard.policy.agent import REPEATED
 from agentguard.policy.layer import Layer
@@ -116,7 +116,7 @@ def profile_names(env: Mapping[str, str]) -> list[str]:
 def _named_profile(env: Mapping[str, str], name: str) -> list[Layer]:
     if layers := _profile(paths.config_dir(env), name):
         return layers
-    raise Failure(
+    raise AgentGuardError(
         f"there is no profile named {name!r}.",
         f"Use one of {', '.join(profile_names(env))}, or add one in {paths.config_dir(env)}/profiles.",
     )
@@ -189,6 +189,6 @@ def _check_credentials(policy: Policy, layers: list[Layer]) -> None:
     for name, credential in policy.credentials.items():
         origin = next(one.origin for one in reversed(layers) if name in one.values.get("credentials", ()))
         if not credential.hosts:
-            raise Failure(f"{origin}: credentials.{name} has no hosts.", 'Add hosts = ["api.example.com"].')
+            raise AgentGuardError(f"{origin}: credentials.{name} has no hosts.", 'Add hosts = ["api.example.com"].')
         if not credential.sources and credential.required is not False:
-            raise Failure(f"{origin}: credentials.{name} has no source.", f'Add source = "env:{name}".')
+            raise AgentGuardError(f"{origin}: credentials.{name} has no source.", f'Add source = "env:{name}".')

@@ -2,7 +2,7 @@
 
 import copy
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.policy.layer import FLAGS, Layer, leaves
 from agentguard.policy.schema import BACKENDS
 
@@ -31,7 +31,7 @@ def applied(layers: list[Layer]) -> tuple[list[Layer], list[str]]:
                 layers[index] = _without(other, key)
                 if index > place and value not in (own, []):
                     if other.origin == FLAGS:
-                        raise Failure(
+                        raise AgentGuardError(
                             f"the profile {level} fixes {key}.", "Leave the flag out, or use another profile."
                         )
                     notices.append(f"The profile {level} fixes {key}, so that of {other.origin} is ignored.")

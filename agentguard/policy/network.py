@@ -8,8 +8,8 @@ import msgspec
 
 from agentguard.policy import requests
 from agentguard.policy.hosts import WEB_PORTS, HostPattern, Target, is_address, is_loopback, parse_target
-from agentguard.policy.requests import Request
-from agentguard.policy.schema import ACTIONS, Network, RequestRule
+from agentguard.policy.requests import RequestFacts
+from agentguard.policy.schema import ACTIONS, NetworkPolicy, RequestRule
 from agentguard.policy.values import as_table
 from agentguard.policy.verdicts import Question, Verdict, strictest
 
@@ -82,7 +82,7 @@ def describe(rule: msgspec.Struct) -> str:
 class NetworkRules:
     def __init__(
         self,
-        network: Network,
+        network: NetworkPolicy,
         credential_hosts: Mapping[str, Iterable[str]],
         index_credential_hosts: Mapping[str, Iterable[str]] | None = None,
     ) -> None:
@@ -171,13 +171,13 @@ class NetworkRules:
     def reads_bodies(self, target: Target) -> bool:
         return any(rule.graphql_query for rule in self._rules_for(target))
 
-    def request(self, request: Request) -> Verdict:
+    def request(self, request: RequestFacts) -> Verdict:
         if (verdict := self.connection(request.target)).action == "deny":
             return verdict
         rules = dict.fromkeys(requests.first_matches(self._rules_for(request.target), request))
         return strictest([_by_rule(rule, request) if rule else self._without_rule(request) for rule in rules])
 
-    def _without_rule(self, request: Request) -> Verdict:
+    def _without_rule(self, request: RequestFacts) -> Verdict:
         target = request.target
         if allowed := self._allowed(target):
             return allowed
@@ -215,14 +215,14 @@ def _is_plain(path: str) -> bool:
     return requests.loosest(path) == path.lower()
 
 
-def _by_rule(rule: RequestRule, request: Request) -> Verdict:
+def _by_rule(rule: RequestRule, request: RequestFacts) -> Verdict:
     question = _question(request) if rule.action == "ask" else None
     fix = "put a rule that allows it first in network.rules"
     setting = ("network.rules", as_table(rule))
     return Verdict(rule.action, f"network.rules has {describe(rule)}", fix, question=question, setting=setting)
 
 
-def _question(request: Request) -> Question:
+def _question(request: RequestFacts) -> Question:
     question = Question(
         "request",
         str(request),

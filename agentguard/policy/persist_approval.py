@@ -9,7 +9,7 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 from tomlkit.items import AoT
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.policy import layer
 from agentguard.policy.schema import PREPENDED
 from agentguard.util import atomic
@@ -26,16 +26,16 @@ def remember(path: str, grant: dict[str, Any], table: str = "network") -> None:
             with open(real, "rb") as file:
                 old, mode = file.read(), stat.S_IMODE(os.fstat(file.fileno()).st_mode)
             if not os.access(real, os.W_OK):
-                raise Failure(f"cannot add to {path}: it is read-only.", fix)
+                raise AgentGuardError(f"cannot add to {path}: it is read-only.", fix)
         layer.parse(path, old)
         encoding = layer.encoding_of(old)
         new = _edited(old.decode(encoding), grant, table).encode(encoding)
         layer.parse(path, new)  # a file that no longer loads would stop every later task
         atomic.replace(real, new, mode=mode, durable=True)
     except OSError as error:
-        raise Failure(f"cannot add to {path}: {error.strerror}.", fix) from None
+        raise AgentGuardError(f"cannot add to {path}: {error.strerror}.", fix) from None
     except (TOMLKitError, ValueError):
-        raise Failure(f"cannot add to {path} without changing what else it says.", fix) from None
+        raise AgentGuardError(f"cannot add to {path} without changing what else it says.", fix) from None
 
 
 def _edited(text: str, grant: dict[str, Any], table: str) -> str:

@@ -13,7 +13,7 @@ _ESCAPE = re.compile(r"%[0-9A-Fa-f]{2}")
 _UNRESERVED = re.compile(r"[A-Za-z0-9._~-]")
 
 
-class Request(NamedTuple):
+class RequestFacts(NamedTuple):
     target: Target
     tls: bool
     methods: tuple[str, ...]  # the request's own, then any that a header asks the server to take it for
@@ -66,7 +66,7 @@ def _as_written(path: str) -> str:
 READINGS = (normalised, loosest, _as_written)
 
 
-def first_matches(rules: list[RequestRule], request: Request) -> list[RequestRule | None]:
+def first_matches(rules: list[RequestRule], request: RequestFacts) -> list[RequestRule | None]:
     """For each reading of the request, the first of these rules that matches it."""
     found = []
     for reading in READINGS:

@@ -20,7 +20,7 @@ BACKENDS: tuple[str, ...] = get_args(Backend)  # each a stronger boundary than t
 SOURCE_KINDS = ("env", "file", "keyring", "command", "login")
 
 
-class Filesystem(Section, frozen=True):
+class FilesystemPolicy(Section, frozen=True):
     read: tuple[str, ...] = ()
     carry: tuple[str, ...] = ()
     protect: tuple[str, ...] = ()
@@ -29,7 +29,7 @@ class Filesystem(Section, frozen=True):
     keep: bool = True
 
 
-class Env(Section, frozen=True):
+class EnvPolicy(Section, frozen=True):
     passed: tuple[str, ...] = field(default=(), name="pass")
     set: dict[str, str] = field(default_factory=dict)
 
@@ -49,7 +49,7 @@ class PushRule(Section, frozen=True, kw_only=True, omit_defaults=True):
     action: Action
 
 
-class Network(Section, frozen=True):
+class NetworkPolicy(Section, frozen=True):
     allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
     quiet: tuple[str, ...] = ()
@@ -83,12 +83,12 @@ class Credential(Section, frozen=True):
         return any(HostPattern.parse(text).covers(host) for text in self.guarded_hosts)
 
 
-class Approvals(Section, frozen=True):
+class ApprovalsPolicy(Section, frozen=True):
     timeout: str = "60s"
     notify: bool = True
 
 
-class Limits(Section, frozen=True):
+class LimitsPolicy(Section, frozen=True):
     timeout: str | None = None
     memory: str = "75%"
     cpus: Annotated[float, Meta(ge=0.01, le=4096)] | None = None
@@ -98,7 +98,7 @@ class Limits(Section, frozen=True):
     output: str = "64M"
 
 
-class Commands(Section, frozen=True):
+class CommandsPolicy(Section, frozen=True):
     record: bool = True
     allow: tuple[str, ...] = ()
     ask: tuple[str, ...] = ()
@@ -106,22 +106,22 @@ class Commands(Section, frozen=True):
     unknown: Action = "allow"
 
 
-class Checkpoints(Section, frozen=True):
+class CheckpointsPolicy(Section, frozen=True):
     auto: bool = True
     keep: Annotated[int, Meta(ge=4, le=1000)] = 50
     disk: str = "1G"
 
 
-class Audit(Section, frozen=True):
+class AuditPolicy(Section, frozen=True):
     copy: Literal["none", "journald", "syslog"] = "none"
     socket: str | None = None
 
 
-class Terminal(Section, frozen=True):
+class TerminalPolicy(Section, frozen=True):
     clipboard: bool = False
 
 
-class Microvm(Section, frozen=True):
+class MicrovmPolicy(Section, frozen=True):
     image: str = "default"
     vmm: Literal["auto", "firecracker", "qemu"] = "auto"
     emulate: bool = False
@@ -134,17 +134,17 @@ class Policy(Section, frozen=True):
     backend: Backend = "jail"
     fixed: tuple[str, ...] = ()
     setup: str | None = None
-    filesystem: Filesystem = Filesystem()
-    env: Env = field(default_factory=Env)
-    network: Network = field(default_factory=Network)
+    filesystem: FilesystemPolicy = FilesystemPolicy()
+    env: EnvPolicy = field(default_factory=EnvPolicy)
+    network: NetworkPolicy = field(default_factory=NetworkPolicy)
     credentials: dict[str, Credential] = field(default_factory=dict)
-    approvals: Approvals = Approvals()
-    limits: Limits = Limits()
-    commands: Commands = Commands()
-    checkpoints: Checkpoints = Checkpoints()
-    audit: Audit = Audit()
-    terminal: Terminal = Terminal()
-    microvm: Microvm = Microvm()
+    approvals: ApprovalsPolicy = ApprovalsPolicy()
+    limits: LimitsPolicy = LimitsPolicy()
+    commands: CommandsPolicy = CommandsPolicy()
+    checkpoints: CheckpointsPolicy = CheckpointsPolicy()
+    audit: AuditPolicy = AuditPolicy()
+    terminal: TerminalPolicy = TerminalPolicy()
+    microvm: MicrovmPolicy = MicrovmPolicy()
     agent: Agent = field(default_factory=Agent)
 
 
@@ -226,7 +226,7 @@ def _command(text: str) -> None:
 
 def _fixable(text: str) -> None:
     section, _, name = text.partition(".")
-    kinds: dict[str, type[Section]] = {"filesystem": Filesystem, "network": Network, "limits": Limits}
+    kinds: dict[str, type[Section]] = {"filesystem": FilesystemPolicy, "network": NetworkPolicy, "limits": LimitsPolicy}
     if text not in ("backend", "setup") and (section not in kinds or name not in kinds[section].__struct_fields__):
         raise ValueError("name backend, setup, or a key of filesystem, network or limits")
 

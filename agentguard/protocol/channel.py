@@ -10,7 +10,7 @@ import msgspec
 from agentguard.protocol import frames
 
 
-class ChannelClosed(Exception):
+class ChannelClosedError(Exception):
     """The peer has gone, or sent something that is not a frame within the limit."""
 
 
@@ -25,15 +25,15 @@ class Frames:
         try:
             kind, length = frames.HEADER.unpack(await self._reader.readexactly(frames.HEADER.size))
             if length > self._limit:
-                raise ChannelClosed(f"a frame of {length} bytes is over the limit of {self._limit}")
+                raise ChannelClosedError(f"a frame of {length} bytes is over the limit of {self._limit}")
             return kind, await self._reader.readexactly(length)
         except (asyncio.IncompleteReadError, OSError) as error:
-            raise ChannelClosed("the connection ended") from error
+            raise ChannelClosedError("the connection ended") from error
 
     async def receive_message(self) -> dict[str, Any]:
         kind, payload = await self.receive()
         if kind != frames.MESSAGE:
-            raise ChannelClosed("data came where a message was due")
+            raise ChannelClosedError("data came where a message was due")
         return parse(payload)
 
 
@@ -66,7 +66,7 @@ class Channel(Frames):
         try:
             await self._writer.drain()
         except OSError as error:
-            raise ChannelClosed("the connection ended") from error
+            raise ChannelClosedError("the connection ended") from error
 
     def close(self) -> None:
         """End the connection once what was sent has been taken."""
@@ -80,9 +80,9 @@ def parse(payload: bytes) -> dict[str, Any]:
     try:
         fields = json.loads(payload)
     except (ValueError, RecursionError) as error:
-        raise ChannelClosed("a message is not JSON") from error
+        raise ChannelClosedError("a message is not JSON") from error
     if not isinstance(fields, dict):
-        raise ChannelClosed("a message is not an object")
+        raise ChannelClosedError("a message is not an object")
     return fields
 
 
@@ -91,4 +91,4 @@ def decode(payload: bytes, kinds: object) -> Any:
     try:
         return msgspec.convert(parse(payload), kinds)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise ChannelClosed(f"the guest sent a bad message: {str(error)[:200]}") from None
+        raise ChannelClosedError(f"the guest sent a bad message: {str(error)[:200]}") from None

@@ -62,7 +62,7 @@ def write_all(fd: int, data: bytes) -> None:
             select.select([], [fd], [])
 
 
-class Link:
+class BlockingChannel:
     """The blocking end of a stream whose peer is trusted, which is to say the daemon."""
 
     def __init__(self, fd: int) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 
 from agentguard.protocol import channel
-from agentguard.protocol.channel import ChannelClosed, Frames
+from agentguard.protocol.channel import ChannelClosedError, Frames
 
 _T = TypeVar("_T")
 _Words = Annotated[list[Annotated[str, msgspec.Meta(max_length=1000)]], msgspec.Meta(max_length=200)]
@@ -103,7 +103,7 @@ Report = Prepared | Started | Unrunnable | Consumed | Suspended | Exited | Pack 
 LaneReport = Started | Unrunnable | Consumed | Suspended | Exited | Done | Refused | Listed | Evaluated
 
 
-class RefusedError(ChannelClosed):
+class GuestRefusedError(ChannelClosedError):
     """The guest has refused a request, and changed nothing."""
 
 
@@ -111,7 +111,7 @@ def parse(payload: bytes) -> Report:
     """Raises ChannelClosed for what is no report, and for a report of failure."""
     report: Report = channel.decode(payload, Report)
     if isinstance(report, Failed):
-        raise (RefusedError if report.unchanged else ChannelClosed)(report.reason)
+        raise (GuestRefusedError if report.unchanged else ChannelClosedError)(report.reason)
     return report
 
 
@@ -123,5 +123,5 @@ def parse_from_lane(payload: bytes) -> LaneReport:
 async def expect(guest: Frames, *kinds: type[_T]) -> _T:
     _, payload = await guest.receive()
     if not isinstance(report := parse(payload), kinds):
-        raise ChannelClosed(f"the guest sent {type(report).__name__} out of turn")
+        raise ChannelClosedError(f"the guest sent {type(report).__name__} out of turn")
     return report

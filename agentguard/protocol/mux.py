@@ -32,7 +32,7 @@ _BUSY_BYTES = 1024 * 1024  # with so much unsent, no socket is read
 _DEAF_BYTES = 8 * _BUSY_BYTES  # only a peer that asks and never listens gets that far
 
 
-class Broken(Exception):
+class ProtocolError(Exception):
     """The other end does not keep to the protocol."""
 
 
@@ -114,7 +114,7 @@ class Mux:
         self._received += data
         try:
             self._take_frames()
-        except Broken as error:
+        except ProtocolError as error:
             self.close(str(error))
 
     def _take_frames(self) -> None:
@@ -122,19 +122,19 @@ class Mux:
         while len(received) - start >= frames.HEADER.size and not self.closed:
             kind, length = frames.HEADER.unpack_from(received, start)
             if length > _MAX_FRAME:
-                raise Broken(f"a frame of {length} bytes is over the limit of {_MAX_FRAME}")
+                raise ProtocolError(f"a frame of {length} bytes is over the limit of {_MAX_FRAME}")
             if (end := start + frames.HEADER.size + length) > len(received):
                 break
             payload, start = bytes(received[end - length : end]), end
             if kind not in (DATA, END, CLOSE, CREDIT):
                 self._on_frame(kind, payload)
             elif length < NUMBER.size:
-                raise Broken("a frame names no stream")
+                raise ProtocolError("a frame names no stream")
             elif stream := self.streams.get(NUMBER.unpack_from(payload)[0]):  # else it was closed meanwhile
                 stream.receive(kind, payload[NUMBER.size :])
         del received[:start]
         if len(self._unsent) > _DEAF_BYTES:
-            raise Broken("the other end does not read")
+            raise ProtocolError("the other end does not read")
 
     def close(self, why: str) -> None:
         if self.closed:
@@ -195,7 +195,7 @@ class _Stream:
     def receive(self, kind: int, data: bytes) -> None:
         if kind == DATA:
             if self._got_all or len(self._pending) + self._owed + len(data) > WINDOW:
-                raise Broken("data came that was not asked for")
+                raise ProtocolError("data came that was not asked for")
             self._pending += data
             if not self._writing:
                 self._write()
@@ -203,7 +203,7 @@ class _Stream:
         if kind == CREDIT:
             self._credit += int.from_bytes(data)
             if self._credit > WINDOW:
-                raise Broken("credit came for more than was sent")
+                raise ProtocolError("credit came for more than was sent")
         else:
             self._got_all = True
             self._sent_all |= kind == CLOSE

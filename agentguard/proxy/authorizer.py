@@ -7,12 +7,12 @@ from typing import Protocol
 from agentguard.policy.hosts import Target
 from agentguard.policy.network import NetworkRules
 from agentguard.policy.verdicts import Question, Verdict
-from agentguard.proxy.http.http1 import Rejection
+from agentguard.proxy.http.http1 import RequestRejectedError
 from agentguard.proxy.streams import Stream, Traffic
-from agentguard.util.aio import unless
+from agentguard.util.aio import run_until
 
 
-class Overseer(Protocol):
+class ProxyObserver(Protocol):
     async def ask(self, question: Question) -> str | None:
         """None for a yes; else why not."""
 
@@ -28,7 +28,7 @@ class Overseer(Protocol):
         """Its placeholder is on its way to a host that is not its own."""
 
 
-class Nobody:
+class NullObserver:
     """For a proxy that serves no task."""
 
     async def ask(self, question: Question) -> str | None:
@@ -40,16 +40,16 @@ class Nobody:
     record = carried = used = misplaced = _ignore
 
 
-class Refused(Rejection):
+class ConnectionRefusal(RequestRejectedError):
     def __init__(self, what: str, verdict: Verdict) -> None:
         fix = f" To allow it, the user can {verdict.fix}." if verdict.fix else ""
         super().__init__(403, f"{what} was refused: {verdict.reason}.{fix}")
         self.verdict = verdict
 
 
-class Keeper:
+class Authorizer:
     def __init__(
-        self, rules: NetworkRules, overseer: Overseer, find_indexes: Callable[[str], Awaitable[dict[Target, bool]]]
+        self, rules: NetworkRules, overseer: ProxyObserver, find_indexes: Callable[[str], Awaitable[dict[Target, bool]]]
     ) -> None:
         self.rules = rules
         self._overseer = overseer
@@ -83,7 +83,7 @@ class Keeper:
             assert verdict.question is not None
             left = ConnectionResetError()
             try:
-                why_not = await unless(self._overseer.ask(verdict.question), client.gone(), left)
+                why_not = await run_until(self._overseer.ask(verdict.question), client.gone(), left)
             except (ConnectionResetError, asyncio.CancelledError):
                 self.refuse(target, verdict._replace(reason=f"{verdict.reason}, and nobody had answered"), request)
                 raise
@@ -93,6 +93,6 @@ class Keeper:
             raise self.refuse(target, verdict, request)
         self._overseer.record(target, verdict, request)
 
-    def refuse(self, target: Target, verdict: Verdict, request: str = "") -> Refused:
+    def refuse(self, target: Target, verdict: Verdict, request: str = "") -> ConnectionRefusal:
         self._overseer.record(target, verdict._replace(action="deny"), request)
-        return Refused(request or str(target), verdict)
+        return ConnectionRefusal(request or str(target), verdict)

@@ -15,13 +15,13 @@ from agentguard.policy.hosts import HostPattern, Target
 from agentguard.policy.network import NetworkRules, private_address_refusal
 from agentguard.policy.schema import Credential, Policy
 from agentguard.proxy import limits
-from agentguard.proxy.authorizer import Keeper, Overseer
-from agentguard.proxy.dial import Dialer, Private
+from agentguard.proxy.authorizer import Authorizer, ProxyObserver
+from agentguard.proxy.dial import Dialer, PrivateAddressError
 from agentguard.proxy.http.body import Body
-from agentguard.proxy.http.http1 import Headers, Peer, Rejection
-from agentguard.proxy.http.request_validation import Head
-from agentguard.proxy.streams import Stream, Traffic, Turns
-from agentguard.proxy.tls.ca_bundle import Trust
+from agentguard.proxy.http.http1 import Headers, Http1Connection, RequestRejectedError
+from agentguard.proxy.http.request_validation import RequestHead
+from agentguard.proxy.streams import FairScheduler, Stream, Traffic
+from agentguard.proxy.tls.ca_bundle import TrustStore
 from agentguard.proxy.upstream_proxy import Upstream, Upstreams
 
 _PAGE_BYTES = 8 * 1024 * 1024
@@ -44,12 +44,14 @@ class Indexes(Protocol):
     def saw(self, target: Target, path: str) -> None: ...
 
 
-class Tape(Protocol):
+class RecordReplay(Protocol):
     """A recording that is being made, or replayed."""
 
     offline: bool  # no server may be reached
 
-    async def answer(self, head: Head, body: Body, client: Peer, forward: Callable[[Head], Awaitable[None]]) -> None:
+    async def answer(
+        self, head: RequestHead, body: Body, client: Http1Connection, forward: Callable[[RequestHead], Awaitable[None]]
+    ) -> None:
         """`forward` passes the request to its server."""
 
     def unread(self, target: Target) -> None:
@@ -57,12 +59,12 @@ class Tape(Protocol):
 
 
 @dataclass(frozen=True)
-class Settings:
+class ProxySettings:
     """What is settled before the sandbox exists."""
 
     policy: Policy
     secrets: Mapping[str, Secret]
-    trust: Trust
+    trust: TrustStore
     upstreams: Upstreams
     indexes: Indexes | None
     remotes: Collection[Target]  # the repository's, so that a push to one is seen
@@ -76,10 +78,10 @@ class Settings:
         ]
 
 
-class Line(NamedTuple):
+class UpstreamConnection(NamedTuple):
     """A connection to a server that speaks HTTP, or for plain HTTP to the upstream proxy."""
 
-    peer: Peer
+    peer: Http1Connection
     target: Target
     tls: bool
     via: Upstream | None  # only if it reads the requests
@@ -98,15 +100,17 @@ def rules_of(policy: Policy, secrets: Collection[str], indexes: Indexes | None) 
     return rules
 
 
-class Egress:
-    def __init__(self, settings: Settings, overseer: Overseer) -> None:
+class ProxyContext:
+    def __init__(self, settings: ProxySettings, overseer: ProxyObserver) -> None:
         self.settings = settings
         self.policy = settings.policy
         self.overseer = overseer
-        self.tape: Tape | None = None
-        self.turns = Turns()
+        self.tape: RecordReplay | None = None
+        self.turns = FairScheduler()
         self.traffic = Traffic()
-        self.keeper = Keeper(rules_of(self.policy, settings.secrets, settings.indexes), overseer, self._find_indexes)
+        self.keeper = Authorizer(
+            rules_of(self.policy, settings.secrets, settings.indexes), overseer, self._find_indexes
+        )
         self._dialer = Dialer(settings.upstreams, settings.trust.roots, self.turns, self.traffic, overseer.carried)
 
     @property
@@ -141,23 +145,23 @@ class Egress:
 
     async def _open(self, target: Target, via: Upstream | None, *, tunnel: bool) -> Stream:
         if self.tape and self.tape.offline:
-            raise Rejection(502, "a replay has no network.")
+            raise RequestRejectedError(502, "a replay has no network.")
         try:
             return await self._dialer.open(target, self.rules.route(target), via, tunnel=tunnel)
-        except Private:
+        except PrivateAddressError:
             raise self.keeper.refuse(target, private_address_refusal(target)) from None
 
     async def stream(self, target: Target, *, direct: bool = False) -> Stream:
         via = None if direct else self._dialer.upstream(target, self.rules.route(target), plain_http=False)
         return await self._open(target, via, tunnel=True)
 
-    async def line(self, target: Target, *, tls: bool) -> Line:
+    async def line(self, target: Target, *, tls: bool) -> UpstreamConnection:
         via = None if tls else self._dialer.upstream(target, self.rules.route(target), plain_http=True)
         if tls:
             stream = await self._dialer.secured(await self.stream(target), target)
         else:
             stream = await self._open(target, via, tunnel=False)
-        return Line(Peer(stream, we_serve=False), target, tls, via)
+        return UpstreamConnection(Http1Connection(stream, we_serve=False), target, tls, via)
 
     async def page(self, target: Target, tls: bool, path: str, headers: Mapping[str, str], /) -> tuple[int, bytes]:
         if self.rules.denies(target):
@@ -182,11 +186,11 @@ class Egress:
                     for event in (request, h11.Data(data=body or b""), h11.EndOfMessage()):
                         await line.peer.send(event)
                     return await _save(line.peer, out, limit)
-        except (Rejection, injection.Foreign, h11.ProtocolError):
+        except (RequestRejectedError, injection.ForeignCredentialError, h11.ProtocolError):
             raise ConnectionError from None
 
 
-async def _save(server: Peer, out: IO[bytes], limit: int) -> int:
+async def _save(server: Http1Connection, out: IO[bytes], limit: int) -> int:
     status = 0
     while out.tell() < limit and not isinstance(event := await server.next_event(), h11.EndOfMessage):
         if isinstance(event, h11.Data):

@@ -15,8 +15,8 @@ from agentguard.policy import network
 from agentguard.policy.hosts import Target, is_address
 from agentguard.policy.network import LOCALHOST, Route
 from agentguard.proxy import limits
-from agentguard.proxy.http.http1 import Peer, Rejection
-from agentguard.proxy.streams import Plain, Stream, Tls, Traffic, Turns
+from agentguard.proxy.http.http1 import Http1Connection, RequestRejectedError
+from agentguard.proxy.streams import FairScheduler, Plain, Stream, Tls, Traffic
 from agentguard.proxy.tls import ca_bundle
 from agentguard.proxy.upstream_proxy import Upstream, Upstreams
 from agentguard.sandbox import netns
@@ -25,7 +25,7 @@ _MAX_ADDRESSES = 6
 _LOOKUP_BESIDE_A_PROXY_SECONDS = 2
 
 
-class Private(Exception):
+class PrivateAddressError(Exception):
     """The name leads only to addresses that the user has not named."""
 
 
@@ -52,7 +52,7 @@ def _may_bind_anything(family: int) -> bool:
 def _public(addresses: list[str]) -> list[str]:
     if found := [address for address in addresses if network.is_public(address) and not is_own_address(address)]:
         return found
-    raise Private
+    raise PrivateAddressError
 
 
 @contextlib.asynccontextmanager
@@ -69,7 +69,7 @@ class Dialer:
         self,
         upstreams: Upstreams,
         roots: str,
-        turns: Turns,
+        turns: FairScheduler,
         traffic: Traffic,
         carried: Callable[[Target, Traffic], None],
     ) -> None:
@@ -94,14 +94,14 @@ class Dialer:
             )
         # The proxy resolves the name, and often only it can. But what we can tell to be private stays closed.
         if not route.named:
-            with contextlib.suppress(Rejection, TimeoutError):
+            with contextlib.suppress(RequestRejectedError, TimeoutError):
                 async with asyncio.timeout(_LOOKUP_BESIDE_A_PROXY_SECONDS):
                     _public(await self._look_up(target.host))
         stream = await self._connect(via.address, await self._look_up(via.address.host), via.address.port, at_close)
         stream = await self.secured(stream, via.address) if via.tls else stream
         if tunnel:
             async with _closing_on_error(stream):
-                await _ask_for_tunnel(Peer(stream, we_serve=False), target, via)
+                await _ask_for_tunnel(Http1Connection(stream, we_serve=False), target, via)
         return stream
 
     async def _look_up(self, host: str) -> list[str]:
@@ -112,7 +112,7 @@ class Dialer:
         lookup = asyncio.get_running_loop().run_in_executor(None, _addresses, host)
         lookup.add_done_callback(lambda _: self._lookups.release())
         if isinstance(found := await asyncio.shield(lookup), str):
-            raise Rejection(502, f"cannot resolve {host}: {found}.")
+            raise RequestRejectedError(502, f"cannot resolve {host}: {found}.")
         return found
 
     async def _connect(
@@ -129,7 +129,7 @@ class Dialer:
                 # An answer may be silent for any time, so only this tells of a server that has vanished.
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                 return Plain(connection, self._turns, self._traffic, at_close)
-        raise Rejection(502, f"cannot connect to {target}: {problem}.")
+        raise RequestRejectedError(502, f"cannot connect to {target}: {problem}.")
 
     async def secured(self, stream: Stream, target: Target) -> Stream:
         try:
@@ -138,13 +138,13 @@ class Dialer:
                 async with asyncio.timeout(limits.CONNECT_SECONDS):
                     return await Tls(stream, context, target.host).handshake()
         except ssl.SSLCertVerificationError as error:
-            raise Rejection(
+            raise RequestRejectedError(
                 502,
                 f"the certificate of {target} is not trusted: {error.verify_message}. "
                 "If it comes from a private CA, the user can add that to network.extra_ca.",
             ) from None
         except OSError:
-            raise Rejection(502, f"the TLS handshake with {target} failed.") from None
+            raise RequestRejectedError(502, f"the TLS handshake with {target} failed.") from None
 
 
 def _addresses(host: str) -> list[str] | str:
@@ -155,7 +155,7 @@ def _addresses(host: str) -> list[str] | str:
         return str(error.strerror)
 
 
-async def _ask_for_tunnel(proxy: Peer, target: Target, via: Upstream) -> None:
+async def _ask_for_tunnel(proxy: Http1Connection, target: Target, via: Upstream) -> None:
     """Nothing of the proxy's answer is passed on but its status: it may quote the password."""
     headers = [(b"Host", str(target).encode()), *await via.authorization()]
     try:
@@ -166,12 +166,12 @@ async def _ask_for_tunnel(proxy: Peer, target: Target, via: Upstream) -> None:
     except (OSError, h11.ProtocolError):
         answer = None
     if not isinstance(answer, h11.Response):
-        raise Rejection(502, f"the upstream proxy {via.address} did not answer.")
+        raise RequestRejectedError(502, f"the upstream proxy {via.address} did not answer.")
     if answer.status_code // 100 != 2:
         raise refused_by(via, target, answer.status_code)
     proxy.raw()
 
 
-def refused_by(via: Upstream, target: Target, status: int) -> Rejection:
+def refused_by(via: Upstream, target: Target, status: int) -> RequestRejectedError:
     fix = " The user can give its password in HTTPS_PROXY or network.proxy_password." if status == 407 else ""
-    return Rejection(502, f"the upstream proxy {via.address} refused {target} with status {status}.{fix}")
+    return RequestRejectedError(502, f"the upstream proxy {via.address} refused {target} with status {status}.{fix}")

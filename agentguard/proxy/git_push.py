@@ -7,31 +7,31 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from typing import IO, NamedTuple, Protocol
 
 from agentguard.credentials import injection
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.policy import pushes, requests
 from agentguard.policy.pushes import Push, Update
 from agentguard.policy.values import size
 from agentguard.policy.verdicts import Verdict
 from agentguard.proxy import limits, pktline
-from agentguard.proxy.authorizer import Refused
-from agentguard.proxy.context import Egress
+from agentguard.proxy.authorizer import ConnectionRefusal
+from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.http.body import Body
-from agentguard.proxy.http.http1 import Peer, Rejection, header, printable
-from agentguard.proxy.http.request_validation import Head
-from agentguard.proxy.pktline import Command
+from agentguard.proxy.http.http1 import Http1Connection, RequestRejectedError, header, printable
+from agentguard.proxy.http.request_validation import RequestHead
+from agentguard.proxy.pktline import RefCommand
 
 _SERVICE = "/git-receive-pack"
 _MAX_LISTED = 20
 
 
-def is_push(head: Head) -> bool:
+def is_push(head: RequestHead) -> bool:
     """Whether any server might take it for one."""
     request = head.request
     named = "receive-pack" in requests.loosest(request.path).rpartition("/")[2] or _SERVICE[1:] in request.query.lower()
     return head.has_body and (named or b"receive-pack" in header(head.headers, b"content-type"))
 
 
-def _most_bytes(egress: Egress) -> int:
+def _most_bytes(egress: ProxyContext) -> int:
     """Pushes wait on the disk, where together they may take no more than the task may."""
     return min(limits.PUSH_BYTES, size(egress.policy.limits.disk) // limits.PUSHES)
 
@@ -39,7 +39,7 @@ def _most_bytes(egress: Egress) -> int:
 class Remote:
     """The repository that is pushed to, read with the push's own key. Raises OSError."""
 
-    def __init__(self, egress: Egress, head: Head, directory: str) -> None:
+    def __init__(self, egress: ProxyContext, head: RequestHead, directory: str) -> None:
         self._egress = egress
         self._request = head.request
         self._directory = directory
@@ -58,38 +58,40 @@ class Remote:
             await self._fetch("/info/refs?service=git-upload-pack", None, out)
             try:
                 return await asyncio.to_thread(pktline.read_tips, out)
-            except pktline.Malformed:
+            except pktline.PktLineError:
                 raise ConnectionError from None
 
     async def download(self, wants: Collection[str], haves: Collection[str], out: IO[bytes]) -> int:
         """Returns where in `out` the pack begins."""
         await self._fetch("/git-upload-pack", pktline.fetch_request(wants, haves), out)
-        with contextlib.suppress(pktline.Malformed):  # `PACK` is no length
+        with contextlib.suppress(pktline.PktLineError):  # `PACK` is no length
             while True:
                 start = out.tell()
                 pktline.read_line(out)
         return start
 
 
-class Findings(NamedTuple):
+class PushFindings(NamedTuple):
     updates: list[Update]
     held: dict[str, str]
 
 
 class Inspector(Protocol):
-    async def __call__(self, body: IO[bytes], start: int, commands: Sequence[Command], remote: Remote) -> Findings:
-        """The pack is in `body`, from `start` on. Raises Failure if it cannot be judged."""
+    async def __call__(
+        self, body: IO[bytes], start: int, commands: Sequence[RefCommand], remote: Remote
+    ) -> PushFindings:
+        """The pack is in `body`, from `start` on. Raises AgentGuardError if it cannot be judged."""
 
 
 class Pushes:
-    def __init__(self, egress: Egress, inspect: Inspector, directory: str) -> None:
+    def __init__(self, egress: ProxyContext, inspect: Inspector, directory: str) -> None:
         self._egress = egress
         self._inspect = inspect
         self._directory = directory
         self._places = asyncio.Semaphore(limits.PUSHES)
 
     @contextlib.asynccontextmanager
-    async def judged(self, head: Head, body: Body, client: Peer) -> AsyncIterator[bool]:
+    async def judged(self, head: RequestHead, body: Body, client: Http1Connection) -> AsyncIterator[bool]:
         """Gives whether the push may pass. If not, the client has had its answer."""
         request = head.request
         plain = request.path.endswith(_SERVICE) and requests.loosest(request.path) == request.path.lower()
@@ -98,16 +100,16 @@ class Pushes:
         async with self._places:
             with tempfile.TemporaryFile(dir=self._directory) as body.kept:
                 if not await body.gather(most := _most_bytes(self._egress)):
-                    raise Rejection(413, f"the push is over the limit of {most >> 20} MiB.")
+                    raise RequestRejectedError(413, f"the push is over the limit of {most >> 20} MiB.")
                 yield await self._may_pass(head, body.kept, client)
 
-    def _refuse(self, head: Head, reason: str) -> Refused:
+    def _refuse(self, head: RequestHead, reason: str) -> ConnectionRefusal:
         return self._egress.keeper.refuse(head.request.target, Verdict("deny", reason), str(head.request))
 
-    async def _may_pass(self, head: Head, body: IO[bytes], client: Peer) -> bool:
+    async def _may_pass(self, head: RequestHead, body: IO[bytes], client: Http1Connection) -> bool:
         try:
             sent = await asyncio.to_thread(pktline.read_commands, body)
-        except pktline.Malformed as error:
+        except pktline.PktLineError as error:
             raise self._refuse(head, f"it is not a push that can be read: {error}") from None
         if not sent.commands:
             if body.read(1):
@@ -121,11 +123,11 @@ class Pushes:
             if held := [f"{path}: {why}" for path, why in found.held.items()]:
                 paths = ", ".join(list(found.held)[:3]) + (f" and {len(held) - 3} more" if len(held) > 3 else "")
                 verdict = Verdict("deny", f"the gate holds {paths}", "release that, or merge the branch and push it")
-        except Failure as failure:
+        except AgentGuardError as failure:
             verdict = Verdict("deny", f"the gate cannot judge it: {failure.message.rstrip('.')}")
         try:
             await self._egress.keeper.settle(request.target, verdict, client.stream, f"the push to {push.repository}")
-        except Refused as refused:
+        except ConnectionRefusal as refused:
             if not sent.capabilities & {b"report-status", b"report-status-v2"}:
                 raise
             details = [f"agentguard: {refused.text}", *(f"  held: {one}" for one in held[:_MAX_LISTED])]

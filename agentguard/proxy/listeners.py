@@ -8,19 +8,19 @@ import socket
 from agentguard.policy.hosts import WEB_PORTS, Target
 from agentguard.policy.network import LOCALHOST
 from agentguard.proxy import dns, limits
-from agentguard.proxy.context import Egress
+from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.dns import Code
 from agentguard.proxy.server import Proxy
 from agentguard.proxy.streams import Plain
-from agentguard.proxy.task_group import Jobs
+from agentguard.proxy.task_group import BoundedTaskGroup
 from agentguard.sandbox.netns import PROXY_PORT, RESOLVER, Loopback, ready
 
 _ANY = "0.0.0.0"
 _OWN = "127.0.0.1"
 
 
-class Doors:
-    def __init__(self, inside: Loopback, jobs: Jobs, egress: Egress, proxy: Proxy) -> None:
+class Listeners:
+    def __init__(self, inside: Loopback, jobs: BoundedTaskGroup, egress: ProxyContext, proxy: Proxy) -> None:
         self._inside = inside
         self._jobs = jobs
         self._egress = egress

@@ -7,20 +7,20 @@ import contextlib
 
 import h11
 
-from agentguard.credentials.redaction import Scrubber
+from agentguard.credentials.redaction import ResponseRedactor
 from agentguard.policy.hosts import WEB_PORTS, Target, is_loopback
-from agentguard.proxy.context import Egress
+from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.http.body import Body
 from agentguard.proxy.http.forward import exchange
-from agentguard.proxy.http.http1 import Peer
-from agentguard.proxy.http.request_validation import Head
+from agentguard.proxy.http.http1 import Http1Connection
+from agentguard.proxy.http.request_validation import RequestHead
 from agentguard.proxy.streams import Plain
 from agentguard.sandbox.netns import PROXY_PORT, RESOLVER, Loopback
 
 OWN_PORTS = (PROXY_PORT, RESOLVER[1], *WEB_PORTS)
 
 
-async def connect(inside: Loopback, egress: Egress, target: Target) -> Plain | None:
+async def connect(inside: Loopback, egress: ProxyContext, target: Target) -> Plain | None:
     """Return None if the target is another machine, is granted on the host, or has no server in the sandbox."""
     if not is_loopback(target.host) or target.port in OWN_PORTS or egress.rules.route(target).named:
         return None
@@ -30,7 +30,7 @@ async def connect(inside: Loopback, egress: Egress, target: Target) -> Plain | N
     return None
 
 
-async def forward(client: Peer, server: Plain, head: Head) -> None:
+async def forward(client: Http1Connection, server: Plain, head: RequestHead) -> None:
     """Pass one request to the server, and its answer back."""
 
     async def accept(status: int) -> None:
@@ -38,4 +38,6 @@ async def forward(client: Peer, server: Plain, head: Head) -> None:
 
     with contextlib.closing(server):
         request = h11.Request(method=head.method, target=head.path, headers=head.headers)
-        await exchange(client, Peer(server, we_serve=False), request, Body(client), Scrubber({}), accept)
+        await exchange(
+            client, Http1Connection(server, we_serve=False), request, Body(client), ResponseRedactor({}), accept
+        )

@@ -16,18 +16,18 @@ _ADVERTISED = re.compile(rb"([0-9a-f]{40}) (HEAD|refs/heads/[^\0]+)")
 _BAD_REF = re.compile(r"[\0- ~^:?*\[\\\x7f]|\.\.|//|/\.|@\{|\.lock(/|$)|[./]$")
 
 
-class Malformed(ValueError):
+class PktLineError(ValueError):
     pass
 
 
-class Command(NamedTuple):
+class RefCommand(NamedTuple):
     ref: str
     old: str
     new: str
 
 
-class Commands(NamedTuple):
-    commands: list[Command]
+class PushCommands(NamedTuple):
+    commands: list[RefCommand]
     capabilities: frozenset[bytes]
     options: list[str]
 
@@ -42,9 +42,9 @@ def read_line(file: IO[bytes]) -> bytes | None:
     if digits == FLUSH:
         return None
     if not re.fullmatch(rb"[0-9a-f]{4}", digits) or not 4 < (length := int(digits, 16)) <= _MAX_LINE:
-        raise Malformed("a line has no valid length")
+        raise PktLineError("a line has no valid length")
     if len(data := file.read(length - 4)) != length - 4:
-        raise Malformed("a line is cut short")
+        raise PktLineError("a line is cut short")
     return data.removesuffix(b"\n")
 
 
@@ -53,19 +53,19 @@ def _section(file: IO[bytes], most: int) -> Iterator[bytes]:
         if (found := read_line(file)) is None:
             return
         yield found
-    raise Malformed(f"it has more than {most} lines")
+    raise PktLineError(f"it has more than {most} lines")
 
 
 def _text(data: bytes) -> str:
     try:
         return data.decode()
     except UnicodeDecodeError:
-        raise Malformed("it is not UTF-8") from None
+        raise PktLineError("it is not UTF-8") from None
 
 
-def read_commands(file: IO[bytes]) -> Commands:
+def read_commands(file: IO[bytes]) -> PushCommands:
     """Leaves the file where the pack begins."""
-    commands: list[Command] = []
+    commands: list[RefCommand] = []
     capabilities: frozenset[bytes] = frozenset()
     for found in _section(file, limits.PUSH_REFS):
         if not commands:
@@ -73,16 +73,16 @@ def read_commands(file: IO[bytes]) -> Commands:
                 continue
             found, _, offered = found.partition(b"\0")  # noqa: PLW2901
             if not re.fullmatch(rb"[ -~]*", offered):
-                raise Malformed("its capabilities are not text")
+                raise PktLineError("its capabilities are not text")
             capabilities = frozenset(one.partition(b"=")[0] for one in offered.split())
         if not (match := _COMMAND.fullmatch(found)):
-            raise Malformed("a line is not a plain update of a ref; signed pushes and SHA-256 are not supported")
+            raise PktLineError("a line is not a plain update of a ref; signed pushes and SHA-256 are not supported")
         old, new, ref = map(_text, match.groups())
         if _BAD_REF.search(ref) or any(ref == one.ref for one in commands):
-            raise Malformed("a ref's name is not valid, or comes twice")
-        commands.append(Command(ref, old, new))
+            raise PktLineError("a ref's name is not valid, or comes twice")
+        commands.append(RefCommand(ref, old, new))
     options = list(map(_text, _section(file, 100))) if b"push-options" in capabilities else []
-    return Commands(commands, capabilities, options)
+    return PushCommands(commands, capabilities, options)
 
 
 def read_tips(file: IO[bytes]) -> dict[str, str]:
@@ -100,7 +100,7 @@ def fetch_request(wants: Iterable[str], haves: Iterable[str]) -> bytes:
     return lines("want", wants) + FLUSH + lines("have", haves) + line(b"done\n")
 
 
-def refusal(push: Commands, reason: str, details: Iterable[str]) -> bytes:
+def refusal(push: PushCommands, reason: str, details: Iterable[str]) -> bytes:
     """The report by which git shows each ref as rejected. The texts must be printable."""
     rejected = (line(f"ng {one.ref} {reason[:1000]}\n".encode()) for one in push.commands)
     report = line(b"unpack ok\n") + b"".join(rejected) + FLUSH

@@ -5,11 +5,11 @@ import contextlib
 import errno
 import socket
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.proxy.http import forward
 from agentguard.proxy.local import OWN_PORTS
-from agentguard.proxy.streams import Plain, Turns
-from agentguard.proxy.task_group import Jobs
+from agentguard.proxy.streams import FairScheduler, Plain
+from agentguard.proxy.task_group import BoundedTaskGroup
 from agentguard.sandbox.netns import Loopback
 
 
@@ -19,8 +19,8 @@ def _listen(port: int) -> socket.socket:
     return listener
 
 
-class Published:
-    def __init__(self, inside: Loopback, jobs: Jobs, turns: Turns) -> None:
+class PortForwarder:
+    def __init__(self, inside: Loopback, jobs: BoundedTaskGroup, turns: FairScheduler) -> None:
         self._inside = inside
         self._jobs = jobs
         self._turns = turns
@@ -30,7 +30,9 @@ class Published:
     def add(self, host_port: int | None, port: int) -> int:
         """Without a host port, the same number if that is free, and else any. Returns the one taken."""
         if port in OWN_PORTS:
-            raise Failure(f"port {port} is agentguard's own inside a task.", "Have the server listen on another.")
+            raise AgentGuardError(
+                f"port {port} is agentguard's own inside a task.", "Have the server listen on another."
+            )
         if known := next((at for at, to in self.ports.items() if to == port and host_port in (None, at)), None):
             return known
         try:
@@ -39,7 +41,7 @@ class Published:
             if host_port is not None or error.errno not in (errno.EADDRINUSE, errno.EACCES):
                 why = errno.errorcode.get(error.errno or 0)
                 reason = {"EADDRINUSE": "it is in use", "EACCES": "it takes root"}.get(why or "", error.strerror)
-                raise Failure(
+                raise AgentGuardError(
                     f"cannot listen on port {host_port or port} of this machine: {reason}.",
                     f"Name another, or 0:{port} for any free one.",
                 ) from None
@@ -52,7 +54,7 @@ class Published:
     async def remove(self, host_port: int | None, port: int) -> None:
         """Connections that are open go on."""
         if not (found := [at for at, to in self.ports.items() if to == port and host_port in (None, at)]):
-            raise Failure(f"port {port} is not published so.", "See `agentguard show`.")
+            raise AgentGuardError(f"port {port} is not published so.", "See `agentguard show`.")
         jobs = [self._accepting.pop(at) for at in found]
         for at, job in zip(found, jobs, strict=True):
             del self.ports[at]

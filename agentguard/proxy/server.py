@@ -11,11 +11,11 @@ import h11
 from agentguard.policy.hosts import WEB_PORTS, Target
 from agentguard.policy.network import is_private
 from agentguard.proxy import limits, local, tunnel
-from agentguard.proxy.context import Egress
+from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.git_push import Pushes
 from agentguard.proxy.http import forward, request_validation
-from agentguard.proxy.http.handler import Conversation, admits_later
-from agentguard.proxy.http.http1 import Peer, Rejection, last_words
+from agentguard.proxy.http.handler import HttpHandler, admits_later
+from agentguard.proxy.http.http1 import Http1Connection, RequestRejectedError, last_words
 from agentguard.proxy.streams import Plain, Stream, Tls
 from agentguard.proxy.tls import client_hello
 from agentguard.sandbox.netns import Loopback
@@ -38,29 +38,33 @@ async def _speaks_http(client: Stream, target: Target) -> bool:
 
 
 @contextlib.asynccontextmanager
-async def _answering(client: Peer) -> AsyncIterator[None]:
+async def _answering(client: Http1Connection) -> AsyncIterator[None]:
     try:
         yield
     except h11.RemoteProtocolError as error:
         if error.error_status_hint == 431:
-            await client.reject(Rejection(431, f"the headers are over the limit of {limits.HEADER_BYTES} bytes."))
+            await client.reject(
+                RequestRejectedError(431, f"the headers are over the limit of {limits.HEADER_BYTES} bytes.")
+            )
         else:
-            await client.reject(Rejection(400, "the request is not valid HTTP/1.1, or its length is ambiguous."))
-    except Rejection as rejection:
+            await client.reject(
+                RequestRejectedError(400, "the request is not valid HTTP/1.1, or its length is ambiguous.")
+            )
+    except RequestRejectedError as rejection:
         await client.reject(rejection)
 
 
 class Proxy:
-    def __init__(self, egress: Egress, pushes: Pushes) -> None:
+    def __init__(self, egress: ProxyContext, pushes: Pushes) -> None:
         self._egress = egress
         self._pushes = pushes
         self._signing = asyncio.Lock()
 
     async def by_proxy_port(self, inside: Loopback, connection: socket.socket) -> None:
         """From a client that knows of the proxy."""
-        client = Peer(Plain(connection, self._egress.turns), we_serve=True)
+        client = Http1Connection(Plain(connection, self._egress.turns), we_serve=True)
         async with _answering(client):
-            with contextlib.closing(Conversation(self._egress, self._pushes, client)) as conversation:
+            with contextlib.closing(HttpHandler(self._egress, self._pushes, client)) as conversation:
                 async for request in _requests(client):
                     if request.method == b"CONNECT":
                         await self._connect(inside, client, request_validation.target_of(request.target, None))
@@ -72,9 +76,9 @@ class Proxy:
                     else:
                         await conversation.answer(head)
 
-    async def _connect(self, inside: Loopback, client: Peer, target: Target) -> None:
+    async def _connect(self, inside: Loopback, client: Http1Connection, target: Target) -> None:
         if not isinstance(await client.next_event(), h11.EndOfMessage):
-            raise Rejection(400, "a CONNECT request has no body.")
+            raise RequestRejectedError(400, "a CONNECT request has no body.")
         established = h11.Response(status_code=200, headers=[], reason=b"Connection established")
         if own := await local.connect(inside, self._egress, target):
             with contextlib.closing(own):
@@ -102,9 +106,9 @@ class Proxy:
                 return await self._read_or_note(client, target, by_person=by_person, direct=direct)
             with contextlib.closing(await self._egress.stream(target, direct=direct)) as server:
                 return await self._tunnel(client, server, target)
-        except Rejection as rejection:
+        except RequestRejectedError as rejection:
             if target.port == 80:
-                await Peer(client, we_serve=True).reject(rejection)
+                await Http1Connection(client, we_serve=True).reject(rejection)
             elif target.port == 443:
                 await last_words(client, client_hello.ACCESS_DENIED)
 
@@ -115,7 +119,7 @@ class Proxy:
     async def _tunnel(self, client: Stream, server: Stream, target: Target) -> None:
         try:
             await tunnel.carry(client, server, target, self._egress.keeper)
-        except Rejection:
+        except RequestRejectedError:
             await last_words(client, client_hello.ACCESS_DENIED)
 
     async def _read_or_note(self, client: Stream, target: Target, *, by_person: bool, direct: bool) -> None:
@@ -137,9 +141,9 @@ class Proxy:
         if tls and not isinstance(stream, Tls):
             with contextlib.closing(await self._egress.stream(target)) as server:
                 return await self._tunnel(stream, server, target)
-        client = Peer(stream, we_serve=True)
+        client = Http1Connection(stream, we_serve=True)
         async with _answering(client):
-            with contextlib.closing(Conversation(self._egress, self._pushes, client)) as conversation:
+            with contextlib.closing(HttpHandler(self._egress, self._pushes, client)) as conversation:
                 if by_person is not None:
                     conversation.admitted(target, by_person=by_person)
                 async for request in _requests(client):
@@ -147,7 +151,7 @@ class Proxy:
         return None
 
 
-async def _requests(client: Peer) -> AsyncIterator[h11.Request]:
+async def _requests(client: Http1Connection) -> AsyncIterator[h11.Request]:
     seconds = limits.HANDSHAKE_SECONDS
     while request := await request_validation.next_request(client, seconds):
         yield request

@@ -40,7 +40,7 @@ class Traffic:
     received: int = 0
 
 
-class Turns:
+class FairScheduler:
     """One task's share of the event loop, however many connections it has."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Turns:
 
 
 class Stream(abc.ABC):
-    def __init__(self, turns: Turns) -> None:
+    def __init__(self, turns: FairScheduler) -> None:
         self.turns = turns
         self._ahead = b""
 
@@ -98,7 +98,7 @@ class Plain(Stream):
     def __init__(
         self,
         connection: socket.socket,
-        turns: Turns,
+        turns: FairScheduler,
         total: Traffic | None = None,
         at_close: Callable[[Traffic], None] | None = None,
     ) -> None:

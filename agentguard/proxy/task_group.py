@@ -11,15 +11,15 @@ from typing import Any
 import h11
 
 from agentguard.proxy import limits
-from agentguard.proxy.http.http1 import Rejection
-from agentguard.proxy.streams import Turns
+from agentguard.proxy.http.http1 import RequestRejectedError
+from agentguard.proxy.streams import FairScheduler
 from agentguard.sandbox.netns import ready
 
 _log = logging.getLogger(__name__)
 
 
-class Jobs:
-    def __init__(self, turns: Turns) -> None:
+class BoundedTaskGroup:
+    def __init__(self, turns: FairScheduler) -> None:
         self._turns = turns
         self._running: set[asyncio.Task[None]] = set()
         self._connections = 0
@@ -33,7 +33,9 @@ class Jobs:
             if owned:
                 owned.close()
             error = None if job.cancelled() else job.exception()
-            if error and not isinstance(error, OSError | h11.ProtocolError | Rejection):  # else either side has gone
+            if error and not isinstance(
+                error, OSError | h11.ProtocolError | RequestRejectedError
+            ):  # else either side has gone
                 # Not its text, which could quote a header.
                 place = traceback.extract_tb(error.__traceback__)[-1]
                 _log.error("a connection was dropped after a %s in %s", type(error).__name__, place.name)

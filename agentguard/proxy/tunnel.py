@@ -9,7 +9,7 @@ from agentguard.policy.hosts import Target, is_address
 from agentguard.policy.network import is_private
 from agentguard.policy.verdicts import Verdict
 from agentguard.proxy import limits
-from agentguard.proxy.authorizer import Keeper
+from agentguard.proxy.authorizer import Authorizer
 from agentguard.proxy.http import forward
 from agentguard.proxy.streams import Stream
 from agentguard.proxy.tls import client_hello
@@ -18,15 +18,15 @@ from agentguard.proxy.tls import client_hello
 def objection(target: Target, start: bytes) -> str | None:
     """What is wrong with a client's first bytes. Raises hello.Incomplete."""
     if len(start) < 2 and 20 <= start[0] <= 24:
-        raise client_hello.Incomplete(2)
+        raise client_hello.IncompleteHelloError(2)
     if not client_hello.is_tls(start):
         if target.port == 443 and b"SSH-".startswith(start[:4]) and len(start) < 4:
-            raise client_hello.Incomplete(4)
+            raise client_hello.IncompleteHelloError(4)
         # On other ports any protocol may be meant.
         return "it does not start with TLS" if target.port == 443 and not start.startswith(b"SSH-") else None
     try:
         name = client_hello.server_name(start)
-    except client_hello.Malformed as error:
+    except client_hello.ClientHelloError as error:
         return f"its TLS handshake is malformed: {error}"
     if name is None:
         # Many drivers of databases send none.
@@ -34,7 +34,7 @@ def objection(target: Target, start: bytes) -> str | None:
     return None if name == target.host else f"its TLS handshake names another server, {name}"
 
 
-async def carry(client: Stream, server: Stream, target: Target, keeper: Keeper) -> None:
+async def carry(client: Stream, server: Stream, target: Target, keeper: Authorizer) -> None:
     """The server's bytes flow from the start, since in some protocols it speaks first."""
 
     async def check() -> None:
@@ -45,7 +45,7 @@ async def carry(client: Stream, server: Stream, target: Target, keeper: Keeper) 
                 try:
                     why = objection(target, start)
                     break
-                except client_hello.Incomplete as needed:
+                except client_hello.IncompleteHelloError as needed:
                     if len(start := await client.peek(needed.size)) < needed.size:
                         raise ConnectionAbortedError from None
         if why:

@@ -10,11 +10,11 @@ from urllib.parse import unquote, urlsplit
 
 from agentguard.credentials import secrets
 from agentguard.credentials.secrets import Secret
-from agentguard.credentials.sources import Missing
-from agentguard.errors import Failure
+from agentguard.credentials.sources import SecretNotFoundError
+from agentguard.errors import AgentGuardError
 from agentguard.policy.hosts import Target, is_address, parse_target
 from agentguard.policy.network import LOCALHOST
-from agentguard.policy.schema import Network
+from agentguard.policy.schema import NetworkPolicy
 from agentguard.proxy.http.http1 import Headers
 
 
@@ -56,7 +56,7 @@ def is_exempt(target: Target, entries: Iterable[str]) -> bool:
 class Upstreams:
     """`network.proxy`, or else what the caller's variables name."""
 
-    def __init__(self, network: Network, env: Mapping[str, str]) -> None:
+    def __init__(self, network: NetworkPolicy, env: Mapping[str, str]) -> None:
         self.notices: list[str] = []
         self._exempt = [*network.no_proxy, *re.findall(r"[^\s,]+", env.get("no_proxy") or env.get("NO_PROXY", ""))]
         if network.proxy is not None:
@@ -67,8 +67,10 @@ class Upstreams:
         if network.proxy_password and (self._for_tls or self._for_plain):
             try:
                 password = secrets.read("the proxy's password", network.proxy_password, env, None, None)
-            except Missing as error:
-                raise Failure(f"no password for the proxy: {error.why}.", f"{error.fix}, and run again.") from None
+            except SecretNotFoundError as error:
+                raise AgentGuardError(
+                    f"no password for the proxy: {error.why}.", f"{error.fix}, and run again."
+                ) from None
             self._for_tls, self._for_plain = (
                 one and one._replace(user=one.user or "", password=password) for one in (self._for_tls, self._for_plain)
             )

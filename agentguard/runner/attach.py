@@ -6,11 +6,11 @@ import signal
 from typing import Any
 
 from agentguard.protocol import frames
-from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.runner.terminal_emulator import Screen
 
 
-class Audience:
+class Attachment:
     def __init__(self) -> None:
         self.screen: Screen | None = None  # if the command has a terminal to itself
         self.viewer: Channel | None = None
@@ -26,7 +26,7 @@ class Audience:
     async def catch_up(self) -> None:
         """A slow reader slows the command, as it would outside."""
         if self.viewer:
-            with contextlib.suppress(ChannelClosed):
+            with contextlib.suppress(ChannelClosedError):
                 await self.viewer.drain()
 
     def tell(self, message: dict[str, Any]) -> None:

@@ -7,8 +7,8 @@ from agentguard.audit.redaction import without_queries
 from agentguard.policy import commands
 from agentguard.policy.verdicts import Verdict
 from agentguard.runner.alerts import Alerts
-from agentguard.runner.runtime_policy import Rights
-from agentguard.sandbox.base import Program
+from agentguard.runner.runtime_policy import RuntimePolicy
+from agentguard.sandbox.base import ExecEvent
 
 _MAX_RECORDED = 8192  # characters of one command
 _MOUNTING = ("mount", "umount2", "fs", "move_mount", "open_tree", "pivot_root", "chroot")
@@ -26,16 +26,16 @@ def for_the_log(words: Iterable[str], room: int) -> list[str]:
     return kept
 
 
-class Recorder(Protocol):
+class ExecRecorder(Protocol):
     def __call__(self, event: str, /, **fields: object) -> None: ...
 
 
-class Programs:
+class ExecMonitor:
     def __init__(
         self,
-        rights: Rights,
+        rights: RuntimePolicy,
         alerts: Alerts,
-        record: Recorder,
+        record: ExecRecorder,
         disguise: Callable[[str], str],
         own: Collection[list[str]],
     ) -> None:
@@ -50,7 +50,7 @@ class Programs:
         meant = "change its mounts" if call.startswith(_MOUNTING) else _MEANT.get(call, "use a forbidden system call")
         self._alerts.add("syscall", call, f"a process tried to {meant}, and was refused")
 
-    def may_start(self, program: Program) -> bool | Awaitable[bool]:
+    def may_start(self, program: ExecEvent) -> bool | Awaitable[bool]:
         rules, is_own = self._rights.policy.commands, program.argv in self._own
         program = program._replace(argv=list(map(self._disguise, program.argv)))
         if not commands.has_rules(rules):
@@ -62,13 +62,13 @@ class Programs:
             verdict = Verdict("allow", "it is the task's own command")
         return self._asked(program, verdict) if verdict.action == "ask" else self._settled(program, verdict)
 
-    async def _asked(self, program: Program, verdict: Verdict) -> bool:
+    async def _asked(self, program: ExecEvent, verdict: Verdict) -> bool:
         assert verdict.question is not None
         why_not = await self._rights.ask(verdict.question)
         reason = f"{verdict.reason}, and {why_not or 'the user said yes'}"
         return self._settled(program, verdict._replace(action="deny" if why_not else "allow", reason=reason))
 
-    def _settled(self, program: Program, verdict: Verdict) -> bool:
+    def _settled(self, program: ExecEvent, verdict: Verdict) -> bool:
         argv = for_the_log(program.argv, _MAX_RECORDED)
         more = {} if program.whole and len(" ".join(program.argv)) <= _MAX_RECORDED else {"whole": False}
         reason = {"reason": verdict.reason} if verdict.reason else {}

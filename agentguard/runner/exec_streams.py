@@ -4,16 +4,16 @@ import asyncio
 import itertools
 from collections.abc import Mapping
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
-from agentguard.protocol.channel import Channel, ChannelClosed, Frames
+from agentguard.protocol.channel import Channel, ChannelClosedError, Frames
 
 MAX_LANES = 64
 MAX_BACKLOG = MAX_LANES * (frames.INPUT_WINDOW + 1) * frames.CHUNK  # more than all lanes may have on its way
 
 
-class Lane:
-    def __init__(self, guest: Channel, number: int, registry: dict[int, "Lane"]) -> None:
+class ExecStream:
+    def __init__(self, guest: Channel, number: int, registry: dict[int, "ExecStream"]) -> None:
         self._guest, self._number, self._registry = guest, number, registry
         self._reader = asyncio.StreamReader()
         self._frames = Frames(self._reader, limit=frames.LANE_WINDOW // 2 - frames.HEADER.size)
@@ -65,14 +65,14 @@ class Lane:
             self._reader.feed_eof()
 
 
-class Lanes:
+class ExecStreams:
     def __init__(self) -> None:
         self.guest: Channel | None = None  # while its command runs
         # The lane with the interpreter, its family, and whose turn it is.
-        self.python: tuple[Lane, int] | None = None
+        self.python: tuple[ExecStream, int] | None = None
         self.python_turn = asyncio.Lock()
-        self._open: dict[int, Lane] = {}
-        self._spare: Lane | None = None
+        self._open: dict[int, ExecStream] = {}
+        self._spare: ExecStream | None = None
         self._numbers = itertools.count(1)
 
     def open_ahead(self) -> None:
@@ -80,15 +80,15 @@ class Lanes:
         if self.guest:
             self._spare = self.open()
 
-    def open(self) -> Lane:
+    def open(self) -> ExecStream:
         spare, self._spare = self._spare, None
         if spare and not spare.closed:
             return spare
         if not self.guest:
-            raise ChannelClosed("the command has ended")
+            raise ChannelClosedError("the command has ended")
         if len(self._open) >= MAX_LANES:
-            raise Failure(f"the task is serving {MAX_LANES} callers already.", "Wait for one of them to end.")
-        return Lane(self.guest, next(self._numbers), self._open)
+            raise AgentGuardError(f"the task is serving {MAX_LANES} callers already.", "Wait for one of them to end.")
+        return ExecStream(self.guest, next(self._numbers), self._open)
 
     def new_family(self) -> int:
         """A number for all the processes that one request starts."""
@@ -100,7 +100,7 @@ class Lanes:
 
     def feed(self, payload: bytes) -> None:
         if len(payload) < frames.LANE_NUMBER.size:
-            raise ChannelClosed("the guest sent a frame for no lane")
+            raise ChannelClosedError("the guest sent a frame for no lane")
         if lane := self._open.get(frames.LANE_NUMBER.unpack_from(payload)[0]):
             lane.feed(payload[frames.LANE_NUMBER.size :])
 

@@ -5,13 +5,13 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
 
-from agentguard.protocol.channel import Channel, ChannelClosed, Frames
+from agentguard.protocol.channel import Channel, ChannelClosedError, Frames
 from agentguard.sandbox.base import GUEST_FRAME_LIMIT
 
 _END_SECONDS = 5
 
 
-class Asides:
+class GuestRpc:
     def __init__(self) -> None:
         self._answer: asyncio.StreamReader | None = None
 
@@ -24,7 +24,7 @@ class Asides:
             guest.say({"op": "aside", "request": request})
             try:
                 yield frames
-            except ChannelClosed:
+            except ChannelClosedError:
                 await _pass_the_end(frames)
                 raise
             await _pass_the_end(frames)
@@ -42,5 +42,5 @@ class Asides:
 
 async def _pass_the_end(frames: Frames) -> None:
     """It must not reach the next request, which would take it for its own."""
-    with contextlib.suppress(ChannelClosed, TimeoutError):
+    with contextlib.suppress(ChannelClosedError, TimeoutError):
         await asyncio.wait_for(frames.receive(), _END_SECONDS)

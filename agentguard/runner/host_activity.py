@@ -34,7 +34,7 @@ def _others_cpu_seconds() -> float:
     return sum(map(int, _start_of("/proc/stat").split(None, 4)[1:4])) / _TICKS - time.process_time()
 
 
-class Pulse:
+class HostActivity:
     def __init__(self, data_dir: str) -> None:
         self._data_dir = data_dir
         self._waiting: asyncio.Task[None] | None = None

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 
 from agentguard.daemon.planning.sandbox_request import amounts
-from agentguard.daemon.state.disk import Gauge, Reserve
+from agentguard.daemon.state.disk import DiskReserve, DiskUsage
 from agentguard.daemon.state.task import Limit, Task, Used
 from agentguard.policy import schema, values
-from agentguard.runner.host_activity import Pulse
+from agentguard.runner.host_activity import HostActivity
 from agentguard.sandbox.base import Meter, Usage
 
 NEAR = 0.9
@@ -20,17 +20,17 @@ _THROTTLED_SECONDS = 2
 _ROOM_TO_TIDY = 1024 * 1024
 
 
-def stated(limits: schema.Limits, meter: Meter) -> dict[str, Limit]:
+def stated(limits: schema.LimitsPolicy, meter: Meter) -> dict[str, Limit]:
     found = {name: Limit(value, name in meter.hard) for name, value in amounts(limits)._asdict().items() if value}
     found["output"] = Limit(values.size(limits.output), hard=True)
     return found | ({"timeout": Limit(values.seconds(limits.timeout), hard=True)} if limits.timeout else {})
 
 
-class Governor:
+class LimitEnforcer:
     def __init__(
         self,
         task: Task,
-        policy: schema.Limits,
+        policy: schema.LimitsPolicy,
         meter: Meter,
         warn: Callable[[str, str], None],
         stop: Callable[[], None],
@@ -51,13 +51,13 @@ class Governor:
             self._said.add(subject)
             self._warn(subject, detail)
 
-    async def run(self, reserve: Reserve, pulse: Pulse) -> None:
+    async def run(self, reserve: DiskReserve, pulse: HostActivity) -> None:
         """If one watch fails, the others end with it."""
         async with asyncio.TaskGroup() as watches:
             for watch in (self._watch_processes(pulse), self._watch_disk(reserve, pulse), self._watch_clock()):
                 watches.create_task(watch)
 
-    async def _pause(self, pulse: Pulse) -> None:
+    async def _pause(self, pulse: HostActivity) -> None:
         await (asyncio.sleep(_SAMPLE_SECONDS) if self._unchanged < _IDLE_SAMPLES else pulse.stirred())
 
     async def _watch_clock(self) -> None:
@@ -66,7 +66,7 @@ class Governor:
             await asyncio.sleep(values.seconds(limit) - left)
             self._once("timeout near", f"{left:.3g} seconds are left of its {limit} (limits.timeout)")
 
-    async def _watch_processes(self, pulse: Pulse) -> None:
+    async def _watch_processes(self, pulse: HostActivity) -> None:
         while True:
             await self._pause(pulse)
             before = self.usage
@@ -106,11 +106,11 @@ class Governor:
             self._said.add("memory")
             self._warn("memory", f"{name} was killed: the task was over its {self._policy.memory} (limits.memory)")
 
-    async def _watch_disk(self, reserve: Reserve, pulse: Pulse) -> None:
+    async def _watch_disk(self, reserve: DiskReserve, pulse: HostActivity) -> None:
         used, written = self._task.used, self._policy.disk
         limit = values.size(written)
         await reserve.keep()
-        gauge = Gauge(self._task.storage, reserve, used.disk)
+        gauge = DiskUsage(self._task.storage, reserve, used.disk)
         if used.disk > limit:  # it was stopped for that, and may be resumed to tidy up
             used.disk = (await gauge.read(self._meter)).used
             limit = max(limit, used.disk + _ROOM_TO_TIDY)

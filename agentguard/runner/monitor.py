@@ -8,23 +8,23 @@ from typing import Any
 
 import msgspec
 
-from agentguard.credentials.secrets import disguise
-from agentguard.daemon.planning.planner import Launch
+from agentguard.credentials.secrets import redact
+from agentguard.daemon.planning.planner import LaunchPlan
 from agentguard.daemon.state.approvals import Approvals
 from agentguard.daemon.state.audit_writer import Auditor
 from agentguard.daemon.state.database import Database
-from agentguard.daemon.state.disk import Reserve
+from agentguard.daemon.state.disk import DiskReserve
 from agentguard.daemon.state.task import Limit
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.policy import commands
 from agentguard.policy.load import digest
 from agentguard.policy.schema import Policy
 from agentguard.runner import limit_enforcer
 from agentguard.runner.alerts import Alerts
-from agentguard.runner.exec_policy import Programs
-from agentguard.runner.host_activity import Pulse
-from agentguard.runner.runtime_policy import Rights
-from agentguard.sandbox.base import Sandbox, Usage
+from agentguard.runner.exec_policy import ExecMonitor
+from agentguard.runner.host_activity import HostActivity
+from agentguard.runner.runtime_policy import RuntimePolicy
+from agentguard.sandbox.base import SandboxHandle, Usage
 
 MAX_LOGGED_BYTES = 256 * 1024 * 1024  # of one run's commands and connections
 _RECORD_BYTES = 250  # besides its own fields
@@ -43,16 +43,22 @@ def _for_the_log(policy: Policy, hide: Callable[[str], str]) -> dict[str, Any]:
 
 class Monitor:
     def __init__(
-        self, launch: Launch, database: Database, approvals: Approvals, auditor: Auditor, reserve: Reserve, pulse: Pulse
+        self,
+        launch: LaunchPlan,
+        database: Database,
+        approvals: Approvals,
+        auditor: Auditor,
+        reserve: DiskReserve,
+        pulse: HostActivity,
     ) -> None:
-        self.rights = Rights(launch, database, approvals)
+        self.rights = RuntimePolicy(launch, database, approvals)
         self.alerts = Alerts(launch.task, database.events, auditor)
         self._task, self._auditor, self._reserve, self._pulse = launch.task, auditor, reserve, pulse
-        self._disguise = functools.partial(disguise, known=launch.egress.every_secret)
+        self._disguise = functools.partial(redact, known=launch.egress.every_secret)
         self._own = launch.run["argv"], launch.command
         self._resumed_with = launch.resumed_with
         self._room = MAX_LOGGED_BYTES
-        self._governor: limit_enforcer.Governor | None = None
+        self._governor: limit_enforcer.LimitEnforcer | None = None
         self._governing: asyncio.Task[None] | None = None
         self._say: Callable[[str], None] = lambda _: None
 
@@ -61,24 +67,26 @@ class Monitor:
         """As last sampled."""
         return self._governor.usage if self._governor else Usage()
 
-    def adopt(self, sandbox: Sandbox) -> None:
+    def adopt(self, sandbox: SandboxHandle) -> None:
         task, policy = self._task, self.rights.policy
         task.limits = limit_enforcer.stated(policy.limits, sandbox.meter)
         if (cpus := policy.limits.cpus) and cpus % 1 and "cpus" not in sandbox.meter.hard:
             task.limits["cpus"] = Limit(whole := math.ceil(cpus), hard=task.backend == "jail")
             task.notices.append(f"Without a cgroup, limits.cpus is rounded up to {whole}. See `agentguard doctor`.")
         if sandbox.calls:
-            sandbox.calls.overseer = Programs(self.rights, self.alerts, self.record, self._disguise, self._own)
+            sandbox.calls.overseer = ExecMonitor(self.rights, self.alerts, self.record, self._disguise, self._own)
             task.enforced = task.enforced + ["commands"] * (
                 policy.commands.record or commands.has_rules(policy.commands)
             )
         elif commands.has_rules(policy.commands):
-            raise Failure(
+            raise AgentGuardError(
                 f"the policy has rules for commands, which this {task.backend} sandbox cannot apply.",
                 "Use the jail, or take commands.ask, commands.deny and commands.unknown out.",
             )
 
-    def begin(self, sandbox: Sandbox, *, resumed: bool, say: Callable[[str], None], stop: Callable[[], None]) -> None:
+    def begin(
+        self, sandbox: SandboxHandle, *, resumed: bool, say: Callable[[str], None], stop: Callable[[], None]
+    ) -> None:
         """Just before the command runs. `say` tells whoever is watching."""
         task = self._task
         self._auditor.begin(
@@ -91,7 +99,7 @@ class Monitor:
             policy=_for_the_log(self.rights.policy, self._disguise),
         )
         self._say = say
-        self._governor = limit_enforcer.Governor(task, self.rights.policy.limits, sandbox.meter, self.limit, stop)
+        self._governor = limit_enforcer.LimitEnforcer(task, self.rights.policy.limits, sandbox.meter, self.limit, stop)
         self._governing = asyncio.create_task(self._governor.run(self._reserve, self._pulse))
         self._governing.add_done_callback(lambda job: None if job.cancelled() else stop())  # an error denies
 

@@ -10,27 +10,27 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 
 from agentguard.daemon.export import push_inspection
-from agentguard.daemon.planning.planner import Launch
+from agentguard.daemon.planning.planner import LaunchPlan
 from agentguard.daemon.state.approvals import SAID_NO
 from agentguard.daemon.state.database import Database
 from agentguard.daemon.state.lifecycle import State
-from agentguard.daemon.state.task import Port, Refused, now
-from agentguard.errors import NOT_FOUND, NOT_RUNNABLE, Failure
+from agentguard.daemon.state.task import NetworkRefusal, Port, now
+from agentguard.errors import NOT_FOUND, NOT_RUNNABLE, AgentGuardError
 from agentguard.policy.hosts import Target, parse_ports
 from agentguard.policy.schema import Policy
 from agentguard.policy.verdicts import Question, Verdict
-from agentguard.proxy.context import Egress
+from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.git_push import Pushes
-from agentguard.proxy.listeners import Doors
-from agentguard.proxy.port_forward import Published
+from agentguard.proxy.listeners import Listeners
+from agentguard.proxy.port_forward import PortForwarder
 from agentguard.proxy.server import Proxy
 from agentguard.proxy.streams import Traffic
-from agentguard.proxy.task_group import Jobs
+from agentguard.proxy.task_group import BoundedTaskGroup
 from agentguard.runner.monitor import Monitor
 from agentguard.sandbox.netns import Loopback
 
 if TYPE_CHECKING:
-    from agentguard.daemon.planning.record_replay import Taping
+    from agentguard.daemon.planning.record_replay import RecordReplayPlan
 
 MAX_REFUSED = 100  # distinct refusals on a task's record
 KEPT_ACTIVITY = 500
@@ -47,18 +47,18 @@ class Activity(msgspec.Struct):
     reason: str
 
 
-class Network:
-    def __init__(self, launch: Launch, database: Database, monitor: Monitor) -> None:
+class TaskNetwork:
+    def __init__(self, launch: LaunchPlan, database: Database, monitor: Monitor) -> None:
         self.activity: deque[Activity] = deque(maxlen=KEPT_ACTIVITY)
         self._task, self._frozen = launch.task, launch.frozen
         self._database, self._monitor = database, monitor
-        self._egress = Egress(launch.egress, self)
+        self._egress = ProxyContext(launch.egress, self)
         self._taping, self._ending = launch.taping, contextlib.ExitStack()
         self._task.recorded_to = self._task.replayed_from = None
         monitor.rights.on_change.append(self._egress.adopt)
         self.traffic = self._egress.traffic
-        self._jobs = Jobs(self._egress.turns)
-        self._published: Published | None = None
+        self._jobs = BoundedTaskGroup(self._egress.turns)
+        self._published: PortForwarder | None = None
         self._task.published = []
 
     async def open(self, inside: Loopback) -> None:
@@ -68,15 +68,17 @@ class Network:
         inspect = functools.partial(push_inspection.inspect, task, self._frozen)
         proxy = Proxy(egress, Pushes(egress, inspect, task.directory))
         try:
-            task.notices += await Doors(inside, self._jobs, egress, proxy).open()
+            task.notices += await Listeners(inside, self._jobs, egress, proxy).open()
         except OSError as error:
-            raise Failure(f"cannot listen inside the sandbox: {error.strerror}.", "Run `agentguard doctor`.") from None
-        self._published = Published(inside, self._jobs, egress.turns)
+            raise AgentGuardError(
+                f"cannot listen inside the sandbox: {error.strerror}.", "Run `agentguard doctor`."
+            ) from None
+        self._published = PortForwarder(inside, self._jobs, egress.turns)
         for host_port, port in map(parse_ports, egress.policy.network.publish):
             task.notices.append(f"Its port {port} is at localhost:{self._published.add(host_port, port)}.")
         self._list_ports()
 
-    def _record(self, wanted: "Taping") -> None:
+    def _record(self, wanted: "RecordReplayPlan") -> None:
         from agentguard.daemon.planning import record_replay
 
         task, path, warn = self._task, wanted.path, functools.partial(self._monitor.alerts.add, "recording")
@@ -95,7 +97,7 @@ class Network:
 
         self._ending.callback(end)
 
-    def _replay(self, wanted: "Taping") -> None:
+    def _replay(self, wanted: "RecordReplayPlan") -> None:
         from agentguard.daemon.planning import record_replay
         from agentguard.proxy.recording.player import Player
 
@@ -135,11 +137,11 @@ class Network:
         try:
             host_port, port = parse_ports(ports)
         except ValueError as error:
-            raise Failure(f"{ports!r} names no port.", f"W{str(error)[1:]}.") from None
+            raise AgentGuardError(f"{ports!r} names no port.", f"W{str(error)[1:]}.") from None
         if not self._published:
-            raise Failure(f"{self._task.name} is not running.", f"agentguard resume {self._task.name}")
+            raise AgentGuardError(f"{self._task.name} is not running.", f"agentguard resume {self._task.name}")
         if "network.publish" in self._egress.policy.fixed:
-            raise Failure(f"the profile {self._task.profile} fixes network.publish.", "Use another profile.")
+            raise AgentGuardError(f"the profile {self._task.profile} fixes network.publish.", "Use another profile.")
         if remove:
             await self._published.remove(host_port, port)
         else:
@@ -185,4 +187,4 @@ class Network:
         if known := next((one for one in refused if (one.host, one.port, one.request) == (*target, request)), None):
             known.count, known.reason, known.fix = known.count + 1, reason, verdict.fix
         elif len(refused) < MAX_REFUSED:
-            refused.append(Refused(*target, reason, verdict.fix, request=request))
+            refused.append(NetworkRefusal(*target, reason, verdict.fix, request=request))

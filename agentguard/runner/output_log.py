@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 
 MAGIC = b"agentguard-output 1\n"
@@ -16,14 +16,14 @@ def _segment(directory: str, number: int) -> str:
     return os.path.join(directory, f"output.{number}")
 
 
-class Writer:
+class OutputWriter:
     def __init__(self, directory: str, limit: int) -> None:
         """Two files of half the limit are kept."""
         self.has_dropped = False
         self._directory = directory
         self._segment_bytes = limit // 2
         # A resumed task's output goes on after the last whole frame.
-        self._number, size = Reader(directory).end()
+        self._number, size = OutputReader(directory).end()
         self._open()
         os.ftruncate(self._fd, size)
         self._size = size
@@ -58,7 +58,7 @@ class Writer:
         os.close(self._fd)
 
 
-class Reader:
+class OutputReader:
     """Reads what is there, and can be asked again for what has come since."""
 
     def __init__(self, directory: str) -> None:
@@ -94,8 +94,10 @@ class Reader:
     def _rest_of(self, file: BinaryIO) -> Iterator[tuple[int, bytes]]:
         if not MAGIC.startswith(first := file.read(len(MAGIC))):
             if first.startswith(MAGIC.removesuffix(b"1\n")):
-                raise Failure(f"{file.name} is in a format that this release cannot read.", "Upgrade agentguard.")
-            raise Failure(f"{file.name} is damaged.", "Move it away. It has only what the task printed.")
+                raise AgentGuardError(
+                    f"{file.name} is in a format that this release cannot read.", "Upgrade agentguard."
+                )
+            raise AgentGuardError(f"{file.name} is damaged.", "Move it away. It has only what the task printed.")
         file.seek(max(self._offset, len(MAGIC)))
         while len(header := file.read(frames.HEADER.size)) == frames.HEADER.size:
             kind, length = frames.HEADER.unpack(header)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from agentguard.daemon.planning.planner import Launch
-from agentguard.daemon.state.approvals import Approvals, Declined
+from agentguard.daemon.planning.planner import LaunchPlan
+from agentguard.daemon.state.approvals import Approvals, DeclinedError
 from agentguard.daemon.state.database import Database
 from agentguard.policy.load import granted
 from agentguard.policy.schema import Policy
@@ -20,8 +20,8 @@ _MAX_SUGGESTED = 25
 _remembering = asyncio.Lock()
 
 
-class Rights:
-    def __init__(self, launch: Launch, database: Database, approvals: Approvals) -> None:
+class RuntimePolicy:
+    def __init__(self, launch: LaunchPlan, database: Database, approvals: Approvals) -> None:
         self.on_change: list[Callable[[Policy], None]] = []
         self._task, self._frozen, self._config = launch.task, launch.frozen, launch.config
         self._database, self._approvals = database, approvals
@@ -39,7 +39,7 @@ class Rights:
             await self._approvals.ask(
                 self._task.name, question, effect, seconds=seconds(asking.timeout), notify=asking.notify
             )
-        except Declined as why:
+        except DeclinedError as why:
             return str(why)
         return None
 

@@ -14,31 +14,31 @@ import msgspec
 
 from agentguard import errors
 from agentguard.daemon.export.receive import export
-from agentguard.daemon.export.worktree_pool import Spares
+from agentguard.daemon.export.worktree_pool import WorktreePool
 from agentguard.daemon.planning import environment
-from agentguard.daemon.planning.planner import Launch
+from agentguard.daemon.planning.planner import LaunchPlan
 from agentguard.daemon.planning.sandbox_request import describe_workspace
 from agentguard.daemon.state.database import Database
 from agentguard.daemon.state.lifecycle import Event
 from agentguard.daemon.state.task import EndedBy, now
-from agentguard.errors import Failure
-from agentguard.git.command import leashed
-from agentguard.git.populate_history import furnish
+from agentguard.errors import AgentGuardError
+from agentguard.git.command import run_cancellable
+from agentguard.git.populate_history import populate_history
 from agentguard.policy.values import seconds, size
 from agentguard.protocol import frames, guest_messages
-from agentguard.protocol.channel import Channel, ChannelClosed, Frames
+from agentguard.protocol.channel import Channel, ChannelClosedError, Frames
 from agentguard.runner import output_log
-from agentguard.runner.attach import Audience, go_on
-from agentguard.runner.exec_streams import Lanes
-from agentguard.runner.guest_rpc import Asides
+from agentguard.runner.attach import Attachment, go_on
+from agentguard.runner.exec_streams import ExecStreams
+from agentguard.runner.guest_rpc import GuestRpc
 from agentguard.runner.monitor import Monitor
-from agentguard.runner.network import Network
-from agentguard.runner.terminal import Terminal, frames_for
+from agentguard.runner.network import TaskNetwork
+from agentguard.runner.terminal import TerminalInfo, frames_for
 from agentguard.runner.terminal_emulator import Screen
-from agentguard.sandbox.base import Backend, Sandbox, Usage
+from agentguard.sandbox.base import Backend, SandboxHandle, Usage
 from agentguard.terminal import osc_filter
 from agentguard.terminal.ansi import visible
-from agentguard.util.aio import unless
+from agentguard.util.aio import run_until
 
 # How a task is stopped: each signal goes to all its processes, which then have this many seconds.
 # An interactive shell ignores the first.
@@ -47,14 +47,20 @@ STOP_STEPS = ((signal.SIGTERM, 3), (signal.SIGHUP, 2), (signal.SIGKILL, 2))
 _log = logging.getLogger(__name__)
 
 
-class Session:
+class TaskRunner:
     def __init__(
-        self, launch: Launch, monitor: Monitor, database: Database, backend: Backend, mirrors: str, spares: Spares
+        self,
+        launch: LaunchPlan,
+        monitor: Monitor,
+        database: Database,
+        backend: Backend,
+        mirrors: str,
+        spares: WorktreePool,
     ) -> None:
         self.task = launch.task
         self.view = launch.view
         self.monitor = monitor
-        self.network = Network(launch, database, monitor)
+        self.network = TaskNetwork(launch, database, monitor)
         self.is_first = launch.first is not None
         self.ending = False  # the command has ended
         self.changed = asyncio.Event()  # set, and replaced, when there is new output or the task is over
@@ -62,10 +68,10 @@ class Session:
         self._database = database
         self._backend = backend
         self._mirrors, self._spares = mirrors, spares
-        self._asides = Asides()
-        self.sandbox: Sandbox | None = None
-        self.audience = Audience()
-        self.lanes = Lanes()
+        self._asides = GuestRpc()
+        self.sandbox: SandboxHandle | None = None
+        self.audience = Attachment()
+        self.lanes = ExecStreams()
         self.idle = False  # it runs no command, and only serves its lanes
         self._stopping = asyncio.Event()
         self._crowd = 0
@@ -84,24 +90,24 @@ class Session:
         return self.audience.screen
 
     @property
-    def launch(self) -> Launch:
+    def launch(self) -> LaunchPlan:
         return self._launch
 
     async def prepare(self) -> None:
         """Make the sandbox and the worktree. A stop cuts that short."""
-        stopped = Failure(f"{self.task.name} was stopped before it started.")
-        await unless(self._prepare(), self._stopping.wait(), stopped)
+        stopped = AgentGuardError(f"{self.task.name} was stopped before it started.")
+        await run_until(self._prepare(), self._stopping.wait(), stopped)
 
     async def _prepare(self) -> None:
         launch, task, first = self._launch, self.task, self._launch.first
         repository = first.repository if first else None
         if not first:
             await asyncio.to_thread(
-                output_log.Reader(task.directory).end
+                output_log.OutputReader(task.directory).end
             )  # one that cannot be added to refuses the run
         if first and repository:
-            furnished = await leashed(
-                lambda: furnish(self._mirrors, repository, task.history, first.env, dirty=first.dirty)
+            furnished = await run_cancellable(
+                lambda: populate_history(self._mirrors, repository, task.history, first.env, dirty=first.dirty)
             )
             task.from_edits, task.base = furnished.base != task.base, furnished.base
             task.notices += furnished.notices
@@ -121,8 +127,8 @@ class Session:
             task.notices.append("Your uncommitted changes are not in the task. To bring them: --dirty")
         try:
             await guest_messages.expect(self.guest, guest_messages.Prepared)
-        except ChannelClosed as error:
-            raise Failure(f"cannot make the worktree: {error}.", "Run `agentguard doctor`.") from None
+        except ChannelClosedError as error:
+            raise AgentGuardError(f"cannot make the worktree: {error}.", "Run `agentguard doctor`.") from None
         if first and repository and repository.base:
             self._spares.replace(task, launch.frozen, repository, first.carried)
 
@@ -131,15 +137,15 @@ class Session:
         """Ask the guest something while the command runs, and read its answer. One at a time."""
         assert self.sandbox is not None
         if self.task.scratch and "workspace" in request:
-            raise ChannelClosed("it has no repository")
+            raise ChannelClosedError("it has no repository")
         if changed:
             await self.sandbox.refresh(changed)
         if self.ending:
-            raise ChannelClosed("the command has ended")
+            raise ChannelClosedError("the command has ended")
         async with self._asides.ask(self.guest, request) as frames:
             yield frames
 
-    async def start(self, terminal: Terminal | None, *, joined: bool, viewer: Channel | None) -> None:
+    async def start(self, terminal: TerminalInfo | None, *, joined: bool, viewer: Channel | None) -> None:
         """Run the command. `joined` gives its stdout and stderr one pipe, so that they keep their order."""
         self.audience.viewer = viewer
         self._to_terminal = frames_for(terminal)
@@ -157,18 +163,20 @@ class Session:
         self.guest.say({**run, "terminal": msgspec.to_builtins(terminal), "joined": joined})
         self.lanes.guest = self.guest
         # A guest that is gone is dealt with as one that dies later.
-        with contextlib.suppress(ChannelClosed):
+        with contextlib.suppress(ChannelClosedError):
             report: guest_messages.Report = await guest_messages.expect(
                 self.guest, guest_messages.Started, guest_messages.Unrunnable
             )
             if isinstance(report, guest_messages.Unrunnable):
                 failure = unrunnable((self._launch.resumed_with or self.task.command)[0], report.errno)
                 if refused := next((one for one in self.task.alerts if one.kind == "command"), None):
-                    failure = Failure(f"{refused.subject}: {refused.detail}.", "Change that rule.", errors.NOT_RUNNABLE)
+                    failure = AgentGuardError(
+                        f"{refused.subject}: {refused.detail}.", "Change that rule.", errors.NOT_RUNNABLE
+                    )
                 self.task.exit_code = failure.status
                 raise failure
 
-    def pager(self, terminal: Terminal | None) -> dict[str, str]:
+    def pager(self, terminal: TerminalInfo | None) -> dict[str, str]:
         """The variable for a command on a terminal from which no key would ever reach a pager."""
         deaf = terminal and 0 not in terminal.streams and "PAGER" not in self._launch.run["env"]
         return {"PAGER": "cat"} if deaf else {}
@@ -231,9 +239,9 @@ class Session:
     async def _relay(self) -> int | None:
         """Carry the command's output until it exits. None if the guest failed first."""
         policy = self._launch.frozen.policy
-        harmless = bytes if policy.terminal.clipboard else osc_filter.Filter().feed
+        harmless = bytes if policy.terminal.clipboard else osc_filter.OscFilter().feed
         try:
-            with contextlib.closing(output_log.Writer(self.task.directory, size(policy.limits.output))) as log:
+            with contextlib.closing(output_log.OutputWriter(self.task.directory, size(policy.limits.output))) as log:
                 while True:
                     kind, payload = await self.guest.receive()
                     if kind in (frames.STDOUT, frames.STDERR, frames.TERMINAL):
@@ -261,7 +269,7 @@ class Session:
                     elif isinstance(report, guest_messages.Suspended):
                         go_on(self.guest)
                         await self.guest.drain()
-        except (ChannelClosed, OSError, Failure) as error:
+        except (ChannelClosedError, OSError, AgentGuardError) as error:
             _log.warning("the sandbox of %s ended: %r", self.task.name, error)
             return None
 
@@ -279,10 +287,10 @@ class Session:
                 self.stop("stop")
 
 
-def unrunnable(program: str, number: int) -> Failure:
+def unrunnable(program: str, number: int) -> AgentGuardError:
     if number not in (errno.ENOENT, errno.ENOTDIR):
         fix = "Make it executable and commit that; a script also needs a #! line."
-        return Failure(f"{program}: cannot be run: {os.strerror(number)}.", fix, errors.NOT_RUNNABLE)
+        return AgentGuardError(f"{program}: cannot be run: {os.strerror(number)}.", fix, errors.NOT_RUNNABLE)
     failure = environment.not_found(program)
     failure.fix = "Commit it and its interpreter, put them on PATH, or name them in filesystem.read."
     return failure

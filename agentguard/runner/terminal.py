@@ -9,14 +9,14 @@ from agentguard.protocol import frames
 _Length = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 
-class Terminal(msgspec.Struct):
+class TerminalInfo(msgspec.Struct):
     streams: list[int]  # which of the descriptors 0, 1 and 2 it is
     raw: bool
     rows: _Length
     columns: _Length
 
 
-def frames_for(terminal: Terminal | None) -> set[int]:
+def frames_for(terminal: TerminalInfo | None) -> set[int]:
     """The kinds of frame that end on the user's terminal."""
     streams = terminal.streams if terminal else ()
     return {frames.TERMINAL, *(kind for fd, kind in ((1, frames.STDOUT), (2, frames.STDERR)) if fd in streams)}

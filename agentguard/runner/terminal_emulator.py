@@ -99,7 +99,7 @@ class Screen:
         return before + b"".join(text for switch, text in zip(rest[::2], rest[1::2], strict=True) if switch == b"l")
 
 
-class Onlooker:
+class ScreenFollower:
     """Keeps up with a screen, interpreting each byte once."""
 
     def __init__(self, screen: Screen) -> None:

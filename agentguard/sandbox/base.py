@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from agentguard.protocol.channel import Channel
 from agentguard.sandbox.netns import Loopback
-from agentguard.sandbox.spec import Plan
+from agentguard.sandbox.spec import SandboxSpec
 
 # The largest frame that a guest may send. Its data frames are a sixteenth of this.
 GUEST_FRAME_LIMIT = 1024 * 1024
@@ -36,13 +36,13 @@ class Meter(Protocol):
         """Kill the process that has the most memory, and give its name."""
 
 
-class Program(NamedTuple):
+class ExecEvent(NamedTuple):
     path: str
     argv: list[str]
     whole: bool  # False if the arguments are cut short, or could not be read
 
 
-class Overseer(Protocol):
+class ExecPolicy(Protocol):
     @property
     def decides(self) -> bool:
         """If not, it only keeps a record, and a program does not wait for that. Asked in any thread."""
@@ -50,16 +50,16 @@ class Overseer(Protocol):
     def forbidden(self, call: str) -> None:
         """The call has been refused."""
 
-    def may_start(self, program: Program) -> bool | Awaitable[bool]:
+    def may_start(self, program: ExecEvent) -> bool | Awaitable[bool]:
         """Only the command's programs are asked about, not the guest's own."""
 
 
-class Calls(Protocol):
-    overseer: Overseer | None
+class SyscallNotifier(Protocol):
+    overseer: ExecPolicy | None
     """While there is none, the command can start no program."""
 
 
-class Sandbox(Protocol):
+class SandboxHandle(Protocol):
     channel: Channel
     """A byte stream to the guest. Everything that comes from it is hostile."""
 
@@ -76,7 +76,7 @@ class Sandbox(Protocol):
     def meter(self) -> Meter: ...
 
     @property
-    def calls(self) -> Calls | None:
+    def calls(self) -> SyscallNotifier | None:
         """None if the plan watches nothing, or this sandbox cannot be watched."""
 
     async def refresh(self, source: str) -> None:
@@ -87,7 +87,7 @@ class Sandbox(Protocol):
 
 
 class Backend(Protocol):
-    async def start(self, plan: Plan) -> Sandbox:
-        """Raises Failure rather than give a weaker sandbox than it reports."""
+    async def start(self, plan: SandboxSpec) -> SandboxHandle:
+        """Raises AgentGuardError rather than give a weaker sandbox than it reports."""
 
     async def close(self) -> None: ...

@@ -1,17 +1,17 @@
 """The back end that a plan names. Only the jail is loaded before it is asked for."""
 
-from agentguard.sandbox.base import Backend, Sandbox
+from agentguard.sandbox.base import Backend, SandboxHandle
 from agentguard.sandbox.jail.backend import JailBackend
-from agentguard.sandbox.spec import Plan
+from agentguard.sandbox.spec import SandboxSpec
 
 
-class Backends:
+class BackendRegistry:
     def __init__(self, data_dir: str) -> None:
         self._data_dir = data_dir
         self._jail = JailBackend()
         self._loaded: dict[str, Backend] = {"jail": self._jail}
 
-    async def start(self, plan: Plan) -> Sandbox:
+    async def start(self, plan: SandboxSpec) -> SandboxHandle:
         if plan.backend not in self._loaded:
             self._loaded[plan.backend] = self._load(plan.backend)
         return await self._loaded[plan.backend].start(plan)

@@ -7,7 +7,7 @@ HOSTNAME = "agentguard"
 LANDLOCK_CANARY = "/run/agentguard/landlock-canary"  # in a jail: mounted, and in no rule
 
 
-class Kind(StrEnum):
+class MountKind(StrEnum):
     SHOW = "show"  # the host's file or directory `source`, read-only
     VOLUME = "volume"  # writable storage that outlives the sandbox; `source` is its name
     MEMORY = "memory"  # writable storage that does not
@@ -17,13 +17,13 @@ class Kind(StrEnum):
     DEVICE = "device"  # the host's device `source`; only for a back end's own program
 
 
-class Entry(NamedTuple):
-    kind: Kind
+class Mount(NamedTuple):
+    kind: MountKind
     path: str  # absolute, with no symbolic link in it
     source: str = ""
 
 
-class Microvm(NamedTuple):
+class MicrovmOptions(NamedTuple):
     image: str = "default"
     vmm: str = "auto"
     emulate: bool = False
@@ -31,16 +31,16 @@ class Microvm(NamedTuple):
     pool_seconds: float = 0
 
 
-class Host(NamedTuple):
+class HostPaths(NamedTuple):
     """What a back end with a kernel of its own must know besides the entries."""
 
     path: tuple[str, ...] = ()  # where to look for its programs: never in the repository
     tools: tuple[str, ...] = ()  # the paths of the entries that are there for the system or the user's tools
     withheld: tuple[str, ...] = ()  # host paths of which the sandbox must hold no copy
-    microvm: Microvm = Microvm()
+    microvm: MicrovmOptions = MicrovmOptions()
 
 
-class Limits(NamedTuple):
+class ResourceLimits(NamedTuple):
     """None is no limit."""
 
     memory: int | None = None  # bytes
@@ -58,16 +58,16 @@ class Watch(StrEnum):
     PROGRAMS = "programs"  # those, and each program before it starts
 
 
-class Plan(NamedTuple):
-    entries: tuple[Entry, ...]  # each after all that contain it
+class SandboxSpec(NamedTuple):
+    entries: tuple[Mount, ...]  # each after all that contain it
     # A directory in which the back end keeps the volumes, in any form it likes. The host only deletes it.
     storage: str
     network: bool  # whether the daemon can reach into its loopback
     backend: str = "jail"
-    host: Host = Host()
+    host: HostPaths = HostPaths()
     # For a back end's own program, never a task's: it builds a sandbox itself, so it may make namespaces and mounts.
     nests: bool = False
-    limits: Limits = Limits()
+    limits: ResourceLimits = ResourceLimits()
     watch: Watch = Watch.NOTHING
 
 

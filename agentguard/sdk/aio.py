@@ -7,13 +7,13 @@ from collections.abc import Callable, Generator, Mapping
 from typing import Any, Self, TypeVar, Unpack
 
 from agentguard.sdk import calls
-from agentguard.sdk.connection_pool import MAX_CALLS, Lease, Line, Options, gone, request_for
+from agentguard.sdk.connection_pool import MAX_CALLS, ConnectionPool, Options, PooledConnection, gone, request_for
 from agentguard.sdk.results import Entry, ExecResult, Outcome, PythonResult, SandboxError
 
 _T = TypeVar("_T")
 
 
-async def _ready(line: Line, watch: Callable[..., object], forget: Callable[[int], object]) -> None:
+async def _ready(line: PooledConnection, watch: Callable[..., object], forget: Callable[[int], object]) -> None:
     watch(line.fd, (event := asyncio.Event()).set)
     try:
         await event.wait()
@@ -21,7 +21,7 @@ async def _ready(line: Line, watch: Callable[..., object], forget: Callable[[int
         forget(line.fd)
 
 
-async def _receive(line: Line) -> tuple[int, bytes]:
+async def _receive(line: PooledConnection) -> tuple[int, bytes]:
     loop = asyncio.get_running_loop()
     while not (frame := next(line.buffered(), None)):
         await _ready(line, loop.add_reader, loop.remove_reader)
@@ -34,7 +34,7 @@ async def _receive(line: Line) -> tuple[int, bytes]:
     return frame
 
 
-async def _send(line: Line, data: bytes) -> None:
+async def _send(line: PooledConnection, data: bytes) -> None:
     loop, rest = asyncio.get_running_loop(), memoryview(data)
     with contextlib.suppress(ConnectionError):  # noticed by reading
         while rest:
@@ -51,10 +51,10 @@ class AsyncSandbox:
         self._wanted = request_for(repo, options), options.get("python", "python3")
         self._turns = asyncio.Semaphore(MAX_CALLS)
         self._starting = asyncio.Lock()
-        self._started: Lease | None = None
+        self._started: ConnectionPool | None = None
 
     @property
-    def _lease(self) -> Lease:
+    def _lease(self) -> ConnectionPool:
         if not self._started:
             raise SandboxError("the sandbox has not been started.", "Use `async with`, or await it.")
         return self._started
@@ -65,10 +65,12 @@ class AsyncSandbox:
     async def __aenter__(self) -> Self:
         async with self._starting:
             if not self._started:
-                await self._start(await asyncio.to_thread(Lease, *self._wanted))  # it may have to start the daemon
+                await self._start(
+                    await asyncio.to_thread(ConnectionPool, *self._wanted)
+                )  # it may have to start the daemon
         return self
 
-    async def _start(self, lease: Lease) -> None:
+    async def _start(self, lease: ConnectionPool) -> None:
         try:
             setup = lease.begin((await _receive(lease.owner))[1])
             self._started = lease
@@ -117,7 +119,7 @@ class AsyncSandbox:
         on_stderr: calls.Listener = None,
     ) -> ExecResult:
         """Run a program with its arguments, or a line for `sh`. At the timeout, all that it has started is killed."""
-        return await self._call(calls.Exec(command, timeout, input, env, cwd, (max_output, on_stdout, on_stderr)))
+        return await self._call(calls.ExecCall(command, timeout, input, env, cwd, (max_output, on_stdout, on_stderr)))
 
     async def run_python(
         self,
@@ -130,19 +132,19 @@ class AsyncSandbox:
     ) -> PythonResult:
         """Run code in the sandbox's interpreter, whose variables live on between calls."""
         lease, output = self._lease, (max_output, on_stdout, on_stderr)
-        return await self._call(calls.Python(code, timeout, lease.python, lease.reader.warnings, output))
+        return await self._call(calls.PythonCall(code, timeout, lease.python, lease.reader.warnings, output))
 
     async def read(self, path: calls.StrPath) -> bytes:
         """A file's content. Raises OSError as `open` would inside."""
-        return await self._call(calls.Read(path))
+        return await self._call(calls.ReadCall(path))
 
     async def write(self, path: calls.StrPath, data: str | bytes, *, mode: int | None = None) -> None:
         """Replace a file whole, and make the directories above it."""
-        await self._call(calls.Write(path, data, mode))
+        await self._call(calls.WriteCall(path, data, mode))
 
     async def listdir(self, path: calls.StrPath = ".") -> list[Entry]:
         """A directory's entries, by name. Links among them are not followed."""
-        return await self._call(calls.List(path))
+        return await self._call(calls.ListCall(path))
 
     async def _call(self, call: calls.Call[_T]) -> _T:
         async with self._turns:

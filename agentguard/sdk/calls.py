@@ -10,7 +10,7 @@ from dataclasses import asdict
 from typing import Any, Generic, TypeVar
 
 from agentguard.client import connection
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 from agentguard.sdk.results import CodeWarning, Entry, ExecResult, PythonError, PythonResult, SandboxError, Variable
 from agentguard.util import durations
@@ -27,7 +27,7 @@ Listener = Callable[[str], object] | None
 def checked(payload: bytes) -> dict[str, Any]:
     try:
         return connection.checked(payload)
-    except Failure as failure:
+    except AgentGuardError as failure:
         raise SandboxError.of(failure) from None
 
 
@@ -142,7 +142,7 @@ class _Printing(Call[_T]):
         return {**texts, "truncated": bool(self._stdout.left_out or self._stderr.left_out)}
 
 
-class Exec(_Printing[ExecResult]):
+class ExecCall(_Printing[ExecResult]):
     def __init__(
         self,
         command: Command,
@@ -168,7 +168,7 @@ class Exec(_Printing[ExecResult]):
         return ExecResult(value["exit_code"], timed_out=value["timed_out"], **self._printed())
 
 
-class Python(_Printing[PythonResult]):
+class PythonCall(_Printing[PythonResult]):
     def __init__(
         self,
         code: str,
@@ -208,7 +208,7 @@ class Python(_Printing[PythonResult]):
         )
 
 
-class Read(Call[bytes]):
+class ReadCall(Call[bytes]):
     def __init__(self, path: StrPath) -> None:
         super().__init__({"op": "read", "path": _word(path)})
         self._pieces: list[bytes] = []
@@ -220,7 +220,7 @@ class Read(Call[bytes]):
         return b"".join(self._pieces)
 
 
-class Write(Call[None]):
+class WriteCall(Call[None]):
     def __init__(self, path: StrPath, data: str | bytes, mode: int | None) -> None:
         if len(data := _bytes(data)) > frames.MAX_FILE_BYTES:
             raise OSError(errno.EFBIG, _TOO_LARGE, _word(path))
@@ -232,7 +232,7 @@ class Write(Call[None]):
         pass
 
 
-class List(Call[list[Entry]]):
+class ListCall(Call[list[Entry]]):
     def __init__(self, path: StrPath) -> None:
         super().__init__({"op": "list", "path": _word(path)})
         self._entries: list[Entry] = []

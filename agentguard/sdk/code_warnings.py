@@ -32,7 +32,7 @@ _RISKS = {
 _KINDS = {name: kind for kind, (_, names) in _RISKS.items() for name in names.split()}
 
 
-class Reader:
+class WarningVisitor:
     """Remembers imports, as the interpreter does from one call to the next."""
 
     def __init__(self) -> None:

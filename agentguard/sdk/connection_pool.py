@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any, TypedDict
 
 from agentguard.client import connection
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 from agentguard.sdk import calls, code_warnings
 from agentguard.sdk.results import ExecResult, Outcome, SandboxError
@@ -84,10 +84,10 @@ def request_for(repo: calls.StrPath | None, options: Options) -> dict[str, Any]:
     }
 
 
-class Line(frames.Link):
+class PooledConnection(frames.BlockingChannel):
     """A connection that closes when it is dropped."""
 
-    def __init__(self, link: frames.Link) -> None:
+    def __init__(self, link: frames.BlockingChannel) -> None:
         super().__init__(link.fd)
         self.socket = socket.socket(fileno=link.fd)
         self.socket.settimeout(None)  # whatever the program has made the default
@@ -118,22 +118,22 @@ def gone() -> SandboxError:
     return SandboxError.of(connection.daemon_gone())
 
 
-class Lease:
+class ConnectionPool:
     def __init__(self, request: dict[str, Any], python: str) -> None:
         """Asks for the sandbox, of a new daemon if need be. The answer is for `begin`."""
         self.name: str = request["name"]
         self.python = python
-        self.reader = code_warnings.Reader()
+        self.reader = code_warnings.WarningVisitor()
         self.notices: list[str] = []
         self.closing = False
         self._last: dict[str, Any] | None = None
-        self._idle: list[Line] = []
+        self._idle: list[PooledConnection] = []
         self._process = os.getpid()
         try:
             self._directory = connection.open_data_dir()
             self._close_directory = weakref.finalize(self, os.close, self._directory)
-            self.owner = Line(connection.begin("sandbox", request=request))
-        except Failure as failure:
+            self.owner = PooledConnection(connection.begin("sandbox", request=request))
+        except AgentGuardError as failure:
             raise SandboxError.of(failure) from None
 
     @property
@@ -141,17 +141,17 @@ class Lease:
         """False in a fork of the owner."""
         return self._process == os.getpid()
 
-    def begin(self, payload: bytes) -> calls.Exec | None:
+    def begin(self, payload: bytes) -> calls.ExecCall | None:
         """Returns the call that runs the policy's setup command, if it has one."""
         ready = calls.checked(payload)
         self.notices = ready["task"]["notices"]
-        return ready["setup"] and calls.Exec(ready["setup"], None, b"", None, "", (4000, None, None))
+        return ready["setup"] and calls.ExecCall(ready["setup"], None, b"", None, "", (4000, None, None))
 
     def check_setup(self, result: ExecResult) -> None:
         if result.exit_code:
             raise SandboxError(f"{self.name} could not be set up:\n{result.stderr.strip()}", "Correct `setup`.")
 
-    def borrow(self) -> Line:
+    def borrow(self) -> PooledConnection:
         """For one call. Give it back if the call has come to its end, and else hang up."""
         if self.closing:
             raise SandboxError(f"{self.name} has been closed.", "Make a new sandbox.")
@@ -163,11 +163,11 @@ class Lease:
                     return line
         if not (link := connection.connect(self._directory)):
             raise gone()
-        line = Line(link)
+        line = PooledConnection(link)
         line.write(frames.message({"op": "errands", "protocol": frames.PROTOCOL, "name": self.name}))
         return line
 
-    def give_back(self, line: Line) -> None:
+    def give_back(self, line: PooledConnection) -> None:
         if self.closing or not self.is_ours or len(self._idle) >= _MAX_IDLE:
             line.close()
         else:

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 
-class SandboxError(Failure):
+class SandboxError(AgentGuardError):
     """The sandbox could not be made, has ended, or could not do as it was asked. `fix` says what to try."""
 
     @classmethod
-    def of(cls, failure: Failure) -> "SandboxError":
+    def of(cls, failure: AgentGuardError) -> "SandboxError":
         return cls(failure.message, failure.fix, failure.status)
 
     def __str__(self) -> str:

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Self, TypeVar, Unpack
 
 from agentguard.sdk import calls
-from agentguard.sdk.connection_pool import MAX_CALLS, Lease, Line, Options, gone, request_for
+from agentguard.sdk.connection_pool import MAX_CALLS, ConnectionPool, Options, PooledConnection, gone, request_for
 from agentguard.sdk.results import Entry, ExecResult, Outcome, PythonResult
 
 _T = TypeVar("_T")
 
 
-def _receive(line: Line) -> tuple[int, bytes]:
+def _receive(line: PooledConnection) -> tuple[int, bytes]:
     try:
         return line.receive()
     except EOFError:
@@ -24,7 +24,7 @@ class Sandbox:
     def __init__(self, repo: calls.StrPath | None = None, **options: Unpack[Options]) -> None:
         """With a `repo` it is a task on a copy of that. Without, it has an empty directory that is not kept."""
         self._turns = threading.Semaphore(MAX_CALLS)
-        self._lease = lease = Lease(request_for(repo, options), options.get("python", "python3"))
+        self._lease = lease = ConnectionPool(request_for(repo, options), options.get("python", "python3"))
         try:
             if setup := lease.begin(_receive(lease.owner)[1]):
                 lease.check_setup(self._call(setup))
@@ -74,7 +74,7 @@ class Sandbox:
         on_stderr: calls.Listener = None,
     ) -> ExecResult:
         """Run a program with its arguments, or a line for `sh`. At the timeout, all that it has started is killed."""
-        return self._call(calls.Exec(command, timeout, input, env, cwd, (max_output, on_stdout, on_stderr)))
+        return self._call(calls.ExecCall(command, timeout, input, env, cwd, (max_output, on_stdout, on_stderr)))
 
     def run_python(
         self,
@@ -87,19 +87,19 @@ class Sandbox:
     ) -> PythonResult:
         """Run code in the sandbox's interpreter, whose variables live on between calls."""
         lease, output = self._lease, (max_output, on_stdout, on_stderr)
-        return self._call(calls.Python(code, timeout, lease.python, lease.reader.warnings, output))
+        return self._call(calls.PythonCall(code, timeout, lease.python, lease.reader.warnings, output))
 
     def read(self, path: calls.StrPath) -> bytes:
         """A file's content. Raises OSError as `open` would inside."""
-        return self._call(calls.Read(path))
+        return self._call(calls.ReadCall(path))
 
     def write(self, path: calls.StrPath, data: str | bytes, *, mode: int | None = None) -> None:
         """Replace a file whole, and make the directories above it."""
-        self._call(calls.Write(path, data, mode))
+        self._call(calls.WriteCall(path, data, mode))
 
     def listdir(self, path: calls.StrPath = ".") -> list[Entry]:
         """A directory's entries, by name. Links among them are not followed."""
-        return self._call(calls.List(path))
+        return self._call(calls.ListCall(path))
 
     def _call(self, call: calls.Call[_T]) -> _T:
         with self._turns:

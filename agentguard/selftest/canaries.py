@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from agentguard import paths
-from agentguard.proxy.tls.ca import Authority
+from agentguard.proxy.tls.ca import CertificateAuthority
 from agentguard.util.search_path import SearchPath
 
 API, UNLISTED = "api.self-test.invalid", "unlisted.self-test.invalid"
@@ -56,7 +56,7 @@ class Canaries:
         self.env |= {f"GIT_{who}_{what}": "self-test" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
         self.env |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
 
-        authority = Authority()
+        authority = CertificateAuthority()
         (place / "ca.pem").write_text(authority.certificate)
         self.api, self.direct = _Server(authority.server_context(API)), _Server(authority.server_context("localhost"))
         self.plain = _Server(None)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from agentguard import paths
-from agentguard.errors import FAILED, Failure
+from agentguard.errors import FAILED, AgentGuardError
 from agentguard.sandbox.spec import LANDLOCK_CANARY
 from agentguard.selftest.canaries import API, UNLISTED, Canaries
 
@@ -61,7 +61,7 @@ def agentguard(*words: str, **options: Any) -> "subprocess.CompletedProcess[str]
     )
 
 
-class Trials:
+class Checks:
     def __init__(self, canaries: Canaries, stack: contextlib.ExitStack) -> None:
         self._at, self._stack = canaries, stack
         self._python = next(filter(os.path.exists, ("/usr/bin/python3", os.path.realpath(sys.executable))))
@@ -75,7 +75,7 @@ class Trials:
         )
         if not (shown := agentguard("show", "--json", name).stdout):
             message, _, fix = run.stderr.removeprefix("agentguard: ").partition("\n  Fix: ")
-            raise Failure(f"the self-test cannot start a task: {message.strip()}", fix.strip())
+            raise AgentGuardError(f"the self-test cannot start a task: {message.strip()}", fix.strip())
         return run.stdout, json.loads(shown)
 
     def _places(self, *, inside: bool) -> str:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from agentguard.cli import output
 from agentguard.client.connection import ask, caller
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.selftest.canaries import Canaries
-from agentguard.selftest.checks import Result, Trials
+from agentguard.selftest.checks import Checks, Result
 
 
 def _settings(backend: str) -> dict[str, object]:
@@ -23,7 +23,7 @@ def _settings(backend: str) -> dict[str, object]:
 def _run(settings: dict[str, object]) -> list[Result]:
     with contextlib.ExitStack() as stack:
         place = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agentguard-"))).resolve()
-        trials = Trials(
+        trials = Checks(
             Canaries(place, [f"{key} = {json.dumps(value)}" for key, value in settings.items()], stack), stack
         )
         results = [
@@ -36,7 +36,7 @@ def main() -> int:
     """Arguments: the back end and `json`. Either may be empty."""
     try:
         results = _run(settings := _settings(sys.argv[1]))
-    except Failure as failure:
+    except AgentGuardError as failure:
         output.failure(failure)
         return 1
     except KeyboardInterrupt:

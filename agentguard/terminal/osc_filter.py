@@ -34,7 +34,7 @@ _END = re.compile(rb"\x07|(?=[\x1b\n])")  # without its start the rest is only t
 _IN_ITS_PLACE = b"\x1b\\"  # ends whatever was begun, so that the two sides cannot join into a sequence
 
 
-class Filter:
+class OscFilter:
     def __init__(self) -> None:
         self._held = b""
         self._dropping = False

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from agentguard.toolchains.host_env import Outside, Unusable
+from agentguard.toolchains.host_env import HostEnv, UnusableSettingError
 from agentguard.util import atomic
 
 VERSION = 1
@@ -51,7 +51,7 @@ def stamp(path: str) -> tuple[int, ...]:
 
 
 def remembered(
-    outside: Outside, question: str, files: Iterable[str], env: Mapping[str, str], ask: Callable[[], Answer]
+    outside: HostEnv, question: str, files: Iterable[str], env: Mapping[str, str], ask: Callable[[], Answer]
 ) -> Answer:
     """`files` and `env` are all that the answer depends on. Of callers at the same time, one asks."""
     facts = [question, {path: stamp(path) for path in files}, outside.variables(), sorted(env.items())]
@@ -68,10 +68,10 @@ def remembered(
                     if not any(map(_MAY_BE_SECRET.search, (*stored.answer.values(), *env.values()))):
                         _save(path, stored)
                 slot.expires, slot.answer, slot.failure = stored.expires, stored.answer, None
-            except Unusable as error:
+            except UnusableSettingError as error:
                 slot.expires, slot.failure = time.time() + KEEP_FAILURE, str(error)
         if slot.failure:
-            raise Unusable(slot.failure)
+            raise UnusableSettingError(slot.failure)
         return slot.answer
 
 

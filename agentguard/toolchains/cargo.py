@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from agentguard.toolchains.cache import Answer, remembered
-from agentguard.toolchains.host_env import Outside, Unusable
-from agentguard.toolchains.settings import Settings, locate, parse_toml, toml_table
+from agentguard.toolchains.host_env import HostEnv, UnusableSettingError
+from agentguard.toolchains.settings import IndexSettings, locate, parse_toml, toml_table
 
 _SPARSE = "sparse+"
 _DEFAULT_SOURCE = "crates-io"
@@ -15,7 +15,7 @@ _VARIABLE = re.compile(r"CARGO_REGISTRIES_(\w+)_INDEX")
 _CACHE = re.compile(r"/registry/index/([a-z0-9.-]+)-[0-9a-f]{16}\b")
 
 
-def _table(outside: Outside, name: str) -> dict[str, Any]:
+def _table(outside: HostEnv, name: str) -> dict[str, Any]:
     """The name without an extension is the older one, and wins."""
     home = outside.path("CARGO_HOME") or f"{outside.home}/.cargo"
     files = outside.read([f"{home}/{name}", f"{home}/{name}.toml"])
@@ -26,7 +26,7 @@ def _variable(name: str) -> str:
     return name.upper().replace("-", "_")
 
 
-def _add(settings: Settings, url: str, token: str | None) -> tuple[str | None, str | None]:
+def _add(settings: IndexSettings, url: str, token: str | None) -> tuple[str | None, str | None]:
     """The URL and the token for use inside."""
     if not url.startswith(_SPARSE):
         # An index in git needs more than GET, so it is left for the user to allow.
@@ -40,7 +40,7 @@ def _add(settings: Settings, url: str, token: str | None) -> tuple[str | None, s
     return (_SPARSE + inside, header) if inside else (None, None)
 
 
-def read(settings: Settings) -> None:
+def read(settings: IndexSettings) -> None:
     outside = settings.outside
     config = _table(outside, "config")
     settings.ca_files += filter(None, [outside.path("CARGO_HTTP_CAINFO") or config.get("http", {}).get("cainfo")])
@@ -70,7 +70,7 @@ def _tables(kind: str, tables: dict[str, Any]) -> str:
     return "".join(toml_table(f"[{kind}.{json.dumps(name)}]", values) for name, values in tables.items())
 
 
-def _sources(settings: Settings, given: dict[str, Any], registries: set[str]) -> dict[str, Any]:
+def _sources(settings: IndexSettings, given: dict[str, Any], registries: set[str]) -> dict[str, Any]:
     """Those that are registries, and the replacements that lead to one."""
     sources: dict[str, Any] = {}
     for name, entry in given.items():
@@ -82,7 +82,7 @@ def _sources(settings: Settings, given: dict[str, Any], registries: set[str]) ->
     return sources
 
 
-def default(outside: Outside) -> str | None:
+def default(outside: HostEnv) -> str | None:
     if not (program := outside.which("cargo")):
         return None
 
@@ -91,7 +91,7 @@ def default(outside: Outside) -> str | None:
         env = {"CARGO_LOG": "cargo::sources=debug"}
         text = outside.run([program, "install", "--offline", "none"], env, any_status=True)
         if not (found := _CACHE.search(text)):
-            raise Unusable("its log names none")
+            raise UnusableSettingError("its log names none")
         return {"url": f"https://{found[1]}/"}
 
     return remembered(outside, "cargo-default", [program], {}, ask)["url"]

@@ -10,7 +10,7 @@ from html.parser import HTMLParser
 from urllib.parse import urljoin, urlsplit
 
 from agentguard.policy.hosts import Target
-from agentguard.toolchains.settings import Index, locate
+from agentguard.toolchains.settings import PackageIndex, locate
 
 MAX_HOSTS = 8  # from one page
 
@@ -19,16 +19,16 @@ _DISTRIBUTIONS = (".whl", ".tar.gz", ".zip", ".tar.bz2")
 _FIRST_PAGE = {"python": "pip/", "cargo": "config.json"}
 
 
-def first_page(index: Index) -> str | None:
+def first_page(index: PackageIndex) -> str | None:
     """The page to read when the task has asked for none, as in an install from a lock file."""
     return index.path + _FIRST_PAGE[index.kind] if index.kind in _FIRST_PAGE else None
 
 
-def is_project_page(index: Index, path: str) -> bool:
+def is_project_page(index: PackageIndex, path: str) -> bool:
     return index.kind == "python" and path.startswith(index.path) and bool(_PROJECT.fullmatch(path, len(index.path)))
 
 
-def headers(index: Index) -> dict[str, str]:
+def headers(index: PackageIndex) -> dict[str, str]:
     accept = "application/vnd.pypi.simple.v1+html, text/html, application/vnd.pypi.simple.v1+json;q=0.1"
     found = {"Accept": accept if index.kind == "python" else "application/json"}
     return found | ({"Authorization": index.authorization} if index.authorization else {})
@@ -49,7 +49,7 @@ class _Links(HTMLParser):
             self.found.append(given.get("href") or "")
 
 
-def _links(index: Index, text: str) -> list[str]:
+def _links(index: PackageIndex, text: str) -> list[str]:
     if index.kind == "cargo":
         return [json.loads(text)["dl"]]
     if text.lstrip().startswith("{"):
@@ -61,7 +61,7 @@ def _links(index: Index, text: str) -> list[str]:
     return [link for link in links if urlsplit(link).path.endswith(_DISTRIBUTIONS)]
 
 
-def hosts(index: Index, body: bytes) -> set[Target]:
+def hosts(index: PackageIndex, body: bytes) -> set[Target]:
     try:
         links = _links(index, body.decode(errors="replace"))
     except (ValueError, LookupError, TypeError, AttributeError, AssertionError, RecursionError):

@@ -29,11 +29,11 @@ _QUIET = {
 _VERSION_CHOICES = ("PYENV_VERSION", "RUSTUP_TOOLCHAIN", "ASDF_NODEJS_VERSION", "ASDF_PYTHON_VERSION")
 
 
-class Unusable(Exception):
+class UnusableSettingError(Exception):
     """Why a tool's settings are not known. It is shown, so it never quotes a file or a tool's output."""
 
 
-class WouldRun(Exception):
+class RepositoryProgramError(Exception):
     """The answer is not at hand, and no program may be run for it yet."""
 
 
@@ -49,7 +49,7 @@ def real(path: str) -> str:
         os.close(fd)
 
 
-class Outside:
+class HostEnv:
     def __init__(self, env: Mapping[str, str], repo: str, cache_dir: str, *, may_run: bool = True) -> None:
         self.env = env
         self.home = paths.home(env)
@@ -95,12 +95,12 @@ class Outside:
             if not path or not os.path.isfile(path):
                 continue
             if not self.holds(path):
-                raise Unusable(f"{path} is part of the repository")
+                raise UnusableSettingError(f"{path} is part of the repository")
             try:
                 with open(path, "rb") as file:
                     found[path] = file.read(MAX_FILE).decode("utf-8-sig", "replace")
             except OSError as error:
-                raise Unusable(f"cannot read {path}: {error.strerror}") from None
+                raise UnusableSettingError(f"cannot read {path}: {error.strerror}") from None
         self.texts |= found
         return found
 
@@ -139,7 +139,7 @@ class Outside:
         """A program's output, and with `any_status` its errors too. It runs in `/`, where no project is and
         no other user can write. What it would leave behind goes to a directory that is then removed."""
         if not self._may_run:
-            raise WouldRun
+            raise RepositoryProgramError
         search_path = ":".join(filter(self._may_start, self._folders)) or os.defpath
         env = {**self.variables(), "PATH": search_path, **env, **_QUIET}
         try:
@@ -148,9 +148,9 @@ class Outside:
                 places = dict.fromkeys(("TMPDIR", "XDG_CACHE_HOME", "npm_config_cache", "CARGO_HOME"), scratch)
                 status, output = _run(argv, {**env, **places}, any_status)
         except OSError as error:
-            raise Unusable(f"cannot run {argv[0]}: {error.strerror}") from None
+            raise UnusableSettingError(f"cannot run {argv[0]}: {error.strerror}") from None
         if status and not any_status:
-            raise Unusable(f"{argv[0]} failed with status {status}")
+            raise UnusableSettingError(f"{argv[0]} failed with status {status}")
         return output
 
 
@@ -164,5 +164,5 @@ def _run(argv: Sequence[str], env: Mapping[str, str], errors_too: bool) -> tuple
         except subprocess.TimeoutExpired:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-            raise Unusable(f"{argv[0]} gave no answer in {TIMEOUT} seconds") from None
+            raise UnusableSettingError(f"{argv[0]} gave no answer in {TIMEOUT} seconds") from None
     return process.returncode, output.decode(errors="replace")

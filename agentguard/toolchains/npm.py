@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 
 from agentguard.toolchains.cache import Answer, remembered
-from agentguard.toolchains.host_env import Outside, real
-from agentguard.toolchains.settings import Index, Settings, basic, locate
+from agentguard.toolchains.host_env import HostEnv, real
+from agentguard.toolchains.settings import IndexSettings, PackageIndex, basic, locate
 
 _FLAGS = ("--offline", "--no-update-notifier", "--logs-max=0", "--no-timing")
 _PLACES = ("userconfig", "globalconfig", "prefix")
@@ -43,7 +43,7 @@ def _variables(env: Mapping[str, str]) -> dict[str, str]:
     return {key if key.startswith("//") else key.lower(): value for key, value in found.items()}
 
 
-def _values(outside: Outside) -> dict[str, str]:
+def _values(outside: HostEnv) -> dict[str, str]:
     variables = _variables(outside.env)
     places = {key: variables[key] for key in _PLACES if key in variables and outside.holds(variables[key])}
     user = places.get("userconfig", f"{outside.home}/.npmrc")
@@ -70,7 +70,9 @@ def _decoded(text: str) -> str:
     return base64.b64decode(text + "==").decode()
 
 
-def _credential(settings: Settings, index: Index, place: str, field: str, values: Mapping[str, str]) -> dict[str, str]:
+def _credential(
+    settings: IndexSettings, index: PackageIndex, place: str, field: str, values: Mapping[str, str]
+) -> dict[str, str]:
     value = values[f"{place}:{field}"]
     if field == "_authToken":
         token = settings.conceal(index, "token", value)
@@ -83,7 +85,7 @@ def _credential(settings: Settings, index: Index, place: str, field: str, values
     return {f"{place}:_auth": basic(*login)} if login else {}
 
 
-def read(settings: Settings) -> None:
+def read(settings: IndexSettings) -> None:
     values = _values(settings.outside)
     settings.ca_files += filter(None, [values.get("cafile"), settings.outside.path("NODE_EXTRA_CA_CERTS")])
     settings.uses_default = not values.get("registry")
@@ -115,7 +117,7 @@ def read(settings: Settings) -> None:
         settings.files[".npmrc"] = "".join(lines)
 
 
-def default(outside: Outside) -> str | None:
+def default(outside: HostEnv) -> str | None:
     if not (program := outside.which("npm")):
         return None
 

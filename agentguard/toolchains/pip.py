@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from agentguard.toolchains import uv
 from agentguard.toolchains.cache import Answer, remembered
-from agentguard.toolchains.host_env import Outside, Unusable
-from agentguard.toolchains.settings import Settings, is_true
+from agentguard.toolchains.host_env import HostEnv, UnusableSettingError
+from agentguard.toolchains.settings import IndexSettings, is_true
 
 _KEYS = ("index-url", "extra-index-url", "no-index", "trusted-host", "cert")
 _VARIABLES = tuple("PIP_" + key.upper().replace("-", "_") for key in _KEYS)
@@ -24,7 +24,7 @@ runpy.run_module("pip", run_name="__main__")
 """
 
 
-def _commands(outside: Outside, program: str | None) -> Iterator[list[str]]:
+def _commands(outside: HostEnv, program: str | None) -> Iterator[list[str]]:
     if program and os.path.basename(program).startswith("pip"):
         yield [program]
     for python in dict.fromkeys((outside.which("python3"), sys.executable)):
@@ -32,21 +32,21 @@ def _commands(outside: Outside, program: str | None) -> Iterator[list[str]]:
             yield [python, "-I", "-B", "-c", _MODULE]
 
 
-def _program(outside: Outside) -> str | None:
+def _program(outside: HostEnv) -> str | None:
     return outside.which("pip") or outside.which("pip3") or outside.which("python3")
 
 
-def _first(outside: Outside, program: str | None, arguments: list[str], env: dict[str, str]) -> str:
+def _first(outside: HostEnv, program: str | None, arguments: list[str], env: dict[str, str]) -> str:
     failures = []
     for command in _commands(outside, program):
         try:
             return outside.run([*command, *arguments, *_FLAGS], env)
-        except Unusable as failure:
+        except UnusableSettingError as failure:
             failures.append(failure)
-    raise failures[0] if failures else Unusable("there is no pip outside the repository")
+    raise failures[0] if failures else UnusableSettingError("there is no pip outside the repository")
 
 
-def read(settings: Settings) -> None:
+def read(settings: IndexSettings) -> None:
     outside = settings.outside
     env = {name: outside.env[name] for name in _VARIABLES if outside.env.get(name)}
     if chosen := outside.path("PIP_CONFIG_FILE"):
@@ -69,12 +69,12 @@ def read(settings: Settings) -> None:
 
     try:
         _apply(settings, remembered(outside, "pip", [*programs, *files], env, ask))
-    except Unusable:
+    except UnusableSettingError:
         if "index" in text:
             raise
 
 
-def _apply(settings: Settings, answer: Answer) -> None:
+def _apply(settings: IndexSettings, answer: Answer) -> None:
     settings.ca_files += filter(None, [answer.get("cert")])
     if is_true(answer.get("no-index", "")):
         settings.uses_default = False
@@ -88,19 +88,19 @@ def _apply(settings: Settings, answer: Answer) -> None:
         settings.files[".config/pip/pip.conf"] = f"[global]\n{lines}"
 
 
-def default(outside: Outside) -> str | None:
+def default(outside: HostEnv) -> str | None:
     program = _program(outside)
 
     def ask() -> Answer:
         text = _first(outside, program, ["download", "--help"], {"PIP_CONFIG_FILE": os.devnull})
         found = re.search(r"--index-url <url>[^(]*\(default:?\s+(https://[^\s)]+)\)", text)
         if not found:
-            raise Unusable("its help names none")
+            raise UnusableSettingError("its help names none")
         return {"url": found[1]}
 
     try:
         return remembered(outside, "pip-default", [program or sys.executable], {}, ask)["url"]
-    except Unusable:
+    except UnusableSettingError:
         # The project's own pip may be the only one, and uv has the same default.
         if url := uv.default(outside):
             return url

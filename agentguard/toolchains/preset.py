@@ -16,44 +16,44 @@ from agentguard.policy.hosts import Target, is_address
 from agentguard.proxy.context import Fetch
 from agentguard.proxy.tls.ca_bundle import SYSTEM_BUNDLES
 from agentguard.toolchains import cache, cargo, download_hosts, npm, pip, uv
-from agentguard.toolchains.host_env import Outside, Unusable, WouldRun
-from agentguard.toolchains.settings import Index, Kind, Settings, locate
+from agentguard.toolchains.host_env import HostEnv, RepositoryProgramError, UnusableSettingError
+from agentguard.toolchains.settings import IndexSettings, Kind, PackageIndex, locate
 
 RECENT_PAGES = 8
 FETCH_TIMEOUT = 10
 KEEP_PAGE = 3600  # seconds until a page is read again
 KEEP_FAILURE = 5
 
-_TOOLS: dict[str, tuple[Kind, Callable[[Settings], None], Callable[[Outside], str | None]]] = {
+_TOOLS: dict[str, tuple[Kind, Callable[[IndexSettings], None], Callable[[HostEnv], str | None]]] = {
     "pip": ("python", pip.read, pip.default),
     "uv": ("python", uv.read, uv.default),
     "npm": ("npm", npm.read, npm.default),
     "cargo": ("cargo", cargo.read, cargo.default),
 }
 
-_Page = tuple[Index, str]
+_Page = tuple[PackageIndex, str]
 _log = logging.getLogger(__name__)
 
 
-def _read(outside: Outside, placeholders: Mapping[str, str], tool: str) -> Settings:
+def _read(outside: HostEnv, placeholders: Mapping[str, str], tool: str) -> IndexSettings:
     kind, read, _ = _TOOLS[tool]
-    settings = Settings(tool, kind, outside, placeholders)
+    settings = IndexSettings(tool, kind, outside, placeholders)
     try:
         read(settings)
         settings.ca_files = [path for file in settings.ca_files if (path := _private_ca(settings, file))]
         return settings
-    except Unusable as error:
+    except UnusableSettingError as error:
         reason = str(error)
     except (ValueError, TypeError, LookupError, AttributeError, SyntaxError):
         reason = "a setting has the wrong form"
     # Not the default instead: a private package's name may be a stranger's there.
-    settings = Settings(tool, kind, outside, placeholders)
+    settings = IndexSettings(tool, kind, outside, placeholders)
     settings.uses_default = False
     settings.notice(f"its indexes are not allowed, because its settings are not known: {reason}.")
     return settings
 
 
-def _private_ca(settings: Settings, file: str) -> str | None:
+def _private_ca(settings: IndexSettings, file: str) -> str | None:
     path = paths.expand(file, settings.outside.env)
     if path in SYSTEM_BUNDLES:
         return None
@@ -80,12 +80,12 @@ def _has_certificates(path: str, stamp: tuple[int, ...]) -> bool:
 class Packages:
     def __init__(self, env: Mapping[str, str], repo: str, cache_dir: str, placeholders: Mapping[str, str]) -> None:
         """Blocks while a tool that has settings is asked for the first time. `env` is the caller's."""
-        self._outside = Outside(env, repo, cache_dir)
+        self._outside = HostEnv(env, repo, cache_dir)
         try:
             # Threads would cost more than all the rest, so they are started only if a tool must be run.
-            at_hand = Outside(env, repo, cache_dir, may_run=False)
+            at_hand = HostEnv(env, repo, cache_dir, may_run=False)
             tools = [_read(at_hand, placeholders, tool) for tool in _TOOLS]
-        except WouldRun:
+        except RepositoryProgramError:
             with ThreadPoolExecutor(len(_TOOLS)) as pool:
                 tools = list(pool.map(functools.partial(_read, self._outside, placeholders), _TOOLS))
 
@@ -148,8 +148,8 @@ class Packages:
         try:
             if (url := await asyncio.to_thread(default, self._outside)) and locate(kind, url) not in self._indexes:
                 self._indexes.append(locate(kind, url))
-        except (Unusable, ValueError) as error:
-            reason = error if isinstance(error, Unusable) else "its answer is not a URL"
+        except (UnusableSettingError, ValueError) as error:
+            reason = error if isinstance(error, UnusableSettingError) else "its answer is not a URL"
             _log.warning("%s did not name its default index: %s", tool, reason)
             asyncio.get_running_loop().call_later(cache.KEEP_FAILURE, self._asking.pop, tool)
 

@@ -16,7 +16,7 @@ from urllib.parse import quote, unquote, urlsplit
 from agentguard.credentials.secrets import Secret
 from agentguard.credentials.sources import Source
 from agentguard.policy.hosts import Target, canonical_host
-from agentguard.toolchains.host_env import Outside, Unusable
+from agentguard.toolchains.host_env import HostEnv, UnusableSettingError
 
 Kind = Literal["python", "npm", "cargo"]
 
@@ -27,7 +27,7 @@ _HOST_IN_PATH = re.compile(r"@[\w-]+\.[\w.-]+(:[0-9]+)?(/|$)")
 
 
 @dataclass(frozen=True)
-class Index:
+class PackageIndex:
     kind: Kind
     target: Target
     tls: bool
@@ -35,13 +35,13 @@ class Index:
     authorization: str | None = field(default=None, compare=False)  # the header, with a placeholder
 
 
-def locate(kind: Kind, url: str, authorization: str | None = None) -> Index:
+def locate(kind: Kind, url: str, authorization: str | None = None) -> PackageIndex:
     """Raises ValueError, whose text may quote the URL."""
     parts = urlsplit(url)
     if parts.scheme not in _PORTS or not _PRINTABLE.fullmatch(url) or "\\" in parts.netloc:
         raise ValueError("not a web address")
     target = Target(canonical_host(parts.hostname or ""), parts.port or _PORTS[parts.scheme])
-    return Index(kind, target, parts.scheme == "https", parts.path.rstrip("/") + "/", authorization)
+    return PackageIndex(kind, target, parts.scheme == "https", parts.path.rstrip("/") + "/", authorization)
 
 
 def basic(user: str, password: str) -> str:
@@ -57,7 +57,7 @@ def parse_toml(path: str, text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError:
-        raise Unusable(f"{path} is not valid TOML") from None
+        raise UnusableSettingError(f"{path} is not valid TOML") from None
 
 
 def toml_table(header: str, values: Mapping[str, object]) -> str:
@@ -78,13 +78,13 @@ class _Configured(Source):
         return self._value
 
 
-class Settings:
-    def __init__(self, tool: str, kind: Kind, outside: Outside, placeholders: Mapping[str, str]) -> None:
+class IndexSettings:
+    def __init__(self, tool: str, kind: Kind, outside: HostEnv, placeholders: Mapping[str, str]) -> None:
         self.tool = tool
         self.kind = kind
         self.outside = outside
         self.uses_default = True
-        self.indexes: list[Index] = []
+        self.indexes: list[PackageIndex] = []
         self.files: dict[str, str] = {}
         self.netrc: dict[str, str] = {}  # lines, by host
         self.secrets: dict[str, tuple[Secret, Target]] = {}
@@ -96,7 +96,7 @@ class Settings:
     def notice(self, text: str) -> None:
         self.notices.append(f"{self.tool}: {text}")
 
-    def conceal(self, index: Index, role: str, value: str) -> str | None:
+    def conceal(self, index: PackageIndex, role: str, value: str) -> str | None:
         """The placeholder for a credential, or None if it cannot be used."""
         if not index.tls:
             self.notice(f"the credential for {index.target} is left out, because that index has no TLS.")
@@ -113,7 +113,7 @@ class Settings:
             self.secrets[name] = Secret(name, value, source, self._placeholders.get(name)), index.target
         return self.secrets[name][0].placeholder
 
-    def login(self, index: Index, user: str, password: str) -> tuple[str, str] | None:
+    def login(self, index: PackageIndex, user: str, password: str) -> tuple[str, str] | None:
         """A user and a password for use inside. With no real password, the user's name is the token."""
         if password not in ("", "x-oauth-basic"):
             placeholder = self.conceal(index, f"password of {user}", password)
@@ -141,7 +141,7 @@ class Settings:
         self.indexes.append(locate(self.kind, url, f"Basic {basic(*login)}" if login else authorization))
         return f"{parts.scheme}://{prefix}{parts.netloc.rpartition('@')[2]}{parts.path}"
 
-    def _from_netrc(self, index: Index) -> tuple[str, str] | None:
+    def _from_netrc(self, index: PackageIndex) -> tuple[str, str] | None:
         path = self.outside.path("NETRC") or f"{self.outside.home}/.netrc"
         if not os.path.isfile(path) or not self.outside.holds(path):
             return None

@@ -5,14 +5,14 @@ import re
 from typing import Any
 
 from agentguard.toolchains.cache import Answer, remembered
-from agentguard.toolchains.host_env import Outside, Unusable
-from agentguard.toolchains.settings import Settings, is_true, parse_toml, toml_table
+from agentguard.toolchains.host_env import HostEnv, UnusableSettingError
+from agentguard.toolchains.settings import IndexSettings, is_true, parse_toml, toml_table
 
 _COPIED = ("name", "explicit", "format", "authenticate", "ignore-error-codes")
 _NAMED = re.compile(r"(?:([\w.-]+)=)?(.*)")
 
 
-def _layers(outside: Outside) -> list[dict[str, Any]]:
+def _layers(outside: HostEnv) -> list[dict[str, Any]]:
     """The variables, then each file. The first one wins."""
     env = outside.env
     indexes = []
@@ -35,7 +35,7 @@ def _first(layers: list[dict[str, Any]], key: str) -> Any:
     return next((layer[key] for layer in layers if layer.get(key) is not None), None)
 
 
-def _section(settings: Settings, layers: list[dict[str, Any]]) -> dict[str, Any]:
+def _section(settings: IndexSettings, layers: list[dict[str, Any]]) -> dict[str, Any]:
     """The keys that the top level and `[pip]` have in common."""
     main, extra = _first(layers, "index-url"), [url for layer in layers for url in layer.get("extra-index-url", [])]
     section = {
@@ -46,7 +46,7 @@ def _section(settings: Settings, layers: list[dict[str, Any]]) -> dict[str, Any]
     return {key: value for key, value in section.items() if value}
 
 
-def read(settings: Settings) -> None:
+def read(settings: IndexSettings) -> None:
     outside = settings.outside
     layers = _layers(outside)
     settings.ca_files += filter(None, [outside.path("SSL_CERT_FILE")])
@@ -73,7 +73,7 @@ def read(settings: Settings) -> None:
         settings.files[".config/uv/uv.toml"] = text + "".join(toml_table("[[index]]", index) for index in indexes)
 
 
-def default(outside: Outside) -> str | None:
+def default(outside: HostEnv) -> str | None:
     if not (program := outside.which("uv")):
         return None
 
@@ -81,7 +81,7 @@ def default(outside: Outside) -> str | None:
         text = outside.run([program, "pip", "install", "--help"], {})
         found = re.search(r"--index-url <INDEX_URL>.*?default:\s+<?(https://[^\s>)]+)", text, re.DOTALL)
         if not found:
-            raise Unusable("its help names none")
+            raise UnusableSettingError("its help names none")
         return {"url": found[1]}
 
     return remembered(outside, "uv-default", [program], {}, ask)["url"]

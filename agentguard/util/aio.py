@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 _T = TypeVar("_T")
 
 
-async def unless(work: Coroutine[Any, Any, _T], interruption: Coroutine[Any, Any, object], error: Exception) -> _T:
+async def run_until(work: Coroutine[Any, Any, _T], interruption: Coroutine[Any, Any, object], error: Exception) -> _T:
     """Do `work`, or raise `error` if `interruption` ends first. Both have ended when this returns."""
     working, waiting = asyncio.create_task(work), asyncio.create_task(interruption)
     try:

@@ -17,7 +17,7 @@ import dns.name
 from agentguard.policy.hosts import HostPattern, Target, is_address, parse_target
 from agentguard.proxy import dns as stub
 from agentguard.proxy import limits, pktline, tunnel
-from agentguard.proxy.tls.client_hello import Incomplete
+from agentguard.proxy.tls.client_hello import IncompleteHelloError
 
 ALLOWED = "allowed.test"
 OID = "1234567890" * 4
@@ -48,7 +48,7 @@ def check_hello(data):
     try:
         if not data or tunnel.objection(Target(ALLOWED, 443), data):
             return False
-    except Incomplete as needed:
+    except IncompleteHelloError as needed:
         assert len(data) < needed.size <= limits.HELLO_BYTES + 5
         return False
     assert data.startswith(b"SSH-") or ALLOWED.encode() in data.lower() or data[3:5] != (len(data) - 5).to_bytes(2)
@@ -71,11 +71,11 @@ def check_dns(data):
 
 
 def check_pktline(data):
-    with contextlib.suppress(pktline.Malformed):
+    with contextlib.suppress(pktline.PktLineError):
         pktline.read_tips(io.BytesIO(data))
     try:
         push = pktline.read_commands(file := io.BytesIO(data))
-    except pktline.Malformed:
+    except pktline.PktLineError:
         return False
     # As receive-pack reads it: every line up to the flush that is no `shallow` is a command, cut at a NUL.
     lines, rest = [], data

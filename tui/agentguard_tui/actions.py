@@ -11,32 +11,32 @@ from textual.app import App, SuspendNotSupported
 
 from agentguard import paths
 from agentguard.client.connection import caller
-from agentguard.errors import FAILED, Failure
+from agentguard.errors import FAILED, AgentGuardError
 from agentguard_tui import client, command_line, diff, formatting
 from agentguard_tui.dialogs import Dialog, Field, Form, Tick, tell
 from agentguard_tui.formatting import Record
-from agentguard_tui.state import Board
+from agentguard_tui.state import TaskStates
 
 
-class Deed(NamedTuple):
+class Action(NamedTuple):
     key: str
     help: str
     possible: Callable[[Record], object]
 
 
 DEEDS = {
-    "attach": Deed(
+    "attach": Action(
         "a", "Use the task's terminal; ctrl+] comes back", lambda task: task["state"] == "running" and task["terminal"]
     ),
-    "stop": Deed("x", "End it, and export its work", lambda task: task["state"] in ("starting", "running", "failed")),
-    "resume": Deed("r", "Go on with it, in a fresh sandbox", lambda task: task["state"] not in formatting.LIVE),
-    "release": Deed(
+    "stop": Action("x", "End it, and export its work", lambda task: task["state"] in ("starting", "running", "failed")),
+    "resume": Action("r", "Go on with it, in a fresh sandbox", lambda task: task["state"] not in formatting.LIVE),
+    "release": Action(
         "R", "Read its held changes, and let them through", lambda task: task["state"] == "finished" and task["held"]
     ),
-    "merge": Deed(
+    "merge": Action(
         "m", "Merge, squash or apply its branch", lambda task: task["state"] == "finished" and task["branch"]
     ),
-    "remove": Deed("d", "Remove its worktree and output", lambda task: task["state"] not in formatting.LIVE),
+    "remove": Action("d", "Remove its worktree and output", lambda task: task["state"] not in formatting.LIVE),
 }
 
 
@@ -46,10 +46,10 @@ def _agents() -> list[str]:
     return sorted(filter(shutil.which, names), key=lambda name: name != "claude")
 
 
-class Steering:
+class TaskActions:
     """Each method runs in a worker, and raises Failure."""
 
-    def __init__(self, app: App[Any], board: Board, choose: Callable[[str], None]) -> None:
+    def __init__(self, app: App[Any], board: TaskStates, choose: Callable[[str], None]) -> None:
         self._app, self._board, self._choose = app, board, choose
 
     async def _launch(self, operation: str, values: Record, wanted: Record, **fields: object) -> Record:
@@ -70,9 +70,9 @@ class Steering:
     async def start(self, chosen: Record | None) -> None:
         async def submit(values: Record) -> Record:
             if not (argv := command_line.split(values["command"])) or not argv[0]:
-                raise Failure("there is no command to run.", "Name one, such as claude.")
+                raise AgentGuardError("there is no command to run.", "Name one, such as claude.")
             if not os.path.isdir(cwd := os.path.abspath(paths.expand(values["directory"], os.environ))):
-                raise Failure(f"{cwd} is not a directory.", "Name a git repository, or a directory in one.")
+                raise AgentGuardError(f"{cwd} is not a directory.", "Name a git repository, or a directory in one.")
             allow = values["allow"].replace(",", " ").split()
             wanted = {key: values[key] or None for key in ("name", "profile")}
             wanted |= {"argv": argv, "cwd": cwd, "dirty": values["dirty"], "policy": {"network": {"allow": allow}}}
@@ -117,9 +117,11 @@ class Steering:
                 finally:
                     signal.signal(signal.SIGINT, before)
         except SuspendNotSupported:
-            raise Failure("this terminal cannot be handed over.", f"Run: agentguard attach {task['name']}") from None
+            raise AgentGuardError(
+                "this terminal cannot be handed over.", f"Run: agentguard attach {task['name']}"
+            ) from None
         if status.returncode == FAILED:
-            raise Failure(f"the terminal of {task['name']} was lost.", f"See: agentguard attach {task['name']}")
+            raise AgentGuardError(f"the terminal of {task['name']} was lost.", f"See: agentguard attach {task['name']}")
 
     async def stop(self, task: Record) -> None:
         name = task["name"]
@@ -133,7 +135,9 @@ class Steering:
         name = task["name"]
         notes, patch, whole = await client.read("show-release", name=name, paths=task["held"], caller=caller())
         if not whole:
-            raise Failure("the held changes are too long to show here.", f"Run: agentguard release {name} PATH...")
+            raise AgentGuardError(
+                "the held changes are too long to show here.", f"Run: agentguard release {name} PATH..."
+            )
         files, marks = diff.parse(patch), diff.marks_of(notes)
         dialog = Dialog(
             f"Held in {name}",
@@ -172,7 +176,7 @@ class Steering:
             return
         try:
             task = await client.ask("remove", name=name, force=False)
-        except Failure as failure:
+        except AgentGuardError as failure:
             if "--force" not in failure.fix:
                 raise
             if not await ask(Dialog("Discard its work?", failure.message, ("D", "Discard it for good", "no"))):

@@ -13,7 +13,7 @@ from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard_tui import client, formatting, help_screen, pane_render, themes
 from agentguard_tui.actions import DEEDS
 from agentguard_tui.approval_prompt import Prompt
@@ -22,7 +22,7 @@ from agentguard_tui.dialogs import Dialog, explained, tell
 from agentguard_tui.formatting import Record
 from agentguard_tui.inbox import Inbox
 from agentguard_tui.main_screen import Home
-from agentguard_tui.state import Board
+from agentguard_tui.state import TaskStates
 
 _FRAME_SECONDS = 0.03
 _RETRY_SECONDS = 0.5
@@ -44,7 +44,7 @@ class AgentGuard(App[None]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.board = Board()
+        self.board = TaskStates()
         self.home = Home(self.board)
         self.ansi_theme_dark, self.ansi_theme_light = themes.DARK_NAMES, themes.LIGHT_NAMES
         self.animation_level = "none"
@@ -81,7 +81,7 @@ class AgentGuard(App[None]):
                         self._announce(event)
                         self.board.take(event)
                         self._stale.set()
-            except Failure as failure:
+            except AgentGuardError as failure:
                 if heard or start:
                     self.board.lose(_DOWN if heard else explained(failure))
                     self._stale.set()

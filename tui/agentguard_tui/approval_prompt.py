@@ -17,7 +17,7 @@ from textual.timer import Timer
 from textual.widgets import Static
 
 from agentguard.client import formatting
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard_tui import client, diff
 from agentguard_tui.dialogs import tell, tell_failure
 from agentguard_tui.formatting import Record, duration, plain, wrapped
@@ -161,7 +161,7 @@ class Prompt(Vertical):
         app = self.app
         try:
             await client.ask("resolve", start=False, id=approval["id"], allow=allow, scope=scope, by="the TUI")
-        except Failure as failure:
+        except AgentGuardError as failure:
             tell_failure(app, failure)
             return
         if approval["kind"] == "release":

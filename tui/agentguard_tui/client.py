@@ -7,14 +7,14 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from agentguard.client import connection, daemon_control
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 from agentguard_tui.formatting import Record
 
 MAX_TEXT_BYTES = 4 * 1024 * 1024
 
 
-class Request:
+class DaemonRequest:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
 
@@ -40,19 +40,19 @@ class Request:
 def _begin(operation: str, start: bool, fields: dict[str, object]) -> socket.socket:
     try:
         if not (link := (connection.begin if start else daemon_control.look)(operation, **fields)):
-            raise Failure("the daemon is not running.", "Press ctrl+r to start it.")
+            raise AgentGuardError("the daemon is not running.", "Press ctrl+r to start it.")
         # As an object, it is closed also if whoever asked has stopped waiting.
         return socket.socket(fileno=link.fd)
     except OSError as error:
-        raise Failure(f"cannot reach the daemon: {error.strerror}.", "Run `agentguard doctor`.") from None
+        raise AgentGuardError(f"cannot reach the daemon: {error.strerror}.", "Run `agentguard doctor`.") from None
 
 
 @contextlib.asynccontextmanager
-async def request(operation: str, *, start: bool = False, **fields: object) -> AsyncIterator[Request]:
+async def request(operation: str, *, start: bool = False, **fields: object) -> AsyncIterator[DaemonRequest]:
     """Only what the user asks for may `start` a daemon: looking on must not undo `daemon stop`."""
     reader, writer = await asyncio.open_unix_connection(sock=await asyncio.to_thread(_begin, operation, start, fields))
     try:
-        yield Request(reader, writer)
+        yield DaemonRequest(reader, writer)
     finally:
         writer.close()
 

@@ -5,7 +5,7 @@ import re
 import shlex
 from typing import NamedTuple
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 
 class _Syntax(NamedTuple):
@@ -80,7 +80,7 @@ def split(line: str) -> list[str]:
     try:
         return words + shlex.split(rest)
     except ValueError as error:
-        raise Failure(f"cannot read the command: {str(error).lower()}.", "Quote it as for a shell.") from None
+        raise AgentGuardError(f"cannot read the command: {str(error).lower()}.", "Quote it as for a shell.") from None
 
 
 def _take(words: list[str], rest: str) -> tuple[list[str], str]:

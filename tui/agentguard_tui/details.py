@@ -10,7 +10,7 @@ from textual.widgets import ContentSwitcher, Tab, Tabs
 from agentguard_tui import diff, formatting, pane_render, panes
 from agentguard_tui.formatting import Record, plain
 from agentguard_tui.lines import Lines, note
-from agentguard_tui.state import Board
+from agentguard_tui.state import TaskStates
 from agentguard_tui.timeline import Timeline
 
 PANES = ("screen", "network", "files", "diff", "policy", "info", "timeline")
@@ -21,7 +21,7 @@ class _Tabs(Tabs, can_focus=False):
 
 
 class Details(Vertical):
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: TaskStates) -> None:
         super().__init__()
         self.pane = PANES[0]
         self.timeline = Timeline()

@@ -14,7 +14,7 @@ from textual.screen import ModalScreen
 from textual.suggester import SuggestFromList
 from textual.widgets import Checkbox, Input, Label, Static
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard_tui import command_line
 from agentguard_tui.formatting import Record, plain
 from agentguard_tui.key_bar import Choice
@@ -30,12 +30,12 @@ def tell(app: App[Any], title: str, said: str, severity: SeverityLevel = "inform
     app.notify(plain(said).plain, title=plain(title).plain, severity=severity, timeout=seconds, markup=False)
 
 
-def explained(failure: Failure) -> str:
+def explained(failure: AgentGuardError) -> str:
     message = " ".join(failure.message.split("\n"))
     return f"{message} {failure.fix}".strip()
 
 
-def tell_failure(app: App[Any], failure: Failure) -> None:
+def tell_failure(app: App[Any], failure: AgentGuardError) -> None:
     tell(app, "That did not work", explained(failure), "error")
 
 
@@ -127,7 +127,7 @@ class Form(ModalScreen[Record | None]):
             return
         try:
             argv = command_line.split(event.value)
-        except Failure:
+        except AgentGuardError:
             argv = []
         if argv and " " in argv[-1] and event.value.strip().endswith(argv[-1]):
             self._say(plain(f"Runs {shlex.join(argv[:-1])} with the prompt: {argv[-1]}", "dim"))
@@ -158,7 +158,7 @@ class Form(ModalScreen[Record | None]):
         self._say(plain("Making the sandbox…", "dim"))
         try:
             outcome = await self._submit(values)
-        except Failure as failure:
+        except AgentGuardError as failure:
             self._say(plain(explained(failure), "red"))
             self._busy = False
         else:

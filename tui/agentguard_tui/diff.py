@@ -34,7 +34,7 @@ class Row(NamedTuple):
 
 
 @dataclass
-class File:
+class FileDiff:
     path: str
     kind: str = "changed"
     rows: list[Row] = field(default_factory=list)
@@ -51,8 +51,8 @@ def _unquoted(name: str) -> str:
     return os.fsdecode(codecs.escape_decode(name[1:-1].encode())[0])
 
 
-def parse(patch: str) -> list[File]:
-    files: list[File] = []
+def parse(patch: str) -> list[FileDiff]:
+    files: list[FileDiff] = []
     old = new = 0
     in_hunk = False
     for line in patch.removesuffix("\n").split("\n") if patch else ():
@@ -61,7 +61,7 @@ def parse(patch: str) -> list[File]:
             names, in_hunk = line.removeprefix("diff --git "), False
             half = names[len(names) // 2 + 1 :]
             same = names[: len(names) // 2].replace("a/", "b/", 1) == half
-            files.append(File(_unquoted(half).removeprefix("b/") if same else names))
+            files.append(FileDiff(_unquoted(half).removeprefix("b/") if same else names))
             continue
         file = files[-1]
         if hunk := _HUNK.match(line):
@@ -101,7 +101,7 @@ class Drawn(Sequence[Text]):
     """A line gets its colours only when it is looked at."""
 
     def __init__(
-        self, files: list[File], marks: Mapping[str, Text], width: int, *, dark: bool, top: Sequence[Text] = ()
+        self, files: list[FileDiff], marks: Mapping[str, Text], width: int, *, dark: bool, top: Sequence[Text] = ()
     ) -> None:
         self.starts: list[int] = []  # the line at which each file begins
         self._width, self._tints = width, _TINTS[dark]

@@ -13,7 +13,7 @@ from agentguard_tui import formatting
 from agentguard_tui.approval_prompt import Prompt, time_left
 from agentguard_tui.formatting import Record, plain
 from agentguard_tui.lines import Lines
-from agentguard_tui.state import Board
+from agentguard_tui.state import TaskStates
 from agentguard_tui.status import StatusBar
 
 _EMPTY = """Nothing waits for an answer.
@@ -32,7 +32,7 @@ class Inbox(Screen[None]):
         Binding("question_mark", "app.help", "Help"),
     ]
 
-    def __init__(self, board: Board, first: str | None = None) -> None:
+    def __init__(self, board: TaskStates, first: str | None = None) -> None:
         super().__init__()
         self._board = board
         self._first = first

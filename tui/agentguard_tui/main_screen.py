@@ -9,14 +9,14 @@ from textual.containers import Container, Horizontal
 from textual.screen import Screen
 from textual.widgets import Footer, Input, Label, Static
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard_tui import help_screen
-from agentguard_tui.actions import DEEDS, Steering
+from agentguard_tui.actions import DEEDS, TaskActions
 from agentguard_tui.approval_prompt import Prompt
 from agentguard_tui.details import PANES, Details
 from agentguard_tui.dialogs import tell_failure
 from agentguard_tui.formatting import Record
-from agentguard_tui.state import Board
+from agentguard_tui.state import TaskStates
 from agentguard_tui.status import StatusBar
 from agentguard_tui.table import TaskTable
 from agentguard_tui.timeline import KEYS
@@ -44,7 +44,7 @@ class Home(Screen[None]):
         *(Binding(str(number), f"open('{pane}')", show=False) for number, pane in enumerate(PANES, 1)),
     ]
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: TaskStates) -> None:
         super().__init__()
         self._board = board
         self.table, self.details, self.prompt = TaskTable(), Details(board), Prompt(_PROMPT_LINES)
@@ -137,10 +137,10 @@ class Home(Screen[None]):
     def _steer(self, name: str, task: Record | None, *checkpoint: Record) -> None:
         async def do() -> None:
             try:
-                if await getattr(Steering(self.app, self._board, self.choose), name)(task, *checkpoint):
+                if await getattr(TaskActions(self.app, self._board, self.choose), name)(task, *checkpoint):
                     self.details.timeline.follow()
                     self.details.reload()
-            except Failure as failure:
+            except AgentGuardError as failure:
                 tell_failure(self.app, failure)
             self.prompt.disarm()
 

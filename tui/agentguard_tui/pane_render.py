@@ -9,9 +9,9 @@ from rich.style import Style
 from rich.text import Text
 
 from agentguard.client import formatting
-from agentguard_tui.diff import File
+from agentguard_tui.diff import FileDiff
 from agentguard_tui.formatting import LIVE, Record, changes, clock, count, duration, fitted, plain, short, size, wrapped
-from agentguard_tui.state import Board
+from agentguard_tui.state import TaskStates
 
 _KINDS = {"created": "green", "changed": "blue", "deleted": "red", "renamed": "cyan"}
 _LABELS = {"alert": "bold red", "error": "bold red", "held": "bold yellow", "flagged": "magenta", "refused": "red"}
@@ -64,7 +64,7 @@ def changing(changes: Iterable[Record], width: int) -> list[Text]:
     return lines
 
 
-def changed(files: list[File], marks: Mapping[str, Text], width: int) -> list[Text]:
+def changed(files: list[FileDiff], marks: Mapping[str, Text], width: int) -> list[Text]:
     lines: list[Text] = []
     for file in files:
         lead, text = plain(f"{file.kind:7}  ", _KINDS[file.kind]), plain(file.path) + file.tally
@@ -125,7 +125,7 @@ def refusals(task: Record) -> list[str]:
     return list(map(_refusal, task["refused"]))
 
 
-def info(board: Board, task: Record, width: int) -> list[Text]:
+def info(board: TaskStates, task: Record, width: int) -> list[Text]:
     sent, received = board.traffic(task)
     last = board.sample(task)
     using = "cpu" in last and (

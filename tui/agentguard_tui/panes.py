@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from rich.text import Text
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard_tui import client, diff, formatting, pane_render
 from agentguard_tui.formatting import Record, plain
 from agentguard_tui.lines import Lines, Sheet, note
@@ -35,7 +35,7 @@ async def follow(task: Record, view: Lines, timeline: Timeline) -> None:
             view.show(note("Making its worktree…"))
         else:
             await panes[view.id](task, view)
-    except Failure as failure:
+    except AgentGuardError as failure:
         view.show(note(failure.message[:1].upper() + failure.message[1:], failure.fix))
 
 
@@ -97,7 +97,7 @@ async def _files(task: Record, view: Lines) -> None:
     await _keep_up(task, take, draw, ("files",))
 
 
-def _drawn(view: Lines, files: list[diff.File], notes: Record, said: list[str]) -> Sheet:
+def _drawn(view: Lines, files: list[diff.FileDiff], notes: Record, said: list[str]) -> Sheet:
     def sheet(width: int) -> diff.Drawn:
         top = [line for one in said for line in formatting.wrapped(plain(one, "yellow"), width)]
         return diff.Drawn(files, diff.marks_of(notes), width, dark=view.app.current_theme.dark, top=top)
@@ -141,7 +141,7 @@ def _fixed(lines: list[Text]) -> Sheet:
     return lambda _: lines
 
 
-async def _changes(task: Record, operation: str = "diff", **which: object) -> tuple[Record, list[diff.File], bool]:
+async def _changes(task: Record, operation: str = "diff", **which: object) -> tuple[Record, list[diff.FileDiff], bool]:
     notes, patch, whole = await client.read(operation, name=task["name"], stat=False, **which)
     return notes, await asyncio.to_thread(diff.parse, patch if whole else patch.rpartition("\n")[0]), whole
 

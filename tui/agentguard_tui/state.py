@@ -8,7 +8,7 @@ from agentguard_tui.formatting import Record
 _KEPT_SAMPLES = 120
 
 
-class Usage:
+class UsageHistory:
     """A running task's last sample, and the history of its CPU (in cores) and memory."""
 
     def __init__(self) -> None:
@@ -26,11 +26,11 @@ class Usage:
         self.last |= sample
 
 
-class Board:
+class TaskStates:
     def __init__(self) -> None:
         self.tasks: dict[str, Record] = {}
         self.approvals: dict[str, Record] = {}
-        self.usage: dict[str, Usage] = {}
+        self.usage: dict[str, UsageHistory] = {}
         self.snapshots = 0
         self.trouble: str | None = None  # why there is no daemon to listen to
 
@@ -55,7 +55,7 @@ class Board:
                 self.approvals.pop(event["id"], None)
             case "usage":
                 for name in filter(self._runs, event["tasks"]):
-                    self.usage.setdefault(name, Usage()).add(event["tasks"][name])
+                    self.usage.setdefault(name, UsageHistory()).add(event["tasks"][name])
             case "alert" if task := self.tasks.get(event["name"]):
                 others = [one for one in task.get("alerts", ()) if one["id"] != event["alert"]["id"]]
                 task["alerts"] = [*others, event["alert"]]

@@ -4,7 +4,7 @@ from rich.text import Text
 from textual.widgets import Static
 
 from agentguard_tui import formatting
-from agentguard_tui.state import Board
+from agentguard_tui.state import TaskStates
 
 
 class StatusBar(Static):
@@ -13,7 +13,7 @@ class StatusBar(Static):
     def on_click(self) -> None:
         self.call_later(self.app.run_action, "restart" if self.has_class("trouble") else "inbox")
 
-    def show(self, board: Board) -> None:
+    def show(self, board: TaskStates) -> None:
         tasks = board.tasks.values()
         running, waiting = sum(task["state"] in formatting.LIVE for task in tasks), len(board.waiting())
         later, alerts = len(board.approvals) - waiting, sum(bool(task.get("alerts")) for task in tasks)

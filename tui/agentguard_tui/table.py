@@ -10,7 +10,7 @@ from textual.widgets import DataTable
 
 from agentguard.client import formatting
 from agentguard_tui.formatting import LIVE, Record, agent, duration, fitted, plain, size, sparkline, state
-from agentguard_tui.state import Board, Usage
+from agentguard_tui.state import TaskStates, UsageHistory
 
 # Each column's least and greatest width. What is measured has a sparkline before its five characters.
 _COLUMNS = {
@@ -43,8 +43,8 @@ def _names(task: Record) -> dict[str, Text]:
     }
 
 
-def _numbers(board: Board, task: Record, asks: int, widths: dict[str, int]) -> dict[str, Text]:
-    usage = board.usage.get(task["name"]) or Usage()
+def _numbers(board: TaskStates, task: Record, asks: int, widths: dict[str, int]) -> dict[str, Text]:
+    usage = board.usage.get(task["name"]) or UsageHistory()
     sent, received = board.traffic(task)
     files = max(task["files_changed"], usage.last.get("files") or 0)
     held = max(len(task["held"]), usage.last.get("protected", 0))
@@ -111,7 +111,7 @@ class TaskTable(DataTable[Text]):
         self.move_cursor(row=self.names.index(name))
         return True
 
-    def show(self, board: Board, tasks: list[Record], room: int) -> None:
+    def show(self, board: TaskStates, tasks: list[Record], room: int) -> None:
         """The cursor stays on its task, wherever that moves."""
         texts = {name: _names(task) for name, task in board.tasks.items()}
         widths, gap = drawn = _widths(room, list(texts.values()))

@@ -13,7 +13,7 @@ from typing import Annotated
 import msgspec
 
 from agentguard import paths
-from agentguard.credentials.sources import Missing, Source, Variable
+from agentguard.credentials.sources import EnvSource, SecretNotFoundError, Source
 from agentguard.util import atomic
 
 COMMAND = "claude"
@@ -88,7 +88,7 @@ def from_sandbox(content: bytes) -> Login | None:
     return Login(FORMAT, tokens, time.time()) if tokens else None
 
 
-class Store:
+class LoginStore:
     def __init__(self, data_dir: str) -> None:
         self.folder = os.path.join(data_dir, "logins")
         self.path = os.path.join(self.folder, "claude.json")
@@ -99,12 +99,12 @@ class Store:
             with open(self.path, "rb") as file:
                 content = file.read(MAX_BYTES)
             if msgspec.json.decode(content, type=_Versioned).version > FORMAT:
-                raise Missing(f"{self.path} is from a newer release", "Upgrade agentguard")
+                raise SecretNotFoundError(f"{self.path} is from a newer release", "Upgrade agentguard")
             return msgspec.json.decode(content, type=Login)
         except FileNotFoundError:
-            raise Missing("it has no login of its own", FIX) from None
+            raise SecretNotFoundError("it has no login of its own", FIX) from None
         except (OSError, msgspec.DecodeError, UnicodeError):
-            raise Missing(f"{self.path} cannot be read", FIX) from None
+            raise SecretNotFoundError(f"{self.path} cannot be read", FIX) from None
 
     def save(self, login: Login) -> None:
         atomic.replace(self.path, msgspec.json.encode(login), durable=True)
@@ -117,20 +117,20 @@ class Store:
         return True
 
 
-class Lent(Source):
+class ExposedToken(Source):
     """Tells the proxy which token is the task's own, so that it still refuses a stranger's."""
 
     lasts = 0
     lent = True
 
     def __init__(self, env: Mapping[str, str]) -> None:
-        self._store = Store(paths.data_dir(env))
+        self._store = LoginStore(paths.data_dir(env))
 
     def read(self) -> str:
         return self._store.load().tokens.access_token
 
 
-class StandIn(Variable):
+class ClaudePlaceholder(EnvSource):
     """For a replay, which reads no login."""
 
     def home(self, placeholder: str) -> dict[str, str]:

@@ -20,7 +20,7 @@ from typing import IO, Any
 import msgspec
 
 from agentguard import paths
-from agentguard.credentials.sources import Missing, Source
+from agentguard.credentials.sources import SecretNotFoundError, Source
 from agentguard.policy.hosts import Target
 
 ISSUER = Target("auth.openai.com", 443)
@@ -88,10 +88,10 @@ class _File(Source):
                     content = file.read(_MAX_BYTES)
                 return msgspec.json.decode(content, type=_Auth), msgspec.json.decode(content)
             except OSError:
-                raise Missing(f"there is no login in {self.files[0]}", _SIGN_IN) from None
+                raise SecretNotFoundError(f"there is no login in {self.files[0]}", _SIGN_IN) from None
             except (msgspec.DecodeError, UnicodeError):
                 time.sleep(0.05)
-        raise Missing(f"{self.files[0]} is damaged", _SIGN_IN)
+        raise SecretNotFoundError(f"{self.files[0]} is damaged", _SIGN_IN)
 
 
 class StoredKey(_File):
@@ -100,7 +100,7 @@ class StoredKey(_File):
     def read(self) -> str:
         auth, _ = self._load()
         if not auth.key or auth.auth_mode not in (None, "apikey"):
-            raise Missing(f"there is no key in {self.files[0]}", "Run `codex login --with-api-key`")
+            raise SecretNotFoundError(f"there is no key in {self.files[0]}", "Run `codex login --with-api-key`")
         return auth.key
 
 
@@ -110,15 +110,15 @@ class Subscription(_File):
         super().__init__(env)
         self._post = post
         self._first: _Tokens | None = None
-        self._failure: tuple[float, Missing] | None = None
+        self._failure: tuple[float, SecretNotFoundError] | None = None
 
     def _current(self) -> tuple[_Tokens, datetime.datetime | None]:
         auth, _ = self._load()
         if not auth.tokens or not auth.tokens.access_token or auth.auth_mode not in (None, "chatgpt"):
-            raise Missing(f"there is no ChatGPT login in {self.files[0]}", _SIGN_IN)
+            raise SecretNotFoundError(f"there is no ChatGPT login in {self.files[0]}", _SIGN_IN)
         self._first = self._first or auth.tokens
         if auth.tokens.account_id != self._first.account_id:
-            raise Missing("Codex has been signed in to another account", "Start a new task")
+            raise SecretNotFoundError("Codex has been signed in to another account", "Start a new task")
         return auth.tokens, auth.last_refresh
 
     def read(self) -> str:
@@ -168,18 +168,22 @@ class Subscription(_File):
                         self._write_back(tokens, answer, spare, path)
                 return self._current()[0].access_token
         except OSError as error:
-            raise Missing(f"{path} cannot be updated ({error.strerror})", "Make it and its folder writable") from None
+            raise SecretNotFoundError(
+                f"{path} cannot be updated ({error.strerror})", "Make it and its folder writable"
+            ) from None
 
     def _spend(self, tokens: _Tokens, post: Post) -> _Answer | None:
         """None if the user's own Codex was quicker."""
         body = {"client_id": _CLIENT_ID, "grant_type": "refresh_token", "refresh_token": tokens.refresh_token}
-        failure = Missing(f"the ChatGPT login has expired, and {ISSUER.host} gave no new one", "Check the network")
+        failure = SecretNotFoundError(
+            f"the ChatGPT login has expired, and {ISSUER.host} gave no new one", "Check the network"
+        )
         with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeError):
             status, content = post(ISSUER, "/oauth/token", json.dumps(body).encode())
             if status == 200 and (answer := msgspec.json.decode(content, type=_Answer)) != _Answer():
                 return answer
             if status in (400, 401):
-                failure = Missing("the ChatGPT login has expired or was revoked", _SIGN_IN)
+                failure = SecretNotFoundError("the ChatGPT login has expired or was revoked", _SIGN_IN)
                 for _ in range(_RIVAL_SECONDS * 10):
                     if self._current()[0].refresh_token != tokens.refresh_token:
                         return None
@@ -233,7 +237,7 @@ def _spare(path: str) -> Iterator[IO[bytes]]:
                 os.unlink(file.name)
 
 
-class StandIn(Subscription):
+class CodexPlaceholder(Subscription):
     """For a replay, which reads no login."""
 
     def __init__(self, env: Mapping[str, str]) -> None:

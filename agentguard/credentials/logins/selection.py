@@ -10,14 +10,14 @@ import msgspec
 from agentguard.credentials import secrets
 from agentguard.credentials.logins import claude, codex
 from agentguard.credentials.secrets import Secret
-from agentguard.credentials.sources import Kinds, Missing, Source
-from agentguard.errors import Failure
+from agentguard.credentials.sources import Kinds, SecretNotFoundError, Source
+from agentguard.errors import AgentGuardError
 from agentguard.policy.hosts import Target
 from agentguard.policy.network import NetworkRules
 from agentguard.policy.schema import Policy
-from agentguard.proxy.authorizer import Nobody
-from agentguard.proxy.context import Egress, Settings
-from agentguard.proxy.tls.ca_bundle import Trust
+from agentguard.proxy.authorizer import NullObserver
+from agentguard.proxy.context import ProxyContext, ProxySettings
+from agentguard.proxy.tls.ca_bundle import TrustStore
 from agentguard.proxy.upstream_proxy import Upstreams
 
 _MAX_ANSWER = 1 << 18
@@ -27,10 +27,12 @@ WITHIN_REACH = "The access token of Claude Code's own login is within the task's
 
 def _post(policy: Policy, env: Mapping[str, str], target: Target, path: str, body: bytes) -> tuple[int, bytes]:
     """By the route that the task's own connections take. Blocks, in a thread that has no event loop."""
-    trust = Trust(policy.network.extra_ca, (), env, opens=False)
-    settings = Settings(policy, {}, trust, Upstreams(policy.network, env), None, ())
+    trust = TrustStore(policy.network.extra_ca, (), env, opens=False)
+    settings = ProxySettings(policy, {}, trust, Upstreams(policy.network, env), None, ())
     headers, out = [(b"Content-Type", b"application/json")], io.BytesIO()
-    status = asyncio.run(Egress(settings, Nobody()).fetch(target, True, path, headers, body, out, _MAX_ANSWER))
+    status = asyncio.run(
+        ProxyContext(settings, NullObserver()).fetch(target, True, path, headers, body, out, _MAX_ANSWER)
+    )
     return status, out.getvalue()
 
 
@@ -39,8 +41,10 @@ def _kinds(policy: Policy, *, refresh: bool) -> Kinds:
         if name == "codex":
             may = refresh and not NetworkRules(policy.network, {}).denies(codex.ISSUER)
             return codex.Subscription(env, functools.partial(_post, policy, env) if may else None)
-        if name not in (simple := {"codex-key": codex.StoredKey, "claude": claude.Lent}):
-            raise Missing(f"there is no source login:{name}", "Name login:claude, login:codex or login:codex-key")
+        if name not in (simple := {"codex-key": codex.StoredKey, "claude": claude.ExposedToken}):
+            raise SecretNotFoundError(
+                f"there is no source login:{name}", "Name login:claude, login:codex or login:codex-key"
+            )
         return simple[name](env)
 
     return {"login": find}
@@ -65,11 +69,11 @@ def gather(
             try:
                 if found.keys().isdisjoint(ways):
                     found[name] = secrets.read(name, text, env, placeholders.get(name), kinds)
-            except Missing as error:
+            except SecretNotFoundError as error:
                 missing.append(error)
     if ways and found.keys().isdisjoint(ways) and not any(one.required is False for one in ways.values()):
         raise _no_way_in(policy, [name for name in ways if name in others], missing)
-    if any(isinstance(secret.source, claude.Lent) for secret in found.values()):
+    if any(isinstance(secret.source, claude.ExposedToken) for secret in found.values()):
         notices.append(WITHIN_REACH)
     return found, notices
 
@@ -83,7 +87,7 @@ def _is_login(policy: Policy, name: str) -> bool:
     return all(text.startswith("login:") for text in policy.credentials[name].sources)
 
 
-def _no_way_in(policy: Policy, keys: list[str], logins: list[Missing]) -> Failure:
+def _no_way_in(policy: Policy, keys: list[str], logins: list[SecretNotFoundError]) -> AgentGuardError:
     """Names what was tried, and each way to mend it."""
     firsts = [policy.credentials[name].sources[0] for name in keys]
     variables = [text.removeprefix("env:") for text in firsts if text.startswith("env:")]
@@ -100,4 +104,4 @@ def _no_way_in(policy: Policy, keys: list[str], logins: list[Missing]) -> Failur
     )
     if keys:
         ways.append(f"A key can also come from a file, the keyring or a command: set credentials.{keys[0]}.source.")
-    return Failure(f"no key or login for {policy.agent.command}: {', and '.join(tried)}.", " ".join(ways))
+    return AgentGuardError(f"no key or login for {policy.agent.command}: {', and '.join(tried)}.", " ".join(ways))

@@ -7,18 +7,18 @@ from typing import Any
 
 import msgspec
 
-from agentguard.daemon.task_manager import Service
-from agentguard.errors import Failure
+from agentguard.daemon.task_manager import TaskManager
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
-from agentguard.protocol.channel import Channel, ChannelClosed
-from agentguard.util.aio import unless
+from agentguard.protocol.channel import Channel, ChannelClosedError
+from agentguard.util.aio import run_until
 
 _MAX_BACKLOG = 1024 * 1024
 
 _Fields = dict[str, Any]
 
 
-def operations(service: Service) -> dict[str, Callable[[Channel, _Fields], object]]:
+def operations(service: TaskManager) -> dict[str, Callable[[Channel, _Fields], object]]:
     return {
         "audit-files": lambda _, f: service.auditor.files(f["name"]),
         "audit-verify": lambda _, f: service.auditor.verify(f["name"]),
@@ -28,13 +28,13 @@ def operations(service: Service) -> dict[str, Callable[[Channel, _Fields], objec
     }
 
 
-def _alerts(service: Service, name: str | None) -> list[_Fields]:
+def _alerts(service: TaskManager, name: str | None) -> list[_Fields]:
     tasks = [service.task(name)] if name else service.tasks()
     found = [{"task": task.name, **msgspec.to_builtins(alert)} for task in tasks for alert in task.alerts]
     return sorted(found, key=lambda alert: alert["time"])
 
 
-async def _follow(service: Service, client: Channel, name: str | None) -> None:
+async def _follow(service: TaskManager, client: Channel, name: str | None) -> None:
     """A line of JSON for each, until the client leaves."""
     behind = asyncio.Event()
 
@@ -51,5 +51,7 @@ async def _follow(service: Service, client: Channel, name: str | None) -> None:
     for alert in _alerts(service, name):
         send(alert)
     with service.events.listening(on_event):
-        await unless(behind.wait(), client.receive(), ChannelClosed())
-    raise Failure("the alerts were not read as fast as they came.", "`agentguard audit show TASK` has them all.")
+        await run_until(behind.wait(), client.receive(), ChannelClosedError())
+    raise AgentGuardError(
+        "the alerts were not read as fast as they came.", "`agentguard audit show TASK` has them all."
+    )

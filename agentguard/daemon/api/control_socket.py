@@ -12,15 +12,15 @@ import msgspec
 
 from agentguard import __version__
 from agentguard.daemon.api import audit, doctor, logins, sdk_sessions, subscriptions
-from agentguard.daemon.api.dbus_manager import Buses
+from agentguard.daemon.api.dbus_manager import BusManager
 from agentguard.daemon.api.errors import failure_of
-from agentguard.daemon.app import Parts
+from agentguard.daemon.app import App
 from agentguard.daemon.operations import sync
-from agentguard.daemon.planning.request import Caller, Request
+from agentguard.daemon.planning.request import Caller, StartRequest
 from agentguard.daemon.state.task import Task
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
-from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.protocol.channel import Channel, ChannelClosedError
 
 _FRAME_LIMIT = 32 * 1024 * 1024  # several times the kernel's limit on arguments and variables
 _ANY_PROTOCOL = ("status", "shutdown")  # so that any release can find and stop any daemon
@@ -38,8 +38,8 @@ def _plain(value: object) -> object:
     return value.public() if isinstance(value, Task) else msgspec.to_builtins(value)
 
 
-class Control:
-    def __init__(self, parts: Parts, buses: Buses, shutdown: Callable[[], None]) -> None:
+class ControlServer:
+    def __init__(self, parts: App, buses: BusManager, shutdown: Callable[[], None]) -> None:
         self._service = service = parts.service
         self._shutdown = shutdown
         self._connections: set[asyncio.Task[None]] = set()
@@ -116,14 +116,14 @@ class Control:
             operation = fields.get("op", "")
             understood = fields.get("protocol") == frames.PROTOCOL and operation in self._operations
             if not understood and operation not in _ANY_PROTOCOL:
-                raise Failure(
+                raise AgentGuardError(
                     f"the running daemon is release {__version__}, which does not understand this command.",
                     "When its tasks have ended: agentguard daemon stop",
                 )
             self._buses.on_request(fields)
             result = self._operations[operation](client, fields)
             client.say({"event": "result", "value": _plain(await result if isinstance(result, Awaitable) else result)})
-        except ChannelClosed:
+        except ChannelClosedError:
             pass
         except Exception as error:
             client.say(failure_of(error, self._service.data_dir).to_message())
@@ -131,7 +131,7 @@ class Control:
             client.close()
 
     async def _fork(self, client: Channel, fields: _Fields) -> object:
-        request = msgspec.convert(fields["request"], Request)
+        request = msgspec.convert(fields["request"], StartRequest)
         session = await self._checkpoints.fork(fields["name"], fields["number"], request)
         return await self._viewing.start(client, session)
 

@@ -8,7 +8,7 @@ import importlib
 import logging
 from typing import Any
 
-from agentguard.daemon.app import Parts
+from agentguard.daemon.app import App
 from agentguard.daemon.state.lifecycle import State
 
 MAX_BUSES = 8
@@ -18,8 +18,8 @@ _NO_REQUEST_SECONDS = 10
 _log = logging.getLogger(__name__)
 
 
-class Buses:
-    def __init__(self, parts: Parts) -> None:
+class BusManager:
+    def __init__(self, parts: App) -> None:
         self._parts = parts
         self._jobs: dict[str, asyncio.Task[None]] = {}
         self._for_later: set[str] = set()

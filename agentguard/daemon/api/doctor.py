@@ -12,15 +12,15 @@ from agentguard import paths
 from agentguard.credentials.logins import selection
 from agentguard.daemon.planning import recovery
 from agentguard.daemon.planning.sandbox_request import bare_sandbox, microvm_of
-from agentguard.daemon.task_manager import Service
-from agentguard.errors import Failure
+from agentguard.daemon.task_manager import TaskManager
+from agentguard.errors import AgentGuardError
 from agentguard.git.command import locate
 from agentguard.policy.load import DEFAULT_LEVEL, load, profile_names
 from agentguard.policy.schema import Policy
 from agentguard.protocol import frames, guest_messages
-from agentguard.protocol.channel import ChannelClosed
-from agentguard.sandbox.base import Sandbox
-from agentguard.sandbox.mounts.builder import OWN, Wanted
+from agentguard.protocol.channel import ChannelClosedError
+from agentguard.sandbox.base import SandboxHandle
+from agentguard.sandbox.mounts.builder import OWN, MountRequest
 from agentguard.sandbox.spec import Watch
 
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
@@ -43,18 +43,18 @@ class Check(msgspec.Struct):
     fix: str = ""
 
 
-def _failed(name: str, failure: Failure) -> Check:
+def _failed(name: str, failure: AgentGuardError) -> Check:
     return Check(name, "failed", failure.message, failure.fix)
 
 
-async def examine(service: Service, env: Mapping[str, str]) -> list[Check]:
+async def examine(service: TaskManager, env: Mapping[str, str]) -> list[Check]:
     scratch = tempfile.mkdtemp(prefix="doctor.", dir=service.data_dir)
     try:
         checks = await _jail(service, env, scratch)
         checks += await asyncio.gather(*(_own_kernel(service, env, scratch, name) for name in _OWN_KERNELS))
-    except Failure as failure:
+    except AgentGuardError as failure:
         checks = [_failed("jail", failure)]
-    except (ChannelClosed, TimeoutError) as error:
+    except (ChannelClosedError, TimeoutError) as error:
         log = os.path.join(service.data_dir, "daemon.log")
         checks = [Check("jail", "failed", f"its guest does not answer: {error}", f"See {log}.")]
     finally:
@@ -62,7 +62,7 @@ async def examine(service: Service, env: Mapping[str, str]) -> list[Check]:
     return checks + _state(service) + _config(env)
 
 
-def _state(service: Service) -> list[Check]:
+def _state(service: TaskManager) -> list[Check]:
     """Report what the daemon has recovered, and the task directories that it could not."""
     checks = []
     if lines := recovery.read_log(service.data_dir):
@@ -74,9 +74,11 @@ def _state(service: Service) -> list[Check]:
     return checks
 
 
-async def _jail(service: Service, env: Mapping[str, str], scratch: str) -> list[Check]:
+async def _jail(service: TaskManager, env: Mapping[str, str], scratch: str) -> list[Check]:
     git = locate(env)
-    wanted = Wanted(env, f"{OWN}/worktree", scratch, programs=(git,), hidden=(service.data_dir,), watch=Watch.CALLS)
+    wanted = MountRequest(
+        env, f"{OWN}/worktree", scratch, programs=(git,), hidden=(service.data_dir,), watch=Watch.CALLS
+    )
     async with bare_sandbox(service.backend, wanted) as (sandbox, _), asyncio.timeout(30):
         seen = await _probe(sandbox, ["/bin/sh", "-c", _PROBE, "probe", git, scratch], env)
 
@@ -131,14 +133,14 @@ async def _jail(service: Service, env: Mapping[str, str], scratch: str) -> list[
     ]
 
 
-async def _own_kernel(service: Service, env: Mapping[str, str], scratch: str, name: str) -> Check:
+async def _own_kernel(service: TaskManager, env: Mapping[str, str], scratch: str, name: str) -> Check:
     """Really started, if all that it needs is there. Only the back end that the config names is a must."""
     try:
         policy = load(env, None, DEFAULT_LEVEL, None, {}).policy
-    except Failure:
+    except AgentGuardError:
         policy = Policy()  # the config has a check of its own
     status = "failed" if policy.backend == name else "missing"
-    wanted = Wanted(
+    wanted = MountRequest(
         env,
         f"{OWN}/worktree",
         os.path.join(scratch, name),
@@ -150,9 +152,9 @@ async def _own_kernel(service: Service, env: Mapping[str, str], scratch: str, na
     try:
         async with bare_sandbox(service.backend, wanted) as (sandbox, _), asyncio.timeout(60):
             seen = await _probe(sandbox, ["/bin/sh", "-c", _KERNEL_PROBE], env)
-    except Failure as failure:
+    except AgentGuardError as failure:
         return Check(name, status, " ".join(failure.message.split("\n")), failure.fix)
-    except (ChannelClosed, TimeoutError) as error:
+    except (ChannelClosedError, TimeoutError) as error:
         return Check(name, status, f"its guest does not answer: {error}", f"See {service.data_dir}/daemon.log.")
     if not seen.get("git", "").startswith("git version"):
         return Check(name, status, f"git does not run in {_OWN_KERNELS[name]}", "Give it a git that does.")
@@ -162,7 +164,7 @@ async def _own_kernel(service: Service, env: Mapping[str, str], scratch: str, na
     return Check(name, "ok", f"{_OWN_KERNELS[name]} starts ({', '.join(sandbox.enforced[:2])}), as Linux {kernel}")
 
 
-async def _probe(sandbox: Sandbox, argv: list[str], env: Mapping[str, str]) -> dict[str, str]:
+async def _probe(sandbox: SandboxHandle, argv: list[str], env: Mapping[str, str]) -> dict[str, str]:
     variables = {"PATH": env.get("PATH", os.defpath)}
     sandbox.channel.say(
         {
@@ -195,13 +197,13 @@ def _config(env: Mapping[str, str]) -> list[Check]:
             )
         ]
         agents = {name: load(env, None, name, None, {}).policy for name in profile_names(env)}
-    except Failure as failure:
+    except AgentGuardError as failure:
         return [_failed("config", failure)]
     for name, policy in agents.items():
         if policy.agent.command == name and (program := shutil.which(name, path=env.get("PATH", ""))):
             try:
                 selection.gather(policy, env, {}, refresh=False)
                 checks.append(Check(name, "ok", f"{program}, with a key or a login"))
-            except Failure as failure:
+            except AgentGuardError as failure:
                 checks.append(Check(name, "missing", failure.message, failure.fix))
     return checks

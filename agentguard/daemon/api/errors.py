@@ -3,18 +3,18 @@
 import logging
 import sqlite3
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 _log = logging.getLogger(__name__)
 
 
-def failure_of(error: Exception, data_dir: str) -> Failure:
-    if isinstance(error, Failure):
+def failure_of(error: Exception, data_dir: str) -> AgentGuardError:
+    if isinstance(error, AgentGuardError):
         return error
     if isinstance(error, OSError | sqlite3.OperationalError):
-        return Failure(f"{error}.", f"Check that {data_dir} is writable and its disk has room.")
+        return AgentGuardError(f"{error}.", f"Check that {data_dir} is writable and its disk has room.")
     if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
         fix = "Run `agentguard daemon stop`. The next daemon rebuilds it, and no task's work is lost."
-        return Failure(f"{data_dir}/state.db is damaged: {error}.", fix)
+        return AgentGuardError(f"{data_dir}/state.db is damaged: {error}.", fix)
     _log.error("a request failed", exc_info=error)
-    return Failure(f"internal error: {type(error).__name__}.", f"Please report it, with {data_dir}/daemon.log.")
+    return AgentGuardError(f"internal error: {type(error).__name__}.", f"Please report it, with {data_dir}/daemon.log.")

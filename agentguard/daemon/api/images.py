@@ -12,26 +12,26 @@ import msgspec
 from agentguard import paths
 from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.state import trash
-from agentguard.daemon.task_manager import Service
-from agentguard.errors import Failure
+from agentguard.daemon.task_manager import TaskManager
+from agentguard.errors import AgentGuardError
 from agentguard.git.repository import discover
 from agentguard.policy.load import load
 from agentguard.policy.schema import image_name
 from agentguard.protocol import frames
-from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.sandbox.base import GUEST_FRAME_LIMIT
 from agentguard.sandbox.microvm import image, initramfs
-from agentguard.sandbox.microvm.build import Order
+from agentguard.sandbox.microvm.build import BuildRequest
 from agentguard.sandbox.microvm.image import Recipe
 from agentguard.sandbox.mounts.tool_roots import MANAGER_VARIABLES
-from agentguard.sandbox.transport.python_bundle import Runtime
-from agentguard.util.aio import unless
+from agentguard.sandbox.transport.python_bundle import PythonBundle
+from agentguard.util.aio import run_until
 
 
 class Images:
     """One request."""
 
-    def __init__(self, service: Service, client: Channel, fields: dict[str, Any]) -> None:
+    def __init__(self, service: TaskManager, client: Channel, fields: dict[str, Any]) -> None:
         self._service, self._client, self._fields = service, client, fields
         self._data_dir = service.data_dir
 
@@ -42,26 +42,26 @@ class Images:
         name = order.recipe.name
         if self._fields["action"] == "rm":
             if not os.path.isdir(order.folder):
-                raise Failure(f"there is no microVM image named {name}.", "See `agentguard image ls`.")
+                raise AgentGuardError(f"there is no microVM image named {name}.", "See `agentguard image ls`.")
             self._service.trash.put(order.folder)
             return {"name": name}
-        made = await unless(self._build(order), self._client.receive(), ChannelClosed("the client has gone"))
+        made = await run_until(self._build(order), self._client.receive(), ChannelClosedError("the client has gone"))
         self._client.say({"event": "progress", "step": "initramfs", "done": 0, "total": 0})
-        runtime = await Runtime(self._data_dir, initramfs.SUPERVISOR).directory()
+        runtime = await PythonBundle(self._data_dir, initramfs.SUPERVISOR).directory()
         kernel = os.path.join(order.folder, image.load(self._data_dir, name).kernel)
         await asyncio.to_thread(initramfs.made, kernel, runtime)
         return {**await asyncio.to_thread(self._describe, name), "made": made}
 
-    def _order(self, trusted: Any) -> Order:
+    def _order(self, trusted: Any) -> BuildRequest:
         caller, fields = msgspec.convert(self._fields["caller"], Caller), self._fields
         env, checkout = caller.env, None
-        with contextlib.suppress(Failure):
+        with contextlib.suppress(AgentGuardError):
             checkout = discover(caller.cwd, env, caller.umask, None).root
         policy = load(env, checkout, "", None, {}, trusted).policy
         try:
             image_name(name := policy.microvm.image if fields["name"] is None else fields["name"])
         except ValueError as error:
-            raise Failure(f"{name!r} cannot be an image's name.", f"A{str(error)[1:]}.") from None
+            raise AgentGuardError(f"{name!r} cannot be an image's name.", f"A{str(error)[1:]}.") from None
 
         def whole(path: str) -> str:
             return os.path.normpath(os.path.join(caller.cwd, paths.expand(path, env)))
@@ -69,7 +69,7 @@ class Images:
         source, kernel = (fields[flag] and whole(fields[flag]) for flag in ("source", "kernel"))
         sources = (text for credential in policy.credentials.values() for text in credential.sources)
         keys = [whole(text.removeprefix("file:")) for text in sources if text.startswith("file:")]
-        return Order(
+        return BuildRequest(
             recipe=Recipe(name=name, source=source, kernel=kernel, without=tuple(map(whole, fields["without"]))),
             folder=image.directory(self._data_dir, name),
             env={variable: env[variable] for variable in ("HOME", "PATH", *MANAGER_VARIABLES) if variable in env},
@@ -77,7 +77,7 @@ class Images:
             hidden=[self._data_dir, paths.config_dir(env), *keys],
         )
 
-    async def _build(self, order: Order) -> list[str]:
+    async def _build(self, order: BuildRequest) -> list[str]:
         ours, theirs = socket.socketpair()
         with theirs:
             command = paths.python_command("agentguard.sandbox.microvm.build")
@@ -87,13 +87,15 @@ class Images:
             builder.say(msgspec.to_builtins(order))
             while (message := await builder.receive_message())["event"] == "progress":
                 self._client.say(message)
-        except ChannelClosed:
-            raise Failure("the build ended unexpectedly.", f"The reason is in {self._data_dir}/daemon.log.") from None
+        except ChannelClosedError:
+            raise AgentGuardError(
+                "the build ended unexpectedly.", f"The reason is in {self._data_dir}/daemon.log."
+            ) from None
         finally:
             builder.abort()  # at its next word it stops, and tidies up
             await asyncio.to_thread(process.wait)
         if message["event"] == "error":
-            raise Failure(message["message"], message["fix"])
+            raise AgentGuardError(message["message"], message["fix"])
         made: list[str] = message["value"]
         return made
 

@@ -9,25 +9,25 @@ import msgspec
 
 from agentguard import paths
 from agentguard.credentials.logins import claude
-from agentguard.daemon.app import Parts
-from agentguard.daemon.login_sandbox import Booth, booth
+from agentguard.daemon.app import App
+from agentguard.daemon.login_sandbox import LoginSandbox, login_sandbox
 from agentguard.daemon.planning import environment
 from agentguard.daemon.planning.request import Caller
-from agentguard.daemon.task_manager import Service
-from agentguard.errors import Failure
+from agentguard.daemon.task_manager import TaskManager
+from agentguard.errors import AgentGuardError
 from agentguard.policy.load import load
 from agentguard.protocol import channel, frames, guest_messages
-from agentguard.protocol.channel import Channel, ChannelClosed
-from agentguard.proxy.context import Settings
-from agentguard.proxy.tls.ca_bundle import Trust
+from agentguard.protocol.channel import Channel, ChannelClosedError
+from agentguard.proxy.context import ProxySettings
+from agentguard.proxy.tls.ca_bundle import TrustStore
 from agentguard.proxy.upstream_proxy import Upstreams
-from agentguard.runner.terminal import Terminal
-from agentguard.util.aio import unless
+from agentguard.runner.terminal import TerminalInfo
+from agentguard.util.aio import run_until
 
 _Fields = dict[str, Any]
 
 
-def operations(parts: Parts) -> dict[str, Callable[[Channel, _Fields], object]]:
+def operations(parts: App) -> dict[str, Callable[[Channel, _Fields], object]]:
     logins = _Logins(parts.service)
     return {"login": logins.sign_in, "logout": logins.forget}
 
@@ -36,23 +36,27 @@ def _check_agent(name: str, caller: Caller) -> None:
     if name == claude.COMMAND:
         return
     if name == "codex":
-        raise Failure("tasks use the login that your own Codex has.", "Run `codex login`, or `codex logout`.")
+        raise AgentGuardError("tasks use the login that your own Codex has.", "Run `codex login`, or `codex logout`.")
     agent = load(caller.env, None, name, None, {}).policy.agent
     if not agent.command:
-        raise Failure(f"there is no agent named {name!r}.", "Claude Code keeps a login: agentguard login claude")
-    raise Failure(f"{name} keeps no login here.", f"Set {' or '.join(agent.keys) or 'its key'} when you run it.")
+        raise AgentGuardError(
+            f"there is no agent named {name!r}.", "Claude Code keeps a login: agentguard login claude"
+        )
+    raise AgentGuardError(
+        f"{name} keeps no login here.", f"Set {' or '.join(agent.keys) or 'its key'} when you run it."
+    )
 
 
-def _way_out(caller: Caller) -> Settings:
+def _way_out(caller: Caller) -> ProxySettings:
     """No repository has a say in it."""
     environment.host_program(claude.COMMAND, "/", caller.env, "/nonexistent")
     policy = load(caller.env, None, claude.COMMAND, None, {}).policy
-    trust = Trust(policy.network.extra_ca, (), caller.env, opens=False)
-    return Settings(policy, {}, trust, Upstreams(policy.network, caller.env), None, ())
+    trust = TrustStore(policy.network.extra_ca, (), caller.env, opens=False)
+    return ProxySettings(policy, {}, trust, Upstreams(policy.network, caller.env), None, ())
 
 
 class _Logins:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: TaskManager) -> None:
         self._service = service
         self._signing_in = asyncio.Lock()
 
@@ -64,25 +68,27 @@ class _Logins:
         service, caller = self._service, msgspec.convert(fields["caller"], Caller)
         _check_agent(fields["agent"], caller)
         if self._signing_in.locked():
-            raise Failure("Claude Code is signing in elsewhere.", "Finish there, or press Ctrl-C there.")
+            raise AgentGuardError("Claude Code is signing in elsewhere.", "Finish there, or press Ctrl-C there.")
         async with self._signing_in:
             around = await asyncio.to_thread(_way_out, caller)
             folder = service.lender.signing_in
             hidden = (service.data_dir, paths.config_dir(caller.env))
-            async with booth(service.backend, service.trash, folder, around, caller.env, hidden) as inside:
+            async with login_sandbox(service.backend, service.trash, folder, around, caller.env, hidden) as inside:
                 client.say({"event": "ready"})
-                terminal = msgspec.convert((await client.receive_message())["terminal"], Terminal | None)
+                terminal = msgspec.convert((await client.receive_message())["terminal"], TerminalInfo | None)
                 talking = _talk(client, inside, terminal)
-                status = await unless(talking, _forward_input(client, inside.guest), ChannelClosed())
+                status = await run_until(talking, _forward_input(client, inside.guest), ChannelClosedError())
                 login = None if status else await inside.login()
         if not login:
             why = f"ended with status {status}" if status else "left no login that can be used"
-            raise Failure(f"Claude Code {why}, so nothing has changed.", "Try again, with a Claude subscription.")
+            raise AgentGuardError(
+                f"Claude Code {why}, so nothing has changed.", "Try again, with a Claude subscription."
+            )
         service.lender.keep(login)
         return {"agent": claude.COMMAND, "path": service.lender.store.path}
 
 
-async def _talk(client: Channel, inside: Booth, terminal: Terminal | None) -> int:
+async def _talk(client: Channel, inside: LoginSandbox, terminal: TerminalInfo | None) -> int:
     async def show(kind: int, payload: bytes) -> None:
         if kind in (frames.STDOUT, frames.STDERR, frames.TERMINAL):
             client.send(kind, payload)
@@ -94,8 +100,8 @@ async def _talk(client: Channel, inside: Booth, terminal: Terminal | None) -> in
 
     try:
         return await inside.run(claude.SIGN_IN, show, {}, msgspec.to_builtins(terminal))
-    except ChannelClosed as error:
-        raise Failure(f"the sandbox ended: {error}.", "Run `agentguard doctor`.") from None
+    except ChannelClosedError as error:
+        raise AgentGuardError(f"the sandbox ended: {error}.", "Run `agentguard doctor`.") from None
 
 
 async def _forward_input(client: Channel, guest: Channel) -> None:

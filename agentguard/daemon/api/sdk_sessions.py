@@ -12,37 +12,37 @@ from typing import Any
 import msgspec
 
 from agentguard.daemon.api.errors import failure_of
-from agentguard.daemon.operations.exec import Errand, Exec, Python, Runner
-from agentguard.daemon.operations.run import beacon
-from agentguard.daemon.planning.request import Request
-from agentguard.daemon.task_manager import Service
-from agentguard.errors import Failure
+from agentguard.daemon.operations.exec import Errand, Exec, ExecDispatcher, Python
+from agentguard.daemon.operations.run import report_waiting
+from agentguard.daemon.planning.request import StartRequest
+from agentguard.daemon.task_manager import TaskManager
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import channel, frames
-from agentguard.protocol.channel import Channel, ChannelClosed
-from agentguard.runner.exec_streams import Lane
-from agentguard.runner.task_runner import Session
+from agentguard.protocol.channel import Channel, ChannelClosedError
+from agentguard.runner.exec_streams import ExecStream
+from agentguard.runner.task_runner import TaskRunner
 from agentguard.sandbox import syscalls
 from agentguard.sandbox.netns import ready
-from agentguard.util.aio import unless
+from agentguard.util.aio import run_until
 
 _Fields = dict[str, Any]
 _STEERING = ("signal", "resize", "close")
 
 
-def operations(service: Service) -> dict[str, Callable[[Channel, _Fields], object]]:
+def operations(service: TaskManager) -> dict[str, Callable[[Channel, _Fields], object]]:
     return {
         "sandbox": lambda client, f: _keep(service, client, f),
         "errands": lambda client, f: _Caller(service, client, f["name"]).serve(watching=f.get("watching", False)),
     }
 
 
-async def _keep(service: Service, client: Channel, fields: _Fields) -> _Fields:
+async def _keep(service: TaskManager, client: Channel, fields: _Fields) -> _Fields:
     """Any message from the owner asks for the end. The answer is the task's last record."""
-    session = await service.create(msgspec.convert(fields["request"], Request))
+    session = await service.create(msgspec.convert(fields["request"], StartRequest))
     task, launch = session.task, session.launch
     session.idle, task.command = True, ["(sdk)"]  # the request's command is only what a resume would run
     try:
-        await unless(session.prepare(), client.receive(), ChannelClosed())
+        await run_until(session.prepare(), client.receive(), ChannelClosedError())
         await service.start(session, None, joined=False, viewer=None)
     except Exception:
         await service.abandon(session)
@@ -79,11 +79,11 @@ async def _death_of(process: int) -> None:
 
 
 class _Caller:
-    def __init__(self, service: Service, client: Channel, name: str) -> None:
+    def __init__(self, service: TaskManager, client: Channel, name: str) -> None:
         session = service.running(name, "To work in it: agentguard resume {} -- sh")
         self._service, self._client, self._session = service, client, session
-        self._lane: Lane | None = None
-        self._runner: Runner | None = None
+        self._lane: ExecStream | None = None
+        self._runner: ExecDispatcher | None = None
         self._job: asyncio.Task[None] | None = None
         self._in_python = False
 
@@ -91,7 +91,7 @@ class _Caller:
         """Until the caller leaves. One who is `watching` hears whether a question waits."""
         client, name = self._client, self._session.task.name
         try:
-            with beacon(self._service, client, name) if watching else contextlib.nullcontext():
+            with report_waiting(self._service, client, name) if watching else contextlib.nullcontext():
                 while True:
                     await self._take(*await client.receive())
         finally:
@@ -106,7 +106,7 @@ class _Caller:
             if self._runner:
                 self._runner.lane.say(request)
         elif self._job and not self._job.done():
-            raise ChannelClosed("an errand came before the last one's end")
+            raise ChannelClosedError("an errand came before the last one's end")
         else:
             self._job = asyncio.create_task(self._answer(request))
             await asyncio.sleep(0)  # so that it has its lane when its input is read
@@ -127,15 +127,17 @@ class _Caller:
         try:
             self._client.say({"event": "result", "value": await self._run(msgspec.convert(request, Errand))})
         except msgspec.ValidationError as error:
-            self._client.say(Failure(f"the request is not valid: {error}.", "Correct that argument.").to_message())
-        except Failure as failure:
+            self._client.say(
+                AgentGuardError(f"the request is not valid: {error}.", "Correct that argument.").to_message()
+            )
+        except AgentGuardError as failure:
             self._client.say(failure.to_message())
-        except ChannelClosed as error:
-            lost = Failure(
+        except ChannelClosedError as error:
+            lost = AgentGuardError(
                 f"the process that served this request in {name} was killed, or could not start ({error}).",
                 "Try again. If the task is at limits.pids or limits.memory, end some of its processes.",
             )
-            self._client.say((Failure(f"{name} has ended.") if self._session.ending else lost).to_message())
+            self._client.say((AgentGuardError(f"{name} has ended.") if self._session.ending else lost).to_message())
         except Exception as error:
             if self._runner:
                 self._runner.give_up()
@@ -147,16 +149,16 @@ class _Caller:
         session = self._session
         if isinstance(errand, Python):
             async with _interpreter(session) as (lane, family):
-                self._runner, self._in_python = Runner(session, self._client, lane, family), True
+                self._runner, self._in_python = ExecDispatcher(session, self._client, lane, family), True
                 return await self._runner.evaluate(errand)
         if not self._lane or self._lane.closed:
             self._lane = session.lanes.open()
-        self._runner = runner = Runner(session, self._client, self._lane, session.lanes.new_family())
+        self._runner = runner = ExecDispatcher(session, self._client, self._lane, session.lanes.new_family())
         return await (runner.execute(errand) if isinstance(errand, Exec) else runner.transfer(errand))
 
 
 @contextlib.asynccontextmanager
-async def _interpreter(session: Session) -> AsyncIterator[tuple[Lane, int]]:
+async def _interpreter(session: TaskRunner) -> AsyncIterator[tuple[ExecStream, int]]:
     lanes = session.lanes
     async with lanes.python_turn:
         if lanes.python and lanes.python[0].closed:

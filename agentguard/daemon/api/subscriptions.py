@@ -18,17 +18,17 @@ from typing import Any
 
 import msgspec
 
-from agentguard.daemon.app import Parts
+from agentguard.daemon.app import App
 from agentguard.daemon.state.lifecycle import State
-from agentguard.daemon.watchers.file_changes import Change
+from agentguard.daemon.watchers.file_changes import FileChange
 from agentguard.gate.protected_paths import listed
 from agentguard.protocol import frames
-from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.runner import output_log
 from agentguard.runner.network import Activity
-from agentguard.runner.task_runner import Session
-from agentguard.runner.terminal_emulator import Onlooker, Screen
-from agentguard.util.aio import unless
+from agentguard.runner.task_runner import TaskRunner
+from agentguard.runner.terminal_emulator import Screen, ScreenFollower
+from agentguard.util.aio import run_until
 
 MAX_BACKLOG = 1024 * 1024
 SAMPLE_SECONDS = 1.0
@@ -65,12 +65,12 @@ class Feed:
             self._behind.clear()
 
 
-class Watching:
-    def __init__(self, parts: Parts) -> None:
+class Subscriptions:
+    def __init__(self, parts: App) -> None:
         self._parts = parts
         self._service = parts.service
         self._files = parts.files
-        self._live: dict[str, Session] = {}
+        self._live: dict[str, TaskRunner] = {}
         self._activity: dict[str, deque[Activity]] = {}  # of each task's last run
         self._sampled: list[Feed] = []
         self._sampler: asyncio.Task[None] | None = None
@@ -104,7 +104,7 @@ class Watching:
             if event["event"] != "network":
                 feed.tell(event)
 
-        def on_files(name: str, changes: list[Change]) -> None:
+        def on_files(name: str, changes: list[FileChange]) -> None:
             if any(change.protected for change in changes):
                 feed.tell({"event": "usage", "tasks": {name: self._counts(name)}})
 
@@ -116,7 +116,7 @@ class Watching:
         try:
             with service.events.listening(on_event), self._files.subscribed(on_files):
                 self._sample_if_watched()
-                await unless(serve(), client.receive(), ChannelClosed())
+                await run_until(serve(), client.receive(), ChannelClosedError())
         finally:
             self._sampled.remove(feed)
 
@@ -158,19 +158,19 @@ class Watching:
             if event["event"] == "network" and event["name"] == name:
                 feed.tell(event)
 
-        def on_files(_: str, changes: list[Change]) -> None:
+        def on_files(_: str, changes: list[FileChange]) -> None:
             feed.tell({"event": "files", "files": msgspec.to_builtins(changes), "note": self._files.note(task)})
 
         feed = Feed(client, snapshot)
         with self._service.events.listening(on_event), self._files.subscribed(on_files, name):
-            await unless(feed.run(), client.receive(), ChannelClosed())
+            await run_until(feed.run(), client.receive(), ChannelClosedError())
 
     async def screen(self, client: Channel, fields: _Fields) -> None:
         """Until this run of the task ends. Without a terminal, or after the end, it is the tail of the log."""
         task, session = self._service.task(fields["name"]), self._service.session(fields["name"])
         columns = _LOG_TERMINAL_COLUMNS if task.terminal else max(20, int(fields["columns"]))
         live = session.screen if session else None
-        onlooker, log = Onlooker(live or Screen(_LOG_ROWS, columns)), output_log.Reader(task.directory)
+        onlooker, log = ScreenFollower(live or Screen(_LOG_ROWS, columns)), output_log.OutputReader(task.directory)
 
         async def serve() -> None:
             shown = None
@@ -188,7 +188,7 @@ class Watching:
                 await client.drain()
                 await changed.wait()
 
-        await unless(serve(), client.receive(), ChannelClosed())
+        await run_until(serve(), client.receive(), ChannelClosedError())
 
     def policy(self, client: Channel, fields: _Fields) -> _Fields:
         """As it was frozen, with what approvals have added since."""
@@ -196,7 +196,7 @@ class Watching:
         return {"policy": frozen.policy, "protected": [*frozen.protected, *listed("protected")]}
 
 
-def _read_tail(log: output_log.Reader, screen: Screen) -> None:
+def _read_tail(log: output_log.OutputReader, screen: Screen) -> None:
     tail = bytearray()
     for kind, payload in log.frames():
         tail += payload if kind == frames.TERMINAL else payload.replace(b"\n", b"\r\n")
@@ -205,8 +205,8 @@ def _read_tail(log: output_log.Reader, screen: Screen) -> None:
     screen.feed(bytes(tail[-_LOG_BYTES:]))
 
 
-def operations(parts: Parts) -> dict[str, Callable[[Channel, _Fields], Awaitable[None] | _Fields]]:
-    watching = Watching(parts)
+def operations(parts: App) -> dict[str, Callable[[Channel, _Fields], Awaitable[None] | _Fields]]:
+    watching = Subscriptions(parts)
     return {
         "watch": watching.everything,
         "watch-task": watching.task,

@@ -6,29 +6,29 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from agentguard.daemon.state.task import Task
-from agentguard.daemon.state.task_config import Frozen
+from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.gate.host_setup.discovery import HostSetup
 from agentguard.gate.host_setup.tracer import MAX_SCRIPT_BYTES
-from agentguard.gate.quarantine import Store
+from agentguard.gate.quarantine import Quarantine
 from agentguard.git import working_copy
 from agentguard.git.command import Git
 from agentguard.git.repository import read_config
 
 # libgit2 is slow to load, and many tasks change nothing: what uses it is imported when needed.
 if TYPE_CHECKING:
-    from agentguard.gate.check import Terms
+    from agentguard.gate.check import GateRules
 
 
-def terms_of(task: Task, frozen: Frozen, user: Git) -> "Terms":
+def gate_rules_of(task: Task, frozen: TaskConfig, user: Git) -> "GateRules":
     """Ask the host again what it would run, with the variables of `user`. What it said at the start stands too."""
-    from agentguard.gate.check import Terms
-    from agentguard.gate.clean_filters import Filters
+    from agentguard.gate.check import GateRules
+    from agentguard.gate.clean_filters import CleanFilters
 
     config = read_config(user)
     setup = HostSetup(user, frozen.common_dir, user.env, _branch_texts(task, user))
     found = setup.ask_all(config, frozen.policy, frozen.protected)
     has_checkout = user.directory != frozen.common_dir
-    return Terms(
+    return GateRules(
         base=task.base,
         trusted=task.standing.trusted,
         rules=found.rules,
@@ -37,7 +37,7 @@ def terms_of(task: Task, frozen: Frozen, user: Git) -> "Terms":
         has_commit=functools.cache(functools.partial(working_copy.submodule_has, user)),
         imports=found.imports,
         root_is_on_path=found.root_is_on_path,
-        clean_filters=Filters(user, config) if frozen.policy.filesystem.hold_unfiltered else None,
+        clean_filters=CleanFilters(user, config) if frozen.policy.filesystem.hold_unfiltered else None,
     )
 
 
@@ -47,7 +47,7 @@ def _branch_texts(task: Task, user: Git) -> Callable[[str], list[str]]:
 
     @functools.cache
     def store() -> Trees:
-        return Trees(Store(user, os.path.join(task.directory, "store"), task.history).directory)
+        return Trees(Quarantine(user, os.path.join(task.directory, "store"), task.history).directory)
 
     def texts(path: str) -> list[str]:
         trees, released = store(), task.standing.released.get(path, [])[-1:]

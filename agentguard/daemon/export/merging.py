@@ -5,11 +5,11 @@ import shutil
 from typing import Any
 
 from agentguard.daemon.export import publish_branch
-from agentguard.daemon.export.gate_rules import terms_of
+from agentguard.daemon.export.gate_rules import gate_rules_of
 from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.state.task import Task
-from agentguard.daemon.state.task_config import Frozen
-from agentguard.errors import Failure
+from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.errors import AgentGuardError
 from agentguard.git.repository import Repository, discover, user_git
 from agentguard.git.temp_repo import JOURNAL
 
@@ -22,7 +22,7 @@ def is_unsettled(task: Task) -> bool:
     return os.path.exists(os.path.join(_directory(task), JOURNAL))
 
 
-def _target(task: Task, frozen: Frozen, caller: Caller) -> Repository:
+def _target(task: Task, frozen: TaskConfig, caller: Caller) -> Repository:
     """Find the checkout that the user stands in, if it is one of the task's repository; else the task's own."""
     try:
         here = discover(caller.cwd, caller.env, caller.umask, None)
@@ -30,12 +30,12 @@ def _target(task: Task, frozen: Frozen, caller: Caller) -> Repository:
         reading = here.root == task.opened or here.base_ref == f"refs/heads/{task.branch_name}"
         if here.common_dir == frozen.common_dir and not reading:
             return here
-    except Failure:
+    except AgentGuardError:
         pass
-    return discover(publish_branch.user_of(task, frozen).directory, caller.env, caller.umask, None)
+    return discover(publish_branch.user_repo_git(task, frozen).directory, caller.env, caller.umask, None)
 
 
-def merge(task: Task, frozen: Frozen, caller: Caller, how: str) -> dict[str, Any]:
+def merge(task: Task, frozen: TaskConfig, caller: Caller, how: str) -> dict[str, Any]:
     """`how` is merge, squash or apply. The caller stores the task, and then calls `finish`."""
     from agentguard.gate import checkout_update
     from agentguard.gate.merge import Merger
@@ -45,7 +45,7 @@ def merge(task: Task, frozen: Frozen, caller: Caller, how: str) -> dict[str, Any
     user = target.git
     tip = publish_branch.branch_tip(task, user)
     assert standing.vetted is not None
-    terms = terms_of(task, frozen, user)
+    terms = gate_rules_of(task, frozen, user)
     work = Work(
         tip=tip,
         start=standing.start,
@@ -59,7 +59,7 @@ def merge(task: Task, frozen: Frozen, caller: Caller, how: str) -> dict[str, Any
     started = target
     if frozen.base_ref and frozen.base_ref != target.base_ref:
         started = discover(target.root, caller.env, caller.umask, None, frozen.base_ref)
-    store = publish_branch.store_of(task, frozen)
+    store = publish_branch.quarantine_of(task, frozen)
     with checkout_update.workspace(user, _directory(task), store.directory, store.history) as bench:
         merger = Merger(Selector(bench, work, target, started), task.name, task.branch_name, standing.vetted, terms)
         merged = merger.apply() if how == "apply" else merger.merge(squash=how == "squash")
@@ -74,7 +74,7 @@ def _note(task: Task, outcome: dict[str, Any]) -> None:
         task.standing.squashed = (outcome["tip"], outcome["head"])
 
 
-def settle(task: Task, frozen: Frozen, *, roll_back: bool) -> dict[str, Any] | None:
+def settle(task: Task, frozen: TaskConfig, *, roll_back: bool) -> dict[str, Any] | None:
     """Return the outcome of a merge that git completed with nobody left to store it. Roll back one that it did not."""
     from agentguard.gate import checkout_update
 
@@ -83,7 +83,7 @@ def settle(task: Task, frozen: Frozen, *, roll_back: bool) -> dict[str, Any] | N
     if not os.path.isdir(journal.checkout):
         finish(task)
         return None
-    user, store = user_git(frozen.env, journal.checkout, frozen.umask), publish_branch.store_of(task, frozen)
+    user, store = user_git(frozen.env, journal.checkout, frozen.umask), publish_branch.quarantine_of(task, frozen)
     with checkout_update.workspace(user, directory, store.directory, store.history) as bench:
         if checkout_update.is_complete(bench, journal):
             _note(task, journal.record)

@@ -6,9 +6,9 @@ import tempfile
 from agentguard.daemon.export import publish_branch
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
-from agentguard.daemon.state.task_config import Frozen
+from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.gate import branch
-from agentguard.gate.checkpoint_store import Timeline
+from agentguard.gate.checkpoint_store import CheckpointStore
 from agentguard.git.command import Git, lines, make_bare
 from agentguard.git.repository import read_optional
 from agentguard.protocol.frames import EMPTY_TREE
@@ -28,7 +28,7 @@ def merged_tip(task: Task, user: Git) -> str | None:
     return tip if branch.is_merged(user, into if squashed == tip else tip) else None
 
 
-def describe(task: Task, frozen: Frozen, timeline: Timeline | None) -> str | None:
+def describe(task: Task, frozen: TaskConfig, timeline: CheckpointStore | None) -> str | None:
     """Say what exists nowhere but in the task's directory, if anything does."""
     if task.state == State.FAILED or task.standing.needs_export:
         return "its export failed"
@@ -38,7 +38,7 @@ def describe(task: Task, frozen: Frozen, timeline: Timeline | None) -> str | Non
     if timeline and (checkpoint := _in_checkpoints(task, frozen, timeline)):
         return checkpoint
     if task.tip:
-        user = publish_branch.user_of(task, frozen)
+        user = publish_branch.user_repo_git(task, frozen)
         if os.path.isdir(task.opened) and branch.has_own_work(user, task.opened):
             return f"your edits in {task.opened}"
         if not branch.holders(user, task.tip) and not merged_tip(task, user):
@@ -46,11 +46,11 @@ def describe(task: Task, frozen: Frozen, timeline: Timeline | None) -> str | Non
     return None
 
 
-def _in_checkpoints(task: Task, frozen: Frozen, timeline: Timeline) -> str | None:
+def _in_checkpoints(task: Task, frozen: TaskConfig, timeline: CheckpointStore) -> str | None:
     """Name a kept checkpoint that has commits or lines which the task's final work lacks."""
     if not (kept := [one for one in timeline.all if one.kept and one.tip and one.tip != task.base]):
         return None
-    store = publish_branch.store_of(task, frozen)
+    store = publish_branch.quarantine_of(task, frozen)
     with tempfile.TemporaryDirectory(prefix="scratch.", dir=task.directory) as directory:
         alternates = "".join(f"{path}/objects\n" for path in (store.directory, timeline.directory))
         shallow = read_optional(os.path.join(task.history, "shallow"))

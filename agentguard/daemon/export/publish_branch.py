@@ -2,18 +2,18 @@
 
 import os
 
-from agentguard.daemon.export.gate_rules import terms_of
+from agentguard.daemon.export.gate_rules import gate_rules_of
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
-from agentguard.daemon.state.task_config import Frozen
-from agentguard.errors import Failure
-from agentguard.gate.quarantine import Store
+from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.errors import AgentGuardError
+from agentguard.gate.quarantine import Quarantine
 from agentguard.git import lfs
 from agentguard.git.command import Git
 from agentguard.git.repository import user_git
 
 
-def find_user(task: Task, frozen: Frozen) -> Git | None:
+def find_user_repo_git(task: Task, frozen: TaskConfig) -> Git | None:
     """Return git in the task's checkout. If that was a linked worktree and is gone, in the repository behind it."""
     main, name = os.path.split(frozen.common_dir)
     places = (task.repository, *([main] if name == ".git" else []))
@@ -21,35 +21,37 @@ def find_user(task: Task, frozen: Frozen) -> Git | None:
     return user_git(frozen.env, found, frozen.umask) if os.path.isdir(frozen.common_dir) else None
 
 
-def user_of(task: Task, frozen: Frozen) -> Git:
-    if user := find_user(task, frozen):
+def user_repo_git(task: Task, frozen: TaskConfig) -> Git:
+    if user := find_user_repo_git(task, frozen):
         return user
-    raise Failure(
+    raise AgentGuardError(
         f"the repository of {task.name} is no longer at {task.repository}.",
         f"If you have moved it, run this in its new place, and all its tasks follow: agentguard sync {task.name}",
     )
 
 
-def store_of(task: Task, frozen: Frozen, directory: str | None = None) -> Store:
+def quarantine_of(task: Task, frozen: TaskConfig, directory: str | None = None) -> Quarantine:
     """Open the task's store, or another directory that borrows its history. This needs no repository."""
     git = user_git(frozen.env, task.repository, frozen.umask)
-    return Store(git, directory or os.path.join(task.directory, "store"), task.history)
+    return Quarantine(git, directory or os.path.join(task.directory, "store"), task.history)
 
 
 def branch_tip(task: Task, user: Git) -> str:
     if not task.branch:
         if task.state == State.FINISHED:
-            raise Failure(f"{task.name} has no branch: it changed nothing.", f"To go on: agentguard resume {task.name}")
-        raise Failure(f"{task.name} has no branch: it is {task.state}.", f"See `agentguard diff {task.name}`.")
+            raise AgentGuardError(
+                f"{task.name} has no branch: it changed nothing.", f"To go on: agentguard resume {task.name}"
+            )
+        raise AgentGuardError(f"{task.name} has no branch: it is {task.state}.", f"See `agentguard diff {task.name}`.")
     if not (tip := user.commit(f"refs/heads/{task.branch}")):
-        raise Failure(
+        raise AgentGuardError(
             f"the branch {task.branch} has been deleted.", f"To get it back: agentguard resume {task.name} -- true"
         )
     return tip
 
 
-def receive(task: Task, frozen: Frozen, pack: str, tip: str) -> None:
-    store, earlier = store_of(task, frozen), task.standing.exported
+def receive(task: Task, frozen: TaskConfig, pack: str, tip: str) -> None:
+    store, earlier = quarantine_of(task, frozen), task.standing.exported
     store.receive(pack, tip)
     # A resumed task that changed nothing saves the same uncommitted work again. And an unfinished operation
     # may have stashed or staged what was uncommitted before it began.
@@ -62,12 +64,12 @@ def receive(task: Task, frozen: Frozen, pack: str, tip: str) -> None:
     task.standing.received = None
 
 
-def publish(task: Task, frozen: Frozen, store: Store, exported: str) -> None:
+def publish(task: Task, frozen: TaskConfig, store: Quarantine, exported: str) -> None:
     from agentguard.gate import check, update_branch
 
-    user, standing = user_of(task, frozen), task.standing
-    terms = terms_of(task, frozen, user)
-    verdict = check.vet(store.git, exported, terms)
+    user, standing = user_repo_git(task, frozen), task.standing
+    terms = gate_rules_of(task, frozen, user)
+    verdict = check.check_commits(store.git, exported, terms)
     change = store.describe(verdict.start, verdict.tip)
     lfs.deliver(store.git, task.large_files, user, task.base, verdict.tip)
     last = None

@@ -8,17 +8,17 @@ import os
 from typing import Any
 
 from agentguard.daemon.export import publish_branch
-from agentguard.daemon.planning.sandbox_request import bare_sandbox, describe_workspace, sandbox_needs
+from agentguard.daemon.planning.sandbox_request import bare_sandbox, describe_workspace, mount_request
 from agentguard.daemon.state.database import Database
 from agentguard.daemon.state.lifecycle import Event
 from agentguard.daemon.state.task import Task
-from agentguard.daemon.state.task_config import Frozen
-from agentguard.errors import Failure
+from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.errors import AgentGuardError
 from agentguard.gate.quarantine import MAX_EXPORT_BYTES
 from agentguard.protocol import frames, guest_messages
-from agentguard.protocol.channel import ChannelClosed, Frames
-from agentguard.sandbox.base import Backend, Sandbox
-from agentguard.sandbox.mounts.builder import View
+from agentguard.protocol.channel import ChannelClosedError, Frames
+from agentguard.sandbox.base import Backend, SandboxHandle
+from agentguard.sandbox.mounts.builder import MountResult
 
 GUEST_SECONDS = 600
 MAX_LARGE_FILES = 100_000
@@ -26,16 +26,18 @@ MAX_LARGE_FILES = 100_000
 _log = logging.getLogger(__name__)
 
 
-def request(task: Task, frozen: Frozen, view: View, *, running: bool) -> dict[str, Any]:
+def request(task: Task, frozen: TaskConfig, view: MountResult, *, running: bool) -> dict[str, Any]:
     time = int((task.ended or task.created).timestamp())
     return {"op": "export", "workspace": describe_workspace(task, frozen, view), "time": time, "running": running}
 
 
-async def export(task: Task, database: Database, backend: Backend, live: tuple[Sandbox, View] | None) -> None:
+async def export(
+    task: Task, database: Database, backend: Backend, live: tuple[SandboxHandle, MountResult] | None
+) -> None:
     """Take a task that is exporting to its last state. Ends `live`, whatever comes of it."""
     pack = os.path.join(task.directory, "export.pack")
 
-    async def ask(sandbox: Sandbox, view: View) -> guest_messages.Exported:
+    async def ask(sandbox: SandboxHandle, view: MountResult) -> guest_messages.Exported:
         try:
             sandbox.channel.say(request(task, frozen, view, running=False))
             return await receive(sandbox.channel, pack, task.large_files)
@@ -51,16 +53,16 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[S
             return
         report = None
         if live:
-            with contextlib.suppress(ChannelClosed, TimeoutError):
+            with contextlib.suppress(ChannelClosedError, TimeoutError):
                 report = await ask(*live)
         if report is None:
-            async with bare_sandbox(backend, sandbox_needs(task, frozen)) as fresh:
+            async with bare_sandbox(backend, mount_request(task, frozen)) as fresh:
                 report = await ask(*fresh)
         await take(task, frozen, pack, report)
     except Exception as error:
-        if not isinstance(error, Failure | ChannelClosed | OSError):
+        if not isinstance(error, AgentGuardError | ChannelClosedError | OSError):
             _log.exception("the export of %s failed", task.name)
-        fix = f" {error.fix.rstrip('.')}." if isinstance(error, Failure) and error.fix else ""
+        fix = f" {error.fix.rstrip('.')}." if isinstance(error, AgentGuardError) and error.fix else ""
         task.error = (" ".join(str(error).split()).rstrip(".") or "it took too long") + "." + fix
         database.advance(task, Event.EXPORT_FAILED)
     else:
@@ -71,7 +73,7 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[S
             os.unlink(pack)
 
 
-async def take(task: Task, frozen: Frozen, pack: str, report: guest_messages.Exported) -> None:
+async def take(task: Task, frozen: TaskConfig, pack: str, report: guest_messages.Exported) -> None:
     task.left, task.unfinished = left_by(report), report.unfinished
     if report.tip and (report.tip != task.base or task.tip):
         await asyncio.to_thread(publish_branch.receive, task, frozen, pack, report.tip)
@@ -100,7 +102,7 @@ class _Incoming:
         self.finish()
         self._files += 1
         if self._files > MAX_LARGE_FILES:
-            raise Failure(f"it has more than {MAX_LARGE_FILES} large files")
+            raise AgentGuardError(f"it has more than {MAX_LARGE_FILES} large files")
         if large:
             os.makedirs(self._large_files, exist_ok=True)
             self._hash = hashlib.sha256()
@@ -110,9 +112,9 @@ class _Incoming:
     def write(self, data: bytes) -> None:
         self._bytes += len(data)
         if self._bytes > self._most:
-            raise Failure(f"it is over the limit of {self._most >> 20} MiB")
+            raise AgentGuardError(f"it is over the limit of {self._most >> 20} MiB")
         if self._fd is None:
-            raise ChannelClosed("the guest sent data out of turn")
+            raise ChannelClosedError("the guest sent data out of turn")
         frames.write_all(self._fd, data)
         if self._hash:
             self._hash.update(data)

@@ -7,17 +7,17 @@ import os
 import time
 from typing import Any, NamedTuple
 
-from agentguard.daemon.planning.sandbox_request import Carried, bare_sandbox, describe_workspace, sandbox_needs
+from agentguard.daemon.planning.sandbox_request import Carried, bare_sandbox, describe_workspace, mount_request
 from agentguard.daemon.state.disk import free_bytes
 from agentguard.daemon.state.task import Task
-from agentguard.daemon.state.task_config import Frozen
+from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.state.trash import Trash
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.git import mirror
-from agentguard.git.command import leashed
+from agentguard.git.command import run_cancellable
 from agentguard.git.repository import Repository
 from agentguard.protocol import guest_messages
-from agentguard.protocol.channel import ChannelClosed
+from agentguard.protocol.channel import ChannelClosedError
 from agentguard.sandbox.base import Backend
 
 MAX_SPARES = 3
@@ -34,12 +34,12 @@ class _Spare(NamedTuple):
     recipe: object
 
 
-def _recipe(frozen: Frozen) -> object:
+def _recipe(frozen: TaskConfig) -> object:
     """All besides the commit that has a say in what a checkout writes."""
     return frozen.umask, {name: text for name, text in frozen.git_files.items() if name != "info/exclude"}
 
 
-class Spares:
+class WorktreePool:
     def __init__(self, data_dir: str, mirrors: str, backend: Backend, trash: Trash) -> None:
         self._data_dir, self._directory = data_dir, os.path.join(data_dir, "spares")
         self._mirrors, self._backend, self._trash = mirrors, backend, trash
@@ -49,7 +49,7 @@ class Spares:
         trash.put(self._directory)
         trash.put(os.path.join(data_dir, "ahead"))  # which 0.1.0 leaves if it is killed
 
-    def take(self, task: Task, frozen: Frozen) -> tuple[str, int] | None:
+    def take(self, task: Task, frozen: TaskConfig) -> tuple[str, int] | None:
         """Move the spare into the task's place. Gives the commit that it is at, and a time before its checkout."""
         if task.backend != "jail" or not (spare := self._ready.pop(task.repository, None)):
             return None
@@ -64,7 +64,7 @@ class Spares:
             self._trash.put(spare.directory)
         return spare.base, spare.begun
 
-    def replace(self, task: Task, frozen: Frozen, repository: Repository, carried: Carried) -> None:
+    def replace(self, task: Task, frozen: TaskConfig, repository: Repository, carried: Carried) -> None:
         """A small repository gets one only when it is used twice in a row."""
         place, again = task.repository, task.repository == self._last
         self._last = place
@@ -77,15 +77,17 @@ class Spares:
                 self._making[place] = job = asyncio.create_task(self._make(task, frozen, repository, carried, large))
                 job.add_done_callback(lambda _: self._making.pop(place))
 
-    async def _make(self, task: Task, frozen: Frozen, repository: Repository, carried: Carried, large: bool) -> None:
+    async def _make(
+        self, task: Task, frozen: TaskConfig, repository: Repository, carried: Carried, large: bool
+    ) -> None:
         await asyncio.sleep(_AFTER_SECONDS if large else _SMALL_AFTER_SECONDS)
         directory, begun = os.path.join(self._directory, os.urandom(8).hex()), int(time.time())
         history = os.path.join(directory, "history")
-        needs = sandbox_needs(task, frozen, copied=carried.sources)
+        needs = mount_request(task, frozen, copied=carried.sources)
         needs = dataclasses.replace(needs, storage=f"{directory}/sandbox", history=history)
-        with contextlib.ExitStack() as undo, contextlib.suppress(Failure, ChannelClosed, OSError):
+        with contextlib.ExitStack() as undo, contextlib.suppress(AgentGuardError, ChannelClosedError, OSError):
             undo.callback(self._trash.put, directory)
-            await leashed(lambda: mirror.lend_history(self._mirrors, repository, history))
+            await run_cancellable(lambda: mirror.link_history(self._mirrors, repository, history))
             async with bare_sandbox(self._backend, needs) as (sandbox, view):
                 workspace: dict[str, Any] = describe_workspace(task, frozen, view) | {"base": repository.base}
                 request = {"workspace": workspace, "umask": frozen.umask, "carry": carried.orders, "large": large}

@@ -11,23 +11,23 @@ from typing import IO, Any
 import msgspec
 
 from agentguard.daemon.export import publish_branch, receive
-from agentguard.daemon.export.gate_rules import terms_of
+from agentguard.daemon.export.gate_rules import gate_rules_of
 from agentguard.daemon.operations import relocation
 from agentguard.daemon.operations.guest_client import Ask, guest_of
-from agentguard.daemon.planning.request import Fork, Request
+from agentguard.daemon.planning.request import ForkRequest, StartRequest
 from agentguard.daemon.state.disk import RESERVE_BYTES
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task, now
-from agentguard.daemon.state.task_config import Frozen
-from agentguard.daemon.task_manager import Service
-from agentguard.errors import Failure
-from agentguard.gate.checkpoint_store import Cause, Checkpoint, Timeline, tree
-from agentguard.git.command import leashed
+from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.daemon.task_manager import TaskManager
+from agentguard.errors import AgentGuardError
+from agentguard.gate.checkpoint_store import Cause, Checkpoint, CheckpointStore, tree
+from agentguard.git.command import run_cancellable
 from agentguard.git.mirror import link_or_copy
 from agentguard.policy.values import size
 from agentguard.protocol import frames, guest_messages
-from agentguard.protocol.channel import ChannelClosed
-from agentguard.runner.task_runner import Session
+from agentguard.protocol.channel import ChannelClosedError
+from agentguard.runner.task_runner import TaskRunner
 
 _LENT = "checkpoint-"  # the start of a folder's name in a task's history
 _MAX_LABEL = 200
@@ -37,21 +37,21 @@ _NEAR = 0.8
 _Fields = dict[str, Any]
 
 
-def timeline_of(task: Task) -> Timeline:
+def checkpoint_store_of(task: Task) -> CheckpointStore:
     if not task.keeps_work:
         fix = "Give the sandbox a repository." if task.scratch else "Use another profile."
-        raise Failure(f"nothing of {task.name} is kept, so it has no checkpoints.", fix)
-    return Timeline(os.path.join(task.directory, "checkpoints"), task.base, task.created)
+        raise AgentGuardError(f"nothing of {task.name} is kept, so it has no checkpoints.", fix)
+    return CheckpointStore(os.path.join(task.directory, "checkpoints"), task.base, task.created)
 
 
-def _chosen(task: Task, timeline: Timeline, number: int) -> Checkpoint:
+def _chosen(task: Task, timeline: CheckpointStore, number: int) -> Checkpoint:
     if found := timeline.find(number):
         return found
     why = "was dropped to make room" if 0 < number <= timeline.index.last else "does not exist"
-    raise Failure(f"checkpoint {number} of {task.name} {why}.", f"See `agentguard checkpoints {task.name}`.")
+    raise AgentGuardError(f"checkpoint {number} of {task.name} {why}.", f"See `agentguard checkpoints {task.name}`.")
 
 
-def _public(timeline: Timeline, checkpoint: Checkpoint) -> _Fields:
+def _public(timeline: CheckpointStore, checkpoint: Checkpoint) -> _Fields:
     fields: _Fields = msgspec.to_builtins(checkpoint)
     del fields["pack"]
     return fields | {"current": checkpoint.number == timeline.index.current}
@@ -61,54 +61,54 @@ def _public(timeline: Timeline, checkpoint: Checkpoint) -> _Fields:
 def _explained(what: str, fix: str) -> Iterator[None]:
     try:
         yield
-    except (ChannelClosed, TimeoutError) as error:
-        raise Failure(f"cannot {what}: {' '.join(str(error).split()) or 'it took too long'}.", fix) from None
-    except Failure as failure:
-        raise Failure(f"cannot {what}: {failure.message.rstrip('.')}.", failure.fix or fix) from None
+    except (ChannelClosedError, TimeoutError) as error:
+        raise AgentGuardError(f"cannot {what}: {' '.join(str(error).split()) or 'it took too long'}.", fix) from None
+    except AgentGuardError as failure:
+        raise AgentGuardError(f"cannot {what}: {failure.message.rstrip('.')}.", failure.fix or fix) from None
 
 
 class Checkpoints:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: TaskManager) -> None:
         self._service = service
         self._database = service.database
 
     def listing(self, name: str) -> _Fields:
-        timeline = timeline_of(self._service.task(name))
+        timeline = checkpoint_store_of(self._service.task(name))
         return {"checkpoints": [_public(timeline, one) for one in timeline.all], "problem": timeline.index.problem}
 
     async def diff(self, name: str, number: int, since: int | None, out: IO[bytes], *, stat: bool) -> _Fields:
         async with self._service.exclusive(name) as task:
-            timeline = timeline_of(task)
+            timeline = checkpoint_store_of(task)
             one = _chosen(task, timeline, number)
             start = _chosen(task, timeline, one.parent if since is None else since)
-            store = publish_branch.store_of(task, self._database.frozen(task), timeline.directory)
+            store = publish_branch.quarantine_of(task, self._database.frozen(task), timeline.directory)
             await asyncio.to_thread(store.write_diff, tree(start), tree(one), out, first=list(one.held), stat=stat)
             return {"held": one.held, "flagged": {}, "left": one.left}
 
     async def take(self, name: str, label: str) -> _Fields:
         async with self._service.exclusive(name) as task:
-            timeline, frozen = timeline_of(task), self._database.frozen(task)
+            timeline, frozen = checkpoint_store_of(task), self._database.frozen(task)
             last = timeline.index.last
             with _explained(f"take a checkpoint of {name}", "Try again."):
                 async with guest_of(self._service, task, frozen) as ask:
                     taken = await self._take(ask, task, frozen, timeline, "asked", label[:_MAX_LABEL])
             return _public(timeline, taken) | {"new": taken.number > last}
 
-    async def take_automatically(self, session: Session) -> bool:
+    async def take_automatically(self, session: TaskRunner) -> bool:
         """Returns whether there was something new. Why it failed goes on the list."""
         async with self._service.exclusive(session.task.name) as task:
             if session.ending:
                 return False
-            timeline, frozen = timeline_of(task), self._database.frozen(task)
+            timeline, frozen = checkpoint_store_of(task), self._database.frozen(task)
             last, problem = timeline.index.last, ""
             try:
                 with _explained("take one", ""):
                     _require_room(session)
                     async with guest_of(self._service, task, frozen) as ask:
                         await self._take(ask, task, frozen, timeline, "auto", "")
-            except Failure as failure:
+            except AgentGuardError as failure:
                 problem = f"{failure.message[:1000]} {failure.fix}".strip()
-            timeline = timeline_of(task)
+            timeline = checkpoint_store_of(task)
             if problem != timeline.index.problem and not session.ending:
                 timeline.index.problem = problem
                 timeline.save()
@@ -118,8 +118,8 @@ class Checkpoints:
         self,
         ask: Ask,
         task: Task,
-        frozen: Frozen,
-        timeline: Timeline,
+        frozen: TaskConfig,
+        timeline: CheckpointStore,
         cause: Cause,
         label: str,
         spared: Collection[int] = (),
@@ -134,7 +134,7 @@ class Checkpoints:
             if report.tip != current.tip:
                 current = Checkpoint(number=0, time=now(), cause=cause, label=label, tip=report.tip, head=report.tip)
                 current.left, current.unfinished, current.kept = report.left, report.unfinished, cause != "auto"
-                await leashed(lambda: _admit(task, frozen, timeline, current, pack, spared))
+                await run_cancellable(lambda: _admit(task, frozen, timeline, current, pack, spared))
             elif cause == "auto":
                 return current
             elif current.number:
@@ -153,10 +153,10 @@ class Checkpoints:
         """Without a number, to the state before the last rewind."""
         service = self._service
         async with service.exclusive(name) as task:
-            timeline, frozen = timeline_of(task), self._database.frozen(task)
+            timeline, frozen = checkpoint_store_of(task), self._database.frozen(task)
             undo = number is None
             if (number := timeline.index.undo if undo else number) is None:
-                raise Failure(f"{name} has not been rewound.", f"See `agentguard checkpoints {name}`.")
+                raise AgentGuardError(f"{name} has not been rewound.", f"See `agentguard checkpoints {name}`.")
             target = _chosen(task, timeline, number)
             fix = f"Mend that and try again, or start a new task there: agentguard fork {name} {number}"
             try:
@@ -170,7 +170,7 @@ class Checkpoints:
         return {"to": number, "saved": saved, "task": task.public()}
 
     async def _rewind(
-        self, ask: Ask, task: Task, frozen: Frozen, timeline: Timeline, target: Checkpoint, *, undo: bool
+        self, ask: Ask, task: Task, frozen: TaskConfig, timeline: CheckpointStore, target: Checkpoint, *, undo: bool
     ) -> int:
         """Return the number of the checkpoint that an undo returns to. That is stored before a file changes."""
         index, label = timeline.index, f"before the rewind to {target.number}"
@@ -184,7 +184,7 @@ class Checkpoints:
         self._database.save(task)
         try:
             await self._restore(ask, task, frozen, timeline, target, before)
-        except guest_messages.RefusedError:
+        except guest_messages.GuestRefusedError:
             index.undo, task.standing.needs_export = earlier, False
             timeline.save()
             self._database.save(task)
@@ -198,7 +198,13 @@ class Checkpoints:
         return saved
 
     async def _restore(
-        self, ask: Ask, task: Task, frozen: Frozen, timeline: Timeline, target: Checkpoint, before: Checkpoint
+        self,
+        ask: Ask,
+        task: Task,
+        frozen: TaskConfig,
+        timeline: CheckpointStore,
+        target: Checkpoint,
+        before: Checkpoint,
     ) -> None:
         wanted = _wanted(target, before.tip)
         try:
@@ -211,7 +217,7 @@ class Checkpoints:
                 if name.startswith(_LENT):
                     self._service.trash.put(os.path.join(task.history, name))
 
-    async def _publish(self, ask: Ask, task: Task, frozen: Frozen) -> None:
+    async def _publish(self, ask: Ask, task: Task, frozen: TaskConfig) -> None:
         with tempfile.TemporaryDirectory(prefix="scratch.", dir=task.directory) as directory:
             pack = os.path.join(directory, "export.pack")
             async with ask(op="export", time=_time(task)) as frames:
@@ -219,20 +225,20 @@ class Checkpoints:
             await receive.take(task, frozen, pack, report)
         self._database.save(task)
 
-    async def fork(self, name: str, number: int | None, request: Request) -> Session:
-        """The new task's session, as `Service.create` gives one."""
+    async def fork(self, name: str, number: int | None, request: StartRequest) -> TaskRunner:
+        """The new task's session, as `TaskManager.create` gives one."""
         service = self._service
         await relocation.follow(service, name, request)
         async with service.exclusive(name) as task:
-            timeline, frozen = timeline_of(task), self._database.frozen(task)
-            publish_branch.user_of(task, frozen)  # which says so if the repository is gone
+            timeline, frozen = checkpoint_store_of(task), self._database.frozen(task)
+            publish_branch.user_repo_git(task, frozen)  # which says so if the repository is gone
             if number is None:
                 with _explained(f"take a checkpoint of {name}", f"Name one: agentguard checkpoints {name}"):
                     async with guest_of(service, task, frozen) as ask:
                         number = (await self._take(ask, task, frozen, timeline, "asked", "")).number
             source = _chosen(task, timeline, number)
             wanted = _wanted(source, task.base)
-            session = await service.create(Fork.of(request, task, frozen, number, wanted))
+            session = await service.create(ForkRequest.of(request, task, frozen, number, wanted))
 
             def furnish() -> None:
                 history, ignore = session.task.history, shutil.ignore_patterns(f"{_LENT}*")
@@ -248,14 +254,14 @@ class Checkpoints:
             return session
 
 
-def _require_room(session: Session) -> None:
+def _require_room(session: TaskRunner) -> None:
     """git's own memory and processes could take the task over a limit. A microVM's figures are its VMM's."""
     usage, task = session.usage(), session.task
     if shutil.disk_usage(task.directory).free < RESERVE_BYTES:
-        raise Failure("the disk is nearly full.")
+        raise AgentGuardError("the disk is nearly full.")
     for name, amount in {"memory": usage.memory, "pids": usage.processes}.items():
         if task.backend != "microvm" and name in task.limits and amount > task.limits[name].value * _NEAR:
-            raise Failure(f"the task is near its limits.{name}.")
+            raise AgentGuardError(f"the task is near its limits.{name}.")
 
 
 def _time(task: Task) -> int:
@@ -269,19 +275,28 @@ def _wanted(checkpoint: Checkpoint, expected: str | None) -> _Fields:
     return {"operation": "rewind", **state, "expected": expected, "folder": folder}
 
 
-def _admit(task: Task, frozen: Frozen, timeline: Timeline, new: Checkpoint, pack: str, spared: Collection[int]) -> None:
+def _admit(
+    task: Task, frozen: TaskConfig, timeline: CheckpointStore, new: Checkpoint, pack: str, spared: Collection[int]
+) -> None:
     """The pack is checked apart from the others, so that it needs none of them."""
     from agentguard.gate import check
 
-    checked = publish_branch.store_of(task, frozen, os.path.dirname(pack))
+    checked = publish_branch.quarantine_of(task, frozen, os.path.dirname(pack))
     if new.tip:
         checked.receive(pack, new.tip)
-        verdict = check.vet(checked.git, new.tip, terms_of(task, frozen, publish_branch.user_of(task, frozen)))
+        verdict = check.check_commits(
+            checked.git, new.tip, gate_rules_of(task, frozen, publish_branch.user_repo_git(task, frozen))
+        )
         new.held = dict(list(verdict.held.items())[:_MAX_HELD])
         parents, _, rest = checked.git.run("log", "-1", "--format=%P;%ct %s", new.tip).partition(";")
         if rest == f"{_time(task)} {frames.LEFTOVER_SUBJECT}" and new.tip != task.base:
             new.head = parents.partition(" ")[0] or None
     bounds = frozen.policy.checkpoints
     timeline.add(
-        new, checked, publish_branch.store_of(task, frozen, timeline.directory), bounds.keep, size(bounds.disk), spared
+        new,
+        checked,
+        publish_branch.quarantine_of(task, frozen, timeline.directory),
+        bounds.keep,
+        size(bounds.disk),
+        spared,
     )

@@ -7,24 +7,24 @@ import sqlite3
 from typing import Any
 
 from agentguard.daemon.export import merging, only_copy, publish_branch
-from agentguard.daemon.operations.checkpoints import timeline_of
+from agentguard.daemon.operations.checkpoints import checkpoint_store_of
 from agentguard.daemon.state import trash
 from agentguard.daemon.state.lifecycle import Event, State
 from agentguard.daemon.state.task import Task
-from agentguard.daemon.state.task_config import Frozen
-from agentguard.daemon.task_manager import Service
-from agentguard.errors import Failure
+from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.daemon.task_manager import TaskManager
+from agentguard.errors import AgentGuardError
 from agentguard.gate import branch
 from agentguard.git import mirror
 
 
-def _only_here(task: Task, frozen: Frozen) -> str | None:
-    return only_copy.describe(task, frozen, timeline_of(task) if task.keeps_work else None)
+def _only_here(task: Task, frozen: TaskConfig) -> str | None:
+    return only_copy.describe(task, frozen, checkpoint_store_of(task) if task.keeps_work else None)
 
 
-def _tidy_repository(task: Task, frozen: Frozen) -> bool:
+def _tidy_repository(task: Task, frozen: TaskConfig) -> bool:
     """Returns whether the branch stays."""
-    if not (user := publish_branch.find_user(task, frozen)):
+    if not (user := publish_branch.find_user_repo_git(task, frozen)):
         return False
     if os.path.isdir(task.opened):
         user.attempt("worktree", "remove", "--force", task.opened)
@@ -34,7 +34,7 @@ def _tidy_repository(task: Task, frozen: Frozen) -> bool:
 
 
 class Cleanup:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: TaskManager) -> None:
         self._service = service
         self._database = service.database
 
@@ -44,19 +44,19 @@ class Cleanup:
             return stopped
         async with self._service.exclusive(name) as task:
             if self._service.session(name):
-                raise Failure(f"{name} is {State.RUNNING}.", f"Stop it first: agentguard stop {name}")
+                raise AgentGuardError(f"{name} is {State.RUNNING}.", f"Stop it first: agentguard stop {name}")
             frozen = self._database.frozen(task)
-            with contextlib.suppress(*[Failure] if force else []):
+            with contextlib.suppress(*[AgentGuardError] if force else []):
                 await self._service.settle_merge(task, roll_back=True)
             if not force and (work := await asyncio.to_thread(_only_here, task, frozen)):
-                raise Failure(
+                raise AgentGuardError(
                     f"{name} has work that exists nowhere else: {work}.",
                     f"See `agentguard show {name}`. To discard it: agentguard rm --force {name}",
                 )
             await self._remove(task, frozen)
             return task
 
-    async def _remove(self, task: Task, frozen: Frozen) -> None:
+    async def _remove(self, task: Task, frozen: TaskConfig) -> None:
         if task.branch and not await asyncio.to_thread(_tidy_repository, task, frozen):
             task.branch = None
         task.standing.removing = True
@@ -80,7 +80,7 @@ class Cleanup:
         for listed, size in zip(tasks, sizes, strict=True):
             try:
                 reason = await self._collect_one(listed.name, dry_run=dry_run)
-            except Failure as failure:
+            except AgentGuardError as failure:
                 if not self._database.find(listed.name):
                     continue  # removed meanwhile
                 reason = f"it cannot be checked or removed: {' '.join(failure.message.split()).rstrip('.')}"
@@ -108,7 +108,7 @@ class Cleanup:
             if merging.is_unsettled(task):
                 return "a merge of it was cut short"
             if task.tip and not await asyncio.to_thread(
-                only_copy.merged_tip, task, publish_branch.user_of(task, frozen)
+                only_copy.merged_tip, task, publish_branch.user_repo_git(task, frozen)
             ):
                 return "its branch is not merged"
             if not dry_run:

@@ -14,14 +14,14 @@ from typing import Annotated, Any
 import msgspec
 
 from agentguard import errors
-from agentguard.credentials.secrets import disguise
-from agentguard.errors import Failure
+from agentguard.credentials.secrets import redact
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames, guest_messages
-from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.runner.exec_policy import for_the_log
-from agentguard.runner.exec_streams import Lane
-from agentguard.runner.task_runner import Session, unrunnable
-from agentguard.runner.terminal import Terminal, frames_for
+from agentguard.runner.exec_streams import ExecStream
+from agentguard.runner.task_runner import TaskRunner, unrunnable
+from agentguard.runner.terminal import TerminalInfo, frames_for
 from agentguard.terminal import osc_filter
 
 MAX_ENTRIES = 100_000  # of one listing
@@ -38,36 +38,36 @@ _Word = Annotated[str, msgspec.Meta(pattern=r"^[^\0]*$")]
 _Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e9)] | None
 
 
-class _Errand(msgspec.Struct, tag_field="op", tag=str.lower):
+class _ExecRequest(msgspec.Struct, tag_field="op", tag=str.lower):
     pass
 
 
-class Exec(_Errand):
+class Exec(_ExecRequest):
     argv: Annotated[list[_Word], msgspec.Meta(min_length=1)]
     env: dict[Annotated[str, msgspec.Meta(pattern=r"^[^\0=]+$")], _Word] = {}
     directory: _Word = ""
     timeout: _Seconds = None
-    terminal: Terminal | None = None
+    terminal: TerminalInfo | None = None
     joined: bool = False
 
 
-class Python(_Errand):
+class Python(_ExecRequest):
     code: Annotated[str, msgspec.Meta(max_length=frames.MAX_CODE_BYTES)]
     python: Annotated[str, msgspec.Meta(pattern=r"^[^\0]+$")]
     timeout: _Seconds = None
     warnings: list[dict[str, str | int]] = []  # for the log
 
 
-class Read(_Errand):
+class Read(_ExecRequest):
     path: _Word
 
 
-class Write(_Errand):
+class Write(_ExecRequest):
     path: _Word
     mode: Annotated[int, msgspec.Meta(ge=0, le=0o777)] | None = None
 
 
-class List(_Errand):
+class List(_ExecRequest):
     path: _Word
 
 
@@ -79,10 +79,10 @@ def _interpreter() -> str:
     return importlib.resources.files("agentguard.guest").joinpath("interpreter.py").read_text()
 
 
-class Runner:
+class ExecDispatcher:
     """One errand on its way. Its time is kept here, since no clock inside can be trusted."""
 
-    def __init__(self, session: Session, client: Channel, lane: Lane, family: int) -> None:
+    def __init__(self, session: TaskRunner, client: Channel, lane: ExecStream, family: int) -> None:
         self.lane = lane
         self._session, self._client, self._family = session, client, family
         self._timer: asyncio.TimerHandle | None = None
@@ -120,7 +120,7 @@ class Runner:
         self._timer = asyncio.get_running_loop().call_later(timeout, self.expire) if timeout else None
         try:
             yield
-        except (ChannelClosed, asyncio.CancelledError):
+        except (ChannelClosedError, asyncio.CancelledError):
             self.give_up()
             raise
         finally:
@@ -135,7 +135,7 @@ class Runner:
             self._listening = False
             if kind in (frames.STDOUT, frames.STDERR, frames.TERMINAL):
                 if most is not None and (most := most - len(payload)) < 0:
-                    raise ChannelClosed("the guest sent too much")
+                    raise ChannelClosedError("the guest sent too much")
                 if kind in self._to_terminal:
                     kind, payload = frames.TERMINAL, self._harmless(payload)
                 self._client.send(kind, payload)
@@ -148,26 +148,26 @@ class Runner:
             await self._wait_for_client()
 
     async def _wait_for_client(self) -> None:
-        with contextlib.suppress(ChannelClosed):  # whoever reads from it notices that
+        with contextlib.suppress(ChannelClosedError):  # whoever reads from it notices that
             await self._client.drain()
 
     @functools.cached_property
     def _harmless(self) -> Callable[[bytes], bytes]:
-        return bytes if self._session.launch.frozen.policy.terminal.clipboard else osc_filter.Filter().feed
+        return bytes if self._session.launch.frozen.policy.terminal.clipboard else osc_filter.OscFilter().feed
 
     def _disguised(self, text: str) -> str:
-        return disguise(text, self._session.launch.egress.every_secret)
+        return redact(text, self._session.launch.egress.every_secret)
 
     def _for_the_log(self, words: list[str]) -> list[str]:
         return for_the_log(map(self._disguised, words), _MAX_RECORDED)
 
-    def _unrunnable(self, program: str, number: int) -> Failure:
+    def _unrunnable(self, program: str, number: int) -> AgentGuardError:
         if number == errno.EPERM and any(alert.kind == "command" for alert in self._session.task.alerts):
             fix = f"See `agentguard alerts {self._session.task.name}`."
-            return Failure(f"{program}: the policy's rules for commands refuse it.", fix, errors.NOT_RUNNABLE)
+            return AgentGuardError(f"{program}: the policy's rules for commands refuse it.", fix, errors.NOT_RUNNABLE)
         if number in (errno.EAGAIN, errno.ENOMEM, errno.E2BIG):
             fix = "Shorten its arguments." if number == errno.E2BIG else "End some of the task's processes."
-            return Failure(f"{program}: cannot be started: {os.strerror(number)}.", fix, errors.NOT_RUNNABLE)
+            return AgentGuardError(f"{program}: cannot be started: {os.strerror(number)}.", fix, errors.NOT_RUNNABLE)
         return unrunnable(program, number)
 
     async def execute(self, errand: Exec) -> _Fields:
@@ -186,8 +186,8 @@ class Runner:
                         return {**self._exited(failure.status), "unrunnable": [failure.message, failure.fix]}
                     case guest_messages.Refused(number):
                         return {"errno": number}
-                raise ChannelClosed("the guest answered out of turn")
-        except ChannelClosed:
+                raise ChannelClosedError("the guest answered out of turn")
+        except ChannelClosedError:
             if self.timed_out:
                 return self._exited(_KILLED)
             raise
@@ -204,7 +204,7 @@ class Runner:
         self._session.monitor.record("python", sha256=digest, bytes=len(code), warnings=errand.warnings)
         request = {"op": "python", "code": errand.code, "python": errand.python, "program": _interpreter()}
         self._is_python, fresh, found = True, False, {"exit_code": _KILLED}
-        with contextlib.suppress(ChannelClosed), self._asked(request, errand.timeout):
+        with contextlib.suppress(ChannelClosedError), self._asked(request, errand.timeout):
             if fresh := isinstance(report := await self._next(), guest_messages.Started):
                 report = await self._next()
             match report:
@@ -215,11 +215,11 @@ class Runner:
                 case guest_messages.Unrunnable(number) | guest_messages.Refused(number):
                     raise self._unrunnable(errand.python, number)
                 case _:
-                    raise ChannelClosed("the guest answered out of turn")
+                    raise ChannelClosedError("the guest answered out of turn")
         if "exit_code" in found:
             self._session.lanes.end_family(self._family)
             if self._session.ending:
-                raise ChannelClosed("the command has ended")
+                raise ChannelClosedError("the command has ended")
         return {**found, "fresh": fresh, "timed_out": self.timed_out}
 
     async def transfer(self, errand: Read | Write | List) -> _Fields:
@@ -230,9 +230,11 @@ class Runner:
             while isinstance(report := await self._next(most=most), guest_messages.Listed):
                 if (room := room - max(len(report.entries), 1)) < 0:
                     self.give_up()
-                    raise Failure(f"{errand.path} has more than {MAX_ENTRIES} entries.", "Run `find` in the sandbox.")
+                    raise AgentGuardError(
+                        f"{errand.path} has more than {MAX_ENTRIES} entries.", "Run `find` in the sandbox."
+                    )
                 self._client.say(msgspec.to_builtins(report))
                 await self._wait_for_client()
             if not isinstance(report, guest_messages.Done | guest_messages.Refused):
-                raise ChannelClosed("the guest answered out of turn")
+                raise ChannelClosedError("the guest answered out of turn")
         return {"errno": report.errno} if isinstance(report, guest_messages.Refused) else {}

@@ -9,27 +9,27 @@ from urllib.parse import quote
 from agentguard.credentials import injection
 from agentguard.credentials.secrets import Secret
 from agentguard.daemon.planning import proxy_config
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.policy import requests
 from agentguard.policy.hosts import parse_target
 from agentguard.policy.load import Loaded
 from agentguard.policy.network import is_private, private_address_refusal
-from agentguard.policy.requests import Request
-from agentguard.proxy.authorizer import Nobody
-from agentguard.proxy.context import Egress
+from agentguard.policy.requests import RequestFacts
+from agentguard.proxy.authorizer import NullObserver
+from agentguard.proxy.context import ProxyContext
 
 _URL = re.compile(r"(?i:(https?)://)?([^/?#]+)([^?#]*)(?:[?#].*)?")
 
 
-def _parse(method: str, url: str) -> Request:
+def _parse(method: str, url: str) -> RequestFacts:
     try:
         if not (match := _URL.fullmatch(url)):
             raise ValueError("it has no host")
         tls = (match[1] or "https").lower() == "https"
         target = parse_target(match[2], 443 if tls else 80)
     except ValueError as error:
-        raise Failure(f"that is not a URL: {error}.", "Write it as https://example.com/path.") from None
-    return Request(target, tls, (method.upper(),), quote(match[3] or "/", "%/:;@!$&'()*+,=\\", errors="replace"))
+        raise AgentGuardError(f"that is not a URL: {error}.", "Write it as https://example.com/path.") from None
+    return RequestFacts(target, tls, (method.upper(),), quote(match[3] or "/", "%/:;@!$&'()*+,=\\", errors="replace"))
 
 
 async def request(
@@ -42,7 +42,7 @@ async def request(
     found = await asyncio.to_thread(
         proxy_config.gather, policy, secrets, env, repo=repo, data_dir=data_dir, remotes=(), placeholders={}
     )
-    proxy = Egress(found.settings, Nobody())
+    proxy = ProxyContext(found.settings, NullObserver())
     await proxy.keeper.name(target.host)
     verdict = proxy.rules.connection(target)
     if verdict.action == "allow" and proxy.opens(target):

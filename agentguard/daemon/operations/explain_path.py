@@ -10,9 +10,9 @@ from agentguard.gate.host_setup.discovery import HostSetup
 from agentguard.gate.protected_paths import Patterns, Rule
 from agentguard.git.repository import Repository
 from agentguard.policy.load import Loaded
-from agentguard.sandbox.mounts.builder import Wanted, compose
+from agentguard.sandbox.mounts.builder import MountRequest, build_mounts
 from agentguard.sandbox.mounts.path_resolver import LISTS, ancestors
-from agentguard.sandbox.spec import Kind
+from agentguard.sandbox.spec import MountKind
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/sys")
 
@@ -93,13 +93,15 @@ def _on_the_host(loaded: Loaded, env: Mapping[str, str], repo: Repository | None
     for place, why in never.items():
         if paths.is_within(path, os.path.realpath(place)):
             return _Answer("hidden", f"{why}, which no setting shows")
-    wanted = Wanted(env, repo.root if repo else "/nonexistent", "", read=policy.filesystem.read, hidden=tuple(never))
-    entries = compose(wanted).plan.entries
-    around = [entry for entry in entries if entry.kind != Kind.LINK and paths.is_within(path, entry.path)]
+    wanted = MountRequest(
+        env, repo.root if repo else "/nonexistent", "", read=policy.filesystem.read, hidden=tuple(never)
+    )
+    entries = build_mounts(wanted).plan.entries
+    around = [entry for entry in entries if entry.kind != MountKind.LINK and paths.is_within(path, entry.path)]
     entry = max(around, key=lambda entry: len(entry.path), default=None)
     named = [one for one in policy.filesystem.read if paths.is_within(path, os.path.realpath(paths.expand(one, env)))]
-    in_part = any(entry.kind == Kind.SHOW and paths.is_within(entry.path, path) for entry in entries)
-    if (entry and entry.kind == Kind.SHOW) or (named and in_part):
+    in_part = any(entry.kind == MountKind.SHOW and paths.is_within(entry.path, path) for entry in entries)
+    if (entry and entry.kind == MountKind.SHOW) or (named and in_part):
         if named:
             return _Answer(
                 "visible", f"filesystem.read has {named[0]}; it is read-only", "", ("filesystem.read", named[0])

@@ -5,25 +5,25 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 
 from agentguard.daemon.export import receive
-from agentguard.daemon.planning.sandbox_request import bare_sandbox, describe_workspace, sandbox_needs
+from agentguard.daemon.planning.sandbox_request import bare_sandbox, describe_workspace, mount_request
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
-from agentguard.daemon.state.task_config import Frozen
-from agentguard.daemon.task_manager import Service
+from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.daemon.task_manager import TaskManager
 from agentguard.protocol.channel import Frames
 
 Ask = Callable[..., contextlib.AbstractAsyncContextManager[Frames]]  # takes the request's fields
 
 
 @contextlib.asynccontextmanager
-async def guest_of(service: Service, task: Task, frozen: Frozen) -> AsyncIterator[Ask]:
+async def guest_of(service: TaskManager, task: Task, frozen: TaskConfig) -> AsyncIterator[Ask]:
     """The running one, or that of a fresh sandbox. `changed=` names a host directory that it must see anew."""
     async with contextlib.AsyncExitStack() as stack:
         session = service.session(task.name)
         if not session or task.state != State.RUNNING or session.ending:
             await service.wait(task)
             session = None
-            sandbox, view = await stack.enter_async_context(bare_sandbox(service.backend, sandbox_needs(task, frozen)))
+            sandbox, view = await stack.enter_async_context(bare_sandbox(service.backend, mount_request(task, frozen)))
         else:
             view = session.view
 

@@ -6,7 +6,7 @@ from typing import Any
 from agentguard.daemon.operations import explain, explain_path
 from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.state.database import Database
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.git.repository import Repository, discover
 from agentguard.policy.load import Loaded, load, profile_names
 from agentguard.policy.repo_trust import FILE
@@ -21,7 +21,7 @@ class Policies:
     async def _repository(self, caller: Caller) -> Repository | None:
         try:
             return await asyncio.to_thread(discover, caller.cwd, caller.env, caller.umask, None)
-        except Failure:
+        except AgentGuardError:
             return None
 
     async def _root(self, caller: Caller) -> str | None:
@@ -58,6 +58,6 @@ class Policies:
 
     async def untrusted(self, caller: Caller) -> dict[str, Any] | None:
         if not (root := await self._root(caller)):
-            raise Failure(f"{caller.cwd} is not in a git checkout.", f"Run this where the {FILE} is.")
+            raise AgentGuardError(f"{caller.cwd} is not in a git checkout.", f"Run this where the {FILE} is.")
         found = self._load(caller, root, None).untrusted
         return {**found._asdict(), "repository": root} if found else None

@@ -2,12 +2,12 @@
 
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 
 def require_exported(task: Task) -> None:
     if task.state == State.FAILED:
-        raise Failure(
+        raise AgentGuardError(
             f"the work of {task.name} could not be exported: {task.error}",
             f"Try again with `agentguard stop {task.name}`, or look inside: agentguard resume {task.name} -- bash",
         )
@@ -16,7 +16,7 @@ def require_exported(task: Task) -> None:
 def require_at_rest(task: Task) -> None:
     require_exported(task)
     if task.state != State.FINISHED:
-        raise Failure(f"{task.name} is {task.state}.", f"Wait for it, or: agentguard stop {task.name}")
+        raise AgentGuardError(f"{task.name} is {task.state}.", f"Wait for it, or: agentguard stop {task.name}")
 
 
 def require_finished_operation(task: Task) -> None:
@@ -30,4 +30,4 @@ def require_finished_operation(task: Task) -> None:
         "conflict": f"Have the agent resolve it ({resume}), or: {resume} -- git reset --merge",
     }
     fix = f"Have the agent finish it and commit ({resume}), or: {resume} -- git {operation} --abort"
-    raise Failure(f"{task.name} has {task.left[0]}, so its work is not whole.", fixes.get(operation, fix))
+    raise AgentGuardError(f"{task.name} has {task.left[0]}, so its work is not whole.", fixes.get(operation, fix))

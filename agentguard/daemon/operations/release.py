@@ -9,14 +9,14 @@ from typing import IO, Any
 from agentguard import paths
 from agentguard.audit import chain
 from agentguard.daemon.export import publish_branch
-from agentguard.daemon.export.gate_rules import terms_of
+from agentguard.daemon.export.gate_rules import gate_rules_of
 from agentguard.daemon.operations.preconditions import require_at_rest
 from agentguard.daemon.state import release_journal
 from agentguard.daemon.state.release_journal import PendingRelease
 from agentguard.daemon.state.task import Task
-from agentguard.daemon.state.task_config import Frozen
-from agentguard.daemon.task_manager import Service
-from agentguard.errors import Failure
+from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.daemon.task_manager import TaskManager
+from agentguard.errors import AgentGuardError
 
 _Notes = dict[str, Any]
 
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 class Release:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: TaskManager) -> None:
         self._service = service
         self._database = service.database
 
@@ -33,7 +33,7 @@ class Release:
         async with self._service.exclusive(name) as task:
             require_at_rest(task)
             chosen = sorted({path for one in wanted for path in _held_at(task, one, cwd)})
-            store, standing = publish_branch.store_of(task, self._database.frozen(task)), task.standing
+            store, standing = publish_branch.quarantine_of(task, self._database.frozen(task)), task.standing
             assert standing.exported and standing.vetted
             await asyncio.to_thread(store.write_full_diff, standing.vetted, standing.exported, out, chosen)
             return {"held": {path: task.held_reasons[path] for path in chosen}, "exported": standing.exported}
@@ -43,14 +43,14 @@ class Release:
         async with self._service.exclusive(name) as task:
             require_at_rest(task)
             if task.standing.exported != exported:
-                raise Failure(f"{name} has changed since that was shown.", "Run the release again.")
+                raise AgentGuardError(f"{name} has changed since that was shown.", "Run the release again.")
             frozen = self._database.frozen(task)
             released = await asyncio.to_thread(_with_releases, task, frozen, chosen, exported)
             pending = PendingRelease(exported=exported, released=released, audit_size=self._audit_size(task))
             release_journal.write(task, pending)
             try:
                 await asyncio.to_thread(_publish, task, frozen, pending)
-            except Failure:
+            except AgentGuardError:
                 release_journal.remove(task)  # the branch has not moved
                 raise
             self._record(task, pending)
@@ -67,7 +67,7 @@ class Release:
                     continue
                 _publish(task, self._database.frozen(task), pending)
                 self._record(task, pending)
-            except (Failure, OSError, ValueError, sqlite3.Error) as error:
+            except (AgentGuardError, OSError, ValueError, sqlite3.Error) as error:
                 _log.warning("cannot finish the release in %s: %s", name, error)
 
     def _record(self, task: Task, pending: PendingRelease) -> None:
@@ -80,7 +80,7 @@ class Release:
     def _audit_size(self, task: Task) -> int:
         try:
             return os.path.getsize(self._service.auditor.files(task.name)[-1])
-        except (Failure, FileNotFoundError):
+        except (AgentGuardError, FileNotFoundError):
             return 0
 
     def _is_logged(self, task: Task, pending: PendingRelease) -> bool:
@@ -98,26 +98,26 @@ def _held_at(task: Task, wanted: str, cwd: str) -> list[str]:
         if found := list(inside):
             return found
     held = f"Held: {', '.join(task.held[:10])}." if task.held else "Nothing is held."
-    raise Failure(f"{wanted} is not held in {task.name}.", held)
+    raise AgentGuardError(f"{wanted} is not held in {task.name}.", held)
 
 
-def _with_releases(task: Task, frozen: Frozen, chosen: list[str], exported: str) -> dict[str, list[str]]:
+def _with_releases(task: Task, frozen: TaskConfig, chosen: list[str], exported: str) -> dict[str, list[str]]:
     """Return the releases of each chosen path with this one added. A file passes through its clean filter first."""
     from agentguard.gate.clean_filters import cleaned_from
     from agentguard.gate.trees import Trees, content_id
 
-    store = publish_branch.store_of(task, frozen)
+    store = publish_branch.quarantine_of(task, frozen)
     trees = Trees(store.directory)
     tree, accepted = trees.of_commit(exported), [trees.of_tree(task.standing.start), trees.of_commit(task.base)]
     nodes = {path: trees.file_at(tree, path) for path in chosen}
     added = {path: [content_id(node)] for path, node in nodes.items()}
-    if filters := terms_of(task, frozen, publish_branch.user_of(task, frozen)).clean_filters:
+    if filters := gate_rules_of(task, frozen, publish_branch.user_repo_git(task, frozen)).clean_filters:
         for path, name in filters.unfiltered(store.git, trees, nodes, accepted, tree).items():
             if node := nodes[path]:
                 added[path] = [cleaned_from(node), filters.clean(store.git, path, node, name)]
     return {path: [*task.standing.released.get(path, ()), *contents] for path, contents in added.items()}
 
 
-def _publish(task: Task, frozen: Frozen, pending: PendingRelease) -> None:
+def _publish(task: Task, frozen: TaskConfig, pending: PendingRelease) -> None:
     task.standing.released |= pending.released
-    publish_branch.publish(task, frozen, publish_branch.store_of(task, frozen), pending.exported)
+    publish_branch.publish(task, frozen, publish_branch.quarantine_of(task, frozen), pending.exported)

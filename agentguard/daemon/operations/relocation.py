@@ -9,9 +9,9 @@ import msgspec
 from agentguard.daemon.export import publish_branch
 from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.state.task import Task
-from agentguard.daemon.state.task_config import Frozen
-from agentguard.daemon.task_manager import Service
-from agentguard.errors import Failure
+from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.daemon.task_manager import TaskManager
+from agentguard.errors import AgentGuardError
 from agentguard.git.command import Git
 from agentguard.git.repository import Repository, discover
 
@@ -22,19 +22,19 @@ def _is_home_of(task: Task, git: Git) -> bool:
     return bool(commit and git.commit(commit))
 
 
-def _new_place(task: Task, frozen: Frozen, caller: Caller) -> Repository | None:
-    old = publish_branch.find_user(task, frozen)
+def _new_place(task: Task, frozen: TaskConfig, caller: Caller) -> Repository | None:
+    old = publish_branch.find_user_repo_git(task, frozen)
     if task.scratch or (old and (not task.tip or _is_home_of(task, old))):
         return None
     try:
         here = discover(caller.cwd, caller.env, caller.umask, None)
-    except Failure:
+    except AgentGuardError:
         return None
     is_new = here.common_dir != frozen.common_dir
     return here if is_new and (_is_home_of(task, here.git) or not (task.tip or task.base)) else None
 
 
-async def follow(service: Service, name: str, caller: Caller) -> None:
+async def follow(service: TaskManager, name: str, caller: Caller) -> None:
     """If the task's repository is gone from its place and the caller stands in it, update all of its tasks."""
     database = service.database
     task = service.task(name)
@@ -43,7 +43,7 @@ async def follow(service: Service, name: str, caller: Caller) -> None:
         return
     others = [one for one in service.tasks() if one.repository == task.repository and one.name != name]
     for one in (task, *others):
-        with contextlib.suppress(Failure):  # it was removed meanwhile
+        with contextlib.suppress(AgentGuardError):  # it was removed meanwhile
             async with service.exclusive(one.name) as current:
                 old = database.frozen(current)
                 if current.name != name and not await asyncio.to_thread(_new_place, current, old, caller):

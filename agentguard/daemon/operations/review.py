@@ -6,25 +6,25 @@ import tempfile
 from typing import IO, Any
 
 from agentguard.daemon.export import merging, publish_branch, receive
-from agentguard.daemon.export.gate_rules import terms_of
+from agentguard.daemon.export.gate_rules import gate_rules_of
 from agentguard.daemon.operations import relocation
 from agentguard.daemon.operations.preconditions import require_at_rest, require_exported, require_finished_operation
 from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
-from agentguard.daemon.state.task_config import Frozen
-from agentguard.daemon.task_manager import Service
-from agentguard.errors import Failure
+from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.daemon.task_manager import TaskManager
+from agentguard.errors import AgentGuardError
 from agentguard.gate import branch
-from agentguard.gate.quarantine import Store
+from agentguard.gate.quarantine import Quarantine
 from agentguard.git.command import Git
-from agentguard.protocol.channel import ChannelClosed
+from agentguard.protocol.channel import ChannelClosedError
 
 _Notes = dict[str, Any]
 
 
 class Review:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: TaskManager) -> None:
         self._service = service
         self._database = service.database
 
@@ -40,11 +40,11 @@ class Review:
                             report = await receive.receive(frames, pack, os.path.join(directory, "lfs"))
                         notes = await asyncio.to_thread(_diff_of_pack, task, frozen, pack, report.tip, out, stat)
                         return {**notes, "left": receive.left_by(report)}
-                    except (ChannelClosed, TimeoutError) as error:
+                    except (ChannelClosedError, TimeoutError) as error:
                         if task.state == State.RUNNING and not session.ending:
-                            raise Failure(f"cannot look into {name}: {error}.", "Try again.") from None
+                            raise AgentGuardError(f"cannot look into {name}: {error}.", "Try again.") from None
                 await self._service.wait(task)
-            store = publish_branch.store_of(task, frozen)
+            store = publish_branch.quarantine_of(task, frozen)
             if task.state == State.FAILED and (received := task.standing.received):
                 notes = await asyncio.to_thread(_diff_of_tip, task, frozen, store, received, out, stat)
                 return {**notes, "left": [f"this work, since {task.error}", *task.left]}
@@ -68,35 +68,37 @@ class Review:
 
     async def open(self, name: str) -> str:
         async with self._service.exclusive(name) as task:
-            user = publish_branch.user_of(task, frozen := self._database.frozen(task))
+            user = publish_branch.user_repo_git(task, frozen := self._database.frozen(task))
             await asyncio.to_thread(publish_branch.branch_tip, task, user)
             if await asyncio.to_thread(_hold_what_is_newly_protected, task, frozen, user):
                 self._database.save(task)
             return await asyncio.to_thread(branch.open_worktree, user, task.branch_name, task.opened)
 
 
-def _hold_what_is_newly_protected(task: Task, frozen: Frozen, user: Git) -> bool:
+def _hold_what_is_newly_protected(task: Task, frozen: TaskConfig, user: Git) -> bool:
     """Pass the work through the gate again if the user's set-up now leads into it, since a checkout runs filters."""
     from agentguard.gate import check
 
-    store, standing = publish_branch.store_of(task, frozen), task.standing
+    store, standing = publish_branch.quarantine_of(task, frozen), task.standing
     assert standing.exported and standing.vetted
-    if held := check.would_hold(store.git, standing.vetted, terms_of(task, frozen, user)):
+    if held := check.would_hold(store.git, standing.vetted, gate_rules_of(task, frozen, user)):
         publish_branch.publish(task, frozen, store, standing.exported)
     return bool(held)
 
 
-def _diff_of_pack(task: Task, frozen: Frozen, pack: str, tip: str | None, out: IO[bytes], stat: bool) -> _Notes:
+def _diff_of_pack(task: Task, frozen: TaskConfig, pack: str, tip: str | None, out: IO[bytes], stat: bool) -> _Notes:
     if not tip:
         return {"held": {}, "flagged": {}}
-    store = publish_branch.store_of(task, frozen, os.path.dirname(pack))
+    store = publish_branch.quarantine_of(task, frozen, os.path.dirname(pack))
     store.receive(pack, tip)
     return _diff_of_tip(task, frozen, store, tip, out, stat)
 
 
-def _diff_of_tip(task: Task, frozen: Frozen, store: Store, tip: str, out: IO[bytes], stat: bool) -> _Notes:
+def _diff_of_tip(task: Task, frozen: TaskConfig, store: Quarantine, tip: str, out: IO[bytes], stat: bool) -> _Notes:
     from agentguard.gate import check
 
-    verdict = check.vet(store.git, tip, terms_of(task, frozen, publish_branch.user_of(task, frozen)))
+    verdict = check.check_commits(
+        store.git, tip, gate_rules_of(task, frozen, publish_branch.user_repo_git(task, frozen))
+    )
     store.write_diff(verdict.start, tip, out, first=[*verdict.held, *verdict.flagged], stat=stat)
     return {"held": verdict.held, "flagged": verdict.flagged}

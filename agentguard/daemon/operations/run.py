@@ -10,21 +10,21 @@ import msgspec
 
 from agentguard.daemon.operations import sync
 from agentguard.daemon.operations.cleanup import Cleanup
-from agentguard.daemon.planning.request import Request
+from agentguard.daemon.planning.request import StartRequest
 from agentguard.daemon.state.task import Task
-from agentguard.daemon.task_manager import Service
-from agentguard.errors import Failure
+from agentguard.daemon.task_manager import TaskManager
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import channel, frames
-from agentguard.protocol.channel import Channel, ChannelClosed
-from agentguard.runner.task_runner import Session
-from agentguard.runner.terminal import Terminal
-from agentguard.util.aio import unless
+from agentguard.protocol.channel import Channel, ChannelClosedError
+from agentguard.runner.task_runner import TaskRunner
+from agentguard.runner.terminal import TerminalInfo
+from agentguard.util.aio import run_until
 
 _Fields = dict[str, Any]
 
 
 @contextlib.contextmanager
-def beacon(service: Service, client: Channel, name: str) -> Iterator[None]:
+def report_waiting(service: TaskManager, client: Channel, name: str) -> Iterator[None]:
     """Tell whether a question waits. What it asks is not for this terminal, where the task could forge it."""
     waiting = False
 
@@ -41,28 +41,28 @@ def beacon(service: Service, client: Channel, name: str) -> Iterator[None]:
         yield
 
 
-class Viewing:
-    def __init__(self, service: Service, cleanup: Cleanup) -> None:
+class RunOperations:
+    def __init__(self, service: TaskManager, cleanup: Cleanup) -> None:
         self._service = service
         self._cleanup = cleanup
         self.removals: set[asyncio.Task[None]] = set()
 
     async def run(self, client: Channel, fields: _Fields) -> object:
-        return await self.start(client, await self._service.create(msgspec.convert(fields["request"], Request)))
+        return await self.start(client, await self._service.create(msgspec.convert(fields["request"], StartRequest)))
 
     async def resume(self, client: Channel, fields: _Fields) -> object:
-        request = msgspec.convert(fields["request"], Request)
+        request = msgspec.convert(fields["request"], StartRequest)
         return await self.start(client, await sync.resume(self._service, fields["name"], request))
 
-    async def start(self, client: Channel, session: Session) -> object:
+    async def start(self, client: Channel, session: TaskRunner) -> object:
         service, task = self._service, session.task
         try:
-            await unless(session.prepare(), client.receive(), ChannelClosed())
+            await run_until(session.prepare(), client.receive(), ChannelClosedError())
             # The command starts only if the caller is still there, and has its terminal ready.
             client.say({"event": "ready", "task": task.public()})
             go = await client.receive_message()
             viewer = None if go["detach"] else client
-            terminal = msgspec.convert(go["terminal"], Terminal | None)
+            terminal = msgspec.convert(go["terminal"], TerminalInfo | None)
             await service.start(session, terminal, joined=go["joined"], viewer=viewer)
         except Exception:
             await service.abandon(session)
@@ -74,7 +74,7 @@ class Viewing:
                 await asyncio.shield(removal)
         return _last_words(task)
 
-    async def start_detached(self, session: Session, terminal: Terminal, *, remove: bool) -> None:
+    async def start_detached(self, session: TaskRunner, terminal: TerminalInfo, *, remove: bool) -> None:
         """The same for a caller that has no connection to keep."""
         try:
             await session.prepare()
@@ -92,7 +92,7 @@ class Viewing:
 
     async def _remove_at_end(self, task: Task) -> None:
         await self._service.wait(task)
-        with contextlib.suppress(Failure):  # it has work that is nowhere else, and stays
+        with contextlib.suppress(AgentGuardError):  # it has work that is nowhere else, and stays
             await self._cleanup.remove(task.name, force=False)
 
     async def attach(self, client: Channel, fields: _Fields) -> object:
@@ -100,19 +100,23 @@ class Viewing:
         task = session.task
         if not task.terminal:
             if session.idle:
-                raise Failure(f"{name} is a program's sandbox, with no command.", f"agentguard exec {name} -- sh")
-            raise Failure(f"{name} was started on pipes, and has no terminal.", f"agentguard logs --follow {name}")
+                raise AgentGuardError(
+                    f"{name} is a program's sandbox, with no command.", f"agentguard exec {name} -- sh"
+                )
+            raise AgentGuardError(
+                f"{name} was started on pipes, and has no terminal.", f"agentguard logs --follow {name}"
+            )
         client.say({"event": "ready", "task": task.public()})
         go = await client.receive_message()
-        terminal = msgspec.convert(go["terminal"], Terminal)
+        terminal = msgspec.convert(go["terminal"], TerminalInfo)
         await session.audience.attach(client, session.guest, terminal.rows, terminal.columns)
         await self._view(client, session)
         return _last_words(task)
 
-    async def _view(self, client: Channel, session: Session) -> None:
+    async def _view(self, client: Channel, session: TaskRunner) -> None:
         try:
-            with beacon(self._service, client, session.task.name):
-                await unless(self._service.wait(session.task), _forward_input(client, session), ChannelClosed())
+            with report_waiting(self._service, client, session.task.name):
+                await run_until(self._service.wait(session.task), _forward_input(client, session), ChannelClosedError())
         finally:
             session.detach(client)
 
@@ -122,14 +126,14 @@ class Viewing:
                 client.send(kind, payload)
                 await client.drain()
 
-        await unless(send(), client.receive(), ChannelClosed())
+        await run_until(send(), client.receive(), ChannelClosedError())
 
 
 def _last_words(task: Task) -> _Fields:
     return {**task.public(), "removed": not os.path.isdir(task.directory)}
 
 
-async def _forward_input(client: Channel, session: Session) -> None:
+async def _forward_input(client: Channel, session: TaskRunner) -> None:
     while True:
         kind, payload = await client.receive()
         if client is not session.audience.viewer:

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 from agentguard.daemon.export import publish_branch
 from agentguard.daemon.operations import relocation
 from agentguard.daemon.operations.guest_client import guest_of
-from agentguard.daemon.planning.request import Caller, Request
+from agentguard.daemon.planning.request import Caller, StartRequest
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
-from agentguard.daemon.state.task_config import Frozen
-from agentguard.daemon.task_manager import Service
-from agentguard.errors import Failure
+from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.daemon.task_manager import TaskManager
+from agentguard.errors import AgentGuardError
 from agentguard.gate.branch import USER_REMOTE
 from agentguard.git import lfs, mirror
 from agentguard.git.repository import Repository, discover
 from agentguard.protocol import guest_messages
-from agentguard.protocol.channel import ChannelClosed
-from agentguard.runner.task_runner import Session
+from agentguard.protocol.channel import ChannelClosedError
+from agentguard.runner.task_runner import TaskRunner
 
 if TYPE_CHECKING:
     from agentguard.daemon.export.user_commits import Checkout
@@ -26,11 +26,11 @@ if TYPE_CHECKING:
 _ANY = "*"  # as a ref's old value: move it wherever it is
 
 
-async def sync(service: Service, name: str, caller: Caller) -> dict[str, Any]:
+async def sync(service: TaskManager, name: str, caller: Caller) -> dict[str, Any]:
     await relocation.follow(service, name, caller)
     async with service.exclusive(name) as task:
         if task.scratch:
-            raise Failure(f"{name} has no repository.", "Give its Sandbox one.")
+            raise AgentGuardError(f"{name} has no repository.", "Give its Sandbox one.")
         frozen = service.database.frozen(task)
         repository = await _copy_objects(service, task, frozen, caller)
         standing, known = task.standing, mirror.history_refs(task.history)
@@ -46,7 +46,7 @@ async def sync(service: Service, name: str, caller: Caller) -> dict[str, Any]:
         return {"updated": updated, "kept": kept}
 
 
-async def resume(service: Service, name: str, request: Request) -> Session:
+async def resume(service: TaskManager, name: str, request: StartRequest) -> TaskRunner:
     """Reopen a task, which goes on from whatever the user has committed on its branch."""
     await relocation.follow(service, name, request)
     notices = []
@@ -65,20 +65,20 @@ async def resume(service: Service, name: str, request: Request) -> Session:
     return session
 
 
-def _moved_branch(task: Task, frozen: Frozen) -> str | None:
+def _moved_branch(task: Task, frozen: TaskConfig) -> str | None:
     """Return the branch's tip, if that is not the task's own."""
-    user = publish_branch.find_user(task, frozen) if task.standing.vetted else None
+    user = publish_branch.find_user_repo_git(task, frozen) if task.standing.vetted else None
     tip = user.commit(f"refs/heads/{task.branch_name}") if user else None
     return tip if tip != task.standing.vetted else None
 
 
-async def _copy_objects(service: Service, task: Task, frozen: Frozen, caller: Caller) -> Repository:
+async def _copy_objects(service: TaskManager, task: Task, frozen: TaskConfig, caller: Caller) -> Repository:
     def copy() -> Repository:
-        directory = publish_branch.user_of(task, frozen).directory
+        directory = publish_branch.user_repo_git(task, frozen).directory
         repository = discover(directory, caller.env, caller.umask, None, frozen.base_ref)
-        mirror.lend_objects(service.mirrors, repository, task.history)
+        mirror.link_objects(service.mirrors, repository, task.history)
         for tip in set(repository.trusted).difference(task.standing.trusted, [task.base]):
-            lfs.lend(repository, repository.git.own(task.history), tip)
+            lfs.link_large_files(repository, repository.git.own(task.history), tip)
             task.standing.trusted.append(tip)
         return repository
 
@@ -88,7 +88,7 @@ async def _copy_objects(service: Service, task: Task, frozen: Frozen, caller: Ca
     return repository
 
 
-async def _give_branch(service: Service, task: Task, frozen: Frozen, repository: Repository, tip: str) -> str:
+async def _give_branch(service: TaskManager, task: Task, frozen: TaskConfig, repository: Repository, tip: str) -> str:
     """Move the task's own branch and files to `tip`, or, while it is busy, a remote ref. Return the ref."""
     from agentguard.daemon.export import user_commits
 
@@ -101,12 +101,14 @@ async def _give_branch(service: Service, task: Task, frozen: Frozen, repository:
         return ref
     task.left += [f"branch before-rewind-{str(task.standing.exported)[:8]}"] if wanted.discarded else []
     task.tip = task.standing.vetted = tip
-    await asyncio.to_thread(publish_branch.publish, task, frozen, publish_branch.store_of(task, frozen), wanted.tip)
+    await asyncio.to_thread(
+        publish_branch.publish, task, frozen, publish_branch.quarantine_of(task, frozen), wanted.tip
+    )
     service.database.save(task)
     return f"refs/heads/{task.branch_name}"
 
 
-async def _check_out(service: Service, task: Task, frozen: Frozen, head: str, wanted: "Checkout") -> bool:
+async def _check_out(service: TaskManager, task: Task, frozen: TaskConfig, head: str, wanted: "Checkout") -> bool:
     """Return False if the guest refuses, as it does where a file that no commit has is in the way.
 
     If this is cut short, the record still has the old branch, and so the next sync or resume does it again.
@@ -114,7 +116,7 @@ async def _check_out(service: Service, task: Task, frozen: Frozen, head: str, wa
     exported = [task.standing.exported]
     restore = {"operation": "sync", "tip": wanted.tip, "head": head, "replaces": exported}
     restore |= {"keep": exported} if wanted.discarded else {}
-    with contextlib.suppress(ChannelClosed, TimeoutError):
+    with contextlib.suppress(ChannelClosedError, TimeoutError):
         async with (
             guest_of(service, task, frozen) as ask,
             ask(op="restore", changed=task.history, restore=restore, time=0, umask=frozen.umask) as frames,
@@ -125,11 +127,11 @@ async def _check_out(service: Service, task: Task, frozen: Frozen, head: str, wa
 
 
 async def _move_refs(
-    service: Service, task: Task, frozen: Frozen, moved: dict[str, tuple[str | None, str]]
+    service: TaskManager, task: Task, frozen: TaskConfig, moved: dict[str, tuple[str | None, str]]
 ) -> list[str]:
     """Return the refs that the task has moved itself, and that stay."""
     try:
         async with guest_of(service, task, frozen) as ask, ask(op="sync", refs=moved, changed=task.history) as frames:
             return (await guest_messages.expect(frames, guest_messages.Synced)).kept
-    except (ChannelClosed, TimeoutError) as error:
-        raise Failure(f"cannot update the refs of {task.name}: {error}.", "Try again.") from None
+    except (ChannelClosedError, TimeoutError) as error:
+        raise AgentGuardError(f"cannot update the refs of {task.name}: {error}.", "Try again.") from None

@@ -5,19 +5,19 @@ import shutil
 from collections.abc import Mapping
 
 from agentguard import errors, paths
-from agentguard.credentials.secrets import disguise
-from agentguard.errors import Failure
+from agentguard.credentials.secrets import redact
+from agentguard.errors import AgentGuardError
 from agentguard.git.gitconfig import ignore_pattern
 from agentguard.policy.schema import Policy
-from agentguard.proxy.context import Settings
+from agentguard.proxy.context import ProxySettings
 from agentguard.proxy.tls import ca_bundle
 from agentguard.sandbox.mounts import etc, tool_roots
 from agentguard.sandbox.mounts.builder import OWN
 from agentguard.sandbox.netns import PROXY_PORT
 
 
-def not_found(program: str) -> Failure:
-    return Failure(
+def not_found(program: str) -> AgentGuardError:
+    return AgentGuardError(
         f"{program}: command not found.",
         "Check its spelling, and that it is installed and on PATH.",
         errors.NOT_FOUND,
@@ -41,7 +41,7 @@ def host_program(argv0: str, cwd: str, env: Mapping[str, str], repo: str) -> tup
     return ()
 
 
-def trust_files(egress: Settings, caller: Mapping[str, str], directory: str) -> dict[str, str]:
+def trust_files(egress: ProxySettings, caller: Mapping[str, str], directory: str) -> dict[str, str]:
     """Where each of the task's files of roots is found inside."""
     places = {f"{OWN}/{name}": name for name in (ca_bundle.BUNDLE, ca_bundle.ADDED)} | ca_bundle.usual_places(caller)
     return {place: os.path.join(directory, name) for place, name in places.items()} if egress.trust.adds else {}
@@ -63,7 +63,7 @@ def state_in(root: str, policy: Policy, caller: Mapping[str, str]) -> list[str]:
     return sorted(map(ignore_pattern, inside))
 
 
-def variables(egress: Settings, caller: Mapping[str, str], *, home: str, task: str) -> dict[str, str]:
+def variables(egress: ProxySettings, caller: Mapping[str, str], *, home: str, task: str) -> dict[str, str]:
     policy, secrets = egress.policy, egress.secrets
     env = {"USER": etc.user_name(), "LOGNAME": etc.user_name(), "SHELL": etc.shell(), "PATH": os.defpath}
     env |= passed(policy, caller)
@@ -77,7 +77,7 @@ def variables(egress: Settings, caller: Mapping[str, str], *, home: str, task: s
         env |= {variable: f"{OWN}/{name}" for variable, name in ca_bundle.VARIABLES.items()}
     env |= policy.env.set
     # Whichever way a managed secret got into a variable, its placeholder goes in instead.
-    env = {name: disguise(value, egress.every_secret) for name, value in env.items()}
+    env = {name: redact(value, egress.every_secret) for name, value in env.items()}
     return env | {name: secret.placeholder for name, secret in secrets.items()} | {"AGENTGUARD_TASK": task}
 
 

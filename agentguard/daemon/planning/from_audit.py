@@ -11,11 +11,11 @@ from agentguard import paths
 from agentguard.audit import chain
 from agentguard.daemon.planning import carry
 from agentguard.daemon.state.lifecycle import State
-from agentguard.daemon.state.task import Standing, Task
-from agentguard.daemon.state.task_config import Frozen
-from agentguard.errors import Failure
+from agentguard.daemon.state.task import GateState, Task
+from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.errors import AgentGuardError
 from agentguard.gate import protected_paths
-from agentguard.gate.quarantine import Store
+from agentguard.gate.quarantine import Quarantine
 from agentguard.git import gitconfig
 from agentguard.git.command import USER_VARIABLES
 from agentguard.git.mirror import history_refs
@@ -42,16 +42,16 @@ def read(path: str) -> Records:
 def _first_start(log: Records) -> dict[str, Any]:
     if start := next((record for record in log if record["event"] == "start"), None):
         return start
-    raise Failure("it has no audit log that names its repository")
+    raise AgentGuardError("it has no audit log that names its repository")
 
 
 def task_of(log: Records, name: str, directory: str) -> Task:
     """Build a record that is due for an export, which finds its held files and its counts again."""
     start = _first_start(log)
     if log[-1]["event"] == "removed":
-        raise Failure("the task has been removed")
+        raise AgentGuardError("the task has been removed")
     last = next(record for record in reversed(log) if record["event"] in ("start", "exit"))
-    standing = Standing()
+    standing = GateState()
     for record in log:
         for path, content in record.get("content", {}).items():
             standing.released.setdefault(path, []).append(content)
@@ -73,13 +73,13 @@ def task_of(log: Records, name: str, directory: str) -> Task:
     return msgspec.convert(msgspec.to_builtins(task), Task)
 
 
-def find_standing(task: Task, frozen: Frozen) -> None:
+def find_standing(task: Task, frozen: TaskConfig) -> None:
     """Find what the task last delivered, so that an export of the same work leaves its branch as it is."""
     refs, standing = history_refs(task.history), task.standing
     accepted = (refs.get(name) for name in (frozen.base_ref or "", "refs/heads/main", "refs/heads/master"))
     standing.trusted = sorted({oid for oid in accepted if oid and oid != task.base})
     user = user_git(frozen.env, task.repository, frozen.umask)
-    store = Store(user, os.path.join(task.directory, "store"), task.history).git
+    store = Quarantine(user, os.path.join(task.directory, "store"), task.history).git
     if task.base:
         task.from_edits = store.run("log", "-1", "--format=%s", task.base) == _EDITS_SUBJECT
     if not task.tip:
@@ -117,7 +117,7 @@ def _policy(log: Records, task: Task, env: dict[str, str]) -> Policy:
     policy = msgspec.convert(layer.checked("its audit log", values).values, Policy)
     try:
         present = load(env, None, logged["agent"] or DEFAULT_LEVEL, task.profile, {}).policy
-    except Failure:
+    except AgentGuardError:
         return policy  # enough for an export
     replace = msgspec.structs.replace
     return replace(
@@ -129,17 +129,17 @@ def _policy(log: Records, task: Task, env: dict[str, str]) -> Policy:
     )
 
 
-def frozen_of(log: Records, task: Task, data_dir: str) -> Frozen:
-    """Settle again what was settled at the task's start, from the repository as it is now. Raises Failure."""
+def frozen_of(log: Records, task: Task, data_dir: str) -> TaskConfig:
+    """Settle again what was settled at the task's start, from the repository as it is now. Raises AgentGuardError."""
     env = _starter_environment()
     policy, repository = _policy(log, task, env), discover(task.repository, env, 0o022, None)
     if repository.root != task.repository:
-        raise Failure(f"{task.repository} is no longer the root of a repository")
+        raise AgentGuardError(f"{task.repository} is no longer the root of a repository")
     carried = carry.carried(repository.git, policy.filesystem.carry)
     config_dir = paths.config_dir(env)
     sources = (source for credential in policy.credentials.values() for source in credential.sources)
     key_files = [paths.expand(source.removeprefix("file:"), env) for source in sources if source.startswith("file:")]
-    return Frozen(
+    return TaskConfig(
         policy=policy,
         command=task.command,
         cwd=task.repository,

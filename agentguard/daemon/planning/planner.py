@@ -13,27 +13,27 @@ import msgspec
 
 from agentguard import paths
 from agentguard.agents import arguments, home
-from agentguard.credentials.secrets import disguise, files
+from agentguard.credentials.secrets import files, redact
 from agentguard.daemon.planning import carry, environment, providers, proxy_config
-from agentguard.daemon.planning.request import Caller, Fork, Request
-from agentguard.daemon.planning.sandbox_request import Carried, amounts, sandbox_needs
-from agentguard.daemon.state.task import SCRATCH_ROOT, Standing, Task, check_name, now
-from agentguard.daemon.state.task_config import Frozen
-from agentguard.errors import FAILED, Failure
+from agentguard.daemon.planning.request import Caller, ForkRequest, StartRequest
+from agentguard.daemon.planning.sandbox_request import Carried, amounts, mount_request
+from agentguard.daemon.state.task import SCRATCH_ROOT, GateState, Task, check_name, now
+from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.errors import FAILED, AgentGuardError
 from agentguard.gate import protected_paths
 from agentguard.git import gitconfig, working_copy
-from agentguard.git.command import USER_VARIABLES, Git, locate, meanwhile
+from agentguard.git.command import USER_VARIABLES, Git, locate, submit
 from agentguard.git.repository import Repository, discover
 from agentguard.policy import commands
 from agentguard.policy.load import load, upgraded
 from agentguard.policy.schema import Policy
-from agentguard.proxy.context import Settings
+from agentguard.proxy.context import ProxySettings
 from agentguard.sandbox.mounts import tool_roots
-from agentguard.sandbox.mounts.builder import View, compose
+from agentguard.sandbox.mounts.builder import MountResult, build_mounts
 from agentguard.sandbox.spec import Watch
 
 if TYPE_CHECKING:
-    from agentguard.daemon.planning.record_replay import Taping
+    from agentguard.daemon.planning.record_replay import RecordReplayPlan
 
 _FINDING_VARIABLES = (*USER_VARIABLES, *tool_roots.MANAGER_VARIABLES)
 
@@ -51,33 +51,35 @@ class FirstStart:
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchPlan:
     task: Task
-    frozen: Frozen
-    egress: Settings
+    frozen: TaskConfig
+    egress: ProxySettings
     config: str  # the user's file, to which an approval for always is added
-    view: View
+    view: MountResult
     run: dict[str, Any]  # the guest's request
     first: FirstStart | None
     command: list[str]  # as it runs, once any setup has
-    taping: "Taping | None" = None
+    taping: "RecordReplayPlan | None" = None
     resumed_with: list[str] | None = None  # this run's command, without secrets; the task keeps its first
 
 
-def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, str]]) -> Launch:
+def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[str, str]]) -> LaunchPlan:
     """Blocks on git and on the disk, and changes nothing."""
     if request.name is not None:
         check_name(request.name)
     if request.dirty and request.start:
-        raise Failure("--dirty brings changes made on top of HEAD, and --from starts elsewhere.", "Use one of them.")
+        raise AgentGuardError(
+            "--dirty brings changes made on top of HEAD, and --from starts elsewhere.", "Use one of them."
+        )
     env = request.env
-    fork = request if isinstance(request, Fork) else None
+    fork = request if isinstance(request, ForkRequest) else None
     place = fork.source.repository if fork else request.cwd
     repository = None if request.scratch else discover(place, env, request.umask, request.start)
     root = repository.root if repository else SCRATCH_ROOT
     loaded = load(env, root if repository else None, request.argv[0], request.profile, request.policy, trusted)
     policy = loaded.policy
-    finding = meanwhile(lambda: carry.carried(repository.git, policy.filesystem.carry) if repository else [])
+    finding = submit(lambda: carry.carried(repository.git, policy.filesystem.carry) if repository else [])
     cwd = os.path.normpath(os.path.join(root, repository.prefix)) if repository else root
     if fork:
         cwd = os.path.normpath(os.path.join(root, os.path.relpath(fork.source_frozen.cwd, fork.source.worktree)))
@@ -90,7 +92,7 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     secrets = network.settings.secrets
     seed = home.seed(policy.agent, env, secrets, repo=root, cwd=cwd)
     looks = not request.dirty and not fork
-    has_edits = meanwhile(functools.partial(working_copy.has_edits, repository.git)) if repository and looks else None
+    has_edits = submit(functools.partial(working_copy.has_edits, repository.git)) if repository and looks else None
     carried = finding.result()
 
     name = request.name or _new_name(request.argv[0])
@@ -105,7 +107,7 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
         keeps_work=policy.filesystem.keep and not request.scratch,
         created=now(),
         directory=os.path.join(data_dir, "tasks", f"{name}.{os.urandom(4).hex()}"),
-        standing=Standing(trusted=[oid for oid in repository.trusted if oid != repository.base] if repository else []),
+        standing=GateState(trusted=[oid for oid in repository.trusted if oid != repository.base] if repository else []),
     )
     frozen = _freeze(request, repository, network.settings, carried, seed.programs, cwd=cwd, data_dir=data_dir)
     if fork and repository:
@@ -131,13 +133,13 @@ def plan_start(request: Request, data_dir: str, trusted: Collection[tuple[str, s
     if fork:
         prepare |= {"restore": fork.restore, "time": 0}
     first = FirstStart(None if fork else repository, env, request.dirty, has_edits, carrying, prepare)
-    return Launch(task, frozen, network.settings, _config(env), view, run, first, command, network.taping)
+    return LaunchPlan(task, frozen, network.settings, _config(env), view, run, first, command, network.taping)
 
 
-def plan_resume(task: Task, frozen: Frozen, request: Request, data_dir: str) -> Launch:
+def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir: str) -> LaunchPlan:
     """The policy is the one that the task began with. The secrets and the tools are the caller's."""
     if not task.keeps_work:
-        raise Failure(f"nothing of {task.name} was kept, as its policy asked.", "Start a new task.")
+        raise AgentGuardError(f"nothing of {task.name} was kept, as its policy asked.", "Start a new task.")
     # The first release wrote each run's command over the task's, and that alone told of a resume.
     resumed = frozen.resumed or task.command != frozen.command
     never_ran = not request.argv and task.exit_code == FAILED and not resumed
@@ -164,8 +166,10 @@ def plan_resume(task: Task, frozen: Frozen, request: Request, data_dir: str) -> 
     command = run["argv"]
     if setup and never_ran:
         run["argv"] = environment.after_setup(setup, task.worktree, run["argv"])
-    shown = [disguise(word, network.settings.every_secret) for word in argv]
-    return Launch(task, frozen, network.settings, _config(request.env), view, run, None, command, network.taping, shown)
+    shown = [redact(word, network.settings.every_secret) for word in argv]
+    return LaunchPlan(
+        task, frozen, network.settings, _config(request.env), view, run, None, command, network.taping, shown
+    )
 
 
 def _committed(repo: str, base: str | None, env: Mapping[str, str]) -> providers.Committed:
@@ -193,23 +197,23 @@ def _finding(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def _freeze(
-    request: Request,
+    request: StartRequest,
     repository: Repository | None,
-    network: Settings,
+    network: ProxySettings,
     carried: list[str],
     programs: list[str],
     *,
     cwd: str,
     data_dir: str,
-) -> Frozen:
+) -> TaskConfig:
     policy, secrets = network.policy, network.every_secret
 
     def disguised(texts: Mapping[str, str]) -> dict[str, str]:
-        return {key: disguise(text, secrets) for key, text in texts.items()}
+        return {key: redact(text, secrets) for key, text in texts.items()}
 
     replace, env = msgspec.structs.replace, request.env
     config_dir = paths.config_dir(env)
-    frozen = Frozen(
+    frozen = TaskConfig(
         policy=replace(
             policy,
             env=replace(policy.env, set=disguised(policy.env.set)),
@@ -220,7 +224,7 @@ def _freeze(
                 override=disguised(policy.agent.override),
             ),
         ),
-        command=[disguise(word, secrets) for word in request.argv],
+        command=[redact(word, secrets) for word in request.argv],
         cwd=cwd,
         env=_finding(env),
         umask=request.umask,
@@ -237,7 +241,7 @@ def _freeze(
         ],
         git_files={},
         remotes=sorted(map(str, network.remotes)),
-        flags=json.loads(disguise(json.dumps(request.policy), secrets)),
+        flags=json.loads(redact(json.dumps(request.policy), secrets)),
     )
     if not repository:
         return frozen
@@ -259,23 +263,23 @@ def _freeze(
 
 def _equip(
     task: Task,
-    frozen: Frozen,
+    frozen: TaskConfig,
     caller: Caller,
     argv: list[str],
-    network: Settings,
+    network: ProxySettings,
     programs: tuple[str, ...],
     copied: Mapping[str, str],
-) -> tuple[View, dict[str, Any]]:
+) -> tuple[MountResult, dict[str, Any]]:
     policy, secrets = frozen.policy, network.every_secret
     roots = environment.trust_files(network, caller.env, task.roots)
     limits = amounts(policy.limits)
     watch = Watch.PROGRAMS if policy.commands.record or commands.has_rules(policy.commands) else Watch.CALLS
-    needs = sandbox_needs(
+    needs = mount_request(
         task, frozen, programs, read=policy.filesystem.read, covers=roots, copied=copied, network=True
     )
-    view = compose(dataclasses.replace(needs, limits=limits, watch=watch))
+    view = build_mounts(dataclasses.replace(needs, limits=limits, watch=watch))
     task.notices += view.notices
-    if any(disguise(word, secrets) != word for word in argv):
+    if any(redact(word, secrets) != word for word in argv):
         task.notices.append("The command's own arguments hold a credential, so the task can read that one.")
     env = environment.variables(network, caller.env, home=view.home, task=task.name)
     run = {

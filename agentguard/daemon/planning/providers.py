@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from agentguard import paths
 from agentguard.agents import arguments, home, providers, user_config
-from agentguard.agents.lookup import Settings
+from agentguard.agents.lookup import EffectiveSettings
 from agentguard.agents.providers import Endpoint
 from agentguard.credentials.secrets import Secret
 from agentguard.daemon.planning import environment
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.policy.schema import Policy
 
 Committed = Callable[[str], bytes | None]  # from a path in the repository to its content where the task starts
@@ -49,7 +49,9 @@ def check_resume(run: Run) -> tuple[bool, list[str]]:
         return True, notices
     reason = f"{providers.describe(missed[0], run.policy)}, which the task was not set up for"
     if arguments.is_agent(run.policy.agent, run.argv):
-        raise Failure(f"{reason}.", "Resume it without that setting. Or start a new task, which prints what it needs.")
+        raise AgentGuardError(
+            f"{reason}.", "Resume it without that setting. Or start a new task, which prints what it needs."
+        )
     return False, [f"This run has no key or login of the agent's: {reason}."]
 
 
@@ -59,7 +61,7 @@ def _was_set_up_by_files(endpoint: Endpoint, policy: Policy) -> bool:
     return has_key and not policy.agent.home_with and all(one.path[0] != "env" for one in endpoint.causes)
 
 
-def _compare(run: Run, outside: Settings) -> tuple[list[Endpoint], list[str]]:
+def _compare(run: Run, outside: EffectiveSettings) -> tuple[list[Endpoint], list[str]]:
     """Return the endpoints that the task would miss, and a notice for each that the user's config replaces."""
     policy, missed, notices = run.policy, [], []
     wanted = [one for one in providers.endpoints(policy.agent.providers, outside).values() if not one.is_usual]
@@ -72,17 +74,17 @@ def _compare(run: Run, outside: Settings) -> tuple[list[Endpoint], list[str]]:
     return missed, notices
 
 
-def _outside(run: Run) -> Settings:
+def _outside(run: Run) -> EffectiveSettings:
     agent = run.policy.agent
 
     def files(path: str) -> Iterator[tuple[str, bytes]]:
         return _read(user_config.on_host(agent, path[2:], run.env) if path.startswith("~/") else path)
 
     words = run.argv[1:] if arguments.is_agent(agent, run.argv) else []
-    return Settings(agent, run.env, words, files, repo=run.repo, cwd=run.cwd)
+    return EffectiveSettings(agent, run.env, words, files, repo=run.repo, cwd=run.cwd)
 
 
-def _inside(run: Run) -> Settings:
+def _inside(run: Run) -> EffectiveSettings:
     policy, agent, user_home = run.policy, run.policy.agent, paths.home(run.env)
     # No source is read yet, so each key that the policy names is taken to be there.
     keys = {name: Secret(name, "", None, name) for name, one in policy.credentials.items() if one.sources}
@@ -104,7 +106,7 @@ def _inside(run: Run) -> Settings:
 
     env = environment.passed(policy, run.env) | policy.env.set
     words = arguments.arguments(agent, run.argv)[1:] if arguments.is_agent(agent, run.argv) else []
-    return Settings(agent, env, words, files, repo=run.repo, cwd=run.cwd)
+    return EffectiveSettings(agent, env, words, files, repo=run.repo, cwd=run.cwd)
 
 
 def _read(pattern: str) -> Iterator[tuple[str, bytes]]:

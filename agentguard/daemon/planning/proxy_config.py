@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from agentguard.credentials.logins import selection
 from agentguard.credentials.secrets import Secret
 from agentguard.policy.hosts import parse_target
-from agentguard.policy.schema import Network, Policy
-from agentguard.proxy.context import Settings
-from agentguard.proxy.tls.ca_bundle import Trust
+from agentguard.policy.schema import NetworkPolicy, Policy
+from agentguard.proxy.context import ProxySettings
+from agentguard.proxy.tls.ca_bundle import TrustStore
 from agentguard.proxy.upstream_proxy import Upstreams
 from agentguard.toolchains.preset import Packages
 
 if TYPE_CHECKING:
-    from agentguard.daemon.planning.record_replay import Taping
+    from agentguard.daemon.planning.record_replay import RecordReplayPlan
 
 
 class Asked(Protocol):
@@ -25,10 +25,10 @@ class Asked(Protocol):
 
 
 class Gathered(NamedTuple):
-    settings: Settings
+    settings: ProxySettings
     home_files: Mapping[str, str]
     notices: list[str]
-    taping: "Taping | None"
+    taping: "RecordReplayPlan | None"
 
 
 def for_run(
@@ -68,7 +68,7 @@ def gather(
     data_dir: str,
     remotes: Iterable[str],
     placeholders: Mapping[str, str],
-    tape: "Taping | None" = None,
+    tape: "RecordReplayPlan | None" = None,
 ) -> Gathered:
     network = policy.network
     packages = None
@@ -76,10 +76,10 @@ def gather(
         packages = Packages(env, repo, os.path.join(data_dir, "indexes"), placeholders)
     pushed_to = frozenset(map(parse_target, remotes))
     opens = bool(tape or secrets or packages or pushed_to or network.rules or network.push or network.quiet_requests)
-    trust = Trust(network.extra_ca, packages.ca_files if packages else (), env, opens=opens)
-    upstreams = Upstreams(Network(), {}) if tape and tape.library else Upstreams(network, env)
+    trust = TrustStore(network.extra_ca, packages.ca_files if packages else (), env, opens=opens)
+    upstreams = Upstreams(NetworkPolicy(), {}) if tape and tape.library else Upstreams(network, env)
     return Gathered(
-        Settings(policy, secrets, trust, upstreams, packages, pushed_to),
+        ProxySettings(policy, secrets, trust, upstreams, packages, pushed_to),
         packages.home_files if packages else {},
         [*upstreams.notices, *(packages.notices if packages else ())],
         tape,

@@ -10,34 +10,34 @@ from agentguard.credentials.logins import claude, codex
 from agentguard.credentials.secrets import Secret, public_start
 from agentguard.credentials.sources import Source
 from agentguard.daemon.state.task import Task, now
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.policy.load import digest
 from agentguard.policy.schema import Policy
-from agentguard.proxy.context import Settings
+from agentguard.proxy.context import ProxySettings
 from agentguard.proxy.recording import format
-from agentguard.proxy.recording.index import Library
+from agentguard.proxy.recording.index import RecordingIndex
 from agentguard.proxy.recording.recorder import Recorder
 
 
-class Taping(NamedTuple):
+class RecordReplayPlan(NamedTuple):
     path: str
-    library: Library | None  # for a replay
+    library: RecordingIndex | None  # for a replay
 
 
-def plan(cwd: str, record: str | None, replay: str | None) -> Taping:
+def plan(cwd: str, record: str | None, replay: str | None) -> RecordReplayPlan:
     """Blocks, and changes nothing."""
     if record is not None and replay is not None:
-        raise Failure("a run cannot be both recorded and replayed.", "Use --record or --replay.")
+        raise AgentGuardError("a run cannot be both recorded and replayed.", "Use --record or --replay.")
     path = os.path.normpath(os.path.join(cwd, record or replay or ""))
     if replay is not None:
-        return Taping(path, Library(format.Recording(path)))
+        return RecordReplayPlan(path, RecordingIndex(format.Recording(path)))
     if os.path.lexists(path):
-        raise Failure(f"{path} exists already.", "Delete it, or record to another file.")
-    return Taping(path, None)
+        raise AgentGuardError(f"{path} exists already.", "Delete it, or record to another file.")
+    return RecordReplayPlan(path, None)
 
 
 def stand_ins(
-    policy: Policy, env: Mapping[str, str], library: Library, placeholders: Mapping[str, str]
+    policy: Policy, env: Mapping[str, str], library: RecordingIndex, placeholders: Mapping[str, str]
 ) -> dict[str, Secret]:
     """A made-up key for each credential that the recorded task had. No source is read."""
     found = {}
@@ -45,9 +45,9 @@ def stand_ins(
         if credential := policy.credentials.get(name):
             source: Source | None = None
             if credential.sources == ("login:claude",):
-                source = claude.StandIn(name, {})
+                source = claude.ClaudePlaceholder(name, {})
             elif credential.sources == ("login:codex",):
-                source = codex.StandIn(env)
+                source = codex.CodexPlaceholder(env)
             value = public_start(start) + secrets.token_hex(24)
             found[name] = Secret(name, value, source, placeholders.get(name))
     return found
@@ -57,7 +57,9 @@ def _text(path: str) -> str:
     return os.fsencode(path).decode(errors="replace")
 
 
-def recorder(path: str, task: Task, policy: Policy, settings: Settings, warn: Callable[[str, str], object]) -> Recorder:
+def recorder(
+    path: str, task: Task, policy: Policy, settings: ProxySettings, warn: Callable[[str, str], object]
+) -> Recorder:
     header = format.Header(
         format.NAME,
         format.VERSION,

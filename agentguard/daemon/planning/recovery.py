@@ -16,9 +16,9 @@ from agentguard.audit.syslog import SOCKETS
 from agentguard.daemon.state import records
 from agentguard.daemon.state.database import AuditRow, Database
 from agentguard.daemon.state.lifecycle import State
-from agentguard.daemon.state.task import NAME, Standing, Task, now
-from agentguard.daemon.state.task_config import Frozen
-from agentguard.errors import Failure
+from agentguard.daemon.state.task import NAME, GateState, Task, now
+from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.errors import AgentGuardError
 from agentguard.guest.remote_urls import clean_config
 from agentguard.protocol import frames
 from agentguard.util import atomic
@@ -75,7 +75,7 @@ def _reconcile_rows(database: Database, report: list[str]) -> None:
     has_old_rows = False
     for stored, record, frozen in database.rows():
         task, directory = stored, stored.directory
-        copies = records.read_copy(directory, Task), records.read_copy(directory, Frozen)
+        copies = records.read_copy(directory, Task), records.read_copy(directory, TaskConfig)
         if copies == (record, frozen):
             continue
         newer = records.decode_if_sound(_if_newer(copies[0], record), Task)
@@ -87,7 +87,9 @@ def _reconcile_rows(database: Database, report: list[str]) -> None:
             report.append(f"{task.name}: state.db did not know that it had run; its work is exported.")
         elif task.state == State.STARTING:
             continue
-        settled = records.decode_if_sound(_if_newer(copies[1], frozen), Frozen) or records.decode(frozen, Frozen)
+        settled = records.decode_if_sound(_if_newer(copies[1], frozen), TaskConfig) or records.decode(
+            frozen, TaskConfig
+        )
         if not records.saved_at(frozen):
             settled, has_old_rows = _without_passwords(directory, settled), True
         database.put(task, settled)
@@ -103,7 +105,7 @@ def _has_run(directory: str) -> bool:
     return os.path.isdir(directory) and any(name.startswith("output.") for name in os.listdir(directory))
 
 
-def _without_passwords(directory: str, frozen: Frozen) -> Frozen:
+def _without_passwords(directory: str, frozen: TaskConfig) -> TaskConfig:
     """Remove the passwords of remotes that an earlier release stored. The guest does so in the worktree."""
     path = os.path.join(directory, "history", frames.SUBMODULES)
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError), open(path, "rb") as file:
@@ -120,11 +122,11 @@ def _adopt(data_dir: str, database: Database, directory: str, report: list[str])
     if not NAME.fullmatch(name):
         return
     task = records.decode_if_sound(records.read_copy(directory, Task), Task)
-    frozen = records.decode_if_sound(records.read_copy(directory, Frozen), Frozen)
+    frozen = records.decode_if_sound(records.read_copy(directory, TaskConfig), TaskConfig)
     half = database.damage.halves.get(name) if database.damage else None
     if isinstance(half, Task) and os.path.basename(half.directory) == os.path.basename(directory):
         task = half
-    elif isinstance(half, Frozen) and not frozen:
+    elif isinstance(half, TaskConfig) and not frozen:
         frozen = _without_passwords(directory, half)
     source = "its directory" if task and frozen else "its audit log"
     try:
@@ -136,7 +138,7 @@ def _adopt(data_dir: str, database: Database, directory: str, report: list[str])
             frozen = frozen or from_audit.frozen_of(story, task, data_dir)
             if not known:
                 from_audit.find_standing(task, frozen)
-    except (Failure, OSError, ValueError, LookupError, TypeError, msgspec.ValidationError) as error:
+    except (AgentGuardError, OSError, ValueError, LookupError, TypeError, msgspec.ValidationError) as error:
         _log.warning("cannot recover the task in %s: %s", directory, error)
         return
     task.directory = directory
@@ -152,7 +154,7 @@ def _adopt(data_dir: str, database: Database, directory: str, report: list[str])
 def _rename(task: Task, name: str) -> None:
     """Give up a name that a later task has taken, and export the work again to a branch of the new name."""
     task.name, task.state, task.branch, task.tip = name, State.EXPORTING, None, None
-    task.standing = Standing(trusted=task.standing.trusted, released=task.standing.released)
+    task.standing = GateState(trusted=task.standing.trusted, released=task.standing.released)
 
 
 def _adopt_audit_logs(directory: str, database: Database, report: list[str]) -> None:
@@ -162,9 +164,9 @@ def _adopt_audit_logs(directory: str, database: Database, report: list[str]) -> 
     paths = sorted((os.path.join(directory, name) for name in names if name.endswith(".jsonl")), key=os.path.getmtime)
     names_by_log = {f"{os.path.basename(task.directory)}.jsonl": task.name for task in database.all()}
     for path in paths:
-        log, head, socket, copy = os.path.basename(path), chain.Head.of_empty(path), "", "none"
+        log, head, socket, copy = os.path.basename(path), chain.ChainHead.of_empty(path), "", "none"
         for record, end in chain.records(path):
-            head = chain.Head(record["seq"], record["hash"], end)
+            head = chain.ChainHead(record["seq"], record["hash"], end)
             if record.get("event") == "start" and (wanted := record.get("policy", {}).get("audit")):
                 copy = wanted["copy"]
                 socket = (wanted["socket"] or SOCKETS[copy]) if copy in SOCKETS else ""

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from agentguard.daemon.state.task import Standing, Task
-from agentguard.daemon.state.task_config import Frozen
-from agentguard.errors import Failure
+from agentguard.daemon.state.task import GateState, Task
+from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.errors import AgentGuardError
 from agentguard.git.repository import Repository
 
 
@@ -19,7 +19,7 @@ class Caller(msgspec.Struct, kw_only=True):
     umask: int = 0o022
 
 
-class Request(Caller, kw_only=True):
+class StartRequest(Caller, kw_only=True):
     argv: list[str]  # for a resume, empty unless the user names a command
     name: str | None = None
     profile: str | None = None
@@ -34,19 +34,21 @@ class Request(Caller, kw_only=True):
         for field in ("profile", "start", "record", "replay"):
             if (value := getattr(self, field)) is not None and not value.strip():
                 option = "start (from)" if field == "start" else field
-                raise Failure(f"the option {option} is empty.", "Give it a value, or leave it out.")
+                raise AgentGuardError(f"the option {option} is empty.", "Give it a value, or leave it out.")
 
 
-class Fork(Request, kw_only=True):
+class ForkRequest(StartRequest, kw_only=True):
     """A start from another task's checkpoint. The caller of `Service.create` fills the new task's history."""
 
     source: Task
-    source_frozen: Frozen
+    source_frozen: TaskConfig
     number: int
     restore: dict[str, Any]  # for the guest
 
     @classmethod
-    def of(cls, asked: Request, source: Task, frozen: Frozen, number: int, restore: dict[str, Any]) -> "Fork":
+    def of(
+        cls, asked: StartRequest, source: Task, frozen: TaskConfig, number: int, restore: dict[str, Any]
+    ) -> "ForkRequest":
         network = {key: value for key, value in frozen.flags.get("network", {}).items() if key != "publish"}
         fields: dict[str, Any] = msgspec.structs.asdict(asked) | {
             "argv": asked.argv or frozen.command,
@@ -58,12 +60,12 @@ class Fork(Request, kw_only=True):
         }
         return cls(**fields, source=source, source_frozen=frozen, number=number, restore=restore)
 
-    def inherit(self, task: Task, frozen: Frozen, repository: Repository) -> Frozen:
+    def inherit(self, task: Task, frozen: TaskConfig, repository: Repository) -> TaskConfig:
         """The base and what is trusted are the source's, so all of the checkpoint is still work for the gate."""
         if task.branch_name in repository.task_branches:
-            raise Failure(f"the branch {task.branch_name} exists already.", "Choose another name.")
+            raise AgentGuardError(f"the branch {task.branch_name} exists already.", "Choose another name.")
         source, old = self.source, self.source_frozen
         task.base, task.from_edits, task.forked_from = source.base, source.from_edits, f"{source.name}:{self.number}"
-        task.standing = Standing(trusted=list(source.standing.trusted))
+        task.standing = GateState(trusted=list(source.standing.trusted))
         protected = [*frozen.protected, *(rule for rule in old.protected if rule not in frozen.protected)]
         return msgspec.structs.replace(frozen, base_ref=old.base_ref, protected=protected)

@@ -9,12 +9,12 @@ from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
 from agentguard.daemon.state.task import Task
-from agentguard.daemon.state.task_config import Frozen
+from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.git.command import locate
 from agentguard.policy import schema, values
-from agentguard.sandbox.base import Backend, Sandbox
-from agentguard.sandbox.mounts.builder import HISTORY, OWN, SCRATCH, View, Wanted, compose
-from agentguard.sandbox.spec import Limits, Microvm
+from agentguard.sandbox.base import Backend, SandboxHandle
+from agentguard.sandbox.mounts.builder import HISTORY, OWN, SCRATCH, MountRequest, MountResult, build_mounts
+from agentguard.sandbox.spec import MicrovmOptions, ResourceLimits
 
 _EXPORT_MEMORY = 1024**3
 _EXACT_TIMES = (0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x2FC12FC1)  # ext4, XFS, Btrfs, F2FS and ZFS
@@ -36,8 +36,8 @@ class Carried(NamedTuple):
         return carried
 
 
-def sandbox_needs(task: Task, frozen: Frozen, programs: tuple[str, ...] = (), **more: Any) -> Wanted:
-    return Wanted(
+def mount_request(task: Task, frozen: TaskConfig, programs: tuple[str, ...] = (), **more: Any) -> MountRequest:
+    return MountRequest(
         env=frozen.env,
         worktree=task.worktree,
         storage=task.storage,
@@ -53,9 +53,9 @@ def sandbox_needs(task: Task, frozen: Frozen, programs: tuple[str, ...] = (), **
 
 
 @contextlib.asynccontextmanager
-async def bare_sandbox(backend: Backend, wanted: Wanted) -> AsyncIterator[tuple[Sandbox, View]]:
+async def bare_sandbox(backend: Backend, wanted: MountRequest) -> AsyncIterator[tuple[SandboxHandle, MountResult]]:
     """With no session around it."""
-    view = await asyncio.to_thread(compose, wanted)
+    view = await asyncio.to_thread(build_mounts, wanted)
     sandbox = await backend.start(view.plan)
     try:
         yield sandbox, view
@@ -63,19 +63,19 @@ async def bare_sandbox(backend: Backend, wanted: Wanted) -> AsyncIterator[tuple[
         await sandbox.destroy()
 
 
-def amounts(limits: schema.Limits) -> Limits:
+def amounts(limits: schema.LimitsPolicy) -> ResourceLimits:
     memory = values.share(limits.memory, values.machine_memory())
-    return Limits(memory, limits.cpus, limits.pids, limits.open_files, values.size(limits.disk))
+    return ResourceLimits(memory, limits.cpus, limits.pids, limits.open_files, values.size(limits.disk))
 
 
-def _for_an_export(limits: Limits) -> Limits:
+def _for_an_export(limits: ResourceLimits) -> ResourceLimits:
     """The limit that has ended a task must not keep its work from coming out."""
     return limits._replace(memory=max(limits.memory or 0, _EXPORT_MEMORY))
 
 
-def microvm_of(policy: schema.Policy) -> Microvm:
+def microvm_of(policy: schema.Policy) -> MicrovmOptions:
     wanted = policy.microvm
-    return Microvm(wanted.image, wanted.vmm, wanted.emulate, wanted.pool, values.seconds(wanted.pool_ttl))
+    return MicrovmOptions(wanted.image, wanted.vmm, wanted.emulate, wanted.pool, values.seconds(wanted.pool_ttl))
 
 
 @functools.cache
@@ -85,7 +85,7 @@ def _has_exact_times(path: str) -> bool:
     return ctypes.CDLL(None).statfs(os.fsencode(path), fields) == 0 and fields[0] in _EXACT_TIMES
 
 
-def describe_workspace(task: Task, frozen: Frozen, view: View) -> dict[str, Any]:
+def describe_workspace(task: Task, frozen: TaskConfig, view: MountResult) -> dict[str, Any]:
     """The worktree, in paths as the guest sees them."""
     return {
         "worktree": task.worktree,

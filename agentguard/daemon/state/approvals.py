@@ -10,7 +10,7 @@ from typing import Any
 
 from agentguard.daemon.state.events import Events
 from agentguard.daemon.state.task import now
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.policy.verdicts import Question
 
 MAX_OPEN = 16  # questions of one task
@@ -25,7 +25,7 @@ _Key = tuple[str, str, str, str]
 SAID_NO = "the user said no"
 
 
-class Declined(Exception):
+class DeclinedError(Exception):
     """Its text says why the answer is no."""
 
 
@@ -87,7 +87,7 @@ class Approvals:
             self._next_try.remove(key)
             return
         if self._refused.get(key, 0) > time.monotonic():
-            raise Declined(SAID_NO)
+            raise DeclinedError(SAID_NO)
         if new := key not in self._open:
             self._make_room(task)
             expires = now() + datetime.timedelta(seconds=min(seconds, 1e9))
@@ -98,7 +98,7 @@ class Approvals:
         if not approval.timed_out:
             await self._wait(approval, new=new)
         if why_not := approval.outcome.result():
-            raise Declined(why_not)
+            raise DeclinedError(why_not)
 
     async def _wait(self, approval: Approval, *, new: bool) -> None:
         approval.waiting += 1
@@ -124,7 +124,7 @@ class Approvals:
         if len(own) >= MAX_OPEN:
             # Only one that has had its time, or a task could push questions past the user without end.
             if not (old := next((one for one in own if one.timed_out and not one.answering), None)):
-                raise Declined(f"the task has {MAX_OPEN} questions open already")
+                raise DeclinedError(f"the task has {MAX_OPEN} questions open already")
             self._close(old, "it was withdrawn")
 
     def offer(self, task: str, questions: dict[Question, Effect], *, notify: bool) -> None:
@@ -146,16 +146,16 @@ class Approvals:
         """`by` is for the audit log."""
         approval = next((one for one in self._open.values() if one.id == identifier and not one.answering), None)
         if not approval and (own := next((one for one in self.pending() if one.task == identifier), None)):
-            raise Failure(
+            raise AgentGuardError(
                 f"{identifier} is a task, not an approval.", f"Its own is {own.id}: see `agentguard approvals`."
             )
         if not approval:
-            raise Failure(
+            raise AgentGuardError(
                 f"there is no open approval {identifier}: it was answered, or its task has ended.",
                 "See `agentguard approvals`.",
             )
         if scope not in (approval.scopes if allow else SCOPES):
-            raise Failure(
+            raise AgentGuardError(
                 f"{identifier} cannot be answered for {scope!r}.", f"Use the scope {' or '.join(approval.scopes)}."
             )
         shown = approval.public()

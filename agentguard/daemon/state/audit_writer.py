@@ -13,8 +13,8 @@ from agentguard.audit.redaction import Redactor
 from agentguard.audit.redaction import without_queries as without_queries
 from agentguard.daemon.state.database import AuditRow, Database
 from agentguard.daemon.state.task import NAME, Task
-from agentguard.errors import Failure
-from agentguard.policy.schema import Audit
+from agentguard.errors import AgentGuardError
+from agentguard.policy.schema import AuditPolicy
 
 _SAVE_SECONDS = 0.25  # by so much a head may lag behind frequent records
 _AT_THE_END = ("exit_code", "ended_by", "state", "error", "tip", "commits", "held", "used", "sent", "received")
@@ -32,11 +32,11 @@ class Auditor:
         self._database = database
         self._open: dict[str, tuple[AuditRow, chain.Log]] = {}
         self._lost: Counter[str] = Counter()
-        self._copiers: dict[str, syslog.Copier] = {}
+        self._copiers: dict[str, syslog.SyslogForwarder] = {}
         self._redactors: dict[str, Redactor] = {}
         self._saving: asyncio.TimerHandle | None = None
 
-    def begin(self, task: Task, wanted: Audit, **fields: object) -> None:
+    def begin(self, task: Task, wanted: AuditPolicy, **fields: object) -> None:
         """The first record of a run. Nothing runs that cannot be recorded as the policy asks."""
         socket = "" if wanted.copy == "none" else wanted.socket or syslog.SOCKETS[wanted.copy]
         try:
@@ -44,10 +44,12 @@ class Auditor:
                 syslog.check(socket)
         except OSError as error:
             fix = "Name its socket in audit.socket, or take audit.copy out."
-            raise Failure(f"cannot copy the audit log to {wanted.copy} at {socket}: {error.strerror}.", fix) from None
+            raise AgentGuardError(
+                f"cannot copy the audit log to {wanted.copy} at {socket}: {error.strerror}.", fix
+            ) from None
         self._opened(task, wanted.copy, socket)
         if not self.write(task, "start", **fields):
-            raise Failure(f"cannot write the audit log in {self._directory}.", "Free some disk.")
+            raise AgentGuardError(f"cannot write the audit log in {self._directory}.", "Free some disk.")
 
     def ended(self, task: Task) -> None:
         public = task.public()
@@ -58,7 +60,7 @@ class Auditor:
         if (name := _log_name(task)) not in self._open:
             os.makedirs(self._directory, exist_ok=True)
             path = os.path.join(self._directory, name)
-            new = AuditRow(name, task.name, copy, socket, chain.Head.of_empty(path))
+            new = AuditRow(name, task.name, copy, socket, chain.ChainHead.of_empty(path))
             row = next(iter(self._database.audit_rows(log=name)), new)
             self._open[name] = row, chain.Log(path, task.name, row.head)
         return self._open[name]
@@ -94,7 +96,7 @@ class Auditor:
     def _copy(self, row: AuditRow, line: bytes) -> None:
         if row.socket:
             if row.socket not in self._copiers:
-                self._copiers[row.socket] = syslog.Copier(row.socket)
+                self._copiers[row.socket] = syslog.SyslogForwarder(row.socket)
             if not self._copiers[row.socket].send(syslog.message(row.copy, row.task, line)):
                 self._database.events.tell("uncopied", name=row.task, to=row.copy)
 
@@ -119,7 +121,9 @@ class Auditor:
         self.save()
         if NAME.fullmatch(name) and (rows := self._database.audit_rows(task=name)):
             return rows
-        raise Failure(f"there is no audit log of a task named {name}.", "`agentguard audit verify` lists them all.")
+        raise AgentGuardError(
+            f"there is no audit log of a task named {name}.", "`agentguard audit verify` lists them all."
+        )
 
     def files(self, name: str) -> list[str]:
         """Oldest first: a name can be used again."""
@@ -130,7 +134,7 @@ class Auditor:
 
         self.save()
         rows = self._rows(name) if name else self._database.audit_rows()
-        heads: dict[str, chain.Head | None] = {row.log: row.head for row in rows}
+        heads: dict[str, chain.ChainHead | None] = {row.log: row.head for row in rows}
         if not name and os.path.isdir(self._directory):
             heads |= dict.fromkeys(sorted(set(os.listdir(self._directory)) - heads.keys()))
 
@@ -150,7 +154,7 @@ class Auditor:
         """Delete the logs of that name, but for that of a task which still exists."""
         logs = [row.log for row in self._rows(name) if not (kept and row.log == _log_name(kept))]
         if not logs:
-            raise Failure(f"{name} still exists, and so does its log.", f"First: agentguard rm {name}")
+            raise AgentGuardError(f"{name} still exists, and so does its log.", f"First: agentguard rm {name}")
         for log in logs:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(os.path.join(self._directory, log))

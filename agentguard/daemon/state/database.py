@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from agentguard.audit.chain import Head
+from agentguard.audit.chain import ChainHead
 from agentguard.daemon.state import database_file, records
 from agentguard.daemon.state.events import Events
 from agentguard.daemon.state.lifecycle import TRANSITIONS, Event, State
 from agentguard.daemon.state.task import NAME, Task
-from agentguard.daemon.state.task_config import Frozen
+from agentguard.daemon.state.task_config import TaskConfig
 
 SCHEMA = len(database_file.MIGRATIONS)
 
@@ -25,7 +25,7 @@ class AuditRow(NamedTuple):
     task: str
     copy: str  # where its records go too, if anywhere
     socket: str
-    head: Head
+    head: ChainHead
 
 
 class Database:
@@ -50,7 +50,7 @@ class Database:
         for name, record, frozen in self._db.execute("SELECT * FROM tasks ORDER BY rowid").fetchall():
             yield self._task(name, record), record, frozen
 
-    def put(self, task: Task, frozen: Frozen) -> None:
+    def put(self, task: Task, frozen: TaskConfig) -> None:
         """Store a task in whatever state it is, in place of any other of its name."""
         record, settled = records.encode(task), records.encode(frozen)
         self._db.execute(
@@ -58,7 +58,7 @@ class Database:
             " DO UPDATE SET record = excluded.record, frozen = excluded.frozen",
             (task.name, record, settled),
         )
-        records.write_copy(task.directory, Frozen, settled)
+        records.write_copy(task.directory, TaskConfig, settled)
         records.write_copy(task.directory, Task, record)
 
     def erase_deleted(self) -> None:
@@ -78,10 +78,10 @@ class Database:
         text: str = self._db.execute("SELECT frozen FROM tasks WHERE name = ?", (task.name,)).fetchone()[0]
         return text
 
-    def frozen(self, task: Task) -> Frozen:
-        return records.decode(self._frozen_text(task), Frozen)
+    def frozen(self, task: Task) -> TaskConfig:
+        return records.decode(self._frozen_text(task), TaskConfig)
 
-    def add(self, task: Task, frozen: Frozen) -> None:
+    def add(self, task: Task, frozen: TaskConfig) -> None:
         row = task.name, records.encode(task), records.encode(frozen)
         self._db.execute("INSERT INTO tasks VALUES (?, ?, ?)", row)
         self.events.tell("task", task=task.public())
@@ -98,10 +98,10 @@ class Database:
         if changed and task.state not in (State.STARTING, State.EXPORTING):
             records.write_copy(task.directory, Task, text)
 
-    def refreeze(self, task: Task, frozen: Frozen) -> None:
+    def refreeze(self, task: Task, frozen: TaskConfig) -> None:
         text = records.encode(frozen)
         if self._db.execute("UPDATE tasks SET frozen = ? WHERE name = ?", (text, task.name)).rowcount:
-            records.write_copy(task.directory, Frozen, text)
+            records.write_copy(task.directory, TaskConfig, text)
 
     def trusted(self) -> set[tuple[str, str]]:
         """Each checkout whose policy file the user has accepted, with that file's hash."""
@@ -114,7 +114,9 @@ class Database:
         """Oldest first; all, or those of one `log` or `task`."""
         condition = " AND ".join(f"{column} = ?" for column in equal) or "1"
         rows = self._db.execute(f"SELECT * FROM audit WHERE {condition} ORDER BY rowid", tuple(equal.values()))
-        return [AuditRow(log, task, copy, os.fsdecode(socket), Head(*head)) for log, task, copy, socket, *head in rows]
+        return [
+            AuditRow(log, task, copy, os.fsdecode(socket), ChainHead(*head)) for log, task, copy, socket, *head in rows
+        ]
 
     def save_audit_row(self, row: AuditRow) -> None:
         self._db.execute(
@@ -134,7 +136,7 @@ class Database:
             self.events.tell("removed", name=task.name)
             return
         if event == Event.START:
-            records.write_copy(task.directory, Frozen, self._frozen_text(task))
+            records.write_copy(task.directory, TaskConfig, self._frozen_text(task))
         try:
             self._write(msgspec.structs.replace(task, state=state))
         except sqlite3.OperationalError as error:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from agentguard.daemon.state import records
 from agentguard.daemon.state.task import NAME, Task
-from agentguard.daemon.state.task_config import Frozen
-from agentguard.errors import Failure
+from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.errors import AgentGuardError
 
 # Each takes the database from one format to the next.
 MIGRATIONS = (
@@ -35,7 +35,7 @@ _MAX_UNREADABLE_ROWS = 20_000  # in a row; then the rest of the table is given u
 class Damage(NamedTuple):
     cause: str
     kept: str | None  # the damaged file's new path; None if there was no file
-    halves: dict[str, Task | Frozen]  # by name, the sound half of each row whose other half is not
+    halves: dict[str, Task | TaskConfig]  # by name, the sound half of each row whose other half is not
 
 
 class _DamagedError(Exception):
@@ -43,7 +43,7 @@ class _DamagedError(Exception):
 
 
 def open_or_rebuild(path: str) -> tuple[sqlite3.Connection, Damage | None]:
-    """Open the database, or raise Failure. A new file counts as damage, since an earlier one may have been lost."""
+    """Open the database, or raise AgentGuardError. A new file counts as damage, since an earlier one may have been lost."""
     try:
         if not os.path.exists(path) or not os.path.getsize(path):
             cause = "it was empty" if os.path.exists(path) else "it was missing"
@@ -57,7 +57,7 @@ def open_or_rebuild(path: str) -> tuple[sqlite3.Connection, Damage | None]:
             return _open(path), damage
     except (sqlite3.Error, OSError, _DamagedError) as error:
         fix = "Free some disk, and check that you can write to that file and its directory."
-        raise Failure(f"cannot open {path}: {error}.", fix) from None
+        raise AgentGuardError(f"cannot open {path}: {error}.", fix) from None
 
 
 def _connect(path: str) -> sqlite3.Connection:
@@ -74,7 +74,7 @@ def _open(path: str) -> sqlite3.Connection:
             (version,) = connection.execute("PRAGMA user_version").fetchone()
             if version > len(MIGRATIONS):
                 message = f"{path} has format {version}; this release reads {len(MIGRATIONS)}."
-                raise Failure(message, "Upgrade agentguard.")
+                raise AgentGuardError(message, "Upgrade agentguard.")
             if (verdict := connection.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
                 raise _DamagedError(verdict.rpartition("\n")[2])
             connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
@@ -105,7 +105,7 @@ def _task_of(name: object, record: object) -> Task | None:
 def _is_sound(table: str, row: tuple[Any, ...]) -> bool:
     if not all(map(isinstance, row, _COLUMNS[table].values())):
         return False
-    return table != "tasks" or bool(_task_of(*row[:2]) and records.decode_if_sound(row[2], Frozen))
+    return table != "tasks" or bool(_task_of(*row[:2]) and records.decode_if_sound(row[2], TaskConfig))
 
 
 def _name_for_damaged(path: str) -> str:
@@ -115,7 +115,7 @@ def _name_for_damaged(path: str) -> str:
 def _rebuild(path: str, cause: str) -> Damage:
     """Replace the file in one rename, so that a daemon killed meanwhile leaves the next one the same job."""
     draft, kept = f"{path}.new", _name_for_damaged(path)
-    halves: dict[str, Task | Frozen] = {}
+    halves: dict[str, Task | TaskConfig] = {}
     for leftover in (draft, f"{draft}-wal"):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(leftover)
@@ -129,7 +129,7 @@ def _rebuild(path: str, cause: str) -> Damage:
                 if _is_sound(table, row):
                     new.execute(f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(row))})", row)
                 elif table == "tasks":
-                    frozen = records.decode_if_sound(row[2], Frozen) if isinstance(row[2], str) else None
+                    frozen = records.decode_if_sound(row[2], TaskConfig) if isinstance(row[2], str) else None
                     if half := _task_of(*row[:2]) or frozen:
                         halves[row[0]] = half
     try:

@@ -20,7 +20,7 @@ def free_bytes(path: str) -> int:
     return status.f_bavail * status.f_frsize
 
 
-class Reserve:
+class DiskReserve:
     """A file without a name, which goes when an export needs its room, or with the daemon. One `fallocate`
     fills a disk between two samples."""
 
@@ -60,10 +60,10 @@ class Reading(NamedTuple):
     fills_the_disk: bool
 
 
-class Gauge:
+class DiskUsage:
     """Walking a worktree is slow, so it waits until the file system has lost enough room to matter."""
 
-    def __init__(self, storage: str, reserve: Reserve, before: int) -> None:
+    def __init__(self, storage: str, reserve: DiskReserve, before: int) -> None:
         self._storage, self._reserve = storage, reserve
         self._before = self._used = before
         self._free_at_start = self._free_at_walk = free_bytes(storage)

@@ -12,16 +12,16 @@ from typing import Any, TypeVar
 import msgspec
 
 from agentguard.daemon.state.task import Task
-from agentguard.daemon.state.task_config import Frozen
+from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.util import atomic
 
 FORMAT = 1
 
-_FILES: dict[type, str] = {Task: "record.json", Frozen: "frozen.json"}
-_T = TypeVar("_T", Task, Frozen)
+_FILES: dict[type, str] = {Task: "record.json", TaskConfig: "frozen.json"}
+_T = TypeVar("_T", Task, TaskConfig)
 
 
-def encode(value: Task | Frozen) -> str:
+def encode(value: Task | TaskConfig) -> str:
     # The standard library's JSON, since a path need not be UTF-8 and only this one can carry it.
     return json.dumps({"version": FORMAT, "saved": time.time_ns(), **msgspec.to_builtins(value)})
 
@@ -43,7 +43,7 @@ def saved_at(text: str) -> int:
     return saved if isinstance(saved, int) else 0
 
 
-def write_copy(directory: str, kind: type[Task | Frozen], text: str) -> None:
+def write_copy(directory: str, kind: type[Task | TaskConfig], text: str) -> None:
     """Write the copy, or leave none: an earlier one would pass for the present state.
 
     The earlier one goes first, since ext4 flushes a file that is renamed over another.
@@ -55,7 +55,7 @@ def write_copy(directory: str, kind: type[Task | Frozen], text: str) -> None:
         atomic.replace(path, text.encode())
 
 
-def read_copy(directory: str, kind: type[Task | Frozen]) -> str | None:
+def read_copy(directory: str, kind: type[Task | TaskConfig]) -> str | None:
     """Return the copy's text, unless it is missing, is not JSON or has another format."""
     try:
         with open(os.path.join(directory, _FILES[kind]), encoding="utf-8") as file:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from agentguard.daemon.state.lifecycle import State
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.git.repository import BRANCH_PREFIX
 
 NAME = re.compile(r"(?!.*(\.\.|\.$|\.lock$))[A-Za-z0-9][A-Za-z0-9._-]{0,63}", re.DOTALL)
@@ -20,7 +20,7 @@ AlertKind = Literal["refused", "command", "syscall", "protected", "placeholder",
 
 def check_name(name: str) -> None:
     if not NAME.fullmatch(name):
-        raise Failure(
+        raise AgentGuardError(
             f"{name!r} cannot be a task's name, since it also names a branch.",
             "Use up to 64 letters, digits, dots, dashes and underscores, as in fix-login.",
         )
@@ -30,7 +30,7 @@ def now() -> datetime.datetime:
     return datetime.datetime.now(datetime.UTC)
 
 
-class Refused(msgspec.Struct):
+class NetworkRefusal(msgspec.Struct):
     host: str
     port: int
     reason: str
@@ -69,7 +69,7 @@ class Port(msgspec.Struct):
     port: int
 
 
-class Standing(msgspec.Struct, kw_only=True):
+class GateState(msgspec.Struct, kw_only=True):
     """Where a task stands with the gate."""
 
     trusted: list[str] = []  # the user's commits besides the base, from the start and from each `sync`
@@ -114,7 +114,7 @@ class Task(msgspec.Struct, kw_only=True):
     flagged: dict[str, str] = {}
     left: list[str] = []  # work that an export cannot carry
     unfinished: str | None = None  # the git operation that the worktree is in the middle of
-    refused: list[Refused] = []
+    refused: list[NetworkRefusal] = []
     alerts: list[Alert] = []  # of the last run
     suggested: dict[str, dict[str, list[Any]]] = {}  # what the config would need for the refusals to be allowed
     limits: dict[str, Limit] = {}
@@ -133,7 +133,7 @@ class Task(msgspec.Struct, kw_only=True):
     created: datetime.datetime
     ended: datetime.datetime | None = None
     directory: str
-    standing: Standing
+    standing: GateState
 
     @property
     def branch_name(self) -> str:

@@ -8,7 +8,7 @@ from agentguard.gate.protected_paths import Rule
 from agentguard.policy.schema import Policy
 
 
-class Frozen(msgspec.Struct, frozen=True, kw_only=True):
+class TaskConfig(msgspec.Struct, frozen=True, kw_only=True):
     """What was settled at the start, and lets a later daemon export or resume the task. It holds no secret."""
 
     policy: Policy

@@ -5,20 +5,20 @@ import contextlib
 from typing import Any
 
 from agentguard.daemon.state.lifecycle import State
-from agentguard.daemon.task_manager import Service
-from agentguard.daemon.watchers.file_changes import Change, Files
-from agentguard.errors import Failure
+from agentguard.daemon.task_manager import TaskManager
+from agentguard.daemon.watchers.file_changes import FileChange, FileChangeWatcher
+from agentguard.errors import AgentGuardError
 
 _WATCH_AFTER_SECONDS = 0.5  # a shorter task is over before anyone could look, and starts the faster without
 
 
-class Chronicle:
-    def __init__(self, service: Service, files: Files) -> None:
+class AuditListener:
+    def __init__(self, service: TaskManager, files: FileChangeWatcher) -> None:
         self._service, self._files = service, files
         self._watching: dict[str, contextlib.ExitStack] = {}
 
     def on_event(self, event: dict[str, Any]) -> None:
-        with contextlib.suppress(Failure):  # the task has been removed
+        with contextlib.suppress(AgentGuardError):  # the task has been removed
             if event["event"] == "task":
                 self._follow(event["task"]["name"], running=event["task"]["state"] == State.RUNNING)
             elif event["event"] == "removed":
@@ -46,7 +46,7 @@ class Chronicle:
         elif not running and name in self._watching:
             self._watching.pop(name).close()
 
-    def _on_changes(self, name: str, changes: list[Change]) -> None:
+    def _on_changes(self, name: str, changes: list[FileChange]) -> None:
         if session := self._service.session(name):
             for change in changes:
                 if change.protected and change.kind != "gone":

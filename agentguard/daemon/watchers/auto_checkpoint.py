@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from agentguard.daemon.operations.checkpoints import Checkpoints
 from agentguard.daemon.state.lifecycle import State
-from agentguard.daemon.task_manager import Service
-from agentguard.daemon.watchers.file_changes import Files
-from agentguard.errors import Failure
-from agentguard.runner.task_runner import Session
+from agentguard.daemon.task_manager import TaskManager
+from agentguard.daemon.watchers.file_changes import FileChangeWatcher
+from agentguard.errors import AgentGuardError
+from agentguard.runner.task_runner import TaskRunner
 
 _FIRST_SECONDS = 0.5  # a shorter task pays nothing
 _QUIET_SECONDS = 1.5
@@ -26,7 +26,7 @@ _PATIENCE_SECONDS = 120  # other requests wait meanwhile
 _log = logging.getLogger(__name__)
 
 
-class Pace:
+class CheckpointSchedule:
     """When to look at a task whose files tell nothing."""
 
     def __init__(self, now: float) -> None:
@@ -54,8 +54,8 @@ class Pace:
         self._active = now if found else self._active
 
 
-class Settling:
-    def __init__(self, service: Service, files: Files, checkpoints: Checkpoints) -> None:
+class AutoCheckpointer:
+    def __init__(self, service: TaskManager, files: FileChangeWatcher, checkpoints: Checkpoints) -> None:
         self._service, self._files, self._checkpoints = service, files, checkpoints
         self._jobs: dict[str, asyncio.Task[None]] = {}
         service.events.listen(self._on_event)
@@ -70,7 +70,7 @@ class Settling:
         elif name not in self._jobs and (session := self._service.session(name)):
             self._jobs[name] = asyncio.create_task(self._follow(session))
 
-    async def _follow(self, session: Session) -> None:
+    async def _follow(self, session: TaskRunner) -> None:
         if not (session.task.keeps_work and session.launch.frozen.policy.checkpoints.auto):
             return
         await asyncio.sleep(_FIRST_SECONDS)
@@ -78,7 +78,7 @@ class Settling:
         with self._files.subscribed(lambda _, changes: stirred.set(), name):
             if self._files.count(name):
                 stirred.set()
-            pace, before = Pace(time.monotonic() - _FIRST_SECONDS), await _signs(session)
+            pace, before = CheckpointSchedule(time.monotonic() - _FIRST_SECONDS), await _signs(session)
             pace.stir(time.monotonic())
             while True:
                 watched = not self._files.note(session.task)
@@ -93,11 +93,11 @@ class Settling:
                     before = signs._replace(cpu_seconds=(await _signs(session, fresh=True)).cpu_seconds)
                     await asyncio.sleep(_REST * (time.monotonic() - began))
 
-    async def _take(self, session: Session) -> bool:
+    async def _take(self, session: TaskRunner) -> bool:
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 return await self._checkpoints.take_automatically(session)
-        except (Failure, OSError, sqlite3.OperationalError) as error:
+        except (AgentGuardError, OSError, sqlite3.OperationalError) as error:
             _log.warning("no checkpoint of %s: %r", session.task.name, error)
             return False
 
@@ -122,7 +122,7 @@ class _Signs(NamedTuple):
     output: object  # another, once it has printed more
 
 
-async def _signs(session: Session, *, fresh: bool = False) -> _Signs:
+async def _signs(session: TaskRunner, *, fresh: bool = False) -> _Signs:
     """The last sample will do, but just after a checkpoint: its own cost must not pass for work."""
     assert session.sandbox is not None
     usage, traffic = await session.sandbox.meter.usage() if fresh else session.usage(), session.network.traffic

@@ -16,8 +16,8 @@ import msgspec
 
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task, now
-from agentguard.daemon.state.task_config import Frozen
-from agentguard.daemon.task_manager import Service
+from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.daemon.task_manager import TaskManager
 from agentguard.gate.protected_paths import CARRIED, Patterns, Rule, listed
 from agentguard.sandbox.netns import ready
 
@@ -27,7 +27,7 @@ _ON_THE_HOST = ("jail",)  # the back ends whose worktree is a directory of the h
 _PAUSE_SECONDS = 0.1
 
 
-class Change(msgspec.Struct, frozen=True):
+class FileChange(msgspec.Struct, frozen=True):
     path: str  # from the worktree's root, as the task named it
     kind: Literal["created", "changed", "deleted", "gone"]  # gone: created, and then deleted
     time: datetime.datetime
@@ -35,14 +35,14 @@ class Change(msgspec.Struct, frozen=True):
 
 
 # Called in the event loop with the task's name. The list is empty if only the observer's `note` is new.
-Subscriber = Callable[[str, list[Change]], None]
+Subscriber = Callable[[str, list[FileChange]], None]
 
 
 class Observer:
     """One run of one task."""
 
-    def __init__(self, task: Task, frozen: Frozen, since_ns: int, tell: Callable[[list[Change]], None]) -> None:
-        self.changes: dict[str, Change] = {}  # the last of each path, the newest last
+    def __init__(self, task: Task, frozen: TaskConfig, since_ns: int, tell: Callable[[list[FileChange]], None]) -> None:
+        self.changes: dict[str, FileChange] = {}  # the last of each path, the newest last
         self.note = ""  # why `changes` is not the whole story
         self._tell = tell
         self._stopping = asyncio.Event()
@@ -52,7 +52,7 @@ class Observer:
         """What the kernel has queued is still told."""
         self._stopping.set()
 
-    async def _run(self, root: str, frozen: Frozen, since_ns: int) -> None:
+    async def _run(self, root: str, frozen: TaskConfig, since_ns: int) -> None:
         from agentguard.daemon.watchers.inotify import TreeWatch
 
         try:
@@ -62,9 +62,9 @@ class Observer:
             self._say(f"Its files cannot be watched: {error.strerror}.")
             return
 
-        def step() -> list[Change]:
+        def step() -> list[FileChange]:
             moment = now()
-            return [Change(path, kind, moment, protected(path)) for path, kind in _without_repeats(tree.step())]
+            return [FileChange(path, kind, moment, protected(path)) for path, kind in _without_repeats(tree.step())]
 
         stopped = asyncio.create_task(self._stopping.wait())
         while True:
@@ -90,8 +90,8 @@ class Observer:
             self.note = note
             self._tell([])
 
-    def _take(self, found: list[Change]) -> None:
-        told: dict[str, Change] = {}
+    def _take(self, found: list[FileChange]) -> None:
+        told: dict[str, FileChange] = {}
         for event in found:
             known = self.changes.values() if event.path.endswith("/") else ()
             inside = [one for one in known if one.path.startswith(event.path)]
@@ -105,7 +105,7 @@ class Observer:
         if told:
             self._tell(list(told.values()))
 
-    def _merge(self, change: Change) -> Change:
+    def _merge(self, change: FileChange) -> FileChange:
         if (before := self.changes.pop(change.path, None)) and before.kind == "created":
             change = msgspec.structs.replace(change, kind="gone" if change.kind == "deleted" else "created")
         elif before and change.kind == "created":
@@ -123,7 +123,7 @@ def _without_repeats(found: list[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
             yield path, kind
 
 
-def _matchers(frozen: Frozen) -> tuple[Callable[[str], str | None], Callable[[str], bool]]:
+def _matchers(frozen: TaskConfig) -> tuple[Callable[[str], str | None], Callable[[str], bool]]:
     """What is protected, and what is left out: git's own files, and what is or would be carried."""
     carried = [rule for rule in frozen.protected if rule.reason == CARRIED]
     skipped = Patterns(
@@ -133,8 +133,8 @@ def _matchers(frozen: Frozen) -> tuple[Callable[[str], str | None], Callable[[st
     return functools.lru_cache(MAX_KEPT)(protected.reason), lambda path: skipped.reason(path) is not None
 
 
-class Files:
-    def __init__(self, service: Service) -> None:
+class FileChangeWatcher:
+    def __init__(self, service: TaskManager) -> None:
         self._service = service
         self._subscribers: list[tuple[str | None, Subscriber]] = []
         self._running: dict[str, int] = {}  # since when, in nanoseconds
@@ -156,7 +156,7 @@ class Files:
             self._subscribers.remove((name, subscriber))
             self._adjust()
 
-    def changes(self, name: str) -> list[Change]:
+    def changes(self, name: str) -> list[FileChange]:
         return list(self._observers[name].changes.values()) if name in self._observers else []
 
     def count(self, name: str) -> int | None:
@@ -191,7 +191,7 @@ class Files:
                 self._observe(self._service.task(name))
 
     def _observe(self, task: Task) -> None:
-        def tell(changes: list[Change]) -> None:
+        def tell(changes: list[FileChange]) -> None:
             for name, subscriber in list(self._subscribers):
                 if name in (None, task.name):
                     subscriber(task.name, changes)

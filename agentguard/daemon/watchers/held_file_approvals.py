@@ -12,9 +12,9 @@ from agentguard.daemon.operations.release import Release
 from agentguard.daemon.state.approvals import MAX_OPEN
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
-from agentguard.daemon.state.task_config import Frozen
-from agentguard.daemon.task_manager import Service
-from agentguard.errors import Failure
+from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.daemon.task_manager import TaskManager
+from agentguard.errors import AgentGuardError
 from agentguard.policy.verdicts import Question
 
 # A longer change is for `agentguard release`, which has a pager.
@@ -26,8 +26,8 @@ def _digest(question: Question) -> str:
     return hashlib.sha256(question.detail.encode()).hexdigest()
 
 
-def _questions(task: Task, frozen: Frozen) -> list[Question]:
-    store, standing, found = publish_branch.store_of(task, frozen), task.standing, []
+def _questions(task: Task, frozen: TaskConfig) -> list[Question]:
+    store, standing, found = publish_branch.quarantine_of(task, frozen), task.standing, []
     assert standing.vetted and standing.exported
     for path in task.held[:_MAX_TRIED]:
         with tempfile.TemporaryFile(dir=task.directory) as out:
@@ -43,8 +43,8 @@ def _questions(task: Task, frozen: Frozen) -> list[Question]:
     return found
 
 
-class Releases:
-    def __init__(self, service: Service, release: Release) -> None:
+class HeldFileApprovals:
+    def __init__(self, service: TaskManager, release: Release) -> None:
         self._service = service
         self._release = release
         self._jobs: set[asyncio.Task[None]] = set()
@@ -72,7 +72,7 @@ class Releases:
 
     async def _offer(self, name: str, *, notify: bool) -> None:
         service = self._service
-        with contextlib.suppress(Failure, OSError):  # it has been removed, or its store is damaged
+        with contextlib.suppress(AgentGuardError, OSError):  # it has been removed, or its store is damaged
             async with service.exclusive(name) as task:
                 if task.state == State.FINISHED and task.held and (exported := task.standing.exported):
                     frozen = service.database.frozen(task)

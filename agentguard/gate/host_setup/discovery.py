@@ -22,8 +22,8 @@ from agentguard.gate.host_setup.tracer import (
 )
 from agentguard.gate.protected_paths import Patterns, Rule, listed, literal
 from agentguard.gate.python_imports import ImportRoot
-from agentguard.git.command import Git, GitFailure
-from agentguard.git.repository import Setting, read_config
+from agentguard.git.command import Git, GitCommandError
+from agentguard.git.repository import GitSetting, read_config
 from agentguard.policy.schema import Policy
 
 _COMMAND_KEY = re.compile(PLACES["git"]["commands"])
@@ -36,7 +36,7 @@ _MAX_SETTINGS_BYTES = 8 * 1024 * 1024
 _MAX_INCLUDE_DEPTH = 10  # as in git
 
 
-class Findings(NamedTuple):
+class HostFindings(NamedTuple):
     rules: Sequence[Rule] = ()
     imports: Sequence[ImportRoot] = ()
     root_is_on_path: bool = False
@@ -65,17 +65,17 @@ class HostSetup:
         self._home, self._env = home, env
         self._tracer = Tracer(roots, {**env, **defaults}, versions)
 
-    def findings(self) -> Findings:
+    def findings(self) -> HostFindings:
         tracer = self._tracer
-        return Findings(sorted(tracer.rules), sorted(tracer.imports), tracer.root_is_on_path)
+        return HostFindings(sorted(tracer.rules), sorted(tracer.imports), tracer.root_is_on_path)
 
-    def ask_all(self, config: Iterable[Setting], policy: Policy, earlier: Iterable[Rule] = ()) -> Findings:
+    def ask_all(self, config: Iterable[GitSetting], policy: Policy, earlier: Iterable[Rule] = ()) -> HostFindings:
         """Ask all that the policy wants asked, and add the findings to the `earlier` ones."""
         self._tracer.rules.update(earlier)
         self.ask_git(config, read_scripts=True)
         self.ask_checkout_links()
         if not policy.filesystem.protect_host_setup:
-            return Findings([rule for rule in self.findings().rules if not rule.reason.endswith(REASON_END)])
+            return HostFindings([rule for rule in self.findings().rules if not rule.reason.endswith(REASON_END)])
         self.ask_environment(self._root)
         self._secret_sources(policy)
         self._files()
@@ -87,7 +87,7 @@ class HostSetup:
     def _path(self, value: str, folder: str = "") -> str:
         return os.path.join(self._root, folder, paths.expand(value, self._env))
 
-    def ask_git(self, config: Iterable[Setting], *, read_scripts: bool) -> None:
+    def ask_git(self, config: Iterable[GitSetting], *, read_scripts: bool) -> None:
         """Follow git's settings. With `read_scripts`, also hooks and the includes whose condition fails here."""
         hook_dirs = [os.path.join(self._common_dir, "hooks")]
         for origin, key, value in self._with_includes(config, 0) if read_scripts else config:
@@ -104,12 +104,12 @@ class HostSetup:
             if read_scripts:
                 self._hooks(folder)
 
-    def _with_includes(self, config: Iterable[Setting], depth: int) -> Iterator[Setting]:
+    def _with_includes(self, config: Iterable[GitSetting], depth: int) -> Iterator[GitSetting]:
         """Add the conditional includes: another branch or worktree may meet the condition."""
         for one in config:
             yield one
             if depth < _MAX_INCLUDE_DEPTH and _INCLUDE_KEY.fullmatch(one.key) and (depth or one.key != "include.path"):
-                with contextlib.suppress(GitFailure):
+                with contextlib.suppress(GitCommandError):
                     if os.path.isfile(path := self._path(one.value, os.path.dirname(one.origin))):
                         yield from self._with_includes(read_config(self._git, "--file", path), depth + 1)
 

@@ -8,14 +8,14 @@ from typing import Any
 from agentguard.protocol import frames
 
 
-class Shelf:
+class FileCache:
     def __init__(self, directory: str) -> None:
         self._directory = directory
         self._offered: set[str] = set()
         self._error: OSError | None = None
         os.makedirs(directory, exist_ok=True)
 
-    def offer(self, link: frames.Link, request: dict[str, Any]) -> None:
+    def offer(self, link: frames.BlockingChannel, request: dict[str, Any]) -> None:
         """A failure is told at the end, since the daemon goes on sending."""
         wanted = {}
         for number, (name, mode, size, modified, target) in enumerate(request["items"]):
@@ -44,7 +44,7 @@ class Shelf:
                 for _ in pieces:
                     pass
 
-    def sweep(self, link: frames.Link, request: dict[str, Any]) -> None:
+    def sweep(self, link: frames.BlockingChannel, request: dict[str, Any]) -> None:
         """Remove what was not offered this time."""
         offered, error, self._offered, self._error = self._offered, self._error, set(), None
         names = os.listdir(self._directory) if request["within"] is None else request["within"]

@@ -20,13 +20,13 @@ from agentguard.protocol import frames, mux
 _LOOPBACK_INDEX = 1
 
 
-def serve(source: int, sink: int, supervise: Callable[[frames.Link, int], None]) -> NoReturn:
+def serve(source: int, sink: int, supervise: Callable[[frames.BlockingChannel, int], None]) -> NoReturn:
     """`supervise` runs in a process of its own, with its link to the daemon and the guest's channel."""
     ends = {number: socket.socketpair() for number in (mux.GUEST_STREAM, mux.SUPERVISOR_STREAM)}
     if os.fork() == 0:
         for fd in (source, sink, *(ours.detach() for ours, _ in ends.values())):
             os.close(fd)
-        link = frames.Link(ends[mux.SUPERVISOR_STREAM][1].detach())
+        link = frames.BlockingChannel(ends[mux.SUPERVISOR_STREAM][1].detach())
         with reported(link):
             supervise(link, ends[mux.GUEST_STREAM][1].detach())
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -44,7 +44,7 @@ def serve(source: int, sink: int, supervise: Callable[[frames.Link, int], None])
 class reported(contextlib.AbstractContextManager[None]):
     """The rest of a forked process's life. If it fails, it says why."""
 
-    def __init__(self, link: frames.Link) -> None:
+    def __init__(self, link: frames.BlockingChannel) -> None:
         self._link = link
 
     def __enter__(self) -> None:

@@ -10,7 +10,7 @@ from agentguard.protocol import frames
 from agentguard.sandbox import syscalls
 from agentguard.sandbox.gvisor import processes
 from agentguard.sandbox.jail.child import rlimits
-from agentguard.sandbox.spec import Limits
+from agentguard.sandbox.spec import ResourceLimits
 from agentguard.util.fds import close_all_but
 
 
@@ -22,14 +22,14 @@ def main() -> None:
     guest_end.serve(source, sink, _supervise)
 
 
-def _supervise(link: frames.Link, channel: int) -> None:
+def _supervise(link: frames.BlockingChannel, channel: int) -> None:
     request = link.receive_message()
     proc = os.open("/proc", os.O_RDONLY)  # before the guest mounts its own there
     syscalls.unshare(syscalls.CLONE_NEWPID)
     if (guest := os.fork()) == 0:
         with guest_end.reported(link):
             _confine(request["uid"], request["gid"])
-            rlimits.apply(Limits(*request["limits"]))
+            rlimits.apply(ResourceLimits(*request["limits"]))
             link.say(event="done")
             os.dup2(0, 2)
             close_all_but(channel)

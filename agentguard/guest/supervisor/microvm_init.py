@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 from agentguard import paths
 from agentguard.guest import init
 from agentguard.guest.supervisor import guest_end
-from agentguard.guest.supervisor.file_sync import Shelf
+from agentguard.guest.supervisor.file_sync import FileCache
 from agentguard.protocol import frames
 from agentguard.sandbox import syscalls
 from agentguard.sandbox.jail.child import namespaces, rlimits, rootfs
-from agentguard.sandbox.spec import Entry, Kind, Limits, Plan
+from agentguard.sandbox.spec import Mount, MountKind, ResourceLimits, SandboxSpec
 from agentguard.util.fds import close_all_but
 
 VSOCK_PORT = 1024
@@ -107,7 +107,7 @@ def _block_device(*, read_only: bool) -> str | None:
 
 
 class _Supervisor:
-    def __init__(self, link: frames.Link, channel: int) -> None:
+    def __init__(self, link: frames.BlockingChannel, channel: int) -> None:
         self._link, self._channel = link, channel
         self._guest = 0
         self._uid = self._gid = 0
@@ -121,7 +121,7 @@ class _Supervisor:
         os.mkdir(_CGROUP)
         link.say(event="done")
         self._adopt(link.receive_message())
-        shelf = Shelf(SHELF)
+        shelf = FileCache(SHELF)
         handlers = {
             "offer": shelf.offer,
             "sweep": shelf.sweep,
@@ -145,8 +145,8 @@ class _Supervisor:
         os.chown(_DISK, self._uid, self._gid)
         syscalls.set_file_ids(self._uid, self._gid)
 
-    def _start(self, link: frames.Link, request: dict[str, Any]) -> None:
-        entries = [Entry(Kind(kind), path, source) for kind, path, source in request["entries"]]
+    def _start(self, link: frames.BlockingChannel, request: dict[str, Any]) -> None:
+        entries = [Mount(MountKind(kind), path, source) for kind, path, source in request["entries"]]
         if request["whole_image"]:
             entries = _with_image(entries)
         if request["reserve"]:
@@ -154,19 +154,19 @@ class _Supervisor:
         syscalls.unshare(syscalls.CLONE_NEWPID)
         if (pid := os.fork()) == 0:
             with guest_end.reported(link):
-                self._confine(Plan(tuple(entries), _VOLUMES, network=False), request)
+                self._confine(SandboxSpec(tuple(entries), _VOLUMES, network=False), request)
                 link.say(event="done")
                 close_all_but(self._channel)
                 init.serve(self._channel)
         self._guest = pid
         os.close(self._channel)
 
-    def _confine(self, plan: Plan, request: dict[str, Any]) -> None:
+    def _confine(self, plan: SandboxSpec, request: dict[str, Any]) -> None:
         os.setsid()
         null = os.open(os.devnull, os.O_RDWR)
         for fd in (0, 1, 2):
             os.dup2(null, fd)
-        limits = Limits(*request["limits"])
+        limits = ResourceLimits(*request["limits"])
         syscalls.set_file_ids(0, 0)
         _write(f"{_CGROUP}/memory.max", limits.memory or "max")
         _write(f"{_CGROUP}/cgroup.procs", 0)
@@ -185,7 +185,7 @@ class _Supervisor:
         for program in request["filters"]:
             syscalls.set_seccomp_filter(bytes.fromhex(program))
 
-    def _halt(self, link: frames.Link, request: dict[str, Any]) -> None:
+    def _halt(self, link: frames.BlockingChannel, request: dict[str, Any]) -> None:
         if self._guest:
             os.kill(self._guest, signal.SIGKILL)
             os.waitpid(self._guest, 0)
@@ -194,7 +194,7 @@ class _Supervisor:
         link.say(event="done")
 
 
-def _usage(link: frames.Link, request: dict[str, Any]) -> None:
+def _usage(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
     if abs(request["time"] - time.time()) > _DRIFT_SECONDS:  # the host has been asleep
         time.clock_settime(time.CLOCK_REALTIME, request["time"])
     with open(f"{_CGROUP}/cgroup.threads") as threads:
@@ -218,11 +218,11 @@ def _reserve() -> None:
             os.posix_fallocate(file.fileno(), 0, size)
 
 
-def _with_image(entries: list[Entry]) -> list[Entry]:
+def _with_image(entries: list[Mount]) -> list[Mount]:
     """All of an image that was made elsewhere, around the plan's own entries."""
     own = {"/proc", "/dev", "/sys", *(entry.path for entry in entries)}
 
-    def around(folder: str) -> Iterator[Entry]:
+    def around(folder: str) -> Iterator[Mount]:
         for child in os.scandir(IMAGE + folder):
             path = f"{folder}/{child.name}"
             if path in own:
@@ -230,8 +230,8 @@ def _with_image(entries: list[Entry]) -> list[Entry]:
             if any(paths.is_within(other, path) for other in own):
                 yield from around(path) if child.is_dir(follow_symlinks=False) else ()
             elif child.is_symlink():
-                yield Entry(Kind.LINK, path, os.readlink(child))
+                yield Mount(MountKind.LINK, path, os.readlink(child))
             else:
-                yield Entry(Kind.SHOW, path, child.path)
+                yield Mount(MountKind.SHOW, path, child.path)
 
     return [*around(""), *entries]

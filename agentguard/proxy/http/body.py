@@ -7,11 +7,11 @@ from typing import IO
 import h11
 
 from agentguard.proxy import limits
-from agentguard.proxy.http.http1 import Peer
+from agentguard.proxy.http.http1 import Http1Connection
 
 
 class Body:
-    def __init__(self, client: Peer) -> None:
+    def __init__(self, client: Http1Connection) -> None:
         self.kept: IO[bytes] = io.BytesIO()
         self.limit = 0  # of what is kept
         self.is_kept = True  # all that has come so far

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 
 import h11
 
-from agentguard.credentials.redaction import Scrubber
+from agentguard.credentials.redaction import ResponseRedactor
 from agentguard.proxy.http.body import Body
-from agentguard.proxy.http.http1 import Headers, Peer, Rejection, header
+from agentguard.proxy.http.http1 import Headers, Http1Connection, RequestRejectedError, header
 from agentguard.proxy.streams import CAN_POUR, Plain, Stream
 
 # Sees an answer's status before the client does, and may raise to keep the answer from it.
@@ -16,7 +16,7 @@ Check = Callable[[int], Awaitable[None]]
 _Answer = h11.Response | h11.InformationalResponse
 
 
-class Unanswered(Rejection):
+class UpstreamError(RequestRejectedError):
     def __init__(self) -> None:
         super().__init__(502, "the server hung up, or its answer is not HTTP.")
 
@@ -57,7 +57,12 @@ async def splice(
 
 
 async def exchange(
-    client: Peer, server: Peer, request: h11.Request, body: Body, scrubber: Scrubber, check: Check
+    client: Http1Connection,
+    server: Http1Connection,
+    request: h11.Request,
+    body: Body,
+    scrubber: ResponseRedactor,
+    check: Check,
 ) -> None:
     """The body goes up while the answer comes down: a server may answer early, or ask for the body."""
     upload = asyncio.create_task(_upload(client, server, request, body))
@@ -72,12 +77,12 @@ async def exchange(
             task.cancel()
         await asyncio.gather(upload, download, return_exceptions=True)
     if upgraded:
-        from agentguard.proxy.http.websocket import WebSocketScrubber  # slow to load, and seldom needed
+        from agentguard.proxy.http.websocket import WebSocketRedactor  # slow to load, and seldom needed
 
-        await splice(client.raw(), server.raw(), WebSocketScrubber(scrubber).feed if scrubber.active else bytes)
+        await splice(client.raw(), server.raw(), WebSocketRedactor(scrubber).feed if scrubber.active else bytes)
 
 
-async def _upload(client: Peer, server: Peer, request: h11.Request, body: Body) -> None:
+async def _upload(client: Http1Connection, server: Http1Connection, request: h11.Request, body: Body) -> None:
     async def sent(event: h11.Event) -> bool:
         with contextlib.suppress(OSError):
             await server.send(event)
@@ -97,13 +102,13 @@ async def _upload(client: Peer, server: Peer, request: h11.Request, body: Body) 
     await asyncio.Future()
 
 
-async def _download(server: Peer, client: Peer, scrubber: Scrubber, check: Check) -> bool:
+async def _download(server: Http1Connection, client: Http1Connection, scrubber: ResponseRedactor, check: Check) -> bool:
     """Returns whether the connection has switched protocols."""
     while True:
         try:
             event = await server.next_event()
         except (h11.RemoteProtocolError, OSError):
-            raise Unanswered from None
+            raise UpstreamError from None
         if isinstance(event, _Answer):
             await check(event.status_code)
             await client.send(_scrubbed(event, scrubber))
@@ -118,10 +123,10 @@ async def _download(server: Peer, client: Peer, scrubber: Scrubber, check: Check
             await client.send(h11.EndOfMessage())
             return False
         else:
-            raise Unanswered
+            raise UpstreamError
 
 
-def _scrubbed(answer: _Answer, scrubber: Scrubber) -> _Answer:
+def _scrubbed(answer: _Answer, scrubber: ResponseRedactor) -> _Answer:
     headers = answer.headers.raw_items()
     if scrubber.active:
         _check_readable(answer.status_code, headers)
@@ -137,4 +142,6 @@ def _check_readable(status: int, headers: Headers) -> None:
     encoded = header(headers, b"content-encoding") not in (b"", b"identity")
     other_protocol = status == 101 and header(headers, b"upgrade") != b"websocket"
     if encoded or other_protocol or header(headers, b"sec-websocket-extensions"):
-        raise Rejection(502, "the server's answer is encoded, though we asked for it plain, and may hold a secret.")
+        raise RequestRejectedError(
+            502, "the server's answer is encoded, though we asked for it plain, and may hold a secret."
+        )

@@ -5,37 +5,37 @@ import functools
 from collections.abc import Collection
 
 from agentguard.credentials import injection
-from agentguard.credentials.injection import Keyed
-from agentguard.credentials.redaction import Scrubber
+from agentguard.credentials.injection import InjectedHeaders
+from agentguard.credentials.redaction import ResponseRedactor
 from agentguard.credentials.secrets import Secret
 from agentguard.policy import requests
 from agentguard.policy.hosts import HostPattern, Target
 from agentguard.policy.verdicts import Verdict
 from agentguard.proxy import dial, git_push, limits
-from agentguard.proxy.authorizer import Refused
-from agentguard.proxy.context import Egress, Line
+from agentguard.proxy.authorizer import ConnectionRefusal
+from agentguard.proxy.context import ProxyContext, UpstreamConnection
 from agentguard.proxy.http import forward
 from agentguard.proxy.http.body import Body
-from agentguard.proxy.http.http1 import Peer, header
-from agentguard.proxy.http.request_validation import Head
+from agentguard.proxy.http.http1 import Http1Connection, header
+from agentguard.proxy.http.request_validation import RequestHead
 
 
-class _Renewed(Exception):
+class _SecretRenewedError(Exception):
     """The server has refused a secret, and there is a newer one."""
 
 
-def admits_later(egress: Egress, target: Target) -> bool:
+def admits_later(egress: ProxyContext, target: Target) -> bool:
     """Tell whether the decision on a host waits for its request, which may be one that nobody is to be asked about."""
     hosts = (HostPattern.parse(place.partition("/")[0]) for place in egress.policy.network.quiet_requests)
     return any(host.matches(target, (443,)) for host in hosts) and egress.rules.connection(target).unknown
 
 
-class Conversation:
-    def __init__(self, egress: Egress, pushes: git_push.Pushes, client: Peer) -> None:
+class HttpHandler:
+    def __init__(self, egress: ProxyContext, pushes: git_push.Pushes, client: Http1Connection) -> None:
         self._egress = egress
         self._pushes = pushes
         self._client = client
-        self._line: Line | None = None
+        self._line: UpstreamConnection | None = None
         self._admitted: dict[Target, bool] = {}  # the last host, and whether it took a person's yes
 
     def admitted(self, target: Target, *, by_person: bool) -> None:
@@ -46,7 +46,7 @@ class Conversation:
             self._line.peer.stream.close()
         self._line = None
 
-    async def answer(self, head: Head) -> None:
+    async def answer(self, head: RequestHead) -> None:
         egress, client, target = self._egress, self._client, head.request.target
         self._look_for_placeholders(head)
         if target not in self._admitted:
@@ -61,7 +61,7 @@ class Conversation:
             await self._decide(head, body)
         return await egress.tape.answer(head, body, client, functools.partial(self._pass_on, body=body))
 
-    async def _pass_on(self, head: Head, body: Body) -> None:
+    async def _pass_on(self, head: RequestHead, body: Body) -> None:
         egress, client, target = self._egress, self._client, head.request.target
         head = head.unambiguous() if (opened := egress.opens(target)) else head
         keyed = await self._keyed(head)  # first, so that nobody is asked about what is refused anyway
@@ -75,7 +75,7 @@ class Conversation:
             body.limit = limits.REPLAY_BYTES if any(secret.may_change for secret in keyed.used) else 0
             await self._forward(head, body, keyed)
 
-    def _look_for_placeholders(self, head: Head) -> None:
+    def _look_for_placeholders(self, head: RequestHead) -> None:
         """Not in the body: what an agent tells its model may well quote its environment."""
         target = head.request.target
         own = {secret for secret, _ in self._egress.credentials(target, tls=head.request.tls)}
@@ -85,7 +85,7 @@ class Conversation:
                 if secret.placeholder.encode() in text:
                     self._egress.overseer.misplaced(secret.name, target)
 
-    async def _decide(self, head: Head, body: Body) -> None:
+    async def _decide(self, head: RequestHead, body: Body) -> None:
         egress, request = self._egress, head.request
         target, rules = request.target, egress.rules
         is_json = header(head.headers, b"content-type").partition(b";")[0].strip() == b"application/json"
@@ -98,14 +98,14 @@ class Conversation:
         if egress.settings.indexes and target in rules.indexes:
             egress.settings.indexes.saw(target, request.path)
 
-    async def _keyed(self, head: Head) -> Keyed:
+    async def _keyed(self, head: RequestHead) -> InjectedHeaders:
         request = head.request
         if not (known := self._egress.credentials(request.target, tls=request.tls)):
             self._check_lent(head, own=(), has_other_key=False)
-            return Keyed(head.headers, {}, {})
+            return InjectedHeaders(head.headers, {}, {})
         try:
             keyed = await injection.made_real(head.headers, request.query, known, tls=request.tls)
-        except injection.Foreign as where:
+        except injection.ForeignCredentialError as where:
             name = next((secret.name for secret, _ in known if secret.name in self._egress.policy.credentials), "")
             fix = f"set credentials.{name}.other_keys = true" if name else ""
             verdict = Verdict("deny", f"{where} has another key than this task's own", fix)
@@ -116,7 +116,7 @@ class Conversation:
         self._check_lent(head, own=[secret for secret, _ in known], has_other_key=bool(keyed.used))
         return keyed
 
-    def _check_lent(self, head: Head, *, own: Collection[Secret], has_other_key: bool) -> None:
+    def _check_lent(self, head: RequestHead, *, own: Collection[Secret], has_other_key: bool) -> None:
         """Hold a secret that the task has itself to `only`, on each host that would accept it.
 
         The task could put it anywhere in a request, so at the secret's own hosts every request counts as carrying it.
@@ -131,17 +131,17 @@ class Conversation:
                 if counts and not injection.is_for(credential.only, request):
                     raise self._not_for(secret.name, request)
 
-    def _not_for(self, credential: str, request: requests.Request) -> Refused:
+    def _not_for(self, credential: str, request: requests.RequestFacts) -> ConnectionRefusal:
         verdict = Verdict("deny", f"{credential} is not for this request", f"add it to credentials.{credential}.only")
         return self._egress.keeper.refuse(request.target, verdict, str(request))
 
-    async def _forward(self, head: Head, body: Body, keyed: Keyed) -> None:
-        with contextlib.suppress(_Renewed):
+    async def _forward(self, head: RequestHead, body: Body, keyed: InjectedHeaders) -> None:
+        with contextlib.suppress(_SecretRenewedError):
             return await self._exchange(head, body, keyed, may_renew=True)
         self.close()
         return await self._exchange(head, body, keyed, may_renew=False)
 
-    async def _exchange(self, head: Head, body: Body, keyed: Keyed, *, may_renew: bool) -> None:
+    async def _exchange(self, head: RequestHead, body: Body, keyed: InjectedHeaders, *, may_renew: bool) -> None:
         target, tls, line = head.request.target, head.request.tls, self._line
         same = line is not None and (line.target, line.tls) == (target, tls)
         reused = line is not None and same and line.peer.stream.is_quiet() and line.peer.next_cycle()
@@ -158,18 +158,18 @@ class Conversation:
         undo = keyed.undo | {value.partition(b" ")[2]: b"" for value in passwords}
         check = functools.partial(_check, line, keyed, body if may_renew else None)
         try:
-            await forward.exchange(self._client, line.peer, request, body, Scrubber(undo), check)
-        except forward.Unanswered:
+            await forward.exchange(self._client, line.peer, request, body, ResponseRedactor(undo), check)
+        except forward.UpstreamError:
             if reused:
                 # The server had closed it, as it may. So do we, and the client tries again as it would outside.
                 raise ConnectionResetError from None
             raise
 
 
-async def _check(line: Line, keyed: Keyed, body: Body | None, status: int) -> None:
+async def _check(line: UpstreamConnection, keyed: InjectedHeaders, body: Body | None, status: int) -> None:
     if status == 407 and line.via:
         raise dial.refused_by(line.via, line.target, status)
     if status == 401 and body:
         renewed = [await secret.replaces(value) for secret, value in keyed.used.items()]
         if any(renewed) and body.is_kept:
-            raise _Renewed
+            raise _SecretRenewedError

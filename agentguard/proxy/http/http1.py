@@ -16,7 +16,7 @@ Headers = list[tuple[bytes, bytes]]
 _EVENTS_A_TURN = 32  # one read can hold thousands of tiny chunks
 
 
-class Rejection(Exception):
+class RequestRejectedError(Exception):
     """The proxy's own answer to a request."""
 
     def __init__(self, status: int, text: str) -> None:
@@ -43,7 +43,7 @@ class Tap(Protocol):
     def upgraded(self, stream: Stream) -> Stream: ...
 
 
-class Peer:
+class Http1Connection:
     def __init__(self, stream: Stream, *, we_serve: bool) -> None:
         self.stream = stream
         self.http = h11.Connection(h11.SERVER if we_serve else h11.CLIENT, limits.HEADER_BYTES)
@@ -83,7 +83,7 @@ class Peer:
         for event in (h11.Response(status_code=200, headers=headers), h11.Data(data=body), h11.EndOfMessage()):
             await self.send(event)
 
-    async def reject(self, rejection: Rejection) -> None:
+    async def reject(self, rejection: RequestRejectedError) -> None:
         if self.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
             return  # an answer has begun; the client sees it cut short
         text = printable(f"agentguard: {rejection.text}")[:2000]

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import h11
 
 from agentguard.policy.hosts import Target, parse_target
-from agentguard.policy.requests import Request
+from agentguard.policy.requests import RequestFacts
 from agentguard.proxy import limits
-from agentguard.proxy.http.http1 import Headers, Peer, Rejection, header
+from agentguard.proxy.http.http1 import Headers, Http1Connection, RequestRejectedError, header
 
 _OURS = frozenset({b"proxy-connection", b"proxy-authorization"})
 _OTHER_METHOD = frozenset({b"x-http-method-override", b"x-http-method", b"x-method-override"})
@@ -18,8 +18,8 @@ _OTHER_PLACE = frozenset({b"x-forwarded-host", b"x-host", b"x-original-url", b"x
 _ABSOLUTE = re.compile(rb"(?i:(https?))://([^/?#]*)(.*)")
 
 
-class Head(NamedTuple):
-    request: Request
+class RequestHead(NamedTuple):
+    request: RequestFacts
     method: bytes
     path: bytes  # with its query, as it came
     headers: Headers
@@ -28,7 +28,7 @@ class Head(NamedTuple):
     def has_body(self) -> bool:
         return bool(header(self.headers, b"transfer-encoding") or header(self.headers, b"content-length").strip(b"0"))
 
-    def unambiguous(self) -> "Head":
+    def unambiguous(self) -> "RequestHead":
         """For a host with rules: without what would take the request, or later ones, past them."""
         dropped = set(_OTHER_PLACE)
         if header(self.headers, b"upgrade") != b"websocket":
@@ -36,16 +36,18 @@ class Head(NamedTuple):
         return self._replace(headers=[one for one in self.headers if one[0].lower().replace(b"_", b"-") not in dropped])
 
 
-async def next_request(client: Peer, seconds: float) -> h11.Request | None:
+async def next_request(client: Http1Connection, seconds: float) -> h11.Request | None:
     async with asyncio.timeout(seconds):
         event = await client.next_event()
     if not isinstance(event, h11.Request):
         return None
     headers = event.headers.raw_items()
     if sum(len(name) + len(value) + 4 for name, value in headers) > limits.HEADER_BYTES:
-        raise Rejection(431, f"the request's headers are over the limit of {limits.HEADER_BYTES} bytes.")
+        raise RequestRejectedError(431, f"the request's headers are over the limit of {limits.HEADER_BYTES} bytes.")
     if header(headers, b"transfer-encoding") and (header(headers, b"content-length") or event.http_version != b"1.1"):
-        raise Rejection(400, "the request's length is ambiguous: it has Transfer-Encoding where that has no place.")
+        raise RequestRejectedError(
+            400, "the request's length is ambiguous: it has Transfer-Encoding where that has no place."
+        )
     return event
 
 
@@ -53,38 +55,38 @@ def target_of(authority: bytes, default_port: int | None) -> Target:
     try:
         return parse_target(authority.decode("latin-1"), default_port)
     except ValueError:
-        raise Rejection(400, "the request does not name a valid host and port.") from None
+        raise RequestRejectedError(400, "the request does not name a valid host and port.") from None
 
 
-def _head(event: h11.Request, target: Target, path: bytes, headers: Headers, *, tls: bool) -> Head:
+def _head(event: h11.Request, target: Target, path: bytes, headers: Headers, *, tls: bool) -> RequestHead:
     place, _, query = path.decode("latin-1").partition("?")
     if len(place) > limits.PATH_BYTES:
-        raise Rejection(414, f"the request's path is over the limit of {limits.PATH_BYTES} bytes.")
+        raise RequestRejectedError(414, f"the request's path is over the limit of {limits.PATH_BYTES} bytes.")
     if b"#" in path:
-        raise Rejection(400, "the request's path has a # in it.")
+        raise RequestRejectedError(400, "the request's path has a # in it.")
     others = [value.decode("latin-1") for name, value in headers if name.lower().replace(b"_", b"-") in _OTHER_METHOD]
     others += re.findall(r"(?:^|[&;])_method=([^&;]*)", query)
     if len(others) > 1:
-        raise Rejection(400, "the request names several methods.")
-    request = Request(target, tls, (event.method.decode(), *others), place, query)
-    return Head(request, event.method, path, [one for one in headers if one[0].lower() not in _OURS])
+        raise RequestRejectedError(400, "the request names several methods.")
+    request = RequestFacts(target, tls, (event.method.decode(), *others), place, query)
+    return RequestHead(request, event.method, path, [one for one in headers if one[0].lower() not in _OURS])
 
 
-def for_proxy(event: h11.Request) -> Head:
+def for_proxy(event: h11.Request) -> RequestHead:
     """A request with a whole URL, which alone says where it goes."""
     if not (url := _ABSOLUTE.fullmatch(event.target)):
-        raise Rejection(400, "this is a proxy: send CONNECT, or a request for a whole URL.")
+        raise RequestRejectedError(400, "this is a proxy: send CONNECT, or a request for a whole URL.")
     tls = url[1].lower() == b"https"
     headers = [(b"Host", url[2]), *(one for one in event.headers.raw_items() if one[0].lower() != b"host")]
     path = url[3] if url[3].startswith(b"/") else b"/" + url[3]
     return _head(event, target_of(url[2], 443 if tls else 80), path, headers, tls=tls)
 
 
-def for_server(event: h11.Request, target: Target, *, tls: bool) -> Head:
+def for_server(event: h11.Request, target: Target, *, tls: bool) -> RequestHead:
     """A request on a connection to one host. Servers that share an address tell sites apart by `Host`."""
     headers = list(event.headers.raw_items())
     if not (named := header(headers, b"host")):
         headers.insert(0, (b"Host", named := str(target).encode()))
     if target_of(named, target.port) != target or not event.target.startswith(b"/") or event.method == b"CONNECT":
-        raise Rejection(421, f"this connection is to {target}, and carries requests for that host alone.")
+        raise RequestRejectedError(421, f"this connection is to {target}, and carries requests for that host alone.")
     return _head(event, target, event.target, headers, tls=tls)

@@ -2,11 +2,11 @@
 
 from wsproto.frame_protocol import FrameProtocol, Opcode, ParseFailed
 
-from agentguard.credentials.redaction import Scrubber
+from agentguard.credentials.redaction import ResponseRedactor
 
 
-class WebSocketScrubber:
-    def __init__(self, scrubber: Scrubber) -> None:
+class WebSocketRedactor:
+    def __init__(self, scrubber: ResponseRedactor) -> None:
         self._scrubber = scrubber
         self._from_server = FrameProtocol(client=True, extensions=[])
         self._to_client = FrameProtocol(client=False, extensions=[])

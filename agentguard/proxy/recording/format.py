@@ -10,7 +10,7 @@ from typing import Literal
 import h11
 import msgspec
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.policy.hosts import Target, parse_target
 
 NAME = "agentguard recording"
@@ -131,19 +131,19 @@ class Recording:
     """A file that has been checked. Bodies stay on the disk until they are wanted."""
 
     def __init__(self, path: str) -> None:
-        """Blocks. Raises Failure."""
+        """Blocks. Raises AgentGuardError."""
         self.path = path
         self.gaps: list[str] = []
         self.is_cut = True
         self._header_line = 1
         try:
             if not os.path.isfile(path):
-                raise Failure(f"there is no recording at {path}.", "Make one: agentguard run --record FILE ...")
+                raise AgentGuardError(f"there is no recording at {path}.", "Make one: agentguard run --record FILE ...")
             self._file = open(path, "rb")  # noqa: SIM115  closed with us
             self.header = self._header()
             found = self._scan()
         except OSError as error:
-            raise Failure(f"cannot read {path}: {error.strerror}.") from None
+            raise AgentGuardError(f"cannot read {path}: {error.strerror}.") from None
         self.exchanges = [one for _, one in sorted(found.items()) if one.request and one.end]
 
     def close(self) -> None:
@@ -155,18 +155,18 @@ class Recording:
             line = self._file.readline(_MAX_HEADER)
             self._header_line += 1
         if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise Failure(f"{self.path} has been saved as UTF-16.", "Save it as UTF-8.")
+            raise AgentGuardError(f"{self.path} has been saved as UTF-16.", "Save it as UTF-8.")
         try:
             if (found := msgspec.json.decode(line, type=_Versioned)).format == NAME:
                 if found.version > VERSION:
                     why = f"{self.path} has format {found.version}; this release reads {VERSION}."
-                    raise Failure(why, "Upgrade agentguard.")
+                    raise AgentGuardError(why, "Upgrade agentguard.")
                 return msgspec.json.decode(line, type=Header)
             cause = "it names another format"
         except (ValueError, RecursionError) as error:
             cause = str(error)[:200] if line else "it is empty"
         message = f"{self.path} is not a recording, or is cut within its first line: {cause}."
-        raise Failure(message, "Record the task again.")
+        raise AgentGuardError(message, "Record the task again.")
 
     def _scan(self) -> dict[int, Exchange]:
         found: dict[int, Exchange] = {}
@@ -180,7 +180,7 @@ class Recording:
                 if not text.endswith(b"\n"):
                     break  # the file was cut within this line
                 fix = "Record the task again, or cut the file before that line."
-                raise Failure(f"line {number} of {self.path} is damaged: {str(error)[:200]}.", fix) from None
+                raise AgentGuardError(f"line {number} of {self.path} is damaged: {str(error)[:200]}.", fix) from None
             offset += len(text)
         return found
 

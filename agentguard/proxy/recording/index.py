@@ -11,7 +11,7 @@ from agentguard.proxy.recording.format import MESSAGE, Exchange, Recording, Requ
 _COMPARED = 12  # candidates for the nearest request, whose bodies are read
 
 
-class Missed(Exception):
+class ReplayMissError(Exception):
     """Its text says how the request differs from the nearest one."""
 
 
@@ -27,7 +27,7 @@ def _name(request: Request) -> str:
     return f"{request.method} {request.url.partition('?')[0]}"
 
 
-class Library:
+class RecordingIndex:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.targets: set[Target] = set()
@@ -54,7 +54,7 @@ class Library:
             # Reading something again changes nothing, and how often a client polls depends on the clock.
             again = [entry for entry in alike or () if entry.exact == exact and request.method in ("GET", "HEAD")]
             if not (found := [entry for entry in unused if entry.exact == exact] or unused or again[-1:]):
-                raise Missed(self._why_not(request, len(alike or ())))
+                raise ReplayMissError(self._why_not(request, len(alike or ())))
             found[0].used = True
             return found[0].exchange, matching.renamed(self.recording.request(found[0].exchange), request)
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from wsproto.frame_protocol import Frame, FrameProtocol, Opcode, ParseFailed
 
 from agentguard.proxy import git_push
-from agentguard.proxy.context import Settings
+from agentguard.proxy.context import ProxySettings
 from agentguard.proxy.http.http1 import header
-from agentguard.proxy.http.request_validation import Head
+from agentguard.proxy.http.request_validation import RequestHead
 from agentguard.proxy.recording.format import MESSAGE, Request
-from agentguard.proxy.recording.redaction import Veil
+from agentguard.proxy.recording.redaction import RecordingRedactor
 
 MAX_BYTES = 32 * 1024 * 1024  # of a body or a message that is compared: Anthropic's limit on a request
 _IN_MEMORY = 256 * 1024
@@ -21,10 +21,10 @@ _IN_MEMORY = 256 * 1024
 _KEPT_HEADERS = (b"accept", b"git-protocol", b"range", b"upgrade")
 
 
-class Sent:
-    def __init__(self, head: Head, settings: Settings, directory: str) -> None:
+class NormalizedRequest:
+    def __init__(self, head: RequestHead, settings: ProxySettings, directory: str) -> None:
         carriers = (one.header.lower().encode() for one in settings.policy.credentials.values() if one.header)
-        self.veil = Veil(settings.every_secret, head.headers, carriers)
+        self.veil = RecordingRedactor(settings.every_secret, head.headers, carriers)
         self._head = head
         origin = head.request._replace(path="").url
         self._url = origin + self.veil.url(head.path).decode("latin-1")

@@ -12,16 +12,16 @@ import msgspec
 from wsproto.frame_protocol import FrameProtocol, Opcode, ParseFailed
 from wsproto.utilities import ACCEPT_GUID
 
-from agentguard.credentials.redaction import Swapper
+from agentguard.credentials.redaction import StreamReplacer
 from agentguard.policy.hosts import Target
 from agentguard.policy.schema import Policy
-from agentguard.proxy.context import Settings
+from agentguard.proxy.context import ProxySettings
 from agentguard.proxy.http.body import Body
-from agentguard.proxy.http.http1 import Headers, Peer, Rejection, printable
-from agentguard.proxy.http.request_validation import Head
+from agentguard.proxy.http.http1 import Headers, Http1Connection, RequestRejectedError, printable
+from agentguard.proxy.http.request_validation import RequestHead
 from agentguard.proxy.recording.format import Exchange, Request
-from agentguard.proxy.recording.index import Library, Missed
-from agentguard.proxy.recording.normalized_request import Messages, Sent
+from agentguard.proxy.recording.index import RecordingIndex, ReplayMissError
+from agentguard.proxy.recording.normalized_request import Messages, NormalizedRequest
 from agentguard.proxy.recording.redaction import marker
 from agentguard.proxy.streams import Stream
 
@@ -32,7 +32,7 @@ class Player:
     offline = True
 
     def __init__(
-        self, library: Library, settings: Settings, directory: str, tell: Callable[[Target, str, str], None]
+        self, library: RecordingIndex, settings: ProxySettings, directory: str, tell: Callable[[Target, str, str], None]
     ) -> None:
         """`tell` gets each request that was not recorded, and how it differs."""
         self.served = self.missed = 0
@@ -55,35 +55,46 @@ class Player:
         self.missed += 1
         self._tell(target, "", "only HTTP/1.1 can be replayed.")
 
-    async def _find(self, head: Head, request: Callable[[], Request]) -> tuple[Exchange, dict[bytes, bytes]]:
+    async def _find(self, head: RequestHead, request: Callable[[], Request]) -> tuple[Exchange, dict[bytes, bytes]]:
         try:
             async with self._finding:
                 found = await asyncio.to_thread(lambda: self.library.take(request()))
-        except Missed as missed:
+        except ReplayMissError as missed:
             self.missed += 1
             self._tell(head.request.target, str(head.request), str(missed))
             raise
         self.served += 1
         return found
 
-    async def answer(self, head: Head, body: Body, client: Peer, forward: Callable[[Head], Awaitable[None]]) -> None:
-        with contextlib.closing(Sent(head, self._settings, self._directory)) as sent:
+    async def answer(
+        self, head: RequestHead, body: Body, client: Http1Connection, forward: Callable[[RequestHead], Awaitable[None]]
+    ) -> None:
+        with contextlib.closing(NormalizedRequest(head, self._settings, self._directory)) as sent:
             await body.gather(0)
             async for data in body.pieces():
                 sent.add(data)
             try:
                 exchange, ids = await self._find(head, lambda: sent.request(0))
-            except Missed as missed:
+            except ReplayMissError as missed:
                 # A status that no client tries again.
-                raise Rejection(400, f"{head.request} is not in the recording: {missed}") from None
+                raise RequestRejectedError(400, f"{head.request} is not in the recording: {missed}") from None
             try:
-                await self._respond(head, exchange, Swapper(self._placeholders | sent.veil.own | ids), client, sent)
+                await self._respond(
+                    head, exchange, StreamReplacer(self._placeholders | sent.veil.own | ids), client, sent
+                )
             except (h11.LocalProtocolError, msgspec.DecodeError, ParseFailed):
-                raise Rejection(
+                raise RequestRejectedError(
                     502, "the recorded answer does not fit this request, or the file has changed."
                 ) from None
 
-    async def _respond(self, head: Head, exchange: Exchange, swapper: Swapper, client: Peer, sent: Sent) -> None:
+    async def _respond(
+        self,
+        head: RequestHead,
+        exchange: Exchange,
+        swapper: StreamReplacer,
+        client: Http1Connection,
+        sent: NormalizedRequest,
+    ) -> None:
         response, end = exchange.response, exchange.end
         assert response is not None and end is not None
         stale = (b"sec-websocket-accept", *[b"content-length"] * end.veiled)
@@ -106,11 +117,11 @@ class Player:
             await client.stream.gone()
         return None
 
-    async def _converse(self, head: Head, opening: Exchange, client: Stream, sent: Sent) -> None:
+    async def _converse(self, head: RequestHead, opening: Exchange, client: Stream, sent: NormalizedRequest) -> None:
         frames, messages = FrameProtocol(client=False, extensions=[]), Messages(from_client=True)
 
         async def play(exchange: Exchange, ids: dict[bytes, bytes]) -> None:
-            swapper = Swapper(self._placeholders | sent.veil.own | ids)
+            swapper = StreamReplacer(self._placeholders | sent.veil.own | ids)
             for piece in map(self.library.recording.piece, exchange.pieces):
                 await client.turns.take()
                 content = swapper.whole(piece.content)
@@ -129,7 +140,7 @@ class Player:
                 elif frame.opcode != Opcode.PONG:
                     try:
                         await play(*await self._find(head, functools.partial(sent.message, 0, content)))
-                    except Missed as missed:
+                    except ReplayMissError as missed:
                         reason = printable(f"agentguard: not recorded: {missed}")
                         return await client.write(bytes(frames.close(_POLICY_VIOLATION, reason)))
         return None

@@ -9,14 +9,14 @@ import h11
 from wsproto.frame_protocol import Opcode, ParseFailed
 
 from agentguard.policy.hosts import Target
-from agentguard.proxy.context import Settings
+from agentguard.proxy.context import ProxySettings
 from agentguard.proxy.http.body import Body
-from agentguard.proxy.http.forward import Unanswered
-from agentguard.proxy.http.http1 import Peer, header
-from agentguard.proxy.http.request_validation import Head
+from agentguard.proxy.http.forward import UpstreamError
+from agentguard.proxy.http.http1 import Http1Connection, header
+from agentguard.proxy.http.request_validation import RequestHead
 from agentguard.proxy.recording.format import Data, End, Ending, Gap, Header, Request, Response
-from agentguard.proxy.recording.normalized_request import Messages, Sent
-from agentguard.proxy.recording.writer import Writer
+from agentguard.proxy.recording.normalized_request import Messages, NormalizedRequest
+from agentguard.proxy.recording.writer import RecordingWriter
 from agentguard.proxy.streams import Stream
 
 _SHORT_BYTES = 64 * 1024  # of an answer that is searched whole for tokens
@@ -28,10 +28,10 @@ class Recorder:
     offline = False
 
     def __init__(
-        self, path: str, first: Header, settings: Settings, directory: str, warn: Callable[[str, str], object]
+        self, path: str, first: Header, settings: ProxySettings, directory: str, warn: Callable[[str, str], object]
     ) -> None:
         """`warn` is told what is missing from the file, and why."""
-        self._writer = Writer(path, first, warn)
+        self._writer = RecordingWriter(path, first, warn)
         self._numbers = itertools.count(1)
         self._settings, self._directory, self._warn = settings, directory, warn
         self._gaps: set[Target] = set()
@@ -49,15 +49,19 @@ class Recorder:
             self._writer.write(Gap(str(target)))
         self._warn(str(target), "it is not in the recording, since the connection was not HTTP/1.1")
 
-    async def answer(self, head: Head, body: Body, client: Peer, forward: Callable[[Head], Awaitable[None]]) -> None:
+    async def answer(
+        self, head: RequestHead, body: Body, client: Http1Connection, forward: Callable[[RequestHead], Awaitable[None]]
+    ) -> None:
         dropped = (*_OBSCURING, *[b"upgrade"] * (header(head.headers, b"upgrade") != b"websocket"))
         headers = [*(one for one in head.headers if one[0].lower() not in dropped), (b"Accept-Encoding", b"identity")]
         await self._writer.caught_up()
-        client.tap = tap = _Tap(self._writer, Sent(head, self._settings, self._directory), self._numbers, self._warn)
+        client.tap = tap = _Tap(
+            self._writer, NormalizedRequest(head, self._settings, self._directory), self._numbers, self._warn
+        )
         how: Ending = "left"
         try:
             await forward(head._replace(headers=headers))
-        except Unanswered:
+        except UpstreamError:
             how = "broken"
             raise
         finally:
@@ -68,7 +72,13 @@ class Recorder:
 class _Tap:
     """One request. If the proxy itself refuses it, nothing is written."""
 
-    def __init__(self, writer: Writer, sent: Sent, numbers: Iterator[int], warn: Callable[[str, str], object]) -> None:
+    def __init__(
+        self,
+        writer: RecordingWriter,
+        sent: NormalizedRequest,
+        numbers: Iterator[int],
+        warn: Callable[[str, str], object],
+    ) -> None:
         self._writer, self._sent, self._veil = writer, sent, sent.veil
         self._numbers, self._warn = numbers, warn
         self._id = next(numbers)
@@ -167,7 +177,7 @@ class _Tap:
 class _Tapped(Stream):
     """The client's end of a WebSocket."""
 
-    def __init__(self, inner: Stream, tap: _Tap, writer: Writer) -> None:
+    def __init__(self, inner: Stream, tap: _Tap, writer: RecordingWriter) -> None:
         super().__init__(inner.turns)
         self._inner, self._tap, self._writer = inner, tap, writer
         self._messages = {side: Messages(from_client=side) for side in (True, False)}

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from urllib.parse import quote
 
 from agentguard.credentials import injection
-from agentguard.credentials.redaction import Swapper
+from agentguard.credentials.redaction import StreamReplacer
 from agentguard.credentials.secrets import MIN_SEARCHED, Secret
 from agentguard.proxy.http.http1 import Headers
 
@@ -45,7 +45,7 @@ def _hide(found: re.Match[bytes]) -> bytes:
     return found[0] if found[2] is None or found[2].startswith(_NAMED) else found[1] + HIDDEN
 
 
-class Veil:
+class RecordingRedactor:
     """Of one exchange: the task's credentials become their names, and any other that its headers show is hidden."""
 
     def __init__(self, secrets: Iterable[Secret], headers: Headers, carriers: Iterable[bytes] = ()) -> None:
@@ -68,7 +68,7 @@ class Veil:
     def _is_sensitive(self, name: bytes) -> bool:
         return is_sensitive(name) or name.lower() in self._carriers
 
-    def for_answer(self, headers: Headers) -> "Veil":
+    def for_answer(self, headers: Headers) -> "RecordingRedactor":
         """One that also hides what these headers show. A replay could not hide that in the request."""
         veil = copy.copy(self)
         veil._swaps = dict(self._swaps)
@@ -86,8 +86,8 @@ class Veil:
         for value in [value for value in found if len(value) >= _MIN_LEARNED][:_MAX_LEARNED]:
             self._swaps.setdefault(value, HIDDEN)
 
-    def stream(self) -> Swapper:
-        return Swapper(self._swaps)
+    def stream(self) -> StreamReplacer:
+        return StreamReplacer(self._swaps)
 
     def plain(self, content: bytes) -> bytes:
         return self.stream().whole(content)

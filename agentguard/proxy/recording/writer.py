@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 from agentguard.proxy.recording.format import End, Header, Last, Line, Request, encode
 
@@ -14,7 +14,7 @@ MAX_FILE_BYTES = 4 * 1024**3
 _QUICK_BYTES = 64 * 1024  # of a request that is veiled on the event loop
 
 
-class Writer:
+class RecordingWriter:
     def __init__(self, path: str, first: Header, warn: Callable[[str, str], object]) -> None:
         self.exchanges = 0
         self._path, self._warn = path, warn
@@ -25,7 +25,7 @@ class Writer:
             self._fd: int | None = os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600)
             frames.write_all(self._fd, encode(first))
         except OSError as error:
-            raise Failure(f"cannot record to {path}: {error.strerror}.", "Name another file.") from None
+            raise AgentGuardError(f"cannot record to {path}: {error.strerror}.", "Name another file.") from None
 
     def write(self, line: Line) -> None:
         if self._fd is None:

@@ -36,7 +36,7 @@ def _usage(*, signs_certificates: bool) -> x509.KeyUsage:
     )
 
 
-class Authority:
+class CertificateAuthority:
     def __init__(self) -> None:
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._name = _name(f"agentguard task {os.urandom(4).hex()}")

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from agentguard import paths
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.proxy.tls import jks
 
 if TYPE_CHECKING:
-    from agentguard.proxy.tls.ca import Authority
+    from agentguard.proxy.tls.ca import CertificateAuthority
 
 BUNDLE, ADDED, KEYSTORE = "ca-bundle.pem", "ca-added.pem", "cacerts"
 # For programs that bring roots of their own. Node's names roots to add, and the others name them all.
@@ -69,13 +69,17 @@ def extra_roots(files: Iterable[str], env: Mapping[str, str]) -> str:
         try:
             found += _checked(_certificates(path))
         except ssl.SSLError:
-            raise Failure(f"network.extra_ca: {path} holds no certificate.", "Name a PEM or DER file.") from None
+            raise AgentGuardError(
+                f"network.extra_ca: {path} holds no certificate.", "Name a PEM or DER file."
+            ) from None
         except OSError as error:
-            raise Failure(f"network.extra_ca: cannot read {path}: {error.strerror}.", "Correct the path.") from None
+            raise AgentGuardError(
+                f"network.extra_ca: cannot read {path}: {error.strerror}.", "Correct the path."
+            ) from None
     return found
 
 
-class Trust:
+class TrustStore:
     def __init__(
         self, extra_ca: Iterable[str], tools_ca: Iterable[str], env: Mapping[str, str], *, opens: bool
     ) -> None:
@@ -87,11 +91,11 @@ class Trust:
                 if os.path.isabs(path) and (more := _beyond(system + self._extra, _certificates(path))):
                     self._extra += _checked(more)
         self.roots = system + self._extra
-        self._authority: Authority | None = None
+        self._authority: CertificateAuthority | None = None
         if opens:
             from agentguard.proxy.tls import ca  # a tenth of a second
 
-            self._authority = ca.Authority()
+            self._authority = ca.CertificateAuthority()
         self._added = self._extra + (self._authority.certificate if self._authority else "")
 
     def server_context(self, host: str) -> ssl.SSLContext:

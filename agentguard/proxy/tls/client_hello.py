@@ -13,11 +13,11 @@ _MAX_RECORD = 1 << 14
 _MAX_RECORDS = 64
 
 
-class Malformed(ValueError):
+class ClientHelloError(ValueError):
     pass
 
 
-class Incomplete(Exception):
+class IncompleteHelloError(Exception):
     def __init__(self, size: int) -> None:
         super().__init__(size)
         self.size = size  # no answer can come from fewer bytes
@@ -38,7 +38,7 @@ class _Fields:
 
     def take(self, size: int) -> bytes:
         if self._at + size > len(self._data):
-            raise Malformed("a field runs past its end")
+            raise ClientHelloError("a field runs past its end")
         self._at += size
         return self._data[self._at - size : self._at]
 
@@ -48,7 +48,7 @@ class _Fields:
     def last_vector(self, length_bytes: int) -> bytes:
         found = self.vector(length_bytes)
         if self:
-            raise Malformed("bytes follow the last field")
+            raise ClientHelloError("bytes follow the last field")
         return found
 
 
@@ -57,21 +57,21 @@ def _message(data: bytes) -> bytes:
     message, at = b"", 0
     for _ in range(_MAX_RECORDS):
         if len(data) < at + 5:
-            raise Incomplete(at + 5)
+            raise IncompleteHelloError(at + 5)
         length = int.from_bytes(data[at + 3 : at + 5])
         if data[at] != _HANDSHAKE or data[at + 1] != 3 or not 0 < length <= _MAX_RECORD:
-            raise Malformed("it is not a handshake record")
+            raise ClientHelloError("it is not a handshake record")
         at += 5 + length
         if at > limits.HELLO_BYTES:
             break
         if len(data) < at:
-            raise Incomplete(at)
+            raise IncompleteHelloError(at)
         message += data[at - length : at]
         if message[0] != _CLIENT_HELLO:
-            raise Malformed("it is not a ClientHello")
+            raise ClientHelloError("it is not a ClientHello")
         if len(message) >= 4 + int.from_bytes(message[1:4].ljust(3)):
             return _Fields(message[1:]).last_vector(3)
-    raise Malformed("it is too long")
+    raise ClientHelloError("it is too long")
 
 
 def server_name(data: bytes) -> str | None:
@@ -90,9 +90,9 @@ def server_name(data: bytes) -> str | None:
         return None
     names = _Fields(_Fields(found[0]).last_vector(2))
     if len(found) > 1 or names.take(1) != b"\0":
-        raise Malformed("it does not name just one host")
+        raise ClientHelloError("it does not name just one host")
     name = names.last_vector(2)
     try:
         return canonical_host(name.decode("latin-1"))
     except ValueError:
-        raise Malformed("its server name is not a host name") from None
+        raise ClientHelloError("its server name is not a host name") from None

@@ -6,19 +6,19 @@ import os
 import tempfile
 from dataclasses import dataclass
 
-from agentguard.errors import Failure
-from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.errors import AgentGuardError
+from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.sandbox.base import Backend, Meter
 from agentguard.sandbox.gvisor import bundle, runsc
 from agentguard.sandbox.gvisor.usage import GvisorMeter
 from agentguard.sandbox.netns import Loopback
-from agentguard.sandbox.spec import Entry, Kind, Plan, Watch, inside_id
+from agentguard.sandbox.spec import Mount, MountKind, SandboxSpec, Watch, inside_id
 from agentguard.sandbox.transport import host_end, jailed_process
-from agentguard.sandbox.transport.host_end import Relay
-from agentguard.sandbox.transport.jailed_process import Program
-from agentguard.sandbox.transport.python_bundle import Runtime
-from agentguard.sandbox.transport.supervisor_client import Supervisor
-from agentguard.util.aio import unless
+from agentguard.sandbox.transport.host_end import HostEnd
+from agentguard.sandbox.transport.jailed_process import JailedProcess
+from agentguard.sandbox.transport.python_bundle import PythonBundle
+from agentguard.sandbox.transport.supervisor_client import SupervisorClient
+from agentguard.util.aio import run_until
 
 START_SECONDS = 60
 
@@ -27,14 +27,14 @@ _STATE, _TO_GUEST, _FROM_GUEST = "/state", "/wire/in", "/wire/out"
 
 
 @dataclass
-class Gvisor:
+class GvisorSandbox:
     channel: Channel
     loopback: Loopback | None
     enforced: list[str]
     gaps: list[str]
     meter: Meter
-    _relay: Relay
-    _program: Program
+    _relay: HostEnd
+    _program: JailedProcess
     calls = None
 
     async def refresh(self, source: str) -> None:
@@ -49,29 +49,31 @@ class GvisorBackend:
     def __init__(self, data_dir: str, jails: Backend) -> None:
         self._data_dir = data_dir
         self._jails = jails
-        self._runtime = Runtime(data_dir, "agentguard.guest.supervisor.gvisor_init")
+        self._runtime = PythonBundle(data_dir, "agentguard.guest.supervisor.gvisor_init")
 
-    async def start(self, plan: Plan) -> Gvisor:
+    async def start(self, plan: SandboxSpec) -> GvisorSandbox:
         found = await asyncio.to_thread(runsc.find, plan.host.path)
         async with contextlib.AsyncExitStack() as undo:
             running, relay = await self._run(plan, found, undo)
             try:
                 async with asyncio.timeout(START_SECONDS):
-                    await unless(_start_guest(relay, plan), running.ended(), ChannelClosed("runsc ended"))
-            except (ChannelClosed, TimeoutError) as error:
+                    await run_until(_start_guest(relay, plan), running.ended(), ChannelClosedError("runsc ended"))
+            except (ChannelClosedError, TimeoutError) as error:
                 await running.hear_out(error)
-                raise Failure(
+                raise AgentGuardError(
                     f"gVisor did not start: {str(error) or 'its guest does not answer'}."
                     f"{jailed_process.last_lines(running.said)}",
                     f"Run `agentguard doctor`. {runsc.INSTALL}",
                 ) from None
             undo.pop_all()
         enforced = ["gvisor", f"gvisor-{found.platform}", *running.jail.enforced]
-        meter = GvisorMeter(running.jail.meter, Supervisor(relay), plan.limits.memory)
+        meter = GvisorMeter(running.jail.meter, SupervisorClient(relay), plan.limits.memory)
         gaps = [found.warning] if found.warning else []
-        return Gvisor(relay.channel, relay if plan.network else None, enforced, gaps, meter, relay, running)
+        return GvisorSandbox(relay.channel, relay if plan.network else None, enforced, gaps, meter, relay, running)
 
-    async def _run(self, plan: Plan, found: runsc.Runsc, undo: contextlib.AsyncExitStack) -> tuple[Program, Relay]:
+    async def _run(
+        self, plan: SandboxSpec, found: runsc.Runsc, undo: contextlib.AsyncExitStack
+    ) -> tuple[JailedProcess, HostEnd]:
         """The wire is runsc's standard input and output: two named pipes, which only its jail still has a name for."""
         own = await asyncio.to_thread(jailed_process.needs, found.path, plan.host)
         inner = await asyncio.to_thread(bundle.entries, plan, await self._runtime.directory())
@@ -80,19 +82,19 @@ class GvisorBackend:
             for pipe in pipes.values():
                 os.mkfifo(pipe, 0o600)
             # For reading and writing, so that opening waits for nobody. The end of runsc is watched for instead.
-            relay = Relay(*(os.open(pipe, os.O_RDWR) for pipe in pipes.values()))
+            relay = HostEnd(*(os.open(pipe, os.O_RDWR) for pipe in pipes.values()))
             undo.callback(relay.close)
             entries = (
-                *(Entry(Kind.MEMORY, path) for path in (_STATE, "/tmp")),
+                *(Mount(MountKind.MEMORY, path) for path in (_STATE, "/tmp")),
                 *own,
-                *(Entry(Kind.SHOW, path, pipe) for path, pipe in pipes.items()),
+                *(Mount(MountKind.SHOW, path, pipe) for path, pipe in pipes.items()),
                 *inner,
             )
             argv = ["/bin/sh", "-c", f'exec "$@" <{_TO_GUEST} >{_FROM_GUEST}', "sh", *found.command(_STATE)]
             outer = plan._replace(entries=entries, network=False, backend="jail", nests=True, watch=Watch.NOTHING)
             pids = plan.limits.pids and _THREADS_FOR_ONE * plan.limits.pids + _OWN_THREADS
             outer = outer._replace(limits=plan.limits._replace(pids=pids, open_files=None))
-            running = await Program.start(self._jails, outer, [*argv, "run", f"--bundle={bundle.PLACE}", "task"])
+            running = await JailedProcess.start(self._jails, outer, [*argv, "run", f"--bundle={bundle.PLACE}", "task"])
         undo.push_async_callback(running.destroy)
         running.at_end(relay.close)
         return running, relay
@@ -101,7 +103,7 @@ class GvisorBackend:
         pass
 
 
-async def _start_guest(relay: Relay, plan: Plan) -> None:
+async def _start_guest(relay: HostEnd, plan: SandboxSpec) -> None:
     await relay.greet()
     relay.supervisor.say({"uid": inside_id(os.getuid()), "gid": inside_id(os.getgid()), "limits": plan.limits})
-    await host_end.expect(relay.supervisor, host_end.Done)
+    await host_end.expect(relay.supervisor, host_end.SupervisorDone)

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentguard import paths
 from agentguard.sandbox.mounts.path_resolver import ancestors
-from agentguard.sandbox.spec import HOSTNAME, Entry, Kind, Plan
+from agentguard.sandbox.spec import HOSTNAME, Mount, MountKind, SandboxSpec
 from agentguard.sandbox.transport import python_bundle
 
 PLACE = "/bundle"
@@ -16,17 +16,17 @@ _ROOT = f"{PLACE}/rootfs"
 _CAPABILITIES = ["CAP_SYS_ADMIN", "CAP_NET_ADMIN", "CAP_NET_BIND_SERVICE", "CAP_SETUID", "CAP_SETGID", "CAP_SETFCAP"]
 
 
-def entries(plan: Plan, runtime_directory: str) -> tuple[Entry, ...]:
+def entries(plan: SandboxSpec, runtime_directory: str) -> tuple[Mount, ...]:
     """The bundle, as a part of the plan of runsc's jail."""
     inner = [entry for entry in plan.entries if not paths.is_within(entry.path, "/sys")]  # gVisor has its own
-    inner.append(Entry(Kind.SHOW, python_bundle.PLACE, runtime_directory))
+    inner.append(Mount(MountKind.SHOW, python_bundle.PLACE, runtime_directory))
     return (
-        Entry(Kind.FILE, f"{PLACE}/config.json", json.dumps(_config(inner, set(plan.host.tools)))),
+        Mount(MountKind.FILE, f"{PLACE}/config.json", json.dumps(_config(inner, set(plan.host.tools)))),
         *(entry._replace(path=_ROOT + entry.path) for entry in inner),
     )
 
 
-def _config(inner: list[Entry], tools: set[str]) -> dict[str, Any]:
+def _config(inner: list[Mount], tools: set[str]) -> dict[str, Any]:
     return {
         "ociVersion": "1.0.2",
         "hostname": HOSTNAME,
@@ -47,12 +47,12 @@ def _config(inner: list[Entry], tools: set[str]) -> dict[str, Any]:
     }
 
 
-def _changing(inner: list[Entry], tools: set[str]) -> list[str]:
+def _changing(inner: list[Mount], tools: set[str]) -> list[str]:
     """gVisor takes its root to be unchanging, and caches it. What does change must be a mount."""
     found: list[str] = []
     for entry in inner:
-        shown = entry.kind == Kind.SHOW and entry.path not in tools and entry.path != python_bundle.PLACE
-        changes = entry.kind in (Kind.VOLUME, Kind.MEMORY) or (shown and os.path.isdir(entry.source))
+        shown = entry.kind == MountKind.SHOW and entry.path not in tools and entry.path != python_bundle.PLACE
+        changes = entry.kind in (MountKind.VOLUME, MountKind.MEMORY) or (shown and os.path.isdir(entry.source))
         if changes and not set(found).intersection(ancestors(entry.path)):
             found.append(entry.path)
     return found

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.sandbox.transport import jailed_process
 
 INSTALL = "Install a current runsc on PATH: https://gvisor.dev/docs/user_guide/install/"
@@ -41,7 +41,7 @@ class Runsc(NamedTuple):
 def find(path: Iterable[str]) -> Runsc:
     """Blocks."""
     if not (found := jailed_process.find("runsc", path)):
-        raise Failure("the gvisor back end needs runsc, which is not installed.", INSTALL)
+        raise AgentGuardError("the gvisor back end needs runsc, which is not installed.", INSTALL)
     return _examine(found, os.stat(found).st_ctime_ns)
 
 
@@ -51,10 +51,10 @@ def _examine(path: str, _changed: int) -> Runsc:
         try:
             done = subprocess.run([path, word], env={}, stdin=subprocess.DEVNULL, capture_output=True, timeout=30)
         except (OSError, subprocess.TimeoutExpired) as error:
-            raise Failure(f"cannot run {path}: {error}.", INSTALL) from None
+            raise AgentGuardError(f"cannot run {path}: {error}.", INSTALL) from None
         return (done.stdout + done.stderr).decode(errors="replace")
 
     version, flags = re.search(r"version (\S+)", ask("--version")), ask("flags")
     if not version or (_NEEDED - set(re.findall(r"^\s+--?([\w-]+)", flags, re.MULTILINE))):
-        raise Failure(f"{path} is not a runsc from December 2022 or later.", INSTALL)
+        raise AgentGuardError(f"{path} is not a runsc from December 2022 or later.", INSTALL)
     return Runsc(path, version[1], "systrap" if "systrap" in flags else "ptrace")

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import msgspec
 
-from agentguard.protocol.channel import ChannelClosed
+from agentguard.protocol.channel import ChannelClosedError
 from agentguard.sandbox.base import Meter, Usage
 from agentguard.sandbox.transport import host_end
-from agentguard.sandbox.transport.supervisor_client import Supervisor
+from agentguard.sandbox.transport.supervisor_client import SupervisorClient
 
 _ASKED_KILLS = 10  # in a row. If it is still over its limit then, gVisor itself goes.
 _KILL_SECONDS = 2
@@ -21,7 +21,7 @@ class Killed(host_end.Message):
 
 
 class GvisorMeter:
-    def __init__(self, outside: Meter, supervisor: Supervisor, memory: int | None) -> None:
+    def __init__(self, outside: Meter, supervisor: SupervisorClient, memory: int | None) -> None:
         self.hard = outside.hard | {"pids", "open_files"}
         self._outside, self._supervisor, self._memory = outside, supervisor, memory
         self._asked = 0
@@ -39,7 +39,7 @@ class GvisorMeter:
     async def end_largest(self) -> str | None:
         self._asked += 1
         if self._asked <= _ASKED_KILLS:
-            with contextlib.suppress(ChannelClosed, TimeoutError):
+            with contextlib.suppress(ChannelClosedError, TimeoutError):
                 async with asyncio.timeout(_KILL_SECONDS):
                     return (await self._supervisor.ask(Killed, op="end_largest")).name
         return await self._outside.end_largest() and "gVisor"

@@ -6,9 +6,9 @@ import socket
 import subprocess
 
 from agentguard import paths
-from agentguard.errors import Failure
-from agentguard.sandbox.jail.handle import Died, Fork, Jail, answer, build
-from agentguard.sandbox.spec import Plan
+from agentguard.errors import AgentGuardError
+from agentguard.sandbox.jail.handle import Jail, JailStartError, LauncherChild, answer, build
+from agentguard.sandbox.spec import SandboxSpec
 from agentguard.util import coredumps
 
 _SPARE_AFTER_SECONDS = 0.05
@@ -30,7 +30,7 @@ class _Launcher:
         coredumps.restore_in(self._process.pid)
         self._ready = False
 
-    async def fork(self) -> Fork:
+    async def fork(self) -> LauncherChild:
         if not self._ready:
             await answer(self._control)
             self._ready = True
@@ -43,10 +43,10 @@ class _Launcher:
             setup.close()
             stream.close()
             if isinstance(error, ConnectionError):
-                raise Died from None
+                raise JailStartError from None
             raise
         setup.setblocking(False)
-        return Fork(pidfd, setup, stream, self._control)
+        return LauncherChild(pidfd, setup, stream, self._control)
 
     @property
     def working(self) -> bool:
@@ -61,17 +61,17 @@ class JailBackend:
     def __init__(self) -> None:
         self._launcher: _Launcher | None = _Launcher()
         self._lock = asyncio.Lock()
-        self._spare: asyncio.Task[Fork] | None = None
+        self._spare: asyncio.Task[LauncherChild] | None = None
         self._wanted = asyncio.Event()
 
-    async def start(self, plan: Plan) -> Jail:
+    async def start(self, plan: SandboxSpec) -> Jail:
         # The spare may have been killed while it waited, and the launcher too: one try for each.
         for _ in range(2):
-            with contextlib.suppress(Died):
+            with contextlib.suppress(JailStartError):
                 return await self._start_once(plan)
         return await self._start_once(plan)
 
-    async def _start_once(self, plan: Plan) -> Jail:
+    async def _start_once(self, plan: SandboxSpec) -> Jail:
         spare, self._spare = self._spare, None
         self._wanted.set()
         spare = spare or asyncio.create_task(self._fork())
@@ -86,20 +86,20 @@ class JailBackend:
             self._spare = asyncio.create_task(self._fork_later(self._wanted))
         return jail
 
-    async def _fork_later(self, wanted: asyncio.Event) -> Fork:
+    async def _fork_later(self, wanted: asyncio.Event) -> LauncherChild:
         """Not while the task that has just started needs the processors, unless another is waiting."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(wanted.wait(), _SPARE_AFTER_SECONDS)
         return await self._fork()
 
-    async def _fork(self) -> Fork:
+    async def _fork(self) -> LauncherChild:
         async with self._lock:
             self._launcher = self._launcher or _Launcher()
             try:
                 return await self._launcher.fork()
-            except Failure as failure:
+            except AgentGuardError as failure:
                 # Start a new one next time: the user may have mended the machine by then.
-                if isinstance(failure, Died) or not self._launcher.working:
+                if isinstance(failure, JailStartError) or not self._launcher.working:
                     await self._launcher.close()
                     self._launcher = None
                 raise
@@ -107,7 +107,7 @@ class JailBackend:
     async def close(self) -> None:
         self._wanted.set()
         if self._spare:
-            with contextlib.suppress(Failure):
+            with contextlib.suppress(AgentGuardError):
                 await (await self._spare).destroy()
         if self._launcher:
             await self._launcher.close()

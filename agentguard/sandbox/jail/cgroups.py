@@ -6,7 +6,7 @@ import os
 import re
 
 from agentguard.sandbox.jail.child.rlimits import SPARE_PROCESSES
-from agentguard.sandbox.spec import Limits
+from agentguard.sandbox.spec import ResourceLimits
 
 _ROOT = "/sys/fs/cgroup"
 _UNIT = re.compile(r"0::(/.*/agentguard[^/]*\.(?:service|scope))(?:/daemon)?")
@@ -51,7 +51,7 @@ class Cgroup:
         self._controllers = controllers
         self.holds = frozenset(_CONTROLLERS[name] for name in controllers)
 
-    def confine(self, pidfd: int, limits: Limits) -> None:
+    def confine(self, pidfd: int, limits: ResourceLimits) -> None:
         os.mkdir(self._directory)
         settings: dict[str, object] = {}
         if limits.memory:

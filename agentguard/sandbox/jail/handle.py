@@ -8,7 +8,7 @@ import socket
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import channel, frames
 from agentguard.protocol.channel import Channel
 from agentguard.sandbox import syscalls
@@ -16,13 +16,13 @@ from agentguard.sandbox.base import GUEST_FRAME_LIMIT
 from agentguard.sandbox.jail import cgroups
 from agentguard.sandbox.jail.child.namespaces import SOCKETS_AT_ONCE
 from agentguard.sandbox.jail.network import JailNetwork
-from agentguard.sandbox.jail.seccomp_notify import JailCalls
+from agentguard.sandbox.jail.seccomp_notify import SeccompNotifier
 from agentguard.sandbox.jail.usage import JailMeter
 from agentguard.sandbox.netns import Loopback, ready
-from agentguard.sandbox.spec import Plan
+from agentguard.sandbox.spec import SandboxSpec
 
 
-class Died(Failure):
+class JailStartError(AgentGuardError):
     def __init__(self) -> None:
         super().__init__(
             "the jail ended while it was being built.", "The reason is in daemon.log, in agentguard's data directory."
@@ -35,19 +35,19 @@ async def answer(peer: socket.socket) -> tuple[dict[str, Any], list[int]]:
     try:
         data, fds, _, _ = socket.recv_fds(peer, frames.CHUNK, 6 + SOCKETS_AT_ONCE)
     except ConnectionError:
-        raise Died from None
+        raise JailStartError from None
     if not data:
-        raise Died
+        raise JailStartError
     for fd in fds:
         os.set_inheritable(fd, False)
     fields = channel.parse(data[frames.HEADER.size :])
     if fields["event"] == "error":
-        raise Failure(fields["message"], fields["fix"])
+        raise AgentGuardError(fields["message"], fields["fix"])
     return fields, fds
 
 
 @dataclass
-class Fork:
+class LauncherChild:
     """A jail that has its namespaces and waits for its plan."""
 
     pidfd: int
@@ -74,8 +74,8 @@ class Jail:
     enforced: list[str]
     gaps: list[str]
     meter: JailMeter
-    calls: JailCalls | None
-    _fork: Fork
+    calls: SeccompNotifier | None
+    _fork: LauncherChild
     _destroyed: asyncio.Task[None] | None = None
 
     async def refresh(self, source: str) -> None:
@@ -88,7 +88,7 @@ class Jail:
         await asyncio.shield(self._destroyed)
 
 
-def _cgroup_for(fork: Fork, plan: Plan) -> cgroups.Cgroup | None:
+def _cgroup_for(fork: LauncherChild, plan: SandboxSpec) -> cgroups.Cgroup | None:
     if not (delegated := cgroups.delegated()):
         return None
     cgroup = cgroups.Cgroup(*delegated)
@@ -96,16 +96,16 @@ def _cgroup_for(fork: Fork, plan: Plan) -> cgroups.Cgroup | None:
     try:
         cgroup.confine(fork.pidfd, plan.limits)
     except ProcessLookupError:
-        raise Died from None
+        raise JailStartError from None
     except OSError as error:
-        raise Failure(
+        raise AgentGuardError(
             f"cannot put the jail into a cgroup: {error.filename or 'a write'}: {error.strerror}.",
             "Check its limits, or start the daemon again: agentguard daemon stop",
         ) from None
     return cgroup
 
 
-async def build(fork: Fork, plan: Plan) -> Jail:
+async def build(fork: LauncherChild, plan: SandboxSpec) -> Jail:
     keep = fork.held.enter_context
     try:
         cgroup = _cgroup_for(fork, plan)
@@ -122,7 +122,7 @@ async def build(fork: Fork, plan: Plan) -> Jail:
         meter = keep(contextlib.closing(JailMeter(root, plan, cgroup)))
         network = keep(contextlib.closing(JailNetwork(given["network"], fork.launcher))) if plan.network else None
         names = {int(number): name for number, name in report["calls"].items()}
-        calls = keep(contextlib.closing(JailCalls(given["calls"][0], root, names))) if "calls" in given else None
+        calls = keep(contextlib.closing(SeccompNotifier(given["calls"][0], root, names))) if "calls" in given else None
         streams = await asyncio.open_unix_connection(sock=fork.stream.dup(), limit=4 * frames.CHUNK)
     except BaseException:
         await fork.destroy()

@@ -21,8 +21,8 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from agentguard.guest import rlimits
 from agentguard.sandbox import syscalls
-from agentguard.sandbox.base import Overseer, Program
-from agentguard.util.aio import unless
+from agentguard.sandbox.base import ExecEvent, ExecPolicy
+from agentguard.util.aio import run_until
 
 MAX_ARGUMENTS = 1024
 MAX_ARGUMENT_BYTES = 32 * 1024
@@ -76,12 +76,12 @@ class _Memory:
         return found, not array
 
 
-class JailCalls:
+class SeccompNotifier:
     """A signal can interrupt a call until it has been received, and shells do not try an exec again. So threads
     wait in the kernel to receive each at once, which the event loop could not promise."""
 
     def __init__(self, listener: int, root: int, names: Mapping[int, str]) -> None:
-        self.overseer: Overseer | None = None
+        self.overseer: ExecPolicy | None = None
         self._listener, self._names = listener, names
         self._loop = asyncio.get_running_loop()
         self._waiting: set[asyncio.Task[None]] = set()
@@ -166,11 +166,11 @@ class JailCalls:
             memory = _Memory(pid)
             if _is_absent(root, path := memory.text(path_address, _PATH_MAX)):
                 return errno.ENOENT
-            program = Program(os.fsdecode(path), *memory.texts(argv_address))
+            program = ExecEvent(os.fsdecode(path), *memory.texts(argv_address))
         except OSError as error:
             if error.errno == errno.EFAULT:
                 return errno.EFAULT
-            program = Program("", [], whole=False)
+            program = ExecEvent("", [], whole=False)
         # If it has died, the process id may be a stranger's by now.
         if not overseer or not _is_waiting(listener, identifier):
             return errno.EPERM
@@ -180,19 +180,19 @@ class JailCalls:
         self._tell(self._decide, overseer, identifier, program)
         return None
 
-    def _decide(self, overseer: Overseer, identifier: int, program: Program) -> None:
+    def _decide(self, overseer: ExecPolicy, identifier: int, program: ExecEvent) -> None:
         if not self._closed:
             self._waiting.add(job := asyncio.create_task(self._answer_later(overseer, identifier, program)))
             job.add_done_callback(self._waiting.discard)
 
-    async def _answer_later(self, overseer: Overseer, identifier: int, program: Program) -> None:
+    async def _answer_later(self, overseer: ExecPolicy, identifier: int, program: ExecEvent) -> None:
         allowed = False
         try:
             if isinstance(verdict := overseer.may_start(program), bool):
                 allowed = verdict
             else:
                 with contextlib.suppress(ProcessLookupError):
-                    allowed = await unless(_awaited(verdict), self._left(identifier), ProcessLookupError())
+                    allowed = await run_until(_awaited(verdict), self._left(identifier), ProcessLookupError())
         finally:
             if not self._closed:
                 _answer(self._listener, identifier, 0 if allowed else errno.EPERM)

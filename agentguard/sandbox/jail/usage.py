@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 from agentguard.sandbox import syscalls
 from agentguard.sandbox.base import Usage
 from agentguard.sandbox.jail.cgroups import Cgroup
-from agentguard.sandbox.spec import Kind, Plan
+from agentguard.sandbox.spec import MountKind, SandboxSpec
 
 _T = TypeVar("_T")
 _PAGE, _TICKS = os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_CLK_TCK")
@@ -103,7 +103,7 @@ def _unlinked(proc: int, disk: int) -> int | None:
 
 
 class JailMeter:
-    def __init__(self, root: int, plan: Plan, cgroup: Cgroup | None) -> None:
+    def __init__(self, root: int, plan: SandboxSpec, cgroup: Cgroup | None) -> None:
         self._root: int | None = root
         self._plan = plan
         self._cgroup = cgroup
@@ -135,7 +135,7 @@ class JailMeter:
     def _in_memory_files(self) -> int:
         used = 0
         for entry in self._plan.entries:
-            if entry.kind == Kind.MEMORY and self._root is not None:
+            if entry.kind == MountKind.MEMORY and self._root is not None:
                 with contextlib.suppress(OSError):
                     folder = syscalls.openat2_in_root(self._root, entry.path, os.O_PATH)
                     status = os.statvfs(folder)

@@ -9,21 +9,21 @@ import time
 from collections.abc import Callable
 
 from agentguard import paths
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.guest.supervisor.microvm_init import IMAGE, SHELF
-from agentguard.protocol.channel import ChannelClosed
+from agentguard.protocol.channel import ChannelClosedError
 from agentguard.sandbox.base import Backend, Meter
 from agentguard.sandbox.jail.child import seccomp
 from agentguard.sandbox.microvm import file_sync, image, initramfs, vm, vmm
 from agentguard.sandbox.microvm.image import Image
 from agentguard.sandbox.microvm.pool import Pool
-from agentguard.sandbox.microvm.vm import Machine
+from agentguard.sandbox.microvm.vm import VirtualMachine
 from agentguard.sandbox.microvm.vmm import Spec
 from agentguard.sandbox.netns import Loopback
-from agentguard.sandbox.spec import Entry, Kind, Limits, Plan, inside_id
+from agentguard.sandbox.spec import Mount, MountKind, ResourceLimits, SandboxSpec, inside_id
 from agentguard.sandbox.transport import host_end, jailed_process
-from agentguard.sandbox.transport.python_bundle import Runtime
-from agentguard.sandbox.transport.supervisor_client import Supervisor
+from agentguard.sandbox.transport.python_bundle import PythonBundle
+from agentguard.sandbox.transport.supervisor_client import SupervisorClient
 
 HALT_SECONDS = 30
 
@@ -31,17 +31,17 @@ _MIB = 1024 * 1024
 _OWN_MEMORY = 160 * _MIB  # the guest's kernel and supervisor, besides a sixty-fourth to keep track of the rest
 _MAX_CPUS = 32
 _LEAST_DISK, _MOST_DISK = 64 * _MIB, 8 << 40
-_UNLIMITED = Limits(memory=1024 * _MIB, disk=1024 * _MIB)  # for a plan without limits, which only probes
+_UNLIMITED = ResourceLimits(memory=1024 * _MIB, disk=1024 * _MIB)  # for a plan without limits, which only probes
 _MUCH_BYTES = 256 * _MIB
 _EMULATED = "This VM is emulated in software, which is no security boundary: only the jail around QEMU is one."
 
-_filters = functools.cache(lambda: seccomp.Filters().unwatched)
+_filters = functools.cache(lambda: seccomp.SeccompFilters().unwatched)
 
 
 class _Meter:
     """The guest's own figures. Whatever they are, it has no more than its VM was given."""
 
-    def __init__(self, booted: Machine, supervisor: Supervisor) -> None:
+    def __init__(self, booted: VirtualMachine, supervisor: SupervisorClient) -> None:
         self.hard = frozenset({"memory", "pids", "open_files", "disk", *booted.program.jail.meter.hard})
         self.usage = supervisor.usage
 
@@ -52,12 +52,14 @@ class _Meter:
         return None
 
 
-class Microvm:
+class MicrovmSandbox:
     calls = None
 
-    def __init__(self, booted: Machine, plan: Plan, copied: dict[str, str], on_end: Callable[[], None]) -> None:
+    def __init__(
+        self, booted: VirtualMachine, plan: SandboxSpec, copied: dict[str, str], on_end: Callable[[], None]
+    ) -> None:
         kind = booted.spec.vmm
-        self._supervisor = Supervisor(booted.relay)
+        self._supervisor = SupervisorClient(booted.relay)
         self.channel = booted.relay.channel
         self.loopback: Loopback | None = booted.relay if plan.network else None
         self.enforced = ["emulation" if kind.emulated else "kvm", kind.name, *booted.program.jail.enforced]
@@ -67,7 +69,7 @@ class Microvm:
         self._started = False
         self._destroyed: asyncio.Task[None] | None = None
 
-    async def start(self, entries: list[Entry], *, whole_image: bool) -> None:
+    async def start(self, entries: list[Mount], *, whole_image: bool) -> None:
         supervisor, for_command = self._machine.relay.supervisor, self._plan.network
         ids = {"uid": inside_id(os.getuid()), "gid": inside_id(os.getgid())}
         supervisor.say({**ids, "time": time.time(), "seed": os.urandom(32).hex()})
@@ -76,7 +78,7 @@ class Microvm:
         request = {"entries": entries, "whole_image": whole_image, "reserve": for_command, "limits": self._plan.limits}
         supervisor.say({"op": "start", **request, "filters": [one.hex() for one in await asyncio.to_thread(_filters)]})
         async with asyncio.timeout(file_sync.STEP_SECONDS):
-            await host_end.expect(supervisor, host_end.Done)
+            await host_end.expect(supervisor, host_end.SupervisorDone)
         self._started = True
 
     async def refresh(self, source: str) -> None:
@@ -90,8 +92,8 @@ class Microvm:
     async def _destroy(self) -> None:
         """The guest has a moment to write out what it holds."""
         if self._started:
-            with contextlib.suppress(ChannelClosed, TimeoutError):
-                await asyncio.wait_for(self._supervisor.ask(host_end.Done, op="halt"), HALT_SECONDS)
+            with contextlib.suppress(ChannelClosedError, TimeoutError):
+                await asyncio.wait_for(self._supervisor.ask(host_end.SupervisorDone, op="halt"), HALT_SECONDS)
         await self._machine.destroy()
         self._on_end()
 
@@ -100,29 +102,29 @@ class MicrovmBackend:
     def __init__(self, data_dir: str, jails: Backend) -> None:
         self._data_dir = data_dir
         self._jails = jails
-        self._runtime = Runtime(data_dir, initramfs.SUPERVISOR)
+        self._runtime = PythonBundle(data_dir, initramfs.SUPERVISOR)
         self._pool = Pool(data_dir, jails)
         self._in_use: set[str] = set()
 
-    async def start(self, plan: Plan) -> Microvm:
+    async def start(self, plan: SandboxSpec) -> MicrovmSandbox:
         kind = vmm.choose(plan.host)
         found, spec = await asyncio.to_thread(self._specify, plan, kind, await self._runtime.directory())
         entries, copied = await asyncio.to_thread(_placed, plan, found)
         folder = os.path.join(plan.storage, "machine")
         if folder in self._in_use:
-            raise Failure("another microVM is using the task's disk.", "Try again when the task has ended.")
+            raise AgentGuardError("another microVM is using the task's disk.", "Try again when the task has ended.")
         async with contextlib.AsyncExitStack() as undo:
             self._in_use.add(folder)
             undo.callback(release := functools.partial(self._in_use.discard, folder))
             is_new = plan.network and not vm.has_disk(folder)
             spare = await self._pool.take(spec, folder) if is_new else None
             booted = spare or await vm.boot(spec, folder, plan.host, self._jails)
-            sandbox = Microvm(booted, plan, copied, release)
+            sandbox = MicrovmSandbox(booted, plan, copied, release)
             undo.push_async_callback(sandbox.destroy)
             try:
                 await sandbox.start(entries, whole_image=bool(found.recipe.source))
-            except (ChannelClosed, TimeoutError) as error:
-                raise Failure(
+            except (ChannelClosedError, TimeoutError) as error:
+                raise AgentGuardError(
                     f"the microVM did not take its files: {str(error) or 'it does not answer'}."
                     f"{jailed_process.last_lines(booted.program.said)}",
                     "Its disk and memory must hold the history and all that is shown or carried: see [limits].",
@@ -134,7 +136,7 @@ class MicrovmBackend:
             self._pool.fill(spec, plan.host)
         return sandbox
 
-    def _specify(self, plan: Plan, kind: vmm.Vmm, runtime: str) -> tuple[Image, Spec]:
+    def _specify(self, plan: SandboxSpec, kind: vmm.Vmm, runtime: str) -> tuple[Image, Spec]:
         name = plan.host.microvm.image
         found, folder = image.load(self._data_dir, name), image.directory(self._data_dir, name)
         found.refuse_if_it_has(plan.host.withheld)
@@ -150,17 +152,17 @@ class MicrovmBackend:
         await self._pool.close()
 
 
-def _placed(plan: Plan, found: Image) -> tuple[list[Entry], dict[str, str]]:
+def _placed(plan: SandboxSpec, found: Image) -> tuple[list[Mount], dict[str, str]]:
     """The entries with their sources as the guest has them, and the host paths to copy, by the names of the copies."""
     entries, copied, tools = [], {}, set(plan.host.tools)
     left_out = [os.path.realpath(path) for path in found.recipe.without]
     for entry in plan.entries:
-        is_cover = entry.kind == Kind.SHOW and entry.source != entry.path
+        is_cover = entry.kind == MountKind.SHOW and entry.source != entry.path
         if paths.is_within(entry.path, "/sys"):
             entries.append(entry)  # the guest's own
         elif entry.path in tools and not is_cover and found.recipe.source:
             continue  # the image has a system of its own
-        elif entry.kind != Kind.SHOW:
+        elif entry.kind != MountKind.SHOW:
             entries.append(entry)
         elif not is_cover and found.has(entry.path):
             entries.append(entry._replace(source=IMAGE + entry.path))

@@ -11,19 +11,19 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from agentguard import paths
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 from agentguard.sandbox.microvm import image, kernel, squashfs, walk
 from agentguard.sandbox.microvm.image import Image, Recipe
-from agentguard.sandbox.mounts.builder import OWN, Wanted, compose
+from agentguard.sandbox.mounts.builder import OWN, MountRequest, build_mounts
 from agentguard.sandbox.mounts.path_resolver import LISTS
-from agentguard.sandbox.spec import Kind
+from agentguard.sandbox.spec import MountKind
 from agentguard.sandbox.transport import jailed_process
 
 _PROGRESS_SECONDS = 0.5
 
 
-class Order(msgspec.Struct, kw_only=True):
+class BuildRequest(msgspec.Struct, kw_only=True):
     recipe: Recipe
     folder: str
     env: dict[str, str]  # only the variables by which tools are found
@@ -34,23 +34,27 @@ class Order(msgspec.Struct, kw_only=True):
 def main() -> int:
     """Takes an Order on standard input, a socket. Says how it goes, and ends with a result or an error."""
     with contextlib.suppress(ConnectionError, EOFError):  # the daemon no longer wants it
-        link = frames.Link(0)
-        order = msgspec.convert(link.receive_message(), Order)
+        link = frames.BlockingChannel(0)
+        order = msgspec.convert(link.receive_message(), BuildRequest)
         try:
             link.say(event="result", value=_Build(order, link).run())
-        except Failure as failure:
+        except AgentGuardError as failure:
             link.say(**failure.to_message())
         except OSError as error:
-            link.say(**Failure(f"cannot build the image: {error}.", "Check that the disk has room.").to_message())
+            link.say(
+                **AgentGuardError(f"cannot build the image: {error}.", "Check that the disk has room.").to_message()
+            )
     return 0
 
 
 class _Build:
-    def __init__(self, order: Order, link: frames.Link) -> None:
+    def __init__(self, order: BuildRequest, link: frames.BlockingChannel) -> None:
         self._order, self._link = order, link
         self._told = 0.0
         self._made: list[str] = []
-        self._plan = compose(Wanted(order.env, order.checkout or f"{OWN}/worktree", "", backend="microvm")).plan
+        self._plan = build_mounts(
+            MountRequest(order.env, order.checkout or f"{OWN}/worktree", "", backend="microvm")
+        ).plan
 
     def _tell(self, step: str, done: int = 0, total: int = 0) -> None:
         if done in (0, total) or time.monotonic() > self._told + _PROGRESS_SECONDS:
@@ -61,11 +65,11 @@ class _Build:
         """Returns which parts were made, and not found in the cache."""
         recipe, folder = self._order.recipe, self._order.folder
         if not (mksquashfs := jailed_process.find("mksquashfs", self._plan.host.path)):
-            raise Failure(
+            raise AgentGuardError(
                 "an image is made with mksquashfs, which is not installed.", "sudo apt install squashfs-tools"
             )
         if recipe.source and not os.path.exists(recipe.source):
-            raise Failure(f"there is no {recipe.source}.", "Name a root directory, or a tarball of one.")
+            raise AgentGuardError(f"there is no {recipe.source}.", "Name a root directory, or a tarball of one.")
         found = kernel.find(recipe.kernel)
         os.makedirs(folder, exist_ok=True)
         fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
@@ -130,9 +134,9 @@ class _Build:
     def _tools(self, lacks: set[str]) -> list[str]:
         """What a jail would be shown of the system and the user's tools, whichever repository it was in."""
         env = {**self._order.env, "PATH": ":".join(self._plan.host.path)}
-        plan = compose(Wanted(env, f"{OWN}/worktree", "", backend="microvm")).plan
+        plan = build_mounts(MountRequest(env, f"{OWN}/worktree", "", backend="microvm")).plan
         tools = set(plan.host.tools)
-        shown = (entry.path for entry in plan.entries if entry.kind == Kind.SHOW and entry.path in tools)
+        shown = (entry.path for entry in plan.entries if entry.kind == MountKind.SHOW and entry.path in tools)
         return [path for path in shown if not any(paths.is_within(path, other) for other in ("/sys", *lacks))]
 
     def _kernel(self, found: kernel.Kernel) -> str:

@@ -12,7 +12,7 @@ from typing import Annotated
 import msgspec
 
 from agentguard.protocol import frames
-from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.sandbox.microvm import walk
 from agentguard.sandbox.transport import host_end
 
@@ -21,7 +21,7 @@ _OFFERED_AT_ONCE = 2000
 _READ_AT_ONCE = 1024 * 1024
 
 
-class Wanted(host_end.Message):
+class FilesWanted(host_end.Message, tag="wanted"):
     items: Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(max_length=_OFFERED_AT_ONCE)]
 
 
@@ -32,9 +32,9 @@ async def send(supervisor: Channel, sources: Mapping[str, str], *, only_these: b
     while offered := await asyncio.to_thread(lambda: list(itertools.islice(items, _OFFERED_AT_ONCE))):
         supervisor.say({"op": "offer", "items": [item[:-1] for item in offered]})
         async with asyncio.timeout(STEP_SECONDS):
-            wanted = (await host_end.expect(supervisor, Wanted)).items
+            wanted = (await host_end.expect(supervisor, FilesWanted)).items
         if wanted != sorted(set(wanted)) or any(n >= len(offered) or not stat.S_ISREG(offered[n].mode) for n in wanted):
-            raise ChannelClosed("the guest asked for what it was not offered")
+            raise ChannelClosedError("the guest asked for what it was not offered")
         batches = _batches([offered[number] for number in wanted])
         while pieces := await asyncio.to_thread(_next, batches):
             for piece in pieces:
@@ -44,7 +44,7 @@ async def send(supervisor: Channel, sources: Mapping[str, str], *, only_these: b
                 await supervisor.drain()
     supervisor.say({"op": "sweep", "within": None if only_these else list(sources)})
     async with asyncio.timeout(STEP_SECONDS):
-        await host_end.expect(supervisor, host_end.Done)
+        await host_end.expect(supervisor, host_end.SupervisorDone)
     return sent
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import h11
 
 from agentguard.guest.supervisor.microvm_init import VSOCK_PORT
-from agentguard.protocol.channel import ChannelClosed
+from agentguard.protocol.channel import ChannelClosedError
 from agentguard.sandbox.microvm import vmm
 from agentguard.sandbox.microvm.vmm import Spec
 
@@ -56,7 +56,7 @@ async def connect(spec: Spec, folder: str) -> socket.socket:
             try:
                 await _put(api, path, body)
             except (h11.ProtocolError, OSError) as error:
-                raise ChannelClosed(f"Firecracker did not answer {path}: {error}") from None
+                raise ChannelClosedError(f"Firecracker did not answer {path}: {error}") from None
     while True:
         with contextlib.ExitStack() as closing:
             connection = closing.enter_context(await vmm.connect(folder, _VSOCK))
@@ -80,7 +80,7 @@ async def _put(api: socket.socket, path: str, body: dict[str, Any]) -> None:
         elif isinstance(event, h11.Data):
             said += event.data
     if status != 204:
-        raise ChannelClosed(f"Firecracker refused {path}: {said[:500].decode(errors='replace')}")
+        raise ChannelClosedError(f"Firecracker refused {path}: {said[:500].decode(errors='replace')}")
 
 
 async def _reaches_guest(connection: socket.socket) -> bool:

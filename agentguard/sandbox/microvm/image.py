@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import msgspec
 
 from agentguard import paths
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.sandbox.mounts.path_resolver import ancestors
 from agentguard.util import atomic
 
@@ -67,7 +67,7 @@ class Image(msgspec.Struct, frozen=True, kw_only=True):
         packed = msgspec.structs.replace(self, holds=taken)
         around = {folder for path in self.holds for folder in ancestors(path)}
         if found := [path for path in withheld if packed.has(path) or path in around]:
-            raise Failure(
+            raise AgentGuardError(
                 f"the image {self.recipe.name} holds {found[0]}, which this task must not see.",
                 self.recipe.command(*found),
             )
@@ -105,7 +105,9 @@ def read(folder: str) -> Image | None:
         with open(os.path.join(folder, MANIFEST), "rb") as file:
             fields = json.load(file)
         if msgspec.convert(fields, _Versioned).version > FORMAT:
-            raise Failure(f"{folder} was made by a later release of agentguard.", "Upgrade, or use another image.")
+            raise AgentGuardError(
+                f"{folder} was made by a later release of agentguard.", "Upgrade, or use another image."
+            )
         return msgspec.convert(fields, Image)
     except (FileNotFoundError, ValueError, msgspec.ValidationError):
         return None
@@ -118,7 +120,7 @@ def write(folder: str, image: Image) -> None:
 def load(data_dir: str, name: str) -> Image:
     folder = directory(data_dir, name)
     if not (image := read(folder)):
-        raise Failure(f"there is no microVM image named {name}.", Recipe(name=name).command())
+        raise AgentGuardError(f"there is no microVM image named {name}.", Recipe(name=name).command())
     if not all(os.path.exists(os.path.join(folder, part)) for part in (image.kernel, image.root)):
-        raise Failure(f"files of the image {name} are missing.", image.recipe.command())
+        raise AgentGuardError(f"files of the image {name} are missing.", image.recipe.command())
     return image

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.sandbox.transport import jailed_process
 
 _NEEDED = ("virtio_mmio", "virtio_blk", "virtio_console", "vmw_vsock_virtio_transport", "squashfs", "ext4")
@@ -45,14 +45,14 @@ def _read(path: str) -> bytes:
 def find(named: str | None) -> Kernel:
     """`named` is a kernel's file, or a directory laid out as a package of one. Else this machine's is taken."""
     if named and not os.path.exists(named):
-        raise Failure(f"there is no {named}.", _GET_ONE)
+        raise AgentGuardError(f"there is no {named}.", _GET_ONE)
     top = glob.escape(named or "")
     found = [named] if named and os.path.isfile(named) else []
     for pattern in () if found else ("/boot/vmlinu[xz]-*", "/lib/modules/*/vmlinuz", "/usr/lib/modules/*/vmlinuz"):
         found += glob.glob(top + pattern)
     if not (readable := [path for path in found if os.access(path, os.R_OK)]):
         why = f"only root may read {found[0]}" if found else f"there is none in {named or '/boot'}"
-        raise Failure(f"an image needs a kernel, and {why}.", _GET_ONE)
+        raise AgentGuardError(f"an image needs a kernel, and {why}.", _GET_ONE)
     path = max(readable, key=lambda path: (os.uname().release in path, os.path.getmtime(path)))
     release = _release(path)
     folder = os.path.dirname(path)
@@ -68,7 +68,7 @@ def _release(path: str) -> str:
     else:
         match = re.search(rb"Linux version ([0-9][!-~]+) ", image) if image.startswith(b"\x7fELF") else None
     if not match:
-        raise Failure(f"{path} is not a Linux kernel for x86-64.", _GET_ONE)
+        raise AgentGuardError(f"{path} is not a Linux kernel for x86-64.", _GET_ONE)
     return match[1].decode()
 
 
@@ -83,10 +83,10 @@ def _unpacked(data: bytes, about: str, path: Iterable[str]) -> bytes:
         data = b""
     if name := _UNPACKERS.get(data[:4]):
         if not (unpacker := jailed_process.find(name, path)):
-            raise Failure(f"{about} is packed with {name}, which is not installed.", f"sudo apt install {name}")
+            raise AgentGuardError(f"{about} is packed with {name}, which is not installed.", f"sudo apt install {name}")
         data = subprocess.run([unpacker, "-dc"], input=data, env={}, capture_output=True).stdout
     if not data.startswith(b"\x7fELF"):
-        raise Failure(f"cannot unpack {about}.", _GET_ONE)
+        raise AgentGuardError(f"cannot unpack {about}.", _GET_ONE)
     return data
 
 
@@ -116,7 +116,7 @@ def _modules(kernel: Kernel, path: Iterable[str]) -> dict[str, bytes]:
         if name in ordered or name in built_in:
             return
         if name not in there:
-            raise Failure(f"the kernel {kernel.release} lacks the module {name}.", _GET_ONE)
+            raise AgentGuardError(f"the kernel {kernel.release} lacks the module {name}.", _GET_ONE)
         content = _unpacked(_read(there[name]), there[name], path)
         needs = re.search(rb"\0depends=([\w,-]*)\0", content)
         for other in filter(None, needs[1].decode().split(",") if needs else ()):

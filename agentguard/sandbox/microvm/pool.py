@@ -7,12 +7,12 @@ import os
 import shutil
 from dataclasses import dataclass
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.sandbox.base import Backend
 from agentguard.sandbox.microvm import vm
-from agentguard.sandbox.microvm.vm import Machine
+from agentguard.sandbox.microvm.vm import VirtualMachine
 from agentguard.sandbox.microvm.vmm import Spec
-from agentguard.sandbox.spec import Host
+from agentguard.sandbox.spec import HostPaths
 
 _log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 class _Spare:
     spec: Spec
     folder: str
-    booting: "asyncio.Task[Machine]"
+    booting: "asyncio.Task[VirtualMachine]"
     expiry: asyncio.TimerHandle | None = None
 
 
@@ -33,12 +33,12 @@ class Pool:
         self._discarding: set[asyncio.Task[None]] = set()
         shutil.rmtree(self._directory, ignore_errors=True)
 
-    async def take(self, spec: Spec, folder: str) -> Machine | None:
+    async def take(self, spec: Spec, folder: str) -> VirtualMachine | None:
         """One that is still booting is ahead of a new one too. Its files move to `folder`."""
         while spare := next((one for one in self._spares if one.spec == spec), None):
             self._forget(spare)
             try:
-                with contextlib.suppress(Failure, OSError):
+                with contextlib.suppress(AgentGuardError, OSError):
                     if not (found := await asyncio.shield(spare.booting)).relay.closed:
                         os.makedirs(os.path.dirname(folder), exist_ok=True)
                         os.rename(spare.folder, folder)
@@ -49,7 +49,7 @@ class Pool:
             self._discard(spare)
         return None
 
-    def fill(self, spec: Spec, host: Host) -> None:
+    def fill(self, spec: Spec, host: HostPaths) -> None:
         """With machines like the last task's, in place of any others."""
         alike = [one for one in self._spares if one.spec == spec][: host.microvm.pool]
         for spare in [one for one in self._spares if one not in alike]:
@@ -71,7 +71,7 @@ class Pool:
         async def discard() -> None:
             spare.booting.cancel()
             (outcome,) = await asyncio.gather(spare.booting, return_exceptions=True)
-            if isinstance(outcome, Machine):
+            if isinstance(outcome, VirtualMachine):
                 await outcome.destroy()
             await asyncio.to_thread(shutil.rmtree, spare.folder, ignore_errors=True)
 
@@ -85,7 +85,7 @@ class Pool:
         await asyncio.gather(*self._discarding)
 
 
-def _note(booting: "asyncio.Task[Machine]") -> None:
+def _note(booting: "asyncio.Task[VirtualMachine]") -> None:
     if not booting.cancelled():
         error = booting.exception()
         _log.info("a spare microVM %s", f"did not start: {error!r}" if error else "is ready")

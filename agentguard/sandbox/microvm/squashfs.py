@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import IO
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.sandbox.microvm import walk
 from agentguard.sandbox.mounts.path_resolver import ancestors
 
@@ -36,7 +36,7 @@ def _reading(path: str) -> Iterator[None]:
     try:
         yield
     except _BAD_ARCHIVE as error:
-        raise Failure(f"cannot read {path} as a tarball: {error}.", _EXPORT) from None
+        raise AgentGuardError(f"cannot read {path} as a tarball: {error}.", _EXPORT) from None
 
 
 def of_tarball(path: str, without: Collection[str], advance: Callable[[int], None]) -> Iterator[Member]:
@@ -90,7 +90,7 @@ def _stream(members: Iterable[Member]) -> Iterator[bytes]:
         yield bytes(left + (-info.size % tarfile.BLOCKSIZE if info.isreg() else 0))
     for program in _NEEDED:
         if not any(f"{place}/{program}" in is_folder for place in ("bin", "usr/bin", "usr/local/bin")):
-            raise Failure(f"the root has no {program}, which every task needs.", f"Install it there. {_EXPORT}")
+            raise AgentGuardError(f"the root has no {program}, which every task needs.", f"Install it there. {_EXPORT}")
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
@@ -113,4 +113,4 @@ def write(members: Iterable[Member], destination: str, mksquashfs: str, compress
         if process.wait():
             said.seek(0)
             why = " ".join(said.read(300).decode(errors="replace").split())
-            raise Failure(f"mksquashfs failed: {why}", "It must be 4.5 or newer, and its disk must have room.")
+            raise AgentGuardError(f"mksquashfs failed: {why}", "It must be 4.5 or newer, and its disk must have room.")

@@ -6,16 +6,16 @@ import os
 import subprocess
 from dataclasses import dataclass
 
-from agentguard.errors import Failure
-from agentguard.protocol.channel import ChannelClosed
+from agentguard.errors import AgentGuardError
+from agentguard.protocol.channel import ChannelClosedError
 from agentguard.sandbox.base import Backend
 from agentguard.sandbox.microvm import firecracker, qemu, vmm
 from agentguard.sandbox.microvm.vmm import Spec
-from agentguard.sandbox.spec import Entry, Host, Kind, Limits, Plan
+from agentguard.sandbox.spec import HostPaths, Mount, MountKind, ResourceLimits, SandboxSpec
 from agentguard.sandbox.transport import host_end, jailed_process
-from agentguard.sandbox.transport.host_end import Relay
-from agentguard.sandbox.transport.jailed_process import Program
-from agentguard.util.aio import unless
+from agentguard.sandbox.transport.host_end import HostEnd
+from agentguard.sandbox.transport.jailed_process import JailedProcess
+from agentguard.util.aio import run_until
 
 BOOT_SECONDS = 30
 EMULATED_BOOT_SECONDS = 300
@@ -27,10 +27,10 @@ _PANIC = b"Kernel panic"
 
 
 @dataclass
-class Machine:
+class VirtualMachine:
     spec: Spec
-    relay: Relay
-    program: Program
+    relay: HostEnd
+    program: JailedProcess
 
     async def destroy(self) -> None:
         self.relay.close()
@@ -55,7 +55,9 @@ def _prepare(folder: str, size: int, path: tuple[str, ...]) -> None:
     if has_disk(folder):
         return
     if not (mke2fs := jailed_process.find("mke2fs", path)):
-        raise Failure("a microVM's disk is made with mke2fs, which is not installed.", "sudo apt install e2fsprogs")
+        raise AgentGuardError(
+            "a microVM's disk is made with mke2fs, which is not installed.", "sudo apt install e2fsprogs"
+        )
     with open(f"{disk}.new", "xb") as file:
         file.truncate(size)
     # So that next to nothing is written: the file is a hole, which reads as the zeros that ext4 wants.
@@ -63,36 +65,36 @@ def _prepare(folder: str, size: int, path: tuple[str, ...]) -> None:
     command = [mke2fs, "-qF", "-t", "ext4", "-b", "4096", "-i", "8192", "-m", "0", *sparse, f"{disk}.new"]
     if (done := subprocess.run(command, env={}, stdin=subprocess.DEVNULL, capture_output=True)).returncode:
         said = " ".join(done.stderr.decode(errors="replace").split())
-        raise Failure(
+        raise AgentGuardError(
             f"cannot make the microVM's disk: {said}", "Check limits.disk, and that the host's disk has room."
         )
     os.rename(f"{disk}.new", disk)
 
 
-def _plan(spec: Spec, folder: str, of: Host) -> Plan:
+def _plan(spec: Spec, folder: str, of: HostPaths) -> SandboxSpec:
     files = {vmm.KERNEL: spec.kernel, vmm.INITRAMFS: spec.initramfs, vmm.ROOT: spec.root}
     entries = (
         *jailed_process.needs(spec.vmm.path, of),
-        *(Entry(Kind.SHOW, path, source) for path, source in files.items()),
-        *([] if spec.vmm.emulated else [Entry(Kind.DEVICE, vmm.KVM, vmm.KVM)]),
-        Entry(Kind.VOLUME, vmm.OWN, os.path.basename(folder)),
+        *(Mount(MountKind.SHOW, path, source) for path, source in files.items()),
+        *([] if spec.vmm.emulated else [Mount(MountKind.DEVICE, vmm.KVM, vmm.KVM)]),
+        Mount(MountKind.VOLUME, vmm.OWN, os.path.basename(folder)),
     )
-    limits = Limits(memory=spec.memory + _VMM_MEMORY, cpus=spec.cpu_share, pids=_VMM_THREADS)
-    return Plan(entries, os.path.dirname(folder), network=False, limits=limits)
+    limits = ResourceLimits(memory=spec.memory + _VMM_MEMORY, cpus=spec.cpu_share, pids=_VMM_THREADS)
+    return SandboxSpec(entries, os.path.dirname(folder), network=False, limits=limits)
 
 
-async def boot(spec: Spec, folder: str, of: Host, jails: Backend) -> Machine:
+async def boot(spec: Spec, folder: str, of: HostPaths, jails: Backend) -> VirtualMachine:
     driver = qemu if spec.vmm.name == "qemu" else firecracker
     await asyncio.to_thread(_prepare, folder, spec.disk, of.path)
-    running = await Program.start(jails, await asyncio.to_thread(_plan, spec, folder, of), driver.command(spec))
+    running = await JailedProcess.start(jails, await asyncio.to_thread(_plan, spec, folder, of), driver.command(spec))
     running.end_at(*_KVM_FAULTS)
 
-    async def answered() -> Relay:
+    async def answered() -> HostEnd:
         connection = await driver.connect(spec, folder)
-        relay = Relay(os.dup(connection.fileno()), connection.detach())
+        relay = HostEnd(os.dup(connection.fileno()), connection.detach())
         running.at_end(relay.close)
         await relay.greet()
-        await host_end.expect(relay.supervisor, host_end.Done)
+        await host_end.expect(relay.supervisor, host_end.SupervisorDone)
         return relay
 
     async with contextlib.AsyncExitStack() as undo:
@@ -100,25 +102,25 @@ async def boot(spec: Spec, folder: str, of: Host, jails: Backend) -> Machine:
         seconds = EMULATED_BOOT_SECONDS if spec.vmm.emulated else BOOT_SECONDS
         try:
             async with asyncio.timeout(seconds):
-                relay = await unless(answered(), running.ended(), ChannelClosed("its VMM ended"))
-        except (ChannelClosed, TimeoutError) as error:
+                relay = await run_until(answered(), running.ended(), ChannelClosedError("its VMM ended"))
+        except (ChannelClosedError, TimeoutError) as error:
             await running.hear_out(error)
             raise _explain(spec, running, str(error) or f"its guest did not answer in {seconds} seconds") from None
         undo.pop_all()
-    return Machine(spec, relay, running)
+    return VirtualMachine(spec, relay, running)
 
 
-def _explain(spec: Spec, running: Program, why: str) -> Failure:
+def _explain(spec: Spec, running: JailedProcess, why: str) -> AgentGuardError:
     said = running.said
     if _PANIC in said:
         before, _, after = said.partition(_PANIC)
         words = jailed_process.last_lines(before + _PANIC + after.partition(b"\n")[0], 4)
         fix = "Build the image again, if need be with another --kernel, and see that limits.memory is enough for it."
-        return Failure(f"the microVM's kernel panicked.{words}", fix)
+        return AgentGuardError(f"the microVM's kernel panicked.{words}", fix)
     if fault := next((fault for fault in _KVM_FAULTS if fault in said), None):
         fix = f"In a VM, nested virtualization is the usual cause: use real hardware. {vmm.WITHOUT_KVM}"
-        return Failure(f"this machine's KVM is broken: {fault.decode()}.", fix)
+        return AgentGuardError(f"this machine's KVM is broken: {fault.decode()}.", fix)
     fix = "Run `agentguard image build` again."
     if not spec.vmm.emulated:
         fix += f" If that does not help, this machine's KVM may be broken. {vmm.WITHOUT_KVM}"
-    return Failure(f"the microVM did not start: {why}.{jailed_process.last_lines(said)}", fix)
+    return AgentGuardError(f"the microVM did not start: {why}.{jailed_process.last_lines(said)}", fix)

@@ -8,8 +8,8 @@ import socket
 import stat
 from typing import NamedTuple
 
-from agentguard.errors import Failure
-from agentguard.sandbox.spec import Host
+from agentguard.errors import AgentGuardError
+from agentguard.sandbox.spec import HostPaths
 from agentguard.sandbox.transport import jailed_process, python_bundle
 
 KVM = "/dev/kvm"
@@ -42,12 +42,14 @@ class Spec(NamedTuple):
     cpu_share: float | None = None  # of the host, for the VMM as a whole
 
 
-def choose(host: Host) -> Vmm:
+def choose(host: HostPaths) -> Vmm:
     wanted = host.microvm
     if (machine := os.uname().machine) != "x86_64":
-        raise Failure(f"the microvm back end runs only on x86-64, and this is {machine}.", "Take --backend gvisor.")
+        raise AgentGuardError(
+            f"the microvm back end runs only on x86-64, and this is {machine}.", "Take --backend gvisor."
+        )
     if wanted.emulate and wanted.vmm == "firecracker":
-        raise Failure("Firecracker cannot emulate.", "Remove microvm.emulate or microvm.vmm from the config.")
+        raise AgentGuardError("Firecracker cannot emulate.", "Remove microvm.emulate or microvm.vmm from the config.")
     for name, command in (("firecracker", "firecracker"), ("qemu", _QEMU)):
         suits = name == "qemu" if wanted.emulate else wanted.vmm in ("auto", name)
         if suits and (path := jailed_process.find(command, host.path)):
@@ -55,9 +57,13 @@ def choose(host: Host) -> Vmm:
                 _check_kvm()
             return Vmm(name, path, wanted.emulate)
     if wanted.vmm == "firecracker":
-        raise Failure("microvm.vmm names Firecracker, which is not installed.", "Put firecracker 1.8 or newer on PATH.")
+        raise AgentGuardError(
+            "microvm.vmm names Firecracker, which is not installed.", "Put firecracker 1.8 or newer on PATH."
+        )
     needs = "QEMU, which is not" if wanted.emulate or wanted.vmm == "qemu" else "Firecracker or QEMU, and neither is"
-    raise Failure(f"the microvm back end needs {needs} installed.", "sudo apt install qemu-system-x86, or the like.")
+    raise AgentGuardError(
+        f"the microvm back end needs {needs} installed.", "sudo apt install qemu-system-x86, or the like."
+    )
 
 
 def _check_kvm() -> None:
@@ -71,7 +77,7 @@ def _check_kvm() -> None:
             if isinstance(error, PermissionError)
             else "Switch virtualization on in the firmware, or nested virtualization if this is a VM."
         )
-        raise Failure(f"a microVM needs {KVM}: {error.strerror}.", f"{fix} {WITHOUT_KVM}") from None
+        raise AgentGuardError(f"a microVM needs {KVM}: {error.strerror}.", f"{fix} {WITHOUT_KVM}") from None
 
 
 def boot_arguments(wire: str, *more: str) -> str:

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from agentguard import paths
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.sandbox.mounts import etc, tool_roots
-from agentguard.sandbox.mounts.path_resolver import LISTS, Sight, ancestors
-from agentguard.sandbox.spec import Entry, Host, Kind, Limits, Microvm, Plan, Watch
+from agentguard.sandbox.mounts.path_resolver import LISTS, PathResolver, ancestors
+from agentguard.sandbox.spec import HostPaths, MicrovmOptions, Mount, MountKind, ResourceLimits, SandboxSpec, Watch
 
 OWN = "/run/agentguard"
 HISTORY = f"{OWN}/history"
@@ -22,7 +22,7 @@ _KERNEL = ("/proc", "/dev")
 
 
 @dataclass(frozen=True)
-class Wanted:
+class MountRequest:
     """What one sandbox needs of the host."""
 
     env: Mapping[str, str]  # the caller's
@@ -38,29 +38,29 @@ class Wanted:
     copied: Mapping[str, str] = field(default_factory=dict)  # host paths, by where the guest finds them
     network: bool = False
     backend: str = "jail"
-    microvm: Microvm = field(default_factory=Microvm)
-    limits: Limits = field(default_factory=Limits)
+    microvm: MicrovmOptions = field(default_factory=MicrovmOptions)
+    limits: ResourceLimits = field(default_factory=ResourceLimits)
     watch: Watch = Watch.NOTHING
 
 
 @dataclass(frozen=True)
-class View:
-    plan: Plan
+class MountResult:
+    plan: SandboxSpec
     home: str
     notices: tuple[str, ...]
 
 
-def compose(wanted: Wanted) -> View:
+def build_mounts(wanted: MountRequest) -> MountResult:
     env, worktree = wanted.env, wanted.worktree
     if any(paths.is_within(path, worktree) for path in (*_MADE_INSIDE, "/usr")):
-        raise Failure(
+        raise AgentGuardError(
             f"the repository is {worktree}, which a sandbox needs for itself.",
             "Clone it elsewhere, and run agentguard in the clone.",
         )
     search = _outside(env.get("PATH", "").split(":"), worktree)
     found = tool_roots.find(env, search, _outside(wanted.programs, worktree))
     notices = [f"{path} is on PATH but holds more than tools, so it is not shown." for path in found.skipped]
-    named = Sight()
+    named = PathResolver()
     for path in wanted.read:
         notices += _name(named, paths.expand(path, env), worktree)
 
@@ -86,13 +86,13 @@ def compose(wanted: Wanted) -> View:
     never, below_masked = (tuple(f"{path.rstrip('/')}/" for path in one) for one in ((worktree, *hidden), masked))
     in_worktree = never[0]
     entries = [
-        Entry(Kind.VOLUME, SCRATCH, "tmp"),
-        Entry(Kind.MEMORY, "/var/tmp"),
-        Entry(Kind.MEMORY, "/dev/shm"),
-        Entry(Kind.VOLUME, inside_home, "home"),
-        Entry(Kind.VOLUME, worktree, "worktree"),
-        *(Entry(Kind.FILE, path, text) for path, text in etc.files(home).items()),
-        *([Entry(Kind.SHOW, HISTORY, wanted.history)] if wanted.history else []),
+        Mount(MountKind.VOLUME, SCRATCH, "tmp"),
+        Mount(MountKind.MEMORY, "/var/tmp"),
+        Mount(MountKind.MEMORY, "/dev/shm"),
+        Mount(MountKind.VOLUME, inside_home, "home"),
+        Mount(MountKind.VOLUME, worktree, "worktree"),
+        *(Mount(MountKind.FILE, path, text) for path, text in etc.files(home).items()),
+        *([Mount(MountKind.SHOW, HISTORY, wanted.history)] if wanted.history else []),
         *(
             entry
             for path in found.shown | named.shown
@@ -105,23 +105,24 @@ def compose(wanted: Wanted) -> View:
             for entry in _without(masked, around, path, os.path.realpath(source))
         ),
         *(
-            Entry(Kind.LINK, path, target)
+            Mount(MountKind.LINK, path, target)
             for path, target in {"/etc/mtab": "/proc/self/mounts", **found.links, **named.links}.items()
             if not f"{path}/".startswith(in_worktree)
         ),
     ]
     needed = tuple(entries[number] for number in _needed(tuple(entry[:2] for entry in entries)))
-    plan = Plan(_covered(needed, wanted.covers), wanted.storage, wanted.network, backend=wanted.backend)
+    plan = SandboxSpec(_covered(needed, wanted.covers), wanted.storage, wanted.network, backend=wanted.backend)
     plan = plan._replace(limits=wanted.limits, watch=wanted.watch)
     if wanted.backend != "jail":
         own = (*named.shown, *named.links, OWN, "/etc/mtab")
         for_tools = (
             entry.path
             for entry in needed
-            if entry.kind in (Kind.SHOW, Kind.LINK) and not any(paths.is_within(entry.path, place) for place in own)
+            if entry.kind in (MountKind.SHOW, MountKind.LINK)
+            and not any(paths.is_within(entry.path, place) for place in own)
         )
-        plan = plan._replace(host=Host(search, tuple(for_tools), tuple(sorted(out_of_place)), wanted.microvm))
-    return View(plan, home, tuple(notices))
+        plan = plan._replace(host=HostPaths(search, tuple(for_tools), tuple(sorted(out_of_place)), wanted.microvm))
+    return MountResult(plan, home, tuple(notices))
 
 
 def _overlaps_state(worktree: str, home: str, more: Iterable[str]) -> bool:
@@ -139,11 +140,11 @@ def _outside(candidates: Iterable[str], worktree: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(p for p in absolute if not paths.is_within(os.path.realpath(p), worktree)))
 
 
-def _name(named: Sight, path: str, worktree: str) -> list[str]:
+def _name(named: PathResolver, path: str, worktree: str) -> list[str]:
     if not (real := named.resolve(path)):
         return [f"filesystem.read names {path}, which does not exist."]
     if any(paths.is_within(own, real) for own in _MADE_INSIDE) or any(paths.is_within(real, k) for k in _KERNEL):
-        raise Failure(
+        raise AgentGuardError(
             f"filesystem.read names {path}, but a sandbox has its own.",
             "Name the files or directories that the task needs, outside /proc and /dev.",
         )
@@ -166,7 +167,7 @@ def _tool_secrets(roots: Iterable[str]) -> Iterator[str]:
                 yield path
 
 
-def _without(masked: set[str], around: set[str], path: str, source: str) -> Iterator[Entry]:
+def _without(masked: set[str], around: set[str], path: str, source: str) -> Iterator[Mount]:
     """Show `source` at `path`, less what is masked. `around` has the directories that hold such paths.
 
     Those are shown piece by piece. A cover mounted over a secret would fall off as soon as the host
@@ -175,35 +176,35 @@ def _without(masked: set[str], around: set[str], path: str, source: str) -> Iter
     if source in masked:
         return
     if source not in around:
-        yield Entry(Kind.SHOW, path, source)
+        yield Mount(MountKind.SHOW, path, source)
         return
     with contextlib.suppress(PermissionError, FileNotFoundError):
         for child in list(os.scandir(source)):
             if child.is_symlink():
-                yield Entry(Kind.LINK, f"{path}/{child.name}", os.readlink(child))
+                yield Mount(MountKind.LINK, f"{path}/{child.name}", os.readlink(child))
             elif child.is_dir() or child.is_file():
                 yield from _without(masked, around, f"{path}/{child.name}", child.path)
 
 
 @functools.lru_cache(maxsize=8)  # it is half the time that a plan takes
-def _needed(places: tuple[tuple[Kind, str], ...]) -> list[int]:
+def _needed(places: tuple[tuple[MountKind, str], ...]) -> list[int]:
     """The entries' numbers in order of depth, without those that what is around them shows already.
 
     Where two entries have one path, the earlier stands.
     """
-    kept: dict[str, tuple[Kind, int]] = {}
+    kept: dict[str, tuple[MountKind, int]] = {}
     for number, (kind, path) in sorted(enumerate(places), key=lambda one: one[1][1].split("/")):
         around = next((kept[folder][0] for folder in ancestors(path) if folder in kept), None)
-        if around != Kind.SHOW or kind not in (Kind.SHOW, Kind.LINK):
+        if around != MountKind.SHOW or kind not in (MountKind.SHOW, MountKind.LINK):
             kept.setdefault(path, (kind, number))
     return [number for _, number in kept.values()]
 
 
-def _covered(entries: tuple[Entry, ...], covers: Mapping[str, str]) -> tuple[Entry, ...]:
+def _covered(entries: tuple[Mount, ...], covers: Mapping[str, str]) -> tuple[Mount, ...]:
     kinds = {entry.path: entry.kind for entry in entries}
 
     def fits(path: str) -> bool:
         around = next((kinds[place] for place in (path, *ancestors(path)) if place in kinds), None)
-        return around == Kind.SHOW or (around is None and paths.is_within(path, OWN))
+        return around == MountKind.SHOW or (around is None and paths.is_within(path, OWN))
 
-    return (*entries, *(Entry(Kind.SHOW, path, source) for path, source in covers.items() if fits(path)))
+    return (*entries, *(Mount(MountKind.SHOW, path, source) for path, source in covers.items() if fits(path)))

@@ -33,7 +33,7 @@ def ancestors(path: str) -> list[str]:
     return found
 
 
-class Sight:
+class PathResolver:
     def __init__(self) -> None:
         self.shown: set[str] = set()  # real paths
         self.links: dict[str, str] = {}  # the symbolic links by which they are reached

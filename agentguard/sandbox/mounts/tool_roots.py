@@ -8,7 +8,7 @@ import tomllib
 from collections.abc import Mapping
 
 from agentguard import paths
-from agentguard.sandbox.mounts.path_resolver import LISTS, Sight, ancestors
+from agentguard.sandbox.mounts.path_resolver import LISTS, PathResolver, ancestors
 
 MANAGER_VARIABLES = tuple(manager["variable"] for manager in LISTS["manager"])
 
@@ -23,7 +23,7 @@ _KERNEL = ("/proc", "/sys", "/dev")
 _CACHE_SIZE = 16
 
 
-class Tools(Sight):
+class Tools(PathResolver):
     """The system, and all that the programs in some directories need."""
 
     def __init__(self, env: Mapping[str, str], directories: tuple[str, ...], programs: tuple[str, ...]) -> None:

@@ -15,7 +15,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from agentguard.protocol import channel, frames, mux
-from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.sandbox.base import GUEST_FRAME_LIMIT
 
 ANSWER_SECONDS = 60
@@ -44,19 +44,19 @@ class Accepted(Message):
     address: Annotated[str, msgspec.Meta(max_length=45)]  # what the client dialled
 
 
-class Done(Message):
+class SupervisorDone(Message, tag="done"):
     pass
 
 
-class Failed(Message):
+class SupervisorFailed(Message, tag="failed"):
     reason: Annotated[str, msgspec.Meta(max_length=4000)]
 
 
 async def expect(supervisor: Channel, kind: type[_T]) -> _T:
     """The supervisor's next message. Raises ChannelClosed for any other."""
-    found: _T | Failed = channel.decode((await supervisor.receive())[1], kind | Failed)
-    if isinstance(found, Failed):
-        raise ChannelClosed(found.reason)
+    found: _T | SupervisorFailed = channel.decode((await supervisor.receive())[1], kind | SupervisorFailed)
+    if isinstance(found, SupervisorFailed):
+        raise ChannelClosedError(found.reason)
     return found
 
 
@@ -124,7 +124,7 @@ class _Datagrams(socket.socket):
         super().close()
 
 
-class Relay:
+class HostEnd:
     """A Loopback, and the channels to the guest and its supervisor. Owns the two descriptors."""
 
     channel: Channel
@@ -152,7 +152,7 @@ class Relay:
             streams = await asyncio.open_unix_connection(sock=self._ends.pop(0), limit=4 * frames.CHUNK)
             self._channels.append(Channel(*streams, limit=GUEST_FRAME_LIMIT))
         if self._mux.closed:
-            raise ChannelClosed(self._why or "the wire ended")
+            raise ChannelClosedError(self._why or "the wire ended")
         self.channel, self.supervisor = self._channels
 
     @property
@@ -180,11 +180,11 @@ class Relay:
             self._datagrams.offer(payload)
             return
         if kind != frames.MESSAGE:
-            raise mux.Broken(f"a frame of kind {kind} came out of turn")
+            raise mux.ProtocolError(f"a frame of kind {kind} came out of turn")
         try:
             message = channel.decode(payload, Hello | Answer | Accepted)
-        except ChannelClosed as error:
-            raise mux.Broken(str(error)) from None
+        except ChannelClosedError as error:
+            raise mux.ProtocolError(str(error)) from None
         if isinstance(message, Hello):
             self._greeted.set()
         elif isinstance(message, Accepted):
@@ -195,13 +195,13 @@ class Relay:
     def _accept(self, message: Accepted) -> None:
         listener = self._listeners.get(message.listener)
         if not listener or message.stream % 2 == 0 or message.stream in self._mux.streams:
-            raise mux.Broken("a connection came that nothing listens for")
+            raise mux.ProtocolError("a connection came that nothing listens for")
         try:
             dialled = ipaddress.ip_address(message.address)
         except ValueError:
-            raise mux.Broken("a connection came for what is no address") from None
+            raise mux.ProtocolError("a connection came for what is no address") from None
         if listener.address != "0.0.0.0" and dialled != ipaddress.ip_address(listener.address):
-            raise mux.Broken("a connection came for another address than its listener's")
+            raise mux.ProtocolError("a connection came for another address than its listener's")
         try:
             if listener.fileno() < 0 or len(listener.waiting) >= _BACKLOG:
                 raise ConnectionRefusedError

@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Iterable
 
 from agentguard.protocol import frames
-from agentguard.protocol.channel import ChannelClosed, parse
-from agentguard.sandbox.base import Backend, Sandbox
-from agentguard.sandbox.mounts.builder import OWN, Wanted, compose
-from agentguard.sandbox.spec import Entry, Host, Kind, Plan
+from agentguard.protocol.channel import ChannelClosedError, parse
+from agentguard.sandbox.base import Backend, SandboxHandle
+from agentguard.sandbox.mounts.builder import OWN, MountRequest, build_mounts
+from agentguard.sandbox.spec import HostPaths, Mount, MountKind, SandboxSpec
 from agentguard.util.search_path import SearchPath
 
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
@@ -23,10 +23,12 @@ def find(name: str, path: Iterable[str]) -> str | None:
     return SearchPath({"PATH": ":".join((*path, *_SYSTEM_PATH))}).which(name)
 
 
-def needs(program: str, host: Host) -> tuple[Entry, ...]:
+def needs(program: str, host: HostPaths) -> tuple[Mount, ...]:
     """The system and the program's own installation, read-only. Blocks."""
-    view = compose(Wanted({"HOME": f"{OWN}/home"}, f"{OWN}/worktree", "", programs=(program,), hidden=host.withheld))
-    return tuple(entry for entry in view.plan.entries if entry.kind in (Kind.SHOW, Kind.LINK))
+    view = build_mounts(
+        MountRequest({"HOME": f"{OWN}/home"}, f"{OWN}/worktree", "", programs=(program,), hidden=host.withheld)
+    )
+    return tuple(entry for entry in view.plan.entries if entry.kind in (MountKind.SHOW, MountKind.LINK))
 
 
 def last_lines(said: bytes, count: int = 6) -> str:
@@ -35,8 +37,8 @@ def last_lines(said: bytes, count: int = 6) -> str:
     return "".join(f"\n{line}" for line in lines[-count:])
 
 
-class Program:
-    def __init__(self, jail: Sandbox, argv: list[str]) -> None:
+class JailedProcess:
+    def __init__(self, jail: SandboxHandle, argv: list[str]) -> None:
         self.jail = jail
         self.said = b""  # the end of its output
         self._fatal: tuple[bytes, ...] = ()
@@ -45,11 +47,11 @@ class Program:
         self._listening = asyncio.create_task(self._listen())
 
     @classmethod
-    async def start(cls, jails: Backend, plan: Plan, argv: list[str]) -> "Program":
+    async def start(cls, jails: Backend, plan: SandboxSpec, argv: list[str]) -> "JailedProcess":
         return cls(await jails.start(plan), argv)
 
     async def _listen(self) -> None:
-        with contextlib.suppress(ChannelClosed):
+        with contextlib.suppress(ChannelClosedError):
             if parse((await self.jail.channel.receive())[1]).get("event") != "started":
                 self.said = b"The program cannot be run."
                 return
@@ -67,7 +69,7 @@ class Program:
 
     async def hear_out(self, error: Exception) -> None:
         """One that has hung up is about to end, and may not have said why yet."""
-        if isinstance(error, ChannelClosed):
+        if isinstance(error, ChannelClosedError):
             await asyncio.wait([self._listening], timeout=_ENDING_SECONDS)
 
     def at_end(self, callback: Callable[[], None]) -> None:

@@ -5,7 +5,7 @@ import os
 import subprocess
 
 from agentguard import paths
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.sandbox.mounts.builder import OWN
 
 PLACE = f"{OWN}/runtime"
@@ -21,7 +21,7 @@ VARIABLES = (
 )
 
 
-class Runtime:
+class PythonBundle:
     def __init__(self, data_dir: str, module: str) -> None:
         self._command = paths.python_command(
             "agentguard.sandbox.transport.bundle_python", module, os.path.join(data_dir, "runtimes", module)
@@ -36,7 +36,7 @@ class Runtime:
                 done = await asyncio.to_thread(subprocess.run, self._command, env={}, capture_output=True)
                 if done.returncode:
                     said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-                    raise Failure(
+                    raise AgentGuardError(
                         f"cannot copy Python for the guest: {said}.",
                         "Check that the data directory's disk has room, and that Python is linked dynamically.",
                     )

@@ -8,10 +8,10 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from agentguard.protocol.channel import Channel, ChannelClosed
+from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.sandbox.base import Usage
 from agentguard.sandbox.transport import host_end
-from agentguard.sandbox.transport.host_end import Relay
+from agentguard.sandbox.transport.host_end import HostEnd
 
 _SAMPLE_SECONDS = 2
 
@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
 
 
-class Used(host_end.Message):
+class GuestUsage(host_end.Message, tag="used"):
     microseconds: _Count = 0
     memory: _Count = 0
     processes: _Count = 0
@@ -27,8 +27,8 @@ class Used(host_end.Message):
     killed_for_memory: _Count = 0
 
 
-class Supervisor:
-    def __init__(self, relay: Relay) -> None:
+class SupervisorClient:
+    def __init__(self, relay: HostEnd) -> None:
         self._relay = relay
         self._talking = asyncio.Lock()
         self._sampling: asyncio.Task[None] | None = None
@@ -60,8 +60,8 @@ class Supervisor:
         return self._usage
 
     async def _sample(self) -> None:
-        with contextlib.suppress(ChannelClosed):
-            used = await self.ask(Used, op="usage", time=time.time())
+        with contextlib.suppress(ChannelClosedError):
+            used = await self.ask(GuestUsage, op="usage", time=time.time())
             self._usage = Usage(
                 used.microseconds / 1e6, used.memory, used.processes, used.open_files, used.killed_for_memory
             )

@@ -27,7 +27,7 @@ class _Patient:
             return 0
 
 
-class Link:
+class BusConnection:
     def __init__(self, address: str) -> None:
         # Over TCP, nobody can tell who is calling.
         if not (local := [one for one in address.split(";") if one.startswith("unix:")]):

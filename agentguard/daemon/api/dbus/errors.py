@@ -3,7 +3,7 @@
 from typing import Literal
 
 from agentguard import errors
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 Kind = Literal[
     "AccessDenied",
@@ -21,11 +21,11 @@ Kind = Literal[
 _BY_STATUS: dict[int, Kind] = {errors.NOT_FOUND: "CommandNotFound", errors.NOT_RUNNABLE: "NotRunnable"}
 
 
-class Typed(Failure):
+class DBusApiError(AgentGuardError):
     def __init__(self, kind: Kind, message: str, fix: str = "") -> None:
         super().__init__(message, fix)
         self.kind = kind
 
 
-def kind_of(failure: Failure) -> Kind:
-    return failure.kind if isinstance(failure, Typed) else _BY_STATUS.get(failure.status, "Failed")
+def kind_of(failure: AgentGuardError) -> Kind:
+    return failure.kind if isinstance(failure, DBusApiError) else _BY_STATUS.get(failure.status, "Failed")

@@ -12,14 +12,14 @@ from typing import IO, Any, NamedTuple, TypeVar
 import msgspec
 
 from agentguard.daemon.api.dbus import options as given
-from agentguard.daemon.api.dbus.errors import Typed
-from agentguard.daemon.app import Parts
+from agentguard.daemon.api.dbus.errors import DBusApiError
+from agentguard.daemon.app import App
 from agentguard.daemon.operations import sync
 from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.state.approvals import SCOPES
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task, check_name
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.runner import output_log
 
 # Spelled out, it can be four times as long, and a session bus takes messages of 128 MiB.
@@ -53,13 +53,13 @@ def _method(name: str, takes: str = "", gives: str = "") -> Callable[[_Function]
     return register
 
 
-class _Output(output_log.Reader):
+class _Output(output_log.OutputReader):
     """A reader whose place the client keeps."""
 
     def __init__(self, directory: str, cursor: str) -> None:
         super().__init__(directory)
         if not (place := re.fullmatch(r"([0-9]{1,9}):([0-9]{1,12})", cursor or "0:0")):
-            raise Typed("InvalidArgument", f"{cursor!r} is no cursor.", "Pass an empty one, or the last call's.")
+            raise DBusApiError("InvalidArgument", f"{cursor!r} is no cursor.", "Pass an empty one, or the last call's.")
         self._number, self._offset = map(int, place.groups())
 
     def read(self) -> tuple[bytes, str]:
@@ -71,10 +71,10 @@ class _Output(output_log.Reader):
         return bytes(data), f"{self._number}:{self._offset}"
 
 
-class Call:
+class MethodCall:
     """One call. `process` gives the id of its caller's."""
 
-    def __init__(self, parts: Parts, process: Callable[[], Awaitable[int | None]]) -> None:
+    def __init__(self, parts: App, process: Callable[[], Awaitable[int | None]]) -> None:
         self._parts = parts
         self._service = parts.service
         self._process = process
@@ -82,10 +82,12 @@ class Call:
     def _task(self, name: str, *, running: bool | None = None) -> Task:
         try:
             task = self._service.task(name)
-        except Failure as failure:
-            raise Typed("NoSuchTask", failure.message, failure.fix) from None
+        except AgentGuardError as failure:
+            raise DBusApiError("NoSuchTask", failure.message, failure.fix) from None
         if running is not None and running != bool(task.state in (State.STARTING, State.RUNNING)):
-            raise Typed("WrongState", f"{name} is {task.state}.", "Resume it first." if running else "Stop it first.")
+            raise DBusApiError(
+                "WrongState", f"{name} is {task.state}.", "Resume it first." if running else "Stop it first."
+            )
         return task
 
     async def _caller(self, cwd: str, options: _Fields, known: tuple[str, ...] = given.OF_CALLER) -> Caller:
@@ -96,7 +98,7 @@ class Call:
         with tempfile.TemporaryFile(dir=self._service.data_dir, buffering=0) as out:
             notes = await produce(out)
             if os.fstat(out.fileno()).st_size > MAX_TEXT_BYTES:
-                raise Typed("TooLarge", f"the diff is over {MAX_TEXT_BYTES >> 20} MiB.", otherwise)
+                raise DBusApiError("TooLarge", f"the diff is over {MAX_TEXT_BYTES >> 20} MiB.", otherwise)
             out.seek(0)
             return out.read().decode(errors="backslashreplace"), notes
 
@@ -115,18 +117,20 @@ class Call:
     @_method("StartTask", "s cwd, as argv, a{sv} options", "s name")
     async def start(self, cwd: str, argv: list[str], options: _Fields) -> str:
         if not argv or not argv[0]:
-            raise Typed("InvalidArgument", "there is no command to run.", "Name one in argv.")
+            raise DBusApiError("InvalidArgument", "there is no command to run.", "Name one in argv.")
         if not os.path.isdir(cwd):
-            raise Typed("InvalidArgument", f"{cwd!r} is not a directory.", "Name one of the repository's.")
+            raise DBusApiError("InvalidArgument", f"{cwd!r} is not a directory.", "Name one of the repository's.")
         request = given.request(await self._caller(cwd, options, given.OF_START), argv, options)
-        manner = given.convert(options, given.Manner)
+        manner = given.convert(options, given.StartOptions)
         if request.name is not None:
             try:
                 check_name(request.name)
-            except Failure as failure:
-                raise Typed("InvalidArgument", failure.message, failure.fix) from None
+            except AgentGuardError as failure:
+                raise DBusApiError("InvalidArgument", failure.message, failure.fix) from None
             if self._service.database.find(request.name):
-                raise Typed("TaskExists", f"there is a task named {request.name} already.", "Choose another name.")
+                raise DBusApiError(
+                    "TaskExists", f"there is a task named {request.name} already.", "Choose another name."
+                )
         session = await self._service.create(request)
         await self._parts.viewing.start_detached(session, manner.terminal, remove=manner.rm)
         return session.task.name
@@ -134,7 +138,7 @@ class Call:
     @_method("ResumeTask", "s name, as argv, a{sv} options")
     async def resume(self, name: str, argv: list[str], options: _Fields) -> None:
         who = await self._caller(self._task(name, running=False).repository, options, given.OF_RESUME)
-        manner = given.convert(options, given.Manner)
+        manner = given.convert(options, given.StartOptions)
         session = await sync.resume(self._service, name, given.request(who, argv, {}))
         await self._parts.viewing.start_detached(session, manner.terminal, remove=manner.rm)
 
@@ -186,7 +190,7 @@ class Call:
     async def show_release(self, name: str, paths: list[str]) -> tuple[str, _Fields, str]:
         root = self._task(name, running=False).repository
         if not paths:
-            raise Typed("InvalidArgument", "there is no path to show.", "Name a held file, or . for all.")
+            raise DBusApiError("InvalidArgument", "there is no path to show.", "Name a held file, or . for all.")
         diff, notes = await self._text(
             lambda out: self._parts.release.show_release(name, paths, root, out), f"agentguard release {name} PATH"
         )
@@ -198,14 +202,16 @@ class Call:
         match _parsed(token):
             case [str(exported), [*paths]] if paths and all(isinstance(path, str) for path in paths):
                 if exported != task.standing.exported or not set(paths) <= set(task.held):
-                    raise Typed("WrongState", f"{name} has changed since that was shown.", "Call ShowRelease again.")
+                    raise DBusApiError(
+                        "WrongState", f"{name} has changed since that was shown.", "Call ShowRelease again."
+                    )
                 return (await self._parts.release.release(name, paths, exported)).public()
-        raise Typed("InvalidArgument", "that is no token.", "Pass the one that ShowRelease gave.")
+        raise DBusApiError("InvalidArgument", "that is no token.", "Pass the one that ShowRelease gave.")
 
     @_method("MergeTask", "s name, s how, a{sv} options", "a{sv} outcome")
     async def merge(self, name: str, how: str, options: _Fields) -> _Fields:
         if how not in ("merge", "squash", "apply"):
-            raise Typed("InvalidArgument", f"a task cannot be taken by {how!r}.", "Use merge, squash or apply.")
+            raise DBusApiError("InvalidArgument", f"a task cannot be taken by {how!r}.", "Use merge, squash or apply.")
         cwd = given.convert(options.get("cwd", self._task(name, running=False).repository), str)
         return await self._parts.review.merge(name, await self._caller(cwd, options, (*given.OF_CALLER, "cwd")), how)
 
@@ -235,9 +241,9 @@ class Call:
     async def resolve(self, identifier: str, allow: bool, scope: str) -> None:
         queue, scope = self._service.approvals, scope or "once"
         if not (approval := next((one for one in queue.pending() if one.id == identifier and not one.answering), None)):
-            raise Typed("NoSuchApproval", f"there is no open approval {identifier}.", "See ListApprovals.")
+            raise DBusApiError("NoSuchApproval", f"there is no open approval {identifier}.", "See ListApprovals.")
         if scope not in (scopes := approval.scopes if allow else SCOPES):
-            raise Typed(
+            raise DBusApiError(
                 "InvalidArgument", f"{identifier} cannot be answered for {scope!r}.", f"Use {' or '.join(scopes)}."
             )
         await queue.resolve(identifier, allow=allow, scope=scope, by="D-Bus")

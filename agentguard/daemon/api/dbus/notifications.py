@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from dbus_fast import DBusError, Message, MessageType, Variant
 
-from agentguard.daemon.api.dbus.connection import DRIVER, Link
+from agentguard.daemon.api.dbus.connection import DRIVER, BusConnection
 from agentguard.daemon.api.dbus.notification_text import notice
 from agentguard.daemon.state.approvals import Approval, Approvals
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 
 SERVER = "org.freedesktop.Notifications"
 MAX_SHOWN = 3  # of one task at a time
@@ -32,7 +32,7 @@ def _topic(approval: Approval) -> str:
 
 
 class Notifier:
-    def __init__(self, link: Link, approvals: Approvals) -> None:
+    def __init__(self, link: BusConnection, approvals: Approvals) -> None:
         self._link = link
         self._approvals = approvals
         self._shown: dict[str, _Shown] = {}
@@ -121,7 +121,7 @@ class Notifier:
                 await self._approvals.resolve(
                     identifier, allow=allow, scope=answer if allow else "once", by="a notification"
                 )
-        except (Failure, DBusError, OSError) as error:
+        except (AgentGuardError, DBusError, OSError) as error:
             _log.warning("a notification's answer to %s was not taken: %s", identifier, error)
 
     async def finish(self) -> None:

@@ -8,22 +8,22 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from agentguard.daemon.api.dbus.errors import Typed
-from agentguard.daemon.planning.request import Caller, Request
-from agentguard.policy.schema import Limits
-from agentguard.runner.terminal import Terminal
+from agentguard.daemon.api.dbus.errors import DBusApiError
+from agentguard.daemon.planning.request import Caller, StartRequest
+from agentguard.policy.schema import LimitsPolicy
+from agentguard.runner.terminal import TerminalInfo
 
 _T = TypeVar("_T")
 _Length = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 # The options that are settings of the policy, each with its table there.
 _SETTINGS = dict.fromkeys(("allow", "publish", "presets"), "network") | dict.fromkeys(
-    Limits.__struct_fields__, "limits"
+    LimitsPolicy.__struct_fields__, "limits"
 )
 # Those that are fields of a request.
 _FIELDS = {
     "from" if field == "start" else field: field
-    for field in Request.__struct_fields__
+    for field in StartRequest.__struct_fields__
     if field not in ("argv", *Caller.__struct_fields__)
 }
 
@@ -33,7 +33,7 @@ class _Surroundings(msgspec.Struct):
     umask: Annotated[int, msgspec.Meta(ge=0, le=0o777)] | None = None
 
 
-class Manner(msgspec.Struct):
+class StartOptions(msgspec.Struct):
     """How a task runs that nobody is attached to yet."""
 
     rm: bool = False
@@ -41,12 +41,12 @@ class Manner(msgspec.Struct):
     columns: _Length = 80
 
     @property
-    def terminal(self) -> Terminal:
-        return Terminal([0, 1, 2], True, self.rows, self.columns)
+    def terminal(self) -> TerminalInfo:
+        return TerminalInfo([0, 1, 2], True, self.rows, self.columns)
 
 
 OF_CALLER = _Surroundings.__struct_fields__
-OF_RESUME = (*OF_CALLER, *Manner.__struct_fields__)
+OF_RESUME = (*OF_CALLER, *StartOptions.__struct_fields__)
 OF_START = (*OF_RESUME, *_FIELDS, *_SETTINGS, "backend")
 
 
@@ -54,7 +54,7 @@ def convert(value: object, kind: type[_T]) -> _T:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        raise Typed("InvalidArgument", f"an option is wrong: {error}.") from None
+        raise DBusApiError("InvalidArgument", f"an option is wrong: {error}.") from None
 
 
 def check(options: dict[str, Any], known: Collection[str]) -> None:
@@ -62,16 +62,18 @@ def check(options: dict[str, Any], known: Collection[str]) -> None:
     for key in options.keys() - set(known):
         close = difflib.get_close_matches(key, known, n=1)
         fix = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(sorted(known))}."
-        raise Typed("InvalidArgument", f"there is no option {key}.", fix)
+        raise DBusApiError("InvalidArgument", f"there is no option {key}.", fix)
 
 
 def caller(process: int | None, cwd: str, options: dict[str, Any]) -> Caller:
     """The calling process's variables and umask, with what the options say on top."""
     if not os.path.isabs(cwd):
-        raise Typed("InvalidArgument", f"{cwd!r} is not an absolute path.", "Name a directory of the repository.")
+        raise DBusApiError(
+            "InvalidArgument", f"{cwd!r} is not an absolute path.", "Name a directory of the repository."
+        )
     given = convert(options, _Surroundings)
     if any(not name or "=" in name for name in given.env):
-        raise Typed("InvalidArgument", "a variable's name in env is empty, or has = in it.")
+        raise DBusApiError("InvalidArgument", "a variable's name in env is empty, or has = in it.")
     try:
         env, umask = _surroundings_of(process)
     except OSError:
@@ -79,7 +81,9 @@ def caller(process: int | None, cwd: str, options: dict[str, Any]) -> Caller:
     env |= given.env
     # Without HOME it might get another's config, and so a policy that the user has not meant.
     if not env.keys() >= {"HOME", "PATH"}:
-        raise Typed("InvalidArgument", "cannot learn the caller's HOME and PATH.", "Pass them in the option env.")
+        raise DBusApiError(
+            "InvalidArgument", "cannot learn the caller's HOME and PATH.", "Pass them in the option env."
+        )
     return Caller(cwd=cwd, env=env, umask=umask if given.umask is None else given.umask)
 
 
@@ -98,7 +102,7 @@ def _with_unit(key: str, value: object) -> object:
     return f"{value}{unit}" if unit and type(value) in (int, float) else value
 
 
-def request(who: Caller, argv: list[str], options: dict[str, Any]) -> Request:
+def request(who: Caller, argv: list[str], options: dict[str, Any]) -> StartRequest:
     fields = {field: options[key] for key, field in _FIELDS.items() if key in options}
     layer = convert(fields.get("policy", {}), dict[str, Any])
     for key, section in _SETTINGS.items():
@@ -107,4 +111,6 @@ def request(who: Caller, argv: list[str], options: dict[str, Any]) -> Request:
     if "backend" in options:
         layer["backend"] = options["backend"]
     env = {"TERM": "xterm-256color", **who.env}
-    return convert({**fields, "cwd": who.cwd, "env": env, "umask": who.umask, "argv": argv, "policy": layer}, Request)
+    return convert(
+        {**fields, "cwd": who.cwd, "env": env, "umask": who.umask, "argv": argv, "policy": layer}, StartRequest
+    )

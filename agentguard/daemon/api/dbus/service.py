@@ -9,12 +9,12 @@ from dbus_fast import ArgDirection, DBusError, ErrorType, Message, MessageFlag, 
 from dbus_fast.service import ServiceInterface
 
 from agentguard.daemon.api.dbus import variants
-from agentguard.daemon.api.dbus.connection import Link
-from agentguard.daemon.api.dbus.errors import Typed, kind_of
-from agentguard.daemon.api.dbus.methods import METHODS, Call, Method, arguments
+from agentguard.daemon.api.dbus.connection import BusConnection
+from agentguard.daemon.api.dbus.errors import DBusApiError, kind_of
+from agentguard.daemon.api.dbus.methods import METHODS, Method, MethodCall, arguments
 from agentguard.daemon.api.errors import failure_of
-from agentguard.daemon.app import Parts
-from agentguard.errors import Failure
+from agentguard.daemon.app import App
+from agentguard.errors import AgentGuardError
 
 NAME = "org.agentguard.Daemon1"
 PATH = "/org/agentguard/Daemon1"
@@ -59,8 +59,8 @@ class _Description(ServiceInterface):
         return introspection.Interface(NAME, methods, signals)
 
 
-class Face:
-    def __init__(self, link: Link, parts: Parts) -> None:
+class DBusService:
+    def __init__(self, link: BusConnection, parts: App) -> None:
         self._link = link
         self._parts = parts
         self._calls: set[asyncio.Task[None]] = set()
@@ -100,8 +100,8 @@ class Face:
         except DBusError:
             is_the_user = False  # it has left, so nobody can say who it was
         if not is_the_user:
-            raise Typed("AccessDenied", "the daemon serves only its own user.")
-        call = Call(self._parts, functools.partial(self._process_of, sender))
+            raise DBusApiError("AccessDenied", "the daemon serves only its own user.")
+        call = MethodCall(self._parts, functools.partial(self._process_of, sender))
         result = await method.function(call, *variants.plain(message.body))
         return _body(method.gives, result if len(method.gives) > 1 else [result][: len(method.gives)])
 
@@ -117,6 +117,6 @@ class Face:
             await asyncio.wait(self._calls, timeout=1)
 
 
-def _error(call: Message, failure: Failure) -> Message:
+def _error(call: Message, failure: AgentGuardError) -> Message:
     words = f"{failure.message}\nFix: {failure.fix}" if failure.fix else failure.message
     return Message.new_error(call, f"{NAME}.Error.{kind_of(failure)}", variants.text(words))

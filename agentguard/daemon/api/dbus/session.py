@@ -6,18 +6,18 @@ import logging
 
 from dbus_fast import AuthError, DBusError, InvalidAddressError, RequestNameReply
 
-from agentguard.daemon.api.dbus.connection import DRIVER, Link
+from agentguard.daemon.api.dbus.connection import DRIVER, BusConnection
 from agentguard.daemon.api.dbus.notifications import Notifier
-from agentguard.daemon.api.dbus.service import NAME, Face
-from agentguard.daemon.app import Parts
+from agentguard.daemon.api.dbus.service import NAME, DBusService
+from agentguard.daemon.app import App
 
 _log = logging.getLogger(__name__)
 
 
-async def stay(address: str, parts: Parts, joined: set[str]) -> str | None:
+async def stay(address: str, parts: App, joined: set[str]) -> str | None:
     """Serve until the bus ends, unless its id is among those `joined`. Returns what went wrong, if anything."""
     try:
-        with contextlib.closing(Link(address)) as link:
+        with contextlib.closing(BusConnection(address)) as link:
             await link.open()
             if (identity := (await link.call(DRIVER, "GetId")).body[0]) not in joined:
                 joined.add(identity)
@@ -30,8 +30,8 @@ async def stay(address: str, parts: Parts, joined: set[str]) -> str | None:
     return None
 
 
-async def _serve(link: Link, parts: Parts) -> None:
-    face, notifier, events = Face(link, parts), Notifier(link, parts.service.approvals), parts.service.events
+async def _serve(link: BusConnection, parts: App) -> None:
+    face, notifier, events = DBusService(link, parts), Notifier(link, parts.service.approvals), parts.service.events
     with events.listening(face.on_event), events.listening(notifier.on_event):
         await notifier.listen()
         if (await link.call(DRIVER, "RequestName", "su", NAME, 0)).body[0] == RequestNameReply.IN_QUEUE.value:

@@ -6,28 +6,28 @@ import socket
 import stat
 
 from agentguard import paths
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.guest import init
 from agentguard.protocol import frames
 from agentguard.sandbox import syscalls
 from agentguard.sandbox.jail.child import landlock, namespaces, rlimits, rootfs
-from agentguard.sandbox.jail.child.seccomp import Filters
-from agentguard.sandbox.spec import Entry, Kind, Limits, Plan, Watch
+from agentguard.sandbox.jail.child.seccomp import SeccompFilters
+from agentguard.sandbox.spec import Mount, MountKind, ResourceLimits, SandboxSpec, Watch
 from agentguard.util.fds import close_all_but
 
 
-def become_jail(setup: socket.socket, channel: int, filters: Filters) -> None:
+def become_jail(setup: socket.socket, channel: int, filters: SeccompFilters) -> None:
     """Runs as process 1 of a new PID namespace.
 
     The outcome goes out on `setup`, which is closed before any other code can run here. So the daemon
     can believe that report, unlike anything on `channel`.
     """
-    link = frames.Link(setup.fileno())
+    link = frames.BlockingChannel(setup.fileno())
     try:
         enforced, gaps, descriptors = _confine(link, filters)
     except EOFError:
         return
-    except Failure as failure:
+    except AgentGuardError as failure:
         link.say(**failure.to_message())
         return
     except OSError as error:
@@ -42,7 +42,9 @@ def become_jail(setup: socket.socket, channel: int, filters: Filters) -> None:
     init.serve(channel)
 
 
-def _confine(link: frames.Link, filters: Filters) -> tuple[list[str], list[str], dict[str, list[int]]]:
+def _confine(
+    link: frames.BlockingChannel, filters: SeccompFilters
+) -> tuple[list[str], list[str], dict[str, list[int]]]:
     """The steps, in the one order that works. Returns the layers, the gaps, and descriptors for the daemon."""
     os.setsid()
     os.umask(0o022)
@@ -52,9 +54,9 @@ def _confine(link: frames.Link, filters: Filters) -> tuple[list[str], list[str],
     # Namespaces are the slow part and need no plan, so a spare jail waits with them made.
     namespaces.enter_the_rest()
     request = link.receive_message()
-    entries = tuple(Entry(Kind(kind), path, source) for kind, path, source in request["entries"])
-    plan = Plan(entries, request["storage"], request["network"], nests=request["nests"])
-    limits = Limits(*request["limits"])
+    entries = tuple(Mount(MountKind(kind), path, source) for kind, path, source in request["entries"])
+    plan = SandboxSpec(entries, request["storage"], request["network"], nests=request["nests"])
+    limits = ResourceLimits(*request["limits"])
     syscalls.unshare(syscalls.CLONE_NEWCGROUP)  # only now, when the daemon has moved us into our own
     masks = _socket_masks(plan, host_sockets) if host_sockets is not None else ()
     rootfs.build(plan._replace(entries=(*entries, *masks)))
@@ -97,7 +99,7 @@ def _confine(link: frames.Link, filters: Filters) -> tuple[list[str], list[str],
     return [*enforced, "seccomp"], gaps, descriptors
 
 
-def _socket_masks(plan: Plan, table: int) -> tuple[Entry, ...]:
+def _socket_masks(plan: SandboxSpec, table: int) -> tuple[Mount, ...]:
     """A read-only mount does not stop a connection to a socket inside it."""
     with open(table, "rb") as file:
         rows = (line.rstrip(b"\n").split(None, 7) for line in file)
@@ -105,8 +107,8 @@ def _socket_masks(plan: Plan, table: int) -> tuple[Entry, ...]:
     masks = []
     for source in sorted(filter(_is_socket, {os.path.realpath(path) for path in bound})):
         for shown in plan.entries:
-            if shown.kind == Kind.SHOW and paths.is_within(source, shown.source):
-                masks.append(Entry(Kind.HIDE, shown.path + source.removeprefix(shown.source)))
+            if shown.kind == MountKind.SHOW and paths.is_within(source, shown.source):
+                masks.append(Mount(MountKind.HIDE, shown.path + source.removeprefix(shown.source)))
     return tuple(masks)
 
 
@@ -117,12 +119,12 @@ def _is_socket(path: str) -> bool:
         return False
 
 
-def _explain(error: OSError) -> Failure:
+def _explain(error: OSError) -> AgentGuardError:
     what = f"cannot build the jail: {error.filename or 'a system call'}: {error.strerror}."
     if error.errno == errno.ENOSYS:
-        return Failure(what, "agentguard needs Linux 5.15 or newer.")
+        return AgentGuardError(what, "agentguard needs Linux 5.15 or newer.")
     if error.filename == "unshare":
-        return Failure(what, "Check the kernel's namespace support and the user.max_*_namespaces limits.")
+        return AgentGuardError(what, "Check the kernel's namespace support and the user.max_*_namespaces limits.")
     if error.filename == "fsmount proc":
-        return Failure(what, "This container masks parts of /proc. Run agentguard on the host, or unmask them.")
-    return Failure(what, "Run `agentguard doctor`.")
+        return AgentGuardError(what, "This container masks parts of /proc. Run agentguard on the host, or unmask them.")
+    return AgentGuardError(what, "Run `agentguard doctor`.")

@@ -6,7 +6,7 @@ import os
 from landlock import FSAccess, Ruleset
 
 from agentguard.sandbox.jail.child.rootfs import DEVICES
-from agentguard.sandbox.spec import Kind, Plan
+from agentguard.sandbox.spec import MountKind, SandboxSpec
 
 # ABI 1 forbids every rename across directories, which no real build survives.
 MINIMUM_ABI = 2
@@ -17,7 +17,7 @@ _RESOLVE_UNIX = FSAccess(1 << 16)
 _READ = FSAccess.READ_FILE | FSAccess.EXECUTE
 
 
-def restrict(plan: Plan, abi: int) -> None:
+def restrict(plan: SandboxSpec, abi: int) -> None:
     # The library takes any errno that is set for the failure of its own call.
     ctypes.set_errno(0)
     everything = FSAccess.all()
@@ -27,10 +27,10 @@ def restrict(plan: Plan, abi: int) -> None:
     files = FSAccess.all_file() & ~FSAccess.EXECUTE
     ruleset.allow("/proc", "/dev/pts", *(f"/dev/{name}" for name in DEVICES), rules=files)
     for entry in plan.entries:
-        if entry.kind in (Kind.VOLUME, Kind.MEMORY):
+        if entry.kind in (MountKind.VOLUME, MountKind.MEMORY):
             ruleset.allow(entry.path, rules=everything & ~(FSAccess.MAKE_CHAR | FSAccess.MAKE_BLOCK))
-        elif entry.kind == Kind.DEVICE:
+        elif entry.kind == MountKind.DEVICE:
             ruleset.allow(entry.path, rules=files)
-        elif entry.kind in (Kind.SHOW, Kind.FILE) and os.path.lexists(entry.path):
+        elif entry.kind in (MountKind.SHOW, MountKind.FILE) and os.path.lexists(entry.path):
             ruleset.allow(entry.path, rules=_READ)
     ruleset.apply()

@@ -16,7 +16,7 @@ import sys
 import traceback
 from typing import NoReturn
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 from agentguard.sandbox import syscalls
 from agentguard.sandbox.jail.child import confine, namespaces, seccomp
@@ -31,9 +31,9 @@ def main() -> int:
 
 def _launch(control: socket.socket) -> int:
     try:
-        filters = seccomp.Filters()
+        filters = seccomp.SeccompFilters()
         _enter_namespaces()
-    except Failure as failure:
+    except AgentGuardError as failure:
         control.send(frames.message(failure.to_message()))
         return 1
     if child := os.fork():
@@ -57,7 +57,7 @@ def _enter_namespaces() -> None:
         os.close(proc)
 
 
-def _serve(control: socket.socket, filters: seccomp.Filters) -> None:
+def _serve(control: socket.socket, filters: seccomp.SeccompFilters) -> None:
     """A request is `+` with two sockets for a new jail, and the answer is a descriptor of its process.
     Or it is an address family, with a jail's network namespace and a socket on which to answer."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -78,7 +78,7 @@ def _serve(control: socket.socket, filters: seccomp.Filters) -> None:
             fds.append(syscalls.pidfd_open(pid))
             socket.send_fds(control, [frames.message({"event": "forked"})], fds[2:])
         except OSError as error:
-            failure = Failure(f"cannot start a jail: {error.strerror}.", "Stop some tasks and try again.")
+            failure = AgentGuardError(f"cannot start a jail: {error.strerror}.", "Stop some tasks and try again.")
             control.send(frames.message(failure.to_message()))
         syscalls.setns(own_namespace, syscalls.CLONE_NEWPID)
         for fd in fds:
@@ -98,13 +98,13 @@ def _lend_sockets(family: int, namespace: int, answer: int) -> None:
     os.close(answer)
 
 
-def _be_jail(setup: int, channel: int, filters: seccomp.Filters) -> NoReturn:
+def _be_jail(setup: int, channel: int, filters: seccomp.SeccompFilters) -> NoReturn:
     try:
         os.set_inheritable(channel, False)
         os.dup2(0, 2)  # the daemon's log stays outside
         confine.become_jail(socket.socket(fileno=setup), channel, filters)
     except BaseException as error:
         reason = "".join(traceback.format_exception_only(error))
-        frames.Link(channel).say(event="failed", reason=reason)
+        frames.BlockingChannel(channel).say(event="failed", reason=reason)
     finally:
         os._exit(0)

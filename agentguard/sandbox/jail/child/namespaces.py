@@ -6,7 +6,7 @@ import os
 import socket
 import struct
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.sandbox import syscalls
 from agentguard.sandbox.spec import HOSTNAME, inside_id
 
@@ -62,21 +62,21 @@ def _sysctl(name: str) -> str | None:
         return None
 
 
-def explain_refusal(error: OSError) -> Failure:
+def explain_refusal(error: OSError) -> AgentGuardError:
     """Why the first user namespace could not be made, or came without capabilities."""
     what = "cannot create a user namespace"
     if _sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1":
-        return Failure(
+        return AgentGuardError(
             f"{what}: AppArmor restricts them on this system.",
             'sudo "$(command -v agentguard)" doctor --install-apparmor-profile && agentguard daemon stop',
         )
     if _sysctl("kernel.unprivileged_userns_clone") == "0":
-        return Failure(f"{what}: they are switched off.", "sudo sysctl kernel.unprivileged_userns_clone=1")
+        return AgentGuardError(f"{what}: they are switched off.", "sudo sysctl kernel.unprivileged_userns_clone=1")
     if error.errno == errno.ENOSPC:
-        return Failure(f"{what}: the limit is reached.", "sudo sysctl user.max_user_namespaces=16384")
+        return AgentGuardError(f"{what}: the limit is reached.", "sudo sysctl user.max_user_namespaces=16384")
     if error.errno in (errno.EINVAL, errno.ENOSYS):
-        return Failure(f"{what}: this kernel has none.", "Use a kernel built with CONFIG_USER_NS.")
-    return Failure(
+        return AgentGuardError(f"{what}: this kernel has none.", "Use a kernel built with CONFIG_USER_NS.")
+    return AgentGuardError(
         f"{what}: {error.strerror}. A container or another sandbox usually forbids them.",
         "Run agentguard on the host, or let the container create user namespaces.",
     )

@@ -5,14 +5,14 @@ import math
 import os
 
 from agentguard.guest.rlimits import lower
-from agentguard.sandbox.spec import Limits
+from agentguard.sandbox.spec import ResourceLimits
 
 # So that the guest can still export when the command has taken all of its own.
 SPARE_PROCESSES = 32
 _OPEN_FILES_OF_AN_EXPORT = 256
 
 
-def apply(limits: Limits) -> None:
+def apply(limits: ResourceLimits) -> None:
     """The kernel counts processes for each user namespace, so this comes after the jail has its own."""
     lower(
         pids=limits.pids and limits.pids + SPARE_PROCESSES,

@@ -5,7 +5,7 @@ import os
 import stat
 
 from agentguard.sandbox import syscalls
-from agentguard.sandbox.spec import LANDLOCK_CANARY, Entry, Kind, Plan
+from agentguard.sandbox.spec import LANDLOCK_CANARY, Mount, MountKind, SandboxSpec
 from agentguard.sandbox.syscalls import MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY
 
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
@@ -28,7 +28,7 @@ _EMPTY_FILE = ".empty"
 _DIRECTORY = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-def build(plan: Plan) -> None:
+def build(plan: SandboxSpec) -> None:
     """Make the plan's root this process's own. The host's is gone afterwards."""
     # Not earlier: a spare jail would miss a drive mounted while it waited.
     syscalls.unshare(syscalls.CLONE_NEWNS)
@@ -40,7 +40,7 @@ def build(plan: Plan) -> None:
     root.add_proc(masked=not plan.nests)
     for entry, source in zip(plan.entries, sources, strict=True):
         root.add(entry, source)
-    root.add(Entry(Kind.FILE, LANDLOCK_CANARY, "Only Landlock keeps this from being read.\n"), None)
+    root.add(Mount(MountKind.FILE, LANDLOCK_CANARY, "Only Landlock keeps this from being read.\n"), None)
     root.enter()
 
 
@@ -50,15 +50,15 @@ def _read_only_copy(path: str, dir_fd: int = syscalls.AT_FDCWD, attributes: int 
     return mount
 
 
-def _open_source(entry: Entry, storage: str) -> int | None:
-    if entry.kind == Kind.SHOW:
+def _open_source(entry: Mount, storage: str) -> int | None:
+    if entry.kind == MountKind.SHOW:
         with contextlib.suppress(FileNotFoundError):  # gone since the plan was made
             return _read_only_copy(entry.source)
-    if entry.kind == Kind.DEVICE:
+    if entry.kind == MountKind.DEVICE:
         return _read_only_copy(entry.source, attributes=_DEVICE)
-    if entry.kind == Kind.MEMORY:
+    if entry.kind == MountKind.MEMORY:
         return syscalls.fsmount("tmpfs", _WRITABLE, mode="1777", size=_MEMORY_SIZE)
-    if entry.kind == Kind.VOLUME:
+    if entry.kind == MountKind.VOLUME:
         path = os.path.join(storage, entry.source)
         os.makedirs(path, 0o700, exist_ok=True)
         os.chmod(path, 0o1777 if entry.path == "/tmp" else 0o755)
@@ -78,14 +78,14 @@ class _Root:
         # Writable only while mount points are being made in them.
         self._to_seal = [self._fd]
 
-    def add(self, entry: Entry, source: int | None) -> None:
+    def add(self, entry: Mount, source: int | None) -> None:
         if source is not None:
             self._attach(source, entry.path)
-        elif entry.kind == Kind.HIDE:
+        elif entry.kind == MountKind.HIDE:
             self._hide(entry.path)
-        elif entry.kind != Kind.SHOW:
+        elif entry.kind != MountKind.SHOW:
             parent, name = self._parent(entry.path)
-            if entry.kind == Kind.LINK:
+            if entry.kind == MountKind.LINK:
                 # A volume keeps the link from an earlier sandbox.
                 with contextlib.suppress(FileExistsError):
                     os.symlink(entry.source, name, dir_fd=parent)
@@ -101,7 +101,7 @@ class _Root:
         terminals = syscalls.fsmount("devpts", MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC, ptmxmode="0666", max="256")
         self._attach(terminals, "/dev/pts")
         for name, target in _DEVICE_LINKS.items():
-            self.add(Entry(Kind.LINK, f"/dev/{name}", target), None)
+            self.add(Mount(MountKind.LINK, f"/dev/{name}", target), None)
 
     def add_proc(self, *, masked: bool) -> None:
         """Processes stay writable, as debuggers need. The kernel's own entries do not.

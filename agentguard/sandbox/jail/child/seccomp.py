@@ -8,7 +8,7 @@ import termios
 import tomllib
 from typing import Any
 
-from agentguard.errors import Failure
+from agentguard.errors import AgentGuardError
 from agentguard.sandbox import syscalls
 from agentguard.sandbox.spec import Watch
 from agentguard.util.fds import memory_file
@@ -18,7 +18,7 @@ _NEW_LISTENER = 1 << 3
 _STARTS = ("execve", "execveat")
 
 
-class Filters:
+class SeccompFilters:
     """Several programs, since libseccomp cannot allow a call except for some arguments in one. The calls that
     the daemon may want to hear of have a program to themselves, which refuses them or leaves that to it."""
 
@@ -26,7 +26,7 @@ class Filters:
         try:
             import pyseccomp
         except (RuntimeError, OSError) as error:
-            raise Failure(
+            raise AgentGuardError(
                 f"cannot load libseccomp: {error}.", "Install it: sudo apt install libseccomp2, or the like."
             ) from None
         with open(os.path.join(os.path.dirname(__file__), "seccomp.toml"), "rb") as file:
@@ -53,7 +53,7 @@ class Filters:
             for program in [self._pinning] * pinned + (self.unwatched if listener is None else self._rest):
                 syscalls.set_seccomp_filter(program)
         except OSError as error:
-            raise Failure(
+            raise AgentGuardError(
                 f"cannot load the jail's seccomp filter: {error.strerror}.",
                 "Use a kernel built with CONFIG_SECCOMP_FILTER.",
             ) from None
