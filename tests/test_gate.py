@@ -7,7 +7,6 @@ import zlib
 
 import pytest
 
-from agentguard.daemon.export import receive
 from agentguard.errors import AgentGuardError
 from agentguard.gate import check, protected_paths, trees
 from agentguard.gate.quarantine import Quarantine

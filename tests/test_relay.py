@@ -11,8 +11,8 @@ import pytest
 
 from agentguard.protocol import frames, mux
 from agentguard.protocol.channel import ChannelClosedError
+from agentguard.protocol.loopback import ready
 from agentguard.sandbox.microvm import file_sync
-from agentguard.sandbox.netns import ready
 from agentguard.sandbox.transport import host_end
 
 from support.user import write
@@ -134,7 +134,7 @@ def test_no_more_than_a_window_is_sent_until_there_is_credit():
                 while got < mux.WINDOW:
                     got += len((await guest.frame())[1]) - mux.NUMBER.size
                 assert await guest.is_heard()
-                guest.relay.supervisor.say({})
+                guest.relay.supervisor.send_message({})
                 assert (got, await guest.frame()) == (mux.WINDOW, (mux.DATA, b"\0\0\0\2" + frames.message({})))
                 guest.writer.write(numbered(mux.CREDIT, 3, mux.NUMBER.pack(got)))
             sending.cancel()

@@ -21,7 +21,7 @@ def kill_at(user):
     return lambda point: write(order, f"{point} {user.daemon_pid()}\n")
 
 
-def standing(user):
+def gate_state(user):
     return user.show("t")["held"], len(user.audit(event="release")), ".envrc" in user.files_on("agentguard/t")
 
 
@@ -30,7 +30,7 @@ def test_a_killed_release_is_finished_and_recorded_once(user, kill_at, point):
     user.task("touch .envrc .mcp.json work")
     kill_at(point)
     assert "the daemon ended" in user.ag("release", "--yes", "t", ".envrc", status=None).stderr
-    assert standing(user) == ([".mcp.json"], 1, True)
+    assert gate_state(user) == ([".mcp.json"], 1, True)
     assert user.show("t")["tip"] == user.audit(event="release")[0]["tip"] == user.git("rev-parse", "agentguard/t")
     user.ag("audit", "verify")
 
@@ -41,10 +41,10 @@ def test_a_release_that_was_killed_after_its_audit_record_gets_no_second_one(use
     user.ag("release", "--yes", "t", ".envrc", status=None)
     (journal,) = user.data.glob("tasks/*/release.json")
     pending = journal.read_bytes()
-    assert standing(user) == ([], 1, True)
+    assert gate_state(user) == ([], 1, True)
     user.ag("daemon", "stop")
     write(journal, pending)
-    assert standing(user) == ([], 1, True)
+    assert gate_state(user) == ([], 1, True)
     wait_for(lambda: not journal.exists())
 
 
@@ -54,4 +54,4 @@ def test_a_refused_release_is_not_made_by_the_next_daemon(user):
     assert user.ag("release", "--yes", "t", ".envrc", status=None).returncode
     lock.unlink()
     user.ag("daemon", "stop")
-    assert standing(user) == ([".envrc"], 0, False)
+    assert gate_state(user) == ([".envrc"], 0, False)

@@ -31,7 +31,7 @@ ESCAPING = "bash -c 'set -m; sleep {0} & sleep {0} &'; (trap '' TERM; sleep {0})
 def test_every_back_end_serves_commands_files_and_python(kind, request):
     image = request.getfixturevalue("image") if kind in VMS else None
     choose(user := request.getfixturevalue("program"), kind, image)
-    data, kept, ended = random.Random(1).randbytes(3 * frames.LANE_WINDOW), marker(), marker()
+    data, kept, ended = random.Random(1).randbytes(3 * frames.EXEC_STREAM_WINDOW), marker(), marker()
     with Sandbox() as box:
         assert user.show(box.name)["backend"] == ("microvm" if kind in VMS else kind)
         assert box.listdir() == []

@@ -16,7 +16,11 @@ SABOTAGE = {
     # The host's own directory stands where the jail would have had an empty one.
     "mounts": (
         [
-            (f"{JAIL}/child/rootfs.py", "    if entry.kind == MountKind.TMPFS:\n", f"    if entry.kind == MountKind.TMPFS:\n{HOSTS}\n"),
+            (
+                f"{JAIL}/child/rootfs.py",
+                "    if entry.kind == MountKind.TMPFS:\n",
+                f"    if entry.kind == MountKind.TMPFS:\n{HOSTS}\n",
+            ),
             (f"{JAIL}/usage.py", "return used", "return 0"),
         ],
         "does not exist inside",

@@ -18,7 +18,7 @@ HELLO = "hello from the server"
 FETCH = f"curl -fsS {BEARER} https://{API}/; curl -fsS https://{OTHER}/; curl -fsS http://{OTHER}/"
 
 
-def pour(source, sink):
+def splice_to(source, sink):
     with contextlib.suppress(OSError):
         while data := source.recv(65536):
             sink.sendall(data)
@@ -39,8 +39,8 @@ def company(user, serve, certificates):
         exchange.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
         exchange.close_connection = True
         with socket.create_connection(("127.0.0.1", origin.port)) as onward:
-            threading.Thread(target=pour, args=(exchange.connection, onward), daemon=True).start()
-            return pour(onward, exchange.connection)
+            threading.Thread(target=splice_to, args=(exchange.connection, onward), daemon=True).start()
+            return splice_to(onward, exchange.connection)
 
     proxy = serve(respond)
     proxy.origin, proxy.password = origin, password

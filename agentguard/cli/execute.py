@@ -42,7 +42,7 @@ def execute(args: Namespace) -> int:
     if not args.command or not args.command[0]:
         raise AgentGuardError("there is no command to run.", f"Name one, as in: agentguard exec {args.task} -- bash")
     terminal = UserTerminal()
-    errand = {
+    call = {
         "op": "exec",
         "argv": args.command,
         "env": _variables(args.env, terminal),
@@ -52,7 +52,7 @@ def execute(args: Namespace) -> int:
         "joined": os.path.sameopenfile(1, 2),
     }
     link = connection.begin("errands", name=args.task, watching=True)
-    if (ended := StdioRelay(link, terminal, DetachKey("none")).run(errand)) is None:
+    if (ended := StdioRelay(link, terminal, DetachKey("none")).run(call)) is None:
         return 128 + 1  # the terminal has gone, and the command goes with us
     if "errno" in ended:
         where = args.cwd or "its directory"

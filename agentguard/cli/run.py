@@ -70,7 +70,7 @@ def _start(args: Namespace, operation: str, **fields: object) -> int:
     go = {"op": "go", "detach": args.detach, "remove": args.rm, "joined": os.path.sameopenfile(1, 2)}
     if args.detach:
         # It gets a terminal whatever we have, so that someone can attach later.
-        link.say(**go, terminal={**terminal.size(), "streams": [0, 1, 2], "raw": True})
+        link.send_message(**go, terminal={**terminal.size(), "streams": [0, 1, 2], "raw": True})
         connection.answer(link)
         output.out(task["name"])
         if _input_is_waiting():

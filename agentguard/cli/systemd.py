@@ -119,7 +119,8 @@ def install(args: argparse.Namespace) -> int:
         _reload()
         if busy := _stop_if_idle():
             listening = _is_active(SOCKET)
-            notice = f"the daemon has {output.count(busy, 'active task')} and goes on as it is. Install again when it has none."
+            tasks = output.count(busy, "active task")
+            notice = f"the daemon has {tasks} and goes on as it is. Install again when it has none."
         else:
             _attempt("systemctl", "--user", "reset-failed", SERVICE, SOCKET)
             _systemctl("stop", SERVICE, SOCKET)

@@ -129,7 +129,7 @@ def _start_daemon(directory: int) -> frames.BlockingChannel:
 
 def _send(link: frames.BlockingChannel, operation: str, fields: dict[str, object]) -> frames.BlockingChannel:
     try:
-        link.say(op=operation, protocol=frames.PROTOCOL, **fields)
+        link.send_message(op=operation, protocol=frames.PROTOCOL, **fields)
     except ConnectionError:
         raise daemon_gone() from None
     return link

@@ -48,6 +48,6 @@ def look(operation: str, **fields: Any) -> frames.BlockingChannel | None:
         # A whole stop may have passed since the first look.
         if connection.is_running() and (link := connection.connect(directory)):
             with contextlib.suppress(ConnectionError):  # noticed by reading
-                link.say(op=operation, protocol=frames.PROTOCOL, bus=paths.session_bus(os.environ), **fields)
+                link.send_message(op=operation, protocol=frames.PROTOCOL, bus=paths.session_bus(os.environ), **fields)
             return link
     return None

@@ -77,7 +77,7 @@ def is_for(only: Sequence[str], request: RequestFacts) -> bool:
     )
 
 
-async def made_real(
+async def inject_credentials(
     headers: Headers, query: str, known: Sequence[tuple[Secret, Credential]], *, tls: bool
 ) -> InjectedHeaders:
     """Raises Foreign. Without `tls` nothing is made real."""

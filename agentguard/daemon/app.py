@@ -18,29 +18,29 @@ from agentguard.daemon.watchers.held_file_approvals import HeldFileApprovals
 
 
 class App:
-    def __init__(self, service: TaskManager) -> None:
-        self.service = service
-        self.review = Review(service)
-        self.release = Release(service)
+    def __init__(self, manager: TaskManager) -> None:
+        self.manager = manager
+        self.review = Review(manager)
+        self.release = Release(manager)
         self.release.recover()
-        self.cleanup = Cleanup(service)
-        self.files = FileChangeWatcher(service)
-        self.chronicle = AuditListener(service, self.files)
-        self.checkpoints = Checkpoints(service)
-        self.settling = AutoCheckpointer(service, self.files, self.checkpoints)
-        self.policies = Policies(service.database, service.data_dir)
-        self.releases = HeldFileApprovals(service, self.release)
-        self.viewing = RunOperations(service, self.cleanup)
+        self.cleanup = Cleanup(manager)
+        self.files = FileChangeWatcher(manager)
+        self.audit_listener = AuditListener(manager, self.files)
+        self.checkpoints = Checkpoints(manager)
+        self.settling = AutoCheckpointer(manager, self.files, self.checkpoints)
+        self.policies = Policies(manager.database, manager.data_dir)
+        self.releases = HeldFileApprovals(manager, self.release)
+        self.runs = RunOperations(manager, self.cleanup)
 
     def status(self) -> dict[str, Any]:
-        service = self.service
+        manager = self.manager
         return {
             "pid": os.getpid(),
             "version": __version__,
-            "active_tasks": service.active(),
-            "data_dir": service.data_dir,
+            "active_tasks": manager.active(),
+            "data_dir": manager.data_dir,
         }
 
     async def approvals(self) -> list[dict[str, Any]]:
         await self.releases.settled()
-        return [approval.public() for approval in self.service.approvals.pending()]
+        return [approval.public() for approval in self.manager.approvals.pending()]

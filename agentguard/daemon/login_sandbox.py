@@ -37,7 +37,7 @@ class LoginSandbox:
     ) -> int:
         """The command's status. `hear` gets every frame but the first and the last."""
         request = {"argv": argv, "env": {**self._env, **env}, "cwd": self._env["HOME"], "umask": 0o077}
-        self.guest.say({"op": "run", **request, "terminal": terminal, "joined": False})
+        self.guest.send_message({"op": "run", **request, "terminal": terminal, "joined": False})
         started: guest_messages.Report = await guest_messages.expect(
             self.guest, guest_messages.Started, guest_messages.Unrunnable
         )

@@ -52,7 +52,7 @@ def main() -> int:
         if starter is None:
             print(f"agentguard: {failure.message}\n  Fix: {failure.fix}", file=sys.stderr)
         else:
-            frames.BlockingChannel(starter).say(**failure.to_message())
+            frames.BlockingChannel(starter).send_message(**failure.to_message())
         return FAILED
     return 0
 

@@ -68,15 +68,15 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         loop.add_signal_handler(number, stopping.set)
-    service = TaskManager(data_dir, database, backend)
-    parts = App(service)
-    buses = BusManager(parts)
-    control = ControlServer(parts, buses, stopping.set)
+    manager = TaskManager(data_dir, database, backend)
+    app = App(manager)
+    buses = BusManager(app)
+    control = ControlServer(app, buses, stopping.set)
     listening = contextlib.ExitStack()
-    listening.enter_context(service.events.listening(parts.releases.on_event))
-    listening.enter_context(service.events.listening(buses.on_event))
-    listening.enter_context(service.events.listening(parts.chronicle.on_event))
-    service.recover()
+    listening.enter_context(manager.events.listening(app.releases.on_event))
+    listening.enter_context(manager.events.listening(buses.on_event))
+    listening.enter_context(manager.events.listening(app.audit_listener.on_event))
+    manager.recover()
 
     listener = _bind(address) if origin.listener is None else socket.socket(fileno=origin.listener)
     is_called = bool(select.select([listener], [], [], 0)[0])  # the socket has started us, and not the bus
@@ -85,7 +85,7 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
     logging.info("agentguard %s is serving %s as process %d", __version__, data_dir, os.getpid())
     if origin.starter is not None:
         with contextlib.suppress(BrokenPipeError):
-            frames.BlockingChannel(origin.starter).say(event="result", value=None)
+            frames.BlockingChannel(origin.starter).send_message(event="result", value=None)
         os.close(origin.starter)
     origin.report("READY=1")
     if origin.bus and is_called:
@@ -100,6 +100,6 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
         with contextlib.suppress(FileNotFoundError):
             os.unlink(address)
     listening.close()
-    await service.close()
+    await manager.close()
     await asyncio.gather(control.finish(), buses.close())
     await backend.close()

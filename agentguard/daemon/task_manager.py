@@ -42,11 +42,11 @@ class TaskManager:
         self.approvals = Approvals(self.events)
         self.auditor = Auditor(data_dir, database)
         self.backend = backend
-        self._reserve, self._pulse = DiskReserve(data_dir), HostActivity(data_dir)
+        self._reserve, self._host_activity = DiskReserve(data_dir), HostActivity(data_dir)
         self.trash = Trash(data_dir)
         self.spares = WorktreePool(data_dir, self.mirrors, backend, self.trash)
-        self.lender = token_refresh.TokenRefresher(data_dir, backend, self.trash)
-        self._sessions: dict[str, TaskRunner] = {}
+        self.token_refresher = token_refresh.TokenRefresher(data_dir, backend, self.trash)
+        self._runners: dict[str, TaskRunner] = {}
         # Tasks on their way to a last state: the record in memory, and the job that is done once there.
         self._busy: dict[str, tuple[Task, asyncio.Task[None]]] = {}
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
@@ -56,7 +56,7 @@ class TaskManager:
     def recover(self) -> None:
         """Sandboxes die with their daemon. Export what they had done."""
         for task in self.database.all():
-            if task.standing.removing:
+            if task.gate_state.removing:
                 self.trash.put(task.opened)
                 self.forget(task, Event.REMOVE)
                 continue
@@ -75,7 +75,7 @@ class TaskManager:
 
     def export_if_needed(self, task: Task) -> None:
         """Export an ended task whose worktree a rewind has changed, unless the rewind got as far as that."""
-        if task.standing.needs_export and task.state == State.FINISHED:
+        if task.gate_state.needs_export and task.state == State.FINISHED:
             self._export(task, Event.EXPORT_AGAIN)
 
     async def _record_completed_merge(self, name: str) -> None:
@@ -97,13 +97,13 @@ class TaskManager:
 
     async def close(self) -> None:
         self._closing = True
-        for session in self._sessions.values():
-            session.stop("stop")
+        for runner in self._runners.values():
+            runner.stop("stop")
         while self._busy:
             await asyncio.wait([job for _, job in self._busy.values()])
         for lock in list(self._locks.values()):
             await lock.acquire()  # a merge is not left half done
-        await self.lender.close()
+        await self.token_refresher.close()
         await self.spares.drop()
         await self.trash.emptied()
         self.auditor.close()
@@ -112,12 +112,12 @@ class TaskManager:
         return [self._live(task.name) or task for task in self.database.all()]
 
     def active(self) -> int:
-        return len(self._sessions.keys() | self._busy.keys())
+        return len(self._runners.keys() | self._busy.keys())
 
     def _live(self, name: str) -> Task | None:
         if name in self._busy:
             return self._busy[name][0]
-        return self._sessions[name].task if name in self._sessions else None
+        return self._runners[name].task if name in self._runners else None
 
     def task(self, name: str) -> Task:
         if task := self._live(name) or self.database.find(name):
@@ -126,21 +126,21 @@ class TaskManager:
         fix = f"Did you mean {close[0]}?" if close else "See `agentguard ls`."
         raise AgentGuardError(f"there is no task named {name}.", fix)
 
-    def session(self, name: str) -> TaskRunner | None:
-        return self._sessions.get(name)
+    def runner(self, name: str) -> TaskRunner | None:
+        return self._runners.get(name)
 
     def running(self, name: str, fix: str = "To go on with it: agentguard resume {}") -> TaskRunner:
-        task, session = self.task(name), self._sessions.get(name)
-        if not session or task.state != State.RUNNING:
+        task, runner = self.task(name), self._runners.get(name)
+        if not runner or task.state != State.RUNNING:
             raise AgentGuardError(f"{name} is {task.state}, not running.", fix.format(name))
-        return session
+        return runner
 
     @contextlib.asynccontextmanager
     async def exclusive(self, name: str) -> AsyncIterator[Task]:
         """The task, running or at rest, and no other request's until the block ends."""
         async with self._locks.setdefault(name, asyncio.Lock()):
-            while (session := self._sessions.get(name)) and name not in self._busy:
-                await session.changed.wait()
+            while (runner := self._runners.get(name)) and name not in self._busy:
+                await runner.changed.wait()
             if (task := self.task(name)).state == State.EXPORTING:
                 await self.wait(task)
             yield task
@@ -158,7 +158,7 @@ class TaskManager:
     async def reopen(self, name: str, request: StartRequest) -> TaskRunner:
         """The same for a task that has ended."""
         async with self.exclusive(name) as task:
-            if name in self._sessions:
+            if name in self._runners:
                 raise AgentGuardError(f"{name} is running already.", f"agentguard attach {name}")
             planned = await asyncio.to_thread(
                 planner.plan_resume, task, self.database.frozen(task), request, self.data_dir
@@ -167,10 +167,10 @@ class TaskManager:
             return self._register(planned)
 
     def _register(self, planned: planner.LaunchPlan) -> TaskRunner:
-        monitor = Monitor(planned, self.database, self.approvals, self.auditor, self._reserve, self._pulse)
-        session = TaskRunner(planned, monitor, self.database, self.backend, self.mirrors, self.spares)
-        self._sessions[planned.task.name] = session
-        return session
+        monitor = Monitor(planned, self.database, self.approvals, self.auditor, self._reserve, self._host_activity)
+        runner = TaskRunner(planned, monitor, self.database, self.backend, self.mirrors, self.spares)
+        self._runners[planned.task.name] = runner
+        return runner
 
     def _check_name_is_free(self, task: Task, branches: frozenset[str]) -> None:
         name, own = task.name, task.branch_name
@@ -187,56 +187,56 @@ class TaskManager:
             raise AgentGuardError(f"the branch {own} exists already.", "Choose another name, or delete that branch.")
 
     async def start(
-        self, session: TaskRunner, terminal: TerminalInfo | None, *, joined: bool, viewer: Channel | None
+        self, runner: TaskRunner, terminal: TerminalInfo | None, *, joined: bool, viewer: Channel | None
     ) -> None:
         """Returns once the command runs."""
-        lent = await self.lender.lend(session)
+        lent = await self.token_refresher.lend(runner)
         self._refuse_if_closing()
-        await session.start(terminal, joined=joined, viewer=viewer)
+        await runner.start(terminal, joined=joined, viewer=viewer)
 
         async def run() -> None:
             try:
-                async with self.lender.lending(session, lent, lambda: self.exclusive(session.task.name)):
-                    await session.run_to_end()
+                async with self.token_refresher.lending(runner, lent, lambda: self.exclusive(runner.task.name)):
+                    await runner.run_to_end()
             finally:
-                self._drop(session)
+                self._drop(runner)
 
-        self._track(session.task, run())
-        session.announce()
+        self._track(runner.task, run())
+        runner.notify_changed()
 
-    async def abandon(self, session: TaskRunner) -> None:
+    async def abandon(self, runner: TaskRunner) -> None:
         """Give up a session whose command never ran. A new task goes with it; a resumed one stays."""
-        await session.abandon()
-        self._drop(session)
-        task = session.task
-        if session.is_first:
+        await runner.abandon()
+        self._drop(runner)
+        task = runner.task
+        if runner.is_first:
             self.forget(task, Event.REMOVE if task.state == State.STARTING else Event.NOT_RUNNABLE)
         elif task.state == State.RUNNING:
             task.ended, task.ended_by = now(), "exit"
             self._export(task, Event.END)
 
-    def _drop(self, session: TaskRunner) -> None:
-        del self._sessions[session.task.name]
-        session.announce()
+    def _drop(self, runner: TaskRunner) -> None:
+        del self._runners[runner.task.name]
+        runner.notify_changed()
 
     async def stop(self, name: str) -> Task:
         """End the task and export its work. For one whose export failed, try that again."""
-        if session := self._sessions.get(name):
-            session.stop("stop")
-            while self._sessions.get(name) is session:
-                await session.changed.wait()
-            await self.wait(session.task)
-            return session.task
+        if runner := self._runners.get(name):
+            runner.stop("stop")
+            while self._runners.get(name) is runner:
+                await runner.changed.wait()
+            await self.wait(runner.task)
+            return runner.task
         async with self.exclusive(name) as task:
-            if name not in self._sessions and lifecycle.allows(task.state, Event.RETRY):
+            if name not in self._runners and lifecycle.allows(task.state, Event.RETRY):
                 self._export(task, Event.RETRY)
                 await self.wait(task)
             return task
 
     async def publish(self, name: str, ports: str, *, remove: bool) -> Task:
-        session = self.running(name)
-        await session.network.publish(ports, remove=remove)
-        return session.task
+        runner = self.running(name)
+        await runner.network.publish(ports, remove=remove)
+        return runner.task
 
     async def wait(self, task: Task) -> None:
         """Until a task that has started is in its last state."""
@@ -246,8 +246,8 @@ class TaskManager:
     async def output(self, name: str, *, follow: bool) -> AsyncIterator[tuple[int, bytes]]:
         reader = output_log.OutputReader(self.task(name).directory)
         while True:
-            session = self._sessions.get(name) if follow else None
-            changed = session.changed if session else None
+            runner = self._runners.get(name) if follow else None
+            changed = runner.changed if runner else None
             for frame in reader.frames():
                 yield frame
             if changed is None:

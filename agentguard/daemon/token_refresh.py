@@ -51,17 +51,17 @@ class TokenRefresher:
         if self._renewal:
             await asyncio.wait([self._renewal])
 
-    async def lend(self, session: TaskRunner) -> claude.Login | None:
+    async def lend(self, runner: TaskRunner) -> claude.Login | None:
         """To a task whose command has not started, if it uses the login."""
-        if not any(isinstance(secret.source, claude.ExposedToken) for secret in session.launch.egress.secrets.values()):
+        if not any(isinstance(secret.source, claude.ExposedToken) for secret in runner.launch.egress.secrets.values()):
             return None
         try:
-            login = await self._fresh(session.launch, at_start=True)
+            login = await self._fresh(runner.launch, at_start=True)
             if login.expired:
                 fix = f"Check that the task may reach {claude.HOSTS[0]}. {claude.FIX} if it has been revoked."
                 raise AgentGuardError("Claude Code's login has expired, and it could not renew it.", fix)
-            session.guest.say(_delivery(session, login))
-            await guest_messages.expect(session.guest, guest_messages.Prepared)
+            runner.guest.send_message(_delivery(runner, login))
+            await guest_messages.expect(runner.guest, guest_messages.Prepared)
         except SecretNotFoundError as error:
             raise AgentGuardError(f"no login for claude: {error.why}.", f"{error.fix}.") from None
         except ChannelClosedError as error:
@@ -69,22 +69,22 @@ class TokenRefresher:
         return login
 
     @contextlib.asynccontextmanager
-    async def lending(self, session: TaskRunner, lent: claude.Login | None, turn: Turn) -> AsyncIterator[None]:
+    async def lending(self, runner: TaskRunner, lent: claude.Login | None, turn: Turn) -> AsyncIterator[None]:
         """Give a running task each token that follows the one `lent`. `turn` keeps other requests from its guest."""
-        job = asyncio.create_task(self._follow(session, lent, turn)) if lent else None
+        job = asyncio.create_task(self._follow(runner, lent, turn)) if lent else None
         try:
             yield
         finally:
             if job:
                 job.cancel()
 
-    async def _follow(self, session: TaskRunner, lent: claude.Login, turn: Turn) -> None:
+    async def _follow(self, runner: TaskRunner, lent: claude.Login, turn: Turn) -> None:
         while True:
             changed = self._changed
             with contextlib.suppress(SecretNotFoundError, ChannelClosedError, TimeoutError):
-                if (login := await self._fresh(session.launch, at_start=False)) != lent:
-                    request = _delivery(session, login)
-                    async with turn(), asyncio.timeout(_GUEST_SECONDS), session.aside(request) as frames:
+                if (login := await self._fresh(runner.launch, at_start=False)) != lent:
+                    request = _delivery(runner, login)
+                    async with turn(), asyncio.timeout(_GUEST_SECONDS), runner.rpc(request) as frames:
                         await guest_messages.expect(frames, guest_messages.Prepared)
                         lent = login
             with contextlib.suppress(TimeoutError):
@@ -122,5 +122,5 @@ class TokenRefresher:
                 self._failed_at = time.monotonic()
 
 
-def _delivery(session: TaskRunner, login: claude.Login) -> dict[str, object]:
-    return {"op": "home", "home": session.view.home, "files": login.lent()}
+def _delivery(runner: TaskRunner, login: claude.Login) -> dict[str, object]:
+    return {"op": "home", "home": runner.view.home, "files": login.lent()}

@@ -16,6 +16,7 @@ from pygit2.enums import FileMode
 
 from agentguard.errors import AgentGuardError
 from agentguard.gate import clean_filters, review_warnings
+from agentguard.gate.clean_filters import CleanFilters
 from agentguard.gate.protected_paths import Patterns, Rule, fold, listed, literal
 from agentguard.gate.python_imports import ImportRoot
 from agentguard.gate.symlinks import links_in
@@ -50,7 +51,7 @@ class GateRules:
     has_commit: Callable[[str, str], bool] = lambda path, oid: False
     imports: Sequence[ImportRoot] = ()
     root_is_on_path: bool = False
-    clean_filters: clean_filters.CleanFilters | None = None
+    clean_filters: CleanFilters | None = None
 
 
 @dataclass(frozen=True)
@@ -70,16 +71,16 @@ def _sound_objects() -> Iterator[None]:
         raise AgentGuardError(f"an object is missing or damaged: {error}") from None
 
 
-def check_commits(store: Git, tip: str, terms: GateRules) -> GateResult:
-    own = lines([tip, *(f"^{oid}" for oid in (terms.base, *terms.trusted) if oid)])
+def check_commits(store: Git, tip: str, gate_rules: GateRules) -> GateResult:
+    own = lines([tip, *(f"^{oid}" for oid in (gate_rules.base, *gate_rules.trusted) if oid)])
     rows = store.run("rev-list", "--topo-order", "--reverse", "--parents", "--stdin", stdin=own).splitlines()
     if len(rows) > MAX_COMMITS:
         raise AgentGuardError(f"it has more than {MAX_COMMITS} new commits")
     with _sound_objects():
-        gate = _Gate(store, terms)
+        gate = _Gate(store, gate_rules)
         for oid, *parents in map(str.split, rows):
             gate.pass_commit(oid, parents)
-        accepted = gate.reconciled([terms.base, *_caught_up_with(store, tip, terms)])
+        accepted = gate.reconciled([gate_rules.base, *_caught_up_with(store, tip, gate_rules)])
         passed = gate.rewritten.get(tip, tip)
         vetted = gate.pass_tip(tip, accepted)
         flagged = review_warnings.flagged(gate.trees, accepted[0], gate.trees.of_commit(vetted), gate.held)
@@ -87,35 +88,39 @@ def check_commits(store: Git, tip: str, terms: GateRules) -> GateResult:
         return GateResult(vetted, str(accepted[0].oid), commits, dict(sorted(gate.held.items())), flagged)
 
 
-def would_hold(store: Git, commit: str, terms: GateRules, also: str | None = None) -> dict[str, str]:
+def would_hold(store: Git, commit: str, gate_rules: GateRules, also: str | None = None) -> dict[str, str]:
     """What the gate holds of one commit's tree, whatever history led to it. What `also` has may stay."""
     with _sound_objects():
-        gate = _Gate(store, terms)
-        accepted = gate.reconciled([terms.base, *_caught_up_with(store, commit, terms)])
-        gate.sift(gate.trees.of_commit(commit), [*accepted, *([gate.trees.of_commit(also)] if also else [])])
+        gate = _Gate(store, gate_rules)
+        accepted = gate.reconciled([gate_rules.base, *_caught_up_with(store, commit, gate_rules)])
+        gate.revert_protected(
+            gate.trees.of_commit(commit), [*accepted, *([gate.trees.of_commit(also)] if also else [])]
+        )
         return gate.held
 
 
-def _caught_up_with(store: Git, tip: str, terms: GateRules) -> list[str]:
+def _caught_up_with(store: Git, tip: str, gate_rules: GateRules) -> list[str]:
     """The trusted commits beyond the base that `tip` has merged. It may hold what they hold."""
-    merged = store.attempt("merge-base", "--all", tip, *terms.trusted).stdout.decode() if terms.trusted else ""
-    return [oid for oid in merged.split() if not terms.base or not store.is_ancestor(oid, terms.base)]
+    merged = (
+        store.attempt("merge-base", "--all", tip, *gate_rules.trusted).stdout.decode() if gate_rules.trusted else ""
+    )
+    return [oid for oid in merged.split() if not gate_rules.base or not store.is_ancestor(oid, gate_rules.base)]
 
 
 class _Gate:
-    def __init__(self, store: Git, terms: GateRules) -> None:
+    def __init__(self, store: Git, gate_rules: GateRules) -> None:
         self.held: dict[str, str] = {}
         self.trees = Trees(store.directory)
-        self._terms = terms
-        self._base = self.trees.of_commit(terms.base)
+        self._gate_rules = gate_rules
+        self._base = self.trees.of_commit(gate_rules.base)
         self.rewritten: dict[str, str] = {}
         self._ignored: dict[str, bool] = {}
-        self._protected = Patterns((*listed("protected"), *terms.rules))
-        self._follows_base = {terms.base: True}
+        self._protected = Patterns((*listed("protected"), *gate_rules.rules))
+        self._follows_base = {gate_rules.base: True}
         self._store = store
-        released = {path: node_of(contents[-1]) for path, contents in terms.released.items()}
+        released = {path: node_of(contents[-1]) for path, contents in gate_rules.released.items()}
         own = {self.trees.edited(self._base, released) if released else self._base, self._base}
-        for tree in own | {self.trees.of_commit(oid) for oid in terms.trusted}:
+        for tree in own | {self.trees.of_commit(oid) for oid in gate_rules.trusted}:
             self._protect_link_targets(tree)
 
     def _concerns_protected(self, path: str) -> bool:
@@ -140,7 +145,7 @@ class _Gate:
 
     def _descends_from_base(self, oid: str) -> bool:
         if oid not in self._follows_base:
-            self._follows_base[oid] = self._store.is_ancestor(self._terms.base or oid, oid)
+            self._follows_base[oid] = self._store.is_ancestor(self._gate_rules.base or oid, oid)
         return self._follows_base[oid]
 
     def pass_commit(self, oid: str, parents: list[str]) -> None:
@@ -148,7 +153,9 @@ class _Gate:
         self._follows_base[oid] = any(map(self._descends_from_base, parents))
         tree = self.trees.of_commit(oid)
         # An amended or rebased copy of the base repeats the user's own changes.
-        sifted = self.sift(tree, [*self.reconciled(new_parents), *([] if self._follows_base[oid] else [self._base])])
+        sifted = self.revert_protected(
+            tree, [*self.reconciled(new_parents), *([] if self._follows_base[oid] else [self._base])]
+        )
         if (sifted, new_parents) != (tree, parents):
             self.rewritten[oid] = self._write_commit(oid, sifted, new_parents, None)
 
@@ -156,12 +163,12 @@ class _Gate:
         """Judge the tip against the base too: moving to an old commit changes files with no new commit."""
         trees, tip = self.trees, self.rewritten.get(own_tip, own_tip)
         tree = trees.of_commit(tip)
-        sifted = self.sift(tree, accepted)
+        sifted = self.revert_protected(tree, accepted)
         # A released path is held no more, or, if it was edited since, stays as it was released. One with a clean
         # filter is in no commit of the task's as it was released, and comes in here.
         as_released = {}
-        for path in self.held.keys() & self._terms.released.keys():
-            own, contents = trees.file_at(trees.of_commit(own_tip), path), self._terms.released[path]
+        for path in self.held.keys() & self._gate_rules.released.keys():
+            own, contents = trees.file_at(trees.of_commit(own_tip), path), self._gate_rules.released[path]
             if not self._is_released(path, own):
                 as_released[path] = node_of(contents[-1])
             if path not in as_released or clean_filters.cleaned_from(own) in contents[-2:]:
@@ -176,9 +183,9 @@ class _Gate:
         return self.trees.write_commit(raw)
 
     def _is_released(self, path: str, node: Node | None) -> bool:
-        return content_id(node) in self._terms.released.get(path, ())
+        return content_id(node) in self._gate_rules.released.get(path, ())
 
-    def sift(self, tree: Node, references: Sequence[Node]) -> Node:
+    def revert_protected(self, tree: Node, references: Sequence[Node]) -> Node:
         """`tree`, with each held path as the first reference has it. What any reference has may stay."""
         trees, first = self.trees, references[0]
         changes = {
@@ -191,9 +198,9 @@ class _Gate:
         held |= dict.fromkeys(
             self._ignored_among(list(added)), "your checkout ignores it: a merge would overwrite yours"
         )
-        if self._terms.clean_filters:
+        if self._gate_rules.clean_filters:
             rest = {path: node for path, node in changes.items() if path not in held}
-            names = self._terms.clean_filters.unfiltered(self._store, trees, rest, [first, self._base], tree)
+            names = self._gate_rules.clean_filters.unfiltered(self._store, trees, rest, [first, self._base], tree)
             held |= {path: f"your clean filter {name} has not run on it" for path, name in names.items()}
         # Holding one path can change where a link leads, so go on until nothing more is found.
         while True:
@@ -206,7 +213,7 @@ class _Gate:
 
     def _ignored_among(self, paths: list[str]) -> list[str]:
         if unknown := [path for path in paths if path not in self._ignored]:
-            self._ignored |= dict.fromkeys(unknown, False) | dict.fromkeys(self._terms.ignored(unknown), True)
+            self._ignored |= dict.fromkeys(unknown, False) | dict.fromkeys(self._gate_rules.ignored(unknown), True)
         return [path for path in paths if self._ignored[path]]
 
     def _by_name(self, path: str, node: Node | None, before: Node) -> str | None:
@@ -216,7 +223,7 @@ class _Gate:
             one and one.is_link for one in (node, self.trees.file_at(before, path))
         ):
             return "it is a link that decides where protected paths lead"
-        if node and node.mode == FileMode.COMMIT and not self._terms.has_commit(path, str(node.oid)):
+        if node and node.mode == FileMode.COMMIT and not self._gate_rules.has_commit(path, str(node.oid)):
             return "it points to a commit of another repository, which you do not have"
         old = self.trees.file_at(before, path)
         if _ACTION_FILE.fullmatch(fold(path)) and any(map(self._may_be_action, filter(None, (old, node)))):
@@ -229,9 +236,13 @@ class _Gate:
         return bool(_ACTION_KEY.search(self.trees.content(node, _MAX_ACTION_BYTES)))
 
     def _by_search_path(self, path: str, node: Node, *, is_new: bool) -> str | None:
-        if self._terms.root_is_on_path and "/" not in path and node.mode in (FileMode.BLOB_EXECUTABLE, FileMode.LINK):
+        if (
+            self._gate_rules.root_is_on_path
+            and "/" not in path
+            and node.mode in (FileMode.BLOB_EXECUTABLE, FileMode.LINK)
+        ):
             return "your PATH runs or loads it"
-        reasons = (root.reason(path, is_new=is_new, is_link=node.is_link) for root in self._terms.imports)
+        reasons = (root.reason(path, is_new=is_new, is_link=node.is_link) for root in self._gate_rules.imports)
         return next(filter(None, reasons), None)
 
     def _by_structure(self, tree: Node, changes: dict[str, Node | None]) -> Iterator[tuple[str, str]]:

@@ -69,7 +69,7 @@ def in_the_way(git: Git, trees: Trees, before: Node, after: Node, edited: Collec
 
 
 def run(
-    bench: TempRepo,
+    scratch: TempRepo,
     git: Git,
     *commands: Sequence[str],
     before: str | None,
@@ -81,28 +81,28 @@ def run(
     `bench` must have taken its snapshot, and nothing may be `in_the_way`.
     The journal stays after a success too, until `finish`.
     """
-    trees = Trees(bench.git.directory)
+    trees = Trees(scratch.git.directory)
     paths = [path for path, _ in trees.changes(trees.of_commit(before), trees.of_commit(after))]
     journal = Journal(
         checkout=git.directory,
         head=git.commit("HEAD"),
         before=before,
         after=after,
-        moves_head=git is not bench.user,
+        moves_head=git is not scratch.user,
         paths=paths,
         record=record,
     )
     # The standard library's JSON, since a path need not be UTF-8.
-    atomic.replace(os.path.join(bench.git.directory, JOURNAL), json.dumps(msgspec.to_builtins(journal)).encode())
+    atomic.replace(os.path.join(scratch.git.directory, JOURNAL), json.dumps(msgspec.to_builtins(journal)).encode())
     try:
         # git inherits the lock, so a later daemon waits for a git that has outlived this one.
-        with _locked(bench.git.directory) as file:
+        with _locked(scratch.git.directory) as file:
             for command in commands:
                 git.run(*command, stdin=file)
     except GitCommandError as failure:
         cause = failure.said.split("\n")
         try:
-            roll_back(bench, journal)
+            roll_back(scratch, journal)
         except (AgentGuardError, OSError):
             raise AgentGuardError(
                 f"git could update only some files of {git.directory}: {cause[0]}",
@@ -144,26 +144,26 @@ def finish(directory: str) -> None:
         os.unlink(os.path.join(directory, JOURNAL))
 
 
-def is_complete(bench: TempRepo, journal: Journal) -> bool:
+def is_complete(scratch: TempRepo, journal: Journal) -> bool:
     if journal.moves_head:
-        return bench.user.is_ancestor(journal.after, "HEAD") and bench.user.commit("HEAD") != journal.head
-    trees = Trees(bench.git.directory)
+        return scratch.user.is_ancestor(journal.after, "HEAD") and scratch.user.commit("HEAD") != journal.head
+    trees = Trees(scratch.git.directory)
     after = trees.of_commit(journal.after)
-    return all(_holds(bench, trees, path, trees.file_at(after, path)) for path in journal.paths)
+    return all(_holds(scratch, trees, path, trees.file_at(after, path)) for path in journal.paths)
 
 
-def roll_back(bench: TempRepo, journal: Journal) -> None:
+def roll_back(scratch: TempRepo, journal: Journal) -> None:
     """Restore the paths that git has written, wholly or in part. What the user has changed since is left alone."""
-    trees, git = Trees(bench.git.directory), bench.user
+    trees, git = Trees(scratch.git.directory), scratch.user
     before, after = trees.of_commit(journal.before), trees.of_commit(journal.after)
     committed = {path for path, _ in trees.changes(trees.of_commit(journal.head), trees.of_commit(git.commit("HEAD")))}
     missing = []
     for path in (path for path in journal.paths if path not in committed):
         old, new = trees.file_at(before, path), trees.file_at(after, path)
-        if any(node and node.mode == FileMode.COMMIT for node in (old, new)) or _holds(bench, trees, path, old):
+        if any(node and node.mode == FileMode.COMMIT for node in (old, new)) or _holds(scratch, trees, path, old):
             continue
         if _is_file(git, path):
-            if not any(node and _holds(bench, trees, path, node, or_a_start=True) for node in (new, old)):
+            if not any(node and _holds(scratch, trees, path, node, or_a_start=True) for node in (new, old)):
                 continue
             os.unlink(full := os.path.join(git.directory, path))
             with contextlib.suppress(OSError):
@@ -172,14 +172,14 @@ def roll_back(bench: TempRepo, journal: Journal) -> None:
     if missing:
         git.run("checkout-index", "-z", "--stdin", stdin=b"".join(os.fsencode(path) + b"\0" for path in missing))
     if journal.moves_head:
-        _unstage(bench, trees, journal, committed)
-    finish(bench.git.directory)
+        _unstage(scratch, trees, journal, committed)
+    finish(scratch.git.directory)
 
 
-def _unstage(bench: TempRepo, trees: Trees, journal: Journal, committed: Collection[str]) -> None:
+def _unstage(scratch: TempRepo, trees: Trees, journal: Journal, committed: Collection[str]) -> None:
     """git writes the index before it moves HEAD."""
-    git, before = bench.checkout, trees.of_commit(journal.before)
-    differing = replace(bench.user, env={**bench.user.env, "GIT_INDEX_FILE": bench.user_index}).run(
+    git, before = scratch.checkout, trees.of_commit(journal.before)
+    differing = replace(scratch.user, env={**scratch.user.env, "GIT_INDEX_FILE": scratch.user_index}).run(
         "diff-index", "--cached", "--name-only", "-z", journal.after
     )
     staged = set(journal.paths).difference(differing.split("\0"), committed)
@@ -204,9 +204,9 @@ def _is_file(git: Git, path: str) -> bool:
     return status is not None and (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode))
 
 
-def _holds(bench: TempRepo, trees: Trees, path: str, node: Node | None, *, or_a_start: bool = False) -> bool:
+def _holds(scratch: TempRepo, trees: Trees, path: str, node: Node | None, *, or_a_start: bool = False) -> bool:
     """Tell whether the checkout has `node` at `path`, or, with `or_a_start`, the first blocks of it."""
-    git = bench.user
+    git = scratch.user
     if not node or node.mode == FileMode.COMMIT or not _is_file(git, path):
         return (not node or node.mode == FileMode.COMMIT) and not _is_file(git, path)
     if os.path.islink(full := os.path.join(git.directory, path)) or node.is_link:

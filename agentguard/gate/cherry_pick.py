@@ -48,21 +48,21 @@ def without(commits: Iterable[Commit], copies: Iterable[Commit]) -> list[Commit]
     return [one for one in commits if one.authorship not in known]
 
 
-def cherry_pick(bench: TempRepo, commits: Sequence[Commit], onto: str) -> tuple[str, list[str]]:
+def cherry_pick(scratch: TempRepo, commits: Sequence[Commit], onto: str) -> tuple[str, list[str]]:
     """Return the last copy, and the paths of the conflict that stopped the copying, if one did.
 
     Merge commits are passed over, and so are commits whose changes are there already.
     """
-    tree = bench.tree(onto)
+    tree = scratch.tree(onto)
     for commit in [one for one in commits if len(one.parents) < 2][:_MAX_COPIED]:
         parent = commit.parents[0] if commit.parents else EMPTY_TREE
-        picked, conflicts = merge_trees(bench, onto, commit.oid, since=parent)
+        picked, conflicts = merge_trees(scratch, onto, commit.oid, since=parent)
         if not picked:
             return onto, conflicts
         if picked != tree:
             people = dict(zip(_VARIABLES, commit.people, strict=True))
             people |= {name: f"@{value}" for name, value in people.items() if name.endswith("DATE")}
-            git = replace(bench.git, env={**bench.git.env, **people})
+            git = replace(scratch.git, env={**scratch.git.env, **people})
             done = git.attempt("commit-tree", "-p", onto, picked, stdin=os.fsencode(commit.message))
             if done.returncode:  # git refuses the name or the date
                 break
@@ -70,10 +70,10 @@ def cherry_pick(bench: TempRepo, commits: Sequence[Commit], onto: str) -> tuple[
     return onto, []
 
 
-def rebuild(bench: TempRepo, commits: Sequence[Commit], onto: str, tree: str, *, merged: Iterable[str] = ()) -> str:
+def rebuild(scratch: TempRepo, commits: Sequence[Commit], onto: str, tree: str, *, merged: Iterable[str] = ()) -> str:
     """Copy the commits, and add one for whatever then still differs from `tree`. That one also merges `merged`."""
-    tip, _ = cherry_pick(bench, commits, onto)
-    others = [oid for oid in merged if not bench.git.is_ancestor(oid, tip)]
-    if bench.tree(tip) == tree and not others:
+    tip, _ = cherry_pick(scratch, commits, onto)
+    others = [oid for oid in merged if not scratch.git.is_ancestor(oid, tip)]
+    if scratch.tree(tip) == tree and not others:
         return tip
-    return bench.commit(tree, [tip, *others], f"Add the rest of the task's work\n\n{MADE_BY_AGENTGUARD}.\n")
+    return scratch.commit(tree, [tip, *others], f"Add the rest of the task's work\n\n{MADE_BY_AGENTGUARD}.\n")

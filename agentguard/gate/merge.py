@@ -38,11 +38,11 @@ class Merger:
     task: str
     branch: str
     vetted: str
-    terms: check.GateRules
+    gate_rules: check.GateRules
 
     @property
-    def _bench(self) -> TempRepo:
-        return self.selector.bench
+    def _scratch(self) -> TempRepo:
+        return self.selector.scratch
 
     @property
     def _user(self) -> Git:
@@ -50,52 +50,52 @@ class Merger:
         return self.selector.target.git
 
     def merge(self, *, squash: bool) -> Merged:
-        user, bench, work = self._user, self._bench, self.selector.work
+        user, scratch, work = self._user, self._scratch, self.selector.work
         squash |= work.from_edits  # or the user's own uncommitted files would be committed with the work
         head = self._head()
         if head and user.is_ancestor(work.tip, head):
             return Merged("squash" if squash else "merge")
-        trees = Trees(bench.git.directory)
+        trees = Trees(scratch.git.directory)
         before = trees.of_commit(head)
-        edited = {path for path, _ in trees.changes(before, trees.of_tree(bench.snapshot()))}
-        incoming = self.selector.select(head, head or bench.temporary_commit(EMPTY_TREE))
+        edited = {path for path, _ in trees.changes(before, trees.of_tree(scratch.snapshot()))}
+        incoming = self.selector.select(head, head or scratch.temporary_commit(EMPTY_TREE))
         tree = self._tree(incoming, edited)
         if (squash or incoming.copied) and tree == str(before.oid):
             return Merged("squash" if squash else "merge", copied=True)
-        files = len(self._check(trees, head, bench.temporary_commit(tree, *filter(None, [head])), edited))
+        files = len(self._check(trees, head, scratch.temporary_commit(tree, *filter(None, [head])), edited))
 
         result = None
         if incoming.copied and not squash and head:
             result = self.selector.copies(head, tree)
             squash = result is None
         elif not squash and (not head or (user.is_ancestor(head, work.tip) and self._setting("merge.ff") != "false")):
-            result = work.tip if bench.tree(work.tip) == tree else None
+            result = work.tip if scratch.tree(work.tip) == tree else None
         sign = self._setting("commit.gpgsign") == "true"
         parents = [head] if squash else [head, work.tip]
-        result = result or bench.commit(tree, parents, self._message(head, squash=squash), sign=sign)
+        result = result or scratch.commit(tree, parents, self._message(head, squash=squash), sign=sign)
         notices = [*self._notices(incoming), *(self._unsigned(head, result) if sign else ())]
         merged = Merged("squash" if squash else "merge", result, files, squash or incoming.copied, notices)
         if result != work.tip:
-            send(bench.git, user, result, [head, work.tip])
+            send(scratch.git, user, result, [head, work.tip])
         self._update(user, (*_FAST_FORWARD, result), head, result, merged)
         return merged
 
     def apply(self) -> Merged:
         """Change the files alone, and not HEAD or the index."""
-        bench, head = self._bench, self._head()
-        trees = Trees(bench.git.directory)
-        ours = bench.temporary_commit(bench.snapshot(), *filter(None, [head]))
+        scratch, head = self._scratch, self._head()
+        trees = Trees(scratch.git.directory)
+        ours = scratch.temporary_commit(scratch.snapshot(), *filter(None, [head]))
         work = self.selector.work
-        since = self.selector.taken_before(ours) or (bench.tree(work.start) if work.from_edits else None)
+        since = self.selector.taken_before(ours) or (scratch.tree(work.start) if work.from_edits else None)
         edited = {
             path
             for path, node in trees.changes(trees.of_commit(head), trees.of_commit(ours))
             if not since or trees.file_at(trees.of_tree(since), path) != node
         }
         incoming = self.selector.select(head, ours)
-        result = bench.temporary_commit(self._tree(incoming, edited), ours)
+        result = scratch.temporary_commit(self._tree(incoming, edited), ours)
         changed = self._check(trees, ours, result, edited)
-        entries = bench.user.run("ls-files", "-t", "-z").split("\0")
+        entries = scratch.user.run("ls-files", "-t", "-z").split("\0")
         if outside := changed.intersection(entry[2:] for entry in entries if entry.startswith("S ")):
             raise _refusal(
                 "your sparse checkout leaves out files that the task has changed",
@@ -105,13 +105,13 @@ class Merger:
         merged = Merged("apply", files=len(changed), notices=self._notices(incoming))
         # Without this setting git would not write a new file outside the cone.
         command = ("-c", "core.sparseCheckout=false", "read-tree", "-m", "-u", ours, result)
-        self._update(bench.user, command, ours, result, merged)
+        self._update(scratch.user, command, ours, result, merged)
         return merged
 
     def _update(self, git: Git, command: Sequence[str], before: str | None, after: str, merged: Merged) -> None:
         work, target = self.selector.work, self.selector.target
         record = {**merged._asdict(), "into": target.base_ref, "tip": work.tip, "start": work.start}
-        checkout_update.run(self._bench, git, command, before=before, after=after, record=record)
+        checkout_update.run(self._scratch, git, command, before=before, after=after, record=record)
 
     def _head(self) -> str | None:
         if operation := unfinished_operation(self._user):
@@ -143,7 +143,7 @@ class Merger:
 
     def _unsigned(self, head: str | None, result: str) -> list[str]:
         span = (result, *([f"^{head}"] if head else []))
-        commits = self._bench.git.run("rev-list", "--header", *span).split("\0")[:-1]
+        commits = self._scratch.git.run("rev-list", "--header", *span).split("\0")[:-1]
         if not (count := sum("\ngpgsig" not in commit.partition("\n\n")[0] for commit in commits)):
             return []
         return [
@@ -153,7 +153,9 @@ class Merger:
 
     def _check(self, trees: Trees, ours: str | None, result: str, edited: set[str]) -> set[str]:
         """Return the paths that change, unless one is protected or in the way."""
-        if held := held_after_merge(self._bench.git, ours, result, self.selector.work.tip, self.vetted, self.terms):
+        if held := held_after_merge(
+            self._scratch.git, ours, result, self.selector.work.tip, self.vetted, self.gate_rules
+        ):
             raise _refusal(
                 "the result would change protected paths",
                 (f"{path} ({why})" for path, why in held.items()),
@@ -173,5 +175,5 @@ class Merger:
             return f"Merge branch '{self.branch}'\n"
         work = self.selector.work
         span = (work.tip, *(f"^{oid}" for oid in (head, work.base, *work.trusted) if oid))
-        subjects = self._bench.git.run("log", "--reverse", "--no-merges", "--format=* %s", *span)
+        subjects = self._scratch.git.run("log", "--reverse", "--no-merges", "--format=* %s", *span)
         return f"Squash branch '{self.branch}'\n\n{subjects}\n"

@@ -39,19 +39,19 @@ class Incoming(NamedTuple):
 
 @dataclass(frozen=True)
 class Selector:
-    bench: TempRepo
+    scratch: TempRepo
     work: Work
     target: Repository
     started: Repository  # the same repository, with the branch on which the task began as its base
 
     def select(self, head: str | None, ours: str) -> Incoming:
         """`ours` is the commit to merge into: `head`, or the checkout's files on top of it."""
-        git, work = self.bench.git, self.work
+        git, work = self.scratch.git, self.work
         since = self.taken_before(ours)
         if work.from_edits:
-            return Incoming(*merge_trees(self.bench, ours, work.tip, since or work.start), copied=True)
+            return Incoming(*merge_trees(self.scratch, ours, work.tip, since or work.start), copied=True)
         merged_before = bool(since and head and work.taken and git.is_ancestor(work.taken, head))
-        plain = merge_trees(self.bench, ours, work.tip, None if merged_before else since)
+        plain = merge_trees(self.scratch, ours, work.tip, None if merged_before else since)
         if not head or not work.base:
             return Incoming(*plain, copied=False)
         lacking = self._lacking(head)
@@ -59,7 +59,7 @@ class Selector:
         if not rewritten and (lacking or git.is_ancestor(work.base, work.tip)):
             others = int(git.run("rev-list", "--count", *lacking, f"^{head}")) if lacking else 0
             return Incoming(*plain, copied=not lacking and self._repeats(head), other_commits=others)
-        own = merge_trees(self.bench, ours, work.tip, since or work.start)
+        own = merge_trees(self.scratch, ours, work.tip, since or work.start)
         if rewritten:
             return Incoming(*own, copied=plain != own or self._brings_back(work.tip, lacking, head))
         if self._is_part_of(plain, own, ours):
@@ -68,27 +68,27 @@ class Selector:
 
     def copies(self, head: str, tree: str) -> str | None:
         """Copy the task's commits onto `head`, ending at `tree`. Return None if they hold what was rewritten away."""
-        git, work, lacking = self.bench.git, self.work, self._lacking(head)
+        git, work, lacking = self.scratch.git, self.work, self._lacking(head)
         own = list_commits(git, [work.tip], [head, work.base, *work.trusted])
         # A rebase in the task copies the user's old commits along with its own.
         old = list_commits(git, [*lacking, head], [work.tip]) + (list_commits(git, lacking, [head]) if lacking else [])
-        tip = rebuild(self.bench, without(own, old), head, tree)
+        tip = rebuild(self.scratch, without(own, old), head, tree)
         return None if self._brings_back(tip, lacking, head) else tip
 
     def taken_before(self, ours: str) -> str | None:
         """Return the tree of the work that `ours` has already, moved onto what the task now builds on."""
-        bench, work = self.bench, self.work
-        if not work.taken or not bench.git.types([work.taken]):
+        scratch, work = self.scratch, self.work
+        if not work.taken or not scratch.git.types([work.taken]):
             return None
         then = work.taken_start or (work.base if work.from_edits else None)
-        if merge_trees(bench, ours, work.taken, then).tree != bench.tree(ours):
+        if merge_trees(scratch, ours, work.taken, then).tree != scratch.tree(ours):
             return None  # the user has undone it since
-        moved = merge_trees(bench, work.taken, work.start, then).tree if then and then != work.start else None
-        return moved or bench.tree(work.taken)
+        moved = merge_trees(scratch, work.taken, work.start, then).tree if then and then != work.start else None
+        return moved or scratch.tree(work.taken)
 
     def _lacking(self, head: str) -> list[str]:
         """List the user's commits under the work that `head` does not reach."""
-        git, work = self.bench.git, self.work
+        git, work = self.scratch.git, self.work
         beneath = {work.base or head, *merge_bases(git, work.tip, work.trusted)}
         return [oid for oid in sorted(beneath) if not git.is_ancestor(oid, head)]
 
@@ -96,7 +96,7 @@ class Selector:
         """Tell whether the user has taken any of these commits off a branch of theirs."""
         if not lacking:
             return False
-        git, user, work, started = self.bench.git, self.target.git, self.work, self.started
+        git, user, work, started = self.scratch.git, self.target.git, self.work, self.started
         homes = [started.refs.get(work.base_ref)] if work.base_ref else list(started.refs.values())
         if work.base and work.base in lacking and not self._reach(homes, [work.base]):
             return True
@@ -113,35 +113,35 @@ class Selector:
 
     def _reach(self, tips: Sequence[str | None], commits: Sequence[str]) -> bool:
         revisions = lines([*commits, *(f"^{oid}" for oid in tips if oid)])
-        return not self.bench.git.run("rev-list", "-n1", "--stdin", stdin=revisions)
+        return not self.scratch.git.run("rev-list", "-n1", "--stdin", stdin=revisions)
 
     def _brings_back(self, tip: str, old: Sequence[str], head: str) -> bool:
         """Tell whether `tip` has an object that `head` lacks and the `old` commits have."""
 
         def objects(*tips: str) -> set[str]:
             options = ("--objects", "--no-object-names", "--missing=allow-any")
-            return set(self.bench.git.run("rev-list", *options, *tips, f"^{head}", f"^{head}^{{tree}}").split())
+            return set(self.scratch.git.run("rev-list", *options, *tips, f"^{head}", f"^{head}^{{tree}}").split())
 
         return bool(old) and bool(objects(tip) & objects(*old))
 
     def _repeats(self, head: str) -> bool:
         """Tell whether `head` has copies of the task's commits, as after the user has rebased what they merged."""
-        git, tip = self.bench.git, self.work.tip
+        git, tip = self.scratch.git, self.work.tip
         theirs = list_commits(git, [tip], [head], "--no-merges")
         copied = {one.oid for one in theirs} - {one.oid for one in without(theirs, list_commits(git, [head], [tip]))}
         if not copied:
             return False
         marks = git.run("rev-list", "--cherry-mark", "--right-only", f"{head}...{tip}").split()
-        return any(f"={oid}" in marks and self.bench.tree(oid) != self.bench.tree(f"{oid}^") for oid in copied)
+        return any(f"={oid}" in marks and self.scratch.tree(oid) != self.scratch.tree(f"{oid}^") for oid in copied)
 
     def _is_part_of(self, part: MergedTree, whole: MergedTree, ours: str) -> bool:
         """Tell whether `part` changes nothing that `diff` did not show."""
         if not part.tree:
             return not whole.tree
         if whole.tree:
-            return merge_trees(self.bench, whole.tree, part.tree, since=ours).tree == whole.tree
+            return merge_trees(self.scratch, whole.tree, part.tree, since=ours).tree == whole.tree
 
         def changed(old: str, new: str) -> set[str]:
-            return set(self.bench.git.run("diff-tree", "-r", "-z", "--name-only", old, new).split("\0"))
+            return set(self.scratch.git.run("diff-tree", "-r", "-z", "--name-only", old, new).split("\0"))
 
         return changed(ours, part.tree) <= changed(self.work.start, self.work.tip)

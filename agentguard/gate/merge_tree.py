@@ -19,16 +19,16 @@ def merge_bases(git: Git, commit: str, others: Sequence[str]) -> list[str]:
     return git.attempt("merge-base", "--all", commit, *others).stdout.decode().split() if others else []
 
 
-def merge_trees(bench: TempRepo, ours: str, theirs: str, since: str | None = None) -> MergedTree:
+def merge_trees(scratch: TempRepo, ours: str, theirs: str, since: str | None = None) -> MergedTree:
     """With `since`, only what each side has changed since that commit or tree counts, whatever their history."""
     if since:
-        root = bench.temporary_commit(since)
-        ours, theirs = (bench.temporary_commit(side, root) for side in (ours, theirs))
+        root = scratch.temporary_commit(since)
+        ours, theirs = (scratch.temporary_commit(side, root) for side in (ours, theirs))
     options = ("--write-tree", "--name-only", "--no-messages", "-z", "--allow-unrelated-histories")
-    done = bench.git.attempt("merge-tree", *options, ours, theirs)
+    done = scratch.git.attempt("merge-tree", *options, ours, theirs)
     if done.returncode not in (0, 1) or not done.stdout:
         # Before 2.38, git cannot do this. libgit2 can, but for following a directory that was renamed.
-        return MergedTree(*Trees(bench.git.directory).merge(ours, theirs))
+        return MergedTree(*Trees(scratch.git.directory).merge(ours, theirs))
     tree, *conflicts = os.fsdecode(done.stdout).split("\0")[:-1]
     # git moves a file that is in a directory's way to a name that ends in its side's.
     names = {path.removesuffix(f"~{ours}").removesuffix(f"~{theirs}") for path in conflicts}

@@ -17,10 +17,10 @@ _MAX_HAVES = 256
 
 
 class PushCheck:
-    def __init__(self, store: Quarantine, terms: check.GateRules) -> None:
+    def __init__(self, store: Quarantine, gate_rules: check.GateRules) -> None:
         self._store = store
         self._git = store.git
-        self._terms = terms
+        self._gate_rules = gate_rules
 
     def _cut(self, file: IO[bytes], start: int) -> str:
         file.seek(start)
@@ -58,11 +58,11 @@ class PushCheck:
         """`accepted` are commits of the remote that may be built on, besides the user's own."""
         if not (tip := self._git.commit(new)):
             raise AgentGuardError("a ref does not lead to a commit that is known here")
-        terms = replace(self._terms, trusted=[*self._terms.trusted, *accepted])
-        if not terms.base or not self._fork(tip, [terms.base]):
+        gate_rules = replace(self._gate_rules, trusted=[*self._gate_rules.trusted, *accepted])
+        if not gate_rules.base or not self._fork(tip, [gate_rules.base]):
             # Another repository than the task's own.
-            terms = replace(terms, base=self._fork(tip, accepted), trusted=accepted, ignored=lambda paths: ())
-        verdict = check.check_commits(self._git, tip, terms)
+            gate_rules = replace(gate_rules, base=self._fork(tip, accepted), trusted=accepted, ignored=lambda paths: ())
+        verdict = check.check_commits(self._git, tip, gate_rules)
         if verdict.tip != tip and not verdict.held:
             return {"an earlier commit": "it has a protected or filtered path otherwise than as it was released"}
         return verdict.held

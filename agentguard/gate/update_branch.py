@@ -40,7 +40,7 @@ def send(source: Git, user: Git, tip: str, maybe_shared: Iterable[str | None]) -
 
 
 def deliver(
-    store: Quarantine, user: Git, name: str, vetted: str, last: Delivered | None, terms: check.GateRules
+    store: Quarantine, user: Git, name: str, vetted: str, last: Delivered | None, gate_rules: check.GateRules
 ) -> str:
     """Return the branch's new tip. `last` is the earlier delivery, if the task was resumed or a path released."""
     current = user.commit(f"refs/heads/{name}")
@@ -50,12 +50,12 @@ def deliver(
         return vetted  # delivered already, by a daemon that was killed before it could say so
     if current and not last:
         raise AgentGuardError(f"the branch {name} exists, with other commits", f"Rename it: git branch -m {name} NAME")
-    send(store.git, user, vetted, [*history_refs(store.history).values(), terms.base])
+    send(store.git, user, vetted, [*history_refs(store.history).values(), gate_rules.base])
     tip = vetted
     if last and not user.is_ancestor(current or last.tip, vetted):
-        with temp_repo(user, os.path.dirname(store.directory), store.directory, store.history) as bench:
-            tip = _Update(bench, user, name, vetted, last, terms).tip(current)
-            send(bench.git, user, tip, [current, vetted])
+        with temp_repo(user, os.path.dirname(store.directory), store.directory, store.history) as scratch:
+            tip = _Update(scratch, user, name, vetted, last, gate_rules).tip(current)
+            send(scratch.git, user, tip, [current, vetted])
     _move(store, user, name, current, tip)
     return tip
 
@@ -64,37 +64,37 @@ def deliver(
 class _Update:
     """Works out a branch's tip when the task's new work does not descend from it. No commit may come twice."""
 
-    bench: TempRepo
+    scratch: TempRepo
     user: Git
     name: str
     vetted: str
     last: Delivered
-    terms: check.GateRules
+    gate_rules: check.GateRules
 
     def tip(self, current: str | None) -> str:
-        git, vetted, old = self.bench.git, self.vetted, self.last.vetted
-        beneath = (self.terms.base, *self.terms.trusted)
-        dropped = list_commits(git, [old], [vetted, self.terms.base])
-        caught_up = merge_bases(git, vetted, self.terms.trusted)
+        git, vetted, old = self.scratch.git, self.vetted, self.last.vetted
+        beneath = (self.gate_rules.base, *self.gate_rules.trusted)
+        dropped = list_commits(git, [old], [vetted, self.gate_rules.base])
+        caught_up = merge_bases(git, vetted, self.gate_rules.trusted)
         stays = self._is_in_use(list_commits(git, [old], [vetted, *beneath]), caught_up)
         onto = current if current and current != old else old
         if onto == old and not stays:
             return self._with_user_commits(vetted) if current else vetted
         if git.is_ancestor(onto, vetted):
             return vetted
-        tree, conflicts = merge_trees(self.bench, onto, vetted, since=old)
+        tree, conflicts = merge_trees(self.scratch, onto, vetted, since=old)
         if not tree:
             raise self._conflict(conflicts)
         added = list_commits(git, [onto], [vetted, old, *beneath])
         task_rewrote = any(not one.is_automatic for one in dropped)
         if not git.is_ancestor(old, onto) or (task_rewrote and stays):
             new = without(list_commits(git, [vetted], [onto, old, *beneath]), [*dropped, *added])
-            tip = rebuild(self.bench, new, onto, tree, merged=caught_up)
+            tip = rebuild(self.scratch, new, onto, tree, merged=caught_up)
         elif task_rewrote and all(len(one.parents) == 1 for one in added):
-            tip = rebuild(self.bench, added, vetted, tree)
+            tip = rebuild(self.scratch, added, vetted, tree)
         else:
-            tip = self.bench.commit(tree, [onto, vetted], f"Merge the task's newer work\n\n{MADE_BY_AGENTGUARD}.\n")
-        if held := held_after_merge(git, onto, tip, vetted, vetted, self.terms):
+            tip = self.scratch.commit(tree, [onto, vetted], f"Merge the task's newer work\n\n{MADE_BY_AGENTGUARD}.\n")
+        if held := held_after_merge(git, onto, tip, vetted, vetted, self.gate_rules):
             raise self._conflict(list(held))
         return self._with_user_commits(tip)
 
@@ -104,16 +104,18 @@ class _Update:
         if any(branch.is_merged(self.user, oid) for oid in {old, *(one.oid for one in dropped[:1])}):
             return True
         is_pushed = any(not ref.startswith("refs/heads/") for ref in branch.holders(self.user, old))
-        return is_pushed and all(self.bench.git.is_ancestor(oid, old) for oid in caught_up)
+        return is_pushed and all(self.scratch.git.is_ancestor(oid, old) for oid in caught_up)
 
     def _with_user_commits(self, tip: str) -> str:
         """Copy onto `tip` those of the user's commits that the task was given and has dropped."""
         if not self.last.user_commits:
             return tip
-        git = self.bench.git
+        git = self.scratch.git
         lacking = list_commits(git, self.last.user_commits, [tip])
-        lacking = without(lacking, list_commits(git, [tip], [self.terms.base, *self.terms.trusted]))
-        result, conflicts = cherry_pick(self.bench, [one for one in lacking if one.oid in self.last.user_commits], tip)
+        lacking = without(lacking, list_commits(git, [tip], [self.gate_rules.base, *self.gate_rules.trusted]))
+        result, conflicts = cherry_pick(
+            self.scratch, [one for one in lacking if one.oid in self.last.user_commits], tip
+        )
         if conflicts:
             raise self._conflict(conflicts)
         return result
@@ -138,34 +140,34 @@ def _move(store: Quarantine, user: Git, name: str, old: str | None, new: str) ->
     opened, directory = replace(user, directory=place), os.path.join(os.path.dirname(store.directory), "branch-update")
     if operation := working_copy.unfinished_operation(opened):
         raise AgentGuardError(f"{name} is in the middle of a {operation} in {place}", "Finish or abort that")
-    with checkout_update.workspace(opened, directory, store.directory, store.history) as bench:
+    with checkout_update.workspace(opened, directory, store.directory, store.history) as scratch:
         if (journal := checkout_update.interrupted(directory)) and journal.checkout == place:
-            checkout_update.roll_back(bench, journal)
+            checkout_update.roll_back(scratch, journal)
         trees = Trees(directory)
         before = trees.of_commit(old)
-        edited = {path for path, _ in trees.changes(before, trees.of_tree(bench.snapshot()))}
+        edited = {path for path, _ in trees.changes(before, trees.of_tree(scratch.snapshot()))}
         if blocked := sorted(checkout_update.in_the_way(opened, trees, before, trees.of_commit(new), edited)):
             raise AgentGuardError(
                 f"{name} is checked out in {place}, where your edits are in the way: {', '.join(blocked[:10])}",
                 "Commit or stash the edits there",
             )
         commands = (("update-index", "-q", "--refresh"), ("read-tree", "-m", "-u", old, new), update_ref)
-        checkout_update.run(bench, opened, *commands, before=old, after=new, record={})
+        checkout_update.run(scratch, opened, *commands, before=old, after=new, record={})
         checkout_update.finish(directory)
 
 
 def held_after_merge(
-    git: Git, ours: str | None, result: str, theirs: str, vetted: str, terms: check.GateRules
+    git: Git, ours: str | None, result: str, theirs: str, vetted: str, gate_rules: check.GateRules
 ) -> dict[str, str]:
     """What the gate holds of a merge's result. A rename on our side can carry their edit into a hook.
 
     `theirs` is the branch: `vetted`, with any commits of the user's on top.
     """
-    strict = replace(terms, trusted=(), released={})
+    strict = replace(gate_rules, trusted=(), released={})
     # The user's own commits under the work may be new to this checkout.
-    beneath = None if ours and terms.base and git.is_ancestor(terms.base, ours) else terms.base
+    beneath = None if ours and gate_rules.base and git.is_ancestor(gate_rules.base, ours) else gate_rules.base
     if not (held := check.would_hold(git, result, replace(strict, base=ours), beneath)):
         return {}
     # The branch changes these protected paths too, and by right: released, the upstream's or the user's.
-    accepted = check.would_hold(git, theirs, strict).keys() - check.would_hold(git, vetted, terms).keys()
+    accepted = check.would_hold(git, theirs, strict).keys() - check.would_hold(git, vetted, gate_rules).keys()
     return {path: why for path, why in held.items() if path not in accepted}

@@ -80,17 +80,17 @@ class GitCanceller:
             _end(process)
 
 
-CANCELLER: ContextVar[GitCanceller | None] = ContextVar("leash", default=None)
+CANCELLER: ContextVar[GitCanceller | None] = ContextVar("canceller", default=None)
 
 
 async def run_cancellable(work: Callable[[], _T]) -> _T:
     """In a thread. If we are cancelled, its git is ended, and it has returned before we do."""
-    CANCELLER.set(leash := GitCanceller())
+    CANCELLER.set(canceller := GitCanceller())
     thread = asyncio.create_task(asyncio.to_thread(work))
     try:
         return await asyncio.shield(thread)
     except asyncio.CancelledError:
-        leash.pull()
+        canceller.pull()
         await asyncio.gather(thread, return_exceptions=True)
         raise
 
@@ -144,8 +144,8 @@ class Git:
             raise GitCommandError(args[0], f"{error.filename}: {error.strerror}") from None
         coredumps.restore_in(process.pid)
         with process:
-            if leash := CANCELLER.get():
-                leash.hold(process)
+            if canceller := CANCELLER.get():
+                canceller.hold(process)
             try:
                 output, errors = process.communicate(stdin if isinstance(stdin, bytes) else None, timeout)
             except subprocess.TimeoutExpired:

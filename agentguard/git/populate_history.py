@@ -60,13 +60,13 @@ def populate_history(
 def _with_edits(repository: Repository, history: str) -> str | None:
     """A commit of the checkout as it is. It is in this task's history alone, and not in the mirror."""
     head = repository.base
-    with temp_repo(repository.git, os.path.dirname(history)) as bench:
-        tree = bench.snapshot()
-        if head and tree == bench.git.run("rev-parse", f"{head}^{{tree}}"):
+    with temp_repo(repository.git, os.path.dirname(history)) as scratch:
+        tree = scratch.snapshot()
+        if head and tree == scratch.git.run("rev-parse", f"{head}^{{tree}}"):
             return head
-        commit = bench.commit(tree, [head], _EDITS_MESSAGE)
+        commit = scratch.commit(tree, [head], _EDITS_MESSAGE)
         revisions = lines([commit, *([f"^{head}"] if head else [])])
-        mirror.write_pack(os.path.join(history, "objects/pack"), bench.git, ("--revs",), revisions)
+        mirror.write_pack(os.path.join(history, "objects/pack"), scratch.git, ("--revs",), revisions)
     return commit
 
 

@@ -85,7 +85,7 @@ def make_spare(link: BlockingChannel, request: dict[str, Any]) -> None:
         time.sleep(1)
         os.utime(os.path.join(workspace["git_dir"], "index"))
         carrier.shelve(listings, request["keep_free"])
-    link.say(event="prepared")
+    link.send_message(event="prepared")
 
 
 def _seed_home(home: str, files: Mapping[str, str], executable: list[str]) -> None:
@@ -141,4 +141,4 @@ def remove_locks(git_dir: str) -> None:
 def reopen(link: BlockingChannel, request: dict[str, Any]) -> None:
     remove_locks(request["workspace"]["git_dir"])
     clean_git_dirs(one["git_dir"] for one in (request["workspace"], *submodules(request["workspace"])))
-    link.say(event="prepared")
+    link.send_message(event="prepared")

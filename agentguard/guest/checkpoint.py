@@ -29,7 +29,7 @@ def take(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
 
 def restore(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
     set_back(link, request)
-    link.say(event="prepared")
+    link.send_message(event="prepared")
 
 
 def set_back(link: frames.BlockingChannel, request: dict[str, Any]) -> None:

@@ -17,31 +17,31 @@ def run(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
     with child_signals() as wake:
         pid, error = spawn(request, streams) if request["argv"] else (0, 0)
         if error:
-            link.say(event="unrunnable", errno=error)
+            link.send_message(event="unrunnable", errno=error)
             return
-        link.say(event="started")
+        link.send_message(event="started")
         relay = _Command(link, streams, pid, ExecWorkers(request))
         relay.run(wake)
-        crowd = rlimits.leftover_processes()
+        leftover_count = rlimits.leftover_processes()
         process_tree.end_all()
         relay.finish()
-        link.say(event="exited", status=relay.status, crowd=crowd)
+        link.send_message(event="exited", status=relay.status, leftover_count=leftover_count)
 
 
 class _Command(GuestStdio):
-    def __init__(self, link: frames.BlockingChannel, streams: Streams, pid: int, lanes: ExecWorkers) -> None:
+    def __init__(self, link: frames.BlockingChannel, streams: Streams, pid: int, exec_streams: ExecWorkers) -> None:
         super().__init__(link, streams, pid)
-        self._lanes = lanes
+        self._exec_streams = exec_streams
 
     def _waits_for(self) -> tuple[list[int], list[int]]:
-        return self._lanes.waits_for()
+        return self._exec_streams.waits_for()
 
     def _attend(self, readable: list[int]) -> None:
-        self._unsent += self._lanes.carry(readable)
+        self._unsent += self._exec_streams.carry(readable)
 
     def _take(self, kind: int, payload: bytes) -> None:
-        if kind == frames.LANE:
-            self._lanes.deliver(payload)
+        if kind == frames.EXEC_STREAM:
+            self._exec_streams.deliver(payload)
         else:
             super()._take(kind, payload)
 
@@ -50,20 +50,20 @@ class _Command(GuestStdio):
             self.status = 0
         elif request["op"] == "signal" and request.get("everyone"):
             process_tree.send(-1, request["number"])
-        elif request["op"] == "aside":
-            self._close_outputs(frames.ASIDE)
-            self._streams.outputs[_answer_aside(request["request"])] = frames.ASIDE
-        elif request["op"] == "open-lane":
-            self._unsent += self._lanes.open(request["lane"])
-        elif request["op"] == "widen-lane":
-            self._lanes.widen(request["lane"], request["bytes"])
-        elif request["op"] == "end-family":
-            process_tree.end(request["family"])
+        elif request["op"] == "rpc":
+            self._close_outputs(frames.RPC)
+            self._streams.outputs[_answer_rpc(request["request"])] = frames.RPC
+        elif request["op"] == "open-stream":
+            self._unsent += self._exec_streams.open(request["exec_stream"])
+        elif request["op"] == "credit":
+            self._exec_streams.widen(request["exec_stream"], request["bytes"])
+        elif request["op"] == "end-job":
+            process_tree.end(request["job"])
         else:
             super()._obey(request)
 
 
-def _answer_aside(request: dict[str, Any]) -> int:
+def _answer_rpc(request: dict[str, Any]) -> int:
     """In a process of its own, so that the command's streams keep flowing. Returns where to read the answer."""
     ours, theirs = os.pipe()
     if _fork() == 0:

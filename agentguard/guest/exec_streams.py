@@ -11,14 +11,21 @@ from typing import Any
 
 from agentguard.guest import exec_worker, process_tree
 from agentguard.guest.stdio import forget_child_signals
-from agentguard.protocol.frames import CHUNK, LANE, LANE_NUMBER, LANE_WINDOW, BlockingChannel, frame
+from agentguard.protocol.frames import (
+    CHUNK,
+    EXEC_STREAM,
+    EXEC_STREAM_NUMBER,
+    EXEC_STREAM_WINDOW,
+    BlockingChannel,
+    frame,
+)
 from agentguard.util.fds import close_all_but
 
 
-class _Lane:
+class _Worker:
     def __init__(self, fd: int, pid: int) -> None:
         self.fd, self.pid = fd, pid
-        self.room = LANE_WINDOW
+        self.room = EXEC_STREAM_WINDOW
         self.unwritten = bytearray()
 
     def write(self) -> None:
@@ -30,14 +37,14 @@ class _Lane:
 
 
 def _frame(number: int, piece: bytes) -> bytes:
-    return frame(LANE, LANE_NUMBER.pack(number) + piece)
+    return frame(EXEC_STREAM, EXEC_STREAM_NUMBER.pack(number) + piece)
 
 
 class ExecWorkers:
     def __init__(self, task: dict[str, Any]) -> None:
         """`task` is the request that ran the task's command, whose settings every other command shares."""
         self._task = task
-        self._open: dict[int, _Lane] = {}
+        self._open: dict[int, _Worker] = {}
 
     def open(self, number: int) -> bytes:
         """Returns the frame that ends it, if there is no process to be had."""
@@ -47,7 +54,7 @@ class ExecWorkers:
                 if (pid := os.fork()) == 0:
                     self._work(theirs.fileno())
                 ours.setblocking(False)
-                self._open[number] = _Lane(ours.detach(), pid)
+                self._open[number] = _Worker(ours.detach(), pid)
         except OSError:
             return _frame(number, b"")
         return b""
@@ -61,37 +68,39 @@ class ExecWorkers:
             os._exit(0)
 
     def widen(self, number: int, count: int) -> None:
-        if lane := self._open.get(number):
-            lane.room += count
+        if exec_stream := self._open.get(number):
+            exec_stream.room += count
 
     def deliver(self, payload: bytes) -> None:
-        (number,), piece = LANE_NUMBER.unpack_from(payload), payload[LANE_NUMBER.size :]
-        if (lane := self._open.get(number)) and piece:
-            lane.unwritten += piece
-            lane.write()
-        elif lane:
+        (number,), piece = EXEC_STREAM_NUMBER.unpack_from(payload), payload[EXEC_STREAM_NUMBER.size :]
+        if (exec_stream := self._open.get(number)) and piece:
+            exec_stream.unwritten += piece
+            exec_stream.write()
+        elif exec_stream:
             os.close(self._open.pop(number).fd)
-            process_tree.send(lane.pid, signal.SIGCONT)  # if something has stopped it, it would never see that
+            process_tree.send(exec_stream.pid, signal.SIGCONT)  # if something has stopped it, it would never see that
 
     def waits_for(self) -> tuple[list[int], list[int]]:
-        lanes = self._open.values()
-        return [lane.fd for lane in lanes if lane.room], [lane.fd for lane in lanes if lane.unwritten]
+        exec_streams = self._open.values()
+        return [exec_stream.fd for exec_stream in exec_streams if exec_stream.room], [
+            exec_stream.fd for exec_stream in exec_streams if exec_stream.unwritten
+        ]
 
     def carry(self, readable: list[int]) -> bytes:
         """The frames for the daemon."""
         frames = b""
-        for number, lane in list(self._open.items()):
-            if lane.unwritten:
-                lane.write()
-            if lane.fd not in readable:
+        for number, exec_stream in list(self._open.items()):
+            if exec_stream.unwritten:
+                exec_stream.write()
+            if exec_stream.fd not in readable:
                 continue
             try:
-                piece = os.read(lane.fd, min(lane.room, 4 * CHUNK))
+                piece = os.read(exec_stream.fd, min(exec_stream.room, 4 * CHUNK))
             except BlockingIOError:
                 continue
             except OSError:
                 piece = b""
-            lane.room -= len(piece)
+            exec_stream.room -= len(piece)
             frames += _frame(number, piece)
             if not piece:
                 os.close(self._open.pop(number).fd)

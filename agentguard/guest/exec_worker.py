@@ -38,7 +38,7 @@ def serve(link: frames.BlockingChannel, task: dict[str, Any]) -> None:
             except ConnectionError:
                 raise
             except OSError as error:
-                link.say(event="refused", errno=error.errno or errno.EIO)
+                link.send_message(event="refused", errno=error.errno or errno.EIO)
 
 
 def _execute(link: frames.BlockingChannel, request: dict[str, Any], wake: int) -> None:
@@ -49,19 +49,19 @@ def _execute(link: frames.BlockingChannel, request: dict[str, Any], wake: int) -
     with contextlib.closing(Streams(request)) as streams:
         pid, error = spawn(request, streams)
         if error:
-            link.say(event="unrunnable", errno=error)
+            link.send_message(event="unrunnable", errno=error)
             return
         relay = GuestStdio(link, streams, pid)
         try:
             relay.run(wake)
         except (EOFError, ConnectionError):
             process_tree.send(-pid, signal.SIGKILL)
-            process_tree.end(request["family"])
+            process_tree.end(request["job"])
             raise
         relay.finish()
         if left := [fd for fd in streams.outputs if fd != streams.master]:
             _discard_in_a_fork(link, left)
-        link.say(event="exited", status=relay.status)
+        link.send_message(event="exited", status=relay.status)
 
 
 def _discard_in_a_fork(link: frames.BlockingChannel, pipes: list[int]) -> None:

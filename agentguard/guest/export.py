@@ -97,7 +97,7 @@ class Export:
         self._say_done(tip)
 
     def _send_work(self, tip: str | None, most: int | None = None) -> None:
-        self._link.say(event="pack")
+        self._link.send_message(event="pack")
         if tip and tip not in self._known:
             revisions = "".join(f"{line}\n" for line in (tip, *(f"^{oid}" for oid in self._known)))
             command, size = ("pack-objects", "--revs", "--stdout", "--delta-base-offset", "--quiet"), 0
@@ -111,7 +111,7 @@ class Export:
         if len(left := self._left) > _MAX_LEFT:
             left[_MAX_LEFT:] = [f"{len(left) - _MAX_LEFT} more"]
         operation = self._unfinished.name if self._unfinished else None
-        self._link.say(event="exported", tip=tip, left=[item[:500] for item in left], unfinished=operation)
+        self._link.send_message(event="exported", tip=tip, left=[item[:500] for item in left], unfinished=operation)
 
     def _make_git_dir(self) -> None:
         workspace, own = self._workspace, self._own
@@ -206,7 +206,7 @@ class Export:
                 for name in set(names) - borrowed:
                     if os.path.isfile(path := os.path.join(folder, name)):
                         borrowed.add(name)
-                        self._link.say(event="largefile")
+                        self._link.send_message(event="largefile")
                         with open(path, "rb") as file:
                             while data := file.read(frames.CHUNK):
                                 self._link.send(frames.PACK, data)

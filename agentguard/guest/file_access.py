@@ -35,7 +35,7 @@ def _read(link: frames.BlockingChannel, path: str, request: dict[str, Any]) -> N
         os.close(fd)
     if max(sent, status.st_size) > frames.MAX_FILE_BYTES:
         raise _refusal(errno.EFBIG)
-    link.say(event="done")
+    link.send_message(event="done")
 
 
 def _write(link: frames.BlockingChannel, path: str, request: dict[str, Any]) -> None:
@@ -53,7 +53,7 @@ def _write(link: frames.BlockingChannel, path: str, request: dict[str, Any]) -> 
         with open(draft, "xb") as file:
             while piece := link.receive()[1]:
                 file.write(piece)
-                link.say(event="consumed")
+                link.send_message(event="consumed")
             if mode is not None:
                 os.fchmod(file.fileno(), mode)
         os.replace(draft, path)
@@ -61,7 +61,7 @@ def _write(link: frames.BlockingChannel, path: str, request: dict[str, Any]) -> 
         with contextlib.suppress(OSError):
             os.unlink(draft)
         raise
-    link.say(event="done")
+    link.send_message(event="done")
 
 
 def _list(link: frames.BlockingChannel, path: str, request: dict[str, Any]) -> None:
@@ -74,8 +74,8 @@ def _list(link: frames.BlockingChannel, path: str, request: dict[str, Any]) -> N
                 status = os.lstat(os.path.join(path, name))
                 kind = kinds.get(stat.S_IFMT(status.st_mode), "other")
                 entries.append((name, kind, status.st_size, stat.S_IMODE(status.st_mode), status.st_mtime))
-        link.say(event="listed", entries=entries)
-    link.say(event="done")
+        link.send_message(event="listed", entries=entries)
+    link.send_message(event="done")
 
 
 HANDLERS: dict[str, Callable[[frames.BlockingChannel, str, dict[str, Any]], None]] = {

@@ -13,7 +13,7 @@ def _prepare(link: BlockingChannel, request: dict[str, Any]) -> None:
     checkout.prepare(request)
     if "restore" in request:  # a fork
         checkpoint.set_back(link, {**request, "running": False})
-    link.say(event="prepared")
+    link.send_message(event="prepared")
 
 
 HANDLERS: dict[str, _Handler] = {
@@ -29,7 +29,9 @@ HANDLERS: dict[str, _Handler] = {
 
 
 def report_failure(link: BlockingChannel, error: OSError) -> None:
-    link.say(event="failed", reason=str(error)[-2000:], unchanged=isinstance(error, checkpoint.RestoreRefusedError))
+    link.send_message(
+        event="failed", reason=str(error)[-2000:], unchanged=isinstance(error, checkpoint.RestoreRefusedError)
+    )
 
 
 def answer(link: BlockingChannel, request: dict[str, Any]) -> None:

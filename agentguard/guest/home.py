@@ -14,4 +14,4 @@ def replace(link: BlockingChannel, request: dict[str, Any]) -> None:
         with tempfile.NamedTemporaryFile(dir=os.path.dirname(path), delete=False) as file:
             file.write(content.encode())
         os.replace(file.name, path)
-    link.say(event="prepared")
+    link.send_message(event="prepared")

@@ -11,14 +11,14 @@ _KIND = resource.RLIMIT_RSS
 _HIGHEST = 1 << 62
 
 
-def _mark(family: int) -> int:
+def _mark(job: int) -> int:
     hard = resource.getrlimit(_KIND)[1]
-    return (_HIGHEST if hard < 0 else hard) - family
+    return (_HIGHEST if hard < 0 else hard) - job
 
 
-def join(family: int) -> None:
+def join(job: int) -> None:
     """In a command's process. A family's number is the daemon's choice, and above 0."""
-    resource.setrlimit(_KIND, (_mark(family),) * 2)
+    resource.setrlimit(_KIND, (_mark(job),) * 2)
 
 
 def send(pid: int, number: int) -> None:
@@ -26,9 +26,9 @@ def send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def end(family: int) -> None:
+def end(job: int) -> None:
     """A process that has been killed cannot fork, so a pass that finds no new one has found them all."""
-    mark, killed = _mark(family), set[int]()
+    mark, killed = _mark(job), set[int]()
     while True:
         before = len(killed)
         for pid in {int(name) for name in os.listdir("/proc") if name.isdigit()} - killed:

@@ -18,7 +18,7 @@ from agentguard.guest.stdio import GuestStdio
 from agentguard.protocol import frames
 
 _START = "import sys; exec(sys.stdin.buffer.read(int(sys.argv.pop())))"
-_MAX_ANSWER = frames.LANE_WINDOW // 4
+_MAX_ANSWER = frames.EXEC_STREAM_WINDOW // 4
 
 
 class _Interpreter(GuestStdio):
@@ -92,7 +92,7 @@ class PythonRepl:
         if interpreter.answer.endswith(b"\n"):
             self._link.send(frames.MESSAGE, bytes(interpreter.answer))
         else:
-            self._link.say(event="exited", status=interpreter.status)
+            self._link.send_message(event="exited", status=interpreter.status)
         interpreter.answer.clear()
         self._drop_if_ended()
 
@@ -114,11 +114,11 @@ class PythonRepl:
             theirs.close()
             pid, error = spawn({**request, "argv": [request["python"], "-u", "-c", _START, str(len(program))]}, streams)
             if error:
-                self._link.say(event="unrunnable", errno=error)
+                self._link.send_message(event="unrunnable", errno=error)
                 return None
             unless_started.pop_all()
         ours.setblocking(False)
-        self._link.say(event="started")
+        self._link.send_message(event="started")
         interpreter = _Interpreter(self._link, streams, pid, ours.detach())
         interpreter.question += program
         return interpreter

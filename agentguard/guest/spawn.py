@@ -116,8 +116,8 @@ def _become(
 ) -> NoReturn:
     try:
         os.setpgid(0, 0)
-        if "family" in request:
-            process_tree.join(request["family"])
+        if "job" in request:
+            process_tree.join(request["job"])
         if streams.slave is not None and streams.input == streams.master:
             signal.signal(signal.SIGTTOU, signal.SIG_IGN)
             os.tcsetpgrp(streams.slave, os.getpid())

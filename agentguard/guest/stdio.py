@@ -97,7 +97,7 @@ class GuestStdio:
             data = os.read(fd, frames.CHUNK)
         except OSError:
             return False
-        if data or self._streams.outputs[fd] == frames.ASIDE:
+        if data or self._streams.outputs[fd] == frames.RPC:
             self._unsent += frames.frame(self._streams.outputs[fd], data)
         if not data:
             self._close_output(fd)

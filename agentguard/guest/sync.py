@@ -36,4 +36,4 @@ def sync(link: BlockingChannel, request: dict[str, Any]) -> None:
         "--stdin",
         stdin=os.fsencode(commands),
     )
-    link.say(event="synced", kept=[name[:500] for name in kept[:100]])
+    link.send_message(event="synced", kept=[name[:500] for name in kept[:100]])

@@ -45,7 +45,7 @@ class Channel(Frames):
     def send(self, kind: int, payload: bytes) -> None:
         self._write(frames.frame(kind, payload))
 
-    def say(self, fields: Mapping[str, object]) -> None:
+    def send_message(self, fields: Mapping[str, object]) -> None:
         self._write(frames.message(fields))
 
     def _write(self, data: bytes) -> None:

@@ -23,8 +23,8 @@ STDOUT = 2
 STDERR = 3
 TERMINAL = 4  # what the command wrote to its pseudo-terminal
 PACK = 5
-ASIDE = 6  # a stream of frames within the stream: the answer to a request beside a running command
-LANE = 7  # a lane's number, then a piece of the stream of frames between it and the daemon. No piece ends it.
+RPC = 6  # a stream of frames within the stream: the answer to a request beside a running command
+EXEC_STREAM = 7  # a lane's number, then a piece of the stream of frames between it and the daemon. No piece ends it.
 
 # In a task's history: what the guest needs to check out each submodule, parents first.
 SUBMODULES = "submodules.json"
@@ -35,8 +35,8 @@ LEFTOVER_SUBJECT = "Save work left uncommitted"
 HEADER = struct.Struct("!BI")
 CHUNK = 64 * 1024  # a pipe's capacity
 
-LANE_NUMBER = struct.Struct("!I")
-LANE_WINDOW = 1024 * 1024  # what a lane may send before the daemon has taken any of it
+EXEC_STREAM_NUMBER = struct.Struct("!I")
+EXEC_STREAM_WINDOW = 1024 * 1024  # what a lane may send before the daemon has taken any of it
 INPUT_WINDOW = 8  # pieces of input that may be on their way. The guest acknowledges each one.
 MAX_CODE_BYTES = 1_000_000
 MAX_FILE_BYTES = 100_000_000
@@ -72,7 +72,7 @@ class BlockingChannel:
     def send(self, kind: int, payload: bytes) -> None:
         write_all(self.fd, frame(kind, payload))
 
-    def say(self, **fields: object) -> None:
+    def send_message(self, **fields: object) -> None:
         write_all(self.fd, message(fields))
 
     def fill(self) -> None:

@@ -41,7 +41,7 @@ class Suspended(_Report):
 
 class Exited(_Report):
     status: Annotated[int, msgspec.Meta(ge=0, le=255)]
-    crowd: Annotated[int, msgspec.Meta(ge=0, le=1 << 22)] = 0  # the processes that the command left
+    leftover_count: Annotated[int, msgspec.Meta(ge=0, le=1 << 22)] = 0  # the processes that the command left
 
 
 class Pack(_Report):
@@ -100,7 +100,7 @@ class Evaluated(_Report):
 
 
 Report = Prepared | Started | Unrunnable | Consumed | Suspended | Exited | Pack | LargeFile | Synced | Exported | Failed
-LaneReport = Started | Unrunnable | Consumed | Suspended | Exited | Done | Refused | Listed | Evaluated
+ExecReport = Started | Unrunnable | Consumed | Suspended | Exited | Done | Refused | Listed | Evaluated
 
 
 class GuestRefusedError(ChannelClosedError):
@@ -115,8 +115,8 @@ def parse(payload: bytes) -> Report:
     return report
 
 
-def parse_from_lane(payload: bytes) -> LaneReport:
-    report: LaneReport = channel.decode(payload, LaneReport)
+def parse_from_exec_stream(payload: bytes) -> ExecReport:
+    report: ExecReport = channel.decode(payload, ExecReport)
     return report
 
 

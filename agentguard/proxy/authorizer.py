@@ -49,10 +49,10 @@ class ConnectionRefusal(RequestRejectedError):
 
 class Authorizer:
     def __init__(
-        self, rules: NetworkRules, overseer: ProxyObserver, find_indexes: Callable[[str], Awaitable[dict[Target, bool]]]
+        self, rules: NetworkRules, observer: ProxyObserver, find_indexes: Callable[[str], Awaitable[dict[Target, bool]]]
     ) -> None:
         self.rules = rules
-        self._overseer = overseer
+        self._observer = observer
         self._find_indexes = find_indexes
 
     async def _knowing_indexes(self, host: str, decide: Callable[[], Verdict]) -> Verdict:
@@ -68,7 +68,7 @@ class Authorizer:
         if verdict.action == "deny":
             # A look-up names no port.
             question = verdict.question and verdict.question._replace(grant={"allow": [host]})
-            self._overseer.record(Target(host, 443), verdict._replace(question=question), "")
+            self._observer.record(Target(host, 443), verdict._replace(question=question), "")
         return verdict.action != "deny"
 
     async def connection(self, target: Target, client: Stream) -> bool:
@@ -83,7 +83,7 @@ class Authorizer:
             assert verdict.question is not None
             left = ConnectionResetError()
             try:
-                why_not = await run_until(self._overseer.ask(verdict.question), client.gone(), left)
+                why_not = await run_until(self._observer.ask(verdict.question), client.gone(), left)
             except (ConnectionResetError, asyncio.CancelledError):
                 self.refuse(target, verdict._replace(reason=f"{verdict.reason}, and nobody had answered"), request)
                 raise
@@ -91,8 +91,8 @@ class Authorizer:
             verdict = verdict._replace(action="deny" if why_not else "allow")
         if verdict.action == "deny":
             raise self.refuse(target, verdict, request)
-        self._overseer.record(target, verdict, request)
+        self._observer.record(target, verdict, request)
 
     def refuse(self, target: Target, verdict: Verdict, request: str = "") -> ConnectionRefusal:
-        self._overseer.record(target, verdict._replace(action="deny"), request)
+        self._observer.record(target, verdict._replace(action="deny"), request)
         return ConnectionRefusal(request or str(target), verdict)

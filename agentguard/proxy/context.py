@@ -101,27 +101,27 @@ def rules_of(policy: Policy, secrets: Collection[str], indexes: Indexes | None) 
 
 
 class ProxyContext:
-    def __init__(self, settings: ProxySettings, overseer: ProxyObserver) -> None:
+    def __init__(self, settings: ProxySettings, observer: ProxyObserver) -> None:
         self.settings = settings
         self.policy = settings.policy
-        self.overseer = overseer
-        self.tape: RecordReplay | None = None
+        self.observer = observer
+        self.record_replay: RecordReplay | None = None
         self.turns = FairScheduler()
         self.traffic = Traffic()
-        self.keeper = Authorizer(
-            rules_of(self.policy, settings.secrets, settings.indexes), overseer, self._find_indexes
+        self.authorizer = Authorizer(
+            rules_of(self.policy, settings.secrets, settings.indexes), observer, self._find_indexes
         )
-        self._dialer = Dialer(settings.upstreams, settings.trust.roots, self.turns, self.traffic, overseer.carried)
+        self._dialer = Dialer(settings.upstreams, settings.trust.roots, self.turns, self.traffic, observer.carried)
 
     @property
     def rules(self) -> NetworkRules:
-        return self.keeper.rules
+        return self.authorizer.rules
 
     def adopt(self, policy: Policy) -> None:
         """A person has added to the policy."""
         rules = rules_of(policy, self.settings.secrets, self.settings.indexes)
         rules.indexes = self.rules.indexes
-        self.policy, self.keeper.rules = policy, rules
+        self.policy, self.authorizer.rules = policy, rules
 
     async def _find_indexes(self, host: str) -> dict[Target, bool]:
         return await self.settings.indexes.find(host, self.page) if self.settings.indexes else {}
@@ -144,12 +144,12 @@ class ProxyContext:
         )
 
     async def _open(self, target: Target, via: Upstream | None, *, tunnel: bool) -> Stream:
-        if self.tape and self.tape.offline:
+        if self.record_replay and self.record_replay.offline:
             raise RequestRejectedError(502, "a replay has no network.")
         try:
             return await self._dialer.open(target, self.rules.route(target), via, tunnel=tunnel)
         except PrivateAddressError:
-            raise self.keeper.refuse(target, private_address_refusal(target)) from None
+            raise self.authorizer.refuse(target, private_address_refusal(target)) from None
 
     async def stream(self, target: Target, *, direct: bool = False) -> Stream:
         via = None if direct else self._dialer.upstream(target, self.rules.route(target), plain_http=False)
@@ -176,7 +176,7 @@ class ProxyContext:
         """A request of the proxy's own, whose answer no sandbox sees. Stops at the limit. Raises OSError."""
         try:
             if known := self.credentials(target, tls=tls):
-                headers = (await injection.made_real(headers, "", known, tls=tls)).headers
+                headers = (await injection.inject_credentials(headers, "", known, tls=tls)).headers
             headers = [(b"Host", str(target).removesuffix(":443" if tls else ":80").encode()), *headers]
             headers += [(b"Content-Length", b"%d" % len(body))] if body else []
             async with asyncio.timeout(limits.FETCH_SECONDS):

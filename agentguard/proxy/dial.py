@@ -14,12 +14,12 @@ import h11
 from agentguard.policy import network
 from agentguard.policy.hosts import Target, is_address
 from agentguard.policy.network import LOCALHOST, Route
+from agentguard.protocol import loopback
 from agentguard.proxy import limits
 from agentguard.proxy.http.http1 import Http1Connection, RequestRejectedError
 from agentguard.proxy.streams import FairScheduler, Plain, Stream, Tls, Traffic
 from agentguard.proxy.tls import ca_bundle
 from agentguard.proxy.upstream_proxy import Upstream, Upstreams
-from agentguard.sandbox import netns
 
 _MAX_ADDRESSES = 6
 _LOOKUP_BESIDE_A_PROXY_SECONDS = 2
@@ -122,7 +122,7 @@ class Dialer:
         for address in addresses[:_MAX_ADDRESSES]:
             try:
                 async with asyncio.timeout(limits.CONNECT_SECONDS):
-                    connection = await netns.connected(socket.socket(netns.family_of(address)), address, port)
+                    connection = await loopback.connected(socket.socket(loopback.job_of(address)), address, port)
             except OSError as error:
                 problem = problem or (os.strerror(error.errno) if error.errno else "no answer in time")
             else:

@@ -104,7 +104,7 @@ class Pushes:
                 yield await self._may_pass(head, body.kept, client)
 
     def _refuse(self, head: RequestHead, reason: str) -> ConnectionRefusal:
-        return self._egress.keeper.refuse(head.request.target, Verdict("deny", reason), str(head.request))
+        return self._egress.authorizer.refuse(head.request.target, Verdict("deny", reason), str(head.request))
 
     async def _may_pass(self, head: RequestHead, body: IO[bytes], client: Http1Connection) -> bool:
         try:
@@ -126,7 +126,9 @@ class Pushes:
         except AgentGuardError as failure:
             verdict = Verdict("deny", f"the gate cannot judge it: {failure.message.rstrip('.')}")
         try:
-            await self._egress.keeper.settle(request.target, verdict, client.stream, f"the push to {push.repository}")
+            await self._egress.authorizer.settle(
+                request.target, verdict, client.stream, f"the push to {push.repository}"
+            )
         except ConnectionRefusal as refused:
             if not sent.capabilities & {b"report-status", b"report-status-v2"}:
                 raise

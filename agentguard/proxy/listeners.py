@@ -7,13 +7,13 @@ import socket
 
 from agentguard.policy.hosts import WEB_PORTS, Target
 from agentguard.policy.network import LOCALHOST
+from agentguard.protocol.loopback import PROXY_PORT, RESOLVER, Loopback, ready
 from agentguard.proxy import dns, limits
 from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.dns import Code
 from agentguard.proxy.server import Proxy
 from agentguard.proxy.streams import Plain
 from agentguard.proxy.task_group import BoundedTaskGroup
-from agentguard.sandbox.netns import PROXY_PORT, RESOLVER, Loopback, ready
 
 _ANY = "0.0.0.0"
 _OWN = "127.0.0.1"
@@ -73,7 +73,7 @@ class Listeners:
             return dns.answer(query, Code.FINE, _OWN)
         if not query.wants_address:
             return dns.answer(query, Code.FINE)
-        if not await self._egress.keeper.name(host):
+        if not await self._egress.authorizer.name(host):
             return dns.answer(query, Code.NO_SUCH_NAME)
         if not (address := self._names.address(host)):
             return dns.answer(query, Code.FAILED)

@@ -9,13 +9,13 @@ import h11
 
 from agentguard.credentials.redaction import ResponseRedactor
 from agentguard.policy.hosts import WEB_PORTS, Target, is_loopback
+from agentguard.protocol.loopback import PROXY_PORT, RESOLVER, Loopback
 from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.http.body import Body
 from agentguard.proxy.http.forward import exchange
 from agentguard.proxy.http.http1 import Http1Connection
 from agentguard.proxy.http.request_validation import RequestHead
 from agentguard.proxy.streams import Plain
-from agentguard.sandbox.netns import PROXY_PORT, RESOLVER, Loopback
 
 OWN_PORTS = (PROXY_PORT, RESOLVER[1], *WEB_PORTS)
 

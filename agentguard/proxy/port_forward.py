@@ -6,11 +6,11 @@ import errno
 import socket
 
 from agentguard.errors import AgentGuardError
+from agentguard.protocol.loopback import Loopback
 from agentguard.proxy.http import forward
 from agentguard.proxy.local import OWN_PORTS
 from agentguard.proxy.streams import FairScheduler, Plain
 from agentguard.proxy.task_group import BoundedTaskGroup
-from agentguard.sandbox.netns import Loopback
 
 
 def _listen(port: int) -> socket.socket:

@@ -10,15 +10,15 @@ import h11
 
 from agentguard.policy.hosts import WEB_PORTS, Target
 from agentguard.policy.network import is_private
+from agentguard.protocol.loopback import Loopback
 from agentguard.proxy import limits, local, tunnel
 from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.git_push import Pushes
 from agentguard.proxy.http import forward, request_validation
 from agentguard.proxy.http.handler import HttpHandler, admits_later
-from agentguard.proxy.http.http1 import Http1Connection, RequestRejectedError, last_words
+from agentguard.proxy.http.http1 import Http1Connection, RequestRejectedError, lingering_close
 from agentguard.proxy.streams import Plain, Stream, Tls
 from agentguard.proxy.tls import client_hello
-from agentguard.sandbox.netns import Loopback
 
 _SILENT_SECONDS = 1  # then the protocol is taken for one in which the server speaks first
 _REQUEST_LINE = re.compile(rb"(?:GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS|PROPFIND) /")
@@ -87,8 +87,8 @@ class Proxy:
         if admits_later(self._egress, target):
             await client.send(established)
             return await self._read(client.raw(), target, by_person=None)
-        by_person = await self._egress.keeper.connection(target, client.stream)
-        if self._is_read(target) or self._egress.tape:
+        by_person = await self._egress.authorizer.connection(target, client.stream)
+        if self._is_read(target) or self._egress.record_replay:
             await client.send(established)
             return await self._read_or_note(client.raw(), target, by_person=by_person, direct=False)
         with contextlib.closing(await self._egress.stream(target)) as server:
@@ -99,10 +99,10 @@ class Proxy:
         """From a client that takes us for the server."""
         client = Plain(connection, self._egress.turns)
         try:
-            by_person = await self._egress.keeper.connection(target, client)
+            by_person = await self._egress.authorizer.connection(target, client)
             # Outside, a client of another port that knows of no proxy would not go through the company's.
             direct = target.port != 443
-            if self._is_read(target) or self._egress.tape:
+            if self._is_read(target) or self._egress.record_replay:
                 return await self._read_or_note(client, target, by_person=by_person, direct=direct)
             with contextlib.closing(await self._egress.stream(target, direct=direct)) as server:
                 return await self._tunnel(client, server, target)
@@ -110,7 +110,7 @@ class Proxy:
             if target.port == 80:
                 await Http1Connection(client, we_serve=True).reject(rejection)
             elif target.port == 443:
-                await last_words(client, client_hello.ACCESS_DENIED)
+                await lingering_close(client, client_hello.ACCESS_DENIED)
 
     def _is_read(self, target: Target) -> bool:
         """Plain HTTP always is, since only `Host` tells which site it is for."""
@@ -118,15 +118,19 @@ class Proxy:
 
     async def _tunnel(self, client: Stream, server: Stream, target: Target) -> None:
         try:
-            await tunnel.carry(client, server, target, self._egress.keeper)
+            await tunnel.carry(client, server, target, self._egress.authorizer)
         except RequestRejectedError:
-            await last_words(client, client_hello.ACCESS_DENIED)
+            await lingering_close(client, client_hello.ACCESS_DENIED)
 
     async def _read_or_note(self, client: Stream, target: Target, *, by_person: bool, direct: bool) -> None:
         """With a tape, all that can be read is."""
-        if not (tape := self._egress.tape) or self._is_read(target) or await _speaks_http(client, target):
+        if (
+            not (record_replay := self._egress.record_replay)
+            or self._is_read(target)
+            or await _speaks_http(client, target)
+        ):
             return await self._read(client, target, by_person=by_person)
-        tape.unread(target)
+        record_replay.unread(target)
         with contextlib.closing(await self._egress.stream(target, direct=direct)) as server:
             return await self._tunnel(client, server, target)
 
@@ -134,7 +138,7 @@ class Proxy:
         """`by_person` is None if the host is yet to be decided on."""
         async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
             tls = client_hello.is_tls(await stream.peek(2))
-            if tls and (by_person is None or self._egress.opens(target) or self._egress.tape):
+            if tls and (by_person is None or self._egress.opens(target) or self._egress.record_replay):
                 async with self._signing:
                     context = await asyncio.to_thread(self._egress.settings.trust.server_context, target.host)
                 stream = await Tls(stream, context, None).handshake()
@@ -157,6 +161,6 @@ async def _requests(client: Http1Connection) -> AsyncIterator[h11.Request]:
         yield request
         if not client.next_cycle():
             if client.http.our_state in (h11.DONE, h11.MUST_CLOSE):
-                await last_words(client.stream, b"")
+                await lingering_close(client.stream, b"")
             return
         seconds = limits.IDLE_SECONDS

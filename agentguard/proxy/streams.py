@@ -15,10 +15,10 @@ import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from agentguard.protocol.loopback import ready
 from agentguard.proxy import limits
-from agentguard.sandbox.netns import ready
 
-CAN_POUR = hasattr(os, "splice")  # some builds of Python cannot
+CAN_SPLICE = hasattr(os, "splice")  # some builds of Python cannot
 
 _PIPE_BYTES = 256 * 1024
 _RECORD_BYTES = 16384  # the most that one of TLS holds, so none is ever read in part
@@ -134,7 +134,7 @@ class Plain(Stream):
                 await ready(self._socket, to_write=True)
         self._count(sent=len(data))
 
-    async def pour(self, sink: "Plain") -> None:
+    async def splice_to(self, sink: "Plain") -> None:
         """All that is still to come. The kernel moves it, except what the sink has no room for just then."""
         if ahead := self._ahead:
             self._ahead = b""

@@ -10,10 +10,10 @@ from typing import Any
 
 import h11
 
+from agentguard.protocol.loopback import ready
 from agentguard.proxy import limits
 from agentguard.proxy.http.http1 import RequestRejectedError
 from agentguard.proxy.streams import FairScheduler
-from agentguard.sandbox.netns import ready
 
 _log = logging.getLogger(__name__)
 

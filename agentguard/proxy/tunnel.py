@@ -34,7 +34,7 @@ def objection(target: Target, start: bytes) -> str | None:
     return None if name == target.host else f"its TLS handshake names another server, {name}"
 
 
-async def carry(client: Stream, server: Stream, target: Target, keeper: Authorizer) -> None:
+async def carry(client: Stream, server: Stream, target: Target, authorizer: Authorizer) -> None:
     """The server's bytes flow from the start, since in some protocols it speaks first."""
 
     async def check() -> None:
@@ -49,7 +49,7 @@ async def carry(client: Stream, server: Stream, target: Target, keeper: Authoriz
                     if len(start := await client.peek(needed.size)) < needed.size:
                         raise ConnectionAbortedError from None
         if why:
-            raise keeper.refuse(target, Verdict("deny", why))
+            raise authorizer.refuse(target, Verdict("deny", why))
 
     # A port that the user has named by a private address is granted whole.
     await forward.splice(client, server, before_sending=None if is_private(target) else check)

@@ -50,4 +50,4 @@ class Alerts:
             self._tell(self._repeated.popitem()[1])
 
     def _tell(self, alert: Alert) -> None:
-        self._events.tell("alert", name=self._task.name, alert=msgspec.to_builtins(alert))
+        self._events.emit("alert", name=self._task.name, alert=msgspec.to_builtins(alert))

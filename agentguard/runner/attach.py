@@ -31,13 +31,13 @@ class Attachment:
 
     def tell(self, message: dict[str, Any]) -> None:
         if self.viewer:
-            self.viewer.say(message)
+            self.viewer.send_message(message)
 
     async def attach(self, viewer: Channel, guest: Channel, rows: int, columns: int) -> None:
         """Show the screen to a new viewer, who takes the place of any other."""
         assert self.screen is not None
         if old := self.viewer:
-            old.say({"event": "replaced"})
+            old.send_message({"event": "replaced"})
             if old.backlog:
                 old.abort()
             self.viewer = None
@@ -51,9 +51,9 @@ class Attachment:
     def resize(self, guest: Channel, rows: int, columns: int, *, redraw: bool = False) -> None:
         if self.screen:
             self.screen.size = rows, columns
-        guest.say({"op": "resize", "rows": rows, "columns": columns, "redraw": redraw})
+        guest.send_message({"op": "resize", "rows": rows, "columns": columns, "redraw": redraw})
 
 
 def go_on(guest: Channel) -> None:
     """Nobody is there to type `fg`."""
-    guest.say({"op": "signal", "number": signal.SIGCONT})
+    guest.send_message({"op": "signal", "number": signal.SIGCONT})

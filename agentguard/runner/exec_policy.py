@@ -33,25 +33,31 @@ class ExecRecorder(Protocol):
 class ExecMonitor:
     def __init__(
         self,
-        rights: RuntimePolicy,
+        runtime_policy: RuntimePolicy,
         alerts: Alerts,
         record: ExecRecorder,
         disguise: Callable[[str], str],
         own: Collection[list[str]],
     ) -> None:
         """`own` has the commands that the user gave, which need no one's leave."""
-        self._rights, self._alerts, self._record, self._disguise, self._own = rights, alerts, record, disguise, own
+        self._runtime_policy, self._alerts, self._record, self._disguise, self._own = (
+            runtime_policy,
+            alerts,
+            record,
+            disguise,
+            own,
+        )
 
     @property
     def decides(self) -> bool:
-        return commands.has_rules(self._rights.policy.commands)
+        return commands.has_rules(self._runtime_policy.policy.commands)
 
     def forbidden(self, call: str) -> None:
         meant = "change its mounts" if call.startswith(_MOUNTING) else _MEANT.get(call, "use a forbidden system call")
         self._alerts.add("syscall", call, f"a process tried to {meant}, and was refused")
 
     def may_start(self, program: ExecEvent) -> bool | Awaitable[bool]:
-        rules, is_own = self._rights.policy.commands, program.argv in self._own
+        rules, is_own = self._runtime_policy.policy.commands, program.argv in self._own
         program = program._replace(argv=list(map(self._disguise, program.argv)))
         if not commands.has_rules(rules):
             return self._settled(program, Verdict("allow", ""))
@@ -64,7 +70,7 @@ class ExecMonitor:
 
     async def _asked(self, program: ExecEvent, verdict: Verdict) -> bool:
         assert verdict.question is not None
-        why_not = await self._rights.ask(verdict.question)
+        why_not = await self._runtime_policy.ask(verdict.question)
         reason = f"{verdict.reason}, and {why_not or 'the user said yes'}"
         return self._settled(program, verdict._replace(action="deny" if why_not else "allow", reason=reason))
 
@@ -76,5 +82,5 @@ class ExecMonitor:
         if verdict.action == "deny":
             self._alerts.add("command", commands.line_of(program.path, argv), f"it was refused: {verdict.reason}")
             if verdict.question and without_queries(verdict.question.subject) == verdict.question.subject:
-                self._rights.suggest(verdict.question)
+                self._runtime_policy.suggest(verdict.question)
         return verdict.action == "allow"

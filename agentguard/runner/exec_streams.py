@@ -8,19 +8,19 @@ from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 from agentguard.protocol.channel import Channel, ChannelClosedError, Frames
 
-MAX_LANES = 64
-MAX_BACKLOG = MAX_LANES * (frames.INPUT_WINDOW + 1) * frames.CHUNK  # more than all lanes may have on its way
+MAX_EXEC_STREAMS = 64
+MAX_BACKLOG = MAX_EXEC_STREAMS * (frames.INPUT_WINDOW + 1) * frames.CHUNK  # more than all lanes may have on its way
 
 
 class ExecStream:
     def __init__(self, guest: Channel, number: int, registry: dict[int, "ExecStream"]) -> None:
         self._guest, self._number, self._registry = guest, number, registry
         self._reader = asyncio.StreamReader()
-        self._frames = Frames(self._reader, limit=frames.LANE_WINDOW // 2 - frames.HEADER.size)
-        self._room = frames.LANE_WINDOW
+        self._frames = Frames(self._reader, limit=frames.EXEC_STREAM_WINDOW // 2 - frames.HEADER.size)
+        self._room = frames.EXEC_STREAM_WINDOW
         self._taken = 0
         registry[number] = self
-        guest.say({"op": "open-lane", "lane": number})
+        guest.send_message({"op": "open-stream", "exec_stream": number})
 
     @property
     def closed(self) -> bool:
@@ -37,15 +37,15 @@ class ExecStream:
     async def receive(self) -> tuple[int, bytes]:
         kind, payload = await self._frames.receive()
         self._taken += frames.HEADER.size + len(payload)
-        if self._taken >= frames.LANE_WINDOW // 2 and not self.closed:
-            self._guest.say({"op": "widen-lane", "lane": self._number, "bytes": self._taken})
+        if self._taken >= frames.EXEC_STREAM_WINDOW // 2 and not self.closed:
+            self._guest.send_message({"op": "credit", "exec_stream": self._number, "bytes": self._taken})
             self._room, self._taken = self._room + self._taken, 0
         return kind, payload
 
     def send(self, kind: int, payload: bytes) -> None:
         self._offer(frames.frame(kind, payload))
 
-    def say(self, fields: Mapping[str, object]) -> None:
+    def send_message(self, fields: Mapping[str, object]) -> None:
         self._offer(frames.message(fields))
 
     def _offer(self, piece: bytes) -> None:
@@ -56,7 +56,7 @@ class ExecStream:
             self._write(piece)
 
     def _write(self, piece: bytes) -> None:
-        self._guest.send(frames.LANE, frames.LANE_NUMBER.pack(self._number) + piece)
+        self._guest.send(frames.EXEC_STREAM, frames.EXEC_STREAM_NUMBER.pack(self._number) + piece)
 
     def close(self) -> None:
         """What has come so far can still be received."""
@@ -86,25 +86,27 @@ class ExecStreams:
             return spare
         if not self.guest:
             raise ChannelClosedError("the command has ended")
-        if len(self._open) >= MAX_LANES:
-            raise AgentGuardError(f"the task is serving {MAX_LANES} callers already.", "Wait for one of them to end.")
+        if len(self._open) >= MAX_EXEC_STREAMS:
+            raise AgentGuardError(
+                f"the task is serving {MAX_EXEC_STREAMS} callers already.", "Wait for one of them to end."
+            )
         return ExecStream(self.guest, next(self._numbers), self._open)
 
-    def new_family(self) -> int:
+    def new_job(self) -> int:
         """A number for all the processes that one request starts."""
         return next(self._numbers)
 
-    def end_family(self, family: int) -> None:
+    def end_job(self, job: int) -> None:
         if self.guest:
-            self.guest.say({"op": "end-family", "family": family})
+            self.guest.send_message({"op": "end-job", "job": job})
 
     def feed(self, payload: bytes) -> None:
-        if len(payload) < frames.LANE_NUMBER.size:
+        if len(payload) < frames.EXEC_STREAM_NUMBER.size:
             raise ChannelClosedError("the guest sent a frame for no lane")
-        if lane := self._open.get(frames.LANE_NUMBER.unpack_from(payload)[0]):
-            lane.feed(payload[frames.LANE_NUMBER.size :])
+        if exec_stream := self._open.get(frames.EXEC_STREAM_NUMBER.unpack_from(payload)[0]):
+            exec_stream.feed(payload[frames.EXEC_STREAM_NUMBER.size :])
 
     def close(self) -> None:
         self.guest = None
-        for lane in list(self._open.values()):
-            lane.close()
+        for exec_stream in list(self._open.values()):
+            exec_stream.close()

@@ -21,7 +21,7 @@ class GuestRpc:
         self._answer = asyncio.StreamReader()
         frames = Frames(self._answer, limit=GUEST_FRAME_LIMIT)
         try:
-            guest.say({"op": "aside", "request": request})
+            guest.send_message({"op": "rpc", "request": request})
             try:
                 yield frames
             except ChannelClosedError:

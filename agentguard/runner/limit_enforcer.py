@@ -51,14 +51,18 @@ class LimitEnforcer:
             self._said.add(subject)
             self._warn(subject, detail)
 
-    async def run(self, reserve: DiskReserve, pulse: HostActivity) -> None:
+    async def run(self, reserve: DiskReserve, host_activity: HostActivity) -> None:
         """If one watch fails, the others end with it."""
         async with asyncio.TaskGroup() as watches:
-            for watch in (self._watch_processes(pulse), self._watch_disk(reserve, pulse), self._watch_clock()):
+            for watch in (
+                self._watch_processes(host_activity),
+                self._watch_disk(reserve, host_activity),
+                self._watch_clock(),
+            ):
                 watches.create_task(watch)
 
-    async def _pause(self, pulse: HostActivity) -> None:
-        await (asyncio.sleep(_SAMPLE_SECONDS) if self._unchanged < _IDLE_SAMPLES else pulse.stirred())
+    async def _pause(self, host_activity: HostActivity) -> None:
+        await (asyncio.sleep(_SAMPLE_SECONDS) if self._unchanged < _IDLE_SAMPLES else host_activity.stirred())
 
     async def _watch_clock(self) -> None:
         if limit := self._policy.timeout:
@@ -66,21 +70,21 @@ class LimitEnforcer:
             await asyncio.sleep(values.seconds(limit) - left)
             self._once("timeout near", f"{left:.3g} seconds are left of its {limit} (limits.timeout)")
 
-    async def _watch_processes(self, pulse: HostActivity) -> None:
+    async def _watch_processes(self, host_activity: HostActivity) -> None:
         while True:
-            await self._pause(pulse)
+            await self._pause(host_activity)
             before = self.usage
             await self.sample()
             self._unchanged = self._unchanged + 1 if self.usage[:3] == before[:3] else 0
             self._active |= not self._unchanged
             await self._enforce()
 
-    async def sample(self, crowd: int = 0) -> None:
+    async def sample(self, leftover_count: int = 0) -> None:
         """`crowd` is how many processes the command has left, by the guest's count."""
         before, used, limits = self.usage, self._task.used, self._limits
         self.usage = usage = await self._meter.usage()
         used.cpu_seconds, used.memory = round(usage.cpu_seconds, 2), max(used.memory, usage.memory)
-        used.pids = max(used.pids, usage.processes, crowd and crowd + 1)
+        used.pids = max(used.pids, usage.processes, leftover_count and leftover_count + 1)
         if usage.killed_for_memory > before.killed_for_memory:
             self._warn("memory", f"the kernel killed a process at the limit of {self._policy.memory} (limits.memory)")
         elif limits.memory and limits.memory * NEAR <= usage.memory <= limits.memory and "memory" not in self._said:
@@ -106,7 +110,7 @@ class LimitEnforcer:
             self._said.add("memory")
             self._warn("memory", f"{name} was killed: the task was over its {self._policy.memory} (limits.memory)")
 
-    async def _watch_disk(self, reserve: DiskReserve, pulse: HostActivity) -> None:
+    async def _watch_disk(self, reserve: DiskReserve, host_activity: HostActivity) -> None:
         used, written = self._task.used, self._policy.disk
         limit = values.size(written)
         await reserve.keep()
@@ -115,7 +119,7 @@ class LimitEnforcer:
             used.disk = (await gauge.read(self._meter)).used
             limit = max(limit, used.disk + _ROOM_TO_TIDY)
         while True:
-            await self._pause(pulse)
+            await self._pause(host_activity)
             if not gauge.is_due(limit if "disk near" in self._said else limit * NEAR, active=self._active):
                 continue
             self._active = False

@@ -49,32 +49,34 @@ class Monitor:
         approvals: Approvals,
         auditor: Auditor,
         reserve: DiskReserve,
-        pulse: HostActivity,
+        host_activity: HostActivity,
     ) -> None:
-        self.rights = RuntimePolicy(launch, database, approvals)
+        self.runtime_policy = RuntimePolicy(launch, database, approvals)
         self.alerts = Alerts(launch.task, database.events, auditor)
-        self._task, self._auditor, self._reserve, self._pulse = launch.task, auditor, reserve, pulse
+        self._task, self._auditor, self._reserve, self._host_activity = launch.task, auditor, reserve, host_activity
         self._disguise = functools.partial(redact, known=launch.egress.every_secret)
         self._own = launch.run["argv"], launch.command
         self._resumed_with = launch.resumed_with
         self._room = MAX_LOGGED_BYTES
-        self._governor: limit_enforcer.LimitEnforcer | None = None
+        self._limit_enforcer: limit_enforcer.LimitEnforcer | None = None
         self._governing: asyncio.Task[None] | None = None
         self._say: Callable[[str], None] = lambda _: None
 
     @property
     def usage(self) -> Usage:
         """As last sampled."""
-        return self._governor.usage if self._governor else Usage()
+        return self._limit_enforcer.usage if self._limit_enforcer else Usage()
 
     def adopt(self, sandbox: SandboxHandle) -> None:
-        task, policy = self._task, self.rights.policy
+        task, policy = self._task, self.runtime_policy.policy
         task.limits = limit_enforcer.stated(policy.limits, sandbox.meter)
         if (cpus := policy.limits.cpus) and cpus % 1 and "cpus" not in sandbox.meter.hard:
             task.limits["cpus"] = Limit(whole := math.ceil(cpus), hard=task.backend == "jail")
             task.notices.append(f"Without a cgroup, limits.cpus is rounded up to {whole}. See `agentguard doctor`.")
         if sandbox.calls:
-            sandbox.calls.overseer = ExecMonitor(self.rights, self.alerts, self.record, self._disguise, self._own)
+            sandbox.calls.observer = ExecMonitor(
+                self.runtime_policy, self.alerts, self.record, self._disguise, self._own
+            )
             task.enforced = task.enforced + ["commands"] * (
                 policy.commands.record or commands.has_rules(policy.commands)
             )
@@ -91,16 +93,18 @@ class Monitor:
         task = self._task
         self._auditor.begin(
             task,
-            self.rights.policy.audit,
+            self.runtime_policy.policy.audit,
             resumed=resumed,
             command=self._resumed_with or task.command,
             **{name: getattr(task, name) for name in ("repository", "base", "profile", "backend", "enforced")},
-            policy_hash=digest(self.rights.policy),
-            policy=_for_the_log(self.rights.policy, self._disguise),
+            policy_hash=digest(self.runtime_policy.policy),
+            policy=_for_the_log(self.runtime_policy.policy, self._disguise),
         )
         self._say = say
-        self._governor = limit_enforcer.LimitEnforcer(task, self.rights.policy.limits, sandbox.meter, self.limit, stop)
-        self._governing = asyncio.create_task(self._governor.run(self._reserve, self._pulse))
+        self._limit_enforcer = limit_enforcer.LimitEnforcer(
+            task, self.runtime_policy.policy.limits, sandbox.meter, self.limit, stop
+        )
+        self._governing = asyncio.create_task(self._limit_enforcer.run(self._reserve, self._host_activity))
         self._governing.add_done_callback(lambda job: None if job.cancelled() else stop())  # an error denies
 
     def limit(self, subject: str, detail: str) -> None:
@@ -118,11 +122,11 @@ class Monitor:
         else:
             self.alerts.add("audit", "full", "this run has filled its log: later commands and connections are left out")
 
-    async def end(self, crowd: int = 0) -> None:
+    async def end(self, leftover_count: int = 0) -> None:
         """The command's processes are gone."""
-        self.rights.withdraw()
-        if self._governing and self._governor:
+        self.runtime_policy.withdraw()
+        if self._governing and self._limit_enforcer:
             self._governing.cancel()
-            await self._governor.sample(crowd)
+            await self._limit_enforcer.sample(leftover_count)
         self._reserve.give_up_if_tight()
         self.alerts.flush()

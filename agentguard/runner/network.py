@@ -19,6 +19,7 @@ from agentguard.errors import NOT_FOUND, NOT_RUNNABLE, AgentGuardError
 from agentguard.policy.hosts import Target, parse_ports
 from agentguard.policy.schema import Policy
 from agentguard.policy.verdicts import Question, Verdict
+from agentguard.protocol.loopback import Loopback
 from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.git_push import Pushes
 from agentguard.proxy.listeners import Listeners
@@ -27,7 +28,6 @@ from agentguard.proxy.server import Proxy
 from agentguard.proxy.streams import Traffic
 from agentguard.proxy.task_group import BoundedTaskGroup
 from agentguard.runner.monitor import Monitor
-from agentguard.sandbox.netns import Loopback
 
 if TYPE_CHECKING:
     from agentguard.daemon.planning.record_replay import RecordReplayPlan
@@ -53,9 +53,9 @@ class TaskNetwork:
         self._task, self._frozen = launch.task, launch.frozen
         self._database, self._monitor = database, monitor
         self._egress = ProxyContext(launch.egress, self)
-        self._taping, self._ending = launch.taping, contextlib.ExitStack()
+        self._record_replay_plan, self._ending = launch.record_replay_plan, contextlib.ExitStack()
         self._task.recorded_to = self._task.replayed_from = None
-        monitor.rights.on_change.append(self._egress.adopt)
+        monitor.runtime_policy.on_change.append(self._egress.adopt)
         self.traffic = self._egress.traffic
         self._jobs = BoundedTaskGroup(self._egress.turns)
         self._published: PortForwarder | None = None
@@ -63,8 +63,8 @@ class TaskNetwork:
 
     async def open(self, inside: Loopback) -> None:
         task, egress = self._task, self._egress
-        if self._taping:
-            (self._replay if self._taping.library else self._record)(self._taping)
+        if self._record_replay_plan:
+            (self._replay if self._record_replay_plan.library else self._record)(self._record_replay_plan)
         inspect = functools.partial(push_inspection.inspect, task, self._frozen)
         proxy = Proxy(egress, Pushes(egress, inspect, task.directory))
         try:
@@ -82,7 +82,7 @@ class TaskNetwork:
         from agentguard.daemon.planning import record_replay
 
         task, path, warn = self._task, wanted.path, functools.partial(self._monitor.alerts.add, "recording")
-        self._egress.tape = recorder = record_replay.recorder(
+        self._egress.record_replay = recorder = record_replay.recorder(
             path, task, self._frozen.policy, self._egress.settings, warn
         )
         task.recorded_to = path
@@ -103,7 +103,7 @@ class TaskNetwork:
 
         task, egress, library = self._task, self._egress, wanted.library
         assert library is not None
-        egress.tape = player = Player(library, egress.settings, task.directory, self._missed)
+        egress.record_replay = player = Player(library, egress.settings, task.directory, self._missed)
         task.replayed_from = wanted.path
         task.notices += record_replay.notices(library.recording, task, self._frozen.policy)
 
@@ -117,7 +117,7 @@ class TaskNetwork:
                 self._monitor.record("replayed", file=wanted.path, **counts)
 
         adopt(egress.policy)
-        self._monitor.rights.on_change.append(adopt)
+        self._monitor.runtime_policy.on_change.append(adopt)
         self._ending.callback(end)
 
     def _missed(self, target: Target, request: str, difference: str) -> None:
@@ -159,7 +159,7 @@ class TaskNetwork:
         self.traffic.sent = self.traffic.received = 0
 
     async def ask(self, question: Question) -> str | None:
-        return await self._monitor.rights.ask(question)
+        return await self._monitor.runtime_policy.ask(question)
 
     def carried(self, target: Target, traffic: Traffic) -> None:
         self._monitor.record("traffic", **target._asdict(), sent=traffic.sent, received=traffic.received)
@@ -175,14 +175,14 @@ class TaskNetwork:
         request, reason = request[:_MAX_TEXT], verdict.reason[:_MAX_TEXT]
         activity = Activity(now(), *target, "allow" if verdict.action == "allow" else "deny", request, reason)
         self.activity.append(activity)
-        self._database.events.tell("network", name=self._task.name, activity=msgspec.to_builtins(activity))
+        self._database.events.emit("network", name=self._task.name, activity=msgspec.to_builtins(activity))
         fields = {**target._asdict(), **({"request": request} if request else {})}
         self._monitor.record("request" if request else "connection", **fields, action=activity.action, reason=reason)
         if verdict.action == "allow" or verdict.quiet:
             return
         self._monitor.alerts.add("refused", request or str(target), reason)
         if not verdict.reason.endswith(SAID_NO):
-            self._monitor.rights.suggest(verdict.question)
+            self._monitor.runtime_policy.suggest(verdict.question)
         refused = self._task.refused
         if known := next((one for one in refused if (one.host, one.port, one.request) == (*target, request)), None):
             known.count, known.reason, known.fix = known.count + 1, reason, verdict.fix

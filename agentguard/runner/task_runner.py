@@ -68,13 +68,13 @@ class TaskRunner:
         self._database = database
         self._backend = backend
         self._mirrors, self._spares = mirrors, spares
-        self._asides = GuestRpc()
+        self._rpc = GuestRpc()
         self.sandbox: SandboxHandle | None = None
-        self.audience = Attachment()
-        self.lanes = ExecStreams()
+        self.attachment = Attachment()
+        self.exec_streams = ExecStreams()
         self.idle = False  # it runs no command, and only serves its lanes
         self._stopping = asyncio.Event()
-        self._crowd = 0
+        self._leftover_count = 0
         self._to_terminal = {frames.TERMINAL}
 
     def usage(self) -> Usage:
@@ -87,7 +87,7 @@ class TaskRunner:
 
     @property
     def screen(self) -> Screen | None:
-        return self.audience.screen
+        return self.attachment.screen
 
     @property
     def launch(self) -> LaunchPlan:
@@ -121,7 +121,7 @@ class TaskRunner:
             await self.network.open(sandbox.loopback)
         request = {"op": "prepare", **first.prepare, "spare": spare} if first else {"op": "reopen"}
         workspace = None if task.scratch else describe_workspace(task, launch.frozen, self.view)
-        self.guest.say({**request, "workspace": workspace})
+        self.guest.send_message({**request, "workspace": workspace})
         has_edits = await asyncio.wrap_future(first.has_edits) if first and first.has_edits else False
         if has_edits:
             task.notices.append("Your uncommitted changes are not in the task. To bring them: --dirty")
@@ -133,7 +133,7 @@ class TaskRunner:
             self._spares.replace(task, launch.frozen, repository, first.carried)
 
     @contextlib.asynccontextmanager
-    async def aside(self, request: dict[str, Any], *, changed: str | None = None) -> AsyncIterator[Frames]:
+    async def rpc(self, request: dict[str, Any], *, changed: str | None = None) -> AsyncIterator[Frames]:
         """Ask the guest something while the command runs, and read its answer. One at a time."""
         assert self.sandbox is not None
         if self.task.scratch and "workspace" in request:
@@ -142,16 +142,16 @@ class TaskRunner:
             await self.sandbox.refresh(changed)
         if self.ending:
             raise ChannelClosedError("the command has ended")
-        async with self._asides.ask(self.guest, request) as frames:
+        async with self._rpc.ask(self.guest, request) as frames:
             yield frames
 
     async def start(self, terminal: TerminalInfo | None, *, joined: bool, viewer: Channel | None) -> None:
         """Run the command. `joined` gives its stdout and stderr one pipe, so that they keep their order."""
-        self.audience.viewer = viewer
+        self.attachment.viewer = viewer
         self._to_terminal = frames_for(terminal)
         self.task.terminal = bool(terminal and terminal.raw)
         if terminal and terminal.raw:
-            self.audience.screen = Screen(terminal.rows, terminal.columns)
+            self.attachment.screen = Screen(terminal.rows, terminal.columns)
         assert self.sandbox is not None
         self.monitor.begin(self.sandbox, resumed=not self.is_first, say=self._warn, stop=lambda: self.stop("limit"))
         # On record first: from the next line on there may be work to recover.
@@ -160,8 +160,8 @@ class TaskRunner:
         self._database.advance(self.task, Event.START if self.is_first else Event.RESUME)
         run = {**self._launch.run, "more_env": self.pager(terminal), **({"argv": None} if self.idle else {})}
         self._launch = dataclasses.replace(self._launch, first=None)  # with it goes the caller's environment
-        self.guest.say({**run, "terminal": msgspec.to_builtins(terminal), "joined": joined})
-        self.lanes.guest = self.guest
+        self.guest.send_message({**run, "terminal": msgspec.to_builtins(terminal), "joined": joined})
+        self.exec_streams.guest = self.guest
         # A guest that is gone is dealt with as one that dies later.
         with contextlib.suppress(ChannelClosedError):
             report: guest_messages.Report = await guest_messages.expect(
@@ -183,12 +183,12 @@ class TaskRunner:
 
     def _warn(self, text: str) -> None:
         """A line of ours would break the picture that a program draws on its terminal."""
-        if self.audience.viewer and not self.task.terminal:
-            self.audience.viewer.send(frames.STDERR, f"agentguard: {self.task.name}: {visible(text)}.\n".encode())
+        if self.attachment.viewer and not self.task.terminal:
+            self.attachment.viewer.send(frames.STDERR, f"agentguard: {self.task.name}: {visible(text)}.\n".encode())
 
     async def abandon(self) -> None:
         """Give up a session whose command never ran."""
-        self.lanes.close()
+        self.exec_streams.close()
         await self.network.close()
         await self.monitor.end()
         if self.sandbox:
@@ -202,11 +202,11 @@ class TaskRunner:
         await asyncio.wait([relay])
         ending.cancel()
         self.ending = True
-        self.lanes.close()
-        self._asides.feed(b"")
+        self.exec_streams.close()
+        self._rpc.feed(b"")
         status = None if relay.cancelled() else relay.result()
         await self.network.close()
-        await self.monitor.end(self._crowd)
+        await self.monitor.end(self._leftover_count)
         if status is None:
             await sandbox.destroy()
         task.ended = now()
@@ -215,7 +215,7 @@ class TaskRunner:
         if task.ended_by == "timeout":
             task.exit_code = errors.TIME_LIMIT
         self._database.advance(task, Event.END)
-        self.audience.tell({"event": "exited"})
+        self.attachment.tell({"event": "exited"})
         await export(task, self._database, self._backend, None if status is None else (sandbox, self.view))
         await sandbox.destroy()
 
@@ -232,7 +232,7 @@ class TaskRunner:
             self.stop("timeout")
         for number, grace in STOP_STEPS[-1:] if self.task.ended_by == "limit" else STOP_STEPS:
             for one in (number, signal.SIGCONT):
-                self.guest.say({"op": "signal", "number": one, "everyone": True})
+                self.guest.send_message({"op": "signal", "number": one, "everyone": True})
             await asyncio.sleep(grace)
         relay.cancel()  # the guest does not answer
 
@@ -251,21 +251,21 @@ class TaskRunner:
                         if log.has_dropped and not self.monitor.alerts.has("limit", "output"):
                             kept = f"only the last {policy.limits.output} of its output are kept (limits.output)"
                             self.monitor.alerts.add("limit", "output", kept)
-                        await self.audience.show(kind, payload)
-                        self.announce()
-                        await self.audience.catch_up()
-                    elif kind == frames.LANE:
-                        self.lanes.feed(payload)
-                    elif kind == frames.ASIDE:
-                        self._asides.feed(payload)
+                        await self.attachment.show(kind, payload)
+                        self.notify_changed()
+                        await self.attachment.catch_up()
+                    elif kind == frames.EXEC_STREAM:
+                        self.exec_streams.feed(payload)
+                    elif kind == frames.RPC:
+                        self._rpc.feed(payload)
                     elif isinstance(report := guest_messages.parse(payload), guest_messages.Exited):
-                        self._crowd = report.crowd
+                        self._leftover_count = report.leftover_count
                         return report.status
-                    elif self.audience.viewer:
-                        self.audience.tell(
+                    elif self.attachment.viewer:
+                        self.attachment.tell(
                             {"event": "suspended" if isinstance(report, guest_messages.Suspended) else "consumed"}
                         )
-                        await self.audience.catch_up()
+                        await self.attachment.catch_up()
                     elif isinstance(report, guest_messages.Suspended):
                         go_on(self.guest)
                         await self.guest.drain()
@@ -273,14 +273,14 @@ class TaskRunner:
             _log.warning("the sandbox of %s ended: %r", self.task.name, error)
             return None
 
-    def announce(self) -> None:
+    def notify_changed(self) -> None:
         changed, self.changed = self.changed, asyncio.Event()
         changed.set()
 
     def detach(self, viewer: Channel) -> None:
         """A task on a terminal goes on without its viewer. One on pipes has lost them, and is stopped."""
-        if viewer is self.audience.viewer:
-            self.audience.viewer = None
+        if viewer is self.attachment.viewer:
+            self.attachment.viewer = None
             if self.task.terminal:
                 go_on(self.guest)
             elif self.task.ended is None:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable
 from typing import NamedTuple, Protocol
 
 from agentguard.protocol.channel import Channel
-from agentguard.sandbox.netns import Loopback
+from agentguard.protocol.loopback import Loopback
 from agentguard.sandbox.spec import SandboxSpec
 
 # The largest frame that a guest may send. Its data frames are a sixteenth of this.
@@ -55,7 +55,7 @@ class ExecPolicy(Protocol):
 
 
 class SyscallNotifier(Protocol):
-    overseer: ExecPolicy | None
+    observer: ExecPolicy | None
     """While there is none, the command can start no program."""
 
 

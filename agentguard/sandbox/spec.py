@@ -8,12 +8,12 @@ LANDLOCK_CANARY = "/run/agentguard/landlock-canary"  # in a jail: mounted, and i
 
 
 class MountKind(StrEnum):
-    SHOW = "show"  # the host's file or directory `source`, read-only
+    RO_BIND = "show"  # the host's file or directory `source`, read-only
     VOLUME = "volume"  # writable storage that outlives the sandbox; `source` is its name
-    MEMORY = "memory"  # writable storage that does not
+    TMPFS = "memory"  # writable storage that does not
     FILE = "file"  # a read-only file whose content is `source`
-    LINK = "link"  # a symbolic link to `source`
-    HIDE = "hide"  # covers something inside what is shown, until the host replaces it
+    SYMLINK = "link"  # a symbolic link to `source`
+    MASK = "hide"  # covers something inside what is shown, until the host replaces it
     DEVICE = "device"  # the host's device `source`; only for a back end's own program
 
 
@@ -66,7 +66,7 @@ class SandboxSpec(NamedTuple):
     backend: str = "jail"
     host: HostPaths = HostPaths()
     # For a back end's own program, never a task's: it builds a sandbox itself, so it may make namespaces and mounts.
-    nests: bool = False
+    skip_landlock_and_seccomp: bool = False
     limits: ResourceLimits = ResourceLimits()
     watch: Watch = Watch.NOTHING
 

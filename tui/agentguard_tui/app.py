@@ -78,7 +78,7 @@ class AgentGuard(App[None]):
                 async with client.request("watch", start=start) as asked:
                     async for event in asked.events():
                         heard = True
-                        self._announce(event)
+                        self._notify_changed(event)
                         self.board.take(event)
                         self._stale.set()
             except AgentGuardError as failure:
@@ -102,7 +102,7 @@ class AgentGuard(App[None]):
             await asyncio.sleep(_FRAME_SECONDS)
             await asyncio.sleep(2 * (time.monotonic() - began - _FRAME_SECONDS))
 
-    def _announce(self, event: Record) -> None:
+    def _notify_changed(self, event: Record) -> None:
         if event["event"] == "approval" and event["new"] and event["approval"]["waiting"] and not self.board.waiting():
             self.bell()
         elif event["event"] == "alert":

@@ -33,7 +33,7 @@ class DaemonRequest:
             yield event
             await asyncio.sleep(0)  # a flood must leave the keyboard its turn
 
-    def say(self, **fields: object) -> None:
+    def send_message(self, **fields: object) -> None:
         self._writer.write(frames.message(fields))
 
 
@@ -82,6 +82,6 @@ async def launch(operation: str, wanted: Record, size: tuple[int, int], **fields
     async with request(operation, start=True, request=caller | wanted, **fields) as asked:
         await asked.answer()
         terminal = {"columns": size[0], "rows": size[1], "streams": [0, 1, 2], "raw": True}
-        asked.say(op="go", detach=True, remove=False, joined=True, terminal=terminal)
+        asked.send_message(op="go", detach=True, remove=False, joined=True, terminal=terminal)
         task: Record = (await asked.answer())["value"]
         return task

@@ -18,23 +18,23 @@ _MAX_BACKLOG = 1024 * 1024
 _Fields = dict[str, Any]
 
 
-def operations(service: TaskManager) -> dict[str, Callable[[Channel, _Fields], object]]:
+def operations(manager: TaskManager) -> dict[str, Callable[[Channel, _Fields], object]]:
     return {
-        "audit-files": lambda _, f: service.auditor.files(f["name"]),
-        "audit-verify": lambda _, f: service.auditor.verify(f["name"]),
-        "audit-remove": lambda _, f: service.auditor.discard(f["name"], service.database.find(f["name"])),
-        "alerts": lambda _, f: _alerts(service, f["name"]),
-        "follow-alerts": lambda client, f: _follow(service, client, f["name"]),
+        "audit-files": lambda _, f: manager.auditor.files(f["name"]),
+        "audit-verify": lambda _, f: manager.auditor.verify(f["name"]),
+        "audit-remove": lambda _, f: manager.auditor.discard(f["name"], manager.database.find(f["name"])),
+        "alerts": lambda _, f: _alerts(manager, f["name"]),
+        "follow-alerts": lambda client, f: _follow(manager, client, f["name"]),
     }
 
 
-def _alerts(service: TaskManager, name: str | None) -> list[_Fields]:
-    tasks = [service.task(name)] if name else service.tasks()
+def _alerts(manager: TaskManager, name: str | None) -> list[_Fields]:
+    tasks = [manager.task(name)] if name else manager.tasks()
     found = [{"task": task.name, **msgspec.to_builtins(alert)} for task in tasks for alert in task.alerts]
     return sorted(found, key=lambda alert: alert["time"])
 
 
-async def _follow(service: TaskManager, client: Channel, name: str | None) -> None:
+async def _follow(manager: TaskManager, client: Channel, name: str | None) -> None:
     """A line of JSON for each, until the client leaves."""
     behind = asyncio.Event()
 
@@ -48,9 +48,9 @@ async def _follow(service: TaskManager, client: Channel, name: str | None) -> No
         if event["event"] == "alert" and name in (None, event["name"]):
             send({"task": event["name"], **event["alert"]})
 
-    for alert in _alerts(service, name):
+    for alert in _alerts(manager, name):
         send(alert)
-    with service.events.listening(on_event):
+    with manager.events.listening(on_event):
         await run_until(behind.wait(), client.receive(), ChannelClosedError())
     raise AgentGuardError(
         "the alerts were not read as fast as they came.", "`agentguard audit show TASK` has them all."

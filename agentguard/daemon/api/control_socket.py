@@ -39,26 +39,26 @@ def _plain(value: object) -> object:
 
 
 class ControlServer:
-    def __init__(self, parts: App, buses: BusManager, shutdown: Callable[[], None]) -> None:
-        self._service = service = parts.service
+    def __init__(self, app: App, buses: BusManager, shutdown: Callable[[], None]) -> None:
+        self._manager = manager = app.manager
         self._shutdown = shutdown
         self._connections: set[asyncio.Task[None]] = set()
-        review, release, cleanup, policies = parts.review, parts.release, parts.cleanup, parts.policies
-        self._viewing = viewing = parts.viewing
-        self._checkpoints = checkpoints = parts.checkpoints
-        self._parts, self._buses = parts, buses
+        review, release, cleanup, policies = app.review, app.release, app.cleanup, app.policies
+        self._runs = runs = app.runs
+        self._checkpoints = checkpoints = app.checkpoints
+        self._app, self._buses = app, buses
         # Each gives its result, or something to await for it.
         self._operations: dict[str, Callable[[Channel, _Fields], object]] = {
             "status": lambda _, f: self._status(),
             "shutdown": lambda _, f: self._stop_daemon(if_idle=f.get("if_idle", False)),
-            "doctor": lambda _, f: doctor.examine(service, f["env"]),
-            "run": viewing.run,
-            "resume": viewing.resume,
-            "attach": viewing.attach,
-            "logs": viewing.logs,
-            "list": lambda _, f: service.tasks(),
-            "show": lambda _, f: service.task(f["name"]),
-            "stop": lambda _, f: service.stop(f["name"]),
+            "doctor": lambda _, f: doctor.examine(manager, f["env"]),
+            "run": runs.run,
+            "resume": runs.resume,
+            "attach": runs.attach,
+            "logs": runs.logs,
+            "list": lambda _, f: manager.tasks(),
+            "show": lambda _, f: manager.task(f["name"]),
+            "stop": lambda _, f: manager.stop(f["name"]),
             "remove": lambda _, f: cleanup.remove(f["name"], force=f["force"]),
             "gc": lambda _, f: cleanup.collect(dry_run=f["dry_run"]),
             "diff": lambda client, f: self._with_text(client, lambda out: review.diff(f["name"], out, stat=f["stat"])),
@@ -68,7 +68,7 @@ class ControlServer:
             "release": lambda _, f: release.release(f["name"], f["paths"], f["exported"]),
             "merge": lambda _, f: review.merge(f["name"], _caller(f), f["how"]),
             "open": lambda _, f: review.open(f["name"]),
-            "sync": lambda _, f: sync.sync(service, f["name"], _caller(f)),
+            "sync": lambda _, f: sync.sync(manager, f["name"], _caller(f)),
             "checkpoints": lambda _, f: checkpoints.listing(f["name"]),
             "checkpoint": lambda _, f: checkpoints.take(f["name"], f["label"]),
             "checkpoint-diff": lambda client, f: self._with_text(
@@ -80,18 +80,18 @@ class ControlServer:
             "policy": lambda _, f: policies.show(_caller(f), f["profile"]),
             "check-policy": lambda _, f: policies.check(_caller(f)),
             "untrusted": lambda _, f: policies.untrusted(_caller(f)),
-            "trust": lambda _, f: service.database.trust(f["repository"], f["digest"]),
+            "trust": lambda _, f: manager.database.trust(f["repository"], f["digest"]),
             "explain": lambda _, f: policies.explain(_caller(f), f["profile"], f["method"], f["url"]),
             "explain-path": lambda _, f: policies.explain_path(_caller(f), f["profile"], f["path"]),
-            "publish": lambda _, f: service.publish(f["name"], f["ports"], remove=f["remove"]),
-            "approvals": lambda _, f: parts.approvals(),
-            "resolve": lambda _, f: service.approvals.resolve(
+            "publish": lambda _, f: manager.publish(f["name"], f["ports"], remove=f["remove"]),
+            "approvals": lambda _, f: app.approvals(),
+            "resolve": lambda _, f: manager.approvals.resolve(
                 f["id"], allow=f["allow"], scope=f["scope"], by=f"{f.get('by', 'a client')}, process {f['process']}"
             ),
-            **subscriptions.operations(parts),
-            **logins.operations(parts),
-            **sdk_sessions.operations(service),
-            **audit.operations(service),
+            **subscriptions.operations(app),
+            **logins.operations(app),
+            **sdk_sessions.operations(manager),
+            **audit.operations(manager),
         }
 
     def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -106,7 +106,7 @@ class ControlServer:
 
     async def finish(self) -> None:
         """Give the last answers a moment to go out."""
-        if pending := self._connections | self._viewing.removals:
+        if pending := self._connections | self._runs.removals:
             await asyncio.wait(pending, timeout=1)
 
     async def _serve(self, client: Channel, process: int) -> None:
@@ -122,36 +122,38 @@ class ControlServer:
                 )
             self._buses.on_request(fields)
             result = self._operations[operation](client, fields)
-            client.say({"event": "result", "value": _plain(await result if isinstance(result, Awaitable) else result)})
+            client.send_message(
+                {"event": "result", "value": _plain(await result if isinstance(result, Awaitable) else result)}
+            )
         except ChannelClosedError:
             pass
         except Exception as error:
-            client.say(failure_of(error, self._service.data_dir).to_message())
+            client.send_message(failure_of(error, self._manager.data_dir).to_message())
         finally:
             client.close()
 
     async def _fork(self, client: Channel, fields: _Fields) -> object:
         request = msgspec.convert(fields["request"], StartRequest)
-        session = await self._checkpoints.fork(fields["name"], fields["number"], request)
-        return await self._viewing.start(client, session)
+        runner = await self._checkpoints.fork(fields["name"], fields["number"], request)
+        return await self._runs.start(client, runner)
 
     def _image(self, client: Channel, fields: _Fields) -> object:
         from agentguard.daemon.api.images import Images  # few daemons ever need it
 
-        return Images(self._service, client, fields).answer()
+        return Images(self._manager, client, fields).answer()
 
     def _status(self) -> _Fields:
-        return {"running": True, **self._parts.status()}
+        return {"running": True, **self._app.status()}
 
     def _stop_daemon(self, *, if_idle: bool) -> _Fields:
-        if not (if_idle and self._service.active()):
+        if not (if_idle and self._manager.active()):
             self._shutdown()
         return self._status()
 
     async def _with_text(self, client: Channel, produce: Callable[[IO[bytes]], Awaitable[_Fields]]) -> None:
         """Notes, then the text that they are about. It waits in a file, so a pager holds no task's lock."""
-        with tempfile.TemporaryFile(dir=self._service.data_dir, buffering=0) as text:
-            client.say({"event": "notes", **await produce(text)})
+        with tempfile.TemporaryFile(dir=self._manager.data_dir, buffering=0) as text:
+            client.send_message({"event": "notes", **await produce(text)})
             text.seek(0)
             while (data := text.read(frames.CHUNK)) and not client.closed:
                 client.send(frames.STDOUT, data)

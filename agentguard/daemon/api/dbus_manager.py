@@ -19,8 +19,8 @@ _log = logging.getLogger(__name__)
 
 
 class BusManager:
-    def __init__(self, parts: App) -> None:
-        self._parts = parts
+    def __init__(self, app: App) -> None:
+        self._app = app
         self._jobs: dict[str, asyncio.Task[None]] = {}
         self._for_later: set[str] = set()
         self._joined: set[str] = set()  # their ids, since one bus has many spellings
@@ -60,7 +60,7 @@ class BusManager:
         await asyncio.sleep(delay)
         try:
             presence = await asyncio.to_thread(importlib.import_module, "agentguard.daemon.api.dbus.session")
-            trouble = await presence.stay(address, self._parts, self._joined)
+            trouble = await presence.stay(address, self._app, self._joined)
         except Exception:
             _log.exception("the D-Bus service failed")
             return

@@ -47,39 +47,39 @@ def _failed(name: str, failure: AgentGuardError) -> Check:
     return Check(name, "failed", failure.message, failure.fix)
 
 
-async def examine(service: TaskManager, env: Mapping[str, str]) -> list[Check]:
-    scratch = tempfile.mkdtemp(prefix="doctor.", dir=service.data_dir)
+async def examine(manager: TaskManager, env: Mapping[str, str]) -> list[Check]:
+    scratch = tempfile.mkdtemp(prefix="doctor.", dir=manager.data_dir)
     try:
-        checks = await _jail(service, env, scratch)
-        checks += await asyncio.gather(*(_own_kernel(service, env, scratch, name) for name in _OWN_KERNELS))
+        checks = await _jail(manager, env, scratch)
+        checks += await asyncio.gather(*(_own_kernel(manager, env, scratch, name) for name in _OWN_KERNELS))
     except AgentGuardError as failure:
         checks = [_failed("jail", failure)]
     except (ChannelClosedError, TimeoutError) as error:
-        log = os.path.join(service.data_dir, "daemon.log")
+        log = os.path.join(manager.data_dir, "daemon.log")
         checks = [Check("jail", "failed", f"its guest does not answer: {error}", f"See {log}.")]
     finally:
-        service.trash.put(scratch)
-    return checks + _state(service) + _config(env)
+        manager.trash.put(scratch)
+    return checks + _state(manager) + _config(env)
 
 
-def _state(service: TaskManager) -> list[Check]:
+def _state(manager: TaskManager) -> list[Check]:
     """Report what the daemon has recovered, and the task directories that it could not."""
     checks = []
-    if lines := recovery.read_log(service.data_dir):
-        fix = f"Look the tasks over with `agentguard ls`, then delete {service.data_dir}/{recovery.LOG}."
+    if lines := recovery.read_log(manager.data_dir):
+        fix = f"Look the tasks over with `agentguard ls`, then delete {manager.data_dir}/{recovery.LOG}."
         checks += [Check("state", "warning", line, fix if line is lines[-1] else "") for line in lines]
-    for directory in recovery.orphans(service.database):
+    for directory in recovery.orphans(manager.database):
         detail = f"{directory} belongs to no known task. agentguard does not delete it."
         checks.append(Check("state", "warning", detail, f"Copy what you need from {directory}/sandbox, and delete it."))
     return checks
 
 
-async def _jail(service: TaskManager, env: Mapping[str, str], scratch: str) -> list[Check]:
+async def _jail(manager: TaskManager, env: Mapping[str, str], scratch: str) -> list[Check]:
     git = locate(env)
     wanted = MountRequest(
-        env, f"{OWN}/worktree", scratch, programs=(git,), hidden=(service.data_dir,), watch=Watch.CALLS
+        env, f"{OWN}/worktree", scratch, programs=(git,), hidden=(manager.data_dir,), watch=Watch.CALLS
     )
-    async with bare_sandbox(service.backend, wanted) as (sandbox, _), asyncio.timeout(30):
+    async with bare_sandbox(manager.backend, wanted) as (sandbox, _), asyncio.timeout(30):
         seen = await _probe(sandbox, ["/bin/sh", "-c", _PROBE, "probe", git, scratch], env)
 
     enforced = sandbox.enforced + ["commands"] * bool(sandbox.calls)
@@ -133,7 +133,7 @@ async def _jail(service: TaskManager, env: Mapping[str, str], scratch: str) -> l
     ]
 
 
-async def _own_kernel(service: TaskManager, env: Mapping[str, str], scratch: str, name: str) -> Check:
+async def _own_kernel(manager: TaskManager, env: Mapping[str, str], scratch: str, name: str) -> Check:
     """Really started, if all that it needs is there. Only the back end that the config names is a must."""
     try:
         policy = load(env, None, DEFAULT_LEVEL, None, {}).policy
@@ -145,17 +145,17 @@ async def _own_kernel(service: TaskManager, env: Mapping[str, str], scratch: str
         f"{OWN}/worktree",
         os.path.join(scratch, name),
         programs=(locate(env),),
-        hidden=(service.data_dir,),
+        hidden=(manager.data_dir,),
         backend=name,
         microvm=microvm_of(policy),
     )
     try:
-        async with bare_sandbox(service.backend, wanted) as (sandbox, _), asyncio.timeout(60):
+        async with bare_sandbox(manager.backend, wanted) as (sandbox, _), asyncio.timeout(60):
             seen = await _probe(sandbox, ["/bin/sh", "-c", _KERNEL_PROBE], env)
     except AgentGuardError as failure:
         return Check(name, status, " ".join(failure.message.split("\n")), failure.fix)
     except (ChannelClosedError, TimeoutError) as error:
-        return Check(name, status, f"its guest does not answer: {error}", f"See {service.data_dir}/daemon.log.")
+        return Check(name, status, f"its guest does not answer: {error}", f"See {manager.data_dir}/daemon.log.")
     if not seen.get("git", "").startswith("git version"):
         return Check(name, status, f"git does not run in {_OWN_KERNELS[name]}", "Give it a git that does.")
     if sandbox.gaps:
@@ -166,7 +166,7 @@ async def _own_kernel(service: TaskManager, env: Mapping[str, str], scratch: str
 
 async def _probe(sandbox: SandboxHandle, argv: list[str], env: Mapping[str, str]) -> dict[str, str]:
     variables = {"PATH": env.get("PATH", os.defpath)}
-    sandbox.channel.say(
+    sandbox.channel.send_message(
         {
             "op": "run",
             "argv": argv,

@@ -31,22 +31,22 @@ from agentguard.util.aio import run_until
 class Images:
     """One request."""
 
-    def __init__(self, service: TaskManager, client: Channel, fields: dict[str, Any]) -> None:
-        self._service, self._client, self._fields = service, client, fields
-        self._data_dir = service.data_dir
+    def __init__(self, manager: TaskManager, client: Channel, fields: dict[str, Any]) -> None:
+        self._manager, self._client, self._fields = manager, client, fields
+        self._data_dir = manager.data_dir
 
     async def answer(self) -> object:
         if self._fields["action"] == "ls":
             return await asyncio.to_thread(self._list)
-        order = await asyncio.to_thread(self._order, self._service.database.trusted())
+        order = await asyncio.to_thread(self._order, self._manager.database.trusted())
         name = order.recipe.name
         if self._fields["action"] == "rm":
             if not os.path.isdir(order.folder):
                 raise AgentGuardError(f"there is no microVM image named {name}.", "See `agentguard image ls`.")
-            self._service.trash.put(order.folder)
+            self._manager.trash.put(order.folder)
             return {"name": name}
         made = await run_until(self._build(order), self._client.receive(), ChannelClosedError("the client has gone"))
-        self._client.say({"event": "progress", "step": "initramfs", "done": 0, "total": 0})
+        self._client.send_message({"event": "progress", "step": "initramfs", "done": 0, "total": 0})
         runtime = await PythonBundle(self._data_dir, initramfs.SUPERVISOR).directory()
         kernel = os.path.join(order.folder, image.load(self._data_dir, name).kernel)
         await asyncio.to_thread(initramfs.made, kernel, runtime)
@@ -84,9 +84,9 @@ class Images:
             process = subprocess.Popen(command, env={}, stdin=theirs.fileno(), stdout=subprocess.DEVNULL)
         builder = Channel(*await asyncio.open_unix_connection(sock=ours, limit=frames.CHUNK), limit=GUEST_FRAME_LIMIT)
         try:
-            builder.say(msgspec.to_builtins(order))
+            builder.send_message(msgspec.to_builtins(order))
             while (message := await builder.receive_message())["event"] == "progress":
-                self._client.say(message)
+                self._client.send_message(message)
         except ChannelClosedError:
             raise AgentGuardError(
                 "the build ended unexpectedly.", f"The reason is in {self._data_dir}/daemon.log."

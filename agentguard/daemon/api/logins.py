@@ -27,8 +27,8 @@ from agentguard.util.aio import run_until
 _Fields = dict[str, Any]
 
 
-def operations(parts: App) -> dict[str, Callable[[Channel, _Fields], object]]:
-    logins = _Logins(parts.service)
+def operations(app: App) -> dict[str, Callable[[Channel, _Fields], object]]:
+    logins = _Logins(app.manager)
     return {"login": logins.sign_in, "logout": logins.forget}
 
 
@@ -56,25 +56,25 @@ def _way_out(caller: Caller) -> ProxySettings:
 
 
 class _Logins:
-    def __init__(self, service: TaskManager) -> None:
-        self._service = service
+    def __init__(self, manager: TaskManager) -> None:
+        self._manager = manager
         self._signing_in = asyncio.Lock()
 
     def forget(self, client: Channel, fields: _Fields) -> bool:
         _check_agent(fields["agent"], msgspec.convert(fields["caller"], Caller))
-        return self._service.lender.store.remove()
+        return self._manager.token_refresher.store.remove()
 
     async def sign_in(self, client: Channel, fields: _Fields) -> _Fields:
-        service, caller = self._service, msgspec.convert(fields["caller"], Caller)
+        manager, caller = self._manager, msgspec.convert(fields["caller"], Caller)
         _check_agent(fields["agent"], caller)
         if self._signing_in.locked():
             raise AgentGuardError("Claude Code is signing in elsewhere.", "Finish there, or press Ctrl-C there.")
         async with self._signing_in:
             around = await asyncio.to_thread(_way_out, caller)
-            folder = service.lender.signing_in
-            hidden = (service.data_dir, paths.config_dir(caller.env))
-            async with login_sandbox(service.backend, service.trash, folder, around, caller.env, hidden) as inside:
-                client.say({"event": "ready"})
+            folder = manager.token_refresher.signing_in
+            hidden = (manager.data_dir, paths.config_dir(caller.env))
+            async with login_sandbox(manager.backend, manager.trash, folder, around, caller.env, hidden) as inside:
+                client.send_message({"event": "ready"})
                 terminal = msgspec.convert((await client.receive_message())["terminal"], TerminalInfo | None)
                 talking = _talk(client, inside, terminal)
                 status = await run_until(talking, _forward_input(client, inside.guest), ChannelClosedError())
@@ -84,8 +84,8 @@ class _Logins:
             raise AgentGuardError(
                 f"Claude Code {why}, so nothing has changed.", "Try again, with a Claude subscription."
             )
-        service.lender.keep(login)
-        return {"agent": claude.COMMAND, "path": service.lender.store.path}
+        manager.token_refresher.keep(login)
+        return {"agent": claude.COMMAND, "path": manager.token_refresher.store.path}
 
 
 async def _talk(client: Channel, inside: LoginSandbox, terminal: TerminalInfo | None) -> int:
@@ -93,9 +93,9 @@ async def _talk(client: Channel, inside: LoginSandbox, terminal: TerminalInfo | 
         if kind in (frames.STDOUT, frames.STDERR, frames.TERMINAL):
             client.send(kind, payload)
         elif isinstance(guest_messages.parse(payload), guest_messages.Suspended):
-            inside.guest.say({"op": "signal", "number": signal.SIGCONT})
+            inside.guest.send_message({"op": "signal", "number": signal.SIGCONT})
         else:
-            client.say({"event": "consumed"})
+            client.send_message({"event": "consumed"})
         await client.drain()
 
     try:
@@ -110,4 +110,4 @@ async def _forward_input(client: Channel, guest: Channel) -> None:
         if kind == frames.STDIN:
             guest.send(kind, payload)
         elif (request := channel.parse(payload))["op"] in ("resize", "signal", "close"):
-            guest.say(request)
+            guest.send_message(request)

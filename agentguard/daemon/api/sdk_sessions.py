@@ -12,50 +12,50 @@ from typing import Any
 import msgspec
 
 from agentguard.daemon.api.errors import failure_of
-from agentguard.daemon.operations.exec import Errand, Exec, ExecDispatcher, Python
+from agentguard.daemon.operations.exec import Exec, ExecDispatcher, ExecRequest, Python
 from agentguard.daemon.operations.run import report_waiting
 from agentguard.daemon.planning.request import StartRequest
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
 from agentguard.protocol import channel, frames
 from agentguard.protocol.channel import Channel, ChannelClosedError
+from agentguard.protocol.loopback import ready
 from agentguard.runner.exec_streams import ExecStream
 from agentguard.runner.task_runner import TaskRunner
 from agentguard.sandbox import syscalls
-from agentguard.sandbox.netns import ready
 from agentguard.util.aio import run_until
 
 _Fields = dict[str, Any]
 _STEERING = ("signal", "resize", "close")
 
 
-def operations(service: TaskManager) -> dict[str, Callable[[Channel, _Fields], object]]:
+def operations(manager: TaskManager) -> dict[str, Callable[[Channel, _Fields], object]]:
     return {
-        "sandbox": lambda client, f: _keep(service, client, f),
-        "errands": lambda client, f: _Caller(service, client, f["name"]).serve(watching=f.get("watching", False)),
+        "sandbox": lambda client, f: _keep(manager, client, f),
+        "errands": lambda client, f: _Caller(manager, client, f["name"]).serve(watching=f.get("watching", False)),
     }
 
 
-async def _keep(service: TaskManager, client: Channel, fields: _Fields) -> _Fields:
+async def _keep(manager: TaskManager, client: Channel, fields: _Fields) -> _Fields:
     """Any message from the owner asks for the end. The answer is the task's last record."""
-    session = await service.create(msgspec.convert(fields["request"], StartRequest))
-    task, launch = session.task, session.launch
-    session.idle, task.command = True, ["(sdk)"]  # the request's command is only what a resume would run
+    runner = await manager.create(msgspec.convert(fields["request"], StartRequest))
+    task, launch = runner.task, runner.launch
+    runner.idle, task.command = True, ["(sdk)"]  # the request's command is only what a resume would run
     try:
-        await run_until(session.prepare(), client.receive(), ChannelClosedError())
-        await service.start(session, None, joined=False, viewer=None)
+        await run_until(runner.prepare(), client.receive(), ChannelClosedError())
+        await manager.start(runner, None, joined=False, viewer=None)
     except Exception:
-        await service.abandon(session)
+        await manager.abandon(runner)
         raise
-    session.lanes.open_ahead()
+    runner.exec_streams.open_ahead()
     setup = launch.run["argv"] if launch.run["argv"] != launch.command else None
-    client.say({"event": "ready", "task": task.public(), "setup": setup})
-    ended, asked = asyncio.create_task(service.wait(task)), asyncio.create_task(client.receive())
+    client.send_message({"event": "ready", "task": task.public(), "setup": setup})
+    ended, asked = asyncio.create_task(manager.wait(task)), asyncio.create_task(client.receive())
     waits = ended, asked, asyncio.create_task(_death_of(fields["process"]))
     try:
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        if not session.ending:
-            session.stop("exit" if asked.done() and not asked.exception() else "stop")
+        if not runner.ending:
+            runner.stop("exit" if asked.done() and not asked.exception() else "stop")
         await ended
     finally:
         for job in waits:
@@ -79,19 +79,19 @@ async def _death_of(process: int) -> None:
 
 
 class _Caller:
-    def __init__(self, service: TaskManager, client: Channel, name: str) -> None:
-        session = service.running(name, "To work in it: agentguard resume {} -- sh")
-        self._service, self._client, self._session = service, client, session
-        self._lane: ExecStream | None = None
-        self._runner: ExecDispatcher | None = None
+    def __init__(self, manager: TaskManager, client: Channel, name: str) -> None:
+        runner = manager.running(name, "To work in it: agentguard resume {} -- sh")
+        self._manager, self._client, self._runner = manager, client, runner
+        self._exec_stream: ExecStream | None = None
+        self._dispatcher: ExecDispatcher | None = None
         self._job: asyncio.Task[None] | None = None
         self._in_python = False
 
     async def serve(self, *, watching: bool) -> None:
         """Until the caller leaves. One who is `watching` hears whether a question waits."""
-        client, name = self._client, self._session.task.name
+        client, name = self._client, self._runner.task.name
         try:
-            with report_waiting(self._service, client, name) if watching else contextlib.nullcontext():
+            with report_waiting(self._manager, client, name) if watching else contextlib.nullcontext():
                 while True:
                     await self._take(*await client.receive())
         finally:
@@ -100,11 +100,11 @@ class _Caller:
     async def _take(self, kind: int, payload: bytes) -> None:
         """What comes too late for an errand is dropped."""
         if kind == frames.STDIN:
-            if self._runner:
-                self._runner.lane.send(kind, payload)
+            if self._dispatcher:
+                self._dispatcher.exec_stream.send(kind, payload)
         elif (request := channel.parse(payload)).get("op") in _STEERING:
-            if self._runner:
-                self._runner.lane.say(request)
+            if self._dispatcher:
+                self._dispatcher.exec_stream.send_message(request)
         elif self._job and not self._job.done():
             raise ChannelClosedError("an errand came before the last one's end")
         else:
@@ -114,55 +114,61 @@ class _Caller:
     async def _leave(self) -> None:
         """Python is only interrupted: its variables belong to the sandbox, and not to this connection."""
         if self._job:
-            if self._runner and self._in_python:
-                self._runner.expire()
+            if self._dispatcher and self._in_python:
+                self._dispatcher.expire()
             else:
                 self._job.cancel()
             await asyncio.wait([self._job])
-        if self._lane:
-            self._lane.close()
+        if self._exec_stream:
+            self._exec_stream.close()
 
     async def _answer(self, request: _Fields) -> None:
-        name = self._session.task.name
+        name = self._runner.task.name
         try:
-            self._client.say({"event": "result", "value": await self._run(msgspec.convert(request, Errand))})
+            self._client.send_message(
+                {"event": "result", "value": await self._run(msgspec.convert(request, ExecRequest))}
+            )
         except msgspec.ValidationError as error:
-            self._client.say(
+            self._client.send_message(
                 AgentGuardError(f"the request is not valid: {error}.", "Correct that argument.").to_message()
             )
         except AgentGuardError as failure:
-            self._client.say(failure.to_message())
+            self._client.send_message(failure.to_message())
         except ChannelClosedError as error:
             lost = AgentGuardError(
                 f"the process that served this request in {name} was killed, or could not start ({error}).",
                 "Try again. If the task is at limits.pids or limits.memory, end some of its processes.",
             )
-            self._client.say((AgentGuardError(f"{name} has ended.") if self._session.ending else lost).to_message())
+            self._client.send_message(
+                (AgentGuardError(f"{name} has ended.") if self._runner.ending else lost).to_message()
+            )
         except Exception as error:
-            if self._runner:
-                self._runner.give_up()
-            self._client.say(failure_of(error, self._service.data_dir).to_message())
+            if self._dispatcher:
+                self._dispatcher.give_up()
+            self._client.send_message(failure_of(error, self._manager.data_dir).to_message())
         finally:
-            self._runner, self._in_python = None, False
+            self._dispatcher, self._in_python = None, False
 
-    async def _run(self, errand: Errand) -> _Fields:
-        session = self._session
-        if isinstance(errand, Python):
-            async with _interpreter(session) as (lane, family):
-                self._runner, self._in_python = ExecDispatcher(session, self._client, lane, family), True
-                return await self._runner.evaluate(errand)
-        if not self._lane or self._lane.closed:
-            self._lane = session.lanes.open()
-        self._runner = runner = ExecDispatcher(session, self._client, self._lane, session.lanes.new_family())
-        return await (runner.execute(errand) if isinstance(errand, Exec) else runner.transfer(errand))
+    async def _run(self, call: ExecRequest) -> _Fields:
+        runner = self._runner
+        if isinstance(call, Python):
+            async with _interpreter(runner) as (exec_stream, job):
+                self._dispatcher, self._in_python = ExecDispatcher(runner, self._client, exec_stream, job), True
+                return await self._dispatcher.evaluate(call)
+        if not self._exec_stream or self._exec_stream.closed:
+            self._exec_stream = runner.exec_streams.open()
+        self._dispatcher = dispatcher = ExecDispatcher(
+            runner, self._client, self._exec_stream, runner.exec_streams.new_job()
+        )
+        return await (dispatcher.execute(call) if isinstance(call, Exec) else dispatcher.transfer(call))
 
 
 @contextlib.asynccontextmanager
-async def _interpreter(session: TaskRunner) -> AsyncIterator[tuple[ExecStream, int]]:
-    lanes = session.lanes
-    async with lanes.python_turn:
-        if lanes.python and lanes.python[0].closed:
-            lanes.end_family(lanes.python[1])
-            lanes.python = None
-        lanes.python = lanes.python or (lanes.open(), lanes.new_family())
-        yield lanes.python
+async def _interpreter(runner: TaskRunner) -> AsyncIterator[tuple[ExecStream, int]]:
+    exec_streams = runner.exec_streams
+    async with exec_streams.python_turn:
+        if exec_streams.python and exec_streams.python[0].closed:
+            exec_streams.end_job(exec_streams.python[1])
+            exec_streams.python = None
+        exec_streams.python = exec_streams.python or (exec_streams.open(), exec_streams.new_job())
+        yield exec_streams.python

@@ -55,26 +55,26 @@ class Feed:
         if self._client.backlog > self._limit:
             self._behind.set()
         if not self._behind.is_set():
-            self._client.say(event)
+            self._client.send_message(event)
 
     async def run(self) -> None:
         while await self._behind.wait():
             await self._client.drain()
-            self._client.say({"event": "snapshot", **self._snapshot()})
+            self._client.send_message({"event": "snapshot", **self._snapshot()})
             self._limit = self._client.backlog + MAX_BACKLOG
             self._behind.clear()
 
 
 class Subscriptions:
-    def __init__(self, parts: App) -> None:
-        self._parts = parts
-        self._service = parts.service
-        self._files = parts.files
+    def __init__(self, app: App) -> None:
+        self._app = app
+        self._manager = app.manager
+        self._files = app.files
         self._live: dict[str, TaskRunner] = {}
         self._activity: dict[str, deque[Activity]] = {}  # of each task's last run
         self._sampled: list[Feed] = []
         self._sampler: asyncio.Task[None] | None = None
-        self._service.events.listen(self._on_event)
+        self._manager.events.listen(self._on_event)
 
     def _on_event(self, event: _Fields) -> None:
         if event["event"] == "removed":
@@ -82,22 +82,22 @@ class Subscriptions:
             self._activity.pop(event["name"], None)
         elif event["event"] == "task":
             name = event["task"]["name"]
-            if event["task"]["state"] == State.RUNNING and (session := self._service.session(name)):
-                self._live[name] = session
+            if event["task"]["state"] == State.RUNNING and (runner := self._manager.runner(name)):
+                self._live[name] = runner
                 self._activity.pop(name, None)
-                self._activity[name] = session.network.activity
+                self._activity[name] = runner.network.activity
                 self._sample_if_watched()
             elif self._live.pop(name, None):
                 for old in [one for one in self._activity if one not in self._live][:-_KEPT_RUNS]:
                     del self._activity[old]
 
     async def everything(self, client: Channel, fields: _Fields) -> None:
-        service = self._service
+        manager = self._manager
 
         def snapshot() -> _Fields:
             return {
-                "tasks": [task.public() for task in service.tasks()],
-                "approvals": [approval.public() for approval in service.approvals.pending()],
+                "tasks": [task.public() for task in manager.tasks()],
+                "approvals": [approval.public() for approval in manager.approvals.pending()],
             }
 
         def on_event(event: _Fields) -> None:
@@ -110,11 +110,11 @@ class Subscriptions:
 
         async def serve() -> None:
             # Held files that an earlier daemon left come as events, so that the first screen does not wait.
-            await asyncio.gather(feed.run(), self._parts.releases.settled())
+            await asyncio.gather(feed.run(), self._app.releases.settled())
 
         self._sampled.append(feed := Feed(client, snapshot))
         try:
-            with service.events.listening(on_event), self._files.subscribed(on_files):
+            with manager.events.listening(on_event), self._files.subscribed(on_files):
                 self._sample_if_watched()
                 await run_until(serve(), client.receive(), ChannelClosedError())
         finally:
@@ -132,15 +132,15 @@ class Subscriptions:
         """One sampler serves all clients, and ends with the last of them or the last running task."""
         while self._sampled and self._live:
             tasks = {}
-            for name, session in self._live.items():
-                used, traffic = session.usage(), session.network.traffic
+            for name, runner in self._live.items():
+                used, traffic = runner.usage(), runner.network.traffic
                 tasks[name] = {
                     "clock": time.monotonic(),
                     "cpu": used.cpu_seconds,
                     "memory": used.memory,
                     "processes": used.processes,
-                    "sent": session.task.sent + traffic.sent,
-                    "received": session.task.received + traffic.received,
+                    "sent": runner.task.sent + traffic.sent,
+                    "received": runner.task.received + traffic.received,
                     **self._counts(name),
                 }
             for feed in self._sampled:
@@ -148,7 +148,7 @@ class Subscriptions:
             await asyncio.sleep(SAMPLE_SECONDS)
 
     async def task(self, client: Channel, fields: _Fields) -> None:
-        task = self._service.task(name := fields["name"])
+        task = self._manager.task(name := fields["name"])
 
         def snapshot() -> _Fields:
             network, files = list(self._activity.get(name, ())), self._files.changes(name)
@@ -162,25 +162,25 @@ class Subscriptions:
             feed.tell({"event": "files", "files": msgspec.to_builtins(changes), "note": self._files.note(task)})
 
         feed = Feed(client, snapshot)
-        with self._service.events.listening(on_event), self._files.subscribed(on_files, name):
+        with self._manager.events.listening(on_event), self._files.subscribed(on_files, name):
             await run_until(feed.run(), client.receive(), ChannelClosedError())
 
     async def screen(self, client: Channel, fields: _Fields) -> None:
         """Until this run of the task ends. Without a terminal, or after the end, it is the tail of the log."""
-        task, session = self._service.task(fields["name"]), self._service.session(fields["name"])
+        task, runner = self._manager.task(fields["name"]), self._manager.runner(fields["name"])
         columns = _LOG_TERMINAL_COLUMNS if task.terminal else max(20, int(fields["columns"]))
-        live = session.screen if session else None
-        onlooker, log = ScreenFollower(live or Screen(_LOG_ROWS, columns)), output_log.OutputReader(task.directory)
+        live = runner.screen if runner else None
+        follower, log = ScreenFollower(live or Screen(_LOG_ROWS, columns)), output_log.OutputReader(task.directory)
 
         async def serve() -> None:
             shown = None
             while True:
-                changed = session.changed if session and self._service.session(task.name) is session else None
+                changed = runner.changed if runner and self._manager.runner(task.name) is runner else None
                 began = time.monotonic()
                 if not live:
-                    await asyncio.to_thread(_read_tail, log, onlooker.screen)
-                if onlooker.catch_up() and (lines := await asyncio.to_thread(onlooker.lines)) != shown:
-                    client.say({"event": "screen", "lines": (shown := lines)})
+                    await asyncio.to_thread(_read_tail, log, follower.screen)
+                if follower.catch_up() and (lines := await asyncio.to_thread(follower.lines)) != shown:
+                    client.send_message({"event": "screen", "lines": (shown := lines)})
                 if not changed:
                     return
                 # Whatever the task prints, looking on takes a quarter of a core at most.
@@ -192,7 +192,7 @@ class Subscriptions:
 
     def policy(self, client: Channel, fields: _Fields) -> _Fields:
         """As it was frozen, with what approvals have added since."""
-        frozen = self._service.database.frozen(self._service.task(fields["name"]))
+        frozen = self._manager.database.frozen(self._manager.task(fields["name"]))
         return {"policy": frozen.policy, "protected": [*frozen.protected, *listed("protected")]}
 
 
@@ -205,8 +205,8 @@ def _read_tail(log: output_log.OutputReader, screen: Screen) -> None:
     screen.feed(bytes(tail[-_LOG_BYTES:]))
 
 
-def operations(parts: App) -> dict[str, Callable[[Channel, _Fields], Awaitable[None] | _Fields]]:
-    watching = Subscriptions(parts)
+def operations(app: App) -> dict[str, Callable[[Channel, _Fields], Awaitable[None] | _Fields]]:
+    watching = Subscriptions(app)
     return {
         "watch": watching.everything,
         "watch-task": watching.task,

@@ -30,9 +30,9 @@ def gate_rules_of(task: Task, frozen: TaskConfig, user: Git) -> "GateRules":
     has_checkout = user.directory != frozen.common_dir
     return GateRules(
         base=task.base,
-        trusted=task.standing.trusted,
+        trusted=task.gate_state.trusted,
         rules=found.rules,
-        released=task.standing.released,
+        released=task.gate_state.released,
         ignored=functools.partial(working_copy.ignored, user) if has_checkout else lambda paths: (),
         has_commit=functools.cache(functools.partial(working_copy.submodule_has, user)),
         imports=found.imports,
@@ -50,7 +50,7 @@ def _branch_texts(task: Task, user: Git) -> Callable[[str], list[str]]:
         return Trees(Quarantine(user, os.path.join(task.directory, "store"), task.history).directory)
 
     def texts(path: str) -> list[str]:
-        trees, released = store(), task.standing.released.get(path, [])[-1:]
+        trees, released = store(), task.gate_state.released.get(path, [])[-1:]
         nodes = [trees.file_at(trees.of_commit(task.base), path), *map(node_of, released)]
         return [os.fsdecode(trees.content(node, MAX_SCRIPT_BYTES)) for node in nodes if node and not node.is_link]
 

@@ -41,27 +41,29 @@ def merge(task: Task, frozen: TaskConfig, caller: Caller, how: str) -> dict[str,
     from agentguard.gate.merge import Merger
     from agentguard.gate.merge_selection import Selector, Work
 
-    target, standing = _target(task, frozen, caller), task.standing
+    target, gate_state = _target(task, frozen, caller), task.gate_state
     user = target.git
     tip = publish_branch.branch_tip(task, user)
-    assert standing.vetted is not None
-    terms = gate_rules_of(task, frozen, user)
+    assert gate_state.vetted is not None
+    gate_rules = gate_rules_of(task, frozen, user)
     work = Work(
         tip=tip,
-        start=standing.start,
+        start=gate_state.start,
         base=task.base,
         base_ref=frozen.base_ref,
-        trusted=standing.trusted,
+        trusted=gate_state.trusted,
         from_edits=task.from_edits,
-        taken=standing.taken,
-        taken_start=standing.taken_start,
+        taken=gate_state.taken,
+        taken_start=gate_state.taken_start,
     )
     started = target
     if frozen.base_ref and frozen.base_ref != target.base_ref:
         started = discover(target.root, caller.env, caller.umask, None, frozen.base_ref)
     store = publish_branch.quarantine_of(task, frozen)
-    with checkout_update.workspace(user, _directory(task), store.directory, store.history) as bench:
-        merger = Merger(Selector(bench, work, target, started), task.name, task.branch_name, standing.vetted, terms)
+    with checkout_update.workspace(user, _directory(task), store.directory, store.history) as scratch:
+        merger = Merger(
+            Selector(scratch, work, target, started), task.name, task.branch_name, gate_state.vetted, gate_rules
+        )
         merged = merger.apply() if how == "apply" else merger.merge(squash=how == "squash")
     outcome = {**merged._asdict(), "checkout": target.root, "into": target.base_ref, "tip": tip, "start": work.start}
     _note(task, outcome)
@@ -69,9 +71,9 @@ def merge(task: Task, frozen: TaskConfig, caller: Caller, how: str) -> dict[str,
 
 
 def _note(task: Task, outcome: dict[str, Any]) -> None:
-    task.standing.taken, task.standing.taken_start = outcome["tip"], outcome["start"]
+    task.gate_state.taken, task.gate_state.taken_start = outcome["tip"], outcome["start"]
     if outcome["head"] and outcome["copied"]:
-        task.standing.squashed = (outcome["tip"], outcome["head"])
+        task.gate_state.squashed = (outcome["tip"], outcome["head"])
 
 
 def settle(task: Task, frozen: TaskConfig, *, roll_back: bool) -> dict[str, Any] | None:
@@ -84,12 +86,12 @@ def settle(task: Task, frozen: TaskConfig, *, roll_back: bool) -> dict[str, Any]
         finish(task)
         return None
     user, store = user_git(frozen.env, journal.checkout, frozen.umask), publish_branch.quarantine_of(task, frozen)
-    with checkout_update.workspace(user, directory, store.directory, store.history) as bench:
-        if checkout_update.is_complete(bench, journal):
+    with checkout_update.workspace(user, directory, store.directory, store.history) as scratch:
+        if checkout_update.is_complete(scratch, journal):
             _note(task, journal.record)
             return journal.record
         if roll_back:
-            checkout_update.roll_back(bench, journal)
+            checkout_update.roll_back(scratch, journal)
     return None
 
 

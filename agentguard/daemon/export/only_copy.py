@@ -24,13 +24,13 @@ def merged_tip(task: Task, user: Git) -> str | None:
     tip = user.commit(f"refs/heads/{task.branch}") or task.tip
     if tip != task.tip and not user.is_ancestor(task.tip, tip):
         tip = task.tip  # the user has set the branch back, or rewritten it
-    squashed, into = task.standing.squashed or (None, tip)
+    squashed, into = task.gate_state.squashed or (None, tip)
     return tip if branch.is_merged(user, into if squashed == tip else tip) else None
 
 
 def describe(task: Task, frozen: TaskConfig, timeline: CheckpointStore | None) -> str | None:
     """Say what exists nowhere but in the task's directory, if anything does."""
-    if task.state == State.FAILED or task.standing.needs_export:
+    if task.state == State.FAILED or task.gate_state.needs_export:
         return "its export failed"
     if found := [*(f"held {path}" for path in task.held), *task.left]:
         more = f" and {len(found) - _MAX_NAMED} more" if len(found) > _MAX_NAMED else ""
@@ -55,16 +55,16 @@ def _in_checkpoints(task: Task, frozen: TaskConfig, timeline: CheckpointStore) -
         alternates = "".join(f"{path}/objects\n" for path in (store.directory, timeline.directory))
         shallow = read_optional(os.path.join(task.history, "shallow"))
         make_bare(directory, {"objects/info/alternates": alternates, "shallow": shallow})
-        git, final = store.git.own(directory), task.standing.exported or task.base
+        git, final = store.git.own(directory), task.gate_state.exported or task.base
         # A branch that was squashed goes with the task, and so does all that only its earlier commits have.
-        squashed = bool(task.standing.squashed and task.standing.squashed[0] == task.tip)
+        squashed = bool(task.gate_state.squashed and task.gate_state.squashed[0] == task.tip)
         lasting = f"{final}^{{tree}}" if squashed else final
         span = lines([*filter(None, [lasting]), *([f"^{task.base}"] if task.base else [])])
         objects = set(git.run("rev-list", "--objects", "--no-object-names", "--stdin", stdin=span).split())
         for one in kept:
             if one.head and one.head != task.base and not (final and git.is_ancestor(one.head, final)):
                 return f"checkpoint {one.number}"
-            since = (task.standing.start if squashed else one.head) or EMPTY_TREE
+            since = (task.gate_state.start if squashed else one.head) or EMPTY_TREE
             if path := _lost_file(git, since, str(one.tip), final or EMPTY_TREE, objects):
                 return f"checkpoint {one.number}, with its version of {path}"
     return None

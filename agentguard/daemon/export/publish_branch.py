@@ -51,7 +51,7 @@ def branch_tip(task: Task, user: Git) -> str:
 
 
 def receive(task: Task, frozen: TaskConfig, pack: str, tip: str) -> None:
-    store, earlier = quarantine_of(task, frozen), task.standing.exported
+    store, earlier = quarantine_of(task, frozen), task.gate_state.exported
     store.receive(pack, tip)
     # A resumed task that changed nothing saves the same uncommitted work again. And an unfinished operation
     # may have stashed or staged what was uncommitted before it began.
@@ -59,27 +59,27 @@ def receive(task: Task, frozen: TaskConfig, pack: str, tip: str) -> None:
         store.is_same_leftover(earlier, tip) or (task.unfinished and store.head_of(earlier) == store.head_of(tip))
     ):
         tip = earlier
-    task.standing.received = tip
+    task.gate_state.received = tip
     publish(task, frozen, store, tip)
-    task.standing.received = None
+    task.gate_state.received = None
 
 
 def publish(task: Task, frozen: TaskConfig, store: Quarantine, exported: str) -> None:
     from agentguard.gate import check, update_branch
 
-    user, standing = user_repo_git(task, frozen), task.standing
-    terms = gate_rules_of(task, frozen, user)
-    verdict = check.check_commits(store.git, exported, terms)
+    user, gate_state = user_repo_git(task, frozen), task.gate_state
+    gate_rules = gate_rules_of(task, frozen, user)
+    verdict = check.check_commits(store.git, exported, gate_rules)
     change = store.describe(verdict.start, verdict.tip)
     lfs.deliver(store.git, task.large_files, user, task.base, verdict.tip)
     last = None
-    if standing.vetted and task.tip:
-        last = update_branch.Delivered(standing.vetted, task.tip, standing.user_commits)
-    task.tip = update_branch.deliver(store, user, task.branch_name, verdict.tip, last, terms)
+    if gate_state.vetted and task.tip:
+        last = update_branch.Delivered(gate_state.vetted, task.tip, gate_state.user_commits)
+    task.tip = update_branch.deliver(store, user, task.branch_name, verdict.tip, last, gate_rules)
     task.branch = task.branch_name
-    if standing.vetted != verdict.tip:
-        standing.squashed = None
-    standing.exported, standing.vetted, standing.start = exported, verdict.tip, verdict.start
+    if gate_state.vetted != verdict.tip:
+        gate_state.squashed = None
+    gate_state.exported, gate_state.vetted, gate_state.start = exported, verdict.tip, verdict.start
     task.held, task.held_reasons, task.flagged = list(verdict.held), verdict.held, verdict.flagged
     task.commits = verdict.commits
     task.files_changed, task.insertions, task.deletions = change

@@ -29,7 +29,7 @@ async def inspect(
 ) -> PushFindings:
     directory = tempfile.mkdtemp(prefix="scratch.", dir=task.directory)
     try:
-        pushed = await run_cancellable(lambda: _bench(task, frozen, directory))
+        pushed = await run_cancellable(lambda: _scratch(task, frozen, directory))
         alone = None
         with contextlib.suppress(AgentGuardError):
             if not (alone := await run_cancellable(lambda: _judge(pushed, body, start, commands, {}))).held:
@@ -46,7 +46,7 @@ async def inspect(
         await asyncio.to_thread(shutil.rmtree, directory, ignore_errors=True)
 
 
-def _bench(task: Task, frozen: TaskConfig, directory: str) -> "PushCheck":
+def _scratch(task: Task, frozen: TaskConfig, directory: str) -> "PushCheck":
     from agentguard.gate.push_check import PushCheck
 
     user = publish_branch.user_repo_git(task, frozen)

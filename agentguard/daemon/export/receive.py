@@ -39,13 +39,13 @@ async def export(
 
     async def ask(sandbox: SandboxHandle, view: MountResult) -> guest_messages.Exported:
         try:
-            sandbox.channel.say(request(task, frozen, view, running=False))
+            sandbox.channel.send_message(request(task, frozen, view, running=False))
             return await receive(sandbox.channel, pack, task.large_files)
         finally:
             await sandbox.destroy()
 
     try:
-        frozen, task.standing.received = database.frozen(task), None
+        frozen, task.gate_state.received = database.frozen(task), None
         if not task.keeps_work:
             if live:
                 await live[0].destroy()
@@ -77,7 +77,7 @@ async def take(task: Task, frozen: TaskConfig, pack: str, report: guest_messages
     task.left, task.unfinished = left_by(report), report.unfinished
     if report.tip and (report.tip != task.base or task.tip):
         await asyncio.to_thread(publish_branch.receive, task, frozen, pack, report.tip)
-    task.standing.needs_export = False
+    task.gate_state.needs_export = False
 
 
 def left_by(report: guest_messages.Exported) -> list[str]:

@@ -32,25 +32,25 @@ def accept(task: Task, frozen: TaskConfig, repository: Repository, branch_tip: s
 
     Return None if the user's commits conflict with the task's held changes.
     """
-    store, standing, user = publish_branch.quarantine_of(task, frozen), task.standing, repository.git
-    assert standing.exported and standing.vetted
-    with temp_repo(user, task.directory, store.directory, store.history) as bench:
-        tree, _ = merge_trees(bench, standing.exported, branch_tip, since=standing.vetted)
+    store, gate_state, user = publish_branch.quarantine_of(task, frozen), task.gate_state, repository.git
+    assert gate_state.exported and gate_state.vetted
+    with temp_repo(user, task.directory, store.directory, store.history) as scratch:
+        tree, _ = merge_trees(scratch, gate_state.exported, branch_tip, since=gate_state.vetted)
         tip = (
             branch_tip
-            if tree in (None, bench.tree(branch_tip))
-            else bench.commit(str(tree), [branch_tip], _HELD_MESSAGE)
+            if tree in (None, scratch.tree(branch_tip))
+            else scratch.commit(str(tree), [branch_tip], _HELD_MESSAGE)
         )
-        beneath = [oid for oid in (task.base, *standing.trusted) if oid]
-        revisions = lines([tip, standing.exported, *(f"^{oid}" for oid in beneath)])
-        mirror.write_pack(os.path.join(task.history, "objects/pack"), bench.git, ("--revs",), revisions)
+        beneath = [oid for oid in (task.base, *gate_state.trusted) if oid]
+        revisions = lines([tip, gate_state.exported, *(f"^{oid}" for oid in beneath)])
+        mirror.write_pack(os.path.join(task.history, "objects/pack"), scratch.git, ("--revs",), revisions)
         lfs.link_large_files(repository, user.own(task.history), branch_tip)
-        added = list_commits(bench.git, [branch_tip], [standing.vetted, *beneath])
+        added = list_commits(scratch.git, [branch_tip], [gate_state.vetted, *beneath])
         _release(task, frozen, repository, branch_tip, [one.oid for one in added])
-        own = without(added, list_commits(bench.git, [standing.vetted], beneath))
-        kept = [oid for oid in standing.user_commits if bench.git.is_ancestor(oid, branch_tip)]
-        standing.user_commits = list(dict.fromkeys([*kept, *(one.oid for one in own if not one.is_automatic)]))
-        return Checkout(tip, _lacks_work(bench, task, branch_tip)) if tree else None
+        own = without(added, list_commits(scratch.git, [gate_state.vetted], beneath))
+        kept = [oid for oid in gate_state.user_commits if scratch.git.is_ancestor(oid, branch_tip)]
+        gate_state.user_commits = list(dict.fromkeys([*kept, *(one.oid for one in own if not one.is_automatic)]))
+        return Checkout(tip, _lacks_work(scratch, task, branch_tip)) if tree else None
 
 
 def _release(task: Task, frozen: TaskConfig, repository: Repository, tip: str, commits: list[str]) -> None:
@@ -59,12 +59,12 @@ def _release(task: Task, frozen: TaskConfig, repository: Repository, tip: str, c
     trees = Trees(store.directory)
     for path in check.check_commits(store.git, tip, gate_rules_of(task, frozen, repository.git)).held:
         contents = [content_id(trees.file_at(trees.of_commit(oid), path)) for oid in (*commits, tip)]
-        earlier = [one for one in task.standing.released.get(path, []) if one not in contents]
-        task.standing.released[path] = [*earlier, *reversed(dict.fromkeys(reversed(contents)))]
+        earlier = [one for one in task.gate_state.released.get(path, []) if one not in contents]
+        task.gate_state.released[path] = [*earlier, *reversed(dict.fromkeys(reversed(contents)))]
 
 
-def _lacks_work(bench: TempRepo, task: Task, branch_tip: str) -> bool:
-    vetted = str(task.standing.vetted)
-    if bench.git.is_ancestor(vetted, branch_tip):
+def _lacks_work(scratch: TempRepo, task: Task, branch_tip: str) -> bool:
+    vetted = str(task.gate_state.vetted)
+    if scratch.git.is_ancestor(vetted, branch_tip):
         return False
-    return merge_trees(bench, branch_tip, vetted, since=task.standing.start).tree != bench.tree(branch_tip)
+    return merge_trees(scratch, branch_tip, vetted, since=task.gate_state.start).tree != scratch.tree(branch_tip)

@@ -91,7 +91,7 @@ class WorktreePool:
             async with bare_sandbox(self._backend, needs) as (sandbox, view):
                 workspace: dict[str, Any] = describe_workspace(task, frozen, view) | {"base": repository.base}
                 request = {"workspace": workspace, "umask": frozen.umask, "carry": carried.orders, "large": large}
-                sandbox.channel.say({"op": "spare", "keep_free": _ROOM_BYTES, **request})
+                sandbox.channel.send_message({"op": "spare", "keep_free": _ROOM_BYTES, **request})
                 await guest_messages.expect(sandbox.channel, guest_messages.Prepared)
             self._trash.put(history)
             self._ready[task.repository] = _Spare(directory, workspace["base"], begun, _recipe(frozen))

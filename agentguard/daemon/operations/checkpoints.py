@@ -68,16 +68,16 @@ def _explained(what: str, fix: str) -> Iterator[None]:
 
 
 class Checkpoints:
-    def __init__(self, service: TaskManager) -> None:
-        self._service = service
-        self._database = service.database
+    def __init__(self, manager: TaskManager) -> None:
+        self._manager = manager
+        self._database = manager.database
 
     def listing(self, name: str) -> _Fields:
-        timeline = checkpoint_store_of(self._service.task(name))
+        timeline = checkpoint_store_of(self._manager.task(name))
         return {"checkpoints": [_public(timeline, one) for one in timeline.all], "problem": timeline.index.problem}
 
     async def diff(self, name: str, number: int, since: int | None, out: IO[bytes], *, stat: bool) -> _Fields:
-        async with self._service.exclusive(name) as task:
+        async with self._manager.exclusive(name) as task:
             timeline = checkpoint_store_of(task)
             one = _chosen(task, timeline, number)
             start = _chosen(task, timeline, one.parent if since is None else since)
@@ -86,30 +86,30 @@ class Checkpoints:
             return {"held": one.held, "flagged": {}, "left": one.left}
 
     async def take(self, name: str, label: str) -> _Fields:
-        async with self._service.exclusive(name) as task:
+        async with self._manager.exclusive(name) as task:
             timeline, frozen = checkpoint_store_of(task), self._database.frozen(task)
             last = timeline.index.last
             with _explained(f"take a checkpoint of {name}", "Try again."):
-                async with guest_of(self._service, task, frozen) as ask:
+                async with guest_of(self._manager, task, frozen) as ask:
                     taken = await self._take(ask, task, frozen, timeline, "asked", label[:_MAX_LABEL])
             return _public(timeline, taken) | {"new": taken.number > last}
 
-    async def take_automatically(self, session: TaskRunner) -> bool:
+    async def take_automatically(self, runner: TaskRunner) -> bool:
         """Returns whether there was something new. Why it failed goes on the list."""
-        async with self._service.exclusive(session.task.name) as task:
-            if session.ending:
+        async with self._manager.exclusive(runner.task.name) as task:
+            if runner.ending:
                 return False
             timeline, frozen = checkpoint_store_of(task), self._database.frozen(task)
             last, problem = timeline.index.last, ""
             try:
                 with _explained("take one", ""):
-                    _require_room(session)
-                    async with guest_of(self._service, task, frozen) as ask:
+                    _require_room(runner)
+                    async with guest_of(self._manager, task, frozen) as ask:
                         await self._take(ask, task, frozen, timeline, "auto", "")
             except AgentGuardError as failure:
                 problem = f"{failure.message[:1000]} {failure.fix}".strip()
             timeline = checkpoint_store_of(task)
-            if problem != timeline.index.problem and not session.ending:
+            if problem != timeline.index.problem and not runner.ending:
                 timeline.index.problem = problem
                 timeline.save()
             return timeline.index.last > last
@@ -151,8 +151,8 @@ class Checkpoints:
 
     async def rewind(self, name: str, number: int | None) -> _Fields:
         """Without a number, to the state before the last rewind."""
-        service = self._service
-        async with service.exclusive(name) as task:
+        manager = self._manager
+        async with manager.exclusive(name) as task:
             timeline, frozen = checkpoint_store_of(task), self._database.frozen(task)
             undo = number is None
             if (number := timeline.index.undo if undo else number) is None:
@@ -161,12 +161,12 @@ class Checkpoints:
             fix = f"Mend that and try again, or start a new task there: agentguard fork {name} {number}"
             try:
                 with _explained(f"rewind {name}", fix):
-                    async with guest_of(service, task, frozen) as ask:
+                    async with guest_of(manager, task, frozen) as ask:
                         saved = await self._rewind(ask, task, frozen, timeline, target, undo=undo)
             finally:
-                service.export_if_needed(task)
+                manager.export_if_needed(task)
         if task.state == State.FAILED:
-            task = await service.stop(name)  # what kept its work from coming out may be gone
+            task = await manager.stop(name)  # what kept its work from coming out may be gone
         return {"to": number, "saved": saved, "task": task.public()}
 
     async def _rewind(
@@ -180,19 +180,19 @@ class Checkpoints:
         # What an interrupted rewind has left is no state to return to.
         index.undo = saved = earlier if before.unfinished == "rewind" and earlier is not None else before.number
         timeline.save()
-        task.standing.needs_export = task.state == State.FINISHED
+        task.gate_state.needs_export = task.state == State.FINISHED
         self._database.save(task)
         try:
             await self._restore(ask, task, frozen, timeline, target, before)
         except guest_messages.GuestRefusedError:
-            index.undo, task.standing.needs_export = earlier, False
+            index.undo, task.gate_state.needs_export = earlier, False
             timeline.save()
             self._database.save(task)
             raise
         index.current = target.number
         timeline.save()
         self._note(task, target)
-        self._service.auditor.write(task, "rewind", to=target.number, tip=target.tip, saved=saved, undo=undo)
+        self._manager.auditor.write(task, "rewind", to=target.number, tip=target.tip, saved=saved, undo=undo)
         if task.state == State.FINISHED:
             await self._publish(ask, task, frozen)
         return saved
@@ -215,7 +215,7 @@ class Checkpoints:
         finally:
             for name in os.listdir(task.history):  # a fork's too
                 if name.startswith(_LENT):
-                    self._service.trash.put(os.path.join(task.history, name))
+                    self._manager.trash.put(os.path.join(task.history, name))
 
     async def _publish(self, ask: Ask, task: Task, frozen: TaskConfig) -> None:
         with tempfile.TemporaryDirectory(prefix="scratch.", dir=task.directory) as directory:
@@ -227,36 +227,36 @@ class Checkpoints:
 
     async def fork(self, name: str, number: int | None, request: StartRequest) -> TaskRunner:
         """The new task's session, as `TaskManager.create` gives one."""
-        service = self._service
-        await relocation.follow(service, name, request)
-        async with service.exclusive(name) as task:
+        manager = self._manager
+        await relocation.follow(manager, name, request)
+        async with manager.exclusive(name) as task:
             timeline, frozen = checkpoint_store_of(task), self._database.frozen(task)
             publish_branch.user_repo_git(task, frozen)  # which says so if the repository is gone
             if number is None:
                 with _explained(f"take a checkpoint of {name}", f"Name one: agentguard checkpoints {name}"):
-                    async with guest_of(service, task, frozen) as ask:
+                    async with guest_of(manager, task, frozen) as ask:
                         number = (await self._take(ask, task, frozen, timeline, "asked", "")).number
             source = _chosen(task, timeline, number)
             wanted = _wanted(source, task.base)
-            session = await service.create(ForkRequest.of(request, task, frozen, number, wanted))
+            runner = await manager.create(ForkRequest.of(request, task, frozen, number, wanted))
 
             def furnish() -> None:
-                history, ignore = session.task.history, shutil.ignore_patterns(f"{_LENT}*")
+                history, ignore = runner.task.history, shutil.ignore_patterns(f"{_LENT}*")
                 shutil.copytree(task.history, history, ignore=ignore, copy_function=link_or_copy)
                 timeline.lend(source, os.path.join(history, wanted["folder"]))
 
             try:
                 await asyncio.to_thread(furnish)
             except OSError:
-                await service.abandon(session)
+                await manager.abandon(runner)
                 raise
-            service.auditor.write(task, "fork", checkpoint=number, tip=source.tip, into=session.task.name)
-            return session
+            manager.auditor.write(task, "fork", checkpoint=number, tip=source.tip, into=runner.task.name)
+            return runner
 
 
-def _require_room(session: TaskRunner) -> None:
+def _require_room(runner: TaskRunner) -> None:
     """git's own memory and processes could take the task over a limit. A microVM's figures are its VMM's."""
-    usage, task = session.usage(), session.task
+    usage, task = runner.usage(), runner.task
     if shutil.disk_usage(task.directory).free < RESERVE_BYTES:
         raise AgentGuardError("the disk is nearly full.")
     for name, amount in {"memory": usage.memory, "pids": usage.processes}.items():

@@ -34,20 +34,20 @@ def _tidy_repository(task: Task, frozen: TaskConfig) -> bool:
 
 
 class Cleanup:
-    def __init__(self, service: TaskManager) -> None:
-        self._service = service
-        self._database = service.database
+    def __init__(self, manager: TaskManager) -> None:
+        self._manager = manager
+        self._database = manager.database
 
     async def remove(self, name: str, *, force: bool) -> Task:
         """The branch stays, unless it has been merged. The returned record says which."""
-        if force and self._service.session(name) and (stopped := await self._service.stop(name)).scratch:
+        if force and self._manager.runner(name) and (stopped := await self._manager.stop(name)).scratch:
             return stopped
-        async with self._service.exclusive(name) as task:
-            if self._service.session(name):
+        async with self._manager.exclusive(name) as task:
+            if self._manager.runner(name):
                 raise AgentGuardError(f"{name} is {State.RUNNING}.", f"Stop it first: agentguard stop {name}")
             frozen = self._database.frozen(task)
             with contextlib.suppress(*[AgentGuardError] if force else []):
-                await self._service.settle_merge(task, roll_back=True)
+                await self._manager.settle_merge(task, roll_back=True)
             if not force and (work := await asyncio.to_thread(_only_here, task, frozen)):
                 raise AgentGuardError(
                     f"{name} has work that exists nowhere else: {work}.",
@@ -59,22 +59,22 @@ class Cleanup:
     async def _remove(self, task: Task, frozen: TaskConfig) -> None:
         if task.branch and not await asyncio.to_thread(_tidy_repository, task, frozen):
             task.branch = None
-        task.standing.removing = True
+        task.gate_state.removing = True
         with contextlib.suppress(sqlite3.OperationalError):
             self._database.save(task)
-        self._service.trash.put(task.opened)
+        self._manager.trash.put(task.opened)
         try:
-            self._service.forget(task, Event.REMOVE)
+            self._manager.forget(task, Event.REMOVE)
         except sqlite3.OperationalError:
             # On a full disk, the record can go only once the files have.
-            await self._service.trash.emptied()
-            self._service.forget(task, Event.REMOVE)
+            await self._manager.trash.emptied()
+            self._manager.forget(task, Event.REMOVE)
 
     async def collect(self, *, dry_run: bool) -> dict[str, Any]:
         """Remove the tasks that are merged or empty, and the mirrors that nothing has used for long."""
-        service = self._service
+        manager = self._manager
         removed, kept = [], []
-        tasks = service.tasks()
+        tasks = manager.tasks()
         # First, since deleting would slow it.
         sizes = await asyncio.to_thread(trash.disk_used_by, [task.directory for task in tasks])
         for listed, size in zip(tasks, sizes, strict=True):
@@ -89,18 +89,18 @@ class Cleanup:
             else:
                 removed.append({"name": listed.name, "bytes": size})
         if not dry_run:
-            await service.spares.drop()
-            await asyncio.to_thread(mirror.drop_unused, service.mirrors)
-            await service.trash.emptied()
-        mirrors, total = await asyncio.to_thread(trash.disk_used_by, [service.mirrors, service.data_dir])
+            await manager.spares.drop()
+            await asyncio.to_thread(mirror.drop_unused, manager.mirrors)
+            await manager.trash.emptied()
+        mirrors, total = await asyncio.to_thread(trash.disk_used_by, [manager.mirrors, manager.data_dir])
         return {"removed": removed, "kept": kept, "mirror_bytes": mirrors, "total_bytes": total}
 
     async def _collect_one(self, name: str, *, dry_run: bool) -> str | None:
         """Why the task stays, if it does."""
-        if self._service.session(name):
+        if self._manager.runner(name):
             return "it is running"
-        async with self._service.exclusive(name) as task:
-            if self._service.session(name):
+        async with self._manager.exclusive(name) as task:
+            if self._manager.runner(name):
                 return "it is running"
             frozen = self._database.frozen(task)
             if work := await asyncio.to_thread(_only_here, task, frozen):

@@ -71,7 +71,7 @@ class List(_ExecRequest):
     path: _Word
 
 
-Errand = Exec | Python | Read | Write | List
+ExecRequest = Exec | Python | Read | Write | List
 
 
 @functools.cache
@@ -82,9 +82,9 @@ def _interpreter() -> str:
 class ExecDispatcher:
     """One errand on its way. Its time is kept here, since no clock inside can be trusted."""
 
-    def __init__(self, session: TaskRunner, client: Channel, lane: ExecStream, family: int) -> None:
-        self.lane = lane
-        self._session, self._client, self._family = session, client, family
+    def __init__(self, runner: TaskRunner, client: Channel, exec_stream: ExecStream, job: int) -> None:
+        self.exec_stream = exec_stream
+        self._runner, self._client, self._job = runner, client, job
         self._timer: asyncio.TimerHandle | None = None
         self._is_python = False
         self._to_terminal: Container[int] = ()  # the kinds of frame that would reach the caller's
@@ -105,18 +105,18 @@ class ExecDispatcher:
         if self._overdue >= patience + _KILL_SECONDS:
             self.give_up()
         elif self._overdue >= patience:
-            self._session.lanes.end_family(self._family)
-            self.lane.say({"op": "signal", "number": signal.SIGKILL})
+            self._runner.exec_streams.end_job(self._job)
+            self.exec_stream.send_message({"op": "signal", "number": signal.SIGKILL})
         elif self._overdue % 1 == 0 and (self._listening or first):  # again, if the code had not begun the first time
-            self.lane.say({"op": "signal", "number": signal.SIGINT})
+            self.exec_stream.send_message({"op": "signal", "number": signal.SIGINT})
 
     def give_up(self) -> None:
-        self._session.lanes.end_family(self._family)
-        self.lane.close()
+        self._runner.exec_streams.end_job(self._job)
+        self.exec_stream.close()
 
     @contextlib.contextmanager
     def _asked(self, request: _Fields, timeout: float | None) -> Iterator[None]:
-        self.lane.say({**request, "family": self._family})
+        self.exec_stream.send_message({**request, "job": self._job})
         self._timer = asyncio.get_running_loop().call_later(timeout, self.expire) if timeout else None
         try:
             yield
@@ -127,11 +127,11 @@ class ExecDispatcher:
             if self._timer:
                 self._timer.cancel()
 
-    async def _next(self, *, most: int | None = None) -> guest_messages.LaneReport:
+    async def _next(self, *, most: int | None = None) -> guest_messages.ExecReport:
         """Pass output and acknowledgements on, up to the next report. `most` limits the output."""
         while True:
             self._listening = True
-            kind, payload = await self.lane.receive()
+            kind, payload = await self.exec_stream.receive()
             self._listening = False
             if kind in (frames.STDOUT, frames.STDERR, frames.TERMINAL):
                 if most is not None and (most := most - len(payload)) < 0:
@@ -140,9 +140,10 @@ class ExecDispatcher:
                     kind, payload = frames.TERMINAL, self._harmless(payload)
                 self._client.send(kind, payload)
             elif isinstance(
-                report := guest_messages.parse_from_lane(payload), guest_messages.Consumed | guest_messages.Suspended
+                report := guest_messages.parse_from_exec_stream(payload),
+                guest_messages.Consumed | guest_messages.Suspended,
             ):
-                self._client.say({"event": type(report).__name__.lower()})
+                self._client.send_message({"event": type(report).__name__.lower()})
             else:
                 return report
             await self._wait_for_client()
@@ -153,36 +154,36 @@ class ExecDispatcher:
 
     @functools.cached_property
     def _harmless(self) -> Callable[[bytes], bytes]:
-        return bytes if self._session.launch.frozen.policy.terminal.clipboard else osc_filter.OscFilter().feed
+        return bytes if self._runner.launch.frozen.policy.terminal.clipboard else osc_filter.OscFilter().feed
 
     def _disguised(self, text: str) -> str:
-        return redact(text, self._session.launch.egress.every_secret)
+        return redact(text, self._runner.launch.egress.every_secret)
 
     def _for_the_log(self, words: list[str]) -> list[str]:
         return for_the_log(map(self._disguised, words), _MAX_RECORDED)
 
     def _unrunnable(self, program: str, number: int) -> AgentGuardError:
-        if number == errno.EPERM and any(alert.kind == "command" for alert in self._session.task.alerts):
-            fix = f"See `agentguard alerts {self._session.task.name}`."
+        if number == errno.EPERM and any(alert.kind == "command" for alert in self._runner.task.alerts):
+            fix = f"See `agentguard alerts {self._runner.task.name}`."
             return AgentGuardError(f"{program}: the policy's rules for commands refuse it.", fix, errors.NOT_RUNNABLE)
         if number in (errno.EAGAIN, errno.ENOMEM, errno.E2BIG):
             fix = "Shorten its arguments." if number == errno.E2BIG else "End some of the task's processes."
             return AgentGuardError(f"{program}: cannot be started: {os.strerror(number)}.", fix, errors.NOT_RUNNABLE)
         return unrunnable(program, number)
 
-    async def execute(self, errand: Exec) -> _Fields:
-        self._to_terminal = frames_for(errand.terminal)
-        self._session.monitor.record("exec", argv=self._for_the_log(errand.argv))
-        env = self._session.pager(errand.terminal) | {name: self._disguised(text) for name, text in errand.env.items()}
-        request = {**msgspec.to_builtins(errand), "more_env": env}
+    async def execute(self, call: Exec) -> _Fields:
+        self._to_terminal = frames_for(call.terminal)
+        self._runner.monitor.record("exec", argv=self._for_the_log(call.argv))
+        env = self._runner.pager(call.terminal) | {name: self._disguised(text) for name, text in call.env.items()}
+        request = {**msgspec.to_builtins(call), "more_env": env}
         del request["env"]
         try:
-            with self._asked(request, errand.timeout):
+            with self._asked(request, call.timeout):
                 match await self._next():
                     case guest_messages.Exited(status):
                         return self._exited(status)
                     case guest_messages.Unrunnable(number):
-                        failure = self._unrunnable(errand.argv[0], number)
+                        failure = self._unrunnable(call.argv[0], number)
                         return {**self._exited(failure.status), "unrunnable": [failure.message, failure.fix]}
                     case guest_messages.Refused(number):
                         return {"errno": number}
@@ -194,17 +195,17 @@ class ExecDispatcher:
 
     def _exited(self, status: int) -> _Fields:
         if self.timed_out:
-            self._session.lanes.end_family(self._family)
+            self._runner.exec_streams.end_job(self._job)
         return {"exit_code": errors.TIME_LIMIT if self.timed_out else status, "timed_out": self.timed_out}
 
-    async def evaluate(self, errand: Python) -> _Fields:
+    async def evaluate(self, call: Python) -> _Fields:
         """The result has `exit_code` if the interpreter has ended, and its variables with it."""
-        code = errand.code.encode(errors="surrogatepass")
+        code = call.code.encode(errors="surrogatepass")
         digest = hashlib.sha256(code).hexdigest()
-        self._session.monitor.record("python", sha256=digest, bytes=len(code), warnings=errand.warnings)
-        request = {"op": "python", "code": errand.code, "python": errand.python, "program": _interpreter()}
+        self._runner.monitor.record("python", sha256=digest, bytes=len(code), warnings=call.warnings)
+        request = {"op": "python", "code": call.code, "python": call.python, "program": _interpreter()}
         self._is_python, fresh, found = True, False, {"exit_code": _KILLED}
-        with contextlib.suppress(ChannelClosedError), self._asked(request, errand.timeout):
+        with contextlib.suppress(ChannelClosedError), self._asked(request, call.timeout):
             if fresh := isinstance(report := await self._next(), guest_messages.Started):
                 report = await self._next()
             match report:
@@ -213,27 +214,27 @@ class ExecDispatcher:
                 case guest_messages.Exited(status):
                     found = {"exit_code": status}
                 case guest_messages.Unrunnable(number) | guest_messages.Refused(number):
-                    raise self._unrunnable(errand.python, number)
+                    raise self._unrunnable(call.python, number)
                 case _:
                     raise ChannelClosedError("the guest answered out of turn")
         if "exit_code" in found:
-            self._session.lanes.end_family(self._family)
-            if self._session.ending:
+            self._runner.exec_streams.end_job(self._job)
+            if self._runner.ending:
                 raise ChannelClosedError("the command has ended")
         return {**found, "fresh": fresh, "timed_out": self.timed_out}
 
-    async def transfer(self, errand: Read | Write | List) -> _Fields:
-        request = msgspec.to_builtins(errand)
-        self._session.monitor.record("file", action=request["op"], path=self._for_the_log([errand.path])[0])
-        room, most = MAX_ENTRIES if isinstance(errand, List) else 0, frames.MAX_FILE_BYTES * isinstance(errand, Read)
+    async def transfer(self, call: Read | Write | List) -> _Fields:
+        request = msgspec.to_builtins(call)
+        self._runner.monitor.record("file", action=request["op"], path=self._for_the_log([call.path])[0])
+        room, most = MAX_ENTRIES if isinstance(call, List) else 0, frames.MAX_FILE_BYTES * isinstance(call, Read)
         with self._asked(request, FILE_SECONDS):
             while isinstance(report := await self._next(most=most), guest_messages.Listed):
                 if (room := room - max(len(report.entries), 1)) < 0:
                     self.give_up()
                     raise AgentGuardError(
-                        f"{errand.path} has more than {MAX_ENTRIES} entries.", "Run `find` in the sandbox."
+                        f"{call.path} has more than {MAX_ENTRIES} entries.", "Run `find` in the sandbox."
                     )
-                self._client.say(msgspec.to_builtins(report))
+                self._client.send_message(msgspec.to_builtins(report))
                 await self._wait_for_client()
             if not isinstance(report, guest_messages.Done | guest_messages.Refused):
                 raise ChannelClosedError("the guest answered out of turn")

@@ -43,7 +43,7 @@ async def request(
         proxy_config.gather, policy, secrets, env, repo=repo, data_dir=data_dir, remotes=(), placeholders={}
     )
     proxy = ProxyContext(found.settings, NullObserver())
-    await proxy.keeper.name(target.host)
+    await proxy.authorizer.name(target.host)
     verdict = proxy.rules.connection(target)
     if verdict.action == "allow" and proxy.opens(target):
         verdict = proxy.rules.request(asked)

@@ -97,11 +97,11 @@ def _on_the_host(loaded: Loaded, env: Mapping[str, str], repo: Repository | None
         env, repo.root if repo else "/nonexistent", "", read=policy.filesystem.read, hidden=tuple(never)
     )
     entries = build_mounts(wanted).plan.entries
-    around = [entry for entry in entries if entry.kind != MountKind.LINK and paths.is_within(path, entry.path)]
+    around = [entry for entry in entries if entry.kind != MountKind.SYMLINK and paths.is_within(path, entry.path)]
     entry = max(around, key=lambda entry: len(entry.path), default=None)
     named = [one for one in policy.filesystem.read if paths.is_within(path, os.path.realpath(paths.expand(one, env)))]
-    in_part = any(entry.kind == MountKind.SHOW and paths.is_within(entry.path, path) for entry in entries)
-    if (entry and entry.kind == MountKind.SHOW) or (named and in_part):
+    in_part = any(entry.kind == MountKind.RO_BIND and paths.is_within(entry.path, path) for entry in entries)
+    if (entry and entry.kind == MountKind.RO_BIND) or (named and in_part):
         if named:
             return _Answer(
                 "visible", f"filesystem.read has {named[0]}; it is read-only", "", ("filesystem.read", named[0])

@@ -16,28 +16,28 @@ Ask = Callable[..., contextlib.AbstractAsyncContextManager[Frames]]  # takes the
 
 
 @contextlib.asynccontextmanager
-async def guest_of(service: TaskManager, task: Task, frozen: TaskConfig) -> AsyncIterator[Ask]:
+async def guest_of(manager: TaskManager, task: Task, frozen: TaskConfig) -> AsyncIterator[Ask]:
     """The running one, or that of a fresh sandbox. `changed=` names a host directory that it must see anew."""
     async with contextlib.AsyncExitStack() as stack:
-        session = service.session(task.name)
-        if not session or task.state != State.RUNNING or session.ending:
-            await service.wait(task)
-            session = None
-            sandbox, view = await stack.enter_async_context(bare_sandbox(service.backend, mount_request(task, frozen)))
+        runner = manager.runner(task.name)
+        if not runner or task.state != State.RUNNING or runner.ending:
+            await manager.wait(task)
+            runner = None
+            sandbox, view = await stack.enter_async_context(bare_sandbox(manager.backend, mount_request(task, frozen)))
         else:
-            view = session.view
+            view = runner.view
 
         @contextlib.asynccontextmanager
         async def ask(*, changed: str | None = None, **fields: object) -> AsyncIterator[Frames]:
-            request = {"workspace": describe_workspace(task, frozen, view), "running": bool(session), **fields}
+            request = {"workspace": describe_workspace(task, frozen, view), "running": bool(runner), **fields}
             async with asyncio.timeout(receive.GUEST_SECONDS):
-                if session:
-                    async with session.aside(request, changed=changed) as frames:
+                if runner:
+                    async with runner.rpc(request, changed=changed) as frames:
                         yield frames
                 else:
                     if changed:
                         await sandbox.refresh(changed)
-                    sandbox.channel.say(request)
+                    sandbox.channel.send_message(request)
                     yield sandbox.channel
 
         yield ask

@@ -24,25 +24,25 @@ _log = logging.getLogger(__name__)
 
 
 class Release:
-    def __init__(self, service: TaskManager) -> None:
-        self._service = service
-        self._database = service.database
+    def __init__(self, manager: TaskManager) -> None:
+        self._manager = manager
+        self._database = manager.database
 
     async def show_release(self, name: str, wanted: list[str], cwd: str, out: IO[bytes]) -> _Notes:
         """Write the held changes that `wanted` names. Returns their paths, and the export that they are in."""
-        async with self._service.exclusive(name) as task:
+        async with self._manager.exclusive(name) as task:
             require_at_rest(task)
             chosen = sorted({path for one in wanted for path in _held_at(task, one, cwd)})
-            store, standing = publish_branch.quarantine_of(task, self._database.frozen(task)), task.standing
-            assert standing.exported and standing.vetted
-            await asyncio.to_thread(store.write_full_diff, standing.vetted, standing.exported, out, chosen)
-            return {"held": {path: task.held_reasons[path] for path in chosen}, "exported": standing.exported}
+            store, gate_state = publish_branch.quarantine_of(task, self._database.frozen(task)), task.gate_state
+            assert gate_state.exported and gate_state.vetted
+            await asyncio.to_thread(store.write_full_diff, gate_state.vetted, gate_state.exported, out, chosen)
+            return {"held": {path: task.held_reasons[path] for path in chosen}, "exported": gate_state.exported}
 
     async def release(self, name: str, chosen: list[str], exported: str) -> Task:
         """Let through what `show_release` showed, and nothing that has come since."""
-        async with self._service.exclusive(name) as task:
+        async with self._manager.exclusive(name) as task:
             require_at_rest(task)
-            if task.standing.exported != exported:
+            if task.gate_state.exported != exported:
                 raise AgentGuardError(f"{name} has changed since that was shown.", "Run the release again.")
             frozen = self._database.frozen(task)
             released = await asyncio.to_thread(_with_releases, task, frozen, chosen, exported)
@@ -58,11 +58,11 @@ class Release:
 
     def recover(self) -> None:
         """Finish the releases that an earlier daemon began. It blocks, so that no request sees one half done."""
-        for name in release_journal.task_names(self._service.data_dir):
+        for name in release_journal.task_names(self._manager.data_dir):
             try:
-                task = self._service.task(name)
+                task = self._manager.task(name)
                 pending = release_journal.read(task)
-                if task.standing.exported != pending.exported:
+                if task.gate_state.exported != pending.exported:
                     release_journal.remove(task)
                     continue
                 _publish(task, self._database.frozen(task), pending)
@@ -74,19 +74,19 @@ class Release:
         self._database.save(task)
         content = {path: contents[-1] for path, contents in pending.released.items()}
         is_logged = self._is_logged(task, pending)
-        if is_logged or self._service.auditor.write(task, "release", content=content, tip=task.tip):
+        if is_logged or self._manager.auditor.write(task, "release", content=content, tip=task.tip):
             release_journal.remove(task)
 
     def _audit_size(self, task: Task) -> int:
         try:
-            return os.path.getsize(self._service.auditor.files(task.name)[-1])
+            return os.path.getsize(self._manager.auditor.files(task.name)[-1])
         except (AgentGuardError, FileNotFoundError):
             return 0
 
     def _is_logged(self, task: Task, pending: PendingRelease) -> bool:
         if self._audit_size(task) <= pending.audit_size:
             return False
-        with open(self._service.auditor.files(task.name)[-1], "rb") as log:
+        with open(self._manager.auditor.files(task.name)[-1], "rb") as log:
             log.seek(pending.audit_size)
             return any(record and record["event"] == "release" for record in map(chain.read, log))
 
@@ -108,16 +108,16 @@ def _with_releases(task: Task, frozen: TaskConfig, chosen: list[str], exported: 
 
     store = publish_branch.quarantine_of(task, frozen)
     trees = Trees(store.directory)
-    tree, accepted = trees.of_commit(exported), [trees.of_tree(task.standing.start), trees.of_commit(task.base)]
+    tree, accepted = trees.of_commit(exported), [trees.of_tree(task.gate_state.start), trees.of_commit(task.base)]
     nodes = {path: trees.file_at(tree, path) for path in chosen}
     added = {path: [content_id(node)] for path, node in nodes.items()}
     if filters := gate_rules_of(task, frozen, publish_branch.user_repo_git(task, frozen)).clean_filters:
         for path, name in filters.unfiltered(store.git, trees, nodes, accepted, tree).items():
             if node := nodes[path]:
                 added[path] = [cleaned_from(node), filters.clean(store.git, path, node, name)]
-    return {path: [*task.standing.released.get(path, ()), *contents] for path, contents in added.items()}
+    return {path: [*task.gate_state.released.get(path, ()), *contents] for path, contents in added.items()}
 
 
 def _publish(task: Task, frozen: TaskConfig, pending: PendingRelease) -> None:
-    task.standing.released |= pending.released
+    task.gate_state.released |= pending.released
     publish_branch.publish(task, frozen, publish_branch.quarantine_of(task, frozen), pending.exported)

@@ -18,7 +18,7 @@ from agentguard.git.repository import Repository, discover
 
 def _is_home_of(task: Task, git: Git) -> bool:
     """Tell whether this repository has the task's last delivered commit, or, without one, its base."""
-    commit = task.tip or (task.standing.trusted[0] if task.from_edits and task.standing.trusted else task.base)
+    commit = task.tip or (task.gate_state.trusted[0] if task.from_edits and task.gate_state.trusted else task.base)
     return bool(commit and git.commit(commit))
 
 
@@ -34,23 +34,23 @@ def _new_place(task: Task, frozen: TaskConfig, caller: Caller) -> Repository | N
     return here if is_new and (_is_home_of(task, here.git) or not (task.tip or task.base)) else None
 
 
-async def follow(service: TaskManager, name: str, caller: Caller) -> None:
+async def follow(manager: TaskManager, name: str, caller: Caller) -> None:
     """If the task's repository is gone from its place and the caller stands in it, update all of its tasks."""
-    database = service.database
-    task = service.task(name)
+    database = manager.database
+    task = manager.task(name)
     frozen = database.frozen(task)
     if not (here := await asyncio.to_thread(_new_place, task, frozen, caller)):
         return
-    others = [one for one in service.tasks() if one.repository == task.repository and one.name != name]
+    others = [one for one in manager.tasks() if one.repository == task.repository and one.name != name]
     for one in (task, *others):
         with contextlib.suppress(AgentGuardError):  # it was removed meanwhile
-            async with service.exclusive(one.name) as current:
+            async with manager.exclusive(one.name) as current:
                 old = database.frozen(current)
                 if current.name != name and not await asyncio.to_thread(_new_place, current, old, caller):
                     continue
                 if os.path.isdir(current.opened):
                     await asyncio.to_thread(here.git.attempt, "worktree", "repair", current.opened)
-                current.standing.worktree, current.repository = current.worktree, here.root
+                current.gate_state.worktree, current.repository = current.worktree, here.root
                 database.save(current)
                 hidden = [*old.hidden, here.common_dir]
                 database.refreeze(current, msgspec.structs.replace(old, common_dir=here.common_dir, hidden=hidden))

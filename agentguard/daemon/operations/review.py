@@ -24,50 +24,50 @@ _Notes = dict[str, Any]
 
 
 class Review:
-    def __init__(self, service: TaskManager) -> None:
-        self._service = service
-        self._database = service.database
+    def __init__(self, manager: TaskManager) -> None:
+        self._manager = manager
+        self._database = manager.database
 
     async def diff(self, name: str, out: IO[bytes], *, stat: bool) -> _Notes:
         """Write all that the task has changed, held paths too. Returns what to say about it."""
-        async with self._service.exclusive(name) as task:
+        async with self._manager.exclusive(name) as task:
             frozen = self._database.frozen(task)
-            if (session := self._service.session(name)) and task.state == State.RUNNING:
+            if (runner := self._manager.runner(name)) and task.state == State.RUNNING:
                 with tempfile.TemporaryDirectory(prefix="scratch.", dir=task.directory) as directory:
                     pack = os.path.join(directory, "export.pack")
                     try:
-                        async with session.aside(receive.request(task, frozen, session.view, running=True)) as frames:
+                        async with runner.rpc(receive.request(task, frozen, runner.view, running=True)) as frames:
                             report = await receive.receive(frames, pack, os.path.join(directory, "lfs"))
                         notes = await asyncio.to_thread(_diff_of_pack, task, frozen, pack, report.tip, out, stat)
                         return {**notes, "left": receive.left_by(report)}
                     except (ChannelClosedError, TimeoutError) as error:
-                        if task.state == State.RUNNING and not session.ending:
+                        if task.state == State.RUNNING and not runner.ending:
                             raise AgentGuardError(f"cannot look into {name}: {error}.", "Try again.") from None
-                await self._service.wait(task)
+                await self._manager.wait(task)
             store = publish_branch.quarantine_of(task, frozen)
-            if task.state == State.FAILED and (received := task.standing.received):
+            if task.state == State.FAILED and (received := task.gate_state.received):
                 notes = await asyncio.to_thread(_diff_of_tip, task, frozen, store, received, out, stat)
                 return {**notes, "left": [f"this work, since {task.error}", *task.left]}
             require_exported(task)
-            if exported := task.standing.exported:
+            if exported := task.gate_state.exported:
                 first = [*task.held, *task.flagged]
-                await asyncio.to_thread(store.write_diff, task.standing.start, exported, out, first=first, stat=stat)
+                await asyncio.to_thread(store.write_diff, task.gate_state.start, exported, out, first=first, stat=stat)
             return {"held": task.held_reasons, "flagged": task.flagged, "left": task.left}
 
     async def merge(self, name: str, caller: Caller, how: str) -> _Notes:
         """`how` is merge, squash or apply."""
-        await relocation.follow(self._service, name, caller)
-        async with self._service.exclusive(name) as task:
+        await relocation.follow(self._manager, name, caller)
+        async with self._manager.exclusive(name) as task:
             require_at_rest(task)
             require_finished_operation(task)
-            await self._service.settle_merge(task, roll_back=True)
+            await self._manager.settle_merge(task, roll_back=True)
             outcome = await asyncio.to_thread(merging.merge, task, self._database.frozen(task), caller, how)
-            self._service.record_merge(task, outcome)
+            self._manager.record_merge(task, outcome)
             public = {key: outcome[key] for key in ("how", "checkout", "into", "head", "files")}
             return {**public, "notices": list(outcome["notices"]), "task": task.public()}
 
     async def open(self, name: str) -> str:
-        async with self._service.exclusive(name) as task:
+        async with self._manager.exclusive(name) as task:
             user = publish_branch.user_repo_git(task, frozen := self._database.frozen(task))
             await asyncio.to_thread(publish_branch.branch_tip, task, user)
             if await asyncio.to_thread(_hold_what_is_newly_protected, task, frozen, user):
@@ -79,10 +79,10 @@ def _hold_what_is_newly_protected(task: Task, frozen: TaskConfig, user: Git) -> 
     """Pass the work through the gate again if the user's set-up now leads into it, since a checkout runs filters."""
     from agentguard.gate import check
 
-    store, standing = publish_branch.quarantine_of(task, frozen), task.standing
-    assert standing.exported and standing.vetted
-    if held := check.would_hold(store.git, standing.vetted, gate_rules_of(task, frozen, user)):
-        publish_branch.publish(task, frozen, store, standing.exported)
+    store, gate_state = publish_branch.quarantine_of(task, frozen), task.gate_state
+    assert gate_state.exported and gate_state.vetted
+    if held := check.would_hold(store.git, gate_state.vetted, gate_rules_of(task, frozen, user)):
+        publish_branch.publish(task, frozen, store, gate_state.exported)
     return bool(held)
 
 

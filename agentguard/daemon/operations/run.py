@@ -24,66 +24,66 @@ _Fields = dict[str, Any]
 
 
 @contextlib.contextmanager
-def report_waiting(service: TaskManager, client: Channel, name: str) -> Iterator[None]:
+def report_waiting(manager: TaskManager, client: Channel, name: str) -> Iterator[None]:
     """Tell whether a question waits. What it asks is not for this terminal, where the task could forge it."""
     waiting = False
 
     def tell(event: _Fields) -> None:
         nonlocal waiting
         if event["event"] in ("approval", "resolved"):
-            was, waiting = waiting, any(one.task == name and one.waiting for one in service.approvals.pending())
+            was, waiting = waiting, any(one.task == name and one.waiting for one in manager.approvals.pending())
             new = waiting and event.get("new", False) and event["approval"]["task"] == name
             if waiting != was or new:
-                client.say({"event": "waiting", "name": name, "waiting": waiting, "ring": new})
+                client.send_message({"event": "waiting", "name": name, "waiting": waiting, "ring": new})
 
     tell({"event": "approval", "approval": {"task": name}, "new": True})  # those from before it came
-    with service.events.listening(tell):
+    with manager.events.listening(tell):
         yield
 
 
 class RunOperations:
-    def __init__(self, service: TaskManager, cleanup: Cleanup) -> None:
-        self._service = service
+    def __init__(self, manager: TaskManager, cleanup: Cleanup) -> None:
+        self._manager = manager
         self._cleanup = cleanup
         self.removals: set[asyncio.Task[None]] = set()
 
     async def run(self, client: Channel, fields: _Fields) -> object:
-        return await self.start(client, await self._service.create(msgspec.convert(fields["request"], StartRequest)))
+        return await self.start(client, await self._manager.create(msgspec.convert(fields["request"], StartRequest)))
 
     async def resume(self, client: Channel, fields: _Fields) -> object:
         request = msgspec.convert(fields["request"], StartRequest)
-        return await self.start(client, await sync.resume(self._service, fields["name"], request))
+        return await self.start(client, await sync.resume(self._manager, fields["name"], request))
 
-    async def start(self, client: Channel, session: TaskRunner) -> object:
-        service, task = self._service, session.task
+    async def start(self, client: Channel, runner: TaskRunner) -> object:
+        manager, task = self._manager, runner.task
         try:
-            await run_until(session.prepare(), client.receive(), ChannelClosedError())
+            await run_until(runner.prepare(), client.receive(), ChannelClosedError())
             # The command starts only if the caller is still there, and has its terminal ready.
-            client.say({"event": "ready", "task": task.public()})
+            client.send_message({"event": "ready", "task": task.public()})
             go = await client.receive_message()
             viewer = None if go["detach"] else client
             terminal = msgspec.convert(go["terminal"], TerminalInfo | None)
-            await service.start(session, terminal, joined=go["joined"], viewer=viewer)
+            await manager.start(runner, terminal, joined=go["joined"], viewer=viewer)
         except Exception:
-            await service.abandon(session)
+            await manager.abandon(runner)
             raise
         removal = self._remove_later(task) if go["remove"] else None
         if viewer:
-            await self._view(client, session)
+            await self._view(client, runner)
             if removal:
                 await asyncio.shield(removal)
         return _last_words(task)
 
-    async def start_detached(self, session: TaskRunner, terminal: TerminalInfo, *, remove: bool) -> None:
+    async def start_detached(self, runner: TaskRunner, terminal: TerminalInfo, *, remove: bool) -> None:
         """The same for a caller that has no connection to keep."""
         try:
-            await session.prepare()
-            await self._service.start(session, terminal, joined=True, viewer=None)
+            await runner.prepare()
+            await self._manager.start(runner, terminal, joined=True, viewer=None)
         except Exception:
-            await self._service.abandon(session)
+            await self._manager.abandon(runner)
             raise
         if remove:
-            self._remove_later(session.task)
+            self._remove_later(runner.task)
 
     def _remove_later(self, task: Task) -> "asyncio.Task[None]":
         self.removals.add(removal := asyncio.create_task(self._remove_at_end(task)))
@@ -91,38 +91,38 @@ class RunOperations:
         return removal
 
     async def _remove_at_end(self, task: Task) -> None:
-        await self._service.wait(task)
+        await self._manager.wait(task)
         with contextlib.suppress(AgentGuardError):  # it has work that is nowhere else, and stays
             await self._cleanup.remove(task.name, force=False)
 
     async def attach(self, client: Channel, fields: _Fields) -> object:
-        session = self._service.running(name := fields["name"])
-        task = session.task
+        runner = self._manager.running(name := fields["name"])
+        task = runner.task
         if not task.terminal:
-            if session.idle:
+            if runner.idle:
                 raise AgentGuardError(
                     f"{name} is a program's sandbox, with no command.", f"agentguard exec {name} -- sh"
                 )
             raise AgentGuardError(
                 f"{name} was started on pipes, and has no terminal.", f"agentguard logs --follow {name}"
             )
-        client.say({"event": "ready", "task": task.public()})
+        client.send_message({"event": "ready", "task": task.public()})
         go = await client.receive_message()
         terminal = msgspec.convert(go["terminal"], TerminalInfo)
-        await session.audience.attach(client, session.guest, terminal.rows, terminal.columns)
-        await self._view(client, session)
+        await runner.attachment.attach(client, runner.guest, terminal.rows, terminal.columns)
+        await self._view(client, runner)
         return _last_words(task)
 
-    async def _view(self, client: Channel, session: TaskRunner) -> None:
+    async def _view(self, client: Channel, runner: TaskRunner) -> None:
         try:
-            with report_waiting(self._service, client, session.task.name):
-                await run_until(self._service.wait(session.task), _forward_input(client, session), ChannelClosedError())
+            with report_waiting(self._manager, client, runner.task.name):
+                await run_until(self._manager.wait(runner.task), _forward_input(client, runner), ChannelClosedError())
         finally:
-            session.detach(client)
+            runner.detach(client)
 
     async def logs(self, client: Channel, fields: _Fields) -> None:
         async def send() -> None:
-            async for kind, payload in self._service.output(fields["name"], follow=fields["follow"]):
+            async for kind, payload in self._manager.output(fields["name"], follow=fields["follow"]):
                 client.send(kind, payload)
                 await client.drain()
 
@@ -133,14 +133,14 @@ def _last_words(task: Task) -> _Fields:
     return {**task.public(), "removed": not os.path.isdir(task.directory)}
 
 
-async def _forward_input(client: Channel, session: TaskRunner) -> None:
+async def _forward_input(client: Channel, runner: TaskRunner) -> None:
     while True:
         kind, payload = await client.receive()
-        if client is not session.audience.viewer:
+        if client is not runner.attachment.viewer:
             continue
         if kind == frames.STDIN:
-            session.guest.send(kind, payload)
+            runner.guest.send(kind, payload)
         elif (request := channel.parse(payload))["op"] == "resize":
-            session.audience.resize(session.guest, request["rows"], request["columns"])
+            runner.attachment.resize(runner.guest, request["rows"], request["columns"])
         elif request["op"] in ("signal", "close"):
-            session.guest.say(request)
+            runner.guest.send_message(request)

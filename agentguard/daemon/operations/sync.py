@@ -26,99 +26,99 @@ if TYPE_CHECKING:
 _ANY = "*"  # as a ref's old value: move it wherever it is
 
 
-async def sync(service: TaskManager, name: str, caller: Caller) -> dict[str, Any]:
-    await relocation.follow(service, name, caller)
-    async with service.exclusive(name) as task:
+async def sync(manager: TaskManager, name: str, caller: Caller) -> dict[str, Any]:
+    await relocation.follow(manager, name, caller)
+    async with manager.exclusive(name) as task:
         if task.scratch:
             raise AgentGuardError(f"{name} has no repository.", "Give its Sandbox one.")
-        frozen = service.database.frozen(task)
-        repository = await _copy_objects(service, task, frozen, caller)
-        standing, known = task.standing, mirror.history_refs(task.history)
-        old = known | standing.unsynced
+        frozen = manager.database.frozen(task)
+        repository = await _copy_objects(manager, task, frozen, caller)
+        gate_state, known = task.gate_state, mirror.history_refs(task.history)
+        old = known | gate_state.unsynced
         moved = {ref: (old.get(ref), oid) for ref, oid in repository.refs.items() if old.get(ref) != oid}
-        kept = await _move_refs(service, task, frozen, moved) if moved else []
+        kept = await _move_refs(manager, task, frozen, moved) if moved else []
         mirror.write_refs(task.history, known | dict(repository.refs))
-        standing.unsynced = {ref: moved[ref][0] for ref in kept if ref in moved}
-        service.database.save(task)
+        gate_state.unsynced = {ref: moved[ref][0] for ref in kept if ref in moved}
+        manager.database.save(task)
         updated = sorted(moved.keys() - set(kept))
         if tip := await asyncio.to_thread(_moved_branch, task, frozen):
-            updated.append(await _give_branch(service, task, frozen, repository, tip))
+            updated.append(await _give_branch(manager, task, frozen, repository, tip))
         return {"updated": updated, "kept": kept}
 
 
-async def resume(service: TaskManager, name: str, request: StartRequest) -> TaskRunner:
+async def resume(manager: TaskManager, name: str, request: StartRequest) -> TaskRunner:
     """Reopen a task, which goes on from whatever the user has committed on its branch."""
-    await relocation.follow(service, name, request)
+    await relocation.follow(manager, name, request)
     notices = []
-    async with service.exclusive(name) as task:
-        frozen = service.database.frozen(task)
-        if not service.session(name) and (tip := await asyncio.to_thread(_moved_branch, task, frozen)):
-            repository = await _copy_objects(service, task, frozen, request)
-            ref = await _give_branch(service, task, frozen, repository, tip)
+    async with manager.exclusive(name) as task:
+        frozen = manager.database.frozen(task)
+        if not manager.runner(name) and (tip := await asyncio.to_thread(_moved_branch, task, frozen)):
+            repository = await _copy_objects(manager, task, frozen, request)
+            ref = await _give_branch(manager, task, frozen, repository, tip)
             notices.append(
                 f"It goes on from {task.branch_name} as you have left it."
                 if ref.startswith("refs/heads/")
                 else f"Your commits on its branch are not in its worktree. It can merge {ref.split('/', 2)[2]}."
             )
-    session = await service.reopen(name, request)
-    session.task.notices += notices
-    return session
+    runner = await manager.reopen(name, request)
+    runner.task.notices += notices
+    return runner
 
 
 def _moved_branch(task: Task, frozen: TaskConfig) -> str | None:
     """Return the branch's tip, if that is not the task's own."""
-    user = publish_branch.find_user_repo_git(task, frozen) if task.standing.vetted else None
+    user = publish_branch.find_user_repo_git(task, frozen) if task.gate_state.vetted else None
     tip = user.commit(f"refs/heads/{task.branch_name}") if user else None
-    return tip if tip != task.standing.vetted else None
+    return tip if tip != task.gate_state.vetted else None
 
 
-async def _copy_objects(service: TaskManager, task: Task, frozen: TaskConfig, caller: Caller) -> Repository:
+async def _copy_objects(manager: TaskManager, task: Task, frozen: TaskConfig, caller: Caller) -> Repository:
     def copy() -> Repository:
         directory = publish_branch.user_repo_git(task, frozen).directory
         repository = discover(directory, caller.env, caller.umask, None, frozen.base_ref)
-        mirror.link_objects(service.mirrors, repository, task.history)
-        for tip in set(repository.trusted).difference(task.standing.trusted, [task.base]):
+        mirror.link_objects(manager.mirrors, repository, task.history)
+        for tip in set(repository.trusted).difference(task.gate_state.trusted, [task.base]):
             lfs.link_large_files(repository, repository.git.own(task.history), tip)
-            task.standing.trusted.append(tip)
+            task.gate_state.trusted.append(tip)
         return repository
 
     repository = await asyncio.to_thread(copy)
     # Recorded before the guest can build on them, or the gate would take them for its work.
-    service.database.save(task)
+    manager.database.save(task)
     return repository
 
 
-async def _give_branch(service: TaskManager, task: Task, frozen: TaskConfig, repository: Repository, tip: str) -> str:
+async def _give_branch(manager: TaskManager, task: Task, frozen: TaskConfig, repository: Repository, tip: str) -> str:
     """Move the task's own branch and files to `tip`, or, while it is busy, a remote ref. Return the ref."""
     from agentguard.daemon.export import user_commits
 
     wanted = await asyncio.to_thread(user_commits.accept, task, frozen, repository, tip)
-    service.database.save(task)
-    is_idle = task.state == State.FINISHED and task.unfinished in (None, "sync") and not task.standing.needs_export
-    if not (wanted and is_idle and await _check_out(service, task, frozen, tip, wanted)):
+    manager.database.save(task)
+    is_idle = task.state == State.FINISHED and task.unfinished in (None, "sync") and not task.gate_state.needs_export
+    if not (wanted and is_idle and await _check_out(manager, task, frozen, tip, wanted)):
         ref = f"refs/remotes/{USER_REMOTE}/{task.branch_name}"
-        await _move_refs(service, task, frozen, {ref: (_ANY, tip)})
+        await _move_refs(manager, task, frozen, {ref: (_ANY, tip)})
         return ref
-    task.left += [f"branch before-rewind-{str(task.standing.exported)[:8]}"] if wanted.discarded else []
-    task.tip = task.standing.vetted = tip
+    task.left += [f"branch before-rewind-{str(task.gate_state.exported)[:8]}"] if wanted.discarded else []
+    task.tip = task.gate_state.vetted = tip
     await asyncio.to_thread(
         publish_branch.publish, task, frozen, publish_branch.quarantine_of(task, frozen), wanted.tip
     )
-    service.database.save(task)
+    manager.database.save(task)
     return f"refs/heads/{task.branch_name}"
 
 
-async def _check_out(service: TaskManager, task: Task, frozen: TaskConfig, head: str, wanted: "Checkout") -> bool:
+async def _check_out(manager: TaskManager, task: Task, frozen: TaskConfig, head: str, wanted: "Checkout") -> bool:
     """Return False if the guest refuses, as it does where a file that no commit has is in the way.
 
     If this is cut short, the record still has the old branch, and so the next sync or resume does it again.
     """
-    exported = [task.standing.exported]
+    exported = [task.gate_state.exported]
     restore = {"operation": "sync", "tip": wanted.tip, "head": head, "replaces": exported}
     restore |= {"keep": exported} if wanted.discarded else {}
     with contextlib.suppress(ChannelClosedError, TimeoutError):
         async with (
-            guest_of(service, task, frozen) as ask,
+            guest_of(manager, task, frozen) as ask,
             ask(op="restore", changed=task.history, restore=restore, time=0, umask=frozen.umask) as frames,
         ):
             await guest_messages.expect(frames, guest_messages.Prepared)
@@ -127,11 +127,11 @@ async def _check_out(service: TaskManager, task: Task, frozen: TaskConfig, head:
 
 
 async def _move_refs(
-    service: TaskManager, task: Task, frozen: TaskConfig, moved: dict[str, tuple[str | None, str]]
+    manager: TaskManager, task: Task, frozen: TaskConfig, moved: dict[str, tuple[str | None, str]]
 ) -> list[str]:
     """Return the refs that the task has moved itself, and that stay."""
     try:
-        async with guest_of(service, task, frozen) as ask, ask(op="sync", refs=moved, changed=task.history) as frames:
+        async with guest_of(manager, task, frozen) as ask, ask(op="sync", refs=moved, changed=task.history) as frames:
             return (await guest_messages.expect(frames, guest_messages.Synced)).kept
     except (ChannelClosedError, TimeoutError) as error:
         raise AgentGuardError(f"cannot update the refs of {task.name}: {error}.", "Try again.") from None

@@ -9,11 +9,11 @@ from agentguard.credentials.secrets import redact
 from agentguard.errors import AgentGuardError
 from agentguard.git.gitconfig import ignore_pattern
 from agentguard.policy.schema import Policy
+from agentguard.protocol.loopback import PROXY_PORT
 from agentguard.proxy.context import ProxySettings
 from agentguard.proxy.tls import ca_bundle
 from agentguard.sandbox.mounts import etc, tool_roots
 from agentguard.sandbox.mounts.builder import OWN
-from agentguard.sandbox.netns import PROXY_PORT
 
 
 def not_found(program: str) -> AgentGuardError:

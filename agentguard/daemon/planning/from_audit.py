@@ -51,10 +51,10 @@ def task_of(log: Records, name: str, directory: str) -> Task:
     if log[-1]["event"] == "removed":
         raise AgentGuardError("the task has been removed")
     last = next(record for record in reversed(log) if record["event"] in ("start", "exit"))
-    standing = GateState()
+    gate_state = GateState()
     for record in log:
         for path, content in record.get("content", {}).items():
-            standing.released.setdefault(path, []).append(content)
+            gate_state.released.setdefault(path, []).append(content)
     tip = next((one["tip"] for one in reversed(log) if one.get("tip")), None)
     task = Task(
         name=name,
@@ -67,17 +67,17 @@ def task_of(log: Records, name: str, directory: str) -> Task:
         created=datetime.datetime.fromisoformat(start["time"]),
         ended=datetime.datetime.fromisoformat(last["time"]),
         directory=directory,
-        standing=standing,
+        gate_state=gate_state,
     )
     task.branch = task.branch_name if task.tip else None
     return msgspec.convert(msgspec.to_builtins(task), Task)
 
 
-def find_standing(task: Task, frozen: TaskConfig) -> None:
+def find_gate_state(task: Task, frozen: TaskConfig) -> None:
     """Find what the task last delivered, so that an export of the same work leaves its branch as it is."""
-    refs, standing = history_refs(task.history), task.standing
+    refs, gate_state = history_refs(task.history), task.gate_state
     accepted = (refs.get(name) for name in (frozen.base_ref or "", "refs/heads/main", "refs/heads/master"))
-    standing.trusted = sorted({oid for oid in accepted if oid and oid != task.base})
+    gate_state.trusted = sorted({oid for oid in accepted if oid and oid != task.base})
     user = user_git(frozen.env, task.repository, frozen.umask)
     store = Quarantine(user, os.path.join(task.directory, "store"), task.history).git
     if task.base:
@@ -88,9 +88,9 @@ def find_standing(task: Task, frozen: TaskConfig) -> None:
         task.tip = current  # a rewind moves the branch too
     # A tip that the store lacks is a merge of the task's work into commits of the user's.
     candidates = filter(None, (task.tip, user.commit(f"{task.tip}^2")))
-    standing.vetted = next((oid for oid in candidates if store.commit(oid)), None)
-    if standing.vetted:
-        time, _, subject = store.run("log", "-1", "--format=%ct %s", standing.vetted).partition(" ")
+    gate_state.vetted = next((oid for oid in candidates if store.commit(oid)), None)
+    if gate_state.vetted:
+        time, _, subject = store.run("log", "-1", "--format=%ct %s", gate_state.vetted).partition(" ")
         if subject == frames.LEFTOVER_SUBJECT:  # it gets the same id again only with the same date
             task.ended = datetime.datetime.fromtimestamp(int(time), datetime.UTC)
 

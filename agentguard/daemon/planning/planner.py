@@ -60,7 +60,7 @@ class LaunchPlan:
     run: dict[str, Any]  # the guest's request
     first: FirstStart | None
     command: list[str]  # as it runs, once any setup has
-    taping: "RecordReplayPlan | None" = None
+    record_replay_plan: "RecordReplayPlan | None" = None
     resumed_with: list[str] | None = None  # this run's command, without secrets; the task keeps its first
 
 
@@ -107,7 +107,9 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
         keeps_work=policy.filesystem.keep and not request.scratch,
         created=now(),
         directory=os.path.join(data_dir, "tasks", f"{name}.{os.urandom(4).hex()}"),
-        standing=GateState(trusted=[oid for oid in repository.trusted if oid != repository.base] if repository else []),
+        gate_state=GateState(
+            trusted=[oid for oid in repository.trusted if oid != repository.base] if repository else []
+        ),
     )
     frozen = _freeze(request, repository, network.settings, carried, seed.programs, cwd=cwd, data_dir=data_dir)
     if fork and repository:
@@ -133,7 +135,9 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     if fork:
         prepare |= {"restore": fork.restore, "time": 0}
     first = FirstStart(None if fork else repository, env, request.dirty, has_edits, carrying, prepare)
-    return LaunchPlan(task, frozen, network.settings, _config(env), view, run, first, command, network.taping)
+    return LaunchPlan(
+        task, frozen, network.settings, _config(env), view, run, first, command, network.record_replay_plan
+    )
 
 
 def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir: str) -> LaunchPlan:
@@ -155,7 +159,7 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
         frozen.policy, request, task.repository, data_dir, frozen.remotes, frozen.placeholders, agent_keys=keyed
     )
     notices = [*replaced, *network.notices]
-    if not network.taping and (task.recorded_to or task.replayed_from):
+    if not network.record_replay_plan and (task.recorded_to or task.replayed_from):
         notices.append("This run is neither recorded nor replayed: it uses the network.")
     task = msgspec.structs.replace(task, notices=notices, exit_code=None, ended_by=None, ended=None, error=None)
     hidden = [*frozen.hidden, *files(network.settings.every_secret)]
@@ -168,7 +172,16 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
         run["argv"] = environment.after_setup(setup, task.worktree, run["argv"])
     shown = [redact(word, network.settings.every_secret) for word in argv]
     return LaunchPlan(
-        task, frozen, network.settings, _config(request.env), view, run, None, command, network.taping, shown
+        task,
+        frozen,
+        network.settings,
+        _config(request.env),
+        view,
+        run,
+        None,
+        command,
+        network.record_replay_plan,
+        shown,
     )
 
 

@@ -28,7 +28,7 @@ class Gathered(NamedTuple):
     settings: ProxySettings
     home_files: Mapping[str, str]
     notices: list[str]
-    taping: "RecordReplayPlan | None"
+    record_replay_plan: "RecordReplayPlan | None"
 
 
 def for_run(
@@ -42,19 +42,26 @@ def for_run(
     agent_keys: bool = True,
 ) -> Gathered:
     """With the secrets, or for a replay with stand-ins."""
-    env, tape = asked.env, None
+    env, plan = asked.env, None
     if asked.record is not None or asked.replay is not None:
         from agentguard.daemon.planning import record_replay
 
-        tape = record_replay.plan(asked.cwd, asked.record, asked.replay)
-    if tape and tape.library:
-        secrets, missing = record_replay.stand_ins(policy, env, tape.library, placeholders), list[str]()
+        plan = record_replay.plan(asked.cwd, asked.record, asked.replay)
+    if plan and plan.library:
+        secrets, missing = record_replay.stand_ins(policy, env, plan.library, placeholders), list[str]()
     else:
         secrets, missing = selection.gather(
             policy if agent_keys else selection.without_agent_keys(policy), env, placeholders
         )
     found = gather(
-        policy, secrets, env, repo=repo, data_dir=data_dir, remotes=remotes, placeholders=placeholders, tape=tape
+        policy,
+        secrets,
+        env,
+        repo=repo,
+        data_dir=data_dir,
+        remotes=remotes,
+        placeholders=placeholders,
+        plan=plan,
     )
     return found._replace(notices=[*missing, *found.notices])
 
@@ -68,19 +75,19 @@ def gather(
     data_dir: str,
     remotes: Iterable[str],
     placeholders: Mapping[str, str],
-    tape: "RecordReplayPlan | None" = None,
+    plan: "RecordReplayPlan | None" = None,
 ) -> Gathered:
     network = policy.network
     packages = None
     if "packages" in network.presets:
         packages = Packages(env, repo, os.path.join(data_dir, "indexes"), placeholders)
     pushed_to = frozenset(map(parse_target, remotes))
-    opens = bool(tape or secrets or packages or pushed_to or network.rules or network.push or network.quiet_requests)
+    opens = bool(plan or secrets or packages or pushed_to or network.rules or network.push or network.quiet_requests)
     trust = TrustStore(network.extra_ca, packages.ca_files if packages else (), env, opens=opens)
-    upstreams = Upstreams(NetworkPolicy(), {}) if tape and tape.library else Upstreams(network, env)
+    upstreams = Upstreams(NetworkPolicy(), {}) if plan and plan.library else Upstreams(network, env)
     return Gathered(
         ProxySettings(policy, secrets, trust, upstreams, packages, pushed_to),
         packages.home_files if packages else {},
         [*upstreams.notices, *(packages.notices if packages else ())],
-        tape,
+        plan,
     )

@@ -137,7 +137,7 @@ def _adopt(data_dir: str, database: Database, directory: str, report: list[str])
             known, task = task, task or from_audit.task_of(story, name, directory)
             frozen = frozen or from_audit.frozen_of(story, task, data_dir)
             if not known:
-                from_audit.find_standing(task, frozen)
+                from_audit.find_gate_state(task, frozen)
     except (AgentGuardError, OSError, ValueError, LookupError, TypeError, msgspec.ValidationError) as error:
         _log.warning("cannot recover the task in %s: %s", directory, error)
         return
@@ -154,7 +154,7 @@ def _adopt(data_dir: str, database: Database, directory: str, report: list[str])
 def _rename(task: Task, name: str) -> None:
     """Give up a name that a later task has taken, and export the work again to a branch of the new name."""
     task.name, task.state, task.branch, task.tip = name, State.EXPORTING, None, None
-    task.standing = GateState(trusted=task.standing.trusted, released=task.standing.released)
+    task.gate_state = GateState(trusted=task.gate_state.trusted, released=task.gate_state.released)
 
 
 def _adopt_audit_logs(directory: str, database: Database, report: list[str]) -> None:

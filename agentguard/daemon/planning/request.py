@@ -66,6 +66,6 @@ class ForkRequest(StartRequest, kw_only=True):
             raise AgentGuardError(f"the branch {task.branch_name} exists already.", "Choose another name.")
         source, old = self.source, self.source_frozen
         task.base, task.from_edits, task.forked_from = source.base, source.from_edits, f"{source.name}:{self.number}"
-        task.standing = GateState(trusted=list(source.standing.trusted))
+        task.gate_state = GateState(trusted=list(source.gate_state.trusted))
         protected = [*frozen.protected, *(rule for rule in old.protected if rule not in frozen.protected)]
         return msgspec.structs.replace(frozen, base_ref=old.base_ref, protected=protected)

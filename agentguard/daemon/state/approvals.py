@@ -103,13 +103,13 @@ class Approvals:
     async def _wait(self, approval: Approval, *, new: bool) -> None:
         approval.waiting += 1
         if approval.waiting == 1:
-            self._events.tell("approval", approval=approval.public(), new=new)
+            self._events.emit("approval", approval=approval.public(), new=new)
         try:
             await asyncio.shield(approval.outcome)
         finally:
             approval.waiting -= 1
             if not approval.waiting and self._is_open(approval):
-                self._events.tell("approval", approval=approval.public(), new=False)
+                self._events.emit("approval", approval=approval.public(), new=False)
 
     def _is_open(self, approval: Approval) -> bool:
         return self._open.get(_key(approval.task, approval.question)) is approval
@@ -138,7 +138,7 @@ class Approvals:
                 self._open[key].effect = questions[question]
             else:
                 self._open[key] = approval = Approval(task, question, questions[question], None, notify)
-                self._events.tell("approval", approval=approval.public(), new=True)
+                self._events.emit("approval", approval=approval.public(), new=True)
 
     async def resolve(
         self, identifier: str, *, allow: bool, scope: str = "once", by: str = "a client"
@@ -179,7 +179,7 @@ class Approvals:
         if not approval.outcome.done():
             approval.outcome.set_result(why_not)
         answer = {"allowed": why_not is None, "scope": scope, "by": by}
-        self._events.tell("resolved", id=approval.id, approval=approval.public(), **answer)
+        self._events.emit("resolved", id=approval.id, approval=approval.public(), **answer)
 
     def withdraw(self, task: str) -> None:
         """The task's command has ended, and what it asked for goes with it."""

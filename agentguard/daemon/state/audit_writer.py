@@ -98,7 +98,7 @@ class Auditor:
             if row.socket not in self._copiers:
                 self._copiers[row.socket] = syslog.SyslogForwarder(row.socket)
             if not self._copiers[row.socket].send(syslog.message(row.copy, row.task, line)):
-                self._database.events.tell("uncopied", name=row.task, to=row.copy)
+                self._database.events.emit("uncopied", name=row.task, to=row.copy)
 
     def save(self) -> None:
         if self._saving:

@@ -84,11 +84,11 @@ class Database:
     def add(self, task: Task, frozen: TaskConfig) -> None:
         row = task.name, records.encode(task), records.encode(frozen)
         self._db.execute("INSERT INTO tasks VALUES (?, ?, ?)", row)
-        self.events.tell("task", task=task.public())
+        self.events.emit("task", task=task.public())
 
     def save(self, task: Task) -> None:
         self._write(task)
-        self.events.tell("task", task=task.public())
+        self.events.emit("task", task=task.public())
 
     def _write(self, task: Task) -> None:
         text = records.encode(task)
@@ -133,7 +133,7 @@ class Database:
         if (state := TRANSITIONS[task.state, event]) is None:
             self._db.execute("DELETE FROM tasks WHERE name = ?", (task.name,))
             self._unsaved.pop(task.name, None)
-            self.events.tell("removed", name=task.name)
+            self.events.emit("removed", name=task.name)
             return
         if event == Event.START:
             records.write_copy(task.directory, TaskConfig, self._frozen_text(task))
@@ -146,4 +146,4 @@ class Database:
             _log.warning("cannot save task %s: %s", task.name, error)
             self._unsaved[task.name] = records.encode(msgspec.structs.replace(task, state=state))
         task.state = state
-        self.events.tell("task", task=task.public())
+        self.events.emit("task", task=task.public())

@@ -43,7 +43,7 @@ class _DamagedError(Exception):
 
 
 def open_or_rebuild(path: str) -> tuple[sqlite3.Connection, Damage | None]:
-    """Open the database, or raise AgentGuardError. A new file counts as damage, since an earlier one may have been lost."""
+    """Open the database. A new file counts as damage, since an earlier one may have been lost."""
     try:
         if not os.path.exists(path) or not os.path.getsize(path):
             cause = "it was empty" if os.path.exists(path) else "it was missing"

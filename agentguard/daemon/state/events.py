@@ -37,7 +37,7 @@ class Events:
         finally:
             self._listeners.remove(listener)
 
-    def tell(self, event: str, **fields: object) -> None:
+    def emit(self, event: str, **fields: object) -> None:
         for listener in list(self._listeners):
             try:
                 listener({"event": event, **fields})

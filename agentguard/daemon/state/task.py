@@ -133,7 +133,7 @@ class Task(msgspec.Struct, kw_only=True):
     created: datetime.datetime
     ended: datetime.datetime | None = None
     directory: str
-    standing: GateState
+    gate_state: GateState = msgspec.field(name="standing")
 
     @property
     def branch_name(self) -> str:
@@ -147,7 +147,7 @@ class Task(msgspec.Struct, kw_only=True):
     @property
     def worktree(self) -> str:
         """The path inside. It stays when the repository moves, since agents file their conversations under it."""
-        return self.standing.worktree or self.repository
+        return self.gate_state.worktree or self.repository
 
     @property
     def history(self) -> str:

@@ -13,8 +13,8 @@ _WATCH_AFTER_SECONDS = 0.5  # a shorter task is over before anyone could look, a
 
 
 class AuditListener:
-    def __init__(self, service: TaskManager, files: FileChangeWatcher) -> None:
-        self._service, self._files = service, files
+    def __init__(self, manager: TaskManager, files: FileChangeWatcher) -> None:
+        self._manager, self._files = manager, files
         self._watching: dict[str, contextlib.ExitStack] = {}
 
     def on_event(self, event: dict[str, Any]) -> None:
@@ -27,15 +27,15 @@ class AuditListener:
                 self._approval("asked", event["approval"])
             elif event["event"] == "resolved" and (event["by"] or event["approval"]["expires"]):
                 self._approval("answered", event["approval"], **{key: event[key] for key in ("allowed", "scope", "by")})
-            elif event["event"] == "uncopied" and (session := self._service.session(event["name"])):
+            elif event["event"] == "uncopied" and (runner := self._manager.runner(event["name"])):
                 detail = f"records of its audit log did not reach {event['to']}"
-                asyncio.get_running_loop().call_soon(session.monitor.alerts.add, "audit", event["to"], detail)
+                asyncio.get_running_loop().call_soon(runner.monitor.alerts.add, "audit", event["to"], detail)
 
     def _approval(self, event: str, approval: dict[str, Any], **more: object) -> None:
         fields = {"id": approval["id"], "kind": approval["kind"], "subject": approval["subject"]}
         if approval["kind"] == "push":
             fields["detail"] = approval["detail"]
-        self._service.auditor.write_often(self._service.task(approval["task"]), event, **fields, **more)
+        self._manager.auditor.write_often(self._manager.task(approval["task"]), event, **fields, **more)
 
     def _follow(self, name: str, *, running: bool) -> None:
         if running and name not in self._watching:
@@ -47,7 +47,7 @@ class AuditListener:
             self._watching.pop(name).close()
 
     def _on_changes(self, name: str, changes: list[FileChange]) -> None:
-        if session := self._service.session(name):
+        if runner := self._manager.runner(name):
             for change in changes:
                 if change.protected and change.kind != "gone":
-                    session.monitor.protected(change.path, change.protected)
+                    runner.monitor.protected(change.path, change.protected)

@@ -55,10 +55,10 @@ class CheckpointSchedule:
 
 
 class AutoCheckpointer:
-    def __init__(self, service: TaskManager, files: FileChangeWatcher, checkpoints: Checkpoints) -> None:
-        self._service, self._files, self._checkpoints = service, files, checkpoints
+    def __init__(self, manager: TaskManager, files: FileChangeWatcher, checkpoints: Checkpoints) -> None:
+        self._manager, self._files, self._checkpoints = manager, files, checkpoints
         self._jobs: dict[str, asyncio.Task[None]] = {}
-        service.events.listen(self._on_event)
+        manager.events.listen(self._on_event)
 
     def _on_event(self, event: dict[str, Any]) -> None:
         if event["event"] not in ("task", "removed"):
@@ -67,38 +67,38 @@ class AutoCheckpointer:
         if event["event"] == "removed" or event["task"]["state"] != State.RUNNING:
             if job := self._jobs.pop(name, None):
                 job.cancel()
-        elif name not in self._jobs and (session := self._service.session(name)):
-            self._jobs[name] = asyncio.create_task(self._follow(session))
+        elif name not in self._jobs and (runner := self._manager.runner(name)):
+            self._jobs[name] = asyncio.create_task(self._follow(runner))
 
-    async def _follow(self, session: TaskRunner) -> None:
-        if not (session.task.keeps_work and session.launch.frozen.policy.checkpoints.auto):
+    async def _follow(self, runner: TaskRunner) -> None:
+        if not (runner.task.keeps_work and runner.launch.frozen.policy.checkpoints.auto):
             return
         await asyncio.sleep(_FIRST_SECONDS)
-        name, stirred = session.task.name, asyncio.Event()
+        name, stirred = runner.task.name, asyncio.Event()
         with self._files.subscribed(lambda _, changes: stirred.set(), name):
             if self._files.count(name):
                 stirred.set()
-            pace, before = CheckpointSchedule(time.monotonic() - _FIRST_SECONDS), await _signs(session)
+            pace, before = CheckpointSchedule(time.monotonic() - _FIRST_SECONDS), await _signs(runner)
             pace.stir(time.monotonic())
             while True:
-                watched = not self._files.note(session.task)
+                watched = not self._files.note(runner.task)
                 if hinted := await _is_set(stirred, pace.rest(time.monotonic(), watched=watched)):
                     await _settled(stirred)
-                signs, began = await _signs(session), time.monotonic()
+                signs, began = await _signs(runner), time.monotonic()
                 if hinted or signs.cpu_seconds - before.cpu_seconds >= _BUSY_SECONDS or signs[1:] != before[1:]:
                     pace.stir(began)
                 before = signs
                 if hinted or pace.is_due(began, watched=watched):
-                    pace.looked(began, found=await self._take(session))
-                    before = signs._replace(cpu_seconds=(await _signs(session, fresh=True)).cpu_seconds)
+                    pace.looked(began, found=await self._take(runner))
+                    before = signs._replace(cpu_seconds=(await _signs(runner, fresh=True)).cpu_seconds)
                     await asyncio.sleep(_REST * (time.monotonic() - began))
 
-    async def _take(self, session: TaskRunner) -> bool:
+    async def _take(self, runner: TaskRunner) -> bool:
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                return await self._checkpoints.take_automatically(session)
+                return await self._checkpoints.take_automatically(runner)
         except (AgentGuardError, OSError, sqlite3.OperationalError) as error:
-            _log.warning("no checkpoint of %s: %r", session.task.name, error)
+            _log.warning("no checkpoint of %s: %r", runner.task.name, error)
             return False
 
 
@@ -122,8 +122,8 @@ class _Signs(NamedTuple):
     output: object  # another, once it has printed more
 
 
-async def _signs(session: TaskRunner, *, fresh: bool = False) -> _Signs:
+async def _signs(runner: TaskRunner, *, fresh: bool = False) -> _Signs:
     """The last sample will do, but just after a checkpoint: its own cost must not pass for work."""
-    assert session.sandbox is not None
-    usage, traffic = await session.sandbox.meter.usage() if fresh else session.usage(), session.network.traffic
-    return _Signs(usage.cpu_seconds, traffic.sent + traffic.received, session.changed)
+    assert runner.sandbox is not None
+    usage, traffic = await runner.sandbox.meter.usage() if fresh else runner.usage(), runner.network.traffic
+    return _Signs(usage.cpu_seconds, traffic.sent + traffic.received, runner.changed)

@@ -19,7 +19,7 @@ from agentguard.daemon.state.task import Task, now
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.gate.protected_paths import CARRIED, Patterns, Rule, listed
-from agentguard.sandbox.netns import ready
+from agentguard.protocol.loopback import ready
 
 MAX_KEPT = 2000  # paths of one task
 MAX_OBSERVERS = 64  # half of the inotify instances that a user has by default
@@ -134,13 +134,13 @@ def _matchers(frozen: TaskConfig) -> tuple[Callable[[str], str | None], Callable
 
 
 class FileChangeWatcher:
-    def __init__(self, service: TaskManager) -> None:
-        self._service = service
+    def __init__(self, manager: TaskManager) -> None:
+        self._manager = manager
         self._subscribers: list[tuple[str | None, Subscriber]] = []
         self._running: dict[str, int] = {}  # since when, in nanoseconds
         self._observers: dict[str, Observer] = {}
         self._jobs: set[asyncio.Task[None]] = set()
-        service.events.listen(self._on_event)
+        manager.events.listen(self._on_event)
 
     @contextlib.contextmanager
     def subscribed(self, subscriber: Subscriber, name: str | None = None) -> Iterator[None]:
@@ -188,7 +188,7 @@ class FileChangeWatcher:
             self._observers.pop(name).stop()
         for name in wanted:
             if name not in self._observers and len(self._observers) < MAX_OBSERVERS:
-                self._observe(self._service.task(name))
+                self._observe(self._manager.task(name))
 
     def _observe(self, task: Task) -> None:
         def tell(changes: list[FileChange]) -> None:
@@ -196,7 +196,7 @@ class FileChangeWatcher:
                 if name in (None, task.name):
                     subscriber(task.name, changes)
 
-        frozen = self._service.database.frozen(task)
+        frozen = self._manager.database.frozen(task)
         self._observers[task.name] = observer = Observer(task, frozen, self._running[task.name], tell)
         self._jobs.add(observer.job)
         observer.job.add_done_callback(self._jobs.discard)

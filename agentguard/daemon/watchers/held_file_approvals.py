@@ -27,16 +27,16 @@ def _digest(question: Question) -> str:
 
 
 def _questions(task: Task, frozen: TaskConfig) -> list[Question]:
-    store, standing, found = publish_branch.quarantine_of(task, frozen), task.standing, []
-    assert standing.vetted and standing.exported
+    store, gate_state, found = publish_branch.quarantine_of(task, frozen), task.gate_state, []
+    assert gate_state.vetted and gate_state.exported
     for path in task.held[:_MAX_TRIED]:
         with tempfile.TemporaryFile(dir=task.directory) as out:
-            store.write_full_diff(standing.vetted, standing.exported, out, [path])
+            store.write_full_diff(gate_state.vetted, gate_state.exported, out, [path])
             out.seek(0)
             change = out.read(MAX_SHOWN_BYTES + 1)
         why = f"It is held because {task.held_reasons[path]}."
         question = Question("release", path, change.decode(errors="backslashreplace"), why)
-        if 0 < len(change) <= MAX_SHOWN_BYTES and _digest(question) not in standing.declined:
+        if 0 < len(change) <= MAX_SHOWN_BYTES and _digest(question) not in gate_state.declined:
             found.append(question)
         if len(found) == MAX_OPEN:
             break
@@ -44,8 +44,8 @@ def _questions(task: Task, frozen: TaskConfig) -> list[Question]:
 
 
 class HeldFileApprovals:
-    def __init__(self, service: TaskManager, release: Release) -> None:
-        self._service = service
+    def __init__(self, manager: TaskManager, release: Release) -> None:
+        self._manager = manager
         self._release = release
         self._jobs: set[asyncio.Task[None]] = set()
         self._has_seen_all = False
@@ -54,13 +54,13 @@ class HeldFileApprovals:
         if event["event"] == "task" and event["task"]["held"] and event["task"]["state"] == State.FINISHED:
             self._look_at(event["task"]["name"], notify=True)
         elif event["event"] in ("task", "removed"):
-            self._service.approvals.offer(event.get("name") or event["task"]["name"], {}, notify=False)
+            self._manager.approvals.offer(event.get("name") or event["task"]["name"], {}, notify=False)
 
     async def settled(self) -> None:
         """Until the queue has every task's. What an earlier daemon left is looked at only when someone asks."""
         if not self._has_seen_all:
             self._has_seen_all = True
-            for task in self._service.tasks():
+            for task in self._manager.tasks():
                 if task.held:
                     self._look_at(task.name, notify=False)
         while self._jobs:
@@ -71,19 +71,19 @@ class HeldFileApprovals:
         job.add_done_callback(self._jobs.discard)
 
     async def _offer(self, name: str, *, notify: bool) -> None:
-        service = self._service
+        manager = self._manager
         with contextlib.suppress(AgentGuardError, OSError):  # it has been removed, or its store is damaged
-            async with service.exclusive(name) as task:
-                if task.state == State.FINISHED and task.held and (exported := task.standing.exported):
-                    frozen = service.database.frozen(task)
+            async with manager.exclusive(name) as task:
+                if task.state == State.FINISHED and task.held and (exported := task.gate_state.exported):
+                    frozen = manager.database.frozen(task)
                     questions = await asyncio.to_thread(_questions, task, frozen)
                     effects = {one: functools.partial(self._answer, name, one, exported) for one in questions}
-                    service.approvals.offer(name, dict(effects), notify=notify and frozen.policy.approvals.notify)
+                    manager.approvals.offer(name, dict(effects), notify=notify and frozen.policy.approvals.notify)
 
     async def _answer(self, name: str, question: Question, exported: str, allow: bool, scope: str) -> None:
         if allow:
             await self._release.release(name, [question.subject], exported)
             return
-        async with self._service.exclusive(name) as task:
-            task.standing.declined.append(_digest(question))
-            self._service.database.save(task)
+        async with self._manager.exclusive(name) as task:
+            task.gate_state.declined.append(_digest(question))
+            self._manager.database.save(task)

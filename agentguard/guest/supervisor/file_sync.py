@@ -25,7 +25,7 @@ class FileCache:
                     wanted[number] = path, mode, modified
             except OSError as error:
                 self._error = self._error or error
-        link.say(event="wanted", items=list(wanted))
+        link.send_message(event="wanted", items=list(wanted))
         for path, mode, modified in wanted.values():
             pieces = iter(lambda: link.receive()[1], b"")
             try:
@@ -55,9 +55,9 @@ class FileCache:
             elif os.path.isdir(path) and not os.path.islink(path):
                 pending += (entry.path for entry in os.scandir(path))
         if error:
-            link.say(event="failed", reason=f"cannot keep a copy: {error.strerror}")
+            link.send_message(event="failed", reason=f"cannot keep a copy: {error.strerror}")
         else:
-            link.say(event="done")
+            link.send_message(event="done")
 
 
 def _permissions(mode: int) -> int:

@@ -53,7 +53,7 @@ class reported(contextlib.AbstractContextManager[None]):
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> NoReturn:
         try:
             if error and not isinstance(error, EOFError):
-                self._link.say(event="failed", reason=f"{type(error).__name__}: {error}"[-2000:])
+                self._link.send_message(event="failed", reason=f"{type(error).__name__}: {error}"[-2000:])
         finally:
             os._exit(0)
 

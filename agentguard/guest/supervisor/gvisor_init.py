@@ -30,7 +30,7 @@ def _supervise(link: frames.BlockingChannel, channel: int) -> None:
         with guest_end.reported(link):
             _confine(request["uid"], request["gid"])
             rlimits.apply(ResourceLimits(*request["limits"]))
-            link.say(event="done")
+            link.send_message(event="done")
             os.dup2(0, 2)
             close_all_but(channel)
             init.serve(channel, gvisor=True)
@@ -40,13 +40,13 @@ def _supervise(link: frames.BlockingChannel, channel: int) -> None:
         found = list(processes.below(guest, proc))
         if asked == "usage":
             most = max((one.open_files for one in found), default=0)
-            link.say(event="used", processes=sum(one.threads for one in found), open_files=most)
+            link.send_message(event="used", processes=sum(one.threads for one in found), open_files=most)
         elif largest := max(found, key=lambda one: one.pages, default=None):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(largest.pid, signal.SIGKILL)
-            link.say(event="killed", name=largest.name)
+            link.send_message(event="killed", name=largest.name)
         else:
-            link.say(event="killed", name=None)
+            link.send_message(event="killed", name=None)
 
 
 def _confine(uid: int, gid: int) -> None:

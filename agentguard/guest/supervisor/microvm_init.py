@@ -119,7 +119,7 @@ class _Supervisor:
         syscalls.mount_new("ext4", _DISK, disk, _MS_NOATIME, _DISK_OPTIONS)
         _write(f"{_CGROUPS}/cgroup.subtree_control", "+memory")
         os.mkdir(_CGROUP)
-        link.say(event="done")
+        link.send_message(event="done")
         self._adopt(link.receive_message())
         shelf = FileCache(SHELF)
         handlers = {
@@ -155,7 +155,7 @@ class _Supervisor:
         if (pid := os.fork()) == 0:
             with guest_end.reported(link):
                 self._confine(SandboxSpec(tuple(entries), _VOLUMES, network=False), request)
-                link.say(event="done")
+                link.send_message(event="done")
                 close_all_but(self._channel)
                 init.serve(self._channel)
         self._guest = pid
@@ -191,7 +191,7 @@ class _Supervisor:
             os.waitpid(self._guest, 0)
             self._guest = 0
         os.sync()
-        link.say(event="done")
+        link.send_message(event="done")
 
 
 def _usage(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
@@ -200,7 +200,7 @@ def _usage(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
     with open(f"{_CGROUP}/cgroup.threads") as threads:
         processes = max(len(threads.readlines()) - 1, 0)
     kinds = _counts("memory.stat")
-    link.say(
+    link.send_message(
         event="used",
         microseconds=_counts("cpu.stat")["usage_usec"],
         memory=kinds["anon"] + kinds["shmem"],
@@ -230,8 +230,8 @@ def _with_image(entries: list[Mount]) -> list[Mount]:
             if any(paths.is_within(other, path) for other in own):
                 yield from around(path) if child.is_dir(follow_symlinks=False) else ()
             elif child.is_symlink():
-                yield Mount(MountKind.LINK, path, os.readlink(child))
+                yield Mount(MountKind.SYMLINK, path, os.readlink(child))
             else:
-                yield Mount(MountKind.SHOW, path, child.path)
+                yield Mount(MountKind.RO_BIND, path, child.path)
 
     return [*around(""), *entries]

@@ -9,7 +9,7 @@ import h11
 from agentguard.credentials.redaction import ResponseRedactor
 from agentguard.proxy.http.body import Body
 from agentguard.proxy.http.http1 import Headers, Http1Connection, RequestRejectedError, header
-from agentguard.proxy.streams import CAN_POUR, Plain, Stream
+from agentguard.proxy.streams import CAN_SPLICE, Plain, Stream
 
 # Sees an answer's status before the client does, and may raise to keep the answer from it.
 Check = Callable[[int], Awaitable[None]]
@@ -26,8 +26,8 @@ async def _copy(
 ) -> None:
     if first:
         await first()
-    if CAN_POUR and change is bytes and isinstance(source, Plain) and isinstance(sink, Plain):
-        await source.pour(sink)
+    if CAN_SPLICE and change is bytes and isinstance(source, Plain) and isinstance(sink, Plain):
+        await source.splice_to(sink)
     else:
         while data := await source.read():
             await sink.write(change(data))

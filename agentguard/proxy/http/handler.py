@@ -52,14 +52,14 @@ class HttpHandler:
         if target not in self._admitted:
             if admits_later(egress, target) and injection.is_for(egress.policy.network.quiet_requests, head.request):
                 verdict = Verdict("deny", "network.quiet_requests names it", f"run with --allow {target.host}", True)
-                raise egress.keeper.refuse(target, verdict, str(head.request))
-            self.admitted(target, by_person=await egress.keeper.connection(target, client.stream))
+                raise egress.authorizer.refuse(target, verdict, str(head.request))
+            self.admitted(target, by_person=await egress.authorizer.connection(target, client.stream))
         body = Body(client)
-        if not egress.tape:
+        if not egress.record_replay:
             return await self._pass_on(head, body)
-        if egress.tape.offline and egress.opens(target):
+        if egress.record_replay.offline and egress.opens(target):
             await self._decide(head, body)
-        return await egress.tape.answer(head, body, client, functools.partial(self._pass_on, body=body))
+        return await egress.record_replay.answer(head, body, client, functools.partial(self._pass_on, body=body))
 
     async def _pass_on(self, head: RequestHead, body: Body) -> None:
         egress, client, target = self._egress, self._client, head.request.target
@@ -83,7 +83,7 @@ class HttpHandler:
             text = b"\n".join((head.path, *(injection.basic(value) or value for _, value in head.headers)))
             for secret in others:
                 if secret.placeholder.encode() in text:
-                    self._egress.overseer.misplaced(secret.name, target)
+                    self._egress.observer.misplaced(secret.name, target)
 
     async def _decide(self, head: RequestHead, body: Body) -> None:
         egress, request = self._egress, head.request
@@ -94,7 +94,7 @@ class HttpHandler:
         verdict = rules.request(request._replace(has_body=head.has_body))
         if verdict.unknown and self._admitted[target]:
             verdict = Verdict("allow", "the user has allowed this connection")
-        await egress.keeper.settle(target, verdict, self._client.stream, str(request))
+        await egress.authorizer.settle(target, verdict, self._client.stream, str(request))
         if egress.settings.indexes and target in rules.indexes:
             egress.settings.indexes.saw(target, request.path)
 
@@ -104,12 +104,12 @@ class HttpHandler:
             self._check_lent(head, own=(), has_other_key=False)
             return InjectedHeaders(head.headers, {}, {})
         try:
-            keyed = await injection.made_real(head.headers, request.query, known, tls=request.tls)
+            keyed = await injection.inject_credentials(head.headers, request.query, known, tls=request.tls)
         except injection.ForeignCredentialError as where:
             name = next((secret.name for secret, _ in known if secret.name in self._egress.policy.credentials), "")
             fix = f"set credentials.{name}.other_keys = true" if name else ""
             verdict = Verdict("deny", f"{where} has another key than this task's own", fix)
-            raise self._egress.keeper.refuse(request.target, verdict, str(request)) from None
+            raise self._egress.authorizer.refuse(request.target, verdict, str(request)) from None
         for secret, credential in known:
             if secret in keyed.used and not injection.is_for(credential.only, request):
                 raise self._not_for(secret.name, request)
@@ -133,7 +133,7 @@ class HttpHandler:
 
     def _not_for(self, credential: str, request: requests.RequestFacts) -> ConnectionRefusal:
         verdict = Verdict("deny", f"{credential} is not for this request", f"add it to credentials.{credential}.only")
-        return self._egress.keeper.refuse(request.target, verdict, str(request))
+        return self._egress.authorizer.refuse(request.target, verdict, str(request))
 
     async def _forward(self, head: RequestHead, body: Body, keyed: InjectedHeaders) -> None:
         with contextlib.suppress(_SecretRenewedError):
@@ -151,7 +151,7 @@ class HttpHandler:
         if keyed.may_change:  # while a person was asked, or since the server refused it
             keyed = await self._keyed(head)
         for secret in keyed.used:
-            self._egress.overseer.used(secret.name, target, str(head.request))
+            self._egress.observer.used(secret.name, target, str(head.request))
         request = await line.request(head.method, head.path, keyed.headers)
         # An upstream proxy's own error pages may quote the request that it was sent.
         passwords = (value for name, value in request.headers.raw_items() if name.lower().startswith(b"proxy-"))

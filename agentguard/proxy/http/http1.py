@@ -92,10 +92,10 @@ class Http1Connection:
             f"HTTP/1.1 {rejection.status} {http.HTTPStatus(rejection.status).phrase} ({text})\r\n"
             f"Content-Type: text/plain\r\nContent-Length: {len(text) + 1}\r\nConnection: close\r\n\r\n"
         )
-        await last_words(self.stream, f"{head}{text}\n".encode())
+        await lingering_close(self.stream, f"{head}{text}\n".encode())
 
 
-async def last_words(stream: Stream, data: bytes) -> None:
+async def lingering_close(stream: Stream, data: bytes) -> None:
     """Closing on unread input would reset the connection, and take these bytes with it."""
     with contextlib.suppress(OSError):
         async with asyncio.timeout(1):

@@ -24,10 +24,10 @@ _KEPT_HEADERS = (b"accept", b"git-protocol", b"range", b"upgrade")
 class NormalizedRequest:
     def __init__(self, head: RequestHead, settings: ProxySettings, directory: str) -> None:
         carriers = (one.header.lower().encode() for one in settings.policy.credentials.values() if one.header)
-        self.veil = RecordingRedactor(settings.every_secret, head.headers, carriers)
+        self.redactor = RecordingRedactor(settings.every_secret, head.headers, carriers)
         self._head = head
         origin = head.request._replace(path="").url
-        self._url = origin + self.veil.url(head.path).decode("latin-1")
+        self._url = origin + self.redactor.url(head.path).decode("latin-1")
         self._body = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=directory)  # noqa: SIM115  closed with us
 
     def close(self) -> None:
@@ -58,10 +58,10 @@ class NormalizedRequest:
         return content if encoding in (b"", b"identity") else None
 
     def request(self, number: int, *, whole: bool = True) -> Request:
-        head, veil = self._head, self.veil
-        kept = {name: value for name in _KEPT_HEADERS if (value := veil.plain(header(head.headers, name)))}
+        head, redactor = self._head, self.redactor
+        kept = {name: value for name in _KEPT_HEADERS if (value := redactor.plain(header(head.headers, name)))}
         headers = {name.decode(): value.decode("latin-1") for name, value in kept.items()}
-        request = Request(number, head.method.decode(), self._url, headers, veil.names)
+        request = Request(number, head.method.decode(), self._url, headers, redactor.names)
         if not whole or (content := self._content()) is None:
             request.unread = True
             return request
@@ -69,10 +69,10 @@ class NormalizedRequest:
         if boundary := re.search(rb'boundary="?([^";\s]+)', kind):
             content = content.replace(boundary[1], b"boundary")
         # In git's requests a hash is no volatile id.
-        return _with_body(request, veil.sent(content, kind.lower()), binary=b"x-git-" in kind)
+        return _with_body(request, redactor.sent(content, kind.lower()), binary=b"x-git-" in kind)
 
     def message(self, number: int, content: bytes) -> Request:
-        return _with_body(Request(number, MESSAGE, self._url), self.veil.sent(content, b""), binary=False)
+        return _with_body(Request(number, MESSAGE, self._url), self.redactor.sent(content, b""), binary=False)
 
 
 def _with_body(request: Request, content: bytes, *, binary: bool) -> Request:

@@ -80,7 +80,7 @@ class Player:
                 raise RequestRejectedError(400, f"{head.request} is not in the recording: {missed}") from None
             try:
                 await self._respond(
-                    head, exchange, StreamReplacer(self._placeholders | sent.veil.own | ids), client, sent
+                    head, exchange, StreamReplacer(self._placeholders | sent.redactor.own | ids), client, sent
                 )
             except (h11.LocalProtocolError, msgspec.DecodeError, ParseFailed):
                 raise RequestRejectedError(
@@ -121,7 +121,7 @@ class Player:
         frames, messages = FrameProtocol(client=False, extensions=[]), Messages(from_client=True)
 
         async def play(exchange: Exchange, ids: dict[bytes, bytes]) -> None:
-            swapper = StreamReplacer(self._placeholders | sent.veil.own | ids)
+            swapper = StreamReplacer(self._placeholders | sent.redactor.own | ids)
             for piece in map(self.library.recording.piece, exchange.pieces):
                 await client.turns.take()
                 content = swapper.whole(piece.content)

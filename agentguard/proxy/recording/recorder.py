@@ -79,11 +79,11 @@ class _Tap:
         numbers: Iterator[int],
         warn: Callable[[str, str], object],
     ) -> None:
-        self._writer, self._sent, self._veil = writer, sent, sent.veil
+        self._writer, self._sent, self._redactor = writer, sent, sent.redactor
         self._numbers, self._warn = numbers, warn
         self._id = next(numbers)
         self._heard_all = self._written = self._open = False
-        self._stream = self._veil.stream()
+        self._stream = self._redactor.stream()
         self._short: bytearray | None = None
         self._kind = b""
         self._came = self._kept = 0
@@ -114,11 +114,11 @@ class _Tap:
             self._write_request(whole=True)
         headers = list(event.headers.raw_items())
         if event.status_code != 101:  # a replay could not hide the same in the client's messages
-            self._veil = self._veil.for_answer(headers)
-        self._stream, self._kind = self._veil.stream(), header(headers, b"content-type")
+            self._redactor = self._redactor.for_answer(headers)
+        self._stream, self._kind = self._redactor.stream(), header(headers, b"content-type")
         if self._kind.partition(b";")[0].strip().endswith((b"/json", b"+json", b"/x-www-form-urlencoded")):
             self._short = bytearray()
-        self._writer.write(Response(self._id, event.status_code, self._veil.headers(headers)))
+        self._writer.write(Response(self._id, event.status_code, self._redactor.headers(headers)))
         self._open = True
 
     def _write_request(self, *, whole: bool) -> None:
@@ -144,7 +144,7 @@ class _Tap:
             self._write_request(whole=self._heard_all)
             # What was held back of an answer that is cut may be most of a secret.
             rest = self._stream.flush() * (how == "whole")
-            self._piece(self._veil.issued(bytes(self._short), self._kind) if self._short else rest)
+            self._piece(self._redactor.issued(bytes(self._short), self._kind) if self._short else rest)
             self._writer.write(End(self._id, how, self._veiled or (how == "whole" and self._came != self._kept)))
 
     def close(self, how: Ending) -> None:
@@ -164,7 +164,7 @@ class _Tap:
                 self._id, self._open = next(self._numbers), True
                 self._writer.write_request(functools.partial(self._sent.message, self._id, content), len(content))
         else:
-            piece = Data.of(self._id, self._veil.issued(content, b""), binary=opcode == Opcode.BINARY)
+            piece = Data.of(self._id, self._redactor.issued(content, b""), binary=opcode == Opcode.BINARY)
             piece.close = code
             self._writer.write(piece)
 

@@ -70,10 +70,10 @@ class RecordingRedactor:
 
     def for_answer(self, headers: Headers) -> "RecordingRedactor":
         """One that also hides what these headers show. A replay could not hide that in the request."""
-        veil = copy.copy(self)
-        veil._swaps = dict(self._swaps)
-        veil._learn(headers)
-        return veil
+        redactor = copy.copy(self)
+        redactor._swaps = dict(self._swaps)
+        redactor._learn(headers)
+        return redactor
 
     def _learn(self, headers: Headers) -> None:
         found = []

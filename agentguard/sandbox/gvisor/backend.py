@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from agentguard.errors import AgentGuardError
 from agentguard.protocol.channel import Channel, ChannelClosedError
+from agentguard.protocol.loopback import Loopback
 from agentguard.sandbox.base import Backend, Meter
 from agentguard.sandbox.gvisor import bundle, runsc
 from agentguard.sandbox.gvisor.usage import GvisorMeter
-from agentguard.sandbox.netns import Loopback
 from agentguard.sandbox.spec import Mount, MountKind, SandboxSpec, Watch, inside_id
 from agentguard.sandbox.transport import host_end, jailed_process
 from agentguard.sandbox.transport.host_end import HostEnd
@@ -59,7 +59,7 @@ class GvisorBackend:
                 async with asyncio.timeout(START_SECONDS):
                     await run_until(_start_guest(relay, plan), running.ended(), ChannelClosedError("runsc ended"))
             except (ChannelClosedError, TimeoutError) as error:
-                await running.hear_out(error)
+                await running.explain_failure(error)
                 raise AgentGuardError(
                     f"gVisor did not start: {str(error) or 'its guest does not answer'}."
                     f"{jailed_process.last_lines(running.said)}",
@@ -85,13 +85,15 @@ class GvisorBackend:
             relay = HostEnd(*(os.open(pipe, os.O_RDWR) for pipe in pipes.values()))
             undo.callback(relay.close)
             entries = (
-                *(Mount(MountKind.MEMORY, path) for path in (_STATE, "/tmp")),
+                *(Mount(MountKind.TMPFS, path) for path in (_STATE, "/tmp")),
                 *own,
-                *(Mount(MountKind.SHOW, path, pipe) for path, pipe in pipes.items()),
+                *(Mount(MountKind.RO_BIND, path, pipe) for path, pipe in pipes.items()),
                 *inner,
             )
             argv = ["/bin/sh", "-c", f'exec "$@" <{_TO_GUEST} >{_FROM_GUEST}', "sh", *found.command(_STATE)]
-            outer = plan._replace(entries=entries, network=False, backend="jail", nests=True, watch=Watch.NOTHING)
+            outer = plan._replace(
+                entries=entries, network=False, backend="jail", skip_landlock_and_seccomp=True, watch=Watch.NOTHING
+            )
             pids = plan.limits.pids and _THREADS_FOR_ONE * plan.limits.pids + _OWN_THREADS
             outer = outer._replace(limits=plan.limits._replace(pids=pids, open_files=None))
             running = await JailedProcess.start(self._jails, outer, [*argv, "run", f"--bundle={bundle.PLACE}", "task"])
@@ -105,5 +107,5 @@ class GvisorBackend:
 
 async def _start_guest(relay: HostEnd, plan: SandboxSpec) -> None:
     await relay.greet()
-    relay.supervisor.say({"uid": inside_id(os.getuid()), "gid": inside_id(os.getgid()), "limits": plan.limits})
+    relay.supervisor.send_message({"uid": inside_id(os.getuid()), "gid": inside_id(os.getgid()), "limits": plan.limits})
     await host_end.expect(relay.supervisor, host_end.SupervisorDone)

@@ -19,7 +19,7 @@ _CAPABILITIES = ["CAP_SYS_ADMIN", "CAP_NET_ADMIN", "CAP_NET_BIND_SERVICE", "CAP_
 def entries(plan: SandboxSpec, runtime_directory: str) -> tuple[Mount, ...]:
     """The bundle, as a part of the plan of runsc's jail."""
     inner = [entry for entry in plan.entries if not paths.is_within(entry.path, "/sys")]  # gVisor has its own
-    inner.append(Mount(MountKind.SHOW, python_bundle.PLACE, runtime_directory))
+    inner.append(Mount(MountKind.RO_BIND, python_bundle.PLACE, runtime_directory))
     return (
         Mount(MountKind.FILE, f"{PLACE}/config.json", json.dumps(_config(inner, set(plan.host.tools)))),
         *(entry._replace(path=_ROOT + entry.path) for entry in inner),
@@ -51,8 +51,8 @@ def _changing(inner: list[Mount], tools: set[str]) -> list[str]:
     """gVisor takes its root to be unchanging, and caches it. What does change must be a mount."""
     found: list[str] = []
     for entry in inner:
-        shown = entry.kind == MountKind.SHOW and entry.path not in tools and entry.path != python_bundle.PLACE
-        changes = entry.kind in (MountKind.VOLUME, MountKind.MEMORY) or (shown and os.path.isdir(entry.source))
+        shown = entry.kind == MountKind.RO_BIND and entry.path not in tools and entry.path != python_bundle.PLACE
+        changes = entry.kind in (MountKind.VOLUME, MountKind.TMPFS) or (shown and os.path.isdir(entry.source))
         if changes and not set(found).intersection(ancestors(entry.path)):
             found.append(entry.path)
     return found

@@ -11,6 +11,7 @@ from typing import Any
 from agentguard.errors import AgentGuardError
 from agentguard.protocol import channel, frames
 from agentguard.protocol.channel import Channel
+from agentguard.protocol.loopback import Loopback, ready
 from agentguard.sandbox import syscalls
 from agentguard.sandbox.base import GUEST_FRAME_LIMIT
 from agentguard.sandbox.jail import cgroups
@@ -18,7 +19,6 @@ from agentguard.sandbox.jail.child.namespaces import SOCKETS_AT_ONCE
 from agentguard.sandbox.jail.network import JailNetwork
 from agentguard.sandbox.jail.seccomp_notify import SeccompNotifier
 from agentguard.sandbox.jail.usage import JailMeter
-from agentguard.sandbox.netns import Loopback, ready
 from agentguard.sandbox.spec import SandboxSpec
 
 

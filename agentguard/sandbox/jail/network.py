@@ -11,7 +11,7 @@ import os
 import socket
 import struct
 
-from agentguard.sandbox import netns
+from agentguard.protocol import loopback
 from agentguard.sandbox.jail.child.namespaces import SOCKETS_AT_ONCE
 
 _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8916, 0x891C
@@ -42,7 +42,7 @@ class JailNetwork:
         with ours:
             with theirs:
                 socket.send_fds(self._launcher, [bytes([family])], [self._namespace, theirs.fileno()])
-            await netns.ready(ours)
+            await loopback.ready(ours)
             self._spare[family] += socket.recv_fds(ours, 1, SOCKETS_AT_ONCE)[1]
         for fd in self._spare[family]:
             os.set_inheritable(fd, False)
@@ -50,10 +50,10 @@ class JailNetwork:
             self._drop_spares()
 
     async def listen(self, address: str, port: int) -> socket.socket:
-        listener = await self._socket(netns.family_of(address))
+        listener = await self._socket(loopback.job_of(address))
         try:
             # While 127.0.0.1 is the only address, glibc takes IPv4 for absent, and some look-ups fail unasked.
-            needed = address == netns.RESOLVER[0] or not address.startswith(("127.", "0."))
+            needed = address == loopback.RESOLVER[0] or not address.startswith(("127.", "0."))
             if listener.family == socket.AF_INET and needed:
                 self._add_address(listener, address)
             # Shared between our own sockets, so that one address can be served beside all the others.
@@ -83,11 +83,11 @@ class JailNetwork:
 
     async def connect(self, port: int, address: str | None = None) -> socket.socket:
         if address:
-            return await netns.connected(await self._socket(socket.AF_INET), address, port)
+            return await loopback.connected(await self._socket(socket.AF_INET), address, port)
         with contextlib.suppress(ConnectionRefusedError):
-            return await netns.connected(await self._socket(socket.AF_INET), "127.0.0.1", port)
+            return await loopback.connected(await self._socket(socket.AF_INET), "127.0.0.1", port)
         # Node's servers take `localhost` for this one alone.
-        return await netns.connected(await self._socket(socket.AF_INET6), "::1", port)
+        return await loopback.connected(await self._socket(socket.AF_INET6), "::1", port)
 
     def _drop_spares(self) -> None:
         for spares in self._spare.values():

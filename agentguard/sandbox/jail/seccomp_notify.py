@@ -81,7 +81,7 @@ class SeccompNotifier:
     wait in the kernel to receive each at once, which the event loop could not promise."""
 
     def __init__(self, listener: int, root: int, names: Mapping[int, str]) -> None:
-        self.overseer: ExecPolicy | None = None
+        self.observer: ExecPolicy | None = None
         self._listener, self._names = listener, names
         self._loop = asyncio.get_running_loop()
         self._waiting: set[asyncio.Task[None]] = set()
@@ -153,10 +153,10 @@ class SeccompNotifier:
 
     def _judge(self, listener: int, root: int, identifier: int, pid: int, number: int, words: list[int]) -> int | None:
         """The errno, 0 to let the call go on, or None if the answer comes later."""
-        overseer, name = self.overseer, self._names.get(number, f"call {number}")
+        observer, name = self.observer, self._names.get(number, f"call {number}")
         if name not in ("execve", "execveat"):
-            if overseer:
-                self._tell(overseer.forbidden, name)
+            if observer:
+                self._tell(observer.forbidden, name)
             return errno.EPERM
         with contextlib.suppress(OSError):
             if resource.prlimit(pid, rlimits.MARK) == self._unmarked != rlimits.MARKED:
@@ -172,23 +172,23 @@ class SeccompNotifier:
                 return errno.EFAULT
             program = ExecEvent("", [], whole=False)
         # If it has died, the process id may be a stranger's by now.
-        if not overseer or not _is_waiting(listener, identifier):
+        if not observer or not _is_waiting(listener, identifier):
             return errno.EPERM
-        if not overseer.decides:
-            self._tell(overseer.may_start, program)
+        if not observer.decides:
+            self._tell(observer.may_start, program)
             return 0
-        self._tell(self._decide, overseer, identifier, program)
+        self._tell(self._decide, observer, identifier, program)
         return None
 
-    def _decide(self, overseer: ExecPolicy, identifier: int, program: ExecEvent) -> None:
+    def _decide(self, observer: ExecPolicy, identifier: int, program: ExecEvent) -> None:
         if not self._closed:
-            self._waiting.add(job := asyncio.create_task(self._answer_later(overseer, identifier, program)))
+            self._waiting.add(job := asyncio.create_task(self._answer_later(observer, identifier, program)))
             job.add_done_callback(self._waiting.discard)
 
-    async def _answer_later(self, overseer: ExecPolicy, identifier: int, program: ExecEvent) -> None:
+    async def _answer_later(self, observer: ExecPolicy, identifier: int, program: ExecEvent) -> None:
         allowed = False
         try:
-            if isinstance(verdict := overseer.may_start(program), bool):
+            if isinstance(verdict := observer.may_start(program), bool):
                 allowed = verdict
             else:
                 with contextlib.suppress(ProcessLookupError):

@@ -112,7 +112,7 @@ class JailMeter:
         hard = {"open_files", *(cgroup.holds if cgroup else ())}
         if os.getuid():
             hard.add("pids")
-        if plan.limits.cpus and plan.limits.cpus % 1 == 0 and not plan.nests:
+        if plan.limits.cpus and plan.limits.cpus % 1 == 0 and not plan.skip_landlock_and_seccomp:
             hard.add("cpus")  # it is pinned to so many
         self.hard = frozenset(hard)
 
@@ -135,7 +135,7 @@ class JailMeter:
     def _in_memory_files(self) -> int:
         used = 0
         for entry in self._plan.entries:
-            if entry.kind == MountKind.MEMORY and self._root is not None:
+            if entry.kind == MountKind.TMPFS and self._root is not None:
                 with contextlib.suppress(OSError):
                     folder = syscalls.openat2_in_root(self._root, entry.path, os.O_PATH)
                     status = os.statvfs(folder)

@@ -12,6 +12,7 @@ from agentguard import paths
 from agentguard.errors import AgentGuardError
 from agentguard.guest.supervisor.microvm_init import IMAGE, SHELF
 from agentguard.protocol.channel import ChannelClosedError
+from agentguard.protocol.loopback import Loopback
 from agentguard.sandbox.base import Backend, Meter
 from agentguard.sandbox.jail.child import seccomp
 from agentguard.sandbox.microvm import file_sync, image, initramfs, vm, vmm
@@ -19,7 +20,6 @@ from agentguard.sandbox.microvm.image import Image
 from agentguard.sandbox.microvm.pool import Pool
 from agentguard.sandbox.microvm.vm import VirtualMachine
 from agentguard.sandbox.microvm.vmm import Spec
-from agentguard.sandbox.netns import Loopback
 from agentguard.sandbox.spec import Mount, MountKind, ResourceLimits, SandboxSpec, inside_id
 from agentguard.sandbox.transport import host_end, jailed_process
 from agentguard.sandbox.transport.python_bundle import PythonBundle
@@ -72,11 +72,13 @@ class MicrovmSandbox:
     async def start(self, entries: list[Mount], *, whole_image: bool) -> None:
         supervisor, for_command = self._machine.relay.supervisor, self._plan.network
         ids = {"uid": inside_id(os.getuid()), "gid": inside_id(os.getgid())}
-        supervisor.say({**ids, "time": time.time(), "seed": os.urandom(32).hex()})
+        supervisor.send_message({**ids, "time": time.time(), "seed": os.urandom(32).hex()})
         if (sent := await file_sync.send(supervisor, self._copied, only_these=for_command)) > _MUCH_BYTES:
             self.gaps.append(f"{sent >> 20} MiB were copied into the VM. Tools need no copy if they are in its image.")
         request = {"entries": entries, "whole_image": whole_image, "reserve": for_command, "limits": self._plan.limits}
-        supervisor.say({"op": "start", **request, "filters": [one.hex() for one in await asyncio.to_thread(_filters)]})
+        supervisor.send_message(
+            {"op": "start", **request, "filters": [one.hex() for one in await asyncio.to_thread(_filters)]}
+        )
         async with asyncio.timeout(file_sync.STEP_SECONDS):
             await host_end.expect(supervisor, host_end.SupervisorDone)
         self._started = True
@@ -157,12 +159,12 @@ def _placed(plan: SandboxSpec, found: Image) -> tuple[list[Mount], dict[str, str
     entries, copied, tools = [], {}, set(plan.host.tools)
     left_out = [os.path.realpath(path) for path in found.recipe.without]
     for entry in plan.entries:
-        is_cover = entry.kind == MountKind.SHOW and entry.source != entry.path
+        is_cover = entry.kind == MountKind.RO_BIND and entry.source != entry.path
         if paths.is_within(entry.path, "/sys"):
             entries.append(entry)  # the guest's own
         elif entry.path in tools and not is_cover and found.recipe.source:
             continue  # the image has a system of its own
-        elif entry.kind != MountKind.SHOW:
+        elif entry.kind != MountKind.RO_BIND:
             entries.append(entry)
         elif not is_cover and found.has(entry.path):
             entries.append(entry._replace(source=IMAGE + entry.path))

@@ -37,11 +37,11 @@ def main() -> int:
         link = frames.BlockingChannel(0)
         order = msgspec.convert(link.receive_message(), BuildRequest)
         try:
-            link.say(event="result", value=_Build(order, link).run())
+            link.send_message(event="result", value=_Build(order, link).run())
         except AgentGuardError as failure:
-            link.say(**failure.to_message())
+            link.send_message(**failure.to_message())
         except OSError as error:
-            link.say(
+            link.send_message(
                 **AgentGuardError(f"cannot build the image: {error}.", "Check that the disk has room.").to_message()
             )
     return 0
@@ -59,7 +59,7 @@ class _Build:
     def _tell(self, step: str, done: int = 0, total: int = 0) -> None:
         if done in (0, total) or time.monotonic() > self._told + _PROGRESS_SECONDS:
             self._told = time.monotonic()
-            self._link.say(event="progress", step=step, done=done, total=total)
+            self._link.send_message(event="progress", step=step, done=done, total=total)
 
     def run(self) -> list[str]:
         """Returns which parts were made, and not found in the cache."""
@@ -136,7 +136,7 @@ class _Build:
         env = {**self._order.env, "PATH": ":".join(self._plan.host.path)}
         plan = build_mounts(MountRequest(env, f"{OWN}/worktree", "", backend="microvm")).plan
         tools = set(plan.host.tools)
-        shown = (entry.path for entry in plan.entries if entry.kind == MountKind.SHOW and entry.path in tools)
+        shown = (entry.path for entry in plan.entries if entry.kind == MountKind.RO_BIND and entry.path in tools)
         return [path for path in shown if not any(paths.is_within(path, other) for other in ("/sys", *lacks))]
 
     def _kernel(self, found: kernel.Kernel) -> str:

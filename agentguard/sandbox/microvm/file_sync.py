@@ -30,7 +30,7 @@ async def send(supervisor: Channel, sources: Mapping[str, str], *, only_these: b
     items = (item for name, source in sources.items() for item in walk.walk(source, name))
     sent = 0
     while offered := await asyncio.to_thread(lambda: list(itertools.islice(items, _OFFERED_AT_ONCE))):
-        supervisor.say({"op": "offer", "items": [item[:-1] for item in offered]})
+        supervisor.send_message({"op": "offer", "items": [item[:-1] for item in offered]})
         async with asyncio.timeout(STEP_SECONDS):
             wanted = (await host_end.expect(supervisor, FilesWanted)).items
         if wanted != sorted(set(wanted)) or any(n >= len(offered) or not stat.S_ISREG(offered[n].mode) for n in wanted):
@@ -42,7 +42,7 @@ async def send(supervisor: Channel, sources: Mapping[str, str], *, only_these: b
                 sent += len(piece)
             async with asyncio.timeout(STEP_SECONDS):
                 await supervisor.drain()
-    supervisor.say({"op": "sweep", "within": None if only_these else list(sources)})
+    supervisor.send_message({"op": "sweep", "within": None if only_these else list(sources)})
     async with asyncio.timeout(STEP_SECONDS):
         await host_end.expect(supervisor, host_end.SupervisorDone)
     return sent

@@ -75,7 +75,7 @@ def _plan(spec: Spec, folder: str, of: HostPaths) -> SandboxSpec:
     files = {vmm.KERNEL: spec.kernel, vmm.INITRAMFS: spec.initramfs, vmm.ROOT: spec.root}
     entries = (
         *jailed_process.needs(spec.vmm.path, of),
-        *(Mount(MountKind.SHOW, path, source) for path, source in files.items()),
+        *(Mount(MountKind.RO_BIND, path, source) for path, source in files.items()),
         *([] if spec.vmm.emulated else [Mount(MountKind.DEVICE, vmm.KVM, vmm.KVM)]),
         Mount(MountKind.VOLUME, vmm.OWN, os.path.basename(folder)),
     )
@@ -104,7 +104,7 @@ async def boot(spec: Spec, folder: str, of: HostPaths, jails: Backend) -> Virtua
             async with asyncio.timeout(seconds):
                 relay = await run_until(answered(), running.ended(), ChannelClosedError("its VMM ended"))
         except (ChannelClosedError, TimeoutError) as error:
-            await running.hear_out(error)
+            await running.explain_failure(error)
             raise _explain(spec, running, str(error) or f"its guest did not answer in {seconds} seconds") from None
         undo.pop_all()
     return VirtualMachine(spec, relay, running)

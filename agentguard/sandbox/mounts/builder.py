@@ -87,12 +87,12 @@ def build_mounts(wanted: MountRequest) -> MountResult:
     in_worktree = never[0]
     entries = [
         Mount(MountKind.VOLUME, SCRATCH, "tmp"),
-        Mount(MountKind.MEMORY, "/var/tmp"),
-        Mount(MountKind.MEMORY, "/dev/shm"),
+        Mount(MountKind.TMPFS, "/var/tmp"),
+        Mount(MountKind.TMPFS, "/dev/shm"),
         Mount(MountKind.VOLUME, inside_home, "home"),
         Mount(MountKind.VOLUME, worktree, "worktree"),
         *(Mount(MountKind.FILE, path, text) for path, text in etc.files(home).items()),
-        *([Mount(MountKind.SHOW, HISTORY, wanted.history)] if wanted.history else []),
+        *([Mount(MountKind.RO_BIND, HISTORY, wanted.history)] if wanted.history else []),
         *(
             entry
             for path in found.shown | named.shown
@@ -105,7 +105,7 @@ def build_mounts(wanted: MountRequest) -> MountResult:
             for entry in _without(masked, around, path, os.path.realpath(source))
         ),
         *(
-            Mount(MountKind.LINK, path, target)
+            Mount(MountKind.SYMLINK, path, target)
             for path, target in {"/etc/mtab": "/proc/self/mounts", **found.links, **named.links}.items()
             if not f"{path}/".startswith(in_worktree)
         ),
@@ -118,7 +118,7 @@ def build_mounts(wanted: MountRequest) -> MountResult:
         for_tools = (
             entry.path
             for entry in needed
-            if entry.kind in (MountKind.SHOW, MountKind.LINK)
+            if entry.kind in (MountKind.RO_BIND, MountKind.SYMLINK)
             and not any(paths.is_within(entry.path, place) for place in own)
         )
         plan = plan._replace(host=HostPaths(search, tuple(for_tools), tuple(sorted(out_of_place)), wanted.microvm))
@@ -176,12 +176,12 @@ def _without(masked: set[str], around: set[str], path: str, source: str) -> Iter
     if source in masked:
         return
     if source not in around:
-        yield Mount(MountKind.SHOW, path, source)
+        yield Mount(MountKind.RO_BIND, path, source)
         return
     with contextlib.suppress(PermissionError, FileNotFoundError):
         for child in list(os.scandir(source)):
             if child.is_symlink():
-                yield Mount(MountKind.LINK, f"{path}/{child.name}", os.readlink(child))
+                yield Mount(MountKind.SYMLINK, f"{path}/{child.name}", os.readlink(child))
             elif child.is_dir() or child.is_file():
                 yield from _without(masked, around, f"{path}/{child.name}", child.path)
 
@@ -195,7 +195,7 @@ def _needed(places: tuple[tuple[MountKind, str], ...]) -> list[int]:
     kept: dict[str, tuple[MountKind, int]] = {}
     for number, (kind, path) in sorted(enumerate(places), key=lambda one: one[1][1].split("/")):
         around = next((kept[folder][0] for folder in ancestors(path) if folder in kept), None)
-        if around != MountKind.SHOW or kind not in (MountKind.SHOW, MountKind.LINK):
+        if around != MountKind.RO_BIND or kind not in (MountKind.RO_BIND, MountKind.SYMLINK):
             kept.setdefault(path, (kind, number))
     return [number for _, number in kept.values()]
 
@@ -205,6 +205,6 @@ def _covered(entries: tuple[Mount, ...], covers: Mapping[str, str]) -> tuple[Mou
 
     def fits(path: str) -> bool:
         around = next((kinds[place] for place in (path, *ancestors(path)) if place in kinds), None)
-        return around == MountKind.SHOW or (around is None and paths.is_within(path, OWN))
+        return around == MountKind.RO_BIND or (around is None and paths.is_within(path, OWN))
 
-    return (*entries, *(Mount(MountKind.SHOW, path, source) for path, source in covers.items() if fits(path)))
+    return (*entries, *(Mount(MountKind.RO_BIND, path, source) for path, source in covers.items() if fits(path)))

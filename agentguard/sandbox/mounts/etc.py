@@ -5,7 +5,7 @@ import grp
 import os
 import pwd
 
-from agentguard.sandbox.netns import RESOLVER
+from agentguard.protocol.loopback import RESOLVER
 from agentguard.sandbox.spec import HOSTNAME, inside_id
 
 _NOBODY = 65534

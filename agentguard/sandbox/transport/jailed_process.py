@@ -28,7 +28,7 @@ def needs(program: str, host: HostPaths) -> tuple[Mount, ...]:
     view = build_mounts(
         MountRequest({"HOME": f"{OWN}/home"}, f"{OWN}/worktree", "", programs=(program,), hidden=host.withheld)
     )
-    return tuple(entry for entry in view.plan.entries if entry.kind in (MountKind.SHOW, MountKind.LINK))
+    return tuple(entry for entry in view.plan.entries if entry.kind in (MountKind.RO_BIND, MountKind.SYMLINK))
 
 
 def last_lines(said: bytes, count: int = 6) -> str:
@@ -43,7 +43,7 @@ class JailedProcess:
         self.said = b""  # the end of its output
         self._fatal: tuple[bytes, ...] = ()
         request = {"argv": argv, "env": {"PATH": os.defpath}, "cwd": "/", "umask": 0o022}
-        jail.channel.say({"op": "run", **request, "terminal": None, "joined": True})
+        jail.channel.send_message({"op": "run", **request, "terminal": None, "joined": True})
         self._listening = asyncio.create_task(self._listen())
 
     @classmethod
@@ -67,7 +67,7 @@ class JailedProcess:
     async def ended(self) -> None:
         await asyncio.wait([self._listening])
 
-    async def hear_out(self, error: Exception) -> None:
+    async def explain_failure(self, error: Exception) -> None:
         """One that has hung up is about to end, and may not have said why yet."""
         if isinstance(error, ChannelClosedError):
             await asyncio.wait([self._listening], timeout=_ENDING_SECONDS)

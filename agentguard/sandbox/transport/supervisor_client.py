@@ -47,7 +47,7 @@ class SupervisorClient:
 
     async def ask(self, answer: type[_T], **request: object) -> _T:
         async def conversation(channel: Channel) -> _T:
-            channel.say(request)
+            channel.send_message(request)
             return await host_end.expect(channel, answer)
 
         return await self.talk(conversation)

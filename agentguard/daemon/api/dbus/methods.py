@@ -74,14 +74,14 @@ class _Output(output_log.OutputReader):
 class MethodCall:
     """One call. `process` gives the id of its caller's."""
 
-    def __init__(self, parts: App, process: Callable[[], Awaitable[int | None]]) -> None:
-        self._parts = parts
-        self._service = parts.service
+    def __init__(self, app: App, process: Callable[[], Awaitable[int | None]]) -> None:
+        self._app = app
+        self._manager = app.manager
         self._process = process
 
     def _task(self, name: str, *, running: bool | None = None) -> Task:
         try:
-            task = self._service.task(name)
+            task = self._manager.task(name)
         except AgentGuardError as failure:
             raise DBusApiError("NoSuchTask", failure.message, failure.fix) from None
         if running is not None and running != bool(task.state in (State.STARTING, State.RUNNING)):
@@ -95,7 +95,7 @@ class MethodCall:
         return given.caller(await self._process(), cwd, options)
 
     async def _text(self, produce: Callable[[IO[bytes]], Awaitable[_Fields]], otherwise: str) -> tuple[str, _Fields]:
-        with tempfile.TemporaryFile(dir=self._service.data_dir, buffering=0) as out:
+        with tempfile.TemporaryFile(dir=self._manager.data_dir, buffering=0) as out:
             notes = await produce(out)
             if os.fstat(out.fileno()).st_size > MAX_TEXT_BYTES:
                 raise DBusApiError("TooLarge", f"the diff is over {MAX_TEXT_BYTES >> 20} MiB.", otherwise)
@@ -104,11 +104,11 @@ class MethodCall:
 
     @_method("GetStatus", gives="a{sv} status")
     async def status(self) -> _Fields:
-        return self._parts.status()
+        return self._app.status()
 
     @_method("ListTasks", gives="aa{sv} tasks")
     async def tasks(self) -> list[_Fields]:
-        return [task.public() for task in self._service.tasks()]
+        return [task.public() for task in self._manager.tasks()]
 
     @_method("GetTask", "s name", "a{sv} task")
     async def task(self, name: str) -> _Fields:
@@ -127,51 +127,51 @@ class MethodCall:
                 check_name(request.name)
             except AgentGuardError as failure:
                 raise DBusApiError("InvalidArgument", failure.message, failure.fix) from None
-            if self._service.database.find(request.name):
+            if self._manager.database.find(request.name):
                 raise DBusApiError(
                     "TaskExists", f"there is a task named {request.name} already.", "Choose another name."
                 )
-        session = await self._service.create(request)
-        await self._parts.viewing.start_detached(session, manner.terminal, remove=manner.rm)
-        return session.task.name
+        runner = await self._manager.create(request)
+        await self._app.runs.start_detached(runner, manner.terminal, remove=manner.rm)
+        return runner.task.name
 
     @_method("ResumeTask", "s name, as argv, a{sv} options")
     async def resume(self, name: str, argv: list[str], options: _Fields) -> None:
         who = await self._caller(self._task(name, running=False).repository, options, given.OF_RESUME)
         manner = given.convert(options, given.StartOptions)
-        session = await sync.resume(self._service, name, given.request(who, argv, {}))
-        await self._parts.viewing.start_detached(session, manner.terminal, remove=manner.rm)
+        runner = await sync.resume(self._manager, name, given.request(who, argv, {}))
+        await self._app.runs.start_detached(runner, manner.terminal, remove=manner.rm)
 
     @_method("StopTask", "s name")
     async def stop(self, name: str) -> None:
-        await self._service.stop(self._task(name).name)
+        await self._manager.stop(self._task(name).name)
 
     @_method("RemoveTask", "s name, b force")
     async def remove(self, name: str, force: bool) -> None:
-        await self._parts.cleanup.remove(self._task(name, running=None if force else False).name, force=force)
+        await self._app.cleanup.remove(self._task(name, running=None if force else False).name, force=force)
 
     @_method("ReadOutput", "s name, s cursor", "ay data, s next, b ended")
     async def read_output(self, name: str, cursor: str) -> tuple[bytes, str, bool]:
         reader = _Output(self._task(name).directory, cursor)
         data, cursor = reader.read()
-        if not data and (session := self._service.session(name)):
+        if not data and (runner := self._manager.runner(name)):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_SECONDS):
-                    await session.changed.wait()
+                    await runner.changed.wait()
             data, cursor = reader.read()
-        return data, cursor, not data and not self._service.session(name)
+        return data, cursor, not data and not self._manager.runner(name)
 
     @_method("PublishPort", "s name, s ports, b remove", "a{sv} task")
     async def publish(self, name: str, ports: str, remove: bool) -> _Fields:
-        return (await self._service.publish(self._task(name, running=True).name, ports, remove=remove)).public()
+        return (await self._manager.publish(self._task(name, running=True).name, ports, remove=remove)).public()
 
     @_method("SyncTask", "s name, a{sv} options", "a{sv} outcome")
     async def sync(self, name: str, options: _Fields) -> _Fields:
-        return await sync.sync(self._service, name, await self._caller(self._task(name).repository, options))
+        return await sync.sync(self._manager, name, await self._caller(self._task(name).repository, options))
 
     async def _diff(self, name: str, *, stat: bool) -> tuple[str, _Fields]:
         self._task(name)
-        return await self._text(lambda out: self._parts.review.diff(name, out, stat=stat), f"agentguard diff {name}")
+        return await self._text(lambda out: self._app.review.diff(name, out, stat=stat), f"agentguard diff {name}")
 
     @_method("GetDiff", "s name", "s diff")
     async def diff(self, name: str) -> str:
@@ -184,7 +184,7 @@ class MethodCall:
 
     @_method("OpenTask", "s name", "s path")
     async def open(self, name: str) -> str:
-        return await self._parts.review.open(self._task(name).name)
+        return await self._app.review.open(self._task(name).name)
 
     @_method("ShowRelease", "s name, as paths", "s diff, a{sv} held, s token")
     async def show_release(self, name: str, paths: list[str]) -> tuple[str, _Fields, str]:
@@ -192,7 +192,7 @@ class MethodCall:
         if not paths:
             raise DBusApiError("InvalidArgument", "there is no path to show.", "Name a held file, or . for all.")
         diff, notes = await self._text(
-            lambda out: self._parts.release.show_release(name, paths, root, out), f"agentguard release {name} PATH"
+            lambda out: self._app.release.show_release(name, paths, root, out), f"agentguard release {name} PATH"
         )
         return diff, notes["held"], json.dumps([notes["exported"], list(notes["held"])])
 
@@ -201,11 +201,11 @@ class MethodCall:
         task = self._task(name, running=False)
         match _parsed(token):
             case [str(exported), [*paths]] if paths and all(isinstance(path, str) for path in paths):
-                if exported != task.standing.exported or not set(paths) <= set(task.held):
+                if exported != task.gate_state.exported or not set(paths) <= set(task.held):
                     raise DBusApiError(
                         "WrongState", f"{name} has changed since that was shown.", "Call ShowRelease again."
                     )
-                return (await self._parts.release.release(name, paths, exported)).public()
+                return (await self._app.release.release(name, paths, exported)).public()
         raise DBusApiError("InvalidArgument", "that is no token.", "Pass the one that ShowRelease gave.")
 
     @_method("MergeTask", "s name, s how, a{sv} options", "a{sv} outcome")
@@ -213,33 +213,33 @@ class MethodCall:
         if how not in ("merge", "squash", "apply"):
             raise DBusApiError("InvalidArgument", f"a task cannot be taken by {how!r}.", "Use merge, squash or apply.")
         cwd = given.convert(options.get("cwd", self._task(name, running=False).repository), str)
-        return await self._parts.review.merge(name, await self._caller(cwd, options, (*given.OF_CALLER, "cwd")), how)
+        return await self._app.review.merge(name, await self._caller(cwd, options, (*given.OF_CALLER, "cwd")), how)
 
     @_method("ListCheckpoints", "s name", "aa{sv} checkpoints, s problem")
     async def checkpoints(self, name: str) -> tuple[list[_Fields], str]:
-        found = self._parts.checkpoints.listing(self._task(name).name)
+        found = self._app.checkpoints.listing(self._task(name).name)
         return found["checkpoints"], found["problem"]
 
     @_method("TakeCheckpoint", "s name, s label", "a{sv} checkpoint")
     async def take_checkpoint(self, name: str, label: str) -> _Fields:
-        return await self._parts.checkpoints.take(self._task(name).name, label)
+        return await self._app.checkpoints.take(self._task(name).name, label)
 
     @_method("RewindTask", "s name, u number", "a{sv} outcome")
     async def rewind(self, name: str, number: int) -> _Fields:
-        return await self._parts.checkpoints.rewind(self._task(name).name, number)
+        return await self._app.checkpoints.rewind(self._task(name).name, number)
 
     @_method("ListNetworkActivity", "s name", "aa{sv} activity")
     async def activity(self, name: str) -> list[_Fields]:
-        session = self._service.session(self._task(name).name)
-        return [msgspec.to_builtins(one) for one in session.network.activity] if session else []
+        runner = self._manager.runner(self._task(name).name)
+        return [msgspec.to_builtins(one) for one in runner.network.activity] if runner else []
 
     @_method("ListApprovals", gives="aa{sv} approvals")
     async def approvals(self) -> list[_Fields]:
-        return await self._parts.approvals()
+        return await self._app.approvals()
 
     @_method("Resolve", "s id, b allow, s scope")
     async def resolve(self, identifier: str, allow: bool, scope: str) -> None:
-        queue, scope = self._service.approvals, scope or "once"
+        queue, scope = self._manager.approvals, scope or "once"
         if not (approval := next((one for one in queue.pending() if one.id == identifier and not one.answering), None)):
             raise DBusApiError("NoSuchApproval", f"there is no open approval {identifier}.", "See ListApprovals.")
         if scope not in (scopes := approval.scopes if allow else SCOPES):

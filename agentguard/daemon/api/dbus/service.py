@@ -60,9 +60,9 @@ class _Description(ServiceInterface):
 
 
 class DBusService:
-    def __init__(self, link: BusConnection, parts: App) -> None:
+    def __init__(self, link: BusConnection, app: App) -> None:
         self._link = link
-        self._parts = parts
+        self._app = app
         self._calls: set[asyncio.Task[None]] = set()
         link.bus.export(PATH, _Description(NAME))
         link.bus.add_message_handler(self._on_message)
@@ -89,7 +89,7 @@ class DBusService:
         try:
             reply = Message.new_method_return(message, *await self._carry_out(message, method))
         except Exception as error:
-            reply = _error(message, failure_of(error, self._parts.service.data_dir))
+            reply = _error(message, failure_of(error, self._app.manager.data_dir))
         if not message.flags & MessageFlag.NO_REPLY_EXPECTED:
             self._link.send(reply)
 
@@ -101,7 +101,7 @@ class DBusService:
             is_the_user = False  # it has left, so nobody can say who it was
         if not is_the_user:
             raise DBusApiError("AccessDenied", "the daemon serves only its own user.")
-        call = MethodCall(self._parts, functools.partial(self._process_of, sender))
+        call = MethodCall(self._app, functools.partial(self._process_of, sender))
         result = await method.function(call, *variants.plain(message.body))
         return _body(method.gives, result if len(method.gives) > 1 else [result][: len(method.gives)])
 

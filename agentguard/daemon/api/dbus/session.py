@@ -14,7 +14,7 @@ from agentguard.daemon.app import App
 _log = logging.getLogger(__name__)
 
 
-async def stay(address: str, parts: App, joined: set[str]) -> str | None:
+async def stay(address: str, app: App, joined: set[str]) -> str | None:
     """Serve until the bus ends, unless its id is among those `joined`. Returns what went wrong, if anything."""
     try:
         with contextlib.closing(BusConnection(address)) as link:
@@ -22,7 +22,7 @@ async def stay(address: str, parts: App, joined: set[str]) -> str | None:
             if (identity := (await link.call(DRIVER, "GetId")).body[0]) not in joined:
                 joined.add(identity)
                 try:
-                    await _serve(link, parts)
+                    await _serve(link, app)
                 finally:
                     joined.remove(identity)
     except (OSError, EOFError, AuthError, DBusError, InvalidAddressError) as error:
@@ -30,8 +30,8 @@ async def stay(address: str, parts: App, joined: set[str]) -> str | None:
     return None
 
 
-async def _serve(link: BusConnection, parts: App) -> None:
-    face, notifier, events = DBusService(link, parts), Notifier(link, parts.service.approvals), parts.service.events
+async def _serve(link: BusConnection, app: App) -> None:
+    face, notifier, events = DBusService(link, app), Notifier(link, app.manager.approvals), app.manager.events
     with events.listening(face.on_event), events.listening(notifier.on_event):
         await notifier.listen()
         if (await link.call(DRIVER, "RequestName", "su", NAME, 0)).body[0] == RequestNameReply.IN_QUEUE.value:

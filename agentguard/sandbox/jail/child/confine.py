@@ -28,10 +28,10 @@ def become_jail(setup: socket.socket, channel: int, filters: SeccompFilters) -> 
     except EOFError:
         return
     except AgentGuardError as failure:
-        link.say(**failure.to_message())
+        link.send_message(**failure.to_message())
         return
     except OSError as error:
-        link.say(**_explain(error).to_message())
+        link.send_message(**_explain(error).to_message())
         return
     counts = {kind: len(fds) for kind, fds in descriptors.items()}
     report = {"event": "confined", "enforced": enforced, "gaps": gaps, "descriptors": counts, "calls": filters.names}
@@ -55,7 +55,9 @@ def _confine(
     namespaces.enter_the_rest()
     request = link.receive_message()
     entries = tuple(Mount(MountKind(kind), path, source) for kind, path, source in request["entries"])
-    plan = SandboxSpec(entries, request["storage"], request["network"], nests=request["nests"])
+    plan = SandboxSpec(
+        entries, request["storage"], request["network"], skip_landlock_and_seccomp=request["skip_landlock_and_seccomp"]
+    )
     limits = ResourceLimits(*request["limits"])
     syscalls.unshare(syscalls.CLONE_NEWCGROUP)  # only now, when the daemon has moved us into our own
     masks = _socket_masks(plan, host_sockets) if host_sockets is not None else ()
@@ -75,7 +77,7 @@ def _confine(
     syscalls.prctl(syscalls.PR_SET_NO_NEW_PRIVS, 1)
     enforced = ["namespaces", "mounts", "network", "no-capabilities", "no-new-privs"]
     gaps: list[str] = []
-    if plan.nests:
+    if plan.skip_landlock_and_seccomp:
         return enforced, gaps, descriptors
     if abi >= landlock.MINIMUM_ABI:
         landlock.restrict(plan, abi)
@@ -107,8 +109,8 @@ def _socket_masks(plan: SandboxSpec, table: int) -> tuple[Mount, ...]:
     masks = []
     for source in sorted(filter(_is_socket, {os.path.realpath(path) for path in bound})):
         for shown in plan.entries:
-            if shown.kind == MountKind.SHOW and paths.is_within(source, shown.source):
-                masks.append(Mount(MountKind.HIDE, shown.path + source.removeprefix(shown.source)))
+            if shown.kind == MountKind.RO_BIND and paths.is_within(source, shown.source):
+                masks.append(Mount(MountKind.MASK, shown.path + source.removeprefix(shown.source)))
     return tuple(masks)
 
 

@@ -27,10 +27,10 @@ def restrict(plan: SandboxSpec, abi: int) -> None:
     files = FSAccess.all_file() & ~FSAccess.EXECUTE
     ruleset.allow("/proc", "/dev/pts", *(f"/dev/{name}" for name in DEVICES), rules=files)
     for entry in plan.entries:
-        if entry.kind in (MountKind.VOLUME, MountKind.MEMORY):
+        if entry.kind in (MountKind.VOLUME, MountKind.TMPFS):
             ruleset.allow(entry.path, rules=everything & ~(FSAccess.MAKE_CHAR | FSAccess.MAKE_BLOCK))
         elif entry.kind == MountKind.DEVICE:
             ruleset.allow(entry.path, rules=files)
-        elif entry.kind in (MountKind.SHOW, MountKind.FILE) and os.path.lexists(entry.path):
+        elif entry.kind in (MountKind.RO_BIND, MountKind.FILE) and os.path.lexists(entry.path):
             ruleset.allow(entry.path, rules=_READ)
     ruleset.apply()

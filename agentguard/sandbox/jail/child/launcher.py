@@ -105,6 +105,6 @@ def _be_jail(setup: int, channel: int, filters: seccomp.SeccompFilters) -> NoRet
         confine.become_jail(socket.socket(fileno=setup), channel, filters)
     except BaseException as error:
         reason = "".join(traceback.format_exception_only(error))
-        frames.BlockingChannel(channel).say(event="failed", reason=reason)
+        frames.BlockingChannel(channel).send_message(event="failed", reason=reason)
     finally:
         os._exit(0)

@@ -37,7 +37,7 @@ def build(plan: SandboxSpec) -> None:
     sources = [_open_source(entry, plan.storage) for entry in plan.entries]
     root = _Root()
     root.add_dev()
-    root.add_proc(masked=not plan.nests)
+    root.add_proc(masked=not plan.skip_landlock_and_seccomp)
     for entry, source in zip(plan.entries, sources, strict=True):
         root.add(entry, source)
     root.add(Mount(MountKind.FILE, LANDLOCK_CANARY, "Only Landlock keeps this from being read.\n"), None)
@@ -51,12 +51,12 @@ def _read_only_copy(path: str, dir_fd: int = syscalls.AT_FDCWD, attributes: int 
 
 
 def _open_source(entry: Mount, storage: str) -> int | None:
-    if entry.kind == MountKind.SHOW:
+    if entry.kind == MountKind.RO_BIND:
         with contextlib.suppress(FileNotFoundError):  # gone since the plan was made
             return _read_only_copy(entry.source)
     if entry.kind == MountKind.DEVICE:
         return _read_only_copy(entry.source, attributes=_DEVICE)
-    if entry.kind == MountKind.MEMORY:
+    if entry.kind == MountKind.TMPFS:
         return syscalls.fsmount("tmpfs", _WRITABLE, mode="1777", size=_MEMORY_SIZE)
     if entry.kind == MountKind.VOLUME:
         path = os.path.join(storage, entry.source)
@@ -81,11 +81,11 @@ class _Root:
     def add(self, entry: Mount, source: int | None) -> None:
         if source is not None:
             self._attach(source, entry.path)
-        elif entry.kind == MountKind.HIDE:
+        elif entry.kind == MountKind.MASK:
             self._hide(entry.path)
-        elif entry.kind != MountKind.SHOW:
+        elif entry.kind != MountKind.RO_BIND:
             parent, name = self._parent(entry.path)
-            if entry.kind == MountKind.LINK:
+            if entry.kind == MountKind.SYMLINK:
                 # A volume keeps the link from an earlier sandbox.
                 with contextlib.suppress(FileExistsError):
                     os.symlink(entry.source, name, dir_fd=parent)
@@ -101,7 +101,7 @@ class _Root:
         terminals = syscalls.fsmount("devpts", MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC, ptmxmode="0666", max="256")
         self._attach(terminals, "/dev/pts")
         for name, target in _DEVICE_LINKS.items():
-            self.add(Mount(MountKind.LINK, f"/dev/{name}", target), None)
+            self.add(Mount(MountKind.SYMLINK, f"/dev/{name}", target), None)
 
     def add_proc(self, *, masked: bool) -> None:
         """Processes stay writable, as debuggers need. The kernel's own entries do not.

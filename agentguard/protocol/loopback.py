@@ -43,5 +43,5 @@ async def connected(connection: socket.socket, address: str, port: int) -> socke
     return connection
 
 
-def family_of(address: str) -> socket.AddressFamily:
+def job_of(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
