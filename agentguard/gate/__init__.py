@@ -1,8 +1,8 @@
-"""The way into a task's worktree, and the way out.
+"""The gate: checks a task's commits and delivers them to the user's repository as a branch.
 
-The *repository* is the user's. Its *mirror* holds packs of what its refs reach, and lends each task a
-read-only *history*. What the task exports goes into its *store*, where the *gate* rewrites it if it
-must, and only the result is delivered to the repository, as a branch.
+The *repository* is the user's. Its *mirror* holds packs of what its refs reach, and gives each task a read-only
+*history*. What the task exports goes into its *quarantine*, where the *gate* rewrites it if it must. A change that the
+gate takes out is *held* until the user *releases* it. Only the *vetted* result is delivered.
 
 Nothing here touches a file that a sandbox wrote, except the pack, which git checks first.
 """

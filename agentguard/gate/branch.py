@@ -11,12 +11,12 @@ from agentguard.git.working_copy import unfinished_operation
 
 USER_REMOTE = "user"  # in a task, `user/agentguard/TASK` is the branch as the user has it
 
-# Ignored entries of an opened worktree that tools make again.
+# Ignored entries of an opened worktree that tools can regenerate.
 _REMADE = re.compile(r"!! (.*/)?(node_modules|\.venv|__pycache__|\.\w+_cache|target|build|dist)/")
 
 
 def holders(user: Git, commit: str) -> list[str]:
-    """The refs from which a commit can be reached."""
+    """List the refs from which a commit is reachable."""
     try:
         return list(filter(None, user.run("for-each-ref", "--format=%(refname)", f"--contains={commit}").split("\n")))
     except GitCommandError:
@@ -24,7 +24,10 @@ def holders(user: Git, commit: str) -> list[str]:
 
 
 def is_merged(user: Git, commit: str) -> bool:
-    """Whether a branch of the user's own has it. A pushed copy of the task's branch does not count."""
+    """Tell whether one of the user's own branches contains a commit.
+
+    A pushed copy of a task's branch does not count.
+    """
     return any(
         name.startswith(("refs/heads/", "refs/remotes/")) and f"/{BRANCH_PREFIX}" not in name
         for name in holders(user, commit)
@@ -32,6 +35,7 @@ def is_merged(user: Git, commit: str) -> bool:
 
 
 def checkout_of(user: Git, branch: str) -> str | None:
+    """Return the path of the worktree in which a branch is checked out, if there is one."""
     for record in user.run("worktree", "list", "--porcelain").split("\n\n"):
         first, *rest = record.split("\n")
         if f"branch refs/heads/{branch}" in rest and os.path.isdir(path := first.removeprefix("worktree ")):
@@ -40,7 +44,10 @@ def checkout_of(user: Git, branch: str) -> str | None:
 
 
 def is_being_rebased(user: Git, branch: str) -> bool:
-    """git then lists its worktree as detached, and will set the branch when the rebase ends."""
+    """Tell whether a branch is being rebased in any worktree.
+
+    git then lists that worktree as detached, and will set the branch when the rebase ends.
+    """
     common_dir = user.common_dir()
     patterns = ("rebase-*/head-name", "worktrees/*/rebase-*/head-name")
     names = (name for pattern in patterns for name in glob.glob(pattern, root_dir=common_dir))
@@ -48,12 +55,13 @@ def is_being_rebased(user: Git, branch: str) -> bool:
 
 
 def delete(user: Git, branch: str, tip: str) -> None:
-    """Unless it has moved on from `tip`, or is checked out."""
+    """Delete a branch, unless it has moved on from `tip` or is checked out."""
     if not checkout_of(user, branch):
         user.attempt("update-ref", "-d", f"refs/heads/{branch}", tip)
 
 
 def open_worktree(user: Git, branch: str, path: str) -> str:
+    """Return the branch's worktree, creating one at `path` if there is none."""
     if existing := checkout_of(user, branch):
         return existing
     if os.path.isdir(path):
@@ -64,8 +72,7 @@ def open_worktree(user: Git, branch: str, path: str) -> str:
 
 
 def has_own_work(user: Git, path: str) -> bool:
-    """Whether an opened worktree has edits, files of the user's own, an unfinished operation, or commits that
-    no ref reaches."""
+    """Tell whether a worktree has edits, the user's own files, an unfinished operation, or commits no ref reaches."""
     opened = replace(user, directory=path)
     try:
         entries = opened.run("status", "--porcelain", "-z", "--untracked-files=normal", "--ignored=matching")

@@ -1,8 +1,8 @@
-"""The gate: from the commits that a task made, commits in which nothing protected has changed.
+"""The gate's check: rewrites a task's commits so that they change no protected path.
 
-A protected path may hold only what the user already has there, or has released: the base's content, or
-that of a parent which has passed the gate or is the user's own. Any other change is *held*: taken out
-of every commit. A commit with nothing to take out, and with unchanged parents, keeps its id.
+A protected path may hold only what the user already has there, or has released: the base's content, or that of a parent
+which has passed the gate or is the user's own. Any other change is *held*: taken out of every commit. A commit with
+nothing to take out, and with unchanged parents, keeps its id.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ _RESTORE_MESSAGE = b"Keep protected paths as the user has accepted them\n\nagent
 
 @dataclass(frozen=True)
 class GateRules:
-    """What a task's work is judged against."""
+    """The base, trusted commits, protected paths and releases against which a task's commits are checked."""
 
     base: str | None
     # The base's upstream, the default branch, and what `sync` has brought of them.
@@ -45,7 +45,7 @@ class GateRules:
     trusted: Sequence[str] = ()
     rules: Sequence[Rule] = ()
     released: Mapping[str, Sequence[str]] = field(default_factory=dict)  # path -> content ids, the latest last
-    # Of some new paths, those at which a merge would overwrite an untracked file of the user's unasked.
+    # Selects the new paths at which a merge would silently overwrite an ignored file of the user's.
     ignored: Callable[[Collection[str]], Collection[str]] = lambda paths: ()
     # Whether the user's submodule at a path has a commit.
     has_commit: Callable[[str, str], bool] = lambda path, oid: False
@@ -56,6 +56,8 @@ class GateRules:
 
 @dataclass(frozen=True)
 class GateResult:
+    """The outcome of a check: the vetted tip, and the paths that are held or flagged for review."""
+
     tip: str
     start: str  # the tree that the work builds on: the base's, with what it has merged of trusted commits
     commits: int
@@ -65,6 +67,7 @@ class GateResult:
 
 @contextlib.contextmanager
 def _sound_objects() -> Iterator[None]:
+    """Turn libgit2's errors about missing or damaged objects into AgentGuardError."""
     try:
         yield
     except (pygit2.GitError, KeyError, ValueError) as error:
@@ -72,6 +75,7 @@ def _sound_objects() -> Iterator[None]:
 
 
 def check_commits(store: Git, tip: str, gate_rules: GateRules) -> GateResult:
+    """Check the new commits up to `tip`, rewriting those that change a protected path."""
     own = lines([tip, *(f"^{oid}" for oid in (gate_rules.base, *gate_rules.trusted) if oid)])
     rows = store.run("rev-list", "--topo-order", "--reverse", "--parents", "--stdin", stdin=own).splitlines()
     if len(rows) > MAX_COMMITS:
@@ -89,7 +93,10 @@ def check_commits(store: Git, tip: str, gate_rules: GateRules) -> GateResult:
 
 
 def would_hold(store: Git, commit: str, gate_rules: GateRules, also: str | None = None) -> dict[str, str]:
-    """What the gate holds of one commit's tree, whatever history led to it. What `also` has may stay."""
+    """Return the paths that the gate would hold in one commit's tree, with reasons, whatever history led to it.
+
+    Content that the commit `also` has is allowed.
+    """
     with _sound_objects():
         gate = _Gate(store, gate_rules)
         accepted = gate.reconciled([gate_rules.base, *_caught_up_with(store, commit, gate_rules)])
@@ -100,7 +107,7 @@ def would_hold(store: Git, commit: str, gate_rules: GateRules, also: str | None 
 
 
 def _caught_up_with(store: Git, tip: str, gate_rules: GateRules) -> list[str]:
-    """The trusted commits beyond the base that `tip` has merged. It may hold what they hold."""
+    """List the trusted commits beyond the base that `tip` has merged. Their content is allowed in `tip`."""
     merged = (
         store.attempt("merge-base", "--all", tip, *gate_rules.trusted).stdout.decode() if gate_rules.trusted else ""
     )
@@ -127,7 +134,7 @@ class _Gate:
         return bool(self._protected.reason(path)) or self._protected.leads_to_match(path)
 
     def _protect_link_targets(self, tree: Node) -> None:
-        """If `.husky` is a link, the hooks are where it leads, and so on from there."""
+        """Protect the targets of protected symlinks, transitively: if `.husky` is a link, its target has the hooks."""
         links = list(links_in(self._store, str(tree.oid)))
         while found := list(filter(self._concerns_protected, links)):
             links = [path for path in links if path not in found]
@@ -139,8 +146,11 @@ class _Gate:
             self._protected = Patterns((*self._protected.rules, *more))
 
     def reconciled(self, commits: Sequence[str | None]) -> list[Node]:
-        """What commits that are merged may leave at a protected path. Where only one of them has changed
-        it, the others' older content is no choice: it would undo that change."""
+        """Return the trees whose content a merge of `commits` may have at a protected path.
+
+        Each tree takes in the others' changes. Where only one commit has changed a path, the older content is not
+        allowed, since it would undo that change.
+        """
         return [self.trees.caught_up(one, (other for other in commits if other and other != one)) for one in commits]
 
     def _descends_from_base(self, oid: str) -> bool:
@@ -149,6 +159,7 @@ class _Gate:
         return self._follows_base[oid]
 
     def pass_commit(self, oid: str, parents: list[str]) -> None:
+        """Check one commit, and rewrite it if it changes a protected path or a parent was rewritten."""
         new_parents = [self.rewritten.get(parent, parent) for parent in parents]
         self._follows_base[oid] = any(map(self._descends_from_base, parents))
         tree = self.trees.of_commit(oid)
@@ -160,12 +171,15 @@ class _Gate:
             self.rewritten[oid] = self._write_commit(oid, sifted, new_parents, None)
 
     def pass_tip(self, own_tip: str, accepted: Sequence[Node]) -> str:
-        """Judge the tip against the base too: moving to an old commit changes files with no new commit."""
+        """Check the tip against the `accepted` trees and return the vetted tip, adding a commit if one is needed.
+
+        Checking each commit is not enough: moving to an old commit changes files with no new commit.
+        """
         trees, tip = self.trees, self.rewritten.get(own_tip, own_tip)
         tree = trees.of_commit(tip)
         sifted = self.revert_protected(tree, accepted)
-        # A released path is held no more, or, if it was edited since, stays as it was released. One with a clean
-        # filter is in no commit of the task's as it was released, and comes in here.
+        # A released path is no longer held; if it was edited since, it keeps its released content. A file with a clean
+        # filter is added here, since no commit of the task's has its filtered content.
         as_released = {}
         for path in self.held.keys() & self._gate_rules.released.keys():
             own, contents = trees.file_at(trees.of_commit(own_tip), path), self._gate_rules.released[path]
@@ -177,6 +191,7 @@ class _Gate:
         return tip if sifted == tree else self._write_commit(tip, sifted, [tip], _RESTORE_MESSAGE)
 
     def _write_commit(self, model: str, tree: Node, parents: list[str], message: bytes | None) -> str:
+        """Write a copy of the commit `model` with another tree and other parents, and without signatures."""
         headers, _, own_message = self.trees.read_commit(model).partition(b"\n\n")
         links = "".join((f"tree {tree.oid}\n", *(f"parent {parent}\n" for parent in parents)))
         raw = links.encode() + _STALE_HEADERS.sub(b"", headers + b"\n") + b"\n" + (message or own_message)
@@ -186,7 +201,7 @@ class _Gate:
         return content_id(node) in self._gate_rules.released.get(path, ())
 
     def revert_protected(self, tree: Node, references: Sequence[Node]) -> Node:
-        """`tree`, with each held path as the first reference has it. What any reference has may stay."""
+        """Return `tree` with each held path reverted to the first reference. Content in any reference is allowed."""
         trees, first = self.trees, references[0]
         changes = {
             path: node
@@ -217,6 +232,7 @@ class _Gate:
         return [path for path in paths if self._ignored[path]]
 
     def _by_name(self, path: str, node: Node | None, before: Node) -> str | None:
+        """Return the reason to hold a changed path that follows from its name, type or content, if there is one."""
         if reason := self._protected.reason(path):
             return reason
         if self._protected.leads_to_match(path) and any(
@@ -236,6 +252,7 @@ class _Gate:
         return bool(_ACTION_KEY.search(self.trees.content(node, _MAX_ACTION_BYTES)))
 
     def _by_search_path(self, path: str, node: Node, *, is_new: bool) -> str | None:
+        """Return the reason to hold a file that PATH or Python's module search path would find, if there is one."""
         if (
             self._gate_rules.root_is_on_path
             and "/" not in path
@@ -246,6 +263,7 @@ class _Gate:
         return next(filter(None, reasons), None)
 
     def _by_structure(self, tree: Node, changes: dict[str, Node | None]) -> Iterator[tuple[str, str]]:
+        """Yield (path, reason) for changes that collide with a held path, are unsafe links, or form a git directory."""
         is_git_dir: dict[str, bool] = {}
         for path, node in changes.items():
             if node and self.trees.file_at(tree, path) != node:
@@ -267,6 +285,7 @@ class _Gate:
         return has_head and ("commondir" in names or {"objects", "refs"} <= names)
 
     def _bad_link(self, tree: Node, path: str, link: Node) -> str | None:
+        """Return the reason to hold a symlink that may lead out of the repository or into a protected path."""
         route = self.trees.route(tree, path)
         # After a name, `..` depends on what that name is in the user's checkout, which we cannot know.
         steps = [name for name in self.trees.link_target(link).split("/") if name not in ("", ".")]

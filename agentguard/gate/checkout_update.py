@@ -31,6 +31,8 @@ _MAX_FILE = 2 * 1024**3
 
 
 class Journal(msgspec.Struct, kw_only=True):
+    """The record of an update in progress, from which it can be finished or rolled back."""
+
     version: int = FORMAT
     checkout: str
     head: str | None
@@ -43,7 +45,7 @@ class Journal(msgspec.Struct, kw_only=True):
 
 @contextlib.contextmanager
 def workspace(user: Git, directory: str, *stores: str) -> Iterator[TempRepo]:
-    """Make a scratch repository that outlives the block if it holds a journal."""
+    """Make a temporary repository that outlives the block if it holds a journal."""
     if not os.path.exists(journal := os.path.join(directory, JOURNAL)):
         shutil.rmtree(directory, ignore_errors=True)
     try:
@@ -76,10 +78,10 @@ def run(
     after: str,
     record: dict[str, Any],
 ) -> None:
-    """Run the git commands that take the checkout from `before` to `after`.
+    """Run the git commands that take the checkout from `before` to `after`, and roll back if one fails.
 
-    `bench` must have taken its snapshot, and nothing may be `in_the_way`.
-    The journal stays after a success too, until `finish`.
+    `scratch` must have taken its snapshot, and nothing may be `in_the_way`. The journal stays after a success too,
+    until `finish`.
     """
     trees = Trees(scratch.git.directory)
     paths = [path for path, _ in trees.changes(trees.of_commit(before), trees.of_commit(after))]
@@ -140,11 +142,13 @@ def interrupted(directory: str) -> Journal | None:
 
 
 def finish(directory: str) -> None:
+    """Delete the journal."""
     with contextlib.suppress(FileNotFoundError):
         os.unlink(os.path.join(directory, JOURNAL))
 
 
 def is_complete(scratch: TempRepo, journal: Journal) -> bool:
+    """Tell whether the journal's update was carried out in full."""
     if journal.moves_head:
         return scratch.user.is_ancestor(journal.after, "HEAD") and scratch.user.commit("HEAD") != journal.head
     trees = Trees(scratch.git.directory)
@@ -177,7 +181,7 @@ def roll_back(scratch: TempRepo, journal: Journal) -> None:
 
 
 def _unstage(scratch: TempRepo, trees: Trees, journal: Journal, committed: Collection[str]) -> None:
-    """git writes the index before it moves HEAD."""
+    """Reset the index entries that the update has staged. git writes the index before it moves HEAD."""
     git, before = scratch.checkout, trees.of_commit(journal.before)
     differing = replace(scratch.user, env={**scratch.user.env, "GIT_INDEX_FILE": scratch.user_index}).run(
         "diff-index", "--cached", "--name-only", "-z", journal.after
@@ -190,7 +194,7 @@ def _unstage(scratch: TempRepo, trees: Trees, journal: Journal, committed: Colle
 
 
 def _lstat(git: Git, path: str) -> os.stat_result | None:
-    """Follow no link, not even among the directories."""
+    """Return the lstat of a path in the checkout, or None if it is missing or a parent directory is a symlink."""
     if any(os.path.islink(os.path.join(git.directory, folder)) for folder in folders_of(path)):
         return None
     try:

@@ -1,6 +1,6 @@
-"""A task's checkpoints on the disk: one pack each, which needs only the task's history, and a list of them.
+"""Stores a task's checkpoints on disk: an index, and one pack each, which needs only the task's history.
 
-No sandbox can read them. All of it blocks.
+No sandbox can read them. All calls block.
 """
 
 import datetime
@@ -24,6 +24,8 @@ Cause = Literal["start", "auto", "asked", "rewind"]
 
 
 class Checkpoint(msgspec.Struct, kw_only=True):
+    """One saved state of a task's worktree."""
+
     number: int
     time: datetime.datetime
     cause: Cause
@@ -36,14 +38,16 @@ class Checkpoint(msgspec.Struct, kw_only=True):
     insertions: int = 0
     deletions: int = 0
     held: dict[str, str] = {}  # what the gate would hold, and why
-    left: list[str] = []  # work that it lacks
+    left: list[str] = []  # work that it could not save
     unfinished: str | None = None  # the git operation that it was taken in the middle of
-    kept: bool = False  # no automatic one takes its room
+    kept: bool = False  # never evicted for an automatic one
     bytes: int = 0
     pack: str = ""
 
 
 class CheckpointIndex(msgspec.Struct):
+    """The contents of `index.json`: a task's checkpoints, and which of them is current."""
+
     version: int = FORMAT
     checkpoints: list[Checkpoint] = []
     last: int = 0  # no number is used twice
@@ -53,11 +57,14 @@ class CheckpointIndex(msgspec.Struct):
 
 
 def making_room(old: Sequence[Checkpoint], new: Checkpoint, keep: int, disk: int, spared: Collection[int]) -> set[int]:
-    """The numbers of those that must go. Raises AgentGuardError if there can be no room."""
+    """Choose the checkpoints to evict so that `new` fits within `keep` checkpoints and `disk` bytes.
+
+    Return their numbers, which exclude `spared`. Raise AgentGuardError if it cannot fit.
+    """
     rest = list(old)
 
     def crowding(index: int) -> tuple[bool, bool, float]:
-        """The gap that its going would leave, for its age."""
+        """Rank a checkpoint for eviction, lowest first, by the time gap that it would leave relative to its age."""
         one, after = rest[index], [*rest, new][index + 1]
         gap = (after.time - rest[max(index - 1, 0)].time).total_seconds() * (1 if index else 4)
         return one.kept, one.number == new.parent, gap / max((new.time - one.time).total_seconds(), 1)
@@ -74,6 +81,8 @@ def making_room(old: Sequence[Checkpoint], new: Checkpoint, keep: int, disk: int
 
 
 class CheckpointStore:
+    """The directory that holds one task's checkpoints."""
+
     def __init__(self, directory: str, base: str | None, began: datetime.datetime) -> None:
         self.directory = directory
         self.start = Checkpoint(number=0, time=began, cause="start", tip=base, head=base, kept=True)
@@ -115,6 +124,7 @@ class CheckpointStore:
         return os.path.join(self.directory, "large-files", str(number))
 
     def keep(self, checkpoint: Checkpoint, most: int) -> None:
+        """Protect a checkpoint from eviction by automatic ones. The oldest lose that beyond half of `most`."""
         checkpoint.kept = True
         for one in [one for one in self.index.checkpoints if one.kept and one is not checkpoint][: 1 - most // 2]:
             one.kept = False
@@ -122,7 +132,10 @@ class CheckpointStore:
     def add(
         self, new: Checkpoint, checked: Quarantine, store: Quarantine, keep: int, disk: int, spared: Collection[int]
     ) -> None:
-        """`checked` has its pack alone, and its large files in `lfs`. `store` is this directory."""
+        """Add a checkpoint and make it current, evicting others to fit.
+
+        `checked` holds only its pack, and its large files in `lfs`. `store` is a Quarantine on this directory.
+        """
         index, packs = self.index, os.path.join(checked.directory, "objects/pack")
         large = os.path.join(checked.directory, "lfs")
         files = [entry for folder in (packs, large) if os.path.isdir(folder) for entry in os.scandir(folder)]
@@ -154,13 +167,14 @@ class CheckpointStore:
             self._sweep(self._read())
 
     def _count(self, one: Checkpoint, store: Quarantine) -> None:
+        """Fill in a checkpoint's diffstat against its parent, and its commit's subject."""
         parent = self.find(one.parent) or self.start
         one.files_changed, one.insertions, one.deletions = store.describe(tree(parent), tree(one))
         if one.head and one.head not in (parent.head, self.start.head):
             one.subject = store.git.run("log", "-1", "--format=%s", one.head)[:200]
 
     def _sweep(self, saved: CheckpointIndex) -> None:
-        """Also what a daemon that was killed has left."""
+        """Delete the packs and large files that `saved` does not list, including those a killed daemon has left."""
         used = {one.pack for one in saved.checkpoints}
         for name in os.listdir(self._packs):
             if name.partition(".")[0] not in used:
@@ -170,7 +184,7 @@ class CheckpointStore:
                 shutil.rmtree(os.path.join(folder, name))
 
     def lend(self, checkpoint: Checkpoint, folder: str) -> None:
-        """Put what the guest needs to restore it where the guest can read."""
+        """Put a checkpoint's pack and large files into `folder`, from which the guest restores it."""
         os.makedirs(folder)
         if checkpoint.pack:
             link_or_copy(os.path.join(self._packs, f"{checkpoint.pack}.pack"), os.path.join(folder, "pack"))
@@ -179,11 +193,12 @@ class CheckpointStore:
 
 
 def tree(checkpoint: Checkpoint) -> str:
+    """Return a tree-ish for a checkpoint's files."""
     return checkpoint.tip or EMPTY_TREE
 
 
 def _is_a_loss(store: Quarantine, before: Checkpoint, after: Checkpoint) -> bool:
-    """Whether the git directory, or most of the files, have gone."""
+    """Tell whether the git directory, or most of the files, were lost between two checkpoints."""
     if DAMAGED in set(after.left) - set(before.left):
         return True
     if not after.deletions:

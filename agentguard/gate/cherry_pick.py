@@ -18,6 +18,8 @@ _FORMAT = "%x00".join(("%H", "%P", "%an", "%ae", "%ad", "%cn", "%ce", "%cd", "%B
 
 
 class Commit(NamedTuple):
+    """A commit's id, parents, author, committer and message."""
+
     oid: str
     parents: tuple[str, ...]
     people: tuple[str, ...]  # the name, address and date of its author, then of its committer
@@ -25,11 +27,12 @@ class Commit(NamedTuple):
 
     @property
     def authorship(self) -> tuple[str, ...]:
-        """The author, the author's date and the subject, which a rebase or a cherry-pick keeps."""
+        """Return the author, the author's date and the subject, which a rebase or a cherry-pick keeps."""
         return *self.people[:3], self.message.partition("\n")[0]
 
     @property
     def is_automatic(self) -> bool:
+        """Tell whether agentguard made this commit."""
         return MADE_BY_AGENTGUARD in self.message
 
 
@@ -49,7 +52,7 @@ def without(commits: Iterable[Commit], copies: Iterable[Commit]) -> list[Commit]
 
 
 def cherry_pick(scratch: TempRepo, commits: Sequence[Commit], onto: str) -> tuple[str, list[str]]:
-    """Return the last copy, and the paths of the conflict that stopped the copying, if one did.
+    """Copy commits onto `onto`. Return the last copy, and the paths of any conflict that stopped the copying.
 
     Merge commits are passed over, and so are commits whose changes are there already.
     """

@@ -37,6 +37,8 @@ def _filter_attributes(git: Git, paths: Iterable[str], *options: str) -> dict[st
 
 
 class CleanFilters:
+    """Finds the files to which the user's clean filters apply, and runs those filters on release."""
+
     def __init__(self, user: Git, config: Iterable[GitSetting]) -> None:
         self._user = user
         commands = {one.key: one.value for one in config if re.fullmatch(r"filter\..+\.(clean|process)", one.key)}

@@ -1,4 +1,4 @@
-"""`merge` and `apply`: the result is worked out and gated in full before a file of the user's is touched."""
+"""Implements `merge` and `apply`. The result is computed and gated in full before any of the user's files changes."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ _FAST_FORWARD = ("merge", "--quiet", "--ff-only", "--no-squash", "--no-autostash
 
 
 class Merged(NamedTuple):
+    """The outcome of a merge, squash or apply."""
+
     how: Literal["merge", "squash", "apply"]
     head: str | None = None  # the new HEAD; None if it has not moved
     files: int = 0
@@ -34,6 +36,8 @@ def _refusal(what: str, items: Iterable[str], fix: str) -> AgentGuardError:
 
 @dataclass(frozen=True)
 class Merger:
+    """Brings a task's branch into the user's checkout."""
+
     selector: Selector
     task: str
     branch: str
@@ -46,10 +50,11 @@ class Merger:
 
     @property
     def _user(self) -> Git:
-        """git in the checkout that receives the work."""
+        """Return git for the checkout that receives the work."""
         return self.selector.target.git
 
     def merge(self, *, squash: bool) -> Merged:
+        """Commit the work to the user's current branch, by a fast-forward, a merge commit, copies or a squash."""
         user, scratch, work = self._user, self._scratch, self.selector.work
         squash |= work.from_edits  # or the user's own uncommitted files would be committed with the work
         head = self._head()
@@ -81,7 +86,7 @@ class Merger:
         return merged
 
     def apply(self) -> Merged:
-        """Change the files alone, and not HEAD or the index."""
+        """Apply the work to the checkout's files, leaving HEAD and the index alone."""
         scratch, head = self._scratch, self._head()
         trees = Trees(scratch.git.directory)
         ours = scratch.temporary_commit(scratch.snapshot(), *filter(None, [head]))
@@ -122,6 +127,7 @@ class Merger:
         return self._user.attempt("config", "--type=bool", key).stdout.decode().strip()
 
     def _tree(self, incoming: Incoming, edited: Iterable[str]) -> str:
+        """Return the merged tree, or raise an error that names the conflicts."""
         if incoming.tree:
             return incoming.tree
         if local := set(incoming.conflicts).intersection(edited):
@@ -142,6 +148,7 @@ class Merger:
         return []
 
     def _unsigned(self, head: str | None, result: str) -> list[str]:
+        """Return a notice if any of the new commits is unsigned."""
         span = (result, *([f"^{head}"] if head else []))
         commits = self._scratch.git.run("rev-list", "--header", *span).split("\0")[:-1]
         if not (count := sum("\ngpgsig" not in commit.partition("\n\n")[0] for commit in commits)):
@@ -152,7 +159,7 @@ class Merger:
         ]
 
     def _check(self, trees: Trees, ours: str | None, result: str, edited: set[str]) -> set[str]:
-        """Return the paths that change, unless one is protected or in the way."""
+        """Return the paths that change. Raise AgentGuardError if one is protected or has local edits."""
         if held := held_after_merge(
             self._scratch.git, ours, result, self.selector.work.tip, self.vetted, self.gate_rules
         ):

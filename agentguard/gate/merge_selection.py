@@ -31,6 +31,8 @@ class Work(NamedTuple):
 
 
 class Incoming(NamedTuple):
+    """The merged tree or its conflicts, and how the work may be committed."""
+
     tree: str | None  # None if it conflicts
     conflicts: list[str]
     copied: bool  # the branch's history must not be merged; only copies of its commits may land
@@ -39,13 +41,15 @@ class Incoming(NamedTuple):
 
 @dataclass(frozen=True)
 class Selector:
+    """Selects the changes that a merge takes from a task's branch, leaving out history that was rewritten away."""
+
     scratch: TempRepo
     work: Work
     target: Repository
     started: Repository  # the same repository, with the branch on which the task began as its base
 
     def select(self, head: str | None, ours: str) -> Incoming:
-        """`ours` is the commit to merge into: `head`, or the checkout's files on top of it."""
+        """Merge the work into `ours`, which is `head` or a commit of the checkout's files on top of it."""
         git, work = self.scratch.git, self.work
         since = self.taken_before(ours)
         if work.from_edits:
@@ -112,6 +116,7 @@ class Selector:
         return False
 
     def _reach(self, tips: Sequence[str | None], commits: Sequence[str]) -> bool:
+        """Tell whether all of `commits` are reachable from `tips`."""
         revisions = lines([*commits, *(f"^{oid}" for oid in tips if oid)])
         return not self.scratch.git.run("rev-list", "-n1", "--stdin", stdin=revisions)
 

@@ -1,4 +1,4 @@
-"""Which paths are protected, and why."""
+"""Matches paths against the rules that say which are protected, and why."""
 
 import os
 import re
@@ -16,8 +16,11 @@ CARRIED = "it is carried: a merge would overwrite yours"
 
 
 class Rule(NamedTuple):
-    """A pattern matches at any depth unless it starts with `/`. `*` and `?` stay within one name;
-    `**` crosses directories; a backslash takes the next character as it is."""
+    """A path pattern, and the reason to give for a path that matches.
+
+    A pattern matches at any depth unless it starts with `/`. `*` and `?` stay within one name; `**` crosses
+    directories; a backslash escapes the next character.
+    """
 
     pattern: str
     reason: str
@@ -31,12 +34,12 @@ _NO_EXAMPLE = "".join(f"(?<!{re.escape(suffix)})" for suffix in LISTS["example_s
 
 
 def literal(path: str) -> str:
-    """The pattern for exactly this path from the repository's root."""
+    """Return the pattern for exactly this path from the repository's root."""
     return "/" + re.sub(r"[*?\\]", r"\\\g<0>", path)
 
 
 def fold(path: str) -> str:
-    """One spelling for all that some file system takes for the same name."""
+    """Normalize case and Unicode, so that names which some file system treats as the same compare equal."""
     if path.isascii():
         return path.lower()
     return "".join(c for c in unicodedata.normalize("NFKC", path).casefold() if unicodedata.category(c) != "Cf")
@@ -51,6 +54,7 @@ def _expression(pattern: str) -> str:
 
 
 def _end(rule: Rule) -> str:
+    """Return the regular expression that must follow a match of the rule's pattern."""
     if rule in _FILES_ONLY:
         return _NO_EXAMPLE + r"\Z"
     return rf"(?:/|{_NO_EXAMPLE}\Z)" if rule in _OPEN_ENDED else r"(?:/|\Z)"
@@ -65,6 +69,8 @@ def _any_of(patterns: Iterable[tuple[str, str]]) -> re.Pattern[str]:
 
 
 class Patterns:
+    """A set of rules, compiled for matching."""
+
     def __init__(self, rules: Iterable[Rule]) -> None:
         self.rules = tuple(rules)
         by_reason: dict[str, list[tuple[str, str]]] = {}
@@ -77,16 +83,17 @@ class Patterns:
         self._leading = _any_of((pattern, r"\Z") for pattern in sorted(leading))
 
     def reason(self, path: str) -> str | None:
+        """Return the reason of a rule that matches `path`, if one does."""
         folded = fold(path)
         return next((reason for reason, matcher in self._matchers.items() if matcher.search(folded)), None)
 
     def leads_to_match(self, path: str) -> bool:
-        """Whether `path` is a directory on the way to a match, as `.github` is to `.github/workflows`."""
+        """Tell whether `path` is a directory on the way to a match, as `.github` is to `.github/workflows`."""
         return bool(self._leading.search(fold(path)))
 
 
 def listed(kind: str) -> list[Rule]:
-    """The built-in rules for `protected`, `flagged` or `ordinary` paths."""
+    """Return the built-in rules for `protected`, `flagged` or `ordinary` paths."""
     return [
         Rule(pattern, group["reason"])
         for group in LISTS[kind]

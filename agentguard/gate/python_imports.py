@@ -19,10 +19,11 @@ class ImportRoot(NamedTuple):
 
     directory: str  # empty for the repository's root
     source: str  # what puts it there
-    # A tool runs with it unasked. Which modules that tool will try to import cannot be known.
+    # A tool runs with it automatically. Which modules that tool will try to import cannot be known.
     unattended: bool
 
     def reason(self, path: str, *, is_new: bool, is_link: bool) -> str | None:
+        """Return the reason to hold a path that could shadow a standard or installed module, if there is one."""
         prefix = f"{self.directory}/" if self.directory else ""
         if not path.startswith(prefix):
             return None

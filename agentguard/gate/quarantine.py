@@ -1,6 +1,6 @@
-"""A task's store: where its export is checked and read.
+"""A task's quarantine: the bare repository in which its export is checked and read.
 
-No sandbox can read a store. It borrows the task's history, which only the daemon writes.
+No sandbox can read it. Its git alternate is the task's history, which only the daemon writes.
 """
 
 import os
@@ -33,6 +33,8 @@ class DiffStat(NamedTuple):
 
 
 class Quarantine:
+    """A bare repository that takes in untrusted packs, and diffs their commits."""
+
     def __init__(self, user: Git, directory: str, history: str) -> None:
         self.directory = directory
         self.history = history
@@ -44,12 +46,16 @@ class Quarantine:
         self.git = replace(own, env={**own.env, "GIT_ALLOC_LIMIT": MAX_UNPACKED_OBJECT})
 
     def receive(self, pack: str, tip: str) -> None:
-        """Take in a pack from a sandbox. Raises AgentGuardError, with the reason, unless it is sound and whole."""
+        """Take in a pack from a sandbox.
+
+        Raise AgentGuardError unless it is valid, complete and has the commit `tip`.
+        """
         self.take(pack)
         if not _OID.fullmatch(tip) or self.git.types([tip]).get(tip) != "commit":
             raise AgentGuardError("its pack lacks the commit that it names")
 
     def take(self, pack: str, *, thin: bool = False) -> None:
+        """Check a pack with `git index-pack --strict` and add its objects."""
         with open(pack, "rb", buffering=0) as file:
             if object_count(file) > MAX_PACK_OBJECTS:
                 raise AgentGuardError(f"its pack has more than {MAX_PACK_OBJECTS} objects")
@@ -61,7 +67,7 @@ class Quarantine:
                 raise AgentGuardError(f"git refuses its pack: {failure.said}") from None
 
     def is_same_leftover(self, one: str, other: str) -> bool:
-        """Whether both are the commit of uncommitted work, and differ only in their dates."""
+        """Tell whether both commits save the same uncommitted work, and differ only in their dates."""
         found = set(self.git.run("log", "--no-walk", "--format=%T %P %s", one, other).split("\n"))
         return len(found) == 1 and found.pop().endswith(frames.LEFTOVER_SUBJECT)
 
@@ -71,13 +77,14 @@ class Quarantine:
         return parents if subject == frames.LEFTOVER_SUBJECT else tip
 
     def describe(self, start: str, tip: str) -> DiffStat:
+        """Count the files, insertions and deletions between two commits or trees."""
         compare = ("diff-tree", "-r", "-z", "--no-renames", "--raw", "--shortstat", start, tip)
         *fields, totals = self.git.run(*compare, timeout=CHECK_SECONDS).split("\0")
         counts = {word: int(number) for number, word in re.findall(r"([0-9]+) (insertion|deletion)", totals)}
         return DiffStat(len(fields) // 2, counts.get("insertion", 0), counts.get("deletion", 0))
 
     def write_diff(self, start: str, tip: str, out: IO[bytes], *, first: Sequence[str], stat: bool) -> None:
-        """All that differs, with the paths in `first` first."""
+        """Write the whole diff, or its diffstat, to `out`, starting with the paths in `first`."""
         with tempfile.NamedTemporaryFile(dir=self.directory) as order:
             # A line of this file is a pattern, in which `?` stands in for what a line cannot hold.
             order.writelines(re.sub(rb"[^\w/.-]", b"?", os.fsencode(path)) + b"\n" for path in first[:_MAX_FIRST])
@@ -86,7 +93,7 @@ class Quarantine:
             self._diff(start, tip, out, (*form, "--find-renames", f"-O{order.name}"), ())
 
     def write_full_diff(self, start: str, tip: str, out: IO[bytes], paths: Sequence[str]) -> None:
-        """These paths, as text even if git takes them for binary: one NUL must not hide a script."""
+        """Write the diff of `paths` as text, even if git takes them for binary: one NUL must not hide a script."""
         for index in range(0, len(paths), 200):
             named = [f":(literal){path}" for path in paths[index : index + 200]]
             self._diff(start, tip, out, ("--patch", "--text", "--no-renames"), named)

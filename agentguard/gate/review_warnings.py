@@ -1,4 +1,4 @@
-"""Changes that pass the gate, and deserve a reviewer's first look."""
+"""Flags changes that pass the gate, but that a reviewer should look at first."""
 
 import os
 import re
@@ -20,6 +20,7 @@ _SECRETS = {kind: re.compile(expression.encode()) for kind, expression in LISTS[
 
 
 def flagged(trees: Trees, before: Node, after: Node, held: Iterable[str]) -> dict[str, str]:
+    """Return the changed paths that deserve a warning, each with its reasons."""
     found = {}
     rules_held = any(path.endswith(".gitattributes") for path in held)
     for path, node in trees.changes(before, after):

@@ -1,15 +1,15 @@
-"""The symbolic links in a tree. Listing a large one is slow, and every pass of the gate needs its base's."""
+"""Lists the symlinks in a git tree, with a cache: a large tree is slow to list, and every check needs its base's."""
 
 from agentguard.git.command import Git
 
 _MAX_TREES = 32
-_MAX_LINKS = 1000  # of a tree that is remembered
+_MAX_LINKS = 1000  # a tree with more is not cached
 
 _known: dict[str, tuple[str, ...]] = {}
 
 
 def links_in(git: Git, tree: str) -> tuple[str, ...]:
-    """`tree` is an id, and so means the same in every repository."""
+    """Return the paths of a tree's symlinks. `tree` must be an object id, since all repositories share the cache."""
     if (links := _known.get(tree)) is None:
         rows = f"\0{git.run('ls-tree', '-r', '-z', tree)}".split("\x00120000 ")[1:]
         links = tuple(row.partition("\0")[0].partition("\t")[2] for row in rows)

@@ -1,4 +1,4 @@
-"""Comparing, editing and merging git trees, by the paths of their files."""
+"""Compares, edits and merges git trees, by the paths of their files."""
 
 import os
 import weakref
@@ -19,7 +19,7 @@ _MAX_LINKS = 40
 _MAX_LISTED = 1024
 _ABSENT = "absent"
 
-# Nobody's git configuration has a say in what the gate sees.
+# Keep all git configuration from affecting what the gate sees.
 for _level in (ConfigLevel.SYSTEM, ConfigLevel.XDG, ConfigLevel.GLOBAL):
     pygit2.settings.search_path[_level] = ""
 # A partial clone lacks some of the blobs that its trees name.
@@ -27,6 +27,8 @@ pygit2.option(Option.ENABLE_STRICT_OBJECT_CREATION, False)
 
 
 class Node(NamedTuple):
+    """A tree entry: its mode and object id."""
+
     mode: int
     oid: pygit2.Oid
 
@@ -40,16 +42,19 @@ class Node(NamedTuple):
 
 
 def content_id(node: Node | None) -> str:
-    """What a release records: a file's mode and blob, or that there is no file."""
+    """Return the content id that a release records: a file's mode and blob, or that there is no file."""
     return f"{node.mode:o} {node.oid}" if node else _ABSENT
 
 
 def node_of(content: str) -> Node | None:
+    """Parse a content id."""
     mode, _, oid = content.partition(" ")
     return None if content == _ABSENT else Node(int(mode, 8), pygit2.Oid(hex=oid))
 
 
 class Trees:
+    """Reads and writes one repository's trees through libgit2, with limits against hostile objects."""
+
     def __init__(self, git_dir: str) -> None:
         self._store = pygit2.Repository(git_dir, RepositoryOpenFlag.NO_SEARCH)
         # It refers to itself, and would keep a removed task's packs open until Python's next full collection.
@@ -64,7 +69,7 @@ class Trees:
         return self._store[oid]
 
     def of_commit(self, oid: str | None) -> Node:
-        """Before the first commit there is the empty tree."""
+        """Return a commit's tree, or the empty tree for None."""
         return Node(FileMode.TREE, self._load(oid).peel(pygit2.Commit).tree_id) if oid else self._empty
 
     def of_tree(self, oid: str) -> Node:
@@ -77,33 +82,34 @@ class Trees:
         return str(self._store.write(ObjectType.COMMIT, raw))
 
     def content(self, node: Node | None, limit: int) -> bytes:
-        """Nothing for a file that is larger, or whose blob is not at hand."""
+        """Return a blob's bytes, or none if it is larger than `limit` or is missing."""
         if node is None or node.mode == FileMode.COMMIT or node.oid not in self._store.odb:
             return b""
         return self._store[node.oid].read_raw() if self._store.odb.read_header(node.oid)[1] <= limit else b""
 
     def size(self, node: Node) -> int:
-        """Return 0 for a blob that is not at hand."""
+        """Return a blob's size, or 0 if it is missing."""
         return self._store.odb.read_header(node.oid)[1] if node.oid in self._store.odb else 0
 
     def merge(self, ours: str, theirs: str) -> tuple[str | None, list[str]]:
-        """The tree of two commits merged, or else the paths that conflict. No merge driver runs."""
+        """Merge two commits, and return the tree or else the paths that conflict. No merge driver runs."""
         index = self._store.merge_commits(self._store[ours].id, self._store[theirs].id)
         if index.conflicts is not None:
             return None, sorted({str(entry.path) for sides in index.conflicts for entry in sides if entry})
         tree = Node(FileMode.TREE, index.write_tree(self._store))
-        # Where one side has a file and the other a directory, libgit2 may drop the file without a word.
+        # Where one side has a file and the other a directory, libgit2 may silently drop the file.
         before = self._common(ours, theirs)
         files = (path for side in (ours, theirs) for path, node in self.changes(before, self.of_commit(side)) if node)
         dropped = sorted(path for path in files if (found := self.at(tree, path)) and found.is_tree)
         return (None, dropped) if dropped else (str(tree.oid), [])
 
     def _common(self, one: str, other: str) -> Node:
+        """Return the tree of two commits' merge base."""
         found = self._store.merge_base(self._store[one].id, self._store[other].id)
         return self.of_commit(str(found) if found else None)
 
     def caught_up(self, commit: str | None, others: Iterable[str]) -> Node:
-        """A commit's tree, with the others' changes to the files that it has left alone since they parted."""
+        """Return a commit's tree, plus the others' changes to files that it has not changed since their merge base."""
         tree = self.of_commit(commit)
         for other in others:
             before = self._common(commit, other) if commit else self._empty
@@ -125,6 +131,7 @@ class Trees:
         return self._listed[tree.oid]
 
     def at(self, tree: Node, path: str) -> Node | None:
+        """Return the entry at `path`, be it a file or a tree."""
         node: Node | None = tree
         for name in filter(None, path.split("/")):
             node = self.entries(node).get(name)
@@ -135,7 +142,7 @@ class Trees:
         return None if node is None or node.is_tree else node
 
     def changes(self, old: Node | None, new: Node | None, prefix: str = "") -> Iterator[tuple[str, Node | None]]:
-        """Each file that differs, with what `new` has there. Files are all that is not a tree."""
+        """Yield each path that differs, with its entry in `new`. Every entry that is not a tree counts as a file."""
         before, after = self.entries(old), self.entries(new)
         names = {name for name, _ in before.items() ^ after.items()}
         self._visits += len(names)
@@ -151,7 +158,7 @@ class Trees:
                 yield from self.changes(was, now, path + "/")
 
     def edited(self, tree: Node | None, files: Mapping[str, Node | None]) -> Node:
-        """`tree` with these files put in or taken out. What is in a new file's way is dropped."""
+        """Return `tree` with these files set, or removed where None. What is in a new file's way is dropped."""
         entries = dict(self.entries(tree))
         nested: dict[str, dict[str, Node | None]] = {}
         for path, node in files.items():
@@ -176,11 +183,14 @@ class Trees:
         return Node(FileMode.TREE, self._store.write(ObjectType.TREE, raw))
 
     def link_target(self, link: Node) -> str:
-        """Empty for a link that no file system could hold."""
+        """Return a symlink's target, or an empty string if no file system could hold it."""
         return os.fsdecode(self.content(link, MAX_PATH).partition(b"\0")[0])
 
     def route(self, tree: Node, path: str) -> list[str] | None:
-        """Follow `path` as a checkout would: the links passed, then where it ends. None if it leaves."""
+        """Resolve `path` as a checkout would, and return the symlinks passed and then the final path.
+
+        Return None if it leaves the tree or cannot be resolved.
+        """
         passed: list[str] = []
         here: list[str] = []
         pending = path.split("/")[::-1]

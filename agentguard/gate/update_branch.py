@@ -1,4 +1,4 @@
-"""Putting vetted commits on a task's branch, without overwriting what the user has built on it."""
+"""Puts vetted commits on a task's branch, without overwriting what the user has built on it."""
 
 import os
 import tempfile
@@ -21,6 +21,8 @@ _UNPACK_LIMIT = 100  # below this many objects git keeps a fetch loose, and so d
 
 
 class Delivered(NamedTuple):
+    """The record of a delivery to a task's branch."""
+
     vetted: str
     tip: str  # what the branch was set to: `vetted`, or that together with what was there
     user_commits: Sequence[str] = ()  # the user's commits on the branch that the task has been given
@@ -42,12 +44,15 @@ def send(source: Git, user: Git, tip: str, maybe_shared: Iterable[str | None]) -
 def deliver(
     store: Quarantine, user: Git, name: str, vetted: str, last: Delivered | None, gate_rules: check.GateRules
 ) -> str:
-    """Return the branch's new tip. `last` is the earlier delivery, if the task was resumed or a path released."""
+    """Put `vetted` on the branch `name`, and return the branch's new tip.
+
+    `last` is the earlier delivery, if the task was resumed or a path released.
+    """
     current = user.commit(f"refs/heads/{name}")
     if last and current and vetted == last.vetted:
         return last.tip
     if current and user.is_ancestor(vetted, current) and not (last and user.is_ancestor(vetted, last.tip)):
-        return vetted  # delivered already, by a daemon that was killed before it could say so
+        return vetted  # delivered already, by a daemon that was killed before it could record that
     if current and not last:
         raise AgentGuardError(f"the branch {name} exists, with other commits", f"Rename it: git branch -m {name} NAME")
     send(store.git, user, vetted, [*history_refs(store.history).values(), gate_rules.base])
@@ -130,7 +135,7 @@ class _Update:
 
 
 def _move(store: Quarantine, user: Git, name: str, old: str | None, new: str) -> None:
-    """Set the branch, unless it has left `old`. Where it is checked out, the files follow."""
+    """Move the branch from `old` to `new`, failing if it has left `old`. If it is checked out, update the files too."""
     if old and branch.is_being_rebased(user, name):
         raise AgentGuardError(f"{name} is in the middle of a rebase", "Finish or abort that")
     update_ref = ("update-ref", "-m", "agentguard: the task's work", f"refs/heads/{name}", new, old or "")
@@ -159,7 +164,7 @@ def _move(store: Quarantine, user: Git, name: str, old: str | None, new: str) ->
 def held_after_merge(
     git: Git, ours: str | None, result: str, theirs: str, vetted: str, gate_rules: check.GateRules
 ) -> dict[str, str]:
-    """What the gate holds of a merge's result. A rename on our side can carry their edit into a hook.
+    """Return the paths that the gate holds in a merge's result: a rename on our side can carry their edit into a hook.
 
     `theirs` is the branch: `vetted`, with any commits of the user's on top.
     """
@@ -168,6 +173,6 @@ def held_after_merge(
     beneath = None if ours and gate_rules.base and git.is_ancestor(gate_rules.base, ours) else gate_rules.base
     if not (held := check.would_hold(git, result, replace(strict, base=ours), beneath)):
         return {}
-    # The branch changes these protected paths too, and by right: released, the upstream's or the user's.
+    # Allow the protected paths that the branch changes legitimately: by a release, the upstream or the user.
     accepted = check.would_hold(git, theirs, strict).keys() - check.would_hold(git, vetted, gate_rules).keys()
     return {path: why for path, why in held.items() if path not in accepted}

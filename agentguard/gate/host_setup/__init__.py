@@ -1,5 +1,5 @@
 """Finds the paths of a repository that the user's own set-up runs or loads.
 
-`setup` asks git, the environment and HOME. `tracer` follows a command or a script to the files that it names.
-Nothing here runs a command that it finds.
+`discovery` inspects git's configuration, the environment and HOME. `tracer` follows a command or a script to the files
+that it names. Nothing here runs a command that it finds.
 """

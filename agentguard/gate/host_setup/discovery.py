@@ -1,4 +1,4 @@
-"""Asks git's configuration, the environment and HOME what they run or load from a repository."""
+"""Finds what git's configuration, the environment and the files in HOME run or load from a repository."""
 
 import contextlib
 import glob
@@ -37,12 +37,16 @@ _MAX_INCLUDE_DEPTH = 10  # as in git
 
 
 class HostFindings(NamedTuple):
+    """The paths to protect, the directories that Python imports from, and whether the repository's root is on PATH."""
+
     rules: Sequence[Rule] = ()
     imports: Sequence[ImportRoot] = ()
     root_is_on_path: bool = False
 
 
 class HostSetup:
+    """Inspects the user's set-up and collects rules for the repository paths that it runs or loads."""
+
     def __init__(
         self,
         git: Git,
@@ -50,7 +54,7 @@ class HostSetup:
         env: Mapping[str, str],
         versions: Callable[[str], Iterable[str]] = lambda path: (),
     ) -> None:
-        """`git` is the user's, at the top of a checkout."""
+        """Prepare to inspect a checkout. `git` is the user's git, at the checkout's root."""
         self._git, self._root, self._common_dir = git, git.directory, common_dir
         # From a linked worktree, the shared hooks and config lead into the main one, which gets the same files.
         roots = {self._root, common_dir.removesuffix("/.git")} - {common_dir}
@@ -70,7 +74,7 @@ class HostSetup:
         return HostFindings(sorted(tracer.rules), sorted(tracer.imports), tracer.root_is_on_path)
 
     def ask_all(self, config: Iterable[GitSetting], policy: Policy, earlier: Iterable[Rule] = ()) -> HostFindings:
-        """Ask all that the policy wants asked, and add the findings to the `earlier` ones."""
+        """Run every inspection that the policy enables, and return the findings together with the `earlier` rules."""
         self._tracer.rules.update(earlier)
         self.ask_git(config, read_scripts=True)
         self.ask_checkout_links()
@@ -192,6 +196,7 @@ class HostSetup:
                 self._tracer.hold(os.path.join(self._root, folder), self._named(path), "action.y*ml")
 
     def _named(self, path: str) -> str:
+        """Describe a file for the user, as in "your ~/.bashrc"."""
         if paths.is_within(path, self._root) and self._root != self._home:
             return f"your {os.path.relpath(path, self._root)}"
         return f"your ~{path[len(self._home) :]}" if paths.is_within(path, self._home) else f"your {path}"
@@ -202,7 +207,7 @@ class HostSetup:
         return list(dict.fromkeys(path for pattern in whole for path in sorted(glob.glob(pattern))))
 
     def _directories(self) -> None:
-        """Hold the configuration that is in the repository because the repository is where it belongs."""
+        """Hold configuration files where the repository overlaps HOME or a configuration directory."""
         self._tracer.hold(self._home, "your home directory's set-up", ".*")
         self._tracer.hold(self._tracer.env["ZDOTDIR"], "your zsh", ".z*")
         for folder in self._glob(PLACES["home"]["directories"]):
@@ -214,6 +219,7 @@ class HostSetup:
                     self._tracer.hold(root, self._named(folder))
 
     def _links(self) -> None:
+        """Hold the targets of symlinks on PATH and among the user's dotfiles."""
         tracer, data_home = self._tracer, self._tracer.env["XDG_DATA_HOME"]
         for folder in set(self._env.get("PATH", "").split(":")):
             if os.path.isabs(folder) and os.path.realpath(folder) not in SYSTEM_DIRECTORIES:

@@ -1,4 +1,4 @@
-"""Lists the symbolic links among a user's dotfiles, as GNU Stow and its kin make them."""
+"""Lists the symbolic links among a user's dotfiles, such as those that GNU Stow makes."""
 
 import collections
 import itertools
@@ -12,6 +12,7 @@ _READ_ONLY = ("/nix/store/", "/gnu/store/", "/usr/", "/proc/", "/sys/", "/dev/")
 
 
 def entries(folder: str) -> list[os.DirEntry[str]]:
+    """List up to MAX_ENTRIES entries of a directory, or none if it cannot be read."""
     try:
         with os.scandir(folder) as listing:
             return list(itertools.islice(listing, MAX_ENTRIES))
@@ -20,7 +21,7 @@ def entries(folder: str) -> list[os.DirEntry[str]]:
 
 
 def links_below(folders: Iterable[str], skipped: Collection[str]) -> Iterator[str]:
-    """Yield the links in these directories, the least deep first, within the bounds above.
+    """Yield the symlinks below these directories, breadth first, within MAX_ENTRIES and MAX_DEPTH.
 
     `skipped` has names and real paths. A link to a directory is followed.
     """

@@ -26,7 +26,7 @@ MAX_SCRIPT_BYTES = 256 * 1024
 _MAX_OUTSIDE_SCRIPTS = 200  # of each source
 _MAX_DEPTH = 24
 _MAX_MATCHES = 200  # of a glob
-# Outside the repository a larger script is somebody's program. It is read only if it names the repository.
+# Outside the repository a larger script counts as an installed program, and is read only if it names the repository.
 _SMALL_SCRIPT_BYTES = 16 * 1024
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)\+?=(.*)", re.DOTALL)
@@ -58,8 +58,10 @@ class Context:
 
 
 class Tracer:
+    """Reads commands and scripts without running them, and collects rules for the repository files that they use."""
+
     def __init__(self, roots: Iterable[str], env: Mapping[str, str], versions: Callable[[str], Iterable[str]]) -> None:
-        """`roots` are the repository's work trees. `versions` gives other texts that a path of it may come to have."""
+        """Set up a trace. `roots` are the repository's work trees; `versions` gives other contents a path may get."""
         self.rules: set[Rule] = set()
         self.imports: set[ImportRoot] = set()
         self.root_is_on_path = False
@@ -82,6 +84,7 @@ class Tracer:
             self.rules.add(Rule(pattern, source + REASON_END))
 
     def import_root(self, path: str, context: Context) -> None:
+        """Record that Python imports from a directory, if it is in the repository."""
         self.imports.update(ImportRoot(one, context.source, context.unattended) for one in self.relative(path))
 
     def command(self, text: str, context: Context) -> None:
@@ -125,13 +128,14 @@ class Tracer:
             self._builtin(name, operands, context)
 
     def assign(self, name: str, value: str, context: Context) -> None:
+        """Record a variable assignment, and follow the entries of a search path such as PATH."""
         context.variables[name] = value
         for entry in value.split(":") if name in PATH_VARIABLES else ():
             for place in self._places(entry, context):
                 self.path_variable(name, place, context)
 
     def path_variable(self, name: str, place: str, context: Context) -> None:
-        """Hold what one entry of a variable such as PATH offers."""
+        """Hold what can be run or loaded through one entry of a variable such as PATH."""
         is_root = "" in self.relative(place)
         if name == "PYTHONPATH":
             self.import_root(place, replace(context, unattended=False))
@@ -205,6 +209,7 @@ class Tracer:
                 self.script(place, context)
 
     def _manifests(self, name: str, operands: list[str], context: Context) -> None:
+        """Hold the manifest that a tool reads, such as a Makefile, and follow the recipes that it would run."""
         if not context.unattended or not self.relative(context.cwd):
             return
         for file in PLACES["manifests"].get(name, ()):
@@ -301,6 +306,7 @@ class Tracer:
         return len(self._followed) > count
 
     def _texts(self, path: str) -> list[str]:
+        """Return the text of a file and of its other versions, leaving out binary ones."""
         others = (text for one in self.relative(path) if one for text in self._versions(one))
         return [text for text in dict.fromkeys((read_text(path), *others)) if text and "\0" not in text[:80]]
 
