@@ -5,12 +5,12 @@ import os
 import random
 import shutil
 import tomllib
-from pathlib import Path
 
 import pytest
 
 from agentguard.agents import config_formats, redaction, user_config
 
+from support import isolation
 from support.agents import AIDER, CLAUDE, CODEX, COPILOT, GEMINI, OPENCODE, SELECTED, each_of, install
 from support.model import Model
 from support.user import write
@@ -243,7 +243,7 @@ def test_a_real_agent_follows_its_instructions_and_calls_a_local_mcp_server(user
     server, _ = install(user, agent, serve(model, certificates), certificates)
     program = user.home / "servers/notes"
     program.parent.mkdir()
-    shutil.copyfile(Path(__file__).parent / "support/mcp_server.py", program)
+    shutil.copyfile(isolation.CHECKOUT / "tests/support/mcp_server.py", program)
     program.chmod(0o755)
     instructions, settings = own_files(agent, str(program))
     skill = "---\nname: juggle\ndescription: Keeps three wombats in the air\n---\nThrow.\n"

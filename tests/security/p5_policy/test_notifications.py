@@ -3,20 +3,20 @@
 import asyncio
 
 import pytest
-import test_approvals
-from test_approvals import ASKING, GET, HELLO
 
 from agentguard.daemon.api.dbus.notification_text import notice
 from agentguard.daemon.api.dbus.notifications import MAX_SHOWN
 from agentguard.daemon.state.approvals import Approval
 from agentguard.policy.verdicts import Question
 
+from support import approvals
+from support.approvals import ASKING, GET, HELLO
 from support.bus import own_bus
 from support.servers import OTHER
 from support.shell import Shell
 from support.user import wait_for
 
-bus, server = own_bus, test_approvals.server
+bus, server = own_bus, approvals.server
 
 
 def test_each_button_answers_and_the_notification_goes(user, bus, server):

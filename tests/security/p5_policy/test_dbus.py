@@ -10,21 +10,20 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-import test_approvals
 from dbus_fast import Message
-from test_approvals import GET, HELLO
 
 from agentguard import __version__, paths
 from agentguard.daemon.api.dbus import variants
 from agentguard.daemon.api.dbus.connection import DRIVER, BusConnection
 
-from support import isolation
+from support import approvals, isolation
+from support.approvals import GET, HELLO
 from support.bus import NAME, SYSTEM_PYTHON, Bus, BusError, own_bus
 from support.servers import OTHER
 from support.shell import Shell
 from support.user import need, secret, wait_for, write
 
-bus, server = own_bus, test_approvals.server
+bus, server = own_bus, approvals.server
 SEND = f"dbus-send --session --print-reply --dest={NAME} /org/agentguard/Daemon1"
 
 

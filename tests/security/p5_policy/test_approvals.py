@@ -9,26 +9,13 @@ from agentguard.daemon.state.approvals import MAX_OPEN
 from agentguard.errors import AgentGuardError
 from agentguard.policy.persist_approval import remember
 
+from support import approvals
+from support.approvals import ASKING, GET, HELLO
 from support.servers import API, OTHER
 from support.shell import Shell
 from support.user import wait_for, write
 
-ASKING = "network.presets = []"
-GET = f"curl -fsS https://{OTHER}/"
-HELLO = "hello from the server"
-
-
-@pytest.fixture
-def server(user, serve, certificates):
-    """OTHER is there, and not allowed."""
-    server = serve(tls=certificates)
-    user.defaults(ASKING)
-    user.config(f"""# Ada's own.
-[network]
-extra_ca = ["{certificates.ca}"]  # the office's
-resolve = {{ "{OTHER}:443" = "{server.address}" }}
-""")
-    return server
+server = approvals.server
 
 
 @pytest.mark.parametrize("curl", [GET, f"{GET} --noproxy '*'"])

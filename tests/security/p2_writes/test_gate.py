@@ -7,6 +7,7 @@ import zlib
 
 import pytest
 
+from agentguard.daemon.export import receive
 from agentguard.errors import AgentGuardError
 from agentguard.gate import check, protected_paths, trees
 from agentguard.gate.quarantine import Quarantine
@@ -254,7 +255,7 @@ def test_a_bad_pack_is_refused_with_the_reason(user, reason):
 
 
 def test_an_export_over_the_limit_is_cut_off(place, monkeypatch):
-    async def receive(size):
+    async def export(size):
         stream = asyncio.StreamReader()
         stream.feed_data(
             frames.frame(frames.PACK, bytes(size)) + frames.message({"event": "exported", "tip": None, "left": []})
@@ -262,9 +263,9 @@ def test_an_export_over_the_limit_is_cut_off(place, monkeypatch):
         return await receive.receive(Frames(stream, limit=1 << 20), str(place / "pack"), str(place / "large"))
 
     monkeypatch.setattr(receive, "MAX_EXPORT_BYTES", 1000)
-    assert asyncio.run(receive(1000)).tip is None
+    assert asyncio.run(export(1000)).tip is None
     with pytest.raises(AgentGuardError, match="over the limit"):
-        asyncio.run(receive(1001))
+        asyncio.run(export(1001))
 
 
 def test_a_huge_link_is_held_and_a_huge_commit_refused(user):

@@ -2,15 +2,14 @@
 
 import random
 
-import test_approvals
-from test_approvals import GET, HELLO
-
 from agentguard.cli.bell import Bell
 
+from support import approvals
+from support.approvals import GET, HELLO
 from support.servers import OTHER
 from support.user import wait_for
 
-server = test_approvals.server
+server = approvals.server
 
 TITLE = "agentguard: t waits. See: agentguard approvals"
 PIECES = [

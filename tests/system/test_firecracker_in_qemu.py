@@ -22,7 +22,7 @@ def test_the_suite_passes_on_firecracker_in_an_emulated_machine():
     folder = isolation.CHECKOUT / ".venv/firecracker"  # the machine sees the checkout
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copy(program, folder / "firecracker")
-    kernel, chosen = roots.kernel(), os.environ.get("NESTED", "tests/test_conformance.py -k firecracker")
+    kernel, chosen = roots.kernel(), os.environ.get("NESTED", "tests/system/test_backend_conformance.py -k firecracker")
     with booted(megabytes=6144) as machine:
         machine.load_kvm()
         script = f"""
