@@ -32,7 +32,7 @@ USER_VARIABLES = (
 )
 
 _T = TypeVar("_T")
-_ASIDE = ThreadPoolExecutor(32)
+_THREADS = ThreadPoolExecutor(32)
 _ALWAYS = {
     "LC_ALL": "C",
     "GIT_OPTIONAL_LOCKS": "0",
@@ -67,15 +67,15 @@ class GitCanceller:
 
     def __init__(self) -> None:
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._pulled = False
+        self._cancelled = False
 
     def hold(self, process: "subprocess.Popen[bytes]") -> None:
         self._processes.append(process)
-        if self._pulled:
+        if self._cancelled:
             _end(process)
 
     def pull(self) -> None:
-        self._pulled = True
+        self._cancelled = True
         for process in self._processes:
             _end(process)
 
@@ -185,7 +185,7 @@ class Git:
 
 def submit(work: Callable[[], _T]) -> "Future[_T]":
     """In another thread, since git is mostly waited for."""
-    return _ASIDE.submit(copy_context().run, work)
+    return _THREADS.submit(copy_context().run, work)
 
 
 def make_bare(path: str, files: Mapping[str, str]) -> None:

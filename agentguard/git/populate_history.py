@@ -30,8 +30,8 @@ def populate_history(
     mirror.link_history(mirrors, repository, history)
     result = PopulatedHistory(_with_edits(repository, history) if dirty else repository.base)
 
-    def complete(parent: Repository, lent: str, base: str, path: str, git_dir: str) -> None:
-        own = parent.git.own(lent)
+    def complete(parent: Repository, history_dir: str, base: str, path: str, git_dir: str) -> None:
+        own = parent.git.own(history_dir)
         result.notices += lfs.link_large_files(parent, own, base)
         for name, inner_path, oid in _submodules(parent, own, base):
             full_path = os.path.join(path, inner_path)
