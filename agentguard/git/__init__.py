@@ -1,1 +1,5 @@
-"""The way into a task: the user's repository, its mirror, and the history and git config that a task gets."""
+"""Runs git on the host, and gives each task its history and git config.
+
+The *repository* is the user's. Its *mirror* is the daemon's cache of packs of what its refs reach. A task's *history*
+is a bare repository of hard links to those packs, which the task can only read.
+"""

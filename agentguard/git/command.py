@@ -1,4 +1,4 @@
-"""Running the host's git, on the user's repository or on one of the daemon's own."""
+"""Runs the host's git, on the user's repository or on one of the daemon's own."""
 
 import asyncio
 import contextlib
@@ -51,6 +51,8 @@ _OVERRIDES = (
 
 
 class GitCommandError(AgentGuardError):
+    """A git command failed. `said` is its error output, or the cause."""
+
     def __init__(self, command: str, said: str) -> None:
         self.said = said
         super().__init__(f"git {command} failed: {said}")
@@ -63,18 +65,20 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 
 
 class GitCanceller:
-    """Lets one thread end the git commands that another runs, now and from now on."""
+    """Lets one thread kill the git commands that another runs, both current and future ones."""
 
     def __init__(self) -> None:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._cancelled = False
 
     def hold(self, process: "subprocess.Popen[bytes]") -> None:
+        """Register a git process, and kill it at once if already cancelled."""
         self._processes.append(process)
         if self._cancelled:
             _end(process)
 
     def pull(self) -> None:
+        """Cancel: kill every registered process, and any that is registered later."""
         self._cancelled = True
         for process in self._processes:
             _end(process)
@@ -84,7 +88,7 @@ CANCELLER: ContextVar[GitCanceller | None] = ContextVar("canceller", default=Non
 
 
 async def run_cancellable(work: Callable[[], _T]) -> _T:
-    """In a thread. If we are cancelled, its git is ended, and it has returned before we do."""
+    """Run `work` in a thread. On cancellation, kill its git commands and wait for the thread to end."""
     CANCELLER.set(canceller := GitCanceller())
     thread = asyncio.create_task(asyncio.to_thread(work))
     try:
@@ -103,11 +107,14 @@ def locate(env: Mapping[str, str], directory: str | None = None) -> str:
 
 
 def lines(items: Iterable[str]) -> bytes:
+    """Encode items as newline-terminated lines for git's standard input."""
     return b"".join(os.fsencode(item) + b"\n" for item in items)
 
 
 @dataclass(frozen=True)
 class Git:
+    """A git program, with the directory, environment and umask that its commands run in."""
+
     program: str
     directory: str
     env: Mapping[str, str]
@@ -115,7 +122,9 @@ class Git:
     search_path: str | None = None  # PATH for git's own children, where it is not the caller's
 
     def own(self, directory: str) -> "Git":
-        """The same program in a directory of the daemon's: no user configuration, no repository around it."""
+        """Return a Git for one of the daemon's own git directories, which ignores the user's and the system's
+        config.
+        """
         env = {"GIT_DIR": directory, "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
         return Git(self.program, directory, {**env, "PATH": self.search_path or self.env.get("PATH", os.defpath)})
 
@@ -126,6 +135,7 @@ class Git:
         stdout: IO[bytes] | None = None,
         timeout: float | None = None,
     ) -> "subprocess.CompletedProcess[bytes]":
+        """Run a git command and return the finished process, whatever its exit status."""
         # `git config` must show the user's values for the keys that are overridden elsewhere.
         overrides = () if args[0] == "config" else _OVERRIDES
         command = [self.program, *(word for one in overrides for word in ("-c", one)), *args]
@@ -160,13 +170,14 @@ class Git:
         stdout: IO[bytes] | None = None,
         timeout: float | None = None,
     ) -> str:
-        """Git's output without its last newline."""
+        """Run a git command and return its output without the last newline. Raise GitCommandError if it fails."""
         done = self.attempt(*args, stdin=stdin, stdout=stdout, timeout=timeout)
         if done.returncode:
             raise GitCommandError(args[0], os.fsdecode(done.stderr).strip()[-2000:] or f"status {done.returncode}")
         return os.fsdecode(done.stdout or b"").removesuffix("\n")
 
     def commit(self, revision: str) -> str | None:
+        """Resolve a revision to a commit id, or None if there is no such commit."""
         done = self.attempt("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
         return None if done.returncode else done.stdout.decode().strip()
 
@@ -177,19 +188,19 @@ class Git:
         return self.attempt("merge-base", "--is-ancestor", older, newer).returncode == 0
 
     def types(self, oids: Iterable[str]) -> dict[str, str]:
-        """The type of each object that is here."""
+        """Return the type of each of these objects that exists locally. Nothing is fetched."""
         local = replace(self, env={**self.env, "GIT_NO_LAZY_FETCH": "1"})
         rows = local.run("cat-file", "--batch-check=%(objectname) %(objecttype)", stdin=lines(oids))
         return {oid: kind for oid, kind in map(str.split, rows.splitlines()) if kind != "missing"}
 
 
 def submit(work: Callable[[], _T]) -> "Future[_T]":
-    """In another thread, since git is mostly waited for."""
+    """Start `work` in a thread pool, so that several git commands can run at once."""
     return _THREADS.submit(copy_context().run, work)
 
 
 def make_bare(path: str, files: Mapping[str, str]) -> None:
-    """A bare repository by its layout alone, with no template and so no hook."""
+    """Create a bare repository with these extra files, without `git init`: no template, and so no hook."""
     for folder in ("objects/info", "objects/pack", "refs"):
         os.makedirs(os.path.join(path, folder), exist_ok=True)
     for name, content in {"HEAD": "ref: refs/heads/none\n", "config": "[core]\nbare = true\n", **files}.items():
@@ -198,5 +209,6 @@ def make_bare(path: str, files: Mapping[str, str]) -> None:
 
 
 def object_count(pack: IO[bytes]) -> int:
+    """Return the number of objects that a pack's header states, or 0 if it is not a pack."""
     header = os.pread(pack.fileno(), 12, 0)
     return int.from_bytes(header[8:]) if header.startswith(b"PACK") else 0

@@ -1,5 +1,7 @@
-"""The git configuration that a task gets: the user's identity, remotes and habits, and nothing that
-runs a program or holds a secret. Only keys on the list below cross over."""
+"""Builds a task's git configuration: the user's identity, remotes and preferences.
+
+Only the keys listed below are copied, and none of them runs a program or holds a secret.
+"""
 
 import contextlib
 import os
@@ -30,7 +32,7 @@ _FIXED = (
     ("core.filemode", "true"),
     ("core.bare", "false"),
     ("core.logallrefupdates", "true"),
-    # Upkeep in the background would be killed halfway when the task ends.
+    # Background maintenance would be killed halfway when the task ends.
     ("gc.auto", "0"),
     ("maintenance.auto", "false"),
 )
@@ -58,8 +60,11 @@ def _identity(repository: Repository) -> list[tuple[str, str]]:
 
 
 def home_files(repository: Repository, keys: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """The identity again, for repositories that the task makes itself, and the ways to its remotes.
-    `keys` has each host that has a credential, with the variable that holds the placeholder."""
+    """Return the task's ~/.gitconfig: the identity, ssh-to-HTTPS rewrites and credential helpers.
+
+    The identity is repeated here for repositories that the task creates. `keys` has each host that has a credential,
+    with the variable that holds the placeholder.
+    """
     rewrites = [(f"url.https://{host}/.insteadOf", form.format(host)) for host in _FORGES for form in _SSH_FORMS]
     # GitHub wants this name with an app's token, and other forges take any.
     helper = '!f() {{ test "$1" != get || printf "username=x-access-token\\npassword=%s\\n" "${}"; }}; f'
@@ -68,7 +73,7 @@ def home_files(repository: Repository, keys: Iterable[tuple[str, str]]) -> dict[
 
 
 def remote_hosts(repository: Repository) -> list[str]:
-    """Each `HOST:PORT` at which the task would reach a remote over HTTP."""
+    """List each `HOST:PORT` at which the task would reach a remote over HTTP."""
     found = []
     for url in (one.value for one in repository.config if re.fullmatch(r"remote\..+\.(push)?url", one.key)):
         found += [f"{host}:443" for host in _FORGES if url.startswith(tuple(form.format(host) for form in _SSH_FORMS))]
@@ -86,7 +91,7 @@ def ignore_pattern(path: str) -> str:
 def git_files(
     repository: Repository, env: Mapping[str, str], *, carried: Iterable[str] = (), exclude: Iterable[str] = ()
 ) -> dict[str, str]:
-    """Files of the task's git directory, by their path in it. Carried paths and `exclude` are ignored there."""
+    """Return the files to write in the task's git directory, by path. They make git ignore `carried` and `exclude`."""
     ignored = "".join(f"{pattern}\n" for pattern in (*exclude, *map(ignore_pattern, carried)))
     filters = lfs.FILTER if lfs.is_available(repository) else ()
     habits = [(one.key, one.value) for one in repository.config if _HARMLESS.fullmatch(one.key)]

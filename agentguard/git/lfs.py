@@ -1,4 +1,4 @@
-"""Git LFS, offline: the base's large files go in from the user's local store, and new ones come back."""
+"""Offline Git LFS: gives a task the base's large files from the user's LFS storage, and brings new ones back."""
 
 import os
 import re
@@ -30,11 +30,12 @@ def is_used(repository: Repository) -> bool:
 
 
 def is_available(repository: Repository) -> bool:
+    """Tell whether the repository uses LFS and git-lfs is installed."""
     return is_used(repository) and bool(shutil.which("git-lfs", path=repository.git.env.get("PATH")))
 
 
 def link_large_files(repository: Repository, history: Git, base: str) -> list[str]:
-    """Put the base's large files where git-lfs looks beside borrowed objects. Returns notices."""
+    """Link the base's large files into the history, where git-lfs looks beside an alternate. Return notices."""
     if not is_used(repository):
         return []
     found = history.attempt("grep", "-hIE", "^" + _OID_LINE, base).stdout.decode(errors="replace")
@@ -52,7 +53,10 @@ def link_large_files(repository: Repository, history: Git, base: str) -> list[st
 
 
 def deliver(store: Git, received: str, user: Git, start: str | None, tip: str) -> None:
-    """Of the files in `received`, each named by its checked hash, pass on those that the commits name."""
+    """Copy to the user's repository the large files in `received` that the commits from `start` to `tip` point to.
+
+    Each file there is named by its hash, which has been checked.
+    """
     if not (arrived := set(os.listdir(received)) if os.path.isdir(received) else set()):
         return
     span = (tip, *([f"^{start}"] if start else []))

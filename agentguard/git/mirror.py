@@ -1,9 +1,9 @@
-"""The daemon's mirror of a repository: only what its refs reach, kept up to date by the difference.
+"""The daemon's mirror of a repository: packs of only what its refs reach, updated incrementally.
 
-The mirror is a stack of layers. Each is the pack of what some tips reach beyond the layers below it. When
-a tip is no longer reachable, say after `commit --amend` took a secret out, its layer and those above
-it are packed anew. A task's history is hard links to the layers, so nothing that later happens to the
-mirror or the repository can take it away, or add to it.
+The mirror is a stack of layers. Each is the pack of what some tips reach beyond the layers below it. When a tip is no
+longer reachable, say after `commit --amend` took a secret out, its layer and those above it are packed anew. A task's
+history is hard links to the layers, so nothing that later happens to the mirror or the repository can take it away, or
+add to it.
 """
 
 import contextlib
@@ -50,7 +50,7 @@ def link_history(mirrors: str, repository: Repository, history: str) -> None:
 
 
 def link_objects(mirrors: str, repository: Repository, history: str) -> None:
-    """Adds to what `history` has."""
+    """Update the mirror, and add hard links to its packs to `history`."""
     directory = os.path.join(mirrors, hashlib.sha256(os.fsencode(repository.common_dir)).hexdigest()[:24])
     boundaries = {*repository.shallow.split(), *read_optional(os.path.join(history, "shallow")).split()}
     make_bare(history, {"shallow": lines(sorted(boundaries)).decode()})
@@ -75,7 +75,7 @@ def history_refs(history: str) -> dict[str, str]:
 
 
 def drop_unused(mirrors: str) -> None:
-    """Tasks lose nothing by it: they have their own links to the packs."""
+    """Delete the mirrors that have long been unused. Tasks keep their own hard links to the packs."""
     for entry in os.scandir(mirrors) if os.path.isdir(mirrors) else ():
         with _locks.setdefault(entry.path, threading.Lock()):
             if time.time() - os.stat(entry.path).st_mtime > _UNUSED_SECONDS:
@@ -83,7 +83,7 @@ def drop_unused(mirrors: str) -> None:
 
 
 def link_or_copy(source: str, destination: str) -> None:
-    """For files that are named by their content, so one that is there already will do."""
+    """Hard-link a content-addressed file, or else copy it. An existing destination counts as success."""
     try:
         os.link(source, destination)
     except FileExistsError:
@@ -104,7 +104,7 @@ def _is_whole(pack: str) -> bool:
 
 
 def _read(directory: str) -> _Manifest:
-    """The mirror is a cache: one that cannot be read is made again."""
+    """Read the mirror's manifest. If it or a pack is damaged, return an empty one, so that the mirror is rebuilt."""
     try:
         with open(os.path.join(directory, "manifest.json"), "rb") as file:
             manifest = msgspec.json.decode(file.read(), type=_Manifest)
@@ -139,7 +139,7 @@ def _update(directory: str, repository: Repository) -> _Manifest:
 
 
 def _still_reachable(manifest: _Manifest, repository: Repository) -> list[_Layer]:
-    """The layers below the first one that holds something which no ref reaches any more."""
+    """Return the layers below the first one that holds an object which no ref reaches any more."""
     moved = {tip for layer in manifest.layers for tip in layer.tips} - repository.tips
     if not moved:
         return list(manifest.layers)
@@ -161,7 +161,7 @@ def _pack(directory: str, repository: Repository, tips: Collection[str], below: 
 
 
 def write_pack(directory: str, source: Git, options: tuple[str, ...], stdin: bytes) -> list[str]:
-    """The name of the new pack, unless it would be empty."""
+    """Write a pack and its index with `git pack-objects`. Return its name in a list, which is empty for no objects."""
     # Given a file name, pack-objects would keep its temporary files in the user's repository.
     incoming = os.path.join(directory, f"incoming-{os.urandom(4).hex()}")
     try:
@@ -180,7 +180,7 @@ def write_pack(directory: str, source: Git, options: tuple[str, ...], stdin: byt
 
 
 def _complete_base(repository: Repository, packs: str) -> None:
-    """A partial clone lacks old files. The task gets all of its base, and git's promise of the rest.
+    """Pack all of a partial clone's base commit, and mark the packs as promisor packs for the older files it lacks.
 
     Where the clone lacks some of the base too, as a sparse one does, git fetches that into it first.
     """

@@ -1,4 +1,4 @@
-"""Filling a new task's history: the repository, its uncommitted changes if asked, submodules, large files."""
+"""Fills a new task's history with the repository, its submodules, LFS files and, if asked, uncommitted changes."""
 
 import json
 import os
@@ -19,6 +19,8 @@ _EDITS_MESSAGE = "Uncommitted changes that the task started from\n\nagentguard m
 
 @dataclass
 class PopulatedHistory:
+    """The base commit and the submodules of a new history, with notices for the user."""
+
     base: str | None
     submodules: list[dict[str, Any]] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
@@ -27,6 +29,7 @@ class PopulatedHistory:
 def populate_history(
     mirrors: str, repository: Repository, history: str, env: Mapping[str, str], *, dirty: bool
 ) -> PopulatedHistory:
+    """Create the bare repository `history`. With `dirty`, its base includes the user's uncommitted changes."""
     mirror.link_history(mirrors, repository, history)
     result = PopulatedHistory(_with_edits(repository, history) if dirty else repository.base)
 
@@ -58,7 +61,7 @@ def populate_history(
 
 
 def _with_edits(repository: Repository, history: str) -> str | None:
-    """A commit of the checkout as it is. It is in this task's history alone, and not in the mirror."""
+    """Commit the checkout's current files, into this task's history only and not the mirror. Return the new base."""
     head = repository.base
     with temp_repo(repository.git, os.path.dirname(history)) as scratch:
         tree = scratch.snapshot()
@@ -71,7 +74,7 @@ def _with_edits(repository: Repository, history: str) -> str | None:
 
 
 def _submodules(repository: Repository, history: Git, base: str) -> Iterator[tuple[str, str, str]]:
-    """The name, path and commit of each."""
+    """Yield the name, path and commit of each submodule of `base`."""
     if not os.path.exists(os.path.join(repository.root, ".gitmodules")):
         return
     asked = ("config", "-z", "--blob", f"{base}:.gitmodules", "--get-regexp", r"^submodule\..*\.path$")

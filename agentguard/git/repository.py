@@ -1,4 +1,4 @@
-"""The user's repository, as it is when a task starts. Only read, and only through git."""
+"""Describes the user's repository as it is when a task starts. It is only read, and only through git."""
 
 import functools
 import os
@@ -20,6 +20,8 @@ _REF_FORMAT = "%(objectname) %(refname) %(symref) %(upstream) %(HEAD)"
 
 
 class GitSetting(NamedTuple):
+    """One entry of git's configuration, and the file that it comes from."""
+
     origin: str
     key: str
     value: str
@@ -27,10 +29,12 @@ class GitSetting(NamedTuple):
 
 @dataclass(frozen=True)
 class Repository:
+    """A snapshot of a repository's location, refs and configuration, and the commit that a task starts from."""
+
     git: Git
     root: str
     common_dir: str
-    prefix: str  # from the root to where the user stands
+    prefix: str  # the user's working directory, relative to the root
     base: str | None  # None before the first commit
     base_ref: str | None  # the branch that the base is the tip of
     upstream: str | None
@@ -45,11 +49,12 @@ class Repository:
 
     @property
     def partial(self) -> bool:
+        """Tell whether this is a partial clone."""
         return any(one.key == "extensions.partialclone" or one.key.endswith(".promisor") for one in self.config)
 
     @property
     def trusted(self) -> list[str]:
-        """The tips of the base's branch, its upstream and the default branch: history that the user has accepted."""
+        """Return the tips of the base's branch, its upstream and the default branch: history the user has accepted."""
         remote = self.symbolic_refs.get("refs/remotes/origin/HEAD", "")
         names = (remote.removeprefix("refs/remotes/origin/"),) if remote else ("main", "master")
         refs = (self.base_ref or "", remote, *(f"refs/heads/{name}" for name in names))
@@ -61,13 +66,19 @@ class Repository:
 
 
 def user_git(env: Mapping[str, str], directory: str, umask: int) -> Git:
-    """With the caller's variables, which filters, signing and remotes need, but none that redirects git."""
+    """Return a Git with the caller's environment, without the variables that would redirect git.
+
+    Filters, signing and remotes need the rest.
+    """
     kept = {name: value for name, value in env.items() if not name.startswith("GIT_") or _HARMLESS.fullmatch(name)}
     return Git(locate(env, directory), directory, kept, umask, SearchPath(env, directory).reordered())
 
 
 def discover(cwd: str, env: Mapping[str, str], umask: int, start: str | None, ref: str | None = None) -> Repository:
-    """`start` names the base commit; None is HEAD. `ref` names the base's branch, if it is known already."""
+    """Find and describe the repository that contains `cwd`.
+
+    `start` names the base commit; None is HEAD. `ref` names the base's branch, if it is known already.
+    """
     git = user_git(env, cwd, umask)
     asked = ("for-each-ref", f"--format={_REF_FORMAT}", "refs/heads", "refs/tags", "refs/remotes")
     listing, config = submit(functools.partial(git.run, *asked)), submit(functools.partial(read_config, git))
@@ -144,6 +155,7 @@ def read_config(git: Git, *options: str) -> tuple[GitSetting, ...]:
 
 
 def read_optional(path: str) -> str:
+    """Return a file's text, or an empty string if it cannot be read."""
     try:
         with open(path, "rb") as file:
             return os.fsdecode(file.read())

@@ -1,5 +1,7 @@
-"""A throw-away repository that sees the user's objects. Results are worked out here, so that nothing
-reaches the user's repository or checkout until it is known to be wanted."""
+"""A temporary repository that has the user's objects as an alternate.
+
+Results are computed here, so that nothing reaches the user's repository or checkout until it is known to be wanted.
+"""
 
 import contextlib
 import os
@@ -20,6 +22,8 @@ OWN_IDENTITY = {
 
 
 class TempRepo:
+    """A bare repository that reads the objects of the user's repository and of `stores`, and writes only its own."""
+
     def __init__(self, user: Git, directory: str, stores: tuple[str, ...]) -> None:
         places = user.run("rev-parse", "--path-format=absolute", "--git-common-dir", "--git-path", "index")
         common_dir, self.user_index = places.split("\n")
@@ -34,7 +38,7 @@ class TempRepo:
         self.user = replace(user, env={**user.env, **redirected})
 
     def commit(self, tree: str, parents: list[str | None], message: str, *, sign: bool = False) -> str:
-        """By the user, or by agentguard if git does not know who they are."""
+        """Create a commit as the user, or as agentguard if git has no identity for them."""
         user = self.user
         if user.attempt("var", "GIT_COMMITTER_IDENT").returncode:
             user = replace(user, env={**user.env, **OWN_IDENTITY})
@@ -51,7 +55,10 @@ class TempRepo:
         return self.git.run("rev-parse", "--verify", f"{treeish}^{{tree}}")
 
     def snapshot(self) -> str:
-        """The tree of the checkout as it is, with its untracked files and without its ignored ones."""
+        """Write the checkout's current files as a tree, with untracked files and without ignored ones.
+
+        Return its id.
+        """
         with contextlib.suppress(FileNotFoundError):
             os.unlink(f"{self._index}.lock")  # of a git that was killed
         with contextlib.suppress(FileNotFoundError):
@@ -64,5 +71,6 @@ class TempRepo:
 
 @contextlib.contextmanager
 def temp_repo(user: Git, parent: str, *stores: str) -> Iterator[TempRepo]:
+    """Yield a TempRepo in a new directory under `parent`, and delete it afterwards."""
     with tempfile.TemporaryDirectory(prefix="scratch.", dir=parent) as directory:
         yield TempRepo(user, directory, stores)

@@ -1,4 +1,4 @@
-"""What a checkout of the user's has besides its commits: ignored files, and edits."""
+"""Inspects a checkout of the user's for ignored files, uncommitted edits and unfinished operations."""
 
 import os
 from collections.abc import Collection
@@ -27,17 +27,20 @@ def unfinished_operation(user: Git) -> str | None:
 
 
 def folders_of(path: str) -> list[str]:
-    """`a` and `a/b`, for `a/b/c`."""
+    """List a path's parent directories: `a` and `a/b` for `a/b/c`."""
     return [path[:index] for index, character in enumerate(path) if character == "/"]
 
 
 def first_link(root: str, path: str) -> str:
-    """git refuses to look beyond a symbolic link, and a merge would replace the link itself."""
+    """Return the first parent of `path` that is a symlink, or else `path`.
+
+    git refuses to look beyond a symlink, and a merge would replace the link itself.
+    """
     return next((folder for folder in folders_of(path) if os.path.islink(os.path.join(root, folder))), path)
 
 
 def ignored(user: Git, paths: Collection[str]) -> list[str]:
-    """Those that the ignore rules match, or where an untracked directory stands that may hold such files."""
+    """Return the paths that git ignores, or that are directories with ignored files in the checkout."""
     asked = {path: "./" + first_link(user.directory, path) for path in paths}  # `./` keeps a colon literal
     names = b"".join(os.fsencode(name) + b"\0" for name in set(asked.values()))
     done = user.attempt("check-ignore", "--no-index", "-z", "--stdin", stdin=names)
@@ -52,6 +55,7 @@ def _holds_ignored(user: Git, path: str) -> bool:
 
 
 def ignored_roots(user: Git, *within: str) -> list[str]:
+    """List the checkout's ignored paths, naming a wholly ignored directory once."""
     listing = user.run("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory", "--", *within)
     return sorted(path.rstrip("/") for path in listing.split("\0") if path)
 
@@ -61,6 +65,7 @@ def has_edits(user: Git) -> bool:
 
 
 def submodule_has(user: Git, path: str, commit: str) -> bool:
+    """Tell whether the user's submodule at `path` has a commit."""
     directory = os.path.join(user.directory, path)
     # Only one that the user tracks: the path is the task's, and git would obey any repository there.
     if not os.path.isdir(directory) or not user.run("ls-files", "--stage", "--", f":(literal){path}").startswith(
