@@ -1,8 +1,8 @@
-"""What runs inside every sandbox. Standard library only, and trusted with nothing.
+"""The guest: the code that runs inside every sandbox. It uses only the standard library, and is not trusted.
 
-`init` is process 1. It takes requests from the daemon over one byte stream: make the worktree
-(`checkout`), run the command (`command`), send the work out as a git pack (`export`), move its refs
-(`sync`). Beside the command it keeps `lanes`, each a process (`worker`) that runs further commands, reads
-and writes files, or keeps a Python interpreter. It shares no file with the daemon, and imports nothing once
-it runs, since Python's own files may be out of sight by then.
+`init` is process 1. It takes requests from the daemon over one byte stream, the channel: make the worktree
+(`checkout`), run the command (`command`), send the work out as a git pack (`export`), update its refs (`sync`). Beside
+the command it keeps exec streams, each served by a process (`exec_worker`) that runs further commands, reads and writes
+files, or keeps a Python interpreter. A job is all the processes that one such request starts. The guest shares no file
+with the daemon, and imports nothing once it runs, since Python's own files may no longer be mounted by then.
 """

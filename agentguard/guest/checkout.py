@@ -1,4 +1,4 @@
-"""Making a task's worktree and seeding its HOME, or making an old one ready again."""
+"""Creates a task's worktree and seeds its HOME, or makes an existing worktree ready for another run."""
 
 import contextlib
 import errno
@@ -18,13 +18,13 @@ _ATTRIBUTES = ":(glob)**/.gitattributes"
 
 
 def known_commits(history: str, base: str | None) -> set[str]:
-    """What the user has already."""
+    """Return the commits that the user already has: the base, and the tips of the refs in `history`."""
     refs = read_text(os.path.join(history, "packed-refs")).split("\n")[:-1]
     return {line.partition(" ")[0] for line in refs} | ({base} if base else set())
 
 
 def submodules(workspace: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Each is described as a workspace is, and has its `path` too."""
+    """Return a workspace description for each submodule, with its `path` added."""
     listed = json.loads(read_text(os.path.join(workspace["history"], SUBMODULES)) or "[]")
     return [
         {
@@ -43,6 +43,7 @@ def git_in(workspace: Mapping[str, Any], **env: str) -> GuestGit:
 
 
 def prepare(request: dict[str, Any]) -> None:
+    """Seed HOME, check out the worktree and its submodules, and copy in the carried files."""
     workspace = request["workspace"]
     os.umask(request["umask"])
     _seed_home(request["home"], request["home_files"], request["executable"])
@@ -57,7 +58,7 @@ def prepare(request: dict[str, Any]) -> None:
 
 
 def check_out_submodules(workspace: Mapping[str, Any]) -> None:
-    """Those whose directory is there and empty."""
+    """Check out each submodule whose directory exists and is empty."""
     for inner in submodules(workspace):
         if not os.path.isdir(inner["worktree"]) or os.listdir(inner["worktree"]):
             continue
@@ -70,7 +71,7 @@ def check_out_submodules(workspace: Mapping[str, Any]) -> None:
 
 
 def make_spare(link: BlockingChannel, request: dict[str, Any]) -> None:
-    """The files, their index and the carried directories, and nothing else of git's."""
+    """Make a spare worktree: the files, their index and copies of the carried directories, but no other git state."""
     workspace = request["workspace"]
     os.nice(19)
     os.umask(request["umask"])
@@ -95,11 +96,12 @@ def _seed_home(home: str, files: Mapping[str, str], executable: list[str]) -> No
             if name in executable:
                 os.chmod(os.path.join(home, name), 0o700)
         except OSError as error:
-            if error.errno != errno.EROFS:  # the host's own is shown in that place
+            if error.errno != errno.EROFS:  # the host's file is mounted read-only there
                 raise
 
 
 def make_git_dir(workspace: Mapping[str, Any], refs: dict[str, str]) -> None:
+    """Create a git directory with `refs`, which reads the history's objects through alternates."""
     git_dir, history = workspace["git_dir"], workspace["history"]
     for folder in ("hooks", "objects/pack", "refs/heads", "refs/tags"):
         os.makedirs(os.path.join(git_dir, folder))
@@ -113,14 +115,17 @@ def make_git_dir(workspace: Mapping[str, Any], refs: dict[str, str]) -> None:
 def _check_out(
     workspace: Mapping[str, Any], refs: dict[str, str], spare: str | None = None, *, afresh: bool = False
 ) -> None:
-    """`spare` is the commit whose files and index are there already."""
+    """Create the git directory and check out the base.
+
+    `spare` is the commit whose files and index are there already.
+    """
     make_git_dir(workspace, refs)
     if not workspace["base"]:
         return
     if afresh or spare != workspace["base"]:
         # Smudging would try the network for each large file that is missing. `lfs checkout` never does.
         git = git_in(workspace, GIT_LFS_SKIP_SMUDGE="1")
-        # With other attributes, files that are the same may be written otherwise.
+        # If .gitattributes differs, unchanged blobs may have to be checked out differently.
         if spare and (afresh or git.run("diff-index", "--cached", "--name-only", "HEAD", "--", _ATTRIBUTES)):
             git.run("read-tree", "--reset", "-u", EMPTY_TREE)
         git.run("-c", "checkout.workers=0", "read-tree", "--reset", "-u", "HEAD")
@@ -129,7 +134,7 @@ def _check_out(
 
 
 def remove_locks(git_dir: str) -> None:
-    """No process is running, so any lock of git's is one that a killed process left."""
+    """Delete git's lock files. Call it only when no process runs, so that each lock is a stale one."""
     for folder, folders, names in walk(git_dir):
         folders[:] = [name for name in folders if name != "objects"]
         for name in names:
@@ -139,6 +144,7 @@ def remove_locks(git_dir: str) -> None:
 
 
 def reopen(link: BlockingChannel, request: dict[str, Any]) -> None:
+    """Make an existing worktree ready: remove stale locks, and credentials in remote URLs."""
     remove_locks(request["workspace"]["git_dir"])
     clean_git_dirs(one["git_dir"] for one in (request["workspace"], *submodules(request["workspace"])))
     link.send_message(event="prepared")

@@ -1,4 +1,4 @@
-"""Taking a checkpoint of the worktree, and setting the worktree back to one.
+"""Takes a checkpoint of the worktree, and restores the worktree to one.
 
 Both work in an export's scratch git directory, so that neither obeys the command's git configuration.
 """
@@ -22,17 +22,20 @@ class RestoreRefusedError(OSError):
 
 
 def take(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
+    """Send the worktree's state as a pack, unless its commit is `request["unless"]`."""
     os.umask(0o077)
     with contextlib.closing(_Worktree(link, request)) as worktree:
         worktree.send_unless(request["unless"], request["most"])
 
 
 def restore(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
+    """Restore the worktree to a checkpoint, and report success to the daemon."""
     set_back(link, request)
     link.send_message(event="prepared")
 
 
 def set_back(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
+    """Restore the worktree to a checkpoint, without reporting success."""
     os.umask(request["umask"])
     if not request["running"]:
         checkout.remove_locks(request["workspace"]["git_dir"])
@@ -49,7 +52,7 @@ class _Worktree(Export):
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _look(self) -> tuple[str | None, dict[str, str]]:
-        """The tip and the refs. After this, the scratch index is the worktree as it is."""
+        """Update the scratch index to match the worktree, and return the tip and the refs."""
         try:
             self._make_git_dir()
             refs = self._refs()
@@ -130,7 +133,7 @@ class _Worktree(Export):
             self._git.run("index-pack", shutil.copyfile(source, pack))
 
     def _check_the_way(self, target: str) -> None:
-        """No checkpoint has a file that git ignores, so none may be overwritten."""
+        """Refuse a restore that would overwrite an ignored or oversized file, since no checkpoint has those."""
         top = self._workspace["worktree"]
         saved = set(self._git.run("ls-files", "-z").split("\0"))
         if unsaved := self._too_large & saved:
@@ -166,7 +169,11 @@ class _Worktree(Export):
         return {row[3:] for row in listing.split("\0") if row.startswith("!! ")}
 
     def _go_on_ignoring(self, paths: set[str]) -> None:
-        """An older .gitignore must not make work of them, which the next export would take and an undo delete."""
+        """Add `paths` to info/exclude.
+
+        Otherwise an older .gitignore would make them untracked files, which the next export would take and an undo
+        would delete.
+        """
         if paths:
             exclude = read_text(os.path.join(self._workspace["git_dir"], "info/exclude"))
             lines = ("/" + re.sub(r"[][*?\\ ]", r"\\\g<0>", path).replace("\n", "?") for path in sorted(paths))
@@ -174,7 +181,10 @@ class _Worktree(Export):
             write_files(self._workspace["git_dir"], {"info/exclude": text})
 
     def _write_index(self, head: str | None, destination: str) -> None:
-        """Uncommitted changes come back unstaged, but for an ignored file, which is work only while it is staged."""
+        """Write an index that matches `head`, so that uncommitted changes come back unstaged.
+
+        A force-added ignored file stays staged, since it counts as work only while it is.
+        """
         forced = self._git.run("ls-files", "-z", "--stage", "--cached", "--ignored", "--exclude-standard")
         self._git.run("read-tree", "--reset", head or EMPTY_TREE)
         self._git.run("update-index", "--no-split-index", "--replace", "-z", "--index-info", stdin=os.fsencode(forced))

@@ -1,4 +1,4 @@
-"""Running the task's command, and all that is asked beside it, until every process has ended."""
+"""Runs the task's command, and serves RPCs and exec streams beside it, until every process has ended."""
 
 import os
 from typing import Any
@@ -12,7 +12,7 @@ from agentguard.util.fds import close_all_but
 
 
 def run(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
-    """With no `argv` there is no command, and the sandbox serves its lanes until it is told to stop."""
+    """Run the command, relay its streams and report its exit. With no `argv`, only serve exec streams until stopped."""
     streams = Streams(request)
     with child_signals() as wake:
         pid, error = spawn(request, streams) if request["argv"] else (0, 0)
@@ -64,7 +64,7 @@ class _Command(GuestStdio):
 
 
 def _answer_rpc(request: dict[str, Any]) -> int:
-    """In a process of its own, so that the command's streams keep flowing. Returns where to read the answer."""
+    """Answer an RPC in a child process, so that the command's streams keep flowing. Return the pipe with the answer."""
     ours, theirs = os.pipe()
     if _fork() == 0:
         try:
@@ -79,7 +79,7 @@ def _answer_rpc(request: dict[str, Any]) -> int:
 
 
 def _fork() -> int | None:
-    """A task at its limit gets an empty answer, and goes on."""
+    """Fork, or return None if that fails: a task at its process limit then gets an empty answer and keeps running."""
     try:
         return os.fork()
     except OSError:

@@ -1,6 +1,6 @@
-"""Private copies of the user's ignored directories, made now or brought up to date from a spare's.
+"""Copies the user's ignored directories into the worktree, from scratch or by updating a spare's copies.
 
-A spare keeps each copy in its git directory, with a listing of its source.
+A spare caches each copy in its git directory, with a listing of its source.
 """
 
 import contextlib
@@ -24,27 +24,33 @@ def _kinds(entries: set[bytes]) -> dict[str, str]:
 
 
 class IgnoredFileCopier:
+    """Copies or links the paths that `filesystem.carry` names into a worktree."""
+
     def __init__(self, workspace: Mapping[str, Any], wanted: Mapping[str, list[str]]) -> None:
-        """`wanted` has, for each path, `link` and its target or `copy` and its source."""
+        """Take `wanted`, which maps each path to `link` and its target, or to `copy` and its source."""
         self._workspace, self._wanted = workspace, wanted
-        self._shelf = os.path.join(workspace["git_dir"], "carried")
+        self._cache_dir = os.path.join(workspace["git_dir"], "carried")
 
     def carry(self) -> None:
+        """Copy or link each wanted path into the worktree, using a spare's cached copy where possible."""
         for path, (how, source) in self._wanted.items():
             if os.path.lexists(destination := os.path.join(self._workspace["worktree"], path)):
                 continue  # the base tracks it
             os.makedirs(os.path.dirname(destination), exist_ok=True)
             if how == "link":
                 os.symlink(source, destination)
-            elif not self._take(self._shelved(path), source, destination):
+            elif not self._take(self._cached_path(path), source, destination):
                 try:
                     self._run(*_COPY, "--", source, destination)
                 except OSError as error:
                     raise OSError(f"{destination} cannot be carried ({error}); see filesystem.carry") from None
-        self._discard(self._shelf)
+        self._discard(self._cache_dir)
 
     def has_output_since(self, moment: int) -> bool:
-        """Whether `make` would take something that is carried for newer than files which were checked out then."""
+        """Tell whether any carried build output is newer than `moment`.
+
+        `make` would take such output for up to date with files that were checked out at that time.
+        """
         built = [
             source
             for path, (how, source) in self._wanted.items()
@@ -56,7 +62,7 @@ class IgnoredFileCopier:
             return True
 
     def listings(self) -> dict[str, bytes]:
-        """Of the sources that are directories. File times are coarse, so a second must pass before `shelve`."""
+        """Return a listing of each source directory. File times are coarse, so wait a second before `shelve`."""
         found = {}
         for path, (how, source) in self._wanted.items():
             with contextlib.suppress(OSError):
@@ -65,11 +71,12 @@ class IgnoredFileCopier:
         return found
 
     def shelve(self, listings: Mapping[str, bytes], keep_free: int) -> None:
+        """Cache a copy of each listed directory in the spare, if `keep_free` bytes remain and the source is unchanged."""
         for path, listing in listings.items():
-            copy, source = self._shelved(path), self._wanted[path][1]
-            os.makedirs(self._shelf, exist_ok=True)
+            copy, source = self._cached_path(path), self._wanted[path][1]
+            os.makedirs(self._cache_dir, exist_ok=True)
             with contextlib.suppress(OSError):
-                disk = os.statvfs(self._shelf)
+                disk = os.statvfs(self._cache_dir)
                 if int(self._run("du", "-skl", source).split()[0]) * 1024 + keep_free > disk.f_bavail * disk.f_frsize:
                     continue
                 self._run(*_COPY, "--", source, copy)
@@ -80,11 +87,11 @@ class IgnoredFileCopier:
                 self._discard(copy)
 
     def _listing(self, source: str) -> bytes:
-        """No write, rename or chmod leaves both an entry's inode and its time of change as they were."""
+        """List each entry's type, inode and ctime. Any write, rename or chmod changes the inode or the ctime."""
         return self._run("find", source, "-printf", r"%y %i %C@ %P\0")
 
-    def _shelved(self, path: str) -> str:
-        return os.path.join(self._shelf, hashlib.sha256(os.fsencode(path)).hexdigest())
+    def _cached_path(self, path: str) -> str:
+        return os.path.join(self._cache_dir, hashlib.sha256(os.fsencode(path)).hexdigest())
 
     def _take(self, copy: str, source: str, destination: str) -> bool:
         try:
@@ -98,10 +105,10 @@ class IgnoredFileCopier:
         return True
 
     def _catch_up(self, copy: str, source: str, before: bytes, now: bytes) -> bool:
-        """False if a new copy is the better way."""
+        """Apply the source's changes to a cached copy. Return False if copying afresh is better."""
         old, new = set(before.split(b"\0")), set(now.split(b"\0"))
         was, has = _kinds(old - new), _kinds(new - old)
-        # A directory that is one still stays, since each of its entries is judged by itself.
+        # A directory that is still a directory is kept, since its entries are compared one by one.
         kept = {path for path, kind in has.items() if kind == "d" == was.get(path)}
         changed = (was.keys() | has.keys()) - kept
         tops = [path for path in changed if os.path.dirname(path) not in changed]

@@ -1,6 +1,6 @@
-"""Process 1's end of the lanes. Each is a process of its own, whose stream of frames travels within the channel.
+"""Process 1's end of the exec streams. Each has a worker process, whose frames are multiplexed over the channel.
 
-A lane is read only as far as the daemon has made room for it, so one that nobody reads holds up no other.
+Flow control is credit-based: a stream is read only as far as the daemon has granted, so an unread one blocks no other.
 """
 
 import contextlib
@@ -41,13 +41,15 @@ def _frame(number: int, piece: bytes) -> bytes:
 
 
 class ExecWorkers:
+    """The worker processes of the open exec streams, by stream number."""
+
     def __init__(self, task: dict[str, Any]) -> None:
-        """`task` is the request that ran the task's command, whose settings every other command shares."""
+        """Take `task`, the request that ran the task's command, whose settings every other command shares."""
         self._task = task
         self._open: dict[int, _Worker] = {}
 
     def open(self, number: int) -> bytes:
-        """Returns the frame that ends it, if there is no process to be had."""
+        """Fork a worker for stream `number`. Return the stream's end frame if that fails, and otherwise no bytes."""
         try:
             ours, theirs = socket.socketpair()
             with ours, theirs:
@@ -68,26 +70,29 @@ class ExecWorkers:
             os._exit(0)
 
     def widen(self, number: int, count: int) -> None:
+        """Grant a stream `count` more bytes of credit."""
         if exec_stream := self._open.get(number):
             exec_stream.room += count
 
     def deliver(self, payload: bytes) -> None:
+        """Pass the daemon's data to a stream's worker. Empty data closes the stream."""
         (number,), piece = EXEC_STREAM_NUMBER.unpack_from(payload), payload[EXEC_STREAM_NUMBER.size :]
         if (exec_stream := self._open.get(number)) and piece:
             exec_stream.unwritten += piece
             exec_stream.write()
         elif exec_stream:
             os.close(self._open.pop(number).fd)
-            process_tree.send(exec_stream.pid, signal.SIGCONT)  # if something has stopped it, it would never see that
+            process_tree.send(exec_stream.pid, signal.SIGCONT)  # a stopped worker would never see the EOF
 
     def waits_for(self) -> tuple[list[int], list[int]]:
+        """Return the descriptors to select for reading, and those for writing."""
         exec_streams = self._open.values()
         return [exec_stream.fd for exec_stream in exec_streams if exec_stream.room], [
             exec_stream.fd for exec_stream in exec_streams if exec_stream.unwritten
         ]
 
     def carry(self, readable: list[int]) -> bytes:
-        """The frames for the daemon."""
+        """Write pending input to the workers, read their output, and return it as frames for the daemon."""
         frames = b""
         for number, exec_stream in list(self._open.items()):
             if exec_stream.unwritten:

@@ -1,4 +1,4 @@
-"""A lane's process: it serves one request after another. A fork of process 1, and no more dumpable than that."""
+"""An exec stream's worker, which serves requests in turn. It is a fork of process 1, and likewise not dumpable."""
 
 import contextlib
 import errno
@@ -13,7 +13,8 @@ from agentguard.guest.spawn import Streams, spawn
 from agentguard.guest.stdio import GuestStdio, child_signals
 from agentguard.protocol import frames
 
-# What a stop of the task, or a script's `pkill python`, sends to all. Handled, since commands would inherit ignoring.
+# Signals that stopping the task, or a script's `pkill python`, sends to every process. They get a handler, since
+# commands would inherit SIG_IGN.
 _OUTLIVED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGPIPE)
 
 
@@ -65,7 +66,7 @@ def _execute(link: frames.BlockingChannel, request: dict[str, Any], wake: int) -
 
 
 def _discard_in_a_fork(link: frames.BlockingChannel, pipes: list[int]) -> None:
-    """The command has left a process behind, such as a server, which would die at its next line of output."""
+    """Drain `pipes` in a child, so that a process left behind, such as a server, does not die of SIGPIPE."""
     with contextlib.suppress(OSError):
         if os.fork() == 0:
             try:

@@ -1,8 +1,8 @@
-"""Sending a task's work out as a git pack, in whatever state the command left git.
+"""Sends a task's work out as a git pack, in whatever state the command left git.
 
-Git runs here with a scratch git directory that only borrows the worktree's objects, refs and index.
-Stale locks, broken configuration, hooks and a half-done rebase are thus out of the way, and the
-worktree's own git directory stays exactly as the command left it.
+Git runs here with a scratch git directory that only borrows the worktree's objects, refs and index. Stale locks, broken
+configuration, hooks and a half-done rebase thus have no effect, and the worktree's own git directory stays exactly as
+the command left it.
 """
 
 import contextlib
@@ -23,17 +23,18 @@ _MAX_LEFT = 100
 
 
 def date(request: dict[str, Any]) -> None:
-    """With a fixed date, exporting the same work again gives the same commit."""
+    """Fix git's author and committer dates, so that exporting the same work again gives the same commit."""
     dates = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"@{request['time']} +0000")
     request["workspace"]["env"] |= dates
 
 
 def export(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
+    """Send the task's work, retrying with fewer demands on its git state after each failure."""
     os.umask(0o077)
     workspace = request["workspace"]
     date(request)
     if request["running"]:
-        # Only a look: nothing may be mended under the command's feet. A file may vanish as git reads it.
+        # The command is running, so repair nothing. A file may vanish as git reads it.
         with contextlib.suppress(GitError):
             return Export(link, workspace).send()
         return Export(link, workspace).send(uncommitted_may_fail=True)
@@ -46,7 +47,7 @@ def export(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
 
 
 def _clear_the_way(top: str) -> None:
-    """Undo what keeps git from reading: a mode without permission, or a FIFO in a file's place."""
+    """Undo what keeps git from reading: add missing permissions, and delete FIFOs."""
     pending = [top]
     while pending:
         path = pending.pop()
@@ -58,14 +59,16 @@ def _clear_the_way(top: str) -> None:
             if stat.S_ISDIR(mode):
                 pending += (os.path.join(path, name) for name in os.listdir(path))
             elif stat.S_ISFIFO(mode):
-                # A writer that comes and goes lets a waiting git go on.
+                # Opening and closing the write end unblocks a git that is waiting on the FIFO.
                 with open(os.open(path, os.O_RDWR), "rb"):
                     os.unlink(path)
         except OSError:
-            continue  # git will name it
+            continue  # git will report it
 
 
 class Export:
+    """One attempt to export a worktree, through a scratch git directory."""
+
     def __init__(
         self, link: frames.BlockingChannel, workspace: dict[str, Any], *, use_git_dir: bool = True, mend: bool = False
     ) -> None:
@@ -83,6 +86,7 @@ class Export:
         self._unfinished: unfinished.Operation | None = None
 
     def send(self, *, uncommitted_may_fail: bool = False) -> None:
+        """Send the pack and the LFS files, then the tip and a list of what could not be exported."""
         left = self._left
         try:
             self._make_git_dir()
@@ -134,7 +138,7 @@ class Export:
             for name in os.listdir(own):
                 path = os.path.join(own, name)
                 if (name in ("packed-refs", "index") or name.startswith("sharedindex.")) and os.path.isfile(path):
-                    # With its time, by which git tells which entries it must look at again.
+                    # Keep the mtime, by which git tells which index entries it must check again.
                     shutil.copy2(path, self._scratch)
             if exclude := read_text(os.path.join(own, "info/exclude")):
                 write_files(self._scratch, {"info/exclude": exclude})
@@ -171,8 +175,8 @@ class Export:
                 changes = uncommitted.abort(changes, start, keep_edits=self._unfinished.keeps_edits)
             tree = uncommitted.tree(changes)
         except GitError as error:
-            # The commits still come out, if they are whole. If not, this raises and the files go alone.
-            # On a full disk, an export that has nothing to give fails, and so can be tried again.
+            # The commits are still exported if they are intact. If not, this raises and only the files are exported. On
+            # a full disk, an export with no new commit fails, so that it can be retried.
             if not uncommitted_may_fail or not start or (start in self._known and "No space left" in str(error)):
                 raise
             self._git.run("rev-list", "--objects", "--quiet", "--no-walk", start)
@@ -199,7 +203,7 @@ class Export:
             return None
 
     def _send_large_files(self) -> None:
-        """Git LFS keeps their content outside the pack. Those that came from the user stay behind."""
+        """Send the Git LFS objects, which are not in the pack, except those that came from the user."""
         borrowed = {name for _, _, names in walk(f"{self._workspace['history']}/lfs/objects") for name in names}
         for git_dir in (self._workspace["git_dir"], self._scratch):
             for folder, _, names in walk(f"{git_dir}/lfs/objects"):

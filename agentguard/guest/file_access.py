@@ -1,4 +1,4 @@
-"""Reading, writing and listing for a lane. Paths and links mean here what they mean to any command."""
+"""Reads, writes and lists files for an exec stream. Paths and symlinks resolve as they do for any command."""
 
 import contextlib
 import errno
@@ -17,7 +17,7 @@ def _refusal(number: int) -> OSError:
 
 
 def _require_regular(mode: int) -> None:
-    """A FIFO or a device may never end."""
+    """Raise OSError unless `mode` is a regular file's, since a FIFO or a device may never reach EOF."""
     if not stat.S_ISREG(mode):
         raise _refusal(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL)
 
@@ -39,13 +39,13 @@ def _read(link: frames.BlockingChannel, path: str, request: dict[str, Any]) -> N
 
 
 def _write(link: frames.BlockingChannel, path: str, request: dict[str, Any]) -> None:
-    """The file is replaced whole or not at all."""
+    """Replace the file atomically with the data that the daemon sends."""
     if path.endswith("/"):
         raise _refusal(errno.EISDIR)
     path, mode = os.path.realpath(path), request["mode"]
     with contextlib.suppress(FileNotFoundError):
         _require_regular(old := os.stat(path).st_mode)
-        os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))  # a rename would not ask whether it may be written
+        os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))  # rename does not check the file's write permission
         mode = stat.S_IMODE(old) if mode is None else mode
     os.makedirs(os.path.dirname(path), exist_ok=True)
     draft = os.path.join(os.path.dirname(path), f".agentguard-{os.urandom(6).hex()}")

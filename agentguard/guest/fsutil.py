@@ -1,4 +1,4 @@
-"""Reading, writing and removing files, whatever the command has put in their place."""
+"""Reads, writes and removes files, whatever the command has put in their place."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ def write_files(root: str, files: Mapping[str, str]) -> None:
 
 
 def read_text(path: str) -> str:
-    """A regular file's content; nothing for anything else, such as a FIFO that would block."""
+    """Return a regular file's content, or "" for anything else, such as a FIFO that would block."""
     if not os.path.isfile(path):
         return ""
     with open(path, "rb") as file:
@@ -21,7 +21,7 @@ def read_text(path: str) -> str:
 
 
 def walk(top: str) -> Iterator[tuple[str, list[str], list[str]]]:
-    """Walk a tree as `os.walk` does, but with links among the files, and at any depth: that one recurses."""
+    """Walk a tree like `os.walk`, but list symlinks as files, and do not recurse, so that any depth works."""
     pending = [top]
     while pending:
         folder = pending.pop()
@@ -38,6 +38,7 @@ def walk(top: str) -> Iterator[tuple[str, list[str], list[str]]]:
 
 
 def remove(path: str) -> None:
+    """Remove a file, a symlink or a directory tree, if it exists."""
     if os.path.isdir(path) and not os.path.islink(path):
         for folder, _, files in reversed(list(walk(path))):
             for name in files:

@@ -1,4 +1,4 @@
-"""Running git inside the sandbox, deaf to any configuration that the command left behind."""
+"""Runs git inside the sandbox, ignoring the global and system configuration, which the command may have changed."""
 
 import os
 import select
@@ -11,10 +11,12 @@ _STALL_SECONDS = 2
 
 
 class GitError(OSError):
-    pass
+    """A git command failed, or the git directory is unusable."""
 
 
 class GuestGit:
+    """Runs git on one worktree and git directory."""
+
     def __init__(self, program: str, worktree: str, git_dir: str, env: Mapping[str, str]) -> None:
         self.on_stall: Callable[[], None] | None = None  # called once, if git is silent for long
         self._program = program if os.path.exists(program) else "git"  # an image may keep its own elsewhere
@@ -38,11 +40,11 @@ class GuestGit:
         return os.read(fd, 1 << 16)
 
     def stream(self, *args: str, stdin: bytes = b"", fatal_warning: bytes = b"") -> Iterator[bytes]:
-        """Git's output, piece by piece. `fatal_warning` makes a failure of a run whose stderr has it."""
+        """Yield git's output in chunks. Raise GitError if git fails, or if its stderr contains `fatal_warning`."""
         return filter(None, self._pieces(args, stdin, fatal_warning))
 
     def begin(self, *args: str, fatal_warning: bytes = b"") -> Generator[bytes, None, None]:
-        """The same, but git runs from now on. Close it if you do not read it."""
+        """Start git now, and return a generator of its output as `stream` does. Close it if you do not read it."""
         next(pieces := self._pieces(args, b"", fatal_warning))
         return pieces
 

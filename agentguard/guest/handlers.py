@@ -1,4 +1,4 @@
-"""The requests that the guest answers at one go, when no command runs or beside one that does."""
+"""Handlers for one-shot requests, which the guest answers while no command runs, or as an RPC beside one."""
 
 from collections.abc import Callable
 from typing import Any

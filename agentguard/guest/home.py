@@ -1,4 +1,4 @@
-"""Replacing private files in HOME, also while the command runs."""
+"""Replaces private files in HOME atomically, also while the command runs."""
 
 import os
 import tempfile

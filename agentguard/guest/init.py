@@ -10,7 +10,10 @@ _ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.
 
 
 def serve(channel_fd: int, *, gvisor: bool = False) -> None:
-    """Answer the daemon until it hangs up. gVisor neither shields process 1 nor sends a terminal's signals."""
+    """Answer the daemon's requests until it disconnects.
+
+    Set `gvisor` under gVisor, which neither protects process 1 from signals nor generates a terminal's signals.
+    """
     if os.getpid() != 1:
         raise RuntimeError("the guest signals every process that it can see: it must be process 1")
     # Process 1 gets only the signals that it handles, so with no handler nothing inside can end it.

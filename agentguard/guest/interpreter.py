@@ -40,7 +40,7 @@ def _cut(text: str, most: int) -> str:
 
 
 def _summary(value: Any) -> str:
-    """Calls none of the code's own methods, which could take any time."""
+    """Describe a value briefly, without calling the code's own methods, which could take any time."""
     kind = type(value)
     if kind in (bool, float, complex, type(None)) or (kind is int and value.bit_length() < 160):
         return repr(value)
@@ -138,7 +138,7 @@ class _Session:
         }
 
     def _variables(self) -> list[list[str]]:
-        """The newest, without modules and private names."""
+        """List the newest variables, without modules and private names."""
         named = [
             (name, value)
             for name, value in list(vars(self._main).items())

@@ -1,4 +1,4 @@
-"""Ending processes: all of them, or all that one request has started, wherever they have gone since."""
+"""Kills processes: all of them, or those of one job, which is all that one request started, even if they detached."""
 
 import contextlib
 import os
@@ -17,17 +17,18 @@ def _mark(job: int) -> int:
 
 
 def join(job: int) -> None:
-    """In a command's process. A family's number is the daemon's choice, and above 0."""
+    """Mark the calling process and its future children as part of `job`, a positive number that the daemon chooses."""
     resource.setrlimit(_KIND, (_mark(job),) * 2)
 
 
 def send(pid: int, number: int) -> None:
+    """Send signal `number` as kill(2) does, ignoring a process that is gone or may not be signalled."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
 
 
 def end(job: int) -> None:
-    """A process that has been killed cannot fork, so a pass that finds no new one has found them all."""
+    """Kill every process of `job`. A killed process cannot fork, so a pass that finds no new one is the last."""
     mark, killed = _mark(job), set[int]()
     while True:
         before = len(killed)
@@ -41,7 +42,7 @@ def end(job: int) -> None:
 
 
 def end_all() -> None:
-    """For process 1."""
+    """Kill and reap every other process. Only process 1 may call this."""
     send(-1, signal.SIGKILL)
     with contextlib.suppress(ChildProcessError):
         while True:

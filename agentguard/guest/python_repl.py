@@ -1,4 +1,4 @@
-"""Keeping a Python interpreter for a lane, and handing it one piece of code at a time.
+"""Keeps a Python interpreter for an exec stream, and hands it one piece of code at a time.
 
 The interpreter is the sandbox's own, and a command like any other. Its standard input is a socket, on which it
 gets its program (`interpreter.py`), then a line for each piece of code, and gives a line for each result.
@@ -58,7 +58,7 @@ class _Interpreter(GuestStdio):
         self._control = None
 
     def discard_until_asked(self) -> None:
-        """What it has started goes on between calls, and would stop at a full pipe."""
+        """Discard output until the next request, since processes that run on between calls would block on a full pipe."""
         pipes = list(self._streams.outputs)
         while pipes and not self._link.has_unread:
             if self._link.fd in (readable := select.select([self._link.fd, *pipes], [], [])[0]):
@@ -74,12 +74,17 @@ class _Interpreter(GuestStdio):
 
 
 class PythonRepl:
+    """A Python interpreter that keeps its state between calls, and is started again if it has exited."""
+
     def __init__(self, link: frames.BlockingChannel, wake: int) -> None:
         self._link, self._wake = link, wake
         self._interpreter: _Interpreter | None = None
 
     def run(self, request: dict[str, Any]) -> None:
-        """Says `started` first if the interpreter is a new one, and `exited` if it ends with no answer."""
+        """Run the code and send its result.
+
+        Send `started` first for a new interpreter, and `exited` if it gives no result.
+        """
         if self._interpreter:
             self._interpreter.reap()
             self._drop_if_ended()
@@ -97,6 +102,7 @@ class PythonRepl:
         self._drop_if_ended()
 
     def idle(self) -> None:
+        """Discard the interpreter's output until the next request arrives."""
         if self._interpreter:
             self._interpreter.discard_until_asked()
 

@@ -1,4 +1,4 @@
-"""What the command's processes get, and the guest's own do not."""
+"""Resource limits and priorities that apply to the command's processes, but not to the guest's own."""
 
 import contextlib
 import os
@@ -14,6 +14,7 @@ _OOM_SCORE = b"500"
 
 
 def lower(*, pids: int | None = None, open_files: int | None = None) -> None:
+    """Lower RLIMIT_NPROC and RLIMIT_NOFILE to the given values. Never raise them."""
     for kind, most in ((resource.RLIMIT_NPROC, pids), (resource.RLIMIT_NOFILE, open_files)):
         if most:
             soft, hard = resource.getrlimit(kind)
@@ -21,9 +22,10 @@ def lower(*, pids: int | None = None, open_files: int | None = None) -> None:
 
 
 def enter(limits: dict[str, int | None]) -> None:
-    """In the command's process. It yields to the user's own programs, and is the first to go if memory runs out.
+    """Apply the limits to the command's process, mark it, and raise its niceness and OOM score.
 
-    Each page that Python touches here is copied, hence the plain calls.
+    It then yields to the user's own programs, and is killed first if memory runs out. This runs after a fork, where
+    each page that Python touches is copied, hence the plain calls.
     """
     pids = limits.get("pids")
     lower(pids=pids and pids + 1, open_files=limits.get("open_files"))  # init counts too
@@ -39,7 +41,7 @@ def enter(limits: dict[str, int | None]) -> None:
 
 
 def leftover_processes() -> int:
-    """The processes and threads besides init."""
+    """Count the processes and threads other than init."""
     count = 0
     for name in os.listdir("/proc"):
         if name.isdigit() and name != "1":

@@ -1,4 +1,4 @@
-"""Starting a command: its standard streams, and all that its process must be before it runs."""
+"""Starts a command: opens its standard streams, and sets its process up between fork and exec."""
 
 import ctypes
 import errno
@@ -21,7 +21,7 @@ _prctl, _bare_fork = _libc.prctl, _libc.fork
 
 
 def _fork() -> int:
-    """Without the work that Python does in a child, which one with a single thread and an exec ahead can spare."""
+    """Call fork(2) directly, skipping Python's after-fork work, which a single thread that will exec does not need."""
     if (pid := int(_bare_fork())) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return pid
@@ -32,7 +32,8 @@ class Streams:
 
     def __init__(self, request: dict[str, Any]) -> None:
         terminal, joined = request["terminal"], request["joined"]
-        self.signals_by_hand = request.get("signals_by_hand", False)  # the terminal's, if the kernel sends none
+        # send the terminal's signals ourselves, if the kernel does not
+        self.signals_by_hand = request.get("signals_by_hand", False)
         self.child: dict[int, int] = {}
         self.outputs: dict[int, int] = {}  # our end -> the kind of frame that it fills
         self.master: int | None = None
@@ -70,8 +71,8 @@ class Streams:
         self.child = dict.fromkeys(terminal["streams"], self.slave)
         if 0 in self.child:
             self.input = self.master
-            # We lead the session, as a shell would: a command that led its own could not be suspended.
-            # Where no keys come in there is no /dev/tty, so that a prompt on it fails, and does not hang.
+            # We are the session leader, as a shell would be: a command that led its own session could not be suspended.
+            # If stdin is not the terminal there is no /dev/tty, so that a prompt on it fails instead of hanging.
             fcntl.ioctl(self.slave, termios.TIOCSCTTY, 0)
 
     def resize(self, rows: int, columns: int) -> None:
@@ -85,9 +86,9 @@ class Streams:
 
 
 def spawn(request: dict[str, Any], streams: Streams) -> tuple[int, int]:
-    """The command's process id, and the errno if it could not be run."""
+    """Start the command. Return its pid, and the errno if it could not be run, or else 0."""
     env = request["env"] | request.get("more_env", {})
-    # All that can be done before the fork is: after it, each page that Python touches is copied.
+    # Do all that is possible before the fork: after it, each page that Python touches is copied.
     programs = _candidates(request["argv"][0], env.get("PATH", os.defpath))
     report_read, report_write = os.pipe()
     with open(report_read, "rb", buffering=0) as report:
@@ -104,7 +105,7 @@ def spawn(request: dict[str, Any], streams: Streams) -> tuple[int, int]:
 
 
 def _candidates(name: str, search: str) -> list[str]:
-    """As execvp would try them, less those that are not there: the daemon would be asked about each."""
+    """Return the paths that execvp would try, without missing ones, since each execve is a query to the daemon."""
     if "/" in name:
         return [name]
     places = (f"{folder or '.'}/{name}" for folder in search.split(":"))
@@ -124,15 +125,15 @@ def _become(
             signal.signal(signal.SIGTTOU, signal.SIG_DFL)
         for number, fd in streams.child.items():
             os.dup2(fd, number)
-        # The daemon can read what a process is about to start only if it is dumpable. Then so can any
-        # process inside, so the channel goes first.
+        # The daemon can read a process's execve arguments only if it is dumpable. Any process in the sandbox can then
+        # inspect it too, so close the channel first.
         close_all_but(report)
         _prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(1))
         rlimits.enter(request.get("limits", {}))
         os.umask(request["umask"])
         try:
             os.chdir(request["cwd"])
-        except FileNotFoundError:  # the user may stand in a directory that git does not track
+        except FileNotFoundError:  # the user's working directory may be one that git does not track
             os.makedirs(request["cwd"], exist_ok=True)
             os.chdir(request["cwd"])
         reason = errno.ENOENT

@@ -1,4 +1,4 @@
-"""Carrying a process's standard streams over a link, and the daemon's signals to it."""
+"""Relays a process's standard streams over a channel, and delivers the daemon's signals to it."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ _LARGEST_PIPE = 1024 * 1024
 
 @contextlib.contextmanager
 def child_signals() -> Iterator[int]:
-    """A descriptor that becomes readable when a child ends or stops."""
+    """Yield a descriptor that becomes readable when a child exits or stops."""
     wake_read, wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake_write, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -33,11 +33,14 @@ def child_signals() -> Iterator[int]:
 
 
 def forget_child_signals() -> None:
+    """Undo the SIGCHLD handling that `child_signals` set up."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
 
 
 class GuestStdio:
+    """A select loop that relays one process's standard streams to and from the daemon."""
+
     def __init__(self, link: frames.BlockingChannel, streams: Streams, pid: int) -> None:
         self.status: int | None = None
         self._link = link
@@ -47,7 +50,7 @@ class GuestStdio:
         self._input: deque[bytes] = deque()
 
     def run(self, wake: int) -> None:
-        """Until it is done. What is left to send then goes with `finish`."""
+        """Relay until the process is done. Call `finish` afterwards to send the remaining output."""
         link, streams = self._link, self._streams
         os.set_blocking(link.fd, False)
         self._take_frames()
@@ -77,14 +80,14 @@ class GuestStdio:
         return self.status is not None
 
     def _waits_for(self) -> tuple[list[int], list[int]]:
-        """Further descriptors to read and to write, for `_attend`."""
+        """Return further descriptors to select for reading and for writing, which `_attend` handles."""
         return [], []
 
     def _attend(self, readable: list[int]) -> None:
         pass
 
     def finish(self) -> None:
-        """Send what has been written so far. A process that is left over may write without end."""
+        """Send the output written so far, up to a limit, since a leftover process may write forever."""
         for fd in list(self._streams.outputs):
             most = len(self._unsent) + _LARGEST_PIPE
             while len(self._unsent) < most and self._read_output(fd):
@@ -108,6 +111,7 @@ class GuestStdio:
         os.close(fd)
 
     def reap(self) -> None:
+        """Reap exited children, record the process's exit status, and report if it was suspended."""
         with contextlib.suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
                 pid, status = found
@@ -120,7 +124,7 @@ class GuestStdio:
                     self.status = code if code >= 0 else 128 - code
 
     def _write_input(self) -> None:
-        """Each piece is acknowledged once written, so the sender never runs far ahead of the command."""
+        """Write queued input, acknowledging each piece so that the sender never runs far ahead of the command."""
         while self._input:
             if (rest := self._write_piece(self._input[0])) is not None:
                 self._input[0] = rest
@@ -129,7 +133,10 @@ class GuestStdio:
             self._unsent += frames.message({"event": "consumed"})
 
     def _write_piece(self, piece: bytes) -> bytes | None:
-        """What is still to be written, or None when the piece is done with."""
+        """Write to the command's stdin; an empty piece means EOF.
+
+        Return the unwritten rest, or None if none is left.
+        """
         streams = self._streams
         if streams.input is None:
             return None
@@ -174,7 +181,7 @@ class GuestStdio:
             with contextlib.suppress(ProcessLookupError):
                 process_tree.send(-os.getpgid(self._pid), request["number"])
         elif request["op"] == "close":
-            # Whoever read this stream has gone: the command gets its SIGPIPE.
+            # The stream's reader has gone, so let the command get SIGPIPE.
             self._close_outputs(request["stream"])
 
     def _close_outputs(self, kind: int) -> None:

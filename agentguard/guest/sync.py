@@ -1,4 +1,4 @@
-"""Moving the worktree's refs to where the user's are now. Those that the task has moved stay."""
+"""Updates the worktree's refs to match the user's, except those that the task has moved."""
 
 import os
 from typing import Any
@@ -21,7 +21,7 @@ def sync(link: BlockingChannel, request: dict[str, Any]) -> None:
         current, checked_out = own.get(name, (None, False))
         if current == new:
             continue
-        # Beside a branch `a` git can have no `a/b`.
+        # git cannot have both a branch `a` and a branch `a/b`.
         clashes = not current and any(other.startswith(f"{name}/") or name.startswith(f"{other}/") for other in own)
         if checked_out or clashes or (old != "*" and current not in (old, None)):
             kept.append(name)

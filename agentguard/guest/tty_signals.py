@@ -1,4 +1,4 @@
-"""The signals of a terminal's keys, for a kernel that does not send them. Not every gVisor does."""
+"""Generates the signals for a terminal's control keys, where the kernel does not, as in some versions of gVisor."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ _KEYS = {termios.VINTR: signal.SIGINT, termios.VQUIT: signal.SIGQUIT, termios.VS
 
 
 def without_signals(terminal: int, typed: bytes) -> bytes:
-    """Send those that the keys stand for in the terminal's present mode, and give the other keys."""
+    """Send the signal for each control key in `typed`, if the terminal has ISIG set, and return the other bytes."""
     with contextlib.suppress(OSError, termios.error):
         _, _, _, local, _, _, characters = termios.tcgetattr(terminal)
         for index, number in _KEYS.items() if local & termios.ISIG else ():

@@ -1,4 +1,4 @@
-"""Making a tree of the worktree as it is, in a scratch git directory's index."""
+"""Builds a git tree of the worktree's current state, using a scratch git directory's index."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ _FIELDS_BEFORE_PATH = {"1": 8, "u": 10, "?": 1, "!": 1}
 # In bytes, and a little under what the daemon takes.
 _MAX_FILE, _MAX_TOTAL, _NEVER_TOO_LARGE = 1000 << 20, 2000 << 20, 16 << 20
 _MAX_COMPARED = 50  # staged files whose lines are looked for in the worktree; the rest count as differing
-_COPIES = 4  # as objects, as a pack, in the task's store and in the user's repository
+_COPIES = 4  # as objects, as a pack, in the task's quarantine and in the user's repository
 
 
 def _terminated(paths: Iterable[str], end: bytes = b"\0") -> bytes:
@@ -40,11 +40,13 @@ class Changes(NamedTuple):
 
 
 class Uncommitted:
+    """Finds a worktree's uncommitted changes, and writes them as a tree."""
+
     def __init__(
         self, git: GuestGit, worktree: str, git_dir: str, submodules: Collection[str], *, rehash: bool
     ) -> None:
-        """With `rehash`, every file is read, since its times may not show that it was written."""
-        self.left: list[str] = []  # what no tree can hold
+        """Set `rehash` to read every file, where timestamps may not show that one was written."""
+        self.left: list[str] = []  # descriptions of what cannot go into a tree
         self.too_large: set[str] = set()
         self._git = git
         self._worktree = worktree
@@ -53,6 +55,7 @@ class Uncommitted:
         self._rehash = rehash
 
     def changes(self, head: str | None) -> Changes:
+        """Compare the worktree with the index and `head`. Record nested repositories and oversized files in `left`."""
         gone, present, edited, restaged = [], [], {}, []
         ignored, repositories, untracked, unmerged = [], [], set(), False
         status, others = self._status(head)
@@ -140,7 +143,7 @@ class Uncommitted:
         return self._status(head, mended=True)
 
     def _mend_index(self, head: str | None) -> bool:
-        """Make the index one from which `git status` overlooks nothing. Return whether it had to change."""
+        """Repair the index so that `git status` overlooks nothing. Return whether it had to change."""
         entries, is_new = self._entries(head)
         if self._rehash and not is_new:
             # An entry that is written anew has no stat data.
@@ -149,7 +152,7 @@ class Uncommitted:
         return self._look_where_status_does_not(entries) or is_new or self._rehash
 
     def _too_large(self, paths: list[str]) -> set[str]:
-        """A runaway's huge file stays in the worktree, so that it does not keep the other work there too."""
+        """Return the files that are too large to export. Leaving them out lets the rest of the work be exported."""
         sizes = {}
         for path in paths:
             with contextlib.suppress(OSError):
@@ -166,7 +169,10 @@ class Uncommitted:
         return found
 
     def _really_edited(self, blobs: dict[str, str]) -> list[str]:
-        """git calls an untouched file modified if it was committed before a rule on line ends came in."""
+        """Return the paths whose raw content differs from their blob.
+
+        git reports an untouched file as modified if it was committed before a line-ending rule was added.
+        """
         if not blobs:
             return []
         names = _terminated((f"./{path}" for path in blobs), b"\n")
@@ -177,7 +183,7 @@ class Uncommitted:
         return [path for (path, oid), now in zip(blobs.items(), found, strict=True) if oid != now]
 
     def _entries(self, head: str | None) -> tuple[str, bool]:
-        """Of the command's own index, or, if that cannot be read, of a new one; and whether it is new."""
+        """List the command's index, or a new one if that cannot be read. Also return whether it is new."""
         listing = ("ls-files", "-v", "--stage", "-z")
         if os.path.exists(self._index):
             try:
@@ -188,7 +194,10 @@ class Uncommitted:
         return self._git.run(*listing), True
 
     def _look_where_status_does_not(self, entries: str) -> bool:
-        """Returns whether it has changed the index."""
+        """Record nested repositories, and clear assume-unchanged and skip-worktree.
+
+        Return whether the index changed.
+        """
         unwatched, folders = [], set(_FOLDER.findall(entries))
         for tag, mode, path in _UNUSUAL.findall(f"\0{entries}"):
             full = os.path.join(self._worktree, path)

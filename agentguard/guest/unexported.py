@@ -1,4 +1,4 @@
-"""Work in a worktree that an export cannot carry, in words."""
+"""Describes, for the user, the work in a worktree that an export cannot include."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,11 +14,13 @@ _AUTOSTASHES = ("MERGE_AUTOSTASH", "rebase-merge/autostash", "rebase-apply/autos
 
 
 def has_commits(git: GuestGit, tips: Iterable[str], known: Iterable[str], *options: str) -> bool:
+    """Tell whether `tips` reach any commit that `known` does not."""
     revisions = "".join((*(f"{tip}\n" for tip in tips), *(f"^{oid}\n" for oid in known)))
     return bool(git.run("rev-list", "-n1", "--stdin", *options, stdin=revisions.encode()))
 
 
 def refs(git: GuestGit, own: Mapping[str, str], carried: set[str]) -> Iterator[str]:
+    """Describe each ref in `own` that has work which is not reachable from `carried`."""
     for name, oid in own.items():
         if (namespace := name.split("/")[1]) in _NOT_WORK or oid in carried:
             continue
@@ -31,6 +33,7 @@ def has_autostash(git_dir: str) -> bool:
 
 
 def in_git_dir(git_dir: str) -> Iterator[str]:
+    """Describe the autostash and the linked worktrees in a git directory."""
     if has_autostash(git_dir):
         yield "the stash of an unfinished merge or rebase"
     if os.path.isdir(folder := os.path.join(git_dir, "worktrees")):
@@ -38,6 +41,7 @@ def in_git_dir(git_dir: str) -> Iterator[str]:
 
 
 def in_submodules(workspace: Mapping[str, Any]) -> Iterator[str]:
+    """Describe the new commits and the edits in each submodule."""
     for inner in submodules(workspace):
         # Its git directory outlives `git submodule deinit`, and so do the commits in it.
         present = os.path.lexists(os.path.join(inner["worktree"], ".git"))

@@ -26,7 +26,7 @@ CONFLICT = Operation("conflict", "HEAD", keeps_edits=True)
 
 
 def find(git_dir: str, head: str | None) -> Operation | None:
-    """Read git's state files, as `git status` does."""
+    """Return the unfinished operation, if any, by reading git's state files as `git status` does."""
 
     def read(name: str) -> str:
         return read_text(os.path.join(git_dir, name)).strip()

@@ -1,4 +1,4 @@
-"""The guest's end of `copies`: host files, kept on its disk where the command can only read them."""
+"""The guest's end of file sync: copies of host files, kept on the VM's disk, which the command can only read."""
 
 import os
 import shutil
@@ -9,6 +9,8 @@ from agentguard.protocol import frames
 
 
 class FileCache:
+    """The directory that holds the copies of host files."""
+
     def __init__(self, directory: str) -> None:
         self._directory = directory
         self._offered: set[str] = set()
@@ -16,7 +18,10 @@ class FileCache:
         os.makedirs(directory, exist_ok=True)
 
     def offer(self, link: frames.BlockingChannel, request: dict[str, Any]) -> None:
-        """A failure is told at the end, since the daemon goes on sending."""
+        """Ask for the offered files that are missing or stale, and store them.
+
+        `sweep` reports any failure later, since the daemon keeps sending.
+        """
         wanted = {}
         for number, (name, mode, size, modified, target) in enumerate(request["items"]):
             self._offered.add(path := os.path.join(self._directory, name))
@@ -29,7 +34,7 @@ class FileCache:
         for path, mode, modified in wanted.values():
             pieces = iter(lambda: link.receive()[1], b"")
             try:
-                # Whole or not at all: a running command may be reading the old one.
+                # Replace it atomically: a running command may be reading the old one.
                 fd = os.open(incoming := f"{self._directory}/incoming", os.O_CREAT | os.O_WRONLY | os.O_TRUNC, 0o600)
                 try:
                     for piece in pieces:
@@ -61,7 +66,7 @@ class FileCache:
 
 
 def _permissions(mode: int) -> int:
-    """The guest's user owns them, whoever does on the host."""
+    """Return `mode` with access for the owner, since the guest's user owns every copy, whoever does on the host."""
     return mode & 0o777 | (0o700 if stat.S_ISDIR(mode) else 0o500 if mode & 0o111 else 0o400)
 
 
@@ -73,7 +78,7 @@ def _remove(path: str) -> None:
 
 
 def _make_ready(path: str, mode: int, size: int, modified: int, target: str) -> bool:
-    """Whether the content is wanted."""
+    """Create a directory or symlink, or remove an entry of the wrong type. Return whether file content is needed."""
     try:
         has = os.lstat(path)
     except FileNotFoundError:

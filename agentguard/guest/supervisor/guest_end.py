@@ -1,4 +1,4 @@
-"""The other end of the wire: process 1 under the sandbox's own kernel. It is the network's only way out."""
+"""The sandbox's end of the transport: process 1 under the sandbox's own kernel. All network traffic leaves by it."""
 
 import contextlib
 import errno
@@ -21,7 +21,7 @@ _LOOPBACK_INDEX = 1
 
 
 def serve(source: int, sink: int, supervise: Callable[[frames.BlockingChannel, int], None]) -> NoReturn:
-    """`supervise` runs in a process of its own, with its link to the daemon and the guest's channel."""
+    """Serve the transport, and run `supervise` in a child with its channel to the daemon and the guest's channel."""
     ends = {number: socket.socketpair() for number in (mux.GUEST_STREAM, mux.SUPERVISOR_STREAM)}
     if os.fork() == 0:
         for fd in (source, sink, *(ours.detach() for ours, _ in ends.values())):
@@ -42,7 +42,7 @@ def serve(source: int, sink: int, supervise: Callable[[frames.BlockingChannel, i
 
 
 class reported(contextlib.AbstractContextManager[None]):
-    """The rest of a forked process's life. If it fails, it says why."""
+    """A context that exits the forked process when it ends, after reporting any exception to the daemon."""
 
     def __init__(self, link: frames.BlockingChannel) -> None:
         self._link = link
@@ -59,7 +59,7 @@ class reported(contextlib.AbstractContextManager[None]):
 
 
 class _Loop:
-    """As much of asyncio's as the wire needs, which would take longer to import than the kernel takes to boot."""
+    """The part of an event loop that the mux needs. Importing asyncio would take longer than booting the kernel."""
 
     def __init__(self) -> None:
         self._poll = select.poll()
@@ -116,7 +116,7 @@ class _Network:
         request: dict[str, Any] = json.loads(payload)
         number, port = request["number"], request["port"]
         if request["op"] == "connect":
-            # Node's servers take `localhost` for the second alone.
+            # Node's servers bind `localhost` to ::1 only.
             addresses = [address] if (address := request.get("address")) else ["127.0.0.1", "::1"]
             self._connect(number, port, addresses, errno.ECONNREFUSED)
             return
@@ -186,7 +186,7 @@ def _socket(address: str, kind: int) -> socket.socket:
 
 
 def _add_address(address: str) -> None:
-    """By netlink, since gVisor lacks the ioctl."""
+    """Add an IPv4 address to the loopback interface, by netlink, since gVisor lacks the ioctl."""
     new_address, request_ack_create, local = 20, 0x405, 2
     body = struct.pack("4BI2H4s", socket.AF_INET, 32, 0, 0, _LOOPBACK_INDEX, 8, local, socket.inet_aton(address))
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as netlink:

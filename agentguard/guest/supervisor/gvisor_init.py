@@ -1,4 +1,4 @@
-"""The supervisor under gVisor: the mounts are there already, so it starts the guest and looks at its processes."""
+"""The supervisor under gVisor. The mounts exist already, so it only starts the guest and monitors its processes."""
 
 import contextlib
 import os
@@ -50,7 +50,10 @@ def _supervise(link: frames.BlockingChannel, channel: int) -> None:
 
 
 def _confine(uid: int, gid: int) -> None:
-    """Rootless, gVisor knows the user as root. A user namespace within it gives them their own id back."""
+    """Mount /proc, map the user's own ids in a new user namespace, and drop capabilities.
+
+    Rootless gVisor would otherwise show the user as root.
+    """
     os.setsid()
     syscalls.mount_new("proc", "/proc")
     syscalls.unshare(syscalls.CLONE_NEWUSER)

@@ -1,4 +1,4 @@
-"""/init of a microVM, and its supervisor. Within the VM the command gets a root as in a jail, and no privilege."""
+"""A microVM's /init and supervisor. In the VM the command gets a root file system as in a jail, and no privilege."""
 
 import contextlib
 import errno
@@ -65,7 +65,7 @@ def main() -> None:
             _write(f"/proc/sys/{name}", value)
     _write("/proc/self/oom_score_adj", -1000)
     namespaces.set_up_network()
-    fd = _open_wire()
+    fd = _open_transport()
     guest_end.serve(fd, os.dup(fd), lambda link, channel: _Supervisor(link, channel).run())
 
 
@@ -88,7 +88,7 @@ def _wait_for(what: str, look: Callable[[], _T | None]) -> _T:
     return found
 
 
-def _open_wire() -> int:
+def _open_transport() -> int:
     if os.environ["WIRE"] == "vsock":
         with socket.socket(socket.AF_VSOCK) as listener:
             listener.bind((socket.VMADDR_CID_ANY, VSOCK_PORT))
@@ -121,10 +121,10 @@ class _Supervisor:
         os.mkdir(_CGROUP)
         link.send_message(event="done")
         self._adopt(link.receive_message())
-        shelf = FileCache(SHELF)
+        cache = FileCache(SHELF)
         handlers = {
-            "offer": shelf.offer,
-            "sweep": shelf.sweep,
+            "offer": cache.offer,
+            "sweep": cache.sweep,
             "start": self._start,
             "usage": _usage,
             "halt": self._halt,
@@ -134,7 +134,7 @@ class _Supervisor:
             handlers[request["op"]](link, request)
 
     def _adopt(self, request: dict[str, Any]) -> None:
-        """A spare machine learns here whose it is. Files are made as that user from now on."""
+        """Assign a booted VM to a task: set its clock, entropy and user. Files are created as that user from now on."""
         time.clock_settime(time.CLOCK_REALTIME, request["time"])
         seed = bytes.fromhex(request["seed"])
         with open("/dev/random", "wb") as random:
@@ -161,7 +161,7 @@ class _Supervisor:
         self._guest = pid
         os.close(self._channel)
 
-    def _confine(self, plan: SandboxSpec, request: dict[str, Any]) -> None:
+    def _confine(self, spec: SandboxSpec, request: dict[str, Any]) -> None:
         os.setsid()
         null = os.open(os.devnull, os.O_RDWR)
         for fd in (0, 1, 2):
@@ -175,7 +175,7 @@ class _Supervisor:
             resource.setrlimit(kind, (most, most))
         rlimits.apply(limits)
         syscalls.set_file_ids(self._uid, self._gid)
-        rootfs.build(plan)
+        rootfs.build(spec)
         os.setgroups([])
         os.setresgid(self._gid, self._gid, self._gid)
         syscalls.drop_bounding_set()
@@ -210,7 +210,7 @@ def _usage(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
 
 
 def _reserve() -> None:
-    """Room that the command cannot take. The next machine on this disk has it, to export or to clean up in."""
+    """Reserve disk space that the command cannot use. The next VM on this disk frees it, to export or clean up."""
     status = os.statvfs(_DISK)
     size = min(_RESERVE_BYTES, status.f_blocks * status.f_frsize // 8)
     if status.f_bavail * status.f_frsize > 2 * size:
@@ -219,7 +219,7 @@ def _reserve() -> None:
 
 
 def _with_image(entries: list[Mount]) -> list[Mount]:
-    """All of an image that was made elsewhere, around the plan's own entries."""
+    """Return `entries` plus mounts for everything else in an image that was built elsewhere."""
     own = {"/proc", "/dev", "/sys", *(entry.path for entry in entries)}
 
     def around(folder: str) -> Iterator[Mount]:
