@@ -1,4 +1,4 @@
-"""What a live task does that its user should know of. Repeats are folded into one alert with a count."""
+"""Alerts: what a live task does that its user should know of."""
 
 import asyncio
 from collections import Counter
@@ -17,6 +17,8 @@ _REPEAT_SECONDS = 1
 
 
 class Alerts:
+    """Collects and publishes one run's alerts. Repeats are folded into one alert with a count."""
+
     def __init__(self, task: Task, events: Events, auditor: Auditor) -> None:
         self._task, self._events, self._auditor = task, events, auditor
         self._known: dict[tuple[str, str], Alert] = {}
@@ -25,7 +27,7 @@ class Alerts:
         task.alerts = []
 
     def add(self, kind: AlertKind, subject: str, detail: str) -> bool:
-        """Returns whether it is new."""
+        """Raise an alert, or count a repeat of it. Return whether it is new."""
         subject, detail = subject[:_MAX_TEXT], detail[:_MAX_TEXT]
         if (kind, subject) not in self._known and self._kinds[kind] >= MAX_OF_A_KIND:
             subject, detail = OTHERS, "more of this kind than are listed"
@@ -46,6 +48,7 @@ class Alerts:
         return (kind, subject) in self._known
 
     def flush(self) -> None:
+        """Publish the alerts whose counts have risen."""
         while self._repeated:
             self._tell(self._repeated.popitem()[1])
 

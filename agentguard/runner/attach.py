@@ -1,4 +1,4 @@
-"""Whoever is watching a live task's command, and the screen that the next one will be shown."""
+"""Attaches a client to a live task's command."""
 
 import asyncio
 import contextlib
@@ -11,12 +11,15 @@ from agentguard.runner.terminal_emulator import Screen
 
 
 class Attachment:
+    """The attached client (the viewer), if any, and the screen to draw for the next one."""
+
     def __init__(self) -> None:
         self.screen: Screen | None = None  # if the command has a terminal to itself
         self.viewer: Channel | None = None
         self._drawing = asyncio.Lock()
 
     async def show(self, kind: int, payload: bytes) -> None:
+        """Pass a frame of output to the screen and to the viewer."""
         async with self._drawing:
             if self.screen and kind == frames.TERMINAL:
                 self.screen.feed(payload)
@@ -24,12 +27,13 @@ class Attachment:
                 self.viewer.send(kind, payload)
 
     async def catch_up(self) -> None:
-        """A slow reader slows the command, as it would outside."""
+        """Wait for the viewer's send buffer to drain, so that a slow reader slows the command, as it would outside."""
         if self.viewer:
             with contextlib.suppress(ChannelClosedError):
                 await self.viewer.drain()
 
     def tell(self, message: dict[str, Any]) -> None:
+        """Send a message to the viewer, if there is one."""
         if self.viewer:
             self.viewer.send_message(message)
 
@@ -55,5 +59,5 @@ class Attachment:
 
 
 def go_on(guest: Channel) -> None:
-    """Nobody is there to type `fg`."""
+    """Send SIGCONT to the command, since no shell is there to resume it with `fg`."""
     guest.send_message({"op": "signal", "number": signal.SIGCONT})

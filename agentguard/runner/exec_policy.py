@@ -1,4 +1,4 @@
-"""The programs that a live task starts, and the system calls that it is refused."""
+"""Applies the policy's command rules to the programs that a live task starts, and reports refused system calls."""
 
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import Protocol
@@ -16,7 +16,10 @@ _MEANT = {"clone": "make a namespace", "unshare": "make a namespace", "ioctl": "
 
 
 def for_the_log(words: Iterable[str], room: int) -> list[str]:
-    """So many characters of them. A URL loses its password first: cut short, it could no longer be told."""
+    """Cut a command's words to `room` characters, for the audit log.
+
+    URLs are redacted first, since a password could not be recognized in a truncated one.
+    """
     kept = []
     for word in words:
         if room <= 0:
@@ -27,10 +30,14 @@ def for_the_log(words: Iterable[str], room: int) -> list[str]:
 
 
 class ExecRecorder(Protocol):
+    """A function that writes an audit record."""
+
     def __call__(self, event: str, /, **fields: object) -> None: ...
 
 
 class ExecMonitor:
+    """Decides on and records each execve in a sandbox."""
+
     def __init__(
         self,
         runtime_policy: RuntimePolicy,
@@ -39,7 +46,7 @@ class ExecMonitor:
         disguise: Callable[[str], str],
         own: Collection[list[str]],
     ) -> None:
-        """`own` has the commands that the user gave, which need no one's leave."""
+        """Set up the monitor. `own` has the commands that the user gave, which need no approval."""
         self._runtime_policy, self._alerts, self._record, self._disguise, self._own = (
             runtime_policy,
             alerts,
@@ -50,13 +57,16 @@ class ExecMonitor:
 
     @property
     def decides(self) -> bool:
+        """Tell whether the policy has command rules, so that a program may be refused."""
         return commands.has_rules(self._runtime_policy.policy.commands)
 
     def forbidden(self, call: str) -> None:
+        """Raise an alert for a system call that was refused."""
         meant = "change its mounts" if call.startswith(_MOUNTING) else _MEANT.get(call, "use a forbidden system call")
         self._alerts.add("syscall", call, f"a process tried to {meant}, and was refused")
 
     def may_start(self, program: ExecEvent) -> bool | Awaitable[bool]:
+        """Decide whether a program may start. Return an awaitable if the user must be asked."""
         rules, is_own = self._runtime_policy.policy.commands, program.argv in self._own
         program = program._replace(argv=list(map(self._disguise, program.argv)))
         if not commands.has_rules(rules):
@@ -75,6 +85,7 @@ class ExecMonitor:
         return self._settled(program, verdict._replace(action="deny" if why_not else "allow", reason=reason))
 
     def _settled(self, program: ExecEvent, verdict: Verdict) -> bool:
+        """Record a verdict, raise an alert if it is a denial, and return whether the program may start."""
         argv = for_the_log(program.argv, _MAX_RECORDED)
         more = {} if program.whole and len(" ".join(program.argv)) <= _MAX_RECORDED else {"whole": False}
         reason = {"reason": verdict.reason} if verdict.reason else {}

@@ -1,4 +1,4 @@
-"""The daemon's end of a sandbox's lanes: streams within its channel, each to a process that serves requests."""
+"""The daemon's end of exec streams: byte streams within the guest's channel, each to a process serving requests."""
 
 import asyncio
 import itertools
@@ -9,10 +9,12 @@ from agentguard.protocol import frames
 from agentguard.protocol.channel import Channel, ChannelClosedError, Frames
 
 MAX_EXEC_STREAMS = 64
-MAX_BACKLOG = MAX_EXEC_STREAMS * (frames.INPUT_WINDOW + 1) * frames.CHUNK  # more than all lanes may have on its way
+MAX_BACKLOG = MAX_EXEC_STREAMS * (frames.INPUT_WINDOW + 1) * frames.CHUNK  # more than all streams may have in flight
 
 
 class ExecStream:
+    """One stream of frames, with credit-based flow control for what the guest sends."""
+
     def __init__(self, guest: Channel, number: int, registry: dict[int, "ExecStream"]) -> None:
         self._guest, self._number, self._registry = guest, number, registry
         self._reader = asyncio.StreamReader()
@@ -27,7 +29,7 @@ class ExecStream:
         return self._number not in self._registry
 
     def feed(self, piece: bytes) -> None:
-        """A guest that sends more than it was given room for loses the lane."""
+        """Buffer data from the guest. Close the stream on an empty piece, or if the guest exceeds its credit."""
         self._room -= len(piece)
         if piece and self._room >= 0:
             self._reader.feed_data(piece)
@@ -35,6 +37,7 @@ class ExecStream:
             self.close()
 
     async def receive(self) -> tuple[int, bytes]:
+        """Return the next frame, and grant the guest more credit once half the window is consumed."""
         kind, payload = await self._frames.receive()
         self._taken += frames.HEADER.size + len(payload)
         if self._taken >= frames.EXEC_STREAM_WINDOW // 2 and not self.closed:
@@ -49,7 +52,7 @@ class ExecStream:
         self._offer(frames.message(fields))
 
     def _offer(self, piece: bytes) -> None:
-        """A guest that provokes answers and reads none loses the lane."""
+        """Send data, or close the stream if the guest has left too much unread."""
         if self._guest.backlog > MAX_BACKLOG:
             self.close()
         elif not self.closed:
@@ -59,16 +62,18 @@ class ExecStream:
         self._guest.send(frames.EXEC_STREAM, frames.EXEC_STREAM_NUMBER.pack(self._number) + piece)
 
     def close(self) -> None:
-        """What has come so far can still be received."""
+        """Close the stream. Data that has arrived can still be received."""
         if self._registry.pop(self._number, None):
             self._write(b"")
             self._reader.feed_eof()
 
 
 class ExecStreams:
+    """A task's open exec streams, by number."""
+
     def __init__(self) -> None:
         self.guest: Channel | None = None  # while its command runs
-        # The lane with the interpreter, its family, and whose turn it is.
+        # The stream and job of the Python interpreter, and the lock by which callers take turns with it.
         self.python: tuple[ExecStream, int] | None = None
         self.python_turn = asyncio.Lock()
         self._open: dict[int, ExecStream] = {}
@@ -76,7 +81,7 @@ class ExecStreams:
         self._numbers = itertools.count(1)
 
     def open_ahead(self) -> None:
-        """For a caller who is about to come: its process is made meanwhile."""
+        """Open a spare stream, so that its process is ready when the next caller comes."""
         if self.guest:
             self._spare = self.open()
 
@@ -93,7 +98,7 @@ class ExecStreams:
         return ExecStream(self.guest, next(self._numbers), self._open)
 
     def new_job(self) -> int:
-        """A number for all the processes that one request starts."""
+        """Return a new job number, which identifies all the processes that one request starts."""
         return next(self._numbers)
 
     def end_job(self, job: int) -> None:
@@ -101,6 +106,7 @@ class ExecStreams:
             self.guest.send_message({"op": "end-job", "job": job})
 
     def feed(self, payload: bytes) -> None:
+        """Route a frame from the guest to its stream."""
         if len(payload) < frames.EXEC_STREAM_NUMBER.size:
             raise ChannelClosedError("the guest sent a frame for no lane")
         if exec_stream := self._open.get(frames.EXEC_STREAM_NUMBER.unpack_from(payload)[0]):

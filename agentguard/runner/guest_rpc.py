@@ -1,4 +1,4 @@
-"""Asking a guest something while its command runs. The answer travels in frames within the channel."""
+"""Requests to a guest while its command runs. The response is a stream of frames nested in the channel's own."""
 
 import asyncio
 import contextlib
@@ -12,12 +12,14 @@ _END_SECONDS = 5
 
 
 class GuestRpc:
+    """The daemon's end of such requests."""
+
     def __init__(self) -> None:
         self._answer: asyncio.StreamReader | None = None
 
     @contextlib.asynccontextmanager
     async def ask(self, guest: Channel, request: dict[str, Any]) -> AsyncIterator[Frames]:
-        """One at a time."""
+        """Send a request and yield the response's frames. Only one request may be open at a time."""
         self._answer = asyncio.StreamReader()
         frames = Frames(self._answer, limit=GUEST_FRAME_LIMIT)
         try:
@@ -32,7 +34,7 @@ class GuestRpc:
             self._answer = None
 
     def feed(self, payload: bytes) -> None:
-        """An empty one ends the answer."""
+        """Buffer a piece of the response. An empty piece ends it."""
         if self._answer and payload:
             self._answer.feed_data(payload)
         elif self._answer:
@@ -41,6 +43,6 @@ class GuestRpc:
 
 
 async def _pass_the_end(frames: Frames) -> None:
-    """It must not reach the next request, which would take it for its own."""
+    """Consume the response's end marker, which the next request would otherwise take for its own."""
     with contextlib.suppress(ChannelClosedError, TimeoutError):
         await asyncio.wait_for(frames.receive(), _END_SECONDS)

@@ -1,4 +1,7 @@
-"""One look at the whole machine in place of one at each idle task. Whatever a task takes, the machine loses."""
+"""Polls host-wide CPU, memory, thread and disk use, so that idle tasks need not be sampled one by one.
+
+Whatever a task consumes also shows in the host's totals.
+"""
 
 import asyncio
 import os
@@ -35,11 +38,14 @@ def _others_cpu_seconds() -> float:
 
 
 class HostActivity:
+    """One poll of the host, which the samplers of all idle tasks wait on."""
+
     def __init__(self, data_dir: str) -> None:
         self._data_dir = data_dir
         self._waiting: asyncio.Task[None] | None = None
 
     async def stirred(self) -> None:
+        """Wait until the host's resource use rises, or for about a minute."""
         if not self._waiting or self._waiting.done():
             self._waiting = asyncio.create_task(self._wait())
         await asyncio.shield(self._waiting)

@@ -1,4 +1,4 @@
-"""Holding a live task to its limits where no kernel does, and naming each limit that it nears or hits."""
+"""Enforces the limits that the kernel does not, and warns of each limit that a live task nears or hits."""
 
 import asyncio
 import time
@@ -14,19 +14,22 @@ from agentguard.sandbox.base import Meter, Usage
 NEAR = 0.9
 
 _SAMPLE_SECONDS = 0.2
-_IDLE_SAMPLES = 10  # that find no change, after which a task is sampled only when the machine stirs
+_IDLE_SAMPLES = 10  # after this many unchanged samples, a task is sampled only on host activity
 _WARNING_SECONDS = 300  # before the time limit, or a tenth of it if that is less
 _THROTTLED_SECONDS = 2
 _ROOM_TO_TIDY = 1024 * 1024
 
 
 def stated(limits: schema.LimitsPolicy, meter: Meter) -> dict[str, Limit]:
+    """Return the limits to show on a task's record, each marked as hard or not."""
     found = {name: Limit(value, name in meter.hard) for name, value in amounts(limits)._asdict().items() if value}
     found["output"] = Limit(values.size(limits.output), hard=True)
     return found | ({"timeout": Limit(values.seconds(limits.timeout), hard=True)} if limits.timeout else {})
 
 
 class LimitEnforcer:
+    """Samples one task's resource use, raises alerts, and stops the task or kills a process when over a limit."""
+
     def __init__(
         self,
         task: Task,
@@ -35,7 +38,7 @@ class LimitEnforcer:
         warn: Callable[[str, str], None],
         stop: Callable[[], None],
     ) -> None:
-        """`warn` takes an alert's subject and its detail."""
+        """Set up the enforcer. `warn` takes an alert's subject and its detail."""
         self.usage = Usage()
         self._task, self._policy, self._meter = task, policy, meter
         self._limits = amounts(policy)
@@ -52,7 +55,7 @@ class LimitEnforcer:
             self._warn(subject, detail)
 
     async def run(self, reserve: DiskReserve, host_activity: HostActivity) -> None:
-        """If one watch fails, the others end with it."""
+        """Watch processes, disk and time until cancelled. If one watcher fails, the others end with it."""
         async with asyncio.TaskGroup() as watches:
             for watch in (
                 self._watch_processes(host_activity),
@@ -80,7 +83,10 @@ class LimitEnforcer:
             await self._enforce()
 
     async def sample(self, leftover_count: int = 0) -> None:
-        """`crowd` is how many processes the command has left, by the guest's count."""
+        """Read the task's usage, update its peaks, and warn of limits.
+
+        `leftover_count` is how many processes the command has left behind, by the guest's count.
+        """
         before, used, limits = self.usage, self._task.used, self._limits
         self.usage = usage = await self._meter.usage()
         used.cpu_seconds, used.memory = round(usage.cpu_seconds, 2), max(used.memory, usage.memory)

@@ -1,4 +1,4 @@
-"""All that watches one run of a task: its rights, its alerts, its limits, its programs and its audit log."""
+"""Supervises one run of a task: its policy, alerts, limits, programs and audit log."""
 
 import asyncio
 import functools
@@ -31,7 +31,7 @@ _RECORD_BYTES = 250  # besides its own fields
 
 
 def _for_the_log(policy: Policy, hide: Callable[[str], str]) -> dict[str, Any]:
-    """Without the values that may be secrets of which we know nothing."""
+    """Return the policy for the audit log, without the values that may hold secrets unknown to us."""
     values: dict[str, Any] = msgspec.to_builtins(policy)
     values["env"]["set"], values["agent"] = list(values["env"]["set"]), policy.agent.command
     for name, credential in policy.credentials.items():
@@ -42,6 +42,8 @@ def _for_the_log(policy: Policy, hide: Callable[[str], str]) -> dict[str, Any]:
 
 
 class Monitor:
+    """Ties one run's runtime policy, alerts, limit enforcer and audit records together."""
+
     def __init__(
         self,
         launch: LaunchPlan,
@@ -64,10 +66,11 @@ class Monitor:
 
     @property
     def usage(self) -> Usage:
-        """As last sampled."""
+        """Return the usage as last sampled."""
         return self._limit_enforcer.usage if self._limit_enforcer else Usage()
 
     def adopt(self, sandbox: SandboxHandle) -> None:
+        """Record the sandbox's limits and hook into its execve calls. Fail if it cannot apply the command rules."""
         task, policy = self._task, self.runtime_policy.policy
         task.limits = limit_enforcer.stated(policy.limits, sandbox.meter)
         if (cpus := policy.limits.cpus) and cpus % 1 and "cpus" not in sandbox.meter.hard:
@@ -89,7 +92,10 @@ class Monitor:
     def begin(
         self, sandbox: SandboxHandle, *, resumed: bool, say: Callable[[str], None], stop: Callable[[], None]
     ) -> None:
-        """Just before the command runs. `say` tells whoever is watching."""
+        """Write the run's first audit record and start enforcing limits, just before the command runs.
+
+        `say` sends a warning to the attached client.
+        """
         task = self._task
         self._auditor.begin(
             task,
@@ -105,17 +111,19 @@ class Monitor:
             task, self.runtime_policy.policy.limits, sandbox.meter, self.limit, stop
         )
         self._governing = asyncio.create_task(self._limit_enforcer.run(self._reserve, self._host_activity))
-        self._governing.add_done_callback(lambda job: None if job.cancelled() else stop())  # an error denies
+        self._governing.add_done_callback(lambda job: None if job.cancelled() else stop())  # fail closed
 
     def limit(self, subject: str, detail: str) -> None:
+        """Raise an alert about a limit, and warn the attached client the first time."""
         if self.alerts.add("limit", subject, detail):
             self._say(detail)
 
     def protected(self, path: str, reason: str) -> None:
+        """Raise an alert that a protected path was changed."""
         self.alerts.add("protected", path, f"it was changed; unless git ignores it, the gate holds that: {reason}")
 
     def record(self, event: str, /, **fields: object) -> None:
-        """For what a task can do without end."""
+        """Append an audit record of a kind that a task can cause without end, up to MAX_LOGGED_BYTES a run."""
         if self._room > 0:
             self._room -= _RECORD_BYTES + len(ascii(fields))
             self._auditor.write_often(self._task, event, **fields)
@@ -123,7 +131,7 @@ class Monitor:
             self.alerts.add("audit", "full", "this run has filled its log: later commands and connections are left out")
 
     async def end(self, leftover_count: int = 0) -> None:
-        """The command's processes are gone."""
+        """Withdraw pending approvals, take a last sample and flush alerts, once the command's processes are gone."""
         self.runtime_policy.withdraw()
         if self._governing and self._limit_enforcer:
             self._governing.cancel()

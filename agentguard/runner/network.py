@@ -1,4 +1,4 @@
-"""A live task's network: its proxy, its published ports, its questions and its record."""
+"""Runs a live task's proxy and published ports, and records its network activity."""
 
 import contextlib
 import datetime
@@ -39,6 +39,8 @@ _MISSED = "it is not in the recording"
 
 
 class Activity(msgspec.Struct):
+    """One connection or request that the proxy allowed or denied."""
+
     time: datetime.datetime
     host: str
     port: int
@@ -48,6 +50,8 @@ class Activity(msgspec.Struct):
 
 
 class TaskNetwork:
+    """Owns a task's proxy and port forwards, and observes the proxy for approvals, alerts and the audit log."""
+
     def __init__(self, launch: LaunchPlan, database: Database, monitor: Monitor) -> None:
         self.activity: deque[Activity] = deque(maxlen=KEPT_ACTIVITY)
         self._task, self._frozen = launch.task, launch.frozen
@@ -62,6 +66,7 @@ class TaskNetwork:
         self._task.published = []
 
     async def open(self, inside: Loopback) -> None:
+        """Start the proxy's listeners in the sandbox, any recording or replay, and the policy's port forwards."""
         task, egress = self._task, self._egress
         if self._record_replay_plan:
             (self._replay if self._record_replay_plan.library else self._record)(self._record_replay_plan)
@@ -121,19 +126,20 @@ class TaskNetwork:
         self._ending.callback(end)
 
     def _missed(self, target: Target, request: str, difference: str) -> None:
-        """The difference quotes bodies, so it stays out of the audit log."""
+        """Record a request that the recording lacks. `difference` quotes bodies, so it stays out of the audit log."""
         key = (*target, request[:_MAX_TEXT])
         first = next((one.reason for one in self._task.refused if (one.host, one.port, one.request) == key), "")
         self.record(target, Verdict("deny", _MISSED), request)
         for one in self._task.refused:
             if (one.host, one.port, one.request) == key:
-                # Later ones only follow from the first.
+                # Keep the first difference: later ones only follow from it.
                 one.reason = first if first.startswith(_MISSED) else f"{_MISSED}: {difference}"
 
     def _list_ports(self) -> None:
         self._task.published = [Port(*pair) for pair in self._published.ports.items()] if self._published else []
 
     async def publish(self, ports: str, *, remove: bool) -> None:
+        """Add or remove a port forward from the host into the sandbox."""
         try:
             host_port, port = parse_ports(ports)
         except ValueError as error:
@@ -159,19 +165,24 @@ class TaskNetwork:
         self.traffic.sent = self.traffic.received = 0
 
     async def ask(self, question: Question) -> str | None:
+        """Ask the user for approval. Return None if it is granted, or else the reason."""
         return await self._monitor.runtime_policy.ask(question)
 
     def carried(self, target: Target, traffic: Traffic) -> None:
+        """Record the bytes sent to and received from a target."""
         self._monitor.record("traffic", **target._asdict(), sent=traffic.sent, received=traffic.received)
 
     def used(self, credential: str, target: Target, request: str) -> None:
+        """Record that a credential was used in a request."""
         self._monitor.record("credential", name=credential, **target._asdict(), request=request[:_MAX_TEXT])
 
     def misplaced(self, credential: str, target: Target) -> None:
+        """Raise an alert that a placeholder was sent to the wrong host."""
         detail = "its placeholder was sent to a host that is not its own, where it is worthless"
         self._monitor.alerts.add("placeholder", f"{credential} to {target}", detail)
 
     def record(self, target: Target, verdict: Verdict, request: str) -> None:
+        """Record the proxy's verdict on a connection or request, and raise an alert for a refusal."""
         request, reason = request[:_MAX_TEXT], verdict.reason[:_MAX_TEXT]
         activity = Activity(now(), *target, "allow" if verdict.action == "allow" else "deny", request, reason)
         self.activity.append(activity)

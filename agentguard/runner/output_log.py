@@ -1,4 +1,4 @@
-"""A task's output on disk: a line that names the format, then the guest's frames as they came."""
+"""Stores a task's output on disk: a line that names the format, then the guest's frames as they came."""
 
 import collections
 import contextlib
@@ -17,8 +17,10 @@ def _segment(directory: str, number: int) -> str:
 
 
 class OutputWriter:
+    """Appends frames to a rotating log, which keeps two segments of half the limit each."""
+
     def __init__(self, directory: str, limit: int) -> None:
-        """Two files of half the limit are kept."""
+        """Open the log in `directory`, to keep at most `limit` bytes."""
         self.has_dropped = False
         self._directory = directory
         self._segment_bytes = limit // 2
@@ -33,7 +35,7 @@ class OutputWriter:
         self._size = 0
 
     def append(self, kind: int, payload: bytes) -> None:
-        """Output that does not fit on the disk is left out of the log; the task goes on."""
+        """Append a frame. If the disk is full, drop it and let the task go on."""
         data = frames.frame(kind, payload)
         with contextlib.suppress(OSError):
             if self._size and self._size + len(data) > self._segment_bytes:
@@ -59,7 +61,7 @@ class OutputWriter:
 
 
 class OutputReader:
-    """Reads what is there, and can be asked again for what has come since."""
+    """Reads the log incrementally."""
 
     def __init__(self, directory: str) -> None:
         self._directory = directory
@@ -67,6 +69,7 @@ class OutputReader:
         self._offset = 0
 
     def frames(self) -> Iterator[tuple[int, bytes]]:
+        """Yield the frames that were written since the last call."""
         while later := self._segments():
             if later[0] > self._number:
                 yield frames.STDERR, b"agentguard: earlier output was dropped to save the disk.\n"
@@ -81,7 +84,7 @@ class OutputReader:
             self._number, self._offset = self._number + 1, 0
 
     def end(self) -> tuple[int, int]:
-        """The last segment, and how much of it is whole."""
+        """Return the number of the last segment, and the offset at which its last whole frame ends."""
         self._number = max(self._segments(), default=0)
         collections.deque(self.frames(), maxlen=0)
         return self._number, self._offset

@@ -1,4 +1,4 @@
-"""A live task's policy, to which only a person's answer adds."""
+"""A live task's policy, which only the user's approvals can widen."""
 
 import asyncio
 import functools
@@ -16,11 +16,13 @@ from agentguard.policy.verdicts import Question
 
 _MAX_SUGGESTED = 25
 
-# Two answers for always must not edit the config at once.
+# Keeps two "always" answers from editing the config at once.
 _remembering = asyncio.Lock()
 
 
 class RuntimePolicy:
+    """Holds a task's current policy, asks the user for approvals, and applies what they grant."""
+
     def __init__(self, launch: LaunchPlan, database: Database, approvals: Approvals) -> None:
         self.on_change: list[Callable[[Policy], None]] = []
         self._task, self._frozen, self._config = launch.task, launch.frozen, launch.config
@@ -32,7 +34,7 @@ class RuntimePolicy:
         return self._frozen.policy
 
     async def ask(self, question: Question) -> str | None:
-        """None for a yes; else why not."""
+        """Ask the user for approval. Return None if it is granted, or else the reason."""
         asking = self.policy.approvals
         effect = functools.partial(self._carry_out, question)
         try:
@@ -44,10 +46,11 @@ class RuntimePolicy:
         return None
 
     def withdraw(self) -> None:
+        """Cancel the task's pending approvals."""
         self._approvals.withdraw(self._task.name)
 
     def suggest(self, question: Question | None) -> None:
-        """What was refused would have been allowed with the question's grant in the config."""
+        """Note on the task's record the config entries that would have allowed a refused action."""
         if not question or not question.grant:
             return
         for key, items in question.grant.items():
@@ -55,6 +58,7 @@ class RuntimePolicy:
             listed += [item for item in items if item not in listed][: _MAX_SUGGESTED - len(listed)]
 
     async def _carry_out(self, question: Question, allow: bool, scope: str) -> None:
+        """Add an approval's grant to the task's policy, and for "always" to the user's config too."""
         if not allow or scope == "once" or not question.grant:
             return
         if scope == "always":

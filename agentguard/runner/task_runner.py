@@ -1,4 +1,4 @@
-"""A live task: its sandbox, its proxy, its output, and whoever is watching."""
+"""Runs a task from the start of its sandbox to the export of its work."""
 
 import asyncio
 import contextlib
@@ -48,6 +48,8 @@ _log = logging.getLogger(__name__)
 
 
 class TaskRunner:
+    """One run of a task: its sandbox, its proxy, its output and its attached client."""
+
     def __init__(
         self,
         launch: LaunchPlan,
@@ -72,7 +74,7 @@ class TaskRunner:
         self.sandbox: SandboxHandle | None = None
         self.attachment = Attachment()
         self.exec_streams = ExecStreams()
-        self.idle = False  # it runs no command, and only serves its lanes
+        self.idle = False  # it runs no command, and only serves exec streams
         self._stopping = asyncio.Event()
         self._leftover_count = 0
         self._to_terminal = {frames.TERMINAL}
@@ -94,7 +96,7 @@ class TaskRunner:
         return self._launch
 
     async def prepare(self) -> None:
-        """Make the sandbox and the worktree. A stop cuts that short."""
+        """Create the sandbox and the worktree. Raise AgentGuardError if the task is stopped meanwhile."""
         stopped = AgentGuardError(f"{self.task.name} was stopped before it started.")
         await run_until(self._prepare(), self._stopping.wait(), stopped)
 
@@ -104,7 +106,7 @@ class TaskRunner:
         if not first:
             await asyncio.to_thread(
                 output_log.OutputReader(task.directory).end
-            )  # one that cannot be added to refuses the run
+            )  # fail early if the log cannot be appended to
         if first and repository:
             furnished = await run_cancellable(
                 lambda: populate_history(self._mirrors, repository, task.history, first.env, dirty=first.dirty)
@@ -134,7 +136,7 @@ class TaskRunner:
 
     @contextlib.asynccontextmanager
     async def rpc(self, request: dict[str, Any], *, changed: str | None = None) -> AsyncIterator[Frames]:
-        """Ask the guest something while the command runs, and read its answer. One at a time."""
+        """Send the guest a request while the command runs, and yield the response's frames. One at a time."""
         assert self.sandbox is not None
         if self.task.scratch and "workspace" in request:
             raise ChannelClosedError("it has no repository")
@@ -154,12 +156,12 @@ class TaskRunner:
             self.attachment.screen = Screen(terminal.rows, terminal.columns)
         assert self.sandbox is not None
         self.monitor.begin(self.sandbox, resumed=not self.is_first, say=self._warn, stop=lambda: self.stop("limit"))
-        # On record first: from the next line on there may be work to recover.
+        # Save the state first: from the next line on there may be work to recover.
         if not self.is_first:
             self._database.refreeze(self.task, self._launch.frozen)
         self._database.advance(self.task, Event.START if self.is_first else Event.RESUME)
         run = {**self._launch.run, "more_env": self.pager(terminal), **({"argv": None} if self.idle else {})}
-        self._launch = dataclasses.replace(self._launch, first=None)  # with it goes the caller's environment
+        self._launch = dataclasses.replace(self._launch, first=None)  # drops the caller's environment
         self.guest.send_message({**run, "terminal": msgspec.to_builtins(terminal), "joined": joined})
         self.exec_streams.guest = self.guest
         # A guest that is gone is dealt with as one that dies later.
@@ -177,17 +179,17 @@ class TaskRunner:
                 raise failure
 
     def pager(self, terminal: TerminalInfo | None) -> dict[str, str]:
-        """The variable for a command on a terminal from which no key would ever reach a pager."""
+        """Return PAGER=cat for a command that writes to a terminal but gets no keys from it, unless PAGER is set."""
         deaf = terminal and 0 not in terminal.streams and "PAGER" not in self._launch.run["env"]
         return {"PAGER": "cat"} if deaf else {}
 
     def _warn(self, text: str) -> None:
-        """A line of ours would break the picture that a program draws on its terminal."""
+        """Send a warning to the viewer, unless the command has the terminal, whose display it would corrupt."""
         if self.attachment.viewer and not self.task.terminal:
             self.attachment.viewer.send(frames.STDERR, f"agentguard: {self.task.name}: {visible(text)}.\n".encode())
 
     async def abandon(self) -> None:
-        """Give up a session whose command never ran."""
+        """Clean up after a run whose command never started."""
         self.exec_streams.close()
         await self.network.close()
         await self.monitor.end()
@@ -195,6 +197,7 @@ class TaskRunner:
             await self.sandbox.destroy()
 
     async def run_to_end(self) -> None:
+        """Relay output until the command ends, then record how it ended, export the work and destroy the sandbox."""
         task, sandbox = self.task, self.sandbox
         assert sandbox is not None
         relay = asyncio.create_task(self._relay())
@@ -224,6 +227,7 @@ class TaskRunner:
         self._stopping.set()
 
     async def _end_when_asked(self, relay: "asyncio.Task[int | None]") -> None:
+        """Wait for a stop or the time limit, then signal the task's processes by STOP_STEPS."""
         limit = self._launch.frozen.policy.limits.timeout
         try:
             await asyncio.wait_for(self._stopping.wait(), seconds(limit) if limit else None)
@@ -237,7 +241,10 @@ class TaskRunner:
         relay.cancel()  # the guest does not answer
 
     async def _relay(self) -> int | None:
-        """Carry the command's output until it exits. None if the guest failed first."""
+        """Log and forward the guest's frames until the command exits.
+
+        Return its status, or None if the guest failed.
+        """
         policy = self._launch.frozen.policy
         harmless = bytes if policy.terminal.clipboard else osc_filter.OscFilter().feed
         try:
@@ -274,11 +281,12 @@ class TaskRunner:
             return None
 
     def notify_changed(self) -> None:
+        """Wake everything that waits on `changed`."""
         changed, self.changed = self.changed, asyncio.Event()
         changed.set()
 
     def detach(self, viewer: Channel) -> None:
-        """A task on a terminal goes on without its viewer. One on pipes has lost them, and is stopped."""
+        """Detach a viewer. A task on a terminal keeps running; one on pipes has lost them, and is stopped."""
         if viewer is self.attachment.viewer:
             self.attachment.viewer = None
             if self.task.terminal:
@@ -288,6 +296,7 @@ class TaskRunner:
 
 
 def unrunnable(program: str, number: int) -> AgentGuardError:
+    """Return the error for a program whose execve failed with the errno `number`."""
     if number not in (errno.ENOENT, errno.ENOTDIR):
         fix = "Make it executable and commit that; a script also needs a #! line."
         return AgentGuardError(f"{program}: cannot be run: {os.strerror(number)}.", fix, errors.NOT_RUNNABLE)

@@ -1,7 +1,7 @@
-"""A task's terminal screen, drawn again for someone who attaches or looks on.
+"""Emulates a task's terminal, to redraw its screen for a client that attaches or watches.
 
-Only the recent output is kept, and it is interpreted only on demand: a task that nobody attaches to
-costs no emulation. It is never replayed as it came, or the terminal would answer its old queries.
+Only the recent output is kept, and it is interpreted only on demand: a task that nobody attaches to costs no emulation.
+It is never replayed as it came, or the terminal would answer its old queries.
 """
 
 import codecs
@@ -56,6 +56,8 @@ class _Emulator:
 
 
 class Screen:
+    """The recent output and the modes of a task's terminal."""
+
     def __init__(self, rows: int, columns: int) -> None:
         self.size = rows, columns
         self.fed = 0  # bytes, in all
@@ -70,14 +72,14 @@ class Screen:
             del self._recent[:-_KEPT_BYTES]
 
     def since(self, fed: int) -> bytes | None:
-        """What has come since so much had been fed. None if it is better to start afresh."""
+        """Return the output after the first `fed` bytes, or None if the screen must be emulated afresh."""
         if (new := self.fed - fed) > _KEPT_BYTES:
             return None
         # With a little before it, in case a switch of screens was cut in two.
         return None if _SWITCH.search(self._recent[-new - 7 :]) else bytes(self._recent[len(self._recent) - new :])
 
     def redraw(self, rows: int, columns: int) -> bytes:
-        """Output that shows the screen on a terminal of this size. Slow: call it in a thread."""
+        """Return output that draws the screen on a terminal of this size. Slow: call it in a thread."""
         emulator = _Emulator(*self.size)
         emulator.feed(self.on_this_screen())
         screen = emulator.screen
@@ -92,6 +94,7 @@ class Screen:
         return room + self._modes.redo() + f"\x1b[H\x1b[J{drawn}{cursor}".encode()
 
     def on_this_screen(self) -> bytes:
+        """Return the recent output that went to the screen now in use, main or alternate."""
         first, *rest = _SWITCH.split(bytes(self._recent[-_KEPT_BYTES:]))
         if self._modes.alternate_screen:
             return rest[-1] if rest else first
@@ -100,7 +103,7 @@ class Screen:
 
 
 class ScreenFollower:
-    """Keeps up with a screen, interpreting each byte once."""
+    """Renders a Screen incrementally, interpreting each byte once."""
 
     def __init__(self, screen: Screen) -> None:
         self.screen = screen
@@ -111,7 +114,7 @@ class ScreenFollower:
         self._lines: dict[int, Line] = {}
 
     def catch_up(self) -> bool:
-        """Take what is new, where the screen is fed. Returns whether `lines` has anything to do."""
+        """Take the screen's new output, in the thread that feeds it. Return whether `lines` needs to run again."""
         screen = self.screen
         if (self._fed, self._size) == (screen.fed, screen.size):
             return False
@@ -122,7 +125,7 @@ class ScreenFollower:
         return True
 
     def lines(self) -> list[Line]:
-        """The screen, down to its last line with anything on it. Slow: call it in a thread."""
+        """Render the screen, down to its last line that is not blank. Slow: call it in a thread."""
         assert self._size is not None
         if not self._emulator:
             self._emulator, self._lines = _Emulator(*self._size), {}
