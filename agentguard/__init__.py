@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """Every command imports this package, so the SDK is loaded only at its first use."""
+        """Import the SDK's names lazily, since every command imports this package."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = {"Sandbox": "sandbox", "AsyncSandbox": "aio"}.get(name, "results")

@@ -7,7 +7,7 @@ NOT_FOUND = 127
 
 
 class AgentGuardError(Exception):
-    """What failed and why (`message`), and what to do next (`fix`)."""
+    """An error for the user: what failed and why (`message`), and what to do next (`fix`)."""
 
     def __init__(self, message: str, fix: str = "", status: int = FAILED) -> None:
         super().__init__(message)

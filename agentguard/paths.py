@@ -1,4 +1,4 @@
-"""Where agentguard keeps things.
+"""Finds agentguard's directories and files, and compares and resolves paths.
 
 The XDG rules are applied here, not by a library: every command needs them before it can reach the
 daemon, and the daemon applies them to its caller's environment, never to its own.
@@ -29,6 +29,7 @@ def home(env: Mapping[str, str]) -> str:
 
 
 def xdg(env: Mapping[str, str], variable: str, default: str) -> str:
+    """Return the directory that an XDG variable names, or `default` under HOME if that is not an absolute path."""
     value = env.get(variable, "")
     return os.path.normpath(value) if os.path.isabs(value) else os.path.join(home(env), default)
 
@@ -42,7 +43,7 @@ def data_dir(env: Mapping[str, str]) -> str:
 
 
 def socket_address(data_dir_fd: int) -> str:
-    """The control socket, named through a descriptor since an address holds only 107 bytes.
+    """Return the control socket's address, through a descriptor, since an address holds only 107 bytes.
 
     It lives beside the state that it serves and not in XDG_RUNTIME_DIR, so that a login shell and a
     cron job, of which only one has that variable, find the same daemon.
@@ -51,7 +52,7 @@ def socket_address(data_dir_fd: int) -> str:
 
 
 def session_bus(env: Mapping[str, str]) -> str | None:
-    """The session bus's address, found as libdbus finds it, short of starting one."""
+    """Return the session bus's address, found as libdbus finds it, but without autolaunch."""
     if address := env.get("DBUS_SESSION_BUS_ADDRESS"):
         return address
     if os.path.isabs(runtime := env.get("XDG_RUNTIME_DIR", "")) and os.path.exists(path := f"{runtime}/bus"):
@@ -66,7 +67,7 @@ def expand(path: str, env: Mapping[str, str]) -> str:
 
 
 def is_within(path: str, directory: str) -> bool:
-    """Whether `path` is `directory` or lies below it, by name alone."""
+    """Tell whether `path` is `directory` or lies below it, without resolving symlinks."""
     return path == directory or path.startswith(directory.rstrip("/") + "/")
 
 
@@ -98,13 +99,13 @@ def work_trees(path: str) -> list[str]:
 
 
 def shipped(name: str) -> str:
-    """A data directory that is inside the package in a wheel, and beside it in a checkout."""
+    """Return the path of a data directory, which is inside the package in a wheel, and beside it in a checkout."""
     installed = os.path.join(_PACKAGE, "_shipped", name)
     return installed if os.path.isdir(installed) else os.path.join(os.path.dirname(_PACKAGE), name)
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    """A command that calls `module.main()` from this same installation, whatever its environment.
+    """Return a command that calls `module.main()` from this same installation, whatever its environment.
 
     The working directory stays off the search path: it is usually a repository. So do the entries of
     PYTHONPATH that are in a repository, unless agentguard itself is installed there.

@@ -1,4 +1,4 @@
-"""`alerts`."""
+"""The `alerts` command."""
 
 import argparse
 import json

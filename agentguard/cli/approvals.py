@@ -1,4 +1,4 @@
-"""`approvals`, `approve` and `deny`."""
+"""The `approvals`, `approve` and `deny` commands."""
 
 import argparse
 from typing import Any

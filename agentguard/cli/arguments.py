@@ -20,6 +20,7 @@ def yes(parser: ArgumentParser) -> None:
 
 
 def session(parser: ArgumentParser) -> None:
+    """Add the flags that `run`, `resume` and `fork` share."""
     parser.add_argument("-d", "--detach", action="store_true", help="run in the background, and print the task's name")
     parser.add_argument("--rm", action="store_true", help="remove the task at its end, unless work would be lost")
     parser.add_argument("--record", metavar="FILE", help="store its HTTP exchanges, with no secret")
@@ -28,6 +29,7 @@ def session(parser: ArgumentParser) -> None:
 
 
 def sandbox(parser: ArgumentParser) -> None:
+    """Add the flags that choose the sandbox's profile, back end, allowed hosts and limits."""
     add = parser.add_argument
     add("--profile", metavar="P", help="a threat level such as readonly, or a profile of your own")
     add("--backend", metavar="B", help="the kind of sandbox: jail, gvisor or microvm")

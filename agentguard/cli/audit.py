@@ -1,4 +1,4 @@
-"""`audit show`, `audit verify` and `audit rm`."""
+"""The `audit show`, `audit verify` and `audit rm` commands."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`checkpoints` and `rewind`."""
+"""The `checkpoints` and `rewind` commands."""
 
 import argparse
 from typing import Any

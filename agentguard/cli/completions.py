@@ -1,4 +1,4 @@
-"""`completions`. A shell's script only hands the line back to us, and so is never older than the parser."""
+"""The `completions` command. Each shell's script only passes the line back to us, so it never goes out of date."""
 
 import argparse
 import os
@@ -11,7 +11,7 @@ from agentguard.cli import output, parser
 from agentguard.client import connection
 from agentguard.errors import AgentGuardError
 
-_Offers = dict[str, str]  # word -> what it is
+_Offers = dict[str, str]  # completion -> its description
 
 # Each passes the words up to the cursor, the last being the one to complete. It gets a line for each offer,
 # with a tab before the description; or one line that leaves the work to the shell.
@@ -60,7 +60,7 @@ if [[ ${zsh_eval_context[-1]} == loadautofunc ]]; then _agentguard "$@"; else co
 end
 complete -c agentguard -f -a '(__agentguard)'""",
 }
-# A held path is a sandbox's choice. No shell is trusted to quote more than these.
+# A sandbox chooses the held paths, and no shell is trusted to quote other characters than these.
 _HARMLESS = re.compile(r"[\w./@+,= -][\w./@+,:= -]*")
 _ONLY_RUNNING = ("attach", "publish", "exec")
 
@@ -81,6 +81,7 @@ def completions(args: argparse.Namespace) -> int:
 
 
 def offers(before: list[str], word: str) -> _Offers | str:
+    """Return the completions for `word`, or a marker that tells the shell to complete files or commands itself."""
     if not before:
         return {"--help": "list the commands", "--version": "print it"} if word[:1] == "-" else parser.summaries()
     name, *given = before
@@ -140,7 +141,7 @@ def _values(command: str, action: argparse.Action, filled: list[str]) -> _Offers
 
 
 def _ask(operation: str) -> list[dict[str, Any]]:
-    """A daemon is started for it only if there is some state to tell of."""
+    """Ask the daemon for a list, but do not start one if there is no state database yet."""
     try:
         return list(connection.ask(operation)) if os.path.exists(f"{paths.data_dir(os.environ)}/state.db") else []
     except AgentGuardError:

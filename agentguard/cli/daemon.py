@@ -1,4 +1,4 @@
-"""`daemon` and its actions."""
+"""The `daemon` command and its actions."""
 
 import argparse
 import json
@@ -33,7 +33,7 @@ def _passed_socket(directory: int) -> int | None:
 
 
 def _run() -> NoReturn:
-    """Become the daemon, and take along only what it must know of our environment."""
+    """Exec the daemon with an empty environment, passing the little that it needs of ours as an argument."""
     stderr = os.fstat(2)
     origin = {
         "listener": _passed_socket(connection.open_data_dir()),

@@ -1,4 +1,4 @@
-"""Showing a diff: paged, coloured by us alone, and with nothing in it that can hide from the reader."""
+"""Shows a diff in a pager. Control characters are escaped, so that it can hide nothing and only we colour it."""
 
 import codecs
 import contextlib
@@ -50,17 +50,17 @@ def _output(*, paged: bool) -> Iterator[int]:
     # Not in the repository, from which an interpreter would import.
     with subprocess.Popen(command, shell=True, stdin=subprocess.PIPE, cwd="/", env=env) as pager:
         assert pager.stdin is not None
-        with contextlib.suppress(BrokenPipeError):  # the user has seen enough
+        with contextlib.suppress(BrokenPipeError):  # the user has quit the pager
             yield pager.stdin.fileno()
 
 
 def held(notes: dict[str, Any]) -> list[str]:
-    """For a heading."""
+    """Return a heading line for each held path."""
     return [f"held: {path}: {reason}" for path, reason in notes["held"].items()]
 
 
 def show(link: frames.BlockingChannel, heading: list[str], *, colour: str, paged: bool) -> bool:
-    """Returns whether there was anything to show."""
+    """Print the heading and the diff that the daemon sends. Return whether there was anything to show."""
     use_colour = colour == "always" or (colour == "auto" and os.isatty(1) and not os.environ.get("NO_COLOR"))
     top = [f"\x1b[1;33m# {visible(line)}\x1b[0m" if use_colour else f"# {visible(line)}" for line in heading]
     lines: Iterator[str] = (visible(line, keep="\t") for line in _lines(link))

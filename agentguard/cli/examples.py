@@ -87,7 +87,7 @@ EXAMPLES: dict[str, dict[str, str]] = {
 
 
 def section(command: str) -> str:
-    """Empty for a command that has none."""
+    """Return the examples section of a command's help, or "" if it has none."""
     lines = {f"agentguard {command} {words}": what for words, what in EXAMPLES.get(command, {}).items()}
     width = max(map(len, lines), default=0)
     return "\nexamples:\n" * bool(lines) + "".join(f"  {line:{width}}  {what}\n" for line, what in lines.items())

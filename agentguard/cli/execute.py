@@ -1,4 +1,4 @@
-"""`exec`: a further command in a running task."""
+"""The `exec` command, which runs another command in a running task."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _seconds(duration: str | None) -> float | None:
 
 
 def _variables(given: list[str], terminal: UserTerminal) -> dict[str, str]:
-    """The task may have been started on another kind of terminal, or on none."""
+    """Return the variables from `--env`, plus our TERM and COLORTERM, which may differ from the task's."""
     env = {name: os.environ[name] for name in ("TERM", "COLORTERM") if terminal.streams and name in os.environ}
     for name, has_value, value in (one.partition("=") for one in given):
         if not name or not has_value:

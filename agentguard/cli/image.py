@@ -1,4 +1,4 @@
-"""`image build`, `image ls` and `image rm`."""
+"""The `image build`, `image ls` and `image rm` commands."""
 
 import argparse
 import os
@@ -37,7 +37,7 @@ def _row(one: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _follow(link: frames.BlockingChannel) -> Any:
-    """On a terminal a step's line is written over. Elsewhere there is one for each tenth."""
+    """Show progress and return the result. On a terminal, overwrite a step's line; elsewhere, print one per 10%."""
     on_terminal, last = os.isatty(2), None
     while (message := connection.answer(link))["event"] == "progress":
         step, done, total = message["step"], message["done"], message["total"]

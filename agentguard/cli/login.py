@@ -1,4 +1,4 @@
-"""`login`."""
+"""The `login` command."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""`logs`."""
+"""The `logs` command."""
 
 import argparse
 import codecs
@@ -10,7 +10,7 @@ from agentguard.terminal import ansi
 
 
 class _AsText:
-    """For a terminal: old output keeps its colours, and can do nothing else."""
+    """A filter for showing old output on a terminal. It keeps colours, and drops every other escape sequence."""
 
     def __init__(self) -> None:
         self._joiner = ansi.Joiner()

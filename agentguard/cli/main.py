@@ -47,7 +47,10 @@ def main() -> int:
 
 
 def script() -> int:
-    """The installed command. Python's own tidying up would be a twentieth of a short `run`, which buffers nothing."""
+    """Run `main` as the installed command.
+
+    After `run`, which buffers nothing, skip Python's shutdown: it would be a twentieth of a short run's time.
+    """
     status = main()
     if sys.argv[1:2] == ["run"]:
         os._exit(status)

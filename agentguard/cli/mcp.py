@@ -1,4 +1,4 @@
-"""`mcp`: checking that the extra is there, and making the server's one sandbox from the user's flags."""
+"""The `mcp` command: checks that the extra is installed, and starts the server with the user's sandbox flags."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The SDK as MCP tools over stdio. The policy is the user's, from their config and flags: no tool takes any."""
+"""Serves the SDK as MCP tools over stdio. The policy comes from the user's config and flags; no tool can set it."""
 
 import asyncio
 import base64
@@ -56,7 +56,7 @@ class Ended:
 
 
 def _as_text(piece: bytes, *, is_last: bool) -> str | None:
-    """Less a character that the end of the piece has split. None if it is not text."""
+    """Decode `piece`, dropping a character that is cut off at its end. Return None if it is not text."""
     try:
         return None if b"\0" in piece else piece.decode()
     except UnicodeDecodeError as error:
@@ -72,7 +72,7 @@ class _Tools:
 
     @contextlib.asynccontextmanager
     async def _sandbox(self) -> AsyncIterator[AsyncSandbox]:
-        """It starts at the first call. What goes wrong is told to the model."""
+        """Yield the sandbox, starting it on first use. Turn errors into ToolError, which the model sees."""
         try:
             box = await self._box
             if not self._announced:

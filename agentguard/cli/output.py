@@ -1,4 +1,4 @@
-"""Writing for people. Any of it may quote an agent, so all of it is made harmless to a terminal."""
+"""Prints output for the user. Any of it may quote an agent, so control characters are always escaped."""
 
 from __future__ import annotations
 
@@ -23,11 +23,12 @@ def _write(fd: int, lines: tuple[str, ...]) -> None:
 
 
 def out(*lines: str) -> None:
+    """Print lines to stdout."""
     _write(1, lines)
 
 
 def note(*lines: str) -> None:
-    """On stderr. Nobody reading it is no reason to fail."""
+    """Print lines to stderr, ignoring write errors."""
     try:
         _write(2, lines)
     except OSError:
@@ -41,6 +42,7 @@ def as_json(value: object) -> None:
 
 
 def failure(error: AgentGuardError) -> None:
+    """Print an error and its fix to stderr."""
     first, *more = error.message.split("\n")
     note(
         f"agentguard: {first}",
@@ -50,36 +52,42 @@ def failure(error: AgentGuardError) -> None:
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return the rows as lines with aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
 
 
 def count(number: int, noun: str) -> str:
+    """Return the number with the noun, in the plural if needed."""
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def cut(text: str, width: int) -> str:
+    """Truncate `text` to `width`, ending in "..." if it was longer."""
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def short(path: str) -> str:
+    """Abbreviate the home directory in `path` to `~`."""
     home = paths.home(os.environ)
     return "~" + path[len(home) :] if home != "/" and paths.is_within(path, home) else path
 
 
 def size(number: float) -> str:
+    """Format a number of bytes in decimal units."""
     unit = next((unit for power, unit in enumerate("kMG", 2) if number < 1000**power), "T")
     return f"{number / 1000 ** ('kMGT'.index(unit) + 1):.1f} {unit}B"
 
 
 def clock(timestamp: str, form: str = "%H:%M:%S") -> str:
-    """In local time."""
+    """Format an ISO 8601 timestamp in local time."""
     import datetime
 
     return datetime.datetime.fromisoformat(timestamp).astimezone().strftime(form)
 
 
 def confirm(question: str) -> None:
+    """Ask a yes-or-no question, and raise AgentGuardError unless the answer is yes."""
     frames.write_all(2, f"{question} [y/N] ".encode())
     answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
     if not (os.isatty(0) and answer):

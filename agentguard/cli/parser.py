@@ -1,4 +1,4 @@
-"""The table of commands, and reading a command line by it."""
+"""The table of commands, and the command-line parser that is built from it."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ if TYPE_CHECKING:
 
 
 def _not_blank(text: str) -> str:
-    """Refuse what an unset shell variable leaves, which must not pass for the default."""
+    """Reject a blank argument, such as an unset shell variable leaves, so that it is not taken for the default."""
     if not text.strip():
         raise argparse.ArgumentTypeError("it is empty; give it a value, or leave it out")
     return text
 
 
 def _not_empty(text: str) -> str:
-    """As `_not_blank`, but a file's name may be a space."""
+    """Reject an empty argument, but allow a blank one, since a file's name may be a space."""
     return text or _not_blank(text)
 
 

@@ -1,4 +1,4 @@
-"""`run` without options, the commonest line, read without argparse and the modules that it imports."""
+"""A fast path that parses `run` without options, the commonest command line, without importing argparse."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ _UNSET = "name profile backend start memory pids cpus disk timeout record replay
 
 
 def parse(words: list[str]) -> SimpleNamespace | None:
-    """What the parser would give; None for any other line."""
+    """Return what the full parser would for a `run` without options, and None for any other command line."""
     if words[:1] != ["run"] or len(words) < 2 or (words[1].startswith("-") and words[1] != "--"):
         return None
     return SimpleNamespace(

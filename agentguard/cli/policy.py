@@ -1,4 +1,4 @@
-"""`policy show`, `policy check`, `policy explain` and `trust`."""
+"""The `policy show`, `policy check`, `policy explain` and `trust` commands."""
 
 import argparse
 import json
@@ -34,7 +34,10 @@ def _by_origin(values: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def _is_path(text: str) -> bool:
-    """A URL can do without its scheme if it starts with a dotted name, and there is no such file."""
+    """Tell a path from a URL.
+
+    A URL may lack its scheme if it starts with a dotted name that is not an existing file.
+    """
     first = text.partition("/")[0]
     return "://" not in text and (os.path.lexists(first) or first[:1] in "~." or not set(".:") & set(first))
 

@@ -1,4 +1,4 @@
-"""`diff`, `release`, `merge`, `apply`, `open` and `sync`."""
+"""The `diff`, `release`, `merge`, `apply`, `open` and `sync` commands."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""`run`, `resume` and `attach`."""
+"""The `run`, `resume`, `fork` and `attach` commands."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def _input_is_waiting() -> bool:
 def _start(args: Namespace, operation: str, **fields: object) -> int:
     key = DetachKey(args.detach_key)
     link = connection.begin(operation, **fields)
-    from agentguard.cli.stdio import view  # while the daemon is at work
+    from agentguard.cli.stdio import view  # imported while the daemon prepares the task
 
     if os.isatty(2) and not select.select([link.fd], [], [], _PATIENCE_SECONDS)[0]:
         output.note("agentguard: making the worktree...")
@@ -69,7 +69,7 @@ def _start(args: Namespace, operation: str, **fields: object) -> int:
     terminal = UserTerminal()
     go = {"op": "go", "detach": args.detach, "remove": args.rm, "joined": os.path.sameopenfile(1, 2)}
     if args.detach:
-        # It gets a terminal whatever we have, so that someone can attach later.
+        # Always give it a terminal, so that someone can attach later.
         link.send_message(**go, terminal={**terminal.size(), "streams": [0, 1, 2], "raw": True})
         connection.answer(link)
         output.out(task["name"])

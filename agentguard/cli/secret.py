@@ -1,4 +1,4 @@
-"""`secret set` and `secret rm`. A value is never an argument, where `ps` and the shell's history would have it."""
+"""The `secret set` and `secret rm` commands. A value is never an argument, which `ps` and shell history would show."""
 
 import argparse
 import getpass

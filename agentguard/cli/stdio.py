@@ -1,7 +1,6 @@
-"""Carrying our standard streams and signals to a task, and its output back.
+"""Relays our standard input and signals to a task, and its output back.
 
-Output has a thread of its own, so that a reader who has stopped reading cannot keep a signal or the
-detach key from being heard.
+Output has its own thread, so that a stalled reader cannot block signals or the detach key.
 """
 
 from __future__ import annotations
@@ -34,8 +33,10 @@ class _DetachedError(Exception):
 
 
 class StdioRelay:
+    """Connects the user's standard streams, terminal and signals to one command in a sandbox."""
+
     def __init__(self, link: frames.BlockingChannel, terminal: UserTerminal, key: DetachKey) -> None:
-        coredumps.disable()  # it has the keys in its variables for as long as the task runs, and starts no program
+        coredumps.disable()  # our environment holds API keys while the task runs, and we start no other program
         self._link = link
         self._terminal = terminal
         self._key = key
@@ -48,7 +49,7 @@ class StdioRelay:
         self._suspend_asked = False
 
     def run(self, go: dict[str, Any]) -> dict[str, Any] | None:
-        """The task's record once it has ended, or None if the user detached."""
+        """Send `go`, and relay until the command ends. Return the daemon's result, or None if the user detached."""
         signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
         for number in _HANDLED:
             # Under nohup, or as a script's background job, some are ignored and must stay so.
@@ -102,7 +103,7 @@ class StdioRelay:
         try:
             with self._screen:
                 self._terminal.show_waiting(message["name"] if message["waiting"] else None, ring=message["ring"])
-                if message["ring"] and not self._terminal.raw:  # where a line would break a program's picture
+                if message["ring"] and not self._terminal.raw:  # in raw mode a line would garble the program's screen
                     output.note(f"agentguard: {message['name']} waits for your answer. See: agentguard approvals")
         except OSError:
             pass  # the terminal has gone
@@ -115,7 +116,7 @@ class StdioRelay:
         try:
             frames.write_all(self._link.fd, frame)
         except ConnectionError:
-            pass  # the other thread reads why
+            pass  # the output thread will report why
 
     def _say(self, **fields: object) -> None:
         self._send(frames.message(fields))
@@ -189,13 +190,13 @@ class StdioRelay:
         return None
 
     def _suspend(self) -> None:
-        """The command has stopped. If the user asked for that, so do we, until the shell's `fg`."""
+        """Handle a stopped command: if the user asked for that, suspend ourselves until `fg`. Then continue it."""
         if self._suspend_asked:
             self._suspend_asked = False
             with self._screen:
                 self._terminal.take_back()
                 handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
-                # A raw terminal has told nobody else in our job.
+                # A raw terminal sent no SIGTSTP, so signal our whole process group.
                 os.kill(0 if self._terminal.raw else os.getpid(), signal.SIGTSTP)
                 signal.signal(signal.SIGTSTP, handler)
                 self._terminal.lend()
@@ -204,13 +205,13 @@ class StdioRelay:
 
 
 def _note_signal(number: int, frame: object) -> None:
-    """Its number reaches the loop through the wake-up pipe."""
+    """Do nothing: the signal's number reaches the loop through the wake-up pipe."""
 
 
 def view(
     link: frames.BlockingChannel, task: dict[str, Any], terminal: UserTerminal, key: DetachKey, go: dict[str, Any]
 ) -> int:
-    """Until the task ends or the user detaches. Gives our exit status."""
+    """Relay until the task ends or the user detaches, print the outcome, and return our exit status."""
     ended = StdioRelay(link, terminal, key).run({**go, "terminal": terminal.describe()})
     if ended is None:
         output.note(f"agentguard: detached. {task['name']} goes on; to return: agentguard attach {task['name']}")

@@ -1,4 +1,4 @@
-"""What came of a task, in a few lines."""
+"""Formats a short summary of a task's outcome."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _ENDINGS = {
 
 
 def changes(task: dict[str, Any]) -> str:
+    """Describe a task's commits and changed files in one line."""
     size = f"{count(task['files_changed'], 'file')} changed (+{task['insertions']} -{task['deletions']})"
     return f"{count(task['commits'], 'commit')}, {size}"
 
@@ -28,11 +29,13 @@ def _refusal(one: dict[str, Any]) -> str:
 
 
 def alert(one: dict[str, Any]) -> str:
+    """Describe an alert in one line."""
     what = one["detail"] if one["kind"] in ("limit", "audit") else f"{one['subject']}: {one['detail']}"
     return what + (f" ({one['count']} times)" if one.get("count", 1) > 1 else "")
 
 
 def used(task: dict[str, Any]) -> str:
+    """Describe the CPU time, memory, disk and traffic that a task used."""
     amounts = task["used"]
     sizes = {
         "of memory": amounts["memory"],
@@ -52,7 +55,7 @@ def _toml(value: object) -> str:
 
 
 def suggestion(task: dict[str, Any]) -> list[str]:
-    """The lines of config that would allow what was refused for want of one."""
+    """Return the config lines that would allow what was refused for lack of a rule."""
     lines = []
     for table, lists in task.get("suggested", {}).items():
         lines += [f"[{table}]", *(f"{key} = {_toml(items)}" for key, items in lists.items())]
@@ -64,7 +67,9 @@ def _is_old_news(one: dict[str, Any], task: dict[str, Any]) -> bool:
 
 
 def details(task: dict[str, Any], most: int | None) -> list[tuple[str, str]]:
-    """What was held, flagged, left and refused, as labelled rows; at most so many of each."""
+    """Return labelled rows for what was held, flagged, not exported or refused,
+    and for alerts: up to `most` of each.
+    """
     alerts = task.get("alerts", ())
     groups = {
         "held": [f"{path}: {reason}" for path, reason in task["held_reasons"].items()],
@@ -83,6 +88,7 @@ def details(task: dict[str, Any], most: int | None) -> list[tuple[str, str]]:
 
 
 def summary(task: dict[str, Any]) -> list[str]:
+    """Return the lines that tell how a task ended and what to do next."""
     name, branch = task["name"], task["branch"]
     ending = _ENDINGS.get(task["ended_by"]) or (
         f"exited with status {task['exit_code']}" if task["exit_code"] else "finished"
@@ -114,5 +120,6 @@ def summary(task: dict[str, Any]) -> list[str]:
 
 
 def labelled(rows: list[tuple[str, str]]) -> list[str]:
+    """Format (label, text) rows as indented, aligned lines."""
     width = max((len(label) for label, _ in rows), default=0) + 1
     return [f"  {label + ':':{width}} {text}" for label, text in rows]

@@ -1,4 +1,7 @@
-"""`daemon install` and `daemon uninstall`: systemd's user units, and D-Bus activation. Neither ends a task."""
+"""The `daemon install` and `daemon uninstall` commands, for systemd's user units and D-Bus activation.
+
+Neither ends a task.
+"""
 
 import argparse
 import os
@@ -17,7 +20,7 @@ SERVICE, SOCKET, ACTIVATION = "agentguard.service", "agentguard.socket", "org.ag
 
 _MARK = "# Written by `agentguard daemon install`"
 _HEADING = f"{_MARK}, which overwrites it.\n"
-# As the shipped files have them.
+# The values in the shipped files, which `text_of` replaces.
 _PROGRAM, _DATA_HOME = "/usr/bin/env agentguard", "%h/.local/share"
 _LONGEST_ADDRESS = 107
 
@@ -42,7 +45,7 @@ def _program() -> list[str]:
 
 
 def text_of(name: str, program: list[str], data_home: str) -> str:
-    """A shipped file, made to fit this installation."""
+    """Return a shipped unit or activation file, with this installation's program and data directory filled in."""
     for path in (program[0], data_home):
         if not path.isprintable() or set(path) & set("\"'\\$"):
             raise AgentGuardError(
@@ -60,7 +63,7 @@ def text_of(name: str, program: list[str], data_home: str) -> str:
 
 
 def _attempt(name: str, *arguments: str | Path) -> str | None:
-    """Why it has failed, if it has."""
+    """Run a program. Return why it failed, or None if it succeeded."""
     if not (program := SearchPath.of_process().which(name, fallback="")):
         return f"there is no {name}"
     command = [program, *arguments]
@@ -83,7 +86,7 @@ def _is_active(unit: str) -> bool:
 
 def _reload() -> None:
     _systemctl("daemon-reload")
-    # dbus-daemon looks by itself, but dbus-broker must be told.
+    # dbus-daemon notices new files by itself, but dbus-broker must be told.
     bus = "org.freedesktop.DBus"
     _attempt("busctl", "--user", "call", bus, "/org/freedesktop/DBus", bus, "ReloadConfig")
 
@@ -93,7 +96,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def _stop_if_idle() -> int:
-    """The number of tasks that keep the daemon from stopping."""
+    """Stop the daemon if it is idle. Return the number of active tasks that prevent it."""
     status = connection.ask_if_running("status")
     if status and status["active_tasks"]:
         return int(status["active_tasks"])

@@ -1,4 +1,4 @@
-"""`ls`, `show`, `stop`, `publish`, `rm` and `gc`."""
+"""The `ls`, `show`, `stop`, `publish`, `rm` and `gc` commands."""
 
 import argparse
 import shlex

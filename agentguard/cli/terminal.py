@@ -1,4 +1,4 @@
-"""The user's terminal, while a task borrows it."""
+"""Manages the user's terminal while a task is attached to it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LOCAL_MODES = 3
 
 
 def spellings(character: str) -> tuple[bytes, ...]:
-    """Ctrl and this character: as a byte, and as terminals send it once a program asks for more detail."""
+    """Return each encoding of Ctrl and `character`: the control byte, xterm's modifyOtherKeys and kitty's protocol."""
     code = ord(character)
     # kitty's protocol adds 64 for Caps Lock and 128 for Num Lock, and may mark a press with `:1`.
     kitty = (b"\x1b[%d;%d%su" % (code, 5 + locks, press) for locks in (0, 64, 128, 192) for press in (b"", b":1"))
@@ -27,6 +27,8 @@ def spellings(character: str) -> tuple[bytes, ...]:
 
 
 class DetachKey:
+    """The key that detaches from a task, as `--detach-key` names it."""
+
     def __init__(self, name: str) -> None:
         name = name.lower()
         if name != "none" and not (name[:-1] == "ctrl-" and name[-1] in "abcdefgknopqrstuvwxyz\\]^_"):
@@ -38,14 +40,15 @@ class DetachKey:
         self.hint = f" To detach: {name}" if self._spellings else ""
 
     def position(self, typed: bytes) -> int | None:
+        """Return the index of the first detach key in `typed`, or None."""
         return min((typed.index(one) for one in self._spellings if one in typed), default=None)
 
 
 class UserTerminal:
-    """Whichever of the standard streams are a terminal are one inside too.
+    """The user's terminal. Each standard stream that is a terminal here is one in the sandbox too.
 
-    It is *raw* when the task has it to itself: every key goes inside. Otherwise, in a pipeline or in the
-    background, it stays as it is, and whole lines go inside.
+    It is *raw* when the task has it to itself: every key goes to the task. Otherwise, in a pipeline or in the
+    background, its mode is left alone, and the task gets whole lines.
     """
 
     def __init__(self) -> None:
@@ -54,14 +57,14 @@ class UserTerminal:
         self._output = next((fd for fd in self.streams if fd), None)
         self._saved: list[Any] | None = None
         self._modes: Modes | None = None
-        self._beacon: Bell | None = None
-        self._lent = False
+        self._bell: Bell | None = None
+        self._attached = False
         self._mid_line = False
         if self._output is not None:
             from agentguard.cli import bell
             from agentguard.terminal import ansi
 
-            self._modes, self._beacon = ansi.Modes(), bell.Bell()
+            self._modes, self._bell = ansi.Modes(), bell.Bell()
 
     def _in_foreground(self) -> bool:
         try:
@@ -70,7 +73,7 @@ class UserTerminal:
             return True  # not our controlling terminal, so there is no job control
 
     def may_read(self) -> bool:
-        """Not while in the background, nor while a pager further down the pipeline wants the keys."""
+        """Tell whether stdin may be read: not from the background, nor while a pager in the pipeline wants the keys."""
         if self.raw or 0 not in self.streams:
             return True
         try:
@@ -86,32 +89,34 @@ class UserTerminal:
         return {"rows": rows or 24, "columns": columns or 80}
 
     def describe(self) -> dict[str, object] | None:
+        """Return the terminal's size, streams and mode for the daemon, or None if there is no terminal."""
         return {**self.size(), "streams": self.streams, "raw": self.raw} if self.streams else None
 
     def write(self, data: bytes) -> None:
         if self._output is None or self._modes is None:
-            # The command wrote to /dev/tty, and only our input is one.
+            # The command wrote to /dev/tty, and only our stdin is a terminal.
             frames.write_all(0, data)
             return
         self._modes.feed(data)
         self._mid_line = not data.endswith(b"\n")
         frames.write_all(self._output, data)
-        if self._beacon:
-            self._beacon.feed(data)
+        if self._bell:
+            self._bell.feed(data)
             self._signal()
 
     def show_waiting(self, task: str | None, *, ring: bool) -> None:
-        """That a question of this task's waits, or that none does."""
-        if self._beacon:
-            self._beacon.set(task, ring=ring)
+        """Show by the bell and title that `task` waits for an approval, or, with None, that it no longer does."""
+        if self._bell:
+            self._bell.set(task, ring=ring)
             self._signal()
 
     def _signal(self) -> None:
-        if self._beacon and self._output is not None and self._lent:
-            frames.write_all(self._output, self._beacon.due())
+        if self._bell and self._output is not None and self._attached:
+            frames.write_all(self._output, self._bell.due())
 
     def lend(self) -> None:
-        self._lent = True
+        """Hand the terminal to the task: enter raw mode if it applies, and restore the modes that the task had set."""
+        self._attached = True
         if self.raw:
             import tty
 
@@ -125,17 +130,17 @@ class UserTerminal:
         self._signal()
 
     def take_back(self) -> None:
-        """Leave it as the shell expects, whatever the task did to it."""
-        if not self._lent:
+        """Restore the terminal to the state that the shell expects, whatever the task did to it."""
+        if not self._attached:
             return
-        self._lent = False
+        self._attached = False
         try:
             if self._modes and self._output is not None:
                 fresh_line = self._mid_line and not self._modes.alternate_screen
-                title = self._beacon.off() if self._beacon else b""
+                title = self._bell.off() if self._bell else b""
                 frames.write_all(self._output, title + self._modes.undo() + b"\r\n" * fresh_line)
             if self._saved:
-                # Unread input goes too: the shell would run the terminal's answer to a query.
+                # Discard unread input too: the shell would run the terminal's answer to a query.
                 termios.tcsetattr(0, termios.TCSAFLUSH, self._saved)
         except (OSError, termios.error):
             pass  # the terminal has gone

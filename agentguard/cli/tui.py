@@ -1,4 +1,4 @@
-"""`tui`. It takes this process's place, so that the core never imports it."""
+"""The `tui` command. It execs the TUI, so that the core never imports it."""
 
 import argparse
 import os

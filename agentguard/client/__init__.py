@@ -1,1 +1,1 @@
-"""Talking to the daemon, and starting it when there is none. Imports little: every command waits for it."""
+"""Connects to the daemon, and starts it if none runs. It imports little, since every command waits for it."""

@@ -1,4 +1,4 @@
-"""A connection to the control socket."""
+"""Sends requests to the daemon over its control socket."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _LOG_BYTES = 1024 * 1024
 
 
 def daemon_gone() -> AgentGuardError:
+    """Return the error for a connection that the daemon has dropped."""
     return AgentGuardError(
         "the daemon ended unexpectedly, and its sandboxes with it.",
         "No work is lost: run `agentguard ls`, and a new daemon exports it.",
@@ -27,7 +28,7 @@ def daemon_gone() -> AgentGuardError:
 
 
 def checked(payload: bytes) -> dict[str, Any]:
-    """A message from the daemon. One that tells of an error is raised."""
+    """Parse a message from the daemon, and raise AgentGuardError if it reports an error."""
     fields: dict[str, Any] = json.loads(payload)
     if fields["event"] == "error":
         raise AgentGuardError(fields["message"], fields["fix"], fields["status"])
@@ -35,6 +36,7 @@ def checked(payload: bytes) -> dict[str, Any]:
 
 
 def answer(link: frames.BlockingChannel) -> dict[str, Any]:
+    """Receive the daemon's next message, and raise AgentGuardError if it reports an error."""
     try:
         return checked(link.receive()[1])
     except EOFError:
@@ -42,7 +44,7 @@ def answer(link: frames.BlockingChannel) -> dict[str, Any]:
 
 
 def data_frames(link: frames.BlockingChannel) -> Iterator[tuple[int, bytes]]:
-    """The data that comes before a request's result."""
+    """Yield the data frames that come before a request's result."""
     try:
         while (frame := link.receive())[0] != frames.MESSAGE:
             yield frame
@@ -52,7 +54,7 @@ def data_frames(link: frames.BlockingChannel) -> Iterator[tuple[int, bytes]]:
 
 
 def caller() -> dict[str, Any]:
-    """What the daemon must know of us to act as we would."""
+    """Return this process's working directory, environment and umask, so that the daemon can act on its behalf."""
     try:
         cwd = os.getcwd()
     except FileNotFoundError:
@@ -62,6 +64,7 @@ def caller() -> dict[str, Any]:
 
 
 def open_data_dir() -> int:
+    """Create the data directory if needed, and return a descriptor for it. It must belong to this user."""
     path = paths.data_dir(os.environ)
     try:
         os.makedirs(path, 0o700, exist_ok=True)
@@ -76,14 +79,14 @@ def open_data_dir() -> int:
 
 
 def connect(directory: int) -> frames.BlockingChannel | None:
-    """To the daemon of this data directory, if there is one."""
+    """Connect to the daemon of this data directory. Return None if none is listening."""
     connection = _socket.socket(_socket.AF_UNIX)
     try:
         connection.connect(paths.socket_address(directory))
     except (FileNotFoundError, ConnectionRefusedError):
         connection.close()
         return None
-    # A request carries the caller's variables, keys among them.
+    # Check the peer's uid, since a request carries the caller's environment, which may hold API keys.
     if struct.unpack("iII", connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))[1] != os.getuid():
         raise AgentGuardError(
             "another user holds the control socket.", f"Check who can write to {paths.data_dir(os.environ)}."
@@ -136,7 +139,7 @@ def _send(link: frames.BlockingChannel, operation: str, fields: dict[str, object
 
 
 def begin(operation: str, **fields: object) -> frames.BlockingChannel:
-    """Send a request, to a new daemon if need be. The answer is the caller's to read."""
+    """Send a request, starting the daemon if needed, and return the channel from which to read the answer."""
     fields["bus"] = paths.session_bus(os.environ)
     directory = open_data_dir()
     try:
@@ -153,11 +156,12 @@ def _result(link: frames.BlockingChannel) -> Any:
 
 
 def ask(operation: str, **fields: object) -> Any:
+    """Send a request, starting the daemon if needed, and return its result."""
     return _result(begin(operation, **fields))
 
 
 def is_running() -> bool:
-    """Told by the daemon's lock, since under systemd a look at its socket would start it."""
+    """Tell whether a daemon runs, by testing its lock: under systemd, connecting to the socket would start one."""
     import fcntl
 
     try:
@@ -166,11 +170,12 @@ def is_running() -> bool:
     except (FileNotFoundError, NotADirectoryError):
         return False
     except OSError:
-        return True  # or it cannot be told, and connecting will say why
+        return True  # locked, or unknown, in which case connecting will report why
     return False
 
 
 def wait_for_end(data_dir: str) -> None:
+    """Block until the daemon has exited."""
     import fcntl
 
     with open(os.path.join(data_dir, "daemon.lock"), "rb") as lock:
@@ -178,7 +183,7 @@ def wait_for_end(data_dir: str) -> None:
 
 
 def other_release() -> str | None:
-    """The running daemon's release, if it is not ours."""
+    """Return the running daemon's version if it differs from ours, and otherwise None."""
     try:
         with open(os.path.join(paths.data_dir(os.environ), "daemon.lock"), "rb", buffering=0) as lock:
             release = lock.read(64).decode(errors="replace")
@@ -188,7 +193,7 @@ def other_release() -> str | None:
 
 
 def ask_if_running(operation: str, **fields: object) -> Any:
-    """None if there is no daemon. Starts none, and makes no directory."""
+    """Send a request and return its result, or None if no daemon runs. Start none, and create no directory."""
     if not is_running():
         return None
     directory = open_data_dir()

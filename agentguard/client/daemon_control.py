@@ -1,7 +1,7 @@
-"""Stopping the daemon, and looking on without undoing that.
+"""Stops the daemon, and lets observers connect without starting it again.
 
-systemd's socket outlasts the daemon, and a connection that waits there starts the next one. So a stop holds the
-data directory's lock, as a start does, and an onlooker connects only while that is free.
+systemd's socket outlives the daemon, and a connection queued on it starts the next one. So a stop holds the data
+directory's lock, as a start does, and an observer connects only while that lock is free.
 """
 
 import contextlib
@@ -26,7 +26,10 @@ def _locked(how: int) -> Iterator[int]:
 
 
 def stop(*, if_idle: bool, on_tasks: Callable[[int], None] | None = None) -> int:
-    """Gives 0 once the daemon has ended, or else how many tasks keep it. `on_tasks` hears how many end with it."""
+    """Stop the daemon and return 0, or, with `if_idle`, return the number of active tasks that prevent it.
+
+    `on_tasks` is called with the number of tasks that end with the daemon, if any do.
+    """
     if not connection.is_running():
         return 0
     with _locked(fcntl.LOCK_EX):
@@ -41,11 +44,11 @@ def stop(*, if_idle: bool, on_tasks: Callable[[int], None] | None = None) -> int
 
 
 def look(operation: str, **fields: Any) -> frames.BlockingChannel | None:
-    """As `connection.begin`, but None unless a daemon runs and is not being stopped."""
+    """Send a request like `connection.begin`, but return None if no daemon runs or it is being stopped."""
     if not connection.is_running():
         return None
     with contextlib.suppress(BlockingIOError), _locked(fcntl.LOCK_SH | fcntl.LOCK_NB) as directory:
-        # A whole stop may have passed since the first look.
+        # The daemon may have been stopped since the first check.
         if connection.is_running() and (link := connection.connect(directory)):
             with contextlib.suppress(ConnectionError):  # noticed by reading
                 link.send_message(op=operation, protocol=frames.PROTOCOL, bus=paths.session_bus(os.environ), **fields)

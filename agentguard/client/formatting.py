@@ -1,4 +1,4 @@
-"""What the command line and the TUI both say of the daemon's records."""
+"""Formats the daemon's records, for both the command line and the TUI."""
 
 import datetime
 from typing import Any
@@ -11,19 +11,19 @@ def seconds_since(timestamp: str) -> float:
 
 
 def state(task: dict[str, Any]) -> str:
-    """For a task that has finished, how."""
+    """Return a task's state for display. For a finished task, say how it ended."""
     if task["state"] != "finished":
         return str(task["state"])
     return _ENDINGS.get(task["ended_by"]) or (f"exited {task['exit_code']}" if task["exit_code"] else "finished")
 
 
 def detail(approval: dict[str, Any]) -> list[str]:
-    """Its lines. Show them behind a bar, so that none can pass for one of ours."""
+    """Return the lines of an approval's detail. Show them behind a bar, so that none can pass for our own output."""
     return str(approval["detail"]).removesuffix("\n").split("\n") if approval["detail"] else []
 
 
 def allowed(approval: dict[str, Any], scope: str) -> str:
-    """What a yes has allowed."""
+    """Describe what approving with `scope` has allowed."""
     if scope == "once":
         return f"{approval['subject']} {'once' if approval['waiting'] else 'for its next try'}"
     return f"{approval['covers']}{', and added that to your config' if scope == 'always' else ''}"

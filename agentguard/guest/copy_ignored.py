@@ -71,7 +71,7 @@ class IgnoredFileCopier:
         return found
 
     def shelve(self, listings: Mapping[str, bytes], keep_free: int) -> None:
-        """Cache a copy of each listed directory in the spare, if `keep_free` bytes remain and the source is unchanged."""
+        """Cache a copy of each listed directory, if `keep_free` bytes remain and the source is unchanged."""
         for path, listing in listings.items():
             copy, source = self._cached_path(path), self._wanted[path][1]
             os.makedirs(self._cache_dir, exist_ok=True)

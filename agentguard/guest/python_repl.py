@@ -58,7 +58,7 @@ class _Interpreter(GuestStdio):
         self._control = None
 
     def discard_until_asked(self) -> None:
-        """Discard output until the next request, since processes that run on between calls would block on a full pipe."""
+        """Discard output until the next request, since background processes would block on a full pipe."""
         pipes = list(self._streams.outputs)
         while pipes and not self._link.has_unread:
             if self._link.fd in (readable := select.select([self._link.fd, *pipes], [], [])[0]):

@@ -1,4 +1,4 @@
-"""The daemon's end of a stream of frames: asynchronous, and wary of its peer."""
+"""The daemon's end of a stream of frames. It is asynchronous, and does not trust its peer."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ class ChannelClosedError(Exception):
 
 
 class Frames:
-    """The receiving half."""
+    """Reads frames of up to `limit` bytes from a stream."""
 
     def __init__(self, reader: asyncio.StreamReader, *, limit: int) -> None:
         self._reader = reader
@@ -38,6 +38,8 @@ class Frames:
 
 
 class Channel(Frames):
+    """Reads and writes frames on an asyncio stream."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, limit: int) -> None:
         super().__init__(reader, limit=limit)
         self._writer = writer
@@ -59,7 +61,7 @@ class Channel(Frames):
 
     @property
     def backlog(self) -> int:
-        """Bytes sent that the peer has not taken yet."""
+        """Return the number of bytes that are still in the write buffer."""
         return 0 if self.closed else self._writer.transport.get_write_buffer_size()
 
     async def drain(self) -> None:
@@ -69,7 +71,7 @@ class Channel(Frames):
             raise ChannelClosedError("the connection ended") from error
 
     def close(self) -> None:
-        """End the connection once what was sent has been taken."""
+        """Close the connection once the write buffer has been flushed."""
         self._writer.close()
 
     def abort(self) -> None:
@@ -77,6 +79,7 @@ class Channel(Frames):
 
 
 def parse(payload: bytes) -> dict[str, Any]:
+    """Parse a message as a JSON object, or raise ChannelClosedError."""
     try:
         fields = json.loads(payload)
     except (ValueError, RecursionError) as error:
@@ -87,7 +90,7 @@ def parse(payload: bytes) -> dict[str, Any]:
 
 
 def decode(payload: bytes, kinds: object) -> Any:
-    """A guest's message, which must be of one of these kinds."""
+    """Parse a guest's message as one of the types in `kinds`, or raise ChannelClosedError."""
     try:
         return msgspec.convert(parse(payload), kinds)
     except (msgspec.ValidationError, UnicodeError) as error:

@@ -1,4 +1,4 @@
-"""Frames: how the client, the daemon and the guest talk over one byte stream.
+"""The frame format in which the client, the daemon and the guest talk over one byte stream.
 
 A frame is a kind (1 byte), a length (4 bytes, big-endian) and a payload. A MESSAGE is a JSON object;
 the other kinds are raw bytes. No descriptor is ever passed, so any stream will do, a VM's too.
@@ -23,21 +23,21 @@ STDOUT = 2
 STDERR = 3
 TERMINAL = 4  # what the command wrote to its pseudo-terminal
 PACK = 5
-RPC = 6  # a stream of frames within the stream: the answer to a request beside a running command
-EXEC_STREAM = 7  # a lane's number, then a piece of the stream of frames between it and the daemon. No piece ends it.
+RPC = 6  # a piece of a nested stream of frames: the answer to a request made while the command runs
+EXEC_STREAM = 7  # an exec stream's number, then a piece of its nested stream of frames; an empty piece ends it
 
 # In a task's history: what the guest needs to check out each submodule, parents first.
 SUBMODULES = "submodules.json"
 EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
-DAMAGED = "any commits: the worktree's git directory is damaged"  # among what an export has left
+DAMAGED = "any commits: the worktree's git directory is damaged"  # an entry in an export's `left` list
 LEFTOVER_SUBJECT = "Save work left uncommitted"
 
 HEADER = struct.Struct("!BI")
 CHUNK = 64 * 1024  # a pipe's capacity
 
 EXEC_STREAM_NUMBER = struct.Struct("!I")
-EXEC_STREAM_WINDOW = 1024 * 1024  # what a lane may send before the daemon has taken any of it
-INPUT_WINDOW = 8  # pieces of input that may be on their way. The guest acknowledges each one.
+EXEC_STREAM_WINDOW = 1024 * 1024  # the bytes that an exec stream may send before the daemon grants more credit
+INPUT_WINDOW = 8  # the pieces of input that may be in flight; the guest acknowledges each one
 MAX_CODE_BYTES = 1_000_000
 MAX_FILE_BYTES = 100_000_000
 
@@ -63,7 +63,7 @@ def write_all(fd: int, data: bytes) -> None:
 
 
 class BlockingChannel:
-    """The blocking end of a stream whose peer is trusted, which is to say the daemon."""
+    """A blocking stream of frames to a trusted peer, which is the daemon."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -76,7 +76,7 @@ class BlockingChannel:
         write_all(self.fd, message(fields))
 
     def fill(self) -> None:
-        """Read once. Raises EOFError when the peer has gone."""
+        """Read once into the buffer. Raise EOFError if the peer has gone."""
         try:
             data = os.read(self.fd, 4 * CHUNK)
         except ConnectionError:
@@ -90,7 +90,7 @@ class BlockingChannel:
         return bool(self._buffer)
 
     def buffered(self) -> Iterator[tuple[int, bytes]]:
-        """The whole frames that have been read so far."""
+        """Yield and consume the complete frames in the buffer."""
         while len(self._buffer) >= HEADER.size:
             kind, length = HEADER.unpack_from(self._buffer)
             end = HEADER.size + length
@@ -107,7 +107,7 @@ class BlockingChannel:
             self.fill()
 
     def receive_message(self) -> dict[str, Any]:
-        """The next message, passing over other frames."""
+        """Return the next message, skipping other frames."""
         while True:
             kind, payload = self.receive()
             if kind == MESSAGE:

@@ -1,4 +1,4 @@
-"""The messages that a guest may send. Anything else ends the conversation."""
+"""The schema of the messages that a guest may send. Anything else closes the channel."""
 
 from typing import Annotated, Literal, TypeVar
 
@@ -20,14 +20,16 @@ class _Report(msgspec.Struct, tag_field="event", tag=str.lower, forbid_unknown_f
 
 
 class Prepared(_Report):
-    pass
+    """The guest has finished preparing the worktree or HOME."""
 
 
 class Started(_Report):
-    pass
+    """The command or the interpreter has started."""
 
 
 class Unrunnable(_Report):
+    """The command could not be executed."""
+
     errno: _Errno
 
 
@@ -36,16 +38,18 @@ class Consumed(_Report):
 
 
 class Suspended(_Report):
-    pass
+    """A signal has stopped the command."""
 
 
 class Exited(_Report):
+    """The command has exited."""
+
     status: Annotated[int, msgspec.Meta(ge=0, le=255)]
     leftover_count: Annotated[int, msgspec.Meta(ge=0, le=1 << 22)] = 0  # the processes that the command left
 
 
 class Pack(_Report):
-    """The export's pack follows. One that was begun earlier is void."""
+    """The export's pack follows. It replaces any pack that was begun earlier."""
 
 
 class LargeFile(_Report):
@@ -53,32 +57,38 @@ class LargeFile(_Report):
 
 
 class Synced(_Report):
+    """The refs are updated, except for those in `kept`."""
+
     kept: _Words
 
 
 class Exported(_Report):
+    """The export is complete. `left` describes the work that it could not include."""
+
     tip: str | None
     left: _Words
     unfinished: Annotated[str, msgspec.Meta(pattern=r"\A[a-z-]{1,20}\Z")] | None = None  # the operation's name
 
 
 class Failed(_Report):
+    """The request failed."""
+
     reason: Annotated[str, msgspec.Meta(max_length=4000)]
     unchanged: bool = False  # it refused before it touched anything
 
 
 class Done(_Report):
-    pass
+    """A file operation has succeeded."""
 
 
 class Refused(_Report):
-    """A lane could not do as it was asked with a path."""
+    """An operation on a path failed in an exec stream."""
 
     errno: _Errno
 
 
 class Listed(_Report):
-    """Some of a directory's entries: name, kind, size, mode and time of change."""
+    """A batch of directory entries: name, kind, size, mode and mtime."""
 
     entries: Annotated[
         list[tuple[_Word, Literal["file", "directory", "link", "other"], _Count, _Count, float]],
@@ -87,6 +97,8 @@ class Listed(_Report):
 
 
 class Raised(msgspec.Struct, forbid_unknown_fields=True):
+    """An exception that Python code raised."""
+
     type: _Word
     message: _Text
     traceback: _Text
@@ -94,6 +106,8 @@ class Raised(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Evaluated(_Report):
+    """The result of running Python code."""
+
     value: _Text | None
     error: Raised | None
     variables: Annotated[list[tuple[_Word, _Word, _Word]], msgspec.Meta(max_length=100)]  # name, type and summary
@@ -108,7 +122,7 @@ class GuestRefusedError(ChannelClosedError):
 
 
 def parse(payload: bytes) -> Report:
-    """Raises ChannelClosed for what is no report, and for a report of failure."""
+    """Parse a guest's message. Raise ChannelClosedError if it is invalid, or if it reports a failure."""
     report: Report = channel.decode(payload, Report)
     if isinstance(report, Failed):
         raise (GuestRefusedError if report.unchanged else ChannelClosedError)(report.reason)
@@ -121,6 +135,7 @@ def parse_from_exec_stream(payload: bytes) -> ExecReport:
 
 
 async def expect(guest: Frames, *kinds: type[_T]) -> _T:
+    """Receive the guest's next message, and raise ChannelClosedError unless it is one of `kinds`."""
     _, payload = await guest.receive()
     if not isinstance(report := parse(payload), kinds):
         raise ChannelClosedError(f"the guest sent {type(report).__name__} out of turn")

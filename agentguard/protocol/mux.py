@@ -1,7 +1,7 @@
-"""Many streams over one wire. Both ends run this, and it trusts the other end with nothing.
+"""Multiplexes many streams over one transport. Both ends run this code, and neither trusts the other.
 
-A stream joins a socket here to one there. No more than a window of it is ever on its way, so a stream that
-nobody reads holds up no other.
+A stream joins a socket here to one at the other end. Flow control is credit-based: at most one window of a stream is in
+flight, so an unread stream blocks no other.
 """
 
 import contextlib
@@ -13,23 +13,23 @@ from typing import Protocol
 
 from agentguard.protocol import frames
 
-# Kinds of frame, besides wire.MESSAGE. The first four start with their stream's number.
+# Kinds of frame, besides frames.MESSAGE. The first four start with their stream's number.
 DATA = 1
 END = 2  # no more data will come
-CLOSE = 3  # and no more is wanted
-CREDIT = 4  # so many bytes have been passed on
+CLOSE = 3  # no more data will come, and no more is wanted
+CREDIT = 4  # grants credit for so many bytes, which have been delivered
 DATAGRAM = 5  # starts with SENDER
 
 NUMBER = struct.Struct("!I")
 SENDER = struct.Struct("!4sH")
-# These are open from the start. The daemon numbers its later streams evenly, and the guest oddly.
+# These are open from the start. The daemon gives later streams even numbers, and the guest odd ones.
 GUEST_STREAM, SUPERVISOR_STREAM = 1, 2
 
 WINDOW = 256 * 1024
 MAX_STREAMS = 1024  # twice what the proxy serves at once, since a closed one may linger
 _MAX_FRAME = NUMBER.size + frames.CHUNK
 _BUSY_BYTES = 1024 * 1024  # with so much unsent, no socket is read
-_DEAF_BYTES = 8 * _BUSY_BYTES  # only a peer that asks and never listens gets that far
+_DEAF_BYTES = 8 * _BUSY_BYTES  # reached only if the peer sends requests and never reads
 
 
 class ProtocolError(Exception):
@@ -37,6 +37,8 @@ class ProtocolError(Exception):
 
 
 class Loop(Protocol):
+    """The part of an event loop that the mux uses."""
+
     def add_reader(self, fd: int, callback: Callable[[], object], /) -> object: ...
     def add_writer(self, fd: int, callback: Callable[[], object], /) -> object: ...
     def remove_reader(self, fd: int, /) -> object: ...
@@ -44,7 +46,10 @@ class Loop(Protocol):
 
 
 class Mux:
-    """Owns `source` and `sink`, two descriptors. `on_frame` gets the frames of no stream, and may raise Broken."""
+    """One end of a multiplexed transport. It owns the descriptors `source` and `sink`.
+
+    `on_frame` gets the frames that belong to no stream, and may raise ProtocolError.
+    """
 
     def __init__(
         self, loop: Loop, source: int, sink: int, on_frame: Callable[[int, bytes], None], on_end: Callable[[str], None]
@@ -62,7 +67,7 @@ class Mux:
         loop.add_reader(source, self._read)
 
     def attach(self, number: int, connection: socket.socket) -> None:
-        """The socket is the stream's from now on."""
+        """Open stream `number` on `connection`, and take ownership of the socket."""
         if self.closed:
             connection.close()
         else:
@@ -77,9 +82,11 @@ class Mux:
 
     @property
     def busy(self) -> bool:
+        """Tell whether so much is unsent that no socket should be read."""
         return len(self._unsent) > _BUSY_BYTES
 
     def hold(self, stream: "_Stream") -> None:
+        """Remember a paused stream, to resume reading it once the mux is no longer busy."""
         self._held[stream.number] = stream
 
     def forget(self, stream: "_Stream") -> None:
@@ -92,7 +99,7 @@ class Mux:
         except BlockingIOError:
             pass
         except OSError:
-            self._unsent.clear()  # the reading side will tell, once it has all that came before
+            self._unsent.clear()  # `_read` reports the end, once it has read all that came before
         if self._unsent and not self._waiting:
             self.loop.add_writer(self._sink, self._write)
         elif self._waiting and not self._unsent:
@@ -155,7 +162,7 @@ class _Stream:
         self._mux, self._socket = mux, connection
         self._pending = bytearray()  # for the socket
         self._credit = WINDOW  # what we may still send
-        self._owed = 0  # passed on, and not yet told of
+        self._owed = 0  # bytes delivered to the socket, but not yet credited to the peer
         self._sent_all = self._got_all = self._shut = False
         self._reading = self._writing = False
         connection.setblocking(False)
@@ -165,7 +172,7 @@ class _Stream:
         self._mux.send(kind, NUMBER.pack(self.number) + data)
 
     def watch(self) -> None:
-        """Wait for just what the stream can use now."""
+        """Register the socket for only those events that the stream can handle now."""
         loop, fd = self._mux.loop, self._socket.fileno()
         if fd < 0:
             return
@@ -219,7 +226,7 @@ class _Stream:
                 self._send(CLOSE)
                 self.drop()
                 return
-            written = len(self._pending)  # nobody takes it, but what they said before they left must still go out
+            written = len(self._pending)  # discard it, but still forward what the socket's peer sent before closing
         del self._pending[:written]
         self._owed += written
         if self._owed >= WINDOW // 4:
