@@ -1,6 +1,6 @@
-"""The keys in a request to a credential's host: ours are made real, and a stranger's is refused.
+"""Replaces placeholders with secrets in requests to a credential's host, and rejects foreign credentials.
 
-With a key of its own, a task could store whatever it has read in an account of its own at an allowed host.
+With a foreign key, a task could store whatever it has read in another account at an allowed host.
 """
 
 import base64
@@ -29,10 +29,12 @@ _SCHEME = re.compile(rb'(?:[A-Za-z-]{1,19} +)?(?:[A-Za-z_]{1,19}=)?"?')
 
 
 class ForeignCredentialError(Exception):
-    """Its text says where the stranger's key is."""
+    """A request carries a credential that is not the task's. The message says where."""
 
 
 class InjectedHeaders(NamedTuple):
+    """A request's headers with secrets injected, and what is needed to redact the response."""
+
     headers: Headers
     used: dict[Secret, str]
     undo: dict[bytes, bytes]  # what to replace in the reply, and by what
@@ -40,6 +42,7 @@ class InjectedHeaders(NamedTuple):
 
 
 def basic(value: bytes) -> bytes | None:
+    """Decode a Basic authorization value to `user:password`. Return None for any other value."""
     scheme, _, encoded = value.partition(b" ")
     try:
         return base64.b64decode(encoded.strip(), validate=True) if scheme.lower() == b"basic" else None
@@ -59,6 +62,7 @@ def _is_ours(value: bytes, placeholders: set[bytes]) -> bool:
 
 
 def is_lent(secret: Secret) -> bool:
+    """Tell whether the task is given the secret itself rather than a placeholder."""
     return secret.source is not None and secret.source.lent
 
 
@@ -69,7 +73,7 @@ def carries(secret: Secret, path: bytes, headers: Headers) -> bool:
 
 
 def is_for(only: Sequence[str], request: RequestFacts) -> bool:
-    """Whether a credential that is `only` for these places may go with the request, however its path is read."""
+    """Tell whether a request is within `only` (an empty one allows all), however a server reads its path."""
     places = (place.partition("/") for place in only)
     patterns = [f"/{path}" for host, _, path in places if HostPattern.parse(host).matches(request.target, None)]
     return not only or all(
@@ -80,7 +84,7 @@ def is_for(only: Sequence[str], request: RequestFacts) -> bool:
 async def inject_credentials(
     headers: Headers, query: str, known: Sequence[tuple[Secret, Credential]], *, tls: bool
 ) -> InjectedHeaders:
-    """Raises Foreign. Without `tls` nothing is made real."""
+    """Replace placeholders in the headers with secrets, but only over TLS. Raises ForeignCredentialError."""
     carriers = HEADERS | {one.header.lower().encode() for _, one in known if one.header}
     placeholders = {secret.placeholder.encode(): secret for secret, _ in known if not is_lent(secret)}
     ours = set(placeholders)
@@ -113,7 +117,7 @@ async def inject_credentials(
 
 
 def _in_base64(text: bytes) -> Iterator[bytes]:
-    """The characters that it alone decides, whatever stands before and after it: there are three ways to fall."""
+    """Yield, for each of the three base64 alignments, the characters that depend on this text alone."""
     for before in range(3):
         yield base64.b64encode(bytes(before) + text)[(0, 2, 3)[before] : (before + len(text)) * 4 // 3]
 

@@ -1,4 +1,4 @@
-"""Deciding, with the I/O that a pure decision leaves out: finding package indexes, asking a person, and the record."""
+"""Authorizes connections and requests: applies the rules, finds package indexes, asks the user, records verdicts."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -13,23 +13,25 @@ from agentguard.util.aio import run_until
 
 
 class ProxyObserver(Protocol):
+    """Receives the proxy's events, and puts its questions to the user."""
+
     async def ask(self, question: Question) -> str | None:
-        """None for a yes; else why not."""
+        """Ask the user for approval. Return None for a yes, or else the reason for the refusal."""
 
     def record(self, target: Target, verdict: Verdict, request: str) -> None:
-        """The verdict allows or denies. `request` is empty for a connection."""
+        """Record a final verdict, allow or deny. `request` is empty for a connection."""
 
     def carried(self, target: Target, traffic: Traffic) -> None:
-        """A connection to a server has closed."""
+        """Record the traffic of a connection to a server that has closed."""
 
     def used(self, credential: str, target: Target, request: str) -> None: ...
 
     def misplaced(self, credential: str, target: Target) -> None:
-        """Its placeholder is on its way to a host that is not its own."""
+        """Report that a credential's placeholder is being sent to a host that is not its own."""
 
 
 class NullObserver:
-    """For a proxy that serves no task."""
+    """An observer that ignores events and approves nothing, for a proxy that serves no task."""
 
     async def ask(self, question: Question) -> str | None:
         return "nobody is asked"
@@ -41,6 +43,8 @@ class NullObserver:
 
 
 class ConnectionRefusal(RequestRejectedError):
+    """A 403 response for a connection or request that was denied."""
+
     def __init__(self, what: str, verdict: Verdict) -> None:
         fix = f" To allow it, the user can {verdict.fix}." if verdict.fix else ""
         super().__init__(403, f"{what} was refused: {verdict.reason}.{fix}")
@@ -48,6 +52,8 @@ class ConnectionRefusal(RequestRejectedError):
 
 
 class Authorizer:
+    """Applies one task's network rules, asking the user where they say so."""
+
     def __init__(
         self, rules: NetworkRules, observer: ProxyObserver, find_indexes: Callable[[str], Awaitable[dict[Target, bool]]]
     ) -> None:
@@ -56,14 +62,14 @@ class Authorizer:
         self._find_indexes = find_indexes
 
     async def _knowing_indexes(self, host: str, decide: Callable[[], Verdict]) -> Verdict:
-        """Tools are slow to ask, so that waits until the answer matters."""
+        """Call `decide`, looking up package indexes only if the host is unknown, since the tools are slow to query."""
         if decide().unknown:
             found = await self._find_indexes(host)
             self.rules.indexes |= found
         return decide()
 
     async def name(self, host: str) -> bool:
-        """Whether any connection to the host could be allowed."""
+        """Tell whether a host may be resolved: whether any connection to it could be allowed."""
         verdict = await self._knowing_indexes(host, lambda: self.rules.name(host))
         if verdict.action == "deny":
             # A look-up names no port.
@@ -72,13 +78,16 @@ class Authorizer:
         return verdict.action != "deny"
 
     async def connection(self, target: Target, client: Stream) -> bool:
-        """Raises Refused. Returns whether it took a person's yes."""
+        """Authorize a connection, or raise ConnectionRefusal. Return whether it needed the user's approval."""
         verdict = await self._knowing_indexes(target.host, lambda: self.rules.connection(target))
         await self.settle(target, verdict, client)
         return verdict.action == "ask"
 
     async def settle(self, target: Target, verdict: Verdict, client: Stream, request: str = "") -> None:
-        """Raises Refused, unless the verdict or a person allows it. Nobody is kept waiting for a client that left."""
+        """Record a verdict, asking the user first if it says so, and raise ConnectionRefusal on a denial.
+
+        The question is withdrawn if the client disconnects.
+        """
         if verdict.action == "ask":
             assert verdict.question is not None
             left = ConnectionResetError()
@@ -94,5 +103,6 @@ class Authorizer:
         self._observer.record(target, verdict, request)
 
     def refuse(self, target: Target, verdict: Verdict, request: str = "") -> ConnectionRefusal:
+        """Record a denial, and return the exception to raise for it."""
         self._observer.record(target, verdict._replace(action="deny"), request)
         return ConnectionRefusal(request or str(target), verdict)

@@ -1,4 +1,4 @@
-"""All that one task's connections share."""
+"""The settings and state that all of one task's connections share."""
 
 import asyncio
 import contextlib
@@ -28,8 +28,10 @@ _PAGE_BYTES = 8 * 1024 * 1024
 
 
 class Fetch(Protocol):
+    """Fetches a page for the daemon itself."""
+
     async def __call__(self, target: Target, tls: bool, path: str, headers: Mapping[str, str], /) -> tuple[int, bytes]:
-        """A GET of the daemon's own: its status and the start of its body. Raises OSError."""
+        """Send a GET, and return the status and the start of the body. Raises OSError."""
 
 
 class Indexes(Protocol):
@@ -52,15 +54,15 @@ class RecordReplay(Protocol):
     async def answer(
         self, head: RequestHead, body: Body, client: Http1Connection, forward: Callable[[RequestHead], Awaitable[None]]
     ) -> None:
-        """`forward` passes the request to its server."""
+        """Answer a request, recording or replaying it. `forward` passes the request to its server."""
 
     def unread(self, target: Target) -> None:
-        """A connection is not HTTP/1.1."""
+        """Note a connection that cannot be recorded or replayed, since it is not HTTP/1.1."""
 
 
 @dataclass(frozen=True)
 class ProxySettings:
-    """What is settled before the sandbox exists."""
+    """The proxy's configuration, fixed before the sandbox exists."""
 
     policy: Policy
     secrets: Mapping[str, Secret]
@@ -84,9 +86,10 @@ class UpstreamConnection(NamedTuple):
     peer: Http1Connection
     target: Target
     tls: bool
-    via: Upstream | None  # only if it reads the requests
+    via: Upstream | None  # set only if the upstream proxy reads the requests (no CONNECT tunnel)
 
     async def request(self, method: bytes, path: bytes, headers: Headers) -> h11.Request:
+        """Build a request for this connection: for an upstream proxy, in absolute form and with its authorization."""
         if self.via:
             path = b"http://" + str(self.target).removesuffix(":80").encode() + path
             headers = [*headers, *await self.via.authorization()]
@@ -94,6 +97,7 @@ class UpstreamConnection(NamedTuple):
 
 
 def rules_of(policy: Policy, secrets: Collection[str], indexes: Indexes | None) -> NetworkRules:
+    """Build the network rules from the policy, the available credentials and the package indexes."""
     hosts = {name: policy.credentials[name].hosts for name in secrets}
     rules = NetworkRules(policy.network, hosts, indexes.secret_hosts if indexes else {})
     rules.indexes = dict.fromkeys(indexes.configured if indexes else (), True)
@@ -101,6 +105,8 @@ def rules_of(policy: Policy, secrets: Collection[str], indexes: Indexes | None) 
 
 
 class ProxyContext:
+    """One task's rules, credentials, traffic counts and means of connecting to servers."""
+
     def __init__(self, settings: ProxySettings, observer: ProxyObserver) -> None:
         self.settings = settings
         self.policy = settings.policy
@@ -118,7 +124,7 @@ class ProxyContext:
         return self.authorizer.rules
 
     def adopt(self, policy: Policy) -> None:
-        """A person has added to the policy."""
+        """Switch to a policy that the user has added to, keeping the package indexes found so far."""
         rules = rules_of(policy, self.settings.secrets, self.settings.indexes)
         rules.indexes = self.rules.indexes
         self.policy, self.authorizer.rules = policy, rules
@@ -127,13 +133,19 @@ class ProxyContext:
         return await self.settings.indexes.find(host, self.page) if self.settings.indexes else {}
 
     def credentials(self, target: Target, *, tls: bool = True) -> list[tuple[Secret, Credential]]:
-        """For plain HTTP, those that the host has on any port: none is sent, but no other key may be."""
+        """Return the credentials that belong to a target.
+
+        For plain HTTP, fall back on those of the host's port 443: none is sent, but foreign keys are still refused.
+        """
         own, indexes = self.settings.secrets, self.settings.indexes
-        names = self.rules.credentials_for(target) or self.rules.credentials_for(Target(target.host, 443)) * (not tls)
+        names = self.rules.credentials_for(target)
+        if not names and not tls:
+            names = self.rules.credentials_for(Target(target.host, 443))
         found = [(own[name], self.policy.credentials[name]) for name in names if name in own]
         return found + [(indexes.secrets[name], Credential()) for name in names if indexes and name not in own]
 
     def opens(self, target: Target) -> bool:
+        """Tell whether to intercept a target: it has a credential or a rule, or a git push may go to it."""
         pushed_to = (HostPattern.parse(rule.repository.partition("/")[0]) for rule in self.policy.network.push)
         return (
             bool(self.rules.credentials_for(target))
@@ -152,10 +164,12 @@ class ProxyContext:
             raise self.authorizer.refuse(target, private_address_refusal(target)) from None
 
     async def stream(self, target: Target, *, direct: bool = False) -> Stream:
+        """Open a byte stream to a target, tunnelled through the upstream proxy if one applies and not `direct`."""
         via = None if direct else self._dialer.upstream(target, self.rules.route(target), plain_http=False)
         return await self._open(target, via, tunnel=True)
 
     async def line(self, target: Target, *, tls: bool) -> UpstreamConnection:
+        """Open an HTTP/1.1 connection to a target."""
         via = None if tls else self._dialer.upstream(target, self.rules.route(target), plain_http=True)
         if tls:
             stream = await self._dialer.secured(await self.stream(target), target)
@@ -164,6 +178,7 @@ class ProxyContext:
         return UpstreamConnection(Http1Connection(stream, we_serve=False), target, tls, via)
 
     async def page(self, target: Target, tls: bool, path: str, headers: Mapping[str, str], /) -> tuple[int, bytes]:
+        """GET a page for the daemon itself, unless policy denies the host. Return the status and the body's start."""
         if self.rules.denies(target):
             raise PermissionError
         out = io.BytesIO()
@@ -173,7 +188,10 @@ class ProxyContext:
     async def fetch(
         self, target: Target, tls: bool, path: str, headers: Headers, body: bytes | None, out: IO[bytes], limit: int
     ) -> int:
-        """A request of the proxy's own, whose answer no sandbox sees. Stops at the limit. Raises OSError."""
+        """Send a request for the proxy itself, write the body to `out` up to about `limit`, and return the status.
+
+        No sandbox sees the response. Raises OSError.
+        """
         try:
             if known := self.credentials(target, tls=tls):
                 headers = (await injection.inject_credentials(headers, "", known, tls=tls)).headers

@@ -26,11 +26,11 @@ _LOOKUP_BESIDE_A_PROXY_SECONDS = 2
 
 
 class PrivateAddressError(Exception):
-    """The name leads only to addresses that the user has not named."""
+    """The name resolves only to private addresses, which the user has not granted."""
 
 
 def is_own_address(address: str) -> bool:
-    """Whether this machine has the address. Binding sends nothing."""
+    """Tell whether an address is one of this machine's, by binding to it, which sends nothing."""
     try:
         with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:
             probe.bind((address, 0))
@@ -65,6 +65,8 @@ async def _closing_on_error(stream: Stream) -> AsyncIterator[None]:
 
 
 class Dialer:
+    """Opens TCP and TLS connections to servers, directly or through an upstream proxy."""
+
     def __init__(
         self,
         upstreams: Upstreams,
@@ -81,11 +83,14 @@ class Dialer:
         self._lookups = asyncio.Semaphore(limits.LOOKUPS)
 
     def upstream(self, target: Target, route: Route, *, plain_http: bool) -> Upstream | None:
-        """None too where `network.resolve` has said where to connect."""
+        """Return the upstream proxy for a target: None if there is none, or `network.resolve` says where to connect."""
         return self._upstreams.to(target, plain_http=plain_http) if route.connect_to == target else None
 
     async def open(self, target: Target, route: Route, via: Upstream | None, *, tunnel: bool = True) -> Stream:
-        """Without `tunnel`, the stream leads to the upstream proxy itself. Raises Private or Rejection."""
+        """Connect to a target. Without `tunnel`, the stream leads to the upstream proxy itself.
+
+        Raises PrivateAddressError or RequestRejectedError.
+        """
         at_close = functools.partial(self._carried, target)
         if not via:
             found = await self._look_up(route.connect_to.host)
@@ -107,7 +112,7 @@ class Dialer:
     async def _look_up(self, host: str) -> list[str]:
         if host == LOCALHOST or is_address(host):
             return ["127.0.0.1", "::1"] if host == LOCALHOST else [host]
-        # The place is given back when the thread ends, even if the client has left long before.
+        # The semaphore is released when the thread ends, even if the client has left long before.
         await self._lookups.acquire()
         lookup = asyncio.get_running_loop().run_in_executor(None, _addresses, host)
         lookup.add_done_callback(lambda _: self._lookups.release())
@@ -132,6 +137,7 @@ class Dialer:
         raise RequestRejectedError(502, f"cannot connect to {target}: {problem}.")
 
     async def secured(self, stream: Stream, target: Target) -> Stream:
+        """Start TLS on a stream as the client, verifying the target's certificate."""
         try:
             async with _closing_on_error(stream):
                 context = await asyncio.to_thread(ca_bundle.client_context, self._roots)
@@ -148,7 +154,7 @@ class Dialer:
 
 
 def _addresses(host: str) -> list[str] | str:
-    """Or why there are none."""
+    """Resolve a host, and return its addresses or else the error's text."""
     try:
         return list(dict.fromkeys(str(one[4][0]) for one in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)))
     except OSError as error:
@@ -156,7 +162,7 @@ def _addresses(host: str) -> list[str] | str:
 
 
 async def _ask_for_tunnel(proxy: Http1Connection, target: Target, via: Upstream) -> None:
-    """Nothing of the proxy's answer is passed on but its status: it may quote the password."""
+    """Send CONNECT to the upstream proxy. Only a refusal's status is passed on: the rest may quote the password."""
     headers = [(b"Host", str(target).encode()), *await via.authorization()]
     try:
         async with asyncio.timeout(limits.HANDSHAKE_SECONDS):

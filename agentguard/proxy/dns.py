@@ -16,6 +16,8 @@ _FIRST_ADDRESS = ipaddress.IPv4Address("127.64.0.1")
 
 
 class Code(IntEnum):
+    """A DNS response code (RCODE)."""
+
     FINE = 0
     MALFORMED = 1
     FAILED = 2
@@ -23,6 +25,8 @@ class Code(IntEnum):
 
 
 class Query(NamedTuple):
+    """A parsed DNS query."""
+
     identifier: int
     flags: int
     question: bytes  # as it came; empty if it is malformed
@@ -31,7 +35,7 @@ class Query(NamedTuple):
 
 
 def parse(packet: bytes) -> Query | None:
-    """None for what gets no answer at all."""
+    """Parse a query. Return None for a packet that gets no response at all."""
     if len(packet) < _HEADER.size:
         return None
     identifier, flags, questions, *_ = _HEADER.unpack_from(packet)
@@ -68,7 +72,7 @@ def answer(query: Query, code: Code, address: str | None = None) -> bytes:
 
 
 class Names:
-    """A loopback address for each name, which is never given to another."""
+    """Assigns each host name a loopback address, which is never reused for another."""
 
     def __init__(self) -> None:
         self._addresses: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""A git push over HTTP. It waits whole on the disk while its refs face the policy and its pack faces the gate."""
+"""Checks a git push over HTTP: spools it to disk, then checks its refs by the policy and its pack at the gate."""
 
 import asyncio
 import contextlib
@@ -25,19 +25,19 @@ _MAX_LISTED = 20
 
 
 def is_push(head: RequestHead) -> bool:
-    """Whether any server might take it for one."""
+    """Tell whether any server might treat a request as a git push."""
     request = head.request
     named = "receive-pack" in requests.loosest(request.path).rpartition("/")[2] or _SERVICE[1:] in request.query.lower()
     return head.has_body and (named or b"receive-pack" in header(head.headers, b"content-type"))
 
 
 def _most_bytes(egress: ProxyContext) -> int:
-    """Pushes wait on the disk, where together they may take no more than the task may."""
+    """Return the size limit of one push, so that all spooled pushes together stay within the task's disk limit."""
     return min(limits.PUSH_BYTES, size(egress.policy.limits.disk) // limits.PUSHES)
 
 
 class Remote:
-    """The repository that is pushed to, read with the push's own key. Raises OSError."""
+    """The repository that is pushed to, read with the push's own credentials. Its methods raise OSError."""
 
     def __init__(self, egress: ProxyContext, head: RequestHead, directory: str) -> None:
         self._egress = egress
@@ -54,6 +54,7 @@ class Remote:
         out.seek(0)
 
     async def tips(self) -> dict[str, str]:
+        """Return the object ids of the remote's HEAD and branches."""
         with tempfile.TemporaryFile(dir=self._directory) as out:
             await self._fetch("/info/refs?service=git-upload-pack", None, out)
             try:
@@ -62,9 +63,9 @@ class Remote:
                 raise ConnectionError from None
 
     async def download(self, wants: Collection[str], haves: Collection[str], out: IO[bytes]) -> int:
-        """Returns where in `out` the pack begins."""
+        """Fetch a pack into `out`, and return the offset at which it begins."""
         await self._fetch("/git-upload-pack", pktline.fetch_request(wants, haves), out)
-        with contextlib.suppress(pktline.PktLineError):  # `PACK` is no length
+        with contextlib.suppress(pktline.PktLineError):  # `PACK` is not a valid pkt-line length
             while True:
                 start = out.tell()
                 pktline.read_line(out)
@@ -72,18 +73,24 @@ class Remote:
 
 
 class PushFindings(NamedTuple):
+    """The ref updates that a push makes, and its held paths, each with the reason."""
+
     updates: list[Update]
     held: dict[str, str]
 
 
 class Inspector(Protocol):
+    """Checks the pack of a push at the gate."""
+
     async def __call__(
         self, body: IO[bytes], start: int, commands: Sequence[RefCommand], remote: Remote
     ) -> PushFindings:
-        """The pack is in `body`, from `start` on. Raises AgentGuardError if it cannot be judged."""
+        """Inspect the pack at offset `start` of `body`. Raises AgentGuardError if it cannot be judged."""
 
 
 class Pushes:
+    """Spools and authorizes one task's git pushes, a limited number at once."""
+
     def __init__(self, egress: ProxyContext, inspect: Inspector, directory: str) -> None:
         self._egress = egress
         self._inspect = inspect
@@ -92,7 +99,7 @@ class Pushes:
 
     @contextlib.asynccontextmanager
     async def judged(self, head: RequestHead, body: Body, client: Http1Connection) -> AsyncIterator[bool]:
-        """Gives whether the push may pass. If not, the client has had its answer."""
+        """Spool and check a push, and yield whether to forward it. If not, the client has been sent the refusal."""
         request = head.request
         plain = request.path.endswith(_SERVICE) and requests.loosest(request.path) == request.path.lower()
         if not plain or request.query or request.methods != ("POST",) or header(head.headers, b"content-encoding"):
@@ -114,7 +121,7 @@ class Pushes:
         if not sent.commands:
             if body.read(1):
                 raise self._refuse(head, "it is a push that names no ref")
-            return True  # git tries its key so before it sends a large pack
+            return True  # git probes its credentials this way before it sends a large pack
         request, held = head.request, []
         push = Push(request.target, request.path.removesuffix(_SERVICE), (), sent.options)
         try:

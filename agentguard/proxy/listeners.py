@@ -1,4 +1,4 @@
-"""The sockets inside a sandbox by which its connections reach the proxy, and the resolver that leads to them."""
+"""The listening sockets inside a sandbox that lead to the proxy, and the stub DNS resolver."""
 
 import asyncio
 import contextlib
@@ -20,6 +20,8 @@ _OWN = "127.0.0.1"
 
 
 class Listeners:
+    """Serves the proxy port, the resolver and the transparent listeners in one sandbox's network namespace."""
+
     def __init__(self, inside: Loopback, jobs: BoundedTaskGroup, egress: ProxyContext, proxy: Proxy) -> None:
         self._inside = inside
         self._jobs = jobs
@@ -31,7 +33,7 @@ class Listeners:
         self._binding = asyncio.Lock()
 
     async def open(self) -> list[str]:
-        """Returns a notice for each granted address that cannot be dialled inside."""
+        """Start listening, and return a notice for each granted address that cannot be dialled directly inside."""
         jobs, inside = self._jobs, self._inside
         jobs.serve(await inside.listen(_OWN, PROXY_PORT), functools.partial(self._proxy.by_proxy_port, inside))
         for port in WEB_PORTS:
@@ -48,7 +50,10 @@ class Listeners:
         return notices
 
     async def _listen(self, address: str, port: int) -> bool:
-        """Only on the one address, and only when it is wanted: a server inside may want the same port."""
+        """Listen on one address, and tell whether that worked.
+
+        Binding is on demand and never to the wildcard, since a server inside may want the same port.
+        """
         async with self._binding:
             if (address, port) in self._listening or (port in WEB_PORTS and address.startswith("127.")):
                 return True

@@ -21,7 +21,7 @@ OWN_PORTS = (PROXY_PORT, RESOLVER[1], *WEB_PORTS)
 
 
 async def connect(inside: Loopback, egress: ProxyContext, target: Target) -> Plain | None:
-    """Return None if the target is another machine, is granted on the host, or has no server in the sandbox."""
+    """Connect to a server in the sandbox. Return None if there is none, or the target is remote or a host grant."""
     if not is_loopback(target.host) or target.port in OWN_PORTS or egress.rules.route(target).named:
         return None
     with contextlib.suppress(OSError):

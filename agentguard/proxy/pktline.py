@@ -17,27 +17,32 @@ _BAD_REF = re.compile(r"[\0- ~^:?*\[\\\x7f]|\.\.|//|/\.|@\{|\.lock(/|$)|[./]$")
 
 
 class PktLineError(ValueError):
-    pass
+    """The data is not valid pkt-line, or not a supported push."""
 
 
 class RefCommand(NamedTuple):
+    """One ref update of a push, with its old and new object ids."""
+
     ref: str
     old: str
     new: str
 
 
 class PushCommands(NamedTuple):
+    """All that precedes the pack in a push."""
+
     commands: list[RefCommand]
     capabilities: frozenset[bytes]
     options: list[str]
 
 
 def line(data: bytes) -> bytes:
+    """Encode data as a pkt-line."""
     return b"%04x%s" % (len(data) + 4, data)
 
 
 def read_line(file: IO[bytes]) -> bytes | None:
-    """Without its line break. None is a flush."""
+    """Read a pkt-line, without its line break. Return None for a flush-pkt."""
     digits = file.read(4)
     if digits == FLUSH:
         return None
@@ -64,7 +69,7 @@ def _text(data: bytes) -> str:
 
 
 def read_commands(file: IO[bytes]) -> PushCommands:
-    """Leaves the file where the pack begins."""
+    """Read a push's commands and options, leaving the file where the pack begins."""
     commands: list[RefCommand] = []
     capabilities: frozenset[bytes] = frozenset()
     for found in _section(file, limits.PUSH_REFS):
@@ -86,7 +91,7 @@ def read_commands(file: IO[bytes]) -> PushCommands:
 
 
 def read_tips(file: IO[bytes]) -> dict[str, str]:
-    """HEAD and the branches, from a server's advertisement."""
+    """Read the object ids of HEAD and the branches from a server's ref advertisement."""
     for _ in _section(file, 1):
         pass  # the service's name
     found = (_ADVERTISED.fullmatch(one.partition(b"\0")[0]) for one in _section(file, 10_000_000))
@@ -101,7 +106,7 @@ def fetch_request(wants: Iterable[str], haves: Iterable[str]) -> bytes:
 
 
 def refusal(push: PushCommands, reason: str, details: Iterable[str]) -> bytes:
-    """The report by which git shows each ref as rejected. The texts must be printable."""
+    """Build the report-status that rejects each ref. The texts must be printable."""
     rejected = (line(f"ng {one.ref} {reason[:1000]}\n".encode()) for one in push.commands)
     report = line(b"unpack ok\n") + b"".join(rejected) + FLUSH
     if b"side-band-64k" not in push.capabilities:

@@ -1,4 +1,4 @@
-"""A sandbox's ports on the host's loopback."""
+"""Publishes a sandbox's ports on the host's loopback interface."""
 
 import asyncio
 import contextlib
@@ -20,6 +20,8 @@ def _listen(port: int) -> socket.socket:
 
 
 class PortForwarder:
+    """Listens on host ports, and forwards each connection to a port in the sandbox."""
+
     def __init__(self, inside: Loopback, jobs: BoundedTaskGroup, turns: FairScheduler) -> None:
         self._inside = inside
         self._jobs = jobs
@@ -28,7 +30,7 @@ class PortForwarder:
         self.ports: dict[int, int] = {}  # the sandbox's, by the host's
 
     def add(self, host_port: int | None, port: int) -> int:
-        """Without a host port, the same number if that is free, and else any. Returns the one taken."""
+        """Publish a port, and return the host port taken: by default the same number if that is free, or else any."""
         if port in OWN_PORTS:
             raise AgentGuardError(
                 f"port {port} is agentguard's own inside a task.", "Have the server listen on another."
@@ -52,7 +54,7 @@ class PortForwarder:
         return taken
 
     async def remove(self, host_port: int | None, port: int) -> None:
-        """Connections that are open go on."""
+        """Stop publishing a port. Connections that are open go on."""
         if not (found := [at for at, to in self.ports.items() if to == port and host_port in (None, at)]):
             raise AgentGuardError(f"port {port} is not published so.", "See `agentguard show`.")
         jobs = [self._accepting.pop(at) for at in found]

@@ -1,4 +1,4 @@
-"""One task's proxy: from a new connection to a tunnel or a conversation."""
+"""One task's proxy server: tunnels or intercepts each new connection."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ _ONLY_HTTP2 = re.compile(rb"\x00\x10\x00(?:\x05\x00\x03|\x0e\x00\x0c\x08grpc-exp
 
 
 async def _speaks_http(client: Stream, target: Target) -> bool:
-    """HTTP/1.1, in TLS or not, as far as a client's first bytes tell."""
+    """Tell from a client's first bytes whether it speaks HTTP/1.1, in TLS or not."""
     try:
         async with asyncio.timeout(limits.HANDSHAKE_SECONDS if target.port in WEB_PORTS else _SILENT_SECONDS):
             if not client_hello.is_tls(start := await client.peek(10)):
@@ -39,6 +39,7 @@ async def _speaks_http(client: Stream, target: Target) -> bool:
 
 @contextlib.asynccontextmanager
 async def _answering(client: Http1Connection) -> AsyncIterator[None]:
+    """Turn a rejection or a protocol error in the block into an error response."""
     try:
         yield
     except h11.RemoteProtocolError as error:
@@ -55,13 +56,15 @@ async def _answering(client: Http1Connection) -> AsyncIterator[None]:
 
 
 class Proxy:
+    """Serves connections from the sandbox, as an explicit or a transparent proxy."""
+
     def __init__(self, egress: ProxyContext, pushes: Pushes) -> None:
         self._egress = egress
         self._pushes = pushes
         self._signing = asyncio.Lock()
 
     async def by_proxy_port(self, inside: Loopback, connection: socket.socket) -> None:
-        """From a client that knows of the proxy."""
+        """Serve a client that connected to the proxy port: CONNECT, or absolute-form requests."""
         client = Http1Connection(Plain(connection, self._egress.turns), we_serve=True)
         async with _answering(client):
             with contextlib.closing(HttpHandler(self._egress, self._pushes, client)) as conversation:
@@ -96,7 +99,7 @@ class Proxy:
             return await self._tunnel(client.raw(), server, target)
 
     async def by_address(self, connection: socket.socket, target: Target) -> None:
-        """From a client that takes us for the server."""
+        """Serve, as a transparent proxy, a client that dialled the target's address."""
         client = Plain(connection, self._egress.turns)
         try:
             by_person = await self._egress.authorizer.connection(target, client)
@@ -113,7 +116,7 @@ class Proxy:
                 await lingering_close(client, client_hello.ACCESS_DENIED)
 
     def _is_read(self, target: Target) -> bool:
-        """Plain HTTP always is, since only `Host` tells which site it is for."""
+        """Tell whether to read a target's requests. Public plain HTTP always is read: only `Host` names the site."""
         return self._egress.opens(target) or (target.port == 80 and not is_private(target))
 
     async def _tunnel(self, client: Stream, server: Stream, target: Target) -> None:
@@ -123,7 +126,7 @@ class Proxy:
             await lingering_close(client, client_hello.ACCESS_DENIED)
 
     async def _read_or_note(self, client: Stream, target: Target, *, by_person: bool, direct: bool) -> None:
-        """With a tape, all that can be read is."""
+        """Intercept a connection. While recording or replaying, note one that is not HTTP/1.1 and try to tunnel it."""
         if (
             not (record_replay := self._egress.record_replay)
             or self._is_read(target)
@@ -135,7 +138,7 @@ class Proxy:
             return await self._tunnel(client, server, target)
 
     async def _read(self, stream: Stream, target: Target, *, by_person: bool | None) -> None:
-        """`by_person` is None if the host is yet to be decided on."""
+        """Serve a connection's requests, terminating TLS where needed. `by_person` is None if not yet authorized."""
         async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
             tls = client_hello.is_tls(await stream.peek(2))
             if tls and (by_person is None or self._egress.opens(target) or self._egress.record_replay):

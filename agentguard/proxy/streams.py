@@ -21,7 +21,7 @@ from agentguard.proxy import limits
 CAN_SPLICE = hasattr(os, "splice")  # some builds of Python cannot
 
 _PIPE_BYTES = 256 * 1024
-_RECORD_BYTES = 16384  # the most that one of TLS holds, so none is ever read in part
+_RECORD_BYTES = 16384  # the most that a TLS record holds, so none is ever read in part
 
 
 @functools.cache
@@ -41,23 +41,26 @@ class Traffic:
 
 
 class FairScheduler:
-    """One task's share of the event loop, however many connections it has."""
+    """Limits one task's share of the event loop, however many connections it has."""
 
     def __init__(self) -> None:
         self._places = asyncio.Semaphore(limits.READS_A_TURN)
 
     async def take(self) -> None:
+        """Yield to the event loop, and wait for this task's next turn."""
         async with self._places:
             await asyncio.sleep(0)
 
 
 class Stream(abc.ABC):
+    """A bidirectional byte stream with lookahead."""
+
     def __init__(self, turns: FairScheduler) -> None:
         self.turns = turns
         self._ahead = b""
 
     async def read(self) -> bytes:
-        """Empty at the end."""
+        """Return the next bytes, or b"" at the end of the stream."""
         data, self._ahead = self._ahead, b""
         return data or await self._read()
 
@@ -65,19 +68,19 @@ class Stream(abc.ABC):
         self._ahead = data + self._ahead
 
     async def peek(self, size: int) -> bytes:
-        """At least so many bytes, unless the stream ends first. They stay to be read."""
+        """Return at least `size` bytes without consuming them, or fewer if the stream ends first."""
         while len(self._ahead) < size and (data := await self._read()):
             self._ahead += data
         return self._ahead
 
     async def gone(self) -> None:
-        """Returns when the peer has left, unless it sends a lot first."""
+        """Wait until the peer disconnects. Never returns if the peer sends a lot first."""
         with contextlib.suppress(OSError):
             if len(await self.peek(limits.HELLO_BYTES)) >= limits.HELLO_BYTES:
                 await asyncio.Future()
 
     def is_quiet(self) -> bool:
-        """Whether the peer has neither sent more nor left."""
+        """Tell whether the peer has neither sent more nor disconnected."""
         return not self._ahead
 
     @abc.abstractmethod
@@ -88,13 +91,15 @@ class Stream(abc.ABC):
 
     @abc.abstractmethod
     async def end(self) -> None:
-        """Say that no more will be written."""
+        """Shut down the writing side."""
 
     @abc.abstractmethod
     def close(self) -> None: ...
 
 
 class Plain(Stream):
+    """A stream over a TCP socket, which counts its traffic."""
+
     def __init__(
         self,
         connection: socket.socket,
@@ -102,7 +107,7 @@ class Plain(Stream):
         total: Traffic | None = None,
         at_close: Callable[[Traffic], None] | None = None,
     ) -> None:
-        """`at_close` gets this connection's part of the total."""
+        """Wrap a socket. `at_close` is called with this connection's part of the total traffic."""
         super().__init__(turns)
         self._socket = connection
         self._drained = False  # a read now would most likely find nothing
@@ -135,7 +140,7 @@ class Plain(Stream):
         self._count(sent=len(data))
 
     async def splice_to(self, sink: "Plain") -> None:
-        """All that is still to come. The kernel moves it, except what the sink has no room for just then."""
+        """Copy the rest of the stream to `sink` with splice(2), falling back on a write when `sink` is full."""
         if ahead := self._ahead:
             self._ahead = b""
             await sink.write(ahead)
@@ -182,8 +187,10 @@ class Plain(Stream):
 
 
 class Tls(Stream):
+    """A TLS stream over another stream."""
+
     def __init__(self, inner: Stream, context: ssl.SSLContext, server_name: str | None) -> None:
-        """Without a `server_name`, we are the server."""
+        """Wrap a stream as the TLS client, or as the server if there is no `server_name`."""
         super().__init__(inner.turns)
         self._inner = inner
         self._ended = False

@@ -1,4 +1,4 @@
-"""All that runs for one task's network, so that it is bounded, and ends with the task."""
+"""Owns the asyncio tasks of one task's network, so that they are bounded, and end with the task."""
 
 import asyncio
 import contextlib
@@ -19,6 +19,8 @@ _log = logging.getLogger(__name__)
 
 
 class BoundedTaskGroup:
+    """A group of asyncio tasks that limits concurrent connections, and cancels them all on closing."""
+
     def __init__(self, turns: FairScheduler) -> None:
         self._turns = turns
         self._running: set[asyncio.Task[None]] = set()
@@ -26,7 +28,7 @@ class BoundedTaskGroup:
         self._closed = False
 
     def start(self, work: Coroutine[Any, Any, None], owned: socket.socket | None = None) -> "asyncio.Task[None]":
-        """The socket is closed when the work has ended, even if it never began."""
+        """Run a coroutine in the group. `owned` is closed when it has ended, even if it never began."""
 
         def ended(job: "asyncio.Task[None]") -> None:
             self._running.discard(job)
@@ -49,6 +51,7 @@ class BoundedTaskGroup:
     def serve(
         self, listener: socket.socket, handle: Callable[[socket.socket], Awaitable[None]]
     ) -> "asyncio.Task[None]":
+        """Accept and handle connections. Those over the limit get a 503."""
         return self.start(self._accept(listener, handle), listener)
 
     async def _accept(self, listener: socket.socket, handle: Callable[[socket.socket], Awaitable[None]]) -> None:

@@ -1,4 +1,4 @@
-"""A connection that passes unread, but for the name that its TLS asks for.
+"""Tunnels a connection unread, checking only the server name (SNI) of its TLS handshake.
 
 Sites share addresses, and a server tells them apart by that name.
 """
@@ -16,7 +16,7 @@ from agentguard.proxy.tls import client_hello
 
 
 def objection(target: Target, start: bytes) -> str | None:
-    """What is wrong with a client's first bytes. Raises hello.Incomplete."""
+    """Return why a client's first bytes are refused, or None. Raises client_hello.IncompleteHelloError."""
     if len(start) < 2 and 20 <= start[0] <= 24:
         raise client_hello.IncompleteHelloError(2)
     if not client_hello.is_tls(start):
@@ -35,7 +35,7 @@ def objection(target: Target, start: bytes) -> str | None:
 
 
 async def carry(client: Stream, server: Stream, target: Target, authorizer: Authorizer) -> None:
-    """The server's bytes flow from the start, since in some protocols it speaks first."""
+    """Tunnel a connection, checking the client's first bytes. The server's flow at once, since it may speak first."""
 
     async def check() -> None:
         if not (start := await client.peek(1)):

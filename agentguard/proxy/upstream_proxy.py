@@ -1,4 +1,4 @@
-"""A company's proxy, through which ours goes. Its password never enters a sandbox."""
+"""Chooses the upstream (corporate) proxy through which ours connects. Its password never enters a sandbox."""
 
 import base64
 import contextlib
@@ -19,6 +19,8 @@ from agentguard.proxy.http.http1 import Headers
 
 
 class Upstream(NamedTuple):
+    """An upstream proxy's address and login."""
+
     address: Target
     tls: bool
     user: str | None
@@ -41,7 +43,10 @@ def _parse(text: str) -> Upstream:
 
 
 def is_exempt(target: Target, entries: Iterable[str]) -> bool:
-    """NO_PROXY as curl and Go read it: `*`, a domain with all below it, an address or a range, and maybe a port."""
+    """Tell whether NO_PROXY exempts a target.
+
+    As in curl and Go, an entry is `*`, a domain with all below it, an address or a range, and maybe a port.
+    """
     for entry in entries:
         if is_address(target.host):
             with contextlib.suppress(ValueError):
@@ -54,7 +59,7 @@ def is_exempt(target: Target, entries: Iterable[str]) -> bool:
 
 
 class Upstreams:
-    """`network.proxy`, or else what the caller's variables name."""
+    """The upstream proxies of a task: `network.proxy`, or else what the caller's variables name."""
 
     def __init__(self, network: NetworkPolicy, env: Mapping[str, str]) -> None:
         self.notices: list[str] = []
@@ -88,6 +93,7 @@ class Upstreams:
         return [one.password for one in (self._for_tls, self._for_plain) if one and one.password]
 
     def to(self, target: Target, *, plain_http: bool) -> Upstream | None:
+        """Return the upstream proxy for a target, or None to connect directly."""
         local = target.host == LOCALHOST or (is_address(target.host) and ipaddress.ip_address(target.host).is_loopback)
         if local or is_exempt(target, self._exempt):
             return None

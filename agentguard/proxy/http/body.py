@@ -11,10 +11,12 @@ from agentguard.proxy.http.http1 import Http1Connection
 
 
 class Body:
+    """A streamed request body, whose start can be buffered in `kept`."""
+
     def __init__(self, client: Http1Connection) -> None:
         self.kept: IO[bytes] = io.BytesIO()
-        self.limit = 0  # of what is kept
-        self.is_kept = True  # all that has come so far
+        self.limit = 0  # the most bytes to keep while streaming
+        self.is_kept = True  # whether `kept` holds all that has come so far
         self._client = client
         self._size = 0
         self._ended = False
@@ -32,7 +34,7 @@ class Body:
         self._size += len(data)
 
     async def gather(self, limit: int) -> bool:
-        """Read it into `kept`, and say whether all of it fits."""
+        """Read the body into `kept`, and tell whether all of it fits within the limit."""
         if self._client.http.they_are_waiting_for_100_continue:
             await self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
         while not self._ended and self._size <= limit:
@@ -42,7 +44,7 @@ class Body:
         return self._ended
 
     async def pieces(self) -> AsyncIterator[bytes]:
-        """From its start."""
+        """Yield the body from its start: what is buffered, then the rest as it arrives."""
         if not self.is_kept:
             raise ConnectionResetError
         for at in range(0, self._size, limits.READ_BYTES):

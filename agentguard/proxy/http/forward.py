@@ -11,37 +11,43 @@ from agentguard.proxy.http.body import Body
 from agentguard.proxy.http.http1 import Headers, Http1Connection, RequestRejectedError, header
 from agentguard.proxy.streams import CAN_SPLICE, Plain, Stream
 
-# Sees an answer's status before the client does, and may raise to keep the answer from it.
+# Called with a response's status before the client sees it. It may raise to withhold the response.
 Check = Callable[[int], Awaitable[None]]
 _Answer = h11.Response | h11.InformationalResponse
 
 
 class UpstreamError(RequestRejectedError):
+    """A 502 response for a server that hung up or did not answer in HTTP."""
+
     def __init__(self) -> None:
         super().__init__(502, "the server hung up, or its answer is not HTTP.")
 
 
 async def _copy(
-    source: Stream, sink: Stream, change: Callable[[bytes], bytes], first: Callable[[], Awaitable[None]] | None = None
+    source: Stream,
+    sink: Stream,
+    change: Callable[[bytes], bytes] | None = None,
+    first: Callable[[], Awaitable[None]] | None = None,
 ) -> None:
+    """Copy one direction to its end, after awaiting `first`. Without `change`, the kernel may move the bytes."""
     if first:
         await first()
-    if CAN_SPLICE and change is bytes and isinstance(source, Plain) and isinstance(sink, Plain):
+    if CAN_SPLICE and change is None and isinstance(source, Plain) and isinstance(sink, Plain):
         await source.splice_to(sink)
     else:
         while data := await source.read():
-            await sink.write(change(data))
+            await sink.write(data if change is None else change(data))
     await sink.end()
 
 
 async def splice(
     client: Stream,
     server: Stream,
-    change_reply: Callable[[bytes], bytes] = bytes,
+    change_reply: Callable[[bytes], bytes] | None = None,
     before_sending: Callable[[], Awaitable[None]] | None = None,
 ) -> None:
     """Copy both ways until both have ended, or either breaks."""
-    up = asyncio.create_task(_copy(client, server, bytes, before_sending))
+    up = asyncio.create_task(_copy(client, server, first=before_sending))
     down = asyncio.create_task(_copy(server, client, change_reply))
     try:
         await asyncio.wait((up, down), return_when=asyncio.FIRST_EXCEPTION)
@@ -64,7 +70,7 @@ async def exchange(
     scrubber: ResponseRedactor,
     check: Check,
 ) -> None:
-    """The body goes up while the answer comes down: a server may answer early, or ask for the body."""
+    """Forward one request and its response. Both flow at once, since a server may answer early, or ask for the body."""
     upload = asyncio.create_task(_upload(client, server, request, body))
     download = asyncio.create_task(_download(server, client, scrubber, check))
     try:
@@ -79,7 +85,7 @@ async def exchange(
     if upgraded:
         from agentguard.proxy.http.websocket import WebSocketRedactor  # slow to load, and seldom needed
 
-        await splice(client.raw(), server.raw(), WebSocketRedactor(scrubber).feed if scrubber.active else bytes)
+        await splice(client.raw(), server.raw(), WebSocketRedactor(scrubber).feed if scrubber.active else None)
 
 
 async def _upload(client: Http1Connection, server: Http1Connection, request: h11.Request, body: Body) -> None:
@@ -103,7 +109,7 @@ async def _upload(client: Http1Connection, server: Http1Connection, request: h11
 
 
 async def _download(server: Http1Connection, client: Http1Connection, scrubber: ResponseRedactor, check: Check) -> bool:
-    """Returns whether the connection has switched protocols."""
+    """Forward the response, redacted, and return whether the connection has switched protocols."""
     while True:
         try:
             event = await server.next_event()
@@ -138,7 +144,7 @@ def _scrubbed(answer: _Answer, scrubber: ResponseRedactor) -> _Answer:
 
 
 def _check_readable(status: int, headers: Headers) -> None:
-    """What cannot be searched for the secret does not go in."""
+    """Reject a response that cannot be searched for secrets: an encoded one, or an upgrade but to plain WebSocket."""
     encoded = header(headers, b"content-encoding") not in (b"", b"identity")
     other_protocol = status == 101 and header(headers, b"upgrade") != b"websocket"
     if encoded or other_protocol or header(headers, b"sec-websocket-extensions"):

@@ -1,4 +1,4 @@
-"""The requests of one client's connection, each decided on and passed to its server."""
+"""Authorizes each request on a client's connection, injects credentials, and forwards it."""
 
 import contextlib
 import functools
@@ -25,12 +25,14 @@ class _SecretRenewedError(Exception):
 
 
 def admits_later(egress: ProxyContext, target: Target) -> bool:
-    """Tell whether the decision on a host waits for its request, which may be one that nobody is to be asked about."""
+    """Tell whether a host's authorization waits for the request, which `network.quiet_requests` may deny unasked."""
     hosts = (HostPattern.parse(place.partition("/")[0]) for place in egress.policy.network.quiet_requests)
     return any(host.matches(target, (443,)) for host in hosts) and egress.rules.connection(target).unknown
 
 
 class HttpHandler:
+    """Handles the requests of one client connection, reusing the server connection where it can."""
+
     def __init__(self, egress: ProxyContext, pushes: git_push.Pushes, client: Http1Connection) -> None:
         self._egress = egress
         self._pushes = pushes
@@ -39,6 +41,7 @@ class HttpHandler:
         self._admitted: dict[Target, bool] = {}  # the last host, and whether it took a person's yes
 
     def admitted(self, target: Target, *, by_person: bool) -> None:
+        """Note that a target is already authorized, and whether that needed the user's approval."""
         self._admitted = {target: by_person}
 
     def close(self) -> None:
@@ -47,6 +50,7 @@ class HttpHandler:
         self._line = None
 
     async def answer(self, head: RequestHead) -> None:
+        """Authorize one request, and forward, record or replay it."""
         egress, client, target = self._egress, self._client, head.request.target
         self._look_for_placeholders(head)
         if target not in self._admitted:
@@ -76,7 +80,10 @@ class HttpHandler:
             await self._forward(head, body, keyed)
 
     def _look_for_placeholders(self, head: RequestHead) -> None:
-        """Not in the body: what an agent tells its model may well quote its environment."""
+        """Report placeholders that are sent to the wrong host.
+
+        The body is not searched, since what an agent tells its model may well quote its environment.
+        """
         target = head.request.target
         own = {secret for secret, _ in self._egress.credentials(target, tls=head.request.tls)}
         if others := [secret for secret in self._egress.settings.secrets.values() if secret not in own]:
@@ -99,6 +106,7 @@ class HttpHandler:
             egress.settings.indexes.saw(target, request.path)
 
     async def _keyed(self, head: RequestHead) -> InjectedHeaders:
+        """Return the headers with credentials injected. Refuse a foreign key, and a use outside `only`."""
         request = head.request
         if not (known := self._egress.credentials(request.target, tls=request.tls)):
             self._check_lent(head, own=(), has_other_key=False)
@@ -117,7 +125,7 @@ class HttpHandler:
         return keyed
 
     def _check_lent(self, head: RequestHead, *, own: Collection[Secret], has_other_key: bool) -> None:
-        """Hold a secret that the task has itself to `only`, on each host that would accept it.
+        """Enforce `only` for a secret that is exposed to the task, on each host that would accept it.
 
         The task could put it anywhere in a request, so at the secret's own hosts every request counts as carrying it.
         """

@@ -17,7 +17,7 @@ _EVENTS_A_TURN = 32  # one read can hold thousands of tiny chunks
 
 
 class RequestRejectedError(Exception):
-    """The proxy's own answer to a request."""
+    """An error response that the proxy itself sends to the client."""
 
     def __init__(self, status: int, text: str) -> None:
         super().__init__(text)
@@ -26,6 +26,7 @@ class RequestRejectedError(Exception):
 
 
 def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
+    """Return a header's values, joined by commas and in lower case. `name` must be in lower case."""
     return b",".join([value for key, value in headers if key.lower() == name]).lower()
 
 
@@ -34,7 +35,7 @@ def printable(text: str) -> str:
 
 
 class Tap(Protocol):
-    """Sees all that passes between the proxy and a client, but for a rejection."""
+    """Observes all traffic between the proxy and a client, except rejections."""
 
     def heard(self, event: object) -> None: ...
 
@@ -44,6 +45,8 @@ class Tap(Protocol):
 
 
 class Http1Connection:
+    """An h11 state machine over a stream, as client or as server."""
+
     def __init__(self, stream: Stream, *, we_serve: bool) -> None:
         self.stream = stream
         self.http = h11.Connection(h11.SERVER if we_serve else h11.CLIENT, limits.HEADER_BYTES)
@@ -74,16 +77,18 @@ class Http1Connection:
         return True
 
     def raw(self) -> Stream:
-        """The stream, from where HTTP has ended."""
+        """Return the underlying stream, positioned after the last HTTP message."""
         self.stream.unread(self.http.trailing_data[0])
         return self.tap.upgraded(self.stream) if self.tap else self.stream
 
     async def answer(self, content_type: str, body: bytes) -> None:
+        """Send a whole 200 response."""
         headers = [("Content-Type", content_type), ("Content-Length", str(len(body))), ("Cache-Control", "no-cache")]
         for event in (h11.Response(status_code=200, headers=headers), h11.Data(data=body), h11.EndOfMessage()):
             await self.send(event)
 
     async def reject(self, rejection: RequestRejectedError) -> None:
+        """Send an error response and shut the connection down, unless a response has already begun."""
         if self.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
             return  # an answer has begun; the client sees it cut short
         text = printable(f"agentguard: {rejection.text}")[:2000]
@@ -96,7 +101,7 @@ class Http1Connection:
 
 
 async def lingering_close(stream: Stream, data: bytes) -> None:
-    """Closing on unread input would reset the connection, and take these bytes with it."""
+    """Send the last bytes, then drain input for up to a second: closing on unread input would reset and lose them."""
     with contextlib.suppress(OSError):
         async with asyncio.timeout(1):
             await stream.write(data)

@@ -1,4 +1,4 @@
-"""Reading a request's head. Whatever a server might read otherwise than we do is refused."""
+"""Parses and validates a request's head, refusing whatever a server might read differently."""
 
 import asyncio
 import re
@@ -19,6 +19,8 @@ _ABSOLUTE = re.compile(rb"(?i:(https?))://([^/?#]*)(.*)")
 
 
 class RequestHead(NamedTuple):
+    """A validated request line and its headers."""
+
     request: RequestFacts
     method: bytes
     path: bytes  # with its query, as it came
@@ -29,7 +31,7 @@ class RequestHead(NamedTuple):
         return bool(header(self.headers, b"transfer-encoding") or header(self.headers, b"content-length").strip(b"0"))
 
     def unambiguous(self) -> "RequestHead":
-        """For a host with rules: without what would take the request, or later ones, past them."""
+        """Drop the headers by which this request, or later ones, could bypass a host's rules."""
         dropped = set(_OTHER_PLACE)
         if header(self.headers, b"upgrade") != b"websocket":
             dropped |= {b"upgrade", b"http2-settings"}
@@ -37,6 +39,7 @@ class RequestHead(NamedTuple):
 
 
 async def next_request(client: Http1Connection, seconds: float) -> h11.Request | None:
+    """Read the next request's head, or return None at the end. Reject oversized headers and ambiguous framing."""
     async with asyncio.timeout(seconds):
         event = await client.next_event()
     if not isinstance(event, h11.Request):
@@ -73,7 +76,7 @@ def _head(event: h11.Request, target: Target, path: bytes, headers: Headers, *, 
 
 
 def for_proxy(event: h11.Request) -> RequestHead:
-    """A request with a whole URL, which alone says where it goes."""
+    """Validate an absolute-form request, whose URL alone says where it goes."""
     if not (url := _ABSOLUTE.fullmatch(event.target)):
         raise RequestRejectedError(400, "this is a proxy: send CONNECT, or a request for a whole URL.")
     tls = url[1].lower() == b"https"
@@ -83,7 +86,7 @@ def for_proxy(event: h11.Request) -> RequestHead:
 
 
 def for_server(event: h11.Request, target: Target, *, tls: bool) -> RequestHead:
-    """A request on a connection to one host. Servers that share an address tell sites apart by `Host`."""
+    """Validate an origin-form request. Its `Host` must be the target, since sites may share an address."""
     headers = list(event.headers.raw_items())
     if not (named := header(headers, b"host")):
         headers.insert(0, (b"Host", named := str(target).encode()))

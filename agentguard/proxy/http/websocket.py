@@ -1,4 +1,4 @@
-"""Taking secrets out of a server's WebSocket frames, where one could straddle two of them."""
+"""Redacts secrets from a server's WebSocket frames, even a secret that is split across frames."""
 
 from wsproto.frame_protocol import FrameProtocol, Opcode, ParseFailed
 
@@ -6,6 +6,8 @@ from agentguard.credentials.redaction import ResponseRedactor
 
 
 class WebSocketRedactor:
+    """Parses a server's frames, and encodes them again with secrets redacted."""
+
     def __init__(self, scrubber: ResponseRedactor) -> None:
         self._scrubber = scrubber
         self._from_server = FrameProtocol(client=True, extensions=[])

@@ -1,4 +1,4 @@
-"""The file: one JSON object a line, a header first. Exchanges overlap, so each line names its own."""
+"""The recording's file format: JSON Lines, a header first. Exchanges overlap, so each line has its exchange's id."""
 
 import base64
 import codecs
@@ -28,6 +28,8 @@ class _Versioned(msgspec.Struct):
 
 
 class Header(_Versioned):
+    """The first line of a recording: what was recorded, and when."""
+
     release: str
     created: datetime.datetime
     program: str
@@ -42,6 +44,8 @@ class _Line(msgspec.Struct, tag_field="is", tag=str.lower, omit_defaults=True):
 
 
 class Request(_Line):
+    """A recorded request or client WebSocket message, redacted."""
+
     id: int
     method: str
     url: str
@@ -58,6 +62,8 @@ class Request(_Line):
 
 
 class Response(_Line):
+    """A recorded response's status and headers."""
+
     id: int
     status: int
     headers: list[tuple[str, str]]
@@ -94,9 +100,11 @@ class Data(_Line):
 
 
 class End(_Line):
+    """The line that ends an exchange."""
+
     id: int
     how: Ending
-    veiled: bool = False  # so the body's length is not what the server said
+    veiled: bool = False  # redacted, so the body's length is not what the server said
 
 
 class Gap(_Line):
@@ -106,7 +114,7 @@ class Gap(_Line):
 
 
 class Last(_Line):
-    """A file without this line has been cut."""
+    """The last line of a recording. A file without it is truncated."""
 
 
 Line = Request | Response | Data | End | Gap | Last
@@ -121,6 +129,8 @@ def encode(line: Header | Line) -> bytes:
 
 @dataclass
 class Exchange:
+    """One exchange's response head and end, and the positions of its other lines in the file."""
+
     request: Place | None = None
     response: Response | None = None
     pieces: list[Place] = field(default_factory=list)
@@ -128,10 +138,10 @@ class Exchange:
 
 
 class Recording:
-    """A file that has been checked. Bodies stay on the disk until they are wanted."""
+    """An open, validated recording. Bodies stay on the disk until they are wanted."""
 
     def __init__(self, path: str) -> None:
-        """Blocks. Raises AgentGuardError."""
+        """Open and scan the file. Blocks, and raises AgentGuardError."""
         self.path = path
         self.gaps: list[str] = []
         self.is_cut = True

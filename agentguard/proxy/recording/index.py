@@ -1,4 +1,4 @@
-"""Finding the recorded exchange for a request. All of it blocks."""
+"""Finds the recorded exchange for a request. Every call blocks."""
 
 import difflib
 import threading
@@ -12,7 +12,7 @@ _COMPARED = 12  # candidates for the nearest request, whose bodies are read
 
 
 class ReplayMissError(Exception):
-    """Its text says how the request differs from the nearest one."""
+    """No recorded exchange matches. The message says how the request differs from the nearest one."""
 
 
 @dataclass
@@ -28,6 +28,8 @@ def _name(request: Request) -> str:
 
 
 class RecordingIndex:
+    """A recording's exchanges, indexed by normalized request, and which of them have been replayed."""
+
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.targets: set[Target] = set()
@@ -46,7 +48,10 @@ class RecordingIndex:
         return sum(not entry.used for entry in self._entries)
 
     def take(self, request: Request) -> tuple[Exchange, dict[bytes, bytes]]:
-        """With the ids that have changed since. Requests that are alike get their answers in order. Raises Missed."""
+        """Return the exchange for a request and the ids that have changed since, or raise ReplayMissError.
+
+        Requests that are alike get their responses in recorded order.
+        """
         with self._turn:
             form, exact = matching.form(request), matching.exactly(request)
             alike = self._alike.get(matching.digest(form)) or self._alike.get(matching.digest(form | {"body": None}))

@@ -1,4 +1,4 @@
-"""Whether two requests are the same but for their volatile ids and times, and if not, where they differ."""
+"""Compares requests, ignoring volatile ids and times, and describes where they differ."""
 
 import hashlib
 import json
@@ -41,6 +41,7 @@ _SHOWN = 60  # characters of each side of a difference
 
 
 def _steady(value: Any, name: str = "") -> Any:
+    """Replace the volatile ids and times in a JSON value with a constant."""
     if isinstance(value, dict):
         return {key: _steady(item, key) for key, item in value.items()}
     if isinstance(value, list):
@@ -54,7 +55,7 @@ def _steady(value: Any, name: str = "") -> Any:
 
 
 def form(request: Request) -> dict[str, Any]:
-    """All by which it is matched."""
+    """Return the normalized fields by which a request is matched."""
     place, _, query = request.url.partition("?")
     parameters: dict[str, list[str]] = {}
     for name, value in parse_qsl(query, keep_blank_values=True, errors="surrogateescape"):
@@ -77,11 +78,12 @@ def digest(value: object) -> bytes:
 
 
 def exactly(request: Request) -> bytes:
+    """Return a digest of the URL and the body's text, volatile parts included."""
     return digest([request.url, request.text])
 
 
 def renamed(recorded: Request, now: Request) -> dict[bytes, bytes]:
-    """The ids that have changed, for an answer that repeats them: a commit's, say, or the request's own."""
+    """Map the recorded request's ids to the new ones, for a response that repeats them, such as a commit's id."""
     old, new = (_IDS.findall(f"{one.url} {one.text}") for one in (recorded, now))
     pairs = set(zip(old, new, strict=True)) if len(old) == len(new) else set()
     return {
@@ -92,6 +94,7 @@ def renamed(recorded: Request, now: Request) -> dict[bytes, bytes]:
 
 
 def differences(recorded: Any, now: Any, where: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Yield the path and both values of each difference between two JSON values."""
     if isinstance(recorded, dict) and isinstance(now, dict):
         for key in recorded | now:
             yield from differences(recorded.get(key, _ABSENT), now.get(key, _ABSENT), f"{where}.{key}".lstrip("."))
@@ -108,7 +111,7 @@ def _in_common(texts: Sequence[str]) -> int:
 
 
 def distance(recorded: dict[str, Any], now: dict[str, Any]) -> tuple[int, int]:
-    """How many values differ, and then how early."""
+    """Return a sort key for nearness: how many values differ, and then how early."""
     found = [(str(one), str(other)) for _, one, other in differences(recorded, now)]
     return len(found), -sum(_in_common(pair) for pair in found)
 

@@ -22,6 +22,8 @@ _KEPT_HEADERS = (b"accept", b"git-protocol", b"range", b"upgrade")
 
 
 class NormalizedRequest:
+    """Collects a request's body, and builds the redacted form of the request."""
+
     def __init__(self, head: RequestHead, settings: ProxySettings, directory: str) -> None:
         carriers = (one.header.lower().encode() for one in settings.policy.credentials.values() if one.header)
         self.redactor = RecordingRedactor(settings.every_secret, head.headers, carriers)
@@ -39,11 +41,11 @@ class NormalizedRequest:
 
     @property
     def size(self) -> int:
-        """The most that there can be to veil."""
+        """Return an upper bound on the bytes to redact."""
         return MAX_BYTES if header(self._head.headers, b"content-encoding") else self._body.tell()
 
     def _content(self) -> bytes | None:
-        """None if it cannot be read, or differs each time, as a push does."""
+        """Return the decompressed body, or None if it cannot be read or differs each time, as a push does."""
         if self._body.tell() > MAX_BYTES or git_push.is_push(self._head):
             return None
         self._body.seek(0)
@@ -68,7 +70,7 @@ class NormalizedRequest:
         kind = next((value for name, value in head.headers if name.lower() == b"content-type"), b"")
         if boundary := re.search(rb'boundary="?([^";\s]+)', kind):
             content = content.replace(boundary[1], b"boundary")
-        # In git's requests a hash is no volatile id.
+        # In git's requests a hash is not a volatile id.
         return _with_body(request, redactor.sent(content, kind.lower()), binary=b"x-git-" in kind)
 
     def message(self, number: int, content: bytes) -> Request:
@@ -87,7 +89,7 @@ def _with_body(request: Request, content: bytes, *, binary: bool) -> Request:
 
 
 class Messages:
-    """One direction of a WebSocket, as whole messages and control frames. Raises ParseFailed."""
+    """Reassembles one direction of a WebSocket into whole messages and control frames. Raises ParseFailed."""
 
     def __init__(self, *, from_client: bool) -> None:
         self._frames = FrameProtocol(client=not from_client, extensions=[])

@@ -29,12 +29,14 @@ _POLICY_VIOLATION = 1008
 
 
 class Player:
+    """Answers a task's requests from a recording."""
+
     offline = True
 
     def __init__(
         self, library: RecordingIndex, settings: ProxySettings, directory: str, tell: Callable[[Target, str, str], None]
     ) -> None:
-        """`tell` gets each request that was not recorded, and how it differs."""
+        """Prepare a replay. `tell` is called with each request that was not recorded, and how it differs."""
         self.served = self.missed = 0
         self.library = library
         self._settings, self._directory, self._tell = settings, directory, tell
@@ -45,7 +47,10 @@ class Player:
         self.library.recording.close()
 
     def widened(self, policy: Policy) -> Policy:
-        """Nothing leaves, so nobody is asked, and what was recorded needs no grant. A denial still stands."""
+        """Return the policy for a replay: recorded hosts are allowed and nobody is asked, since nothing leaves.
+
+        Denials still apply.
+        """
         replace, network = msgspec.structs.replace, policy.network
         rules = tuple(replace(rule, action="allow") if rule.action == "ask" else rule for rule in network.rules)
         allow = (*network.allow, *sorted(map(str, self.library.targets)))

@@ -1,4 +1,4 @@
-"""Writing exchanges down as they pass. No answer waits for it: a stream still flows piece by piece."""
+"""Records exchanges as they pass, without delaying responses: a stream still flows piece by piece."""
 
 import contextlib
 import functools
@@ -25,12 +25,14 @@ _OBSCURING = (b"accept-encoding", b"te", b"sec-websocket-extensions", b"http2-se
 
 
 class Recorder:
+    """Forwards a task's requests, and writes each exchange to a recording."""
+
     offline = False
 
     def __init__(
         self, path: str, first: Header, settings: ProxySettings, directory: str, warn: Callable[[str, str], object]
     ) -> None:
-        """`warn` is told what is missing from the file, and why."""
+        """Create the recording. `warn` is called with what is missing from the file, and why."""
         self._writer = RecordingWriter(path, first, warn)
         self._numbers = itertools.count(1)
         self._settings, self._directory, self._warn = settings, directory, warn
@@ -70,7 +72,7 @@ class Recorder:
 
 
 class _Tap:
-    """One request. If the proxy itself refuses it, nothing is written."""
+    """Records one request and its response. If the proxy itself refuses the request, nothing is written."""
 
     def __init__(
         self,
@@ -175,7 +177,7 @@ class _Tap:
 
 
 class _Tapped(Stream):
-    """The client's end of a WebSocket."""
+    """Wraps the client's end of a WebSocket, and records the messages in both directions."""
 
     def __init__(self, inner: Stream, tap: _Tap, writer: RecordingWriter) -> None:
         super().__init__(inner.turns)

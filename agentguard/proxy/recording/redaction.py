@@ -34,6 +34,7 @@ _USER = re.compile(rb"://[^/?#@\s]+@")
 
 
 def marker(name: str) -> bytes:
+    """Return the text that stands for a named credential in a recording."""
     return _NAMED + name.encode() + b"~"
 
 
@@ -46,7 +47,7 @@ def _hide(found: re.Match[bytes]) -> bytes:
 
 
 class RecordingRedactor:
-    """Of one exchange: the task's credentials become their names, and any other that its headers show is hidden."""
+    """Redacts one exchange: the task's credentials become their names, and others in its headers are hidden."""
 
     def __init__(self, secrets: Iterable[Secret], headers: Headers, carriers: Iterable[bytes] = ()) -> None:
         self.names: list[str] = []  # of the credentials that the headers carry
@@ -69,7 +70,10 @@ class RecordingRedactor:
         return is_sensitive(name) or name.lower() in self._carriers
 
     def for_answer(self, headers: Headers) -> "RecordingRedactor":
-        """One that also hides what these headers show. A replay could not hide that in the request."""
+        """Return a copy that also hides the secrets in these response headers.
+
+        It is not for the request, where a replay could not hide them.
+        """
         redactor = copy.copy(self)
         redactor._swaps = dict(self._swaps)
         redactor._learn(headers)
@@ -90,13 +94,15 @@ class RecordingRedactor:
         return StreamReplacer(self._swaps)
 
     def plain(self, content: bytes) -> bytes:
+        """Replace the known secrets in some content."""
         return self.stream().whole(content)
 
     def url(self, content: bytes) -> bytes:
-        """Or a form's body, or a header that holds a URL."""
+        """Redact a URL, a form's body, or a header that holds a URL."""
         return _PARAMETER.sub(_hide, _USER.sub(b"://", self.plain(content)))
 
     def sent(self, content: bytes, content_type: bytes) -> bytes:
+        """Redact a request's body, including its password and token fields."""
         if b"multipart/form-data" in content_type:
             return _FIELD.sub(_hide, self.plain(content))
         # curl calls any body a form.
@@ -104,7 +110,7 @@ class RecordingRedactor:
         return self.url(content) if is_form else _PRESENTED.sub(_hide, self.plain(content))
 
     def issued(self, content: bytes, content_type: bytes) -> bytes:
-        """A short answer, whole, in which a server may hand out tokens."""
+        """Redact a whole short response, including any tokens that the server issues in it."""
         return self.url(content) if b"urlencoded" in content_type else _ISSUED.sub(_hide, self.plain(content))
 
     def headers(self, headers: Headers) -> list[tuple[str, str]]:

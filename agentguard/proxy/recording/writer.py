@@ -11,10 +11,12 @@ from agentguard.protocol import frames
 from agentguard.proxy.recording.format import End, Header, Last, Line, Request, encode
 
 MAX_FILE_BYTES = 4 * 1024**3
-_QUICK_BYTES = 64 * 1024  # of a request that is veiled on the event loop
+_QUICK_BYTES = 64 * 1024  # of a request that is redacted on the event loop
 
 
 class RecordingWriter:
+    """Appends lines to a new recording, and stops with a warning at the size limit or a write error."""
+
     def __init__(self, path: str, first: Header, warn: Callable[[str, str], object]) -> None:
         self.exchanges = 0
         self._path, self._warn = path, warn
@@ -43,7 +45,7 @@ class RecordingWriter:
         self._warn(self._path, f"the recording ends here: {why}")
 
     def write_request(self, veiled: Callable[[], Request], size: int) -> None:
-        """A large one is veiled in a thread, so its line may come after its answer's."""
+        """Redact and write a request. A large one is redacted in a thread, so its line may follow its response's."""
         if size <= _QUICK_BYTES or self._fd is None:
             self.write(veiled())
         else:
@@ -55,7 +57,7 @@ class RecordingWriter:
             self.write(self._veiling.popleft().result())
 
     async def caught_up(self) -> None:
-        """Until the requests so far are written. Awaited before more is taken, it keeps them from piling up."""
+        """Wait until the requests so far are written. Callers do so before reading more, for backpressure."""
         if self._veiling:
             await asyncio.wait([asyncio.wrap_future(self._veiling[-1])])
 

@@ -37,6 +37,8 @@ def _usage(*, signs_certificates: bool) -> x509.KeyUsage:
 
 
 class CertificateAuthority:
+    """Issues a server certificate for each intercepted host."""
+
     def __init__(self) -> None:
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._name = _name(f"agentguard task {os.urandom(4).hex()}")
@@ -46,7 +48,7 @@ class CertificateAuthority:
     def _draft(
         self, subject: x509.Name, key: ec.EllipticCurvePrivateKey, *, is_authority: bool
     ) -> x509.CertificateBuilder:
-        """With every extension that strict verifiers demand, Python 3.13 among them."""
+        """Build an unsigned certificate with every extension that strict verifiers demand, Python 3.13 among them."""
         now = datetime.datetime.now(datetime.UTC)
         return (
             x509.CertificateBuilder()

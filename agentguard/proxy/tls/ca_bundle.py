@@ -1,4 +1,4 @@
-"""Whom the proxy trusts, and whom programs in a sandbox are told to trust."""
+"""The root certificates that the proxy trusts, and those that programs in a sandbox are given."""
 
 import contextlib
 import functools
@@ -37,7 +37,7 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END
 
 
 def _certificates(path: str) -> str:
-    """The certificates alone: a PEM file may hold a private key too."""
+    """Return only the certificates in a file, as PEM: the file may hold a private key too."""
     status = os.stat(path)
     return _read(path, status.st_ino, status.st_ctime_ns) if stat.S_ISREG(status.st_mode) else ""
 
@@ -59,11 +59,13 @@ def _checked(certificates: str) -> str:
 
 @functools.lru_cache(maxsize=16)
 def _beyond(known: str, certificates: str) -> str:
+    """Return the certificates that are not among the known ones."""
     squeezed = "".join(known.split())
     return "".join(f"{one}\n" for one in _CERTIFICATE.findall(certificates) if "".join(one.split()) not in squeezed)
 
 
 def extra_roots(files: Iterable[str], env: Mapping[str, str]) -> str:
+    """Read and validate the files of `network.extra_ca`, and return their certificates as PEM."""
     found = ""
     for path in (paths.expand(file, env) for file in files):
         try:
@@ -80,10 +82,12 @@ def extra_roots(files: Iterable[str], env: Mapping[str, str]) -> str:
 
 
 class TrustStore:
+    """One task's trusted roots, and its certificate authority if it intercepts TLS."""
+
     def __init__(
         self, extra_ca: Iterable[str], tools_ca: Iterable[str], env: Mapping[str, str], *, opens: bool
     ) -> None:
-        """The roots that the caller's variables and tools name are trusted too, as they are outside."""
+        """Collect the roots. Those that the caller's variables and tools name are trusted too, as they are outside."""
         system = next((_certificates(path) for path in SYSTEM_BUNDLES if os.path.exists(path)), "")
         self._system, self._extra = system, extra_roots(extra_ca, env)
         for path in dict.fromkeys((*tools_ca, *(env.get(name, "") for name in VARIABLES))):
@@ -93,7 +97,7 @@ class TrustStore:
         self.roots = system + self._extra
         self._authority: CertificateAuthority | None = None
         if opens:
-            from agentguard.proxy.tls import ca  # a tenth of a second
+            from agentguard.proxy.tls import ca  # takes a tenth of a second to import
 
             self._authority = ca.CertificateAuthority()
         self._added = self._extra + (self._authority.certificate if self._authority else "")
@@ -104,11 +108,11 @@ class TrustStore:
 
     @property
     def adds(self) -> bool:
-        """If not, the system's own roots are all that programs inside need."""
+        """Tell whether programs inside need any root beyond the system's own."""
         return bool(self._added)
 
     def write(self, directory: str) -> None:
-        """The files of roots that a sandbox is shown."""
+        """Write the CA bundles and the Java keystore for a sandbox, if there are roots to add."""
         if not self.adds:
             return
         os.makedirs(directory, exist_ok=True)
@@ -119,14 +123,14 @@ class TrustStore:
 
 
 def usual_places(env: Mapping[str, str]) -> dict[str, str]:
-    """The host's files in which programs look for roots unbidden, and which of ours stands in for each."""
+    """Map each host file where programs look for roots by default to the generated file that replaces it."""
     places = dict.fromkeys(SYSTEM_BUNDLES, BUNDLE) | dict.fromkeys(jks.places(env), KEYSTORE)
     return {os.path.realpath(path): name for path, name in places.items() if os.path.isfile(path)}
 
 
 @functools.lru_cache(maxsize=4)
 def client_context(roots: str) -> ssl.SSLContext:
-    """Shared between tasks, since loading the system's roots takes tens of milliseconds."""
+    """Return a TLS client context. It is cached, since loading the system's roots takes tens of milliseconds."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["http/1.1"])
     if roots:

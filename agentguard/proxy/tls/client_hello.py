@@ -14,17 +14,19 @@ _MAX_RECORDS = 64
 
 
 class ClientHelloError(ValueError):
-    pass
+    """The ClientHello is malformed or ambiguous."""
 
 
 class IncompleteHelloError(Exception):
+    """More bytes are needed to parse the ClientHello."""
+
     def __init__(self, size: int) -> None:
         super().__init__(size)
-        self.size = size  # no answer can come from fewer bytes
+        self.size = size  # the fewest bytes with which to try again
 
 
 def is_tls(start: bytes) -> bool:
-    """Whether a stream's first two bytes are a record's, of any type."""
+    """Tell whether a stream's first two bytes begin a TLS record of any type."""
     return len(start) > 1 and 20 <= start[0] <= 24 and start[1] == 3
 
 
@@ -53,7 +55,7 @@ class _Fields:
 
 
 def _message(data: bytes) -> bytes:
-    """The first handshake message, which may be spread over records."""
+    """Return the first handshake message, which may be spread over records."""
     message, at = b"", 0
     for _ in range(_MAX_RECORDS):
         if len(data) < at + 5:
@@ -75,7 +77,7 @@ def _message(data: bytes) -> bytes:
 
 
 def server_name(data: bytes) -> str | None:
-    """Canonical; None if there is none. Raises Incomplete or Malformed."""
+    """Return the canonical server name (SNI), or None. Raises IncompleteHelloError or ClientHelloError."""
     hello = _Fields(_message(data))
     hello.take(2 + 32)  # the version and the random bytes
     for length_bytes in (1, 2, 1):  # the session, the ciphers and the compressions

@@ -1,4 +1,4 @@
-"""Roots for Java, which reads no PEM file and no variable without printing that it has.
+"""Builds a Java keystore of roots, since Java reads no PEM file, and prints a notice if given options by variable.
 
 The format is JKS, which every release reads, with the default password or with none.
 """
@@ -36,13 +36,14 @@ def _entries(bundle: str) -> frozenset[bytes]:
 
 
 def of(*bundles: str) -> bytes:
+    """Return a JKS keystore of the certificates in the PEM bundles."""
     entries = frozenset[bytes]().union(*map(_entries, bundles))
     content = struct.pack("!III", _MAGIC, _VERSION, len(entries)) + b"".join(entries)
     return content + hashlib.sha1(_SEAL + content, usedforsecurity=False).digest()
 
 
 def places(env: Mapping[str, str]) -> list[str]:
-    """Where the user's Java runtimes may keep theirs."""
+    """Return the paths where the user's Java runtimes may keep their keystores."""
     program = shutil.which("java", path=env.get("PATH", ""))
     homes = {env.get("JAVA_HOME", ""), os.path.dirname(os.path.dirname(os.path.realpath(program))) if program else ""}
     inner = ("lib/security/cacerts", "jre/lib/security/cacerts")
