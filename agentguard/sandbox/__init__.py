@@ -1,5 +1,5 @@
-"""Sandboxes.
+"""Builds sandboxes.
 
-A `Plan` says what a sandbox contains, as data. A `Backend` turns it into a `Sandbox`, in which the guest
-is running. `view` makes the plan; it is the same for every back end.
+A `SandboxSpec` says what a sandbox contains, as data. A `Backend` starts a sandbox from it, with the guest running
+inside, and returns a `SandboxHandle`. `mounts` builds the spec, which is the same for every back end.
 """

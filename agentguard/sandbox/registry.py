@@ -1,4 +1,4 @@
-"""The back end that a plan names. Only the jail is loaded before it is asked for."""
+"""Starts each sandbox with the back end that its spec names. All but the jail are loaded on first use."""
 
 from agentguard.sandbox.base import Backend, SandboxHandle
 from agentguard.sandbox.jail.backend import JailBackend
@@ -6,6 +6,8 @@ from agentguard.sandbox.spec import SandboxSpec
 
 
 class BackendRegistry:
+    """A Backend that delegates to the one that a spec names."""
+
     def __init__(self, data_dir: str) -> None:
         self._data_dir = data_dir
         self._jail = JailBackend()
@@ -26,6 +28,6 @@ class BackendRegistry:
         return {"microvm": MicrovmBackend}[name](self._data_dir, self._jail)
 
     async def close(self) -> None:
-        """The jail last: the others run their programs in jails."""
+        """Close the back ends, the jail last, since the others run their programs in jails."""
         for backend in reversed(self._loaded.values()):
             await backend.close()

@@ -1,13 +1,15 @@
-"""What a sandbox contains. A plan names no mechanism, and holds no secret."""
+"""Describes what a sandbox contains. A SandboxSpec names no mechanism, and holds no secret."""
 
 from enum import StrEnum
 from typing import NamedTuple
 
 HOSTNAME = "agentguard"
-LANDLOCK_CANARY = "/run/agentguard/landlock-canary"  # in a jail: mounted, and in no rule
+LANDLOCK_CANARY = "/run/agentguard/landlock-canary"  # in a jail it is mounted, but no Landlock rule allows it
 
 
 class MountKind(StrEnum):
+    """What a Mount puts at its path."""
+
     RO_BIND = "show"  # the host's file or directory `source`, read-only
     VOLUME = "volume"  # writable storage that outlives the sandbox; `source` is its name
     TMPFS = "memory"  # writable storage that does not
@@ -18,12 +20,16 @@ class MountKind(StrEnum):
 
 
 class Mount(NamedTuple):
+    """One entry of a sandbox's file system."""
+
     kind: MountKind
     path: str  # absolute, with no symbolic link in it
     source: str = ""
 
 
 class MicrovmOptions(NamedTuple):
+    """The config's `microvm` settings."""
+
     image: str = "default"
     vmm: str = "auto"
     emulate: bool = False
@@ -41,7 +47,7 @@ class HostPaths(NamedTuple):
 
 
 class ResourceLimits(NamedTuple):
-    """None is no limit."""
+    """A sandbox's resource limits. None means no limit."""
 
     memory: int | None = None  # bytes
     cpus: float | None = None
@@ -51,7 +57,7 @@ class ResourceLimits(NamedTuple):
 
 
 class Watch(StrEnum):
-    """What the daemon would like to hear of."""
+    """Which system calls the daemon wants to be notified of."""
 
     NOTHING = "nothing"
     CALLS = "calls"  # forbidden system calls
@@ -59,10 +65,12 @@ class Watch(StrEnum):
 
 
 class SandboxSpec(NamedTuple):
+    """A sandbox's mounts, network and limits, as data."""
+
     entries: tuple[Mount, ...]  # each after all that contain it
     # A directory in which the back end keeps the volumes, in any form it likes. The host only deletes it.
     storage: str
-    network: bool  # whether the daemon can reach into its loopback
+    network: bool  # whether the daemon can open sockets on its loopback
     backend: str = "jail"
     host: HostPaths = HostPaths()
     # For a back end's own program, never a task's: it builds a sandbox itself, so it may make namespaces and mounts.
@@ -72,5 +80,5 @@ class SandboxSpec(NamedTuple):
 
 
 def inside_id(host_id: int) -> int:
-    """The user's own uid or gid, but never 0: agents refuse to work as root."""
+    """Return the uid or gid to use in a sandbox: the host's, but never 0, since agents refuse to work as root."""
     return host_id or 1000

@@ -1,4 +1,4 @@
-"""The system calls that Python, or some builds of it, lack, each under its kernel name."""
+"""Wrappers for the system calls that Python, or some builds of it, lack, each under its kernel name."""
 
 import ctypes
 import errno
@@ -51,7 +51,7 @@ _NUMBERS = {
 
 
 def _call(name: str, *args: object, about: str = "") -> int:
-    """Fails with an OSError whose `filename` names the call and what it was about."""
+    """Make a system call. On failure raise an OSError whose `filename` names the call and its subject."""
     words = [ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args]
     if name in _NUMBERS:
         result: int = _libc.syscall(ctypes.c_long(_NUMBERS[name]), *words)
@@ -100,7 +100,7 @@ def pivot_root(new_root: str, put_old: str) -> None:
 
 
 def open_tree(path: str, dir_fd: int = AT_FDCWD) -> int:
-    """A detached copy of the mounts at and below `path`."""
+    """Return a detached copy of the mounts at and below `path`."""
     clone = 1
     return _call("open_tree", dir_fd, os.fsencode(path), clone | os.O_CLOEXEC | _AT_RECURSIVE, about=path)
 
@@ -117,7 +117,7 @@ def move_mount(mount_fd: int, target_fd: int, *, about: str) -> None:
 
 
 def fsmount(filesystem: str, attributes: int, **options: str) -> int:
-    """A detached mount of a new file system: fsopen, fsconfig and fsmount."""
+    """Return a detached mount of a new file system, by fsopen, fsconfig and fsmount."""
     close_on_exec, set_string, create = 1, 1, 6
     context = _call("fsopen", filesystem.encode(), close_on_exec, about=filesystem)
     try:
@@ -168,7 +168,7 @@ def set_seccomp_filter(program: bytes) -> None:
 
 
 def seccomp_listener(program: bytes) -> int:
-    """Load a filter, and give the descriptor on which its notifications arrive."""
+    """Load a filter, and return the descriptor on which its notifications arrive."""
     set_filter, new_listener, only_fatal_signals_interrupt = 1, 1 << 3, 1 << 5
     filters = ctypes.byref(_FilterProgram(len(program) // 8, program))
     try:
@@ -178,14 +178,14 @@ def seccomp_listener(program: bytes) -> int:
 
 
 def ioctl(fd: int, request: int, size: int) -> bytes:
-    """One that fills a buffer. Unlike Python's, it is never tried again after a signal."""
+    """Make an ioctl that fills a buffer, and return the buffer. Unlike Python's, it is not retried after a signal."""
     buffer = ctypes.create_string_buffer(size)
     _call("ioctl", fd, request, buffer)
     return buffer.raw
 
 
 def openat2_in_root(root: int, path: str | bytes, flags: int) -> int:
-    """As a process with that root would find it, but through none of /proc's links."""
+    """Open `path` as a process with that root would, but follow none of /proc's magic links."""
     no_magic_links, in_root = 0x02, 0x10
     how = (ctypes.c_uint64 * 3)(flags | os.O_CLOEXEC, 0, no_magic_links | in_root)
     return _call("openat2", root, os.fsencode(path), how, ctypes.sizeof(how))
@@ -199,7 +199,7 @@ def process_vm_readv(pid: int, address: int, size: int) -> bytes:
 
 
 def landlock_abi() -> int:
-    """0 on a kernel without Landlock."""
+    """Return the Landlock ABI version, or 0 on a kernel without Landlock."""
     try:
         return _call("landlock_create_ruleset", None, 0, 1)
     except OSError:

@@ -1,4 +1,5 @@
-"""gVisor: a kernel in user space, between the command and the host's.
+"""The gVisor back end: a kernel in user space, between the command and the host's kernel.
 
-A jail puts the plan's tree together and runs `runsc` on it, as the `bundle` says. `inside` runs under gVisor.
+A jail mounts the spec's tree and runs `runsc` on it, with the OCI `bundle`. `guest.supervisor.gvisor_init` runs under
+gVisor.
 """

@@ -28,6 +28,8 @@ _STATE, _TO_GUEST, _FROM_GUEST = "/state", "/wire/in", "/wire/out"
 
 @dataclass
 class GvisorSandbox:
+    """A running sandbox under gVisor."""
+
     channel: Channel
     loopback: Loopback | None
     enforced: list[str]
@@ -38,7 +40,7 @@ class GvisorSandbox:
     calls = None
 
     async def refresh(self, source: str) -> None:
-        """gVisor looks at a mount's host directory each time."""
+        """Do nothing: gVisor checks a mount's host directory on each access."""
 
     async def destroy(self) -> None:
         self._relay.close()
@@ -46,6 +48,8 @@ class GvisorSandbox:
 
 
 class GvisorBackend:
+    """Starts sandboxes by running runsc in a jail."""
+
     def __init__(self, data_dir: str, jails: Backend) -> None:
         self._data_dir = data_dir
         self._jails = jails
@@ -74,14 +78,17 @@ class GvisorBackend:
     async def _run(
         self, plan: SandboxSpec, found: runsc.Runsc, undo: contextlib.AsyncExitStack
     ) -> tuple[JailedProcess, HostEnd]:
-        """The wire is runsc's standard input and output: two named pipes, which only its jail still has a name for."""
+        """Start runsc in a jail.
+
+        The transport is its stdin and stdout: two FIFOs, which only that jail can still name.
+        """
         own = await asyncio.to_thread(jailed_process.needs, found.path, plan.host)
         inner = await asyncio.to_thread(bundle.entries, plan, await self._runtime.directory())
         with tempfile.TemporaryDirectory(prefix="wire.", dir=self._data_dir) as folder:
             pipes = {path: os.path.join(folder, os.path.basename(path)) for path in (_FROM_GUEST, _TO_GUEST)}
             for pipe in pipes.values():
                 os.mkfifo(pipe, 0o600)
-            # For reading and writing, so that opening waits for nobody. The end of runsc is watched for instead.
+            # O_RDWR, so that opening does not block. There is then no EOF, so we watch for runsc's exit instead.
             relay = HostEnd(*(os.open(pipe, os.O_RDWR) for pipe in pipes.values()))
             undo.callback(relay.close)
             entries = (

@@ -1,5 +1,8 @@
-"""An OCI bundle from a plan. Its root is a tree that the jail around runsc mounts, so that the host's kernel
-enforces what is read-only, and runsc never makes a mount point where an earlier sandbox could have written."""
+"""Builds an OCI bundle from a SandboxSpec.
+
+Its root is a tree that the jail around runsc mounts, so that the host's kernel enforces what is read-only, and runsc
+never makes a mount point where an earlier sandbox could have written.
+"""
 
 import json
 import os
@@ -17,7 +20,7 @@ _CAPABILITIES = ["CAP_SYS_ADMIN", "CAP_NET_ADMIN", "CAP_NET_BIND_SERVICE", "CAP_
 
 
 def entries(plan: SandboxSpec, runtime_directory: str) -> tuple[Mount, ...]:
-    """The bundle, as a part of the plan of runsc's jail."""
+    """Return the mounts that make up the bundle in runsc's jail."""
     inner = [entry for entry in plan.entries if not paths.is_within(entry.path, "/sys")]  # gVisor has its own
     inner.append(Mount(MountKind.RO_BIND, python_bundle.PLACE, runtime_directory))
     return (
@@ -48,7 +51,7 @@ def _config(inner: list[Mount], tools: set[str]) -> dict[str, Any]:
 
 
 def _changing(inner: list[Mount], tools: set[str]) -> list[str]:
-    """gVisor takes its root to be unchanging, and caches it. What does change must be a mount."""
+    """Return the paths that need their own mount because they can change: gVisor caches its root as immutable."""
     found: list[str] = []
     for entry in inner:
         shown = entry.kind == MountKind.RO_BIND and entry.path not in tools and entry.path != python_bundle.PLACE

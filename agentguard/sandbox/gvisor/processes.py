@@ -1,4 +1,4 @@
-"""The command's processes, as a supervisor sees them."""
+"""Lists the command's processes, for the supervisor under gVisor."""
 
 import contextlib
 import os
@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Process(NamedTuple):
+    """One process's name and resource usage."""
+
     pid: int
     name: str
     threads: int
@@ -15,7 +17,7 @@ class Process(NamedTuple):
 
 
 def below(guest: int, proc: int) -> Iterator[Process]:
-    """`proc` is a descriptor of the supervisor's /proc."""
+    """Yield each process but init, ourselves and the guest. `proc` is a descriptor of the supervisor's /proc."""
     for pid in map(int, filter(str.isdigit, os.listdir(proc))):
         if pid in (1, os.getpid(), guest):
             continue

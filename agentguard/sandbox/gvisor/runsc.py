@@ -1,4 +1,4 @@
-"""Finding runsc, and what its release can do."""
+"""Finds runsc, and checks what its version supports."""
 
 import functools
 import os
@@ -15,6 +15,8 @@ _NEEDED = frozenset({"rootless", "network", "ignore-cgroups", "overlay2", "host-
 
 
 class Runsc(NamedTuple):
+    """An installed runsc."""
+
     path: str
     version: str
     platform: str
@@ -39,7 +41,7 @@ class Runsc(NamedTuple):
 
 
 def find(path: Iterable[str]) -> Runsc:
-    """Blocks."""
+    """Find runsc on `path` and check its version. This blocks."""
     if not (found := jailed_process.find("runsc", path)):
         raise AgentGuardError("the gvisor back end needs runsc, which is not installed.", INSTALL)
     return _examine(found, os.stat(found).st_ctime_ns)

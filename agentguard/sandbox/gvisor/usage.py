@@ -1,4 +1,4 @@
-"""What a sandbox under gVisor uses. The host sees its time and memory, but only gVisor knows its processes."""
+"""Measures a gVisor sandbox's usage. The host sees its CPU time and memory, but only gVisor knows its processes."""
 
 import asyncio
 import contextlib
@@ -11,16 +11,20 @@ from agentguard.sandbox.base import Meter, Usage
 from agentguard.sandbox.transport import host_end
 from agentguard.sandbox.transport.supervisor_client import SupervisorClient
 
-_ASKED_KILLS = 10  # in a row. If it is still over its limit then, gVisor itself goes.
+_ASKED_KILLS = 10  # in a row. If the sandbox is still over its limit then, gVisor itself is killed.
 _KILL_SECONDS = 2
-_OWN_THREADS = 2  # the relay and the supervisor, which gVisor takes for the same user as the command
+_OWN_THREADS = 2  # the transport and the supervisor, which gVisor counts as the same user as the command
 
 
 class Killed(host_end.Message):
+    """The supervisor's answer to `end_largest`: the name of the process that it killed."""
+
     name: Annotated[str, msgspec.Meta(max_length=64)] | None
 
 
 class GvisorMeter:
+    """A Meter that combines the figures of runsc's jail with the supervisor's."""
+
     def __init__(self, outside: Meter, supervisor: SupervisorClient, memory: int | None) -> None:
         self.hard = outside.hard | {"pids", "open_files"}
         self._outside, self._supervisor, self._memory = outside, supervisor, memory

@@ -1,4 +1,4 @@
-"""The jail: namespaces, an empty root, Landlock and seccomp, on the host's kernel.
+"""The jail back end: namespaces, an empty root, Landlock and seccomp, on the host's kernel.
 
-`backend` runs in the daemon. Everything else runs in the `launcher`, from which each jail is forked.
+The modules here run in the daemon. Those in `child` run in the launcher, from which each jail is forked.
 """

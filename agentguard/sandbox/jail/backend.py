@@ -1,4 +1,4 @@
-"""The daemon's side of the jail: keeping the launcher, and asking it for jails."""
+"""The daemon's side of the jail: runs the launcher, and asks it for jails."""
 
 import asyncio
 import contextlib
@@ -58,6 +58,8 @@ class _Launcher:
 
 
 class JailBackend:
+    """Starts jails, and keeps a spare one forked in advance."""
+
     def __init__(self) -> None:
         self._launcher: _Launcher | None = _Launcher()
         self._lock = asyncio.Lock()
@@ -87,7 +89,9 @@ class JailBackend:
         return jail
 
     async def _fork_later(self, wanted: asyncio.Event) -> LauncherChild:
-        """Not while the task that has just started needs the processors, unless another is waiting."""
+        """Fork a spare after a short delay, to leave the CPU to the task that has just started, or once `wanted` is
+        set.
+        """
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(wanted.wait(), _SPARE_AFTER_SECONDS)
         return await self._fork()

@@ -10,7 +10,7 @@ from agentguard.sandbox.spec import ResourceLimits
 
 _ROOT = "/sys/fs/cgroup"
 _UNIT = re.compile(r"0::(/.*/agentguard[^/]*\.(?:service|scope))(?:/daemon)?")
-_CONTROLLERS = {"memory": "memory", "cpu": "cpus", "pids": "pids"}  # and the limit that each holds
+_CONTROLLERS = {"memory": "memory", "cpu": "cpus", "pids": "pids"}  # each controller, and the limit that it enforces
 _PERIOD = 100_000  # microseconds
 
 
@@ -26,7 +26,7 @@ def _write(path: str, value: object) -> None:
 
 @functools.cache
 def delegated() -> tuple[str, frozenset[str]] | None:
-    """The unit's directory and its controllers, made ready for children."""
+    """Prepare the delegated cgroup for children. Return its directory and controllers, or None if there is none."""
     try:
         if not (unit := _UNIT.fullmatch(_read("/proc/self/cgroup").splitlines()[-1])):
             return None
@@ -46,12 +46,15 @@ def delegated() -> tuple[str, frozenset[str]] | None:
 
 
 class Cgroup:
+    """One jail's cgroup."""
+
     def __init__(self, parent: str, controllers: frozenset[str]) -> None:
         self._directory = f"{parent}/task-{os.urandom(6).hex()}"
         self._controllers = controllers
         self.holds = frozenset(_CONTROLLERS[name] for name in controllers)
 
     def confine(self, pidfd: int, limits: ResourceLimits) -> None:
+        """Create the cgroup with `limits`, and move the process into it."""
         os.mkdir(self._directory)
         settings: dict[str, object] = {}
         if limits.memory:
@@ -59,7 +62,7 @@ class Cgroup:
             if os.path.exists(f"{self._directory}/memory.swap.max"):
                 settings["memory.swap.max"] = 0
         if limits.pids:
-            # The jail's own limit on processes is exact, but does not bind one that root started.
+            # The jail's RLIMIT_NPROC is exact, but does not apply to a jail that root started.
             settings["pids.max"] = limits.pids + SPARE_PROCESSES
         if limits.cpus:
             settings["cpu.max"] = f"{round(limits.cpus * _PERIOD)} {_PERIOD}"
@@ -72,7 +75,7 @@ class Cgroup:
         _write(f"{self._directory}/cgroup.procs", pid)
 
     def counts(self, name: str) -> dict[str, int]:
-        """Those of one file; none if its controller is missing."""
+        """Return the counters in the cgroup's file `name`, or none if its controller is missing."""
         try:
             rows = (line.split() for line in _read(f"{self._directory}/{name}").splitlines())
         except OSError:
@@ -80,6 +83,6 @@ class Cgroup:
         return {key: int(value) for key, value in rows}
 
     def remove(self) -> None:
-        """If the daemon dies first, systemd does it."""
+        """Remove the cgroup. If the daemon dies first, systemd removes it."""
         with contextlib.suppress(OSError):
             os.rmdir(self._directory)

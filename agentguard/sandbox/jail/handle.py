@@ -1,4 +1,4 @@
-"""From a fork of the launcher to a jail, as the daemon sees it."""
+"""The daemon's handle on a jail, and the steps that make a jail from a fork of the launcher."""
 
 import asyncio
 import contextlib
@@ -23,6 +23,8 @@ from agentguard.sandbox.spec import SandboxSpec
 
 
 class JailStartError(AgentGuardError):
+    """The jail or the launcher died before the jail was ready."""
+
     def __init__(self) -> None:
         super().__init__(
             "the jail ended while it was being built.", "The reason is in daemon.log, in agentguard's data directory."
@@ -30,7 +32,7 @@ class JailStartError(AgentGuardError):
 
 
 async def answer(peer: socket.socket) -> tuple[dict[str, Any], list[int]]:
-    """One short message from the launcher or from a jail that is still ours, with its descriptors."""
+    """Receive one short message and its descriptors, from the launcher or a jail that runs no untrusted code yet."""
     await ready(peer.fileno())
     try:
         data, fds, _, _ = socket.recv_fds(peer, frames.CHUNK, 6 + SOCKETS_AT_ONCE)
@@ -48,13 +50,13 @@ async def answer(peer: socket.socket) -> tuple[dict[str, Any], list[int]]:
 
 @dataclass
 class LauncherChild:
-    """A jail that has its namespaces and waits for its plan."""
+    """A fork of the launcher that has its namespaces and waits for its SandboxSpec."""
 
     pidfd: int
     setup: socket.socket
     stream: socket.socket
     launcher: socket.socket
-    held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # until it has ended
+    held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed once it has ended
 
     async def destroy(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -69,6 +71,8 @@ class LauncherChild:
 
 @dataclass
 class Jail:
+    """A running jail."""
+
     channel: Channel
     loopback: Loopback | None
     enforced: list[str]
@@ -79,7 +83,7 @@ class Jail:
     _destroyed: asyncio.Task[None] | None = None
 
     async def refresh(self, source: str) -> None:
-        """A mount shows the host's changes by itself."""
+        """Do nothing: a bind mount shows the host's changes by itself."""
 
     async def destroy(self) -> None:
         if self._destroyed is None:
@@ -106,6 +110,7 @@ def _cgroup_for(fork: LauncherChild, plan: SandboxSpec) -> cgroups.Cgroup | None
 
 
 async def build(fork: LauncherChild, plan: SandboxSpec) -> Jail:
+    """Send the spec to a fork of the launcher, and return the jail once it is confined. Destroy the fork on failure."""
     keep = fork.held.enter_context
     try:
         cgroup = _cgroup_for(fork, plan)
@@ -117,7 +122,8 @@ async def build(fork: LauncherChild, plan: SandboxSpec) -> Jail:
         given = {kind: [fds.pop(0) for _ in range(count)] for kind, count in report["descriptors"].items()}
         fork.held.callback(os.close, root := given["root"][0])
         for namespace in given["namespaces"]:
-            # Whoever lets go last waits while the kernel takes it apart. That should not be the task's end.
+            # Closing a namespace's last descriptor blocks while the kernel tears it down. So hold one, and close it in
+            # a thread, to keep that wait out of the task's exit.
             fork.held.callback(asyncio.get_running_loop().run_in_executor, None, os.close, namespace)
         meter = keep(contextlib.closing(JailMeter(root, plan, cgroup)))
         network = keep(contextlib.closing(JailNetwork(given["network"], fork.launcher))) if plan.network else None

@@ -1,4 +1,4 @@
-"""The daemon's reach into a jail's network namespace: sockets that were made there, so no byte needs a relay.
+"""Gives the daemon sockets that were made in a jail's network namespace, so that no traffic needs a relay.
 
 The daemon made the user namespace that owns it, and so may bind its low ports and give it addresses.
 """
@@ -18,6 +18,8 @@ _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8916, 0x891C
 
 
 class JailNetwork:
+    """A jail's Loopback. It asks the launcher for more sockets as they run out."""
+
     def __init__(self, descriptors: list[int], launcher: socket.socket) -> None:
         self._namespace, datagram, *streams = descriptors
         self._datagram: int | None = datagram
@@ -52,7 +54,7 @@ class JailNetwork:
     async def listen(self, address: str, port: int) -> socket.socket:
         listener = await self._socket(loopback.job_of(address))
         try:
-            # While 127.0.0.1 is the only address, glibc takes IPv4 for absent, and some look-ups fail unasked.
+            # While 127.0.0.1 is the only address, glibc assumes there is no IPv4, and some look-ups fail with no query.
             needed = address == loopback.RESOLVER[0] or not address.startswith(("127.", "0."))
             if listener.family == socket.AF_INET and needed:
                 self._add_address(listener, address)
@@ -86,7 +88,7 @@ class JailNetwork:
             return await loopback.connected(await self._socket(socket.AF_INET), address, port)
         with contextlib.suppress(ConnectionRefusedError):
             return await loopback.connected(await self._socket(socket.AF_INET), "127.0.0.1", port)
-        # Node's servers take `localhost` for this one alone.
+        # Node's servers bind `localhost` to ::1 only.
         return await loopback.connected(await self._socket(socket.AF_INET6), "::1", port)
 
     def _drop_spares(self) -> None:

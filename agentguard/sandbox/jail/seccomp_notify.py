@@ -1,4 +1,4 @@
-"""Answering the system calls that a jail's filter passes to the daemon (seccomp_unotify(2)).
+"""Answers the system calls that a jail's filter passes to the daemon (seccomp_unotify(2)).
 
 A program's arguments are read from memory that its process can change before the kernel reads it. So what
 is decided on them guards against mistakes, and is no boundary. Every other call here is always refused.
@@ -39,7 +39,7 @@ _WAKE = signal.SIGURG  # which is ignored by default
 
 
 class _Memory:
-    """Another process's. Raises OSError."""
+    """Reads another process's memory. Its methods raise OSError."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
@@ -65,7 +65,7 @@ class _Memory:
         return found[:most]
 
     def texts(self, array: int) -> tuple[list[str], bool]:
-        """Also whether they are all there."""
+        """Read a NULL-terminated array of strings, up to the limits. Also return whether it is complete."""
         found: list[str] = []
         room = MAX_ARGUMENT_BYTES
         while array and room and len(found) < MAX_ARGUMENTS:
@@ -77,8 +77,11 @@ class _Memory:
 
 
 class SeccompNotifier:
-    """A signal can interrupt a call until it has been received, and shells do not try an exec again. So threads
-    wait in the kernel to receive each at once, which the event loop could not promise."""
+    """Receives and answers a jail's seccomp notifications.
+
+    A signal can interrupt a call until it has been received, and shells do not retry an exec. So threads block in the
+    kernel to receive each call at once, which the event loop could not guarantee.
+    """
 
     def __init__(self, listener: int, root: int, names: Mapping[int, str]) -> None:
         self.observer: ExecPolicy | None = None
@@ -107,7 +110,7 @@ class SeccompNotifier:
         self._catch_up()
 
     def _wake(self) -> None:
-        """Before Linux 6.11 the kernel leaves them waiting when the jail has gone."""
+        """Signal the receiver threads until they exit. Before Linux 6.11 they stay blocked when the jail has gone."""
         with self._lock:
             for thread in self._threads:
                 signal.pthread_kill(thread, _WAKE)
@@ -142,7 +145,7 @@ class SeccompNotifier:
                 self._threads.remove(threading.get_ident())
 
     def _tell(self, work: Callable[..., object], *arguments: object) -> None:
-        """Have the event loop do it, once the call has its answer. A task that outruns the loop waits here."""
+        """Queue `work` for the event loop, to run once the call is answered. Block while the queue is full."""
         self._backlog.acquire()
         self._told.append(functools.partial(work, *arguments))
 
@@ -152,14 +155,17 @@ class SeccompNotifier:
             self._told.popleft()()
 
     def _judge(self, listener: int, root: int, identifier: int, pid: int, number: int, words: list[int]) -> int | None:
-        """The errno, 0 to let the call go on, or None if the answer comes later."""
+        """Decide on a call. Return an errno to refuse it, 0 to let it continue, or None if it is answered later."""
         observer, name = self.observer, self._names.get(number, f"call {number}")
         if name not in ("execve", "execveat"):
             if observer:
                 self._tell(observer.forbidden, name)
             return errno.EPERM
         with contextlib.suppress(OSError):
-            if resource.prlimit(pid, rlimits.MARK) == self._unmarked != rlimits.MARKED:
+            # The guest's own processes still have the daemon's value of this limit, and may start anything.
+            # If that value is the command's mark too, the two cannot be told apart, and every process is checked.
+            limit = resource.prlimit(pid, rlimits.MARK)
+            if limit == self._unmarked and self._unmarked != rlimits.MARKED:
                 return 0
         path_address, argv_address = words[:2] if name == "execve" else words[1:3]
         try:
@@ -171,7 +177,7 @@ class SeccompNotifier:
             if error.errno == errno.EFAULT:
                 return errno.EFAULT
             program = ExecEvent("", [], whole=False)
-        # If it has died, the process id may be a stranger's by now.
+        # If the caller has died, its pid may belong to another process by now.
         if not observer or not _is_waiting(listener, identifier):
             return errno.EPERM
         if not observer.decides:
@@ -225,7 +231,7 @@ def _is_waiting(listener: int, identifier: int) -> bool:
 
 
 def _is_absent(root: int, path: bytes) -> bool:
-    """A search of PATH tries each directory in turn. Those tries are no programs."""
+    """Tell whether `path` is missing in the jail, so that the misses of a PATH search are not reported as programs."""
     if not path.startswith(b"/") or path.startswith((b"/proc/", b"/dev/")):
         return False
     try:

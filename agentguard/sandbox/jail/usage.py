@@ -1,4 +1,4 @@
-"""What a jail uses, read from its own /proc, which lists just its processes, and from its cgroup if it has one."""
+"""Measures a jail's usage from its own /proc, which lists only its processes, and from its cgroup if it has one."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ class _Process(NamedTuple):
     pid: str
     living: str  # the directory of a thread that has not ended
     name: str
-    ticks: int  # its ended children's too
+    ticks: int  # includes its reaped children's
     threads: int
     resident: int
     only_forked: bool
@@ -65,7 +65,7 @@ def _processes(proc: int) -> Iterator[_Process]:
 
 
 def _own_share(proc: int, process: _Process) -> tuple[int, int]:
-    """Its part of private and of shared memory, without files' pages. Slow for a large process."""
+    """Return a process's proportional share of anonymous and of shared memory. This is slow for a large process."""
     try:
         found = {name: int(kib) * 1024 for name, kib in _SHARES.findall(_read(proc, f"{process.living}/smaps_rollup"))}
     except PermissionError:
@@ -103,6 +103,8 @@ def _unlinked(proc: int, disk: int) -> int | None:
 
 
 class JailMeter:
+    """The Meter of a jail."""
+
     def __init__(self, root: int, plan: SandboxSpec, cgroup: Cgroup | None) -> None:
         self._root: int | None = root
         self._plan = plan
@@ -113,7 +115,7 @@ class JailMeter:
         if os.getuid():
             hard.add("pids")
         if plan.limits.cpus and plan.limits.cpus % 1 == 0 and not plan.skip_landlock_and_seccomp:
-            hard.add("cpus")  # it is pinned to so many
+            hard.add("cpus")  # it is pinned to that many processors
         self.hard = frozenset(hard)
 
     def close(self) -> None:
@@ -168,9 +170,9 @@ class JailMeter:
         return usage
 
     async def _memory(self, found: list[_Process]) -> int:
-        """The quick figure counts shared pages many times, so near the limit the true one is worth its cost."""
+        """Return the memory in use: the sum of RSS, which overcounts shared pages, or near the limit the slower PSS."""
         files, limit = self._in_memory_files(), self._plan.limits.memory
-        # A child on its way to another program has its parent's very memory for a moment.
+        # Between fork and exec, a child briefly shares all of its parent's memory.
         counted = [one for one in found if one.pid != "1" and (one.pid in self._seen or not one.only_forked)]
         self._seen = {one.pid for one in found}
         quick = files + sum(one.resident for one in counted)

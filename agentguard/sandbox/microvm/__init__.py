@@ -1,6 +1,7 @@
-"""The microVM: a Linux kernel of its own, with two disks, one wire to the daemon, and no network device.
+"""The microVM back end: a Linux kernel of its own, two disks, one transport to the daemon, and no network device.
 
-An `image` is a `kernel` and a read-only root; `build` makes one. A `machine` is a VMM, `qemu` or `firecracker`,
-in a jail, with a guest that has answered. `inside` runs in it and builds the plan's root there, from the image
-and from `copies` of whatever else the plan shows. The `pool` keeps machines that no task has used.
+An `image` is a `kernel` and a read-only root; `build` makes one. A `vm` is a VMM, `qemu` or `firecracker`, in a jail,
+with a guest that has answered. `guest.supervisor.microvm_init` runs in it and builds the spec's root there, from the
+image and from the copies that `file_sync` sends of whatever else the spec mounts. The `pool` keeps VMs that no task has
+used.
 """

@@ -31,7 +31,7 @@ _MIB = 1024 * 1024
 _OWN_MEMORY = 160 * _MIB  # the guest's kernel and supervisor, besides a sixty-fourth to keep track of the rest
 _MAX_CPUS = 32
 _LEAST_DISK, _MOST_DISK = 64 * _MIB, 8 << 40
-_UNLIMITED = ResourceLimits(memory=1024 * _MIB, disk=1024 * _MIB)  # for a plan without limits, which only probes
+_UNLIMITED = ResourceLimits(memory=1024 * _MIB, disk=1024 * _MIB)  # for a spec without limits, which is only a probe
 _MUCH_BYTES = 256 * _MIB
 _EMULATED = "This VM is emulated in software, which is no security boundary: only the jail around QEMU is one."
 
@@ -39,7 +39,7 @@ _filters = functools.cache(lambda: seccomp.SeccompFilters().unwatched)
 
 
 class _Meter:
-    """The guest's own figures. Whatever they are, it has no more than its VM was given."""
+    """A Meter that reports the guest's own figures. They may be false, but it cannot use more than its VM was given."""
 
     def __init__(self, booted: VirtualMachine, supervisor: SupervisorClient) -> None:
         self.hard = frozenset({"memory", "pids", "open_files", "disk", *booted.program.jail.meter.hard})
@@ -53,6 +53,8 @@ class _Meter:
 
 
 class MicrovmSandbox:
+    """A sandbox in a booted VM."""
+
     calls = None
 
     def __init__(
@@ -70,6 +72,7 @@ class MicrovmSandbox:
         self._destroyed: asyncio.Task[None] | None = None
 
     async def start(self, entries: list[Mount], *, whole_image: bool) -> None:
+        """Send the supervisor the user's ids and the host files, and have it start the guest."""
         supervisor, for_command = self._machine.relay.supervisor, self._plan.network
         ids = {"uid": inside_id(os.getuid()), "gid": inside_id(os.getgid())}
         supervisor.send_message({**ids, "time": time.time(), "seed": os.urandom(32).hex()})
@@ -92,7 +95,7 @@ class MicrovmSandbox:
         await asyncio.shield(self._destroyed)
 
     async def _destroy(self) -> None:
-        """The guest has a moment to write out what it holds."""
+        """Destroy the VM, after giving the guest time to sync its disk."""
         if self._started:
             with contextlib.suppress(ChannelClosedError, TimeoutError):
                 await asyncio.wait_for(self._supervisor.ask(host_end.SupervisorDone, op="halt"), HALT_SECONDS)
@@ -101,6 +104,8 @@ class MicrovmSandbox:
 
 
 class MicrovmBackend:
+    """Starts sandboxes in microVMs, taking a booted one from the pool where it can."""
+
     def __init__(self, data_dir: str, jails: Backend) -> None:
         self._data_dir = data_dir
         self._jails = jails
@@ -155,7 +160,7 @@ class MicrovmBackend:
 
 
 def _placed(plan: SandboxSpec, found: Image) -> tuple[list[Mount], dict[str, str]]:
-    """The entries with their sources as the guest has them, and the host paths to copy, by the names of the copies."""
+    """Return the mounts with their sources as paths in the VM, and the host paths to copy, by each copy's name."""
     entries, copied, tools = [], {}, set(plan.host.tools)
     left_out = [os.path.realpath(path) for path in found.recipe.without]
     for entry in plan.entries:

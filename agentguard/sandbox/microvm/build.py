@@ -24,6 +24,8 @@ _PROGRESS_SECONDS = 0.5
 
 
 class BuildRequest(msgspec.Struct, kw_only=True):
+    """What the daemon tells the build process."""
+
     recipe: Recipe
     folder: str
     env: dict[str, str]  # only the variables by which tools are found
@@ -32,7 +34,7 @@ class BuildRequest(msgspec.Struct, kw_only=True):
 
 
 def main() -> int:
-    """Takes an Order on standard input, a socket. Says how it goes, and ends with a result or an error."""
+    """Read a BuildRequest from stdin, a socket, and build it. Send progress, and then a result or an error."""
     with contextlib.suppress(ConnectionError, EOFError):  # the daemon no longer wants it
         link = frames.BlockingChannel(0)
         order = msgspec.convert(link.receive_message(), BuildRequest)
@@ -62,7 +64,7 @@ class _Build:
             self._link.send_message(event="progress", step=step, done=done, total=total)
 
     def run(self) -> list[str]:
-        """Returns which parts were made, and not found in the cache."""
+        """Build the image. Return the parts that were made, as opposed to found in the cache."""
         recipe, folder = self._order.recipe, self._order.folder
         if not (mksquashfs := jailed_process.find("mksquashfs", self._plan.host.path)):
             raise AgentGuardError(
@@ -107,7 +109,7 @@ class _Build:
     def _contents(
         self, holds: list[str], lacks: set[str], marks: dict[str, str]
     ) -> tuple[Iterable[squashfs.Member], object]:
-        """The root's files, and a value that changes when they do."""
+        """Return the root's files, and a cache key that changes when they do."""
         source, without = self._order.recipe.source, self._order.recipe.without
         self._tell("listing files")
         if not source:
@@ -132,7 +134,7 @@ class _Build:
         return name
 
     def _tools(self, lacks: set[str]) -> list[str]:
-        """What a jail would be shown of the system and the user's tools, whichever repository it was in."""
+        """Return the system and tool paths that a jail would mount, whichever repository it was in."""
         env = {**self._order.env, "PATH": ":".join(self._plan.host.path)}
         plan = build_mounts(MountRequest(env, f"{OWN}/worktree", "", backend="microvm")).plan
         tools = set(plan.host.tools)
@@ -165,7 +167,7 @@ def _settle(path: str) -> None:
 
 
 def _tidy(folder: str, kept: Image | None) -> None:
-    """A machine that runs from what is removed keeps it open."""
+    """Delete the files that `kept` does not use. A running VM is unaffected, since it has its files open."""
     names: Iterable[str] = set(os.listdir(folder)) - ({image.MANIFEST, kept.kernel, kept.root} if kept else set())
     for path in (os.path.join(folder, name) for name in names):
         shutil.rmtree(path) if os.path.isdir(path) else os.unlink(path)

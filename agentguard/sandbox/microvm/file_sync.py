@@ -1,4 +1,4 @@
-"""Sending a guest what its plan shows and its image lacks. It keeps them on its disk, and asks only for changes.
+"""Sends a VM the host files that its spec mounts and its image lacks. It keeps them, and asks only for changes.
 
 The daemon offers a list, and the guest can only choose from that list.
 """
@@ -22,11 +22,16 @@ _READ_AT_ONCE = 1024 * 1024
 
 
 class FilesWanted(host_end.Message, tag="wanted"):
+    """The indexes of the offered files whose content the guest needs."""
+
     items: Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(max_length=_OFFERED_AT_ONCE)]
 
 
 async def send(supervisor: Channel, sources: Mapping[str, str], *, only_these: bool) -> int:
-    """`sources` has host paths by the names of their copies. Returns how many bytes went."""
+    """Sync `sources`, which maps each copy's name to its host path, and return the number of bytes sent.
+
+    With `only_these`, the guest deletes all its other copies.
+    """
     items = (item for name, source in sources.items() for item in walk.walk(source, name))
     sent = 0
     while offered := await asyncio.to_thread(lambda: list(itertools.islice(items, _OFFERED_AT_ONCE))):
@@ -49,7 +54,7 @@ async def send(supervisor: Channel, sources: Mapping[str, str], *, only_these: b
 
 
 def _batches(items: list[walk.Item]) -> Iterator[list[bytes]]:
-    """An empty piece ends each file."""
+    """Yield the files' content in batches of pieces. An empty piece ends each file."""
     batch, size = [], 0
     for item in items:
         for piece in itertools.chain(walk.content(item), [b""]):

@@ -1,4 +1,4 @@
-"""Firecracker, set up through its API. The wire is a vsock connection, which is a Unix socket on the host."""
+"""Drives Firecracker through its API. The transport is a vsock connection, which is a Unix socket on the host."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ def command(spec: Spec) -> list[str]:
 
 
 def _requests(spec: Spec) -> dict[str, dict[str, Any]]:
-    """Each is a PUT. There is no network interface, and so no metadata service."""
+    """Return the PUT requests that configure and start the VM. It has no network interface, so no metadata service."""
     cpus = min(spec.cpus, _MAX_CPUS)
     drives = {"root": (vmm.ROOT, True), "disk": (vmm.DISK, False)}
     return {
@@ -51,6 +51,7 @@ def _requests(spec: Spec) -> dict[str, dict[str, Any]]:
 
 
 async def connect(spec: Spec, folder: str) -> socket.socket:
+    """Configure and start the VM, and return the transport's socket once the guest listens."""
     for path, body in _requests(spec).items():
         with await vmm.connect(folder, _API) as api:
             try:
@@ -84,7 +85,7 @@ async def _put(api: socket.socket, path: str, body: dict[str, Any]) -> None:
 
 
 async def _reaches_guest(connection: socket.socket) -> bool:
-    """Firecracker hangs up until the guest listens. The guest's own bytes follow its line at once."""
+    """Try the vsock handshake, which fails until the guest listens. Read bytewise, since the guest's data follows."""
     loop, line = asyncio.get_running_loop(), b""
     with contextlib.suppress(ConnectionError):
         await loop.sock_sendall(connection, b"CONNECT %d\n" % VSOCK_PORT)

@@ -1,4 +1,4 @@
-"""An image as it is stored: a directory with a manifest, which names its files by the hash of what they came from."""
+"""Stores images. Each is a directory with a manifest, which names its files by the hash of their sources."""
 
 import contextlib
 import datetime
@@ -42,26 +42,32 @@ class _Versioned(msgspec.Struct):
 
 
 class Image(msgspec.Struct, frozen=True, kw_only=True):
+    """An image's manifest."""
+
     version: int = FORMAT
     recipe: Recipe
     built: datetime.datetime
     release: str  # the kernel's
     kernel: str  # a directory
     root: str  # a file
-    holds: tuple[str, ...] = ()  # host paths, each at its own place
-    lacks: tuple[str, ...] = ()  # within those
-    marks: dict[str, str] = {}  # of the host paths whose change makes it stale
+    holds: tuple[str, ...] = ()  # the host paths that it contains, each at the same path
+    lacks: tuple[str, ...] = ()  # the paths within those that were left out
+    marks: dict[str, str] = {}  # fingerprints of the host paths whose change makes it stale
 
     def has(self, path: str) -> bool:
+        """Tell whether the image contains this host path."""
         around = {path, *ancestors(path), "/"}
         return not around.isdisjoint(self.holds) and around.isdisjoint(self.lacks)
 
     def changed(self) -> str | None:
-        """One of its sources that is not as it was."""
+        """Return a source path that has changed since the build, or None."""
         return next((path for path, was in self.marks.items() if mark(path) != was), None)
 
     def refuse_if_it_has(self, withheld: Iterable[str]) -> None:
-        """Nothing in a guest is trusted, so it is not enough that its supervisor would leave them out."""
+        """Raise AgentGuardError if the image contains a `withheld` path.
+
+        Nothing in a VM is trusted, so it is not enough that its supervisor would not mount the path.
+        """
         source = self.recipe.source
         taken = (os.path.realpath(source),) if source and os.path.isdir(source) else self.holds
         packed = msgspec.structs.replace(self, holds=taken)
@@ -74,7 +80,9 @@ class Image(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def mark(path: str) -> str:
-    """Cheap, and so shallow: a file's size and time, or those of the files in a directory."""
+    """Return a cheap, shallow fingerprint: of a file's size and mtime,
+    or those of the files directly in a directory.
+    """
 
     def of(status: os.stat_result) -> tuple[int, int]:
         return (0, 0) if stat.S_ISDIR(status.st_mode) else (status.st_size, status.st_mtime_ns)
@@ -87,6 +95,7 @@ def mark(path: str) -> str:
 
 
 def marks_of(roots: Iterable[str], search: Iterable[str]) -> dict[str, str]:
+    """Return the fingerprints of the package databases, the `search` directories and the `roots`."""
     lasting = (path for path in roots if not paths.is_within(path, "/var/cache"))
     return {path: mark(path) for path in (*_PACKAGE_LISTS, *search, *lasting) if os.path.exists(path)}
 
@@ -100,7 +109,7 @@ def directory(data_dir: str, name: str = "") -> str:
 
 
 def read(folder: str) -> Image | None:
-    """None if there is no manifest that can be read. One of a later release is refused."""
+    """Read a manifest, or return None if it is missing or invalid. Raise AgentGuardError if its format is newer."""
     try:
         with open(os.path.join(folder, MANIFEST), "rb") as file:
             fields = json.load(file)
@@ -118,6 +127,7 @@ def write(folder: str, image: Image) -> None:
 
 
 def load(data_dir: str, name: str) -> Image:
+    """Return the named image, or raise AgentGuardError if it or one of its files is missing."""
     folder = directory(data_dir, name)
     if not (image := read(folder)):
         raise AgentGuardError(f"there is no microVM image named {name}.", Recipe(name=name).command())

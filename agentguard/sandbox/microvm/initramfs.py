@@ -1,4 +1,4 @@
-"""What a guest's kernel starts with: its modules, and our runtime as /init."""
+"""Builds a VM's initramfs: the kernel's modules, and our Python bundle as /init."""
 
 import contextlib
 import glob
@@ -17,7 +17,7 @@ _FOLDER, _FILE = stat.S_IFDIR | 0o755, stat.S_IFREG | 0o755
 
 
 def _record(name: str, mode: int, content: bytes = b"", device: tuple[int, int] = (0, 0)) -> bytes:
-    """In cpio's `newc` format."""
+    """Return one archive entry in cpio's `newc` format."""
     path = os.fsencode(name) + b"\0"
     numbers = (0, mode, 0, 0, 1, 0, len(content), 0, 0, *device, len(path), 0)
     head = b"070701" + b"".join(b"%08x" % number for number in numbers) + path
@@ -37,7 +37,7 @@ def _records(kernel: str, runtime_directory: str) -> Iterator[bytes]:
 
 
 def made(kernel: str, runtime_directory: str) -> str:
-    """Its path, in the kernel's directory. It is made again by itself when agentguard or Python has changed."""
+    """Return the initramfs's path, in the kernel's directory. Build it first if agentguard or Python has changed."""
     path = os.path.join(kernel, f"initramfs-{os.path.basename(runtime_directory)}")
     if not os.path.exists(path):
         for old in set(glob.glob(f"{glob.escape(kernel)}/initramfs-*")) - {path}:

@@ -1,4 +1,4 @@
-"""A distribution's kernel, made ready for a VMM: its uncompressed form, and the few modules that a guest needs."""
+"""Prepares a distribution's kernel for a VMM: decompresses it, and collects the few modules that a guest needs."""
 
 import glob
 import lzma
@@ -22,12 +22,14 @@ _UNPACKERS = {b"\x02\x21\x4c\x18": "lz4", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
 class Kernel(NamedTuple):
+    """A kernel's file, release and modules on the host."""
+
     path: str
     release: str
     modules: str  # their directory; empty if there is none
 
     def compression(self) -> list[str]:
-        """mksquashfs's options for the quickest that this kernel is known to read."""
+        """Return mksquashfs's options for the fastest compression that this kernel is known to read."""
         config = ""
         for path in (f"{os.path.dirname(self.path)}/config-{self.release}", f"{self.modules or '/none'}/config"):
             if os.access(path, os.R_OK):
@@ -43,7 +45,7 @@ def _read(path: str) -> bytes:
 
 
 def find(named: str | None) -> Kernel:
-    """`named` is a kernel's file, or a directory laid out as a package of one. Else this machine's is taken."""
+    """Find the kernel at `named`, a kernel file or an unpacked package of one, or else the host's kernel."""
     if named and not os.path.exists(named):
         raise AgentGuardError(f"there is no {named}.", _GET_ONE)
     top = glob.escape(named or "")
@@ -73,7 +75,7 @@ def _release(path: str) -> str:
 
 
 def _unpacked(data: bytes, about: str, path: Iterable[str]) -> bytes:
-    """What follows the compressed stream is passed over: a kernel has its size there."""
+    """Decompress an ELF file. Ignore what follows the compressed stream, where a kernel has its size."""
     try:
         if data.startswith(b"\xfd7zXZ"):
             data = lzma.LZMADecompressor().decompress(data)
@@ -91,7 +93,7 @@ def _unpacked(data: bytes, about: str, path: Iterable[str]) -> bytes:
 
 
 def files(kernel: Kernel, path: Iterable[str]) -> dict[str, bytes]:
-    """`vmlinuz` for QEMU, `vmlinux` for Firecracker, and the modules, numbered in the order of loading."""
+    """Return `vmlinuz` for QEMU, `vmlinux` for Firecracker, and the modules, numbered in load order."""
     packed = image = _read(kernel.path)
     if not image.startswith(b"\x7fELF"):
         # The boot protocol's setup_sects, payload_offset and payload_length.
@@ -107,7 +109,9 @@ def _name(path: str) -> str:
 
 
 def _modules(kernel: Kernel, path: Iterable[str]) -> dict[str, bytes]:
-    """An unpacked package has no modules.dep, so each module is asked what it needs."""
+    """Return the needed modules in load order, by each one's `depends`,
+    since an unpacked package has no modules.dep.
+    """
     built_in = set(map(_name, _read(f"{kernel.modules}/modules.builtin").decode().split()))
     there = {_name(one): one for one in glob.glob(f"{glob.escape(kernel.modules)}/kernel/**/*.ko*", recursive=True)}
     ordered: dict[str, bytes] = {}

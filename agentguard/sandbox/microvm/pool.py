@@ -1,4 +1,4 @@
-"""Machines that are booted ahead of need. Each serves one task, and none that has had a plan comes back."""
+"""A pool of VMs that are booted in advance. Each serves one task, and is never reused."""
 
 import asyncio
 import contextlib
@@ -26,6 +26,8 @@ class _Spare:
 
 
 class Pool:
+    """The spare VMs, each of which is discarded if no task takes it in time."""
+
     def __init__(self, data_dir: str, jails: Backend) -> None:
         self._directory = os.path.join(data_dir, "pool")
         self._jails = jails
@@ -34,7 +36,7 @@ class Pool:
         shutil.rmtree(self._directory, ignore_errors=True)
 
     async def take(self, spec: Spec, folder: str) -> VirtualMachine | None:
-        """One that is still booting is ahead of a new one too. Its files move to `folder`."""
+        """Return a spare of this spec with its files moved to `folder`, or None. Wait for one that is still booting."""
         while spare := next((one for one in self._spares if one.spec == spec), None):
             self._forget(spare)
             try:
@@ -50,7 +52,7 @@ class Pool:
         return None
 
     def fill(self, spec: Spec, host: HostPaths) -> None:
-        """With machines like the last task's, in place of any others."""
+        """Fill the pool with VMs of `spec`, the last task's, and discard any others."""
         alike = [one for one in self._spares if one.spec == spec][: host.microvm.pool]
         for spare in [one for one in self._spares if one not in alike]:
             self._discard(spare)

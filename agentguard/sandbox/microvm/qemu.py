@@ -1,4 +1,4 @@
-"""QEMU's `microvm` machine. The wire is a virtio serial port."""
+"""Drives QEMU's `microvm` machine type. The transport is a virtio serial port."""
 
 import re
 import socket
@@ -40,12 +40,12 @@ def command(spec: Spec) -> list[str]:
 
 
 def _clock() -> tuple[str, ...]:
-    """An emulated guest reads the host's cycle counter, and often hangs in measuring its rate."""
+    """Return boot arguments that give the TSC's rate, since an emulated guest often hangs while calibrating it."""
     with open("/proc/cpuinfo") as file:
         twice = re.search(r"^bogomips\s*: ([0-9.]+)", file.read(), re.MULTILINE)
     return (f"tsc_early_khz={round(float(twice[1]) * 500)}", "tsc=reliable", "no_timer_check") if twice else ()
 
 
 async def connect(spec: Spec, folder: str) -> socket.socket:
-    """The guest waits for this before it speaks."""
+    """Connect to the transport's socket. The guest sends nothing until then."""
     return await vmm.connect(folder, _WIRE)

@@ -1,4 +1,4 @@
-"""A root file system from files or a tarball. It goes to mksquashfs as a stream, so nothing is unpacked on the host."""
+"""Builds a squashfs root from files or a tarball. It is streamed to mksquashfs, so nothing is unpacked on the host."""
 
 import contextlib
 import lzma
@@ -61,7 +61,7 @@ def _clean(name: str) -> str:
 
 
 def _header(name: str, like: tarfile.TarInfo) -> bytes:
-    """Root's, and readable by all: the guest's user is not the one whose files they were. Never setuid."""
+    """Return a tar header that is owned by root, world-readable and never setuid, since the guest's user differs."""
     info = tarfile.TarInfo(name)
     info.type = tarfile.REGTYPE if like.isreg() else like.type
     info.mode = 0o755 if like.isdir() or like.mode & 0o111 else 0o644

@@ -1,4 +1,4 @@
-"""One booted VM: its VMM in a jail, its private disk, and the wire to a guest that has answered."""
+"""Boots one VM: its VMM in a jail, its private disk, and the transport to its guest."""
 
 import asyncio
 import contextlib
@@ -28,6 +28,8 @@ _PANIC = b"Kernel panic"
 
 @dataclass
 class VirtualMachine:
+    """A booted VM whose supervisor has answered."""
+
     spec: Spec
     relay: HostEnd
     program: JailedProcess
@@ -46,7 +48,7 @@ def has_disk(folder: str) -> bool:
 
 
 def _prepare(folder: str, size: int, path: tuple[str, ...]) -> None:
-    """The host writes a disk once, when it is new and empty, and never reads it."""
+    """Remove stale sockets, and create the disk if there is none. The host never reads a disk, or writes it again."""
     disk = os.path.join(folder, os.path.basename(vmm.DISK))
     os.makedirs(folder, exist_ok=True)
     for name in ("api.sock", "wire.sock", "disk.new"):
@@ -84,6 +86,7 @@ def _plan(spec: Spec, folder: str, of: HostPaths) -> SandboxSpec:
 
 
 async def boot(spec: Spec, folder: str, of: HostPaths, jails: Backend) -> VirtualMachine:
+    """Start the VMM in a jail, and return the VM once its supervisor is ready."""
     driver = qemu if spec.vmm.name == "qemu" else firecracker
     await asyncio.to_thread(_prepare, folder, spec.disk, of.path)
     running = await JailedProcess.start(jails, await asyncio.to_thread(_plan, spec, folder, of), driver.command(spec))

@@ -1,4 +1,4 @@
-"""What the two drivers have in common: the machine that they are to make, and where its files are in their jail."""
+"""What the QEMU and Firecracker drivers share: the VM's specification, and where its files are in the VMM's jail."""
 
 import asyncio
 import errno
@@ -24,13 +24,15 @@ _POLL_SECONDS = 0.01
 
 
 class Vmm(NamedTuple):
+    """An installed virtual machine monitor."""
+
     name: str  # firecracker or qemu
     path: str
     emulated: bool = False
 
 
 class Spec(NamedTuple):
-    """Machines of one spec are alike until they are given a plan."""
+    """A VM's files and sizes. VMs of one Spec are interchangeable until they are given a SandboxSpec."""
 
     vmm: Vmm
     kernel: str
@@ -43,6 +45,7 @@ class Spec(NamedTuple):
 
 
 def choose(host: HostPaths) -> Vmm:
+    """Return the VMM that the config asks for, after checking that it is installed and, unless emulating, KVM works."""
     wanted = host.microvm
     if (machine := os.uname().machine) != "x86_64":
         raise AgentGuardError(
@@ -81,13 +84,13 @@ def _check_kvm() -> None:
 
 
 def boot_arguments(wire: str, *more: str) -> str:
-    """The kernel hands what it does not know to /init, as variables. A panic ends the VMM."""
+    """Return the kernel command line. A panic ends the VMM, and unknown arguments reach /init as variables."""
     own = ("console=ttyS0", "loglevel=2", "panic=-1", "oops=panic", "pci=off", "i8042.nokbd", "i8042.noaux", "audit=0")
     return " ".join((*own, "cryptomgr.notests", *more, *python_bundle.VARIABLES, f"WIRE={wire}"))
 
 
 async def connect(folder: str, path: str) -> socket.socket:
-    """To the socket that the VMM has at `path`, once it is there. Never through a link that it made."""
+    """Connect to the VMM's socket at `path`, waiting until it exists. Never follow a symlink that the VMM made."""
     while True:
         try:
             fd = os.open(os.path.join(folder, os.path.basename(path)), os.O_PATH | os.O_NOFOLLOW)

@@ -1,4 +1,4 @@
-"""Host files on their way into a guest. No symbolic link is followed, and no device or socket is taken."""
+"""Lists and reads host files to copy into a VM. It follows no symlink, and takes no device or socket."""
 
 import contextlib
 import os
@@ -10,6 +10,8 @@ _PIECE = 1024 * 1024
 
 
 class Item(NamedTuple):
+    """One file, directory or symlink to copy."""
+
     name: str  # relative, in the guest
     mode: int
     size: int
@@ -19,7 +21,7 @@ class Item(NamedTuple):
 
 
 def walk(source: str, name: str, without: Collection[str] = ()) -> Iterator[Item]:
-    """Each directory before what is in it. What the user cannot read, or has just removed, is passed over."""
+    """Yield a tree's entries, each directory before its content. Skip what is unreadable or has just been removed."""
     pending = [(source, name)]
     while pending:
         source, name = pending.pop()
@@ -40,7 +42,7 @@ def walk(source: str, name: str, without: Collection[str] = ()) -> Iterator[Item
 
 
 def content(item: Item) -> Iterator[bytes]:
-    """At most the size that it was listed with, and nothing if it is no longer a file."""
+    """Yield a file's content, up to its listed size. Yield nothing if it is no longer a regular file."""
     try:
         fd = os.open(item.source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     except (FileNotFoundError, PermissionError):

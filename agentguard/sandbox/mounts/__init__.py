@@ -1,4 +1,4 @@
-"""What a sandbox sees of the host: the system, the user's tools, and paths that the user named.
+"""Decides what a sandbox sees of the host: the system, the user's tools, and paths that the user named.
 
-`compose` puts the plan together. The lists are data, in `visible.toml`.
+`builder` puts the SandboxSpec together. The lists of paths are data, in `visible.toml`.
 """

@@ -1,4 +1,4 @@
-"""Putting a sandbox's plan together."""
+"""Builds a sandbox's mounts, and from them its SandboxSpec."""
 
 import contextlib
 import fnmatch
@@ -31,7 +31,7 @@ class MountRequest:
     history: str | None = None
     programs: tuple[str, ...] = ()  # besides those on PATH
     read: tuple[str, ...] = ()
-    hidden: tuple[str, ...] = ()  # out of sight even inside something shown
+    hidden: tuple[str, ...] = ()  # hidden even inside a path that is mounted
     home_paths: tuple[str, ...] = ()  # what is put into HOME, besides the known agents' state; may be patterns
     # The daemon's own files, by where they are found inside: below OWN, or over a file that is shown.
     covers: Mapping[str, str] = field(default_factory=dict)
@@ -45,12 +45,15 @@ class MountRequest:
 
 @dataclass(frozen=True)
 class MountResult:
+    """The SandboxSpec, the path of HOME inside it, and notices for the user."""
+
     plan: SandboxSpec
     home: str
     notices: tuple[str, ...]
 
 
 def build_mounts(wanted: MountRequest) -> MountResult:
+    """Build the spec that mounts the system, the user's tools and the requested paths, without known secrets."""
     env, worktree = wanted.env, wanted.worktree
     if any(paths.is_within(path, worktree) for path in (*_MADE_INSIDE, "/usr")):
         raise AgentGuardError(
@@ -135,7 +138,7 @@ def _overlaps_state(worktree: str, home: str, more: Iterable[str]) -> bool:
 
 
 def _outside(candidates: Iterable[str], worktree: str) -> tuple[str, ...]:
-    """What is inside the repository comes from the worktree, and must not decide what else is shown."""
+    """Return the absolute paths that are outside the repository, whose content must not decide what is mounted."""
     absolute = (os.path.normpath(path) for path in candidates if os.path.isabs(path))
     return tuple(dict.fromkeys(p for p in absolute if not paths.is_within(os.path.realpath(p), worktree)))
 
@@ -168,10 +171,10 @@ def _tool_secrets(roots: Iterable[str]) -> Iterator[str]:
 
 
 def _without(masked: set[str], around: set[str], path: str, source: str) -> Iterator[Mount]:
-    """Show `source` at `path`, less what is masked. `around` has the directories that hold such paths.
+    """Yield mounts for `source` at `path`, without what is masked. `around` has the directories that hold such paths.
 
-    Those are shown piece by piece. A cover mounted over a secret would fall off as soon as the host
-    replaced the file, which is how tokens are renewed.
+    Those are mounted entry by entry. A mask mounted over a secret would be detached as soon as the host replaced the
+    file, which is how tokens are renewed.
     """
     if source in masked:
         return
@@ -186,11 +189,11 @@ def _without(masked: set[str], around: set[str], path: str, source: str) -> Iter
                 yield from _without(masked, around, f"{path}/{child.name}", child.path)
 
 
-@functools.lru_cache(maxsize=8)  # it is half the time that a plan takes
+@functools.lru_cache(maxsize=8)  # this is half the time that building a spec takes
 def _needed(places: tuple[tuple[MountKind, str], ...]) -> list[int]:
-    """The entries' numbers in order of depth, without those that what is around them shows already.
+    """Return the entries' indexes, parents first, without those that an enclosing bind mount already provides.
 
-    Where two entries have one path, the earlier stands.
+    Where two entries have the same path, the earlier one wins.
     """
     kept: dict[str, tuple[MountKind, int]] = {}
     for number, (kind, path) in sorted(enumerate(places), key=lambda one: one[1][1].split("/")):

@@ -1,4 +1,4 @@
-"""The files of /etc that are made for a sandbox, since the host's would tell too much or mislead."""
+"""Generates a sandbox's files in /etc, since the host's would reveal too much or mislead."""
 
 import functools
 import grp

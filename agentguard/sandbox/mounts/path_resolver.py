@@ -1,4 +1,4 @@
-"""A set of host paths to show, which remembers what it looked at and so can tell when it is stale."""
+"""Resolves and collects host paths to mount, and records what it examined so that it can tell when it is stale."""
 
 import errno
 import fnmatch
@@ -26,7 +26,7 @@ def _mark(path: str, *, listed: bool) -> _Mark:
 
 
 def ancestors(path: str) -> list[str]:
-    """Nearest first, without the root."""
+    """Return a path's parent directories, nearest first, without the root."""
     found = []
     while (path := path.rpartition("/")[0]) != "":
         found.append(path)
@@ -34,6 +34,8 @@ def ancestors(path: str) -> list[str]:
 
 
 class PathResolver:
+    """A set of host paths to mount, with the symlinks that lead to them."""
+
     def __init__(self) -> None:
         self.shown: set[str] = set()  # real paths
         self.links: dict[str, str] = {}  # the symbolic links by which they are reached
@@ -41,16 +43,17 @@ class PathResolver:
         self._unwatched: dict[str, _Mark] = {}
 
     def is_current(self) -> bool:
+        """Tell whether every path that was examined is unchanged."""
         return all(_mark(path, listed=listed) == mark for (path, listed), mark in self._marks.items())
 
     def mode(self, path: str) -> int:
-        """0 if there is no such path."""
+        """Return the path's `st_mode`, or 0 if it does not exist."""
         if (path, False) in self._marks:
             mark = self._marks[path, False]
         elif path in self._unwatched:
             mark = self._unwatched[path]
         elif any(folder in self.shown for folder in ancestors(path)):
-            # Shown whatever becomes of it. There are thousands of these.
+            # It is inside a mounted directory, so a change does not matter. There are thousands of these.
             mark = self._unwatched[path] = _mark(path, listed=False)
         else:
             mark = self._marks[path, False] = _mark(path, listed=False)
@@ -64,7 +67,7 @@ class PathResolver:
             return []
 
     def glob(self, pattern: str, start: str = "") -> list[str]:
-        """Only `pattern` may hold wildcards, and they match no name that starts with a dot."""
+        """Expand `pattern` below `start`. Only `pattern` may hold wildcards, and they match no dotfiles."""
         found = [start]
         for part in pattern.strip("/").split("/"):
             if "*" not in part:
@@ -80,7 +83,7 @@ class PathResolver:
         return found
 
     def resolve(self, path: str, links: dict[str, str] | None = None) -> str | None:
-        """The real path, or None if there is none. The links on the way are added to `links`."""
+        """Return the real path, or None if it does not exist. Add the symlinks on the way to `links`."""
         real, pending, followed = "", path.split("/")[::-1], 0
         while pending:
             part = pending.pop()
@@ -101,6 +104,7 @@ class PathResolver:
         return real or "/"
 
     def show(self, path: str) -> str | None:
+        """Add a path, and the symlinks that lead to it, to the set. Return its real path, or None if it is missing."""
         links: dict[str, str] = {}
         if real := self.resolve(path, links):
             self.shown.add(real)

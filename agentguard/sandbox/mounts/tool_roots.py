@@ -1,4 +1,4 @@
-"""Finding the user's tools and their install roots, by what PATH leads to."""
+"""Finds the user's tools and their install roots, by following PATH."""
 
 import json
 import os
@@ -24,7 +24,7 @@ _CACHE_SIZE = 16
 
 
 class Tools(PathResolver):
-    """The system, and all that the programs in some directories need."""
+    """The paths to mount for the system, and for the programs in some directories."""
 
     def __init__(self, env: Mapping[str, str], directories: tuple[str, ...], programs: tuple[str, ...]) -> None:
         super().__init__()
@@ -135,6 +135,7 @@ _cache: dict[object, Tools] = {}
 
 
 def find(env: Mapping[str, str], directories: tuple[str, ...], programs: tuple[str, ...]) -> Tools:
+    """Return the Tools for these directories and programs, from a cache while they are current."""
     key = (paths.home(env), directories, programs, *(env.get(name) for name in MANAGER_VARIABLES))
     tools = _cache.pop(key, None)
     if tools is None or not tools.is_current():
@@ -146,7 +147,7 @@ def find(env: Mapping[str, str], directories: tuple[str, ...], programs: tuple[s
 
 
 def home_files(env: Mapping[str, str]) -> dict[str, str]:
-    """mise keeps its choice of versions in one file with its variables, so only that table is copied."""
+    """Return files for HOME: only the `tools` table of mise's config, since that file also holds variables."""
     try:
         with open(os.path.join(paths.xdg(env, "XDG_CONFIG_HOME", ".config"), "mise/config.toml"), "rb") as file:
             chosen = dict(tomllib.load(file).get("tools", {}))

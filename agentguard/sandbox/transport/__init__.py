@@ -1,7 +1,7 @@
 """What the back ends with a kernel of their own have in common.
 
-Such a sandbox shares one *wire* with the daemon and nothing else. `mux` carries many *streams* over it: the
-guest's channel, the talk with the *supervisor*, which builds the sandbox from within, and each connection.
-`host` is the daemon's end and `inside` the other. The code inside runs on the `runtime`, a copy of our own
-Python. The kernel's `program`, runsc or a VMM, runs in a jail.
+Such a sandbox shares one byte stream with the daemon, the *transport*, and nothing else. `protocol.mux` carries many
+*streams* over it: the guest's channel, each network connection, and the channel to the *supervisor*, which builds the
+sandbox from within. `host_end` is the daemon's end, and `guest.supervisor.guest_end` the other. The code inside runs on
+the `python_bundle`, a copy of our own Python. runsc or the VMM runs as a `jailed_process`.
 """

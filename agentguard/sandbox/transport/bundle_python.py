@@ -1,4 +1,4 @@
-"""A program that copies one module with all that it runs on: interpreter, libraries and other modules.
+"""A program that copies one module with all that it needs to run: interpreter, libraries and other modules.
 
 It learns what those are by importing the module, so it imports little else until it has looked.
 """
@@ -19,7 +19,7 @@ class _Loaded(ctypes.Structure):
 
 
 def _libraries() -> list[str]:
-    """By the names under which they were asked for."""
+    """List the loaded shared libraries, by the names under which they were requested."""
     found = []
 
     def note(loaded: Any, *_: object) -> int:
@@ -32,7 +32,7 @@ def _libraries() -> list[str]:
 
 
 def _segments(program: bytes) -> list[tuple[int, int, int]]:
-    """Each one's type, offset and size."""
+    """Return the type, offset and size of each ELF segment."""
 
     def number(at: int, size: int) -> int:
         return int.from_bytes(program[at : at + size], "little")
@@ -42,7 +42,10 @@ def _segments(program: bytes) -> list[tuple[int, int, int]]:
 
 
 def _stripped(path: str) -> bytes:
-    """Only what is loaded. Debugging tables make some builds of Python four times as large."""
+    """Return an ELF file cut off after its last segment.
+
+    Debug sections make some builds of Python four times as large.
+    """
     with open(path, "rb") as file:
         program = file.read()
     return program[: max(offset + size for _, offset, size in _segments(program))]
@@ -69,7 +72,7 @@ def _files(specs: list[ModuleSpec], libraries: list[str]) -> dict[str, bytes]:
 
 
 def main() -> int:
-    """Arguments: the module, and the directory for its copies. Prints the one that is current."""
+    """Bundle the module in the first argument below the directory in the second, and print the bundle's path."""
     module, directory = sys.argv[1:]
     importlib.import_module(module)
     found = (getattr(one, "__spec__", None) for name, one in list(sys.modules.items()) if name != __name__)

@@ -1,4 +1,4 @@
-"""The daemon's end of the wire. A guest can answer what it was asked, and offer connections to the proxy."""
+"""The daemon's end of the transport. A guest can only answer requests, and offer connections to the proxy."""
 
 import asyncio
 import contextlib
@@ -26,34 +26,40 @@ _T = TypeVar("_T")
 
 
 class Message(msgspec.Struct, tag_field="event", tag=str.lower, forbid_unknown_fields=True):
-    pass
+    """The base class of the messages from the sandbox's end of the transport and from its supervisor."""
 
 
 class Hello(Message):
-    pass
+    """The other end is ready."""
 
 
 class Answer(Message):
+    """The result of a request to listen, bind or connect. An `errno` of 0 is success."""
+
     number: int
     errno: Annotated[int, msgspec.Meta(ge=0, le=4095)]
 
 
 class Accepted(Message):
+    """A listener in the sandbox has accepted a connection, which is now `stream`."""
+
     listener: int
     stream: Annotated[int, msgspec.Meta(ge=3, lt=2**32)]
-    address: Annotated[str, msgspec.Meta(max_length=45)]  # what the client dialled
+    address: Annotated[str, msgspec.Meta(max_length=45)]  # the address that the client connected to
 
 
 class SupervisorDone(Message, tag="done"):
-    pass
+    """The supervisor has completed a request."""
 
 
 class SupervisorFailed(Message, tag="failed"):
+    """The supervisor has failed."""
+
     reason: Annotated[str, msgspec.Meta(max_length=4000)]
 
 
 async def expect(supervisor: Channel, kind: type[_T]) -> _T:
-    """The supervisor's next message. Raises ChannelClosed for any other."""
+    """Receive the supervisor's next message, and raise ChannelClosedError unless it is a `kind`."""
     found: _T | SupervisorFailed = channel.decode((await supervisor.receive())[1], kind | SupervisorFailed)
     if isinstance(found, SupervisorFailed):
         raise ChannelClosedError(found.reason)
@@ -68,7 +74,7 @@ class _Connection(socket.socket):
 
 
 class _Listener(socket.socket):
-    """Stands for a listener inside. It is readable while it has a connection to accept."""
+    """A stand-in for a listening socket in the sandbox. It is readable while it has a connection to accept."""
 
     def __init__(self, address: str, port: int) -> None:
         ours, self._bell = socket.socketpair()
@@ -97,7 +103,7 @@ class _Listener(socket.socket):
 
 
 class _Datagrams(socket.socket):
-    """Stands for the datagram socket inside."""
+    """A stand-in for the datagram socket in the sandbox."""
 
     def __init__(self, over: mux.Mux) -> None:
         ours, self._inlet = socket.socketpair(type=socket.SOCK_DGRAM)
@@ -125,7 +131,7 @@ class _Datagrams(socket.socket):
 
 
 class HostEnd:
-    """A Loopback, and the channels to the guest and its supervisor. Owns the two descriptors."""
+    """A Loopback over the transport, with the channels to the guest and its supervisor. It owns both descriptors."""
 
     channel: Channel
     supervisor: Channel
@@ -146,7 +152,7 @@ class HostEnd:
             self._ends.append(ours)
 
     async def greet(self) -> None:
-        """Returns once the other end has spoken. Until then, nothing may be sent."""
+        """Wait for the other end's hello, and open the channels. Nothing may be sent before that."""
         await self._greeted.wait()
         while self._ends:
             streams = await asyncio.open_unix_connection(sock=self._ends.pop(0), limit=4 * frames.CHUNK)
@@ -222,7 +228,7 @@ class HostEnd:
         return connection
 
     async def _ask(self, made: socket.socket, op: str, number: int, **fields: object) -> None:
-        """`made` is closed unless the answer is yes."""
+        """Send a request and wait for its answer. On failure, close `made` and raise."""
         self._asked[number] = answer = asyncio.get_running_loop().create_future()
         try:
             self._mux.send(frames.MESSAGE, json.dumps({"op": op, "number": number, **fields}).encode())

@@ -1,4 +1,4 @@
-"""runsc or a VMM, in a jail. Whatever breaks out of the guest's kernel is still in there."""
+"""Runs runsc or a VMM in a jail, so that whatever escapes the guest's kernel is still confined."""
 
 import asyncio
 import contextlib
@@ -14,17 +14,18 @@ from agentguard.util.search_path import SearchPath
 
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 _KEPT_BYTES = 16 * 1024
-# A guest can write to its console without end, so we pause after each portion. A serial port gives a byte a frame.
+# A guest can write to its console forever, so we pause after each portion. A serial port sends one byte a frame.
 _PAUSE_SECONDS, _PORTION_BYTES, _FRAME_BYTES = 0.02, 16 * 1024, 64
 _ENDING_SECONDS = 5
 
 
 def find(name: str, path: Iterable[str]) -> str | None:
+    """Find a program on `path`, or else in the system's directories."""
     return SearchPath({"PATH": ":".join((*path, *_SYSTEM_PATH))}).which(name)
 
 
 def needs(program: str, host: HostPaths) -> tuple[Mount, ...]:
-    """The system and the program's own installation, read-only. Blocks."""
+    """Return read-only mounts for the system and the program's own installation. This blocks."""
     view = build_mounts(
         MountRequest({"HOME": f"{OWN}/home"}, f"{OWN}/worktree", "", programs=(program,), hidden=host.withheld)
     )
@@ -32,12 +33,14 @@ def needs(program: str, host: HostPaths) -> tuple[Mount, ...]:
 
 
 def last_lines(said: bytes, count: int = 6) -> str:
-    """To follow a failure's first line."""
+    """Return the last lines of a program's output, formatted to follow an error's first line."""
     lines = [line.strip()[:300] for line in said.decode(errors="replace").splitlines() if line.strip()]
     return "".join(f"\n{line}" for line in lines[-count:])
 
 
 class JailedProcess:
+    """A program that runs in its own jail, with the tail of its output."""
+
     def __init__(self, jail: SandboxHandle, argv: list[str]) -> None:
         self.jail = jail
         self.said = b""  # the end of its output
@@ -68,15 +71,16 @@ class JailedProcess:
         await asyncio.wait([self._listening])
 
     async def explain_failure(self, error: Exception) -> None:
-        """One that has hung up is about to end, and may not have said why yet."""
+        """Wait briefly for the program's last output if it has disconnected, since that may say why."""
         if isinstance(error, ChannelClosedError):
             await asyncio.wait([self._listening], timeout=_ENDING_SECONDS)
 
     def at_end(self, callback: Callable[[], None]) -> None:
+        """Call `callback` when the program ends."""
         self._listening.add_done_callback(lambda _: callback())
 
     def end_at(self, *words: bytes) -> None:
-        """Take it to have ended once it says one of these."""
+        """Treat the program as ended once its output contains one of `words`."""
         self._fatal = words
 
     async def destroy(self) -> None:

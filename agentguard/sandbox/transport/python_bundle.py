@@ -1,4 +1,4 @@
-"""Our own Python, for use under another kernel. So an image needs none, and its guest is always this release's."""
+"""A copy of our own Python to run under another kernel, so an image needs none and its guest is always this release."""
 
 import asyncio
 import os
@@ -22,6 +22,8 @@ VARIABLES = (
 
 
 class PythonBundle:
+    """The bundle for one module, which is built on first use."""
+
     def __init__(self, data_dir: str, module: str) -> None:
         self._command = paths.python_command(
             "agentguard.sandbox.transport.bundle_python", module, os.path.join(data_dir, "runtimes", module)
@@ -30,7 +32,7 @@ class PythonBundle:
         self._lock = asyncio.Lock()
 
     async def directory(self) -> str:
-        """On the host. Inside it must be at PLACE."""
+        """Return the bundle's directory on the host, building it if needed. In the sandbox it must be at PLACE."""
         async with self._lock:
             if not os.path.isdir(self._directory):
                 done = await asyncio.to_thread(subprocess.run, self._command, env={}, capture_output=True)

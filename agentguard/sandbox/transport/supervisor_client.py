@@ -1,4 +1,4 @@
-"""Asking a running sandbox's supervisor, one thing at a time. What it says of itself enforces nothing."""
+"""Sends requests to a running sandbox's supervisor, one at a time. No enforcement rests on its answers."""
 
 import asyncio
 import contextlib
@@ -20,6 +20,8 @@ _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
 
 
 class GuestUsage(host_end.Message, tag="used"):
+    """The supervisor's report of resource usage."""
+
     microseconds: _Count = 0
     memory: _Count = 0
     processes: _Count = 0
@@ -28,6 +30,8 @@ class GuestUsage(host_end.Message, tag="used"):
 
 
 class SupervisorClient:
+    """Serializes the exchanges with one supervisor."""
+
     def __init__(self, relay: HostEnd) -> None:
         self._relay = relay
         self._talking = asyncio.Lock()
@@ -35,7 +39,10 @@ class SupervisorClient:
         self._usage = Usage()
 
     async def talk(self, conversation: Callable[[Channel], Coroutine[Any, Any, _T]]) -> _T:
-        """It goes on if the caller gives up: cut short, it would leave the supervisor in mid-sentence."""
+        """Run one exchange with the supervisor.
+
+        It finishes even if the caller is cancelled, to keep the channel in sync.
+        """
 
         async def whole() -> _T:
             async with self._talking:
@@ -46,6 +53,8 @@ class SupervisorClient:
         return await asyncio.shield(job)
 
     async def ask(self, answer: type[_T], **request: object) -> _T:
+        """Send a request, and return its answer, which must be of type `answer`."""
+
         async def conversation(channel: Channel) -> _T:
             channel.send_message(request)
             return await host_end.expect(channel, answer)
@@ -53,7 +62,7 @@ class SupervisorClient:
         return await self.talk(conversation)
 
     async def usage(self) -> Usage:
-        """The last figures, if new ones are slow to come."""
+        """Sample the sandbox's usage. Return the last figures if new ones are slow to come."""
         if not self._sampling or self._sampling.done():
             self._sampling = asyncio.create_task(self._sample())
         await asyncio.wait([self._sampling], timeout=_SAMPLE_SECONDS)

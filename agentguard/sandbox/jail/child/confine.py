@@ -1,4 +1,4 @@
-"""A fresh fork of the launcher becomes a jail, and then its guest."""
+"""Turns a fresh fork of the launcher into a jail, and then runs the guest in it."""
 
 import errno
 import os
@@ -17,10 +17,10 @@ from agentguard.util.fds import close_all_but
 
 
 def become_jail(setup: socket.socket, channel: int, filters: SeccompFilters) -> None:
-    """Runs as process 1 of a new PID namespace.
+    """Confine this process, which is process 1 of a new PID namespace, and then serve as the guest.
 
-    The outcome goes out on `setup`, which is closed before any other code can run here. So the daemon
-    can believe that report, unlike anything on `channel`.
+    The outcome is sent on `setup`, which is closed before any other code can run here. So the daemon can trust that
+    report, unlike anything on `channel`.
     """
     link = frames.BlockingChannel(setup.fileno())
     try:
@@ -45,13 +45,16 @@ def become_jail(setup: socket.socket, channel: int, filters: SeccompFilters) -> 
 def _confine(
     link: frames.BlockingChannel, filters: SeccompFilters
 ) -> tuple[list[str], list[str], dict[str, list[int]]]:
-    """The steps, in the one order that works. Returns the layers, the gaps, and descriptors for the daemon."""
+    """Confine this process, in the one order that works.
+
+    Return the layers, the gaps, and descriptors for the daemon.
+    """
     os.setsid()
     os.umask(0o022)
     # The host's sockets can be listed only from its network namespace.
     abi = syscalls.landlock_abi()
     host_sockets = os.open("/proc/net/unix", os.O_RDONLY) if abi < landlock.SOCKET_ABI else None
-    # Namespaces are the slow part and need no plan, so a spare jail waits with them made.
+    # Namespaces are the slow part and need no spec, so a spare jail makes them before it waits.
     namespaces.enter_the_rest()
     request = link.receive_message()
     entries = tuple(Mount(MountKind(kind), path, source) for kind, path, source in request["entries"])
@@ -59,7 +62,7 @@ def _confine(
         entries, request["storage"], request["network"], skip_landlock_and_seccomp=request["skip_landlock_and_seccomp"]
     )
     limits = ResourceLimits(*request["limits"])
-    syscalls.unshare(syscalls.CLONE_NEWCGROUP)  # only now, when the daemon has moved us into our own
+    syscalls.unshare(syscalls.CLONE_NEWCGROUP)  # only now that the daemon has moved us into our own cgroup
     masks = _socket_masks(plan, host_sockets) if host_sockets is not None else ()
     rootfs.build(plan._replace(entries=(*entries, *masks)))
     network = namespaces.reach_into_network(os.open("/proc/self/ns/net", os.O_RDONLY)) if plan.network else []
@@ -102,7 +105,7 @@ def _confine(
 
 
 def _socket_masks(plan: SandboxSpec, table: int) -> tuple[Mount, ...]:
-    """A read-only mount does not stop a connection to a socket inside it."""
+    """Return masks for the host's Unix sockets inside read-only mounts, since read-only does not prevent connect(2)."""
     with open(table, "rb") as file:
         rows = (line.rstrip(b"\n").split(None, 7) for line in file)
         bound = {os.fsdecode(row[7]) for row in rows if len(row) == 8 and row[7].startswith(b"/")}

@@ -1,4 +1,4 @@
-"""Landlock: the plan's file rules once more, so that they do not rest on the mounts alone."""
+"""Repeats the spec's file rules with Landlock, so that they do not rest on the mounts alone."""
 
 import ctypes
 import os
@@ -18,10 +18,11 @@ _READ = FSAccess.READ_FILE | FSAccess.EXECUTE
 
 
 def restrict(plan: SandboxSpec, abi: int) -> None:
+    """Restrict this process to the file access that the spec grants."""
     # The library takes any errno that is set for the failure of its own call.
     ctypes.set_errno(0)
     everything = FSAccess.all()
-    # Handled and granted nowhere: sockets made inside the jail need no grant.
+    # RESOLVE_UNIX is handled but granted nowhere: sockets made inside the jail need no grant.
     ruleset = Ruleset(everything | _RESOLVE_UNIX if abi >= SOCKET_ABI else everything)
     ruleset.allow("/", rules=FSAccess.READ_DIR)
     files = FSAccess.all_file() & ~FSAccess.EXECUTE

@@ -1,10 +1,10 @@
-"""The process that every jail is forked from.
+"""The launcher: the process that every jail is forked from.
 
-A fork inherits all of its parent's memory, so this parent has never seen a secret, nor even a plan:
-each jail reads its own after the fork. It has one thread, and imports only what a jail needs.
+A fork inherits all of its parent's memory, so this parent never sees a secret, nor even a SandboxSpec: each jail reads
+its own after the fork. It has one thread, and imports only what a jail needs.
 
-The launcher is process 1 of a PID namespace in which all jails nest. It exits when the daemon's end of
-its socket closes, and the kernel then ends every jail, whatever the code inside has done.
+The launcher is process 1 of a PID namespace in which all jails nest. It exits when the daemon's end of its socket
+closes, and the kernel then ends every jail, whatever the code inside has done.
 """
 
 import contextlib
@@ -58,8 +58,11 @@ def _enter_namespaces() -> None:
 
 
 def _serve(control: socket.socket, filters: seccomp.SeccompFilters) -> None:
-    """A request is `+` with two sockets for a new jail, and the answer is a descriptor of its process.
-    Or it is an address family, with a jail's network namespace and a socket on which to answer."""
+    """Answer the daemon's requests, each of which is one byte and two descriptors.
+
+    `+` with two sockets asks for a new jail, and is answered with its pidfd. An address family, with a jail's network
+    namespace and a socket on which to answer, asks for sockets made in that namespace.
+    """
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     own_namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
     gc.freeze()  # so that forks keep sharing these pages
@@ -68,7 +71,7 @@ def _serve(control: socket.socket, filters: seccomp.SeccompFilters) -> None:
         if not fds:
             return
         if request != b"+":
-            _lend_sockets(request[0], *fds)
+            _send_sockets(request[0], *fds)
             continue
         try:
             syscalls.unshare(syscalls.CLONE_NEWPID)
@@ -85,8 +88,11 @@ def _serve(control: socket.socket, filters: seccomp.SeccompFilters) -> None:
             os.close(fd)
 
 
-def _lend_sockets(family: int, namespace: int, answer: int) -> None:
-    """In a fork, since there is no way back from a jail's network. A failure is an answer that never comes."""
+def _send_sockets(family: int, namespace: int, answer: int) -> None:
+    """Make sockets in a jail's network namespace, and send them on `answer`, which is just closed on failure.
+
+    This forks, since there is no way back from that namespace.
+    """
     with contextlib.suppress(OSError):
         if os.fork() == 0:
             try:

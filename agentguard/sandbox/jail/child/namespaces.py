@@ -1,4 +1,4 @@
-"""Entering namespaces, and naming the cause when this machine forbids it."""
+"""Enters namespaces, and explains why when the system forbids it."""
 
 import errno
 import fcntl
@@ -33,24 +33,25 @@ def enter_user_namespace(proc: int) -> None:
 
 
 def enter_the_rest() -> None:
-    """All but the user, PID, cgroup and mount namespaces."""
+    """Enter new network, IPC and UTS namespaces, and set the network up."""
     syscalls.unshare(syscalls.CLONE_NEWNET | syscalls.CLONE_NEWIPC | syscalls.CLONE_NEWUTS)
     set_up_network()
 
 
 def set_up_network() -> None:
+    """Set the host name, and bring the loopback interface up."""
     socket.sethostname(HOSTNAME)
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 
 
 def reach_into_network(own: int) -> list[int]:
-    """For the daemon: the network namespace `own`, and in it a datagram socket and some stream sockets."""
+    """Return descriptors for the daemon: the network namespace `own`, a datagram socket and some stream sockets."""
     return [own, socket.socket(type=socket.SOCK_DGRAM).detach(), *make_sockets(socket.AF_INET)]
 
 
 def make_sockets(family: int) -> list[int]:
-    """A socket belongs to the namespace in which it was made, whoever binds or connects it later."""
+    """Make a batch of stream sockets. Each stays in this network namespace, whoever binds or connects it later."""
     return [socket.socket(family).detach() for _ in range(SOCKETS_AT_ONCE)]
 
 
@@ -63,7 +64,7 @@ def _sysctl(name: str) -> str | None:
 
 
 def explain_refusal(error: OSError) -> AgentGuardError:
-    """Why the first user namespace could not be made, or came without capabilities."""
+    """Return an error that says why the first user namespace could not be made, or came without capabilities."""
     what = "cannot create a user namespace"
     if _sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1":
         return AgentGuardError(

@@ -1,4 +1,4 @@
-"""Building a jail's root from a plan: it starts empty, and gets only what the plan names."""
+"""Builds a jail's root file system, which starts empty and gets only what the spec names."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 
 _WRITABLE = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV
 _READ_ONLY = _WRITABLE | MOUNT_ATTR_RDONLY
-# Read-only stops a change to the node's mode, which root could make, and no write to the device.
+# Read-only prevents chmod on the node, which root could do, but not writes to the device.
 _DEVICE = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC
 _DEVICE_LINKS = {
     "fd": "/proc/self/fd",
@@ -21,7 +21,7 @@ _DEVICE_LINKS = {
     "stderr": "/proc/self/fd/2",
     "ptmx": "pts/ptmx",
 }
-# Anyone may read these, yet they tell of the user's keys, other processes or the boot arguments.
+# These are world-readable, yet reveal the user's keys, other processes or the boot arguments.
 _TELLING = frozenset({"keys", "key-users", "sched_debug", "timer_list", "latency_stats", "cmdline"})
 _MEMORY_SIZE = "25%"
 _EMPTY_FILE = ".empty"
@@ -29,7 +29,7 @@ _DIRECTORY = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def build(plan: SandboxSpec) -> None:
-    """Make the plan's root this process's own. The host's is gone afterwards."""
+    """Build the spec's root in a new mount namespace and pivot into it. The host's root is gone afterwards."""
     # Not earlier: a spare jail would miss a drive mounted while it waited.
     syscalls.unshare(syscalls.CLONE_NEWNS)
     syscalls.mount("/", syscalls.MS_REC | syscalls.MS_PRIVATE)
@@ -52,7 +52,7 @@ def _read_only_copy(path: str, dir_fd: int = syscalls.AT_FDCWD, attributes: int 
 
 def _open_source(entry: Mount, storage: str) -> int | None:
     if entry.kind == MountKind.RO_BIND:
-        with contextlib.suppress(FileNotFoundError):  # gone since the plan was made
+        with contextlib.suppress(FileNotFoundError):  # gone since the spec was made
             return _read_only_copy(entry.source)
     if entry.kind == MountKind.DEVICE:
         return _read_only_copy(entry.source, attributes=_DEVICE)
@@ -104,11 +104,11 @@ class _Root:
             self.add(Mount(MountKind.SYMLINK, f"/dev/{name}", target), None)
 
     def add_proc(self, *, masked: bool) -> None:
-        """Processes stay writable, as debuggers need. The kernel's own entries do not.
+        """Mount /proc. Process directories stay writable, as debuggers need, but the kernel's own entries do not.
 
-        A jail that root started is root to the kernel's permission checks, capabilities or not, so
-        what only root may read is hidden, and all the rest is made read-only, down to its mode.
-        Unless it is not to be `masked`: the kernel refuses a new /proc to those whose own has covers.
+        A jail that root started is root to the kernel's permission checks, capabilities or not, so what only root may
+        read is masked, and all the rest is made read-only, down to its mode. Without `masked` neither is done: the
+        kernel refuses a new /proc mount where parts of the existing one are mounted over.
         """
         proc = syscalls.fsmount("proc", _WRITABLE | MOUNT_ATTR_NOEXEC)
         self._attach(os.dup(proc), "/proc")
@@ -139,7 +139,7 @@ class _Root:
         try:
             mode = os.lstat(path.lstrip("/"), dir_fd=self._fd).st_mode
         except (FileNotFoundError, PermissionError):
-            return  # gone since the plan was made, or out of the user's own reach
+            return  # gone since the spec was made, or not accessible to the user
         if stat.S_ISDIR(mode):
             self._to_seal.append(syscalls.fsmount("tmpfs", _WRITABLE, mode="755"))
             self._attach(os.dup(self._to_seal[-1]), path)

@@ -1,4 +1,4 @@
-"""Compiling seccomp.toml, once for all jails, and loading it."""
+"""Compiles seccomp.toml, once for all jails, and loads the result."""
 
 import contextlib
 import errno
@@ -19,8 +19,11 @@ _STARTS = ("execve", "execveat")
 
 
 class SeccompFilters:
-    """Several programs, since libseccomp cannot allow a call except for some arguments in one. The calls that
-    the daemon may want to hear of have a program to themselves, which refuses them or leaves that to it."""
+    """The jail's compiled seccomp filters.
+
+    There are several BPF programs, since within one libseccomp cannot allow a call except for some arguments. The calls
+    that the daemon may watch have their own program, which either refuses them or notifies the daemon.
+    """
 
     def __init__(self) -> None:
         try:
@@ -34,7 +37,7 @@ class SeccompFilters:
         self._library: Any = pyseccomp
         self._refuse = pyseccomp.ERRNO(errno.EPERM)
         self._alerting = [group for group in rules["refuse"] if group.get("alert")]
-        # The name of each call that the daemon may hear of, by its number.
+        # The name of each call that the daemon may be notified of, by its number.
         self.names = self._numbered([*self._alerting, {"calls": " ".join((*_STARTS, "clone unshare ioctl"))}])
         self._watching = {watch: _export(self._watched(watch)) for watch in Watch}
         self._rest = [_export(self._by_arguments()), _export(self._by_name())]
@@ -44,13 +47,20 @@ class SeccompFilters:
         self._pinning = _export(pinning)
 
     def load(self, watch: Watch, *, pinned: bool) -> int | None:
-        """Returns the descriptor for the daemon. There is none if another supervisor has the only place."""
+        """Load the filters into this process. With `pinned`, also forbid sched_setaffinity.
+
+        Return the notification descriptor for the daemon, or None if nothing is watched or another supervisor already
+        has the only listener.
+        """
         listener = None
         if watch != Watch.NOTHING:
             with contextlib.suppress(OSError):
                 listener = syscalls.seccomp_listener(self._watching[watch])
+        programs = self.unwatched if listener is None else self._rest
+        if pinned:
+            programs = [self._pinning, *programs]
         try:
-            for program in [self._pinning] * pinned + (self.unwatched if listener is None else self._rest):
+            for program in programs:
                 syscalls.set_seccomp_filter(program)
         except OSError as error:
             raise AgentGuardError(
@@ -82,7 +92,8 @@ class SeccompFilters:
         library = self._library
         program = self._new(library.ALLOW)
         action = self._refuse if watch == Watch.NOTHING else library.NOTIFY
-        for call in (*self._numbered(self._alerting), *_STARTS * (watch == Watch.PROGRAMS)):
+        exec_calls = _STARTS if watch == Watch.PROGRAMS else ()
+        for call in (*self._numbered(self._alerting), *exec_calls):
             program.add_rule(action, call)
         for name in self._rules["namespaces"]["flags"]:
             flag = getattr(syscalls, f"CLONE_{name}")
