@@ -1,4 +1,4 @@
-"""Who has started the daemon, and what they have handed it. This comes as an argument: it has no environment."""
+"""Describes how the daemon was started: by a client, by systemd or by D-Bus."""
 
 import contextlib
 import socket
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Activation(NamedTuple):
+    """What the daemon's starter hands over. It comes as an argument, since the daemon has no environment."""
+
     starter: int | None = None  # a descriptor on which a client waits for an answer
     listener: int | None = None  # the control socket, if systemd has made it
     notify: str | None = None  # the address at which systemd waits
@@ -13,7 +15,7 @@ class Activation(NamedTuple):
     bus: str | None = None
 
     def report(self, state: str) -> None:
-        """sd_notify(3)."""
+        """Send a state to systemd, as sd_notify(3) does, if systemd waits for one."""
         if self.notify:
             address = "\0" + self.notify[1:] if self.notify.startswith("@") else self.notify
             with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:

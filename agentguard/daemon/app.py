@@ -1,4 +1,4 @@
-"""What the daemon's faces, the control socket and D-Bus, are made of."""
+"""The daemon's composition root."""
 
 import os
 from typing import Any
@@ -18,6 +18,8 @@ from agentguard.daemon.watchers.held_file_approvals import HeldFileApprovals
 
 
 class App:
+    """Holds the operations and watchers that the control socket and D-Bus share."""
+
     def __init__(self, manager: TaskManager) -> None:
         self.manager = manager
         self.review = Review(manager)

@@ -1,5 +1,7 @@
-"""A sandbox in which Claude Code signs in or refreshes its login: no repository, no settings, an empty HOME,
-and tunnels to its maker alone."""
+"""A sandbox in which Claude Code signs in or refreshes its login.
+
+It has no repository, no settings and an empty HOME, and can reach only Anthropic's hosts.
+"""
 
 import asyncio
 import contextlib
@@ -28,6 +30,8 @@ _READ_SECONDS = 30
 
 
 class LoginSandbox:
+    """Runs commands in a login sandbox, and reads the login that they leave."""
+
     def __init__(self, guest: Channel, env: dict[str, str]) -> None:
         self.guest = guest
         self._env = env
@@ -35,7 +39,7 @@ class LoginSandbox:
     async def run(
         self, argv: tuple[str, ...], hear: Callable[[int, bytes], object], env: Mapping[str, str], terminal: Any = None
     ) -> int:
-        """The command's status. `hear` gets every frame but the first and the last."""
+        """Run a command and return its exit status. `hear` gets every frame between its start and its exit."""
         request = {"argv": argv, "env": {**self._env, **env}, "cwd": self._env["HOME"], "umask": 0o077}
         self.guest.send_message({"op": "run", **request, "terminal": terminal, "joined": False})
         started: guest_messages.Report = await guest_messages.expect(
@@ -51,7 +55,7 @@ class LoginSandbox:
                 await waiting
 
     async def login(self) -> claude.Login | None:
-        """What Claude Code has stored, if that is a login."""
+        """Read the login that Claude Code has stored in the sandbox, or None if there is no valid one."""
         content = bytearray()
 
         def hear(kind: int, payload: bytes) -> None:
@@ -67,7 +71,7 @@ class LoginSandbox:
 
 
 def _narrowed(around: ProxySettings) -> ProxySettings:
-    """The user's way to the network, with nothing else that their policy grants."""
+    """Return proxy settings that allow only Claude's hosts, keeping the user's upstream proxy, CAs and denials."""
     theirs = around.policy.network
     network = NetworkPolicy(allow=claude.HOSTS, deny=theirs.deny, unknown="deny", resolve=theirs.resolve)
     policy = Policy(network=network, env=EnvPolicy(passed=("TERM", "COLORTERM", "NO_COLOR", "LANG"), set=claude.QUIET))
@@ -82,7 +86,7 @@ async def _no_pushes(*args: object, **kwargs: object) -> NoReturn:
 async def login_sandbox(
     backend: Backend, trash: Trash, folder: str, around: ProxySettings, env: Mapping[str, str], hidden: tuple[str, ...]
 ) -> AsyncIterator[LoginSandbox]:
-    """`folder` is its storage, which starts empty and goes with it."""
+    """Start a login sandbox with its proxy. `folder` is its storage, which starts empty and is deleted afterwards."""
     settings = _narrowed(around)
     trash.put(folder)
     os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)

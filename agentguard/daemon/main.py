@@ -1,4 +1,4 @@
-"""The daemon's process: one for each data directory, from its lock to its exit."""
+"""The daemon's entry point. One daemon runs for each data directory."""
 
 import contextlib
 import fcntl
@@ -23,7 +23,7 @@ _GLANCE_SECONDS = 0.5  # for a client that is looking whether there is a daemon
 
 
 def main() -> int:
-    """Arguments: the data directory, and the fields of an `Activation` as JSON."""
+    """Run the daemon. Its arguments are the data directory, and the fields of an `Activation` as JSON."""
     data_dir = os.path.realpath(sys.argv[1])
     origin = Activation(**json.loads(sys.argv[2]))
     starter = origin.starter
@@ -42,7 +42,7 @@ def main() -> int:
         _lock(directory, _LOCK_SECONDS if starter is not None else _GLANCE_SECONDS)
         # The launcher loads while we do.
         backend = BackendRegistry(data_dir)
-        gc.disable()  # modules are never garbage: no time is spent on them, now or later
+        gc.disable()  # modules are never garbage, so the collector skips them, now and later
         from agentguard.daemon import server
 
         gc.freeze()
@@ -58,7 +58,7 @@ def main() -> int:
 
 
 def _shed_limits() -> None:
-    """Every task inherits ours, so undo what the starter had set for itself, as far as the kernel lets us."""
+    """Reset the rlimits and CPU affinity inherited from the starter, as far as allowed, since tasks inherit ours."""
     for kind in (resource.RLIMIT_AS, resource.RLIMIT_CPU, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE):
         resource.setrlimit(kind, (resource.getrlimit(kind)[1],) * 2)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -68,7 +68,7 @@ def _shed_limits() -> None:
 
 
 def _lock(directory: int, patience: float) -> None:
-    """Held until the process ends, however it ends. The file names our release, for clients to compare with theirs."""
+    """Lock the data directory until the process ends, and write our version in the lock file for clients to check."""
     lock = os.open("daemon.lock", os.O_CREAT | os.O_RDWR, 0o600, dir_fd=directory)
     deadline = time.monotonic() + patience
     while True:

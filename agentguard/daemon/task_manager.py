@@ -1,4 +1,4 @@
-"""The tasks: finding them, starting and stopping them, and keeping two requests off the same one."""
+"""Finds, starts and stops tasks, and serializes the requests on each."""
 
 import asyncio
 import contextlib
@@ -34,6 +34,8 @@ from agentguard.sandbox.base import Backend
 
 
 class TaskManager:
+    """Owns all tasks and their runners, and the services that they share."""
+
     def __init__(self, data_dir: str, database: Database, backend: Backend) -> None:
         self.data_dir = data_dir
         self.mirrors = os.path.join(data_dir, "mirrors")
@@ -47,14 +49,14 @@ class TaskManager:
         self.spares = WorktreePool(data_dir, self.mirrors, backend, self.trash)
         self.token_refresher = token_refresh.TokenRefresher(data_dir, backend, self.trash)
         self._runners: dict[str, TaskRunner] = {}
-        # Tasks on their way to a last state: the record in memory, and the job that is done once there.
+        # Tasks that are running or exporting: the record in memory, and the asyncio task that ends when they do.
         self._busy: dict[str, tuple[Task, asyncio.Task[None]]] = {}
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._settling: set[asyncio.Task[None]] = set()
         self._closing = False
 
     def recover(self) -> None:
-        """Sandboxes die with their daemon. Export what they had done."""
+        """Finish what an earlier daemon left: export the tasks whose sandboxes died with it, and complete removals."""
         for task in self.database.all():
             if task.gate_state.removing:
                 self.trash.put(task.opened)
@@ -84,18 +86,20 @@ class TaskManager:
                 await self.settle_merge(task, roll_back=False)
 
     async def settle_merge(self, task: Task, *, roll_back: bool) -> None:
-        """Deal with a merge that a kill or a full disk has cut short. The caller holds the task's lock."""
+        """Record or roll back a merge that a kill or a full disk has cut short. The caller holds the task's lock."""
         if merging.is_unsettled(task):
             frozen = self.database.frozen(task)
             if outcome := await asyncio.to_thread(merging.settle, task, frozen, roll_back=roll_back):
                 self.record_merge(task, outcome)
 
     def record_merge(self, task: Task, outcome: dict[str, Any]) -> None:
+        """Save the task, write the merge's audit record, and delete its journal."""
         self.database.save(task)
         self.auditor.write(task, "merge", **{key: outcome[key] for key in ("how", "into", "head")})
         merging.finish(task)
 
     async def close(self) -> None:
+        """Stop all tasks, and wait for their exports and for the requests that hold a task's lock."""
         self._closing = True
         for runner in self._runners.values():
             runner.stop("stop")
@@ -112,6 +116,7 @@ class TaskManager:
         return [self._live(task.name) or task for task in self.database.all()]
 
     def active(self) -> int:
+        """Count the tasks that are starting, running or exporting."""
         return len(self._runners.keys() | self._busy.keys())
 
     def _live(self, name: str) -> Task | None:
@@ -130,6 +135,7 @@ class TaskManager:
         return self._runners.get(name)
 
     def running(self, name: str, fix: str = "To go on with it: agentguard resume {}") -> TaskRunner:
+        """Return a running task's runner, or raise AgentGuardError with the advice `fix`."""
         task, runner = self.task(name), self._runners.get(name)
         if not runner or task.state != State.RUNNING:
             raise AgentGuardError(f"{name} is {task.state}, not running.", fix.format(name))
@@ -137,7 +143,7 @@ class TaskManager:
 
     @contextlib.asynccontextmanager
     async def exclusive(self, name: str) -> AsyncIterator[Task]:
-        """The task, running or at rest, and no other request's until the block ends."""
+        """Lock a task against other requests, and yield it once it is neither starting nor exporting."""
         async with self._locks.setdefault(name, asyncio.Lock()):
             while (runner := self._runners.get(name)) and name not in self._busy:
                 await runner.changed.wait()
@@ -146,7 +152,7 @@ class TaskManager:
             yield task
 
     async def create(self, request: StartRequest) -> TaskRunner:
-        """A new task's session. The caller must `prepare` and `start` it, or `abandon` it."""
+        """Create a task and return its runner. The caller must `prepare` and `start` it, or `abandon` it."""
         planned = await asyncio.to_thread(planner.plan_start, request, self.data_dir, self.database.trusted())
         self._refuse_if_closing()
         assert planned.first is not None
@@ -156,7 +162,7 @@ class TaskManager:
         return self._register(planned)
 
     async def reopen(self, name: str, request: StartRequest) -> TaskRunner:
-        """The same for a task that has ended."""
+        """Return a new runner for a task that has ended, to be used as one from `create` is."""
         async with self.exclusive(name) as task:
             if name in self._runners:
                 raise AgentGuardError(f"{name} is running already.", f"agentguard attach {name}")
@@ -189,7 +195,7 @@ class TaskManager:
     async def start(
         self, runner: TaskRunner, terminal: TerminalInfo | None, *, joined: bool, viewer: Channel | None
     ) -> None:
-        """Returns once the command runs."""
+        """Start a prepared task's command, and return once it runs. The run goes on in the background."""
         lent = await self.token_refresher.lend(runner)
         self._refuse_if_closing()
         await runner.start(terminal, joined=joined, viewer=viewer)
@@ -205,7 +211,7 @@ class TaskManager:
         runner.notify_changed()
 
     async def abandon(self, runner: TaskRunner) -> None:
-        """Give up a session whose command never ran. A new task goes with it; a resumed one stays."""
+        """Give up a runner whose command never ran. A new task is removed with it; a resumed one stays."""
         await runner.abandon()
         self._drop(runner)
         task = runner.task
@@ -234,16 +240,18 @@ class TaskManager:
             return task
 
     async def publish(self, name: str, ports: str, *, remove: bool) -> Task:
+        """Add or remove a running task's port forward."""
         runner = self.running(name)
         await runner.network.publish(ports, remove=remove)
         return runner.task
 
     async def wait(self, task: Task) -> None:
-        """Until a task that has started is in its last state."""
+        """Wait until a task that has started has ended and its export is over."""
         if self._live(task.name) is task and task.name in self._busy:
             await asyncio.wait([self._busy[task.name][1]])
 
     async def output(self, name: str, *, follow: bool) -> AsyncIterator[tuple[int, bytes]]:
+        """Yield the frames of a task's output log. With `follow`, go on until its run ends."""
         reader = output_log.OutputReader(self.task(name).directory)
         while True:
             runner = self._runners.get(name) if follow else None
@@ -255,6 +263,7 @@ class TaskManager:
             await changed.wait()
 
     def forget(self, task: Task, event: Event) -> None:
+        """Delete a task's directory and record, by an event that removes it."""
         if lifecycle.TRANSITIONS[task.state, event] is not None:
             raise ValueError(f"{event} does not end a task that is {task.state}")
         self.trash.put(task.directory)

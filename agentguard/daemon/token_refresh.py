@@ -1,4 +1,4 @@
-"""Keeping Claude Code's own login fresh, and lending its access token to each task that uses it."""
+"""Refreshes Claude Code's own login, and gives its access token to each task that uses it."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ from agentguard.sandbox.base import Backend
 
 RENEW_SECONDS = 120
 _PAUSE_SECONDS = 60  # after a renewal that failed
-_LOOK_SECONDS = 5  # at the clock, which goes on while the machine sleeps and timers do not
+_LOOK_SECONDS = 5  # between checks of the wall clock, which advances during suspend while timers do not
 _GUEST_SECONDS = 30
 
 _log = logging.getLogger(__name__)
@@ -31,6 +31,8 @@ Turn = Callable[[], contextlib.AbstractAsyncContextManager[object]]
 
 
 class TokenRefresher:
+    """Stores the Claude Code login, renews it in a login sandbox, and delivers access tokens to tasks."""
+
     def __init__(self, data_dir: str, backend: Backend, trash: Trash) -> None:
         self.store = claude.LoginStore(data_dir)
         self._backend = backend
@@ -43,6 +45,7 @@ class TokenRefresher:
             trash.put(folder)  # a daemon that died may have left tokens there
 
     def keep(self, login: claude.Login) -> None:
+        """Save a new login, and wake the tasks that wait for one."""
         self.store.save(login)
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()
@@ -52,7 +55,7 @@ class TokenRefresher:
             await asyncio.wait([self._renewal])
 
     async def lend(self, runner: TaskRunner) -> claude.Login | None:
-        """To a task whose command has not started, if it uses the login."""
+        """Write the current access token into a task's HOME before its command starts, if the task uses the login."""
         if not any(isinstance(secret.source, claude.ExposedToken) for secret in runner.launch.egress.secrets.values()):
             return None
         try:
@@ -70,7 +73,7 @@ class TokenRefresher:
 
     @contextlib.asynccontextmanager
     async def lending(self, runner: TaskRunner, lent: claude.Login | None, turn: Turn) -> AsyncIterator[None]:
-        """Give a running task each token that follows the one `lent`. `turn` keeps other requests from its guest."""
+        """Give a running task each newer token than `lent`. `turn` locks the task against other requests meanwhile."""
         job = asyncio.create_task(self._follow(runner, lent, turn)) if lent else None
         try:
             yield
@@ -91,7 +94,10 @@ class TokenRefresher:
                 await asyncio.wait_for(changed.wait(), _LOOK_SECONDS)
 
     async def _fresh(self, launch: LaunchPlan, *, at_start: bool) -> claude.Login:
-        """One renewal at a time, which no task's end cuts short: its refresh token is spent."""
+        """Return the login, renewing it first if that is due.
+
+        One renewal runs at a time, and no task's end cancels it, since it uses up the refresh token.
+        """
         login = self.store.load()
         may_try = (at_start and login.expired) or time.monotonic() - self._failed_at >= _PAUSE_SECONDS
         if not self._renewal and login.due and may_try:
@@ -102,7 +108,7 @@ class TokenRefresher:
 
     async def _renew(self, old: claude.Login, launch: LaunchPlan) -> None:
         env, new = dict(launch.frozen.env), None
-        # The refresh token is not for a program that the repository holds.
+        # The refresh token must not reach a program from the repository.
         folders = filter(os.path.isabs, env.get("PATH", os.defpath).split(":"))
         env["PATH"] = ":".join(f for f in folders if not paths.is_within(os.path.realpath(f), launch.task.repository))
         hidden = (launch.task.repository, *launch.frozen.hidden)

@@ -1,1 +1,1 @@
-"""The control socket and D-Bus: two thin faces of one service."""
+"""The daemon's two APIs, the control socket and D-Bus. Both are thin layers over one `App`."""

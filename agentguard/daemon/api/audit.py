@@ -19,6 +19,7 @@ _Fields = dict[str, Any]
 
 
 def operations(manager: TaskManager) -> dict[str, Callable[[Channel, _Fields], object]]:
+    """Return the control socket's handlers for audit logs and alerts."""
     return {
         "audit-files": lambda _, f: manager.auditor.files(f["name"]),
         "audit-verify": lambda _, f: manager.auditor.verify(f["name"]),
@@ -35,7 +36,7 @@ def _alerts(manager: TaskManager, name: str | None) -> list[_Fields]:
 
 
 async def _follow(manager: TaskManager, client: Channel, name: str | None) -> None:
-    """A line of JSON for each, until the client leaves."""
+    """Send past and new alerts as JSON, one a frame, until the client leaves or falls behind."""
     behind = asyncio.Event()
 
     def send(alert: _Fields) -> None:

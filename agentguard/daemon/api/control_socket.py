@@ -39,6 +39,8 @@ def _plain(value: object) -> object:
 
 
 class ControlServer:
+    """Accepts connections on the control socket and dispatches their requests."""
+
     def __init__(self, app: App, buses: BusManager, shutdown: Callable[[], None]) -> None:
         self._manager = manager = app.manager
         self._shutdown = shutdown
@@ -47,7 +49,7 @@ class ControlServer:
         self._runs = runs = app.runs
         self._checkpoints = checkpoints = app.checkpoints
         self._app, self._buses = app, buses
-        # Each gives its result, or something to await for it.
+        # Each handler returns its result, or an awaitable of it.
         self._operations: dict[str, Callable[[Channel, _Fields], object]] = {
             "status": lambda _, f: self._status(),
             "shutdown": lambda _, f: self._stop_daemon(if_idle=f.get("if_idle", False)),
@@ -95,6 +97,7 @@ class ControlServer:
         }
 
     def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Serve a new connection if its peer is the daemon's own user, and close it otherwise."""
         peer = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         process, user, _ = struct.unpack("iII", peer)
         if user != os.getuid():
@@ -105,7 +108,7 @@ class ControlServer:
         connection.add_done_callback(self._connections.discard)
 
     async def finish(self) -> None:
-        """Give the last answers a moment to go out."""
+        """Wait up to a second for open requests and pending removals to end."""
         if pending := self._connections | self._runs.removals:
             await asyncio.wait(pending, timeout=1)
 
@@ -151,7 +154,10 @@ class ControlServer:
         return self._status()
 
     async def _with_text(self, client: Channel, produce: Callable[[IO[bytes]], Awaitable[_Fields]]) -> None:
-        """Notes, then the text that they are about. It waits in a file, so a pager holds no task's lock."""
+        """Send the notes that `produce` returns, then the text that it writes.
+
+        The text is buffered in a file, so that a slow pager holds no task's lock.
+        """
         with tempfile.TemporaryFile(dir=self._manager.data_dir, buffering=0) as text:
             client.send_message({"event": "notes", **await produce(text)})
             text.seek(0)

@@ -1,6 +1,6 @@
-"""Which session buses the daemon is on. It has no environment, so each client tells it of its own.
+"""Connects the daemon to session buses. It has no environment, so each client sends its own bus address.
 
-Nothing of D-Bus is loaded until there is a bus, and then not before the task that is starting has started.
+No D-Bus code is imported until there is a bus, and then not before the task that is starting has started.
 """
 
 import asyncio
@@ -19,6 +19,8 @@ _log = logging.getLogger(__name__)
 
 
 class BusManager:
+    """Keeps one connection to each session bus that a client has named, up to MAX_BUSES."""
+
     def __init__(self, app: App) -> None:
         self._app = app
         self._jobs: dict[str, asyncio.Task[None]] = {}
@@ -28,12 +30,15 @@ class BusManager:
         self._closing = False
 
     def expect(self, address: str) -> None:
-        """Join it after the request that is on its way, or in a while if none comes."""
+        """Join a bus after the request that is on its way, or in a while if none comes."""
         self._for_later.add(address)
         asyncio.get_running_loop().call_later(_NO_REQUEST_SECONDS, self._catch_up)
 
     def on_request(self, fields: dict[str, Any]) -> None:
-        """Called in the job that serves it."""
+        """Note a request's bus address, and join it: for `run` and `resume`, only once the task has started.
+
+        Must be called in the asyncio task that serves the request.
+        """
         if isinstance(address := fields.get("bus"), str):
             self._for_later.add(address)
         if fields.get("op") not in ("run", "resume"):
@@ -51,7 +56,7 @@ class BusManager:
             self.join(self._for_later.pop(), _DELAY_SECONDS)
 
     def join(self, address: str, delay: float) -> None:
-        """Stay on it until it ends. One that has ended, or cannot be reached, is tried at its next mention."""
+        """Connect to a bus and serve until it ends. One that ends or cannot be reached is retried when next named."""
         if address not in self._jobs and len(self._jobs) < MAX_BUSES and not self._closing:
             self._jobs[address] = job = asyncio.create_task(self._stay(address, delay))
             job.add_done_callback(lambda _: self._jobs.pop(address))

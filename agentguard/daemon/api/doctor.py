@@ -1,4 +1,4 @@
-"""Checking this machine, by building a real jail and asking the kernel from inside it."""
+"""Implements `doctor`: checks the host by starting real sandboxes and probing them from inside."""
 
 import asyncio
 import os
@@ -37,6 +37,8 @@ _KERNEL_PROBE = 'echo "kernel: $(uname -r)"; echo "git: $(git --version)"'
 
 
 class Check(msgspec.Struct):
+    """The result of one check."""
+
     name: str
     status: str  # ok; warning: it works, but badly; missing: tasks run without it; failed: tasks cannot run
     detail: str
@@ -48,6 +50,7 @@ def _failed(name: str, failure: AgentGuardError) -> Check:
 
 
 async def examine(manager: TaskManager, env: Mapping[str, str]) -> list[Check]:
+    """Check the back ends, the daemon's state and the user's config."""
     scratch = tempfile.mkdtemp(prefix="doctor.", dir=manager.data_dir)
     try:
         checks = await _jail(manager, env, scratch)
@@ -134,7 +137,7 @@ async def _jail(manager: TaskManager, env: Mapping[str, str], scratch: str) -> l
 
 
 async def _own_kernel(manager: TaskManager, env: Mapping[str, str], scratch: str, name: str) -> Check:
-    """Really started, if all that it needs is there. Only the back end that the config names is a must."""
+    """Check gVisor or the microVM by starting it. A fault counts as a failure only if the config selects it."""
     try:
         policy = load(env, None, DEFAULT_LEVEL, None, {}).policy
     except AgentGuardError:

@@ -1,4 +1,4 @@
-"""What a caller is told of an exception."""
+"""Converts exceptions into errors for a client."""
 
 import logging
 import sqlite3
@@ -9,6 +9,7 @@ _log = logging.getLogger(__name__)
 
 
 def failure_of(error: Exception, data_dir: str) -> AgentGuardError:
+    """Return the error to show a client for an exception, and log an unexpected one."""
     if isinstance(error, AgentGuardError):
         return error
     if isinstance(error, OSError | sqlite3.OperationalError):

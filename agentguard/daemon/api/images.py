@@ -29,7 +29,7 @@ from agentguard.util.aio import run_until
 
 
 class Images:
-    """One request."""
+    """Handles one `image` request."""
 
     def __init__(self, manager: TaskManager, client: Channel, fields: dict[str, Any]) -> None:
         self._manager, self._client, self._fields = manager, client, fields
@@ -92,7 +92,7 @@ class Images:
                 "the build ended unexpectedly.", f"The reason is in {self._data_dir}/daemon.log."
             ) from None
         finally:
-            builder.abort()  # at its next word it stops, and tidies up
+            builder.abort()  # it stops and cleans up when it next writes to us
             await asyncio.to_thread(process.wait)
         if message["event"] == "error":
             raise AgentGuardError(message["message"], message["fix"])

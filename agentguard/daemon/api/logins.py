@@ -28,6 +28,7 @@ _Fields = dict[str, Any]
 
 
 def operations(app: App) -> dict[str, Callable[[Channel, _Fields], object]]:
+    """Return the control socket's handlers for `login` and `logout`."""
     logins = _Logins(app.manager)
     return {"login": logins.sign_in, "logout": logins.forget}
 
@@ -48,7 +49,7 @@ def _check_agent(name: str, caller: Caller) -> None:
 
 
 def _way_out(caller: Caller) -> ProxySettings:
-    """No repository has a say in it."""
+    """Build the proxy settings for signing in, from the user's config alone and no repository's."""
     environment.host_program(claude.COMMAND, "/", caller.env, "/nonexistent")
     policy = load(caller.env, None, claude.COMMAND, None, {}).policy
     trust = TrustStore(policy.network.extra_ca, (), caller.env, opens=False)

@@ -1,6 +1,7 @@
-"""Sandboxes for programs. `sandbox` keeps one for as long as its owner lives, and `errands` works in any task.
+"""The SDK's requests: `sandbox` keeps a sandbox as long as its owner lives, and `errands` runs exec requests.
 
-An `errands` connection carries one errand after another, each with its input, its output and its result.
+An `errands` connection works on any running task. It carries one exec request after another, each with its input, its
+output and its result.
 """
 
 import asyncio
@@ -30,6 +31,7 @@ _STEERING = ("signal", "resize", "close")
 
 
 def operations(manager: TaskManager) -> dict[str, Callable[[Channel, _Fields], object]]:
+    """Return the control socket's handlers for the SDK."""
     return {
         "sandbox": lambda client, f: _keep(manager, client, f),
         "errands": lambda client, f: _Caller(manager, client, f["name"]).serve(watching=f.get("watching", False)),
@@ -37,7 +39,7 @@ def operations(manager: TaskManager) -> dict[str, Callable[[Channel, _Fields], o
 
 
 async def _keep(manager: TaskManager, client: Channel, fields: _Fields) -> _Fields:
-    """Any message from the owner asks for the end. The answer is the task's last record."""
+    """Run a sandbox with no command until its owner sends any message or exits. Return the task's last record."""
     runner = await manager.create(msgspec.convert(fields["request"], StartRequest))
     task, launch = runner.task, runner.launch
     runner.idle, task.command = True, ["(sdk)"]  # the request's command is only what a resume would run
@@ -65,7 +67,7 @@ async def _keep(manager: TaskManager, client: Channel, fields: _Fields) -> _Fiel
 
 
 async def _death_of(process: int) -> None:
-    """Its connection may outlive it, in a process that it has forked."""
+    """Wait for a process to exit. Its connection may outlive it, in a process that it has forked."""
     try:
         pidfd = syscalls.pidfd_open(process)
     except ProcessLookupError:
@@ -88,7 +90,7 @@ class _Caller:
         self._in_python = False
 
     async def serve(self, *, watching: bool) -> None:
-        """Until the caller leaves. One who is `watching` hears whether a question waits."""
+        """Serve exec requests until the client leaves. With `watching`, also report whether an approval is waiting."""
         client, name = self._client, self._runner.task.name
         try:
             with report_waiting(self._manager, client, name) if watching else contextlib.nullcontext():
@@ -98,7 +100,7 @@ class _Caller:
             await self._leave()
 
     async def _take(self, kind: int, payload: bytes) -> None:
-        """What comes too late for an errand is dropped."""
+        """Handle one frame from the client. Input for a request that has ended is dropped."""
         if kind == frames.STDIN:
             if self._dispatcher:
                 self._dispatcher.exec_stream.send(kind, payload)
@@ -109,10 +111,10 @@ class _Caller:
             raise ChannelClosedError("an errand came before the last one's end")
         else:
             self._job = asyncio.create_task(self._answer(request))
-            await asyncio.sleep(0)  # so that it has its lane when its input is read
+            await asyncio.sleep(0)  # so that it has its exec stream before its input is read
 
     async def _leave(self) -> None:
-        """Python is only interrupted: its variables belong to the sandbox, and not to this connection."""
+        """Cancel the open request. Python is only interrupted, since its variables belong to the sandbox."""
         if self._job:
             if self._dispatcher and self._in_python:
                 self._dispatcher.expire()

@@ -42,7 +42,7 @@ _Fields = dict[str, Any]
 
 
 class Feed:
-    """Events for one client, of which the daemon holds only so many."""
+    """Sends events to one client. If its backlog grows too large, drops them and later sends a new snapshot."""
 
     def __init__(self, client: Channel, snapshot: Callable[[], _Fields]) -> None:
         self._client = client
@@ -52,12 +52,14 @@ class Feed:
         self._behind.set()
 
     def tell(self, event: _Fields) -> None:
+        """Send an event, unless the client has fallen behind."""
         if self._client.backlog > self._limit:
             self._behind.set()
         if not self._behind.is_set():
             self._client.send_message(event)
 
     async def run(self) -> None:
+        """Send a snapshot at the start, and again each time the client has caught up after falling behind."""
         while await self._behind.wait():
             await self._client.drain()
             self._client.send_message({"event": "snapshot", **self._snapshot()})
@@ -66,6 +68,8 @@ class Feed:
 
 
 class Subscriptions:
+    """The handlers of the `watch` requests."""
+
     def __init__(self, app: App) -> None:
         self._app = app
         self._manager = app.manager
@@ -92,6 +96,7 @@ class Subscriptions:
                     del self._activity[old]
 
     async def everything(self, client: Channel, fields: _Fields) -> None:
+        """Serve `watch`: stream the changes to all tasks and approvals, and resource usage."""
         manager = self._manager
 
         def snapshot() -> _Fields:
@@ -129,7 +134,7 @@ class Subscriptions:
             self._sampler = asyncio.create_task(self._sample())
 
     async def _sample(self) -> None:
-        """One sampler serves all clients, and ends with the last of them or the last running task."""
+        """Send usage samples to all clients, for as long as there is a client and a running task."""
         while self._sampled and self._live:
             tasks = {}
             for name, runner in self._live.items():
@@ -148,6 +153,7 @@ class Subscriptions:
             await asyncio.sleep(SAMPLE_SECONDS)
 
     async def task(self, client: Channel, fields: _Fields) -> None:
+        """Serve `watch-task`: stream one task's network activity and file changes."""
         task = self._manager.task(name := fields["name"])
 
         def snapshot() -> _Fields:
@@ -166,7 +172,7 @@ class Subscriptions:
             await run_until(feed.run(), client.receive(), ChannelClosedError())
 
     async def screen(self, client: Channel, fields: _Fields) -> None:
-        """Until this run of the task ends. Without a terminal, or after the end, it is the tail of the log."""
+        """Stream a task's screen until this run ends. Without a terminal, or after the end, send the log's tail."""
         task, runner = self._manager.task(fields["name"]), self._manager.runner(fields["name"])
         columns = _LOG_TERMINAL_COLUMNS if task.terminal else max(20, int(fields["columns"]))
         live = runner.screen if runner else None
@@ -183,7 +189,7 @@ class Subscriptions:
                     client.send_message({"event": "screen", "lines": (shown := lines)})
                 if not changed:
                     return
-                # Whatever the task prints, looking on takes a quarter of a core at most.
+                # Whatever the task prints, rendering takes a quarter of a core at most.
                 await asyncio.sleep(max(_FRAME_SECONDS, 3 * (time.monotonic() - began)))
                 await client.drain()
                 await changed.wait()
@@ -191,7 +197,7 @@ class Subscriptions:
         await run_until(serve(), client.receive(), ChannelClosedError())
 
     def policy(self, client: Channel, fields: _Fields) -> _Fields:
-        """As it was frozen, with what approvals have added since."""
+        """Return a task's protected paths, and its frozen policy with what approvals have added since."""
         frozen = self._manager.database.frozen(self._manager.task(fields["name"]))
         return {"policy": frozen.policy, "protected": [*frozen.protected, *listed("protected")]}
 
@@ -206,6 +212,7 @@ def _read_tail(log: output_log.OutputReader, screen: Screen) -> None:
 
 
 def operations(app: App) -> dict[str, Callable[[Channel, _Fields], Awaitable[None] | _Fields]]:
+    """Return the control socket's handlers for subscriptions."""
     watching = Subscriptions(app)
     return {
         "watch": watching.everything,

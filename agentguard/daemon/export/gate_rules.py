@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def gate_rules_of(task: Task, frozen: TaskConfig, user: Git) -> "GateRules":
-    """Ask the host again what it would run, with the variables of `user`. What it said at the start stands too."""
+    """Build a task's gate rules from the user's present set-up, keeping the paths protected at the task's start."""
     from agentguard.gate.check import GateRules
     from agentguard.gate.clean_filters import CleanFilters
 

@@ -1,4 +1,4 @@
-"""Merges or applies a task's branch in the user's checkout, and settles one that was cut short. All of it blocks."""
+"""Merges or applies a task's branch in the user's checkout, and recovers an interrupted merge. All calls block."""
 
 import os
 import shutil
@@ -19,6 +19,7 @@ def _directory(task: Task) -> str:
 
 
 def is_unsettled(task: Task) -> bool:
+    """Tell whether a merge of the task has left its journal."""
     return os.path.exists(os.path.join(_directory(task), JOURNAL))
 
 
@@ -36,7 +37,10 @@ def _target(task: Task, frozen: TaskConfig, caller: Caller) -> Repository:
 
 
 def merge(task: Task, frozen: TaskConfig, caller: Caller, how: str) -> dict[str, Any]:
-    """`how` is merge, squash or apply. The caller stores the task, and then calls `finish`."""
+    """Bring the task's branch into the user's checkout, and return the outcome.
+
+    `how` is merge, squash or apply. The caller saves the task, and then calls `finish`.
+    """
     from agentguard.gate import checkout_update
     from agentguard.gate.merge import Merger
     from agentguard.gate.merge_selection import Selector, Work
@@ -77,7 +81,7 @@ def _note(task: Task, outcome: dict[str, Any]) -> None:
 
 
 def settle(task: Task, frozen: TaskConfig, *, roll_back: bool) -> dict[str, Any] | None:
-    """Return the outcome of a merge that git completed with nobody left to store it. Roll back one that it did not."""
+    """Return the outcome of an interrupted merge that git did complete. With `roll_back`, undo an incomplete one."""
     from agentguard.gate import checkout_update
 
     if not (journal := checkout_update.interrupted(directory := _directory(task))):
@@ -96,6 +100,7 @@ def settle(task: Task, frozen: TaskConfig, *, roll_back: bool) -> dict[str, Any]
 
 
 def finish(task: Task) -> None:
+    """Delete a merge's journal and temporary repository."""
     from agentguard.gate import checkout_update
 
     checkout_update.finish(_directory(task))

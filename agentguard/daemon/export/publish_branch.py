@@ -1,4 +1,4 @@
-"""From a checked export to the task's branch and its record. All of it blocks."""
+"""Takes an export through the gate to the task's branch, and updates the task's record. All calls block."""
 
 import os
 
@@ -22,6 +22,7 @@ def find_user_repo_git(task: Task, frozen: TaskConfig) -> Git | None:
 
 
 def user_repo_git(task: Task, frozen: TaskConfig) -> Git:
+    """Return git in the task's repository, or raise AgentGuardError if that is gone."""
     if user := find_user_repo_git(task, frozen):
         return user
     raise AgentGuardError(
@@ -31,12 +32,13 @@ def user_repo_git(task: Task, frozen: TaskConfig) -> Git:
 
 
 def quarantine_of(task: Task, frozen: TaskConfig, directory: str | None = None) -> Quarantine:
-    """Open the task's store, or another directory that borrows its history. This needs no repository."""
+    """Open the task's quarantine, or one in `directory` on the same history. The user's repository need not exist."""
     git = user_git(frozen.env, task.repository, frozen.umask)
     return Quarantine(git, directory or os.path.join(task.directory, "store"), task.history)
 
 
 def branch_tip(task: Task, user: Git) -> str:
+    """Return the tip of the task's branch, or raise an error that says why there is none."""
     if not task.branch:
         if task.state == State.FINISHED:
             raise AgentGuardError(
@@ -51,6 +53,7 @@ def branch_tip(task: Task, user: Git) -> str:
 
 
 def receive(task: Task, frozen: TaskConfig, pack: str, tip: str) -> None:
+    """Take an exported pack into the quarantine, and publish its tip."""
     store, earlier = quarantine_of(task, frozen), task.gate_state.exported
     store.receive(pack, tip)
     # A resumed task that changed nothing saves the same uncommitted work again. And an unfinished operation
@@ -65,6 +68,7 @@ def receive(task: Task, frozen: TaskConfig, pack: str, tip: str) -> None:
 
 
 def publish(task: Task, frozen: TaskConfig, store: Quarantine, exported: str) -> None:
+    """Run the gate on the commit `exported`, put the result on the task's branch, and update the task's fields."""
     from agentguard.gate import check, update_branch
 
     user, gate_state = user_repo_git(task, frozen), task.gate_state

@@ -1,4 +1,4 @@
-"""Where the proxy meets the gate: what a task pushes is judged as its export is."""
+"""Checks a task's pushes with the gate, by the same rules as its export."""
 
 import asyncio
 import contextlib
@@ -27,6 +27,7 @@ _MAX_BRANCHES = 2000
 async def inspect(
     task: Task, frozen: TaskConfig, body: IO[bytes], start: int, commands: Sequence[RefCommand], remote: Remote
 ) -> PushFindings:
+    """Return a push's ref updates and held paths. Its pack starts at the offset `start` of `body`."""
     directory = tempfile.mkdtemp(prefix="scratch.", dir=task.directory)
     try:
         pushed = await run_cancellable(lambda: _scratch(task, frozen, directory))
@@ -54,6 +55,7 @@ def _scratch(task: Task, frozen: TaskConfig, directory: str) -> "PushCheck":
 
 
 async def _catch_up(pushed: "PushCheck", remote: Remote, directory: str) -> dict[str, str]:
+    """Fetch the remote's tips that are missing here, and return all its tips by ref."""
     tips = await remote.tips()
     if wants := await run_cancellable(lambda: pushed.lacks(list(tips.values())[:_MAX_BRANCHES])):
         with tempfile.TemporaryFile(dir=directory) as answer:
@@ -65,7 +67,7 @@ async def _catch_up(pushed: "PushCheck", remote: Remote, directory: str) -> dict
 def _judge(
     pushed: "PushCheck", body: IO[bytes], start: int, commands: Sequence[RefCommand], tips: dict[str, str]
 ) -> PushFindings:
-    """Of the remote's `tips`, only its default branch and the very ref that is pushed to count as accepted."""
+    """Check each ref update. Of the remote's `tips`, only the default branch and the ref pushed to are trusted."""
     pushed.take(body, start)
     found = PushFindings([], {})
     for ref, old, new in commands:

@@ -1,4 +1,4 @@
-"""Getting a task's work out of a sandbox: its own if that still answers, else a fresh one."""
+"""Exports a task's work from a sandbox: its own if that still answers, else a fresh one."""
 
 import asyncio
 import contextlib
@@ -27,6 +27,7 @@ _log = logging.getLogger(__name__)
 
 
 def request(task: Task, frozen: TaskConfig, view: MountResult, *, running: bool) -> dict[str, Any]:
+    """Build the guest's `export` request."""
     time = int((task.ended or task.created).timestamp())
     return {"op": "export", "workspace": describe_workspace(task, frozen, view), "time": time, "running": running}
 
@@ -34,7 +35,7 @@ def request(task: Task, frozen: TaskConfig, view: MountResult, *, running: bool)
 async def export(
     task: Task, database: Database, backend: Backend, live: tuple[SandboxHandle, MountResult] | None
 ) -> None:
-    """Take a task that is exporting to its last state. Ends `live`, whatever comes of it."""
+    """Export a task's work, and move it to FINISHED or FAILED. The sandbox `live` is destroyed either way."""
     pack = os.path.join(task.directory, "export.pack")
 
     async def ask(sandbox: SandboxHandle, view: MountResult) -> guest_messages.Exported:
@@ -74,6 +75,7 @@ async def export(
 
 
 async def take(task: Task, frozen: TaskConfig, pack: str, report: guest_messages.Exported) -> None:
+    """Apply an export's report to the task, and publish its pack if there is any work."""
     task.left, task.unfinished = left_by(report), report.unfinished
     if report.tip and (report.tip != task.base or task.tip):
         await asyncio.to_thread(publish_branch.receive, task, frozen, pack, report.tip)
@@ -81,6 +83,7 @@ async def take(task: Task, frozen: TaskConfig, pack: str, report: guest_messages
 
 
 def left_by(report: guest_messages.Exported) -> list[str]:
+    """List the work that an export could not carry, starting with any unfinished git operation."""
     if report.unfinished == "conflict":
         return ["an unresolved conflict", *report.left]
     return [f"an unfinished {report.unfinished}", *report.left] if report.unfinished else report.left
@@ -120,7 +123,10 @@ class _Incoming:
             self._hash.update(data)
 
     def finish(self) -> None:
-        """A large file is named by the hash of what came, never by what the guest calls it."""
+        """Close the current file.
+
+        A large file is named by the hash of its content, never by what the guest calls it.
+        """
         self.close()
         if digest := self._hash and self._hash.hexdigest():
             os.replace(os.path.join(self._large_files, "incoming"), os.path.join(self._large_files, digest))
@@ -133,6 +139,7 @@ class _Incoming:
 
 
 async def receive(guest: Frames, pack: str, large_files: str, most: int = MAX_EXPORT_BYTES) -> guest_messages.Exported:
+    """Write a guest's export to `pack` and `large_files`, up to `most` bytes, and return its report."""
     with contextlib.closing(_Incoming(pack, large_files, most)) as incoming:
         incoming.begin(large=False)
         async with asyncio.timeout(GUEST_SECONDS):

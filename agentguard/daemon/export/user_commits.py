@@ -54,7 +54,7 @@ def accept(task: Task, frozen: TaskConfig, repository: Repository, branch_tip: s
 
 
 def _release(task: Task, frozen: TaskConfig, repository: Repository, tip: str, commits: list[str]) -> None:
-    """What these commits have at a protected path is the user's own, so it counts as released."""
+    """Mark what these commits have at protected paths as released, since it is the user's own."""
     store = publish_branch.quarantine_of(task, frozen)
     trees = Trees(store.directory)
     for path in check.check_commits(store.git, tip, gate_rules_of(task, frozen, repository.git)).held:

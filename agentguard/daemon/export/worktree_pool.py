@@ -1,4 +1,4 @@
-"""A worktree made ahead of time for each repository that was used lately. No command has ever run in one."""
+"""Spares: a worktree checked out ahead of time for each recently used repository. No command has ever run in one."""
 
 import asyncio
 import contextlib
@@ -35,11 +35,13 @@ class _Spare(NamedTuple):
 
 
 def _recipe(frozen: TaskConfig) -> object:
-    """All besides the commit that has a say in what a checkout writes."""
+    """Return the settings besides the commit that affect what a checkout writes."""
     return frozen.umask, {name: text for name, text in frozen.git_files.items() if name != "info/exclude"}
 
 
 class WorktreePool:
+    """Makes spares in the background and hands them to new jail tasks."""
+
     def __init__(self, data_dir: str, mirrors: str, backend: Backend, trash: Trash) -> None:
         self._data_dir, self._directory = data_dir, os.path.join(data_dir, "spares")
         self._mirrors, self._backend, self._trash = mirrors, backend, trash
@@ -50,7 +52,7 @@ class WorktreePool:
         trash.put(os.path.join(data_dir, "ahead"))  # which 0.1.0 leaves if it is killed
 
     def take(self, task: Task, frozen: TaskConfig) -> tuple[str, int] | None:
-        """Move the spare into the task's place. Gives the commit that it is at, and a time before its checkout."""
+        """Move a matching spare into the task's storage. Return its commit and a time before its checkout, or None."""
         if task.backend != "jail" or not (spare := self._ready.pop(task.repository, None)):
             return None
         try:
@@ -65,7 +67,7 @@ class WorktreePool:
         return spare.base, spare.begun
 
     def replace(self, task: Task, frozen: TaskConfig, repository: Repository, carried: Carried) -> None:
-        """A small repository gets one only when it is used twice in a row."""
+        """Start making the repository's next spare. A small repository gets one only when used twice in a row."""
         place, again = task.repository, task.repository == self._last
         self._last = place
         if task.backend != "jail" or place in self._ready or place in self._making:
@@ -100,6 +102,7 @@ class WorktreePool:
             self._trash.put(self._ready.pop(place).directory)
 
     async def drop(self) -> None:
+        """Delete all spares, including those being made."""
         if jobs := list(self._making.values()):
             for job in jobs:
                 job.cancel()

@@ -1,1 +1,1 @@
-"""What can be done with a task or asked about one, and what follows tasks unasked. `Parts` holds one of each."""
+"""The operations that clients request on tasks and policies, whichever API they use. `App` holds one of each."""

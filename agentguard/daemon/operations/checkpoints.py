@@ -1,4 +1,4 @@
-"""`checkpoints`, `rewind` and `fork`. What comes back out of a checkpoint is the task's work, and faces the gate."""
+"""Implements `checkpoints`, `rewind` and `fork`. Restored content counts as the task's work, and passes the gate."""
 
 import asyncio
 import contextlib
@@ -38,6 +38,7 @@ _Fields = dict[str, Any]
 
 
 def checkpoint_store_of(task: Task) -> CheckpointStore:
+    """Open a task's checkpoints, or raise AgentGuardError if it keeps no work."""
     if not task.keeps_work:
         fix = "Give the sandbox a repository." if task.scratch else "Use another profile."
         raise AgentGuardError(f"nothing of {task.name} is kept, so it has no checkpoints.", fix)
@@ -68,6 +69,8 @@ def _explained(what: str, fix: str) -> Iterator[None]:
 
 
 class Checkpoints:
+    """Lists, diffs, takes and restores the checkpoints of tasks."""
+
     def __init__(self, manager: TaskManager) -> None:
         self._manager = manager
         self._database = manager.database
@@ -77,6 +80,7 @@ class Checkpoints:
         return {"checkpoints": [_public(timeline, one) for one in timeline.all], "problem": timeline.index.problem}
 
     async def diff(self, name: str, number: int, since: int | None, out: IO[bytes], *, stat: bool) -> _Fields:
+        """Write the diff of a checkpoint against `since`, or else its parent. Return notes on it."""
         async with self._manager.exclusive(name) as task:
             timeline = checkpoint_store_of(task)
             one = _chosen(task, timeline, number)
@@ -95,7 +99,7 @@ class Checkpoints:
             return _public(timeline, taken) | {"new": taken.number > last}
 
     async def take_automatically(self, runner: TaskRunner) -> bool:
-        """Returns whether there was something new. Why it failed goes on the list."""
+        """Take an automatic checkpoint, and return whether anything was new. A failure is noted in the index."""
         async with self._manager.exclusive(runner.task.name) as task:
             if runner.ending:
                 return False
@@ -124,12 +128,12 @@ class Checkpoints:
         label: str,
         spared: Collection[int] = (),
     ) -> Checkpoint:
-        """The current one, if nothing has changed since."""
+        """Take a checkpoint and return it, or return the current one if nothing has changed since."""
         current, bounds = timeline.current, frozen.policy.checkpoints
         with tempfile.TemporaryDirectory(prefix="scratch.", dir=task.directory) as directory:
             pack, most = os.path.join(directory, "export.pack"), size(bounds.disk)
             async with ask(op="checkpoint", time=_time(task), unless=current.tip, most=most) as frames:
-                # With room to spare, since an honest guest's own refusal names the setting.
+                # Allow twice the limit, so that an honest guest refuses first, with an error that names the setting.
                 report = await receive.receive(frames, pack, os.path.join(directory, "lfs"), 2 * most)
             if report.tip != current.tip:
                 current = Checkpoint(number=0, time=now(), cause=cause, label=label, tip=report.tip, head=report.tip)
@@ -150,7 +154,7 @@ class Checkpoints:
         self._database.save(task)
 
     async def rewind(self, name: str, number: int | None) -> _Fields:
-        """Without a number, to the state before the last rewind."""
+        """Restore a task's worktree to a checkpoint. Without a number, undo the last rewind."""
         manager = self._manager
         async with manager.exclusive(name) as task:
             timeline, frozen = checkpoint_store_of(task), self._database.frozen(task)
@@ -172,12 +176,14 @@ class Checkpoints:
     async def _rewind(
         self, ask: Ask, task: Task, frozen: TaskConfig, timeline: CheckpointStore, target: Checkpoint, *, undo: bool
     ) -> int:
-        """Return the number of the checkpoint that an undo returns to. That is stored before a file changes."""
+        """Restore `target`, and return the number of the checkpoint for an undo, which is saved before a file
+        changes.
+        """
         index, label = timeline.index, f"before the rewind to {target.number}"
         spared = (target.number, *filter(None, [index.undo]))
         before = await self._take(ask, task, frozen, timeline, "rewind", label, spared)
         earlier = index.undo
-        # What an interrupted rewind has left is no state to return to.
+        # An undo must not return to the half-restored state of an interrupted rewind.
         index.undo = saved = earlier if before.unfinished == "rewind" and earlier is not None else before.number
         timeline.save()
         task.gate_state.needs_export = task.state == State.FINISHED
@@ -226,12 +232,12 @@ class Checkpoints:
         self._database.save(task)
 
     async def fork(self, name: str, number: int | None, request: StartRequest) -> TaskRunner:
-        """The new task's session, as `TaskManager.create` gives one."""
+        """Create a task from a checkpoint, or from the present state, and return its runner, not yet started."""
         manager = self._manager
         await relocation.follow(manager, name, request)
         async with manager.exclusive(name) as task:
             timeline, frozen = checkpoint_store_of(task), self._database.frozen(task)
-            publish_branch.user_repo_git(task, frozen)  # which says so if the repository is gone
+            publish_branch.user_repo_git(task, frozen)  # raises if the repository is gone
             if number is None:
                 with _explained(f"take a checkpoint of {name}", f"Name one: agentguard checkpoints {name}"):
                     async with guest_of(manager, task, frozen) as ask:
@@ -255,7 +261,10 @@ class Checkpoints:
 
 
 def _require_room(runner: TaskRunner) -> None:
-    """git's own memory and processes could take the task over a limit. A microVM's figures are its VMM's."""
+    """Raise AgentGuardError if the disk is nearly full, or git could take the task over its memory or pids limit.
+
+    A microVM's limits are not checked, since its figures are its VMM's.
+    """
     usage, task = runner.usage(), runner.task
     if shutil.disk_usage(task.directory).free < RESERVE_BYTES:
         raise AgentGuardError("the disk is nearly full.")
@@ -265,7 +274,7 @@ def _require_room(runner: TaskRunner) -> None:
 
 
 def _time(task: Task) -> int:
-    """The date of the commit of uncommitted work. As it is fixed, the same work has the same tip."""
+    """Return the date for the commit of uncommitted work. It is fixed, so that the same work has the same tip."""
     return int(task.created.timestamp())
 
 
@@ -278,7 +287,7 @@ def _wanted(checkpoint: Checkpoint, expected: str | None) -> _Fields:
 def _admit(
     task: Task, frozen: TaskConfig, timeline: CheckpointStore, new: Checkpoint, pack: str, spared: Collection[int]
 ) -> None:
-    """The pack is checked apart from the others, so that it needs none of them."""
+    """Check a checkpoint's pack and store it. It is checked apart from the others, so that it needs none of them."""
     from agentguard.gate import check
 
     checked = publish_branch.quarantine_of(task, frozen, os.path.dirname(pack))

@@ -23,7 +23,7 @@ def _only_here(task: Task, frozen: TaskConfig) -> str | None:
 
 
 def _tidy_repository(task: Task, frozen: TaskConfig) -> bool:
-    """Returns whether the branch stays."""
+    """Remove the task's opened worktree, and its branch if that is merged. Return whether the branch stays."""
     if not (user := publish_branch.find_user_repo_git(task, frozen)):
         return False
     if os.path.isdir(task.opened):
@@ -34,12 +34,14 @@ def _tidy_repository(task: Task, frozen: TaskConfig) -> bool:
 
 
 class Cleanup:
+    """Removes tasks and unused mirrors."""
+
     def __init__(self, manager: TaskManager) -> None:
         self._manager = manager
         self._database = manager.database
 
     async def remove(self, name: str, *, force: bool) -> Task:
-        """The branch stays, unless it has been merged. The returned record says which."""
+        """Remove a task, and its branch if that is merged. The returned record names the branch only if it stays."""
         if force and self._manager.runner(name) and (stopped := await self._manager.stop(name)).scratch:
             return stopped
         async with self._manager.exclusive(name) as task:
@@ -96,7 +98,7 @@ class Cleanup:
         return {"removed": removed, "kept": kept, "mirror_bytes": mirrors, "total_bytes": total}
 
     async def _collect_one(self, name: str, *, dry_run: bool) -> str | None:
-        """Why the task stays, if it does."""
+        """Remove a task if that loses nothing. Otherwise return the reason to keep it."""
         if self._manager.runner(name):
             return "it is running"
         async with self._manager.exclusive(name) as task:

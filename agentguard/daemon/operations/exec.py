@@ -1,4 +1,4 @@
-"""What a caller can ask of a running sandbox, one errand at a time: a command, a piece of Python, or a file."""
+"""Exec requests to a running sandbox: run a command, evaluate Python, or read, write or list files."""
 
 import asyncio
 import contextlib
@@ -43,6 +43,8 @@ class _ExecRequest(msgspec.Struct, tag_field="op", tag=str.lower):
 
 
 class Exec(_ExecRequest):
+    """A request to run a command."""
+
     argv: Annotated[list[_Word], msgspec.Meta(min_length=1)]
     env: dict[Annotated[str, msgspec.Meta(pattern=r"^[^\0=]+$")], _Word] = {}
     directory: _Word = ""
@@ -52,6 +54,8 @@ class Exec(_ExecRequest):
 
 
 class Python(_ExecRequest):
+    """A request to evaluate code in the sandbox's persistent Python interpreter."""
+
     code: Annotated[str, msgspec.Meta(max_length=frames.MAX_CODE_BYTES)]
     python: Annotated[str, msgspec.Meta(pattern=r"^[^\0]+$")]
     timeout: _Seconds = None
@@ -59,15 +63,21 @@ class Python(_ExecRequest):
 
 
 class Read(_ExecRequest):
+    """A request to read a file."""
+
     path: _Word
 
 
 class Write(_ExecRequest):
+    """A request to write a file."""
+
     path: _Word
     mode: Annotated[int, msgspec.Meta(ge=0, le=0o777)] | None = None
 
 
 class List(_ExecRequest):
+    """A request to list a directory."""
+
     path: _Word
 
 
@@ -80,14 +90,14 @@ def _interpreter() -> str:
 
 
 class ExecDispatcher:
-    """One errand on its way. Its time is kept here, since no clock inside can be trusted."""
+    """Relays one exec request and its output. It enforces the timeout, since no clock inside can be trusted."""
 
     def __init__(self, runner: TaskRunner, client: Channel, exec_stream: ExecStream, job: int) -> None:
         self.exec_stream = exec_stream
         self._runner, self._client, self._job = runner, client, job
         self._timer: asyncio.TimerHandle | None = None
         self._is_python = False
-        self._to_terminal: Container[int] = ()  # the kinds of frame that would reach the caller's
+        self._to_terminal: Container[int] = ()  # the kinds of frame that would reach the caller's terminal
         self._overdue: float | None = None  # for how long the guest has kept us waiting since the time ran out
         self._listening = False
 
@@ -96,7 +106,7 @@ class ExecDispatcher:
         return self._overdue is not None
 
     def expire(self) -> None:
-        """End it: by an interrupt, by killing all that it has started, and at last by giving up the lane."""
+        """End the request in steps: interrupt Python, then kill the job's processes, and at last close the stream."""
         if self._timer:
             self._timer.cancel()
         self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self.expire)
@@ -111,6 +121,7 @@ class ExecDispatcher:
             self.exec_stream.send_message({"op": "signal", "number": signal.SIGINT})
 
     def give_up(self) -> None:
+        """Kill the job's processes and close its exec stream."""
         self._runner.exec_streams.end_job(self._job)
         self.exec_stream.close()
 
@@ -172,6 +183,7 @@ class ExecDispatcher:
         return unrunnable(program, number)
 
     async def execute(self, call: Exec) -> _Fields:
+        """Run a command, relay its output, and return its exit code or why it could not start."""
         self._to_terminal = frames_for(call.terminal)
         self._runner.monitor.record("exec", argv=self._for_the_log(call.argv))
         env = self._runner.pager(call.terminal) | {name: self._disguised(text) for name, text in call.env.items()}
@@ -199,7 +211,7 @@ class ExecDispatcher:
         return {"exit_code": errors.TIME_LIMIT if self.timed_out else status, "timed_out": self.timed_out}
 
     async def evaluate(self, call: Python) -> _Fields:
-        """The result has `exit_code` if the interpreter has ended, and its variables with it."""
+        """Evaluate Python code. The result has `exit_code` if the interpreter has ended and lost its variables."""
         code = call.code.encode(errors="surrogatepass")
         digest = hashlib.sha256(code).hexdigest()
         self._runner.monitor.record("python", sha256=digest, bytes=len(code), warnings=call.warnings)
@@ -224,6 +236,7 @@ class ExecDispatcher:
         return {**found, "fresh": fresh, "timed_out": self.timed_out}
 
     async def transfer(self, call: Read | Write | List) -> _Fields:
+        """Read, write or list a path. The result has `errno` if that failed."""
         request = msgspec.to_builtins(call)
         self._runner.monitor.record("file", action=request["op"], path=self._for_the_log([call.path])[0])
         room, most = MAX_ENTRIES if isinstance(call, List) else 0, frames.MAX_FILE_BYTES * isinstance(call, Read)

@@ -35,7 +35,7 @@ def _parse(method: str, url: str) -> RequestFacts:
 async def request(
     loaded: Loaded, env: Mapping[str, str], repo: str, data_dir: str, method: str, url: str
 ) -> dict[str, Any]:
-    """Every credential is taken to be there, so no source is read."""
+    """Explain the proxy's verdict on a request. Every credential is assumed to exist, so no source is read."""
     asked, policy = _parse(method, url), loaded.policy
     target = asked.target
     secrets = {name: Secret(name, "", None, None) for name in policy.credentials}

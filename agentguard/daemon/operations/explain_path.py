@@ -27,7 +27,7 @@ class _Answer(NamedTuple):
 def explain(
     loaded: Loaded, env: Mapping[str, str], repo: Repository | None, data_dir: str, path: str
 ) -> dict[str, Any]:
-    """Blocks. In the repository a link is a file like any other; elsewhere it is followed."""
+    """Explain how a task would see a path. A symlink is followed unless it is in the repository. Blocks."""
     own = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)).rstrip("/")
     if repo and paths.is_within(own, repo.root):
         path, answer = own, _in_repository(loaded, env, repo, os.path.relpath(own, repo.root))
@@ -48,7 +48,7 @@ def _matching(written: tuple[str, ...], path: str) -> str | None:
 
 
 def _is_committed(repo: Repository, path: str) -> bool:
-    """What is inside a submodule counts if the submodule does."""
+    """Tell whether HEAD has a path, or a submodule that contains it."""
     listed = repo.git.attempt("ls-tree", "-z", "HEAD", "--", path, *(one[1:] for one in ancestors(f"/{path}"))).stdout
     return any(one.startswith(b"160000") or one.endswith(b"\t" + os.fsencode(path)) for one in listed.split(b"\0"))
 

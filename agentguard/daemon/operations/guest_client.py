@@ -1,4 +1,4 @@
-"""Asking a task's guest something, whether the task runs or not. The caller holds the task's lock."""
+"""Sends requests to a task's guest, whether the task runs or not. The caller holds the task's lock."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,10 @@ Ask = Callable[..., contextlib.AbstractAsyncContextManager[Frames]]  # takes the
 
 @contextlib.asynccontextmanager
 async def guest_of(manager: TaskManager, task: Task, frozen: TaskConfig) -> AsyncIterator[Ask]:
-    """The running one, or that of a fresh sandbox. `changed=` names a host directory that it must see anew."""
+    """Yield a function that sends requests to the task's running guest, or else to one in a fresh sandbox.
+
+    Its `changed=` names a host directory that the sandbox must see anew.
+    """
     async with contextlib.AsyncExitStack() as stack:
         runner = manager.runner(task.name)
         if not runner or task.state != State.RUNNING or runner.ending:

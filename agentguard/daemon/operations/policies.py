@@ -14,6 +14,8 @@ from agentguard.proxy.tls import ca_bundle
 
 
 class Policies:
+    """Answers the requests about the policy that applies in a caller's directory."""
+
     def __init__(self, database: Database, data_dir: str) -> None:
         self._data_dir = data_dir
         self._database = database
@@ -48,7 +50,7 @@ class Policies:
         return {**found, "notices": loaded.notices}
 
     async def check(self, caller: Caller) -> dict[str, Any]:
-        """Raises the first fault in any file that a task here could read."""
+        """Validate every policy file that a task here could read, and raise the first fault."""
         root = await self._root(caller)
         every = [self._load(caller, root, name) for name in profile_names(caller.env)]
         for loaded in every:
@@ -57,6 +59,7 @@ class Policies:
         return {"files": files, "notices": self._load(caller, root, None).notices}
 
     async def untrusted(self, caller: Caller) -> dict[str, Any] | None:
+        """Describe the checkout's policy file if the user has not yet trusted it."""
         if not (root := await self._root(caller)):
             raise AgentGuardError(f"{caller.cwd} is not in a git checkout.", f"Run this where the {FILE} is.")
         found = self._load(caller, root, None).untrusted

@@ -6,6 +6,7 @@ from agentguard.errors import AgentGuardError
 
 
 def require_exported(task: Task) -> None:
+    """Raise AgentGuardError if the task's export has failed."""
     if task.state == State.FAILED:
         raise AgentGuardError(
             f"the work of {task.name} could not be exported: {task.error}",
@@ -14,12 +15,14 @@ def require_exported(task: Task) -> None:
 
 
 def require_at_rest(task: Task) -> None:
+    """Raise AgentGuardError unless the task is finished."""
     require_exported(task)
     if task.state != State.FINISHED:
         raise AgentGuardError(f"{task.name} is {task.state}.", f"Wait for it, or: agentguard stop {task.name}")
 
 
 def require_finished_operation(task: Task) -> None:
+    """Raise AgentGuardError if the task's worktree is in the middle of a git operation, a rewind or a sync."""
     if not (operation := task.unfinished):
         return
     resume = f"agentguard resume {task.name}"

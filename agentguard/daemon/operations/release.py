@@ -24,12 +24,14 @@ _log = logging.getLogger(__name__)
 
 
 class Release:
+    """Shows and releases held changes, with a journal so that a later daemon can finish a release."""
+
     def __init__(self, manager: TaskManager) -> None:
         self._manager = manager
         self._database = manager.database
 
     async def show_release(self, name: str, wanted: list[str], cwd: str, out: IO[bytes]) -> _Notes:
-        """Write the held changes that `wanted` names. Returns their paths, and the export that they are in."""
+        """Write the held changes that `wanted` names. Return their paths, and the export that they are in."""
         async with self._manager.exclusive(name) as task:
             require_at_rest(task)
             chosen = sorted({path for one in wanted for path in _held_at(task, one, cwd)})
@@ -92,7 +94,7 @@ class Release:
 
 
 def _held_at(task: Task, wanted: str, cwd: str) -> list[str]:
-    """A path is taken as the task lists it, or else from where the user stands. A directory names all in it."""
+    """Return the held paths at or below `wanted`, which is relative to the repository's root or else to `cwd`."""
     for place in (os.path.join(task.repository, wanted), os.path.join(os.path.realpath(cwd), wanted)):
         inside = (path for path in task.held if paths.is_within(f"{task.repository}/{path}", os.path.normpath(place)))
         if found := list(inside):

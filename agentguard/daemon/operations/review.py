@@ -1,4 +1,4 @@
-"""Looking at a task's work, and taking it: `diff`, `merge`, `apply` and `open`."""
+"""Implements `diff`, `merge`, `apply` and `open`."""
 
 import asyncio
 import os
@@ -24,12 +24,14 @@ _Notes = dict[str, Any]
 
 
 class Review:
+    """Shows a task's work, and brings it into the user's checkout."""
+
     def __init__(self, manager: TaskManager) -> None:
         self._manager = manager
         self._database = manager.database
 
     async def diff(self, name: str, out: IO[bytes], *, stat: bool) -> _Notes:
-        """Write all that the task has changed, held paths too. Returns what to say about it."""
+        """Write the diff of all that the task has changed, held paths too. Return its held, flagged and left lists."""
         async with self._manager.exclusive(name) as task:
             frozen = self._database.frozen(task)
             if (runner := self._manager.runner(name)) and task.state == State.RUNNING:
@@ -55,7 +57,7 @@ class Review:
             return {"held": task.held_reasons, "flagged": task.flagged, "left": task.left}
 
     async def merge(self, name: str, caller: Caller, how: str) -> _Notes:
-        """`how` is merge, squash or apply."""
+        """Bring a finished task's work into the user's checkout. `how` is merge, squash or apply."""
         await relocation.follow(self._manager, name, caller)
         async with self._manager.exclusive(name) as task:
             require_at_rest(task)
@@ -67,6 +69,7 @@ class Review:
             return {**public, "notices": list(outcome["notices"]), "task": task.public()}
 
     async def open(self, name: str) -> str:
+        """Check the task's branch out in a worktree for the user, and return its path."""
         async with self._manager.exclusive(name) as task:
             user = publish_branch.user_repo_git(task, frozen := self._database.frozen(task))
             await asyncio.to_thread(publish_branch.branch_tip, task, user)

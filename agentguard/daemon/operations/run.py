@@ -25,7 +25,10 @@ _Fields = dict[str, Any]
 
 @contextlib.contextmanager
 def report_waiting(manager: TaskManager, client: Channel, name: str) -> Iterator[None]:
-    """Tell whether a question waits. What it asks is not for this terminal, where the task could forge it."""
+    """Keep a client informed of whether the task waits for an approval.
+
+    The question itself is not sent, since the task could forge one on that terminal.
+    """
     waiting = False
 
     def tell(event: _Fields) -> None:
@@ -42,6 +45,8 @@ def report_waiting(manager: TaskManager, client: Channel, name: str) -> Iterator
 
 
 class RunOperations:
+    """Starts tasks, and relays their input and output to clients."""
+
     def __init__(self, manager: TaskManager, cleanup: Cleanup) -> None:
         self._manager = manager
         self._cleanup = cleanup
@@ -55,6 +60,7 @@ class RunOperations:
         return await self.start(client, await sync.resume(self._manager, fields["name"], request))
 
     async def start(self, client: Channel, runner: TaskRunner) -> object:
+        """Prepare and start a task. Unless the client detaches, relay until it ends. Return the task's record."""
         manager, task = self._manager, runner.task
         try:
             await run_until(runner.prepare(), client.receive(), ChannelClosedError())
@@ -75,7 +81,7 @@ class RunOperations:
         return _last_words(task)
 
     async def start_detached(self, runner: TaskRunner, terminal: TerminalInfo, *, remove: bool) -> None:
-        """The same for a caller that has no connection to keep."""
+        """Prepare and start a task for a caller that keeps no connection."""
         try:
             await runner.prepare()
             await self._manager.start(runner, terminal, joined=True, viewer=None)

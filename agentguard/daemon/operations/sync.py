@@ -1,4 +1,4 @@
-"""`sync`, and the part of it that a resume does too: bringing the user's newer commits into a task."""
+"""Implements `sync`, which brings the user's newer commits into a task. A resume does part of that too."""
 
 import asyncio
 import contextlib
@@ -27,6 +27,7 @@ _ANY = "*"  # as a ref's old value: move it wherever it is
 
 
 async def sync(manager: TaskManager, name: str, caller: Caller) -> dict[str, Any]:
+    """Update a task's refs from the user's repository. Return those that were updated, and those that were kept."""
     await relocation.follow(manager, name, caller)
     async with manager.exclusive(name) as task:
         if task.scratch:
@@ -129,7 +130,7 @@ async def _check_out(manager: TaskManager, task: Task, frozen: TaskConfig, head:
 async def _move_refs(
     manager: TaskManager, task: Task, frozen: TaskConfig, moved: dict[str, tuple[str | None, str]]
 ) -> list[str]:
-    """Return the refs that the task has moved itself, and that stay."""
+    """Have the guest move refs. Return those that the task has moved itself, which stay as they are."""
     try:
         async with guest_of(manager, task, frozen) as ask, ask(op="sync", refs=moved, changed=task.history) as frames:
             return (await guest_messages.expect(frames, guest_messages.Synced)).kept

@@ -1,1 +1,1 @@
-"""From a `Request` to a `Launch`. Nothing is made here."""
+"""Turns a `StartRequest` into a `LaunchPlan`, creating nothing. `recovery` rebuilds lost task records."""

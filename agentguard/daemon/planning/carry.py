@@ -9,7 +9,7 @@ from agentguard.git.working_copy import first_link, folders_of, ignored_roots
 
 
 def carried(user: Git, patterns: Iterable[str]) -> list[str]:
-    """The ignored paths that `filesystem.carry` names, without those inside others."""
+    """List the ignored paths that `filesystem.carry` names, leaving out those inside others."""
     wanted = Patterns(Rule(pattern, "carried") for pattern in patterns)
     if not wanted.rules:
         return []
@@ -24,7 +24,7 @@ def carried(user: Git, patterns: Iterable[str]) -> list[str]:
 
 
 def interpreters(root: str, carried_paths: Iterable[str]) -> list[str]:
-    """Where the carried virtual environments lead for their Python."""
+    """List the Python interpreters that the carried virtual environments link to."""
     found = []
     for path in (os.path.join(root, folder, "bin/python") for folder in carried_paths):
         step = path

@@ -1,4 +1,4 @@
-"""What the command starts with: its variables, its arguments and the files in its HOME."""
+"""Builds what a task's command starts with: its variables, its arguments and its CA files."""
 
 import os
 import shutil
@@ -31,7 +31,7 @@ _STATE_VARIABLES = (
 
 
 def host_program(argv0: str, cwd: str, env: Mapping[str, str], repo: str) -> tuple[str, ...]:
-    """The command's file, if it is named by a path and so may need showing. Fails early if there is none."""
+    """Return the command's path if it is named by one, since it may need mounting. Fail if PATH has no such command."""
     if "/" in argv0:
         return (os.path.normpath(os.path.join(cwd, argv0)),)
     folders = [os.path.join(cwd, folder) for folder in env.get("PATH", os.defpath).split(":")]
@@ -42,7 +42,7 @@ def host_program(argv0: str, cwd: str, env: Mapping[str, str], repo: str) -> tup
 
 
 def trust_files(egress: ProxySettings, caller: Mapping[str, str], directory: str) -> dict[str, str]:
-    """Where each of the task's files of roots is found inside."""
+    """Map the sandbox's paths for CA bundles to the task's own bundle files in `directory`."""
     places = {f"{OWN}/{name}": name for name in (ca_bundle.BUNDLE, ca_bundle.ADDED)} | ca_bundle.usual_places(caller)
     return {place: os.path.join(directory, name) for place, name in places.items()} if egress.trust.adds else {}
 
@@ -64,6 +64,7 @@ def state_in(root: str, policy: Policy, caller: Mapping[str, str]) -> list[str]:
 
 
 def variables(egress: ProxySettings, caller: Mapping[str, str], *, home: str, task: str) -> dict[str, str]:
+    """Build the command's environment, with the proxy's variables, and placeholders in place of secrets."""
     policy, secrets = egress.policy, egress.secrets
     env = {"USER": etc.user_name(), "LOGNAME": etc.user_name(), "SHELL": etc.shell(), "PATH": os.defpath}
     env |= passed(policy, caller)
@@ -82,7 +83,7 @@ def variables(egress: ProxySettings, caller: Mapping[str, str], *, home: str, ta
 
 
 def after_setup(setup: str, root: str, argv: list[str]) -> list[str]:
-    """The setup command's output goes to stderr, since stdout is the command's own."""
+    """Wrap `argv` so that the setup command runs first. Its output goes to stderr, since stdout is the command's."""
     failed = f'echo "agentguard: the setup command failed with status $?." >&2; exit {errors.FAILED}'
     script = f'(cd "$1" && /bin/sh -ec "$2") </dev/null >&2 || {{ {failed}; }}; shift 2; exec "$@"'
     return ["/bin/sh", "-c", script, "agentguard", root, setup, *argv]

@@ -86,7 +86,7 @@ def find_gate_state(task: Task, frozen: TaskConfig) -> None:
         return
     if (current := user.commit(f"refs/heads/{task.branch_name}")) and store.commit(current):
         task.tip = current  # a rewind moves the branch too
-    # A tip that the store lacks is a merge of the task's work into commits of the user's.
+    # A tip that the quarantine lacks is a merge of the task's work into commits of the user's.
     candidates = filter(None, (task.tip, user.commit(f"{task.tip}^2")))
     gate_state.vetted = next((oid for oid in candidates if store.commit(oid)), None)
     if gate_state.vetted:
@@ -130,7 +130,7 @@ def _policy(log: Records, task: Task, env: dict[str, str]) -> Policy:
 
 
 def frozen_of(log: Records, task: Task, data_dir: str) -> TaskConfig:
-    """Settle again what was settled at the task's start, from the repository as it is now. Raises AgentGuardError."""
+    """Rebuild a task's frozen config from its log and the repository as it is now, or raise AgentGuardError."""
     env = _starter_environment()
     policy, repository = _policy(log, task, env), discover(task.repository, env, 0o022, None)
     if repository.root != task.repository:

@@ -1,4 +1,4 @@
-"""From a request to all that a session needs, with every check that can fail before anything is made."""
+"""Builds the `LaunchPlan` for a start or a resume, running every check that can fail before anything is created."""
 
 import dataclasses
 import functools
@@ -40,7 +40,7 @@ _FINDING_VARIABLES = (*USER_VARIABLES, *tool_roots.MANAGER_VARIABLES)
 
 @dataclass(frozen=True)
 class FirstStart:
-    """What only a task's first session needs."""
+    """What only a task's first run needs."""
 
     repository: Repository | None  # from which its history is to be filled
     env: Mapping[str, str] = field(repr=False)
@@ -52,20 +52,22 @@ class FirstStart:
 
 @dataclass(frozen=True)
 class LaunchPlan:
+    """All that a TaskRunner needs for one run of a task."""
+
     task: Task
     frozen: TaskConfig
     egress: ProxySettings
-    config: str  # the user's file, to which an approval for always is added
+    config: str  # the user's config file, to which an "always" approval is added
     view: MountResult
     run: dict[str, Any]  # the guest's request
     first: FirstStart | None
-    command: list[str]  # as it runs, once any setup has
+    command: list[str]  # the command itself, without the wrapper that runs any setup
     record_replay_plan: "RecordReplayPlan | None" = None
     resumed_with: list[str] | None = None  # this run's command, without secrets; the task keeps its first
 
 
 def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[str, str]]) -> LaunchPlan:
-    """Blocks on git and on the disk, and changes nothing."""
+    """Plan a new task's first run. Blocks on git and on the disk, and changes nothing."""
     if request.name is not None:
         check_name(request.name)
     if request.dirty and request.start:
@@ -141,7 +143,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
 
 
 def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir: str) -> LaunchPlan:
-    """The policy is the one that the task began with. The secrets and the tools are the caller's."""
+    """Plan another run of a task, with the policy that it began with and the caller's secrets and tools."""
     if not task.keeps_work:
         raise AgentGuardError(f"nothing of {task.name} was kept, as its policy asked.", "Start a new task.")
     # The first release wrote each run's command over the task's, and that alone told of a resume.
@@ -219,6 +221,7 @@ def _freeze(
     cwd: str,
     data_dir: str,
 ) -> TaskConfig:
+    """Build the config that is stored with a new task, with placeholders in place of secrets."""
     policy, secrets = network.policy, network.every_secret
 
     def disguised(texts: Mapping[str, str]) -> dict[str, str]:
@@ -283,6 +286,7 @@ def _equip(
     programs: tuple[str, ...],
     copied: Mapping[str, str],
 ) -> tuple[MountResult, dict[str, Any]]:
+    """Build the sandbox's mounts and the guest's `run` request."""
     policy, secrets = frozen.policy, network.every_secret
     roots = environment.trust_files(network, caller.env, task.roots)
     limits = amounts(policy.limits)

@@ -1,4 +1,4 @@
-"""Comparing where the user's own agent would send its key and its prompts with where a task's would. It blocks."""
+"""Checks that a task's agent would use the same API endpoints as the user's own agent. All calls block."""
 
 import fnmatch
 import glob
@@ -19,6 +19,8 @@ Committed = Callable[[str], bytes | None]  # from a path in the repository to it
 
 
 class Run(NamedTuple):
+    """The inputs that decide which provider a run's agent uses."""
+
     policy: Policy
     profile: str
     argv: list[str]
@@ -40,7 +42,7 @@ def check_start(run: Run) -> list[str]:
 
 
 def check_resume(run: Run) -> tuple[bool, list[str]]:
-    """Do the same under a frozen policy, which no config can change. Return whether the run gets the agent's keys.
+    """Check the provider under a frozen policy. Return whether the run gets the agent's keys, and notices.
 
     Another command than the agent runs all the same, without them, since the user must be able to reach the work.
     """
@@ -56,7 +58,10 @@ def check_resume(run: Run) -> tuple[bool, list[str]]:
 
 
 def _was_set_up_by_files(endpoint: Endpoint, policy: Policy) -> bool:
-    """The first release did not freeze `agent.home_with`, so only a key for the endpoint tells that it had any."""
+    """Tell whether a task of the first release seems to have had settings files for this endpoint.
+
+    That release did not freeze `agent.home_with`, so a key for the endpoint is the only evidence.
+    """
     has_key = any(endpoint.is_at(one.hosts) for one in policy.credentials.values())
     return has_key and not policy.agent.home_with and all(one.path[0] != "env" for one in endpoint.causes)
 
@@ -75,6 +80,7 @@ def _compare(run: Run, outside: EffectiveSettings) -> tuple[list[Endpoint], list
 
 
 def _outside(run: Run) -> EffectiveSettings:
+    """Return the agent's settings as they are on the host."""
     agent = run.policy.agent
 
     def files(path: str) -> Iterator[tuple[str, bytes]]:
@@ -85,6 +91,7 @@ def _outside(run: Run) -> EffectiveSettings:
 
 
 def _inside(run: Run) -> EffectiveSettings:
+    """Return the agent's settings as they would be in the task."""
     policy, agent, user_home = run.policy, run.policy.agent, paths.home(run.env)
     # No source is read yet, so each key that the policy names is taken to be there.
     keys = {name: Secret(name, "", None, name) for name, one in policy.credentials.items() if one.sources}

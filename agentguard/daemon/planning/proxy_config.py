@@ -1,4 +1,4 @@
-"""Gathering, from a policy and its caller, all that a task's proxy needs. It blocks, and changes no task."""
+"""Builds a task's proxy settings from its policy and its caller. All calls block, and change no task."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class Asked(Protocol):
+    """The fields of a request that the proxy's settings depend on."""
+
     cwd: str
     env: dict[str, str]
     record: str | None
@@ -25,6 +27,8 @@ class Asked(Protocol):
 
 
 class Gathered(NamedTuple):
+    """The proxy's settings, with the HOME files and the notices that go with them."""
+
     settings: ProxySettings
     home_files: Mapping[str, str]
     notices: list[str]
@@ -41,7 +45,7 @@ def for_run(
     *,
     agent_keys: bool = True,
 ) -> Gathered:
-    """With the secrets, or for a replay with stand-ins."""
+    """Build the proxy's settings for a run, reading the secrets or, for a replay, making up dummy ones."""
     env, plan = asked.env, None
     if asked.record is not None or asked.replay is not None:
         from agentguard.daemon.planning import record_replay
@@ -77,6 +81,7 @@ def gather(
     placeholders: Mapping[str, str],
     plan: "RecordReplayPlan | None" = None,
 ) -> Gathered:
+    """Build the proxy's settings from secrets that are already read."""
     network = policy.network
     packages = None
     if "packages" in network.presets:

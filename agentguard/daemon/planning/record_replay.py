@@ -1,4 +1,4 @@
-"""`--record` and `--replay`: the checks before a run, stand-ins for credentials, and the proxy's tape."""
+"""Sets up `--record` and `--replay`: the checks before a run, dummy credentials, and the proxy's recorder."""
 
 import os
 import secrets
@@ -20,12 +20,14 @@ from agentguard.proxy.recording.recorder import Recorder
 
 
 class RecordReplayPlan(NamedTuple):
+    """The file that a run records to or replays from."""
+
     path: str
     library: RecordingIndex | None  # for a replay
 
 
 def plan(cwd: str, record: str | None, replay: str | None) -> RecordReplayPlan:
-    """Blocks, and changes nothing."""
+    """Check the two options, and load the recording for a replay. Blocks, and changes nothing."""
     if record is not None and replay is not None:
         raise AgentGuardError("a run cannot be both recorded and replayed.", "Use --record or --replay.")
     path = os.path.normpath(os.path.join(cwd, record or replay or ""))
@@ -39,7 +41,7 @@ def plan(cwd: str, record: str | None, replay: str | None) -> RecordReplayPlan:
 def stand_ins(
     policy: Policy, env: Mapping[str, str], library: RecordingIndex, placeholders: Mapping[str, str]
 ) -> dict[str, Secret]:
-    """A made-up key for each credential that the recorded task had. No source is read."""
+    """Make up a key for each credential that the recorded task had. No source is read."""
     found = {}
     for name, start in library.recording.header.credentials.items():
         if credential := policy.credentials.get(name):
@@ -60,6 +62,7 @@ def _text(path: str) -> str:
 def recorder(
     path: str, task: Task, policy: Policy, settings: ProxySettings, warn: Callable[[str, str], object]
 ) -> Recorder:
+    """Start a recording at `path`, with a header that describes the task."""
     header = format.Header(
         format.NAME,
         format.VERSION,
@@ -75,7 +78,7 @@ def recorder(
 
 
 def notices(recording: format.Recording, task: Task, policy: Policy) -> list[str]:
-    """Why this replay may go another way than the recorded run."""
+    """List the reasons why this replay may diverge from the recorded run."""
     header, found = recording.header, []
     if header.base != task.base:
         found.append(f"The recording was made on another commit. To start there: --from {header.base}")

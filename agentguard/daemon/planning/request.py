@@ -12,7 +12,7 @@ from agentguard.git.repository import Repository
 
 
 class Caller(msgspec.Struct, kw_only=True):
-    """Each request brings its own environment; the daemon has none."""
+    """A client's directory, environment and umask. Each request brings them, since the daemon has no environment."""
 
     cwd: str
     env: dict[str, str]
@@ -20,6 +20,8 @@ class Caller(msgspec.Struct, kw_only=True):
 
 
 class StartRequest(Caller, kw_only=True):
+    """A request to start or resume a task."""
+
     argv: list[str]  # for a resume, empty unless the user names a command
     name: str | None = None
     profile: str | None = None
@@ -38,7 +40,7 @@ class StartRequest(Caller, kw_only=True):
 
 
 class ForkRequest(StartRequest, kw_only=True):
-    """A start from another task's checkpoint. The caller of `Service.create` fills the new task's history."""
+    """A request to start from another task's checkpoint. The caller of `TaskManager.create` fills its history."""
 
     source: Task
     source_frozen: TaskConfig
@@ -49,6 +51,7 @@ class ForkRequest(StartRequest, kw_only=True):
     def of(
         cls, asked: StartRequest, source: Task, frozen: TaskConfig, number: int, restore: dict[str, Any]
     ) -> "ForkRequest":
+        """Build a fork's request, with the source's profile and flags, except its published ports."""
         network = {key: value for key, value in frozen.flags.get("network", {}).items() if key != "publish"}
         fields: dict[str, Any] = msgspec.structs.asdict(asked) | {
             "argv": asked.argv or frozen.command,
@@ -61,7 +64,10 @@ class ForkRequest(StartRequest, kw_only=True):
         return cls(**fields, source=source, source_frozen=frozen, number=number, restore=restore)
 
     def inherit(self, task: Task, frozen: TaskConfig, repository: Repository) -> TaskConfig:
-        """The base and what is trusted are the source's, so all of the checkpoint is still work for the gate."""
+        """Give the fork its source's base, trusted commits and protected paths, and return its config.
+
+        All of the checkpoint's changes thus still pass the gate.
+        """
         if task.branch_name in repository.task_branches:
             raise AgentGuardError(f"the branch {task.branch_name} exists already.", "Choose another name.")
         source, old = self.source, self.source_frozen

@@ -1,4 +1,4 @@
-"""What every sandbox of a task needs, also one that is made only for an export or a spare."""
+"""Describes what every sandbox of a task needs, including one that is made only for an export or a spare."""
 
 import asyncio
 import contextlib
@@ -21,6 +21,8 @@ _EXACT_TIMES = (0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x2FC12FC1)  # ext4,
 
 
 class Carried(NamedTuple):
+    """How the guest recreates the carried paths, and which host paths it needs for that."""
+
     orders: dict[str, tuple[str, str]]  # for the guest: each path is a `link` to a target, or a `copy` of a source
     sources: dict[str, str]  # the host's paths, by where the guest finds them
 
@@ -37,6 +39,7 @@ class Carried(NamedTuple):
 
 
 def mount_request(task: Task, frozen: TaskConfig, programs: tuple[str, ...] = (), **more: Any) -> MountRequest:
+    """Build the MountRequest for a sandbox of this task. `more` sets further fields."""
     return MountRequest(
         env=frozen.env,
         worktree=task.worktree,
@@ -54,7 +57,7 @@ def mount_request(task: Task, frozen: TaskConfig, programs: tuple[str, ...] = ()
 
 @contextlib.asynccontextmanager
 async def bare_sandbox(backend: Backend, wanted: MountRequest) -> AsyncIterator[tuple[SandboxHandle, MountResult]]:
-    """With no session around it."""
+    """Start a sandbox with no TaskRunner, and destroy it afterwards."""
     view = await asyncio.to_thread(build_mounts, wanted)
     sandbox = await backend.start(view.plan)
     try:
@@ -64,12 +67,13 @@ async def bare_sandbox(backend: Backend, wanted: MountRequest) -> AsyncIterator[
 
 
 def amounts(limits: schema.LimitsPolicy) -> ResourceLimits:
+    """Convert the policy's limits to numbers."""
     memory = values.share(limits.memory, values.machine_memory())
     return ResourceLimits(memory, limits.cpus, limits.pids, limits.open_files, values.size(limits.disk))
 
 
 def _for_an_export(limits: ResourceLimits) -> ResourceLimits:
-    """The limit that has ended a task must not keep its work from coming out."""
+    """Raise the memory limit, so that the limit which ended a task does not also fail its export."""
     return limits._replace(memory=max(limits.memory or 0, _EXPORT_MEMORY))
 
 
@@ -86,7 +90,7 @@ def _has_exact_times(path: str) -> bool:
 
 
 def describe_workspace(task: Task, frozen: TaskConfig, view: MountResult) -> dict[str, Any]:
-    """The worktree, in paths as the guest sees them."""
+    """Describe the task's worktree for the guest, in paths as the guest sees them."""
     return {
         "worktree": task.worktree,
         "git_dir": os.path.join(task.worktree, ".git"),

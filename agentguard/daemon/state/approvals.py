@@ -1,4 +1,4 @@
-"""The one queue of questions for a person. No answer means no."""
+"""The queue of questions that wait for the user's approval. No answer means no."""
 
 import asyncio
 import datetime
@@ -26,11 +26,13 @@ SAID_NO = "the user said no"
 
 
 class DeclinedError(Exception):
-    """Its text says why the answer is no."""
+    """An approval was not granted. The message says why."""
 
 
 @dataclass
 class Approval:
+    """One open question of a task."""
+
     task: str
     question: Question
     effect: Effect
@@ -70,18 +72,20 @@ def _key(task: str, question: Question) -> _Key:
 
 
 class Approvals:
+    """The open questions of all tasks."""
+
     def __init__(self, events: Events) -> None:
         self._events = events
         self._open: dict[_Key, Approval] = {}
-        self._next_try: set[_Key] = set()  # a yes for once that came when nothing waited
-        self._refused: dict[_Key, float] = {}  # until when a no stands
+        self._next_try: set[_Key] = set()  # "once" approvals that came when nothing waited
+        self._refused: dict[_Key, float] = {}  # when each denial expires
 
     def pending(self) -> list[Approval]:
-        """Those that something waits for come first, and then the oldest."""
+        """List the open approvals: first those that something waits for, and then the oldest."""
         return sorted(self._open.values(), key=lambda one: (not one.waiting, one.expires is None))
 
     async def ask(self, task: str, question: Question, effect: Effect, *, seconds: float, notify: bool) -> None:
-        """Returns after a yes, and raises Declined otherwise."""
+        """Ask the user and wait. Return if they approve, and raise DeclinedError otherwise."""
         key = _key(task, question)
         if key in self._next_try:
             self._next_try.remove(key)
@@ -122,13 +126,13 @@ class Approvals:
     def _make_room(self, task: str) -> None:
         own = [one for one in self._open.values() if one.task == task and one.expires]
         if len(own) >= MAX_OPEN:
-            # Only one that has had its time, or a task could push questions past the user without end.
+            # Drop only one that has timed out, or a task could push questions past the user without end.
             if not (old := next((one for one in own if one.timed_out and not one.answering), None)):
                 raise DeclinedError(f"the task has {MAX_OPEN} questions open already")
             self._close(old, "it was withdrawn")
 
     def offer(self, task: str, questions: dict[Question, Effect], *, notify: bool) -> None:
-        """Make these the task's questions that nothing waits for, and that never time out."""
+        """Replace the task's non-blocking questions, which nothing waits for and which never time out."""
         wanted = {_key(task, question): question for question in questions}
         for key, approval in list(self._open.items()):
             if approval.task == task and not approval.expires and key not in wanted and not approval.answering:
@@ -143,7 +147,7 @@ class Approvals:
     async def resolve(
         self, identifier: str, *, allow: bool, scope: str = "once", by: str = "a client"
     ) -> dict[str, Any]:
-        """`by` is for the audit log."""
+        """Answer an approval and carry out its effect. `by` names who answered, for the audit log."""
         approval = next((one for one in self._open.values() if one.id == identifier and not one.answering), None)
         if not approval and (own := next((one for one in self.pending() if one.task == identifier), None)):
             raise AgentGuardError(
@@ -182,7 +186,7 @@ class Approvals:
         self._events.emit("resolved", id=approval.id, approval=approval.public(), **answer)
 
     def withdraw(self, task: str) -> None:
-        """The task's command has ended, and what it asked for goes with it."""
+        """Close a task's blocking questions and forget their answers, since its command has ended."""
         for approval in [one for one in self._open.values() if one.task == task and one.expires]:
             self._close(approval, "the task has ended")
         self._next_try = {key for key in self._next_try if key[0] != task}

@@ -1,4 +1,4 @@
-"""Every task's audit log, with its head in the database and its copy outside."""
+"""Writes the tasks' audit logs, keeps their chain heads in the database, and copies records to syslog or journald."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from agentguard.daemon.state.task import NAME, Task
 from agentguard.errors import AgentGuardError
 from agentguard.policy.schema import AuditPolicy
 
-_SAVE_SECONDS = 0.25  # by so much a head may lag behind frequent records
+_SAVE_SECONDS = 0.25  # how long a saved head may lag behind frequent records
 _AT_THE_END = ("exit_code", "ended_by", "state", "error", "tip", "commits", "held", "used", "sent", "received")
 
 _log = logging.getLogger(__name__)
@@ -27,6 +27,8 @@ def _log_name(task: Task) -> str:
 
 
 class Auditor:
+    """Appends to, verifies and deletes the audit logs of all tasks."""
+
     def __init__(self, data_dir: str, database: Database) -> None:
         self._directory = os.path.join(data_dir, "audit")
         self._database = database
@@ -37,7 +39,7 @@ class Auditor:
         self._saving: asyncio.TimerHandle | None = None
 
     def begin(self, task: Task, wanted: AuditPolicy, **fields: object) -> None:
-        """The first record of a run. Nothing runs that cannot be recorded as the policy asks."""
+        """Write a run's `start` record. Raise AgentGuardError if the run cannot be logged as the policy asks."""
         socket = "" if wanted.copy == "none" else wanted.socket or syslog.SOCKETS[wanted.copy]
         try:
             if socket:
@@ -52,6 +54,7 @@ class Auditor:
             raise AgentGuardError(f"cannot write the audit log in {self._directory}.", "Free some disk.")
 
     def ended(self, task: Task) -> None:
+        """Write a run's `exit` record."""
         public = task.public()
         alerts = [{key: one[key] for key in ("kind", "subject", "count")} for one in public["alerts"]]
         self.write(task, "exit", **{key: public[key] for key in _AT_THE_END}, alerts=alerts)
@@ -66,12 +69,16 @@ class Auditor:
         return self._open[name]
 
     def write(self, task: Task, event: str, **fields: object) -> bool:
+        """Append a record and save the log's head at once. Return whether it was written."""
         written = self.write_often(task, event, **fields)
         self.save()
         return written
 
     def write_often(self, task: Task, event: str, **fields: object) -> bool:
-        """Records that do not fit on the disk are counted, and the next one that does says how many."""
+        """Append a record, and save the log's head a little later. Return whether it was written.
+
+        Records that do not fit on the disk are counted, and a `lost` record later says how many.
+        """
         name = _log_name(task)
         try:
             row, log = self._opened(task)
@@ -101,6 +108,7 @@ class Auditor:
                 self._database.events.emit("uncopied", name=row.task, to=row.copy)
 
     def save(self) -> None:
+        """Close the open logs and save their heads in the database."""
         if self._saving:
             self._saving.cancel()
         self._saving = None
@@ -126,10 +134,11 @@ class Auditor:
         )
 
     def files(self, name: str) -> list[str]:
-        """Oldest first: a name can be used again."""
+        """List the logs of all tasks that have had this name, oldest first."""
         return [os.path.join(self._directory, row.log) for row in self._rows(name)]
 
     async def verify(self, name: str | None) -> list[dict[str, Any]]:
+        """Verify the hash chains of one name's logs, or of all logs."""
         from agentguard.audit.verify import verify
 
         self.save()

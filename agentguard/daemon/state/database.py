@@ -21,6 +21,8 @@ _log = logging.getLogger(__name__)
 
 
 class AuditRow(NamedTuple):
+    """What the database keeps of one audit log."""
+
     log: str  # the file's name
     task: str
     copy: str  # where its records go too, if anywhere
@@ -29,9 +31,11 @@ class AuditRow(NamedTuple):
 
 
 class Database:
+    """Stores tasks, trusted policy files and audit heads, and emits an event when a task changes."""
+
     def __init__(self, data_dir: str, events: Events) -> None:
         self.events = events
-        # Records that a full disk has kept from being saved. They stand in for what is on it.
+        # Records that could not be saved on a full disk. They override the stored ones.
         self._unsaved: dict[str, str] = {}
         self.tasks_dir = os.path.join(data_dir, "tasks")
         self._db, self.damage = database_file.open_or_rebuild(os.path.join(data_dir, "state.db"))
@@ -79,6 +83,7 @@ class Database:
         return text
 
     def frozen(self, task: Task) -> TaskConfig:
+        """Return the config that was stored for a task."""
         return records.decode(self._frozen_text(task), TaskConfig)
 
     def add(self, task: Task, frozen: TaskConfig) -> None:
@@ -99,19 +104,20 @@ class Database:
             records.write_copy(task.directory, Task, text)
 
     def refreeze(self, task: Task, frozen: TaskConfig) -> None:
+        """Replace a task's stored config."""
         text = records.encode(frozen)
         if self._db.execute("UPDATE tasks SET frozen = ? WHERE name = ?", (text, task.name)).rowcount:
             records.write_copy(task.directory, TaskConfig, text)
 
     def trusted(self) -> set[tuple[str, str]]:
-        """Each checkout whose policy file the user has accepted, with that file's hash."""
+        """Return each checkout whose policy file the user has accepted, with that file's hash."""
         return {(os.fsdecode(path), digest) for path, digest in self._db.execute("SELECT * FROM trusted")}
 
     def trust(self, repository: str, digest: str) -> None:
         self._db.execute("INSERT OR REPLACE INTO trusted VALUES (?, ?)", (os.fsencode(repository), digest))
 
     def audit_rows(self, **equal: str) -> list[AuditRow]:
-        """Oldest first; all, or those of one `log` or `task`."""
+        """List the audit rows, oldest first: all, or those of one `log` or `task`."""
         condition = " AND ".join(f"{column} = ?" for column in equal) or "1"
         rows = self._db.execute(f"SELECT * FROM audit WHERE {condition} ORDER BY rowid", tuple(equal.values()))
         return [

@@ -33,6 +33,8 @@ _MAX_UNREADABLE_ROWS = 20_000  # in a row; then the rest of the table is given u
 
 
 class Damage(NamedTuple):
+    """Why the database was rebuilt, and what could be saved of its damaged rows."""
+
     cause: str
     kept: str | None  # the damaged file's new path; None if there was no file
     halves: dict[str, Task | TaskConfig]  # by name, the sound half of each row whose other half is not
@@ -84,7 +86,7 @@ def _open(path: str) -> sqlite3.Connection:
         except (sqlite3.Error, UnicodeDecodeError, MemoryError) as error:
             if getattr(error, "sqlite_errorname", "").startswith(_ENVIRONMENT_ERRORS):
                 raise
-            # This one would quote the record.
+            # A decoding error's message would quote the record.
             raise _DamagedError("a text is not UTF-8" if "decode" in str(error) else str(error)) from None
         on_error.pop_all()
     return connection

@@ -1,4 +1,4 @@
-"""The disk: how much of it a task has taken, and the room that is kept for exports."""
+"""Measures a task's disk usage, and reserves space for exports."""
 
 import asyncio
 import contextlib
@@ -21,8 +21,10 @@ def free_bytes(path: str) -> int:
 
 
 class DiskReserve:
-    """A file without a name, which goes when an export needs its room, or with the daemon. One `fallocate`
-    fills a disk between two samples."""
+    """Disk space that is reserved in an unnamed file, and freed when an export needs it or the daemon exits.
+
+    Sampling alone is not enough: one `fallocate` can fill a disk between two samples.
+    """
 
     def __init__(self, data_dir: str) -> None:
         self.size = 0
@@ -31,6 +33,7 @@ class DiskReserve:
         self._making = asyncio.Lock()
 
     async def keep(self) -> None:
+        """Allocate the reserve, unless it is allocated already."""
         async with self._making:
             if self._fd is None:
                 await asyncio.shield(asyncio.to_thread(self._make))
@@ -47,21 +50,25 @@ class DiskReserve:
                 self._fd, self.size = fd, size
 
     def is_tight(self) -> bool:
+        """Tell whether the free space is no more than the reserve's size."""
         return free_bytes(self._directory) <= self.size
 
     def give_up_if_tight(self) -> None:
+        """Free the reserve if the disk is nearly full."""
         if self._fd is not None and self.is_tight():
             os.close(self._fd)
             self._fd = None
 
 
 class Reading(NamedTuple):
+    """A task's disk usage in bytes, and whether it is what fills the disk."""
+
     used: int
     fills_the_disk: bool
 
 
 class DiskUsage:
-    """Walking a worktree is slow, so it waits until the file system has lost enough room to matter."""
+    """Measures one task's disk usage. Walking a worktree is slow, so it waits until free space has dropped enough."""
 
     def __init__(self, storage: str, reserve: DiskReserve, before: int) -> None:
         self._storage, self._reserve = storage, reserve
@@ -70,24 +77,25 @@ class DiskUsage:
         self._walked = time.monotonic()
 
     def is_due(self, mark: float, *, active: bool) -> bool:
-        """`mark` is the next amount that would matter."""
+        """Tell whether to measure again. `mark` is the next usage that would matter."""
         lost = self._free_at_walk - free_bytes(self._storage)
         late = active and time.monotonic() - self._walked > _WALK_SECONDS
         return late or (lost > 0 and (self._used + lost > mark or self._reserve.is_tight()))
 
     async def read(self, meter: Meter) -> Reading:
+        """Measure the task's storage, including deleted files that it holds open."""
         self._free_at_walk = free_bytes(self._storage)
         used, is_all = await asyncio.to_thread(_walk, self._storage)
         unlinked = await meter.unlinked_bytes()
         used, is_all = used + (unlinked or 0), is_all and unlinked is not None
         self._walked, lost = time.monotonic(), self._free_at_start - free_bytes(self._storage)
-        # What it has locked away could be all that the file system has lost.
+        # Files that cannot be read may account for all the space that the file system has lost.
         self._used = used if is_all else max(used, self._before + lost)
         return Reading(self._used, self._reserve.is_tight() and 0 < lost <= 2 * (self._used - self._before))
 
 
 def _walk(path: str) -> tuple[int, bool]:
-    """du follows no link, and copes with any depth."""
+    """Return a tree's size in bytes, and whether all of it was readable. du follows no link, and handles any depth."""
     command, is_all = ["du", "-sxk", "--", path], True
     with subprocess.Popen(command, env=SYSTEM_TOOLS, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as du:
         assert du.stdout and du.stderr

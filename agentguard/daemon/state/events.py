@@ -22,15 +22,18 @@ _log = logging.getLogger(__name__)
 
 
 class Events:
+    """Broadcasts events to listeners."""
+
     def __init__(self) -> None:
         self._listeners: list[Listener] = []
 
     def listen(self, listener: Listener) -> None:
-        """The listener is called in the event loop. It must not block, nor change the event."""
+        """Add a listener, which is called in the event loop. It must not block, nor change the event."""
         self._listeners.append(listener)
 
     @contextlib.contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
+        """Add a listener for the duration of the block."""
         self.listen(listener)
         try:
             yield

@@ -1,9 +1,11 @@
-"""The life of a task: every state, and every way from one to another."""
+"""The task state machine: its states, events and transitions."""
 
 from enum import StrEnum
 
 
 class State(StrEnum):
+    """The state of a task."""
+
     STARTING = "starting"  # no command has run, so there is no work to lose
     RUNNING = "running"
     EXPORTING = "exporting"
@@ -12,6 +14,8 @@ class State(StrEnum):
 
 
 class Event(StrEnum):
+    """What moves a task from one state to another."""
+
     START = "start"
     NOT_RUNNABLE = "not runnable"
     END = "end"
@@ -24,7 +28,7 @@ class Event(StrEnum):
     REMOVE = "remove"
 
 
-# None: the task is no more.
+# None means that the task is deleted.
 TRANSITIONS: dict[tuple[State, Event], State | None] = {
     (State.STARTING, Event.START): State.RUNNING,
     (State.STARTING, Event.RECOVER): None,

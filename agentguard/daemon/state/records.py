@@ -31,6 +31,7 @@ def decode(text: str, kind: type[_T]) -> _T:
 
 
 def decode_if_sound(text: str | None, kind: type[_T]) -> _T | None:
+    """Decode a record, or return None if it is missing or damaged."""
     try:
         return decode(text, kind) if text else None
     except (ValueError, RecursionError, msgspec.ValidationError):

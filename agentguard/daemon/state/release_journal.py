@@ -15,6 +15,8 @@ _NAME = "release.json"
 
 
 class PendingRelease(msgspec.Struct, frozen=True, kw_only=True):
+    """The journal entry of a release that is not yet finished."""
+
     version: int = VERSION
     exported: str
     released: dict[str, list[str]]  # each chosen path, with all of its releases
@@ -27,7 +29,7 @@ def write(task: Task, pending: PendingRelease) -> None:
 
 
 def read(task: Task) -> PendingRelease:
-    """Raise OSError, or ValueError if the file is damaged or of a newer format."""
+    """Read a task's pending release. Raise OSError, or ValueError if the file is damaged or of a newer format."""
     with open(os.path.join(task.directory, _NAME), "rb") as file:
         fields = json.load(file)
     try:

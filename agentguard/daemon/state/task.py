@@ -31,6 +31,8 @@ def now() -> datetime.datetime:
 
 
 class NetworkRefusal(msgspec.Struct):
+    """A connection or request that the proxy refused, with a count of repeats."""
+
     host: str
     port: int
     reason: str
@@ -40,10 +42,10 @@ class NetworkRefusal(msgspec.Struct):
 
 
 class Alert(msgspec.Struct):
-    """Any of its text may quote the sandbox."""
+    """Something that a task did which its user should know of. Any of its text may quote the sandbox."""
 
     id: int
-    time: datetime.datetime  # of the last time
+    time: datetime.datetime  # of the latest repeat
     kind: AlertKind
     subject: str
     detail: str
@@ -51,12 +53,14 @@ class Alert(msgspec.Struct):
 
 
 class Limit(msgspec.Struct):
+    """The value of a resource limit, and how it is enforced."""
+
     value: float
-    hard: bool  # a kernel holds it, and not the daemon's sampling
+    hard: bool  # a kernel enforces it, and not the daemon's sampling
 
 
 class Used(msgspec.Struct):
-    """In the last run. The peaks are those that a sample saw."""
+    """The resources that the last run used. The peaks are those that a sample saw."""
 
     cpu_seconds: float = 0
     memory: int = 0
@@ -65,12 +69,14 @@ class Used(msgspec.Struct):
 
 
 class Port(msgspec.Struct):
+    """A port of the sandbox that is published on the host."""
+
     host_port: int
     port: int
 
 
 class GateState(msgspec.Struct, kw_only=True):
-    """Where a task stands with the gate."""
+    """What the gate remembers about a task: its trusted commits, releases, exports and merges."""
 
     trusted: list[str] = []  # the user's commits besides the base, from the start and from each `sync`
     unsynced: dict[str, str | None] = {}  # refs that `sync` could not move, and where it last put them
@@ -90,7 +96,7 @@ class GateState(msgspec.Struct, kw_only=True):
 
 
 class Task(msgspec.Struct, kw_only=True):
-    """`show --json` prints all of this but the standing."""
+    """A task's record. `show --json` prints all of it but `gate_state`."""
 
     name: str
     state: State = State.STARTING
@@ -141,12 +147,15 @@ class Task(msgspec.Struct, kw_only=True):
 
     @property
     def scratch(self) -> bool:
-        """It has no repository, and is removed at its end."""
+        """Tell whether the task has no repository. Such a task is removed when it ends."""
         return self.repository == SCRATCH_ROOT
 
     @property
     def worktree(self) -> str:
-        """The path inside. It stays when the repository moves, since agents file their conversations under it."""
+        """Return the worktree's path in the sandbox.
+
+        It stays when the repository moves, since agents file their conversations under it.
+        """
         return self.gate_state.worktree or self.repository
 
     @property
@@ -159,6 +168,7 @@ class Task(msgspec.Struct, kw_only=True):
 
     @property
     def roots(self) -> str:
+        """Return the directory of the task's CA bundles."""
         return os.path.join(self.directory, "roots")
 
     @property
@@ -167,10 +177,11 @@ class Task(msgspec.Struct, kw_only=True):
 
     @property
     def opened(self) -> str:
-        """Where `open` puts the user's worktree of the branch: outside every folder that an editor trusts."""
+        """Return where `open` puts the user's worktree of the branch: outside every folder that an editor trusts."""
         return os.path.join(os.path.dirname(os.path.dirname(self.directory)), "open", self.name)
 
     def public(self) -> dict[str, Any]:
+        """Return the fields that clients see."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
         del fields["standing"]
         return fields

@@ -1,4 +1,4 @@
-"""The part of a task's record that is settled at its start."""
+"""The part of a task's record that is frozen at its start."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from agentguard.policy.schema import Policy
 
 
 class TaskConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """What was settled at the start, and lets a later daemon export or resume the task. It holds no secret."""
+    """The settings, frozen at the start, with which a later daemon can export or resume a task. It holds no secret."""
 
     policy: Policy
     command: list[str]

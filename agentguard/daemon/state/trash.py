@@ -1,4 +1,4 @@
-"""Deleting what a sandbox wrote, in the background and without following anything in it."""
+"""Deletes what a sandbox wrote, in the background and without following its symlinks."""
 
 import asyncio
 import contextlib
@@ -10,6 +10,8 @@ SYSTEM_TOOLS = {"PATH": "/usr/bin:/bin:/run/current-system/sw/bin"}
 
 
 class Trash:
+    """A directory whose contents are deleted in the background."""
+
     def __init__(self, data_dir: str) -> None:
         self._directory = os.path.join(data_dir, "trash")
         self._deleting: set[asyncio.Task[None]] = set()
@@ -18,7 +20,7 @@ class Trash:
             self._delete_later(os.path.join(self._directory, name))
 
     def put(self, directory: str) -> None:
-        """No sandbox may be using it."""
+        """Move a directory into the trash, if it exists. No sandbox may be using it."""
         moved = os.path.join(self._directory, os.urandom(8).hex())
         with contextlib.suppress(FileNotFoundError):
             os.rename(directory, moved)
@@ -30,6 +32,7 @@ class Trash:
         job.add_done_callback(self._deleting.discard)
 
     async def emptied(self) -> None:
+        """Wait for the deletions that are under way."""
         await asyncio.gather(*self._deleting, return_exceptions=True)
 
 
@@ -42,7 +45,10 @@ def _delete(path: str) -> None:
 
 
 def disk_used_by(paths: list[str]) -> list[int]:
-    """In bytes. A pack that a task shares with a mirror counts for each, but once in a directory with both."""
+    """Return each path's disk usage in bytes.
+
+    A pack that a task shares with a mirror counts for each, but once in a directory with both.
+    """
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(disk_used, paths))
 

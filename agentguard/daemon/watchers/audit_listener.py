@@ -1,4 +1,4 @@
-"""Turning the daemon's events into audit records and alerts."""
+"""Turns the daemon's events into audit records and alerts."""
 
 import asyncio
 import contextlib
@@ -9,10 +9,12 @@ from agentguard.daemon.task_manager import TaskManager
 from agentguard.daemon.watchers.file_changes import FileChange, FileChangeWatcher
 from agentguard.errors import AgentGuardError
 
-_WATCH_AFTER_SECONDS = 0.5  # a shorter task is over before anyone could look, and starts the faster without
+_WATCH_AFTER_SECONDS = 0.5  # a shorter task is not watched, and so starts faster
 
 
 class AuditListener:
+    """Logs approvals, and raises alerts for changed protected files and for audit records that were not copied."""
+
     def __init__(self, manager: TaskManager, files: FileChangeWatcher) -> None:
         self._manager, self._files = manager, files
         self._watching: dict[str, contextlib.ExitStack] = {}

@@ -1,5 +1,8 @@
-"""When a running task gets a checkpoint. Watched files say when its changes have settled. Failing that, it gets
-one now and then while it shows signs of work, all of which the daemon sees without asking the sandbox."""
+"""Takes automatic checkpoints of running tasks.
+
+Where files are watched, one is taken when changes have settled. Otherwise one is taken periodically while the task
+shows activity: CPU time, traffic or output, all of which the daemon sees without asking the sandbox.
+"""
 
 import asyncio
 import contextlib
@@ -20,41 +23,46 @@ _QUIET_SECONDS = 1.5
 _LONGEST_SECONDS = 30  # of changes that never settle
 _TICK_SECONDS, _SLOWEST_SECONDS = 5, 30
 _BUSY_SECONDS = 0.25  # of the processor in one tick; an idle gVisor or QEMU was measured at 0.09 to 0.14
-_REST = 10  # times as long as the last one took
+_REST = 10  # the pause after a checkpoint, as a multiple of the time that it took
 _PATIENCE_SECONDS = 120  # other requests wait meanwhile
 
 _log = logging.getLogger(__name__)
 
 
 class CheckpointSchedule:
-    """When to look at a task whose files tell nothing."""
+    """Decides when to try a checkpoint in the absence of file events, backing off while nothing changes."""
 
     def __init__(self, now: float) -> None:
         self._active = self._looked = now
         self._gap = _TICK_SECONDS
 
     def stir(self, now: float) -> None:
+        """Note that the task showed activity."""
         self._active = now
 
     def rest(self, now: float, *, watched: bool) -> float:
-        """Until the next search for signs of work. Tasks that have long been idle wake the daemon all at one time."""
+        """Return the seconds until the next poll for activity. Long-idle tasks are aligned, to wake the daemon once."""
         if now - self._active <= _SLOWEST_SECONDS:
             return _TICK_SECONDS
         gap = _SLOWEST_SECONDS if watched else _TICK_SECONDS
         return 1 + (-now - 1) % gap
 
     def is_due(self, now: float, *, watched: bool) -> bool:
+        """Tell whether to try a checkpoint now."""
         if self._active > self._looked:
             return now - self._looked >= self._gap
-        # A small write can pass with no sign, so an idle task is looked at each time its rest has doubled.
+        # A small write can show no activity, so an idle task is checked each time its idle time has doubled.
         return not watched and now - self._looked >= max(_TICK_SECONDS, self._looked - self._active)
 
     def looked(self, now: float, *, found: bool) -> None:
+        """Note an attempt at a checkpoint, and whether it found changes."""
         self._looked, self._gap = now, _TICK_SECONDS if found else min(2 * self._gap, _SLOWEST_SECONDS)
         self._active = now if found else self._active
 
 
 class AutoCheckpointer:
+    """Runs a checkpoint loop for each running task whose policy asks for one."""
+
     def __init__(self, manager: TaskManager, files: FileChangeWatcher, checkpoints: Checkpoints) -> None:
         self._manager, self._files, self._checkpoints = manager, files, checkpoints
         self._jobs: dict[str, asyncio.Task[None]] = {}
@@ -119,11 +127,11 @@ async def _settled(stirred: asyncio.Event) -> None:
 class _Signs(NamedTuple):
     cpu_seconds: float
     traffic: int
-    output: object  # another, once it has printed more
+    output: object  # a different object once the task has printed more
 
 
 async def _signs(runner: TaskRunner, *, fresh: bool = False) -> _Signs:
-    """The last sample will do, but just after a checkpoint: its own cost must not pass for work."""
+    """Return the task's activity counters. `fresh` samples anew, so that a checkpoint's cost is not taken for work."""
     assert runner.sandbox is not None
     usage, traffic = await runner.sandbox.meter.usage() if fresh else runner.usage(), runner.network.traffic
     return _Signs(usage.cpu_seconds, traffic.sent + traffic.received, runner.changed)

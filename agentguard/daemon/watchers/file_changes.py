@@ -1,4 +1,4 @@
-"""The files that running tasks change, as they change them. A hint only: the gate never depends on it.
+"""Reports the files that running tasks change, as they change them. A hint only: the gate never depends on it.
 
 A task's worktree is watched while it runs and somebody subscribes, by one observer for all subscribers.
 """
@@ -28,6 +28,8 @@ _PAUSE_SECONDS = 0.1
 
 
 class FileChange(msgspec.Struct, frozen=True):
+    """The latest change to one path of a worktree."""
+
     path: str  # from the worktree's root, as the task named it
     kind: Literal["created", "changed", "deleted", "gone"]  # gone: created, and then deleted
     time: datetime.datetime
@@ -39,17 +41,17 @@ Subscriber = Callable[[str, list[FileChange]], None]
 
 
 class Observer:
-    """One run of one task."""
+    """Watches the worktree during one run of one task."""
 
     def __init__(self, task: Task, frozen: TaskConfig, since_ns: int, tell: Callable[[list[FileChange]], None]) -> None:
         self.changes: dict[str, FileChange] = {}  # the last of each path, the newest last
-        self.note = ""  # why `changes` is not the whole story
+        self.note = ""  # why `changes` is incomplete
         self._tell = tell
         self._stopping = asyncio.Event()
         self.job = asyncio.create_task(self._run(os.path.join(task.storage, "worktree"), frozen, since_ns))
 
     def stop(self) -> None:
-        """What the kernel has queued is still told."""
+        """Stop watching, after reporting the events that the kernel has queued."""
         self._stopping.set()
 
     async def _run(self, root: str, frozen: TaskConfig, since_ns: int) -> None:
@@ -124,7 +126,7 @@ def _without_repeats(found: list[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
 
 
 def _matchers(frozen: TaskConfig) -> tuple[Callable[[str], str | None], Callable[[str], bool]]:
-    """What is protected, and what is left out: git's own files, and what is or would be carried."""
+    """Return two matchers: why a path is protected, and whether to skip it as git's own or as carried."""
     carried = [rule for rule in frozen.protected if rule.reason == CARRIED]
     skipped = Patterns(
         [Rule("/.git", "git"), *carried, *(Rule(pattern, CARRIED) for pattern in frozen.policy.filesystem.carry)]
@@ -134,6 +136,8 @@ def _matchers(frozen: TaskConfig) -> tuple[Callable[[str], str | None], Callable
 
 
 class FileChangeWatcher:
+    """Starts and stops observers as tasks and subscribers come and go."""
+
     def __init__(self, manager: TaskManager) -> None:
         self._manager = manager
         self._subscribers: list[tuple[str | None, Subscriber]] = []
@@ -144,7 +148,7 @@ class FileChangeWatcher:
 
     @contextlib.contextmanager
     def subscribed(self, subscriber: Subscriber, name: str | None = None) -> Iterator[None]:
-        """To one task, or to all, through their later runs too. It is first told what came before."""
+        """Subscribe to the changes of one task or of all, in later runs too. Earlier changes are reported first."""
         self._subscribers.append((name, subscriber))
         self._adjust()
         try:
@@ -160,11 +164,11 @@ class FileChangeWatcher:
         return list(self._observers[name].changes.values()) if name in self._observers else []
 
     def count(self, name: str) -> int | None:
-        """None if the task is not watched."""
+        """Count a task's changed paths, or return None if it is not watched."""
         return len(self._observers[name].changes) if name in self._observers else None
 
     def note(self, task: Task) -> str:
-        """Why the changes of a running task are not all there, if they are not."""
+        """Return why a running task's list of changes is incomplete, or an empty string."""
         if task.backend not in _ON_THE_HOST:
             return f"The {task.backend} back end keeps no worktree on the host, so there are no files to watch."
         if task.name in self._observers:

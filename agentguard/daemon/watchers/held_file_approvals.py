@@ -1,4 +1,4 @@
-"""Held files as questions in the approval queue. Each shows its whole change, and a yes releases just that."""
+"""Offers held files as approvals. Each shows its whole change, and approving it releases just that."""
 
 import asyncio
 import contextlib
@@ -44,6 +44,8 @@ def _questions(task: Task, frozen: TaskConfig) -> list[Question]:
 
 
 class HeldFileApprovals:
+    """Keeps the approval queue in step with the held files of finished tasks."""
+
     def __init__(self, manager: TaskManager, release: Release) -> None:
         self._manager = manager
         self._release = release
@@ -57,7 +59,7 @@ class HeldFileApprovals:
             self._manager.approvals.offer(event.get("name") or event["task"]["name"], {}, notify=False)
 
     async def settled(self) -> None:
-        """Until the queue has every task's. What an earlier daemon left is looked at only when someone asks."""
+        """Wait until every task's held files are queued. Those from an earlier daemon are queued on the first call."""
         if not self._has_seen_all:
             self._has_seen_all = True
             for task in self._manager.tasks():
@@ -72,7 +74,7 @@ class HeldFileApprovals:
 
     async def _offer(self, name: str, *, notify: bool) -> None:
         manager = self._manager
-        with contextlib.suppress(AgentGuardError, OSError):  # it has been removed, or its store is damaged
+        with contextlib.suppress(AgentGuardError, OSError):  # it has been removed, or its quarantine is damaged
             async with manager.exclusive(name) as task:
                 if task.state == State.FINISHED and task.held and (exported := task.gate_state.exported):
                     frozen = manager.database.frozen(task)

@@ -1,7 +1,7 @@
-"""inotify on a tree that a sandbox writes. Only names and times are read, and no link is followed.
+"""Watches a tree that a sandbox writes, with inotify. Only names and times are read, and no link is followed.
 
-This uses watchdog's binding and not its observer, which walks by path (a directory swapped for a link would
-lead it out of the tree), cannot leave a directory out, and queues a flood without bound.
+This uses watchdog's binding and not its observer, which walks by path (a directory swapped for a link would lead it out
+of the tree), cannot leave a directory out, and queues a flood without bound.
 """
 
 import contextlib
@@ -35,10 +35,10 @@ _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class TreeWatch:
-    """Its methods block, and are for one thread at a time."""
+    """A recursive inotify watch. Its methods block, and are for one thread at a time."""
 
     def __init__(self, root: str, skip: Callable[[str], bool], since_ns: int) -> None:
-        """What was written after `since_ns` is reported too, though no watch was there to see it."""
+        """Watch `root`. Files written after `since_ns` are reported too, though no watch was there to see them."""
         self.partial = False  # some of the tree is not watched
         self._skip = skip
         self._root = os.open(root, _DIRECTORY)
@@ -54,7 +54,7 @@ class TreeWatch:
 
     @property
     def busy(self) -> bool:
-        """Whether a step has work, even with nothing to read."""
+        """Tell whether directories remain to be scanned, so that `step` has work even with no event to read."""
         return bool(self._unread)
 
     def close(self) -> None:
@@ -62,7 +62,7 @@ class TreeWatch:
         os.close(self._root)
 
     def step(self) -> list[tuple[str, Kind]]:
-        """A bounded piece of what has happened. A path that ends in / is a directory, with all that was in it."""
+        """Return a bounded batch of changes. A path that ends in / is a directory, with all that was in it."""
         found = list(self._events())
         budget = _STEP_ENTRIES
         while self._unread and budget > 0:

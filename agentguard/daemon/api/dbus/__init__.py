@@ -1,5 +1,5 @@
-"""The daemon on a session bus.
+"""The daemon's API on a D-Bus session bus.
 
-A `Link` is the connection. Over it the `Face` serves `org.agentguard.Daemon1`, whose methods are in `methods`,
-and the `Notifier` puts questions to the desktop. `presence` runs the two for as long as the bus lasts.
+Over a `BusConnection`, `DBusService` serves `org.agentguard.Daemon1`, whose methods are in `methods`, and `Notifier`
+shows approvals as desktop notifications. `session` runs the two for as long as the bus lasts.
 """

@@ -15,7 +15,7 @@ _SECONDS = 30
 
 
 class _Patient:
-    """dbus-fast takes a full socket for a broken one. Told that nothing was written, it waits."""
+    """Wraps a socket to return 0 for EAGAIN, so that dbus-fast waits and does not take a full socket for broken."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -28,6 +28,8 @@ class _Patient:
 
 
 class BusConnection:
+    """A D-Bus connection over a Unix socket, to a bus that the user or root runs."""
+
     def __init__(self, address: str) -> None:
         # Over TCP, nobody can tell who is calling.
         if not (local := [one for one in address.split(";") if one.startswith("unix:")]):
@@ -40,11 +42,12 @@ class BusConnection:
         writer: Any = self.bus._writer
         peer = writer.sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         writer.sock = _Patient(writer.sock)
-        # It says who each caller is, so whoever runs it can answer approvals.
+        # The bus vouches for each caller's identity, so whoever runs it can answer approvals.
         if struct.unpack("iII", peer)[1] not in (os.getuid(), 0):
             raise ConnectionError("it belongs to another user")
 
     async def ended(self) -> None:
+        """Wait until the connection ends."""
         with contextlib.suppress(EOFError, OSError):
             await asyncio.shield(self.bus.wait_for_disconnect())  # type: ignore[no-untyped-call]
 
@@ -54,7 +57,7 @@ class BusConnection:
 
     def send(self, message: Message) -> None:
         if self.bus.connected:
-            # A failure is the connection's end, which `ended` tells.
+            # A failed send ends the connection, which `ended` reports.
             self.bus.send(message).add_done_callback(lambda sent: sent.cancelled() or sent.exception())
 
     async def call(self, name: str, member: str, signature: str = "", *body: object) -> Message:
@@ -74,7 +77,9 @@ class BusConnection:
         return reply
 
     async def is_the_user(self, sender: str) -> bool:
+        """Tell whether a sender runs as the daemon's own user."""
         return bool((await self.call(DRIVER, "GetConnectionUnixUser", "s", sender)).body[0] == os.getuid())
 
     async def process_of(self, sender: str) -> int:
+        """Return a sender's process id."""
         return int((await self.call(DRIVER, "GetConnectionUnixProcessID", "s", sender)).body[0])

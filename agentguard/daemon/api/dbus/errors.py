@@ -1,4 +1,4 @@
-"""The errors that a caller can tell apart."""
+"""The D-Bus error names that a caller can tell apart."""
 
 from typing import Literal
 
@@ -22,10 +22,13 @@ _BY_STATUS: dict[int, Kind] = {errors.NOT_FOUND: "CommandNotFound", errors.NOT_R
 
 
 class DBusApiError(AgentGuardError):
+    """An error with a specific D-Bus error name."""
+
     def __init__(self, kind: Kind, message: str, fix: str = "") -> None:
         super().__init__(message, fix)
         self.kind = kind
 
 
 def kind_of(failure: AgentGuardError) -> Kind:
+    """Return the last part of the D-Bus error name for a failure."""
     return failure.kind if isinstance(failure, DBusApiError) else _BY_STATUS.get(failure.status, "Failed")

@@ -22,7 +22,7 @@ from agentguard.daemon.state.task import Task, check_name
 from agentguard.errors import AgentGuardError
 from agentguard.runner import output_log
 
-# Spelled out, it can be four times as long, and a session bus takes messages of 128 MiB.
+# Escaping can make text four times as long, and a session bus takes messages of up to 128 MiB.
 MAX_TEXT_BYTES = 16 * 1024 * 1024
 _OUTPUT_BYTES = 1024 * 1024
 _POLL_SECONDS = 10  # clients give up on a call after 25
@@ -32,6 +32,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Awaitable[Any]])
 
 
 class Method(NamedTuple):
+    """A D-Bus method: its input and output arguments, and its handler."""
+
     takes: dict[str, str]  # name -> signature
     gives: dict[str, str]
     function: Callable[..., Awaitable[Any]]
@@ -41,7 +43,7 @@ METHODS: dict[str, Method] = {}
 
 
 def arguments(words: str) -> dict[str, str]:
-    """From "s cwd, as argv"."""
+    """Parse a list such as "s cwd, as argv" into a map from argument name to signature."""
     return {name: signature for signature, name in (one.split() for one in words.split(",") if one)}
 
 
@@ -54,7 +56,7 @@ def _method(name: str, takes: str = "", gives: str = "") -> Callable[[_Function]
 
 
 class _Output(output_log.OutputReader):
-    """A reader whose place the client keeps."""
+    """Reads a task's output log from a cursor that the client keeps."""
 
     def __init__(self, directory: str, cursor: str) -> None:
         super().__init__(directory)
@@ -72,7 +74,7 @@ class _Output(output_log.OutputReader):
 
 
 class MethodCall:
-    """One call. `process` gives the id of its caller's."""
+    """The handlers of the D-Bus methods, made anew for each call. `process` returns the caller's process id."""
 
     def __init__(self, app: App, process: Callable[[], Awaitable[int | None]]) -> None:
         self._app = app

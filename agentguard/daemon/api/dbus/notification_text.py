@@ -14,16 +14,19 @@ _WANTS = {"host": "connect to a host", "request": "send a request", "push": "pus
 
 
 class Notice(NamedTuple):
+    """The text and buttons of one desktop notification."""
+
     summary: str  # never quotes a sandbox
     body: str
     buttons: dict[str, str]  # answer -> label; an answer is a scope or "deny"
 
 
 def notice(approval: Approval, *, markup: bool, buttons: bool) -> Notice:
+    """Build the notification for an approval, offering "Allow" only if the whole question fits."""
     question, task = approval.question, approval.task
     if question.kind == "release":
         return Notice(f"{task} has changes that are held", f"To review them: agentguard diff {task}", {})
-    # The detail is behind a bar, so that none of it can pass for a line of ours.
+    # Each line of the detail is prefixed with a bar, so that none can pass for a line of ours.
     detail = question.detail.removesuffix("\n").split("\n") if question.detail else []
     lines = [visible(line) for line in (question.subject, *(f"| {line}" for line in detail))]
     answers = {"deny": "Deny"}
@@ -32,7 +35,7 @@ def notice(approval: Approval, *, markup: bool, buttons: bool) -> Notice:
     else:
         lines.append(visible(question.why))
         answers = {"once": "Allow", **answers}
-        # For any other kind, that would cover more than the subject says.
+        # For any other kind, the scope "task" would cover more than the subject says.
         if question.kind == "host" and "task" in approval.scopes:
             answers["task"] = "Allow for this task"
         if not buttons:

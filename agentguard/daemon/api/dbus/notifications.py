@@ -1,4 +1,4 @@
-"""Open questions as desktop notifications, and their buttons as answers."""
+"""Shows open approvals as desktop notifications, and takes their buttons as answers."""
 
 import asyncio
 import collections
@@ -27,11 +27,13 @@ class _Shown(NamedTuple):
 
 
 def _topic(approval: Approval) -> str:
-    """All of a task's held files share a notification."""
+    """Return the key of an approval's notification. All of a task's held files share one."""
     return f"held:{approval.task}" if approval.question.kind == "release" else approval.id
 
 
 class Notifier:
+    """Keeps the desktop's notifications in step with the approval queue."""
+
     def __init__(self, link: BusConnection, approvals: Approvals) -> None:
         self._link = link
         self._approvals = approvals
@@ -41,6 +43,7 @@ class Notifier:
         self._answering: set[asyncio.Task[None]] = set()
 
     async def listen(self) -> None:
+        """Subscribe to button presses, and to changes of the notification server."""
         self._link.bus.add_message_handler(self._on_message)
         for rule in (
             f"sender='{SERVER}',interface='{SERVER}',member='ActionInvoked'",
@@ -53,6 +56,7 @@ class Notifier:
             self._changed.set()
 
     async def keep_showing(self) -> None:
+        """Update the notifications whenever the approvals change, until cancelled."""
         while True:
             self._changed.clear()
             # With no notification server, the other ways to answer are still there.
@@ -125,10 +129,10 @@ class Notifier:
             _log.warning("a notification's answer to %s was not taken: %s", identifier, error)
 
     async def finish(self) -> None:
-        """Leave no button that does nothing."""
+        """Close all notifications, so that no dead button is left."""
         if self._shown:
             for topic in list(self._shown):
                 self._close(topic)
             with contextlib.suppress(DBusError, OSError):
                 async with asyncio.timeout(1):
-                    await self._link.call(DRIVER, "GetId")  # by its answer, the bus has passed those on
+                    await self._link.call(DRIVER, "GetId")  # a round trip, to flush those messages

@@ -1,4 +1,4 @@
-"""From a call's `a{sv}` to what a request on the control socket would have brought."""
+"""Converts a D-Bus call's `a{sv}` options into the requests that the control socket takes."""
 
 import difflib
 import os
@@ -34,7 +34,7 @@ class _Surroundings(msgspec.Struct):
 
 
 class StartOptions(msgspec.Struct):
-    """How a task runs that nobody is attached to yet."""
+    """The options for a task that starts with no client attached."""
 
     rm: bool = False
     rows: _Length = 24
@@ -51,6 +51,7 @@ OF_START = (*OF_RESUME, *_FIELDS, *_SETTINGS, "backend")
 
 
 def convert(value: object, kind: type[_T]) -> _T:
+    """Convert an option to a type, or raise InvalidArgument."""
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
@@ -58,7 +59,7 @@ def convert(value: object, kind: type[_T]) -> _T:
 
 
 def check(options: dict[str, Any], known: Collection[str]) -> None:
-    """A misspelt limit must not pass for no limit."""
+    """Reject unknown options, so that a misspelt limit does not pass for no limit."""
     for key in options.keys() - set(known):
         close = difflib.get_close_matches(key, known, n=1)
         fix = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(sorted(known))}."
@@ -66,7 +67,7 @@ def check(options: dict[str, Any], known: Collection[str]) -> None:
 
 
 def caller(process: int | None, cwd: str, options: dict[str, Any]) -> Caller:
-    """The calling process's variables and umask, with what the options say on top."""
+    """Build a Caller from the calling process's environment and umask, overridden by the options."""
     if not os.path.isabs(cwd):
         raise DBusApiError(
             "InvalidArgument", f"{cwd!r} is not an absolute path.", "Name a directory of the repository."
@@ -103,6 +104,7 @@ def _with_unit(key: str, value: object) -> object:
 
 
 def request(who: Caller, argv: list[str], options: dict[str, Any]) -> StartRequest:
+    """Build a StartRequest from a call's arguments and options."""
     fields = {field: options[key] for key, field in _FIELDS.items() if key in options}
     layer = convert(fields.get("policy", {}), dict[str, Any])
     for key, section in _SETTINGS.items():

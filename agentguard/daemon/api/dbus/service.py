@@ -1,4 +1,4 @@
-"""`org.agentguard.Daemon1`: calls in, and replies and signals out."""
+"""Serves the D-Bus interface `org.agentguard.Daemon1`."""
 
 import asyncio
 import functools
@@ -48,7 +48,7 @@ def _body(named: dict[str, str], given: Iterable[object]) -> tuple[str, list[Any
 
 
 class _Description(ServiceInterface):
-    """Only for introspection. dbus-fast would not tell a method who is calling it."""
+    """Describes the interface for introspection only: dbus-fast's dispatch would not tell a method who calls it."""
 
     def introspect(self) -> introspection.Interface:
         methods = [
@@ -60,6 +60,8 @@ class _Description(ServiceInterface):
 
 
 class DBusService:
+    """Dispatches method calls from the daemon's own user, and emits the daemon's events as signals."""
+
     def __init__(self, link: BusConnection, app: App) -> None:
         self._link = link
         self._app = app
@@ -112,7 +114,7 @@ class DBusService:
             return None
 
     async def finish(self) -> None:
-        """Give the last answers a moment to go out."""
+        """Wait up to a second for open calls to be answered."""
         if self._calls:
             await asyncio.wait(self._calls, timeout=1)
 

@@ -1,4 +1,4 @@
-"""The daemon's time on one bus."""
+"""Runs the D-Bus service and the notifier on one session bus."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 
 
 async def stay(address: str, app: App, joined: set[str]) -> str | None:
-    """Serve until the bus ends, unless its id is among those `joined`. Returns what went wrong, if anything."""
+    """Serve on a bus until it ends, unless its id is among those `joined`. Return what went wrong, if anything."""
     try:
         with contextlib.closing(BusConnection(address)) as link:
             await link.open()

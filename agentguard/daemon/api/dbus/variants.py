@@ -1,4 +1,4 @@
-"""JSON's values as D-Bus's, and back."""
+"""Converts between JSON values and D-Bus values."""
 
 import re
 from collections.abc import Mapping
@@ -11,11 +11,12 @@ _FORBIDDEN = re.compile("[\0\ud800-\udfff]")
 
 
 def text(value: str) -> str:
+    """Escape the NULs and surrogates that a D-Bus string cannot hold."""
     return _FORBIDDEN.sub(lambda found: ascii(found[0])[1:-1], value)
 
 
 def table(fields: Mapping[str, Any]) -> dict[str, Variant]:
-    """An `a{sv}`. D-Bus has no null, so such a key is left out."""
+    """Convert a mapping to an `a{sv}`. Keys whose value is None are left out, since D-Bus has no null."""
     return {text(key): _variant(value) for key, value in fields.items() if value is not None}
 
 
@@ -34,7 +35,7 @@ def _variant(value: Any) -> Variant:
 
 
 def typed(signature: str, value: Any) -> Any:
-    """A whole argument of this signature."""
+    """Convert a value to a D-Bus argument of this signature."""
     if signature == "a{sv}":
         return table(value)
     if signature in ("as", "aa{sv}"):
@@ -43,6 +44,7 @@ def typed(signature: str, value: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
+    """Unwrap all variants in a value."""
     if isinstance(value, Variant):
         return plain(value.value)
     if isinstance(value, dict):
