@@ -1,22 +1,23 @@
-"""Taking secrets out of what a server sends back."""
+"""Redacts secrets from servers' responses."""
 
 from collections.abc import Mapping
 
 
 class StreamReplacer:
-    """Replaces texts in a stream, also across its pieces."""
+    """Replaces byte strings in a stream, even where one is split across chunks."""
 
     def __init__(self, replacements: Mapping[bytes, bytes]) -> None:
         self._pairs = sorted(replacements.items(), key=lambda pair: -len(pair[0]))
         self._held = b""
 
     def whole(self, data: bytes) -> bytes:
+        """Replace in one complete text."""
         for old, new in self._pairs:
             data = data.replace(old, new)
         return data
 
     def feed(self, data: bytes) -> bytes:
-        """All but an end that may turn out to be the start of one of them."""
+        """Replace in the next chunk, holding back a tail that may be the start of a match."""
         data = self.whole(self._held + data)
         cut = self._undecided_from(data)
         self._held = data[cut:]
@@ -38,7 +39,7 @@ def _start_of_prefix(data: bytes, text: bytes) -> int:
 
 
 class ResponseRedactor(StreamReplacer):
-    """For secrets on their way to a sandbox. The length never changes, so neither does any framing around them."""
+    """Redacts secrets on their way to a sandbox. The length never changes, so neither does any framing."""
 
     def __init__(self, replacements: Mapping[bytes, bytes]) -> None:
         super().__init__({secret: new.ljust(len(secret), b"*")[: len(secret)] for secret, new in replacements.items()})
@@ -47,7 +48,10 @@ class ResponseRedactor(StreamReplacer):
         self.active = bool(replacements)
 
     def _undecided_from(self, data: bytes) -> int:
-        """Judged by the kind of characters alone, or where a piece ends would tell whether a guess is right.
-        An event is never kept waiting: it ends in a line break, which no secret has."""
+        """Return where the tail to hold back begins.
+
+        Only the class of its characters counts, or chunk boundaries would reveal whether a guess at a secret is right.
+        A server-sent event is never delayed: it ends in a line break, which no secret has.
+        """
         end = data[max(0, len(data) - self._longest + 1) :]
         return len(data) - len(end) + len(end.rstrip(self._alphabet))

@@ -26,6 +26,7 @@ _REMEMBERED = 8
 
 
 def public_start(key: str) -> str:
+    """Return a key's well-known prefix, such as `sk-ant-`, or an empty string."""
     known = _KNOWN_PREFIX.match(key)
     return known[0] if known else ""
 
@@ -37,7 +38,7 @@ class Secret:
         self.name = name
         self.source = source
         self.values = deque([value], _REMEMBERED)  # the last is current; a server may still echo the others
-        self.encodings: dict[bytes, bytes] = {}  # the latest forms in which it was sent, and their stand-ins
+        self.encodings: dict[bytes, bytes] = {}  # the latest forms in which it was sent, and their replacements
         self._read_at = time.monotonic()
         self._renewed_at = -math.inf
         self._reading = asyncio.Lock()
@@ -51,10 +52,11 @@ class Secret:
         return f"<Secret {self.name}>"
 
     def value(self) -> str:
-        """As it was last read."""
+        """Return the value as it was last read."""
         return self.values[-1]
 
     def note_encoding(self, sent: bytes, stand_in: bytes) -> None:
+        """Remember an encoded form in which the secret was sent, so that responses are redacted of it too."""
         others = [pair for pair in self.encodings.items() if pair[0] != sent]
         self.encodings = dict([*others[-_REMEMBERED:], (sent, stand_in)])
 
@@ -63,14 +65,14 @@ class Secret:
         return self.source is not None and self.source.lasts < math.inf
 
     async def fresh(self) -> str:
-        """So a token that is renewed at its source needs no restart."""
+        """Return the value, read again if it is stale, so that a token renewed at its source needs no restart."""
         async with self._reading:
             if self.source and time.monotonic() - self._read_at >= self.source.lasts:
                 await self._read(self.source.read)
         return self.value()
 
     async def replaces(self, refused: str) -> bool:
-        """Whether there is now another value than the one that a server has refused."""
+        """Try to renew a value that a server has refused, and tell whether there is now another."""
         async with self._reading:
             source = self.source
             if source and self.value() == refused and time.monotonic() - self._renewed_at >= _RENEW_SECONDS:
@@ -79,7 +81,7 @@ class Secret:
         return self.value() != refused
 
     async def _read(self, read: Callable[[], str]) -> None:
-        """A source that fails for a moment leaves the last value in use."""
+        """Read the source in a thread. If it fails, the last value stays in use."""
         with contextlib.suppress(SecretNotFoundError, OSError):
             if _VALID.fullmatch(value := await asyncio.to_thread(read)) and value != self.value():
                 self.values.append(value)
@@ -87,7 +89,7 @@ class Secret:
 
 
 def read(name: str, text: str, env: Mapping[str, str], placeholder: str | None, more: sources.Kinds | None) -> Secret:
-    """From one source. Raises Missing."""
+    """Read a secret from one source. Raises SecretNotFoundError."""
     source = sources.find(text, env, more)
     if not _VALID.fullmatch(value := source.read()):
         place = f"the command of {name}" if text.startswith("command:") else text
@@ -101,8 +103,10 @@ def read(name: str, text: str, env: Mapping[str, str], placeholder: str | None, 
 def gather(
     policy: Policy, env: Mapping[str, str], placeholders: Mapping[str, str], more: sources.Kinds | None = None
 ) -> tuple[dict[str, Secret], list[str]]:
-    """The secrets that are there to be had, and a notice for each that is not. A resumed task keeps
-    its `placeholders`, which its agent has stored."""
+    """Read the policy's secrets, and return those found and the notices. Raise if a required one is missing.
+
+    A resumed task keeps its `placeholders`, which its agent has stored.
+    """
     found, notices = {}, []
     for name, credential in policy.credentials.items():
         missing = []
@@ -126,11 +130,12 @@ def gather(
 
 
 def files(known: Iterable[Secret]) -> list[str]:
+    """Return the files that hold these secrets, which no sandbox may see."""
     return [path for secret in known if secret.source for path in secret.source.files]
 
 
 def redact(text: str, known: Iterable[Secret]) -> str:
-    """With placeholders for the secrets, also where they are escaped as in a URL."""
+    """Replace secrets in a text with their placeholders, also where they are percent-encoded."""
     for secret in known:
         if len(value := secret.value()) >= MIN_SEARCHED:
             text = text.replace(value, secret.placeholder)

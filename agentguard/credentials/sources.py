@@ -17,6 +17,8 @@ _MAX_BYTES = 1 << 16
 
 
 class SecretNotFoundError(Exception):
+    """A source has no secret to give. It carries the reason and a fix."""
+
     def __init__(self, why: str, fix: str) -> None:
         super().__init__(why)
         self.why = why
@@ -24,28 +26,32 @@ class SecretNotFoundError(Exception):
 
 
 class Source:
+    """The base class of the places from which a secret is read."""
+
     lasts: float = CACHE_SECONDS  # how long a value is used before it is read again
     files: tuple[str, ...] = ()  # where the secret is kept, which no sandbox may see
-    lent = False  # the task holds the secret itself, and the proxy only tells it from a stranger's
+    lent = False  # the task holds the secret itself, and the proxy only tells it from a foreign one
 
     def read(self) -> str:
-        """Raises Missing if there is no secret to be had."""
+        """Return the secret. Raises SecretNotFoundError if there is none."""
         raise NotImplementedError
 
     def renew(self, refused: str) -> str:
-        """A server has answered this value with a 401."""
+        """Return a value to use after a server has answered `refused` with a 401."""
         return self.read()
 
     def placeholder(self, value: str) -> str | None:
-        """A random stand-in, for a program that needs one of a special shape."""
+        """Return a random placeholder for a program that needs a special shape, or None for the default."""
         return None
 
     def home(self, placeholder: str) -> dict[str, str]:
-        """Files for a task's HOME, for a program that looks for the secret there."""
+        """Return files for a task's HOME, for a program that looks for the secret there."""
         return {}
 
 
 class EnvSource(Source):
+    """A secret in one of the caller's environment variables."""
+
     lasts = math.inf
 
     def __init__(self, name: str, env: Mapping[str, str]) -> None:
@@ -58,6 +64,8 @@ class EnvSource(Source):
 
 
 class FileSource(Source):
+    """A secret in a file, which is read at each use."""
+
     lasts = 0
 
     def __init__(self, path: str, env: Mapping[str, str]) -> None:
@@ -72,6 +80,8 @@ class FileSource(Source):
 
 
 class CommandSource(Source):
+    """A secret that a shell command prints."""
+
     def __init__(self, script: str, env: Mapping[str, str]) -> None:
         self._argv = ["/bin/sh", "-c", script]
         self._env = dict(env)
@@ -81,7 +91,7 @@ class CommandSource(Source):
         return SecretNotFoundError(f"its command {how}", "Run that command yourself to see why")
 
     def read(self) -> str:
-        """In HOME, so that nothing in a repository has a say. What it writes to stderr may quote the secret."""
+        """Run the command in HOME, where no repository affects it. Its stderr is dropped: it may quote the secret."""
         home = paths.home(self._env)
         # Not a pipe, which an agent that the command leaves running would keep open.
         with memory_file(b"") as output:
@@ -107,7 +117,7 @@ class CommandSource(Source):
 
 
 class KeyringSource(CommandSource):
-    """In a process of its own, since the library finds the keyring by the caller's variables."""
+    """A secret in the keyring, read in a subprocess, since the library finds the keyring by the caller's variables."""
 
     def __init__(self, name: str, env: Mapping[str, str]) -> None:
         super().__init__("", env)
@@ -125,7 +135,7 @@ KINDS: Kinds = {"env": EnvSource, "file": FileSource, "command": CommandSource, 
 
 
 def find(text: str, env: Mapping[str, str], more: Kinds | None = None) -> Source:
-    """`text` is `KIND:PLACE`, and `env` is the caller's."""
+    """Return the source that `KIND:PLACE` names. `env` is the caller's."""
     kind, _, place = text.partition(":")
     if not (make := {**KINDS, **(more or {})}.get(kind)):
         raise SecretNotFoundError(f"{kind}: cannot be used here", "Name another source")

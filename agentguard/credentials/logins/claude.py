@@ -1,8 +1,8 @@
-"""A login of Claude Code's own, kept for its tasks.
+"""Stores the Claude Code subscription login that agentguard keeps for its tasks.
 
-Anthropic reserves such a login for its own programs. So Claude Code alone signs in, refreshes and sends the
-token; nothing here calls Anthropic or swaps a placeholder. A task is lent the access token, never the
-refresh token, and nothing is taken back from a task.
+Anthropic reserves such a login for its own programs. So Claude Code alone signs in, refreshes and sends the token;
+nothing here calls Anthropic or swaps a placeholder. A task is given the access token, never the refresh token, and
+nothing is taken back from a task.
 """
 
 import os
@@ -32,7 +32,7 @@ _Word = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_:.-]{1,100}\Z")]
 
 
 class Tokens(msgspec.Struct, frozen=True, rename="camel"):
-    """Of what Claude Code writes, only these fields are kept."""
+    """The OAuth tokens in Claude Code's credentials file. Its other fields are not kept."""
 
     access_token: _Token
     refresh_token: _Token
@@ -54,6 +54,8 @@ class _Versioned(msgspec.Struct, frozen=True):
 
 
 class Login(_Versioned, frozen=True):
+    """A stored login: the tokens, and when they were obtained."""
+
     tokens: Tokens
     obtained: float
 
@@ -63,24 +65,25 @@ class Login(_Versioned, frozen=True):
 
     @property
     def due(self) -> bool:
-        """Whether to renew it: an hour before it expires, or halfway if it is short-lived."""
+        """Tell whether to refresh the token: an hour before it expires, or halfway if it is short-lived."""
         expiry = self.tokens.expires_at / 1000
         return time.time() >= expiry - min(_EARLY_SECONDS, (expiry - self.obtained) / 2)
 
     def renewal(self) -> dict[str, str]:
-        """With these variables, signing in refreshes and opens no browser."""
+        """Return the variables with which signing in refreshes the token and opens no browser."""
         return {
             "CLAUDE_CODE_OAUTH_REFRESH_TOKEN": self.tokens.refresh_token,
             "CLAUDE_CODE_OAUTH_SCOPES": " ".join(self.tokens.scopes),
         }
 
     def lent(self) -> dict[str, str]:
-        """The files for a task's HOME."""
+        """Return the files for a task's HOME: the credentials file without the refresh token."""
         tokens = msgspec.to_builtins(self.tokens) | {"refreshToken": None}
         return {FILE: msgspec.json.encode({"claudeAiOauth": tokens}).decode()}
 
 
 def from_sandbox(content: bytes) -> Login | None:
+    """Parse the credentials file that the login sandbox wrote. Return None if it is invalid or too large."""
     try:
         tokens = msgspec.json.decode(content, type=_Written).tokens if len(content) <= MAX_BYTES else None
     except (msgspec.DecodeError, UnicodeError, RecursionError):
@@ -89,12 +92,14 @@ def from_sandbox(content: bytes) -> Login | None:
 
 
 class LoginStore:
+    """The file in the data directory that holds the login."""
+
     def __init__(self, data_dir: str) -> None:
         self.folder = os.path.join(data_dir, "logins")
         self.path = os.path.join(self.folder, "claude.json")
 
     def load(self) -> Login:
-        """Raises Missing."""
+        """Read the stored login. Raises SecretNotFoundError."""
         try:
             with open(self.path, "rb") as file:
                 content = file.read(MAX_BYTES)
@@ -118,7 +123,7 @@ class LoginStore:
 
 
 class ExposedToken(Source):
-    """Tells the proxy which token is the task's own, so that it still refuses a stranger's."""
+    """The access token that a task holds itself. The proxy reads it to tell it from a foreign one."""
 
     lasts = 0
     lent = True
@@ -131,7 +136,7 @@ class ExposedToken(Source):
 
 
 class ClaudePlaceholder(EnvSource):
-    """For a replay, which reads no login."""
+    """A dummy Claude Code login for a replay, which reads no real one."""
 
     def home(self, placeholder: str) -> dict[str, str]:
         tokens = Tokens(placeholder, placeholder, 2**42, ("user:inference", "user:profile"))

@@ -1,7 +1,7 @@
-"""The user's own login to Codex, which stays in their auth.json. A task gets stand-ins of the same shape.
+"""Reads and refreshes the user's Codex login, which stays in their auth.json.
 
-A refresh token can be spent once. So only the host spends it, under a lock, and puts the next one back
-where the user's own Codex looks before it refreshes.
+A task gets placeholders of the same shape. A refresh token can be used once. So only the host uses it, under a lock,
+and writes the next one back where the user's own Codex looks before it refreshes.
 """
 
 import base64
@@ -64,6 +64,7 @@ def _claims(token: str) -> dict[str, Any]:
 
 
 def _stand_in(claims: Mapping[str, object]) -> str:
+    """Build an unsigned JWT with these claims that expires in 2100."""
     parts = (b'{"alg":"none","kid":"agentguard"}', json.dumps({**claims, "exp": _NEVER}).encode(), os.urandom(24))
     return ".".join(base64.urlsafe_b64encode(part).decode().rstrip("=") for part in parts)
 
@@ -81,7 +82,7 @@ class _File(Source):
         self.files = (os.path.join(folder if os.path.isabs(folder) else f"{paths.home(env)}/.codex", "auth.json"),)
 
     def _load(self) -> tuple[_Auth, dict[str, Any]]:
-        """What we know of it, and all of it. Codex writes it in place, so it may be half there for a moment."""
+        """Read auth.json, as known fields and whole. Retry if malformed, since Codex writes it in place."""
         for _ in range(5):
             try:
                 with open(self.files[0], "rb") as file:
@@ -95,7 +96,7 @@ class _File(Source):
 
 
 class StoredKey(_File):
-    """From `codex login --with-api-key`."""
+    """The API key that `codex login --with-api-key` has stored."""
 
     def read(self) -> str:
         auth, _ = self._load()
@@ -105,8 +106,10 @@ class StoredKey(_File):
 
 
 class Subscription(_File):
+    """The access token of a ChatGPT login, refreshed when it expires or is refused."""
+
     def __init__(self, env: Mapping[str, str], post: Post | None) -> None:
-        """Without `post` it never refreshes."""
+        """Use the login in auth.json. Without `post` it is never refreshed."""
         super().__init__(env)
         self._post = post
         self._first: _Tokens | None = None
@@ -136,7 +139,7 @@ class Subscription(_File):
         return _stand_in(self._account())
 
     def _account(self) -> dict[str, object]:
-        """The claims that Codex reads. They name the account, and open nothing."""
+        """Return the claims that Codex reads. They name the account, and grant no access."""
         assert self._first is not None
         claims = _claims(self._first.id_token)
         account = claims.get(_ACCOUNT_CLAIM)
@@ -173,7 +176,7 @@ class Subscription(_File):
             ) from None
 
     def _spend(self, tokens: _Tokens, post: Post) -> _Answer | None:
-        """None if the user's own Codex was quicker."""
+        """Exchange the refresh token for new tokens. Return None if the user's own Codex did so first."""
         body = {"client_id": _CLIENT_ID, "grant_type": "refresh_token", "refresh_token": tokens.refresh_token}
         failure = SecretNotFoundError(
             f"the ChatGPT login has expired, and {ISSUER.host} gave no new one", "Check the network"
@@ -217,7 +220,7 @@ def _fill(file: IO[bytes], content: bytes) -> None:
 
 @contextlib.contextmanager
 def _locked(folder: str) -> Iterator[None]:
-    """Against every task of every daemon. The file itself cannot be the lock, since it is replaced."""
+    """Lock a folder against every task of every daemon. The file cannot be the lock, since it is replaced."""
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)
@@ -228,6 +231,7 @@ def _locked(folder: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _spare(path: str) -> Iterator[IO[bytes]]:
+    """Yield a preallocated temporary file beside `path`."""
     with tempfile.NamedTemporaryFile(dir=os.path.dirname(path), prefix=".auth.", delete=False) as file:
         try:
             os.posix_fallocate(file.fileno(), 0, 2 * os.path.getsize(path) + 8192)
@@ -238,7 +242,7 @@ def _spare(path: str) -> Iterator[IO[bytes]]:
 
 
 class CodexPlaceholder(Subscription):
-    """For a replay, which reads no login."""
+    """A dummy Codex login for a replay, which reads no real one."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
         super().__init__(env, None)

@@ -1,4 +1,4 @@
-"""A task's secrets, with the one way of logging in that its agent will use."""
+"""Gathers a task's secrets, and selects the one key or login that its agent will use."""
 
 import asyncio
 import functools
@@ -26,7 +26,7 @@ WITHIN_REACH = "The access token of Claude Code's own login is within the task's
 
 
 def _post(policy: Policy, env: Mapping[str, str], target: Target, path: str, body: bytes) -> tuple[int, bytes]:
-    """By the route that the task's own connections take. Blocks, in a thread that has no event loop."""
+    """POST JSON by the route that the task's own connections take. Blocks; call it in a thread with no event loop."""
     trust = TrustStore(policy.network.extra_ca, (), env, opens=False)
     settings = ProxySettings(policy, {}, trust, Upstreams(policy.network, env), None, ())
     headers, out = [(b"Content-Type", b"application/json")], io.BytesIO()
@@ -53,8 +53,10 @@ def _kinds(policy: Policy, *, refresh: bool) -> Kinds:
 def gather(
     policy: Policy, env: Mapping[str, str], placeholders: Mapping[str, str], *, refresh: bool = True
 ) -> tuple[dict[str, Secret], list[str]]:
-    """As `credentials.gather`, but a subscription is used only where the agent has no key, and a resumed
-    task goes on in the way that it began. Blocks."""
+    """Return the task's secrets and notices, as `secrets.gather` does. Blocks.
+
+    A subscription is used only where the agent has no key, and a resumed task authenticates the way that it began.
+    """
     kinds = _kinds(policy, refresh=refresh)
     ways = {name: policy.credentials[name] for name in policy.agent.keys if name in policy.credentials}
     logins = [name for name in ways if _is_login(policy, name)]
@@ -88,7 +90,7 @@ def _is_login(policy: Policy, name: str) -> bool:
 
 
 def _no_way_in(policy: Policy, keys: list[str], logins: list[SecretNotFoundError]) -> AgentGuardError:
-    """Names what was tried, and each way to mend it."""
+    """Build the error for an agent with no key or login, naming what was tried and each fix."""
     firsts = [policy.credentials[name].sources[0] for name in keys]
     variables = [text.removeprefix("env:") for text in firsts if text.startswith("env:")]
     tried = [error.why for error in logins]
