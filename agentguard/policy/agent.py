@@ -29,17 +29,19 @@ class OptionSpec(NamedTuple):
 
 
 class SettingsFilter(Section, frozen=True):
-    """What is taken of one settings file. Each is a dotted key, in which `*` stands for any name."""
+    """Which keys of one settings file are copied. Each is a dotted key, in which `*` stands for any name."""
 
-    keep: tuple[str, ...] = ()  # if there are any, nothing else is
+    keep: tuple[str, ...] = ()  # if there are any, nothing else is copied
     drop: tuple[str, ...] = ()
     private: tuple[str, ...] = ()  # records of the user's other work, dropped without a notice
     servers: tuple[str, ...] = ()  # tables of MCP servers
 
 
 class Agent(Section, frozen=True):
+    """How to run one coding agent: its arguments, its HOME, its settings and its providers."""
+
     command: str | None = None
-    keys: tuple[str, ...] = ()  # credentials of which any one is enough, so that none is missed aloud
+    keys: tuple[str, ...] = ()  # credentials of which any one is enough, so a missing one gets no notice
     args: tuple[tuple[str, ...], ...] = ()
     unless: dict[str, tuple[str, ...]] = field(default_factory=dict)  # options that clash with a group of `args`
     fallback: dict[str, tuple[str, ...]] = field(default_factory=dict)  # what replaces a group that is left out

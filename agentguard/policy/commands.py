@@ -14,7 +14,7 @@ def has_rules(commands: CommandsPolicy) -> bool:
 
 
 def _first_match(patterns: Sequence[str], lines: Sequence[str]) -> str | None:
-    """`git *` also covers a bare `git`."""
+    """Return the first pattern that matches any of the lines. `git *` also covers a bare `git`."""
     for pattern in patterns:
         if any(globs.fits(pattern, line) or line == pattern.removesuffix(" *") for line in lines):
             return pattern
@@ -22,16 +22,19 @@ def _first_match(patterns: Sequence[str], lines: Sequence[str]) -> str | None:
 
 
 def line_of(path: str, argv: Sequence[str]) -> str:
-    """As a shell would take it, with the program's name and not its directory."""
+    """Format a command as a shell line, with the program's name and not its directory."""
     by_descriptor = not path or path.startswith(("/proc/self/", "/dev/fd/"))
     return shlex.join([os.path.basename(argv[0] if by_descriptor and argv else path), *argv[1:]])
 
 
 def decide(commands: CommandsPolicy, path: str, argv: Sequence[str], *, whole: bool) -> Verdict:
-    """`deny` comes first, then an entry of `allow` that is the very command, then `ask`, and then `allow`."""
+    """Return the verdict on a command. `whole` is false if its arguments were not read in full.
+
+    `deny` comes first, then an entry of `allow` that is the exact command, then `ask`, and then `allow`.
+    """
     line = line_of(path, argv)
     spellings = [line, " ".join([path, *map(shlex.quote, argv[1:])])]
-    # What a program calls itself is the caller's choice: enough to refuse it, and not to allow it.
+    # The caller chooses argv[0], so it is enough to refuse a program, but not to allow it.
     every = [*spellings, line_of("", argv)]
     if pattern := _first_match(commands.deny, every):
         return Verdict("deny", f"commands.deny has {pattern}", "take it out of commands.deny")

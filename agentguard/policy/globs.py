@@ -9,12 +9,12 @@ def check(pattern: str) -> None:
 
 
 def fits(pattern: str, text: str) -> bool:
-    """`*` is the only wildcard, and here stands for any text."""
+    """Match a text against a pattern whose only wildcard is `*`, which here matches slashes too."""
     return fnmatchcase(text, pattern.replace("[", "[[]").replace("?", "[?]"))
 
 
 def matches(pattern: str, path: str) -> bool:
-    """Takes time in proportion to the two lengths, whatever the path is."""
+    """Match a path against a pattern, name by name, with no backtracking whatever the path is."""
     names = path.split("/")
     reached = {0}  # how many names the pattern so far can account for
     for part in pattern.split("/"):

@@ -24,12 +24,12 @@ class Target(NamedTuple):
 
     @property
     def as_allowed(self) -> str:
-        """The shortest entry of `network.allow` that covers this target."""
+        """Return the shortest entry of `network.allow` that covers this target."""
         return str(self).rpartition(":")[0] if self.port in WEB_PORTS else str(self)
 
 
 def is_address(host: str) -> bool:
-    """Whether a canonical host is an IP address."""
+    """Tell whether a canonical host is an IP address."""
     return ":" in host or host.rpartition(".")[2].isdigit()
 
 
@@ -71,7 +71,7 @@ def parse_target(text: str, default_port: int | None = None) -> Target:
 
 
 def parse_ports(text: str) -> tuple[int | None, int]:
-    """`[HOST_PORT:]PORT`. A host port of 0 is any free one."""
+    """Parse `[HOST_PORT:]PORT`. A host port of 0 is any free one."""
     match = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", text)
     if not match or not 0 < int(match[2]) < 65536 or int(match[1] or 0) > 65535:
         raise ValueError("write PORT or HOST_PORT:PORT, as in 3000 or 8080:3000")
@@ -79,7 +79,7 @@ def parse_ports(text: str) -> tuple[int | None, int]:
 
 
 class HostPattern(NamedTuple):
-    """`example.com`, `*.example.com` (any depth, but not the name itself) or `*`, with a port or without."""
+    """A host pattern: `example.com`, `*.example.com` (any depth, but not the name itself) or `*`; maybe a port."""
 
     host: str
     port: int | None
@@ -96,7 +96,7 @@ class HostPattern(NamedTuple):
         return cls("*." + domain, port)
 
     def matches(self, target: Target, default_ports: tuple[int, ...] | None) -> bool:
-        """`default_ports` are those that a pattern without a port covers; None is all of them."""
+        """Tell whether a target matches. A pattern without a port covers `default_ports`, or all if that is None."""
         ports = default_ports if self.port is None else (self.port,)
         if ports is not None and target.port not in ports:
             return False

@@ -1,4 +1,4 @@
-"""One layer of policy: reading it, and saying exactly what is wrong with it."""
+"""Reads and validates one layer of policy, with errors that name the key and the fix."""
 
 import codecs
 import difflib
@@ -25,6 +25,8 @@ _TOML_NAMES = {str: "a string", bool: "true or false", list: "a list", dict: "a 
 
 @dataclass(frozen=True)
 class Layer:
+    """The validated values of one policy file, or of the flags."""
+
     origin: str
     values: dict[str, Any]
     digest: str = ""  # the SHA-256 of the file that it was read from
@@ -35,7 +37,7 @@ class Layer:
 
 
 def read(path: str) -> Layer | None:
-    """The layer in a file, or None if there is no such file."""
+    """Read the layer in a file. Return None if there is no such file."""
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -67,6 +69,7 @@ def parse(origin: str, content: bytes) -> Layer:
 
 
 def checked(origin: str, values: dict[str, Any]) -> Layer:
+    """Validate values against the schema, and return them as a layer."""
     if isinstance(version := values.get("version"), int) and version > FORMAT:
         raise AgentGuardError(f"{origin} has format {version}; this release reads {FORMAT}.", "Upgrade agentguard.")
     try:
@@ -81,13 +84,13 @@ def join(prefix: str, key: str) -> str:
 
 
 def leaves(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value that is not a table, with its dotted key."""
+    """Yield each value that is not a table, with its dotted key."""
     for name, value in table.items():
         yield from leaves(value, join(prefix, name)) if isinstance(value, dict) else [(join(prefix, name), value)]
 
 
 def _check(value: object, kind: inspect.Type, key: str, rule: str) -> None:
-    """`key` is the name as the user wrote it; `rule` is the same with `*` for the keys of free tables."""
+    """Validate a value. `key` is its name as written; `rule` is the same with `*` for the keys of free tables."""
     if isinstance(kind, inspect.UnionType):
         kind = next((option for option in kind.types if _fits(value, option)), kind.types[0])
     if not _fits(value, kind):

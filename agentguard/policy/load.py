@@ -25,10 +25,12 @@ _PROFILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 
 @dataclass(frozen=True)
 class Loaded:
+    """A merged policy, with the layers that it came from."""
+
     policy: Policy
     profile: str
     layers: tuple[Layer, ...]
-    untrusted: repo_trust.Untrusted | None  # what the repository's file asks for in vain
+    untrusted: repo_trust.Untrusted | None  # the settings of the repository's file that are ignored
     overruled: tuple[str, ...] = ()
 
     @property
@@ -36,7 +38,7 @@ class Loaded:
         return [*([self.untrusted.notice] if self.untrusted else []), *self.overruled]
 
     def origins(self) -> Iterator[tuple[str, Any, str]]:
-        """Each value in force, with its key and the layer that gave it. A list gives one for each item."""
+        """Yield each value in force, with its key and the layer that gave it. A list yields one for each item."""
         given = [(one.origin, dict(layer.leaves(one.values))) for one in self.layers]
         for key, value in layer.leaves(as_table(self.policy)):
             setters = [(origin, values[key]) for origin, values in given if key in values]
@@ -47,12 +49,12 @@ class Loaded:
                 yield key, value, setters[-1][0] if setters else "the default"
 
     def origin_of(self, setting: tuple[str, object] | None) -> str | None:
-        """The layer that gave this key this value."""
+        """Return the origin of the layer that gave this key this value."""
         return next((origin for key, value, origin in self.origins() if (key, value) == setting), None)
 
 
 def _has(items: list[Any], item: Any) -> bool:
-    """A rule that has been merged lacks the keys that only repeat their defaults."""
+    """Tell whether a layer's list has an item. A merged rule lacks the keys that only repeat their defaults."""
     if isinstance(item, dict):
         return any(item.items() <= written.items() for written in items)
     return item in items
@@ -66,7 +68,7 @@ def load(
     flags: dict[str, Any],
     trusted: Collection[tuple[str, str]] = (),
 ) -> Loaded:
-    """`trusted` has the repository and the hash of each policy file that the user has accepted."""
+    """Read and merge a task's layers. `trusted` has the repository and hash of each file that the user accepted."""
     config_dir = paths.config_dir(env)
     layers = _profile(config_dir, DEFAULT_LEVEL)
     after_level = len(layers)
@@ -100,7 +102,7 @@ def _profile_dirs(config_dir: str) -> tuple[str, str]:
 
 
 def _profile(config_dir: str, name: str) -> list[Layer]:
-    """The shipped profile of that name, then the user's, which adds to it."""
+    """Return the layers of a profile: the shipped one, then the user's, which adds to it."""
     if not _PROFILE_NAME.fullmatch(name):
         return []
     found = (layer.read(os.path.join(folder, f"{name}.toml")) for folder in _profile_dirs(config_dir))
@@ -148,8 +150,10 @@ def digest(policy: Policy) -> str:
 
 
 def upgraded(policy: Policy) -> Policy:
-    """Give a policy that was frozen before profiles had `agent.sources` what the built-in profile now knows of its
-    agent's options and providers, and the limits on its login."""
+    """Upgrade a policy that was frozen before profiles had `agent.sources`.
+
+    Add what the built-in profile now knows of its agent's options and providers, and the limits on its login.
+    """
     path = os.path.join(paths.shipped("profiles"), f"{policy.agent.command}.toml")
     if policy.agent.sources or not _PROFILE_NAME.fullmatch(policy.agent.command or "") or not (new := layer.read(path)):
         return policy
@@ -166,7 +170,7 @@ def upgraded(policy: Policy) -> Policy:
 
 
 def granted(policy: Policy, grant: dict[str, Any], table: str = "network") -> Policy:
-    """With what a person has approved."""
+    """Return the policy with an approved grant added."""
     return merge([Layer("", as_table(policy)), Layer("", {table: grant})])
 
 
@@ -185,7 +189,7 @@ def _merged(below: dict[str, Any], above: dict[str, Any], prefix: str) -> dict[s
 
 
 def _check_credentials(policy: Policy, layers: list[Layer]) -> None:
-    """A layer may give half a credential; the merged policy must have both halves."""
+    """Require hosts and a source for each merged credential, though a single layer may give only one."""
     for name, credential in policy.credentials.items():
         origin = next(one.origin for one in reversed(layers) if name in one.values.get("credentials", ()))
         if not credential.hosts:

@@ -1,4 +1,4 @@
-"""The keys that a threat level fixes. Without them, a line in the user's config would quietly undo the level."""
+"""Enforces the keys that a threat level locks with `fixed`, so that the user's config cannot quietly undo it."""
 
 import copy
 
@@ -15,7 +15,10 @@ def _without(layer: Layer, key: str) -> Layer:
 
 
 def applied(layers: list[Layer]) -> tuple[list[Layer], list[str]]:
-    """The layers, with each fixed key left only in the first that fixes it, and a notice of what is ignored."""
+    """Remove each fixed key from all layers but the first that fixes it; return the layers and notices.
+
+    A stronger back end is still allowed. A flag that contradicts a fixed key is an error.
+    """
     layers, notices = list(layers), []
     for place in range(len(layers)):
         for key in layers[place].values.get("fixed", ()):

@@ -33,12 +33,14 @@ _SPECIAL = tuple(
 
 
 class Route(NamedTuple):
+    """Where to connect for a target."""
+
     connect_to: Target
     named: bool  # the user wrote this very address, so it may be a private one
 
 
 def is_public(address: str) -> bool:
-    """False for loopback, private, link-local, metadata, multicast and reserved addresses."""
+    """Tell whether an address is public: not loopback, private, link-local, metadata, multicast or reserved."""
     ip = ipaddress.ip_address(address)
     if isinstance(ip, ipaddress.IPv6Address):
         if ip.ipv4_mapped or ip in _NAT64:
@@ -49,7 +51,7 @@ def is_public(address: str) -> bool:
 
 
 def is_private(target: Target) -> bool:
-    """Whether the host is this machine or a private address, as far as one can tell without a look-up."""
+    """Tell whether the host is this machine or a private address, as far as is known without a look-up."""
     return target.host == LOCALHOST or (is_address(target.host) and not is_public(target.host))
 
 
@@ -80,13 +82,15 @@ def describe(rule: msgspec.Struct) -> str:
 
 
 class NetworkRules:
+    """Gives the policy's verdicts on names, connections and requests."""
+
     def __init__(
         self,
         network: NetworkPolicy,
         credential_hosts: Mapping[str, Iterable[str]],
         index_credential_hosts: Mapping[str, Iterable[str]] | None = None,
     ) -> None:
-        """The hosts of `credential_hosts` are allowed. Those of an index's credentials stay read-only."""
+        """Compile the rules. The hosts of `credential_hosts` are allowed; those of an index's stay read-only."""
         every = {**credential_hosts, **(index_credential_hosts or {})}
         self._credentials = {name: _patterns(hosts) for name, hosts in every.items()}
         self._allow = {
@@ -109,7 +113,7 @@ class NetworkRules:
         return next((verdict for pattern, verdict in self._allow.items() if pattern.matches(target, WEB_PORTS)), None)
 
     def _rules_for(self, target: Target) -> list[RequestRule]:
-        """A rule without a port holds on every port that is allowed, and by itself opens only the web's."""
+        """Return a target's request rules. One without a port holds on every allowed port, or else on 80 and 443."""
         ports = None if self._allowed(target) or target in self.indexes else WEB_PORTS
         return [rule for pattern, rule in self._rules if pattern.matches(target, ports)]
 
@@ -126,6 +130,7 @@ class NetworkRules:
         )
 
     def denies(self, target: Target) -> str | None:
+        """Return the entry of `network.deny` that covers a target, if any."""
         return next((text for pattern, text in self._deny.items() if pattern.matches(target, None)), None)
 
     def connection(self, target: Target) -> Verdict:
@@ -148,24 +153,24 @@ class NetworkRules:
         )
 
     def name(self, host: str) -> Verdict:
-        """The mildest verdict on any port of a host, for a look-up."""
+        """Return the verdict on a DNS look-up: the mildest one on any port of the host."""
         verdicts = [self.connection(Target(host, port)) for port in (443, 80, *self.ports(host))]
         return min(verdicts, key=lambda verdict: ACTIONS.index(verdict.action))
 
     def ports(self, host: str) -> set[int]:
-        """The ports that the policy names, in so many words, for a host."""
+        """Return the ports that the policy names explicitly for a host."""
         patterns = (*self._allow, *(pattern for pattern, _ in self._rules), *self.indexes)
         return {port for name, port in patterns if port and HostPattern(name, port).covers(host)}
 
     def addresses(self) -> set[Target]:
-        """What is allowed and is reached with no look-up: services of this machine, and plain addresses."""
+        """Return the allowed targets that are reached with no look-up: localhost and IP addresses."""
         named = {*self._allow, *(pattern for pattern, _ in self._rules), *self.indexes}
         found = {Target(host, one) for host, port in named for one in ((port,) if port else WEB_PORTS)}
         direct = (target for target in found if is_address(target.host) or target.host == LOCALHOST)
         return {one for one in direct if self.connection(one).action == "allow" and self.route(one).named}
 
     def has_rules(self, target: Target) -> bool:
-        """Whether the verdict differs from one request to another."""
+        """Tell whether the verdict on a target can differ from one request to another."""
         return bool(self._rules_for(target)) or (target in self.indexes and not self._allowed(target))
 
     def reads_bodies(self, target: Target) -> bool:
@@ -203,7 +208,7 @@ class NetworkRules:
         return Route(target, named=written or self.indexes.get(target, False))
 
     def credentials_for(self, target: Target) -> list[str]:
-        """The credentials that a TLS connection to `target` may carry."""
+        """Return the names of the credentials that a TLS connection to `target` may carry."""
         return [
             name
             for name, patterns in self._credentials.items()

@@ -16,7 +16,7 @@ from agentguard.util import atomic
 
 
 def remember(path: str, grant: dict[str, Any], table: str = "network") -> None:
-    """The file is changed whole or not at all. If it is a link, as dotfiles often are, it stays one."""
+    """Add a grant to a config file, atomically. If the file is a symlink, as dotfiles often are, it stays one."""
     fix = "Mend the file and answer again, or answer for this task only."
     try:
         real = os.path.realpath(path)
@@ -53,7 +53,7 @@ def _edited(text: str, grant: dict[str, Any], table: str) -> str:
 
 
 def _with_item(text: str, table: str, key: str, item: Any, place: int, wanted: dict[str, Any]) -> str:
-    """TOML has several ways to write one table. Try what fits each, and keep what reads back as it should."""
+    """Insert an item into TOML text: try each way to write the table, and keep one that parses to `wanted`."""
     document: Any = tomlkit.parse(text)
     inline = item
     if isinstance(item, dict):

@@ -14,6 +14,8 @@ from agentguard.policy.values import Section
 
 
 class Provider(Section, frozen=True, kw_only=True, omit_defaults=True):
+    """A model service that an agent can be set to use, and the settings that select it."""
+
     name: str
     group: str = ""  # of the providers in a group, the agent uses the first that is selected
     # It is selected if any of these settings has a value that fits, or, with none here, if `url` has a value.

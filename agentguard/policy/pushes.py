@@ -13,6 +13,8 @@ Change = Literal["create", "update", "overwrite", "delete"]
 
 
 class Update(NamedTuple):
+    """One ref's change in a push."""
+
     ref: str
     old: str
     new: str
@@ -28,6 +30,8 @@ class Update(NamedTuple):
 
 
 class Push(NamedTuple):
+    """A push, as the rules see it."""
+
     target: Target
     path: str  # of the repository, as the URL has it
     updates: Sequence[Update]

@@ -1,5 +1,7 @@
-"""A repository's own policy file. Whoever wrote the repository wrote it, so until the user has trusted
-that very content, it may only tighten."""
+"""Limits a repository's own policy file to tightening the policy, until the user has trusted that exact content.
+
+Whoever wrote the repository wrote the file.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,6 +21,8 @@ _AMOUNTS: dict[str, Callable[[Any], float]] = {
 
 
 class Untrusted(NamedTuple):
+    """The settings of an untrusted policy file that are ignored."""
+
     path: str
     digest: str
     values: dict[str, Any]  # by key
@@ -35,7 +39,7 @@ def _tightens(key: str, value: Any, current: Policy) -> bool:
     if key == "commands.unknown":
         return ACTIONS.index(value) >= ACTIONS.index(current.commands.unknown)
     if key == "commands.ask":
-        return current.commands.unknown != "deny"  # there, a question would be more than a refusal
+        return current.commands.unknown != "deny"  # under deny, asking would loosen the policy
     if key == "network.unknown":
         return value in ("deny", current.network.unknown)
     if key in ("network.rules", "network.push"):
@@ -49,7 +53,7 @@ def _tightens(key: str, value: Any, current: Policy) -> bool:
 
 
 def admit(wanted: Layer, current: Policy) -> tuple[Layer, Untrusted | None]:
-    """The part of a repository's layer that applies at once, and the rest."""
+    """Split a repository's layer into the part that only tightens, which applies at once, and the rest."""
     kept: dict[str, Any] = {}
     ignored = {}
     for section, table in wanted.values.items():

@@ -1,4 +1,4 @@
-"""What a request rule looks at, read as any server might read it."""
+"""Matches requests against rules, under each way in which a server might read the path."""
 
 import json
 import re
@@ -14,6 +14,8 @@ _UNRESERVED = re.compile(r"[A-Za-z0-9._~-]")
 
 
 class RequestFacts(NamedTuple):
+    """The parts of a request that rules look at."""
+
     target: Target
     tls: bool
     methods: tuple[str, ...]  # the request's own, then any that a header asks the server to take it for
@@ -24,7 +26,7 @@ class RequestFacts(NamedTuple):
 
     @property
     def url(self) -> str:
-        """Without the query, which may hold a secret."""
+        """Return the URL without the query, which may hold a secret."""
         scheme, usual = ("https", 443) if self.tls else ("http", 80)
         return f"{scheme}://{str(self.target).removesuffix(f':{usual}')}{self.path}"
 
@@ -33,7 +35,7 @@ class RequestFacts(NamedTuple):
 
 
 def _decoded(path: str) -> str:
-    """Only the escapes that mean the same to every server."""
+    """Decode only the percent-escapes that mean the same to every server."""
 
     def one(escape: re.Match[str]) -> str:
         return character if _UNRESERVED.fullmatch(character := unquote(escape[0])) else escape[0].upper()
@@ -42,6 +44,7 @@ def _decoded(path: str) -> str:
 
 
 def normalised(path: str) -> str:
+    """Decode a path's unreserved characters, and remove its dot segments and empty segments."""
     names: list[str] = []
     for name in _decoded(path).split("/"):
         if name == "..":
@@ -52,8 +55,11 @@ def normalised(path: str) -> str:
 
 
 def loosest(path: str) -> str:
-    """As the most lenient servers read it: decoded twice, in any case, with a backslash for a slash, and
-    without `;parameters` or what follows a NUL."""
+    """Normalize a path as the most lenient servers do.
+
+    That is: decoded twice, in lower case, with a backslash for a slash, and without `;parameters` or what follows a
+    NUL.
+    """
     text = unquote(unquote(path)).partition("\0")[0].replace("\\", "/")
     return normalised(re.sub(r";[^/]*", "", text)).lower()
 
@@ -67,7 +73,7 @@ READINGS = (normalised, loosest, _as_written)
 
 
 def first_matches(rules: list[RequestRule], request: RequestFacts) -> list[RequestRule | None]:
-    """For each reading of the request, the first of these rules that matches it."""
+    """Return the first matching rule, or None, for each reading of the path and each method."""
     found = []
     for reading in READINGS:
         path = reading(request.path)
@@ -84,7 +90,7 @@ def first_matches(rules: list[RequestRule], request: RequestFacts) -> list[Reque
 
 
 def is_graphql_query(body: bytes) -> bool:
-    """Whether a JSON body is GraphQL that can only read. A query that merely has the word `mutation` is not."""
+    """Tell whether a JSON body is read-only GraphQL. Any query that has the word `mutation` counts as a write."""
     try:
         pairs = json.loads(body, object_pairs_hook=tuple)
     except (ValueError, RecursionError):

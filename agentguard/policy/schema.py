@@ -21,6 +21,8 @@ SOURCE_KINDS = ("env", "file", "keyring", "command", "login")
 
 
 class FilesystemPolicy(Section, frozen=True):
+    """The `[filesystem]` section."""
+
     read: tuple[str, ...] = ()
     carry: tuple[str, ...] = ()
     protect: tuple[str, ...] = ()
@@ -30,11 +32,15 @@ class FilesystemPolicy(Section, frozen=True):
 
 
 class EnvPolicy(Section, frozen=True):
+    """The `[env]` section."""
+
     passed: tuple[str, ...] = field(default=(), name="pass")
     set: dict[str, str] = field(default_factory=dict)
 
 
 class RequestRule(Section, frozen=True, kw_only=True, omit_defaults=True):
+    """An entry of `network.rules`."""
+
     host: str
     methods: tuple[str, ...] = ()
     path: str = "/**"
@@ -43,6 +49,8 @@ class RequestRule(Section, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class PushRule(Section, frozen=True, kw_only=True, omit_defaults=True):
+    """An entry of `network.push`."""
+
     repository: str
     refs: tuple[str, ...] = ()
     force: bool = False
@@ -50,6 +58,8 @@ class PushRule(Section, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class NetworkPolicy(Section, frozen=True):
+    """The `[network]` section."""
+
     allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
     quiet: tuple[str, ...] = ()
@@ -67,9 +77,11 @@ class NetworkPolicy(Section, frozen=True):
 
 
 class Credential(Section, frozen=True):
+    """A `[credentials.NAME]` section."""
+
     hosts: tuple[str, ...] = ()
     source: str | tuple[str, ...] = ()
-    required: bool | None = None  # one of `agent.keys` is, unless it says false
+    required: bool | None = None  # one of `agent.keys` is required, unless this is false
     header: str | None = None
     other_keys: bool = False
     only: tuple[str, ...] = ()  # each HOST/PATH; if there are any, it goes with no other request
@@ -84,11 +96,15 @@ class Credential(Section, frozen=True):
 
 
 class ApprovalsPolicy(Section, frozen=True):
+    """The `[approvals]` section."""
+
     timeout: str = "60s"
     notify: bool = True
 
 
 class LimitsPolicy(Section, frozen=True):
+    """The `[limits]` section."""
+
     timeout: str | None = None
     memory: str = "75%"
     cpus: Annotated[float, Meta(ge=0.01, le=4096)] | None = None
@@ -99,6 +115,8 @@ class LimitsPolicy(Section, frozen=True):
 
 
 class CommandsPolicy(Section, frozen=True):
+    """The `[commands]` section."""
+
     record: bool = True
     allow: tuple[str, ...] = ()
     ask: tuple[str, ...] = ()
@@ -107,21 +125,29 @@ class CommandsPolicy(Section, frozen=True):
 
 
 class CheckpointsPolicy(Section, frozen=True):
+    """The `[checkpoints]` section."""
+
     auto: bool = True
     keep: Annotated[int, Meta(ge=4, le=1000)] = 50
     disk: str = "1G"
 
 
 class AuditPolicy(Section, frozen=True):
+    """The `[audit]` section."""
+
     copy: Literal["none", "journald", "syslog"] = "none"
     socket: str | None = None
 
 
 class TerminalPolicy(Section, frozen=True):
+    """The `[terminal]` section."""
+
     clipboard: bool = False
 
 
 class MicrovmPolicy(Section, frozen=True):
+    """The `[microvm]` section."""
+
     image: str = "default"
     vmm: Literal["auto", "firecracker", "qemu"] = "auto"
     emulate: bool = False
@@ -130,6 +156,8 @@ class MicrovmPolicy(Section, frozen=True):
 
 
 class Policy(Section, frozen=True):
+    """A task's whole policy, merged from its layers."""
+
     version: Literal[1] = 1
     backend: Backend = "jail"
     fixed: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""What the sections of a policy are made of. A check raises ValueError, with advice as its text."""
+"""Parsers and checks for policy values. A check raises ValueError, with advice as its text."""
 
 import os
 import re
@@ -22,11 +22,11 @@ _SIZE_UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+    """The base class of a policy's tables: frozen, and with no unknown keys."""
 
 
 def as_table(section: Section) -> Any:
-    """As a file would have it, with lists for its tuples."""
+    """Convert a section to plain dicts and lists, as a file would have it."""
     return json.decode(json.encode(section))
 
 
@@ -39,7 +39,7 @@ def size(text: str) -> int:
 
 
 def share(text: str, whole: int) -> int:
-    """A size, or a percentage of `whole`."""
+    """Read a size, or a percentage of `whole`, in bytes."""
     if not text.rstrip().endswith("%"):
         return size(text)
     if not (match := re.fullmatch(rf"({NUMBER})\s*%", text.strip())) or not 1 <= float(match[1]) <= 100:

@@ -1,4 +1,4 @@
-"""What a decision comes to, and the question for a person when policy leaves it to one."""
+"""The result of a policy decision, and the question to ask when policy leaves it to the user."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -8,7 +8,10 @@ Kind = Literal["host", "request", "push", "command", "release"]
 
 
 class Question(NamedTuple):
-    """Any of its text may quote a sandbox. Two with the same kind, subject and detail are one."""
+    """A request for the user's approval.
+
+    Any of its text may quote a sandbox. Two with the same kind, subject and detail count as one.
+    """
 
     kind: Kind
     subject: str
@@ -20,12 +23,14 @@ class Question(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """A decision to allow, ask or deny, with its reason."""
+
     action: Action
     reason: str
     fix: str = ""  # how the user can allow it
     quiet: bool = False  # an agent's optional traffic: not worth the user's attention
     question: Question | None = None
-    unknown: bool = False  # nothing in the policy speaks of it
+    unknown: bool = False  # nothing in the policy matches it
     setting: tuple[str, object] | None = None  # the key and the value that decided
 
 
