@@ -50,7 +50,10 @@ def continuation(agent: Agent, first_command: list[str]) -> list[str]:
 
 
 def _unattended_subcommand(agent: Agent, given: list[Argument]) -> int | None:
-    """Find it among the operands. Only the first can be one, unless that may be an unknown option's value."""
+    """Return the index of the operand that is an unattended subcommand, or None.
+
+    Only the first operand can be one, unless that may be an unknown option's value.
+    """
     for index, one in enumerate(given):
         if one.option is None:
             if one.values[0] in agent.unattended:

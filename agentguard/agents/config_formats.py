@@ -25,7 +25,7 @@ _LAST_COMMA = re.compile(_STRING + r"|,(?=\s*[]}])", re.DOTALL)
 
 
 class SettingsFormatError(Exception):
-    """Its text is a clause, and quotes nothing of the file, which may hold a secret."""
+    """A settings file cannot be used. The message is a clause, and quotes nothing: the file may hold a secret."""
 
 
 def _format(path: str) -> str:
@@ -89,7 +89,7 @@ def merge(below: Table, above: Table) -> Table:
 
 
 def _find(document: Table, keys: Iterable[str], places: Mapping[str, str]) -> Iterator[tuple[list[str], Table]]:
-    """The names that lead to each value that a dotted key matches, and the table that holds it."""
+    """Yield the key path of each value that a dotted key matches, and the table that holds it."""
 
     def below(table: Table, parts: list[str], way: list[str]) -> Iterator[tuple[list[str], Table]]:
         place = places.get(parts[0].removeprefix("${").removesuffix("}")) if parts[0].startswith("$") else None
@@ -105,7 +105,7 @@ def _find(document: Table, keys: Iterable[str], places: Mapping[str, str]) -> It
 
 
 def select(document: Table, rules: SettingsFilter, places: Mapping[str, str], dropped: list[str]) -> Table:
-    """Adds to `dropped` what `rules.drop` took out."""
+    """Filter a document by `rules`, and append to `dropped` the keys that `rules.drop` removed."""
     if rules.keep:
         kept: Table = {}
         for way, table in _find(document, rules.keep, places):
@@ -123,14 +123,14 @@ def select(document: Table, rules: SettingsFilter, places: Mapping[str, str], dr
 
 
 def servers(document: Table, rules: SettingsFilter, places: Mapping[str, str]) -> Iterator[tuple[str, object]]:
-    """Each MCP server that is switched on, with its name."""
+    """Yield the name and the settings of each enabled MCP server."""
     for way, table in _find(document, (f"{key}.*" for key in rules.servers), places):
         if isinstance(server := table[way[-1]], dict) and server.get("enabled", True) and not server.get("disabled"):
             yield way[-1], server
 
 
 def command_line(server: Any) -> list[str]:
-    """A local server's program and arguments; nothing for a remote one."""
+    """Return a local MCP server's program and arguments, or nothing for a remote one."""
     command, args = server.get("command"), server.get("args")
     if not command:
         return []

@@ -1,4 +1,4 @@
-"""What an agent finds in its HOME at a task's first start: the user's own files, under the profile's."""
+"""Builds an agent's HOME for a task's first start: the user's own files, with the profile's merged over them."""
 
 import json
 import os
@@ -18,15 +18,17 @@ _MAX_NAMED = 8  # in one notice
 
 @dataclass
 class Seed:
+    """The initial files of an agent's HOME, and the host paths that they need."""
+
     files: dict[str, str] = field(default_factory=dict)  # by path in HOME; `os.fsdecode` of the content
-    executable: list[str] = field(default_factory=list)  # which of the files are
-    programs: list[str] = field(default_factory=list)  # host programs that the files name, to be shown
+    executable: list[str] = field(default_factory=list)  # which of the files are executable
+    programs: list[str] = field(default_factory=list)  # host programs that the files name, to be mounted
     needed: dict[str, str] = field(default_factory=dict)  # other host paths that they name, and for which server
     notices: list[str] = field(default_factory=list)
 
 
 def seed(agent: Agent, env: Mapping[str, str], secrets: Mapping[str, Secret], *, repo: str, cwd: str) -> Seed:
-    """`env` is the caller's. Blocks on the disk, and changes nothing."""
+    """Compute the initial HOME. `env` is the caller's. Blocks on the disk, and changes nothing."""
     places = {"repo": repo, "cwd": cwd}
     result = Seed(_templates(agent, secrets, places))
     if agent.copy:
@@ -35,7 +37,7 @@ def seed(agent: Agent, env: Mapping[str, str], secrets: Mapping[str, Secret], *,
 
 
 def _templates(agent: Agent, secrets: Mapping[str, Secret], places: Mapping[str, str]) -> dict[str, str]:
-    """The profile's templates, filled in. Each value is escaped for a JSON or TOML string."""
+    """Fill in the profile's templates, escaping each value for a JSON or TOML string."""
     values = dict(places)
     for name, secret in secrets.items():
         values |= {name: secret.placeholder, f"last20:{name}": secret.placeholder[-20:]}

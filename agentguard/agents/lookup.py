@@ -26,6 +26,8 @@ _DOTENV_LINE = re.compile(
 
 
 class AgentSetting(NamedTuple):
+    """One setting's value, and where it was set."""
+
     path: tuple[str, ...]
     value: Any
     origin: str  # a file, ENVIRONMENT or COMMAND_LINE
@@ -37,10 +39,12 @@ class AgentSetting(NamedTuple):
 
 
 class EffectiveSettings:
+    """An agent's settings by dotted name, merged from the sources that its profile lists."""
+
     def __init__(
         self, agent: Agent, env: Mapping[str, str], words: Sequence[str], files: Files, *, repo: str, cwd: str
     ) -> None:
-        """`words` are the agent's arguments."""
+        """Read and merge the sources. `words` are the agent's arguments."""
         self._agent, self._files, self._repo, self._cwd = agent, files, repo, cwd
         self._read: dict[str, list[AgentSetting]] = {}
         self._given = {
@@ -132,7 +136,7 @@ class EffectiveSettings:
             yield AgentSetting(path, value, origin, written or name.removeprefix("env."))
 
     def _aliased(self, alias: str, value: Any, origin: str, written: str) -> Iterator[AgentSetting]:
-        """An alias that ends in `*` takes assignments: `NAME=VALUE` sets what has NAME in place of the `*`."""
+        """Yield the settings that an alias sets. If it ends in `*`, `NAME=VALUE` puts NAME in place of the `*`."""
         if not alias.endswith("*"):
             yield from self._flatten(tuple(alias.split(".")), value, origin, written)
             return
@@ -159,7 +163,7 @@ def _toml_value(text: str) -> Any:
 
 
 def _document(kind: str, content: bytes) -> config_formats.Table:
-    """A file that is malformed sets nothing, for the agent as for us."""
+    """Parse a settings file. A malformed one sets nothing, as it does for the agent."""
     if kind == "dotenv":
         lines = _DOTENV_LINE.findall(content.decode("utf-8-sig", "replace"))
         return {"env": {name: "".join(spellings) for name, *spellings in lines}}

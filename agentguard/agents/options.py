@@ -8,6 +8,8 @@ from agentguard.policy.agent import Agent, OptionSpec
 
 
 class Argument(NamedTuple):
+    """One option with its values, or one operand."""
+
     option: str | None  # its last name in the profile; None for an operand
     values: tuple[str, ...]
     words: tuple[str, ...]  # what gives this argument alone on another command line
@@ -15,6 +17,8 @@ class Argument(NamedTuple):
 
 
 class Parser:
+    """Parses a command line by the options that the agent's profile declares."""
+
     def __init__(self, agent: Agent) -> None:
         declared = [OptionSpec.parse(text) for text in agent.options]
         implied = [OptionSpec((name,), "VALUE") for name in agent.repeat]

@@ -1,4 +1,4 @@
-"""The refusal of a provider that a task is not set up for, with the config that sets it up."""
+"""Builds the error for a provider that a task is not set up for, with the config that would set it up."""
 
 import re
 from collections.abc import Iterator, Sequence

@@ -18,6 +18,8 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class Endpoint(NamedTuple):
+    """A provider that the settings select, and its URL."""
+
     provider: Provider
     causes: list[AgentSetting]  # the settings that select it, then those that make up its URL
     url: str  # empty if the settings do not tell

@@ -1,7 +1,7 @@
-"""Taking secrets out of the user's settings and instructions.
+"""Redacts secrets from the user's settings and instructions.
 
-A managed credential is known, and becomes its placeholder. Any other is told by its place or its shape.
-Where secrets are usual, in blocks of variables and headers, only what is known to be harmless stays.
+A managed credential is known, and becomes its placeholder. Any other is recognized by its place or its shape. Where
+secrets are usual, in blocks of variables and headers, only what is known to be harmless stays.
 """
 
 import fnmatch
@@ -24,7 +24,7 @@ _REFERENCE = r"\$\{\w+\}|\$[A-Z_][A-Z0-9_]*|\{env:\w+\}"
 _PLAIN = re.compile(r"|true|false|yes|no|on|off|[0-9]{1,7}|debug|info|warn|warning|error|production|development", re.I)
 _PLACEHOLDER = re.compile(rf"(?:(?:Bearer|Basic|token) )?(?:{_REFERENCE}|\0+)")
 
-# Providers give their keys a start by which scanners can know them.
+# Providers give their keys a prefix by which scanners can know them.
 _KNOWN = re.compile(
     r"""(?<![\w-])(?: (?:sk-|sk_live_|rk_live_|glpat-|xox[abeprs]-|github_pat_|gh[pousr]_|npm_|pypi-|hf_|AIza|ntn_
                         |lin_api_|sntry[su]_|tvly-) (?=[\w-]{0,80}[0-9]) [\w-]{20,}
@@ -33,7 +33,7 @@ _KNOWN = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _VALUE = r"""(?P<secret>"[^"]*"|'[^']*'|[^\s"'&;]+)"""
-# In each, the group `secret` is what goes.
+# In each, the group `secret` is what is removed.
 _IN_SETTINGS = tuple(
     re.compile(pattern, re.IGNORECASE | re.ASCII)
     for pattern in (
@@ -57,7 +57,7 @@ _PATH = re.compile(r"[\"']?(?:/|~/|\$\{?HOME)")
 
 
 class SettingsRedactor:
-    """For one file."""
+    """Redacts one file, and lists the keys that it has left out."""
 
     def __init__(self, secrets: Mapping[str, Secret], harmless: tuple[str, ...]) -> None:
         self.left_out: list[str] = []  # dotted keys, never values
@@ -65,10 +65,11 @@ class SettingsRedactor:
         self._harmless = harmless
 
     def prose(self, text: str) -> str:
-        """Instructions and scripts are full of examples, so only keys of a known shape go."""
+        """Redact instructions or a script. These are full of examples, so only keys of a known shape are removed."""
         return _KNOWN.sub(lambda found: self._instead(found[0], ""), redact(text, self._secrets.values()))
 
     def table(self, table: dict[str, Any], where: str = "") -> dict[str, Any]:
+        """Return a redacted copy of a table of settings. `where` is its dotted key."""
         cleaned: dict[str, Any] = {}
         for name, value in table.items():
             key = f"{where}.{name}" if where else str(name)
@@ -112,7 +113,7 @@ class SettingsRedactor:
         return self._text(value, key) if isinstance(value, str) else value
 
     def _item(self, before: object, item: Any, key: str) -> Any:
-        """In a list of arguments, the word before tells what a word is."""
+        """Redact an item of a list, which the argument before it may mark as a secret."""
         if not isinstance(before, str) or not isinstance(item, str) or item.startswith("-"):
             return self._value(item, key)
         item = redact(item, self._secrets.values())
@@ -144,7 +145,7 @@ class SettingsRedactor:
         return _WORD.sub(lambda word: word[0] if _PATH.match(word[0]) else without(_OPAQUE, word[0]), text)
 
     def _stands_in(self, text: str) -> bool:
-        """Whether it is only a placeholder or a variable's name, with at most a scheme before it."""
+        """Tell whether a text is only a placeholder or a variable reference, with at most a scheme before it."""
         for secret in self._secrets.values():
             text = text.replace(secret.placeholder, "\0")
         return bool(_PLACEHOLDER.fullmatch(text.strip("\"'")))

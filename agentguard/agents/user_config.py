@@ -27,13 +27,15 @@ _PUBLIC = ("/nix/store", "/gnu/store")  # where home managers keep dotfiles; eve
 
 @dataclass
 class Found:
+    """The user's files that were read, and those that were left out."""
+
     files: dict[str, bytes] = field(default_factory=dict)  # by path in HOME
     executable: set[str] = field(default_factory=set)
     left_out: dict[str, list[str]] = field(default_factory=dict)  # by reason
 
 
 def on_host(agent: Agent, path: str, env: Mapping[str, str]) -> str:
-    """Where the user has what a task has at `path` in its HOME."""
+    """Return the host path of the file that a task has at `path` in its HOME."""
     for inside, outside in agent.moved.items():
         variable, slash, rest = outside[1:].partition("/")
         if paths.is_within(path, inside) and os.path.isabs(root := paths.expand(env.get(variable, ""), env)):
@@ -69,7 +71,7 @@ class _Walk:
         self.found.left_out.setdefault(reason, []).append(f"~/{path}")
 
     def add(self, path: str, source: str, above: tuple[str, ...]) -> None:
-        """`above` has the real paths of the folders that led here, from the one that the profile names."""
+        """Collect a file or a folder. `above` has the real paths of its parents, from the one the profile names."""
         self._entries += 1
         real = os.path.realpath(source)
         if reason := self._objection(path, real, above):
