@@ -1,4 +1,4 @@
-"""What the tools have answered, kept until a program, a variable or a config file changes."""
+"""Caches the tools' answers until a program, a variable or a config file changes."""
 
 import contextlib
 import hashlib
@@ -43,6 +43,7 @@ _slots: dict[str, _Slot] = {}
 
 
 def stamp(path: str) -> tuple[int, ...]:
+    """Return the stat fields that change with a file, or () if it cannot be found."""
     try:
         status = os.stat(path)
     except OSError:
@@ -53,7 +54,10 @@ def stamp(path: str) -> tuple[int, ...]:
 def remembered(
     outside: HostEnv, question: str, files: Iterable[str], env: Mapping[str, str], ask: Callable[[], Answer]
 ) -> Answer:
-    """`files` and `env` are all that the answer depends on. Of callers at the same time, one asks."""
+    """Return the cached answer, or call `ask`, only once for concurrent callers.
+
+    `files` and `env` must be all that the answer depends on.
+    """
     facts = [question, {path: stamp(path) for path in files}, outside.variables(), sorted(env.items())]
     path = f"{outside.cache_dir}/{question}-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]}.json"
     if len(_slots) >= _IN_MEMORY and path not in _slots:

@@ -1,4 +1,4 @@
-"""cargo. Only its nightly releases can list their settings, so its files are read."""
+"""Reads cargo's index settings from its files, since only its nightly releases can list them."""
 
 import json
 import re
@@ -16,7 +16,7 @@ _CACHE = re.compile(r"/registry/index/([a-z0-9.-]+)-[0-9a-f]{16}\b")
 
 
 def _table(outside: HostEnv, name: str) -> dict[str, Any]:
-    """The name without an extension is the older one, and wins."""
+    """Parse a file in CARGO_HOME. The name without an extension is the older one, and wins."""
     home = outside.path("CARGO_HOME") or f"{outside.home}/.cargo"
     files = outside.read([f"{home}/{name}", f"{home}/{name}.toml"])
     return parse_toml(*next(iter(files.items()))) if files else {}
@@ -27,7 +27,7 @@ def _variable(name: str) -> str:
 
 
 def _add(settings: IndexSettings, url: str, token: str | None) -> tuple[str | None, str | None]:
-    """The URL and the token for use inside."""
+    """Register an index, and return the URL and the token's placeholder for use in the sandbox."""
     if not url.startswith(_SPARSE):
         # An index in git needs more than GET, so it is left for the user to allow.
         return url if re.fullmatch(r"https?://[^@?]+", url) else None, None
@@ -71,7 +71,7 @@ def _tables(kind: str, tables: dict[str, Any]) -> str:
 
 
 def _sources(settings: IndexSettings, given: dict[str, Any], registries: set[str]) -> dict[str, Any]:
-    """Those that are registries, and the replacements that lead to one."""
+    """Return the sources that are registries, and the replacements that lead to one."""
     sources: dict[str, Any] = {}
     for name, entry in given.items():
         if "registry" in entry and (url := _add(settings, entry["registry"], None)[0]):
@@ -83,6 +83,7 @@ def _sources(settings: IndexSettings, given: dict[str, Any], registries: set[str
 
 
 def default(outside: HostEnv) -> str | None:
+    """Ask cargo for its default index's URL. Return None if it is not installed."""
     if not (program := outside.which("cargo")):
         return None
 

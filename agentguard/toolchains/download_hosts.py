@@ -1,7 +1,7 @@
-"""Where an index keeps its files, by the index's own word.
+"""Finds the hosts that serve an index's files, from the index's own pages.
 
-Only the links to files count. Home pages, descriptions and npm's tarball addresses are written by a
-package's author, who must not be able to open a host.
+Only the links to files count. Home pages, descriptions and npm's tarball addresses are written by a package's author,
+who must not be able to open a host.
 """
 
 import json
@@ -20,7 +20,7 @@ _FIRST_PAGE = {"python": "pip/", "cargo": "config.json"}
 
 
 def first_page(index: PackageIndex) -> str | None:
-    """The page to read when the task has asked for none, as in an install from a lock file."""
+    """Return the page to read when the task has asked for none, as in an install from a lock file."""
     return index.path + _FIRST_PAGE[index.kind] if index.kind in _FIRST_PAGE else None
 
 
@@ -62,6 +62,7 @@ def _links(index: PackageIndex, text: str) -> list[str]:
 
 
 def hosts(index: PackageIndex, body: bytes) -> set[Target]:
+    """Return the hosts of the files that an index's page links to, up to MAX_HOSTS."""
     try:
         links = _links(index, body.decode(errors="replace"))
     except (ValueError, LookupError, TypeError, AttributeError, AssertionError, RecursionError):

@@ -30,15 +30,15 @@ _VERSION_CHOICES = ("PYENV_VERSION", "RUSTUP_TOOLCHAIN", "ASDF_NODEJS_VERSION", 
 
 
 class UnusableSettingError(Exception):
-    """Why a tool's settings are not known. It is shown, so it never quotes a file or a tool's output."""
+    """A tool's settings cannot be read. The message is shown, so it never quotes a file or a tool's output."""
 
 
 class RepositoryProgramError(Exception):
-    """The answer is not at hand, and no program may be run for it yet."""
+    """The answer is not cached, and this HostEnv may not run a program to get it."""
 
 
 def real(path: str) -> str:
-    """The kernel does this in a fifth of the time that `realpath` takes, and it is done at every start."""
+    """Resolve a path through O_PATH, which takes a fifth of `realpath`'s time. It is done at every start."""
     try:
         fd = os.open(path, os.O_PATH)
     except OSError:
@@ -50,6 +50,8 @@ def real(path: str) -> str:
 
 
 class HostEnv:
+    """Reads the user's files and runs their tools on the host, refusing any from the repository."""
+
     def __init__(self, env: Mapping[str, str], repo: str, cache_dir: str, *, may_run: bool = True) -> None:
         self.env = env
         self.home = paths.home(env)
@@ -61,7 +63,7 @@ class HostEnv:
         self._folders = [one for one in dict.fromkeys(env.get("PATH", os.defpath).split(":")) if one.startswith("/")]
 
     def holds(self, path: str) -> bool:
-        """A link in the repository is the repository's, wherever it leads."""
+        """Tell whether a path is absolute and outside the repository. A link in the repository counts as inside it."""
         for _hop in range(_MAX_LINKS):
             if not path.startswith("/") or paths.is_within(os.path.normpath(path), self._repo):
                 return False
@@ -76,7 +78,7 @@ class HostEnv:
         return False
 
     def path(self, variable: str) -> str | None:
-        """The path in a variable. direnv and the like set these to places in the repository."""
+        """Return the path in a variable, unless it is in the repository, where direnv and the like may point it."""
         value = self.env.get(variable)
         return path if value and self.holds(path := paths.expand(value, self.env)) else None
 
@@ -89,7 +91,7 @@ class HostEnv:
         return [one for one in self.env.get("XDG_CONFIG_DIRS", "").split(":") if self.holds(one)] or ["/etc/xdg"]
 
     def read(self, files: Iterable[str | None]) -> dict[str, str]:
-        """The text of those that exist."""
+        """Return the text of each file that exists, by path. Raises UnusableSettingError for one in the repository."""
         found = {}
         for path in files:
             if not path or not os.path.isfile(path):
@@ -126,7 +128,7 @@ class HostEnv:
         return not words or self.holds(os.fsdecode(words[0]))
 
     def variables(self) -> dict[str, str]:
-        """What any tool needs in order to start, but for PATH."""
+        """Return the variables that any tool needs in order to start, except PATH."""
         env = {name: path for name in MANAGER_VARIABLES if (path := self.path(name))}
         env |= {name: self.env[name] for name in _VERSION_CHOICES if "/" not in self.env.get(name, "/")}
         return env | {
@@ -136,8 +138,11 @@ class HostEnv:
         }
 
     def run(self, argv: Sequence[str], env: Mapping[str, str], *, any_status: bool = False) -> str:
-        """A program's output, and with `any_status` its errors too. It runs in `/`, where no project is and
-        no other user can write. What it would leave behind goes to a directory that is then removed."""
+        """Run a program and return its output. With `any_status`, include stderr and accept a failure.
+
+        It runs in `/`, where no project is and no other user can write. What it would leave behind goes to a directory
+        that is then removed.
+        """
         if not self._may_run:
             raise RepositoryProgramError
         search_path = ":".join(filter(self._may_start, self._folders)) or os.defpath

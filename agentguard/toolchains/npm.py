@@ -1,4 +1,4 @@
-"""npm. It tells where its files are, and they are read, since it prints no token and masks parts of URLs."""
+"""Reads npm's index settings. npm is asked only where its files are: it prints no token, and masks parts of URLs."""
 
 import base64
 import json
@@ -118,6 +118,7 @@ def read(settings: IndexSettings) -> None:
 
 
 def default(outside: HostEnv) -> str | None:
+    """Ask npm for its default registry's URL. Return None if it is not installed."""
     if not (program := outside.which("npm")):
         return None
 

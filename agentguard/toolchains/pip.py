@@ -1,4 +1,4 @@
-"""pip, which can list its settings and has its default in its help."""
+"""Reads pip's index settings from `pip config list`, and its default index from its help."""
 
 import ast
 import os
@@ -89,6 +89,7 @@ def _apply(settings: IndexSettings, answer: Answer) -> None:
 
 
 def default(outside: HostEnv) -> str | None:
+    """Ask pip, or failing that uv, for the default index's URL."""
     program = _program(outside)
 
     def ask() -> Answer:

@@ -46,7 +46,7 @@ def _read(outside: HostEnv, placeholders: Mapping[str, str], tool: str) -> Index
         reason = str(error)
     except (ValueError, TypeError, LookupError, AttributeError, SyntaxError):
         reason = "a setting has the wrong form"
-    # Not the default instead: a private package's name may be a stranger's there.
+    # Do not fall back on the default index: a private package's name may be a stranger's there.
     settings = IndexSettings(tool, kind, outside, placeholders)
     settings.uses_default = False
     settings.notice(f"its indexes are not allowed, because its settings are not known: {reason}.")
@@ -78,8 +78,10 @@ def _has_certificates(path: str, stamp: tuple[int, ...]) -> bool:
 
 
 class Packages:
+    """One task's package indexes, with their credentials and the config files for its HOME."""
+
     def __init__(self, env: Mapping[str, str], repo: str, cache_dir: str, placeholders: Mapping[str, str]) -> None:
-        """Blocks while a tool that has settings is asked for the first time. `env` is the caller's."""
+        """Read each tool's settings. `env` is the caller's. Blocks while a tool is asked for the first time."""
         self._outside = HostEnv(env, repo, cache_dir)
         try:
             # Threads would cost more than all the rest, so they are started only if a tool must be run.
@@ -111,8 +113,7 @@ class Packages:
         self._file_hosts: set[Target] = set()
 
     async def find(self, host: str, fetch: Fetch) -> dict[Target, bool]:
-        """The targets with this host that are indexes or hold an index's files, and for each whether the
-        user's own settings name it."""
+        """Return the host's targets that are indexes or serve their files, and whether the user configured each."""
         # What the user has not named must be public, so there is nothing to learn about these.
         if not self._known(host) and "." in host and not is_address(host) and not host.endswith(".localhost"):
             for tool in self._at_defaults:
@@ -124,7 +125,7 @@ class Packages:
         return self._known(host)
 
     def saw(self, target: Target, path: str) -> None:
-        """The task has asked an index for this path."""
+        """Note a project page that the task has requested, to read it later for download hosts."""
         for index in self._indexes:
             if (
                 index.target == target
@@ -138,7 +139,10 @@ class Packages:
         return {target: target in self.configured for target in targets if target.host == host}
 
     async def _until_known(self, host: str, work: Iterable[asyncio.Task[None]]) -> None:
-        """A slow tool or index does not hold up another's answer, and a caller that leaves cancels nothing."""
+        """Wait until the host is known or all the work is done.
+
+        A slow tool or index does not hold up another's answer, and a caller that leaves cancels nothing.
+        """
         pending = {task for task in work if not task.done()}
         while pending and not self._known(host):
             _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""What one tool's settings come to, with each credential taken out as it is met."""
+"""Collects one tool's index settings, replacing each credential with a placeholder."""
 
 import base64
 import hashlib
@@ -28,6 +28,8 @@ _HOST_IN_PATH = re.compile(r"@[\w-]+\.[\w.-]+(:[0-9]+)?(/|$)")
 
 @dataclass(frozen=True)
 class PackageIndex:
+    """A package index's address."""
+
     kind: Kind
     target: Target
     tls: bool
@@ -36,7 +38,7 @@ class PackageIndex:
 
 
 def locate(kind: Kind, url: str, authorization: str | None = None) -> PackageIndex:
-    """Raises ValueError, whose text may quote the URL."""
+    """Parse an index's URL. Raises ValueError, whose text may quote the URL."""
     parts = urlsplit(url)
     if parts.scheme not in _PORTS or not _PRINTABLE.fullmatch(url) or "\\" in parts.netloc:
         raise ValueError("not a web address")
@@ -49,7 +51,7 @@ def basic(user: str, password: str) -> str:
 
 
 def is_true(text: str) -> bool:
-    """As pip and uv read a switch."""
+    """Parse a boolean as pip and uv do."""
     return text.lower() in ("1", "y", "yes", "t", "true", "on")
 
 
@@ -61,7 +63,10 @@ def parse_toml(path: str, text: str) -> dict[str, Any]:
 
 
 def toml_table(header: str, values: Mapping[str, object]) -> str:
-    """Strings, booleans and flat lists are the same in JSON. A TOML writer would add 30 ms to a start."""
+    """Format a TOML table by way of JSON, since a TOML writer would add 30 ms to a start.
+
+    Strings, booleans and flat lists are the same in both.
+    """
     lines = "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values.items())
     return f"{header}\n{lines}" if lines else ""
 
@@ -79,6 +84,8 @@ class _Configured(Source):
 
 
 class IndexSettings:
+    """One tool's indexes, secrets and CA files, and its config files for the sandbox."""
+
     def __init__(self, tool: str, kind: Kind, outside: HostEnv, placeholders: Mapping[str, str]) -> None:
         self.tool = tool
         self.kind = kind
@@ -97,7 +104,7 @@ class IndexSettings:
         self.notices.append(f"{self.tool}: {text}")
 
     def conceal(self, index: PackageIndex, role: str, value: str) -> str | None:
-        """The placeholder for a credential, or None if it cannot be used."""
+        """Register a credential as a secret, and return its placeholder, or None if it cannot be used."""
         if not index.tls:
             self.notice(f"the credential for {index.target} is left out, because that index has no TLS.")
             return None
@@ -114,7 +121,7 @@ class IndexSettings:
         return self.secrets[name][0].placeholder
 
     def login(self, index: PackageIndex, user: str, password: str) -> tuple[str, str] | None:
-        """A user and a password for use inside. With no real password, the user's name is the token."""
+        """Return a user and password for the sandbox. With no real password, the user's name is the secret."""
         if password not in ("", "x-oauth-basic"):
             placeholder = self.conceal(index, f"password of {user}", password)
             return (user, placeholder) if placeholder else None
@@ -122,7 +129,7 @@ class IndexSettings:
         return (placeholder, password) if placeholder else None
 
     def add(self, url: str, *, user: str = "", password: str = "", authorization: str | None = None) -> str | None:
-        """Note an index, and give its URL for use inside. None is for one that cannot be reached from there."""
+        """Register an index, and return its URL for the sandbox, or None if it cannot be used from there."""
         if "://" not in url or url.startswith("file:"):
             return None
         try:

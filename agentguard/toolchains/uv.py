@@ -1,4 +1,4 @@
-"""uv. It has no stable way to list its settings and it masks passwords, so its files are read."""
+"""Reads uv's index settings from its files, since it has no stable way to list them and masks passwords."""
 
 import os
 import re
@@ -13,7 +13,7 @@ _NAMED = re.compile(r"(?:([\w.-]+)=)?(.*)")
 
 
 def _layers(outside: HostEnv) -> list[dict[str, Any]]:
-    """The variables, then each file. The first one wins."""
+    """Return uv's settings from the variables, then from each file. The first one wins."""
     env = outside.env
     indexes = []
     for variable in ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL"):
@@ -36,7 +36,7 @@ def _first(layers: list[dict[str, Any]], key: str) -> Any:
 
 
 def _section(settings: IndexSettings, layers: list[dict[str, Any]]) -> dict[str, Any]:
-    """The keys that the top level and `[pip]` have in common."""
+    """Return the sandbox's values of the keys that the top level and `[pip]` have in common."""
     main, extra = _first(layers, "index-url"), [url for layer in layers for url in layer.get("extra-index-url", [])]
     section = {
         "index-url": main and settings.add(main),
@@ -74,6 +74,7 @@ def read(settings: IndexSettings) -> None:
 
 
 def default(outside: HostEnv) -> str | None:
+    """Ask uv for its default index's URL. Return None if it is not installed."""
     if not (program := outside.which("uv")):
         return None
 
