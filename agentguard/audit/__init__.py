@@ -1,4 +1,5 @@
-"""The audit log: a file of JSON Lines for each task, in which each *record* has the hash of the one before.
+"""The audit log: a hash-chained JSON Lines file for each task.
 
-A log's *head* says how far it has come, and is kept elsewhere, so that a cut tail shows.
+Each *record* has the hash of the one before. A log's *head* is its record count, last hash and size. It is kept
+elsewhere, so that truncation can be detected.
 """

@@ -18,13 +18,15 @@ _SUFFIX = len(_HASH_START) + 64 + len(_HASH_END)
 
 
 class ChainHead(NamedTuple):
+    """The end of a log: its record count, last hash and size."""
+
     records: int
     hash: str
     size: int  # of the file, in bytes
 
     @classmethod
     def of_empty(cls, path: str) -> "ChainHead":
-        """The chain starts from the file's name, so that one log cannot pass for another."""
+        """Return an empty log's head. It hashes the file's name, so that one log cannot pass for another."""
         return cls(0, digest(os.fsencode(os.path.basename(path))), 0)
 
 
@@ -33,7 +35,7 @@ def digest(data: bytes) -> str:
 
 
 def read(line: bytes) -> dict[str, Any] | None:
-    """The record, if the line is whole and its hash is that of all its bytes before `,"hash"`."""
+    """Parse a record. Return None unless the line is whole and its hash is that of its bytes before `,"hash"`."""
     content = line[:-_SUFFIX]
     if line[-_SUFFIX:] != _HASH_START + digest(content).encode() + _HASH_END:
         return None
@@ -57,10 +59,10 @@ def follows(record: dict[str, Any], head: ChainHead) -> bool:
 
 
 class Log:
-    """Raises OSError."""
+    """An audit log that is open for appending. Its methods raise OSError."""
 
     def __init__(self, path: str, task: str, head: ChainHead) -> None:
-        """`head` is the last one that was saved. The chain goes on from there even if the file has been cut."""
+        """Open a log at the last saved `head`. The chain goes on from there even if the file has been truncated."""
         self.head = head
         self._task = task
         self._fd = os.open(path, os.O_CREAT | os.O_RDWR | os.O_APPEND, 0o600)
@@ -71,6 +73,7 @@ class Log:
             raise
 
     def _catch_up(self) -> None:
+        """Advance the head over records written since it was saved, and close off a torn last line."""
         size, line = os.fstat(self._fd).st_size, b""
         with open(self._fd, "rb", closefd=False) as file:
             file.seek(self.head.size)
@@ -81,7 +84,7 @@ class Log:
         if size and os.pread(self._fd, 1, size - 1) != b"\n":
             self._write(b"\n")
             if (record := read(line + b"\n")) and follows(record, self.head):
-                self.head = ChainHead(record["seq"], record["hash"], self.head.size)  # it lacked only that
+                self.head = ChainHead(record["seq"], record["hash"], self.head.size)  # it lacked only the newline
             elif line:
                 self.append("torn", {"line": digest(line + b"\n")})
 

@@ -46,8 +46,10 @@ def without_queries(text: str) -> str:
 
 
 class Redactor:
+    """Redacts the fields of one task's audit records."""
+
     def __init__(self, variables: Mapping[str, str]) -> None:
-        """`variables` is the task's `env.set`. Each value is replaced by `${NAME}`."""
+        """Prepare to replace each value of `variables`, the task's `env.set`, with `${NAME}`."""
         spellings = {
             spelling: f"${{{name}}}"
             for name, value in variables.items()

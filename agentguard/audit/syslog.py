@@ -11,20 +11,20 @@ _INFO_OF_A_USER = 14  # syslog's facility and severity
 
 
 def check(path: str) -> None:
-    """Raises OSError if nothing listens there."""
+    """Raise OSError if nothing listens on the socket."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
         probe.connect(path)
 
 
 def message(kind: str, task: str, line: bytes) -> bytes:
-    """Neither a record nor a task's name has a line break in it, so neither can add a field."""
+    """Format a record for syslog or journald. No record or task name has a line break, so none can add a field."""
     if kind == "syslog":
         return b"<%d>agentguard: %s" % (_INFO_OF_A_USER, line.rstrip())
     return b"SYSLOG_IDENTIFIER=agentguard\nPRIORITY=6\nAGENTGUARD_TASK=%s\nMESSAGE=%s" % (task.encode(), line)
 
 
 class SyslogForwarder:
-    """A slow receiver never holds the daemon up."""
+    """Sends datagrams through a bounded queue, so that a slow receiver never blocks the daemon."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -33,7 +33,7 @@ class SyslogForwarder:
         self._retry: asyncio.TimerHandle | None = None
 
     def send(self, data: bytes) -> bool:
-        """False if this or an earlier message has been lost."""
+        """Queue and send a message. Return False if this or an earlier one has been lost."""
         if len(self._waiting) >= _MAX_WAITING:
             return False
         self._waiting.append(data)

@@ -1,4 +1,4 @@
-"""Finding what has been done to a log."""
+"""Verifies an audit log's hash chain, and reports tampering."""
 
 from collections.abc import Iterator
 from typing import IO, Literal, NamedTuple
@@ -12,12 +12,14 @@ Kind = Literal["edited", "removed", "reordered", "cut", "missing", "unknown", "n
 
 
 class Finding(NamedTuple):
+    """One defect in a log."""
+
     kind: Kind  # of these, only `torn` is no sign of tampering
     detail: str
 
 
 def verify(path: str, head: ChainHead | None) -> tuple[int, list[Finding]]:
-    """The number of whole records, and the findings. `head` is what the database has."""
+    """Check a log against the `head` in the database. Return the number of whole records, and the findings."""
     try:
         with open(path, "rb") as file:
             walk = _Walk(ChainHead.of_empty(path), head)
