@@ -45,7 +45,7 @@ async def _send(line: PooledConnection, data: bytes) -> None:
 
 
 class AsyncSandbox:
-    """As `Sandbox`. It starts with `async with` or `await`, and cancelling a call ends what that call runs."""
+    """The asyncio form of `Sandbox`. Start it with `async with` or `await`. Cancelling a call ends what it runs."""
 
     def __init__(self, repo: calls.StrPath | None = None, **options: Unpack[Options]) -> None:
         self._wanted = request_for(repo, options), options.get("python", "python3")
@@ -84,7 +84,7 @@ class AsyncSandbox:
         await self.close()
 
     async def close(self) -> None:
-        """End all its processes. When this returns, a repository has the branch."""
+        """End all the sandbox's processes. If it has a repository, the branch is there when this returns."""
         if (lease := self._started) and lease.ask_for_end():
             try:
                 lease.end((await _receive(lease.owner))[1])
@@ -93,17 +93,17 @@ class AsyncSandbox:
 
     @property
     def name(self) -> str:
-        """The task's, for `agentguard exec`, `approve`, `audit show` and the rest."""
+        """The task's name, for `agentguard exec`, `approve`, `audit show` and the rest."""
         return self._lease.name
 
     @property
     def notices(self) -> list[str]:
-        """What `agentguard run` would have said at the start, such as a layer that this machine cannot give."""
+        """The notices that `agentguard run` would print at the start, such as a protection that is unavailable."""
         return self._lease.notices
 
     @property
     def outcome(self) -> Outcome | None:
-        """None until it has been closed."""
+        """How the sandbox ended, or None until it has been closed."""
         return self._started.outcome if self._started else None
 
     async def exec(
@@ -135,7 +135,7 @@ class AsyncSandbox:
         return await self._call(calls.PythonCall(code, timeout, lease.python, lease.reader.warnings, output))
 
     async def read(self, path: calls.StrPath) -> bytes:
-        """A file's content. Raises OSError as `open` would inside."""
+        """Return a file's content. Raises OSError as `open` would inside."""
         return await self._call(calls.ReadCall(path))
 
     async def write(self, path: calls.StrPath, data: str | bytes, *, mode: int | None = None) -> None:
@@ -143,7 +143,7 @@ class AsyncSandbox:
         await self._call(calls.WriteCall(path, data, mode))
 
     async def listdir(self, path: calls.StrPath = ".") -> list[Entry]:
-        """A directory's entries, by name. Links among them are not followed."""
+        """Return a directory's entries, sorted by name. Links among them are not followed."""
         return await self._call(calls.ListCall(path))
 
     async def _call(self, call: calls.Call[_T]) -> _T:

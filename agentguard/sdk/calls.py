@@ -1,4 +1,4 @@
-"""Each call of the SDK as a dialogue, with no I/O: the blocking and the asynchronous sandbox both drive these."""
+"""The protocol of each SDK call, with no I/O, so that both the blocking and the asyncio sandbox can drive it."""
 
 import codecs
 import errno
@@ -25,6 +25,7 @@ Listener = Callable[[str], object] | None
 
 
 def checked(payload: bytes) -> dict[str, Any]:
+    """Decode a message from the daemon, and raise SandboxError if it reports a failure."""
     try:
         return connection.checked(payload)
     except AgentGuardError as failure:
@@ -53,7 +54,7 @@ def _word(word: StrPath) -> str:
 
 
 class _Output:
-    """One stream. Past the limit it keeps the start and the end, where a build says what went wrong."""
+    """Collects one output stream. Past the limit it keeps the start and the end, where a build says what failed."""
 
     def __init__(self, most: int, listener: Listener) -> None:
         if most < 0:
@@ -81,7 +82,7 @@ class _Output:
 
 
 class Call(Generic[_T]):
-    """Send what `opening` gives, and then what `hear` gives for each frame, until it is `done`."""
+    """One call's state machine. Send what `opening` returns, then what `hear` returns for each frame, until `done`."""
 
     def __init__(self, request: dict[str, Any], data: bytes | None = None) -> None:
         self.done = False
@@ -100,6 +101,7 @@ class Call(Generic[_T]):
         return frames.frame(frames.STDIN, piece)
 
     def hear(self, kind: int, payload: bytes) -> bytes:
+        """Handle a frame from the daemon, and return the bytes to send in reply, if any."""
         if kind != frames.MESSAGE:
             self._on_data(kind, payload)
         elif (message := json.loads(payload))["event"] == "consumed":
@@ -143,6 +145,8 @@ class _Printing(Call[_T]):
 
 
 class ExecCall(_Printing[ExecResult]):
+    """Runs a command."""
+
     def __init__(
         self,
         command: Command,
@@ -169,6 +173,8 @@ class ExecCall(_Printing[ExecResult]):
 
 
 class PythonCall(_Printing[PythonResult]):
+    """Runs code in the sandbox's Python interpreter."""
+
     def __init__(
         self,
         code: str,
@@ -209,6 +215,8 @@ class PythonCall(_Printing[PythonResult]):
 
 
 class ReadCall(Call[bytes]):
+    """Reads a file."""
+
     def __init__(self, path: StrPath) -> None:
         super().__init__({"op": "read", "path": _word(path)})
         self._pieces: list[bytes] = []
@@ -221,6 +229,8 @@ class ReadCall(Call[bytes]):
 
 
 class WriteCall(Call[None]):
+    """Writes a file."""
+
     def __init__(self, path: StrPath, data: str | bytes, mode: int | None) -> None:
         if len(data := _bytes(data)) > frames.MAX_FILE_BYTES:
             raise OSError(errno.EFBIG, _TOO_LARGE, _word(path))
@@ -233,6 +243,8 @@ class WriteCall(Call[None]):
 
 
 class ListCall(Call[list[Entry]]):
+    """Lists a directory."""
+
     def __init__(self, path: StrPath) -> None:
         super().__init__({"op": "list", "path": _word(path)})
         self._entries: list[Entry] = []

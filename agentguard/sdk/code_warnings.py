@@ -33,7 +33,7 @@ _KINDS = {name: kind for kind, (_, names) in _RISKS.items() for name in names.sp
 
 
 class WarningVisitor:
-    """Remembers imports, as the interpreter does from one call to the next."""
+    """Finds risky names in code. It remembers imports between calls, as the interpreter does."""
 
     def __init__(self) -> None:
         self._imported: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""A program's hold on a sandbox: the connection that keeps it alive, and the idle ones that carry its calls."""
+"""The SDK's connections to the daemon: one that keeps a sandbox alive, and a pool that carries its calls."""
 
 import contextlib
 import json
@@ -28,7 +28,7 @@ _ENDINGS = {
 
 
 class Options(TypedDict, total=False):
-    """Those of `agentguard run`, and the interpreter for `run_python`."""
+    """A sandbox's options: those of `agentguard run`, and the interpreter for `run_python`."""
 
     name: str | None
     profile: str | None
@@ -46,7 +46,7 @@ class Options(TypedDict, total=False):
 
 
 def _umask() -> int:
-    """os.umask would change it for a moment, under the program's other threads."""
+    """Read the umask from /proc, since os.umask would change it for a moment under the program's other threads."""
     with open("/proc/self/status", "rb") as status:
         return int(status.read().partition(b"\nUmask:")[2].split()[0], 8)
 
@@ -85,7 +85,7 @@ def request_for(repo: calls.StrPath | None, options: Options) -> dict[str, Any]:
 
 
 class PooledConnection(frames.BlockingChannel):
-    """A connection that closes when it is dropped."""
+    """A connection to the daemon that closes when it is garbage-collected."""
 
     def __init__(self, link: frames.BlockingChannel) -> None:
         super().__init__(link.fd)
@@ -94,7 +94,7 @@ class PooledConnection(frames.BlockingChannel):
         self.close = weakref.finalize(self, self.socket.close)
 
     def hang_up(self) -> None:
-        """Also if a fork has a copy of it."""
+        """Shut the connection down and close it, which ends it even if a forked process has a copy."""
         try:
             self.socket.shutdown(socket.SHUT_RDWR)
         except OSError:
@@ -102,13 +102,14 @@ class PooledConnection(frames.BlockingChannel):
         self.close()
 
     def write(self, data: bytes) -> None:
-        """A daemon that has gone is noticed by reading, and must not raise SIGPIPE in the program."""
+        """Send data without raising SIGPIPE. A daemon that has gone is noticed by the next read."""
         try:
             self.socket.sendall(data, socket.MSG_NOSIGNAL)
         except ConnectionError:
             pass
 
     def has_news(self) -> bool:
+        """Tell whether there is input to read, or the daemon has hung up."""
         poll = select.poll()
         poll.register(self.fd, select.POLLIN)
         return self.has_unread or bool(poll.poll(0))
@@ -119,8 +120,10 @@ def gone() -> SandboxError:
 
 
 class ConnectionPool:
+    """One sandbox's owner connection, and its idle connections for calls."""
+
     def __init__(self, request: dict[str, Any], python: str) -> None:
-        """Asks for the sandbox, of a new daemon if need be. The answer is for `begin`."""
+        """Request the sandbox, starting a daemon if need be. Pass the reply to `begin`."""
         self.name: str = request["name"]
         self.python = python
         self.reader = code_warnings.WarningVisitor()
@@ -138,11 +141,11 @@ class ConnectionPool:
 
     @property
     def is_ours(self) -> bool:
-        """False in a fork of the owner."""
+        """Tell whether this is the process that made the sandbox, and not a fork of it."""
         return self._process == os.getpid()
 
     def begin(self, payload: bytes) -> calls.ExecCall | None:
-        """Returns the call that runs the policy's setup command, if it has one."""
+        """Handle the daemon's first reply, and return the call that runs the policy's setup command, if any."""
         ready = calls.checked(payload)
         self.notices = ready["task"]["notices"]
         return ready["setup"] and calls.ExecCall(ready["setup"], None, b"", None, "", (4000, None, None))
@@ -152,7 +155,7 @@ class ConnectionPool:
             raise SandboxError(f"{self.name} could not be set up:\n{result.stderr.strip()}", "Correct `setup`.")
 
     def borrow(self) -> PooledConnection:
-        """For one call. Give it back if the call has come to its end, and else hang up."""
+        """Return a connection for one call. Give it back if the call completes, or else hang it up."""
         if self.closing:
             raise SandboxError(f"{self.name} has been closed.", "Make a new sandbox.")
         if self.owner.has_news():
@@ -174,7 +177,10 @@ class ConnectionPool:
             self._idle.append(line)
 
     def _why_it_ended(self) -> SandboxError:
-        """The daemon's last message is only looked at, and stays for `end`."""
+        """Build the error for a sandbox that has ended.
+
+        The daemon's last message is only peeked, and stays for `end`.
+        """
         try:
             said = self.owner.socket.recv(16 * frames.CHUNK, socket.MSG_PEEK | socket.MSG_DONTWAIT)
             ending = _ENDINGS[json.loads(said[frames.HEADER.size :])["value"]["ended_by"]] if said else None
@@ -183,13 +189,14 @@ class ConnectionPool:
         return SandboxError(f"{self.name} {ending}.", f"See `agentguard audit show {self.name}`.") if ending else gone()
 
     def ask_for_end(self) -> bool:
-        """Returns whether there is an answer to wait for, and to give to `end`."""
+        """Ask the daemon to end the sandbox, and tell whether there is a reply to wait for and pass to `end`."""
         waits, self.closing = self.is_ours and not self.closing, True
         if waits:
             self.owner.write(frames.message({"op": "end"}))
         return waits
 
     def end(self, payload: bytes) -> None:
+        """Handle the daemon's last reply, and raise SandboxError if the export failed."""
         self._last = task = calls.checked(payload)["value"]
         if task["state"] == "failed":
             raise SandboxError(

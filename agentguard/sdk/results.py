@@ -19,6 +19,8 @@ class SandboxError(AgentGuardError):
 
 @dataclass(frozen=True)
 class ExecResult:
+    """The exit status and the output of a command."""
+
     exit_code: int  # 124 at the timeout, 126 not runnable, 127 not found, 128+N for signal N
     stdout: str
     stderr: str
@@ -28,6 +30,8 @@ class ExecResult:
 
 @dataclass(frozen=True)
 class PythonError:
+    """The exception, timeout or interpreter exit that ended a `run_python` call."""
+
     type: str  # the exception's name; or Timeout, or InterpreterExit
     message: str
     traceback: str
@@ -36,12 +40,16 @@ class PythonError:
 
 @dataclass(frozen=True)
 class Variable:
+    """A summary of one of the interpreter's variables."""
+
     type: str
     summary: str  # a small value itself, a length or a shape; else empty
 
 
 @dataclass(frozen=True)
 class CodeWarning:
+    """A risky name that a line of code uses."""
+
     kind: str
     line: int
     message: str
@@ -49,6 +57,8 @@ class CodeWarning:
 
 @dataclass(frozen=True)
 class PythonResult:
+    """The output, the value and the variables after a `run_python` call."""
+
     stdout: str
     stderr: str
     value: str | None  # the repr of the last expression, unless that is None or there is none
@@ -62,6 +72,8 @@ class PythonResult:
 
 @dataclass(frozen=True)
 class Entry:
+    """An entry of a directory."""
+
     name: str
     kind: Literal["file", "directory", "link", "other"]
     size: int

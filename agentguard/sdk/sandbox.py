@@ -22,7 +22,7 @@ class Sandbox:
     """A running sandbox, which threads may share. It ends when it is closed or dropped, or its process ends."""
 
     def __init__(self, repo: calls.StrPath | None = None, **options: Unpack[Options]) -> None:
-        """With a `repo` it is a task on a copy of that. Without, it has an empty directory that is not kept."""
+        """Start a sandbox: a task on a copy of `repo`, or without one, in an empty directory that is not kept."""
         self._turns = threading.Semaphore(MAX_CALLS)
         self._lease = lease = ConnectionPool(request_for(repo, options), options.get("python", "python3"))
         try:
@@ -39,7 +39,7 @@ class Sandbox:
         self.close()
 
     def close(self) -> None:
-        """End all its processes. When this returns, a repository has the branch."""
+        """End all the sandbox's processes. If it has a repository, the branch is there when this returns."""
         if self._lease.ask_for_end():
             try:
                 self._lease.end(_receive(self._lease.owner)[1])
@@ -48,17 +48,17 @@ class Sandbox:
 
     @property
     def name(self) -> str:
-        """The task's, for `agentguard exec`, `approve`, `audit show` and the rest."""
+        """The task's name, for `agentguard exec`, `approve`, `audit show` and the rest."""
         return self._lease.name
 
     @property
     def notices(self) -> list[str]:
-        """What `agentguard run` would have said at the start, such as a layer that this machine cannot give."""
+        """The notices that `agentguard run` would print at the start, such as a protection that is unavailable."""
         return self._lease.notices
 
     @property
     def outcome(self) -> Outcome | None:
-        """None until it has been closed."""
+        """How the sandbox ended, or None until it has been closed."""
         return self._lease.outcome
 
     def exec(
@@ -90,7 +90,7 @@ class Sandbox:
         return self._call(calls.PythonCall(code, timeout, lease.python, lease.reader.warnings, output))
 
     def read(self, path: calls.StrPath) -> bytes:
-        """A file's content. Raises OSError as `open` would inside."""
+        """Return a file's content. Raises OSError as `open` would inside."""
         return self._call(calls.ReadCall(path))
 
     def write(self, path: calls.StrPath, data: str | bytes, *, mode: int | None = None) -> None:
@@ -98,7 +98,7 @@ class Sandbox:
         self._call(calls.WriteCall(path, data, mode))
 
     def listdir(self, path: calls.StrPath = ".") -> list[Entry]:
-        """A directory's entries, by name. Links among them are not followed."""
+        """Return a directory's entries, sorted by name. Links among them are not followed."""
         return self._call(calls.ListCall(path))
 
     def _call(self, call: calls.Call[_T]) -> _T:
