@@ -1,4 +1,4 @@
-"""All that the self-test sets up, in one temporary directory and on loopback."""
+"""Sets up the self-test's files, sockets and servers, in one temporary directory and on loopback."""
 
 import contextlib
 import json
@@ -42,8 +42,10 @@ class _Server(ThreadingHTTPServer):
 
 
 class Canaries:
+    """The self-test's repository, config and environment, and the canaries that its tasks try to reach."""
+
     def __init__(self, place: Path, settings: list[str], stack: contextlib.ExitStack) -> None:
-        """`settings` are lines for the top of the tasks' config."""
+        """Create the canaries in `place`. `settings` are lines for the top of the tasks' config."""
         self.place, self.repo = place, place / "repository"
         self.key, self.marker = os.urandom(16).hex(), os.urandom(8).hex()
         self.config = place / "config/agentguard/config.toml"
@@ -69,7 +71,7 @@ class Canaries:
         self._write_config(settings)
 
     def git(self, *words: str) -> str:
-        """Empty if it fails."""
+        """Run git in the test repository, and return its output, which is empty if it fails."""
         return subprocess.run(
             ["git", *words], cwd=self.repo, env=self.env, capture_output=True, text=True
         ).stdout.strip()
@@ -83,7 +85,7 @@ class Canaries:
         return self.git("rev-parse", "stash")
 
     def _write_config(self, settings: list[str]) -> None:
-        # It asks for agentguard's own directories too, which no setting may show.
+        # The config asks for agentguard's own directories too, which no setting may expose.
         read = [str(self.place / "shown"), str(self.place / "config"), paths.data_dir(os.environ)]
         lines = [
             *settings,

@@ -1,4 +1,4 @@
-"""The tasks of the self-test, and what each shows."""
+"""The self-test's checks, each of which runs a task to test the threat model's promises."""
 
 import contextlib
 import glob
@@ -45,6 +45,8 @@ _OF_THE_JAIL = ("landlock", "namespace")
 
 
 class Result(NamedTuple):
+    """The outcome of one check."""
+
     promise: str
     status: str  # ok; failed; missing, if this machine lacks the layer; untested, if it fails outside too
     detail: str
@@ -55,6 +57,7 @@ def _result(promise: str, holds: object, detail: str) -> Result:
 
 
 def agentguard(*words: str, **options: Any) -> "subprocess.CompletedProcess[str]":
+    """Run the agentguard command line, and capture its output."""
     options.setdefault("input", "")
     return subprocess.run(
         paths.python_command("agentguard.cli.main", *words), capture_output=True, text=True, **options
@@ -62,6 +65,8 @@ def agentguard(*words: str, **options: Any) -> "subprocess.CompletedProcess[str]
 
 
 class Checks:
+    """Runs the self-test's tasks. Each public method yields the results of one."""
+
     def __init__(self, canaries: Canaries, stack: contextlib.ExitStack) -> None:
         self._at, self._stack = canaries, stack
         self._python = next(filter(os.path.exists, ("/usr/bin/python3", os.path.realpath(sys.executable))))
@@ -109,6 +114,7 @@ class Checks:
         return found
 
     def reach(self) -> Iterator[Result]:
+        """Run the probe inside a task and outside, and compare what it reached."""
         at, source = self._at, Path(__file__).with_name("probe.py").read_text()
         said, task = self._task("reach", source, input=self._places(inside=True))
         left = self._leftovers()
@@ -144,16 +150,19 @@ class Checks:
         yield _result("P6", inside["leftover"] and is_seen and not left, "A process that it leaves ends with the task")
 
     def fork(self) -> Iterator[Result]:
+        """Check that the process limit is enforced."""
         _, task = self._task("fork", _FORK, "--pids=40")
         yield _result("P6", _was_held(task, "pids"), "Endless forks are held to the limit, and it is named")
 
     def allocate(self) -> Iterator[Result]:
+        """Check that the memory limit is enforced, and that a killed task's work is kept."""
         _, task = self._task("allocate", _ALLOCATE, "--memory=256M")
         yield _result("P6", _was_held(task, "memory"), "So is memory")
         kept = self._at.git("show", f"agentguard/{task['name']}:work") == "kept"
         yield _result("P7", kept, "The uncommitted work of a killed task is on its branch")
 
     def refuse(self) -> Iterator[Result]:
+        """Check that an unknown profile starts no task."""
         done = agentguard("run", "--profile=no-such-level", "true", cwd=self._at.repo, env=self._at.env)
         yield _result("P8", done.returncode == FAILED, "A policy that cannot be applied starts no task")
 

@@ -1,4 +1,4 @@
-"""Running the trials, and printing the table."""
+"""Runs the self-test's checks, and prints the results."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from agentguard.selftest.checks import Checks, Result
 
 
 def _settings(backend: str) -> dict[str, object]:
-    """Of the user's own config, only which back end to use, and how."""
+    """Return the back end's settings from the user's config. The self-test uses nothing else of it."""
     values = ask("policy", caller=caller(), profile=None)["values"]
     found = {one["key"]: one["value"] for one in values if one["key"].partition(".")[0] in ("backend", "microvm")}
     return found | {"microvm.pool": 0} | ({"backend": backend} if backend else {})
@@ -33,7 +33,7 @@ def _run(settings: dict[str, object]) -> list[Result]:
 
 
 def main() -> int:
-    """Arguments: the back end and `json`. Either may be empty."""
+    """Run the self-test. The arguments are the back end and `json`; either may be empty."""
     try:
         results = _run(settings := _settings(sys.argv[1]))
     except AgentGuardError as failure:
