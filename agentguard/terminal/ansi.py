@@ -49,7 +49,7 @@ class Joiner:
 
 
 class Modes:
-    """What a program's output has switched on in its terminal."""
+    """Tracks the terminal modes that a program's output has switched on."""
 
     def __init__(self) -> None:
         self._joiner = Joiner()
@@ -105,12 +105,12 @@ class Modes:
         )
 
     def undo(self) -> bytes:
-        """Output that gives the terminal back as a shell expects it."""
+        """Return the escape sequences that restore the modes that a shell expects."""
         # The keyboard stack belongs to the screen that it was pushed on, so it is popped first.
         keyboard = b"\x1b[<%du" % len(self._keyboard) if self._keyboard else b""
         colours = b"\x1b[0m" if self._coloured else b""
         return keyboard + b"".join(self._other) + self._switches(undo=True) + colours
 
     def redo(self) -> bytes:
-        """Output that puts a fresh terminal into these modes."""
+        """Return the escape sequences that put a fresh terminal into these modes."""
         return self._switches(undo=False) + b"".join(self._other.values()) + b"".join(self._keyboard)

@@ -1,7 +1,7 @@
-"""Taking out of a program's output all that could make a terminal use the clipboard, a file or a program.
+"""Filters out the escape sequences that could make a terminal use the clipboard, a file or a program.
 
-Terminals forgive much, such as leading zeros and control characters in the midst of a sequence, and tmux and
-screen pass wrapped sequences on. So the command strings that are known to be harmless pass, and no other.
+Terminals forgive much, such as leading zeros and control characters in the midst of a sequence, and tmux and screen
+pass wrapped sequences on. So the command strings that are known to be harmless pass, and no other.
 """
 
 import re
@@ -35,6 +35,8 @@ _IN_ITS_PLACE = b"\x1b\\"  # ends whatever was begun, so that the two sides cann
 
 
 class OscFilter:
+    """A streaming filter that drops all OSC, DCS and APC strings but the known harmless ones."""
+
     def __init__(self) -> None:
         self._held = b""
         self._dropping = False
