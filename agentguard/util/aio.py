@@ -1,4 +1,4 @@
-"""Work that is given up when something else happens first."""
+"""An asyncio helper that cancels work when something else finishes first."""
 
 import asyncio
 from collections.abc import Coroutine

@@ -1,10 +1,10 @@
-"""Replacing a file so that a reader sees the old content or the new, and so does whoever comes after a crash."""
+"""Replaces a file atomically: a reader sees the old content or the new, even after a crash."""
 
 import os
 
 
 def replace(path: str, content: bytes, *, mode: int = 0o600, durable: bool = False) -> None:
-    """One that is `durable` also outlasts a loss of power. Raises OSError."""
+    """Write a temporary file and rename it over `path`. `durable` adds an fsync against power loss. Raises OSError."""
     folder, name = os.path.split(path)
     draft = os.path.join(folder, f".{name[:200]}.{os.urandom(4).hex()}")
     with open(os.open(draft, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600), "wb") as file:

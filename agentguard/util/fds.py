@@ -1,4 +1,4 @@
-"""Two calls that conda's and uv's builds of Python cannot make, since they target an old C library."""
+"""Wraps memfd_create and close_range, which conda's and uv's Pythons lack, since they target an old C library."""
 
 import ctypes
 import os
@@ -16,7 +16,7 @@ def _checked(result: int, call: str) -> int:
 
 
 def memory_file(content: bytes = b"") -> BinaryIO:
-    """A file that is never on a disk, open for reading and writing, at its start."""
+    """Return an in-memory file (memfd) with this content, open for reading and writing, at its start."""
     file = os.fdopen(_checked(_libc.memfd_create(b"agentguard", _CLOSE_ON_EXEC), "memfd_create"), "w+b")
     file.write(content)
     file.seek(0)
@@ -24,7 +24,10 @@ def memory_file(content: bytes = b"") -> BinaryIO:
 
 
 def close_all_but(kept: int) -> None:
-    """And but the standard three. Without close_range, os.closerange tries two billion descriptors in turn."""
+    """Close every descriptor but `kept` and the standard three.
+
+    Without close_range, os.closerange tries two billion descriptors in turn.
+    """
     for first, last in ((3, kept - 1), (kept + 1, 2**31 - 1)):
         if first <= last:
             _checked(_libc.syscall(*map(ctypes.c_long, (_CLOSE_RANGE, first, last, 0))), "close_range")
