@@ -1,5 +1,6 @@
-"""`agentguard tui`: watching and steering tasks, and answering their questions.
+"""`agentguard tui`: watches and controls tasks, and answers their questions.
 
-`daemon` carries requests and events, the `board` is what they have told so far, and widgets draw the board.
-Any text from the daemon may quote an agent. It reaches a widget only through `words.plain`, and never as markup.
+`client` carries requests and events, `state.TaskStates` holds what the events have reported, and widgets draw that. A
+*pane* is one tab of a task's details. A *sheet* is a function that makes lines for a width. Any text from the daemon
+may quote an agent. It reaches a widget only through `formatting.plain`, and never as markup.
 """

@@ -1,4 +1,4 @@
-"""What the user can do to a task, each as a dialogue from its question to its outcome."""
+"""The user's actions on a task, each with its dialogs and its report of the outcome."""
 
 import os
 import shutil
@@ -19,6 +19,8 @@ from agentguard_tui.state import TaskStates
 
 
 class Action(NamedTuple):
+    """An action's key and help text, and the test of whether it applies to a task."""
+
     key: str
     help: str
     possible: Callable[[Record], object]
@@ -41,20 +43,20 @@ DEEDS = {
 
 
 def _agents() -> list[str]:
-    """Those with a profile that are installed here."""
+    """Return the names of the agents that have a profile and are installed."""
     names = sorted(name.removesuffix(".toml") for name in os.listdir(paths.shipped("profiles")) if "." in name)
     return sorted(filter(shutil.which, names), key=lambda name: name != "claude")
 
 
 class TaskActions:
-    """Each method runs in a worker, and raises Failure."""
+    """Carries out the user's actions. Each method runs in a worker, and raises AgentGuardError."""
 
     def __init__(self, app: App[Any], board: TaskStates, choose: Callable[[str], None]) -> None:
         self._app, self._board, self._choose = app, board, choose
 
     async def _launch(self, operation: str, values: Record, wanted: Record, **fields: object) -> Record:
         width, height = self._app.size
-        # Unless the user takes it over, its screen is for a pane.
+        # Unless the user attaches, the task's terminal is sized for a pane.
         size = (width, height) if values["attach"] else (max(40, width - 5), max(24, height - 6))
         return {"task": await client.launch(operation, wanted, size, **fields), "attach": values["attach"]}
 
@@ -185,7 +187,7 @@ class TaskActions:
         tell(self._app, name, f"Removed. Its branch {task['branch']} stays." if task["branch"] else "Removed.")
 
     async def checkpoint(self, task: Record, chosen: Record) -> bool:
-        """This and the next two say whether the timeline has changed."""
+        """Take a checkpoint. Like `rewind` and `undo`, return whether to reload the timeline."""
         taken = await client.ask("checkpoint", name=task["name"], label="")
         said = "Took checkpoint" if taken["new"] else "Nothing has changed since checkpoint"
         tell(self._app, task["name"], f"{said} {taken['number']}.")

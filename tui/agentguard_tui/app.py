@@ -1,4 +1,4 @@
-"""The application: it follows the daemon, and has the screen in sight drawn again when something has changed."""
+"""The Textual application: it follows the daemon's events, and redraws the visible screen after a change."""
 
 import asyncio
 import contextlib
@@ -32,6 +32,8 @@ _DOWN = "The daemon is not running. ctrl+r starts it; no work is lost."
 
 
 class AgentGuard(App[None]):
+    """The TUI's application."""
+
     TITLE = "agentguard"
     CSS_PATH = "app.tcss"
     HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (90, "wide")]  # noqa: RUF012
@@ -70,7 +72,7 @@ class AgentGuard(App[None]):
             themes.remember(theme)
 
     async def _follow(self) -> None:
-        """With no daemon there are no events, so only then does it try again and again."""
+        """Apply the daemon's events to the state. Poll for a daemon only while there is none."""
         while True:
             start, heard = self._start_daemon.is_set(), False
             self._start_daemon.clear()
@@ -89,7 +91,7 @@ class AgentGuard(App[None]):
                 await asyncio.wait_for(self._start_daemon.wait(), _RETRY_SECONDS)
 
     async def _draw(self) -> None:
-        """After events, and each second for ages and the time left."""
+        """Redraw after events, and each second to update ages and the time left."""
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(1):
@@ -117,20 +119,23 @@ class AgentGuard(App[None]):
                 self._toast(f"{task['name']}: {formatting.state(task).plain}", said + held, bad=bool(task["error"]))
 
     def _toast(self, title: str, said: str, *, bad: bool) -> None:
-        """Tasks cannot bury the screen in these, nor cover a change that is being judged. The table tells the rest."""
+        """Show a toast, at a limited rate and only on the main screen.
+
+        Tasks must not flood the screen, or cover a change that is being reviewed. The table shows the rest.
+        """
         recent = self._toasts[bad] = [when for when in self._toasts[bad] if when > time.monotonic() - _TOAST_SECONDS]
         if len(recent) < _MAX_TOASTS and self.screen is self.home:
             recent.append(time.monotonic())
             tell(self, title, said, "error" if bad else "information")
 
     def _fatal_error(self) -> None:
-        """Textual's own report prints each frame's variables, and a request holds the user's environment."""
+        """Print a plain traceback. Textual's own shows local variables, and a request holds the user's environment."""
         lines = "".join(traceback.format_exception(self._exception)).splitlines() if self._exception else []
         lines.append("agentguard: the TUI has failed. Tasks go on. Please report this.")
         self.panic(Text("\n").join(map(formatting.plain, lines)))
 
     def on_app_focus(self) -> None:
-        """The click or the key that brought the window back is no answer."""
+        """Disarm the prompts, so that the click or key that focused the window answers nothing."""
         for prompt in self.screen.query(Prompt):
             prompt.disarm()
 

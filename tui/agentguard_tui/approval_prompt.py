@@ -1,7 +1,7 @@
-"""A question, and the keys that answer it.
+"""The approval prompt: a question, and the keys that answer it.
 
-The keys work only once this very question has been in sight, with the keyboard still, for a moment. So a key that
-was meant for the last question, a dialog, the filter or an agent's terminal never answers it.
+The keys work only once this very question has been visible, with the keyboard idle, for a moment. So a key that was
+meant for the last question, a dialog, the filter or an agent's terminal never answers it.
 """
 
 import functools
@@ -58,11 +58,13 @@ def _sheet(approval: Record, dark: bool, width: int) -> Sequence[Text]:
 
 
 class Prompt(Vertical):
+    """Shows one approval request, and sends the user's answer."""
+
     class Overflowed(Message):
-        """A yes was pressed for a question of which only a part is in sight."""
+        """Posted when the user tries to allow a question that is only partly visible."""
 
     def __init__(self, most_lines: int | None = None) -> None:
-        """With `most_lines` it is as high as its question, up to so many; without, it scrolls."""
+        """Make a prompt as high as its question, up to `most_lines`; without that, one that scrolls."""
         super().__init__()
         self.approval: Record | None = None
         self._most_lines = most_lines
@@ -119,7 +121,7 @@ class Prompt(Vertical):
         self.query_one("#left", Static).update(time_left(approval))
 
     def disarm(self) -> None:
-        """The wait begins again, once what is shown has been drawn."""
+        """Disable the answer keys, and restart their delay once the prompt has been drawn."""
         self._armed_at, self._round = None, self._round + 1
         self.remove_class("armed")
         self.call_after_refresh(self._wait, self._round)
@@ -136,7 +138,7 @@ class Prompt(Vertical):
             self.add_class("armed")
 
     def take(self, event: events.Key) -> None:
-        """For each key that no field of text has taken."""
+        """Handle a key that no text field has taken: answer with it, or else disarm."""
         if event.character in (*_SCOPES, "n"):
             event.stop()
             self._answer(event.character, event.time)

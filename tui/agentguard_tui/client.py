@@ -1,4 +1,4 @@
-"""The control socket, for an event loop. What fails raises Failure."""
+"""An asyncio client of the control socket. Failures raise AgentGuardError."""
 
 import asyncio
 import contextlib
@@ -15,6 +15,8 @@ MAX_TEXT_BYTES = 4 * 1024 * 1024
 
 
 class DaemonRequest:
+    """One request's connection to the daemon."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
 
@@ -41,7 +43,7 @@ def _begin(operation: str, start: bool, fields: dict[str, object]) -> socket.soc
     try:
         if not (link := (connection.begin if start else daemon_control.look)(operation, **fields)):
             raise AgentGuardError("the daemon is not running.", "Press ctrl+r to start it.")
-        # As an object, it is closed also if whoever asked has stopped waiting.
+        # A socket object is closed even if the caller has stopped waiting.
         return socket.socket(fileno=link.fd)
     except OSError as error:
         raise AgentGuardError(f"cannot reach the daemon: {error.strerror}.", "Run `agentguard doctor`.") from None
@@ -49,7 +51,10 @@ def _begin(operation: str, start: bool, fields: dict[str, object]) -> socket.soc
 
 @contextlib.asynccontextmanager
 async def request(operation: str, *, start: bool = False, **fields: object) -> AsyncIterator[DaemonRequest]:
-    """Only what the user asks for may `start` a daemon: looking on must not undo `daemon stop`."""
+    """Send a request, and yield its connection.
+
+    Only a user's action may `start` a daemon, so that watching does not undo `daemon stop`.
+    """
     reader, writer = await asyncio.open_unix_connection(sock=await asyncio.to_thread(_begin, operation, start, fields))
     try:
         yield DaemonRequest(reader, writer)
@@ -63,7 +68,7 @@ async def ask(operation: str, *, start: bool = True, **fields: object) -> Any:
 
 
 async def read(operation: str, **fields: object) -> tuple[Record, str, bool]:
-    """The notes, the text that they are about, and whether that is all of it."""
+    """Request a text such as a diff. Return its notes, the text, and whether the text is complete."""
     async with request(operation, start=False, **fields) as asked:
         notes, text = await asked.answer(), bytearray()
         while len(text) <= MAX_TEXT_BYTES:
@@ -76,7 +81,7 @@ async def read(operation: str, **fields: object) -> tuple[Record, str, bool]:
 
 
 async def launch(operation: str, wanted: Record, size: tuple[int, int], **fields: object) -> Record:
-    """`run` or `resume` in the background, on a terminal of this many columns and rows. Gives the task."""
+    """Run, resume or fork a task in the background, on a terminal of `size` (columns, rows), and return it."""
     caller = connection.caller()
     caller["env"].setdefault("TERM", "xterm-256color")
     async with request(operation, start=True, request=caller | wanted, **fields) as asked:

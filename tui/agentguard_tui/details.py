@@ -1,4 +1,4 @@
-"""The tabs of the chosen task's panes. Only the one in sight costs the daemon anything."""
+"""The tabbed panes of the chosen task. Only the visible one makes requests of the daemon."""
 
 import functools
 
@@ -21,6 +21,8 @@ class _Tabs(Tabs, can_focus=False):
 
 
 class Details(Vertical):
+    """The tab bar and the panes below the table of tasks."""
+
     def __init__(self, board: TaskStates) -> None:
         super().__init__()
         self.pane = PANES[0]
@@ -60,7 +62,7 @@ class Details(Vertical):
         self.reload()
 
     def jump(self, step: int) -> None:
-        """To the next or the previous file of the diff."""
+        """Scroll to the next or the previous file of the diff."""
         if isinstance(lines := self.view.lines, diff.Drawn):
             beyond = [start for start in lines.starts[::step] if (start - self.view.scroll_y) * step > 0]
             if beyond:

@@ -25,6 +25,7 @@ _MAX_TOAST = 300
 
 
 def tell(app: App[Any], title: str, said: str, severity: SeverityLevel = "information") -> None:
+    """Show a toast, with its text escaped and cut to length."""
     said = said if len(said) <= _MAX_TOAST else said[:_MAX_TOAST] + "…"
     seconds = TOAST_SECONDS * (1 if severity == "information" else 3)
     app.notify(plain(said).plain, title=plain(title).plain, severity=severity, timeout=seconds, markup=False)
@@ -40,7 +41,7 @@ def tell_failure(app: App[Any], failure: AgentGuardError) -> None:
 
 
 class Dialog(ModalScreen[str | None]):
-    """Something to read, and choices of a key, a label and a class. It gives the key, or None for a way out."""
+    """A modal text with choices, each a key, a label and a CSS class. Its result is the key, or None if cancelled."""
 
     def __init__(
         self, title: str, body: str | Sheet, *choices: tuple[str, str, str], way_out: str = "Cancel", classes: str = ""
@@ -75,12 +76,16 @@ class Dialog(ModalScreen[str | None]):
 
 
 class Field(Horizontal):
+    """A labelled text input of a form."""
+
     def __init__(self, key: str, label: str, hint: str, value: str = "", suggestions: Sequence[str] = ()) -> None:
         suggester = SuggestFromList(suggestions) if suggestions else None
         super().__init__(Label(label), Input(value, hint, id=key, suggester=suggester, compact=True))
 
 
 class Tick(Checkbox):
+    """A checkbox of a form, on which enter submits."""
+
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "screen.submit")]
     BUTTON_INNER = " "
 
@@ -93,7 +98,7 @@ class Tick(Checkbox):
 
 
 class Form(ModalScreen[Record | None]):
-    """It stays open until `submit` has succeeded, so that a mistake loses nothing that was typed."""
+    """A modal form. It stays open until `submit` has succeeded, so that a mistake loses nothing that was typed."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "cancel"),
@@ -138,7 +143,7 @@ class Form(ModalScreen[Record | None]):
         self.action_submit()
 
     def action_cancel(self) -> None:
-        """A start that is under way is given up with its connection."""
+        """Close the form. A start that is under way is abandoned, since its connection closes."""
         if self.is_active:
             self.dismiss(None)
 

@@ -1,4 +1,4 @@
-"""A patch, read into files and drawn with line numbers and syntax colours. Long lines fold, so none hides its end."""
+"""Parses a patch, and draws it with line numbers and syntax colours. Long lines wrap, so none hides its end."""
 
 import codecs
 import functools
@@ -28,6 +28,8 @@ _SIGNS = {"+": "green", "-": "red"}
 
 
 class Row(NamedTuple):
+    """One line of a file's diff."""
+
     sign: str  # +, - or a space; @ for a line of git's own
     number: int | None
     text: str
@@ -35,6 +37,8 @@ class Row(NamedTuple):
 
 @dataclass
 class FileDiff:
+    """One file's part of a patch."""
+
     path: str
     kind: str = "changed"
     rows: list[Row] = field(default_factory=list)
@@ -98,7 +102,7 @@ def _coloured(code: str, path: str) -> Text:
 
 
 class Drawn(Sequence[Text]):
-    """A line gets its colours only when it is looked at."""
+    """The rendered lines of a diff. Each is highlighted only when it is first read."""
 
     def __init__(
         self, files: list[FileDiff], marks: Mapping[str, Text], width: int, *, dark: bool, top: Sequence[Text] = ()
@@ -145,6 +149,6 @@ class Drawn(Sequence[Text]):
 
 
 def marks_of(notes: formatting.Record) -> dict[str, Text]:
-    """What the gate says of each path."""
+    """Return the label of each path that the gate has held or flagged."""
     flagged = {path: plain(f"flagged: {why}", "magenta") for path, why in notes.get("flagged", {}).items()}
     return flagged | {path: plain(f"HELD: {why}", "bold yellow") for path, why in notes["held"].items()}

@@ -1,4 +1,4 @@
-"""Values as short texts for people."""
+"""Formats values as short texts for display."""
 
 import datetime
 import os
@@ -21,18 +21,19 @@ _console = Console()
 
 
 def plain(value: object, style: str = "") -> Text:
-    """One line that shows every character of the value, and acts on none."""
+    """Return a value as one line of text, with control characters escaped and no markup."""
     return Text.assemble((visible(str(value)), style))
 
 
 def wrapped(text: Text, width: int, lead: Text | None = None) -> list[Text]:
-    """With `lead` before the first line, and as much room before the others."""
+    """Wrap a text, with `lead` before the first line and an indent as wide before the others."""
     lead = lead or Text()
     first, *more = text.wrap(_console, max(10, width - lead.cell_len), overflow="fold")
     return [Text.assemble(lead, first), *(Text(" " * lead.cell_len) + line for line in more)]
 
 
 def fitted(text: Text, width: int) -> Text:
+    """Truncate or pad a text to a width."""
     text = text.copy()
     text.truncate(width, overflow="ellipsis", pad=True)
     return text
@@ -43,7 +44,7 @@ def count(number: int, noun: str) -> str:
 
 
 def size(number: float) -> str:
-    """In four characters at most."""
+    """Format a number of bytes in four characters at most."""
     for unit in "BkMGT":
         if number < 999.5:
             return f"{number:.1f}{unit}" if number < 9.95 and unit != "B" else f"{number:.0f}{unit}"
@@ -61,12 +62,13 @@ def clock(timestamp: str) -> str:
 
 
 def short(path: str) -> str:
+    """Abbreviate the home directory in a path to `~`."""
     home = paths.home(os.environ)
     return "~" + path[len(home) :] if home != "/" and paths.is_within(path, home) else path
 
 
 def sparkline(values: Sequence[float], width: int, least_top: float) -> str:
-    """The last values, against their highest or `least_top`, so that idling does not look like work."""
+    """Draw the last values as bars, scaled to their highest or `least_top`, so that idling does not look like work."""
     values = list(values)[-width:]
     top = max([least_top, *values])
     return "".join(_BARS[round(value / top * (len(_BARS) - 1))] for value in values).rjust(width)

@@ -1,4 +1,4 @@
-"""The help, and the first screen."""
+"""The texts of the help dialog and of the welcome screen."""
 
 from rich.text import Text
 

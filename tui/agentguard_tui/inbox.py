@@ -1,4 +1,4 @@
-"""Every open question, held files too, with the whole of the chosen one."""
+"""The inbox screen."""
 
 from typing import ClassVar
 
@@ -23,6 +23,8 @@ and a change to a protected file waits here until you release it."""
 
 
 class Inbox(Screen[None]):
+    """Lists every open question, held files too, and shows the chosen one in full."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape,i,q", "dismiss", "Back", key_display="esc"),
         Binding("j", "step(1)", "Next"),
@@ -63,7 +65,7 @@ class Inbox(Screen[None]):
         return formatting.fitted(row, max(20, self.size.width - 5))
 
     def redraw(self) -> None:
-        """The cursor stays on its question as others come and go."""
+        """Update the list, keeping the cursor on its question as others come and go."""
         listing, approvals = self.query_one(OptionList), self._board.inbox()
         self.query_one(StatusBar).show(self._board)
         listing.display = self.query_one(Prompt).display = bool(approvals)
@@ -93,7 +95,7 @@ class Inbox(Screen[None]):
         self.query_one(Prompt).show(approval, approval["kind"].title() if approval else "")
 
     def on_key(self, event: events.Key) -> None:
-        self.on_option_list_option_highlighted()  # a move of the cursor may not have been heard of yet
+        self.on_option_list_option_highlighted()  # the cursor's last move may not have been reported yet
         self.query_one(Prompt).take(event)
 
     def action_step(self, step: int) -> None:

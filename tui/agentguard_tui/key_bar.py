@@ -7,7 +7,11 @@ from textual.widgets import Static
 
 
 class Choice(Static):
+    """A clickable label for a key."""
+
     class Clicked(Message):
+        """Posted when a choice is clicked, with its key and the time."""
+
         def __init__(self, key: str, when: float) -> None:
             super().__init__()
             self.key, self.when = key, when

@@ -1,4 +1,4 @@
-"""A scrolling view of lines, which draws only those in sight."""
+"""A scrolling view of lines, which draws only the visible ones."""
 
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -16,10 +16,13 @@ Sheet = Callable[[int], Sequence[Text]]
 
 
 def note(*sentences: str) -> Sheet:
+    """Return a sheet that shows these sentences, dimmed and wrapped."""
     return lambda width: [line for one in sentences for line in formatting.wrapped(formatting.plain(one, "dim"), width)]
 
 
 class Lines(ScrollView, can_focus=True):
+    """A scrolling view of a sheet, whose lines are made again when the width or the theme changes."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("j", "scroll_down", show=False),
         Binding("k", "scroll_up", show=False),
@@ -29,7 +32,7 @@ class Lines(ScrollView, can_focus=True):
     ]
 
     def __init__(self, *, id: str | None = None, tail: bool = False) -> None:
-        """With `tail` it stays at the end as lines come, unless the user has scrolled away from there."""
+        """Make an empty view. With `tail` it stays at the end as lines come, unless the user has scrolled away."""
         super().__init__(id=id)
         self.lines: Sequence[Text] = []
         self._sheet: Sheet = note()
@@ -51,7 +54,7 @@ class Lines(ScrollView, can_focus=True):
         return max(20, self.scrollable_content_region.width or self.app.size.width - 4)
 
     def show(self, sheet: Sheet, *, fresh: bool = False) -> None:
-        """`fresh` is for another subject, which is read from its start or its tail."""
+        """Show a sheet. `fresh` marks a new subject, and scrolls to its start, or with `tail` to its end."""
         at_end = self._tail and (fresh or self._at_end)
         self._sheet, self.lines = sheet, sheet(self.room)
         widest = max((line.cell_len for line in self.lines), default=0) if isinstance(self.lines, list) else 0

@@ -25,6 +25,8 @@ _PROMPT_LINES = 6
 
 
 class Home(Screen[None]):
+    """The main screen, with its key bindings."""
+
     AUTO_FOCUS = ""
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("s", "do('start')", "Start"),
@@ -88,7 +90,7 @@ class Home(Screen[None]):
         if board.tasks and not self.focused:
             (self.details.view if self.has_class("zoomed") else table).focus()
         self.on_data_table_row_highlighted()
-        # The question in sight keeps its place until it is answered.
+        # The visible question keeps its place until it is answered.
         waiting, shown = board.waiting(), self.prompt.approval
         first = next((one for one in waiting if shown and one["id"] == shown["id"]), waiting[0] if waiting else None)
         self.set_class(bool(first), "asking")
@@ -121,7 +123,7 @@ class Home(Screen[None]):
         return action != "do" or parameters[0] in ("start", *self._possible)
 
     def action_do(self, name: str) -> None:
-        # The table may have been told of a key, or the board of an event, since the footer was drawn.
+        # The cursor may have moved, or an event have changed the task, since the footer was drawn.
         task = self.chosen
         if name != "start" and not (task and DEEDS[name].possible(task)):
             return

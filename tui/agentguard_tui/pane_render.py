@@ -1,4 +1,4 @@
-"""What the panes of a task say, as lines."""
+"""Renders the content of a task's panes as lines."""
 
 import functools
 import shlex
@@ -18,6 +18,7 @@ _LABELS = {"alert": "bold red", "error": "bold red", "held": "bold yellow", "fla
 
 
 def labelled(rows: Iterable[tuple[Text, Text]], width: int) -> list[Text]:
+    """Lay out pairs of a label and a text in two columns."""
     rows = list(rows)
     room = min(max((label.cell_len for label, _ in rows), default=0), width // 3)
     lines: list[Text] = []
@@ -52,7 +53,7 @@ def network(activity: Record) -> Text:
 
 
 def changing(changes: Iterable[Record], width: int) -> list[Text]:
-    """Protected paths stay on top, and the newest come first."""
+    """Render a running task's file changes: protected paths on top, and the newest first."""
     lines: list[Text] = []
     for one in sorted(changes, key=lambda one: bool(one["protected"]))[::-1]:
         lead = Text.assemble((clock(one["time"]), "dim"), (f"  {one['kind']:7}  ", _KINDS.get(one["kind"], "")))
@@ -65,6 +66,7 @@ def changing(changes: Iterable[Record], width: int) -> list[Text]:
 
 
 def changed(files: list[FileDiff], marks: Mapping[str, Text], width: int) -> list[Text]:
+    """Render the list of a diff's files, with the gate's marks."""
     lines: list[Text] = []
     for file in files:
         lead, text = plain(f"{file.kind:7}  ", _KINDS[file.kind]), plain(file.path) + file.tally
@@ -91,7 +93,7 @@ def _settings(section: Record) -> Iterator[tuple[Text, Text]]:
 
 
 def policy(task: Record, found: Record, width: int) -> list[Text]:
-    """A section that a later daemon adds is shown too. Of variables, only the names."""
+    """Render a task's policy, even sections that a later daemon adds. Variables are shown by name only."""
     idle = {"agent", "jail", "gvisor", "microvm"} - {task["backend"]}
     sections = {name: value for name, value in found["policy"].items() if isinstance(value, dict) and name not in idle}
     sections["env"] = {key: list(names) for key, names in sections.pop("env", {}).items()}

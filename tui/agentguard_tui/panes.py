@@ -1,4 +1,4 @@
-"""What each pane asks of the daemon, and shows of the answers."""
+"""Fetches each pane's content from the daemon, and keeps it up to date."""
 
 import asyncio
 import functools
@@ -14,13 +14,13 @@ from agentguard_tui.formatting import Record, plain
 from agentguard_tui.lines import Lines, Sheet, note
 from agentguard_tui.timeline import Timeline
 
-_SETTLE_SECONDS = 0.06  # so that running down the table asks for nothing on the way
+_SETTLE_SECONDS = 0.06  # so that moving through the table sends no request for the rows passed
 _KEPT_NETWORK = 1000
 _KEPT_FILES = 2000
 
 
 async def follow(task: Record, view: Lines, timeline: Timeline) -> None:
-    """Until there is no more to show, or it is cancelled."""
+    """Fill a pane and keep it up to date, until there is no more to show or this is cancelled."""
     await asyncio.sleep(_SETTLE_SECONDS)
     panes: dict[str | None, Callable[[Record, Lines], Awaitable[None]]] = {
         "screen": _screen,
@@ -153,7 +153,7 @@ async def _keep_up(
     kinds: tuple[str, ...],
     pause: float = 0.05,
 ) -> None:
-    """Take each of the task's events, and draw after those of some kinds: a quarter of the time at most."""
+    """Pass the task's events to `take`, and `draw` after those of `kinds`, for at most a quarter of the time."""
     stale = asyncio.Event()
 
     async def listen() -> None:

@@ -1,4 +1,4 @@
-"""What the daemon's events have told so far."""
+"""The TUI's state, built from the daemon's events."""
 
 from collections import deque
 
@@ -13,7 +13,7 @@ class UsageHistory:
 
     def __init__(self) -> None:
         self.last: Record = {}
-        self._recent: deque[Record] = deque(maxlen=2)  # a figure is a little older than its sample: two even that out
+        self._recent: deque[Record] = deque(maxlen=2)  # a figure lags its sample; a rate over two evens that out
         self.cpu: deque[float] = deque(maxlen=_KEPT_SAMPLES)
         self.memory: deque[float] = deque(maxlen=_KEPT_SAMPLES)
 
@@ -27,6 +27,8 @@ class UsageHistory:
 
 
 class TaskStates:
+    """The tasks, the open approvals and the resource usage, as the daemon last reported them."""
+
     def __init__(self) -> None:
         self.tasks: dict[str, Record] = {}
         self.approvals: dict[str, Record] = {}
@@ -35,7 +37,7 @@ class TaskStates:
         self.trouble: str | None = None  # why there is no daemon to listen to
 
     def take(self, event: Record) -> None:
-        """Events of a kind that this release does not know are passed over."""
+        """Apply an event. One of a kind that this release does not know is ignored."""
         match event["event"]:
             case "snapshot":
                 self.tasks = {task["name"]: task for task in event["tasks"]}
@@ -61,31 +63,31 @@ class TaskStates:
                 task["alerts"] = [*others, event["alert"]]
 
     def lose(self, why: str) -> None:
-        """Questions and samples end with their daemon. The tasks stay, as they were last seen."""
+        """Note that the daemon has gone: drop its questions and samples, and keep the tasks as last seen."""
         self.trouble, self.approvals, self.usage = why, {}, {}
 
     def _runs(self, name: str) -> bool:
         return name in self.tasks and self.tasks[name]["state"] == "running"
 
     def listed(self, wanted: str = "") -> list[Record]:
-        """The tasks that have every word of the filter: the live ones first, and then the newest."""
+        """Return the tasks that have every word of the filter: the live ones first, and then the newest."""
         needles = wanted.casefold().split()
         found = [task for task in self.tasks.values() if all(needle in _searched(task) for needle in needles)]
         return sorted(found, key=lambda task: (task["state"] in formatting.LIVE, task["created"]), reverse=True)
 
     def inbox(self) -> list[Record]:
-        """What something waits for comes first, and held files last."""
+        """Return the open approvals: first those that a task is blocked on, and held files last."""
         return sorted(self.approvals.values(), key=lambda one: (not one["waiting"], not one["expires"], one["created"]))
 
     def waiting(self, name: str | None = None) -> list[Record]:
         return [one for one in self.inbox() if one["waiting"] and name in (None, one["task"])]
 
     def sample(self, task: Record) -> Record:
-        """Empty unless it runs."""
+        """Return a task's latest usage sample, which is empty unless it is running."""
         return self.usage[task["name"]].last if task["name"] in self.usage else {}
 
     def traffic(self, task: Record) -> tuple[int, int]:
-        """Bytes sent and received."""
+        """Return the bytes that a task has sent and received."""
         known = task | self.sample(task)
         return known["sent"], known["received"]
 

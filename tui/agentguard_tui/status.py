@@ -1,4 +1,4 @@
-"""The top line: how things stand, at a glance."""
+"""The status bar on the top line."""
 
 from rich.text import Text
 from textual.widgets import Static
@@ -8,6 +8,8 @@ from agentguard_tui.state import TaskStates
 
 
 class StatusBar(Static):
+    """Shows the counts of tasks, questions and alerts, or why there is no daemon."""
+
     _shown: Text | None = None
 
     def on_click(self) -> None:

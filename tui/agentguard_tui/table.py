@@ -1,4 +1,4 @@
-"""The table of tasks. Its columns give way, the least needed first, as the terminal narrows."""
+"""The table of tasks. Columns are dropped, the least needed first, as the terminal narrows."""
 
 import os
 from typing import ClassVar
@@ -12,7 +12,7 @@ from agentguard.client import formatting
 from agentguard_tui.formatting import LIVE, Record, agent, duration, fitted, plain, size, sparkline, state
 from agentguard_tui.state import TaskStates, UsageHistory
 
-# Each column's least and greatest width. What is measured has a sparkline before its five characters.
+# Each column's least and greatest width. CPU and MEMORY have a sparkline before their five characters.
 _COLUMNS = {
     "TASK": (12, 32),
     "REPO": (7, 24),
@@ -65,7 +65,7 @@ def _numbers(board: TaskStates, task: Record, asks: int, widths: dict[str, int])
 
 
 def _widths(room: int, names: list[dict[str, Text]]) -> tuple[dict[str, int], int]:
-    """The columns that fit, and the gap after each."""
+    """Return the widths of the columns that fit, and the gap after each."""
     widths = {label: least for label, (least, _) in _COLUMNS.items()}
     wanted = {label: most for label, (_, most) in _COLUMNS.items()}
     for label in names[0] if names else ():
@@ -86,6 +86,8 @@ def _widths(room: int, names: list[dict[str, Text]]) -> tuple[dict[str, int], in
 
 
 class TaskTable(DataTable[Text]):
+    """A table with one row for each task."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("j", "cursor_down", show=False),
         Binding("k", "cursor_up", show=False),
@@ -112,7 +114,7 @@ class TaskTable(DataTable[Text]):
         return True
 
     def show(self, board: TaskStates, tasks: list[Record], room: int) -> None:
-        """The cursor stays on its task, wherever that moves."""
+        """Update the rows, keeping the cursor on its task wherever that moves."""
         texts = {name: _names(task) for name, task in board.tasks.items()}
         widths, gap = drawn = _widths(room, list(texts.values()))
         asks = [one["task"] for one in board.waiting()]

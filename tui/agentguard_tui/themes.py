@@ -61,7 +61,7 @@ def _stored() -> dict[str, object]:
 
 
 def preferred() -> str:
-    """TEXTUAL_THEME; or the last one chosen; or what suits the background that the terminal names."""
+    """Return the theme's name: TEXTUAL_THEME, or the last one chosen, or one that suits the terminal's background."""
     stored = _stored()
     chosen = os.environ.get("TEXTUAL_THEME") or (stored.get("version") == FORMAT and stored.get("theme"))
     return str(chosen or (LIGHT if os.environ.get("COLORFGBG", "").endswith((";7", ";15")) else DARK).name)

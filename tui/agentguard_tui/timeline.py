@@ -1,4 +1,4 @@
-"""The list of a task's checkpoints, which stays in sight above the chosen one's diff."""
+"""The list of a task's checkpoints, which stays visible above the chosen one's diff."""
 
 from rich.text import Text
 from textual import events
@@ -34,10 +34,10 @@ def _row(one: Record, previous: int, digits: int) -> Text:
 
 
 class Timeline(Widget):
-    """The newest is on top. Unless the user has chosen one, it follows the one that the worktree is at."""
+    """Lists checkpoints, newest first. Until the user chooses one, it selects the one that the worktree is at."""
 
     class Moved(Message):
-        pass
+        """Posted when the user chooses a checkpoint."""
 
     def __init__(self) -> None:
         super().__init__()
