@@ -67,7 +67,7 @@ class Proxy:
         """Serve a client that connected to the proxy port: CONNECT, or absolute-form requests."""
         client = Http1Connection(Plain(connection, self._egress.turns), we_serve=True)
         async with _answering(client):
-            with contextlib.closing(HttpHandler(self._egress, self._pushes, client)) as conversation:
+            with contextlib.closing(HttpHandler(self._egress, self._pushes, client)) as handler:
                 async for request in _requests(client):
                     if request.method == b"CONNECT":
                         await self._connect(inside, client, request_validation.target_of(request.target, None))
@@ -77,7 +77,7 @@ class Proxy:
                     if not tls and (server := await local.connect(inside, self._egress, target)):
                         await local.forward(client, server, head)
                     else:
-                        await conversation.answer(head)
+                        await handler.answer(head)
 
     async def _connect(self, inside: Loopback, client: Http1Connection, target: Target) -> None:
         if not isinstance(await client.next_event(), h11.EndOfMessage):
@@ -150,11 +150,11 @@ class Proxy:
                 return await self._tunnel(stream, server, target)
         client = Http1Connection(stream, we_serve=True)
         async with _answering(client):
-            with contextlib.closing(HttpHandler(self._egress, self._pushes, client)) as conversation:
+            with contextlib.closing(HttpHandler(self._egress, self._pushes, client)) as handler:
                 if by_person is not None:
-                    conversation.admitted(target, by_person=by_person)
+                    handler.admitted(target, by_person=by_person)
                 async for request in _requests(client):
-                    await conversation.answer(request_validation.for_server(request, target, tls=tls))
+                    await handler.answer(request_validation.for_server(request, target, tls=tls))
         return None
 
 

@@ -54,7 +54,7 @@ class AsyncSandbox:
         self._started: ConnectionPool | None = None
 
     @property
-    def _lease(self) -> ConnectionPool:
+    def _pool(self) -> ConnectionPool:
         if not self._started:
             raise SandboxError("the sandbox has not been started.", "Use `async with`, or await it.")
         return self._started
@@ -70,14 +70,14 @@ class AsyncSandbox:
                 )  # it may have to start the daemon
         return self
 
-    async def _start(self, lease: ConnectionPool) -> None:
+    async def _start(self, pool: ConnectionPool) -> None:
         try:
-            setup = lease.begin((await _receive(lease.owner))[1])
-            self._started = lease
+            setup = pool.begin((await _receive(pool.owner))[1])
+            self._started = pool
             if setup:
-                lease.check_setup(await self._call(setup))
+                pool.check_setup(await self._call(setup))
         except BaseException:
-            lease.release()
+            pool.release()
             raise
 
     async def __aexit__(self, *_: object) -> None:
@@ -85,21 +85,21 @@ class AsyncSandbox:
 
     async def close(self) -> None:
         """End all the sandbox's processes. If it has a repository, the branch is there when this returns."""
-        if (lease := self._started) and lease.ask_for_end():
+        if (pool := self._started) and pool.ask_for_end():
             try:
-                lease.end((await _receive(lease.owner))[1])
+                pool.end((await _receive(pool.owner))[1])
             finally:
-                lease.release()
+                pool.release()
 
     @property
     def name(self) -> str:
         """The task's name, for `agentguard exec`, `approve`, `audit show` and the rest."""
-        return self._lease.name
+        return self._pool.name
 
     @property
     def notices(self) -> list[str]:
         """The notices that `agentguard run` would print at the start, such as a protection that is unavailable."""
-        return self._lease.notices
+        return self._pool.notices
 
     @property
     def outcome(self) -> Outcome | None:
@@ -131,8 +131,8 @@ class AsyncSandbox:
         on_stderr: calls.Listener = None,
     ) -> PythonResult:
         """Run code in the sandbox's interpreter, whose variables live on between calls."""
-        lease, output = self._lease, (max_output, on_stdout, on_stderr)
-        return await self._call(calls.PythonCall(code, timeout, lease.python, lease.reader.warnings, output))
+        pool, output = self._pool, (max_output, on_stdout, on_stderr)
+        return await self._call(calls.PythonCall(code, timeout, pool.python, pool.reader.warnings, output))
 
     async def read(self, path: calls.StrPath) -> bytes:
         """Return a file's content. Raises OSError as `open` would inside."""
@@ -148,7 +148,7 @@ class AsyncSandbox:
 
     async def _call(self, call: calls.Call[_T]) -> _T:
         async with self._turns:
-            line = self._lease.borrow()
+            line = self._pool.borrow()
             try:
                 await _send(line, call.opening())
                 while not call.done:
@@ -157,5 +157,5 @@ class AsyncSandbox:
             except BaseException:
                 line.hang_up()  # which ends the command
                 raise
-            self._lease.give_back(line)
+            self._pool.give_back(line)
         return call.result()

@@ -24,12 +24,12 @@ class Sandbox:
     def __init__(self, repo: calls.StrPath | None = None, **options: Unpack[Options]) -> None:
         """Start a sandbox: a task on a copy of `repo`, or without one, in an empty directory that is not kept."""
         self._turns = threading.Semaphore(MAX_CALLS)
-        self._lease = lease = ConnectionPool(request_for(repo, options), options.get("python", "python3"))
+        self._pool = pool = ConnectionPool(request_for(repo, options), options.get("python", "python3"))
         try:
-            if setup := lease.begin(_receive(lease.owner)[1]):
-                lease.check_setup(self._call(setup))
+            if setup := pool.begin(_receive(pool.owner)[1]):
+                pool.check_setup(self._call(setup))
         except BaseException:
-            lease.release()
+            pool.release()
             raise
 
     def __enter__(self) -> Self:
@@ -40,26 +40,26 @@ class Sandbox:
 
     def close(self) -> None:
         """End all the sandbox's processes. If it has a repository, the branch is there when this returns."""
-        if self._lease.ask_for_end():
+        if self._pool.ask_for_end():
             try:
-                self._lease.end(_receive(self._lease.owner)[1])
+                self._pool.end(_receive(self._pool.owner)[1])
             finally:
-                self._lease.release()
+                self._pool.release()
 
     @property
     def name(self) -> str:
         """The task's name, for `agentguard exec`, `approve`, `audit show` and the rest."""
-        return self._lease.name
+        return self._pool.name
 
     @property
     def notices(self) -> list[str]:
         """The notices that `agentguard run` would print at the start, such as a protection that is unavailable."""
-        return self._lease.notices
+        return self._pool.notices
 
     @property
     def outcome(self) -> Outcome | None:
         """How the sandbox ended, or None until it has been closed."""
-        return self._lease.outcome
+        return self._pool.outcome
 
     def exec(
         self,
@@ -86,8 +86,8 @@ class Sandbox:
         on_stderr: calls.Listener = None,
     ) -> PythonResult:
         """Run code in the sandbox's interpreter, whose variables live on between calls."""
-        lease, output = self._lease, (max_output, on_stdout, on_stderr)
-        return self._call(calls.PythonCall(code, timeout, lease.python, lease.reader.warnings, output))
+        pool, output = self._pool, (max_output, on_stdout, on_stderr)
+        return self._call(calls.PythonCall(code, timeout, pool.python, pool.reader.warnings, output))
 
     def read(self, path: calls.StrPath) -> bytes:
         """Return a file's content. Raises OSError as `open` would inside."""
@@ -103,7 +103,7 @@ class Sandbox:
 
     def _call(self, call: calls.Call[_T]) -> _T:
         with self._turns:
-            line = self._lease.borrow()
+            line = self._pool.borrow()
             try:
                 line.write(call.opening())
                 while not call.done:
@@ -112,5 +112,5 @@ class Sandbox:
             except BaseException:
                 line.hang_up()  # which ends the command
                 raise
-            self._lease.give_back(line)
+            self._pool.give_back(line)
         return call.result()

@@ -23,11 +23,11 @@ def _settings(backend: str) -> dict[str, object]:
 def _run(settings: dict[str, object]) -> list[Result]:
     with contextlib.ExitStack() as stack:
         place = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agentguard-"))).resolve()
-        trials = Checks(
+        checks = Checks(
             Canaries(place, [f"{key} = {json.dumps(value)}" for key, value in settings.items()], stack), stack
         )
         results = [
-            result for trial in (trials.reach, trials.fork, trials.allocate, trials.refuse) for result in trial()
+            result for check in (checks.reach, checks.fork, checks.allocate, checks.refuse) for result in check()
         ]
     return sorted(results, key=lambda result: result.promise)
 

@@ -30,10 +30,10 @@ def seconds(duration: str) -> float:
     elif clock := re.fullmatch(r"([0-9]{1,9}):([0-5][0-9]):([0-5][0-9])", text):
         total = int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])
     elif re.fullmatch(rf"{_TERM}(?:(?:,?\s+and\s+|,\s+|\s*){_TERM})*", text):
-        gate_rules = [(float(number), _UNITS.get(unit, 0)) for number, unit in re.findall(_TERM, text)]
-        units = [unit for _, unit in gate_rules]
+        parts = [(float(number), _UNITS.get(unit, 0)) for number, unit in re.findall(_TERM, text)]
+        units = [unit for _, unit in parts]
         if all(units) and len(set(units)) == len(units):
-            total = sum(number * unit for number, unit in gate_rules)
+            total = sum(number * unit for number, unit in parts)
     if not 0 < total <= _MAX_SECONDS:
         raise ValueError("write a duration such as 90s, 10m or 1h30m")
     return total

@@ -101,13 +101,13 @@ class Prompt(Vertical):
             sheet = approval and (lambda width: _sheet(approval, self.app.current_theme.dark, width))
             self._body.show(sheet or note(), fresh=True)
         if approval:
-            self._dress(approval)
+            self._update_layout(approval)
 
     def on_resize(self) -> None:
         if self.approval:
-            self.call_after_refresh(self._dress, self.approval)
+            self.call_after_refresh(self._update_layout, self.approval)
 
-    def _dress(self, approval: Record) -> None:
+    def _update_layout(self, approval: Record) -> None:
         too_long = self._most_lines is not None and len(self._body.lines) > self._most_lines
         if self._most_lines:
             self._body.styles.height = min(len(self._body.lines), self._most_lines)

@@ -127,16 +127,16 @@ class Home(Screen[None]):
         task = self.chosen
         if name != "start" and not (task and DEEDS[name].possible(task)):
             return
-        self._steer(name, task)
+        self._start_task_action(name, task)
 
     def action_step(self, older: int) -> None:
         self.details.timeline.step(older)
 
     def action_travel(self, name: str) -> None:
         if (task := self.chosen) and (checkpoint := self.details.timeline.chosen):
-            self._steer(name, task, checkpoint)
+            self._start_task_action(name, task, checkpoint)
 
-    def _steer(self, name: str, task: Record | None, *checkpoint: Record) -> None:
+    def _start_task_action(self, name: str, task: Record | None, *checkpoint: Record) -> None:
         async def do() -> None:
             try:
                 if await getattr(TaskActions(self.app, self._board, self.choose), name)(task, *checkpoint):

@@ -27,7 +27,7 @@ _COLUMNS = {
     "HELD": (4, 4),
     "ASKS": (4, 4),
 }
-_GIVES_WAY = ("BACKEND", "TRAFFIC", "AGENT", "REPO", "MEMORY", "CPU", "FILES", "AGE")
+_DROP_ORDER = ("BACKEND", "TRAFFIC", "AGENT", "REPO", "MEMORY", "CPU", "FILES", "AGE")
 _NUMBERS = ("AGE", "CPU", "MEMORY", "TRAFFIC", "FILES", "HELD", "ASKS")
 _MARK_WIDTH = 2
 
@@ -73,7 +73,7 @@ def _widths(room: int, names: list[dict[str, Text]]) -> tuple[dict[str, int], in
     widths["TASK"] = max(widths["TASK"], min(wanted["TASK"], 22))
     widths["STATE"] = max(widths["STATE"], wanted["STATE"])
     gap = 2 if room >= 130 else 1
-    for label in _GIVES_WAY:
+    for label in _DROP_ORDER:
         if sum(widths.values()) + gap * len(widths) > room:
             del widths[label]
     spare = room - sum(widths.values()) - gap * len(widths)

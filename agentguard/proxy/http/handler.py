@@ -109,7 +109,7 @@ class HttpHandler:
         """Return the headers with credentials injected. Refuse a foreign key, and a use outside `only`."""
         request = head.request
         if not (known := self._egress.credentials(request.target, tls=request.tls)):
-            self._check_lent(head, own=(), has_other_key=False)
+            self._check_exposed(head, own=(), has_other_key=False)
             return InjectedHeaders(head.headers, {}, {})
         try:
             keyed = await injection.inject_credentials(head.headers, request.query, known, tls=request.tls)
@@ -121,10 +121,10 @@ class HttpHandler:
         for secret, credential in known:
             if secret in keyed.used and not injection.is_for(credential.only, request):
                 raise self._not_for(secret.name, request)
-        self._check_lent(head, own=[secret for secret, _ in known], has_other_key=bool(keyed.used))
+        self._check_exposed(head, own=[secret for secret, _ in known], has_other_key=bool(keyed.used))
         return keyed
 
-    def _check_lent(self, head: RequestHead, *, own: Collection[Secret], has_other_key: bool) -> None:
+    def _check_exposed(self, head: RequestHead, *, own: Collection[Secret], has_other_key: bool) -> None:
         """Enforce `only` for a secret that is exposed to the task, on each host that would accept it.
 
         The task could put it anywhere in a request, so at the secret's own hosts every request counts as carrying it.

@@ -89,7 +89,7 @@ class _Tap:
         self._short: bytearray | None = None
         self._kind = b""
         self._came = self._kept = 0
-        self._veiled = False
+        self._redacted = False
 
     def heard(self, event: object) -> None:
         if isinstance(event, h11.Data) and not self._written:
@@ -126,18 +126,18 @@ class _Tap:
     def _write_request(self, *, whole: bool) -> None:
         number, sent = self._id, self._sent
 
-        def veiled() -> Request:
+        def redacted() -> Request:
             with contextlib.closing(sent):
                 return sent.request(number, whole=whole)
 
         if not self._written:
             self._written = True
-            self._writer.write_request(veiled, sent.size)
+            self._writer.write_request(redacted, sent.size)
 
     def _piece(self, content: bytes) -> None:
         if content:
             self._kept += len(content)
-            self._veiled |= b"~agentguard" in content
+            self._redacted |= b"~agentguard" in content
             self._writer.write(Data.of(self._id, content))
 
     def _finish(self, how: Ending) -> None:
@@ -147,7 +147,7 @@ class _Tap:
             # What was held back of an answer that is cut may be most of a secret.
             rest = self._stream.flush() * (how == "whole")
             self._piece(self._redactor.issued(bytes(self._short), self._kind) if self._short else rest)
-            self._writer.write(End(self._id, how, self._veiled or (how == "whole" and self._came != self._kept)))
+            self._writer.write(End(self._id, how, self._redacted or (how == "whole" and self._came != self._kept)))
 
     def close(self, how: Ending) -> None:
         self._finish(how)

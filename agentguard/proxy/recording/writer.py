@@ -22,7 +22,7 @@ class RecordingWriter:
         self._path, self._warn = path, warn
         self._size = 0
         self._thread = ThreadPoolExecutor(1)  # so a task takes one core at most
-        self._veiling: deque[Future[Request]] = deque()
+        self._redacting: deque[Future[Request]] = deque()
         try:
             self._fd: int | None = os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600)
             frames.write_all(self._fd, encode(first))
@@ -49,21 +49,21 @@ class RecordingWriter:
         if size <= _QUICK_BYTES or self._fd is None:
             self.write(veiled())
         else:
-            self._veiling.append(job := self._thread.submit(veiled))
-            asyncio.wrap_future(job).add_done_callback(lambda _: self._write_veiled())
+            self._redacting.append(job := self._thread.submit(veiled))
+            asyncio.wrap_future(job).add_done_callback(lambda _: self._write_redacted())
 
-    def _write_veiled(self) -> None:
-        while self._veiling and self._veiling[0].done():
-            self.write(self._veiling.popleft().result())
+    def _write_redacted(self) -> None:
+        while self._redacting and self._redacting[0].done():
+            self.write(self._redacting.popleft().result())
 
     async def caught_up(self) -> None:
         """Wait until the requests so far are written. Callers do so before reading more, for backpressure."""
-        if self._veiling:
-            await asyncio.wait([asyncio.wrap_future(self._veiling[-1])])
+        if self._redacting:
+            await asyncio.wait([asyncio.wrap_future(self._redacting[-1])])
 
     def close(self) -> None:
         self._thread.shutdown()
-        self._write_veiled()
+        self._write_redacted()
         self.write(Last())
         self._stop()
 
