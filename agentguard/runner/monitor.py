@@ -61,7 +61,7 @@ class Monitor:
         self._resumed_with = launch.resumed_with
         self._room = MAX_LOGGED_BYTES
         self._limit_enforcer: limit_enforcer.LimitEnforcer | None = None
-        self._governing: asyncio.Task[None] | None = None
+        self._enforcing: asyncio.Task[None] | None = None
         self._say: Callable[[str], None] = lambda _: None
 
     @property
@@ -110,8 +110,8 @@ class Monitor:
         self._limit_enforcer = limit_enforcer.LimitEnforcer(
             task, self.runtime_policy.policy.limits, sandbox.meter, self.limit, stop
         )
-        self._governing = asyncio.create_task(self._limit_enforcer.run(self._reserve, self._host_activity))
-        self._governing.add_done_callback(lambda job: None if job.cancelled() else stop())  # fail closed
+        self._enforcing = asyncio.create_task(self._limit_enforcer.run(self._reserve, self._host_activity))
+        self._enforcing.add_done_callback(lambda job: None if job.cancelled() else stop())  # fail closed
 
     def limit(self, subject: str, detail: str) -> None:
         """Raise an alert about a limit, and warn the attached client the first time."""
@@ -133,8 +133,8 @@ class Monitor:
     async def end(self, leftover_count: int = 0) -> None:
         """Withdraw pending approvals, take a last sample and flush alerts, once the command's processes are gone."""
         self.runtime_policy.withdraw()
-        if self._governing and self._limit_enforcer:
-            self._governing.cancel()
+        if self._enforcing and self._limit_enforcer:
+            self._enforcing.cancel()
             await self._limit_enforcer.sample(leftover_count)
         self._reserve.give_up_if_tight()
         self.alerts.flush()

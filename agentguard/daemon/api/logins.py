@@ -48,7 +48,7 @@ def _check_agent(name: str, caller: Caller) -> None:
     )
 
 
-def _way_out(caller: Caller) -> ProxySettings:
+def _proxy_settings(caller: Caller) -> ProxySettings:
     """Build the proxy settings for signing in, from the user's config alone and no repository's."""
     environment.host_program(claude.COMMAND, "/", caller.env, "/nonexistent")
     policy = load(caller.env, None, claude.COMMAND, None, {}).policy
@@ -71,7 +71,7 @@ class _Logins:
         if self._signing_in.locked():
             raise AgentGuardError("Claude Code is signing in elsewhere.", "Finish there, or press Ctrl-C there.")
         async with self._signing_in:
-            around = await asyncio.to_thread(_way_out, caller)
+            around = await asyncio.to_thread(_proxy_settings, caller)
             folder = manager.token_refresher.signing_in
             hidden = (manager.data_dir, paths.config_dir(caller.env))
             async with login_sandbox(manager.backend, manager.trash, folder, around, caller.env, hidden) as inside:

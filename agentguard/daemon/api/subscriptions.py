@@ -1,8 +1,8 @@
-"""The requests by which a client follows what happens, without asking again and again.
+"""Subscriptions: the requests by which a client follows events without polling.
 
 | Request        | Fields            | First                                    | Then                         |
 |----------------|-------------------|------------------------------------------|------------------------------|
-| `watch`        |                   | `snapshot`: `tasks`, `approvals`         | The hub's events but         |
+| `watch`        |                   | `snapshot`: `tasks`, `approvals`         | All events but               |
 |                |                   |                                          | `network`; `usage`           |
 | `watch-task`   | `name`            | `snapshot`: `network`, `files`, `note`   | `network`; `files`           |
 | `watch-screen` | `name`, `columns` | `screen`: `lines`                        | The same, when it changes    |

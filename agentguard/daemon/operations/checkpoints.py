@@ -29,7 +29,7 @@ from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.runner.task_runner import TaskRunner
 
-_LENT = "checkpoint-"  # the start of a folder's name in a task's history
+_FOLDER_PREFIX = "checkpoint-"  # the start of a folder's name in a task's history
 _MAX_LABEL = 200
 _MAX_HELD = 100
 _NEAR = 0.8
@@ -220,7 +220,7 @@ class Checkpoints:
                 await guest_messages.expect(frames, guest_messages.Prepared)
         finally:
             for name in os.listdir(task.history):  # a fork's too
-                if name.startswith(_LENT):
+                if name.startswith(_FOLDER_PREFIX):
                     self._manager.trash.put(os.path.join(task.history, name))
 
     async def _publish(self, ask: Ask, task: Task, frozen: TaskConfig) -> None:
@@ -247,7 +247,7 @@ class Checkpoints:
             runner = await manager.create(ForkRequest.of(request, task, frozen, number, wanted))
 
             def furnish() -> None:
-                history, ignore = runner.task.history, shutil.ignore_patterns(f"{_LENT}*")
+                history, ignore = runner.task.history, shutil.ignore_patterns(f"{_FOLDER_PREFIX}*")
                 shutil.copytree(task.history, history, ignore=ignore, copy_function=link_or_copy)
                 timeline.lend(source, os.path.join(history, wanted["folder"]))
 
@@ -279,7 +279,7 @@ def _time(task: Task) -> int:
 
 
 def _wanted(checkpoint: Checkpoint, expected: str | None) -> _Fields:
-    folder = _LENT + os.urandom(4).hex()
+    folder = _FOLDER_PREFIX + os.urandom(4).hex()
     state = {"tip": checkpoint.tip, "head": checkpoint.head, "unfinished": checkpoint.unfinished}
     return {"operation": "rewind", **state, "expected": expected, "folder": folder}
 

@@ -78,7 +78,7 @@ class RunOperations:
             await self._view(client, runner)
             if removal:
                 await asyncio.shield(removal)
-        return _last_words(task)
+        return _final_record(task)
 
     async def start_detached(self, runner: TaskRunner, terminal: TerminalInfo, *, remove: bool) -> None:
         """Prepare and start a task for a caller that keeps no connection."""
@@ -117,7 +117,7 @@ class RunOperations:
         terminal = msgspec.convert(go["terminal"], TerminalInfo)
         await runner.attachment.attach(client, runner.guest, terminal.rows, terminal.columns)
         await self._view(client, runner)
-        return _last_words(task)
+        return _final_record(task)
 
     async def _view(self, client: Channel, runner: TaskRunner) -> None:
         try:
@@ -135,7 +135,7 @@ class RunOperations:
         await run_until(send(), client.receive(), ChannelClosedError())
 
 
-def _last_words(task: Task) -> _Fields:
+def _final_record(task: Task) -> _Fields:
     return {**task.public(), "removed": not os.path.isdir(task.directory)}
 
 

@@ -1,11 +1,11 @@
-"""What happens in the daemon, told to whoever listens. Each event is a JSON object:
+"""The event bus of the daemon. Each event is a JSON object:
 
 | `event`    | Other keys          | When                                                    |
 |------------|---------------------|---------------------------------------------------------|
 | `task`     | `task`              | A task is new, or its record has changed                |
-| `removed`  | `name`              | A task is no more                                       |
+| `removed`  | `name`              | A task was removed                                      |
 | `approval` | `approval`, `new`   | A question is asked, or its waiting has begun or ended  |
-| `resolved` | `id`, `allowed`     | It was answered (with `scope`, `by`), or is of no use   |
+| `resolved` | `id`, `allowed`     | It was answered (with `scope`, `by`), or withdrawn      |
 | `alert`    | `name`, `alert`     | An alert is new, or its count has grown                 |
 | `uncopied` | `name`, `to`        | An audit record did not reach journald or syslog        |
 | `network`  | `name`, `activity`  | The proxy has decided on a connection or a request      |

@@ -14,7 +14,7 @@ DRIVER = "org.freedesktop.DBus"
 _SECONDS = 30
 
 
-class _Patient:
+class _RetryingSocket:
     """Wraps a socket to return 0 for EAGAIN, so that dbus-fast waits and does not take a full socket for broken."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -41,7 +41,7 @@ class BusConnection:
             await self.bus.connect()
         writer: Any = self.bus._writer
         peer = writer.sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        writer.sock = _Patient(writer.sock)
+        writer.sock = _RetryingSocket(writer.sock)
         # The bus vouches for each caller's identity, so whoever runs it can answer approvals.
         if struct.unpack("iII", peer)[1] not in (os.getuid(), 0):
             raise ConnectionError("it belongs to another user")

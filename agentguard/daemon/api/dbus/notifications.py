@@ -38,7 +38,7 @@ class Notifier:
         self._link = link
         self._approvals = approvals
         self._shown: dict[str, _Shown] = {}
-        self._had_their_turn: set[str] = set()  # so that no task can make one pop up again and again
+        self._already_shown: set[str] = set()  # so that no task can make one pop up again and again
         self._changed = asyncio.Event()
         self._answering: set[asyncio.Task[None]] = set()
 
@@ -66,16 +66,16 @@ class Notifier:
 
     async def _bring_up_to_date(self) -> None:
         topics = {_topic(approval): approval for approval in self._approvals.pending() if approval.notify}
-        self._had_their_turn &= topics.keys()
+        self._already_shown &= topics.keys()
         wanted, of_task = {}, collections.Counter[str]()
         for topic, approval in topics.items():
-            if of_task[approval.task] < MAX_SHOWN and (topic in self._shown or topic not in self._had_their_turn):
+            if of_task[approval.task] < MAX_SHOWN and (topic in self._shown or topic not in self._already_shown):
                 of_task[approval.task] += 1
                 wanted[topic] = approval
         for topic in self._shown.keys() - wanted.keys():
             self._close(topic)
         for topic, approval in wanted.items():
-            if topic not in self._had_their_turn:
+            if topic not in self._already_shown:
                 await self._show(topic, approval)
 
     async def _show(self, topic: str, approval: Approval) -> None:
@@ -88,7 +88,7 @@ class Notifier:
         hints = {"urgency": Variant("y", 1)}
         words = ("agentguard", 0, "dialog-question", said.summary, said.body, actions, hints, _NEVER_EXPIRES)
         reply = await self._link.call(SERVER, "Notify", "susssasa{sv}i", *words)
-        self._had_their_turn.add(topic)
+        self._already_shown.add(topic)
         if reply.signature == "u":
             self._shown[topic] = _Shown(reply.sender or "", reply.body[0], tuple(said.buttons))
 
@@ -114,7 +114,7 @@ class Notifier:
             # A server's notifications go with it, and the next one shows them again.
             for topic in [topic for topic, shown in self._shown.items() if shown.server == message.body[1]]:
                 del self._shown[topic]
-                self._had_their_turn.discard(topic)
+                self._already_shown.discard(topic)
             if message.body[2]:
                 self._changed.set()
 

@@ -31,8 +31,8 @@ async def stay(address: str, app: App, joined: set[str]) -> str | None:
 
 
 async def _serve(link: BusConnection, app: App) -> None:
-    face, notifier, events = DBusService(link, app), Notifier(link, app.manager.approvals), app.manager.events
-    with events.listening(face.on_event), events.listening(notifier.on_event):
+    service, notifier, events = DBusService(link, app), Notifier(link, app.manager.approvals), app.manager.events
+    with events.listening(service.on_event), events.listening(notifier.on_event):
         await notifier.listen()
         if (await link.call(DRIVER, "RequestName", "su", NAME, 0)).body[0] == RequestNameReply.IN_QUEUE.value:
             _log.warning("another daemon has the name %s, and this one waits for it", NAME)
@@ -41,4 +41,4 @@ async def _serve(link: BusConnection, app: App) -> None:
             await link.ended()
         finally:
             showing.cancel()
-            await asyncio.gather(face.finish(), notifier.finish())
+            await asyncio.gather(service.finish(), notifier.finish())
