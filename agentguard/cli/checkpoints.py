@@ -81,7 +81,7 @@ def rewind(args: argparse.Namespace) -> int:
     if args.json:
         output.as_json(outcome)
     else:
-        rows = [row for row in summary.details(task, 3) if row[0] in ("held", "not exported")]
+        rows = [row for row in summary.details(task, 3) if row[0] in ("held", "not exported", "yours")]
         rows = rows * (task["state"] == "finished") + [("error", task["error"])] * bool(task["error"])
         if task["state"] == "finished" and task["branch"]:
             rows.insert(0, ("branch", f"{task['branch']}: {summary.changes(task)}"))

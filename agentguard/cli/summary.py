@@ -70,11 +70,12 @@ def details(task: dict[str, Any], most: int | None) -> list[tuple[str, str]]:
     """Return labelled rows for what was held, flagged, not exported or refused,
     and for alerts: up to `most` of each.
     """
-    alerts = task.get("alerts", ())
+    alerts, kept = task.get("alerts", ()), task.get("your_commits")
     groups = {
         "held": [f"{path}: {reason}" for path, reason in task["held_reasons"].items()],
         "flagged": [f"{path}: {reason}" for path, reason in task["flagged"].items()],
         "not exported": task["left"],
+        "yours": [f"the task has dropped commits of yours; they are on {kept}"] if kept else [],
         "refused": list(map(_refusal, task["refused"])),
         "limit": [alert(one) for one in alerts if one["kind"] == "limit" and not _is_old_news(one, task)],
         "alert": [alert(one) for one in alerts if one["kind"] not in ("limit", "refused", "protected")],

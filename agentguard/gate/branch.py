@@ -12,7 +12,9 @@ from agentguard.git.working_copy import unfinished_operation
 USER_REMOTE = "user"  # in a task, `user/agentguard/TASK` is the branch as the user has it
 
 # Ignored entries of an opened worktree that tools can regenerate.
-_REMADE = re.compile(r"!! (.*/)?(node_modules|\.venv|__pycache__|\.\w+_cache|target|build|dist)/")
+_REMADE = re.compile(
+    r"!! (.*/)?(node_modules|\.venv|__pycache__|\.\w+_cache|[^/]+\.egg-info|target|build|dist)/|!! \.coverage"
+)
 
 
 def holders(user: Git, commit: str) -> list[str]:

@@ -21,7 +21,7 @@ from agentguard.errors import AgentGuardError
 from agentguard.gate.trees import Node, Trees
 from agentguard.git.command import Git, GitCommandError
 from agentguard.git.temp_repo import JOURNAL, TempRepo
-from agentguard.git.working_copy import folders_of
+from agentguard.git.working_copy import folders_of, skipped_paths
 from agentguard.util import atomic
 
 FORMAT = 1
@@ -62,6 +62,8 @@ def in_the_way(git: Git, trees: Trees, before: Node, after: Node, edited: Collec
         for step in (*folders_of(path), path):
             full = os.path.join(git.directory, step)
             if step == path or not os.path.isdir(full) or os.path.islink(full):
+                if step == path and (old := trees.at(before, path)) and old.is_tree:  # it becomes a file
+                    return git.run("ls-files", "-z", "--others", "--", f":(literal){path}/").split("\0")[:-1]
                 return [step] if os.path.lexists(full) and not trees.at(before, step) else []
         return []
 
@@ -161,8 +163,8 @@ def roll_back(scratch: TempRepo, journal: Journal) -> None:
     trees, git = Trees(scratch.git.directory), scratch.user
     before, after = trees.of_commit(journal.before), trees.of_commit(journal.after)
     committed = {path for path, _ in trees.changes(trees.of_commit(journal.head), trees.of_commit(git.commit("HEAD")))}
-    missing = []
-    for path in (path for path in journal.paths if path not in committed):
+    missing, untouched = [], committed | skipped_paths(git)
+    for path in (path for path in journal.paths if path not in untouched):
         old, new = trees.file_at(before, path), trees.file_at(after, path)
         if any(node and node.mode == FileMode.COMMIT for node in (old, new)) or _holds(scratch, trees, path, old):
             continue

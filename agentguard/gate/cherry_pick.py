@@ -26,9 +26,14 @@ class Commit(NamedTuple):
     message: str
 
     @property
+    def author(self) -> tuple[str, ...]:
+        """The author's name and address and the author's date, which even an amend keeps."""
+        return self.people[:3]
+
+    @property
     def authorship(self) -> tuple[str, ...]:
         """Return the author, the author's date and the subject, which a rebase or a cherry-pick keeps."""
-        return *self.people[:3], self.message.partition("\n")[0]
+        return *self.author, self.message.partition("\n")[0]
 
     @property
     def is_automatic(self) -> bool:

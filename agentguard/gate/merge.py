@@ -11,7 +11,7 @@ from agentguard.gate.trees import Trees
 from agentguard.gate.update_branch import held_after_merge, send
 from agentguard.git.command import Git
 from agentguard.git.temp_repo import TempRepo
-from agentguard.git.working_copy import unfinished_operation
+from agentguard.git.working_copy import skipped_paths, unfinished_operation
 from agentguard.protocol.frames import EMPTY_TREE
 
 _MAX_NAMED = 20
@@ -58,14 +58,16 @@ class Merger:
         user, scratch, work = self._user, self._scratch, self.selector.work
         squash |= work.from_edits  # or the user's own uncommitted files would be committed with the work
         head = self._head()
-        if head and user.is_ancestor(work.tip, head):
+        # After a squash, a task that takes everything back has a tip that HEAD reaches, and still a change to bring.
+        is_squashed = work.taken and not user.is_ancestor(work.taken, "HEAD")
+        if head and user.is_ancestor(work.tip, head) and not (is_squashed and self.selector.taken_before(head)):
             return Merged("squash" if squash else "merge")
         trees = Trees(scratch.git.directory)
         before = trees.of_commit(head)
         edited = {path for path, _ in trees.changes(before, trees.of_tree(scratch.snapshot()))}
         incoming = self.selector.select(head, head or scratch.temporary_commit(EMPTY_TREE))
         tree = self._tree(incoming, edited)
-        if (squash or incoming.copied) and tree == str(before.oid):
+        if (squash or incoming.copied or user.is_ancestor(work.tip, "HEAD")) and tree == str(before.oid):
             return Merged("squash" if squash else "merge", copied=True)
         files = len(self._check(trees, head, scratch.temporary_commit(tree, *filter(None, [head])), edited))
 
@@ -100,8 +102,7 @@ class Merger:
         incoming = self.selector.select(head, ours)
         result = scratch.temporary_commit(self._tree(incoming, edited), ours)
         changed = self._check(trees, ours, result, edited)
-        entries = scratch.user.run("ls-files", "-t", "-z").split("\0")
-        if outside := changed.intersection(entry[2:] for entry in entries if entry.startswith("S ")):
+        if outside := changed & skipped_paths(scratch.user):
             raise _refusal(
                 "your sparse checkout leaves out files that the task has changed",
                 outside,

@@ -4,12 +4,15 @@ That is what `diff` shows, and besides it only commits that the task built on an
 git's own merge would also bring back whatever either side has since rewritten out of its history.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from agentguard.gate.cherry_pick import list_commits, rebuild, without
 from agentguard.gate.merge_tree import MergedTree, merge_bases, merge_trees
+from agentguard.gate.quarantine import changed_lines
+from agentguard.gate.trees import Trees
 from agentguard.git.command import lines
 from agentguard.git.repository import Repository
 from agentguard.git.temp_repo import TempRepo
@@ -28,6 +31,8 @@ class Work(NamedTuple):
     from_edits: bool  # the base is a snapshot of the user's uncommitted changes
     taken: str | None  # the tip when it was last merged or applied
     taken_start: str | None
+    began: int  # in seconds since the epoch
+    refs_seen: Mapping[str, str]  # the user's refs, as the task was last given them
 
 
 class Incoming(NamedTuple):
@@ -65,8 +70,9 @@ class Selector:
             return Incoming(*plain, copied=not lacking and self._repeats(head), other_commits=others)
         own = merge_trees(self.scratch, ours, work.tip, since or work.start)
         if rewritten:
+            own = own if own.tree else self._resolved(head, ours, since or work.start, own)
             return Incoming(*own, copied=plain != own or self._brings_back(work.tip, lacking, head))
-        if self._is_part_of(plain, own, ours):
+        if self._is_part_of(plain, own, ours) and not self._has_amended_base(work.base):
             return Incoming(*plain, copied=False)
         return Incoming(*own, copied=True)
 
@@ -90,6 +96,31 @@ class Selector:
         moved = merge_trees(scratch, work.taken, work.start, then).tree if then and then != work.start else None
         return moved or scratch.tree(work.taken)
 
+    def _resolved(self, head: str, ours: str, since: str, conflicted: MergedTree) -> MergedTree:
+        """Merge again, if the branch has been rebased onto the rewritten history and these conflicts resolved there.
+
+        The resolution must add no line that `diff` does not show as added: it would be one that the user took out.
+        """
+        git, work, trees = self.scratch.git, self.work, Trees(self.scratch.git.directory)
+        shared = [oid for oid in merge_bases(git, work.tip, [head]) if not git.is_ancestor(oid, work.base or head)]
+        if not shared:
+            return conflicted
+        newer = {path: trees.file_at(trees.of_commit(shared[0]), path) for path in conflicted.conflicts}
+        again = merge_trees(self.scratch, ours, work.tip, str(trees.edited(trees.of_tree(since), newer).oid))
+        if again.tree and all(
+            changed_lines(git, "+", ours, again.tree, path) <= changed_lines(git, "+", work.start, work.tip, path)
+            for path in newer
+        ):
+            return again
+        return conflicted
+
+    def _has_amended_base(self, base: str) -> bool:
+        """Tell whether the branch has another version of the base commit, whose every change is then meant."""
+        git = self.scratch.git
+        (original,) = list_commits(git, [base], [], "-n1")
+        own = list_commits(git, [self.work.tip], [base])
+        return any((one.parents, one.author) == (original.parents, original.author) for one in own)
+
     def _lacking(self, head: str) -> list[str]:
         """List the user's commits under the work that `head` does not reach."""
         git, work = self.scratch.git, self.work
@@ -101,7 +132,9 @@ class Selector:
         if not lacking:
             return False
         git, user, work, started = self.scratch.git, self.target.git, self.work, self.started
-        homes = [started.refs.get(work.base_ref)] if work.base_ref else list(started.refs.values())
+        homes = [user.commit(work.base_ref)] if work.base_ref else list(started.refs.values())
+        if homes == [None]:  # that branch was renamed or deleted
+            homes = [oid for name, oid in started.refs.items() if name.startswith("refs/heads/")]
         if work.base and work.base in lacking and not self._reach(homes, [work.base]):
             return True
         if not self._reach([*homes, *started.trusted, *self.target.trusted], lacking):
@@ -110,10 +143,20 @@ class Selector:
         coming = set(git.run("rev-list", *lacking, f"^{head}").split())
         names = {name for name, oid in started.refs.items() if oid in started.trusted} | {self.target.base_ref}
         for name in (name for name in names if name and name.startswith("refs/heads/")):
-            earlier = user.attempt("rev-list", "--walk-reflogs", f"-n{_MAX_REFLOG}", name, "--").stdout
+            earlier = lines(self._tips_since_the_start(name))
             if coming.intersection(user.run("rev-list", "--stdin", f"^{name}", "--", stdin=earlier).split()):
                 return True
         return False
+
+    def _tips_since_the_start(self, branch: str) -> Iterator[str]:
+        """Yield the commits that a branch has been at while the task has existed, from its reflog."""
+        options = ("--walk-reflogs", f"-n{_MAX_REFLOG}", "--no-show-signature", "--date=unix", "--format=%H %gd")
+        reflog = self.target.git.attempt("log", *options, branch, "--").stdout
+        for oid, time in re.findall(rb"(?m)^(\w+) .*@\{(\d+)\}$", reflog):
+            yield oid.decode()
+            was_seen = oid.decode() == self.work.refs_seen.get(branch)
+            if int(time) < self.work.began or (int(time) == self.work.began and was_seen):
+                return
 
     def _reach(self, tips: Sequence[str | None], commits: Sequence[str]) -> bool:
         """Tell whether all of `commits` are reachable from `tips`."""
@@ -133,8 +176,8 @@ class Selector:
         """Tell whether `head` has copies of the task's commits, as after the user has rebased what they merged."""
         git, tip = self.scratch.git, self.work.tip
         theirs = list_commits(git, [tip], [head], "--no-merges")
-        copied = {one.oid for one in theirs} - {one.oid for one in without(theirs, list_commits(git, [head], [tip]))}
-        if not copied:
+        authors = {one.author for one in list_commits(git, [head], [tip])}
+        if not (copied := [one.oid for one in theirs if one.author in authors and one.parents]):
             return False
         marks = git.run("rev-list", "--cherry-mark", "--right-only", f"{head}...{tip}").split()
         return any(f"={oid}" in marks and self.scratch.tree(oid) != self.scratch.tree(f"{oid}^") for oid in copied)

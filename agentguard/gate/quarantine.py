@@ -101,3 +101,9 @@ class Quarantine:
     def _diff(self, start: str, tip: str, out: IO[bytes], options: Sequence[str], paths: Sequence[str]) -> None:
         command = ("diff-tree", "-r", *options, start, tip, "--", *paths)
         self.git.run(*command, stdout=out, timeout=CHECK_SECONDS)
+
+
+def changed_lines(git: Git, sign: str, old: str, new: str, path: str) -> set[str]:
+    """Return the lines that a file gains (`+`) or loses (`-`) between two trees."""
+    patch = git.run("diff-tree", "-r", "--patch", "--text", "--unified=0", old, new, "--", f":(literal){path}")
+    return {line[1:] for line in patch.partition("\n@@")[2].split("\n") if line.startswith(sign)}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from agentguard.errors import AgentGuardError
 from agentguard.gate import branch, check, checkout_update
-from agentguard.gate.cherry_pick import MADE_BY_AGENTGUARD, Commit, cherry_pick, list_commits, rebuild, without
+from agentguard.gate.cherry_pick import MADE_BY_AGENTGUARD, Commit, list_commits, rebuild, without
 from agentguard.gate.merge_tree import merge_bases, merge_trees
 from agentguard.gate.quarantine import Quarantine
 from agentguard.gate.trees import Trees
@@ -25,7 +25,7 @@ class Delivered(NamedTuple):
 
     vetted: str
     tip: str  # what the branch was set to: `vetted`, or that together with what was there
-    user_commits: Sequence[str] = ()  # the user's commits on the branch that the task has been given
+    same_work: bool  # the task has done nothing since, and only the gate's verdict has changed
 
 
 def send(source: Git, user: Git, tip: str, maybe_shared: Iterable[str | None]) -> None:
@@ -81,10 +81,10 @@ class _Update:
         beneath = (self.gate_rules.base, *self.gate_rules.trusted)
         dropped = list_commits(git, [old], [vetted, self.gate_rules.base])
         caught_up = merge_bases(git, vetted, self.gate_rules.trusted)
-        stays = self._is_in_use(list_commits(git, [old], [vetted, *beneath]), caught_up)
+        stays = self._is_in_use(list_commits(git, [old], [vetted, *beneath]))
         onto = current if current and current != old else old
         if onto == old and not stays:
-            return self._with_user_commits(vetted) if current else vetted
+            return vetted
         if git.is_ancestor(onto, vetted):
             return vetted
         tree, conflicts = merge_trees(self.scratch, onto, vetted, since=old)
@@ -101,29 +101,15 @@ class _Update:
             tip = self.scratch.commit(tree, [onto, vetted], f"Merge the task's newer work\n\n{MADE_BY_AGENTGUARD}.\n")
         if held := held_after_merge(git, onto, tip, vetted, vetted, self.gate_rules):
             raise self._conflict(list(held))
-        return self._with_user_commits(tip)
+        return tip
 
-    def _is_in_use(self, dropped: Sequence[Commit], caught_up: Sequence[str]) -> bool:
-        """Tell whether the old commits must stay: they are merged, or pushed and not rebased since."""
+    def _is_in_use(self, dropped: Sequence[Commit]) -> bool:
+        """Tell whether the old commits must stay: they are merged, or pushed and the task has not rewritten them."""
         old = self.last.vetted
         if any(branch.is_merged(self.user, oid) for oid in {old, *(one.oid for one in dropped[:1])}):
             return True
         is_pushed = any(not ref.startswith("refs/heads/") for ref in branch.holders(self.user, old))
-        return is_pushed and all(self.scratch.git.is_ancestor(oid, old) for oid in caught_up)
-
-    def _with_user_commits(self, tip: str) -> str:
-        """Copy onto `tip` those of the user's commits that the task was given and has dropped."""
-        if not self.last.user_commits:
-            return tip
-        git = self.scratch.git
-        lacking = list_commits(git, self.last.user_commits, [tip])
-        lacking = without(lacking, list_commits(git, [tip], [self.gate_rules.base, *self.gate_rules.trusted]))
-        result, conflicts = cherry_pick(
-            self.scratch, [one for one in lacking if one.oid in self.last.user_commits], tip
-        )
-        if conflicts:
-            raise self._conflict(conflicts)
-        return result
+        return is_pushed and (self.last.same_work or all(one.is_automatic for one in dropped))
 
     def _conflict(self, paths: Sequence[str]) -> AgentGuardError:
         task = self.name.partition("/")[2]
@@ -159,6 +145,17 @@ def _move(store: Quarantine, user: Git, name: str, old: str | None, new: str) ->
         commands = (("update-index", "-q", "--refresh"), ("read-tree", "-m", "-u", old, new), update_ref)
         checkout_update.run(scratch, opened, *commands, before=old, after=new, record={})
         checkout_update.finish(directory)
+
+
+def keep_dropped(store: Quarantine, user: Git, name: str, commits: Sequence[str], vetted: str) -> str | None:
+    """Make a branch for those of the user's `commits` that the task has neither kept nor rebased. Return its name."""
+    lacking = [one for one in list_commits(store.git, commits, [vetted]) if one.oid in commits] if commits else []
+    if not lacking or not (dropped := without(lacking, list_commits(store.git, [vetted], lacking[0].parents))):
+        return None
+    if branch.is_merged(user, newest := dropped[-1].oid) or not user.commit(newest):
+        return None
+    user.run("update-ref", "-m", "agentguard: your commits", f"refs/heads/{name}-yours-{newest[:8]}", newest)
+    return f"{name}-yours-{newest[:8]}"
 
 
 def held_after_merge(

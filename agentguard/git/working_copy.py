@@ -26,6 +26,11 @@ def unfinished_operation(user: Git) -> str | None:
     return "conflict" if user.run("ls-files", "--unmerged") else None
 
 
+def skipped_paths(user: Git) -> set[str]:
+    """Return the tracked paths that a sparse checkout leaves out."""
+    return {entry[2:] for entry in user.run("ls-files", "-t", "-z").split("\0") if entry.startswith("S ")}
+
+
 def folders_of(path: str) -> list[str]:
     """List a path's parent directories: `a` and `a/b` for `a/b/c`."""
     return [path[:index] for index, character in enumerate(path) if character == "/"]

@@ -93,7 +93,9 @@ class Export:
             refs = self._refs()
             tip = self._tip(refs, uncommitted_may_fail, whole=True)
             left += unexported.refs(self._git, refs, self._known | {tip} if tip else self._known)
-            left += unexported.in_git_dir(self._own) if self._own else ()
+            if self._own:
+                reached = {*self._known, *refs.values(), *filter(None, [tip])}
+                left += [*unexported.on_detached_head(self._git, self._own, reached), *unexported.in_git_dir(self._own)]
             left += unexported.in_submodules(self._workspace)
             self._send_work(tip)
         finally:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator
 
 from agentguard.guest.copy_ignored import INSTALLED
-from agentguard.guest.fsutil import walk
+from agentguard.guest.fsutil import read_text, walk
 from agentguard.guest.git import GitError, GuestGit
 
 
@@ -34,6 +34,8 @@ def in_untracked(worktree: str, directories: Iterable[str], passed_over: Collect
 
 def _has_unpushed_commits(git: GuestGit, git_dir: str) -> bool:
     try:
-        return bool(git.run(f"--git-dir={git_dir}", "rev-list", "-n1", "--all", "--not", "--remotes"))
+        commits = git.run(f"--git-dir={git_dir}", "rev-list", "-n2", "--all", "--not", "--remotes").split()
+        # A shallow clone of a tag has no remote branch, and one commit that it was given.
+        return bool(set(commits).difference(read_text(os.path.join(git_dir, "shallow")).split()))
     except GitError:
         return False  # not a repository: some caches hold an empty .git

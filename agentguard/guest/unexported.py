@@ -1,15 +1,20 @@
 """Describes, for the user, the work in a worktree that an export cannot include."""
 
+import contextlib
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from agentguard.guest.checkout import git_in, known_commits, submodules
-from agentguard.guest.git import GuestGit
+from agentguard.guest.fsutil import read_text
+from agentguard.guest.git import GitError, GuestGit
 
 _KINDS = {"heads": "branch", "tags": "tag", "stash": "stash", "notes": "notes"}
 # These hold what a remote has, or commits that an operation has only noted.
 _NOT_WORK = ("remotes", "prefetch", "bisect", "rewritten")
+_LEFT_DETACHED = re.compile(r"^([0-9a-f]{40}) .*\tcheckout: moving from \1 to ", re.MULTILINE)
+_MAX_DETACHED = 100
 _AUTOSTASHES = ("MERGE_AUTOSTASH", "rebase-merge/autostash", "rebase-apply/autostash")
 
 
@@ -26,6 +31,15 @@ def refs(git: GuestGit, own: Mapping[str, str], carried: set[str]) -> Iterator[s
             continue
         if has_commits(git, [oid], carried) or git.run("cat-file", "-t", oid) != "commit":
             yield " ".join((_KINDS[namespace], *name.split("/", 2)[2:])) if namespace in _KINDS else f"ref {name}"
+
+
+def on_detached_head(git: GuestGit, git_dir: str, carried: Iterable[str]) -> Iterator[str]:
+    """Name the commits that were made on a detached HEAD and left behind by a checkout."""
+    left = set(_LEFT_DETACHED.findall(read_text(os.path.join(git_dir, "logs/HEAD"))))
+    for oid in sorted(left)[:_MAX_DETACHED]:
+        with contextlib.suppress(GitError):  # it has been pruned
+            if has_commits(git, [oid], carried):
+                yield f"commit {oid[:12]}, left on a detached HEAD"
 
 
 def has_autostash(git_dir: str) -> bool:

@@ -34,17 +34,21 @@ def find(git_dir: str, head: str | None) -> Operation | None:
     def exists(name: str) -> bool:
         return os.path.exists(os.path.join(git_dir, name))
 
+    def unless_moved(folder: str, start: str) -> str:
+        """Return HEAD if it has moved since the operation stopped: git's abort then leaves it there."""
+        return start if start and read(f"{folder}/abort-safety") == head else "HEAD"
+
     name, *heads = read(_MARKER).split() or [""]
     if str(head) in heads:
         return Operation(name, None)
     detached = not read("HEAD").startswith("ref:")
     if exists("rebase-apply/applying"):
-        return Operation("am", read("ORIG_HEAD") or "HEAD")
+        return Operation("am", unless_moved("rebase-apply", read("ORIG_HEAD")))
     for folder in filter(exists, ("rebase-merge", "rebase-apply")):
         return Operation("rebase", (read(f"{folder}/orig-head") or None) if detached else "HEAD")
     if exists("sequencer/todo"):
         name = "revert" if read("sequencer/todo").startswith("revert") else "cherry-pick"
-        return Operation(name, read("sequencer/head") or None, keeps_edits=True)
+        return Operation(name, unless_moved("sequencer", read("sequencer/head")), keeps_edits=True)
     for state_file in filter(exists, _SINGLE_STEP):
         return Operation(_SINGLE_STEP[state_file], "HEAD", keeps_edits=True)
     return Operation("bisect", read("BISECT_START")) if detached and read("BISECT_START") else None

@@ -47,6 +47,6 @@ async def connected(connection: socket.socket, address: str, port: int) -> socke
     return connection
 
 
-def job_of(address: str) -> socket.AddressFamily:
+def family_of(address: str) -> socket.AddressFamily:
     """Return the address family of an IP address."""
     return socket.AF_INET6 if ":" in address else socket.AF_INET

@@ -127,7 +127,7 @@ class Dialer:
         for address in addresses[:_MAX_ADDRESSES]:
             try:
                 async with asyncio.timeout(limits.CONNECT_SECONDS):
-                    connection = await loopback.connected(socket.socket(loopback.job_of(address)), address, port)
+                    connection = await loopback.connected(socket.socket(loopback.family_of(address)), address, port)
             except OSError as error:
                 problem = problem or (os.strerror(error.errno) if error.errno else "no answer in time")
             else:

@@ -10,6 +10,7 @@ from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.errors import AgentGuardError
+from agentguard.git.mirror import history_refs
 from agentguard.git.repository import Repository, discover, user_git
 from agentguard.git.temp_repo import JOURNAL
 
@@ -59,6 +60,8 @@ def merge(task: Task, frozen: TaskConfig, caller: Caller, how: str) -> dict[str,
         from_edits=task.from_edits,
         taken=gate_state.taken,
         taken_start=gate_state.taken_start,
+        began=int(task.created.timestamp()),
+        refs_seen=history_refs(task.history),
     )
     started = target
     if frozen.base_ref and frozen.base_ref != target.base_ref:

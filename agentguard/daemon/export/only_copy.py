@@ -9,6 +9,7 @@ from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.gate import branch
 from agentguard.gate.checkpoint_store import CheckpointStore
+from agentguard.gate.quarantine import changed_lines
 from agentguard.git.command import Git, lines, make_bare
 from agentguard.git.repository import read_optional
 from agentguard.protocol.frames import EMPTY_TREE
@@ -77,14 +78,10 @@ def _lost_file(git: Git, since: str, tip: str, final: str, objects: set[str]) ->
         fields = git.run("diff-tree", "-r", "-z", "--no-renames", "--diff-filter=d", start, tip).split("\0")[:-1]
         return {path: meta.split()[3] for meta, path in zip(fields[::2], fields[1::2], strict=True)}
 
-    def patch_lines(sign: str, start: str, path: str) -> set[str]:
-        patch = git.run("diff-tree", "-r", "--patch", "--text", "--unified=0", start, tip, "--", f":(literal){path}")
-        return {line[1:] for line in patch.partition("\n@@")[2].split("\n") if line.startswith(sign)}
-
     differing = changed(final)
     suspects = [path for path, blob in changed(since).items() if path in differing and blob not in objects]
     for number, path in enumerate(suspects):
-        lacking = patch_lines("+", final, path) - patch_lines("-", final, path)
-        if number >= _MAX_COMPARED or lacking & patch_lines("+", since, path):
+        lacking = changed_lines(git, "+", final, tip, path) - changed_lines(git, "-", final, tip, path)
+        if number >= _MAX_COMPARED or lacking & changed_lines(git, "+", since, tip, path):
             return path
     return None

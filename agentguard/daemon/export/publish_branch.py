@@ -78,7 +78,9 @@ def publish(task: Task, frozen: TaskConfig, store: Quarantine, exported: str) ->
     lfs.deliver(store.git, task.large_files, user, task.base, verdict.tip)
     last = None
     if gate_state.vetted and task.tip:
-        last = update_branch.Delivered(gate_state.vetted, task.tip, gate_state.user_commits)
+        last = update_branch.Delivered(gate_state.vetted, task.tip, same_work=exported == gate_state.exported)
+    if kept := update_branch.keep_dropped(store, user, task.branch_name, gate_state.user_commits, verdict.tip):
+        task.your_commits, gate_state.user_commits = kept, []
     task.tip = update_branch.deliver(store, user, task.branch_name, verdict.tip, last, gate_rules)
     task.branch = task.branch_name
     if gate_state.vetted != verdict.tip:

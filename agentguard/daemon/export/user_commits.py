@@ -59,6 +59,9 @@ def _release(task: Task, frozen: TaskConfig, repository: Repository, tip: str, c
     trees = Trees(store.directory)
     for path in check.check_commits(store.git, tip, gate_rules_of(task, frozen, repository.git)).held:
         contents = [content_id(trees.file_at(trees.of_commit(oid), path)) for oid in (*commits, tip)]
+        tasks_own = content_id(trees.file_at(trees.of_commit(task.gate_state.vetted), path))
+        if not (contents := [one for one in contents if one != tasks_own]):
+            continue  # it has become protected since it was delivered
         earlier = [one for one in task.gate_state.released.get(path, []) if one not in contents]
         task.gate_state.released[path] = [*earlier, *reversed(dict.fromkeys(reversed(contents)))]
 

@@ -32,5 +32,8 @@ def require_finished_operation(task: Task) -> None:
         "bisect": f"End it: {resume} -- git bisect reset",
         "conflict": f"Have the agent resolve it ({resume}), or: {resume} -- git reset --merge",
     }
-    fix = f"Have the agent finish it and commit ({resume}), or: {resume} -- git {operation} --abort"
+    fix = (
+        f"Have the agent finish it ({resume}), or: {resume} -- git {operation} --abort. "
+        "After a rewind or a fork git knows of none, and the task's next commit ends it."
+    )
     raise AgentGuardError(f"{task.name} has {task.left[0]}, so its work is not whole.", fixes.get(operation, fix))

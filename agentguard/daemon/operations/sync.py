@@ -70,7 +70,11 @@ def _moved_branch(task: Task, frozen: TaskConfig) -> str | None:
     """Return the branch's tip, if that is not the task's own."""
     user = publish_branch.find_user_repo_git(task, frozen) if task.gate_state.vetted else None
     tip = user.commit(f"refs/heads/{task.branch_name}") if user else None
-    return tip if tip != task.gate_state.vetted else None
+    if not user or not tip or tip == task.gate_state.vetted:
+        return None
+    # A merge commit of agentguard's own, with nothing of the user's in it.
+    is_same = tip == task.tip and not user.attempt("diff-tree", "--quiet", tip, str(task.gate_state.vetted)).returncode
+    return None if is_same else tip
 
 
 async def _copy_objects(manager: TaskManager, task: Task, frozen: TaskConfig, caller: Caller) -> Repository:

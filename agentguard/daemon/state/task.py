@@ -120,6 +120,7 @@ class Task(msgspec.Struct, kw_only=True):
     flagged: dict[str, str] = {}
     left: list[str] = []  # work that an export cannot carry
     unfinished: str | None = None  # the git operation that the worktree is in the middle of
+    your_commits: str | None = None  # the branch that keeps commits of the user's which the task has dropped
     refused: list[NetworkRefusal] = []
     alerts: list[Alert] = []  # of the last run
     suggested: dict[str, dict[str, list[Any]]] = {}  # what the config would need for the refusals to be allowed

@@ -34,6 +34,7 @@ _KEYWORDS = re.compile(r"[!{}]|if|then|elif|else|do|while|until|and|or|not|expor
 # Programs that run the command which follows their options.
 _WRAPPERS = re.compile(r"exec|command|builtin|eval|env|time|nice|nohup|sudo|timeout|xargs|stdbuf|setsid|flock|npx|bunx")
 _RUNNERS = re.compile(r"uv|poetry|pipenv|pdm|hatch|bundle|pnpm|yarn|npm|mise|direnv|conda|go|deno|bun")
+_DIRECTORY_OPTIONS = ("--directory", "--cwd", "--dir")
 _SHELLS = re.compile(r"(?:ba|da|z|k|a|fi)?sh|\.|source|source_env\w*|dotenv\w*")
 _PYTHONS = re.compile(r"(?:python|pypy)[\d.]*")
 _INTERPRETERS = re.compile(r"node|nodejs|tsx|ts-node|perl|ruby|php|lua|luajit|Rscript|java|pwsh|tclsh")
@@ -107,6 +108,12 @@ class Tracer:
         name, context = os.path.basename(program), replace(context, depth=context.depth + 1)
         operands = [word for word in arguments if not word.startswith("-")]
         self._program(program, context)
+        if _RUNNERS.fullmatch(name) and (elsewhere := _changed_directory(arguments)):
+            context = replace(context, cwd=elsewhere[1])
+            operands = [word for word in operands if word != elsewhere[0]]
+        if name == "bun" and operands[:1] == ["x"]:
+            self.argv(["bunx", *operands[1:]], context)
+            return
         self._manifests(name, operands, context)
         self._arguments(name, arguments, context)
         if _WRAPPERS.fullmatch(name):
@@ -183,8 +190,11 @@ class Tracer:
         return list(dict.fromkeys(os.path.join(base, word) for base in bases if base))
 
     def _operand(self, word: str, context: Context, *, language: str = "", if_exists: bool = False) -> None:
+        has_no_name = not os.path.basename(word).strip(shell.UNKNOWN)
         word = re.sub(rf"(?<=/)([^/]*){shell.UNKNOWN}(?=[^/]*$)", r"\1*", word)
         for place in self._places(word, context):
+            if has_no_name and "*" in word and "" in self.relative(os.path.dirname(place)):
+                continue  # as in "$root/$file": the script computes this path, and it could be any
             if (wildcard := re.search(r"/[^/]*\*", place)) and not os.path.lexists(place):
                 if not if_exists:
                     self.hold(place[: wildcard.start()] or "/", context.source, place[wildcard.start() + 1 :])
@@ -351,6 +361,16 @@ class Tracer:
             path = shell.expand(word.replace("%h", "~"), self.env)
             if path.startswith("/") and self.relative(path):
                 self._operand(path, context, if_exists="*" not in path)
+
+
+def _changed_directory(arguments: list[str]) -> tuple[str, str] | None:
+    """Return the word by which a tool such as uv is told to change its directory, and that directory."""
+    for before, word in itertools.pairwise(["", *itertools.takewhile(lambda one: one != "--", arguments)]):
+        option, has_value, value = word.partition("=")
+        named = value if has_value and option in _DIRECTORY_OPTIONS else word if before in _DIRECTORY_OPTIONS else ""
+        if os.path.isabs(named) and shell.UNKNOWN not in named:
+            return word, os.path.normpath(named)
+    return None
 
 
 def read_text(path: str, limit: int = MAX_SCRIPT_BYTES) -> str:

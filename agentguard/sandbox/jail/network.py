@@ -52,7 +52,7 @@ class JailNetwork:
             self._drop_spares()
 
     async def listen(self, address: str, port: int) -> socket.socket:
-        listener = await self._socket(loopback.job_of(address))
+        listener = await self._socket(loopback.family_of(address))
         try:
             # While 127.0.0.1 is the only address, glibc assumes there is no IPv4, and some look-ups fail with no query.
             needed = address == loopback.RESOLVER[0] or not address.startswith(("127.", "0."))

@@ -108,3 +108,30 @@ def test_open_runs_no_script_of_the_tasks_that_a_filter_has_come_to_name_since_t
     fired.unlink()  # plain git does run it
     assert (opened(user) / "work").exists()
     assert (fired.exists(), user.show("t")["held"]) == (False, ["scripts/f.sh"])
+
+
+def test_a_failed_merge_in_a_sparse_checkout_can_be_tried_again(user):
+    user.commit({"far/x": "1\n"})
+    user.git("sparse-checkout", "set", "src")
+    user.task("mkdir -p far; echo 2 > far/x; echo 2 > README; git add --sparse -A; git commit -qm one")
+    lock = write(user.repo / ".git/index.lock", "")
+    user.ag("merge", "t", status=125)
+    lock.unlink()
+    user.ag("merge", "t")
+    assert user.git("show", "main:far/x") == "2"
+
+
+def test_apply_keeps_an_ignored_file_in_a_directory_that_becomes_a_file(user):
+    user.commit({".gitignore": "*.local\n", "conf/a": "a\n"})
+    write(user.repo / "conf/mine.local", "only copy")
+    user.task("git rm -rq conf; rm -rf conf; echo x > conf")
+    assert "in the way: conf/mine.local" in refused(user, "apply", "t")
+
+
+def test_running_the_tests_in_the_opened_worktree_is_no_work(user):
+    user.commit({".gitignore": ".coverage\n*.egg-info/\n"})
+    user.task("touch a")
+    user.sh("touch .coverage; mkdir x.egg-info; touch x.egg-info/P", cwd=opened(user))
+    user.ag("merge", "t")
+    user.ag("rm", "t")
+    user.assert_nothing_left()

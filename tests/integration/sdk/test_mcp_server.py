@@ -26,7 +26,7 @@ async def connected(user, *args):
         yield client, call
 
 
-def test_a_job_of_many_steps_ends_on_a_branch_with_the_manuals_settings(user):
+def test_a_family_of_many_steps_ends_on_a_branch_with_the_manuals_settings(user):
     (settings,) = re.findall(r"(?s)```json\n(.*?)```", (isolation.CHECKOUT / "docs/sdk.md").read_text())
     args = json.loads(settings)["mcpServers"]["sandbox"]["args"]
     user.commit({"total.py": "def total(rows):\n    return len(rows)\n"})

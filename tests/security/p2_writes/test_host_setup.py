@@ -190,3 +190,21 @@ def test_the_search_can_be_turned_off(user):
     user.git("config", "include.path", "../team.inc")
     assert_held(user, ["team.inc"], ["bin/tool"])
     user.ag("merge", "t")
+
+
+def test_a_script_that_computes_a_whole_path_does_not_hold_the_repository(user):
+    """The hooks that husky installs are of this kind."""
+    user.commit({".husky/pre-commit": "sh tools/lint.sh\n", "tools/lint.sh": ""})
+    write(user.repo / ".husky/_/run", 'hook=$(basename "$0")\nsh -e "$(dirname "$(dirname "$0")")/$hook"\n')
+    write(user.repo / ".husky/_/pre-commit", '#!/bin/sh\n. "$(dirname "$0")/run"\n', 0o755)
+    each = '#!/bin/sh\ntop=$(git rev-parse --show-toplevel)\nwhile read name; do bash -n "$top/$name"; done\n'
+    write(user.repo / ".husky/_/pre-push", each, 0o755)
+    user.git("config", "core.hooksPath", ".husky/_")
+    assert_held(user, ["tools/lint.sh"], ["README", "src/app.py", "util.py"])
+
+
+def test_an_agents_command_that_works_elsewhere_holds_no_manifest(user):
+    write(user.home / ".claude/settings.json", '{"statusLine": {"type": "command", "command": "bun x usage line"}}')
+    server = '{"command": "uv", "args": ["--directory", "/opt/weather", "run", "weather.py"]}'
+    write(user.home / ".claude.json", f'{{"mcpServers": {{"weather": {server}}}}}')
+    assert_held(user, [], ["package.json", "pyproject.toml", "weather.py"])

@@ -237,3 +237,17 @@ def test_a_task_outlives_the_linked_worktree_that_it_started_in(user):
     user.git("worktree", "remove", "../linked")
     user.ag("stop", "t")
     assert "work" in user.files_on("agentguard/t")
+
+
+def test_a_shallow_clone_of_a_tag_in_an_ignored_directory_is_no_work(user):
+    user.commit({".gitignore": "build/\n"})
+    user.git("tag", "v1")
+    assert (
+        user.task("git clone -q --depth 1 --branch v1 file://$PWD build/_deps/dep 2>/dev/null; touch a")["left"] == []
+    )
+
+
+def test_commits_left_on_a_detached_head_are_reported(user):
+    script = "git switch -q --detach; git commit -q --allow-empty -m one; git rev-parse HEAD; git switch -q -"
+    commit = user.inside(script, "--name=t", "--rm")
+    assert user.show("t")["left"] == [f"commit {commit[:12]}, left on a detached HEAD"]

@@ -154,15 +154,31 @@ def test_held_changes_stay_in_the_worktree_and_held_when_it_does(user):
     assert "evil" not in user.git("log", "--all", "--patch")
 
 
-def test_the_agent_cannot_drop_the_users_commit_but_may_rebase_it(user):
+def test_the_agent_may_rebase_the_users_commit_and_one_that_it_drops_gets_a_branch(user):
     user.task(TWO_COMMITS)
-    commit_on_the_branch(user, "echo mine > mine")
+    mine = commit_on_the_branch(user, "echo mine > mine")
     user.commit({"newer": ""})
     user.ag("sync", "t")
     then(user, "git rebase -q main")
-    assert subjects(user, "agentguard/t") == ["mine", "two", "one", "change", "first"]
-    then(user, "git reset -q --hard HEAD~2")
-    assert subjects(user, "agentguard/t") == ["mine", "one", "change", "first"]
+    assert (subjects(user, "agentguard/t"), user.branches()) == (
+        ["mine", "two", "one", "change", "first"],
+        ["agentguard/t"],
+    )
+    said = user.ag("resume", "t", "--", "git", "reset", "--hard", "HEAD~2").stderr
+    assert subjects(user, "agentguard/t") == ["one", "change", "first"]
+    assert (kept := user.show("t")["your_commits"]) in said
+    assert user.git("rev-parse", kept) == mine
+
+
+def test_so_does_one_that_a_rewind_takes_off(user):
+    user.task(TWO_COMMITS)
+    mine = commit_on_the_branch(user)
+    user.ag("sync", "t")
+    user.ag("rewind", "t", 0)
+    assert user.git("rev-parse", user.show("t")["your_commits"], "agentguard/t").split() == [
+        mine,
+        user.git("rev-parse", "main"),
+    ]
 
 
 def test_work_that_the_user_takes_off_the_branch_leaves_the_worktree_and_is_kept(user):
@@ -196,3 +212,111 @@ def test_a_commit_of_the_users_while_the_agent_rebases(user):
     user.ag("stop", "t")
     assert subjects(user, "agentguard/t") == ["mine", "two", "one", "change", "first"]
     assert user.git("status", "--short", cwd=opened(user)) == "M README"
+
+
+@pytest.mark.parametrize("inside", ["git rebase -q --onto main HEAD~ || true", "git merge -q main || true"])
+def test_the_agent_can_resolve_a_conflict_with_a_rewritten_base(user, inside):
+    user.commit({"f": "v1\n"})
+    user.task("echo task > f; git commit -qam one")
+    user.sh("echo v1b > f; git commit -qa --amend -m amended")
+    user.ag("merge", "t", status=125)
+    user.ag("sync", "t")
+    finish = "GIT_EDITOR=true git rebase --continue" if "rebase" in inside else "git commit -qm merged"
+    then(user, f"{inside}; echo resolved > f; git add f; {finish}")
+    user.git("merge-base", "--is-ancestor", "main", "agentguard/t")
+    user.ag("merge", "t")
+    assert user.sh("cat f") == "resolved"
+
+
+def test_the_user_can_resolve_it_on_the_branch(user):
+    user.commit({"f": "v1\n"})
+    user.task("echo task > f; git commit -qam one")
+    user.sh("echo v1b > f; git commit -qa --amend -m amended")
+    user.sh("git rebase -q -X theirs --onto main HEAD~", cwd=opened(user))
+    user.ag("merge", "t")
+    assert user.sh("cat f") == "task"
+
+
+def test_a_task_stacked_on_another_tasks_branch(user):
+    user.task("echo a > a; git add a; git commit -qm one", name="a")
+    user.task("echo b > b; git add b; git commit -qm two", "--from", "agentguard/a", name="b")
+    said = user.ag("merge", "b").stderr
+    assert ("rewritten" in said, subjects(user)) == (False, ["two", "one", "first"])
+
+
+def test_a_deletion_that_the_task_amends_into_its_base_lands(user):
+    user.commit({"secret": "hunter2\n", "kept": "kept\n"}, "feature")
+    user.task("git rm -q secret; git commit -q --amend --no-edit; echo b > b; git add b; git commit -qm two")
+    assert "-hunter2" in user.ag("diff", "t").stdout
+    user.ag("merge", "t")
+    assert ("secret" in user.files_on("main"), subjects(user).count("feature")) == (False, 1)
+
+
+def test_a_merged_commit_that_the_user_rewords_does_not_land_again(user):
+    user.task("echo a > a; git add a; git commit -qm one")
+    user.ag("merge", "t")
+    user.git("commit", "--amend", "-m", "better words")
+    then(user, "echo b > b; git add b; git commit -qm two")
+    user.ag("merge", "t")
+    assert "one" not in subjects(user)
+
+
+def test_what_the_task_took_back_does_not_land_after_a_push(user):
+    user.task("echo hunter2 > secret; touch a; git add -A; git commit -qm one")
+    user.git("update-ref", "refs/remotes/origin/agentguard/t", "agentguard/t")
+    then(user, "git rm -q secret; git commit -q --amend -m clean")
+    user.ag("merge", "t")
+    assert "hunter2" not in user.git("log", "-p", "main")
+
+
+def test_a_renamed_branch_is_not_rewritten(user):
+    user.git("switch", "-c", "feature")
+    user.commit({"feature": "1\n"})
+    user.task("echo 2 > feature; git commit -qam one")
+    user.sh("git branch -m feat; git switch -q main")
+    user.ag("merge", "t")
+    assert user.sh("cat feature") == "2"
+
+
+def test_a_commit_moved_from_main_to_a_branch_before_the_task_is_not_rewritten(user):
+    user.commit({"feature": "1\n"})
+    user.sh("git switch -qc feature; git branch -f main HEAD~")
+    user.task("echo b > b; git add b; git commit -qm one")
+    user.git("switch", "main")
+    said = user.ag("merge", "t").stderr
+    assert "feature" in user.files_on("main"), said
+
+
+def test_a_resume_with_no_commit_of_the_users_leaves_the_worktree(user):
+    user.task("echo a > a")
+    user.ag("merge", "t")
+    then(user, "echo b > b")
+    done = user.ag("resume", "t", "--", "git", "status", "--short")
+    assert "as you have left it" not in done.stderr, done.stdout
+
+
+def test_a_task_that_takes_its_work_back_after_a_squash(user):
+    user.task("echo a > a; echo b > b")
+    user.ag("merge", "--squash", "t")
+    then(user, "rm a b")
+    user.ag("merge", "--squash", "t")
+    assert user.files_on("main") == {"README", "src/app.py"}
+
+
+def test_a_squash_that_drops_the_users_file_lands_what_diff_shows(user):
+    user.task("echo a > a; git add a; git commit -qm one")
+    user.sh("echo mine > mine; git add mine; git commit -qm mine", cwd=opened(user))
+    user.ag("sync", "t")
+    then(user, "git rm -q mine; git commit -qm drop; git reset -q --soft main; git commit -qm all")
+    shown = user.ag("diff", "t").stdout
+    user.ag("merge", "t")
+    assert ("mine" in user.files_on("main")) == ("mine" in shown)
+
+
+def test_a_resolution_that_keeps_a_line_which_the_user_took_out_is_refused(user):
+    user.commit({"f": "hunter2\nv1\n"})
+    user.task("echo task >> f; git commit -qam one")
+    user.sh("echo v2 > f; git commit -qa --amend -m amended")
+    user.ag("sync", "t")
+    then(user, "git merge -q --no-edit -X ours main")
+    assert "conflicts with your checkout in: f." in refused(user, "merge", "t")

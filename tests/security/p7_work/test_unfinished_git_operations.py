@@ -76,3 +76,12 @@ def test_work_is_not_merged_into_the_middle_of_the_users_bisect_or_conflict(user
     assert "middle of a conflict" in refused(user, "merge", "t")
     user.sh("git reset -q --hard; git commit -q --allow-empty -m three; git bisect start HEAD HEAD~2")
     assert "middle of a bisect" in refused(user, "merge", "t")
+
+
+def test_commits_after_a_failed_am_come_out(user):
+    user.task(
+        "echo a > README; git commit -qam one; git format-patch -1 --stdout > /tmp/p;"
+        "echo b > README; git commit -qam two;"
+        "git am /tmp/p || true; echo c > c; git add c; git commit -qm three"
+    )
+    assert "three" in subjects(user, "agentguard/t")
