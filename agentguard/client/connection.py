@@ -87,11 +87,24 @@ def connect(directory: int) -> frames.BlockingChannel | None:
         connection.close()
         return None
     # Check the peer's uid, since a request carries the caller's environment, which may hold API keys.
-    if struct.unpack("iII", connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))[1] != os.getuid():
+    pid, uid, _ = struct.unpack("iII", connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))
+    if uid != os.getuid():
         raise AgentGuardError(
             "another user holds the control socket.", f"Check who can write to {paths.data_dir(os.environ)}."
         )
+    if _is_suspended(pid):
+        raise AgentGuardError(
+            f"the daemon, process {pid}, is suspended by a signal and cannot answer.", f"Let it go on: kill -CONT {pid}"
+        )
     return frames.BlockingChannel(connection.detach())
+
+
+def _is_suspended(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b") ")[2].startswith(b"T")
+    except OSError:
+        return False  # it is in another PID namespace
 
 
 def _start_daemon(directory: int) -> frames.BlockingChannel:

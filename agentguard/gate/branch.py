@@ -3,9 +3,10 @@
 import glob
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
-from agentguard.git.command import Git, GitCommandError
+from agentguard.git.command import Git, GitCommandError, lines
 from agentguard.git.repository import BRANCH_PREFIX, read_optional
 from agentguard.git.working_copy import unfinished_operation
 
@@ -25,15 +26,17 @@ def holders(user: Git, commit: str) -> list[str]:
         return []  # the commit is gone, or the whole repository
 
 
-def is_merged(user: Git, commit: str) -> bool:
-    """Tell whether one of the user's own branches contains a commit.
+def own_branch_tips(user: Git) -> list[str]:
+    """List the tips of the user's own branches. A task's branch, and a pushed copy of one, do not count."""
+    rows = user.run("for-each-ref", "--format=%(objectname) %(refname)", "refs/heads", "refs/remotes").split("\n")
+    return [row.partition(" ")[0] for row in rows if row and f"/{BRANCH_PREFIX}" not in row]
 
-    A pushed copy of a task's branch does not count.
-    """
-    return any(
-        name.startswith(("refs/heads/", "refs/remotes/")) and f"/{BRANCH_PREFIX}" not in name
-        for name in holders(user, commit)
-    )
+
+def is_merged(user: Git, commit: str, tips: Sequence[str] | None = None) -> bool:
+    """Tell whether one of the user's own branches contains a commit. `tips` saves listing them again."""
+    revisions = lines([commit, *(f"^{oid}" for oid in (own_branch_tips(user) if tips is None else tips))])
+    done = user.attempt("rev-list", "-n1", "--stdin", stdin=revisions)
+    return not done.returncode and not done.stdout
 
 
 def checkout_of(user: Git, branch: str) -> str | None:

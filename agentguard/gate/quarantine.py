@@ -19,6 +19,7 @@ MAX_EXPORT_BYTES = 2 * 1024**3
 MAX_PACK_OBJECTS = 2_000_000
 MAX_UNPACKED_OBJECT = "1g"
 CHECK_SECONDS = 300
+MAX_COUNTED_FILE = "2m"  # the lines of a larger file are not counted: that takes about 40 bytes of memory for each
 
 # The gate holds every change to .gitmodules, so a fault in that file need not keep the rest back.
 _STRICT = "--strict=" + ",".join(f"gitmodules{fault}=ignore" for fault in ("Name", "Parse", "Path", "Update", "Url"))
@@ -79,7 +80,9 @@ class Quarantine:
     def describe(self, start: str, tip: str) -> DiffStat:
         """Count the files, insertions and deletions between two commits or trees."""
         compare = ("diff-tree", "-r", "-z", "--no-renames", "--raw", "--shortstat", start, tip)
-        *fields, totals = self.git.run(*compare, timeout=CHECK_SECONDS).split("\0")
+        *fields, totals = self.git.run(
+            "-c", f"core.bigFileThreshold={MAX_COUNTED_FILE}", *compare, timeout=CHECK_SECONDS
+        ).split("\0")
         counts = {word: int(number) for number, word in re.findall(r"([0-9]+) (insertion|deletion)", totals)}
         return DiffStat(len(fields) // 2, counts.get("insertion", 0), counts.get("deletion", 0))
 

@@ -47,6 +47,7 @@ class GuestStdio:
         self._streams = streams
         self._pid = pid
         self._unsent = bytearray()
+        self._paused = False  # the reader of the output is behind
         self._input: deque[bytes] = deque()
 
     def run(self, wake: int) -> None:
@@ -56,7 +57,8 @@ class GuestStdio:
         self._take_frames()
         while not self._is_done():
             more_readers, more_writers = self._waits_for()
-            outputs = (*streams.outputs, *more_readers) if len(self._unsent) < _MAX_UNSENT else ()
+            unpaused = (fd for fd, kind in streams.outputs.items() if kind == frames.RPC or not self._paused)
+            outputs = (*unpaused, *more_readers) if len(self._unsent) < _MAX_UNSENT else ()
             writers = [*[link.fd] * bool(self._unsent), *more_writers]
             if self._input and streams.input is not None:
                 writers.append(streams.input)
@@ -180,6 +182,8 @@ class GuestStdio:
         elif request["op"] == "signal":
             with contextlib.suppress(ProcessLookupError):
                 process_tree.send(-os.getpgid(self._pid), request["number"])
+        elif request["op"] in ("pause", "unpause"):
+            self._paused = request["op"] == "pause"
         elif request["op"] == "close":
             # The stream's reader has gone, so let the command get SIGPIPE.
             self._close_outputs(request["stream"])

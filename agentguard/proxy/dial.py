@@ -7,7 +7,9 @@ import functools
 import os
 import socket
 import ssl
+import sys
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import h11
 
@@ -23,6 +25,8 @@ from agentguard.proxy.upstream_proxy import Upstream, Upstreams
 
 _MAX_ADDRESSES = 6
 _LOOKUP_BESIDE_A_PROXY_SECONDS = 2
+# getaddrinfo can hang, so it must not use the threads that git and the disk need. Each task has its own limit.
+_LOOKUP_THREADS = ThreadPoolExecutor(sys.maxsize)
 
 
 class PrivateAddressError(Exception):
@@ -114,7 +118,7 @@ class Dialer:
             return ["127.0.0.1", "::1"] if host == LOCALHOST else [host]
         # The semaphore is released when the thread ends, even if the client has left long before.
         await self._lookups.acquire()
-        lookup = asyncio.get_running_loop().run_in_executor(None, _addresses, host)
+        lookup = asyncio.get_running_loop().run_in_executor(_LOOKUP_THREADS, _addresses, host)
         lookup.add_done_callback(lambda _: self._lookups.release())
         if isinstance(found := await asyncio.shield(lookup), str):
             raise RequestRejectedError(502, f"cannot resolve {host}: {found}.")

@@ -9,6 +9,9 @@ from agentguard.protocol import frames
 from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.runner.terminal_emulator import Screen
 
+_PAUSE_BYTES = 2 * frames.CHUNK
+_MAX_BACKLOG_BYTES = 8 * 1024 * 1024  # more than the buffers between the command and the daemon hold
+
 
 class Attachment:
     """The attached client (the viewer), if any, and the screen to draw for the next one."""
@@ -17,6 +20,7 @@ class Attachment:
         self.screen: Screen | None = None  # if the command has a terminal to itself
         self.viewer: Channel | None = None
         self._drawing = asyncio.Lock()
+        self._pause: asyncio.Task[None] | None = None
 
     async def show(self, kind: int, payload: bytes) -> None:
         """Pass a frame of output to the screen and to the viewer."""
@@ -26,11 +30,19 @@ class Attachment:
             if self.viewer:
                 self.viewer.send(kind, payload)
 
-    async def catch_up(self) -> None:
-        """Wait for the viewer's send buffer to drain, so that a slow reader slows the command, as it would outside."""
-        if self.viewer:
-            with contextlib.suppress(ChannelClosedError):
-                await self.viewer.drain()
+    async def apply_backpressure(self, guest: Channel) -> None:
+        """Slow the command while the viewer reads slowly, as a full pipe would outside.
+
+        The guest is asked to pause the command's output, so that its other frames keep flowing. Only one that does
+        not obey is no longer read.
+        """
+        if not (viewer := self.viewer) or viewer.backlog <= _PAUSE_BYTES:
+            return
+        if not self._pause or self._pause.done():
+            guest.send_message({"op": "pause"})
+            self._pause = asyncio.create_task(_unpause_when_drained(viewer, guest))
+        if viewer.backlog > _MAX_BACKLOG_BYTES:
+            await asyncio.shield(self._pause)
 
     def tell(self, message: dict[str, Any]) -> None:
         """Send a message to the viewer, if there is one."""
@@ -61,3 +73,9 @@ class Attachment:
 def go_on(guest: Channel) -> None:
     """Send SIGCONT to the command, since no shell is there to resume it with `fg`."""
     guest.send_message({"op": "signal", "number": signal.SIGCONT})
+
+
+async def _unpause_when_drained(viewer: Channel, guest: Channel) -> None:
+    with contextlib.suppress(ChannelClosedError):
+        await viewer.drain()
+    guest.send_message({"op": "unpause"})

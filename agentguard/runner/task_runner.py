@@ -7,8 +7,9 @@ import errno
 import logging
 import os
 import signal
-from collections.abc import AsyncIterator
-from typing import Any
+import time
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -35,8 +36,8 @@ from agentguard.runner.monitor import Monitor
 from agentguard.runner.network import TaskNetwork
 from agentguard.runner.terminal import TerminalInfo, frames_for
 from agentguard.runner.terminal_emulator import Screen
+from agentguard.runner.terminal_filter import CpuBudget, TerminalFilter
 from agentguard.sandbox.base import Backend, SandboxHandle, Usage
-from agentguard.terminal import osc_filter
 from agentguard.terminal.ansi import visible
 from agentguard.util.aio import run_until
 
@@ -44,6 +45,7 @@ from agentguard.util.aio import run_until
 # An interactive shell ignores the first.
 STOP_STEPS = ((signal.SIGTERM, 3), (signal.SIGHUP, 2), (signal.SIGKILL, 2))
 
+_T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
 
@@ -76,6 +78,7 @@ class TaskRunner:
         self.exec_streams = ExecStreams()
         self.idle = False  # it runs no command, and only serves exec streams
         self._stopping = asyncio.Event()
+        self._cpu_budget = CpuBudget(time.monotonic())
         self._leftover_count = 0
         self._to_terminal = {frames.TERMINAL}
 
@@ -97,8 +100,15 @@ class TaskRunner:
 
     async def prepare(self) -> None:
         """Create the sandbox and the worktree. Raise AgentGuardError if the task is stopped meanwhile."""
+        await self.unless_stopped(self._prepare())
+
+    async def unless_stopped(self, step: Coroutine[Any, Any, _T]) -> _T:
+        """Await a step that comes before the command's start. Raise AgentGuardError if the task is stopped first."""
         stopped = AgentGuardError(f"{self.task.name} was stopped before it started.")
-        await run_until(self._prepare(), self._stopping.wait(), stopped)
+        result = await run_until(step, self._stopping.wait(), stopped)
+        if self._stopping.is_set():
+            raise stopped
+        return result
 
     async def _prepare(self) -> None:
         launch, task, first = self._launch, self.task, self._launch.first
@@ -246,21 +256,21 @@ class TaskRunner:
         Return its status, or None if the guest failed.
         """
         policy = self._launch.frozen.policy
-        harmless = bytes if policy.terminal.clipboard else osc_filter.OscFilter().feed
+        terminal_filter = self.new_terminal_filter()
         try:
             with contextlib.closing(output_log.OutputWriter(self.task.directory, size(policy.limits.output))) as log:
                 while True:
                     kind, payload = await self.guest.receive()
                     if kind in (frames.STDOUT, frames.STDERR, frames.TERMINAL):
                         if kind in self._to_terminal:  # whatever the guest calls it
-                            kind, payload = frames.TERMINAL, harmless(payload)
+                            kind, payload = frames.TERMINAL, await terminal_filter.feed(payload)
                         log.append(kind, payload)
                         if log.has_dropped and not self.monitor.alerts.has("limit", "output"):
                             kept = f"only the last {policy.limits.output} of its output are kept (limits.output)"
                             self.monitor.alerts.add("limit", "output", kept)
                         await self.attachment.show(kind, payload)
                         self.notify_changed()
-                        await self.attachment.catch_up()
+                        await self.attachment.apply_backpressure(self.guest)
                     elif kind == frames.EXEC_STREAM:
                         self.exec_streams.feed(payload)
                     elif kind == frames.RPC:
@@ -272,13 +282,17 @@ class TaskRunner:
                         self.attachment.tell(
                             {"event": "suspended" if isinstance(report, guest_messages.Suspended) else "consumed"}
                         )
-                        await self.attachment.catch_up()
+                        await self.attachment.apply_backpressure(self.guest)
                     elif isinstance(report, guest_messages.Suspended):
                         go_on(self.guest)
                         await self.guest.drain()
         except (ChannelClosedError, OSError, AgentGuardError) as error:
             _log.warning("the sandbox of %s ended: %r", self.task.name, error)
             return None
+
+    def new_terminal_filter(self) -> TerminalFilter:
+        """Make the filter for one terminal. All of a task's terminals share one budget."""
+        return TerminalFilter(self._cpu_budget, allow_all=self._launch.frozen.policy.terminal.clipboard)
 
     def notify_changed(self) -> None:
         """Wake everything that waits on `changed`."""

@@ -41,10 +41,10 @@ def with_root(*changes, without=()):
 
 
 @contextlib.contextmanager
-def own_disk(user, megabytes):
+def own_disk(user, megabytes, inodes=None):
     """The daemon's data directory is a small file system, which only the daemon sees."""
     user.data.mkdir(parents=True)
-    mount = f"mount -t tmpfs -o size={megabytes}m,mode=700 disk {user.data}"
+    mount = f"mount -t tmpfs -o size={megabytes}m,mode=700{f',nr_inodes={inodes}' if inodes else ''} disk {user.data}"
     uid, gid = os.getuid(), os.getgid()
     then = f"exec unshare --map-user={uid} --map-group={gid} {user.program} daemon run"
     daemon = user.start_program("unshare", "-rm", "sh", "-ec", f"{mount}; {then}", stderr=None)

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Sequence
 
 from agentguard.daemon.export import publish_branch
 from agentguard.daemon.state.lifecycle import State
@@ -18,7 +19,7 @@ _MAX_NAMED = 5
 _MAX_COMPARED = 200  # files of one checkpoint whose lines are looked for; the rest count as lost
 
 
-def merged_tip(task: Task, user: Git) -> str | None:
+def merged_tip(task: Task, user: Git, own_tips: Sequence[str] | None = None) -> str | None:
     """Return the tip of the task's branch, if the user has taken all of it into a branch of their own."""
     if not task.tip:
         return None
@@ -26,7 +27,7 @@ def merged_tip(task: Task, user: Git) -> str | None:
     if tip != task.tip and not user.is_ancestor(task.tip, tip):
         tip = task.tip  # the user has set the branch back, or rewritten it
     squashed, into = task.gate_state.squashed or (None, tip)
-    return tip if branch.is_merged(user, into if squashed == tip else tip) else None
+    return tip if branch.is_merged(user, into if squashed == tip else tip, own_tips) else None
 
 
 def describe(task: Task, frozen: TaskConfig, timeline: CheckpointStore | None) -> str | None:
@@ -42,7 +43,8 @@ def describe(task: Task, frozen: TaskConfig, timeline: CheckpointStore | None) -
         user = publish_branch.user_repo_git(task, frozen)
         if os.path.isdir(task.opened) and branch.has_own_work(user, task.opened):
             return f"your edits in {task.opened}"
-        if not branch.holders(user, task.tip) and not merged_tip(task, user):
+        is_on_branch = user.commit(f"refs/heads/{task.branch_name}") == task.tip
+        if not (is_on_branch or branch.holders(user, task.tip) or merged_tip(task, user)):
             return f"its commits, which no ref of {task.repository} reaches any more"
     return None
 

@@ -22,6 +22,17 @@ def _only_here(task: Task, frozen: TaskConfig) -> str | None:
     return only_copy.describe(task, frozen, checkpoint_store_of(task) if task.keeps_work else None)
 
 
+def _is_merged(task: Task, frozen: TaskConfig, own_tips: dict[str, list[str]]) -> bool:
+    """Tell whether a task is merged. `own_tips` caches each repository's branches: listing them reads every task's too.
+
+    A stale answer loses nothing, since `_tidy_repository` asks again before it deletes the branch.
+    """
+    user = publish_branch.user_repo_git(task, frozen)
+    if frozen.common_dir not in own_tips:
+        own_tips[frozen.common_dir] = branch.own_branch_tips(user)
+    return bool(only_copy.merged_tip(task, user, own_tips[frozen.common_dir]))
+
+
 def _tidy_repository(task: Task, frozen: TaskConfig) -> bool:
     """Remove the task's opened worktree, and its branch if that is merged. Return whether the branch stays."""
     if not (user := publish_branch.find_user_repo_git(task, frozen)):
@@ -76,12 +87,13 @@ class Cleanup:
         """Remove the tasks that are merged or empty, and the mirrors that nothing has used for long."""
         manager = self._manager
         removed, kept = [], []
+        own_tips: dict[str, list[str]] = {}
         tasks = manager.tasks()
         # First, since deleting would slow it.
         sizes = await asyncio.to_thread(trash.disk_used_by, [task.directory for task in tasks])
         for listed, size in zip(tasks, sizes, strict=True):
             try:
-                reason = await self._collect_one(listed.name, dry_run=dry_run)
+                reason = await self._collect_one(listed.name, own_tips, dry_run=dry_run)
             except AgentGuardError as failure:
                 if not self._database.find(listed.name):
                     continue  # removed meanwhile
@@ -97,7 +109,7 @@ class Cleanup:
         mirrors, total = await asyncio.to_thread(trash.disk_used_by, [manager.mirrors, manager.data_dir])
         return {"removed": removed, "kept": kept, "mirror_bytes": mirrors, "total_bytes": total}
 
-    async def _collect_one(self, name: str, *, dry_run: bool) -> str | None:
+    async def _collect_one(self, name: str, own_tips: dict[str, list[str]], *, dry_run: bool) -> str | None:
         """Remove a task if that loses nothing. Otherwise return the reason to keep it."""
         if self._manager.runner(name):
             return "it is running"
@@ -109,9 +121,7 @@ class Cleanup:
                 return work
             if merging.is_unsettled(task):
                 return "a merge of it was cut short"
-            if task.tip and not await asyncio.to_thread(
-                only_copy.merged_tip, task, publish_branch.user_repo_git(task, frozen)
-            ):
+            if task.tip and not await asyncio.to_thread(_is_merged, task, frozen, own_tips):
                 return "its branch is not merged"
             if not dry_run:
                 await self._remove(task, frozen)

@@ -8,7 +8,7 @@ import hashlib
 import importlib.resources
 import os
 import signal
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -22,7 +22,7 @@ from agentguard.runner.exec_policy import for_the_log
 from agentguard.runner.exec_streams import ExecStream
 from agentguard.runner.task_runner import TaskRunner, unrunnable
 from agentguard.runner.terminal import TerminalInfo, frames_for
-from agentguard.terminal import osc_filter
+from agentguard.runner.terminal_filter import TerminalFilter
 
 MAX_ENTRIES = 100_000  # of one listing
 FILE_SECONDS = 600
@@ -148,7 +148,7 @@ class ExecDispatcher:
                 if most is not None and (most := most - len(payload)) < 0:
                     raise ChannelClosedError("the guest sent too much")
                 if kind in self._to_terminal:
-                    kind, payload = frames.TERMINAL, self._harmless(payload)
+                    kind, payload = frames.TERMINAL, await self._terminal_filter.feed(payload)
                 self._client.send(kind, payload)
             elif isinstance(
                 report := guest_messages.parse_from_exec_stream(payload),
@@ -164,8 +164,8 @@ class ExecDispatcher:
             await self._client.drain()
 
     @functools.cached_property
-    def _harmless(self) -> Callable[[bytes], bytes]:
-        return bytes if self._runner.launch.frozen.policy.terminal.clipboard else osc_filter.OscFilter().feed
+    def _terminal_filter(self) -> TerminalFilter:
+        return self._runner.new_terminal_filter()
 
     def _disguised(self, text: str) -> str:
         return redact(text, self._runner.launch.egress.every_secret)

@@ -66,7 +66,7 @@ class RunOperations:
             await run_until(runner.prepare(), client.receive(), ChannelClosedError())
             # The command starts only if the caller is still there, and has its terminal ready.
             client.send_message({"event": "ready", "task": task.public()})
-            go = await client.receive_message()
+            go = await runner.unless_stopped(client.receive_message())
             viewer = None if go["detach"] else client
             terminal = msgspec.convert(go["terminal"], TerminalInfo | None)
             await manager.start(runner, terminal, joined=go["joined"], viewer=viewer)

@@ -7,11 +7,13 @@ import subprocess
 import time
 from typing import NamedTuple
 
+from agentguard.daemon.state import inodes
 from agentguard.daemon.state.trash import SYSTEM_TOOLS
 from agentguard.sandbox.base import Meter
 
 RESERVE_BYTES = 256 * 1024 * 1024  # or an eighth of what is free, if that is less
 
+_NOTICED_INODES = 100
 _WALK_SECONDS = 30  # others may free as much as a task takes, so the free space does not tell all
 
 
@@ -37,6 +39,7 @@ class DiskReserve:
         async with self._making:
             if self._fd is None:
                 await asyncio.shield(asyncio.to_thread(self._make))
+            await asyncio.to_thread(inodes.reserve, self._directory)
 
     def _make(self) -> None:
         with contextlib.suppress(OSError):
@@ -55,6 +58,7 @@ class DiskReserve:
 
     def give_up_if_tight(self) -> None:
         """Free the reserve if the disk is nearly full."""
+        inodes.release_if_low(self._directory)
         if self._fd is not None and self.is_tight():
             os.close(self._fd)
             self._fd = None
@@ -74,12 +78,15 @@ class DiskUsage:
         self._storage, self._reserve = storage, reserve
         self._before = self._used = before
         self._free_at_start = self._free_at_walk = free_bytes(storage)
+        self._inodes_at_start = self._inodes_at_walk = inodes.free_inodes(storage)
         self._walked = time.monotonic()
 
     def is_due(self, mark: float, *, active: bool) -> bool:
         """Tell whether to measure again. `mark` is the next usage that would matter."""
         lost = self._free_at_walk - free_bytes(self._storage)
         late = active and time.monotonic() - self._walked > _WALK_SECONDS
+        if inodes.are_low(self._storage) and inodes.free_inodes(self._storage) < self._inodes_at_walk:
+            return True
         return late or (lost > 0 and (self._used + lost > mark or self._reserve.is_tight()))
 
     async def read(self, meter: Meter) -> Reading:
@@ -91,7 +98,16 @@ class DiskUsage:
         self._walked, lost = time.monotonic(), self._free_at_start - free_bytes(self._storage)
         # Files that cannot be read may account for all the space that the file system has lost.
         self._used = used if is_all else max(used, self._before + lost)
-        return Reading(self._used, self._reserve.is_tight() and 0 < lost <= 2 * (self._used - self._before))
+        takes_the_space = self._reserve.is_tight() and 0 < lost <= 2 * (self._used - self._before)
+        return Reading(self._used, takes_the_space or await self._takes_the_inodes())
+
+    async def _takes_the_inodes(self) -> bool:
+        """Tell whether few inodes are left, and the task has at least half as many as have gone since it started."""
+        self._inodes_at_walk = inodes.free_inodes(self._storage)
+        lost = self._inodes_at_start - self._inodes_at_walk
+        if lost < _NOTICED_INODES or not inodes.are_low(self._storage):
+            return False
+        return lost <= 2 * await asyncio.to_thread(inodes.count_inodes, self._storage)
 
 
 def _walk(path: str) -> tuple[int, bool]:
