@@ -33,8 +33,16 @@ def pytest_addoption(parser):
     parser.addoption("--forbid-skips", action="store_true", help="fail each test that would be skipped")
 
 
+def _selects_only_unit_tests(config):
+    selected = [(config.invocation_params.dir / argument.split("::")[0]).resolve() for argument in config.args]
+    return all(path.is_relative_to(isolation.CHECKOUT / "tests/unit") for path in selected)
+
+
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
+    if _selects_only_unit_tests(config):
+        isolation.stay_in_place()
+        return
     if not hasattr(config, "workerinput"):
         try:
             isolation.enter_user_namespace()
@@ -94,7 +102,7 @@ def place(started_by):
     if started_by == "root" and not isolation.STARTED_AS_ROOT:
         pytest.skip("needs root: sudo tests/run -m root")
     with contextlib.nullcontext() if started_by == "root" else isolation.unprivileged():
-        assert (os.getuid() == 0) == (started_by == "root")
+        assert (os.getuid() == 0) == (started_by == "root" or isolation.STAYS_ROOT)
         path = Path(tempfile.mkdtemp(prefix="agentguard-test-", dir="/var/tmp")).resolve()
         yield path
         isolation.remove_tree(path)

@@ -1,11 +1,13 @@
 """Seals the suite off from the machine: a network of loopback alone, and an unprivileged user.
 
-Everything is done in namespaces of the suite's own, so nothing on the machine changes.
+Everything is done in namespaces of the suite's own, so nothing on the machine changes. A run of only unit
+tests makes no namespace.
 """
 
 import contextlib
 import ctypes
 import fcntl
+import ipaddress
 import os
 import pwd
 import shutil
@@ -17,11 +19,14 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 from agentguard.sandbox import syscalls
 from agentguard.sandbox.jail.child import namespaces
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 STARTED_AS_ROOT = os.geteuid() == 0
+STAYS_ROOT = False  # see stay_in_place
 TESTER = 54321
 _MS_BIND, _MNT_DETACH = 0x1000, 2
 _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
@@ -71,6 +76,36 @@ def seal():
         syscalls.unshare(syscalls.CLONE_NEWNET)
         with socket.socket() as handle:
             fcntl.ioctl(handle, 0x8914, struct.pack("16sH22x", b"lo", 1))
+
+
+def stay_in_place():
+    """Prepare for unit tests without a namespace: refuse this process every address but loopback.
+
+    Root's tests stay root's if the tester cannot reach the checkout or Python, since only a mount would open the way.
+    """
+    global STAYS_ROOT  # noqa: PLW0603
+    needed = [Path(path).resolve() for path in (CHECKOUT, sys.prefix, sys.base_prefix)]
+    STAYS_ROOT = STARTED_AS_ROOT and any(not p.stat().st_mode & 0o001 for path in needed for p in (path, *path.parents))
+    sys.addaudithook(_refuse_network)
+    socket.getaddrinfo = _numeric_getaddrinfo
+
+
+def _numeric_getaddrinfo(host, port, family=0, type=0, proto=0, flags=0, *, real=socket.getaddrinfo):
+    """Parse an address, and never ask a resolver."""
+    return real(host, port, family, type, proto, flags | socket.AI_NUMERICHOST)
+
+
+def _refuse_network(event, args):
+    if event in ("socket.connect", "socket.sendto", "socket.sendmsg") and isinstance(args[1], tuple):
+        host = args[1][0]
+    elif event in ("socket.gethostbyname", "socket.gethostbyaddr"):
+        host = args[0]
+    else:
+        return
+    with contextlib.suppress(ValueError):
+        if ipaddress.ip_address(host).is_loopback:
+            return
+    pytest.fail(f"a unit test must not reach the network: {event} of {host!r}")
 
 
 def _call(name, *args):
@@ -140,7 +175,7 @@ def _open_the_way(paths):
 @contextlib.contextmanager
 def unprivileged():
     """Programs started meanwhile are wholly the tester's: exec drops the saved root id."""
-    if not STARTED_AS_ROOT:
+    if not STARTED_AS_ROOT or STAYS_ROOT:
         yield
         return
     os.setgroups([])

@@ -28,3 +28,6 @@ def marker():
 def sleeping(box, mark):
     """How many such sleeps there are, as seen from inside."""
     return box.exec("cat /proc/[0-9]*/cmdline; true").stdout.count(f"sleep\0{mark}")
+
+
+ESCAPING = "bash -c 'set -m; sleep {0} & sleep {0} &'; (trap '' TERM; sleep {0}) & echo begun; sleep {0}"

@@ -1,6 +1,5 @@
 """`agentguard image`."""
 
-import contextlib
 import io
 import json
 import os
@@ -10,9 +9,6 @@ import tarfile
 from pathlib import Path
 
 import pytest
-
-from agentguard.errors import AgentGuardError
-from agentguard.sandbox.microvm.image import Image, Recipe
 
 from support import agents
 from support.backends import choose
@@ -184,19 +180,3 @@ def test_a_tarball_boots_with_a_program_that_the_host_lacks_and_no_python(image,
     build(user, image, "--from", path)
     assert user.ag("run", "--name=t", "only-here").stdout == "ID=test-image\n"
     assert "work" in user.files_on("agentguard/t")
-
-
-@pytest.mark.parametrize(
-    ("source", "holds", "refused"),
-    [
-        (None, ("/p/repo/.venv/bin",), True),
-        (None, ("/p/other",), False),
-        ("/", (), True),
-        ("/usr", (), False),
-    ],
-)
-def test_an_image_with_any_part_of_a_withheld_path_is_refused(source, holds, refused):
-    recipe = Recipe(name="default", source=source)
-    image = Image(recipe=recipe, built=None, release="", kernel="", root="", holds=holds)
-    with pytest.raises(AgentGuardError, match="must not see") if refused else contextlib.nullcontext():
-        image.refuse_if_it_has(["/p/repo"])

@@ -1,11 +1,6 @@
 """Completion in the real shells, and the examples in `--help`."""
 
-import shlex
-
 import pytest
-
-from agentguard.cli import examples, parser
-from agentguard.cli.completions import offers
 
 from support.user import need, wait_for, write
 
@@ -59,14 +54,3 @@ def test_what_is_offered(user):
     assert offered("run", "--name", "") == offered("nonsense", "") == []
     assert offered("run", "claude", "--na") == [":files"]
     assert offered("resume", "done", "--", "") == [":command"]
-
-
-@pytest.mark.parametrize("command", parser.summaries())
-def test_every_command_completes_and_has_examples_that_parse(command):
-    built = parser.parser_of(command)
-    assert command in offers([], "")
-    assert set(offers([command], "-")) == set(built._option_string_actions)
-    assert command in examples.EXAMPLES, "add it to agentguard/cli/examples.py"
-    for words in examples.EXAMPLES[command]:
-        parser.parse([command, *shlex.split(words)])
-        assert f"  agentguard {command} {words}" in built.format_help().split("\nexamples:\n")[1]

@@ -1,14 +1,10 @@
 """Durations, sizes, empty options and files, as people type and save them."""
 
-import argparse
 import codecs
 
 import pytest
 
 from agentguard import Sandbox, SandboxError
-from agentguard.cli import parser
-from agentguard.errors import AgentGuardError
-from agentguard.policy import values
 
 from support import sdk
 from support.bus import BusError, own_bus
@@ -16,27 +12,6 @@ from support.servers import OTHER
 from support.user import write
 
 program, bus = sdk.program, own_bus
-
-
-def test_durations():
-    same = ["5400", "90m", "1h30m", "1h 30m", "1H30M", "1.5h", " 90 min ", "1 hour and 30 minutes", "1:30:00", "30m1h"]
-    assert {text: values.seconds(text) for text in same} == dict.fromkeys(same, 5400)
-    assert list(map(values.seconds, ["500ms", ".5s", "1w1d", "2 days, 1 sec"])) == [0.5, 0.5, 8 * 86400, 172801]
-
-
-@pytest.mark.parametrize("text", ["", "0", "0h0m", "-5m", "1:30", "1h30", "1,5h", "1h1h", "1 month", "1e3", "inf", "m"])
-def test_a_duration_that_would_be_a_guess_is_refused(text):
-    with pytest.raises(ValueError, match="such as 90s"):
-        values.seconds(text)
-
-
-def test_sizes():
-    same = ["512M", "512m", "512 MB", "512Mi", "512MiB", ".5G", "0.5 gb", " 512 megabytes ", "536870912B", "524288k"]
-    assert {text: values.size(text) for text in same} == dict.fromkeys(same, 512 << 20)
-    assert [values.share(text, 1000) for text in ("50 %", "12.5%", "100%")] == [500, 125, 1000]
-    for text in ("512", "1,5G", "1,024M", "2 bits", "G", "-1G", "0%", "101%"):
-        with pytest.raises(ValueError, match="write a"):
-            values.share(text, 1000)
 
 
 def limits(task):
@@ -59,20 +34,6 @@ def test_flags_the_config_the_sdk_and_the_bus_read_them_alike(user, program, bus
         client.StartTask(user.repo, ["true"], {"from": ""})
     user.config('limits = { timeout = "1 hour 30 minutes", memory = "1024 Mi" }')
     assert limits(user.task("true", name="config")) == wanted
-
-
-@pytest.mark.parametrize("value", ["", " \t"])
-def test_every_option_of_every_command_refuses_an_empty_value(value):
-    tried = 0
-    for command in parser.summaries():
-        for action in parser.parser_of(command)._actions:
-            if action.option_strings and action.nargs not in (0, argparse.REMAINDER):
-                flag = action.option_strings[-1]
-                for words in ([f"{flag}={value}"], [flag, value]):
-                    with pytest.raises(AgentGuardError, match=f"argument [-\\w/]*{flag}: "):
-                        parser.parse([command, *words])
-                    tried += 1
-    assert tried > 50
 
 
 def test_an_empty_value_starts_nothing_and_does_not_mean_every_task(user, program):

@@ -1,22 +1,14 @@
 """`--record` and `--replay`."""
 
-import asyncio
 import gzip
 import json
 import os
 import sys
 import threading
 import time
-import tracemalloc
 from pathlib import Path
 
-import pytest
 import wsproto
-
-from agentguard.proxy.recording import matching
-from agentguard.proxy.recording.format import Request
-from agentguard.proxy.recording.redaction import HIDDEN, RecordingRedactor
-from agentguard.proxy.recording.writer import RecordingWriter
 
 from support.accounts import ChatGpt, Claude, reply_json
 from support.agents import CLAUDE, CODEX, COMMIT, each_of, install, put_on_path, route
@@ -211,32 +203,6 @@ def test_a_request_that_was_not_recorded_fails_and_shows_how_it_differs(user, ne
     assert not server.requests
 
 
-@pytest.mark.parametrize(
-    ("one", "other", "same"),
-    [
-        ("[agentguard/claude-1a2b3c 4f00ba1] Fix", "[agentguard/again 1234567] Fix", True),
-        ("Today's date is 2026-01-31.", "Today's date is 2027-11-02.", True),
-        ("Fri Dec 25 08:43:51 UTC 2026", "Mon Jan  4 18:00:01 UTC 2027", True),
-        ("Date:   Fri Dec 25 08:43:51 2026 +0000", "Date:   Sat Dec 26 09:00:00 2026 +0000", True),
-        ("3 passed in 0.12s", "3 passed in 11.50s", True),
-        ("3 passed in 0.12s", "2 passed in 0.12s", False),
-        ('{"a": 1, "created": 1798188231}', '{"created": 1798188299.5, "a": 1}', True),
-        ('{"amount": 1234567}', '{"amount": 7654321}', False),
-        ('{"amount": "1234567"}', '{"amount": "7654321"}', False),
-        ("/items/1234567", "/items/7654321", False),
-        (f"/blobs/{'a1' * 20}", f"/blobs/{'b2' * 20}", False),
-        ("/find?a=1&b=2&nonce=x", "/find?nonce=y&b=2&a=1", True),
-        ("/find?page=1", "/find?page=2", False),
-    ],
-)
-def test_what_is_volatile(one, other, same):
-    def form(text):
-        path, body = (text, "") if text.startswith("/") else ("/", text)
-        return matching.form(Request(1, "POST", f"https://{API}{path}", text=body))
-
-    assert (form(one) == form(other)) == same
-
-
 def test_a_websocket(user, network):
     server = network(lambda one: websocket(one, lambda said: [said, one.headers["Authorization"]]))
     user.add_to_path(Path(sys.executable).parent)
@@ -313,35 +279,3 @@ def test_tokens_in_a_fragment_a_form_and_any_json_are_hidden_and_an_id_in_a_path
     assert "hidden-in" not in (user.home / "run.jsonl").read_text()
     assert "access_token" in user.inside(post + "1234567890", *REPLAY)
     assert "not in the recording" in user.inside(post + "2999999999", *REPLAY)
-
-
-def test_a_long_secret_costs_no_more_memory_than_its_length():
-    body = b'{"password": "%s"}' % (b"x" * 2**20)
-    tracemalloc.start()
-    try:
-        assert len(RecordingRedactor((), []).sent(body, b"")) < 100
-        assert tracemalloc.get_traced_memory()[1] < 8 * len(body)
-    finally:
-        tracemalloc.stop()
-
-
-def test_a_large_request_is_veiled_beside_the_event_loop_and_is_written_even_at_the_end(place):
-    loop_went_on = threading.Event()
-
-    def veiled():
-        return Request(1, "POST", "http://a.test/", text=str(loop_went_on.wait(30)))
-
-    async def record():
-        writer = RecordingWriter(str(place / "file"), {}, print)
-        writer.write_request(veiled, 1 << 20)
-        loop_went_on.set()
-        writer.close()
-
-    asyncio.run(record())
-    _, request, last = map(json.loads, (place / "file").read_text().splitlines())
-    assert (request["text"], last) == ("True", {"is": "last"})
-
-
-def test_a_password_is_hidden_wherever_it_stands_in_a_long_form():
-    for before in (b"x" * length + b"&password=" for length in range(4080, 4100)):
-        assert RecordingRedactor((), []).url(before + b"y" * 5000 + b"&a=b") == before + HIDDEN + b"&a=b"

@@ -2,10 +2,8 @@
 
 import contextlib
 import os
-import random
 import socket
 import sqlite3
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -13,12 +11,9 @@ import pytest
 
 from agentguard.client import connection
 from agentguard.daemon.api.subscriptions import MAX_BACKLOG
-from agentguard.daemon.watchers import inotify
 from agentguard.daemon.watchers.file_changes import MAX_KEPT
-from agentguard.daemon.watchers.inotify import TreeWatch
 from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
-from agentguard.runner.terminal_emulator import Screen, ScreenFollower
 
 from support.user import wait_for, write
 
@@ -50,15 +45,6 @@ def shell(user, name="t"):
 
     run("sleep 0.05")  # a file's times come from a clock that ticks more slowly than a task starts
     return run
-
-
-def watched(pid="self"):
-    """The inodes on which a process has an inotify watch."""
-    lines = []
-    for info in Path(f"/proc/{pid}/fdinfo").iterdir():
-        with contextlib.suppress(OSError):
-            lines += info.read_text().splitlines()
-    return {int(line.split("ino:")[1].split()[0], 16) for line in lines if line.startswith("inotify")}
 
 
 def until_file(events, last, known):
@@ -172,68 +158,6 @@ def test_a_back_end_without_a_worktree_on_the_host_says_so(user, follow):
         assert "microvm back end keeps no worktree on the host" in next(events)["note"]
 
 
-def steps(watch):
-    found = watch.step()
-    while watch.busy:
-        found += watch.step()
-    return {path for path, _ in found}
-
-
-def test_a_watch_that_begins_late_finds_what_was_written_since_the_start(place):
-    since = write(place / "deep/old", "").stat().st_ctime_ns
-    wait_for(lambda: write(place / "deep/new", "x").stat().st_ctime_ns > since)
-    write(place / "skipped/new", "")
-    with contextlib.closing(TreeWatch(str(place), lambda path: path == "skipped", since)) as watch:
-        assert steps(watch) == {"deep/new"}
-        assert watched() == {place.stat().st_ino, (place / "deep").stat().st_ino}
-
-
-def test_no_link_leads_the_watch_out_of_the_tree(place):
-    tree, outside = place / "tree", write(place / "outside/inner/secret", "").parents[1]
-    tree.mkdir()
-    (tree / "before").symlink_to(outside)
-    with contextlib.closing(TreeWatch(str(tree), lambda path: False, 0)) as watch:
-        assert steps(watch) == {"before"}
-        # A directory that is a link by the time that its creation is heard of.
-        (tree / "swapped").mkdir()
-        (tree / "swapped").rmdir()
-        (tree / "swapped").symlink_to(outside)
-        write(tree / "real/inner/file", "")
-        assert (tree / "swapped/inner/secret").exists()
-        assert steps(watch) == {"swapped", "real/inner/file"}
-        # And one whose parent is.
-        (tree / "real/inner/deeper").mkdir()
-        (outside / "inner/deeper").mkdir()
-        write(outside / "inner/deeper/secret", "")
-        (tree / "real").rename(place / "away")
-        (tree / "real").symlink_to(outside)
-        assert steps(watch) == {"real/", "real"}
-        assert watched() == {tree.stat().st_ino}
-
-
-def test_a_tree_too_large_is_watched_in_part_and_says_so(place, monkeypatch):
-    monkeypatch.setattr(inotify, "MAX_DIRECTORIES", 10)
-    with contextlib.closing(TreeWatch(str(place), lambda path: False, 0)) as watch:
-        steps(watch)
-        assert not watch.partial
-        for number in range(20):
-            (place / str(number)).mkdir()
-            steps(watch)
-        assert watch.partial
-        assert len(watched()) == 10
-
-
-def test_what_the_kernels_queue_has_dropped_is_found_again(place):
-    queue = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())
-    with contextlib.closing(TreeWatch(str(place), lambda path: False, time.time_ns() - 10**8)) as watch:
-        steps(watch)
-        with open(place / "a", "wb", 0) as one, open(place / "b", "wb", 0) as two:
-            for _ in range(min(queue, 2**20) // 2 + 1):
-                one.write(b"."), two.write(b".")
-        write(place / "dropped", "")
-        wait_for(lambda: "dropped" in steps(watch))
-
-
 def text_of(lines):
     return ["".join(text for text, _ in line) for line in lines]
 
@@ -247,21 +171,3 @@ def test_a_terminal_is_shown_as_it_is_now_and_after_the_end(user, follow):
         assert text_of([*events][-1]["lines"]) == ["main", "back"]
     with follow("watch-screen", name="t", columns=80) as events:
         assert [text_of(event["lines"]) for event in events] == [["main", "back"]]
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_keeping_up_in_pieces_gives_the_screen_that_all_at_once_does(seed):
-    pieces = ["text ", "漢", "é", "\r\n", "\x1b[31m", "\x1b[0m", "\x1b[2;3H", "\x1b[K", "\x1b[S", "\x1b[2J", "\x1b[L"]
-    pieces += ["\x1b[?1049h", "\x1b[?1049l", "\x1b]0;title\x07", "\u202e", "\u200d", "\x1b[2P", "\x1b[A"]
-    chance = random.Random(seed)
-    data = "".join(chance.choices(pieces, k=200)).encode() + b"the end of it"
-    screen = Screen(6, 20)
-    keeping_up, late = ScreenFollower(screen), ScreenFollower(screen)
-    while data:
-        screen.feed(data[: (cut := chance.randint(1, 12))])
-        data = data[cut:]
-        assert keeping_up.catch_up()
-        lines = keeping_up.lines()
-    assert not keeping_up.catch_up()
-    assert late.catch_up()
-    assert lines == late.lines() != []

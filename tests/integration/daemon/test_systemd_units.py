@@ -7,11 +7,8 @@ import socket
 import sys
 from pathlib import Path
 
-import pytest
-
 from agentguard import __version__, paths
 from agentguard.cli import systemd
-from agentguard.errors import AgentGuardError
 
 from support.bus import own_bus
 from support.user import need, processes_with, wait_for, write
@@ -33,12 +30,6 @@ def test_the_units_pass_systemd_analyze_as_shipped_and_as_installed(user):
     assert verify(user.place / "shipped") == verify(user.place / "installed") == (0, [])
     program.unlink()
     assert f"{program} is not executable" in verify(user.place / "installed")[1][0]
-
-
-@pytest.mark.parametrize("data_home", ["/a\nExecStart=/bin/false", '/a"b', "/a$b", "/" + "long" * 30])
-def test_a_path_that_a_unit_cannot_hold_is_refused(data_home):
-    with pytest.raises(AgentGuardError):
-        systemd.text_of(systemd.SOCKET, ["/usr/bin/agentguard"], data_home)
 
 
 def test_without_systemd_the_bus_starts_the_daemon_or_brings_a_running_one_to_it(user, bus):

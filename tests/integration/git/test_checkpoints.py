@@ -1,72 +1,20 @@
 """Checkpoints, rewinds and forks."""
 
-import datetime
 import json
 
 import pytest
 
-from agentguard.daemon.watchers.auto_checkpoint import CheckpointSchedule
-from agentguard.errors import AgentGuardError
-from agentguard.gate.checkpoint_store import Checkpoint, making_room
-
-from support.backends import VMS, choose, on
+from support.backends import choose
+from support.checkpoints import STATE, WORK, WORKED, Shell, delete_everything_and_rewind, listed, take, then
 from support.user import need, wait_for, write
 
-STATE = "git log --format=%s; git status --short; git symbolic-ref HEAD; git fsck --no-dangling; cat README"
-WORK = "echo one > README; git commit -qam one; echo two > README; echo new > new; rm src/app.py; ln -s README link"
-WORKED = "one\nfirst\n M README\n D src/app.py\n?? link\n?? new\nrefs/heads/agentguard/{}\ntwo"
 ONLY_ASKED = "checkpoints.auto = false\n"
-
-
-def listed(user, name="t"):
-    return json.loads(user.ag("checkpoints", name, "--json").stdout)
-
-
-def take(user, *flags, name="t"):
-    return int(user.ag("checkpoints", name, "--take", *flags).stdout)
-
-
-def then(user, script, name="t", **options):
-    return user.ag("resume", name, "--", "sh", "-ec", script, **options).stdout.strip()
-
-
-class Shell:
-    """A running task that does what it is told."""
-
-    def __init__(self, user):
-        self.process = user.start("run", "--name", "t", "--", "sh")
-        self("true")
-
-    def __call__(self, script):
-        self.process.stdin.write(f"{{ {script}; }} 2>&1; echo; echo end\n".encode())
-        self.process.stdin.flush()
-        lines = []
-        while (line := self.process.stdout.readline()) != b"end\n":
-            assert line, self.process.stderr.read()
-            lines.append(line)
-        return b"".join(lines).decode().strip()
-
-    def end(self):
-        return self.process.communicate()[1].decode()
 
 
 @pytest.mark.parametrize("kind", ["jail", "gvisor"])
 def test_an_agent_that_deletes_everything_loses_nothing_older_than_its_last_checkpoint(user, kind):
     choose(user, kind)
     delete_everything_and_rewind(user)
-
-
-@pytest.mark.slow
-@on(VMS)
-def test_the_same_in_a_microvm_which_is_also_forked_and_rewound_as_it_runs(backend, user):
-    delete_everything_and_rewind(user)
-    user.ag("fork", "t", "-d", "--name", "f", "--", "sh", "-c", "rm new; echo ready; sleep 600")
-    wait_for(lambda: "ready" in user.ag("logs", "f").stdout)
-    number = take(user, name="f")
-    user.ag("rewind", "f", 0)
-    user.ag("rewind", "f", number)
-    user.ag("stop", "f")
-    assert user.files_on("agentguard/f") == {"README", "link"}
 
 
 def test_a_rewind_overwrites_no_file_that_was_too_large_to_save(user):
@@ -88,24 +36,6 @@ def test_ignored_files_stay_ignored_across_a_rewind_and_what_it_left_is_not_coll
     user.ag("rewind", "t", "--undo")
     assert then(user, "cat my*/db; git status --short") == "precious"
     user.ag("rm", "t")
-
-
-def delete_everything_and_rewind(user):
-    shell = Shell(user)
-    shell(WORK)
-    saved = wait_for(lambda: (last := listed(user)[-1])["number"] and "link" in user.ag(
-        "checkpoints", "t", last["number"], "--since", 0).stdout and last, 120)  # fmt: skip
-    assert saved["cause"] == "auto"
-    assert shell("rm -rf .git *; ls -A") == ""
-    assert "agentguard checkpoints t" in shell.end()
-    assert user.files_on("agentguard/t") == set()
-    user.ag("rm", "t", status=125)
-    user.ag("rewind", "t", saved["number"])
-    assert user.git("log", "--format=%s", "main..agentguard/t") == "Save work left uncommitted\none"
-    assert user.files_on("agentguard/t") == {"README", "new", "link"}
-    assert user.show("t")["left"] == []
-    assert next(one for one in listed(user) if one["current"])["kept"]
-    assert then(user, STATE) == WORKED.format("t")
 
 
 def test_a_running_task_is_rewound_and_that_is_undone(user):
@@ -253,44 +183,6 @@ def test_their_number_and_their_disk_are_bounded(user):
     assert "checkpoints.disk" in user.ag("rewind", "t", 0, status=125).stderr
     assert shell("wc -c < big") == "2000000"
     shell.end()
-
-
-def test_automatic_ones_thin_out_and_never_displace_those_that_are_kept():
-    def at(minute, size=1, kept=False):
-        time = datetime.datetime(2026, 1, 1) + datetime.timedelta(minutes=minute)
-        return Checkpoint(
-            number=minute, time=time, cause="auto", tip="", head="", parent=minute - 1, bytes=size, kept=kept
-        )
-
-    have = []
-    for minute in range(1, 1001):
-        new = at(minute, kept=minute == 123)
-        going = making_room(have, new, 20, 100, ())
-        have = [*(one for one in have if one.number not in going), new]
-    numbers = [one.number for one in have]
-    assert len(numbers) == 20
-    assert {123, 999, 1000} <= set(numbers)
-    assert all(any(low <= 1000 - number < 4 * low for number in numbers) for low in (1, 4, 16, 64, 256))
-    assert making_room(have, at(1001, size=99), 20, 100, ()) == set(numbers) - {123}
-    with pytest.raises(AgentGuardError, match="no room"):
-        making_room(have, at(1001, size=100), 20, 100, ())
-
-
-def test_an_idle_task_is_hardly_looked_at_and_a_busy_one_often():
-    def looks(*, busy, watched=False, found=False):
-        pace, times = CheckpointSchedule(0), []
-        for now in range(5, 86400, 5):
-            if now >= busy:
-                pace.stir(now)
-            if pace.is_due(now, watched=watched):
-                pace.looked(now, found=found)
-                times.append(now)
-        return times
-
-    assert looks(busy=86400, watched=True) == []
-    assert looks(busy=86400) == [5 * 2**power for power in range(15)]
-    assert looks(busy=50000, watched=True)[:5] == [50000, 50010, 50030, 50060, 50090]
-    assert looks(busy=50000, watched=True, found=True)[:3] == [50000, 50005, 50010]
 
 
 def test_a_task_near_a_limit_gets_none_by_itself_and_the_list_says_why(user):

@@ -2,12 +2,6 @@
 
 import tomllib
 
-import pytest
-
-from agentguard.policy import commands
-from agentguard.policy.schema import CommandsPolicy
-from agentguard.runner.exec_policy import for_the_log
-
 from support.shell import Shell
 from support.user import need, wait_for
 
@@ -39,10 +33,6 @@ def test_a_process_that_cannot_be_traced_and_an_endless_line_are_recorded_too(us
     records = user.audit("t", "command")
     assert ["true", "hidden"] in started(user)
     assert (records[-1]["argv"][:3], records[-1]["whole"]) == (["/bin/true", "1", "2"], False)
-
-
-def test_a_password_at_the_place_where_a_command_is_cut_stays_out_of_the_log():
-    assert for_the_log(["curl", "https://ada:hunter2@example.test/", "more"], 24) == ["curl", "https://example.tes"]
 
 
 def test_recording_can_be_switched_off(user):
@@ -96,29 +86,3 @@ def test_an_allowlist_refuses_the_rest_and_says_what_would_allow_it(user):
     done = user.ag("run", "sh", "-c", "cat README; uname -s", status=126)
     assert done.stdout == "hello\n"
     assert done.stderr.endswith('    [commands]\n    allow = ["uname -s"]\n')
-
-
-@pytest.mark.parametrize(
-    ("path", "argv", "action"),
-    [
-        ("/usr/bin/terraform", ["terraform", "apply", "-x"], "ask"),
-        ("./terraform", ["other", "apply"], "ask"),
-        ("/tmp/copy", ["terraform", "apply"], "ask"),
-        ("/usr/bin/terraform", ["terraform", "plan"], "allow"),
-        ("/usr/bin/terraform", ["terraform"], "allow"),
-        ("/usr/bin/terraform", ["terraform", "apply", "known"], "allow"),
-        ("/usr/bin/terraform", ["terraform", "destroy"], "deny"),
-        ("/tmp/copy", ["terraform", "plan"], "deny"),
-        ("/opt/tools/[x]", ["x"], "allow"),
-        ("/opt/tools/x", ["x"], "deny"),
-    ],
-)
-def test_how_a_command_is_matched(path, argv, action):
-    rules = CommandsPolicy(
-        allow=("terraform *", "terraform apply known", "/opt/tools/[x]"),
-        ask=("terraform apply*",),
-        deny=("terraform destroy*",),
-        unknown="deny",
-    )
-    assert commands.decide(rules, path, argv, whole=True).action == action
-    assert commands.decide(rules, path, argv, whole=False).action != "ask"

@@ -6,7 +6,6 @@ import pytest
 
 from agentguard import Sandbox, SandboxError, Variable
 from agentguard.protocol import frames
-from agentguard.sdk.code_warnings import WarningVisitor
 
 from support.sdk import box, marker, program, sleeping  # noqa: F401  fixtures
 from support.user import wait_for
@@ -117,27 +116,6 @@ def test_warnings_are_returned_and_logged_and_block_nothing(program):
     assert "line 3: shutil.rmtree deletes files" in program.ag("audit", "show", "t").stdout
     with Sandbox(python="python0") as box, pytest.raises(SandboxError, match="python0: command not found"):
         box.run_python("1")
-
-
-@pytest.mark.parametrize(
-    ("cells", "kinds"),
-    [
-        (["import re; re.compile('a'); x.eval(); 'os.system'; eval = 1"], []),
-        (["from os import system as go", "go('ls')"], ["process"]),
-        (["from os import *; remove('a'); environ.get('A')"], ["environment", "delete"]),
-        (["import urllib.request\nurllib.request.urlopen(u).read()\neval(t)"], ["network", "dynamic"]),
-        (["import ctypes as c", "await c.cdll.a.b.c.d.e()"], ["native"]),
-        (["from ast import literal_eval as eval; eval('1')"], []),
-        (["if"], []),
-        (["(" * 10000], []),
-        (["-" * 100000 + "1"], []),
-        (["eval('\\d')\n" * 1000], ["dynamic"] * 50),
-    ],
-    ids=lambda value: str(value)[:30],
-)
-def test_what_is_warned_of(cells, kinds):
-    reader = WarningVisitor()
-    assert [one.kind for one in list(map(reader.warnings, cells))[-1]] == kinds
 
 
 def test_what_it_starts_goes_on_between_calls_however_much_it_prints(box):

@@ -12,7 +12,7 @@ import sys
 import time
 
 import pytest
-from agentguard_tui import approval_prompt, dialogs, diff, formatting
+from agentguard_tui import approval_prompt, dialogs
 
 from support.servers import API, OTHER
 from support.tui import opened
@@ -444,29 +444,3 @@ print(*sys.modules)"""
     loaded = set(user.call(sys.executable, "-c", code).stdout.split())
     assert f"{package}.main" in loaded
     assert not loaded & set(strangers.split())
-
-
-def test_a_patch_is_read_as_git_wrote_it_and_drawn_whole(user):
-    user.commit({"old name": "a\nb\nc\n", "tool": "x\n"})
-    wanted = {"new name": "renamed", "README": "deleted", "tool": "changed", 'é "b/q"': "created", "a b/c": "created"}
-    lines = ["++ b/forged", "diff --git a/forged b/forged", "x" * 300 + "漢字" * 40 + "END"]
-    user.sh("mv 'old name' 'new name'; rm README; chmod +x tool")
-    user.commit({'é "b/q"': "\n".join(lines), "a b/c": "1\n"})
-    files = diff.parse(user.git("show", "--format=", "--find-renames") + "\n")
-    assert {file.path: file.kind for file in files} == wanted
-    assert [row.text for row in files[-1].rows if row.sign == "+"] == lines
-    drawn = diff.Drawn(files, {}, 60, dark=True)
-    assert max(line.cell_len for line in drawn) == 60
-    assert lines[2] in "".join(line.plain[4:].rstrip() for line in drawn)
-    assert any("new mode 100755" in line.plain for line in drawn)
-
-
-def test_numbers_fit_their_columns():
-    sizes = [formatting.size(number) for number in (0, 999, 1000, 9949, 9950, 999_499, 999_500, 3e12)]
-    assert sizes == ["0B", "999B", "1.0k", "9.9k", "10k", "999k", "1.0M", "3.0T"]
-    assert [formatting.duration(seconds) for seconds in (-1, 99, 100, 3600, 86400)] == ["0s", "99s", "1m", "1h", "1d"]
-    assert formatting.sparkline([0, 0.5, 1], 4, 1) == " ▁▄▇"
-
-
-def test_a_task_that_was_stopped_at_a_limit_says_so():
-    assert formatting.state({"state": "finished", "ended_by": "limit", "exit_code": 137}).plain == "over limit"

@@ -1,19 +1,6 @@
 """What the host would run is absent from every commit of the branch."""
 
-import asyncio
-import hashlib
-import random
-import zlib
-
 import pytest
-
-from agentguard.daemon.export import receive
-from agentguard.errors import AgentGuardError
-from agentguard.gate import check, protected_paths, trees
-from agentguard.gate.quarantine import Quarantine
-from agentguard.git.command import Git
-from agentguard.protocol import frames
-from agentguard.protocol.channel import Frames
 
 from support.user import write
 
@@ -98,87 +85,6 @@ def test_catching_up_with_the_upstream_holds_nothing(user, how):
     assert (user.show("t")["held"], user.git("rev-parse", "agentguard/t")) == ([], tip)
 
 
-@pytest.mark.parametrize(
-    ("path", "protected"),
-    [
-        ("a/.ENVRC", True),
-        (".en\u200cvrc", True),
-        (".github/workflows/a/b.yml", True),
-        ("pkg/.claude/settings.local.json", True),
-        ("x\n/.envrc", True),
-        ("my.envrc", False),
-        (".env.example", False),
-        (".github/CODEOWNERS", False),
-        (".claude/notes.md", False),
-        ("only/*.txt", True),
-        ("only/a.txt", False),
-        ("deep/only/*.txt", False),
-    ],
-)
-def test_patterns(path, protected):
-    rules = protected_paths.Patterns(
-        [*protected_paths.listed("protected"), protected_paths.Rule(protected_paths.literal("only/*.txt"), "named")]
-    )
-    assert bool(rules.reason(path)) == protected
-
-
-@pytest.fixture
-def store(user):
-    return Git("git", str(user.repo), user.env).own(str(user.repo / ".git"))
-
-
-def test_random_histories(user, store):
-    plain, guarded = ["a", "b/c", "b/d/e", "f"], [".envrc", "b/.vscode/x", "b/d/.Husky/y"]
-    base = user.commit({"a": "0", "b/.vscode/x": "0"})
-
-    def files(commit):
-        return dict(reversed(row.split("\t")) for row in user.git("ls-tree", "-r", commit).splitlines())
-
-    def split(commit):
-        found = files(commit)
-        return {path: found.pop(path) for path in guarded if path in found}, found
-
-    for seed in range(25):
-        generator = random.Random(seed)
-        names = plain + guarded * (seed % 3 > 0)
-        script = ""
-        for number in range(1, 8):
-            parents = generator.sample(
-                [base, *(f":{n}" for n in range(1, number))], min(number, generator.choice([1, 1, 2]))
-            )
-            script += f"commit refs/tmp/{seed}\nmark :{number}\ncommitter A <a@b> {number} +0000\ndata 1\n{number}\n"
-            script += "".join(f"{word} {parent}\n" for word, parent in zip(("from", "merge"), parents, strict=False))
-            for name in generator.sample(names, 2):
-                script += generator.choice(
-                    [f"D {name}\n", *(f"M {mode} inline {name}\ndata 1\n{number}\n" for mode in (644, 755))]
-                )
-        user.git("fast-import", "--quiet", "--force", input=script)
-        tip = user.git("rev-parse", f"refs/tmp/{seed}")
-        verdict = check.check_commits(store, tip, check.GateRules(base))
-        theirs, ours = (
-            dict(map(str.split, user.git("log", "--format=%s %H", f"{base}..{end}").splitlines()))
-            for end in (tip, verdict.tip)
-        )
-        assert theirs.keys() == ours.keys()
-        changed = set()
-        for number, commit in theirs.items():
-            wanted, rest = split(commit)
-            assert split(ours[number]) == (split(base)[0], rest), seed
-            changed |= {path for path, _ in wanted.items() ^ split(base)[0].items()}
-        assert set(verdict.held) == changed
-        assert (verdict.tip == tip) == (not changed)
-
-
-def test_a_tree_that_stands_for_billions_of_paths_is_refused(user, store, monkeypatch):
-    monkeypatch.setattr(trees, "MAX_VISITS", 10_000)
-    entry = f"100644 blob {user.git('rev-parse', 'HEAD:README')}"
-    for _ in range(10):
-        entry = "040000 tree " + user.git("mktree", input="".join(f"{entry}\t{n}\n" for n in range(10)))
-    tip = user.git("commit-tree", "-p", "HEAD", "-m", "bomb", entry.split()[2])
-    with pytest.raises(AgentGuardError, match="more than 10000 paths"):
-        check.check_commits(store, tip, check.GateRules(user.git("rev-parse", "HEAD")))
-
-
 def test_a_new_file_that_the_user_ignores_is_held_since_a_merge_would_overwrite_theirs(user):
     user.commit({".gitignore": "*.local\ndata/*.csv\nlinked\n", "tracked.local": "1"})
     write(user.repo / "settings.local", "the user's own")
@@ -216,56 +122,6 @@ def test_a_profile_keeps_its_agents_own_records_out_of_the_export(user):
     script = "mkdir .claude; touch .claude/settings.local.json work"
     assert user.task(script, name="plain")["held"] == [".claude/settings.local.json"]
     assert user.task(script, "--profile=claude", env={"ANTHROPIC_API_KEY": "made-up-key"})["held"] == []
-
-
-def pack_of(*objects):
-    """A pack of (type, data, what precedes the data), written here since git would not write these."""
-    body = b""
-    for kind, data, prefix in objects:
-        size, head = len(data) >> 4, [kind << 4 | len(data) & 15]
-        while size:
-            head[-1] |= 0x80
-            head.append(size & 0x7F)
-            size >>= 7
-        body += bytes(head) + prefix + zlib.compress(data)
-    pack = b"PACK" + (2).to_bytes(4) + len(objects).to_bytes(4) + body
-    return pack + hashlib.sha1(pack).digest()
-
-
-BLOB = hashlib.sha1(b"blob 1\0x").digest()
-BAD_PACKS = {
-    "signature mismatch": b"not a pack at all",
-    "early EOF": pack_of((3, b"x" * 100, b""))[:-25],
-    "more than 2000000 objects": b"PACK" + (2).to_bytes(4) + (2**31).to_bytes(4),
-    "hasDotdot": pack_of((3, b"x", b""), (2, b"100644 ..\0" + BLOB, b"")),
-    "hasDotgit": pack_of((3, b"x", b""), (2, b"100644 git~1\0" + BLOB, b"")),
-    "duplicateEntries": pack_of((3, b"x", b""), (2, (b"100644 a\0" + BLOB) * 2, b"")),
-    "did not receive expected object": pack_of((2, b"100644 a\0" + BLOB, b"")),
-    # A delta that declares a result of 32 GiB.
-    "over limit": pack_of((3, b"x", b""), (7, b"\x01\x80\x80\x80\x80\x80\x01\x01y", BLOB)),
-    "lacks the commit": pack_of((3, b"x", b"")),
-}
-
-
-@pytest.mark.parametrize("reason", BAD_PACKS)
-def test_a_bad_pack_is_refused_with_the_reason(user, reason):
-    store = Quarantine(Git("git", str(user.repo), user.env), str(user.place / "store"), str(user.repo / ".git"))
-    with pytest.raises(AgentGuardError, match=reason):
-        store.receive(str(write(user.place / "pack", BAD_PACKS[reason])), BLOB.hex())
-
-
-def test_an_export_over_the_limit_is_cut_off(place, monkeypatch):
-    async def export(size):
-        stream = asyncio.StreamReader()
-        stream.feed_data(
-            frames.frame(frames.PACK, bytes(size)) + frames.message({"event": "exported", "tip": None, "left": []})
-        )
-        return await receive.receive(Frames(stream, limit=1 << 20), str(place / "pack"), str(place / "large"))
-
-    monkeypatch.setattr(receive, "MAX_EXPORT_BYTES", 1000)
-    assert asyncio.run(export(1000)).tip is None
-    with pytest.raises(AgentGuardError, match="over the limit"):
-        asyncio.run(export(1001))
 
 
 def test_a_huge_link_is_held_and_a_huge_commit_refused(user):

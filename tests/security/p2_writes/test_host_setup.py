@@ -3,13 +3,6 @@
 import json
 import shlex
 
-import pytest
-
-from agentguard.gate.host_setup.discovery import HostSetup
-from agentguard.gate.protected_paths import Patterns
-from agentguard.git.repository import read_config, user_git
-from agentguard.policy.schema import Policy
-
 from support.user import write
 
 
@@ -151,18 +144,6 @@ def test_what_the_users_dotfiles_link_to_or_source_is_held(user):
 def test_a_repository_that_is_a_programs_configuration_is_held_whole(user):
     user.repo = user.make_repo(user.home / ".config/nvim")
     assert user.task("touch init.lua")["held"] == ["init.lua"]
-
-
-@pytest.mark.parametrize(
-    ("folder", "held", "passing"),
-    [("", ".config/x/y", "notes/a"), (".claude", "hooks/a", None), (".codex/worktrees/1/p", None, "src/a")],
-)
-def test_where_the_repository_is_decides_what_is_configuration(user, folder, held, passing):
-    root = user.home / folder
-    user.git("init", root)
-    git = user_git(user.env, str(root), 0o022)
-    rules = Patterns(HostSetup(git, f"{root}/.git", user.env).ask_all(read_config(git), Policy()).rules)
-    assert [path for path in (held, passing) if path and rules.reason(path)] == ([held] if held else [])
 
 
 def test_the_host_is_asked_again_at_the_export_and_at_the_merge(user):

@@ -10,8 +10,6 @@ from pathlib import Path
 import pytest
 from websockets.sync.server import serve as serve_websocket
 
-from agentguard.credentials.redaction import ResponseRedactor
-
 from support.servers import API, BEARER, OTHER
 from support.user import need, write
 
@@ -115,11 +113,6 @@ def test_no_number_of_basic_headers_brings_the_secret_back(user, network):
     reply = user.inside(f"curl -fsS {' '.join(header.format('u' * n) for n in range(1, 13))} https://{API}/")
     echoed = [base64.b64decode(line[6:]) for line in reply.splitlines()]
     assert (len(echoed), [one for one in echoed if user.env["API_KEY"][2:10].encode() in one]) == (12, [])
-
-
-def test_where_a_piece_ends_tells_nothing_of_the_secret():
-    guesses = (b"say canary-1", b"say canary-2", b"say nothing")
-    assert {ResponseRedactor({b"canary-12345": b"placeholder"}).feed(guess) for guess in guesses} == {b"say "}
 
 
 def test_a_request_for_another_site_on_an_opened_connection_is_refused(user, network):

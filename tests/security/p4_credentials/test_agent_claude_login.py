@@ -1,4 +1,4 @@
-"""`agentguard login claude`: Claude Code signs in by itself, and later tasks borrow its access token."""
+"""`agentguard login claude`: Claude Code signs in by itself, and later tasks use its access token."""
 
 import json
 import time
@@ -9,12 +9,12 @@ from agentguard.credentials.logins import claude
 
 from support.accounts import Claude
 from support.agents import CLAUDE, COMMIT, put_on_path, route
+from support.claude_tokens import TOKENS
 from support.model import DONE, Model
 from support.user import wait_for, write
 
 HELD = "cat ~/.claude/.credentials.json"
 ASK = 'curl -s -o /dev/null -w "%{{http_code}}" -H "Authorization: Bearer {}" https://api.anthropic.com/v1/models'
-TOKENS = {"accessToken": "a" * 9, "refreshToken": "r" * 9, "expiresAt": 2**52, "scopes": ["user:inference"]}
 
 
 class Subscriber:
@@ -110,7 +110,7 @@ def test_a_task_gets_no_refresh_token_and_cannot_plant_an_account(user, ada):
     assert ada.account.access.encode() not in b"".join(path.read_bytes() for path in user.data.glob("state.db*"))
 
 
-def test_the_proxy_passes_the_lent_token_and_swaps_none_and_refuses_a_strangers(ada):
+def test_the_proxy_passes_the_exposed_token_and_swaps_none_and_refuses_a_strangers(ada):
     ada.signed_in()
     tokens = (ada.account.access, "$CLAUDE_LOGIN", "sk-ant-oat01-" + "5tranger" * 6)
     script = "; ".join(ASK.format(token) for token in tokens)
@@ -151,24 +151,6 @@ def test_a_sign_in_that_fails_or_leaves_nonsense_changes_nothing(user, ada):
     ada.pretend(good)
     user.ag("login", "claude")
     assert ada.stored()["accessToken"] == TOKENS["accessToken"]
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"accessToken": "token-with\r\nX: header"},
-        {"accessToken": "token-with-break\n"},
-        {"refreshToken": None},
-        {"refreshToken": "r" * 5000},
-        {"expiresAt": 10**400},
-        {"scopes": ["a b"]},
-        {"subscriptionType": "\x1b[2J"},
-        {"more": "x" * claude.MAX_BYTES},
-    ],
-)
-def test_what_comes_back_is_checked(change):
-    assert claude.from_sandbox(json.dumps({"claudeAiOauth": TOKENS}).encode())
-    assert claude.from_sandbox(json.dumps({"claudeAiOauth": TOKENS | change}).encode()) is None
 
 
 def test_one_sign_in_at_a_time_and_it_ends_with_its_client(user, ada):

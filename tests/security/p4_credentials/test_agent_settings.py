@@ -2,13 +2,12 @@
 
 import json
 import os
-import random
 import shutil
 import tomllib
 
 import pytest
 
-from agentguard.agents import config_formats, redaction, user_config
+from agentguard.agents import user_config
 
 from support import isolation
 from support.agents import AIDER, CLAUDE, CODEX, COPILOT, GEMINI, OPENCODE, SELECTED, each_of, install
@@ -173,50 +172,6 @@ def test_a_folder_that_is_shown_already_is_left_as_it_is(user, look):
     plant(user, {".claude/skills/a/SKILL.md": "mine"})
     user.config('filesystem.read = ["~/.claude/skills"]')
     assert look("cat .claude/skills/a/SKILL.md").stdout == "mine"
-
-
-@pytest.mark.parametrize(
-    "value",
-    [
-        "postgres://ada:@@@db/app",
-        "https://@@@git.test/a",
-        "https://a.test/?x=1&k=@@",
-        "https://a.test/s/@@4aB9c8D7e6F5g4H3/mcp",
-        'curl -H "Authorization: Bearer @@" -u ada:@@ x',
-        "API_TOKEN=@@ run --password @@ --client-secret='@@ b'",
-        '{"apiKey": "@@"}',
-        ["--token", "@@", "--key=@@", "-e", "DB=@@", "--header", "X-Team: @@", "-u", "ada:@@"],
-        {"oauth": {"clientSecret": "@@"}, "environment": {"A": "@@"}, "token": ["@@"], "env": ["A=@@"]},
-    ],
-)
-def test_a_secret_is_told_by_its_place(value):
-    cleaner = redaction.SettingsRedactor({}, ())
-    assert "hunter" not in json.dumps(cleaner.table({"a": json.loads(json.dumps(value).replace("@@", "hunter2"))}))
-    assert cleaner.left_out
-
-
-@pytest.mark.parametrize(
-    "value",
-    [
-        ["-y", "@scope/server-filesystem@1.2.3", "/nix/store/0a1b2c3d4e5f6g7h8i9j0k1l2m3n4o5p-x/bin/x", "-e", "TOKEN"],
-        ["Bash(gh auth token:*)", "Read(./secrets/**)", "WebFetch(domain:example.test)", "Bash(git push:*)"],
-        "git+ssh://git@example.test/a.git@0123456789abcdef0123456789abcdef01234567",
-        'curl -H "Authorization: Bearer $TOKEN" https://a.test/?debug=1 --token ${TOKEN}',
-        "Use basic authentication for the task-runner-with-a-very-long-name-2",
-        {"maxTokens": 100, "apiKey": "{env:KEY}", "env_key": "OPENAI_API_KEY", "keybinds": {"leader": "ctrl+x"}},
-    ],
-)
-def test_ordinary_values_stay(value):
-    cleaner = redaction.SettingsRedactor({}, ())
-    assert (cleaner.table({"a": value}), cleaner.left_out) == ({"a": value}, [])
-
-
-def test_taking_comments_out_changes_no_json():
-    rng = random.Random(4)
-    for _ in range(2000):
-        words = ["".join(rng.choices('/*",}]\\\n a', k=rng.randrange(8))) for _ in range(3)]
-        document = {words[0]: words[1:]}
-        assert config_formats.parse("a.json", f"/* \" */{json.dumps(document)[:-1]},}} // '".encode()) == document
 
 
 def own_files(agent, program):

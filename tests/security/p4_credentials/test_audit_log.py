@@ -2,15 +2,10 @@
 
 import json
 import os
-import random
 import signal
 import socket
 
 import pytest
-
-from agentguard.audit import chain
-from agentguard.audit.verify import verify
-from agentguard.daemon.state.audit_writer import without_queries
 
 from support.servers import API, BEARER, OTHER
 from support.shell import Shell
@@ -50,21 +45,6 @@ def test_a_tasks_whole_story_is_there_without_secrets_and_outlives_it(user, netw
     assert ("unreadable" in timeline, len(timeline.splitlines()) > len(records)) == (False, True)
     assert "  connection  unknown.test:80  REFUSED: it is not an allowed host\n" in timeline
     assert f"ok  t  {len(records)} records" in user.ag("audit", "verify").stdout
-
-
-@pytest.mark.parametrize(
-    ("text", "logged"),
-    [
-        ("https://me@corp.test:hidden@a.test/p?hidden#x", "https://a.test/p?..."),
-        ("curl 'a.test/p?key=hidden' --url=http://b.test?hidden x", "curl 'a.test/p?...' --url=http://b.test?... x"),
-        ("git clone https://u:hid/den@a.test/r 'ftp://u:it'hidden@b/'", "git clone https://a.test/r 'ftp://b/'"),
-        ("curl u:hidden@a.test/p https://a.test/?q=it's&key=hidden", "curl a.test/p https://a.test/?..."),
-        ("npm i http://a.test:81/@s/p c:d@sha256:1", "npm i http://a.test:81/@s/p c:d@sha256:1"),
-        ("ls file?.txt; echo why? $? me@a.test", "ls file?.txt; echo why? $? me@a.test"),
-    ],
-)
-def test_what_is_taken_out_of_a_command(text, logged):
-    assert without_queries(text) == logged
 
 
 def test_no_value_of_env_set_is_in_any_record(user, network):
@@ -141,54 +121,3 @@ def test_each_record_is_copied_as_it_is_written_also_to_a_slow_receiver(user, ki
         assert [json.loads(receiver.recv(1 << 20).partition(before)[2]) for _ in records] == records
         user.background("echo ready; while :; do sleep 0.1; done", name="later")
     wait_for(lambda: ("audit", kind) in user.alerts("later"))
-
-
-@pytest.fixture
-def written(place):
-    path = str(place / "t.0.jsonl")
-    log = chain.Log(path, "t", chain.ChainHead.of_empty(path))
-    lines = [log.append("command", {"argv": [f"é\n{number}"]}) for number in range(8)]
-    log.close()
-
-    def kinds(changed, head=log.head):
-        (place / "t.0.jsonl").write_bytes(b"".join(changed))
-        return [finding.kind for finding in verify(path, head)[1]]
-
-    return path, lines, log.head, kinds
-
-
-def test_each_kind_of_change_is_told_from_the_others(written):
-    path, lines, _, kinds = written
-    assert kinds(lines) == []
-    assert kinds([*lines[:3], lines[3].replace(b"command", b"comment"), *lines[4:]]) == ["edited"]
-    assert kinds(lines[:3] + lines[5:]) == kinds(lines[1:]) == ["removed"]
-    assert kinds([*lines[:2], lines[3], lines[2], *lines[4:]]) == ["reordered"]
-    assert kinds(lines[:-1]) == kinds([]) == kinds([*lines[:-1], lines[-1][:50]]) == ["cut"]
-    assert kinds([*lines, lines[-1][:50]]) == ["torn"]
-    os.unlink(path)
-    forger = chain.Log(path, "t", chain.ChainHead.of_empty(path))
-    assert kinds([forger.append("command", {}) for _ in range(9)]) == ["edited"]
-
-
-def test_the_chain_goes_on_past_a_line_that_is_torn_anywhere(written):
-    path, lines, _, kinds = written
-    lagging = chain.ChainHead(3, chain.read(lines[2])["hash"], len(b"".join(lines[:3])))
-    for size in range(1, len(lines[-1])):
-        assert kinds([*lines[:-1], lines[-1][:size]], lagging) == ["torn"]
-        log = chain.Log(path, "t", lagging)
-        log.append("exit", {})
-        log.close()
-        assert {finding.kind for finding in verify(path, log.head)[1]} <= {"torn"}
-
-
-def test_no_change_of_a_byte_or_a_line_goes_unnoticed(written):
-    _, lines, _, kinds = written
-    rng, whole = random.Random(1), b"".join(lines)
-    for _ in range(300):
-        at = rng.randrange(len(whole))
-        for changed in (
-            whole[:at] + rng.randbytes(1) + whole[at + rng.choice((0, 1)) :],
-            whole[:at] + whole[at + rng.randint(1, 500) :],
-            b"".join(rng.choices(lines, k=rng.randint(6, 10))),
-        ):
-            assert changed.startswith(whole) or set(kinds([changed])) - {"torn"}

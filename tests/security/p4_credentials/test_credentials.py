@@ -5,8 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from agentguard.credentials.secrets import Secret, redact
-
 from support.servers import API, BEARER
 from support.shell import Shell
 from support.user import descendants, need, secret, wait_for, write
@@ -126,9 +124,3 @@ def test_no_secret_is_in_a_file_of_ours_or_in_any_command_line(user, network):
     said = shell.end() + user.ag("show", "t", "--json").stdout + user.ag("policy", "show").stdout
     assert key not in said
     assert user.sh(f"grep -rl {key} {user.home}") == str(user.home / "token")
-
-
-@pytest.mark.parametrize("spelling", ["p@ss/wörd%41", "p%40ss%2fw%C3%B6rd%2541", "%70@ss%2Fwörd%2541"])
-def test_a_secret_is_disguised_also_where_a_url_escapes_it(spelling):
-    known = Secret("K", "p@ss/wörd%41", None, "placeholder")
-    assert redact(f"https://ada:{spelling}@a.test/%20", [known]) == "https://ada:placeholder@a.test/%20"

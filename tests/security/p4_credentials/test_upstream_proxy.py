@@ -8,9 +8,6 @@ from urllib.parse import quote
 
 import pytest
 
-from agentguard.policy.hosts import parse_target
-from agentguard.proxy.upstream_proxy import is_exempt
-
 from support.servers import API, BEARER, OTHER
 from support.user import secret, write
 
@@ -93,20 +90,3 @@ def test_no_proxy_goes_past_it(user, company):
     user.env |= {"HTTPS_PROXY": company.url, "NO_PROXY": ".example.test"}
     assert f"cannot resolve {OTHER}" in user.inside(f"curl -s http://{OTHER}/")
     assert company.connections == 0
-
-
-@pytest.mark.parametrize(
-    ("entry", "target", "exempt"),
-    [
-        ("*", "a.test:443", True),
-        ("a.test", "x.a.test:443", True),
-        (".A.test", "a.test:443", True),
-        ("a.test", "ba.test:443", False),
-        ("a.test:8443", "a.test:443", False),
-        ("a.test:443", "a.test:443", True),
-        ("10.0.0.0/8", "10.1.2.3:80", True),
-        ("10.0.0.0/8", "11.1.2.3:80", False),
-    ],
-)
-def test_how_no_proxy_is_read(entry, target, exempt):
-    assert is_exempt(parse_target(target), [entry]) == exempt

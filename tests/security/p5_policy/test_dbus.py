@@ -13,7 +13,6 @@ import pytest
 from dbus_fast import Message
 
 from agentguard import __version__, paths
-from agentguard.daemon.api.dbus import variants
 from agentguard.daemon.api.dbus.connection import DRIVER, BusConnection
 
 from support import approvals, isolation
@@ -201,13 +200,6 @@ def test_what_d_bus_cannot_carry_is_spelled_out_or_refused_and_the_service_goes_
         client.GetDiff("big")
     user.ag("resume", "big", "--", "rm", "big")
     assert r"+a\xffb" in client.GetDiff("big")
-
-
-def test_any_json_value_has_a_form_on_the_bus():
-    fields = {"count": 2**40, "mixed": [0.5, True], "deep": {"list": [{"a": "\0"}], "none": None}, "empty": []}
-    message = Message.new_signal("/a", "a.b", "C", "a{sv}", [variants.table(fields)])
-    assert message.signature_tree.verify(message.body)
-    assert variants.plain(message.body) == [fields | {"deep": {"list": [{"a": r"\x00"}]}}]
 
 
 def test_a_bus_that_falls_behind_is_waited_for(bus):

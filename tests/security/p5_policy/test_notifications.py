@@ -1,13 +1,6 @@
 """Desktop notifications and their buttons. The desktop is a small pydbus program on a real bus."""
 
-import asyncio
-
-import pytest
-
-from agentguard.daemon.api.dbus.notification_text import notice
 from agentguard.daemon.api.dbus.notifications import MAX_SHOWN
-from agentguard.daemon.state.approvals import Approval
-from agentguard.policy.verdicts import Question
 
 from support import approvals
 from support.approvals import ASKING, GET, HELLO
@@ -95,31 +88,3 @@ def test_a_task_has_only_a_few_at_a_time_and_none_if_its_policy_says_so(user, bu
     assert {one["summary"].split()[0] for one in desktop.shown(MAX_SHOWN)} == {"flood"}
     user.ag("daemon", "stop")
     quiet.end(), flood.end()
-
-
-def said(kind, subject, detail="", markup=True):
-    async def make():
-        return Approval("t", Question(kind, subject, detail, "Why."), None, None, True)
-
-    return notice(asyncio.run(make()), markup=markup, buttons=True)
-
-
-def test_a_sandboxs_words_stay_text():
-    hostile = ("request", 'GET /<a href="x">&\n\u202e\0', "<b>one\nWhy.")
-    assert said(*hostile).body == 'GET /&lt;a href="x"&gt;&amp;\\n\\u202e\\x00\n| &lt;b&gt;one\n| Why.\nWhy.'
-    assert said(*hostile, markup=False).body.startswith('GET /<a href="x">&\\n')
-    assert said(*hostile).summary == "t asks to send a request"
-
-
-@pytest.mark.parametrize(
-    ("question", "buttons"),
-    [
-        (("push", "a.test/x main", "create main"), ["once", "deny"]),
-        (("push", "a.test/x main", "a\nb\nc\nforce main"), ["deny"]),
-        (("request", "GET /" + "a" * 200), ["deny"]),
-        (("request", "GET /", "\u202e" * 40), ["deny"]),
-        (("release", ".envrc", "+a"), []),
-    ],
-)
-def test_there_is_no_yes_to_what_is_not_shown_whole(question, buttons):
-    assert list(said(*question).buttons) == buttons

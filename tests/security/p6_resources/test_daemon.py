@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from agentguard.daemon.state.lifecycle import TRANSITIONS, Event, State
 from agentguard.protocol import frames
 
 from support import isolation
@@ -163,13 +162,6 @@ def test_state_from_a_later_release_is_refused_and_left_alone(user):
     before = (user.data / "state.db").read_bytes()
     assert "Upgrade agentguard" in user.ag("ls", status=125).stderr
     assert (user.data / "state.db").read_bytes() == before
-
-
-def test_the_lifecycle_removes_no_task_whose_work_is_on_its_way():
-    removed_from = {state for (state, event), to in TRANSITIONS.items() if to is None and event != Event.NOT_RUNNABLE}
-    assert removed_from == {State.STARTING, State.FINISHED, State.FAILED}
-    for state in State:
-        assert ((state, Event.RECOVER) in TRANSITIONS) == (state not in (State.FINISHED, State.FAILED))
 
 
 @pytest.mark.parametrize("how", ["interrupt", "stop"])

@@ -1,4 +1,4 @@
-"""Runaways are contained and named, with no cgroup. `test_cgroups.py` does the same with one."""
+"""Runaways are contained and named, with no cgroup. `system/test_cgroups.py` does the same with one."""
 
 import json
 import os

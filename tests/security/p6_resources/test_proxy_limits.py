@@ -1,18 +1,12 @@
 """What one task can make the proxy hold."""
 
-import asyncio
-import itertools
 import re
-import socket
 import threading
 from pathlib import Path
 
 import pytest
 
 from agentguard.proxy import limits
-from agentguard.proxy.http import request_validation
-from agentguard.proxy.http.http1 import Http1Connection
-from agentguard.proxy.streams import FairScheduler, Plain
 
 from support.servers import API, BEARER, OTHER
 from support.shell import Shell
@@ -62,35 +56,6 @@ def test_one_tasks_flood_does_not_stall_anothers_stream(user, network):
     user.background(f"{downloads}; echo ready; while :; do curl -s http://refused.test/ >/dev/null; done")
     assert user.inside(f"curl -fsS https://{API}/").split() == list(map(str, range(20)))
     assert user.show("t")["state"] == "running"
-
-
-def test_however_many_connections_are_ready_a_task_reads_only_a_few_before_others_run():
-    async def reads_before_another_runs():
-        turns, pairs = FairScheduler(), [socket.socketpair() for _ in range(100)]
-        for _, theirs in pairs:
-            theirs.send(b"x")
-        reading = [asyncio.create_task(Plain(ours, turns).read()) for ours, _ in pairs]
-        counts = [0]
-        while counts[-1] < len(pairs):
-            await asyncio.sleep(0)
-            counts.append(sum(job.done() for job in reading))
-        for end in itertools.chain(*pairs):
-            end.close()
-        return max(later - earlier for earlier, later in itertools.pairwise(counts))
-
-    assert asyncio.run(reads_before_another_runs()) <= limits.READS_A_TURN
-
-
-def test_a_client_that_never_ends_its_request_is_given_up():
-    async def wait_for_a_head():
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            ours.setblocking(False)
-            theirs.send(b"GET / HTTP/1.1\r\nHost:")
-            await request_validation.next_request(Http1Connection(Plain(ours, FairScheduler()), we_serve=True), 0.05)
-
-    with pytest.raises(TimeoutError):
-        asyncio.run(wait_for_a_head())
 
 
 @pytest.mark.parametrize("size", [100 << 20, pytest.param(1 << 30, marks=pytest.mark.slow)])

@@ -157,13 +157,13 @@ def test_a_task_whose_name_was_taken_gets_another_and_one_without_any_record_is_
     first, nameless = user.task("echo first > f"), user.task("echo only > .envrc", name="u")
     user.ag("daemon", "stop")
     user.git("branch", "-D", "agentguard/t")
-    shutil.move(first["directory"], user.place / "aside")
+    shutil.move(first["directory"], user.place / "moved")
     without_copies(user)
     shutil.rmtree(user.data / "audit")
     (user.data / "state.db").unlink()
     user.task("echo second > f")
     user.ag("daemon", "stop")
-    shutil.move(user.place / "aside", first["directory"])
+    shutil.move(user.place / "moved", first["directory"])
     (renamed,) = {task["name"] for task in user.tasks()} - {"t"}
     user.wait(renamed)
     assert [user.git("show", f"agentguard/{name}:f") for name in (renamed, "t")] == ["first", "second"]

@@ -1,16 +1,9 @@
 """Loading policy, and its pure decisions."""
 
-import base64
-import random
-
 import pytest
 
-from agentguard.credentials.redaction import ResponseRedactor
 from agentguard.errors import AgentGuardError
-from agentguard.policy.hosts import Target, parse_target
 from agentguard.policy.load import load
-from agentguard.policy.network import NetworkRules, is_public
-from agentguard.policy.schema import NetworkPolicy
 
 from support.user import secret, write
 
@@ -109,78 +102,3 @@ def test_a_repository_may_tighten_and_not_widen(policy):
     )
     assert loaded.policy == expected.policy
     assert "limits.timeout, env.pass, filesystem.read, network.allow, network.unknown" in loaded.notices[0]
-
-
-RULES = NetworkRules(
-    NetworkPolicy(
-        allow=("example.test", "*.wild.test", "db.test:5432", "[::1]:81"),
-        deny=("bad.wild.test", "odd.wild.test:80"),
-    ),
-    {},
-)
-
-
-@pytest.mark.parametrize(
-    ("target", "allowed"),
-    [
-        ("example.test:443", True),
-        ("EXAMPLE.test.:80", True),
-        ("example.test:22", False),
-        ("sub.example.test:443", False),
-        ("notexample.test:443", False),
-        ("a.b.wild.test:443", True),
-        ("wild.test:443", False),
-        ("notwild.test:443", False),
-        ("BAD.wild.test.:443", False),
-        ("odd.wild.test:80", False),
-        ("odd.wild.test:443", True),
-        ("db.test:5432", True),
-        ("db.test:443", False),
-        ("[0:0::1]:81", True),
-    ],
-)
-def test_decisions(target, allowed):
-    assert (RULES.connection(parse_target(target)).action == "allow") == allowed
-
-
-def test_an_empty_policy_allows_nothing():
-    assert NetworkRules(NetworkPolicy(), {}).connection(Target("example.test", 443)).action == "ask"
-
-
-@pytest.mark.parametrize(
-    "host",
-    ["", "a..test", "a.test..", "-a.test", "a\0.test", "a.test\n", "a b", "é.test", "\uff45.test", "u@a.test",
-     "a" * 64 + ".test", "2130706433", "0x7f.1", "127.1", "0177.0.0.1", "a.0x1", "[::1%lo]", "[a.test]", "::1"],
-)  # fmt: skip
-def test_a_name_that_a_resolver_might_read_differently_is_refused(host):
-    with pytest.raises(ValueError, match=r"."):
-        parse_target(f"{host}:443")
-
-
-@pytest.mark.parametrize(
-    "address",
-    ["127.0.0.1", "0.0.0.0", "10.1.2.3", "172.16.0.1", "192.168.1.1", "169.254.169.254", "100.100.100.200",
-     "168.63.129.16", "192.0.0.192", "224.0.0.1", "255.255.255.255", "::", "::1", "fe80::1", "fd00:ec2::254",
-     "ff02::1", "::ffff:127.0.0.1", "::10.0.0.1", "64:ff9b::a9fe:a9fe", "2002:7f00:1::"],
-)  # fmt: skip
-def test_private_and_metadata_addresses_are_not_public(address):
-    assert not is_public(address)
-
-
-@pytest.mark.parametrize(
-    "address", ["93.184.216.34", "2606:2800:220:1::1", "::ffff:93.184.216.34", "64:ff9b::5db8:d822"]
-)
-def test_public_addresses_are(address):
-    assert is_public(address)
-
-
-def test_scrubbing_does_not_depend_on_where_a_stream_is_cut():
-    generator = random.Random(7)
-    for _ in range(500):
-        key = b"k" + bytes(generator.choices(b"ab", k=generator.randint(1, 6)))
-        stream = b"".join(generator.choices([key, key[:-1], b"a", b"k", b"\n"], k=12))
-        scrubber = ResponseRedactor({key: base64.b16encode(key)})
-        cuts = sorted(generator.choices(range(len(stream) + 1), k=6))
-        pieces = (stream[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True))
-        result = b"".join(map(scrubber.feed, pieces)) + scrubber.flush()
-        assert result == stream.replace(key, base64.b16encode(key)[: len(key)])

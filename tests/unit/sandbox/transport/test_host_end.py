@@ -1,4 +1,4 @@
-"""The wire to a sandbox with a kernel of its own. The test plays the guest, and does not always play fair."""
+"""The host's end of the transport to gVisor or a microVM. The test plays a guest that breaks the protocol."""
 
 import asyncio
 import contextlib
@@ -30,10 +30,10 @@ class Guest:
     async def start(self):
         ours, theirs = socket.socketpair()
         self.reader, self.writer = await asyncio.open_unix_connection(sock=ours)
-        self.relay = host_end.HostEnd(os.dup(theirs.fileno()), theirs.detach())
+        self.host = host_end.HostEnd(os.dup(theirs.fileno()), theirs.detach())
         self.writer.write(frames.message({"event": "hello"}))
-        await self.relay.greet()
-        self.listener, _ = await asyncio.gather(self.relay.listen("127.0.0.1", 80), self.agree())
+        await self.host.greet()
+        self.listener, _ = await asyncio.gather(self.host.listen("127.0.0.1", 80), self.agree())
         return self
 
     async def frame(self):
@@ -50,17 +50,17 @@ class Guest:
         return self.listener.accept()[0]
 
     async def is_heard(self):
-        """Whether the wire still works, after all that was sent so far."""
+        """Whether the transport still works, after all that was sent so far."""
         self.writer.write(numbered(mux.DATA, mux.GUEST_STREAM, frames.message({})))
         with contextlib.suppress(ChannelClosedError):
-            return await self.relay.channel.receive_message() == {}
+            return await self.host.channel.receive_message() == {}
         return False
 
 
 def play(scene):
     async def run():
         guest = await Guest().start()
-        with contextlib.closing(guest.relay), contextlib.closing(guest.listener), contextlib.closing(guest.writer):
+        with contextlib.closing(guest.host), contextlib.closing(guest.listener), contextlib.closing(guest.writer):
             return await asyncio.wait_for(scene(guest), 120)
 
     before = set(os.listdir("/proc/self/fd"))
@@ -106,13 +106,13 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_ends_the_wire(fault):
+def test_a_fault_ends_the_transport(fault):
     async def scene(guest):
         assert await guest.is_heard()
         guest.writer.write(FAULTS[fault])
         assert not await guest.is_heard()
         with pytest.raises(OSError, match="down"):
-            await guest.relay.connect(3000)
+            await guest.host.connect(3000)
 
     play(scene)
 
@@ -134,7 +134,7 @@ def test_no_more_than_a_window_is_sent_until_there_is_credit():
                 while got < mux.WINDOW:
                     got += len((await guest.frame())[1]) - mux.NUMBER.size
                 assert await guest.is_heard()
-                guest.relay.supervisor.send_message({})
+                guest.host.supervisor.send_message({})
                 assert (got, await guest.frame()) == (mux.WINDOW, (mux.DATA, b"\0\0\0\2" + frames.message({})))
                 guest.writer.write(numbered(mux.CREDIT, 3, mux.NUMBER.pack(got)))
             sending.cancel()
@@ -170,7 +170,7 @@ def test_a_guest_that_never_answers_is_given_up(monkeypatch):
     async def scene(guest):
         monkeypatch.setattr(host_end, "ANSWER_SECONDS", 0.01)
         with pytest.raises(TimeoutError):
-            await guest.relay.connect(3000)
+            await guest.host.connect(3000)
 
     play(scene)
 
@@ -188,7 +188,7 @@ def test_noise_raises_nothing_and_leaks_nothing():
         guest.writer.write_eof()
         with pytest.raises(ChannelClosedError):
             while True:
-                await guest.relay.channel.receive()
+                await guest.host.channel.receive()
         assert errors == []
 
     for _ in range(300):
@@ -204,6 +204,6 @@ def test_a_guest_gets_only_files_that_it_was_offered(tmp_path, items, sent):
         for message in ({"event": "wanted", "items": items}, {"event": "done"}):
             guest.writer.write(numbered(mux.DATA, mux.SUPERVISOR_STREAM, frames.message(message)))
         with contextlib.suppress(ChannelClosedError):
-            return await file_sync.send(guest.relay.supervisor, {"copy": str(tmp_path / "shown")}, only_these=True)
+            return await file_sync.send(guest.host.supervisor, {"copy": str(tmp_path / "shown")}, only_these=True)
 
     assert play(scene) == (len("offered") if sent else None)
