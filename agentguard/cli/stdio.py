@@ -55,7 +55,7 @@ class StdioRelay:
             # Under nohup, or as a script's background job, some are ignored and must stay so.
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, _note_signal)
-        self._terminal.lend()
+        self._terminal.attach()
         try:
             self._say(**go)
             _thread.start_new_thread(self._carry_output, ())
@@ -65,7 +65,7 @@ class StdioRelay:
             return None
         finally:
             self._screen.acquire(timeout=1)
-            self._terminal.take_back()
+            self._terminal.restore()
         return task
 
     def _carry_output(self) -> None:
@@ -183,7 +183,7 @@ class StdioRelay:
             raise _DetachedError
         elif event == "exited":
             self._exited, self._reading = True, False
-            self._terminal.take_back()
+            self._terminal.restore()
         elif event == "result":
             task: dict[str, Any] = news["value"]
             return task
@@ -194,12 +194,12 @@ class StdioRelay:
         if self._suspend_asked:
             self._suspend_asked = False
             with self._screen:
-                self._terminal.take_back()
+                self._terminal.restore()
                 handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
                 # A raw terminal sent no SIGTSTP, so signal our whole process group.
                 os.kill(0 if self._terminal.raw else os.getpid(), signal.SIGTSTP)
                 signal.signal(signal.SIGTSTP, handler)
-                self._terminal.lend()
+                self._terminal.attach()
             self._say(op="resize", **self._terminal.size())
         self._say(op="signal", number=signal.SIGCONT)
 

@@ -114,7 +114,7 @@ class UserTerminal:
         if self._bell and self._output is not None and self._attached:
             frames.write_all(self._output, self._bell.due())
 
-    def lend(self) -> None:
+    def attach(self) -> None:
         """Hand the terminal to the task: enter raw mode if it applies, and restore the modes that the task had set."""
         self._attached = True
         if self.raw:
@@ -129,7 +129,7 @@ class UserTerminal:
             frames.write_all(self._output, self._modes.redo())
         self._signal()
 
-    def take_back(self) -> None:
+    def restore(self) -> None:
         """Restore the terminal to the state that the shell expects, whatever the task did to it."""
         if not self._attached:
             return

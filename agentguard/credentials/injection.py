@@ -61,7 +61,7 @@ def _is_ours(value: bytes, placeholders: set[bytes]) -> bool:
     )
 
 
-def is_lent(secret: Secret) -> bool:
+def is_exposed(secret: Secret) -> bool:
     """Tell whether the task is given the secret itself rather than a placeholder."""
     return secret.source is not None and secret.source.lent
 
@@ -86,9 +86,9 @@ async def inject_credentials(
 ) -> InjectedHeaders:
     """Replace placeholders in the headers with secrets, but only over TLS. Raises ForeignCredentialError."""
     carriers = HEADERS | {one.header.lower().encode() for _, one in known if one.header}
-    placeholders = {secret.placeholder.encode(): secret for secret, _ in known if not is_lent(secret)}
+    placeholders = {secret.placeholder.encode(): secret for secret, _ in known if not is_exposed(secret)}
     ours = set(placeholders)
-    for secret in (secret for secret, _ in known if is_lent(secret)):
+    for secret in (secret for secret, _ in known if is_exposed(secret)):
         await secret.fresh()
         ours.update(value.encode() for value in secret.values)
     strict = not any(one.other_keys for _, one in known)

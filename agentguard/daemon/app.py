@@ -29,7 +29,7 @@ class App:
         self.files = FileChangeWatcher(manager)
         self.audit_listener = AuditListener(manager, self.files)
         self.checkpoints = Checkpoints(manager)
-        self.settling = AutoCheckpointer(manager, self.files, self.checkpoints)
+        self.auto_checkpointer = AutoCheckpointer(manager, self.files, self.checkpoints)
         self.policies = Policies(manager.database, manager.data_dir)
         self.releases = HeldFileApprovals(manager, self.release)
         self.runs = RunOperations(manager, self.cleanup)

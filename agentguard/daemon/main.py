@@ -47,7 +47,7 @@ def main() -> int:
 
         gc.freeze()
         gc.enable()
-        server.forever(data_dir, directory, backend, origin)
+        server.serve_forever(data_dir, directory, backend, origin)
     except AgentGuardError as failure:
         if starter is None:
             print(f"agentguard: {failure.message}\n  Fix: {failure.fix}", file=sys.stderr)

@@ -46,7 +46,7 @@ def _start_logging(data_dir: str, *, journal: bool) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", handlers=handlers)
 
 
-def forever(data_dir: str, directory: int, backend: Backend, origin: Activation) -> None:
+def serve_forever(data_dir: str, directory: int, backend: Backend, origin: Activation) -> None:
     """Open the database, recover lost records, and serve until the daemon is told to stop."""
     _start_logging(data_dir, journal=origin.journal)
     with contextlib.closing(Database(data_dir, Events())) as database:

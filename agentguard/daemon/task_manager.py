@@ -83,9 +83,9 @@ class TaskManager:
     async def _record_completed_merge(self, name: str) -> None:
         with contextlib.suppress(AgentGuardError, OSError):  # the next merge or rm meets that again, and says so
             async with self.exclusive(name) as task:
-                await self.settle_merge(task, roll_back=False)
+                await self.recover_merge(task, roll_back=False)
 
-    async def settle_merge(self, task: Task, *, roll_back: bool) -> None:
+    async def recover_merge(self, task: Task, *, roll_back: bool) -> None:
         """Record or roll back a merge that a kill or a full disk has cut short. The caller holds the task's lock."""
         if merging.is_unsettled(task):
             frozen = self.database.frozen(task)
@@ -196,13 +196,15 @@ class TaskManager:
         self, runner: TaskRunner, terminal: TerminalInfo | None, *, joined: bool, viewer: Channel | None
     ) -> None:
         """Start a prepared task's command, and return once it runs. The run goes on in the background."""
-        lent = await self.token_refresher.lend(runner)
+        lent = await self.token_refresher.deliver_token(runner)
         self._refuse_if_closing()
         await runner.start(terminal, joined=joined, viewer=viewer)
 
         async def run() -> None:
             try:
-                async with self.token_refresher.lending(runner, lent, lambda: self.exclusive(runner.task.name)):
+                async with self.token_refresher.keep_token_fresh(
+                    runner, lent, lambda: self.exclusive(runner.task.name)
+                ):
                     await runner.run_to_end()
             finally:
                 self._drop(runner)

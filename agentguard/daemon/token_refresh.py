@@ -54,7 +54,7 @@ class TokenRefresher:
         if self._renewal:
             await asyncio.wait([self._renewal])
 
-    async def lend(self, runner: TaskRunner) -> claude.Login | None:
+    async def deliver_token(self, runner: TaskRunner) -> claude.Login | None:
         """Write the current access token into a task's HOME before its command starts, if the task uses the login."""
         if not any(isinstance(secret.source, claude.ExposedToken) for secret in runner.launch.egress.secrets.values()):
             return None
@@ -72,7 +72,7 @@ class TokenRefresher:
         return login
 
     @contextlib.asynccontextmanager
-    async def lending(self, runner: TaskRunner, lent: claude.Login | None, turn: Turn) -> AsyncIterator[None]:
+    async def keep_token_fresh(self, runner: TaskRunner, lent: claude.Login | None, turn: Turn) -> AsyncIterator[None]:
         """Give a running task each newer token than `lent`. `turn` locks the task against other requests meanwhile."""
         job = asyncio.create_task(self._follow(runner, lent, turn)) if lent else None
         try:

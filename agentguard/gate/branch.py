@@ -18,7 +18,7 @@ _REMADE = re.compile(
 )
 
 
-def holders(user: Git, commit: str) -> list[str]:
+def refs_containing(user: Git, commit: str) -> list[str]:
     """List the refs from which a commit is reachable."""
     try:
         return list(filter(None, user.run("for-each-ref", "--format=%(refname)", f"--contains={commit}").split("\n")))
@@ -82,6 +82,6 @@ def has_own_work(user: Git, path: str) -> bool:
     try:
         entries = opened.run("status", "--porcelain", "-z", "--untracked-files=normal", "--ignored=matching")
         edited = not all(map(_REMADE.fullmatch, entries.split("\0")[:-1]))
-        return edited or bool(unfinished_operation(opened)) or not holders(opened, "HEAD")
+        return edited or bool(unfinished_operation(opened)) or not refs_containing(opened, "HEAD")
     except GitCommandError:
         return True

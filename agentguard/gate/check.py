@@ -74,17 +74,17 @@ def _sound_objects() -> Iterator[None]:
         raise AgentGuardError(f"an object is missing or damaged: {error}") from None
 
 
-def check_commits(store: Git, tip: str, gate_rules: GateRules) -> GateResult:
+def check_commits(quarantine: Git, tip: str, gate_rules: GateRules) -> GateResult:
     """Check the new commits up to `tip`, rewriting those that change a protected path."""
     own = lines([tip, *(f"^{oid}" for oid in (gate_rules.base, *gate_rules.trusted) if oid)])
-    rows = store.run("rev-list", "--topo-order", "--reverse", "--parents", "--stdin", stdin=own).splitlines()
+    rows = quarantine.run("rev-list", "--topo-order", "--reverse", "--parents", "--stdin", stdin=own).splitlines()
     if len(rows) > MAX_COMMITS:
         raise AgentGuardError(f"it has more than {MAX_COMMITS} new commits")
     with _sound_objects():
-        gate = _Gate(store, gate_rules)
+        gate = _Gate(quarantine, gate_rules)
         for oid, *parents in map(str.split, rows):
             gate.pass_commit(oid, parents)
-        accepted = gate.reconciled([gate_rules.base, *_caught_up_with(store, tip, gate_rules)])
+        accepted = gate.reconciled([gate_rules.base, *_caught_up_with(quarantine, tip, gate_rules)])
         passed = gate.rewritten.get(tip, tip)
         vetted = gate.pass_tip(tip, accepted)
         flagged = review_warnings.flagged(gate.trees, accepted[0], gate.trees.of_commit(vetted), gate.held)
@@ -92,39 +92,41 @@ def check_commits(store: Git, tip: str, gate_rules: GateRules) -> GateResult:
         return GateResult(vetted, str(accepted[0].oid), commits, dict(sorted(gate.held.items())), flagged)
 
 
-def would_hold(store: Git, commit: str, gate_rules: GateRules, also: str | None = None) -> dict[str, str]:
+def would_hold(quarantine: Git, commit: str, gate_rules: GateRules, also: str | None = None) -> dict[str, str]:
     """Return the paths that the gate would hold in one commit's tree, with reasons, whatever history led to it.
 
     Content that the commit `also` has is allowed.
     """
     with _sound_objects():
-        gate = _Gate(store, gate_rules)
-        accepted = gate.reconciled([gate_rules.base, *_caught_up_with(store, commit, gate_rules)])
+        gate = _Gate(quarantine, gate_rules)
+        accepted = gate.reconciled([gate_rules.base, *_caught_up_with(quarantine, commit, gate_rules)])
         gate.revert_protected(
             gate.trees.of_commit(commit), [*accepted, *([gate.trees.of_commit(also)] if also else [])]
         )
         return gate.held
 
 
-def _caught_up_with(store: Git, tip: str, gate_rules: GateRules) -> list[str]:
+def _caught_up_with(quarantine: Git, tip: str, gate_rules: GateRules) -> list[str]:
     """List the trusted commits beyond the base that `tip` has merged. Their content is allowed in `tip`."""
     merged = (
-        store.attempt("merge-base", "--all", tip, *gate_rules.trusted).stdout.decode() if gate_rules.trusted else ""
+        quarantine.attempt("merge-base", "--all", tip, *gate_rules.trusted).stdout.decode()
+        if gate_rules.trusted
+        else ""
     )
-    return [oid for oid in merged.split() if not gate_rules.base or not store.is_ancestor(oid, gate_rules.base)]
+    return [oid for oid in merged.split() if not gate_rules.base or not quarantine.is_ancestor(oid, gate_rules.base)]
 
 
 class _Gate:
-    def __init__(self, store: Git, gate_rules: GateRules) -> None:
+    def __init__(self, quarantine: Git, gate_rules: GateRules) -> None:
         self.held: dict[str, str] = {}
-        self.trees = Trees(store.directory)
+        self.trees = Trees(quarantine.directory)
         self._gate_rules = gate_rules
         self._base = self.trees.of_commit(gate_rules.base)
         self.rewritten: dict[str, str] = {}
         self._ignored: dict[str, bool] = {}
         self._protected = Patterns((*listed("protected"), *gate_rules.rules))
         self._follows_base = {gate_rules.base: True}
-        self._store = store
+        self._quarantine = quarantine
         released = {path: node_of(contents[-1]) for path, contents in gate_rules.released.items()}
         own = {self.trees.edited(self._base, released) if released else self._base, self._base}
         for tree in own | {self.trees.of_commit(oid) for oid in gate_rules.trusted}:
@@ -135,7 +137,7 @@ class _Gate:
 
     def _protect_link_targets(self, tree: Node) -> None:
         """Protect the targets of protected symlinks, transitively: if `.husky` is a link, its target has the hooks."""
-        links = list(links_in(self._store, str(tree.oid)))
+        links = list(links_in(self._quarantine, str(tree.oid)))
         while found := list(filter(self._concerns_protected, links)):
             links = [path for path in links if path not in found]
             more = [
@@ -155,7 +157,7 @@ class _Gate:
 
     def _descends_from_base(self, oid: str) -> bool:
         if oid not in self._follows_base:
-            self._follows_base[oid] = self._store.is_ancestor(self._gate_rules.base or oid, oid)
+            self._follows_base[oid] = self._quarantine.is_ancestor(self._gate_rules.base or oid, oid)
         return self._follows_base[oid]
 
     def pass_commit(self, oid: str, parents: list[str]) -> None:
@@ -215,7 +217,7 @@ class _Gate:
         )
         if self._gate_rules.clean_filters:
             rest = {path: node for path, node in changes.items() if path not in held}
-            names = self._gate_rules.clean_filters.unfiltered(self._store, trees, rest, [first, self._base], tree)
+            names = self._gate_rules.clean_filters.unfiltered(self._quarantine, trees, rest, [first, self._base], tree)
             held |= {path: f"your clean filter {name} has not run on it" for path, name in names.items()}
         # Holding one path can change where a link leads, so go on until nothing more is found.
         while True:

@@ -56,7 +56,9 @@ class CheckpointIndex(msgspec.Struct):
     problem: str = ""  # why the last automatic one was not taken
 
 
-def making_room(old: Sequence[Checkpoint], new: Checkpoint, keep: int, disk: int, spared: Collection[int]) -> set[int]:
+def choose_evictions(
+    old: Sequence[Checkpoint], new: Checkpoint, keep: int, disk: int, spared: Collection[int]
+) -> set[int]:
     """Choose the checkpoints to evict so that `new` fits within `keep` checkpoints and `disk` bytes.
 
     Return their numbers, which exclude `spared`. Raise AgentGuardError if it cannot fit.
@@ -130,7 +132,13 @@ class CheckpointStore:
             one.kept = False
 
     def add(
-        self, new: Checkpoint, checked: Quarantine, store: Quarantine, keep: int, disk: int, spared: Collection[int]
+        self,
+        new: Checkpoint,
+        checked: Quarantine,
+        quarantine: Quarantine,
+        keep: int,
+        disk: int,
+        spared: Collection[int],
     ) -> None:
         """Add a checkpoint and make it current, evicting others to fit.
 
@@ -146,10 +154,10 @@ class CheckpointStore:
         try:
             parent = self.current
             new.parent = parent.number
-            self._count(new, store)
-            if parent.number and _is_a_loss(store, parent, new):
+            self._count(new, quarantine)
+            if parent.number and _is_a_loss(quarantine, parent, new):
                 self.keep(parent, keep)
-            going = making_room(index.checkpoints, new, keep, disk, spared)
+            going = choose_evictions(index.checkpoints, new, keep, disk, spared)
             index.last = index.current = new.number = index.last + 1
             if os.path.isdir(large):
                 shutil.copytree(large, self._large_files(new.number), copy_function=link_or_copy, dirs_exist_ok=True)
@@ -158,7 +166,7 @@ class CheckpointStore:
             for orphan in (one for one in index.checkpoints if one.parent in going):
                 while orphan.parent in going:
                     orphan.parent = parents[orphan.parent]
-                self._count(orphan, store)
+                self._count(orphan, quarantine)
             if new.kept:
                 self.keep(new, keep)
             index.problem = ""
@@ -166,12 +174,12 @@ class CheckpointStore:
         finally:
             self._sweep(self._read())
 
-    def _count(self, one: Checkpoint, store: Quarantine) -> None:
+    def _count(self, one: Checkpoint, quarantine: Quarantine) -> None:
         """Fill in a checkpoint's diffstat against its parent, and its commit's subject."""
         parent = self.find(one.parent) or self.start
-        one.files_changed, one.insertions, one.deletions = store.describe(tree(parent), tree(one))
+        one.files_changed, one.insertions, one.deletions = quarantine.describe(tree(parent), tree(one))
         if one.head and one.head not in (parent.head, self.start.head):
-            one.subject = store.git.run("log", "-1", "--format=%s", one.head)[:200]
+            one.subject = quarantine.git.run("log", "-1", "--format=%s", one.head)[:200]
 
     def _sweep(self, saved: CheckpointIndex) -> None:
         """Delete the packs and large files that `saved` does not list, including those a killed daemon has left."""
@@ -183,7 +191,7 @@ class CheckpointStore:
             for name in set(os.listdir(folder)) - {str(one.number) for one in saved.checkpoints}:
                 shutil.rmtree(os.path.join(folder, name))
 
-    def lend(self, checkpoint: Checkpoint, folder: str) -> None:
+    def copy_for_guest(self, checkpoint: Checkpoint, folder: str) -> None:
         """Put a checkpoint's pack and large files into `folder`, from which the guest restores it."""
         os.makedirs(folder)
         if checkpoint.pack:
@@ -197,11 +205,11 @@ def tree(checkpoint: Checkpoint) -> str:
     return checkpoint.tip or EMPTY_TREE
 
 
-def _is_a_loss(store: Quarantine, before: Checkpoint, after: Checkpoint) -> bool:
+def _is_a_loss(quarantine: Quarantine, before: Checkpoint, after: Checkpoint) -> bool:
     """Tell whether the git directory, or most of the files, were lost between two checkpoints."""
     if DAMAGED in set(after.left) - set(before.left):
         return True
     if not after.deletions:
         return False
-    had, has = (store.git.run("ls-tree", "-rz", "--name-only", tree(one)).count("\0") for one in (before, after))
+    had, has = (quarantine.git.run("ls-tree", "-rz", "--name-only", tree(one)).count("\0") for one in (before, after))
     return has * 2 < had

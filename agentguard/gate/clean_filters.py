@@ -47,24 +47,24 @@ class CleanFilters:
         self._paths_by_blob: dict[Node, dict[str, list[str]]] = {}
 
     def unfiltered(
-        self, store: Git, trees: Trees, changes: Mapping[str, Node | None], accepted: Sequence[Node], tree: Node
+        self, quarantine: Git, trees: Trees, changes: Mapping[str, Node | None], accepted: Sequence[Node], tree: Node
     ) -> dict[str, str]:
         """Return the filter of each changed file that has one, unless an `accepted` tree has that content under it."""
         files = {path: node for path, node in changes.items() if node and is_regular(node)}
-        found = self._names(store, trees, [*accepted, tree], files)
+        found = self._names(quarantine, trees, [*accepted, tree], files)
         for source in dict.fromkeys(accepted) if found else ():
             if source not in self._paths_by_blob:
                 self._paths_by_blob = {
                     **dict(list(self._paths_by_blob.items())[-1:]),
-                    source: _paths_by_blob(store, source),
+                    source: _paths_by_blob(quarantine, source),
                 }
             # A file that was renamed or copied is clean already.
             same = {path: self._paths_by_blob[source].get(str(files[path].oid), []) for path in found}
-            theirs = self._names(store, trees, [source], {one for others in same.values() for one in others})
+            theirs = self._names(quarantine, trees, [source], {one for others in same.values() for one in others})
             found = {path: name for path, name in found.items() if name not in map(theirs.get, same[path])}
         return found
 
-    def _names(self, store: Git, trees: Trees, sources: Iterable[Node], paths: Collection[str]) -> dict[str, str]:
+    def _names(self, quarantine: Git, trees: Trees, sources: Iterable[Node], paths: Collection[str]) -> dict[str, str]:
         """Return the filter of each path that has one, by the user's checkout or by the attributes in any source."""
         found: dict[str, str] = {}
         places = sorted(
@@ -77,14 +77,14 @@ class CleanFilters:
                 listings.append(files)
         for listing in listings:
             if unknown := [path for path in paths if (listing, path) not in self._known]:
-                answers = _in_tree(store, listing, unknown) if listing else _filter_attributes(self._user, unknown)
+                answers = _in_tree(quarantine, listing, unknown) if listing else _filter_attributes(self._user, unknown)
                 self._known |= {(listing, path): name for path, name in answers.items()}
             for path in paths:
                 if (name := self._known[listing, path]) in self._drivers or _ENCRYPTS.search(name):
                     found.setdefault(path, name)
         return found
 
-    def clean(self, store: Git, path: str, node: Node, name: str) -> str:
+    def clean(self, quarantine: Git, path: str, node: Node, name: str) -> str:
         """Store what the filter makes of a file, and return its content id. The user's repository gets neither."""
         if name not in self._drivers:
             raise AgentGuardError(
@@ -92,7 +92,7 @@ class CleanFilters:
                 f"Unlock the repository, or set filter.{name}.clean, and release it again.",
             )
         with (
-            tempfile.TemporaryDirectory(prefix="scratch.", dir=os.path.dirname(store.directory)) as directory,
+            tempfile.TemporaryDirectory(prefix="scratch.", dir=os.path.dirname(quarantine.directory)) as directory,
             tempfile.TemporaryFile(dir=directory) as unfiltered,
             tempfile.TemporaryFile(dir=directory) as cleaned,
         ):
@@ -108,7 +108,7 @@ class CleanFilters:
                     f"{path} has the filter {name} in the task, and not in your checkout. Nothing was released.",
                     "Check out the branch that the task started from, and release it again.",
                 )
-            store.run("cat-file", "blob", str(node.oid), stdout=unfiltered)
+            quarantine.run("cat-file", "blob", str(node.oid), stdout=unfiltered)
             unfiltered.seek(0)
             try:
                 oid = user.run(
@@ -121,7 +121,7 @@ class CleanFilters:
                 ) from None
             user.run("cat-file", "blob", oid, stdout=cleaned)
             cleaned.seek(0)
-            return f"{node.mode:o} {store.run('hash-object', '-w', '--stdin', '--no-filters', stdin=cleaned)}"
+            return f"{node.mode:o} {quarantine.run('hash-object', '-w', '--stdin', '--no-filters', stdin=cleaned)}"
 
     def _redirected(self, directory: str, settings: dict[str, str]) -> Git:
         """Return the user's git with these settings, writing its objects to `directory`."""
@@ -135,18 +135,18 @@ class CleanFilters:
         return replace(self._user, env={**env, "GIT_CONFIG_COUNT": str(first + len(settings))})
 
 
-def _paths_by_blob(store: Git, tree: Node) -> dict[str, list[str]]:
+def _paths_by_blob(quarantine: Git, tree: Node) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
-    for row in store.run("ls-tree", "-r", "-z", str(tree.oid)).split("\0")[:-1]:
+    for row in quarantine.run("ls-tree", "-r", "-z", str(tree.oid)).split("\0")[:-1]:
         entry, _, path = row.partition("\t")
         found.setdefault(entry.rpartition(" ")[2], []).append(path)
     return found
 
 
-def _in_tree(store: Git, files: Iterable[tuple[str, Node]], paths: Iterable[str]) -> dict[str, str]:
+def _in_tree(quarantine: Git, files: Iterable[tuple[str, Node]], paths: Iterable[str]) -> dict[str, str]:
     """Ask git for the filter of each path, given these attribute files."""
-    with tempfile.TemporaryDirectory(dir=store.directory) as directory:
-        git = replace(store, env={**store.env, "GIT_INDEX_FILE": os.path.join(directory, "index")})
+    with tempfile.TemporaryDirectory(dir=quarantine.directory) as directory:
+        git = replace(quarantine, env={**quarantine.env, "GIT_INDEX_FILE": os.path.join(directory, "index")})
         rows = b"".join(os.fsencode(f"{content_id(node)}\t{path}\0") for path, node in files)
         git.run("update-index", "-z", "--index-info", stdin=rows)
         return _filter_attributes(git, paths, "--cached")

@@ -19,21 +19,21 @@ _MAX_HAVES = 256
 class PushCheck:
     """Holds the objects of one push, and tells how it changes each ref and which paths the gate would hold."""
 
-    def __init__(self, store: Quarantine, gate_rules: check.GateRules) -> None:
-        self._store = store
-        self._git = store.git
+    def __init__(self, quarantine: Quarantine, gate_rules: check.GateRules) -> None:
+        self._quarantine = quarantine
+        self._git = quarantine.git
         self._gate_rules = gate_rules
 
     def _cut(self, file: IO[bytes], start: int) -> str:
         """Copy `file` from the offset `start` into the quarantine, and return the copy's path."""
         file.seek(start)
-        with open(os.path.join(self._store.directory, "incoming"), "wb") as pack:
+        with open(os.path.join(self._quarantine.directory, "incoming"), "wb") as pack:
             shutil.copyfileobj(file, pack)
         return pack.name
 
     def take(self, body: IO[bytes], start: int) -> None:
         """Check and index the task's pack. It is thin: it omits what the remote has, which may be more than we have."""
-        self._store.take(self._cut(body, start), thin=True)
+        self._quarantine.take(self._cut(body, start), thin=True)
 
     def lacks(self, oids: Collection[str]) -> set[str]:
         """Return those of `oids` that are missing here."""
@@ -41,7 +41,7 @@ class PushCheck:
 
     def haves(self) -> list[str]:
         """List the commits to send as `have` lines in a fetch, those of remote-tracking refs first."""
-        refs = history_refs(self._store.history)
+        refs = history_refs(self._quarantine.history)
         remote_first = sorted(refs, key=lambda ref: not ref.startswith("refs/remotes/"))
         return list(dict.fromkeys(refs[ref] for ref in remote_first))[:_MAX_HAVES]
 

@@ -56,17 +56,17 @@ class Trees:
     """Reads and writes one repository's trees through libgit2, with limits against hostile objects."""
 
     def __init__(self, git_dir: str) -> None:
-        self._store = pygit2.Repository(git_dir, RepositoryOpenFlag.NO_SEARCH)
+        self._quarantine = pygit2.Repository(git_dir, RepositoryOpenFlag.NO_SEARCH)
         # It refers to itself, and would keep a removed task's packs open until Python's next full collection.
-        weakref.finalize(self, self._store.free)
+        weakref.finalize(self, self._quarantine.free)
         self._listed: dict[pygit2.Oid, dict[str, Node]] = {}
         self._visits = 0
         self._empty = self._write({})
 
     def _load(self, oid: pygit2.Oid | str) -> pygit2.Object:
-        if self._store.odb.read_header(oid)[1] > MAX_TREE_OR_COMMIT_BYTES:
+        if self._quarantine.odb.read_header(oid)[1] > MAX_TREE_OR_COMMIT_BYTES:
             raise AgentGuardError(f"it has a tree or a commit of more than {MAX_TREE_OR_COMMIT_BYTES >> 20} MiB")
-        return self._store[oid]
+        return self._quarantine[oid]
 
     def of_commit(self, oid: str | None) -> Node:
         """Return a commit's tree, or the empty tree for None."""
@@ -79,24 +79,24 @@ class Trees:
         return self._load(oid).read_raw()
 
     def write_commit(self, raw: bytes) -> str:
-        return str(self._store.write(ObjectType.COMMIT, raw))
+        return str(self._quarantine.write(ObjectType.COMMIT, raw))
 
     def content(self, node: Node | None, limit: int) -> bytes:
         """Return a blob's bytes, or none if it is larger than `limit` or is missing."""
-        if node is None or node.mode == FileMode.COMMIT or node.oid not in self._store.odb:
+        if node is None or node.mode == FileMode.COMMIT or node.oid not in self._quarantine.odb:
             return b""
-        return self._store[node.oid].read_raw() if self._store.odb.read_header(node.oid)[1] <= limit else b""
+        return self._quarantine[node.oid].read_raw() if self._quarantine.odb.read_header(node.oid)[1] <= limit else b""
 
     def size(self, node: Node) -> int:
         """Return a blob's size, or 0 if it is missing."""
-        return self._store.odb.read_header(node.oid)[1] if node.oid in self._store.odb else 0
+        return self._quarantine.odb.read_header(node.oid)[1] if node.oid in self._quarantine.odb else 0
 
     def merge(self, ours: str, theirs: str) -> tuple[str | None, list[str]]:
         """Merge two commits, and return the tree or else the paths that conflict. No merge driver runs."""
-        index = self._store.merge_commits(self._store[ours].id, self._store[theirs].id)
+        index = self._quarantine.merge_commits(self._quarantine[ours].id, self._quarantine[theirs].id)
         if index.conflicts is not None:
             return None, sorted({str(entry.path) for sides in index.conflicts for entry in sides if entry})
-        tree = Node(FileMode.TREE, index.write_tree(self._store))
+        tree = Node(FileMode.TREE, index.write_tree(self._quarantine))
         # Where one side has a file and the other a directory, libgit2 may silently drop the file.
         before = self._common(ours, theirs)
         files = (path for side in (ours, theirs) for path, node in self.changes(before, self.of_commit(side)) if node)
@@ -105,7 +105,7 @@ class Trees:
 
     def _common(self, one: str, other: str) -> Node:
         """Return the tree of two commits' merge base."""
-        found = self._store.merge_base(self._store[one].id, self._store[other].id)
+        found = self._quarantine.merge_base(self._quarantine[one].id, self._quarantine[other].id)
         return self.of_commit(str(found) if found else None)
 
     def caught_up(self, commit: str | None, others: Iterable[str]) -> Node:
@@ -180,7 +180,7 @@ class Trees:
         # By hand, since a name need not be UTF-8.
         rows = sorted((os.fsencode(name) + b"/" * node.is_tree, node) for name, node in entries.items())
         raw = b"".join(b"%o %s\0%s" % (node.mode, name.rstrip(b"/"), node.oid.raw) for name, node in rows)
-        return Node(FileMode.TREE, self._store.write(ObjectType.TREE, raw))
+        return Node(FileMode.TREE, self._quarantine.write(ObjectType.TREE, raw))
 
     def link_target(self, link: Node) -> str:
         """Return a symlink's target, or an empty string if no file system could hold it."""

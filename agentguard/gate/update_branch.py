@@ -42,7 +42,7 @@ def send(source: Git, user: Git, tip: str, maybe_shared: Iterable[str | None]) -
 
 
 def deliver(
-    store: Quarantine, user: Git, name: str, vetted: str, last: Delivered | None, gate_rules: check.GateRules
+    quarantine: Quarantine, user: Git, name: str, vetted: str, last: Delivered | None, gate_rules: check.GateRules
 ) -> str:
     """Put `vetted` on the branch `name`, and return the branch's new tip.
 
@@ -55,13 +55,15 @@ def deliver(
         return vetted  # delivered already, by a daemon that was killed before it could record that
     if current and not last:
         raise AgentGuardError(f"the branch {name} exists, with other commits", f"Rename it: git branch -m {name} NAME")
-    send(store.git, user, vetted, [*history_refs(store.history).values(), gate_rules.base])
+    send(quarantine.git, user, vetted, [*history_refs(quarantine.history).values(), gate_rules.base])
     tip = vetted
     if last and not user.is_ancestor(current or last.tip, vetted):
-        with temp_repo(user, os.path.dirname(store.directory), store.directory, store.history) as scratch:
+        with temp_repo(
+            user, os.path.dirname(quarantine.directory), quarantine.directory, quarantine.history
+        ) as scratch:
             tip = _Update(scratch, user, name, vetted, last, gate_rules).tip(current)
             send(scratch.git, user, tip, [current, vetted])
-    _move(store, user, name, current, tip)
+    _move(quarantine, user, name, current, tip)
     return tip
 
 
@@ -108,7 +110,7 @@ class _Update:
         old = self.last.vetted
         if any(branch.is_merged(self.user, oid) for oid in {old, *(one.oid for one in dropped[:1])}):
             return True
-        is_pushed = any(not ref.startswith("refs/heads/") for ref in branch.holders(self.user, old))
+        is_pushed = any(not ref.startswith("refs/heads/") for ref in branch.refs_containing(self.user, old))
         return is_pushed and (self.last.same_work or all(one.is_automatic for one in dropped))
 
     def _conflict(self, paths: Sequence[str]) -> AgentGuardError:
@@ -120,7 +122,7 @@ class _Update:
         )
 
 
-def _move(store: Quarantine, user: Git, name: str, old: str | None, new: str) -> None:
+def _move(quarantine: Quarantine, user: Git, name: str, old: str | None, new: str) -> None:
     """Move the branch from `old` to `new`, failing if it has left `old`. If it is checked out, update the files too."""
     if old and branch.is_being_rebased(user, name):
         raise AgentGuardError(f"{name} is in the middle of a rebase", "Finish or abort that")
@@ -128,10 +130,13 @@ def _move(store: Quarantine, user: Git, name: str, old: str | None, new: str) ->
     if not old or not (place := branch.checkout_of(user, name)):
         user.run(*update_ref)
         return
-    opened, directory = replace(user, directory=place), os.path.join(os.path.dirname(store.directory), "branch-update")
+    opened, directory = (
+        replace(user, directory=place),
+        os.path.join(os.path.dirname(quarantine.directory), "branch-update"),
+    )
     if operation := working_copy.unfinished_operation(opened):
         raise AgentGuardError(f"{name} is in the middle of a {operation} in {place}", "Finish or abort that")
-    with checkout_update.workspace(opened, directory, store.directory, store.history) as scratch:
+    with checkout_update.workspace(opened, directory, quarantine.directory, quarantine.history) as scratch:
         if (journal := checkout_update.interrupted(directory)) and journal.checkout == place:
             checkout_update.roll_back(scratch, journal)
         trees = Trees(directory)
@@ -147,10 +152,10 @@ def _move(store: Quarantine, user: Git, name: str, old: str | None, new: str) ->
         checkout_update.finish(directory)
 
 
-def keep_dropped(store: Quarantine, user: Git, name: str, commits: Sequence[str], vetted: str) -> str | None:
+def keep_dropped(quarantine: Quarantine, user: Git, name: str, commits: Sequence[str], vetted: str) -> str | None:
     """Make a branch for those of the user's `commits` that the task has neither kept nor rebased. Return its name."""
-    lacking = [one for one in list_commits(store.git, commits, [vetted]) if one.oid in commits] if commits else []
-    if not lacking or not (dropped := without(lacking, list_commits(store.git, [vetted], lacking[0].parents))):
+    lacking = [one for one in list_commits(quarantine.git, commits, [vetted]) if one.oid in commits] if commits else []
+    if not lacking or not (dropped := without(lacking, list_commits(quarantine.git, [vetted], lacking[0].parents))):
         return None
     if branch.is_merged(user, newest := dropped[-1].oid) or not user.commit(newest):
         return None

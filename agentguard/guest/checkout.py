@@ -85,7 +85,7 @@ def make_spare(link: BlockingChannel, request: dict[str, Any]) -> None:
         # git reads again, at every status, each file that is no older than the index.
         time.sleep(1)
         os.utime(os.path.join(workspace["git_dir"], "index"))
-        carrier.shelve(listings, request["keep_free"])
+        carrier.cache(listings, request["keep_free"])
     link.send_message(event="prepared")
 
 

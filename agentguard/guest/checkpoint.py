@@ -30,11 +30,11 @@ def take(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
 
 def restore(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
     """Restore the worktree to a checkpoint, and report success to the daemon."""
-    set_back(link, request)
+    restore_worktree(link, request)
     link.send_message(event="prepared")
 
 
-def set_back(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
+def restore_worktree(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
     """Restore the worktree to a checkpoint, without reporting success."""
     os.umask(request["umask"])
     if not request["running"]:

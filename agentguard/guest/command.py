@@ -56,7 +56,7 @@ class _Command(GuestStdio):
         elif request["op"] == "open-stream":
             self._unsent += self._exec_streams.open(request["exec_stream"])
         elif request["op"] == "credit":
-            self._exec_streams.widen(request["exec_stream"], request["bytes"])
+            self._exec_streams.grant_credit(request["exec_stream"], request["bytes"])
         elif request["op"] == "end-job":
             process_tree.end(request["job"])
         else:

@@ -70,7 +70,7 @@ class IgnoredFileCopier:
                     found[path] = self._listing(source)
         return found
 
-    def shelve(self, listings: Mapping[str, bytes], keep_free: int) -> None:
+    def cache(self, listings: Mapping[str, bytes], keep_free: int) -> None:
         """Cache a copy of each listed directory, if `keep_free` bytes remain and the source is unchanged."""
         for path, listing in listings.items():
             copy, source = self._cached_path(path), self._wanted[path][1]

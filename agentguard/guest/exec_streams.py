@@ -69,7 +69,7 @@ class ExecWorkers:
         finally:
             os._exit(0)
 
-    def widen(self, number: int, count: int) -> None:
+    def grant_credit(self, number: int, count: int) -> None:
         """Grant a stream `count` more bytes of credit."""
         if exec_stream := self._open.get(number):
             exec_stream.room += count

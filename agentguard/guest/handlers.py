@@ -12,7 +12,7 @@ _Handler = Callable[[BlockingChannel, dict[str, Any]], None]
 def _prepare(link: BlockingChannel, request: dict[str, Any]) -> None:
     checkout.prepare(request)
     if "restore" in request:  # a fork
-        checkpoint.set_back(link, {**request, "running": False})
+        checkpoint.restore_worktree(link, {**request, "running": False})
     link.send_message(event="prepared")
 
 

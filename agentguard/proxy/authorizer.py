@@ -26,7 +26,7 @@ class ProxyObserver(Protocol):
 
     def used(self, credential: str, target: Target, request: str) -> None: ...
 
-    def misplaced(self, credential: str, target: Target) -> None:
+    def alert_wrong_host(self, credential: str, target: Target) -> None:
         """Report that a credential's placeholder is being sent to a host that is not its own."""
 
 
@@ -39,7 +39,7 @@ class NullObserver:
     def _ignore(self, *_: object, **__: object) -> None:
         pass
 
-    record = carried = used = misplaced = _ignore
+    record = carried = used = alert_wrong_host = _ignore
 
 
 class ConnectionRefusal(RequestRejectedError):

@@ -61,7 +61,7 @@ class Attachment:
             viewer.send(frames.TERMINAL, await asyncio.to_thread(self.screen.redraw, rows, columns))
             self.tell({"event": "replaced"})
             self.viewer = viewer
-        go_on(guest)
+        send_sigcont(guest)
         self.resize(guest, rows, columns, redraw=True)
 
     def resize(self, guest: Channel, rows: int, columns: int, *, redraw: bool = False) -> None:
@@ -70,7 +70,7 @@ class Attachment:
         guest.send_message({"op": "resize", "rows": rows, "columns": columns, "redraw": redraw})
 
 
-def go_on(guest: Channel) -> None:
+def send_sigcont(guest: Channel) -> None:
     """Send SIGCONT to the command, since no shell is there to resume it with `fg`."""
     guest.send_message({"op": "signal", "number": signal.SIGCONT})
 

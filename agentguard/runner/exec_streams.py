@@ -108,7 +108,7 @@ class ExecStreams:
     def feed(self, payload: bytes) -> None:
         """Route a frame from the guest to its stream."""
         if len(payload) < frames.EXEC_STREAM_NUMBER.size:
-            raise ChannelClosedError("the guest sent a frame for no lane")
+            raise ChannelClosedError("the guest sent a frame for no exec stream")
         if exec_stream := self._open.get(frames.EXEC_STREAM_NUMBER.unpack_from(payload)[0]):
             exec_stream.feed(payload[frames.EXEC_STREAM_NUMBER.size :])
 

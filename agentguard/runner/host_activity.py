@@ -44,7 +44,7 @@ class HostActivity:
         self._data_dir = data_dir
         self._waiting: asyncio.Task[None] | None = None
 
-    async def stirred(self) -> None:
+    async def wait_for_activity(self) -> None:
         """Wait until the host's resource use rises, or for about a minute."""
         if not self._waiting or self._waiting.done():
             self._waiting = asyncio.create_task(self._wait())

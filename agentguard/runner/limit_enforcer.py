@@ -65,7 +65,7 @@ class LimitEnforcer:
                 watches.create_task(watch)
 
     async def _pause(self, host_activity: HostActivity) -> None:
-        await (asyncio.sleep(_SAMPLE_SECONDS) if self._unchanged < _IDLE_SAMPLES else host_activity.stirred())
+        await (asyncio.sleep(_SAMPLE_SECONDS) if self._unchanged < _IDLE_SAMPLES else host_activity.wait_for_activity())
 
     async def _watch_clock(self) -> None:
         if limit := self._policy.timeout:

@@ -176,7 +176,7 @@ class TaskNetwork:
         """Record that a credential was used in a request."""
         self._monitor.record("credential", name=credential, **target._asdict(), request=request[:_MAX_TEXT])
 
-    def misplaced(self, credential: str, target: Target) -> None:
+    def alert_wrong_host(self, credential: str, target: Target) -> None:
         """Raise an alert that a placeholder was sent to the wrong host."""
         detail = "its placeholder was sent to a host that is not its own, where it is worthless"
         self._monitor.alerts.add("placeholder", f"{credential} to {target}", detail)

@@ -29,7 +29,7 @@ from agentguard.policy.values import seconds, size
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import Channel, ChannelClosedError, Frames
 from agentguard.runner import output_log
-from agentguard.runner.attach import Attachment, go_on
+from agentguard.runner.attach import Attachment, send_sigcont
 from agentguard.runner.exec_streams import ExecStreams
 from agentguard.runner.guest_rpc import GuestRpc
 from agentguard.runner.monitor import Monitor
@@ -284,7 +284,7 @@ class TaskRunner:
                         )
                         await self.attachment.apply_backpressure(self.guest)
                     elif isinstance(report, guest_messages.Suspended):
-                        go_on(self.guest)
+                        send_sigcont(self.guest)
                         await self.guest.drain()
         except (ChannelClosedError, OSError, AgentGuardError) as error:
             _log.warning("the sandbox of %s ended: %r", self.task.name, error)
@@ -304,7 +304,7 @@ class TaskRunner:
         if viewer is self.attachment.viewer:
             self.attachment.viewer = None
             if self.task.terminal:
-                go_on(self.guest)
+                send_sigcont(self.guest)
             elif self.task.ended is None:
                 self.stop("stop")
 

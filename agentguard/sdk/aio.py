@@ -152,7 +152,7 @@ class AsyncSandbox:
             try:
                 await _send(line, call.opening())
                 while not call.done:
-                    if reply := call.hear(*await _receive(line)):
+                    if reply := call.on_frame(*await _receive(line)):
                         await _send(line, reply)
             except BaseException:
                 line.hang_up()  # which ends the command

@@ -100,7 +100,7 @@ class Call(Generic[_T]):
         self._input = self._input[frames.CHUNK :] if piece else None
         return frames.frame(frames.STDIN, piece)
 
-    def hear(self, kind: int, payload: bytes) -> bytes:
+    def on_frame(self, kind: int, payload: bytes) -> bytes:
         """Handle a frame from the daemon, and return the bytes to send in reply, if any."""
         if kind != frames.MESSAGE:
             self._on_data(kind, payload)

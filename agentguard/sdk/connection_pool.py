@@ -108,7 +108,7 @@ class PooledConnection(frames.BlockingChannel):
         except ConnectionError:
             pass
 
-    def has_news(self) -> bool:
+    def is_readable(self) -> bool:
         """Tell whether there is input to read, or the daemon has hung up."""
         poll = select.poll()
         poll.register(self.fd, select.POLLIN)
@@ -158,11 +158,11 @@ class ConnectionPool:
         """Return a connection for one call. Give it back if the call completes, or else hang it up."""
         if self.closing:
             raise SandboxError(f"{self.name} has been closed.", "Make a new sandbox.")
-        if self.owner.has_news():
+        if self.owner.is_readable():
             raise self._why_it_ended()
         with contextlib.suppress(IndexError):
             while self.is_ours:
-                if not (line := self._idle.pop()).has_news():  # else the daemon has hung up
+                if not (line := self._idle.pop()).is_readable():  # else the daemon has hung up
                     return line
         if not (link := connection.connect(self._directory)):
             raise gone()

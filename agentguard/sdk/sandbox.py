@@ -107,7 +107,7 @@ class Sandbox:
             try:
                 line.write(call.opening())
                 while not call.done:
-                    if reply := call.hear(*_receive(line)):
+                    if reply := call.on_frame(*_receive(line)):
                         line.write(reply)
             except BaseException:
                 line.hang_up()  # which ends the command

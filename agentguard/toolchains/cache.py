@@ -51,7 +51,7 @@ def stamp(path: str) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def remembered(
+def cached(
     outside: HostEnv, question: str, files: Iterable[str], env: Mapping[str, str], ask: Callable[[], Answer]
 ) -> Answer:
     """Return the cached answer, or call `ask`, only once for concurrent callers.

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from agentguard.toolchains.cache import Answer, remembered
+from agentguard.toolchains.cache import Answer, cached
 from agentguard.toolchains.host_env import HostEnv, UnusableSettingError
 from agentguard.toolchains.settings import IndexSettings, locate, parse_toml, toml_table
 
@@ -34,7 +34,7 @@ def _add(settings: IndexSettings, url: str, token: str | None) -> tuple[str | No
     url, header = url.removeprefix(_SPARSE), None
     if token:
         scheme = "Bearer " if token.startswith("Bearer ") else ""
-        placeholder = settings.conceal(locate("cargo", url), "token", token.removeprefix(scheme))
+        placeholder = settings.add_secret(locate("cargo", url), "token", token.removeprefix(scheme))
         header = placeholder and scheme + placeholder
     inside = settings.add(url, authorization=header)
     return (_SPARSE + inside, header) if inside else (None, None)
@@ -95,4 +95,4 @@ def default(outside: HostEnv) -> str | None:
             raise UnusableSettingError("its log names none")
         return {"url": f"https://{found[1]}/"}
 
-    return remembered(outside, "cargo-default", [program], {}, ask)["url"]
+    return cached(outside, "cargo-default", [program], {}, ask)["url"]

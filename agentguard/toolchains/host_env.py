@@ -33,7 +33,7 @@ class UnusableSettingError(Exception):
     """A tool's settings cannot be read. The message is shown, so it never quotes a file or a tool's output."""
 
 
-class RepositoryProgramError(Exception):
+class NotCachedError(Exception):
     """The answer is not cached, and this HostEnv may not run a program to get it."""
 
 
@@ -144,7 +144,7 @@ class HostEnv:
         that is then removed.
         """
         if not self._may_run:
-            raise RepositoryProgramError
+            raise NotCachedError
         search_path = ":".join(filter(self._may_start, self._folders)) or os.defpath
         env = {**self.variables(), "PATH": search_path, **env, **_QUIET}
         try:

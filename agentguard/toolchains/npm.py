@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 
-from agentguard.toolchains.cache import Answer, remembered
+from agentguard.toolchains.cache import Answer, cached
 from agentguard.toolchains.host_env import HostEnv, real
 from agentguard.toolchains.settings import IndexSettings, PackageIndex, basic, locate
 
@@ -59,7 +59,7 @@ def _values(outside: HostEnv) -> dict[str, str]:
         def ask() -> Answer:
             return {"file": outside.run([program, "config", "get", "globalconfig", *_FLAGS], env).strip()}
 
-        system = remembered(outside, "npm", [program, *files], env, ask)["file"]
+        system = cached(outside, "npm", [program, *files], env, ask)["file"]
     values: dict[str, str] = {}
     for text in outside.read([builtin, system, user]).values():
         values |= _parse(text, outside.env)
@@ -75,7 +75,7 @@ def _credential(
 ) -> dict[str, str]:
     value = values[f"{place}:{field}"]
     if field == "_authToken":
-        token = settings.conceal(index, "token", value)
+        token = settings.add_secret(index, "token", value)
         return {f"{place}:_authToken": token} if token else {}
     if field == "_auth":
         user, _, password = _decoded(value).partition(":")
@@ -127,4 +127,4 @@ def default(outside: HostEnv) -> str | None:
         without = [f"--userconfig={os.devnull}", f"--globalconfig={os.devnull}/none"]
         return {"url": outside.run([program, "config", "get", "registry", *without, *_FLAGS], {}).strip()}
 
-    return remembered(outside, "npm-default", [program], {}, ask)["url"]
+    return cached(outside, "npm-default", [program], {}, ask)["url"]

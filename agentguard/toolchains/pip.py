@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from agentguard.toolchains import uv
-from agentguard.toolchains.cache import Answer, remembered
+from agentguard.toolchains.cache import Answer, cached
 from agentguard.toolchains.host_env import HostEnv, UnusableSettingError
 from agentguard.toolchains.settings import IndexSettings, is_true
 
@@ -68,7 +68,7 @@ def read(settings: IndexSettings) -> None:
         return {key: value for key, name in names if name in listed and (value := ast.literal_eval(listed[name]))}
 
     try:
-        _apply(settings, remembered(outside, "pip", [*programs, *files], env, ask))
+        _apply(settings, cached(outside, "pip", [*programs, *files], env, ask))
     except UnusableSettingError:
         if "index" in text:
             raise
@@ -100,7 +100,7 @@ def default(outside: HostEnv) -> str | None:
         return {"url": found[1]}
 
     try:
-        return remembered(outside, "pip-default", [program or sys.executable], {}, ask)["url"]
+        return cached(outside, "pip-default", [program or sys.executable], {}, ask)["url"]
     except UnusableSettingError:
         # The project's own pip may be the only one, and uv has the same default.
         if url := uv.default(outside):

@@ -16,7 +16,7 @@ from agentguard.policy.hosts import Target, is_address
 from agentguard.proxy.context import Fetch
 from agentguard.proxy.tls.ca_bundle import SYSTEM_BUNDLES
 from agentguard.toolchains import cache, cargo, download_hosts, npm, pip, uv
-from agentguard.toolchains.host_env import HostEnv, RepositoryProgramError, UnusableSettingError
+from agentguard.toolchains.host_env import HostEnv, NotCachedError, UnusableSettingError
 from agentguard.toolchains.settings import IndexSettings, Kind, PackageIndex, locate
 
 RECENT_PAGES = 8
@@ -87,7 +87,7 @@ class Packages:
             # Threads would cost more than all the rest, so they are started only if a tool must be run.
             at_hand = HostEnv(env, repo, cache_dir, may_run=False)
             tools = [_read(at_hand, placeholders, tool) for tool in _TOOLS]
-        except RepositoryProgramError:
+        except NotCachedError:
             with ThreadPoolExecutor(len(_TOOLS)) as pool:
                 tools = list(pool.map(functools.partial(_read, self._outside, placeholders), _TOOLS))
 

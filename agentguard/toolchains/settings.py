@@ -103,7 +103,7 @@ class IndexSettings:
     def notice(self, text: str) -> None:
         self.notices.append(f"{self.tool}: {text}")
 
-    def conceal(self, index: PackageIndex, role: str, value: str) -> str | None:
+    def add_secret(self, index: PackageIndex, role: str, value: str) -> str | None:
         """Register a credential as a secret, and return its placeholder, or None if it cannot be used."""
         if not index.tls:
             self.notice(f"the credential for {index.target} is left out, because that index has no TLS.")
@@ -123,9 +123,9 @@ class IndexSettings:
     def login(self, index: PackageIndex, user: str, password: str) -> tuple[str, str] | None:
         """Return a user and password for the sandbox. With no real password, the user's name is the secret."""
         if password not in ("", "x-oauth-basic"):
-            placeholder = self.conceal(index, f"password of {user}", password)
+            placeholder = self.add_secret(index, f"password of {user}", password)
             return (user, placeholder) if placeholder else None
-        placeholder = self.conceal(index, "user", user) if user else None
+        placeholder = self.add_secret(index, "user", user) if user else None
         return (placeholder, password) if placeholder else None
 
     def add(self, url: str, *, user: str = "", password: str = "", authorization: str | None = None) -> str | None:

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from agentguard.toolchains.cache import Answer, remembered
+from agentguard.toolchains.cache import Answer, cached
 from agentguard.toolchains.host_env import HostEnv, UnusableSettingError
 from agentguard.toolchains.settings import IndexSettings, is_true, parse_toml, toml_table
 
@@ -85,4 +85,4 @@ def default(outside: HostEnv) -> str | None:
             raise UnusableSettingError("its help names none")
         return {"url": found[1]}
 
-    return remembered(outside, "uv-default", [program], {}, ask)["url"]
+    return cached(outside, "uv-default", [program], {}, ask)["url"]

@@ -13,7 +13,7 @@ from agentguard import paths
 from agentguard.client.connection import caller
 from agentguard.errors import FAILED, AgentGuardError
 from agentguard_tui import client, command_line, diff, formatting
-from agentguard_tui.dialogs import Dialog, Field, Form, Tick, tell
+from agentguard_tui.dialogs import Dialog, Field, Form, FormCheckbox, show_toast
 from agentguard_tui.formatting import Record
 from agentguard_tui.state import TaskStates
 
@@ -26,7 +26,7 @@ class Action(NamedTuple):
     possible: Callable[[Record], object]
 
 
-DEEDS = {
+ACTIONS = {
     "attach": Action(
         "a", "Use the task's terminal; ctrl+] comes back", lambda task: task["state"] == "running" and task["terminal"]
     ),
@@ -65,7 +65,7 @@ class TaskActions:
             task = outcome["task"]
             self._choose(task["name"])
             if task["notices"]:
-                tell(self._app, task["name"], " ".join(task["notices"]), "warning")
+                show_toast(self._app, task["name"], " ".join(task["notices"]), "warning")
             if outcome["attach"]:
                 await self.attach(task)
 
@@ -94,8 +94,8 @@ class TaskActions:
             Field("name", "Name", "made up, unless you give one"),
             Field("profile", "Profile", "standard; or readonly, hardened, one of yours"),
             Field("allow", "Allow hosts", "besides those of the policy"),
-            Tick("dirty", "Bring my uncommitted changes"),
-            Tick("attach", "Attach to its terminal"),
+            FormCheckbox("dirty", "Bring my uncommitted changes"),
+            FormCheckbox("attach", "Attach to its terminal"),
         )
         await self._fill_in(form)
 
@@ -106,7 +106,7 @@ class TaskActions:
             )
 
         command = Field("command", "Command", "none: an agent goes on, a program runs again")
-        attach = Tick("attach", "Attach to its terminal")
+        attach = FormCheckbox("attach", "Attach to its terminal")
         await self._fill_in(Form(f"Resume {task['name']}", "Resume", submit, command, attach))
 
     async def attach(self, task: Record) -> None:
@@ -143,13 +143,13 @@ class TaskActions:
         files, marks = diff.parse(patch), diff.marks_of(notes)
         dialog = Dialog(
             f"Held in {name}",
-            lambda width: diff.Drawn(files, marks, width, dark=self._app.current_theme.dark),
+            lambda width: diff.RenderedDiff(files, marks, width, dark=self._app.current_theme.dark),
             ("enter", f"Release {formatting.count(len(marks), 'change')}, exactly as shown", "yes"),
         )
         self._app.clear_notifications()
         if await self._app.push_screen_wait(dialog):
             task = await client.ask("release", name=name, paths=list(notes["held"]), exported=notes["exported"])
-            tell(self._app, name, f"Released. {formatting.changes(task)}, on {task['branch']}.")
+            show_toast(self._app, name, f"Released. {formatting.changes(task)}, on {task['branch']}.")
 
     async def merge(self, task: Record) -> None:
         said = f"{task['branch']} has {formatting.changes(task)}, for {formatting.short(task['repository'])}."
@@ -169,7 +169,7 @@ class TaskActions:
             said = f"Applied to {checkout}: {files} changed, and left uncommitted."
         else:
             said = f"{checkout} has all of it already."
-        tell(self._app, task["name"], " ".join((said, *outcome.get("notices", ()))))
+        show_toast(self._app, task["name"], " ".join((said, *outcome.get("notices", ()))))
 
     async def remove(self, task: Record) -> None:
         name, ask = task["name"], self._app.push_screen_wait
@@ -184,13 +184,13 @@ class TaskActions:
             if not await ask(Dialog("Discard its work?", failure.message, ("D", "Discard it for good", "no"))):
                 return
             task = await client.ask("remove", name=name, force=True)
-        tell(self._app, name, f"Removed. Its branch {task['branch']} stays." if task["branch"] else "Removed.")
+        show_toast(self._app, name, f"Removed. Its branch {task['branch']} stays." if task["branch"] else "Removed.")
 
     async def checkpoint(self, task: Record, chosen: Record) -> bool:
         """Take a checkpoint. Like `rewind` and `undo`, return whether to reload the timeline."""
         taken = await client.ask("checkpoint", name=task["name"], label="")
         said = "Took checkpoint" if taken["new"] else "Nothing has changed since checkpoint"
-        tell(self._app, task["name"], f"{said} {taken['number']}.")
+        show_toast(self._app, task["name"], f"{said} {taken['number']}.")
         return True
 
     async def rewind(self, task: Record, chosen: Record) -> bool:
@@ -207,7 +207,7 @@ class TaskActions:
         if not await self._app.push_screen_wait(Dialog(title, said, ("enter", "Rewind", "yes"))):
             return False
         done = await client.ask("rewind", name=task["name"], number=number)
-        tell(self._app, task["name"], f"At checkpoint {done['to']}. What it had is checkpoint {done['saved']}.")
+        show_toast(self._app, task["name"], f"At checkpoint {done['to']}. What it had is checkpoint {done['saved']}.")
         return True
 
     async def fork(self, task: Record, chosen: Record) -> None:
@@ -220,4 +220,4 @@ class TaskActions:
             Field("name", "Name", "made up, unless you give one"),
         )
         title = f"Fork {task['name']} at {chosen['number']}"
-        await self._fill_in(Form(title, "Start", submit, *fields, Tick("attach", "Attach to its terminal")))
+        await self._fill_in(Form(title, "Start", submit, *fields, FormCheckbox("attach", "Attach to its terminal")))

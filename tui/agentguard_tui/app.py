@@ -15,10 +15,10 @@ from textual.screen import Screen
 
 from agentguard.errors import AgentGuardError
 from agentguard_tui import client, formatting, help_screen, pane_render, themes
-from agentguard_tui.actions import DEEDS
+from agentguard_tui.actions import ACTIONS
 from agentguard_tui.approval_prompt import Prompt
 from agentguard_tui.details import PANES
-from agentguard_tui.dialogs import Dialog, explained, tell
+from agentguard_tui.dialogs import Dialog, explained, show_toast
 from agentguard_tui.formatting import Record
 from agentguard_tui.inbox import Inbox
 from agentguard_tui.main_screen import Home
@@ -126,7 +126,7 @@ class AgentGuard(App[None]):
         recent = self._toasts[bad] = [when for when in self._toasts[bad] if when > time.monotonic() - _TOAST_SECONDS]
         if len(recent) < _MAX_TOASTS and self.screen is self.home:
             recent.append(time.monotonic())
-            tell(self, title, said, "error" if bad else "information")
+            show_toast(self, title, said, "error" if bad else "information")
 
     def _fatal_error(self) -> None:
         """Print a plain traceback. Textual's own shows local variables, and a request holds the user's environment."""
@@ -161,7 +161,7 @@ class AgentGuard(App[None]):
         home, bind = self.home, functools.partial
         if screen is home:
             yield SystemCommand("Start a task", "Run an agent in a sandbox", bind(home.action_do, "start"))
-            for name, deed in DEEDS.items():
+            for name, deed in ACTIONS.items():
                 if (task := home.chosen) and deed.possible(task):
                     yield SystemCommand(f"{name.title()} {task['name']}", deed.help, bind(home.action_do, name))
             yield SystemCommand("Inbox", "Questions and held files", self.action_inbox)

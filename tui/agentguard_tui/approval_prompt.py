@@ -19,7 +19,7 @@ from textual.widgets import Static
 from agentguard.client import formatting
 from agentguard.errors import AgentGuardError
 from agentguard_tui import client, diff
-from agentguard_tui.dialogs import tell, tell_failure
+from agentguard_tui.dialogs import show_failure, show_toast
 from agentguard_tui.formatting import Record, duration, plain, wrapped
 from agentguard_tui.key_bar import Choice
 from agentguard_tui.lines import Lines, note
@@ -49,7 +49,7 @@ def _sheet(approval: Record, dark: bool, width: int) -> Sequence[Text]:
     who = Text.assemble(plain(approval["task"], "bold"), plain(f" {wants} "), plain(approval["subject"], "bold yellow"))
     top, why = wrapped(who, width), wrapped(plain(approval["why"]), width)
     if approval["kind"] == "release":
-        return diff.Drawn(diff.parse(approval["detail"]), {}, width, dark=dark, top=[*top, *why])
+        return diff.RenderedDiff(diff.parse(approval["detail"]), {}, width, dark=dark, top=[*top, *why])
     detail = formatting.detail(approval)
     top += [Text.assemble(("│ ", "dim"), part) for line in detail for part in wrapped(plain(line), width - 2)]
     if approval["covers"]:
@@ -164,10 +164,10 @@ class Prompt(Vertical):
         try:
             await client.ask("resolve", start=False, id=approval["id"], allow=allow, scope=scope, by="the TUI")
         except AgentGuardError as failure:
-            tell_failure(app, failure)
+            show_failure(app, failure)
             return
         if approval["kind"] == "release":
             said = f"Released {approval['subject']}." if allow else f"{approval['subject']} stays held."
         else:
             said = f"Allowed {formatting.allowed(approval, scope)}." if allow else f"Denied {approval['subject']}."
-        tell(app, approval["task"], said)
+        show_toast(app, approval["task"], said)

@@ -63,7 +63,7 @@ class Details(Vertical):
 
     def jump(self, step: int) -> None:
         """Scroll to the next or the previous file of the diff."""
-        if isinstance(lines := self.view.lines, diff.Drawn):
+        if isinstance(lines := self.view.lines, diff.RenderedDiff):
             beyond = [start for start in lines.starts[::step] if (start - self.view.scroll_y) * step > 0]
             if beyond:
                 self.view.scroll_to(y=beyond[0], animate=False)

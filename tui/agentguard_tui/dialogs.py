@@ -24,7 +24,7 @@ TOAST_SECONDS = 4
 _MAX_TOAST = 300
 
 
-def tell(app: App[Any], title: str, said: str, severity: SeverityLevel = "information") -> None:
+def show_toast(app: App[Any], title: str, said: str, severity: SeverityLevel = "information") -> None:
     """Show a toast, with its text escaped and cut to length."""
     said = said if len(said) <= _MAX_TOAST else said[:_MAX_TOAST] + "…"
     seconds = TOAST_SECONDS * (1 if severity == "information" else 3)
@@ -36,8 +36,8 @@ def explained(failure: AgentGuardError) -> str:
     return f"{message} {failure.fix}".strip()
 
 
-def tell_failure(app: App[Any], failure: AgentGuardError) -> None:
-    tell(app, "That did not work", explained(failure), "error")
+def show_failure(app: App[Any], failure: AgentGuardError) -> None:
+    show_toast(app, "That did not work", explained(failure), "error")
 
 
 class Dialog(ModalScreen[str | None]):
@@ -83,7 +83,7 @@ class Field(Horizontal):
         super().__init__(Label(label), Input(value, hint, id=key, suggester=suggester, compact=True))
 
 
-class Tick(Checkbox):
+class FormCheckbox(Checkbox):
     """A checkbox of a form, on which enter submits."""
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "screen.submit")]
@@ -108,7 +108,7 @@ class Form(ModalScreen[Record | None]):
     ]
 
     def __init__(
-        self, title: str, verb: str, submit: Callable[[Record], Awaitable[Record]], *fields: Field | Tick
+        self, title: str, verb: str, submit: Callable[[Record], Awaitable[Record]], *fields: Field | FormCheckbox
     ) -> None:
         super().__init__()
         self._heading, self._verb, self._submit, self._fields = title, verb, submit, fields

@@ -101,7 +101,7 @@ def _coloured(code: str, path: str) -> Text:
     return text
 
 
-class Drawn(Sequence[Text]):
+class RenderedDiff(Sequence[Text]):
     """The rendered lines of a diff. Each is highlighted only when it is first read."""
 
     def __init__(

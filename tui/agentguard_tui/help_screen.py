@@ -3,12 +3,12 @@
 from rich.text import Text
 
 from agentguard_tui import formatting, pane_render
-from agentguard_tui.actions import DEEDS
+from agentguard_tui.actions import ACTIONS
 
 _KEYS = {
     "Tasks": {
         "s": "Start a task",
-        **{deed.key: deed.help for deed in DEEDS.values()},
+        **{deed.key: deed.help for deed in ACTIONS.values()},
         "/": "Filter by name, repository, agent, state, held or alerts",
     },
     "Questions": {

@@ -11,10 +11,10 @@ from textual.widgets import Footer, Input, Label, Static
 
 from agentguard.errors import AgentGuardError
 from agentguard_tui import help_screen
-from agentguard_tui.actions import DEEDS, TaskActions
+from agentguard_tui.actions import ACTIONS, TaskActions
 from agentguard_tui.approval_prompt import Prompt
 from agentguard_tui.details import PANES, Details
-from agentguard_tui.dialogs import tell_failure
+from agentguard_tui.dialogs import show_failure
 from agentguard_tui.formatting import Record
 from agentguard_tui.state import TaskStates
 from agentguard_tui.status import StatusBar
@@ -30,7 +30,7 @@ class Home(Screen[None]):
     AUTO_FOCUS = ""
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("s", "do('start')", "Start"),
-        *(Binding(deed.key, f"do('{name}')", name.title()) for name, deed in DEEDS.items()),
+        *(Binding(deed.key, f"do('{name}')", name.title()) for name, deed in ACTIONS.items()),
         Binding("i", "app.inbox", "Inbox"),
         Binding("question_mark", "app.help", "Help"),
         Binding("slash", "filter", "Filter", priority=True),
@@ -98,7 +98,7 @@ class Home(Screen[None]):
 
     def on_data_table_row_highlighted(self) -> None:
         self.details.show(task := self.chosen)
-        if (possible := [name for name, deed in DEEDS.items() if task and deed.possible(task)]) != self._possible:
+        if (possible := [name for name, deed in ACTIONS.items() if task and deed.possible(task)]) != self._possible:
             self._possible = possible
             self.refresh_bindings()
 
@@ -125,7 +125,7 @@ class Home(Screen[None]):
     def action_do(self, name: str) -> None:
         # The cursor may have moved, or an event have changed the task, since the footer was drawn.
         task = self.chosen
-        if name != "start" and not (task and DEEDS[name].possible(task)):
+        if name != "start" and not (task and ACTIONS[name].possible(task)):
             return
         self._start_task_action(name, task)
 
@@ -143,7 +143,7 @@ class Home(Screen[None]):
                     self.details.timeline.follow()
                     self.details.reload()
             except AgentGuardError as failure:
-                tell_failure(self.app, failure)
+                show_failure(self.app, failure)
             self.prompt.disarm()
 
         self.run_worker(do())

@@ -98,9 +98,9 @@ async def _files(task: Record, view: Lines) -> None:
 
 
 def _drawn(view: Lines, files: list[diff.FileDiff], notes: Record, said: list[str]) -> Sheet:
-    def sheet(width: int) -> diff.Drawn:
+    def sheet(width: int) -> diff.RenderedDiff:
         top = [line for one in said for line in formatting.wrapped(plain(one, "yellow"), width)]
-        return diff.Drawn(files, diff.marks_of(notes), width, dark=view.app.current_theme.dark, top=top)
+        return diff.RenderedDiff(files, diff.marks_of(notes), width, dark=view.app.current_theme.dark, top=top)
 
     return sheet
 

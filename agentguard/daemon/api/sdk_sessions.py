@@ -108,7 +108,7 @@ class _Caller:
             if self._dispatcher:
                 self._dispatcher.exec_stream.send_message(request)
         elif self._job and not self._job.done():
-            raise ChannelClosedError("an errand came before the last one's end")
+            raise ChannelClosedError("a call came before the last one's end")
         else:
             self._job = asyncio.create_task(self._answer(request))
             await asyncio.sleep(0)  # so that it has its exec stream before its input is read

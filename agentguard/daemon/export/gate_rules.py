@@ -46,11 +46,11 @@ def _branch_texts(task: Task, user: Git) -> Callable[[str], list[str]]:
     from agentguard.gate.trees import Trees, node_of
 
     @functools.cache
-    def store() -> Trees:
+    def quarantine() -> Trees:
         return Trees(Quarantine(user, os.path.join(task.directory, "store"), task.history).directory)
 
     def texts(path: str) -> list[str]:
-        trees, released = store(), task.gate_state.released.get(path, [])[-1:]
+        trees, released = quarantine(), task.gate_state.released.get(path, [])[-1:]
         nodes = [trees.file_at(trees.of_commit(task.base), path), *map(node_of, released)]
         return [os.fsdecode(trees.content(node, MAX_SCRIPT_BYTES)) for node in nodes if node and not node.is_link]
 

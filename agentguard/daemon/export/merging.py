@@ -66,8 +66,8 @@ def merge(task: Task, frozen: TaskConfig, caller: Caller, how: str) -> dict[str,
     started = target
     if frozen.base_ref and frozen.base_ref != target.base_ref:
         started = discover(target.root, caller.env, caller.umask, None, frozen.base_ref)
-    store = publish_branch.quarantine_of(task, frozen)
-    with checkout_update.workspace(user, _directory(task), store.directory, store.history) as scratch:
+    quarantine = publish_branch.quarantine_of(task, frozen)
+    with checkout_update.workspace(user, _directory(task), quarantine.directory, quarantine.history) as scratch:
         merger = Merger(
             Selector(scratch, work, target, started), task.name, task.branch_name, gate_state.vetted, gate_rules
         )
@@ -92,8 +92,8 @@ def settle(task: Task, frozen: TaskConfig, *, roll_back: bool) -> dict[str, Any]
     if not os.path.isdir(journal.checkout):
         finish(task)
         return None
-    user, store = user_git(frozen.env, journal.checkout, frozen.umask), publish_branch.quarantine_of(task, frozen)
-    with checkout_update.workspace(user, directory, store.directory, store.history) as scratch:
+    user, quarantine = user_git(frozen.env, journal.checkout, frozen.umask), publish_branch.quarantine_of(task, frozen)
+    with checkout_update.workspace(user, directory, quarantine.directory, quarantine.history) as scratch:
         if checkout_update.is_complete(scratch, journal):
             _note(task, journal.record)
             return journal.record

@@ -44,7 +44,7 @@ def describe(task: Task, frozen: TaskConfig, timeline: CheckpointStore | None) -
         if os.path.isdir(task.opened) and branch.has_own_work(user, task.opened):
             return f"your edits in {task.opened}"
         is_on_branch = user.commit(f"refs/heads/{task.branch_name}") == task.tip
-        if not (is_on_branch or branch.holders(user, task.tip) or merged_tip(task, user)):
+        if not (is_on_branch or branch.refs_containing(user, task.tip) or merged_tip(task, user)):
             return f"its commits, which no ref of {task.repository} reaches any more"
     return None
 
@@ -53,12 +53,12 @@ def _in_checkpoints(task: Task, frozen: TaskConfig, timeline: CheckpointStore) -
     """Name a kept checkpoint that has commits or lines which the task's final work lacks."""
     if not (kept := [one for one in timeline.all if one.kept and one.tip and one.tip != task.base]):
         return None
-    store = publish_branch.quarantine_of(task, frozen)
+    quarantine = publish_branch.quarantine_of(task, frozen)
     with tempfile.TemporaryDirectory(prefix="scratch.", dir=task.directory) as directory:
-        alternates = "".join(f"{path}/objects\n" for path in (store.directory, timeline.directory))
+        alternates = "".join(f"{path}/objects\n" for path in (quarantine.directory, timeline.directory))
         shallow = read_optional(os.path.join(task.history, "shallow"))
         make_bare(directory, {"objects/info/alternates": alternates, "shallow": shallow})
-        git, final = store.git.own(directory), task.gate_state.exported or task.base
+        git, final = quarantine.git.own(directory), task.gate_state.exported or task.base
         # A branch that was squashed goes with the task, and so does all that only its earlier commits have.
         squashed = bool(task.gate_state.squashed and task.gate_state.squashed[0] == task.tip)
         lasting = f"{final}^{{tree}}" if squashed else final

@@ -54,34 +54,35 @@ def branch_tip(task: Task, user: Git) -> str:
 
 def receive(task: Task, frozen: TaskConfig, pack: str, tip: str) -> None:
     """Take an exported pack into the quarantine, and publish its tip."""
-    store, earlier = quarantine_of(task, frozen), task.gate_state.exported
-    store.receive(pack, tip)
+    quarantine, earlier = quarantine_of(task, frozen), task.gate_state.exported
+    quarantine.receive(pack, tip)
     # A resumed task that changed nothing saves the same uncommitted work again. And an unfinished operation
     # may have stashed or staged what was uncommitted before it began.
     if earlier and (
-        store.is_same_leftover(earlier, tip) or (task.unfinished and store.head_of(earlier) == store.head_of(tip))
+        quarantine.is_same_leftover(earlier, tip)
+        or (task.unfinished and quarantine.head_of(earlier) == quarantine.head_of(tip))
     ):
         tip = earlier
     task.gate_state.received = tip
-    publish(task, frozen, store, tip)
+    publish(task, frozen, quarantine, tip)
     task.gate_state.received = None
 
 
-def publish(task: Task, frozen: TaskConfig, store: Quarantine, exported: str) -> None:
+def publish(task: Task, frozen: TaskConfig, quarantine: Quarantine, exported: str) -> None:
     """Run the gate on the commit `exported`, put the result on the task's branch, and update the task's fields."""
     from agentguard.gate import check, update_branch
 
     user, gate_state = user_repo_git(task, frozen), task.gate_state
     gate_rules = gate_rules_of(task, frozen, user)
-    verdict = check.check_commits(store.git, exported, gate_rules)
-    change = store.describe(verdict.start, verdict.tip)
-    lfs.deliver(store.git, task.large_files, user, task.base, verdict.tip)
+    verdict = check.check_commits(quarantine.git, exported, gate_rules)
+    change = quarantine.describe(verdict.start, verdict.tip)
+    lfs.deliver(quarantine.git, task.large_files, user, task.base, verdict.tip)
     last = None
     if gate_state.vetted and task.tip:
         last = update_branch.Delivered(gate_state.vetted, task.tip, same_work=exported == gate_state.exported)
-    if kept := update_branch.keep_dropped(store, user, task.branch_name, gate_state.user_commits, verdict.tip):
+    if kept := update_branch.keep_dropped(quarantine, user, task.branch_name, gate_state.user_commits, verdict.tip):
         task.your_commits, gate_state.user_commits = kept, []
-    task.tip = update_branch.deliver(store, user, task.branch_name, verdict.tip, last, gate_rules)
+    task.tip = update_branch.deliver(quarantine, user, task.branch_name, verdict.tip, last, gate_rules)
     task.branch = task.branch_name
     if gate_state.vetted != verdict.tip:
         gate_state.squashed = None

@@ -32,9 +32,9 @@ def accept(task: Task, frozen: TaskConfig, repository: Repository, branch_tip: s
 
     Return None if the user's commits conflict with the task's held changes.
     """
-    store, gate_state, user = publish_branch.quarantine_of(task, frozen), task.gate_state, repository.git
+    quarantine, gate_state, user = publish_branch.quarantine_of(task, frozen), task.gate_state, repository.git
     assert gate_state.exported and gate_state.vetted
-    with temp_repo(user, task.directory, store.directory, store.history) as scratch:
+    with temp_repo(user, task.directory, quarantine.directory, quarantine.history) as scratch:
         tree, _ = merge_trees(scratch, gate_state.exported, branch_tip, since=gate_state.vetted)
         tip = (
             branch_tip
@@ -55,9 +55,9 @@ def accept(task: Task, frozen: TaskConfig, repository: Repository, branch_tip: s
 
 def _release(task: Task, frozen: TaskConfig, repository: Repository, tip: str, commits: list[str]) -> None:
     """Mark what these commits have at protected paths as released, since it is the user's own."""
-    store = publish_branch.quarantine_of(task, frozen)
-    trees = Trees(store.directory)
-    for path in check.check_commits(store.git, tip, gate_rules_of(task, frozen, repository.git)).held:
+    quarantine = publish_branch.quarantine_of(task, frozen)
+    trees = Trees(quarantine.directory)
+    for path in check.check_commits(quarantine.git, tip, gate_rules_of(task, frozen, repository.git)).held:
         contents = [content_id(trees.file_at(trees.of_commit(oid), path)) for oid in (*commits, tip)]
         tasks_own = content_id(trees.file_at(trees.of_commit(task.gate_state.vetted), path))
         if not (contents := [one for one in contents if one != tasks_own]):

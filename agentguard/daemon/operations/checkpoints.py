@@ -85,8 +85,8 @@ class Checkpoints:
             timeline = checkpoint_store_of(task)
             one = _chosen(task, timeline, number)
             start = _chosen(task, timeline, one.parent if since is None else since)
-            store = publish_branch.quarantine_of(task, self._database.frozen(task), timeline.directory)
-            await asyncio.to_thread(store.write_diff, tree(start), tree(one), out, first=list(one.held), stat=stat)
+            quarantine = publish_branch.quarantine_of(task, self._database.frozen(task), timeline.directory)
+            await asyncio.to_thread(quarantine.write_diff, tree(start), tree(one), out, first=list(one.held), stat=stat)
             return {"held": one.held, "flagged": {}, "left": one.left}
 
     async def take(self, name: str, label: str) -> _Fields:
@@ -214,7 +214,7 @@ class Checkpoints:
     ) -> None:
         wanted = _wanted(target, before.tip)
         try:
-            await asyncio.to_thread(timeline.lend, target, os.path.join(task.history, wanted["folder"]))
+            await asyncio.to_thread(timeline.copy_for_guest, target, os.path.join(task.history, wanted["folder"]))
             fields = {"restore": wanted, "time": _time(task), "umask": frozen.umask}
             async with ask(op="restore", changed=task.history, **fields) as frames:
                 await guest_messages.expect(frames, guest_messages.Prepared)
@@ -249,7 +249,7 @@ class Checkpoints:
             def furnish() -> None:
                 history, ignore = runner.task.history, shutil.ignore_patterns(f"{_FOLDER_PREFIX}*")
                 shutil.copytree(task.history, history, ignore=ignore, copy_function=link_or_copy)
-                timeline.lend(source, os.path.join(history, wanted["folder"]))
+                timeline.copy_for_guest(source, os.path.join(history, wanted["folder"]))
 
             try:
                 await asyncio.to_thread(furnish)

@@ -60,7 +60,7 @@ class Cleanup:
                 raise AgentGuardError(f"{name} is {State.RUNNING}.", f"Stop it first: agentguard stop {name}")
             frozen = self._database.frozen(task)
             with contextlib.suppress(*[AgentGuardError] if force else []):
-                await self._manager.settle_merge(task, roll_back=True)
+                await self._manager.recover_merge(task, roll_back=True)
             if not force and (work := await asyncio.to_thread(_only_here, task, frozen)):
                 raise AgentGuardError(
                     f"{name} has work that exists nowhere else: {work}.",

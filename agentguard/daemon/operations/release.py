@@ -35,9 +35,9 @@ class Release:
         async with self._manager.exclusive(name) as task:
             require_at_rest(task)
             chosen = sorted({path for one in wanted for path in _held_at(task, one, cwd)})
-            store, gate_state = publish_branch.quarantine_of(task, self._database.frozen(task)), task.gate_state
+            quarantine, gate_state = publish_branch.quarantine_of(task, self._database.frozen(task)), task.gate_state
             assert gate_state.exported and gate_state.vetted
-            await asyncio.to_thread(store.write_full_diff, gate_state.vetted, gate_state.exported, out, chosen)
+            await asyncio.to_thread(quarantine.write_full_diff, gate_state.vetted, gate_state.exported, out, chosen)
             return {"held": {path: task.held_reasons[path] for path in chosen}, "exported": gate_state.exported}
 
     async def release(self, name: str, chosen: list[str], exported: str) -> Task:
@@ -108,15 +108,15 @@ def _with_releases(task: Task, frozen: TaskConfig, chosen: list[str], exported: 
     from agentguard.gate.clean_filters import cleaned_from
     from agentguard.gate.trees import Trees, content_id
 
-    store = publish_branch.quarantine_of(task, frozen)
-    trees = Trees(store.directory)
+    quarantine = publish_branch.quarantine_of(task, frozen)
+    trees = Trees(quarantine.directory)
     tree, accepted = trees.of_commit(exported), [trees.of_tree(task.gate_state.start), trees.of_commit(task.base)]
     nodes = {path: trees.file_at(tree, path) for path in chosen}
     added = {path: [content_id(node)] for path, node in nodes.items()}
     if filters := gate_rules_of(task, frozen, publish_branch.user_repo_git(task, frozen)).clean_filters:
-        for path, name in filters.unfiltered(store.git, trees, nodes, accepted, tree).items():
+        for path, name in filters.unfiltered(quarantine.git, trees, nodes, accepted, tree).items():
             if node := nodes[path]:
-                added[path] = [cleaned_from(node), filters.clean(store.git, path, node, name)]
+                added[path] = [cleaned_from(node), filters.clean(quarantine.git, path, node, name)]
     return {path: [*task.gate_state.released.get(path, ()), *contents] for path, contents in added.items()}
 
 

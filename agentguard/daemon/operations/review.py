@@ -46,14 +46,16 @@ class Review:
                         if task.state == State.RUNNING and not runner.ending:
                             raise AgentGuardError(f"cannot look into {name}: {error}.", "Try again.") from None
                 await self._manager.wait(task)
-            store = publish_branch.quarantine_of(task, frozen)
+            quarantine = publish_branch.quarantine_of(task, frozen)
             if task.state == State.FAILED and (received := task.gate_state.received):
-                notes = await asyncio.to_thread(_diff_of_tip, task, frozen, store, received, out, stat)
+                notes = await asyncio.to_thread(_diff_of_tip, task, frozen, quarantine, received, out, stat)
                 return {**notes, "left": [f"this work, since {task.error}", *task.left]}
             require_exported(task)
             if exported := task.gate_state.exported:
                 first = [*task.held, *task.flagged]
-                await asyncio.to_thread(store.write_diff, task.gate_state.start, exported, out, first=first, stat=stat)
+                await asyncio.to_thread(
+                    quarantine.write_diff, task.gate_state.start, exported, out, first=first, stat=stat
+                )
             return {"held": task.held_reasons, "flagged": task.flagged, "left": task.left}
 
     async def merge(self, name: str, caller: Caller, how: str) -> _Notes:
@@ -62,7 +64,7 @@ class Review:
         async with self._manager.exclusive(name) as task:
             require_at_rest(task)
             require_finished_operation(task)
-            await self._manager.settle_merge(task, roll_back=True)
+            await self._manager.recover_merge(task, roll_back=True)
             outcome = await asyncio.to_thread(merging.merge, task, self._database.frozen(task), caller, how)
             self._manager.record_merge(task, outcome)
             public = {key: outcome[key] for key in ("how", "checkout", "into", "head", "files")}
@@ -82,26 +84,28 @@ def _hold_what_is_newly_protected(task: Task, frozen: TaskConfig, user: Git) -> 
     """Pass the work through the gate again if the user's set-up now leads into it, since a checkout runs filters."""
     from agentguard.gate import check
 
-    store, gate_state = publish_branch.quarantine_of(task, frozen), task.gate_state
+    quarantine, gate_state = publish_branch.quarantine_of(task, frozen), task.gate_state
     assert gate_state.exported and gate_state.vetted
-    if held := check.would_hold(store.git, gate_state.vetted, gate_rules_of(task, frozen, user)):
-        publish_branch.publish(task, frozen, store, gate_state.exported)
+    if held := check.would_hold(quarantine.git, gate_state.vetted, gate_rules_of(task, frozen, user)):
+        publish_branch.publish(task, frozen, quarantine, gate_state.exported)
     return bool(held)
 
 
 def _diff_of_pack(task: Task, frozen: TaskConfig, pack: str, tip: str | None, out: IO[bytes], stat: bool) -> _Notes:
     if not tip:
         return {"held": {}, "flagged": {}}
-    store = publish_branch.quarantine_of(task, frozen, os.path.dirname(pack))
-    store.receive(pack, tip)
-    return _diff_of_tip(task, frozen, store, tip, out, stat)
+    quarantine = publish_branch.quarantine_of(task, frozen, os.path.dirname(pack))
+    quarantine.receive(pack, tip)
+    return _diff_of_tip(task, frozen, quarantine, tip, out, stat)
 
 
-def _diff_of_tip(task: Task, frozen: TaskConfig, store: Quarantine, tip: str, out: IO[bytes], stat: bool) -> _Notes:
+def _diff_of_tip(
+    task: Task, frozen: TaskConfig, quarantine: Quarantine, tip: str, out: IO[bytes], stat: bool
+) -> _Notes:
     from agentguard.gate import check
 
     verdict = check.check_commits(
-        store.git, tip, gate_rules_of(task, frozen, publish_branch.user_repo_git(task, frozen))
+        quarantine.git, tip, gate_rules_of(task, frozen, publish_branch.user_repo_git(task, frozen))
     )
-    store.write_diff(verdict.start, tip, out, first=[*verdict.held, *verdict.flagged], stat=stat)
+    quarantine.write_diff(verdict.start, tip, out, first=[*verdict.held, *verdict.flagged], stat=stat)
     return {"held": verdict.held, "flagged": verdict.flagged}

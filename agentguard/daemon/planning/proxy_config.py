@@ -52,7 +52,7 @@ def for_run(
 
         plan = record_replay.plan(asked.cwd, asked.record, asked.replay)
     if plan and plan.library:
-        secrets, missing = record_replay.stand_ins(policy, env, plan.library, placeholders), list[str]()
+        secrets, missing = record_replay.dummy_secrets(policy, env, plan.library, placeholders), list[str]()
     else:
         secrets, missing = selection.gather(
             policy if agent_keys else selection.without_agent_keys(policy), env, placeholders

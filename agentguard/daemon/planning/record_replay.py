@@ -38,7 +38,7 @@ def plan(cwd: str, record: str | None, replay: str | None) -> RecordReplayPlan:
     return RecordReplayPlan(path, None)
 
 
-def stand_ins(
+def dummy_secrets(
     policy: Policy, env: Mapping[str, str], library: RecordingIndex, placeholders: Mapping[str, str]
 ) -> dict[str, Secret]:
     """Make up a key for each credential that the recorded task had. No source is read."""

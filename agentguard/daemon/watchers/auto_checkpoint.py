@@ -36,7 +36,7 @@ class CheckpointSchedule:
         self._active = self._looked = now
         self._gap = _TICK_SECONDS
 
-    def stir(self, now: float) -> None:
+    def note_activity(self, now: float) -> None:
         """Note that the task showed activity."""
         self._active = now
 
@@ -82,19 +82,19 @@ class AutoCheckpointer:
         if not (runner.task.keeps_work and runner.launch.frozen.policy.checkpoints.auto):
             return
         await asyncio.sleep(_FIRST_SECONDS)
-        name, stirred = runner.task.name, asyncio.Event()
-        with self._files.subscribed(lambda _, changes: stirred.set(), name):
+        name, files_changed = runner.task.name, asyncio.Event()
+        with self._files.subscribed(lambda _, changes: files_changed.set(), name):
             if self._files.count(name):
-                stirred.set()
+                files_changed.set()
             pace, before = CheckpointSchedule(time.monotonic() - _FIRST_SECONDS), await _signs(runner)
-            pace.stir(time.monotonic())
+            pace.note_activity(time.monotonic())
             while True:
                 watched = not self._files.note(runner.task)
-                if hinted := await _is_set(stirred, pace.rest(time.monotonic(), watched=watched)):
-                    await _settled(stirred)
+                if hinted := await _is_set(files_changed, pace.rest(time.monotonic(), watched=watched)):
+                    await _settled(files_changed)
                 signs, began = await _signs(runner), time.monotonic()
                 if hinted or signs.cpu_seconds - before.cpu_seconds >= _BUSY_SECONDS or signs[1:] != before[1:]:
-                    pace.stir(began)
+                    pace.note_activity(began)
                 before = signs
                 if hinted or pace.is_due(began, watched=watched):
                     pace.looked(began, found=await self._take(runner))
@@ -117,11 +117,11 @@ async def _is_set(event: asyncio.Event, seconds: float) -> bool:
     return event.is_set()
 
 
-async def _settled(stirred: asyncio.Event) -> None:
+async def _settled(files_changed: asyncio.Event) -> None:
     deadline = time.monotonic() + _LONGEST_SECONDS
-    while stirred.is_set() and time.monotonic() < deadline:
-        stirred.clear()
-        await _is_set(stirred, _QUIET_SECONDS)
+    while files_changed.is_set() and time.monotonic() < deadline:
+        files_changed.clear()
+        await _is_set(files_changed, _QUIET_SECONDS)
 
 
 class _Signs(NamedTuple):

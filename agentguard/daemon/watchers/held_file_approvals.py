@@ -27,11 +27,11 @@ def _digest(question: Question) -> str:
 
 
 def _questions(task: Task, frozen: TaskConfig) -> list[Question]:
-    store, gate_state, found = publish_branch.quarantine_of(task, frozen), task.gate_state, []
+    quarantine, gate_state, found = publish_branch.quarantine_of(task, frozen), task.gate_state, []
     assert gate_state.vetted and gate_state.exported
     for path in task.held[:_MAX_TRIED]:
         with tempfile.TemporaryFile(dir=task.directory) as out:
-            store.write_full_diff(gate_state.vetted, gate_state.exported, out, [path])
+            quarantine.write_full_diff(gate_state.vetted, gate_state.exported, out, [path])
             out.seek(0)
             change = out.read(MAX_SHOWN_BYTES + 1)
         why = f"It is held because {task.held_reasons[path]}."

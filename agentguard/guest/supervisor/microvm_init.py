@@ -23,7 +23,7 @@ from agentguard.sandbox.spec import Mount, MountKind, ResourceLimits, SandboxSpe
 from agentguard.util.fds import close_all_but
 
 VSOCK_PORT = 1024
-IMAGE, SHELF = "/image", "/disk/copies"
+IMAGE, COPIES_DIR = "/image", "/disk/copies"
 
 _T = TypeVar("_T")
 _DISK, _VOLUMES, _RESERVE = "/disk", "/disk/volumes", "/disk/reserve"
@@ -121,7 +121,7 @@ class _Supervisor:
         os.mkdir(_CGROUP)
         link.send_message(event="done")
         self._adopt(link.receive_message())
-        cache = FileCache(SHELF)
+        cache = FileCache(COPIES_DIR)
         handlers = {
             "offer": cache.offer,
             "sweep": cache.sweep,

@@ -67,12 +67,12 @@ async def exchange(
     server: Http1Connection,
     request: h11.Request,
     body: Body,
-    scrubber: ResponseRedactor,
+    redactor: ResponseRedactor,
     check: Check,
 ) -> None:
     """Forward one request and its response. Both flow at once, since a server may answer early, or ask for the body."""
     upload = asyncio.create_task(_upload(client, server, request, body))
-    download = asyncio.create_task(_download(server, client, scrubber, check))
+    download = asyncio.create_task(_download(server, client, redactor, check))
     try:
         await asyncio.wait((upload, download), return_when=asyncio.FIRST_COMPLETED)
         if not download.done():
@@ -85,7 +85,7 @@ async def exchange(
     if upgraded:
         from agentguard.proxy.http.websocket import WebSocketRedactor  # slow to load, and seldom needed
 
-        await splice(client.raw(), server.raw(), WebSocketRedactor(scrubber).feed if scrubber.active else None)
+        await splice(client.raw(), server.raw(), WebSocketRedactor(redactor).feed if redactor.active else None)
 
 
 async def _upload(client: Http1Connection, server: Http1Connection, request: h11.Request, body: Body) -> None:
@@ -108,7 +108,7 @@ async def _upload(client: Http1Connection, server: Http1Connection, request: h11
     await asyncio.Future()
 
 
-async def _download(server: Http1Connection, client: Http1Connection, scrubber: ResponseRedactor, check: Check) -> bool:
+async def _download(server: Http1Connection, client: Http1Connection, redactor: ResponseRedactor, check: Check) -> bool:
     """Forward the response, redacted, and return whether the connection has switched protocols."""
     while True:
         try:
@@ -117,14 +117,14 @@ async def _download(server: Http1Connection, client: Http1Connection, scrubber: 
             raise UpstreamError from None
         if isinstance(event, _Answer):
             await check(event.status_code)
-            await client.send(_scrubbed(event, scrubber))
+            await client.send(_scrubbed(event, redactor))
             if event.status_code == 101:
                 return True
         elif isinstance(event, h11.Data):
-            if data := scrubber.feed(bytes(event.data)):
+            if data := redactor.feed(bytes(event.data)):
                 await client.send(h11.Data(data=data))
         elif isinstance(event, h11.EndOfMessage):
-            if rest := scrubber.flush():
+            if rest := redactor.flush():
                 await client.send(h11.Data(data=rest))
             await client.send(h11.EndOfMessage())
             return False
@@ -132,15 +132,15 @@ async def _download(server: Http1Connection, client: Http1Connection, scrubber: 
             raise UpstreamError
 
 
-def _scrubbed(answer: _Answer, scrubber: ResponseRedactor) -> _Answer:
+def _scrubbed(answer: _Answer, redactor: ResponseRedactor) -> _Answer:
     headers = answer.headers.raw_items()
-    if scrubber.active:
+    if redactor.active:
         _check_readable(answer.status_code, headers)
     text = b"\n".join((answer.reason, *map(b"\n".join, headers)))
-    if answer.http_version == b"1.1" and scrubber.whole(text) == text:
+    if answer.http_version == b"1.1" and redactor.whole(text) == text:
         return answer
-    headers = [(scrubber.whole(name), scrubber.whole(value)) for name, value in headers]
-    return type(answer)(status_code=answer.status_code, headers=headers, reason=scrubber.whole(answer.reason))
+    headers = [(redactor.whole(name), redactor.whole(value)) for name, value in headers]
+    return type(answer)(status_code=answer.status_code, headers=headers, reason=redactor.whole(answer.reason))
 
 
 def _check_readable(status: int, headers: Headers) -> None:

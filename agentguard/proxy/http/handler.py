@@ -90,7 +90,7 @@ class HttpHandler:
             text = b"\n".join((head.path, *(injection.basic(value) or value for _, value in head.headers)))
             for secret in others:
                 if secret.placeholder.encode() in text:
-                    self._egress.observer.misplaced(secret.name, target)
+                    self._egress.observer.alert_wrong_host(secret.name, target)
 
     async def _decide(self, head: RequestHead, body: Body) -> None:
         egress, request = self._egress, head.request
@@ -131,7 +131,7 @@ class HttpHandler:
         """
         request = head.request
         for secret in self._egress.settings.secrets.values():
-            if injection.is_lent(secret):
+            if injection.is_exposed(secret):
                 credential = self._egress.policy.credentials[secret.name]
                 accepted = secret in own or credential.guards(request.target.host)
                 carried = accepted and injection.carries(secret, head.path, head.headers)

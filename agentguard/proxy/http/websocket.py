@@ -8,8 +8,8 @@ from agentguard.credentials.redaction import ResponseRedactor
 class WebSocketRedactor:
     """Parses a server's frames, and encodes them again with secrets redacted."""
 
-    def __init__(self, scrubber: ResponseRedactor) -> None:
-        self._scrubber = scrubber
+    def __init__(self, redactor: ResponseRedactor) -> None:
+        self._redactor = redactor
         self._from_server = FrameProtocol(client=True, extensions=[])
         self._to_client = FrameProtocol(client=False, extensions=[])
 
@@ -20,20 +20,20 @@ class WebSocketRedactor:
             raise ConnectionAbortedError from None
 
     def _scrubbed(self, data: bytes) -> bytes:
-        scrubber, out = self._scrubber, bytearray()
+        redactor, out = self._redactor, bytearray()
         self._from_server.receive_bytes(data)
         for frame in self._from_server.received_frames():
             if isinstance(frame.payload, tuple):
                 code, reason = frame.payload
-                out += self._to_client.close(code, scrubber.whole(reason.encode()).decode())
+                out += self._to_client.close(code, redactor.whole(reason.encode()).decode())
                 continue
             payload = frame.payload.encode() if isinstance(frame.payload, str) else bytes(frame.payload)
             if frame.opcode == Opcode.PING:
-                out += self._to_client.ping(scrubber.whole(payload))
+                out += self._to_client.ping(redactor.whole(payload))
             elif frame.opcode == Opcode.PONG:
-                out += self._to_client.pong(scrubber.whole(payload))
+                out += self._to_client.pong(redactor.whole(payload))
             else:
-                clean = scrubber.feed(payload) + (scrubber.flush() if frame.message_finished else b"")
+                clean = redactor.feed(payload) + (redactor.flush() if frame.message_finished else b"")
                 # Secrets are ASCII, so text is never cut inside a character.
                 text = isinstance(frame.payload, str)
                 out += self._to_client.send_data(clean.decode() if text else clean, frame.message_finished)

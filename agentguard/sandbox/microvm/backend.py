@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from agentguard import paths
 from agentguard.errors import AgentGuardError
-from agentguard.guest.supervisor.microvm_init import IMAGE, SHELF
+from agentguard.guest.supervisor.microvm_init import COPIES_DIR, IMAGE
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.protocol.loopback import Loopback
 from agentguard.sandbox.base import Backend, Meter
@@ -175,5 +175,5 @@ def _placed(plan: SandboxSpec, found: Image) -> tuple[list[Mount], dict[str, str
             entries.append(entry._replace(source=IMAGE + entry.path))
         elif entry.path not in tools or is_cover or not any(paths.is_within(entry.path, p) for p in left_out):
             copied[name := image.digest(entry.path)] = entry.source
-            entries.append(entry._replace(source=f"{SHELF}/{name}"))
+            entries.append(entry._replace(source=f"{COPIES_DIR}/{name}"))
     return entries, copied

@@ -16,8 +16,8 @@ def test_scrubbing_does_not_depend_on_where_a_stream_is_cut():
     for _ in range(500):
         key = b"k" + bytes(generator.choices(b"ab", k=generator.randint(1, 6)))
         stream = b"".join(generator.choices([key, key[:-1], b"a", b"k", b"\n"], k=12))
-        scrubber = ResponseRedactor({key: base64.b16encode(key)})
+        redactor = ResponseRedactor({key: base64.b16encode(key)})
         cuts = sorted(generator.choices(range(len(stream) + 1), k=6))
         pieces = (stream[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True))
-        result = b"".join(map(scrubber.feed, pieces)) + scrubber.flush()
+        result = b"".join(map(redactor.feed, pieces)) + redactor.flush()
         assert result == stream.replace(key, base64.b16encode(key)[: len(key)])

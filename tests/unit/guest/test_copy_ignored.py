@@ -44,7 +44,7 @@ def test_a_copy_made_ahead_that_has_caught_up_is_the_same_as_its_source(user):
             disturb(chance, source)
         workspace = {"worktree": str(worktree), "git_dir": f"{worktree}/.git", "env": user.env}
         copier = IgnoredFileCopier(workspace, {"copy": ["copy", str(source)]})
-        copier.shelve(copier.listings(), 0)
+        copier.cache(copier.listings(), 0)
         cases.append((chance, source, worktree, copier))
     newest = write(user.place / "clock", "").stat().st_ctime_ns
     wait_for(lambda: write(user.place / "clock", "").stat().st_ctime_ns > newest)
@@ -61,5 +61,5 @@ def test_a_copy_that_would_take_the_room_that_is_kept_free_is_not_made_ahead(use
     workspace = {"git_dir": str(user.place / "git"), "env": user.env}
     copier = IgnoredFileCopier(workspace, {"copy": ["copy", str(user.repo / "src")]})
     for keep_free, copies in ((1 << 60, 0), (0, 1)):
-        copier.shelve(copier.listings(), keep_free)
+        copier.cache(copier.listings(), keep_free)
         assert len(list(user.place.glob("git/carried/*/app.py"))) == copies

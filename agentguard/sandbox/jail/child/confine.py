@@ -65,7 +65,7 @@ def _confine(
     syscalls.unshare(syscalls.CLONE_NEWCGROUP)  # only now that the daemon has moved us into our own cgroup
     masks = _socket_masks(plan, host_sockets) if host_sockets is not None else ()
     rootfs.build(plan._replace(entries=(*entries, *masks)))
-    network = namespaces.reach_into_network(os.open("/proc/self/ns/net", os.O_RDONLY)) if plan.network else []
+    network = namespaces.network_descriptors(os.open("/proc/self/ns/net", os.O_RDONLY)) if plan.network else []
     held = [os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in ("mnt", "ipc")]
     descriptors = {"root": [os.open("/", os.O_PATH)], "network": network, "namespaces": held}
     # A user namespace of its own, made last: it owns none of the other namespaces, and its mounts

@@ -45,7 +45,7 @@ def set_up_network() -> None:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 
 
-def reach_into_network(own: int) -> list[int]:
+def network_descriptors(own: int) -> list[int]:
     """Return descriptors for the daemon: the network namespace `own`, a datagram socket and some stream sockets."""
     return [own, socket.socket(type=socket.SOCK_DGRAM).detach(), *make_sockets(socket.AF_INET)]
 

@@ -8,7 +8,7 @@ def test_an_idle_task_is_hardly_looked_at_and_a_busy_one_often():
         pace, times = CheckpointSchedule(0), []
         for now in range(5, 86400, 5):
             if now >= busy:
-                pace.stir(now)
+                pace.note_activity(now)
             if pace.is_due(now, watched=watched):
                 pace.looked(now, found=found)
                 times.append(now)
