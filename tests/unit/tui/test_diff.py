@@ -12,7 +12,7 @@ def test_a_patch_is_read_as_git_wrote_it_and_drawn_whole(user):
     files = diff.parse(user.git("show", "--format=", "--find-renames") + "\n")
     assert {file.path: file.kind for file in files} == wanted
     assert [row.text for row in files[-1].rows if row.sign == "+"] == lines
-    drawn = diff.Drawn(files, {}, 60, dark=True)
+    drawn = diff.RenderedDiff(files, {}, 60, dark=True)
     assert max(line.cell_len for line in drawn) == 60
     assert lines[2] in "".join(line.plain[4:].rstrip() for line in drawn)
     assert any("new mode 100755" in line.plain for line in drawn)
