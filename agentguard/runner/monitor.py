@@ -25,6 +25,7 @@ from agentguard.runner.exec_policy import ExecMonitor
 from agentguard.runner.host_activity import HostActivity
 from agentguard.runner.runtime_policy import RuntimePolicy
 from agentguard.sandbox.base import SandboxHandle, Usage
+from agentguard.sandbox.capabilities import CAPABILITIES
 
 MAX_LOGGED_BYTES = 256 * 1024 * 1024  # of one run's commands and connections
 _RECORD_BYTES = 250  # besides its own fields
@@ -74,7 +75,7 @@ class Monitor:
         task, policy = self._task, self.runtime_policy.policy
         task.limits = limit_enforcer.stated(policy.limits, sandbox.meter)
         if (cpus := policy.limits.cpus) and cpus % 1 and "cpus" not in sandbox.meter.hard:
-            task.limits["cpus"] = Limit(whole := math.ceil(cpus), hard=task.backend == "jail")
+            task.limits["cpus"] = Limit(whole := math.ceil(cpus), hard=not CAPABILITIES[task.backend].own_kernel)
             task.notices.append(f"Without a cgroup, limits.cpus is rounded up to {whole}. See `agentguard doctor`.")
         if sandbox.calls:
             sandbox.calls.observer = ExecMonitor(

@@ -19,6 +19,7 @@ from agentguard.git.repository import Repository
 from agentguard.protocol import guest_messages
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.sandbox.base import Backend
+from agentguard.sandbox.capabilities import CAPABILITIES
 
 MAX_SPARES = 3
 LARGE_INDEX_BYTES = 100_000  # about a thousand files; fewer are checked out in a few hundredths of a second
@@ -53,7 +54,7 @@ class WorktreePool:
 
     def take(self, task: Task, frozen: TaskConfig) -> tuple[str, int] | None:
         """Move a matching spare into the task's storage. Return its commit and a time before its checkout, or None."""
-        if task.backend != "jail" or not (spare := self._ready.pop(task.repository, None)):
+        if not CAPABILITIES[task.backend].worktree_on_host or not (spare := self._ready.pop(task.repository, None)):
             return None
         try:
             if spare.recipe != _recipe(frozen) or not task.base:
@@ -70,7 +71,7 @@ class WorktreePool:
         """Start making the repository's next spare. A small repository gets one only when used twice in a row."""
         place, again = task.repository, task.repository == self._last
         self._last = place
-        if task.backend != "jail" or place in self._ready or place in self._making:
+        if not CAPABILITIES[task.backend].worktree_on_host or place in self._ready or place in self._making:
             return
         with contextlib.suppress(OSError):
             index = os.path.getsize(os.path.join(repository.common_dir, "index"))

@@ -28,6 +28,7 @@ from agentguard.policy.values import size
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.runner.task_runner import TaskRunner
+from agentguard.sandbox.capabilities import CAPABILITIES
 
 _FOLDER_PREFIX = "checkpoint-"  # the start of a folder's name in a task's history
 _MAX_LABEL = 200
@@ -269,7 +270,11 @@ def _require_room(runner: TaskRunner) -> None:
     if shutil.disk_usage(task.directory).free < RESERVE_BYTES:
         raise AgentGuardError("the disk is nearly full.")
     for name, amount in {"memory": usage.memory, "pids": usage.processes}.items():
-        if task.backend != "microvm" and name in task.limits and amount > task.limits[name].value * _NEAR:
+        if (
+            CAPABILITIES[task.backend].measures_command
+            and name in task.limits
+            and amount > task.limits[name].value * _NEAR
+        ):
             raise AgentGuardError(f"the task is near its limits.{name}.")
 
 

@@ -28,6 +28,7 @@ from agentguard.policy import commands
 from agentguard.policy.load import load, upgraded
 from agentguard.policy.schema import Policy
 from agentguard.proxy.context import ProxySettings
+from agentguard.sandbox.capabilities import CAPABILITIES
 from agentguard.sandbox.mounts import tool_roots
 from agentguard.sandbox.mounts.builder import MountResult, build_mounts
 from agentguard.sandbox.spec import Watch
@@ -198,7 +199,7 @@ def _committed(repo: str, base: str | None, env: Mapping[str, str]) -> providers
 
 
 def _programs(policy: Policy, argv0: str, cwd: str, env: Mapping[str, str], repo: str) -> tuple[str, ...]:
-    if policy.backend == "microvm" and "/" not in argv0:
+    if CAPABILITIES[policy.backend].own_programs and "/" not in argv0:
         return ()  # its image may have programs that the host lacks
     return environment.host_program(argv0, cwd, env, repo)
 

@@ -20,10 +20,10 @@ from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.gate.protected_paths import CARRIED, Patterns, Rule, listed
 from agentguard.protocol.loopback import ready
+from agentguard.sandbox.capabilities import CAPABILITIES
 
 MAX_KEPT = 2000  # paths of one task
 MAX_OBSERVERS = 64  # half of the inotify instances that a user has by default
-_ON_THE_HOST = ("jail",)  # the back ends whose worktree is a directory of the host's
 _PAUSE_SECONDS = 0.1
 
 
@@ -169,7 +169,7 @@ class FileChangeWatcher:
 
     def note(self, task: Task) -> str:
         """Return why a running task's list of changes is incomplete, or an empty string."""
-        if task.backend not in _ON_THE_HOST:
+        if not CAPABILITIES[task.backend].worktree_on_host:
             return f"The {task.backend} back end keeps no worktree on the host, so there are no files to watch."
         if task.name in self._observers:
             return self._observers[task.name].note
@@ -177,7 +177,7 @@ class FileChangeWatcher:
 
     def _on_event(self, event: dict[str, Any]) -> None:
         if event["event"] == "task" and event["task"]["state"] == State.RUNNING:
-            if event["task"]["backend"] in _ON_THE_HOST:
+            if CAPABILITIES[event["task"]["backend"]].worktree_on_host:
                 self._running.setdefault(event["task"]["name"], time.time_ns())
         elif event["event"] in ("task", "removed"):
             self._running.pop(event.get("name") or event["task"]["name"], None)

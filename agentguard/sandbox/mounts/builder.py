@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from agentguard import paths
 from agentguard.errors import AgentGuardError
+from agentguard.sandbox.capabilities import CAPABILITIES
 from agentguard.sandbox.mounts import etc, tool_roots
 from agentguard.sandbox.mounts.path_resolver import LISTS, PathResolver, ancestors
 from agentguard.sandbox.spec import HostPaths, MicrovmOptions, Mount, MountKind, ResourceLimits, SandboxSpec, Watch
@@ -116,7 +117,7 @@ def build_mounts(wanted: MountRequest) -> MountResult:
     needed = tuple(entries[number] for number in _needed(tuple(entry[:2] for entry in entries)))
     plan = SandboxSpec(_covered(needed, wanted.covers), wanted.storage, wanted.network, backend=wanted.backend)
     plan = plan._replace(limits=wanted.limits, watch=wanted.watch)
-    if wanted.backend != "jail":
+    if CAPABILITIES[wanted.backend].own_kernel:
         own = (*named.shown, *named.links, OWN, "/etc/mtab")
         for_tools = (
             entry.path
