@@ -1,6 +1,6 @@
 """Run coding agents unattended, each in its own worktree and sandbox, without trusting them."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AsyncSandbox",
     "CodeWarning",
