@@ -3,7 +3,7 @@
 import argparse
 
 from agentguard.cli import diff_pager, output, summary
-from agentguard.client import connection
+from agentguard.client import connection, formatting
 from agentguard.client.connection import ask, caller
 
 _MAX_HEADING = 100
@@ -13,8 +13,7 @@ def diff(args: argparse.Namespace) -> int:
     link = connection.begin("diff", name=args.task, stat=args.stat)
     notes = connection.answer(link)
     heading = [
-        *diff_pager.held(notes),
-        *(f"flagged: {path}: {reason}" for path, reason in notes["flagged"].items()),
+        *(f"{kind}: {line}" for kind in ("held", "flagged") for line in formatting.folded(notes[kind])),
         *(f"not exported: {item}" for item in notes["left"]),
     ]
     if len(heading) > _MAX_HEADING:

@@ -66,14 +66,22 @@ def _is_old_news(one: dict[str, Any], task: dict[str, Any]) -> bool:
     return bool(task["ended"]) and (one["subject"].endswith(" near") or one["subject"] == "timeout")
 
 
+def _paths(reasons: dict[str, str]) -> list[str]:
+    if not reasons:
+        return []
+    from agentguard.client.formatting import folded  # it loads datetime, which most runs do not need
+
+    return folded(reasons)
+
+
 def details(task: dict[str, Any], most: int | None) -> list[tuple[str, str]]:
     """Return labelled rows for what was held, flagged, not exported or refused,
     and for alerts: up to `most` of each.
     """
     alerts, kept = task.get("alerts", ()), task.get("your_commits")
     groups = {
-        "held": [f"{path}: {reason}" for path, reason in task["held_reasons"].items()],
-        "flagged": [f"{path}: {reason}" for path, reason in task["flagged"].items()],
+        "held": _paths(task["held_reasons"]),
+        "flagged": _paths(task["flagged"]),
         "not exported": task["left"],
         "yours": [f"the task has dropped commits of yours; they are on {kept}"] if kept else [],
         "refused": list(map(_refusal, task["refused"])),

@@ -1,8 +1,10 @@
 """Formats the daemon's records, for both the command line and the TUI."""
 
 import datetime
+import os
 from typing import Any
 
+_MAX_UNFOLDED = 50
 _ENDINGS = {"stop": "stopped", "timeout": "timed out", "limit": "over limit", "crash": "cut short"}
 
 
@@ -15,6 +17,19 @@ def state(task: dict[str, Any]) -> str:
     if task["state"] != "finished":
         return str(task["state"])
     return _ENDINGS.get(task["ended_by"]) or (f"exited {task['exit_code']}" if task["exit_code"] else "finished")
+
+
+def folded(reasons: dict[str, str]) -> list[str]:
+    """Return a line for each path and its reason. A long list is folded by reason and directory."""
+    if len(reasons) <= _MAX_UNFOLDED:
+        return [f"{path}: {reason}" for path, reason in reasons.items()]
+    groups: dict[tuple[str, str], list[str]] = {}
+    for path, reason in reasons.items():
+        groups.setdefault((path.partition("/")[0], reason), []).append(path)
+    return [
+        f"{os.path.commonpath(paths)}/ ({len(paths):,} files): {reason}" if paths[1:] else f"{paths[0]}: {reason}"
+        for (_, reason), paths in groups.items()
+    ]
 
 
 def detail(approval: dict[str, Any]) -> list[str]:

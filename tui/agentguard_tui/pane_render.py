@@ -9,6 +9,7 @@ from rich.style import Style
 from rich.text import Text
 
 from agentguard.client import formatting
+from agentguard.client.formatting import folded
 from agentguard_tui.diff import FileDiff
 from agentguard_tui.formatting import LIVE, Record, changes, clock, count, duration, fitted, plain, short, size, wrapped
 from agentguard_tui.state import TaskStates
@@ -138,8 +139,8 @@ def info(board: TaskStates, task: Record, width: int) -> list[Text]:
     groups = {
         "alert": [f"{clock(one['time'])} {alert(one)}" for one in reversed(task.get("alerts", []))],
         "error": [task["error"]],
-        "held": [f"{path}: {why}" for path, why in task["held_reasons"].items()],
-        "flagged": [f"{path}: {why}" for path, why in task["flagged"].items()],
+        "held": folded(task["held_reasons"]),
+        "flagged": folded(task["flagged"]),
         "not exported": task["left"],
         "command": [shlex.join(task["command"])[:2000]],
         "started": [f"{duration(formatting.seconds_since(task['created']))} ago"],

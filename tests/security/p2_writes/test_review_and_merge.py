@@ -344,3 +344,11 @@ def test_rm_keeps_the_users_ignored_files_in_an_opened_worktree_and_commits_off_
         path.unlink()
     user.git("reset", "--hard", "main", cwd=opened)
     assert "no ref" in user.ag("rm", "t", status=125).stderr
+
+
+def test_a_long_list_of_held_paths_is_folded_and_hides_no_other(user):
+    task = user.task("mkdir -p web/node_modules/a; touch .envrc; cd web/node_modules; touch z; cd a; touch $(seq 1200)")
+    assert len(task["held"]) == 1202
+    for command in (["show", "t"], ["diff", "--stat", "t"]):
+        held = re.findall(r"(?m)^(?:# )?held:? +([^:]*):", user.ag(*command).stdout)
+        assert held == [".envrc", "web/node_modules/ (1,201 files)"]
