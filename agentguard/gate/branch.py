@@ -67,6 +67,10 @@ def delete(user: Git, branch: str, tip: str) -> None:
 
 def open_worktree(user: Git, branch: str, path: str) -> str:
     """Return the branch's worktree, creating one at `path` if there is none."""
+    records = (record.split("\n") for record in user.run("worktree", "list", "--porcelain").split("\n\n"))
+    # git holds this lock until the checkout is complete, so a git that was killed has left only some of the files.
+    if any({f"worktree {os.path.realpath(path)}", "locked initializing"} <= set(record) for record in records):
+        user.run("worktree", "remove", "--force", "--force", path)
     if existing := checkout_of(user, branch):
         return existing
     if os.path.isdir(path):

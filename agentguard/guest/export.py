@@ -189,9 +189,14 @@ class Export:
         if tree and not (start and tree == self._git.run("rev-parse", f"{start}^{{tree}}")):
             parents = ("-p", start) if start else ()
             return self._git.run("commit-tree", *parents, tree, stdin=_LEFTOVER_MESSAGE.encode())
-        # It may have ended on an older commit or another of the user's branches, having only looked at it.
-        if start and branch not in (None, start, head):
-            return start if unexported.has_commits(self._git, [start], [str(branch), *self._known]) else branch
+        # It may have ended on an older commit or another of the user's branches, having only looked at it. Or
+        # `git rebase --quit` has left it, in a conflict, on a copy of only some of its commits.
+        if start and branch and branch not in (start, head):
+            is_partial = (
+                whole and self._unfinished and unexported.has_commits(self._git, [branch], [start, *self._known])
+            )
+            if is_partial or not unexported.has_commits(self._git, [start], [branch, *self._known]):
+                return branch
         return start
 
     def _head(self, refs: dict[str, str]) -> str | None:

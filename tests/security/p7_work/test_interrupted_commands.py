@@ -157,3 +157,13 @@ def test_an_rm_that_is_killed_after_the_files_have_gone_is_finished(user):
     database.close()
     (user.data / "daemon.log").unlink()  # which has that fault
     assert (user.tasks(), user.branches()) == ([], ["agentguard/t"])
+
+
+def test_an_open_that_is_killed_during_the_checkout_is_done_again(user):
+    user.commit({".gitattributes": "src/* filter=slow\n"})
+    user.task("touch work")
+    # git leads a process group of its own, with the filter in it.
+    user.git("config", "filter.slow.smudge", "kill -9 0")
+    user.ag("open", "t", status=125)
+    user.git("config", "--remove-section", "filter.slow")
+    assert user.sh("git status --short; ls work", cwd=opened(user)) == "work"

@@ -22,6 +22,7 @@ OPERATIONS = {
     "an unfinished am": "git format-patch --stdout main..side > ~/mail; ! git am -3 ~/mail",
     "an unfinished bisect": "git bisect start HEAD main; echo probe >> README",
     "an unresolved conflict": "! git merge --squash side",
+    "an unresolved conflict, of a rebase that was quit": "! git rebase side; git rebase --quit",
     "an unresolved conflict, from a stash": (
         "git switch -q side; echo x > README; git stash; git switch -q -; ! git stash pop"
     ),
