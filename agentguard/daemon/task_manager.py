@@ -152,7 +152,7 @@ class TaskManager:
             yield task
 
     async def create(self, request: StartRequest) -> TaskRunner:
-        """Create a task and return its runner. The caller must `prepare` and `start` it, or `abandon` it."""
+        """Create a task and return its runner. The caller must `prepare` and `start` it, within `starting`."""
         planned = await asyncio.to_thread(planner.plan_start, request, self.data_dir, self.database.trusted())
         self._refuse_if_closing()
         assert planned.first is not None
@@ -212,7 +212,16 @@ class TaskManager:
         self._track(runner.task, run())
         runner.notify_changed()
 
-    async def abandon(self, runner: TaskRunner) -> None:
+    @contextlib.asynccontextmanager
+    async def starting(self, runner: TaskRunner) -> AsyncIterator[None]:
+        """Enclose the steps from a new runner to its running command. If one fails, the runner is given up."""
+        try:
+            yield
+        except Exception:
+            await self._abandon(runner)
+            raise
+
+    async def _abandon(self, runner: TaskRunner) -> None:
         """Give up a runner whose command never ran. A new task is removed with it; a resumed one stays."""
         await runner.abandon()
         self._drop(runner)

@@ -210,27 +210,32 @@ class TaskRunner:
         """Relay output until the command ends, then record how it ended, export the work and destroy the sandbox."""
         task, sandbox = self.task, self.sandbox
         assert sandbox is not None
-        relay = asyncio.create_task(self._relay())
-        ending = asyncio.create_task(self._end_when_asked(relay))
-        await asyncio.wait([relay])
-        ending.cancel()
-        self.ending = True
-        self.exec_streams.close()
-        self._rpc.feed(b"")
-        status = None if relay.cancelled() else relay.result()
-        await self.network.close()
-        await self.monitor.end(self._leftover_count)
-        if status is None:
-            await sandbox.destroy()
-        task.ended = now()
-        task.ended_by = task.ended_by or ("crash" if status is None else "exit")
-        task.exit_code = 128 + signal.SIGKILL if status is None else status
-        if task.ended_by == "timeout":
-            task.exit_code = errors.TIME_LIMIT
-        self._database.advance(task, Event.END)
-        self.attachment.tell({"event": "exited"})
-        await export(task, self._database, self._backend, None if status is None else (sandbox, self.view))
-        await sandbox.destroy()
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(sandbox.destroy)
+            status = await self._run_command()
+            if status is None:
+                await sandbox.destroy()
+            task.ended = now()
+            task.ended_by = task.ended_by or ("crash" if status is None else "exit")
+            task.exit_code = 128 + signal.SIGKILL if status is None else status
+            if task.ended_by == "timeout":
+                task.exit_code = errors.TIME_LIMIT
+            self._database.advance(task, Event.END)
+            self.attachment.tell({"event": "exited"})
+            await export(task, self._database, self._backend, None if status is None else (sandbox, self.view))
+
+    async def _run_command(self) -> int | None:
+        """Relay until the command ends, and then close all that served it. Return None if the guest failed first."""
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(lambda: self.monitor.end(self._leftover_count))
+            stack.push_async_callback(self.network.close)
+            stack.callback(self._rpc.feed, b"")
+            stack.callback(self.exec_streams.close)
+            relay = asyncio.create_task(self._relay())
+            stack.callback(asyncio.create_task(self._end_when_asked(relay)).cancel)
+            await asyncio.wait([relay])
+            self.ending = True
+            return None if relay.cancelled() else relay.result()
 
     def stop(self, why: EndedBy) -> None:
         self.task.ended_by = self.task.ended_by or why

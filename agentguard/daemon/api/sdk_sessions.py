@@ -43,12 +43,9 @@ async def _keep(manager: TaskManager, client: Channel, fields: _Fields) -> _Fiel
     runner = await manager.create(msgspec.convert(fields["request"], StartRequest))
     task, launch = runner.task, runner.launch
     runner.idle, task.command = True, ["(sdk)"]  # the request's command is only what a resume would run
-    try:
+    async with manager.starting(runner):
         await run_until(runner.prepare(), client.receive(), ChannelClosedError())
         await manager.start(runner, None, joined=False, viewer=None)
-    except Exception:
-        await manager.abandon(runner)
-        raise
     runner.exec_streams.open_ahead()
     setup = launch.run["argv"] if launch.run["argv"] != launch.command else None
     client.send_message({"event": "ready", "task": task.public(), "setup": setup})

@@ -252,11 +252,8 @@ class Checkpoints:
                 shutil.copytree(task.history, history, ignore=ignore, copy_function=link_or_copy)
                 timeline.copy_for_guest(source, os.path.join(history, wanted["folder"]))
 
-            try:
+            async with manager.starting(runner):
                 await asyncio.to_thread(furnish)
-            except OSError:
-                await manager.abandon(runner)
-                raise
             manager.auditor.write(task, "fork", checkpoint=number, tip=source.tip, into=runner.task.name)
             return runner
 

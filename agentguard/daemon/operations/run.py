@@ -62,7 +62,7 @@ class RunOperations:
     async def start(self, client: Channel, runner: TaskRunner) -> object:
         """Prepare and start a task. Unless the client detaches, relay until it ends. Return the task's record."""
         manager, task = self._manager, runner.task
-        try:
+        async with manager.starting(runner):
             await run_until(runner.prepare(), client.receive(), ChannelClosedError())
             # The command starts only if the caller is still there, and has its terminal ready.
             client.send_message({"event": "ready", "task": task.public()})
@@ -70,9 +70,6 @@ class RunOperations:
             viewer = None if go["detach"] else client
             terminal = msgspec.convert(go["terminal"], TerminalInfo | None)
             await manager.start(runner, terminal, joined=go["joined"], viewer=viewer)
-        except Exception:
-            await manager.abandon(runner)
-            raise
         removal = self._remove_later(task) if go["remove"] else None
         if viewer:
             await self._view(client, runner)
@@ -82,12 +79,9 @@ class RunOperations:
 
     async def start_detached(self, runner: TaskRunner, terminal: TerminalInfo, *, remove: bool) -> None:
         """Prepare and start a task for a caller that keeps no connection."""
-        try:
+        async with self._manager.starting(runner):
             await runner.prepare()
             await self._manager.start(runner, terminal, joined=True, viewer=None)
-        except Exception:
-            await self._manager.abandon(runner)
-            raise
         if remove:
             self._remove_later(runner.task)
 
