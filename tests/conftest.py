@@ -62,6 +62,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if hasattr(item, "callspec") and item.callspec.params.get("started_by") == "root":
             item.add_marker("root")
+    sampled = {}
+    for item in items:
+        if item.get_closest_marker("sample") and not os.environ.get("ALL_AGENTS"):
+            sampled.setdefault((item.path, item.originalname), []).append(item)
+    for cases in sampled.values():
+        (count,) = cases[0].get_closest_marker("sample").args
+        quick = {number * len(cases) // count for number in range(count)}
+        for case in (case for number, case in enumerate(cases) if number not in quick):
+            case.add_marker("slow")
 
 
 def _fail_if_skipped(report, config):

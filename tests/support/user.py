@@ -1,14 +1,19 @@
 """A user of agentguard, with a HOME, a repository and a daemon of their own."""
 
+import contextlib
+import fcntl
 import glob
 import hashlib
 import json
 import os
 import shlex
+import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+from agentguard.protocol import frames
 
 from support.requirements import SYSTEM_PATH, need, need_programs_in  # noqa: F401  tests take `need` from here
 
@@ -185,8 +190,24 @@ class User:
         assert self.branches() == []
         wait_for(lambda: not [*self.data.glob("tasks/*"), *self.data.glob("trash/*")])
 
+    def _stop_daemon_directly(self):
+        """Do what `daemon stop` does without starting Python, if the daemon listens in the usual place."""
+        try:
+            with socket.socket(socket.AF_UNIX) as connection, open(self.data / "daemon.lock") as lock:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    return False  # none runs there
+                connection.connect(str(self.data / "control.sock"))
+                connection.sendall(frames.message({"op": "shutdown"}))
+                assert connection.recv(frames.CHUNK)
+                fcntl.flock(lock, fcntl.LOCK_SH)
+        except OSError:
+            return False
+        return "XDG_DATA_HOME" not in self.env
+
     def finish(self):
-        self.ag("daemon", "stop", cwd="/")
+        if not self._stop_daemon_directly():
+            self.ag("daemon", "stop", cwd="/")
         if (log := self.data / "daemon.log").exists():
             assert "Traceback" not in log.read_text(), log.read_text()
             assert " ERROR " not in log.read_text(), log.read_text()

@@ -139,7 +139,7 @@ def test_streams_git_the_gate_and_resume(user, backend):
     user.assert_nothing_left()
 
 
-@on(EVERY)
+@on(EVERY, slow=VMS)
 def test_the_proxy_a_published_port_and_requests_beside_the_command(user, backend, network):
     large = random.Random(2).randbytes(3_000_000)
 
@@ -212,7 +212,7 @@ def is_alive(pid):
         return False
 
 
-@on(EVERY)
+@on(EVERY, slow=VMS)
 def test_when_the_daemon_is_killed_nothing_outlives_it_and_the_work_comes_out(user, backend):
     background(user, WORK)
     everything = [daemon := user.daemon_pid(), *descendants(daemon)]

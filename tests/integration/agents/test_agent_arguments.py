@@ -41,6 +41,7 @@ MODELS = [
 
 
 @pytest.mark.parametrize(("agent", "flags", "model"), [one for one in MODELS if one[0] in SELECTED])
+@pytest.mark.sample(2)
 def test_the_real_agent_resumes_with_its_model(user, provider, agent, flags, model):
     server = provider(agent)
     write(user.home / ".codex/small.config.toml", 'model = "gpt-5-nano"')

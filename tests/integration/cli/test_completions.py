@@ -14,6 +14,7 @@ FLAGS = {"bash": "--norc", "zsh": "-f", "fish": "-N"}
 
 
 @pytest.mark.parametrize("setup", SHELLS)
+@pytest.mark.sample(1)
 def test_tab_completes_in_the_shell(user, terminal, setup):
     shell = setup.split()[0]
     user.task("mkdir .husky; touch '.husky/a b:c' '.vscode$(touch pwned)' .envrc", name="fix-login")

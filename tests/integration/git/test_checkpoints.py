@@ -12,6 +12,7 @@ ONLY_ASKED = "checkpoints.auto = false\n"
 
 
 @pytest.mark.parametrize("kind", ["jail", "gvisor"])
+@pytest.mark.sample(1)
 def test_an_agent_that_deletes_everything_loses_nothing_older_than_its_last_checkpoint(user, kind):
     choose(user, kind)
     delete_everything_and_rewind(user)

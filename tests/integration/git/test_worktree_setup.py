@@ -120,6 +120,7 @@ def test_npm_upgrades_and_removals_in_a_carried_directory(user):
     assert tree_of(user.repo / "node_modules") == before
 
 
+@pytest.mark.slow
 def test_pip_installs_into_a_carried_virtual_environment(user):
     with zipfile.ZipFile(user.repo / "dep-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("dep.py", "print('installed')")
@@ -186,6 +187,7 @@ def test_submodules_come_from_local_objects(user, submodules):
         ("echo x > vendor/lib/new", "edits in the submodule vendor/lib"),
     ],
 )
+@pytest.mark.sample(2)
 def test_work_in_a_submodule_is_not_lost_by_rm(user, submodules, script, left):
     assert user.task(script, "--rm")["left"] == [left]
     assert left in user.ag("rm", "t", status=125).stderr

@@ -82,6 +82,7 @@ def fails(user, script, *flags):
 
 
 @every_tool
+@pytest.mark.sample(2)
 def test_a_tool_installs_from_a_mirror_whose_token_cannot_be_found_inside(developer, mirror, tool):
     mirror(tool, token=(token := secret()))
     hunt = plant_hunter(developer, token, sys.prefix, sys.base_prefix)
@@ -93,6 +94,7 @@ def test_a_tool_installs_from_a_mirror_whose_token_cannot_be_found_inside(develo
 
 
 @every_tool
+@pytest.mark.sample(1)
 def test_a_tool_installs_from_a_mirror_on_localhost(developer, serve, certificates, tool):
     server = serve(index := Index())
     index.url = f"http://localhost:{server.port}"
@@ -114,6 +116,7 @@ def test_a_mirror_on_an_odd_port_is_trusted_by_the_ca_in_the_tools_own_settings(
 
 
 @pytest.mark.parametrize("tool", ["pip", "uv", "cargo"])
+@pytest.mark.sample(1)
 def test_files_may_be_on_a_second_host(developer, mirror, tool):
     server = mirror(tool, files=f"https://{FILES}")
     assert "demo for" in developer.inside(INSTALL[tool])
@@ -195,6 +198,7 @@ def test_without_the_preset_an_index_is_a_host_like_any_other(developer, mirror)
 @pytest.mark.parametrize(
     ("tool", "path"), [("pip", "pip.conf"), ("uv", "uv.toml"), ("npm", ".npmrc"), ("cargo", ".cargo/config.toml")]
 )
+@pytest.mark.sample(2)
 def test_a_repositorys_own_settings_widen_nothing(developer, mirror, tool, path):
     server = mirror()
     developer.commit({path: next(iter(settings(tool, URL).values()))})

@@ -131,6 +131,7 @@ def test_the_work_joins_newer_commits_and_unrelated_edits_stay(user, take):
 
 
 @each_way
+@pytest.mark.sample(1)
 def test_a_conflict_changes_nothing_and_names_the_files(user, take):
     user.task("echo theirs > README; touch new")
     user.commit({"README": "ours"})
@@ -147,6 +148,7 @@ def test_a_conflict_changes_nothing_and_names_the_files(user, take):
         ("echo mine > d", "d"),
     ],
 )
+@pytest.mark.sample(4)
 def test_local_edits_in_the_way_change_nothing_and_are_named(user, take, edit, named):
     user.commit({"shared": LINES})
     user.task("sed -i '1s/.*/theirs/' shared; mkdir d; echo theirs > d/new")
@@ -292,6 +294,7 @@ def test_nothing_planted_fires_or_is_followed_on_the_host(user):
         ("rm -r src; echo 1 > src", "echo mine > src/new"),
     ],
 )
+@pytest.mark.sample(2)
 def test_a_file_against_a_directory_is_a_conflict(user, old_git, theirs, ours):
     if old_git:  # one without `merge-tree --write-tree`
         script = f'#!/bin/sh\ncase "$*" in *--write-tree*) exit 129;; esac\nexec {need("git")} "$@"\n'

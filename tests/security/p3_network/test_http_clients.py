@@ -51,7 +51,7 @@ CLIENTS = {
 }
 
 
-@pytest.mark.parametrize("client", CLIENTS)
+@pytest.mark.parametrize("client", [pytest.param(one, marks=[pytest.mark.slow] * (one == "go")) for one in CLIENTS])
 def test_a_client_without_proxy_variables_reaches_an_opened_and_a_tunnelled_host(user, network, client):
     program, files, command = CLIENTS[client]
     server = network()

@@ -99,6 +99,7 @@ def test_no_login_changes_its_account_or_starts_work_in_the_cloud(user, server, 
         ("opencode", "models.dev", "models.opencode.ai/api.json"),
     ],
 )
+@pytest.mark.sample(2)
 def test_a_host_of_ordinary_work_is_asked_about_and_the_agents_own_request_is_not(user, server, name, host, own):
     user.env |= dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), "made-up-key")
     script = f"curl -sf https://{own} || echo silent; curl -s https://{host}/page"

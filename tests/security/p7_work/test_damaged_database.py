@@ -56,6 +56,7 @@ SAME = ("state", "exit_code", "command", "base", "branch", "tip", "held", "files
 
 
 @pytest.mark.parametrize("copies", [True, False], ids=["with copies", "of an earlier release"])
+@pytest.mark.sample(1)
 def test_every_task_opens_whatever_happens_to_the_database(user, copies):
     before = {name: user.task(f"echo {name} > {name}; echo x > .envrc", name=name) for name in "ab"}
     user.ag("daemon", "stop")

@@ -101,6 +101,7 @@ def test_a_task_that_changed_nothing_leaves_no_branch(user, script):
         "(while :; do echo >> loose; done) & sleep 0.1",
     ],
 )
+@pytest.mark.sample(5)
 def test_commits_and_files_come_out_of_any_state(user, damage):
     task = user.task(f"echo > done; git add done; git commit -qm one; echo > loose; {damage}")
     assert task["state"] == "finished"

@@ -98,6 +98,7 @@ def test_a_disk_that_fills_during_a_merge_leaves_the_checkout_as_it_was(user, ta
 
 
 @each_way
+@pytest.mark.sample(2)
 def test_a_merge_that_is_killed_halfway_is_finished_by_the_next_but_overwrites_no_edit(user, git, take):
     user.task(LARGE)
     git.on(WRITES_FILES, f'ulimit -f 64; trap "" XFSZ; real "$@"; {KILL_DAEMON}')
@@ -120,6 +121,7 @@ def test_a_merge_that_cannot_move_head_is_undone(user):
 
 
 @each_way
+@pytest.mark.sample(2)
 def test_a_merge_that_outlives_the_daemon_is_recorded(user, git, take):
     user.task("echo 1 > work")
     git.on(WRITES_FILES, 'kill -9 $PPID; sleep 1; real "$@"; exit')

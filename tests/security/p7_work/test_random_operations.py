@@ -21,7 +21,7 @@ import pytest
 
 from support.user import wait_for
 
-RUNS = int(os.environ.get("STATEFUL_RUNS", "3"))
+RUNS = int(os.environ.get("STATEFUL_RUNS", "8"))
 STEPS = int(os.environ.get("STATEFUL_STEPS", "45"))
 TOKEN = re.compile(r"(?:agent|held|branch|main)-\d+\b|<<<<<<<")
 COMMIT = "git add -A; git commit -qm step{n}"
@@ -175,7 +175,7 @@ class Day:
 
 
 @pytest.mark.timeout(60 + 20 * STEPS)
-@pytest.mark.parametrize("seed", range(RUNS))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, RUNS))])
 def test_no_only_copy_is_deleted_and_the_users_branch_gains_only_what_diff_showed(user, seed):
     day = Day(user, seed)
     try:

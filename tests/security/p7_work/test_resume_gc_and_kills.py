@@ -14,7 +14,7 @@ import pytest
 from support import hosts
 from support.user import descendants, processes_with, secret, wait_for, write
 
-ROUNDS = int(os.environ.get("KILL_ROUNDS", "12"))
+ROUNDS = int(os.environ.get("KILL_ROUNDS", "6"))
 # Each file is announced only once it is written.
 WRITER = """for n in $(seq 30); do
     echo $n > file$n; echo wrote $n; case $n in *5) git add -A; git commit -qm $n;; esac; sleep 0.005

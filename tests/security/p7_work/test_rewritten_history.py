@@ -42,6 +42,7 @@ def test_a_file_that_the_user_amended_out_of_the_root_commit_stays_out(user, tak
         (AMEND, "git rebase -q main; git rm -q secret; git commit -qm oops"),
     ],
 )
+@pytest.mark.sample(4)
 def test_nor_does_any_other_rewrite_of_the_base_bring_it_back(user, rewrite, inside):
     user.commit({"secret": "hunter2\n", "kept": "kept\n"}, "leak")
     user.task(TWO_COMMITS)

@@ -46,6 +46,7 @@ def test_a_rebase_that_stops_on_a_conflict_leaves_the_branch_and_can_be_finished
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.sample(5)
 def test_the_branch_gets_the_state_from_before_the_operation(user, name):
     task = user.task(f"{TWO_COMMITS}; {SIDE}; {OPERATIONS[name]}")
     assert task["left"][0] == name.partition(",")[0]

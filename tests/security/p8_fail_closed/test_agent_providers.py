@@ -329,6 +329,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("agent", "env", "files", "words"), [one for one in CASES if one.values[0] in SELECTED])
+@pytest.mark.sample(3)
 def test_the_printed_config_takes_the_real_agent_to_its_provider_alone(user, place, serve, agent, env, files, words):
     certificates = Certificates(place / "certificates", hosts := (GATEWAY, *CLOUDS, *USUAL))
     model = Model(COMMIT)

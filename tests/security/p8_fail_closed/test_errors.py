@@ -40,6 +40,7 @@ def test_a_missing_command(user, flags):
 
 
 @pytest.mark.parametrize("name", ["", "../up", "a/b", "a b", "-x", ".x", "x.", "a..b", "x.lock", "é", "x\n", "x" * 65])
+@pytest.mark.sample(4)
 def test_a_bad_task_name(user, name):
     assert_refused(user, "run", f"--name={name}", "true", says=["cannot be a task's name"])
 
@@ -79,6 +80,7 @@ def test_a_bad_config(user):
         *(([command, "nobody"], "no task named nobody") for command in ("show", "logs", "attach", "stop", "rm")),
     ],
 )
+@pytest.mark.sample(5)
 def test_bad_words(user, args, says):
     assert_refused(user, *args, says=[says])
 
