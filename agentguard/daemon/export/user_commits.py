@@ -8,7 +8,7 @@ from agentguard.daemon.export.gate_rules import gate_rules_of
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.gate import check
-from agentguard.gate.cherry_pick import MADE_BY_AGENTGUARD, list_commits, without
+from agentguard.gate.cherry_pick import MADE_BY_AGENTGUARD, list_commits
 from agentguard.gate.merge_tree import merge_trees
 from agentguard.gate.trees import Trees, content_id
 from agentguard.git import lfs, mirror
@@ -47,9 +47,10 @@ def accept(task: Task, frozen: TaskConfig, repository: Repository, branch_tip: s
         lfs.link_large_files(repository, user.own(task.history), branch_tip)
         added = list_commits(scratch.git, [branch_tip], [gate_state.vetted, *beneath])
         _release(task, frozen, repository, branch_tip, [one.oid for one in added])
-        own = without(added, list_commits(scratch.git, [gate_state.vetted], beneath))
+        # A commit of the task's that the user has amended is theirs too. A merge that agentguard made is not.
+        own = [one.oid for one in added if not (one.is_automatic and scratch.git.is_ancestor(one.oid, str(task.tip)))]
         kept = [oid for oid in gate_state.user_commits if scratch.git.is_ancestor(oid, branch_tip)]
-        gate_state.user_commits = list(dict.fromkeys([*kept, *(one.oid for one in own if not one.is_automatic)]))
+        gate_state.user_commits = list(dict.fromkeys([*kept, *own]))
         return Checkout(tip, _lacks_work(scratch, task, branch_tip)) if tree else None
 
 

@@ -45,7 +45,7 @@ def test_a_rewind_that_is_cut_short_is_undone_and_keeps_rm_away(user, git, cut_b
         if cut_by != "command":
             os.kill(daemon, signal.SIGKILL)
         assert client.wait() == 125
-    wait_for(lambda: user.show("t")["unfinished"] == "rewind")
+    wait_for(lambda: "an unfinished rewind" in user.show("t")["left"])
     assert "rewind t --undo" in refused(user, "merge", "t")
     assert "an unfinished rewind" in refused(user, "rm", "t")
     if cut_by == "command":  # finishing it keeps the way back

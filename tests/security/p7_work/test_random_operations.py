@@ -48,9 +48,33 @@ USER = (
     "echo main-{n} > m{n}; " + COMMIT,
     "echo main-{n} > m{n}; " + COMMIT,
     "echo main-{n} >> shared; " + COMMIT,
+)
+REWRITES = (
     "git rm -q $(git ls-files 'm*' | tail -n1); git commit -q --amend --allow-empty -m clean{n}",
     "git reset -q --hard HEAD~",
-    "git reset -q $(git commit-tree -m root{n} HEAD^{{tree}})",
+    "git rm -q $(git ls-files 'm*' | head -n1); git reset -q $(git commit-tree -m root{n} $(git write-tree))",
+)
+# Steps drawn one at a time seldom meet in a dangerous order, so each of these runs on one task, with others in between.
+SEQUENCES = (
+    ("user", "run", "rewrite", "merge"),
+    ("user", "sync", "catch up", "rewrite", "merge", "rm"),
+    ("uncommitted", "checkpoint", "clean", "uncommitted", "merge", "gc", "rm"),
+    ("uncommitted", "rewind", "resume", "rm"),
+    ("on the branch", "sync", "resume", "merge"),
+    ("resume", "release", "merge", "gc"),
+)
+OTHER_STEPS = (
+    "resume",
+    "resume",
+    "destroy",
+    "user",
+    "rewrite",
+    "sync",
+    "open",
+    "on the branch",
+    "rewind",
+    "merge",
+    "rm",
 )
 USER_ON_THE_BRANCH = (
     "echo branch-{n} > b{n}; " + COMMIT,
@@ -64,6 +88,7 @@ class Day:
     def __init__(self, user, seed):
         self.user, self.random, self.numbers, self.log = user, random.Random(seed), itertools.count(), []
         self.released = False
+        self.pending, self.name = [], None
         user.config("checkpoints.auto = false")
         user.commit({"shared": "", "m": "main-0\n"})
         next(self.numbers)
@@ -122,19 +147,21 @@ class Day:
 
     def step(self):
         names = self.names()
-        name = self.random.choice(names) if names else None
-        kinds = {"run": 2 * (len(names) < 3), "user": 4}
+        while not self.pending:
+            self.pending = [kind for sequence in self.random.sample(SEQUENCES, len(SEQUENCES)) for kind in sequence]
+        if self.name not in names:
+            self.name = self.random.choice(names) if names else None
+        name, kind = self.name, "run"
         if name:
-            kinds |= {"resume": 6, "destroy": 1.5, "sync": 3, "open": 1, "on the branch": 2, "checkpoint": 1.5}
-            kinds |= {"rewind": 2, "release": 1, "merge": 4, "rm": 2, "gc": 1}
-        (kind,) = self.random.choices(list(kinds), list(kinds.values()))
-        if kind == "user":
-            self.act(USER)
+            kind = self.random.choice(OTHER_STEPS) if self.random.random() < 0.25 else self.pending.pop(0)
+        if kind in ("user", "rewrite"):
+            self.act(USER if kind == "user" else REWRITES)
         elif kind == "on the branch":
             if (done := self.user.ag("open", name, status=None)).returncode == 0:
                 self.act(USER_ON_THE_BRANCH, cwd=done.stdout.strip())
-        elif kind == "destroy":
-            self.command("resume", name, "--", "sh", "-ec", self.script(DESTRUCTIVE_AGENT))
+        elif kind in ("destroy", "clean"):
+            choices = DESTRUCTIVE_AGENT if kind == "destroy" else DESTRUCTIVE_AGENT[:1]
+            self.command("resume", name, "--", "sh", "-ec", self.script(choices))
         else:
             copies, checkout, history = self.everywhere(), self.in_checkout(), self.in_history()
             shown = self.merge(name) if kind == "merge" else self.other(kind, name)
@@ -158,9 +185,10 @@ class Day:
 
     def other(self, kind, name):
         if kind == "run":
-            self.command("run", f"--name=t{next(self.numbers)}", "sh", "-ec", self.script(AGENT[:6]))
-        elif kind == "resume":
-            self.command("resume", name, "--", "sh", "-ec", self.script(AGENT))
+            self.name = f"t{next(self.numbers)}"
+            self.command("run", f"--name={self.name}", "sh", "-ec", self.script(AGENT[:6]))
+        elif choices := {"resume": AGENT, "uncommitted": AGENT[2:3], "catch up": AGENT[6:8]}.get(kind):
+            self.command("resume", name, "--", "sh", "-ec", self.script(choices))
         elif kind == "checkpoint":
             self.command("checkpoints", name, "--take")
         elif kind == "rewind":
@@ -174,8 +202,9 @@ class Day:
         return set()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.timeout(60 + 20 * STEPS)
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, RUNS))])
+@pytest.mark.parametrize("seed", range(1, RUNS + 1))
 def test_no_only_copy_is_deleted_and_the_users_branch_gains_only_what_diff_showed(user, seed):
     day = Day(user, seed)
     try:

@@ -18,8 +18,9 @@ def test_a_file_that_the_user_amended_out_of_the_root_commit_stays_out(user, tak
     user.sh("echo hunter2 > secret; git add secret; git commit -q --amend -m first")
     user.task(TWO_COMMITS)
     user.sh(AMEND)
-    assert "only the task's own changes" in user.ag(*take, "t").stderr
+    said = user.ag(*take, "t").stderr
     assert (has_secret(user), user.sh("cat a b")) == (False, "b")
+    assert "only the task's own changes" in said
     if take == ["merge"]:
         assert subjects(user) == ["two", "one", "clean"]
         assert "already" in user.ag("merge", "t").stderr
@@ -321,3 +322,13 @@ def test_a_resolution_that_keeps_a_line_which_the_user_took_out_is_refused(user)
     user.ag("sync", "t")
     then(user, "git merge -q --no-edit -X ours main")
     assert "conflicts with your checkout in: f." in refused(user, "merge", "t")
+
+
+def test_what_the_user_amended_into_a_merge_is_kept_when_a_rebase_drops_that(user):
+    user.task(TWO_COMMITS)
+    user.commit({"newer": ""})
+    user.ag("sync", "t")
+    then(user, "git merge -q --no-edit main")
+    user.sh("echo mine > mine; git add mine; git commit -q --amend --no-edit", cwd=opened(user))
+    then(user, "git rebase -q main")
+    assert "mine" in user.files_on(user.show("t")["your_commits"]) - user.files_on("agentguard/t")
