@@ -5,9 +5,12 @@ import glob
 import json
 import os
 import re
+import shlex
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+import msgspec
 
 from agentguard import paths
 from agentguard.gate.host_setup import links, shell
@@ -95,7 +98,7 @@ class HostSetup:
         """Follow git's settings. With `read_scripts`, also hooks and the includes whose condition fails here."""
         hook_dirs = [os.path.join(self._common_dir, "hooks")]
         for origin, key, value in self._with_includes(config, 0) if read_scripts else config:
-            if key == "core.hookspath":
+            if key == "core.hookspath" and value:
                 hook_dirs.append(self._path(value))
             elif _INCLUDE_KEY.fullmatch(key):
                 self._hold(self._path(value, os.path.dirname(origin)), "your git config includes it")
@@ -141,7 +144,7 @@ class HostSetup:
                 source = f"your git hook {hook.name}"
                 self._tracer.script(hook.path, Context(source, self._root, variables={"GIT_DIR": self._common_dir}))
         for path in self._glob(PLACES["repository"]["hook_managers"]) if hooks else ():
-            for command in _HOOK_COMMAND.findall(read_text(path)):
+            for command in _hook_commands(path):
                 self._tracer.command(command, Context(self._named(path), self._root))
 
     def ask_environment(self, cwd: str) -> None:
@@ -150,6 +153,7 @@ class HostSetup:
 
         def places(name: str) -> set[str]:
             entries = re.split(r"[: ]" if name == "LD_PRELOAD" else ":", env[name]) if env.get(name) else []
+            entries = [one for one in entries if one or name not in kinds["skip_empty"]]
             return {os.path.join(base, paths.expand(one, env)) for one in entries for base in (self._root, cwd)}
 
         for name in env.keys() & PATH_VARIABLES:
@@ -273,3 +277,23 @@ class HostSetup:
             self._tracer.argv([shell.expand(str(word), variables) for word in words], context)
         elif isinstance(command, str):
             self._tracer.command(command, context)
+
+
+def _hook_commands(path: str) -> Iterator[str]:
+    """Yield the commands in a hook manager's configuration: each `run`, and each `entry` with its `args`."""
+    text = read_text(path)
+    try:
+        pending = [tomllib.loads(text) if path.endswith(".toml") else msgspec.yaml.decode(text)]
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        yield from _HOOK_COMMAND.findall(text)
+        return
+    seen = set()  # YAML's aliases can repeat a node any number of times
+    for node in pending:
+        if not isinstance(node, list | dict) or id(node) in seen:
+            continue
+        seen.add(id(node))
+        pending += node.values() if isinstance(node, dict) else node
+        if isinstance(node, dict) and isinstance(command := node.get("entry") or node.get("run"), str):
+            arguments = node.get("args")
+            words = [one for one in arguments if isinstance(one, str)] if isinstance(arguments, list) else []
+            yield f"{command.strip()} {shlex.join(words)}"

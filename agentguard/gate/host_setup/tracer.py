@@ -35,6 +35,11 @@ _KEYWORDS = re.compile(r"[!{}]|if|then|elif|else|do|while|until|and|or|not|expor
 _WRAPPERS = re.compile(r"exec|command|builtin|eval|env|time|nice|nohup|sudo|timeout|xargs|stdbuf|setsid|flock|npx|bunx")
 _RUNNERS = re.compile(r"uv|poetry|pipenv|pdm|hatch|bundle|pnpm|yarn|npm|mise|direnv|conda|go|deno|bun")
 _DIRECTORY_OPTIONS = ("--directory", "--cwd", "--dir")
+_MANIFEST_DIRECTORY_OPTIONS = (*_DIRECTORY_OPTIONS, "-C", "--prefix", "--project")
+# Options of wrappers and runners whose value may be the next word.
+_VALUE_OPTION = re.compile(r"-[CIdgknpsu]|--(?:with[\w-]*|group|extra|package|project|python|env-file|dir\w*|cwd|name)")
+# lefthook's hook tries these only if it finds no lefthook.
+_LEFTHOOK_FALLBACK = re.compile(r"\b(?:bundle exec|yarn|pnpm|uv run) (?=lefthook )")
 _SHELLS = re.compile(r"(?:ba|da|z|k|a|fi)?sh|\.|source|source_env\w*|dotenv\w*")
 _PYTHONS = re.compile(r"(?:python|pypy)[\d.]*")
 _INTERPRETERS = re.compile(r"node|nodejs|tsx|ts-node|perl|ruby|php|lua|luajit|Rscript|java|pwsh|tclsh")
@@ -43,6 +48,7 @@ _PRELOAD_OPTION = re.compile(r"(?:-[rI]|--(?:require|import|(?:experimental-)?lo
 _IMPORT = re.compile(r"(?:^|;)[ \t]*(?:from[ \t]+\.*(\w*)[\w.]*[ \t]+)?import[ \t]+([\w., \t]+)", re.MULTILINE)
 _QUOTED = re.compile(r""""([^"\n]{1,500})"|'([^'\n]{1,500})'""")
 _FULL_PATH = re.compile(r"""(?<![\w./])(?:~|%h|\$\{?\w+\}?)?/[^\s"'`;,:()<>|&]+""")
+_DATA_EXTENSIONS = (".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".xml", ".md", ".txt")
 _EXTENSIONS = ("", ".js", ".cjs", ".mjs", ".ts", ".rb", ".pl", ".lua", "/index.js")
 
 
@@ -114,25 +120,49 @@ class Tracer:
         if name == "bun" and operands[:1] == ["x"]:
             self.argv(["bunx", *operands[1:]], context)
             return
-        self._manifests(name, operands, context)
+        self._manifests(name, arguments, context)
         self._arguments(name, arguments, context)
         if _WRAPPERS.fullmatch(name):
-            self.argv(list(itertools.dropwhile(re.compile(r"-|[\d.]+[smh]?$").match, arguments)), context)
+            self._wrapped(arguments, context, first_is_file=name == "flock")
         elif _RUNNERS.fullmatch(name) and operands[:1] in (["run"], ["exec"]):
-            self.argv(operands[1:], context)
+            rest = arguments[arguments.index(operands[0]) + 1 :]
+            is_module = name == "uv" and rest[:1] == ["-m"]
+            self._wrapped(["python", *rest] if is_module else rest, context, first_is_file=name == "direnv")
             for word in operands[1:]:
                 self._operand(word, context, if_exists=not (name == "go" and word.startswith("./")))
         elif _PYTHONS.fullmatch(name) or (shell.UNKNOWN in name and "".join(arguments).startswith("-m")):
             self._python(program, arguments, context)
         elif _SHELLS.fullmatch(name) and operands:
-            if any(re.fullmatch(r"-\w*c", word) for word in arguments):
-                self.command(operands[0], context)
-            else:
-                self._operand(operands[0], context, language="sh")
+            self._shell(arguments, context)
         elif _INTERPRETERS.fullmatch(name):
             self._interpreter(arguments, context)
         else:
             self._builtin(name, operands, context)
+
+    def _wrapped(self, words: list[str], context: Context, *, first_is_file: bool) -> None:
+        """Follow the command that comes after a wrapper's own options."""
+        for index, (before, word) in enumerate(itertools.pairwise(["", *words])):
+            if re.match(r"-|[\d.]+[smh]?$", word):
+                continue
+            if first_is_file:
+                first_is_file = False
+                continue
+            self.argv(words[index:], context)
+            if not _VALUE_OPTION.fullmatch(before):
+                return
+
+    def _shell(self, arguments: list[str], context: Context) -> None:
+        """Follow the script or the command that a shell is given."""
+        is_command = False
+        for before, word in itertools.pairwise(["", *arguments]):
+            if word.startswith(("-", "+")) or word == "<" or re.fullmatch(r"[-+]\w*[oO]", before):
+                is_command = is_command or bool(re.fullmatch(r"-\w*c\w*", word))
+            elif is_command:
+                self.command(word, context)
+                return
+            else:
+                self._operand(word.removeprefix("<"), context, language="sh")
+                return
 
     def assign(self, name: str, value: str, context: Context) -> None:
         """Record a variable assignment, and follow the entries of a search path such as PATH."""
@@ -164,7 +194,8 @@ class Tracer:
             context.variables[operands[0]] = operands[2]
         elif name == "alias":
             for word in operands:
-                self.command(word.partition("=")[2], replace(context, unattended=False))
+                variables = dict(context.variables)  # defining an alias runs no `cd` in it
+                self.command(word.partition("=")[2], replace(context, unattended=False, variables=variables))
         elif name == "use" and operands[:1] in (["flake"], ["nix"], ["devenv"]):
             self.hold(context.cwd, context.source, "*.nix")
 
@@ -198,7 +229,7 @@ class Tracer:
             if (wildcard := re.search(r"/[^/]*\*", place)) and not os.path.lexists(place):
                 if not if_exists:
                     self.hold(place[: wildcard.start()] or "/", context.source, place[wildcard.start() + 1 :])
-                    for match in itertools.islice(glob.iglob(place), _MAX_MATCHES):
+                    for match in itertools.islice(filter(os.path.isfile, glob.iglob(place)), _MAX_MATCHES):
                         self.script(match, context, language)
             elif os.path.isfile(place) or not (if_exists or os.path.isdir(place)):
                 self.script(place, context, language)
@@ -218,16 +249,26 @@ class Tracer:
             if not os.path.isdir(place):
                 self.script(place, context)
 
-    def _manifests(self, name: str, operands: list[str], context: Context) -> None:
+    def _manifests(self, name: str, arguments: list[str], context: Context) -> None:
         """Hold the manifest that a tool reads, such as a Makefile, and follow the recipes that it would run."""
-        if not context.unattended or not self.relative(context.cwd):
+        if not context.unattended or name not in PLACES["manifests"]:
             return
-        for file in PLACES["manifests"].get(name, ()):
-            self.hold(path := os.path.join(context.cwd, file), context.source)
+        folders, targets = [], [name] if name == "lint-staged" else []
+        for before, word in itertools.pairwise(["", *arguments]):
+            option, _, value = word.partition("=")
+            if before in _MANIFEST_DIRECTORY_OPTIONS or (value and option in _MANIFEST_DIRECTORY_OPTIONS):
+                folders.append(value or word)
+            elif not word.startswith("-"):
+                targets.append(word)
+        places = {os.path.normpath(place) for folder in folders for place in self._places(folder, context)}
+        places = places or {os.path.normpath(place) for place in self._places(".", context)}
+        for folder, file in itertools.product(filter(self.relative, places), PLACES["manifests"][name]):
+            self.hold(path := os.path.join(folder, file), context.source)
+            there = replace(context, cwd=folder, variables={**context.variables, "CHANGED_TO": ""})
             for text in self._texts(path):
-                for recipe in _recipes(file, text, operands):
-                    if self._is_first_visit(f"{path}\0{recipe}", context):
-                        self.command(recipe, context)
+                for recipe in _recipes(file, text, targets):
+                    if self._is_first_visit(f"{path}\0{recipe}", there):
+                        self.command(recipe, there)
 
     def _python(self, program: str, arguments: list[str], context: Context) -> None:
         """Follow Python's command line, as python(1) describes it."""
@@ -340,7 +381,8 @@ class Tracer:
         interpreter = next((word for word in shebang if not re.fullmatch(r"(.*/)?env|-.*", word)), "sh")
         name, folder = os.path.basename(interpreter), os.path.dirname(paths.link_chain(path)[-1])
         if not language:
-            is_shell = _SHELLS.fullmatch(name) and not path.endswith(_EXTENSIONS[1:])
+            is_data = not shebang and path.endswith(_DATA_EXTENSIONS)
+            is_shell = _SHELLS.fullmatch(name) and not path.endswith(_EXTENSIONS[1:]) and not is_data
             guessed = "python" if path.endswith(".py") else "sh" if is_shell else "other"
             language = "python" if _PYTHONS.fullmatch(name) else guessed
         outer = context.variables.get("SCRIPT_DIR")
@@ -348,12 +390,17 @@ class Tracer:
         context = replace(context, any_argument=False)
         self._program(interpreter, context)
         if language == "sh":
-            self.command(text, context)
+            has_lefthook = "call_lefthook()" in text and self._has_lefthook(context)
+            self.command(_LEFTHOOK_FALLBACK.sub("", text) if has_lefthook else text, context)
         else:
             self._strings(text, folder, context)
         if language == "python":
             self._python_code(text, [folder], interpreter, context)
         context.variables["SCRIPT_DIR"] = outer or ""
+
+    def _has_lefthook(self, context: Context) -> bool:
+        installed = os.path.join(context.cwd, "node_modules/lefthook/bin/index.js")
+        return bool(self._which("lefthook", context)) or os.path.isfile(installed)
 
     def mentions(self, text: str, context: Context) -> None:
         """Follow the files of the repository that a text in any language names by their full paths."""
@@ -395,7 +442,14 @@ def _recipes(file: str, text: str, targets: list[str]) -> Iterator[str]:
         with contextlib.suppress(ValueError, RecursionError, AttributeError):
             scripts = json.loads(text).get("scripts", {})
             yield from (str(scripts.get(when + target, "")) for target in targets for when in ("pre", "", "post"))
+            for commands in json.loads(text).get("lint-staged", {}).values() if "lint-staged" in targets else ():
+                yield from map(str, commands if isinstance(commands, list) else [commands])
     elif file.lower().endswith(("makefile", "justfile")):
-        for rule in re.finditer(r"^([\w./-]+)[^:=\n]*:(?!=).*((?:\n[ \t].*)*)", text, re.MULTILINE):
-            if rule[1] in targets or not targets:
-                yield re.sub(r"(?m)^\s*[@+-]+", "", rule[2])
+        rules = re.findall(r"^([\w./-]+)[^:=\n]*:(?!=)(.*)((?:\n[ \t].*)*)", text, re.MULTILINE)
+        pending = set(targets) or {name for name, _, _ in rules}
+        while wanted := [rule for rule in rules if rule[0] in pending]:
+            rules = [rule for rule in rules if rule[0] not in pending]
+            pending = {name for _, prerequisites, _ in wanted for name in prerequisites.partition("#")[0].split()}
+            yield from (re.sub(r"(?m)^\s*[@+-]+", "", recipe) for _, _, recipe in wanted)
+        for names in re.findall(r"^(?:[-s]?include|import\??)[ \t]+(.+)", text, re.MULTILINE):
+            yield from (f"source {name}" for name in names.split())
