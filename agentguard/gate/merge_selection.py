@@ -32,7 +32,7 @@ class Work(NamedTuple):
     taken: str | None  # the tip when it was last merged or applied
     taken_start: str | None
     began: int  # in seconds since the epoch
-    refs_seen: Mapping[str, str]  # the user's refs, as the task was last given them
+    refs_at_start: Mapping[str, str]  # the user's, if still known; a reflog's times are only to the second
 
 
 class Incoming(NamedTuple):
@@ -154,8 +154,8 @@ class Selector:
         reflog = self.target.git.attempt("log", *options, branch, "--").stdout
         for oid, time in re.findall(rb"(?m)^(\w+) .*@\{(\d+)\}$", reflog):
             yield oid.decode()
-            was_seen = oid.decode() == self.work.refs_seen.get(branch)
-            if int(time) < self.work.began or (int(time) == self.work.began and was_seen):
+            was_first = oid.decode() == self.work.refs_at_start.get(branch)
+            if int(time) < self.work.began or (int(time) == self.work.began and was_first):
                 return
 
     def _reach(self, tips: Sequence[str | None], commits: Sequence[str]) -> bool:

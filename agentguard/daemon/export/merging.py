@@ -61,7 +61,7 @@ def merge(task: Task, frozen: TaskConfig, caller: Caller, how: str) -> dict[str,
         taken=gate_state.taken,
         taken_start=gate_state.taken_start,
         began=int(task.created.timestamp()),
-        refs_seen=history_refs(task.history),
+        refs_at_start={} if gate_state.synced else history_refs(task.history),
     )
     started = target
     if frozen.base_ref and frozen.base_ref != target.base_ref:

@@ -88,6 +88,7 @@ async def _copy_objects(manager: TaskManager, task: Task, frozen: TaskConfig, ca
         return repository
 
     repository = await asyncio.to_thread(copy)
+    task.gate_state.synced = True
     # Recorded before the guest can build on them, or the gate would take them for its work.
     manager.database.save(task)
     return repository

@@ -89,6 +89,7 @@ class GateState(msgspec.Struct, kw_only=True):
     taken_start: str | None = None  # `start` at that time
     received: str | None = None  # the tip of an export that could not be put on the branch
     user_commits: list[str] = []  # the user's commits on the branch that the task has been given
+    synced: bool = False  # its history has later refs than those of its start
     needs_export: bool = False  # a rewind has changed the worktree since the last export
     removing: bool = False  # `rm` has begun
     worktree: str | None = None  # the worktree's path inside, once the repository has moved from there
