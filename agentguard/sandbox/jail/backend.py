@@ -15,11 +15,11 @@ _SPARE_AFTER_SECONDS = 0.05
 
 
 class _Launcher:
-    def __init__(self) -> None:
+    def __init__(self, init: str) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self._process = subprocess.Popen(
-                paths.python_command("agentguard.sandbox.jail.child.launcher", str(theirs.fileno())),
+                paths.python_command("agentguard.sandbox.jail.child.launcher", str(theirs.fileno()), init),
                 env={},
                 cwd="/",
                 stdin=subprocess.DEVNULL,
@@ -60,8 +60,10 @@ class _Launcher:
 class JailBackend:
     """Starts jails, and keeps a spare one forked in advance."""
 
-    def __init__(self) -> None:
-        self._launcher: _Launcher | None = _Launcher()
+    def __init__(self, init: str = "agentguard.guest.init") -> None:
+        """Start the launcher. Process 1 of each jail runs `serve(channel)` of the module `init`."""
+        self._init = init
+        self._launcher: _Launcher | None = _Launcher(init)
         self._lock = asyncio.Lock()
         self._spare: asyncio.Task[LauncherChild] | None = None
         self._wanted = asyncio.Event()
@@ -98,7 +100,7 @@ class JailBackend:
 
     async def _fork(self) -> LauncherChild:
         async with self._lock:
-            self._launcher = self._launcher or _Launcher()
+            self._launcher = self._launcher or _Launcher(self._init)
             try:
                 return await self._launcher.fork()
             except AgentGuardError as failure:

@@ -4,10 +4,10 @@ import errno
 import os
 import socket
 import stat
+from collections.abc import Callable
 
 from agentguard import paths
 from agentguard.errors import AgentGuardError
-from agentguard.guest import init
 from agentguard.protocol import frames
 from agentguard.sandbox import syscalls
 from agentguard.sandbox.jail.child import landlock, namespaces, rlimits, rootfs
@@ -16,8 +16,8 @@ from agentguard.sandbox.spec import Mount, MountKind, ResourceLimits, SandboxSpe
 from agentguard.util.fds import close_all_but
 
 
-def become_jail(setup: socket.socket, channel: int, filters: SeccompFilters) -> None:
-    """Confine this process, which is process 1 of a new PID namespace, and then serve as the guest.
+def become_jail(setup: socket.socket, channel: int, filters: SeccompFilters, init: Callable[[int], None]) -> None:
+    """Confine this process, which is process 1 of a new PID namespace, and then run `init` on the channel.
 
     The outcome is sent on `setup`, which is closed before any other code can run here. So the daemon can trust that
     report, unlike anything on `channel`.
@@ -39,7 +39,7 @@ def become_jail(setup: socket.socket, channel: int, filters: SeccompFilters) -> 
     setup.detach()
     # No descriptor of the host's comes along, nor those that were for the daemon.
     close_all_but(channel)
-    init.serve(channel)
+    init(channel)
 
 
 def _confine(

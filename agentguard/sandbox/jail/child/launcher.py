@@ -9,11 +9,13 @@ closes, and the kernel then ends every jail, whatever the code inside has done.
 
 import contextlib
 import gc
+import importlib
 import os
 import signal
 import socket
 import sys
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
 from agentguard.errors import AgentGuardError
@@ -24,12 +26,12 @@ from agentguard.sandbox.jail.child import confine, namespaces, seccomp
 
 def main() -> int:
     try:
-        return _launch(socket.socket(fileno=int(sys.argv[1])))
+        return _launch(socket.socket(fileno=int(sys.argv[1])), importlib.import_module(sys.argv[2]).serve)
     except ConnectionError:
         return 0  # the daemon has gone
 
 
-def _launch(control: socket.socket) -> int:
+def _launch(control: socket.socket, init: Callable[[int], None]) -> int:
     try:
         filters = seccomp.SeccompFilters()
         _enter_namespaces()
@@ -41,7 +43,7 @@ def _launch(control: socket.socket) -> int:
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
     control.send(frames.message({"event": "ready"}))
-    _serve(control, filters)
+    _serve(control, filters, init)
     return 0
 
 
@@ -57,7 +59,7 @@ def _enter_namespaces() -> None:
         os.close(proc)
 
 
-def _serve(control: socket.socket, filters: seccomp.SeccompFilters) -> None:
+def _serve(control: socket.socket, filters: seccomp.SeccompFilters, init: Callable[[int], None]) -> None:
     """Answer the daemon's requests, each of which is one byte and two descriptors.
 
     `+` with two sockets asks for a new jail, and is answered with its pidfd. An address family, with a jail's network
@@ -77,7 +79,7 @@ def _serve(control: socket.socket, filters: seccomp.SeccompFilters) -> None:
             syscalls.unshare(syscalls.CLONE_NEWPID)
             if (pid := os.fork()) == 0:
                 control.close()
-                _be_jail(fds[0], fds[1], filters)
+                _be_jail(fds[0], fds[1], filters, init)
             fds.append(syscalls.pidfd_open(pid))
             socket.send_fds(control, [frames.message({"event": "forked"})], fds[2:])
         except OSError as error:
@@ -104,11 +106,11 @@ def _send_sockets(family: int, namespace: int, answer: int) -> None:
     os.close(answer)
 
 
-def _be_jail(setup: int, channel: int, filters: seccomp.SeccompFilters) -> NoReturn:
+def _be_jail(setup: int, channel: int, filters: seccomp.SeccompFilters, init: Callable[[int], None]) -> NoReturn:
     try:
         os.set_inheritable(channel, False)
         os.dup2(0, 2)  # the daemon's log stays outside
-        confine.become_jail(socket.socket(fileno=setup), channel, filters)
+        confine.become_jail(socket.socket(fileno=setup), channel, filters, init)
     except BaseException as error:
         reason = "".join(traceback.format_exception_only(error))
         frames.BlockingChannel(channel).send_message(event="failed", reason=reason)
