@@ -17,3 +17,23 @@ class AgentGuardError(Exception):
 
     def to_message(self) -> dict[str, object]:
         return {"event": "error", "message": self.message, "fix": self.fix, "status": self.status}
+
+
+class InvalidArgumentError(AgentGuardError):
+    """A request has an argument that is unknown, missing or of the wrong form."""
+
+
+class NoSuchTaskError(AgentGuardError):
+    """No task has that name."""
+
+
+class NoSuchApprovalError(AgentGuardError):
+    """No open approval has that id."""
+
+
+class TaskExistsError(AgentGuardError):
+    """A task has that name already."""
+
+
+class WrongStateError(AgentGuardError):
+    """A task must be running for this, or must not be, or it has changed since it was shown."""

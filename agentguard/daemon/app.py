@@ -1,5 +1,6 @@
 """The daemon's composition root."""
 
+import asyncio
 import os
 from typing import Any
 
@@ -20,8 +21,10 @@ from agentguard.daemon.watchers.held_file_approvals import HeldFileApprovals
 class App:
     """Holds the operations and watchers that the control socket and D-Bus share."""
 
-    def __init__(self, manager: TaskManager) -> None:
+    def __init__(self, manager: TaskManager, stopping: asyncio.Event) -> None:
         self.manager = manager
+        self._stopping = stopping
+        self.keep_tasks = False  # when it stops
         self.review = Review(manager)
         self.release = Release(manager)
         self.release.recover()
@@ -37,11 +40,19 @@ class App:
     def status(self) -> dict[str, Any]:
         manager = self.manager
         return {
+            "running": True,
             "pid": os.getpid(),
             "version": __version__,
             "active_tasks": manager.active(),
             "data_dir": manager.data_dir,
         }
+
+    def shut_down(self, *, if_idle: bool = False, keep_tasks: bool = False) -> dict[str, Any]:
+        """Have the daemon end, unless `if_idle` and a task is active. Return its status."""
+        if not (if_idle and self.manager.active()) and not self._stopping.is_set():
+            self.keep_tasks = keep_tasks
+            self._stopping.set()
+        return self.status()
 
     async def approvals(self) -> list[dict[str, Any]]:
         await self.releases.settled()

@@ -15,6 +15,7 @@ from agentguard import __version__, paths
 from agentguard.daemon.activation import Activation
 from agentguard.daemon.api.control_socket import ControlServer
 from agentguard.daemon.api.dbus_manager import BusManager
+from agentguard.daemon.api.dispatch import Dispatcher
 from agentguard.daemon.app import App
 from agentguard.daemon.planning import recovery
 from agentguard.daemon.state.database import Database
@@ -70,9 +71,10 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         loop.add_signal_handler(number, stopping.set)
     manager = TaskManager(data_dir, database, backend)
-    app = App(manager)
-    buses = BusManager(app)
-    control = ControlServer(app, buses, stopping.set)
+    app = App(manager, stopping)
+    dispatcher = Dispatcher(app)
+    buses = BusManager(dispatcher)
+    control = ControlServer(dispatcher, buses)
     listening = contextlib.ExitStack()
     listening.enter_context(manager.events.listening(app.releases.on_event))
     listening.enter_context(manager.events.listening(buses.on_event))
@@ -101,6 +103,8 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
         with contextlib.suppress(FileNotFoundError):
             os.unlink(address)
     listening.close()
-    await manager.close()
+    if app.keep_tasks:
+        control.drop_followers()
+    await manager.close(keep_tasks=app.keep_tasks)
     await asyncio.gather(control.finish(), buses.close())
     await backend.close()

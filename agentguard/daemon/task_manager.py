@@ -13,7 +13,6 @@ from agentguard.daemon.export import merging
 from agentguard.daemon.export.receive import export
 from agentguard.daemon.export.worktree_pool import WorktreePool
 from agentguard.daemon.planning import planner
-from agentguard.daemon.planning.request import StartRequest
 from agentguard.daemon.state import lifecycle
 from agentguard.daemon.state.approvals import Approvals
 from agentguard.daemon.state.audit_writer import Auditor
@@ -25,7 +24,7 @@ from agentguard.daemon.state.trash import Trash
 from agentguard.errors import AgentGuardError
 from agentguard.git.repository import BRANCH_PREFIX
 from agentguard.protocol.channel import Channel
-from agentguard.runner import output_log
+from agentguard.protocol.control import StartRequest
 from agentguard.runner.host_activity import HostActivity
 from agentguard.runner.monitor import Monitor
 from agentguard.runner.task_runner import TaskRunner
@@ -98,7 +97,7 @@ class TaskManager:
         self.auditor.write(task, "merge", **{key: outcome[key] for key in ("how", "into", "head")})
         merging.finish(task)
 
-    async def close(self) -> None:
+    async def close(self, *, keep_tasks: bool = False) -> None:
         """Stop all tasks, and wait for their exports and for the requests that hold a task's lock."""
         self._closing = True
         for runner in self._runners.values():
@@ -260,18 +259,6 @@ class TaskManager:
         """Wait until a task that has started has ended and its export is over."""
         if self._live(task.name) is task and task.name in self._busy:
             await asyncio.wait([self._busy[task.name][1]])
-
-    async def output(self, name: str, *, follow: bool) -> AsyncIterator[tuple[int, bytes]]:
-        """Yield the frames of a task's output log. With `follow`, go on until its run ends."""
-        reader = output_log.OutputReader(self.task(name).directory)
-        while True:
-            runner = self._runners.get(name) if follow else None
-            changed = runner.changed if runner else None
-            for frame in reader.frames():
-                yield frame
-            if changed is None:
-                return
-            await changed.wait()
 
     def forget(self, task: Task, event: Event) -> None:
         """Delete a task's directory and record, by an event that removes it."""

@@ -8,6 +8,7 @@ import msgspec
 from agentguard.daemon.state.audit_writer import Auditor
 from agentguard.daemon.state.events import Events
 from agentguard.daemon.state.task import Alert, AlertKind, Task, now
+from agentguard.protocol.events import AlertRaised
 
 MAX_OF_A_KIND = 25  # so that a flood of one kind hides no other
 OTHERS = "others"
@@ -53,4 +54,4 @@ class Alerts:
             self._tell(self._repeated.popitem()[1])
 
     def _tell(self, alert: Alert) -> None:
-        self._events.emit("alert", name=self._task.name, alert=msgspec.to_builtins(alert))
+        self._events.emit(AlertRaised(self._task.name, msgspec.to_builtins(alert)))

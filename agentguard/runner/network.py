@@ -19,6 +19,7 @@ from agentguard.errors import NOT_FOUND, NOT_RUNNABLE, AgentGuardError
 from agentguard.policy.hosts import Target, parse_ports
 from agentguard.policy.schema import Policy
 from agentguard.policy.verdicts import Question, Verdict
+from agentguard.protocol.events import NetworkActivity
 from agentguard.protocol.loopback import Loopback
 from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.git_push import Pushes
@@ -186,7 +187,7 @@ class TaskNetwork:
         request, reason = request[:_MAX_TEXT], verdict.reason[:_MAX_TEXT]
         activity = Activity(now(), *target, "allow" if verdict.action == "allow" else "deny", request, reason)
         self.activity.append(activity)
-        self._database.events.emit("network", name=self._task.name, activity=msgspec.to_builtins(activity))
+        self._database.events.emit(NetworkActivity(self._task.name, msgspec.to_builtins(activity)))
         fields = {**target._asdict(), **({"request": request} if request else {})}
         self._monitor.record("request" if request else "connection", **fields, action=activity.action, reason=reason)
         if verdict.action == "allow" or verdict.quiet:

@@ -63,17 +63,21 @@ class OutputWriter:
 class OutputReader:
     """Reads the log incrementally."""
 
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: str, position: tuple[int, int] = (0, 0)) -> None:
         self._directory = directory
-        self._number = 0
-        self._offset = 0
+        self._number, self._offset = position
+
+    @property
+    def position(self) -> tuple[int, int]:
+        """Return the segment and the offset at which the last frame that was yielded ends."""
+        return self._number, self._offset
 
     def frames(self) -> Iterator[tuple[int, bytes]]:
         """Yield the frames that were written since the last call."""
         while later := self._segments():
             if later[0] > self._number:
-                yield frames.STDERR, b"agentguard: earlier output was dropped to save the disk.\n"
                 self._number, self._offset = later[0], 0
+                yield frames.STDERR, b"agentguard: earlier output was dropped to save the disk.\n"
             with (
                 contextlib.suppress(FileNotFoundError),
                 open(_segment(self._directory, self._number), "rb") as file,

@@ -10,14 +10,13 @@ from typing import Any
 import msgspec
 
 from agentguard import paths
-from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.state import trash
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
 from agentguard.git.repository import discover
 from agentguard.policy.load import load
 from agentguard.policy.schema import image_name
-from agentguard.protocol import frames
+from agentguard.protocol import control, frames
 from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.sandbox.base import GUEST_FRAME_LIMIT
 from agentguard.sandbox.microvm import image, initramfs
@@ -31,16 +30,16 @@ from agentguard.util.aio import run_until
 class Images:
     """Handles one `image` request."""
 
-    def __init__(self, manager: TaskManager, client: Channel, fields: dict[str, Any]) -> None:
-        self._manager, self._client, self._fields = manager, client, fields
+    def __init__(self, manager: TaskManager, client: Channel, request: control.Image) -> None:
+        self._manager, self._client, self._request = manager, client, request
         self._data_dir = manager.data_dir
 
     async def answer(self) -> object:
-        if self._fields["action"] == "ls":
+        if self._request.action == "ls":
             return await asyncio.to_thread(self._list)
         order = await asyncio.to_thread(self._order, self._manager.database.trusted())
         name = order.recipe.name
-        if self._fields["action"] == "rm":
+        if self._request.action == "rm":
             if not os.path.isdir(order.folder):
                 raise AgentGuardError(f"there is no microVM image named {name}.", "See `agentguard image ls`.")
             self._manager.trash.put(order.folder)
@@ -53,24 +52,24 @@ class Images:
         return {**await asyncio.to_thread(self._describe, name), "made": made}
 
     def _order(self, trusted: Any) -> BuildRequest:
-        caller, fields = msgspec.convert(self._fields["caller"], Caller), self._fields
+        caller, request = self._request.caller, self._request
         env, checkout = caller.env, None
         with contextlib.suppress(AgentGuardError):
             checkout = discover(caller.cwd, env, caller.umask, None).root
         policy = load(env, checkout, "", None, {}, trusted).policy
         try:
-            image_name(name := policy.microvm.image if fields["name"] is None else fields["name"])
+            image_name(name := policy.microvm.image if request.name is None else request.name)
         except ValueError as error:
             raise AgentGuardError(f"{name!r} cannot be an image's name.", f"A{str(error)[1:]}.") from None
 
         def whole(path: str) -> str:
             return os.path.normpath(os.path.join(caller.cwd, paths.expand(path, env)))
 
-        source, kernel = (fields[flag] and whole(fields[flag]) for flag in ("source", "kernel"))
+        source, kernel = (path and whole(path) for path in (request.source, request.kernel))
         sources = (text for credential in policy.credentials.values() for text in credential.sources)
         keys = [whole(text.removeprefix("file:")) for text in sources if text.startswith("file:")]
         return BuildRequest(
-            recipe=Recipe(name=name, source=source, kernel=kernel, without=tuple(map(whole, fields["without"]))),
+            recipe=Recipe(name=name, source=source, kernel=kernel, without=tuple(map(whole, request.without))),
             folder=image.directory(self._data_dir, name),
             env={variable: env[variable] for variable in ("HOME", "PATH", *MANAGER_VARIABLES) if variable in env},
             checkout=checkout,

@@ -2,22 +2,20 @@
 
 import asyncio
 import signal
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
 from agentguard import paths
 from agentguard.credentials.logins import claude
-from agentguard.daemon.app import App
 from agentguard.daemon.login_sandbox import LoginSandbox, login_sandbox
 from agentguard.daemon.planning import environment
-from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
 from agentguard.policy.load import load
-from agentguard.protocol import channel, frames, guest_messages
+from agentguard.protocol import channel, control, frames, guest_messages
 from agentguard.protocol.channel import Channel, ChannelClosedError
+from agentguard.protocol.control import Caller
 from agentguard.proxy.context import ProxySettings
 from agentguard.proxy.tls.ca_bundle import TrustStore
 from agentguard.proxy.upstream_proxy import Upstreams
@@ -25,12 +23,6 @@ from agentguard.runner.terminal import TerminalInfo
 from agentguard.util.aio import run_until
 
 _Fields = dict[str, Any]
-
-
-def operations(app: App) -> dict[str, Callable[[Channel, _Fields], object]]:
-    """Return the control socket's handlers for `login` and `logout`."""
-    logins = _Logins(app.manager)
-    return {"login": logins.sign_in, "logout": logins.forget}
 
 
 def _check_agent(name: str, caller: Caller) -> None:
@@ -56,29 +48,31 @@ def _proxy_settings(caller: Caller) -> ProxySettings:
     return ProxySettings(policy, {}, trust, Upstreams(policy.network, caller.env), None, ())
 
 
-class _Logins:
+class Logins:
+    """Signs Claude Code in and out."""
+
     def __init__(self, manager: TaskManager) -> None:
         self._manager = manager
         self._signing_in = asyncio.Lock()
 
-    def forget(self, client: Channel, fields: _Fields) -> bool:
-        _check_agent(fields["agent"], msgspec.convert(fields["caller"], Caller))
+    def forget(self, request: control.Logout) -> bool:
+        _check_agent(request.agent, request.caller)
         return self._manager.token_refresher.store.remove()
 
-    async def sign_in(self, client: Channel, fields: _Fields) -> _Fields:
-        manager, caller = self._manager, msgspec.convert(fields["caller"], Caller)
-        _check_agent(fields["agent"], caller)
+    async def sign_in(self, client: Channel, request: control.Login) -> _Fields:
+        manager, caller = self._manager, request.caller
+        _check_agent(request.agent, caller)
         if self._signing_in.locked():
             raise AgentGuardError("Claude Code is signing in elsewhere.", "Finish there, or press Ctrl-C there.")
         async with self._signing_in:
-            around = await asyncio.to_thread(_proxy_settings, caller)
+            settings = await asyncio.to_thread(_proxy_settings, caller)
             folder = manager.token_refresher.signing_in
             hidden = (manager.data_dir, paths.config_dir(caller.env))
-            async with login_sandbox(manager.backend, manager.trash, folder, around, caller.env, hidden) as inside:
+            async with login_sandbox(manager.backend, manager.trash, folder, settings, caller.env, hidden) as inside:
                 client.send_message({"event": "ready"})
                 terminal = msgspec.convert((await client.receive_message())["terminal"], TerminalInfo | None)
-                talking = _talk(client, inside, terminal)
-                status = await run_until(talking, _forward_input(client, inside.guest), ChannelClosedError())
+                relaying = _relay_output(client, inside, terminal)
+                status = await run_until(relaying, _forward_input(client, inside.guest), ChannelClosedError())
                 login = None if status else await inside.login()
         if not login:
             why = f"ended with status {status}" if status else "left no login that can be used"
@@ -89,7 +83,7 @@ class _Logins:
         return {"agent": claude.COMMAND, "path": manager.token_refresher.store.path}
 
 
-async def _talk(client: Channel, inside: LoginSandbox, terminal: TerminalInfo | None) -> int:
+async def _relay_output(client: Channel, inside: LoginSandbox, terminal: TerminalInfo | None) -> int:
     async def show(kind: int, payload: bytes) -> None:
         if kind in (frames.STDOUT, frames.STDERR, frames.TERMINAL):
             client.send(kind, payload)

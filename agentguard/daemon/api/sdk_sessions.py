@@ -7,7 +7,7 @@ output and its result.
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 
 import msgspec
@@ -15,10 +15,9 @@ import msgspec
 from agentguard.daemon.api.errors import failure_of
 from agentguard.daemon.operations.exec import Exec, ExecDispatcher, ExecRequest, Python
 from agentguard.daemon.operations.run import report_waiting
-from agentguard.daemon.planning.request import StartRequest
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
-from agentguard.protocol import channel, frames
+from agentguard.protocol import channel, control, frames
 from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.protocol.loopback import ready
 from agentguard.runner.exec_streams import ExecStream
@@ -30,17 +29,14 @@ _Fields = dict[str, Any]
 _STEERING = ("signal", "resize", "close")
 
 
-def operations(manager: TaskManager) -> dict[str, Callable[[Channel, _Fields], object]]:
-    """Return the control socket's handlers for the SDK."""
-    return {
-        "sandbox": lambda client, f: _keep(manager, client, f),
-        "errands": lambda client, f: _Caller(manager, client, f["name"]).serve(watching=f.get("watching", False)),
-    }
+async def serve_exec(manager: TaskManager, client: Channel, request: control.ExecSession) -> None:
+    """Serve exec requests in a running task until the client leaves."""
+    await _Caller(manager, client, request.name).serve(watching=request.watching)
 
 
-async def _keep(manager: TaskManager, client: Channel, fields: _Fields) -> _Fields:
+async def keep_sandbox(manager: TaskManager, client: Channel, request: control.Sandbox) -> _Fields:
     """Run a sandbox with no command until its owner sends any message or exits. Return the task's last record."""
-    runner = await manager.create(msgspec.convert(fields["request"], StartRequest))
+    runner = await manager.create(request.request)
     task, launch = runner.task, runner.launch
     runner.idle, task.command = True, ["(sdk)"]  # the request's command is only what a resume would run
     async with manager.starting(runner):
@@ -50,7 +46,7 @@ async def _keep(manager: TaskManager, client: Channel, fields: _Fields) -> _Fiel
     setup = launch.run["argv"] if launch.run["argv"] != launch.command else None
     client.send_message({"event": "ready", "task": task.public(), "setup": setup})
     ended, asked = asyncio.create_task(manager.wait(task)), asyncio.create_task(client.receive())
-    waits = ended, asked, asyncio.create_task(_death_of(fields["process"]))
+    waits = ended, asked, asyncio.create_task(_death_of(request.process))
     try:
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         if not runner.ending:

@@ -13,7 +13,7 @@ A client that falls behind is sent nothing until it has caught up, and then a ne
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -22,8 +22,9 @@ from agentguard.daemon.app import App
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.watchers.file_changes import FileChange
 from agentguard.gate.protected_paths import listed
-from agentguard.protocol import frames
+from agentguard.protocol import control, frames
 from agentguard.protocol.channel import Channel, ChannelClosedError
+from agentguard.protocol.events import DaemonEvent, NetworkActivity, TaskChanged, TaskRemoved
 from agentguard.runner import output_log
 from agentguard.runner.network import Activity
 from agentguard.runner.task_runner import TaskRunner
@@ -51,7 +52,7 @@ class Feed:
         self._behind = asyncio.Event()
         self._behind.set()
 
-    def tell(self, event: _Fields) -> None:
+    def send(self, event: _Fields) -> None:
         """Send an event, unless the client has fallen behind."""
         if self._client.backlog > self._limit:
             self._behind.set()
@@ -80,13 +81,13 @@ class Subscriptions:
         self._sampler: asyncio.Task[None] | None = None
         self._manager.events.listen(self._on_event)
 
-    def _on_event(self, event: _Fields) -> None:
-        if event["event"] == "removed":
-            self._live.pop(event["name"], None)
-            self._activity.pop(event["name"], None)
-        elif event["event"] == "task":
-            name = event["task"]["name"]
-            if event["task"]["state"] == State.RUNNING and (runner := self._manager.runner(name)):
+    def _on_event(self, event: DaemonEvent) -> None:
+        if isinstance(event, TaskRemoved):
+            self._live.pop(event.name, None)
+            self._activity.pop(event.name, None)
+        elif isinstance(event, TaskChanged):
+            name = event.name
+            if event.state == State.RUNNING and (runner := self._manager.runner(name)):
                 self._live[name] = runner
                 self._activity.pop(name, None)
                 self._activity[name] = runner.network.activity
@@ -95,7 +96,7 @@ class Subscriptions:
                 for old in [one for one in self._activity if one not in self._live][:-_KEPT_RUNS]:
                     del self._activity[old]
 
-    async def everything(self, client: Channel, fields: _Fields) -> None:
+    async def everything(self, client: Channel, request: control.Watch) -> None:
         """Serve `watch`: stream the changes to all tasks and approvals, and resource usage."""
         manager = self._manager
 
@@ -105,13 +106,13 @@ class Subscriptions:
                 "approvals": [approval.public() for approval in manager.approvals.pending()],
             }
 
-        def on_event(event: _Fields) -> None:
-            if event["event"] != "network":
-                feed.tell(event)
+        def on_event(event: DaemonEvent) -> None:
+            if not isinstance(event, NetworkActivity):
+                feed.send(msgspec.to_builtins(event))
 
         def on_files(name: str, changes: list[FileChange]) -> None:
             if any(change.protected for change in changes):
-                feed.tell({"event": "usage", "tasks": {name: self._counts(name)}})
+                feed.send({"event": "usage", "tasks": {name: self._counts(name)}})
 
         async def serve() -> None:
             # Held files that an earlier daemon left come as events, so that the first screen does not wait.
@@ -149,32 +150,32 @@ class Subscriptions:
                     **self._counts(name),
                 }
             for feed in self._sampled:
-                feed.tell({"event": "usage", "tasks": tasks})
+                feed.send({"event": "usage", "tasks": tasks})
             await asyncio.sleep(SAMPLE_SECONDS)
 
-    async def task(self, client: Channel, fields: _Fields) -> None:
+    async def task(self, client: Channel, request: control.WatchTask) -> None:
         """Serve `watch-task`: stream one task's network activity and file changes."""
-        task = self._manager.task(name := fields["name"])
+        task = self._manager.task(name := request.name)
 
         def snapshot() -> _Fields:
             network, files = list(self._activity.get(name, ())), self._files.changes(name)
             return {**msgspec.to_builtins({"network": network, "files": files}), "note": self._files.note(task)}
 
-        def on_event(event: _Fields) -> None:
-            if event["event"] == "network" and event["name"] == name:
-                feed.tell(event)
+        def on_event(event: DaemonEvent) -> None:
+            if isinstance(event, NetworkActivity) and event.name == name:
+                feed.send(msgspec.to_builtins(event))
 
         def on_files(_: str, changes: list[FileChange]) -> None:
-            feed.tell({"event": "files", "files": msgspec.to_builtins(changes), "note": self._files.note(task)})
+            feed.send({"event": "files", "files": msgspec.to_builtins(changes), "note": self._files.note(task)})
 
         feed = Feed(client, snapshot)
         with self._manager.events.listening(on_event), self._files.subscribed(on_files, name):
             await run_until(feed.run(), client.receive(), ChannelClosedError())
 
-    async def screen(self, client: Channel, fields: _Fields) -> None:
+    async def screen(self, client: Channel, request: control.WatchScreen) -> None:
         """Stream a task's screen until this run ends. Without a terminal, or after the end, send the log's tail."""
-        task, runner = self._manager.task(fields["name"]), self._manager.runner(fields["name"])
-        columns = _LOG_TERMINAL_COLUMNS if task.terminal else max(20, int(fields["columns"]))
+        task, runner = self._manager.task(request.name), self._manager.runner(request.name)
+        columns = _LOG_TERMINAL_COLUMNS if task.terminal else max(20, request.columns)
         live = runner.screen if runner else None
         follower, log = ScreenFollower(live or Screen(_LOG_ROWS, columns)), output_log.OutputReader(task.directory)
 
@@ -196,9 +197,9 @@ class Subscriptions:
 
         await run_until(serve(), client.receive(), ChannelClosedError())
 
-    def policy(self, client: Channel, fields: _Fields) -> _Fields:
+    def policy(self, request: control.TaskPolicy) -> _Fields:
         """Return a task's protected paths, and its frozen policy with what approvals have added since."""
-        frozen = self._manager.database.frozen(self._manager.task(fields["name"]))
+        frozen = self._manager.database.frozen(self._manager.task(request.name))
         return {"policy": frozen.policy, "protected": [*frozen.protected, *listed("protected")]}
 
 
@@ -209,14 +210,3 @@ def _read_tail(log: output_log.OutputReader, screen: Screen) -> None:
         if len(tail) > 2 * _LOG_BYTES:
             del tail[:-_LOG_BYTES]
     screen.feed(bytes(tail[-_LOG_BYTES:]))
-
-
-def operations(app: App) -> dict[str, Callable[[Channel, _Fields], Awaitable[None] | _Fields]]:
-    """Return the control socket's handlers for subscriptions."""
-    watching = Subscriptions(app)
-    return {
-        "watch": watching.everything,
-        "watch-task": watching.task,
-        "watch-screen": watching.screen,
-        "task-policy": watching.policy,
-    }

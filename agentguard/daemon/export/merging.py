@@ -6,13 +6,13 @@ from typing import Any
 
 from agentguard.daemon.export import publish_branch
 from agentguard.daemon.export.gate_rules import gate_rules_of
-from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.errors import AgentGuardError
 from agentguard.git.mirror import history_refs
 from agentguard.git.repository import Repository, discover, user_git
 from agentguard.git.temp_repo import JOURNAL
+from agentguard.protocol.control import Caller
 
 
 def _directory(task: Task) -> str:

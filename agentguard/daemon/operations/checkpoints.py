@@ -14,7 +14,7 @@ from agentguard.daemon.export import publish_branch, receive
 from agentguard.daemon.export.gate_rules import gate_rules_of
 from agentguard.daemon.operations import relocation
 from agentguard.daemon.operations.guest_client import Ask, guest_of
-from agentguard.daemon.planning.request import ForkRequest, StartRequest
+from agentguard.daemon.planning.request import ForkRequest
 from agentguard.daemon.state.disk import RESERVE_BYTES
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task, now
@@ -27,6 +27,7 @@ from agentguard.git.mirror import link_or_copy
 from agentguard.policy.values import size
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import ChannelClosedError
+from agentguard.protocol.control import StartRequest
 from agentguard.runner.task_runner import TaskRunner
 from agentguard.sandbox.capabilities import CAPABILITIES
 

@@ -13,7 +13,7 @@ from agentguard.daemon.state.lifecycle import Event, State
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.task_manager import TaskManager
-from agentguard.errors import AgentGuardError
+from agentguard.errors import AgentGuardError, WrongStateError
 from agentguard.gate import branch
 from agentguard.git import mirror
 
@@ -57,7 +57,7 @@ class Cleanup:
             return stopped
         async with self._manager.exclusive(name) as task:
             if self._manager.runner(name):
-                raise AgentGuardError(f"{name} is {State.RUNNING}.", f"Stop it first: agentguard stop {name}")
+                raise WrongStateError(f"{name} is {State.RUNNING}.", f"Stop it first: agentguard stop {name}")
             frozen = self._database.frozen(task)
             with contextlib.suppress(*[AgentGuardError] if force else []):
                 await self._manager.recover_merge(task, roll_back=True)

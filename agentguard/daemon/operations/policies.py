@@ -4,12 +4,12 @@ import asyncio
 from typing import Any
 
 from agentguard.daemon.operations import explain, explain_path
-from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.state.database import Database
 from agentguard.errors import AgentGuardError
 from agentguard.git.repository import Repository, discover
 from agentguard.policy.load import Loaded, load, profile_names
 from agentguard.policy.repo_trust import FILE
+from agentguard.protocol.control import Caller
 from agentguard.proxy.tls import ca_bundle
 
 

@@ -2,7 +2,7 @@
 
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
-from agentguard.errors import AgentGuardError
+from agentguard.errors import AgentGuardError, WrongStateError
 
 
 def require_exported(task: Task) -> None:
@@ -18,7 +18,7 @@ def require_at_rest(task: Task) -> None:
     """Raise AgentGuardError unless the task is finished."""
     require_exported(task)
     if task.state != State.FINISHED:
-        raise AgentGuardError(f"{task.name} is {task.state}.", f"Wait for it, or: agentguard stop {task.name}")
+        raise WrongStateError(f"{task.name} is {task.state}.", f"Wait for it, or: agentguard stop {task.name}")
 
 
 def require_finished_operation(task: Task) -> None:

@@ -16,7 +16,7 @@ from agentguard.daemon.state.release_journal import PendingRelease
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.task_manager import TaskManager
-from agentguard.errors import AgentGuardError
+from agentguard.errors import AgentGuardError, WrongStateError
 
 _Notes = dict[str, Any]
 
@@ -44,8 +44,8 @@ class Release:
         """Let through what `show_release` showed, and nothing that has come since."""
         async with self._manager.exclusive(name) as task:
             require_at_rest(task)
-            if task.gate_state.exported != exported:
-                raise AgentGuardError(f"{name} has changed since that was shown.", "Run the release again.")
+            if task.gate_state.exported != exported or not set(chosen) <= set(task.held):
+                raise WrongStateError(f"{name} has changed since that was shown.", "Run the release again.")
             frozen = self._database.frozen(task)
             released = await asyncio.to_thread(_with_releases, task, frozen, chosen, exported)
             pending = PendingRelease(exported=exported, released=released, audit_size=self._audit_size(task))

@@ -7,13 +7,13 @@ import os
 import msgspec
 
 from agentguard.daemon.export import publish_branch
-from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
 from agentguard.git.command import Git
 from agentguard.git.repository import Repository, discover
+from agentguard.protocol.control import Caller
 
 
 def _is_home_of(task: Task, git: Git) -> bool:

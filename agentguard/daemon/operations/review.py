@@ -9,7 +9,6 @@ from agentguard.daemon.export import merging, publish_branch, receive
 from agentguard.daemon.export.gate_rules import gate_rules_of
 from agentguard.daemon.operations import relocation
 from agentguard.daemon.operations.preconditions import require_at_rest, require_exported, require_finished_operation
-from agentguard.daemon.planning.request import Caller
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
@@ -19,6 +18,7 @@ from agentguard.gate import branch
 from agentguard.gate.quarantine import Quarantine
 from agentguard.git.command import Git
 from agentguard.protocol.channel import ChannelClosedError
+from agentguard.protocol.control import Caller
 
 _Notes = dict[str, Any]
 

@@ -1,4 +1,4 @@
-"""The requests that keep their connection: `run`, `resume`, `attach` and `logs`."""
+"""The requests that keep their connection: `run`, `resume` and `attach`."""
 
 import asyncio
 import contextlib
@@ -10,12 +10,12 @@ import msgspec
 
 from agentguard.daemon.operations import sync
 from agentguard.daemon.operations.cleanup import Cleanup
-from agentguard.daemon.planning.request import StartRequest
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
-from agentguard.protocol import channel, frames
+from agentguard.protocol import channel, control, frames
 from agentguard.protocol.channel import Channel, ChannelClosedError
+from agentguard.protocol.events import ApprovalChanged, ApprovalResolved, DaemonEvent
 from agentguard.runner.task_runner import TaskRunner
 from agentguard.runner.terminal import TerminalInfo
 from agentguard.util.aio import run_until
@@ -31,16 +31,16 @@ def report_waiting(manager: TaskManager, client: Channel, name: str) -> Iterator
     """
     waiting = False
 
-    def tell(event: _Fields) -> None:
+    def on_event(event: DaemonEvent) -> None:
         nonlocal waiting
-        if event["event"] in ("approval", "resolved"):
+        if isinstance(event, ApprovalChanged | ApprovalResolved):
             was, waiting = waiting, any(one.task == name and one.waiting for one in manager.approvals.pending())
-            new = waiting and event.get("new", False) and event["approval"]["task"] == name
+            new = waiting and isinstance(event, ApprovalChanged) and event.new and event.approval["task"] == name
             if waiting != was or new:
                 client.send_message({"event": "waiting", "name": name, "waiting": waiting, "ring": new})
 
-    tell({"event": "approval", "approval": {"task": name}, "new": True})  # those from before it came
-    with manager.events.listening(tell):
+    on_event(ApprovalChanged({"task": name}, new=True))  # those from before it came
+    with manager.events.listening(on_event):
         yield
 
 
@@ -52,12 +52,11 @@ class RunOperations:
         self._cleanup = cleanup
         self.removals: set[asyncio.Task[None]] = set()
 
-    async def run(self, client: Channel, fields: _Fields) -> object:
-        return await self.start(client, await self._manager.create(msgspec.convert(fields["request"], StartRequest)))
+    async def run(self, client: Channel, request: control.Run) -> object:
+        return await self.start(client, await self._manager.create(request.request))
 
-    async def resume(self, client: Channel, fields: _Fields) -> object:
-        request = msgspec.convert(fields["request"], StartRequest)
-        return await self.start(client, await sync.resume(self._manager, fields["name"], request))
+    async def resume(self, client: Channel, request: control.Resume) -> object:
+        return await self.start(client, await sync.resume(self._manager, request.name, request.request))
 
     async def start(self, client: Channel, runner: TaskRunner) -> object:
         """Prepare and start a task. Unless the client detaches, relay until it ends. Return the task's record."""
@@ -95,8 +94,8 @@ class RunOperations:
         with contextlib.suppress(AgentGuardError):  # it has work that is nowhere else, and stays
             await self._cleanup.remove(task.name, force=False)
 
-    async def attach(self, client: Channel, fields: _Fields) -> object:
-        runner = self._manager.running(name := fields["name"])
+    async def attach(self, client: Channel, request: control.Attach) -> object:
+        runner = self._manager.running(name := request.name)
         task = runner.task
         if not task.terminal:
             if runner.idle:
@@ -119,14 +118,6 @@ class RunOperations:
                 await run_until(self._manager.wait(runner.task), _forward_input(client, runner), ChannelClosedError())
         finally:
             runner.detach(client)
-
-    async def logs(self, client: Channel, fields: _Fields) -> None:
-        async def send() -> None:
-            async for kind, payload in self._manager.output(fields["name"], follow=fields["follow"]):
-                client.send(kind, payload)
-                await client.drain()
-
-        await run_until(send(), client.receive(), ChannelClosedError())
 
 
 def _final_record(task: Task) -> _Fields:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from agentguard.daemon.export import publish_branch
 from agentguard.daemon.operations import relocation
 from agentguard.daemon.operations.guest_client import guest_of
-from agentguard.daemon.planning.request import Caller, StartRequest
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
@@ -18,6 +17,7 @@ from agentguard.git import lfs, mirror
 from agentguard.git.repository import Repository, discover
 from agentguard.protocol import guest_messages
 from agentguard.protocol.channel import ChannelClosedError
+from agentguard.protocol.control import Caller, StartRequest
 from agentguard.runner.task_runner import TaskRunner
 
 if TYPE_CHECKING:

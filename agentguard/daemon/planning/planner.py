@@ -15,7 +15,7 @@ from agentguard import paths
 from agentguard.agents import arguments, home
 from agentguard.credentials.secrets import files, redact
 from agentguard.daemon.planning import carry, environment, providers, proxy_config
-from agentguard.daemon.planning.request import Caller, ForkRequest, StartRequest
+from agentguard.daemon.planning.request import ForkRequest
 from agentguard.daemon.planning.sandbox_request import Carried, amounts, mount_request
 from agentguard.daemon.state.task import SCRATCH_ROOT, GateState, Task, check_name, now
 from agentguard.daemon.state.task_config import TaskConfig
@@ -27,6 +27,7 @@ from agentguard.git.repository import Repository, discover
 from agentguard.policy import commands
 from agentguard.policy.load import load, upgraded
 from agentguard.policy.schema import Policy
+from agentguard.protocol.control import Caller, StartRequest
 from agentguard.proxy.context import ProxySettings
 from agentguard.sandbox.capabilities import CAPABILITIES
 from agentguard.sandbox.mounts import tool_roots

@@ -1,4 +1,4 @@
-"""What a caller asks for when it starts a task."""
+"""The request that starts a task from another's checkpoint."""
 
 import os
 from typing import Any
@@ -9,34 +9,7 @@ from agentguard.daemon.state.task import GateState, Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.errors import AgentGuardError
 from agentguard.git.repository import Repository
-
-
-class Caller(msgspec.Struct, kw_only=True):
-    """A client's directory, environment and umask. Each request brings them, since the daemon has no environment."""
-
-    cwd: str
-    env: dict[str, str]
-    umask: int = 0o022
-
-
-class StartRequest(Caller, kw_only=True):
-    """A request to start or resume a task."""
-
-    argv: list[str]  # for a resume, empty unless the user names a command
-    name: str | None = None
-    profile: str | None = None
-    start: str | None = None
-    dirty: bool = False
-    scratch: bool = False  # an empty directory in place of a repository
-    policy: dict[str, Any] = {}  # the flags, as a layer
-    record: str | None = None
-    replay: str | None = None
-
-    def __post_init__(self) -> None:
-        for field in ("profile", "start", "record", "replay"):
-            if (value := getattr(self, field)) is not None and not value.strip():
-                option = "start (from)" if field == "start" else field
-                raise AgentGuardError(f"the option {option} is empty.", "Give it a value, or leave it out.")
+from agentguard.protocol.control import StartRequest
 
 
 class ForkRequest(StartRequest, kw_only=True):

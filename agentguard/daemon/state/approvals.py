@@ -10,8 +10,9 @@ from typing import Any
 
 from agentguard.daemon.state.events import Events
 from agentguard.daemon.state.task import now
-from agentguard.errors import AgentGuardError
+from agentguard.errors import InvalidArgumentError, NoSuchApprovalError
 from agentguard.policy.verdicts import Question
+from agentguard.protocol.events import ApprovalChanged, ApprovalResolved
 
 MAX_OPEN = 16  # questions of one task
 NO_STANDS_SECONDS = 30  # so that a program's own retries do not ask again
@@ -107,13 +108,13 @@ class Approvals:
     async def _wait(self, approval: Approval, *, new: bool) -> None:
         approval.waiting += 1
         if approval.waiting == 1:
-            self._events.emit("approval", approval=approval.public(), new=new)
+            self._events.emit(ApprovalChanged(approval.public(), new=new))
         try:
             await asyncio.shield(approval.outcome)
         finally:
             approval.waiting -= 1
             if not approval.waiting and self._is_open(approval):
-                self._events.emit("approval", approval=approval.public(), new=False)
+                self._events.emit(ApprovalChanged(approval.public(), new=False))
 
     def _is_open(self, approval: Approval) -> bool:
         return self._open.get(_key(approval.task, approval.question)) is approval
@@ -142,7 +143,7 @@ class Approvals:
                 self._open[key].effect = questions[question]
             else:
                 self._open[key] = approval = Approval(task, question, questions[question], None, notify)
-                self._events.emit("approval", approval=approval.public(), new=True)
+                self._events.emit(ApprovalChanged(approval.public(), new=True))
 
     async def resolve(
         self, identifier: str, *, allow: bool, scope: str = "once", by: str = "a client"
@@ -150,16 +151,16 @@ class Approvals:
         """Answer an approval and carry out its effect. `by` names who answered, for the audit log."""
         approval = next((one for one in self._open.values() if one.id == identifier and not one.answering), None)
         if not approval and (own := next((one for one in self.pending() if one.task == identifier), None)):
-            raise AgentGuardError(
+            raise NoSuchApprovalError(
                 f"{identifier} is a task, not an approval.", f"Its own is {own.id}: see `agentguard approvals`."
             )
         if not approval:
-            raise AgentGuardError(
+            raise NoSuchApprovalError(
                 f"there is no open approval {identifier}: it was answered, or its task has ended.",
                 "See `agentguard approvals`.",
             )
         if scope not in (approval.scopes if allow else SCOPES):
-            raise AgentGuardError(
+            raise InvalidArgumentError(
                 f"{identifier} cannot be answered for {scope!r}.", f"Use the scope {' or '.join(approval.scopes)}."
             )
         shown = approval.public()
@@ -182,8 +183,7 @@ class Approvals:
         del self._open[_key(approval.task, approval.question)]
         if not approval.outcome.done():
             approval.outcome.set_result(why_not)
-        answer = {"allowed": why_not is None, "scope": scope, "by": by}
-        self._events.emit("resolved", id=approval.id, approval=approval.public(), **answer)
+        self._events.emit(ApprovalResolved(approval.id, approval.public(), why_not is None, scope, by))
 
     def withdraw(self, task: str) -> None:
         """Close a task's blocking questions and forget their answers, since its command has ended."""

@@ -15,6 +15,7 @@ from agentguard.daemon.state.database import AuditRow, Database
 from agentguard.daemon.state.task import NAME, Task
 from agentguard.errors import AgentGuardError
 from agentguard.policy.schema import AuditPolicy
+from agentguard.protocol.events import AuditCopyFailed
 
 _SAVE_SECONDS = 0.25  # how long a saved head may lag behind frequent records
 _AT_THE_END = ("exit_code", "ended_by", "state", "error", "tip", "commits", "held", "used", "sent", "received")
@@ -105,7 +106,7 @@ class Auditor:
             if row.socket not in self._copiers:
                 self._copiers[row.socket] = syslog.SyslogForwarder(row.socket)
             if not self._copiers[row.socket].send(syslog.message(row.copy, row.task, line)):
-                self._database.events.emit("uncopied", name=row.task, to=row.copy)
+                self._database.events.emit(AuditCopyFailed(row.task, row.copy))
 
     def save(self) -> None:
         """Close the open logs and save their heads in the database."""

@@ -14,6 +14,7 @@ from agentguard.daemon.state.events import Events
 from agentguard.daemon.state.lifecycle import TRANSITIONS, Event, State
 from agentguard.daemon.state.task import NAME, Task
 from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.protocol.events import TaskChanged, TaskRemoved
 
 SCHEMA = len(database_file.MIGRATIONS)
 
@@ -89,11 +90,11 @@ class Database:
     def add(self, task: Task, frozen: TaskConfig) -> None:
         row = task.name, records.encode(task), records.encode(frozen)
         self._db.execute("INSERT INTO tasks VALUES (?, ?, ?)", row)
-        self.events.emit("task", task=task.public())
+        self.events.emit(TaskChanged(task.public()))
 
     def save(self, task: Task) -> None:
         self._write(task)
-        self.events.emit("task", task=task.public())
+        self.events.emit(TaskChanged(task.public()))
 
     def _write(self, task: Task) -> None:
         text = records.encode(task)
@@ -139,7 +140,7 @@ class Database:
         if (state := TRANSITIONS[task.state, event]) is None:
             self._db.execute("DELETE FROM tasks WHERE name = ?", (task.name,))
             self._unsaved.pop(task.name, None)
-            self.events.emit("removed", name=task.name)
+            self.events.emit(TaskRemoved(task.name))
             return
         if event == Event.START:
             records.write_copy(task.directory, TaskConfig, self._frozen_text(task))
@@ -152,4 +153,4 @@ class Database:
             _log.warning("cannot save task %s: %s", task.name, error)
             self._unsaved[task.name] = records.encode(msgspec.structs.replace(task, state=state))
         task.state = state
-        self.events.emit("task", task=task.public())
+        self.events.emit(TaskChanged(task.public()))

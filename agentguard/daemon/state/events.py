@@ -1,22 +1,12 @@
-"""The event bus of the daemon. Each event is a JSON object:
-
-| `event`    | Other keys          | When                                                    |
-|------------|---------------------|---------------------------------------------------------|
-| `task`     | `task`              | A task is new, or its record has changed                |
-| `removed`  | `name`              | A task was removed                                      |
-| `approval` | `approval`, `new`   | A question is asked, or its waiting has begun or ended  |
-| `resolved` | `id`, `allowed`     | It was answered (with `scope`, `by`), or withdrawn      |
-| `alert`    | `name`, `alert`     | An alert is new, or its count has grown                 |
-| `uncopied` | `name`, `to`        | An audit record did not reach journald or syslog        |
-| `network`  | `name`, `activity`  | The proxy has decided on a connection or a request      |
-"""
+"""The daemon's event bus. The events are in `protocol/events.py`."""
 
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any
 
-Listener = Callable[[dict[str, Any]], None]
+from agentguard.protocol.events import DaemonEvent
+
+Listener = Callable[[DaemonEvent], None]
 
 _log = logging.getLogger(__name__)
 
@@ -40,9 +30,9 @@ class Events:
         finally:
             self._listeners.remove(listener)
 
-    def emit(self, event: str, **fields: object) -> None:
+    def emit(self, event: DaemonEvent) -> None:
         for listener in list(self._listeners):
             try:
-                listener({"event": event, **fields})
+                listener(event)
             except Exception:
                 _log.exception("a listener failed")

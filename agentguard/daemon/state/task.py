@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from agentguard.daemon.state.lifecycle import State
-from agentguard.errors import AgentGuardError
+from agentguard.errors import InvalidArgumentError
 from agentguard.git.repository import BRANCH_PREFIX
 
 NAME = re.compile(r"(?!.*(\.\.|\.$|\.lock$))[A-Za-z0-9][A-Za-z0-9._-]{0,63}", re.DOTALL)
@@ -20,7 +20,7 @@ AlertKind = Literal["refused", "command", "syscall", "protected", "placeholder",
 
 def check_name(name: str) -> None:
     if not NAME.fullmatch(name):
-        raise AgentGuardError(
+        raise InvalidArgumentError(
             f"{name!r} cannot be a task's name, since it also names a branch.",
             "Use up to 64 letters, digits, dots, dashes and underscores, as in fix-login.",
         )

@@ -8,6 +8,7 @@ from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.daemon.watchers.file_changes import FileChange, FileChangeWatcher
 from agentguard.errors import AgentGuardError
+from agentguard.protocol import events
 
 _WATCH_AFTER_SECONDS = 0.5  # a shorter task is not watched, and so starts faster
 
@@ -19,19 +20,20 @@ class AuditListener:
         self._manager, self._files = manager, files
         self._watching: dict[str, contextlib.ExitStack] = {}
 
-    def on_event(self, event: dict[str, Any]) -> None:
+    def on_event(self, event: events.DaemonEvent) -> None:
         with contextlib.suppress(AgentGuardError):  # the task has been removed
-            if event["event"] == "task":
-                self._follow(event["task"]["name"], running=event["task"]["state"] == State.RUNNING)
-            elif event["event"] == "removed":
-                self._follow(event["name"], running=False)
-            elif event["event"] == "approval" and event["new"] and event["approval"]["expires"]:
-                self._approval("asked", event["approval"])
-            elif event["event"] == "resolved" and (event["by"] or event["approval"]["expires"]):
-                self._approval("answered", event["approval"], **{key: event[key] for key in ("allowed", "scope", "by")})
-            elif event["event"] == "uncopied" and (runner := self._manager.runner(event["name"])):
-                detail = f"records of its audit log did not reach {event['to']}"
-                asyncio.get_running_loop().call_soon(runner.monitor.alerts.add, "audit", event["to"], detail)
+            match event:
+                case events.TaskChanged():
+                    self._follow(event.name, running=event.state == State.RUNNING)
+                case events.TaskRemoved():
+                    self._follow(event.name, running=False)
+                case events.ApprovalChanged() if event.new and event.approval["expires"]:
+                    self._approval("asked", event.approval)
+                case events.ApprovalResolved() if event.by or event.approval["expires"]:
+                    self._approval("answered", event.approval, allowed=event.allowed, scope=event.scope, by=event.by)
+                case events.AuditCopyFailed() if runner := self._manager.runner(event.name):
+                    detail = f"records of its audit log did not reach {event.to}"
+                    asyncio.get_running_loop().call_soon(runner.monitor.alerts.add, "audit", event.to, detail)
 
     def _approval(self, event: str, approval: dict[str, Any], **more: object) -> None:
         fields = {"id": approval["id"], "kind": approval["kind"], "subject": approval["subject"]}

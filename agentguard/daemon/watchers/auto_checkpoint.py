@@ -9,13 +9,14 @@ import contextlib
 import logging
 import sqlite3
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from agentguard.daemon.operations.checkpoints import Checkpoints
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.daemon.watchers.file_changes import FileChangeWatcher
 from agentguard.errors import AgentGuardError
+from agentguard.protocol.events import DaemonEvent, TaskChanged, TaskRemoved
 from agentguard.runner.task_runner import TaskRunner
 
 _FIRST_SECONDS = 0.5  # a shorter task pays nothing
@@ -68,11 +69,11 @@ class AutoCheckpointer:
         self._jobs: dict[str, asyncio.Task[None]] = {}
         manager.events.listen(self._on_event)
 
-    def _on_event(self, event: dict[str, Any]) -> None:
-        if event["event"] not in ("task", "removed"):
+    def _on_event(self, event: DaemonEvent) -> None:
+        if not isinstance(event, TaskChanged | TaskRemoved):
             return
-        name = event.get("name") or event["task"]["name"]
-        if event["event"] == "removed" or event["task"]["state"] != State.RUNNING:
+        name = event.name
+        if isinstance(event, TaskRemoved) or event.state != State.RUNNING:
             if job := self._jobs.pop(name, None):
                 job.cancel()
         elif name not in self._jobs and (runner := self._manager.runner(name)):

@@ -19,6 +19,7 @@ from agentguard.daemon.state.task import Task, now
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.gate.protected_paths import CARRIED, Patterns, Rule, listed
+from agentguard.protocol.events import DaemonEvent, TaskChanged, TaskRemoved
 from agentguard.protocol.loopback import ready
 from agentguard.sandbox.capabilities import CAPABILITIES
 
@@ -175,12 +176,12 @@ class FileChangeWatcher:
             return self._observers[task.name].note
         return f"Files are watched in {MAX_OBSERVERS} tasks at most." if task.name in self._running else ""
 
-    def _on_event(self, event: dict[str, Any]) -> None:
-        if event["event"] == "task" and event["task"]["state"] == State.RUNNING:
-            if CAPABILITIES[event["task"]["backend"]].worktree_on_host:
-                self._running.setdefault(event["task"]["name"], time.time_ns())
-        elif event["event"] in ("task", "removed"):
-            self._running.pop(event.get("name") or event["task"]["name"], None)
+    def _on_event(self, event: DaemonEvent) -> None:
+        if isinstance(event, TaskChanged) and event.state == State.RUNNING:
+            if CAPABILITIES[event.task["backend"]].worktree_on_host:
+                self._running.setdefault(event.name, time.time_ns())
+        elif isinstance(event, TaskChanged | TaskRemoved):
+            self._running.pop(event.name, None)
         else:
             return
         self._adjust()

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import hashlib
 import tempfile
-from typing import Any
 
 from agentguard.daemon.export import publish_branch
 from agentguard.daemon.operations.release import Release
@@ -16,6 +15,7 @@ from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
 from agentguard.policy.verdicts import Question
+from agentguard.protocol.events import DaemonEvent, TaskChanged, TaskRemoved
 
 # A longer change is for `agentguard release`, which has a pager.
 MAX_SHOWN_BYTES = 32 * 1024
@@ -52,11 +52,11 @@ class HeldFileApprovals:
         self._jobs: set[asyncio.Task[None]] = set()
         self._has_seen_all = False
 
-    def on_event(self, event: dict[str, Any]) -> None:
-        if event["event"] == "task" and event["task"]["held"] and event["task"]["state"] == State.FINISHED:
-            self._look_at(event["task"]["name"], notify=True)
-        elif event["event"] in ("task", "removed"):
-            self._manager.approvals.offer(event.get("name") or event["task"]["name"], {}, notify=False)
+    def on_event(self, event: DaemonEvent) -> None:
+        if isinstance(event, TaskChanged) and event.task["held"] and event.state == State.FINISHED:
+            self._look_at(event.name, notify=True)
+        elif isinstance(event, TaskChanged | TaskRemoved):
+            self._manager.approvals.offer(event.name, {}, notify=False)
 
     async def settled(self) -> None:
         """Wait until every task's held files are queued. Those from an earlier daemon are queued on the first call."""

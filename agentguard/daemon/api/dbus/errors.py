@@ -1,34 +1,29 @@
 """The D-Bus error names that a caller can tell apart."""
 
-from typing import Literal
-
 from agentguard import errors
 from agentguard.errors import AgentGuardError
 
-Kind = Literal[
-    "AccessDenied",
-    "InvalidArgument",
-    "NoSuchTask",
-    "NoSuchApproval",
-    "TaskExists",
-    "WrongState",
-    "CommandNotFound",
-    "NotRunnable",
-    "TooLarge",
-    "Failed",
-]
 
-_BY_STATUS: dict[int, Kind] = {errors.NOT_FOUND: "CommandNotFound", errors.NOT_RUNNABLE: "NotRunnable"}
+class AccessDeniedError(AgentGuardError):
+    """The caller is not the daemon's user."""
 
 
-class DBusApiError(AgentGuardError):
-    """An error with a specific D-Bus error name."""
-
-    def __init__(self, kind: Kind, message: str, fix: str = "") -> None:
-        super().__init__(message, fix)
-        self.kind = kind
+class TooLargeError(AgentGuardError):
+    """The reply would not fit into a message."""
 
 
-def kind_of(failure: AgentGuardError) -> Kind:
+_BY_CLASS = {
+    AccessDeniedError: "AccessDenied",
+    TooLargeError: "TooLarge",
+    errors.InvalidArgumentError: "InvalidArgument",
+    errors.NoSuchTaskError: "NoSuchTask",
+    errors.NoSuchApprovalError: "NoSuchApproval",
+    errors.TaskExistsError: "TaskExists",
+    errors.WrongStateError: "WrongState",
+}
+_BY_STATUS = {errors.NOT_FOUND: "CommandNotFound", errors.NOT_RUNNABLE: "NotRunnable"}
+
+
+def kind_of(failure: AgentGuardError) -> str:
     """Return the last part of the D-Bus error name for a failure."""
-    return failure.kind if isinstance(failure, DBusApiError) else _BY_STATUS.get(failure.status, "Failed")
+    return _BY_CLASS.get(type(failure)) or _BY_STATUS.get(failure.status, "Failed")

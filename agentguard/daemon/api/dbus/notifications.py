@@ -4,7 +4,7 @@ import asyncio
 import collections
 import contextlib
 import logging
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dbus_fast import DBusError, Message, MessageType, Variant
 
@@ -12,6 +12,7 @@ from agentguard.daemon.api.dbus.connection import DRIVER, BusConnection
 from agentguard.daemon.api.dbus.notification_text import notice
 from agentguard.daemon.state.approvals import Approval, Approvals
 from agentguard.errors import AgentGuardError
+from agentguard.protocol.events import ApprovalChanged, ApprovalResolved, DaemonEvent
 
 SERVER = "org.freedesktop.Notifications"
 MAX_SHOWN = 3  # of one task at a time
@@ -51,8 +52,8 @@ class Notifier:
         ):
             await self._link.call(DRIVER, "AddMatch", "s", f"type='signal',{rule}")
 
-    def on_event(self, event: dict[str, Any]) -> None:
-        if event["event"] in ("approval", "resolved"):
+    def on_event(self, event: DaemonEvent) -> None:
+        if isinstance(event, ApprovalChanged | ApprovalResolved):
             self._changed.set()
 
     async def keep_showing(self) -> None:
@@ -82,15 +83,15 @@ class Notifier:
         can = await self._link.call(SERVER, "GetCapabilities")
         if can.signature != "as":
             return
-        said = notice(approval, markup="body-markup" in can.body[0], buttons={"actions", "body"} <= set(can.body[0]))
+        text = notice(approval, markup="body-markup" in can.body[0], buttons={"actions", "body"} <= set(can.body[0]))
         # The key names the question, in case the server gives its number to another notification.
-        actions = [word for answer, label in said.buttons.items() for word in (f"{topic}-{answer}", label)]
+        actions = [word for answer, label in text.buttons.items() for word in (f"{topic}-{answer}", label)]
         hints = {"urgency": Variant("y", 1)}
-        words = ("agentguard", 0, "dialog-question", said.summary, said.body, actions, hints, _NEVER_EXPIRES)
+        words = ("agentguard", 0, "dialog-question", text.summary, text.body, actions, hints, _NEVER_EXPIRES)
         reply = await self._link.call(SERVER, "Notify", "susssasa{sv}i", *words)
         self._already_shown.add(topic)
         if reply.signature == "u":
-            self._shown[topic] = _Shown(reply.sender or "", reply.body[0], tuple(said.buttons))
+            self._shown[topic] = _Shown(reply.sender or "", reply.body[0], tuple(text.buttons))
 
     def _close(self, topic: str) -> None:
         if shown := self._shown.pop(topic, None):

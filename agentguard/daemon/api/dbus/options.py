@@ -8,13 +8,11 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from agentguard.daemon.api.dbus.errors import DBusApiError
-from agentguard.daemon.planning.request import Caller, StartRequest
+from agentguard.errors import InvalidArgumentError
 from agentguard.policy.schema import LimitsPolicy
-from agentguard.runner.terminal import TerminalInfo
+from agentguard.protocol.control import Caller, Detached, StartRequest
 
 _T = TypeVar("_T")
-_Length = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 # The options that are settings of the policy, each with its table there.
 _SETTINGS = dict.fromkeys(("allow", "publish", "presets"), "network") | dict.fromkeys(
@@ -28,25 +26,13 @@ _FIELDS = {
 }
 
 
-class _Surroundings(msgspec.Struct):
+class _CallerOptions(msgspec.Struct):
     env: dict[str, str] = {}
     umask: Annotated[int, msgspec.Meta(ge=0, le=0o777)] | None = None
 
 
-class StartOptions(msgspec.Struct):
-    """The options for a task that starts with no client attached."""
-
-    rm: bool = False
-    rows: _Length = 24
-    columns: _Length = 80
-
-    @property
-    def terminal(self) -> TerminalInfo:
-        return TerminalInfo([0, 1, 2], True, self.rows, self.columns)
-
-
-OF_CALLER = _Surroundings.__struct_fields__
-OF_RESUME = (*OF_CALLER, *StartOptions.__struct_fields__)
+OF_CALLER = _CallerOptions.__struct_fields__
+OF_RESUME = (*OF_CALLER, *Detached.__struct_fields__)
 OF_START = (*OF_RESUME, *_FIELDS, *_SETTINGS, "backend")
 
 
@@ -55,7 +41,7 @@ def convert(value: object, kind: type[_T]) -> _T:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        raise DBusApiError("InvalidArgument", f"an option is wrong: {error}.") from None
+        raise InvalidArgumentError(f"an option is wrong: {error}.") from None
 
 
 def check(options: dict[str, Any], known: Collection[str]) -> None:
@@ -63,32 +49,28 @@ def check(options: dict[str, Any], known: Collection[str]) -> None:
     for key in options.keys() - set(known):
         close = difflib.get_close_matches(key, known, n=1)
         fix = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(sorted(known))}."
-        raise DBusApiError("InvalidArgument", f"there is no option {key}.", fix)
+        raise InvalidArgumentError(f"there is no option {key}.", fix)
 
 
 def caller(process: int | None, cwd: str, options: dict[str, Any]) -> Caller:
     """Build a Caller from the calling process's environment and umask, overridden by the options."""
     if not os.path.isabs(cwd):
-        raise DBusApiError(
-            "InvalidArgument", f"{cwd!r} is not an absolute path.", "Name a directory of the repository."
-        )
-    given = convert(options, _Surroundings)
+        raise InvalidArgumentError(f"{cwd!r} is not an absolute path.", "Name a directory of the repository.")
+    given = convert(options, _CallerOptions)
     if any(not name or "=" in name for name in given.env):
-        raise DBusApiError("InvalidArgument", "a variable's name in env is empty, or has = in it.")
+        raise InvalidArgumentError("a variable's name in env is empty, or has = in it.")
     try:
-        env, umask = _surroundings_of(process)
+        env, umask = _environment_of(process)
     except OSError:
         env, umask = {}, 0o022
     env |= given.env
     # Without HOME it might get another's config, and so a policy that the user has not meant.
     if not env.keys() >= {"HOME", "PATH"}:
-        raise DBusApiError(
-            "InvalidArgument", "cannot learn the caller's HOME and PATH.", "Pass them in the option env."
-        )
+        raise InvalidArgumentError("cannot learn the caller's HOME and PATH.", "Pass them in the option env.")
     return Caller(cwd=cwd, env=env, umask=umask if given.umask is None else given.umask)
 
 
-def _surroundings_of(process: int | None) -> tuple[dict[str, str], int]:
+def _environment_of(process: int | None) -> tuple[dict[str, str], int]:
     with open(f"/proc/{process}/environ", "rb") as variables, open(f"/proc/{process}/status", "rb") as status:
         if os.fstat(variables.fileno()).st_uid != os.getuid():
             raise PermissionError

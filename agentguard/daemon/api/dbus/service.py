@@ -10,33 +10,43 @@ from dbus_fast.service import ServiceInterface
 
 from agentguard.daemon.api.dbus import variants
 from agentguard.daemon.api.dbus.connection import BusConnection
-from agentguard.daemon.api.dbus.errors import DBusApiError, kind_of
+from agentguard.daemon.api.dbus.errors import AccessDeniedError, kind_of
 from agentguard.daemon.api.dbus.methods import METHODS, Method, MethodCall, arguments
+from agentguard.daemon.api.dispatch import Dispatcher
 from agentguard.daemon.api.errors import failure_of
-from agentguard.daemon.app import App
 from agentguard.errors import AgentGuardError
+from agentguard.protocol import events
 
 NAME = "org.agentguard.Daemon1"
 PATH = "/org/agentguard/Daemon1"
 
-# Each with its arguments, and the keys of the event that are their values.
 _SIGNALS = {
-    "TaskChanged": (arguments("a{sv} task"), ("task",)),
-    "TaskRemoved": (arguments("s name"), ("name",)),
-    "ApprovalRequested": (arguments("a{sv} approval"), ("approval",)),
-    "ApprovalChanged": (arguments("a{sv} approval"), ("approval",)),
-    "ApprovalResolved": (arguments("s id, b allowed"), ("id", "allowed")),
-    "NetworkActivity": (arguments("s task, a{sv} activity"), ("name", "activity")),
-    "Alert": (arguments("s task, a{sv} alert"), ("name", "alert")),
+    "TaskChanged": arguments("a{sv} task"),
+    "TaskRemoved": arguments("s name"),
+    "ApprovalRequested": arguments("a{sv} approval"),
+    "ApprovalChanged": arguments("a{sv} approval"),
+    "ApprovalResolved": arguments("s id, b allowed"),
+    "NetworkActivity": arguments("s task, a{sv} activity"),
+    "Alert": arguments("s task, a{sv} alert"),
 }
-_OF_EVENT = {
-    "task": "TaskChanged",
-    "removed": "TaskRemoved",
-    "approval": "ApprovalChanged",
-    "resolved": "ApprovalResolved",
-    "network": "NetworkActivity",
-    "alert": "Alert",
-}
+
+
+def _signal(event: events.DaemonEvent) -> tuple[str, list[object]] | None:
+    """Return the name and the arguments of an event's signal, if it has one."""
+    match event:
+        case events.TaskChanged():
+            return "TaskChanged", [event.task]
+        case events.TaskRemoved():
+            return "TaskRemoved", [event.name]
+        case events.ApprovalChanged():
+            return "ApprovalRequested" if event.new else "ApprovalChanged", [event.approval]
+        case events.ApprovalResolved():
+            return "ApprovalResolved", [event.id, event.allowed]
+        case events.NetworkActivity():
+            return "NetworkActivity", [event.name, event.activity]
+        case events.AlertRaised():
+            return "Alert", [event.name, event.alert]
+    return None
 
 
 def _described(named: dict[str, str], direction: ArgDirection = ArgDirection.OUT) -> list[introspection.Arg]:
@@ -55,25 +65,24 @@ class _Description(ServiceInterface):
             introspection.Method(name, _described(method.takes, ArgDirection.IN), _described(method.gives))
             for name, method in METHODS.items()
         ]
-        signals = [introspection.Signal(name, _described(named)) for name, (named, _) in _SIGNALS.items()]
+        signals = [introspection.Signal(name, _described(named)) for name, named in _SIGNALS.items()]
         return introspection.Interface(NAME, methods, signals)
 
 
 class DBusService:
     """Dispatches method calls from the daemon's own user, and emits the daemon's events as signals."""
 
-    def __init__(self, link: BusConnection, app: App) -> None:
+    def __init__(self, link: BusConnection, dispatcher: Dispatcher) -> None:
         self._link = link
-        self._app = app
+        self._dispatcher = dispatcher
         self._calls: set[asyncio.Task[None]] = set()
         link.bus.export(PATH, _Description(NAME))
         link.bus.add_message_handler(self._on_message)
 
-    def on_event(self, event: dict[str, Any]) -> None:
-        if name := _OF_EVENT.get(event["event"]):
-            name = "ApprovalRequested" if name == "ApprovalChanged" and event["new"] else name
-            named, keys = _SIGNALS[name]
-            self._link.send(Message.new_signal(PATH, NAME, name, *_body(named, (event[key] for key in keys))))
+    def on_event(self, event: events.DaemonEvent) -> None:
+        if signal := _signal(event):
+            name, values = signal
+            self._link.send(Message.new_signal(PATH, NAME, name, *_body(_SIGNALS[name], values)))
 
     def _on_message(self, message: Message) -> bool:
         if message.message_type != MessageType.METHOD_CALL or message.path != PATH:
@@ -91,7 +100,7 @@ class DBusService:
         try:
             reply = Message.new_method_return(message, *await self._carry_out(message, method))
         except Exception as error:
-            reply = _error(message, failure_of(error, self._app.manager.data_dir))
+            reply = _error(message, failure_of(error, self._dispatcher.app.manager.data_dir))
         if not message.flags & MessageFlag.NO_REPLY_EXPECTED:
             self._link.send(reply)
 
@@ -102,8 +111,8 @@ class DBusService:
         except DBusError:
             is_the_user = False  # it has left, so nobody can say who it was
         if not is_the_user:
-            raise DBusApiError("AccessDenied", "the daemon serves only its own user.")
-        call = MethodCall(self._app, functools.partial(self._process_of, sender))
+            raise AccessDeniedError("the daemon serves only its own user.")
+        call = MethodCall(self._dispatcher, functools.partial(self._process_of, sender))
         result = await method.function(call, *variants.plain(message.body))
         return _body(method.gives, result if len(method.gives) > 1 else [result][: len(method.gives)])
 

@@ -9,12 +9,12 @@ from dbus_fast import AuthError, DBusError, InvalidAddressError, RequestNameRepl
 from agentguard.daemon.api.dbus.connection import DRIVER, BusConnection
 from agentguard.daemon.api.dbus.notifications import Notifier
 from agentguard.daemon.api.dbus.service import NAME, DBusService
-from agentguard.daemon.app import App
+from agentguard.daemon.api.dispatch import Dispatcher
 
 _log = logging.getLogger(__name__)
 
 
-async def stay(address: str, app: App, joined: set[str]) -> str | None:
+async def serve(address: str, dispatcher: Dispatcher, joined: set[str]) -> str | None:
     """Serve on a bus until it ends, unless its id is among those `joined`. Return what went wrong, if anything."""
     try:
         with contextlib.closing(BusConnection(address)) as link:
@@ -22,7 +22,7 @@ async def stay(address: str, app: App, joined: set[str]) -> str | None:
             if (identity := (await link.call(DRIVER, "GetId")).body[0]) not in joined:
                 joined.add(identity)
                 try:
-                    await _serve(link, app)
+                    await _serve(link, dispatcher)
                 finally:
                     joined.remove(identity)
     except (OSError, EOFError, AuthError, DBusError, InvalidAddressError) as error:
@@ -30,8 +30,9 @@ async def stay(address: str, app: App, joined: set[str]) -> str | None:
     return None
 
 
-async def _serve(link: BusConnection, app: App) -> None:
-    service, notifier, events = DBusService(link, app), Notifier(link, app.manager.approvals), app.manager.events
+async def _serve(link: BusConnection, dispatcher: Dispatcher) -> None:
+    manager = dispatcher.app.manager
+    service, notifier, events = DBusService(link, dispatcher), Notifier(link, manager.approvals), manager.events
     with events.listening(service.on_event), events.listening(notifier.on_event):
         await notifier.listen()
         if (await link.call(DRIVER, "RequestName", "su", NAME, 0)).body[0] == RequestNameReply.IN_QUEUE.value:

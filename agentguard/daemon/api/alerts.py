@@ -1,8 +1,7 @@
-"""The requests that read what tasks have done: `audit` and `alerts`."""
+"""The requests that read tasks' alerts."""
 
 import asyncio
 import json
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -11,6 +10,7 @@ from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 from agentguard.protocol.channel import Channel, ChannelClosedError
+from agentguard.protocol.events import AlertRaised, DaemonEvent
 from agentguard.util.aio import run_until
 
 _MAX_BACKLOG = 1024 * 1024
@@ -18,24 +18,14 @@ _MAX_BACKLOG = 1024 * 1024
 _Fields = dict[str, Any]
 
 
-def operations(manager: TaskManager) -> dict[str, Callable[[Channel, _Fields], object]]:
-    """Return the control socket's handlers for audit logs and alerts."""
-    return {
-        "audit-files": lambda _, f: manager.auditor.files(f["name"]),
-        "audit-verify": lambda _, f: manager.auditor.verify(f["name"]),
-        "audit-remove": lambda _, f: manager.auditor.discard(f["name"], manager.database.find(f["name"])),
-        "alerts": lambda _, f: _alerts(manager, f["name"]),
-        "follow-alerts": lambda client, f: _follow(manager, client, f["name"]),
-    }
-
-
-def _alerts(manager: TaskManager, name: str | None) -> list[_Fields]:
+def listed(manager: TaskManager, name: str | None) -> list[_Fields]:
+    """Return the alerts of one task or of all, oldest first."""
     tasks = [manager.task(name)] if name else manager.tasks()
     found = [{"task": task.name, **msgspec.to_builtins(alert)} for task in tasks for alert in task.alerts]
     return sorted(found, key=lambda alert: alert["time"])
 
 
-async def _follow(manager: TaskManager, client: Channel, name: str | None) -> None:
+async def follow(manager: TaskManager, client: Channel, name: str | None) -> None:
     """Send past and new alerts as JSON, one a frame, until the client leaves or falls behind."""
     behind = asyncio.Event()
 
@@ -45,11 +35,11 @@ async def _follow(manager: TaskManager, client: Channel, name: str | None) -> No
         else:
             client.send(frames.STDOUT, json.dumps(alert).encode())
 
-    def on_event(event: _Fields) -> None:
-        if event["event"] == "alert" and name in (None, event["name"]):
-            send({"task": event["name"], **event["alert"]})
+    def on_event(event: DaemonEvent) -> None:
+        if isinstance(event, AlertRaised) and name in (None, event.name):
+            send({"task": event.name, **event.alert})
 
-    for alert in _alerts(manager, name):
+    for alert in listed(manager, name):
         send(alert)
     with manager.events.listening(on_event):
         await run_until(behind.wait(), client.receive(), ChannelClosedError())

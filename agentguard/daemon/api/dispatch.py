@@ -1,0 +1,154 @@
+"""The one table of operations, through which both the control socket and D-Bus reach the daemon."""
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import IO, Any, NamedTuple, TypeVar
+
+import msgspec
+
+from agentguard.daemon.api import alerts, doctor, logs, sdk_sessions
+from agentguard.daemon.api.logins import Logins
+from agentguard.daemon.api.starting import Starter
+from agentguard.daemon.api.subscriptions import Subscriptions
+from agentguard.daemon.app import App
+from agentguard.daemon.operations import sync
+from agentguard.daemon.state.task import Task
+from agentguard.errors import AgentGuardError, NoSuchTaskError, WrongStateError
+from agentguard.protocol import control
+from agentguard.protocol.channel import Channel
+
+_R = TypeVar("_R", bound=control.Request)
+_Notes = dict[str, Any]
+
+
+class Text(NamedTuple):
+    """A result that is a long text, such as a diff. `write` writes it to a file, and returns notes on it."""
+
+    write: Callable[[IO[bytes]], Awaitable[_Notes]]
+
+    @contextlib.asynccontextmanager
+    async def spooled(self, directory: str) -> AsyncIterator[tuple[_Notes, IO[bytes]]]:
+        """Yield the notes, and the text in a temporary file, so that a slow reader holds no task's lock."""
+        with tempfile.TemporaryFile(dir=directory, buffering=0) as file:
+            notes = await self.write(file)
+            file.seek(0)
+            yield notes, file
+
+
+class Dispatcher:
+    """Maps each kind of request to its handler, which returns a value, a `Text`, or an awaitable of either."""
+
+    def __init__(self, app: App) -> None:
+        self.app = app
+        self.kinds: dict[str, type[control.Request]] = {}  # by `op`
+        self._handlers: dict[type[control.Request], Callable[[Any, Any], object]] = {}
+        manager, review, release, checkpoints = app.manager, app.review, app.release, app.checkpoints
+        policies, auditor = app.policies, manager.auditor
+        starter, subscriptions, logins = Starter(app), Subscriptions(app), Logins(manager)
+        add, add_stream, partial = self._add, self._add_stream, functools.partial
+
+        add(control.Status, lambda _: app.status())
+        add(control.Shutdown, lambda r: app.shut_down(if_idle=r.if_idle, keep_tasks=r.keep_tasks))
+        add(control.Doctor, lambda r: doctor.examine(manager, r.env))
+
+        add_stream(control.Run, app.runs.run)
+        add_stream(control.Resume, app.runs.resume)
+        add_stream(control.Fork, starter.fork)
+        add_stream(control.Attach, app.runs.attach)
+        add(control.RunDetached, starter.run_detached)
+        add(control.ResumeDetached, starter.resume_detached)
+        add_stream(control.Sandbox, partial(sdk_sessions.keep_sandbox, manager))
+        add_stream(control.ExecSession, partial(sdk_sessions.serve_exec, manager))
+        add_stream(control.Logs, partial(logs.send, manager))
+        add(control.ReadOutput, partial(logs.read, manager))
+
+        add(control.ListTasks, lambda _: manager.tasks())
+        add(control.Show, lambda r: manager.task(r.name))
+        add(control.Stop, lambda r: manager.stop(r.name))
+        add(control.Remove, lambda r: app.cleanup.remove(r.name, force=r.force))
+        add(control.Collect, lambda r: app.cleanup.collect(dry_run=r.dry_run))
+        add(control.Publish, self._publish)
+        add(control.ListActivity, lambda r: list(one.network.activity) if (one := manager.runner(r.name)) else [])
+
+        add(control.Diff, lambda r: Text(partial(review.diff, r.name, stat=r.stat)))
+        add(control.ShowRelease, lambda r: Text(partial(release.show_release, r.name, r.paths, r.caller.cwd)))
+        add(control.Release, lambda r: release.release(r.name, r.paths, r.exported))
+        add(control.Merge, lambda r: review.merge(r.name, r.caller, r.how))
+        add(control.Open, lambda r: review.open(r.name))
+        add(control.Sync, lambda r: sync.sync(manager, r.name, r.caller))
+
+        add(control.ListCheckpoints, lambda r: checkpoints.listing(r.name))
+        add(control.TakeCheckpoint, lambda r: checkpoints.take(r.name, r.label))
+        add(control.CheckpointDiff, lambda r: Text(partial(checkpoints.diff, r.name, r.number, r.since, stat=r.stat)))
+        add(control.Rewind, lambda r: checkpoints.rewind(r.name, r.number))
+
+        add(control.ShowPolicy, lambda r: policies.show(r.caller, r.profile))
+        add(control.CheckPolicy, lambda r: policies.check(r.caller))
+        add(control.TaskPolicy, subscriptions.policy)
+        add(control.ShowUntrusted, lambda r: policies.untrusted(r.caller))
+        add(control.Trust, lambda r: manager.database.trust(r.repository, r.digest))
+        add(control.ExplainUrl, lambda r: policies.explain(r.caller, r.profile, r.method, r.url))
+        add(control.ExplainPath, lambda r: policies.explain_path(r.caller, r.profile, r.path))
+        add(control.ListApprovals, lambda _: app.approvals())
+        add(control.Resolve, self._resolve)
+
+        add_stream(control.Watch, subscriptions.everything)
+        add_stream(control.WatchTask, subscriptions.task)
+        add_stream(control.WatchScreen, subscriptions.screen)
+
+        add(control.AuditFiles, lambda r: auditor.files(r.name))
+        add(control.AuditVerify, lambda r: auditor.verify(r.name))
+        add(control.AuditRemove, lambda r: auditor.discard(r.name, manager.database.find(r.name)))
+        add(control.ListAlerts, lambda r: alerts.listed(manager, r.name))
+        add_stream(control.FollowAlerts, lambda client, r: alerts.follow(manager, client, r.name))
+
+        add_stream(control.Login, logins.sign_in)
+        add(control.Logout, logins.forget)
+        add_stream(control.Image, self._image)
+
+    def _add(self, kind: type[_R], handler: Callable[[_R], object]) -> None:
+        self._add_stream(kind, lambda _, request: handler(request))
+
+    def _add_stream(self, kind: type[_R], handler: Callable[[Channel, _R], object]) -> None:
+        """Add an operation whose handler talks on the client's connection. Only the control socket can serve it."""
+        self.kinds[str(kind.__struct_config__.tag)] = kind
+        self._handlers[kind] = handler
+
+    async def dispatch(self, request: control.Request, client: Channel | None = None) -> Any:
+        """Carry a request out, and return its result as plain values, or as a `Text`."""
+        if isinstance(request, control.TaskRequest):
+            with _raised_as(NoSuchTaskError):
+                self.app.manager.task(request.name)
+        result = self._handlers[type(request)](client, request)
+        result = await result if isinstance(result, Awaitable) else result
+        return result if isinstance(result, Text) else _plain(result)
+
+    def _publish(self, request: control.Publish) -> object:
+        with _raised_as(WrongStateError):
+            self.app.manager.running(request.name)
+        return self.app.manager.publish(request.name, request.ports, remove=request.remove)
+
+    def _image(self, client: Channel, request: control.Image) -> object:
+        from agentguard.daemon.api.images import Images  # the first `run` does not wait for it
+
+        return Images(self.app.manager, client, request).answer()
+
+    def _resolve(self, request: control.Resolve) -> object:
+        by = request.by if request.process is None else f"{request.by}, process {request.process}"
+        return self.app.manager.approvals.resolve(request.id, allow=request.allow, scope=request.scope, by=by)
+
+
+@contextlib.contextmanager
+def _raised_as(kind: type[AgentGuardError]) -> Iterator[None]:
+    try:
+        yield
+    except AgentGuardError as failure:
+        raise kind(failure.message, failure.fix) from None
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value.public() if isinstance(value, Task) else msgspec.to_builtins(value)

@@ -1,0 +1,429 @@
+"""The requests that the daemon takes. On the control socket each is a JSON object, whose key `op` holds its tag.
+
+To add one, define its struct here and name its handler in `daemon/api/dispatch.py`. Unknown keys are ignored, and a new
+field needs a default, so that clients and daemons of different releases understand each other.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+
+from agentguard.errors import AgentGuardError, InvalidArgumentError
+
+_T = TypeVar("_T")
+Length = Annotated[int, msgspec.Meta(ge=1, le=65535)]  # of a terminal, in cells
+
+
+def convert(fields: Mapping[str, object], kind: type[_T]) -> _T:
+    """Convert a parsed message to a struct, or raise InvalidArgumentError.
+
+    The standard library parses the JSON, since msgspec's parser refuses the escapes of a path that is not UTF-8.
+    """
+    try:
+        return msgspec.convert(fields, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InvalidArgumentError(
+            f"the request is not valid: {str(error)[:200]}.", "Correct that field, and send it again."
+        ) from None
+
+
+class Envelope(msgspec.Struct):
+    """The keys that any request may have."""
+
+    op: str
+    protocol: int | None = None
+    bus: str | msgspec.UnsetType | None = msgspec.UNSET  # the client's session bus; unset if it only looks or stops
+
+
+class Caller(msgspec.Struct, kw_only=True):
+    """A client's directory, environment and umask. Each request brings them, since the daemon has no environment."""
+
+    cwd: str
+    env: dict[str, str]
+    umask: int = 0o022
+
+
+class StartRequest(Caller, kw_only=True):
+    """What a caller asks for when it starts or resumes a task."""
+
+    argv: list[str]  # for a resume, empty unless the user names a command
+    name: str | None = None
+    profile: str | None = None
+    start: str | None = None
+    dirty: bool = False
+    scratch: bool = False  # an empty directory in place of a repository
+    policy: dict[str, Any] = {}  # the flags, as a layer
+    record: str | None = None
+    replay: str | None = None
+
+    def __post_init__(self) -> None:
+        for field in ("profile", "start", "record", "replay"):
+            if (value := getattr(self, field)) is not None and not value.strip():
+                option = "start (from)" if field == "start" else field
+                raise AgentGuardError(f"the option {option} is empty.", "Give it a value, or leave it out.")
+
+
+class Detached(msgspec.Struct):
+    """How a task runs that starts with no client attached."""
+
+    rm: bool = False
+    rows: Length = 24
+    columns: Length = 80
+
+
+class Request(msgspec.Struct, tag_field="op"):
+    """A request. A field named `process` is set by the daemon, to the client's process id."""
+
+
+class TaskRequest(Request):
+    """A request about one task, which must exist."""
+
+    name: str
+
+
+def _require_command(request: StartRequest) -> None:
+    if not request.argv or not request.argv[0]:
+        raise InvalidArgumentError("there is no command to run.", "Name one in argv.")
+
+
+# The daemon
+
+
+class Status(Request, tag="status"):
+    """Describe the daemon."""
+
+
+class Shutdown(Request, tag="shutdown"):
+    """End the daemon. With `keep_tasks` its tasks go on, for the next daemon to adopt."""
+
+    if_idle: bool = False
+    keep_tasks: bool = False
+
+
+class Doctor(Request, tag="doctor"):
+    """Check the host, the daemon's state and the user's config."""
+
+    env: dict[str, str]
+
+
+# Starting tasks, and their input and output
+
+
+class Run(Request, tag="run"):
+    """Start a task. The daemon says `ready`, and the client answers `go`."""
+
+    request: StartRequest
+
+    def __post_init__(self) -> None:
+        _require_command(self.request)
+
+
+class RunDetached(Run, tag="run-detached"):
+    """Start a task in the background, with no further exchange."""
+
+    how: Detached = msgspec.field(default_factory=Detached)
+
+
+class Resume(TaskRequest, tag="resume"):
+    """Run a task again, as `run` does."""
+
+    request: StartRequest
+
+
+class ResumeDetached(Resume, tag="resume-detached"):
+    """Run a task again in the background, with no further exchange."""
+
+    how: Detached = msgspec.field(default_factory=Detached)
+
+
+class Fork(TaskRequest, tag="fork"):
+    """Start a task from a checkpoint of another, as `run` does."""
+
+    request: StartRequest
+    number: int | None = None
+
+
+class Attach(TaskRequest, tag="attach"):
+    """Connect the client to a running task's terminal."""
+
+
+class Sandbox(Request, tag="sandbox"):
+    """Run a task with no command for as long as the client lives."""
+
+    request: StartRequest
+    process: int = 0
+
+
+class ExecSession(TaskRequest, tag="errands"):
+    """Serve one exec request after another. With `watching`, also report whether an approval is waiting."""
+
+    watching: bool = False
+
+
+class Logs(TaskRequest, tag="logs"):
+    """Send a task's output. With a `position`, start there ("" is the start), and say where each frame ends."""
+
+    follow: bool = False
+    position: str | None = None
+
+
+class ReadOutput(TaskRequest, tag="read-output"):
+    """Return the next piece of a task's output, waiting a while if there is none yet."""
+
+    position: str = ""
+
+
+# Tasks
+
+
+class ListTasks(Request, tag="list"):
+    """Return all tasks' records."""
+
+
+class Show(TaskRequest, tag="show"):
+    """Return a task's record."""
+
+
+class Stop(TaskRequest, tag="stop"):
+    """End a task and export its work."""
+
+
+class Remove(TaskRequest, tag="remove"):
+    """Remove a task."""
+
+    force: bool = False
+
+
+class Collect(Request, tag="gc"):
+    """Remove the tasks that are merged or empty."""
+
+    dry_run: bool
+
+
+class Publish(TaskRequest, tag="publish"):
+    """Add or remove a running task's port forward."""
+
+    ports: str
+    remove: bool = False
+
+
+class ListActivity(TaskRequest, tag="activity"):
+    """Return the latest decisions of a running task's proxy."""
+
+
+# Review
+
+
+class Diff(TaskRequest, tag="diff"):
+    """Send the diff of all that a task has changed."""
+
+    stat: bool = False
+
+
+class ShowRelease(TaskRequest, tag="show-release"):
+    """Send the held changes at or below `paths`."""
+
+    paths: list[str]
+    caller: Caller
+
+    def __post_init__(self) -> None:
+        if not self.paths:
+            raise InvalidArgumentError("there is no path to show.", "Name a held file, or . for all.")
+
+
+class Release(TaskRequest, tag="release"):
+    """Let through the gate what `show-release` showed of the export `exported`."""
+
+    paths: list[str]
+    exported: str
+
+
+class Merge(TaskRequest, tag="merge"):
+    """Bring a task's work into the user's checkout."""
+
+    caller: Caller
+    how: str
+
+    def __post_init__(self) -> None:
+        if self.how not in ("merge", "squash", "apply"):
+            raise InvalidArgumentError(f"a task cannot be taken by {self.how!r}.", "Use merge, squash or apply.")
+
+
+class Open(TaskRequest, tag="open"):
+    """Check a task's branch out for the user."""
+
+
+class Sync(TaskRequest, tag="sync"):
+    """Give a task the user's newer commits."""
+
+    caller: Caller
+
+
+# Checkpoints
+
+
+class ListCheckpoints(TaskRequest, tag="checkpoints"):
+    """Return a task's checkpoints."""
+
+
+class TakeCheckpoint(TaskRequest, tag="checkpoint"):
+    """Take a checkpoint now."""
+
+    label: str = ""
+
+
+class CheckpointDiff(TaskRequest, tag="checkpoint-diff"):
+    """Send the diff of a checkpoint against `since`, or else against its parent."""
+
+    number: int
+    since: int | None = None
+    stat: bool = False
+
+
+class Rewind(TaskRequest, tag="rewind"):
+    """Go back to a checkpoint. A `number` of null undoes the last rewind."""
+
+    number: int | None
+
+
+# Policy and approvals
+
+
+class ShowPolicy(Request, tag="policy"):
+    """Return the policy that a task started by this caller would get."""
+
+    caller: Caller
+    profile: str | None = None
+
+
+class CheckPolicy(Request, tag="check-policy"):
+    """Check the caller's policy files."""
+
+    caller: Caller
+
+
+class TaskPolicy(TaskRequest, tag="task-policy"):
+    """Return a task's frozen policy and its protected paths."""
+
+
+class ShowUntrusted(Request, tag="untrusted"):
+    """Return what the repository's policy file asks for that needs the user's trust."""
+
+    caller: Caller
+
+
+class Trust(Request, tag="trust"):
+    """Trust a repository's policy file that has this digest."""
+
+    repository: str
+    digest: str
+
+
+class ExplainUrl(Request, tag="explain"):
+    """Say what the policy decides on an HTTP request."""
+
+    caller: Caller
+    url: str
+    method: str = "GET"
+    profile: str | None = None
+
+
+class ExplainPath(Request, tag="explain-path"):
+    """Say whether a task would see a path, and whether the gate would hold it."""
+
+    caller: Caller
+    path: str
+    profile: str | None = None
+
+
+class ListApprovals(Request, tag="approvals"):
+    """Return the open questions."""
+
+
+class Resolve(Request, tag="resolve"):
+    """Answer a question. `by` and `process` go into the audit log."""
+
+    id: str
+    allow: bool
+    scope: str = "once"
+    by: str = "a client"
+    process: int | None = None
+
+
+# Subscriptions
+
+
+class Watch(Request, tag="watch"):
+    """Follow all tasks and approvals."""
+
+
+class WatchTask(TaskRequest, tag="watch-task"):
+    """Follow a task's network activity and changed files."""
+
+
+class WatchScreen(TaskRequest, tag="watch-screen"):
+    """Follow a task's screen."""
+
+    columns: Annotated[int, msgspec.Meta(le=65535)]
+
+
+# Audit logs and alerts. A log outlives its task.
+
+
+class AuditFiles(Request, tag="audit-files"):
+    """List the logs of all tasks that have had this name."""
+
+    name: str
+
+
+class AuditVerify(Request, tag="audit-verify"):
+    """Verify one name's logs, or all logs."""
+
+    name: str | None = None
+
+
+class AuditRemove(Request, tag="audit-remove"):
+    """Delete the logs of the removed tasks that had this name."""
+
+    name: str
+
+
+class ListAlerts(Request, tag="alerts"):
+    """Return the alerts of one task, or of all."""
+
+    name: str | None = None
+
+
+class FollowAlerts(Request, tag="follow-alerts"):
+    """Send the past and the new alerts of one task, or of all."""
+
+    name: str | None = None
+
+
+# Logins and images
+
+
+class Login(Request, tag="login"):
+    """Sign an agent in, on the client's terminal."""
+
+    agent: str
+    caller: Caller
+
+
+class Logout(Request, tag="logout"):
+    """Delete an agent's login."""
+
+    agent: str
+    caller: Caller
+
+
+class Image(Request, tag="image"):
+    """Build, list or remove the images of microVMs."""
+
+    action: Literal["build", "ls", "rm"]
+    caller: Caller
+    name: str | None = None
+    source: str | None = None
+    kernel: str | None = None
+    without: list[str] = []
