@@ -1,9 +1,11 @@
-"""The daemon's end of a stream of frames. It is asynchronous, and does not trust its peer."""
+"""The daemon's or a runner's end of a stream of frames. It is asynchronous, and does not trust its peer."""
 
 import asyncio
 import json
+import os
+import socket
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -20,13 +22,17 @@ class Frames:
     def __init__(self, reader: asyncio.StreamReader, *, limit: int) -> None:
         self._reader = reader
         self._limit = limit
+        self._header = b""  # kept here, so that a cancelled `receive` loses nothing
 
     async def receive(self) -> tuple[int, bytes]:
         try:
-            kind, length = frames.HEADER.unpack(await self._reader.readexactly(frames.HEADER.size))
+            self._header = self._header or await self._reader.readexactly(frames.HEADER.size)
+            kind, length = frames.HEADER.unpack(self._header)
             if length > self._limit:
                 raise ChannelClosedError(f"a frame of {length} bytes is over the limit of {self._limit}")
-            return kind, await self._reader.readexactly(length)
+            payload = await self._reader.readexactly(length)
+            self._header = b""
+            return kind, payload
         except (asyncio.IncompleteReadError, OSError) as error:
             raise ChannelClosedError("the connection ended") from error
 
@@ -43,6 +49,30 @@ class Channel(Frames):
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, limit: int) -> None:
         super().__init__(reader, limit=limit)
         self._writer = writer
+
+    @classmethod
+    async def open(cls, fd: int, *, limit: int, unread: bytes = b"") -> "Channel":
+        """Take over a Unix socket. `unread` is what an earlier owner has read from it and not used."""
+        loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(4 * frames.CHUNK)
+        reader.feed_data(unread)
+        protocol = asyncio.StreamReaderProtocol(reader)
+        transport, _ = await loop.create_unix_connection(lambda: protocol, sock=socket.socket(fileno=fd))
+        return cls(reader, asyncio.StreamWriter(transport, protocol, reader, loop), limit=limit)
+
+    async def detach(self) -> tuple[int, bytes]:
+        """Stop reading, and return a copy of the socket and the bytes that are unread, for another process to `open`.
+
+        Nothing may be waiting in `receive`. Frames can still be sent, until the channel is closed.
+        """
+        transport = cast(asyncio.Transport, self._writer.transport)
+        transport.set_write_buffer_limits(0)
+        await self.drain()
+        if self.closed:
+            raise ChannelClosedError("the connection ended")
+        self._reader.feed_eof()
+        unread = self._header + await self._reader.read()
+        transport.pause_reading()
+        return os.dup(self._writer.get_extra_info("socket").fileno()), unread
 
     def send(self, kind: int, payload: bytes) -> None:
         self._write(frames.frame(kind, payload))

@@ -9,7 +9,7 @@ import os
 import socket
 import struct
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from agentguard.protocol import frames
 
@@ -43,6 +43,14 @@ class Loop(Protocol):
     def add_writer(self, fd: int, callback: Callable[[], object], /) -> object: ...
     def remove_reader(self, fd: int, /) -> object: ...
     def remove_writer(self, fd: int, /) -> object: ...
+
+
+class MuxState(NamedTuple):
+    """What another process needs to go on with a transport whose streams are idle."""
+
+    received: bytes
+    unsent: bytes
+    windows: dict[int, tuple[int, int]]  # each stream's credit, and the credit that it owes
 
 
 class Mux:
@@ -143,6 +151,19 @@ class Mux:
         if len(self._unsent) > _DEAF_BYTES:
             raise ProtocolError("the other end does not read")
 
+    def detach(self) -> tuple[MuxState, int, int]:
+        """Return the state, and copies of the source and the sink. Nothing may be done here afterwards but `close`."""
+        windows = {number: (stream.credit, stream.owed) for number, stream in self.streams.items()}
+        return MuxState(bytes(self._received), bytes(self._unsent), windows), os.dup(self._source), os.dup(self._sink)
+
+    def restore(self, state: MuxState) -> None:
+        """Go on where a detached mux has stopped. Its streams must be attached first."""
+        self._received += state.received
+        self._unsent += state.unsent
+        for number, (credit, owed) in state.windows.items():
+            self.streams[number].credit, self.streams[number].owed = credit, owed
+        self._write()
+
     def close(self, why: str) -> None:
         if self.closed:
             return
@@ -161,8 +182,8 @@ class _Stream:
         self.number = number
         self._mux, self._socket = mux, connection
         self._pending = bytearray()  # for the socket
-        self._credit = WINDOW  # what we may still send
-        self._owed = 0  # bytes delivered to the socket, but not yet credited to the peer
+        self.credit = WINDOW  # what we may still send
+        self.owed = 0  # bytes delivered to the socket, but not yet credited to the peer
         self._sent_all = self._got_all = self._shut = False
         self._reading = self._writing = False
         connection.setblocking(False)
@@ -176,7 +197,7 @@ class _Stream:
         loop, fd = self._mux.loop, self._socket.fileno()
         if fd < 0:
             return
-        reading = self._credit > 0 and not self._sent_all
+        reading = self.credit > 0 and not self._sent_all
         if reading and self._mux.busy:
             reading = False
             self._mux.hold(self)
@@ -189,27 +210,27 @@ class _Stream:
     def _read(self) -> None:
         if not self._mux.busy:
             try:
-                data = self._socket.recv(min(self._credit, frames.CHUNK))
+                data = self._socket.recv(min(self.credit, frames.CHUNK))
             except BlockingIOError:
                 return
             except OSError:
                 data = b""
-            self._credit -= len(data)
+            self.credit -= len(data)
             self._sent_all = not data
             self._send(DATA if data else END, data)
         self._settle()
 
     def receive(self, kind: int, data: bytes) -> None:
         if kind == DATA:
-            if self._got_all or len(self._pending) + self._owed + len(data) > WINDOW:
+            if self._got_all or len(self._pending) + self.owed + len(data) > WINDOW:
                 raise ProtocolError("data came that was not asked for")
             self._pending += data
             if not self._writing:
                 self._write()
             return
         if kind == CREDIT:
-            self._credit += int.from_bytes(data)
-            if self._credit > WINDOW:
+            self.credit += int.from_bytes(data)
+            if self.credit > WINDOW:
                 raise ProtocolError("credit came for more than was sent")
         else:
             self._got_all = True
@@ -228,10 +249,10 @@ class _Stream:
                 return
             written = len(self._pending)  # discard it, but still forward what the socket's peer sent before closing
         del self._pending[:written]
-        self._owed += written
-        if self._owed >= WINDOW // 4:
-            self._send(CREDIT, NUMBER.pack(self._owed))
-            self._owed = 0
+        self.owed += written
+        if self.owed >= WINDOW // 4:
+            self._send(CREDIT, NUMBER.pack(self.owed))
+            self.owed = 0
         self._settle()
 
     def _settle(self) -> None:

@@ -55,11 +55,6 @@ class ExecMonitor:
             own,
         )
 
-    @property
-    def decides(self) -> bool:
-        """Tell whether the policy has command rules, so that a program may be refused."""
-        return commands.has_rules(self._runtime_policy.policy.commands)
-
     def forbidden(self, call: str) -> None:
         """Raise an alert for a system call that was refused."""
         meant = "change its mounts" if call.startswith(_MOUNTING) else _MEANT.get(call, "use a forbidden system call")

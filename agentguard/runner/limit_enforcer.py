@@ -9,7 +9,8 @@ from agentguard.daemon.state.disk import DiskReserve, DiskUsage
 from agentguard.daemon.state.task import Limit, Task, Used
 from agentguard.policy import schema, values
 from agentguard.runner.host_activity import HostActivity
-from agentguard.sandbox.base import Meter, Usage
+from agentguard.sandbox.base import Meter
+from agentguard.sandbox.spec import Usage
 
 NEAR = 0.9
 

@@ -24,8 +24,9 @@ from agentguard.runner.alerts import Alerts
 from agentguard.runner.exec_policy import ExecMonitor
 from agentguard.runner.host_activity import HostActivity
 from agentguard.runner.runtime_policy import RuntimePolicy
-from agentguard.sandbox.base import SandboxHandle, Usage
+from agentguard.sandbox.base import SandboxHandle
 from agentguard.sandbox.capabilities import CAPABILITIES
+from agentguard.sandbox.spec import Usage
 
 MAX_LOGGED_BYTES = 256 * 1024 * 1024  # of one run's commands and connections
 _RECORD_BYTES = 250  # besides its own fields
@@ -78,9 +79,7 @@ class Monitor:
             task.limits["cpus"] = Limit(whole := math.ceil(cpus), hard=not CAPABILITIES[task.backend].own_kernel)
             task.notices.append(f"Without a cgroup, limits.cpus is rounded up to {whole}. See `agentguard doctor`.")
         if sandbox.calls:
-            sandbox.calls.observer = ExecMonitor(
-                self.runtime_policy, self.alerts, self.record, self._disguise, self._own
-            )
+            sandbox.calls.start(ExecMonitor(self.runtime_policy, self.alerts, self.record, self._disguise, self._own))
             task.enforced = task.enforced + ["commands"] * (
                 policy.commands.record or commands.has_rules(policy.commands)
             )

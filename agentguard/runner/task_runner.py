@@ -37,7 +37,8 @@ from agentguard.runner.network import TaskNetwork
 from agentguard.runner.terminal import TerminalInfo, frames_for
 from agentguard.runner.terminal_emulator import Screen
 from agentguard.runner.terminal_filter import CpuBudget, TerminalFilter
-from agentguard.sandbox.base import Backend, SandboxHandle, Usage
+from agentguard.sandbox.base import Backend, SandboxHandle
+from agentguard.sandbox.spec import Usage
 from agentguard.terminal.ansi import visible
 from agentguard.util.aio import run_until
 
@@ -235,6 +236,8 @@ class TaskRunner:
             stack.callback(asyncio.create_task(self._end_when_asked(relay)).cancel)
             await asyncio.wait([relay])
             self.ending = True
+            if self.sandbox and self.sandbox.calls:
+                self.sandbox.calls.flush()
             return None if relay.cancelled() else relay.result()
 
     def stop(self, why: EndedBy) -> None:

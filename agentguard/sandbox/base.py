@@ -1,33 +1,22 @@
-"""The interfaces through which the daemon uses every back end."""
+"""The interfaces through which the daemon and the runners use every back end."""
 
 from collections.abc import Awaitable
 from typing import NamedTuple, Protocol
 
 from agentguard.protocol.channel import Channel
+from agentguard.protocol.detached import DetachedSandbox
 from agentguard.protocol.loopback import Loopback
-from agentguard.sandbox.spec import SandboxSpec
+from agentguard.sandbox.spec import SandboxSpec, Usage
 
 # The largest frame that a guest may send. Its data frames are a sixteenth of this.
 GUEST_FRAME_LIMIT = 1024 * 1024
-
-
-class Usage(NamedTuple):
-    """One sample of a sandbox's resource usage."""
-
-    cpu_seconds: float = 0
-    memory: int = 0  # bytes that the kernel cannot reclaim, so no page cache
-    processes: int = 0  # threads count, and the guest's init does not
-    open_files: int = 0  # the most that one process has
-    killed_for_memory: int = 0  # by the kernel, so far
-    forks_refused: int = 0  # as far as the kernel counts them
-    own_threads: int = 0  # the back end's, which count against limits.pids
 
 
 class Meter(Protocol):
     """Measures a sandbox's resource usage from outside. After the sandbox ends, it reports the last figures."""
 
     hard: frozenset[str]
-    """The fields of ResourceLimits that a kernel enforces. The daemon enforces the others by sampling."""
+    """The fields of ResourceLimits that a kernel enforces. The runner enforces the others by sampling."""
 
     async def usage(self) -> Usage: ...
 
@@ -49,10 +38,6 @@ class ExecEvent(NamedTuple):
 class ExecPolicy(Protocol):
     """Decides which programs may start, and is told of forbidden system calls."""
 
-    @property
-    def decides(self) -> bool:
-        """Tell whether a program must wait for `may_start`, which otherwise only records. Any thread may call this."""
-
     def forbidden(self, call: str) -> None:
         """Record that a system call was refused."""
 
@@ -63,8 +48,11 @@ class ExecPolicy(Protocol):
 class SyscallNotifier(Protocol):
     """Passes a sandbox's watched system calls to an ExecPolicy."""
 
-    observer: ExecPolicy | None
-    """While this is None, the command can start no program."""
+    def start(self, policy: ExecPolicy) -> None:
+        """Begin to pass them on. Until then, a program that needs a verdict waits."""
+
+    def flush(self) -> None:
+        """Pass on the calls that have been reported and not yet read."""
 
 
 class SandboxHandle(Protocol):
@@ -91,6 +79,12 @@ class SandboxHandle(Protocol):
 
     async def refresh(self, source: str) -> None:
         """Make the changes in a mounted host directory visible in the sandbox."""
+
+    async def detach(self, lock: int) -> tuple[DetachedSandbox, dict[str, int]]:
+        """Give up a sandbox whose guest is idle. Return its state and descriptors, for `attach` in a runner.
+
+        It ends when the last of those descriptors closes, and holds a copy of the descriptor `lock` until it has.
+        """
 
     async def destroy(self) -> None:
         """End every process of the sandbox, and return when none is left."""

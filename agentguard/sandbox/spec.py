@@ -56,12 +56,25 @@ class ResourceLimits(NamedTuple):
     disk: int | None = None  # bytes, of all volumes
 
 
+class Usage(NamedTuple):
+    """One sample of a sandbox's resource usage."""
+
+    cpu_seconds: float = 0
+    memory: int = 0  # bytes that the kernel cannot reclaim, so no page cache
+    processes: int = 0  # threads count, and the guest's init does not
+    open_files: int = 0  # the most that one process has
+    killed_for_memory: int = 0  # by the kernel, so far
+    forks_refused: int = 0  # as far as the kernel counts them
+    own_threads: int = 0  # the back end's, which count against limits.pids
+
+
 class Watch(StrEnum):
-    """Which system calls the daemon wants to be notified of."""
+    """Which system calls are reported to the runner."""
 
     NOTHING = "nothing"
     CALLS = "calls"  # forbidden system calls
-    PROGRAMS = "programs"  # those, and each program before it starts
+    PROGRAMS = "programs"  # those, and each program as it starts
+    RULES = "rules"  # the same, and each program waits for a verdict
 
 
 class SandboxSpec(NamedTuple):

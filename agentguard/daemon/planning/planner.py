@@ -292,7 +292,8 @@ def _equip(
     policy, secrets = frozen.policy, network.every_secret
     roots = environment.trust_files(network, caller.env, task.roots)
     limits = amounts(policy.limits)
-    watch = Watch.PROGRAMS if policy.commands.record or commands.has_rules(policy.commands) else Watch.CALLS
+    recorded = Watch.PROGRAMS if policy.commands.record else Watch.CALLS
+    watch = Watch.RULES if commands.has_rules(policy.commands) else recorded
     needs = mount_request(
         task, frozen, programs, read=policy.filesystem.read, covers=roots, copied=copied, network=True
     )

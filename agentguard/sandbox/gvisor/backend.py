@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import os
 import tempfile
-from dataclasses import dataclass
 
 from agentguard.errors import AgentGuardError
-from agentguard.protocol.channel import Channel, ChannelClosedError
+from agentguard.protocol.channel import ChannelClosedError
+from agentguard.protocol.detached import DetachedSandbox
 from agentguard.protocol.loopback import Loopback
 from agentguard.sandbox.base import Backend, Meter
 from agentguard.sandbox.gvisor import bundle, runsc
@@ -26,18 +26,25 @@ _OWN_THREADS, _THREADS_FOR_ONE = 1024, 4  # of the host, for gVisor itself and f
 _STATE, _TO_GUEST, _FROM_GUEST = "/state", "/wire/in", "/wire/out"
 
 
-@dataclass
 class GvisorSandbox:
     """A running sandbox under gVisor."""
 
-    channel: Channel
-    loopback: Loopback | None
-    enforced: list[str]
-    gaps: list[str]
-    meter: Meter
-    _relay: HostEnd
-    _program: JailedProcess
     calls = None
+
+    def __init__(
+        self, program: JailedProcess, relay: HostEnd, enforced: list[str], memory: int | None, *, network: bool
+    ) -> None:
+        self.channel = relay.channel
+        self.loopback: Loopback | None = relay if network else None
+        self.enforced = enforced
+        self.gaps: list[str] = []
+        self.meter: Meter = GvisorMeter(program.jail.meter, SupervisorClient(relay), memory)
+        self._program, self._relay, self._memory = program, relay, memory
+
+    async def detach(self, lock: int) -> tuple[DetachedSandbox, dict[str, int]]:
+        state, wire = self._relay.detach()
+        jail, fds = await self._program.detach(lock)
+        return DetachedSandbox("gvisor", jail, state, self.enforced, self._memory), fds | wire
 
     async def refresh(self, source: str) -> None:
         """Do nothing: gVisor checks a mount's host directory on each access."""
@@ -71,9 +78,9 @@ class GvisorBackend:
                 ) from None
             undo.pop_all()
         enforced = ["gvisor", f"gvisor-{found.platform}", *running.jail.enforced]
-        meter = GvisorMeter(running.jail.meter, SupervisorClient(relay), plan.limits.memory)
-        gaps = [found.warning] if found.warning else []
-        return GvisorSandbox(relay.channel, relay if plan.network else None, enforced, gaps, meter, relay, running)
+        sandbox = GvisorSandbox(running, relay, enforced, plan.limits.memory, network=plan.network)
+        sandbox.gaps += [found.warning] if found.warning else []
+        return sandbox
 
     async def _run(
         self, plan: SandboxSpec, found: runsc.Runsc, undo: contextlib.AsyncExitStack

@@ -7,7 +7,8 @@ from typing import Annotated
 import msgspec
 
 from agentguard.protocol.channel import ChannelClosedError
-from agentguard.sandbox.base import Meter, Usage
+from agentguard.sandbox.base import Meter
+from agentguard.sandbox.spec import Usage
 from agentguard.sandbox.transport import host_end
 from agentguard.sandbox.transport.supervisor_client import SupervisorClient
 

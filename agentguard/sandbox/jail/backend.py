@@ -8,6 +8,7 @@ import subprocess
 from agentguard import paths
 from agentguard.errors import AgentGuardError
 from agentguard.sandbox.jail.handle import Jail, JailStartError, LauncherChild, answer, build
+from agentguard.sandbox.jail.monitor_client import MonitorClient
 from agentguard.sandbox.spec import SandboxSpec
 from agentguard.util import coredumps
 
@@ -34,19 +35,20 @@ class _Launcher:
         if not self._ready:
             await answer(self._control)
             self._ready = True
-        (setup, their_setup), (stream, their_stream) = socket.socketpair(), socket.socketpair()
+        pairs = socket.socketpair(type=socket.SOCK_SEQPACKET), socket.socketpair(), socket.socketpair()
+        (monitor, setup, stream), theirs = zip(*pairs, strict=True)
         try:
-            with their_setup, their_stream:
-                socket.send_fds(self._control, [b"+"], [their_setup.fileno(), their_stream.fileno()])
-            _, (pidfd,) = await answer(self._control)
+            with theirs[0], theirs[1], theirs[2]:
+                socket.send_fds(self._control, [b"+"], [end.fileno() for end in theirs])
+            _, (pidfd,) = await answer(monitor)
         except BaseException as error:
-            setup.close()
-            stream.close()
+            for end in (monitor, setup, stream):
+                end.close()
             if isinstance(error, ConnectionError):
                 raise JailStartError from None
             raise
         setup.setblocking(False)
-        return LauncherChild(pidfd, setup, stream, self._control)
+        return LauncherChild(pidfd, MonitorClient(monitor), setup, stream)
 
     @property
     def working(self) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import glob
 import os
 import re
 
@@ -49,17 +50,17 @@ class Cgroup:
     """One jail's cgroup."""
 
     def __init__(self, parent: str, controllers: frozenset[str]) -> None:
-        self._directory = f"{parent}/task-{os.urandom(6).hex()}"
+        self.directory = f"{parent}/task-{os.urandom(6).hex()}"
         self._controllers = controllers
         self.holds = frozenset(_CONTROLLERS[name] for name in controllers)
 
     def confine(self, pidfd: int, limits: ResourceLimits) -> None:
         """Create the cgroup with `limits`, and move the process into it."""
-        os.mkdir(self._directory)
+        os.mkdir(self.directory)
         settings: dict[str, object] = {}
         if limits.memory:
             settings["memory.max"] = limits.memory
-            if os.path.exists(f"{self._directory}/memory.swap.max"):
+            if os.path.exists(f"{self.directory}/memory.swap.max"):
                 settings["memory.swap.max"] = 0
         if limits.pids:
             # The jail's RLIMIT_NPROC is exact, but does not apply to a jail that root started.
@@ -68,21 +69,19 @@ class Cgroup:
             settings["cpu.max"] = f"{round(limits.cpus * _PERIOD)} {_PERIOD}"
         for name, value in settings.items():
             if name.partition(".")[0] in self._controllers:
-                _write(f"{self._directory}/{name}", value)
+                _write(f"{self.directory}/{name}", value)
         pid = _read(f"/proc/self/fdinfo/{pidfd}").partition("Pid:")[2].split()[0]
         if int(pid) <= 0:
             raise ProcessLookupError
-        _write(f"{self._directory}/cgroup.procs", pid)
-
-    def counts(self, name: str) -> dict[str, int]:
-        """Return the counters in the cgroup's file `name`, or none if its controller is missing."""
-        try:
-            rows = (line.split() for line in _read(f"{self._directory}/{name}").splitlines())
-        except OSError:
-            return {}
-        return {key: int(value) for key, value in rows}
+        _write(f"{self.directory}/cgroup.procs", pid)
 
     def remove(self) -> None:
-        """Remove the cgroup. If the daemon dies first, systemd removes it."""
         with contextlib.suppress(OSError):
-            os.rmdir(self._directory)
+            os.rmdir(self.directory)
+
+
+def remove_unused() -> None:
+    """Remove the cgroups of jails that have ended in a runner, which may not. The kernel keeps any that is in use."""
+    for path in glob.glob(f"{glob.escape(found[0])}/task-*") if (found := delegated()) else ():
+        with contextlib.suppress(OSError):
+            os.rmdir(path)

@@ -1,25 +1,29 @@
-"""The daemon's handle on a jail, and the steps that make a jail from a fork of the launcher."""
+"""The handle on a jail, and the steps that make a jail from a fork of the launcher."""
 
 import asyncio
 import contextlib
 import os
 import signal
 import socket
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from agentguard.errors import AgentGuardError
 from agentguard.protocol import channel, frames
 from agentguard.protocol.channel import Channel
+from agentguard.protocol.detached import DetachedJail, DetachedSandbox
 from agentguard.protocol.loopback import Loopback, ready
 from agentguard.sandbox import syscalls
 from agentguard.sandbox.base import GUEST_FRAME_LIMIT
 from agentguard.sandbox.jail import cgroups
-from agentguard.sandbox.jail.child.namespaces import SOCKETS_AT_ONCE
+from agentguard.sandbox.jail.monitor_client import JailMeter, MonitorClient
 from agentguard.sandbox.jail.network import JailNetwork
-from agentguard.sandbox.jail.seccomp_notify import SeccompNotifier
-from agentguard.sandbox.jail.usage import JailMeter
-from agentguard.sandbox.spec import SandboxSpec
+from agentguard.sandbox.jail.notifier import SeccompNotifier
+from agentguard.sandbox.spec import MountKind, SandboxSpec
+
+_MAX_DESCRIPTORS = 4
 
 
 class JailStartError(AgentGuardError):
@@ -35,7 +39,7 @@ async def answer(peer: socket.socket) -> tuple[dict[str, Any], list[int]]:
     """Receive one short message and its descriptors, from the launcher or a jail that runs no untrusted code yet."""
     await ready(peer.fileno())
     try:
-        data, fds, _, _ = socket.recv_fds(peer, frames.CHUNK, 6 + SOCKETS_AT_ONCE)
+        data, fds, _, _ = socket.recv_fds(peer, frames.CHUNK, _MAX_DESCRIPTORS)
     except ConnectionError:
         raise JailStartError from None
     if not data:
@@ -50,53 +54,85 @@ async def answer(peer: socket.socket) -> tuple[dict[str, Any], list[int]]:
 
 @dataclass
 class LauncherChild:
-    """A fork of the launcher that has its namespaces and waits for its SandboxSpec."""
+    """A fork of the launcher that has its monitor and its namespaces, and waits for its SandboxSpec."""
 
     pidfd: int
+    monitor: MonitorClient
     setup: socket.socket
     stream: socket.socket
-    launcher: socket.socket
-    held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed once it has ended
 
     async def destroy(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            syscalls.pidfd_send_signal(self.pidfd, signal.SIGKILL)
-        # Process 1 of a namespace ends only after all the others have.
-        await ready(self.pidfd)
-        os.close(self.pidfd)
+        await _kill(self.pidfd)
+        await self.monitor.close()
         self.setup.close()
         self.stream.close()
-        self.held.close()
 
 
-@dataclass
+async def _kill(pidfd: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        syscalls.pidfd_send_signal(pidfd, signal.SIGKILL)
+    await ready(pidfd)  # process 1 of a namespace ends only after all the others have
+    os.close(pidfd)
+
+
 class Jail:
     """A running jail."""
 
-    channel: Channel
-    loopback: Loopback | None
-    enforced: list[str]
-    gaps: list[str]
-    meter: JailMeter
-    calls: SeccompNotifier | None
-    _fork: LauncherChild
-    _destroyed: asyncio.Task[None] | None = None
+    def __init__(self, state: DetachedJail, channel: Channel, fds: dict[str, int]) -> None:
+        self.channel = channel
+        self.enforced = state.enforced
+        self.gaps: list[str] = []
+        self.cgroup: cgroups.Cgroup | None = None
+        self._state, self._pidfd = state, fds["pidfd"]
+        self._monitor = MonitorClient(socket.socket(fileno=fds["monitor"]))
+        self._network = JailNetwork(self._monitor)
+        self.loopback: Loopback | None = self._network if state.network else None
+        self.meter = JailMeter(self._monitor, state.hard)
+        self.calls = SeccompNotifier(fds["calls"], fds["events"]) if "calls" in fds else None
+        self._closed: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def attach(cls, state: DetachedJail, fds: dict[str, int]) -> "Jail":
+        """Make the handle from a jail's descriptors, which it then owns."""
+        return cls(state, await Channel.open(fds["channel"], limit=GUEST_FRAME_LIMIT, unread=state.unread), fds)
 
     async def refresh(self, source: str) -> None:
         """Do nothing: a bind mount shows the host's changes by itself."""
 
+    async def detach(self, lock: int) -> tuple[DetachedSandbox, dict[str, int]]:
+        await self._monitor.ask([lock], op="hold")
+        stream, unread = await self.channel.detach()
+        own = {"pidfd": self._pidfd, "monitor": self._monitor.socket.fileno()}
+        own |= {"calls": self.calls.listener, "events": self.calls.events} if self.calls else {}
+        fds = {name: os.dup(fd) for name, fd in own.items()} | {"channel": stream}
+        self._closed = asyncio.create_task(self._close(kill=False))
+        await asyncio.shield(self._closed)
+        return DetachedSandbox("jail", msgspec.structs.replace(self._state, unread=unread)), fds
+
     async def destroy(self) -> None:
-        if self._destroyed is None:
-            self.channel.abort()
-            self._destroyed = asyncio.create_task(self._fork.destroy())
-        await asyncio.shield(self._destroyed)
+        self._closed = self._closed or asyncio.create_task(self._close(kill=True))
+        await asyncio.shield(self._closed)
+
+    async def _close(self, *, kill: bool) -> None:
+        self.channel.abort()
+        if kill:
+            await _kill(self._pidfd)
+        else:
+            os.close(self._pidfd)
+        if self.calls:
+            self.calls.close()
+        # The monitor goes last, and so it is the one that waits while the kernel tears the namespaces down.
+        await self._monitor.close()
+        self._network.close()
+        if kill and self.cgroup:
+            self.cgroup.remove()
 
 
-def _cgroup_for(fork: LauncherChild, plan: SandboxSpec) -> cgroups.Cgroup | None:
+def _cgroup_for(fork: LauncherChild, plan: SandboxSpec, undo: contextlib.AsyncExitStack) -> cgroups.Cgroup | None:
     if not (delegated := cgroups.delegated()):
         return None
     cgroup = cgroups.Cgroup(*delegated)
-    fork.held.callback(cgroup.remove)
+    undo.callback(cgroup.remove)
     try:
         cgroup.confine(fork.pidfd, plan.limits)
     except ProcessLookupError:
@@ -104,34 +140,66 @@ def _cgroup_for(fork: LauncherChild, plan: SandboxSpec) -> cgroups.Cgroup | None
     except OSError as error:
         raise AgentGuardError(
             f"cannot put the jail into a cgroup: {error.filename or 'a write'}: {error.strerror}.",
-            "Check its limits, or start the daemon again: agentguard daemon stop",
+            "Check its limits, or start the daemon again: agentguard daemon restart",
         ) from None
     return cgroup
 
 
+def _hard_limits(plan: SandboxSpec, cgroup: cgroups.Cgroup | None) -> frozenset[str]:
+    hard = {"open_files", *(cgroup.holds if cgroup else ())}
+    if os.getuid():
+        hard.add("pids")
+    if plan.limits.cpus and plan.limits.cpus % 1 == 0 and not plan.skip_landlock_and_seccomp:
+        hard.add("cpus")  # it is pinned to that many processors
+    return frozenset(hard)
+
+
+async def _start_monitor(fork: LauncherChild, plan: SandboxSpec, fds: dict[str, int]) -> None:
+    """Give the monitor the jail's descriptors, and wait until it has confined itself."""
+    try:
+        await fork.monitor.ask(
+            list(fds.values()),
+            descriptors=list(fds),
+            watch=plan.watch,
+            tmpfs=[entry.path for entry in plan.entries if entry.kind == MountKind.TMPFS],
+            memory=plan.limits.memory,
+            device=os.stat(plan.storage).st_dev if os.path.isdir(plan.storage) else 0,
+        )
+    except ConnectionError:
+        raise JailStartError from None
+
+
 async def build(fork: LauncherChild, plan: SandboxSpec) -> Jail:
     """Send the spec to a fork of the launcher, and return the jail once it is confined. Destroy the fork on failure."""
-    keep = fork.held.enter_context
-    try:
-        cgroup = _cgroup_for(fork, plan)
-        request = {**plan._asdict(), "pin": not (cgroup and "cpus" in cgroup.holds)}
-        # A jail that failed early has closed its end, and its reason is waiting to be read.
-        with contextlib.suppress(ConnectionError):
-            await asyncio.get_running_loop().sock_sendall(fork.setup, frames.message(request))
-        report, fds = await answer(fork.setup)
-        given = {kind: [fds.pop(0) for _ in range(count)] for kind, count in report["descriptors"].items()}
-        fork.held.callback(os.close, root := given["root"][0])
-        for namespace in given["namespaces"]:
-            # Closing a namespace's last descriptor blocks while the kernel tears it down. So hold one, and close it in
-            # a thread, to keep that wait out of the task's exit.
-            fork.held.callback(asyncio.get_running_loop().run_in_executor, None, os.close, namespace)
-        meter = keep(contextlib.closing(JailMeter(root, plan, cgroup)))
-        network = keep(contextlib.closing(JailNetwork(given["network"], fork.launcher))) if plan.network else None
-        names = {int(number): name for number, name in report["calls"].items()}
-        calls = keep(contextlib.closing(SeccompNotifier(given["calls"][0], root, names))) if "calls" in given else None
-        streams = await asyncio.open_unix_connection(sock=fork.stream.dup(), limit=4 * frames.CHUNK)
-    except BaseException:
-        await fork.destroy()
-        raise
-    enforced = report["enforced"] + ["cgroup"] * bool(cgroup)
-    return Jail(Channel(*streams, limit=GUEST_FRAME_LIMIT), network, enforced, report["gaps"], meter, calls, fork)
+    async with contextlib.AsyncExitStack() as undo:
+        passed = undo.enter_context(contextlib.ExitStack())  # descriptors of which the monitor gets copies
+        try:
+            cgroup = _cgroup_for(fork, plan, undo)
+            request = {**plan._asdict(), "pin": not (cgroup and "cpus" in cgroup.holds)}
+            # A jail that failed early has closed its end, and its reason is waiting to be read.
+            with contextlib.suppress(ConnectionError):
+                await asyncio.get_running_loop().sock_sendall(fork.setup, frames.message(request))
+            report, received = await answer(fork.setup)
+            theirs, ours = dict(zip(report["descriptors"], received, strict=True)), {}
+            if cgroup:
+                theirs["cgroup"] = os.open(cgroup.directory, os.O_RDONLY | os.O_DIRECTORY)
+            if "calls" in theirs:
+                ours["events"], theirs["events"] = (end.detach() for end in socket.socketpair())
+                ours["calls"] = os.dup(theirs["calls"])
+            for fd in theirs.values():
+                passed.callback(os.close, fd)
+            for fd in ours.values():
+                undo.callback(os.close, fd)
+            await _start_monitor(fork, plan, theirs)
+            stream = await Channel.open(os.dup(fork.stream.fileno()), limit=GUEST_FRAME_LIMIT)
+        except BaseException:
+            await fork.destroy()
+            raise
+        passed.close()
+        undo.pop_all()
+    fork.setup.close()
+    fork.stream.close()
+    state = DetachedJail(report["enforced"] + ["cgroup"] * bool(cgroup), _hard_limits(plan, cgroup), plan.network, b"")
+    jail = Jail(state, stream, ours | {"pidfd": fork.pidfd, "monitor": fork.monitor.socket.detach()})
+    jail.gaps, jail.cgroup = report["gaps"], cgroup
+    return jail

@@ -1,55 +1,40 @@
-"""Gives the daemon sockets that were made in a jail's network namespace, so that no traffic needs a relay.
+"""Gives the proxy sockets that were made in a jail's network namespace, so that no traffic needs a relay.
 
-The daemon made the user namespace that owns it, and so may bind its low ports and give it addresses.
+Our user made the user namespace that owns it, and so may bind its low ports and give it addresses.
 """
 
 import asyncio
 import contextlib
 import errno
 import fcntl
-import os
 import socket
 import struct
 
 from agentguard.protocol import loopback
-from agentguard.sandbox.jail.child.namespaces import SOCKETS_AT_ONCE
+from agentguard.sandbox.jail.monitor_client import MonitorClient
 
 _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8916, 0x891C
 
 
 class JailNetwork:
-    """A jail's Loopback. It asks the launcher for more sockets as they run out."""
+    """A jail's Loopback. It asks the monitor for more sockets as they run out."""
 
-    def __init__(self, descriptors: list[int], launcher: socket.socket) -> None:
-        self._namespace, datagram, *streams = descriptors
-        self._datagram: int | None = datagram
-        self._spare = {socket.AF_INET: streams, socket.AF_INET6: []}
-        self._launcher = launcher
+    def __init__(self, monitor: MonitorClient) -> None:
+        self._monitor = monitor
+        self._spare: dict[tuple[int, int], list[socket.socket]] = {}
         self._fetching = asyncio.Lock()
         self._addresses: set[str] = set()
-        self._closed = False
 
-    async def _socket(self, family: socket.AddressFamily) -> socket.socket:
+    async def _socket(self, family: socket.AddressFamily, kind: int = socket.SOCK_STREAM) -> socket.socket:
         async with self._fetching:
-            if not self._spare[family] and not self._closed:
-                await self._fetch(family)
-            if not self._spare[family]:
+            if not (spare := self._spare.setdefault((family, kind), [])):
+                _, fds = await self._monitor.ask(op="sockets", family=family, type=kind)
+                spare += [socket.socket(fileno=fd) for fd in fds]
+            if not spare:
                 raise OSError(errno.EAFNOSUPPORT, "no socket can be made in the jail")
-            made = socket.socket(fileno=self._spare[family].pop())
+            made = spare.pop()
         made.setblocking(False)
         return made
-
-    async def _fetch(self, family: socket.AddressFamily) -> None:
-        ours, theirs = socket.socketpair()
-        with ours:
-            with theirs:
-                socket.send_fds(self._launcher, [bytes([family])], [self._namespace, theirs.fileno()])
-            await loopback.ready(ours)
-            self._spare[family] += socket.recv_fds(ours, 1, SOCKETS_AT_ONCE)[1]
-        for fd in self._spare[family]:
-            os.set_inheritable(fd, False)
-        if self._closed:
-            self._drop_spares()
 
     async def listen(self, address: str, port: int) -> socket.socket:
         listener = await self._socket(loopback.family_of(address))
@@ -75,11 +60,7 @@ class JailNetwork:
             self._addresses.add(address)
 
     async def datagrams(self, address: str, port: int) -> socket.socket:
-        fd, self._datagram = self._datagram, None
-        if fd is None:
-            raise OSError(errno.EADDRINUSE, "the jail's datagram socket is taken")
-        made = socket.socket(fileno=fd)
-        made.setblocking(False)
+        made = await self._socket(socket.AF_INET, socket.SOCK_DGRAM)
         made.bind((address, port))
         return made
 
@@ -91,15 +72,7 @@ class JailNetwork:
         # Node's servers bind `localhost` to ::1 only.
         return await loopback.connected(await self._socket(socket.AF_INET6), "::1", port)
 
-    def _drop_spares(self) -> None:
-        for spares in self._spare.values():
-            while spares:
-                os.close(spares.pop())
-
     def close(self) -> None:
-        self._closed = True
-        self._drop_spares()
-        os.close(self._namespace)
-        if self._datagram is not None:
-            os.close(self._datagram)
-        self._datagram = None
+        for spare in self._spare.values():
+            while spare:
+                spare.pop().close()

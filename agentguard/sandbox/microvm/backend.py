@@ -6,16 +6,15 @@ import functools
 import math
 import os
 import time
-from collections.abc import Callable
 
 from agentguard import paths
 from agentguard.errors import AgentGuardError
 from agentguard.guest.supervisor.microvm_init import COPIES_DIR, IMAGE
 from agentguard.protocol.channel import ChannelClosedError
-from agentguard.protocol.loopback import Loopback
-from agentguard.sandbox.base import Backend, Meter
+from agentguard.sandbox.base import Backend
 from agentguard.sandbox.jail.child import seccomp
 from agentguard.sandbox.microvm import file_sync, image, initramfs, vm, vmm
+from agentguard.sandbox.microvm.handle import MicrovmSandbox
 from agentguard.sandbox.microvm.image import Image
 from agentguard.sandbox.microvm.pool import Pool
 from agentguard.sandbox.microvm.vm import VirtualMachine
@@ -23,9 +22,6 @@ from agentguard.sandbox.microvm.vmm import Spec
 from agentguard.sandbox.spec import Mount, MountKind, ResourceLimits, SandboxSpec, inside_id
 from agentguard.sandbox.transport import host_end, jailed_process
 from agentguard.sandbox.transport.python_bundle import PythonBundle
-from agentguard.sandbox.transport.supervisor_client import SupervisorClient
-
-HALT_SECONDS = 30
 
 _MIB = 1024 * 1024
 _OWN_MEMORY = 160 * _MIB  # the guest's kernel and supervisor, besides a sixty-fourth to keep track of the rest
@@ -36,71 +32,6 @@ _MUCH_BYTES = 256 * _MIB
 _EMULATED = "This VM is emulated in software, which is no security boundary: only the jail around QEMU is one."
 
 _filters = functools.cache(lambda: seccomp.SeccompFilters().unwatched)
-
-
-class _Meter:
-    """A Meter that reports the guest's own figures. They may be false, but it cannot use more than its VM was given."""
-
-    def __init__(self, booted: VirtualMachine, supervisor: SupervisorClient) -> None:
-        self.hard = frozenset({"memory", "pids", "open_files", "disk", *booted.program.jail.meter.hard})
-        self.usage = supervisor.usage
-
-    async def unlinked_bytes(self) -> int:
-        return 0
-
-    async def end_largest(self) -> str | None:
-        return None
-
-
-class MicrovmSandbox:
-    """A sandbox in a booted VM."""
-
-    calls = None
-
-    def __init__(
-        self, booted: VirtualMachine, plan: SandboxSpec, copied: dict[str, str], on_end: Callable[[], None]
-    ) -> None:
-        kind = booted.spec.vmm
-        self._supervisor = SupervisorClient(booted.relay)
-        self.channel = booted.relay.channel
-        self.loopback: Loopback | None = booted.relay if plan.network else None
-        self.enforced = ["emulation" if kind.emulated else "kvm", kind.name, *booted.program.jail.enforced]
-        self.gaps = [_EMULATED] if kind.emulated else []
-        self.meter: Meter = _Meter(booted, self._supervisor)
-        self._machine, self._plan, self._copied, self._on_end = booted, plan, copied, on_end
-        self._started = False
-        self._destroyed: asyncio.Task[None] | None = None
-
-    async def start(self, entries: list[Mount], *, whole_image: bool) -> None:
-        """Send the supervisor the user's ids and the host files, and have it start the guest."""
-        supervisor, for_command = self._machine.relay.supervisor, self._plan.network
-        ids = {"uid": inside_id(os.getuid()), "gid": inside_id(os.getgid())}
-        supervisor.send_message({**ids, "time": time.time(), "seed": os.urandom(32).hex()})
-        if (sent := await file_sync.send(supervisor, self._copied, only_these=for_command)) > _MUCH_BYTES:
-            self.gaps.append(f"{sent >> 20} MiB were copied into the VM. Tools need no copy if they are in its image.")
-        request = {"entries": entries, "whole_image": whole_image, "reserve": for_command, "limits": self._plan.limits}
-        supervisor.send_message(
-            {"op": "start", **request, "filters": [one.hex() for one in await asyncio.to_thread(_filters)]}
-        )
-        async with asyncio.timeout(file_sync.STEP_SECONDS):
-            await host_end.expect(supervisor, host_end.SupervisorDone)
-        self._started = True
-
-    async def refresh(self, source: str) -> None:
-        changed = {name: path for name, path in self._copied.items() if paths.is_within(path, source)}
-        await self._supervisor.talk(lambda channel: file_sync.send(channel, changed, only_these=False))
-
-    async def destroy(self) -> None:
-        self._destroyed = self._destroyed or asyncio.create_task(self._destroy())
-        await asyncio.shield(self._destroyed)
-
-    async def _destroy(self) -> None:
-        """Destroy the VM, after giving the guest time to sync its disk."""
-        if self._started:
-            with contextlib.suppress(ChannelClosedError, TimeoutError):
-                await asyncio.wait_for(self._supervisor.ask(host_end.SupervisorDone, op="halt"), HALT_SECONDS)
-        await self._machine.destroy()
-        self._on_end()
 
 
 class MicrovmBackend:
@@ -126,16 +57,24 @@ class MicrovmBackend:
             is_new = plan.network and not vm.has_disk(folder)
             spare = await self._pool.take(spec, folder) if is_new else None
             booted = spare or await vm.boot(spec, folder, plan.host, self._jails)
-            sandbox = MicrovmSandbox(booted, plan, copied, release)
-            undo.push_async_callback(sandbox.destroy)
+            undo.push_async_callback(booted.destroy)
             try:
-                await sandbox.start(entries, whole_image=bool(found.recipe.source))
+                sent = await _start_guest(booted, plan, entries, copied, whole_image=bool(found.recipe.source))
             except (ChannelClosedError, TimeoutError) as error:
                 raise AgentGuardError(
                     f"the microVM did not take its files: {str(error) or 'it does not answer'}."
                     f"{jailed_process.last_lines(booted.program.said)}",
                     "Its disk and memory must hold the history and all that is shown or carried: see [limits].",
                 ) from None
+            enforced = ["emulation" if kind.emulated else "kvm", kind.name, *booted.program.jail.enforced]
+            sandbox = MicrovmSandbox(booted.program, booted.relay, enforced, copied, network=plan.network)
+            sandbox.on_end = release
+            if kind.emulated:
+                sandbox.gaps.append(_EMULATED)
+            if sent > _MUCH_BYTES:
+                sandbox.gaps.append(
+                    f"{sent >> 20} MiB were copied into the VM. Tools need no copy if they are in its image."
+                )
             if changed := await asyncio.to_thread(found.changed):
                 sandbox.gaps.append(f"The image is stale, as {changed} has changed. To mend: {found.recipe.command()}")
             undo.pop_all()
@@ -157,6 +96,23 @@ class MicrovmBackend:
 
     async def close(self) -> None:
         await self._pool.close()
+
+
+async def _start_guest(
+    booted: VirtualMachine, plan: SandboxSpec, entries: list[Mount], copied: dict[str, str], *, whole_image: bool
+) -> int:
+    """Send the supervisor the user's ids and the host files, and have it start the guest. Return the bytes copied."""
+    supervisor, for_command = booted.relay.supervisor, plan.network
+    ids = {"uid": inside_id(os.getuid()), "gid": inside_id(os.getgid())}
+    supervisor.send_message({**ids, "time": time.time(), "seed": os.urandom(32).hex()})
+    sent = await file_sync.send(supervisor, copied, only_these=for_command)
+    request = {"entries": entries, "whole_image": whole_image, "reserve": for_command, "limits": plan.limits}
+    supervisor.send_message(
+        {"op": "start", **request, "filters": [one.hex() for one in await asyncio.to_thread(_filters)]}
+    )
+    async with asyncio.timeout(file_sync.STEP_SECONDS):
+        await host_end.expect(supervisor, host_end.SupervisorDone)
+    return sent
 
 
 def _placed(plan: SandboxSpec, found: Image) -> tuple[list[Mount], dict[str, str]]:

@@ -22,7 +22,7 @@ EMULATED_BOOT_SECONDS = 300
 
 _VMM_MEMORY, _VMM_THREADS = 512 * 1024 * 1024, 512
 # After these a VMM may stay up, with a guest that will never run again.
-_KVM_FAULTS = (b"KVM internal error", b"KVM: entry failed", b"error: kvm run failed")
+KVM_FAULTS = (b"KVM internal error", b"KVM: entry failed", b"error: kvm run failed")
 _PANIC = b"Kernel panic"
 
 
@@ -90,7 +90,7 @@ async def boot(spec: Spec, folder: str, of: HostPaths, jails: Backend) -> Virtua
     driver = qemu if spec.vmm.name == "qemu" else firecracker
     await asyncio.to_thread(_prepare, folder, spec.disk, of.path)
     running = await JailedProcess.start(jails, await asyncio.to_thread(_plan, spec, folder, of), driver.command(spec))
-    running.end_at(*_KVM_FAULTS)
+    running.end_at(*KVM_FAULTS)
 
     async def answered() -> HostEnd:
         connection = await driver.connect(spec, folder)
@@ -120,7 +120,7 @@ def _explain(spec: Spec, running: JailedProcess, why: str) -> AgentGuardError:
         words = jailed_process.last_lines(before + _PANIC + after.partition(b"\n")[0], 4)
         fix = "Build the image again, if need be with another --kernel, and see that limits.memory is enough for it."
         return AgentGuardError(f"the microVM's kernel panicked.{words}", fix)
-    if fault := next((fault for fault in _KVM_FAULTS if fault in said), None):
+    if fault := next((fault for fault in KVM_FAULTS if fault in said), None):
         fix = f"In a VM, nested virtualization is the usual cause: use real hardware. {vmm.WITHOUT_KVM}"
         return AgentGuardError(f"this machine's KVM is broken: {fault.decode()}.", fix)
     fix = "Run `agentguard image build` again."

@@ -1,4 +1,4 @@
-"""The daemon's end of the transport. A guest can only answer requests, and offer connections to the proxy."""
+"""The host's end of the transport. A guest can only answer requests, and offer connections to the proxy."""
 
 import asyncio
 import contextlib
@@ -106,7 +106,7 @@ class _Datagrams(socket.socket):
     """A stand-in for the datagram socket in the sandbox."""
 
     def __init__(self, over: mux.Mux) -> None:
-        ours, self._inlet = socket.socketpair(type=socket.SOCK_DGRAM)
+        ours, self._inlet = socket.socketpair(type=socket.SOCK_SEQPACKET)
         super().__init__(fileno=ours.detach())
         self.setblocking(False)
         self._mux = over
@@ -155,11 +155,26 @@ class HostEnd:
         """Wait for the other end's hello, and open the channels. Nothing may be sent before that."""
         await self._greeted.wait()
         while self._ends:
-            streams = await asyncio.open_unix_connection(sock=self._ends.pop(0), limit=4 * frames.CHUNK)
-            self._channels.append(Channel(*streams, limit=GUEST_FRAME_LIMIT))
+            self._channels.append(await Channel.open(self._ends.pop(0).detach(), limit=GUEST_FRAME_LIMIT))
         if self._mux.closed:
             raise ChannelClosedError(self._why or "the wire ended")
         self.channel, self.supervisor = self._channels
+
+    def detach(self) -> tuple[mux.MuxState, dict[str, int]]:
+        """Close this end, and return the state and the descriptors with which `attach` goes on."""
+        if self.closed:
+            raise ChannelClosedError(self._why or "the wire ended")
+        state, source, sink = self._mux.detach()
+        self.close()
+        return state, {"source": source, "sink": sink}
+
+    @classmethod
+    async def attach(cls, state: mux.MuxState, fds: dict[str, int]) -> "HostEnd":
+        end = cls(fds["source"], fds["sink"])
+        end._mux.restore(state)
+        end._greeted.set()
+        await end.greet()
+        return end
 
     @property
     def closed(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 from agentguard.protocol import frames
 from agentguard.protocol.channel import ChannelClosedError, parse
+from agentguard.protocol.detached import DetachedJail
 from agentguard.sandbox.base import Backend, SandboxHandle
 from agentguard.sandbox.mounts.builder import OWN, MountRequest, build_mounts
 from agentguard.sandbox.spec import HostPaths, Mount, MountKind, SandboxSpec
@@ -41,21 +42,29 @@ def last_lines(said: bytes, count: int = 6) -> str:
 class JailedProcess:
     """A program that runs in its own jail, with the tail of its output."""
 
-    def __init__(self, jail: SandboxHandle, argv: list[str]) -> None:
+    def __init__(self, jail: SandboxHandle, *, started: bool) -> None:
         self.jail = jail
         self.said = b""  # the end of its output
         self._fatal: tuple[bytes, ...] = ()
-        request = {"argv": argv, "env": {"PATH": os.defpath}, "cwd": "/", "umask": 0o022}
-        jail.channel.send_message({"op": "run", **request, "terminal": None, "joined": True})
-        self._listening = asyncio.create_task(self._listen())
+        self._listening = asyncio.create_task(self._listen(started))
 
     @classmethod
     async def start(cls, jails: Backend, plan: SandboxSpec, argv: list[str]) -> "JailedProcess":
-        return cls(await jails.start(plan), argv)
+        jail = await jails.start(plan)
+        request = {"argv": argv, "env": {"PATH": os.defpath}, "cwd": "/", "umask": 0o022}
+        jail.channel.send_message({"op": "run", **request, "terminal": None, "joined": True})
+        return cls(jail, started=False)
 
-    async def _listen(self) -> None:
+    async def detach(self, lock: int) -> tuple[DetachedJail, dict[str, int]]:
+        """Stop reading the program's output, and detach its jail."""
+        self._listening.cancel()
+        await self.ended()
+        detached, fds = await self.jail.detach(lock)
+        return detached.jail, fds
+
+    async def _listen(self, started: bool) -> None:
         with contextlib.suppress(ChannelClosedError):
-            if parse((await self.jail.channel.receive())[1]).get("event") != "started":
+            if not started and parse((await self.jail.channel.receive())[1]).get("event") != "started":
                 self.said = b"The program cannot be run."
                 return
             heard = 0

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from agentguard.protocol.channel import Channel, ChannelClosedError
-from agentguard.sandbox.base import Usage
+from agentguard.sandbox.spec import Usage
 from agentguard.sandbox.transport import host_end
 from agentguard.sandbox.transport.host_end import HostEnd
 

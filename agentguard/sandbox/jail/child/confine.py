@@ -33,21 +33,18 @@ def become_jail(setup: socket.socket, channel: int, filters: SeccompFilters, ini
     except OSError as error:
         link.send_message(**_explain(error).to_message())
         return
-    counts = {kind: len(fds) for kind, fds in descriptors.items()}
-    report = {"event": "confined", "enforced": enforced, "gaps": gaps, "descriptors": counts, "calls": filters.names}
-    socket.send_fds(setup, [frames.message(report)], [fd for fds in descriptors.values() for fd in fds])
+    report = {"event": "confined", "enforced": enforced, "gaps": gaps, "descriptors": list(descriptors)}
+    socket.send_fds(setup, [frames.message(report)], descriptors.values())
     setup.detach()
-    # No descriptor of the host's comes along, nor those that were for the daemon.
+    # No descriptor of the host's comes along, nor those that were for the monitor.
     close_all_but(channel)
     init(channel)
 
 
-def _confine(
-    link: frames.BlockingChannel, filters: SeccompFilters
-) -> tuple[list[str], list[str], dict[str, list[int]]]:
+def _confine(link: frames.BlockingChannel, filters: SeccompFilters) -> tuple[list[str], list[str], dict[str, int]]:
     """Confine this process, in the one order that works.
 
-    Return the layers, the gaps, and descriptors for the daemon.
+    Return the layers, the gaps, and descriptors for the monitor.
     """
     os.setsid()
     os.umask(0o022)
@@ -65,9 +62,7 @@ def _confine(
     syscalls.unshare(syscalls.CLONE_NEWCGROUP)  # only now that the daemon has moved us into our own cgroup
     masks = _socket_masks(plan, host_sockets) if host_sockets is not None else ()
     rootfs.build(plan._replace(entries=(*entries, *masks)))
-    network = namespaces.network_descriptors(os.open("/proc/self/ns/net", os.O_RDONLY)) if plan.network else []
-    held = [os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in ("mnt", "ipc")]
-    descriptors = {"root": [os.open("/", os.O_PATH)], "network": network, "namespaces": held}
+    descriptors = {name: os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in ("mnt", "net", "ipc")}
     # A user namespace of its own, made last: it owns none of the other namespaces, and its mounts
     # are locked together, so even a process that regained capabilities could not undo them.
     namespaces.enter_user_namespace(os.open("/proc", os.O_PATH))
@@ -96,7 +91,7 @@ def _confine(
         )
     # Last, since it forbids most of the above.
     if (listener := filters.load(Watch(request["watch"]), pinned=pinned)) is not None:
-        descriptors["calls"] = [listener]
+        descriptors["calls"] = listener
     elif request["watch"] != Watch.NOTHING:
         gaps.append(
             "Another supervisor has seccomp's notifications here, so programs and forbidden calls go unrecorded."

@@ -3,8 +3,7 @@
 A fork inherits all of its parent's memory, so this parent never sees a secret, nor even a SandboxSpec: each jail reads
 its own after the fork. It has one thread, and imports only what a jail needs.
 
-The launcher is process 1 of a PID namespace in which all jails nest. It exits when the daemon's end of its socket
-closes, and the kernel then ends every jail, whatever the code inside has done.
+The launcher exits with the daemon. Its jails go on, each for as long as its own monitor.
 """
 
 import contextlib
@@ -15,13 +14,14 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 from agentguard.sandbox import syscalls
-from agentguard.sandbox.jail.child import confine, namespaces, seccomp
+from agentguard.sandbox.jail.child import confine, monitor, namespaces, seccomp
+from agentguard.util.fds import close_all_but
 
 
 def main() -> int:
@@ -38,10 +38,6 @@ def _launch(control: socket.socket, init: Callable[[int], None]) -> int:
     except AgentGuardError as failure:
         control.send(frames.message(failure.to_message()))
         return 1
-    if child := os.fork():
-        control.close()
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
     control.send(frames.message({"event": "ready"}))
     _serve(control, filters, init)
     return 0
@@ -51,8 +47,8 @@ def _enter_namespaces() -> None:
     proc = os.open("/proc", os.O_PATH)
     try:
         namespaces.enter_user_namespace(proc)
-        # Under AppArmor's restriction the first step can succeed, and only this one fail.
-        syscalls.unshare(syscalls.CLONE_NEWPID)
+        # Under AppArmor's restriction the first step can succeed, and only one that needs a capability fail.
+        syscalls.unshare(syscalls.CLONE_NEWUTS)
     except OSError as error:
         raise namespaces.explain_refusal(error) from None
     finally:
@@ -60,50 +56,49 @@ def _enter_namespaces() -> None:
 
 
 def _serve(control: socket.socket, filters: seccomp.SeccompFilters, init: Callable[[int], None]) -> None:
-    """Answer the daemon's requests, each of which is one byte and two descriptors.
-
-    `+` with two sockets asks for a new jail, and is answered with its pidfd. An address family, with a jail's network
-    namespace and a socket on which to answer, asks for sockets made in that namespace.
-    """
+    """Fork a monitor and a jail for each request, which is three sockets: for the monitor, the set-up and the guest."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    own_namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
+    syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)
     gc.freeze()  # so that forks keep sharing these pages
-    while True:
-        request, fds, _, _ = socket.recv_fds(control, 1, 2)
-        if not fds:
-            return
-        if request != b"+":
-            _send_sockets(request[0], *fds)
-            continue
-        try:
-            syscalls.unshare(syscalls.CLONE_NEWPID)
-            if (pid := os.fork()) == 0:
+    while fds := socket.recv_fds(control, 1, 3)[1]:
+        with _reporting_errors(fds[0]):
+            if os.fork() == 0:
                 control.close()
-                _be_jail(fds[0], fds[1], filters, init)
-            fds.append(syscalls.pidfd_open(pid))
-            socket.send_fds(control, [frames.message({"event": "forked"})], fds[2:])
-        except OSError as error:
-            failure = AgentGuardError(f"cannot start a jail: {error.strerror}.", "Stop some tasks and try again.")
-            control.send(frames.message(failure.to_message()))
-        syscalls.setns(own_namespace, syscalls.CLONE_NEWPID)
+                _be_monitor(fds[0], fds[1], fds[2], filters, init)
         for fd in fds:
             os.close(fd)
 
 
-def _send_sockets(family: int, namespace: int, answer: int) -> None:
-    """Make sockets in a jail's network namespace, and send them on `answer`, which is just closed on failure.
+@contextlib.contextmanager
+def _reporting_errors(peer: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        failure = AgentGuardError(f"cannot start a jail: {error.strerror}.", "Stop some tasks and try again.")
+        with contextlib.suppress(ConnectionError):
+            os.write(peer, frames.message(failure.to_message()))
 
-    This forks, since there is no way back from that namespace.
-    """
-    with contextlib.suppress(OSError):
-        if os.fork() == 0:
-            try:
-                syscalls.setns(namespace, syscalls.CLONE_NEWNET)
-                socket.send_fds(socket.socket(fileno=answer), [b"+"], namespaces.make_sockets(family))
-            finally:
+
+def _be_monitor(
+    control: int, setup: int, channel: int, filters: seccomp.SeccompFilters, init: Callable[[int], None]
+) -> NoReturn:
+    """Fork the monitor into a new PID namespace, and from it the jail into one within that."""
+    try:
+        with _reporting_errors(control):
+            syscalls.unshare(syscalls.CLONE_NEWPID)
+            if os.fork():
                 os._exit(0)
-    os.close(namespace)
-    os.close(answer)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            own_namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
+            syscalls.unshare(syscalls.CLONE_NEWPID)
+            if (jail := os.fork()) == 0:
+                os.close(control)
+                _be_jail(setup, channel, filters, init)
+            syscalls.setns(own_namespace, syscalls.CLONE_NEWPID)  # or it could start no thread
+            close_all_but(control)
+            monitor.serve(socket.socket(fileno=control), jail, filters)
+    finally:
+        os._exit(0)
 
 
 def _be_jail(setup: int, channel: int, filters: seccomp.SeccompFilters, init: Callable[[int], None]) -> NoReturn:

@@ -1,5 +1,6 @@
 """Enters namespaces, and explains why when the system forbids it."""
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -45,14 +46,13 @@ def set_up_network() -> None:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 
 
-def network_descriptors(own: int) -> list[int]:
-    """Return descriptors for the daemon: the network namespace `own`, a datagram socket and some stream sockets."""
-    return [own, socket.socket(type=socket.SOCK_DGRAM).detach(), *make_sockets(socket.AF_INET)]
-
-
-def make_sockets(family: int) -> list[int]:
-    """Make a batch of stream sockets. Each stays in this network namespace, whoever binds or connects it later."""
-    return [socket.socket(family).detach() for _ in range(SOCKETS_AT_ONCE)]
+def make_sockets(family: int, kind: int) -> list[int]:
+    """Make a batch of sockets, or as many as can be. Each stays in this network namespace, whoever uses it later."""
+    made = []
+    with contextlib.suppress(OSError):
+        for _ in range(SOCKETS_AT_ONCE if kind == socket.SOCK_STREAM else 1):
+            made.append(socket.socket(family, kind).detach())
+    return made
 
 
 def _sysctl(name: str) -> str | None:

@@ -92,7 +92,7 @@ class SeccompFilters:
         library = self._library
         program = self._new(library.ALLOW)
         action = self._refuse if watch == Watch.NOTHING else library.NOTIFY
-        exec_calls = _STARTS if watch == Watch.PROGRAMS else ()
+        exec_calls = _STARTS if watch in (Watch.PROGRAMS, Watch.RULES) else ()
         for call in (*self._numbered(self._alerting), *exec_calls):
             program.add_rule(action, call)
         for name in self._rules["namespaces"]["flags"]:

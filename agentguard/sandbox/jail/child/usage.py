@@ -1,22 +1,17 @@
 """Measures a jail's usage from its own /proc, which lists only its processes, and from its cgroup if it has one."""
 
-import asyncio
 import contextlib
 import os
 import re
 import signal
 import stat
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from agentguard.sandbox import syscalls
-from agentguard.sandbox.base import Usage
-from agentguard.sandbox.jail.cgroups import Cgroup
-from agentguard.sandbox.spec import MountKind, SandboxSpec
+from agentguard.sandbox.spec import Usage
 
-_T = TypeVar("_T")
 _PAGE, _TICKS = os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_CLK_TCK")
-_FEW = 50  # processes, which take under a millisecond to read
 _SHARES = re.compile(rb"^(Pss_Anon|Pss_Shmem|SwapPss): +(\d+)", re.MULTILINE)
 _ONLY_FORKED = 0x40  # PF_FORKNOEXEC
 
@@ -102,103 +97,81 @@ def _unlinked(proc: int, disk: int) -> int | None:
     return sum(sizes.values()) if mapped <= sizes.keys() else None
 
 
-class JailMeter:
-    """The Meter of a jail."""
+class UsageReader:
+    """Measures the jail whose root is `root`. It runs in the jail's monitor."""
 
-    def __init__(self, root: int, plan: SandboxSpec, cgroup: Cgroup | None) -> None:
-        self._root: int | None = root
-        self._plan = plan
-        self._cgroup = cgroup
+    def __init__(self, root: int, tmpfs: list[str], memory_limit: int | None, cgroup: int | None) -> None:
+        """`tmpfs` has the jail's in-memory mounts, and `cgroup` is a descriptor of its cgroup's directory."""
+        self._root, self._tmpfs, self._limit, self._cgroup = root, tmpfs, memory_limit, cgroup
+        self._proc = os.open("proc", os.O_RDONLY | os.O_DIRECTORY, dir_fd=root)
         self._last = Usage()
         self._seen: set[str] = set()
-        hard = {"open_files", *(cgroup.holds if cgroup else ())}
-        if os.getuid():
-            hard.add("pids")
-        if plan.limits.cpus and plan.limits.cpus % 1 == 0 and not plan.skip_landlock_and_seccomp:
-            hard.add("cpus")  # it is pinned to that many processors
-        self.hard = frozenset(hard)
-
-    def close(self) -> None:
-        self._root = None
-
-    async def _with_proc(self, read: Callable[[int], _T], ended: _T, *, quick: bool = False) -> _T:
-        if self._root is None:
-            return ended
-        proc = os.open("proc", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._root)
-
-        def run() -> _T:
-            try:
-                return read(proc)
-            finally:
-                os.close(proc)
-
-        return run() if quick else await asyncio.shield(asyncio.to_thread(run))
 
     def _in_memory_files(self) -> int:
         used = 0
-        for entry in self._plan.entries:
-            if entry.kind == MountKind.TMPFS and self._root is not None:
-                with contextlib.suppress(OSError):
-                    folder = syscalls.openat2_in_root(self._root, entry.path, os.O_PATH)
-                    status = os.statvfs(folder)
-                    os.close(folder)
-                    used += (status.f_blocks - status.f_bfree) * status.f_frsize
+        for path in self._tmpfs:
+            with contextlib.suppress(OSError):
+                folder = syscalls.openat2_in_root(self._root, path, os.O_PATH)
+                status = os.statvfs(folder)
+                os.close(folder)
+                used += (status.f_blocks - status.f_bfree) * status.f_frsize
         return used
 
-    async def usage(self) -> Usage:
-        def scan(proc: int) -> tuple[list[_Process], int]:
-            found = list(_processes(proc))
-            return found, max((_open_files(proc, one) for one in found), default=0)
+    def _counts(self, name: str) -> dict[str, int]:
+        """Return the counters in the cgroup's file `name`, or none if there is no such file."""
+        if self._cgroup is None:
+            return {}
+        try:
+            with open(os.open(name, os.O_RDONLY, dir_fd=self._cgroup), "rb") as file:
+                return {key.decode(): int(value) for key, value in map(bytes.split, file)}
+        except OSError:
+            return {}
 
-        nothing: list[_Process] = []
-        found, open_files = await self._with_proc(scan, (nothing, 0), quick=self._last.processes < _FEW)
-        if not found:
+    def usage(self) -> Usage:
+        """Take a sample. After the jail has ended, return the last one."""
+        if not (found := list(_processes(self._proc))):
             return self._last
         seconds = sum(one.ticks for one in found) / _TICKS
         threads = sum(one.threads for one in found if one.pid != "1")
+        open_files = max(_open_files(self._proc, one) for one in found)
         usage = Usage(max(seconds, self._last.cpu_seconds), 0, threads, open_files)
-        if self._cgroup and (kinds := self._cgroup.counts("memory.stat")):
+        if kinds := self._counts("memory.stat"):
             usage = usage._replace(
-                cpu_seconds=self._cgroup.counts("cpu.stat").get("usage_usec", 0) / 1e6,
+                cpu_seconds=self._counts("cpu.stat").get("usage_usec", 0) / 1e6,
                 memory=kinds["anon"] + kinds["shmem"] + kinds.get("kernel", 0) - kinds.get("slab_reclaimable", 0),
-                killed_for_memory=self._cgroup.counts("memory.events").get("oom_kill", 0),
-                forks_refused=self._cgroup.counts("pids.events").get("max", 0),
+                killed_for_memory=self._counts("memory.events").get("oom_kill", 0),
+                forks_refused=self._counts("pids.events").get("max", 0),
             )
         else:
-            usage = usage._replace(memory=await self._memory(found))
+            usage = usage._replace(memory=self._memory(found))
         self._last = usage
         return usage
 
-    async def _memory(self, found: list[_Process]) -> int:
+    def _memory(self, found: list[_Process]) -> int:
         """Return the memory in use: the sum of RSS, which overcounts shared pages, or near the limit the slower PSS."""
-        files, limit = self._in_memory_files(), self._plan.limits.memory
+        files = self._in_memory_files()
         # Between fork and exec, a child briefly shares all of its parent's memory.
         counted = [one for one in found if one.pid != "1" and (one.pid in self._seen or not one.only_forked)]
         self._seen = {one.pid for one in found}
         quick = files + sum(one.resident for one in counted)
-        if not limit or quick < limit * 0.8:
+        if not self._limit or quick < self._limit * 0.8:
             return quick
+        shares = [_own_share(self._proc, one) for one in counted]
+        return sum(private for private, _ in shares) + max(files, sum(shared for _, shared in shares))
 
-        def exact(proc: int) -> int:
-            shares = [_own_share(proc, one) for one in counted]
-            return sum(private for private, _ in shares) + max(files, sum(shared for _, shared in shares))
+    def unlinked_bytes(self, device: int) -> int | None:
+        """Return the space on `device` in files that are deleted but still open, or None if some cannot be measured."""
+        return _unlinked(self._proc, device)
 
-        return await self._with_proc(exact, 0)
-
-    async def unlinked_bytes(self) -> int | None:
-        return await self._with_proc(lambda proc: _unlinked(proc, os.stat(self._plan.storage).st_dev), 0)
-
-    async def end_largest(self) -> str | None:
-        def kill(proc: int) -> str | None:
-            others = (one for one in _processes(proc) if one.pid != "1" and one.resident)
-            if not (largest := max(others, key=lambda one: sum(_own_share(proc, one)), default=None)):
-                return None
-            with contextlib.suppress(OSError):
-                handle = os.open(largest.pid, os.O_RDONLY | os.O_DIRECTORY, dir_fd=proc)
-                try:
-                    syscalls.pidfd_send_signal(handle, signal.SIGKILL)
-                finally:
-                    os.close(handle)
-            return largest.name
-
-        return await self._with_proc(kill, None)
+    def end_largest(self) -> str | None:
+        """Kill the process that uses the most memory, and return its name."""
+        others = (one for one in _processes(self._proc) if one.pid != "1" and one.resident)
+        if not (largest := max(others, key=lambda one: sum(_own_share(self._proc, one)), default=None)):
+            return None
+        with contextlib.suppress(OSError):
+            handle = os.open(largest.pid, os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._proc)
+            try:
+                syscalls.pidfd_send_signal(handle, signal.SIGKILL)
+            finally:
+                os.close(handle)
+        return largest.name
