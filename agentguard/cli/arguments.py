@@ -187,8 +187,8 @@ def image(parser: ArgumentParser) -> None:
 def daemon(parser: ArgumentParser) -> None:
     parser.add_argument(
         "action",
-        choices=("run", "start", "stop", "status", "install", "uninstall"),
-        help="stop also ends and exports all tasks; install sets up systemd's user units and D-Bus activation",
+        choices=("run", "start", "restart", "stop", "status", "install", "uninstall"),
+        help="restart lets tasks go on; stop ends and exports them; install sets up systemd's units and D-Bus",
     )
 
 

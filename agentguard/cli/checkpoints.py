@@ -59,9 +59,9 @@ def _take(args: argparse.Namespace) -> int:
         output.as_json(taken)
         return 0
     output.out(str(taken["number"]))
-    said = "took checkpoint" if taken["new"] else "nothing has changed since checkpoint"
+    headline = "took checkpoint" if taken["new"] else "nothing has changed since checkpoint"
     rows = [("lacks", item) for item in taken["left"]]
-    output.note(f"agentguard: {said} {taken['number']} of {args.task}.", *summary.labelled(rows))
+    output.note(f"agentguard: {headline} {taken['number']} of {args.task}.", *summary.labelled(rows))
     return 0
 
 
@@ -86,6 +86,6 @@ def rewind(args: argparse.Namespace) -> int:
         if task["state"] == "finished" and task["branch"]:
             rows.insert(0, ("branch", f"{task['branch']}: {summary.changes(task)}"))
         rows.append(("undo", f"agentguard rewind {args.task} --undo"))
-        said = f"{args.task} is at checkpoint {outcome['to']}. What it had before is checkpoint {outcome['saved']}."
-        output.note(f"agentguard: {said}", *summary.labelled(rows))
+        headline = f"{args.task} is at checkpoint {outcome['to']}. What it had before is checkpoint {outcome['saved']}."
+        output.note(f"agentguard: {headline}", *summary.labelled(rows))
     return FAILED if task["state"] == "failed" else 0

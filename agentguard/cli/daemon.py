@@ -5,7 +5,7 @@ import json
 import os
 from typing import Any, NoReturn
 
-from agentguard import paths
+from agentguard import __version__, paths
 from agentguard.cli import output
 from agentguard.client import connection, daemon_control
 from agentguard.errors import AgentGuardError
@@ -45,8 +45,14 @@ def _run() -> NoReturn:
     os.execve(command[0], command, {})
 
 
-def _tell_of(tasks: int) -> None:
+def _report_stopping(tasks: int) -> None:
     output.note(f"agentguard: stopping and exporting {output.count(tasks, 'task')}.")
+
+
+def _stop(*, ask: bool) -> None:
+    if ask and (link := daemon_control.begin_again("status")) and (tasks := link.result()["active_tasks"]):
+        output.confirm(f"Stop {output.count(tasks, 'active task')} with the daemon?")
+    daemon_control.stop(if_idle=False, on_tasks=_report_stopping)
 
 
 def daemon(args: argparse.Namespace) -> int:
@@ -58,7 +64,9 @@ def daemon(args: argparse.Namespace) -> int:
 
         return systemd.install(args) if args.action == "install" else systemd.uninstall(args)
     elif args.action == "stop":
-        daemon_control.stop(if_idle=False, on_tasks=_tell_of)
+        _stop(ask=output.can_ask() and not args.yes)
+    elif args.action == "restart":
+        status = daemon_control.restart()
     else:
         status = connection.ask("status") if args.action == "start" else connection.ask_if_running("status")
     if args.json:
@@ -66,6 +74,8 @@ def daemon(args: argparse.Namespace) -> int:
     elif status:
         tasks = output.count(status["active_tasks"], "active task")
         output.out(f"The daemon is running: process {status['pid']}, release {status['version']}, {tasks}.")
+        if status["version"] != __version__:
+            output.note(f"agentguard: this is release {__version__}. To replace the daemon: agentguard daemon restart")
     else:
         state = "stopped" if args.action == "stop" else "not running"
         output.out(f"The daemon is {state}. The next command that needs it starts it.")

@@ -70,5 +70,5 @@ def _install_apparmor_profile() -> int:
         )
     with open(destination := os.path.join(_APPARMOR_DIR, f"agentguard-{identifier}"), "w") as file:
         file.write(profile)
-    output.out(f"Installed {destination}. It applies once the daemon restarts: agentguard daemon stop")
+    output.out(f"Installed {destination}. It applies once the daemon restarts: agentguard daemon restart")
     return 0

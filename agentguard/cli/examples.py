@@ -76,6 +76,7 @@ EXAMPLES: dict[str, dict[str, str]] = {
     "daemon": {
         "status": "whether it runs, and its release",
         "install": "let systemd and D-Bus start it",
+        "restart": "after an upgrade; tasks go on",
         "stop": "export every task, and end it",
     },
     "completions": {

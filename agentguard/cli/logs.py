@@ -3,8 +3,9 @@
 import argparse
 import codecs
 import os
+from collections.abc import Iterator
 
-from agentguard.client import connection
+from agentguard.client import connection, daemon_control
 from agentguard.protocol import frames
 from agentguard.terminal import ansi
 
@@ -28,11 +29,30 @@ class _AsText:
         return ansi.visible(self._decoder.decode(data), keep="\n\r\t\u00a0\u200d").encode()
 
 
+def _frames(name: str, *, follow: bool) -> Iterator[tuple[int, bytes]]:
+    """Yield each frame of a task's output once, whichever daemons send them."""
+    position: str | None = ""  # None once a frame has come without one, as from release 0.1.0
+    announced = None
+
+    def fields() -> dict[str, object]:
+        if position is None:
+            raise connection.daemon_gone()
+        return {"name": name, "follow": follow, "position": position}
+
+    for kind, payload in daemon_control.follow("logs", fields):
+        if kind != frames.MESSAGE:
+            position, announced = announced, None
+            yield kind, payload
+        elif (message := connection.checked(payload))["event"] == "position":
+            announced = message["next"]
+        else:
+            return
+
+
 def logs(args: argparse.Namespace) -> int:
-    link = connection.begin("logs", name=args.task, follow=args.follow)
     filters = {fd: _AsText() for fd in (1, 2) if os.isatty(fd)}
     try:
-        for kind, payload in connection.data_frames(link):
+        for kind, payload in _frames(args.task, follow=args.follow):
             fd = 2 if kind == frames.STDERR else 1
             data = payload.replace(b"\r\n", b"\n") if kind == frames.TERMINAL else payload
             frames.write_all(fd, filters[fd].feed(data) if fd in filters else data)

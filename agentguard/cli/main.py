@@ -3,7 +3,6 @@
 import os
 import sys
 
-from agentguard import __version__
 from agentguard.cli import output, plain_run
 from agentguard.client import connection
 from agentguard.errors import FAILED, AgentGuardError
@@ -26,12 +25,11 @@ def main() -> int:
     os.close(spare)
     try:
         args = plain_run.parse(sys.argv[1:]) or _parse(sys.argv[1:])
-        if running := connection.other_release():
-            output.note(
-                f"agentguard: this is release {__version__}, but the running daemon is {running}.",
-                "  When its tasks have ended: agentguard daemon stop",
-            )
         module, _, function = args.handler.partition(":")
+        if (running := connection.other_release()) and module not in ("daemon", "completions"):
+            from agentguard.cli.upgrade import offer_restart
+
+            offer_restart(running)
         status: int = getattr(__import__(f"agentguard.cli.{module}", fromlist=[function]), function)(args)
     except AgentGuardError as failure:
         output.failure(failure)

@@ -86,11 +86,24 @@ def clock(timestamp: str, form: str = "%H:%M:%S") -> str:
     return datetime.datetime.fromisoformat(timestamp).astimezone().strftime(form)
 
 
-def confirm(question: str) -> None:
-    """Ask a yes-or-no question, and raise AgentGuardError unless the answer is yes."""
+def can_ask() -> bool:
+    """Tell whether the user is there to answer: this is a terminal's foreground job."""
+    try:
+        return os.isatty(2) and os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def agrees(question: str) -> bool:
+    """Ask a yes-or-no question, and tell whether the answer is yes."""
     frames.write_all(2, f"{question} [y/N] ".encode())
     answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
     if not (os.isatty(0) and answer):
         note("")
-    if answer.strip().lower() not in (b"y", b"yes"):
+    return answer.strip().lower() in (b"y", b"yes")
+
+
+def confirm(question: str) -> None:
+    """Ask a yes-or-no question, and raise AgentGuardError unless the answer is yes."""
+    if not agrees(question):
         raise AgentGuardError("not confirmed, so nothing was changed.", "Answer y, or pass --yes.", status=1)

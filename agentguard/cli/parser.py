@@ -61,7 +61,7 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[argparse.ArgumentParser], N
     "run": ("run:run", "run a command in a sandbox, on its own copy of this repository", (args.run, args.session)),
     "resume": ("run:resume", "go on with a task, in a fresh sandbox", (args.task, args.resume, args.session)),
     "ls": ("tasks:ls", "list the tasks", (args.json,)),
-    "show": ("tasks:show", "tell all about a task", (args.task, args.json)),
+    "show": ("tasks:show", "show all about a task", (args.task, args.json)),
     "logs": ("logs:logs", "print a task's output", (args.task, args.logs)),
     "attach": ("run:attach", "connect this terminal to a running task", (args.task, args.detach_key)),
     "exec": ("execute:execute", "run a further command in a running task", (args.task, args.execute)),
@@ -110,8 +110,8 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[argparse.ArgumentParser], N
     ),
     "daemon": (
         "daemon:daemon",
-        "run, stop or ask after the daemon, which starts by itself",
-        (args.daemon, args.json),
+        "restart, stop or ask after the daemon, which starts by itself",
+        (args.daemon, args.yes, args.json),
     ),
 }
 # Where the words after `--` go. Options may follow a task's name, so nothing else tells where a command begins.

@@ -1,4 +1,4 @@
-"""Sends requests to the daemon over its control socket."""
+"""The blocking client of the control socket, which also starts the daemon."""
 
 from __future__ import annotations
 
@@ -19,11 +19,58 @@ if TYPE_CHECKING:
 _LOG_BYTES = 1024 * 1024
 
 
+class Connection(frames.BlockingChannel):
+    """One request's connection to the daemon. It closes when it is garbage-collected."""
+
+    def __init__(self, connection: _socket.socket) -> None:
+        super().__init__(connection.fileno())
+        self.socket = connection
+
+    def close(self) -> None:
+        self.socket.close()
+
+    __del__ = close
+
+    def hang_up(self) -> None:
+        """Shut the connection down and close it, which ends it even if a forked process has a copy."""
+        try:
+            self.socket.shutdown(_socket.SHUT_RDWR)
+        except OSError:
+            pass
+        self.close()
+
+    def write(self, data: bytes) -> None:
+        """Send data without raising SIGPIPE. A daemon that has gone is noticed by the next read."""
+        try:
+            self.socket.sendall(data, _socket.MSG_NOSIGNAL)
+        except ConnectionError:
+            pass
+
+    def request(self, operation: str, **fields: object) -> Connection:
+        """Send the request, one of those in `protocol/control.py`, and return this connection."""
+        self.write(frames.message({"op": operation, "protocol": frames.PROTOCOL, **fields}))
+        return self
+
+    def result(self) -> Any:
+        """Return the result of a request that has no other answer, and close the connection."""
+        try:
+            return answer(self)["value"]
+        finally:
+            self.close()
+
+    def is_readable(self) -> bool:
+        """Tell whether there is input to read, or the daemon has hung up."""
+        import select
+
+        poll = select.poll()
+        poll.register(self.fd, select.POLLIN)
+        return self.has_unread or bool(poll.poll(0))
+
+
 def daemon_gone() -> AgentGuardError:
     """Return the error for a connection that the daemon has dropped."""
     return AgentGuardError(
-        "the daemon ended unexpectedly, and its sandboxes with it.",
-        "No work is lost: run `agentguard ls`, and a new daemon exports it.",
+        "the daemon ended unexpectedly.", "No work is lost: `agentguard ls` starts a new one, and shows each task."
     )
 
 
@@ -63,9 +110,9 @@ def caller() -> dict[str, Any]:
     return {"cwd": cwd, "env": dict(os.environ), "umask": umask}
 
 
-def open_data_dir() -> int:
+def open_data_dir(path: str | None = None) -> int:
     """Create the data directory if needed, and return a descriptor for it. It must belong to this user."""
-    path = paths.data_dir(os.environ)
+    path = path or paths.data_dir(os.environ)
     try:
         os.makedirs(path, 0o700, exist_ok=True)
         directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
@@ -78,13 +125,13 @@ def open_data_dir() -> int:
     return directory
 
 
-def connect(directory: int) -> frames.BlockingChannel | None:
+def connect(directory: int) -> Connection | None:
     """Connect to the daemon of this data directory. Return None if none is listening."""
-    connection = _socket.socket(_socket.AF_UNIX)
+    link = Connection(connection := _socket.socket(_socket.AF_UNIX))
+    connection.settimeout(None)  # whatever the program has made the default
     try:
         connection.connect(paths.socket_address(directory))
     except (FileNotFoundError, ConnectionRefusedError):
-        connection.close()
         return None
     # Check the peer's uid, since a request carries the caller's environment, which may hold API keys.
     pid, uid, _ = struct.unpack("iII", connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))
@@ -96,7 +143,7 @@ def connect(directory: int) -> frames.BlockingChannel | None:
         raise AgentGuardError(
             f"the daemon, process {pid}, is suspended by a signal and cannot answer.", f"Let it go on: kill -CONT {pid}"
         )
-    return frames.BlockingChannel(connection.detach())
+    return link
 
 
 def _is_suspended(pid: int) -> bool:
@@ -107,11 +154,11 @@ def _is_suspended(pid: int) -> bool:
         return False  # it is in another PID namespace
 
 
-def _start_daemon(directory: int) -> frames.BlockingChannel:
+def start_daemon(directory: int, data_dir: str) -> Connection:
+    """Start a daemon, unless one listens or systemd does for it, and connect. Locks `directory` until it is closed."""
     import fcntl
     import subprocess
 
-    data_dir = paths.data_dir(os.environ)
     # Of commands that race, one starts the daemon. The others wait here, and then find it.
     fcntl.flock(directory, fcntl.LOCK_EX)
     if link := connect(directory):
@@ -143,42 +190,27 @@ def _start_daemon(directory: int) -> frames.BlockingChannel:
     raise AgentGuardError("the daemon did not start.", f"The reason is in {data_dir}/daemon.log.")
 
 
-def _send(link: frames.BlockingChannel, operation: str, fields: dict[str, object]) -> frames.BlockingChannel:
-    try:
-        link.send_message(op=operation, protocol=frames.PROTOCOL, **fields)
-    except ConnectionError:
-        raise daemon_gone() from None
-    return link
-
-
-def begin(operation: str, **fields: object) -> frames.BlockingChannel:
-    """Send a request, starting the daemon if needed, and return the channel from which to read the answer."""
-    fields["bus"] = paths.session_bus(os.environ)
+def begin(operation: str, **fields: object) -> Connection:
+    """Send a request, starting the daemon if needed, and return the connection from which to read the answer."""
     directory = open_data_dir()
     try:
-        return _send(connect(directory) or _start_daemon(directory), operation, fields)
+        link = connect(directory) or start_daemon(directory, paths.data_dir(os.environ))
     finally:
         os.close(directory)
-
-
-def _result(link: frames.BlockingChannel) -> Any:
-    try:
-        return answer(link)["value"]
-    finally:
-        os.close(link.fd)
+    return link.request(operation, bus=paths.session_bus(os.environ), **fields)
 
 
 def ask(operation: str, **fields: object) -> Any:
     """Send a request, starting the daemon if needed, and return its result."""
-    return _result(begin(operation, **fields))
+    return begin(operation, **fields).result()
 
 
-def is_running() -> bool:
+def is_running(data_dir: str | None = None) -> bool:
     """Tell whether a daemon runs, by testing its lock: under systemd, connecting to the socket would start one."""
     import fcntl
 
     try:
-        with open(os.path.join(paths.data_dir(os.environ), "daemon.lock"), "rb") as lock:
+        with open(os.path.join(data_dir or paths.data_dir(os.environ), "daemon.lock"), "rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except (FileNotFoundError, NotADirectoryError):
         return False
@@ -214,4 +246,4 @@ def ask_if_running(operation: str, **fields: object) -> Any:
         link = connect(directory)
     finally:
         os.close(directory)
-    return _result(_send(link, operation, fields)) if link else None
+    return link.request(operation, **fields).result() if link else None

@@ -62,12 +62,49 @@ def write_all(fd: int, data: bytes) -> None:
             select.select([], [fd], [])
 
 
+class FrameTooLargeError(ValueError):
+    """A frame's header names a length that is over the reader's limit."""
+
+
+class FrameDecoder:
+    """Splits a byte stream into frames of up to `limit` bytes. It does no I/O."""
+
+    def __init__(self, limit: int = 2**32) -> None:
+        self._limit = limit
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+
+    @property
+    def pending(self) -> int:
+        """Return the number of bytes that have been fed, and not yet yielded in a frame."""
+        return len(self._buffer)
+
+    def __bytes__(self) -> bytes:
+        """Return the pending bytes, for another decoder to go on from."""
+        return bytes(self._buffer)
+
+    def __iter__(self) -> Iterator[tuple[int, bytes]]:
+        """Yield and consume the complete frames. Raise FrameTooLargeError as soon as such a frame's header is in."""
+        buffer = self._buffer
+        while len(buffer) >= HEADER.size:
+            kind, length = HEADER.unpack_from(buffer)
+            if length > self._limit:
+                raise FrameTooLargeError(f"a frame of {length} bytes is over the limit of {self._limit}")
+            if len(buffer) < (end := HEADER.size + length):
+                return
+            payload = bytes(buffer[HEADER.size : end])
+            del buffer[:end]
+            yield kind, payload
+
+
 class BlockingChannel:
     """A blocking stream of frames to a trusted peer, which is the daemon."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        self._buffer = bytearray()
+        self._decoder = FrameDecoder()
 
     def send(self, kind: int, payload: bytes) -> None:
         write_all(self.fd, frame(kind, payload))
@@ -83,22 +120,15 @@ class BlockingChannel:
             data = b""
         if not data:
             raise EOFError
-        self._buffer += data
+        self._decoder.feed(data)
 
     @property
     def has_unread(self) -> bool:
-        return bool(self._buffer)
+        return bool(self._decoder.pending)
 
     def buffered(self) -> Iterator[tuple[int, bytes]]:
         """Yield and consume the complete frames in the buffer."""
-        while len(self._buffer) >= HEADER.size:
-            kind, length = HEADER.unpack_from(self._buffer)
-            end = HEADER.size + length
-            if len(self._buffer) < end:
-                return
-            payload = bytes(self._buffer[HEADER.size : end])
-            del self._buffer[:end]
-            yield kind, payload
+        return iter(self._decoder)
 
     def receive(self) -> tuple[int, bytes]:
         while True:

@@ -67,7 +67,7 @@ class Mux:
         self.closed = False
         self._source, self._sink = source, sink
         self._on_frame, self._on_end = on_frame, on_end
-        self._received, self._unsent = bytearray(), bytearray()
+        self._received, self._unsent = frames.FrameDecoder(_MAX_FRAME), bytearray()
         self._waiting = False  # for the sink
         self._held: dict[int, _Stream] = {}
         for fd in (source, sink):
@@ -126,28 +126,22 @@ class Mux:
         if not data:
             self.close("the wire ended")
             return
-        self._received += data
+        self._received.feed(data)
         try:
             self._take_frames()
-        except ProtocolError as error:
+        except (ProtocolError, frames.FrameTooLargeError) as error:
             self.close(str(error))
 
     def _take_frames(self) -> None:
-        received, start = self._received, 0
-        while len(received) - start >= frames.HEADER.size and not self.closed:
-            kind, length = frames.HEADER.unpack_from(received, start)
-            if length > _MAX_FRAME:
-                raise ProtocolError(f"a frame of {length} bytes is over the limit of {_MAX_FRAME}")
-            if (end := start + frames.HEADER.size + length) > len(received):
-                break
-            payload, start = bytes(received[end - length : end]), end
+        for kind, payload in self._received:
             if kind not in (DATA, END, CLOSE, CREDIT):
                 self._on_frame(kind, payload)
-            elif length < NUMBER.size:
+            elif len(payload) < NUMBER.size:
                 raise ProtocolError("a frame names no stream")
             elif stream := self.streams.get(NUMBER.unpack_from(payload)[0]):  # else it was closed meanwhile
                 stream.receive(kind, payload[NUMBER.size :])
-        del received[:start]
+            if self.closed:
+                return
         if len(self._unsent) > _DEAF_BYTES:
             raise ProtocolError("the other end does not read")
 
@@ -158,7 +152,7 @@ class Mux:
 
     def restore(self, state: MuxState) -> None:
         """Go on where a detached mux has stopped. Its streams must be attached first."""
-        self._received += state.received
+        self._received.feed(state.received)
         self._unsent += state.unsent
         for number, (credit, owed) in state.windows.items():
             self.streams[number].credit, self.streams[number].owed = credit, owed

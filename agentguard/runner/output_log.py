@@ -106,9 +106,10 @@ class OutputReader:
                 )
             raise AgentGuardError(f"{file.name} is damaged.", "Move it away. It has only what the task printed.")
         file.seek(max(self._offset, len(MAGIC)))
-        while len(header := file.read(frames.HEADER.size)) == frames.HEADER.size:
-            kind, length = frames.HEADER.unpack(header)
-            if len(payload := file.read(length)) < length:
-                return  # torn by a crash
-            self._offset = file.tell()
-            yield kind, payload
+        decoder = frames.FrameDecoder()  # what stays in it is still being written, or was torn by a crash
+        while data := file.read(4 * frames.CHUNK):
+            decoder.feed(data)
+            end = file.tell()
+            for found in decoder:
+                self._offset = end - decoder.pending
+                yield found

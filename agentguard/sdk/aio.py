@@ -1,47 +1,22 @@
 """The SDK's sandbox for asyncio."""
 
 import asyncio
-import contextlib
-import socket
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator, Mapping
 from typing import Any, Self, TypeVar, Unpack
 
+from agentguard.client.aio import AsyncConnection
 from agentguard.sdk import calls
-from agentguard.sdk.connection_pool import MAX_CALLS, ConnectionPool, Options, PooledConnection, gone, request_for
+from agentguard.sdk.connection_pool import MAX_CALLS, ConnectionPool, Options, gone, request_for
 from agentguard.sdk.results import Entry, ExecResult, Outcome, PythonResult, SandboxError
 
 _T = TypeVar("_T")
 
 
-async def _ready(line: PooledConnection, watch: Callable[..., object], forget: Callable[[int], object]) -> None:
-    watch(line.fd, (event := asyncio.Event()).set)
+async def _receive(link: AsyncConnection) -> tuple[int, bytes]:
     try:
-        await event.wait()
-    finally:
-        forget(line.fd)
-
-
-async def _receive(line: PooledConnection) -> tuple[int, bytes]:
-    loop = asyncio.get_running_loop()
-    while not (frame := next(line.buffered(), None)):
-        await _ready(line, loop.add_reader, loop.remove_reader)
-        try:
-            line.fill()
-        except BlockingIOError:
-            pass
-        except EOFError:
-            raise gone() from None
-    return frame
-
-
-async def _send(line: PooledConnection, data: bytes) -> None:
-    loop, rest = asyncio.get_running_loop(), memoryview(data)
-    with contextlib.suppress(ConnectionError):  # noticed by reading
-        while rest:
-            try:
-                rest = rest[line.socket.send(rest, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) :]
-            except BlockingIOError:
-                await _ready(line, loop.add_writer, loop.remove_writer)
+        return await link.receive()
+    except EOFError:
+        raise gone() from None
 
 
 class AsyncSandbox:
@@ -65,14 +40,13 @@ class AsyncSandbox:
     async def __aenter__(self) -> Self:
         async with self._starting:
             if not self._started:
-                await self._start(
-                    await asyncio.to_thread(ConnectionPool, *self._wanted)
-                )  # it may have to start the daemon
+                pool = await asyncio.to_thread(ConnectionPool, *self._wanted)  # it may have to start the daemon
+                await self._start(pool)
         return self
 
     async def _start(self, pool: ConnectionPool) -> None:
         try:
-            setup = pool.begin((await _receive(pool.owner))[1])
+            setup = pool.begin((await _receive(AsyncConnection(pool.owner)))[1])
             self._started = pool
             if setup:
                 pool.check_setup(await self._call(setup))
@@ -87,7 +61,7 @@ class AsyncSandbox:
         """End all the sandbox's processes. If it has a repository, the branch is there when this returns."""
         if (pool := self._started) and pool.ask_for_end():
             try:
-                pool.end((await _receive(pool.owner))[1])
+                pool.end((await _receive(AsyncConnection(pool.owner)))[1])
             finally:
                 pool.release()
 
@@ -148,14 +122,15 @@ class AsyncSandbox:
 
     async def _call(self, call: calls.Call[_T]) -> _T:
         async with self._turns:
-            line = self._pool.borrow()
+            link = self._pool.borrow() or await asyncio.to_thread(self._pool.reconnect)
+            stream = AsyncConnection(link)
             try:
-                await _send(line, call.opening())
+                await stream.write(call.opening())
                 while not call.done:
-                    if reply := call.on_frame(*await _receive(line)):
-                        await _send(line, reply)
+                    if reply := call.on_frame(*await _receive(stream)):
+                        await stream.write(reply)
             except BaseException:
-                line.hang_up()  # which ends the command
+                link.hang_up()  # which ends the command
                 raise
-            self._pool.give_back(line)
+            self._pool.give_back(link)
         return call.result()

@@ -82,7 +82,7 @@ class _Output:
 
 
 class Call(Generic[_T]):
-    """One call's state machine. Send what `opening` returns, then what `hear` returns for each frame, until `done`."""
+    """One call's state machine. Send what `opening` returns, then what `on_frame` returns, until `done`."""
 
     def __init__(self, request: dict[str, Any], data: bytes | None = None) -> None:
         self.done = False

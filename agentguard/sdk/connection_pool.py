@@ -3,13 +3,14 @@
 import contextlib
 import json
 import os
-import select
 import socket
 import weakref
 from collections.abc import Iterable
 from typing import Any, TypedDict
 
-from agentguard.client import connection
+from agentguard import paths
+from agentguard.client import connection, daemon_control
+from agentguard.client.connection import Connection
 from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 from agentguard.sdk import calls, code_warnings
@@ -84,37 +85,6 @@ def request_for(repo: calls.StrPath | None, options: Options) -> dict[str, Any]:
     }
 
 
-class PooledConnection(frames.BlockingChannel):
-    """A connection to the daemon that closes when it is garbage-collected."""
-
-    def __init__(self, link: frames.BlockingChannel) -> None:
-        super().__init__(link.fd)
-        self.socket = socket.socket(fileno=link.fd)
-        self.socket.settimeout(None)  # whatever the program has made the default
-        self.close = weakref.finalize(self, self.socket.close)
-
-    def hang_up(self) -> None:
-        """Shut the connection down and close it, which ends it even if a forked process has a copy."""
-        try:
-            self.socket.shutdown(socket.SHUT_RDWR)
-        except OSError:
-            pass
-        self.close()
-
-    def write(self, data: bytes) -> None:
-        """Send data without raising SIGPIPE. A daemon that has gone is noticed by the next read."""
-        try:
-            self.socket.sendall(data, socket.MSG_NOSIGNAL)
-        except ConnectionError:
-            pass
-
-    def is_readable(self) -> bool:
-        """Tell whether there is input to read, or the daemon has hung up."""
-        poll = select.poll()
-        poll.register(self.fd, select.POLLIN)
-        return self.has_unread or bool(poll.poll(0))
-
-
 def gone() -> SandboxError:
     return SandboxError.of(connection.daemon_gone())
 
@@ -130,12 +100,13 @@ class ConnectionPool:
         self.notices: list[str] = []
         self.closing = False
         self._last: dict[str, Any] | None = None
-        self._idle: list[PooledConnection] = []
+        self._idle: list[Connection] = []
         self._process = os.getpid()
+        self._data_dir = paths.data_dir(os.environ)
         try:
             self._directory = connection.open_data_dir()
             self._close_directory = weakref.finalize(self, os.close, self._directory)
-            self.owner = PooledConnection(connection.begin("sandbox", request=request))
+            self.owner = connection.begin("sandbox", request=request)
         except AgentGuardError as failure:
             raise SandboxError.of(failure) from None
 
@@ -154,27 +125,39 @@ class ConnectionPool:
         if result.exit_code:
             raise SandboxError(f"{self.name} could not be set up:\n{result.stderr.strip()}", "Correct `setup`.")
 
-    def borrow(self) -> PooledConnection:
-        """Return a connection for one call. Give it back if the call completes, or else hang it up."""
+    def borrow(self) -> Connection | None:
+        """Return a connection for one call, or None if no daemon listens.
+
+        Give it back if the call completes, or else hang it up.
+        """
         if self.closing:
             raise SandboxError(f"{self.name} has been closed.", "Make a new sandbox.")
         if self.owner.is_readable():
             raise self._why_it_ended()
         with contextlib.suppress(IndexError):
             while self.is_ours:
-                if not (line := self._idle.pop()).is_readable():  # else the daemon has hung up
-                    return line
-        if not (link := connection.connect(self._directory)):
-            raise gone()
-        line = PooledConnection(link)
-        line.write(frames.message({"op": "errands", "protocol": frames.PROTOCOL, "name": self.name}))
-        return line
+                if not (link := self._idle.pop()).is_readable():  # else the daemon has hung up
+                    return link
+        return self._for_calls(connection.connect(self._directory))
 
-    def give_back(self, line: PooledConnection) -> None:
+    def reconnect(self) -> Connection:
+        """Return a connection as `borrow` does, from the next daemon. This may block while that starts."""
+        try:
+            link = self._for_calls(daemon_control.reconnect(self._data_dir))
+        except AgentGuardError as failure:
+            raise SandboxError.of(failure) from None
+        if not link:
+            raise gone()
+        return link
+
+    def _for_calls(self, link: Connection | None) -> Connection | None:
+        return link and link.request("errands", name=self.name)
+
+    def give_back(self, link: Connection) -> None:
         if self.closing or not self.is_ours or len(self._idle) >= _MAX_IDLE:
-            line.close()
+            link.close()
         else:
-            self._idle.append(line)
+            self._idle.append(link)
 
     def _why_it_ended(self) -> SandboxError:
         """Build the error for a sandbox that has ended.
@@ -182,8 +165,8 @@ class ConnectionPool:
         The daemon's last message is only peeked, and stays for `end`.
         """
         try:
-            said = self.owner.socket.recv(16 * frames.CHUNK, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-            ending = _ENDINGS[json.loads(said[frames.HEADER.size :])["value"]["ended_by"]] if said else None
+            peeked = self.owner.socket.recv(16 * frames.CHUNK, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            ending = _ENDINGS[json.loads(peeked[frames.HEADER.size :])["value"]["ended_by"]] if peeked else None
         except (OSError, ValueError, KeyError):
             ending = "has ended"
         return SandboxError(f"{self.name} {ending}.", f"See `agentguard audit show {self.name}`.") if ending else gone()

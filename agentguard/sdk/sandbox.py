@@ -4,16 +4,17 @@ import threading
 from collections.abc import Mapping
 from typing import Self, TypeVar, Unpack
 
+from agentguard.client.connection import Connection
 from agentguard.sdk import calls
-from agentguard.sdk.connection_pool import MAX_CALLS, ConnectionPool, Options, PooledConnection, gone, request_for
+from agentguard.sdk.connection_pool import MAX_CALLS, ConnectionPool, Options, gone, request_for
 from agentguard.sdk.results import Entry, ExecResult, Outcome, PythonResult
 
 _T = TypeVar("_T")
 
 
-def _receive(line: PooledConnection) -> tuple[int, bytes]:
+def _receive(link: Connection) -> tuple[int, bytes]:
     try:
-        return line.receive()
+        return link.receive()
     except EOFError:
         raise gone() from None
 
@@ -103,14 +104,14 @@ class Sandbox:
 
     def _call(self, call: calls.Call[_T]) -> _T:
         with self._turns:
-            line = self._pool.borrow()
+            link = self._pool.borrow() or self._pool.reconnect()
             try:
-                line.write(call.opening())
+                link.write(call.opening())
                 while not call.done:
-                    if reply := call.on_frame(*_receive(line)):
-                        line.write(reply)
+                    if reply := call.on_frame(*_receive(link)):
+                        link.write(reply)
             except BaseException:
-                line.hang_up()  # which ends the command
+                link.hang_up()  # which ends the command
                 raise
-            self._pool.give_back(line)
+            self._pool.give_back(link)
         return call.result()

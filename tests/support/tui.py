@@ -20,13 +20,13 @@ class Viewer:
 
     def row(self, name):
         """A task's cells by their columns' labels."""
-        table = self.app.home.table
+        table = self.app.main_screen.table
         labels = [column.label.plain.strip() for column in table.ordered_columns]
         cells = table.get_row_at(table.names.index(name))
         return {label: cell.plain.strip() for label, cell in zip(labels, cells, strict=True)}
 
     def pane(self):
-        return "\n".join(line.plain for line in self.app.home.details.view.lines)
+        return "\n".join(line.plain for line in self.app.main_screen.details.view.lines)
 
     def toasts(self):
         return "\n".join(f"{one.title}: {one.message}" for one in self.app._notifications)

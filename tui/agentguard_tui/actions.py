@@ -127,10 +127,10 @@ class TaskActions:
 
     async def stop(self, task: Record) -> None:
         name = task["name"]
-        said, verb = f"Its work goes to the branch agentguard/{name}, and you can resume it later.", "Stop"
+        body, verb = f"Its work goes to the branch agentguard/{name}, and you can resume it later.", "Stop"
         if task["state"] == "failed":
-            said, verb = f"Its work could not be exported: {task['error']}", "Try again"
-        if await self._app.push_screen_wait(Dialog(f"Stop {name}?", said, ("enter", verb, "yes"))):
+            body, verb = f"Its work could not be exported: {task['error']}", "Try again"
+        if await self._app.push_screen_wait(Dialog(f"Stop {name}?", body, ("enter", verb, "yes"))):
             await client.ask("stop", name=name)
 
     async def release(self, task: Record) -> None:
@@ -152,11 +152,11 @@ class TaskActions:
             show_toast(self._app, name, f"Released. {formatting.changes(task)}, on {task['branch']}.")
 
     async def merge(self, task: Record) -> None:
-        said = f"{task['branch']} has {formatting.changes(task)}, for {formatting.short(task['repository'])}."
-        said += f" What is held stays out: {', '.join(task['held'][:5])}." if task["held"] else ""
-        said += f" Flagged for a closer look: {', '.join([*task['flagged']][:5])}." if task["flagged"] else ""
+        body = f"{task['branch']} has {formatting.changes(task)}, for {formatting.short(task['repository'])}."
+        body += f" What is held stays out: {', '.join(task['held'][:5])}." if task["held"] else ""
+        body += f" Flagged for a closer look: {', '.join([*task['flagged']][:5])}." if task["flagged"] else ""
         choices = ("enter", "Merge", "yes"), ("s", "Squash", "yes"), ("a", "Apply, uncommitted", "yes")
-        if not (key := await self._app.push_screen_wait(Dialog(f"Merge {task['name']}?", said, *choices))):
+        if not (key := await self._app.push_screen_wait(Dialog(f"Merge {task['name']}?", body, *choices))):
             return
         how = {"enter": "merge", "s": "squash", "a": "apply"}[key]
         # Into the checkout that the dialog named, wherever we were started.
@@ -164,17 +164,17 @@ class TaskActions:
         files, checkout = formatting.count(outcome["files"], "file"), formatting.short(outcome["checkout"])
         if outcome["head"]:
             into = (outcome["into"] or "HEAD").removeprefix("refs/heads/")
-            said = f"{'Squashed' if outcome['how'] == 'squash' else 'Merged'} into {into}: {files} changed."
+            body = f"{'Squashed' if outcome['how'] == 'squash' else 'Merged'} into {into}: {files} changed."
         elif outcome["files"]:
-            said = f"Applied to {checkout}: {files} changed, and left uncommitted."
+            body = f"Applied to {checkout}: {files} changed, and left uncommitted."
         else:
-            said = f"{checkout} has all of it already."
-        show_toast(self._app, task["name"], " ".join((said, *outcome.get("notices", ()))))
+            body = f"{checkout} has all of it already."
+        show_toast(self._app, task["name"], " ".join((body, *outcome.get("notices", ()))))
 
     async def remove(self, task: Record) -> None:
         name, ask = task["name"], self._app.push_screen_wait
-        said = "Its worktree and its output go. A branch that you have not merged stays."
-        if not await ask(Dialog(f"Remove {name}?", said, ("enter", "Remove", "yes"))):
+        body = "Its worktree and its output go. A branch that you have not merged stays."
+        if not await ask(Dialog(f"Remove {name}?", body, ("enter", "Remove", "yes"))):
             return
         try:
             task = await client.ask("remove", name=name, force=False)
@@ -189,22 +189,22 @@ class TaskActions:
     async def checkpoint(self, task: Record, chosen: Record) -> bool:
         """Take a checkpoint. Like `rewind` and `undo`, return whether to reload the timeline."""
         taken = await client.ask("checkpoint", name=task["name"], label="")
-        said = "Took checkpoint" if taken["new"] else "Nothing has changed since checkpoint"
-        show_toast(self._app, task["name"], f"{said} {taken['number']}.")
+        body = "Took checkpoint" if taken["new"] else "Nothing has changed since checkpoint"
+        show_toast(self._app, task["name"], f"{body} {taken['number']}.")
         return True
 
     async def rewind(self, task: Record, chosen: Record) -> bool:
-        said = f"Its commits and files go back to how they were at {formatting.clock(chosen['time'])}."
-        return await self._rewind(task, chosen["number"], f"Rewind {task['name']} to {chosen['number']}?", said)
+        body = f"Its commits and files go back to how they were at {formatting.clock(chosen['time'])}."
+        return await self._rewind(task, chosen["number"], f"Rewind {task['name']} to {chosen['number']}?", body)
 
     async def undo(self, task: Record, chosen: Record) -> bool:
-        said = "Its commits and files go back to how they were before that."
-        return await self._rewind(task, None, f"Undo the last rewind of {task['name']}?", said)
+        body = "Its commits and files go back to how they were before that."
+        return await self._rewind(task, None, f"Undo the last rewind of {task['name']}?", body)
 
-    async def _rewind(self, task: Record, number: int | None, title: str, said: str) -> bool:
-        said += " What it has now becomes a checkpoint first."
-        said += " It is running, and is not told." * (task["state"] == "running")
-        if not await self._app.push_screen_wait(Dialog(title, said, ("enter", "Rewind", "yes"))):
+    async def _rewind(self, task: Record, number: int | None, title: str, body: str) -> bool:
+        body += " What it has now becomes a checkpoint first."
+        body += " It is running, and is not told." * (task["state"] == "running")
+        if not await self._app.push_screen_wait(Dialog(title, body, ("enter", "Rewind", "yes"))):
             return False
         done = await client.ask("rewind", name=task["name"], number=number)
         show_toast(self._app, task["name"], f"At checkpoint {done['to']}. What it had is checkpoint {done['saved']}.")

@@ -13,6 +13,7 @@ from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
+from agentguard.client import connection, daemon_control
 from agentguard.errors import AgentGuardError
 from agentguard_tui import client, formatting, help_screen, pane_render, themes
 from agentguard_tui.actions import ACTIONS
@@ -21,13 +22,14 @@ from agentguard_tui.details import PANES
 from agentguard_tui.dialogs import Dialog, explained, show_toast
 from agentguard_tui.formatting import Record
 from agentguard_tui.inbox import Inbox
-from agentguard_tui.main_screen import Home
+from agentguard_tui.main_screen import MainScreen
 from agentguard_tui.state import TaskStates
 
 _FRAME_SECONDS = 0.03
 _RETRY_SECONDS = 0.5
 _MAX_TOASTS = 3  # of those that a task can cause, in so many seconds:
 _TOAST_SECONDS = 10
+_RECONNECTING = "The daemon has ended. Waiting for the next…"
 _DOWN = "The daemon is not running. ctrl+r starts it; no work is lost."
 
 
@@ -47,7 +49,7 @@ class AgentGuard(App[None]):
     def __init__(self) -> None:
         super().__init__()
         self.board = TaskStates()
-        self.home = Home(self.board)
+        self.main_screen = MainScreen(self.board)
         self.ansi_theme_dark, self.ansi_theme_light = themes.DARK_NAMES, themes.LIGHT_NAMES
         self.animation_level = "none"
         for theme in (themes.DARK, themes.LIGHT):
@@ -59,7 +61,7 @@ class AgentGuard(App[None]):
         self._toasts: dict[bool, list[float]] = {False: [], True: []}  # good news must not crowd out the bad
 
     async def on_mount(self) -> None:
-        await self.push_screen(self.home)
+        await self.push_screen(self.main_screen)
         self.theme_changed_signal.subscribe(self, lambda theme: self._remember(theme.name))
         self.app_resume_signal.subscribe(self, lambda _: self.on_app_focus(), immediate=True)
         self._start_daemon.set()
@@ -72,23 +74,31 @@ class AgentGuard(App[None]):
             themes.remember(theme)
 
     async def _follow(self) -> None:
-        """Apply the daemon's events to the state. Poll for a daemon only while there is none."""
+        """Apply the daemon's events to the state. If it ends, go on with the next; poll only while there is none."""
+        connected = False
         while True:
-            start, heard = self._start_daemon.is_set(), False
+            begin: client.Begin = daemon_control.begin_again if connected else daemon_control.begin_if_running
+            begin = connection.begin if self._start_daemon.is_set() else begin
             self._start_daemon.clear()
+            connected = False
             try:
-                async with client.request("watch", start=start) as asked:
+                async with client.request("watch", begin) as asked:
                     async for event in asked.events():
-                        heard = True
+                        connected = True
                         self._notify_changed(event)
                         self.board.take(event)
                         self._stale.set()
             except AgentGuardError as failure:
-                if heard or start:
-                    self.board.lose(_DOWN if heard else explained(failure))
-                    self._stale.set()
+                if connected:
+                    self._lose(_RECONNECTING)
+                elif begin is not daemon_control.begin_if_running:
+                    self._lose(_DOWN if isinstance(failure, client.NoDaemonError) else explained(failure))
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._start_daemon.wait(), _RETRY_SECONDS)
+                await asyncio.wait_for(self._start_daemon.wait(), _FRAME_SECONDS if connected else _RETRY_SECONDS)
+
+    def _lose(self, why: str) -> None:
+        self.board.lose(why)
+        self._stale.set()
 
     async def _draw(self) -> None:
         """Redraw after events, and each second to update ages and the time left."""
@@ -99,7 +109,7 @@ class AgentGuard(App[None]):
             self._stale.clear()
             began = time.monotonic()
             # On the screen's own queue, which ends before its widgets do.
-            screen = self.screen if isinstance(self.screen, Inbox) else self.home
+            screen = self.screen if isinstance(self.screen, Inbox) else self.main_screen
             screen.call_later(screen.redraw)
             await asyncio.sleep(_FRAME_SECONDS)
             await asyncio.sleep(2 * (time.monotonic() - began - _FRAME_SECONDS))
@@ -114,19 +124,19 @@ class AgentGuard(App[None]):
         elif event["event"] == "task" and (before := self.board.tasks.get(event["task"]["name"])):
             task = event["task"]
             if before["state"] in formatting.LIVE and task["state"] not in formatting.LIVE:
-                said = task["error"] or (f"{formatting.changes(task)}." if task["branch"] else "Nothing changed.")
+                body = task["error"] or (f"{formatting.changes(task)}." if task["branch"] else "Nothing changed.")
                 held = f" {len(task['held'])} held." if task["held"] else ""
-                self._toast(f"{task['name']}: {formatting.state(task).plain}", said + held, bad=bool(task["error"]))
+                self._toast(f"{task['name']}: {formatting.state(task).plain}", body + held, bad=bool(task["error"]))
 
-    def _toast(self, title: str, said: str, *, bad: bool) -> None:
+    def _toast(self, title: str, body: str, *, bad: bool) -> None:
         """Show a toast, at a limited rate and only on the main screen.
 
         Tasks must not flood the screen, or cover a change that is being reviewed. The table shows the rest.
         """
         recent = self._toasts[bad] = [when for when in self._toasts[bad] if when > time.monotonic() - _TOAST_SECONDS]
-        if len(recent) < _MAX_TOASTS and self.screen is self.home:
+        if len(recent) < _MAX_TOASTS and self.screen is self.main_screen:
             recent.append(time.monotonic())
-            show_toast(self, title, said, "error" if bad else "information")
+            show_toast(self, title, body, "error" if bad else "information")
 
     def _fatal_error(self) -> None:
         """Print a plain traceback. Textual's own shows local variables, and a request holds the user's environment."""
@@ -140,9 +150,9 @@ class AgentGuard(App[None]):
             prompt.disarm()
 
     def action_inbox(self) -> None:
-        if self.screen is self.home:
+        if self.screen is self.main_screen:
             self.clear_notifications()
-            shown = self.home.prompt.approval
+            shown = self.main_screen.prompt.approval
             self.push_screen(Inbox(self.board, shown["id"] if shown else None))
 
     def action_help(self) -> None:
@@ -155,21 +165,21 @@ class AgentGuard(App[None]):
         if self.board.trouble:
             self._start_daemon.set()
         else:
-            self.home.details.reload()
+            self.main_screen.details.reload()
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
-        home, bind = self.home, functools.partial
-        if screen is home:
-            yield SystemCommand("Start a task", "Run an agent in a sandbox", bind(home.action_do, "start"))
-            for name, deed in ACTIONS.items():
-                if (task := home.chosen) and deed.possible(task):
-                    yield SystemCommand(f"{name.title()} {task['name']}", deed.help, bind(home.action_do, name))
+        main, bind = self.main_screen, functools.partial
+        if screen is main:
+            yield SystemCommand("Start a task", "Run an agent in a sandbox", bind(main.action_do, "start"))
+            for name, action in ACTIONS.items():
+                if (task := main.chosen) and action.possible(task):
+                    yield SystemCommand(f"{name.title()} {task['name']}", action.help, bind(main.action_do, name))
             yield SystemCommand("Inbox", "Questions and held files", self.action_inbox)
-            yield SystemCommand("Filter", "List only some tasks", home.action_filter)
-            for pane in PANES if home.chosen else ():
-                yield SystemCommand(f"Show {pane}", "Of the chosen task", bind(home.action_open, pane), False)
+            yield SystemCommand("Filter", "List only some tasks", main.action_filter)
+            for pane in PANES if main.chosen else ():
+                yield SystemCommand(f"Show {pane}", "Of the chosen task", bind(main.action_open, pane), False)
             for name, task in self.board.tasks.items():
-                yield SystemCommand(f"Go to {name}", formatting.state(task).plain, bind(home.choose, name), False)
+                yield SystemCommand(f"Go to {name}", formatting.state(task).plain, bind(main.choose, name), False)
         yield SystemCommand("Help", "All keys", self.action_help)
         yield SystemCommand("Theme", "Choose the colours", self.action_change_theme)
         yield SystemCommand("Quit", "Tasks go on", self.exit)

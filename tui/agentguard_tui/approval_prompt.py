@@ -167,7 +167,7 @@ class Prompt(Vertical):
             show_failure(app, failure)
             return
         if approval["kind"] == "release":
-            said = f"Released {approval['subject']}." if allow else f"{approval['subject']} stays held."
+            body = f"Released {approval['subject']}." if allow else f"{approval['subject']} stays held."
         else:
-            said = f"Allowed {formatting.allowed(approval, scope)}." if allow else f"Denied {approval['subject']}."
-        show_toast(app, approval["task"], said)
+            body = f"Allowed {formatting.allowed(approval, scope)}." if allow else f"Denied {approval['subject']}."
+        show_toast(app, approval["task"], body)

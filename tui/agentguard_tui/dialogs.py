@@ -24,11 +24,11 @@ TOAST_SECONDS = 4
 _MAX_TOAST = 300
 
 
-def show_toast(app: App[Any], title: str, said: str, severity: SeverityLevel = "information") -> None:
+def show_toast(app: App[Any], title: str, body: str, severity: SeverityLevel = "information") -> None:
     """Show a toast, with its text escaped and cut to length."""
-    said = said if len(said) <= _MAX_TOAST else said[:_MAX_TOAST] + "…"
+    body = body if len(body) <= _MAX_TOAST else body[:_MAX_TOAST] + "…"
     seconds = TOAST_SECONDS * (1 if severity == "information" else 3)
-    app.notify(plain(said).plain, title=plain(title).plain, severity=severity, timeout=seconds, markup=False)
+    app.notify(plain(body).plain, title=plain(title).plain, severity=severity, timeout=seconds, markup=False)
 
 
 def explained(failure: AgentGuardError) -> str:

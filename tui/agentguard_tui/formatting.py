@@ -79,8 +79,8 @@ def agent(task: Record) -> str:
 
 
 def state(task: Record) -> Text:
-    said = formatting.state(task)
-    return plain(said, _STATE_STYLES.get(said.partition(" ")[0], "cyan" if task["state"] in LIVE else "yellow"))
+    label = formatting.state(task)
+    return plain(label, _STATE_STYLES.get(label.partition(" ")[0], "cyan" if task["state"] in LIVE else "yellow"))
 
 
 def changes(task: Record) -> str:

@@ -8,7 +8,7 @@ from agentguard_tui.actions import ACTIONS
 _KEYS = {
     "Tasks": {
         "s": "Start a task",
-        **{deed.key: deed.help for deed in ACTIONS.values()},
+        **{action.key: action.help for action in ACTIONS.values()},
         "/": "Filter by name, repository, agent, state, held or alerts",
     },
     "Questions": {
@@ -47,7 +47,7 @@ def help_sheet(width: int) -> list[Text]:
     rows = []
     for group, keys in _KEYS.items():
         rows += [(Text(), Text()), (formatting.plain(group, "bold blue"), Text())]
-        rows += [(formatting.plain(f"  {key}", "bold"), Text(said)) for key, said in keys.items()]
+        rows += [(formatting.plain(f"  {key}", "bold"), Text(meaning)) for key, meaning in keys.items()]
     return pane_render.labelled(rows[1:], width)
 
 

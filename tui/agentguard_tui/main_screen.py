@@ -24,13 +24,13 @@ from agentguard_tui.timeline import KEYS
 _PROMPT_LINES = 6
 
 
-class Home(Screen[None]):
+class MainScreen(Screen[None]):
     """The main screen, with its key bindings."""
 
     AUTO_FOCUS = ""
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("s", "do('start')", "Start"),
-        *(Binding(deed.key, f"do('{name}')", name.title()) for name, deed in ACTIONS.items()),
+        *(Binding(action.key, f"do('{name}')", name.title()) for name, action in ACTIONS.items()),
         Binding("i", "app.inbox", "Inbox"),
         Binding("question_mark", "app.help", "Help"),
         Binding("slash", "filter", "Filter", priority=True),
@@ -98,7 +98,7 @@ class Home(Screen[None]):
 
     def on_data_table_row_highlighted(self) -> None:
         self.details.show(task := self.chosen)
-        if (possible := [name for name, deed in ACTIONS.items() if task and deed.possible(task)]) != self._possible:
+        if (possible := [name for name, action in ACTIONS.items() if task and action.possible(task)]) != self._possible:
             self._possible = possible
             self.refresh_bindings()
 

@@ -86,10 +86,10 @@ async def _files(task: Record, view: Lines) -> None:
             del changes[one["path"]]
 
     def sheet(width: int) -> list[Text]:
-        said = [remark, "The diff (4) has all that it has changed."] if remark else []
-        if not (said or changes):
-            said = ["No file has changed in this run yet."]
-        return [*note(*said)(width), *pane_render.changing(changes.values(), width)]
+        notices = [remark, "The diff (4) has all that it has changed."] if remark else []
+        if not (notices or changes):
+            notices = ["No file has changed in this run yet."]
+        return [*note(*notices)(width), *pane_render.changing(changes.values(), width)]
 
     async def draw() -> None:
         view.show(sheet)
@@ -97,9 +97,9 @@ async def _files(task: Record, view: Lines) -> None:
     await _keep_up(task, take, draw, ("files",))
 
 
-def _drawn(view: Lines, files: list[diff.FileDiff], notes: Record, said: list[str]) -> Sheet:
+def _drawn(view: Lines, files: list[diff.FileDiff], notes: Record, notices: list[str]) -> Sheet:
     def sheet(width: int) -> diff.RenderedDiff:
-        top = [line for one in said for line in formatting.wrapped(plain(one, "yellow"), width)]
+        top = [line for one in notices for line in formatting.wrapped(plain(one, "yellow"), width)]
         return diff.RenderedDiff(files, diff.marks_of(notes), width, dark=view.app.current_theme.dark, top=top)
 
     return sheet
@@ -109,23 +109,25 @@ async def _timeline(timeline: Timeline, task: Record, view: Lines) -> None:
     name = task["name"]
     found = await client.ask("checkpoints", start=False, name=name)
     timeline.show(found["checkpoints"])
-    said = [f"The last checkpoint is behind: {found['problem']}"] if found["problem"] else []
+    notices = [f"The last checkpoint is behind: {found['problem']}"] if found["problem"] else []
     if not (chosen := timeline.chosen) or not chosen["number"]:
         when = "One is taken when a running task's changes settle, or when you press c."
-        view.show(note(*said, "What it started from." if found["checkpoints"][1:] else f"No checkpoint yet. {when}"))
+        view.show(note(*notices, "What it started from." if found["checkpoints"][1:] else f"No checkpoint yet. {when}"))
         return
     notes, files, whole = await _changes(task, "checkpoint-diff", number=chosen["number"], since=None)
-    said += [f"It lacks {item}" for item in notes["left"]]
-    said += [] if whole else [f"Only its start is here. For all: agentguard checkpoints {name} {chosen['number']}"]
-    view.show(_drawn(view, files, notes, said) if files or said else note("Only its commits differ, and no file."))
+    notices += [f"It lacks {item}" for item in notes["left"]]
+    notices += [] if whole else [f"Only its start is here. For all: agentguard checkpoints {name} {chosen['number']}"]
+    view.show(
+        _drawn(view, files, notes, notices) if files or notices else note("Only its commits differ, and no file.")
+    )
 
 
 async def _diff(task: Record, view: Lines) -> None:
     async def draw() -> None:
         notes, files, whole = await _changes(task)
-        said = [f"Not exported: {item}" for item in notes["left"]]
-        said += [] if whole else [f"Only its start is here. For all of it: agentguard diff {task['name']}"]
-        view.show(_drawn(view, files, notes, said) if files or said else note("It has changed nothing."))
+        notices = [f"Not exported: {item}" for item in notes["left"]]
+        notices += [] if whole else [f"Only its start is here. For all of it: agentguard diff {task['name']}"]
+        view.show(_drawn(view, files, notes, notices) if files or notices else note("It has changed nothing."))
 
     if not view.lines:
         view.show(note("Reading its changes…"))

@@ -26,7 +26,7 @@ class StatusBar(Static):
             (alerts, f"▲ {alerts} with alerts", "bold red"),
             (later, f"{later} in the inbox", "yellow"),
         ]
-        text = Text("  ").join(Text.assemble((said, style)) for number, said, style in parts if number)
+        text = Text("  ").join(Text.assemble((label, style)) for number, label, style in parts if number)
         if board.trouble or not board.snapshots:
             text = formatting.plain(board.trouble or "Connecting…")
         if (text := Text.assemble(("agentguard  ", "bold"), text)) != self._shown:

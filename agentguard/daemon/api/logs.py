@@ -27,16 +27,23 @@ def _position(reader: OutputReader) -> str:
 
 
 async def send(manager: TaskManager, client: Channel, request: control.Logs) -> None:
-    """Send the log's frames. With `follow`, go on until the task's run ends."""
+    """Send the log's frames. With `follow`, go on until the task's run ends.
+
+    A `position` message comes at the start and before each frame. It says where to go on once that frame is in.
+    """
     reader = _reader(manager, request.name, request.position)
 
+    def send_position() -> None:
+        if request.position is not None:
+            client.send_message({"event": "position", "next": _position(reader)})
+
     async def serve() -> None:
+        send_position()
         while True:
             runner = manager.runner(request.name) if request.follow else None
             changed = runner.changed if runner else None
             for kind, payload in reader.frames():
-                if request.position is not None:
-                    client.send_message({"event": "position", "next": _position(reader)})
+                send_position()
                 client.send(kind, payload)
                 await client.drain()
             if changed is None:

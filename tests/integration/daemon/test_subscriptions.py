@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import sqlite3
 from pathlib import Path
 from unittest import mock
@@ -30,7 +29,7 @@ def follow(user):
     def follow(operation, **fields):
         with mock.patch.dict(os.environ, user.env, clear=True):
             link = connection.begin(operation, **fields)
-        with socket.socket(fileno=link.fd):
+        with contextlib.closing(link):
             yield events(link)
 
     return follow

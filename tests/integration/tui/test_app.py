@@ -88,7 +88,7 @@ async def test_a_key_meant_for_something_else_answers_nothing(user, server, monk
             with monkeypatch.context() as patch:
                 patch.setattr(approval_prompt, "STILL_SECONDS", 3600)
                 await ui.press(*keys)
-                assert not ui.app.home.prompt.armed
+                assert not ui.app.main_screen.prompt.armed
                 await ui.until(lambda: all(worker.name != "_resolve" for worker in ui.app.workers))
             assert user.approvals()
             await ui.press("escape")
@@ -181,7 +181,7 @@ async def test_the_panes_follow_a_running_task(user, server):
         await ui.see("2 + x = 1", "HELD: ")
         shell.begin("echo 'def later(): pass' >> src/app.py")
         await ui.see("3 + def later(): pass")
-        line = next(line for line in ui.app.home.details.view.lines if "def later" in line.plain)
+        line = next(line for line in ui.app.main_screen.details.view.lines if "def later" in line.plain)
         assert "def" in [line.plain[span.start : span.end] for span in line.spans if span.style]
         shell.begin("python3 -c 'x = b\"x\" * 60_000_000\nwhile True: pass'")
         usage = ui.app.board.usage["t"]
@@ -288,7 +288,7 @@ async def test_an_agents_text_stays_text_everywhere(user, server):
 
 
 @in_a_loop
-async def test_it_outlives_its_daemon_and_starts_one_only_when_told(user):
+async def test_it_outlives_its_daemon_and_starts_one_only_when_told_or_for_a_runner(user):
     user.background("echo work > work; echo ready; sleep 600")
     async with opened(user) as ui:
         await ui.see("│ ready")
@@ -303,6 +303,13 @@ async def test_it_outlives_its_daemon_and_starts_one_only_when_told(user):
         assert not json.loads(user.ag("daemon", "status", "--json", status=None).stdout)["running"]
         user.task("true", name="later")
         await ui.see("later", "2 ended")
+
+        seen = ui.app.board.snapshots
+        await asyncio.to_thread(user.ag, "daemon", "restart")
+        await ui.until(lambda: ui.app.board.snapshots == seen + 1)
+        write(user.data / "tasks/gone.0/runner.sock", "")
+        os.kill(user.daemon_pid(), signal.SIGKILL)
+        await ui.until(lambda: ui.app.board.snapshots == seen + 2 and not ui.app.board.trouble)
 
 
 @in_a_loop
@@ -336,7 +343,7 @@ async def test_a_hundred_tasks_in_a_small_window_by_key_mouse_filter_and_palette
     user.task("true")
     multiply(user, 100)
     async with opened(user, (80, 24)) as ui:
-        table = ui.app.home.table
+        table = ui.app.main_screen.table
         await ui.see("Tasks · 100", "CPU", "ASKS", "q Quit")
         await ui.press("G", "k")
         await ui.see("  copy-98", "─ copy-97")

@@ -34,7 +34,7 @@ def test_checkpoints_are_read_taken_rewound_to_and_forked_by_keys(user, monkeypa
             await tui.press("f")
             await tui.fill(command="cat file", name="other")
             await tui.press("enter")
-            await tui.until(lambda: tui.app.home.table.chosen == "other")
+            await tui.until(lambda: tui.app.main_screen.table.chosen == "other")
 
     asyncio.run(drive())
     assert user.wait("other")["forked_from"] == "t:1"

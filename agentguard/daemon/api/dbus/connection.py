@@ -25,6 +25,8 @@ class _RetryingSocket:
             return self._connection.send(data)
         except BlockingIOError:
             return 0
+        except ConnectionError:
+            return len(data)  # noticed by reading; dbus-fast would go on to use the descriptor that it has closed
 
 
 class BusConnection:

@@ -104,14 +104,14 @@ class Notifier:
         if message.message_type != MessageType.SIGNAL:
             return
         # Anyone on the bus can send us any signal, whatever we have asked for. Only its sender is sure.
-        heard = message.interface, message.member, message.signature
-        if heard == (SERVER, "ActionInvoked", "us"):
+        signal = message.interface, message.member, message.signature
+        if signal == (SERVER, "ActionInvoked", "us"):
             topic, _, answer = message.body[1].partition("-")
             shown = self._shown.get(topic)
             if shown and (message.sender, message.body[0]) == (shown.server, shown.number) and answer in shown.answers:
                 self._answering.add(job := asyncio.create_task(self._answer(shown.server, topic, answer)))
                 job.add_done_callback(self._answering.discard)
-        elif heard == (DRIVER, "NameOwnerChanged", "sss") and (message.sender, message.body[0]) == (DRIVER, SERVER):
+        elif signal == (DRIVER, "NameOwnerChanged", "sss") and (message.sender, message.body[0]) == (DRIVER, SERVER):
             # A server's notifications go with it, and the next one shows them again.
             for topic in [topic for topic, shown in self._shown.items() if shown.server == message.body[1]]:
                 del self._shown[topic]
