@@ -11,10 +11,13 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Callable, Mapping
 
-_PACKAGE = os.path.dirname(os.path.abspath(__file__))
+PACKAGE = os.path.dirname(os.path.abspath(__file__))
+_SHIPPED = f"{PACKAGE}/_shipped" if os.path.isdir(f"{PACKAGE}/_shipped") else os.path.dirname(PACKAGE)
 _MAX_LINKS = 40  # as in path_resolution(7)
+
+python_command_checks: list[Callable[[], None]] = []  # each raises if no process may be started from the package
 
 
 def home(env: Mapping[str, str]) -> str:
@@ -100,8 +103,7 @@ def work_trees(path: str) -> list[str]:
 
 def shipped(name: str) -> str:
     """Return the path of a data directory, which is inside the package in a wheel, and beside it in a checkout."""
-    installed = os.path.join(_PACKAGE, "_shipped", name)
-    return installed if os.path.isdir(installed) else os.path.join(os.path.dirname(_PACKAGE), name)
+    return os.path.join(_SHIPPED, name)
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
@@ -110,12 +112,14 @@ def python_command(module: str, *arguments: str) -> list[str]:
     The working directory stays off the search path: it is usually a repository. So do the entries of
     PYTHONPATH that are in a repository, unless agentguard itself is installed there.
     """
+    for check in python_command_checks:
+        check()
     script_dir = [] if sys.flags.safe_path else sys.path[:1]
     search = [entry for entry in sys.path[len(script_dir) :] if os.path.isabs(entry)]
     for entry in map(os.path.abspath, os.environ["PYTHONPATH"].split(":") if os.environ.get("PYTHONPATH") else ()):
-        if entry in search and not all(is_within(_PACKAGE, top) for top in work_trees(os.path.realpath(entry))):
+        if entry in search and not all(is_within(PACKAGE, top) for top in work_trees(os.path.realpath(entry))):
             search.remove(entry)
-    if (parent := os.path.dirname(_PACKAGE)) not in search:
+    if (parent := os.path.dirname(PACKAGE)) not in search:
         search.append(parent)
     code = f"import sys; sys.path[:] = {search!a}; from {module} import main; sys.exit(main())"
     return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, *arguments]

@@ -25,10 +25,10 @@ _GLANCE_SECONDS = 0.5  # for a client that is looking whether there is a daemon
 def main() -> int:
     """Run the daemon. Its arguments are the data directory, and the fields of an `Activation` as JSON."""
     data_dir = os.path.realpath(sys.argv[1])
-    origin = Activation(**json.loads(sys.argv[2]))
-    starter = origin.starter
-    if origin.listener is not None:
-        os.set_inheritable(origin.listener, False)
+    activation = Activation(**json.loads(sys.argv[2]))
+    starter = activation.starter
+    if activation.listener is not None:
+        os.set_inheritable(activation.listener, False)
     os.umask(0o077)
     os.chdir("/")
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -47,7 +47,7 @@ def main() -> int:
 
         gc.freeze()
         gc.enable()
-        server.serve_forever(data_dir, directory, backend, origin)
+        server.serve_forever(data_dir, directory, backend, activation)
     except AgentGuardError as failure:
         if starter is None:
             print(f"agentguard: {failure.message}\n  Fix: {failure.fix}", file=sys.stderr)

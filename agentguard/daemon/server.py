@@ -23,6 +23,7 @@ from agentguard.daemon.state.events import Events
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.protocol import frames
 from agentguard.sandbox.base import Backend
+from agentguard.util import installation
 
 _THREADS = 32  # they only wait, for git or the disk
 _LOG_BYTES = 1024 * 1024
@@ -47,12 +48,12 @@ def _start_logging(data_dir: str, *, journal: bool) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", handlers=handlers)
 
 
-def serve_forever(data_dir: str, directory: int, backend: Backend, origin: Activation) -> None:
+def serve_forever(data_dir: str, directory: int, backend: Backend, activation: Activation) -> None:
     """Open the database, recover lost records, and serve until the daemon is told to stop."""
-    _start_logging(data_dir, journal=origin.journal)
+    _start_logging(data_dir, journal=activation.journal)
     with contextlib.closing(Database(data_dir, Events())) as database:
         recovery.recover(data_dir, database)
-        uvloop.run(_serve(data_dir, paths.socket_address(directory), database, backend, origin))
+        uvloop.run(_serve(data_dir, paths.socket_address(directory), database, backend, activation))
 
 
 def _bind(address: str) -> socket.socket:
@@ -64,7 +65,7 @@ def _bind(address: str) -> socket.socket:
     return listener
 
 
-async def _serve(data_dir: str, address: str, database: Database, backend: Backend, origin: Activation) -> None:
+async def _serve(data_dir: str, address: str, database: Database, backend: Backend, activation: Activation) -> None:
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))
     stopping = asyncio.Event()
@@ -81,25 +82,27 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
     listening.enter_context(manager.events.listening(app.audit_listener.on_event))
     manager.recover()
 
-    listener = _bind(address) if origin.listener is None else socket.socket(fileno=origin.listener)
+    listener = _bind(address) if activation.listener is None else socket.socket(fileno=activation.listener)
     is_called = bool(select.select([listener], [], [], 0)[0])  # the socket has started us, and not the bus
     # From Python 3.13 on, start_unix_server would remove systemd's socket at the end.
     server = await asyncio.start_server(control.accept, sock=listener, backlog=1024, limit=4 * frames.CHUNK)
     logging.info("agentguard %s is serving %s as process %d", __version__, data_dir, os.getpid())
-    if origin.starter is not None:
+    if activation.starter is not None:
         with contextlib.suppress(BrokenPipeError):
-            frames.BlockingChannel(origin.starter).send_message(event="result", value=None)
-        os.close(origin.starter)
-    origin.report("READY=1")
-    if origin.bus and is_called:
-        buses.expect(origin.bus)
-    elif origin.bus:
-        buses.join(origin.bus, delay=0)
+            frames.BlockingChannel(activation.starter).send_message(event="result", value=None)
+        os.close(activation.starter)
+    activation.report("READY=1")
+    if activation.bus and is_called:
+        buses.expect(activation.bus)
+    elif activation.bus:
+        buses.join(activation.bus, delay=0)
+    with contextlib.suppress(OSError):  # it is being replaced just now
+        await asyncio.to_thread(installation.pin)
 
     await stopping.wait()
-    origin.report("STOPPING=1")
+    activation.report("STOPPING=1")
     server.close()
-    if origin.listener is None:
+    if activation.listener is None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(address)
     listening.close()

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from agentguard.git.repository import Repository
+from agentguard.util import installation
 
-with open(os.path.join(os.path.dirname(__file__), "protected.toml"), "rb") as _file:
+with installation.open_file(os.path.join(os.path.dirname(__file__), "protected.toml")) as _file:
     LISTS = tomllib.load(_file)
 
 CARRIED = "it is carried: a merge would overwrite yours"

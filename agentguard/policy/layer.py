@@ -15,6 +15,7 @@ from msgspec import inspect
 
 from agentguard.errors import AgentGuardError
 from agentguard.policy.schema import CHECKS, FORMAT, NEVER_QUOTED, Policy
+from agentguard.util import installation
 
 MAX_BYTES = 1024 * 1024
 FLAGS = "the command line"
@@ -39,7 +40,7 @@ class Layer:
 def read(path: str) -> Layer | None:
     """Read the layer in a file. Return None if there is no such file."""
     try:
-        with open(path, "rb") as file:
+        with installation.open_file(path) as file:
             content = file.read(MAX_BYTES + 1)
     except (FileNotFoundError, NotADirectoryError):
         return None

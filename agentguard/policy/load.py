@@ -17,6 +17,7 @@ from agentguard.policy.agent import REPEATED
 from agentguard.policy.layer import Layer
 from agentguard.policy.schema import CLEARABLE, LATER_KEYS, PREPENDED, REPLACED, Credential, Policy
 from agentguard.policy.values import as_table, machine_memory
+from agentguard.util import installation
 
 DEFAULT_LEVEL = "standard"
 
@@ -110,8 +111,7 @@ def _profile(config_dir: str, name: str) -> list[Layer]:
 
 
 def profile_names(env: Mapping[str, str]) -> list[str]:
-    folders = filter(os.path.isdir, _profile_dirs(paths.config_dir(env)))
-    files = (file for folder in folders for file in os.listdir(folder))
+    files = (file for folder in _profile_dirs(paths.config_dir(env)) for file in installation.list_files(folder))
     return sorted({file.removesuffix(".toml") for file in files if file.endswith(".toml")})
 
 

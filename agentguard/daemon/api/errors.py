@@ -4,6 +4,7 @@ import logging
 import sqlite3
 
 from agentguard.errors import AgentGuardError
+from agentguard.util import installation
 
 _log = logging.getLogger(__name__)
 
@@ -18,4 +19,6 @@ def failure_of(error: Exception, data_dir: str) -> AgentGuardError:
         fix = "Run `agentguard daemon stop`. The next daemon rebuilds it, and no task's work is lost."
         return AgentGuardError(f"{data_dir}/state.db is damaged: {error}.", fix)
     _log.error("a request failed", exc_info=error)
+    if installation.has_changed():  # a library of another release, or none
+        return installation.changed_error()
     return AgentGuardError(f"internal error: {type(error).__name__}.", f"Please report it, with {data_dir}/daemon.log.")

@@ -15,8 +15,9 @@ from agentguard import paths
 from agentguard.gate.host_setup import shell
 from agentguard.gate.protected_paths import Rule, literal
 from agentguard.gate.python_imports import ImportRoot
+from agentguard.util import installation
 
-with open(os.path.join(os.path.dirname(__file__), "places.toml"), "rb") as _file:
+with installation.open_file(os.path.join(os.path.dirname(__file__), "places.toml")) as _file:
     PLACES = tomllib.load(_file)
 
 REASON_END = " runs or loads it"
