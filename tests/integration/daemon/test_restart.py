@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import select
 import shlex
 import signal
 import socket
@@ -46,6 +47,21 @@ def test_a_follower_of_a_log_gets_each_byte_once_across_a_restart_and_a_kill(use
         kill_daemon(user)
         assert (b"the daemon ended unexpectedly" in follower.communicate()[1], follower.returncode) == (True, 125)
     user.ag("daemon", "status", status=1)
+
+
+def test_a_restart_leaves_the_start_to_whoever_holds_the_socket(user):
+    """This test does what systemd does: it keeps the socket, and starts a daemon when a client calls."""
+    user.data.mkdir(parents=True)
+    command = "sh", "-c", 'exec 3<&0 </dev/null; LISTEN_PID=$$ exec "$0" daemon run', user.program
+    with socket.create_server(str(user.data / "control.sock"), family=socket.AF_UNIX) as listener:
+        with user.start_program(*command, stdin=listener) as old:
+            user.ag("ls")
+            restart = user.start("daemon", "restart", "--json")
+            assert old.wait() == 0
+        assert select.select([listener], [], [], 30)[0]
+        with user.start_program(*command, stdin=listener) as new:
+            assert json.loads(restart.communicate()[0])["pid"] == new.pid
+            user.ag("daemon", "stop")
 
 
 def test_a_stop_starts_a_daemon_only_if_there_may_be_a_runner(user):
