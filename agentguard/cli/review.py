@@ -29,7 +29,9 @@ def release(args: argparse.Namespace) -> int:
     heading = diff_pager.held(notes)
     diff_pager.show(link, heading, colour="auto", paged=not args.yes)
     if not args.yes:
-        output.confirm(f"Let {output.count(len(heading), 'change')} through, exactly as shown?")
+        is_folded = any(path.endswith("/") for path in notes["held"])
+        what = "all these changes" if is_folded else output.count(len(heading), "change")
+        output.confirm(f"Let {what} through, exactly as shown?")
     task = ask("release", name=args.task, paths=list(notes["held"]), exported=notes["exported"])
     output.note(
         f"agentguard: released. {summary.changes(task)}, on {task['branch']}.",

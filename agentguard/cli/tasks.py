@@ -21,7 +21,7 @@ def _age(timestamp: str) -> str:
 
 def _row(task: dict[str, Any], waiting: set[str]) -> tuple[str, ...]:
     work = [output.count(task["files_changed"], "file")] if task["branch"] else []
-    work += [f"{len(task['held'])} held"] if task["held"] else []
+    work += [f"{task.get('held_count') or len(task['held'])} held"] if task["held"] else []
     command = output.cut(visible(shlex.join(task["command"])), _COMMAND_WIDTH)
     return (
         task["name"],

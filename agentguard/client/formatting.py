@@ -22,7 +22,11 @@ def state(task: dict[str, Any]) -> str:
 def folded(reasons: dict[str, str]) -> list[str]:
     """Return a line for each path and its reason. A long list is folded by reason and directory."""
     if len(reasons) <= _MAX_UNFOLDED:
-        return [f"{path}: {reason}" for path, reason in reasons.items()]
+        # A directory that the daemon has folded has the number of its files before the reason.
+        return [
+            "{} ({}): {}".format(path, *reason.partition(": ")[::2]) if path.endswith("/") else f"{path}: {reason}"
+            for path, reason in reasons.items()
+        ]
     groups: dict[tuple[str, str], list[str]] = {}
     for path, reason in reasons.items():
         groups.setdefault((path.partition("/")[0], reason), []).append(path)

@@ -27,7 +27,6 @@ class App:
         self.keep_tasks = False  # when it stops
         self.review = Review(manager)
         self.release = Release(manager)
-        self.release.recover()
         self.cleanup = Cleanup(manager)
         self.files = FileChangeWatcher(manager)
         self.audit_listener = AuditListener(manager, self.files)

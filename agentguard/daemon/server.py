@@ -17,6 +17,7 @@ from agentguard.daemon.api.control_socket import ControlServer
 from agentguard.daemon.api.dbus_manager import BusManager
 from agentguard.daemon.api.dispatch import Dispatcher
 from agentguard.daemon.app import App
+from agentguard.daemon.export import worker_pool
 from agentguard.daemon.planning import recovery
 from agentguard.daemon.state.database import Database
 from agentguard.daemon.state.events import Events
@@ -71,8 +72,10 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         loop.add_signal_handler(number, stopping.set)
+    workers = worker_pool.open_pool(data_dir)
     manager = TaskManager(data_dir, database, backend)
     app = App(manager, stopping)
+    await app.release.recover()
     dispatcher = Dispatcher(app)
     buses = BusManager(dispatcher)
     control = ControlServer(dispatcher, buses)
@@ -80,6 +83,7 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
     listening.enter_context(manager.events.listening(app.releases.on_event))
     listening.enter_context(manager.events.listening(buses.on_event))
     listening.enter_context(manager.events.listening(app.audit_listener.on_event))
+    listening.enter_context(manager.events.listening(workers.on_event))
     manager.recover()
 
     listener = _bind(address) if activation.listener is None else socket.socket(fileno=activation.listener)
@@ -110,4 +114,4 @@ async def _serve(data_dir: str, address: str, database: Database, backend: Backe
         control.drop_followers()
     await manager.close(keep_tasks=app.keep_tasks)
     await asyncio.gather(control.finish(), buses.close())
-    await backend.close()
+    await asyncio.gather(workers.close(), backend.close())

@@ -15,11 +15,10 @@ from dataclasses import replace
 from typing import IO, Any
 
 import msgspec
-from pygit2.enums import FileMode
 
 from agentguard.errors import AgentGuardError
-from agentguard.gate.trees import Node, Trees
 from agentguard.git.command import Git, GitCommandError
+from agentguard.git.objects import EXECUTABLE, GITLINK, Entry, TreeReader, index_info
 from agentguard.git.temp_repo import JOURNAL, TempRepo
 from agentguard.git.working_copy import folders_of, skipped_paths
 from agentguard.util import atomic
@@ -27,7 +26,6 @@ from agentguard.util import atomic
 FORMAT = 1
 
 _BLOCK = 512  # a write that is cut short ends at a multiple of this
-_MAX_FILE = 2 * 1024**3
 
 
 class Journal(msgspec.Struct, kw_only=True):
@@ -55,7 +53,7 @@ def workspace(user: Git, directory: str, *stores: str) -> Iterator[TempRepo]:
             shutil.rmtree(directory, ignore_errors=True)
 
 
-def in_the_way(git: Git, trees: Trees, before: Node, after: Node, edited: Collection[str]) -> set[str]:
+def in_the_way(git: Git, trees: TreeReader, before: str | None, after: str, edited: Collection[str]) -> set[str]:
     """Find the user's edits, and their untracked and ignored files, that the update would overwrite."""
 
     def untracked(path: str) -> list[str]:
@@ -67,7 +65,7 @@ def in_the_way(git: Git, trees: Trees, before: Node, after: Node, edited: Collec
                 return [step] if os.path.lexists(full) and not trees.at(before, step) else []
         return []
 
-    changed = dict(trees.changes(before, after))
+    changed = trees.changes(before, after)
     blocked = {path for path in edited if changed.keys() & {path, *folders_of(path)}}
     return blocked | {found for path, node in changed.items() if node for found in untracked(path)}
 
@@ -85,8 +83,7 @@ def run(
     `scratch` must have taken its snapshot, and nothing may be `in_the_way`. The journal stays after a success too,
     until `finish`.
     """
-    trees = Trees(scratch.git.directory)
-    paths = [path for path, _ in trees.changes(trees.of_commit(before), trees.of_commit(after))]
+    paths = list(TreeReader(scratch.git).changes(before, after))
     journal = Journal(
         checkout=git.directory,
         head=git.commit("HEAD"),
@@ -153,20 +150,19 @@ def is_complete(scratch: TempRepo, journal: Journal) -> bool:
     """Tell whether the journal's update was carried out in full."""
     if journal.moves_head:
         return scratch.user.is_ancestor(journal.after, "HEAD") and scratch.user.commit("HEAD") != journal.head
-    trees = Trees(scratch.git.directory)
-    after = trees.of_commit(journal.after)
-    return all(_holds(scratch, trees, path, trees.file_at(after, path)) for path in journal.paths)
+    trees = TreeReader(scratch.git)
+    return all(_holds(scratch, trees, path, trees.file_at(journal.after, path)) for path in journal.paths)
 
 
 def roll_back(scratch: TempRepo, journal: Journal) -> None:
     """Restore the paths that git has written, wholly or in part. What the user has changed since is left alone."""
-    trees, git = Trees(scratch.git.directory), scratch.user
-    before, after = trees.of_commit(journal.before), trees.of_commit(journal.after)
-    committed = {path for path, _ in trees.changes(trees.of_commit(journal.head), trees.of_commit(git.commit("HEAD")))}
+    trees, git = TreeReader(scratch.git), scratch.user
+    before, after = journal.before, journal.after
+    committed = set(trees.changes(journal.head, git.commit("HEAD")))
     missing, untouched = [], committed | skipped_paths(git)
     for path in (path for path in journal.paths if path not in untouched):
         old, new = trees.file_at(before, path), trees.file_at(after, path)
-        if any(node and node.mode == FileMode.COMMIT for node in (old, new)) or _holds(scratch, trees, path, old):
+        if any(node and node.mode == GITLINK for node in (old, new)) or _holds(scratch, trees, path, old):
             continue
         if _is_file(git, path):
             if not any(node and _holds(scratch, trees, path, node, or_a_start=True) for node in (new, old)):
@@ -182,17 +178,14 @@ def roll_back(scratch: TempRepo, journal: Journal) -> None:
     finish(scratch.git.directory)
 
 
-def _unstage(scratch: TempRepo, trees: Trees, journal: Journal, committed: Collection[str]) -> None:
+def _unstage(scratch: TempRepo, trees: TreeReader, journal: Journal, committed: Collection[str]) -> None:
     """Reset the index entries that the update has staged. git writes the index before it moves HEAD."""
-    git, before = scratch.checkout, trees.of_commit(journal.before)
     differing = replace(scratch.user, env={**scratch.user.env, "GIT_INDEX_FILE": scratch.user_index}).run(
         "diff-index", "--cached", "--name-only", "-z", journal.after
     )
     staged = set(journal.paths).difference(differing.split("\0"), committed)
-    nodes = ((path, trees.file_at(before, path)) for path in sorted(staged))
-    rows = [f"{node.mode:o} {node.oid}\t{path}\0" if node else f"0 {'0' * 40}\t{path}\0" for path, node in nodes]
-    if rows:
-        git.run("update-index", "-z", "--replace", "--index-info", stdin=os.fsencode("".join(rows)))
+    if entries := {path: trees.file_at(journal.before, path) for path in sorted(staged)}:
+        scratch.checkout.run("update-index", "-z", "--replace", "--index-info", stdin=index_info(entries))
 
 
 def _lstat(git: Git, path: str) -> os.stat_result | None:
@@ -210,14 +203,14 @@ def _is_file(git: Git, path: str) -> bool:
     return status is not None and (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode))
 
 
-def _holds(scratch: TempRepo, trees: Trees, path: str, node: Node | None, *, or_a_start: bool = False) -> bool:
+def _holds(scratch: TempRepo, trees: TreeReader, path: str, node: Entry | None, *, or_a_start: bool = False) -> bool:
     """Tell whether the checkout has `node` at `path`, or, with `or_a_start`, the first blocks of it."""
     git = scratch.user
-    if not node or node.mode == FileMode.COMMIT or not _is_file(git, path):
-        return (not node or node.mode == FileMode.COMMIT) and not _is_file(git, path)
+    if not node or node.mode == GITLINK or not _is_file(git, path):
+        return (not node or node.mode == GITLINK) and not _is_file(git, path)
     if os.path.islink(full := os.path.join(git.directory, path)) or node.is_link:
-        return os.path.islink(full) and node.is_link and os.readlink(full) == trees.link_target(node)
-    if not or_a_start and bool(os.lstat(full).st_mode & stat.S_IXUSR) != (node.mode == FileMode.BLOB_EXECUTABLE):
+        return os.path.islink(full) and node.is_link and os.readlink(full) == os.fsdecode(trees.content(node))
+    if not or_a_start and bool(os.lstat(full).st_mode & stat.S_IXUSR) != (node.mode == EXECUTABLE):
         return False
     with open(full, "rb") as file:
         found = file.read()
@@ -225,7 +218,7 @@ def _holds(scratch: TempRepo, trees: Trees, path: str, node: Node | None, *, or_
     def matches(content: bytes) -> bool:
         return found == content or (or_a_start and len(found) % _BLOCK == 0 and content.startswith(found))
 
-    if matches(trees.content(node, _MAX_FILE)):
+    if matches(trees.content(node)):
         return True
-    converted = git.attempt("cat-file", "--filters", f"--path={path}", str(node.oid))
+    converted = git.attempt("cat-file", "--filters", f"--path={path}", node.oid)
     return converted.returncode == 0 and matches(converted.stdout)

@@ -13,7 +13,9 @@ from typing import Literal
 import msgspec
 
 from agentguard.errors import AgentGuardError
+from agentguard.gate import worker_messages as messages
 from agentguard.gate.quarantine import Quarantine
+from agentguard.gate.worker_client import Worker
 from agentguard.git.mirror import link_or_copy
 from agentguard.protocol.frames import DAMAGED, EMPTY_TREE
 from agentguard.util import atomic
@@ -135,27 +137,30 @@ class CheckpointStore:
         self,
         new: Checkpoint,
         checked: Quarantine,
-        quarantine: Quarantine,
+        worker: Worker,
         keep: int,
         disk: int,
         spared: Collection[int],
     ) -> None:
         """Add a checkpoint and make it current, evicting others to fit.
 
-        `checked` holds only its pack, and its large files in `lfs`. `store` is a Quarantine on this directory.
+        `checked` holds only its pack, and its large files in `lfs`. `worker` has been given that pack.
         """
-        index, packs = self.index, os.path.join(checked.directory, "objects/pack")
+        index, packs = self.index, checked.packs
+        os.makedirs(packs, exist_ok=True)
         large = os.path.join(checked.directory, "lfs")
         files = [entry for folder in (packs, large) if os.path.isdir(folder) for entry in os.scandir(folder)]
         new.bytes = sum(entry.stat().st_size for entry in files)
+        os.makedirs(self._packs, exist_ok=True)
+        worker.show(self.directory)
         for name in sorted(os.listdir(packs), reverse=True):  # the index last, since git finds a pack by that
             new.pack = name.partition(".")[0]
             link_or_copy(os.path.join(packs, name), os.path.join(self._packs, name))
         try:
             parent = self.current
             new.parent = parent.number
-            self._count(new, quarantine)
-            if parent.number and _is_a_loss(quarantine, parent, new):
+            self._count(new, worker)
+            if parent.number and _is_a_loss(worker, parent, new):
                 self.keep(parent, keep)
             going = choose_evictions(index.checkpoints, new, keep, disk, spared)
             index.last = index.current = new.number = index.last + 1
@@ -166,7 +171,7 @@ class CheckpointStore:
             for orphan in (one for one in index.checkpoints if one.parent in going):
                 while orphan.parent in going:
                     orphan.parent = parents[orphan.parent]
-                self._count(orphan, quarantine)
+                self._count(orphan, worker)
             if new.kept:
                 self.keep(new, keep)
             index.problem = ""
@@ -174,12 +179,14 @@ class CheckpointStore:
         finally:
             self._sweep(self._read())
 
-    def _count(self, one: Checkpoint, quarantine: Quarantine) -> None:
+    def _count(self, one: Checkpoint, worker: Worker) -> None:
         """Fill in a checkpoint's diffstat against its parent, and its commit's subject."""
         parent = self.find(one.parent) or self.start
-        one.files_changed, one.insertions, one.deletions = quarantine.describe(tree(parent), tree(one))
+        one.files_changed, one.insertions, one.deletions = worker.call(
+            messages.Describe(tree(parent), tree(one)), messages.DiffStat
+        )
         if one.head and one.head not in (parent.head, self.start.head):
-            one.subject = quarantine.git.run("log", "-1", "--format=%s", one.head)[:200]
+            one.subject = worker.call(messages.Summarize(one.head), messages.CommitSummary).subject
 
     def _sweep(self, saved: CheckpointIndex) -> None:
         """Delete the packs and large files that `saved` does not list, including those a killed daemon has left."""
@@ -205,11 +212,11 @@ def tree(checkpoint: Checkpoint) -> str:
     return checkpoint.tip or EMPTY_TREE
 
 
-def _is_a_loss(quarantine: Quarantine, before: Checkpoint, after: Checkpoint) -> bool:
+def _is_a_loss(worker: Worker, before: Checkpoint, after: Checkpoint) -> bool:
     """Tell whether the git directory, or most of the files, were lost between two checkpoints."""
     if DAMAGED in set(after.left) - set(before.left):
         return True
     if not after.deletions:
         return False
-    had, has = (quarantine.git.run("ls-tree", "-rz", "--name-only", tree(one)).count("\0") for one in (before, after))
-    return has * 2 < had
+    had, has = (worker.call(messages.CountFiles(tree(one)), messages.Count) for one in (before, after))
+    return bool(has * 2 < had)

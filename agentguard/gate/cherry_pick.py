@@ -5,9 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from agentguard.gate.merge_tree import merge_trees
+from agentguard.gate.merge_tree import TreeMerger
 from agentguard.git.command import Git, lines
-from agentguard.git.temp_repo import TempRepo
 from agentguard.protocol.frames import EMPTY_TREE
 
 MADE_BY_AGENTGUARD = "agentguard made this commit"
@@ -56,15 +55,16 @@ def without(commits: Iterable[Commit], copies: Iterable[Commit]) -> list[Commit]
     return [one for one in commits if one.authorship not in known]
 
 
-def cherry_pick(scratch: TempRepo, commits: Sequence[Commit], onto: str) -> tuple[str, list[str]]:
+def cherry_pick(merger: TreeMerger, commits: Sequence[Commit], onto: str) -> tuple[str, list[str]]:
     """Copy commits onto `onto`. Return the last copy, and the paths of any conflict that stopped the copying.
 
     Merge commits are passed over, and so are commits whose changes are there already.
     """
+    scratch = merger.scratch
     tree = scratch.tree(onto)
     for commit in [one for one in commits if len(one.parents) < 2][:_MAX_COPIED]:
         parent = commit.parents[0] if commit.parents else EMPTY_TREE
-        picked, conflicts = merge_trees(scratch, onto, commit.oid, since=parent)
+        picked, conflicts = merger.merge(onto, commit.oid, since=parent)
         if not picked:
             return onto, conflicts
         if picked != tree:
@@ -78,9 +78,10 @@ def cherry_pick(scratch: TempRepo, commits: Sequence[Commit], onto: str) -> tupl
     return onto, []
 
 
-def rebuild(scratch: TempRepo, commits: Sequence[Commit], onto: str, tree: str, *, merged: Iterable[str] = ()) -> str:
+def rebuild(merger: TreeMerger, commits: Sequence[Commit], onto: str, tree: str, *, merged: Iterable[str] = ()) -> str:
     """Copy the commits, and add one for whatever then still differs from `tree`. That one also merges `merged`."""
-    tip, _ = cherry_pick(scratch, commits, onto)
+    scratch = merger.scratch
+    tip, _ = cherry_pick(merger, commits, onto)
     others = [oid for oid in merged if not scratch.git.is_ancestor(oid, tip)]
     if scratch.tree(tip) == tree and not others:
         return tip

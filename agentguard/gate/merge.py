@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from agentguard.errors import AgentGuardError
-from agentguard.gate import check, checkout_update
+from agentguard.gate import checkout_update
 from agentguard.gate.merge_selection import Incoming, Selector
-from agentguard.gate.trees import Trees
-from agentguard.gate.update_branch import held_after_merge, send
+from agentguard.gate.session import Gate
+from agentguard.gate.update_branch import send
 from agentguard.git.command import Git
+from agentguard.git.objects import TreeReader
 from agentguard.git.temp_repo import TempRepo
 from agentguard.git.working_copy import skipped_paths, unfinished_operation
 from agentguard.protocol.frames import EMPTY_TREE
@@ -42,7 +43,7 @@ class Merger:
     task: str
     branch: str
     vetted: str
-    gate_rules: check.GateRules
+    gate: Gate
 
     @property
     def _scratch(self) -> TempRepo:
@@ -62,12 +63,13 @@ class Merger:
         is_squashed = work.taken and not user.is_ancestor(work.taken, "HEAD")
         if head and user.is_ancestor(work.tip, head) and not (is_squashed and self.selector.taken_before(head)):
             return Merged("squash" if squash else "merge")
-        trees = Trees(scratch.git.directory)
-        before = trees.of_commit(head)
-        edited = {path for path, _ in trees.changes(before, trees.of_tree(scratch.snapshot()))}
+        trees = TreeReader(scratch.git)
+        edited = set(trees.changes(head, scratch.snapshot()))
         incoming = self.selector.select(head, head or scratch.temporary_commit(EMPTY_TREE))
         tree = self._tree(incoming, edited)
-        if (squash or incoming.copied or user.is_ancestor(work.tip, "HEAD")) and tree == str(before.oid):
+        if (squash or incoming.copied or user.is_ancestor(work.tip, "HEAD")) and tree == scratch.tree(
+            head or EMPTY_TREE
+        ):
             return Merged("squash" if squash else "merge", copied=True)
         files = len(self._check(trees, head, scratch.temporary_commit(tree, *filter(None, [head])), edited))
 
@@ -90,14 +92,12 @@ class Merger:
     def apply(self) -> Merged:
         """Apply the work to the checkout's files, leaving HEAD and the index alone."""
         scratch, head = self._scratch, self._head()
-        trees = Trees(scratch.git.directory)
+        trees = TreeReader(scratch.git)
         ours = scratch.temporary_commit(scratch.snapshot(), *filter(None, [head]))
         work = self.selector.work
         since = self.selector.taken_before(ours) or (scratch.tree(work.start) if work.from_edits else None)
         edited = {
-            path
-            for path, node in trees.changes(trees.of_commit(head), trees.of_commit(ours))
-            if not since or trees.file_at(trees.of_tree(since), path) != node
+            path for path, node in trees.changes(head, ours).items() if not since or trees.file_at(since, path) != node
         }
         incoming = self.selector.select(head, ours)
         result = scratch.temporary_commit(self._tree(incoming, edited), ours)
@@ -159,20 +159,17 @@ class Merger:
             "a task has no key. `merge --squash` makes one signed commit."
         ]
 
-    def _check(self, trees: Trees, ours: str | None, result: str, edited: set[str]) -> set[str]:
+    def _check(self, trees: TreeReader, ours: str | None, result: str, edited: set[str]) -> set[str]:
         """Return the paths that change. Raise AgentGuardError if one is protected or has local edits."""
-        if held := held_after_merge(
-            self._scratch.git, ours, result, self.selector.work.tip, self.vetted, self.gate_rules
-        ):
+        if held := self.gate.held_after_merge(self._scratch.git, ours, result, self.selector.work.tip, self.vetted):
             raise _refusal(
                 "the result would change protected paths",
                 (f"{path} ({why})" for path, why in held.items()),
                 f"Read the change with `agentguard diff {self.task}`. If you want it: git merge {self.branch}",
             )
-        before, after = trees.of_commit(ours), trees.of_commit(result)
-        if blocked := checkout_update.in_the_way(self._user, trees, before, after, edited):
+        if blocked := checkout_update.in_the_way(self._user, trees, ours, result, edited):
             raise self._in_the_way(blocked)
-        return {path for path, _ in trees.changes(before, after)}
+        return set(trees.changes(ours, result))
 
     def _in_the_way(self, paths: Iterable[str]) -> AgentGuardError:
         other = f", or leave them uncommitted: agentguard apply {self.task}" if self.selector.work.from_edits else "."

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from agentguard.gate.cherry_pick import list_commits, rebuild, without
-from agentguard.gate.merge_tree import MergedTree, merge_bases, merge_trees
-from agentguard.gate.quarantine import changed_lines
-from agentguard.gate.trees import Trees
+from agentguard.gate.merge_tree import MergedTree, TreeMerger
 from agentguard.git.command import lines
+from agentguard.git.objects import TreeReader, changed_lines
 from agentguard.git.repository import Repository
 from agentguard.git.temp_repo import TempRepo
 
@@ -48,19 +47,23 @@ class Incoming(NamedTuple):
 class Selector:
     """Selects the changes that a merge takes from a task's branch, leaving out history that was rewritten away."""
 
-    scratch: TempRepo
+    merger: TreeMerger
     work: Work
     target: Repository
     started: Repository  # the same repository, with the branch on which the task began as its base
+
+    @property
+    def scratch(self) -> TempRepo:
+        return self.merger.scratch
 
     def select(self, head: str | None, ours: str) -> Incoming:
         """Merge the work into `ours`, which is `head` or a commit of the checkout's files on top of it."""
         git, work = self.scratch.git, self.work
         since = self.taken_before(ours)
         if work.from_edits:
-            return Incoming(*merge_trees(self.scratch, ours, work.tip, since or work.start), copied=True)
+            return Incoming(*self.merger.merge(ours, work.tip, since or work.start), copied=True)
         merged_before = bool(since and head and work.taken and git.is_ancestor(work.taken, head))
-        plain = merge_trees(self.scratch, ours, work.tip, None if merged_before else since)
+        plain = self.merger.merge(ours, work.tip, None if merged_before else since)
         if not head or not work.base:
             return Incoming(*plain, copied=False)
         lacking = self._lacking(head)
@@ -68,7 +71,7 @@ class Selector:
         if not rewritten and (lacking or git.is_ancestor(work.base, work.tip)):
             others = int(git.run("rev-list", "--count", *lacking, f"^{head}")) if lacking else 0
             return Incoming(*plain, copied=not lacking and self._repeats(head), other_commits=others)
-        own = merge_trees(self.scratch, ours, work.tip, since or work.start)
+        own = self.merger.merge(ours, work.tip, since or work.start)
         if rewritten:
             own = own if own.tree else self._resolved(head, ours, since or work.start, own)
             return Incoming(*own, copied=plain != own or self._brings_back(work.tip, lacking, head))
@@ -82,7 +85,7 @@ class Selector:
         own = list_commits(git, [work.tip], [head, work.base, *work.trusted])
         # A rebase in the task copies the user's old commits along with its own.
         old = list_commits(git, [*lacking, head], [work.tip]) + (list_commits(git, lacking, [head]) if lacking else [])
-        tip = rebuild(self.scratch, without(own, old), head, tree)
+        tip = rebuild(self.merger, without(own, old), head, tree)
         return None if self._brings_back(tip, lacking, head) else tip
 
     def taken_before(self, ours: str) -> str | None:
@@ -91,9 +94,9 @@ class Selector:
         if not work.taken or not scratch.git.types([work.taken]):
             return None
         then = work.taken_start or (work.base if work.from_edits else None)
-        if merge_trees(scratch, ours, work.taken, then).tree != scratch.tree(ours):
+        if self.merger.merge(ours, work.taken, then).tree != scratch.tree(ours):
             return None  # the user has undone it since
-        moved = merge_trees(scratch, work.taken, work.start, then).tree if then and then != work.start else None
+        moved = self.merger.merge(work.taken, work.start, then).tree if then and then != work.start else None
         return moved or scratch.tree(work.taken)
 
     def _resolved(self, head: str, ours: str, since: str, conflicted: MergedTree) -> MergedTree:
@@ -101,12 +104,12 @@ class Selector:
 
         The resolution must add no line that `diff` does not show as added: it would be one that the user took out.
         """
-        git, work, trees = self.scratch.git, self.work, Trees(self.scratch.git.directory)
-        shared = [oid for oid in merge_bases(git, work.tip, [head]) if not git.is_ancestor(oid, work.base or head)]
+        git, work, trees = self.scratch.git, self.work, TreeReader(self.scratch.git)
+        shared = [oid for oid in git.merge_bases(work.tip, [head]) if not git.is_ancestor(oid, work.base or head)]
         if not shared:
             return conflicted
-        newer = {path: trees.file_at(trees.of_commit(shared[0]), path) for path in conflicted.conflicts}
-        again = merge_trees(self.scratch, ours, work.tip, str(trees.edited(trees.of_tree(since), newer).oid))
+        newer = {path: trees.file_at(shared[0], path) for path in conflicted.conflicts}
+        again = self.merger.merge(ours, work.tip, trees.edited(since, newer))
         if again.tree and all(
             changed_lines(git, "+", ours, again.tree, path) <= changed_lines(git, "+", work.start, work.tip, path)
             for path in newer
@@ -124,7 +127,7 @@ class Selector:
     def _lacking(self, head: str) -> list[str]:
         """List the user's commits under the work that `head` does not reach."""
         git, work = self.scratch.git, self.work
-        beneath = {work.base or head, *merge_bases(git, work.tip, work.trusted)}
+        beneath = {work.base or head, *git.merge_bases(work.tip, work.trusted)}
         return [oid for oid in sorted(beneath) if not git.is_ancestor(oid, head)]
 
     def _is_rewritten(self, lacking: Sequence[str], head: str) -> bool:
@@ -187,7 +190,7 @@ class Selector:
         if not part.tree:
             return not whole.tree
         if whole.tree:
-            return merge_trees(self.scratch, whole.tree, part.tree, since=ours).tree == whole.tree
+            return self.merger.merge(whole.tree, part.tree, since=ours).tree == whole.tree
 
         def changed(old: str, new: str) -> set[str]:
             return set(self.scratch.git.run("diff-tree", "-r", "-z", "--name-only", old, new).split("\0"))

@@ -1,12 +1,14 @@
 """Merges two commits into a tree, with no checkout, hook or merge driver."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-from agentguard.gate.trees import Trees
 from agentguard.git.command import Git
-from agentguard.git.temp_repo import TempRepo
+from agentguard.git.temp_repo import TempRepo, temporary_commit
+
+# Merges two commits of a repository where git, before 2.38, cannot. libgit2 can, but follows no renamed directory.
+Libgit2Merge = Callable[[Git, str, str], tuple[str | None, list[str]]]
 
 
 class MergedTree(NamedTuple):
@@ -16,22 +18,26 @@ class MergedTree(NamedTuple):
     conflicts: list[str]
 
 
-def merge_bases(git: Git, commit: str, others: Sequence[str]) -> list[str]:
-    """List the newest commits that `commit` shares with any of `others`."""
-    return git.attempt("merge-base", "--all", commit, *others).stdout.decode().split() if others else []
-
-
-def merge_trees(scratch: TempRepo, ours: str, theirs: str, since: str | None = None) -> MergedTree:
+def merge_trees(git: Git, libgit2: Libgit2Merge, ours: str, theirs: str, since: str | None = None) -> MergedTree:
     """Merge two commits. With `since`, use that commit or tree as the merge base, whatever their history."""
     if since:
-        root = scratch.temporary_commit(since)
-        ours, theirs = (scratch.temporary_commit(side, root) for side in (ours, theirs))
+        root = temporary_commit(git, since)
+        ours, theirs = (temporary_commit(git, side, root) for side in (ours, theirs))
     options = ("--write-tree", "--name-only", "--no-messages", "-z", "--allow-unrelated-histories")
-    done = scratch.git.attempt("merge-tree", *options, ours, theirs)
+    done = git.attempt("merge-tree", *options, ours, theirs)
     if done.returncode not in (0, 1) or not done.stdout:
-        # Before 2.38, git cannot do this. libgit2 can, though it does not follow a renamed directory.
-        return MergedTree(*Trees(scratch.git.directory).merge(ours, theirs))
+        return MergedTree(*libgit2(git, ours, theirs))
     tree, *conflicts = os.fsdecode(done.stdout).split("\0")[:-1]
     # In a file/directory conflict, git renames the file to PATH~SIDE.
     names = {path.removesuffix(f"~{ours}").removesuffix(f"~{theirs}") for path in conflicts}
     return MergedTree(None, sorted(names) or ["a renamed directory"]) if done.returncode else MergedTree(tree, [])
+
+
+class TreeMerger(NamedTuple):
+    """Merges in a temporary repository."""
+
+    scratch: TempRepo
+    libgit2: Libgit2Merge
+
+    def merge(self, ours: str, theirs: str, since: str | None = None) -> MergedTree:
+        return merge_trees(self.scratch.git, self.libgit2, ours, theirs, since)

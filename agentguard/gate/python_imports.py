@@ -29,7 +29,7 @@ class ImportRoot(NamedTuple):
             return None
         inner = path.removeprefix(prefix)
         name = inner if is_link and inner.isidentifier() else module_name(inner)
-        if name and (is_standard(name) or (is_new and name in _installed())):
+        if name and (is_standard(name) or (is_new and name in installed_modules())):
             return f"{self.source} would import it in place of the module {name}"
         may_be_imported = (name and not _PROJECT_NAMES.fullmatch(name)) or _METADATA.fullmatch(inner)
         if self.unattended and is_new and (may_be_imported or inner.startswith("org/python/")):  # `copy` tries that
@@ -48,7 +48,7 @@ def is_standard(name: str) -> bool:
 
 
 @functools.cache
-def _installed() -> frozenset[str]:
+def installed_modules() -> frozenset[str]:
     """Return the top-level modules of agentguard's own installation, which its command line imports."""
     folders = (folder for folder in sys.path if folder.endswith("-packages") and os.path.isdir(folder))
     names = {entry.partition(".")[0] for folder in folders for entry in os.listdir(folder) if "-info" not in entry}

@@ -1,112 +1,75 @@
-"""A task's quarantine: the bare repository in which its export is checked and read.
+"""A task's quarantine: the packs that it has exported, with the indexes and path lists that workers have made of them.
 
-No sandbox can read it. Its git alternate is the task's history, which only the daemon writes.
+Only the daemon writes there, and it only stores and links these files. It runs no git on them.
 """
 
+import contextlib
+import hashlib
+import mmap
 import os
-import re
 import tempfile
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import IO, NamedTuple
+from collections.abc import Collection
+from typing import IO
 
-from agentguard.errors import AgentGuardError
-from agentguard.git.command import Git, GitCommandError, make_bare, object_count
-from agentguard.git.repository import read_optional
-from agentguard.protocol import frames
+from agentguard.gate import worker_messages as messages
+from agentguard.gate.worker_client import Worker
+from agentguard.git.mirror import link_or_copy
 
 MAX_EXPORT_BYTES = 2 * 1024**3
-MAX_PACK_OBJECTS = 2_000_000
-MAX_UNPACKED_OBJECT = "1g"
-CHECK_SECONDS = 300
-MAX_COUNTED_FILE = "2m"  # the lines of a larger file are not counted: that takes about 40 bytes of memory for each
+MAX_INDEX_BYTES = 128 * 1024**2
+MAX_LIST_BYTES = 256 * 1024**2
 
-# The gate holds every change to .gitmodules, so a fault in that file need not keep the rest back.
-_STRICT = "--strict=" + ",".join(f"gitmodules{fault}=ignore" for fault in ("Name", "Parse", "Path", "Update", "Url"))
-_MAX_FIRST = 500  # git tries each of them on each path
-_OID = re.compile(r"[0-9a-f]{40}")
-
-
-class DiffStat(NamedTuple):
-    files: int
-    insertions: int
-    deletions: int
+_CHECKSUM_BYTES = 20
 
 
 class Quarantine:
-    """A bare repository that takes in untrusted packs, and diffs their commits."""
+    """A directory of unparsed packs, laid out as a bare repository's objects are."""
 
-    def __init__(self, user: Git, directory: str, history: str) -> None:
+    def __init__(self, directory: str) -> None:
         self.directory = directory
-        self.history = history
-        alternates = os.path.relpath(os.path.join(history, "objects"), os.path.join(directory, "objects"))
-        shallow = read_optional(os.path.join(history, "shallow"))
-        make_bare(directory, {"objects/info/alternates": alternates + "\n", "shallow": shallow})
-        own = user.own(directory)
-        # A few bytes of a delta can stand for gigabytes.
-        self.git = replace(own, env={**own.env, "GIT_ALLOC_LIMIT": MAX_UNPACKED_OBJECT})
+        self.packs = os.path.join(directory, "objects/pack")
+        self._lists = os.path.join(directory, "lists")
 
-    def receive(self, pack: str, tip: str) -> None:
-        """Take in a pack from a sandbox.
+    def receive(self, worker: Worker, pack: str, tip: str) -> None:
+        """Have the worker check a pack, and keep it. Raise AgentGuardError unless it is valid and leads to `tip`."""
+        os.makedirs(self.packs, exist_ok=True)
+        with worker.input_file() as (name, path), tempfile.NamedTemporaryFile(dir=self.directory) as index:
+            link_or_copy(pack, path)
+            worker.call(messages.IndexPack(name, tip=tip), None, out=index, most=MAX_INDEX_BYTES)
+            if size := os.path.getsize(pack):
+                with open(pack, "rb") as file:
+                    checksum = os.pread(file.fileno(), _CHECKSUM_BYTES, max(size - _CHECKSUM_BYTES, 0)).hex()
+                # The index last, since git finds a pack by that. Each replaces what a crash may have left.
+                for source, suffix in ((pack, "pack"), (index.name, "idx")):
+                    with contextlib.suppress(FileNotFoundError):
+                        os.unlink(stored := os.path.join(self.packs, f"pack-{checksum}.{suffix}"))
+                    link_or_copy(source, stored)
 
-        Raise AgentGuardError unless it is valid, complete and has the commit `tip`.
-        """
-        self.take(pack)
-        if not _OID.fullmatch(tip) or self.git.types([tip]).get(tip) != "commit":
-            raise AgentGuardError("its pack lacks the commit that it names")
+    def new_list(self) -> IO[bytes]:
+        """Open a temporary file for a path list that a worker may send."""
+        os.makedirs(self.directory, exist_ok=True)
+        return tempfile.NamedTemporaryFile(dir=self.directory)
 
-    def take(self, pack: str, *, thin: bool = False) -> None:
-        """Check a pack with `git index-pack --strict` and add its objects."""
-        with open(pack, "rb", buffering=0) as file:
-            if object_count(file) > MAX_PACK_OBJECTS:
-                raise AgentGuardError(f"its pack has more than {MAX_PACK_OBJECTS} objects")
-            try:
-                if os.path.getsize(pack):
-                    options = (_STRICT, "--fix-thin") if thin else (_STRICT,)
-                    self.git.run("index-pack", "--stdin", *options, stdin=file, timeout=CHECK_SECONDS)
-            except GitCommandError as failure:
-                raise AgentGuardError(f"git refuses its pack: {failure.said}") from None
+    def keep_list(self, kind: str, file: IO[bytes]) -> str | None:
+        """Keep a file from `new_list`, unless it is empty. Return its name: `kind` and its hash."""
+        if not file.tell():
+            return None
+        with open(file.name, "rb") as written:
+            name = f"{kind}-{hashlib.file_digest(written, 'sha256').hexdigest()}"
+        os.makedirs(self._lists, exist_ok=True)
+        link_or_copy(file.name, os.path.join(self._lists, name))
+        return name
 
-    def is_same_leftover(self, one: str, other: str) -> bool:
-        """Tell whether both commits save the same uncommitted work, and differ only in their dates."""
-        found = set(self.git.run("log", "--no-walk", "--format=%T %P %s", one, other).split("\n"))
-        return len(found) == 1 and found.pop().endswith(frames.LEFTOVER_SUBJECT)
+    def drop_lists(self, kind: str, kept: Collection[str | None]) -> None:
+        for name in os.listdir(self._lists) if os.path.isdir(self._lists) else ():
+            if name.startswith(kind) and name not in kept:
+                os.unlink(os.path.join(self._lists, name))
 
-    def head_of(self, tip: str) -> str:
-        """Return the task's last commit: `tip`, or its parent if it only saves what was uncommitted."""
-        parents, _, subject = self.git.run("log", "--no-walk", "--format=%P;%s", tip).partition(";")
-        return parents if subject == frames.LEFTOVER_SUBJECT else tip
-
-    def describe(self, start: str, tip: str) -> DiffStat:
-        """Count the files, insertions and deletions between two commits or trees."""
-        compare = ("diff-tree", "-r", "-z", "--no-renames", "--raw", "--shortstat", start, tip)
-        *fields, totals = self.git.run(
-            "-c", f"core.bigFileThreshold={MAX_COUNTED_FILE}", *compare, timeout=CHECK_SECONDS
-        ).split("\0")
-        counts = {word: int(number) for number, word in re.findall(r"([0-9]+) (insertion|deletion)", totals)}
-        return DiffStat(len(fields) // 2, counts.get("insertion", 0), counts.get("deletion", 0))
-
-    def write_diff(self, start: str, tip: str, out: IO[bytes], *, first: Sequence[str], stat: bool) -> None:
-        """Write the whole diff, or its diffstat, to `out`, starting with the paths in `first`."""
-        with tempfile.NamedTemporaryFile(dir=self.directory) as order:
-            # A line of this file is a pattern, in which `?` stands in for what a line cannot hold.
-            order.writelines(re.sub(rb"[^\w/.-]", b"?", os.fsencode(path)) + b"\n" for path in first[:_MAX_FIRST])
-            order.flush()
-            form = ("--stat=110", "--stat-graph-width=24") if stat else ("--patch",)
-            self._diff(start, tip, out, (*form, "--find-renames", f"-O{order.name}"), ())
-
-    def write_full_diff(self, start: str, tip: str, out: IO[bytes], paths: Sequence[str]) -> None:
-        """Write the diff of `paths` as text, even if git takes them for binary: one NUL must not hide a script."""
-        for index in range(0, len(paths), 200):
-            named = [f":(literal){path}" for path in paths[index : index + 200]]
-            self._diff(start, tip, out, ("--patch", "--text", "--no-renames"), named)
-
-    def _diff(self, start: str, tip: str, out: IO[bytes], options: Sequence[str], paths: Sequence[str]) -> None:
-        command = ("diff-tree", "-r", *options, start, tip, "--", *paths)
-        self.git.run(*command, stdout=out, timeout=CHECK_SECONDS)
-
-
-def changed_lines(git: Git, sign: str, old: str, new: str, path: str) -> set[str]:
-    """Return the lines that a file gains (`+`) or loses (`-`) between two trees."""
-    patch = git.run("diff-tree", "-r", "--patch", "--text", "--unified=0", old, new, "--", f":(literal){path}")
-    return {line[1:] for line in patch.partition("\n@@")[2].split("\n") if line.startswith(sign)}
+    def mentions(self, oid: str) -> bool:
+        """Tell whether an object's id is in a pack's index, or names a loose object, without parsing either."""
+        for name in os.listdir(self.packs) if os.path.isdir(self.packs) else ():
+            if name.endswith(".idx") and os.path.getsize(path := os.path.join(self.packs, name)):
+                with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as index:
+                    if index.find(bytes.fromhex(oid)) >= 0:
+                        return True
+        return os.path.exists(os.path.join(self.directory, "objects", oid[:2], oid[2:]))

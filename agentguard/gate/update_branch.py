@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from agentguard.errors import AgentGuardError
-from agentguard.gate import branch, check, checkout_update
+from agentguard.gate import branch, checkout_update
 from agentguard.gate.cherry_pick import MADE_BY_AGENTGUARD, Commit, list_commits, rebuild, without
-from agentguard.gate.merge_tree import merge_bases, merge_trees
-from agentguard.gate.quarantine import Quarantine
-from agentguard.gate.trees import Trees
+from agentguard.gate.merge_tree import TreeMerger
+from agentguard.gate.session import Gate
+from agentguard.gate.vetted_store import VettedStore
 from agentguard.git import working_copy
 from agentguard.git.command import Git, lines, object_count
 from agentguard.git.mirror import history_refs
+from agentguard.git.objects import TreeReader
 from agentguard.git.temp_repo import TempRepo, temp_repo
 
 _UNPACK_LIMIT = 100  # below this many objects git keeps a fetch loose, and so do we
@@ -41,13 +42,12 @@ def send(source: Git, user: Git, tip: str, maybe_shared: Iterable[str | None]) -
     user.run("rev-list", "--objects", "--quiet", "--missing=allow-promisor", tip, "--not", "--all")
 
 
-def deliver(
-    quarantine: Quarantine, user: Git, name: str, vetted: str, last: Delivered | None, gate_rules: check.GateRules
-) -> str:
+def deliver(gate: Gate, store: VettedStore, name: str, vetted: str, last: Delivered | None) -> str:
     """Put `vetted` on the branch `name`, and return the branch's new tip.
 
     `last` is the earlier delivery, if the task was resumed or a path released.
     """
+    user = gate.user
     current = user.commit(f"refs/heads/{name}")
     if last and current and vetted == last.vetted:
         return last.tip
@@ -55,15 +55,13 @@ def deliver(
         return vetted  # delivered already, by a daemon that was killed before it could record that
     if current and not last:
         raise AgentGuardError(f"the branch {name} exists, with other commits", f"Rename it: git branch -m {name} NAME")
-    send(quarantine.git, user, vetted, [*history_refs(quarantine.history).values(), gate_rules.base])
+    send(store.git, user, vetted, [*history_refs(store.history).values(), gate.rules.base])
     tip = vetted
     if last and not user.is_ancestor(current or last.tip, vetted):
-        with temp_repo(
-            user, os.path.dirname(quarantine.directory), quarantine.directory, quarantine.history
-        ) as scratch:
-            tip = _Update(scratch, user, name, vetted, last, gate_rules).tip(current)
+        with temp_repo(user, os.path.dirname(store.directory), store.directory, store.history) as scratch:
+            tip = _Update(scratch, user, name, vetted, last, gate).tip(current)
             send(scratch.git, user, tip, [current, vetted])
-    _move(quarantine, user, name, current, tip)
+    _move(store, user, name, current, tip)
     return tip
 
 
@@ -76,32 +74,33 @@ class _Update:
     name: str
     vetted: str
     last: Delivered
-    gate_rules: check.GateRules
+    gate: Gate
 
     def tip(self, current: str | None) -> str:
         git, vetted, old = self.scratch.git, self.vetted, self.last.vetted
-        beneath = (self.gate_rules.base, *self.gate_rules.trusted)
-        dropped = list_commits(git, [old], [vetted, self.gate_rules.base])
-        caught_up = merge_bases(git, vetted, self.gate_rules.trusted)
+        beneath = (self.gate.rules.base, *self.gate.rules.trusted)
+        dropped = list_commits(git, [old], [vetted, self.gate.rules.base])
+        caught_up = git.merge_bases(vetted, self.gate.rules.trusted)
         stays = self._is_in_use(list_commits(git, [old], [vetted, *beneath]))
         onto = current if current and current != old else old
         if onto == old and not stays:
             return vetted
         if git.is_ancestor(onto, vetted):
             return vetted
-        tree, conflicts = merge_trees(self.scratch, onto, vetted, since=old)
+        merger = TreeMerger(self.scratch, self.gate.merge_with_libgit2)
+        tree, conflicts = merger.merge(onto, vetted, since=old)
         if not tree:
             raise self._conflict(conflicts)
         added = list_commits(git, [onto], [vetted, old, *beneath])
         task_rewrote = any(not one.is_automatic for one in dropped)
         if not git.is_ancestor(old, onto) or (task_rewrote and stays):
             new = without(list_commits(git, [vetted], [onto, old, *beneath]), [*dropped, *added])
-            tip = rebuild(self.scratch, new, onto, tree, merged=caught_up)
+            tip = rebuild(merger, new, onto, tree, merged=caught_up)
         elif task_rewrote and all(len(one.parents) == 1 for one in added):
-            tip = rebuild(self.scratch, added, vetted, tree)
+            tip = rebuild(merger, added, vetted, tree)
         else:
             tip = self.scratch.commit(tree, [onto, vetted], f"Merge the task's newer work\n\n{MADE_BY_AGENTGUARD}.\n")
-        if held := held_after_merge(git, onto, tip, vetted, vetted, self.gate_rules):
+        if held := self.gate.held_after_merge(git, onto, tip, vetted, vetted):
             raise self._conflict(list(held))
         return tip
 
@@ -122,7 +121,7 @@ class _Update:
         )
 
 
-def _move(quarantine: Quarantine, user: Git, name: str, old: str | None, new: str) -> None:
+def _move(store: VettedStore, user: Git, name: str, old: str | None, new: str) -> None:
     """Move the branch from `old` to `new`, failing if it has left `old`. If it is checked out, update the files too."""
     if old and branch.is_being_rebased(user, name):
         raise AgentGuardError(f"{name} is in the middle of a rebase", "Finish or abort that")
@@ -132,17 +131,16 @@ def _move(quarantine: Quarantine, user: Git, name: str, old: str | None, new: st
         return
     opened, directory = (
         replace(user, directory=place),
-        os.path.join(os.path.dirname(quarantine.directory), "branch-update"),
+        os.path.join(os.path.dirname(store.directory), "branch-update"),
     )
     if operation := working_copy.unfinished_operation(opened):
         raise AgentGuardError(f"{name} is in the middle of a {operation} in {place}", "Finish or abort that")
-    with checkout_update.workspace(opened, directory, quarantine.directory, quarantine.history) as scratch:
+    with checkout_update.workspace(opened, directory, store.directory, store.history) as scratch:
         if (journal := checkout_update.interrupted(directory)) and journal.checkout == place:
             checkout_update.roll_back(scratch, journal)
-        trees = Trees(directory)
-        before = trees.of_commit(old)
-        edited = {path for path, _ in trees.changes(before, trees.of_tree(scratch.snapshot()))}
-        if blocked := sorted(checkout_update.in_the_way(opened, trees, before, trees.of_commit(new), edited)):
+        trees = TreeReader(scratch.git)
+        edited = trees.changes(old, scratch.snapshot())
+        if blocked := sorted(checkout_update.in_the_way(opened, trees, old, new, edited)):
             raise AgentGuardError(
                 f"{name} is checked out in {place}, where your edits are in the way: {', '.join(blocked[:10])}",
                 "Commit or stash the edits there",
@@ -152,29 +150,12 @@ def _move(quarantine: Quarantine, user: Git, name: str, old: str | None, new: st
         checkout_update.finish(directory)
 
 
-def keep_dropped(quarantine: Quarantine, user: Git, name: str, commits: Sequence[str], vetted: str) -> str | None:
+def keep_dropped(store: VettedStore, user: Git, name: str, commits: Sequence[str], vetted: str) -> str | None:
     """Make a branch for those of the user's `commits` that the task has neither kept nor rebased. Return its name."""
-    lacking = [one for one in list_commits(quarantine.git, commits, [vetted]) if one.oid in commits] if commits else []
-    if not lacking or not (dropped := without(lacking, list_commits(quarantine.git, [vetted], lacking[0].parents))):
+    lacking = [one for one in list_commits(store.git, commits, [vetted]) if one.oid in commits] if commits else []
+    if not lacking or not (dropped := without(lacking, list_commits(store.git, [vetted], lacking[0].parents))):
         return None
     if branch.is_merged(user, newest := dropped[-1].oid) or not user.commit(newest):
         return None
     user.run("update-ref", "-m", "agentguard: your commits", f"refs/heads/{name}-yours-{newest[:8]}", newest)
     return f"{name}-yours-{newest[:8]}"
-
-
-def held_after_merge(
-    git: Git, ours: str | None, result: str, theirs: str, vetted: str, gate_rules: check.GateRules
-) -> dict[str, str]:
-    """Return the paths that the gate holds in a merge's result: a rename on our side can carry their edit into a hook.
-
-    `theirs` is the branch: `vetted`, with any commits of the user's on top.
-    """
-    strict = replace(gate_rules, trusted=(), released={})
-    # The user's own commits under the work may be new to this checkout.
-    beneath = None if ours and gate_rules.base and git.is_ancestor(gate_rules.base, ours) else gate_rules.base
-    if not (held := check.would_hold(git, result, replace(strict, base=ours), beneath)):
-        return {}
-    # Allow the protected paths that the branch changes legitimately: by a release, the upstream or the user.
-    accepted = check.would_hold(git, theirs, strict).keys() - check.would_hold(git, vetted, gate_rules).keys()
-    return {path: why for path, why in held.items() if path not in accepted}

@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import subprocess
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
@@ -13,6 +13,7 @@ from typing import IO, TypeVar
 
 from agentguard.errors import AgentGuardError
 from agentguard.util import atomic, coredumps
+from agentguard.util.fds import memory_file
 from agentguard.util.search_path import LOADER_VARIABLES, SearchPath
 
 # What git and the gate need of the caller's environment to find the user's configuration. Each names paths, and
@@ -31,6 +32,7 @@ USER_VARIABLES = (
     *LOADER_VARIABLES,
 )
 
+_PIECE_BYTES = 64 * 1024
 _T = TypeVar("_T")
 _THREADS = ThreadPoolExecutor(32)
 _ALWAYS = {
@@ -65,23 +67,22 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 
 
 class GitCanceller:
-    """Lets one thread kill the git commands that another runs, both current and future ones."""
+    """Lets one thread kill the git commands and workers that another runs, both current and future ones."""
 
     def __init__(self) -> None:
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._callbacks: list[Callable[[], None]] = []
         self._cancelled = False
 
-    def hold(self, process: "subprocess.Popen[bytes]") -> None:
-        """Register a git process, and kill it at once if already cancelled."""
-        self._processes.append(process)
+    def on_cancel(self, callback: Callable[[], None]) -> None:
+        """Register what ends a process, and call it at once if already cancelled."""
+        self._callbacks.append(callback)
         if self._cancelled:
-            _end(process)
+            callback()
 
-    def pull(self) -> None:
-        """Cancel: kill every registered process, and any that is registered later."""
+    def cancel(self) -> None:
         self._cancelled = True
-        for process in self._processes:
-            _end(process)
+        for callback in self._callbacks:
+            callback()
 
 
 CANCELLER: ContextVar[GitCanceller | None] = ContextVar("canceller", default=None)
@@ -94,7 +95,7 @@ async def run_cancellable(work: Callable[[], _T]) -> _T:
     try:
         return await asyncio.shield(thread)
     except asyncio.CancelledError:
-        canceller.pull()
+        canceller.cancel()
         await asyncio.gather(thread, return_exceptions=True)
         raise
 
@@ -128,6 +129,29 @@ class Git:
         env = {"GIT_DIR": directory, "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
         return Git(self.program, directory, {**env, "PATH": self.search_path or self.env.get("PATH", os.defpath)})
 
+    def _start(
+        self, args: Sequence[str], stdin: int | IO[bytes], stdout: int | IO[bytes], stderr: int | IO[bytes]
+    ) -> "subprocess.Popen[bytes]":
+        # `git config` must show the user's values for the keys that are overridden elsewhere.
+        overrides = () if args[0] == "config" else _OVERRIDES
+        try:
+            process = subprocess.Popen(
+                [self.program, *(word for one in overrides for word in ("-c", one)), *args],
+                cwd=self.directory,
+                env={**self.env, **_ALWAYS, **({"PATH": self.search_path} if self.search_path else {})},
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                umask=self.umask,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise GitCommandError(args[0], f"{error.filename}: {error.strerror}") from None
+        coredumps.restore_in(process.pid)
+        if canceller := CANCELLER.get():
+            canceller.on_cancel(lambda: _end(process))
+        return process
+
     def attempt(
         self,
         *args: str,
@@ -136,32 +160,38 @@ class Git:
         timeout: float | None = None,
     ) -> "subprocess.CompletedProcess[bytes]":
         """Run a git command and return the finished process, whatever its exit status."""
-        # `git config` must show the user's values for the keys that are overridden elsewhere.
-        overrides = () if args[0] == "config" else _OVERRIDES
-        command = [self.program, *(word for one in overrides for word in ("-c", one)), *args]
-        try:
-            process = subprocess.Popen(
-                command,
-                cwd=self.directory,
-                env={**self.env, **_ALWAYS, **({"PATH": self.search_path} if self.search_path else {})},
-                stdin=subprocess.PIPE if isinstance(stdin, bytes) else stdin,
-                stdout=stdout or subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                umask=self.umask,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise GitCommandError(args[0], f"{error.filename}: {error.strerror}") from None
-        coredumps.restore_in(process.pid)
-        with process:
-            if canceller := CANCELLER.get():
-                canceller.hold(process)
+        source = subprocess.PIPE if isinstance(stdin, bytes) else stdin
+        with self._start(args, source, stdout or subprocess.PIPE, subprocess.PIPE) as process:
             try:
                 output, errors = process.communicate(stdin if isinstance(stdin, bytes) else None, timeout)
             except subprocess.TimeoutExpired:
                 _end(process)
                 raise GitCommandError(args[0], f"it took more than {timeout:.0f} seconds") from None
-        return subprocess.CompletedProcess(command, process.returncode, output, errors)
+        return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
+
+    def stream(self, *args: str, stdin: bytes = b"") -> Iterator[bytes]:
+        """Yield a git command's output in pieces. Raise GitCommandError if it fails."""
+        with memory_file(stdin) as source, memory_file() as errors:
+            with self._start(args, source, subprocess.PIPE, errors) as process:
+                assert process.stdout is not None
+                try:
+                    while data := os.read(process.stdout.fileno(), _PIECE_BYTES):
+                        yield data
+                except BaseException:
+                    _end(process)
+                    raise
+            if process.returncode:
+                said = os.fsdecode(os.pread(errors.fileno(), 2000, 0)).strip()
+                raise GitCommandError(args[0], said or f"status {process.returncode}")
+
+    def fields(self, *args: str, stdin: bytes = b"") -> Iterator[str]:
+        """Yield the NUL-terminated fields of a git command's output, without holding them all."""
+        rest = b""
+        for data in self.stream(*args, stdin=stdin):
+            *whole, rest = (rest + data).split(b"\0")
+            if len(rest) > _PIECE_BYTES:
+                raise GitCommandError(args[0], f"it lists a path of more than {_PIECE_BYTES} bytes")
+            yield from map(os.fsdecode, whole)
 
     def run(
         self,
@@ -186,6 +216,10 @@ class Git:
 
     def is_ancestor(self, older: str, newer: str) -> bool:
         return self.attempt("merge-base", "--is-ancestor", older, newer).returncode == 0
+
+    def merge_bases(self, commit: str, others: Sequence[str]) -> list[str]:
+        """List the newest commits that `commit` shares with any of `others`."""
+        return self.attempt("merge-base", "--all", commit, *others).stdout.decode().split() if others else []
 
     def types(self, oids: Iterable[str]) -> dict[str, str]:
         """Return the type of each of these objects that exists locally. Nothing is fetched."""

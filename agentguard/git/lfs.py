@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from collections.abc import Iterable
 
 from agentguard.git.command import Git
 from agentguard.git.mirror import link_or_copy
@@ -52,17 +53,20 @@ def link_large_files(repository: Repository, history: Git, base: str) -> list[st
     return [f"{missing} of the LFS files are pointer files in the task; `git lfs fetch` gets them."] if missing else []
 
 
-def deliver(store: Git, received: str, user: Git, start: str | None, tip: str) -> None:
-    """Copy to the user's repository the large files in `received` that the commits from `start` to `tip` point to.
+def pointed_to(git: Git, start: str | None, tip: str) -> set[str]:
+    """Return the hashes of the large files that the commits from `start` to `tip` point to."""
+    span = (tip, *([f"^{start}"] if start else []))
+    patches = git.run("log", "-m", "--patch", "--format=", "--extended-regexp", "-G^oid sha256:", *span)
+    return set(re.findall(r"^\+" + _OID_LINE, patches, re.MULTILINE))
+
+
+def deliver(received: str, user: Git, oids: Iterable[str]) -> None:
+    """Copy those of these large files that are in `received` to the user's repository.
 
     Each file there is named by its hash, which has been checked.
     """
-    if not (arrived := set(os.listdir(received)) if os.path.isdir(received) else set()):
-        return
-    span = (tip, *([f"^{start}"] if start else []))
-    patches = store.run("log", "-m", "--patch", "--format=", "--extended-regexp", "-G^oid sha256:", *span)
     common_dir = user.common_dir()
-    for oid in arrived.intersection(re.findall(r"^\+" + _OID_LINE, patches, re.MULTILINE)):
+    for oid in set(os.listdir(received)).intersection(oids):
         if not os.path.exists(destination := _object(common_dir, oid)):
             os.makedirs(os.path.dirname(destination), exist_ok=True)
             link_or_copy(os.path.join(received, oid), destination)

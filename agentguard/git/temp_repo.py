@@ -21,6 +21,13 @@ OWN_IDENTITY = {
 }
 
 
+def temporary_commit(git: Git, treeish: str, *parents: str) -> str:
+    """Make a commit that only serves as an argument to another git command."""
+    options = [word for parent in parents for word in ("-p", parent)]
+    own = replace(git, env={**git.env, **OWN_IDENTITY})
+    return own.run("commit-tree", *options, "-m", treeish, f"{treeish}^{{tree}}")
+
+
 class TempRepo:
     """A bare repository that reads the objects of the user's repository and of `stores`, and writes only its own."""
 
@@ -37,6 +44,12 @@ class TempRepo:
         # The user's git, in their checkout, but with objects and an index that are kept here.
         self.user = replace(user, env={**user.env, **redirected})
 
+    def identity(self) -> str:
+        """Return the user's name and address and the time, or agentguard's if git has no identity for them."""
+        known = self.user.attempt("var", "GIT_COMMITTER_IDENT")
+        own = replace(self.git, env={**self.git.env, **OWN_IDENTITY})
+        return own.run("var", "GIT_COMMITTER_IDENT") if known.returncode else os.fsdecode(known.stdout).strip()
+
     def commit(self, tree: str, parents: list[str | None], message: str, *, sign: bool = False) -> str:
         """Create a commit as the user, or as agentguard if git has no identity for them."""
         user = self.user
@@ -46,10 +59,7 @@ class TempRepo:
         return user.run("commit-tree", *options, "-S" if sign else "--no-gpg-sign", tree, stdin=os.fsencode(message))
 
     def temporary_commit(self, treeish: str, *parents: str) -> str:
-        """Make a commit that only serves as an argument to another git command."""
-        git = replace(self.git, env={**self.git.env, **OWN_IDENTITY})
-        options = [word for parent in parents for word in ("-p", parent)]
-        return git.run("commit-tree", *options, "-m", treeish, f"{treeish}^{{tree}}")
+        return temporary_commit(self.git, treeish, *parents)
 
     def tree(self, treeish: str) -> str:
         return self.git.run("rev-parse", "--verify", f"{treeish}^{{tree}}")

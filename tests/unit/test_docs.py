@@ -13,7 +13,7 @@ FILE_NAMES = {path.name for top in ("agentguard", "profiles", "tests", "tui") fo
 # These look like paths of the checkout, but are the user's files or those of the data directory.
 USER_FILES = {"config.toml", "credentials.toml", "json.py", "sitecustomize.py", "uv.toml"}
 DATA_DIRECTORIES = {"history/", "indexes/", "large-files/", "logins/", "mirrors/", "pool/", "reserve/", "roots/"}
-DATA_DIRECTORIES |= {"runtimes/", "spares/", "store/"}
+DATA_DIRECTORIES |= {"runtimes/", "spares/", "store/", "vetted/", "workers/"}
 
 # A capital letter marks a placeholder, as in `profiles/NAME.toml`, so no pattern takes one.
 QUOTED_PATH = re.compile(r"`([a-z_][a-z0-9_./-]*(?:\.py|\.toml|\.tcss|/))`")
@@ -67,7 +67,7 @@ def test_every_relative_link_and_anchor_resolves(page):
 
 
 def test_a_stale_path_is_noticed():
-    assert missing_paths("`gate/check.py`, `unit/gate/`, `profiles/NAME.toml`\n| `gate/` | `check.py` |") == []
+    assert missing_paths("`gate/merge.py`, `unit/gate/`, `profiles/NAME.toml`\n| `gate/` | `merge.py` |") == []
     stale = "`gate/gone.py`\n`gone/`\npytest tests/gone.py\n| `proxy/` | `check.py` |"
     assert missing_paths(stale) == ["gate/gone.py", "gone/", "tests/gone.py", "check.py"]
 

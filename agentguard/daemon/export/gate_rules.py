@@ -1,57 +1,69 @@
-"""Builds the rules against which the gate checks a task's work."""
+"""Sets up the gate for one job of a task: its worker, and the rules against which that checks the work."""
 
 import functools
+import io
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+import msgspec
+
+from agentguard.daemon.export import worker_pool
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.gate import clean_filters, path_lists
+from agentguard.gate import worker_messages as messages
 from agentguard.gate.host_setup.discovery import HostSetup
 from agentguard.gate.host_setup.tracer import MAX_SCRIPT_BYTES
-from agentguard.gate.quarantine import Quarantine
-from agentguard.git import working_copy
+from agentguard.gate.rules import GateRules
+from agentguard.gate.session import Gate
+from agentguard.gate.worker_client import Worker
 from agentguard.git.command import Git
+from agentguard.git.objects import TreeReader
 from agentguard.git.repository import read_config
 
-# libgit2 is slow to load, and many tasks change nothing: what uses it is imported when needed.
-if TYPE_CHECKING:
-    from agentguard.gate.check import GateRules
+
+def worker_for(task: Task, frozen: TaskConfig) -> Worker:
+    """Return a worker that can read the task's history, and all that it has exported."""
+    return worker_pool.current().worker(task, frozen, task.quarantine, task.vetted_store)
 
 
-def gate_rules_of(task: Task, frozen: TaskConfig, user: Git) -> "GateRules":
-    """Build a task's gate rules from the user's present set-up, keeping the paths protected at the task's start."""
-    from agentguard.gate.check import GateRules
-    from agentguard.gate.clean_filters import CleanFilters
+def held_of(task: Task) -> messages.Held:
+    return messages.Held(task.held_reasons, task.gate_state.held_list)
 
-    config = read_config(user)
-    setup = HostSetup(user, frozen.common_dir, user.env, _branch_texts(task, user))
+
+def gate_of(task: Task, frozen: TaskConfig, user: Git, worker: Worker) -> Gate:
+    """Build a task's gate from the user's present set-up, keeping the paths protected at the task's start."""
+    config, gate_state = read_config(user), task.gate_state
+    releases = GateRules(
+        task.base,
+        trusted=gate_state.trusted,
+        released=gate_state.released,
+        released_list=gate_state.released_list,
+        released_selections=gate_state.released_selections,
+    )
+    setup = HostSetup(user, frozen.common_dir, user.env, _branch_texts(user.own(task.history), worker, releases))
     found = setup.ask_all(config, frozen.policy, frozen.protected)
-    has_checkout = user.directory != frozen.common_dir
-    return GateRules(
-        base=task.base,
-        trusted=task.gate_state.trusted,
+    rules = msgspec.structs.replace(
+        releases,
         rules=found.rules,
-        released=task.gate_state.released,
-        ignored=functools.partial(working_copy.ignored, user) if has_checkout else lambda paths: (),
-        has_commit=functools.cache(functools.partial(working_copy.submodule_has, user)),
         imports=found.imports,
         root_is_on_path=found.root_is_on_path,
-        clean_filters=CleanFilters(user, config) if frozen.policy.filesystem.hold_unfiltered else None,
+        hold_ignored=user.directory != frozen.common_dir,
+        filter_drivers=clean_filters.drivers(config) if frozen.policy.filesystem.hold_unfiltered else None,
     )
+    return Gate(worker, user, rules, task.history)
 
 
-def _branch_texts(task: Task, user: Git) -> Callable[[str], list[str]]:
+def _branch_texts(history: Git, worker: Worker, rules: GateRules) -> Callable[[str], list[str]]:
     """Return a reader of the texts that a held script has on the task's branch, which need not be the checkout's."""
-    from agentguard.gate.trees import Trees, node_of
 
     @functools.cache
-    def quarantine() -> Trees:
-        return Trees(Quarantine(user, os.path.join(task.directory, "store"), task.history).directory)
-
     def texts(path: str) -> list[str]:
-        trees, released = quarantine(), task.gate_state.released.get(path, [])[-1:]
-        nodes = [trees.file_at(trees.of_commit(task.base), path), *map(node_of, released)]
-        return [os.fsdecode(trees.content(node, MAX_SCRIPT_BYTES)) for node in nodes if node and not node.is_link]
+        released = io.BytesIO()
+        if path in rules.released or path_lists.is_selected(path, rules.released_selections):
+            request = messages.ReleasedText(path, MAX_SCRIPT_BYTES, rules)
+            worker.call(request, None, out=released, most=MAX_SCRIPT_BYTES)
+        at_base = TreeReader(history).small_file(rules.base, path, MAX_SCRIPT_BYTES) if rules.base else b""
+        return [os.fsdecode(at_base), os.fsdecode(released.getvalue())]
 
     return texts

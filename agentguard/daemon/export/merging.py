@@ -5,10 +5,15 @@ import shutil
 from typing import Any
 
 from agentguard.daemon.export import publish_branch
-from agentguard.daemon.export.gate_rules import gate_rules_of
+from agentguard.daemon.export.gate_rules import gate_of, worker_for
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.errors import AgentGuardError
+from agentguard.gate import checkout_update
+from agentguard.gate.merge import Merger
+from agentguard.gate.merge_selection import Selector, Work
+from agentguard.gate.merge_tree import TreeMerger
+from agentguard.gate.vetted_store import VettedStore
 from agentguard.git.mirror import history_refs
 from agentguard.git.repository import Repository, discover, user_git
 from agentguard.git.temp_repo import JOURNAL
@@ -42,15 +47,10 @@ def merge(task: Task, frozen: TaskConfig, caller: Caller, how: str) -> dict[str,
 
     `how` is merge, squash or apply. The caller saves the task, and then calls `finish`.
     """
-    from agentguard.gate import checkout_update
-    from agentguard.gate.merge import Merger
-    from agentguard.gate.merge_selection import Selector, Work
-
     target, gate_state = _target(task, frozen, caller), task.gate_state
     user = target.git
     tip = publish_branch.branch_tip(task, user)
     assert gate_state.vetted is not None
-    gate_rules = gate_rules_of(task, frozen, user)
     work = Work(
         tip=tip,
         start=gate_state.start,
@@ -66,12 +66,12 @@ def merge(task: Task, frozen: TaskConfig, caller: Caller, how: str) -> dict[str,
     started = target
     if frozen.base_ref and frozen.base_ref != target.base_ref:
         started = discover(target.root, caller.env, caller.umask, None, frozen.base_ref)
-    quarantine = publish_branch.quarantine_of(task, frozen)
-    with checkout_update.workspace(user, _directory(task), quarantine.directory, quarantine.history) as scratch:
-        merger = Merger(
-            Selector(scratch, work, target, started), task.name, task.branch_name, gate_state.vetted, gate_rules
-        )
-        merged = merger.apply() if how == "apply" else merger.merge(squash=how == "squash")
+    with worker_for(task, frozen) as worker:
+        gate, store = gate_of(task, frozen, user, worker), publish_branch.vetted_store_of(task, user, worker)
+        with checkout_update.workspace(user, _directory(task), store.directory, store.history) as scratch:
+            selector = Selector(TreeMerger(scratch, gate.merge_with_libgit2), work, target, started)
+            merger = Merger(selector, task.name, task.branch_name, gate_state.vetted, gate)
+            merged = merger.apply() if how == "apply" else merger.merge(squash=how == "squash")
     outcome = {**merged._asdict(), "checkout": target.root, "into": target.base_ref, "tip": tip, "start": work.start}
     _note(task, outcome)
     return outcome
@@ -85,15 +85,14 @@ def _note(task: Task, outcome: dict[str, Any]) -> None:
 
 def settle(task: Task, frozen: TaskConfig, *, roll_back: bool) -> dict[str, Any] | None:
     """Return the outcome of an interrupted merge that git did complete. With `roll_back`, undo an incomplete one."""
-    from agentguard.gate import checkout_update
-
     if not (journal := checkout_update.interrupted(directory := _directory(task))):
         return None
     if not os.path.isdir(journal.checkout):
         finish(task)
         return None
-    user, quarantine = user_git(frozen.env, journal.checkout, frozen.umask), publish_branch.quarantine_of(task, frozen)
-    with checkout_update.workspace(user, directory, quarantine.directory, quarantine.history) as scratch:
+    user = user_git(frozen.env, journal.checkout, frozen.umask)
+    store = VettedStore(user, task.vetted_store, task.history)
+    with checkout_update.workspace(user, directory, store.directory, store.history) as scratch:
         if checkout_update.is_complete(scratch, journal):
             _note(task, journal.record)
             return journal.record
@@ -104,7 +103,5 @@ def settle(task: Task, frozen: TaskConfig, *, roll_back: bool) -> dict[str, Any]
 
 def finish(task: Task) -> None:
     """Delete a merge's journal and temporary repository."""
-    from agentguard.gate import checkout_update
-
     checkout_update.finish(_directory(task))
     shutil.rmtree(_directory(task), ignore_errors=True)

@@ -1,16 +1,25 @@
 """Takes an export through the gate to the task's branch, and updates the task's record. All calls block."""
 
+import io
 import os
 
-from agentguard.daemon.export.gate_rules import gate_rules_of
+from agentguard.daemon.export.gate_rules import gate_of, worker_for
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.errors import AgentGuardError
+from agentguard.gate import recheck, update_branch
+from agentguard.gate import worker_messages as messages
 from agentguard.gate.quarantine import Quarantine
+from agentguard.gate.session import Gate
+from agentguard.gate.vetted_store import VettedStore
+from agentguard.gate.worker_client import Worker
 from agentguard.git import lfs
-from agentguard.git.command import Git
+from agentguard.git.command import Git, submit
 from agentguard.git.repository import user_git
+from agentguard.protocol.frames import LEFTOVER_SUBJECT
+
+_MAX_HASHES_BYTES = 32 * 1024**2
 
 
 def find_user_repo_git(task: Task, frozen: TaskConfig) -> Git | None:
@@ -31,10 +40,12 @@ def user_repo_git(task: Task, frozen: TaskConfig) -> Git:
     )
 
 
-def quarantine_of(task: Task, frozen: TaskConfig, directory: str | None = None) -> Quarantine:
-    """Open the task's quarantine, or one in `directory` on the same history. The user's repository need not exist."""
-    git = user_git(frozen.env, task.repository, frozen.umask)
-    return Quarantine(git, directory or os.path.join(task.directory, "store"), task.history)
+def vetted_store_of(task: Task, user: Git, worker: Worker) -> VettedStore:
+    """Open the task's vetted store, with the results of its earlier checks."""
+    store, gate_state = VettedStore(user, task.vetted_store, task.history), task.gate_state
+    earlier = (gate_state.vetted, gate_state.start, gate_state.taken, gate_state.taken_start)
+    store.fetch_missing(worker, earlier, [task.base, *gate_state.trusted])
+    return store
 
 
 def branch_tip(task: Task, user: Git) -> str:
@@ -54,39 +65,73 @@ def branch_tip(task: Task, user: Git) -> str:
 
 def receive(task: Task, frozen: TaskConfig, pack: str, tip: str) -> None:
     """Take an exported pack into the quarantine, and publish its tip."""
-    quarantine, earlier = quarantine_of(task, frozen), task.gate_state.exported
-    quarantine.receive(pack, tip)
-    # A resumed task that changed nothing saves the same uncommitted work again. And an unfinished operation
-    # may have stashed or staged what was uncommitted before it began.
-    if earlier and (
-        quarantine.is_same_leftover(earlier, tip)
-        or (task.unfinished and quarantine.head_of(earlier) == quarantine.head_of(tip))
-    ):
-        tip = earlier
-    task.gate_state.received = tip
-    publish(task, frozen, quarantine, tip)
-    task.gate_state.received = None
+    with worker_for(task, frozen) as worker:
+        gate = submit(lambda: gate_of(task, frozen, user_repo_git(task, frozen), worker))
+        Quarantine(task.quarantine).receive(worker, pack, tip)
+        if (earlier := task.gate_state.exported) and _is_same_work(
+            worker, earlier, tip, unfinished=bool(task.unfinished)
+        ):
+            tip = earlier
+        task.gate_state.received = tip
+        publish_through(gate.result(), task, tip)
+        task.gate_state.received = None
 
 
-def publish(task: Task, frozen: TaskConfig, quarantine: Quarantine, exported: str) -> None:
+def _is_same_work(worker: Worker, earlier: str, tip: str, *, unfinished: bool) -> bool:
+    """Tell whether an export only repeats the one before.
+
+    A resumed task that changed nothing saves the same uncommitted work again. And an unfinished operation may have
+    stashed or staged what was uncommitted before it began.
+    """
+    one, other = (worker.call(messages.Summarize(oid), messages.CommitSummary) for oid in (earlier, tip))
+    if one.subject == other.subject == LEFTOVER_SUBJECT and (one.tree, one.parents) == (other.tree, other.parents):
+        return True
+    heads = [
+        commit.parents if commit.subject == LEFTOVER_SUBJECT else [oid]
+        for commit, oid in ((one, earlier), (other, tip))
+    ]
+    return unfinished and heads[0] == heads[1]
+
+
+def publish(task: Task, frozen: TaskConfig, exported: str) -> None:
     """Run the gate on the commit `exported`, put the result on the task's branch, and update the task's fields."""
-    from agentguard.gate import check, update_branch
+    with worker_for(task, frozen) as worker:
+        publish_through(gate_of(task, frozen, user_repo_git(task, frozen), worker), task, exported)
 
-    user, gate_state = user_repo_git(task, frozen), task.gate_state
-    gate_rules = gate_rules_of(task, frozen, user)
-    verdict = check.check_commits(quarantine.git, exported, gate_rules)
-    change = quarantine.describe(verdict.start, verdict.tip)
-    lfs.deliver(quarantine.git, task.large_files, user, task.base, verdict.tip)
+
+def publish_through(gate: Gate, task: Task, exported: str) -> None:
+    """Do what `publish` does, with a gate that is set up already."""
+    worker, user, gate_state, quarantine = gate.worker, gate.user, task.gate_state, Quarantine(task.quarantine)
+    with quarantine.new_list() as file:
+        verdict = gate.check(exported, file)
+        held_list = quarantine.keep_list("held", file)
+    store = vetted_store_of(task, user, worker)
+    store.fetch(worker, [verdict.tip, verdict.start], [task.base, *gate_state.trusted])
+    describing = submit(lambda: worker.call(messages.Describe(verdict.start, verdict.tip), messages.DiffStat))
+    recheck.check_commits(store.git, verdict.tip, gate.rules, worker.raise_if_ended)
+    change = describing.result()
+    _deliver_large_files(gate, task, verdict.tip)
     last = None
     if gate_state.vetted and task.tip:
         last = update_branch.Delivered(gate_state.vetted, task.tip, same_work=exported == gate_state.exported)
-    if kept := update_branch.keep_dropped(quarantine, user, task.branch_name, gate_state.user_commits, verdict.tip):
+    if kept := update_branch.keep_dropped(store, user, task.branch_name, gate_state.user_commits, verdict.tip):
         task.your_commits, gate_state.user_commits = kept, []
-    task.tip = update_branch.deliver(quarantine, user, task.branch_name, verdict.tip, last, gate_rules)
+    task.tip = update_branch.deliver(gate, store, task.branch_name, verdict.tip, last)
     task.branch = task.branch_name
     if gate_state.vetted != verdict.tip:
         gate_state.squashed = None
     gate_state.exported, gate_state.vetted, gate_state.start = exported, verdict.tip, verdict.start
-    task.held, task.held_reasons, task.flagged = list(verdict.held), verdict.held, verdict.flagged
+    quarantine.drop_lists("held", (held_list, gate_state.held_list))  # the stored record still names the old one
+    gate_state.held_list = held_list
+    task.held, task.held_reasons, task.held_count = list(verdict.held), verdict.held, verdict.held_count
+    task.flagged, task.flagged_count = verdict.flagged, verdict.flagged_count
     task.commits = verdict.commits
     task.files_changed, task.insertions, task.deletions = change
+
+
+def _deliver_large_files(gate: Gate, task: Task, tip: str) -> None:
+    if os.path.isdir(task.large_files) and os.listdir(task.large_files):
+        hashes = io.BytesIO()
+        gate.worker.call(messages.LargeFiles(task.base, tip), None, out=hashes, most=_MAX_HASHES_BYTES)
+        hashes.seek(0)
+        lfs.deliver(task.large_files, gate.user, (os.fsdecode(line).strip() for line in hashes))

@@ -1,80 +1,88 @@
 """Checks a task's pushes with the gate, by the same rules as its export."""
 
-import asyncio
 import contextlib
-import shutil
 import tempfile
 from collections.abc import Sequence
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 from agentguard.daemon.export import publish_branch
-from agentguard.daemon.export.gate_rules import gate_rules_of
+from agentguard.daemon.export.gate_rules import gate_of, worker_for
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.errors import AgentGuardError
-from agentguard.gate.quarantine import Quarantine
+from agentguard.gate import worker_messages as messages
+from agentguard.gate.session import Gate
+from agentguard.gate.worker_client import Worker
 from agentguard.git.command import run_cancellable
-from agentguard.policy.pushes import Update
+from agentguard.git.mirror import history_refs
+from agentguard.policy.pushes import Change, Update
 from agentguard.proxy.git_push import PushFindings, Remote
 from agentguard.proxy.pktline import ZERO, RefCommand
 
-if TYPE_CHECKING:
-    from agentguard.gate.push_check import PushCheck
-
 _MAX_BRANCHES = 2000
+_MAX_HAVES = 256
+_MAX_HELD = 1000
 
 
 async def inspect(
     task: Task, frozen: TaskConfig, body: IO[bytes], start: int, commands: Sequence[RefCommand], remote: Remote
 ) -> PushFindings:
     """Return a push's ref updates and held paths. Its pack starts at the offset `start` of `body`."""
-    directory = tempfile.mkdtemp(prefix="scratch.", dir=task.directory)
-    try:
-        pushed = await run_cancellable(lambda: _scratch(task, frozen, directory))
+    with worker_for(task, frozen) as worker:
+        gate = await run_cancellable(lambda: gate_of(task, frozen, publish_branch.user_repo_git(task, frozen), worker))
         alone = None
         with contextlib.suppress(AgentGuardError):
-            if not (alone := await run_cancellable(lambda: _judge(pushed, body, start, commands, {}))).held:
+            if not (alone := await run_cancellable(lambda: _judge(gate, body, start, commands, {}))).held:
                 return alone
+        worker.raise_if_ended()
         # It may build on commits that the task has fetched, which only the remote can vouch for.
         try:
-            tips = await _catch_up(pushed, remote, directory)
+            tips = await _catch_up(task, worker, remote)
         except OSError:
             if alone:
                 return alone
             raise AgentGuardError("it needs objects that the remote repository does not give") from None
-        return await run_cancellable(lambda: _judge(pushed, body, start, commands, tips))
-    finally:
-        await asyncio.to_thread(shutil.rmtree, directory, ignore_errors=True)
+        return await run_cancellable(lambda: _judge(gate, body, start, commands, tips))
 
 
-def _scratch(task: Task, frozen: TaskConfig, directory: str) -> "PushCheck":
-    from agentguard.gate.push_check import PushCheck
-
-    user = publish_branch.user_repo_git(task, frozen)
-    return PushCheck(Quarantine(user, directory, task.history), gate_rules_of(task, frozen, user))
-
-
-async def _catch_up(pushed: "PushCheck", remote: Remote, directory: str) -> dict[str, str]:
-    """Fetch the remote's tips that are missing here, and return all its tips by ref."""
+async def _catch_up(task: Task, worker: Worker, remote: Remote) -> dict[str, str]:
+    """Fetch the remote's tips that the worker lacks, and return all its tips by ref."""
     tips = await remote.tips()
-    if wants := await run_cancellable(lambda: pushed.lacks(list(tips.values())[:_MAX_BRANCHES])):
-        with tempfile.TemporaryFile(dir=directory) as answer:
-            start = await remote.download(wants, await run_cancellable(pushed.haves), answer)
-            await run_cancellable(lambda: pushed.learn(answer, start))
+    asked = list(tips.values())[:_MAX_BRANCHES]
+    if wants := set(asked) & await run_cancellable(lambda: worker.call(messages.Missing(asked), set[messages.Oid])):
+        with tempfile.TemporaryFile(dir=task.directory) as answer:
+            start = await remote.download(wants, _haves(task), answer)
+            try:
+                # There is no strict check: old history often fails it, and none of this is passed on.
+                await run_cancellable(lambda: worker.index_copy(answer, start, strict=False))
+            except AgentGuardError:
+                worker.raise_if_ended()
+                raise AgentGuardError("what the remote repository has cannot be read") from None
     return tips
 
 
+def _haves(task: Task) -> list[str]:
+    """List the commits to send as `have` lines in a fetch, those of remote-tracking refs first."""
+    refs = history_refs(task.history)
+    remote_first = sorted(refs, key=lambda ref: not ref.startswith("refs/remotes/"))
+    return list(dict.fromkeys(refs[ref] for ref in remote_first))[:_MAX_HAVES]
+
+
 def _judge(
-    pushed: "PushCheck", body: IO[bytes], start: int, commands: Sequence[RefCommand], tips: dict[str, str]
+    gate: Gate, body: IO[bytes], start: int, commands: Sequence[RefCommand], tips: dict[str, str]
 ) -> PushFindings:
     """Check each ref update. Of the remote's `tips`, only the default branch and the ref pushed to are trusted."""
-    pushed.take(body, start)
+    gate.worker.index_copy(body, start, strict=True)
     found = PushFindings([], {})
     for ref, old, new in commands:
-        change = pushed.change(None if old == ZERO else old, None if new == ZERO else new)
-        if change == "update" and ref.startswith("refs/tags/"):
+        accepted = [tips[name] for name in ("HEAD", ref) if name in tips]
+        request = messages.CheckPush(None if old == ZERO else old, None if new == ZERO else new, accepted, gate.rules)
+        change, held = gate.call(request, tuple[Change, messages.Reasons])
+        if not request.old or not request.new:
+            change = "create" if request.new else "delete"
+        elif change != "update" or ref.startswith("refs/tags/"):
             change = "overwrite"
         found.updates.append(Update(ref, old, new, change))
-        if new != ZERO:
-            found.held.update(pushed.held(new, [tips[name] for name in ("HEAD", ref) if name in tips]))
+        if len(found.held) < _MAX_HELD:
+            found.held.update(held)
     return found

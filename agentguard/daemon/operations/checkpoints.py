@@ -10,8 +10,8 @@ from typing import IO, Any
 
 import msgspec
 
-from agentguard.daemon.export import publish_branch, receive
-from agentguard.daemon.export.gate_rules import gate_rules_of
+from agentguard.daemon.export import publish_branch, receive, worker_pool
+from agentguard.daemon.export.gate_rules import gate_of
 from agentguard.daemon.operations import relocation
 from agentguard.daemon.operations.guest_client import Ask, guest_of
 from agentguard.daemon.planning.request import ForkRequest
@@ -21,7 +21,9 @@ from agentguard.daemon.state.task import Task, now
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
+from agentguard.gate import worker_messages as messages
 from agentguard.gate.checkpoint_store import Cause, Checkpoint, CheckpointStore, tree
+from agentguard.gate.quarantine import Quarantine
 from agentguard.git.command import run_cancellable
 from agentguard.git.mirror import link_or_copy
 from agentguard.policy.values import size
@@ -31,7 +33,7 @@ from agentguard.protocol.control import StartRequest
 from agentguard.runner.task_runner import TaskRunner
 from agentguard.sandbox.capabilities import CAPABILITIES
 
-_FOLDER_PREFIX = "checkpoint-"  # the start of a folder's name in a task's history
+FOLDER_PREFIX = "checkpoint-"  # the start of a folder's name in a task's history
 _MAX_LABEL = 200
 _MAX_HELD = 100
 _NEAR = 0.8
@@ -87,8 +89,9 @@ class Checkpoints:
             timeline = checkpoint_store_of(task)
             one = _chosen(task, timeline, number)
             start = _chosen(task, timeline, one.parent if since is None else since)
-            quarantine = publish_branch.quarantine_of(task, self._database.frozen(task), timeline.directory)
-            await asyncio.to_thread(quarantine.write_diff, tree(start), tree(one), out, first=list(one.held), stat=stat)
+            request = messages.Diff(tree(start), tree(one), list(one.held), stat)
+            with worker_pool.current().worker(task, self._database.frozen(task), timeline.directory) as worker:
+                await asyncio.to_thread(worker.call, request, None, out=out)
             return {"held": one.held, "flagged": {}, "left": one.left}
 
     async def take(self, name: str, label: str) -> _Fields:
@@ -222,7 +225,7 @@ class Checkpoints:
                 await guest_messages.expect(frames, guest_messages.Prepared)
         finally:
             for name in os.listdir(task.history):  # a fork's too
-                if name.startswith(_FOLDER_PREFIX):
+                if name.startswith(FOLDER_PREFIX):
                     self._manager.trash.put(os.path.join(task.history, name))
 
     async def _publish(self, ask: Ask, task: Task, frozen: TaskConfig) -> None:
@@ -249,7 +252,7 @@ class Checkpoints:
             runner = await manager.create(ForkRequest.of(request, task, frozen, number, wanted))
 
             def furnish() -> None:
-                history, ignore = runner.task.history, shutil.ignore_patterns(f"{_FOLDER_PREFIX}*")
+                history, ignore = runner.task.history, shutil.ignore_patterns(f"{FOLDER_PREFIX}*")
                 shutil.copytree(task.history, history, ignore=ignore, copy_function=link_or_copy)
                 timeline.copy_for_guest(source, os.path.join(history, wanted["folder"]))
 
@@ -282,7 +285,7 @@ def _time(task: Task) -> int:
 
 
 def _wanted(checkpoint: Checkpoint, expected: str | None) -> _Fields:
-    folder = _FOLDER_PREFIX + os.urandom(4).hex()
+    folder = FOLDER_PREFIX + os.urandom(4).hex()
     state = {"tip": checkpoint.tip, "head": checkpoint.head, "unfinished": checkpoint.unfinished}
     return {"operation": "rewind", **state, "expected": expected, "folder": folder}
 
@@ -291,24 +294,14 @@ def _admit(
     task: Task, frozen: TaskConfig, timeline: CheckpointStore, new: Checkpoint, pack: str, spared: Collection[int]
 ) -> None:
     """Check a checkpoint's pack and store it. It is checked apart from the others, so that it needs none of them."""
-    from agentguard.gate import check
-
-    checked = publish_branch.quarantine_of(task, frozen, os.path.dirname(pack))
-    if new.tip:
-        checked.receive(pack, new.tip)
-        verdict = check.check_commits(
-            checked.git, new.tip, gate_rules_of(task, frozen, publish_branch.user_repo_git(task, frozen))
-        )
-        new.held = dict(list(verdict.held.items())[:_MAX_HELD])
-        parents, _, rest = checked.git.run("log", "-1", "--format=%P;%ct %s", new.tip).partition(";")
-        if rest == f"{_time(task)} {frames.LEFTOVER_SUBJECT}" and new.tip != task.base:
-            new.head = parents.partition(" ")[0] or None
-    bounds = frozen.policy.checkpoints
-    timeline.add(
-        new,
-        checked,
-        publish_branch.quarantine_of(task, frozen, timeline.directory),
-        bounds.keep,
-        size(bounds.disk),
-        spared,
-    )
+    checked, bounds = Quarantine(os.path.dirname(pack)), frozen.policy.checkpoints
+    with worker_pool.current().worker(task, frozen) as worker:
+        if new.tip:
+            checked.receive(worker, pack, new.tip)
+            worker.show(task.quarantine, task.vetted_store)
+            verdict = gate_of(task, frozen, publish_branch.user_repo_git(task, frozen), worker).check(new.tip)
+            new.held = dict(list(verdict.held.items())[:_MAX_HELD])
+            commit = worker.call(messages.Summarize(new.tip), messages.CommitSummary)
+            if (commit.time, commit.subject) == (str(_time(task)), frames.LEFTOVER_SUBJECT) and new.tip != task.base:
+                new.head = next(iter(commit.parents), None)
+        timeline.add(new, checked, worker, bounds.keep, size(bounds.disk), spared)

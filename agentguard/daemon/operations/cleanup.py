@@ -6,7 +6,7 @@ import os
 import sqlite3
 from typing import Any
 
-from agentguard.daemon.export import merging, only_copy, publish_branch
+from agentguard.daemon.export import merging, only_copy, publish_branch, worker_pool
 from agentguard.daemon.operations.checkpoints import checkpoint_store_of
 from agentguard.daemon.state import trash
 from agentguard.daemon.state.lifecycle import Event, State
@@ -53,6 +53,10 @@ class Cleanup:
 
     async def remove(self, name: str, *, force: bool) -> Task:
         """Remove a task, and its branch if that is merged. The returned record names the branch only if it stays."""
+        with worker_pool.current().removing(self._manager.task(name)) if force else contextlib.nullcontext():
+            return await self._check_and_remove(name, force=force)
+
+    async def _check_and_remove(self, name: str, *, force: bool) -> Task:
         if force and self._manager.runner(name) and (stopped := await self._manager.stop(name)).scratch:
             return stopped
         async with self._manager.exclusive(name) as task:

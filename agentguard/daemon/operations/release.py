@@ -6,10 +6,12 @@ import os
 import sqlite3
 from typing import IO, Any
 
+import msgspec
+
 from agentguard import paths
 from agentguard.audit import chain
-from agentguard.daemon.export import publish_branch
-from agentguard.daemon.export.gate_rules import gate_rules_of
+from agentguard.daemon.export import publish_branch, releasing
+from agentguard.daemon.export.gate_rules import gate_of, held_of, worker_for
 from agentguard.daemon.operations.preconditions import require_at_rest
 from agentguard.daemon.state import release_journal
 from agentguard.daemon.state.release_journal import PendingRelease
@@ -17,6 +19,9 @@ from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError, WrongStateError
+from agentguard.gate import path_lists
+from agentguard.gate import worker_messages as messages
+from agentguard.gate.vetted_store import VettedStore
 
 _Notes = dict[str, Any]
 
@@ -31,24 +36,24 @@ class Release:
         self._database = manager.database
 
     async def show_release(self, name: str, wanted: list[str], cwd: str, out: IO[bytes]) -> _Notes:
-        """Write the held changes that `wanted` names. Return their paths, and the export that they are in."""
+        """Write the held changes that `wanted` names. Return their selections, and the export that they are in."""
         async with self._manager.exclusive(name) as task:
             require_at_rest(task)
-            chosen = sorted({path for one in wanted for path in _held_at(task, one, cwd)})
-            quarantine, gate_state = publish_branch.quarantine_of(task, self._database.frozen(task)), task.gate_state
-            assert gate_state.exported and gate_state.vetted
-            await asyncio.to_thread(quarantine.write_full_diff, gate_state.vetted, gate_state.exported, out, chosen)
-            return {"held": {path: task.held_reasons[path] for path in chosen}, "exported": gate_state.exported}
+            held = await asyncio.to_thread(_show, task, self._database.frozen(task), wanted, cwd, out)
+            return {"held": held, "exported": task.gate_state.exported}
 
     async def release(self, name: str, chosen: list[str], exported: str) -> Task:
         """Let through what `show_release` showed, and nothing that has come since."""
         async with self._manager.exclusive(name) as task:
             require_at_rest(task)
-            if task.gate_state.exported != exported or not set(chosen) <= set(task.held):
+            is_held = task.gate_state.held_list or set(chosen) <= set(task.held)  # the worker selects from a list
+            if task.gate_state.exported != exported or not is_held:
                 raise WrongStateError(f"{name} has changed since that was shown.", "Run the release again.")
             frozen = self._database.frozen(task)
-            released = await asyncio.to_thread(_with_releases, task, frozen, chosen, exported)
-            pending = PendingRelease(exported=exported, released=released, audit_size=self._audit_size(task))
+            new = await asyncio.to_thread(_new_releases, task, frozen, chosen)
+            pending = PendingRelease(
+                exported=exported, audit_size=self._audit_size(task), **msgspec.structs.asdict(new)
+            )
             release_journal.write(task, pending)
             try:
                 await asyncio.to_thread(_publish, task, frozen, pending)
@@ -58,8 +63,8 @@ class Release:
             self._record(task, pending)
             return task
 
-    def recover(self) -> None:
-        """Finish the releases that an earlier daemon began. It blocks, so that no request sees one half done."""
+    async def recover(self) -> None:
+        """Finish the releases that an earlier daemon began. Await it before serving, so that none is seen half done."""
         for name in release_journal.task_names(self._manager.data_dir):
             try:
                 task = self._manager.task(name)
@@ -67,7 +72,7 @@ class Release:
                 if task.gate_state.exported != pending.exported:
                     release_journal.remove(task)
                     continue
-                _publish(task, self._database.frozen(task), pending)
+                await asyncio.to_thread(_publish, task, self._database.frozen(task), pending)
                 self._record(task, pending)
             except (AgentGuardError, OSError, ValueError, sqlite3.Error) as error:
                 _log.warning("cannot finish the release in %s: %s", name, error)
@@ -75,8 +80,9 @@ class Release:
     def _record(self, task: Task, pending: PendingRelease) -> None:
         self._database.save(task)
         content = {path: contents[-1] for path, contents in pending.released.items()}
+        listed = {"selections": pending.selections, "list": pending.path_list} if pending.path_list else {}
         is_logged = self._is_logged(task, pending)
-        if is_logged or self._manager.auditor.write(task, "release", content=content, tip=task.tip):
+        if is_logged or self._manager.auditor.write(task, "release", content=content, tip=task.tip, **listed):
             release_journal.remove(task)
 
     def _audit_size(self, task: Task) -> int:
@@ -93,33 +99,42 @@ class Release:
             return any(record and record["event"] == "release" for record in map(chain.read, log))
 
 
-def _held_at(task: Task, wanted: str, cwd: str) -> list[str]:
-    """Return the held paths at or below `wanted`, which is relative to the repository's root or else to `cwd`."""
-    for place in (os.path.join(task.repository, wanted), os.path.join(os.path.realpath(cwd), wanted)):
-        inside = (path for path in task.held if paths.is_within(f"{task.repository}/{path}", os.path.normpath(place)))
-        if found := list(inside):
-            return found
-    held = f"Held: {', '.join(task.held[:10])}." if task.held else "Nothing is held."
-    raise AgentGuardError(f"{wanted} is not held in {task.name}.", held)
+def _selections(task: Task, place: str) -> list[str]:
+    """Return the selections that an absolute path may mean: a file, or a directory."""
+    if paths.is_within(task.repository, place := os.path.normpath(place)):
+        return [path_lists.EVERYTHING]
+    inner = os.path.relpath(place, task.repository)
+    return [inner, f"{inner}/"] if paths.is_within(place, task.repository) else []
 
 
-def _with_releases(task: Task, frozen: TaskConfig, chosen: list[str], exported: str) -> dict[str, list[str]]:
-    """Return the releases of each chosen path with this one added. A file passes through its clean filter first."""
-    from agentguard.gate.clean_filters import cleaned_from
-    from agentguard.gate.trees import Trees, content_id
+def _show(task: Task, frozen: TaskConfig, wanted: list[str], cwd: str, out: IO[bytes]) -> dict[str, str]:
+    """Write the held changes at or below each path, which is relative to the repository's root or else to `cwd`."""
+    bases, gate_state, chosen = (task.repository, os.path.realpath(cwd)), task.gate_state, []
+    meanings = {one: [_selections(task, os.path.join(base, one)) for base in bases] for one in wanted}
+    asked = [selection for both in meanings.values() for selections in both for selection in selections]
+    with worker_for(task, frozen) as worker:
+        numbers = worker.call(messages.SelectHeld(held_of(task), asked), set[int]) if task.held else ()
+        found = {selection for number, selection in enumerate(asked) if number in numbers}
+        for one, both in meanings.items():
+            if not (some := next(filter(None, map(found.intersection, both)), None)):
+                held = f"Held: {', '.join(task.held[:10])}." if task.held else "Nothing is held."
+                raise AgentGuardError(f"{one} is not held in {task.name}.", held)
+            chosen += sorted(some)
+        assert gate_state.exported and gate_state.vetted
+        request = messages.HeldDiff(gate_state.vetted, gate_state.exported, held_of(task), chosen)
+        by_path, shown = worker.call(request, tuple[bool, messages.Reasons], out=out)
+    releasing.require_selected(shown, set(chosen))
+    return dict(shown) if by_path else {one: shown.get(one, "it is one of many") for one in chosen}
 
-    quarantine = publish_branch.quarantine_of(task, frozen)
-    trees = Trees(quarantine.directory)
-    tree, accepted = trees.of_commit(exported), [trees.of_tree(task.gate_state.start), trees.of_commit(task.base)]
-    nodes = {path: trees.file_at(tree, path) for path in chosen}
-    added = {path: [content_id(node)] for path, node in nodes.items()}
-    if filters := gate_rules_of(task, frozen, publish_branch.user_repo_git(task, frozen)).clean_filters:
-        for path, name in filters.unfiltered(quarantine.git, trees, nodes, accepted, tree).items():
-            if node := nodes[path]:
-                added[path] = [cleaned_from(node), filters.clean(quarantine.git, path, node, name)]
-    return {path: [*task.gate_state.released.get(path, ()), *contents] for path, contents in added.items()}
+
+def _new_releases(task: Task, frozen: TaskConfig, selections: list[str]) -> releasing.NewReleases:
+    user = publish_branch.user_repo_git(task, frozen)
+    with worker_for(task, frozen) as worker:
+        store = VettedStore(user, task.vetted_store, task.history)
+        return releasing.of_held(gate_of(task, frozen, user, worker), task, store.git, selections)
 
 
 def _publish(task: Task, frozen: TaskConfig, pending: PendingRelease) -> None:
-    task.gate_state.released |= pending.released
-    publish_branch.publish(task, frozen, publish_branch.quarantine_of(task, frozen), pending.exported)
+    new = releasing.NewReleases(released=pending.released, path_list=pending.path_list, selections=pending.selections)
+    new.add_to(task)
+    publish_branch.publish(task, frozen, pending.exported)

@@ -6,7 +6,7 @@ import tempfile
 from typing import IO, Any
 
 from agentguard.daemon.export import merging, publish_branch, receive
-from agentguard.daemon.export.gate_rules import gate_rules_of
+from agentguard.daemon.export.gate_rules import gate_of, worker_for
 from agentguard.daemon.operations import relocation
 from agentguard.daemon.operations.preconditions import require_at_rest, require_exported, require_finished_operation
 from agentguard.daemon.state.lifecycle import State
@@ -14,7 +14,8 @@ from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
-from agentguard.gate import branch
+from agentguard.gate import branch, recheck
+from agentguard.gate import worker_messages as messages
 from agentguard.gate.quarantine import Quarantine
 from agentguard.git.command import Git
 from agentguard.protocol.channel import ChannelClosedError
@@ -40,22 +41,20 @@ class Review:
                     try:
                         async with runner.rpc(receive.request(task, frozen, runner.view, running=True)) as frames:
                             report = await receive.receive(frames, pack, os.path.join(directory, "lfs"))
-                        notes = await asyncio.to_thread(_diff_of_pack, task, frozen, pack, report.tip, out, stat)
+                        notes = await asyncio.to_thread(_diff_of_tip, task, frozen, report.tip, pack, out, stat)
                         return {**notes, "left": receive.left_by(report)}
                     except (ChannelClosedError, TimeoutError) as error:
                         if task.state == State.RUNNING and not runner.ending:
                             raise AgentGuardError(f"cannot look into {name}: {error}.", "Try again.") from None
                 await self._manager.wait(task)
-            quarantine = publish_branch.quarantine_of(task, frozen)
             if task.state == State.FAILED and (received := task.gate_state.received):
-                notes = await asyncio.to_thread(_diff_of_tip, task, frozen, quarantine, received, out, stat)
+                notes = await asyncio.to_thread(_diff_of_tip, task, frozen, received, None, out, stat)
                 return {**notes, "left": [f"this work, since {task.error}", *task.left]}
             require_exported(task)
             if exported := task.gate_state.exported:
-                first = [*task.held, *task.flagged]
-                await asyncio.to_thread(
-                    quarantine.write_diff, task.gate_state.start, exported, out, first=first, stat=stat
-                )
+                request = messages.Diff(task.gate_state.start, exported, [*task.held, *task.flagged], stat)
+                with worker_for(task, frozen) as worker:
+                    await asyncio.to_thread(worker.call, request, None, out=out)
             return {"held": task.held_reasons, "flagged": task.flagged, "left": task.left}
 
     async def merge(self, name: str, caller: Caller, how: str) -> _Notes:
@@ -82,30 +81,27 @@ class Review:
 
 def _hold_what_is_newly_protected(task: Task, frozen: TaskConfig, user: Git) -> bool:
     """Pass the work through the gate again if the user's set-up now leads into it, since a checkout runs filters."""
-    from agentguard.gate import check
-
-    quarantine, gate_state = publish_branch.quarantine_of(task, frozen), task.gate_state
+    gate_state = task.gate_state
     assert gate_state.exported and gate_state.vetted
-    if held := check.would_hold(quarantine.git, gate_state.vetted, gate_rules_of(task, frozen, user)):
-        publish_branch.publish(task, frozen, quarantine, gate_state.exported)
+    with worker_for(task, frozen) as worker:
+        gate = gate_of(task, frozen, user, worker)
+        if held := gate.call(messages.WouldHold(gate_state.vetted, gate.rules), messages.Reasons):
+            publish_branch.publish_through(gate, task, gate_state.exported)
+        else:
+            store = publish_branch.vetted_store_of(task, user, worker)
+            recheck.check_tip(store.git, gate_state.vetted, gate.rules, worker.raise_if_ended)
     return bool(held)
 
 
-def _diff_of_pack(task: Task, frozen: TaskConfig, pack: str, tip: str | None, out: IO[bytes], stat: bool) -> _Notes:
+def _diff_of_tip(
+    task: Task, frozen: TaskConfig, tip: str | None, pack: str | None, out: IO[bytes], stat: bool
+) -> _Notes:
+    """Write the diff of work that is not on the branch. It is in `pack`, or else in the quarantine."""
     if not tip:
         return {"held": {}, "flagged": {}}
-    quarantine = publish_branch.quarantine_of(task, frozen, os.path.dirname(pack))
-    quarantine.receive(pack, tip)
-    return _diff_of_tip(task, frozen, quarantine, tip, out, stat)
-
-
-def _diff_of_tip(
-    task: Task, frozen: TaskConfig, quarantine: Quarantine, tip: str, out: IO[bytes], stat: bool
-) -> _Notes:
-    from agentguard.gate import check
-
-    verdict = check.check_commits(
-        quarantine.git, tip, gate_rules_of(task, frozen, publish_branch.user_repo_git(task, frozen))
-    )
-    quarantine.write_diff(verdict.start, tip, out, first=[*verdict.held, *verdict.flagged], stat=stat)
+    with worker_for(task, frozen) as worker:
+        if pack:
+            Quarantine(os.path.dirname(pack)).receive(worker, pack, tip)
+        verdict = gate_of(task, frozen, publish_branch.user_repo_git(task, frozen), worker).check(tip)
+        worker.call(messages.Diff(verdict.start, tip, [*verdict.held, *verdict.flagged], stat), None, out=out)
     return {"held": verdict.held, "flagged": verdict.flagged}

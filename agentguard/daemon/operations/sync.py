@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
-from typing import TYPE_CHECKING, Any
+import os
+from typing import Any
 
-from agentguard.daemon.export import publish_branch
+from agentguard.daemon.export import publish_branch, user_commits
 from agentguard.daemon.operations import relocation
+from agentguard.daemon.operations.checkpoints import FOLDER_PREFIX
 from agentguard.daemon.operations.guest_client import guest_of
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
@@ -19,9 +21,6 @@ from agentguard.protocol import guest_messages
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.protocol.control import Caller, StartRequest
 from agentguard.runner.task_runner import TaskRunner
-
-if TYPE_CHECKING:
-    from agentguard.daemon.export.user_commits import Checkout
 
 _ANY = "*"  # as a ref's old value: move it wherever it is
 
@@ -96,31 +95,36 @@ async def _copy_objects(manager: TaskManager, task: Task, frozen: TaskConfig, ca
 
 async def _give_branch(manager: TaskManager, task: Task, frozen: TaskConfig, repository: Repository, tip: str) -> str:
     """Move the task's own branch and files to `tip`, or, while it is busy, a remote ref. Return the ref."""
-    from agentguard.daemon.export import user_commits
-
-    wanted = await asyncio.to_thread(user_commits.accept, task, frozen, repository, tip)
-    manager.database.save(task)
-    is_idle = task.state == State.FINISHED and task.unfinished in (None, "sync") and not task.gate_state.needs_export
-    if not (wanted and is_idle and await _check_out(manager, task, frozen, tip, wanted)):
+    os.mkdir(folder := os.path.join(task.history, FOLDER_PREFIX + os.urandom(4).hex()))
+    try:
+        wanted = await asyncio.to_thread(user_commits.accept, task, frozen, repository, tip, f"{folder}/pack")
+        manager.database.save(task)
+        is_idle = (
+            task.state == State.FINISHED and task.unfinished in (None, "sync") and not task.gate_state.needs_export
+        )
+        is_moved = wanted and is_idle and await _check_out(manager, task, frozen, tip, wanted, os.path.basename(folder))
+    finally:
+        manager.trash.put(folder)
+    if not (wanted and is_moved):
         ref = f"refs/remotes/{USER_REMOTE}/{task.branch_name}"
         await _move_refs(manager, task, frozen, {ref: (_ANY, tip)})
         return ref
     task.left += [f"branch before-rewind-{str(task.gate_state.exported)[:8]}"] if wanted.discarded else []
     task.tip = task.gate_state.vetted = tip
-    await asyncio.to_thread(
-        publish_branch.publish, task, frozen, publish_branch.quarantine_of(task, frozen), wanted.tip
-    )
+    await asyncio.to_thread(publish_branch.publish, task, frozen, wanted.tip)
     manager.database.save(task)
     return f"refs/heads/{task.branch_name}"
 
 
-async def _check_out(manager: TaskManager, task: Task, frozen: TaskConfig, head: str, wanted: "Checkout") -> bool:
+async def _check_out(
+    manager: TaskManager, task: Task, frozen: TaskConfig, head: str, wanted: user_commits.Checkout, folder: str
+) -> bool:
     """Return False if the guest refuses, as it does where a file that no commit has is in the way.
 
     If this is cut short, the record still has the old branch, and so the next sync or resume does it again.
     """
     exported = [task.gate_state.exported]
-    restore = {"operation": "sync", "tip": wanted.tip, "head": head, "replaces": exported}
+    restore = {"operation": "sync", "tip": wanted.tip, "head": head, "replaces": exported, "folder": folder}
     restore |= {"keep": exported} if wanted.discarded else {}
     with contextlib.suppress(ChannelClosedError, TimeoutError):
         async with (

@@ -79,18 +79,25 @@ def find_gate_state(task: Task, frozen: TaskConfig) -> None:
     accepted = (refs.get(name) for name in (frozen.base_ref or "", "refs/heads/main", "refs/heads/master"))
     gate_state.trusted = sorted({oid for oid in accepted if oid and oid != task.base})
     user = user_git(frozen.env, task.repository, frozen.umask)
-    store = Quarantine(user, os.path.join(task.directory, "store"), task.history).git
+    history, quarantine = user.own(task.history), Quarantine(task.quarantine)
+
+    def is_known(oid: str) -> bool:
+        in_stores = quarantine.mentions(oid) or Quarantine(task.vetted_store).mentions(oid)
+        return in_stores or bool(history.commit(oid))
+
     if task.base:
-        task.from_edits = store.run("log", "-1", "--format=%s", task.base) == _EDITS_SUBJECT
+        task.from_edits = history.run("log", "-1", "--format=%s", task.base) == _EDITS_SUBJECT
     if not task.tip:
         return
-    if (current := user.commit(f"refs/heads/{task.branch_name}")) and store.commit(current):
+    if (current := user.commit(f"refs/heads/{task.branch_name}")) and is_known(current):
         task.tip = current  # a rewind moves the branch too
     # A tip that the quarantine lacks is a merge of the task's work into commits of the user's.
     candidates = filter(None, (task.tip, user.commit(f"{task.tip}^2")))
-    gate_state.vetted = next((oid for oid in candidates if store.commit(oid)), None)
-    if gate_state.vetted:
-        time, _, subject = store.run("log", "-1", "--format=%ct %s", gate_state.vetted).partition(" ")
+    gate_state.vetted = next((oid for oid in candidates if is_known(oid)), None)
+    if gate_state.vetted and user.commit(gate_state.vetted):
+        time, _, subject = user.run("log", "-1", "--no-show-signature", "--format=%ct %s", gate_state.vetted).partition(
+            " "
+        )
         if subject == frames.LEFTOVER_SUBJECT:  # it gets the same id again only with the same date
             task.ended = datetime.datetime.fromtimestamp(int(time), datetime.UTC)
 

@@ -154,7 +154,8 @@ def _adopt(data_dir: str, database: Database, directory: str, report: list[str])
 def _rename(task: Task, name: str) -> None:
     """Give up a name that a later task has taken, and export the work again to a branch of the new name."""
     task.name, task.state, task.branch, task.tip = name, State.EXPORTING, None, None
-    task.gate_state = GateState(trusted=task.gate_state.trusted, released=task.gate_state.released)
+    kept = ("trusted", "released", "released_list", "released_selections")
+    task.gate_state = GateState(**{name: getattr(task.gate_state, name) for name in kept})
 
 
 def _adopt_audit_logs(directory: str, database: Database, report: list[str]) -> None:

@@ -20,6 +20,8 @@ class PendingRelease(msgspec.Struct, frozen=True, kw_only=True):
     version: int = VERSION
     exported: str
     released: dict[str, list[str]]  # each chosen path, with all of its releases
+    path_list: str | None = None  # has the paths for which the record has no room
+    selections: list[str] = []  # hold those paths
     audit_size: int  # the record of this release comes after so many bytes of the log
 
 

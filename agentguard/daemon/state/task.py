@@ -81,6 +81,9 @@ class GateState(msgspec.Struct, kw_only=True):
     trusted: list[str] = []  # the user's commits besides the base, from the start and from each `sync`
     unsynced: dict[str, str | None] = {}  # refs that `sync` could not move, and where it last put them
     released: dict[str, list[str]] = {}  # path -> content ids
+    released_list: str | None = None  # the path list in the quarantine with the releases that have no room here
+    released_selections: list[str] = []  # hold every path of that list
+    held_list: str | None = None  # the path list with every held path, if `Task.held` is folded
     declined: list[str] = []  # hashes of held changes that the user does not want to be asked about again
     exported: str | None = None  # the tip as the task made it
     vetted: str | None = None  # the same, after the gate
@@ -116,9 +119,11 @@ class Task(msgspec.Struct, kw_only=True):
     files_changed: int = 0
     insertions: int = 0
     deletions: int = 0
-    held: list[str] = []
+    held: list[str] = []  # if they are many, these lists have directories, which end with a slash
     held_reasons: dict[str, str] = {}
+    held_count: int = 0  # of files
     flagged: dict[str, str] = {}
+    flagged_count: int = 0
     left: list[str] = []  # work that an export cannot carry
     unfinished: str | None = None  # the git operation that the worktree is in the middle of
     your_commits: str | None = None  # the branch that keeps commits of the user's which the task has dropped
@@ -143,6 +148,10 @@ class Task(msgspec.Struct, kw_only=True):
     directory: str
     gate_state: GateState = msgspec.field(name="standing")
 
+    def __post_init__(self) -> None:
+        # Releases up to 0.2 stored every path, and no count.
+        self.held_count, self.flagged_count = self.held_count or len(self.held), self.flagged_count or len(self.flagged)
+
     @property
     def branch_name(self) -> str:
         return BRANCH_PREFIX + self.name
@@ -163,6 +172,14 @@ class Task(msgspec.Struct, kw_only=True):
     @property
     def history(self) -> str:
         return os.path.join(self.directory, "history")
+
+    @property
+    def quarantine(self) -> str:
+        return os.path.join(self.directory, "store")
+
+    @property
+    def vetted_store(self) -> str:
+        return os.path.join(self.directory, "vetted")
 
     @property
     def storage(self) -> str:

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import functools
 import hashlib
-import tempfile
+import io
 
-from agentguard.daemon.export import publish_branch
+from agentguard.daemon.export.gate_rules import worker_for
 from agentguard.daemon.operations.release import Release
 from agentguard.daemon.state.approvals import MAX_OPEN
 from agentguard.daemon.state.lifecycle import State
@@ -14,6 +14,8 @@ from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
+from agentguard.gate import path_lists
+from agentguard.gate import worker_messages as messages
 from agentguard.policy.verdicts import Question
 from agentguard.protocol.events import DaemonEvent, TaskChanged, TaskRemoved
 
@@ -27,19 +29,19 @@ def _digest(question: Question) -> str:
 
 
 def _questions(task: Task, frozen: TaskConfig) -> list[Question]:
-    quarantine, gate_state, found = publish_branch.quarantine_of(task, frozen), task.gate_state, []
+    gate_state, found = task.gate_state, []
     assert gate_state.vetted and gate_state.exported
-    for path in task.held[:_MAX_TRIED]:
-        with tempfile.TemporaryFile(dir=task.directory) as out:
-            quarantine.write_full_diff(gate_state.vetted, gate_state.exported, out, [path])
-            out.seek(0)
-            change = out.read(MAX_SHOWN_BYTES + 1)
-        why = f"It is held because {task.held_reasons[path]}."
-        question = Question("release", path, change.decode(errors="backslashreplace"), why)
-        if 0 < len(change) <= MAX_SHOWN_BYTES and _digest(question) not in gate_state.declined:
-            found.append(question)
-        if len(found) == MAX_OPEN:
-            break
+    with worker_for(task, frozen) as worker:
+        for path in [one for one in task.held if not path_lists.is_directory(one)][:_MAX_TRIED]:
+            out, most, held = io.BytesIO(), MAX_SHOWN_BYTES + 1, messages.Held({path: ""}, None)
+            request = messages.HeldDiff(gate_state.vetted, gate_state.exported, held, [path], most)
+            worker.call(request, object, out=out, most=most)
+            change, why = out.getvalue(), f"It is held because {task.held_reasons[path]}."
+            question = Question("release", path, change.decode(errors="backslashreplace"), why)
+            if 0 < len(change) <= MAX_SHOWN_BYTES and _digest(question) not in gate_state.declined:
+                found.append(question)
+            if len(found) == MAX_OPEN:
+                break
     return found
 
 

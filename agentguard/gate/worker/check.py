@@ -5,22 +5,22 @@ which has passed the gate or is the user's own. Any other change is *held*: take
 nothing to take out, and with unchanged parents, keeps its id.
 """
 
-import contextlib
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 
-import pygit2
+from msgspec.structs import replace
 from pygit2.enums import FileMode
 
 from agentguard.errors import AgentGuardError
-from agentguard.gate import clean_filters, review_warnings
-from agentguard.gate.clean_filters import CleanFilters
 from agentguard.gate.protected_paths import Patterns, Rule, fold, listed, literal
-from agentguard.gate.python_imports import ImportRoot
-from agentguard.gate.symlinks import links_in
-from agentguard.gate.trees import Node, Trees, content_id, node_of
+from agentguard.gate.rules import GateRules, cleaned_from
+from agentguard.gate.worker import review_warnings
+from agentguard.gate.worker.symlinks import links_in
+from agentguard.gate.worker.trees import Node, Trees, content_id, node_of
+from agentguard.gate.worker.unfiltered import FilterFinder
+from agentguard.gate.worker_messages import CheckMerge
 from agentguard.git.command import Git, lines
 from agentguard.git.working_copy import folders_of
 
@@ -36,22 +36,14 @@ _RESTORE_MESSAGE = b"Keep protected paths as the user has accepted them\n\nagent
 
 
 @dataclass(frozen=True)
-class GateRules:
-    """The base, trusted commits, protected paths and releases against which a task's commits are checked."""
+class Checkout:
+    """What the gate must know of the user's checkout."""
 
-    base: str | None
-    # The base's upstream, the default branch, and what `sync` has brought of them.
-    # Their ancestors, like the base's, are never rewritten.
-    trusted: Sequence[str] = ()
-    rules: Sequence[Rule] = ()
-    released: Mapping[str, Sequence[str]] = field(default_factory=dict)  # path -> content ids, the latest last
     # Selects the new paths at which a merge would silently overwrite an ignored file of the user's.
-    ignored: Callable[[Collection[str]], Collection[str]] = lambda paths: ()
+    ignored: Callable[[list[str]], Collection[str]] = lambda paths: ()
     # Whether the user's submodule at a path has a commit.
     has_commit: Callable[[str, str], bool] = lambda path, oid: False
-    imports: Sequence[ImportRoot] = ()
-    root_is_on_path: bool = False
-    clean_filters: CleanFilters | None = None
+    filter_names: Callable[[list[str]], dict[str, str]] = lambda paths: dict.fromkeys(paths, "unspecified")
 
 
 @dataclass(frozen=True)
@@ -65,62 +57,64 @@ class GateResult:
     flagged: dict[str, str]
 
 
-@contextlib.contextmanager
-def _sound_objects() -> Iterator[None]:
-    """Turn libgit2's errors about missing or damaged objects into AgentGuardError."""
-    try:
-        yield
-    except (pygit2.GitError, KeyError, ValueError) as error:
-        raise AgentGuardError(f"an object is missing or damaged: {error}") from None
-
-
-def check_commits(quarantine: Git, tip: str, gate_rules: GateRules) -> GateResult:
+def check_commits(quarantine: Git, tip: str, gate_rules: GateRules, checkout: Checkout) -> GateResult:
     """Check the new commits up to `tip`, rewriting those that change a protected path."""
     own = lines([tip, *(f"^{oid}" for oid in (gate_rules.base, *gate_rules.trusted) if oid)])
     rows = quarantine.run("rev-list", "--topo-order", "--reverse", "--parents", "--stdin", stdin=own).splitlines()
     if len(rows) > MAX_COMMITS:
         raise AgentGuardError(f"it has more than {MAX_COMMITS} new commits")
-    with _sound_objects():
-        gate = _Gate(quarantine, gate_rules)
-        for oid, *parents in map(str.split, rows):
-            gate.pass_commit(oid, parents)
-        accepted = gate.reconciled([gate_rules.base, *_caught_up_with(quarantine, tip, gate_rules)])
-        passed = gate.rewritten.get(tip, tip)
-        vetted = gate.pass_tip(tip, accepted)
-        flagged = review_warnings.flagged(gate.trees, accepted[0], gate.trees.of_commit(vetted), gate.held)
-        commits = len(rows) + (vetted != passed)
-        return GateResult(vetted, str(accepted[0].oid), commits, dict(sorted(gate.held.items())), flagged)
+    gate = _Gate(quarantine, gate_rules, checkout)
+    for oid, *parents in map(str.split, rows):
+        gate.pass_commit(oid, parents)
+    accepted = gate.reconciled([gate_rules.base, *_caught_up_with(quarantine, tip, gate_rules)])
+    passed = gate.rewritten.get(tip, tip)
+    vetted = gate.pass_tip(tip, accepted)
+    flagged = review_warnings.flagged(gate.trees, accepted[0], gate.trees.of_commit(vetted), gate.held)
+    commits = len(rows) + (vetted != passed)
+    return GateResult(vetted, str(accepted[0].oid), commits, dict(sorted(gate.held.items())), flagged)
 
 
-def would_hold(quarantine: Git, commit: str, gate_rules: GateRules, also: str | None = None) -> dict[str, str]:
+def would_hold(
+    quarantine: Git, commit: str, gate_rules: GateRules, checkout: Checkout, also: str | None = None
+) -> dict[str, str]:
     """Return the paths that the gate would hold in one commit's tree, with reasons, whatever history led to it.
 
     Content that the commit `also` has is allowed.
     """
-    with _sound_objects():
-        gate = _Gate(quarantine, gate_rules)
-        accepted = gate.reconciled([gate_rules.base, *_caught_up_with(quarantine, commit, gate_rules)])
-        gate.revert_protected(
-            gate.trees.of_commit(commit), [*accepted, *([gate.trees.of_commit(also)] if also else [])]
-        )
-        return gate.held
+    gate = _Gate(quarantine, gate_rules, checkout)
+    accepted = gate.reconciled([gate_rules.base, *_caught_up_with(quarantine, commit, gate_rules)])
+    gate.revert_protected(gate.trees.of_commit(commit), [*accepted, *([gate.trees.of_commit(also)] if also else [])])
+    return gate.held
+
+
+def held_after_merge(quarantine: Git, merge: CheckMerge, gate_rules: GateRules, checkout: Checkout) -> dict[str, str]:
+    """Return the paths that the gate holds in a merge's result."""
+    strict, base = replace(gate_rules.without_releases(), trusted=()), gate_rules.base
+    # The user's own commits under the work may be new to this checkout.
+    beneath = None if merge.ours and base and quarantine.is_ancestor(base, merge.ours) else base
+    if not (held := would_hold(quarantine, merge.result, replace(strict, base=merge.ours), checkout, beneath)):
+        return {}
+    # Allow the protected paths that the branch changes legitimately: by a release, the upstream or the user.
+    changed = would_hold(quarantine, merge.theirs, strict, checkout)
+    accepted = changed.keys() - would_hold(quarantine, merge.vetted, gate_rules, checkout).keys()
+    return {path: why for path, why in held.items() if path not in accepted}
 
 
 def _caught_up_with(quarantine: Git, tip: str, gate_rules: GateRules) -> list[str]:
     """List the trusted commits beyond the base that `tip` has merged. Their content is allowed in `tip`."""
-    merged = (
-        quarantine.attempt("merge-base", "--all", tip, *gate_rules.trusted).stdout.decode()
-        if gate_rules.trusted
-        else ""
-    )
-    return [oid for oid in merged.split() if not gate_rules.base or not quarantine.is_ancestor(oid, gate_rules.base)]
+    base = gate_rules.base
+    merged = quarantine.merge_bases(tip, gate_rules.trusted) if set(gate_rules.trusted) - {base} else []
+    return [oid for oid in merged if not base or (oid != base and not quarantine.is_ancestor(oid, base))]
 
 
 class _Gate:
-    def __init__(self, quarantine: Git, gate_rules: GateRules) -> None:
+    def __init__(self, quarantine: Git, gate_rules: GateRules, checkout: Checkout) -> None:
         self.held: dict[str, str] = {}
         self.trees = Trees(quarantine.directory)
         self._gate_rules = gate_rules
+        self._checkout = checkout
+        drivers = gate_rules.filter_drivers
+        self._filters = None if drivers is None else FilterFinder(drivers, checkout.filter_names)
         self._base = self.trees.of_commit(gate_rules.base)
         self.rewritten: dict[str, str] = {}
         self._ignored: dict[str, bool] = {}
@@ -187,7 +181,7 @@ class _Gate:
             own, contents = trees.file_at(trees.of_commit(own_tip), path), self._gate_rules.released[path]
             if not self._is_released(path, own):
                 as_released[path] = node_of(contents[-1])
-            if path not in as_released or clean_filters.cleaned_from(own) in contents[-2:]:
+            if path not in as_released or cleaned_from(content_id(own)) in contents[-2:]:
                 del self.held[path]
         sifted = trees.edited(sifted, as_released) if as_released else sifted
         return tip if sifted == tree else self._write_commit(tip, sifted, [tip], _RESTORE_MESSAGE)
@@ -215,9 +209,9 @@ class _Gate:
         held |= dict.fromkeys(
             self._ignored_among(list(added)), "your checkout ignores it: a merge would overwrite yours"
         )
-        if self._gate_rules.clean_filters:
+        if self._filters:
             rest = {path: node for path, node in changes.items() if path not in held}
-            names = self._gate_rules.clean_filters.unfiltered(self._quarantine, trees, rest, [first, self._base], tree)
+            names = self._filters.unfiltered(self._quarantine, trees, rest, [first, self._base], tree)
             held |= {path: f"your clean filter {name} has not run on it" for path, name in names.items()}
         # Holding one path can change where a link leads, so go on until nothing more is found.
         while True:
@@ -229,40 +223,29 @@ class _Gate:
             held |= more
 
     def _ignored_among(self, paths: list[str]) -> list[str]:
+        if not self._gate_rules.hold_ignored:
+            return []
         if unknown := [path for path in paths if path not in self._ignored]:
-            self._ignored |= dict.fromkeys(unknown, False) | dict.fromkeys(self._gate_rules.ignored(unknown), True)
+            self._ignored |= dict.fromkeys(unknown, False) | dict.fromkeys(self._checkout.ignored(unknown), True)
         return [path for path in paths if self._ignored[path]]
 
     def _by_name(self, path: str, node: Node | None, before: Node) -> str | None:
         """Return the reason to hold a changed path that follows from its name, type or content, if there is one."""
-        if reason := self._protected.reason(path):
-            return reason
-        if self._protected.leads_to_match(path) and any(
-            one and one.is_link for one in (node, self.trees.file_at(before, path))
-        ):
-            return "it is a link that decides where protected paths lead"
-        if node and node.mode == FileMode.COMMIT and not self._gate_rules.has_commit(path, str(node.oid)):
-            return "it points to a commit of another repository, which you do not have"
         old = self.trees.file_at(before, path)
+        if reason := self._gate_rules.reason(
+            self._protected, path, old.mode if old else None, node.mode if node else None
+        ):
+            return reason
+        if node and node.mode == FileMode.COMMIT and not self._checkout.has_commit(path, str(node.oid)):
+            return "it points to a commit of another repository, which you do not have"
         if _ACTION_FILE.fullmatch(fold(path)) and any(map(self._may_be_action, filter(None, (old, node)))):
             return "CI runs it on push, with CI's secrets"
-        return self._by_search_path(path, node, is_new=old is None) if node else None
+        return None
 
     def _may_be_action(self, node: Node) -> bool:
         if node.is_link or self.trees.size(node) > _MAX_ACTION_BYTES:
             return True
         return bool(_ACTION_KEY.search(self.trees.content(node, _MAX_ACTION_BYTES)))
-
-    def _by_search_path(self, path: str, node: Node, *, is_new: bool) -> str | None:
-        """Return the reason to hold a file that PATH or Python's module search path would find, if there is one."""
-        if (
-            self._gate_rules.root_is_on_path
-            and "/" not in path
-            and node.mode in (FileMode.BLOB_EXECUTABLE, FileMode.LINK)
-        ):
-            return "your PATH runs or loads it"
-        reasons = (root.reason(path, is_new=is_new, is_link=node.is_link) for root in self._gate_rules.imports)
-        return next(filter(None, reasons), None)
 
     def _by_structure(self, tree: Node, changes: dict[str, Node | None]) -> Iterator[tuple[str, str]]:
         """Yield (path, reason) for changes that collide with a held path, are unsafe links, or form a git directory."""

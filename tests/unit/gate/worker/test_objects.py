@@ -1,28 +1,33 @@
-"""The quarantine refuses a malformed pack."""
+"""The worker refuses a malformed pack."""
 
 import hashlib
+import os
 import zlib
 
 import pytest
 
 from agentguard.errors import AgentGuardError
-from agentguard.gate.quarantine import Quarantine
-from agentguard.git.command import Git
+from agentguard.gate import worker_messages as messages
+from agentguard.gate.worker import objects
+from agentguard.gate.worker.link import Link
+from agentguard.git import packs
+from agentguard.git.command import Git, make_bare
+from agentguard.protocol.frames import BlockingChannel
 
 from support.user import write
 
 
-def pack_of(*objects):
+def pack_of(*entries):
     """A pack of (type, data, what precedes the data), written here since git would not write these."""
     body = b""
-    for kind, data, prefix in objects:
+    for kind, data, prefix in entries:
         size, head = len(data) >> 4, [kind << 4 | len(data) & 15]
         while size:
             head[-1] |= 0x80
             head.append(size & 0x7F)
             size >>= 7
         body += bytes(head) + prefix + zlib.compress(data)
-    pack = b"PACK" + (2).to_bytes(4) + len(objects).to_bytes(4) + body
+    pack = b"PACK" + (2).to_bytes(4) + len(entries).to_bytes(4) + body
     return pack + hashlib.sha1(pack).digest()
 
 
@@ -43,6 +48,10 @@ BAD_PACKS = {
 
 @pytest.mark.parametrize("reason", BAD_PACKS)
 def test_a_bad_pack_is_refused_with_the_reason(user, reason):
-    store = Quarantine(Git("git", str(user.repo), user.env), str(user.place / "store"), str(user.repo / ".git"))
-    with pytest.raises(AgentGuardError, match=reason):
-        store.receive(str(write(user.place / "pack", BAD_PACKS[reason])), BLOB.hex())
+    make_bare(store := str(user.place / "store"), {})
+    git = packs.limited(Git("git", store, user.env).own(store))
+    pack = write(user.place / "pack", BAD_PACKS[reason])
+    with open(os.devnull, "wb") as daemon, pytest.raises(AgentGuardError, match=reason):
+        objects.index_pack(
+            Link(BlockingChannel(daemon.fileno()), git, str(user.place)), messages.IndexPack(pack.name, tip=BLOB.hex())
+        )

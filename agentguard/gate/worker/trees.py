@@ -1,7 +1,6 @@
 """Compares, edits and merges git trees, by the paths of their files."""
 
 import os
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import pygit2
 from pygit2.enums import ConfigLevel, FileMode, ObjectType, Option, RepositoryOpenFlag
 
 from agentguard.errors import AgentGuardError
+from agentguard.git.objects import ABSENT
 
 # A few kilobytes of trees that name one another can stand for billions of paths.
 MAX_VISITS = 5_000_000
@@ -17,7 +17,6 @@ MAX_PATH = 4096
 MAX_TREE_OR_COMMIT_BYTES = 8 * 1024 * 1024
 _MAX_LINKS = 40
 _MAX_LISTED = 1024
-_ABSENT = "absent"
 
 # Keep all git configuration from affecting what the gate sees.
 for _level in (ConfigLevel.SYSTEM, ConfigLevel.XDG, ConfigLevel.GLOBAL):
@@ -43,13 +42,13 @@ class Node(NamedTuple):
 
 def content_id(node: Node | None) -> str:
     """Return the content id that a release records: a file's mode and blob, or that there is no file."""
-    return f"{node.mode:o} {node.oid}" if node else _ABSENT
+    return f"{node.mode:o} {node.oid}" if node else ABSENT
 
 
 def node_of(content: str) -> Node | None:
     """Parse a content id."""
     mode, _, oid = content.partition(" ")
-    return None if content == _ABSENT else Node(int(mode, 8), pygit2.Oid(hex=oid))
+    return None if content == ABSENT else Node(int(mode, 8), pygit2.Oid(hex=oid))
 
 
 class Trees:
@@ -57,8 +56,6 @@ class Trees:
 
     def __init__(self, git_dir: str) -> None:
         self._quarantine = pygit2.Repository(git_dir, RepositoryOpenFlag.NO_SEARCH)
-        # It refers to itself, and would keep a removed task's packs open until Python's next full collection.
-        weakref.finalize(self, self._quarantine.free)
         self._listed: dict[pygit2.Oid, dict[str, Node]] = {}
         self._visits = 0
         self._empty = self._write({})
@@ -67,6 +64,11 @@ class Trees:
         if self._quarantine.odb.read_header(oid)[1] > MAX_TREE_OR_COMMIT_BYTES:
             raise AgentGuardError(f"it has a tree or a commit of more than {MAX_TREE_OR_COMMIT_BYTES >> 20} MiB")
         return self._quarantine[oid]
+
+    def kind(self, oid: str) -> ObjectType | None:
+        """Return an object's type, or None if it is missing."""
+        odb = self._quarantine.odb
+        return ObjectType(odb.read_header(oid)[0]) if oid in odb else None
 
     def of_commit(self, oid: str | None) -> Node:
         """Return a commit's tree, or the empty tree for None."""

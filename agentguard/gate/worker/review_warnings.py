@@ -8,7 +8,7 @@ from pygit2.enums import FileMode
 
 from agentguard.gate.protected_paths import LISTS, Patterns, fold, listed
 from agentguard.gate.python_imports import is_standard, module_name
-from agentguard.gate.trees import Node, Trees
+from agentguard.gate.worker.trees import Node, Trees
 
 MAX_SEARCHED_BYTES = 2 * 1024 * 1024  # of one file
 

@@ -5,7 +5,9 @@ import random
 import pytest
 
 from agentguard.errors import AgentGuardError
-from agentguard.gate import check, trees
+from agentguard.gate import recheck
+from agentguard.gate.rules import GateRules
+from agentguard.gate.worker import check, trees
 from agentguard.git.command import Git
 
 
@@ -41,7 +43,11 @@ def test_random_histories(user, store):
                 )
         user.git("fast-import", "--quiet", "--force", input=script)
         tip = user.git("rev-parse", f"refs/tmp/{seed}")
-        verdict = check.check_commits(store, tip, check.GateRules(base))
+        verdict = check.check_commits(store, tip, GateRules(base), check.Checkout())
+        recheck.check_commits(store, verdict.tip, GateRules(base), lambda: None)
+        if verdict.held:
+            with pytest.raises(AgentGuardError, match=r"worker let .* through"):
+                recheck.check_commits(store, tip, GateRules(base), lambda: None)
         theirs, ours = (
             dict(map(str.split, user.git("log", "--format=%s %H", f"{base}..{end}").splitlines()))
             for end in (tip, verdict.tip)
@@ -63,4 +69,4 @@ def test_a_tree_that_stands_for_billions_of_paths_is_refused(user, store, monkey
         entry = "040000 tree " + user.git("mktree", input="".join(f"{entry}\t{n}\n" for n in range(10)))
     tip = user.git("commit-tree", "-p", "HEAD", "-m", "bomb", entry.split()[2])
     with pytest.raises(AgentGuardError, match="more than 10000 paths"):
-        check.check_commits(store, tip, check.GateRules(user.git("rev-parse", "HEAD")))
+        check.check_commits(store, tip, GateRules(user.git("rev-parse", "HEAD")), check.Checkout())
