@@ -120,7 +120,11 @@ class WorkerPool:
 
     def on_event(self, event: DaemonEvent) -> None:
         """Start the launcher with the first task, so that it has loaded the worker's code before any upgrade."""
-        if isinstance(event, TaskChanged) and event.task["state"] == "running" and event.task["repository"] != SCRATCH_ROOT:
+        if (
+            isinstance(event, TaskChanged)
+            and event.task["state"] == "running"
+            and event.task["repository"] != SCRATCH_ROOT
+        ):
             self._launcher()
 
     def _launcher(self) -> JailBackend:

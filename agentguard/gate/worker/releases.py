@@ -43,7 +43,9 @@ def held_diff(link: Link, request: messages.HeldDiff) -> tuple[bool, dict[str, s
     if path_lists.fits(chosen):
         return True, chosen
     first = itertools.islice(selected.items(), _MAX_SUMMARIES)
-    return False, {one: path_lists.summary(paths.values()) if path_lists.is_directory(one) else paths[one] for one, paths in first}
+    return False, {
+        one: path_lists.summary(paths.values()) if path_lists.is_directory(one) else paths[one] for one, paths in first
+    }
 
 
 def release(link: Link, request: messages.Release) -> messages.Releases:

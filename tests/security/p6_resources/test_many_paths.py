@@ -39,7 +39,9 @@ def test_long_paths_made_of_shared_trees(user, wide):
 
 @pytest.mark.parametrize("count", [2100, pytest.param(40_000, marks=pytest.mark.slow)])
 def test_many_held_files_are_released_one_by_one_or_together(user, count):
-    task = user.task(f"touch .envrc; mkdir -p node_modules/a; cd node_modules; touch z; cd a; seq {count} | xargs touch")
+    task = user.task(
+        f"touch .envrc; mkdir -p node_modules/a; cd node_modules; touch z; cd a; seq {count} | xargs touch"
+    )
     assert (task["held"], task["held_count"]) == ([".envrc", "node_modules/"], count + 2)
     assert f"node_modules/ ({count + 1:,} files)" in user.ag("show", "t").stdout
     assert "is not held" in user.ag("release", "--yes", "t", "node_modules/a/0", status=125).stderr
