@@ -4,5 +4,6 @@ The *repository* is the user's. Its *mirror* holds packs of what its refs reach,
 *history*. What the task exports goes into its *quarantine*, where the *gate* rewrites it if it must. A change that the
 gate takes out is *held* until the user *releases* it. Only the *vetted* result is delivered.
 
-Nothing here touches a file that a sandbox wrote, except the pack, which git checks first.
+Only a jailed *worker*, the package `worker`, parses the quarantine. The other modules run in the daemon, on what a
+worker has passed.
 """
