@@ -108,7 +108,7 @@ class Held(NamedTuple):
 
 
 class Hello(Message, frozen=True):
-    """Names git, and asks for the worker's release of agentguard."""
+    """Names git. It is the first request, and may be repeated to see whether the worker is alive."""
 
     git: str
     search_path: str

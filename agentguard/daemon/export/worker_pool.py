@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from agentguard import __version__, paths
+from agentguard import paths
 from agentguard.daemon.state.task import SCRATCH_ROOT, Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.errors import AgentGuardError
@@ -72,18 +72,13 @@ class _Jailed:
         self._closed = False
 
     async def greet(self) -> None:
-        """Check that the worker, which has read nothing of a task's yet, is alive and of this release."""
+        """Check that the worker, which has read nothing of a task's yet, is alive."""
         hello = messages.Hello(self.recipe.git, dict(self.recipe.env).get("PATH", os.defpath))
         self.jail.channel.send_message(msgspec.to_builtins(hello))
         async with asyncio.timeout(_HELLO_SECONDS):
             said = await self.jail.channel.receive_message()
         if "value" not in said:
             raise ChannelClosedError(str(said.get("reason")))
-        if said["value"] != __version__:
-            raise AgentGuardError(
-                f"agentguard {said['value']} is installed, and the daemon is still release {__version__}.",
-                "Run `agentguard daemon restart`, and try again.",
-            )
 
     def send(self, fields: dict[str, Any]) -> None:
         self._pool.loop.call_soon_threadsafe(self.jail.channel.send_message, fields)
@@ -125,7 +120,8 @@ class WorkerPool:
             and event.task["state"] == "running"
             and event.task["repository"] != SCRATCH_ROOT
         ):
-            self._launcher()
+            with contextlib.suppress(AgentGuardError):  # the first job says why
+                self._launcher()
 
     def _launcher(self) -> JailBackend:
         if self._closed:

@@ -11,7 +11,6 @@ from typing import Any
 import msgspec
 import pygit2
 
-from agentguard import __version__
 from agentguard.errors import AgentGuardError
 from agentguard.gate import path_lists, python_imports
 from agentguard.gate import worker_messages as messages
@@ -49,7 +48,7 @@ def _check_merge(link: Link, request: messages.CheckMerge) -> dict[str, str]:
 
 
 HANDLERS: dict[type, Callable[[Link, Any], object]] = {
-    messages.Hello: lambda link, request: __version__,
+    messages.Hello: lambda link, request: None,
     messages.IndexPack: objects.index_pack,
     messages.PackObjects: objects.pack_objects,
     messages.Missing: objects.missing,

@@ -27,6 +27,9 @@ def test_the_daemon_stays_its_own_release_and_says_when_it_cannot(user):
     assert daemon in processes_with(str(site))
     user.background("echo work > work; echo held > .envrc; echo ready; sleep 600")
     policy = user.ag("policy", "show", "--json").stdout
+    # The launcher of the gate's workers enters a user namespace once it has loaded its code.
+    launcher = min(set(descendants(daemon)) & set(processes_with("agentguard.gate.worker.main")))
+    wait_for(lambda: os.readlink(f"/proc/{launcher}/ns/user") != os.readlink(f"/proc/{daemon}/ns/user"))
 
     for path in site.rglob("*.py"):
         path.write_text("raise RuntimeError('another release')\n")
