@@ -12,8 +12,8 @@ from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.gate import clean_filters, path_lists
 from agentguard.gate import worker_messages as messages
+from agentguard.gate.host_setup.context import MAX_SCRIPT_BYTES
 from agentguard.gate.host_setup.discovery import HostSetup
-from agentguard.gate.host_setup.tracer import MAX_SCRIPT_BYTES
 from agentguard.gate.rules import GateRules
 from agentguard.gate.session import Gate
 from agentguard.gate.worker_client import Worker

@@ -14,15 +14,8 @@ import msgspec
 
 from agentguard import paths
 from agentguard.gate.host_setup import links, shell
-from agentguard.gate.host_setup.tracer import (
-    PATH_VARIABLES,
-    PLACES,
-    REASON_END,
-    SYSTEM_DIRECTORIES,
-    Context,
-    Tracer,
-    read_text,
-)
+from agentguard.gate.host_setup.context import PLACES, Context, read_text
+from agentguard.gate.host_setup.tracer import PATH_VARIABLES, REASON_END, SYSTEM_DIRECTORIES, Tracer
 from agentguard.gate.protected_paths import Patterns, Rule, listed, literal
 from agentguard.gate.python_imports import ImportRoot
 from agentguard.git.command import Git, GitCommandError

@@ -1,32 +1,23 @@
 """Follows the user's commands and scripts to the files of a repository that they run or load."""
 
-import contextlib
 import glob
 import itertools
-import json
 import os
 import re
-import stat
-import tomllib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 from agentguard import paths
-from agentguard.gate.host_setup import shell
+from agentguard.gate.host_setup import manifests, python, shell
+from agentguard.gate.host_setup.context import MAX_MATCHES, PLACES, Context, read_text
 from agentguard.gate.protected_paths import Rule, literal
 from agentguard.gate.python_imports import ImportRoot
-from agentguard.util import installation
-
-with installation.open_file(os.path.join(os.path.dirname(__file__), "places.toml")) as _file:
-    PLACES = tomllib.load(_file)
 
 REASON_END = " runs or loads it"
 PATH_VARIABLES = frozenset({"PATH", "PYTHONPATH", *PLACES["variables"]["paths"]})
 SYSTEM_DIRECTORIES = ("/usr/bin", "/usr/sbin", "/usr/lib", "/usr/libexec", "/usr/share", "/bin", "/sbin", "/nix/store")
-MAX_SCRIPT_BYTES = 256 * 1024
 _MAX_OUTSIDE_SCRIPTS = 200  # of each source
 _MAX_DEPTH = 24
-_MAX_MATCHES = 200  # of a glob
 # Outside the repository a larger script counts as an installed program, and is read only if it names the repository.
 _SMALL_SCRIPT_BYTES = 16 * 1024
 
@@ -35,8 +26,6 @@ _KEYWORDS = re.compile(r"[!{}]|if|then|elif|else|do|while|until|and|or|not|expor
 # Programs that run the command which follows their options.
 _WRAPPERS = re.compile(r"exec|command|builtin|eval|env|time|nice|nohup|sudo|timeout|xargs|stdbuf|setsid|flock|npx|bunx")
 _RUNNERS = re.compile(r"uv|poetry|pipenv|pdm|hatch|bundle|pnpm|yarn|npm|mise|direnv|conda|go|deno|bun")
-_DIRECTORY_OPTIONS = ("--directory", "--cwd", "--dir")
-_MANIFEST_DIRECTORY_OPTIONS = (*_DIRECTORY_OPTIONS, "-C", "--prefix", "--project")
 # Options of wrappers and runners whose value may be the next word.
 _VALUE_OPTION = re.compile(r"-[CIdgknpsu]|--(?:with[\w-]*|group|extra|package|project|python|env-file|dir\w*|cwd|name)")
 # lefthook's hook tries these only if it finds no lefthook.
@@ -46,23 +35,10 @@ _PYTHONS = re.compile(r"(?:python|pypy)[\d.]*")
 _INTERPRETERS = re.compile(r"node|nodejs|tsx|ts-node|perl|ruby|php|lua|luajit|Rscript|java|pwsh|tclsh")
 _FILE_OPTION = re.compile(r"--(?:config|config-file|rcfile|file|require|import|loader)")
 _PRELOAD_OPTION = re.compile(r"(?:-[rI]|--(?:require|import|(?:experimental-)?loader)=?|-javaagent:)(.*)", re.DOTALL)
-_IMPORT = re.compile(r"(?:^|;)[ \t]*(?:from[ \t]+\.*(\w*)[\w.]*[ \t]+)?import[ \t]+([\w., \t]+)", re.MULTILINE)
 _QUOTED = re.compile(r""""([^"\n]{1,500})"|'([^'\n]{1,500})'""")
 _FULL_PATH = re.compile(r"""(?<![\w./])(?:~|%h|\$\{?\w+\}?)?/[^\s"'`;,:()<>|&]+""")
 _DATA_EXTENSIONS = (".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".xml", ".md", ".txt")
 _EXTENSIONS = ("", ".js", ".cjs", ".mjs", ".ts", ".rb", ".pl", ".lua", "/index.js")
-
-
-@dataclass(frozen=True)
-class Context:
-    """Where and why a command runs."""
-
-    source: str  # for the user, as in "your filter.x.clean"
-    cwd: str
-    unattended: bool = True  # False if the user runs it by name, as they would a build
-    any_argument: bool = False  # every file among its arguments may decide what it does, as in `sed -f FILE`
-    depth: int = 0
-    variables: dict[str, str] = field(default_factory=dict)
 
 
 class Tracer:
@@ -115,13 +91,13 @@ class Tracer:
         name, context = os.path.basename(program), replace(context, depth=context.depth + 1)
         operands = [word for word in arguments if not word.startswith("-")]
         self._program(program, context)
-        if _RUNNERS.fullmatch(name) and (elsewhere := _changed_directory(arguments)):
+        if _RUNNERS.fullmatch(name) and (elsewhere := manifests.changed_directory(arguments)):
             context = replace(context, cwd=elsewhere[1])
             operands = [word for word in operands if word != elsewhere[0]]
         if name == "bun" and operands[:1] == ["x"]:
             self.argv(["bunx", *operands[1:]], context)
             return
-        self._manifests(name, arguments, context)
+        manifests.follow(self, name, arguments, context)
         self._arguments(name, arguments, context)
         if _WRAPPERS.fullmatch(name):
             self._wrapped(arguments, context, first_is_file=name == "flock")
@@ -130,9 +106,9 @@ class Tracer:
             is_module = name == "uv" and rest[:1] == ["-m"]
             self._wrapped(["python", *rest] if is_module else rest, context, first_is_file=name == "direnv")
             for word in operands[1:]:
-                self._operand(word, context, if_exists=not (name == "go" and word.startswith("./")))
+                self.operand(word, context, if_exists=not (name == "go" and word.startswith("./")))
         elif _PYTHONS.fullmatch(name) or (shell.UNKNOWN in name and "".join(arguments).startswith("-m")):
-            self._python(program, arguments, context)
+            python.follow_command(self, program, arguments, context)
         elif _SHELLS.fullmatch(name) and operands:
             self._shell(arguments, context)
         elif _INTERPRETERS.fullmatch(name):
@@ -162,14 +138,14 @@ class Tracer:
                 self.command(word, context)
                 return
             else:
-                self._operand(word.removeprefix("<"), context, language="sh")
+                self.operand(word.removeprefix("<"), context, language="sh")
                 return
 
     def assign(self, name: str, value: str, context: Context) -> None:
         """Record a variable assignment, and follow the entries of a search path such as PATH."""
         context.variables[name] = value
         for entry in value.split(":") if name in PATH_VARIABLES else ():
-            for place in self._places(entry, context):
+            for place in self.places(entry, context):
                 self.path_variable(name, place, context)
 
     def path_variable(self, name: str, place: str, context: Context) -> None:
@@ -185,7 +161,7 @@ class Tracer:
     def _builtin(self, name: str, operands: list[str], context: Context) -> None:
         """Follow the shell's and direnv's own commands that name files."""
         if name in ("cd", "pushd") and operands:
-            targets = filter(os.path.isdir, self._places(operands[-1], context))
+            targets = filter(os.path.isdir, self.places(operands[-1], context))
             context.variables["CHANGED_TO"] = os.path.normpath(next(targets, context.cwd))
         elif name in ("PATH_add", "fish_add_path"):
             self.assign("PATH", ":".join(operands), replace(context, variables={}))
@@ -206,13 +182,13 @@ class Tracer:
             if name == "git" and before in ("-x", "--exec", "-c", "run", "foreach"):
                 self.command((value or word).lstrip("!"), context)
             elif _FILE_OPTION.fullmatch(option) and value:
-                self._operand(value, context, if_exists=True)
+                self.operand(value, context, if_exists=True)
             elif _FILE_OPTION.fullmatch(before) or (before == "-f" and re.fullmatch(r"g?awk|sed|jq|make", name)):
-                self._operand(word, context, if_exists=True)
+                self.operand(word, context, if_exists=True)
             elif context.any_argument and not (word.startswith("-") and not value):
-                self._operand(value or word, context, if_exists=True)
+                self.operand(value or word, context, if_exists=True)
 
-    def _places(self, word: str, context: Context) -> list[str]:
+    def places(self, word: str, context: Context) -> list[str]:
         """Return the absolute paths that a word may mean."""
         bases = [context.variables.get("CHANGED_TO"), context.cwd]
         if word.startswith(f"{shell.UNKNOWN}/"):  # most often the script's directory or the repository's root
@@ -221,106 +197,36 @@ class Tracer:
             return []
         return list(dict.fromkeys(os.path.join(base, word) for base in bases if base))
 
-    def _operand(self, word: str, context: Context, *, language: str = "", if_exists: bool = False) -> None:
+    def operand(self, word: str, context: Context, *, language: str = "", if_exists: bool = False) -> None:
+        """Follow a word that names a script, a directory or a glob."""
         has_no_name = not os.path.basename(word).strip(shell.UNKNOWN)
         word = re.sub(rf"(?<=/)([^/]*){shell.UNKNOWN}(?=[^/]*$)", r"\1*", word)
-        for place in self._places(word, context):
+        for place in self.places(word, context):
             if has_no_name and "*" in word and "" in self.relative(os.path.dirname(place)):
                 continue  # as in "$root/$file": the script computes this path, and it could be any
             if (wildcard := re.search(r"/[^/]*\*", place)) and not os.path.lexists(place):
                 if not if_exists:
                     self.hold(place[: wildcard.start()] or "/", context.source, place[wildcard.start() + 1 :])
-                    for match in itertools.islice(filter(os.path.isfile, glob.iglob(place)), _MAX_MATCHES):
+                    for match in itertools.islice(filter(os.path.isfile, glob.iglob(place)), MAX_MATCHES):
                         self.script(match, context, language)
             elif os.path.isfile(place) or not (if_exists or os.path.isdir(place)):
                 self.script(place, context, language)
             elif not if_exists and all(self.relative(place)):
                 self.hold(place, context.source)
 
-    def _which(self, program: str, context: Context) -> list[str]:
+    def which(self, program: str, context: Context) -> list[str]:
+        """Return the paths at which the shell may find a program."""
         if "/" in program:
-            return self._places(program, context)
+            return self.places(program, context)
         folders = context.variables.get("PATH", self.env.get("PATH", os.defpath)).split(":")
         candidates = (os.path.join(context.cwd, folder, program) for folder in folders)
         return list(itertools.islice(filter(os.path.isfile, candidates), 1))
 
     def _program(self, program: str, context: Context) -> None:
         # A pattern of a `case` stands where a program would.
-        for place in self._which(program, context) if re.fullmatch(r"[^*<>]*[^*<>/]", program) else ():
+        for place in self.which(program, context) if re.fullmatch(r"[^*<>]*[^*<>/]", program) else ():
             if not os.path.isdir(place):
                 self.script(place, context)
-
-    def _manifests(self, name: str, arguments: list[str], context: Context) -> None:
-        """Hold the manifest that a tool reads, such as a Makefile, and follow the recipes that it would run."""
-        if not context.unattended or name not in PLACES["manifests"]:
-            return
-        folders, targets = [], [name] if name == "lint-staged" else []
-        for before, word in itertools.pairwise(["", *arguments]):
-            option, _, value = word.partition("=")
-            if before in _MANIFEST_DIRECTORY_OPTIONS or (value and option in _MANIFEST_DIRECTORY_OPTIONS):
-                folders.append(value or word)
-            elif not word.startswith("-"):
-                targets.append(word)
-        places = {os.path.normpath(place) for folder in folders for place in self._places(folder, context)}
-        places = places or {os.path.normpath(place) for place in self._places(".", context)}
-        for folder, file in itertools.product(filter(self.relative, places), PLACES["manifests"][name]):
-            self.hold(path := os.path.join(folder, file), context.source)
-            there = replace(context, cwd=folder, variables={**context.variables, "CHANGED_TO": ""})
-            for text in self._texts(path):
-                for recipe in _recipes(file, text, targets):
-                    if self._is_first_visit(f"{path}\0{recipe}", there):
-                        self.command(recipe, there)
-
-    def _python(self, program: str, arguments: list[str], context: Context) -> None:
-        """Follow Python's command line, as python(1) describes it."""
-        is_safe, words = False, iter(arguments)
-        for word in words:
-            if not (option := re.fullmatch(r"-([^-cmWX]*)(?:([cmWX])(.*))?", word, re.DOTALL)):
-                if word.startswith("--"):
-                    continue
-                self._operand(word, context, language="python")
-                return
-            is_safe = is_safe or bool({"I", "P"} & set(option[1]))
-            value = option[3] or (next(words, "") if option[2] else "")
-            if option[2] in ("c", "m") or word == "-":
-                folders = [] if is_safe else self._places(".", context)
-                for folder in folders if option[2] == "m" else ():
-                    self.hold(os.path.join(folder, value.partition(".")[0] or "__main__"), context.source)
-                code = f"import {value}" if option[2] == "m" else value
-                self._python_code(code, folders, program, context)
-                return
-
-    def _python_code(self, code: str, folders: list[str], interpreter: str, context: Context) -> None:
-        search = context.variables.get("PYTHONPATH", self.env.get("PYTHONPATH"))
-        folders = [*folders, *(os.path.join(context.cwd, entry) for entry in (search.split(":") if search else ()))]
-        for folder in folders:
-            self.import_root(folder, context)
-        editable = [folder for place in self._which(interpreter, context) for folder in _editable_installs(place)]
-        names = {
-            name
-            for package, imported in _IMPORT.findall(code)
-            for name in ([package] if package else re.findall(r"(?:^|,)\s*(\w+)", imported))
-        }
-        for folder in editable:
-            self.hold(folder, context.source, "sitecustomize*")
-        for folder in filter(self.relative, (*folders, *editable)):
-            for name in names:
-                self._python_module(os.path.join(folder, name), folder, context)
-
-    def _python_module(self, stem: str, folder: str, context: Context) -> None:
-        name = os.path.basename(stem)
-        files = [
-            f"{stem}.py",
-            *itertools.islice(glob.iglob(f"{glob.escape(stem)}/**/*.py", recursive=True), _MAX_MATCHES),
-        ]
-        if any(map(os.path.isfile, files)):
-            self.hold(stem, context.source)
-        for pattern in (f"{name}.py", f"{name}.*so", f"{name}/__init__.*", f"__pycache__/{name}.*"):
-            self.hold(folder, context.source, pattern)
-        for file in files:
-            if self._is_first_visit(f"{file}\0import", context):
-                for text in self._texts(file):
-                    self._python_code(text, [folder], "", context)
 
     def _interpreter(self, arguments: list[str], context: Context) -> None:
         words = iter(arguments)
@@ -338,26 +244,26 @@ class Tracer:
 
     def _source_file(self, word: str, context: Context) -> None:
         """Follow a file that may be named without its extension."""
-        self._operand(word, context, language="other")
+        self.operand(word, context, language="other")
         for extension in _EXTENSIONS[1:]:
-            self._operand(word + extension, context, language="other", if_exists=True)
+            self.operand(word + extension, context, language="other", if_exists=True)
 
     def _strings(self, code: str, folder: str, context: Context) -> None:
         """Follow the strings of a program that look like a relative import or like a command."""
         for text in {double or single for double, single in _QUOTED.findall(code)}:
             for extension in _EXTENSIONS if text.startswith(("./", "../")) else ():
-                self._operand(os.path.join(folder, text + extension), context, language="other", if_exists=True)
+                self.operand(os.path.join(folder, text + extension), context, language="other", if_exists=True)
             first = text.partition(" ")[0]
-            is_program = any(os.path.isfile(one) and os.access(one, os.X_OK) for one in self._places(first, context))
+            is_program = any(os.path.isfile(one) and os.access(one, os.X_OK) for one in self.places(first, context))
             if is_program or (first != text and re.fullmatch(r"(ba)?sh|python3?|node", first)):
                 self.command(text, context)
 
-    def _is_first_visit(self, key: str, context: Context) -> bool:
+    def is_first_visit(self, key: str, context: Context) -> bool:
         count = len(self._followed)
         self._followed.add((key, context.cwd, context.unattended))
         return len(self._followed) > count
 
-    def _texts(self, path: str) -> list[str]:
+    def texts(self, path: str) -> list[str]:
         """Return the text of a file and of its other versions, leaving out binary ones."""
         others = (text for one in self.relative(path) if one for text in self._versions(one))
         return [text for text in dict.fromkeys((read_text(path), *others)) if text and "\0" not in text[:80]]
@@ -367,10 +273,10 @@ class Tracer:
         self.hold(path, context.source)
         real = paths.link_chain(path)[-1]
         is_system = any(paths.is_within(real, folder) for folder in SYSTEM_DIRECTORIES)
-        if is_system or not self._is_first_visit(f"{path}\0{language}", context):
+        if is_system or not self.is_first_visit(f"{path}\0{language}", context):
             return
         is_outside = not any(paths.is_within(real, root) for root in self.roots)
-        for text in self._texts(path):
+        for text in self.texts(path):
             if is_outside and context.depth > 1 and not any(os.path.basename(root) in text for root in self.roots):
                 self._outside[context.source] = count = self._outside.get(context.source, 0) + 1
                 if count > _MAX_OUTSIDE_SCRIPTS or len(text) > _SMALL_SCRIPT_BYTES:
@@ -396,61 +302,16 @@ class Tracer:
         else:
             self._strings(text, folder, context)
         if language == "python":
-            self._python_code(text, [folder], interpreter, context)
+            python.follow_code(self, text, [folder], interpreter, context)
         context.variables["SCRIPT_DIR"] = outer or ""
 
     def _has_lefthook(self, context: Context) -> bool:
         installed = os.path.join(context.cwd, "node_modules/lefthook/bin/index.js")
-        return bool(self._which("lefthook", context)) or os.path.isfile(installed)
+        return bool(self.which("lefthook", context)) or os.path.isfile(installed)
 
     def mentions(self, text: str, context: Context) -> None:
         """Follow the files of the repository that a text in any language names by their full paths."""
         for word in set(_FULL_PATH.findall(text)):
             path = shell.expand(word.replace("%h", "~"), self.env)
             if path.startswith("/") and self.relative(path):
-                self._operand(path, context, if_exists="*" not in path)
-
-
-def _changed_directory(arguments: list[str]) -> tuple[str, str] | None:
-    """Return the word by which a tool such as uv is told to change its directory, and that directory."""
-    for before, word in itertools.pairwise(["", *itertools.takewhile(lambda one: one != "--", arguments)]):
-        option, has_value, value = word.partition("=")
-        named = value if has_value and option in _DIRECTORY_OPTIONS else word if before in _DIRECTORY_OPTIONS else ""
-        if os.path.isabs(named) and shell.UNKNOWN not in named:
-            return word, os.path.normpath(named)
-    return None
-
-
-def read_text(path: str, limit: int = MAX_SCRIPT_BYTES) -> str:
-    """Return the start of a regular file, or nothing. A FIFO or a device is not opened."""
-    with contextlib.suppress(OSError, ValueError):
-        if stat.S_ISREG(os.stat(path).st_mode):
-            with open(path, "rb") as file:
-                return os.fsdecode(file.read(limit))
-    return ""
-
-
-def _editable_installs(interpreter: str) -> Iterator[str]:
-    """Yield the directories that the `.pth` files of a Python's environment add to its search path."""
-    prefix = glob.escape(os.path.dirname(os.path.dirname(interpreter)))
-    for file in glob.glob(f"{prefix}/lib/python*/site-packages/*.pth"):
-        yield from (line for line in read_text(file).splitlines() if line.startswith("/"))
-
-
-def _recipes(file: str, text: str, targets: list[str]) -> Iterator[str]:
-    """Yield the commands that a manifest has for these targets."""
-    if file == "package.json":
-        with contextlib.suppress(ValueError, RecursionError, AttributeError):
-            scripts = json.loads(text).get("scripts", {})
-            yield from (str(scripts.get(when + target, "")) for target in targets for when in ("pre", "", "post"))
-            for commands in json.loads(text).get("lint-staged", {}).values() if "lint-staged" in targets else ():
-                yield from map(str, commands if isinstance(commands, list) else [commands])
-    elif file.lower().endswith(("makefile", "justfile")):
-        rules = re.findall(r"^([\w./-]+)[^:=\n]*:(?!=)(.*)((?:\n[ \t].*)*)", text, re.MULTILINE)
-        pending = set(targets) or {name for name, _, _ in rules}
-        while wanted := [rule for rule in rules if rule[0] in pending]:
-            rules = [rule for rule in rules if rule[0] not in pending]
-            pending = {name for _, prerequisites, _ in wanted for name in prerequisites.partition("#")[0].split()}
-            yield from (re.sub(r"(?m)^\s*[@+-]+", "", recipe) for _, _, recipe in wanted)
-        for names in re.findall(r"^(?:[-s]?include|import\??)[ \t]+(.+)", text, re.MULTILINE):
-            yield from (f"source {name}" for name in names.split())
+                self.operand(path, context, if_exists="*" not in path)

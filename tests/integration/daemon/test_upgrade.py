@@ -1,5 +1,6 @@
 """The installed package is replaced while its daemon runs."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -51,7 +52,8 @@ def test_the_daemon_stays_its_own_release_and_says_when_it_cannot(user):
     assert RESTART in user.ag("run", "true", status=125).stderr
     user.config("")
     for pid in set(descendants(daemon)) & set(processes_with("jail.child.launcher")):
-        os.kill(pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):  # a jail ends with its monitor
+            os.kill(pid, signal.SIGKILL)
     wait_for(lambda: not set(descendants(daemon)) & set(processes_with("jail.child.launcher")))
     user.ag("run", "true", status=None)  # a spare jail may have outlived the launcher
     assert RESTART in user.ag("run", "true", status=125).stderr
