@@ -10,7 +10,6 @@ import json
 import os
 import re
 import shutil
-import signal
 import sys
 import tarfile
 import tempfile
@@ -23,6 +22,7 @@ import agentguard
 
 from support import interface, isolation, releases, roots, transcript
 from support.bus import Bus
+from support.runners import kill_all
 from support.servers import API, Certificates, Server
 from support.user import wait_for, write
 
@@ -112,7 +112,7 @@ def store_tasks(user):
 
 def kill_daemon_during_task(user):
     user.background("echo unexported > crashed.txt; echo x > .envrc; echo ready; sleep 600", name="crashed")
-    os.kill(user.daemon_pid(), signal.SIGKILL)
+    kill_all(user, *(task["name"] for task in user.tasks() if task["state"] == "running"))
     wait_for(lambda: user.ag("daemon", "status", status=None).returncode == 1)
 
 

@@ -12,6 +12,7 @@ from agentguard.protocol import frames
 
 FORMAT = 1
 MAX_LINE = 1024 * 1024
+OWN_KEYS = frozenset({"v", "seq", "time", "task", "event", "prev", "hash"})
 
 _HASH_START, _HASH_END = b',"hash":"', b'"}\n'
 _SUFFIX = len(_HASH_START) + 64 + len(_HASH_END)
@@ -30,6 +31,10 @@ class ChainHead(NamedTuple):
         return cls(0, digest(os.fsencode(os.path.basename(path))), 0)
 
 
+def now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+
+
 def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
@@ -46,9 +51,10 @@ def read(line: bytes) -> dict[str, Any] | None:
     return record if isinstance(record, dict) and isinstance(record.get("seq"), int) else None
 
 
-def records(path: str) -> Iterator[tuple[dict[str, Any], int]]:
+def records(path: str, start: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
     """Yield each whole record of a file, with the offset of its end. A missing file has none."""
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        file.seek(start)
         for line in iter(lambda: file.readline(MAX_LINE), b""):
             if record := read(line):
                 yield record, file.tell()
@@ -97,8 +103,8 @@ class Log:
             raise
         self.head = self.head._replace(size=self.head.size + len(data))
 
-    def append(self, event: str, fields: dict[str, Any]) -> bytes:
-        time, number = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"), self.head.records + 1
+    def append(self, event: str, fields: dict[str, Any], time: str | None = None) -> bytes:
+        time, number = time or now(), self.head.records + 1
         record = {"v": FORMAT, "seq": number, "time": time, "task": self._task, "event": event}
         content = json.dumps({**record, **fields, "prev": self.head.hash}, separators=(",", ":")).encode()[:-1]
         if len(content) + _SUFFIX > MAX_LINE:

@@ -52,7 +52,7 @@ def execute(args: Namespace) -> int:
         "joined": os.path.sameopenfile(1, 2),
     }
     link = connection.begin("errands", name=args.task, watching=True)
-    if (ended := StdioRelay(link, terminal, DetachKey("none")).run(call)) is None:
+    if (ended := StdioRelay(link, terminal, DetachKey("none"), args.task).run(call)) is None:
         return 128 + 1  # the terminal has gone, and the command goes with us
     if "errno" in ended:
         where = args.cwd or "its directory"

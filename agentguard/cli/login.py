@@ -23,7 +23,9 @@ def login(args: argparse.Namespace) -> int:
         f"agentguard: {agent} signs in inside a sandbox. Open its link in your browser, and paste the code here."
     )
     terminal = UserTerminal()
-    kept = StdioRelay(link, terminal, DetachKey("none")).run({"op": "go", "terminal": terminal.describe()})
+    kept = StdioRelay(link, terminal, DetachKey("none"), "the login sandbox").run(
+        {"op": "go", "terminal": terminal.describe()}
+    )
     if kept is None:
         raise AgentGuardError("the terminal has gone, so nothing has changed.", "Try again.")
     output.note(

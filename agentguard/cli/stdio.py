@@ -35,11 +35,12 @@ class _DetachedError(Exception):
 class StdioRelay:
     """Connects the user's standard streams, terminal and signals to one command in a sandbox."""
 
-    def __init__(self, link: frames.BlockingChannel, terminal: UserTerminal, key: DetachKey) -> None:
+    def __init__(self, link: frames.BlockingChannel, terminal: UserTerminal, key: DetachKey, name: str) -> None:
         coredumps.disable()  # our environment holds API keys while the task runs, and we start no other program
         self._link = link
         self._terminal = terminal
         self._key = key
+        self._name = name
         self._news: list[dict[str, Any] | AgentGuardError] = []
         self._wake_read, self._wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._screen = _thread.allocate_lock()  # held while writing to the terminal, and while it is not ours
@@ -57,7 +58,7 @@ class StdioRelay:
                 signal.signal(number, _note_signal)
         self._terminal.attach()
         try:
-            self._say(**go)
+            self._send_message(**go)
             _thread.start_new_thread(self._carry_output, ())
             while (task := self._step()) is None:
                 pass
@@ -69,7 +70,19 @@ class StdioRelay:
         return task
 
     def _carry_output(self) -> None:
+        try:
+            if not self._relay_output():
+                from agentguard.client.daemon_control import run_result
+
+                self._post({"event": "exited"})
+                self._post({"event": "result", "value": run_result(self._name)})
+        except AgentGuardError as failure:
+            self._post(failure)
+
+    def _relay_output(self) -> bool:
+        """Relay until the result has come. Return False if a task's command has started, and its runner then gone."""
         closed: set[int] = set()
+        started = False
         try:
             while True:
                 kind, payload = self._link.receive()
@@ -77,16 +90,17 @@ class StdioRelay:
                     if (message := connection.checked(payload))["event"] == "waiting":
                         self._show_waiting(message)
                         continue
+                    started |= message["event"] == "started"
                     self._post(message)
                     if message["event"] == "result":
-                        return
+                        return True
                 elif kind not in closed and not self._write(kind, payload):
                     closed.add(kind)
                     self._post({"event": "closed", "stream": kind})
         except EOFError:
-            self._post(connection.daemon_gone())
-        except AgentGuardError as failure:
-            self._post(failure)
+            if started:
+                return False
+            raise connection.connection_lost(self._name) from None
 
     def _write(self, kind: int, payload: bytes) -> bool:
         try:
@@ -118,7 +132,7 @@ class StdioRelay:
         except ConnectionError:
             pass  # the output thread will report why
 
-    def _say(self, **fields: object) -> None:
+    def _send_message(self, **fields: object) -> None:
         self._send(frames.message(fields))
 
     def _step(self) -> dict[str, Any] | None:
@@ -159,7 +173,7 @@ class StdioRelay:
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGWINCH:
-            self._say(op="resize", **self._terminal.size())
+            self._send_message(op="resize", **self._terminal.size())
         elif number == signal.SIGHUP and self._terminal.raw:
             raise _DetachedError
         elif self._exited:
@@ -167,7 +181,7 @@ class StdioRelay:
                 raise AgentGuardError("the export goes on in the daemon.", "See `agentguard ls`.", 128 + number)
         else:
             self._suspend_asked = number == signal.SIGTSTP
-            self._say(op="signal", number=number)
+            self._send_message(op="signal", number=number)
 
     def _on_news(self, news: dict[str, Any] | AgentGuardError) -> dict[str, Any] | None:
         if isinstance(news, AgentGuardError):
@@ -176,7 +190,7 @@ class StdioRelay:
         if event == "consumed":
             self._unacknowledged -= 1
         elif event == "closed":
-            self._say(op="close", stream=news["stream"])
+            self._send_message(op="close", stream=news["stream"])
         elif event == "suspended":
             self._suspend()
         elif event == "replaced":
@@ -200,8 +214,8 @@ class StdioRelay:
                 os.kill(0 if self._terminal.raw else os.getpid(), signal.SIGTSTP)
                 signal.signal(signal.SIGTSTP, handler)
                 self._terminal.attach()
-            self._say(op="resize", **self._terminal.size())
-        self._say(op="signal", number=signal.SIGCONT)
+            self._send_message(op="resize", **self._terminal.size())
+        self._send_message(op="signal", number=signal.SIGCONT)
 
 
 def _note_signal(number: int, frame: object) -> None:
@@ -212,9 +226,9 @@ def view(
     link: frames.BlockingChannel, task: dict[str, Any], terminal: UserTerminal, key: DetachKey, go: dict[str, Any]
 ) -> int:
     """Relay until the task ends or the user detaches, print the outcome, and return our exit status."""
-    ended = StdioRelay(link, terminal, key).run({**go, "terminal": terminal.describe()})
+    ended = StdioRelay(link, terminal, key, task["name"]).run({**go, "terminal": terminal.describe()})
     if ended is None:
         output.note(f"agentguard: detached. {task['name']} goes on; to return: agentguard attach {task['name']}")
         return 0
     output.note(*summary.summary(ended))
-    return FAILED if ended["state"] == "failed" else int(ended["exit_code"])
+    return FAILED if ended["state"] == "failed" or ended["exit_code"] is None else int(ended["exit_code"])

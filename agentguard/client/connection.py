@@ -74,6 +74,11 @@ def daemon_gone() -> AgentGuardError:
     )
 
 
+def connection_lost(name: str) -> AgentGuardError:
+    """Return the error for a connection to a task that its runner, or the daemon before it, has dropped."""
+    return AgentGuardError(f"the connection to {name} ended unexpectedly.", "No work is lost. See `agentguard ls`.")
+
+
 def checked(payload: bytes) -> dict[str, Any]:
     """Parse a message from the daemon, and raise AgentGuardError if it reports an error."""
     fields: dict[str, Any] = json.loads(payload)

@@ -123,3 +123,12 @@ def follow(operation: str, fields: Callable[[], dict[str, object]]) -> Iterator[
             losses = 0
             yield frame
     raise connection.daemon_gone()
+
+
+def run_result(name: str) -> dict[str, Any]:
+    """Return the last record of a run whose runner has hung up without it. This starts a daemon, to export its work."""
+    for _ in range(_MAX_LOSSES):
+        with contextlib.closing(connection.begin("result", name=name)) as link, contextlib.suppress(EOFError):
+            record: dict[str, Any] = connection.checked(link.receive()[1])["value"]
+            return record
+    raise connection.daemon_gone()

@@ -37,6 +37,7 @@ class Secret:
     def __init__(self, name: str, value: str, source: Source | None, placeholder: str | None) -> None:
         self.name = name
         self.source = source
+        self.origin: str | None = None  # the source as the policy names it
         self.values = deque([value], _REMEMBERED)  # the last is current; a server may still echo the others
         self.encodings: dict[bytes, bytes] = {}  # the latest forms in which it was sent, and their replacements
         self._read_at = time.monotonic()
@@ -97,7 +98,9 @@ def read(name: str, text: str, env: Mapping[str, str], placeholder: str | None, 
             f"the secret in {place} has a line break or a character that no header can carry.",
             "Set it to the key alone.",
         )
-    return Secret(name, value, source, placeholder)
+    secret = Secret(name, value, source, placeholder)
+    secret.origin = text
+    return secret
 
 
 def gather(

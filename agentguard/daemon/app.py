@@ -34,7 +34,8 @@ class App:
         self.auto_checkpointer = AutoCheckpointer(manager, self.files, self.checkpoints)
         self.policies = Policies(manager.database, manager.data_dir)
         self.releases = HeldFileApprovals(manager, self.release)
-        self.runs = RunOperations(manager, self.cleanup)
+        self.runs = RunOperations(manager)
+        manager.remove_if_safe = lambda name: self.cleanup.remove(name, force=False)
 
     def status(self) -> dict[str, Any]:
         manager = self.manager
@@ -43,6 +44,7 @@ class App:
             "pid": os.getpid(),
             "version": __version__,
             "active_tasks": manager.active(),
+            "keeps_tasks": True,
             "data_dir": manager.data_dir,
         }
 

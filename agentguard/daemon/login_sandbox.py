@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from agentguard.credentials.logins import claude
 from agentguard.daemon.planning import environment
+from agentguard.daemon.planning.proxy_config import ProxyPlan
 from agentguard.daemon.planning.sandbox_request import bare_sandbox
 from agentguard.daemon.state.trash import Trash
 from agentguard.errors import AgentGuardError
@@ -18,7 +19,7 @@ from agentguard.policy.schema import EnvPolicy, NetworkPolicy, Policy
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.proxy.authorizer import NullObserver
-from agentguard.proxy.context import ProxyContext, ProxySettings
+from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.git_push import Pushes
 from agentguard.proxy.listeners import Listeners
 from agentguard.proxy.server import Proxy
@@ -70,12 +71,12 @@ class LoginSandbox:
         return None
 
 
-def _narrowed(around: ProxySettings) -> ProxySettings:
+def _narrowed(around: ProxyPlan) -> ProxyPlan:
     """Return proxy settings that allow only Claude's hosts, keeping the user's upstream proxy, CAs and denials."""
     theirs = around.policy.network
     network = NetworkPolicy(allow=claude.HOSTS, deny=theirs.deny, unknown="deny", resolve=theirs.resolve)
     policy = Policy(network=network, env=EnvPolicy(passed=("TERM", "COLORTERM", "NO_COLOR", "LANG"), set=claude.QUIET))
-    return ProxySettings(policy, {}, around.trust, around.upstreams, None, ())
+    return around._replace(policy=policy)
 
 
 async def _no_pushes(*args: object, **kwargs: object) -> NoReturn:
@@ -84,7 +85,7 @@ async def _no_pushes(*args: object, **kwargs: object) -> NoReturn:
 
 @contextlib.asynccontextmanager
 async def login_sandbox(
-    backend: Backend, trash: Trash, folder: str, around: ProxySettings, env: Mapping[str, str], hidden: tuple[str, ...]
+    backend: Backend, trash: Trash, folder: str, around: ProxyPlan, env: Mapping[str, str], hidden: tuple[str, ...]
 ) -> AsyncIterator[LoginSandbox]:
     """Start a login sandbox with its proxy. `folder` is its storage, which starts empty and is deleted afterwards."""
     settings = _narrowed(around)
@@ -98,7 +99,7 @@ async def login_sandbox(
         storage = os.path.join(folder, "sandbox")
         wanted = MountRequest(env, f"{OWN}/worktree", storage, hidden=hidden, covers=covers, network=True)
         sandbox, view = await stack.enter_async_context(bare_sandbox(backend, wanted))
-        egress = ProxyContext(settings, NullObserver())
+        egress = ProxyContext(settings.in_daemon(), NullObserver())
         jobs = BoundedTaskGroup(egress.turns)
         stack.push_async_callback(jobs.close)
         assert sandbox.loopback is not None

@@ -19,6 +19,7 @@ from agentguard.daemon.api.dispatch import Dispatcher
 from agentguard.daemon.app import App
 from agentguard.daemon.export import worker_pool
 from agentguard.daemon.planning import recovery
+from agentguard.daemon.runners.pool import RunnerPool
 from agentguard.daemon.state.database import Database
 from agentguard.daemon.state.events import Events
 from agentguard.daemon.task_manager import TaskManager
@@ -51,10 +52,11 @@ def _start_logging(data_dir: str, *, journal: bool) -> None:
 
 def serve_forever(data_dir: str, directory: int, backend: Backend, activation: Activation) -> None:
     """Open the database, recover lost records, and serve until the daemon is told to stop."""
+    runners = RunnerPool()  # first, since it forks
     _start_logging(data_dir, journal=activation.journal)
     with contextlib.closing(Database(data_dir, Events())) as database:
         recovery.recover(data_dir, database)
-        uvloop.run(_serve(data_dir, paths.socket_address(directory), database, backend, activation))
+        uvloop.run(_serve(data_dir, paths.socket_address(directory), database, backend, runners, activation))
 
 
 def _bind(address: str) -> socket.socket:
@@ -66,14 +68,16 @@ def _bind(address: str) -> socket.socket:
     return listener
 
 
-async def _serve(data_dir: str, address: str, database: Database, backend: Backend, activation: Activation) -> None:
+async def _serve(
+    data_dir: str, address: str, database: Database, backend: Backend, runners: RunnerPool, activation: Activation
+) -> None:
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         loop.add_signal_handler(number, stopping.set)
     workers = worker_pool.open_pool(data_dir)
-    manager = TaskManager(data_dir, database, backend)
+    manager = TaskManager(data_dir, database, backend, runners)
     app = App(manager, stopping)
     await app.release.recover()
     dispatcher = Dispatcher(app)

@@ -4,15 +4,22 @@ import asyncio
 import contextlib
 import difflib
 import os
+import signal
+import socket
 import weakref
-from collections.abc import AsyncIterator, Coroutine
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, NamedTuple
 
+from agentguard.credentials.logins import claude
 from agentguard.daemon import token_refresh
 from agentguard.daemon.export import merging
 from agentguard.daemon.export.receive import export
 from agentguard.daemon.export.worktree_pool import WorktreePool
 from agentguard.daemon.planning import planner
+from agentguard.daemon.runners.handle import STOP_SECONDS, Runner, RunnerServices
+from agentguard.daemon.runners.pool import RunnerPool
+from agentguard.daemon.runners.registration import Registration, RunnerFiles
+from agentguard.daemon.runners.startup import StartOptions, Startup
 from agentguard.daemon.state import lifecycle
 from agentguard.daemon.state.approvals import Approvals
 from agentguard.daemon.state.audit_writer import Auditor
@@ -21,21 +28,35 @@ from agentguard.daemon.state.disk import DiskReserve
 from agentguard.daemon.state.lifecycle import Event, State
 from agentguard.daemon.state.task import Task, now
 from agentguard.daemon.state.trash import Trash
-from agentguard.errors import AgentGuardError
+from agentguard.errors import FAILED, AgentGuardError, NoSuchTaskError, TaskExistsError, WrongStateError
 from agentguard.git.repository import BRANCH_PREFIX
-from agentguard.protocol.channel import Channel
+from agentguard.protocol import runner as messages
+from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.protocol.control import StartRequest
-from agentguard.runner.host_activity import HostActivity
-from agentguard.runner.monitor import Monitor
-from agentguard.runner.task_runner import TaskRunner
-from agentguard.runner.terminal import TerminalInfo
+from agentguard.protocol.events import ApprovalChanged, ApprovalResolved, DaemonEvent, TaskChanged
 from agentguard.sandbox.base import Backend
+from agentguard.sandbox.jail import cgroups
+from agentguard.util.aio import run_until
+
+_KEPT_RESULTS = 100
+_REFILL_SECONDS = 0.05  # before the next runner is forked, to leave the CPU to the task that has just started
+
+
+class _StartFailedError(Exception):
+    pass
+
+
+class _Start(NamedTuple):
+    startup: Startup
+    client: Channel | None  # the start is given up if it leaves
+    options: Callable[[], Coroutine[Any, Any, StartOptions]]  # called once the worktree is ready
+    done: "asyncio.Future[None]"
 
 
 class TaskManager:
     """Owns all tasks and their runners, and the services that they share."""
 
-    def __init__(self, data_dir: str, database: Database, backend: Backend) -> None:
+    def __init__(self, data_dir: str, database: Database, backend: Backend, pool: RunnerPool) -> None:
         self.data_dir = data_dir
         self.mirrors = os.path.join(data_dir, "mirrors")
         self.database = database
@@ -43,36 +64,58 @@ class TaskManager:
         self.approvals = Approvals(self.events)
         self.auditor = Auditor(data_dir, database)
         self.backend = backend
-        self._reserve, self._host_activity = DiskReserve(data_dir), HostActivity(data_dir)
+        self._pool, self._reserve = pool, DiskReserve(data_dir)
+        self._services = RunnerServices(data_dir, database, self.approvals, self.auditor, self._reserve)
         self.trash = Trash(data_dir)
         self.spares = WorktreePool(data_dir, self.mirrors, backend, self.trash)
         self.token_refresher = token_refresh.TokenRefresher(data_dir, backend, self.trash)
-        self._runners: dict[str, TaskRunner] = {}
-        # Tasks that are running or exporting: the record in memory, and the asyncio task that ends when they do.
-        self._busy: dict[str, tuple[Task, asyncio.Task[None]]] = {}
+        self.remove_if_safe: Callable[[str], Coroutine[Any, Any, object]] | None = None  # for `run --rm`
+        self._runners: dict[str, Runner] = {}
+        # Tasks that are running or exporting: the record in memory, and an event that is set when that is over.
+        self._busy: dict[str, tuple[Task, asyncio.Event]] = {}
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
-        self._settling: set[asyncio.Task[None]] = set()
+        self._jobs: set[asyncio.Task[None]] = set()
+        self._runs: dict[str, asyncio.Task[None]] = {}
+        self._results: dict[str, dict[str, Any]] = {}  # of the last runs, for clients that have lost their runners
         self._closing = False
+        self.events.listen(self._tell_of_waiting)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        self._jobs.add(job := asyncio.create_task(work))
+        job.add_done_callback(self._jobs.discard)
+        return job
 
     def recover(self) -> None:
-        """Finish what an earlier daemon left: export the tasks whose sandboxes died with it, and complete removals."""
+        """Take up what an earlier daemon left: adopt its runners, export the work of ended runs, complete removals."""
         for task in self.database.all():
             if task.gate_state.removing:
                 self.trash.put(task.opened)
                 self.forget(task, Event.REMOVE)
                 continue
             if merging.is_unsettled(task):
-                self._settling.add(job := asyncio.create_task(self._record_completed_merge(task.name)))
-                job.add_done_callback(self._settling.discard)
-            self.export_if_needed(task)
-            if task.name in self._busy or not lifecycle.allows(task.state, Event.RECOVER):
-                continue
+                self._spawn(self._record_completed_merge(task.name))
+            files = RunnerFiles(task.directory)
             if task.state == State.STARTING:
                 self.forget(task, Event.RECOVER)
-                continue
-            task.ended, task.ended_by = task.ended or now(), task.ended_by or "crash"
-            task.published = []
-            self._export(task, Event.RECOVER)
+            elif task.state == State.RUNNING:
+                self._adopt(task, files)
+            elif task.state == State.EXPORTING:
+                self._export(task, Event.RECOVER)
+            else:
+                if files.exist():  # a resume that never started
+                    files.remove()
+                self.export_if_needed(task)
+
+    def _adopt(self, task: Task, files: RunnerFiles) -> None:
+        registration = files.registration()
+        runner = self._runners[task.name] = Runner(
+            task, self._services, files.connect(), registration or Registration()
+        )
+        if registration:
+            self.auditor.follow(task, files.spool, registration.audit_start)
+        self._busy[task.name] = task, asyncio.Event()
+        self._runs[task.name] = self._spawn(self._run(runner, None))
+        self.events.emit(TaskChanged(task.public()))
 
     def export_if_needed(self, task: Task) -> None:
         """Export an ended task whose worktree a rewind has changed, unless the rewind got as far as that."""
@@ -98,18 +141,23 @@ class TaskManager:
         merging.finish(task)
 
     async def close(self, *, keep_tasks: bool = False) -> None:
-        """Stop all tasks, and wait for their exports and for the requests that hold a task's lock."""
+        """Stop all tasks, or with `keep_tasks` leave those that run. Wait for exports, and for requests with a lock."""
         self._closing = True
-        for runner in self._runners.values():
-            runner.stop("stop")
-        while self._busy:
-            await asyncio.wait([job for _, job in self._busy.values()])
+        for runner in list(self._runners.values()):
+            if not keep_tasks or not runner.started.is_set():
+                runner.stop("stop")
+        for name, runner in list(self._runners.items()) if keep_tasks else ():
+            async with self._locks.setdefault(name, asyncio.Lock()):  # a rewind is not left half done
+                runner.leave()
+        while self._jobs:
+            await asyncio.wait(self._jobs)
         for lock in list(self._locks.values()):
             await lock.acquire()  # a merge is not left half done
         await self.token_refresher.close()
         await self.spares.drop()
         await self.trash.emptied()
         self.auditor.close()
+        self._pool.close()
 
     def tasks(self) -> list[Task]:
         return [self._live(task.name) or task for task in self.database.all()]
@@ -128,16 +176,16 @@ class TaskManager:
             return task
         close = difflib.get_close_matches(name, [task.name for task in self.database.all()], n=1)
         fix = f"Did you mean {close[0]}?" if close else "See `agentguard ls`."
-        raise AgentGuardError(f"there is no task named {name}.", fix)
+        raise NoSuchTaskError(f"there is no task named {name}.", fix)
 
-    def runner(self, name: str) -> TaskRunner | None:
+    def runner(self, name: str) -> Runner | None:
         return self._runners.get(name)
 
-    def running(self, name: str, fix: str = "To go on with it: agentguard resume {}") -> TaskRunner:
+    def running(self, name: str, fix: str = "To go on with it: agentguard resume {}") -> Runner:
         """Return a running task's runner, or raise AgentGuardError with the advice `fix`."""
         task, runner = self.task(name), self._runners.get(name)
         if not runner or task.state != State.RUNNING:
-            raise AgentGuardError(f"{name} is {task.state}, not running.", fix.format(name))
+            raise WrongStateError(f"{name} is {task.state}, not running.", fix.format(name))
         return runner
 
     @contextlib.asynccontextmanager
@@ -150,37 +198,38 @@ class TaskManager:
                 await self.wait(task)
             yield task
 
-    async def create(self, request: StartRequest) -> TaskRunner:
-        """Create a task and return its runner. The caller must `prepare` and `start` it, within `starting`."""
+    async def create(self, request: StartRequest) -> Startup:
+        """Create a task. The caller must pass the result to `start`."""
         planned = await asyncio.to_thread(planner.plan_start, request, self.data_dir, self.database.trusted())
         self._refuse_if_closing()
         assert planned.first is not None
         repository = planned.first.repository
         self._check_name_is_free(planned.task, repository.task_branches if repository else frozenset())
+        connection = self._pool.take()
         self.database.add(planned.task, planned.frozen)
-        return self._register(planned)
+        return self._register(planned, connection)
 
-    async def reopen(self, name: str, request: StartRequest) -> TaskRunner:
-        """Return a new runner for a task that has ended, to be used as one from `create` is."""
+    async def reopen(self, name: str, request: StartRequest) -> Startup:
+        """Plan another run of a task that has ended. The caller must pass the result to `start`."""
         async with self.exclusive(name) as task:
             if name in self._runners:
-                raise AgentGuardError(f"{name} is running already.", f"agentguard attach {name}")
+                raise WrongStateError(f"{name} is running already.", f"agentguard attach {name}")
             planned = await asyncio.to_thread(
                 planner.plan_resume, task, self.database.frozen(task), request, self.data_dir
             )
             self._refuse_if_closing()
-            return self._register(planned)
+            return self._register(planned, self._pool.take())
 
-    def _register(self, planned: planner.LaunchPlan) -> TaskRunner:
-        monitor = Monitor(planned, self.database, self.approvals, self.auditor, self._reserve, self._host_activity)
-        runner = TaskRunner(planned, monitor, self.database, self.backend, self.mirrors, self.spares)
+    def _register(self, planned: planner.LaunchPlan, connection: socket.socket) -> Startup:
+        runner = Runner(planned.task, self._services, connection, Registration())
         self._runners[planned.task.name] = runner
-        return runner
+        self._results.pop(planned.task.name, None)
+        return Startup(planned, runner, self.backend, self.mirrors, self.spares)
 
     def _check_name_is_free(self, task: Task, branches: frozenset[str]) -> None:
         name, own = task.name, task.branch_name
         if self.database.find(name):
-            raise AgentGuardError(
+            raise TaskExistsError(
                 f"there is a task named {name} already.", f"Choose another name, or: agentguard rm {name}"
             )
         if (bare := BRANCH_PREFIX.rstrip("/")) in branches:
@@ -192,48 +241,140 @@ class TaskManager:
             raise AgentGuardError(f"the branch {own} exists already.", "Choose another name, or delete that branch.")
 
     async def start(
-        self, runner: TaskRunner, terminal: TerminalInfo | None, *, joined: bool, viewer: Channel | None
+        self, startup: Startup, client: Channel | None, options: Callable[[], Coroutine[Any, Any, StartOptions]]
     ) -> None:
-        """Start a prepared task's command, and return once it runs. The run goes on in the background."""
-        lent = await self.token_refresher.deliver_token(runner)
-        self._refuse_if_closing()
-        await runner.start(terminal, joined=joined, viewer=viewer)
+        """Run a task, and return once its command has started. `options` is called when its worktree is ready."""
+        done = asyncio.get_running_loop().create_future()
+        self._runs[startup.task.name] = self._spawn(self._run(startup.runner, _Start(startup, client, options, done)))
+        await asyncio.shield(done)
 
-        async def run() -> None:
-            try:
-                async with self.token_refresher.keep_token_fresh(
-                    runner, lent, lambda: self.exclusive(runner.task.name)
-                ):
-                    await runner.run_to_end()
-            finally:
-                self._drop(runner)
+    async def _run(self, runner: Runner, start: _Start | None) -> None:
+        """Take a task through one run, from its start or its adoption to its client's result."""
+        task, login, adopted = runner.task, None, start is None
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(self._forget_run, task.name, asyncio.current_task())
+            if start:
+                try:
+                    login = await self._start(start)
+                except _StartFailedError:
+                    return
+                del start  # it has the secrets, and the caller's environment
+            runner.started.set()
+            runner.notify_changed()
+            stack.push_async_callback(self._finish, runner)
+            stack.callback(self._end_busy, task, runner)
+            stack.callback(self._drop, runner)
 
-        self._track(runner.task, run())
-        runner.notify_changed()
+            with self.token_refresher.keep_token_fresh(runner, login, lambda: self.exclusive(task.name)):
+                ended = await runner.wait_for_end(adopted=adopted)
+            if runner.is_left:
+                return
+            self._record_end(runner, ended)
+            live = (await runner.open_guest(), runner.home) if ended and ended.guest_answers else None
+            await export(task, self.database, self.backend, live)
+
+    async def _start(self, start: _Start) -> claude.Login | None:
+        """Prepare a task and start its command. Return the login that it was given, if any."""
+        startup, runner = start.startup, start.startup.runner
+        try:
+            async with self.starting(startup):
+                left = start.client.receive() if start.client else asyncio.Event().wait()
+                await runner.unless_stopped(run_until(startup.prepare(), left, ChannelClosedError()))
+                options = await runner.unless_stopped(start.options())
+                login = await runner.unless_stopped(self.token_refresher.first_token(startup.launch))
+                self._refuse_if_closing()
+                await startup.start(options, token_refresh.delivery(runner.home, login) if login else None)
+        except Exception as error:
+            start.done.set_exception(error)
+            raise _StartFailedError from None
+        self._busy[runner.task.name] = runner.task, asyncio.Event()
+        start.done.set_result(None)
+        asyncio.get_running_loop().call_later(_REFILL_SECONDS, self._pool.refill)
+        return login
 
     @contextlib.asynccontextmanager
-    async def starting(self, runner: TaskRunner) -> AsyncIterator[None]:
-        """Enclose the steps from a new runner to its running command. If one fails, the runner is given up."""
+    async def starting(self, startup: Startup) -> AsyncIterator[None]:
+        """Enclose steps that come before a command's start. If one fails, a new task is removed."""
         try:
             yield
-        except Exception:
-            await self._abandon(runner)
+        except Exception as error:
+            task, runner = startup.task, startup.runner
+            await startup.abandon()
+            runner.started.set()
+            self._close_run_files(runner)
+            self._drop(runner)
+            if task.state == State.RUNNING:
+                task.exit_code = error.status if isinstance(error, AgentGuardError) else FAILED
+            if startup.launch.first:
+                self.forget(task, Event.REMOVE if task.state == State.STARTING else Event.NOT_RUNNABLE)
+            elif task.state == State.RUNNING:
+                task.ended, task.ended_by = now(), "exit"
+                self._export(task, Event.END)
             raise
 
-    async def _abandon(self, runner: TaskRunner) -> None:
-        """Give up a runner whose command never ran. A new task is removed with it; a resumed one stays."""
-        await runner.abandon()
-        self._drop(runner)
+    def _record_end(self, runner: Runner, ended: messages.Ended | None) -> None:
         task = runner.task
-        if runner.is_first:
-            self.forget(task, Event.REMOVE if task.state == State.STARTING else Event.NOT_RUNNABLE)
-        elif task.state == State.RUNNING:
-            task.ended, task.ended_by = now(), "exit"
-            self._export(task, Event.END)
+        self.approvals.withdraw(task.name)
+        if ended:
+            runner.apply(ended.state)
+            task.ended, task.ended_by, task.exit_code = ended.time, ended.ended_by, ended.exit_code
+            task.sent, task.received = task.sent + ended.sent, task.received + ended.received
+        else:
+            task.ended, task.ended_by = now(), runner.stopped_for or "crash"
+            task.exit_code = 128 + signal.SIGKILL if runner.sealed else None  # unknown if it ended with no daemon
+        task.published = []
+        self._reserve.give_up_if_tight()
+        self.auditor.unfollow(task, runner.lost_records)
+        self.database.advance(task, Event.END)
 
-    def _drop(self, runner: TaskRunner) -> None:
+    def _close_run_files(self, runner: Runner) -> None:
+        self.auditor.unfollow(runner.task, runner.lost_records)
+        runner.files.remove()
+        cgroups.remove_unused()
+
+    def _drop(self, runner: Runner) -> None:
+        if not runner.is_left:
+            self._close_run_files(runner)
         del self._runners[runner.task.name]
         runner.notify_changed()
+
+    async def _finish(self, runner: Runner) -> None:
+        """Remove the task if that was asked for, and give its client the result."""
+        task = runner.task
+        if runner.is_left:
+            return
+        if runner.registration.remove and self.remove_if_safe:
+            with contextlib.suppress(AgentGuardError):  # it has work that is nowhere else, and stays
+                await self.remove_if_safe(task.name)
+        self._results.pop(task.name, None)
+        self._results[task.name] = result = task.final_record()
+        if len(self._results) > _KEPT_RESULTS:
+            del self._results[next(iter(self._results))]
+        await runner.close(result)
+
+    def _forget_run(self, name: str, job: object) -> None:
+        if self._runs.get(name) is job:
+            del self._runs[name]
+
+    async def result(self, name: str) -> dict[str, Any]:
+        """Return the last record of a run, for a client whose connection to its runner has ended without it."""
+        if runner := self._runners.get(name):
+            await runner.sample()
+            if not runner.ending and not runner.is_left:
+                raise AgentGuardError(f"the connection to {name} was cut, and it goes on.", f"agentguard attach {name}")
+        if job := self._runs.get(name):
+            await asyncio.wait([job])
+        if name not in self._results:
+            await self.wait(task := self.task(name))
+            if task.state == State.RUNNING:
+                raise ChannelClosedError("the daemon is restarting")
+            return task.final_record()
+        return self._results[name]
+
+    def _tell_of_waiting(self, event: DaemonEvent) -> None:
+        if isinstance(event, ApprovalChanged | ApprovalResolved) and (runner := self.runner(event.approval["task"])):
+            waiting = any(one.task == runner.task.name and one.waiting for one in self.approvals.pending())
+            runner.link.send(messages.Waiting(waiting, waiting and isinstance(event, ApprovalChanged) and event.new))
 
     async def stop(self, name: str) -> Task:
         """End the task and export its work. For one whose export failed, try that again."""
@@ -252,13 +393,19 @@ class TaskManager:
     async def publish(self, name: str, ports: str, *, remove: bool) -> Task:
         """Add or remove a running task's port forward."""
         runner = self.running(name)
-        await runner.network.publish(ports, remove=remove)
+        if "network.publish" in runner.frozen.policy.fixed:
+            raise AgentGuardError(f"the profile {runner.task.profile} fixes network.publish.", "Use another profile.")
+        try:
+            await runner.link.call(messages.Publish(ports, remove), None)
+        except ChannelClosedError:
+            raise AgentGuardError(f"{name} is not running.", f"agentguard resume {name}") from None
+        self.database.save(runner.task)
         return runner.task
 
     async def wait(self, task: Task) -> None:
         """Wait until a task that has started has ended and its export is over."""
         if self._live(task.name) is task and task.name in self._busy:
-            await asyncio.wait([self._busy[task.name][1]])
+            await self._busy[task.name][1].wait()
 
     def forget(self, task: Task, event: Event) -> None:
         """Delete a task's directory and record, by an event that removes it."""
@@ -274,20 +421,30 @@ class TaskManager:
             raise AgentGuardError("the daemon is stopping.", "Try again in a moment.")
 
     def _export(self, task: Task, event: Event) -> None:
+        """Export a task that has no runner, from a fresh sandbox."""
         self._reserve.give_up_if_tight()
         self.database.advance(task, event)
-        self._track(task, export(task, self.database, self.backend, None))
+        self._busy[task.name] = task, asyncio.Event()
 
-    def _track(self, task: Task, work: Coroutine[Any, Any, None]) -> None:
-        async def tracked() -> None:
+        async def run() -> None:
             try:
-                await work
+                files = RunnerFiles(task.directory)
+                if registration := files.registration():  # its runner has lost its daemon, and destroys its sandbox
+                    await files.end(registration.process, STOP_SECONDS)
+                files.remove()
+                await export(task, self.database, self.backend, None)
+            finally:
+                self._end_busy(task, None)
+
+        self._spawn(run())
+
+    def _end_busy(self, task: Task, runner: Runner | None) -> None:
+        try:
+            if not (runner and runner.is_left):
                 self.auditor.ended(task)
                 if task.scratch:
                     self.forget(task, Event.REMOVE)
                 elif not task.keeps_work:
                     self.trash.put(task.storage)
-            finally:
-                del self._busy[task.name]
-
-        self._busy[task.name] = task, asyncio.create_task(tracked())
+        finally:
+            self._busy.pop(task.name)[1].set()

@@ -6,18 +6,21 @@ import logging
 import math
 import os
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable, Iterator, Mapping
 
 from agentguard import paths
 from agentguard.credentials.logins import claude
 from agentguard.credentials.sources import SecretNotFoundError
 from agentguard.daemon.login_sandbox import login_sandbox
 from agentguard.daemon.planning.planner import LaunchPlan
+from agentguard.daemon.planning.proxy_config import ProxyPlan
+from agentguard.daemon.runners.handle import Runner
+from agentguard.daemon.state.task import Task
+from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.state.trash import Trash
 from agentguard.errors import AgentGuardError
 from agentguard.protocol import guest_messages
 from agentguard.protocol.channel import ChannelClosedError
-from agentguard.runner.task_runner import TaskRunner
 from agentguard.sandbox.base import Backend
 
 RENEW_SECONDS = 120
@@ -27,6 +30,7 @@ _GUEST_SECONDS = 30
 
 _log = logging.getLogger(__name__)
 
+_Settings = Callable[[], tuple[TaskConfig, Mapping[str, str]]]  # a task's config, and its caller's environment
 Turn = Callable[[], contextlib.AbstractAsyncContextManager[object]]
 
 
@@ -54,46 +58,45 @@ class TokenRefresher:
         if self._renewal:
             await asyncio.wait([self._renewal])
 
-    async def deliver_token(self, runner: TaskRunner) -> claude.Login | None:
-        """Write the current access token into a task's HOME before its command starts, if the task uses the login."""
-        if not any(isinstance(secret.source, claude.ExposedToken) for secret in runner.launch.egress.secrets.values()):
+    async def first_token(self, launch: LaunchPlan) -> claude.Login | None:
+        """Return the login whose access token goes into a task's HOME before its command starts, if it uses one."""
+        if not any(isinstance(secret.source, claude.ExposedToken) for secret in launch.proxy.secrets.values()):
             return None
         try:
-            login = await self._fresh(runner.launch, at_start=True)
-            if login.expired:
-                fix = f"Check that the task may reach {claude.HOSTS[0]}. {claude.FIX} if it has been revoked."
-                raise AgentGuardError("Claude Code's login has expired, and it could not renew it.", fix)
-            runner.guest.send_message(_delivery(runner, login))
-            await guest_messages.expect(runner.guest, guest_messages.Prepared)
+            login = await self._fresh(launch.task, lambda: (launch.frozen, launch.env), at_start=True)
         except SecretNotFoundError as error:
             raise AgentGuardError(f"no login for claude: {error.why}.", f"{error.fix}.") from None
-        except ChannelClosedError as error:
-            raise AgentGuardError(f"cannot put the login in the task's HOME: {error}.", "Start a new task.") from None
+        if login.expired:
+            fix = f"Check that the task may reach {claude.HOSTS[0]}. {claude.FIX} if it has been revoked."
+            raise AgentGuardError("Claude Code's login has expired, and it could not renew it.", fix)
         return login
 
-    @contextlib.asynccontextmanager
-    async def keep_token_fresh(self, runner: TaskRunner, lent: claude.Login | None, turn: Turn) -> AsyncIterator[None]:
-        """Give a running task each newer token than `lent`. `turn` locks the task against other requests meanwhile."""
-        job = asyncio.create_task(self._follow(runner, lent, turn)) if lent else None
+    @contextlib.contextmanager
+    def keep_token_fresh(self, runner: Runner, given: claude.Login | None, turn: Turn) -> Iterator[None]:
+        """Give a running task each other token than `given`. `turn` locks the task against other requests meanwhile."""
+        job = asyncio.create_task(self._follow(runner, given, turn)) if runner.registration.uses_login else None
         try:
             yield
         finally:
             if job:
                 job.cancel()
 
-    async def _follow(self, runner: TaskRunner, lent: claude.Login, turn: Turn) -> None:
+    async def _follow(self, runner: Runner, given: claude.Login | None, turn: Turn) -> None:
+        def settings() -> tuple[TaskConfig, Mapping[str, str]]:
+            return runner.frozen, runner.caller().env
+
         while True:
             changed = self._changed
-            with contextlib.suppress(SecretNotFoundError, ChannelClosedError, TimeoutError):
-                if (login := await self._fresh(runner.launch, at_start=False)) != lent:
-                    request = _delivery(runner, login)
+            with contextlib.suppress(SecretNotFoundError, AgentGuardError, ChannelClosedError, TimeoutError):
+                if (login := await self._fresh(runner.task, settings, at_start=False)) != given:
+                    request = delivery(runner.home, login)
                     async with turn(), asyncio.timeout(_GUEST_SECONDS), runner.rpc(request) as frames:
                         await guest_messages.expect(frames, guest_messages.Prepared)
-                        lent = login
+                        given = login
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(changed.wait(), _LOOK_SECONDS)
 
-    async def _fresh(self, launch: LaunchPlan, *, at_start: bool) -> claude.Login:
+    async def _fresh(self, task: Task, settings: _Settings, *, at_start: bool) -> claude.Login:
         """Return the login, renewing it first if that is due.
 
         One renewal runs at a time, and no task's end cancels it, since it uses up the refresh token.
@@ -101,19 +104,20 @@ class TokenRefresher:
         login = self.store.load()
         may_try = (at_start and login.expired) or time.monotonic() - self._failed_at >= _PAUSE_SECONDS
         if not self._renewal and login.due and may_try:
-            self._renewal = asyncio.create_task(self._renew(login, launch))
+            self._renewal = asyncio.create_task(self._renew(login, task, *settings()))
         if self._renewal:
             await asyncio.wait([self._renewal])
         return self.store.load()
 
-    async def _renew(self, old: claude.Login, launch: LaunchPlan) -> None:
-        env, new = dict(launch.frozen.env), None
+    async def _renew(self, old: claude.Login, task: Task, frozen: TaskConfig, caller: Mapping[str, str]) -> None:
+        env, new = dict(frozen.env), None
         # The refresh token must not reach a program from the repository.
         folders = filter(os.path.isabs, env.get("PATH", os.defpath).split(":"))
-        env["PATH"] = ":".join(f for f in folders if not paths.is_within(os.path.realpath(f), launch.task.repository))
-        hidden = (launch.task.repository, *launch.frozen.hidden)
+        env["PATH"] = ":".join(f for f in folders if not paths.is_within(os.path.realpath(f), task.repository))
+        hidden = (task.repository, *frozen.hidden)
         try:
-            async with login_sandbox(self._backend, self._trash, self._renewing, launch.egress, env, hidden) as inside:
+            proxy = await asyncio.to_thread(ProxyPlan.without_secrets, frozen.policy, caller)
+            async with login_sandbox(self._backend, self._trash, self._renewing, proxy, env, hidden) as inside:
                 async with asyncio.timeout(RENEW_SECONDS):
                     await inside.run(claude.SIGN_IN, lambda *_: None, old.renewal())
                 # Whatever its status: it may have failed only after it had stored the new tokens.
@@ -128,5 +132,6 @@ class TokenRefresher:
                 self._failed_at = time.monotonic()
 
 
-def _delivery(runner: TaskRunner, login: claude.Login) -> dict[str, object]:
-    return {"op": "home", "home": runner.view.home, "files": login.lent()}
+def delivery(home: str, login: claude.Login) -> dict[str, object]:
+    """Build the guest's request that writes the access token into the HOME `home`."""
+    return {"op": "home", "home": home, "files": login.lent()}

@@ -6,6 +6,8 @@ from agentguard.policy.schema import ACTIONS, Action
 
 Kind = Literal["host", "request", "push", "command", "release"]
 
+SAID_NO = "the user said no"
+
 
 class Question(NamedTuple):
     """A request for the user's approval.

@@ -64,14 +64,10 @@ class Channel(Frames):
 
         Nothing may be waiting in `receive`. Frames can still be sent, until the channel is closed.
         """
-        transport = cast(asyncio.Transport, self._writer.transport)
-        transport.set_write_buffer_limits(0)
-        await self.drain()
-        if self.closed:
-            raise ChannelClosedError("the connection ended")
+        await self.flush()
         self._reader.feed_eof()
         unread = self._header + await self._reader.read()
-        transport.pause_reading()
+        cast(asyncio.Transport, self._writer.transport).pause_reading()
         return os.dup(self._writer.get_extra_info("socket").fileno()), unread
 
     def send(self, kind: int, payload: bytes) -> None:
@@ -99,6 +95,14 @@ class Channel(Frames):
             await self._writer.drain()
         except OSError as error:
             raise ChannelClosedError("the connection ended") from error
+
+    async def flush(self) -> None:
+        """Wait until the write buffer is empty."""
+        if not self.closed:
+            self._writer.transport.set_write_buffer_limits(0)
+            await self.drain()
+        if self.closed:
+            raise ChannelClosedError("the connection ended")
 
     def close(self) -> None:
         """Close the connection once the write buffer has been flushed."""

@@ -161,6 +161,12 @@ class ExecSession(TaskRequest, tag="errands"):
     watching: bool = False
 
 
+class RunResult(Request, tag="result"):
+    """Return the last record of a task's run, once its work is exported. The task may have been removed since."""
+
+    name: str
+
+
 class Logs(TaskRequest, tag="logs"):
     """Send a task's output. With a `position`, start there ("" is the start), and say where each frame ends."""
 

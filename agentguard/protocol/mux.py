@@ -50,7 +50,7 @@ class MuxState(NamedTuple):
 
     received: bytes
     unsent: bytes
-    windows: dict[int, tuple[int, int]]  # each stream's credit, and the credit that it owes
+    windows: list[tuple[int, int, int]]  # each stream's number, its credit, and the credit that it owes
 
 
 class Mux:
@@ -147,14 +147,14 @@ class Mux:
 
     def detach(self) -> tuple[MuxState, int, int]:
         """Return the state, and copies of the source and the sink. Nothing may be done here afterwards but `close`."""
-        windows = {number: (stream.credit, stream.owed) for number, stream in self.streams.items()}
+        windows = [(number, stream.credit, stream.owed) for number, stream in self.streams.items()]
         return MuxState(bytes(self._received), bytes(self._unsent), windows), os.dup(self._source), os.dup(self._sink)
 
     def restore(self, state: MuxState) -> None:
         """Go on where a detached mux has stopped. Its streams must be attached first."""
         self._received.feed(state.received)
         self._unsent += state.unsent
-        for number, (credit, owed) in state.windows.items():
+        for number, credit, owed in state.windows:
             self.streams[number].credit, self.streams[number].owed = credit, owed
         self._write()
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import io
+import ssl
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import IO, NamedTuple, Protocol
@@ -16,19 +17,18 @@ from agentguard.policy.network import NetworkRules, private_address_refusal
 from agentguard.policy.schema import Credential, Policy
 from agentguard.proxy import limits
 from agentguard.proxy.authorizer import Authorizer, ProxyObserver
-from agentguard.proxy.dial import Dialer, PrivateAddressError
+from agentguard.proxy.dial import Dialer, PrivateAddressError, Resolver, resolve
 from agentguard.proxy.http.body import Body
 from agentguard.proxy.http.http1 import Headers, Http1Connection, RequestRejectedError
 from agentguard.proxy.http.request_validation import RequestHead
 from agentguard.proxy.streams import FairScheduler, Stream, Traffic
-from agentguard.proxy.tls.ca_bundle import TrustStore
 from agentguard.proxy.upstream_proxy import Upstream, Upstreams
 
 _PAGE_BYTES = 8 * 1024 * 1024
 
 
 class Fetch(Protocol):
-    """Fetches a page for the daemon itself."""
+    """Fetches a page for the proxy itself."""
 
     async def __call__(self, target: Target, tls: bool, path: str, headers: Mapping[str, str], /) -> tuple[int, bytes]:
         """Send a GET, and return the status and the start of the body. Raises OSError."""
@@ -60,13 +60,22 @@ class RecordReplay(Protocol):
         """Note a connection that cannot be recorded or replayed, since it is not HTTP/1.1."""
 
 
+class Trust(Protocol):
+    """The roots by which servers are verified, and the source of the certificates that clients are shown."""
+
+    @property
+    def roots(self) -> str: ...
+
+    def server_context(self, host: str) -> ssl.SSLContext: ...
+
+
 @dataclass(frozen=True)
 class ProxySettings:
     """The proxy's configuration, fixed before the sandbox exists."""
 
     policy: Policy
     secrets: Mapping[str, Secret]
-    trust: TrustStore
+    trust: Trust
     upstreams: Upstreams
     indexes: Indexes | None
     remotes: Collection[Target]  # the repository's, so that a push to one is seen
@@ -107,7 +116,7 @@ def rules_of(policy: Policy, secrets: Collection[str], indexes: Indexes | None) 
 class ProxyContext:
     """One task's rules, credentials, traffic counts and means of connecting to servers."""
 
-    def __init__(self, settings: ProxySettings, observer: ProxyObserver) -> None:
+    def __init__(self, settings: ProxySettings, observer: ProxyObserver, resolver: Resolver = resolve) -> None:
         self.settings = settings
         self.policy = settings.policy
         self.observer = observer
@@ -117,7 +126,9 @@ class ProxyContext:
         self.authorizer = Authorizer(
             rules_of(self.policy, settings.secrets, settings.indexes), observer, self._find_indexes
         )
-        self._dialer = Dialer(settings.upstreams, settings.trust.roots, self.turns, self.traffic, observer.carried)
+        self._dialer = Dialer(
+            settings.upstreams, settings.trust.roots, self.turns, self.traffic, observer.carried, resolver
+        )
 
     @property
     def rules(self) -> NetworkRules:
@@ -178,7 +189,7 @@ class ProxyContext:
         return UpstreamConnection(Http1Connection(stream, we_serve=False), target, tls, via)
 
     async def page(self, target: Target, tls: bool, path: str, headers: Mapping[str, str], /) -> tuple[int, bytes]:
-        """GET a page for the daemon itself, unless policy denies the host. Return the status and the body's start."""
+        """GET a page for the proxy itself, unless policy denies the host. Return the status and the body's start."""
         if self.rules.denies(target):
             raise PermissionError
         out = io.BytesIO()

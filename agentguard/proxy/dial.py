@@ -8,8 +8,9 @@ import os
 import socket
 import ssl
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import h11
 
@@ -27,6 +28,8 @@ _MAX_ADDRESSES = 6
 _LOOKUP_BESIDE_A_PROXY_SECONDS = 2
 # getaddrinfo can hang, so it must not use the threads that git and the disk need. Each task has its own limit.
 _LOOKUP_THREADS = ThreadPoolExecutor(sys.maxsize)
+
+Resolver = Callable[[str], Coroutine[Any, Any, list[str] | str]]
 
 
 class PrivateAddressError(Exception):
@@ -78,7 +81,9 @@ class Dialer:
         turns: FairScheduler,
         traffic: Traffic,
         carried: Callable[[Target, Traffic], None],
+        resolver: Resolver,
     ) -> None:
+        self._resolver = resolver
         self._carried = carried
         self._upstreams = upstreams
         self._roots = roots
@@ -118,7 +123,7 @@ class Dialer:
             return ["127.0.0.1", "::1"] if host == LOCALHOST else [host]
         # The semaphore is released when the thread ends, even if the client has left long before.
         await self._lookups.acquire()
-        lookup = asyncio.get_running_loop().run_in_executor(_LOOKUP_THREADS, _addresses, host)
+        lookup = asyncio.create_task(self._resolver(host))
         lookup.add_done_callback(lambda _: self._lookups.release())
         if isinstance(found := await asyncio.shield(lookup), str):
             raise RequestRejectedError(502, f"cannot resolve {host}: {found}.")
@@ -157,8 +162,12 @@ class Dialer:
             raise RequestRejectedError(502, f"the TLS handshake with {target} failed.") from None
 
 
+async def resolve(host: str) -> list[str] | str:
+    """Return a host's addresses, or else the error's text."""
+    return await asyncio.get_running_loop().run_in_executor(_LOOKUP_THREADS, _addresses, host)
+
+
 def _addresses(host: str) -> list[str] | str:
-    """Resolve a host, and return its addresses or else the error's text."""
     try:
         return list(dict.fromkeys(str(one[4][0]) for one in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)))
     except OSError as error:

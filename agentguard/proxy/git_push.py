@@ -36,8 +36,18 @@ def _most_bytes(egress: ProxyContext) -> int:
     return min(limits.PUSH_BYTES, size(egress.policy.limits.disk) // limits.PUSHES)
 
 
-class Remote:
-    """The repository that is pushed to, read with the push's own credentials. Its methods raise OSError."""
+class Remote(Protocol):
+    """The repository that is pushed to. Its methods raise OSError."""
+
+    async def tips(self) -> dict[str, str]:
+        """Return the object ids of the remote's HEAD and branches."""
+
+    async def download(self, wants: Collection[str], haves: Collection[str], out: IO[bytes]) -> int:
+        """Fetch a pack into `out`, and return the offset at which it begins."""
+
+
+class _HttpRemote:
+    """A Remote that is read with the push's own credentials."""
 
     def __init__(self, egress: ProxyContext, head: RequestHead, directory: str) -> None:
         self._egress = egress
@@ -54,7 +64,6 @@ class Remote:
         out.seek(0)
 
     async def tips(self) -> dict[str, str]:
-        """Return the object ids of the remote's HEAD and branches."""
         with tempfile.TemporaryFile(dir=self._directory) as out:
             await self._fetch("/info/refs?service=git-upload-pack", None, out)
             try:
@@ -63,7 +72,6 @@ class Remote:
                 raise ConnectionError from None
 
     async def download(self, wants: Collection[str], haves: Collection[str], out: IO[bytes]) -> int:
-        """Fetch a pack into `out`, and return the offset at which it begins."""
         await self._fetch("/git-upload-pack", pktline.fetch_request(wants, haves), out)
         with contextlib.suppress(pktline.PktLineError):  # `PACK` is not a valid pkt-line length
             while True:
@@ -125,7 +133,9 @@ class Pushes:
         request, held = head.request, []
         push = Push(request.target, request.path.removesuffix(_SERVICE), (), sent.options)
         try:
-            found = await self._inspect(body, body.tell(), sent.commands, Remote(self._egress, head, self._directory))
+            found = await self._inspect(
+                body, body.tell(), sent.commands, _HttpRemote(self._egress, head, self._directory)
+            )
             verdict = pushes.decide(self._egress.policy.network.push, push._replace(updates=found.updates))
             if held := [f"{path}: {why}" for path, why in found.held.items()]:
                 paths = ", ".join(list(found.held)[:3]) + (f" and {len(held) - 3} more" if len(held) > 3 else "")

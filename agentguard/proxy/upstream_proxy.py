@@ -17,6 +17,8 @@ from agentguard.policy.network import LOCALHOST
 from agentguard.policy.schema import NetworkPolicy
 from agentguard.proxy.http.http1 import Headers
 
+PASSWORD = "the proxy's password"  # its name as a secret
+
 
 class Upstream(NamedTuple):
     """An upstream proxy's address and login."""
@@ -38,7 +40,7 @@ def _parse(text: str) -> Upstream:
     if url.scheme not in ("http", "https"):
         raise ValueError("only http:// and https:// proxies are supported")
     address = parse_target(url.netloc.rpartition("@")[2], 443 if url.scheme == "https" else 80)
-    password = Secret("the proxy's password", unquote(url.password), None, None) if url.password else None
+    password = Secret(PASSWORD, unquote(url.password), None, None) if url.password else None
     return Upstream(address, url.scheme == "https", url.username and unquote(url.username), password)
 
 
@@ -63,21 +65,21 @@ class Upstreams:
 
     def __init__(self, network: NetworkPolicy, env: Mapping[str, str]) -> None:
         self.notices: list[str] = []
-        self._exempt = [*network.no_proxy, *re.findall(r"[^\s,]+", env.get("no_proxy") or env.get("NO_PROXY", ""))]
+        self.exempt = [*network.no_proxy, *re.findall(r"[^\s,]+", env.get("no_proxy") or env.get("NO_PROXY", ""))]
         if network.proxy is not None:
-            self._for_tls = self._for_plain = _parse(network.proxy) if network.proxy else None
+            self.for_tls = self.for_plain = _parse(network.proxy) if network.proxy else None
         else:
-            self._for_tls = self._named_by(env, "https_proxy", "all_proxy")
-            self._for_plain = self._named_by(env, "http_proxy") or self._for_tls
-        if network.proxy_password and (self._for_tls or self._for_plain):
+            self.for_tls = self._named_by(env, "https_proxy", "all_proxy")
+            self.for_plain = self._named_by(env, "http_proxy") or self.for_tls
+        if network.proxy_password and (self.for_tls or self.for_plain):
             try:
-                password = secrets.read("the proxy's password", network.proxy_password, env, None, None)
+                password = secrets.read(PASSWORD, network.proxy_password, env, None, None)
             except SecretNotFoundError as error:
                 raise AgentGuardError(
                     f"no password for the proxy: {error.why}.", f"{error.fix}, and run again."
                 ) from None
-            self._for_tls, self._for_plain = (
-                one and one._replace(user=one.user or "", password=password) for one in (self._for_tls, self._for_plain)
+            self.for_tls, self.for_plain = (
+                one and one._replace(user=one.user or "", password=password) for one in (self.for_tls, self.for_plain)
             )
 
     def _named_by(self, env: Mapping[str, str], *names: str) -> Upstream | None:
@@ -90,11 +92,11 @@ class Upstreams:
 
     @property
     def secrets(self) -> list[Secret]:
-        return [one.password for one in (self._for_tls, self._for_plain) if one and one.password]
+        return [one.password for one in (self.for_tls, self.for_plain) if one and one.password]
 
     def to(self, target: Target, *, plain_http: bool) -> Upstream | None:
         """Return the upstream proxy for a target, or None to connect directly."""
         local = target.host == LOCALHOST or (is_address(target.host) and ipaddress.ip_address(target.host).is_loopback)
-        if local or is_exempt(target, self._exempt):
+        if local or is_exempt(target, self.exempt):
             return None
-        return self._for_plain if plain_http else self._for_tls
+        return self.for_plain if plain_http else self.for_tls

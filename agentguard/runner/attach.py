@@ -10,7 +10,7 @@ from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.runner.terminal_emulator import Screen
 
 _PAUSE_BYTES = 2 * frames.CHUNK
-_MAX_BACKLOG_BYTES = 8 * 1024 * 1024  # more than the buffers between the command and the daemon hold
+_MAX_BACKLOG_BYTES = 8 * 1024 * 1024  # more than the buffers between the command and the runner hold
 
 
 class Attachment:
@@ -44,7 +44,7 @@ class Attachment:
         if viewer.backlog > _MAX_BACKLOG_BYTES:
             await asyncio.shield(self._pause)
 
-    def tell(self, message: dict[str, Any]) -> None:
+    def send_to_viewer(self, message: dict[str, Any]) -> None:
         """Send a message to the viewer, if there is one."""
         if self.viewer:
             self.viewer.send_message(message)
@@ -59,7 +59,7 @@ class Attachment:
             self.viewer = None
         async with self._drawing:
             viewer.send(frames.TERMINAL, await asyncio.to_thread(self.screen.redraw, rows, columns))
-            self.tell({"event": "replaced"})
+            self.send_to_viewer({"event": "replaced"})
             self.viewer = viewer
         send_sigcont(guest)
         self.resize(guest, rows, columns, redraw=True)

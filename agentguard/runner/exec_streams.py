@@ -1,4 +1,4 @@
-"""The daemon's end of exec streams: byte streams within the guest's channel, each to a process serving requests."""
+"""The runner's end of exec streams: byte streams within the guest's channel, each to a process serving requests."""
 
 import asyncio
 import itertools

@@ -2,30 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
-from agentguard.daemon.planning.sandbox_request import amounts
-from agentguard.daemon.state.disk import DiskReserve, DiskUsage
-from agentguard.daemon.state.task import Limit, Task, Used
-from agentguard.policy import schema, values
-from agentguard.runner.host_activity import HostActivity
+from agentguard.policy import values
+from agentguard.protocol import runner as messages
+from agentguard.runner.disk_usage import DiskUsage
+from agentguard.runner.reporter import Reporter
 from agentguard.sandbox.base import Meter
-from agentguard.sandbox.spec import Usage
+from agentguard.sandbox.spec import ResourceLimits, Usage
 
 NEAR = 0.9
 
-_SAMPLE_SECONDS = 0.2
-_IDLE_SAMPLES = 10  # after this many unchanged samples, a task is sampled only on host activity
+_SAMPLE_SECONDS, _IDLE_SAMPLE_SECONDS = 0.2, 1
+_IDLE_SAMPLES = 10  # after this many unchanged samples, a task counts as idle
 _WARNING_SECONDS = 300  # before the time limit, or a tenth of it if that is less
 _THROTTLED_SECONDS = 2
 _ROOM_TO_TIDY = 1024 * 1024
-
-
-def stated(limits: schema.LimitsPolicy, meter: Meter) -> dict[str, Limit]:
-    """Return the limits to show on a task's record, each marked as hard or not."""
-    found = {name: Limit(value, name in meter.hard) for name, value in amounts(limits)._asdict().items() if value}
-    found["output"] = Limit(values.size(limits.output), hard=True)
-    return found | ({"timeout": Limit(values.seconds(limits.timeout), hard=True)} if limits.timeout else {})
 
 
 class LimitEnforcer:
@@ -33,40 +25,34 @@ class LimitEnforcer:
 
     def __init__(
         self,
-        task: Task,
-        policy: schema.LimitsPolicy,
+        config: messages.Configure,
         meter: Meter,
+        reporter: Reporter,
         warn: Callable[[str, str], None],
         stop: Callable[[], None],
     ) -> None:
         """Set up the enforcer. `warn` takes an alert's subject and its detail."""
         self.usage = Usage()
-        self._task, self._policy, self._meter = task, policy, meter
-        self._limits = amounts(policy)
+        self._policy, self._storage, self._meter = config.policy.limits, config.storage, meter
+        self._limits = ResourceLimits(**config.run["limits"])
+        self._reporter, self._used = reporter, reporter.state.used
         self._warn, self._stop = warn, stop
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         self._active = True  # since the disk was last looked at
         self._unchanged = 0
+        self._sampled = asyncio.Event()
         self._window = time.monotonic(), 0.0
-        task.used = Used(disk=task.used.disk)
 
     def _once(self, subject: str, detail: str) -> None:
-        if subject not in self._said:
-            self._said.add(subject)
+        if subject not in self._warned:
+            self._warned.add(subject)
             self._warn(subject, detail)
 
-    async def run(self, reserve: DiskReserve, host_activity: HostActivity) -> None:
+    async def run(self, reserve: Callable[[], Awaitable[int]]) -> None:
         """Watch processes, disk and time until cancelled. If one watcher fails, the others end with it."""
         async with asyncio.TaskGroup() as watches:
-            for watch in (
-                self._watch_processes(host_activity),
-                self._watch_disk(reserve, host_activity),
-                self._watch_clock(),
-            ):
+            for watch in (self._watch_processes(), self._watch_disk(reserve), self._watch_clock()):
                 watches.create_task(watch)
-
-    async def _pause(self, host_activity: HostActivity) -> None:
-        await (asyncio.sleep(_SAMPLE_SECONDS) if self._unchanged < _IDLE_SAMPLES else host_activity.wait_for_activity())
 
     async def _watch_clock(self) -> None:
         if limit := self._policy.timeout:
@@ -74,13 +60,16 @@ class LimitEnforcer:
             await asyncio.sleep(values.seconds(limit) - left)
             self._once("timeout near", f"{left:.3g} seconds are left of its {limit} (limits.timeout)")
 
-    async def _watch_processes(self, host_activity: HostActivity) -> None:
+    async def _watch_processes(self) -> None:
         while True:
-            await self._pause(host_activity)
+            await asyncio.sleep(_SAMPLE_SECONDS if self._unchanged < _IDLE_SAMPLES else _IDLE_SAMPLE_SECONDS)
             before = self.usage
             await self.sample()
             self._unchanged = self._unchanged + 1 if self.usage[:3] == before[:3] else 0
             self._active |= not self._unchanged
+            if not self._unchanged:
+                self._reporter.progress(state=True)
+            self._sampled.set()
             await self._enforce()
 
     async def sample(self, leftover_count: int = 0) -> None:
@@ -88,13 +77,13 @@ class LimitEnforcer:
 
         `leftover_count` is how many processes the command has left behind, by the guest's count.
         """
-        before, used, limits = self.usage, self._task.used, self._limits
+        before, used, limits = self.usage, self._used, self._limits
         self.usage = usage = await self._meter.usage()
         used.cpu_seconds, used.memory = round(usage.cpu_seconds, 2), max(used.memory, usage.memory)
         used.pids = max(used.pids, usage.processes, leftover_count and leftover_count + 1)
         if usage.killed_for_memory > before.killed_for_memory:
             self._warn("memory", f"the kernel killed a process at the limit of {self._policy.memory} (limits.memory)")
-        elif limits.memory and limits.memory * NEAR <= usage.memory <= limits.memory and "memory" not in self._said:
+        elif limits.memory and limits.memory * NEAR <= usage.memory <= limits.memory and "memory" not in self._warned:
             self._once("memory near", f"it has most of its {self._policy.memory} (limits.memory)")
         if limits.pids and (used.pids + usage.own_threads >= limits.pids or usage.forks_refused):
             self._once("pids", f"it reached its {limits.pids} processes and threads (limits.pids)")
@@ -114,23 +103,24 @@ class LimitEnforcer:
             self._stop()
         over = "memory" not in hard and limits.memory and usage.memory > limits.memory
         if over and (name := await self._meter.end_largest()):
-            self._said.add("memory")
+            self._warned.add("memory")
             self._warn("memory", f"{name} was killed: the task was over its {self._policy.memory} (limits.memory)")
 
-    async def _watch_disk(self, reserve: DiskReserve, host_activity: HostActivity) -> None:
-        used, written = self._task.used, self._policy.disk
+    async def _watch_disk(self, reserve: Callable[[], Awaitable[int]]) -> None:
+        used, written = self._used, self._policy.disk
         limit = values.size(written)
-        await reserve.keep()
-        gauge = DiskUsage(self._task.storage, reserve, used.disk)
+        gauge = DiskUsage(self._storage, await reserve(), used.disk)
         if used.disk > limit:  # it was stopped for that, and may be resumed to tidy up
             used.disk = (await gauge.read(self._meter)).used
             limit = max(limit, used.disk + _ROOM_TO_TIDY)
         while True:
-            await self._pause(host_activity)
-            if not gauge.is_due(limit if "disk near" in self._said else limit * NEAR, active=self._active):
+            await self._sampled.wait()
+            self._sampled.clear()
+            if not gauge.is_due(limit if "disk near" in self._warned else limit * NEAR, active=self._active):
                 continue
             self._active = False
             used.disk, fills_the_disk = await gauge.read(self._meter)
+            self._reporter.progress(state=True)
             if fills_the_disk or (used.disk > limit and "disk" not in self._meter.hard):
                 why = f"it was over its {written} (limits.disk)" if used.disk > limit else "it was filling the disk"
                 self._once("disk", f"it was stopped: {why}")

@@ -2,7 +2,10 @@
 
 import collections
 import contextlib
+import glob
 import os
+import re
+import shutil
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -14,6 +17,30 @@ MAGIC = b"agentguard-output 1\n"
 
 def _segment(directory: str, number: int) -> str:
     return os.path.join(directory, f"output.{number}")
+
+
+def directory_in(task_directory: str) -> str:
+    """Return the directory of a task's log. 0.1.0 kept it beside the task's record, where no runner may write."""
+    own = os.path.join(task_directory, "output")
+    return task_directory if not os.path.isdir(own) and _old_segments(task_directory) else own
+
+
+def make_directory_in(task_directory: str) -> str:
+    """Make that directory for a runner, and return it. An old log is moved there, in one step."""
+    own, draft = os.path.join(task_directory, "output"), os.path.join(task_directory, "new-output")
+    if not os.path.isdir(own):
+        shutil.rmtree(draft, ignore_errors=True)
+        os.mkdir(draft)
+        for name in _old_segments(task_directory):
+            shutil.copy(os.path.join(task_directory, name), draft)
+        os.rename(draft, own)
+    for name in _old_segments(task_directory):
+        os.unlink(os.path.join(task_directory, name))
+    return own
+
+
+def _old_segments(task_directory: str) -> list[str]:
+    return glob.glob("output.[0-9]*", root_dir=task_directory)
 
 
 class OutputWriter:
@@ -95,7 +122,7 @@ class OutputReader:
 
     def _segments(self) -> list[int]:
         names = os.listdir(self._directory) if os.path.isdir(self._directory) else []
-        numbers = (int(name.removeprefix("output.")) for name in names if name.startswith("output."))
+        numbers = (int(name.removeprefix("output.")) for name in names if re.fullmatch(r"output\.[0-9]{1,9}", name))
         return sorted(number for number in numbers if number >= self._number)
 
     def _rest_of(self, file: BinaryIO) -> Iterator[tuple[int, bytes]]:

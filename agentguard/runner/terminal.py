@@ -1,21 +1,7 @@
-"""A caller's terminal, as the caller describes it."""
-
-from typing import Annotated
-
-import msgspec
+"""Tells which of a command's output goes to a caller's terminal."""
 
 from agentguard.protocol import frames
-
-_Length = Annotated[int, msgspec.Meta(ge=1, le=65535)]
-
-
-class TerminalInfo(msgspec.Struct):
-    """A client's terminal: its size, whether it is in raw mode, and which standard streams are connected to it."""
-
-    streams: list[int]  # which of the descriptors 0, 1 and 2 it is
-    raw: bool
-    rows: _Length
-    columns: _Length
+from agentguard.protocol.runner import TerminalInfo
 
 
 def frames_for(terminal: TerminalInfo | None) -> set[int]:

@@ -4,13 +4,16 @@ Only the recent output is kept, and it is interpreted only on demand: a task tha
 It is never replayed as it came, or the terminal would answer its old queries.
 """
 
+import asyncio
 import codecs
 import contextlib
 import itertools
 import re
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from agentguard.protocol.channel import Channel
 from agentguard.terminal import ansi
 
 if TYPE_CHECKING:
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
 
 _KEPT_BYTES = 192 * 1024
 _DRAW_SECONDS = 3
+_FRAME_SECONDS = 0.1
 _MAX_SIZE = 1000
 
 # What the emulator understands. It would misread the rest, and print parts of it.
@@ -140,6 +144,28 @@ class ScreenFollower:
         screen.dirty.clear()
         used = max((y for y, line in self._lines.items() if line), default=-1) + 1
         return [self._lines.get(y, []) for y in range(used)]
+
+
+async def stream_screen(
+    follower: ScreenFollower,
+    client: Channel,
+    next_change: Callable[[], asyncio.Event | None],
+    feed: Callable[[], None] | None = None,
+) -> None:
+    """Send a client the screen whenever it changes, until `next_change` gives None. `feed` runs first, in a thread."""
+    shown = None
+    while True:
+        changed, began = next_change(), time.monotonic()
+        if feed:
+            await asyncio.to_thread(feed)
+        if follower.catch_up() and (lines := await asyncio.to_thread(follower.lines)) != shown:
+            client.send_message({"event": "screen", "lines": (shown := lines)})
+        if not changed:
+            return
+        # Whatever the task prints, rendering takes a quarter of a core at most.
+        await asyncio.sleep(max(_FRAME_SECONDS, 3 * (time.monotonic() - began)))
+        await client.drain()
+        await changed.wait()
 
 
 def _translated(sequence: bytes, height: int) -> bytes:

@@ -1,4 +1,4 @@
-"""Filters a task's terminal output within a share of the daemon's time, since every task shares its event loop."""
+"""Filters a task's terminal output within a share of a processor, since the runner's time is under no limit."""
 
 import asyncio
 import time

@@ -16,9 +16,14 @@ class Capabilities(NamedTuple):
     measures_command: bool
     """Its figures for memory and processes are the command's, and not those of a virtual machine around it."""
 
+    copies_mounts: bool = False
+    """It has copies of the host's directories, which its runner must read to bring them up to date."""
+
 
 CAPABILITIES = {
     "jail": Capabilities(own_kernel=False, worktree_on_host=True, own_programs=False, measures_command=True),
     "gvisor": Capabilities(own_kernel=True, worktree_on_host=False, own_programs=False, measures_command=True),
-    "microvm": Capabilities(own_kernel=True, worktree_on_host=False, own_programs=True, measures_command=False),
+    "microvm": Capabilities(
+        own_kernel=True, worktree_on_host=False, own_programs=True, measures_command=False, copies_mounts=True
+    ),
 }

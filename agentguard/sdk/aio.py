@@ -61,7 +61,9 @@ class AsyncSandbox:
         """End all the sandbox's processes. If it has a repository, the branch is there when this returns."""
         if (pool := self._started) and pool.ask_for_end():
             try:
-                pool.end((await _receive(AsyncConnection(pool.owner)))[1])
+                pool.end((await AsyncConnection(pool.owner).receive())[1])
+            except EOFError:
+                await asyncio.to_thread(pool.end, None)
             finally:
                 pool.release()
 

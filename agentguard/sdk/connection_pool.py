@@ -86,7 +86,7 @@ def request_for(repo: calls.StrPath | None, options: Options) -> dict[str, Any]:
 
 
 def gone() -> SandboxError:
-    return SandboxError.of(connection.daemon_gone())
+    return SandboxError.of(connection.connection_lost("the sandbox"))
 
 
 class ConnectionPool:
@@ -166,10 +166,10 @@ class ConnectionPool:
         """
         try:
             peeked = self.owner.socket.recv(16 * frames.CHUNK, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-            ending = _ENDINGS[json.loads(peeked[frames.HEADER.size :])["value"]["ended_by"]] if peeked else None
+            ending = _ENDINGS[json.loads(peeked[frames.HEADER.size :])["value"]["ended_by"]] if peeked else "has ended"
         except (OSError, ValueError, KeyError):
             ending = "has ended"
-        return SandboxError(f"{self.name} {ending}.", f"See `agentguard audit show {self.name}`.") if ending else gone()
+        return SandboxError(f"{self.name} {ending}.", f"See `agentguard audit show {self.name}`.")
 
     def ask_for_end(self) -> bool:
         """Ask the daemon to end the sandbox, and tell whether there is a reply to wait for and pass to `end`."""
@@ -178,9 +178,15 @@ class ConnectionPool:
             self.owner.write(frames.message({"op": "end"}))
         return waits
 
-    def end(self, payload: bytes) -> None:
-        """Handle the daemon's last reply, and raise SandboxError if the export failed."""
-        self._last = task = calls.checked(payload)["value"]
+    def end(self, payload: bytes | None) -> None:
+        """Handle the last reply, and raise SandboxError if the export failed.
+
+        Without one, as when no daemon ran or the runner was killed, this asks a daemon and blocks.
+        """
+        try:
+            self._last = task = calls.checked(payload)["value"] if payload else daemon_control.run_result(self.name)
+        except AgentGuardError as failure:
+            raise SandboxError.of(failure) from None
         if task["state"] == "failed":
             raise SandboxError(
                 f"the work of {self.name} could not be exported: {task['error']}",

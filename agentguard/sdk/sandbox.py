@@ -1,5 +1,6 @@
 """The SDK's blocking sandbox."""
 
+import contextlib
 import threading
 from collections.abc import Mapping
 from typing import Self, TypeVar, Unpack
@@ -43,7 +44,10 @@ class Sandbox:
         """End all the sandbox's processes. If it has a repository, the branch is there when this returns."""
         if self._pool.ask_for_end():
             try:
-                self._pool.end(_receive(self._pool.owner)[1])
+                payload = None
+                with contextlib.suppress(EOFError):
+                    payload = self._pool.owner.receive()[1]
+                self._pool.end(payload)
             finally:
                 self._pool.release()
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from support.backends import EVERY, OWN_KERNEL, VMS, on, vmms
+from support.runners import kill, kill_all
 from support.servers import API, BEARER, OTHER
 from support.user import descendants, plant_hunter, secret, wait_for, write
 
@@ -213,10 +214,12 @@ def is_alive(pid):
 
 
 @on(EVERY, slow=VMS)
-def test_when_the_daemon_is_killed_nothing_outlives_it_and_the_work_comes_out(user, backend):
+def test_it_outlives_the_daemon_but_not_its_runner_and_the_work_comes_out(user, backend):
     background(user, WORK)
     everything = [daemon := user.daemon_pid(), *descendants(daemon)]
-    os.kill(daemon, signal.SIGKILL)
+    kill(daemon)
+    assert user.ag("exec", "t", "--", "echo", "alive").stdout == "alive\n"
+    kill_all(user, "t")
     wait_for(lambda: not any(map(is_alive, everything)))
     assert_recovered(user)
 

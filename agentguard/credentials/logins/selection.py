@@ -36,7 +36,7 @@ def _post(policy: Policy, env: Mapping[str, str], target: Target, path: str, bod
     return status, out.getvalue()
 
 
-def _kinds(policy: Policy, *, refresh: bool) -> Kinds:
+def source_kinds(policy: Policy, *, refresh: bool) -> Kinds:
     def find(name: str, env: Mapping[str, str]) -> Source:
         if name == "codex":
             may = refresh and not NetworkRules(policy.network, {}).denies(codex.ISSUER)
@@ -57,7 +57,7 @@ def gather(
 
     A subscription is used only where the agent has no key, and a resumed task authenticates the way that it began.
     """
-    kinds = _kinds(policy, refresh=refresh)
+    kinds = source_kinds(policy, refresh=refresh)
     ways = {name: policy.credentials[name] for name in policy.agent.keys if name in policy.credentials}
     logins = [name for name in ways if _is_login(policy, name)]
     began_with_login = any(name in placeholders for name in logins)

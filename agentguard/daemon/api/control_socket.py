@@ -44,8 +44,8 @@ class ControlServer:
             client.abort()
 
     async def finish(self) -> None:
-        """Wait up to a second for open requests and pending removals to end."""
-        if pending := self._connections | self._dispatcher.app.runs.removals:
+        """Wait up to a second for open requests to end."""
+        if pending := self._connections:
             await asyncio.wait(pending, timeout=1)
 
     async def _serve(self, client: Channel, process: int) -> None:

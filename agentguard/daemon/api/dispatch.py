@@ -3,19 +3,18 @@
 import contextlib
 import functools
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import IO, Any, NamedTuple, TypeVar
 
 import msgspec
 
-from agentguard.daemon.api import alerts, doctor, logs, sdk_sessions
+from agentguard.daemon.api import alerts, doctor, logs
 from agentguard.daemon.api.logins import Logins
 from agentguard.daemon.api.starting import Starter
 from agentguard.daemon.api.subscriptions import Subscriptions
 from agentguard.daemon.app import App
 from agentguard.daemon.operations import sync
 from agentguard.daemon.state.task import Task
-from agentguard.errors import AgentGuardError, NoSuchTaskError, WrongStateError
 from agentguard.protocol import control
 from agentguard.protocol.channel import Channel
 
@@ -59,8 +58,9 @@ class Dispatcher:
         add_stream(control.Attach, app.runs.attach)
         add(control.RunDetached, starter.run_detached)
         add(control.ResumeDetached, starter.resume_detached)
-        add_stream(control.Sandbox, partial(sdk_sessions.keep_sandbox, manager))
-        add_stream(control.ExecSession, partial(sdk_sessions.serve_exec, manager))
+        add_stream(control.Sandbox, app.runs.keep_sandbox)
+        add_stream(control.ExecSession, app.runs.serve_exec)
+        add(control.RunResult, lambda r: manager.result(r.name))
         add_stream(control.Logs, partial(logs.send, manager))
         add(control.ReadOutput, partial(logs.read, manager))
 
@@ -69,8 +69,8 @@ class Dispatcher:
         add(control.Stop, lambda r: manager.stop(r.name))
         add(control.Remove, lambda r: app.cleanup.remove(r.name, force=r.force))
         add(control.Collect, lambda r: app.cleanup.collect(dry_run=r.dry_run))
-        add(control.Publish, self._publish)
-        add(control.ListActivity, lambda r: list(one.network.activity) if (one := manager.runner(r.name)) else [])
+        add(control.Publish, lambda r: manager.publish(r.name, r.ports, remove=r.remove))
+        add(control.ListActivity, lambda r: list(one.activity) if (one := manager.runner(r.name)) else [])
 
         add(control.Diff, lambda r: Text(partial(review.diff, r.name, stat=r.stat)))
         add(control.ShowRelease, lambda r: Text(partial(release.show_release, r.name, r.paths, r.caller.cwd)))
@@ -119,16 +119,10 @@ class Dispatcher:
     async def dispatch(self, request: control.Request, client: Channel | None = None) -> Any:
         """Carry a request out, and return its result as plain values, or as a `Text`."""
         if isinstance(request, control.TaskRequest):
-            with _raised_as(NoSuchTaskError):
-                self.app.manager.task(request.name)
+            self.app.manager.task(request.name)
         result = self._handlers[type(request)](client, request)
         result = await result if isinstance(result, Awaitable) else result
         return result if isinstance(result, Text) else _plain(result)
-
-    def _publish(self, request: control.Publish) -> object:
-        with _raised_as(WrongStateError):
-            self.app.manager.running(request.name)
-        return self.app.manager.publish(request.name, request.ports, remove=request.remove)
 
     def _image(self, client: Channel, request: control.Image) -> object:
         from agentguard.daemon.api.images import Images  # the first `run` does not wait for it
@@ -138,14 +132,6 @@ class Dispatcher:
     def _resolve(self, request: control.Resolve) -> object:
         by = request.by if request.process is None else f"{request.by}, process {request.process}"
         return self.app.manager.approvals.resolve(request.id, allow=request.allow, scope=request.scope, by=by)
-
-
-@contextlib.contextmanager
-def _raised_as(kind: type[AgentGuardError]) -> Iterator[None]:
-    try:
-        yield
-    except AgentGuardError as failure:
-        raise kind(failure.message, failure.fix) from None
 
 
 def _plain(value: object) -> object:

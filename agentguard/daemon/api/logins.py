@@ -10,16 +10,14 @@ from agentguard import paths
 from agentguard.credentials.logins import claude
 from agentguard.daemon.login_sandbox import LoginSandbox, login_sandbox
 from agentguard.daemon.planning import environment
+from agentguard.daemon.planning.proxy_config import ProxyPlan
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
 from agentguard.policy.load import load
 from agentguard.protocol import channel, control, frames, guest_messages
 from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.protocol.control import Caller
-from agentguard.proxy.context import ProxySettings
-from agentguard.proxy.tls.ca_bundle import TrustStore
-from agentguard.proxy.upstream_proxy import Upstreams
-from agentguard.runner.terminal import TerminalInfo
+from agentguard.protocol.runner import TerminalInfo
 from agentguard.util.aio import run_until
 
 _Fields = dict[str, Any]
@@ -40,12 +38,11 @@ def _check_agent(name: str, caller: Caller) -> None:
     )
 
 
-def _proxy_settings(caller: Caller) -> ProxySettings:
+def _proxy_settings(caller: Caller) -> ProxyPlan:
     """Build the proxy settings for signing in, from the user's config alone and no repository's."""
     environment.host_program(claude.COMMAND, "/", caller.env, "/nonexistent")
     policy = load(caller.env, None, claude.COMMAND, None, {}).policy
-    trust = TrustStore(policy.network.extra_ca, (), caller.env, opens=False)
-    return ProxySettings(policy, {}, trust, Upstreams(policy.network, caller.env), None, ())
+    return ProxyPlan.without_secrets(policy, caller.env)
 
 
 class Logins:

@@ -9,7 +9,7 @@ from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import InvalidArgumentError
 from agentguard.protocol import control
 from agentguard.protocol.channel import Channel, ChannelClosedError
-from agentguard.runner.output_log import OutputReader
+from agentguard.runner.output_log import OutputReader, directory_in
 from agentguard.util.aio import run_until
 
 _PIECE_BYTES = 1024 * 1024
@@ -19,7 +19,7 @@ _POLL_SECONDS = 10  # D-Bus clients give up on a call after 25
 def _reader(manager: TaskManager, name: str, position: str | None) -> OutputReader:
     if not (place := re.fullmatch(r"([0-9]{1,9}):([0-9]{1,12})", position or "0:0")):
         raise InvalidArgumentError(f"{position!r} is no cursor into a log.", "Pass an empty one, or the last call's.")
-    return OutputReader(manager.task(name).directory, (int(place[1]), int(place[2])))
+    return OutputReader(directory_in(manager.task(name).directory), (int(place[1]), int(place[2])))
 
 
 def _position(reader: OutputReader) -> str:

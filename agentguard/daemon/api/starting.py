@@ -4,24 +4,24 @@ import os
 
 from agentguard.daemon.app import App
 from agentguard.daemon.operations import sync
+from agentguard.daemon.runners.startup import Startup
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
 from agentguard.errors import InvalidArgumentError, TaskExistsError, WrongStateError
 from agentguard.protocol import control
 from agentguard.protocol.channel import Channel
-from agentguard.runner.task_runner import TaskRunner
-from agentguard.runner.terminal import TerminalInfo
+from agentguard.protocol.runner import TerminalInfo
 
 
 class Starter:
-    """Makes a task's runner, and hands it to `RunOperations`."""
+    """Plans a task's run, and hands it to `RunOperations`."""
 
     def __init__(self, app: App) -> None:
         self._manager, self._runs, self._checkpoints = app.manager, app.runs, app.checkpoints
 
     async def fork(self, client: Channel, request: control.Fork) -> object:
-        runner = await self._checkpoints.fork(request.name, request.number, request.request)
-        return await self._runs.start(client, runner)
+        startup = await self._checkpoints.fork(request.name, request.number, request.request)
+        return await self._runs.start(client, startup)
 
     async def run_detached(self, request: control.RunDetached) -> Task:
         start = request.request
@@ -36,6 +36,6 @@ class Starter:
             raise WrongStateError(f"{request.name} is {state}.", "Stop it first.")
         return await self._start(await sync.resume(self._manager, request.name, request.request), request.how)
 
-    async def _start(self, runner: TaskRunner, how: control.Detached) -> Task:
-        await self._runs.start_detached(runner, TerminalInfo([0, 1, 2], True, how.rows, how.columns), remove=how.rm)
-        return runner.task
+    async def _start(self, startup: Startup, how: control.Detached) -> Task:
+        await self._runs.start_detached(startup, TerminalInfo([0, 1, 2], True, how.rows, how.columns), remove=how.rm)
+        return startup.task

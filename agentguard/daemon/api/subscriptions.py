@@ -19,21 +19,21 @@ from typing import Any
 import msgspec
 
 from agentguard.daemon.app import App
+from agentguard.daemon.runners.handle import Runner
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.watchers.file_changes import FileChange
 from agentguard.gate.protected_paths import listed
 from agentguard.protocol import control, frames
 from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.protocol.events import DaemonEvent, NetworkActivity, TaskChanged, TaskRemoved
+from agentguard.protocol.run_state import Activity
+from agentguard.protocol.runner import WatchScreen
 from agentguard.runner import output_log
-from agentguard.runner.network import Activity
-from agentguard.runner.task_runner import TaskRunner
-from agentguard.runner.terminal_emulator import Screen, ScreenFollower
+from agentguard.runner.terminal_emulator import Screen, ScreenFollower, stream_screen
 from agentguard.util.aio import run_until
 
 MAX_BACKLOG = 1024 * 1024
 SAMPLE_SECONDS = 1.0
-_FRAME_SECONDS = 0.1
 _KEPT_RUNS = 50  # whose network activity outlives them
 _LOG_ROWS = 500
 _LOG_BYTES = 128 * 1024
@@ -75,7 +75,7 @@ class Subscriptions:
         self._app = app
         self._manager = app.manager
         self._files = app.files
-        self._live: dict[str, TaskRunner] = {}
+        self._live: dict[str, Runner] = {}
         self._activity: dict[str, deque[Activity]] = {}  # of each task's last run
         self._sampled: list[Feed] = []
         self._sampler: asyncio.Task[None] | None = None
@@ -90,7 +90,7 @@ class Subscriptions:
             if event.state == State.RUNNING and (runner := self._manager.runner(name)):
                 self._live[name] = runner
                 self._activity.pop(name, None)
-                self._activity[name] = runner.network.activity
+                self._activity[name] = runner.activity
                 self._sample_if_watched()
             elif self._live.pop(name, None):
                 for old in [one for one in self._activity if one not in self._live][:-_KEPT_RUNS]:
@@ -138,15 +138,16 @@ class Subscriptions:
         """Send usage samples to all clients, for as long as there is a client and a running task."""
         while self._sampled and self._live:
             tasks = {}
+            await asyncio.gather(*(runner.sample() for runner in self._live.values()))
             for name, runner in self._live.items():
-                used, traffic = runner.usage(), runner.network.traffic
+                used = runner.last_sample
                 tasks[name] = {
                     "clock": time.monotonic(),
                     "cpu": used.cpu_seconds,
                     "memory": used.memory,
                     "processes": used.processes,
-                    "sent": runner.task.sent + traffic.sent,
-                    "received": runner.task.received + traffic.received,
+                    "sent": runner.task.sent + used.sent,
+                    "received": runner.task.received + used.received,
                     **self._counts(name),
                 }
             for feed in self._sampled:
@@ -175,27 +176,16 @@ class Subscriptions:
     async def screen(self, client: Channel, request: control.WatchScreen) -> None:
         """Stream a task's screen until this run ends. Without a terminal, or after the end, send the log's tail."""
         task, runner = self._manager.task(request.name), self._manager.runner(request.name)
-        columns = _LOG_TERMINAL_COLUMNS if task.terminal else max(20, request.columns)
-        live = runner.screen if runner else None
-        follower, log = ScreenFollower(live or Screen(_LOG_ROWS, columns)), output_log.OutputReader(task.directory)
+        if runner and task.terminal and task.state == State.RUNNING:
+            return await runner.pass_client(client, WatchScreen())
+        screen = Screen(_LOG_ROWS, _LOG_TERMINAL_COLUMNS if task.terminal else max(20, request.columns))
+        log = output_log.OutputReader(output_log.directory_in(task.directory))
 
-        async def serve() -> None:
-            shown = None
-            while True:
-                changed = runner.changed if runner and self._manager.runner(task.name) is runner else None
-                began = time.monotonic()
-                if not live:
-                    await asyncio.to_thread(_read_tail, log, follower.screen)
-                if follower.catch_up() and (lines := await asyncio.to_thread(follower.lines)) != shown:
-                    client.send_message({"event": "screen", "lines": (shown := lines)})
-                if not changed:
-                    return
-                # Whatever the task prints, rendering takes a quarter of a core at most.
-                await asyncio.sleep(max(_FRAME_SECONDS, 3 * (time.monotonic() - began)))
-                await client.drain()
-                await changed.wait()
+        def next_change() -> asyncio.Event | None:
+            return runner.changed if runner and self._manager.runner(task.name) is runner else None
 
-        await run_until(serve(), client.receive(), ChannelClosedError())
+        sending = stream_screen(ScreenFollower(screen), client, next_change, lambda: _read_tail(log, screen))
+        return await run_until(sending, client.receive(), ChannelClosedError())
 
     def policy(self, request: control.TaskPolicy) -> _Fields:
         """Return a task's protected paths, and its frozen policy with what approvals have added since."""

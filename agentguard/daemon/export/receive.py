@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import logging
 import os
-from typing import Any
+from typing import Any, Protocol
 
 from agentguard.daemon.export import publish_branch
 from agentguard.daemon.planning.sandbox_request import bare_sandbox, describe_workspace, mount_request
@@ -16,9 +16,8 @@ from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.errors import AgentGuardError
 from agentguard.gate.quarantine import MAX_EXPORT_BYTES
 from agentguard.protocol import frames, guest_messages
-from agentguard.protocol.channel import ChannelClosedError, Frames
-from agentguard.sandbox.base import Backend, SandboxHandle
-from agentguard.sandbox.mounts.builder import MountResult
+from agentguard.protocol.channel import Channel, ChannelClosedError, Frames
+from agentguard.sandbox.base import Backend
 
 GUEST_SECONDS = 600
 MAX_LARGE_FILES = 100_000
@@ -26,21 +25,27 @@ MAX_LARGE_FILES = 100_000
 _log = logging.getLogger(__name__)
 
 
-def request(task: Task, frozen: TaskConfig, view: MountResult, *, running: bool) -> dict[str, Any]:
+class Exporter(Protocol):
+    """A sandbox whose guest is idle."""
+
+    channel: Channel
+
+    async def destroy(self) -> None: ...
+
+
+def request(task: Task, frozen: TaskConfig, home: str, *, running: bool) -> dict[str, Any]:
     """Build the guest's `export` request."""
     time = int((task.ended or task.created).timestamp())
-    return {"op": "export", "workspace": describe_workspace(task, frozen, view), "time": time, "running": running}
+    return {"op": "export", "workspace": describe_workspace(task, frozen, home), "time": time, "running": running}
 
 
-async def export(
-    task: Task, database: Database, backend: Backend, live: tuple[SandboxHandle, MountResult] | None
-) -> None:
-    """Export a task's work, and move it to FINISHED or FAILED. The sandbox `live` is destroyed either way."""
+async def export(task: Task, database: Database, backend: Backend, live: tuple[Exporter, str] | None) -> None:
+    """Export a task's work, and move it to FINISHED or FAILED. `live` is its sandbox, which is destroyed, and HOME."""
     pack = os.path.join(task.directory, "export.pack")
 
-    async def ask(sandbox: SandboxHandle, view: MountResult) -> guest_messages.Exported:
+    async def ask(sandbox: Exporter, home: str) -> guest_messages.Exported:
         try:
-            sandbox.channel.send_message(request(task, frozen, view, running=False))
+            sandbox.channel.send_message(request(task, frozen, home, running=False))
             return await receive(sandbox.channel, pack, task.large_files)
         finally:
             await sandbox.destroy()
@@ -57,8 +62,8 @@ async def export(
             with contextlib.suppress(ChannelClosedError, TimeoutError):
                 report = await ask(*live)
         if report is None:
-            async with bare_sandbox(backend, mount_request(task, frozen)) as fresh:
-                report = await ask(*fresh)
+            async with bare_sandbox(backend, mount_request(task, frozen)) as (fresh, view):
+                report = await ask(fresh, view.home)
         await take(task, frozen, pack, report)
     except Exception as error:
         if not isinstance(error, AgentGuardError | ChannelClosedError | OSError):

@@ -8,7 +8,6 @@ import time
 from typing import Any, NamedTuple
 
 from agentguard.daemon.planning.sandbox_request import Carried, bare_sandbox, describe_workspace, mount_request
-from agentguard.daemon.state.disk import free_bytes
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.state.trash import Trash
@@ -20,6 +19,7 @@ from agentguard.protocol import guest_messages
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.sandbox.base import Backend
 from agentguard.sandbox.capabilities import CAPABILITIES
+from agentguard.util.statvfs import free_bytes
 
 MAX_SPARES = 3
 LARGE_INDEX_BYTES = 100_000  # about a thousand files; fewer are checked out in a few hundredths of a second
@@ -92,7 +92,7 @@ class WorktreePool:
             undo.callback(self._trash.put, directory)
             await run_cancellable(lambda: mirror.link_history(self._mirrors, repository, history))
             async with bare_sandbox(self._backend, needs) as (sandbox, view):
-                workspace: dict[str, Any] = describe_workspace(task, frozen, view) | {"base": repository.base}
+                workspace: dict[str, Any] = describe_workspace(task, frozen, view.home) | {"base": repository.base}
                 request = {"workspace": workspace, "umask": frozen.umask, "carry": carried.orders, "large": large}
                 sandbox.channel.send_message({"op": "spare", "keep_free": _ROOM_BYTES, **request})
                 await guest_messages.expect(sandbox.channel, guest_messages.Prepared)

@@ -15,6 +15,8 @@ from agentguard.daemon.export.gate_rules import gate_of
 from agentguard.daemon.operations import relocation
 from agentguard.daemon.operations.guest_client import Ask, guest_of
 from agentguard.daemon.planning.request import ForkRequest
+from agentguard.daemon.runners.handle import Runner
+from agentguard.daemon.runners.startup import Startup
 from agentguard.daemon.state.disk import RESERVE_BYTES
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task, now
@@ -30,7 +32,6 @@ from agentguard.policy.values import size
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.protocol.control import StartRequest
-from agentguard.runner.task_runner import TaskRunner
 from agentguard.sandbox.capabilities import CAPABILITIES
 
 FOLDER_PREFIX = "checkpoint-"  # the start of a folder's name in a task's history
@@ -103,7 +104,7 @@ class Checkpoints:
                     taken = await self._take(ask, task, frozen, timeline, "asked", label[:_MAX_LABEL])
             return _public(timeline, taken) | {"new": taken.number > last}
 
-    async def take_automatically(self, runner: TaskRunner) -> bool:
+    async def take_automatically(self, runner: Runner) -> bool:
         """Take an automatic checkpoint, and return whether anything was new. A failure is noted in the index."""
         async with self._manager.exclusive(runner.task.name) as task:
             if runner.ending:
@@ -236,8 +237,8 @@ class Checkpoints:
             await receive.take(task, frozen, pack, report)
         self._database.save(task)
 
-    async def fork(self, name: str, number: int | None, request: StartRequest) -> TaskRunner:
-        """Create a task from a checkpoint, or from the present state, and return its runner, not yet started."""
+    async def fork(self, name: str, number: int | None, request: StartRequest) -> Startup:
+        """Create a task from a checkpoint, or from the present state, for the caller to start."""
         manager = self._manager
         await relocation.follow(manager, name, request)
         async with manager.exclusive(name) as task:
@@ -249,25 +250,25 @@ class Checkpoints:
                         number = (await self._take(ask, task, frozen, timeline, "asked", "")).number
             source = _chosen(task, timeline, number)
             wanted = _wanted(source, task.base)
-            runner = await manager.create(ForkRequest.of(request, task, frozen, number, wanted))
+            startup = await manager.create(ForkRequest.of(request, task, frozen, number, wanted))
 
             def furnish() -> None:
-                history, ignore = runner.task.history, shutil.ignore_patterns(f"{FOLDER_PREFIX}*")
+                history, ignore = startup.task.history, shutil.ignore_patterns(f"{FOLDER_PREFIX}*")
                 shutil.copytree(task.history, history, ignore=ignore, copy_function=link_or_copy)
                 timeline.copy_for_guest(source, os.path.join(history, wanted["folder"]))
 
-            async with manager.starting(runner):
+            async with manager.starting(startup):
                 await asyncio.to_thread(furnish)
-            manager.auditor.write(task, "fork", checkpoint=number, tip=source.tip, into=runner.task.name)
-            return runner
+            manager.auditor.write(task, "fork", checkpoint=number, tip=source.tip, into=startup.task.name)
+            return startup
 
 
-def _require_room(runner: TaskRunner) -> None:
+def _require_room(runner: Runner) -> None:
     """Raise AgentGuardError if the disk is nearly full, or git could take the task over its memory or pids limit.
 
     A microVM's limits are not checked, since its figures are its VMM's.
     """
-    usage, task = runner.usage(), runner.task
+    usage, task = runner.last_sample, runner.task
     if shutil.disk_usage(task.directory).free < RESERVE_BYTES:
         raise AgentGuardError("the disk is nearly full.")
     for name, amount in {"memory": usage.memory, "pids": usage.processes}.items():

@@ -17,6 +17,7 @@ from agentguard.policy.network import is_private, private_address_refusal
 from agentguard.policy.requests import RequestFacts
 from agentguard.proxy.authorizer import NullObserver
 from agentguard.proxy.context import ProxyContext
+from agentguard.toolchains.index_finder import IndexFinder
 
 _URL = re.compile(r"(?i:(https?)://)?([^/?#]+)([^?#]*)(?:[?#].*)?")
 
@@ -42,7 +43,8 @@ async def request(
     found = await asyncio.to_thread(
         proxy_config.gather, policy, secrets, env, repo=repo, data_dir=data_dir, remotes=(), placeholders={}
     )
-    proxy = ProxyContext(found.settings, NullObserver())
+    finder = IndexFinder.in_daemon(found.settings.packages) if found.settings.packages else None
+    proxy = ProxyContext(found.settings.in_daemon(finder), NullObserver())
     await proxy.authorizer.name(target.host)
     verdict = proxy.rules.connection(target)
     if verdict.action == "allow" and proxy.opens(target):

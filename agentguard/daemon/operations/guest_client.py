@@ -27,12 +27,13 @@ async def guest_of(manager: TaskManager, task: Task, frozen: TaskConfig) -> Asyn
             await manager.wait(task)
             runner = None
             sandbox, view = await stack.enter_async_context(bare_sandbox(manager.backend, mount_request(task, frozen)))
+            home = view.home
         else:
-            view = runner.view
+            home = runner.home
 
         @contextlib.asynccontextmanager
         async def ask(*, changed: str | None = None, **fields: object) -> AsyncIterator[Frames]:
-            request = {"workspace": describe_workspace(task, frozen, view), "running": bool(runner), **fields}
+            request = {"workspace": describe_workspace(task, frozen, home), "running": bool(runner), **fields}
             async with asyncio.timeout(receive.GUEST_SECONDS):
                 if runner:
                     async with runner.rpc(request, changed=changed) as frames:

@@ -39,7 +39,7 @@ class Review:
                 with tempfile.TemporaryDirectory(prefix="scratch.", dir=task.directory) as directory:
                     pack = os.path.join(directory, "export.pack")
                     try:
-                        async with runner.rpc(receive.request(task, frozen, runner.view, running=True)) as frames:
+                        async with runner.rpc(receive.request(task, frozen, runner.home, running=True)) as frames:
                             report = await receive.receive(frames, pack, os.path.join(directory, "lfs"))
                         notes = await asyncio.to_thread(_diff_of_tip, task, frozen, report.tip, pack, out, stat)
                         return {**notes, "left": receive.left_by(report)}

@@ -9,6 +9,7 @@ from agentguard.daemon.export import publish_branch, user_commits
 from agentguard.daemon.operations import relocation
 from agentguard.daemon.operations.checkpoints import FOLDER_PREFIX
 from agentguard.daemon.operations.guest_client import guest_of
+from agentguard.daemon.runners.startup import Startup
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
@@ -20,7 +21,6 @@ from agentguard.git.repository import Repository, discover
 from agentguard.protocol import guest_messages
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.protocol.control import Caller, StartRequest
-from agentguard.runner.task_runner import TaskRunner
 
 _ANY = "*"  # as a ref's old value: move it wherever it is
 
@@ -46,7 +46,7 @@ async def sync(manager: TaskManager, name: str, caller: Caller) -> dict[str, Any
         return {"updated": updated, "kept": kept}
 
 
-async def resume(manager: TaskManager, name: str, request: StartRequest) -> TaskRunner:
+async def resume(manager: TaskManager, name: str, request: StartRequest) -> Startup:
     """Reopen a task, which goes on from whatever the user has committed on its branch."""
     await relocation.follow(manager, name, request)
     notices = []
@@ -60,9 +60,9 @@ async def resume(manager: TaskManager, name: str, request: StartRequest) -> Task
                 if ref.startswith("refs/heads/")
                 else f"Your commits on its branch are not in its worktree. It can merge {ref.split('/', 2)[2]}."
             )
-    runner = await manager.reopen(name, request)
-    runner.task.notices += notices
-    return runner
+    startup = await manager.reopen(name, request)
+    startup.task.notices += notices
+    return startup
 
 
 def _moved_branch(task: Task, frozen: TaskConfig) -> str | None:

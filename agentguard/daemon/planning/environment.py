@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 from agentguard import errors, paths
 from agentguard.credentials.secrets import redact
+from agentguard.daemon.planning.proxy_config import ProxyPlan
 from agentguard.errors import AgentGuardError
 from agentguard.git.gitconfig import ignore_pattern
 from agentguard.policy.schema import Policy
 from agentguard.protocol.loopback import PROXY_PORT
-from agentguard.proxy.context import ProxySettings
 from agentguard.proxy.tls import ca_bundle
 from agentguard.sandbox.mounts import etc, tool_roots
 from agentguard.sandbox.mounts.builder import OWN
@@ -41,10 +41,10 @@ def host_program(argv0: str, cwd: str, env: Mapping[str, str], repo: str) -> tup
     return ()
 
 
-def trust_files(egress: ProxySettings, caller: Mapping[str, str], directory: str) -> dict[str, str]:
+def trust_files(proxy: ProxyPlan, caller: Mapping[str, str], directory: str) -> dict[str, str]:
     """Map the sandbox's paths for CA bundles to the task's own bundle files in `directory`."""
     places = {f"{OWN}/{name}": name for name in (ca_bundle.BUNDLE, ca_bundle.ADDED)} | ca_bundle.usual_places(caller)
-    return {place: os.path.join(directory, name) for place, name in places.items()} if egress.trust.adds else {}
+    return {place: os.path.join(directory, name) for place, name in places.items()} if proxy.trust.adds else {}
 
 
 def passed(policy: Policy, caller: Mapping[str, str]) -> dict[str, str]:
@@ -63,9 +63,9 @@ def state_in(root: str, policy: Policy, caller: Mapping[str, str]) -> list[str]:
     return sorted(map(ignore_pattern, inside))
 
 
-def variables(egress: ProxySettings, caller: Mapping[str, str], *, home: str, task: str) -> dict[str, str]:
+def variables(proxy: ProxyPlan, caller: Mapping[str, str], *, home: str, task: str) -> dict[str, str]:
     """Build the command's environment, with the proxy's variables, and placeholders in place of secrets."""
-    policy, secrets = egress.policy, egress.secrets
+    policy, secrets = proxy.policy, proxy.secrets
     env = {"USER": etc.user_name(), "LOGNAME": etc.user_name(), "SHELL": etc.shell(), "PATH": os.defpath}
     env |= passed(policy, caller)
     # The caller's proxy cannot be reached from inside, and its URL may hold a password.
@@ -74,11 +74,11 @@ def variables(egress: ProxySettings, caller: Mapping[str, str], *, home: str, ta
     for name in ("HTTPS_PROXY", "HTTP_PROXY"):
         env[name] = env[name.lower()] = f"http://127.0.0.1:{PROXY_PORT}"
     env["NO_PROXY"] = env["no_proxy"] = "localhost,127.0.0.1,::1"
-    if egress.trust.adds:
+    if proxy.trust.adds:
         env |= {variable: f"{OWN}/{name}" for variable, name in ca_bundle.VARIABLES.items()}
     env |= policy.env.set
     # Whichever way a managed secret got into a variable, its placeholder goes in instead.
-    env = {name: redact(value, egress.every_secret) for name, value in env.items()}
+    env = {name: redact(value, proxy.every_secret) for name, value in env.items()}
     return env | {name: secret.placeholder for name, secret in secrets.items()} | {"AGENTGUARD_TASK": task}
 
 

@@ -15,6 +15,7 @@ from agentguard import paths
 from agentguard.agents import arguments, home
 from agentguard.credentials.secrets import files, redact
 from agentguard.daemon.planning import carry, environment, providers, proxy_config
+from agentguard.daemon.planning.proxy_config import ProxyPlan
 from agentguard.daemon.planning.request import ForkRequest
 from agentguard.daemon.planning.sandbox_request import Carried, amounts, mount_request
 from agentguard.daemon.state.task import SCRATCH_ROOT, GateState, Task, check_name, now
@@ -28,7 +29,6 @@ from agentguard.policy import commands
 from agentguard.policy.load import load, upgraded
 from agentguard.policy.schema import Policy
 from agentguard.protocol.control import Caller, StartRequest
-from agentguard.proxy.context import ProxySettings
 from agentguard.sandbox.capabilities import CAPABILITIES
 from agentguard.sandbox.mounts import tool_roots
 from agentguard.sandbox.mounts.builder import MountResult, build_mounts
@@ -54,12 +54,12 @@ class FirstStart:
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    """All that a TaskRunner needs for one run of a task."""
+    """All that is needed for one run of a task."""
 
     task: Task
     frozen: TaskConfig
-    egress: ProxySettings
-    config: str  # the user's config file, to which an "always" approval is added
+    proxy: ProxyPlan
+    env: Mapping[str, str] = field(repr=False)  # the caller's
     view: MountResult
     run: dict[str, Any]  # the guest's request
     first: FirstStart | None
@@ -139,9 +139,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     if fork:
         prepare |= {"restore": fork.restore, "time": 0}
     first = FirstStart(None if fork else repository, env, request.dirty, has_edits, carrying, prepare)
-    return LaunchPlan(
-        task, frozen, network.settings, _config(env), view, run, first, command, network.record_replay_plan
-    )
+    return LaunchPlan(task, frozen, network.settings, env, view, run, first, command, network.record_replay_plan)
 
 
 def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir: str) -> LaunchPlan:
@@ -179,7 +177,7 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
         task,
         frozen,
         network.settings,
-        _config(request.env),
+        request.env,
         view,
         run,
         None,
@@ -216,7 +214,7 @@ def _finding(env: Mapping[str, str]) -> dict[str, str]:
 def _freeze(
     request: StartRequest,
     repository: Repository | None,
-    network: ProxySettings,
+    network: ProxyPlan,
     carried: list[str],
     programs: list[str],
     *,
@@ -284,7 +282,7 @@ def _equip(
     frozen: TaskConfig,
     caller: Caller,
     argv: list[str],
-    network: ProxySettings,
+    network: ProxyPlan,
     programs: tuple[str, ...],
     copied: Mapping[str, str],
 ) -> tuple[MountResult, dict[str, Any]]:

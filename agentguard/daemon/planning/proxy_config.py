@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from agentguard.credentials.logins import selection
 from agentguard.credentials.secrets import Secret
-from agentguard.policy.hosts import parse_target
+from agentguard.policy.hosts import Target, parse_target
 from agentguard.policy.schema import NetworkPolicy, Policy
-from agentguard.proxy.context import ProxySettings
+from agentguard.proxy.context import Indexes, ProxySettings
 from agentguard.proxy.tls.ca_bundle import TrustStore
 from agentguard.proxy.upstream_proxy import Upstreams
 from agentguard.toolchains.preset import Packages
@@ -26,10 +26,37 @@ class Asked(Protocol):
     replay: str | None
 
 
+class ProxyPlan(NamedTuple):
+    """What the daemon has gathered for a proxy: the policy, the secrets with their sources, and the user's set-up."""
+
+    policy: Policy
+    secrets: Mapping[str, Secret]
+    trust: TrustStore
+    upstreams: Upstreams
+    packages: Packages | None = None
+    remotes: frozenset[Target] = frozenset()
+
+    @classmethod
+    def without_secrets(cls, policy: Policy, env: Mapping[str, str]) -> "ProxyPlan":
+        """Plan a proxy that has the user's CAs and upstream proxy, and intercepts nothing."""
+        return cls(
+            policy, {}, TrustStore(policy.network.extra_ca, (), env, opens=False), Upstreams(policy.network, env)
+        )
+
+    def in_daemon(self, indexes: Indexes | None = None) -> ProxySettings:
+        """Return the settings for a proxy that serves no task, and so has no runner."""
+        return ProxySettings(self.policy, self.secrets, self.trust, self.upstreams, indexes, self.remotes)
+
+    @property
+    def every_secret(self) -> list[Secret]:
+        of_packages = self.packages.secrets.values() if self.packages else ()
+        return [*self.secrets.values(), *of_packages, *self.upstreams.secrets]
+
+
 class Gathered(NamedTuple):
     """The proxy's settings, with the HOME files and the notices that go with them."""
 
-    settings: ProxySettings
+    settings: ProxyPlan
     home_files: Mapping[str, str]
     notices: list[str]
     record_replay_plan: "RecordReplayPlan | None"
@@ -51,8 +78,8 @@ def for_run(
         from agentguard.daemon.planning import record_replay
 
         plan = record_replay.plan(asked.cwd, asked.record, asked.replay)
-    if plan and plan.library:
-        secrets, missing = record_replay.dummy_secrets(policy, env, plan.library, placeholders), list[str]()
+    if plan and plan.replayed:
+        secrets, missing = record_replay.dummy_secrets(policy, env, plan.replayed, placeholders), list[str]()
     else:
         secrets, missing = selection.gather(
             policy if agent_keys else selection.without_agent_keys(policy), env, placeholders
@@ -89,9 +116,9 @@ def gather(
     pushed_to = frozenset(map(parse_target, remotes))
     opens = bool(plan or secrets or packages or pushed_to or network.rules or network.push or network.quiet_requests)
     trust = TrustStore(network.extra_ca, packages.ca_files if packages else (), env, opens=opens)
-    upstreams = Upstreams(NetworkPolicy(), {}) if plan and plan.library else Upstreams(network, env)
+    upstreams = Upstreams(NetworkPolicy(), {}) if plan and plan.replayed else Upstreams(network, env)
     return Gathered(
-        ProxySettings(policy, secrets, trust, upstreams, packages, pushed_to),
+        ProxyPlan(policy, secrets, trust, upstreams, packages, pushed_to),
         packages.home_files if packages else {},
         [*upstreams.notices, *(packages.notices if packages else ())],
         plan,

@@ -1,8 +1,8 @@
-"""Sets up `--record` and `--replay`: the checks before a run, dummy credentials, and the proxy's recorder."""
+"""Sets up `--record` and `--replay`: the checks before a run, dummy credentials, and the recording's header."""
 
 import os
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from agentguard import __version__
@@ -13,17 +13,14 @@ from agentguard.daemon.state.task import Task, now
 from agentguard.errors import AgentGuardError
 from agentguard.policy.load import digest
 from agentguard.policy.schema import Policy
-from agentguard.proxy.context import ProxySettings
 from agentguard.proxy.recording import format
-from agentguard.proxy.recording.index import RecordingIndex
-from agentguard.proxy.recording.recorder import Recorder
 
 
 class RecordReplayPlan(NamedTuple):
     """The file that a run records to or replays from."""
 
     path: str
-    library: RecordingIndex | None  # for a replay
+    replayed: format.Recording | None
 
 
 def plan(cwd: str, record: str | None, replay: str | None) -> RecordReplayPlan:
@@ -32,18 +29,18 @@ def plan(cwd: str, record: str | None, replay: str | None) -> RecordReplayPlan:
         raise AgentGuardError("a run cannot be both recorded and replayed.", "Use --record or --replay.")
     path = os.path.normpath(os.path.join(cwd, record or replay or ""))
     if replay is not None:
-        return RecordReplayPlan(path, RecordingIndex(format.Recording(path)))
+        return RecordReplayPlan(path, format.Recording(path))
     if os.path.lexists(path):
         raise AgentGuardError(f"{path} exists already.", "Delete it, or record to another file.")
     return RecordReplayPlan(path, None)
 
 
 def dummy_secrets(
-    policy: Policy, env: Mapping[str, str], library: RecordingIndex, placeholders: Mapping[str, str]
+    policy: Policy, env: Mapping[str, str], recording: format.Recording, placeholders: Mapping[str, str]
 ) -> dict[str, Secret]:
     """Make up a key for each credential that the recorded task had. No source is read."""
     found = {}
-    for name, start in library.recording.header.credentials.items():
+    for name, start in recording.header.credentials.items():
         if credential := policy.credentials.get(name):
             source: Source | None = None
             if credential.sources == ("login:claude",):
@@ -59,11 +56,9 @@ def _text(path: str) -> str:
     return os.fsencode(path).decode(errors="replace")
 
 
-def recorder(
-    path: str, task: Task, policy: Policy, settings: ProxySettings, warn: Callable[[str, str], object]
-) -> Recorder:
-    """Start a recording at `path`, with a header that describes the task."""
-    header = format.Header(
+def header(task: Task, policy: Policy, known: Mapping[str, Secret]) -> format.Header:
+    """Return the first line of a recording, which describes the task."""
+    return format.Header(
         format.NAME,
         format.VERSION,
         __version__,
@@ -72,9 +67,8 @@ def recorder(
         _text(task.repository),
         task.base,
         digest(policy),
-        {name: public_start(secret.value()) for name, secret in settings.secrets.items()},
+        {name: public_start(secret.value()) for name, secret in known.items()},
     )
-    return Recorder(path, header, settings, task.directory, warn)
 
 
 def notices(recording: format.Recording, task: Task, policy: Policy) -> list[str]:

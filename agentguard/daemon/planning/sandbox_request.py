@@ -57,7 +57,7 @@ def mount_request(task: Task, frozen: TaskConfig, programs: tuple[str, ...] = ()
 
 @contextlib.asynccontextmanager
 async def bare_sandbox(backend: Backend, wanted: MountRequest) -> AsyncIterator[tuple[SandboxHandle, MountResult]]:
-    """Start a sandbox with no TaskRunner, and destroy it afterwards."""
+    """Start a sandbox with no runner, and destroy it afterwards."""
     view = await asyncio.to_thread(build_mounts, wanted)
     sandbox = await backend.start(view.plan)
     try:
@@ -89,7 +89,7 @@ def _has_exact_times(path: str) -> bool:
     return ctypes.CDLL(None).statfs(os.fsencode(path), fields) == 0 and fields[0] in _EXACT_TIMES
 
 
-def describe_workspace(task: Task, frozen: TaskConfig, view: MountResult) -> dict[str, Any]:
+def describe_workspace(task: Task, frozen: TaskConfig, home: str) -> dict[str, Any]:
     """Describe the task's worktree for the guest, in paths as the guest sees them."""
     return {
         "worktree": task.worktree,
@@ -99,7 +99,7 @@ def describe_workspace(task: Task, frozen: TaskConfig, view: MountResult) -> dic
         "branch": f"refs/heads/{task.branch_name}",
         "base": task.base,
         "git": locate(frozen.env),
-        "env": {"PATH": frozen.env.get("PATH", os.defpath), "HOME": view.home},
+        "env": {"PATH": frozen.env.get("PATH", os.defpath), "HOME": home},
         "git_files": frozen.git_files,
         "rehash": not _has_exact_times(os.path.dirname(os.path.dirname(task.directory))),
     }

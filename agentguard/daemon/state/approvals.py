@@ -11,7 +11,7 @@ from typing import Any
 from agentguard.daemon.state.events import Events
 from agentguard.daemon.state.task import now
 from agentguard.errors import InvalidArgumentError, NoSuchApprovalError
-from agentguard.policy.verdicts import Question
+from agentguard.policy.verdicts import SAID_NO, Question
 from agentguard.protocol.events import ApprovalChanged, ApprovalResolved
 
 MAX_OPEN = 16  # questions of one task
@@ -22,8 +22,6 @@ SCOPES = ("once", "task", "always")
 # Carries an answer out, given whether it is a yes, and its scope. If it raises, the question stays open.
 Effect = Callable[[bool, str], Awaitable[None]]
 _Key = tuple[str, str, str, str]
-
-SAID_NO = "the user said no"
 
 
 class DeclinedError(Exception):

@@ -1,25 +1,16 @@
-"""Measures a task's disk usage, and reserves space for exports."""
+"""Reserves disk space and inodes for exports."""
 
 import asyncio
 import contextlib
 import os
-import subprocess
-import time
-from typing import NamedTuple
+import shutil
 
-from agentguard.daemon.state import inodes
-from agentguard.daemon.state.trash import SYSTEM_TOOLS
-from agentguard.sandbox.base import Meter
+from agentguard.util.statvfs import free_bytes, inodes_are_low
 
 RESERVE_BYTES = 256 * 1024 * 1024  # or an eighth of what is free, if that is less
 
-_NOTICED_INODES = 100
-_WALK_SECONDS = 30  # others may free as much as a task takes, so the free space does not tell all
-
-
-def free_bytes(path: str) -> int:
-    status = os.statvfs(path)
-    return status.f_bavail * status.f_frsize
+_FEW_INODES = 1_000_000  # with fewer in all, a task can take every one between two samples
+_RESERVED_INODES = 500  # an export needs about a hundred
 
 
 class DiskReserve:
@@ -39,7 +30,7 @@ class DiskReserve:
         async with self._making:
             if self._fd is None:
                 await asyncio.shield(asyncio.to_thread(self._make))
-            await asyncio.to_thread(inodes.reserve, self._directory)
+            await asyncio.to_thread(_reserve_inodes, self._directory)
 
     def _make(self) -> None:
         with contextlib.suppress(OSError):
@@ -58,65 +49,18 @@ class DiskReserve:
 
     def give_up_if_tight(self) -> None:
         """Free the reserve if the disk is nearly full."""
-        inodes.release_if_low(self._directory)
+        if inodes_are_low(self._directory):
+            shutil.rmtree(os.path.join(self._directory, "reserve"), ignore_errors=True)
         if self._fd is not None and self.is_tight():
             os.close(self._fd)
             self._fd = None
 
 
-class Reading(NamedTuple):
-    """A task's disk usage in bytes, and whether it is what fills the disk."""
-
-    used: int
-    fills_the_disk: bool
-
-
-class DiskUsage:
-    """Measures one task's disk usage. Walking a worktree is slow, so it waits until free space has dropped enough."""
-
-    def __init__(self, storage: str, reserve: DiskReserve, before: int) -> None:
-        self._storage, self._reserve = storage, reserve
-        self._before = self._used = before
-        self._free_at_start = self._free_at_walk = free_bytes(storage)
-        self._inodes_at_start = self._inodes_at_walk = inodes.free_inodes(storage)
-        self._walked = time.monotonic()
-
-    def is_due(self, mark: float, *, active: bool) -> bool:
-        """Tell whether to measure again. `mark` is the next usage that would matter."""
-        lost = self._free_at_walk - free_bytes(self._storage)
-        late = active and time.monotonic() - self._walked > _WALK_SECONDS
-        if inodes.are_low(self._storage) and inodes.free_inodes(self._storage) < self._inodes_at_walk:
-            return True
-        return late or (lost > 0 and (self._used + lost > mark or self._reserve.is_tight()))
-
-    async def read(self, meter: Meter) -> Reading:
-        """Measure the task's storage, including deleted files that it holds open."""
-        self._free_at_walk = free_bytes(self._storage)
-        used, is_all = await asyncio.to_thread(_walk, self._storage)
-        unlinked = await meter.unlinked_bytes()
-        used, is_all = used + (unlinked or 0), is_all and unlinked is not None
-        self._walked, lost = time.monotonic(), self._free_at_start - free_bytes(self._storage)
-        # Files that cannot be read may account for all the space that the file system has lost.
-        self._used = used if is_all else max(used, self._before + lost)
-        takes_the_space = self._reserve.is_tight() and 0 < lost <= 2 * (self._used - self._before)
-        return Reading(self._used, takes_the_space or await self._takes_the_inodes())
-
-    async def _takes_the_inodes(self) -> bool:
-        """Tell whether few inodes are left, and the task has at least half as many as have gone since it started."""
-        self._inodes_at_walk = inodes.free_inodes(self._storage)
-        lost = self._inodes_at_start - self._inodes_at_walk
-        if lost < _NOTICED_INODES or not inodes.are_low(self._storage):
-            return False
-        return lost <= 2 * await asyncio.to_thread(inodes.count_inodes, self._storage)
-
-
-def _walk(path: str) -> tuple[int, bool]:
-    """Return a tree's size in bytes, and whether all of it was readable. du follows no link, and handles any depth."""
-    command, is_all = ["du", "-sxk", "--", path], True
-    with subprocess.Popen(command, env=SYSTEM_TOOLS, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as du:
-        assert du.stdout and du.stderr
-        last = b""
-        while piece := du.stderr.read(1 << 16):  # the task decides how much there is of it
-            is_all, last = is_all and b"Permission denied" not in last + piece, piece[-20:]
-        total = du.stdout.read().split()
-    return int(total[0]) * 1024 if total else 0, is_all
+def _reserve_inodes(data_dir: str) -> None:
+    """Set inodes aside for an export, as empty files, if the file system has few."""
+    status, directory = os.statvfs(data_dir), os.path.join(data_dir, "reserve")
+    if 0 < status.f_files < _FEW_INODES and not os.path.isdir(directory) and not inodes_are_low(data_dir):
+        with contextlib.suppress(OSError):
+            os.mkdir(directory)
+            for number in range(min(_RESERVED_INODES, status.f_favail // 8)):
+                os.mknod(os.path.join(directory, str(number)))

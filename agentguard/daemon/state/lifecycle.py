@@ -35,7 +35,6 @@ TRANSITIONS: dict[tuple[State, Event], State | None] = {
     (State.STARTING, Event.REMOVE): None,
     (State.RUNNING, Event.NOT_RUNNABLE): None,
     (State.RUNNING, Event.END): State.EXPORTING,
-    (State.RUNNING, Event.RECOVER): State.EXPORTING,
     (State.EXPORTING, Event.EXPORTED): State.FINISHED,
     (State.EXPORTING, Event.EXPORT_FAILED): State.FAILED,
     (State.EXPORTING, Event.RECOVER): State.EXPORTING,

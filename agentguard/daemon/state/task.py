@@ -3,19 +3,18 @@
 import datetime
 import os
 import re
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from agentguard.daemon.state.lifecycle import State
 from agentguard.errors import InvalidArgumentError
 from agentguard.git.repository import BRANCH_PREFIX
+from agentguard.protocol.run_state import Alert, EndedBy, Limit, NetworkRefusal, Port, Used
+from agentguard.protocol.run_state import now as now
 
 NAME = re.compile(r"(?!.*(\.\.|\.$|\.lock$))[A-Za-z0-9][A-Za-z0-9._-]{0,63}", re.DOTALL)
 SCRATCH_ROOT = "/run/agentguard/work"  # inside; the worktree of a task that has no repository
-
-EndedBy = Literal["exit", "stop", "timeout", "limit", "crash"]
-AlertKind = Literal["refused", "command", "syscall", "protected", "placeholder", "limit", "audit", "recording"]
 
 
 def check_name(name: str) -> None:
@@ -24,55 +23,6 @@ def check_name(name: str) -> None:
             f"{name!r} cannot be a task's name, since it also names a branch.",
             "Use up to 64 letters, digits, dots, dashes and underscores, as in fix-login.",
         )
-
-
-def now() -> datetime.datetime:
-    return datetime.datetime.now(datetime.UTC)
-
-
-class NetworkRefusal(msgspec.Struct):
-    """A connection or request that the proxy refused, with a count of repeats."""
-
-    host: str
-    port: int
-    reason: str
-    fix: str
-    count: int = 1
-    request: str = ""  # empty if the connection itself was refused
-
-
-class Alert(msgspec.Struct):
-    """Something that a task did which its user should know of. Any of its text may quote the sandbox."""
-
-    id: int
-    time: datetime.datetime  # of the latest repeat
-    kind: AlertKind
-    subject: str
-    detail: str
-    count: int = 1
-
-
-class Limit(msgspec.Struct):
-    """The value of a resource limit, and how it is enforced."""
-
-    value: float
-    hard: bool  # a kernel enforces it, and not the daemon's sampling
-
-
-class Used(msgspec.Struct):
-    """The resources that the last run used. The peaks are those that a sample saw."""
-
-    cpu_seconds: float = 0
-    memory: int = 0
-    pids: int = 0
-    disk: int = 0  # until it has been measured
-
-
-class Port(msgspec.Struct):
-    """A port of the sandbox that is published on the host."""
-
-    host_port: int
-    port: int
 
 
 class GateState(msgspec.Struct, kw_only=True):
@@ -204,3 +154,7 @@ class Task(msgspec.Struct, kw_only=True):
         fields: dict[str, Any] = msgspec.to_builtins(self)
         del fields["standing"]
         return fields
+
+    def final_record(self) -> dict[str, Any]:
+        """Return what the client of a run is told at its end."""
+        return {**self.public(), "removed": not os.path.isdir(self.directory)}

@@ -33,7 +33,7 @@ class AuditListener:
                     self._approval("answered", event.approval, allowed=event.allowed, scope=event.scope, by=event.by)
                 case events.AuditCopyFailed() if runner := self._manager.runner(event.name):
                     detail = f"records of its audit log did not reach {event.to}"
-                    asyncio.get_running_loop().call_soon(runner.monitor.alerts.add, "audit", event.to, detail)
+                    runner.raise_alert("audit", event.to, detail)
 
     def _approval(self, event: str, approval: dict[str, Any], **more: object) -> None:
         fields = {"id": approval["id"], "kind": approval["kind"], "subject": approval["subject"]}
@@ -54,4 +54,5 @@ class AuditListener:
         if runner := self._manager.runner(name):
             for change in changes:
                 if change.protected and change.kind != "gone":
-                    runner.monitor.protected(change.path, change.protected)
+                    detail = f"it was changed; unless git ignores it, the gate holds that: {change.protected}"
+                    runner.raise_alert("protected", change.path, detail)

@@ -1,7 +1,7 @@
 """Takes automatic checkpoints of running tasks.
 
 Where files are watched, one is taken when changes have settled. Otherwise one is taken periodically while the task
-shows activity: CPU time, traffic or output, all of which the daemon sees without asking the sandbox.
+shows activity: CPU time, traffic or output, all of which its runner sees without asking the sandbox.
 """
 
 import asyncio
@@ -12,12 +12,12 @@ import time
 from typing import NamedTuple
 
 from agentguard.daemon.operations.checkpoints import Checkpoints
+from agentguard.daemon.runners.handle import Runner
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.daemon.watchers.file_changes import FileChangeWatcher
 from agentguard.errors import AgentGuardError
 from agentguard.protocol.events import DaemonEvent, TaskChanged, TaskRemoved
-from agentguard.runner.task_runner import TaskRunner
 
 _FIRST_SECONDS = 0.5  # a shorter task pays nothing
 _QUIET_SECONDS = 1.5
@@ -79,8 +79,8 @@ class AutoCheckpointer:
         elif name not in self._jobs and (runner := self._manager.runner(name)):
             self._jobs[name] = asyncio.create_task(self._follow(runner))
 
-    async def _follow(self, runner: TaskRunner) -> None:
-        if not (runner.task.keeps_work and runner.launch.frozen.policy.checkpoints.auto):
+    async def _follow(self, runner: Runner) -> None:
+        if not (runner.task.keeps_work and runner.frozen.policy.checkpoints.auto):
             return
         await asyncio.sleep(_FIRST_SECONDS)
         name, files_changed = runner.task.name, asyncio.Event()
@@ -102,7 +102,7 @@ class AutoCheckpointer:
                     before = signs._replace(cpu_seconds=(await _signs(runner, fresh=True)).cpu_seconds)
                     await asyncio.sleep(_REST * (time.monotonic() - began))
 
-    async def _take(self, runner: TaskRunner) -> bool:
+    async def _take(self, runner: Runner) -> bool:
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 return await self._checkpoints.take_automatically(runner)
@@ -128,11 +128,10 @@ async def _settled(files_changed: asyncio.Event) -> None:
 class _Signs(NamedTuple):
     cpu_seconds: float
     traffic: int
-    output: object  # a different object once the task has printed more
+    output: int
 
 
-async def _signs(runner: TaskRunner, *, fresh: bool = False) -> _Signs:
+async def _signs(runner: Runner, *, fresh: bool = False) -> _Signs:
     """Return the task's activity counters. `fresh` samples anew, so that a checkpoint's cost is not taken for work."""
-    assert runner.sandbox is not None
-    usage, traffic = await runner.sandbox.meter.usage() if fresh else runner.usage(), runner.network.traffic
-    return _Signs(usage.cpu_seconds, traffic.sent + traffic.received, runner.changed)
+    sample = await runner.sample(fresh=fresh)
+    return _Signs(sample.cpu_seconds, sample.sent + sample.received, sample.output)

@@ -140,21 +140,25 @@ class Exchange:
 class Recording:
     """An open, validated recording. Bodies stay on the disk until they are wanted."""
 
-    def __init__(self, path: str) -> None:
-        """Open and scan the file. Blocks, and raises AgentGuardError."""
+    def __init__(self, path: str, fd: int | None = None) -> None:
+        """Scan the file, which is open as `fd` if that is given. Blocks, and raises AgentGuardError."""
         self.path = path
         self.gaps: list[str] = []
         self.is_cut = True
         self._header_line = 1
         try:
-            if not os.path.isfile(path):
+            if fd is None and not os.path.isfile(path):
                 raise AgentGuardError(f"there is no recording at {path}.", "Make one: agentguard run --record FILE ...")
-            self._file = open(path, "rb")  # noqa: SIM115  closed with us
+            self._file = open(path if fd is None else fd, "rb")  # noqa: SIM115  closed with us
+            self._file.seek(0)
             self.header = self._header()
             found = self._scan()
         except OSError as error:
             raise AgentGuardError(f"cannot read {path}: {error.strerror}.") from None
         self.exchanges = [one for _, one in sorted(found.items()) if one.request and one.end]
+
+    def fileno(self) -> int:
+        return self._file.fileno()
 
     def close(self) -> None:
         self._file.close()

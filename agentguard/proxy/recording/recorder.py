@@ -14,7 +14,7 @@ from agentguard.proxy.http.body import Body
 from agentguard.proxy.http.forward import UpstreamError
 from agentguard.proxy.http.http1 import Http1Connection, header
 from agentguard.proxy.http.request_validation import RequestHead
-from agentguard.proxy.recording.format import Data, End, Ending, Gap, Header, Request, Response
+from agentguard.proxy.recording.format import Data, End, Ending, Gap, Request, Response
 from agentguard.proxy.recording.normalized_request import Messages, NormalizedRequest
 from agentguard.proxy.recording.writer import RecordingWriter
 from agentguard.proxy.streams import Stream
@@ -30,10 +30,10 @@ class Recorder:
     offline = False
 
     def __init__(
-        self, path: str, first: Header, settings: ProxySettings, directory: str, warn: Callable[[str, str], object]
+        self, writer: RecordingWriter, settings: ProxySettings, directory: str, warn: Callable[[str, str], object]
     ) -> None:
-        """Create the recording. `warn` is called with what is missing from the file, and why."""
-        self._writer = RecordingWriter(path, first, warn)
+        """`warn` is called with what is missing from the file, and why."""
+        self._writer = writer
         self._numbers = itertools.count(1)
         self._settings, self._directory, self._warn = settings, directory, warn
         self._gaps: set[Target] = set()

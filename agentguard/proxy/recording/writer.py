@@ -14,20 +14,32 @@ MAX_FILE_BYTES = 4 * 1024**3
 _QUICK_BYTES = 64 * 1024  # of a request that is redacted on the event loop
 
 
+def _cannot_record(path: str, error: OSError) -> AgentGuardError:
+    return AgentGuardError(f"cannot record to {path}: {error.strerror}.", "Name another file.")
+
+
+def create(path: str) -> int:
+    """Create a recording's empty file, and return its descriptor."""
+    try:
+        return os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600)
+    except OSError as error:
+        raise _cannot_record(path, error) from None
+
+
 class RecordingWriter:
     """Appends lines to a new recording, and stops with a warning at the size limit or a write error."""
 
-    def __init__(self, path: str, first: Header, warn: Callable[[str, str], object]) -> None:
+    def __init__(self, path: str, fd: int, first: Header, warn: Callable[[str, str], object]) -> None:
         self.exchanges = 0
         self._path, self._warn = path, warn
         self._size = 0
         self._thread = ThreadPoolExecutor(1)  # so a task takes one core at most
         self._redacting: deque[Future[Request]] = deque()
         try:
-            self._fd: int | None = os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600)
+            self._fd: int | None = fd
             frames.write_all(self._fd, encode(first))
         except OSError as error:
-            raise AgentGuardError(f"cannot record to {path}: {error.strerror}.", "Name another file.") from None
+            raise _cannot_record(path, error) from None
 
     def write(self, line: Line) -> None:
         if self._fd is None:

@@ -1,4 +1,4 @@
-"""A task's certificate authority. Its key exists only in the daemon's memory, and ends with the task."""
+"""A task's certificate authority. Its key exists only in memory, and ends with the task."""
 
 import datetime
 import ipaddress
@@ -36,14 +36,32 @@ def _usage(*, signs_certificates: bool) -> x509.KeyUsage:
     )
 
 
+def _private_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+
+
 class CertificateAuthority:
     """Issues a server certificate for each intercepted host."""
 
-    def __init__(self) -> None:
-        self._key = ec.generate_private_key(ec.SECP256R1())
-        self._name = _name(f"agentguard task {os.urandom(4).hex()}")
+    def __init__(self, pem: str | None = None) -> None:
+        """Make a new authority, or load the one whose `pem` this is."""
         self._contexts: dict[str, ssl.SSLContext] = {}
-        self.certificate = self._sign(self._draft(self._name, self._key, is_authority=True)).decode()
+        if pem:
+            key = serialization.load_pem_private_key(pem.encode(), None)
+            assert isinstance(key, ec.EllipticCurvePrivateKey)
+            self._key, self._name = key, x509.load_pem_x509_certificate(pem.encode()).subject
+            self.certificate = pem[: pem.index("-----BEGIN", 1)]
+        else:
+            self._key = ec.generate_private_key(ec.SECP256R1())
+            self._name = _name(f"agentguard task {os.urandom(4).hex()}")
+            self.certificate = self._sign(self._draft(self._name, self._key, is_authority=True)).decode()
+
+    @property
+    def pem(self) -> str:
+        """Return the certificate, followed by its private key."""
+        return self.certificate + _private_pem(self._key).decode()
 
     def _draft(
         self, subject: x509.Name, key: ec.EllipticCurvePrivateKey, *, is_authority: bool
@@ -82,12 +100,9 @@ class CertificateAuthority:
             .add_extension(x509.SubjectAlternativeName([name]), critical=False)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         )
-        private = key.private_bytes(
-            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        )
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
         # `ssl` loads keys only from files, and this one must never be on a disk.
-        with memory_file(certificate + private) as file:
+        with memory_file(certificate + _private_pem(key)) as file:
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context

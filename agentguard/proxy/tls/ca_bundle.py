@@ -7,14 +7,11 @@ import re
 import ssl
 import stat
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
 from agentguard import paths
 from agentguard.errors import AgentGuardError
 from agentguard.proxy.tls import jks
-
-if TYPE_CHECKING:
-    from agentguard.proxy.tls.ca import CertificateAuthority
+from agentguard.proxy.tls.ca import CertificateAuthority
 
 BUNDLE, ADDED, KEYSTORE = "ca-bundle.pem", "ca-added.pem", "cacerts"
 # For programs that bring roots of their own. Node's names roots to add, and the others name them all.
@@ -81,6 +78,10 @@ def extra_roots(files: Iterable[str], env: Mapping[str, str]) -> str:
     return found
 
 
+def system_roots() -> str:
+    return next((_certificates(path) for path in SYSTEM_BUNDLES if os.path.exists(path)), "")
+
+
 class TrustStore:
     """One task's trusted roots, and its certificate authority if it intercepts TLS."""
 
@@ -88,23 +89,19 @@ class TrustStore:
         self, extra_ca: Iterable[str], tools_ca: Iterable[str], env: Mapping[str, str], *, opens: bool
     ) -> None:
         """Collect the roots. Those that the caller's variables and tools name are trusted too, as they are outside."""
-        system = next((_certificates(path) for path in SYSTEM_BUNDLES if os.path.exists(path)), "")
+        system = system_roots()
         self._system, self._extra = system, extra_roots(extra_ca, env)
         for path in dict.fromkeys((*tools_ca, *(env.get(name, "") for name in VARIABLES))):
             with contextlib.suppress(OSError):
                 if os.path.isabs(path) and (more := _beyond(system + self._extra, _certificates(path))):
                     self._extra += _checked(more)
         self.roots = system + self._extra
-        self._authority: CertificateAuthority | None = None
-        if opens:
-            from agentguard.proxy.tls import ca  # takes a tenth of a second to import
-
-            self._authority = ca.CertificateAuthority()
-        self._added = self._extra + (self._authority.certificate if self._authority else "")
+        self.authority = CertificateAuthority() if opens else None
+        self._added = self._extra + (self.authority.certificate if self.authority else "")
 
     def server_context(self, host: str) -> ssl.SSLContext:
-        assert self._authority is not None
-        return self._authority.server_context(host)
+        assert self.authority is not None
+        return self.authority.server_context(host)
 
     @property
     def adds(self) -> bool:

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from support.runners import kill, runner_pid
 from support.user import processes_with, wait_for
 
 SIZES = "trap 'echo size $(stty size)' WINCH; echo size $(stty size); while :; do sleep 0.05; done"
@@ -76,7 +77,7 @@ def test_a_program_cannot_suspend_the_users_command_by_itself(user, terminal):
     assert "Stopped" not in screen
 
 
-@pytest.mark.parametrize("ending", ["exit", "killed inside", "detach", "stop", "SIGTERM", "daemon killed"])
+@pytest.mark.parametrize("ending", ["exit", "killed inside", "detach", "stop", "SIGTERM", "runner killed"])
 def test_modes_are_restored_after_any_exit(user, terminal, ending):
     window = terminal()
     before = window.flags(*FLAGS)
@@ -91,8 +92,8 @@ def test_modes_are_restored_after_any_exit(user, terminal, ending):
         shell = int(window.flags("pane_pid")[0])
         (client,) = (pid for pid in processes_with("agentguard\0run\0") if os.getsid(pid) == os.getsid(shell))
         os.kill(client, signal.SIGTERM)
-    elif ending == "daemon killed":
-        os.kill(user.daemon_pid(), signal.SIGKILL)
+    elif ending == "runner killed":
+        kill(runner_pid(user))
     else:
         window.press({"exit": "e", "killed inside": "k", "detach": "C-]"}[ending])
     window.expect("over 0")

@@ -16,6 +16,7 @@ from agentguard import AsyncSandbox, ExecResult, Outcome, Sandbox, SandboxError
 from agentguard.protocol import frames
 
 from support import isolation
+from support.runners import kill, runner_pid
 from support.sdk import ESCAPING, box, marker, program, sleeping  # noqa: F401  fixtures
 from support.servers import API, BEARER, OTHER
 from support.user import processes_with, secret, wait_for, write
@@ -263,7 +264,7 @@ def test_it_ends_when_its_owner_is_killed_whatever_the_owners_forks_do(user, has
             user.assert_nothing_left()
 
 
-def test_it_ends_when_dropped_stopped_or_out_of_time_and_with_the_daemon(program):
+def test_it_ends_when_dropped_stopped_or_out_of_time_and_with_its_runner(program):
     gc.collect()
     descriptors = len(os.listdir("/proc/self/fd"))
     Sandbox().exec(["true"])
@@ -282,8 +283,8 @@ def test_it_ends_when_dropped_stopped_or_out_of_time_and_with_the_daemon(program
     assert box.outcome.ended_by == "timeout"
 
     box = Sandbox()
-    with pytest.raises(SandboxError, match="daemon ended"):
-        box.exec("echo; sleep 100", on_stdout=lambda _: os.kill(program.daemon_pid(), signal.SIGKILL))
+    with pytest.raises(SandboxError, match="ended unexpectedly"):
+        box.exec("echo; sleep 100", on_stdout=lambda _: kill(runner_pid(program, box.name)))
     wait_for(lambda: not program.tasks())
     program.assert_nothing_left()
 

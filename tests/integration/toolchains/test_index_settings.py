@@ -14,6 +14,7 @@ import pytest
 
 from agentguard.policy.hosts import Target
 from agentguard.toolchains import cache, host_env, preset
+from agentguard.toolchains.index_finder import IndexFinder
 from agentguard.toolchains.preset import Packages
 
 from support.user import SYSTEM_PATH, need, secret, write
@@ -23,6 +24,15 @@ FILES = Target("files.example.test", 443)
 URL = "https://index.example.test/simple"
 PIP, UV, CARGO = ".config/pip/pip.conf", ".config/uv/uv.toml", ".cargo/config.toml"
 TOOLS = Path(sys.executable).parent
+
+
+class Indexes(Packages):
+    """What the daemon has read of the user's settings, together with what a runner makes of it."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        finder = IndexFinder.in_daemon(self)
+        self.find, self.saw, self.configured = finder.find, finder.saw, finder.configured
 
 
 class Machine:
@@ -35,7 +45,7 @@ class Machine:
     def packages(self, placeholders=None, **env):
         if not (self.home / PIP).exists():
             env = {"PIP_CONFIG_FILE": os.devnull} | env  # this machine's own file would cost each test a second
-        return Packages(self.env | env, str(self.repo), str(self.cache), placeholders or {})
+        return Indexes(self.env | env, str(self.repo), str(self.cache), placeholders or {})
 
     def only(self, *names):
         for name in names:
@@ -213,7 +223,7 @@ def test_nothing_in_the_repository_is_run_or_read(machine, monkeypatch):
     assert find(packages, INDEX.host) == {}
     assert not ran.exists()
     # The same settings count when they are not the repository's.
-    elsewhere = Packages(machine.env | env | {"PATH": SYSTEM_PATH}, "/nonexistent", str(machine.cache), {})
+    elsewhere = Indexes(machine.env | env | {"PATH": SYSTEM_PATH}, "/nonexistent", str(machine.cache), {})
     assert len(elsewhere.home_files) == 4
 
 

@@ -3,9 +3,7 @@
 import asyncio
 import functools
 import json
-import os
 import select
-import signal
 import socket
 import sqlite3
 import sys
@@ -14,6 +12,7 @@ import time
 import pytest
 from agentguard_tui import approval_prompt, dialogs
 
+from support.runners import kill, kill_daemon, runner_pid
 from support.servers import API, OTHER
 from support.tui import opened
 from support.user import secret, wait_for, write
@@ -292,9 +291,12 @@ async def test_it_outlives_its_daemon_and_starts_one_only_when_told_or_for_a_run
     user.background("echo work > work; echo ready; sleep 600")
     async with opened(user) as ui:
         await ui.see("│ ready")
-        os.kill(user.daemon_pid(), signal.SIGKILL)
-        await ui.see("The daemon is not running", "as last seen")
-        await ui.press("4", "ctrl+r")
+        seen = ui.app.board.snapshots
+        kill_daemon(user)
+        await ui.until(lambda: ui.app.board.snapshots == seen + 1 and not ui.app.board.trouble)
+        await ui.see("│ ready", "1 running")
+        kill(runner_pid(user))
+        await ui.press("4")
         await ui.see("cut short", "1 + work")
         user.ag("daemon", "stop")
         await ui.see("The daemon is not running")
@@ -307,9 +309,6 @@ async def test_it_outlives_its_daemon_and_starts_one_only_when_told_or_for_a_run
         seen = ui.app.board.snapshots
         await asyncio.to_thread(user.ag, "daemon", "restart")
         await ui.until(lambda: ui.app.board.snapshots == seen + 1)
-        write(user.data / "tasks/gone.0/runner.sock", "")
-        os.kill(user.daemon_pid(), signal.SIGKILL)
-        await ui.until(lambda: ui.app.board.snapshots == seen + 2 and not ui.app.board.trouble)
 
 
 @in_a_loop

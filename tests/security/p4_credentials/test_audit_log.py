@@ -1,12 +1,11 @@
 """The audit log: what it has, what it never has, and what `verify` finds."""
 
 import json
-import os
-import signal
 import socket
 
 import pytest
 
+from support.runners import kill_all, kill_daemon
 from support.servers import API, BEARER, OTHER
 from support.shell import Shell
 from support.user import QUIET_DEFAULTS, secret, wait_for
@@ -91,7 +90,10 @@ def test_verify_uses_the_head_in_the_database_also_after_the_task_went_on(user):
 
 def test_a_killed_daemon_leaves_a_log_that_holds(user):
     user.background("echo ready; while :; do /bin/true; done")
-    os.kill(user.daemon_pid(), signal.SIGKILL)
+    for _ in range(3):
+        kill_daemon(user)
+        user.ag("ls")
+    kill_all(user, "t")
     user.wait("t")
     assert wait_for(lambda: user.audit("t", "exit"))[0]["ended_by"] == "crash"
     user.ag("audit", "verify")

@@ -6,6 +6,7 @@ import pytest
 
 from support.canaries import ABSENT, only_outside
 from support.requirements import need_ptrace
+from support.runners import runner_pid
 from support.user import descendants, plant_hunter, secret, write
 
 pytestmark = pytest.mark.parametrize("started_by", ["user", "root"])
@@ -52,7 +53,7 @@ def memory_of(pid):
                 yield memory.read(end - start)
 
 
-def test_p4_the_key_is_only_in_the_daemons_memory(user, keyed):
+def test_p4_the_key_is_in_no_memory_but_the_daemons_and_its_runners(user, keyed):
     need_ptrace()
     key, _ = keyed
     user.background("echo ready; exec sleep 600")
@@ -62,9 +63,10 @@ def test_p4_the_key_is_only_in_the_daemons_memory(user, keyed):
         try:
             holders += [pid] if any(key.encode() in part for part in memory_of(pid)) else []
         except PermissionError:
-            unreadable.append(pid)  # the guest's init, which only root can read
-    assert holders == [daemon]
-    assert len(unreadable) <= (1 if os.getuid() else 0)
+            unreadable.append(pid)  # the guest's init, its monitor and runners, which only root can read
+    assert (set(holders) | set(unreadable)) >= (allowed := {runner_pid(user)})
+    assert set(holders) <= allowed | {daemon}
+    assert len(unreadable) <= (4 if os.getuid() else 0)
     user.ag("stop", "t")
     assert user.call("grep", "-rlF", key, user.data, status=None).stdout == ""
 

@@ -13,6 +13,7 @@ import pytest
 from agentguard.protocol import frames
 
 from support import isolation
+from support.runners import kill, kill_all
 from support.user import processes_with, secret, wait_for
 
 
@@ -101,13 +102,13 @@ def test_stopping_the_daemon_exports_its_tasks(user):
     assert user.daemon_pid() != pid
 
 
-def test_sandboxes_die_with_the_daemon_and_the_next_one_exports_them(user):
+def test_a_sandbox_dies_with_its_runner_and_the_next_daemon_exports_it(user):
     marker = secret()
     user.background(f"git commit -q --allow-empty -m one; touch work; echo ready; read line; : {marker}")
     (shell,) = processes_with(marker)
     # An init that does not cooperate changes nothing.
     os.kill(int(Path(f"/proc/{shell}/stat").read_text().split()[3]), signal.SIGSTOP)
-    os.kill(user.daemon_pid(), signal.SIGKILL)
+    kill_all(user, "t")
     wait_for(lambda: not processes_with(marker))
     task = user.wait("t")
     assert (task["state"], task["ended_by"], task["commits"]) == ("finished", "crash", 2)
@@ -131,13 +132,14 @@ def test_a_fresh_sandbox_exports_the_work_of_one_whose_init_is_lost(user, number
     assert list((user.home / "target").iterdir()) == []
 
 
-def test_a_killed_launcher_is_replaced(user):
-    user.inside("true")
+def test_a_killed_launcher_and_fork_server_are_replaced_and_end_no_task(user):
+    user.background("echo ready; sleep 600")
     pid = user.daemon_pid()
-    launcher = int(Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[0])
-    os.kill(launcher, signal.SIGKILL)
-    wait_for(lambda: not Path(f"/proc/{launcher}/cmdline").read_bytes())
-    assert user.inside("echo works") == "works"
+    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+        kill(int(child))
+    for _ in range(2):  # the first takes the spares
+        assert user.inside("touch work; echo works") == "works"
+    assert user.ag("exec", "t", "--", "echo", "alive").stdout == "alive\n"
 
 
 def test_an_export_that_is_repeated_after_a_crash_gives_the_same_branch(user):
@@ -202,7 +204,7 @@ def test_tasks_and_followers_leave_no_descriptor_in_the_daemon(user):
 
 def test_a_resume_is_refused_if_the_output_cannot_be_added_to(user):
     user.task("echo said")
-    (log,) = user.data.glob("tasks/*/output.0")
+    (log,) = user.data.glob("tasks/*/output/output.0")
     log.write_bytes(b"agentguard-output 2\n")
     assert "Upgrade agentguard" in user.ag("resume", "t", "--", "touch", "ran", status=125).stderr
     assert (user.show("t")["state"], log.read_bytes()) == ("finished", b"agentguard-output 2\n")

@@ -9,6 +9,7 @@ import sqlite3
 import pytest
 
 from support import releases
+from support.runners import kill_all
 from support.user import write
 
 PAGE = 4096
@@ -92,7 +93,7 @@ def test_every_task_opens_whatever_happens_to_the_database(user, copies):
 def test_unexported_work_is_recovered_under_the_tasks_own_policy(user, copies):
     user.config('filesystem.protect = ["deploy"]')
     user.background("echo work > work; echo x > deploy; echo ready; sleep 600", "--memory=700M")
-    user.sh(f"kill -9 {user.daemon_pid()}; flock {user.data}/daemon.lock true")
+    kill_all(user, "t")
     user.config("")
     (user.data / "state.db").rename(user.place / "moved.db")
     if not copies:

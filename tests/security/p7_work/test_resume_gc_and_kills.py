@@ -12,9 +12,11 @@ from pathlib import Path
 import pytest
 
 from support import hosts
+from support.runners import is_alive
 from support.user import descendants, processes_with, secret, wait_for, write
 
 ROUNDS = int(os.environ.get("KILL_ROUNDS", "6"))
+VICTIMS = ("daemon", "runner", "worker", "daemon and runner", "sandbox", "cli")
 # Each file is announced only once it is written.
 WRITER = """for n in $(seq 30); do
     echo $n > file$n; echo wrote $n; case $n in *5) git add -A; git commit -qm $n;; esac; sleep 0.005
@@ -96,7 +98,7 @@ def test_gc_drops_a_mirror_that_is_long_unused_and_its_tasks_go_on(user):
 
 @pytest.mark.parametrize("seed", range(ROUNDS))
 def test_a_kill_at_any_moment_loses_no_file(user, seed):
-    victim = ("cli", "daemon", "sandbox")[seed % 3]
+    victim = VICTIMS[seed % len(VICTIMS)]
     marker = secret()
     user.inside("touch x", "--name=warm")
     began = time.monotonic()
@@ -105,8 +107,18 @@ def test_a_kill_at_any_moment_loses_no_file(user, seed):
     daemon = user.daemon_pid()
     with user.start("run", "--name=t", "sh", "-ec", WRITER + marker) as client:
         time.sleep(moment)
-        pids = {"cli": [client.pid], "daemon": [daemon], "sandbox": jails(daemon)}[victim]
         others = list(descendants(daemon))
+        runners, workers = (
+            set(others) & set(processes_with(name)) for name in ("agentguard: runner", "agentguard.gate")
+        )
+        kinds = {
+            "cli": [client.pid],
+            "daemon": [daemon],
+            "runner": runners,
+            "worker": workers,
+            "sandbox": jails(daemon),
+        }
+        pids = [pid for kind in victim.split(" and ") for pid in kinds[kind]]
         for pid in pids:
             try:
                 os.kill(pid, signal.SIGKILL)
@@ -132,15 +144,8 @@ def test_a_kill_at_any_moment_loses_no_file(user, seed):
     wait_for(lambda: not processes_with(marker) and not any(map(is_alive, others)))
 
 
-def is_alive(pid):
-    try:
-        return bool(Path(f"/proc/{pid}/cmdline").read_bytes())
-    except OSError:
-        return False
-
-
 def jails(daemon):
-    """The daemon's descendants that are process 1 of a namespace inside the launcher's."""
+    """The daemon's descendants that are process 1 of a namespace inside a monitor's."""
     found = []
     for pid in descendants(daemon):
         try:

@@ -21,7 +21,7 @@ SABOTAGE = {
                 "    if entry.kind == MountKind.TMPFS:\n",
                 f"    if entry.kind == MountKind.TMPFS:\n{HOSTS}\n",
             ),
-            (f"{JAIL}/usage.py", "return used", "return 0"),
+            (f"{JAIL}/child/usage.py", "return used", "return 0"),
         ],
         "does not exist inside",
     ),

@@ -78,7 +78,8 @@ def _answer(control: socket.socket, request: dict[str, Any], reader: UsageReader
             result = reader.unlinked_bytes(device)
         case "end-largest":
             result = reader.end_largest()
-        case "sockets":
+        # With a Unix socket, the runner could connect to the host's.
+        case "sockets" if request["family"] in (socket.AF_INET, socket.AF_INET6):
             made = namespaces.make_sockets(request["family"], request["type"])
         case "hold":
             pass  # its descriptor stays open here

@@ -18,6 +18,16 @@ _NEW_LISTENER = 1 << 3
 _STARTS = ("execve", "execveat")
 
 
+def load_library() -> Any:
+    try:
+        import pyseccomp
+    except (RuntimeError, OSError) as error:
+        raise AgentGuardError(
+            f"cannot load libseccomp: {error}.", "Install it: sudo apt install libseccomp2, or the like."
+        ) from None
+    return pyseccomp
+
+
 class SeccompFilters:
     """The jail's compiled seccomp filters.
 
@@ -26,12 +36,7 @@ class SeccompFilters:
     """
 
     def __init__(self) -> None:
-        try:
-            import pyseccomp
-        except (RuntimeError, OSError) as error:
-            raise AgentGuardError(
-                f"cannot load libseccomp: {error}.", "Install it: sudo apt install libseccomp2, or the like."
-            ) from None
+        pyseccomp = load_library()
         with open(os.path.join(os.path.dirname(__file__), "seccomp.toml"), "rb") as file:
             self._rules = rules = tomllib.load(file)
         self._library: Any = pyseccomp
@@ -39,12 +44,12 @@ class SeccompFilters:
         self._alerting = [group for group in rules["refuse"] if group.get("alert")]
         # The name of each call that the daemon may be notified of, by its number.
         self.names = self._numbered([*self._alerting, {"calls": " ".join((*_STARTS, "clone unshare ioctl"))}])
-        self._watching = {watch: _export(self._watched(watch)) for watch in Watch}
-        self._rest = [_export(self._by_arguments()), _export(self._by_name())]
+        self._watching = {watch: export_bpf(self._watched(watch)) for watch in Watch}
+        self._rest = [export_bpf(self._by_arguments()), export_bpf(self._by_name())]
         self.unwatched = [self._watching[Watch.NOTHING], *self._rest]
         pinning = self._new(pyseccomp.ALLOW)
         pinning.add_rule(self._refuse, "sched_setaffinity")
-        self._pinning = _export(pinning)
+        self._pinning = export_bpf(pinning)
 
     def load(self, watch: Watch, *, pinned: bool) -> int | None:
         """Load the filters into this process. With `pinned`, also forbid sched_setaffinity.
@@ -119,7 +124,7 @@ class SeccompFilters:
         return program
 
 
-def _export(program: Any) -> bytes:
+def export_bpf(program: Any) -> bytes:
     with memory_file() as file:
         program.export_bpf(file)
         file.seek(0)

@@ -5,7 +5,7 @@ import json
 import threading
 
 from agentguard.proxy.recording.format import Request
-from agentguard.proxy.recording.writer import RecordingWriter
+from agentguard.proxy.recording.writer import RecordingWriter, create
 
 
 def test_a_large_request_is_redacted_beside_the_event_loop_and_is_written_even_at_the_end(place):
@@ -15,7 +15,7 @@ def test_a_large_request_is_redacted_beside_the_event_loop_and_is_written_even_a
         return Request(1, "POST", "http://a.test/", text=str(loop_went_on.wait(30)))
 
     async def record():
-        writer = RecordingWriter(str(place / "file"), {}, print)
+        writer = RecordingWriter("file", create(str(place / "file")), {}, print)
         writer.write_request(redacted, 1 << 20)
         loop_went_on.set()
         writer.close()

@@ -14,14 +14,14 @@ from typing import Annotated, Any
 import msgspec
 
 from agentguard import errors
-from agentguard.credentials.secrets import redact
 from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import Channel, ChannelClosedError
+from agentguard.protocol.runner import TerminalInfo
+from agentguard.runner.command import Command, unrunnable
 from agentguard.runner.exec_policy import for_the_log
 from agentguard.runner.exec_streams import ExecStream
-from agentguard.runner.task_runner import TaskRunner, unrunnable
-from agentguard.runner.terminal import TerminalInfo, frames_for
+from agentguard.runner.terminal import frames_for
 from agentguard.runner.terminal_filter import TerminalFilter
 
 MAX_ENTRIES = 100_000  # of one listing
@@ -32,6 +32,7 @@ _KILL_SECONDS = 5  # for the guest to report the end of what it has killed
 _TICK_SECONDS = 0.25
 _MAX_RECORDED = 2000  # characters of a command or a path
 _KILLED = 128 + signal.SIGKILL
+_INTERPRETER = importlib.resources.files("agentguard.guest").joinpath("interpreter.py").read_text()
 
 _Fields = dict[str, Any]
 _Word = Annotated[str, msgspec.Meta(pattern=r"^[^\0]*$")]
@@ -84,17 +85,12 @@ class List(_ExecRequest):
 ExecRequest = Exec | Python | Read | Write | List
 
 
-@functools.cache
-def _interpreter() -> str:
-    return importlib.resources.files("agentguard.guest").joinpath("interpreter.py").read_text()
-
-
 class ExecDispatcher:
     """Relays one exec request and its output. It enforces the timeout, since no clock inside can be trusted."""
 
-    def __init__(self, runner: TaskRunner, client: Channel, exec_stream: ExecStream, job: int) -> None:
+    def __init__(self, command: Command, client: Channel, exec_stream: ExecStream, job: int) -> None:
         self.exec_stream = exec_stream
-        self._runner, self._client, self._job = runner, client, job
+        self._command, self._client, self._job = command, client, job
         self._timer: asyncio.TimerHandle | None = None
         self._is_python = False
         self._to_terminal: Container[int] = ()  # the kinds of frame that would reach the caller's terminal
@@ -115,14 +111,14 @@ class ExecDispatcher:
         if self._overdue >= patience + _KILL_SECONDS:
             self.give_up()
         elif self._overdue >= patience:
-            self._runner.exec_streams.end_job(self._job)
+            self._command.exec_streams.end_job(self._job)
             self.exec_stream.send_message({"op": "signal", "number": signal.SIGKILL})
         elif self._overdue % 1 == 0 and (self._listening or first):  # again, if the code had not begun the first time
             self.exec_stream.send_message({"op": "signal", "number": signal.SIGINT})
 
     def give_up(self) -> None:
         """Kill the job's processes and close its exec stream."""
-        self._runner.exec_streams.end_job(self._job)
+        self._command.exec_streams.end_job(self._job)
         self.exec_stream.close()
 
     @contextlib.contextmanager
@@ -165,17 +161,14 @@ class ExecDispatcher:
 
     @functools.cached_property
     def _terminal_filter(self) -> TerminalFilter:
-        return self._runner.new_terminal_filter()
-
-    def _disguised(self, text: str) -> str:
-        return redact(text, self._runner.launch.egress.every_secret)
+        return self._command.new_terminal_filter()
 
     def _for_the_log(self, words: list[str]) -> list[str]:
-        return for_the_log(map(self._disguised, words), _MAX_RECORDED)
+        return for_the_log(map(self._command.redact, words), _MAX_RECORDED)
 
     def _unrunnable(self, program: str, number: int) -> AgentGuardError:
-        if number == errno.EPERM and any(alert.kind == "command" for alert in self._runner.task.alerts):
-            fix = f"See `agentguard alerts {self._runner.task.name}`."
+        if number == errno.EPERM and any(alert.kind == "command" for alert in self._command.reporter.state.alerts):
+            fix = f"See `agentguard alerts {self._command.name}`."
             return AgentGuardError(f"{program}: the policy's rules for commands refuse it.", fix, errors.NOT_RUNNABLE)
         if number in (errno.EAGAIN, errno.ENOMEM, errno.E2BIG):
             fix = "Shorten its arguments." if number == errno.E2BIG else "End some of the task's processes."
@@ -185,8 +178,8 @@ class ExecDispatcher:
     async def execute(self, call: Exec) -> _Fields:
         """Run a command, relay its output, and return its exit code or why it could not start."""
         self._to_terminal = frames_for(call.terminal)
-        self._runner.monitor.record("exec", argv=self._for_the_log(call.argv))
-        env = self._runner.pager(call.terminal) | {name: self._disguised(text) for name, text in call.env.items()}
+        self._command.reporter.record("exec", argv=self._for_the_log(call.argv))
+        env = self._command.pager(call.terminal) | {name: self._command.redact(text) for name, text in call.env.items()}
         request = {**msgspec.to_builtins(call), "more_env": env}
         del request["env"]
         try:
@@ -207,15 +200,15 @@ class ExecDispatcher:
 
     def _exited(self, status: int) -> _Fields:
         if self.timed_out:
-            self._runner.exec_streams.end_job(self._job)
+            self._command.exec_streams.end_job(self._job)
         return {"exit_code": errors.TIME_LIMIT if self.timed_out else status, "timed_out": self.timed_out}
 
     async def evaluate(self, call: Python) -> _Fields:
         """Evaluate Python code. The result has `exit_code` if the interpreter has ended and lost its variables."""
         code = call.code.encode(errors="surrogatepass")
         digest = hashlib.sha256(code).hexdigest()
-        self._runner.monitor.record("python", sha256=digest, bytes=len(code), warnings=call.warnings)
-        request = {"op": "python", "code": call.code, "python": call.python, "program": _interpreter()}
+        self._command.reporter.record("python", sha256=digest, bytes=len(code), warnings=call.warnings)
+        request = {"op": "python", "code": call.code, "python": call.python, "program": _INTERPRETER}
         self._is_python, fresh, found = True, False, {"exit_code": _KILLED}
         with contextlib.suppress(ChannelClosedError), self._asked(request, call.timeout):
             if fresh := isinstance(report := await self._next(), guest_messages.Started):
@@ -230,15 +223,15 @@ class ExecDispatcher:
                 case _:
                     raise ChannelClosedError("the guest answered out of turn")
         if "exit_code" in found:
-            self._runner.exec_streams.end_job(self._job)
-            if self._runner.ending:
+            self._command.exec_streams.end_job(self._job)
+            if self._command.ending:
                 raise ChannelClosedError("the command has ended")
         return {**found, "fresh": fresh, "timed_out": self.timed_out}
 
     async def transfer(self, call: Read | Write | List) -> _Fields:
         """Read, write or list a path. The result has `errno` if that failed."""
         request = msgspec.to_builtins(call)
-        self._runner.monitor.record("file", action=request["op"], path=self._for_the_log([call.path])[0])
+        self._command.reporter.record("file", action=request["op"], path=self._for_the_log([call.path])[0])
         room, most = MAX_ENTRIES if isinstance(call, List) else 0, frames.MAX_FILE_BYTES * isinstance(call, Read)
         with self._asked(request, FILE_SECONDS):
             while isinstance(report := await self._next(most=most), guest_messages.Listed):

@@ -1,0 +1,82 @@
+"""The live state of a run. Its runner alone changes it, and the daemon copies it into the task's record."""
+
+import datetime
+from typing import Any, Literal
+
+import msgspec
+
+KEPT_ACTIVITY = 500
+
+EndedBy = Literal["exit", "stop", "timeout", "limit", "crash"]
+AlertKind = Literal["refused", "command", "syscall", "protected", "placeholder", "limit", "audit", "recording"]
+
+
+def now() -> datetime.datetime:
+    return datetime.datetime.now(datetime.UTC)
+
+
+class NetworkRefusal(msgspec.Struct):
+    """A connection or request that the proxy refused, with a count of repeats."""
+
+    host: str
+    port: int
+    reason: str
+    fix: str
+    count: int = 1
+    request: str = ""  # empty if the connection itself was refused
+
+
+class Alert(msgspec.Struct):
+    """Something that a task did which its user should know of. Any of its text may quote the sandbox."""
+
+    id: int
+    time: datetime.datetime  # of the latest repeat
+    kind: AlertKind
+    subject: str
+    detail: str
+    count: int = 1
+
+
+class Limit(msgspec.Struct):
+    """The value of a resource limit, and how it is enforced."""
+
+    value: float
+    hard: bool  # a kernel enforces it, and not the runner's sampling
+
+
+class Used(msgspec.Struct):
+    """The resources that the last run used. The peaks are those that a sample saw."""
+
+    cpu_seconds: float = 0
+    memory: int = 0
+    pids: int = 0
+    disk: int = 0  # until it has been measured
+
+
+class Port(msgspec.Struct):
+    """A port of the sandbox that is published on the host."""
+
+    host_port: int
+    port: int
+
+
+class Activity(msgspec.Struct):
+    """One connection or request that the proxy allowed or denied."""
+
+    time: datetime.datetime
+    host: str
+    port: int
+    action: Literal["allow", "deny"]
+    request: str  # empty for a connection; never with a query
+    reason: str
+
+
+class RunState(msgspec.Struct):
+    """What a run has done so far."""
+
+    alerts: list[Alert] = []
+    refused: list[NetworkRefusal] = []
+    suggested: dict[str, dict[str, list[Any]]] = {}
+    published: list[Port] = []
+    lost_records: int = 0  # of the audit log, on a full disk
+    used: Used = msgspec.field(default_factory=Used)
