@@ -50,7 +50,7 @@ def _expression(pattern: str) -> str:
     wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
     body = fold(pattern).strip("/").removesuffix("/**")
     pieces = re.findall(r"\\.|\*\*/|\*\*|.", body, re.DOTALL)
-    start = r"\A" if pattern.startswith("/") else "(?<![^/])"
+    start = r"(?<=\A/)" if pattern.startswith("/") else ""
     return start + "".join(wildcards.get(piece) or re.escape(piece[-1]) for piece in pieces)
 
 
@@ -62,11 +62,15 @@ def _end(rule: Rule) -> str:
 
 
 def _any_of(patterns: Iterable[tuple[str, str]]) -> re.Pattern[str]:
-    """Compile patterns, each with the expression that must follow it."""
+    """Compile patterns, each with the expression that must follow it, to search a path with a slash before it.
+
+    The slash that they all begin with lets the search skip the rest of a long name.
+    """
     by_end: dict[str, list[str]] = {}
     for pattern, end in patterns:
         by_end.setdefault(end, []).append(_expression(pattern))
-    return re.compile("|".join(f"(?:{'|'.join(some)}){end}" for end, some in by_end.items()) or "(?!)", re.DOTALL)
+    either = "|".join(f"(?:{'|'.join(some)}){end}" for end, some in by_end.items())
+    return re.compile(f"/(?:{either or '(?!)'})", re.DOTALL)
 
 
 class Patterns:
@@ -85,12 +89,12 @@ class Patterns:
 
     def reason(self, path: str) -> str | None:
         """Return the reason of a rule that matches `path`, if one does."""
-        folded = fold(path)
+        folded = f"/{fold(path)}"
         return next((reason for reason, matcher in self._matchers.items() if matcher.search(folded)), None)
 
     def leads_to_match(self, path: str) -> bool:
         """Tell whether `path` is a directory on the way to a match, as `.github` is to `.github/workflows`."""
-        return bool(self._leading.search(fold(path)))
+        return bool(self._leading.search(f"/{fold(path)}"))
 
 
 def listed(kind: str) -> list[Rule]:

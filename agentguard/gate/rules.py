@@ -24,6 +24,8 @@ class GateRules(msgspec.Struct, frozen=True):
     root_is_on_path: bool = False
     hold_ignored: bool = False  # new paths at which a merge would silently overwrite an ignored file of the user's
     filter_drivers: Sequence[str] | None = None  # the user's clean filters; None if unfiltered content may pass
+    # The symlinks of the base and the trusted commits, where the daemon has them cached: a worker lives for one job.
+    links: Mapping[str, Sequence[str]] = {}
 
     def without_releases(self) -> "GateRules":
         return msgspec.structs.replace(self, released={}, released_list=None, released_selections=())

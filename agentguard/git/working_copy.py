@@ -1,5 +1,6 @@
 """Inspects a checkout of the user's for ignored files, uncommitted edits and unfinished operations."""
 
+import itertools
 import os
 from collections.abc import Collection
 from dataclasses import replace
@@ -33,7 +34,7 @@ def skipped_paths(user: Git) -> set[str]:
 
 def folders_of(path: str) -> list[str]:
     """List a path's parent directories: `a` and `a/b` for `a/b/c`."""
-    return [path[:index] for index, character in enumerate(path) if character == "/"]
+    return list(itertools.accumulate(path.split("/")[:-1], "{}/{}".format))
 
 
 def first_link(root: str, path: str) -> str:

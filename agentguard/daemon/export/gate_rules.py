@@ -16,6 +16,7 @@ from agentguard.gate.host_setup.context import MAX_SCRIPT_BYTES
 from agentguard.gate.host_setup.discovery import HostSetup
 from agentguard.gate.rules import GateRules
 from agentguard.gate.session import Gate
+from agentguard.gate.symlinks import links_in
 from agentguard.gate.worker_client import Worker
 from agentguard.git.command import Git
 from agentguard.git.objects import TreeReader
@@ -33,7 +34,7 @@ def held_of(task: Task) -> messages.Held:
 
 def gate_of(task: Task, frozen: TaskConfig, user: Git, worker: Worker) -> Gate:
     """Build a task's gate from the user's present set-up, keeping the paths protected at the task's start."""
-    config, gate_state = read_config(user), task.gate_state
+    config, gate_state, history = read_config(user), task.gate_state, user.own(task.history)
     releases = GateRules(
         task.base,
         trusted=gate_state.trusted,
@@ -41,10 +42,11 @@ def gate_of(task: Task, frozen: TaskConfig, user: Git, worker: Worker) -> Gate:
         released_list=gate_state.released_list,
         released_selections=gate_state.released_selections,
     )
-    setup = HostSetup(user, frozen.common_dir, user.env, _branch_texts(user.own(task.history), worker, releases))
+    setup = HostSetup(user, frozen.common_dir, user.env, _branch_texts(history, worker, releases))
     found = setup.ask_all(config, frozen.policy, frozen.protected)
     rules = msgspec.structs.replace(
         releases,
+        links={oid: links_in(history, oid) for oid in filter(None, (task.base, *gate_state.trusted))},
         rules=found.rules,
         imports=found.imports,
         root_is_on_path=found.root_is_on_path,

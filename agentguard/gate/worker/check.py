@@ -16,8 +16,8 @@ from pygit2.enums import FileMode
 from agentguard.errors import AgentGuardError
 from agentguard.gate.protected_paths import Patterns, Rule, fold, listed, literal
 from agentguard.gate.rules import GateRules, cleaned_from
+from agentguard.gate.symlinks import links_in
 from agentguard.gate.worker import review_warnings
-from agentguard.gate.worker.symlinks import links_in
 from agentguard.gate.worker.trees import Node, Trees, content_id, node_of
 from agentguard.gate.worker.unfiltered import FilterFinder
 from agentguard.gate.worker_messages import CheckMerge
@@ -123,6 +123,7 @@ class _Gate:
         self._quarantine = quarantine
         released = {path: node_of(contents[-1]) for path, contents in gate_rules.released.items()}
         own = {self.trees.edited(self._base, released) if released else self._base, self._base}
+        self._links = {self.trees.of_commit(oid): links for oid, links in gate_rules.links.items()}
         for tree in own | {self.trees.of_commit(oid) for oid in gate_rules.trusted}:
             self._protect_link_targets(tree)
 
@@ -131,7 +132,7 @@ class _Gate:
 
     def _protect_link_targets(self, tree: Node) -> None:
         """Protect the targets of protected symlinks, transitively: if `.husky` is a link, its target has the hooks."""
-        links = list(links_in(self._quarantine, str(tree.oid)))
+        links = list(self._links[tree] if tree in self._links else links_in(self._quarantine, str(tree.oid)))
         while found := list(filter(self._concerns_protected, links)):
             links = [path for path in links if path not in found]
             more = [
