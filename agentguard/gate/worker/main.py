@@ -23,7 +23,6 @@ from agentguard.protocol import frames
 from agentguard.util import atomic
 
 _REPOSITORY = "/tmp/quarantine.git"
-_OOM_SCORE = "1000"  # if memory runs out it goes first, since its job can be done again
 _MAX_TEXT = 4000
 
 
@@ -81,8 +80,6 @@ def serve(channel_fd: int) -> None:
     for kind, most in ((resource.RLIMIT_DATA, messages.MEMORY_BYTES), (resource.RLIMIT_CORE, 0)):
         hard = resource.getrlimit(kind)[1]
         resource.setrlimit(kind, (hard if 0 <= hard < most else most,) * 2)
-    with open("/proc/self/oom_score_adj", "w") as file:
-        file.write(_OOM_SCORE)
     answer_requests(frames.BlockingChannel(channel_fd), _REPOSITORY, messages.INPUT)
 
 
