@@ -63,7 +63,7 @@ def _is_ours(value: bytes, placeholders: set[bytes]) -> bool:
 
 def is_exposed(secret: Secret) -> bool:
     """Tell whether the task is given the secret itself rather than a placeholder."""
-    return secret.source is not None and secret.source.lent
+    return secret.source is not None and secret.source.exposed
 
 
 def carries(secret: Secret, path: bytes, headers: Headers) -> bool:

@@ -30,7 +30,7 @@ class Source:
 
     lasts: float = CACHE_SECONDS  # how long a value is used before it is read again
     files: tuple[str, ...] = ()  # where the secret is kept, which no sandbox may see
-    lent = False  # the task holds the secret itself, and the proxy only tells it from a foreign one
+    exposed = False  # the task holds the secret itself, and the proxy only tells it from a foreign one
 
     def read(self) -> str:
         """Return the secret. Raises SecretNotFoundError if there is none."""

@@ -98,10 +98,12 @@ async def login_sandbox(
         covers = environment.trust_files(settings, env, roots)
         storage = os.path.join(folder, "sandbox")
         wanted = MountRequest(env, f"{OWN}/worktree", storage, hidden=hidden, covers=covers, network=True)
-        sandbox, view = await stack.enter_async_context(bare_sandbox(backend, wanted))
-        egress = ProxyContext(settings.in_daemon(), NullObserver())
-        jobs = BoundedTaskGroup(egress.turns)
+        sandbox, mounts = await stack.enter_async_context(bare_sandbox(backend, wanted))
+        proxy_context = ProxyContext(settings.in_daemon(), NullObserver())
+        jobs = BoundedTaskGroup(proxy_context.turns)
         stack.push_async_callback(jobs.close)
         assert sandbox.loopback is not None
-        await Listeners(sandbox.loopback, jobs, egress, Proxy(egress, Pushes(egress, _no_pushes, folder))).open()
-        yield LoginSandbox(sandbox.channel, environment.variables(settings, env, home=view.home, task="login"))
+        await Listeners(
+            sandbox.loopback, jobs, proxy_context, Proxy(proxy_context, Pushes(proxy_context, _no_pushes, folder))
+        ).open()
+        yield LoginSandbox(sandbox.channel, environment.variables(settings, env, home=mounts.home, task="login"))

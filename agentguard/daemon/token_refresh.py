@@ -134,4 +134,4 @@ class TokenRefresher:
 
 def delivery(home: str, login: claude.Login) -> dict[str, object]:
     """Build the guest's request that writes the access token into the HOME `home`."""
-    return {"op": "home", "home": home, "files": login.lent()}
+    return {"op": "home", "home": home, "files": login.home_files()}

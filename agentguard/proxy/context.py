@@ -155,7 +155,7 @@ class ProxyContext:
         found = [(own[name], self.policy.credentials[name]) for name in names if name in own]
         return found + [(indexes.secrets[name], Credential()) for name in names if indexes and name not in own]
 
-    def opens(self, target: Target) -> bool:
+    def intercepts(self, target: Target) -> bool:
         """Tell whether to intercept a target: it has a credential or a rule, or a git push may go to it."""
         pushed_to = (HostPattern.parse(rule.repository.partition("/")[0]) for rule in self.policy.network.push)
         return (

@@ -31,9 +31,9 @@ def is_push(head: RequestHead) -> bool:
     return head.has_body and (named or b"receive-pack" in header(head.headers, b"content-type"))
 
 
-def _most_bytes(egress: ProxyContext) -> int:
+def _most_bytes(proxy_context: ProxyContext) -> int:
     """Return the size limit of one push, so that all spooled pushes together stay within the task's disk limit."""
-    return min(limits.PUSH_BYTES, size(egress.policy.limits.disk) // limits.PUSHES)
+    return min(limits.PUSH_BYTES, size(proxy_context.policy.limits.disk) // limits.PUSHES)
 
 
 class Remote(Protocol):
@@ -49,8 +49,8 @@ class Remote(Protocol):
 class _HttpRemote:
     """A Remote that is read with the push's own credentials."""
 
-    def __init__(self, egress: ProxyContext, head: RequestHead, directory: str) -> None:
-        self._egress = egress
+    def __init__(self, proxy_context: ProxyContext, head: RequestHead, directory: str) -> None:
+        self._context = proxy_context
         self._request = head.request
         self._directory = directory
         self._headers = [one for one in head.headers if one[0].lower() in (*injection.HEADERS, b"user-agent")]
@@ -58,8 +58,8 @@ class _HttpRemote:
     async def _fetch(self, path: str, body: bytes | None, out: IO[bytes]) -> None:
         request = self._request
         headers = self._headers + [(b"Content-Type", b"application/x-git-upload-pack-request")] * bool(body)
-        path, most = request.path.removesuffix(_SERVICE) + path, _most_bytes(self._egress)
-        if await self._egress.fetch(request.target, request.tls, path, headers, body, out, most) != 200:
+        path, most = request.path.removesuffix(_SERVICE) + path, _most_bytes(self._context)
+        if await self._context.fetch(request.target, request.tls, path, headers, body, out, most) != 200:
             raise ConnectionError
         out.seek(0)
 
@@ -99,8 +99,8 @@ class Inspector(Protocol):
 class Pushes:
     """Spools and authorizes one task's git pushes, a limited number at once."""
 
-    def __init__(self, egress: ProxyContext, inspect: Inspector, directory: str) -> None:
-        self._egress = egress
+    def __init__(self, proxy_context: ProxyContext, inspect: Inspector, directory: str) -> None:
+        self._context = proxy_context
         self._inspect = inspect
         self._directory = directory
         self._places = asyncio.Semaphore(limits.PUSHES)
@@ -114,12 +114,12 @@ class Pushes:
             raise self._refuse(head, "it looks like a push, but is not one as git sends it")
         async with self._places:
             with tempfile.TemporaryFile(dir=self._directory) as body.kept:
-                if not await body.gather(most := _most_bytes(self._egress)):
+                if not await body.gather(most := _most_bytes(self._context)):
                     raise RequestRejectedError(413, f"the push is over the limit of {most >> 20} MiB.")
                 yield await self._may_pass(head, body.kept, client)
 
     def _refuse(self, head: RequestHead, reason: str) -> ConnectionRefusal:
-        return self._egress.authorizer.refuse(head.request.target, Verdict("deny", reason), str(head.request))
+        return self._context.authorizer.refuse(head.request.target, Verdict("deny", reason), str(head.request))
 
     async def _may_pass(self, head: RequestHead, body: IO[bytes], client: Http1Connection) -> bool:
         try:
@@ -134,16 +134,16 @@ class Pushes:
         push = Push(request.target, request.path.removesuffix(_SERVICE), (), sent.options)
         try:
             found = await self._inspect(
-                body, body.tell(), sent.commands, _HttpRemote(self._egress, head, self._directory)
+                body, body.tell(), sent.commands, _HttpRemote(self._context, head, self._directory)
             )
-            verdict = pushes.decide(self._egress.policy.network.push, push._replace(updates=found.updates))
+            verdict = pushes.decide(self._context.policy.network.push, push._replace(updates=found.updates))
             if held := [f"{path}: {why}" for path, why in found.held.items()]:
                 paths = ", ".join(list(found.held)[:3]) + (f" and {len(held) - 3} more" if len(held) > 3 else "")
                 verdict = Verdict("deny", f"the gate holds {paths}", "release that, or merge the branch and push it")
         except AgentGuardError as failure:
             verdict = Verdict("deny", f"the gate cannot judge it: {failure.message.rstrip('.')}")
         try:
-            await self._egress.authorizer.settle(
+            await self._context.authorizer.settle(
                 request.target, verdict, client.stream, f"the push to {push.repository}"
             )
         except ConnectionRefusal as refused:

@@ -22,10 +22,10 @@ _OWN = "127.0.0.1"
 class Listeners:
     """Serves the proxy port, the resolver and the transparent listeners in one sandbox's network namespace."""
 
-    def __init__(self, inside: Loopback, jobs: BoundedTaskGroup, egress: ProxyContext, proxy: Proxy) -> None:
+    def __init__(self, inside: Loopback, jobs: BoundedTaskGroup, proxy_context: ProxyContext, proxy: Proxy) -> None:
         self._inside = inside
         self._jobs = jobs
-        self._egress = egress
+        self._context = proxy_context
         self._proxy = proxy
         self._names = dns.Names()
         self._direct: dict[tuple[str, int], Target] = {}
@@ -42,7 +42,7 @@ class Listeners:
         datagrams = await inside.datagrams(*RESOLVER)
         jobs.start(self._answer_datagrams(datagrams), datagrams)
         notices = []
-        for target in sorted(self._egress.rules.addresses()):
+        for target in sorted(self._context.rules.addresses()):
             address = _OWN if target.host == LOCALHOST else target.host
             self._direct[address, target.port] = target
             if not await self._listen(address, target.port):
@@ -78,11 +78,11 @@ class Listeners:
             return dns.answer(query, Code.FINE, _OWN)
         if not query.wants_address:
             return dns.answer(query, Code.FINE)
-        if not await self._egress.authorizer.name(host):
+        if not await self._context.authorizer.name(host):
             return dns.answer(query, Code.NO_SUCH_NAME)
         if not (address := self._names.address(host)):
             return dns.answer(query, Code.FAILED)
-        for port in self._egress.rules.ports(host):
+        for port in self._context.rules.ports(host):
             await self._listen(address, port)
         return dns.answer(query, Code.FINE, address)
 
@@ -98,14 +98,14 @@ class Listeners:
 
         while True:
             await ready(resolver)
-            await self._egress.turns.take()
+            await self._context.turns.take()
             with contextlib.suppress(OSError):
                 packet, sender = resolver.recvfrom(1500)
                 await places.acquire()
                 self._jobs.start(reply(packet, sender))
 
     async def _answer_stream(self, connection: socket.socket) -> None:
-        client = Plain(connection, self._egress.turns)
+        client = Plain(connection, self._context.turns)
         while True:
             await client.turns.take()
             async with asyncio.timeout(limits.HANDSHAKE_SECONDS):

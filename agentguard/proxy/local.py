@@ -20,13 +20,13 @@ from agentguard.proxy.streams import Plain
 OWN_PORTS = (PROXY_PORT, RESOLVER[1], *WEB_PORTS)
 
 
-async def connect(inside: Loopback, egress: ProxyContext, target: Target) -> Plain | None:
+async def connect(inside: Loopback, proxy_context: ProxyContext, target: Target) -> Plain | None:
     """Connect to a server in the sandbox. Return None if there is none, or the target is remote or a host grant."""
-    if not is_loopback(target.host) or target.port in OWN_PORTS or egress.rules.route(target).named:
+    if not is_loopback(target.host) or target.port in OWN_PORTS or proxy_context.rules.route(target).named:
         return None
     with contextlib.suppress(OSError):
         address = target.host if target.host.startswith("127.") and target.host[-1].isdigit() else None
-        return Plain(await inside.connect(target.port, address), egress.turns)
+        return Plain(await inside.connect(target.port, address), proxy_context.turns)
     return None
 
 

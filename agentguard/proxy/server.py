@@ -58,23 +58,23 @@ async def _answering(client: Http1Connection) -> AsyncIterator[None]:
 class Proxy:
     """Serves connections from the sandbox, as an explicit or a transparent proxy."""
 
-    def __init__(self, egress: ProxyContext, pushes: Pushes) -> None:
-        self._egress = egress
+    def __init__(self, proxy_context: ProxyContext, pushes: Pushes) -> None:
+        self._context = proxy_context
         self._pushes = pushes
         self._signing = asyncio.Lock()
 
     async def by_proxy_port(self, inside: Loopback, connection: socket.socket) -> None:
         """Serve a client that connected to the proxy port: CONNECT, or absolute-form requests."""
-        client = Http1Connection(Plain(connection, self._egress.turns), we_serve=True)
+        client = Http1Connection(Plain(connection, self._context.turns), we_serve=True)
         async with _answering(client):
-            with contextlib.closing(HttpHandler(self._egress, self._pushes, client)) as handler:
+            with contextlib.closing(HttpHandler(self._context, self._pushes, client)) as handler:
                 async for request in _requests(client):
                     if request.method == b"CONNECT":
                         await self._connect(inside, client, request_validation.target_of(request.target, None))
                         break
                     head = request_validation.for_proxy(request)
                     target, tls = head.request.target, head.request.tls
-                    if not tls and (server := await local.connect(inside, self._egress, target)):
+                    if not tls and (server := await local.connect(inside, self._context, target)):
                         await local.forward(client, server, head)
                     else:
                         await handler.answer(head)
@@ -83,31 +83,31 @@ class Proxy:
         if not isinstance(await client.next_event(), h11.EndOfMessage):
             raise RequestRejectedError(400, "a CONNECT request has no body.")
         established = h11.Response(status_code=200, headers=[], reason=b"Connection established")
-        if own := await local.connect(inside, self._egress, target):
+        if own := await local.connect(inside, self._context, target):
             with contextlib.closing(own):
                 await client.send(established)
                 return await forward.splice(client.raw(), own)
-        if admits_later(self._egress, target):
+        if admits_later(self._context, target):
             await client.send(established)
             return await self._read(client.raw(), target, by_person=None)
-        by_person = await self._egress.authorizer.connection(target, client.stream)
-        if self._is_read(target) or self._egress.record_replay:
+        by_person = await self._context.authorizer.connection(target, client.stream)
+        if self._is_read(target) or self._context.record_replay:
             await client.send(established)
             return await self._read_or_note(client.raw(), target, by_person=by_person, direct=False)
-        with contextlib.closing(await self._egress.stream(target)) as server:
+        with contextlib.closing(await self._context.stream(target)) as server:
             await client.send(established)
             return await self._tunnel(client.raw(), server, target)
 
     async def by_address(self, connection: socket.socket, target: Target) -> None:
         """Serve, as a transparent proxy, a client that dialled the target's address."""
-        client = Plain(connection, self._egress.turns)
+        client = Plain(connection, self._context.turns)
         try:
-            by_person = await self._egress.authorizer.connection(target, client)
+            by_person = await self._context.authorizer.connection(target, client)
             # Outside, a client of another port that knows of no proxy would not go through the company's.
             direct = target.port != 443
-            if self._is_read(target) or self._egress.record_replay:
+            if self._is_read(target) or self._context.record_replay:
                 return await self._read_or_note(client, target, by_person=by_person, direct=direct)
-            with contextlib.closing(await self._egress.stream(target, direct=direct)) as server:
+            with contextlib.closing(await self._context.stream(target, direct=direct)) as server:
                 return await self._tunnel(client, server, target)
         except RequestRejectedError as rejection:
             if target.port == 80:
@@ -117,40 +117,40 @@ class Proxy:
 
     def _is_read(self, target: Target) -> bool:
         """Tell whether to read a target's requests. Public plain HTTP always is read: only `Host` names the site."""
-        return self._egress.opens(target) or (target.port == 80 and not is_private(target))
+        return self._context.intercepts(target) or (target.port == 80 and not is_private(target))
 
     async def _tunnel(self, client: Stream, server: Stream, target: Target) -> None:
         try:
-            await tunnel.carry(client, server, target, self._egress.authorizer)
+            await tunnel.carry(client, server, target, self._context.authorizer)
         except RequestRejectedError:
             await lingering_close(client, client_hello.ACCESS_DENIED)
 
     async def _read_or_note(self, client: Stream, target: Target, *, by_person: bool, direct: bool) -> None:
         """Intercept a connection. While recording or replaying, note one that is not HTTP/1.1 and try to tunnel it."""
         if (
-            not (record_replay := self._egress.record_replay)
+            not (record_replay := self._context.record_replay)
             or self._is_read(target)
             or await _speaks_http(client, target)
         ):
             return await self._read(client, target, by_person=by_person)
         record_replay.unread(target)
-        with contextlib.closing(await self._egress.stream(target, direct=direct)) as server:
+        with contextlib.closing(await self._context.stream(target, direct=direct)) as server:
             return await self._tunnel(client, server, target)
 
     async def _read(self, stream: Stream, target: Target, *, by_person: bool | None) -> None:
         """Serve a connection's requests, terminating TLS where needed. `by_person` is None if not yet authorized."""
         async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
             tls = client_hello.is_tls(await stream.peek(2))
-            if tls and (by_person is None or self._egress.opens(target) or self._egress.record_replay):
+            if tls and (by_person is None or self._context.intercepts(target) or self._context.record_replay):
                 async with self._signing:
-                    context = await asyncio.to_thread(self._egress.settings.trust.server_context, target.host)
+                    context = await asyncio.to_thread(self._context.settings.trust.server_context, target.host)
                 stream = await Tls(stream, context, None).handshake()
         if tls and not isinstance(stream, Tls):
-            with contextlib.closing(await self._egress.stream(target)) as server:
+            with contextlib.closing(await self._context.stream(target)) as server:
                 return await self._tunnel(stream, server, target)
         client = Http1Connection(stream, we_serve=True)
         async with _answering(client):
-            with contextlib.closing(HttpHandler(self._egress, self._pushes, client)) as handler:
+            with contextlib.closing(HttpHandler(self._context, self._pushes, client)) as handler:
                 if by_person is not None:
                     handler.admitted(target, by_person=by_person)
                 async for request in _requests(client):

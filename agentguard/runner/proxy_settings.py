@@ -30,7 +30,7 @@ class _DaemonSource(Source):
     """A secret's source, which only the daemon can read. While there is none, the last value stays in use."""
 
     def __init__(self, secret: messages.SecretValue, daemon: DaemonLink) -> None:
-        self.lasts, self.lent = math.inf if secret.lasts is None else secret.lasts, secret.exposed
+        self.lasts, self.exposed = math.inf if secret.lasts is None else secret.lasts, secret.exposed
         self._name, self._daemon, self._loop = secret.name, daemon, asyncio.get_running_loop()
 
     def read(self) -> str:

@@ -67,7 +67,7 @@ class SandboxHandle(Protocol):
     enforced: list[str]
     """The layers of isolation that are in force."""
 
-    gaps: list[str]
+    missing_protections: list[str]
     """One sentence for each layer that this machine could not give."""
 
     @property
@@ -93,7 +93,7 @@ class SandboxHandle(Protocol):
 class Backend(Protocol):
     """Starts sandboxes of one kind."""
 
-    async def start(self, plan: SandboxSpec) -> SandboxHandle:
+    async def start(self, spec: SandboxSpec) -> SandboxHandle:
         """Start a sandbox. Raise AgentGuardError rather than return a weaker one than it reports."""
 
     async def close(self) -> None: ...

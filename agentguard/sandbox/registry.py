@@ -13,10 +13,10 @@ class BackendRegistry:
         self._jail = JailBackend()
         self._loaded: dict[str, Backend] = {"jail": self._jail}
 
-    async def start(self, plan: SandboxSpec) -> SandboxHandle:
-        if plan.backend not in self._loaded:
-            self._loaded[plan.backend] = self._load(plan.backend)
-        return await self._loaded[plan.backend].start(plan)
+    async def start(self, spec: SandboxSpec) -> SandboxHandle:
+        if spec.backend not in self._loaded:
+            self._loaded[spec.backend] = self._load(spec.backend)
+        return await self._loaded[spec.backend].start(spec)
 
     def _load(self, name: str) -> Backend:
         if name == "gvisor":

@@ -76,7 +76,7 @@ class Login(_Versioned, frozen=True):
             "CLAUDE_CODE_OAUTH_SCOPES": " ".join(self.tokens.scopes),
         }
 
-    def lent(self) -> dict[str, str]:
+    def home_files(self) -> dict[str, str]:
         """Return the files for a task's HOME: the credentials file without the refresh token."""
         tokens = msgspec.to_builtins(self.tokens) | {"refreshToken": None}
         return {FILE: msgspec.json.encode({"claudeAiOauth": tokens}).decode()}
@@ -126,7 +126,7 @@ class ExposedToken(Source):
     """The access token that a task holds itself. The proxy reads it to tell it from a foreign one."""
 
     lasts = 0
-    lent = True
+    exposed = True
 
     def __init__(self, env: Mapping[str, str]) -> None:
         self._store = LoginStore(paths.data_dir(env))
@@ -140,4 +140,4 @@ class ClaudePlaceholder(EnvSource):
 
     def home(self, placeholder: str) -> dict[str, str]:
         tokens = Tokens(placeholder, placeholder, 2**42, ("user:inference", "user:profile"))
-        return Login(FORMAT, tokens, 0).lent()
+        return Login(FORMAT, tokens, 0).home_files()

@@ -27,7 +27,7 @@ WITHIN_REACH = "The access token of Claude Code's own login is within the task's
 
 def _post(policy: Policy, env: Mapping[str, str], target: Target, path: str, body: bytes) -> tuple[int, bytes]:
     """POST JSON by the route that the task's own connections take. Blocks; call it in a thread with no event loop."""
-    trust = TrustStore(policy.network.extra_ca, (), env, opens=False)
+    trust = TrustStore(policy.network.extra_ca, (), env, intercepts=False)
     settings = ProxySettings(policy, {}, trust, Upstreams(policy.network, env), None, ())
     headers, out = [(b"Content-Type", b"application/json")], io.BytesIO()
     status = asyncio.run(

@@ -161,8 +161,8 @@ async def _own_kernel(manager: TaskManager, env: Mapping[str, str], scratch: str
         return Check(name, status, f"its guest does not answer: {error}", f"See {manager.data_dir}/daemon.log.")
     if not seen.get("git", "").startswith("git version"):
         return Check(name, status, f"git does not run in {_OWN_KERNELS[name]}", "Give it a git that does.")
-    if sandbox.gaps:
-        return Check(name, "warning", " ".join(sandbox.gaps))
+    if sandbox.missing_protections:
+        return Check(name, "warning", " ".join(sandbox.missing_protections))
     kernel = seen.get("kernel", "")[:80]
     return Check(name, "ok", f"{_OWN_KERNELS[name]} starts ({', '.join(sandbox.enforced[:2])}), as Linux {kernel}")
 

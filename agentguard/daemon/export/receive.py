@@ -62,8 +62,8 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[E
             with contextlib.suppress(ChannelClosedError, TimeoutError):
                 report = await ask(*live)
         if report is None:
-            async with bare_sandbox(backend, mount_request(task, frozen)) as (fresh, view):
-                report = await ask(fresh, view.home)
+            async with bare_sandbox(backend, mount_request(task, frozen)) as (fresh, mounts):
+                report = await ask(fresh, mounts.home)
         await take(task, frozen, pack, report)
     except Exception as error:
         if not isinstance(error, AgentGuardError | ChannelClosedError | OSError):

@@ -58,7 +58,7 @@ class Recipe(NamedTuple):
     def spec(self, input_dir: str) -> SandboxSpec:
         """Build the spec of a jail that can write only to memory, and has no network. This blocks."""
         wanted = MountRequest(dict(self.env), f"{OWN}/worktree", "", programs=(self.git,), hidden=self.hidden)
-        tools = [one for one in build_mounts(wanted).plan.entries if one.kind in (MountKind.RO_BIND, MountKind.SYMLINK)]
+        tools = [one for one in build_mounts(wanted).spec.entries if one.kind in (MountKind.RO_BIND, MountKind.SYMLINK)]
         own = (Mount(MountKind.TMPFS, "/tmp"), Mount(MountKind.RO_BIND, messages.INPUT, input_dir))
         return SandboxSpec((*own, *tools), storage=input_dir, network=False, limits=LIMITS)
 

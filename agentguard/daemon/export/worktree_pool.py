@@ -91,8 +91,8 @@ class WorktreePool:
         with contextlib.ExitStack() as undo, contextlib.suppress(AgentGuardError, ChannelClosedError, OSError):
             undo.callback(self._trash.put, directory)
             await run_cancellable(lambda: mirror.link_history(self._mirrors, repository, history))
-            async with bare_sandbox(self._backend, needs) as (sandbox, view):
-                workspace: dict[str, Any] = describe_workspace(task, frozen, view.home) | {"base": repository.base}
+            async with bare_sandbox(self._backend, needs) as (sandbox, mounts):
+                workspace: dict[str, Any] = describe_workspace(task, frozen, mounts.home) | {"base": repository.base}
                 request = {"workspace": workspace, "umask": frozen.umask, "carry": carried.orders, "large": large}
                 sandbox.channel.send_message({"op": "spare", "keep_free": _ROOM_BYTES, **request})
                 await guest_messages.expect(sandbox.channel, guest_messages.Prepared)

@@ -47,7 +47,7 @@ async def request(
     proxy = ProxyContext(found.settings.in_daemon(finder), NullObserver())
     await proxy.authorizer.name(target.host)
     verdict = proxy.rules.connection(target)
-    if verdict.action == "allow" and proxy.opens(target):
+    if verdict.action == "allow" and proxy.intercepts(target):
         verdict = proxy.rules.request(asked)
     if verdict.action != "deny" and is_private(target) and not proxy.rules.route(target).named:
         verdict = private_address_refusal(target)
@@ -58,6 +58,6 @@ async def request(
         "reason": verdict.reason,
         "origin": loaded.origin_of(verdict.setting),
         "fix": "" if verdict.action == "allow" else verdict.fix,
-        "opened": proxy.opens(target) or not asked.tls,
+        "opened": proxy.intercepts(target) or not asked.tls,
         "credentials": [secret.name for secret, credential in carried if injection.is_for(credential.only, asked)],
     }

@@ -96,7 +96,7 @@ def _on_the_host(loaded: Loaded, env: Mapping[str, str], repo: Repository | None
     wanted = MountRequest(
         env, repo.root if repo else "/nonexistent", "", read=policy.filesystem.read, hidden=tuple(never)
     )
-    entries = build_mounts(wanted).plan.entries
+    entries = build_mounts(wanted).spec.entries
     around = [entry for entry in entries if entry.kind != MountKind.SYMLINK and paths.is_within(path, entry.path)]
     entry = max(around, key=lambda entry: len(entry.path), default=None)
     named = [one for one in policy.filesystem.read if paths.is_within(path, os.path.realpath(paths.expand(one, env)))]

@@ -26,8 +26,10 @@ async def guest_of(manager: TaskManager, task: Task, frozen: TaskConfig) -> Asyn
         if not runner or task.state != State.RUNNING or runner.ending:
             await manager.wait(task)
             runner = None
-            sandbox, view = await stack.enter_async_context(bare_sandbox(manager.backend, mount_request(task, frozen)))
-            home = view.home
+            sandbox, mounts = await stack.enter_async_context(
+                bare_sandbox(manager.backend, mount_request(task, frozen))
+            )
+            home = mounts.home
         else:
             home = runner.home
 

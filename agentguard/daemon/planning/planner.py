@@ -60,7 +60,7 @@ class LaunchPlan:
     frozen: TaskConfig
     proxy: ProxyPlan
     env: Mapping[str, str] = field(repr=False)  # the caller's
-    view: MountResult
+    mounts: MountResult
     run: dict[str, Any]  # the guest's request
     first: FirstStart | None
     command: list[str]  # the command itself, without the wrapper that runs any setup
@@ -119,13 +119,13 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     if fork and repository:
         frozen = fork.inherit(task, frozen, repository)
     carrying = Carried.of(root, carried)
-    view, run = _equip(task, frozen, request, request.argv, network.settings, programs, carrying.sources)
+    mounts, run = _equip(task, frozen, request, request.argv, network.settings, programs, carrying.sources)
     task.command, command = list(frozen.command), run["argv"]
     if policy.setup and repository:
         run["argv"] = environment.after_setup(policy.setup, root, run["argv"])
     keys = ((host, n) for n in secrets for host in policy.credentials[n].hosts)
     prepare = {
-        "home": view.home,
+        "home": mounts.home,
         "home_files": {
             **(gitconfig.home_files(repository, keys) if repository else {}),
             **network.home_files,
@@ -139,7 +139,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     if fork:
         prepare |= {"restore": fork.restore, "time": 0}
     first = FirstStart(None if fork else repository, env, request.dirty, has_edits, carrying, prepare)
-    return LaunchPlan(task, frozen, network.settings, env, view, run, first, command, network.record_replay_plan)
+    return LaunchPlan(task, frozen, network.settings, env, mounts, run, first, command, network.record_replay_plan)
 
 
 def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir: str) -> LaunchPlan:
@@ -168,7 +168,7 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
     frozen = msgspec.structs.replace(
         frozen, env=_finding(request.env), hidden=hidden, resumed=resumed or argv != frozen.command
     )
-    view, run = _equip(task, frozen, request, argv, network.settings, programs, {})
+    mounts, run = _equip(task, frozen, request, argv, network.settings, programs, {})
     command = run["argv"]
     if setup and never_ran:
         run["argv"] = environment.after_setup(setup, task.worktree, run["argv"])
@@ -178,7 +178,7 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
         frozen,
         network.settings,
         request.env,
-        view,
+        mounts,
         run,
         None,
         command,
@@ -295,11 +295,11 @@ def _equip(
     needs = mount_request(
         task, frozen, programs, read=policy.filesystem.read, covers=roots, copied=copied, network=True
     )
-    view = build_mounts(dataclasses.replace(needs, limits=limits, watch=watch))
-    task.notices += view.notices
+    mounts = build_mounts(dataclasses.replace(needs, limits=limits, watch=watch))
+    task.notices += mounts.notices
     if any(redact(word, secrets) != word for word in argv):
         task.notices.append("The command's own arguments hold a credential, so the task can read that one.")
-    env = environment.variables(network, caller.env, home=view.home, task=task.name)
+    env = environment.variables(network, caller.env, home=mounts.home, task=task.name)
     run = {
         "op": "run",
         "argv": arguments.arguments(policy.agent, argv),
@@ -308,7 +308,7 @@ def _equip(
         "umask": caller.umask,
         "limits": limits._asdict(),
     }
-    return view, run
+    return mounts, run
 
 
 def _new_name(command: str) -> str:

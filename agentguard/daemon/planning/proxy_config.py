@@ -40,7 +40,7 @@ class ProxyPlan(NamedTuple):
     def without_secrets(cls, policy: Policy, env: Mapping[str, str]) -> "ProxyPlan":
         """Plan a proxy that has the user's CAs and upstream proxy, and intercepts nothing."""
         return cls(
-            policy, {}, TrustStore(policy.network.extra_ca, (), env, opens=False), Upstreams(policy.network, env)
+            policy, {}, TrustStore(policy.network.extra_ca, (), env, intercepts=False), Upstreams(policy.network, env)
         )
 
     def in_daemon(self, indexes: Indexes | None = None) -> ProxySettings:
@@ -114,8 +114,10 @@ def gather(
     if "packages" in network.presets:
         packages = Packages(env, repo, os.path.join(data_dir, "indexes"), placeholders)
     pushed_to = frozenset(map(parse_target, remotes))
-    opens = bool(plan or secrets or packages or pushed_to or network.rules or network.push or network.quiet_requests)
-    trust = TrustStore(network.extra_ca, packages.ca_files if packages else (), env, opens=opens)
+    intercepts = bool(
+        plan or secrets or packages or pushed_to or network.rules or network.push or network.quiet_requests
+    )
+    trust = TrustStore(network.extra_ca, packages.ca_files if packages else (), env, intercepts=intercepts)
     upstreams = Upstreams(NetworkPolicy(), {}) if plan and plan.replayed else Upstreams(network, env)
     return Gathered(
         ProxyPlan(policy, secrets, trust, upstreams, packages, pushed_to),

@@ -58,10 +58,10 @@ def mount_request(task: Task, frozen: TaskConfig, programs: tuple[str, ...] = ()
 @contextlib.asynccontextmanager
 async def bare_sandbox(backend: Backend, wanted: MountRequest) -> AsyncIterator[tuple[SandboxHandle, MountResult]]:
     """Start a sandbox with no runner, and destroy it afterwards."""
-    view = await asyncio.to_thread(build_mounts, wanted)
-    sandbox = await backend.start(view.plan)
+    mounts = await asyncio.to_thread(build_mounts, wanted)
+    sandbox = await backend.start(mounts.spec)
     try:
-        yield sandbox, view
+        yield sandbox, mounts
     finally:
         await sandbox.destroy()
 

@@ -45,7 +45,7 @@ def configure(launch: LaunchPlan, directory: str, sealed: str) -> messages.Confi
 
 def _secret(secret: Secret) -> messages.SecretValue:
     source = secret.source
-    lasts, exposed = (source.lasts, source.lent) if source else (None, False)
+    lasts, exposed = (source.lasts, source.exposed) if source else (None, False)
     return messages.SecretValue(secret.name, secret.value(), secret.placeholder, lasts, exposed)
 
 
@@ -78,7 +78,7 @@ def note_enforcement(task: Task, policy: Policy, sandbox: SandboxHandle) -> None
     """Record the sandbox's layers and limits. Raise AgentGuardError if it cannot apply the command rules."""
     limits, hard = policy.limits, sandbox.meter.hard
     task.enforced = list(sandbox.enforced)
-    task.notices += sandbox.gaps
+    task.notices += sandbox.missing_protections
     task.limits = {name: Limit(value, name in hard) for name, value in amounts(limits)._asdict().items() if value}
     task.limits["output"] = Limit(values.size(limits.output), hard=True)
     if limits.timeout:

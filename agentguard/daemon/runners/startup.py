@@ -66,11 +66,11 @@ class Startup:
         self._configure()
         repository = first.repository if first else None
         if first and repository:
-            furnished = await run_cancellable(
+            history = await run_cancellable(
                 lambda: populate_history(self._mirrors, repository, task.history, first.env, dirty=first.dirty)
             )
-            task.from_edits, task.base = furnished.base != task.base, furnished.base
-            task.notices += furnished.notices
+            task.from_edits, task.base = history.base != task.base, history.base
+            task.notices += history.notices
         os.makedirs(task.directory, exist_ok=True)
         if not first:  # fail early if the log cannot be appended to
             await asyncio.to_thread(output_log.OutputReader(output_log.directory_in(task.directory)).end)
@@ -78,7 +78,7 @@ class Startup:
         spare = self._spares.take(task, launch.frozen) if repository else None
         launch.proxy.trust.write(task.roots)
         request: dict[str, Any] = {"op": "prepare", **first.prepare, "spare": spare} if first else {"op": "reopen"}
-        request["workspace"] = None if task.scratch else describe_workspace(task, launch.frozen, launch.view.home)
+        request["workspace"] = None if task.scratch else describe_workspace(task, launch.frozen, launch.mounts.home)
         await self._hand_over_sandbox(request)
         has_edits = await asyncio.wrap_future(first.has_edits) if first and first.has_edits else False
         task.notices += (await self._expect(messages.Prepared)).notices
@@ -86,7 +86,7 @@ class Startup:
             task.notices.append("Your uncommitted changes are not in the task. To bring them: --dirty")
         if first and repository and repository.base:
             self._spares.replace(task, launch.frozen, repository, first.carried)
-        runner.registration.home = launch.view.home
+        runner.registration.home = launch.mounts.home
 
     def _configure(self) -> None:
         launch, runner = self.launch, self.runner
@@ -99,7 +99,7 @@ class Startup:
     async def _hand_over_sandbox(self, request: dict[str, Any]) -> None:
         task, fds = self.task, dict[str, int]()
         async with contextlib.AsyncExitStack() as undo:
-            sandbox = await self._backend.start(self.launch.view.plan)
+            sandbox = await self._backend.start(self.launch.mounts.spec)
             undo.push_async_callback(sandbox.destroy)
             undo.callback(close_all, fds)
             configuration.note_enforcement(task, self.launch.frozen.policy, sandbox)

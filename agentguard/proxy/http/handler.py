@@ -24,17 +24,17 @@ class _SecretRenewedError(Exception):
     """The server has refused a secret, and there is a newer one."""
 
 
-def admits_later(egress: ProxyContext, target: Target) -> bool:
+def admits_later(proxy_context: ProxyContext, target: Target) -> bool:
     """Tell whether a host's authorization waits for the request, which `network.quiet_requests` may deny unasked."""
-    hosts = (HostPattern.parse(place.partition("/")[0]) for place in egress.policy.network.quiet_requests)
-    return any(host.matches(target, (443,)) for host in hosts) and egress.rules.connection(target).unknown
+    hosts = (HostPattern.parse(place.partition("/")[0]) for place in proxy_context.policy.network.quiet_requests)
+    return any(host.matches(target, (443,)) for host in hosts) and proxy_context.rules.connection(target).unknown
 
 
 class HttpHandler:
     """Handles the requests of one client connection, reusing the server connection where it can."""
 
-    def __init__(self, egress: ProxyContext, pushes: git_push.Pushes, client: Http1Connection) -> None:
-        self._egress = egress
+    def __init__(self, proxy_context: ProxyContext, pushes: git_push.Pushes, client: Http1Connection) -> None:
+        self._context = proxy_context
         self._pushes = pushes
         self._client = client
         self._line: UpstreamConnection | None = None
@@ -51,23 +51,25 @@ class HttpHandler:
 
     async def answer(self, head: RequestHead) -> None:
         """Authorize one request, and forward, record or replay it."""
-        egress, client, target = self._egress, self._client, head.request.target
+        proxy_context, client, target = self._context, self._client, head.request.target
         self._look_for_placeholders(head)
         if target not in self._admitted:
-            if admits_later(egress, target) and injection.is_for(egress.policy.network.quiet_requests, head.request):
+            if admits_later(proxy_context, target) and injection.is_for(
+                proxy_context.policy.network.quiet_requests, head.request
+            ):
                 verdict = Verdict("deny", "network.quiet_requests names it", f"run with --allow {target.host}", True)
-                raise egress.authorizer.refuse(target, verdict, str(head.request))
-            self.admitted(target, by_person=await egress.authorizer.connection(target, client.stream))
+                raise proxy_context.authorizer.refuse(target, verdict, str(head.request))
+            self.admitted(target, by_person=await proxy_context.authorizer.connection(target, client.stream))
         body = Body(client)
-        if not egress.record_replay:
+        if not proxy_context.record_replay:
             return await self._pass_on(head, body)
-        if egress.record_replay.offline and egress.opens(target):
+        if proxy_context.record_replay.offline and proxy_context.intercepts(target):
             await self._decide(head, body)
-        return await egress.record_replay.answer(head, body, client, functools.partial(self._pass_on, body=body))
+        return await proxy_context.record_replay.answer(head, body, client, functools.partial(self._pass_on, body=body))
 
     async def _pass_on(self, head: RequestHead, body: Body) -> None:
-        egress, client, target = self._egress, self._client, head.request.target
-        head = head.unambiguous() if (opened := egress.opens(target)) else head
+        proxy_context, client, target = self._context, self._client, head.request.target
+        head = head.unambiguous() if (opened := proxy_context.intercepts(target)) else head
         keyed = await self._keyed(head)  # first, so that nobody is asked about what is refused anyway
         if opened:
             await self._decide(head, body)
@@ -85,39 +87,39 @@ class HttpHandler:
         The body is not searched, since what an agent tells its model may well quote its environment.
         """
         target = head.request.target
-        own = {secret for secret, _ in self._egress.credentials(target, tls=head.request.tls)}
-        if others := [secret for secret in self._egress.settings.secrets.values() if secret not in own]:
+        own = {secret for secret, _ in self._context.credentials(target, tls=head.request.tls)}
+        if others := [secret for secret in self._context.settings.secrets.values() if secret not in own]:
             text = b"\n".join((head.path, *(injection.basic(value) or value for _, value in head.headers)))
             for secret in others:
                 if secret.placeholder.encode() in text:
-                    self._egress.observer.alert_wrong_host(secret.name, target)
+                    self._context.observer.alert_wrong_host(secret.name, target)
 
     async def _decide(self, head: RequestHead, body: Body) -> None:
-        egress, request = self._egress, head.request
-        target, rules = request.target, egress.rules
+        proxy_context, request = self._context, head.request
+        target, rules = request.target, proxy_context.rules
         is_json = header(head.headers, b"content-type").partition(b";")[0].strip() == b"application/json"
         if rules.reads_bodies(target) and is_json and not request.query and await body.gather(limits.REPLAY_BYTES):
             request = request._replace(is_graphql_query=requests.is_graphql_query(body.kept.read()))
         verdict = rules.request(request._replace(has_body=head.has_body))
         if verdict.unknown and self._admitted[target]:
             verdict = Verdict("allow", "the user has allowed this connection")
-        await egress.authorizer.settle(target, verdict, self._client.stream, str(request))
-        if egress.settings.indexes and target in rules.indexes:
-            egress.settings.indexes.saw(target, request.path)
+        await proxy_context.authorizer.settle(target, verdict, self._client.stream, str(request))
+        if proxy_context.settings.indexes and target in rules.indexes:
+            proxy_context.settings.indexes.saw(target, request.path)
 
     async def _keyed(self, head: RequestHead) -> InjectedHeaders:
         """Return the headers with credentials injected. Refuse a foreign key, and a use outside `only`."""
         request = head.request
-        if not (known := self._egress.credentials(request.target, tls=request.tls)):
+        if not (known := self._context.credentials(request.target, tls=request.tls)):
             self._check_exposed(head, own=(), has_other_key=False)
             return InjectedHeaders(head.headers, {}, {})
         try:
             keyed = await injection.inject_credentials(head.headers, request.query, known, tls=request.tls)
         except injection.ForeignCredentialError as where:
-            name = next((secret.name for secret, _ in known if secret.name in self._egress.policy.credentials), "")
+            name = next((secret.name for secret, _ in known if secret.name in self._context.policy.credentials), "")
             fix = f"set credentials.{name}.other_keys = true" if name else ""
             verdict = Verdict("deny", f"{where} has another key than this task's own", fix)
-            raise self._egress.authorizer.refuse(request.target, verdict, str(request)) from None
+            raise self._context.authorizer.refuse(request.target, verdict, str(request)) from None
         for secret, credential in known:
             if secret in keyed.used and not injection.is_for(credential.only, request):
                 raise self._not_for(secret.name, request)
@@ -130,9 +132,9 @@ class HttpHandler:
         The task could put it anywhere in a request, so at the secret's own hosts every request counts as carrying it.
         """
         request = head.request
-        for secret in self._egress.settings.secrets.values():
+        for secret in self._context.settings.secrets.values():
             if injection.is_exposed(secret):
-                credential = self._egress.policy.credentials[secret.name]
+                credential = self._context.policy.credentials[secret.name]
                 accepted = secret in own or credential.guards(request.target.host)
                 carried = accepted and injection.carries(secret, head.path, head.headers)
                 counts = carried or (secret in own and not has_other_key)
@@ -141,7 +143,7 @@ class HttpHandler:
 
     def _not_for(self, credential: str, request: requests.RequestFacts) -> ConnectionRefusal:
         verdict = Verdict("deny", f"{credential} is not for this request", f"add it to credentials.{credential}.only")
-        return self._egress.authorizer.refuse(request.target, verdict, str(request))
+        return self._context.authorizer.refuse(request.target, verdict, str(request))
 
     async def _forward(self, head: RequestHead, body: Body, keyed: InjectedHeaders) -> None:
         with contextlib.suppress(_SecretRenewedError):
@@ -155,11 +157,11 @@ class HttpHandler:
         reused = line is not None and same and line.peer.stream.is_quiet() and line.peer.next_cycle()
         if not line or not reused:
             self.close()
-            self._line = line = await self._egress.line(target, tls=tls)
+            self._line = line = await self._context.line(target, tls=tls)
         if keyed.may_change:  # while a person was asked, or since the server refused it
             keyed = await self._keyed(head)
         for secret in keyed.used:
-            self._egress.observer.used(secret.name, target, str(head.request))
+            self._context.observer.used(secret.name, target, str(head.request))
         request = await line.request(head.method, head.path, keyed.headers)
         # An upstream proxy's own error pages may quote the request that it was sent.
         passwords = (value for name, value in request.headers.raw_items() if name.lower().startswith(b"proxy-"))

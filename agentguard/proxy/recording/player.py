@@ -34,17 +34,17 @@ class Player:
     offline = True
 
     def __init__(
-        self, library: RecordingIndex, settings: ProxySettings, directory: str, tell: Callable[[Target, str, str], None]
+        self, index: RecordingIndex, settings: ProxySettings, directory: str, tell: Callable[[Target, str, str], None]
     ) -> None:
         """Prepare a replay. `tell` is called with each request that was not recorded, and how it differs."""
         self.served = self.missed = 0
-        self.library = library
+        self.index = index
         self._settings, self._directory, self._tell = settings, directory, tell
         self._placeholders = {marker(secret.name): secret.placeholder.encode() for secret in settings.every_secret}
         self._finding = asyncio.Lock()
 
     def close(self) -> None:
-        self.library.recording.close()
+        self.index.recording.close()
 
     def widened(self, policy: Policy) -> Policy:
         """Return the policy for a replay: recorded hosts are allowed and nobody is asked, since nothing leaves.
@@ -53,7 +53,7 @@ class Player:
         """
         replace, network = msgspec.structs.replace, policy.network
         rules = tuple(replace(rule, action="allow") if rule.action == "ask" else rule for rule in network.rules)
-        allow = (*network.allow, *sorted(map(str, self.library.targets)))
+        allow = (*network.allow, *sorted(map(str, self.index.targets)))
         return replace(policy, network=replace(network, allow=allow, rules=rules, unknown="deny"))
 
     def unread(self, target: Target) -> None:
@@ -63,7 +63,7 @@ class Player:
     async def _find(self, head: RequestHead, request: Callable[[], Request]) -> tuple[Exchange, dict[bytes, bytes]]:
         try:
             async with self._finding:
-                found = await asyncio.to_thread(lambda: self.library.take(request()))
+                found = await asyncio.to_thread(lambda: self.index.take(request()))
         except ReplayMissError as missed:
             self.missed += 1
             self._tell(head.request.target, str(head.request), str(missed))
@@ -112,7 +112,7 @@ class Player:
         await client.send(response.event(headers))
         for place in exchange.pieces:
             await client.stream.turns.take()
-            if data := swapper.feed(self.library.recording.piece(place).content):
+            if data := swapper.feed(self.index.recording.piece(place).content):
                 await client.send(h11.Data(data=data))
         if rest := swapper.flush():
             await client.send(h11.Data(data=rest))
@@ -127,7 +127,7 @@ class Player:
 
         async def play(exchange: Exchange, ids: dict[bytes, bytes]) -> None:
             swapper = StreamReplacer(self._placeholders | sent.redactor.own | ids)
-            for piece in map(self.library.recording.piece, exchange.pieces):
+            for piece in map(self.index.recording.piece, exchange.pieces):
                 await client.turns.take()
                 content = swapper.whole(piece.content)
                 if piece.close is not None:

@@ -56,12 +56,12 @@ class RecordingWriter:
         self._stop()
         self._warn(self._path, f"the recording ends here: {why}")
 
-    def write_request(self, veiled: Callable[[], Request], size: int) -> None:
+    def write_request(self, redacted: Callable[[], Request], size: int) -> None:
         """Redact and write a request. A large one is redacted in a thread, so its line may follow its response's."""
         if size <= _QUICK_BYTES or self._fd is None:
-            self.write(veiled())
+            self.write(redacted())
         else:
-            self._redacting.append(job := self._thread.submit(veiled))
+            self._redacting.append(job := self._thread.submit(redacted))
             asyncio.wrap_future(job).add_done_callback(lambda _: self._write_redacted())
 
     def _write_redacted(self) -> None:

@@ -86,7 +86,7 @@ class TrustStore:
     """One task's trusted roots, and its certificate authority if it intercepts TLS."""
 
     def __init__(
-        self, extra_ca: Iterable[str], tools_ca: Iterable[str], env: Mapping[str, str], *, opens: bool
+        self, extra_ca: Iterable[str], tools_ca: Iterable[str], env: Mapping[str, str], *, intercepts: bool
     ) -> None:
         """Collect the roots. Those that the caller's variables and tools name are trusted too, as they are outside."""
         system = system_roots()
@@ -96,7 +96,7 @@ class TrustStore:
                 if os.path.isabs(path) and (more := _beyond(system + self._extra, _certificates(path))):
                     self._extra += _checked(more)
         self.roots = system + self._extra
-        self.authority = CertificateAuthority() if opens else None
+        self.authority = CertificateAuthority() if intercepts else None
         self._added = self._extra + (self.authority.certificate if self.authority else "")
 
     def server_context(self, host: str) -> ssl.SSLContext:

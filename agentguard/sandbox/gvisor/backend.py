@@ -37,7 +37,7 @@ class GvisorSandbox:
         self.channel = relay.channel
         self.loopback: Loopback | None = relay if network else None
         self.enforced = enforced
-        self.gaps: list[str] = []
+        self.missing_protections: list[str] = []
         self.meter: Meter = GvisorMeter(program.jail.meter, SupervisorClient(relay), memory)
         self._program, self._relay, self._memory = program, relay, memory
 
@@ -62,35 +62,35 @@ class GvisorBackend:
         self._jails = jails
         self._runtime = PythonBundle(data_dir, "agentguard.guest.supervisor.gvisor_init")
 
-    async def start(self, plan: SandboxSpec) -> GvisorSandbox:
-        found = await asyncio.to_thread(runsc.find, plan.host.path)
+    async def start(self, spec: SandboxSpec) -> GvisorSandbox:
+        found = await asyncio.to_thread(runsc.find, spec.host.path)
         async with contextlib.AsyncExitStack() as undo:
-            running, relay = await self._run(plan, found, undo)
+            running, relay = await self._run(spec, found, undo)
             try:
                 async with asyncio.timeout(START_SECONDS):
-                    await run_until(_start_guest(relay, plan), running.ended(), ChannelClosedError("runsc ended"))
+                    await run_until(_start_guest(relay, spec), running.ended(), ChannelClosedError("runsc ended"))
             except (ChannelClosedError, TimeoutError) as error:
                 await running.explain_failure(error)
                 raise AgentGuardError(
                     f"gVisor did not start: {str(error) or 'its guest does not answer'}."
-                    f"{jailed_process.last_lines(running.said)}",
+                    f"{jailed_process.last_lines(running.output)}",
                     f"Run `agentguard doctor`. {runsc.INSTALL}",
                 ) from None
             undo.pop_all()
         enforced = ["gvisor", f"gvisor-{found.platform}", *running.jail.enforced]
-        sandbox = GvisorSandbox(running, relay, enforced, plan.limits.memory, network=plan.network)
-        sandbox.gaps += [found.warning] if found.warning else []
+        sandbox = GvisorSandbox(running, relay, enforced, spec.limits.memory, network=spec.network)
+        sandbox.missing_protections += [found.warning] if found.warning else []
         return sandbox
 
     async def _run(
-        self, plan: SandboxSpec, found: runsc.Runsc, undo: contextlib.AsyncExitStack
+        self, spec: SandboxSpec, found: runsc.Runsc, undo: contextlib.AsyncExitStack
     ) -> tuple[JailedProcess, HostEnd]:
         """Start runsc in a jail.
 
         The transport is its stdin and stdout: two FIFOs, which only that jail can still name.
         """
-        own = await asyncio.to_thread(jailed_process.needs, found.path, plan.host)
-        inner = await asyncio.to_thread(bundle.entries, plan, await self._runtime.directory())
+        own = await asyncio.to_thread(jailed_process.needs, found.path, spec.host)
+        inner = await asyncio.to_thread(bundle.entries, spec, await self._runtime.directory())
         with tempfile.TemporaryDirectory(prefix="wire.", dir=self._data_dir) as folder:
             pipes = {path: os.path.join(folder, os.path.basename(path)) for path in (_FROM_GUEST, _TO_GUEST)}
             for pipe in pipes.values():
@@ -105,11 +105,11 @@ class GvisorBackend:
                 *inner,
             )
             argv = ["/bin/sh", "-c", f'exec "$@" <{_TO_GUEST} >{_FROM_GUEST}', "sh", *found.command(_STATE)]
-            outer = plan._replace(
+            outer = spec._replace(
                 entries=entries, network=False, backend="jail", skip_landlock_and_seccomp=True, watch=Watch.NOTHING
             )
-            pids = plan.limits.pids and _THREADS_FOR_ONE * plan.limits.pids + _OWN_THREADS
-            outer = outer._replace(limits=plan.limits._replace(pids=pids, open_files=None))
+            pids = spec.limits.pids and _THREADS_FOR_ONE * spec.limits.pids + _OWN_THREADS
+            outer = outer._replace(limits=spec.limits._replace(pids=pids, open_files=None))
             running = await JailedProcess.start(self._jails, outer, [*argv, "run", f"--bundle={bundle.PLACE}", "task"])
         undo.push_async_callback(running.destroy)
         running.at_end(relay.close)
@@ -119,7 +119,7 @@ class GvisorBackend:
         pass
 
 
-async def _start_guest(relay: HostEnd, plan: SandboxSpec) -> None:
+async def _start_guest(relay: HostEnd, spec: SandboxSpec) -> None:
     await relay.greet()
-    relay.supervisor.send_message({"uid": inside_id(os.getuid()), "gid": inside_id(os.getgid()), "limits": plan.limits})
+    relay.supervisor.send_message({"uid": inside_id(os.getuid()), "gid": inside_id(os.getgid()), "limits": spec.limits})
     await host_end.expect(relay.supervisor, host_end.SupervisorDone)

@@ -19,12 +19,12 @@ _ROOT = f"{PLACE}/rootfs"
 _CAPABILITIES = ["CAP_SYS_ADMIN", "CAP_NET_ADMIN", "CAP_NET_BIND_SERVICE", "CAP_SETUID", "CAP_SETGID", "CAP_SETFCAP"]
 
 
-def entries(plan: SandboxSpec, runtime_directory: str) -> tuple[Mount, ...]:
+def entries(spec: SandboxSpec, runtime_directory: str) -> tuple[Mount, ...]:
     """Return the mounts that make up the bundle in runsc's jail."""
-    inner = [entry for entry in plan.entries if not paths.is_within(entry.path, "/sys")]  # gVisor has its own
+    inner = [entry for entry in spec.entries if not paths.is_within(entry.path, "/sys")]  # gVisor has its own
     inner.append(Mount(MountKind.RO_BIND, python_bundle.PLACE, runtime_directory))
     return (
-        Mount(MountKind.FILE, f"{PLACE}/config.json", json.dumps(_config(inner, set(plan.host.tools)))),
+        Mount(MountKind.FILE, f"{PLACE}/config.json", json.dumps(_config(inner, set(spec.host.tools)))),
         *(entry._replace(path=_ROOT + entry.path) for entry in inner),
     )
 

@@ -70,14 +70,14 @@ class JailBackend:
         self._spare: asyncio.Task[LauncherChild] | None = None
         self._wanted = asyncio.Event()
 
-    async def start(self, plan: SandboxSpec) -> Jail:
+    async def start(self, spec: SandboxSpec) -> Jail:
         # The spare may have been killed while it waited, and the launcher too: one try for each.
         for _ in range(2):
             with contextlib.suppress(JailStartError):
-                return await self._start_once(plan)
-        return await self._start_once(plan)
+                return await self._start_once(spec)
+        return await self._start_once(spec)
 
-    async def _start_once(self, plan: SandboxSpec) -> Jail:
+    async def _start_once(self, spec: SandboxSpec) -> Jail:
         spare, self._spare = self._spare, None
         self._wanted.set()
         spare = spare or asyncio.create_task(self._fork())
@@ -86,7 +86,7 @@ class JailBackend:
         except asyncio.CancelledError:
             self._spare = self._spare or spare
             raise
-        jail = await build(fork, plan)
+        jail = await build(fork, spec)
         if self._spare is None:
             self._wanted = asyncio.Event()
             self._spare = asyncio.create_task(self._fork_later(self._wanted))

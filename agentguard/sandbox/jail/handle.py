@@ -81,7 +81,7 @@ class Jail:
     def __init__(self, state: DetachedJail, channel: Channel, fds: dict[str, int]) -> None:
         self.channel = channel
         self.enforced = state.enforced
-        self.gaps: list[str] = []
+        self.missing_protections: list[str] = []
         self.cgroup: cgroups.Cgroup | None = None
         self._state, self._pidfd = state, fds["pidfd"]
         self._monitor = MonitorClient(socket.socket(fileno=fds["monitor"]))
@@ -128,13 +128,13 @@ class Jail:
             self.cgroup.remove()
 
 
-def _cgroup_for(fork: LauncherChild, plan: SandboxSpec, undo: contextlib.AsyncExitStack) -> cgroups.Cgroup | None:
+def _cgroup_for(fork: LauncherChild, spec: SandboxSpec, undo: contextlib.AsyncExitStack) -> cgroups.Cgroup | None:
     if not (delegated := cgroups.delegated()):
         return None
     cgroup = cgroups.Cgroup(*delegated)
     undo.callback(cgroup.remove)
     try:
-        cgroup.confine(fork.pidfd, plan.limits)
+        cgroup.confine(fork.pidfd, spec.limits)
     except ProcessLookupError:
         raise JailStartError from None
     except OSError as error:
@@ -145,37 +145,37 @@ def _cgroup_for(fork: LauncherChild, plan: SandboxSpec, undo: contextlib.AsyncEx
     return cgroup
 
 
-def _hard_limits(plan: SandboxSpec, cgroup: cgroups.Cgroup | None) -> frozenset[str]:
+def _hard_limits(spec: SandboxSpec, cgroup: cgroups.Cgroup | None) -> frozenset[str]:
     hard = {"open_files", *(cgroup.holds if cgroup else ())}
     if os.getuid():
         hard.add("pids")
-    if plan.limits.cpus and plan.limits.cpus % 1 == 0 and not plan.skip_landlock_and_seccomp:
+    if spec.limits.cpus and spec.limits.cpus % 1 == 0 and not spec.skip_landlock_and_seccomp:
         hard.add("cpus")  # it is pinned to that many processors
     return frozenset(hard)
 
 
-async def _start_monitor(fork: LauncherChild, plan: SandboxSpec, fds: dict[str, int]) -> None:
+async def _start_monitor(fork: LauncherChild, spec: SandboxSpec, fds: dict[str, int]) -> None:
     """Give the monitor the jail's descriptors, and wait until it has confined itself."""
     try:
         await fork.monitor.ask(
             list(fds.values()),
             descriptors=list(fds),
-            watch=plan.watch,
-            tmpfs=[entry.path for entry in plan.entries if entry.kind == MountKind.TMPFS],
-            memory=plan.limits.memory,
-            device=os.stat(plan.storage).st_dev if os.path.isdir(plan.storage) else 0,
+            watch=spec.watch,
+            tmpfs=[entry.path for entry in spec.entries if entry.kind == MountKind.TMPFS],
+            memory=spec.limits.memory,
+            device=os.stat(spec.storage).st_dev if os.path.isdir(spec.storage) else 0,
         )
     except ConnectionError:
         raise JailStartError from None
 
 
-async def build(fork: LauncherChild, plan: SandboxSpec) -> Jail:
+async def build(fork: LauncherChild, spec: SandboxSpec) -> Jail:
     """Send the spec to a fork of the launcher, and return the jail once it is confined. Destroy the fork on failure."""
     async with contextlib.AsyncExitStack() as undo:
         passed = undo.enter_context(contextlib.ExitStack())  # descriptors of which the monitor gets copies
         try:
-            cgroup = _cgroup_for(fork, plan, undo)
-            request = {**plan._asdict(), "pin": not (cgroup and "cpus" in cgroup.holds)}
+            cgroup = _cgroup_for(fork, spec, undo)
+            request = {**spec._asdict(), "pin": not (cgroup and "cpus" in cgroup.holds)}
             # A jail that failed early has closed its end, and its reason is waiting to be read.
             with contextlib.suppress(ConnectionError):
                 await asyncio.get_running_loop().sock_sendall(fork.setup, frames.message(request))
@@ -190,7 +190,7 @@ async def build(fork: LauncherChild, plan: SandboxSpec) -> Jail:
                 passed.callback(os.close, fd)
             for fd in ours.values():
                 undo.callback(os.close, fd)
-            await _start_monitor(fork, plan, theirs)
+            await _start_monitor(fork, spec, theirs)
             stream = await Channel.open(os.dup(fork.stream.fileno()), limit=GUEST_FRAME_LIMIT)
         except BaseException:
             await fork.destroy()
@@ -199,7 +199,7 @@ async def build(fork: LauncherChild, plan: SandboxSpec) -> Jail:
         undo.pop_all()
     fork.setup.close()
     fork.stream.close()
-    state = DetachedJail(report["enforced"] + ["cgroup"] * bool(cgroup), _hard_limits(plan, cgroup), plan.network, b"")
+    state = DetachedJail(report["enforced"] + ["cgroup"] * bool(cgroup), _hard_limits(spec, cgroup), spec.network, b"")
     jail = Jail(state, stream, ours | {"pidfd": fork.pidfd, "monitor": fork.monitor.socket.detach()})
-    jail.gaps, jail.cgroup = report["gaps"], cgroup
+    jail.missing_protections, jail.cgroup = report["gaps"], cgroup
     return jail

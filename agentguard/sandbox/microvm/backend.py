@@ -44,51 +44,53 @@ class MicrovmBackend:
         self._pool = Pool(data_dir, jails)
         self._in_use: set[str] = set()
 
-    async def start(self, plan: SandboxSpec) -> MicrovmSandbox:
-        kind = vmm.choose(plan.host)
-        found, spec = await asyncio.to_thread(self._specify, plan, kind, await self._runtime.directory())
-        entries, copied = await asyncio.to_thread(_placed, plan, found)
-        folder = os.path.join(plan.storage, "machine")
+    async def start(self, sandbox_spec: SandboxSpec) -> MicrovmSandbox:
+        kind = vmm.choose(sandbox_spec.host)
+        found, spec = await asyncio.to_thread(self._specify, sandbox_spec, kind, await self._runtime.directory())
+        entries, copied = await asyncio.to_thread(_placed, sandbox_spec, found)
+        folder = os.path.join(sandbox_spec.storage, "machine")
         if folder in self._in_use:
             raise AgentGuardError("another microVM is using the task's disk.", "Try again when the task has ended.")
         async with contextlib.AsyncExitStack() as undo:
             self._in_use.add(folder)
             undo.callback(release := functools.partial(self._in_use.discard, folder))
-            is_new = plan.network and not vm.has_disk(folder)
+            is_new = sandbox_spec.network and not vm.has_disk(folder)
             spare = await self._pool.take(spec, folder) if is_new else None
-            booted = spare or await vm.boot(spec, folder, plan.host, self._jails)
+            booted = spare or await vm.boot(spec, folder, sandbox_spec.host, self._jails)
             undo.push_async_callback(booted.destroy)
             try:
-                sent = await _start_guest(booted, plan, entries, copied, whole_image=bool(found.recipe.source))
+                sent = await _start_guest(booted, sandbox_spec, entries, copied, whole_image=bool(found.recipe.source))
             except (ChannelClosedError, TimeoutError) as error:
                 raise AgentGuardError(
                     f"the microVM did not take its files: {str(error) or 'it does not answer'}."
-                    f"{jailed_process.last_lines(booted.program.said)}",
+                    f"{jailed_process.last_lines(booted.program.output)}",
                     "Its disk and memory must hold the history and all that is shown or carried: see [limits].",
                 ) from None
             enforced = ["emulation" if kind.emulated else "kvm", kind.name, *booted.program.jail.enforced]
-            sandbox = MicrovmSandbox(booted.program, booted.relay, enforced, copied, network=plan.network)
+            sandbox = MicrovmSandbox(booted.program, booted.relay, enforced, copied, network=sandbox_spec.network)
             sandbox.on_end = release
             if kind.emulated:
-                sandbox.gaps.append(_EMULATED)
+                sandbox.missing_protections.append(_EMULATED)
             if sent > _MUCH_BYTES:
-                sandbox.gaps.append(
+                sandbox.missing_protections.append(
                     f"{sent >> 20} MiB were copied into the VM. Tools need no copy if they are in its image."
                 )
             if changed := await asyncio.to_thread(found.changed):
-                sandbox.gaps.append(f"The image is stale, as {changed} has changed. To mend: {found.recipe.command()}")
+                sandbox.missing_protections.append(
+                    f"The image is stale, as {changed} has changed. To mend: {found.recipe.command()}"
+                )
             undo.pop_all()
         if is_new:
-            self._pool.fill(spec, plan.host)
+            self._pool.fill(spec, sandbox_spec.host)
         return sandbox
 
-    def _specify(self, plan: SandboxSpec, kind: vmm.Vmm, runtime: str) -> tuple[Image, Spec]:
-        name = plan.host.microvm.image
+    def _specify(self, sandbox_spec: SandboxSpec, kind: vmm.Vmm, runtime: str) -> tuple[Image, Spec]:
+        name = sandbox_spec.host.microvm.image
         found, folder = image.load(self._data_dir, name), image.directory(self._data_dir, name)
-        found.refuse_if_it_has(plan.host.withheld)
+        found.refuse_if_it_has(sandbox_spec.host.withheld)
         kernel = os.path.join(folder, found.kernel)
         files = f"{kernel}/{vm.kernel_file(kind)}", initramfs.made(kernel, runtime), f"{folder}/{found.root}"
-        limits = plan.limits if plan.limits.memory and plan.limits.disk else _UNLIMITED
+        limits = sandbox_spec.limits if sandbox_spec.limits.memory and sandbox_spec.limits.disk else _UNLIMITED
         cpus = min(math.ceil(limits.cpus or _MAX_CPUS), len(os.sched_getaffinity(0)), _MAX_CPUS)
         memory = ((limits.memory or 0) * 65 // 64 + _OWN_MEMORY) // _MIB * _MIB
         disk = min(max(limits.disk or 0, _LEAST_DISK), _MOST_DISK) // _MIB * _MIB
@@ -99,14 +101,19 @@ class MicrovmBackend:
 
 
 async def _start_guest(
-    booted: VirtualMachine, plan: SandboxSpec, entries: list[Mount], copied: dict[str, str], *, whole_image: bool
+    booted: VirtualMachine,
+    sandbox_spec: SandboxSpec,
+    entries: list[Mount],
+    copied: dict[str, str],
+    *,
+    whole_image: bool,
 ) -> int:
     """Send the supervisor the user's ids and the host files, and have it start the guest. Return the bytes copied."""
-    supervisor, for_command = booted.relay.supervisor, plan.network
+    supervisor, for_command = booted.relay.supervisor, sandbox_spec.network
     ids = {"uid": inside_id(os.getuid()), "gid": inside_id(os.getgid())}
     supervisor.send_message({**ids, "time": time.time(), "seed": os.urandom(32).hex()})
     sent = await file_sync.send(supervisor, copied, only_these=for_command)
-    request = {"entries": entries, "whole_image": whole_image, "reserve": for_command, "limits": plan.limits}
+    request = {"entries": entries, "whole_image": whole_image, "reserve": for_command, "limits": sandbox_spec.limits}
     supervisor.send_message(
         {"op": "start", **request, "filters": [one.hex() for one in await asyncio.to_thread(_filters)]}
     )
@@ -115,11 +122,11 @@ async def _start_guest(
     return sent
 
 
-def _placed(plan: SandboxSpec, found: Image) -> tuple[list[Mount], dict[str, str]]:
+def _placed(sandbox_spec: SandboxSpec, found: Image) -> tuple[list[Mount], dict[str, str]]:
     """Return the mounts with their sources as paths in the VM, and the host paths to copy, by each copy's name."""
-    entries, copied, tools = [], {}, set(plan.host.tools)
+    entries, copied, tools = [], {}, set(sandbox_spec.host.tools)
     left_out = [os.path.realpath(path) for path in found.recipe.without]
-    for entry in plan.entries:
+    for entry in sandbox_spec.entries:
         is_cover = entry.kind == MountKind.RO_BIND and entry.source != entry.path
         if paths.is_within(entry.path, "/sys"):
             entries.append(entry)  # the guest's own

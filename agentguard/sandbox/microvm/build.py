@@ -54,9 +54,9 @@ class _Build:
         self._order, self._link = order, link
         self._told = 0.0
         self._made: list[str] = []
-        self._plan = build_mounts(
+        self._sandbox_spec = build_mounts(
             MountRequest(order.env, order.checkout or f"{OWN}/worktree", "", backend="microvm")
-        ).plan
+        ).spec
 
     def _tell(self, step: str, done: int = 0, total: int = 0) -> None:
         if done in (0, total) or time.monotonic() > self._told + _PROGRESS_SECONDS:
@@ -66,7 +66,7 @@ class _Build:
     def run(self) -> list[str]:
         """Build the image. Return the parts that were made, as opposed to found in the cache."""
         recipe, folder = self._order.recipe, self._order.folder
-        if not (mksquashfs := jailed_process.find("mksquashfs", self._plan.host.path)):
+        if not (mksquashfs := jailed_process.find("mksquashfs", self._sandbox_spec.host.path)):
             raise AgentGuardError(
                 "an image is made with mksquashfs, which is not installed.", "sudo apt install squashfs-tools"
             )
@@ -92,7 +92,9 @@ class _Build:
         lacks = {os.path.realpath(path) for path in left_out}
         holds = [] if recipe.source else self._tools(lacks)
         marks = (
-            {recipe.source: image.mark(recipe.source)} if recipe.source else image.marks_of(holds, self._plan.host.path)
+            {recipe.source: image.mark(recipe.source)}
+            if recipe.source
+            else image.marks_of(holds, self._sandbox_spec.host.path)
         )
         root = self._root(*self._contents(holds, lacks, marks), mksquashfs, found.compression())
         return Image(
@@ -135,10 +137,12 @@ class _Build:
 
     def _tools(self, lacks: set[str]) -> list[str]:
         """Return the system and tool paths that a jail would mount, whichever repository it was in."""
-        env = {**self._order.env, "PATH": ":".join(self._plan.host.path)}
-        plan = build_mounts(MountRequest(env, f"{OWN}/worktree", "", backend="microvm")).plan
-        tools = set(plan.host.tools)
-        shown = (entry.path for entry in plan.entries if entry.kind == MountKind.RO_BIND and entry.path in tools)
+        env = {**self._order.env, "PATH": ":".join(self._sandbox_spec.host.path)}
+        sandbox_spec = build_mounts(MountRequest(env, f"{OWN}/worktree", "", backend="microvm")).spec
+        tools = set(sandbox_spec.host.tools)
+        shown = (
+            entry.path for entry in sandbox_spec.entries if entry.kind == MountKind.RO_BIND and entry.path in tools
+        )
         return [path for path in shown if not any(paths.is_within(path, other) for other in ("/sys", *lacks))]
 
     def _kernel(self, found: kernel.Kernel) -> str:
@@ -146,7 +150,7 @@ class _Build:
         if not os.path.isdir(path := os.path.join(self._order.folder, name)):
             self._tell(f"kernel {found.release}")
             os.makedirs(f"{path}.new/modules", exist_ok=True)
-            for part, content in kernel.files(found, self._plan.host.path).items():
+            for part, content in kernel.files(found, self._sandbox_spec.host.path).items():
                 with open(f"{path}.new/{part}", "wb") as file:
                     file.write(content)
             os.rename(f"{path}.new", path)

@@ -72,16 +72,16 @@ async def _put(api: socket.socket, path: str, body: dict[str, Any]) -> None:
     headers = [("Host", "localhost"), ("Content-Type", "application/json"), ("Content-Length", str(len(data)))]
     events = (h11.Request(method="PUT", target=path, headers=headers), h11.Data(data), h11.EndOfMessage())
     await loop.sock_sendall(api, b"".join(http.send(event) or b"" for event in events))
-    status, said = 0, b""
-    while not isinstance(event := http.next_event(), h11.EndOfMessage) and len(said) < _MAX_ANSWER:
+    status, output = 0, b""
+    while not isinstance(event := http.next_event(), h11.EndOfMessage) and len(output) < _MAX_ANSWER:
         if event is h11.NEED_DATA:
             http.receive_data(await loop.sock_recv(api, _MAX_ANSWER))
         elif isinstance(event, h11.Response):
             status = event.status_code
         elif isinstance(event, h11.Data):
-            said += event.data
+            output += event.data
     if status != 204:
-        raise ChannelClosedError(f"Firecracker refused {path}: {said[:500].decode(errors='replace')}")
+        raise ChannelClosedError(f"Firecracker refused {path}: {output[:500].decode(errors='replace')}")
 
 
 async def _reaches_guest(connection: socket.socket) -> bool:

@@ -44,7 +44,7 @@ class MicrovmSandbox:
         self.channel = relay.channel
         self.loopback: Loopback | None = relay if network else None
         self.enforced = enforced
-        self.gaps: list[str] = []
+        self.missing_protections: list[str] = []
         self.meter: Meter = _Meter(program.jail.meter, self._supervisor)
         self.on_end: Callable[[], None] = lambda: None
         self._program, self._relay, self._copied = program, relay, copied

@@ -97,13 +97,13 @@ def _stream(members: Iterable[Member]) -> Iterator[bytes]:
 def write(members: Iterable[Member], destination: str, mksquashfs: str, compression: list[str]) -> None:
     options = ["-tar", "-noappend", "-no-xattrs", "-root-mode", "755", "-mem", "256M", "-quiet", "-no-progress"]
     with (
-        tempfile.TemporaryFile(dir=os.path.dirname(destination)) as said,
+        tempfile.TemporaryFile(dir=os.path.dirname(destination)) as output,
         subprocess.Popen(
             [mksquashfs, "-", destination, *options, *compression],
             env={},
             stdin=subprocess.PIPE,
-            stdout=said,
-            stderr=said,
+            stdout=output,
+            stderr=output,
         ) as process,
     ):
         assert process.stdin is not None
@@ -111,6 +111,6 @@ def write(members: Iterable[Member], destination: str, mksquashfs: str, compress
             for piece in _stream(members):
                 process.stdin.write(piece)
         if process.wait():
-            said.seek(0)
-            why = " ".join(said.read(300).decode(errors="replace").split())
+            output.seek(0)
+            why = " ".join(output.read(300).decode(errors="replace").split())
             raise AgentGuardError(f"mksquashfs failed: {why}", "It must be 4.5 or newer, and its disk must have room.")

@@ -66,14 +66,14 @@ def _prepare(folder: str, size: int, path: tuple[str, ...]) -> None:
     sparse = ["-O", "sparse_super2,^resize_inode", "-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard"]
     command = [mke2fs, "-qF", "-t", "ext4", "-b", "4096", "-i", "8192", "-m", "0", *sparse, f"{disk}.new"]
     if (done := subprocess.run(command, env={}, stdin=subprocess.DEVNULL, capture_output=True)).returncode:
-        said = " ".join(done.stderr.decode(errors="replace").split())
+        output = " ".join(done.stderr.decode(errors="replace").split())
         raise AgentGuardError(
-            f"cannot make the microVM's disk: {said}", "Check limits.disk, and that the host's disk has room."
+            f"cannot make the microVM's disk: {output}", "Check limits.disk, and that the host's disk has room."
         )
     os.rename(f"{disk}.new", disk)
 
 
-def _plan(spec: Spec, folder: str, of: HostPaths) -> SandboxSpec:
+def _sandbox_spec(spec: Spec, folder: str, of: HostPaths) -> SandboxSpec:
     files = {vmm.KERNEL: spec.kernel, vmm.INITRAMFS: spec.initramfs, vmm.ROOT: spec.root}
     entries = (
         *jailed_process.needs(spec.vmm.path, of),
@@ -89,7 +89,9 @@ async def boot(spec: Spec, folder: str, of: HostPaths, jails: Backend) -> Virtua
     """Start the VMM in a jail, and return the VM once its supervisor is ready."""
     driver = qemu if spec.vmm.name == "qemu" else firecracker
     await asyncio.to_thread(_prepare, folder, spec.disk, of.path)
-    running = await JailedProcess.start(jails, await asyncio.to_thread(_plan, spec, folder, of), driver.command(spec))
+    running = await JailedProcess.start(
+        jails, await asyncio.to_thread(_sandbox_spec, spec, folder, of), driver.command(spec)
+    )
     running.end_at(*KVM_FAULTS)
 
     async def answered() -> HostEnd:
@@ -114,16 +116,16 @@ async def boot(spec: Spec, folder: str, of: HostPaths, jails: Backend) -> Virtua
 
 
 def _explain(spec: Spec, running: JailedProcess, why: str) -> AgentGuardError:
-    said = running.said
-    if _PANIC in said:
-        before, _, after = said.partition(_PANIC)
+    output = running.output
+    if _PANIC in output:
+        before, _, after = output.partition(_PANIC)
         words = jailed_process.last_lines(before + _PANIC + after.partition(b"\n")[0], 4)
         fix = "Build the image again, if need be with another --kernel, and see that limits.memory is enough for it."
         return AgentGuardError(f"the microVM's kernel panicked.{words}", fix)
-    if fault := next((fault for fault in KVM_FAULTS if fault in said), None):
+    if fault := next((fault for fault in KVM_FAULTS if fault in output), None):
         fix = f"In a VM, nested virtualization is the usual cause: use real hardware. {vmm.WITHOUT_KVM}"
         return AgentGuardError(f"this machine's KVM is broken: {fault.decode()}.", fix)
     fix = "Run `agentguard image build` again."
     if not spec.vmm.emulated:
         fix += f" If that does not help, this machine's KVM may be broken. {vmm.WITHOUT_KVM}"
-    return AgentGuardError(f"the microVM did not start: {why}.{jailed_process.last_lines(said)}", fix)
+    return AgentGuardError(f"the microVM did not start: {why}.{jailed_process.last_lines(output)}", fix)

@@ -48,7 +48,7 @@ class MountRequest:
 class MountResult:
     """The SandboxSpec, the path of HOME inside it, and notices for the user."""
 
-    plan: SandboxSpec
+    spec: SandboxSpec
     home: str
     notices: tuple[str, ...]
 
@@ -115,8 +115,8 @@ def build_mounts(wanted: MountRequest) -> MountResult:
         ),
     ]
     needed = tuple(entries[number] for number in _needed(tuple(entry[:2] for entry in entries)))
-    plan = SandboxSpec(_covered(needed, wanted.covers), wanted.storage, wanted.network, backend=wanted.backend)
-    plan = plan._replace(limits=wanted.limits, watch=wanted.watch)
+    spec = SandboxSpec(_covered(needed, wanted.covers), wanted.storage, wanted.network, backend=wanted.backend)
+    spec = spec._replace(limits=wanted.limits, watch=wanted.watch)
     if CAPABILITIES[wanted.backend].own_kernel:
         own = (*named.shown, *named.links, OWN, "/etc/mtab")
         for_tools = (
@@ -125,8 +125,8 @@ def build_mounts(wanted: MountRequest) -> MountResult:
             if entry.kind in (MountKind.RO_BIND, MountKind.SYMLINK)
             and not any(paths.is_within(entry.path, place) for place in own)
         )
-        plan = plan._replace(host=HostPaths(search, tuple(for_tools), tuple(sorted(out_of_place)), wanted.microvm))
-    return MountResult(plan, home, tuple(notices))
+        spec = spec._replace(host=HostPaths(search, tuple(for_tools), tuple(sorted(out_of_place)), wanted.microvm))
+    return MountResult(spec, home, tuple(notices))
 
 
 def _overlaps_state(worktree: str, home: str, more: Iterable[str]) -> bool:

@@ -27,15 +27,15 @@ def find(name: str, path: Iterable[str]) -> str | None:
 
 def needs(program: str, host: HostPaths) -> tuple[Mount, ...]:
     """Return read-only mounts for the system and the program's own installation. This blocks."""
-    view = build_mounts(
+    mounts = build_mounts(
         MountRequest({"HOME": f"{OWN}/home"}, f"{OWN}/worktree", "", programs=(program,), hidden=host.withheld)
     )
-    return tuple(entry for entry in view.plan.entries if entry.kind in (MountKind.RO_BIND, MountKind.SYMLINK))
+    return tuple(entry for entry in mounts.spec.entries if entry.kind in (MountKind.RO_BIND, MountKind.SYMLINK))
 
 
-def last_lines(said: bytes, count: int = 6) -> str:
+def last_lines(output: bytes, count: int = 6) -> str:
     """Return the last lines of a program's output, formatted to follow an error's first line."""
-    lines = [line.strip()[:300] for line in said.decode(errors="replace").splitlines() if line.strip()]
+    lines = [line.strip()[:300] for line in output.decode(errors="replace").splitlines() if line.strip()]
     return "".join(f"\n{line}" for line in lines[-count:])
 
 
@@ -44,13 +44,13 @@ class JailedProcess:
 
     def __init__(self, jail: SandboxHandle, *, started: bool) -> None:
         self.jail = jail
-        self.said = b""  # the end of its output
+        self.output = b""  # the end of its output
         self._fatal: tuple[bytes, ...] = ()
         self._listening = asyncio.create_task(self._listen(started))
 
     @classmethod
-    async def start(cls, jails: Backend, plan: SandboxSpec, argv: list[str]) -> "JailedProcess":
-        jail = await jails.start(plan)
+    async def start(cls, jails: Backend, spec: SandboxSpec, argv: list[str]) -> "JailedProcess":
+        jail = await jails.start(spec)
         request = {"argv": argv, "env": {"PATH": os.defpath}, "cwd": "/", "umask": 0o022}
         jail.channel.send_message({"op": "run", **request, "terminal": None, "joined": True})
         return cls(jail, started=False)
@@ -65,12 +65,12 @@ class JailedProcess:
     async def _listen(self, started: bool) -> None:
         with contextlib.suppress(ChannelClosedError):
             if not started and parse((await self.jail.channel.receive())[1]).get("event") != "started":
-                self.said = b"The program cannot be run."
+                self.output = b"The program cannot be run."
                 return
             heard = 0
             while (frame := await self.jail.channel.receive())[0] != frames.MESSAGE:
-                self.said = (self.said + frame[1])[-_KEPT_BYTES:]
-                if any(word in self.said for word in self._fatal):
+                self.output = (self.output + frame[1])[-_KEPT_BYTES:]
+                if any(word in self.output for word in self._fatal):
                     return
                 if (heard := heard + _FRAME_BYTES + len(frame[1])) >= _PORTION_BYTES:
                     heard = 0

@@ -37,9 +37,9 @@ class PythonBundle:
             if not os.path.isdir(self._directory):
                 done = await asyncio.to_thread(subprocess.run, self._command, env={}, capture_output=True)
                 if done.returncode:
-                    said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+                    output = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
                     raise AgentGuardError(
-                        f"cannot copy Python for the guest: {said}.",
+                        f"cannot copy Python for the guest: {output}.",
                         "Check that the data directory's disk has room, and that Python is linked dynamically.",
                     )
                 self._directory = os.fsdecode(done.stdout).removesuffix("\n")

@@ -24,7 +24,7 @@ def become_jail(setup: socket.socket, channel: int, filters: SeccompFilters, ini
     """
     link = frames.BlockingChannel(setup.fileno())
     try:
-        enforced, gaps, descriptors = _confine(link, filters)
+        enforced, missing_protections, descriptors = _confine(link, filters)
     except EOFError:
         return
     except AgentGuardError as failure:
@@ -33,7 +33,7 @@ def become_jail(setup: socket.socket, channel: int, filters: SeccompFilters, ini
     except OSError as error:
         link.send_message(**_explain(error).to_message())
         return
-    report = {"event": "confined", "enforced": enforced, "gaps": gaps, "descriptors": list(descriptors)}
+    report = {"event": "confined", "enforced": enforced, "gaps": missing_protections, "descriptors": list(descriptors)}
     socket.send_fds(setup, [frames.message(report)], descriptors.values())
     setup.detach()
     # No descriptor of the host's comes along, nor those that were for the monitor.
@@ -55,13 +55,13 @@ def _confine(link: frames.BlockingChannel, filters: SeccompFilters) -> tuple[lis
     namespaces.enter_the_rest()
     request = link.receive_message()
     entries = tuple(Mount(MountKind(kind), path, source) for kind, path, source in request["entries"])
-    plan = SandboxSpec(
+    spec = SandboxSpec(
         entries, request["storage"], request["network"], skip_landlock_and_seccomp=request["skip_landlock_and_seccomp"]
     )
     limits = ResourceLimits(*request["limits"])
     syscalls.unshare(syscalls.CLONE_NEWCGROUP)  # only now that the daemon has moved us into our own cgroup
-    masks = _socket_masks(plan, host_sockets) if host_sockets is not None else ()
-    rootfs.build(plan._replace(entries=(*entries, *masks)))
+    masks = _socket_masks(spec, host_sockets) if host_sockets is not None else ()
+    rootfs.build(spec._replace(entries=(*entries, *masks)))
     descriptors = {name: os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in ("mnt", "net", "ipc")}
     # A user namespace of its own, made last: it owns none of the other namespaces, and its mounts
     # are locked together, so even a process that regained capabilities could not undo them.
@@ -74,18 +74,20 @@ def _confine(link: frames.BlockingChannel, filters: SeccompFilters) -> tuple[lis
     # Landlock and seccomp both demand this.
     syscalls.prctl(syscalls.PR_SET_NO_NEW_PRIVS, 1)
     enforced = ["namespaces", "mounts", "network", "no-capabilities", "no-new-privs"]
-    gaps: list[str] = []
-    if plan.skip_landlock_and_seccomp:
-        return enforced, gaps, descriptors
+    missing_protections: list[str] = []
+    if spec.skip_landlock_and_seccomp:
+        return enforced, missing_protections, descriptors
     if abi >= landlock.MINIMUM_ABI:
-        landlock.restrict(plan, abi)
+        landlock.restrict(spec, abi)
         enforced.append("landlock")
     else:
-        gaps.append("Landlock is missing (it needs Linux 5.19 and lsm=landlock): the mounts alone guard files.")
+        missing_protections.append(
+            "Landlock is missing (it needs Linux 5.19 and lsm=landlock): the mounts alone guard files."
+        )
     if abi >= landlock.SOCKET_ABI:
         enforced.append("landlock-sockets")
     else:
-        gaps.append(
+        missing_protections.append(
             "Landlock cannot guard Unix sockets here (it needs Linux 7.1): those found in read-only paths "
             "are masked, but one made there later can be reached."
         )
@@ -93,20 +95,20 @@ def _confine(link: frames.BlockingChannel, filters: SeccompFilters) -> tuple[lis
     if (listener := filters.load(Watch(request["watch"]), pinned=pinned)) is not None:
         descriptors["calls"] = listener
     elif request["watch"] != Watch.NOTHING:
-        gaps.append(
+        missing_protections.append(
             "Another supervisor has seccomp's notifications here, so programs and forbidden calls go unrecorded."
         )
-    return [*enforced, "seccomp"], gaps, descriptors
+    return [*enforced, "seccomp"], missing_protections, descriptors
 
 
-def _socket_masks(plan: SandboxSpec, table: int) -> tuple[Mount, ...]:
+def _socket_masks(spec: SandboxSpec, table: int) -> tuple[Mount, ...]:
     """Return masks for the host's Unix sockets inside read-only mounts, since read-only does not prevent connect(2)."""
     with open(table, "rb") as file:
         rows = (line.rstrip(b"\n").split(None, 7) for line in file)
         bound = {os.fsdecode(row[7]) for row in rows if len(row) == 8 and row[7].startswith(b"/")}
     masks = []
     for source in sorted(filter(_is_socket, {os.path.realpath(path) for path in bound})):
-        for shown in plan.entries:
+        for shown in spec.entries:
             if shown.kind == MountKind.RO_BIND and paths.is_within(source, shown.source):
                 masks.append(Mount(MountKind.MASK, shown.path + source.removeprefix(shown.source)))
     return tuple(masks)

@@ -17,7 +17,7 @@ _RESOLVE_UNIX = FSAccess(1 << 16)
 _READ = FSAccess.READ_FILE | FSAccess.EXECUTE
 
 
-def restrict(plan: SandboxSpec, abi: int) -> None:
+def restrict(spec: SandboxSpec, abi: int) -> None:
     """Restrict this process to the file access that the spec grants."""
     # The library takes any errno that is set for the failure of its own call.
     ctypes.set_errno(0)
@@ -27,7 +27,7 @@ def restrict(plan: SandboxSpec, abi: int) -> None:
     ruleset.allow("/", rules=FSAccess.READ_DIR)
     files = FSAccess.all_file() & ~FSAccess.EXECUTE
     ruleset.allow("/proc", "/dev/pts", *(f"/dev/{name}" for name in DEVICES), rules=files)
-    for entry in plan.entries:
+    for entry in spec.entries:
         if entry.kind in (MountKind.VOLUME, MountKind.TMPFS):
             ruleset.allow(entry.path, rules=everything & ~(FSAccess.MAKE_CHAR | FSAccess.MAKE_BLOCK))
         elif entry.kind == MountKind.DEVICE:

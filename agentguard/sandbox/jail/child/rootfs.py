@@ -28,17 +28,17 @@ _EMPTY_FILE = ".empty"
 _DIRECTORY = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-def build(plan: SandboxSpec) -> None:
+def build(spec: SandboxSpec) -> None:
     """Build the spec's root in a new mount namespace and pivot into it. The host's root is gone afterwards."""
     # Not earlier: a spare jail would miss a drive mounted while it waited.
     syscalls.unshare(syscalls.CLONE_NEWNS)
     syscalls.mount("/", syscalls.MS_REC | syscalls.MS_PRIVATE)
     # Sources are opened first, since the new root is assembled on top of a host directory.
-    sources = [_open_source(entry, plan.storage) for entry in plan.entries]
+    sources = [_open_source(entry, spec.storage) for entry in spec.entries]
     root = _Root()
     root.add_dev()
-    root.add_proc(masked=not plan.skip_landlock_and_seccomp)
-    for entry, source in zip(plan.entries, sources, strict=True):
+    root.add_proc(masked=not spec.skip_landlock_and_seccomp)
+    for entry, source in zip(spec.entries, sources, strict=True):
         root.add(entry, source)
     root.add(Mount(MountKind.FILE, LANDLOCK_CANARY, "Only Landlock keeps this from being read.\n"), None)
     root.enter()
