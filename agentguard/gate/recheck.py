@@ -10,7 +10,7 @@ from agentguard.errors import AgentGuardError
 from agentguard.gate import path_lists
 from agentguard.gate.protected_paths import Patterns, listed
 from agentguard.gate.rules import GateRules
-from agentguard.git.command import Git, lines, submit
+from agentguard.git.command import Git, lines
 from agentguard.git.objects import Change, Entry, TreeReader, content_id, raw_diff
 from agentguard.git.working_copy import folders_of
 from agentguard.protocol.frames import EMPTY_TREE
@@ -54,7 +54,11 @@ def _mode(entry: Entry | None) -> int | None:
 
 def _acceptance(git: Git, names: _Names, tip: str, rules: GateRules) -> Callable[[Change], bool]:
     """Return a test of whether a change is released, or is what the base or a merged trusted commit has."""
-    accepted = functools.cache(lambda: [rules.base, *git.merge_bases(tip, rules.trusted)])
+
+    @functools.cache
+    def accepted() -> list[str | None]:
+        merged = git.merge_bases(tip, rules.trusted)
+        return [rules.base, *(oid for oid in merged if not rules.base or not git.is_ancestor(oid, rules.base))]
 
     def is_accepted(change: Change) -> bool:
         if names.is_released(change.path, change.new):
@@ -72,11 +76,17 @@ def check_tip(git: Git, tip: str, rules: GateRules, raise_if_ended: Callable[[],
 
 def check_commits(git: Git, tip: str, rules: GateRules, raise_if_ended: Callable[[], None]) -> None:
     """Do that for each new commit up to `tip`, and for `tip`: moving to an old commit changes files with no new one."""
-    at_tip, names = submit(lambda: check_tip(git, tip, rules, raise_if_ended)), _Names(git, rules, raise_if_ended)
+    names, end_of_chain = _Names(git, rules, raise_if_ended), [tip]
+
+    def follow(header: str) -> None:
+        commit, *parents = header.split()
+        end_of_chain[:] = parents if end_of_chain == [commit] else []
+
     own = lines([f"{tip}^{{commit}}", *(f"^{oid}" for oid in (rules.base, *rules.trusted) if oid)])
-    each = raw_diff(git, "log", "--format=", "--root", "-c", "--stdin", stdin=own)
+    each = raw_diff(git, "log", "--format=%H %P", "--root", "-c", "--stdin", stdin=own, on_header=follow)
     names.refuse_unless(each, _acceptance(git, names, tip, rules))
-    at_tip.result()
+    if end_of_chain != [rules.base]:  # a single line of commits from the base has no other change than theirs
+        check_tip(git, tip, rules, raise_if_ended)
 
 
 def check_merge(git: Git, ours: str | None, result: str, theirs: str, rules: GateRules) -> None:

@@ -32,10 +32,13 @@ class Delivered(NamedTuple):
 def send(source: Git, user: Git, tip: str, maybe_shared: Iterable[str | None]) -> None:
     """Copy what `tip` reaches into the user's repository. What the gate took out never goes there."""
     # The user may have rewritten and pruned history since the task began.
-    shared = user.types(filter(None, maybe_shared))
+    _send(source, user, tip, user.types(filter(None, maybe_shared)))
+
+
+def _send(source: Git, user: Git, tip: str, shared: Iterable[str]) -> None:
     with tempfile.TemporaryFile(dir=source.directory, buffering=0) as pack:
         revisions = lines([tip, *(f"^{oid}" for oid in shared)])
-        source.run("pack-objects", "--revs", "--stdout", "--quiet", stdin=revisions, stdout=pack)
+        source.run("pack-objects", "--revs", "--stdout", "--quiet", "--window=0", stdin=revisions, stdout=pack)
         pack.seek(0)
         few = object_count(pack) < _UNPACK_LIMIT
         user.run(*(("unpack-objects", "-q") if few else ("index-pack", "--stdin")), stdin=pack)
@@ -48,14 +51,15 @@ def deliver(gate: Gate, store: VettedStore, name: str, vetted: str, last: Delive
     `last` is the earlier delivery, if the task was resumed or a path released.
     """
     user = gate.user
-    current = user.commit(f"refs/heads/{name}")
+    maybe_shared = filter(None, [*history_refs(store.history).values(), gate.rules.base])
+    current, *shared = user.resolve([f"refs/heads/{name}^{{commit}}", *maybe_shared])
     if last and current and vetted == last.vetted:
         return last.tip
     if current and user.is_ancestor(vetted, current) and not (last and user.is_ancestor(vetted, last.tip)):
         return vetted  # delivered already, by a daemon that was killed before it could record that
     if current and not last:
         raise AgentGuardError(f"the branch {name} exists, with other commits", f"Rename it: git branch -m {name} NAME")
-    send(store.git, user, vetted, [*history_refs(store.history).values(), gate.rules.base])
+    _send(store.git, user, vetted, filter(None, shared))
     tip = vetted
     if last and not user.is_ancestor(current or last.tip, vetted):
         with temp_repo(user, os.path.dirname(store.directory), store.directory, store.history) as scratch:

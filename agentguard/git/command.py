@@ -221,6 +221,12 @@ class Git:
         """List the newest commits that `commit` shares with any of `others`."""
         return self.attempt("merge-base", "--all", commit, *others).stdout.decode().split() if others else []
 
+    def resolve(self, names: Iterable[str]) -> list[str | None]:
+        """Return the id of each named object, or None where it does not exist locally. Nothing is fetched."""
+        local = replace(self, env={**self.env, "GIT_NO_LAZY_FETCH": "1"})
+        rows = local.run("cat-file", "--batch-check=%(objectname)", stdin=lines(names)).split("\n")
+        return [None if " " in row else row for row in rows]
+
     def types(self, oids: Iterable[str]) -> dict[str, str]:
         """Return the type of each of these objects that exists locally. Nothing is fetched."""
         local = replace(self, env={**self.env, "GIT_NO_LAZY_FETCH": "1"})

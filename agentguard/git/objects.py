@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -53,8 +53,13 @@ class Change(NamedTuple):
     new: Entry | None
 
 
-def raw_diff(git: Git, command: str, *args: str, stdin: bytes = b"") -> Iterator[Change]:
-    """Yield the changes that `git log` or `git diff-tree` lists, without holding them all."""
+def raw_diff(
+    git: Git, command: str, *args: str, stdin: bytes = b"", on_header: Callable[[str], None] = lambda text: None
+) -> Iterator[Change]:
+    """Yield the changes that `git log` or `git diff-tree` lists, without holding them all.
+
+    `on_header` gets what `--format` prints for each commit.
+    """
     options = ("-r", "-z", "--raw", "--no-abbrev", "--no-renames", "--ignore-submodules=none")
     fields = git.fields(command, *options, *args, stdin=stdin)
     for field in fields:
@@ -63,6 +68,8 @@ def raw_diff(git: Git, command: str, *args: str, stdin: bytes = b"") -> Iterator
             modes, oids = words[: len(words) // 2], words[len(words) // 2 :]
             *old, new = (Entry(int(mode, 8), oid) if int(mode) else None for mode, oid in zip(modes, oids, strict=True))
             yield Change(next(fields), tuple(old), new)
+        elif row:
+            on_header(row)
 
 
 class TreeReader:

@@ -90,6 +90,7 @@ def answer_requests(channel: frames.BlockingChannel, repository: str, input_dir:
         request = hello = msgspec.convert(channel.receive_message(), messages.Hello)
         git = Git(hello.git, repository, {"PATH": hello.search_path}).own(repository)
         link = Link(channel, packs.limited(git), input_dir)
+        link.trees()  # libgit2's first use is slow, and a spare has time for it
         while True:
             if shallow := read_optional(os.path.join(input_dir, "shallow")):
                 atomic.replace(os.path.join(repository, "shallow"), shallow.encode())

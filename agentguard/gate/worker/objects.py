@@ -48,7 +48,7 @@ def pack_objects(link: Link, request: messages.PackObjects) -> None:
         known = [str(trees.of_commit(oid).oid) for oid in excluded[:4] if haves[oid] == ObjectType.COMMIT]
         wants = {oid: kind for oid, kind in wants.items() if oid not in known}
         excluded += known if ObjectType.TREE in wants.values() else []
-    options = ("--revs", "--stdout", "--quiet", "--non-empty", "--delta-base-offset")
+    options = ("--revs", "--stdout", "--quiet", "--non-empty", "--delta-base-offset", "--window=0")
     link.send_data(link.git.stream("pack-objects", *options, stdin=lines([*wants, *(f"^{oid}" for oid in excluded)])))
 
 

@@ -22,7 +22,12 @@ def test_only_released_or_trusted_content_passes(user, git):
     content = "100644 " + user.git("rev-parse", "HEAD:bin/tool")
     for allowed in ({"released": {"bin/tool": [content]}}, {"trusted": [tip]}, {"released_selections": ["bin/"]}):
         recheck.check_commits(git, tip, replace(rules, **allowed), lambda: None)
-    for commit, other in ((tip, {}), (tip, {"released": {"bin/tool": ["absent"]}}), (old, {})):
+    for commit, other in (
+        (tip, {}),
+        (tip, {"released": {"bin/tool": ["absent"]}}),
+        (old, {}),
+        (old, {"trusted": [old]}),
+    ):
         with pytest.raises(AgentGuardError, match="let bin/tool through, though it is on PATH"):
             recheck.check_commits(git, commit, replace(rules, **other), lambda: None)
 
