@@ -125,7 +125,7 @@ class AgentGuard(App[None]):
             task = event["task"]
             if before["state"] in formatting.LIVE and task["state"] not in formatting.LIVE:
                 body = task["error"] or (f"{formatting.changes(task)}." if task["branch"] else "Nothing changed.")
-                held = f" {len(task['held'])} held." if task["held"] else ""
+                held = f" {task.get('held_count') or len(task['held'])} held." if task["held"] else ""
                 self._toast(f"{task['name']}: {formatting.state(task).plain}", body + held, bad=bool(task["error"]))
 
     def _toast(self, title: str, body: str, *, bad: bool) -> None:

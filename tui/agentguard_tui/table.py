@@ -47,7 +47,7 @@ def _numbers(board: TaskStates, task: Record, asks: int, widths: dict[str, int])
     usage = board.usage.get(task["name"]) or UsageHistory()
     sent, received = board.traffic(task)
     files = max(task["files_changed"], usage.last.get("files") or 0)
-    held = max(len(task["held"]), usage.last.get("protected", 0))
+    held = max(task.get("held_count") or len(task["held"]), usage.last.get("protected", 0))
     cells = {
         "AGE": plain(duration(formatting.seconds_since(task["created"])), "dim"),
         "TRAFFIC": plain(f"↑{size(sent):>4} ↓{size(received):>4}" if sent or received else ""),
