@@ -11,6 +11,7 @@ from agentguard.agents import config_formats, redaction, user_config
 from agentguard.credentials.secrets import Secret, redact
 from agentguard.errors import AgentGuardError
 from agentguard.policy.agent import Agent
+from agentguard.protocol.left_out import LeftOut
 
 _FIELD = re.compile(r"\$\{([^}]*)\}")
 _MAX_NAMED = 8  # in one notice
@@ -25,6 +26,7 @@ class Seed:
     programs: list[str] = field(default_factory=list)  # host programs that the files name, to be mounted
     needed: dict[str, str] = field(default_factory=dict)  # other host paths that they name, and for which server
     notices: list[str] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
 
 
 def seed(agent: Agent, env: Mapping[str, str], secrets: Mapping[str, Secret], *, repo: str, cwd: str) -> Seed:

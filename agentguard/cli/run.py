@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import select
 
-from agentguard.cli import output
+from agentguard.cli import left_out, output
 from agentguard.cli.terminal import DetachKey, UserTerminal
 from agentguard.client import connection
 from agentguard.errors import AgentGuardError
@@ -64,8 +64,10 @@ def _start(args: Namespace, operation: str, **fields: object) -> int:
 
     if os.isatty(2) and not select.select([link.fd], [], [], _PATIENCE_SECONDS)[0]:
         output.note("agentguard: making the worktree...")
-    task = connection.answer(link)["task"]
-    output.note(*(f"agentguard: {notice}" for notice in task["notices"]))
+    ready = connection.answer(link)
+    task = ready["task"]
+    new = ready.get("new", task)
+    output.note(*(f"agentguard: {line}" for line in (*new["notices"], *map(left_out.line, new.get("left_out", ())))))
     terminal = UserTerminal()
     go = {"op": "go", "detach": args.detach, "remove": args.rm, "joined": os.path.sameopenfile(1, 2)}
     if args.detach:

@@ -4,7 +4,7 @@ import argparse
 import shlex
 from typing import Any
 
-from agentguard.cli import output, summary
+from agentguard.cli import left_out, output, summary
 from agentguard.client import formatting
 from agentguard.client.connection import ask
 from agentguard.errors import FAILED, AgentGuardError
@@ -88,6 +88,7 @@ def show(args: argparse.Namespace) -> int:
         *([("error", task["error"])] if task["error"] else []),
         *summary.details(task, None),
         *(("notice", notice) for notice in task["notices"]),
+        *(("left out", left_out.describe(item)) for item in task.get("left_out", ())),
     ]
     output.out(*output.table(rows), *summary.suggestion(task))
     return 0

@@ -13,6 +13,7 @@ from agentguard.git.repository import Repository, discover
 from agentguard.git.temp_repo import temp_repo
 from agentguard.git.working_copy import has_edits
 from agentguard.protocol import frames
+from agentguard.protocol.left_out import LeftOut
 
 _EDITS_MESSAGE = "Uncommitted changes that the task started from\n\nagentguard made this commit.\n"
 
@@ -24,6 +25,7 @@ class PopulatedHistory:
     base: str | None
     submodules: list[dict[str, Any]] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
 
 
 def populate_history(

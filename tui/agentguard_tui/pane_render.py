@@ -157,6 +157,7 @@ def info(board: TaskStates, task: Record, width: int) -> list[Text]:
         "port": [f"{one['port']} is at localhost:{one['host_port']}" for one in task["published"]],
         "refused": refusals(task),
         "notice": task["notices"],
+        "left out": [f"{one['what']}: {one['why']}. {one['fix']}".strip() for one in task.get("left_out", ())],
     }
     rows = []
     for label, items in groups.items():

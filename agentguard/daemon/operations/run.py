@@ -4,6 +4,7 @@ import msgspec
 
 from agentguard.daemon.operations import sync
 from agentguard.daemon.runners.startup import StartOptions, Startup
+from agentguard.daemon.state.printed_notices import PrintedNotices
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
 from agentguard.protocol import control
@@ -39,8 +40,10 @@ class RunOperations:
         task = startup.task
 
         async def options() -> StartOptions:
-            client.send_message({"event": "ready", "task": task.public()})
+            printed = PrintedNotices(self._manager.data_dir, task)
+            client.send_message({"event": "ready", "task": task.public(), "new": printed.new()})
             go = control.convert(await client.receive_message(), _Go)
+            printed.record()
             return StartOptions(go.terminal, go.joined, go.remove, None if go.detach else client)
 
         await self._manager.start(startup, client, options)

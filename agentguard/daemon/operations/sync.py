@@ -61,7 +61,7 @@ async def resume(manager: TaskManager, name: str, request: StartRequest) -> Star
                 else f"Your commits on its branch are not in its worktree. It can merge {ref.split('/', 2)[2]}."
             )
     startup = await manager.reopen(name, request)
-    startup.task.notices += notices
+    startup.task.add_run_notices(*notices)
     return startup
 
 

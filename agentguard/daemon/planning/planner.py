@@ -107,7 +107,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
         profile=loaded.profile,
         backend=policy.backend,
         base=repository.base if repository else None,
-        notices=[*loaded.notices, *replaced, *network.notices, *seed.notices],
+        notices=[*replaced, *network.notices, *seed.notices],
         keeps_work=policy.filesystem.keep and not request.scratch,
         created=now(),
         directory=os.path.join(data_dir, "tasks", f"{name}.{os.urandom(4).hex()}"),
@@ -115,6 +115,8 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
             trusted=[oid for oid in repository.trusted if oid != repository.base] if repository else []
         ),
     )
+    task.add_run_notices(*loaded.notices)  # a policy that is not applied is never old news
+    task.leave_out([*seed.left_out, *network.left_out])
     frozen = _freeze(request, repository, network.settings, carried, seed.programs, cwd=cwd, data_dir=data_dir)
     if fork and repository:
         frozen = fork.inherit(task, frozen, repository)
@@ -160,10 +162,11 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
     network = proxy_config.for_run(
         frozen.policy, request, task.repository, data_dir, frozen.remotes, frozen.placeholders, agent_keys=keyed
     )
-    notices = [*replaced, *network.notices]
+    task = msgspec.structs.replace(task, exit_code=None, ended_by=None, ended=None, error=None)
+    task.notices, task.run_notices = [*replaced, *network.notices], []
+    task.leave_out(network.left_out)
     if not network.record_replay_plan and (task.recorded_to or task.replayed_from):
-        notices.append("This run is neither recorded nor replayed: it uses the network.")
-    task = msgspec.structs.replace(task, notices=notices, exit_code=None, ended_by=None, ended=None, error=None)
+        task.add_run_notices("This run is neither recorded nor replayed: it uses the network.")
     hidden = [*frozen.hidden, *files(network.settings.every_secret)]
     frozen = msgspec.structs.replace(
         frozen, env=_finding(request.env), hidden=hidden, resumed=resumed or argv != frozen.command
@@ -297,8 +300,9 @@ def _equip(
     )
     mounts = build_mounts(dataclasses.replace(needs, limits=limits, watch=watch))
     task.notices += mounts.notices
+    task.leave_out(mounts.left_out)
     if any(redact(word, secrets) != word for word in argv):
-        task.notices.append("The command's own arguments hold a credential, so the task can read that one.")
+        task.add_run_notices("The command's own arguments hold a credential, so the task can read that one.")
     env = environment.variables(network, caller.env, home=mounts.home, task=task.name)
     run = {
         "op": "run",

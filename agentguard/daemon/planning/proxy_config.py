@@ -8,6 +8,7 @@ from agentguard.credentials.logins import selection
 from agentguard.credentials.secrets import Secret
 from agentguard.policy.hosts import Target, parse_target
 from agentguard.policy.schema import NetworkPolicy, Policy
+from agentguard.protocol.left_out import LeftOut
 from agentguard.proxy.context import Indexes, ProxySettings
 from agentguard.proxy.tls.ca_bundle import TrustStore
 from agentguard.proxy.upstream_proxy import Upstreams
@@ -60,6 +61,7 @@ class Gathered(NamedTuple):
     home_files: Mapping[str, str]
     notices: list[str]
     record_replay_plan: "RecordReplayPlan | None"
+    left_out: tuple[LeftOut, ...] = ()
 
 
 def for_run(

@@ -70,7 +70,8 @@ class Startup:
                 lambda: populate_history(self._mirrors, repository, task.history, first.env, dirty=first.dirty)
             )
             task.from_edits, task.base = history.base != task.base, history.base
-            task.notices += history.notices
+            task.add_run_notices(*history.notices)
+            task.leave_out(history.left_out)
         os.makedirs(task.directory, exist_ok=True)
         if not first:  # fail early if the log cannot be appended to
             await asyncio.to_thread(output_log.OutputReader(output_log.directory_in(task.directory)).end)
@@ -81,9 +82,9 @@ class Startup:
         request["workspace"] = None if task.scratch else describe_workspace(task, launch.frozen, launch.mounts.home)
         await self._hand_over_sandbox(request)
         has_edits = await asyncio.wrap_future(first.has_edits) if first and first.has_edits else False
-        task.notices += (await self._expect(messages.Prepared)).notices
+        task.add_run_notices(*(await self._expect(messages.Prepared)).notices)
         if has_edits:
-            task.notices.append("Your uncommitted changes are not in the task. To bring them: --dirty")
+            task.add_run_notices("Your uncommitted changes are not in the task. To bring them: --dirty")
         if first and repository and repository.base:
             self._spares.replace(task, launch.frozen, repository, first.carried)
         runner.registration.home = launch.mounts.home
@@ -121,7 +122,7 @@ class Startup:
             return {}
         if wanted.replayed:
             self.task.replayed_from = wanted.path
-            self.task.notices += record_replay.notices(wanted.replayed, self.task, self.launch.frozen.policy)
+            self.task.add_run_notices(*record_replay.notices(wanted.replayed, self.task, self.launch.frozen.policy))
             with contextlib.closing(wanted.replayed):
                 return {"recording": os.dup(wanted.replayed.fileno())}
         fd, self.task.recorded_to = writer.create(wanted.path), wanted.path

@@ -3,6 +3,7 @@
 import datetime
 import os
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -10,6 +11,7 @@ import msgspec
 from agentguard.daemon.state.lifecycle import State
 from agentguard.errors import InvalidArgumentError
 from agentguard.git.repository import BRANCH_PREFIX
+from agentguard.protocol.left_out import LeftOut
 from agentguard.protocol.run_state import Alert, EndedBy, Limit, NetworkRefusal, Port, Used
 from agentguard.protocol.run_state import now as now
 
@@ -50,7 +52,7 @@ class GateState(msgspec.Struct, kw_only=True):
 
 
 class Task(msgspec.Struct, kw_only=True):
-    """A task's record. `show --json` prints all of it but `gate_state`."""
+    """A task's record. `show --json` prints all of it but `gate_state` and `run_notices`."""
 
     name: str
     state: State = State.STARTING
@@ -90,7 +92,9 @@ class Task(msgspec.Struct, kw_only=True):
     checkpoint: int = 0  # the last that was taken, or rewound to
     forked_from: str | None = None  # TASK:CHECKPOINT
     keeps_work: bool = True
-    notices: list[str] = []
+    notices: list[str] = []  # each is printed once for a repository, unless it is among `run_notices`
+    run_notices: list[str] = []
+    left_out: list[LeftOut] = []
     error: str | None = None
     terminal: bool = False
     created: datetime.datetime
@@ -149,10 +153,18 @@ class Task(msgspec.Struct, kw_only=True):
         """Return where `open` puts the user's worktree of the branch: outside every folder that an editor trusts."""
         return os.path.join(os.path.dirname(os.path.dirname(self.directory)), "open", self.name)
 
+    def add_run_notices(self, *texts: str) -> None:
+        """Add notices that are about this one run, and so are printed every time."""
+        self.notices, self.run_notices = [*self.notices, *texts], [*self.run_notices, *texts]
+
+    def leave_out(self, items: Iterable[LeftOut]) -> None:
+        """Add to the parts of the user's set-up that the task lacks."""
+        self.left_out = list(dict.fromkeys((*self.left_out, *items)))
+
     def public(self) -> dict[str, Any]:
         """Return the fields that clients see."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
-        del fields["standing"]
+        del fields["standing"], fields["run_notices"]
         return fields
 
     def final_record(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from agentguard import paths
 from agentguard.errors import AgentGuardError
+from agentguard.protocol.left_out import LeftOut
 from agentguard.sandbox.capabilities import CAPABILITIES
 from agentguard.sandbox.mounts import etc, tool_roots
 from agentguard.sandbox.mounts.path_resolver import LISTS, PathResolver, ancestors
@@ -51,6 +52,7 @@ class MountResult:
     spec: SandboxSpec
     home: str
     notices: tuple[str, ...]
+    left_out: tuple[LeftOut, ...] = ()
 
 
 def build_mounts(wanted: MountRequest) -> MountResult:
