@@ -1,112 +1,74 @@
-"""Process 1's end of the exec streams. Each has a worker process, whose frames are multiplexed over the channel.
+"""Process 1's end of the streams within its channel. Each leads to a worker process, so the command is not held up."""
 
-Flow control is credit-based: a stream is read only as far as the daemon has granted, so an unread one blocks no other.
-"""
-
-import contextlib
 import os
 import signal
 import socket
+from collections.abc import Callable
 from typing import Any
 
-from agentguard.guest import exec_worker, process_tree
+from agentguard.guest import exec_worker, handlers, process_tree
 from agentguard.guest.stdio import forget_child_signals
-from agentguard.protocol.frames import (
-    CHUNK,
-    EXEC_STREAM,
-    EXEC_STREAM_NUMBER,
-    EXEC_STREAM_WINDOW,
-    BlockingChannel,
-    frame,
-)
+from agentguard.protocol.frames import BlockingChannel
+from agentguard.protocol.mux import NestedMux
 from agentguard.util.fds import close_all_but
 
 
-class _Worker:
-    def __init__(self, fd: int, pid: int) -> None:
-        self.fd, self.pid = fd, pid
-        self.room = EXEC_STREAM_WINDOW
-        self.unwritten = bytearray()
+class StreamWorkers:
+    """Forks the workers. It is its mux's Loop, within the command's select loop."""
 
-    def write(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            try:
-                del self.unwritten[: os.write(self.fd, self.unwritten)]
-            except ConnectionError:
-                self.unwritten.clear()  # its end is noticed by reading
+    def __init__(self, task: dict[str, Any], write: Callable[[bytes], None]) -> None:
+        """`task` is the request that ran the task's command, whose settings every other command shares."""
+        self.readers: dict[int, Callable[[], object]] = {}
+        self.writers: dict[int, Callable[[], object]] = {}
+        self._task, self._mux = task, NestedMux(self, write)
+        self._pids: dict[int, int] = {}  # by stream
 
+    def add_reader(self, fd: int, callback: Callable[[], object]) -> None:
+        self.readers[fd] = callback
 
-def _frame(number: int, piece: bytes) -> bytes:
-    return frame(EXEC_STREAM, EXEC_STREAM_NUMBER.pack(number) + piece)
+    def add_writer(self, fd: int, callback: Callable[[], object]) -> None:
+        self.writers[fd] = callback
 
+    def remove_reader(self, fd: int) -> None:
+        self.readers.pop(fd, None)
 
-class ExecWorkers:
-    """The worker processes of the open exec streams, by stream number."""
+    def remove_writer(self, fd: int) -> None:
+        self.writers.pop(fd, None)
 
-    def __init__(self, task: dict[str, Any]) -> None:
-        """Take `task`, the request that ran the task's command, whose settings every other command shares."""
-        self._task = task
-        self._open: dict[int, _Worker] = {}
+    def attend(self, readable: list[int]) -> None:
+        """Write what is pending to the workers, and read those that are ready."""
+        for callbacks, ready in ((self.writers, list(self.writers)), (self.readers, readable)):
+            for fd in ready:
+                if fd in callbacks:
+                    callbacks[fd]()
 
-    def open(self, number: int) -> bytes:
-        """Fork a worker for stream `number`. Return the stream's end frame if that fails, and otherwise no bytes."""
+    def open(self, number: int, request: dict[str, Any] | None) -> None:
+        """Fork a worker that answers `request`, or without one serves exec requests. At a limit, end the stream."""
         try:
             ours, theirs = socket.socketpair()
             with ours, theirs:
                 if (pid := os.fork()) == 0:
-                    self._work(theirs.fileno())
-                ours.setblocking(False)
-                self._open[number] = _Worker(ours.detach(), pid)
+                    self._work(theirs.fileno(), request)
+                self._mux.attach(number, socket.socket(fileno=ours.detach()))
+                self._pids[number] = pid
         except OSError:
-            return _frame(number, b"")
-        return b""
+            self._mux.reset(number)
 
-    def _work(self, fd: int) -> None:
+    def _work(self, fd: int, request: dict[str, Any] | None) -> None:
         try:
             forget_child_signals()
             close_all_but(fd)
-            exec_worker.serve(BlockingChannel(fd), self._task)
+            if request:
+                handlers.answer(BlockingChannel(fd), request)
+            else:
+                exec_worker.serve(BlockingChannel(fd), self._task)
         finally:
             os._exit(0)
 
-    def grant_credit(self, number: int, count: int) -> None:
-        """Grant a stream `count` more bytes of credit."""
-        if exec_stream := self._open.get(number):
-            exec_stream.room += count
-
     def deliver(self, payload: bytes) -> None:
-        """Pass the daemon's data to a stream's worker. Empty data closes the stream."""
-        (number,), piece = EXEC_STREAM_NUMBER.unpack_from(payload), payload[EXEC_STREAM_NUMBER.size :]
-        if (exec_stream := self._open.get(number)) and piece:
-            exec_stream.unwritten += piece
-            exec_stream.write()
-        elif exec_stream:
-            os.close(self._open.pop(number).fd)
-            process_tree.send(exec_stream.pid, signal.SIGCONT)  # a stopped worker would never see the EOF
+        self._mux.unwrap(payload)
+        for number in [number for number in self._pids if not self._mux.is_open(number)]:
+            process_tree.send(self._pids.pop(number), signal.SIGCONT)  # a stopped worker would never see the end
 
-    def waits_for(self) -> tuple[list[int], list[int]]:
-        """Return the descriptors to select for reading, and those for writing."""
-        exec_streams = self._open.values()
-        return [exec_stream.fd for exec_stream in exec_streams if exec_stream.room], [
-            exec_stream.fd for exec_stream in exec_streams if exec_stream.unwritten
-        ]
-
-    def carry(self, readable: list[int]) -> bytes:
-        """Write pending input to the workers, read their output, and return it as frames for the daemon."""
-        frames = b""
-        for number, exec_stream in list(self._open.items()):
-            if exec_stream.unwritten:
-                exec_stream.write()
-            if exec_stream.fd not in readable:
-                continue
-            try:
-                piece = os.read(exec_stream.fd, min(exec_stream.room, 4 * CHUNK))
-            except BlockingIOError:
-                continue
-            except OSError:
-                piece = b""
-            exec_stream.room -= len(piece)
-            frames += _frame(number, piece)
-            if not piece:
-                os.close(self._open.pop(number).fd)
-        return frames
+    def close(self) -> None:
+        self._mux.drop_all()

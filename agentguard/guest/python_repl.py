@@ -18,7 +18,7 @@ from agentguard.guest.stdio import GuestStdio
 from agentguard.protocol import frames
 
 _START = "import sys; exec(sys.stdin.buffer.read(int(sys.argv.pop())))"
-_MAX_ANSWER = frames.EXEC_STREAM_WINDOW // 4
+_MAX_ANSWER = 4 * frames.CHUNK
 
 
 class _Interpreter(GuestStdio):

@@ -57,7 +57,7 @@ class GuestStdio:
         self._take_frames()
         while not self._is_done():
             more_readers, more_writers = self._waits_for()
-            unpaused = (fd for fd, kind in streams.outputs.items() if kind == frames.RPC or not self._paused)
+            unpaused = () if self._paused else streams.outputs
             outputs = (*unpaused, *more_readers) if len(self._unsent) < _MAX_UNSENT else ()
             writers = [*[link.fd] * bool(self._unsent), *more_writers]
             if self._input and streams.input is not None:
@@ -102,9 +102,9 @@ class GuestStdio:
             data = os.read(fd, frames.CHUNK)
         except OSError:
             return False
-        if data or self._streams.outputs[fd] == frames.RPC:
+        if data:
             self._unsent += frames.frame(self._streams.outputs[fd], data)
-        if not data:
+        else:
             self._close_output(fd)
         return bool(data)
 

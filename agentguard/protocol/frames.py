@@ -23,8 +23,7 @@ STDOUT = 2
 STDERR = 3
 TERMINAL = 4  # what the command wrote to its pseudo-terminal
 PACK = 5
-RPC = 6  # a piece of a nested stream of frames: the answer to a request made while the command runs
-EXEC_STREAM = 7  # an exec stream's number, then a piece of its nested stream of frames; an empty piece ends it
+STREAM = 6  # a frame of a `mux.NestedMux`: for exec streams, and for requests while the command runs
 
 # In a task's history: what the guest needs to check out each submodule, parents first.
 SUBMODULES = "submodules.json"
@@ -35,8 +34,6 @@ LEFTOVER_SUBJECT = "Save work left uncommitted"
 HEADER = struct.Struct("!BI")
 CHUNK = 64 * 1024  # a pipe's capacity
 
-EXEC_STREAM_NUMBER = struct.Struct("!I")
-EXEC_STREAM_WINDOW = 1024 * 1024  # the bytes that an exec stream may send before the daemon grants more credit
 INPUT_WINDOW = 8  # the pieces of input that may be in flight; the guest acknowledges each one
 MAX_CODE_BYTES = 1_000_000
 MAX_FILE_BYTES = 100_000_000

@@ -19,6 +19,7 @@ END = 2  # no more data will come
 CLOSE = 3  # no more data will come, and no more is wanted
 CREDIT = 4  # grants credit for so many bytes, which have been delivered
 DATAGRAM = 5  # starts with SENDER
+_STREAM_KINDS = (DATA, END, CLOSE, CREDIT)
 
 NUMBER = struct.Struct("!I")
 SENDER = struct.Struct("!4sH")
@@ -53,26 +54,22 @@ class MuxState(NamedTuple):
     windows: list[tuple[int, int, int]]  # each stream's number, its credit, and the credit that it owes
 
 
-class Mux:
-    """One end of a multiplexed transport. It owns the descriptors `source` and `sink`.
+class Multiplexer:
+    """One end of a set of streams, whose frames go out through `send` and come in through `deliver`."""
 
-    `on_frame` gets the frames that belong to no stream, and may raise ProtocolError.
-    """
-
-    def __init__(
-        self, loop: Loop, source: int, sink: int, on_frame: Callable[[int, bytes], None], on_end: Callable[[str], None]
-    ) -> None:
+    def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.streams: dict[int, _Stream] = {}
         self.closed = False
-        self._source, self._sink = source, sink
-        self._on_frame, self._on_end = on_frame, on_end
-        self._received, self._unsent = frames.FrameDecoder(_MAX_FRAME), bytearray()
-        self._waiting = False  # for the sink
         self._held: dict[int, _Stream] = {}
-        for fd in (source, sink):
-            os.set_blocking(fd, False)
-        loop.add_reader(source, self._read)
+
+    def send(self, kind: int, payload: bytes) -> None:
+        raise NotImplementedError
+
+    @property
+    def busy(self) -> bool:
+        """Tell whether so much is unsent that no socket should be read."""
+        return False
 
     def attach(self, number: int, connection: socket.socket) -> None:
         """Open stream `number` on `connection`, and take ownership of the socket."""
@@ -80,6 +77,71 @@ class Mux:
             connection.close()
         else:
             self.streams[number] = _Stream(self, number, connection)
+
+    def deliver(self, kind: int, payload: bytes) -> None:
+        """Pass a frame to its stream, unless that was closed meanwhile. Raises ProtocolError."""
+        if kind not in _STREAM_KINDS or len(payload) < NUMBER.size:
+            raise ProtocolError("a frame names no stream")
+        if stream := self.streams.get(NUMBER.unpack_from(payload)[0]):
+            stream.receive(kind, payload[NUMBER.size :])
+
+    def is_open(self, number: int) -> bool:
+        """Tell whether the other end may still send on a stream."""
+        return number in self.streams and not self.streams[number].got_all
+
+    def reset(self, number: int) -> None:
+        """End a stream in both directions."""
+        if stream := self.streams.get(number):
+            stream.drop()
+        self.send(CLOSE, NUMBER.pack(number))
+
+    def hold(self, stream: "_Stream") -> None:
+        """Remember a paused stream, to resume reading it once the mux is no longer busy."""
+        self._held[stream.number] = stream
+
+    def forget(self, stream: "_Stream") -> None:
+        self.streams.pop(stream.number, None)
+        self._held.pop(stream.number, None)
+
+    def drop_all(self) -> None:
+        self.closed = True
+        for stream in list(self.streams.values()):
+            stream.drop()
+
+
+class NestedMux(Multiplexer):
+    """Streams within a guest's channel. Each of their frames is the payload of a `frames.STREAM`, after its kind."""
+
+    def __init__(self, loop: Loop, write: Callable[[bytes], None]) -> None:
+        """`write` sends such a payload."""
+        super().__init__(loop)
+        self._write = write
+
+    def send(self, kind: int, payload: bytes) -> None:
+        if not self.closed:
+            self._write(bytes([kind]) + payload)
+
+    def unwrap(self, payload: bytes) -> None:
+        self.deliver(int.from_bytes(payload[:1]), payload[1:])
+
+
+class Mux(Multiplexer):
+    """Streams over a transport of their own. It owns the descriptors `source` and `sink`.
+
+    `on_frame` gets the frames that belong to no stream, and may raise ProtocolError.
+    """
+
+    def __init__(
+        self, loop: Loop, source: int, sink: int, on_frame: Callable[[int, bytes], None], on_end: Callable[[str], None]
+    ) -> None:
+        super().__init__(loop)
+        self._source, self._sink = source, sink
+        self._on_frame, self._on_end = on_frame, on_end
+        self._received, self._unsent = frames.FrameDecoder(_MAX_FRAME), bytearray()
+        self._waiting = False  # for the sink
+        for fd in (source, sink):
+            os.set_blocking(fd, False)
+        loop.add_reader(source, self._read)
 
     def send(self, kind: int, payload: bytes) -> None:
         if self.closed:
@@ -90,16 +152,7 @@ class Mux:
 
     @property
     def busy(self) -> bool:
-        """Tell whether so much is unsent that no socket should be read."""
         return len(self._unsent) > _BUSY_BYTES
-
-    def hold(self, stream: "_Stream") -> None:
-        """Remember a paused stream, to resume reading it once the mux is no longer busy."""
-        self._held[stream.number] = stream
-
-    def forget(self, stream: "_Stream") -> None:
-        self.streams.pop(stream.number, None)
-        self._held.pop(stream.number, None)
 
     def _write(self) -> None:
         try:
@@ -134,12 +187,7 @@ class Mux:
 
     def _take_frames(self) -> None:
         for kind, payload in self._received:
-            if kind not in (DATA, END, CLOSE, CREDIT):
-                self._on_frame(kind, payload)
-            elif len(payload) < NUMBER.size:
-                raise ProtocolError("a frame names no stream")
-            elif stream := self.streams.get(NUMBER.unpack_from(payload)[0]):  # else it was closed meanwhile
-                stream.receive(kind, payload[NUMBER.size :])
+            (self.deliver if kind in _STREAM_KINDS else self._on_frame)(kind, payload)
             if self.closed:
                 return
         if len(self._unsent) > _DEAF_BYTES:
@@ -161,9 +209,7 @@ class Mux:
     def close(self, why: str) -> None:
         if self.closed:
             return
-        self.closed = True
-        for stream in list(self.streams.values()):
-            stream.drop()
+        self.drop_all()
         self.loop.remove_reader(self._source)
         self.loop.remove_writer(self._sink)
         os.close(self._source)
@@ -172,13 +218,13 @@ class Mux:
 
 
 class _Stream:
-    def __init__(self, mux: Mux, number: int, connection: socket.socket) -> None:
+    def __init__(self, mux: Multiplexer, number: int, connection: socket.socket) -> None:
         self.number = number
         self._mux, self._socket = mux, connection
         self._pending = bytearray()  # for the socket
         self.credit = WINDOW  # what we may still send
         self.owed = 0  # bytes delivered to the socket, but not yet credited to the peer
-        self._sent_all = self._got_all = self._shut = False
+        self._sent_all = self.got_all = self._shut = False
         self._reading = self._writing = False
         connection.setblocking(False)
         self.watch()
@@ -216,7 +262,7 @@ class _Stream:
 
     def receive(self, kind: int, data: bytes) -> None:
         if kind == DATA:
-            if self._got_all or len(self._pending) + self.owed + len(data) > WINDOW:
+            if self.got_all or len(self._pending) + self.owed + len(data) > WINDOW:
                 raise ProtocolError("data came that was not asked for")
             self._pending += data
             if not self._writing:
@@ -227,7 +273,7 @@ class _Stream:
             if self.credit > WINDOW:
                 raise ProtocolError("credit came for more than was sent")
         else:
-            self._got_all = True
+            self.got_all = True
             self._sent_all |= kind == CLOSE
         self._settle()
 
@@ -250,7 +296,7 @@ class _Stream:
         self._settle()
 
     def _settle(self) -> None:
-        if self._got_all and not self._pending:
+        if self.got_all and not self._pending:
             if self._sent_all:
                 self.drop()
                 return

@@ -53,7 +53,7 @@ class Clients:
             self._serve(self._view(client), client)
         else:
             self._owner = client
-            self._command.exec_streams.open_ahead()
+            await self._command.exec_streams.open_ahead()
             self._jobs.add(asyncio.create_task(self._follow_owner(client, fds.get("process"))))
 
     async def _follow_owner(self, owner: Channel, pidfd: int | None) -> None:

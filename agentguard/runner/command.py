@@ -20,7 +20,6 @@ from agentguard.protocol.channel import ChannelClosedError
 from agentguard.protocol.run_state import EndedBy
 from agentguard.runner.attach import Attachment, send_sigcont
 from agentguard.runner.exec_streams import ExecStreams
-from agentguard.runner.guest_rpc import GuestRpc
 from agentguard.runner.output_log import OutputWriter
 from agentguard.runner.reporter import Reporter
 from agentguard.runner.terminal import frames_for
@@ -44,7 +43,7 @@ class Command:
     ) -> None:
         self.name, self.sandbox, self.guest = config.name, sandbox, sandbox.channel
         self.reporter, self.redact = reporter, redact
-        self.attachment, self.exec_streams, self.rpc = Attachment(), ExecStreams(), GuestRpc()
+        self.attachment, self.exec_streams = Attachment(), ExecStreams(self.guest)
         self.ending = False
         self.ended_by: EndedBy | None = None
         self.leftover_count = 0  # the processes that it left behind
@@ -72,7 +71,6 @@ class Command:
         run = {**self._config.run, "more_env": self.pager(terminal), "joined": start.joined}
         run |= {"argv": None} if start.client == "owner" else {}
         self.guest.send_message({**run, "terminal": msgspec.to_builtins(terminal)})
-        self.exec_streams.guest = self.guest
         with contextlib.suppress(ChannelClosedError):  # a guest that is gone is dealt with as one that dies later
             report: guest_messages.Report = await guest_messages.expect(
                 self.guest, guest_messages.Started, guest_messages.Unrunnable
@@ -110,7 +108,6 @@ class Command:
         ender.cancel()
         self.ending = True
         self.exec_streams.close()
-        self.rpc.feed(b"")
         self._notify_changed()
         return None if relay.cancelled() else relay.result()
 
@@ -151,10 +148,8 @@ class Command:
                         self._notify_changed()
                         self.reporter.progress()
                         await self.attachment.apply_backpressure(self.guest)
-                    elif kind == frames.EXEC_STREAM:
+                    elif kind == frames.STREAM:
                         self.exec_streams.feed(payload)
-                    elif kind == frames.RPC:
-                        self.rpc.feed(payload)
                     elif isinstance(report := guest_messages.parse(payload), guest_messages.Exited):
                         self.leftover_count = report.leftover_count
                         return report.status

@@ -30,6 +30,7 @@ class ExecSession:
         self._dispatcher: ExecDispatcher | None = None
         self._job: asyncio.Task[None] | None = None
         self._in_python = False
+        self._has_stream = asyncio.Event()  # the request can take input, or has ended
 
     async def serve(self) -> None:
         """Serve exec requests until the client leaves."""
@@ -51,7 +52,9 @@ class ExecSession:
             raise ChannelClosedError("a call came before the last one's end")
         else:
             self._job = asyncio.create_task(self._answer(request))
-            await asyncio.sleep(0)  # so that it has its exec stream before its input is read
+            self._has_stream.clear()
+            if request.get("op") != "python":  # which takes no input, and may have to wait for its turn
+                await self._has_stream.wait()
 
     async def _leave(self) -> None:
         """Cancel the open request. Python is only interrupted, since its variables belong to the sandbox."""
@@ -92,6 +95,7 @@ class ExecSession:
             self._client.send_message(failure.to_message())
         finally:
             self._dispatcher, self._in_python = None, False
+            self._has_stream.set()
 
     async def _run(self, call: ExecRequest) -> _Fields:
         command = self._command
@@ -100,7 +104,10 @@ class ExecSession:
                 self._dispatcher, self._in_python = ExecDispatcher(command, self._client, exec_stream, job), True
                 return await self._dispatcher.evaluate(call)
         if not self._exec_stream or self._exec_stream.closed:
-            self._exec_stream = command.exec_streams.open()
+            if self._exec_stream:
+                self._exec_stream.close()
+            self._exec_stream = await command.exec_streams.open()
+        self._has_stream.set()
         self._dispatcher = dispatcher = ExecDispatcher(
             command, self._client, self._exec_stream, command.exec_streams.new_job()
         )
@@ -113,6 +120,7 @@ async def _interpreter(command: Command) -> AsyncIterator[tuple[ExecStream, int]
     async with exec_streams.python_turn:
         if exec_streams.python and exec_streams.python[0].closed:
             exec_streams.end_job(exec_streams.python[1])
+            exec_streams.python[0].close()
             exec_streams.python = None
-        exec_streams.python = exec_streams.python or (exec_streams.open(), exec_streams.new_job())
+        exec_streams.python = exec_streams.python or (await exec_streams.open(), exec_streams.new_job())
         yield exec_streams.python

@@ -1,118 +1,117 @@
-"""The runner's end of exec streams: byte streams within the guest's channel, each to a process serving requests."""
+"""The runner's end of the streams within the guest's channel: exec streams, and the daemon's requests."""
 
 import asyncio
 import itertools
+import socket
 from collections.abc import Mapping
+from typing import Any
 
 from agentguard.errors import AgentGuardError
-from agentguard.protocol import frames
-from agentguard.protocol.channel import Channel, ChannelClosedError, Frames
+from agentguard.protocol import frames, mux
+from agentguard.protocol.channel import Channel, ChannelClosedError
 
 MAX_EXEC_STREAMS = 64
-MAX_BACKLOG = MAX_EXEC_STREAMS * (frames.INPUT_WINDOW + 1) * frames.CHUNK  # more than all streams may have in flight
+MAX_BACKLOG = 2 * MAX_EXEC_STREAMS * mux.WINDOW  # more than all streams may have in flight
+
+_FRAME_LIMIT = 512 * 1024
 
 
 class ExecStream:
-    """One stream of frames, with credit-based flow control for what the guest sends."""
+    """A stream of frames to one worker."""
 
-    def __init__(self, guest: Channel, number: int, registry: dict[int, "ExecStream"]) -> None:
-        self._guest, self._number, self._registry = guest, number, registry
-        self._reader = asyncio.StreamReader()
-        self._frames = Frames(self._reader, limit=frames.EXEC_STREAM_WINDOW // 2 - frames.HEADER.size)
-        self._room = frames.EXEC_STREAM_WINDOW
-        self._taken = 0
-        registry[number] = self
-        guest.send_message({"op": "open-stream", "exec_stream": number})
+    def __init__(self, streams: mux.NestedMux, number: int, channel: Channel) -> None:
+        self._mux, self._number, self._channel = streams, number, channel
 
     @property
     def closed(self) -> bool:
-        return self._number not in self._registry
-
-    def feed(self, piece: bytes) -> None:
-        """Buffer data from the guest. Close the stream on an empty piece, or if the guest exceeds its credit."""
-        self._room -= len(piece)
-        if piece and self._room >= 0:
-            self._reader.feed_data(piece)
-        else:
-            self.close()
+        return not self._mux.is_open(self._number)
 
     async def receive(self) -> tuple[int, bytes]:
-        """Return the next frame, and grant the guest more credit once half the window is consumed."""
-        kind, payload = await self._frames.receive()
-        self._taken += frames.HEADER.size + len(payload)
-        if self._taken >= frames.EXEC_STREAM_WINDOW // 2 and not self.closed:
-            self._guest.send_message({"op": "credit", "exec_stream": self._number, "bytes": self._taken})
-            self._room, self._taken = self._room + self._taken, 0
-        return kind, payload
+        return await self._channel.receive()
 
     def send(self, kind: int, payload: bytes) -> None:
-        self._offer(frames.frame(kind, payload))
+        """Send a frame, or close the stream if the guest acknowledges input that it does not take."""
+        self._channel.send(kind, payload)
+        if self._channel.backlog > MAX_BACKLOG:
+            self.close()
 
     def send_message(self, fields: Mapping[str, object]) -> None:
-        self._offer(frames.message(fields))
-
-    def _offer(self, piece: bytes) -> None:
-        """Send data, or close the stream if the guest has left too much unread."""
-        if self._guest.backlog > MAX_BACKLOG:
-            self.close()
-        elif not self.closed:
-            self._write(piece)
-
-    def _write(self, piece: bytes) -> None:
-        self._guest.send(frames.EXEC_STREAM, frames.EXEC_STREAM_NUMBER.pack(self._number) + piece)
+        self._channel.send_message(fields)
 
     def close(self) -> None:
-        """Close the stream. Data that has arrived can still be received."""
-        if self._registry.pop(self._number, None):
-            self._write(b"")
-            self._reader.feed_eof()
+        self._channel.abort()
+        if self._number in self._mux.streams:
+            self._mux.reset(self._number)
 
 
 class ExecStreams:
-    """A task's open exec streams, by number."""
+    """A task's streams. They can be opened once its command has been started."""
 
-    def __init__(self) -> None:
-        self.guest: Channel | None = None  # while its command runs
+    def __init__(self, guest: Channel) -> None:
         # The stream and job of the Python interpreter, and the lock by which callers take turns with it.
         self.python: tuple[ExecStream, int] | None = None
         self.python_turn = asyncio.Lock()
-        self._open: dict[int, ExecStream] = {}
+        self._guest = guest
+        self._mux = mux.NestedMux(asyncio.get_running_loop(), self._write)
+        self._open: list[ExecStream] = []
         self._spare: ExecStream | None = None
         self._numbers = itertools.count(1)
+        self._last_request = 0
 
-    def open_ahead(self) -> None:
+    def _write(self, payload: bytes) -> None:
+        if self._guest.backlog > MAX_BACKLOG:  # it grants credit, and does not read
+            self._guest.abort()
+        self._guest.send(frames.STREAM, payload)
+
+    def _attach(self, connection: socket.socket, request: dict[str, Any] | None) -> int:
+        if self._mux.closed:
+            connection.close()
+            raise ChannelClosedError("the command has ended")
+        self._guest.send_message({"op": "open-stream", "stream": (number := next(self._numbers)), "request": request})
+        self._mux.attach(number, connection)
+        return number
+
+    def relay_request(self, request: dict[str, Any], connection: socket.socket) -> None:
+        """Send the guest a request, and relay its response to `connection`. An earlier request is given up."""
+        if self._last_request in self._mux.streams:
+            self._mux.reset(self._last_request)
+        self._last_request = self._attach(connection, request)
+
+    async def open_ahead(self) -> None:
         """Open a spare stream, so that its process is ready when the next caller comes."""
-        if self.guest:
-            self._spare = self.open()
+        self._spare = await self.open()
 
-    def open(self) -> ExecStream:
+    async def open(self) -> ExecStream:
         spare, self._spare = self._spare, None
         if spare and not spare.closed:
             return spare
-        if not self.guest:
-            raise ChannelClosedError("the command has ended")
+        self._open = [stream for stream in self._open if not stream.closed]
         if len(self._open) >= MAX_EXEC_STREAMS:
             raise AgentGuardError(
                 f"the task is serving {MAX_EXEC_STREAMS} callers already.", "Wait for one of them to end."
             )
-        return ExecStream(self.guest, next(self._numbers), self._open)
+        ours, theirs = socket.socketpair()
+        with ours:
+            number = self._attach(theirs, None)
+            self._open.append(
+                stream := ExecStream(self._mux, number, await Channel.open(ours.detach(), limit=_FRAME_LIMIT))
+            )
+        return stream
 
     def new_job(self) -> int:
         """Return a new job number, which identifies all the processes that one request starts."""
         return next(self._numbers)
 
     def end_job(self, job: int) -> None:
-        if self.guest:
-            self.guest.send_message({"op": "end-job", "job": job})
+        if not self._mux.closed:
+            self._guest.send_message({"op": "end-job", "job": job})
 
     def feed(self, payload: bytes) -> None:
         """Route a frame from the guest to its stream."""
-        if len(payload) < frames.EXEC_STREAM_NUMBER.size:
-            raise ChannelClosedError("the guest sent a frame for no exec stream")
-        if exec_stream := self._open.get(frames.EXEC_STREAM_NUMBER.unpack_from(payload)[0]):
-            exec_stream.feed(payload[frames.EXEC_STREAM_NUMBER.size :])
+        try:
+            self._mux.unwrap(payload)
+        except mux.ProtocolError as error:
+            raise ChannelClosedError(str(error)) from None
 
     def close(self) -> None:
-        self.guest = None
-        for exec_stream in list(self._open.values()):
-            exec_stream.close()
+        self._mux.drop_all()

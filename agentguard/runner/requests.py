@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,8 +18,6 @@ from agentguard.runner.runtime_policy import RuntimePolicy
 from agentguard.sandbox.base import GUEST_FRAME_LIMIT
 from agentguard.util.aio import run_until
 
-_END_SECONDS = 5  # for the rest of a response that the daemon no longer wants
-
 
 @dataclass
 class RequestHandler:
@@ -30,7 +29,6 @@ class RequestHandler:
     policy: RuntimePolicy
     limits: LimitEnforcer
     _jobs: set[asyncio.Task[None]] = field(default_factory=set)
-    _guest_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def __call__(self, message: Message, fds: Descriptors) -> object:
         match message:
@@ -78,18 +76,10 @@ class RequestHandler:
         )
 
     async def _ask_guest(self, request: messages.GuestRequest, fd: int) -> None:
-        """Relay the guest's response. All of it is read even if the daemon leaves, or the next would begin with it."""
-        command, daemon = self.command, await Channel.open(fd, limit=0)
-        with contextlib.closing(daemon), contextlib.suppress(ChannelClosedError, TimeoutError):
-            async with self._guest_turn:
-                if request.changed:
-                    await command.sandbox.refresh(request.changed)
-                if not command.ending:
-                    response = command.rpc.ask(command.guest, request.request)
-                    try:
-                        await run_until(_relay(response, daemon), _long_after_close(daemon), TimeoutError())
-                    finally:
-                        command.rpc.abandon()
+        with socket.socket(fileno=fd) as daemon, contextlib.suppress(ChannelClosedError, TimeoutError):
+            if request.changed:
+                await self.command.sandbox.refresh(request.changed)
+            self.command.exec_streams.relay_request(request.request, daemon.dup())
 
 
 async def _relay(source: Frames, sink: Channel) -> None:
@@ -97,12 +87,6 @@ async def _relay(source: Frames, sink: Channel) -> None:
         sink.send(*await source.receive())
         with contextlib.suppress(ChannelClosedError):
             await sink.drain()
-
-
-async def _long_after_close(daemon: Channel) -> None:
-    with contextlib.suppress(ChannelClosedError):
-        await daemon.receive()
-    await asyncio.sleep(_END_SECONDS)
 
 
 async def relay_export(guest: Channel, fd: int) -> None:

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from agentguard import ExecResult, Sandbox
-from agentguard.protocol import frames
+from agentguard.protocol import mux
 
 from support.backends import VMS, choose
 from support.sdk import ESCAPING, marker, program, sleeping  # noqa: F401  `program` is a fixture
@@ -17,7 +17,7 @@ from support.user import wait_for
 def test_every_back_end_serves_commands_files_and_python(kind, request):
     image = request.getfixturevalue("image") if kind in VMS else None
     choose(user := request.getfixturevalue("program"), kind, image)
-    data, kept, ended = random.Random(1).randbytes(3 * frames.EXEC_STREAM_WINDOW), marker(), marker()
+    data, kept, ended = random.Random(1).randbytes(12 * mux.WINDOW), marker(), marker()
     with Sandbox() as box:
         assert user.show(box.name)["backend"] == ("microvm" if kind in VMS else kind)
         assert box.listdir() == []

@@ -228,7 +228,7 @@ class HostEnd:
                 raise ConnectionRefusedError
             connection = self._open(message.stream)
         except OSError:
-            self._mux.send(mux.CLOSE, mux.NUMBER.pack(message.stream))
+            self._mux.reset(message.stream)
             return
         connection.name = str(dialled), listener.port
         listener.offer(connection)
@@ -274,8 +274,6 @@ class HostEnd:
         try:
             await self._ask(connection, "connect", number, port=port, address=address)
         except BaseException:
-            if stream := self._mux.streams.get(number):
-                stream.drop()
-            self._mux.send(mux.CLOSE, mux.NUMBER.pack(number))
+            self._mux.reset(number)
             raise
         return connection
