@@ -28,6 +28,14 @@ def arguments(agent: Agent, argv: list[str]) -> list[str]:
     return [argv[0], *added, *argv[1:]]
 
 
+def is_unattended(agent: Agent, argv: list[str]) -> bool:
+    """Tell whether a command line has the agent answer one prompt and exit."""
+    parser = Parser(agent)
+    given = list(parser.parse(argv[1:]))
+    by_option = any(parser.matches(one, word) for one in given for word in agent.unattended)
+    return by_option or _unattended_subcommand(agent, given) is not None
+
+
 def continuation(agent: Agent, first_command: list[str]) -> list[str]:
     """Return what `resume` runs: the agent, told to go on with its conversation, or else the same command again."""
     if not is_agent(agent, first_command) or not agent.resume:
@@ -40,8 +48,7 @@ def continuation(agent: Agent, first_command: list[str]) -> list[str]:
         return [word for one in kept for word in one.words]
 
     subcommand = _unattended_subcommand(agent, given)
-    unattended = subcommand is not None or any(parser.matches(one, word) for one in given for word in agent.unattended)
-    words = list(agent.resume_unattended if unattended else agent.resume)
+    words = list(agent.resume_unattended if is_unattended(agent, first_command) else agent.resume)
     if REPEATED not in words:
         return [first_command[0], *words, *repeated(given)]
     # An option stays on its side of the subcommand, since the other side may not know it.

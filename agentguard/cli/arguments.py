@@ -44,6 +44,7 @@ def run(parser: ArgumentParser) -> None:
     parser.usage = "agentguard run [OPTIONS] [--] COMMAND..."
     add = parser.add_argument
     add("--name", metavar="TASK", help="the task's name; its branch is agentguard/TASK")
+    add("--title", metavar="TEXT", help="what it is about; else the first line of its first prompt")
     sandbox(parser)
     add("--from", metavar="REV", dest="start", help="start from this commit, not from HEAD")
     add("--dirty", action="store_true", help="start from your uncommitted changes")
@@ -56,6 +57,19 @@ def run(parser: ArgumentParser) -> None:
 def resume(parser: ArgumentParser) -> None:
     parser.usage = "agentguard resume [OPTIONS] TASK [-- COMMAND...]"
     parser.epilog = "Without a command, an agent goes on with its conversation; any other command runs again."
+
+
+def send(parser: ArgumentParser) -> None:
+    parser.add_argument("text", metavar="TEXT", nargs="?", help="the prompt; - reads standard input")
+    parser.add_argument("--clear", action="store_true", help="drop the prompts that are queued")
+
+
+def wait(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("tasks", metavar="TASK", nargs="+")
+    add("--any", action="store_true", help="return for the first of them")
+    add("--end", action="store_true", help="only an end counts")
+    add("--timeout", metavar="10m", help="then exit with 124")
 
 
 def execute(parser: ArgumentParser) -> None:

@@ -18,6 +18,14 @@ EXAMPLES: dict[str, dict[str, str]] = {
         "fix-login": "take over its terminal; ctrl-] leaves it",
         "--detach-key ctrl-q fix-login": "leave it with another key",
     },
+    "send": {
+        'fix-login "add a test for it"': "typed when the agent is idle; an ended one is resumed",
+        "fix-login - < review.md": "the prompt is in a file",
+    },
+    "wait": {
+        "fix-login": "until it is idle, asks, needs an approval or ends",
+        "--any --timeout 10m api docs": "for the first of two",
+    },
     "exec": {
         "fix-login -- bash": "a shell beside the agent",
         "fix-login --timeout 5m -- make test": "run the tests on its work so far",

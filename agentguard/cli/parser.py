@@ -64,6 +64,8 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[argparse.ArgumentParser], N
     "show": ("tasks:show", "show all about a task", (args.task, args.json)),
     "logs": ("logs:logs", "print a task's output", (args.task, args.logs)),
     "attach": ("run:attach", "connect this terminal to a running task", (args.task, args.detach_key)),
+    "send": ("prompts:send", "give a task's agent a prompt, now or when it is idle", (args.task, args.send, args.json)),
+    "wait": ("prompts:wait", "wait until tasks are idle, need you or have ended", (args.wait, args.json)),
     "exec": ("execute:execute", "run a further command in a running task", (args.task, args.execute)),
     "stop": ("tasks:stop", "end a task and export its work", (args.task, args.json)),
     "diff": ("review:diff", "show a task's changes, held ones first; also while it runs", (args.task, args.diff)),
@@ -137,7 +139,7 @@ def _parse_command(command: str, words: list[str]) -> argparse.Namespace:
         end = words.index("--") if "--" in words else len(words)
         setattr(known, _AFTER_DASHES[command], words[end + 1 :])
         words = words[:end]
-    if command in ("policy", "audit", "checkpoints", "rewind", "fork"):
+    if command in ("policy", "audit", "checkpoints", "rewind", "fork", "send", "wait"):
         # The last argument is optional, and argparse would give up on it at the first flag.
         return parser.parse_intermixed_args(words, known)
     return parser.parse_args(words, known)

@@ -36,7 +36,7 @@ def run(args: Namespace) -> int:
     limits = {name: getattr(args, name) for name in ("timeout", "memory", "pids", "cpus", "disk")}
     policy["limits"] = {name: value for name, value in limits.items() if value is not None}
     options = {"name": args.name, "profile": args.profile, "start": args.start, "dirty": args.dirty, "policy": policy}
-    return _start(args, "run", request=_request(args) | options)
+    return _start(args, "run", request=_request(args) | options | {"title": args.title})
 
 
 def resume(args: Namespace) -> int:

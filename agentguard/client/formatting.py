@@ -19,6 +19,11 @@ def state(task: dict[str, Any]) -> str:
     return _ENDINGS.get(task["ended_by"]) or (f"exited {task['exit_code']}" if task["exit_code"] else "finished")
 
 
+def status(task: dict[str, Any], *, waiting: bool = False) -> str:
+    """Return the one word for what a task is doing. `waiting` says that it waits for an approval."""
+    return "waiting for you" if waiting else task.get("activity") or state(task)
+
+
 def folded(reasons: dict[str, str]) -> list[str]:
     """Return a line for each path and its reason. A long list is folded by reason and directory."""
     if len(reasons) <= _MAX_UNFOLDED:

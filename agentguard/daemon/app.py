@@ -8,9 +8,11 @@ from agentguard import __version__
 from agentguard.daemon.operations.checkpoints import Checkpoints
 from agentguard.daemon.operations.cleanup import Cleanup
 from agentguard.daemon.operations.policies import Policies
+from agentguard.daemon.operations.prompts import Prompts
 from agentguard.daemon.operations.release import Release
 from agentguard.daemon.operations.review import Review
 from agentguard.daemon.operations.run import RunOperations
+from agentguard.daemon.operations.waiting import Waiter
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.daemon.watchers.audit_listener import AuditListener
 from agentguard.daemon.watchers.auto_checkpoint import AutoCheckpointer
@@ -35,6 +37,8 @@ class App:
         self.policies = Policies(manager.database, manager.data_dir)
         self.releases = HeldFileApprovals(manager, self.release)
         self.runs = RunOperations(manager)
+        self.prompts = Prompts(manager, self.runs)
+        self.waiter = Waiter(manager, self.prompts)
         manager.remove_if_safe = lambda name: self.cleanup.remove(name, force=False)
 
     def status(self) -> dict[str, Any]:

@@ -108,6 +108,7 @@ class TaskManager:
 
     def _adopt(self, task: Task, files: RunnerFiles) -> None:
         registration = files.registration()
+        task.clear_activity()  # until its runner says
         runner = self._runners[task.name] = Runner(
             task, self._services, files.connect(), registration or Registration()
         )
@@ -323,6 +324,7 @@ class TaskManager:
             task.ended, task.ended_by = now(), runner.stopped_for or "crash"
             task.exit_code = 128 + signal.SIGKILL if runner.sealed else None  # unknown if it ended with no daemon
         task.published = []
+        task.clear_activity()
         self._reserve.give_up_if_tight()
         self.auditor.unfollow(task, runner.lost_records)
         self.database.advance(task, Event.END)

@@ -37,6 +37,18 @@ class SettingsFilter(Section, frozen=True):
     servers: tuple[str, ...] = ()  # tables of MCP servers
 
 
+class ActivityRules(Section, frozen=True):
+    """How to tell what an agent is doing. All but `prompt` are regular expressions, for its screen or its title."""
+
+    prompt: tuple[str, ...] = ()  # the options whose value is a prompt, and OPERAND if an operand is one
+    asking: tuple[str, ...] = ()
+    asking_title: tuple[str, ...] = ()
+    working: tuple[str, ...] = ()
+    working_title: tuple[str, ...] = ()
+    idle: tuple[str, ...] = ()
+    message: tuple[str, ...] = ()  # the first group is one of its messages
+
+
 class Agent(Section, frozen=True):
     """How to run one coding agent: its arguments, its HOME, its settings and its providers."""
 
@@ -62,6 +74,7 @@ class Agent(Section, frozen=True):
     sources: tuple[str, ...] = ()  # where the agent reads its settings; a later one wins
     aliases: dict[str, str] = field(default_factory=dict)  # from an option or a setting to the setting that it sets
     providers: tuple[Provider, ...] = ()
+    activity: ActivityRules = field(default_factory=ActivityRules)
 
     def settings_of(self, path: str) -> SettingsFilter | None:
         """Return the rules for a copied file, if it holds settings."""
@@ -85,7 +98,21 @@ def _moved(text: str) -> None:
         raise ValueError("write $VARIABLE or $VARIABLE/PATH")
 
 
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"write a regular expression ({error})") from None
+
+
+def _pattern_with_group(text: str) -> None:
+    if _pattern(text).groups != 1:
+        raise ValueError("write a regular expression with one group")
+
+
 CHECKS: dict[str, Callable[[str], object]] = {
+    **{f"agent.activity.{key}": _pattern for key in ("asking", "asking_title", "working", "working_title", "idle")},
+    "agent.activity.message": _pattern_with_group,
     "agent.keys": values.variable,
     "agent.options": OptionSpec.parse,
     "agent.home.<key>": values.relative_path,

@@ -314,5 +314,5 @@ LATER_KEYS = {
     "filesystem": ("protect_host_setup", "hold_unfiltered"),
     "network": ("quiet_requests",),
     "credentials": ("guarded_hosts",),
-    "agent": ("fallback", "options", "abbreviations", "override", "sources", "aliases", "providers"),
+    "agent": ("fallback", "options", "abbreviations", "override", "sources", "aliases", "providers", "activity"),
 }

@@ -49,6 +49,7 @@ class StartRequest(Caller, kw_only=True):
 
     argv: list[str]  # for a resume, empty unless the user names a command
     name: str | None = None
+    title: str | None = None
     profile: str | None = None
     start: str | None = None
     dirty: bool = False
@@ -58,7 +59,7 @@ class StartRequest(Caller, kw_only=True):
     replay: str | None = None
 
     def __post_init__(self) -> None:
-        for field in ("profile", "start", "record", "replay"):
+        for field in ("title", "profile", "start", "record", "replay"):
             if (value := getattr(self, field)) is not None and not value.strip():
                 option = "start (from)" if field == "start" else field
                 raise AgentGuardError(f"the option {option} is empty.", "Give it a value, or leave it out.")
@@ -187,12 +188,37 @@ class ListTasks(Request, tag="list"):
     """Return all tasks' records."""
 
 
+class ListNames(Request, tag="names"):
+    """Return all tasks' names."""
+
+
 class Show(TaskRequest, tag="show"):
     """Return a task's record."""
 
 
 class Stop(TaskRequest, tag="stop"):
     """End a task and export its work."""
+
+
+class Send(TaskRequest, tag="send"):
+    """Give a task's agent a prompt. If it has ended, it is resumed for `caller`, on a terminal of the size in `how`."""
+
+    text: str
+    caller: Caller
+    how: Detached = msgspec.field(default_factory=Detached)
+
+
+class ClearPrompts(TaskRequest, tag="clear-prompts"):
+    """Drop a task's queued prompts."""
+
+
+class Wait(Request, tag="wait"):
+    """Return when each task, or `any`, is idle, asks, waits for an approval or has ended; with `end`, only then."""
+
+    names: Annotated[list[str], msgspec.Meta(min_length=1)]
+    any: bool = False
+    end: bool = False
+    timeout: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None  # seconds
 
 
 class Remove(TaskRequest, tag="remove"):

@@ -1,12 +1,16 @@
 """The live state of a run. Its runner alone changes it, and the daemon copies it into the task's record."""
 
 import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 KEPT_ACTIVITY = 500
+MAX_QUESTION = 1000  # characters
+MAX_MESSAGE = 4000
 
+AgentMode = Literal["interactive", "unattended"]
+AgentActivity = Literal["working", "idle", "asking"]
 EndedBy = Literal["exit", "stop", "timeout", "limit", "crash"]
 AlertKind = Literal["refused", "command", "syscall", "protected", "placeholder", "limit", "audit", "recording"]
 
@@ -71,6 +75,16 @@ class Activity(msgspec.Struct):
     reason: str
 
 
+class AgentState(msgspec.Struct):
+    """What a run's agent seems to be doing. The task can forge all of it."""
+
+    activity: AgentActivity | None = None
+    since: datetime.datetime | None = None
+    question: Annotated[str, msgspec.Meta(max_length=MAX_QUESTION)] | None = None
+    last_message: Annotated[str, msgspec.Meta(max_length=MAX_MESSAGE)] | None = None
+    attached: bool = False  # the user was at its terminal when the activity began
+
+
 class RunState(msgspec.Struct):
     """What a run has done so far."""
 
@@ -80,3 +94,4 @@ class RunState(msgspec.Struct):
     published: list[Port] = []
     lost_records: int = 0  # of the audit log, on a full disk
     used: Used = msgspec.field(default_factory=Used)
+    agent: AgentState = msgspec.field(default_factory=AgentState)

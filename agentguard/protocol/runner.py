@@ -16,7 +16,7 @@ from agentguard.policy.schema import Policy
 from agentguard.policy.verdicts import Question
 from agentguard.protocol.detached import DetachedSandbox
 from agentguard.protocol.link import Message
-from agentguard.protocol.run_state import Activity, Alert, AlertKind, EndedBy, RunState
+from agentguard.protocol.run_state import Activity, AgentMode, Alert, AlertKind, EndedBy, RunState
 
 VERSION = 1
 
@@ -113,6 +113,8 @@ class Configure(Message):
     directory: str  # the runner's own
     output: str
     storage: str
+    agent_mode: AgentMode | None = None
+    has_prompt: bool = False  # the agent's command line has one
 
 
 class Prepare(Message):
@@ -248,6 +250,13 @@ class Publish(Message):
     remove: bool
 
 
+class TypePrompt(Message):
+    """A call: type a prompt if the agent is idle. It returns whether the prompt with this number has been typed."""
+
+    number: int
+    text: str
+
+
 class TakeSample(Message):
     """A call that returns a `Sample`. With `fresh` the sandbox is measured anew."""
 
@@ -336,7 +345,7 @@ class KeepReserve(Message):
 DaemonStep = Configure | Prepare | Start | Export | Finish
 FromDaemon = (
     DaemonStep | Stop | SetPolicy | RaiseAlert | Waiting | Attach | ServeExec | WatchScreen | GuestRequest | Publish
-    | TakeSample | ListRemoteTips | FetchFromRemote
+    | TakeSample | TypePrompt | ListRemoteTips | FetchFromRemote
 )  # fmt: skip
 RunnerStep = Hello | Prepared | Started | Failed | Ended | Destroyed
 RunnerCall = Ask | ReadSecret | FindDefaultIndex | LookUp | InspectPush | KeepReserve

@@ -19,6 +19,7 @@ class Attachment:
     def __init__(self) -> None:
         self.screen: Screen | None = None  # if the command has a terminal to itself
         self.viewer: Channel | None = None
+        self.last_key = float("-inf")  # when a viewer last sent input, by the monotonic clock
         self._drawing = asyncio.Lock()
         self._pause: asyncio.Task[None] | None = None
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import time
 from collections.abc import Coroutine, Iterator
 from typing import Any
 
@@ -94,6 +95,7 @@ class Clients:
         if client is not self._attachment.viewer or self._command.ending:
             return
         if kind == frames.STDIN:
+            self._attachment.last_key = time.monotonic()
             guest.send(kind, payload)
         elif (request := channel.parse(payload))["op"] == "resize":
             self._attachment.resize(guest, request["rows"], request["columns"])

@@ -49,6 +49,7 @@ class Command:
         self.leftover_count = 0  # the processes that it left behind
         self.output_frames = 0
         self.changed = asyncio.Event()  # set, and replaced, when there is new output or it has ended
+        self.on_output: Callable[[int, bytes], None] = lambda *_: None
         self._config = config
         self._stopping = asyncio.Event()
         self._cpu_budget = CpuBudget(time.monotonic())
@@ -94,6 +95,11 @@ class Command:
         """Raise an alert, and print a new one for the viewer, unless that would corrupt the command's display."""
         if self.reporter.alerts.add("limit", subject, detail) and self.attachment.viewer and not self.attachment.screen:
             self.attachment.viewer.send(frames.STDERR, f"agentguard: {self.name}: {visible(detail)}.\n".encode())
+
+    def type(self, keys: bytes) -> None:
+        """Write to the command's terminal, as a viewer would."""
+        for start in range(0, 0 if self.ending else len(keys), frames.CHUNK):
+            self.guest.send(frames.STDIN, keys[start : start + frames.CHUNK])
 
     def stop(self, why: EndedBy) -> None:
         if not self.ending:
@@ -144,6 +150,7 @@ class Command:
                             kept = f"only the last {policy.limits.output} of its output are kept (limits.output)"
                             self.reporter.alerts.add("limit", "output", kept)
                         await self.attachment.show(kind, payload)
+                        self.on_output(kind, payload)
                         self.output_frames += 1
                         self._notify_changed()
                         self.reporter.progress()

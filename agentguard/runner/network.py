@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import functools
+from collections.abc import Callable
 
 import msgspec
 
 from agentguard.errors import AgentGuardError
 from agentguard.policy.hosts import Target, parse_ports
+from agentguard.policy.requests import RequestFacts
 from agentguard.policy.schema import Policy
 from agentguard.policy.verdicts import SAID_NO, Question, Verdict
 from agentguard.protocol import runner as messages
@@ -51,6 +53,7 @@ class TaskNetwork:
     ) -> None:
         self.settings = proxy_settings.build(policy.policy, config.proxy, daemon)
         self.pushes = PushRelay(daemon)
+        self.on_exchange: Callable[[RequestFacts, int], None] = lambda *_: None  # with 1 at its start, -1 at its end
         self._inside, self._directory = inside, config.directory
         self._reporter, self._state, self._policy = reporter, reporter.state, policy
         self._context = ProxyContext(self.settings, self, functools.partial(proxy_settings.resolve, daemon))
@@ -154,6 +157,12 @@ class TaskNetwork:
     def used(self, credential: str, target: Target, request: str) -> None:
         """Record that a credential was used in a request."""
         self._reporter.record("credential", name=credential, **target._asdict(), request=request[:_MAX_TEXT])
+
+    def exchange_began(self, request: RequestFacts) -> None:
+        self.on_exchange(request, 1)
+
+    def exchange_ended(self, request: RequestFacts) -> None:
+        self.on_exchange(request, -1)
 
     def alert_wrong_host(self, credential: str, target: Target) -> None:
         """Raise an alert that a placeholder was sent to the wrong host."""

@@ -10,6 +10,7 @@ from typing import Any
 from agentguard.protocol import runner as messages
 from agentguard.protocol.channel import Channel, ChannelClosedError, Frames
 from agentguard.protocol.link import Descriptors, Message
+from agentguard.runner.activity import ActivityMonitor
 from agentguard.runner.clients import Clients
 from agentguard.runner.command import Command
 from agentguard.runner.limit_enforcer import LimitEnforcer
@@ -28,6 +29,7 @@ class RequestHandler:
     network: TaskNetwork
     policy: RuntimePolicy
     limits: LimitEnforcer
+    activity: ActivityMonitor
     _jobs: set[asyncio.Task[None]] = field(default_factory=set)
 
     def __call__(self, message: Message, fds: Descriptors) -> object:
@@ -50,6 +52,8 @@ class RequestHandler:
                 self._start(self._ask_guest(message, fds["stream"]))
             case messages.Publish():
                 return self.network.publish(message.ports, remove=message.remove)
+            case messages.TypePrompt():
+                return self.activity.type_prompt(message)
             case messages.TakeSample():
                 return self._sample(fresh=message.fresh)
             case messages.ListRemoteTips():

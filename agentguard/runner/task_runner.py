@@ -18,6 +18,7 @@ from agentguard.protocol import runner as messages
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.protocol.run_state import now
 from agentguard.runner import confine
+from agentguard.runner.activity import ActivityMonitor
 from agentguard.runner.clients import Clients
 from agentguard.runner.command import Command
 from agentguard.runner.daemon_link import DaemonLink
@@ -76,7 +77,9 @@ async def _run(daemon: DaemonLink) -> None:
         command = Command(config, sandbox, reporter, functools.partial(redact, known=network.settings.every_secret))
         limits = LimitEnforcer(config, sandbox.meter, reporter, command.warn_of_limit, lambda: command.stop("limit"))
         clients = Clients(command)
-        daemon.on_request = RequestHandler(command, clients, network, policy, limits)
+        activity = ActivityMonitor(config, command)
+        network.on_exchange = activity.on_exchange
+        daemon.on_request = RequestHandler(command, clients, network, policy, limits, activity)
         if sandbox.calls:
             sandbox.calls.start(
                 ExecMonitor(policy, reporter.alerts, reporter.record, command.redact, config.own_commands)
@@ -97,7 +100,8 @@ async def _run(daemon: DaemonLink) -> None:
 
         enforcing = asyncio.create_task(limits.run(functools.partial(_reserve, daemon)))
         enforcing.add_done_callback(lambda job: None if job.cancelled() else command.stop("limit"))  # fail closed
-        status = await command.wait()
+        with activity.following():
+            status = await command.wait()
         enforcing.cancel()
         if sandbox.calls:
             sandbox.calls.flush()

@@ -68,6 +68,10 @@ class Screen:
         self._modes = ansi.Modes()
         self._recent = bytearray()
 
+    @property
+    def bracketed_paste(self) -> bool:
+        return self._modes.bracketed_paste
+
     def feed(self, data: bytes) -> None:
         self._modes.feed(data)
         self._recent += data

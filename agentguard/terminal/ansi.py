@@ -62,6 +62,10 @@ class Modes:
     def alternate_screen(self) -> bool:
         return bool(self._private & ALTERNATE_SCREEN)
 
+    @property
+    def bracketed_paste(self) -> bool:
+        return 2004 in self._private
+
     def feed(self, data: bytes) -> None:
         data = self._joiner.feed(data)
         if b"\x1b" not in data:

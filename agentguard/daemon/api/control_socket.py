@@ -15,7 +15,7 @@ from agentguard.protocol.channel import Channel, ChannelClosedError
 
 _FRAME_LIMIT = 32 * 1024 * 1024  # several times the kernel's limit on arguments and variables
 _ANY_PROTOCOL = (control.Status, control.Shutdown)  # so that any release can find and stop any daemon
-_FOLLOWING = (control.Logs, control.Watch, control.WatchTask, control.WatchScreen, control.FollowAlerts)
+_FOLLOWING = (control.Logs, control.Watch, control.WatchTask, control.WatchScreen, control.FollowAlerts, control.Wait)
 
 
 class ControlServer:

@@ -65,8 +65,12 @@ class Dispatcher:
         add(control.ReadOutput, partial(logs.read, manager))
 
         add(control.ListTasks, lambda _: manager.tasks())
+        add(control.ListNames, lambda _: manager.database.names())
         add(control.Show, lambda r: manager.task(r.name))
         add(control.Stop, lambda r: manager.stop(r.name))
+        add(control.Send, app.prompts.send)
+        add(control.ClearPrompts, lambda r: app.prompts.clear(r.name))
+        add_stream(control.Wait, app.waiter.wait)
         add(control.Remove, lambda r: app.cleanup.remove(r.name, force=r.force))
         add(control.Collect, lambda r: app.cleanup.collect(dry_run=r.dry_run))
         add(control.Publish, lambda r: manager.publish(r.name, r.ports, remove=r.remove))

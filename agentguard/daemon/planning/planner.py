@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from agentguard import paths
-from agentguard.agents import arguments, home
+from agentguard.agents import arguments, home, prompts
 from agentguard.credentials.secrets import files, redact
 from agentguard.daemon.planning import carry, environment, providers, proxy_config
 from agentguard.daemon.planning.proxy_config import ProxyPlan
@@ -123,6 +123,8 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     carrying = Carried.of(root, carried)
     mounts, run = _equip(task, frozen, request, request.argv, network.settings, programs, carrying.sources)
     task.command, command = list(frozen.command), run["argv"]
+    title = request.title or prompts.first_prompt(policy.agent, request.argv) or ""
+    task.title = prompts.title_of(redact(title, network.settings.every_secret))
     if policy.setup and repository:
         run["argv"] = environment.after_setup(policy.setup, root, run["argv"])
     keys = ((host, n) for n in secrets for host in policy.credentials[n].hosts)
@@ -300,6 +302,7 @@ def _equip(
     )
     mounts = build_mounts(dataclasses.replace(needs, limits=limits, watch=watch))
     task.notices += mounts.notices
+    task.agent_mode = prompts.mode(policy.agent, argv)
     task.leave_out(mounts.left_out)
     if any(redact(word, secrets) != word for word in argv):
         task.add_run_notices("The command's own arguments hold a credential, so the task can read that one.")

@@ -5,6 +5,7 @@ import os
 
 import msgspec
 
+from agentguard.agents import prompts
 from agentguard.credentials.secrets import Secret
 from agentguard.daemon.planning import record_replay
 from agentguard.daemon.planning.planner import LaunchPlan
@@ -40,6 +41,8 @@ def configure(launch: LaunchPlan, directory: str, sealed: str) -> messages.Confi
         directory=directory,
         output=os.path.join(task.directory, "output"),
         storage=task.storage,
+        agent_mode=task.agent_mode,
+        has_prompt=bool(prompts.first_prompt(policy.agent, launch.command)),
     )
 
 

@@ -23,9 +23,9 @@ from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.errors import AgentGuardError
 from agentguard.protocol import runner as messages
 from agentguard.protocol.channel import Channel, ChannelClosedError, Frames
-from agentguard.protocol.events import AlertRaised, NetworkActivity
+from agentguard.protocol.events import AlertRaised, NetworkActivity, TaskChanged
 from agentguard.protocol.link import Descriptors, Link, Message, close_all
-from agentguard.protocol.run_state import KEPT_ACTIVITY, Activity, AlertKind, EndedBy, RunState
+from agentguard.protocol.run_state import KEPT_ACTIVITY, Activity, AgentState, AlertKind, EndedBy, RunState
 from agentguard.sandbox.base import GUEST_FRAME_LIMIT
 from agentguard.util import installation
 from agentguard.util.aio import run_until
@@ -62,6 +62,7 @@ class Runner:
         self.last_sample = messages.Sample()
         self.sealed = ""
         self.lost_records = 0
+        self.agent = AgentState()
         self.started = asyncio.Event()  # set when the command runs, or never will
         self.ending = False  # the command has ended
         self.stopped_for: EndedBy | None = None
@@ -95,6 +96,7 @@ class Runner:
         if isinstance(message, messages.Progress):
             if message.state:
                 self.apply(message.state)
+                self._apply_agent_state(message.state.agent)
             self.services.auditor.spool_grew(self.task)
             for alert in message.alerts:
                 events.emit(AlertRaised(name, msgspec.to_builtins(alert)))
@@ -116,7 +118,16 @@ class Runner:
         """Copy the live state into the task's record."""
         task = self.task
         task.alerts, task.refused, task.suggested = state.alerts, state.refused, state.suggested
+        task.last_message = state.agent.last_message or task.last_message
         task.published, task.used, self.lost_records = state.published, state.used, state.lost_records
+
+    def _apply_agent_state(self, agent: AgentState) -> None:
+        """Announce a change of activity. It is not stored, since the runner tells the next daemon again."""
+        if agent != self.agent and not self.ending:
+            task, self.agent = self.task, agent
+            task.activity, task.question = agent.activity, agent.question
+            task.activity_since = agent.since if agent.activity else None
+            self.services.database.events.emit(TaskChanged(task.public()))
 
     def notify_changed(self) -> None:
         changed, self.changed = self.changed, asyncio.Event()

@@ -73,6 +73,9 @@ class Database:
     def all(self) -> list[Task]:
         return [self._task(*row) for row in self._db.execute("SELECT name, record FROM tasks ORDER BY rowid")]
 
+    def names(self) -> list[str]:
+        return [name for (name,) in self._db.execute("SELECT name FROM tasks ORDER BY rowid")]
+
     def find(self, name: str) -> Task | None:
         if not NAME.fullmatch(name):
             return None

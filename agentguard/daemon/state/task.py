@@ -12,7 +12,7 @@ from agentguard.daemon.state.lifecycle import State
 from agentguard.errors import InvalidArgumentError
 from agentguard.git.repository import BRANCH_PREFIX
 from agentguard.protocol.left_out import LeftOut
-from agentguard.protocol.run_state import Alert, EndedBy, Limit, NetworkRefusal, Port, Used
+from agentguard.protocol.run_state import AgentActivity, AgentMode, Alert, EndedBy, Limit, NetworkRefusal, Port, Used
 from agentguard.protocol.run_state import now as now
 
 NAME = re.compile(r"(?!.*(\.\.|\.$|\.lock$))[A-Za-z0-9][A-Za-z0-9._-]{0,63}", re.DOTALL)
@@ -51,11 +51,25 @@ class GateState(msgspec.Struct, kw_only=True):
     squashed: tuple[str, str] | None = None  # the branch's tip, and the commit that it was squashed into
 
 
+class QueuedPrompt(msgspec.Struct):
+    """A prompt that the task's agent has not been given yet."""
+
+    number: int  # by which its runner knows one that it has typed already
+    text: str
+
+
 class Task(msgspec.Struct, kw_only=True):
-    """A task's record. `show --json` prints all of it but `gate_state` and `run_notices`."""
+    """A task's record. `show --json` prints all of it but `gate_state` and `prompts` and `run_notices`."""
 
     name: str
+    title: str | None = None
     state: State = State.STARTING
+    agent_mode: AgentMode | None = None  # of the last run; None if that was of no agent
+    activity: AgentActivity | None = None  # this and the next three are the task's own word
+    activity_since: datetime.datetime | None = None
+    question: str | None = None
+    last_message: str | None = None
+    prompts: list[QueuedPrompt] = []
     exit_code: int | None = None
     ended_by: EndedBy | None = None
     command: list[str]
@@ -161,10 +175,14 @@ class Task(msgspec.Struct, kw_only=True):
         """Add to the parts of the user's set-up that the task lacks."""
         self.left_out = list(dict.fromkeys((*self.left_out, *items)))
 
+    def clear_activity(self) -> None:
+        self.activity = self.activity_since = self.question = None
+
     def public(self) -> dict[str, Any]:
         """Return the fields that clients see."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
         del fields["standing"], fields["run_notices"]
+        fields["queued"] = len(fields.pop("prompts"))
         return fields
 
     def final_record(self) -> dict[str, Any]:

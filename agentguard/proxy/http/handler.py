@@ -146,10 +146,14 @@ class HttpHandler:
         return self._context.authorizer.refuse(request.target, verdict, str(request))
 
     async def _forward(self, head: RequestHead, body: Body, keyed: InjectedHeaders) -> None:
-        with contextlib.suppress(_SecretRenewedError):
-            return await self._exchange(head, body, keyed, may_renew=True)
-        self.close()
-        return await self._exchange(head, body, keyed, may_renew=False)
+        self._context.observer.exchange_began(head.request)
+        try:
+            with contextlib.suppress(_SecretRenewedError):
+                return await self._exchange(head, body, keyed, may_renew=True)
+            self.close()
+            return await self._exchange(head, body, keyed, may_renew=False)
+        finally:
+            self._context.observer.exchange_ended(head.request)
 
     async def _exchange(self, head: RequestHead, body: Body, keyed: InjectedHeaders, *, may_renew: bool) -> None:
         target, tls, line = head.request.target, head.request.tls, self._line

@@ -15,6 +15,7 @@ from agentguard.protocol.control import Caller
 
 # Escaping can make text four times as long, and a session bus takes messages of up to 128 MiB.
 MAX_TEXT_BYTES = 16 * 1024 * 1024
+_WAIT_SECONDS = 20  # D-Bus clients give up on a call after 25
 _STATUS_KEYS = ("pid", "version", "active_tasks", "data_dir")
 
 _Fields = dict[str, Any]
@@ -92,6 +93,21 @@ class MethodCall:
     @_method("StopTask", "s name")
     async def stop(self, name: str) -> None:
         await self._ask(control.Stop(name))
+
+    @_method("SendPrompt", "s name, s text, a{sv} options", "s delivery")
+    async def send(self, name: str, text: str, options: _Fields) -> Any:
+        caller = await self._caller(await self._repository(name), options, (*given.OF_CALLER, "rows", "columns"))
+        return (await self._ask(control.Send(name, text, caller, given.convert(options, control.Detached))))["delivery"]
+
+    @_method("ClearPrompts", "s name")
+    async def clear_prompts(self, name: str) -> None:
+        await self._ask(control.ClearPrompts(name))
+
+    @_method("WaitForTasks", "as names, a{sv} options", "aa{sv} tasks, b timed_out")
+    async def wait(self, names: list[str], options: _Fields) -> tuple[list[_Fields], bool]:
+        given.check(options, ("any", "end", "timeout"))
+        outcome = await self._ask(given.convert({"timeout": _WAIT_SECONDS, **options, "names": names}, control.Wait))
+        return outcome["tasks"], outcome["timed_out"]
 
     @_method("RemoveTask", "s name, b force")
     async def remove(self, name: str, force: bool) -> None:
