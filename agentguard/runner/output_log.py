@@ -22,7 +22,12 @@ def _segment(directory: str, number: int) -> str:
 def directory_in(task_directory: str) -> str:
     """Return the directory of a task's log. 0.1.0 kept it beside the task's record, where no runner may write."""
     own = os.path.join(task_directory, "output")
-    return task_directory if not os.path.isdir(own) and _old_segments(task_directory) else own
+    return task_directory if not os.path.isdir(own) and _segments_in(task_directory) else own
+
+
+def exists_in(task_directory: str) -> bool:
+    """Tell whether a task has a log, which it has once a command of its has started."""
+    return bool(_segments_in(directory_in(task_directory)))
 
 
 def make_directory_in(task_directory: str) -> str:
@@ -31,16 +36,16 @@ def make_directory_in(task_directory: str) -> str:
     if not os.path.isdir(own):
         shutil.rmtree(draft, ignore_errors=True)
         os.mkdir(draft)
-        for name in _old_segments(task_directory):
+        for name in _segments_in(task_directory):
             shutil.copy(os.path.join(task_directory, name), draft)
         os.rename(draft, own)
-    for name in _old_segments(task_directory):
+    for name in _segments_in(task_directory):
         os.unlink(os.path.join(task_directory, name))
     return own
 
 
-def _old_segments(task_directory: str) -> list[str]:
-    return glob.glob("output.[0-9]*", root_dir=task_directory)
+def _segments_in(directory: str) -> list[str]:
+    return glob.glob("output.[0-9]*", root_dir=directory)
 
 
 class OutputWriter:

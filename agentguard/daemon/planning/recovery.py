@@ -21,6 +21,7 @@ from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.errors import AgentGuardError
 from agentguard.guest.remote_urls import clean_config
 from agentguard.protocol import frames
+from agentguard.runner import output_log
 from agentguard.util import atomic
 
 LOG = "recovery.log"
@@ -102,7 +103,7 @@ def _if_newer(copy: str | None, row: str) -> str | None:
 
 
 def _has_run(directory: str) -> bool:
-    return os.path.isdir(directory) and any(name.startswith("output.") for name in os.listdir(directory))
+    return os.path.isdir(directory) and output_log.exists_in(directory)
 
 
 def _without_passwords(directory: str, frozen: TaskConfig) -> TaskConfig:

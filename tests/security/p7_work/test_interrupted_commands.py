@@ -9,6 +9,7 @@ import pytest
 
 from support import hosts
 from support.checkouts import InterruptedGit, each_way, opened, refused, then
+from support.runners import kill_all
 from support.user import descendants, wait_for, write
 
 FILES = "for n in $(seq 40); do echo $n > file$n; done"
@@ -40,10 +41,9 @@ def test_a_rewind_that_is_cut_short_is_undone_and_keeps_rm_away(user, git, cut_b
         user.task(FILES)
     else:
         user.background(f"{FILES}; echo ready; until test -e /tmp/half -a {cut_by} = command; do sleep 0.1; done")
-    daemon = user.daemon_pid()
     with hang_in_a_rewind(user, git) as client:
         if cut_by != "command":
-            os.kill(daemon, signal.SIGKILL)
+            kill_all(user, *["t"] if cut_by == "daemon" else [])
         assert client.wait() == 125
     wait_for(lambda: "an unfinished rewind" in user.show("t")["left"])
     assert "rewind t --undo" in refused(user, "merge", "t")
