@@ -29,7 +29,7 @@ def _cpu_seconds(rig: Rig) -> Callable[[], float]:
 
 def at_once(rig: Rig) -> Iterator[Row]:
     rig.run("agentguard run --rm true")
-    yield Row("memory of the daemon and the launcher, idle", idle := rig.megabytes(), "MB")
+    yield Row("memory of the daemon, its launchers and spares, idle", idle := rig.megabytes(), "MB")
     start = time.perf_counter()
     with ThreadPoolExecutor(100) as pool:
         list(pool.map(rig.run, ["agentguard run -d sleep 600"] * 100))

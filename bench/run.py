@@ -11,6 +11,7 @@ import shutil
 import sys
 
 import many
+import neighbours
 import network
 import start
 import work
@@ -22,6 +23,8 @@ PARTS = {
     "carried": start.carried,
     "work": work.jobs,
     "network": network.transfers,
+    "echo": neighbours.echo,
+    "floods": neighbours.floods,
     "many": many.at_once,
     "growth": many.growth,
 }

@@ -195,10 +195,11 @@ class Stop(Message):
     why: EndedBy
 
 
-class SetPolicy(Message):
-    """Apply the policy as an approval has widened it."""
+class Grant(Message):
+    """Add what the user has approved to a table of the policy."""
 
-    policy: Policy
+    table: str
+    entries: dict[str, Any]
 
 
 class RaiseAlert(Message):
@@ -344,7 +345,7 @@ class KeepReserve(Message):
 
 DaemonStep = Configure | Prepare | Start | Export | Finish
 FromDaemon = (
-    DaemonStep | Stop | SetPolicy | RaiseAlert | Waiting | Attach | ServeExec | WatchScreen | GuestRequest | Publish
+    DaemonStep | Stop | Grant | RaiseAlert | Waiting | Attach | ServeExec | WatchScreen | GuestRequest | Publish
     | TakeSample | TypePrompt | ListRemoteTips | FetchFromRemote
 )  # fmt: skip
 RunnerStep = Hello | Prepared | Started | Failed | Ended | Destroyed

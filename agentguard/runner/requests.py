@@ -36,8 +36,8 @@ class RequestHandler:
         match message:
             case messages.Stop():
                 self.command.stop(message.why)
-            case messages.SetPolicy():
-                self.policy.set(message.policy)
+            case messages.Grant():
+                self.policy.widen(message)
             case messages.RaiseAlert():
                 self.command.reporter.alerts.add(message.kind, message.subject, message.detail)
             case messages.Waiting():

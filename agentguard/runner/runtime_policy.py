@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from agentguard.errors import AgentGuardError
+from agentguard.policy.load import granted
 from agentguard.policy.schema import Policy
 from agentguard.policy.verdicts import Question
 from agentguard.protocol import runner as messages
@@ -21,10 +22,10 @@ class RuntimePolicy:
         self.on_change: list[Callable[[Policy], None]] = []
         self._daemon, self._reporter = daemon, reporter
 
-    def set(self, policy: Policy) -> None:
-        self.policy = policy
+    def widen(self, grant: messages.Grant) -> None:
+        self.policy = granted(self.policy, grant.entries, grant.table)
         for adopt in self.on_change:
-            adopt(policy)
+            adopt(self.policy)
 
     async def ask(self, question: Question) -> str | None:
         """Ask the user for approval. Return None if it is granted, or else the reason."""

@@ -82,7 +82,7 @@ class RunnerCalls:
         frozen = self._runner.frozen
         policy = granted(frozen.policy, question.grant, question.table)
         self._services.database.refreeze(self._task, msgspec.structs.replace(frozen, policy=policy))
-        self._runner.link.send(messages.SetPolicy(policy))
+        self._runner.link.send(messages.Grant(question.table, question.grant))
 
     async def _read_secret(self, name: str, refused: str | None) -> str | None:
         """Read one of this task's secrets from its source. The `Secret` limits how often that happens."""

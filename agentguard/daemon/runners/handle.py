@@ -161,10 +161,8 @@ class Runner:
     async def wait_for_end(self, *, adopted: bool) -> messages.Ended | None:
         """Wait until the command has ended. Return None if the runner has gone without saying how, or has been left."""
         with contextlib.suppress(ChannelClosedError, AgentGuardError):
-            if adopted:
-                if (await self.expect(messages.Hello)).version > messages.VERSION:
-                    await self.link.closed.wait()  # it is of a later release, and can only be waited for or killed
-                self.link.send(messages.SetPolicy(self.frozen.policy))
+            if adopted and (await self.expect(messages.Hello)).version > messages.VERSION:
+                await self.link.closed.wait()  # it is of a later release, and can only be waited for or killed
             return await self.expect(messages.Ended)
         if self._is_left:
             return None
