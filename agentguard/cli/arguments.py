@@ -11,6 +11,10 @@ def task(parser: ArgumentParser) -> None:
     parser.add_argument("task", metavar="TASK")
 
 
+def tasks(parser: ArgumentParser) -> None:
+    parser.add_argument("tasks", metavar="TASK", nargs="+")
+
+
 def detach_key(parser: ArgumentParser) -> None:
     parser.add_argument("--detach-key", metavar="KEY", default="ctrl-]", help="ctrl-] unless given; or none")
 
@@ -55,7 +59,7 @@ def run(parser: ArgumentParser) -> None:
 
 
 def resume(parser: ArgumentParser) -> None:
-    parser.usage = "agentguard resume [OPTIONS] TASK [-- COMMAND...]"
+    parser.usage = "agentguard resume [OPTIONS] TASK... [-- COMMAND...]"
     parser.epilog = "Without a command, an agent goes on with its conversation; any other command runs again."
 
 
@@ -174,6 +178,15 @@ def login(parser: ArgumentParser) -> None:
 
 def logs(parser: ArgumentParser) -> None:
     parser.add_argument("-f", "--follow", action="store_true", help="go on until the task ends")
+    parser.add_argument("--text", action="store_true", help="as its terminal showed it; an agent's default")
+    parser.add_argument("--raw", action="store_true", help="in the order in which it was printed")
+
+
+def ls(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--state", metavar="WORD", action="append", default=[], help="only those in this state; may be repeated")
+    add("--needs-me", action="store_true", help="only those that are idle, ask, or wait for an approval")
+    add("--here", action="store_true", help="only those of this repository")
 
 
 def rm(parser: ArgumentParser) -> None:

@@ -11,7 +11,7 @@ EXAMPLES: dict[str, dict[str, str]] = {
         "fix-login": "go on with the agent's conversation",
         "fix-login -- bash": "look around in its worktree",
     },
-    "ls": {"": "every task, with its state", "--json": "the same for a script"},
+    "ls": {"": "every task, with its state", "--needs-me --here": "those of this repository that wait for you"},
     "show": {"fix-login": "what it changed, and what was held or refused"},
     "logs": {"fix-login": "what it has printed", "-f fix-login": "and what it prints from now on"},
     "attach": {

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 
 from agentguard.client import connection, daemon_control
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 from agentguard.terminal import ansi
 
@@ -49,7 +50,22 @@ def _frames(name: str, *, follow: bool) -> Iterator[tuple[int, bytes]]:
             return
 
 
+def _wants_text(args: argparse.Namespace) -> bool:
+    """Tell whether to render the output: on request, or if a person would see an agent's redrawing of its screen."""
+    if args.text or args.raw or args.follow or not os.isatty(1):
+        return bool(args.text)
+    task = connection.ask("show", name=args.task)
+    return bool(task.get("agent_mode") == "interactive" and task["terminal"])
+
+
 def logs(args: argparse.Namespace) -> int:
+    if args.text and (args.follow or args.raw):
+        raise AgentGuardError(
+            "--text goes with neither --follow nor --raw.", f"To watch: agentguard attach {args.task}"
+        )
+    if _wants_text(args):
+        frames.write_all(1, connection.ask("transcript", name=args.task).encode())
+        return 0
     filters = {fd: _AsText() for fd in (1, 2) if os.isatty(fd)}
     try:
         for kind, payload in _frames(args.task, follow=args.follow):

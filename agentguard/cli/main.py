@@ -30,6 +30,11 @@ def main() -> int:
             from agentguard.cli.upgrade import offer_restart
 
             offer_restart(running)
+        # An audit log may be that of a removed task, whose name begins another's.
+        if getattr(args, "task", None) and module != "audit":
+            from agentguard.cli.task_names import expand
+
+            [args.task] = expand([args.task])
         status: int = getattr(__import__(f"agentguard.cli.{module}", fromlist=[function]), function)(args)
     except AgentGuardError as failure:
         output.failure(failure)

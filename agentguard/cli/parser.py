@@ -59,15 +59,15 @@ class _Parser(argparse.ArgumentParser):
 # Each with its handler, its summary, and its groups of arguments.
 _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[argparse.ArgumentParser], None], ...]]] = {
     "run": ("run:run", "run a command in a sandbox, on its own copy of this repository", (args.run, args.session)),
-    "resume": ("run:resume", "go on with a task, in a fresh sandbox", (args.task, args.resume, args.session)),
-    "ls": ("tasks:ls", "list the tasks", (args.json,)),
+    "resume": ("run:resume", "go on with a task, in a fresh sandbox", (args.tasks, args.resume, args.session)),
+    "ls": ("tasks:ls", "list the tasks", (args.ls, args.json)),
     "show": ("tasks:show", "show all about a task", (args.task, args.json)),
     "logs": ("logs:logs", "print a task's output", (args.task, args.logs)),
     "attach": ("run:attach", "connect this terminal to a running task", (args.task, args.detach_key)),
     "send": ("prompts:send", "give a task's agent a prompt, now or when it is idle", (args.task, args.send, args.json)),
     "wait": ("prompts:wait", "wait until tasks are idle, need you or have ended", (args.wait, args.json)),
     "exec": ("execute:execute", "run a further command in a running task", (args.task, args.execute)),
-    "stop": ("tasks:stop", "end a task and export its work", (args.task, args.json)),
+    "stop": ("tasks:stop", "end tasks and export their work", (args.tasks, args.json)),
     "diff": ("review:diff", "show a task's changes, held ones first; also while it runs", (args.task, args.diff)),
     "release": ("review:release", "let a held change through to the branch", (args.task, args.release, args.yes)),
     "merge": ("review:merge", "merge a task's branch into your checkout", (args.task, args.merge, args.json)),
@@ -139,7 +139,7 @@ def _parse_command(command: str, words: list[str]) -> argparse.Namespace:
         end = words.index("--") if "--" in words else len(words)
         setattr(known, _AFTER_DASHES[command], words[end + 1 :])
         words = words[:end]
-    if command in ("policy", "audit", "checkpoints", "rewind", "fork", "send", "wait"):
+    if command in ("policy", "audit", "checkpoints", "rewind", "fork", "send", "wait", "stop", "resume"):
         # The last argument is optional, and argparse would give up on it at the first flag.
         return parser.parse_intermixed_args(words, known)
     return parser.parse_args(words, known)

@@ -24,7 +24,7 @@ _DELIVERIES = {
 def send(args: argparse.Namespace) -> int:
     if args.clear == (args.text is not None):
         raise AgentGuardError("send takes either a prompt or --clear.", 'As in: agentguard send TASK "Add a test"')
-    [name] = task_names.expand([args.task])
+    name = args.task
     if args.clear:
         task, note = connection.ask("clear-prompts", name=name), f"{name} has no prompt queued."
     else:

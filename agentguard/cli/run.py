@@ -40,7 +40,15 @@ def run(args: Namespace) -> int:
 
 
 def resume(args: Namespace) -> int:
-    return _start(args, "resume", name=args.task, request=_request(args))
+    from agentguard.cli import task_names
+
+    names = task_names.expand(args.tasks)
+    if names[1:] and (not args.detach or args.record):
+        raise AgentGuardError(
+            "several tasks can share neither this terminal nor a recording.",
+            "Pass --detach and no --record. A command goes after --",
+        )
+    return task_names.for_each(names, lambda name: _start(args, "resume", name=name, request=_request(args)))
 
 
 def fork(args: Namespace) -> int:

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
 
 _ENDINGS = {
     "stop": "was stopped",
-    "timeout": "reached its time limit",
-    "limit": "was stopped at a limit",
+    "timeout": "timed out",
+    "limit": "went over limit",
     "crash": "was cut short: its sandbox or the daemon died",
 }
 

@@ -1,16 +1,20 @@
 """The `ls`, `show`, `stop`, `publish`, `rm` and `gc` commands."""
 
 import argparse
+import os
 import shlex
 from typing import Any
 
-from agentguard.cli import left_out, output, summary
-from agentguard.client import formatting
+from agentguard import paths
+from agentguard.cli import left_out, output, summary, task_names
+from agentguard.client import connection, formatting
 from agentguard.client.connection import ask
 from agentguard.errors import FAILED, AgentGuardError
 from agentguard.terminal.ansi import visible
 
 _COMMAND_WIDTH = 40
+_QUESTION_WIDTH = 100
+_NEEDS_USER = {"idle", "asking", "waiting"}
 
 
 def _age(timestamp: str) -> str:
@@ -19,13 +23,19 @@ def _age(timestamp: str) -> str:
     return f"{max(0, int(seconds // size))}{unit}"
 
 
+def _state(task: dict[str, Any], *, waiting: bool = False) -> str:
+    since = f" {_age(task['activity_since'])}" if task.get("activity_since") and not waiting else ""
+    queued = f", {task['queued']} queued" if task.get("queued") else ""
+    return formatting.status(task, waiting=waiting) + since + queued
+
+
 def _row(task: dict[str, Any], waiting: set[str]) -> tuple[str, ...]:
     work = [output.count(task["files_changed"], "file")] if task["branch"] else []
     work += [f"{task.get('held_count') or len(task['held'])} held"] if task["held"] else []
-    command = output.cut(visible(shlex.join(task["command"])), _COMMAND_WIDTH)
+    command = output.cut(visible(task.get("title") or shlex.join(task["command"])), _COMMAND_WIDTH)
     return (
         task["name"],
-        "waiting for you" if task["name"] in waiting else formatting.state(task),
+        _state(task, waiting=task["name"] in waiting),
         _age(task["created"]),
         ", ".join(work) or "-",
         output.short(task["repository"]),
@@ -33,18 +43,37 @@ def _row(task: dict[str, Any], waiting: set[str]) -> tuple[str, ...]:
     )
 
 
+def _is_selected(task: dict[str, Any], args: argparse.Namespace, *, waiting: bool) -> bool:
+    shown = formatting.status(task, waiting=waiting)
+    words = {task["state"], shown, shown.split()[0]}
+    if args.here and not paths.is_within(os.getcwd(), task["repository"]):
+        return False
+    return bool((not args.state or words & {*args.state}) and (not args.needs_me or words & _NEEDS_USER))
+
+
 def ls(args: argparse.Namespace) -> int:
-    tasks = ask("list")
+    if unknown := [word for word in args.state if word not in formatting.STATES]:
+        raise AgentGuardError(f"there is no state {unknown[0]}.", f"Use one of: {', '.join(formatting.STATES)}.")
+    listed = ask("list")
+    asked = ask("approvals") if any(task["state"] == "running" for task in listed) else ()
+    waiting = {one["task"] for one in asked if one["waiting"]}
+    tasks = [task for task in listed if _is_selected(task, args, waiting=task["name"] in waiting)]
     if args.json:
         output.as_json(tasks)
     elif tasks:
-        asked = ask("approvals") if any(task["state"] == "running" for task in tasks) else ()
-        waiting = {one["task"] for one in asked if one["waiting"]}
-        heading = ("TASK", "STATE", "AGE", "CHANGES", "REPOSITORY", "COMMAND")
+        heading = ("TASK", "STATE", "AGE", "CHANGES", "REPOSITORY", "TITLE")
         output.out(*output.table([heading, *(_row(task, waiting) for task in tasks)]))
+        for task in tasks:
+            if question := (task.get("question") or "").partition("\n")[0]:
+                output.out(f"{task['name']} asks: {output.cut(visible(question), _QUESTION_WIDTH)}")
     else:
-        output.note("No tasks. Start one in a git repository: agentguard run claude")
+        output.note("No such tasks." if listed else "No tasks. Start one in a git repository: agentguard run claude")
     return 0
+
+
+def _quoted(label: str, text: str | None) -> list[tuple[str, str]]:
+    """Return the rows for an agent's text, behind a bar, so that none can pass for ours."""
+    return [(label * (not number), f"| {line}") for number, line in enumerate(text.split("\n"))] if text else []
 
 
 def _published(one: dict[str, int]) -> str:
@@ -72,9 +101,13 @@ def show(args: argparse.Namespace) -> int:
     if args.json:
         output.as_json(task)
         return 0
+    asked = ask("approvals") if task["state"] == "running" else ()
     rows = [
         ("task", task["name"]),
-        ("state", formatting.state(task)),
+        *([("title", task["title"])] if task.get("title") else []),
+        ("state", _state(task, waiting=any(one["waiting"] and one["task"] == task["name"] for one in asked))),
+        *_quoted("question", task.get("question")),
+        *_quoted("last message", task.get("last_message")),
         ("command", shlex.join(task["command"])),
         ("started", f"{_age(task['created'])} ago"),
         ("repository", task["repository"]),
@@ -95,12 +128,19 @@ def show(args: argparse.Namespace) -> int:
 
 
 def stop(args: argparse.Namespace) -> int:
-    task = ask("stop", name=args.task)
-    if args.json:
-        output.as_json(task)
-    else:
-        output.note(*summary.summary(task))
-    return FAILED if task["state"] == "failed" else 0
+    names, stopped = task_names.expand(args.tasks), []
+    links = {name: connection.begin("stop", name=name) for name in names}  # so that all stop at the same time
+
+    def finish(name: str) -> int:
+        stopped.append(task := links[name].result())
+        if not args.json:
+            output.note(*summary.summary(task))
+        return FAILED if task["state"] == "failed" else 0
+
+    status = task_names.for_each(names, finish)
+    if args.json and (args.tasks[1:] or stopped):
+        output.as_json(stopped if args.tasks[1:] else stopped[0])
+    return status
 
 
 def publish(args: argparse.Namespace) -> int:

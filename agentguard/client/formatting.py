@@ -6,6 +6,10 @@ from typing import Any
 
 _MAX_UNFOLDED = 50
 _ENDINGS = {"stop": "stopped", "timeout": "timed out", "limit": "over limit", "crash": "cut short"}
+STATES = (
+    *("starting", "running", "working", "idle", "asking", "waiting", "exporting", "finished", "exited", "failed"),
+    *_ENDINGS.values(),
+)
 
 
 def seconds_since(timestamp: str) -> float:

@@ -98,6 +98,7 @@ class CommitSummary(NamedTuple):
     parents: list[Oid]
     time: Text
     subject: Text  # its first 200 characters
+    is_leftover: bool = False  # its message says that it has what the task left uncommitted
 
 
 class Held(NamedTuple):

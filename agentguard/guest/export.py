@@ -188,7 +188,9 @@ class Export:
         self._too_large = uncommitted.too_large
         if tree and not (start and tree == self._git.run("rev-parse", f"{start}^{{tree}}")):
             parents = ("-p", start) if start else ()
-            return self._git.run("commit-tree", *parents, tree, stdin=_LEFTOVER_MESSAGE.encode())
+            title = workspace.get("title")
+            message = f"{title}\n\n{frames.TITLED_LEFTOVER_BODY}\n" if title else _LEFTOVER_MESSAGE
+            return self._git.run("commit-tree", *parents, tree, stdin=message.encode())
         # It may have ended on an older commit or another of the user's branches, having only looked at it. Or
         # `git rebase --quit` has left it, in a conflict, on a copy of only some of its commits.
         if start and branch and branch not in (start, head):

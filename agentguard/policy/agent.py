@@ -46,6 +46,7 @@ class ActivityRules(Section, frozen=True):
     working: tuple[str, ...] = ()
     working_title: tuple[str, ...] = ()
     idle: tuple[str, ...] = ()
+    draft: tuple[str, ...] = ()  # for the text before the cursor: its prompt has unsent text
     message: tuple[str, ...] = ()  # the first group is one of its messages
 
 
@@ -74,6 +75,8 @@ class Agent(Section, frozen=True):
     sources: tuple[str, ...] = ()  # where the agent reads its settings; a later one wins
     aliases: dict[str, str] = field(default_factory=dict)  # from an option or a setting to the setting that it sets
     providers: tuple[Provider, ...] = ()
+    keep_conversation: str = "7d"  # how long after its end `gc` keeps an agent's task; "" for no time
+    commit_under_title: bool = True  # whether the task's title is the subject of the commit of its leftovers
     activity: ActivityRules = field(default_factory=ActivityRules)
 
     def settings_of(self, path: str) -> SettingsFilter | None:
@@ -111,7 +114,11 @@ def _pattern_with_group(text: str) -> None:
 
 
 CHECKS: dict[str, Callable[[str], object]] = {
-    **{f"agent.activity.{key}": _pattern for key in ("asking", "asking_title", "working", "working_title", "idle")},
+    **{
+        f"agent.activity.{key}": _pattern
+        for key in ("asking", "asking_title", "working", "working_title", "idle", "draft")
+    },
+    "agent.keep_conversation": lambda text: text and values.seconds(text),
     "agent.activity.message": _pattern_with_group,
     "agent.keys": values.variable,
     "agent.options": OptionSpec.parse,

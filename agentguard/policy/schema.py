@@ -100,6 +100,7 @@ class ApprovalsPolicy(Section, frozen=True):
 
     timeout: str = "60s"
     notify: bool = True
+    notify_activity: bool = True  # when an agent asks a question, or finishes its turn
 
 
 class LimitsPolicy(Section, frozen=True):
@@ -313,6 +314,18 @@ NEVER_QUOTED = frozenset({"credentials.*.source", "env.set.*", "network.proxy", 
 LATER_KEYS = {
     "filesystem": ("protect_host_setup", "hold_unfiltered"),
     "network": ("quiet_requests",),
+    "approvals": ("notify_activity",),
     "credentials": ("guarded_hosts",),
-    "agent": ("fallback", "options", "abbreviations", "override", "sources", "aliases", "providers", "activity"),
+    "agent": (
+        "fallback",
+        "options",
+        "abbreviations",
+        "override",
+        "sources",
+        "aliases",
+        "providers",
+        "activity",
+        "keep_conversation",
+        "commit_under_title",
+    ),
 }

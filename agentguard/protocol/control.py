@@ -175,6 +175,10 @@ class Logs(TaskRequest, tag="logs"):
     position: str | None = None
 
 
+class Transcript(TaskRequest, tag="transcript"):
+    """Return a task's latest output as the text that its terminal showed."""
+
+
 class ReadOutput(TaskRequest, tag="read-output"):
     """Return the next piece of a task's output, waiting a while if there is none yet."""
 

@@ -30,6 +30,7 @@ SUBMODULES = "submodules.json"
 EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
 DAMAGED = "any commits: the worktree's git directory is damaged"  # an entry in an export's `left` list
 LEFTOVER_SUBJECT = "Save work left uncommitted"
+TITLED_LEFTOVER_BODY = "agentguard made this commit of the work that the task left uncommitted."
 
 HEADER = struct.Struct("!BI")
 CHUNK = 64 * 1024  # a pipe's capacity
@@ -140,3 +141,8 @@ class BlockingChannel:
             if kind == MESSAGE:
                 fields: dict[str, Any] = json.loads(payload)
                 return fields
+
+
+def is_leftover(subject: str, body: str) -> bool:
+    """Tell whether a commit's message is that of the work that a task left uncommitted."""
+    return subject == LEFTOVER_SUBJECT or body.strip() == TITLED_LEFTOVER_BODY

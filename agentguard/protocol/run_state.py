@@ -82,6 +82,7 @@ class AgentState(msgspec.Struct):
     since: datetime.datetime | None = None
     question: Annotated[str, msgspec.Meta(max_length=MAX_QUESTION)] | None = None
     last_message: Annotated[str, msgspec.Meta(max_length=MAX_MESSAGE)] | None = None
+    has_had_prompt: bool = False  # so that idleness is the end of a turn
     attached: bool = False  # the user was at its terminal when the activity began
 
 

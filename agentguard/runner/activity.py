@@ -28,6 +28,8 @@ _SUBMIT_SECONDS = 4  # after which a prompt that has started no work, such as /c
 _ENTER_SECONDS = 0.4  # an earlier Enter would count as part of the paste
 _USER_SECONDS = 5  # after a key of the user's, in which nothing is typed
 
+DRAFT_QUESTION = "Its prompt has unsent text. Send or delete that, and the queued prompt follows."
+
 _TITLE = re.compile(rb"\x1b\][02];([^\x07\x1b]{0,256})")
 _MODEL_PATH = re.compile(
     r"(/messages|/responses(/compact)?|/completions|/api/chat|:(stream)?(generateContent|rawPredict)"
@@ -56,6 +58,8 @@ class ActivityMonitor:
         self._calm_since: float | None = None
         self._awaits_work = config.has_prompt  # it has a prompt, and has not been seen to begin
         self._is_typing = False
+        self._is_blocked = False  # a prompt could not be typed, for a draft of the user's
+        self._has_had_prompt = config.has_prompt
         self._last_prompt = 0
         self._submitting: asyncio.Task[None] | None = None
         if self._mode:
@@ -65,6 +69,7 @@ class ActivityMonitor:
         """Count a request that has begun (1) or ended (-1), if it is for a model."""
         if is_model_request(request):
             self._requests += change
+            self._has_had_prompt |= self._attachment.last_key > 0
             self._calm_since, self._awaits_work = None, self._awaits_work and self._is_typing
             self._wake.set()
 
@@ -110,12 +115,15 @@ class ActivityMonitor:
 
     def _render(self, follower: ScreenFollower, title: str) -> Reading:
         lines = ["".join(text for text, _ in line) for line in follower.lines()]
-        return screen_rules.read(self._rules, lines, title) if lines else Reading("working")
+        return screen_rules.read(self._rules, lines, title, follower.cursor) if lines else Reading("working")
 
     def _decide(self) -> bool:
         """Report the activity. Return whether time alone may change it."""
         reading = self._reading
-        if reading.activity == "asking":
+        self._is_blocked &= reading.has_draft
+        if self._is_blocked:
+            self._report("asking", DRAFT_QUESTION)
+        elif reading.activity == "asking":
             self._calm_since = None
             self._report("asking", reading.question)
         elif reading.activity == "working" or self._requests or self._is_typing:
@@ -134,7 +142,9 @@ class ActivityMonitor:
         old, replace = self._reporter.state.agent, msgspec.structs.replace
         new = replace(old, activity=activity, question=question, last_message=message or old.last_message)
         if activity != old.activity:
-            new = replace(new, since=now(), attached=self._attachment.viewer is not None)
+            new = replace(
+                new, since=now(), attached=self._attachment.viewer is not None, has_had_prompt=self._has_had_prompt
+            )
         if new != old:
             self._reporter.state.agent = new
             self._reporter.progress(state=True)
@@ -150,8 +160,14 @@ class ActivityMonitor:
         is_idle = self._reporter.state.agent.activity == self._reading.activity == "idle"
         if not is_idle or self._command.ending or time.monotonic() < self._attachment.last_key + _USER_SECONDS:
             return False
+        if self._reading.has_draft:
+            self._is_blocked = True
+            self._decide()
+            return False
+        self._has_had_prompt = True
         self._last_prompt, self._is_typing, self._awaits_work = prompt.number, True, True
-        text = f"\x1b[200~{prompt.text}\x1b[201~" if screen.bracketed_paste else " ".join(prompt.text.split())
+        # After a space no list of completions is open, which Enter would pick from.
+        text = f"\x1b[200~{prompt.text} \x1b[201~" if screen.bracketed_paste else " ".join([*prompt.text.split(), ""])
         self._command.type(text.encode())
         self._report("working")
         self._reporter.flush()

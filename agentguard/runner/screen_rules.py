@@ -22,11 +22,14 @@ class Reading(NamedTuple):
     activity: AgentActivity | None
     question: str | None = None
     message: str | None = None
+    has_draft: bool = False
 
 
-def read(rules: ActivityRules, lines: list[str], title: str) -> Reading:
+def read(rules: ActivityRules, lines: list[str], title: str, cursor: tuple[int, int] = (0, 0)) -> Reading:
     """Apply the rules. A question counts before work, and work before a prompt, which stays in view meanwhile."""
-    lines = [line[:_MAX_COLUMNS].replace("\u00a0", " ").rstrip() for line in lines[-_MAX_LINES:]]
+    row, column = cursor
+    before_cursor = "\n".join(_bounded([*lines[:row], "".join(lines[row : row + 1])[:column]]))
+    lines = _bounded(lines)
     text = "\n".join(lines).rstrip()
     if found := _search(rules.asking, text):
         return Reading("asking", _question(lines[: text.count("\n", 0, found.end()) + 1]))
@@ -35,8 +38,12 @@ def read(rules: ActivityRules, lines: list[str], title: str) -> Reading:
     if _search(rules.working, text) or _search(rules.working_title, title):
         return Reading("working")
     if _search(rules.idle, text):
-        return Reading("idle", message=_last_message(rules, text))
+        return Reading("idle", None, _last_message(rules, text), bool(_search(rules.draft, before_cursor)))
     return Reading(None)
+
+
+def _bounded(lines: list[str]) -> list[str]:
+    return [line[:_MAX_COLUMNS].replace("\u00a0", " ").rstrip() for line in lines[-_MAX_LINES:]]
 
 
 def _search(patterns: Iterable[str], text: str) -> re.Match[str] | None:

@@ -1,6 +1,6 @@
 """Emulates a task's terminal, to redraw its screen for a client that attaches or watches.
 
-Only the recent output is kept, and it is interpreted only on demand: a task that nobody attaches to costs no emulation.
+Only the recent output is kept, and it is interpreted only for a client, or to tell an agent's activity.
 It is never replayed as it came, or the terminal would answer its old queries.
 """
 
@@ -17,6 +17,7 @@ from agentguard.protocol.channel import Channel
 from agentguard.terminal import ansi
 
 if TYPE_CHECKING:
+    import pyte
     from pyte.screens import Char
 
 _KEPT_BYTES = 192 * 1024
@@ -37,11 +38,13 @@ _MAX_MARKS = 4  # characters in one cell
 Line = list[tuple[str, str]]  # pieces of text, each with the escape sequence that sets its style
 
 
-class _Emulator:
-    def __init__(self, rows: int, columns: int) -> None:
+class Emulator:
+    """Draws output on a pyte screen: a new one of this size, unless one is given."""
+
+    def __init__(self, rows: int, columns: int, screen: "pyte.Screen | None" = None) -> None:
         import pyte
 
-        self.screen = pyte.Screen(min(columns, _MAX_SIZE), min(rows, _MAX_SIZE))
+        self.screen = screen or pyte.Screen(min(columns, _MAX_SIZE), min(rows, _MAX_SIZE))
         self._stream = pyte.Stream(self.screen)
         self._joiner = ansi.Joiner()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -88,7 +91,7 @@ class Screen:
 
     def redraw(self, rows: int, columns: int) -> bytes:
         """Return output that draws the screen on a terminal of this size. Slow: call it in a thread."""
-        emulator = _Emulator(*self.size)
+        emulator = Emulator(*self.size)
         emulator.feed(self.on_this_screen())
         screen = emulator.screen
         height, width = screen.lines, screen.columns
@@ -117,7 +120,7 @@ class ScreenFollower:
         self.screen = screen
         self._fed = 0
         self._size: tuple[int, int] | None = None
-        self._emulator: _Emulator | None = None
+        self._emulator: Emulator | None = None
         self._data = b""
         self._lines: dict[int, Line] = {}
 
@@ -132,11 +135,16 @@ class ScreenFollower:
         self._fed, self._size, self._data = screen.fed, screen.size, data
         return True
 
+    @property
+    def cursor(self) -> tuple[int, int]:
+        """Return the cursor's row and column, as of the last call of `lines`."""
+        return (self._emulator.screen.cursor.y, self._emulator.screen.cursor.x) if self._emulator else (0, 0)
+
     def lines(self) -> list[Line]:
         """Render the screen, down to its last line that is not blank. Slow: call it in a thread."""
         assert self._size is not None
         if not self._emulator:
-            self._emulator, self._lines = _Emulator(*self._size), {}
+            self._emulator, self._lines = Emulator(*self._size), {}
         self._emulator.feed(self._data, spell_bidi=True)
         self._data = b""
         screen = self._emulator.screen

@@ -22,8 +22,8 @@ _MAX_IDLE = 8  # each has a process inside
 _ENDINGS = {
     "exit": "has been closed",
     "stop": "was stopped",
-    "timeout": "has reached its time limit",
-    "limit": "was stopped at a limit",
+    "timeout": "has timed out",
+    "limit": "went over limit",
     "crash": "has died",
 }
 

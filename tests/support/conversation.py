@@ -1,22 +1,24 @@
 """A mock model for a conversation of many turns, which the prompts steer."""
 
+import contextlib
 import json
 import re
 import threading
 
 from support.model import Model
 
-_ORDER = re.compile(rb"@@(run|ask|hang) ([\w ./;-]*)@@")
+_ORDER = re.compile(rb"%%(run|ask|hang) ([\w ./;-]*)%%")
 QUESTION = "Which colour do you want?"
 _OPTIONS = [{"label": "Red", "description": "Warm"}, {"label": "Blue", "description": "Cold"}]
 
 
 class Conversation(Model):
-    """Obeys each order in a prompt once: `@@run COMMAND@@`, `@@ask ID@@`, or `@@hang ID@@` until `release` is set."""
+    """Obeys each order in a prompt once: `%%run COMMAND%%`, `%%ask ID%%`, or `%%hang ID%%` until `release` is set."""
 
     def __init__(self):
         super().__init__("")
         self.release = threading.Event()
+        self.hangs_always = self.hanging = False
         self.obeyed = []
         self.bodies = []
         self._turn = threading.local()
@@ -27,12 +29,15 @@ class Conversation(Model):
         self.bodies.append(body)
         orders = [order for order in _ORDER.findall(body) if order not in self.obeyed]
         # An agent also asks for a title, with no tools.
-        is_main = re.search(rb'"(Bash|bash|run_shell_command|exec_command)"|file listing', body)
+        is_main = re.search(rb'"(Bash|bash|run_shell_command)"|file listing', body)
+        is_main = is_main or (exchange.path.endswith("/responses") and b"json_schema" not in body)
         self._turn.order = order = orders[-1] if orders and is_main else None
         self.obeyed += [order] if order else []
-        if order and order[0] == b"hang":
+        if self.hangs_always or (order and order[0] == b"hang"):
+            self.hanging = True
             self.release.wait(120)
-        super().__call__(exchange)
+        with contextlib.suppress(OSError):  # the agent was interrupted
+            super().__call__(exchange)
 
     def _call(self, results, names):
         verb, text = self._turn.order or (None, b"")

@@ -62,6 +62,7 @@ class Dispatcher:
         add_stream(control.ExecSession, app.runs.serve_exec)
         add(control.RunResult, lambda r: manager.result(r.name))
         add_stream(control.Logs, partial(logs.send, manager))
+        add(control.Transcript, partial(logs.transcript, manager))
         add(control.ReadOutput, partial(logs.read, manager))
 
         add(control.ListTasks, lambda _: manager.tasks())

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import InvalidArgumentError
-from agentguard.protocol import control
+from agentguard.protocol import control, frames
 from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.runner.output_log import OutputReader, directory_in
 from agentguard.util.aio import run_until
@@ -62,6 +62,23 @@ async def read(manager: TaskManager, request: control.ReadOutput) -> dict[str, A
                 await runner.changed.wait()
         data = _piece(reader)
     return {"data": data, "next": _position(reader), "ended": not data and not manager.runner(request.name)}
+
+
+async def transcript(manager: TaskManager, request: control.Transcript) -> str:
+    """Render the end of the log as text."""
+    from agentguard.runner.transcript import MAX_BYTES, render  # pyte is slow to load
+
+    reader = _reader(manager, request.name, None)
+
+    def read_and_render() -> str:
+        output, is_cut = bytearray(), False
+        for kind, payload in reader.frames():
+            output += payload if kind == frames.TERMINAL else payload.replace(b"\n", b"\r\n")
+            is_cut |= len(output) > MAX_BYTES
+            del output[:-MAX_BYTES]
+        return "agentguard: earlier output is left out. To print all of it: --raw\n" * is_cut + render(bytes(output))
+
+    return await asyncio.to_thread(read_and_render)
 
 
 def _piece(reader: OutputReader) -> bytes:

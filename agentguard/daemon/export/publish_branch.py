@@ -17,7 +17,6 @@ from agentguard.gate.worker_client import Worker
 from agentguard.git import lfs
 from agentguard.git.command import Git, submit
 from agentguard.git.repository import user_git
-from agentguard.protocol.frames import LEFTOVER_SUBJECT
 
 _MAX_HASHES_BYTES = 32 * 1024**2
 
@@ -84,12 +83,9 @@ def _is_same_work(worker: Worker, earlier: str, tip: str, *, unfinished: bool) -
     stashed or staged what was uncommitted before it began.
     """
     one, other = (worker.call(messages.Summarize(oid), messages.CommitSummary) for oid in (earlier, tip))
-    if one.subject == other.subject == LEFTOVER_SUBJECT and (one.tree, one.parents) == (other.tree, other.parents):
+    if one.is_leftover and other.is_leftover and (one.tree, one.parents) == (other.tree, other.parents):
         return True
-    heads = [
-        commit.parents if commit.subject == LEFTOVER_SUBJECT else [oid]
-        for commit, oid in ((one, earlier), (other, tip))
-    ]
+    heads = [commit.parents if commit.is_leftover else [oid] for commit, oid in ((one, earlier), (other, tip))]
     return unfinished and heads[0] == heads[1]
 
 

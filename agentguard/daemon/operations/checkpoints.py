@@ -29,7 +29,7 @@ from agentguard.gate.quarantine import Quarantine
 from agentguard.git.command import run_cancellable
 from agentguard.git.mirror import link_or_copy
 from agentguard.policy.values import size
-from agentguard.protocol import frames, guest_messages
+from agentguard.protocol import guest_messages
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.protocol.control import StartRequest
 from agentguard.sandbox.capabilities import CAPABILITIES
@@ -303,6 +303,6 @@ def _admit(
             verdict = gate_of(task, frozen, publish_branch.user_repo_git(task, frozen), worker).check(new.tip)
             new.held = dict(list(verdict.held.items())[:_MAX_HELD])
             commit = worker.call(messages.Summarize(new.tip), messages.CommitSummary)
-            if (commit.time, commit.subject) == (str(_time(task)), frames.LEFTOVER_SUBJECT) and new.tip != task.base:
+            if commit.is_leftover and commit.time == str(_time(task)) and new.tip != task.base:
                 new.head = next(iter(commit.parents), None)
         timeline.add(new, checked, worker, bounds.keep, size(bounds.disk), spared)

@@ -2,20 +2,23 @@
 
 import asyncio
 import contextlib
+import datetime
 import os
 import sqlite3
 from typing import Any
 
+from agentguard.agents import arguments
 from agentguard.daemon.export import merging, only_copy, publish_branch, worker_pool
 from agentguard.daemon.operations.checkpoints import checkpoint_store_of
 from agentguard.daemon.state import trash
 from agentguard.daemon.state.lifecycle import Event, State
-from agentguard.daemon.state.task import Task
+from agentguard.daemon.state.task import Task, now
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError, WrongStateError
 from agentguard.gate import branch
 from agentguard.git import mirror
+from agentguard.util.durations import seconds
 
 
 def _only_here(task: Task, frozen: TaskConfig) -> str | None:
@@ -31,6 +34,17 @@ def _is_merged(task: Task, frozen: TaskConfig, own_tips: dict[str, list[str]]) -
     if frozen.common_dir not in own_tips:
         own_tips[frozen.common_dir] = branch.own_branch_tips(user)
     return bool(only_copy.merged_tip(task, user, own_tips[frozen.common_dir]))
+
+
+def _kept_conversation(task: Task, frozen: TaskConfig) -> str | None:
+    """Say until when an agent's conversation is kept, unless that is over."""
+    agent = frozen.policy.agent
+    has_one = task.keeps_work and agent.resume and arguments.is_agent(agent, frozen.command)
+    if not has_one or not task.ended or not agent.keep_conversation:
+        return None
+    until = task.ended + datetime.timedelta(seconds=min(seconds(agent.keep_conversation), 1e10))
+    shown = f"{until.astimezone():%Y-%m-%d %H:%M}"
+    return f"its conversation is kept until {shown} (agent.keep_conversation)" if now() < until else None
 
 
 def _tidy_repository(task: Task, frozen: TaskConfig) -> bool:
@@ -127,6 +141,8 @@ class Cleanup:
                 return "a merge of it was cut short"
             if task.tip and not await asyncio.to_thread(_is_merged, task, frozen, own_tips):
                 return "its branch is not merged"
+            if kept := _kept_conversation(task, frozen):
+                return kept
             if not dry_run:
                 await self._remove(task, frozen)
             return None

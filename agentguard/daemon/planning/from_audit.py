@@ -95,10 +95,11 @@ def find_gate_state(task: Task, frozen: TaskConfig) -> None:
     candidates = filter(None, (task.tip, user.commit(f"{task.tip}^2")))
     gate_state.vetted = next((oid for oid in candidates if is_known(oid)), None)
     if gate_state.vetted and user.commit(gate_state.vetted):
-        time, _, subject = user.run("log", "-1", "--no-show-signature", "--format=%ct %s", gate_state.vetted).partition(
-            " "
-        )
-        if subject == frames.LEFTOVER_SUBJECT:  # it gets the same id again only with the same date
+        text = user.run("log", "-1", "--no-show-signature", "--format=%ct %s%n%b", gate_state.vetted)
+        line, _, body = text.partition("\n")
+        time, _, subject = line.partition(" ")
+        if frames.is_leftover(subject, body):  # it gets the same id again only with the same date and subject
+            task.title = None if subject == frames.LEFTOVER_SUBJECT else subject
             task.ended = datetime.datetime.fromtimestamp(int(time), datetime.UTC)
 
 

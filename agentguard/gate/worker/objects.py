@@ -58,8 +58,10 @@ def missing(link: Link, request: messages.Missing) -> list[str]:
 
 
 def summarize(link: Link, request: messages.Summarize) -> messages.CommitSummary:
-    tree, parents, time, subject = link.git.run("log", "-1", "--format=%T;%P;%ct;%s", request.commit).split(";", 3)
-    return messages.CommitSummary(tree, parents.split()[:1000], time[:20], subject[:200])
+    line, _, body = link.git.run("log", "-1", "--format=%T;%P;%ct;%s%n%b", request.commit).partition("\n")
+    tree, parents, time, subject = line.split(";", 3)
+    is_leftover = frames.is_leftover(subject, body)
+    return messages.CommitSummary(tree, parents.split()[:1000], time[:20], subject[:200], is_leftover)
 
 
 def describe(link: Link, request: messages.Describe) -> messages.DiffStat:

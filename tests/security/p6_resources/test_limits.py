@@ -134,7 +134,7 @@ def test_disk(user, fill):
     with hosts.own_disk(user, 200):
         assert user.task(f"{fill}; sleep 0.6", name="free")["alerts"] == []
         done = user.ag("run", "--name=t", "--disk=40M", "sh", "-ec", f"{WORK}; {fill}; sleep 60", status=137)
-        assert "t was stopped at a limit. 1 commit" in done.stderr
+        assert "t went over limit. 1 commit" in done.stderr
         assert "it was over its 40M (limits.disk)" in done.stderr
         user.ag("resume", "t", "--", "sh", "-c", "sleep 0.6; rm -f /tmp/big")
 

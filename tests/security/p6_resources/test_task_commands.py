@@ -81,7 +81,7 @@ def test_the_command_cannot_end_its_init(user):
 
 def test_the_time_limit(user):
     done = user.ag("run", "--name=t", "--timeout=2s", "sh", "-c", "echo > work; sleep 600", status=124)
-    assert "reached its time limit" in done.stderr
+    assert "timed out" in done.stderr
     assert "work" in user.files_on("agentguard/t")
 
 

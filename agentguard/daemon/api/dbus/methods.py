@@ -118,6 +118,10 @@ class MethodCall:
         piece = await self._ask(control.ReadOutput(name, cursor))
         return base64.b64decode(piece["data"]), piece["next"], piece["ended"]
 
+    @_method("GetTranscript", "s name", "s text")
+    async def transcript(self, name: str) -> Any:
+        return await self._ask(control.Transcript(name))
+
     @_method("PublishPort", "s name, s ports, b remove", "a{sv} task")
     async def publish(self, name: str, ports: str, remove: bool) -> Any:
         return await self._ask(control.Publish(name, ports, remove))

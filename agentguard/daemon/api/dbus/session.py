@@ -6,6 +6,7 @@ import logging
 
 from dbus_fast import AuthError, DBusError, InvalidAddressError, RequestNameReply
 
+from agentguard.daemon.api.dbus.activity_notifications import ActivityNotifier
 from agentguard.daemon.api.dbus.connection import DRIVER, BusConnection
 from agentguard.daemon.api.dbus.notifications import Notifier
 from agentguard.daemon.api.dbus.service import NAME, DBusService
@@ -33,7 +34,8 @@ async def serve(address: str, dispatcher: Dispatcher, joined: set[str]) -> str |
 async def _serve(link: BusConnection, dispatcher: Dispatcher) -> None:
     manager = dispatcher.app.manager
     service, notifier, events = DBusService(link, dispatcher), Notifier(link, manager.approvals), manager.events
-    with events.listening(service.on_event), events.listening(notifier.on_event):
+    activity = ActivityNotifier(link, manager)
+    with events.listening(service.on_event), events.listening(notifier.on_event), events.listening(activity.on_event):
         await notifier.listen()
         if (await link.call(DRIVER, "RequestName", "su", NAME, 0)).body[0] == RequestNameReply.IN_QUEUE.value:
             _log.warning("another daemon has the name %s, and this one waits for it", NAME)
@@ -42,4 +44,4 @@ async def _serve(link: BusConnection, dispatcher: Dispatcher) -> None:
             await link.ended()
         finally:
             showing.cancel()
-            await asyncio.gather(service.finish(), notifier.finish())
+            await asyncio.gather(service.finish(), activity.finish(), notifier.finish())
