@@ -1,4 +1,4 @@
-"""A stand-in for an interactive agent. It appends each prompt to `prompts.txt`, and waits at gates that a test opens."""
+"""A stand-in for an agent. It appends each prompt to `prompts.txt`, and waits at gates that a test opens."""
 
 import os
 import sys
