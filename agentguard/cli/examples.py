@@ -20,7 +20,7 @@ EXAMPLES: dict[str, dict[str, str]] = {
     },
     "send": {
         'fix-login "add a test for it"': "typed when the agent is idle; an ended one is resumed",
-        "fix-login - < review.md": "the prompt is in a file",
+        "fix-login -": "the prompt is on standard input",
     },
     "wait": {
         "fix-login": "until it is idle, asks, needs an approval or ends",
