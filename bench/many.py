@@ -65,3 +65,16 @@ def growth(rig: Rig) -> Iterator[Row]:
             yield Row(
                 f"audit {action}, {count:,} records", rig.milliseconds(f"agentguard audit {action} log{count}"), "ms"
             )
+
+
+def agents(rig: Rig) -> Iterator[Row]:
+    """Twenty stand-ins for an agent, whose screens the runners read."""
+    rig.config("[network]\npresets = []\n[agent]\ncommand = 'sh'\n[agent.activity]\nidle = ['ready>\\Z']\n")
+    with ThreadPoolExecutor(4) as pool:
+        names = list(pool.map(rig.run, ["agentguard run -d sh -c 'seq 100; printf \"ready>\"; exec cat'"] * 20))
+    rig.run(f"agentguard wait --timeout 2m {' '.join(names)}")
+    time.sleep(_IDLE_SECONDS / 3)
+    used = _cpu_seconds(rig)
+    time.sleep(_IDLE_SECONDS / 3)
+    yield Row("20 idle agents, of one processor", used() / (_IDLE_SECONDS / 3) * 100, "%")
+    yield Row("ls, with 20 idle agents", min(rig.milliseconds("agentguard ls") for _ in range(9)), "ms")

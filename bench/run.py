@@ -27,6 +27,7 @@ PARTS = {
     "floods": neighbours.floods,
     "many": many.at_once,
     "growth": many.growth,
+    "agents": many.agents,
 }
 
 
