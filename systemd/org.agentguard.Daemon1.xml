@@ -32,6 +32,25 @@
     <method name="StopTask">
       <arg name="name" type="s" direction="in"/>
     </method>
+    <method name="SendPrompt">
+      <arg name="name" type="s" direction="in"/>
+      <arg name="text" type="s" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="delivery" type="s" direction="out"/>
+    </method>
+    <method name="ClearPrompts">
+      <arg name="name" type="s" direction="in"/>
+    </method>
+    <method name="WaitForTasks">
+      <arg name="names" type="as" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="tasks" type="aa{sv}" direction="out"/>
+      <arg name="timed_out" type="b" direction="out"/>
+    </method>
+    <method name="GetTranscript">
+      <arg name="name" type="s" direction="in"/>
+      <arg name="text" type="s" direction="out"/>
+    </method>
     <!-- Without force, it refuses if work would be lost. -->
     <method name="RemoveTask">
       <arg name="name" type="s" direction="in"/>
