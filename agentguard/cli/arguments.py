@@ -123,6 +123,40 @@ def release(parser: ArgumentParser) -> None:
 
 def merge(parser: ArgumentParser) -> None:
     parser.add_argument("--squash", action="store_true", help="as one commit")
+    parser.add_argument("--check", action="store_true", help="only those that pass the check, each on top of the last")
+    parser.add_argument("-m", "--message", metavar="MESSAGE", help="for the merge commit or the squash")
+    parser.add_argument("tasks", metavar="TASK", nargs="+")
+
+
+def fix(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--fix",
+        metavar="N",
+        type=int,
+        choices=range(11),
+        default=0,
+        help="send a failure or a conflict back to the agent, up to N times",
+    )
+
+
+def check(parser: ArgumentParser) -> None:
+    parser.usage = "agentguard check [OPTIONS] TASK [-- COMMAND...]"
+    parser.epilog = "Without a command it runs the `check` of your config, or of a trusted .agentguard.toml."
+
+
+def compare(parser: ArgumentParser) -> None:
+    parser.add_argument("tasks", metavar="TASK", nargs="+")
+
+
+def pull_request(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--branch", metavar="NAME", help="its name on the remote; else by pr_branch, or agentguard/TASK")
+    add("--base", metavar="BRANCH", help="what it is to be merged into; else the branch that the task began on")
+    add("--remote", metavar="NAME", help="where to push; else where git would push the base")
+    add("--title", metavar="TEXT", help="else the task's title, or its first commit's subject")
+    add("--body", metavar="TEXT", help="else a list of its commits")
+    add("--draft", action="store_true", help="open it as a draft")
+    add("--program", choices=("gh", "glab"), help="else glab if the host's name has gitlab in it, or gh")
 
 
 def gc(parser: ArgumentParser) -> None:

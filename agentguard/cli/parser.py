@@ -70,7 +70,19 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[argparse.ArgumentParser], N
     "stop": ("tasks:stop", "end tasks and export their work", (args.tasks, args.json)),
     "diff": ("review:diff", "show a task's changes, held ones first; also while it runs", (args.task, args.diff)),
     "release": ("review:release", "let a held change through to the branch", (args.task, args.release, args.yes)),
-    "merge": ("review:merge", "merge a task's branch into your checkout", (args.task, args.merge, args.json)),
+    "merge": ("landing:merge", "merge tasks' branches into your checkout, in turn", (args.merge, args.fix, args.json)),
+    "check": (
+        "landing:check",
+        "run the project's check on the result of merging a task, in a fresh sandbox",
+        (args.task, args.check, args.fix, args.json),
+    ),
+    "rebase": ("landing:rebase", "rebase a task onto the branch that it began on", (args.task, args.fix, args.json)),
+    "compare": ("compare:compare", "show several tasks' changes side by side", (args.compare, args.json)),
+    "pr": (
+        "pull_request:pull_request",
+        "push a task's branch and open a pull request, with your gh or glab",
+        (args.task, args.pull_request, args.yes, args.json),
+    ),
     "apply": ("review:apply", "put a task's changes into your checkout, uncommitted", (args.task, args.json)),
     "open": ("review:open_worktree", "check a task's branch out for your editor, and print the path", (args.task,)),
     "sync": ("review:sync", "bring your newer commits into a task's refs", (args.task, args.json)),
@@ -118,7 +130,7 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[argparse.ArgumentParser], N
 }
 # Where the words after `--` go. Options may follow a task's name, so nothing else tells where a command begins.
 # A shell's script passes the line that is being completed.
-_AFTER_DASHES = {"resume": "command", "fork": "command", "exec": "command", "completions": "words"}
+_AFTER_DASHES = {"check": "command", "resume": "command", "fork": "command", "exec": "command", "completions": "words"}
 
 
 def summaries() -> dict[str, str]:

@@ -1,6 +1,7 @@
-"""The `diff`, `release`, `merge`, `apply`, `open` and `sync` commands."""
+"""The `diff`, `release`, `apply`, `open` and `sync` commands."""
 
 import argparse
+from typing import Any
 
 from agentguard.cli import diff_pager, output, summary
 from agentguard.client import connection, formatting
@@ -40,19 +41,17 @@ def release(args: argparse.Namespace) -> int:
     return 0
 
 
-def merge(args: argparse.Namespace) -> int:
-    return _take(args, "squash" if args.squash else "merge")
-
-
 def apply(args: argparse.Namespace) -> int:
-    return _take(args, "apply")
-
-
-def _take(args: argparse.Namespace, how: str) -> int:
-    outcome = ask("merge", name=args.task, caller=caller(), how=how)
+    outcome = ask("merge", name=args.task, caller=caller(), how="apply")
     if args.json:
         output.as_json(outcome)
-        return 0
+    else:
+        report_merge(outcome)
+    return 0
+
+
+def report_merge(outcome: dict[str, Any]) -> None:
+    """Print what a merge or an apply has done."""
     task, files = outcome["task"], output.count(outcome["files"], "file")
     into = (outcome["into"] or "HEAD").removeprefix("refs/heads/")
     if outcome["head"]:
@@ -67,10 +66,9 @@ def _take(args: argparse.Namespace, how: str) -> int:
     notices = [("notice", notice) for notice in outcome.get("notices", ())]
     if task["held"]:
         rows.append(("release", f"agentguard release {task['name']} PATH..."))
-    elif outcome["head"] and not rows:
+    elif outcome["head"] and not rows and task["state"] != "running":
         rows.append(("next", f"agentguard rm {task['name']}"))
     output.note(f"agentguard: {said}", *summary.labelled([*notices, *rows]))
-    return 0
 
 
 def open_worktree(args: argparse.Namespace) -> int:

@@ -16,8 +16,10 @@ from agentguard.daemon.operations.waiting import Waiter
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.daemon.watchers.audit_listener import AuditListener
 from agentguard.daemon.watchers.auto_checkpoint import AutoCheckpointer
+from agentguard.daemon.watchers.conflict_forecast import ConflictForecast
 from agentguard.daemon.watchers.file_changes import FileChangeWatcher
 from agentguard.daemon.watchers.held_file_approvals import HeldFileApprovals
+from agentguard.daemon.watchers.live_branches import LiveBranchWatcher
 
 
 class App:
@@ -37,6 +39,8 @@ class App:
         self.policies = Policies(manager.database, manager.data_dir)
         self.releases = HeldFileApprovals(manager, self.release)
         self.runs = RunOperations(manager)
+        self.forecast = ConflictForecast(manager)
+        self.live_branches = LiveBranchWatcher(manager)
         self.prompts = Prompts(manager, self.runs)
         self.waiter = Waiter(manager, self.prompts)
         manager.remove_if_safe = lambda name: self.cleanup.remove(name, force=False)

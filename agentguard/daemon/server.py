@@ -88,6 +88,8 @@ async def _serve(
     listening.enter_context(manager.events.listening(buses.on_event))
     listening.enter_context(manager.events.listening(app.audit_listener.on_event))
     listening.enter_context(manager.events.listening(workers.on_event))
+    listening.enter_context(app.forecast.watching())
+    listening.enter_context(app.live_branches.watching())
     manager.recover()
 
     listener = _bind(address) if activation.listener is None else socket.socket(fileno=activation.listener)

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from agentguard.git.command import Git, GitCommandError, lines
@@ -26,10 +26,25 @@ def refs_containing(user: Git, commit: str) -> list[str]:
         return []  # the commit is gone, or the whole repository
 
 
-def own_branch_tips(user: Git) -> list[str]:
-    """List the tips of the user's own branches. A task's branch, and a pushed copy of one, do not count."""
-    rows = user.run("for-each-ref", "--format=%(objectname) %(refname)", "refs/heads", "refs/remotes").split("\n")
-    return [row.partition(" ")[0] for row in rows if row and f"/{BRANCH_PREFIX}" not in row]
+def short_name(ref: str | None) -> str:
+    """Return a branch's name as the user writes it, or HEAD if there is no branch."""
+    return ref.split("/", 2)[-1] if ref else "HEAD"
+
+
+def branch_tips(user: Git) -> dict[str, str]:
+    """Return the tip of each local and remote-tracking branch, by its ref."""
+    rows = user.run("for-each-ref", "--format=%(refname) %(objectname)", "refs/heads", "refs/remotes").split("\n")
+    return dict(row.split(" ") for row in rows if row)
+
+
+def own_tips_among(tips: Mapping[str, str], pushed: Collection[str] = ()) -> list[str]:
+    """Select the user's own branches. A task's branch does not count, nor a copy: by its name, or in `pushed`."""
+    return [oid for ref, oid in tips.items() if f"/{BRANCH_PREFIX}" not in ref and ref not in pushed]
+
+
+def own_branch_tips(user: Git, pushed: Collection[str] = ()) -> list[str]:
+    """List the tips of the user's own branches."""
+    return own_tips_among(branch_tips(user), pushed)
 
 
 def is_merged(user: Git, commit: str, tips: Sequence[str] | None = None) -> bool:

@@ -54,19 +54,38 @@ class Merger:
         """Return git for the checkout that receives the work."""
         return self.selector.target.git
 
-    def merge(self, *, squash: bool) -> Merged:
-        """Commit the work to the user's current branch, by a fast-forward, a merge commit, copies or a squash."""
+    def preview(self) -> tuple[str | None, Incoming]:
+        """Return HEAD, and the tree that `merge` would commit or its conflicts. Change nothing."""
+        head = self._head()
+        if head and self._is_merged(head):
+            return head, Incoming(self._scratch.tree(head), [], copied=False)
+        return head, self.selector.select(head, head or self._scratch.temporary_commit(EMPTY_TREE))
+
+    def _is_merged(self, head: str) -> bool:
+        user, work = self._user, self.selector.work
+        # After a squash, a task that takes everything back has a tip that HEAD reaches, and still a change to bring.
+        is_squashed = work.taken and not user.is_ancestor(work.taken, "HEAD")
+        return user.is_ancestor(work.tip, head) and not (is_squashed and self.selector.taken_before(head))
+
+    def merge(self, *, squash: bool, message: str | None = None, checked: str | None = None) -> Merged:
+        """Commit the work to the user's current branch, by a fast-forward, a merge commit, copies or a squash.
+
+        With a `message` there is always a commit to carry it. With `checked`, any other resulting tree is refused.
+        """
         user, scratch, work = self._user, self._scratch, self.selector.work
         squash |= work.from_edits  # or the user's own uncommitted files would be committed with the work
         head = self._head()
-        # After a squash, a task that takes everything back has a tip that HEAD reaches, and still a change to bring.
-        is_squashed = work.taken and not user.is_ancestor(work.taken, "HEAD")
-        if head and user.is_ancestor(work.tip, head) and not (is_squashed and self.selector.taken_before(head)):
+        if head and self._is_merged(head):
             return Merged("squash" if squash else "merge")
         trees = TreeReader(scratch.git)
         edited = set(trees.changes(head, scratch.snapshot()))
         incoming = self.selector.select(head, head or scratch.temporary_commit(EMPTY_TREE))
         tree = self._tree(incoming, edited)
+        if checked and tree != checked:
+            raise AgentGuardError(
+                "your branch has moved since the check began. Nothing was changed.",
+                f"Check again: agentguard merge --check {self.task}",
+            )
         if (squash or incoming.copied or user.is_ancestor(work.tip, "HEAD")) and tree == scratch.tree(
             head or EMPTY_TREE
         ):
@@ -80,8 +99,10 @@ class Merger:
         elif not squash and (not head or (user.is_ancestor(head, work.tip) and self._setting("merge.ff") != "false")):
             result = work.tip if scratch.tree(work.tip) == tree else None
         sign = self._setting("commit.gpgsign") == "true"
-        parents = [head] if squash else [head, work.tip]
-        result = result or scratch.commit(tree, parents, self._message(head, squash=squash), sign=sign)
+        if message or not result:
+            parents = [head] if squash else [head, result or work.tip]
+            text = f"{message.strip()}\n" if message else self._message(head, squash=squash)
+            result = scratch.commit(tree, parents, text, sign=sign)
         notices = [*self._notices(incoming), *(self._unsigned(head, result) if sign else ())]
         merged = Merged("squash" if squash else "merge", result, files, squash or incoming.copied, notices)
         if result != work.tip:

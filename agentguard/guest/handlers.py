@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from agentguard.guest import checkout, checkpoint, export, home, sync
+from agentguard.guest import checkout, checkpoint, commits, export, home, sync
 from agentguard.protocol.frames import BlockingChannel
 
 _Handler = Callable[[BlockingChannel, dict[str, Any]], None]
@@ -23,6 +23,9 @@ HANDLERS: dict[str, _Handler] = {
     "spare": checkout.make_spare,
     "reopen": checkout.reopen,
     "export": export.export,
+    "export-commits": commits.export,
+    "fast-forward": commits.fast_forward,
+    "rebase": commits.rebase,
     "sync": sync.sync,
     "home": home.replace,
 }

@@ -142,9 +142,10 @@ def digest(policy: Policy) -> str:
     """Hash a policy. A key that a later release has added counts only once it is set, so that old hashes hold."""
     table, defaults = as_table(policy), as_table(Policy()) | {"credentials": as_table(Credential())}
     for section, names in LATER_KEYS.items():
-        for values in table[section].values() if section == "credentials" else [table[section]]:
+        own, default = (table[section], defaults[section]) if section else (table, defaults)
+        for values in own.values() if section == "credentials" else [own]:
             for name in names:
-                if values[name] == defaults[section][name]:
+                if values[name] == default[name]:
                     del values[name]
     return hashlib.sha256(json.dumps(table, sort_keys=True).encode()).hexdigest()
 

@@ -28,6 +28,7 @@ class FilesystemPolicy(Section, frozen=True):
     protect: tuple[str, ...] = ()
     protect_host_setup: bool = True
     hold_unfiltered: bool = True
+    live_branch: bool = True
     keep: bool = True
 
 
@@ -163,6 +164,8 @@ class Policy(Section, frozen=True):
     backend: Backend = "jail"
     fixed: tuple[str, ...] = ()
     setup: str | None = None
+    check: str | None = None
+    pr_branch: str | None = None
     filesystem: FilesystemPolicy = FilesystemPolicy()
     env: EnvPolicy = field(default_factory=EnvPolicy)
     network: NetworkPolicy = field(default_factory=NetworkPolicy)
@@ -312,7 +315,8 @@ CLEARABLE = frozenset({"filesystem.carry", "network.presets", *agent.CLEARABLE})
 NEVER_QUOTED = frozenset({"credentials.*.source", "env.set.*", "network.proxy", "network.proxy_password"})
 # The keys that the first release lacked, by section.
 LATER_KEYS = {
-    "filesystem": ("protect_host_setup", "hold_unfiltered"),
+    "": ("check", "pr_branch"),
+    "filesystem": ("protect_host_setup", "hold_unfiltered", "live_branch"),
     "network": ("quiet_requests",),
     "approvals": ("notify_activity",),
     "credentials": ("guarded_hosts",),

@@ -276,14 +276,66 @@ class Release(TaskRequest, tag="release"):
 
 
 class Merge(TaskRequest, tag="merge"):
-    """Bring a task's work into the user's checkout."""
+    """Bring a task's work into the user's checkout. With `checked`, the `tree` of a check that passed, only that."""
 
     caller: Caller
     how: str
+    message: str | None = None
+    checked: str | None = None
 
     def __post_init__(self) -> None:
         if self.how not in ("merge", "squash", "apply"):
             raise InvalidArgumentError(f"a task cannot be taken by {self.how!r}.", "Use merge, squash or apply.")
+        if self.message is not None and (not self.message.strip() or "\0" in self.message or self.how == "apply"):
+            raise InvalidArgumentError("the message cannot be used.", "Give some text, for a merge or a squash.")
+
+
+class PreviewMerge(TaskRequest, tag="preview-merge"):
+    """Say whether a task's branch would conflict with the user's checkout."""
+
+    caller: Caller
+
+
+class Check(TaskRequest, tag="check"):
+    """Run `argv`, or else the policy's `check`, on the result of merging a task. Its output comes as data frames."""
+
+    caller: Caller
+    argv: list[str] = []
+
+    def __post_init__(self) -> None:
+        if self.argv and not self.argv[0]:
+            raise InvalidArgumentError("the command is empty.", "Name one, or leave it out.")
+
+
+class Rebase(TaskRequest, tag="rebase"):
+    """Rebase a task onto the branch that it began on. On a conflict nothing changes, and the result has the paths."""
+
+    caller: Caller
+
+
+class Compare(Request, tag="compare"):
+    """Return the records of tasks, each with the files that it has changed."""
+
+    names: list[str]
+
+
+class ShowPullRequest(TaskRequest, tag="show-pull-request"):
+    """Say what `pull-request` would push and open. A field that is left out gets its default."""
+
+    caller: Caller
+    branch: str | None = None
+    base: str | None = None
+    remote: str | None = None
+    title: str | None = None
+    body: str | None = None
+    draft: bool = False
+    program: Literal["gh", "glab"] | None = None
+
+
+class OpenPullRequest(ShowPullRequest, tag="pull-request", kw_only=True):
+    """Push a task's branch and open a pull request, if that is still what `show-pull-request` gave `token` for."""
+
+    token: str
 
 
 class Open(TaskRequest, tag="open"):

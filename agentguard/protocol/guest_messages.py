@@ -62,6 +62,12 @@ class Synced(_Report):
     kept: _Words
 
 
+class Rebased(_Report):
+    """The rebase is done, or else has been undone because of `conflicts`."""
+
+    conflicts: _Words
+
+
 class Exported(_Report):
     """The export is complete. `left` describes the work that it could not include."""
 
@@ -113,7 +119,20 @@ class Evaluated(_Report):
     variables: Annotated[list[tuple[_Word, _Word, _Word]], msgspec.Meta(max_length=100)]  # name, type and summary
 
 
-Report = Prepared | Started | Unrunnable | Consumed | Suspended | Exited | Pack | LargeFile | Synced | Exported | Failed
+Report = (
+    Prepared
+    | Started
+    | Unrunnable
+    | Consumed
+    | Suspended
+    | Exited
+    | Pack
+    | LargeFile
+    | Synced
+    | Rebased
+    | Exported
+    | Failed
+)
 ExecReport = Started | Unrunnable | Consumed | Suspended | Exited | Done | Refused | Listed | Evaluated
 
 

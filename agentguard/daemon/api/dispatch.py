@@ -13,7 +13,7 @@ from agentguard.daemon.api.logins import Logins
 from agentguard.daemon.api.starting import Starter
 from agentguard.daemon.api.subscriptions import Subscriptions
 from agentguard.daemon.app import App
-from agentguard.daemon.operations import sync
+from agentguard.daemon.operations import check, compare, pull_request, rebase, sync
 from agentguard.daemon.state.task import Task
 from agentguard.protocol import control
 from agentguard.protocol.channel import Channel
@@ -80,7 +80,13 @@ class Dispatcher:
         add(control.Diff, lambda r: Text(partial(review.diff, r.name, stat=r.stat)))
         add(control.ShowRelease, lambda r: Text(partial(release.show_release, r.name, r.paths, r.caller.cwd)))
         add(control.Release, lambda r: release.release(r.name, r.paths, r.exported))
-        add(control.Merge, lambda r: review.merge(r.name, r.caller, r.how))
+        add(control.Merge, review.merge)
+        add(control.PreviewMerge, partial(check.preview, manager))
+        add_stream(control.Check, partial(check.check, manager, app.cleanup))
+        add(control.Rebase, partial(rebase.rebase, manager))
+        add(control.Compare, lambda r: compare.compare(manager, r.names, app.forecast.refresh))
+        add(control.ShowPullRequest, partial(pull_request.show, manager))
+        add(control.OpenPullRequest, partial(pull_request.create, manager))
         add(control.Open, lambda r: review.open(r.name))
         add(control.Sync, lambda r: sync.sync(manager, r.name, r.caller))
 
@@ -125,6 +131,8 @@ class Dispatcher:
         """Carry a request out, and return its result as plain values, or as a `Text`."""
         if isinstance(request, control.TaskRequest):
             self.app.manager.task(request.name)
+        if isinstance(request, control.Show | control.ListTasks):
+            await self.app.forecast.refresh(briefly=isinstance(request, control.ListTasks))
         result = self._handlers[type(request)](client, request)
         result = await result if isinstance(result, Awaitable) else result
         return result if isinstance(result, Text) else _plain(result)

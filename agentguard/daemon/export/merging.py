@@ -1,22 +1,27 @@
 """Merges or applies a task's branch in the user's checkout, and recovers an interrupted merge. All calls block."""
 
+import contextlib
 import os
 import shutil
-from typing import Any
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
 
 from agentguard.daemon.export import publish_branch
 from agentguard.daemon.export.gate_rules import gate_of, worker_for
-from agentguard.daemon.state.task import Task
+from agentguard.daemon.state.task import CheckedWork, Task
 from agentguard.daemon.state.task_config import TaskConfig
-from agentguard.errors import AgentGuardError
+from agentguard.errors import AgentGuardError, WrongStateError
 from agentguard.gate import checkout_update
+from agentguard.gate.branch import short_name
 from agentguard.gate.merge import Merger
 from agentguard.gate.merge_selection import Selector, Work
 from agentguard.gate.merge_tree import TreeMerger
 from agentguard.gate.vetted_store import VettedStore
+from agentguard.git.command import lines
 from agentguard.git.mirror import history_refs
 from agentguard.git.repository import Repository, discover, user_git
 from agentguard.git.temp_repo import JOURNAL
+from agentguard.protocol import control
 from agentguard.protocol.control import Caller
 
 
@@ -42,18 +47,16 @@ def _target(task: Task, frozen: TaskConfig, caller: Caller) -> Repository:
     return discover(publish_branch.user_repo_git(task, frozen).directory, caller.env, caller.umask, None)
 
 
-def merge(task: Task, frozen: TaskConfig, caller: Caller, how: str) -> dict[str, Any]:
-    """Bring the task's branch into the user's checkout, and return the outcome.
-
-    `how` is merge, squash or apply. The caller saves the task, and then calls `finish`.
-    """
+@contextlib.contextmanager
+def _merger(task: Task, frozen: TaskConfig, caller: Caller, checked: CheckedWork | None = None) -> Iterator[Merger]:
+    """Yield a Merger for the task's branch as it is, or as it was when it was checked."""
     target, gate_state = _target(task, frozen, caller), task.gate_state
     user = target.git
     tip = publish_branch.branch_tip(task, user)
     assert gate_state.vetted is not None
     work = Work(
-        tip=tip,
-        start=gate_state.start,
+        tip=checked.tip if checked else tip,
+        start=checked.start if checked else gate_state.start,
         base=task.base,
         base_ref=frozen.base_ref,
         trusted=gate_state.trusted,
@@ -70,11 +73,65 @@ def merge(task: Task, frozen: TaskConfig, caller: Caller, how: str) -> dict[str,
         gate, store = gate_of(task, frozen, user, worker), publish_branch.vetted_store_of(task, user, worker)
         with checkout_update.workspace(user, _directory(task), store.directory, store.history) as scratch:
             selector = Selector(TreeMerger(scratch, gate.merge_with_libgit2), work, target, started)
-            merger = Merger(selector, task.name, task.branch_name, gate_state.vetted, gate)
-            merged = merger.apply() if how == "apply" else merger.merge(squash=how == "squash")
-    outcome = {**merged._asdict(), "checkout": target.root, "into": target.base_ref, "tip": tip, "start": work.start}
-    _note(task, outcome)
+            yield Merger(selector, task.name, task.branch_name, checked.vetted if checked else gate_state.vetted, gate)
+
+
+def merge(task: Task, frozen: TaskConfig, request: control.Merge) -> dict[str, Any]:
+    """Bring the task's branch into the user's checkout, and return the outcome.
+
+    The caller saves the task, and then calls `finish`.
+    """
+    checked = task.gate_state.checked if request.checked else None
+    if request.checked and (not checked or checked.tree != request.checked or request.how == "apply"):
+        raise WrongStateError(
+            f"that is not a merge of {task.name} that has just passed its check.",
+            f"agentguard merge --check {task.name}",
+        )
+    with _merger(task, frozen, request.caller, checked) as merger:
+        if request.how == "apply":
+            merged = merger.apply()
+        else:
+            merged = merger.merge(squash=request.how == "squash", message=request.message, checked=request.checked)
+    target, work = merger.selector.target, merger.selector.work
+    if merged.head and frozen.base_ref and frozen.base_ref not in (target.base_ref, _upstream_name(target)):
+        notice = f"The task began on {short_name(frozen.base_ref)}, not on {short_name(target.base_ref)}."
+        merged = merged._replace(notices=[*merged.notices, notice])
+    place = {"checkout": target.root, "into": target.base_ref}
+    _note(task, outcome := {**merged._asdict(), **place, "tip": work.tip, "start": work.start})
     return outcome
+
+
+def _upstream_name(target: Repository) -> str:
+    return (
+        target.git.attempt("rev-parse", "--symbolic-full-name", "@{upstream}").stdout.decode(errors="replace").strip()
+    )
+
+
+class Preview(NamedTuple):
+    """What merging a task's branch would give."""
+
+    target: Repository
+    head: str | None
+    tip: str
+    conflicts: list[str]
+    work: CheckedWork | None  # None if it conflicts
+    commit: str | None = None  # of that tree, on top of `head`
+
+
+def preview(task: Task, frozen: TaskConfig, caller: Caller, pack: IO[bytes] | None = None) -> Preview:
+    """Work out a merge, and change nothing. `pack` gets the objects of the result that HEAD lacks."""
+    with _merger(task, frozen, caller) as merger:
+        head, incoming = merger.preview()
+        scratch, target, work = merger.selector.scratch, merger.selector.target, merger.selector.work
+        if not incoming.tree:
+            return Preview(target, head, work.tip, incoming.conflicts, None)
+        commit = None
+        if pack:
+            commit = scratch.commit(incoming.tree, [head], f"Check branch '{task.branch_name}'\n")
+            revisions = lines([commit, *([f"^{head}"] if head else [])])
+            scratch.git.run("pack-objects", "--revs", "--stdout", "--quiet", stdin=revisions, stdout=pack)
+        result = CheckedWork(work.tip, merger.vetted, work.start, incoming.tree)
+        return Preview(target, head, work.tip, [], result, commit)
 
 
 def _note(task: Task, outcome: dict[str, Any]) -> None:

@@ -23,6 +23,8 @@ def merged_tip(task: Task, user: Git, own_tips: Sequence[str] | None = None) -> 
     tip = user.commit(f"refs/heads/{task.branch}") or task.tip
     if tip != task.tip and not user.is_ancestor(task.tip, tip):
         tip = task.tip  # the user has set the branch back, or rewritten it
+    if task.gate_state.pushed:
+        own_tips = branch.own_branch_tips(user, task.gate_state.pushed)
     squashed, into = task.gate_state.squashed or (None, tip)
     return tip if branch.is_merged(user, into if squashed == tip else tip, own_tips) else None
 

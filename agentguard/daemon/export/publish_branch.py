@@ -1,5 +1,6 @@
 """Takes an export through the gate to the task's branch, and updates the task's record. All calls block."""
 
+import contextlib
 import io
 import os
 
@@ -7,7 +8,7 @@ from agentguard.daemon.export.gate_rules import gate_of, worker_for
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
-from agentguard.errors import AgentGuardError
+from agentguard.errors import AgentGuardError, WrongStateError
 from agentguard.gate import recheck, update_branch
 from agentguard.gate import worker_messages as messages
 from agentguard.gate.quarantine import Quarantine
@@ -54,6 +55,11 @@ def branch_tip(task: Task, user: Git) -> str:
             raise AgentGuardError(
                 f"{task.name} has no branch: it changed nothing.", f"To go on: agentguard resume {task.name}"
             )
+        if task.state == State.RUNNING:
+            raise WrongStateError(
+                f"{task.name} is running, and has committed nothing yet.",
+                f"Have it commit, or end it, which commits its files: agentguard stop {task.name}",
+            )
         raise AgentGuardError(f"{task.name} has no branch: it is {task.state}.", f"See `agentguard diff {task.name}`.")
     if not (tip := user.commit(f"refs/heads/{task.branch}")):
         raise AgentGuardError(
@@ -98,6 +104,10 @@ def publish(task: Task, frozen: TaskConfig, exported: str) -> None:
 def publish_through(gate: Gate, task: Task, exported: str) -> None:
     """Do what `publish` does, with a gate that is set up already."""
     worker, user, gate_state, quarantine = gate.worker, gate.user, task.gate_state, Quarantine(task.quarantine)
+    if (interrupted := gate_state.delivering) and interrupted != exported:
+        # Otherwise what a killed daemon has put on the branch would pass for the user's commits.
+        with contextlib.suppress(AgentGuardError):
+            publish_through(gate, task, interrupted)
     with quarantine.new_list() as file:
         verdict = gate.check(exported, file)
         held_list = quarantine.keep_list("held", file)
@@ -115,7 +125,8 @@ def publish_through(gate: Gate, task: Task, exported: str) -> None:
     task.tip = update_branch.deliver(gate, store, task.branch_name, verdict.tip, last)
     task.branch = task.branch_name
     if gate_state.vetted != verdict.tip:
-        gate_state.squashed = None
+        gate_state.squashed, task.merged = None, False
+    gate_state.delivering = None
     gate_state.exported, gate_state.vetted, gate_state.start = exported, verdict.tip, verdict.start
     quarantine.drop_lists("held", (held_list, gate_state.held_list))  # the stored record still names the old one
     gate_state.held_list = held_list

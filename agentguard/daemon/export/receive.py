@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import logging
 import os
+import weakref
 from typing import Any, Protocol
 
 from agentguard.daemon.export import publish_branch
@@ -23,6 +24,12 @@ GUEST_SECONDS = 600
 MAX_LARGE_FILES = 100_000
 
 _log = logging.getLogger(__name__)
+_branch_locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+
+
+def branch_lock(task: Task) -> asyncio.Lock:
+    """Return the lock that keeps a task's last export from moving its branch under a request that began as it ran."""
+    return _branch_locks.setdefault(task.directory, asyncio.Lock())
 
 
 class Exporter(Protocol):
@@ -82,8 +89,9 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[E
 async def take(task: Task, frozen: TaskConfig, pack: str, report: guest_messages.Exported) -> None:
     """Apply an export's report to the task, and publish its pack if there is any work."""
     task.left, task.unfinished = left_by(report), report.unfinished
-    if report.tip and (report.tip != task.base or task.tip):
-        await asyncio.to_thread(publish_branch.receive, task, frozen, pack, report.tip)
+    async with branch_lock(task):
+        if report.tip and (report.tip != task.base or task.tip or task.gate_state.delivering):
+            await asyncio.to_thread(publish_branch.receive, task, frozen, pack, report.tip)
     task.gate_state.needs_export = False
 
 

@@ -1,14 +1,15 @@
 """Implements `diff`, `merge`, `apply` and `open`."""
 
 import asyncio
+import contextlib
 import os
 import tempfile
 from typing import IO, Any
 
-from agentguard.daemon.export import merging, publish_branch, receive
+from agentguard.daemon.export import merging, only_copy, publish_branch, receive
 from agentguard.daemon.export.gate_rules import gate_of, worker_for
-from agentguard.daemon.operations import relocation
-from agentguard.daemon.operations.preconditions import require_at_rest, require_exported, require_finished_operation
+from agentguard.daemon.operations import live_branch
+from agentguard.daemon.operations.preconditions import require_exported
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
@@ -18,8 +19,8 @@ from agentguard.gate import branch, recheck
 from agentguard.gate import worker_messages as messages
 from agentguard.gate.quarantine import Quarantine
 from agentguard.git.command import Git
+from agentguard.protocol import control
 from agentguard.protocol.channel import ChannelClosedError
-from agentguard.protocol.control import Caller
 
 _Notes = dict[str, Any]
 
@@ -57,26 +58,29 @@ class Review:
                     await asyncio.to_thread(worker.call, request, None, out=out)
             return {"held": task.held_reasons, "flagged": task.flagged, "left": task.left}
 
-    async def merge(self, name: str, caller: Caller, how: str) -> _Notes:
-        """Bring a finished task's work into the user's checkout. `how` is merge, squash or apply."""
-        await relocation.follow(self._manager, name, caller)
-        async with self._manager.exclusive(name) as task:
-            require_at_rest(task)
-            require_finished_operation(task)
-            await self._manager.recover_merge(task, roll_back=True)
-            outcome = await asyncio.to_thread(merging.merge, task, self._database.frozen(task), caller, how)
+    async def merge(self, request: control.Merge) -> _Notes:
+        """Bring a task's branch into the user's checkout."""
+        async with live_branch.whole_work(self._manager, request.name, request.caller) as (task, frozen, notices):
+            outcome = await asyncio.to_thread(merging.merge, task, frozen, request)
+            user = publish_branch.user_repo_git(task, frozen)
+            if await asyncio.to_thread(only_copy.merged_tip, task, user):
+                task.merged, task.conflicts = task.is_all_on_branch, {}
             self._manager.record_merge(task, outcome)
             public = {key: outcome[key] for key in ("how", "checkout", "into", "head", "files")}
-            return {**public, "notices": list(outcome["notices"]), "task": task.public()}
+            return {**public, "notices": [*outcome["notices"], *notices], "task": task.public()}
 
     async def open(self, name: str) -> str:
         """Check the task's branch out in a worktree for the user, and return its path."""
         async with self._manager.exclusive(name) as task:
             user = publish_branch.user_repo_git(task, frozen := self._database.frozen(task))
-            await asyncio.to_thread(publish_branch.branch_tip, task, user)
-            if await asyncio.to_thread(_hold_what_is_newly_protected, task, frozen, user):
-                self._database.save(task)
-            return await asyncio.to_thread(branch.open_worktree, user, task.branch_name, task.opened)
+            # The user's edits in that worktree may be what keeps the branch from moving.
+            with contextlib.suppress(*[AgentGuardError] if os.path.isdir(task.opened) else []):
+                await live_branch.update(self._manager, task, frozen)
+            async with receive.branch_lock(task):
+                await asyncio.to_thread(publish_branch.branch_tip, task, user)
+                if await asyncio.to_thread(_hold_what_is_newly_protected, task, frozen, user):
+                    self._database.save(task)
+                return await asyncio.to_thread(branch.open_worktree, user, task.branch_name, task.opened)
 
 
 def _hold_what_is_newly_protected(task: Task, frozen: TaskConfig, user: Git) -> bool:

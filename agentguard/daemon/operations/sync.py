@@ -5,7 +5,7 @@ import contextlib
 import os
 from typing import Any
 
-from agentguard.daemon.export import publish_branch, user_commits
+from agentguard.daemon.export import publish_branch, receive, user_commits
 from agentguard.daemon.operations import relocation
 from agentguard.daemon.operations.checkpoints import FOLDER_PREFIX
 from agentguard.daemon.operations.guest_client import guest_of
@@ -65,6 +65,28 @@ async def resume(manager: TaskManager, name: str, request: StartRequest) -> Star
     return startup
 
 
+async def give_user_commits(manager: TaskManager, task: Task, frozen: TaskConfig, *, check_out: bool) -> bool:
+    """Give a running task what the user has committed on its branch. Return whether there was any such commit.
+
+    With `check_out`, its worktree is fast-forwarded too, where git can do that. The caller holds the task's lock.
+    """
+    if not (tip := await asyncio.to_thread(_moved_branch, task, frozen)):
+        return False
+    directory = publish_branch.user_repo_git(task, frozen).directory
+    repository = await asyncio.to_thread(discover, directory, frozen.env, frozen.umask, None, frozen.base_ref)
+    if task.state != State.RUNNING:
+        return False
+    await _give_branch(manager, task, frozen, repository, tip)
+    if check_out and task.state == State.RUNNING:
+        with contextlib.suppress(ChannelClosedError, TimeoutError):
+            async with (
+                guest_of(manager, task, frozen) as ask,
+                ask(op="fast-forward", tip=tip, umask=frozen.umask) as frames,
+            ):
+                await guest_messages.expect(frames, guest_messages.Prepared)
+    return True
+
+
 def _moved_branch(task: Task, frozen: TaskConfig) -> str | None:
     """Return the branch's tip, if that is not the task's own."""
     user = publish_branch.find_user_repo_git(task, frozen) if task.gate_state.vetted else None
@@ -97,7 +119,8 @@ async def _give_branch(manager: TaskManager, task: Task, frozen: TaskConfig, rep
     """Move the task's own branch and files to `tip`, or, while it is busy, a remote ref. Return the ref."""
     os.mkdir(folder := os.path.join(task.history, FOLDER_PREFIX + os.urandom(4).hex()))
     try:
-        wanted = await asyncio.to_thread(user_commits.accept, task, frozen, repository, tip, f"{folder}/pack")
+        async with receive.branch_lock(task):
+            wanted = await asyncio.to_thread(user_commits.accept, task, frozen, repository, tip, f"{folder}/pack")
         manager.database.save(task)
         is_idle = (
             task.state == State.FINISHED and task.unfinished in (None, "sync") and not task.gate_state.needs_export

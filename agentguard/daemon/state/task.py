@@ -27,6 +27,23 @@ def check_name(name: str) -> None:
         )
 
 
+class CheckResult(msgspec.Struct, frozen=True):
+    """The outcome of a task's last check."""
+
+    passed: bool
+    commit: str  # the tip of its branch at that time
+    command: str
+
+
+class CheckedWork(msgspec.Struct, frozen=True):
+    """A state of a task's branch, and the tree that merging it gives."""
+
+    tip: str
+    vetted: str
+    start: str
+    tree: str
+
+
 class GateState(msgspec.Struct, kw_only=True):
     """What the gate remembers about a task: its trusted commits, releases, exports and merges."""
 
@@ -49,6 +66,9 @@ class GateState(msgspec.Struct, kw_only=True):
     removing: bool = False  # `rm` has begun
     worktree: str | None = None  # the worktree's path inside, once the repository has moved from there
     squashed: tuple[str, str] | None = None  # the branch's tip, and the commit that it was squashed into
+    delivering: str | None = None  # a running task's tip that may be on the branch already, though not in this record
+    checked: CheckedWork | None = None  # what the last check passed
+    pushed: dict[str, str] = {}  # each remote-tracking ref that `pr` has pushed to, and the commit
 
 
 class QueuedPrompt(msgspec.Struct):
@@ -93,6 +113,10 @@ class Task(msgspec.Struct, kw_only=True):
     left: list[str] = []  # work that an export cannot carry
     unfinished: str | None = None  # the git operation that the worktree is in the middle of
     your_commits: str | None = None  # the branch that keeps commits of the user's which the task has dropped
+    merged: bool = False  # all its work is in a branch of the user's
+    check: CheckResult | None = None
+    conflicts: dict[str, list[str]] = {}  # by the name of another task, or of the branch that it began on
+    pull_request: str | None = None  # its URL
     refused: list[NetworkRefusal] = []
     alerts: list[Alert] = []  # of the last run
     suggested: dict[str, dict[str, list[Any]]] = {}  # what the config would need for the refusals to be allowed
@@ -123,6 +147,11 @@ class Task(msgspec.Struct, kw_only=True):
     @property
     def branch_name(self) -> str:
         return BRANCH_PREFIX + self.name
+
+    @property
+    def is_all_on_branch(self) -> bool:
+        """Tell whether the last export put all of the task's work on its branch."""
+        return not (self.held or self.left or self.gate_state.needs_export or self.state == State.FAILED)
 
     @property
     def scratch(self) -> bool:

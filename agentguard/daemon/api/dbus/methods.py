@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from agentguard.daemon.api.dbus import options as given
 from agentguard.daemon.api.dbus.errors import TooLargeError
 from agentguard.daemon.api.dispatch import Dispatcher, Text
-from agentguard.errors import InvalidArgumentError
+from agentguard.errors import AgentGuardError, InvalidArgumentError
 from agentguard.protocol import control
 from agentguard.protocol.control import Caller
 
@@ -17,6 +17,7 @@ from agentguard.protocol.control import Caller
 MAX_TEXT_BYTES = 16 * 1024 * 1024
 _WAIT_SECONDS = 20  # D-Bus clients give up on a call after 25
 _STATUS_KEYS = ("pid", "version", "active_tasks", "data_dir")
+_OF_PULL_REQUEST = ("branch", "base", "remote", "title", "body", "draft", "program")
 
 _Fields = dict[str, Any]
 _Function = TypeVar("_Function", bound=Callable[..., Awaitable[Any]])
@@ -158,8 +159,46 @@ class MethodCall:
 
     @_method("MergeTask", "s name, s how, a{sv} options", "a{sv} outcome")
     async def merge(self, name: str, how: str, options: _Fields) -> Any:
+        caller = await self._caller_in_checkout(name, options, "message", "check")
+        request = control.Merge(name, caller, how, given.convert(options.get("message", ""), str) or None)
+        if given.convert(options.get("check", False), bool):
+            if not (outcome := await self._ask(control.Check(name, caller)))["passed"]:
+                raise AgentGuardError(f"{outcome['summary']} Nothing was merged.", f"See `agentguard check {name}`.")
+            request.checked = outcome["tree"]
+        return await self._ask(request)
+
+    async def _caller_in_checkout(self, name: str, options: _Fields, *known: str) -> Caller:
         cwd = given.convert(options.get("cwd", await self._repository(name)), str)
-        return await self._ask(control.Merge(name, await self._caller(cwd, options, (*given.OF_CALLER, "cwd")), how))
+        return await self._caller(cwd, options, (*given.OF_CALLER, "cwd", *known))
+
+    @_method("PreviewMerge", "s name, a{sv} options", "a{sv} outcome")
+    async def preview_merge(self, name: str, options: _Fields) -> Any:
+        return await self._ask(control.PreviewMerge(name, await self._caller_in_checkout(name, options)))
+
+    @_method("CheckTask", "s name, as argv, a{sv} options", "a{sv} outcome")
+    async def check(self, name: str, argv: list[str], options: _Fields) -> Any:
+        return await self._ask(control.Check(name, await self._caller_in_checkout(name, options), argv))
+
+    @_method("RebaseTask", "s name, a{sv} options", "a{sv} outcome")
+    async def rebase(self, name: str, options: _Fields) -> Any:
+        return await self._ask(control.Rebase(name, await self._caller_in_checkout(name, options)))
+
+    @_method("CompareTasks", "as names", "aa{sv} tasks")
+    async def compare(self, names: list[str]) -> Any:
+        return await self._ask(control.Compare(names))
+
+    async def _pull_request_fields(self, name: str, options: _Fields) -> _Fields:
+        caller = await self._caller_in_checkout(name, options, *_OF_PULL_REQUEST)
+        return {"name": name, "caller": caller, **{key: options[key] for key in _OF_PULL_REQUEST if key in options}}
+
+    @_method("ShowPullRequest", "s name, a{sv} options", "a{sv} proposal")
+    async def show_pull_request(self, name: str, options: _Fields) -> Any:
+        return await self._ask(given.convert(await self._pull_request_fields(name, options), control.ShowPullRequest))
+
+    @_method("OpenPullRequest", "s name, s token, a{sv} options", "a{sv} outcome")
+    async def open_pull_request(self, name: str, token: str, options: _Fields) -> Any:
+        fields = await self._pull_request_fields(name, options) | {"token": token}
+        return await self._ask(given.convert(fields, control.OpenPullRequest))
 
     @_method("ListCheckpoints", "s name", "aa{sv} checkpoints, s problem")
     async def checkpoints(self, name: str) -> tuple[list[_Fields], str]:

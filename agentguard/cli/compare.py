@@ -1,0 +1,51 @@
+"""The `compare` command."""
+
+import argparse
+from typing import Any
+
+from agentguard.cli import output, task_names
+from agentguard.client.connection import ask
+
+_MAX_FILES = 60
+_WIDTH = 40
+
+
+def compare(args: argparse.Namespace) -> int:
+    tasks = ask("compare", names=task_names.expand(args.tasks))
+    if args.json:
+        output.as_json(tasks)
+        return 0
+    facts = [_facts(task) for task in tasks]
+    rows = [[label, *(one[label] for one in facts)] for label in facts[0] if any(one[label] for one in facts)]
+    paths = sorted({path for task in tasks for path in task["files"]})
+    paths.sort(key=lambda path: -sum(path in task["files"] for task in tasks))
+    rows += [[""] * len(rows[0])] if paths else []
+    rows += [[path, *(_lines(task["files"].get(path)) for task in tasks)] for path in paths[:_MAX_FILES]]
+    output.out(*output.table([[row[0], *(output.cut(cell, _WIDTH) for cell in row[1:])] for row in rows]))
+    if len(paths) > _MAX_FILES:
+        output.out(f"and {len(paths) - _MAX_FILES} more files: --json lists them")
+    if len(branches := [task["branch"] for task in tasks if task["branch"]]) == 2:
+        output.note(f"agentguard: to read how they differ: git diff {' '.join(branches)}")
+    return 0
+
+
+def _facts(task: dict[str, Any]) -> dict[str, str]:
+    check, cost = task["check"], task.get("cost")
+    verdict = check and ("passed" if check["passed"] else "failed") + (", earlier" * (check["commit"] != task["tip"]))
+    return {
+        "": task["name"],
+        "title": task.get("title") or "",
+        "state": "merged" if task["merged"] else task.get("activity") or task["state"],
+        "check": verdict or "not run",
+        "commits": str(task["commits"]),
+        "changes": f"{output.count(task['files_changed'], 'file')}, {_lines(task)}",
+        "held": output.count(task["held_count"], "file") if task["held"] else "",
+        "conflicts": ", ".join(task["conflicts"]),
+        "cost": f"${cost:.2f}" if cost else "",
+    }
+
+
+def _lines(counts: dict[str, Any] | None) -> str:
+    if counts is None:
+        return ""
+    return "binary" if counts["insertions"] is None else f"+{counts['insertions']} -{counts['deletions']}"

@@ -1,0 +1,173 @@
+"""Implements `check`: runs a command on the result of a merge, as a task of its own that keeps nothing."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import shlex
+import shutil
+import tempfile
+from typing import IO, Any
+
+from agentguard.daemon.export import merging
+from agentguard.daemon.operations import fix_prompts, live_branch
+from agentguard.daemon.operations.checkpoints import FOLDER_PREFIX
+from agentguard.daemon.operations.cleanup import Cleanup
+from agentguard.daemon.runners.startup import StartOptions, Startup
+from agentguard.daemon.state.task import CheckResult, Task
+from agentguard.daemon.state.task_config import TaskConfig
+from agentguard.daemon.task_manager import TaskManager
+from agentguard.errors import AgentGuardError
+from agentguard.gate.branch import short_name
+from agentguard.git import lfs
+from agentguard.policy import repo_trust
+from agentguard.policy.load import load
+from agentguard.protocol import control
+from agentguard.protocol.channel import Channel, ChannelClosedError
+from agentguard.runner.output_log import OutputReader, directory_in
+from agentguard.util.aio import run_until
+
+_TAIL_BYTES = 6000
+_WITHOUT_INPUT = ("/bin/sh", "-c", 'exec "$@" </dev/null', "agentguard")
+
+_Fields = dict[str, Any]
+
+
+async def preview(manager: TaskManager, request: control.PreviewMerge) -> _Fields:
+    """Return the paths in which a merge would conflict, with a prompt that has the agent resolve them."""
+    async with live_branch.whole_work(manager, request.name, request.caller) as (task, frozen, _):
+        return _outcome(task, await asyncio.to_thread(merging.preview, task, frozen, request.caller))
+
+
+def _outcome(task: Task, merge: merging.Preview) -> _Fields:
+    into = short_name(merge.target.base_ref)
+    fields = {"name": task.name, "commit": merge.tip, "into": into, "conflicts": merge.conflicts}
+    if merge.work:
+        return fields | {"summary": f"{task.name} merges cleanly into {into}.", "prompt": None}
+    return fields | fix_prompts.for_conflict(task.name, into, merge.conflicts)
+
+
+async def check(manager: TaskManager, cleanup: Cleanup, client: Channel | None, request: control.Check) -> _Fields:
+    """Check a task, record the result in it, and return the outcome. A client gets the output as it comes."""
+    with tempfile.TemporaryFile(dir=manager.data_dir, buffering=0) as pack:
+        async with live_branch.whole_work(manager, request.name, request.caller) as (task, frozen, notices):
+            merge = await asyncio.to_thread(merging.preview, task, frozen, request.caller, pack)
+        start = _start_request(task, frozen, request, merge)
+        command = shlex.join(request.argv) or await asyncio.to_thread(_configured, start, manager.database.trusted())
+        start.argv = request.argv or ["/bin/sh", "-c", command]
+        status, output = await _run(manager, cleanup, client, start, merge, pack) if merge.work else (None, "")
+    outcome = _outcome(task, merge) | {"passed": status == 0, "command": command, "status": status, "output": output}
+    into = short_name(merge.target.base_ref)
+    if merge.work and status == 0:
+        outcome["summary"] = f"{task.name} passes `{command}`, merged into {into}."
+    elif merge.work:
+        outcome |= fix_prompts.for_failure(task.name, into, command, status, output)
+    async with manager.exclusive(task.name) as current:
+        if current.directory == task.directory:
+            current.check = CheckResult(status == 0, merge.tip, command)
+            current.gate_state.checked = merge.work if status == 0 else None
+            manager.database.save(current)
+            manager.auditor.write(current, "check", command=command, tip=merge.tip, head=merge.head, status=status)
+    return outcome | {"tree": merge.work and merge.work.tree, "notices": notices}
+
+
+def _start_request(
+    task: Task, frozen: TaskConfig, request: control.Check, merge: merging.Preview
+) -> control.StartRequest:
+    """Build the request for a check's sandbox, with the task's threat level and flags, but no published port."""
+    network = {key: value for key, value in frozen.flags.get("network", {}).items() if key != "publish"}
+    return control.StartRequest(
+        cwd=merge.target.root,
+        env=request.caller.env,
+        umask=request.caller.umask,
+        argv=[],
+        name=f"check-{os.urandom(3).hex()}",
+        profile=None if task.profile == os.path.basename(frozen.command[0]) else task.profile,
+        title=f"Check of {task.name}",
+        start=merge.head,
+        policy=frozen.flags | {"network": network},
+    )
+
+
+def _configured(start: control.StartRequest, trusted: set[tuple[str, str]]) -> str:
+    """Return the `check` of the user's present policy. No file of the task's has a say in it."""
+    loaded = load(start.env, start.cwd, "sh", start.profile, {}, trusted)
+    if loaded.untrusted and "check" in loaded.untrusted.values:
+        raise AgentGuardError(f"the check in {repo_trust.FILE} is not trusted yet.", "To review it: agentguard trust")
+    if not (loaded.policy.check or "").strip():
+        raise AgentGuardError(
+            "there is no check to run.",
+            f'Put check = "pytest -q" in {repo_trust.FILE} or your config, or: agentguard check TASK -- COMMAND',
+        )
+    return str(loaded.policy.check)
+
+
+async def _run(
+    manager: TaskManager,
+    cleanup: Cleanup,
+    client: Channel | None,
+    start: control.StartRequest,
+    merge: merging.Preview,
+    pack: IO[bytes],
+) -> tuple[int | None, str]:
+    """Run the check's task, and remove it. Return its status, or None if it was cut short, and its output's end."""
+
+    async def options() -> StartOptions:
+        return StartOptions(joined=True, remove=True)
+
+    startup = await manager.create(start)
+    task = startup.task
+    async with manager.starting(startup):
+        task.keeps_work = False
+        _withhold_credentials(startup)
+        await asyncio.to_thread(_supply_merge, startup, merge, pack)
+    await manager.start(startup, None, options)
+    # The stored registration still has a later daemon remove it. This one must read its output first.
+    startup.runner.registration.remove = False
+    try:
+        left = client.receive() if client else asyncio.Event().wait()
+        tail = await run_until(_relay(manager, task, client), left, ChannelClosedError())
+    finally:
+        if not startup.runner.is_left:
+            with contextlib.suppress(AgentGuardError):
+                await cleanup.remove(task.name, force=True)
+    if startup.runner.is_left or task.ended_by in ("stop", "crash"):
+        raise AgentGuardError("the check was cut short, and so says nothing.", "Run it again.")
+    return task.exit_code if task.ended_by == "exit" else None, tail.decode(errors="replace")
+
+
+def _withhold_credentials(startup: Startup) -> None:
+    """Give the runner none of the policy's secrets. The plan has had them, to keep their values and files out."""
+    launch = startup.launch
+    env = {name: value for name, value in launch.run["env"].items() if name not in launch.proxy.secrets}
+    run = launch.run | {"env": env, "argv": [*_WITHOUT_INPUT, *launch.run["argv"]]}
+    startup.launch = dataclasses.replace(launch, run=run, proxy=launch.proxy._replace(secrets={}))
+
+
+def _supply_merge(startup: Startup, merge: merging.Preview, pack: IO[bytes]) -> None:
+    """Have the guest move its new worktree from HEAD to the merge's result, as it would to a checkpoint."""
+    history, first, folder = startup.task.history, startup.launch.first, f"{FOLDER_PREFIX}merge"
+    assert first is not None and merge.work is not None
+    os.makedirs(os.path.join(history, folder))
+    with open(os.path.join(history, folder, "pack"), "wb") as file:
+        pack.seek(0)
+        shutil.copyfileobj(pack, file)
+    # The history is still empty, so the pointers are looked up in the user's repository.
+    reader = dataclasses.replace(merge.target.git.own(merge.target.common_dir), directory=history)
+    lfs.link_large_files(merge.target, reader, merge.tip)
+    restore = {"operation": "sync", "tip": merge.commit, "head": merge.commit, "folder": folder}
+    first.prepare.update(restore=restore, time=0)
+
+
+async def _relay(manager: TaskManager, task: Task, client: Channel | None) -> bytes:
+    reader, tail = OutputReader(directory_in(task.directory)), b""
+    while True:
+        changed = runner.changed if (runner := manager.runner(task.name)) else None
+        for kind, payload in reader.frames():
+            tail = (tail + payload)[-_TAIL_BYTES:]
+            if client:
+                client.send(kind, payload)
+                await client.drain()
+        if not changed:
+            return tail
+        await changed.wait()
