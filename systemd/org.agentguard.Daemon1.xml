@@ -113,6 +113,40 @@
       <arg name="options" type="a{sv}" direction="in"/>
       <arg name="outcome" type="a{sv}" direction="out"/>
     </method>
+    <!-- Says where a merge would conflict, and changes nothing. -->
+    <method name="PreviewMerge">
+      <arg name="name" type="s" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="outcome" type="a{sv}" direction="out"/>
+    </method>
+    <!-- An empty argv is the policy's check. It returns when the check has ended. -->
+    <method name="CheckTask">
+      <arg name="name" type="s" direction="in"/>
+      <arg name="argv" type="as" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="outcome" type="a{sv}" direction="out"/>
+    </method>
+    <method name="RebaseTask">
+      <arg name="name" type="s" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="outcome" type="a{sv}" direction="out"/>
+    </method>
+    <method name="CompareTasks">
+      <arg name="names" type="as" direction="in"/>
+      <arg name="tasks" type="aa{sv}" direction="out"/>
+    </method>
+    <method name="ShowPullRequest">
+      <arg name="name" type="s" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="proposal" type="a{sv}" direction="out"/>
+    </method>
+    <!-- token is that of the proposal, and the options are the same. -->
+    <method name="OpenPullRequest">
+      <arg name="name" type="s" direction="in"/>
+      <arg name="token" type="s" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="outcome" type="a{sv}" direction="out"/>
+    </method>
     <!-- Oldest first. problem is empty, or says why the last one is behind. -->
     <method name="ListCheckpoints">
       <arg name="name" type="s" direction="in"/>

@@ -168,6 +168,14 @@ class CheckMerge(Message, frozen=True):
     rules: GateRules
 
 
+class ListSubjects(Message, frozen=True):
+    """Return the short id and the subject of the newest commits that `tip` reaches and `known` do not."""
+
+    tip: str
+    known: Sequence[str]
+    most: int
+
+
 class CheckPush(Message, frozen=True):
     """Return how a push changes a ref, and the paths that the gate holds in it."""
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from agentguard.policy import requests
+from agentguard.policy import api_effects, requests
 from agentguard.policy.hosts import WEB_PORTS, HostPattern, Target, is_address, is_loopback, parse_target
 from agentguard.policy.requests import RequestFacts
 from agentguard.policy.schema import ACTIONS, NetworkPolicy, RequestRule
@@ -232,7 +232,7 @@ def _question(request: RequestFacts) -> Question:
         "request",
         str(request),
         f"query: {request.query}" if request.query else "",
-        "The request may change something there. Its body is not shown.",
+        f"{api_effects.describe(request)} Its body is not shown.",
     )
     path = request.path.rstrip("/") or "/"
     if (

@@ -11,6 +11,8 @@ from agentguard.policy.verdicts import Question, Verdict, strictest
 
 Change = Literal["create", "update", "overwrite", "delete"]
 
+MAX_SUBJECTS = 20
+
 
 class Update(NamedTuple):
     """One ref's change in a push."""
@@ -19,6 +21,7 @@ class Update(NamedTuple):
     old: str
     new: str
     change: Change
+    subjects: tuple[str, ...] = ()  # of its new commits, the newest first; each is one line
 
     @property
     def destroys(self) -> bool:
@@ -76,10 +79,13 @@ def decide(rules: Sequence[PushRule], push: Push) -> Verdict:
 def _question(push: Push) -> Question:
     refs = [update.ref for update in push.updates]
     destroys = any(update.destroys for update in push.updates)
+    listed = dict.fromkeys(subject for update in push.updates for subject in update.subjects)
+    subjects = [f"commit: {subject}" for subject in list(listed)[:MAX_SUBJECTS]]
+    subjects += ["and earlier commits"] if len(listed) > MAX_SUBJECTS else []
     question = Question(
         "push",
         f"{push.repository} {', '.join(refs[:3])}{f' and {len(refs) - 3} more' if len(refs) > 3 else ''}",
-        "\n".join([*map(str, push.updates), *(f"option: {option}" for option in push.options)]),
+        "\n".join([*map(str, push.updates), *(f"option: {option}" for option in push.options), *subjects]),
         "Commits that are there now may be lost." if destroys else "Others can fetch it, and CI may run it.",
     )
     if destroys or push.options or "*" in push.path:

@@ -15,13 +15,15 @@ from agentguard.gate.session import Gate
 from agentguard.gate.worker_client import Worker
 from agentguard.git.command import run_cancellable
 from agentguard.git.mirror import history_refs
-from agentguard.policy.pushes import Change, Update
+from agentguard.policy.pushes import MAX_SUBJECTS, Change, Update
 from agentguard.proxy.git_push import PushFindings, Remote
 from agentguard.proxy.pktline import ZERO, RefCommand
+from agentguard.terminal.ansi import visible
 
 _MAX_BRANCHES = 2000
 _MAX_HAVES = 256
 _MAX_HELD = 1000
+_MAX_SUBJECTS_IN_ALL = 200
 
 
 async def inspect(
@@ -32,7 +34,7 @@ async def inspect(
         gate = await run_cancellable(lambda: gate_of(task, frozen, publish_branch.user_repo_git(task, frozen), worker))
         alone = None
         with contextlib.suppress(AgentGuardError):
-            if not (alone := await run_cancellable(lambda: _judge(gate, body, start, commands, {}))).held:
+            if not (alone := await run_cancellable(lambda: _judge(gate, task, body, start, commands, {}))).held:
                 return alone
         worker.raise_if_ended()
         # It may build on commits that the task has fetched, which only the remote can vouch for.
@@ -42,7 +44,7 @@ async def inspect(
             if alone:
                 return alone
             raise AgentGuardError("it needs objects that the remote repository does not give") from None
-        return await run_cancellable(lambda: _judge(gate, body, start, commands, tips))
+        return await run_cancellable(lambda: _judge(gate, task, body, start, commands, tips))
 
 
 async def _catch_up(task: Task, worker: Worker, remote: Remote) -> dict[str, str]:
@@ -69,11 +71,12 @@ def _haves(task: Task) -> list[str]:
 
 
 def _judge(
-    gate: Gate, body: IO[bytes], start: int, commands: Sequence[RefCommand], tips: dict[str, str]
+    gate: Gate, task: Task, body: IO[bytes], start: int, commands: Sequence[RefCommand], tips: dict[str, str]
 ) -> PushFindings:
     """Check each ref update. Of the remote's `tips`, only the default branch and the ref pushed to are trusted."""
     gate.worker.index_copy(body, start, strict=True)
     found = PushFindings([], {})
+    published = [oid for ref, oid in history_refs(task.history).items() if ref.startswith("refs/remotes/")][:_MAX_HAVES]
     for ref, old, new in commands:
         accepted = [tips[name] for name in ("HEAD", ref) if name in tips]
         request = messages.CheckPush(None if old == ZERO else old, None if new == ZERO else new, accepted, gate.rules)
@@ -82,7 +85,11 @@ def _judge(
             change = "create" if request.new else "delete"
         elif change != "update" or ref.startswith("refs/tags/"):
             change = "overwrite"
-        found.updates.append(Update(ref, old, new, change))
+        subjects = []
+        if request.new and sum(len(one.subjects) for one in found.updates) <= _MAX_SUBJECTS_IN_ALL:
+            listing = messages.ListSubjects(new, [old, *accepted, *published], MAX_SUBJECTS + 1)
+            subjects = gate.worker.call(listing, list[messages.Text])[: listing.most]
+        found.updates.append(Update(ref, old, new, change, tuple(map(visible, subjects))))
         if len(found.held) < _MAX_HELD:
             found.held.update(held)
     return found

@@ -62,6 +62,7 @@ HANDLERS: dict[type, Callable[[Link, Any], object]] = {
     messages.WouldHold: _would_hold,
     messages.CheckMerge: _check_merge,
     messages.CheckPush: push_check.check_push,
+    messages.ListSubjects: push_check.list_subjects,
     messages.SelectHeld: releases.select_held,
     messages.HeldDiff: releases.held_diff,
     messages.Release: releases.release,

@@ -9,12 +9,18 @@ from agentguard.gate import path_lists
 from agentguard.gate import worker_messages as messages
 from agentguard.gate.worker import check
 from agentguard.gate.worker.link import Link
-from agentguard.git.command import Git
+from agentguard.git.command import Git, lines
 
 
 def check_push(link: Link, request: messages.CheckPush) -> tuple[str, dict[str, str]]:
     change = _change(link.git, request.old, request.new)
     return change, path_lists.fold(_held(link, request, request.new)) if request.new else {}
+
+
+def list_subjects(link: Link, request: messages.ListSubjects) -> list[str]:
+    revisions = lines([request.tip, *(f"^{oid}" for oid in link.git.types(request.known))])
+    rows = link.git.run("log", f"-n{request.most}", "--format=%h %<(100,trunc)%s", "--stdin", stdin=revisions)
+    return [row.strip()[:200] for row in rows.split("\n") if row]
 
 
 def _change(git: Git, old: str | None, new: str | None) -> str:

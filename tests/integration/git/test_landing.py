@@ -85,3 +85,18 @@ def test_a_rebase_keeps_uncommitted_and_held_work_and_changes_nothing_on_a_confl
     user.git("switch", "-qc", "other", moved)
     assert "began on main, not on other" in user.ag("merge", "--squash", "-m", "All of it", "t").stderr
     assert user.git("log", "-1", "--format=%s") == "All of it"
+
+
+@pytest.mark.slow
+def test_a_failure_goes_back_to_its_agent_a_bounded_number_of_times(user):
+    write(user.home / "bin/mender", '#!/bin/sh\necho "$*" >> prompts; echo turn >> turns\n', 0o755)
+    user.add_to_path(user.home / "bin")
+    profile = "[agent]\ncommand = 'mender'\nunattended = ['-p']\nresume = ['-c']\nresume_unattended = ['-c', '-p']\n"
+    write(user.home / ".config/agentguard/profiles/mender.toml", profile)
+    user.config("check = 'echo too-few-$(wc -l < turns); test $(wc -l < turns) = 3'\n")
+    user.ag("run", "--name", "t", "mender", "-p", "begin")
+    assert "(1 of 1)" in user.ag("merge", "--check", "--fix", "1", "t", status=1).stderr
+    assert user.git("show", "agentguard/t:turns").split() == ["turn", "turn"]
+    assert "turns" not in user.files_on("main")
+    assert "(2 of 5)" not in user.ag("merge", "--check", "--fix", "5", "t").stderr
+    assert "too-few-2" in (user.repo / "prompts").read_text()

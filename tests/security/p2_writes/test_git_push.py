@@ -4,7 +4,7 @@ import pytest
 
 from support.forge import Forge
 from support.shell import Shell
-from support.user import secret, write
+from support.user import secret, wait_for, write
 
 HOST = "git.example.test"
 NAME = "me/project.git"
@@ -51,11 +51,9 @@ def test_a_push_waits_for_a_person_who_sees_its_refs(user, forge):
     tip = shell.run(f"{COMMIT}; git rev-parse HEAD")[1]
     shell.begin("git push -u origin HEAD")
     asked = user.asked()
-    assert [asked[key] for key in ("kind", "subject", "detail")] == [
-        "push",
-        f"{HOST}/me/project refs/heads/agentguard/t",
-        f"create refs/heads/agentguard/t at {tip}",
-    ]
+    assert (asked["kind"], asked["subject"]) == ("push", f"{HOST}/me/project refs/heads/agentguard/t")
+    subject = user.git("log", "-1", "--format=%s", wait_for(user.branches)[0])
+    assert asked["detail"] == f"create refs/heads/agentguard/t at {tip}\ncommit: {tip[:7]} {subject}"
     assert list(forge.refs(NAME)) == ["refs/heads/main"]
     user.ag("approve", asked["id"], "--scope=task")
     assert shell.result()[0] == 0

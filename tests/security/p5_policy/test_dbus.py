@@ -97,6 +97,9 @@ def test_a_task_from_its_start_to_its_removal(user, bus):
     with refused("WrongState", "changed since"):
         client.Release("t", stale)
     assert Path(client.OpenTask("t"), "work").read_text() == "new\n"
+    assert client.CheckTask("t", ["test", "-e", "work"], {})["passed"]
+    assert client.PreviewMerge("t", {})["conflicts"] == []
+    assert "work" in client.CompareTasks(["t"])[0]["files"]
     assert client.MergeTask("t", "squash", {"cwd": str(user.repo / "src")})["files"] == 2
     assert user.files_on("main") == {"README", "src/app.py", "later", "work", ".envrc"}
     with refused("Failed", "exists nowhere else"):
