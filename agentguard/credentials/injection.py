@@ -15,13 +15,15 @@ from agentguard.policy import globs
 from agentguard.policy.hosts import HostPattern
 from agentguard.policy.requests import READINGS, RequestFacts
 from agentguard.policy.schema import Credential
-from agentguard.proxy.http.http1 import Headers
+from agentguard.proxy.http.messages import Headers
 
 HEADERS = frozenset({b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key", b"private-token", b"x-auth-token"})
 PARAMETERS = frozenset({"key", "api_key", "api-key", "apikey", "access_token", "private_token"})
 
 # With these a server could send the secret back compressed.
-_OBSCURING = frozenset({b"accept-encoding", b"sec-websocket-extensions", b"te"})
+_OBSCURING = frozenset(
+    {b"accept-encoding", b"sec-websocket-extensions", b"te", b"grpc-accept-encoding", b"connect-accept-encoding"}
+)
 # In Basic authentication either half may be the key. A user's name has no such run of characters.
 _LIKE_A_KEY = re.compile(rb"(?=[\w-]{0,64}[0-9])[\w-]{20}")
 # What may stand around a placeholder: `Bearer `, `token `, `Token token="` and the like.
@@ -81,6 +83,12 @@ def is_for(only: Sequence[str], request: RequestFacts) -> bool:
     )
 
 
+def asking_for_plain(headers: Headers) -> Headers:
+    """Return a request's headers without its offers of compression. gRPC needs `TE: trailers`, which is none."""
+    kept = [one for one in headers if one[0].lower() not in _OBSCURING or one[1].lower() == b"trailers"]
+    return [*kept, (b"Accept-Encoding", b"identity")]
+
+
 async def inject_credentials(
     headers: Headers, query: str, known: Sequence[tuple[Secret, Credential]], *, tls: bool
 ) -> InjectedHeaders:
@@ -95,17 +103,15 @@ async def inject_credentials(
     for parameter, text in parse_qsl(query.replace(";", "&")) if strict and query else ():
         if parameter.lower() in PARAMETERS and text.encode() not in placeholders and _LIKE_A_KEY.search(text.encode()):
             raise ForeignCredentialError(f"the parameter {parameter}")
-    keyed = InjectedHeaders(
-        [(b"Accept-Encoding", b"identity")] if tls else [], {}, {}, any(one.may_change for one, _ in known)
-    )
-    for name, value in headers:
+    keyed = InjectedHeaders([], {}, {}, any(one.may_change for one, _ in known))
+    for name, value in asking_for_plain(headers) if tls else headers:
         # Some servers read an underscore in a header's name as a dash.
         if not {name.lower(), name.lower().replace(b"_", b"-")}.isdisjoint(carriers):
             if strict and value and value.lower() != b"bearer" and not _is_ours(value, ours):
                 raise ForeignCredentialError(f"the header {name.decode()}")
             keyed.headers.append((name, await _swapped(value, placeholders, keyed) if tls else value))
         # A session's cookie is a key too. No client of an API needs one, but many send back what they were given.
-        elif not (strict and name.lower() == b"cookie") and not (tls and name.lower() in _OBSCURING):
+        elif not (strict and name.lower() == b"cookie"):
             keyed.headers.append((name, value))
     for placeholder, secret in placeholders.items() if tls else ():
         for real in map(str.encode, secret.values):

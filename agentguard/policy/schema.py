@@ -75,6 +75,7 @@ class NetworkPolicy(Section, frozen=True):
     proxy: str | None = None
     proxy_password: str | None = None
     no_proxy: tuple[str, ...] = ()
+    http2: bool = True
 
 
 class Credential(Section, frozen=True):
@@ -317,7 +318,10 @@ NEVER_QUOTED = frozenset({"credentials.*.source", "env.set.*", "network.proxy", 
 LATER_KEYS = {
     "": ("check", "pr_branch"),
     "filesystem": ("protect_host_setup", "hold_unfiltered", "live_branch"),
-    "network": ("quiet_requests",),
+    "network": (
+        "quiet_requests",
+        "http2",
+    ),
     "approvals": ("notify_activity",),
     "credentials": ("guarded_hosts",),
     "agent": (

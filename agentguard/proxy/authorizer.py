@@ -8,8 +8,8 @@ from agentguard.policy.hosts import Target
 from agentguard.policy.network import NetworkRules
 from agentguard.policy.requests import RequestFacts
 from agentguard.policy.verdicts import Question, Verdict
-from agentguard.proxy.http.http1 import RequestRejectedError
-from agentguard.proxy.streams import Stream, Traffic
+from agentguard.proxy.http.messages import RequestRejectedError
+from agentguard.proxy.streams import Traffic
 from agentguard.util.aio import run_until
 
 
@@ -48,6 +48,13 @@ class NullObserver:
     record = carried = used = exchange_began = exchange_ended = alert_wrong_host = _ignore
 
 
+class Waiting(Protocol):
+    """A client that waits for a verdict."""
+
+    async def gone(self) -> None:
+        """Wait until the client has left."""
+
+
 class ConnectionRefusal(RequestRejectedError):
     """A 403 response for a connection or request that was denied."""
 
@@ -83,13 +90,13 @@ class Authorizer:
             self._observer.record(Target(host, 443), verdict._replace(question=question), "")
         return verdict.action != "deny"
 
-    async def connection(self, target: Target, client: Stream) -> bool:
+    async def connection(self, target: Target, client: Waiting) -> bool:
         """Authorize a connection, or raise ConnectionRefusal. Return whether it needed the user's approval."""
         verdict = await self._knowing_indexes(target.host, lambda: self.rules.connection(target))
         await self.settle(target, verdict, client)
         return verdict.action == "ask"
 
-    async def settle(self, target: Target, verdict: Verdict, client: Stream, request: str = "") -> None:
+    async def settle(self, target: Target, verdict: Verdict, client: Waiting, request: str = "") -> None:
         """Record a verdict, asking the user first if it says so, and raise ConnectionRefusal on a denial.
 
         The question is withdrawn if the client disconnects.

@@ -6,7 +6,7 @@ import io
 import ssl
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import IO, NamedTuple, Protocol
+from typing import IO, Protocol
 
 import h11
 
@@ -19,7 +19,10 @@ from agentguard.proxy import limits
 from agentguard.proxy.authorizer import Authorizer, ProxyObserver
 from agentguard.proxy.dial import Dialer, PrivateAddressError, Resolver, resolve
 from agentguard.proxy.http.body import Body
-from agentguard.proxy.http.http1 import Headers, Http1Connection, RequestRejectedError
+from agentguard.proxy.http.http1 import Http1Server
+from agentguard.proxy.http.http2 import Http2ServerConnection
+from agentguard.proxy.http.messages import Client, End, Headers, Request, RequestRejectedError, Response, Server
+from agentguard.proxy.http.pool import ConnectionPool, Origin, UpstreamConnection
 from agentguard.proxy.http.request_validation import RequestHead
 from agentguard.proxy.streams import FairScheduler, Stream, Traffic
 from agentguard.proxy.upstream_proxy import Upstream, Upstreams
@@ -52,12 +55,25 @@ class RecordReplay(Protocol):
     offline: bool  # no server may be reached
 
     async def answer(
-        self, head: RequestHead, body: Body, client: Http1Connection, forward: Callable[[RequestHead], Awaitable[None]]
+        self, head: RequestHead, body: Body, client: Client, forward: Callable[[RequestHead], Awaitable[None]]
     ) -> None:
         """Answer a request, recording or replaying it. `forward` passes the request to its server."""
 
     def unread(self, target: Target) -> None:
-        """Note a connection that cannot be recorded or replayed, since it is not HTTP/1.1."""
+        """Note a connection that cannot be recorded or replayed, since it is not HTTP."""
+
+
+class Middleware(Protocol):
+    """A step between an allowed request and its server, which never sees a secret.
+
+    It holds the request by waiting, and refuses it by raising RequestRejectedError. It reads the body with
+    `body.gather`, and the response and WebSocket messages, as they pass, with a Tap in `client.taps`.
+    """
+
+    async def __call__(
+        self, head: RequestHead, body: Body, client: Client, forward: Callable[[], Awaitable[None]], /
+    ) -> None:
+        """Call `forward`, which returns when the exchange has ended."""
 
 
 class Trust(Protocol):
@@ -89,22 +105,6 @@ class ProxySettings:
         ]
 
 
-class UpstreamConnection(NamedTuple):
-    """A connection to a server that speaks HTTP, or for plain HTTP to the upstream proxy."""
-
-    peer: Http1Connection
-    target: Target
-    tls: bool
-    via: Upstream | None  # set only if the upstream proxy reads the requests (no CONNECT tunnel)
-
-    async def request(self, method: bytes, path: bytes, headers: Headers) -> h11.Request:
-        """Build a request for this connection: for an upstream proxy, in absolute form and with its authorization."""
-        if self.via:
-            path = b"http://" + str(self.target).removesuffix(":80").encode() + path
-            headers = [*headers, *await self.via.authorization()]
-        return h11.Request(method=method, target=path, headers=headers)
-
-
 def rules_of(policy: Policy, secrets: Collection[str], indexes: Indexes | None) -> NetworkRules:
     """Build the network rules from the policy, the available credentials and the package indexes."""
     hosts = {name: policy.credentials[name].hosts for name in secrets}
@@ -121,6 +121,7 @@ class ProxyContext:
         self.policy = settings.policy
         self.observer = observer
         self.record_replay: RecordReplay | None = None
+        self.middleware: list[Middleware] = []  # the first is outermost
         self.turns = FairScheduler()
         self.traffic = Traffic()
         self.authorizer = Authorizer(
@@ -179,14 +180,16 @@ class ProxyContext:
         via = None if direct else self._dialer.upstream(target, self.rules.route(target), plain_http=False)
         return await self._open(target, via, tunnel=True)
 
-    async def line(self, target: Target, *, tls: bool) -> UpstreamConnection:
-        """Open an HTTP/1.1 connection to a target."""
-        via = None if tls else self._dialer.upstream(target, self.rules.route(target), plain_http=True)
-        if tls:
-            stream = await self._dialer.secured(await self.stream(target), target)
-        else:
-            stream = await self._open(target, via, tunnel=False)
-        return UpstreamConnection(Http1Connection(stream, we_serve=False), target, tls, via)
+    async def connect(self, origin: Origin) -> UpstreamConnection:
+        """Open an HTTP connection, in the version that the server chooses."""
+        target = origin.target
+        if not origin.tls:
+            via = self._dialer.upstream(target, self.rules.route(target), plain_http=True)
+            return UpstreamConnection(Http1Server(await self._open(target, via, tunnel=False)), origin, via)
+        http2 = self.policy.network.http2 and not origin.upgrades
+        stream = await self._dialer.secured(await self.stream(target), target, http2=http2)
+        peer = Http2ServerConnection(stream) if stream.protocol == "h2" else Http1Server(stream)
+        return UpstreamConnection(peer, origin, None)
 
     async def page(self, target: Target, tls: bool, path: str, headers: Mapping[str, str], /) -> tuple[int, bytes]:
         """GET a page for the proxy itself, unless policy denies the host. Return the status and the body's start."""
@@ -208,24 +211,21 @@ class ProxyContext:
                 headers = (await injection.inject_credentials(headers, "", known, tls=tls)).headers
             headers = [(b"Host", str(target).removesuffix(":443" if tls else ":80").encode()), *headers]
             headers += [(b"Content-Length", b"%d" % len(body))] if body else []
-            async with asyncio.timeout(limits.FETCH_SECONDS):
-                line = await self.line(target, tls=tls)
-                with contextlib.closing(line.peer.stream):
-                    request = await line.request(b"POST" if body else b"GET", path.encode(), headers)
-                    for event in (request, h11.Data(data=body or b""), h11.EndOfMessage()):
-                        await line.peer.send(event)
-                    return await _save(line.peer, out, limit)
+            request = Request(b"POST" if body else b"GET", path.encode(), headers)
+            async with asyncio.timeout(limits.FETCH_SECONDS), contextlib.aclosing(ConnectionPool(self.connect)) as pool:
+                server, connection, _ = await pool.acquire(Origin(target, tls))
+                for event in (await connection.addressed(request), body or b"", End()):
+                    await server.send(event)
+                return await _save(server, out, limit)
         except (RequestRejectedError, injection.ForeignCredentialError, h11.ProtocolError):
             raise ConnectionError from None
 
 
-async def _save(server: Http1Connection, out: IO[bytes], limit: int) -> int:
+async def _save(server: Server, out: IO[bytes], limit: int) -> int:
     status = 0
-    while out.tell() < limit and not isinstance(event := await server.next_event(), h11.EndOfMessage):
-        if isinstance(event, h11.Data):
-            out.write(event.data)
-        elif isinstance(event, h11.Response | h11.InformationalResponse):
-            status = event.status_code
+    while out.tell() < limit and not isinstance(event := await server.receive(), End):
+        if isinstance(event, Response):
+            status = event.status
         else:
-            raise ConnectionResetError
+            out.write(event)
     return status

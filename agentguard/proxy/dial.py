@@ -19,7 +19,8 @@ from agentguard.policy.hosts import Target, is_address
 from agentguard.policy.network import LOCALHOST, Route
 from agentguard.protocol import loopback
 from agentguard.proxy import limits
-from agentguard.proxy.http.http1 import Http1Connection, RequestRejectedError
+from agentguard.proxy.http.http1 import Http1Connection
+from agentguard.proxy.http.messages import RequestRejectedError
 from agentguard.proxy.streams import FairScheduler, Plain, Stream, Tls, Traffic
 from agentguard.proxy.tls import ca_bundle
 from agentguard.proxy.upstream_proxy import Upstream, Upstreams
@@ -145,13 +146,13 @@ class Dialer:
                 return Plain(connection, self._turns, self._traffic, at_close)
         raise RequestRejectedError(502, f"cannot connect to {target}: {problem}.")
 
-    async def secured(self, stream: Stream, target: Target) -> Stream:
+    async def secured(self, stream: Stream, target: Target, *, http2: bool = False) -> Tls:
         """Start TLS on a stream as the client, verifying the target's certificate."""
         try:
             async with _closing_on_error(stream):
                 context = await asyncio.to_thread(ca_bundle.client_context, self._roots)
                 async with asyncio.timeout(limits.CONNECT_SECONDS):
-                    return await Tls(stream, context, target.host).handshake()
+                    return await Tls(stream, context, target.host, http2=http2).handshake()
         except ssl.SSLCertVerificationError as error:
             raise RequestRejectedError(
                 502,

@@ -16,7 +16,7 @@ from agentguard.proxy import limits, pktline
 from agentguard.proxy.authorizer import ConnectionRefusal
 from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.http.body import Body
-from agentguard.proxy.http.http1 import Http1Connection, RequestRejectedError, header, printable
+from agentguard.proxy.http.messages import Client, RequestRejectedError, header, printable
 from agentguard.proxy.http.request_validation import RequestHead
 from agentguard.proxy.pktline import RefCommand
 
@@ -106,7 +106,7 @@ class Pushes:
         self._places = asyncio.Semaphore(limits.PUSHES)
 
     @contextlib.asynccontextmanager
-    async def judged(self, head: RequestHead, body: Body, client: Http1Connection) -> AsyncIterator[bool]:
+    async def judged(self, head: RequestHead, body: Body, client: Client) -> AsyncIterator[bool]:
         """Spool and check a push, and yield whether to forward it. If not, the client has been sent the refusal."""
         request = head.request
         plain = request.path.endswith(_SERVICE) and requests.loosest(request.path) == request.path.lower()
@@ -121,7 +121,7 @@ class Pushes:
     def _refuse(self, head: RequestHead, reason: str) -> ConnectionRefusal:
         return self._context.authorizer.refuse(head.request.target, Verdict("deny", reason), str(head.request))
 
-    async def _may_pass(self, head: RequestHead, body: IO[bytes], client: Http1Connection) -> bool:
+    async def _may_pass(self, head: RequestHead, body: IO[bytes], client: Client) -> bool:
         try:
             sent = await asyncio.to_thread(pktline.read_commands, body)
         except pktline.PktLineError as error:
@@ -143,14 +143,12 @@ class Pushes:
         except AgentGuardError as failure:
             verdict = Verdict("deny", f"the gate cannot judge it: {failure.message.rstrip('.')}")
         try:
-            await self._context.authorizer.settle(
-                request.target, verdict, client.stream, f"the push to {push.repository}"
-            )
+            await self._context.authorizer.settle(request.target, verdict, client, f"the push to {push.repository}")
         except ConnectionRefusal as refused:
             if not sent.capabilities & {b"report-status", b"report-status-v2"}:
                 raise
             details = [f"agentguard: {refused.text}", *(f"  held: {one}" for one in held[:_MAX_LISTED])]
             report = pktline.refusal(sent, printable(f"agentguard: {refused.verdict.reason}"), map(printable, details))
-            await client.answer("application/x-git-receive-pack-result", report)
+            await client.answer(b"application/x-git-receive-pack-result", report)
             return False
         return True

@@ -14,6 +14,19 @@ LISTENERS = 256
 LOOKUPS = 4  # of real names at once: each takes a thread, which other tasks need too
 QUERIES = 64  # to the stub resolver at once
 READS_A_TURN = 8  # then other tasks' connections have theirs
+DECODED_BYTES = 1024**3  # of a compressed answer, which is decoded piece by piece
+DECODED_MESSAGE_BYTES = 4 * 1024 * 1024  # of a compressed gRPC message, which is held whole; gRPC's own default
+
+HTTP2_STREAMS = 100  # at once on a connection: the fewest that RFC 9113 recommends
+HTTP2_STREAMS_A_TASK = 256  # at once on all its connections; more get REFUSED_STREAM
+HTTP2_REQUEST_WINDOW = 256 * 1024  # of a stream: the most of a request's body that waits here
+HTTP2_RESPONSE_WINDOW = 1024 * 1024  # larger, since the server is far away
+HTTP2_FRAME_BYTES = 256 * 1024
+HTTP2_WRITE_BYTES = 256 * 1024  # no stream adds data while this much waits for the socket
+HTTP2_UNSENT_BYTES = 1024 * 1024  # beyond this, the peer asks for acknowledgements and does not read them
+HTTP2_RESETS = 1000  # in a burst, of streams that are reset or refused; this and the rate are nghttp2's
+HTTP2_RESETS_A_SECOND = 33
+HTTP2_INTERIM_RESPONSES = 16  # that wait on one stream
 
 HANDSHAKE_SECONDS = 30  # for a client's first request, and for its TLS handshake
 IDLE_SECONDS = 600  # between requests; an answer or a tunnel may be silent for any time

@@ -5,15 +5,14 @@ Nothing leaves the sandbox by this way, so no rule applies to it and nothing is 
 
 import contextlib
 
-import h11
-
 from agentguard.credentials.redaction import ResponseRedactor
 from agentguard.policy.hosts import WEB_PORTS, Target, is_loopback
 from agentguard.protocol.loopback import PROXY_PORT, RESOLVER, Loopback
 from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.http.body import Body
 from agentguard.proxy.http.forward import exchange
-from agentguard.proxy.http.http1 import Http1Connection
+from agentguard.proxy.http.http1 import Http1Server
+from agentguard.proxy.http.messages import Client, Request, Response
 from agentguard.proxy.http.request_validation import RequestHead
 from agentguard.proxy.streams import Plain
 
@@ -30,14 +29,12 @@ async def connect(inside: Loopback, proxy_context: ProxyContext, target: Target)
     return None
 
 
-async def forward(client: Http1Connection, server: Plain, head: RequestHead) -> None:
+async def forward(client: Client, server: Plain, head: RequestHead) -> None:
     """Pass one request to the server, and its answer back."""
 
-    async def accept(status: int) -> None:
+    async def accept(response: Response) -> None:
         pass
 
     with contextlib.closing(server):
-        request = h11.Request(method=head.method, target=head.path, headers=head.headers)
-        await exchange(
-            client, Http1Connection(server, we_serve=False), request, Body(client), ResponseRedactor({}), accept
-        )
+        request = Request(head.method, head.path, head.headers)
+        await exchange(client, Http1Server(server), request, Body(client), ResponseRedactor({}), accept)

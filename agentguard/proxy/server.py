@@ -16,7 +16,10 @@ from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.git_push import Pushes
 from agentguard.proxy.http import forward, request_validation
 from agentguard.proxy.http.handler import HttpHandler, admits_later
-from agentguard.proxy.http.http1 import Http1Connection, RequestRejectedError, lingering_close
+from agentguard.proxy.http.http1 import Http1Client, Http1Connection, lingering_close
+from agentguard.proxy.http.http2 import Http2ClientConnection
+from agentguard.proxy.http.http2_connection import Http2Stream
+from agentguard.proxy.http.messages import Client, Request, RequestRejectedError
 from agentguard.proxy.streams import Plain, Stream, Tls
 from agentguard.proxy.tls import client_hello
 
@@ -25,8 +28,8 @@ _REQUEST_LINE = re.compile(rb"(?:GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS|PROPFIND
 _ONLY_HTTP2 = re.compile(rb"\x00\x10\x00(?:\x05\x00\x03|\x0e\x00\x0c\x08grpc-exp)\x02h2")  # the whole ALPN extension
 
 
-async def _speaks_http(client: Stream, target: Target) -> bool:
-    """Tell from a client's first bytes whether it speaks HTTP/1.1, in TLS or not."""
+async def _speaks_http(client: Stream, target: Target, *, http2: bool) -> bool:
+    """Tell from a client's first bytes whether it speaks HTTP that the proxy can read, in TLS or not."""
     try:
         async with asyncio.timeout(limits.HANDSHAKE_SECONDS if target.port in WEB_PORTS else _SILENT_SECONDS):
             if not client_hello.is_tls(start := await client.peek(10)):
@@ -34,7 +37,7 @@ async def _speaks_http(client: Stream, target: Target) -> bool:
             start = await client.peek(5 + int.from_bytes(start[3:5]))
     except TimeoutError:
         return False
-    return b"\x08http/1.1" in start or (target.port == 443 and not _ONLY_HTTP2.search(start))
+    return http2 if _ONLY_HTTP2.search(start) else b"\x08http/1.1" in start or target.port == 443
 
 
 @contextlib.asynccontextmanager
@@ -62,22 +65,22 @@ class Proxy:
         self._context = proxy_context
         self._pushes = pushes
         self._signing = asyncio.Lock()
+        self._http2_streams: set[Http2Stream] = set()
 
     async def by_proxy_port(self, inside: Loopback, connection: socket.socket) -> None:
         """Serve a client that connected to the proxy port: CONNECT, or absolute-form requests."""
         client = Http1Connection(Plain(connection, self._context.turns), we_serve=True)
-        async with _answering(client):
-            with contextlib.closing(HttpHandler(self._context, self._pushes, client)) as handler:
-                async for request in _requests(client):
-                    if request.method == b"CONNECT":
-                        await self._connect(inside, client, request_validation.target_of(request.target, None))
-                        break
-                    head = request_validation.for_proxy(request)
-                    target, tls = head.request.target, head.request.tls
-                    if not tls and (server := await local.connect(inside, self._context, target)):
-                        await local.forward(client, server, head)
-                    else:
-                        await handler.answer(head)
+        async with _answering(client), contextlib.aclosing(HttpHandler(self._context, self._pushes)) as handler:
+            async for request in _requests(client):
+                if request.method == b"CONNECT":
+                    await self._connect(inside, client, request_validation.target_of(request.path, None))
+                    break
+                head = request_validation.for_proxy(request)
+                target, tls = head.request.target, head.request.tls
+                if not tls and (server := await local.connect(inside, self._context, target)):
+                    await local.forward(Http1Client(client), server, head)
+                else:
+                    await handler.answer(head, Http1Client(client))
 
     async def _connect(self, inside: Loopback, client: Http1Connection, target: Target) -> None:
         if not isinstance(await client.next_event(), h11.EndOfMessage):
@@ -126,11 +129,11 @@ class Proxy:
             await lingering_close(client, client_hello.ACCESS_DENIED)
 
     async def _read_or_note(self, client: Stream, target: Target, *, by_person: bool, direct: bool) -> None:
-        """Intercept a connection. While recording or replaying, note one that is not HTTP/1.1 and try to tunnel it."""
+        """Intercept a connection. While recording or replaying, note one that is not HTTP and try to tunnel it."""
         if (
             not (record_replay := self._context.record_replay)
             or self._is_read(target)
-            or await _speaks_http(client, target)
+            or await _speaks_http(client, target, http2=self._context.policy.network.http2)
         ):
             return await self._read(client, target, by_person=by_person)
         record_replay.unread(target)
@@ -144,23 +147,29 @@ class Proxy:
             if tls and (by_person is None or self._context.intercepts(target) or self._context.record_replay):
                 async with self._signing:
                     context = await asyncio.to_thread(self._context.settings.trust.server_context, target.host)
-                stream = await Tls(stream, context, None).handshake()
+                stream = await Tls(stream, context, None, http2=self._context.policy.network.http2).handshake()
         if tls and not isinstance(stream, Tls):
             with contextlib.closing(await self._context.stream(target)) as server:
                 return await self._tunnel(stream, server, target)
-        client = Http1Connection(stream, we_serve=True)
-        async with _answering(client):
-            with contextlib.closing(HttpHandler(self._context, self._pushes, client)) as handler:
-                if by_person is not None:
-                    handler.admitted(target, by_person=by_person)
-                async for request in _requests(client):
-                    await handler.answer(request_validation.for_server(request, target, tls=tls))
+        async with contextlib.aclosing(HttpHandler(self._context, self._pushes)) as handler:
+            if by_person is not None:
+                handler.admitted(target, by_person=by_person)
+
+            async def answer(request: Request, client: Client) -> None:
+                await handler.answer(request_validation.for_server(request, target, tls=tls), client)
+
+            if isinstance(stream, Tls) and stream.protocol == "h2":
+                await Http2ClientConnection(stream, answer, self._http2_streams).serve()
+                return await lingering_close(stream, b"")
+            async with _answering(connection := Http1Connection(stream, we_serve=True)):
+                async for request in _requests(connection):
+                    await answer(request, Http1Client(connection))
         return None
 
 
-async def _requests(client: Http1Connection) -> AsyncIterator[h11.Request]:
+async def _requests(client: Http1Connection) -> AsyncIterator[Request]:
     seconds = limits.HANDSHAKE_SECONDS
-    while request := await request_validation.next_request(client, seconds):
+    while request := await client.next_request(seconds):
         yield request
         if not client.next_cycle():
             if client.http.our_state in (h11.DONE, h11.MUST_CLOSE):

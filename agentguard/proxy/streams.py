@@ -189,12 +189,14 @@ class Plain(Stream):
 class Tls(Stream):
     """A TLS stream over another stream."""
 
-    def __init__(self, inner: Stream, context: ssl.SSLContext, server_name: str | None) -> None:
+    def __init__(self, inner: Stream, context: ssl.SSLContext, server_name: str | None, *, http2: bool) -> None:
         """Wrap a stream as the TLS client, or as the server if there is no `server_name`."""
         super().__init__(inner.turns)
         self._inner = inner
         self._ended = False
         self._in, self._out = ssl.MemoryBIO(), ssl.MemoryBIO()
+        # A client's context is shared, and a connection copies this as it is made. A server's is one task's alone.
+        context.set_alpn_protocols(["h2", "http/1.1"] if http2 else ["http/1.1"])
         self._tls = context.wrap_bio(self._in, self._out, server_side=not server_name, server_hostname=server_name)
 
     async def handshake(self) -> "Tls":
@@ -209,6 +211,11 @@ class Tls(Stream):
             else:
                 await self._flush()
                 return self
+
+    @property
+    def protocol(self) -> str | None:
+        """Return the application protocol that the handshake chose (ALPN)."""
+        return self._tls.selected_alpn_protocol()
 
     async def _flush(self) -> None:
         await self._inner.write(self._out.read())

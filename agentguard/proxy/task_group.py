@@ -12,10 +12,19 @@ import h11
 
 from agentguard.protocol.loopback import ready
 from agentguard.proxy import limits
-from agentguard.proxy.http.http1 import RequestRejectedError
+from agentguard.proxy.http.messages import RequestRejectedError
 from agentguard.proxy.streams import FairScheduler
 
 _log = logging.getLogger(__name__)
+
+
+def log_unexpected(job: "asyncio.Task[None]") -> None:
+    """Log the error that ended a job, unless it only says that either side has gone."""
+    error = None if job.cancelled() else job.exception()
+    if error and not isinstance(error, OSError | h11.ProtocolError | RequestRejectedError):
+        # Not its text, which could quote a header.
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        _log.error("a connection was dropped after a %s in %s", type(error).__name__, place.name)
 
 
 class BoundedTaskGroup:
@@ -34,13 +43,7 @@ class BoundedTaskGroup:
             self._running.discard(job)
             if owned:
                 owned.close()
-            error = None if job.cancelled() else job.exception()
-            if error and not isinstance(
-                error, OSError | h11.ProtocolError | RequestRejectedError
-            ):  # else either side has gone
-                # Not its text, which could quote a header.
-                place = traceback.extract_tb(error.__traceback__)[-1]
-                _log.error("a connection was dropped after a %s in %s", type(error).__name__, place.name)
+            log_unexpected(job)
 
         self._running.add(job := asyncio.create_task(work))
         job.add_done_callback(ended)

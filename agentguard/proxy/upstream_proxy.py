@@ -15,7 +15,7 @@ from agentguard.errors import AgentGuardError
 from agentguard.policy.hosts import Target, is_address, parse_target
 from agentguard.policy.network import LOCALHOST
 from agentguard.policy.schema import NetworkPolicy
-from agentguard.proxy.http.http1 import Headers
+from agentguard.proxy.http.messages import Headers
 
 PASSWORD = "the proxy's password"  # its name as a secret
 

@@ -4,16 +4,14 @@ import io
 from collections.abc import AsyncIterator
 from typing import IO
 
-import h11
-
 from agentguard.proxy import limits
-from agentguard.proxy.http.http1 import Http1Connection
+from agentguard.proxy.http.messages import Client, End, Response
 
 
 class Body:
     """A streamed request body, whose start can be buffered in `kept`."""
 
-    def __init__(self, client: Http1Connection) -> None:
+    def __init__(self, client: Client) -> None:
         self.kept: IO[bytes] = io.BytesIO()
         self.limit = 0  # the most bytes to keep while streaming
         self.is_kept = True  # whether `kept` holds all that has come so far
@@ -22,11 +20,9 @@ class Body:
         self._ended = False
 
     async def _next(self) -> bytes:
-        event = await self._client.next_event()
-        if not isinstance(event, h11.Data | h11.EndOfMessage):
-            raise ConnectionResetError
-        self._ended = isinstance(event, h11.EndOfMessage)
-        return bytes(event.data) if isinstance(event, h11.Data) else b""
+        event = await self._client.receive()
+        self._ended = isinstance(event, End)
+        return event if isinstance(event, bytes) else b""
 
     def _keep(self, data: bytes) -> None:
         self.kept.seek(self._size)
@@ -35,8 +31,8 @@ class Body:
 
     async def gather(self, limit: int) -> bool:
         """Read the body into `kept`, and tell whether all of it fits within the limit."""
-        if self._client.http.they_are_waiting_for_100_continue:
-            await self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
+        if self._client.expects_continue:
+            await self._client.send(Response(100, []))
         while not self._ended and self._size <= limit:
             self._keep(await self._next())
         self.kept.flush()
@@ -48,7 +44,7 @@ class Body:
         if not self.is_kept:
             raise ConnectionResetError
         for at in range(0, self._size, limits.READ_BYTES):
-            await self._client.stream.turns.take()
+            await self._client.turns.take()
             self.kept.seek(at)
             yield self.kept.read(limits.READ_BYTES)
         while not self._ended:

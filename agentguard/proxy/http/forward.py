@@ -1,26 +1,16 @@
 """Carrying one HTTP exchange, or raw bytes, between a client and a server. Nothing is buffered whole."""
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
-
-import h11
 
 from agentguard.credentials.redaction import ResponseRedactor
 from agentguard.proxy.http.body import Body
-from agentguard.proxy.http.http1 import Headers, Http1Connection, RequestRejectedError, header
+from agentguard.proxy.http.decoding import RedactedResponse
+from agentguard.proxy.http.messages import Client, End, Request, Response, ResponseEvent, Server, header
 from agentguard.proxy.streams import CAN_SPLICE, Plain, Stream
 
-# Called with a response's status before the client sees it. It may raise to withhold the response.
-Check = Callable[[int], Awaitable[None]]
-_Answer = h11.Response | h11.InformationalResponse
-
-
-class UpstreamError(RequestRejectedError):
-    """A 502 response for a server that hung up or did not answer in HTTP."""
-
-    def __init__(self) -> None:
-        super().__init__(502, "the server hung up, or its answer is not HTTP.")
+# Called with a response's head before the client sees it. It may raise to withhold the response.
+Check = Callable[[Response], Awaitable[None]]
 
 
 async def _copy(
@@ -63,91 +53,71 @@ async def splice(
 
 
 async def exchange(
-    client: Http1Connection,
-    server: Http1Connection,
-    request: h11.Request,
-    body: Body,
-    redactor: ResponseRedactor,
-    check: Check,
+    client: Client, server: Server, request: Request, body: Body, redactor: ResponseRedactor, check: Check
 ) -> None:
     """Forward one request and its response. Both flow at once, since a server may answer early, or ask for the body."""
-    upload = asyncio.create_task(_upload(client, server, request, body))
-    download = asyncio.create_task(_download(server, client, redactor, check))
     try:
-        await asyncio.wait((upload, download), return_when=asyncio.FIRST_COMPLETED)
-        if not download.done():
-            await upload  # it ends only by raising: the client has gone, or sent nonsense
-        upgraded = await download
-    finally:
-        for task in (upload, download):
-            task.cancel()
-        await asyncio.gather(upload, download, return_exceptions=True)
+        async with asyncio.TaskGroup() as group:
+            upload = group.create_task(_upload(client, server, request, body))
+            upgraded = await _download(server, client, redactor, check)
+            upload.cancel()
+    except ExceptionGroup as failed:
+        raise failed.exceptions[0] from None
     if upgraded:
         from agentguard.proxy.http.websocket import WebSocketRedactor  # slow to load, and seldom needed
 
-        await splice(client.raw(), server.raw(), WebSocketRedactor(redactor).feed if redactor.active else None)
+        await splice(
+            client.upgraded(), server.upgraded(), WebSocketRedactor(redactor).feed if redactor.active else None
+        )
 
 
-async def _upload(client: Http1Connection, server: Http1Connection, request: h11.Request, body: Body) -> None:
-    async def sent(event: h11.Event) -> bool:
-        with contextlib.suppress(OSError):
+async def _upload(client: Client, server: Server, request: Request, body: Body) -> None:
+    """Forward the request, and raise when the client leaves: a model would go on writing, at the user's cost."""
+
+    async def sent(event: Request | bytes | End) -> bool:
+        try:
             await server.send(event)
-            return True
-        return False  # the server has hung up; what it said first still goes to the client
+        except OSError:
+            return False  # the server has hung up; what it said first still goes to the client
+        return True
 
-    if await sent(request):
-        async for data in body.pieces():
-            if not await sent(h11.Data(data=data)):
-                break
-        else:
-            # Trailers are dropped: they are headers that nothing here has looked at.
-            await sent(h11.EndOfMessage())
-            # Notice a client that leaves: a model would go on writing, at the user's cost.
-            if not client.http.trailing_data[0] and not await client.stream.peek(1):
-                raise ConnectionResetError
-    await asyncio.Future()
+    if not await sent(request):
+        return
+    async for data in body.pieces():
+        if not await sent(data):
+            return
+    await sent(End())  # trailers are dropped: they are headers that nothing here has looked at
+    await client.gone()
+    raise ConnectionResetError
 
 
-async def _download(server: Http1Connection, client: Http1Connection, redactor: ResponseRedactor, check: Check) -> bool:
+async def _download(server: Server, client: Client, redactor: ResponseRedactor, check: Check) -> bool:
     """Forward the response, redacted, and return whether the connection has switched protocols."""
     while True:
-        try:
-            event = await server.next_event()
-        except (h11.RemoteProtocolError, OSError):
-            raise UpstreamError from None
-        if isinstance(event, _Answer):
-            await check(event.status_code)
-            await client.send(_scrubbed(event, redactor))
-            if event.status_code == 101:
-                return True
-        elif isinstance(event, h11.Data):
-            if data := redactor.feed(bytes(event.data)):
-                await client.send(h11.Data(data=data))
-        elif isinstance(event, h11.EndOfMessage):
-            if rest := redactor.flush():
-                await client.send(h11.Data(data=rest))
-            await client.send(h11.EndOfMessage())
-            return False
-        else:
-            raise UpstreamError
-
-
-def _scrubbed(answer: _Answer, redactor: ResponseRedactor) -> _Answer:
-    headers = answer.headers.raw_items()
-    if redactor.active:
-        _check_readable(answer.status_code, headers)
-    text = b"\n".join((answer.reason, *map(b"\n".join, headers)))
-    if answer.http_version == b"1.1" and redactor.whole(text) == text:
-        return answer
-    headers = [(redactor.whole(name), redactor.whole(value)) for name, value in headers]
-    return type(answer)(status_code=answer.status_code, headers=headers, reason=redactor.whole(answer.reason))
-
-
-def _check_readable(status: int, headers: Headers) -> None:
-    """Reject a response that cannot be searched for secrets: an encoded one, or an upgrade but to plain WebSocket."""
-    encoded = header(headers, b"content-encoding") not in (b"", b"identity")
-    other_protocol = status == 101 and header(headers, b"upgrade") != b"websocket"
-    if encoded or other_protocol or header(headers, b"sec-websocket-extensions"):
-        raise RequestRejectedError(
-            502, "the server's answer is encoded, though we asked for it plain, and may hold a secret."
-        )
+        head = await server.receive()
+        assert isinstance(head, Response)
+        await check(head)
+        response = RedactedResponse(head, redactor)
+        await client.send(response.head)
+        if head.status == 101:
+            return True
+        if head.status >= 200:
+            break
+    length = header(head.headers, b"content-length")
+    left = int(length) if length.isdigit() and len(length) < 20 else -1
+    event = await server.receive()
+    while isinstance(event, bytes):
+        left -= len(event)
+        # A client may leave at the last byte that it expects, and the exchange would then count as unfinished.
+        following: ResponseEvent | None = None if left else await server.receive()
+        for count, data in enumerate(response.feed(event)):
+            if count:
+                await client.turns.take()
+            if data:
+                await client.send(data)
+        event = await server.receive() if following is None else following
+    assert isinstance(event, End)
+    if rest := response.flush():
+        await client.send(rest)
+    await client.send(End([(redactor.whole(name), redactor.whole(value)) for name, value in event.trailers]))
+    return False

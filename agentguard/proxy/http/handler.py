@@ -1,8 +1,12 @@
-"""Authorizes each request on a client's connection, injects credentials, and forwards it."""
+"""The pipeline that every request passes, in either version of HTTP.
 
-import contextlib
+In order: the host's authorization, recording or replay, the credentials' checks, the rules and their approvals, the
+check of a push, the context's middleware, the credentials' injection, and the exchange with its redaction.
+"""
+
+import asyncio
 import functools
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 
 from agentguard.credentials import injection
 from agentguard.credentials.injection import InjectedHeaders
@@ -13,15 +17,16 @@ from agentguard.policy.hosts import HostPattern, Target
 from agentguard.policy.verdicts import Verdict
 from agentguard.proxy import dial, git_push, limits
 from agentguard.proxy.authorizer import ConnectionRefusal
-from agentguard.proxy.context import ProxyContext, UpstreamConnection
+from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.http import forward
 from agentguard.proxy.http.body import Body
-from agentguard.proxy.http.http1 import Http1Connection, header
+from agentguard.proxy.http.messages import Client, Request, Response, UpstreamError, header
+from agentguard.proxy.http.pool import ConnectionPool, Lease, Origin
 from agentguard.proxy.http.request_validation import RequestHead
 
 
-class _SecretRenewedError(Exception):
-    """The server has refused a secret, and there is a newer one."""
+class _SendAgainError(Exception):
+    """The server has not acted on a request, or has refused its secret and there is a newer one."""
 
 
 def admits_later(proxy_context: ProxyContext, target: Target) -> bool:
@@ -31,27 +36,24 @@ def admits_later(proxy_context: ProxyContext, target: Target) -> bool:
 
 
 class HttpHandler:
-    """Handles the requests of one client connection, reusing the server connection where it can."""
+    """Handles the requests of one client connection, several at once over HTTP/2."""
 
-    def __init__(self, proxy_context: ProxyContext, pushes: git_push.Pushes, client: Http1Connection) -> None:
+    def __init__(self, proxy_context: ProxyContext, pushes: git_push.Pushes) -> None:
         self._context = proxy_context
         self._pushes = pushes
-        self._client = client
-        self._line: UpstreamConnection | None = None
+        self._pool = ConnectionPool(proxy_context.connect)
         self._admitted: dict[Target, bool] = {}  # the last host, and whether it took a person's yes
 
     def admitted(self, target: Target, *, by_person: bool) -> None:
         """Note that a target is already authorized, and whether that needed the user's approval."""
         self._admitted = {target: by_person}
 
-    def close(self) -> None:
-        if self._line:
-            self._line.peer.stream.close()
-        self._line = None
+    async def aclose(self) -> None:
+        await self._pool.aclose()
 
-    async def answer(self, head: RequestHead) -> None:
+    async def answer(self, head: RequestHead, client: Client) -> None:
         """Authorize one request, and forward, record or replay it."""
-        proxy_context, client, target = self._context, self._client, head.request.target
+        proxy_context, target = self._context, head.request.target
         self._look_for_placeholders(head)
         if target not in self._admitted:
             if admits_later(proxy_context, target) and injection.is_for(
@@ -59,27 +61,31 @@ class HttpHandler:
             ):
                 verdict = Verdict("deny", "network.quiet_requests names it", f"run with --allow {target.host}", True)
                 raise proxy_context.authorizer.refuse(target, verdict, str(head.request))
-            self.admitted(target, by_person=await proxy_context.authorizer.connection(target, client.stream))
+            self.admitted(target, by_person=await proxy_context.authorizer.connection(target, client))
         body = Body(client)
         if not proxy_context.record_replay:
-            return await self._pass_on(head, body)
+            return await self._pass_on(head, body, client)
         if proxy_context.record_replay.offline and proxy_context.intercepts(target):
-            await self._decide(head, body)
-        return await proxy_context.record_replay.answer(head, body, client, functools.partial(self._pass_on, body=body))
+            await self._decide(head, body, client)
+        pass_on = functools.partial(self._pass_on, body=body, client=client)
+        return await proxy_context.record_replay.answer(head, body, client, pass_on)
 
-    async def _pass_on(self, head: RequestHead, body: Body) -> None:
-        proxy_context, client, target = self._context, self._client, head.request.target
+    async def _pass_on(self, head: RequestHead, body: Body, client: Client) -> None:
+        proxy_context, target = self._context, head.request.target
         head = head.unambiguous() if (opened := proxy_context.intercepts(target)) else head
         keyed = await self._keyed(head)  # first, so that nobody is asked about what is refused anyway
         if opened:
-            await self._decide(head, body)
+            await self._decide(head, body, client)
+        send: Callable[[], Awaitable[None]] = functools.partial(self._forward, head, body, client, keyed)
+        for middleware in reversed(proxy_context.middleware):
+            send = functools.partial(middleware, head, body, client, send)
         if git_push.is_push(head):
             async with self._pushes.judged(head, body, client) as may_pass:
                 if may_pass:
-                    await self._forward(head, body, keyed)
+                    await send()
         else:
-            body.limit = limits.REPLAY_BYTES if any(secret.may_change for secret in keyed.used) else 0
-            await self._forward(head, body, keyed)
+            body.limit = limits.REPLAY_BYTES if any(secret.may_change for secret in keyed.used) else limits.READ_BYTES
+            await send()
 
     def _look_for_placeholders(self, head: RequestHead) -> None:
         """Report placeholders that are sent to the wrong host.
@@ -94,7 +100,7 @@ class HttpHandler:
                 if secret.placeholder.encode() in text:
                     self._context.observer.alert_wrong_host(secret.name, target)
 
-    async def _decide(self, head: RequestHead, body: Body) -> None:
+    async def _decide(self, head: RequestHead, body: Body, client: Client) -> None:
         proxy_context, request = self._context, head.request
         target, rules = request.target, proxy_context.rules
         is_json = header(head.headers, b"content-type").partition(b";")[0].strip() == b"application/json"
@@ -103,7 +109,7 @@ class HttpHandler:
         verdict = rules.request(request._replace(has_body=head.has_body))
         if verdict.unknown and self._admitted[target]:
             verdict = Verdict("allow", "the user has allowed this connection")
-        await proxy_context.authorizer.settle(target, verdict, self._client.stream, str(request))
+        await proxy_context.authorizer.settle(target, verdict, client, str(request))
         if proxy_context.settings.indexes and target in rules.indexes:
             proxy_context.settings.indexes.saw(target, request.path)
 
@@ -145,45 +151,53 @@ class HttpHandler:
         verdict = Verdict("deny", f"{credential} is not for this request", f"add it to credentials.{credential}.only")
         return self._context.authorizer.refuse(request.target, verdict, str(request))
 
-    async def _forward(self, head: RequestHead, body: Body, keyed: InjectedHeaders) -> None:
+    async def _forward(self, head: RequestHead, body: Body, client: Client, keyed: InjectedHeaders) -> None:
         self._context.observer.exchange_began(head.request)
         try:
-            with contextlib.suppress(_SecretRenewedError):
-                return await self._exchange(head, body, keyed, may_renew=True)
-            self.close()
-            return await self._exchange(head, body, keyed, may_renew=False)
+            await self._exchange(head, body, client, keyed, may_repeat=True)
+        except _SendAgainError:
+            if (job := asyncio.current_task()) and job.cancelling():  # a task group lets an error hide that
+                raise ConnectionResetError from None
+            await self._exchange(head, body, client, keyed, may_repeat=False)
         finally:
             self._context.observer.exchange_ended(head.request)
 
-    async def _exchange(self, head: RequestHead, body: Body, keyed: InjectedHeaders, *, may_renew: bool) -> None:
-        target, tls, line = head.request.target, head.request.tls, self._line
-        same = line is not None and (line.target, line.tls) == (target, tls)
-        reused = line is not None and same and line.peer.stream.is_quiet() and line.peer.next_cycle()
-        if not line or not reused:
-            self.close()
-            self._line = line = await self._context.line(target, tls=tls)
-        if keyed.may_change:  # while a person was asked, or since the server refused it
-            keyed = await self._keyed(head)
-        for secret in keyed.used:
-            self._context.observer.used(secret.name, target, str(head.request))
-        request = await line.request(head.method, head.path, keyed.headers)
-        # An upstream proxy's own error pages may quote the request that it was sent.
-        passwords = (value for name, value in request.headers.raw_items() if name.lower().startswith(b"proxy-"))
-        undo = keyed.undo | {value.partition(b" ")[2]: b"" for value in passwords}
-        check = functools.partial(_check, line, keyed, body if may_renew else None)
+    async def _exchange(
+        self, head: RequestHead, body: Body, client: Client, keyed: InjectedHeaders, *, may_repeat: bool
+    ) -> None:
+        upgrades = bool(header(head.headers, b"upgrade"))
+        lease = await self._pool.acquire(Origin(head.request.target, head.request.tls, upgrades))
         try:
-            await forward.exchange(self._client, line.peer, request, body, ResponseRedactor(undo), check)
-        except forward.UpstreamError:
-            if reused:
+            if keyed.may_change:  # while a person was asked, or since the server refused it
+                keyed = await self._keyed(head)
+            request = await lease.connection.addressed(await self._outgoing(head, body, keyed))
+            # An upstream proxy's own error pages may quote the request that it was sent.
+            passwords = (value for name, value in request.headers if name.lower().startswith(b"proxy-"))
+            undo = keyed.undo | {value.partition(b" ")[2]: b"" for value in passwords}
+            check = functools.partial(_check, lease, keyed, body if may_repeat else None)
+            await forward.exchange(client, lease.server, request, body, ResponseRedactor(undo), check)
+        except UpstreamError as error:
+            harmless = error.unprocessed or (lease.reused and head.method in (b"GET", b"HEAD"))
+            if may_repeat and harmless and body.is_kept and not client.answered:
+                raise _SendAgainError from None
+            if lease.reused and not client.answered:
                 # The server had closed it, as it may. So do we, and the client tries again as it would outside.
                 raise ConnectionResetError from None
             raise
+        finally:
+            await self._pool.release(lease)
+
+    async def _outgoing(self, head: RequestHead, body: Body, keyed: InjectedHeaders) -> Request:
+        """Return the request as its server is to get it. Nothing changes it after this, so a signature belongs here."""
+        for secret in keyed.used:
+            self._context.observer.used(secret.name, head.request.target, str(head.request))
+        return Request(head.method, head.path, keyed.headers)
 
 
-async def _check(line: UpstreamConnection, keyed: InjectedHeaders, body: Body | None, status: int) -> None:
-    if status == 407 and line.via:
-        raise dial.refused_by(line.via, line.target, status)
-    if status == 401 and body:
+async def _check(lease: Lease, keyed: InjectedHeaders, body: Body | None, response: Response) -> None:
+    if response.status == 407 and (via := lease.connection.via):
+        raise dial.refused_by(via, lease.connection.origin.target, response.status)
+    if response.status == 401 and body:
         renewed = [await secret.replaces(value) for secret, value in keyed.used.items()]
         if any(renewed) and body.is_kept:
-            raise _SecretRenewedError
+            raise _SendAgainError

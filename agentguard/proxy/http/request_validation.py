@@ -1,15 +1,12 @@
 """Parses and validates a request's head, refusing whatever a server might read differently."""
 
-import asyncio
 import re
 from typing import NamedTuple
-
-import h11
 
 from agentguard.policy.hosts import Target, parse_target
 from agentguard.policy.requests import RequestFacts
 from agentguard.proxy import limits
-from agentguard.proxy.http.http1 import Headers, Http1Connection, RequestRejectedError, header
+from agentguard.proxy.http.messages import Headers, Request, RequestRejectedError, has_body, header
 
 _OURS = frozenset({b"proxy-connection", b"proxy-authorization"})
 _OTHER_METHOD = frozenset({b"x-http-method-override", b"x-http-method", b"x-method-override"})
@@ -28,7 +25,7 @@ class RequestHead(NamedTuple):
 
     @property
     def has_body(self) -> bool:
-        return bool(header(self.headers, b"transfer-encoding") or header(self.headers, b"content-length").strip(b"0"))
+        return has_body(self.headers)
 
     def unambiguous(self) -> "RequestHead":
         """Drop the headers by which this request, or later ones, could bypass a host's rules."""
@@ -38,22 +35,6 @@ class RequestHead(NamedTuple):
         return self._replace(headers=[one for one in self.headers if one[0].lower().replace(b"_", b"-") not in dropped])
 
 
-async def next_request(client: Http1Connection, seconds: float) -> h11.Request | None:
-    """Read the next request's head, or return None at the end. Reject oversized headers and ambiguous framing."""
-    async with asyncio.timeout(seconds):
-        event = await client.next_event()
-    if not isinstance(event, h11.Request):
-        return None
-    headers = event.headers.raw_items()
-    if sum(len(name) + len(value) + 4 for name, value in headers) > limits.HEADER_BYTES:
-        raise RequestRejectedError(431, f"the request's headers are over the limit of {limits.HEADER_BYTES} bytes.")
-    if header(headers, b"transfer-encoding") and (header(headers, b"content-length") or event.http_version != b"1.1"):
-        raise RequestRejectedError(
-            400, "the request's length is ambiguous: it has Transfer-Encoding where that has no place."
-        )
-    return event
-
-
 def target_of(authority: bytes, default_port: int | None) -> Target:
     try:
         return parse_target(authority.decode("latin-1"), default_port)
@@ -61,7 +42,7 @@ def target_of(authority: bytes, default_port: int | None) -> Target:
         raise RequestRejectedError(400, "the request does not name a valid host and port.") from None
 
 
-def _head(event: h11.Request, target: Target, path: bytes, headers: Headers, *, tls: bool) -> RequestHead:
+def _head(event: Request, target: Target, path: bytes, headers: Headers, *, tls: bool) -> RequestHead:
     place, _, query = path.decode("latin-1").partition("?")
     if len(place) > limits.PATH_BYTES:
         raise RequestRejectedError(414, f"the request's path is over the limit of {limits.PATH_BYTES} bytes.")
@@ -75,21 +56,21 @@ def _head(event: h11.Request, target: Target, path: bytes, headers: Headers, *, 
     return RequestHead(request, event.method, path, [one for one in headers if one[0].lower() not in _OURS])
 
 
-def for_proxy(event: h11.Request) -> RequestHead:
+def for_proxy(event: Request) -> RequestHead:
     """Validate an absolute-form request, whose URL alone says where it goes."""
-    if not (url := _ABSOLUTE.fullmatch(event.target)):
+    if not (url := _ABSOLUTE.fullmatch(event.path)):
         raise RequestRejectedError(400, "this is a proxy: send CONNECT, or a request for a whole URL.")
     tls = url[1].lower() == b"https"
-    headers = [(b"Host", url[2]), *(one for one in event.headers.raw_items() if one[0].lower() != b"host")]
+    headers = [(b"Host", url[2]), *(one for one in event.headers if one[0].lower() != b"host")]
     path = url[3] if url[3].startswith(b"/") else b"/" + url[3]
     return _head(event, target_of(url[2], 443 if tls else 80), path, headers, tls=tls)
 
 
-def for_server(event: h11.Request, target: Target, *, tls: bool) -> RequestHead:
+def for_server(event: Request, target: Target, *, tls: bool) -> RequestHead:
     """Validate an origin-form request. Its `Host` must be the target, since sites may share an address."""
-    headers = list(event.headers.raw_items())
+    headers = list(event.headers)
     if not (named := header(headers, b"host")):
         headers.insert(0, (b"Host", named := str(target).encode()))
-    if target_of(named, target.port) != target or not event.target.startswith(b"/") or event.method == b"CONNECT":
+    if target_of(named, target.port) != target or not event.path.startswith(b"/") or event.method == b"CONNECT":
         raise RequestRejectedError(421, f"this connection is to {target}, and carries requests for that host alone.")
-    return _head(event, target, event.target, headers, tls=tls)
+    return _head(event, target, event.path, headers, tls=tls)

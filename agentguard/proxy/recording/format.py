@@ -68,9 +68,10 @@ class Response(_Line):
     status: int
     headers: list[tuple[str, str]]
 
-    def event(self, headers: list[tuple[bytes, bytes]]) -> h11.Response | h11.InformationalResponse:
+    def validate(self) -> None:
+        """Raise h11.LocalProtocolError unless this could be sent."""
         kind = h11.InformationalResponse if self.status == 101 else h11.Response
-        return kind(status_code=self.status, headers=headers)
+        kind(status_code=self.status, headers=self.raw_headers)
 
     @property
     def raw_headers(self) -> list[tuple[bytes, bytes]]:
@@ -105,6 +106,7 @@ class End(_Line):
     id: int
     how: Ending
     veiled: bool = False  # redacted, so the body's length is not what the server said
+    trailers: list[tuple[str, str]] = []
 
 
 class Gap(_Line):
@@ -207,7 +209,8 @@ class Recording:
             if isinstance(line, Request):
                 exchange.request, _ = place, line.target
             elif isinstance(line, Response):
-                exchange.response, _ = line, line.event(line.raw_headers)
+                line.validate()
+                exchange.response = line
             elif isinstance(line, Data):
                 _ = line.content
                 exchange.pieces.append(place)

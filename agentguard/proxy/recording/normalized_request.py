@@ -10,7 +10,7 @@ from wsproto.frame_protocol import Frame, FrameProtocol, Opcode, ParseFailed
 
 from agentguard.proxy import git_push
 from agentguard.proxy.context import ProxySettings
-from agentguard.proxy.http.http1 import header
+from agentguard.proxy.http.messages import header
 from agentguard.proxy.http.request_validation import RequestHead
 from agentguard.proxy.recording.format import MESSAGE, Request
 from agentguard.proxy.recording.redaction import RecordingRedactor

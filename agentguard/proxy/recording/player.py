@@ -17,7 +17,7 @@ from agentguard.policy.hosts import Target
 from agentguard.policy.schema import Policy
 from agentguard.proxy.context import ProxySettings
 from agentguard.proxy.http.body import Body
-from agentguard.proxy.http.http1 import Headers, Http1Connection, RequestRejectedError, printable
+from agentguard.proxy.http.messages import Client, End, Headers, RequestRejectedError, Response, printable
 from agentguard.proxy.http.request_validation import RequestHead
 from agentguard.proxy.recording.format import Exchange, Request
 from agentguard.proxy.recording.index import RecordingIndex, ReplayMissError
@@ -58,7 +58,7 @@ class Player:
 
     def unread(self, target: Target) -> None:
         self.missed += 1
-        self._tell(target, "", "only HTTP/1.1 can be replayed.")
+        self._tell(target, "", "only HTTP can be replayed.")
 
     async def _find(self, head: RequestHead, request: Callable[[], Request]) -> tuple[Exchange, dict[bytes, bytes]]:
         try:
@@ -72,7 +72,7 @@ class Player:
         return found
 
     async def answer(
-        self, head: RequestHead, body: Body, client: Http1Connection, forward: Callable[[RequestHead], Awaitable[None]]
+        self, head: RequestHead, body: Body, client: Client, forward: Callable[[RequestHead], Awaitable[None]]
     ) -> None:
         with contextlib.closing(NormalizedRequest(head, self._settings, self._directory)) as sent:
             await body.gather(0)
@@ -97,7 +97,7 @@ class Player:
         head: RequestHead,
         exchange: Exchange,
         swapper: StreamReplacer,
-        client: Http1Connection,
+        client: Client,
         sent: NormalizedRequest,
     ) -> None:
         response, end = exchange.response, exchange.end
@@ -107,19 +107,21 @@ class Player:
         if response.status == 101:
             key = next((value for name, value in head.headers if name.lower() == b"sec-websocket-key"), b"")
             accept = base64.b64encode(hashlib.sha1(key + ACCEPT_GUID, usedforsecurity=False).digest())
-            await client.send(response.event([*headers, (b"Sec-WebSocket-Accept", accept)]))
-            return await self._converse(head, exchange, client.raw(), sent)
-        await client.send(response.event(headers))
+            await client.send(Response(101, [*headers, (b"Sec-WebSocket-Accept", accept)]))
+            return await self._converse(head, exchange, client.upgraded(), sent)
+        is_whole = end.how == "whole" and not exchange.pieces and not end.trailers
+        await client.send(Response(response.status, headers, is_whole=is_whole))
         for place in exchange.pieces:
-            await client.stream.turns.take()
+            await client.turns.take()
             if data := swapper.feed(self.index.recording.piece(place).content):
-                await client.send(h11.Data(data=data))
+                await client.send(data)
         if rest := swapper.flush():
-            await client.send(h11.Data(data=rest))
+            await client.send(rest)
         if end.how == "whole":
-            await client.send(h11.EndOfMessage())
+            trailers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in end.trailers]
+            await client.send(End([(name, swapper.whole(value)) for name, value in trailers]))
         elif end.how == "left":
-            await client.stream.gone()
+            await client.gone()
         return None
 
     async def _converse(self, head: RequestHead, opening: Exchange, client: Stream, sent: NormalizedRequest) -> None:

@@ -5,14 +5,14 @@ import functools
 import itertools
 from collections.abc import Awaitable, Callable, Iterator
 
-import h11
 from wsproto.frame_protocol import Opcode, ParseFailed
 
+from agentguard.credentials.injection import asking_for_plain
 from agentguard.policy.hosts import Target
 from agentguard.proxy.context import ProxySettings
+from agentguard.proxy.http import messages
 from agentguard.proxy.http.body import Body
-from agentguard.proxy.http.forward import UpstreamError
-from agentguard.proxy.http.http1 import Http1Connection, header
+from agentguard.proxy.http.messages import Client, UpstreamError, header
 from agentguard.proxy.http.request_validation import RequestHead
 from agentguard.proxy.recording.format import Data, End, Ending, Gap, Request, Response
 from agentguard.proxy.recording.normalized_request import Messages, NormalizedRequest
@@ -20,8 +20,6 @@ from agentguard.proxy.recording.writer import RecordingWriter
 from agentguard.proxy.streams import Stream
 
 _SHORT_BYTES = 64 * 1024  # of an answer that is searched whole for tokens
-# With these an answer could come compressed, or in another protocol, and not be searched for secrets.
-_OBSCURING = (b"accept-encoding", b"te", b"sec-websocket-extensions", b"http2-settings")
 
 
 class Recorder:
@@ -49,17 +47,17 @@ class Recorder:
         if target not in self._gaps:
             self._gaps.add(target)
             self._writer.write(Gap(str(target)))
-        self._warn(str(target), "it is not in the recording, since the connection was not HTTP/1.1")
+        self._warn(str(target), "it is not in the recording, since the connection was not HTTP")
 
     async def answer(
-        self, head: RequestHead, body: Body, client: Http1Connection, forward: Callable[[RequestHead], Awaitable[None]]
+        self, head: RequestHead, body: Body, client: Client, forward: Callable[[RequestHead], Awaitable[None]]
     ) -> None:
-        dropped = (*_OBSCURING, *[b"upgrade"] * (header(head.headers, b"upgrade") != b"websocket"))
-        headers = [*(one for one in head.headers if one[0].lower() not in dropped), (b"Accept-Encoding", b"identity")]
+        # In another protocol, as when compressed, an answer could not be searched for secrets.
+        dropped = (b"http2-settings", *[b"upgrade"] * (header(head.headers, b"upgrade") != b"websocket"))
+        headers = asking_for_plain([one for one in head.headers if one[0].lower() not in dropped])
         await self._writer.caught_up()
-        client.tap = tap = _Tap(
-            self._writer, NormalizedRequest(head, self._settings, self._directory), self._numbers, self._warn
-        )
+        tap = _Tap(self._writer, NormalizedRequest(head, self._settings, self._directory), self._numbers, self._warn)
+        client.taps.append(tap)
         how: Ending = "left"
         try:
             await forward(head._replace(headers=headers))
@@ -67,7 +65,7 @@ class Recorder:
             how = "broken"
             raise
         finally:
-            client.tap = None
+            client.taps.remove(tap)
             tap.close(how)
 
 
@@ -91,36 +89,35 @@ class _Tap:
         self._came = self._kept = 0
         self._redacted = False
 
-    def heard(self, event: object) -> None:
-        if isinstance(event, h11.Data) and not self._written:
-            self._sent.add(bytes(event.data))
-        self._heard_all |= isinstance(event, h11.EndOfMessage)
+    def heard(self, event: bytes | messages.End) -> None:
+        if isinstance(event, bytes) and not self._written:
+            self._sent.add(event)
+        self._heard_all |= isinstance(event, messages.End)
 
-    def said(self, event: h11.Event) -> None:
-        if isinstance(event, h11.Response) or (
-            isinstance(event, h11.InformationalResponse) and event.status_code == 101
-        ):
-            self._begin(event)
-        elif isinstance(event, h11.Data):
-            self._came += len(event.data)
+    def said(self, event: messages.ResponseEvent) -> None:
+        if isinstance(event, messages.Response):
+            if event.status >= 200 or event.status == 101:
+                self._begin(event)
+        elif isinstance(event, bytes):
+            self._came += len(event)
             if self._short is not None and self._came <= _SHORT_BYTES:
-                self._short += event.data
+                self._short += event
             else:
                 held, self._short = bytes(self._short or b""), None
-                self._piece(self._stream.feed(held + event.data))
-        elif isinstance(event, h11.EndOfMessage):
-            self._finish("whole")
+                self._piece(self._stream.feed(held + event))
+        else:
+            self._finish("whole", list(event.trailers))
 
-    def _begin(self, event: h11.Response | h11.InformationalResponse) -> None:
-        if self._heard_all or event.status_code == 101:
+    def _begin(self, event: messages.Response) -> None:
+        if self._heard_all or event.status == 101:
             self._write_request(whole=True)
-        headers = list(event.headers.raw_items())
-        if event.status_code != 101:  # a replay could not hide the same in the client's messages
+        headers = event.headers
+        if event.status != 101:  # a replay could not hide the same in the client's messages
             self._redactor = self._redactor.for_answer(headers)
         self._stream, self._kind = self._redactor.stream(), header(headers, b"content-type")
         if self._kind.partition(b";")[0].strip().endswith((b"/json", b"+json", b"/x-www-form-urlencoded")):
             self._short = bytearray()
-        self._writer.write(Response(self._id, event.status_code, self._redactor.headers(headers)))
+        self._writer.write(Response(self._id, event.status, self._redactor.headers(headers)))
         self._open = True
 
     def _write_request(self, *, whole: bool) -> None:
@@ -140,14 +137,15 @@ class _Tap:
             self._redacted |= b"~agentguard" in content
             self._writer.write(Data.of(self._id, content))
 
-    def _finish(self, how: Ending) -> None:
+    def _finish(self, how: Ending, trailers: messages.Headers | None = None) -> None:
         if self._open:
             self._open = False
             self._write_request(whole=self._heard_all)
             # What was held back of an answer that is cut may be most of a secret.
             rest = self._stream.flush() * (how == "whole")
             self._piece(self._redactor.issued(bytes(self._short), self._kind) if self._short else rest)
-            self._writer.write(End(self._id, how, self._redacted or (how == "whole" and self._came != self._kept)))
+            resized = self._redacted or (how == "whole" and self._came != self._kept)
+            self._writer.write(End(self._id, how, resized, self._redactor.headers(trailers or [])))
 
     def close(self, how: Ending) -> None:
         self._finish(how)

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from agentguard.credentials import injection
 from agentguard.credentials.redaction import StreamReplacer
 from agentguard.credentials.secrets import MIN_SEARCHED, Secret
-from agentguard.proxy.http.http1 import Headers
+from agentguard.proxy.http.messages import Headers
 
 HIDDEN = b"~agentguard-hidden~"
 _NAMED = b"~agentguard~"

@@ -101,7 +101,6 @@ class CertificateAuthority:
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         )
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.set_alpn_protocols(["http/1.1"])
         # `ssl` loads keys only from files, and this one must never be on a disk.
         with memory_file(certificate + _private_pem(key)) as file:
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")

@@ -129,7 +129,6 @@ def usual_places(env: Mapping[str, str]) -> dict[str, str]:
 def client_context(roots: str) -> ssl.SSLContext:
     """Return a TLS client context. It is cached, since loading the system's roots takes tens of milliseconds."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.set_alpn_protocols(["http/1.1"])
     if roots:
         context.load_verify_locations(cadata=roots)
     return context

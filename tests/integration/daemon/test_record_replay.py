@@ -235,7 +235,7 @@ def test_what_is_not_http_passes_unrecorded_and_both_runs_say_so(user, serve):
     done = user.ag("run", *REPLAY, *flags)
     assert (done.stdout, server.connections) == ("", 1)
     assert "lacks what was not HTTP" in done.stderr
-    assert "only HTTP/1.1 can be replayed" in done.stderr
+    assert "only HTTP can be replayed" in done.stderr
 
 
 def test_a_cut_file_replays_as_far_as_it_goes_and_a_bad_one_is_refused(user, network):

@@ -5,7 +5,6 @@ import socket
 
 import pytest
 
-from agentguard.proxy.http import request_validation
 from agentguard.proxy.http.http1 import Http1Connection
 from agentguard.proxy.streams import FairScheduler, Plain
 
@@ -16,7 +15,7 @@ def test_a_client_that_never_ends_its_request_is_given_up():
         with ours, theirs:
             ours.setblocking(False)
             theirs.send(b"GET / HTTP/1.1\r\nHost:")
-            await request_validation.next_request(Http1Connection(Plain(ours, FairScheduler()), we_serve=True), 0.05)
+            await Http1Connection(Plain(ours, FairScheduler()), we_serve=True).next_request(0.05)
 
     with pytest.raises(TimeoutError):
         asyncio.run(wait_for_a_head())
