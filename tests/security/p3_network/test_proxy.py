@@ -130,18 +130,20 @@ def test_the_secret_is_not_sent_to_a_server_that_cannot_be_verified(user, networ
     assert server.requests == []
 
 
-def test_an_echo_is_scrubbed_byte_by_byte_and_a_compressed_one_is_refused(user, network):
+def test_an_echo_is_scrubbed_byte_by_byte_and_a_compressed_one_is_decoded_or_refused(user, network):
     def echo(exchange):
         value = exchange.headers["Authorization"].encode()
-        if exchange.path == "/gzip":
-            exchange.reply(gzip.compress(value), headers=[("Content-Encoding", "gzip")])
+        if encoding := exchange.path[1:]:
+            exchange.reply(gzip.compress(value + b" can"), headers=[("Content-Encoding", encoding)])
         else:
             exchange.stream(bytes([byte]) for byte in value + b" can")
 
     server = network(echo)
-    user.inside(f'test "$(curl -fsS --compressed {BEARER} https://{API}/)" = "Bearer $API_KEY can"')
+    same = f'test "$(curl -fsS --compressed {BEARER} https://{API}/$path)" = "Bearer $API_KEY can"'
+    assert "may hold a secret" in user.inside(
+        f"for path in '' gzip; do {same}; done; curl -sS {BEARER} https://{API}/br"
+    )
     assert server.requests[0].headers.get_all("Accept-Encoding") == ["identity"]
-    assert "may hold a secret" in user.inside(f"curl -sS --compressed {BEARER} https://{API}/gzip")
 
 
 def test_a_token_that_changes_in_its_file_is_used_at_once(user, network):
