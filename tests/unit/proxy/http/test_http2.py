@@ -134,7 +134,8 @@ class Frames:
     def until(self, *kinds):
         while True:
             self.socket.sendall(self.h2.data_to_send())
-            assert (data := self.socket.recv(1 << 16))
+            data = self.socket.recv(1 << 16)
+            assert data
             for event in self.h2.receive_data(data):
                 if isinstance(event, kinds):
                     return event
