@@ -109,6 +109,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
         base=repository.base if repository else None,
         notices=[*replaced, *network.notices, *seed.notices],
         keeps_work=policy.filesystem.keep and not request.scratch,
+        cost=0.0,
         created=now(),
         directory=os.path.join(data_dir, "tasks", f"{name}.{os.urandom(4).hex()}"),
         gate_state=GateState(

@@ -14,6 +14,7 @@ from agentguard.git.repository import BRANCH_PREFIX
 from agentguard.protocol.left_out import LeftOut
 from agentguard.protocol.run_state import AgentActivity, AgentMode, Alert, EndedBy, Limit, NetworkRefusal, Port, Used
 from agentguard.protocol.run_state import now as now
+from agentguard.protocol.usage import Tokens
 
 NAME = re.compile(r"(?!.*(\.\.|\.$|\.lock$))[A-Za-z0-9][A-Za-z0-9._-]{0,63}", re.DOTALL)
 SCRATCH_ROOT = "/run/agentguard/work"  # inside; the worktree of a task that has no repository
@@ -117,6 +118,11 @@ class Task(msgspec.Struct, kw_only=True):
     check: CheckResult | None = None
     conflicts: dict[str, list[str]] = {}  # by the name of another task, or of the branch that it began on
     pull_request: str | None = None  # its URL
+    tokens: Tokens = msgspec.field(default_factory=Tokens)  # of all its runs
+    cost: float | None = None  # dollars; None if a model has no price, or an earlier release ran the task
+    budget: float | None = None  # dollars, with what approvals have added
+    group: str | None = None
+    group_budget: float | None = None  # dollars, for all tasks of the group together
     refused: list[NetworkRefusal] = []
     alerts: list[Alert] = []  # of the last run
     suggested: dict[str, dict[str, list[Any]]] = {}  # what the config would need for the refusals to be allowed
