@@ -32,12 +32,21 @@ def session(parser: ArgumentParser) -> None:
     detach_key(parser)
 
 
+def _allow(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--allow", metavar="HOST[:PORT]", action="append", default=[], help="allow a host; may be repeated")
+
+
+def _preset(parser: ArgumentParser) -> None:
+    parser.add_argument("--preset", metavar="NAME", action="append", default=[], help="allow a kind of traffic: github")
+
+
 def sandbox(parser: ArgumentParser) -> None:
     """Add the flags that choose the sandbox's profile, back end, allowed hosts and limits."""
     add = parser.add_argument
     add("--profile", metavar="P", help="a threat level such as readonly, or a profile of your own")
     add("--backend", metavar="B", help="the kind of sandbox: jail, gvisor or microvm")
-    add("--allow", metavar="HOST[:PORT]", action="append", default=[], help="allow a host; may be repeated")
+    _allow(parser)
     add("--memory", metavar="2G", help="the most memory that it may have: a size, or a share such as 50%%")
     add("--pids", metavar="N", type=int, help="the most processes and threads")
     add("--cpus", metavar="N", type=float, help="the most processors")
@@ -52,7 +61,10 @@ def run(parser: ArgumentParser) -> None:
     sandbox(parser)
     add("--from", metavar="REV", dest="start", help="start from this commit, not from HEAD")
     add("--dirty", action="store_true", help="start from your uncommitted changes")
-    add("--preset", metavar="NAME", action="append", default=[], help="allow a kind of traffic: github")
+    add("-e", "--env", metavar="NAME[=VALUE]", action="append", default=[], help="pass a variable of yours, or set one")
+    add("--read", metavar="PATH", action="append", default=[], help="show a path of this machine, read-only")
+    add("--carry", metavar="PATH", action="append", default=[], help="bring a copy of an ignored file or directory")
+    _preset(parser)
     add("--publish", metavar="[HOST_PORT:]PORT", action="append", default=[], help="put a port on your localhost")
     add("--timeout", metavar="10m", help="stop the task after this long")
     add("command", metavar="COMMAND", nargs=REMAINDER, help="the agent or any program, with its arguments")
@@ -61,6 +73,8 @@ def run(parser: ArgumentParser) -> None:
 def resume(parser: ArgumentParser) -> None:
     parser.usage = "agentguard resume [OPTIONS] TASK... [-- COMMAND...]"
     parser.epilog = "Without a command, an agent goes on with its conversation; any other command runs again."
+    _allow(parser)
+    _preset(parser)
 
 
 def send(parser: ArgumentParser) -> None:

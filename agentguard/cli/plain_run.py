@@ -17,5 +17,5 @@ def parse(words: list[str]) -> SimpleNamespace | None:
         detach_key="ctrl-]",
         **dict.fromkeys(_UNSET.split()),
         **dict.fromkeys(("dirty", "detach", "rm"), False),
-        **{name: [] for name in ("allow", "preset", "publish")},
+        **{name: [] for name in ("allow", "preset", "publish", "env", "read", "carry")},
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import select
 
-from agentguard.cli import left_out, output
+from agentguard.cli import left_out, output, policy_flags
 from agentguard.cli.terminal import DetachKey, UserTerminal
 from agentguard.client import connection
 from agentguard.errors import AgentGuardError
@@ -29,8 +29,7 @@ def run(args: Namespace) -> int:
     args.command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not args.command or not args.command[0]:
         raise AgentGuardError("there is no command to run.", "Name one, as in: agentguard run claude")
-    network = {"allow": args.allow, "publish": args.publish, "presets": args.preset}
-    policy: dict[str, object] = {"network": {key: listed for key, listed in network.items() if listed}}
+    policy = policy_flags.of_run(args)
     if args.backend is not None:
         policy["backend"] = args.backend
     limits = {name: getattr(args, name) for name in ("timeout", "memory", "pids", "cpus", "disk")}
@@ -48,7 +47,8 @@ def resume(args: Namespace) -> int:
             "several tasks can share neither this terminal nor a recording.",
             "Pass --detach and no --record. A command goes after --",
         )
-    return task_names.for_each(names, lambda name: _start(args, "resume", name=name, request=_request(args)))
+    request = _request(args) | {"policy": policy_flags.of_resume(args)}
+    return task_names.for_each(names, lambda name: _start(args, "resume", name=name, request=request))
 
 
 def fork(args: Namespace) -> int:

@@ -66,10 +66,14 @@ def home_files(repository: Repository, keys: Iterable[tuple[str, str]]) -> dict[
     with the variable that holds the placeholder.
     """
     rewrites = [(f"url.https://{host}/.insteadOf", form.format(host)) for host in _FORGES for form in _SSH_FORMS]
+    return {".gitconfig": _render([*_identity(repository), *rewrites]) + credential_helpers(keys)}
+
+
+def credential_helpers(keys: Iterable[tuple[str, str]]) -> str:
+    """Return the settings by which git sends each host the placeholder that is in its variable."""
     # GitHub wants this name with an app's token, and other forges take any.
     helper = '!f() {{ test "$1" != get || printf "username=x-access-token\\npassword=%s\\n" "${}"; }}; f'
-    helpers = [(f"credential.https://{host}.helper", helper.format(variable)) for host, variable in keys]
-    return {".gitconfig": _render([*_identity(repository), *rewrites, *helpers])}
+    return _render((f"credential.https://{host}.helper", helper.format(variable)) for host, variable in keys)
 
 
 def remote_hosts(repository: Repository) -> list[str]:

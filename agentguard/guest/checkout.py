@@ -147,4 +147,10 @@ def reopen(link: BlockingChannel, request: dict[str, Any]) -> None:
     """Make an existing worktree ready: remove stale locks, and credentials in remote URLs."""
     remove_locks(request["workspace"]["git_dir"])
     clean_git_dirs(one["git_dir"] for one in (request["workspace"], *submodules(request["workspace"])))
+    if home := request.get("home"):  # it has gained a preset
+        files = {**request["home_files"], ".gitconfig": f"{read_text(f'{home}/.gitconfig')}\n{request['gitconfig']}"}
+        for name in files:
+            with contextlib.suppress(OSError):  # a FIFO in its place would block
+                os.unlink(os.path.join(home, name))
+        _seed_home(home, files, [])
     link.send_message(event="prepared")

@@ -90,12 +90,16 @@ def load(
         layers.append(wanted)
     layers.append(layer.checked(layer.FLAGS, flags))
     for preset in merge(locked_keys.applied(layers)[0]).network.presets:
-        if found := layer.read(os.path.join(paths.shipped("profiles"), "presets", f"{preset}.toml")):
+        if found := _preset(preset):
             layers.insert(after_level, found)
     layers, overruled = locked_keys.applied(layers)
     policy = merge(layers)
     _check_credentials(policy, layers)
     return Loaded(policy, profile if profile and chosen else name, tuple(layers), untrusted, tuple(overruled))
+
+
+def _preset(name: str) -> Layer | None:
+    return layer.read(os.path.join(paths.shipped("profiles"), "presets", f"{name}.toml"))
 
 
 def _profile_dirs(config_dir: str) -> tuple[str, str]:
@@ -173,6 +177,26 @@ def upgraded(policy: Policy) -> Policy:
 def granted(policy: Policy, grant: dict[str, Any], table: str = "network") -> Policy:
     """Return the policy with an approved grant added."""
     return merge([Layer("", as_table(policy)), Layer("", {table: grant})])
+
+
+def with_resume_flags(policy: Policy, flags: dict[str, Any], profile: str) -> Policy:
+    """Return a frozen policy with the hosts and presets that the user adds at a resume. A preset goes beneath it."""
+    given = {key: value for key, value in layer.leaves(layer.checked(layer.FLAGS, flags).values) if value}
+    for key in given:
+        if key not in ("network.allow", "network.presets"):
+            raise AgentGuardError(f"a resume cannot change {key}.", "Start a new task with it.")
+        if key in policy.fixed:
+            raise AgentGuardError(f"the profile {profile} fixes {key}.", "Leave the flag out, or start a new task.")
+    if not given:
+        return policy
+    presets = (_preset(name) for name in given.get("network.presets", ()) if name not in policy.network.presets)
+    added = {key.removeprefix("network."): value for key, value in given.items()}
+    return granted(merge([*filter(None, presets), Layer("", as_table(policy))]), added)
+
+
+def added_flags(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Merge two layers of flags."""
+    return _merged(earlier, later, "")
 
 
 def _merged(below: dict[str, Any], above: dict[str, Any], prefix: str) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """Finds the ignored paths of which a task gets private copies."""
 
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from agentguard.gate.protected_paths import Patterns, Rule
 from agentguard.git.command import Git
@@ -16,11 +18,25 @@ def carried(user: Git, patterns: Iterable[str]) -> list[str]:
     roots = set(ignored_roots(user))
     found = set(filter(wanted.reason, roots))
     # git does not look into an ignored directory, so a path inside one is found by its name alone.
-    for path in (pattern.strip("/") for pattern, _ in wanted.rules):
+    for path in (re.sub(r"\\(.)", r"\1", pattern.strip("/")) for pattern, _ in wanted.rules):
         real = first_link(user.directory, path) == path and os.path.lexists(os.path.join(user.directory, path))
         if real and roots.intersection(folders_of(path)):
             found.add(path)
     return sorted(path for path in found if not found.intersection(folders_of(path)))
+
+
+def unmatched(flags: Mapping[str, Any], carried_paths: list[str]) -> list[str]:
+    """Return a notice for each `--carry` that has brought nothing."""
+
+    def brings(pattern: str) -> bool:
+        wanted, path = Patterns([Rule(pattern, "carried")]), pattern.strip("/")
+        return any(wanted.reason(one) or one in folders_of(path) for one in carried_paths)
+
+    return [
+        f"--carry {pattern.strip('/')} names nothing that git ignores. Uncommitted files come with --dirty."
+        for pattern in flags.get("filesystem", {}).get("carry", ())
+        if not brings(pattern)
+    ]
 
 
 def interpreters(root: str, carried_paths: Iterable[str]) -> list[str]:

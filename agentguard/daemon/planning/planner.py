@@ -26,7 +26,7 @@ from agentguard.git import gitconfig, working_copy
 from agentguard.git.command import USER_VARIABLES, Git, locate, submit
 from agentguard.git.repository import Repository, discover
 from agentguard.policy import commands
-from agentguard.policy.load import load, upgraded
+from agentguard.policy.load import added_flags, load, upgraded, with_resume_flags
 from agentguard.policy.schema import Policy
 from agentguard.protocol.control import Caller, StartRequest
 from agentguard.sandbox.capabilities import CAPABILITIES
@@ -66,6 +66,7 @@ class LaunchPlan:
     command: list[str]  # the command itself, without the wrapper that runs any setup
     record_replay_plan: "RecordReplayPlan | None" = None
     resumed_with: list[str] | None = None  # this run's command, without secrets; the task keeps its first
+    reopen: Mapping[str, Any] = field(default_factory=dict)  # for the guest of a resumed task
 
 
 def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[str, str]]) -> LaunchPlan:
@@ -117,6 +118,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
         ),
     )
     task.add_run_notices(*loaded.notices)  # a policy that is not applied is never old news
+    task.add_run_notices(*carry.unmatched(request.policy, carried))
     task.leave_out([*seed.left_out, *network.left_out])
     frozen = _freeze(request, repository, network.settings, carried, seed.programs, cwd=cwd, data_dir=data_dir)
     if fork and repository:
@@ -154,7 +156,10 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
     # The first release wrote each run's command over the task's, and that alone told of a resume.
     resumed = frozen.resumed or task.command != frozen.command
     never_ran = not request.argv and task.exit_code == FAILED and not resumed
-    frozen = msgspec.structs.replace(frozen, policy=upgraded(frozen.policy))
+    before = upgraded(frozen.policy)
+    policy = with_resume_flags(before, request.policy, task.profile)
+    flags = added_flags(frozen.flags, request.policy) if policy != before else frozen.flags
+    frozen = msgspec.structs.replace(frozen, policy=policy, flags=flags)
     setup = frozen.policy.setup
     argv = request.argv or arguments.continuation(frozen.policy.agent, frozen.command)
     argv = frozen.command if setup and never_ran else argv
@@ -171,8 +176,13 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
     if not network.record_replay_plan and (task.recorded_to or task.replayed_from):
         task.add_run_notices("This run is neither recorded nor replayed: it uses the network.")
     hidden = [*frozen.hidden, *files(network.settings.every_secret)]
+    placeholders = frozen.placeholders | {one.name: one.placeholder for one in network.settings.every_secret}
     frozen = msgspec.structs.replace(
-        frozen, env=_finding(request.env), hidden=hidden, resumed=resumed or argv != frozen.command
+        frozen,
+        env=_finding(request.env),
+        hidden=hidden,
+        resumed=resumed or argv != frozen.command,
+        placeholders=placeholders if policy != before else frozen.placeholders,
     )
     mounts, run = _equip(task, frozen, request, argv, network.settings, programs, {})
     command = run["argv"]
@@ -190,7 +200,17 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
         command,
         network.record_replay_plan,
         shown,
+        _for_new_presets(before, network, mounts.home) if policy.network.presets != before.network.presets else {},
     )
+
+
+def _for_new_presets(before: Policy, network: proxy_config.Gathered, home: str) -> dict[str, Any]:
+    """Return what a resumed task's HOME lacks for the presets that it has gained."""
+    credentials = network.settings.policy.credentials
+    keys = ((host, name) for name in network.settings.secrets for host in credentials[name].hosts)
+    gained = [(host, name) for host, name in keys if name not in before.credentials]
+    files = {} if "packages" in before.network.presets else network.home_files
+    return {"home": home, "home_files": dict(files), "gitconfig": gitconfig.credential_helpers(gained)}
 
 
 def _committed(repo: str, base: str | None, env: Mapping[str, str]) -> providers.Committed:

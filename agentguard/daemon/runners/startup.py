@@ -78,7 +78,7 @@ class Startup:
         output_log.make_directory_in(task.directory)
         spare = self._spares.take(task, launch.frozen) if repository else None
         launch.proxy.trust.write(task.roots)
-        request: dict[str, Any] = {"op": "prepare", **first.prepare, "spare": spare} if first else {"op": "reopen"}
+        request = {"op": "prepare", **first.prepare, "spare": spare} if first else {"op": "reopen", **launch.reopen}
         request["workspace"] = None if task.scratch else describe_workspace(task, launch.frozen, launch.mounts.home)
         await self._hand_over_sandbox(request)
         has_edits = await asyncio.wrap_future(first.has_edits) if first and first.has_edits else False

@@ -88,7 +88,8 @@ class MethodCall:
 
     @_method("ResumeTask", "s name, as argv, a{sv} options")
     async def resume(self, name: str, argv: list[str], options: _Fields) -> None:
-        request = given.request(await self._caller(await self._repository(name), options, given.OF_RESUME), argv, {})
+        caller = await self._caller(await self._repository(name), options, given.OF_RESUME)
+        request = given.request(caller, argv, options)
         await self._ask(control.ResumeDetached(name, request, given.convert(options, control.Detached)))
 
     @_method("StopTask", "s name")

@@ -15,9 +15,12 @@ from agentguard.protocol.control import Caller, Detached, StartRequest
 _T = TypeVar("_T")
 
 # The options that are settings of the policy, each with its table there.
-_SETTINGS = dict.fromkeys(("allow", "publish", "presets"), "network") | dict.fromkeys(
-    LimitsPolicy.__struct_fields__, "limits"
-)
+_SETTINGS = {
+    **dict.fromkeys(("allow", "publish", "presets"), "network"),
+    **dict.fromkeys(("read", "carry"), "filesystem"),
+    **dict.fromkeys(("pass", "set"), "env"),
+    **dict.fromkeys(LimitsPolicy.__struct_fields__, "limits"),
+}
 # Those that are fields of a request.
 _FIELDS = {
     "from" if field == "start" else field: field
@@ -32,8 +35,8 @@ class _CallerOptions(msgspec.Struct):
 
 
 OF_CALLER = _CallerOptions.__struct_fields__
-OF_RESUME = (*OF_CALLER, *Detached.__struct_fields__)
-OF_START = (*OF_RESUME, *_FIELDS, *_SETTINGS, "backend")
+OF_RESUME = (*OF_CALLER, *Detached.__struct_fields__, "allow", "presets")
+OF_START = tuple(dict.fromkeys((*OF_RESUME, *_FIELDS, *_SETTINGS, "backend")))
 
 
 def convert(value: object, kind: type[_T]) -> _T:
