@@ -34,12 +34,15 @@ def _passed_socket(directory: int) -> int | None:
 
 def _run() -> NoReturn:
     """Exec the daemon with an empty environment, passing the little that it needs of ours as an argument."""
+    from agentguard.cli import systemd
+
     stderr = os.fstat(2)
     activation = {
         "listener": _passed_socket(connection.open_data_dir()),
         "notify": os.environ.get("NOTIFY_SOCKET"),
         "journal": os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}",
         "bus": paths.session_bus(os.environ),
+        **systemd.start_scope(),
     }
     command = paths.python_command("agentguard.daemon.main", paths.data_dir(os.environ), json.dumps(activation))
     os.execve(command[0], command, {})

@@ -1,9 +1,10 @@
 """The `daemon install` and `daemon uninstall` commands, for systemd's user units and D-Bus activation.
 
-Neither ends a task.
+Neither ends a task. The service's first step is here too.
 """
 
 import argparse
+import contextlib
 import os
 import shlex
 import subprocess
@@ -18,6 +19,7 @@ from agentguard.util.search_path import SearchPath
 
 SERVICE, SOCKET, ACTIVATION = "agentguard.service", "agentguard.socket", "org.agentguard.Daemon1.service"
 
+_SLICE = "app-agentguard.slice"
 _MARK = "# Written by `agentguard daemon install`"
 _HEADING = f"{_MARK}, which overwrites it.\n"
 # The values in the shipped files, which `text_of` replaces.
@@ -89,6 +91,29 @@ def _reload() -> None:
     # dbus-daemon notices new files by itself, but dbus-broker must be told.
     bus = "org.freedesktop.DBus"
     _attempt("busctl", "--user", "call", bus, "/org/freedesktop/DBus", bus, "ReloadConfig")
+
+
+def start_scope() -> dict[str, int]:
+    """If this process is the service, start the scope for its tasks. Return the fields of `Activation` that name it.
+
+    A scope lasts while it has a process. Its first is `cat`, which reads a pipe until the daemon ends.
+    """
+    unit = Path("/proc/self/cgroup").read_text().rstrip().rpartition("/")[2]
+    if not (unit.startswith("agentguard") and unit.endswith(".service")):
+        return {}
+    reader, writer = os.pipe()
+    os.write(writer, b"\n")
+    options = [f"--unit=agentguard-tasks-{os.urandom(4).hex()}", f"--slice={_SLICE}", "--property=Delegate=yes"]
+    # At logout the service stops first, and so can export the tasks' work.
+    options += [f"--property=Before={unit}", "--description=agentguard's tasks"]
+    command = ["systemd-run", "--user", "--scope", "--quiet", "--collect", *options, "cat"]
+    with contextlib.suppress(OSError):
+        process = subprocess.Popen(command, stdin=reader, stdout=subprocess.PIPE)
+        if process.stdout and process.stdout.read(1):
+            os.set_inheritable(writer, True)
+            return {"scope_process": process.pid, "scope_pipe": writer}
+    output.note("agentguard: systemd-run could not start a scope, so tasks will end with this daemon.")
+    return {}
 
 
 def _is_ours(path: Path) -> bool:

@@ -65,6 +65,12 @@ def tasks_in_the_way(status: dict[str, Any]) -> int:
     return 0 if status.get("keeps_tasks") else int(status["active_tasks"])
 
 
+def _why_tasks_end(status: dict[str, Any]) -> str:
+    if "keeps_tasks" in status:
+        return "its tasks have no scope of their own, so systemd would end them"
+    return f"as release {status['version']} it cannot hand its tasks over"
+
+
 def restart() -> dict[str, Any]:
     """Replace the daemon with one of this release, and return its status. Refuse if that would end a task."""
     with _locked(data_dir := paths.data_dir(os.environ), fcntl.LOCK_EX) as directory:
@@ -73,7 +79,7 @@ def restart() -> dict[str, Any]:
         ):
             if tasks := tasks_in_the_way(old):
                 raise AgentGuardError(
-                    f"the daemon was not restarted: as release {old['version']} it cannot hand its tasks over, "
+                    f"the daemon was not restarted: {_why_tasks_end(old)}, "
                     f"and {tasks} {'is' if tasks == 1 else 'are'} active.",
                     "Try again when they have ended. To stop and export them now: agentguard daemon stop",
                 )

@@ -13,6 +13,8 @@ class Activation(NamedTuple):
     notify: str | None = None  # the address at which systemd waits
     journal: bool = False  # whether stderr goes there
     bus: str | None = None
+    scope_process: int | None = None  # keeps the tasks' systemd scope open
+    scope_pipe: int | None = None  # that process reads it, and ends when it closes
 
     def report(self, state: str) -> None:
         """Send a state to systemd, as sd_notify(3) does, if systemd waits for one."""

@@ -20,6 +20,7 @@ from agentguard.daemon.watchers.conflict_forecast import ConflictForecast
 from agentguard.daemon.watchers.file_changes import FileChangeWatcher
 from agentguard.daemon.watchers.held_file_approvals import HeldFileApprovals
 from agentguard.daemon.watchers.live_branches import LiveBranchWatcher
+from agentguard.sandbox.jail import cgroups
 
 
 class App:
@@ -52,7 +53,7 @@ class App:
             "pid": os.getpid(),
             "version": __version__,
             "active_tasks": manager.active(),
-            "keeps_tasks": True,
+            "keeps_tasks": cgroups.tasks_outlive_daemon(),
             "data_dir": manager.data_dir,
         }
 

@@ -14,6 +14,7 @@ from agentguard import __version__
 from agentguard.daemon.activation import Activation
 from agentguard.errors import FAILED, AgentGuardError
 from agentguard.protocol import frames
+from agentguard.sandbox.jail import cgroups
 from agentguard.sandbox.registry import BackendRegistry
 from agentguard.util import coredumps
 
@@ -27,8 +28,11 @@ def main() -> int:
     data_dir = os.path.realpath(sys.argv[1])
     activation = Activation(**json.loads(sys.argv[2]))
     starter = activation.starter
-    if activation.listener is not None:
-        os.set_inheritable(activation.listener, False)
+    for fd in (activation.listener, activation.scope_pipe):
+        if fd is not None:
+            os.set_inheritable(fd, False)
+    if activation.scope_process:
+        cgroups.scope.open(activation.scope_process)
     os.umask(0o077)
     os.chdir("/")
     signal.pthread_sigmask(signal.SIG_SETMASK, ())

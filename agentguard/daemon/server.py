@@ -25,6 +25,7 @@ from agentguard.daemon.state.events import Events
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.protocol import frames
 from agentguard.sandbox.base import Backend
+from agentguard.sandbox.jail import cgroups
 from agentguard.util import installation
 
 _THREADS = 32  # they only wait, for git or the disk
@@ -79,6 +80,7 @@ async def _serve(
     workers = worker_pool.open_pool(data_dir)
     manager = TaskManager(data_dir, database, backend, runners)
     app = App(manager, stopping)
+    loop.add_signal_handler(signal.SIGUSR1, lambda: app.shut_down(keep_tasks=cgroups.tasks_outlive_daemon()))
     await app.release.recover()
     dispatcher = Dispatcher(app)
     buses = BusManager(dispatcher)

@@ -73,8 +73,8 @@ def test_disk_and_output(machine):
 
 def test_no_cgroup_outlives_its_task(machine):
     run(machine, "brief", WORK)
-    group = machine.sh("systemctl --user show --value -p ControlGroup agentguard.service")
-    assert len(machine.sh(f"ls -d /sys/fs/cgroup{group}/task-*").split()) == 1  # the bystander's
+    group = machine.sh("systemctl --user show --value -p ControlGroup app-agentguard.slice")
+    assert len(machine.sh(f"ls -d /sys/fs/cgroup{group}/*.scope/task-*").split()) == 1  # the bystander's
 
 
 @pytest.mark.parametrize("kind", ["journald", "syslog"])

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.bus import NAME
-from support.machine import HOME, REPO, booted
+from support.machine import HOME, REPO, UID, booted
 from support.user import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -67,15 +67,27 @@ def test_the_bus_starts_the_daemon_and_a_task_works(machine):
     assert machine.sh("git show agentguard/two:work") == "hi"
 
 
-def test_a_crash_is_followed_by_a_restart_and_a_stop_exports_the_work(machine):
+def test_a_task_lives_through_a_crash_and_restarts_and_a_stop_exports_its_work(machine):
     machine.sh("agentguard daemon install")
     leave_running(machine, "three")
-    machine.sh(f"kill -KILL {service(machine, 'MainPID')}")
-    wait_for(lambda: machine.sh("git branch --list agentguard/three"), 300)
-    assert (service(machine, "NRestarts"), task(machine, "three")["ended_by"]) == ("1", "crash")
+    machine.sh("agentguard exec three -- touch /tmp/same-sandbox")
+    for end in ("kill -KILL {}", "agentguard daemon restart", "systemctl --user restart agentguard.service"):
+        machine.sh(end.format(old := service(machine, "MainPID")))
+        wait_for(lambda old=old: service(machine, "MainPID") not in (old, "0"), 300)
+        assert (task(machine, "three")["state"], "cgroup" in task(machine, "three")["enforced"]) == ("running", True)
+        machine.sh("agentguard exec three -- test -e /tmp/same-sandbox")
+    machine.sh("systemctl --user stop agentguard.service; git show agentguard/three:work")
+    assert service(machine, "Result") == "success"
+    wait_for(lambda: machine.sh("systemctl --user list-units --all --no-legend 'agentguard-tasks-*'") == "", 60)
+    assert task(machine, "three")["ended_by"] == "stop"
+
+
+def test_the_end_of_the_user_manager_exports_the_work(machine):
+    machine.sh("agentguard daemon install")
     leave_running(machine, "four")
-    machine.sh("systemctl --user stop agentguard.service; git show agentguard/four:work")
-    assert (service(machine, "Result"), task(machine, "four")["ended_by"]) == ("success", "stop")
+    machine.sh(f"systemctl restart user@{UID}.service", root=True)
+    machine.sh("git show agentguard/four:work")
+    assert task(machine, "four")["ended_by"] == "stop"
 
 
 def test_installing_and_uninstalling_end_no_task(machine):

@@ -10,6 +10,7 @@ from typing import NoReturn
 from agentguard import paths
 from agentguard.errors import AgentGuardError
 from agentguard.runner import fork_server
+from agentguard.sandbox.jail import cgroups
 from agentguard.util.fds import close_all_but
 
 
@@ -25,6 +26,7 @@ class RunnerPool:
             if (pid := os.fork()) == 0:
                 _be_server(theirs.fileno())
         self._server = pid
+        cgroups.scope.add(pid)
         self.refill()
 
     def _replace_server(self) -> None:
@@ -35,6 +37,7 @@ class RunnerPool:
             command = paths.python_command(fork_server.__name__, "0")
             actions = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)]
             self._server = os.posix_spawn(command[0], command, {}, file_actions=actions, setsid=True)
+        cgroups.scope.add(self._server)
 
     def _end_server(self) -> None:
         if self._server:

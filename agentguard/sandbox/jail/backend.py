@@ -7,6 +7,7 @@ import subprocess
 
 from agentguard import paths
 from agentguard.errors import AgentGuardError
+from agentguard.sandbox.jail import cgroups
 from agentguard.sandbox.jail.handle import Jail, JailStartError, LauncherChild, answer, build
 from agentguard.sandbox.jail.monitor_client import MonitorClient
 from agentguard.sandbox.spec import SandboxSpec
@@ -29,6 +30,7 @@ class _Launcher:
                 start_new_session=True,
             )
         coredumps.restore_in(self._process.pid)
+        cgroups.scope.add(self._process.pid)
         self._ready = False
 
     async def fork(self) -> LauncherChild:

@@ -1,8 +1,12 @@
-"""A cgroup for each jail, below the one that systemd has delegated to the daemon. No other is ever touched."""
+"""A cgroup for each jail, below the one that systemd has delegated to the daemon. No other is ever touched.
+
+systemd kills all that is in a service when its daemon ends. So under the service, tasks run in a scope beside it.
+"""
 
 import contextlib
 import functools
 import glob
+import logging
 import os
 import re
 
@@ -25,13 +29,53 @@ def _write(path: str, value: object) -> None:
         file.write(str(value).encode())
 
 
+def _unit_of(process: int | str) -> str | None:
+    """Return the directory of a process's cgroup, if that is a unit of agentguard's."""
+    try:
+        unit = _UNIT.fullmatch(_read(f"/proc/{process}/cgroup").splitlines()[-1])
+    except (OSError, IndexError):
+        return None
+    return unit and _ROOT + unit[1]
+
+
+class _TaskScope:
+    """The systemd scope in which this daemon's tasks run."""
+
+    directory: str | None = None
+
+    def open(self, pid: int) -> None:
+        """Use the scope that the process `pid` is in."""
+        self.directory = _unit_of(pid)
+
+    def add(self, pid: int) -> None:
+        """Move a process that tasks are forked from into the scope, if there is one."""
+        if not self.directory:
+            return
+        try:
+            os.makedirs(f"{self.directory}/daemon", exist_ok=True)
+            _write(f"{self.directory}/daemon/cgroup.procs", pid)
+        except OSError as error:
+            logging.getLogger(__name__).warning(
+                "tasks will end with this daemon: cannot use %s: %s", self.directory, error.strerror
+            )
+            self.directory = None
+            delegated.cache_clear()
+
+
+scope = _TaskScope()
+
+
+def tasks_outlive_daemon() -> bool:
+    """Tell whether systemd leaves the tasks alone when the daemon ends."""
+    return bool(scope.directory) or not (_unit_of("self") or "").endswith(".service")
+
+
 @functools.cache
 def delegated() -> tuple[str, frozenset[str]] | None:
     """Prepare the delegated cgroup for children. Return its directory and controllers, or None if there is none."""
+    if not (directory := scope.directory or _unit_of("self")):
+        return None
     try:
-        if not (unit := _UNIT.fullmatch(_read("/proc/self/cgroup").splitlines()[-1])):
-            return None
-        directory = _ROOT + unit[1]
         if not (controllers := _CONTROLLERS.keys() & _read(f"{directory}/cgroup.controllers").split()):
             return None
         # A cgroup with controllers for its children can have no process of its own.
@@ -41,7 +85,7 @@ def delegated() -> tuple[str, frozenset[str]] | None:
                 with contextlib.suppress(ProcessLookupError):
                     _write(f"{directory}/daemon/cgroup.procs", pid)
         _write(f"{directory}/cgroup.subtree_control", " ".join(f"+{name}" for name in controllers))
-    except (OSError, IndexError):
+    except OSError:
         return None
     return directory, frozenset(controllers)
 
