@@ -1,5 +1,6 @@
 """Matches paths against the rules that say which are protected, and why."""
 
+import functools
 import os
 import re
 import tomllib
@@ -46,6 +47,7 @@ def fold(path: str) -> str:
     return "".join(c for c in unicodedata.normalize("NFKC", path).casefold() if unicodedata.category(c) != "Cf")
 
 
+@functools.lru_cache(4096)
 def _expression(pattern: str) -> str:
     wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
     body = fold(pattern).strip("/").removesuffix("/**")

@@ -79,13 +79,12 @@ def make_spare(link: BlockingChannel, request: dict[str, Any]) -> None:
     for entry in os.scandir(workspace["git_dir"]):
         if entry.name != "index":
             remove(entry.path)
-    if request["large"]:
-        carrier = IgnoredFileCopier(workspace, request["carry"])
-        listings = carrier.listings()
-        # git reads again, at every status, each file that is no older than the index.
-        time.sleep(1)
-        os.utime(os.path.join(workspace["git_dir"], "index"))
-        carrier.cache(listings, request["keep_free"])
+    carrier = IgnoredFileCopier(workspace, request["carry"])
+    listings = carrier.listings()
+    # git reads again, at every status, each file that is no older than the index.
+    time.sleep(1)
+    os.utime(os.path.join(workspace["git_dir"], "index"))
+    carrier.cache(listings, request["keep_free"])
     link.send_message(event="prepared")
 
 

@@ -51,11 +51,8 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[E
     pack = os.path.join(task.directory, "export.pack")
 
     async def ask(sandbox: Exporter, home: str) -> guest_messages.Exported:
-        try:
-            sandbox.channel.send_message(request(task, frozen, home, running=False))
-            return await receive(sandbox.channel, pack, task.large_files)
-        finally:
-            await sandbox.destroy()
+        sandbox.channel.send_message(request(task, frozen, home, running=False))
+        return await receive(sandbox.channel, pack, task.large_files)
 
     try:
         frozen, task.gate_state.received = database.frozen(task), None
@@ -65,13 +62,18 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[E
             database.advance(task, Event.EXPORTED)
             return
         report = None
-        if live:
-            with contextlib.suppress(ChannelClosedError, TimeoutError):
-                report = await ask(*live)
-        if report is None:
-            async with bare_sandbox(backend, mount_request(task, frozen)) as (fresh, mounts):
-                report = await ask(fresh, mounts.home)
-        await take(task, frozen, pack, report)
+        async with contextlib.AsyncExitStack() as stack:
+            if live:
+                try:
+                    with contextlib.suppress(ChannelClosedError, TimeoutError):
+                        report = await ask(*live)
+                finally:  # the gate need not wait for the kernel to tear the sandbox down
+                    stack.push_async_callback(asyncio.wait_for, asyncio.create_task(live[0].destroy()), None)
+            if report is None:
+                await stack.aclose()
+                async with bare_sandbox(backend, mount_request(task, frozen)) as (fresh, mounts):
+                    report = await ask(fresh, mounts.home)
+            await take(task, frozen, pack, report)
     except Exception as error:
         if not isinstance(error, AgentGuardError | ChannelClosedError | OSError):
             _log.exception("the export of %s failed", task.name)

@@ -25,7 +25,7 @@ MAX_SPARES = 3
 LARGE_INDEX_BYTES = 100_000  # about a thousand files; fewer are checked out in a few hundredths of a second
 
 _ROOM_BYTES = 5 * 1024**3
-_AFTER_SECONDS, _SMALL_AFTER_SECONDS = 1, 0.05  # the task that has just started comes first
+_AFTER_SECONDS = 1  # the task that has just started comes first
 
 
 class _Spare(NamedTuple):
@@ -48,7 +48,6 @@ class WorktreePool:
         self._mirrors, self._backend, self._trash = mirrors, backend, trash
         self._ready: dict[str, _Spare] = {}  # by the checkout's path, the newest last
         self._making: dict[str, asyncio.Task[None]] = {}
-        self._last = ""
         trash.put(self._directory)
         trash.put(os.path.join(data_dir, "ahead"))  # which 0.1.0 leaves if it is killed
 
@@ -68,22 +67,19 @@ class WorktreePool:
         return spare.base, spare.begun
 
     def replace(self, task: Task, frozen: TaskConfig, repository: Repository, carried: Carried) -> None:
-        """Start making the repository's next spare. A small repository gets one only when used twice in a row."""
-        place, again = task.repository, task.repository == self._last
-        self._last = place
+        """Start making the repository's next spare, if it has many files or a carried directory."""
+        place = task.repository
         if not CAPABILITIES[task.backend].worktree_on_host or place in self._ready or place in self._making:
             return
         with contextlib.suppress(OSError):
             index = os.path.getsize(os.path.join(repository.common_dir, "index"))
             large = index >= LARGE_INDEX_BYTES or any(map(os.path.isdir, carried.sources.values()))
-            if (large or again) and free_bytes(self._data_dir) > _ROOM_BYTES:
-                self._making[place] = job = asyncio.create_task(self._make(task, frozen, repository, carried, large))
+            if large and free_bytes(self._data_dir) > _ROOM_BYTES:
+                self._making[place] = job = asyncio.create_task(self._make(task, frozen, repository, carried))
                 job.add_done_callback(lambda _: self._making.pop(place))
 
-    async def _make(
-        self, task: Task, frozen: TaskConfig, repository: Repository, carried: Carried, large: bool
-    ) -> None:
-        await asyncio.sleep(_AFTER_SECONDS if large else _SMALL_AFTER_SECONDS)
+    async def _make(self, task: Task, frozen: TaskConfig, repository: Repository, carried: Carried) -> None:
+        await asyncio.sleep(_AFTER_SECONDS)
         directory, begun = os.path.join(self._directory, os.urandom(8).hex()), int(time.time())
         history = os.path.join(directory, "history")
         needs = mount_request(task, frozen, copied=carried.sources)
@@ -93,7 +89,7 @@ class WorktreePool:
             await run_cancellable(lambda: mirror.link_history(self._mirrors, repository, history))
             async with bare_sandbox(self._backend, needs) as (sandbox, mounts):
                 workspace: dict[str, Any] = describe_workspace(task, frozen, mounts.home) | {"base": repository.base}
-                request = {"workspace": workspace, "umask": frozen.umask, "carry": carried.orders, "large": large}
+                request = {"workspace": workspace, "umask": frozen.umask, "carry": carried.orders}
                 sandbox.channel.send_message({"op": "spare", "keep_free": _ROOM_BYTES, **request})
                 await guest_messages.expect(sandbox.channel, guest_messages.Prepared)
             self._trash.put(history)

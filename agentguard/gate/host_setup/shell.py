@@ -1,5 +1,6 @@
 """Splits shell text into simple commands. It errs towards finding too many, and expands only what is certain."""
 
+import functools
 import re
 import shlex
 from collections.abc import Iterator, Mapping
@@ -18,10 +19,21 @@ _PATH_ARRAY = re.compile(r"\b(f?path)\+?=\(([^()]*)\)")  # zsh's
 _OPERATORS = ";&|()"
 _MAX_NESTING = 8
 _MAX_WORD = 8192
+_MAX_CACHED = 16 * 1024
 
 
 def simple_commands(text: str) -> Iterator[list[str]]:
     """Yield the words of each command, and of each command substitution."""
+    return map(list, _parse_again(text)) if len(text) <= _MAX_CACHED else _parse(text)
+
+
+@functools.lru_cache(128)
+def _parse_again(text: str) -> list[list[str]]:
+    """Parse a text of which the result is kept, since each export reads the user's start-up files."""
+    return list(_parse(text))
+
+
+def _parse(text: str) -> Iterator[list[str]]:
     text = _PATH_ARRAY.sub(lambda found: f"{found[1].upper()}={':'.join(found[2].split())}", text)
     for whole in text.replace("\\\n", " ").split("\n"):
         if not (line := whole.strip()) or line.startswith("#"):
