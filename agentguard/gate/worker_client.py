@@ -71,6 +71,11 @@ class Worker:
         if self._ended:
             raise WorkerError(f"the gate's worker was ended: {self._ended}")
 
+    def start(self) -> None:
+        """Start the worker ahead of its first request."""
+        with self._lock:
+            self._started()
+
     def show(self, *repositories: str) -> None:
         """Give the worker the objects that these bare repositories of the daemon's have now."""
         with self._lock:

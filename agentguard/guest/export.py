@@ -15,7 +15,7 @@ from agentguard.guest import unexported, unfinished
 from agentguard.guest.checkout import known_commits, submodules
 from agentguard.guest.fsutil import read_text, walk, write_files
 from agentguard.guest.git import GitError, GuestGit
-from agentguard.guest.uncommitted import Uncommitted
+from agentguard.guest.uncommitted import Changes, Uncommitted
 from agentguard.protocol import frames
 
 _LEFTOVER_MESSAGE = f"{frames.LEFTOVER_SUBJECT}\n\nagentguard made this commit when the task ended.\n"
@@ -170,12 +170,14 @@ class Export:
         uncommitted = Uncommitted(self._git, workspace["worktree"], self._scratch, filled, rehash=workspace["rehash"])
         try:
             changes = uncommitted.changes(head)
+            if whole and (changes.gone or changes.present or head != workspace["base"]):
+                self._link.send_message(event="changed")
             self._unfinished = self._unfinished or (unfinished.CONFLICT if changes.unmerged else None)
             if not self._unfinished:
                 self._only_staged = uncommitted.only_staged(changes)
             elif whole and start:
                 changes = uncommitted.abort(changes, start, keep_edits=self._unfinished.keeps_edits)
-            tree = uncommitted.tree(changes)
+            tree = self._new_tree(uncommitted, changes, start)
         except GitError as error:
             # The commits are still exported if they are intact. If not, this raises and only the files are exported. On
             # a full disk, an export with no new commit fails, so that it can be retried.
@@ -186,7 +188,7 @@ class Export:
             self._left.append(f"uncommitted changes: {error}")
         self._left += [*uncommitted.left, *(f"the staged version of {path}" for path in self._only_staged)]
         self._too_large = uncommitted.too_large
-        if tree and not (start and tree == self._git.run("rev-parse", f"{start}^{{tree}}")):
+        if tree:
             parents = ("-p", start) if start else ()
             title = workspace.get("title")
             message = f"{title}\n\n{frames.TITLED_LEFTOVER_BODY}\n" if title else _LEFTOVER_MESSAGE
@@ -200,6 +202,14 @@ class Export:
             if is_partial or not unexported.has_commits(self._git, [start], [branch, *self._known]):
                 return branch
         return start
+
+    def _new_tree(self, uncommitted: Uncommitted, changes: Changes, start: str | None) -> str | None:
+        """Write the tree with the changes. Return None if there are none, or if it is the tree of `start`."""
+        if not (start and (changes.gone or changes.present)):
+            return uncommitted.tree(changes)
+        with contextlib.closing(self._git.begin("rev-parse", f"{start}^{{tree}}")) as old:
+            tree = uncommitted.tree(changes)
+            return None if tree == b"".join(old).decode().strip() else tree
 
     def _head(self, refs: dict[str, str]) -> str | None:
         content = read_text(os.path.join(self._own, "HEAD")).strip() if self._own else ""

@@ -48,6 +48,10 @@ class Exited(_Report):
     leftover_count: Annotated[int, msgspec.Meta(ge=0, le=1 << 22)] = 0  # the processes that the command left
 
 
+class Changed(_Report):
+    """The export has found work, so the gate will be needed. It is only a hint."""
+
+
 class Pack(_Report):
     """The export's pack follows. It replaces any pack that was begun earlier."""
 
@@ -126,6 +130,7 @@ Report = (
     | Consumed
     | Suspended
     | Exited
+    | Changed
     | Pack
     | LargeFile
     | Synced

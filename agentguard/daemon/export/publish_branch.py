@@ -1,6 +1,7 @@
 """Takes an export through the gate to the task's branch, and updates the task's record. All calls block."""
 
 import contextlib
+import copy
 import io
 import os
 
@@ -68,17 +69,31 @@ def branch_tip(task: Task, user: Git) -> str:
     return tip
 
 
-def receive(task: Task, frozen: TaskConfig, pack: str, tip: str) -> None:
+class GateSetup:
+    """Starts a worker and reads the user's set-up in other threads, so that this can overlap with an export."""
+
+    def __init__(self, task: Task, frozen: TaskConfig) -> None:
+        self._task, self._state = task, (task.base, copy.deepcopy(task.gate_state))
+        self.worker = worker = worker_for(task, frozen)
+        submit(worker.start)  # its first request meets any error again
+        self.gate = submit(lambda: gate_of(task, frozen, user_repo_git(task, frozen), worker))
+
+    def is_current(self) -> bool:
+        """Tell whether no request has changed what the gate's rules and the worker's input were made from."""
+        return self._state == (self._task.base, self._task.gate_state)
+
+
+def receive(task: Task, frozen: TaskConfig, pack: str, tip: str, early: GateSetup | None = None) -> None:
     """Take an exported pack into the quarantine, and publish its tip."""
-    with worker_for(task, frozen) as worker:
-        gate = submit(lambda: gate_of(task, frozen, user_repo_git(task, frozen), worker))
+    setup = early if early and early.is_current() else GateSetup(task, frozen)
+    with setup.worker as worker:
         Quarantine(task.quarantine).receive(worker, pack, tip)
         if (earlier := task.gate_state.exported) and _is_same_work(
             worker, earlier, tip, unfinished=bool(task.unfinished)
         ):
             tip = earlier
         task.gate_state.received = tip
-        publish_through(gate.result(), task, tip)
+        publish_through(setup.gate.result(), task, tip)
         task.gate_state.received = None
 
 

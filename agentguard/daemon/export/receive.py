@@ -6,6 +6,7 @@ import hashlib
 import logging
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from agentguard.daemon.export import publish_branch
@@ -49,10 +50,15 @@ def request(task: Task, frozen: TaskConfig, home: str, *, running: bool) -> dict
 async def export(task: Task, database: Database, backend: Backend, live: tuple[Exporter, str] | None) -> None:
     """Export a task's work, and move it to FINISHED or FAILED. `live` is its sandbox, which is destroyed, and HOME."""
     pack = os.path.join(task.directory, "export.pack")
+    early: publish_branch.GateSetup | None = None
+
+    def set_up_gate() -> None:
+        nonlocal early
+        early = early or publish_branch.GateSetup(task, frozen)
 
     async def ask(sandbox: Exporter, home: str) -> guest_messages.Exported:
         sandbox.channel.send_message(request(task, frozen, home, running=False))
-        return await receive(sandbox.channel, pack, task.large_files)
+        return await receive(sandbox.channel, pack, task.large_files, on_changed=set_up_gate)
 
     try:
         frozen, task.gate_state.received = database.frozen(task), None
@@ -73,7 +79,7 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[E
                 await stack.aclose()
                 async with bare_sandbox(backend, mount_request(task, frozen)) as (fresh, mounts):
                     report = await ask(fresh, mounts.home)
-            await take(task, frozen, pack, report)
+            await take(task, frozen, pack, report, early)
     except Exception as error:
         if not isinstance(error, AgentGuardError | ChannelClosedError | OSError):
             _log.exception("the export of %s failed", task.name)
@@ -84,16 +90,24 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[E
         task.error = None
         database.advance(task, Event.EXPORTED)
     finally:
+        if early:
+            early.worker.end("its job is over")
         with contextlib.suppress(OSError):
             os.unlink(pack)
 
 
-async def take(task: Task, frozen: TaskConfig, pack: str, report: guest_messages.Exported) -> None:
+async def take(
+    task: Task,
+    frozen: TaskConfig,
+    pack: str,
+    report: guest_messages.Exported,
+    early: publish_branch.GateSetup | None = None,
+) -> None:
     """Apply an export's report to the task, and publish its pack if there is any work."""
     task.left, task.unfinished = left_by(report), report.unfinished
     async with branch_lock(task):
         if report.tip and (report.tip != task.base or task.tip or task.gate_state.delivering):
-            await asyncio.to_thread(publish_branch.receive, task, frozen, pack, report.tip)
+            await asyncio.to_thread(publish_branch.receive, task, frozen, pack, report.tip, early)
     task.gate_state.needs_export = False
 
 
@@ -153,7 +167,13 @@ class _Incoming:
         self._fd = None
 
 
-async def receive(guest: Frames, pack: str, large_files: str, most: int = MAX_EXPORT_BYTES) -> guest_messages.Exported:
+async def receive(
+    guest: Frames,
+    pack: str,
+    large_files: str,
+    most: int = MAX_EXPORT_BYTES,
+    on_changed: Callable[[], None] = lambda: None,
+) -> guest_messages.Exported:
     """Write a guest's export to `pack` and `large_files`, up to `most` bytes, and return its report."""
     with contextlib.closing(_Incoming(pack, large_files, most)) as incoming:
         incoming.begin(large=False)
@@ -165,5 +185,7 @@ async def receive(guest: Frames, pack: str, large_files: str, most: int = MAX_EX
                 elif isinstance(report := guest_messages.parse(payload), guest_messages.Exported):
                     incoming.finish()
                     return report
+                elif isinstance(report, guest_messages.Changed):
+                    on_changed()
                 else:
                     incoming.begin(large=isinstance(report, guest_messages.LargeFile))
