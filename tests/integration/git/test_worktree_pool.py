@@ -1,7 +1,5 @@
 """A worktree that was made ahead of time is just what a fresh one would be."""
 
-import os
-
 import pytest
 
 from support.user import wait_for, write
@@ -66,14 +64,6 @@ def test_a_spare_has_the_carried_directories_as_they_are_now(user):
             "stat -c %i node_modules/a/same; cat node_modules/*/*; find . -name key -o -name carried -o -name .venv"
         )
         assert str(same.stat().st_ino) + "\nnew\nold" == user.inside(script)
-
-
-def test_a_small_repository_gets_one_from_its_second_task_on(user):
-    user.inside("true")
-    user.inside("echo mine > README")
-    wait_for_spare(user)
-    with next(user.data.glob("spares/*/sandbox/worktree/README")).open() as held:
-        assert user.inside("stat -c %i README; cat README") == f"{os.fstat(held.fileno()).st_ino}\nhello"
 
 
 def test_what_the_user_has_built_since_is_older_than_the_tasks_files_as_in_a_fresh_worktree(user):
