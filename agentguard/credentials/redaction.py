@@ -28,10 +28,11 @@ class StreamReplacer:
         return held
 
     def _undecided_from(self, data: bytes) -> int:
-        return min((_start_of_prefix(data, old) for old, _ in self._pairs), default=len(data))
+        return min((start_of_prefix(data, old) for old, _ in self._pairs), default=len(data))
 
 
-def _start_of_prefix(data: bytes, text: bytes) -> int:
+def start_of_prefix(data: bytes, text: bytes) -> int:
+    """Return where the end of `data` begins that may be the start of `text`."""
     at = data.find(text[:1], max(0, len(data) - len(text) + 1))
     while at >= 0 and not text.startswith(data[at:]):
         at = data.find(text[:1], at + 1)

@@ -6,11 +6,12 @@ Only the keys listed below are copied, and none of them runs a program or holds 
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from agentguard import paths
-from agentguard.git import lfs
+from agentguard.git import lfs, ssh_remotes
 from agentguard.git.repository import Repository, read_optional
+from agentguard.git.ssh_remotes import FORGES, SSH_FORMS
 from agentguard.guest.remote_urls import URL_VARIABLES, quoted, without_secrets
 from agentguard.policy.hosts import parse_target
 
@@ -36,9 +37,6 @@ _FIXED = (
     ("gc.auto", "0"),
     ("maintenance.auto", "false"),
 )
-# A task has no ssh key, and a push over ssh could not be read. These serve the same paths over HTTPS.
-_FORGES = ("github.com", "gitlab.com")
-_SSH_FORMS = ("git@{}:", "ssh://git@{}/", "ssh://git@{}:22/")
 _FALLBACK_IDENTITY = (("user.name", "agentguard"), ("user.email", "agentguard@localhost"))
 
 
@@ -59,13 +57,15 @@ def _identity(repository: Repository) -> list[tuple[str, str]]:
     return list({**dict(_FALLBACK_IDENTITY), **dict(found)}.items())
 
 
-def home_files(repository: Repository, keys: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """Return the task's ~/.gitconfig: the identity, ssh-to-HTTPS rewrites and credential helpers.
+def home_files(
+    repository: Repository, keys: Iterable[tuple[str, str]], to_ssh: Sequence[tuple[str, str]] = ()
+) -> dict[str, str]:
+    """Return the task's ~/.gitconfig: the identity, rewrites of addresses and credential helpers.
 
     The identity is repeated here for repositories that the task creates. `keys` has each host that has a credential,
-    with the variable that holds the placeholder.
+    with the variable that holds the placeholder. `to_ssh` has the rewrites of the addresses that go over SSH.
     """
-    rewrites = [(f"url.https://{host}/.insteadOf", form.format(host)) for host in _FORGES for form in _SSH_FORMS]
+    rewrites = [*ssh_remotes.whole_forges(to_ssh), *to_ssh]
     return {".gitconfig": _render([*_identity(repository), *rewrites]) + credential_helpers(keys)}
 
 
@@ -80,7 +80,7 @@ def remote_hosts(repository: Repository) -> list[str]:
     """List each `HOST:PORT` at which the task would reach a remote over HTTP."""
     found = []
     for url in (one.value for one in repository.config if re.fullmatch(r"remote\..+\.(push)?url", one.key)):
-        found += [f"{host}:443" for host in _FORGES if url.startswith(tuple(form.format(host) for form in _SSH_FORMS))]
+        found += [f"{host}:443" for host in FORGES if url.startswith(tuple(form.format(host) for form in SSH_FORMS))]
         if match := re.match(r"http(s?)://([^/]+)", without_secrets(url)):
             with contextlib.suppress(ValueError):
                 found.append(str(parse_target(match[2], 443 if match[1] else 80)))

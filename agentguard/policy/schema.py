@@ -6,7 +6,7 @@ from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, field
 
-from agentguard.policy import agent, globs, values
+from agentguard.policy import agent, globs, ssh, values
 from agentguard.policy.agent import Agent
 from agentguard.policy.hosts import HostPattern, parse_ports, parse_target
 from agentguard.policy.values import Section
@@ -76,6 +76,8 @@ class NetworkPolicy(Section, frozen=True):
     proxy_password: str | None = None
     no_proxy: tuple[str, ...] = ()
     http2: bool = True
+    ssh: tuple[str, ...] = ()
+    ssh_remotes: bool = True
 
 
 class Credential(Section, frozen=True):
@@ -283,6 +285,7 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "network.rules.path": _url_path,
     "network.push.repository": _repository,
     "network.push.refs": _ref,
+    "network.ssh": ssh.check_pattern,
     "network.publish": parse_ports,
     "network.proxy": _proxy,
     "network.proxy_password": _source,
@@ -321,6 +324,8 @@ LATER_KEYS = {
     "network": (
         "quiet_requests",
         "http2",
+        "ssh",
+        "ssh_remotes",
     ),
     "approvals": ("notify_activity",),
     "credentials": ("guarded_hosts",),

@@ -13,6 +13,7 @@ import msgspec
 
 from agentguard.policy.hosts import Target
 from agentguard.policy.schema import Policy
+from agentguard.policy.ssh import Service
 from agentguard.policy.verdicts import Question
 from agentguard.protocol.detached import DetachedSandbox
 from agentguard.protocol.link import Message
@@ -115,6 +116,7 @@ class Configure(Message):
     storage: str
     agent_mode: AgentMode | None = None
     has_prompt: bool = False  # the agent's command line has one
+    ssh_remotes: list[str] = msgspec.field(default_factory=list)
 
 
 class Prepare(Message):
@@ -339,6 +341,16 @@ class InspectPush(Message):
     commands: list[tuple[str, ObjectId, ObjectId]]
 
 
+class RunSsh(Message):
+    """A call that runs the user's ssh on the socket `stream`, for one fetch or push. It returns why ssh ended."""
+
+    destination: str
+    port: int | None
+    path: str
+    service: Service
+    version: Annotated[int, msgspec.Meta(ge=0, le=2)]  # of git's protocol
+
+
 class KeepReserve(Message):
     """A call that sets disk space aside for exports, and returns its size."""
 
@@ -349,5 +361,5 @@ FromDaemon = (
     | TakeSample | TypePrompt | ListRemoteTips | FetchFromRemote
 )  # fmt: skip
 RunnerStep = Hello | Prepared | Started | Failed | Ended | Destroyed
-RunnerCall = Ask | ReadSecret | FindDefaultIndex | LookUp | InspectPush | KeepReserve
+RunnerCall = Ask | ReadSecret | FindDefaultIndex | LookUp | InspectPush | RunSsh | KeepReserve
 FromRunner = RunnerStep | RunnerCall | Progress | NetworkDecided

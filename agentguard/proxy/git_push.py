@@ -1,4 +1,4 @@
-"""Checks a git push over HTTP: spools it to disk, then checks its refs by the policy and its pack at the gate."""
+"""Checks a git push: spools it to disk, then checks its refs by the policy and its pack at the gate."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from agentguard.policy.pushes import Push, Update
 from agentguard.policy.values import size
 from agentguard.policy.verdicts import Verdict
 from agentguard.proxy import limits, pktline
-from agentguard.proxy.authorizer import ConnectionRefusal
+from agentguard.proxy.authorizer import ConnectionRefusal, Waiting
 from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.http.body import Body
 from agentguard.proxy.http.messages import Client, RequestRejectedError, header, printable
@@ -73,11 +73,7 @@ class _HttpRemote:
 
     async def download(self, wants: Collection[str], haves: Collection[str], out: IO[bytes]) -> int:
         await self._fetch("/git-upload-pack", pktline.fetch_request(wants, haves), out)
-        with contextlib.suppress(pktline.PktLineError):  # `PACK` is not a valid pkt-line length
-            while True:
-                start = out.tell()
-                pktline.read_line(out)
-        return start
+        return pktline.start_of_pack(out)
 
 
 class PushFindings(NamedTuple):
@@ -105,6 +101,20 @@ class Pushes:
         self._directory = directory
         self._places = asyncio.Semaphore(limits.PUSHES)
 
+    @property
+    def most_bytes(self) -> int:
+        return _most_bytes(self._context)
+
+    def temporary_file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile(dir=self._directory)
+
+    @contextlib.asynccontextmanager
+    async def spool(self) -> AsyncIterator[IO[bytes]]:
+        """Wait for a push's turn, and yield the file in which it is to wait."""
+        async with self._places:
+            with self.temporary_file() as file:
+                yield file
+
     @contextlib.asynccontextmanager
     async def judged(self, head: RequestHead, body: Body, client: Client) -> AsyncIterator[bool]:
         """Spool and check a push, and yield whether to forward it. If not, the client has been sent the refusal."""
@@ -112,11 +122,10 @@ class Pushes:
         plain = request.path.endswith(_SERVICE) and requests.loosest(request.path) == request.path.lower()
         if not plain or request.query or request.methods != ("POST",) or header(head.headers, b"content-encoding"):
             raise self._refuse(head, "it looks like a push, but is not one as git sends it")
-        async with self._places:
-            with tempfile.TemporaryFile(dir=self._directory) as body.kept:
-                if not await body.gather(most := _most_bytes(self._context)):
-                    raise RequestRejectedError(413, f"the push is over the limit of {most >> 20} MiB.")
-                yield await self._may_pass(head, body.kept, client)
+        async with self.spool() as body.kept:
+            if not await body.gather(most := self.most_bytes):
+                raise RequestRejectedError(413, f"the push is over the limit of {most >> 20} MiB.")
+            yield await self._may_pass(head, body.kept, client)
 
     def _refuse(self, head: RequestHead, reason: str) -> ConnectionRefusal:
         return self._context.authorizer.refuse(head.request.target, Verdict("deny", reason), str(head.request))
@@ -130,12 +139,21 @@ class Pushes:
             if body.read(1):
                 raise self._refuse(head, "it is a push that names no ref")
             return True  # git probes its credentials this way before it sends a large pack
-        request, held = head.request, []
-        push = Push(request.target, request.path.removesuffix(_SERVICE), (), sent.options)
+        push = Push(head.request.target, head.request.path.removesuffix(_SERVICE), ())
+        if report := await self.refusal(push, body, sent, _HttpRemote(self._context, head, self._directory), client):
+            await client.answer(b"application/x-git-receive-pack-result", report)
+        return not report
+
+    async def refusal(
+        self, push: Push, body: IO[bytes], sent: pktline.PushCommands, remote: Remote, client: Waiting
+    ) -> bytes | None:
+        """Check a push whose pack begins at the position of `body`. Return git's report if it is refused.
+
+        Raises ConnectionRefusal if the client has not asked for a report.
+        """
+        push, held = push._replace(options=sent.options), []
         try:
-            found = await self._inspect(
-                body, body.tell(), sent.commands, _HttpRemote(self._context, head, self._directory)
-            )
+            found = await self._inspect(body, body.tell(), sent.commands, remote)
             verdict = pushes.decide(self._context.policy.network.push, push._replace(updates=found.updates))
             if held := [f"{path}: {why}" for path, why in found.held.items()]:
                 paths = ", ".join(list(found.held)[:3]) + (f" and {len(held) - 3} more" if len(held) > 3 else "")
@@ -143,12 +161,10 @@ class Pushes:
         except AgentGuardError as failure:
             verdict = Verdict("deny", f"the gate cannot judge it: {failure.message.rstrip('.')}")
         try:
-            await self._context.authorizer.settle(request.target, verdict, client, f"the push to {push.repository}")
+            await self._context.authorizer.settle(push.target, verdict, client, f"the push to {push.repository}")
         except ConnectionRefusal as refused:
             if not sent.capabilities & {b"report-status", b"report-status-v2"}:
                 raise
             details = [f"agentguard: {refused.text}", *(f"  held: {one}" for one in held[:_MAX_LISTED])]
-            report = pktline.refusal(sent, printable(f"agentguard: {refused.verdict.reason}"), map(printable, details))
-            await client.answer(b"application/x-git-receive-pack-result", report)
-            return False
-        return True
+            return pktline.refusal(sent, printable(f"agentguard: {refused.verdict.reason}"), map(printable, details))
+        return None

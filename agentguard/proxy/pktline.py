@@ -1,5 +1,6 @@
-"""The parts of git's HTTP protocol that a push is judged by (gitprotocol-pack and gitprotocol-http)."""
+"""The parts of git's protocol that a push is judged by (gitprotocol-pack and gitprotocol-http)."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple
@@ -41,14 +42,20 @@ def line(data: bytes) -> bytes:
     return b"%04x%s" % (len(data) + 4, data)
 
 
+def length(digits: bytes) -> int:
+    """Return the size of the pkt-line or flush-pkt that starts with these four bytes."""
+    if digits == FLUSH:
+        return 4
+    if not re.fullmatch(rb"[0-9a-f]{4}", digits) or not 4 < (size := int(digits, 16)) <= _MAX_LINE:
+        raise PktLineError("a line has no valid length")
+    return size
+
+
 def read_line(file: IO[bytes]) -> bytes | None:
     """Read a pkt-line, without its line break. Return None for a flush-pkt."""
-    digits = file.read(4)
-    if digits == FLUSH:
+    if not (size := length(file.read(4)) - 4):
         return None
-    if not re.fullmatch(rb"[0-9a-f]{4}", digits) or not 4 < (length := int(digits, 16)) <= _MAX_LINE:
-        raise PktLineError("a line has no valid length")
-    if len(data := file.read(length - 4)) != length - 4:
+    if len(data := file.read(size)) != size:
         raise PktLineError("a line is cut short")
     return data.removesuffix(b"\n")
 
@@ -91,9 +98,14 @@ def read_commands(file: IO[bytes]) -> PushCommands:
 
 
 def read_tips(file: IO[bytes]) -> dict[str, str]:
-    """Read the object ids of HEAD and the branches from a server's ref advertisement."""
+    """Read the object ids of HEAD and the branches from the ref advertisement of an HTTP server."""
     for _ in _section(file, 1):
         pass  # the service's name
+    return read_refs(file)
+
+
+def read_refs(file: IO[bytes]) -> dict[str, str]:
+    """Read the object ids of HEAD and the branches from a list of advertised refs."""
     found = (_ADVERTISED.fullmatch(one.partition(b"\0")[0]) for one in _section(file, 10_000_000))
     return {match[2].decode(errors="replace"): match[1].decode() for match in found if match}
 
@@ -103,6 +115,16 @@ def fetch_request(wants: Iterable[str], haves: Iterable[str]) -> bytes:
         return b"".join(line(f"{word} {oid}\n".encode()) for oid in oids)
 
     return lines("want", wants) + FLUSH + lines("have", haves) + line(b"done\n")
+
+
+def start_of_pack(answer: IO[bytes]) -> int:
+    """Return the offset at which the pack begins in the answer to a `fetch_request`."""
+    answer.seek(0)
+    with contextlib.suppress(PktLineError):  # `PACK` is not a valid pkt-line length
+        while True:
+            start = answer.tell()
+            read_line(answer)
+    return start
 
 
 def refusal(push: PushCommands, reason: str, details: Iterable[str]) -> bytes:

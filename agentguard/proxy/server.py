@@ -10,10 +10,12 @@ import h11
 
 from agentguard.policy.hosts import WEB_PORTS, Target
 from agentguard.policy.network import is_private
+from agentguard.protocol import git_ssh
 from agentguard.protocol.loopback import Loopback
 from agentguard.proxy import limits, local, tunnel
 from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.git_push import Pushes
+from agentguard.proxy.git_ssh import SshRelay
 from agentguard.proxy.http import forward, request_validation
 from agentguard.proxy.http.handler import HttpHandler, admits_later
 from agentguard.proxy.http.http1 import Http1Client, Http1Connection, lingering_close
@@ -61,19 +63,23 @@ async def _answering(client: Http1Connection) -> AsyncIterator[None]:
 class Proxy:
     """Serves connections from the sandbox, as an explicit or a transparent proxy."""
 
-    def __init__(self, proxy_context: ProxyContext, pushes: Pushes) -> None:
+    def __init__(self, proxy_context: ProxyContext, pushes: Pushes, ssh: SshRelay | None = None) -> None:
         self._context = proxy_context
         self._pushes = pushes
+        self._ssh = ssh
         self._signing = asyncio.Lock()
         self._http2_streams: set[Http2Stream] = set()
 
     async def by_proxy_port(self, inside: Loopback, connection: socket.socket) -> None:
-        """Serve a client that connected to the proxy port: CONNECT, or absolute-form requests."""
+        """Serve a client that connected to the proxy port: CONNECT, absolute-form requests, or git over SSH."""
         client = Http1Connection(Plain(connection, self._context.turns), we_serve=True)
         async with _answering(client), contextlib.aclosing(HttpHandler(self._context, self._pushes)) as handler:
             async for request in _requests(client):
                 if request.method == b"CONNECT":
                     await self._connect(inside, client, request_validation.target_of(request.path, None))
+                    break
+                if request.method == git_ssh.METHOD and self._ssh:
+                    await self._ssh.serve(client, request)
                     break
                 head = request_validation.for_proxy(request)
                 target, tls = head.request.target, head.request.tls

@@ -17,6 +17,7 @@ from agentguard.protocol.loopback import Loopback
 from agentguard.protocol.run_state import Activity, NetworkRefusal, Port, now
 from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.git_push import Pushes
+from agentguard.proxy.git_ssh import SshRelay
 from agentguard.proxy.listeners import Listeners
 from agentguard.proxy.port_forward import PortForwarder
 from agentguard.proxy.recording.format import Header, Recording
@@ -29,7 +30,7 @@ from agentguard.proxy.streams import Traffic
 from agentguard.proxy.task_group import BoundedTaskGroup
 from agentguard.runner import proxy_settings
 from agentguard.runner.daemon_link import DaemonLink
-from agentguard.runner.push_relay import PushRelay
+from agentguard.runner.push_relay import PushRelay, run_ssh
 from agentguard.runner.reporter import Reporter
 from agentguard.runner.runtime_policy import RuntimePolicy
 from agentguard.toolchains.index_finder import IndexFinder
@@ -53,6 +54,7 @@ class TaskNetwork:
     ) -> None:
         self.settings = proxy_settings.build(policy.policy, config.proxy, daemon)
         self.pushes = PushRelay(daemon)
+        self._ssh_remotes, self._run_ssh = config.ssh_remotes, functools.partial(run_ssh, daemon)
         self.on_exchange: Callable[[RequestFacts, int], None] = lambda *_: None  # with 1 at its start, -1 at its end
         self._inside, self._directory = inside, config.directory
         self._reporter, self._state, self._policy = reporter, reporter.state, policy
@@ -65,7 +67,8 @@ class TaskNetwork:
 
     async def open(self) -> list[str]:
         """Start the proxy's listeners in the sandbox, and the policy's port forwards. Return notices for the user."""
-        proxy = Proxy(self._context, Pushes(self._context, self.pushes, self._directory))
+        pushes = Pushes(self._context, self.pushes, self._directory)
+        proxy = Proxy(self._context, pushes, SshRelay(self._context, pushes, self._ssh_remotes, self._run_ssh))
         try:
             notices = await Listeners(self._inside, self._jobs, self._context, proxy).open()
         except OSError as error:

@@ -1,4 +1,4 @@
-"""Has the daemon check a push at the gate, and reads the remote repository for it meanwhile."""
+"""Has the daemon check a push at the gate, and reads the remote repository for it meanwhile. Has it run ssh, too."""
 
 import contextlib
 import itertools
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import IO
 
 from agentguard.errors import AgentGuardError
+from agentguard.policy.ssh import Service, SshRepository
 from agentguard.protocol import runner as messages
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.proxy.git_push import PushFindings, Remote
@@ -45,3 +46,14 @@ class PushRelay:
         with contextlib.suppress(OSError, KeyError), open(fd, "r+b") as out:
             return await self._remotes[request.push].download(request.wants, request.haves, out)
         return None
+
+
+async def run_ssh(daemon: DaemonLink, repository: SshRepository, service: Service, version: int, fd: int) -> str:
+    """Have the daemon run the user's ssh on a descriptor, and return why it ended."""
+    call = messages.RunSsh(repository.destination, repository.port, repository.path, service, version)
+    try:
+        return str(await daemon.call(call, str, {"stream": fd}))
+    except ChannelClosedError:
+        return "agentguard's daemon is not running; try again later"
+    except AgentGuardError as failure:
+        return failure.message

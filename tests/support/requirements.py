@@ -33,6 +33,7 @@ _PACKAGES = {
     "qemu-system-x86_64": "qemu-system-x86",
     "ssh": "openssh-client",
     "ssh-keygen": "openssh-client",
+    "sshd": "openssh-server",
     "systemd-analyze": "systemd",
     "systemd-socket-activate": "systemd",
     "unsquashfs": "squashfs-tools",

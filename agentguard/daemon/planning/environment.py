@@ -10,6 +10,7 @@ from agentguard.daemon.planning.proxy_config import ProxyPlan
 from agentguard.errors import AgentGuardError
 from agentguard.git.gitconfig import ignore_pattern
 from agentguard.policy.schema import Policy
+from agentguard.protocol import git_ssh
 from agentguard.protocol.loopback import PROXY_PORT
 from agentguard.proxy.tls import ca_bundle
 from agentguard.sandbox.mounts import etc, tool_roots
@@ -76,6 +77,8 @@ def variables(proxy: ProxyPlan, caller: Mapping[str, str], *, home: str, task: s
     env["NO_PROXY"] = env["no_proxy"] = "localhost,127.0.0.1,::1"
     if proxy.trust.adds:
         env |= {variable: f"{OWN}/{name}" for variable, name in ca_bundle.VARIABLES.items()}
+    if policy.network.ssh_remotes or policy.network.ssh:
+        env |= {"GIT_SSH_COMMAND": f"bash {OWN}/{git_ssh.FILE_NAME}", "GIT_SSH_VARIANT": "ssh"}
     env |= policy.env.set
     # Whichever way a managed secret got into a variable, its placeholder goes in instead.
     env = {name: redact(value, proxy.every_secret) for name, value in env.items()}

@@ -22,7 +22,7 @@ from agentguard.daemon.state.task import SCRATCH_ROOT, GateState, Task, check_na
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.errors import FAILED, AgentGuardError
 from agentguard.gate import protected_paths
-from agentguard.git import gitconfig, working_copy
+from agentguard.git import gitconfig, ssh_remotes, working_copy
 from agentguard.git.command import USER_VARIABLES, Git, locate, submit
 from agentguard.git.repository import Repository, discover
 from agentguard.policy import commands
@@ -121,6 +121,9 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     task.add_run_notices(*carry.unmatched(request.policy, carried))
     task.leave_out([*seed.left_out, *network.left_out])
     frozen = _freeze(request, repository, network.settings, carried, seed.programs, cwd=cwd, data_dir=data_dir)
+    keys = [(host, n) for n in secrets for host in policy.credentials[n].hosts]
+    over_ssh = ssh_remotes.find(repository, policy.network, (host for host, _ in keys))
+    frozen = msgspec.structs.replace(frozen, ssh_remotes=over_ssh.urls)
     if fork and repository:
         frozen = fork.inherit(task, frozen, repository)
     carrying = Carried.of(root, carried)
@@ -130,11 +133,10 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     task.title = prompts.title_of(redact(title, network.settings.every_secret))
     if policy.setup and repository:
         run["argv"] = environment.after_setup(policy.setup, root, run["argv"])
-    keys = ((host, n) for n in secrets for host in policy.credentials[n].hosts)
     prepare = {
         "home": mounts.home,
         "home_files": {
-            **(gitconfig.home_files(repository, keys) if repository else {}),
+            **(gitconfig.home_files(repository, keys, over_ssh.rewrites) if repository else {}),
             **network.home_files,
             **tool_roots.home_files(env),
             **seed.files,

@@ -15,6 +15,7 @@ from agentguard.credentials import secrets
 from agentguard.credentials.logins import selection
 from agentguard.credentials.sources import SecretNotFoundError
 from agentguard.daemon.export import push_inspection
+from agentguard.daemon.runners import ssh
 from agentguard.daemon.state.approvals import DeclinedError
 from agentguard.errors import AgentGuardError
 from agentguard.policy.load import granted
@@ -42,11 +43,14 @@ class RunnerCalls:
         self._secrets: dict[str, secrets.Secret] = {}
         self._reading, self._asking_tools = asyncio.Lock(), asyncio.Semaphore(len(preset.TOOLS))
         self._lookups, self._pushes = asyncio.Semaphore(limits.LOOKUPS), asyncio.Semaphore(limits.PUSHES)
+        self._ssh_sessions = asyncio.Semaphore(limits.SSH_SESSIONS + limits.PUSHES)
 
     def answer(self, call: messages.RunnerCall, fds: Descriptors) -> object:
         """Return an awaitable of the call's result."""
         if isinstance(call, messages.InspectPush):
             return self._inspect(call, _reopen(fds))
+        if isinstance(call, messages.RunSsh) and list(fds) == ["stream"]:
+            return self._run_ssh(call, open(fds["stream"], "rb", buffering=0))
         close_all(fds)
         match call:
             case messages.Ask():
@@ -118,6 +122,11 @@ class RunnerCalls:
         lookup = asyncio.create_task(dial.resolve(host))
         lookup.add_done_callback(lambda _: self._lookups.release())
         return await asyncio.shield(lookup)
+
+    async def _run_ssh(self, call: messages.RunSsh, stream: IO[bytes]) -> str:
+        with stream:
+            async with self._ssh_sessions:
+                return await ssh.run(self._task, self._runner.frozen, self._runner.caller().env, call, stream)
 
     async def _keep_reserve(self) -> int:
         await self._services.reserve.keep()

@@ -42,6 +42,7 @@ def configure(launch: LaunchPlan, directory: str, sealed: str) -> messages.Confi
         output=os.path.join(task.directory, "output"),
         storage=task.storage,
         agent_mode=task.agent_mode,
+        ssh_remotes=launch.frozen.ssh_remotes,
         has_prompt=bool(prompts.first_prompt(policy.agent, launch.command)),
     )
 

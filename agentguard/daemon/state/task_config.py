@@ -24,5 +24,6 @@ class TaskConfig(msgspec.Struct, frozen=True, kw_only=True):
     hidden: list[str]
     git_files: dict[str, str]
     remotes: list[str] = []  # each HOST:PORT
+    ssh_remotes: list[str] = []  # each an address as git writes it
     flags: dict[str, Any] = {}  # for a fork
     resumed: bool = False  # whether any run has followed the first

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from agentguard import paths
 from agentguard.errors import AgentGuardError
+from agentguard.protocol import git_ssh
 from agentguard.protocol.left_out import LeftOut
 from agentguard.sandbox.capabilities import CAPABILITIES
 from agentguard.sandbox.mounts import etc, tool_roots
@@ -98,6 +99,7 @@ def build_mounts(wanted: MountRequest) -> MountResult:
         Mount(MountKind.VOLUME, inside_home, "home"),
         Mount(MountKind.VOLUME, worktree, "worktree"),
         *(Mount(MountKind.FILE, path, text) for path, text in etc.files(home).items()),
+        *([Mount(MountKind.FILE, f"{OWN}/{git_ssh.FILE_NAME}", git_ssh.SCRIPT)] if wanted.network else []),
         *([Mount(MountKind.RO_BIND, HISTORY, wanted.history)] if wanted.history else []),
         *(
             entry
