@@ -156,7 +156,7 @@ class SshRelay:
         async with self._places, self._connect(repository, service, version) as server:
             boundary = secrets.token_hex(16).encode()
             await connection.send(
-                h11.Response(status_code=200, headers=[("Boundary", boundary), ("Content-Length", "0")])
+                h11.Response(status_code=200, headers=[(b"Boundary", boundary), (b"Content-Length", b"0")])
             )
             client = _UntilBoundary(connection.raw(), git_ssh.BOUNDARY_START + boundary)
             if service == "git-upload-pack":
