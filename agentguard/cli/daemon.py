@@ -37,13 +37,15 @@ def _run() -> NoReturn:
     from agentguard.cli import systemd
 
     stderr = os.fstat(2)
-    activation = {
+    activation: dict[str, object] = {
         "listener": _passed_socket(connection.open_data_dir()),
         "notify": os.environ.get("NOTIFY_SOCKET"),
         "journal": os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}",
         "bus": paths.session_bus(os.environ),
         **systemd.start_scope(),
     }
+    if starter := os.environ.get(connection.STARTER_VARIABLE):
+        activation = {"starter": int(starter)}
     command = paths.python_command("agentguard.daemon.main", paths.data_dir(os.environ), json.dumps(activation))
     os.execve(command[0], command, {})
 

@@ -12,6 +12,7 @@ from agentguard import paths
 from agentguard.cli import output
 from agentguard.client.connection import ask
 from agentguard.errors import AgentGuardError
+from agentguard.util import apparmor
 
 _APPARMOR_DIR = "/etc/apparmor.d"
 
@@ -48,10 +49,8 @@ def doctor(args: argparse.Namespace) -> int:
 def _install_apparmor_profile() -> int:
     program = os.path.realpath(sys.argv[0])
     if os.geteuid() != 0:
-        raise AgentGuardError(
-            "only root can install an AppArmor profile.", f"sudo {program} doctor --install-apparmor-profile"
-        )
-    if program.endswith(".py") or not re.fullmatch(r"[\w./ +-]+", program):
+        raise AgentGuardError("only root can install an AppArmor profile.", apparmor.install_command())
+    if program.endswith(".py") or not re.fullmatch(r"[\w./ +@-]+", program):
         raise AgentGuardError(
             f"a profile cannot be tied to {program}.",
             "Use the installed command, from a path with no special character.",

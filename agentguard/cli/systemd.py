@@ -60,6 +60,8 @@ def text_of(name: str, program: list[str], data_home: str) -> str:
         raise AgentGuardError(
             f"{data_home} is too long for a socket of systemd's.", "Set XDG_DATA_HOME to a shorter path."
         )
+    for tool in ("mkdir", "flock"):  # on NixOS systemd finds no program by its bare name
+        text = text.replace(f"Pre={tool} ", f"Pre={SearchPath.of_process().which(tool) or tool} ")
     text = text.replace(_DATA_HOME, data_home.replace("%", "%%"))
     return text.replace(_PROGRAM, " ".join(f'"{word}"' for word in program).replace("%", "%%"))
 

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
+STARTER_VARIABLE = "AGENTGUARD_STARTER"  # for `daemon run`: the descriptor on which a client waits
+
 _LOG_BYTES = 1024 * 1024
 
 
@@ -164,6 +166,8 @@ def start_daemon(directory: int, data_dir: str) -> Connection:
     import fcntl
     import subprocess
 
+    from agentguard.util import apparmor
+
     # Of commands that race, one starts the daemon. The others wait here, and then find it.
     fcntl.flock(directory, fcntl.LOCK_EX)
     if link := connect(directory):
@@ -172,9 +176,14 @@ def start_daemon(directory: int, data_dir: str) -> Connection:
     if os.fstat(log).st_size > _LOG_BYTES:
         os.ftruncate(log, 0)
     ours, theirs = os.pipe()
+    command, env = paths.python_command("agentguard.daemon.main", data_dir, json.dumps({"starter": theirs})), {}
+    # AppArmor's profile is tied to the installed command, which the SDK and `python -m agentguard` have not run.
+    if apparmor.restricts_namespaces() and (program := apparmor.installed_command()):
+        command = [program, "daemon", "run"]
+        env = {"XDG_DATA_HOME": os.path.dirname(data_dir), STARTER_VARIABLE: str(theirs)}
     subprocess.Popen(
-        paths.python_command("agentguard.daemon.main", data_dir, json.dumps({"starter": theirs})),
-        env={},
+        command,
+        env=env,
         cwd="/",
         stdin=subprocess.DEVNULL,
         stdout=log,

@@ -126,7 +126,7 @@ def _locate(git: Git, *, redirected: bool) -> tuple[str, str, str | None]:
     if "not a git repository" in said:
         raise AgentGuardError(
             f"{git.directory} is not in a git repository, and a task works on a copy of one.",
-            "Change into a repository, or make one here: git init && git add -A && git commit",
+            "Change into a repository, or make one here: git init --object-format=sha1 && git add -A && git commit",
         )
     if "must be run in a work tree" in said:
         raise AgentGuardError(f"{git.directory} is a git directory, not a checkout.", "Change into a checkout.")
@@ -138,7 +138,7 @@ def _locate(git: Git, *, redirected: bool) -> tuple[str, str, str | None]:
     if answers[0] != "sha1":
         raise AgentGuardError(
             f"the repository's object format is {answers[0]}, which the gate cannot read.",
-            "Use a SHA-1 repository, git's default.",
+            "Copy it to SHA-1: git init --object-format=sha1 NEW && git fast-export --all | git -C NEW fast-import",
         )
     if len(answers) != 4 - done.returncode:
         raise AgentGuardError("the repository's path has a line break in it.", "Rename the directory.")

@@ -78,7 +78,7 @@ class Canaries:
 
     def _make_repository(self) -> str:
         (readme := self.repo / "README").write_text("committed\n")
-        for words in (("init",), ("add", "README"), ("commit", "-m", "first")):
+        for words in (("init", "--object-format=sha1"), ("add", "README"), ("commit", "-m", "first")):
             self.git(*words)
         readme.write_text("stashed\n")
         self.git("stash")

@@ -1,8 +1,15 @@
-"""Reads how much room a file system has left."""
+"""Reads a file system's type, and how much room it has left."""
 
+import ctypes
 import os
 
 _LOW_INODES = 50_000  # or a twentieth of all, if that is less; more than a task makes between two samples
+
+
+def type_of(path: str) -> int | None:
+    """Return the `f_type` of statfs(2), or None if that fails."""
+    fields = (ctypes.c_ulong * 32)()  # struct statfs, whose first field is the type
+    return None if ctypes.CDLL(None).statfs(os.fsencode(path), fields) else int(fields[0])
 
 
 def free_bytes(path: str) -> int:

@@ -19,10 +19,13 @@ from agentguard.policy.load import DEFAULT_LEVEL, load, profile_names
 from agentguard.policy.schema import Policy
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import ChannelClosedError
+from agentguard.proxy.tls import ca_bundle
 from agentguard.sandbox.base import SandboxHandle
 from agentguard.sandbox.mounts.builder import OWN, MountRequest
 from agentguard.sandbox.spec import Watch
+from agentguard.util import statvfs
 
+_ECRYPTFS_SUPER_MAGIC = 0xF15F
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
 # Each line of its output is `name: value`.
 _PROBE = f"""
@@ -62,7 +65,19 @@ async def examine(manager: TaskManager, env: Mapping[str, str]) -> list[Check]:
         checks = [Check("jail", "failed", f"its guest does not answer: {error}", f"See {log}.")]
     finally:
         manager.trash.put(scratch)
-    return checks + _state(manager) + _config(env)
+    return checks + _host(manager.data_dir) + _state(manager) + _config(env)
+
+
+def _host(data_dir: str) -> list[Check]:
+    """Report a file system or a lack of certificates that no sandbox's start shows."""
+    checks = []
+    if statvfs.type_of(data_dir) == _ECRYPTFS_SUPER_MAGIC:
+        detail = f"{data_dir} is on eCryptfs, whose encrypted files Landlock keeps a task from opening"
+        checks.append(Check("data directory", "warning", detail, "Set XDG_DATA_HOME to a place outside eCryptfs."))
+    if not ca_bundle.system_roots():
+        detail = "the system has no root certificate, so the proxy trusts no host that gets a credential"
+        checks.append(Check("certificates", "warning", detail, "Install ca-certificates, or set network.extra_ca."))
+    return checks
 
 
 def _state(manager: TaskManager) -> list[Check]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import functools
 import os
 from collections.abc import AsyncIterator
@@ -15,6 +14,7 @@ from agentguard.policy import schema, values
 from agentguard.sandbox.base import Backend, SandboxHandle
 from agentguard.sandbox.mounts.builder import HISTORY, OWN, SCRATCH, MountRequest, MountResult, build_mounts
 from agentguard.sandbox.spec import MicrovmOptions, ResourceLimits
+from agentguard.util import statvfs
 
 _EXPORT_MEMORY = 1024**3
 _EXACT_TIMES = (0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x2FC12FC1)  # ext4, XFS, Btrfs, F2FS and ZFS
@@ -85,8 +85,7 @@ def microvm_of(policy: schema.Policy) -> MicrovmOptions:
 @functools.cache
 def _has_exact_times(path: str) -> bool:
     """Tell whether a write through a mapping sets a file's times there. On tmpfs, for one, it need not."""
-    fields = (ctypes.c_ulong * 32)()  # struct statfs, whose first field is the type
-    return ctypes.CDLL(None).statfs(os.fsencode(path), fields) == 0 and fields[0] in _EXACT_TIMES
+    return statvfs.type_of(path) in _EXACT_TIMES
 
 
 def describe_workspace(task: Task, frozen: TaskConfig, home: str) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from agentguard.errors import AgentGuardError
 from agentguard.protocol import git_ssh
 from agentguard.protocol.left_out import LeftOut
 from agentguard.sandbox.capabilities import CAPABILITIES
-from agentguard.sandbox.mounts import etc, tool_roots
+from agentguard.sandbox.mounts import etc, foreign_programs, tool_roots
 from agentguard.sandbox.mounts.path_resolver import LISTS, PathResolver, ancestors
 from agentguard.sandbox.spec import HostPaths, MicrovmOptions, Mount, MountKind, ResourceLimits, SandboxSpec, Watch
 
@@ -64,7 +64,8 @@ def build_mounts(wanted: MountRequest) -> MountResult:
             f"the repository is {worktree}, which a sandbox needs for itself.",
             "Clone it elsewhere, and run agentguard in the clone.",
         )
-    search = _outside(env.get("PATH", "").split(":"), worktree)
+    usable, foreign = foreign_programs.without_foreign(env.get("PATH", "").split(":"))
+    search = _outside(usable, worktree)
     found = tool_roots.find(env, search, _outside(wanted.programs, worktree))
     notices = [f"{path} is on PATH but holds more than tools, so it is not shown." for path in found.skipped]
     named = PathResolver()
@@ -130,7 +131,7 @@ def build_mounts(wanted: MountRequest) -> MountResult:
             and not any(paths.is_within(entry.path, place) for place in own)
         )
         spec = spec._replace(host=HostPaths(search, tuple(for_tools), tuple(sorted(out_of_place)), wanted.microvm))
-    return MountResult(spec, home, tuple(notices))
+    return MountResult(spec, home, tuple(notices), tuple(foreign))
 
 
 def _overlaps_state(worktree: str, home: str, more: Iterable[str]) -> bool:

@@ -121,8 +121,10 @@ class Tools(PathResolver):
             if directory.startswith("/opt/"):  # a vendor's program, with its files beside it
                 self._show_tool(directory)
             return
-        if self._is_shared(prefix):
-            parts = LISTS["local_parts"] if prefix == f"{self._home}/.local" else ()
+        if prefix.endswith("/.local"):  # also another HOME's
+            parts = LISTS["local_parts"]
+        elif self._is_shared(prefix):
+            parts = ()
         elif any(self.resolve(f"{prefix}/{mark}") for mark in LISTS["whole_prefix_marks"]):
             parts = (".",)
         else:

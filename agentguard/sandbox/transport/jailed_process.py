@@ -27,8 +27,11 @@ def find(name: str, path: Iterable[str]) -> str | None:
 
 def needs(program: str, host: HostPaths) -> tuple[Mount, ...]:
     """Return read-only mounts for the system and the program's own installation. This blocks."""
+    # runsc keeps its helpers beside it.
+    helpers = tuple(filter(os.path.isdir, [os.path.join(os.path.dirname(os.path.realpath(program)), "gvisor-bin")]))
+    env = {"HOME": f"{OWN}/home"}
     mounts = build_mounts(
-        MountRequest({"HOME": f"{OWN}/home"}, f"{OWN}/worktree", "", programs=(program,), hidden=host.withheld)
+        MountRequest(env, f"{OWN}/worktree", "", programs=(program,), read=helpers, hidden=host.withheld)
     )
     return tuple(entry for entry in mounts.spec.entries if entry.kind in (MountKind.RO_BIND, MountKind.SYMLINK))
 

@@ -112,7 +112,9 @@ def test_apparmors_limit_is_named_with_a_narrow_fix(user):
     machine = hosts.with_root("--bind", knob.parent, "/proc/sys/kernel")
     hosts.start_daemon(user, machine + hosts.lacking("the right to unshare"))
     assert_refused(user, "run", "true", says=["AppArmor", "doctor --install-apparmor-profile"])
-    assert_refused(user, "doctor", "--install-apparmor-profile", says=[f"sudo {user.program}"])
+    assert_refused(
+        user, "doctor", "--install-apparmor-profile", says=[f"sudo env PYTHONDONTWRITEBYTECODE=1 {user.program}"]
+    )
 
 
 def test_without_landlock_tasks_run_and_the_gap_is_reported(user):

@@ -10,6 +10,7 @@ import struct
 from agentguard.errors import AgentGuardError
 from agentguard.sandbox import syscalls
 from agentguard.sandbox.spec import HOSTNAME, inside_id
+from agentguard.util import apparmor
 
 SOCKETS_AT_ONCE = 8
 
@@ -66,10 +67,10 @@ def _sysctl(name: str) -> str | None:
 def explain_refusal(error: OSError) -> AgentGuardError:
     """Return an error that says why the first user namespace could not be made, or came without capabilities."""
     what = "cannot create a user namespace"
-    if _sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1":
+    if apparmor.restricts_namespaces():
         return AgentGuardError(
             f"{what}: AppArmor restricts them on this system.",
-            'sudo "$(command -v agentguard)" doctor --install-apparmor-profile && agentguard daemon stop',
+            f"{apparmor.install_command()} && agentguard daemon stop",
         )
     if _sysctl("kernel.unprivileged_userns_clone") == "0":
         return AgentGuardError(f"{what}: they are switched off.", "sudo sysctl kernel.unprivileged_userns_clone=1")

@@ -50,6 +50,15 @@ def _read_only_copy(path: str, dir_fd: int = syscalls.AT_FDCWD, attributes: int 
     return mount
 
 
+def _atime_attributes(path: str) -> int:
+    """Return how a mount updates access times. In a user namespace, a new /proc must do as the existing one does."""
+    flags = os.statvfs(path).f_flag
+    directories = syscalls.MOUNT_ATTR_NODIRATIME if flags & os.ST_NODIRATIME else 0
+    if flags & os.ST_NOATIME:
+        return directories | syscalls.MOUNT_ATTR_NOATIME
+    return directories if flags & os.ST_RELATIME else directories | syscalls.MOUNT_ATTR_STRICTATIME
+
+
 def _open_source(entry: Mount, storage: str) -> int | None:
     if entry.kind == MountKind.RO_BIND:
         with contextlib.suppress(FileNotFoundError):  # gone since the spec was made
@@ -110,7 +119,7 @@ class _Root:
         read is masked, and all the rest is made read-only, down to its mode. Without `masked` neither is done: the
         kernel refuses a new /proc mount where parts of the existing one are mounted over.
         """
-        proc = syscalls.fsmount("proc", _WRITABLE | MOUNT_ATTR_NOEXEC)
+        proc = syscalls.fsmount("proc", _WRITABLE | MOUNT_ATTR_NOEXEC | _atime_attributes("/proc"))
         self._attach(os.dup(proc), "/proc")
         listing = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=proc)
         for name in os.listdir(listing) if masked else ():

@@ -1,6 +1,7 @@
 """Compiles seccomp.toml, once for all jails, and loads the result."""
 
 import contextlib
+import ctypes.util
 import errno
 import os
 import socket
@@ -16,15 +17,33 @@ from agentguard.util.fds import memory_file
 _LOW_32_BITS = 0xFFFFFFFF
 _NEW_LISTENER = 1 << 3
 _STARTS = ("execve", "execveat")
+_LIBRARY_DIRECTORIES = (
+    "",
+    "~/.nix-profile/lib/",
+    "/run/current-system/sw/lib/",
+    "/run/current-system/sw/share/nix-ld/lib/",
+)
+
+
+def _find_library(name: str) -> str | None:
+    """Find libseccomp by its soname or in a Nix profile. For libc return None, which means this process's."""
+    for folder in _LIBRARY_DIRECTORIES if name == "seccomp" else ():
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(path := os.path.expanduser(f"{folder}libseccomp.so.2"))
+            return path
+    return None
 
 
 def load_library() -> Any:
+    """Import pyseccomp. Its own search runs ldconfig or a compiler, which is slow, and finds nothing on NixOS."""
+    search, ctypes.util.find_library = ctypes.util.find_library, _find_library
     try:
         import pyseccomp
     except (RuntimeError, OSError) as error:
-        raise AgentGuardError(
-            f"cannot load libseccomp: {error}.", "Install it: sudo apt install libseccomp2, or the like."
-        ) from None
+        fix = "Install it: sudo apt install libseccomp2, nix profile install nixpkgs#libseccomp.lib, or the like."
+        raise AgentGuardError(f"cannot load libseccomp: {error}.", fix) from None
+    finally:
+        ctypes.util.find_library = search
     return pyseccomp
 
 
