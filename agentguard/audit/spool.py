@@ -17,7 +17,7 @@ from agentguard.protocol import frames
 # The events that come from a runner, and from nowhere else.
 EVENTS = frozenset(
     {"alert", "command", "connection", "request", "traffic", "credential", "exec", "python", "file"}
-    | {"recorded", "replayed"}
+    | {"recorded", "replayed", "usage"}
 )
 
 

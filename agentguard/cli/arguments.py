@@ -37,6 +37,10 @@ def _allow(parser: ArgumentParser) -> None:
     add("--allow", metavar="HOST[:PORT]", action="append", default=[], help="allow a host; may be repeated")
 
 
+def _budget(parser: ArgumentParser) -> None:
+    parser.add_argument("--budget", metavar="USD", type=float, help="ask before it spends more than this on models")
+
+
 def _preset(parser: ArgumentParser) -> None:
     parser.add_argument("--preset", metavar="NAME", action="append", default=[], help="allow a kind of traffic: github")
 
@@ -67,6 +71,9 @@ def run(parser: ArgumentParser) -> None:
     _preset(parser)
     add("--publish", metavar="[HOST_PORT:]PORT", action="append", default=[], help="put a port on your localhost")
     add("--timeout", metavar="10m", help="stop the task after this long")
+    _budget(parser)
+    add("--group", metavar="NAME", help="put it in a group of tasks")
+    add("--group-budget", metavar="USD", type=float, help="for all tasks of a new group together")
     add("command", metavar="COMMAND", nargs=REMAINDER, help="the agent or any program, with its arguments")
 
 
@@ -75,6 +82,7 @@ def resume(parser: ArgumentParser) -> None:
     parser.epilog = "Without a command, an agent goes on with its conversation; any other command runs again."
     _allow(parser)
     _preset(parser)
+    _budget(parser)
 
 
 def send(parser: ArgumentParser) -> None:
@@ -235,6 +243,7 @@ def ls(parser: ArgumentParser) -> None:
     add("--state", metavar="WORD", action="append", default=[], help="only those in this state; may be repeated")
     add("--needs-me", action="store_true", help="only those that are idle, ask, or wait for an approval")
     add("--here", action="store_true", help="only those of this repository")
+    add("--group", metavar="NAME", help="only those of this group, and what it has spent")
 
 
 def rm(parser: ArgumentParser) -> None:

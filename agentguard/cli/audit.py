@@ -6,10 +6,11 @@ import shlex
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from agentguard.cli import output, summary
+from agentguard.cli import cost, output, summary
 from agentguard.client.connection import ask
 from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
+from agentguard.util.money import dollars
 
 _Record = dict[str, Any]
 
@@ -40,6 +41,11 @@ def _python(record: _Record) -> str:
     return f"{output.count(record['bytes'], 'byte')}, {record['sha256'][:12]}" + "".join(warnings)
 
 
+def _usage(record: _Record) -> str:
+    price = "no price" if record["cost"] is None else dollars(record["cost"])
+    return f"{record['model']}: {cost.tokens(record)}{' (estimated)' * record['estimated']}; {price}"
+
+
 def _exit(record: _Record) -> str:
     parts = [f"status {record['exit_code']}" + f" ({record['ended_by']})" * (record["ended_by"] != "exit")]
     parts += [output.count(record["commits"], "commit"), *(f"held {path}" for path in record["held"])]
@@ -57,6 +63,7 @@ _TEXTS: dict[str, Callable[[_Record], str]] = {
     "request": lambda r: _decision(r, r["request"]),
     "traffic": lambda r: f"{_place(r)} closed: {output.size(r['sent'])} sent, {output.size(r['received'])} received",
     "credential": lambda r: f"{r['name']} for {r['request']}",
+    "usage": _usage,
     "asked": lambda r: f"{r['id']} {r['kind']} {r['subject']}",
     "answered": _answer,
     "alert": lambda r: f"{r['kind']}: {summary.alert(r)}",

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from agentguard.cli import output, task_names
+from agentguard.cli import cost, output, task_names
 from agentguard.client.connection import ask
 
 _MAX_FILES = 60
@@ -30,7 +30,7 @@ def compare(args: argparse.Namespace) -> int:
 
 
 def _facts(task: dict[str, Any]) -> dict[str, str]:
-    check, cost = task["check"], task.get("cost")
+    check = task["check"]
     verdict = check and ("passed" if check["passed"] else "failed") + (", earlier" * (check["commit"] != task["tip"]))
     return {
         "": task["name"],
@@ -41,7 +41,7 @@ def _facts(task: dict[str, Any]) -> dict[str, str]:
         "changes": f"{output.count(task['files_changed'], 'file')}, {_lines(task)}",
         "held": output.count(task["held_count"], "file") if task["held"] else "",
         "conflicts": ", ".join(task["conflicts"]),
-        "cost": f"${cost:.2f}" if cost else "",
+        "cost": cost.amount(task),
     }
 
 

@@ -25,7 +25,8 @@ def of_run(args: Namespace) -> dict[str, Any]:
 
 
 def of_resume(args: Namespace) -> dict[str, Any]:
-    return _given({"network": {"allow": args.allow, "presets": args.preset}})
+    limits = {} if args.budget is None else {"limits": {"budget": args.budget}}
+    return _given({"network": {"allow": args.allow, "presets": args.preset}}) | limits
 
 
 def _given(tables: dict[str, dict[str, Any]]) -> dict[str, Any]:

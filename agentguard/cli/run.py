@@ -32,10 +32,11 @@ def run(args: Namespace) -> int:
     policy = policy_flags.of_run(args)
     if args.backend is not None:
         policy["backend"] = args.backend
-    limits = {name: getattr(args, name) for name in ("timeout", "memory", "pids", "cpus", "disk")}
+    limits = {name: getattr(args, name) for name in ("timeout", "memory", "pids", "cpus", "disk", "budget")}
     policy["limits"] = {name: value for name, value in limits.items() if value is not None}
     options = {"name": args.name, "profile": args.profile, "start": args.start, "dirty": args.dirty, "policy": policy}
-    return _start(args, "run", request=_request(args) | options | {"title": args.title})
+    group = {"group": args.group, "group_budget": args.group_budget}
+    return _start(args, "run", request=_request(args) | options | {"title": args.title} | group)
 
 
 def resume(args: Namespace) -> int:

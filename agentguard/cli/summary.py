@@ -103,6 +103,10 @@ def summary(task: dict[str, Any]) -> list[str]:
         f"exited with status {task['exit_code']}" if task["exit_code"] else "finished"
     )
     rows = details(task, 3)
+    if task.get("models"):
+        from agentguard.cli import cost  # most commands use no model
+
+        rows.append(("cost", cost.line(task)))
     if task["state"] == "failed":
         outcome = f"Its work could not be exported: {task['error']}"
         rows.append(("next", f"The worktree is kept. To try again: agentguard stop {name}"))

@@ -6,7 +6,7 @@ import shlex
 from typing import Any
 
 from agentguard import paths
-from agentguard.cli import left_out, output, summary, task_names
+from agentguard.cli import cost, left_out, output, summary, task_names
 from agentguard.client import connection, formatting
 from agentguard.client.connection import ask
 from agentguard.errors import FAILED, AgentGuardError
@@ -29,7 +29,7 @@ def _state(task: dict[str, Any], *, waiting: bool = False) -> str:
     return formatting.status(task, waiting=waiting) + since + queued
 
 
-def _row(task: dict[str, Any], waiting: set[str]) -> tuple[str, ...]:
+def _row(task: dict[str, Any], waiting: set[str], *, with_cost: bool) -> tuple[str, ...]:
     work = [output.count(task["files_changed"], "file")] if task["branch"] else []
     work += [f"{task.get('held_count') or len(task['held'])} held"] if task["held"] else []
     command = output.cut(visible(task.get("title") or shlex.join(task["command"])), _COMMAND_WIDTH)
@@ -38,6 +38,7 @@ def _row(task: dict[str, Any], waiting: set[str]) -> tuple[str, ...]:
         _state(task, waiting=task["name"] in waiting),
         _age(task["created"]),
         ", ".join(work) or "-",
+        *[cost.cell(task) or "-"] * with_cost,
         output.short(task["repository"]),
         command,
     )
@@ -46,6 +47,8 @@ def _row(task: dict[str, Any], waiting: set[str]) -> tuple[str, ...]:
 def _is_selected(task: dict[str, Any], args: argparse.Namespace, *, waiting: bool) -> bool:
     shown = formatting.status(task, waiting=waiting)
     words = {task["state"], shown, shown.split()[0]}
+    if args.group is not None and task.get("group") != args.group:
+        return False
     if args.here and not paths.is_within(os.getcwd(), task["repository"]):
         return False
     return bool((not args.state or words & {*args.state}) and (not args.needs_me or words & _NEEDS_USER))
@@ -61,8 +64,11 @@ def ls(args: argparse.Namespace) -> int:
     if args.json:
         output.as_json(tasks)
     elif tasks:
-        heading = ("TASK", "STATE", "AGE", "CHANGES", "REPOSITORY", "TITLE")
-        output.out(*output.table([heading, *(_row(task, waiting) for task in tasks)]))
+        with_cost = any(map(cost.cell, tasks))
+        heading = ("TASK", "STATE", "AGE", "CHANGES", *["COST"] * with_cost, "REPOSITORY", "TITLE")
+        output.out(*output.table([heading, *(_row(task, waiting, with_cost=with_cost) for task in tasks)]))
+        if args.group:
+            output.out(f"The group {cost.of_group(args.group, listed)}")
         for task in tasks:
             if question := (task.get("question") or "").partition("\n")[0]:
                 output.out(f"{task['name']} asks: {output.cut(visible(question), _QUESTION_WIDTH)}")
@@ -116,6 +122,9 @@ def show(args: argparse.Namespace) -> int:
         ("profile", task["profile"]),
         ("sandbox", f"{task['backend']}: {', '.join(task['enforced'])}"),
         *_limits(task),
+        *([("cost", cost.line(task))] if cost.cell(task) else []),
+        *(("model", cost.of_model(one)) for one in task.get("models", ())),
+        *([("group", cost.of_group(task["group"], ask("list")))] if task.get("group") else []),
         ("files", task["directory"]),
         *(("port", _published(one)) for one in task.get("published", ())),
         *([("error", task["error"])] if task["error"] else []),

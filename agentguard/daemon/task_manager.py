@@ -16,8 +16,10 @@ from agentguard.daemon.export import merging
 from agentguard.daemon.export.receive import export
 from agentguard.daemon.export.worktree_pool import WorktreePool
 from agentguard.daemon.planning import planner
+from agentguard.daemon.runners.budgets import Budgets
 from agentguard.daemon.runners.handle import STOP_SECONDS, Runner, RunnerServices
 from agentguard.daemon.runners.pool import RunnerPool
+from agentguard.daemon.runners.prices import PriceCache
 from agentguard.daemon.runners.registration import Registration, RunnerFiles
 from agentguard.daemon.runners.startup import StartOptions, Startup
 from agentguard.daemon.state import lifecycle
@@ -65,7 +67,10 @@ class TaskManager:
         self.auditor = Auditor(data_dir, database)
         self.backend = backend
         self._pool, self._reserve = pool, DiskReserve(data_dir)
-        self._services = RunnerServices(data_dir, database, self.approvals, self.auditor, self._reserve)
+        self._budgets = Budgets(database, self.approvals, self.tasks, self.runner)
+        self._services = RunnerServices(
+            data_dir, database, self.approvals, self.auditor, self._reserve, self._budgets, PriceCache(data_dir)
+        )
         self.trash = Trash(data_dir)
         self.spares = WorktreePool(data_dir, self.mirrors, backend, self.trash)
         self.token_refresher = token_refresh.TokenRefresher(data_dir, backend, self.trash)
@@ -206,6 +211,7 @@ class TaskManager:
         assert planned.first is not None
         repository = planned.first.repository
         self._check_name_is_free(planned.task, repository.task_branches if repository else frozenset())
+        self._budgets.join(planned.task)
         connection = self._pool.take()
         self.database.add(planned.task, planned.frozen)
         return self._register(planned, connection)
@@ -413,6 +419,7 @@ class TaskManager:
         """Delete a task's directory and record, by an event that removes it."""
         if lifecycle.TRANSITIONS[task.state, event] is not None:
             raise ValueError(f"{event} does not end a task that is {task.state}")
+        self._budgets.leave(task)
         self.trash.put(task.directory)
         self.database.advance(task, event)
         if task.state != State.STARTING:

@@ -180,13 +180,15 @@ def granted(policy: Policy, grant: dict[str, Any], table: str = "network") -> Po
 
 
 def with_resume_flags(policy: Policy, flags: dict[str, Any], profile: str) -> Policy:
-    """Return a frozen policy with the hosts and presets that the user adds at a resume. A preset goes beneath it."""
+    """Return a frozen policy with the hosts, presets and budget of a resume. A preset goes beneath it."""
     given = {key: value for key, value in layer.leaves(layer.checked(layer.FLAGS, flags).values) if value}
     for key in given:
-        if key not in ("network.allow", "network.presets"):
+        if key not in ("network.allow", "network.presets", "limits.budget"):
             raise AgentGuardError(f"a resume cannot change {key}.", "Start a new task with it.")
         if key in policy.fixed:
             raise AgentGuardError(f"the profile {profile} fixes {key}.", "Leave the flag out, or start a new task.")
+    if budget := given.pop("limits.budget", None):
+        policy = granted(policy, {"budget": budget}, "limits")
     if not given:
         return policy
     presets = (_preset(name) for name in given.get("network.presets", ()) if name not in policy.network.presets)

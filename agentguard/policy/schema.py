@@ -117,6 +117,17 @@ class LimitsPolicy(Section, frozen=True):
     open_files: Annotated[int, Meta(ge=16, le=2**30)] = 65536
     disk: str = "100G"
     output: str = "64M"
+    budget: Annotated[float, Meta(ge=0.000001, le=1_000_000)] | None = None  # dollars
+
+
+class Price(Section, frozen=True, kw_only=True, omit_defaults=True):
+    """An entry of `prices`, in dollars for a million tokens."""
+
+    model: str  # with the wildcards * and ?
+    input: Annotated[float, Meta(ge=0, le=1_000_000)]
+    output: Annotated[float, Meta(ge=0, le=1_000_000)]
+    cache_read: Annotated[float, Meta(ge=0, le=1_000_000)] | None = None  # else as `input`
+    cache_write: Annotated[float, Meta(ge=0, le=1_000_000)] | None = None
 
 
 class CommandsPolicy(Section, frozen=True):
@@ -169,6 +180,7 @@ class Policy(Section, frozen=True):
     setup: str | None = None
     check: str | None = None
     pr_branch: str | None = None
+    prices: tuple[Price, ...] = ()
     filesystem: FilesystemPolicy = FilesystemPolicy()
     env: EnvPolicy = field(default_factory=EnvPolicy)
     network: NetworkPolicy = field(default_factory=NetworkPolicy)
@@ -312,14 +324,15 @@ CHECKS: dict[str, Callable[[str], object]] = {
 # Lists add up across layers, except these, where the later layer's list stands alone.
 REPLACED = frozenset({"credentials.*.hosts", "credentials.*.source", *agent.REPLACED})
 # The first match wins in these, so a later layer's entries go first.
-PREPENDED = frozenset({"network.rules", "network.push", "agent.providers"})
+PREPENDED = frozenset({"network.rules", "network.push", "agent.providers", "prices"})
 # Here an empty list switches off what the earlier layers named.
 CLEARABLE = frozenset({"filesystem.carry", "network.presets", *agent.CLEARABLE})
 # The file's value is never repeated in an error here: a mistaken user puts the secret itself there.
 NEVER_QUOTED = frozenset({"credentials.*.source", "env.set.*", "network.proxy", "network.proxy_password"})
 # The keys that the first release lacked, by section.
 LATER_KEYS = {
-    "": ("check", "pr_branch"),
+    "limits": ("budget",),
+    "": ("check", "pr_branch", "prices"),
     "filesystem": ("protect_host_setup", "hold_unfiltered", "live_branch"),
     "network": (
         "quiet_requests",

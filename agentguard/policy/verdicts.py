@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 from agentguard.policy.schema import ACTIONS, Action
 
-Kind = Literal["host", "request", "push", "command", "release"]
+Kind = Literal["host", "request", "push", "command", "release", "budget"]
 
 SAID_NO = "the user said no"
 

@@ -57,12 +57,16 @@ class StartRequest(Caller, kw_only=True):
     policy: dict[str, Any] = {}  # the flags, as a layer
     record: str | None = None
     replay: str | None = None
+    group: str | None = None
+    group_budget: Annotated[float, msgspec.Meta(ge=0.000001, le=1_000_000)] | None = None  # dollars, for all its tasks
 
     def __post_init__(self) -> None:
         for field in ("title", "profile", "start", "record", "replay"):
             if (value := getattr(self, field)) is not None and not value.strip():
                 option = "start (from)" if field == "start" else field
                 raise AgentGuardError(f"the option {option} is empty.", "Give it a value, or leave it out.")
+        if self.group_budget is not None and self.group is None:
+            raise InvalidArgumentError("there is a budget for a group, and no group.", "Name one, as in --group api.")
 
 
 class Detached(msgspec.Struct):

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from agentguard.protocol.usage import Spending
+
 KEPT_ACTIVITY = 500
 MAX_QUESTION = 1000  # characters
 MAX_MESSAGE = 4000
@@ -96,3 +98,4 @@ class RunState(msgspec.Struct):
     lost_records: int = 0  # of the audit log, on a full disk
     used: Used = msgspec.field(default_factory=Used)
     agent: AgentState = msgspec.field(default_factory=AgentState)
+    spending: Spending | None = None  # of all the task's runs; None from a runner that counts no tokens

@@ -18,6 +18,7 @@ from agentguard.policy.verdicts import Question
 from agentguard.protocol.detached import DetachedSandbox
 from agentguard.protocol.link import Message
 from agentguard.protocol.run_state import Activity, AgentMode, Alert, AlertKind, EndedBy, RunState
+from agentguard.protocol.usage import Dollars, ModelName
 
 VERSION = 1
 
@@ -117,6 +118,8 @@ class Configure(Message):
     agent_mode: AgentMode | None = None
     has_prompt: bool = False  # the agent's command line has one
     ssh_remotes: list[str] = msgspec.field(default_factory=list)
+    budget: float | None = None
+    shares_budget: bool = False  # with its group, so that the daemon admits each request to a model
 
 
 class Prepare(Message):
@@ -355,11 +358,30 @@ class KeepReserve(Message):
     """A call that sets disk space aside for exports, and returns its size."""
 
 
+class LookUpPrice(Message):
+    """A call that returns a model's `ModelPrice` at the provider with this URL, or null."""
+
+    origin: Annotated[str, msgspec.Meta(max_length=300)]
+    model: ModelName
+
+
+class RaiseBudget(Message):
+    """A call that asks the user for more, unless the task has some left. It returns the budget, or fails."""
+
+
+class Reserve(Message):
+    """A call that returns when the group's budget has room for a request of at most this cost, or fails."""
+
+    number: int
+    dollars: Dollars
+
+
 DaemonStep = Configure | Prepare | Start | Export | Finish
 FromDaemon = (
     DaemonStep | Stop | Grant | RaiseAlert | Waiting | Attach | ServeExec | WatchScreen | GuestRequest | Publish
     | TakeSample | TypePrompt | ListRemoteTips | FetchFromRemote
 )  # fmt: skip
 RunnerStep = Hello | Prepared | Started | Failed | Ended | Destroyed
-RunnerCall = Ask | ReadSecret | FindDefaultIndex | LookUp | InspectPush | RunSsh | KeepReserve
+BudgetCall = LookUpPrice | RaiseBudget | Reserve
+RunnerCall = Ask | ReadSecret | FindDefaultIndex | LookUp | InspectPush | RunSsh | KeepReserve | BudgetCall
 FromRunner = RunnerStep | RunnerCall | Progress | NetworkDecided

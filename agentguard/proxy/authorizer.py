@@ -6,7 +6,6 @@ from typing import Protocol
 
 from agentguard.policy.hosts import Target
 from agentguard.policy.network import NetworkRules
-from agentguard.policy.requests import RequestFacts
 from agentguard.policy.verdicts import Question, Verdict
 from agentguard.proxy.http.messages import RequestRejectedError
 from agentguard.proxy.streams import Traffic
@@ -27,11 +26,6 @@ class ProxyObserver(Protocol):
 
     def used(self, credential: str, target: Target, request: str) -> None: ...
 
-    def exchange_began(self, request: RequestFacts) -> None:
-        """Note that an allowed request is being forwarded. `exchange_ended` follows, however it ends."""
-
-    def exchange_ended(self, request: RequestFacts) -> None: ...
-
     def alert_wrong_host(self, credential: str, target: Target) -> None:
         """Report that a credential's placeholder is being sent to a host that is not its own."""
 
@@ -45,7 +39,7 @@ class NullObserver:
     def _ignore(self, *_: object, **__: object) -> None:
         pass
 
-    record = carried = used = exchange_began = exchange_ended = alert_wrong_host = _ignore
+    record = carried = used = alert_wrong_host = _ignore
 
 
 class Waiting(Protocol):

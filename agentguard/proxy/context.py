@@ -63,6 +63,9 @@ class RecordReplay(Protocol):
         """Note a connection that cannot be recorded or replayed, since it is not HTTP."""
 
 
+Forward = Callable[[RequestHead, Body, Client], Awaitable[None]]
+
+
 class Middleware(Protocol):
     """A step between an allowed request and its server, which never sees a secret.
 
@@ -70,10 +73,8 @@ class Middleware(Protocol):
     `body.gather`, and the response and WebSocket messages, as they pass, with a Tap in `client.taps`.
     """
 
-    async def __call__(
-        self, head: RequestHead, body: Body, client: Client, forward: Callable[[], Awaitable[None]], /
-    ) -> None:
-        """Call `forward`, which returns when the exchange has ended."""
+    async def __call__(self, head: RequestHead, body: Body, client: Client, forward: Forward, /) -> None:
+        """Call `forward` with these three, or with stand-ins for them. It returns when the exchange has ended."""
 
 
 class Trust(Protocol):

@@ -18,6 +18,9 @@ QUERIES = 64  # to the stub resolver at once
 READS_A_TURN = 8  # then other tasks' connections have theirs
 DECODED_BYTES = 1024**3  # of a compressed answer, which is decoded piece by piece
 DECODED_MESSAGE_BYTES = 4 * 1024 * 1024  # of a compressed gRPC message, which is held whole; gRPC's own default
+MODEL_REQUEST_BYTES = 64 * 1024 * 1024  # read before it is sent; the providers take 20 to 50 MB
+LARGE_MODEL_REQUESTS = 16  # at once, of those over REPLAY_BYTES, which wait in files
+MODEL_EVENT_BYTES = 16 * 1024 * 1024  # of an event of a model's stream, or a whole answer, that is read for its usage
 
 HTTP2_STREAMS = 100  # at once on a connection: the fewest that RFC 9113 recommends
 HTTP2_STREAMS_A_TASK = 256  # at once on all its connections; more get REFUSED_STREAM
@@ -34,4 +37,5 @@ HANDSHAKE_SECONDS = 30  # for a client's first request, and for its TLS handshak
 IDLE_SECONDS = 600  # between requests; an answer or a tunnel may be silent for any time
 CONNECT_SECONDS = 10  # for each address of a server, and for its TLS handshake
 SSH_LOGIN_SECONDS = 120  # sshd's LoginGraceTime; the user may have to touch a key
+DRAIN_SECONDS = 900  # under a budget, for the rest of a model's answer whose client has left
 FETCH_SECONDS = 300  # for a request of the proxy's own

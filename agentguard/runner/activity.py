@@ -11,7 +11,6 @@ from collections.abc import Iterator
 
 import msgspec
 
-from agentguard.policy.requests import RequestFacts
 from agentguard.protocol import frames
 from agentguard.protocol import runner as messages
 from agentguard.protocol.run_state import MAX_MESSAGE, AgentActivity, now
@@ -31,15 +30,6 @@ _USER_SECONDS = 5  # after a key of the user's, in which nothing is typed
 DRAFT_QUESTION = "Its prompt has unsent text. Send or delete that, and the queued prompt follows."
 
 _TITLE = re.compile(rb"\x1b\][02];([^\x07\x1b]{0,256})")
-_MODEL_PATH = re.compile(
-    r"(/messages|/responses(/compact)?|/completions|/api/chat|:(stream)?(generateContent|rawPredict)"
-    r"|/(invoke|converse)(-with-response-stream|-stream)?)\Z",
-    re.IGNORECASE,
-)
-
-
-def is_model_request(request: RequestFacts) -> bool:
-    return request.methods[0] == "POST" and bool(_MODEL_PATH.search(request.path[-64:]))
 
 
 class ActivityMonitor:
@@ -65,13 +55,12 @@ class ActivityMonitor:
         if self._mode:
             command.on_output = self._on_output
 
-    def on_exchange(self, request: RequestFacts, change: int) -> None:
-        """Count a request that has begun (1) or ended (-1), if it is for a model."""
-        if is_model_request(request):
-            self._requests += change
-            self._has_had_prompt |= self._attachment.last_key > 0
-            self._calm_since, self._awaits_work = None, self._awaits_work and self._is_typing
-            self._wake.set()
+    def on_model_request(self, change: int) -> None:
+        """Count requests to a model that have begun, or with a negative number, ended."""
+        self._requests += change
+        self._has_had_prompt |= self._attachment.last_key > 0
+        self._calm_since, self._awaits_work = None, self._awaits_work and self._is_typing
+        self._wake.set()
 
     def _on_output(self, kind: int, payload: bytes) -> None:
         if self._follower:

@@ -3,13 +3,11 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable
 
 import msgspec
 
 from agentguard.errors import AgentGuardError
 from agentguard.policy.hosts import Target, parse_ports
-from agentguard.policy.requests import RequestFacts
 from agentguard.policy.schema import Policy
 from agentguard.policy.verdicts import SAID_NO, Question, Verdict
 from agentguard.protocol import runner as messages
@@ -19,6 +17,7 @@ from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.git_push import Pushes
 from agentguard.proxy.git_ssh import SshRelay
 from agentguard.proxy.listeners import Listeners
+from agentguard.proxy.metering.meter import TokenMeter
 from agentguard.proxy.port_forward import PortForwarder
 from agentguard.proxy.recording.format import Header, Recording
 from agentguard.proxy.recording.index import RecordingIndex
@@ -29,6 +28,7 @@ from agentguard.proxy.server import Proxy
 from agentguard.proxy.streams import Traffic
 from agentguard.proxy.task_group import BoundedTaskGroup
 from agentguard.runner import proxy_settings
+from agentguard.runner.budget import RunLedger
 from agentguard.runner.daemon_link import DaemonLink
 from agentguard.runner.push_relay import PushRelay, run_ssh
 from agentguard.runner.reporter import Reporter
@@ -55,10 +55,12 @@ class TaskNetwork:
         self.settings = proxy_settings.build(policy.policy, config.proxy, daemon)
         self.pushes = PushRelay(daemon)
         self._ssh_remotes, self._run_ssh = config.ssh_remotes, functools.partial(run_ssh, daemon)
-        self.on_exchange: Callable[[RequestFacts, int], None] = lambda *_: None  # with 1 at its start, -1 at its end
         self._inside, self._directory = inside, config.directory
         self._reporter, self._state, self._policy = reporter, reporter.state, policy
         self._context = ProxyContext(self.settings, self, functools.partial(proxy_settings.resolve, daemon))
+        self._ledger = RunLedger(config, daemon, reporter, policy)
+        self.meter = TokenMeter(self._context, self._ledger, config.directory)
+        self._context.middleware.append(self.meter)
         self.traffic = self._context.traffic
         self._jobs = BoundedTaskGroup(self._context.turns)
         self._published = PortForwarder(inside, self._jobs, self._context.turns)
@@ -146,7 +148,9 @@ class TaskNetwork:
 
     async def close(self) -> None:
         self._state.published = []
+        self.meter.close()
         await self._jobs.close()
+        await self._ledger.close()
         self._ending.close()
 
     async def ask(self, question: Question) -> str | None:
@@ -160,12 +164,6 @@ class TaskNetwork:
     def used(self, credential: str, target: Target, request: str) -> None:
         """Record that a credential was used in a request."""
         self._reporter.record("credential", name=credential, **target._asdict(), request=request[:_MAX_TEXT])
-
-    def exchange_began(self, request: RequestFacts) -> None:
-        self.on_exchange(request, 1)
-
-    def exchange_ended(self, request: RequestFacts) -> None:
-        self.on_exchange(request, -1)
 
     def alert_wrong_host(self, credential: str, target: Target) -> None:
         """Raise an alert that a placeholder was sent to the wrong host."""

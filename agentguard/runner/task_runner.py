@@ -78,7 +78,7 @@ async def _run(daemon: DaemonLink) -> None:
         limits = LimitEnforcer(config, sandbox.meter, reporter, command.warn_of_limit, lambda: command.stop("limit"))
         clients = Clients(command)
         activity = ActivityMonitor(config, command)
-        network.on_exchange = activity.on_exchange
+        network.meter.on_request = activity.on_model_request
         daemon.on_request = RequestHandler(command, clients, network, policy, limits, activity)
         if sandbox.calls:
             sandbox.calls.start(

@@ -42,6 +42,9 @@ class Options(TypedDict, total=False):
     pids: int | None
     cpus: float | None
     disk: str | int | None
+    budget: float | None
+    group: str | None
+    group_budget: float | None
     timeout: float | str | None
     python: str
 
@@ -70,7 +73,7 @@ def request_for(repo: calls.StrPath | None, options: Options) -> dict[str, Any]:
         network[key] = list(map(str, listed))
     policy = {
         "network": {key: listed for key, listed in network.items() if listed},
-        "limits": {key: given[key] for key in ("timeout", "memory", "pids", "cpus", "disk") if key in given},
+        "limits": {key: given[key] for key in ("timeout", "memory", "pids", "cpus", "disk", "budget") if key in given},
         **{key: given[key] for key in ("backend",) if key in given},
     }
     return {
@@ -81,7 +84,7 @@ def request_for(repo: calls.StrPath | None, options: Options) -> dict[str, Any]:
         "scratch": repo is None,
         "policy": policy,
         "name": f"sdk-{os.urandom(4).hex()}",
-        **{key: given[key] for key in ("name", "profile", "start", "dirty") if key in given},
+        **{key: given[key] for key in ("name", "profile", "start", "dirty", "group", "group_budget") if key in given},
     }
 
 

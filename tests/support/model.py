@@ -33,13 +33,13 @@ class Model:
         }
         answer = next((answer for end, answer in apis.items() if path.endswith(end)), None)
         if path.endswith("/invoke-with-response-stream"):
-            exchange.stream(map(_bedrock_event, self._messages(json.loads(body))), "application/vnd.amazon.eventstream")
+            exchange.stream(map(bedrock_event, self._messages(json.loads(body))), "application/vnd.amazon.eventstream")
         elif exchange.command != "POST" or not answer:
             exchange.reply("{}", 404)
         elif isinstance(events := answer(json.loads(body)), dict):
             exchange.reply(json.dumps(events), headers=[("Content-Type", "application/json")])
         else:
-            exchange.stream(map(_event, events))
+            exchange.stream(map(server_sent_event, events))
 
     def _call(self, results, names):
         """The tool to call and its arguments, if it is time for that."""
@@ -147,18 +147,22 @@ def _candidate(part):
     }
 
 
-def _event(event):
+def server_sent_event(event):
     if isinstance(event, str):
         return f"data: {event}\n\n".encode()
     name = f"event: {event['type']}\n" if "type" in event else ""
     return f"{name}data: {json.dumps(event)}\n\n".encode()
 
 
-def _bedrock_event(event):
+def bedrock_event(event):
+    return aws_message({"bytes": base64.b64encode(json.dumps(event).encode()).decode()})
+
+
+def aws_message(content):
     """A message of AWS's event stream encoding."""
     fields = {b":event-type": b"chunk", b":message-type": b"event", b":content-type": b"application/json"}
     headers = b"".join(bytes([len(k)]) + k + struct.pack(">BH", 7, len(v)) + v for k, v in fields.items())
-    payload = json.dumps({"bytes": base64.b64encode(json.dumps(event).encode()).decode()}).encode()
+    payload = json.dumps(content).encode()
     prelude = struct.pack(">II", 16 + len(headers) + len(payload), len(headers))
     message = prelude + struct.pack(">I", zlib.crc32(prelude)) + headers + payload
     return message + struct.pack(">I", zlib.crc32(message))

@@ -18,7 +18,7 @@ from agentguard.daemon.planning import carry, environment, providers, proxy_conf
 from agentguard.daemon.planning.proxy_config import ProxyPlan
 from agentguard.daemon.planning.request import ForkRequest
 from agentguard.daemon.planning.sandbox_request import Carried, amounts, mount_request
-from agentguard.daemon.state.task import SCRATCH_ROOT, GateState, Task, check_name, now
+from agentguard.daemon.state.task import SCRATCH_ROOT, GateState, Task, check_group_name, check_name, now
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.errors import FAILED, AgentGuardError
 from agentguard.gate import protected_paths
@@ -73,6 +73,8 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     """Plan a new task's first run. Blocks on git and on the disk, and changes nothing."""
     if request.name is not None:
         check_name(request.name)
+    if request.group is not None:
+        check_group_name(request.group)
     if request.dirty and request.start:
         raise AgentGuardError(
             "--dirty brings changes made on top of HEAD, and --from starts elsewhere.", "Use one of them."
@@ -111,6 +113,11 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
         notices=[*replaced, *network.notices, *seed.notices],
         keeps_work=policy.filesystem.keep and not request.scratch,
         cost=0.0,
+        budget=policy.limits.budget,
+        budget_step=policy.limits.budget,
+        group=request.group,
+        group_budget=request.group_budget,
+        group_budget_step=request.group_budget,
         created=now(),
         directory=os.path.join(data_dir, "tasks", f"{name}.{os.urandom(4).hex()}"),
         gate_state=GateState(
@@ -173,6 +180,8 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
         frozen.policy, request, task.repository, data_dir, frozen.remotes, frozen.placeholders, agent_keys=keyed
     )
     task = msgspec.structs.replace(task, exit_code=None, ended_by=None, ended=None, error=None)
+    if "budget" in request.policy.get("limits", {}):
+        task.budget = task.budget_step = policy.limits.budget
     task.notices, task.run_notices = [*replaced, *network.notices], []
     task.leave_out(network.left_out)
     if not network.record_replay_plan and (task.recorded_to or task.replayed_from):

@@ -31,6 +31,7 @@ class ForkRequest(StartRequest, kw_only=True):
             "profile": None if source.profile == os.path.basename(frozen.command[0]) else source.profile,
             "policy": frozen.flags | {"network": network},
             "start": None,
+            "group": source.group,
             "dirty": False,
             "scratch": False,
         }

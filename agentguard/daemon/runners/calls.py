@@ -23,6 +23,7 @@ from agentguard.policy.values import seconds
 from agentguard.policy.verdicts import Question
 from agentguard.protocol import runner as messages
 from agentguard.protocol.link import Descriptors, Link, close_all
+from agentguard.protocol.usage import MAX_MODELS, ModelPrice
 from agentguard.proxy import dial, limits
 from agentguard.proxy.git_push import PushFindings
 from agentguard.proxy.pktline import RefCommand
@@ -41,6 +42,7 @@ class RunnerCalls:
     def __init__(self, runner: "Runner") -> None:
         self._runner, self._task, self._services = runner, runner.task, runner.services
         self._secrets: dict[str, secrets.Secret] = {}
+        self._priced: set[tuple[str, str]] = set()
         self._reading, self._asking_tools = asyncio.Lock(), asyncio.Semaphore(len(preset.TOOLS))
         self._lookups, self._pushes = asyncio.Semaphore(limits.LOOKUPS), asyncio.Semaphore(limits.PUSHES)
         self._ssh_sessions = asyncio.Semaphore(limits.SSH_SESSIONS + limits.PUSHES)
@@ -61,6 +63,12 @@ class RunnerCalls:
                 return self._default_index(call.tool)
             case messages.LookUp():
                 return self._look_up(call.host)
+            case messages.LookUpPrice():
+                return self._look_up_price(call.origin, call.model)
+            case messages.RaiseBudget():
+                return self._services.budgets.raise_own(self._runner)
+            case messages.Reserve():
+                return self._services.budgets.reserve(self._runner, call.number, call.dollars)
         return self._keep_reserve()
 
     async def _ask(self, question: Question) -> str | None:
@@ -127,6 +135,12 @@ class RunnerCalls:
         with stream:
             async with self._ssh_sessions:
                 return await ssh.run(self._task, self._runner.frozen, self._runner.caller().env, call, stream)
+
+    async def _look_up_price(self, origin: str, model: str) -> ModelPrice | None:
+        if (origin, model) not in self._priced and len(self._priced) >= MAX_MODELS:
+            return None
+        self._priced.add((origin, model))
+        return await asyncio.shield(self._services.prices.look_up(origin, model))
 
     async def _keep_reserve(self) -> int:
         await self._services.reserve.keep()

@@ -17,6 +17,7 @@ from agentguard.policy import commands, values
 from agentguard.policy.schema import Policy
 from agentguard.protocol import runner as messages
 from agentguard.protocol.run_state import Limit, RunState, Used
+from agentguard.protocol.usage import Spending
 from agentguard.proxy.upstream_proxy import Upstream
 from agentguard.sandbox.base import SandboxHandle
 from agentguard.sandbox.capabilities import CAPABILITIES
@@ -33,7 +34,7 @@ def configure(launch: LaunchPlan, directory: str, sealed: str) -> messages.Confi
         policy=policy,
         proxy=_proxy(launch.proxy),
         recording=recording,
-        state=RunState(refused=task.refused, used=Used(disk=task.used.disk)),
+        state=RunState(refused=task.refused, used=Used(disk=task.used.disk), spending=Spending(task.models)),
         run=launch.run,
         own_commands=[launch.run["argv"], launch.command],
         program=(launch.resumed_with or task.command)[0],
@@ -43,6 +44,8 @@ def configure(launch: LaunchPlan, directory: str, sealed: str) -> messages.Confi
         storage=task.storage,
         agent_mode=task.agent_mode,
         ssh_remotes=launch.frozen.ssh_remotes,
+        budget=task.budget,
+        shares_budget=task.group_budget is not None,
         has_prompt=bool(prompts.first_prompt(policy.agent, launch.command)),
     )
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import math
 import socket
+import sqlite3
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass
@@ -12,12 +14,15 @@ import msgspec
 
 from agentguard import __version__
 from agentguard.daemon.runners import sealing
+from agentguard.daemon.runners.budgets import Budgets
 from agentguard.daemon.runners.calls import RunnerCalls
+from agentguard.daemon.runners.prices import PriceCache
 from agentguard.daemon.runners.registration import ProcessId, Registration, RunnerFiles
 from agentguard.daemon.state.approvals import Approvals
 from agentguard.daemon.state.audit_writer import Auditor
 from agentguard.daemon.state.database import Database
 from agentguard.daemon.state.disk import DiskReserve
+from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.errors import AgentGuardError
@@ -26,6 +31,7 @@ from agentguard.protocol.channel import Channel, ChannelClosedError, Frames
 from agentguard.protocol.events import AlertRaised, NetworkActivity, TaskChanged
 from agentguard.protocol.link import Descriptors, Link, Message, close_all
 from agentguard.protocol.run_state import KEPT_ACTIVITY, Activity, AgentState, AlertKind, EndedBy, RunState
+from agentguard.protocol.usage import Spending
 from agentguard.sandbox.base import GUEST_FRAME_LIMIT
 from agentguard.util import installation
 from agentguard.util.aio import run_until
@@ -34,6 +40,7 @@ STOP_SECONDS = 40  # for a runner to end its sandbox, a VM's halt included; then
 
 _FRAME_LIMIT = 4 * 1024 * 1024
 _SAMPLE_SECONDS = 2
+_SAVE_SECONDS = 0.5
 
 _T = TypeVar("_T")
 _M = TypeVar("_M", bound=Message)
@@ -48,6 +55,8 @@ class RunnerServices:
     approvals: Approvals
     auditor: Auditor
     reserve: DiskReserve
+    budgets: Budgets
+    prices: PriceCache
 
 
 class Runner:
@@ -63,6 +72,9 @@ class Runner:
         self.sealed = ""
         self.lost_records = 0
         self.agent = AgentState()
+        self.granted = 0, 0.0  # the number and the dollars of its last `Reserve` call that was granted
+        self._spending: Spending | None = None
+        self._saving: asyncio.Handle | None = None
         self.started = asyncio.Event()  # set when the command runs, or never will
         self.ending = False  # the command has ended
         self.stopped_for: EndedBy | None = None
@@ -80,6 +92,14 @@ class Runner:
     @property
     def home(self) -> str:
         return self.registration.home
+
+    @property
+    def reserved(self) -> float:
+        """Return the most that its requests to models can still cost. After an adoption, that is unknown at first."""
+        if self.ending or not self._spending:
+            return math.inf if self.task.state == State.RUNNING else 0
+        number, dollars = self.granted
+        return self._spending.reserved + (dollars if number > self._spending.admitted else 0)
 
     def caller(self) -> sealing.CallerContext:
         """Return the environment that started the run."""
@@ -120,6 +140,20 @@ class Runner:
         task.alerts, task.refused, task.suggested = state.alerts, state.refused, state.suggested
         task.last_message = state.agent.last_message or task.last_message
         task.published, task.used, self.lost_records = state.published, state.used, state.lost_records
+        if state.spending and state.spending != self._spending:
+            self._spending = state.spending
+            if state.spending.models != task.models:
+                task.set_usage(state.spending.models)
+                self._saving = self._saving or asyncio.get_running_loop().call_later(_SAVE_SECONDS, self._save_usage)
+            if task.group_budget:
+                self.services.budgets.notify_changed()
+
+    def _save_usage(self) -> None:
+        """Store and announce the task's cost. The end of a run does both too."""
+        self._saving = None
+        if not self.ending and not self.link.closed.is_set():
+            with contextlib.suppress(sqlite3.OperationalError):  # on a full disk; its runner keeps the accounts
+                self.services.database.save(self.task)
 
     def _apply_agent_state(self, agent: AgentState) -> None:
         """Announce a change of activity. It is not stored, since the runner tells the next daemon again."""

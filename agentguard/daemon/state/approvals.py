@@ -183,6 +183,11 @@ class Approvals:
             approval.outcome.set_result(why_not)
         self._events.emit(ApprovalResolved(approval.id, approval.public(), why_not is None, scope, by))
 
+    def withdraw_matching(self, matches: Callable[[Question], bool]) -> None:
+        """Close the questions of any task that the answer to another has settled."""
+        for approval in [one for one in self._open.values() if matches(one.question) and not one.answering]:
+            self._close(approval, "the user has answered the same question of another task")
+
     def withdraw(self, task: str) -> None:
         """Close a task's blocking questions and forget their answers, since its command has ended."""
         for approval in [one for one in self._open.values() if one.task == task and one.expires]:

@@ -14,10 +14,17 @@ from agentguard.git.repository import BRANCH_PREFIX
 from agentguard.protocol.left_out import LeftOut
 from agentguard.protocol.run_state import AgentActivity, AgentMode, Alert, EndedBy, Limit, NetworkRefusal, Port, Used
 from agentguard.protocol.run_state import now as now
-from agentguard.protocol.usage import Tokens
+from agentguard.protocol.usage import ModelUsage, Tokens, spent
 
 NAME = re.compile(r"(?!.*(\.\.|\.$|\.lock$))[A-Za-z0-9][A-Za-z0-9._-]{0,63}", re.DOTALL)
 SCRATCH_ROOT = "/run/agentguard/work"  # inside; the worktree of a task that has no repository
+
+
+def check_group_name(name: str) -> None:
+    if not NAME.fullmatch(name):
+        raise InvalidArgumentError(
+            f"{name!r} cannot be a group's name.", "Use up to 64 letters, digits, dots, dashes and underscores."
+        )
 
 
 def check_name(name: str) -> None:
@@ -121,8 +128,12 @@ class Task(msgspec.Struct, kw_only=True):
     tokens: Tokens = msgspec.field(default_factory=Tokens)  # of all its runs
     cost: float | None = None  # dollars; None if a model has no price, or an earlier release ran the task
     budget: float | None = None  # dollars, with what approvals have added
+    budget_step: float | None = None  # what each of them adds
+    models: list[ModelUsage] = []
     group: str | None = None
     group_budget: float | None = None  # dollars, for all tasks of the group together
+    group_budget_step: float | None = None
+    cost_of_removed: float = 0.0  # what removed tasks of its group had spent; one of the others keeps that
     refused: list[NetworkRefusal] = []
     alerts: list[Alert] = []  # of the last run
     suggested: dict[str, dict[str, list[Any]]] = {}  # what the config would need for the refusals to be allowed
@@ -210,13 +221,17 @@ class Task(msgspec.Struct, kw_only=True):
         """Add to the parts of the user's set-up that the task lacks."""
         self.left_out = list(dict.fromkeys((*self.left_out, *items)))
 
+    def set_usage(self, models: list[ModelUsage]) -> None:
+        self.models, self.tokens = models, sum((one.tokens for one in models), Tokens())
+        self.cost = None if any(one.cost is None for one in models) else spent(models)
+
     def clear_activity(self) -> None:
         self.activity = self.activity_since = self.question = None
 
     def public(self) -> dict[str, Any]:
         """Return the fields that clients see."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
-        del fields["standing"], fields["run_notices"]
+        del fields["standing"], fields["run_notices"], fields["budget_step"], fields["group_budget_step"]
         fields["queued"] = len(fields.pop("prompts"))
         return fields
 

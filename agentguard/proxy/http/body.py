@@ -19,6 +19,20 @@ class Body:
         self._size = 0
         self._ended = False
 
+    @classmethod
+    def of(cls, data: bytes, client: Client) -> "Body":
+        """Return a body that is already whole, to be sent in place of the client's."""
+        body = cls(client)
+        body._keep(data)
+        body._ended = True
+        return body
+
+    def keep_in(self, file: IO[bytes]) -> None:
+        """Move what is kept to a file, and keep the rest there."""
+        self.kept.seek(0)
+        file.write(self.kept.read())
+        self.kept = file
+
     async def _next(self) -> bytes:
         event = await self._client.receive()
         self._ended = isinstance(event, End)

@@ -6,7 +6,7 @@ check of a push, the context's middleware, the credentials' injection, and the e
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Collection
 
 from agentguard.credentials import injection
 from agentguard.credentials.injection import InjectedHeaders
@@ -17,7 +17,7 @@ from agentguard.policy.hosts import HostPattern, Target
 from agentguard.policy.verdicts import Verdict
 from agentguard.proxy import dial, git_push, limits
 from agentguard.proxy.authorizer import ConnectionRefusal
-from agentguard.proxy.context import ProxyContext
+from agentguard.proxy.context import Forward, Middleware, ProxyContext
 from agentguard.proxy.http import forward
 from agentguard.proxy.http.body import Body
 from agentguard.proxy.http.messages import Client, Request, Response, UpstreamError, header
@@ -76,16 +76,20 @@ class HttpHandler:
         keyed = await self._keyed(head)  # first, so that nobody is asked about what is refused anyway
         if opened:
             await self._decide(head, body, client)
-        send: Callable[[], Awaitable[None]] = functools.partial(self._forward, head, body, client, keyed)
+
+        async def last(changed: RequestHead, body: Body, client: Client) -> None:
+            await self._forward(changed, body, client, keyed if changed is head else await self._keyed(changed))
+
+        send: Forward = last
         for middleware in reversed(proxy_context.middleware):
-            send = functools.partial(middleware, head, body, client, send)
+            send = functools.partial(_through, middleware, send)
         if git_push.is_push(head):
             async with self._pushes.judged(head, body, client) as may_pass:
                 if may_pass:
-                    await send()
+                    await send(head, body, client)
         else:
             body.limit = limits.REPLAY_BYTES if any(secret.may_change for secret in keyed.used) else limits.READ_BYTES
-            await send()
+            await send(head, body, client)
 
     def _look_for_placeholders(self, head: RequestHead) -> None:
         """Report placeholders that are sent to the wrong host.
@@ -152,15 +156,12 @@ class HttpHandler:
         return self._context.authorizer.refuse(request.target, verdict, str(request))
 
     async def _forward(self, head: RequestHead, body: Body, client: Client, keyed: InjectedHeaders) -> None:
-        self._context.observer.exchange_began(head.request)
         try:
             await self._exchange(head, body, client, keyed, may_repeat=True)
         except _SendAgainError:
             if (job := asyncio.current_task()) and job.cancelling():  # a task group lets an error hide that
                 raise ConnectionResetError from None
             await self._exchange(head, body, client, keyed, may_repeat=False)
-        finally:
-            self._context.observer.exchange_ended(head.request)
 
     async def _exchange(
         self, head: RequestHead, body: Body, client: Client, keyed: InjectedHeaders, *, may_repeat: bool
@@ -192,6 +193,10 @@ class HttpHandler:
         for secret in keyed.used:
             self._context.observer.used(secret.name, head.request.target, str(head.request))
         return Request(head.method, head.path, keyed.headers)
+
+
+async def _through(middleware: Middleware, following: Forward, head: RequestHead, body: Body, client: Client) -> None:
+    await middleware(head, body, client, following)
 
 
 async def _check(lease: Lease, keyed: InjectedHeaders, body: Body | None, response: Response) -> None:

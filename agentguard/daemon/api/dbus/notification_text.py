@@ -10,7 +10,13 @@ from agentguard.terminal.ansi import visible
 MAX_SHOWN_CHARACTERS = 200
 MAX_SHOWN_LINES = 3
 
-_WANTS = {"host": "connect to a host", "request": "send a request", "push": "push", "command": "run a command"}
+_WANTS = {
+    "host": "connect to a host",
+    "request": "send a request",
+    "push": "push",
+    "command": "run a command",
+    "budget": "spend more",
+}
 
 
 class Notice(NamedTuple):

@@ -35,7 +35,7 @@ class _CallerOptions(msgspec.Struct):
 
 
 OF_CALLER = _CallerOptions.__struct_fields__
-OF_RESUME = (*OF_CALLER, *Detached.__struct_fields__, "allow", "presets")
+OF_RESUME = (*OF_CALLER, *Detached.__struct_fields__, "allow", "presets", "budget")
 OF_START = tuple(dict.fromkeys((*OF_RESUME, *_FIELDS, *_SETTINGS, "backend")))
 
 
