@@ -6,9 +6,9 @@ With a foreign key, a task could store whatever it has read in another account a
 import base64
 import binascii
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
-from urllib.parse import parse_qsl, unquote_to_bytes
+from urllib.parse import parse_qsl, quote, unquote_plus, unquote_to_bytes
 
 from agentguard.credentials.secrets import MIN_SEARCHED, Secret
 from agentguard.policy import globs
@@ -41,6 +41,11 @@ class InjectedHeaders(NamedTuple):
     used: dict[Secret, str]
     undo: dict[bytes, bytes]  # what to replace in the reply, and by what
     may_change: bool = False  # one of the host's secrets has a source that can give another
+    query: str | None = None  # set if a secret has gone into it
+
+    def in_path(self, path: bytes) -> bytes:
+        """Return a request's path and query as its server is to get them."""
+        return path if self.query is None else path.partition(b"?")[0] + b"?" + self.query.encode("latin-1")
 
 
 def basic(value: bytes) -> bytes | None:
@@ -61,6 +66,11 @@ def _is_ours(value: bytes, placeholders: set[bytes]) -> bool:
         after in (b"", b'"') and found and _SCHEME.fullmatch(before)
         for before, found, after in map(value.partition, placeholders)
     )
+
+
+def _is_issued(value: bytes, issued: Callable[[bytes], bool]) -> bool:
+    scheme, space, token = value.rpartition(b" ")
+    return bool(_SCHEME.fullmatch(scheme + space)) and issued(token)
 
 
 def is_exposed(secret: Secret) -> bool:
@@ -90,9 +100,17 @@ def asking_for_plain(headers: Headers) -> Headers:
 
 
 async def inject_credentials(
-    headers: Headers, query: str, known: Sequence[tuple[Secret, Credential]], *, tls: bool
+    headers: Headers,
+    query: str,
+    known: Sequence[tuple[Secret, Credential]],
+    *,
+    tls: bool,
+    issued: Callable[[bytes], bool] = lambda _: False,
 ) -> InjectedHeaders:
-    """Replace placeholders in the headers with secrets, but only over TLS. Raises ForeignCredentialError."""
+    """Replace placeholders in the headers and the query with secrets, but only over TLS. Raises ForeignCredentialError.
+
+    `issued` tells whether the host itself has given the task a token or a cookie.
+    """
     carriers = HEADERS | {one.header.lower().encode() for _, one in known if one.header}
     placeholders = {secret.placeholder.encode(): secret for secret, _ in known if not is_exposed(secret)}
     ours = set(placeholders)
@@ -100,19 +118,34 @@ async def inject_credentials(
         await secret.fresh()
         ours.update(value.encode() for value in secret.values)
     strict = not any(one.other_keys for _, one in known)
+    named = {secret: one.parameter for secret, one in known if one.parameter}
     for parameter, text in parse_qsl(query.replace(";", "&")) if strict and query else ():
-        if parameter.lower() in PARAMETERS and text.encode() not in placeholders and _LIKE_A_KEY.search(text.encode()):
+        may_be_key = (parameter.lower() in PARAMETERS or parameter in named.values()) and _LIKE_A_KEY.search(
+            text.encode()
+        )
+        if may_be_key and text.encode() not in placeholders and not issued(text.encode()):
             raise ForeignCredentialError(f"the parameter {parameter}")
     keyed = InjectedHeaders([], {}, {}, any(one.may_change for one, _ in known))
     for name, value in asking_for_plain(headers) if tls else headers:
         # Some servers read an underscore in a header's name as a dash.
         if not {name.lower(), name.lower().replace(b"_", b"-")}.isdisjoint(carriers):
-            if strict and value and value.lower() != b"bearer" and not _is_ours(value, ours):
+            if (
+                strict
+                and value
+                and value.lower() != b"bearer"
+                and not (_is_ours(value, ours) or _is_issued(value, issued))
+            ):
                 raise ForeignCredentialError(f"the header {name.decode()}")
             keyed.headers.append((name, await _swapped(value, placeholders, keyed) if tls else value))
-        # A session's cookie is a key too. No client of an API needs one, but many send back what they were given.
         elif not (strict and name.lower() == b"cookie"):
             keyed.headers.append((name, value))
+        elif kept := [pair for pair in map(bytes.strip, value.split(b";")) if issued(b"cookie " + pair)]:
+            keyed.headers.append((name, b"; ".join(kept)))  # any other may be a stranger's session
+    for placeholder, secret in placeholders.items() if tls and named else ():
+        if secret in named:
+            keyed = await _in_query(keyed, keyed.query or query, named[secret], secret)
+            for text in secret.values:
+                keyed.undo.update(dict.fromkeys(_percent_encoded(text), placeholder))
     for placeholder, secret in placeholders.items() if tls else ():
         for real in map(str.encode, secret.values):
             keyed.undo.update(zip((real, *_in_base64(real)), (placeholder, *_in_base64(placeholder)), strict=True))
@@ -120,6 +153,25 @@ async def inject_credentials(
     return keyed._replace(
         undo={value: stand_in for value, stand_in in keyed.undo.items() if len(value) >= MIN_SEARCHED}
     )
+
+
+async def _in_query(keyed: InjectedHeaders, query: str, parameter: str, secret: Secret) -> InjectedHeaders:
+    """Put a secret where a parameter's whole value is its placeholder. The rest of the query stays as it is."""
+    pairs = query.split("&")
+    for index, (name, _, text) in enumerate(pair.partition("=") for pair in query.split("&")):
+        if name == parameter and unquote_plus(text) == secret.placeholder:
+            keyed.used[secret] = await secret.fresh()
+            pairs[index] = f"{name}={quote(keyed.used[secret], safe='')}"
+            keyed = keyed._replace(query="&".join(pairs))
+    return keyed
+
+
+def _percent_encoded(text: str) -> Iterator[bytes]:
+    """Yield the forms in which a server may quote a parameter: in a URL, or in a URL within another."""
+    once = quote(text, safe="")
+    for form in (once, quote(text), quote(once, safe="")):
+        yield form.encode()
+        yield re.sub(rb"%(25)?..", lambda escape: escape[0].lower(), form.encode())
 
 
 def _in_base64(text: bytes) -> Iterator[bytes]:

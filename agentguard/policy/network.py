@@ -1,7 +1,7 @@
 """Which connections a policy allows. Pure decisions: nothing here resolves a name or opens a socket."""
 
 import ipaddress
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -30,6 +30,25 @@ _SPECIAL = tuple(
         "2002::/16",  # 6to4
     )
 )
+# No setting makes these public: this machine, its link, and the clouds' metadata services outside link-local.
+_NEVER_PUBLIC = (
+    *_SPECIAL,
+    *map(
+        ipaddress.ip_network,
+        (
+            *("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/4", "255.255.255.255/32"),
+            *("::/8", "fe80::/10", "ff00::/8"),
+            "100.100.100.200/32",  # Alibaba
+            "fd00:ec2::/32",  # AWS
+            "fd20:ce::254/128",  # Google
+            "fd00:c1::a9fe:a9fe/128",  # Oracle
+            "fd00:a9fe:a9fe::1/128",  # Akamai
+            "fd00:42::42/128",  # Scaleway
+        ),
+    ),
+)
+# VPNs and resolvers that make addresses up spread their answers over the whole of one of these.
+_MADE_UP = tuple(map(ipaddress.ip_network, ("198.18.0.0/15", "100.64.0.0/10", "240.0.0.0/4")))
 
 
 class Route(NamedTuple):
@@ -37,17 +56,35 @@ class Route(NamedTuple):
 
     connect_to: Target
     named: bool  # the user wrote this very address, so it may be a private one
+    public_ranges: tuple[str, ...] = ()  # where else the name's address may lie
 
 
-def is_public(address: str) -> bool:
-    """Tell whether an address is public: not loopback, private, link-local, metadata, multicast or reserved."""
+def _unwrapped(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     ip = ipaddress.ip_address(address)
-    if isinstance(ip, ipaddress.IPv6Address):
-        if ip.ipv4_mapped or ip in _NAT64:
-            ip = ipaddress.IPv4Address(ip.packed[-4:])
-        elif ip not in _GLOBAL_UNICAST:
-            return False
-    return ip.is_global and not ip.is_multicast and not any(ip in network for network in _SPECIAL)
+    carries_ipv4 = isinstance(ip, ipaddress.IPv6Address) and (ip.ipv4_mapped or ip in _NAT64)
+    return ipaddress.IPv4Address(ip.packed[-4:]) if carries_ipv4 else ip
+
+
+def is_public(address: str, ranges: Iterable[str] = ()) -> bool:
+    """Tell whether an address is public: not loopback, private, link-local, metadata, multicast or reserved.
+
+    A private or reserved address in one of `ranges` counts as public.
+    """
+    ip = _unwrapped(address)
+    if any(ip in network for network in _NEVER_PUBLIC):
+        return False
+    is_global = ip.is_global and (ip.version == 4 or ip in _GLOBAL_UNICAST)
+    return is_global or any(ip in ipaddress.ip_network(text, strict=False) for text in ranges)
+
+
+def _ranges_around(addresses: Iterable[str]) -> list[str]:
+    """Return the entries of `network.public_ranges` that would make a resolver's answer count as public."""
+    found = []
+    for ip in map(_unwrapped, addresses):
+        nearby = ipaddress.ip_network((int(ip), 24) if ip.version == 4 else (ip.packed, 64), strict=False)
+        around = str(next((network for network in _MADE_UP if ip in network), nearby))
+        found += [around] * (is_public(str(ip), [around]) and not is_public(str(ip)))
+    return list(dict.fromkeys(found))
 
 
 def is_private(target: Target) -> bool:
@@ -55,7 +92,8 @@ def is_private(target: Target) -> bool:
     return target.host == LOCALHOST or (is_address(target.host) and not is_public(target.host))
 
 
-def private_address_refusal(target: Target) -> Verdict:
+def private_address_refusal(target: Target, addresses: Sequence[str] = ()) -> Verdict:
+    """Explain the refusal of a target. `addresses` are those to which it resolves, but for this machine's."""
     if is_loopback(target.host):
         return Verdict(
             "deny",
@@ -64,7 +102,16 @@ def private_address_refusal(target: Target) -> Verdict:
             if target.host in (LOCALHOST, "127.0.0.1", "::1")
             else "start the server in the task, on localhost or 0.0.0.0 and on another port than 80 or 443",
         )
-    fix = f'add to config.toml, if that is as it should be: network.resolve = {{ "{target}" = "{target}" }}'
+    if not is_address(target.host) and (ranges := _ranges_around(addresses)):
+        return Verdict(
+            "deny",
+            f"the resolver gives it the private address {addresses[0]}",
+            "add to config.toml, if a VPN, a cache or the company's network answers from there: "
+            f"network.public_ranges = {msgspec.json.encode(ranges).decode()}",
+        )
+    if addresses and not is_address(target.host) and not any(map(is_loopback, addresses)):
+        return Verdict("deny", f"the resolver gives it {addresses[0]}, a link-local, metadata or reserved address")
+    fix = f'add to config.toml, to let that name lead to any address: network.resolve = {{ "{target}" = "{target}" }}'
     return Verdict(
         "deny",
         "it leads to a private address or to this machine",
@@ -103,7 +150,7 @@ class NetworkRules:
         }
         self._deny = {HostPattern.parse(text): text for text in network.deny}
         self._quiet = _patterns(network.quiet)
-        self._unknown = network.unknown
+        self._unknown, self._public_ranges = network.unknown, network.public_ranges
         self._rules = [(HostPattern.parse(rule.host), rule) for rule in network.rules]
         self._resolve = {parse_target(name): parse_target(to) for name, to in network.resolve.items()}
         # Package indexes, which are read-only, and whether the user's own settings name each.
@@ -205,7 +252,8 @@ class NetworkRules:
             written = is_address(target.host) and any(
                 pattern.host == target.host and pattern.matches(target, WEB_PORTS) for pattern in patterns
             )
-        return Route(target, named=written or self.indexes.get(target, False))
+        ranges = () if is_address(target.host) else self._public_ranges
+        return Route(target, written or self.indexes.get(target, False), ranges)
 
     def credentials_for(self, target: Target) -> list[str]:
         """Return the names of the credentials that a TLS connection to `target` may carry."""

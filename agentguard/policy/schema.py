@@ -1,5 +1,6 @@
 """Every key that a policy file may hold, with its type and the check on its value."""
 
+import ipaddress
 import re
 from collections.abc import Callable
 from typing import Annotated, Literal, get_args
@@ -76,6 +77,7 @@ class NetworkPolicy(Section, frozen=True):
     proxy_password: str | None = None
     no_proxy: tuple[str, ...] = ()
     http2: bool = True
+    public_ranges: tuple[str, ...] = ()
     ssh: tuple[str, ...] = ()
     ssh_remotes: bool = True
 
@@ -87,7 +89,9 @@ class Credential(Section, frozen=True):
     source: str | tuple[str, ...] = ()
     required: bool | None = None  # one of `agent.keys` is required, unless this is false
     header: str | None = None
+    parameter: str | None = None
     other_keys: bool = False
+    issued_keys: bool = True
     only: tuple[str, ...] = ()  # each HOST/PATH; if there are any, it goes with no other request
     guarded_hosts: tuple[str, ...] = ()  # others that would accept a secret which the task holds itself
 
@@ -214,6 +218,18 @@ def _header(text: str) -> None:
         raise ValueError("name the header that carries the key, as in X-Service-Token")
 
 
+def _parameter(text: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9_.$-]+", text):
+        raise ValueError("name the query parameter that carries the key, as in api_key")
+
+
+def _address_range(text: str) -> None:
+    try:
+        ipaddress.ip_network(text, strict=False)
+    except ValueError:
+        raise ValueError("write an address or a range of them, as in 198.18.0.0/15") from None
+
+
 def _method(text: str) -> None:
     if not re.fullmatch(r"[A-Za-z][A-Za-z_-]*", text):
         raise ValueError("write a method such as GET; leave `methods` out to mean all of them")
@@ -297,12 +313,14 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "network.rules.path": _url_path,
     "network.push.repository": _repository,
     "network.push.refs": _ref,
+    "network.public_ranges": _address_range,
     "network.ssh": ssh.check_pattern,
     "network.publish": parse_ports,
     "network.proxy": _proxy,
     "network.proxy_password": _source,
     "credentials.*.only": _place,
     "credentials.*.header": _header,
+    "credentials.*.parameter": _parameter,
     "approvals.timeout": values.seconds,
     "fixed": _fixable,
     "credentials.<key>": values.variable,
@@ -337,11 +355,16 @@ LATER_KEYS = {
     "network": (
         "quiet_requests",
         "http2",
+        "public_ranges",
         "ssh",
         "ssh_remotes",
     ),
     "approvals": ("notify_activity",),
-    "credentials": ("guarded_hosts",),
+    "credentials": (
+        "parameter",
+        "issued_keys",
+        "guarded_hosts",
+    ),
     "agent": (
         "fallback",
         "options",

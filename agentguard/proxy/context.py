@@ -10,6 +10,7 @@ from typing import IO, Protocol
 
 import h11
 
+from agentguard import __version__
 from agentguard.credentials import injection
 from agentguard.credentials.secrets import Secret
 from agentguard.policy.hosts import HostPattern, Target
@@ -21,13 +22,15 @@ from agentguard.proxy.dial import Dialer, PrivateAddressError, Resolver, resolve
 from agentguard.proxy.http.body import Body
 from agentguard.proxy.http.http1 import Http1Server
 from agentguard.proxy.http.http2 import Http2ServerConnection
-from agentguard.proxy.http.messages import Client, End, Headers, Request, RequestRejectedError, Response, Server
+from agentguard.proxy.http.issued import Issued
+from agentguard.proxy.http.messages import Client, End, Headers, Request, RequestRejectedError, Response, Server, header
 from agentguard.proxy.http.pool import ConnectionPool, Origin, UpstreamConnection
 from agentguard.proxy.http.request_validation import RequestHead
 from agentguard.proxy.streams import FairScheduler, Stream, Traffic
 from agentguard.proxy.upstream_proxy import Upstream, Upstreams
 
 _PAGE_BYTES = 8 * 1024 * 1024
+_USER_AGENT = f"agentguard/{__version__}".encode()  # some firewalls refuse a request without one
 
 
 class Fetch(Protocol):
@@ -123,6 +126,7 @@ class ProxyContext:
         self.observer = observer
         self.record_replay: RecordReplay | None = None
         self.middleware: list[Middleware] = []  # the first is outermost
+        self.issued = Issued()
         self.turns = FairScheduler()
         self.traffic = Traffic()
         self.authorizer = Authorizer(
@@ -173,8 +177,8 @@ class ProxyContext:
             raise RequestRejectedError(502, "a replay has no network.")
         try:
             return await self._dialer.open(target, self.rules.route(target), via, tunnel=tunnel)
-        except PrivateAddressError:
-            raise self.authorizer.refuse(target, private_address_refusal(target)) from None
+        except PrivateAddressError as error:
+            raise self.authorizer.refuse(target, private_address_refusal(target, error.addresses)) from None
 
     async def stream(self, target: Target, *, direct: bool = False) -> Stream:
         """Open a byte stream to a target, tunnelled through the upstream proxy if one applies and not `direct`."""
@@ -211,6 +215,7 @@ class ProxyContext:
             if known := self.credentials(target, tls=tls):
                 headers = (await injection.inject_credentials(headers, "", known, tls=tls)).headers
             headers = [(b"Host", str(target).removesuffix(":443" if tls else ":80").encode()), *headers]
+            headers += [] if header(headers, b"user-agent") else [(b"User-Agent", _USER_AGENT)]
             headers += [(b"Content-Length", b"%d" % len(body))] if body else []
             request = Request(b"POST" if body else b"GET", path.encode(), headers)
             async with asyncio.timeout(limits.FETCH_SECONDS), contextlib.aclosing(ConnectionPool(self.connect)) as pool:

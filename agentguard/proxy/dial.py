@@ -1,4 +1,4 @@
-"""Connecting to an allowed host: resolve once, check the address, connect to that address."""
+"""Connecting to an allowed host: resolve once, check the addresses, connect to a checked one."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import aiohappyeyeballs
 import h11
 
 from agentguard.policy import network
@@ -25,7 +26,7 @@ from agentguard.proxy.streams import FairScheduler, Plain, Stream, Tls, Traffic
 from agentguard.proxy.tls import ca_bundle
 from agentguard.proxy.upstream_proxy import Upstream, Upstreams
 
-_MAX_ADDRESSES = 6
+_FAMILIES = (socket.AF_INET6, socket.AF_INET)
 _LOOKUP_BESIDE_A_PROXY_SECONDS = 2
 # getaddrinfo can hang, so it must not use the threads that git and the disk need. Each task has its own limit.
 _LOOKUP_THREADS = ThreadPoolExecutor(sys.maxsize)
@@ -35,6 +36,9 @@ Resolver = Callable[[str], Coroutine[Any, Any, list[str] | str]]
 
 class PrivateAddressError(Exception):
     """The name resolves only to private addresses, which the user has not granted."""
+
+    def __init__(self, addresses: list[str]) -> None:
+        self.addresses = addresses  # but for this machine's own
 
 
 def is_own_address(address: str) -> bool:
@@ -57,10 +61,23 @@ def _may_bind_anything(family: int) -> bool:
         return setting.read().strip() != "0"
 
 
-def _public(addresses: list[str]) -> list[str]:
-    if found := [address for address in addresses if network.is_public(address) and not is_own_address(address)]:
+def _public(addresses: list[str], route: Route) -> list[str]:
+    others = [address for address in addresses if not is_own_address(address)]
+    if found := [address for address in others if network.is_public(address, route.public_ranges)]:
         return found
-    raise PrivateAddressError
+    raise PrivateAddressError(others)
+
+
+async def _first_to_answer(addresses: list[str], port: int) -> socket.socket:
+    """Try addresses of either family in turn, without waiting for one to fail (RFC 8305). Raises OSError."""
+    families = {family: [one for one in addresses if loopback.family_of(one) == family] for family in _FAMILIES}
+    tried = [one for one in addresses if one in families[loopback.family_of(one)][: limits.ADDRESSES]]
+    places = [(loopback.family_of(one), socket.SOCK_STREAM, 0, "", (one, port)) for one in tried]
+    async with asyncio.timeout(limits.CONNECT_SECONDS + limits.CONNECTION_ATTEMPT_DELAY * (len(tried) - 1)):
+        try:
+            return await aiohappyeyeballs.start_connection(places, happy_eyeballs_delay=limits.CONNECTION_ATTEMPT_DELAY)
+        except RuntimeError as error:  # uvloop's, for a socket that it cannot use
+            raise OSError(str(error)) from None
 
 
 @contextlib.asynccontextmanager
@@ -105,13 +122,13 @@ class Dialer:
         if not via:
             found = await self._look_up(route.connect_to.host)
             return await self._connect(
-                target, found if route.named else _public(found), route.connect_to.port, at_close
+                target, found if route.named else _public(found, route), route.connect_to.port, at_close
             )
         # The proxy resolves the name, and often only it can. But what we can tell to be private stays closed.
         if not route.named:
             with contextlib.suppress(RequestRejectedError, TimeoutError):
                 async with asyncio.timeout(_LOOKUP_BESIDE_A_PROXY_SECONDS):
-                    _public(await self._look_up(target.host))
+                    _public(await self._look_up(target.host), route)
         stream = await self._connect(via.address, await self._look_up(via.address.host), via.address.port, at_close)
         stream = await self.secured(stream, via.address) if via.tls else stream
         if tunnel:
@@ -133,18 +150,15 @@ class Dialer:
     async def _connect(
         self, target: Target, addresses: list[str], port: int, at_close: Callable[[Traffic], None]
     ) -> Stream:
-        problem = ""
-        for address in addresses[:_MAX_ADDRESSES]:
-            try:
-                async with asyncio.timeout(limits.CONNECT_SECONDS):
-                    connection = await loopback.connected(socket.socket(loopback.family_of(address)), address, port)
-            except OSError as error:
-                problem = problem or (os.strerror(error.errno) if error.errno else "no answer in time")
-            else:
-                # An answer may be silent for any time, so only this tells of a server that has vanished.
-                connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-                return Plain(connection, self._turns, self._traffic, at_close)
-        raise RequestRejectedError(502, f"cannot connect to {target}: {problem}.")
+        try:
+            connection = await _first_to_answer(addresses, port)
+        except OSError as error:
+            problem = "no answer in time" if isinstance(error, TimeoutError) else "none of its addresses answers"
+            problem = os.strerror(error.errno) if error.errno else problem
+            raise RequestRejectedError(502, f"cannot connect to {target}: {problem}.") from None
+        # An answer may be silent for any time, so only this tells of a server that has vanished.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        return Plain(connection, self._turns, self._traffic, at_close)
 
     async def secured(self, stream: Stream, target: Target, *, http2: bool = False) -> Tls:
         """Start TLS on a stream as the client, verifying the target's certificate."""

@@ -21,6 +21,9 @@ DECODED_MESSAGE_BYTES = 4 * 1024 * 1024  # of a compressed gRPC message, which i
 MODEL_REQUEST_BYTES = 64 * 1024 * 1024  # read before it is sent; the providers take 20 to 50 MB
 LARGE_MODEL_REQUESTS = 16  # at once, of those over REPLAY_BYTES, which wait in files
 MODEL_EVENT_BYTES = 16 * 1024 * 1024  # of an event of a model's stream, or a whole answer, that is read for its usage
+ISSUED_VALUES = 4096  # cookies and tokens that hosts have issued; the oldest are forgotten
+ISSUING_BYTES = 1024 * 1024  # of an answer that is read for tokens
+ADDRESSES = 16  # of each family, that are tried for one name
 
 HTTP2_STREAMS = 100  # at once on a connection: the fewest that RFC 9113 recommends
 HTTP2_STREAMS_A_TASK = 256  # at once on all its connections; more get REFUSED_STREAM
@@ -36,6 +39,7 @@ HTTP2_INTERIM_RESPONSES = 16  # that wait on one stream
 HANDSHAKE_SECONDS = 30  # for a client's first request, and for its TLS handshake
 IDLE_SECONDS = 600  # between requests; an answer or a tunnel may be silent for any time
 CONNECT_SECONDS = 10  # for each address of a server, and for its TLS handshake
+CONNECTION_ATTEMPT_DELAY = 0.25  # seconds until the next address is tried too, as RFC 8305 recommends
 SSH_LOGIN_SECONDS = 120  # sshd's LoginGraceTime; the user may have to touch a key
 DRAIN_SECONDS = 900  # under a budget, for the rest of a model's answer whose client has left
 FETCH_SECONDS = 300  # for a request of the proxy's own

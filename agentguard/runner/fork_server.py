@@ -16,6 +16,7 @@ from typing import NoReturn
 import uvloop
 
 from agentguard.errors import AgentGuardError
+from agentguard.proxy.http import compression
 from agentguard.proxy.tls import ca, ca_bundle
 from agentguard.runner import confine, task_runner
 from agentguard.util.fds import close_all_but
@@ -43,6 +44,9 @@ def serve(fd: int) -> int:
         return 1  # the jail fails for the same reason, and reports it
     for name in _LATE_MODULES:
         importlib.import_module(name)
+    for name in compression.LIBRARIES:
+        with contextlib.suppress(ImportError):  # then only an answer in that coding fails
+            importlib.import_module(name)
     for name in _ENCODINGS:
         encodings.search_function(name)
     ca.CertificateAuthority(ca.CertificateAuthority().pem).server_context("localhost")

@@ -13,6 +13,7 @@ from agentguard.credentials.secrets import Secret
 from agentguard.policy.schema import Policy
 from agentguard.proxy.authorizer import NullObserver
 from agentguard.proxy.context import ProxyContext, ProxySettings
+from agentguard.proxy.dial import resolve
 from agentguard.proxy.git_push import Pushes
 from agentguard.proxy.server import Proxy
 from agentguard.proxy.task_group import BoundedTaskGroup
@@ -36,7 +37,7 @@ class Trust(TrustStore):
 class LocalProxy:
     """A proxy with the credential API_KEY for API, which leads to `address`."""
 
-    def __init__(self, folder, certificates, address, credential=(), **network):
+    def __init__(self, folder, certificates, address, credential=(), resolver=resolve, **network):
         table = {
             "network": {"resolve": {f"{API}:443": address}, **network},
             "credentials": {"API_KEY": {"hosts": [API], **dict(credential)}},
@@ -46,7 +47,7 @@ class LocalProxy:
         self.ca.write_text(trust.authority.certificate)
         policy = msgspec.convert(table, Policy)
         settings = ProxySettings(policy, {"API_KEY": secret}, trust, Upstreams(policy.network, {}), None, ())
-        self.context = ProxyContext(settings, NullObserver())
+        self.context = ProxyContext(settings, NullObserver(), resolver)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._listener.setblocking(False)
         self.port = self._listener.getsockname()[1]

@@ -12,7 +12,7 @@ from agentguard.git.gitconfig import ignore_pattern
 from agentguard.policy.schema import Policy
 from agentguard.protocol import git_ssh
 from agentguard.protocol.loopback import PROXY_PORT
-from agentguard.proxy.tls import ca_bundle
+from agentguard.proxy.tls import ca_bundle, nssdb
 from agentguard.sandbox.mounts import etc, tool_roots
 from agentguard.sandbox.mounts.builder import OWN
 
@@ -44,8 +44,14 @@ def host_program(argv0: str, cwd: str, env: Mapping[str, str], repo: str) -> tup
 
 def trust_files(proxy: ProxyPlan, caller: Mapping[str, str], directory: str) -> dict[str, str]:
     """Map the sandbox's paths for CA bundles to the task's own bundle files in `directory`."""
-    places = {f"{OWN}/{name}": name for name in (ca_bundle.BUNDLE, ca_bundle.ADDED)} | ca_bundle.usual_places(caller)
+    places = {f"{OWN}/{name}": name for name in (ca_bundle.BUNDLE, ca_bundle.ADDED, nssdb.DIRECTORY)}
+    places |= ca_bundle.usual_places(caller)
     return {place: os.path.join(directory, name) for place, name in places.items()} if proxy.trust.adds else {}
+
+
+def trust_home_files(proxy: ProxyPlan, home: str) -> dict[str, str]:
+    """Return the files in HOME by which Chromium finds the task's roots."""
+    return nssdb.home_files(home, f"{OWN}/{nssdb.DIRECTORY}") if proxy.trust.adds else {}
 
 
 def passed(policy: Policy, caller: Mapping[str, str]) -> dict[str, str]:

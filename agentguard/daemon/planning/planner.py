@@ -145,6 +145,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
         "home_files": {
             **(gitconfig.home_files(repository, keys, over_ssh.rewrites) if repository else {}),
             **network.home_files,
+            **environment.trust_home_files(network.settings, mounts.home),
             **tool_roots.home_files(env),
             **seed.files,
         },

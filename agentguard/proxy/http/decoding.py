@@ -1,15 +1,13 @@
 """Makes a response's body searchable for secrets, and redacts it: undoes compression, and follows gRPC's messages."""
 
-import zlib
 from collections.abc import Iterator
 
 from agentguard.credentials.redaction import ResponseRedactor
 from agentguard.proxy import limits
+from agentguard.proxy.http.compression import CODINGS, Decompressor
 from agentguard.proxy.http.messages import RequestRejectedError, Response, UpstreamError, header
 
 _PLAIN = (b"", b"identity")
-_ZLIB = (b"gzip", b"x-gzip", b"deflate")
-_ZLIB_OR_GZIP_HEADER = 32 + zlib.MAX_WBITS
 # gRPC, gRPC-Web and Connect put a byte of flags and four of length before each message.
 _ENVELOPED = (b"application/grpc", b"application/connect+")
 _MESSAGE_ENCODINGS = (b"grpc-encoding", b"connect-content-encoding")
@@ -17,38 +15,14 @@ _PREFIX_BYTES = 5
 _COMPRESSED, _KNOWN_FLAGS = 0x01, 0x83
 
 
-class _Inflater:
-    """Decompresses gzip or zlib data in pieces of a bounded size, up to a limit."""
-
-    def __init__(self, limit: int) -> None:
-        self._zlib = zlib.decompressobj(_ZLIB_OR_GZIP_HEADER)
-        self._limit = self._left = limit
-        self.is_whole = True
-
-    def feed(self, data: bytes) -> Iterator[bytes]:
-        piece = b""
-        while data or (len(piece) == limits.READ_BYTES and not self._zlib.eof):
-            if self._zlib.eof:  # gzip may have several members
-                self._zlib = zlib.decompressobj(_ZLIB_OR_GZIP_HEADER)
-            try:
-                piece = self._zlib.decompress(data, limits.READ_BYTES)
-            except zlib.error:
-                raise UpstreamError from None
-            self._left -= len(piece)
-            if self._left < 0:
-                raise RequestRejectedError(502, f"the server's answer decodes to over {self._limit >> 20} MiB.")
-            self.is_whole = self._zlib.eof
-            data = self._zlib.unused_data if self._zlib.eof else self._zlib.unconsumed_tail
-            yield piece
-
-
 class _Messages:
     """Follows length-prefixed messages, and decompresses those that are compressed."""
 
-    def __init__(self) -> None:
+    def __init__(self, coding: bytes) -> None:
+        self._decompressor = CODINGS[coding]
         self._prefix = b""
         self._left = 0
-        self._inflater: _Inflater | None = None
+        self._inflater: Decompressor | None = None
         self._inflated = bytearray()
 
     @property
@@ -66,7 +40,8 @@ class _Messages:
                 if len(self._prefix) < _PREFIX_BYTES:
                     return
                 self._left = int.from_bytes(self._prefix[1:])
-                self._inflater = _Inflater(limits.DECODED_MESSAGE_BYTES) if self._prefix[0] & _COMPRESSED else None
+                is_compressed = self._prefix[0] & _COMPRESSED
+                self._inflater = self._decompressor(limits.DECODED_MESSAGE_BYTES) if is_compressed else None
                 yield b"" if self._inflater else self._prefix
             piece = data[at : at + self._left]
             at, self._left = at + len(piece), self._left - len(piece)
@@ -86,7 +61,7 @@ class RedactedResponse:
     def __init__(self, response: Response, redactor: ResponseRedactor) -> None:
         """Raises RequestRejectedError if the response cannot be searched for secrets."""
         self._redactor = redactor
-        self._inflater: _Inflater | None = None
+        self._inflater: Decompressor | None = None
         self._messages: _Messages | None = None
         self.head = self._redacted(self._decoded(response)) if redactor.active else response
 
@@ -97,10 +72,10 @@ class RedactedResponse:
         encoding, kind = found.get(b"content-encoding", b""), found.get(b"content-type", b"")
         of_messages = {found.get(name, b"") for name in _MESSAGE_ENCODINGS}.difference(_PLAIN)
         if kind.startswith(_ENVELOPED) and not kind.startswith(b"application/grpc-web-text") and response.status == 200:
-            self._messages = _Messages()
+            self._messages = _Messages(next((one for one in of_messages if one in CODINGS), b"gzip"))
         if (
-            (encoding not in _PLAIN and (encoding not in _ZLIB or response.status == 206))
-            or (of_messages and not (self._messages and of_messages.issubset(_ZLIB)))
+            (encoding not in _PLAIN and (encoding not in CODINGS or response.status == 206))
+            or (of_messages and not (self._messages and of_messages.issubset(CODINGS)))
             or (response.status == 101 and found.get(b"upgrade") != b"websocket")
             or found.get(b"sec-websocket-extensions")
         ):
@@ -109,7 +84,7 @@ class RedactedResponse:
             )
         if encoding in _PLAIN and not of_messages:
             return response
-        self._inflater = _Inflater(limits.DECODED_BYTES) if encoding in _ZLIB else None
+        self._inflater = CODINGS[encoding](limits.DECODED_BYTES) if encoding in CODINGS else None
         stale = (b"content-encoding", b"content-length", *_MESSAGE_ENCODINGS)
         return response._replace(headers=[one for one in response.headers if one[0].lower() not in stale])
 

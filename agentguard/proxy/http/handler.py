@@ -6,7 +6,7 @@ check of a push, the context's middleware, the credentials' injection, and the e
 
 import asyncio
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from agentguard.credentials import injection
 from agentguard.credentials.injection import InjectedHeaders
@@ -14,6 +14,7 @@ from agentguard.credentials.redaction import ResponseRedactor
 from agentguard.credentials.secrets import Secret
 from agentguard.policy import requests
 from agentguard.policy.hosts import HostPattern, Target
+from agentguard.policy.schema import Credential
 from agentguard.policy.verdicts import Verdict
 from agentguard.proxy import dial, git_push, limits
 from agentguard.proxy.authorizer import ConnectionRefusal
@@ -76,6 +77,8 @@ class HttpHandler:
         keyed = await self._keyed(head)  # first, so that nobody is asked about what is refused anyway
         if opened:
             await self._decide(head, body, client)
+        if proxy_context.rules.credentials_for(target):
+            proxy_context.issued.watch(head.request, client, has_own_key=bool(keyed.used))
 
         async def last(changed: RequestHead, body: Body, client: Client) -> None:
             await self._forward(changed, body, client, keyed if changed is head else await self._keyed(changed))
@@ -124,7 +127,9 @@ class HttpHandler:
             self._check_exposed(head, own=(), has_other_key=False)
             return InjectedHeaders(head.headers, {}, {})
         try:
-            keyed = await injection.inject_credentials(head.headers, request.query, known, tls=request.tls)
+            keyed = await injection.inject_credentials(
+                head.headers, request.query, known, tls=request.tls, issued=self._issued(request, known)
+            )
         except injection.ForeignCredentialError as where:
             name = next((secret.name for secret, _ in known if secret.name in self._context.policy.credentials), "")
             fix = f"set credentials.{name}.other_keys = true" if name else ""
@@ -135,6 +140,16 @@ class HttpHandler:
                 raise self._not_for(secret.name, request)
         self._check_exposed(head, own=[secret for secret, _ in known], has_other_key=bool(keyed.used))
         return keyed
+
+    def _issued(
+        self, request: requests.RequestFacts, known: Collection[tuple[Secret, Credential]]
+    ) -> Callable[[bytes], bool]:
+        """Return the test for what the host has issued. That stands for the credential, so `only` limits it too."""
+        return lambda value: (
+            request.tls
+            and self._context.issued.has(request.target, value)
+            and all(one.issued_keys and injection.is_for(one.only, request) for _, one in known)
+        )
 
     def _check_exposed(self, head: RequestHead, *, own: Collection[Secret], has_other_key: bool) -> None:
         """Enforce `only` for a secret that is exposed to the task, on each host that would accept it.
@@ -192,7 +207,7 @@ class HttpHandler:
         """Return the request as its server is to get it. Nothing changes it after this, so a signature belongs here."""
         for secret in keyed.used:
             self._context.observer.used(secret.name, head.request.target, str(head.request))
-        return Request(head.method, head.path, keyed.headers)
+        return Request(head.method, keyed.in_path(head.path), keyed.headers)
 
 
 async def _through(middleware: Middleware, following: Forward, head: RequestHead, body: Body, client: Client) -> None:

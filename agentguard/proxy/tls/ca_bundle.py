@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from agentguard import paths
 from agentguard.errors import AgentGuardError
-from agentguard.proxy.tls import jks
+from agentguard.proxy.tls import jks, nssdb
 from agentguard.proxy.tls.ca import CertificateAuthority
 
 BUNDLE, ADDED, KEYSTORE = "ca-bundle.pem", "ca-added.pem", "cacerts"
@@ -110,12 +110,13 @@ class TrustStore:
         return bool(self._added)
 
     def write(self, directory: str) -> None:
-        """Write the CA bundles and the Java keystore for a sandbox, if there are roots to add."""
+        """Write the CA bundles, the Java keystore and the NSS database for a sandbox, if there are roots to add."""
         if not self.adds:
             return
-        os.makedirs(directory, exist_ok=True)
+        os.makedirs(os.path.join(directory, nssdb.DIRECTORY), exist_ok=True)
         bundle, added = (self._system + self._added).encode(), self._added.encode()
-        for name, content in {BUNDLE: bundle, ADDED: added, KEYSTORE: jks.of(self._system, self._added)}.items():
+        stores = {KEYSTORE: jks.of(self._system, self._added), nssdb.FILE: nssdb.of(self._added)}
+        for name, content in {BUNDLE: bundle, ADDED: added, **stores}.items():
             with open(os.path.join(directory, name), "wb") as file:
                 file.write(content)
 

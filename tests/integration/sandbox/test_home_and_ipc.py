@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from support.isolation import user_name
+from support.servers import API, OTHER
 from support.user import need
 
 
@@ -102,7 +103,8 @@ def test_gdb_and_strace_on_its_own_children(user):
     assert 'write(1, "traced\\n", 7' in traced.stderr
 
 
-def test_headless_chromium_under_playwright(user):
+def test_headless_chromium_under_playwright_trusts_the_tasks_ca(user, network):
+    network()
     library = Path(need("playwright-core")).resolve().parent
     user.add_to_path(Path(need("playwright-core")).parent, Path(need("node")).parent)
     source = f"""
@@ -116,9 +118,11 @@ def test_headless_chromium_under_playwright(user):
             await tab.click('button');
             await tab.screenshot({{path: 'shot.png'}});
             console.log(await tab.textContent('button'));
+            for (const host of ['{API}', '{OTHER}'])
+                console.log((await (await tab.goto(`https://${{host}}/`)).text()).trim());
             await browser.close();
             server.close();
         }});
     """
-    assert user.ag("run", "--name=t", "node", "-e", source).stdout == "42\n"
+    assert user.ag("run", "--name=t", "node", "-e", source).stdout == "42\n" + "hello from the server\n" * 2
     assert "shot.png" in user.files_on("agentguard/t")

@@ -141,7 +141,7 @@ def test_an_echo_is_scrubbed_byte_by_byte_and_a_compressed_one_is_decoded_or_ref
     server = network(echo)
     same = f'test "$(curl -fsS --compressed {BEARER} https://{API}/$path)" = "Bearer $API_KEY can"'
     assert "may hold a secret" in user.inside(
-        f"for path in '' gzip; do {same}; done; curl -sS {BEARER} https://{API}/br"
+        f"for path in '' gzip; do {same}; done; curl -sS {BEARER} https://{API}/compress"
     )
     assert server.requests[0].headers.get_all("Accept-Encoding") == ["identity"]
 
