@@ -1,4 +1,4 @@
-"""Clean filters, such as git-crypt's. A task has none but LFS, so what it commits under one is unfiltered."""
+"""Clean filters that stay out of a task, such as git-crypt's. What it commits under one is unfiltered."""
 
 import os
 import re
@@ -10,6 +10,9 @@ from typing import IO
 from agentguard.errors import AgentGuardError
 from agentguard.git.command import Git, GitCommandError
 from agentguard.git.repository import GitSetting
+
+# A locked repository has the attribute and no driver. Plaintext must not get into it either.
+ENCRYPTS = re.compile(r"crypt|secret|sops|vault|strongbox|gpg|cipher|(?<![a-z])age(?![a-z])", re.IGNORECASE)
 
 _FILTER_SECONDS = 300
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from agentguard.git.command import Git
 from agentguard.git.mirror import link_or_copy
 from agentguard.git.repository import Repository, read_optional
+from agentguard.protocol.left_out import LeftOut
 
 FILTER = (
     ("filter.lfs.clean", "git-lfs clean -- %f"),
@@ -35,14 +36,14 @@ def is_available(repository: Repository) -> bool:
     return is_used(repository) and bool(shutil.which("git-lfs", path=repository.git.env.get("PATH")))
 
 
-def link_large_files(repository: Repository, history: Git, base: str) -> list[str]:
-    """Link the base's large files into the history, where git-lfs looks beside an alternate. Return notices."""
+def link_large_files(repository: Repository, history: Git, base: str) -> list[LeftOut]:
+    """Link the base's large files into the history, where git-lfs looks beside an alternate. Name any that it lacks."""
     if not is_used(repository):
         return []
     found = history.attempt("grep", "-hIE", "^" + _OID_LINE, base).stdout.decode(errors="replace")
     oids = set(re.findall(_OID_LINE, found, re.MULTILINE))
     if oids and not is_available(repository):
-        return ["git-lfs is not installed, so large files are pointer files in the task."]
+        return [LeftOut("the content of LFS files", "git-lfs is not installed, so they are pointers", "install it")]
     missing = 0
     for oid in oids:
         if os.path.isfile(source := _object(repository.common_dir, oid)):
@@ -50,7 +51,8 @@ def link_large_files(repository: Repository, history: Git, base: str) -> list[st
             link_or_copy(source, _object(history.directory, oid))
         else:
             missing += 1
-    return [f"{missing} of the LFS files are pointer files in the task; `git lfs fetch` gets them."] if missing else []
+    why = "you do not have it, so they are pointer files in the task"
+    return [LeftOut(f"the content of {missing} of the LFS files", why, "git lfs fetch")] if missing else []
 
 
 def pointed_to(git: Git, start: str | None, tip: str) -> set[str]:

@@ -37,11 +37,12 @@ def populate_history(
 
     def complete(parent: Repository, history_dir: str, base: str, path: str, git_dir: str) -> None:
         own = parent.git.own(history_dir)
-        result.notices += lfs.link_large_files(parent, own, base)
+        result.left_out += lfs.link_large_files(parent, own, base)
         for name, inner_path, oid in _submodules(parent, own, base):
             full_path = os.path.join(path, inner_path)
             if not (inner := _local_clone(parent, inner_path, oid, env)):
-                result.notices.append(f"The submodule {full_path} is empty in the task: you do not have its commit.")
+                why = f"the submodule {full_path} is empty in the task, since you do not have its commit"
+                result.left_out.append(LeftOut(f"{full_path}/", why, "git submodule update --init --recursive"))
                 continue
             if has_edits(inner.git):
                 result.notices.append(f"Your uncommitted changes in the submodule {full_path} are not in the task.")

@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from agentguard.guest import project_files
 from agentguard.guest.copy_ignored import IgnoredFileCopier
 from agentguard.guest.fsutil import read_text, remove, walk, write_files
 from agentguard.guest.git import GuestGit
@@ -42,19 +43,20 @@ def git_in(workspace: Mapping[str, Any], **env: str) -> GuestGit:
     return GuestGit(workspace["git"], workspace["worktree"], workspace["git_dir"], workspace["env"] | env)
 
 
-def prepare(request: dict[str, Any]) -> None:
-    """Seed HOME, check out the worktree and its submodules, and copy in the carried files."""
+def prepare(request: dict[str, Any]) -> list[str]:
+    """Seed HOME, check out the worktree and its submodules, and add untracked files. Return the filters that fail."""
     workspace = request["workspace"]
     os.umask(request["umask"])
     _seed_home(request["home"], request["home_files"], request["executable"])
     if not workspace:  # there is no repository
-        return
+        return []
     branch = {workspace["branch"]: workspace["base"] + "\n"} if workspace["base"] else {}
     carrier, (spare, made) = IgnoredFileCopier(workspace, request["carry"]), request["spare"] or (None, 0)
     too_old = bool(spare) and carrier.has_output_since(made)
     _check_out(workspace, {"HEAD": f"ref: {workspace['branch']}\n", **branch}, spare, afresh=too_old)
     check_out_submodules(workspace)
     carrier.carry()
+    return project_files.install(git_in(workspace), workspace, request["project"])
 
 
 def check_out_submodules(workspace: Mapping[str, Any]) -> None:
@@ -130,6 +132,8 @@ def _check_out(
         git.run("-c", "checkout.workers=0", "read-tree", "--reset", "-u", "HEAD")
     if os.path.isdir(os.path.join(workspace["history"], "lfs")):
         git_in(workspace).run("lfs", "checkout")
+        if "info/sparse-checkout" in workspace["git_files"]:  # git-lfs writes the files that are left out, too
+            git_in(workspace).run("sparse-checkout", "reapply")
 
 
 def remove_locks(git_dir: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from agentguard.guest import checkout, unexported, unfinished
 from agentguard.guest.export import Export, date
+from agentguard.guest.filters import Filters
 from agentguard.guest.fsutil import read_text, remove, walk, write_files
 from agentguard.guest.git import GitError
 from agentguard.protocol import frames
@@ -136,8 +137,8 @@ class _Worktree(Export):
         """Refuse a restore that would overwrite an ignored or oversized file, since no checkpoint has those."""
         top = self._workspace["worktree"]
         saved = set(self._git.run("ls-files", "-z").split("\0"))
-        if unsaved := self._too_large & saved:
-            raise RestoreRefusedError(f"it would overwrite {min(unsaved)}, which is too large for a checkpoint")
+        if unsaved := self._unsaved.keys() & saved:
+            raise RestoreRefusedError(f"it would overwrite {min(unsaved)}, {self._unsaved[min(unsaved)]}")
         listing = self._git.run("diff-index", "--cached", "-z", "--diff-filter=D", target).split("\0")
         for meta, added in zip(listing[:-1:2], listing[1::2], strict=True):
             path = added
@@ -155,6 +156,8 @@ class _Worktree(Export):
     def _write_files(self, target: str, large_files: str) -> None:
         offline = checkout.git_in({**self._workspace, "git_dir": self._scratch}, GIT_LFS_SKIP_SMUDGE="1")
         offline.run("read-tree", "--reset", "-u", target)
+        if failed := Filters(offline, self._workspace).smudge(self._scratch):
+            raise GitError(f"the git filter {failed[0]} fails")
         own = os.path.join(self._workspace["git_dir"], "lfs")
         for oid in os.listdir(large_files) if os.path.isdir(large_files) else ():
             os.makedirs(folder := os.path.join(own, "objects", oid[:2], oid[2:4]), exist_ok=True)

@@ -12,7 +12,7 @@ from agentguard.guest.fsutil import write_files
 from agentguard.guest.git import GitError, GuestGit
 from agentguard.protocol.frames import BlockingChannel
 
-_NO_HOOKS = ("-c", f"core.hooksPath={os.devnull}", "-c", "maintenance.auto=false", "-c", "gc.auto=0")
+_NO_MAINTENANCE = ("-c", "maintenance.auto=false", "-c", "gc.auto=0")
 _MAX_CONFLICTS = 100
 
 
@@ -63,7 +63,9 @@ def fast_forward(link: BlockingChannel, request: dict[str, Any]) -> None:
     git = _git_at_rest(request)
     if git.run("symbolic-ref", "HEAD") != request["workspace"]["branch"]:
         raise GitError("it is on another branch")
-    git.run(*_NO_HOOKS, "merge", "--quiet", "--ff-only", "--no-autostash", "--no-overwrite-ignore", request["tip"])
+    git.run(
+        *_NO_MAINTENANCE, "merge", "--quiet", "--ff-only", "--no-autostash", "--no-overwrite-ignore", request["tip"]
+    )
     link.send_message(event="prepared")
 
 
@@ -81,16 +83,16 @@ def rebase(link: BlockingChannel, request: dict[str, Any]) -> None:
     fork = git.run("merge-base", before, onto, *request["beneath"])
     try:
         if fork != onto:
-            git.run(*_NO_HOOKS, "rebase", "--quiet", "--autostash", "--no-autosquash", "--onto", onto, fork)
+            git.run(*_NO_MAINTENANCE, "rebase", "--quiet", "--autostash", "--no-autosquash", "--onto", onto, fork)
     except GitError:
         conflicts = unmerged()
         if unfinished.find(request["workspace"]["git_dir"], None):
-            git.run(*_NO_HOOKS, "rebase", "--abort")
+            git.run(*_NO_MAINTENANCE, "rebase", "--abort")
         if not conflicts:
             raise
     else:
         if stash() != stashed:  # the uncommitted changes conflict, and git has kept them there
             conflicts = unmerged() or ["its uncommitted changes"]
-            git.run(*_NO_HOOKS, "reset", "--quiet", "--hard", before)
-            git.run(*_NO_HOOKS, "stash", "pop", "--quiet", "--index")
+            git.run(*_NO_MAINTENANCE, "reset", "--quiet", "--hard", before)
+            git.run(*_NO_MAINTENANCE, "stash", "pop", "--quiet", "--index")
     link.send_message(event="rebased", conflicts=[path[:500] for path in conflicts[:_MAX_CONFLICTS]])

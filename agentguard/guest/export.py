@@ -81,7 +81,7 @@ class Export:
             self._git.on_stall = lambda: _clear_the_way(workspace["worktree"])
         self._known = known_commits(workspace["history"], workspace["base"])
         self._left: list[str] = []
-        self._too_large: set[str] = set()
+        self._unsaved: dict[str, str] = {}
         self._only_staged: list[str] = []
         self._unfinished: unfinished.Operation | None = None
 
@@ -124,7 +124,9 @@ class Export:
         stores = [f"{workspace['history']}/objects"]
         files = {
             "HEAD": f"ref: {workspace['branch']}\n",
-            "config": workspace["git_files"]["config"],
+            # The index says which files a sparse checkout leaves out.
+            "config": workspace["git_files"]["config"] + "[core]\n\tsparseCheckout = false\n",
+            "info/attributes": workspace["git_files"].get("info/attributes", ""),
             "info/exclude": workspace["git_files"]["info/exclude"],
         }
         write_files(self._scratch, files)
@@ -167,7 +169,7 @@ class Export:
         if whole and self._unfinished and not (start := self._commit(self._unfinished.start or "")):
             return None
         filled = {inner["path"] for inner in submodules(workspace)}
-        uncommitted = Uncommitted(self._git, workspace["worktree"], self._scratch, filled, rehash=workspace["rehash"])
+        uncommitted = Uncommitted(self._git, workspace, self._scratch, filled)
         try:
             changes = uncommitted.changes(head)
             if whole and (changes.gone or changes.present or head != workspace["base"]):
@@ -187,7 +189,7 @@ class Export:
             tree = None
             self._left.append(f"uncommitted changes: {error}")
         self._left += [*uncommitted.left, *(f"the staged version of {path}" for path in self._only_staged)]
-        self._too_large = uncommitted.too_large
+        self._unsaved = uncommitted.unsaved
         if tree:
             parents = ("-p", start) if start else ()
             title = workspace.get("title")

@@ -10,10 +10,10 @@ _Handler = Callable[[BlockingChannel, dict[str, Any]], None]
 
 
 def _prepare(link: BlockingChannel, request: dict[str, Any]) -> None:
-    checkout.prepare(request)
+    failed = checkout.prepare(request)
     if "restore" in request:  # a fork
         checkpoint.restore_worktree(link, {**request, "running": False})
-    link.send_message(event="prepared")
+    link.send_message(event="prepared", failed_filters=[name[:255] for name in failed[:200]])
 
 
 HANDLERS: dict[str, _Handler] = {

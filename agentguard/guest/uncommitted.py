@@ -3,10 +3,12 @@
 import contextlib
 import os
 import re
-from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from agentguard.guest import nested
+from agentguard.guest.filters import Filters
+from agentguard.guest.fsutil import read_text, write_files
 from agentguard.guest.git import GitError, GuestGit
 
 _STATUS = (
@@ -42,21 +44,19 @@ class Changes(NamedTuple):
 class Uncommitted:
     """Finds a worktree's uncommitted changes, and writes them as a tree."""
 
-    def __init__(
-        self, git: GuestGit, worktree: str, git_dir: str, submodules: Collection[str], *, rehash: bool
-    ) -> None:
-        """Set `rehash` to read every file, where timestamps may not show that one was written."""
+    def __init__(self, git: GuestGit, workspace: Mapping[str, Any], git_dir: str, submodules: Collection[str]) -> None:
         self.left: list[str] = []  # descriptions of what cannot go into a tree
-        self.too_large: set[str] = set()
-        self._git = git
-        self._worktree = worktree
+        self.unsaved: dict[str, str] = {}  # the files among those, each with the reason
+        self._git, self._workspace, self._git_dir = git, workspace, git_dir
+        self._worktree = workspace["worktree"]
         self._index = os.path.join(git_dir, "index")
         self._submodules = submodules  # those that were checked out at the start
-        self._rehash = rehash
+        self._rehash = workspace["rehash"]  # read every file, where timestamps may not show that one was written
+        self._cleaned: dict[str, str] = {}  # the index's new line for each file that has passed through a filter
 
     def changes(self, head: str | None) -> Changes:
         """Compare the worktree with the index and `head`. Record nested repositories and oversized files in `left`."""
-        gone, present, edited, restaged = [], [], {}, []
+        gone, present, edited, restaged, staged = [], [], {}, [], {}
         ignored, repositories, untracked, unmerged = [], [], set(), False
         status, others = self._status(head)
         for record in status.split("\0")[:-1]:
@@ -64,6 +64,7 @@ class Uncommitted:
             unmerged |= fields[0] == "u"
             if fields[0] == "1" and fields[1][0] in "AMT" and fields[1][1] != "." and fields[4] != _GITLINK:
                 restaged.append(path)
+                staged[path] = fields[7]
             if fields[0] == "!":
                 ignored += [path[:-1]] if path.endswith("/") else []
             elif path.endswith("/"):
@@ -83,10 +84,25 @@ class Uncommitted:
             *nested.in_ignored(self._git, self._worktree, ignored),
         ]
         self.left += (f"nested repository {path}" for path in repositories)
-        self.too_large = too_large = self._too_large([*present, *edited])
+        too_large = self._too_large([*present, *edited])
+        self.unsaved = dict.fromkeys(too_large, "which is too large for a checkpoint")
         present = [path for path in present if path not in too_large]
         present += self._really_edited({path: oid for path, oid in edited.items() if path not in too_large})
+        present = self._clean(present)
+        # Without its filter, git takes a file for changed that is just as it was staged.
+        restaged = [path for path in restaged if f" {staged[path]}\t" not in self._cleaned.get(path, "")]
         return Changes(gone, present, untracked, unmerged, restaged)
+
+    def _clean(self, paths: list[str]) -> list[str]:
+        """Pass files through their clean filters, and return the paths without those on which one fails."""
+        filters = Filters(self._git, self._workspace)
+        for path, name in filters.of(paths).items():
+            try:
+                self._cleaned[path] = filters.clean(path, name)
+            except GitError as error:
+                self.unsaved[path] = f"on which the git filter {name} fails"
+                self.left.append(f"the file {path}, {self.unsaved[path]}: {error}")
+        return [path for path in paths if path not in self.unsaved]
 
     def only_staged(self, changes: Changes) -> list[str]:
         """List the files of which the index has new lines that the worktree lacks. Call it before `tree`."""
@@ -120,13 +136,13 @@ class Uncommitted:
         # Removals first, and by force: a directory may have become a link, which git will not look behind.
         if changes.gone:
             self._git.run(*update, "--force-remove", "--stdin", stdin=_terminated(changes.gone))
-        if changes.present:
+        if cleaned := [self._cleaned[path] for path in changes.present if path in self._cleaned]:
+            self._git.run(*update, "--add", "--replace", "--index-info", stdin=_terminated(cleaned))
+        if plain := [path for path in changes.present if path not in self._cleaned]:
             options = ("--add", "--remove", "--replace", "--stdin")
-            said = self._git.run(*update, *options, stdin=_terminated(changes.present))
+            said = self._git.run(*update, *options, stdin=_terminated(plain))
             # git passes over a name that some file system would take for `.git`, and still succeeds.
-            refused = changes.untracked.intersection(changes.present).difference(
-                line[5:-1] for line in said.split("\n")
-            )
+            refused = changes.untracked.intersection(plain).difference(line[5:-1] for line in said.split("\n"))
             self.left += (
                 f"the file {path}, whose name git refuses" for path in sorted(refused) if f"add '{path}'" not in said
             )
@@ -191,7 +207,19 @@ class Uncommitted:
             except GitError:
                 os.unlink(self._index)
         self._git.run("read-tree", head or "--empty")
+        self._mark_outside_sparse_checkout()
         return self._git.run(*listing), True
+
+    def _mark_outside_sparse_checkout(self) -> None:
+        """Set skip-worktree in a new index, so that what a sparse checkout leaves out does not count as deleted."""
+        name, workspace = "info/sparse-checkout", self._workspace
+        if name not in workspace["git_files"]:
+            return
+        patterns = read_text(os.path.join(workspace["git_dir"], name)) or workspace["git_files"][name]
+        write_files(self._git_dir, {name: patterns})
+        os.makedirs(empty := os.path.join(self._git_dir, "empty"), exist_ok=True)  # git deletes what it leaves out
+        git = GuestGit(workspace["git"], empty, self._git_dir, workspace["env"])
+        git.run("-c", "core.sparseCheckout=true", "-c", "core.sparseCheckoutCone=false", "sparse-checkout", "reapply")
 
     def _look_where_status_does_not(self, entries: str) -> bool:
         """Record nested repositories, and clear assume-unchanged and skip-worktree.

@@ -30,7 +30,16 @@ class FilesystemPolicy(Section, frozen=True):
     protect_host_setup: bool = True
     hold_unfiltered: bool = True
     live_branch: bool = True
+    dotenv: Literal["none", "redacted"] = "none"
     keep: bool = True
+
+
+class GitPolicy(Section, frozen=True):
+    """The `[git]` section."""
+
+    hooks: bool = True
+    filters: bool = True
+    sparse: bool = True
 
 
 class EnvPolicy(Section, frozen=True):
@@ -186,6 +195,7 @@ class Policy(Section, frozen=True):
     pr_branch: str | None = None
     prices: tuple[Price, ...] = ()
     filesystem: FilesystemPolicy = FilesystemPolicy()
+    git: GitPolicy = GitPolicy()
     env: EnvPolicy = field(default_factory=EnvPolicy)
     network: NetworkPolicy = field(default_factory=NetworkPolicy)
     credentials: dict[str, Credential] = field(default_factory=dict)
@@ -350,8 +360,8 @@ NEVER_QUOTED = frozenset({"credentials.*.source", "env.set.*", "network.proxy", 
 # The keys that the first release lacked, by section.
 LATER_KEYS = {
     "limits": ("budget",),
-    "": ("check", "pr_branch", "prices"),
-    "filesystem": ("protect_host_setup", "hold_unfiltered", "live_branch"),
+    "": ("git", "check", "pr_branch", "prices"),
+    "filesystem": ("protect_host_setup", "hold_unfiltered", "dotenv", "live_branch"),
     "network": (
         "quiet_requests",
         "http2",

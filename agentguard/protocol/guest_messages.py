@@ -22,6 +22,8 @@ class _Report(msgspec.Struct, tag_field="event", tag=str.lower, forbid_unknown_f
 class Prepared(_Report):
     """The guest has finished preparing the worktree or HOME."""
 
+    failed_filters: _Words = []  # git filters that could not smudge a new worktree
+
 
 class Started(_Report):
     """The command or the interpreter has started."""

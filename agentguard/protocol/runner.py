@@ -137,6 +137,7 @@ class Prepared(Message):
     """The worktree is ready."""
 
     notices: list[str]
+    failed_filters: tuple[str, ...] = ()
 
 
 class Start(Message):

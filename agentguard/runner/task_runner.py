@@ -87,8 +87,8 @@ async def _run(daemon: DaemonLink) -> None:
         if config.recording:
             network.use_recording(config.recording, fds["recording"])
         notices = await network.open()
-        await run_until(_worktree_made(command), daemon.link.closed.wait(), ChannelClosedError())
-        daemon.send(messages.Prepared(notices))
+        made = await run_until(_worktree_made(command), daemon.link.closed.wait(), ChannelClosedError())
+        daemon.send(messages.Prepared(notices, tuple(made.failed_filters)))
 
         start, client_fds = await daemon.expect(messages.Start)
         await command.start(start)
@@ -125,9 +125,9 @@ async def _run(daemon: DaemonLink) -> None:
     await clients.finish(result)
 
 
-async def _worktree_made(command: Command) -> None:
+async def _worktree_made(command: Command) -> guest_messages.Prepared:
     try:
-        await guest_messages.expect(command.guest, guest_messages.Prepared)
+        return await guest_messages.expect(command.guest, guest_messages.Prepared)
     except ChannelClosedError as error:
         raise AgentGuardError(f"cannot make the worktree: {error}.", "Run `agentguard doctor`.") from None
 

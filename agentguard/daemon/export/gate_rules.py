@@ -44,6 +44,7 @@ def gate_of(task: Task, frozen: TaskConfig, user: Git, worker: Worker) -> Gate:
     )
     setup = HostSetup(user, frozen.common_dir, user.env, _branch_texts(history, worker, releases))
     found = setup.ask_all(config, frozen.policy, frozen.protected)
+    outside = [name for name in clean_filters.drivers(config) if name not in frozen.filters]
     rules = msgspec.structs.replace(
         releases,
         links={oid: links_in(history, oid) for oid in filter(None, (task.base, *gate_state.trusted))},
@@ -51,7 +52,7 @@ def gate_of(task: Task, frozen: TaskConfig, user: Git, worker: Worker) -> Gate:
         imports=found.imports,
         root_is_on_path=found.root_is_on_path,
         hold_ignored=user.directory != frozen.common_dir,
-        filter_drivers=clean_filters.drivers(config) if frozen.policy.filesystem.hold_unfiltered else None,
+        filter_drivers=outside if frozen.policy.filesystem.hold_unfiltered else None,
     )
     return Gate(worker, user, rules, task.history)
 

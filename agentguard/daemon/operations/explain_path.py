@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from agentguard import paths
+from agentguard.daemon.planning.project import dotenv
 from agentguard.gate import protected_paths
 from agentguard.gate.host_setup.discovery import HostSetup
 from agentguard.gate.protected_paths import Patterns, Rule
@@ -55,12 +56,19 @@ def _is_committed(repo: Repository, path: str) -> bool:
 
 def _in_repository(loaded: Loaded, env: Mapping[str, str], repo: Repository, path: str) -> _Answer:
     wanted, release = loaded.policy.filesystem, "release a change with `agentguard release`"
+    fixed = loaded.policy.fixed
     if path.partition("/")[0] == ".git":
         return _Answer("private", "the task has a git directory of its own, and nothing in it comes back")
     is_ignored = repo.git.attempt("check-ignore", "--", path).returncode == 0
     if is_ignored and (pattern := _matching(wanted.carry, path)):
         reason = f"filesystem.carry has {pattern}: the task gets a copy, and no change to it comes back"
         return _Answer("private", reason, setting=("filesystem.carry", pattern))
+    if is_ignored and dotenv.is_dotenv(repo.root, path):
+        if wanted.dotenv == "redacted" and dotenv.is_redacted(repo.root, path) and "filesystem.carry" not in fixed:
+            reason = "the task gets a copy whose secrets are placeholders or blank, and no change to it comes back"
+            return _Answer("private", reason, setting=("filesystem.dotenv", wanted.dotenv))
+        fix = "" if "filesystem.carry" in fixed else dotenv.ways_to_bring(repo.root, path)
+        return _Answer("hidden", "git ignores it, so it is not in the worktree", fix)
     if pattern := _matching(wanted.protect, path):
         reason = f"filesystem.protect has {pattern}: the task can change it, and the gate holds that"
         return _Answer("protected", reason, release, ("filesystem.protect", pattern))

@@ -12,17 +12,22 @@ from agentguard.git.working_copy import first_link, folders_of, ignored_roots
 
 def carried(user: Git, patterns: Iterable[str]) -> list[str]:
     """List the ignored paths that `filesystem.carry` names, leaving out those inside others."""
+    return ignored_and_carried(user, patterns)[1]
+
+
+def ignored_and_carried(user: Git, patterns: Iterable[str]) -> tuple[list[str], list[str]]:
+    """List the ignored paths, and those that are carried. With no pattern, git runs only for a `.env` or for DVC."""
     wanted = Patterns(Rule(pattern, "carried") for pattern in patterns)
-    if not wanted.rules:
-        return []
-    roots = set(ignored_roots(user))
+    if not wanted.rules and not any(name.startswith((".env", ".dvc")) for name in os.listdir(user.directory)):
+        return [], []
+    roots = set(ignored := ignored_roots(user))
     found = set(filter(wanted.reason, roots))
     # git does not look into an ignored directory, so a path inside one is found by its name alone.
     for path in (re.sub(r"\\(.)", r"\1", pattern.strip("/")) for pattern, _ in wanted.rules):
         real = first_link(user.directory, path) == path and os.path.lexists(os.path.join(user.directory, path))
         if real and roots.intersection(folders_of(path)):
             found.add(path)
-    return sorted(path for path in found if not found.intersection(folders_of(path)))
+    return ignored, sorted(path for path in found if not found.intersection(folders_of(path)))
 
 
 def unmatched(flags: Mapping[str, Any], carried_paths: list[str]) -> list[str]:

@@ -15,6 +15,8 @@ from agentguard import paths
 from agentguard.agents import arguments, home, prompts
 from agentguard.credentials.secrets import files, redact
 from agentguard.daemon.planning import carry, environment, providers, proxy_config
+from agentguard.daemon.planning.project import discovery
+from agentguard.daemon.planning.project.setup import Project, ProjectSetup
 from agentguard.daemon.planning.proxy_config import ProxyPlan
 from agentguard.daemon.planning.request import ForkRequest
 from agentguard.daemon.planning.sandbox_request import Carried, amounts, mount_request
@@ -86,7 +88,8 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     root = repository.root if repository else SCRATCH_ROOT
     loaded = load(env, root if repository else None, request.argv[0], request.profile, request.policy, trusted)
     policy = loaded.policy
-    finding = submit(lambda: carry.carried(repository.git, policy.filesystem.carry) if repository else [])
+    wanted = policy.filesystem.carry
+    finding = submit(lambda: carry.ignored_and_carried(repository.git, wanted) if repository else ([], []))
     cwd = os.path.normpath(os.path.join(root, repository.prefix)) if repository else root
     if fork:
         cwd = os.path.normpath(os.path.join(root, os.path.relpath(fork.source_frozen.cwd, fork.source.worktree)))
@@ -100,7 +103,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     seed = home.seed(policy.agent, env, secrets, repo=root, cwd=cwd)
     looks = not request.dirty and not fork
     has_edits = submit(functools.partial(working_copy.has_edits, repository.git)) if repository and looks else None
-    carried = finding.result()
+    ignored, carried = finding.result()
 
     name = request.name or _new_name(request.argv[0])
     task = Task(
@@ -131,6 +134,13 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     keys = [(host, n) for n in secrets for host in policy.credentials[n].hosts]
     over_ssh = ssh_remotes.find(repository, policy.network, (host for host, _ in keys))
     frozen = msgspec.structs.replace(frozen, ssh_remotes=over_ssh.urls)
+    project = ProjectSetup()
+    if repository:
+        every_secret = network.settings.every_secret
+        hidden = [path for path in frozen.hidden if path != repository.common_dir]
+        project = discovery.discover(Project(repository, policy, env, every_secret, ignored, carried, hidden))
+        frozen = discovery.frozen_with(frozen, project)
+        task.leave_out(project.left_out)
     if fork and repository:
         frozen = fork.inherit(task, frozen, repository)
     carrying = Carried.of(root, carried)
@@ -143,13 +153,15 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     prepare = {
         "home": mounts.home,
         "home_files": {
-            **(gitconfig.home_files(repository, keys, over_ssh.rewrites) if repository else {}),
+            **project.home_files,
+            **(gitconfig.home_files(repository, keys, over_ssh.rewrites, project.preferences) if repository else {}),
             **network.home_files,
             **environment.trust_home_files(network.settings, mounts.home),
             **tool_roots.home_files(env),
             **seed.files,
         },
-        "executable": seed.executable,
+        "executable": [*seed.executable, *project.home_executables],
+        "project": {"files": project.files, "config": gitconfig.render(project.config)},
         "umask": request.umask,
         "carry": carrying.orders,
     }
@@ -300,6 +312,7 @@ def _freeze(
     if not repository:
         return frozen
     exclude = (*policy.agent.exclude, *environment.state_in(repository.root, policy, env))
+    git_files = gitconfig.git_files(repository, env, carried=carried, exclude=exclude)
     return replace(
         frozen,
         common_dir=repository.common_dir,
@@ -311,7 +324,7 @@ def _freeze(
         ],
         programs=[*carry.interpreters(repository.root, carried), *programs],
         hidden=[*frozen.hidden, repository.common_dir],
-        git_files=disguised(gitconfig.git_files(repository, env, carried=carried, exclude=exclude)),
+        git_files=disguised(gitconfig.with_checkout_settings(git_files, repository, env, sparse=policy.git.sparse)),
     )
 
 
@@ -330,9 +343,8 @@ def _equip(
     limits = amounts(policy.limits)
     recorded = Watch.PROGRAMS if policy.commands.record else Watch.CALLS
     watch = Watch.RULES if commands.has_rules(policy.commands) else recorded
-    needs = mount_request(
-        task, frozen, programs, read=policy.filesystem.read, covers=roots, copied=copied, network=True
-    )
+    read = (*policy.filesystem.read, *filter(os.path.isdir, frozen.hook_environments))
+    needs = mount_request(task, frozen, programs, read=read, covers=roots, copied=copied, network=True)
     mounts = build_mounts(dataclasses.replace(needs, limits=limits, watch=watch))
     task.notices += mounts.notices
     task.agent_mode = prompts.mode(policy.agent, argv)

@@ -48,4 +48,6 @@ class ForkRequest(StartRequest, kw_only=True):
         task.base, task.from_edits, task.forked_from = source.base, source.from_edits, f"{source.name}:{self.number}"
         task.gate_state = GateState(trusted=list(source.gate_state.trusted))
         protected = [*frozen.protected, *(rule for rule in old.protected if rule not in frozen.protected)]
-        return msgspec.structs.replace(frozen, base_ref=old.base_ref, protected=protected)
+        # The checkpoint has raw content wherever a filter stayed out of the source, and cleaned content elsewhere.
+        filters = {name: frozen.filters.get(name, commands) for name, commands in old.filters.items()}
+        return msgspec.structs.replace(frozen, base_ref=old.base_ref, protected=protected, filters=filters)

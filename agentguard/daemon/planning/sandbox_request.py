@@ -100,6 +100,7 @@ def describe_workspace(task: Task, frozen: TaskConfig, home: str) -> dict[str, A
         "git": locate(frozen.env),
         "env": {"PATH": frozen.env.get("PATH", os.defpath), "HOME": home},
         "git_files": frozen.git_files,
+        "filters": frozen.filters,
         "title": task.title if frozen.policy.agent.commit_under_title else None,
         "rehash": not _has_exact_times(os.path.dirname(os.path.dirname(task.directory))),
     }

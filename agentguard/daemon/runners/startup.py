@@ -2,15 +2,19 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import msgspec
+
 from agentguard.credentials.secrets import redact
 from agentguard.daemon.export.worktree_pool import WorktreePool
 from agentguard.daemon.planning import record_replay
 from agentguard.daemon.planning.planner import LaunchPlan
+from agentguard.daemon.planning.project import drivers
 from agentguard.daemon.planning.sandbox_request import describe_workspace
 from agentguard.daemon.runners import configuration, sealing
 from agentguard.daemon.runners.handle import Runner
@@ -82,12 +86,23 @@ class Startup:
         request["workspace"] = None if task.scratch else describe_workspace(task, launch.frozen, launch.mounts.home)
         await self._hand_over_sandbox(request)
         has_edits = await asyncio.wrap_future(first.has_edits) if first and first.has_edits else False
-        task.add_run_notices(*(await self._expect(messages.Prepared)).notices)
+        prepared = await self._expect(messages.Prepared)
+        task.add_run_notices(*prepared.notices)
+        if first and prepared.failed_filters:
+            self._drop_filters(prepared.failed_filters)
         if has_edits:
             task.add_run_notices("Your uncommitted changes are not in the task. To bring them: --dirty")
         if first and repository and repository.base:
             self._spares.replace(task, launch.frozen, repository, first.carried)
         runner.registration.home = launch.mounts.home
+
+    def _drop_filters(self, names: tuple[str, ...]) -> None:
+        """Record that filters do not work in the task, so that the gate holds their files."""
+        frozen = self.launch.frozen
+        self.task.leave_out(drivers.left_out("filter", one, "it fails there") for one in frozen.filters if one in names)
+        frozen = msgspec.structs.replace(frozen, filters={k: v for k, v in frozen.filters.items() if k not in names})
+        self.launch = dataclasses.replace(self.launch, frozen=frozen)
+        self.runner.services.database.refreeze(self.task, frozen)
 
     def _configure(self) -> None:
         launch, runner = self.launch, self.runner

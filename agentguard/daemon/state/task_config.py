@@ -23,6 +23,8 @@ class TaskConfig(msgspec.Struct, frozen=True, kw_only=True):
     programs: list[str]  # the interpreters of carried environments
     hidden: list[str]
     git_files: dict[str, str]
+    filters: dict[str, dict[str, str]] = {}  # the commands of the user's git filters that run inside
+    hook_environments: list[str] = []  # host directories that its git hooks need
     remotes: list[str] = []  # each HOST:PORT
     ssh_remotes: list[str] = []  # each an address as git writes it
     flags: dict[str, Any] = {}  # for a fork

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from agentguard.gate.clean_filters import filter_attributes
+from agentguard.gate.clean_filters import ENCRYPTS, filter_attributes
 from agentguard.gate.worker.trees import Node, Trees, content_id
 from agentguard.git.command import Git
 from agentguard.git.objects import EXECUTABLE, FILE
@@ -14,8 +14,6 @@ from agentguard.git.working_copy import folders_of
 
 _MAX_ATTRIBUTES_BYTES = 100 * 1024 * 1024  # git reads no larger file
 _OTHER_THAN_LFS = re.compile(rb"filter=(?!lfs\s)")
-# A locked repository has the attribute and no driver. Plaintext must not get into it either.
-_ENCRYPTS = re.compile(r"crypt|secret|sops|vault|strongbox|gpg|cipher|(?<![a-z])age(?![a-z])", re.IGNORECASE)
 
 
 def is_regular(node: Node | None) -> bool:
@@ -65,7 +63,7 @@ class FilterFinder:
                 answers = _in_tree(quarantine, listing, unknown) if listing else self._in_checkout(unknown)
                 self._known |= {(listing, path): name for path, name in answers.items()}
             for path in paths:
-                if (name := self._known[listing, path]) in self._drivers or _ENCRYPTS.search(name):
+                if (name := self._known[listing, path]) in self._drivers or ENCRYPTS.search(name):
                     found.setdefault(path, name)
         return found
 

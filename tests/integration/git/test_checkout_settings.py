@@ -10,6 +10,7 @@ from support.user import need, write
 def test_apply_refuses_files_outside_a_sparse_cone_and_writes_new_ones(user, index):
     user.commit({"docs/a": "a\n", "docs/b": "b\n"})
     user.git("sparse-checkout", "set", "--cone", index, "src")
+    user.config("git.sparse = false")
     user.task("echo new > docs/a; rm docs/b; touch src/c")
     assert "leaves out files that the task has changed: docs/a, docs/b." in refused(user, "apply", "t")
     user.task("mkdir other; echo new > other/new", name="new")

@@ -5,7 +5,7 @@ import pytest
 from support.forge import Forge
 from support.user import need, secret, write
 
-ROT13 = "tr a-z n-za-m"
+ROT13 = "tr a-z $(cat ~/.alphabet)"  # it needs a file that no task has, and so stays out
 
 
 def all_objects(user):
@@ -14,6 +14,7 @@ def all_objects(user):
 
 @pytest.fixture
 def rot13(user):
+    write(user.home / ".alphabet", "n-za-m")
     user.git("config", "filter.rot.clean", ROT13)
     user.git("config", "filter.rot.smudge", ROT13)
 
