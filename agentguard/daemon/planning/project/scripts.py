@@ -42,6 +42,7 @@ _ELSEWHERE = tuple(
 )
 # Long, and mixed as no word is. An object's id, of which hooks have many, is not a secret.
 _OPAQUE = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{20,}")
+_DIGEST_NAME = re.compile(r"id|(\w*_)?(sha\d*|md5|hash|checksum|digest|rev|commit)", re.IGNORECASE)
 _OBJECT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
@@ -67,7 +68,8 @@ def without_secrets(project: Project, text: str) -> tuple[str, bool]:
         # Without quotes and after a space it is code, as in `token = line.strip`.
         is_data = found["quote"] or " " not in found[0] or re.search(r"\d", value)
         is_named = SECRET_NAME.search(found["name"]) and len(value) >= 6 and is_data
-        return remove(found) if is_named or (is_opaque(value) and not _OBJECT_ID.fullmatch(value)) else found[0]
+        is_digest = _OBJECT_ID.fullmatch(value) or _DIGEST_NAME.fullmatch(found["name"])
+        return remove(found) if is_named or (is_opaque(value) and not is_digest) else found[0]
 
     cleaned = SettingsRedactor({secret.name: secret for secret in project.secrets}, ()).prose(text)
     for pattern in _ELSEWHERE:

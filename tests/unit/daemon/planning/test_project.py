@@ -80,6 +80,7 @@ def test_ordinary_hook_code_stays_as_it_is(tmp_path):
     text = """against=4b825dc642cb6eb9a060e54bf8d69288fbee4904
         TOKEN=$(cat file) KEY="$OTHER" SECRET_FILE=/etc/thing PASS=true
         git diff --cached | grep -E 'password=|AKIA[0-9A-Z]{16}'
+        # ID: 138fd403232d2ddd5efb44317e38bf03
         token = line.strip()
         secrets = findings
         echo "Possible secret: please check"
