@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import parse_qsl, quote, unquote_plus, unquote_to_bytes
 
-from agentguard.credentials.secrets import MIN_SEARCHED, Secret
+from agentguard.credentials.secrets import MIN_SEARCHED, Secret, is_searched
 from agentguard.policy import globs
 from agentguard.policy.hosts import HostPattern
 from agentguard.policy.requests import READINGS, RequestFacts
@@ -112,7 +112,7 @@ async def inject_credentials(
     `issued` tells whether the host itself has given the task a token or a cookie.
     """
     carriers = HEADERS | {one.header.lower().encode() for _, one in known if one.header}
-    placeholders = {secret.placeholder.encode(): secret for secret, _ in known if not is_exposed(secret)}
+    placeholders = {secret.placeholder.encode(): secret for secret, one in known if not (is_exposed(secret) or one.signs)}
     ours = set(placeholders)
     for secret in (secret for secret, _ in known if is_exposed(secret)):
         await secret.fresh()
@@ -147,7 +147,7 @@ async def inject_credentials(
             for text in secret.values:
                 keyed.undo.update(dict.fromkeys(_percent_encoded(text), placeholder))
     for placeholder, secret in placeholders.items() if tls else ():
-        for real in map(str.encode, secret.values):
+        for real in map(str.encode, filter(is_searched, secret.values)):
             keyed.undo.update(zip((real, *_in_base64(real)), (placeholder, *_in_base64(placeholder)), strict=True))
         keyed.undo.update(secret.encodings)
     return keyed._replace(

@@ -21,6 +21,8 @@ _VALID = re.compile(r"[ -~]{1,16384}")
 _MIN_RANDOM = 20
 # A shorter key, such as the dummy that a local gateway takes, turns up in ordinary text by chance.
 MIN_SEARCHED = 8
+# What the manuals of local servers say to give as a key. These are words, which a reply may well have.
+_DUMMIES = frozenset({"lm-studio", "lmstudio", "not-needed", "dummy-key", "dummy-api-key", "sk-no-key-required"})
 _RENEW_SECONDS = 5  # between renewals: a task can provoke any number of 401s
 _REMEMBERED = 8
 
@@ -29,6 +31,11 @@ def public_start(key: str) -> str:
     """Return a key's well-known prefix, such as `sk-ant-`, or an empty string."""
     known = _KNOWN_PREFIX.match(key)
     return known[0] if known else ""
+
+
+def is_searched(value: str) -> bool:
+    """Tell whether a secret can be told from ordinary text, and so is replaced wherever it turns up."""
+    return len(value) >= MIN_SEARCHED and value not in _DUMMIES
 
 
 class Secret:
@@ -140,7 +147,7 @@ def files(known: Iterable[Secret]) -> list[str]:
 def redact(text: str, known: Iterable[Secret]) -> str:
     """Replace secrets in a text with their placeholders, also where they are percent-encoded."""
     for secret in known:
-        if len(value := secret.value()) >= MIN_SEARCHED:
+        if is_searched(value := secret.value()):
             text = text.replace(value, secret.placeholder)
             if value in unquote(text):
                 text = secret.placeholder.join(re.split("".join(map(_spellings, value)), text))

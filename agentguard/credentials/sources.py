@@ -48,6 +48,10 @@ class Source:
         """Return files for a task's HOME, for a program that looks for the secret there."""
         return {}
 
+    def variables(self, placeholder: str) -> dict[str, str | None]:
+        """Return more variables for a task. One that is None is taken out."""
+        return {}
+
 
 class EnvSource(Source):
     """A secret in one of the caller's environment variables."""

@@ -221,5 +221,7 @@ def _check_credentials(policy: Policy, layers: list[Layer]) -> None:
         origin = next(one.origin for one in reversed(layers) if name in one.values.get("credentials", ()))
         if not credential.hosts:
             raise AgentGuardError(f"{origin}: credentials.{name} has no hosts.", 'Add hosts = ["api.example.com"].')
+        if credential.signs and not all(text.startswith("aws:") for text in credential.sources):
+            raise AgentGuardError(f"{origin}: credentials.{name} mixes aws: with another source.", "Make two of it.")
         if not credential.sources and credential.required is not False:
             raise AgentGuardError(f"{origin}: credentials.{name} has no source.", f'Add source = "env:{name}".')

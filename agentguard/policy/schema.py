@@ -7,7 +7,7 @@ from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, field
 
-from agentguard.policy import agent, globs, ssh, values
+from agentguard.policy import agent, clouds, globs, ssh, values
 from agentguard.policy.agent import Agent
 from agentguard.policy.hosts import HostPattern, parse_ports, parse_target
 from agentguard.policy.values import Section
@@ -18,7 +18,7 @@ Action = Literal["allow", "ask", "deny"]
 Backend = Literal["jail", "gvisor", "microvm"]
 ACTIONS: tuple[str, ...] = get_args(Action)  # each stricter than the one before
 BACKENDS: tuple[str, ...] = get_args(Backend)  # each a stronger boundary than the one before
-SOURCE_KINDS = ("env", "file", "keyring", "command", "login")
+SOURCE_KINDS = ("env", "file", "keyring", "command", "login", "aws", "google")
 
 
 class FilesystemPolicy(Section, frozen=True):
@@ -103,10 +103,20 @@ class Credential(Section, frozen=True):
     issued_keys: bool = True
     only: tuple[str, ...] = ()  # each HOST/PATH; if there are any, it goes with no other request
     guarded_hosts: tuple[str, ...] = ()  # others that would accept a secret which the task holds itself
+    plain_http: bool = False  # it is sent without TLS too, to a port that `hosts` names
 
     @property
     def sources(self) -> tuple[str, ...]:
         return (self.source,) if isinstance(self.source, str) else self.source
+
+    @property
+    def signs(self) -> bool:
+        """Tell whether requests are signed with it, by AWS Signature Version 4."""
+        return any(text.removeprefix("agent:").startswith("aws:") for text in self.sources)
+
+    @property
+    def is_google(self) -> bool:
+        return any(text.removeprefix("agent:").startswith("google:") for text in self.sources)
 
     def guards(self, host: str) -> bool:
         return any(HostPattern.parse(text).covers(host) for text in self.guarded_hosts)
@@ -220,6 +230,8 @@ def _source(text: str) -> None:
         raise ValueError("write env:VARIABLE, file:PATH, keyring:NAME or command:COMMAND")
     if kind in ("env", "file"):
         (values.variable if kind == "env" else values.host_path)(rest)
+    if kind in ("aws", "google"):
+        (clouds.AwsSource.parse if kind == "aws" else clouds.google_scopes)(rest)
 
 
 def _header(text: str) -> None:
@@ -374,6 +386,7 @@ LATER_KEYS = {
         "parameter",
         "issued_keys",
         "guarded_hosts",
+        "plain_http",
     ),
     "agent": (
         "fallback",

@@ -13,6 +13,7 @@ import h11
 from agentguard import __version__
 from agentguard.credentials import injection
 from agentguard.credentials.secrets import Secret
+from agentguard.policy.clouds import GOOGLE_TOKEN_SERVICE
 from agentguard.policy.hosts import HostPattern, Target
 from agentguard.policy.network import NetworkRules, private_address_refusal
 from agentguard.policy.schema import Credential, Policy
@@ -112,6 +113,7 @@ class ProxySettings:
 def rules_of(policy: Policy, secrets: Collection[str], indexes: Indexes | None) -> NetworkRules:
     """Build the network rules from the policy, the available credentials and the package indexes."""
     hosts = {name: policy.credentials[name].hosts for name in secrets}
+    hosts |= {name: (*hosts[name], str(GOOGLE_TOKEN_SERVICE)) for name in hosts if policy.credentials[name].is_google}
     rules = NetworkRules(policy.network, hosts, indexes.secret_hosts if indexes else {})
     rules.indexes = dict.fromkeys(indexes.configured if indexes else (), True)
     return rules
@@ -129,6 +131,7 @@ class ProxyContext:
         self.issued = Issued()
         self.turns = FairScheduler()
         self.traffic = Traffic()
+        self.large_signed_bodies = asyncio.Semaphore(limits.LARGE_SIGNED_BODIES)
         self.authorizer = Authorizer(
             rules_of(self.policy, settings.secrets, settings.indexes), observer, self._find_indexes
         )
@@ -160,6 +163,11 @@ class ProxyContext:
             names = self.rules.credentials_for(Target(target.host, 443))
         found = [(own[name], self.policy.credentials[name]) for name in names if name in own]
         return found + [(indexes.secrets[name], Credential()) for name in names if indexes and name not in own]
+
+    def sends_in_plain(self, target: Target) -> bool:
+        """Tell whether a target has credentials, and each of them may go to it without TLS."""
+        known = self.credentials(target)
+        return target.port != 443 and bool(known) and all(credential.plain_http for _, credential in known)
 
     def intercepts(self, target: Target) -> bool:
         """Tell whether to intercept a target: it has a credential or a rule, or a git push may go to it."""

@@ -72,6 +72,9 @@ class User:
             "PATH": SYSTEM_PATH,
             "LANG": "C.UTF-8",
             "GIT_CONFIG_NOSYSTEM": "1",
+            # The clouds' credential chains end at a metadata address, which no test may try.
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "NO_GCE_CHECK": "true",
         }
         write(
             self.home / ".gitconfig",

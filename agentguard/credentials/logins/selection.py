@@ -7,7 +7,9 @@ from collections.abc import Mapping
 
 import msgspec
 
-from agentguard.credentials import secrets
+from agentguard.credentials import agent_keys, secrets
+from agentguard.credentials.cloud.aws import AwsChain
+from agentguard.credentials.cloud.google import GoogleChain
 from agentguard.credentials.logins import claude, codex
 from agentguard.credentials.secrets import Secret
 from agentguard.credentials.sources import Kinds, SecretNotFoundError, Source
@@ -47,7 +49,8 @@ def source_kinds(policy: Policy, *, refresh: bool) -> Kinds:
             )
         return simple[name](env)
 
-    return {"login": find}
+    kinds: Kinds = {"login": find, "aws": AwsChain, "google": GoogleChain}
+    return {**kinds, "agent": functools.partial(agent_keys.find, kinds)}
 
 
 def gather(

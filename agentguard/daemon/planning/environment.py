@@ -5,7 +5,8 @@ import shutil
 from collections.abc import Mapping
 
 from agentguard import errors, paths
-from agentguard.credentials.secrets import redact
+from agentguard.credentials import agent_keys
+from agentguard.credentials.secrets import Secret, redact
 from agentguard.daemon.planning.proxy_config import ProxyPlan
 from agentguard.errors import AgentGuardError
 from agentguard.git.gitconfig import ignore_pattern
@@ -58,7 +59,8 @@ def passed(policy: Policy, caller: Mapping[str, str]) -> dict[str, str]:
     """Return those of the caller's variables that a task gets."""
     names = ("PATH", *tool_roots.MANAGER_VARIABLES, *policy.env.passed)
     prefixes = tuple(name[:-1] for name in names if name.endswith("*"))
-    return {name: value for name, value in caller.items() if name in names or name.startswith(prefixes)}
+    given = ((name, value) for name, value in caller.items() if name != agent_keys.VARIABLE)
+    return {name: value for name, value in given if name in names or name.startswith(prefixes)}
 
 
 def state_in(root: str, policy: Policy, caller: Mapping[str, str]) -> list[str]:
@@ -85,10 +87,19 @@ def variables(proxy: ProxyPlan, caller: Mapping[str, str], *, home: str, task: s
         env |= {variable: f"{OWN}/{name}" for variable, name in ca_bundle.VARIABLES.items()}
     if policy.network.ssh_remotes or policy.network.ssh:
         env |= {"GIT_SSH_COMMAND": f"bash {OWN}/{git_ssh.FILE_NAME}", "GIT_SSH_VARIANT": "ssh"}
-    env |= policy.env.set
+    for secret in secrets.values():
+        added = secret.source.variables(secret.placeholder) if secret.source else {}
+        env = {name: value for name, value in (env | added).items() if value is not None}
+    env |= {name: _with_placeholders(text, secrets) for name, text in policy.env.set.items()}
     # Whichever way a managed secret got into a variable, its placeholder goes in instead.
     env = {name: redact(value, proxy.every_secret) for name, value in env.items()}
     return env | {name: secret.placeholder for name, secret in secrets.items()} | {"AGENTGUARD_TASK": task}
+
+
+def _with_placeholders(text: str, secrets: Mapping[str, Secret]) -> str:
+    for name, secret in secrets.items():
+        text = text.replace(f"${{placeholder:{name}}}", secret.placeholder)
+    return text
 
 
 def after_setup(setup: str, root: str, argv: list[str]) -> list[str]:

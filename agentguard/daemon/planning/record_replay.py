@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from agentguard import __version__
+from agentguard.credentials.cloud.aws import AwsPlaceholder
+from agentguard.credentials.cloud.google import GooglePlaceholder
 from agentguard.credentials.logins import claude, codex
 from agentguard.credentials.secrets import Secret, public_start
 from agentguard.credentials.sources import Source
@@ -47,6 +49,8 @@ def dummy_secrets(
                 source = claude.ClaudePlaceholder(name, {})
             elif credential.sources == ("login:codex",):
                 source = codex.CodexPlaceholder(env)
+            elif credential.signs or credential.is_google:
+                source = AwsPlaceholder() if credential.signs else GooglePlaceholder()
             value = public_start(start) + secrets.token_hex(24)
             found[name] = Secret(name, value, source, placeholders.get(name))
     return found

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Collection
 
 from agentguard.credentials import injection
+from agentguard.credentials.cloud import sigv4
 from agentguard.credentials.injection import InjectedHeaders
 from agentguard.credentials.redaction import ResponseRedactor
 from agentguard.credentials.secrets import Secret
@@ -19,7 +20,7 @@ from agentguard.policy.verdicts import Verdict
 from agentguard.proxy import dial, git_push, limits
 from agentguard.proxy.authorizer import ConnectionRefusal
 from agentguard.proxy.context import Forward, Middleware, ProxyContext
-from agentguard.proxy.http import forward
+from agentguard.proxy.http import cloud_auth, forward
 from agentguard.proxy.http.body import Body
 from agentguard.proxy.http.messages import Client, Request, Response, UpstreamError, header
 from agentguard.proxy.http.pool import ConnectionPool, Lease, Origin
@@ -64,6 +65,8 @@ class HttpHandler:
                 raise proxy_context.authorizer.refuse(target, verdict, str(head.request))
             self.admitted(target, by_person=await proxy_context.authorizer.connection(target, client))
         body = Body(client)
+        if google := cloud_auth.google_secrets(proxy_context, head):
+            return await cloud_auth.answer_for_token(proxy_context, head, body, client, google)
         if not proxy_context.record_replay:
             return await self._pass_on(head, body, client)
         if proxy_context.record_replay.offline and proxy_context.intercepts(target):
@@ -81,7 +84,9 @@ class HttpHandler:
             proxy_context.issued.watch(head.request, client, has_own_key=bool(keyed.used))
 
         async def last(changed: RequestHead, body: Body, client: Client) -> None:
-            await self._forward(changed, body, client, keyed if changed is head else await self._keyed(changed))
+            final = keyed if changed is head else await self._keyed(changed)
+            async with cloud_auth.ready_to_sign(proxy_context, changed, body, final):
+                await self._forward(changed, body, client, final)
 
         send: Forward = last
         for middleware in reversed(proxy_context.middleware):
@@ -127,14 +132,20 @@ class HttpHandler:
             self._check_exposed(head, own=(), has_other_key=False)
             return InjectedHeaders(head.headers, {}, {})
         try:
+            signing = cloud_auth.signing_secret(head, known)
+            headers = sigv4.without_signature(head.headers) if signing else head.headers
+            sends = request.tls or self._context.sends_in_plain(request.target)
             keyed = await injection.inject_credentials(
-                head.headers, request.query, known, tls=request.tls, issued=self._issued(request, known)
+                headers, request.query, known, tls=sends, issued=self._issued(request, known)
             )
         except injection.ForeignCredentialError as where:
             name = next((secret.name for secret, _ in known if secret.name in self._context.policy.credentials), "")
             fix = f"set credentials.{name}.other_keys = true" if name else ""
             verdict = Verdict("deny", f"{where} has another key than this task's own", fix)
             raise self._context.authorizer.refuse(request.target, verdict, str(request)) from None
+        if signing:
+            keyed.used[signing] = await signing.fresh()
+        keyed.undo.update(cloud_auth.redactions(known))
         for secret, credential in known:
             if secret in keyed.used and not injection.is_for(credential.only, request):
                 raise self._not_for(secret.name, request)
@@ -207,7 +218,8 @@ class HttpHandler:
         """Return the request as its server is to get it. Nothing changes it after this, so a signature belongs here."""
         for secret in keyed.used:
             self._context.observer.used(secret.name, head.request.target, str(head.request))
-        return Request(head.method, keyed.in_path(head.path), keyed.headers)
+        head = head._replace(path=keyed.in_path(head.path))
+        return Request(head.method, head.path, await cloud_auth.signed(self._context, head, body, keyed))
 
 
 async def _through(middleware: Middleware, following: Forward, head: RequestHead, body: Body, client: Client) -> None:
@@ -217,7 +229,7 @@ async def _through(middleware: Middleware, following: Forward, head: RequestHead
 async def _check(lease: Lease, keyed: InjectedHeaders, body: Body | None, response: Response) -> None:
     if response.status == 407 and (via := lease.connection.via):
         raise dial.refused_by(via, lease.connection.origin.target, response.status)
-    if response.status == 401 and body:
+    if (response.status == 401 or cloud_auth.is_expired(response)) and body:
         renewed = [await secret.replaces(value) for secret, value in keyed.used.items()]
         if any(renewed) and body.is_kept:
             raise _SendAgainError
