@@ -1,5 +1,6 @@
 """An agent's effective settings: its variables, files and options, laid over each other in the agent's own order."""
 
+import configparser
 import contextlib
 import os
 import re
@@ -17,7 +18,7 @@ COMMAND_LINE = "the command line"
 # From a path, which may start with ~ or have a * in its last name, to the files that it stands for and their content.
 Files = Callable[[str], Iterable[tuple[str, bytes]]]
 
-_FIELD = re.compile(r"\$\{([^${}]*?)(%%/\*)?\}")
+_FIELD = re.compile(r"\$\{([^${}]*?)(%%/\*)?(?::-([^${}]*))?\}")
 _REFERENCE = re.compile(r"\{env:(\w+)\}|\$\{(\w+)(?::-([^}]*))?\}")
 _DOTENV_LINE = re.compile(
     r"""^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*[=:][ \t]*(?:"([^"]*)"|'([^']*)'|(.*?)(?:[ \t]+\#.*)?[ \t\r]*$)""",
@@ -67,17 +68,22 @@ class EffectiveSettings:
         return found if found and found.text else None
 
     def under(self, name: str) -> list[AgentSetting]:
-        """Return a setting, or all those in the table of that name."""
-        prefix = f"{self.fill(name)}."
+        """Return a setting, or all those in the table of that name. A final `*` stands for the rest of a name."""
+        prefix = f"{self.fill(name)}.".removesuffix("*." if name.endswith("*") else "")
         return [one for key, one in self._values.items() if f"{key}.".startswith(prefix)]
+
+    def path(self, name: str) -> tuple[str, ...] | None:
+        """Return the keys of a dotted name that is a template. A value that is put in may have dots of its own."""
+        keys = [self.fill(part) or "" for part in re.findall(r"(?:\$\{[^}]*\}|[^.])+", name)]
+        return tuple(keys) if all(keys) else None
 
     def fill(self, template: str, used: list[AgentSetting] | None = None, **more: str) -> str | None:
         """Put values into a template, from the inside out, and add their settings to `used`."""
         while field := _FIELD.search(template):
             setting = self._values.get(field[1])
-            if not (text := more.get(field[1]) or (setting.text if setting else "")):
+            if not (text := more.get(field[1]) or (setting.text if setting else "") or field[3]):
                 return None
-            if setting and used is not None:
+            if setting and setting.text and used is not None:
                 used.append(setting)
             text = text.partition("/")[0] if field[2] else text
             # A value is not a template. No NUL can be in one that an agent would accept.
@@ -162,11 +168,21 @@ def _toml_value(text: str) -> Any:
         return text.strip("\"'")
 
 
+def _aws_regions(content: bytes) -> config_formats.Table:
+    """Return the region of each profile in an AWS config file."""
+    parser = configparser.RawConfigParser(strict=False)
+    with contextlib.suppress(configparser.Error):
+        parser.read_string(content.decode("utf-8-sig", "replace"))
+    return {name.removeprefix("profile").strip(): {"region": parser[name].get("region")} for name in parser.sections()}
+
+
 def _document(kind: str, content: bytes) -> config_formats.Table:
     """Parse a settings file. A malformed one sets nothing, as it does for the agent."""
     if kind == "dotenv":
         lines = _DOTENV_LINE.findall(content.decode("utf-8-sig", "replace"))
         return {"env": {name: "".join(spellings) for name, *spellings in lines}}
+    if kind == "aws":
+        return {"aws": _aws_regions(content)}
     with contextlib.suppress(config_formats.SettingsFormatError):
         if f".{kind}" in SETTINGS_FORMATS:
             return config_formats.parse(f"settings.{kind}", content)

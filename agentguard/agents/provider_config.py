@@ -1,13 +1,12 @@
 """Builds the error for a provider that a task is not set up for, with the config that would set it up."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
 import tomlkit
 
-from agentguard.agents import config_formats, lookup, redaction
+from agentguard.agents import config_formats, lookup, provider_keys, redaction
 from agentguard.agents.config_formats import Table
 from agentguard.agents.lookup import COMMAND_LINE, ENVIRONMENT, AgentSetting, EffectiveSettings
 from agentguard.agents.providers import Endpoint, describe
@@ -16,17 +15,16 @@ from agentguard.policy.hosts import is_address
 from agentguard.policy.network import LOCALHOST
 from agentguard.policy.schema import Policy
 
-_VARIABLE = re.compile(r"[A-Za-z_]\w{0,63}", re.ASCII)
-
 
 def refusal(
-    missed: Sequence[Endpoint], settings: EffectiveSettings, policy: Policy, profile_path: str
+    missed: Sequence[Endpoint], reasons: Sequence[str], settings: EffectiveSettings, policy: Policy, profile_path: str
 ) -> AgentGuardError:
     config = _Config(settings, policy)
     for endpoint in missed:
         config.add(endpoint)
     ignore = f"To ignore the setting, unset it, or put agent.providers = [] in {profile_path}."
     lines = [f"{describe(endpoint, policy)}, which the task is not set up for." for endpoint in missed]
+    lines += filter(None, reasons)
     if not (toml := config.lines()):
         return AgentGuardError("\n".join([*lines, *config.notes]), ignore)
     fix = f"If you trust that service, put those lines at the top of {profile_path}. {ignore}"
@@ -43,18 +41,19 @@ class _Config:
     def add(self, endpoint: Endpoint) -> None:
         provider, settings = endpoint.provider, self._settings
         self.notes += filter(None, [provider.advice])
-        if not provider.keys:
+        if not provider.keys or any(map(settings.under, provider.unsupported)):
             return
         if not endpoint.target:
             invalid = "Its URL is not of the form https://HOST/PATH."
             self.notes.append(invalid if endpoint.url else "Set its URL, or give its key as a credential.")
             return
         brought = [*endpoint.causes, *(one for name in provider.bring for one in settings.under(name))]
-        for setting in brought:
+        private = [one for name in (*provider.private, *provider.headers) for one in settings.under(name)]
+        for setting in (one for one in brought if one not in private):
             self._bring(setting, provider.file)
-        key = self._add_keys(endpoint)
+        key, url = self._add_keys(endpoint), _without_secrets(endpoint.url)
         for name, template in (provider.set | (provider.set_with_key if key else {})).items():
-            full, value = settings.fill(name), settings.fill(template, url=_without_secrets(endpoint.url), key=key)
+            full, value = settings.fill(name), settings.fill(template, url=url, region=endpoint.region, key=key)
             if full and value:
                 self._set(tuple(full.split(".")), value, provider.file)
 
@@ -78,10 +77,9 @@ class _Config:
         """Return the variable that holds the key in a task, if there is a key."""
         assert endpoint.target is not None
         target, settings = endpoint.target, self._settings
-        filled = (settings.fill(template) or "" for template in endpoint.provider.keys)
-        # A setting that should name a variable may hold the key itself.
-        names = [lookup.referenced_variable(text) or (text if text.isupper() else "") for text in filled]
-        names = [name for name in names if _VARIABLE.fullmatch(name)]
+        provider = endpoint.provider
+        referenced = (lookup.referenced_variable(one.text) for one in map(settings.get, provider.key_settings) if one)
+        names = [*filter(None, (*referenced, *provider_keys.variables(provider, settings), provider.key_variable))]
         found = [name for name in names if settings.get(f"env.{name}")]
         managed = self._policy.credentials
         if not endpoint.tls or not names:

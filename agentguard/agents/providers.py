@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from agentguard.agents.lookup import AgentSetting, EffectiveSettings
+from agentguard.agents import provider_apis, provider_keys
+from agentguard.agents.lookup import ENVIRONMENT, AgentSetting, EffectiveSettings
 from agentguard.policy.hosts import HostPattern, Target, canonical_host
 from agentguard.policy.network import NetworkRules
 from agentguard.policy.providers import Provider
@@ -23,6 +24,7 @@ class Endpoint(NamedTuple):
     provider: Provider
     causes: list[AgentSetting]  # the settings that select it, then those that make up its URL
     url: str  # empty if the settings do not tell
+    region: str = ""
 
     @property
     def tls(self) -> bool:
@@ -57,16 +59,41 @@ def endpoints(providers: tuple[Provider, ...], settings: EffectiveSettings) -> d
         causes = _fitting(provider.when, settings)
         if (provider.when and not causes) or _fitting(provider.unless, settings):
             continue
-        url = ""
-        for template in provider.url:
-            used: list[AgentSetting] = []
-            if url := settings.expand(settings.fill(template, used) or ""):
-                causes += used
-                break
+        if provider.also and not _fitting(provider.also, settings):
+            continue
+        causes += _fitting(provider.also, settings) if causes else ()
+        url, region = _first(provider.url, settings, causes), _first(provider.region, settings, [])
+        if provider.cloud and region and not url:
+            url = provider_apis.cloud_url(provider.cloud, region)
+        if not causes and url:  # the usual URL, with a key that the profile's credential would not find
+            causes = _stored_keys(provider, settings)
         if causes:
-            endpoint = Endpoint(provider, causes, url)
+            endpoint = Endpoint(provider, causes, url, region)
             found.setdefault(endpoint.group, endpoint)
     return found
+
+
+def _first(templates: tuple[str, ...], settings: EffectiveSettings, causes: list[AgentSetting]) -> str:
+    """Return the first template's value that has one, and add the settings that it uses to `causes`."""
+    for template in templates:
+        used: list[AgentSetting] = []
+        if text := settings.expand(settings.fill(template, used) or ""):
+            causes += used
+            return text
+    return ""
+
+
+def _stored_keys(provider: Provider, settings: EffectiveSettings) -> list[AgentSetting]:
+    return [key.setting for key in provider_keys.find(provider, settings)]
+
+
+def lacks_key(endpoint: Endpoint, settings: EffectiveSettings, policy: Policy, env: Mapping[str, str]) -> bool:
+    """Tell whether the settings have a key for a usual endpoint, and the policy's own credentials would give none."""
+    sources = (text for one in policy.credentials.values() if endpoint.is_at(one.hosts) for text in one.sources)
+    if any(env.get(text[4:]) if text.startswith("env:") else not text.startswith("login:") for text in sources):
+        return False
+    keys = _stored_keys(endpoint.provider, settings)
+    return any(key.origin != ENVIRONMENT or key.written not in policy.credentials for key in keys)
 
 
 def _fitting(conditions: Mapping[str, tuple[str, ...]], settings: EffectiveSettings) -> list[AgentSetting]:

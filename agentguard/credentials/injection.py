@@ -112,7 +112,9 @@ async def inject_credentials(
     `issued` tells whether the host itself has given the task a token or a cookie.
     """
     carriers = HEADERS | {one.header.lower().encode() for _, one in known if one.header}
-    placeholders = {secret.placeholder.encode(): secret for secret, one in known if not (is_exposed(secret) or one.signs)}
+    placeholders = {
+        secret.placeholder.encode(): secret for secret, one in known if not (is_exposed(secret) or one.signs)
+    }
     ours = set(placeholders)
     for secret in (secret for secret, _ in known if is_exposed(secret)):
         await secret.fresh()

@@ -75,6 +75,8 @@ class Agent(Section, frozen=True):
     sources: tuple[str, ...] = ()  # where the agent reads its settings; a later one wins
     aliases: dict[str, str] = field(default_factory=dict)  # from an option or a setting to the setting that it sets
     providers: tuple[Provider, ...] = ()
+    several_providers: bool = False  # whether it uses other providers' keys beside the selected one's
+    set_up_providers: bool = True  # if false, a provider that the config does not set up refuses the start
     keep_conversation: str = "7d"  # how long after its end `gc` keeps an agent's task; "" for no time
     commit_under_title: bool = True  # whether the task's title is the subject of the commit of its leftovers
     activity: ActivityRules = field(default_factory=ActivityRules)
@@ -92,8 +94,8 @@ def _settings_file(text: str) -> None:
 
 
 def _source(text: str) -> None:
-    if not re.fullmatch(r"env|args|(json|toml|yaml|dotenv|table):.+", text):
-        raise ValueError("write env, args, table:SETTING, or json, toml, yaml or dotenv, a colon and a path")
+    if not re.fullmatch(r"env|args|(json|toml|yaml|dotenv|aws|table):.+", text):
+        raise ValueError("write env, args, table:SETTING, or json, toml, yaml, dotenv or aws, a colon and a path")
 
 
 def _moved(text: str) -> None:

@@ -396,6 +396,8 @@ LATER_KEYS = {
         "sources",
         "aliases",
         "providers",
+        "several_providers",
+        "set_up_providers",
         "activity",
         "keep_conversation",
         "commit_under_title",

@@ -11,6 +11,8 @@ from agentguard.policy.clouds import AwsSource
 
 # A command that prints credentials as STS does, and takes the chain's place.
 EXPORT_COMMAND = "AGENTGUARD_AWS_EXPORT"
+# A profile that wins over keys in the environment, as AWS_PROFILE does in the SDK for JavaScript.
+PROFILE = "AGENTGUARD_AWS_PROFILE"
 _FILES = ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE")
 _OTHER_WAYS = (
     *("AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN", "AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_ROLE_ARN", *_FILES),
@@ -39,7 +41,8 @@ class AwsChain(AwsPlaceholder):
 
     def __init__(self, place: str, env: Mapping[str, str]) -> None:
         profile, scopes = AwsSource.parse(place)
-        self._command = ChainCommand("aws_chain", [profile, env.get(EXPORT_COMMAND, ""), *scopes], env, extra="aws")
+        arguments = [profile or env.get(PROFILE, ""), env.get(EXPORT_COMMAND, ""), *scopes]
+        self._command = ChainCommand("aws_chain", arguments, env, extra="aws")
         self.files = tuple(paths.expand(env[name], env) for name in _FILES if env.get(name, "").startswith(("/", "~")))
 
     def read(self) -> str:

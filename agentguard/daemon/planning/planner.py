@@ -96,7 +96,9 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     programs = _programs(policy, request.argv[0], cwd, env, root)
     committed = _committed(root, repository.base if repository else None, env)
     asked = providers.Run(policy, loaded.profile, request.argv, env, root, cwd, committed)
-    replaced = providers.check_start(asked) if request.replay is None else []
+    provider = providers.for_start(asked, replay=request.replay is not None)
+    policy, env, replaced = provider.policy, provider.env, provider.notices
+    request = msgspec.structs.replace(request, env=env)
     remotes = gitconfig.remote_hosts(repository) if repository else []
     network = proxy_config.for_run(policy, request, root, data_dir, remotes, {})
     secrets = network.settings.secrets
@@ -133,7 +135,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     frozen = _freeze(request, repository, network.settings, carried, seed.programs, cwd=cwd, data_dir=data_dir)
     keys = [(host, n) for n in secrets for host in policy.credentials[n].hosts]
     over_ssh = ssh_remotes.find(repository, policy.network, (host for host, _ in keys))
-    frozen = msgspec.structs.replace(frozen, ssh_remotes=over_ssh.urls)
+    frozen = msgspec.structs.replace(frozen, ssh_remotes=over_ssh.urls, providers=provider.urls)
     project = ProjectSetup()
     if repository:
         every_secret = network.settings.every_secret
@@ -188,7 +190,8 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
     programs = _programs(frozen.policy, argv[0], frozen.cwd, request.env, task.worktree)
     committed = _committed(task.repository, task.base, request.env)
     asked = providers.Run(frozen.policy, task.profile, argv, request.env, task.repository, frozen.cwd, committed)
-    keyed, replaced = providers.check_resume(asked) if request.replay is None else (True, [])
+    provider = providers.for_resume(asked, frozen.providers, replay=request.replay is not None)
+    request, keyed, replaced = msgspec.structs.replace(request, env=provider.env), provider.keyed, provider.notices
     network = proxy_config.for_run(
         frozen.policy, request, task.repository, data_dir, frozen.remotes, frozen.placeholders, agent_keys=keyed
     )

@@ -28,4 +28,5 @@ class TaskConfig(msgspec.Struct, frozen=True, kw_only=True):
     remotes: list[str] = []  # each HOST:PORT
     ssh_remotes: list[str] = []  # each an address as git writes it
     flags: dict[str, Any] = {}  # for a fork
+    providers: dict[str, str] = {}  # by group, the URL of each that was set up from the user's settings
     resumed: bool = False  # whether any run has followed the first

@@ -1,6 +1,5 @@
 """The steps of the pipeline for a cloud's credentials: signing a request again, and answering for a Google token."""
 
-import asyncio
 import contextlib
 import datetime
 import hashlib
@@ -85,14 +84,17 @@ async def ready_to_sign(
         yield
 
 
-async def signed(proxy_context: ProxyContext, head: RequestHead, body: Body, keyed: InjectedHeaders) -> Headers:
+def signed(proxy_context: ProxyContext, head: RequestHead, body: Body, keyed: InjectedHeaders) -> Headers:
     """Return the request's headers, with the real signature if it had the placeholder's."""
     if not (signature := _signature(proxy_context, head, keyed)):
         return keyed.headers
     name, keys, signer = signature
     if not (payload_hash := _declared_hash(head, signer)):
         body.kept.seek(0)
-        payload_hash = (await asyncio.to_thread(hashlib.sha256, body.kept.read())).hexdigest().encode()
+        digest = hashlib.sha256()
+        while data := body.kept.read(limits.READ_BYTES):
+            digest.update(data)
+        payload_hash = digest.hexdigest().encode()
     now = datetime.datetime.now(datetime.UTC)
     try:
         return sigv4.sign(head.method, head.path, keyed.headers, payload_hash, keys, signer.scope, now)

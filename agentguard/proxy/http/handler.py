@@ -219,7 +219,7 @@ class HttpHandler:
         for secret in keyed.used:
             self._context.observer.used(secret.name, head.request.target, str(head.request))
         head = head._replace(path=keyed.in_path(head.path))
-        return Request(head.method, head.path, await cloud_auth.signed(self._context, head, body, keyed))
+        return Request(head.method, head.path, cloud_auth.signed(self._context, head, body, keyed))
 
 
 async def _through(middleware: Middleware, following: Forward, head: RequestHead, body: Body, client: Client) -> None:

@@ -1,4 +1,7 @@
-"""A setting that sends an agent to another provider refuses the start, and the config that is printed works."""
+"""A provider that is not set up refuses the start, and the config that is printed works.
+
+Most of these tests switch the set-up off, to show that each setting is found.
+"""
 
 import json
 import os
@@ -8,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from support.agents import AIDER, CLAUDE, CODEX, COMMIT, COPILOT, GEMINI, OPENCODE, SELECTED, put_on_path, route
+from support.agents import CLAUDE, CODEX, COMMIT, put_on_path, route
 from support.bus import BusError, own_bus
 from support.model import DONE, Model
 from support.servers import Certificates
-from support.user import write
+from support.user import QUIET_DEFAULTS, write
 
 bus = own_bus
 
@@ -20,10 +23,6 @@ GATEWAY = "llm.corp.test"
 URL = f"https://{GATEWAY}/v1"
 KEY = "gateway-key-" + "k3y" * 8
 USUAL = ("api.anthropic.com", "api.openai.com", "generativelanguage.googleapis.com", "api.github.com")
-CLOUDS = (
-    *("bedrock-runtime.eu-west-1.amazonaws.com", "corp.services.ai.azure.com", "corp.openai.azure.com"),
-    *("europe-west1-aiplatform.googleapis.com", "aiplatform.googleapis.com"),
-)
 KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "GEMINI_API_KEY", "COPILOT_GITHUB_TOKEN")
 IN_ENV = json.dumps({"env": {"ANTHROPIC_BASE_URL": URL}})
 CORP = f'[model_providers.corp]\nname = "Corp"\nbase_url = "{URL}"\nenv_key = "OPENAI_API_KEY"\n'
@@ -94,7 +93,7 @@ REDIRECTED = {
         ("", {}, {"project/.aider.conf.yml": f"set-env:\n- GEMINI_API_BASE={URL}"}, GATEWAY),
         ("", {}, {"project/.env": f"HOST={GATEWAY}\nOPENAI_API_BASE=https://${{HOST}}/v1"}, f"at {GATEWAY}"),
         ("", {}, {".env": "AIDER_MODEL='ollama_chat/qwen'"}, "Ollama"),
-        ("", {}, {".env": "AIDER_MODEL=groq/llama"}, "another provider"),
+        ("", {}, {".env": "AIDER_MODEL=cohere/command"}, "another provider"),
         ("--env-file ../corp", {}, {"corp": f"OPENAI_API_BASE={URL}"}, GATEWAY),
         (f"--openai-api-b {URL}", {}, {}, GATEWAY),
         ("--model bedrock/claude", {}, {}, "Amazon Bedrock"),
@@ -111,8 +110,8 @@ REDIRECTED = {
         ("", {"U": URL}, {"project/opencode.json": BASE_URL.replace(URL, "{env:U}")}, f"at {GATEWAY}"),
         ("", {"OPENCODE_CONFIG": "~/c.json"}, {"c.json": BASE_URL}, GATEWAY),
         ("", {"OPENCODE_CONFIG_CONTENT": BASE_URL}, {}, GATEWAY),
-        ("", {}, {".config/opencode/opencode.json": '{"model": "amazon-bedrock/claude"}'}, "a cloud's models"),
-        ("", {}, {".config/opencode/opencode.json": '{"model": "groq/llama"}'}, "another provider"),
+        ("", {}, {".config/opencode/opencode.json": '{"model": "amazon-bedrock/claude"}'}, "Amazon Bedrock"),
+        ("", {}, {".config/opencode/opencode.json": '{"model": "cohere/command"}'}, "another provider"),
         ("run -m corp/x", {}, {".config/opencode/opencode.json": BASE_URL.replace("anthropic", "corp")}, GATEWAY),
     ],
     "copilot": [
@@ -156,6 +155,7 @@ def attempt(user):
         write(user.home / "bin" / name, '#!/bin/sh\necho "started $ANTHROPIC_API_KEY"\n', 0o755)
     user.add_to_path(user.home / "bin")
     user.env |= dict.fromkeys(KEYS, KEY)
+    user.defaults(f"agent.set_up_providers = false\n{QUIET_DEFAULTS}")
 
     def attempt(name, words, env, files, *flags):
         written = [write(user.home / path, text) for path, text in files.items()]
@@ -262,90 +262,28 @@ def test_a_start_over_d_bus_is_refused_too(user, attempt, bus):
         bus.client().StartTask(user.repo, ["claude"], {"env": {**user.env, "ANTHROPIC_BASE_URL": URL}})
 
 
-def case(label, agent, env, files=None, words=()):
-    return pytest.param(agent, env, files or {}, words, id=f"{agent.command}-{label}")
-
-
-def provider_of(**settings):
-    return json.dumps(
-        {"model": "corp/m", "provider": {"corp": {"npm": "@ai-sdk/anthropic", "models": {"m": {}}, **settings}}}
-    )
-
-
-LOCAL = "http://localhost:PORT"
-AZURE = (
-    CHOSEN.replace(GATEWAY, CLOUDS[2]).replace("OPENAI_API", "AZURE_API") + 'query_params.api-version = "2025-04-01"'
+@pytest.mark.parametrize(
+    ("agent", "path", "text", "env"),
+    [
+        (CLAUDE, ".claude/settings.local.json", IN_ENV, {"ANTHROPIC_AUTH_TOKEN": KEY}),
+        (CODEX, ".codex/config.toml", CHOSEN, {"OPENAI_API_KEY": KEY}),
+    ],
+    ids=["claude", "codex"],
 )
-CASES = [
-    case("gateway", CLAUDE, {"ANTHROPIC_BASE_URL": f"https://{GATEWAY}", "ANTHROPIC_API_KEY": KEY}),
-    case("token", CLAUDE, {"ANTHROPIC_AUTH_TOKEN": KEY}, {".claude/settings.json": IN_ENV}),
-    case("local", CLAUDE, {"ANTHROPIC_BASE_URL": LOCAL, "ANTHROPIC_API_KEY": KEY}),
-    case(
-        "bedrock", CLAUDE, {"CLAUDE_CODE_USE_BEDROCK": "1", "AWS_REGION": "eu-west-1", "AWS_BEARER_TOKEN_BEDROCK": KEY}
-    ),
-    case(
-        "foundry",
-        CLAUDE,
-        {"CLAUDE_CODE_USE_FOUNDRY": "1", "ANTHROPIC_FOUNDRY_RESOURCE": "corp", "ANTHROPIC_FOUNDRY_API_KEY": KEY},
-    ),
-    case(
-        "vertex",
-        CLAUDE,
-        {
-            "CLAUDE_CODE_USE_VERTEX": "1",
-            "CLOUD_ML_REGION": "europe-west1",
-            "ANTHROPIC_VERTEX_PROJECT_ID": "p",
-            "ANTHROPIC_AUTH_TOKEN": KEY,
-        },
-    ),
-    case("azure", CODEX, {"AZURE_API_KEY": KEY, "OPENAI_API_KEY": "personal-key"}, {".codex/config.toml": AZURE}),
-    case("profile", CODEX, {"OPENAI_API_KEY": KEY}, {".codex/w.config.toml": CHOSEN}, ["-p", "w"]),
-    case("gateway", CODEX, {"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": URL}),
-    case(
-        "local",
-        CODEX,
-        {},
-        {".codex/config.toml": f'model_provider = "l"\n[model_providers.l]\nname = "l"\nbase_url = "{LOCAL}/v1"'},
-    ),
-    case("gateway", GEMINI, {"GOOGLE_GEMINI_BASE_URL": f"https://{GATEWAY}", "GEMINI_API_KEY": KEY}),
-    case("vertex", GEMINI, {"GOOGLE_GENAI_USE_VERTEXAI": "true", "GOOGLE_API_KEY": KEY}),
-    case("gateway", AIDER, {"OPENAI_API_KEY": KEY}, {".aider.conf.yml": f"openai-api-base: {URL}"}),
-    case("local", AIDER, {"OPENAI_API_KEY": KEY}, {"project/.env": f"OPENAI_API_BASE={LOCAL}/v1"}),
-    case(
-        "azure",
-        AIDER,
-        {"AZURE_API_KEY": KEY, "AZURE_API_BASE": f"https://{CLOUDS[2]}", "AZURE_API_VERSION": "2024-10-21"},
-        words=["--model=azure/gpt-4o"],
-    ),
-    case("gateway", OPENCODE, {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": URL}),
-    case(
-        "own",
-        OPENCODE,
-        {"CORP_KEY": KEY, "OPENCODE_CONFIG_CONTENT": provider_of(options={"baseURL": URL, "apiKey": "{env:CORP_KEY}"})},
-    ),
-    case("gateway", COPILOT, {"COPILOT_PROVIDER_API_KEY": KEY, "COPILOT_PROVIDER_BASE_URL": URL}),
-    case("local", COPILOT, {"COPILOT_PROVIDER_BASE_URL": f"{LOCAL}/v1"}),
-]
-
-
-@pytest.mark.parametrize(("agent", "env", "files", "words"), [one for one in CASES if one.values[0] in SELECTED])
-@pytest.mark.sample(3)
-def test_the_printed_config_takes_the_real_agent_to_its_provider_alone(user, place, serve, agent, env, files, words):
-    certificates = Certificates(place / "certificates", hosts := (GATEWAY, *CLOUDS, *USUAL))
-    model = Model(COMMIT)
-    server, local = serve(model, certificates), serve(model)
+@pytest.mark.sample(1)
+def test_the_printed_config_takes_the_real_agent_to_a_repositorys_provider(user, place, serve, agent, path, text, env):
+    certificates = Certificates(place / "certificates", hosts := (GATEWAY, *USUAL))
+    server = serve(Model(COMMIT), certificates)
     route(user, server, certificates, *hosts)
     put_on_path(user, agent)
-    user.env |= {name: value.replace("PORT", str(local.port)) for name, value in env.items()}
-    for path, text in files.items():
-        write(user.home / path, text.replace("PORT", str(local.port)))
-    command = ("run", "--name", "job", *agent.start, *words, *agent.one_shot, "Do the work")
+    user.env |= env
+    write(user.repo / path, text)
+    command = ("run", "--name", "job", *agent.start, *agent.one_shot, "Do the work")
     refusal = user.ag(*command, status=125).stderr
-    assert f"profiles/{agent.command}.toml" in refusal
+    assert "a repository does not choose where your keys go" in refusal
+    assert server.requests == []
     profile(user, agent.command, refusal.partition("This config sets it up:")[2].partition("  Fix: ")[0])
     assert DONE in user.ag(*command).stdout
     assert user.git("show", "agentguard/job:work.txt") == "by the agent"
-    assert DONE in user.ag("resume", "job").stdout
-    requests = [*server.requests, *local.requests]
-    assert [one.path for one in requests if one.headers["Host"] in USUAL] == []
-    assert all((KEY in str(one.headers)) == (KEY in env.values()) for one in requests if one.command == "POST")
+    assert {one.headers["Host"] for one in server.requests} == {GATEWAY}
+    assert all(KEY in str(one.headers) for one in server.requests if one.command == "POST")
