@@ -138,7 +138,7 @@ class EffectiveSettings:
                 yield from self._flatten((*path, str(key)), item, origin, written)
         elif value and isinstance(value, list) and all(isinstance(item, dict) and "name" in item for item in value):
             yield from self._flatten(path, {item["name"]: item for item in value}, origin, written)
-        elif value is not None:
+        elif path and value is not None:
             yield AgentSetting(path, value, origin, written or name.removeprefix("env."))
 
     def _aliased(self, alias: str, value: Any, origin: str, written: str) -> Iterator[AgentSetting]:

@@ -50,7 +50,7 @@ def find(provider: Provider, settings: EffectiveSettings) -> list[ProviderKey]:
             return [ProviderKey(own, f"file:{path}", setting)]
         if value := settings.expand(setting.text):
             return [ProviderKey(own, "", setting, value)]
-    if found := [(name, setting) for name in names if (setting := settings.get(f"env.{name}"))]:
+    if found := [(name, one) for name in names if (one := settings.get(f"env.{name}"))]:
         return [ProviderKey(name, "", setting, setting.text) for name, setting in found]
     if provider.key_command and (program := settings.get(provider.key_command[0])):
         return [ProviderKey(own, f"command:{_command(program, provider, settings)}", program)]

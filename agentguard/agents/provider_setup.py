@@ -97,7 +97,7 @@ class ProviderSetup:
         added = provider.set | (provider.set_with_key if variable else {})
         for name, template in (added | (provider.set_with_command if by_command else {})).items():
             more = {"url": endpoint.url, "region": endpoint.region, "key": variable, "placeholder": f"${{{variable}}}"}
-            if (path := settings.path(name)) and (value := settings.fill(template, **more)):
+            if (path := settings.path(name)) and (value := settings.fill(template, None, **more)):
                 self._set(path, value, provider.file)
 
     def _users_credential(self, endpoint: Endpoint) -> str:

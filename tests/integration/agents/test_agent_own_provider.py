@@ -180,7 +180,8 @@ def test_a_gateway_or_a_local_model_works_with_the_key_outside(user, place, serv
         return server, local.port
 
     has_key = KEY in json.dumps([env, files])
-    _, server = work(user, place, agent, env, files, words, server_for, [KEY] * has_key)
+    task, server = work(user, place, agent, env, files, words, server_for, [KEY] * has_key)
+    assert task["tokens"]["output"] > 0
     posts = [one for one in server.requests if one.command == "POST"]
     assert {one.headers["Host"] in USUAL for one in server.requests} == {"usual" in request.node.name}
     assert {KEY in str(one.headers) for one in posts} == {has_key}
@@ -209,7 +210,8 @@ BY_SSO = [
         CODEX,
         {},
         {
-            ".codex/config.toml": 'model_provider = "amazon-bedrock"\nmodel_providers.amazon-bedrock.aws.profile = "work"'
+            ".codex/config.toml": 'model_provider = "amazon-bedrock"\n'
+            'model_providers.amazon-bedrock.aws.profile = "work"'
         },
     ),
     case(
@@ -240,6 +242,7 @@ def test_bedrock_works_with_an_sso_session(user, place, serve, agent, env, files
         user, place, agent, env, files, words, server_for, [session.token, session.secret_key, aws.sso_token]
     )
     assert aws.rejected == []
+    assert task["tokens"]["input"] >= task["tokens"]["output"] > 0
     assert {scope.partition("/")[0] for scope, _ in aws.accepted} == {"eu-west-1"}
 
 
@@ -274,4 +277,5 @@ def test_vertex_works_with_default_credentials(user, place, serve, agent, env, f
 
     task, server = work(user, place, agent, env, files, words, server_for, [token])
     assert google.rejected == []
+    assert task["tokens"]["input"] >= task["tokens"]["output"] > 0
     assert all("/projects/corp-project/locations/europe-west1/" in one.path for one in server.requests)
