@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from agentguard.cli import left_out
 from agentguard.cli.output import count, size
 
 TYPE_CHECKING = False
@@ -103,6 +104,8 @@ def summary(task: dict[str, Any]) -> list[str]:
         f"exited with status {task['exit_code']}" if task["exit_code"] else "finished"
     )
     rows = details(task, 3)
+    if cause := task.get("likely_cause"):
+        rows.insert(0, ("likely cause", f"it lacked {left_out.describe(cause)}"))
     if task.get("models"):
         from agentguard.cli import cost  # most commands use no model
 

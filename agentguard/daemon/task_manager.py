@@ -16,6 +16,7 @@ from agentguard.daemon.export import merging
 from agentguard.daemon.export.receive import export
 from agentguard.daemon.export.worktree_pool import WorktreePool
 from agentguard.daemon.planning import planner
+from agentguard.daemon.runners import likely_cause
 from agentguard.daemon.runners.budgets import Budgets
 from agentguard.daemon.runners.handle import STOP_SECONDS, Runner, RunnerServices
 from agentguard.daemon.runners.pool import RunnerPool
@@ -329,7 +330,7 @@ class TaskManager:
         else:
             task.ended, task.ended_by = now(), runner.stopped_for or "crash"
             task.exit_code = 128 + signal.SIGKILL if runner.sealed else None  # unknown if it ended with no daemon
-        task.published = []
+        task.published, task.likely_cause = [], likely_cause.of_run(task)
         task.clear_activity()
         self._reserve.give_up_if_tight()
         self.auditor.unfollow(task, runner.lost_records)

@@ -30,6 +30,17 @@ def exists_in(task_directory: str) -> bool:
     return bool(_segments_in(directory_in(task_directory)))
 
 
+def raw_tail(directory: str, size: int) -> bytes:
+    """Return the last bytes of a log, frames' headers included, without reading the rest."""
+    try:
+        last = max(_segments_in(directory), key=lambda name: (len(name), name))
+        with open(os.path.join(directory, last), "rb") as file:
+            file.seek(max(len(MAGIC), os.fstat(file.fileno()).st_size - size))
+            return file.read(size)
+    except (OSError, ValueError):
+        return b""
+
+
 def make_directory_in(task_directory: str) -> str:
     """Make that directory for a runner, and return it. An old log is moved there, in one step."""
     own, draft = os.path.join(task_directory, "output"), os.path.join(task_directory, "new-output")

@@ -1,7 +1,6 @@
 """Implements `check`: runs a command on the result of a merge, as a task of its own that keeps nothing."""
 
 import asyncio
-import contextlib
 import dataclasses
 import os
 import shlex
@@ -13,7 +12,8 @@ from agentguard.daemon.export import merging
 from agentguard.daemon.operations import fix_prompts, live_branch
 from agentguard.daemon.operations.checkpoints import FOLDER_PREFIX
 from agentguard.daemon.operations.cleanup import Cleanup
-from agentguard.daemon.runners.startup import StartOptions, Startup
+from agentguard.daemon.operations.temporary_task import TemporaryTask
+from agentguard.daemon.runners.startup import Startup
 from agentguard.daemon.state.task import CheckResult, Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.task_manager import TaskManager
@@ -23,12 +23,9 @@ from agentguard.git import lfs
 from agentguard.policy import repo_trust
 from agentguard.policy.load import load
 from agentguard.protocol import control
-from agentguard.protocol.channel import Channel, ChannelClosedError
-from agentguard.runner.output_log import OutputReader, directory_in
-from agentguard.util.aio import run_until
+from agentguard.protocol.channel import Channel
 
 _TAIL_BYTES = 6000
-_WITHOUT_INPUT = ("/bin/sh", "-c", 'exec "$@" </dev/null', "agentguard")
 
 _Fields = dict[str, Any]
 
@@ -55,7 +52,10 @@ async def check(manager: TaskManager, cleanup: Cleanup, client: Channel | None, 
         start = _start_request(task, frozen, request, merge)
         command = shlex.join(request.argv) or await asyncio.to_thread(_configured, start, manager.database.trusted())
         start.argv = request.argv or ["/bin/sh", "-c", command]
-        status, output = await _run(manager, cleanup, client, start, merge, pack) if merge.work else (None, "")
+        run = TemporaryTask(
+            "the check", start, lambda startup: _supply_merge(startup, merge, pack), _TAIL_BYTES, client
+        )
+        status, output = await run.run(manager, cleanup) if merge.work else (None, "")
     outcome = _outcome(task, merge) | {"passed": status == 0, "command": command, "status": status, "output": output}
     into = short_name(merge.target.base_ref)
     if merge.work and status == 0:
@@ -102,48 +102,6 @@ def _configured(start: control.StartRequest, trusted: set[tuple[str, str]]) -> s
     return str(loaded.policy.check)
 
 
-async def _run(
-    manager: TaskManager,
-    cleanup: Cleanup,
-    client: Channel | None,
-    start: control.StartRequest,
-    merge: merging.Preview,
-    pack: IO[bytes],
-) -> tuple[int | None, str]:
-    """Run the check's task, and remove it. Return its status, or None if it was cut short, and its output's end."""
-
-    async def options() -> StartOptions:
-        return StartOptions(joined=True, remove=True)
-
-    startup = await manager.create(start)
-    task = startup.task
-    async with manager.starting(startup):
-        task.keeps_work = False
-        _withhold_credentials(startup)
-        await asyncio.to_thread(_supply_merge, startup, merge, pack)
-    await manager.start(startup, None, options)
-    # The stored registration still has a later daemon remove it. This one must read its output first.
-    startup.runner.registration.remove = False
-    try:
-        left = client.receive() if client else asyncio.Event().wait()
-        tail = await run_until(_relay(manager, task, client), left, ChannelClosedError())
-    finally:
-        if not startup.runner.is_left:
-            with contextlib.suppress(AgentGuardError):
-                await cleanup.remove(task.name, force=True)
-    if startup.runner.is_left or task.ended_by in ("stop", "crash"):
-        raise AgentGuardError("the check was cut short, and so says nothing.", "Run it again.")
-    return task.exit_code if task.ended_by == "exit" else None, tail.decode(errors="replace")
-
-
-def _withhold_credentials(startup: Startup) -> None:
-    """Give the runner none of the policy's secrets. The plan has had them, to keep their values and files out."""
-    launch = startup.launch
-    env = {name: value for name, value in launch.run["env"].items() if name not in launch.proxy.secrets}
-    run = launch.run | {"env": env, "argv": [*_WITHOUT_INPUT, *launch.run["argv"]]}
-    startup.launch = dataclasses.replace(launch, run=run, proxy=launch.proxy._replace(secrets={}))
-
-
 def _supply_merge(startup: Startup, merge: merging.Preview, pack: IO[bytes]) -> None:
     """Have the guest move its new worktree from HEAD to the merge's result, as it would to a checkpoint."""
     history, first, folder = startup.task.history, startup.launch.first, f"{FOLDER_PREFIX}merge"
@@ -157,17 +115,3 @@ def _supply_merge(startup: Startup, merge: merging.Preview, pack: IO[bytes]) -> 
     lfs.link_large_files(merge.target, reader, merge.tip)
     restore = {"operation": "sync", "tip": merge.commit, "head": merge.commit, "folder": folder}
     first.prepare.update(restore=restore, time=0)
-
-
-async def _relay(manager: TaskManager, task: Task, client: Channel | None) -> bytes:
-    reader, tail = OutputReader(directory_in(task.directory)), b""
-    while True:
-        changed = runner.changed if (runner := manager.runner(task.name)) else None
-        for kind, payload in reader.frames():
-            tail = (tail + payload)[-_TAIL_BYTES:]
-            if client:
-                client.send(kind, payload)
-                await client.drain()
-        if not changed:
-            return tail
-        await changed.wait()

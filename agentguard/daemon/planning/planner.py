@@ -195,7 +195,7 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
     network = proxy_config.for_run(
         frozen.policy, request, task.repository, data_dir, frozen.remotes, frozen.placeholders, agent_keys=keyed
     )
-    task = msgspec.structs.replace(task, exit_code=None, ended_by=None, ended=None, error=None)
+    task = msgspec.structs.replace(task, exit_code=None, ended_by=None, ended=None, error=None, likely_cause=None)
     if "budget" in request.policy.get("limits", {}):
         task.budget = task.budget_step = policy.limits.budget
     task.notices, task.run_notices = [*replaced, *network.notices], []

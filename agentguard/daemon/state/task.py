@@ -150,6 +150,7 @@ class Task(msgspec.Struct, kw_only=True):
     notices: list[str] = []  # each is printed once for a repository, unless it is among `run_notices`
     run_notices: list[str] = []
     left_out: list[LeftOut] = []
+    likely_cause: LeftOut | None = None  # the one of those that the last run seems to have failed for
     error: str | None = None
     terminal: bool = False
     created: datetime.datetime

@@ -25,7 +25,9 @@ def test_a_dotenv_is_named_once_explained_and_offered_without_its_secrets(user):
         "data": "--carry data",
         "the content of git-annex's files": "copy what it",
     }
-    assert "Left out" not in user.ag("run", "true").stderr
+    said = user.ag("run", "sh", "-c", "echo cnVudGltZTogU0VSVklDRSBpcyB1bnNldA== | base64 -d; exit 3", status=3).stderr
+    assert "Left out" not in said
+    assert "likely cause: it lacked .env: git ignores it" in said  # its output has the name of a variable there
     assert explained() == ("hidden", "--carry .env")
 
     user.config('filesystem.dotenv = "redacted"\ncredentials.API_KEY = { hosts = ["a.test"], source = "env:API_KEY" }')

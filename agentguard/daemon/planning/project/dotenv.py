@@ -83,6 +83,11 @@ def redacted(project: Project, text: str) -> tuple[str, list[str]]:
     return "".join(lines), list(dict.fromkeys(blanked))
 
 
+def names(text: str) -> list[str]:
+    """List the variables that a file sets."""
+    return [found["name"] for found in _assignments(text)]
+
+
 def _assignments(text: str) -> Iterator[re.Match[str]]:
     text, at = _PEM_OR_TRIPLE.sub("=?", text.removeprefix("\ufeff").replace("\r\n", "\n")), 0
     while at < len(text):
