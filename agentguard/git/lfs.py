@@ -17,6 +17,8 @@ FILTER = (
     ("filter.lfs.required", "true"),
     # A file whose content is not at hand stays a pointer, rather than failing a checkout.
     ("lfs.skipdownloaderrors", "true"),
+    # Its pre-push hook would ask the server with a POST, and so the user, at every push.
+    ("lfs.locksverify", "false"),
 )
 
 _OID_LINE = r"oid sha256:([0-9a-f]{64})$"

@@ -10,6 +10,7 @@ from agentguard.guest.checkout import git_in
 from agentguard.guest.export import Export
 from agentguard.guest.fsutil import write_files
 from agentguard.guest.git import GitError, GuestGit
+from agentguard.guest.uncommitted import Uncommitted
 from agentguard.protocol.frames import BlockingChannel
 
 _NO_MAINTENANCE = ("-c", "maintenance.auto=false", "-c", "gc.auto=0")
@@ -43,10 +44,20 @@ class _Commits(Export):
             return None
         write_files(self._scratch, {"HEAD": f"{head}\n"})
         with contextlib.suppress(GitError):  # a file may vanish as git reads it
-            if self._git.run("status", "--porcelain", "--ignore-submodules", "-unormal"):
+            if self._has_uncommitted_changes(head):
                 self._left.append("uncommitted changes")
         is_only_looking = branch and not unexported.has_commits(self._git, [head], [branch, *self._known])
         return branch if is_only_looking else head
+
+    def _has_uncommitted_changes(self, head: str) -> bool:
+        if not self._git.run("status", "--porcelain", "--ignore-submodules", "-unormal"):
+            return False
+        if not self._workspace.get("filters"):
+            return True
+        # This git has no filters, so it may take a file for changed that only differs by one.
+        uncommitted = Uncommitted(self._git, self._workspace, self._scratch, ())
+        tree = uncommitted.tree(uncommitted.changes(head))
+        return bool(uncommitted.unsaved) or tree not in (None, self._git.run("rev-parse", f"{head}^{{tree}}"))
 
 
 def _git_at_rest(request: dict[str, Any]) -> GuestGit:

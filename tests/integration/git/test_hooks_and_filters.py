@@ -61,6 +61,16 @@ def test_a_filter_smudges_and_cleans_commits_leftovers_and_rewinds(user):
     assert then(user, "cat *.rot; git status --porcelain") == "old\nsame"
 
 
+@pytest.mark.slow
+def test_a_running_task_with_filtered_files_has_no_false_uncommitted_changes(user):
+    user.sh("git config filter.up.clean 'tr a-z A-Z'")
+    user.commit({".gitattributes": "*.up filter=up\n"})
+    user.background("echo a > a.up; git add .; git commit -qm a; touch a.up; echo ready; sleep 600")
+    assert "uncommitted" not in user.ag("merge", "t").stderr
+    user.ag("exec", "t", "--", "sh", "-c", "touch b; git add b; git commit -qm b; echo b > a.up")
+    assert "uncommitted" in user.ag("merge", "t").stderr
+
+
 def test_a_filter_that_fails_inside_is_named_and_its_files_are_held(user):
     outside = write(user.place / "only-outside/file", "").parent
     user.sh(f"git config filter.x.clean 'tr a-z A-Z'; git config filter.x.smudge 'ls {outside} >/dev/null && cat'")
@@ -164,3 +174,15 @@ def test_a_sparse_checkout_with_large_files_stays_sparse(user):
     user.git("sparse-checkout", "set", "src")
     assert user.inside("cat */*.bin; echo c > src/c.bin; git add .; git commit -qm c", "--name=t") == "a"
     assert user.git("diff", "--name-status", "main", "agentguard/t") == "A\tsrc/c.bin"
+
+
+@pytest.mark.slow
+def test_hooks_and_filters_work_under_gvisor_from_a_linked_worktree(user):
+    need("runsc")
+    write(user.repo / ".git/hooks/commit-msg", REJECT, 0o755)
+    user.sh("git config filter.rot.clean 'tr a-z n-za-m'; git config filter.rot.smudge 'tr a-z n-za-m'")
+    user.commit({"src/.gitattributes": "*.rot filter=rot\n", "src/old.rot": "old\n"}, "ok")
+    user.git("worktree", "add", "../linked")
+    script = f"{TRY_BOTH}; cat src/old.rot; echo new > src/new.rot"
+    said = user.inside(script, "--name=t", "--backend=gvisor", cwd=user.home / "linked")
+    assert (said, user.git("show", "agentguard/t:src/new.rot")) == ("hook: start with ok\nold", "arj")

@@ -63,3 +63,16 @@ def test_a_filter_that_never_ends_costs_only_its_own_files(user):
     task = user.task("printf '#!/bin/sh\\nsetsid sleep 999 & sleep 999\\n' > clean.sh; touch a.up b.up work")
     assert user.files_on("agentguard/t") - user.files_on("main") == {"work"}
     assert [item.split(": ")[1][:8] for item in task["left"]] == ["it takes"] * 2
+
+
+def test_hooks_that_the_repository_supplies_bring_in_nothing_of_the_users(user):
+    private = write(user.home / "scripts/private", f"#!/bin/sh\necho {(word := secret()[:12])}\n", 0o755)
+    write(user.repo / "hooks/pre-commit", "#!/bin/sh\necho ran; ~/scripts/private || true\n", 0o755)
+    (user.repo / "hooks/post-commit").symlink_to(private)
+    user.commit({})
+    user.sh("rm -r .git/hooks; ln -s ../hooks .git/hooks")
+    commit = "git commit -qm x --allow-empty 2>&1"
+    assert user.sh(commit).split() == ["ran", word, word]
+    said = user.inside(commit, "--name=t")
+    assert (said.startswith("ran"), word in said) == (True, False)
+    assert [item["what"] for item in user.show("t")["left_out"]] == ["hooks/post-commit"]

@@ -7,7 +7,7 @@ holds what a filter that stays out should have cleaned.
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from agentguard.daemon.planning.project import scripts
 from agentguard.daemon.planning.project.setup import Project, ProjectSetup, read_small
@@ -65,6 +65,16 @@ def add(project: Project, setup: ProjectSetup) -> None:
             setup.filters[name] = commands
         else:
             setup.config += ((f"{kind}.{name}.{variable}", command) for variable, command in commands.items())
+
+
+def in_use(project: Project, filters: Iterable[str]) -> list[str]:
+    """Return those of the filters that an attribute of a tracked file, or of the user's, names."""
+    attributes, git = _attributes(project), project.repository.git
+    return [
+        name
+        for name in filters
+        if f"filter={name}" in attributes or git.attempt("ls-files", "--", f":(attr:filter={name})").stdout
+    ]
 
 
 def left_out(kind: str, name: str, why: str, fix: str = "") -> LeftOut:

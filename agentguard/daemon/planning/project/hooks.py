@@ -20,38 +20,57 @@ _ELSEWHERE = ".git/user-hooks"  # not .git/hooks, to which such a hook often han
 _SHELL_SUFFIXES = (".sh", ".bash", ".zsh")
 _LOCAL_CONFIG = re.compile(r"\.?lefthook-local\.(ya?ml|toml|jsonc?)")
 _ANNEX = re.compile(r"\bgit[ -]annex\b")
-_MAX_FILES, _MAX_BYTES, _MAX_DEPTH = 200, 2 * 1024 * 1024, 3
+_MAX_FILES, _MAX_BYTES, _MAX_DEPTH, _MAX_LINKS = 200, 2 * 1024 * 1024, 3, 40
 
 
 def add(project: Project, setup: ProjectSetup) -> None:
     """Add the hooks, and the files that they need. Where there is no hook, no process is started."""
-    default = os.path.join(project.repository.common_dir, "hooks")
-    configured = project.repository.setting("core.hookspath")
-    folder = default if configured is None else _resolved(project, configured)
+    default, folder = _folders(project)
     if not project.policy.git.hooks:
-        if _hooks_in(folder):
+        if folder and _hooks_in(folder):
             setup.left_out.append(LeftOut("your git hooks", "git.hooks is false", "git.hooks = true"))
         return
     copier = _HookCopier(project, setup)
-    if configured is None or folder == default:
-        copier.copy(default, ".git/hooks")
-    elif not configured or not (os.path.isdir(folder) or project.relative(folder)):
+    if not folder:
         setup.config.append(("core.hooksPath", os.devnull))
-    else:
-        if inside := project.relative(folder):
-            copier.copy_untracked(inside)
-        else:
-            copier.copy(folder, _ELSEWHERE)
+    elif inside := project.relative(folder):
+        copier.copy_untracked(inside)
+        setup.config.append(("core.hooksPath", inside))
+    elif folder != default:
+        copier.copy(folder, _ELSEWHERE)
+        setup.config.append(("core.hooksPath", os.path.join(project.root, _ELSEWHERE)))
+    if folder and not project.relative(default):
         copier.copy(default, ".git/hooks")
-        setup.config.append(("core.hooksPath", inside or os.path.join(project.root, _ELSEWHERE)))
     copier.copy_configured()
     copier.finish()
 
 
-def _resolved(project: Project, configured: str) -> str:
-    """Return the directory of hooks. A link in the checkout is not followed, since the repository may supply it."""
-    path = os.path.normpath(os.path.join(project.root, paths.expand(configured, project.env)))
-    return path if project.relative(path) else os.path.realpath(path)
+def active(project: Project) -> list[str]:
+    """List the hooks that the user's git runs in the checkout."""
+    return _hooks_in(folder) if (folder := _folders(project)[1]) else []
+
+
+def _folders(project: Project) -> tuple[str, str | None]:
+    """Return where `.git/hooks` leads, and the directory from which git takes its hooks, if there is one."""
+    default = _resolved(project, os.path.join(project.repository.common_dir, "hooks"))
+    if (configured := project.repository.setting("core.hookspath")) is None:
+        return default, default
+    folder = _resolved(project, os.path.normpath(os.path.join(project.root, paths.expand(configured, project.env))))
+    return default, folder if configured and (os.path.isdir(folder) or project.relative(folder)) else None
+
+
+def _resolved(project: Project, path: str) -> str:
+    inside = _in_checkout(project, path)
+    return os.path.normpath(os.path.join(project.root, inside)) if inside else os.path.realpath(path)
+
+
+def _in_checkout(project: Project, path: str) -> str | None:
+    """Return where a chain of links first enters the checkout. From there on the repository decides its way."""
+    for _ in range(_MAX_LINKS):
+        if project.relative(path) or not os.path.islink(path):
+            break
+        path = os.path.normpath(os.path.join(os.path.realpath(os.path.dirname(path)), os.readlink(path)))
+    return project.relative(path) or project.relative(os.path.realpath(path))
 
 
 def _hooks_in(folder: str) -> list[str]:
@@ -87,7 +106,7 @@ class _HookCopier:
 
     def _copy_entry(self, path: str, destination: str, depth: int) -> None:
         project = self._project
-        if os.path.islink(path) and (target := self._target_in_checkout(path)):
+        if os.path.islink(path) and (target := _in_checkout(project, path)):
             self._setup.files[destination] = "link", os.path.join(project.root, target)
             self._text += read_small(path) or ""
             if not project.is_in_worktree(target):
@@ -99,16 +118,6 @@ class _HookCopier:
                     self._copy_entry(entry.path, f"{destination}/{entry.name}", depth + 1)
         elif text := self._copy_file(path, destination):
             self._named.follow(text)
-
-    def _target_in_checkout(self, link: str) -> str | None:
-        """Return where a chain of links first enters the checkout. From there on the repository decides its way."""
-        for _ in range(40):
-            if not os.path.islink(link):
-                break
-            link = os.path.normpath(os.path.join(os.path.realpath(os.path.dirname(link)), os.readlink(link)))
-            if inside := self._project.relative(link):
-                return inside
-        return self._project.relative(os.path.realpath(link))
 
     def _copy_file(self, path: str, destination: str) -> str | None:
         """Copy a script, and return its text. A link is followed only to a program."""
@@ -194,4 +203,6 @@ class _HookCopier:
 def _is_script(path: str, text: str, *, is_executable: bool, is_link: bool) -> bool:
     if is_link:
         return is_executable and text.startswith("#!")
-    return is_executable or text.startswith("#!") or path.endswith((*_SHELL_SUFFIXES, *scripts.CODE_SUFFIXES))
+    # git runs a hook with sh if it has no #! line. Any other such file may be data, whatever its mode.
+    is_hook = is_executable and any(name.startswith(_NAMES) for name in path.split("/")[-2:])
+    return is_hook or text.startswith("#!") or path.endswith((*_SHELL_SUFFIXES, *scripts.CODE_SUFFIXES))
