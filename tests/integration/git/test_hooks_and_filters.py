@@ -66,9 +66,9 @@ def test_a_running_task_with_filtered_files_has_no_false_uncommitted_changes(use
     user.sh("git config filter.up.clean 'tr a-z A-Z'")
     user.commit({".gitattributes": "*.up filter=up\n"})
     user.background("echo a > a.up; git add .; git commit -qm a; touch a.up; echo ready; sleep 600")
-    assert "uncommitted" not in user.ag("merge", "t").stderr
+    assert "has not committed" not in user.ag("merge", "t").stderr
     user.ag("exec", "t", "--", "sh", "-c", "touch b; git add b; git commit -qm b; echo b > a.up")
-    assert "uncommitted" in user.ag("merge", "t").stderr
+    assert "has not committed" in user.ag("merge", "t").stderr
 
 
 def test_a_filter_that_fails_inside_is_named_and_its_files_are_held(user):
