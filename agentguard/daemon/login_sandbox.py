@@ -106,4 +106,4 @@ async def login_sandbox(
         await Listeners(
             sandbox.loopback, jobs, proxy_context, Proxy(proxy_context, Pushes(proxy_context, _no_pushes, folder))
         ).open()
-        yield LoginSandbox(sandbox.channel, environment.variables(settings, env, home=mounts.home, task="login"))
+        yield LoginSandbox(sandbox.channel, environment.variables(settings, env, {}, home=mounts.home, task="login"))

@@ -56,6 +56,8 @@ def prepare(request: dict[str, Any]) -> list[str]:
     _check_out(workspace, {"HEAD": f"ref: {workspace['branch']}\n", **branch}, spare, afresh=too_old)
     check_out_submodules(workspace)
     carrier.carry()
+    if request.get("unchanged") and carrier.keep_output_fresh(*request["unchanged"]):
+        git_in(workspace).run("update-index", "-q", "--refresh")  # or each `git status` would read every file
     return project_files.install(git_in(workspace), workspace, request["project"])
 
 

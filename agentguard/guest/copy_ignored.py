@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import os
 import shutil
+import stat
 import subprocess
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +18,12 @@ INSTALLED = ("node_modules", ".venv")  # what package managers fill, and can fil
 
 _COPY = ("cp", "-RP", "--preserve=mode,timestamps", "--reflink=auto")
 _MAX_CHANGES = 300  # each takes a process
+
+
+def is_output(path: str, source: str) -> bool:
+    """Tell whether a carried path may be what a build has made, and not what a package manager has installed."""
+    is_environment = any(os.path.exists(f"{source}/{name}") for name in ("pyvenv.cfg", "conda-meta"))
+    return os.path.basename(path) not in INSTALLED and not is_environment
 
 
 def _kinds(entries: set[bytes]) -> dict[str, str]:
@@ -46,16 +53,27 @@ class IgnoredFileCopier:
                     raise OSError(f"{destination} cannot be carried ({error}); see filesystem.carry") from None
         self._discard(self._cache_dir)
 
-    def has_output_since(self, moment: int) -> bool:
+    def keep_output_fresh(self, listed_at: float, files: Mapping[str, list[int]]) -> bool:
+        """Give the checked-out files that are the same as the user's the times of those. Tell whether any has changed.
+
+        The others are newer than all carried output, so what depends on them is built again. Nothing is done if the
+        user has built since the list was made, perhaps from other sources.
+        """
+        if not files or self.has_output_since(listed_at):
+            return False
+        for path, (size, mtime) in files.items():
+            with contextlib.suppress(OSError):
+                status = os.lstat(full := os.path.join(self._workspace["worktree"], path))
+                if stat.S_ISREG(status.st_mode) and status.st_size == size:  # a filter may have given another content
+                    os.utime(full, ns=(status.st_atime_ns, mtime))
+        return True
+
+    def has_output_since(self, moment: float) -> bool:
         """Tell whether any carried build output is newer than `moment`.
 
         `make` would take such output for up to date with files that were checked out at that time.
         """
-        built = [
-            source
-            for path, (how, source) in self._wanted.items()
-            if how == "copy" and os.path.basename(path) not in INSTALLED
-        ]
+        built = [source for path, (how, source) in self._wanted.items() if how == "copy" and is_output(path, source)]
         try:
             return bool(built and self._run("find", *built, "-newermt", f"@{moment}", "-print", "-quit"))
         except OSError:

@@ -46,6 +46,8 @@ def _tightens(key: str, value: Any, current: Policy) -> bool:
         return all(rule["action"] == "deny" for rule in value)  # an `ask` could stand before the user's `deny`
     strictest: tuple[tuple[str, object], ...] = (
         ("filesystem.carry", []),
+        ("filesystem.caches", False),
+        ("filesystem.environments", False),
         ("network.ssh_remotes", False),
         ("commands.record", True),
         ("terminal.clipboard", False),

@@ -26,6 +26,8 @@ class FilesystemPolicy(Section, frozen=True):
 
     read: tuple[str, ...] = ()
     carry: tuple[str, ...] = ()
+    environments: bool = True
+    caches: bool = True
     protect: tuple[str, ...] = ()
     protect_host_setup: bool = True
     hold_unfiltered: bool = True
@@ -373,7 +375,7 @@ NEVER_QUOTED = frozenset({"credentials.*.source", "env.set.*", "network.proxy", 
 LATER_KEYS = {
     "limits": ("budget",),
     "": ("git", "check", "pr_branch", "prices"),
-    "filesystem": ("protect_host_setup", "hold_unfiltered", "dotenv", "live_branch"),
+    "filesystem": ("environments", "caches", "protect_host_setup", "hold_unfiltered", "dotenv", "live_branch"),
     "network": (
         "quiet_requests",
         "http2",

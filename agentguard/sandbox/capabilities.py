@@ -19,11 +19,19 @@ class Capabilities(NamedTuple):
     copies_mounts: bool = False
     """It has copies of the host's directories, which its runner must read to bring them up to date."""
 
+    overlays: bool = True
+    """It can show a host directory copy-on-write."""
+
 
 CAPABILITIES = {
     "jail": Capabilities(own_kernel=False, worktree_on_host=True, own_programs=False, measures_command=True),
     "gvisor": Capabilities(own_kernel=True, worktree_on_host=False, own_programs=False, measures_command=True),
     "microvm": Capabilities(
-        own_kernel=True, worktree_on_host=False, own_programs=True, measures_command=False, copies_mounts=True
+        own_kernel=True,
+        worktree_on_host=False,
+        own_programs=True,
+        measures_command=False,
+        copies_mounts=True,
+        overlays=False,
     ),
 }

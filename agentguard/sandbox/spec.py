@@ -16,6 +16,8 @@ class MountKind(StrEnum):
     FILE = "file"  # a read-only file whose content is `source`
     SYMLINK = "link"  # a symbolic link to `source`
     MASK = "hide"  # covers something inside what is shown, until the host replaces it
+    OVERLAY = "overlay"  # the host's directory `source`, copy-on-write; the changes outlive the sandbox
+    WHITEOUT = "whiteout"  # takes the relative path `source` out of the overlay that it follows
     DEVICE = "device"  # the host's device `source`; only for a back end's own program
 
 

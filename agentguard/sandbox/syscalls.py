@@ -120,17 +120,26 @@ def move_mount(mount_fd: int, target_fd: int, *, about: str) -> None:
     _call("move_mount", mount_fd, b"", target_fd, b"", both_by_descriptor, about=about)
 
 
-def fsmount(filesystem: str, attributes: int, **options: str) -> int:
+def fsmount(filesystem: str, attributes: int, *flags: str, **options: str) -> int:
     """Return a detached mount of a new file system, by fsopen, fsconfig and fsmount."""
-    close_on_exec, set_string, create = 1, 1, 6
+    close_on_exec, set_flag, set_string, create = 1, 0, 1, 6
     context = _call("fsopen", filesystem.encode(), close_on_exec, about=filesystem)
     try:
+        for key in flags:
+            _call("fsconfig", context, set_flag, key.encode(), None, 0, about=filesystem)
         for key, value in options.items():
             _call("fsconfig", context, set_string, key.encode(), value.encode(), 0, about=filesystem)
         _call("fsconfig", context, create, None, None, 0, about=filesystem)
         return _call("fsmount", context, close_on_exec, attributes, about=filesystem)
     finally:
         os.close(context)
+
+
+def file_system_type(fd: int) -> int:
+    """Return the `f_type` of fstatfs."""
+    fields = (ctypes.c_ulong * 32)()
+    _call("fstatfs", fd, fields)
+    return int(fields[0])
 
 
 def capset_none() -> None:

@@ -1,12 +1,16 @@
 """Reads cargo's index settings from its files, since only its nightly releases can list them."""
 
 import json
+import os
 import re
 from typing import Any
 
+from agentguard.toolchains import manifests
 from agentguard.toolchains.cache import Answer, cached
 from agentguard.toolchains.host_env import HostEnv, UnusableSettingError
+from agentguard.toolchains.project import text_of
 from agentguard.toolchains.settings import IndexSettings, locate, parse_toml, toml_table
+from agentguard.toolchains.toolchain import Cache, TaskSetup, Toolchain
 
 _SPARSE = "sparse+"
 _DEFAULT_SOURCE = "crates-io"
@@ -96,3 +100,43 @@ def default(outside: HostEnv) -> str | None:
         return {"url": f"https://{found[1]}/"}
 
     return cached(outside, "cargo-default", [program], {}, ask)["url"]
+
+
+def set_up(setup: TaskSetup, folders: list[str]) -> None:
+    """Bring the settings by which cargo decides whether its output is fresh, and name git dependencies."""
+    manifests.find_references(setup, folders, ("Cargo.toml",), "Cargo.toml")
+    config = _table(setup.outside, "config")
+    tables = {"build": config.get("build", {})}
+    for section in ("target", "profile"):
+        tables |= {f"{section}.{json.dumps(name)}": table for name, table in config.get(section, {}).items()}
+    plain = (
+        toml_table(f"[{header}]", {key: one for key, one in table.items() if key not in _NOT_COPIED and _is_flat(one)})
+        for header, table in {**tables, "alias": config.get("alias", {})}.items()
+    )
+    setup.files |= {".cargo/config.toml": text} if (text := "".join(plain)) else {}
+    for lock in (f"{folder}/Cargo.lock" for folder in folders):
+        if 'source = "git+' in text_of(lock) and os.path.isdir(
+            clones := setup.place("$CARGO_HOME/git", "~/.cargo/git")
+        ):
+            setup.refer(lock, clones)
+
+
+def _is_flat(value: object) -> bool:
+    return isinstance(value, str | int | list)
+
+
+_NOT_COPIED = ("target-dir", "build-dir", "rustc-wrapper")  # they lead to what all projects share
+
+TOOLCHAIN = Toolchain(
+    "cargo",
+    "cargo",
+    programs=("cargo", "rustc"),
+    markers=("Cargo.toml",),
+    read=read,
+    default=default,
+    everywhere=True,
+    variables=("RUSTFLAGS", "RUSTDOCFLAGS", "CARGO_INCREMENTAL", "CARGO_BUILD_TARGET", "RUST_BACKTRACE"),
+    carried=("Cargo.lock",),
+    caches=(Cache(("$CARGO_HOME/registry", "~/.cargo/registry")),),
+    set_up=set_up,
+)

@@ -82,6 +82,9 @@ class HostEnv:
         value = self.env.get(variable)
         return path if value and self.holds(path := paths.expand(value, self.env)) else None
 
+    def expand(self, path: str) -> str:
+        return paths.expand(path, self.env)
+
     @functools.cached_property
     def config_home(self) -> str:
         return self.path("XDG_CONFIG_HOME") or f"{self.home}/.config"

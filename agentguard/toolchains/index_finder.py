@@ -11,7 +11,8 @@ from agentguard.policy.hosts import Target, is_address
 from agentguard.proxy.context import Fetch
 from agentguard.toolchains import cache, download_hosts, preset
 from agentguard.toolchains.host_env import UnusableSettingError
-from agentguard.toolchains.preset import TOOLS, Packages
+from agentguard.toolchains.preset import Packages
+from agentguard.toolchains.registry import TOOLCHAINS
 from agentguard.toolchains.settings import PackageIndex, locate
 
 RECENT_PAGES = 8
@@ -95,10 +96,10 @@ class IndexFinder:
             _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
 
     async def _ask_default(self, tool: str) -> None:
-        kind = TOOLS[tool][0]
+        kind = TOOLCHAINS[tool].kind
         try:
-            if (url := await self._default_index(tool)) and locate(kind, url) not in self._indexes:
-                self._indexes.append(locate(kind, url))
+            urls = (await self._default_index(tool) or "").split()
+            self._indexes += [index for url in urls if (index := locate(kind, url)) not in self._indexes]
         except ConnectionError:
             del self._asking[tool]
         except (UnusableSettingError, ValueError) as error:

@@ -1,14 +1,18 @@
 """Reads npm's index settings. npm is asked only where its files are: it prints no token, and masks parts of URLs."""
 
 import base64
+import contextlib
 import json
 import os
 import re
 from collections.abc import Mapping
 
+from agentguard.toolchains import npm_cache
 from agentguard.toolchains.cache import Answer, cached
 from agentguard.toolchains.host_env import HostEnv, real
+from agentguard.toolchains.project import listing
 from agentguard.toolchains.settings import IndexSettings, PackageIndex, basic, locate
+from agentguard.toolchains.toolchain import Cache, TaskSetup, Toolchain
 
 _FLAGS = ("--offline", "--no-update-notifier", "--logs-max=0", "--no-timing")
 _PLACES = ("userconfig", "globalconfig", "prefix")
@@ -19,7 +23,7 @@ _CREDENTIAL = re.compile(r"(//[!-~]+):(_authToken|_auth|_password)")
 _VARIABLE = re.compile(r"\$\{([^${}?]+)(\?)?\}")
 
 
-def _parse(text: str, env: Mapping[str, str]) -> dict[str, str]:
+def parse(text: str, env: Mapping[str, str]) -> dict[str, str]:
     def expand(word: str) -> str:
         return _VARIABLE.sub(lambda found: env.get(found[1], "" if found[2] else found[0]), word)
 
@@ -43,6 +47,13 @@ def _variables(env: Mapping[str, str]) -> dict[str, str]:
     return {key if key.startswith("//") else key.lower(): value for key, value in found.items()}
 
 
+def user_values(outside: HostEnv) -> dict[str, str]:
+    """Return the settings of the user's own file and variables, for which npm need not be asked."""
+    variables = _variables(outside.env)
+    text = "".join(outside.read([variables.get("userconfig", f"{outside.home}/.npmrc")]).values())
+    return parse(text, outside.env) | variables
+
+
 def _values(outside: HostEnv) -> dict[str, str]:
     variables = _variables(outside.env)
     places = {key: variables[key] for key in _PLACES if key in variables and outside.holds(variables[key])}
@@ -62,11 +73,11 @@ def _values(outside: HostEnv) -> dict[str, str]:
         system = cached(outside, "npm", [program, *files], env, ask)["file"]
     values: dict[str, str] = {}
     for text in outside.read([builtin, system, user]).values():
-        values |= _parse(text, outside.env)
+        values |= parse(text, outside.env)
     return values | variables
 
 
-def _decoded(text: str) -> str:
+def decoded(text: str) -> str:
     return base64.b64decode(text + "==").decode()
 
 
@@ -78,9 +89,9 @@ def _credential(
         token = settings.add_secret(index, "token", value)
         return {f"{place}:_authToken": token} if token else {}
     if field == "_auth":
-        user, _, password = _decoded(value).partition(":")
+        user, _, password = decoded(value).partition(":")
     else:
-        user, password = values.get(f"{place}:username", ""), _decoded(value)
+        user, password = values.get(f"{place}:username", ""), decoded(value)
     login = settings.login(index, user, password)
     return {f"{place}:_auth": basic(*login)} if login else {}
 
@@ -89,6 +100,12 @@ def read(settings: IndexSettings) -> None:
     values = _values(settings.outside)
     settings.ca_files += filter(None, [values.get("cafile"), settings.outside.path("NODE_EXTRA_CA_CERTS")])
     settings.uses_default = not values.get("registry")
+    if lines := translate(settings, values):
+        settings.files[".npmrc"] = lines
+
+
+def translate(settings: IndexSettings, values: Mapping[str, str]) -> str:
+    """Register the registries and credentials among an npmrc's values, and return its text for the sandbox."""
     inside = {key: url for key, value in values.items() if _REGISTRY.fullmatch(key) and (url := settings.add(value))}
     plain = {index.target: index for index in settings.indexes if not index.tls}
     for key, value in values.items():
@@ -113,8 +130,7 @@ def read(settings: IndexSettings) -> None:
         # A variable's name has underscores.
         if (value := values.get(key.replace("-", "_")) or values.get(key, "")) in ("true", "false"):
             lines.append(f"{key}={value}\n")
-    if lines:
-        settings.files[".npmrc"] = "".join(lines)
+    return "".join(lines)
 
 
 def default(outside: HostEnv) -> str | None:
@@ -128,3 +144,33 @@ def default(outside: HostEnv) -> str | None:
         return {"url": outside.run([program, "config", "get", "registry", *without, *_FLAGS], {}).strip()}
 
     return cached(outside, "npm-default", [program], {}, ask)["url"]
+
+
+def set_up(setup: TaskSetup, folders: list[str]) -> None:
+    """Add npm's cache, and note the packages that `npm link` and `file:` have linked from outside the repository."""
+    moved = user_values(setup.outside).get("cache")
+    setup.add_cache(_CACHE, moved and f"{moved}/_cacache")
+    for modules in filter(setup.project.is_ignored, (f"{folder}/node_modules" for folder in folders)):
+        if os.path.islink(modules):
+            setup.refer(modules, os.readlink(modules))
+        for place in (modules, *(f"{modules}/{name}" for name in listing(modules).folders if name[0] == "@")):
+            for link in (f"{place}/{name}" for name in listing(place).links):
+                with contextlib.suppress(OSError):
+                    setup.refer(link, os.readlink(link))
+
+
+_CACHE = Cache(("$npm_config_cache/_cacache", "~/.npm/_cacache"), hide=("tmp",), find_private=npm_cache.private_entries)
+
+TOOLCHAIN = Toolchain(
+    "npm",
+    "npm",
+    programs=("npm", "node"),
+    markers=("package.json",),
+    read=read,
+    default=default,
+    everywhere=True,
+    variables=("NODE_ENV",),
+    carried=(".nvmrc", ".node-version"),
+    caches=(Cache(("$COREPACK_HOME", "$XDG_CACHE_HOME/node/corepack")),),
+    set_up=set_up,
+)

@@ -6,10 +6,11 @@ import re
 import sys
 from collections.abc import Iterator
 
-from agentguard.toolchains import uv
+from agentguard.toolchains import manifests, uv
 from agentguard.toolchains.cache import Answer, cached
 from agentguard.toolchains.host_env import HostEnv, UnusableSettingError
 from agentguard.toolchains.settings import IndexSettings, is_true
+from agentguard.toolchains.toolchain import Cache, TaskSetup, Toolchain
 
 _KEYS = ("index-url", "extra-index-url", "no-index", "trusted-host", "cert")
 _VARIABLES = tuple("PIP_" + key.upper().replace("-", "_") for key in _KEYS)
@@ -106,3 +107,33 @@ def default(outside: HostEnv) -> str | None:
         if url := uv.default(outside):
             return url
         raise
+
+
+def set_up(setup: TaskSetup, folders: list[str]) -> None:
+    """Add pip's HTTP cache, unless pip has a password: an entry keeps the headers that its response varies by."""
+    manifests.find_references(setup, folders, ("pyproject.toml", "requirements.txt"), "pyproject.toml")
+    outside = setup.outside
+    files = (f"{outside.config_home}/pip/pip.conf", f"{outside.home}/.pip/pip.conf", "/etc/pip.conf")
+    texts = [*outside.read([*files, outside.path("PIP_CONFIG_FILE")]).values(), *map(outside.env.get, _VARIABLES)]
+    urls = [url for text in texts if text for url in re.findall(r"://([^/\s]+)", text)]
+    has_netrc = os.path.exists(outside.path("NETRC") or f"{outside.home}/.netrc")
+    if not any("@" in url or has_netrc for url in urls):
+        setup.add_cache(_CACHE)
+    elif setup.with_caches and os.path.isdir(setup.place(*_CACHE.places)):
+        setup.leave_out("pip's cache", "it may hold the password of your index")
+
+
+# `wheels` has what pip has built, also from git repositories.
+_CACHE = Cache(("$PIP_CACHE_DIR", "$XDG_CACHE_HOME/pip"), keep=("http", "http-v[0-9]*"), hide=("wheels",))
+
+TOOLCHAIN = Toolchain(
+    "pip",
+    "python",
+    programs=("pip", "python3"),
+    markers=("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt", "requirements-dev.txt", "Pipfile"),
+    read=read,
+    default=default,
+    everywhere=True,
+    carried=(".python-version",),
+    set_up=set_up,
+)

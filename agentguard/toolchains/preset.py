@@ -3,34 +3,31 @@
 import functools
 import os
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from agentguard import paths
 from agentguard.credentials.secrets import Secret
 from agentguard.proxy.tls.ca_bundle import SYSTEM_BUNDLES
-from agentguard.toolchains import cache, cargo, npm, pip, uv
+from agentguard.toolchains import cache
 from agentguard.toolchains.host_env import HostEnv, NotCachedError, UnusableSettingError
-from agentguard.toolchains.settings import IndexSettings, Kind
-
-TOOLS: dict[str, tuple[Kind, Callable[[IndexSettings], None], Callable[[HostEnv], str | None]]] = {
-    "pip": ("python", pip.read, pip.default),
-    "uv": ("python", uv.read, uv.default),
-    "npm": ("npm", npm.read, npm.default),
-    "cargo": ("cargo", cargo.read, cargo.default),
-}
+from agentguard.toolchains.project import ProjectTree
+from agentguard.toolchains.registry import TOOLCHAINS, used_in
+from agentguard.toolchains.settings import MALFORMED, IndexSettings
 
 
-def _read(outside: HostEnv, placeholders: Mapping[str, str], tool: str) -> IndexSettings:
-    kind, read, _ = TOOLS[tool]
-    settings = IndexSettings(tool, kind, outside, placeholders)
+def _read(outside: HostEnv, placeholders: Mapping[str, str], used: Collection[str], tool: str) -> IndexSettings:
+    described = TOOLCHAINS[tool]
+    kind = described.kind
+    settings = IndexSettings(tool, kind, outside, placeholders, is_used=tool in used)
     try:
-        read(settings)
+        described.read(settings)
+        settings.uses_default &= described.everywhere or tool in used
         settings.ca_files = [path for file in settings.ca_files if (path := _private_ca(settings, file))]
         return settings
     except UnusableSettingError as error:
         reason = str(error)
-    except (ValueError, TypeError, LookupError, AttributeError, SyntaxError):
+    except MALFORMED:
         reason = "a setting has the wrong form"
     # Do not fall back on the default index: a private package's name may be a stranger's there.
     settings = IndexSettings(tool, kind, outside, placeholders)
@@ -69,15 +66,19 @@ class Packages:
     def __init__(self, env: Mapping[str, str], repo: str, cache_dir: str, placeholders: Mapping[str, str]) -> None:
         """Read each tool's settings. `env` is the caller's. Blocks while a tool is asked for the first time."""
         self.outside = outside = HostEnv(env, repo, cache_dir)
+        used = used_in(ProjectTree(repo))
         try:
             # Threads would cost more than all the rest, so they are started only if a tool must be run.
             at_hand = HostEnv(env, repo, cache_dir, may_run=False)
-            tools = [_read(at_hand, placeholders, tool) for tool in TOOLS]
+            tools = [_read(at_hand, placeholders, used, tool) for tool in TOOLCHAINS]
         except NotCachedError:
-            with ThreadPoolExecutor(len(TOOLS)) as pool:
-                tools = list(pool.map(functools.partial(_read, outside, placeholders), TOOLS))
+            with ThreadPoolExecutor(len(TOOLCHAINS)) as pool:
+                tools = list(pool.map(functools.partial(_read, outside, placeholders, used), TOOLCHAINS))
 
         self.home_files = {path: text for tool in tools for path, text in tool.files.items()}
+        self.variables = {name: value for tool in tools for name, value in tool.variables.items()}
+        self.left_out = tuple(item for tool in tools for item in tool.left_out)
+        self.by_tool = {tool.tool: tool.indexes for tool in tools}
         if netrc := {host: line for tool in tools for host, line in tool.netrc.items()}:
             self.home_files[".netrc"] = "".join(netrc.values())
         secrets = {name: entry for tool in tools for name, entry in tool.secrets.items()}
@@ -92,5 +93,5 @@ class Packages:
 
 
 def default_index(tool: str, outside: HostEnv) -> str | None:
-    """Ask a tool for the URL of its default index. This blocks, and raises UnusableSettingError."""
-    return TOOLS[tool][2](outside)
+    """Ask a tool for the URLs of its default indexes, between spaces. This blocks, and raises UnusableSettingError."""
+    return ask(outside) if (ask := TOOLCHAINS[tool].default) else None

@@ -13,16 +13,22 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 from urllib.parse import quote, unquote, urlsplit
 
+import msgspec
+
+from agentguard.credentials.injection import HEADERS
 from agentguard.credentials.secrets import Secret
 from agentguard.credentials.sources import Source
 from agentguard.policy.hosts import Target, canonical_host
+from agentguard.protocol.left_out import LeftOut
 from agentguard.toolchains.host_env import HostEnv, UnusableSettingError
 
-Kind = Literal["python", "npm", "cargo"]
+Kind = Literal["python", "npm", "cargo", "conda", "go", "maven", "ruby"]
+
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, SyntaxError)  # from a setting of the wrong form
 
 _PORTS = {"http": 80, "https": 443}
 _PRINTABLE = re.compile(r"[!-~]+")
-_HOLDS_CREDENTIAL = re.compile(r"://[^/\s]*@|token|_auth|_password", re.IGNORECASE)
+_HOLDS_CREDENTIAL = re.compile(r"://[^/\s]*@|token|_auth|password|BUNDLE_\S+__", re.IGNORECASE)
 _HOST_IN_PATH = re.compile(r"@[\w-]+\.[\w.-]+(:[0-9]+)?(/|$)")
 
 
@@ -62,6 +68,13 @@ def parse_toml(path: str, text: str) -> dict[str, Any]:
         raise UnusableSettingError(f"{path} is not valid TOML") from None
 
 
+def parse_yaml(path: str, text: str) -> dict[str, Any]:
+    try:
+        return dict(msgspec.yaml.decode(text) or {})
+    except (msgspec.DecodeError, RecursionError):
+        raise UnusableSettingError(f"{path} is not valid YAML") from None
+
+
 def toml_table(header: str, values: Mapping[str, object]) -> str:
     """Format a TOML table by way of JSON, since a TOML writer would add 30 ms to a start.
 
@@ -86,13 +99,21 @@ class _Configured(Source):
 class IndexSettings:
     """One tool's indexes, secrets and CA files, and its config files for the sandbox."""
 
-    def __init__(self, tool: str, kind: Kind, outside: HostEnv, placeholders: Mapping[str, str]) -> None:
+    # In place of an index that is left out, so that the tool fails and does not turn to its default one.
+    unreachable = "https://left-out.invalid/"
+
+    def __init__(
+        self, tool: str, kind: Kind, outside: HostEnv, placeholders: Mapping[str, str], *, is_used: bool = False
+    ) -> None:
         self.tool = tool
+        self.is_used = is_used  # by the repository
         self.kind = kind
         self.outside = outside
         self.uses_default = True
         self.indexes: list[PackageIndex] = []
         self.files: dict[str, str] = {}
+        self.variables: dict[str, str] = {}
+        self.left_out: list[LeftOut] = []
         self.netrc: dict[str, str] = {}  # lines, by host
         self.secrets: dict[str, tuple[Secret, Target]] = {}
         self.ca_files: list[str] = []
@@ -102,6 +123,9 @@ class IndexSettings:
 
     def notice(self, text: str) -> None:
         self.notices.append(f"{self.tool}: {text}")
+
+    def leave_out(self, what: str, why: str, fix: str) -> None:
+        self.left_out.append(LeftOut(f"{self.tool}'s {what}", why, fix))
 
     def add_secret(self, index: PackageIndex, role: str, value: str) -> str | None:
         """Register a credential as a secret, and return its placeholder, or None if it cannot be used."""
@@ -128,9 +152,30 @@ class IndexSettings:
         placeholder = self.add_secret(index, "user", user) if user else None
         return (placeholder, password) if placeholder else None
 
+    def header(self, index: PackageIndex, name: str, value: str) -> str | None:
+        """Return the value for the sandbox of a header that carries a credential, or None if it cannot be used."""
+        if name.lower().encode() not in HEADERS:
+            why = "the proxy adds a credential only to the usual headers"
+            self.leave_out(f"header {name}", why, "give the index a user and a password instead")
+            return None
+        scheme, _, rest = value.rpartition(" ")
+        if scheme.lower() == "basic":
+            login = self.login(index, *base64.b64decode(rest).decode().partition(":")[::2])
+            return login and f"Basic {basic(*login)}"
+        placeholder = self.add_secret(index, name, rest)
+        return placeholder and f"{scheme} {placeholder}".lstrip()
+
+    def authorize(self, url: str, login: tuple[str, str]) -> None:
+        """Have the proxy read an index's pages with this login."""
+        self.indexes.append(locate(self.kind, url, f"Basic {basic(*login)}"))
+
     def add(self, url: str, *, user: str = "", password: str = "", authorization: str | None = None) -> str | None:
         """Register an index, and return its URL for the sandbox, or None if it cannot be used from there."""
         if "://" not in url or url.startswith("file:"):
+            if url.startswith("file:") and self.is_used:
+                self.leave_out(
+                    "index in a directory", "only http and https indexes are brought", "serve it on localhost"
+                )
             return None
         try:
             index, parts = locate(self.kind, url), urlsplit(url)
@@ -143,7 +188,7 @@ class IndexSettings:
             return None
         login = self.login(index, user or unquote(parts.username or ""), password or unquote(parts.password or ""))
         prefix = f"{quote(login[0], safe='')}:{quote(login[1], safe='')}@" if login else ""
-        if not login and self.kind == "python":
+        if not login and self.kind in ("python", "conda", "go"):
             login = self._from_netrc(index)
         self.indexes.append(locate(self.kind, url, f"Basic {basic(*login)}" if login else authorization))
         return f"{parts.scheme}://{prefix}{parts.netloc.rpartition('@')[2]}{parts.path}"

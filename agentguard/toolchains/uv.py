@@ -2,11 +2,14 @@
 
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from agentguard.toolchains.cache import Answer, cached
 from agentguard.toolchains.host_env import HostEnv, UnusableSettingError
+from agentguard.toolchains.project import listing
 from agentguard.toolchains.settings import IndexSettings, is_true, parse_toml, toml_table
+from agentguard.toolchains.toolchain import Cache, TaskSetup, Toolchain
 
 _COPIED = ("name", "explicit", "format", "authenticate", "ignore-error-codes")
 _NAMED = re.compile(r"(?:([\w.-]+)=)?(.*)")
@@ -86,3 +89,66 @@ def default(outside: HostEnv) -> str | None:
         return {"url": found[1]}
 
     return cached(outside, "uv-default", [program], {}, ask)["url"]
+
+
+def _archives(folder: str) -> Iterator[str]:
+    """List the unpacked wheels to which the links below a folder lead."""
+    found = listing(folder)
+    yield from (os.path.basename(os.path.realpath(f"{folder}/{name}")) for name in found.links)
+    for name in found.folders:
+        yield from _archives(f"{folder}/{name}") if name != "src" else ()
+
+
+def _private(outside: HostEnv, cache: str) -> list[str]:
+    """List what has not come from an index: uv also caches what it builds from directories and git repositories."""
+    buckets = listing(cache).folders
+    by_origin = [name for name in buckets if name.startswith(("wheels-", "sdists-"))]
+    unpacked = [name for name in buckets if name.startswith("archive-")]
+
+    def ask() -> Answer:
+        public = {one for name in by_origin for origin in _INDEXED for one in _archives(f"{cache}/{name}/{origin}")}
+        return {f"{name}/{one}": "" for name in unpacked for one in listing(f"{cache}/{name}").names - public}
+
+    others = (f"{name}/{one}" for name in by_origin for one in {*_NOT_INDEXED, *listing(f"{cache}/{name}").folders})
+    hidden = cached(outside, "uv-cache", [f"{cache}/{name}" for name in unpacked], {}, ask) if unpacked else {}
+    return [*hidden, *(path for path in others if os.path.basename(path) not in _INDEXED)]
+
+
+def set_up(setup: TaskSetup, folders: list[str]) -> None:
+    layers = _layers(setup.outside)
+    setup.add_cache(_CACHE, _first(layers, "cache-dir"))
+    for key in _PREFERENCES:
+        if isinstance(value := _first(layers, key), str):
+            setup.variables.setdefault("UV_" + key.upper().replace("-", "_"), value)
+    setup.variables["UV_LINK_MODE"] = "copy"  # the cache is another mount, and uv would warn of that
+    if chosen := setup.outside.env.get("UV_PROJECT_ENVIRONMENT"):
+        for path in (os.path.join(folder, chosen) for folder in folders):
+            setup.add_environment(path)
+            if path not in setup.environments and setup.outside.holds(path):
+                setup.add_cache_at(_CACHE, "", path, needed=True)
+
+
+_INDEXED, _NOT_INDEXED = ("pypi", "index"), ("path", "editable", "git", "url")
+_PREFERENCES = ("python-preference", "exclude-newer", "resolution", "prerelease")
+_CACHE = Cache(
+    ("$UV_CACHE_DIR", "$XDG_CACHE_HOME/uv"),
+    keep=("archive-v*", "wheels-v*", "sdists-v*", "simple-v*", "flat-index-v*", "CACHEDIR.TAG", ".gitignore"),
+    hide=("git-v0", "builds-v0"),
+    find_private=_private,
+)
+
+TOOLCHAIN = Toolchain(
+    "uv",
+    "python",
+    programs=("uv", "python3"),
+    markers=("uv.lock", "pyproject.toml", "requirements.txt"),
+    read=read,
+    default=default,
+    everywhere=True,
+    variables=(
+        *("UV_PROJECT_ENVIRONMENT", "UV_PYTHON", "UV_PYTHON_PREFERENCE", "UV_MANAGED_PYTHON", "UV_NO_MANAGED_PYTHON"),
+        *("UV_EXCLUDE_NEWER", "UV_RESOLUTION", "UV_PRERELEASE", "UV_FROZEN", "UV_LOCKED", "UV_NO_SYNC"),
+    ),
+    carried=("uv.lock",),
+    set_up=set_up,
+)

@@ -7,7 +7,9 @@ from typing import Any
 
 from agentguard.gate.protected_paths import Patterns, Rule
 from agentguard.git.command import Git
+from agentguard.git.unchanged_files import UnchangedFiles, unchanged_files
 from agentguard.git.working_copy import first_link, folders_of, ignored_roots
+from agentguard.guest.copy_ignored import is_output
 
 
 def carried(user: Git, patterns: Iterable[str]) -> list[str]:
@@ -27,7 +29,18 @@ def ignored_and_carried(user: Git, patterns: Iterable[str]) -> tuple[list[str], 
         real = first_link(user.directory, path) == path and os.path.lexists(os.path.join(user.directory, path))
         if real and roots.intersection(folders_of(path)):
             found.add(path)
-    return ignored, sorted(path for path in found if not found.intersection(folders_of(path)))
+    return ignored, outermost(found)
+
+
+def outermost(found: set[str]) -> list[str]:
+    return sorted(path for path in found if not found.intersection(folders_of(path)))
+
+
+def source_times(user: Git, base: str, patterns: Iterable[str], carried_paths: Iterable[str]) -> UnchangedFiles | None:
+    """Return the times with which carried build output stays fresh. With no such output, ask git nothing."""
+    named = Patterns(Rule(pattern, "carried") for pattern in patterns)
+    output = (path for path in carried_paths if named.reason(path) and not os.path.basename(path).startswith(".env"))
+    return unchanged_files(user, base) if any(is_output(one, f"{user.directory}/{one}") for one in output) else None
 
 
 def unmatched(flags: Mapping[str, Any], carried_paths: list[str]) -> list[str]:

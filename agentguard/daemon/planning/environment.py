@@ -72,11 +72,13 @@ def state_in(root: str, policy: Policy, caller: Mapping[str, str]) -> list[str]:
     return sorted(map(ignore_pattern, inside))
 
 
-def variables(proxy: ProxyPlan, caller: Mapping[str, str], *, home: str, task: str) -> dict[str, str]:
+def variables(
+    proxy: ProxyPlan, caller: Mapping[str, str], of_tools: Mapping[str, str], *, home: str, task: str
+) -> dict[str, str]:
     """Build the command's environment, with the proxy's variables, and placeholders in place of secrets."""
     policy, secrets = proxy.policy, proxy.secrets
     env = {"USER": etc.user_name(), "LOGNAME": etc.user_name(), "SHELL": etc.shell(), "PATH": os.defpath}
-    env |= passed(policy, caller)
+    env |= {**of_tools, **passed(policy, caller), **(proxy.packages.variables if proxy.packages else {})}
     # The caller's proxy cannot be reached from inside, and its URL may hold a password.
     env = {name: value for name, value in env.items() if not name.lower().endswith("_proxy")}
     env["HOME"] = home

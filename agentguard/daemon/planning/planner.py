@@ -14,7 +14,7 @@ import msgspec
 from agentguard import paths
 from agentguard.agents import arguments, home, prompts
 from agentguard.credentials.secrets import files, redact
-from agentguard.daemon.planning import carry, environment, providers, proxy_config
+from agentguard.daemon.planning import carry, environment, providers, proxy_config, toolchain_setup
 from agentguard.daemon.planning.project import discovery
 from agentguard.daemon.planning.project.setup import Project, ProjectSetup
 from agentguard.daemon.planning.proxy_config import ProxyPlan
@@ -35,6 +35,8 @@ from agentguard.sandbox.capabilities import CAPABILITIES
 from agentguard.sandbox.mounts import tool_roots
 from agentguard.sandbox.mounts.builder import MountResult, build_mounts
 from agentguard.sandbox.spec import Watch
+from agentguard.toolchains.project import ProjectTree
+from agentguard.toolchains.toolchain import TaskSetup
 
 if TYPE_CHECKING:
     from agentguard.daemon.planning.record_replay import RecordReplayPlan
@@ -88,11 +90,10 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     root = repository.root if repository else SCRATCH_ROOT
     loaded = load(env, root if repository else None, request.argv[0], request.profile, request.policy, trusted)
     policy = loaded.policy
-    wanted = policy.filesystem.carry
-    finding = submit(lambda: carry.ignored_and_carried(repository.git, wanted) if repository else ([], []))
     cwd = os.path.normpath(os.path.join(root, repository.prefix)) if repository else root
     if fork:
         cwd = os.path.normpath(os.path.join(root, os.path.relpath(fork.source_frozen.cwd, fork.source.worktree)))
+    finding = submit(functools.partial(toolchain_setup.find_with_carried, policy, env, repository, cwd, data_dir))
     programs = _programs(policy, request.argv[0], cwd, env, root)
     committed = _committed(root, repository.base if repository else None, env)
     asked = providers.Run(policy, loaded.profile, request.argv, env, root, cwd, committed)
@@ -105,7 +106,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     seed = home.seed(policy.agent, env, secrets, repo=root, cwd=cwd)
     looks = not request.dirty and not fork
     has_edits = submit(functools.partial(working_copy.has_edits, repository.git)) if repository and looks else None
-    ignored, carried = finding.result()
+    tools, ignored, carried = finding.result()
 
     name = request.name or _new_name(request.argv[0])
     task = Task(
@@ -136,6 +137,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     keys = [(host, n) for n in secrets for host in policy.credentials[n].hosts]
     over_ssh = ssh_remotes.find(repository, policy.network, (host for host, _ in keys))
     frozen = msgspec.structs.replace(frozen, ssh_remotes=over_ssh.urls, providers=provider.urls)
+    frozen = msgspec.structs.replace(frozen, ignored=sorted(tools.project.consulted))
     project = ProjectSetup()
     if repository:
         every_secret = network.settings.every_secret
@@ -146,7 +148,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     if fork and repository:
         frozen = fork.inherit(task, frozen, repository)
     carrying = Carried.of(root, carried)
-    mounts, run = _equip(task, frozen, request, request.argv, network.settings, programs, carrying.sources)
+    mounts, run = _equip(task, frozen, request, request.argv, network.settings, programs, carrying.sources, tools=tools)
     task.command, command = list(frozen.command), run["argv"]
     title = request.title or prompts.first_prompt(policy.agent, request.argv) or ""
     task.title = prompts.title_of(redact(title, network.settings.every_secret))
@@ -157,7 +159,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
         "home_files": {
             **project.home_files,
             **(gitconfig.home_files(repository, keys, over_ssh.rewrites, project.preferences) if repository else {}),
-            **network.home_files,
+            **toolchain_setup.home_files(tools, network.settings, network.home_files),
             **environment.trust_home_files(network.settings, mounts.home),
             **tool_roots.home_files(env),
             **seed.files,
@@ -169,6 +171,8 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     }
     if fork:
         prepare |= {"restore": fork.restore, "time": 0}
+    elif repository and repository.base and carried:
+        prepare["unchanged"] = carry.source_times(repository.git, repository.base, policy.filesystem.carry, carried)
     first = FirstStart(None if fork else repository, env, request.dirty, has_edits, carrying, prepare)
     return LaunchPlan(task, frozen, network.settings, env, mounts, run, first, command, network.record_replay_plan)
 
@@ -211,7 +215,9 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
         resumed=resumed or argv != frozen.command,
         placeholders=placeholders if policy != before else frozen.placeholders,
     )
-    mounts, run = _equip(task, frozen, request, argv, network.settings, programs, {})
+    project = ProjectTree(task.repository, frozen.cwd, frozen.ignored)
+    tools = toolchain_setup.find(policy, request.env, project, data_dir, scratch=task.scratch)
+    mounts, run = _equip(task, frozen, request, argv, network.settings, programs, {}, tools=tools)
     command = run["argv"]
     if setup and never_ran:
         run["argv"] = environment.after_setup(setup, task.worktree, run["argv"])
@@ -227,16 +233,19 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
         command,
         network.record_replay_plan,
         shown,
-        _for_new_presets(before, network, mounts.home) if policy.network.presets != before.network.presets else {},
+        _for_new_presets(before, network, tools, mounts.home)
+        if policy.network.presets != before.network.presets
+        else {},
     )
 
 
-def _for_new_presets(before: Policy, network: proxy_config.Gathered, home: str) -> dict[str, Any]:
+def _for_new_presets(before: Policy, network: proxy_config.Gathered, tools: TaskSetup, home: str) -> dict[str, Any]:
     """Return what a resumed task's HOME lacks for the presets that it has gained."""
     credentials = network.settings.policy.credentials
     keys = ((host, name) for name in network.settings.secrets for host in credentials[name].hosts)
     gained = [(host, name) for host, name in keys if name not in before.credentials]
-    files = {} if "packages" in before.network.presets else network.home_files
+    joined = toolchain_setup.home_files(tools, network.settings, network.home_files)
+    files = {} if "packages" in before.network.presets else {path: joined[path] for path in network.home_files}
     return {"home": home, "home_files": dict(files), "gitconfig": gitconfig.credential_helpers(gained)}
 
 
@@ -339,6 +348,8 @@ def _equip(
     network: ProxyPlan,
     programs: tuple[str, ...],
     copied: Mapping[str, str],
+    *,
+    tools: TaskSetup,
 ) -> tuple[MountResult, dict[str, Any]]:
     """Build the sandbox's mounts and the guest's `run` request."""
     policy, secrets = frozen.policy, network.every_secret
@@ -347,14 +358,16 @@ def _equip(
     recorded = Watch.PROGRAMS if policy.commands.record else Watch.CALLS
     watch = Watch.RULES if commands.has_rules(policy.commands) else recorded
     read = (*policy.filesystem.read, *filter(os.path.isdir, frozen.hook_environments))
+    programs += tuple(tools.programs)
     needs = mount_request(task, frozen, programs, read=read, covers=roots, copied=copied, network=True)
-    mounts = build_mounts(dataclasses.replace(needs, limits=limits, watch=watch))
+    mounts = build_mounts(dataclasses.replace(needs, limits=limits, watch=watch, overlays=tuple(tools.overlays)))
     task.notices += mounts.notices
     task.agent_mode = prompts.mode(policy.agent, argv)
-    task.leave_out(mounts.left_out)
+    task.leave_out([*mounts.left_out, *tools.left_out])
+    task.leave_out(toolchain_setup.unreachable(tools, mounts.spec, policy.filesystem.read))
     if any(redact(word, secrets) != word for word in argv):
         task.add_run_notices("The command's own arguments hold a credential, so the task can read that one.")
-    env = environment.variables(network, caller.env, home=mounts.home, task=task.name)
+    env = environment.variables(network, caller.env, tools.variables, home=mounts.home, task=task.name)
     run = {
         "op": "run",
         "argv": arguments.arguments(policy.agent, argv),

@@ -126,4 +126,5 @@ def gather(
         packages.home_files if packages else {},
         [*upstreams.notices, *(packages.notices if packages else ())],
         plan,
+        packages.left_out if packages else (),
     )

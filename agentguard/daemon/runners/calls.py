@@ -29,6 +29,7 @@ from agentguard.proxy.git_push import PushFindings
 from agentguard.proxy.pktline import RefCommand
 from agentguard.toolchains import preset
 from agentguard.toolchains.host_env import HostEnv, UnusableSettingError
+from agentguard.toolchains.registry import TOOLCHAINS
 
 if TYPE_CHECKING:
     from agentguard.daemon.runners.handle import Runner
@@ -43,7 +44,7 @@ class RunnerCalls:
         self._runner, self._task, self._services = runner, runner.task, runner.services
         self._secrets: dict[str, secrets.Secret] = {}
         self._priced: set[tuple[str, str]] = set()
-        self._reading, self._asking_tools = asyncio.Lock(), asyncio.Semaphore(len(preset.TOOLS))
+        self._reading, self._asking_tools = asyncio.Lock(), asyncio.Semaphore(len(TOOLCHAINS))
         self._lookups, self._pushes = asyncio.Semaphore(limits.LOOKUPS), asyncio.Semaphore(limits.PUSHES)
         self._ssh_sessions = asyncio.Semaphore(limits.SSH_SESSIONS + limits.PUSHES)
 
@@ -115,7 +116,7 @@ class RunnerCalls:
         return secret.value()
 
     async def _default_index(self, tool: str) -> str | None:
-        if tool not in preset.TOOLS:
+        if tool not in TOOLCHAINS:
             return None
         cache = os.path.join(self._services.data_dir, "indexes")
         try:

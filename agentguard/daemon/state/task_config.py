@@ -27,6 +27,7 @@ class TaskConfig(msgspec.Struct, frozen=True, kw_only=True):
     hook_environments: list[str] = []  # host directories that its git hooks need
     remotes: list[str] = []  # each HOST:PORT
     ssh_remotes: list[str] = []  # each an address as git writes it
+    ignored: list[str] = []  # the ignored paths on which its toolchains' set-up rests
     flags: dict[str, Any] = {}  # for a fork
     providers: dict[str, str] = {}  # by group, the URL of each that was set up from the user's settings
     resumed: bool = False  # whether any run has followed the first

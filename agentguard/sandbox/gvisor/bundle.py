@@ -55,7 +55,8 @@ def _changing(inner: list[Mount], tools: set[str]) -> list[str]:
     found: list[str] = []
     for entry in inner:
         shown = entry.kind == MountKind.RO_BIND and entry.path not in tools and entry.path != python_bundle.PLACE
-        changes = entry.kind in (MountKind.VOLUME, MountKind.TMPFS) or (shown and os.path.isdir(entry.source))
+        is_writable = entry.kind in (MountKind.VOLUME, MountKind.TMPFS, MountKind.OVERLAY)
+        changes = is_writable or (shown and os.path.isdir(entry.source))
         if changes and not set(found).intersection(ancestors(entry.path)):
             found.append(entry.path)
     return found

@@ -12,7 +12,8 @@ from agentguard.errors import AgentGuardError
 from agentguard.protocol import git_ssh
 from agentguard.protocol.left_out import LeftOut
 from agentguard.sandbox.capabilities import CAPABILITIES
-from agentguard.sandbox.mounts import etc, foreign_programs, tool_roots
+from agentguard.sandbox.mounts import etc, foreign_programs, overlays, services, tool_roots
+from agentguard.sandbox.mounts.overlays import Overlay
 from agentguard.sandbox.mounts.path_resolver import LISTS, PathResolver, ancestors
 from agentguard.sandbox.spec import HostPaths, MicrovmOptions, Mount, MountKind, ResourceLimits, SandboxSpec, Watch
 
@@ -39,6 +40,7 @@ class MountRequest:
     # The daemon's own files, by where they are found inside: below OWN, or over a file that is shown.
     covers: Mapping[str, str] = field(default_factory=dict)
     copied: Mapping[str, str] = field(default_factory=dict)  # host paths, by where the guest finds them
+    overlays: tuple[Overlay, ...] = ()
     network: bool = False
     backend: str = "jail"
     microvm: MicrovmOptions = field(default_factory=MicrovmOptions)
@@ -84,7 +86,8 @@ def build_mounts(wanted: MountRequest) -> MountResult:
 
     hidden = {real for path in wanted.hidden if (real := named.resolve(path))}
     secrets = [f"{real_home}/{name}" for name in LISTS["home_secrets"]] + LISTS["system_secrets"]
-    secrets += _tool_secrets(found.shown - found.system)
+    environments = (os.path.realpath(one.source) for one in wanted.overlays if one.source and not one.hidden)
+    secrets += _tool_secrets({*found.shown, *environments} - found.system)
     secrets += (f"{source}/pip.conf" for source in wanted.copied.values())
     masked = hidden | ({os.path.realpath(path) for path in secrets if os.path.lexists(path)} - named.shown)
     around = {folder for path in masked for folder in ancestors(path)}
@@ -101,6 +104,7 @@ def build_mounts(wanted: MountRequest) -> MountResult:
         Mount(MountKind.VOLUME, worktree, "worktree"),
         *(Mount(MountKind.FILE, path, text) for path, text in etc.files(home).items()),
         *([Mount(MountKind.FILE, f"{OWN}/{git_ssh.FILE_NAME}", git_ssh.SCRIPT)] if wanted.network else []),
+        *(services.mounts() if wanted.network else ()),
         *([Mount(MountKind.RO_BIND, HISTORY, wanted.history)] if wanted.history else []),
         *(
             entry
@@ -120,7 +124,10 @@ def build_mounts(wanted: MountRequest) -> MountResult:
         ),
     ]
     needed = tuple(entries[number] for number in _needed(tuple(entry[:2] for entry in entries)))
-    spec = SandboxSpec(_covered(needed, wanted.covers), wanted.storage, wanted.network, backend=wanted.backend)
+    show = functools.partial(_without, out_of_place, around)
+    rest = overlays.Surroundings(needed, inside_home, out_of_place, named.shown, found.is_shared, show)
+    mounts = (*needed, *overlays.mounts(wanted.overlays, rest), *_covers(needed, wanted.covers))
+    spec = SandboxSpec(mounts, wanted.storage, wanted.network, backend=wanted.backend)
     spec = spec._replace(limits=wanted.limits, watch=wanted.watch)
     if CAPABILITIES[wanted.backend].own_kernel:
         own = (*named.shown, *named.links, OWN, "/etc/mtab")
@@ -209,11 +216,11 @@ def _needed(places: tuple[tuple[MountKind, str], ...]) -> list[int]:
     return [number for _, number in kept.values()]
 
 
-def _covered(entries: tuple[Mount, ...], covers: Mapping[str, str]) -> tuple[Mount, ...]:
+def _covers(entries: tuple[Mount, ...], covers: Mapping[str, str]) -> tuple[Mount, ...]:
     kinds = {entry.path: entry.kind for entry in entries}
 
     def fits(path: str) -> bool:
         around = next((kinds[place] for place in (path, *ancestors(path)) if place in kinds), None)
         return around == MountKind.RO_BIND or (around is None and paths.is_within(path, OWN))
 
-    return (*entries, *(Mount(MountKind.RO_BIND, path, source) for path, source in covers.items() if fits(path)))
+    return tuple(Mount(MountKind.RO_BIND, path, source) for path, source in covers.items() if fits(path))

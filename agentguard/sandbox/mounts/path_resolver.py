@@ -70,7 +70,7 @@ class PathResolver:
         """Expand `pattern` below `start`. Only `pattern` may hold wildcards, and they match no dotfiles."""
         found = [start]
         for part in pattern.strip("/").split("/"):
-            if "*" not in part:
+            if "*" not in part and "?" not in part:
                 found = [f"{folder}/{part}" for folder in found]
                 continue
             found = [

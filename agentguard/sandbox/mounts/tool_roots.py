@@ -50,29 +50,30 @@ class Tools(PathResolver):
             if self.system.isdisjoint(ancestors(path)) or paths.is_within(path, self._home)
         }
 
-    def _is_shared(self, path: str) -> bool:
+    def is_shared(self, path: str) -> bool:
+        """Tell whether a directory holds much else than tools."""
         return any(paths.is_within(shared, path) for shared in self._shared) or any(
             paths.is_within(path, kernel) for kernel in _KERNEL
         )
 
     def _show_tool(self, path: str) -> None:
-        if (real := self.resolve(path)) and not self._is_shared(real):
+        if (real := self.resolve(path)) and not self.is_shared(real):
             self.show(path)
 
     def _add_manager(self, manager: Mapping[str, str], env: Mapping[str, str]) -> None:
-        moved = env.get(manager["variable"], "")
-        root = moved if os.path.isabs(moved) else paths.expand(manager["root"], env)
-        if not (real := self.resolve(root)) or self._is_shared(real):
-            return
-        for pattern in manager["show"]:
-            in_home = pattern.startswith("~/")
-            for path in self.glob(pattern[2:], paths.home(env)) if in_home else self.glob(pattern, root):
-                self._show_tool(path)
+        moved = list(filter(os.path.isabs, env.get(manager["variable"], "").split(":")))
+        for root in moved or [paths.expand(manager["root"], env)]:
+            if not (real := self.resolve(root)) or self.is_shared(real):
+                continue
+            for pattern in manager["show"]:
+                in_home = pattern.startswith("~/")
+                for path in self.glob(pattern[2:], paths.home(env)) if in_home else self.glob(pattern, root):
+                    self._show_tool(path)
 
     def _add_directory(self, directory: str) -> None:
         if not (real := self.resolve(directory)):
             return
-        if self._is_shared(real):
+        if self.is_shared(real):
             self.skipped.append(directory)
             return
         self._add_install_root(real)
@@ -123,7 +124,7 @@ class Tools(PathResolver):
             return
         if prefix.endswith("/.local"):  # also another HOME's
             parts = LISTS["local_parts"]
-        elif self._is_shared(prefix):
+        elif self.is_shared(prefix):
             parts = ()
         elif any(self.resolve(f"{prefix}/{mark}") for mark in LISTS["whole_prefix_marks"]):
             parts = (".",)

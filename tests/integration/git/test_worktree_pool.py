@@ -72,5 +72,6 @@ def test_what_the_user_has_built_since_is_older_than_the_tasks_files_as_in_a_fre
     write(user.repo / "build/out", "old")
     user.inside("true")
     wait_for_spare(user)
+    write(user.repo / "README", "other\n")
     write(user.repo / "build/out", "from uncommitted sources")
     assert user.inside("find build -newer README; cat build/out; git status --short") == "from uncommitted sources"

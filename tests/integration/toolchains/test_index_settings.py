@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from agentguard.policy.hosts import Target
-from agentguard.toolchains import cache, host_env, preset
+from agentguard.toolchains import cache, host_env, index_finder
 from agentguard.toolchains.index_finder import IndexFinder
 from agentguard.toolchains.preset import Packages
 
@@ -413,7 +413,7 @@ def test_an_index_that_fails_opens_nothing(mirrored, page):
 
 
 def test_an_index_that_was_down_is_asked_again(mirrored, monkeypatch):
-    monkeypatch.setattr(preset, "KEEP_FAILURE", 0)
+    monkeypatch.setattr(index_finder, "KEEP_FAILURE", 0)
     packages = mirrored.packages()
     assert find(packages, FILES.host, Pages({"/simple/pip/": OSError("down")})) == {}
     assert find(packages, FILES.host, Pages({"/simple/pip/": link(FILES.host)})) == {FILES: False}

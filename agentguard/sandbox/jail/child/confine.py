@@ -61,7 +61,8 @@ def _confine(link: frames.BlockingChannel, filters: SeccompFilters) -> tuple[lis
     limits = ResourceLimits(*request["limits"])
     syscalls.unshare(syscalls.CLONE_NEWCGROUP)  # only now that the daemon has moved us into our own cgroup
     masks = _socket_masks(spec, host_sockets) if host_sockets is not None else ()
-    rootfs.build(spec._replace(entries=(*entries, *masks)))
+    failed = rootfs.build(spec._replace(entries=(*entries, *masks)))
+    spec = spec._replace(entries=tuple(entry for entry in entries if entry not in failed))
     descriptors = {name: os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in ("mnt", "net", "ipc")}
     # A user namespace of its own, made last: it owns none of the other namespaces, and its mounts
     # are locked together, so even a process that regained capabilities could not undo them.
@@ -74,7 +75,10 @@ def _confine(link: frames.BlockingChannel, filters: SeccompFilters) -> tuple[lis
     # Landlock and seccomp both demand this.
     syscalls.prctl(syscalls.PR_SET_NO_NEW_PRIVS, 1)
     enforced = ["namespaces", "mounts", "network", "no-capabilities", "no-new-privs"]
-    missing_protections: list[str] = []
+    missing_protections = [
+        f"The task has no copy of {entry.source}: overlayfs failed ({reason}). XDG_DATA_HOME must be on a local disk."
+        for entry, reason in failed.items()
+    ]
     if spec.skip_landlock_and_seccomp:
         return enforced, missing_protections, descriptors
     if abi >= landlock.MINIMUM_ABI:

@@ -28,7 +28,7 @@ def restrict(spec: SandboxSpec, abi: int) -> None:
     files = FSAccess.all_file() & ~FSAccess.EXECUTE
     ruleset.allow("/proc", "/dev/pts", *(f"/dev/{name}" for name in DEVICES), rules=files)
     for entry in spec.entries:
-        if entry.kind in (MountKind.VOLUME, MountKind.TMPFS):
+        if entry.kind in (MountKind.VOLUME, MountKind.TMPFS, MountKind.OVERLAY):
             ruleset.allow(entry.path, rules=everything & ~(FSAccess.MAKE_CHAR | FSAccess.MAKE_BLOCK))
         elif entry.kind == MountKind.DEVICE:
             ruleset.allow(entry.path, rules=files)

@@ -1,10 +1,12 @@
 """Builds a jail's root file system, which starts empty and gets only what the spec names."""
 
 import contextlib
+import itertools
 import os
 import stat
 
 from agentguard.sandbox import syscalls
+from agentguard.sandbox.jail.child import overlayfs
 from agentguard.sandbox.spec import LANDLOCK_CANARY, Mount, MountKind, SandboxSpec
 from agentguard.sandbox.syscalls import MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY
 
@@ -28,20 +30,37 @@ _EMPTY_FILE = ".empty"
 _DIRECTORY = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-def build(spec: SandboxSpec) -> None:
-    """Build the spec's root in a new mount namespace and pivot into it. The host's root is gone afterwards."""
+def build(spec: SandboxSpec) -> dict[Mount, str]:
+    """Build the spec's root in a new mount namespace and pivot into it. The host's root is gone afterwards.
+
+    Return the overlays that could not be made, each with the reason: not every file system can hold their changes.
+    """
     # Not earlier: a spare jail would miss a drive mounted while it waited.
     syscalls.unshare(syscalls.CLONE_NEWNS)
     syscalls.mount("/", syscalls.MS_REC | syscalls.MS_PRIVATE)
     # Sources are opened first, since the new root is assembled on top of a host directory.
     sources = [_open_source(entry, spec.storage) for entry in spec.entries]
+    failed: dict[Mount, str] = {}
+    for number, entry in enumerate(spec.entries):
+        if entry.kind == MountKind.OVERLAY:
+            whiteouts = itertools.takewhile(lambda one: one.kind == MountKind.WHITEOUT, spec.entries[number + 1 :])
+            try:
+                sources[number] = overlayfs.mount(entry, (one.source for one in whiteouts), spec.storage, _WRITABLE)
+            except OSError as error:
+                failed[entry] = str(error.strerror)
     root = _Root()
     root.add_dev()
     root.add_proc(masked=not spec.skip_landlock_and_seccomp)
     for entry, source in zip(spec.entries, sources, strict=True):
-        root.add(entry, source)
+        try:
+            root.add(entry, source)
+        except OSError as error:
+            if entry.kind != MountKind.OVERLAY:
+                raise
+            failed[entry] = str(error.strerror)  # its mount point would be in a read-only directory
     root.add(Mount(MountKind.FILE, LANDLOCK_CANARY, "Only Landlock keeps this from being read.\n"), None)
     root.enter()
+    return failed
 
 
 def _read_only_copy(path: str, dir_fd: int = syscalls.AT_FDCWD, attributes: int = _READ_ONLY) -> int:
@@ -92,7 +111,7 @@ class _Root:
             self._attach(source, entry.path)
         elif entry.kind == MountKind.MASK:
             self._hide(entry.path)
-        elif entry.kind != MountKind.RO_BIND:
+        elif entry.kind in (MountKind.SYMLINK, MountKind.FILE):
             parent, name = self._parent(entry.path)
             if entry.kind == MountKind.SYMLINK:
                 # A volume keeps the link from an earlier sandbox.

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from agentguard.sandbox import syscalls
 from agentguard.sandbox.spec import Usage
 
+_OVERLAYFS_SUPER_MAGIC = 0x794C7630
 _PAGE, _TICKS = os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_CLK_TCK")
 _SHARES = re.compile(rb"^(Pss_Anon|Pss_Shmem|SwapPss): +(\d+)", re.MULTILINE)
 _ONLY_FORKED = 0x40  # PF_FORKNOEXEC
@@ -77,20 +78,39 @@ def _open_files(proc: int, process: _Process) -> int:
         return 0
 
 
+def _is_on_overlay(proc: int, path: str) -> bool:
+    """Tell whether a file is in a cache or an environment, whose changes are on the task's disk."""
+    fd = os.open(path, os.O_PATH, dir_fd=proc)
+    try:
+        return syscalls.file_system_type(fd) == _OVERLAYFS_SUPER_MAGIC
+    finally:
+        os.close(fd)
+
+
+def _writable_overlays(proc: int) -> set[bytes]:
+    """Return their devices, as a process's maps spell them."""
+    with open(os.open("1/mountinfo", os.O_RDONLY, dir_fd=proc), "rb") as mounts:
+        rows = [line.split() for line in mounts if b" - overlay " in line]
+    return {b"%02x:%02x" % tuple(map(int, row[2].split(b":"))) for row in rows if row[5].startswith(b"rw")}
+
+
 def _unlinked(proc: int, disk: int) -> int | None:
     sizes, mapped = {}, set()
-    device = b"%02x:%02x" % (os.major(disk), os.minor(disk))
+    devices = {b"%02x:%02x" % (os.major(disk), os.minor(disk))}
+    with contextlib.suppress(OSError):  # the jail has ended
+        devices |= _writable_overlays(proc)
     for process in _processes(proc):
         if process.pid == "1":
             continue
         try:
             with open(os.open(f"{process.living}/maps", os.O_RDONLY, dir_fd=proc), "rb") as maps:
                 rows = (line.split() for line in maps if line.endswith(b" (deleted)\n"))
-                mapped |= {int(row[4]) for row in rows if row[3] == device}
+                mapped |= {int(row[4]) for row in rows if row[3] in devices}
             for name in _list(proc, f"{process.living}/fd"):
                 with contextlib.suppress(FileNotFoundError):
-                    status = os.stat(f"{process.living}/fd/{name}", dir_fd=proc)
-                    if stat.S_ISREG(status.st_mode) and not status.st_nlink and status.st_dev == disk:
+                    status = os.stat(path := f"{process.living}/fd/{name}", dir_fd=proc)
+                    is_deleted = stat.S_ISREG(status.st_mode) and not status.st_nlink
+                    if is_deleted and (status.st_dev == disk or _is_on_overlay(proc, path)):
                         sizes[status.st_ino] = status.st_blocks * 512
         except OSError:
             continue
