@@ -129,10 +129,36 @@ def servers(document: Table, rules: SettingsFilter, places: Mapping[str, str]) -
             yield way[-1], server
 
 
-def command_line(server: Any) -> list[str]:
-    """Return a local MCP server's program and arguments, or nothing for a remote one."""
-    command, args = server.get("command"), server.get("args")
-    if not command:
-        return []
-    words = [*(command if isinstance(command, list) else [command]), *(args if isinstance(args, list) else ())]
-    return [word for word in words if isinstance(word, str) and "\0" not in word]
+def values(document: Any, keys: Iterable[str]) -> Iterator[Any]:
+    """Yield the values at dotted keys, in which `*` stands for any name, or any item of a list."""
+    for key in keys:
+        level = [document]
+        for part in key.split("."):
+            level = [item for value in level for item in _below(value, part)]
+        yield from level
+
+
+def _below(value: Any, part: str) -> list[Any]:
+    if isinstance(value, dict):
+        return [item for name, item in value.items() if part in ("*", name)]
+    return value if isinstance(value, list) and part == "*" else []
+
+
+def strings(document: Table, keys: Iterable[str]) -> Iterator[str]:
+    """Yield the strings at dotted keys, and those in the lists there."""
+    for value in values(document, keys):
+        yield from (item for item in (value if isinstance(value, list) else [value]) if item and isinstance(item, str))
+
+
+def extend(below: Table, above: Table) -> Table:
+    """Merge two tables, joining the lists and the texts that both have."""
+    merged = dict(below)
+    for name, value in above.items():
+        old = below.get(name)
+        if isinstance(value, dict) and isinstance(old, dict):
+            merged[name] = extend(old, value)
+        elif isinstance(value, list) and old:
+            merged[name] = [*(old if isinstance(old, list) else [old]), *value]
+        else:
+            merged[name] = f"{old}\n\n{value}" if isinstance(value, str) and isinstance(old, str) else value
+    return merged

@@ -1,41 +1,195 @@
-"""Builds an agent's HOME for a task's first start: the user's own files, with the profile's merged over them."""
+"""Builds an agent's files for a task's first start: the user's own, with the profile's merged over them."""
 
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from agentguard import paths
-from agentguard.agents import config_formats, redaction, user_config
+from agentguard.agents import arguments, config_formats, plugins
+from agentguard.agents.collector import Collector, Copy, Origin
+from agentguard.agents.options import Parser
+from agentguard.agents.places import Places
 from agentguard.credentials.secrets import Secret, redact
 from agentguard.errors import AgentGuardError
-from agentguard.policy.agent import Agent
+from agentguard.policy.agent import SETTINGS_FORMATS, Agent
 from agentguard.protocol.left_out import LeftOut
+from agentguard.sandbox.mounts.path_resolver import ancestors
+
+NOTE_FILE = "/run/agentguard/sandbox.md"
+NOTE = """\
+# You are in an agentguard sandbox
+
+- This directory is a private git worktree. Work and commit on its current branch, and make no other worktree: the user \
+reviews that branch and merges it. Other files of the user's machine, sudo and Docker are not available.
+- All network traffic passes a proxy. A request that waits is being put to the user. One that is refused gets a 403 \
+with the reason. Do not work around it: tell the user which host or request you need, and why.
+- Keys in your environment are placeholders, which work only through that proxy.
+- Changes to files that the user's machine would run (git hooks, CI, editor and agent settings), and to your own \
+memory and instructions, are held until the user releases them. Make them if the task needs them, and say that you did.
+"""
 
 _FIELD = re.compile(r"\$\{([^}]*)\}")
-_MAX_NAMED = 8  # in one notice
 
 
 @dataclass
 class Seed:
-    """The initial files of an agent's HOME, and the host paths that they need."""
+    """The initial files of an agent, and the host paths that they need. Each content is `os.fsdecode` of the bytes."""
 
-    files: dict[str, str] = field(default_factory=dict)  # by path in HOME; `os.fsdecode` of the content
-    executable: list[str] = field(default_factory=list)  # which of the files are executable
+    files: dict[str, str] = field(default_factory=dict)  # by path in HOME, or by absolute path in /tmp
+    executable: list[str] = field(default_factory=list)  # which of those, and of `project`, are executable
+    project: dict[str, str] = field(default_factory=dict)  # by path in the worktree, where the base has none
+    system: dict[str, str] = field(default_factory=dict)  # read-only, by absolute path
     programs: list[str] = field(default_factory=list)  # host programs that the files name, to be mounted
-    needed: dict[str, str] = field(default_factory=dict)  # other host paths that they name, and for which server
-    notices: list[str] = field(default_factory=list)
+    shown: list[str] = field(default_factory=list)  # host folders of installed packages, to be mounted
     left_out: list[LeftOut] = field(default_factory=list)
+    plugins: list[str] = field(default_factory=list)
+    collector: Collector | None = field(default=None, repr=False)  # what was read, and from where
 
 
 def seed(agent: Agent, env: Mapping[str, str], secrets: Mapping[str, Secret], *, repo: str, cwd: str) -> Seed:
-    """Compute the initial HOME. `env` is the caller's. Blocks on the disk, and changes nothing."""
-    places = {"repo": repo, "cwd": cwd}
-    result = Seed(_templates(agent, secrets, places))
+    """Compute the files that a task gets whatever its command and its checkout. `env` is the caller's."""
+    return build(Places(agent, env, repo=repo, cwd=cwd), secrets)
+
+
+def build(
+    places: Places,
+    secrets: Mapping[str, Secret],
+    argv: Sequence[str] = (),
+    *,
+    readable: Iterable[str] = (),
+    is_committed: Callable[[str], bool] = lambda _: True,
+    uncommitted: bool = True,
+) -> Seed:
+    """Compute an agent's files. Blocks on the disk, and changes nothing.
+
+    `readable` is `filesystem.read`. Without `uncommitted`, only the ignored ones of the project's files come.
+    """
+    agent = places.agent
+    result = Seed(_templates(agent, secrets, places.fields))
+    if not agent.command and not agent.copy:
+        return result
+    collector = result.collector = Collector(places, secrets, readable, is_committed)
+    words = arguments.own_words(agent, list(argv)) if argv else None
+    generated: dict[str, config_formats.Table] = {}
     if agent.copy:
-        _add_personal(result, agent, env, secrets, places)
+        _collect(collector, words or [])
+        result.plugins = plugins.add(collector, generated)
+    for path in (path for pattern in agent.system for path in places.matches(pattern)):
+        collector.add(path)
+    collector.finish()
+    result.programs, result.shown = list(dict.fromkeys(collector.programs)), list(dict.fromkeys(collector.shown))
+    result.left_out = list(dict.fromkeys(collector.left_out))
+
+    texts = {path: copy.text for path, copy in collector.copies.items() if copy.document is None}
+    documents = {path: copy.document for path, copy in collector.copies.items() if copy.document is not None}
+
+    def document_at(path: str) -> config_formats.Table:
+        if path not in documents:
+            documents[path] = _parsed(path, result.files.get(places.in_home(path) or "", ""))
+        return documents[path]
+
+    for path, document in documents.items():
+        documents[path] = config_formats.merge(document, _parsed(path, result.files.get(places.in_home(path) or "", "")))
+    for path, document in generated.items():
+        documents[path] = config_formats.merge(document_at(path), document)
+    for path, template in _unprompting(collector).items():
+        documents[path] = config_formats.extend(document_at(path), _parsed(path, template))
+    if agent.tell and agent.note:
+        result.system[NOTE_FILE] = NOTE
+        for name, template in agent.note.items():
+            if places.in_home(path := places.absolute(name, places.home)) and words is None:
+                continue  # another command finds the user's files as they are
+            if path.endswith(tuple(SETTINGS_FORMATS)):
+                _add_note(document_at(path), template, path, documents.values())
+            else:
+                texts[path] = "\n\n".join(filter(None, (texts.get(path), template.replace("${note}", NOTE))))
+    texts |= {path: config_formats.render(path, document) for path, document in documents.items()}
+    for path, text in texts.items():
+        copy = collector.copies.get(path)
+        if uncommitted or not copy or copy.origin != Origin.PROJECT:
+            _place(result, places, path, text, copy, is_settings=path in documents)
     return result
+
+
+def _collect(collector: Collector, words: list[str]) -> None:
+    places, agent = collector.places, collector.places.agent
+    # Settings first, so that a large folder cannot crowd them out.
+    for pattern in sorted(agent.copy, key=lambda path: not agent.settings_of(path)):
+        for path in places.matches(f"{places.home}/{places.fill(pattern)}"):
+            collector.add(path)
+    _collect_project(collector, agent.project, agent.above)
+    for word in _given(agent, places.env, words):
+        collector.add_given(word, places.cwd)
+    collector.follow()
+    if names := [name for name in collector.names if name.endswith((".md", ".txt")) and "\0" not in name]:
+        _collect_project(collector, names if agent.project else (), names if agent.above else ())
+
+
+def _collect_project(collector: Collector, patterns: Sequence[str], above: Sequence[str]) -> None:
+    places = collector.places
+    if not os.path.isdir(places.repo) or not places.agent.project:
+        return
+    for pattern in (f"{folder}/{one}" for folder in places.project_folders() for one in patterns):
+        for path in places.matches(pattern):
+            if places.in_repo(path):
+                collector.add(path)
+    for folder in (*ancestors(places.repo), ""):
+        for path in (path for one in above for path in places.matches(f"{folder}/{one}")):
+            # One in a repository around this one, or that another user has left in /tmp, may be a stranger's.
+            is_own = os.lstat(places.on_host(path)).st_uid in (0, os.getuid())
+            if is_own and set(paths.work_trees(path)) <= {places.home}:
+                collector.add(path)
+            elif os.path.realpath(path) == path:
+                collector.add(path, Origin.PROJECT)
+
+
+def _given(agent: Agent, env: Mapping[str, str], words: list[str]) -> Iterator[str]:
+    """Yield the paths that the options and variables of `agent.reads` have."""
+    parser = Parser(agent)
+    for one in parser.parse(words):
+        if any(parser.matches(one, option) for option in agent.reads):
+            yield from (value.removeprefix("@") for value in one.values if not value.lstrip().startswith("{"))
+    for variable in (name.removeprefix("env.") for name in agent.reads if name.startswith("env.")):
+        for path in filter(None, re.split("[,:]", env.get(variable, ""))):
+            # Of such a folder, which may be a whole project, the agent reads only the instructions.
+            inner = ("/*.md", "/.github/instructions") if variable.endswith("INSTRUCTIONS_DIRS") else ("",)
+            yield from (path + name for name in inner)
+
+
+def _unprompting(collector: Collector) -> dict[str, str]:
+    """Return the settings that undo those of the project's that bring prompts back. An administrator's stand."""
+    places, copies = collector.places, collector.copies
+    by_project = any(copy.keys for copy in copies.values() if copy.origin == Origin.PROJECT)
+    if not by_project or any(copy.keys for path, copy in copies.items() if path.startswith("/etc/")):
+        return {}
+    return {places.absolute(name, places.home): text for name, text in places.agent.unprompt.files.items()}
+
+
+def _add_note(document: config_formats.Table, template: str, path: str, others: Iterable[config_formats.Table]) -> None:
+    """Add the note to settings, and to all others that would replace its key."""
+    is_replaced = "${note}" in template or NOTE_FILE in template
+    for key, value in _parsed(path, template.replace("${note}", json.dumps(NOTE)[1:-1])).items():
+        for table in [document, *(one for one in others if is_replaced and one is not document and key in one)]:
+            table[key] = config_formats.extend(table, {key: value})[key]
+
+
+def _place(result: Seed, places: Places, path: str, text: str, copy: Copy | None, *, is_settings: bool) -> None:
+    """Put a file where the guest or the back end will write it."""
+    is_executable = bool(copy and copy.source.executable and not is_settings)
+    if name := places.in_repo(path):
+        result.project[name] = text
+    elif name := places.in_home(path) or (path if path.startswith("/tmp/") else None):
+        if name in result.files and not is_settings:
+            return  # the profile's own
+        result.files[name] = text
+    elif copy and is_executable and os.fsencode(text) == copy.source.content:
+        result.programs.append(path)
+    else:
+        result.system[path] = text
+    if name and is_executable:
+        result.executable.append(name)
 
 
 def _templates(agent: Agent, secrets: Mapping[str, Secret], places: Mapping[str, str]) -> dict[str, str]:
@@ -68,53 +222,3 @@ def _parsed(path: str, template: str) -> config_formats.Table:
         return config_formats.parse(path, os.fsencode(template))
     except config_formats.SettingsFormatError as error:
         raise AgentGuardError(f'the profile\'s "{path}" cannot be merged: {error}.', "Correct the profile.") from None
-
-
-def _add_personal(
-    result: Seed, agent: Agent, env: Mapping[str, str], secrets: Mapping[str, Secret], places: Mapping[str, str]
-) -> None:
-    found = user_config.collect(agent, env)
-    left_out = found.left_out
-    servers: list[tuple[str, object]] = []
-    for path, content in found.files.items():
-        cleaner = redaction.SettingsRedactor(secrets, agent.harmless)
-        if rules := agent.settings_of(path):
-            try:
-                document = config_formats.select(config_formats.parse(path, content), rules, places, cleaner.left_out)
-                document = cleaner.table(document)
-                servers += config_formats.servers(document, rules, places)
-                document = config_formats.merge(document, _parsed(path, result.files.get(path, "")))
-                result.files[path] = config_formats.render(path, document)
-            except config_formats.SettingsFormatError as error:
-                left_out.setdefault(str(error), []).append(f"~/{path}")
-                continue
-            if cleaner.left_out:
-                names = _some(cleaner.left_out)
-                result.notices.append(f"Left out of ~/{path}, as maybe secret or of no use inside: {names}.")
-        elif path not in result.files:
-            result.files[path] = cleaner.prose(os.fsdecode(content))
-            if cleaner.left_out:
-                result.notices.append(f"Left out of ~/{path}: what looks like a key or a token.")
-            if path in found.executable:
-                result.executable.append(path)
-    result.notices += (f"Not copied, as {reason}: {_some(names)}." for reason, names in left_out.items())
-    for name, server in servers:
-        _add_server(result, name, server, env)
-
-
-def _add_server(result: Seed, name: str, server: object, env: Mapping[str, str]) -> None:
-    home = paths.home(env)
-    for index, word in enumerate(config_formats.command_line(server)):
-        path = paths.expand(word.replace("${HOME}", "~").replace("$HOME", "~"), env)
-        if not os.path.isabs(path) or not os.path.exists(path) or os.path.relpath(path, home) in result.files:
-            continue
-        if index == 0:
-            result.programs.append(path)
-        else:
-            result.needed[path] = name
-
-
-def _some(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
-    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
-    return ", ".join(names[:_MAX_NAMED]) + more

@@ -21,10 +21,10 @@ def mode(agent: Agent, argv: list[str]) -> AgentMode | None:
 
 def first_prompt(agent: Agent, argv: list[str]) -> str | None:
     """Return the prompt that a command line gives the agent, if any."""
-    if not arguments.is_agent(agent, argv):
+    if (words := arguments.own_words(agent, argv)) is None:
         return None
     parser, places = Parser(agent), agent.activity.prompt
-    given = list(parser.parse(argv[1:]))
+    given = list(parser.parse(words))
     for one in given:
         if one.values and any(parser.matches(one, option) for option in places):
             return one.values[0]
@@ -32,7 +32,7 @@ def first_prompt(agent: Agent, argv: list[str]) -> str | None:
         return None
     subcommands = {*agent.unattended, *agent.resume}
     operands = [one.values[0] for one in given if one.option is None and one.values[0] not in subcommands]
-    operands += argv[argv.index("--") + 1 :] if "--" in argv else []
+    operands += words[words.index("--") + 1 :] if "--" in words else []
     return max(operands, key=len, default=None)  # a shorter one may be an unknown option's value
 
 

@@ -5,6 +5,7 @@ secrets are usual, in blocks of variables and headers, only what is known to be 
 """
 
 import fnmatch
+import hashlib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -52,6 +53,14 @@ _OPAQUE = re.compile(
     r"(?<![A-Za-z0-9@])(?<!sha256:)(?P<secret>(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{20,}"
     r"|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})"
 )
+_ASSIGNED = re.compile(
+    r"""((?:key|token|secret|password|passwd)["']?[ \t]{0,9}[=:][ \t]{0,9}["']?|Bearer )"""
+    r"""(?=[A-Za-z_+/=-]{0,200}[0-9])([\w+/=-]{12,})(?=["'\s;]|\Z)""",
+    re.IGNORECASE | re.ASCII,
+)
+_PATH_VALUE = re.compile(r"(?:\$\{\w+\}|\$[A-Z_]+|~|\.)?(?:/[\w.@-]+)+/?")
+_MAX_CLEAN = 20_000
+_clean: set[bytes] = set()  # hashes of texts that have no key in them; searching takes far longer than hashing
 _WORD = re.compile(r"\S+")
 _PATH = re.compile(r"[\"']?(?:/|~/|\$\{?HOME)")
 
@@ -66,7 +75,17 @@ class SettingsRedactor:
 
     def prose(self, text: str) -> str:
         """Redact instructions or a script. These are full of examples, so only keys of a known shape are removed."""
-        return _KNOWN.sub(lambda found: self._instead(found[0], ""), redact(text, self._secrets.values()))
+        text = redact(text, self._secrets.values())
+        if (digest := hashlib.sha256(text.encode(errors="surrogatepass")).digest()) in _clean:
+            return text
+        text, count = _KNOWN.subn(lambda found: self._instead(found[0], ""), text)
+        if not count and len(_clean) < _MAX_CLEAN:
+            _clean.add(digest)
+        return text
+
+    def script(self, text: str) -> str:
+        """Redact a script that a hook or a server runs. A literal that it assigns to a secret's name goes too."""
+        return _ASSIGNED.sub(lambda found: found[1] + self._instead(found[2], ""), self.prose(text))
 
     def table(self, table: dict[str, Any], where: str = "") -> dict[str, Any]:
         """Return a redacted copy of a table of settings. `where` is its dotted key."""
@@ -97,7 +116,7 @@ class SettingsRedactor:
                 kept[name] = text
             elif name in self._secrets:
                 kept[name] = self._secrets[name].placeholder
-            elif _PLAIN.fullmatch(text) and not _SECRET_NAME.search(str(name)):
+            elif (_PLAIN.fullmatch(text) or _is_path(text)) and not _SECRET_NAME.search(str(name)):
                 kept[name] = value
             elif any(fnmatch.fnmatchcase(str(name), pattern) for pattern in self._harmless):
                 kept[name] = text
@@ -160,3 +179,7 @@ class SettingsRedactor:
 
 def _is_text(value: object) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and any(isinstance(item, str) for item in value))
+
+
+def _is_path(text: str) -> bool:
+    return bool(_PATH_VALUE.fullmatch(text)) and not _OPAQUE.search(text) and not _KNOWN.search(text)

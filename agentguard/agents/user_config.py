@@ -1,13 +1,15 @@
-"""Finding and reading the user's own files for an agent: instructions, skills, commands and settings."""
+"""Reads the user's own files for an agent, and refuses those that may be secrets."""
 
 import fnmatch
-import glob
+import functools
 import os
+import re
 import stat
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from agentguard import paths
+from agentguard.agents.references import DOCUMENTS, SCRIPTS
 from agentguard.policy.agent import Agent
 from agentguard.sandbox.mounts.path_resolver import LISTS
 
@@ -17,110 +19,158 @@ MAX_SETTINGS = 32 * MIB  # Claude Code keeps each project's records beside its M
 MAX_TOTAL = 16 * MIB
 MAX_ENTRIES = 4000
 
-_MADE_AGAIN = (".git", "node_modules", ".venv", "__pycache__", ".system", ".DS_Store")
+SECRET = "it may hold a secret"
+DEPENDENCIES = ("node_modules", ".venv")
+_MADE_AGAIN = frozenset((".git", "__pycache__", ".system", ".DS_Store", ".in_use"))
 _SECRET_NAMES = (
     *(".env", ".env.*", "*.env", ".envrc", ".netrc", ".npmrc", ".pypirc", ".git-credentials", "id_rsa", "id_ed25519"),
     *("*.pem", "*.key", "*.p12", "credentials", "*credentials.json", "auth.json", "token.json", "secrets.*"),
+    *(".secrets*", "secrets", "secret", "secret.*", "token", ".token", "*[._-]token", "token.txt", "password*.txt"),
+    *("id_ecdsa", ".pgpass", "env.sh", ".env[._-]*"),
 )
-_PUBLIC = ("/nix/store", "/gnu/store")  # where home managers keep dotfiles; every sandbox sees them
+_SECRET_NAME = re.compile("|".join(map(fnmatch.translate, _SECRET_NAMES)))
+_PUBLIC = ("/nix/store/", "/gnu/store/")  # where home managers keep dotfiles; every sandbox sees them
 
 
-@dataclass
-class Found:
-    """The user's files that were read, and those that were left out."""
+class HostFile(NamedTuple):
+    """A file of the user's, as it was read."""
 
-    files: dict[str, bytes] = field(default_factory=dict)  # by path in HOME
-    executable: set[str] = field(default_factory=set)
-    left_out: dict[str, list[str]] = field(default_factory=dict)  # by reason
+    path: str  # where the task has it
+    real: str
+    content: bytes
+    executable: bool
 
 
 def on_host(agent: Agent, path: str, env: Mapping[str, str]) -> str:
     """Return the host path of the file that a task has at `path` in its HOME."""
     for inside, outside in agent.moved.items():
         variable, slash, rest = outside[1:].partition("/")
-        if paths.is_within(path, inside) and os.path.isabs(root := paths.expand(env.get(variable, ""), env)):
+        if variable in env and paths.is_within(path, inside) and os.path.isabs(root := paths.expand(env[variable], env)):
             return root + slash + rest + path[len(inside) :]
     return os.path.join(paths.home(env), path)
 
 
-def collect(agent: Agent, env: Mapping[str, str]) -> Found:
-    walk = _Walk(agent, env)
-    # Settings first, so that a large folder cannot crowd them out.
-    for pattern in sorted(agent.copy, key=lambda path: not agent.settings_of(path)):
-        folder, name = os.path.split(pattern)
-        names = sorted(glob.glob(name, root_dir=on_host(agent, folder, env))) if "*" in name else [name]
-        for path in (os.path.join(folder, one) for one in names):
-            if os.path.lexists(source := on_host(agent, path, env)):
-                walk.add(path, source, ())
-    return walk.found
+def is_program(real: str) -> bool:
+    """Tell whether a file is a script, by its name or its first bytes, or a compiled program."""
+    try:
+        if not os.path.isfile(real):
+            return False
+        with open(real, "rb") as file:
+            return real.endswith(SCRIPTS) or file.read(4).startswith((b"#!", b"\x7fELF"))
+    except OSError:
+        return False
 
 
-class _Walk:
-    def __init__(self, agent: Agent, env: Mapping[str, str]) -> None:
-        self.found = Found()
-        self._settings_of = agent.settings_of
-        self._home = os.path.realpath(paths.home(env))
-        secret = [os.path.join(self._home, name) for name in LISTS["home_secrets"]]
-        secret += (on_host(agent, name, env) for name in LISTS["home_secrets"])
-        self._own = [os.path.realpath(path) for path in (paths.data_dir(env), paths.config_dir(env), "/proc")]
-        self._secret = [os.path.realpath(path) for path in set(secret)]
+class SecretPaths:
+    """Tells which host paths must never be copied to a task, nor written for one."""
+
+    def __init__(self, agent: Agent, env: Mapping[str, str], more: Iterable[str] = ()) -> None:
+        self.home = os.path.realpath(paths.home(env))
+        listed = {os.path.join(self.home, name) for name in LISTS["home_secrets"]}
+        listed |= {on_host(agent, name, env) for name in LISTS["home_secrets"]}
+        present = {*(path for path in listed if os.path.lexists(path)), *more}
+        self._secret = tuple(f"{path}/" for path in listed | set(map(os.path.realpath, present)))
+        self._present = present
+        self._own = tuple(f"{os.path.realpath(one)}/" for one in (paths.data_dir(env), paths.config_dir(env), "/proc"))
+
+    def objection(self, path: str, real: str, *, is_settings: bool = False) -> str | None:
+        """Say why the file at `path`, which is `real` on the host, stays out. Settings are redacted instead."""
+        if f"{real}/".startswith(self._own):
+            return "it leads to agentguard's own files or the kernel's"
+        name, real_name = os.path.basename(path), os.path.basename(real)
+        if is_settings and name == real_name:
+            return None
+        is_named = _SECRET_NAME.match(real_name) or (name != real_name and _SECRET_NAME.match(name))
+        return SECRET if is_named or f"{real}/".startswith(self._secret) else None
+
+    @functools.cached_property
+    def inodes(self) -> set[tuple[int, int]]:
+        """Return the device and inode of each known secret file, by which a hard link to one is known."""
+        files = set(self._present)
+        for folder in filter(os.path.isdir, self._present):
+            files.update(os.path.join(folder, name) for name in next(os.walk(folder), ("", [], []))[2])
+        return {(status.st_dev, status.st_ino) for status in map(os.stat, filter(os.path.isfile, files))}
+
+
+class Reader:
+    """Reads files and folders within the limits. It reads each path once, and records what it leaves out."""
+
+    def __init__(self, secret_paths: SecretPaths, is_settings: Callable[[str], bool]) -> None:
+        self.refused: dict[str, str] = {}  # from a path to the reason
+        self.dependencies: dict[str, str] = {}  # folders of installed packages, which are too large to copy
+        self._secret_paths, self._is_settings = secret_paths, is_settings
+        self._seen: set[str] = set()
         self._entries = 0
         self._bytes = 0
 
-    def _leave(self, path: str, reason: str) -> None:
-        self.found.left_out.setdefault(reason, []).append(f"~/{path}")
-
-    def add(self, path: str, source: str, above: tuple[str, ...]) -> None:
-        """Collect a file or a folder. `above` has the real paths of its parents, from the one the profile names."""
-        self._entries += 1
+    def read(self, path: str, source: str, may_follow: Callable[[str, str], bool] | None = None) -> Iterator[HostFile]:
+        """Yield the files at or below the host's `source`. `may_follow` has the last word on a link and its target."""
         real = os.path.realpath(source)
-        if reason := self._objection(path, real, above):
-            self._leave(path, reason)
-            return
-        try:
-            if not os.path.isdir(real):
-                self._read(path, real)
-                return
-            for name in sorted(set(os.listdir(real)).difference(_MADE_AGAIN)):
-                if self._entries >= MAX_ENTRIES:
-                    self._leave(f"{path}/{name} and what follows", f"there are over {MAX_ENTRIES} files")
-                    return
-                self.add(f"{path}/{name}", os.path.join(real, name), (*above, real))
-        except OSError as error:
-            self._leave(path, f"it cannot be read ({error.strerror})")
+        return self._add(path, real, (), may_follow, is_link=real != source)
 
-    def _objection(self, path: str, real: str, above: tuple[str, ...]) -> str | None:
-        if any(paths.is_within(real, own) for own in self._own):
-            return "it leads to agentguard's own files or the kernel's"
-        if not self._settings_of(path) and (
-            any(paths.is_within(real, secret) for secret in self._secret)
-            or any(fnmatch.fnmatch(os.path.basename(one), name) for one in (path, real) for name in _SECRET_NAMES)
-        ):
-            return "it may hold a secret"
-        if any(paths.is_within(folder, real) for folder in (self._home, *above)):
+    def _add(
+        self,
+        path: str,
+        real: str,
+        above: tuple[str, ...],
+        may_follow: Callable[[str, str], bool] | None,
+        *,
+        is_link: bool,
+    ) -> Iterator[HostFile]:
+        """Yield a file, or those in a folder. `above` has the real paths of its parents, from the one asked for."""
+        if path in self._seen or (is_link and may_follow and not may_follow(path, real)):
+            return
+        self._seen.add(path)
+        self._entries += 1
+        is_settings = self._is_settings(path)
+        reason = self._secret_paths.objection(path, real, is_settings=is_settings)
+        try:
+            if reason := reason or (self._link_objection(path, real, above) if is_link or not above else None):
+                self.refused[path] = reason
+            elif not stat.S_ISDIR((status := os.stat(real)).st_mode):
+                yield from self._file(path, real, status, is_settings=is_settings)
+            elif os.path.basename(real) in DEPENDENCIES:
+                self.dependencies[path] = real
+            else:
+                for entry in sorted(os.scandir(real), key=lambda entry: entry.name):
+                    if self._entries >= MAX_ENTRIES:
+                        self.refused[f"{path}/{entry.name}"] = f"there are over {MAX_ENTRIES} files before it"
+                        return
+                    if entry.name not in _MADE_AGAIN:
+                        inner, linked = f"{path}/{entry.name}", entry.is_symlink()
+                        target = os.path.realpath(entry) if linked else entry.path
+                        yield from self._add(inner, target, (*above, real), may_follow, is_link=linked)
+        except OSError as error:
+            self.refused[path] = f"it cannot be read ({error.strerror})"
+
+    def _link_objection(self, path: str, real: str, above: tuple[str, ...]) -> str | None:
+        if any(paths.is_within(folder, real) for folder in (self._secret_paths.home, *above)):
             return "it is a link to a folder around it"
+        if not above or real.startswith(_PUBLIC) or paths.is_within(real, above[0]):
+            return None
         # The user links a folder, or a skill in it. Deeper down, a link may be the work of the skill's author:
         # it must stay in the skill, or lead to the same path in another tree, as those of stow do.
+        if real.endswith("/" + "/".join(path.split("/")[-len(above) - 1 :])):
+            return None
         if len(above) > 1:
-            same_path = "/" + "/".join(path.split("/")[-len(above) - 1 :])
-            if not real.endswith(same_path) and not any(paths.is_within(real, one) for one in (*above, *_PUBLIC)):
-                return "it is a link out of its folder"
-        return None
+            return None if any(paths.is_within(real, one) for one in above) else "it is a link out of its folder"
+        is_alike = os.path.basename(path) == os.path.basename(real) or all(p.endswith(DOCUMENTS) for p in (path, real))
+        if is_alike or not os.path.isfile(real) or is_program(real):
+            return None
+        return "it is a link to a file that is no script and no Markdown"
 
-    def _read(self, path: str, real: str) -> None:
-        if not stat.S_ISREG(mode := os.stat(real).st_mode):
-            self._leave(path, "it is not a regular file")
-            return
-        limit = MAX_SETTINGS if self._settings_of(path) else MAX_FILE
-        with open(real, "rb") as file:
-            content = file.read(limit + 1)
-        counted = 0 if self._settings_of(path) else len(content)
-        if len(content) > limit:
-            self._leave(path, f"it is over {limit // MIB} MiB")
+    def _file(self, path: str, real: str, status: os.stat_result, *, is_settings: bool) -> Iterator[HostFile]:
+        limit, counted = (MAX_SETTINGS, 0) if is_settings else (MAX_FILE, status.st_size)
+        if not stat.S_ISREG(status.st_mode):
+            self.refused[path] = "it is not a regular file"
+        elif status.st_nlink > 1 and not is_settings and (status.st_dev, status.st_ino) in self._secret_paths.inodes:
+            self.refused[path] = SECRET
+        elif status.st_size > limit:
+            self.refused[path] = f"it is over {limit // MIB} MiB"
         elif self._bytes + counted > MAX_TOTAL:
-            self._leave(path, f"all together are over {MAX_TOTAL // MIB} MiB")
+            self.refused[path] = f"all together are over {MAX_TOTAL // MIB} MiB"
         else:
             self._bytes += counted
-            self.found.files[path] = content
-            if mode & stat.S_IXUSR:
-                self.found.executable.add(path)
+            with open(real, "rb", buffering=0) as file:
+                content = file.read(status.st_size)
+            yield HostFile(path, real, content, bool(status.st_mode & stat.S_IXUSR))

@@ -35,7 +35,7 @@ def release(args: argparse.Namespace) -> int:
         output.confirm(f"Let {what} through, exactly as shown?")
     task = ask("release", name=args.task, paths=list(notes["held"]), exported=notes["exported"])
     output.note(
-        f"agentguard: released. {summary.changes(task)}, on {task['branch']}.",
+        "agentguard: released." + (f" {summary.changes(task)}, on {task['branch']}." if task["branch"] else ""),
         *summary.labelled(summary.details(task, 3)),
     )
     return 0

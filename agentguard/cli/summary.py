@@ -124,13 +124,17 @@ def summary(task: dict[str, Any]) -> list[str]:
         rows += [] if task.get("unfinished") else [("merge", merge)]
     else:
         kept = task.get("keeps_work", True)
-        nothing = "Nothing came out" if task["left"] else "Nothing changed"
+        nothing = "Nothing came out" if task["left"] else "Nothing changed" + " in the repository" * bool(task["held"])
         outcome = f"{nothing}, so there is no branch." if kept else "As its policy asks, nothing of it is kept."
-        if not task.get("removed") and not task["left"]:
+        if task["held"]:
+            rows.append(("release", f"agentguard release {name} PATH..."))
+        elif not task.get("removed") and not task["left"]:
             rows.append(("next", f"agentguard rm {name}, or for all such tasks: agentguard gc"))
     if task.get("checkpoint") and (task["left"] or task["state"] == "failed"):
         rows.append(("earlier", f"agentguard checkpoints {name}"))
-    if task["ended_by"] == "crash" or task.get("unfinished"):
+    # An agent's own last words name a command that finds no conversation outside the task.
+    has_conversation = task.get("agent_mode") == "interactive" and task.get("keeps_work") and not task.get("removed")
+    if task["ended_by"] == "crash" or task.get("unfinished") or has_conversation:
         rows.append(("go on", f"agentguard resume {name}"))
     return [f"agentguard: {name} {ending}. {outcome}", *labelled(rows), *suggestion(task)]
 

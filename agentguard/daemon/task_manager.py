@@ -15,7 +15,7 @@ from agentguard.daemon import token_refresh
 from agentguard.daemon.export import merging
 from agentguard.daemon.export.receive import export
 from agentguard.daemon.export.worktree_pool import WorktreePool
-from agentguard.daemon.planning import planner
+from agentguard.daemon.planning import agent_setup, planner
 from agentguard.daemon.runners import likely_cause
 from agentguard.daemon.runners.budgets import Budgets
 from agentguard.daemon.runners.handle import STOP_SECONDS, Runner, RunnerServices
@@ -210,6 +210,8 @@ class TaskManager:
         planned = await asyncio.to_thread(planner.plan_start, request, self.data_dir, self.database.trusted())
         self._refuse_if_closing()
         assert planned.first is not None
+        if planned.first.agent.wanted:
+            agent_setup.check_conversation(planned.first.agent, planned.task, self.tasks())
         repository = planned.first.repository
         self._check_name_is_free(planned.task, repository.task_branches if repository else frozenset())
         self._budgets.join(planned.task)

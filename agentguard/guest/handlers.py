@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from agentguard.guest import checkout, checkpoint, commits, export, home, sync
+from agentguard.guest import checkout, checkpoint, commits, export, home, memory, sync
 from agentguard.protocol.frames import BlockingChannel
 
 _Handler = Callable[[BlockingChannel, dict[str, Any]], None]
@@ -13,6 +13,8 @@ def _prepare(link: BlockingChannel, request: dict[str, Any]) -> None:
     failed = checkout.prepare(request)
     if "restore" in request:  # a fork
         checkpoint.restore_worktree(link, {**request, "running": False})
+    if request.get("project_files"):
+        memory.add_project_files(request["workspace"], request["project_files"])
     link.send_message(event="prepared", failed_filters=[name[:255] for name in failed[:200]])
 
 
@@ -28,6 +30,7 @@ HANDLERS: dict[str, _Handler] = {
     "rebase": commits.rebase,
     "sync": sync.sync,
     "home": home.replace,
+    "memory": memory.report,
 }
 
 

@@ -3,7 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import field
 
@@ -35,6 +35,26 @@ class SettingsFilter(Section, frozen=True):
     drop: tuple[str, ...] = ()
     private: tuple[str, ...] = ()  # records of the user's other work, dropped without a notice
     servers: tuple[str, ...] = ()  # tables of MCP servers
+    paths: tuple[str, ...] = ()  # values that name further files or folders
+    names: tuple[str, ...] = ()  # values that are further names of instruction files
+    memory: tuple[str, ...] = ()  # values that name a folder of memory
+
+
+class Unprompt(Section, frozen=True):
+    """How to keep a project's settings from bringing the agent's prompts back."""
+
+    when: tuple[str, ...] = ()  # the dotted keys that do so
+    files: dict[str, str] = field(default_factory=dict)  # settings to add in that case
+    flag: str = ""  # while the agent has this argument, AGENTGUARD_NO_PROMPTS is set
+
+
+class Conversations(Section, frozen=True):
+    """Where an agent keeps its conversations, and how a command line asks for one."""
+
+    files: str = ""  # a pattern in HOME
+    beside: tuple[str, ...] = ()  # the names of a conversation's other files, in the same folder
+    latest: tuple[str, ...] = ()  # options that continue the last one
+    chosen: tuple[str, ...] = ()  # options and subcommands that take an id, or else let the user choose
 
 
 class ActivityRules(Section, frozen=True):
@@ -69,6 +89,18 @@ class Agent(Section, frozen=True):
     home_with: dict[str, dict[str, str]] = field(default_factory=dict)  # by credential: merged over `home`
     override: dict[str, str] = field(default_factory=dict)  # merged over both
     copy: tuple[str, ...] = ()
+    project: tuple[str, ...] = ()  # what it reads in the project's folders
+    above: tuple[str, ...] = ()  # and in the folders around the repository
+    system: tuple[str, ...] = ()  # an administrator's files
+    reads: tuple[str, ...] = ()  # options, and variables as env.NAME, that name files
+    private: tuple[str, ...] = ()  # its records in HOME, which no setting brings in
+    memory: tuple[str, ...] = ()  # its instructions and memory in HOME, whose changes are held
+    layout: Literal["", "claude", "codex", "gemini", "copilot", "opencode"] = ""  # whose way it keeps plugins in
+    worktree: tuple[str, ...] = ()  # options that would have it make a worktree
+    note: dict[str, str] = field(default_factory=dict)  # what to add to which file, to tell it of the sandbox
+    tell: bool = True
+    unprompt: Unprompt = field(default_factory=Unprompt)
+    conversations: Conversations = field(default_factory=Conversations)
     moved: dict[str, str] = field(default_factory=dict)
     settings: dict[str, SettingsFilter] = field(default_factory=dict)
     harmless: tuple[str, ...] = ()  # variables whose values in settings are no secret
@@ -91,6 +123,10 @@ def _settings_file(text: str) -> None:
     values.relative_path(text)
     if not text.endswith(tuple(SETTINGS_FORMATS)):
         raise ValueError(f"name a file that ends in one of {', '.join(SETTINGS_FORMATS)}")
+
+
+def _any_settings_file(text: str) -> None:
+    _settings_file(text.removeprefix("/"))
 
 
 def _source(text: str) -> None:
@@ -133,9 +169,17 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "agent.copy": values.relative_path,
     "agent.moved.<key>": values.relative_path,
     "agent.moved.*": _moved,
-    "agent.settings.<key>": _settings_file,
+    "agent.settings.<key>": _any_settings_file,
+    **dict.fromkeys(("agent.project", "agent.above", "agent.private", "agent.memory"), values.relative_path),
+    "agent.system": values.host_path,
+    "agent.unprompt.files.<key>": _any_settings_file,
+    "agent.note.<key>": lambda text: values.relative_path(text.removeprefix("/")),
+    "agent.conversations.files": values.relative_path,
     "agent.harmless": values.variable_pattern,
 }
 
 REPLACED = frozenset({"agent.args", "agent.resume", "agent.resume_unattended"})
-CLEARABLE = frozenset({"agent.copy", "agent.keys", "agent.repeat", "agent.providers"})
+CLEARABLE = frozenset(
+    f"agent.{key}"
+    for key in ("copy", "keys", "repeat", "providers", "project", "above", "system", "memory", "worktree", "unprompt.when")
+)

@@ -403,5 +403,7 @@ LATER_KEYS = {
         "activity",
         "keep_conversation",
         "commit_under_title",
+        *("project", "above", "system", "reads", "private", "memory", "layout", "worktree", "note", "tell"),
+        *("unprompt", "conversations"),
     ),
 }

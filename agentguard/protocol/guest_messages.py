@@ -4,7 +4,7 @@ from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
-from agentguard.protocol import channel
+from agentguard.protocol import channel, frames
 from agentguard.protocol.channel import ChannelClosedError, Frames
 
 _T = TypeVar("_T")
@@ -82,6 +82,20 @@ class Exported(_Report):
     unfinished: Annotated[str, msgspec.Meta(pattern=r"\A[a-z-]{1,20}\Z")] | None = None  # the operation's name
 
 
+class MemoryFile(_Report):
+    """A file of the agent's memory or instructions has this new content, or has been deleted."""
+
+    name: Annotated[str, msgspec.Meta(max_length=1000)]
+    text: Annotated[str, msgspec.Meta(max_length=frames.MAX_MEMORY_BYTES, pattern=r"\A[^\x00]*\Z")] | None
+
+
+class MemoryListed(_Report):
+    """That was all of the agent's memory, except the files in `left`. `conversations` has their files' names."""
+
+    left: _Words
+    conversations: _Words
+
+
 class Failed(_Report):
     """The request failed."""
 
@@ -138,6 +152,8 @@ Report = (
     | Synced
     | Rebased
     | Exported
+    | MemoryFile
+    | MemoryListed
     | Failed
 )
 ExecReport = Started | Unrunnable | Consumed | Suspended | Exited | Done | Refused | Listed | Evaluated

@@ -33,7 +33,7 @@ def describe(task: Task, frozen: TaskConfig, timeline: CheckpointStore | None) -
     """Say what exists nowhere but in the task's directory, if anything does."""
     if task.state == State.FAILED or task.gate_state.needs_export:
         return "its export failed"
-    if found := [*(f"held {path}" for path in task.held), *task.left]:
+    if found := [*(f"held {path}" for path in (*task.held, *task.gate_state.memory)), *task.left]:
         more = f" and {len(found) - _MAX_NAMED} more" if len(found) > _MAX_NAMED else ""
         return ", ".join(found[:_MAX_NAMED]) + more
     if timeline and (checkpoint := _in_checkpoints(task, frozen, timeline)):

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from agentguard.daemon.export import publish_branch
+from agentguard.daemon.export import held_memory, publish_branch
 from agentguard.daemon.planning.sandbox_request import bare_sandbox, describe_workspace, mount_request
 from agentguard.daemon.state.database import Database
 from agentguard.daemon.state.lifecycle import Event
@@ -58,7 +58,10 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[E
 
     async def ask(sandbox: Exporter, home: str) -> guest_messages.Exported:
         sandbox.channel.send_message(request(task, frozen, home, running=False))
-        return await receive(sandbox.channel, pack, task.large_files, on_changed=set_up_gate)
+        report = await receive(sandbox.channel, pack, task.large_files, on_changed=set_up_gate)
+        if frozen.policy.agent.memory:
+            report.left += await held_memory.receive(sandbox.channel, task, describe_workspace(task, frozen, home), home)
+        return report
 
     try:
         frozen, task.gate_state.received = database.frozen(task), None

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from typing import IO, Any
 
+from agentguard.agents import launchers
 from agentguard.daemon.export import merging
 from agentguard.daemon.operations import fix_prompts, live_branch
 from agentguard.daemon.operations.checkpoints import FOLDER_PREFIX
@@ -82,7 +83,7 @@ def _start_request(
         umask=request.caller.umask,
         argv=[],
         name=f"check-{os.urandom(3).hex()}",
-        profile=None if task.profile == os.path.basename(frozen.command[0]) else task.profile,
+        profile=None if task.profile == launchers.find(frozen.command).name else task.profile,
         title=f"Check of {task.name}",
         start=merge.head,
         policy=frozen.flags | {"network": network},

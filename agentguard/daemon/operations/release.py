@@ -1,6 +1,7 @@
 """`release`: show held changes, and let exactly that content through the gate."""
 
 import asyncio
+import hashlib
 import logging
 import os
 import sqlite3
@@ -10,12 +11,12 @@ import msgspec
 
 from agentguard import paths
 from agentguard.audit import chain
-from agentguard.daemon.export import publish_branch, releasing
+from agentguard.daemon.export import held_memory, publish_branch, releasing
 from agentguard.daemon.export.gate_rules import gate_of, held_of, worker_for
 from agentguard.daemon.operations.preconditions import require_at_rest
 from agentguard.daemon.state import release_journal
 from agentguard.daemon.state.release_journal import PendingRelease
-from agentguard.daemon.state.task import Task
+from agentguard.daemon.state.task import HELD_MEMORY, Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError, WrongStateError
@@ -39,29 +40,46 @@ class Release:
         """Write the held changes that `wanted` names. Return their selections, and the export that they are in."""
         async with self._manager.exclusive(name) as task:
             require_at_rest(task)
-            held = await asyncio.to_thread(_show, task, self._database.frozen(task), wanted, cwd, out)
-            return {"held": held, "exported": task.gate_state.exported}
+            return await asyncio.to_thread(_show_all, task, self._database.frozen(task), wanted, cwd, out)
 
     async def release(self, name: str, chosen: list[str], exported: str) -> Task:
         """Let through what `show_release` showed, and nothing that has come since."""
         async with self._manager.exclusive(name) as task:
             require_at_rest(task)
+            frozen, in_memory = self._database.frozen(task), set(chosen).intersection(task.gate_state.memory)
+            on_host = await asyncio.to_thread(held_memory.changes, task, frozen, in_memory)
+            chosen = [one for one in chosen if one not in in_memory]
             is_held = task.gate_state.held_list or set(chosen) <= set(task.held)  # the worker selects from a list
-            if task.gate_state.exported != exported or not is_held:
+            if token(task, on_host) != exported or not is_held or not (chosen or on_host):
                 raise WrongStateError(f"{name} has changed since that was shown.", "Run the release again.")
-            frozen = self._database.frozen(task)
-            new = await asyncio.to_thread(_new_releases, task, frozen, chosen)
-            pending = PendingRelease(
-                exported=exported, audit_size=self._audit_size(task), **msgspec.structs.asdict(new)
-            )
-            release_journal.write(task, pending)
-            try:
-                await asyncio.to_thread(_publish, task, frozen, pending)
-            except AgentGuardError:
-                release_journal.remove(task)  # the branch has not moved
-                raise
-            self._record(task, pending)
+            if chosen:
+                await self._release_to_branch(task, frozen, chosen)
+            if on_host:
+                await self._release_to_host(task, on_host)
             return task
+
+    async def _release_to_branch(self, task: Task, frozen: TaskConfig, chosen: list[str]) -> None:
+        assert task.gate_state.exported
+        new = await asyncio.to_thread(_new_releases, task, frozen, chosen)
+        pending = PendingRelease(
+            exported=task.gate_state.exported, audit_size=self._audit_size(task), **msgspec.structs.asdict(new)
+        )
+        release_journal.write(task, pending)
+        try:
+            await asyncio.to_thread(_publish, task, frozen, pending)
+        except AgentGuardError:
+            release_journal.remove(task)  # the branch has not moved
+            raise
+        self._record(task, pending)
+
+    async def _release_to_host(self, task: Task, changes: list[held_memory.HostChange]) -> None:
+        """Write the agent's memory. The audit record comes first, and a release that is cut short can be repeated."""
+        content = {one.name: "" if one.new is None else hashlib.sha256(one.new).hexdigest() for one in changes}
+        self._manager.auditor.write(task, "release", content=content, tip=task.tip)
+        try:
+            await asyncio.to_thread(held_memory.write, task, changes)
+        finally:
+            self._database.save(task)
 
     async def recover(self) -> None:
         """Finish the releases that an earlier daemon began. Await it before serving, so that none is seen half done."""
@@ -107,7 +125,22 @@ def _selections(task: Task, place: str) -> list[str]:
     return [inner, f"{inner}/"] if paths.is_within(place, task.repository) else []
 
 
-def _show(task: Task, frozen: TaskConfig, wanted: list[str], cwd: str, out: IO[bytes]) -> dict[str, str]:
+def token(task: Task, on_host: list[held_memory.HostChange]) -> str:
+    """Return what stands for all that a release shows: the export, and any changes to the host's files."""
+    return f"{task.gate_state.exported}{f' {held_memory.token(on_host)}' if on_host else ''}"
+
+
+def _show_all(task: Task, frozen: TaskConfig, wanted: list[str], cwd: str, out: IO[bytes]) -> _Notes:
+    """Write the held changes that `wanted` names, of the branch and then of the agent's memory."""
+    in_memory = {one: held_memory.select(task, one, cwd) for one in wanted}
+    on_host = held_memory.changes(task, frozen, sorted({name for names in in_memory.values() for name in names}))
+    optional = {one for one, names in in_memory.items() if names}
+    held = _show(task, frozen, wanted, cwd, out, optional) if task.held or len(optional) < len(in_memory) else {}
+    out.write(b"".join(map(held_memory.diff, on_host)))
+    return {"held": held | {one.name: HELD_MEMORY for one in on_host}, "exported": token(task, on_host)}
+
+
+def _show(task: Task, frozen: TaskConfig, wanted: list[str], cwd: str, out: IO[bytes], optional: set[str]) -> dict[str, str]:
     """Write the held changes at or below each path, which is relative to the repository's root or else to `cwd`."""
     bases, gate_state, chosen = (task.repository, os.path.realpath(cwd)), task.gate_state, []
     meanings = {one: [_selections(task, os.path.join(base, one)) for base in bases] for one in wanted}
@@ -117,9 +150,14 @@ def _show(task: Task, frozen: TaskConfig, wanted: list[str], cwd: str, out: IO[b
         found = {selection for number, selection in enumerate(asked) if number in numbers}
         for one, both in meanings.items():
             if not (some := next(filter(None, map(found.intersection, both)), None)):
-                held = f"Held: {', '.join(task.held[:10])}." if task.held else "Nothing is held."
+                if one in optional:
+                    continue
+                names = [*task.held, *gate_state.memory]
+                held = f"Held: {', '.join(names[:10])}." if names else "Nothing is held."
                 raise AgentGuardError(f"{one} is not held in {task.name}.", held)
             chosen += sorted(some)
+        if not chosen:
+            return {}
         assert gate_state.exported and gate_state.vetted
         request = messages.HeldDiff(gate_state.vetted, gate_state.exported, held_of(task), chosen)
         by_path, shown = worker.call(request, tuple[bool, messages.Reasons], out=out)

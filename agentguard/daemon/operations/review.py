@@ -6,7 +6,7 @@ import os
 import tempfile
 from typing import IO, Any
 
-from agentguard.daemon.export import merging, only_copy, publish_branch, receive
+from agentguard.daemon.export import held_memory, merging, only_copy, publish_branch, receive
 from agentguard.daemon.export.gate_rules import gate_of, worker_for
 from agentguard.daemon.operations import live_branch
 from agentguard.daemon.operations.preconditions import require_exported
@@ -56,7 +56,8 @@ class Review:
                 request = messages.Diff(task.gate_state.start, exported, [*task.held, *task.flagged], stat)
                 with worker_for(task, frozen) as worker:
                     await asyncio.to_thread(worker.call, request, None, out=out)
-            return {"held": task.held_reasons, "flagged": task.flagged, "left": task.left}
+            await asyncio.to_thread(held_memory.show, task, frozen, out, stat=stat)
+            return {"held": task.public()["held_reasons"], "flagged": task.flagged, "left": task.left}
 
     async def merge(self, request: control.Merge) -> _Notes:
         """Bring a task's branch into the user's checkout."""

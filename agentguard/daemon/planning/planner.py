@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from agentguard import paths
-from agentguard.agents import arguments, home, prompts
+from agentguard.agents import arguments, launchers, prompts
 from agentguard.credentials.secrets import files, redact
-from agentguard.daemon.planning import carry, environment, providers, proxy_config, toolchain_setup
+from agentguard.daemon.planning import agent_setup, carry, environment, providers, proxy_config, toolchain_setup
 from agentguard.daemon.planning.project import discovery
 from agentguard.daemon.planning.project.setup import Project, ProjectSetup
 from agentguard.daemon.planning.proxy_config import ProxyPlan
@@ -54,6 +54,7 @@ class FirstStart:
     has_edits: Future[bool] | None  # asked early, since it takes a look at every file of the user's
     carried: Carried
     prepare: dict[str, Any]  # for the guest, beside the workspace
+    agent: agent_setup.AgentSetup = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -88,8 +89,10 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     place = fork.source.repository if fork else request.cwd
     repository = None if request.scratch else discover(place, env, request.umask, request.start)
     root = repository.root if repository else SCRATCH_ROOT
-    loaded = load(env, root if repository else None, request.argv[0], request.profile, request.policy, trusted)
+    program = launchers.find(request.argv).name
+    loaded = load(env, root if repository else None, program, request.profile, request.policy, trusted)
     policy = loaded.policy
+    request, dropped = agent_setup.without_worktree(request, policy.agent)
     cwd = os.path.normpath(os.path.join(root, repository.prefix)) if repository else root
     if fork:
         cwd = os.path.normpath(os.path.join(root, os.path.relpath(fork.source_frozen.cwd, fork.source.worktree)))
@@ -103,12 +106,13 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     remotes = gitconfig.remote_hosts(repository) if repository else []
     network = proxy_config.for_run(policy, request, root, data_dir, remotes, {})
     secrets = network.settings.secrets
-    seed = home.seed(policy.agent, env, secrets, repo=root, cwd=cwd)
     looks = not request.dirty and not fork
     has_edits = submit(functools.partial(working_copy.has_edits, repository.git)) if repository and looks else None
     tools, ignored, carried = finding.result()
+    setup = agent_setup.plan(request, policy, repository, cwd, secrets, ignored, committed)
+    seed = setup.seed
 
-    name = request.name or _new_name(request.argv[0])
+    name = request.name or _new_name(program if program == policy.agent.command else request.argv[0])
     task = Task(
         name=name,
         command=[],
@@ -116,7 +120,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
         profile=loaded.profile,
         backend=policy.backend,
         base=repository.base if repository else None,
-        notices=[*replaced, *network.notices, *seed.notices],
+        notices=[*replaced, *network.notices],
         keeps_work=policy.filesystem.keep and not request.scratch,
         cost=0.0,
         budget=policy.limits.budget,
@@ -132,12 +136,13 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     )
     task.add_run_notices(*loaded.notices)  # a policy that is not applied is never old news
     task.add_run_notices(*carry.unmatched(request.policy, carried))
-    task.leave_out([*seed.left_out, *network.left_out])
+    task.leave_out([*dropped, *seed.left_out, *network.left_out])
     frozen = _freeze(request, repository, network.settings, carried, seed.programs, cwd=cwd, data_dir=data_dir)
     keys = [(host, n) for n in secrets for host in policy.credentials[n].hosts]
     over_ssh = ssh_remotes.find(repository, policy.network, (host for host, _ in keys))
     frozen = msgspec.structs.replace(frozen, ssh_remotes=over_ssh.urls, providers=provider.urls)
     frozen = msgspec.structs.replace(frozen, ignored=sorted(tools.project.consulted))
+    frozen = msgspec.structs.replace(frozen, agent_files=seed.system, agent_shown=seed.shown)
     project = ProjectSetup()
     if repository:
         every_secret = network.settings.every_secret
@@ -166,6 +171,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
         },
         "executable": [*seed.executable, *project.home_executables],
         "project": {"files": project.files, "config": gitconfig.render(project.config)},
+        "project_files": setup.project_files(),
         "umask": request.umask,
         "carry": carrying.orders,
     }
@@ -173,7 +179,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
         prepare |= {"restore": fork.restore, "time": 0}
     elif repository and repository.base and carried:
         prepare["unchanged"] = carry.source_times(repository.git, repository.base, policy.filesystem.carry, carried)
-    first = FirstStart(None if fork else repository, env, request.dirty, has_edits, carrying, prepare)
+    first = FirstStart(None if fork else repository, env, request.dirty, has_edits, carrying, prepare, setup)
     return LaunchPlan(task, frozen, network.settings, env, mounts, run, first, command, network.record_replay_plan)
 
 
@@ -360,6 +366,7 @@ def _equip(
     read = (*policy.filesystem.read, *filter(os.path.isdir, frozen.hook_environments))
     programs += tuple(tools.programs)
     needs = mount_request(task, frozen, programs, read=read, covers=roots, copied=copied, network=True)
+    needs = agent_setup.with_mounts(needs, frozen, argv)
     mounts = build_mounts(dataclasses.replace(needs, limits=limits, watch=watch, overlays=tuple(tools.overlays)))
     task.notices += mounts.notices
     task.agent_mode = prompts.mode(policy.agent, argv)
@@ -370,8 +377,8 @@ def _equip(
     env = environment.variables(network, caller.env, tools.variables, home=mounts.home, task=task.name)
     run = {
         "op": "run",
-        "argv": arguments.arguments(policy.agent, argv),
-        "env": env | {"PWD": frozen.cwd},
+        "argv": (complete := arguments.arguments(policy.agent, argv)),
+        "env": env | agent_setup.variables(policy.agent, complete) | {"PWD": frozen.cwd},
         "cwd": frozen.cwd,
         "umask": caller.umask,
         "limits": limits._asdict(),

@@ -168,7 +168,7 @@ def _outside(run: Run, *, own: bool = False) -> EffectiveSettings:
         found = _read(user_config.on_host(agent, path[2:], run.env) if path.startswith("~/") else path)
         return (one for one in found if not own or _is_own(one[0], run))
 
-    words = run.argv[1:] if arguments.is_agent(agent, run.argv) else []
+    words = arguments.own_words(agent, run.argv) or []
     return EffectiveSettings(agent, run.env, words, files, repo=run.repo, cwd=run.cwd)
 
 
@@ -204,7 +204,7 @@ def _inside(run: Run) -> EffectiveSettings:
 
     env = environment.passed(policy, run.env) | policy.env.set
     env |= {name: name for name, one in policy.credentials.items() if one.required}
-    words = arguments.arguments(agent, run.argv)[1:] if arguments.is_agent(agent, run.argv) else []
+    words = arguments.own_words(agent, arguments.arguments(agent, run.argv)) or []
     return EffectiveSettings(agent, env, words, files, repo=run.repo, cwd=run.cwd)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from agentguard.agents import launchers
 from agentguard.daemon.state.task import GateState, Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.errors import AgentGuardError
@@ -28,7 +29,7 @@ class ForkRequest(StartRequest, kw_only=True):
         network = {key: value for key, value in frozen.flags.get("network", {}).items() if key != "publish"}
         fields: dict[str, Any] = msgspec.structs.asdict(asked) | {
             "argv": asked.argv or frozen.command,
-            "profile": None if source.profile == os.path.basename(frozen.command[0]) else source.profile,
+            "profile": None if source.profile == launchers.find(frozen.command).name else source.profile,
             "policy": frozen.flags | {"network": network},
             "start": None,
             "group": source.group,

@@ -77,6 +77,8 @@ class Startup:
             task.add_run_notices(*history.notices)
             task.leave_out(history.left_out)
         os.makedirs(task.directory, exist_ok=True)
+        if first and first.agent.memory:
+            first.agent.memory.save(task.directory)
         if not first:  # fail early if the log cannot be appended to
             await asyncio.to_thread(output_log.OutputReader(output_log.directory_in(task.directory)).end)
         output_log.make_directory_in(task.directory)

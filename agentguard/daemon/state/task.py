@@ -17,6 +17,7 @@ from agentguard.protocol.run_state import now as now
 from agentguard.protocol.usage import ModelUsage, Tokens, spent
 
 NAME = re.compile(r"(?!.*(\.\.|\.$|\.lock$))[A-Za-z0-9][A-Za-z0-9._-]{0,63}", re.DOTALL)
+HELD_MEMORY = "your agent would read it as memory or instructions"
 SCRATCH_ROOT = "/run/agentguard/work"  # inside; the worktree of a task that has no repository
 
 
@@ -77,6 +78,8 @@ class GateState(msgspec.Struct, kw_only=True):
     delivering: str | None = None  # a running task's tip that may be on the branch already, though not in this record
     checked: CheckedWork | None = None  # what the last check passed
     pushed: dict[str, str] = {}  # each remote-tracking ref that `pr` has pushed to, and the commit
+    memory: list[str] = []  # the held files of the agent's memory and instructions, whose content is in memory.json
+    conversations: list[str] = []  # the ids of the agent's, by the task's own word
 
 
 class QueuedPrompt(msgspec.Struct):
@@ -233,6 +236,9 @@ class Task(msgspec.Struct, kw_only=True):
         """Return the fields that clients see."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
         del fields["standing"], fields["run_notices"], fields["budget_step"], fields["group_budget_step"]
+        if memory := self.gate_state.memory:
+            fields["held"], fields["held_count"] = [*self.held, *memory], self.held_count + len(memory)
+            fields["held_reasons"] = self.held_reasons | dict.fromkeys(memory, HELD_MEMORY)
         fields["queued"] = len(fields.pop("prompts"))
         return fields
 

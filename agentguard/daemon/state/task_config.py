@@ -28,6 +28,8 @@ class TaskConfig(msgspec.Struct, frozen=True, kw_only=True):
     remotes: list[str] = []  # each HOST:PORT
     ssh_remotes: list[str] = []  # each an address as git writes it
     ignored: list[str] = []  # the ignored paths on which its toolchains' set-up rests
+    agent_files: dict[str, str] = {}  # the agent's files outside HOME and the worktree, by path
+    agent_shown: list[str] = []  # the installed packages of its hooks, servers and plugins
     flags: dict[str, Any] = {}  # for a fork
     providers: dict[str, str] = {}  # by group, the URL of each that was set up from the user's settings
     resumed: bool = False  # whether any run has followed the first

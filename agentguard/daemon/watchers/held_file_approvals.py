@@ -6,11 +6,12 @@ import functools
 import hashlib
 import io
 
+from agentguard.daemon.export import held_memory
 from agentguard.daemon.export.gate_rules import worker_for
-from agentguard.daemon.operations.release import Release
+from agentguard.daemon.operations.release import Release, token
 from agentguard.daemon.state.approvals import MAX_OPEN
 from agentguard.daemon.state.lifecycle import State
-from agentguard.daemon.state.task import Task
+from agentguard.daemon.state.task import HELD_MEMORY, Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
@@ -45,6 +46,20 @@ def _questions(task: Task, frozen: TaskConfig) -> list[Question]:
     return found
 
 
+def _offers(task: Task, frozen: TaskConfig) -> dict[Question, str]:
+    """Return the questions about a task's held files, each with the token of its release."""
+    offers = dict.fromkeys(_questions(task, frozen) if task.held else (), token(task, []))
+    for name in task.gate_state.memory[: MAX_OPEN - len(offers)]:
+        with contextlib.suppress(AgentGuardError):
+            for change in held_memory.changes(task, frozen, [name]):
+                text = held_memory.diff(change).decode(errors="backslashreplace")
+                question = Question("release", name, text, f"It is held because {HELD_MEMORY}.")
+                is_fit = len(text) <= MAX_SHOWN_BYTES and not change.has_secret
+                if is_fit and _digest(question) not in task.gate_state.declined:
+                    offers[question] = token(task, [change])
+    return offers
+
+
 class HeldFileApprovals:
     """Keeps the approval queue in step with the held files of finished tasks."""
 
@@ -65,7 +80,7 @@ class HeldFileApprovals:
         if not self._has_seen_all:
             self._has_seen_all = True
             for task in self._manager.tasks():
-                if task.held:
+                if task.held or task.gate_state.memory:
                     self._look_at(task.name, notify=False)
         while self._jobs:
             await asyncio.wait(self._jobs)
@@ -78,10 +93,10 @@ class HeldFileApprovals:
         manager = self._manager
         with contextlib.suppress(AgentGuardError, OSError):  # it has been removed, or its quarantine is damaged
             async with manager.exclusive(name) as task:
-                if task.state == State.FINISHED and task.held and (exported := task.gate_state.exported):
+                if task.state == State.FINISHED and (task.held or task.gate_state.memory):
                     frozen = manager.database.frozen(task)
-                    questions = await asyncio.to_thread(_questions, task, frozen)
-                    effects = {one: functools.partial(self._answer, name, one, exported) for one in questions}
+                    offers = await asyncio.to_thread(_offers, task, frozen)
+                    effects = {one: functools.partial(self._answer, name, one, offers[one]) for one in offers}
                     manager.approvals.offer(name, dict(effects), notify=notify and frozen.policy.approvals.notify)
 
     async def _answer(self, name: str, question: Question, exported: str, allow: bool, scope: str) -> None:

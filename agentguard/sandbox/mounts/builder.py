@@ -41,6 +41,7 @@ class MountRequest:
     covers: Mapping[str, str] = field(default_factory=dict)
     copied: Mapping[str, str] = field(default_factory=dict)  # host paths, by where the guest finds them
     overlays: tuple[Overlay, ...] = ()
+    files: Mapping[str, str] = field(default_factory=dict)  # contents, by path; one that is shown stays as it is
     network: bool = False
     backend: str = "jail"
     microvm: MicrovmOptions = field(default_factory=MicrovmOptions)
@@ -123,6 +124,10 @@ def build_mounts(wanted: MountRequest) -> MountResult:
             if not f"{path}/".startswith(in_worktree)
         ),
     ]
+    if wanted.files:
+        taken_paths = {entry.path for entry in entries if entry.kind != MountKind.TMPFS}
+        free = (path for path in wanted.files if taken_paths.isdisjoint((path, *ancestors(path))))
+        entries += (Mount(MountKind.FILE, path, wanted.files[path]) for path in free)
     needed = tuple(entries[number] for number in _needed(tuple(entry[:2] for entry in entries)))
     show = functools.partial(_without, out_of_place, around)
     rest = overlays.Surroundings(needed, inside_home, out_of_place, named.shown, found.is_shared, show)
