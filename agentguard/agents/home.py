@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from agentguard import paths
 from agentguard.agents import arguments, config_formats, plugins
 from agentguard.agents.collector import Collector, Copy, Origin
+from agentguard.agents.follower import Follower
 from agentguard.agents.options import Parser
 from agentguard.agents.places import Places
 from agentguard.credentials.secrets import Secret, redact
@@ -21,8 +22,8 @@ NOTE_FILE = "/run/agentguard/sandbox.md"
 NOTE = """\
 # You are in an agentguard sandbox
 
-- This directory is a private git worktree. Work and commit on its current branch, and make no other worktree: the user \
-reviews that branch and merges it. Other files of the user's machine, sudo and Docker are not available.
+- This directory is a private git worktree. Work and commit on its current branch, and make no other worktree: the \
+user reviews that branch and merges it. Other files of the user's machine, sudo and Docker are not available.
 - All network traffic passes a proxy. A request that waits is being put to the user. One that is refused gets a 403 \
 with the reason. Do not work around it: tell the user which host or request you need, and why.
 - Keys in your environment are placeholders, which work only through that proxy.
@@ -73,11 +74,13 @@ def build(
     collector = result.collector = Collector(places, secrets, readable, is_committed)
     words = arguments.own_words(agent, list(argv)) if argv else None
     generated: dict[str, config_formats.Table] = {}
-    if agent.copy:
-        _collect(collector, words or [])
-        result.plugins = plugins.add(collector, generated)
+    follower = Follower(collector)
     for path in (path for pattern in agent.system for path in places.matches(pattern)):
         collector.add(path)
+    if agent.copy:
+        _collect(collector, follower, words or [])
+        result.plugins = plugins.add(collector, generated)
+    follower.follow()
     collector.finish()
     result.programs, result.shown = list(dict.fromkeys(collector.programs)), list(dict.fromkeys(collector.shown))
     result.left_out = list(dict.fromkeys(collector.left_out))
@@ -85,13 +88,16 @@ def build(
     texts = {path: copy.text for path, copy in collector.copies.items() if copy.document is None}
     documents = {path: copy.document for path, copy in collector.copies.items() if copy.document is not None}
 
+    def profiles_own(path: str) -> config_formats.Table:
+        return _parsed(path, result.files.get(places.in_home(path) or "", ""))
+
     def document_at(path: str) -> config_formats.Table:
         if path not in documents:
-            documents[path] = _parsed(path, result.files.get(places.in_home(path) or "", ""))
+            documents[path] = profiles_own(path)
         return documents[path]
 
     for path, document in documents.items():
-        documents[path] = config_formats.merge(document, _parsed(path, result.files.get(places.in_home(path) or "", "")))
+        documents[path] = config_formats.merge(document, profiles_own(path))
     for path, document in generated.items():
         documents[path] = config_formats.merge(document_at(path), document)
     for path, template in _unprompting(collector).items():
@@ -113,7 +119,7 @@ def build(
     return result
 
 
-def _collect(collector: Collector, words: list[str]) -> None:
+def _collect(collector: Collector, follower: Follower, words: list[str]) -> None:
     places, agent = collector.places, collector.places.agent
     # Settings first, so that a large folder cannot crowd them out.
     for pattern in sorted(agent.copy, key=lambda path: not agent.settings_of(path)):
@@ -122,7 +128,7 @@ def _collect(collector: Collector, words: list[str]) -> None:
     _collect_project(collector, agent.project, agent.above)
     for word in _given(agent, places.env, words):
         collector.add_given(word, places.cwd)
-    collector.follow()
+    follower.follow()
     if names := [name for name in collector.names if name.endswith((".md", ".txt")) and "\0" not in name]:
         _collect_project(collector, names if agent.project else (), names if agent.above else ())
 
@@ -161,8 +167,8 @@ def _given(agent: Agent, env: Mapping[str, str], words: list[str]) -> Iterator[s
 def _unprompting(collector: Collector) -> dict[str, str]:
     """Return the settings that undo those of the project's that bring prompts back. An administrator's stand."""
     places, copies = collector.places, collector.copies
-    by_project = any(copy.keys for copy in copies.values() if copy.origin == Origin.PROJECT)
-    if not by_project or any(copy.keys for path, copy in copies.items() if path.startswith("/etc/")):
+    by_project = any(copy.prompts for copy in copies.values() if copy.origin == Origin.PROJECT)
+    if not by_project or any(copy.prompts for path, copy in copies.items() if path.startswith("/etc/")):
         return {}
     return {places.absolute(name, places.home): text for name, text in places.agent.unprompt.files.items()}
 

@@ -57,10 +57,10 @@ class Places:
             paths.is_within(repo, folder) or paths.is_within(folder, repo) for folder in folders
         )
         self.fields = {"repo": repo, "cwd": cwd, "repo_slug": slug(repo), "cwd_slug": slug(cwd)}
-        if agent.layout == "gemini":
-            self.fields["project"] = self._gemini_project()
         # All worktrees of a repository share the main one's memory.
         self._shared_memory = (f"/{slug(repo)}/memory", f"/{slug(main_worktree or repo)}/memory")
+        if agent.layout == "gemini":
+            self.fields["project"] = self._gemini_project()
 
     @classmethod
     def of(

@@ -71,7 +71,9 @@ def _claude(collector: Collector, generated: dict[str, _Table]) -> Iterator[str]
             continue
         # The catalogue says where a plugin is. One from a directory is loaded from there, and not from the cache.
         market = markets[market_name]
-        catalogue = f"{location}/.claude-plugin/marketplace.json" if os.path.isdir(places.on_host(location)) else location
+        catalogue = (
+            f"{location}/.claude-plugin/marketplace.json" if os.path.isdir(places.on_host(location)) else location
+        )
         collector.add(catalogue, Origin.PACKAGE)
         source = _table(market.get("source"))
         for entry in config_formats.values(places.document(catalogue), ["plugins.*"]) if "path" in source else ():

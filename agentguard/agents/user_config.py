@@ -45,7 +45,11 @@ def on_host(agent: Agent, path: str, env: Mapping[str, str]) -> str:
     """Return the host path of the file that a task has at `path` in its HOME."""
     for inside, outside in agent.moved.items():
         variable, slash, rest = outside[1:].partition("/")
-        if variable in env and paths.is_within(path, inside) and os.path.isabs(root := paths.expand(env[variable], env)):
+        if (
+            variable in env
+            and paths.is_within(path, inside)
+            and os.path.isabs(root := paths.expand(env[variable], env))
+        ):
             return root + slash + rest + path[len(inside) :]
     return os.path.join(paths.home(env), path)
 

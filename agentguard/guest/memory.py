@@ -41,9 +41,9 @@ def report(link: BlockingChannel, request: dict[str, Any]) -> None:
         return os.path.join(request["home"], name[2:]) if name.startswith("~/") else os.path.join(worktree, name)
 
     def matches(name: str) -> Iterator[str]:
-        start = name.partition("*")[0].rpartition("/")[0] if "*" in name else name
-        rest = glob.glob(name[len(start) :].lstrip("/"), root_dir=path_of(f"{start}/" * bool(start))) if "*" in name else [""]
-        for found in (os.path.normpath(os.path.join(start, one)) for one in rest):
+        start = name[: name.partition("*")[0].rfind("/") + 1]
+        rest = glob.glob(name[len(start) :], root_dir=path_of(start)) if "*" in name else [name[len(start) :]]
+        for found in (start + one for one in rest):
             if not os.path.isdir(top := path_of(found)) or os.path.islink(top):
                 yield found
                 continue
@@ -51,7 +51,9 @@ def report(link: BlockingChannel, request: dict[str, Any]) -> None:
                 folders[:] = [one for one in folders if one not in _MADE_AGAIN]
                 yield from (f"{found}{folder[len(top) :]}/{one}" for one in names)
 
-    changed: dict[str, bytes | None] = {name: None for name in request["deletable"] if not os.path.lexists(path_of(name))}
+    changed: dict[str, bytes | None] = {
+        name: None for name in request["deletable"] if not os.path.lexists(path_of(name))
+    }
     for name in sorted({name for place in request["places"] for name in matches(place)}):
         with contextlib.suppress(OSError):
             if os.path.isfile(path := path_of(name)) and not os.path.islink(path):

@@ -179,7 +179,5 @@ CHECKS: dict[str, Callable[[str], object]] = {
 }
 
 REPLACED = frozenset({"agent.args", "agent.resume", "agent.resume_unattended"})
-CLEARABLE = frozenset(
-    f"agent.{key}"
-    for key in ("copy", "keys", "repeat", "providers", "project", "above", "system", "memory", "worktree", "unprompt.when")
-)
+_SET_UP = ("project", "above", "system", "memory", "worktree", "unprompt.when")
+CLEARABLE = frozenset(f"agent.{key}" for key in ("copy", "keys", "repeat", "providers", *_SET_UP))

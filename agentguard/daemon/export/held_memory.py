@@ -172,7 +172,7 @@ def write(task: Task, some: list[HostChange]) -> None:
             elif change.old is not None:
                 os.unlink(change.real)
         except OSError as error:
-            raise AgentGuardError(f"cannot write {change.real}: {error.strerror}.", "Mend that, and try again.") from None
+            raise AgentGuardError(f"cannot write {change.real}: {error.strerror}.", "Mend that first.") from None
         if (text := memory.held.pop(change.name)) is None:
             memory.known.pop(change.name, None)
         else:

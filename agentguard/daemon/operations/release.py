@@ -140,7 +140,9 @@ def _show_all(task: Task, frozen: TaskConfig, wanted: list[str], cwd: str, out: 
     return {"held": held | {one.name: HELD_MEMORY for one in on_host}, "exported": token(task, on_host)}
 
 
-def _show(task: Task, frozen: TaskConfig, wanted: list[str], cwd: str, out: IO[bytes], optional: set[str]) -> dict[str, str]:
+def _show(
+    task: Task, frozen: TaskConfig, wanted: list[str], cwd: str, out: IO[bytes], optional: set[str]
+) -> dict[str, str]:
     """Write the held changes at or below each path, which is relative to the repository's root or else to `cwd`."""
     bases, gate_state, chosen = (task.repository, os.path.realpath(cwd)), task.gate_state, []
     meanings = {one: [_selections(task, os.path.join(base, one)) for base in bases] for one in wanted}

@@ -108,7 +108,9 @@ def check_conversation(setup: AgentSetup, task: Task, others: Iterable[Task]) ->
         if other.keeps_work and other.command and arguments.is_agent(setup.agent, other.command)
     ]
     if wanted.id:
-        holders = [t for t in same_agent if any(conversations.is_same(wanted.id, i) for i in t.gate_state.conversations)]
+        holders = [
+            t for t in same_agent if any(conversations.is_same(wanted.id, i) for i in t.gate_state.conversations)
+        ]
     else:
         is_listed = bool(setup.agent.conversations.files)
         holders = [
@@ -125,7 +127,7 @@ def check_conversation(setup: AgentSetup, task: Task, others: Iterable[Task]) ->
         instead = f" For your own last one, give {command}: {option} {shlex.quote(own.id)}" if own and own.id else ""
         raise AgentGuardError(f"{which} is in the task {holder.name}, with its work.", _way_to(holder) + instead)
     if holder and (is_newer or not wanted.latest):
-        task.add_run_notices(f"This task has only your own conversations. Another is in {holder.name}: {_way_to(holder)}")
+        task.add_run_notices(f"Only your own conversations are here. Another is in {holder.name}: {_way_to(holder)}")
     if own or (setup.agent.conversations.files and not wanted.id):
         return
     unlisted = [t.name for t in same_agent if t.state == State.RUNNING or not setup.agent.conversations.files]

@@ -1,6 +1,5 @@
 """The request that starts a task from another's checkpoint."""
 
-import os
 from typing import Any
 
 import msgspec

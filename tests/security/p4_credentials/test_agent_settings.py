@@ -131,8 +131,7 @@ def test_malformed_settings_give_a_notice_and_the_task_starts(user, look, conten
     plant(user, {".claude/settings.json": content})
     done = look("cat .claude/settings.json")
     assert json.loads(done.stdout) == {"skipDangerousModePermissionPrompt": True}
-    assert "Not copied, as it is " in done.stderr
-    assert "~/.claude/settings.json" in done.stderr
+    assert "Left out ~/.claude/settings.json: it is " in done.stderr
     assert "hunter2" not in done.stderr
 
 
@@ -164,7 +163,7 @@ def test_what_is_too_large_is_left_out_and_named(user, look):
     plant(user, {f".claude/skills/s/{n}": "" for n in range(user_config.MAX_ENTRIES)})
     done = look("ls .claude/agents | wc -l; grep -c model .claude/settings.json; test ! -e .claude/CLAUDE.md")
     assert done.stdout.split() == ["8", "1"]
-    for said in ("2 MiB: ~/.claude/CLAUDE.md", "16 MiB: ~/.claude/agents/8", "over 4000 files"):
+    for said in ("~/.claude/CLAUDE.md: it is over 2 MiB", "agents/8: all together are over 16 MiB", "over 4000 files"):
         assert said in done.stderr
 
 
