@@ -75,7 +75,7 @@ def commands(value: Any, key: tuple[str, ...] = ()) -> Iterator[Command]:
 
 def words(command: Command, variables: Mapping[str, str]) -> list[str]:
     """Split a command into the words that may be paths. What it writes to is not among them."""
-    found = []
+    found: list[str] = []
     for word in (expand(one, variables) for one in (*_split(_OUTPUT.sub("", command.line)), *command.arguments)):
         parts = _SEPARATORS.split(_OUTPUT.sub("", word))  # it may be a line for `sh -c`, or `--option=PATH`
         found += [word, *parts] if len(parts) > 1 else [word]

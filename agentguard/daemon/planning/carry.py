@@ -17,10 +17,12 @@ def carried(user: Git, patterns: Iterable[str]) -> list[str]:
     return ignored_and_carried(user, patterns)[1]
 
 
-def ignored_and_carried(user: Git, patterns: Iterable[str]) -> tuple[list[str], list[str]]:
-    """List the ignored paths, and those that are carried. With no pattern, git runs only for a `.env` or for DVC."""
+def ignored_and_carried(user: Git, patterns: Iterable[str], *, always: bool = False) -> tuple[list[str], list[str]]:
+    """List the ignored paths, and those that are carried. With no pattern, git runs for `.env`, DVC or `always`."""
     wanted = Patterns(Rule(pattern, "carried") for pattern in patterns)
-    if not wanted.rules and not any(name.startswith((".env", ".dvc")) for name in os.listdir(user.directory)):
+    if not (wanted.rules or always) and not any(
+        name.startswith((".env", ".dvc")) for name in os.listdir(user.directory)
+    ):
         return [], []
     roots = set(ignored := ignored_roots(user))
     found = set(filter(wanted.reason, roots))

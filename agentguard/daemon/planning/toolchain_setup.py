@@ -46,7 +46,9 @@ def find_with_carried(
     """Return a new task's set-up, the paths that git ignores, and those that the task carries."""
     if not repository:
         return find(policy, env, ProjectTree(cwd), data_dir, scratch=True), [], []
-    ignored, carried = carry.ignored_and_carried(repository.git, policy.filesystem.carry)
+    ignored, carried = carry.ignored_and_carried(
+        repository.git, policy.filesystem.carry, always=bool(policy.agent.project)
+    )
     setup = find(policy, env, ProjectTree(repository.root, cwd, ignored), data_dir)
     return setup, ignored, carry.outermost({*carried, *setup.carried})
 
