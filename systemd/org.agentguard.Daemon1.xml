@@ -135,6 +135,11 @@
       <arg name="names" type="as" direction="in"/>
       <arg name="tasks" type="aa{sv}" direction="out"/>
     </method>
+    <method name="ExamineProject">
+      <arg name="cwd" type="s" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="report" type="a{sv}" direction="out"/>
+    </method>
     <method name="ShowPullRequest">
       <arg name="name" type="s" direction="in"/>
       <arg name="options" type="a{sv}" direction="in"/>

@@ -10,7 +10,7 @@ import sys
 
 from agentguard import paths
 from agentguard.cli import output
-from agentguard.client.connection import ask
+from agentguard.client.connection import ask, caller
 from agentguard.errors import AgentGuardError
 from agentguard.util import apparmor
 
@@ -18,6 +18,12 @@ _APPARMOR_DIR = "/etc/apparmor.d"
 
 
 def doctor(args: argparse.Namespace) -> int:
+    if args.project:
+        if args.self_test or args.install_apparmor_profile:
+            raise AgentGuardError("--project is a check of its own.", "Run them one after the other.")
+        return _project(args)
+    if args.profile:
+        raise AgentGuardError("--profile is for --project.", f"agentguard doctor --project --profile {args.profile}")
     if args.install_apparmor_profile:
         return _install_apparmor_profile()
     if args.self_test:
@@ -44,6 +50,24 @@ def doctor(args: argparse.Namespace) -> int:
             "Tasks can run here." + optional if usable else "Tasks cannot run until that is mended.",
         )
     return 0 if usable else 1
+
+
+def _project(args: argparse.Namespace) -> int:
+    report = ask("doctor-project", caller=caller(), profile=args.profile, backend=args.backend)
+    if args.json:
+        output.as_json(report)
+        return 0
+    differing = [check for check in report["checks"] if check["status"] == "differs"]
+    lines = output.table(
+        [("same", one["area"], one["name"], one["detail"]) for one in report["checks"] if one not in differing]
+    )
+    for one in differing:
+        lines += ["", f"differs  {one['area']}: {one['name']}: {one['detail']}."]
+        lines += [f"  Fix: {one['fix']}"] if one["fix"] else []
+    lines += ["", *(f"notice: {text}" for text in report["notices"])] if report["notices"] else []
+    total = output.count(len(differing), "difference") if differing else "No difference"
+    output.out(*lines, "", f"{total} between a task here and your own shell.")
+    return 0
 
 
 def _install_apparmor_profile() -> int:

@@ -91,7 +91,7 @@ EXAMPLES: dict[str, dict[str, str]] = {
     },
     "trust": {"": "read what the file would widen, and confirm it"},
     "image": {"build": "from this host's tools and kernel", "ls": "those that are built"},
-    "doctor": {"": "what is enforced here, and how to mend the rest"},
+    "doctor": {"": "what is enforced here, and how to mend the rest", "--project": "what a task lacks here"},
     "daemon": {
         "status": "whether it runs, and its release",
         "install": "let systemd and D-Bus start it",

@@ -112,6 +112,14 @@ class Doctor(Request, tag="doctor"):
     env: dict[str, str]
 
 
+class DoctorProject(Request, tag="doctor-project"):
+    """Compare what a task would get in the caller's checkout with what the caller has."""
+
+    caller: Caller
+    profile: str | None = None
+    backend: str | None = None
+
+
 # Starting tasks, and their input and output
 
 

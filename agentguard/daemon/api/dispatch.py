@@ -14,6 +14,7 @@ from agentguard.daemon.api.starting import Starter
 from agentguard.daemon.api.subscriptions import Subscriptions
 from agentguard.daemon.app import App
 from agentguard.daemon.operations import check, compare, pull_request, rebase, sync
+from agentguard.daemon.operations.project_doctor.examine import examine
 from agentguard.daemon.state.task import Task
 from agentguard.protocol import control
 from agentguard.protocol.channel import Channel
@@ -51,6 +52,7 @@ class Dispatcher:
         add(control.Status, lambda _: app.status())
         add(control.Shutdown, lambda r: app.shut_down(if_idle=r.if_idle, keep_tasks=r.keep_tasks))
         add(control.Doctor, lambda r: doctor.examine(manager, r.env))
+        add(control.DoctorProject, partial(examine, manager, app.cleanup))
 
         add_stream(control.Run, app.runs.run)
         add_stream(control.Resume, app.runs.resume)

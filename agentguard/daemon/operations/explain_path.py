@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from agentguard import paths
+from agentguard.daemon.planning import toolchain_setup
 from agentguard.daemon.planning.project import dotenv
 from agentguard.gate import protected_paths
 from agentguard.gate.host_setup.discovery import HostSetup
@@ -31,7 +32,7 @@ def explain(
     """Explain how a task would see a path. A symlink is followed unless it is in the repository. Blocks."""
     own = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)).rstrip("/")
     if repo and paths.is_within(own, repo.root):
-        path, answer = own, _in_repository(loaded, env, repo, os.path.relpath(own, repo.root))
+        path, answer = own, _in_repository(loaded, env, repo, data_dir, os.path.relpath(own, repo.root))
     else:
         path = os.path.realpath(path)
         answer = _on_the_host(loaded, env, repo, data_dir, path)
@@ -54,7 +55,7 @@ def _is_committed(repo: Repository, path: str) -> bool:
     return any(one.startswith(b"160000") or one.endswith(b"\t" + os.fsencode(path)) for one in listed.split(b"\0"))
 
 
-def _in_repository(loaded: Loaded, env: Mapping[str, str], repo: Repository, path: str) -> _Answer:
+def _in_repository(loaded: Loaded, env: Mapping[str, str], repo: Repository, data_dir: str, path: str) -> _Answer:
     wanted, release = loaded.policy.filesystem, "release a change with `agentguard release`"
     fixed = loaded.policy.fixed
     if path.partition("/")[0] == ".git":
@@ -69,6 +70,15 @@ def _in_repository(loaded: Loaded, env: Mapping[str, str], repo: Repository, pat
             return _Answer("private", reason, setting=("filesystem.dotenv", wanted.dotenv))
         fix = "" if "filesystem.carry" in fixed else dotenv.ways_to_bring(repo.root, path)
         return _Answer("hidden", "git ignores it, so it is not in the worktree", fix)
+    exists = path != "." and os.path.lexists(os.path.join(repo.root, path))
+    if is_ignored and exists:
+        carried = toolchain_setup.find_with_carried(loaded.policy, env, repo, repo.root, data_dir)[2]
+        if any(paths.is_within(path, one) for one in carried):
+            return _Answer(
+                "private", "the project's toolchain needs it: the task gets a copy, and no change comes back"
+            )
+        reason = "git ignores it, so it is not in the worktree, unless the task's agent or git's hooks load it"
+        return _Answer("hidden", reason, "add it to filesystem.carry")
     if pattern := _matching(wanted.protect, path):
         reason = f"filesystem.protect has {pattern}: the task can change it, and the gate holds that"
         return _Answer("protected", reason, release, ("filesystem.protect", pattern))
@@ -82,7 +92,6 @@ def _in_repository(loaded: Loaded, env: Mapping[str, str], repo: Repository, pat
         return _Answer("protected", f"the task can change it, and the gate holds that: {why}", release)
     if is_ignored:
         return _Answer("hidden", "git ignores it, so it is not in the worktree", "add it to filesystem.carry")
-    exists = path != "." and os.path.lexists(os.path.join(repo.root, path))
     if exists and not _is_committed(repo, path):
         return _Answer("hidden", "it is not committed", "commit it, or run with --dirty")
     return _Answer("visible", "it is in the task's worktree, and a change to it goes to the task's branch")

@@ -13,8 +13,8 @@ def test_a_dotenv_is_named_once_explained_and_offered_without_its_secrets(user):
     write(user.repo / "data/set", "")
     (user.repo / ".git/annex/objects").mkdir(parents=True)
 
-    def explained():
-        answer = json.loads(user.ag("policy", "explain", ".env", "--json").stdout)
+    def explained(path=".env"):
+        answer = json.loads(user.ag("policy", "explain", path, "--json").stdout)
         return answer["action"], answer["fix"].partition(" brings")[0]
 
     said = user.ag("run", "--name=t", "test", "!", "-e", ".env").stderr
@@ -29,6 +29,7 @@ def test_a_dotenv_is_named_once_explained_and_offered_without_its_secrets(user):
     assert "Left out" not in said
     assert "likely cause: it lacked .env: git ignores it" in said  # its output has the name of a variable there
     assert explained() == ("hidden", "--carry .env")
+    assert explained(write(user.repo / ".envrc", "").name)[0] == "hidden"
 
     user.config('filesystem.dotenv = "redacted"\ncredentials.API_KEY = { hosts = ["a.test"], source = "env:API_KEY" }')
     done = user.ag(

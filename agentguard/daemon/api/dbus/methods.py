@@ -188,6 +188,12 @@ class MethodCall:
     async def compare(self, names: list[str]) -> Any:
         return await self._ask(control.Compare(names))
 
+    @_method("ExamineProject", "s cwd, a{sv} options", "a{sv} report")
+    async def examine_project(self, cwd: str, options: _Fields) -> Any:
+        caller = await self._caller(cwd, options, (*given.OF_CALLER, "profile", "backend"))
+        chosen = (given.convert(options[key], str) if key in options else None for key in ("profile", "backend"))
+        return await self._ask(control.DoctorProject(caller, *chosen))
+
     async def _pull_request_fields(self, name: str, options: _Fields) -> _Fields:
         caller = await self._caller_in_checkout(name, options, *_OF_PULL_REQUEST)
         return {"name": name, "caller": caller, **{key: options[key] for key in _OF_PULL_REQUEST if key in options}}
