@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from agentguard.cli import cost, output, task_names
+from agentguard.client import formatting
 from agentguard.client.connection import ask
 
 _MAX_FILES = 60
@@ -15,7 +16,8 @@ def compare(args: argparse.Namespace) -> int:
     if args.json:
         output.as_json(tasks)
         return 0
-    facts = [_facts(task) for task in tasks]
+    waiting = {one["task"] for one in ask("approvals") if one["waiting"]}
+    facts = [_facts(task, waiting) for task in tasks]
     rows = [[label, *(one[label] for one in facts)] for label in facts[0] if any(one[label] for one in facts)]
     paths = sorted({path for task in tasks for path in task["files"]})
     paths.sort(key=lambda path: -sum(path in task["files"] for task in tasks))
@@ -29,16 +31,14 @@ def compare(args: argparse.Namespace) -> int:
     return 0
 
 
-def _facts(task: dict[str, Any]) -> dict[str, str]:
-    check = task["check"]
-    verdict = check and ("passed" if check["passed"] else "failed") + (", earlier" * (check["commit"] != task["tip"]))
+def _facts(task: dict[str, Any], waiting: set[str]) -> dict[str, str]:
     return {
         "": task["name"],
         "title": task.get("title") or "",
-        "state": "merged" if task["merged"] else task.get("activity") or task["state"],
-        "check": verdict or "not run",
+        "state": formatting.status(task, waiting=task["name"] in waiting),
+        "check": formatting.verdict(task) or "not run",
         "commits": str(task["commits"]),
-        "changes": f"{output.count(task['files_changed'], 'file')}, {_lines(task)}",
+        "changes": f"{output.count(task['files_changed'], 'file')}, {_lines(task)}" + ", merged" * task["merged"],
         "held": output.count(task["held_count"], "file") if task["held"] else "",
         "conflicts": ", ".join(task["conflicts"]),
         "cost": cost.amount(task),

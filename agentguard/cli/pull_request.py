@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from agentguard.cli import output, summary
+from agentguard.client import formatting
 from agentguard.client.connection import ask, caller
 
 _OPTIONS = ("branch", "base", "remote", "title", "body", "draft", "program")
@@ -25,14 +26,6 @@ def pull_request(args: argparse.Namespace) -> int:
 
 
 def _rows(proposal: dict[str, Any]) -> list[tuple[str, str]]:
-    commits, task = proposal["commits"], proposal["task"]
-    rows = [
-        ("push", f"{proposal['commit'][:12]} to {proposal['branch']} of {proposal['push_url']}"),
-        ("into", f"{proposal['base']} of {proposal['repository']}{', as a draft' * proposal['draft']}"),
-        *([("commit", f"{more} earlier ones")] if (more := proposal["commit_count"] - len(commits)) else []),
-        *(("commit", subject) for subject in commits),
-    ]
-    if not proposal["existing"]:
-        rows += [("title", proposal["title"]), *(("body", line) for line in proposal["body"].splitlines())]
+    rows, task = formatting.proposal(proposal), proposal["task"]
     rows += [row for row in summary.details(task, 10) if row[0] in ("held", "flagged", "not exported")]
     return [*rows, *(("notice", notice) for notice in proposal["notices"])]

@@ -14,7 +14,6 @@ from agentguard.terminal.ansi import visible
 
 _COMMAND_WIDTH = 40
 _QUESTION_WIDTH = 100
-_NEEDS_USER = {"idle", "asking", "waiting"}
 
 
 def _age(timestamp: str) -> str:
@@ -32,6 +31,7 @@ def _state(task: dict[str, Any], *, waiting: bool = False) -> str:
 def _row(task: dict[str, Any], waiting: set[str], *, with_cost: bool) -> tuple[str, ...]:
     work = [output.count(task["files_changed"], "file")] if task["branch"] else []
     work += [f"{task.get('held_count') or len(task['held'])} held"] if task["held"] else []
+    work += ["merged"] if task.get("merged") else []
     command = output.cut(visible(task.get("title") or shlex.join(task["command"])), _COMMAND_WIDTH)
     return (
         task["name"],
@@ -51,7 +51,7 @@ def _is_selected(task: dict[str, Any], args: argparse.Namespace, *, waiting: boo
         return False
     if args.here and not paths.is_within(os.getcwd(), task["repository"]):
         return False
-    return bool((not args.state or words & {*args.state}) and (not args.needs_me or words & _NEEDS_USER))
+    return bool((not args.state or words & {*args.state}) and (not args.needs_me or words & {*formatting.NEEDS_USER}))
 
 
 def ls(args: argparse.Namespace) -> int:

@@ -10,6 +10,7 @@ STATES = (
     *("starting", "running", "working", "idle", "asking", "waiting", "exporting", "finished", "exited", "failed"),
     *_ENDINGS.values(),
 )
+NEEDS_USER = ("waiting", "asking", "idle")  # the most urgent first
 
 
 def seconds_since(timestamp: str) -> float:
@@ -26,6 +27,28 @@ def state(task: dict[str, Any]) -> str:
 def status(task: dict[str, Any], *, waiting: bool = False) -> str:
     """Return the one word for what a task is doing. `waiting` says that it waits for an approval."""
     return "waiting for you" if waiting else task.get("activity") or state(task)
+
+
+def verdict(task: dict[str, Any]) -> str:
+    """Return the result of a task's last check, if any. It is in brackets if the branch has moved since."""
+    if not (check := task.get("check")):
+        return ""
+    word = "passed" if check["passed"] else "failed"
+    return word if check["commit"] == task["tip"] else f"({word})"
+
+
+def proposal(shown: dict[str, Any]) -> list[tuple[str, str]]:
+    """Return labelled rows for what a pull request would push and open."""
+    commits = shown["commits"]
+    rows = [
+        ("push", f"{shown['commit'][:12]} to {shown['branch']} of {shown['push_url']}"),
+        ("into", f"{shown['base']} of {shown['repository']}{', as a draft' * shown['draft']}"),
+        *([("commit", f"{more} earlier ones")] if (more := shown["commit_count"] - len(commits)) else []),
+        *(("commit", subject) for subject in commits),
+    ]
+    if not shown["existing"]:
+        rows += [("title", shown["title"]), *(("body", line) for line in shown["body"].splitlines())]
+    return rows
 
 
 def folded(reasons: dict[str, str]) -> list[str]:

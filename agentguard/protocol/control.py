@@ -264,9 +264,10 @@ class ListActivity(TaskRequest, tag="activity"):
 
 
 class Diff(TaskRequest, tag="diff"):
-    """Send the diff of all that a task has changed."""
+    """Send the diff of all that a task has changed. With `commits`, the notes list the newest on its branch."""
 
     stat: bool = False
+    commits: bool = False
 
 
 class ShowRelease(TaskRequest, tag="show-release"):
@@ -463,9 +464,10 @@ class WatchTask(TaskRequest, tag="watch-task"):
 
 
 class WatchScreen(TaskRequest, tag="watch-screen"):
-    """Follow a task's screen."""
+    """Follow the screen of a task's last run. With `rows`, its terminal has that size while nobody is attached."""
 
     columns: Annotated[int, msgspec.Meta(le=65535)]
+    rows: Length | None = None
 
 
 # Audit logs and alerts. A log outlives its task.

@@ -241,6 +241,7 @@ class WatchScreen(Message):
     """Stream the rendered screen to the socket `client`."""
 
     unread: bytes = b""
+    size: tuple[int, int] | None = None  # rows and columns for the terminal, while it has no viewer
 
 
 class GuestRequest(Message):

@@ -30,6 +30,7 @@ class Clients:
         self._owner: Channel | None = None
         self._jobs: set[asyncio.Task[None]] = set()
         self._screen_jobs: set[asyncio.Task[None]] = set()
+        self._pane_sizes: dict[Channel, tuple[int, int]] = {}  # of those who watch the screen, the latest last
         self._told_of_waiting: set[Channel] = set()
         self._is_waiting = self._has_exited = False
 
@@ -87,6 +88,7 @@ class Clients:
                 self._attachment.viewer = None
                 if self._attachment.screen:
                     send_sigcont(self._command.guest)
+                    self._fit_pane()
                 else:
                     self._command.stop("stop")
 
@@ -111,11 +113,14 @@ class Clients:
 
         self._serve(serve(), client)
 
-    async def watch_screen(self, fd: int) -> None:
+    async def watch_screen(self, request: messages.WatchScreen, fd: int) -> None:
         client, command = await Channel.open(fd, limit=_FRAME_LIMIT), self._command
 
         async def serve() -> None:
             if screen := self._attachment.screen:
+                if request.size:
+                    self._pane_sizes[client] = request.size
+                    self._fit_pane()
                 sending = stream_screen(
                     ScreenFollower(screen), client, lambda: None if command.ending else command.changed
                 )
@@ -125,6 +130,13 @@ class Clients:
 
         self._screen_jobs.add(job := self._serve(serve(), client))
         job.add_done_callback(self._screen_jobs.discard)
+        job.add_done_callback(lambda _: self._pane_sizes.pop(client, None))
+
+    def _fit_pane(self) -> None:
+        """Give the terminal the size that the latest watcher has asked for, unless someone is attached."""
+        screen, size = self._attachment.screen, next(reversed(self._pane_sizes.values()), None)
+        if screen and size and size != screen.size and not (self._attachment.viewer or self._command.ending):
+            self._attachment.resize(self._command.guest, *size)
 
     @contextlib.contextmanager
     def _telling_of_waiting(self, client: Channel) -> Iterator[None]:

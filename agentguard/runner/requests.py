@@ -47,7 +47,7 @@ class RequestHandler:
             case messages.ServeExec():
                 self._start(self.clients.serve_exec(message, fds["client"]))
             case messages.WatchScreen():
-                self._start(self.clients.watch_screen(fds["client"]))
+                self._start(self.clients.watch_screen(message, fds["client"]))
             case messages.GuestRequest():
                 self._start(self._ask_guest(message, fds["stream"]))
             case messages.Publish():

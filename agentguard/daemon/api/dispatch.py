@@ -79,7 +79,10 @@ class Dispatcher:
         add(control.Publish, lambda r: manager.publish(r.name, r.ports, remove=r.remove))
         add(control.ListActivity, lambda r: list(one.activity) if (one := manager.runner(r.name)) else [])
 
-        add(control.Diff, lambda r: Text(partial(review.diff, r.name, stat=r.stat)))
+        add(
+            control.Diff,
+            lambda r: Text(partial(review.diff_with_commits if r.commits else review.diff, r.name, stat=r.stat)),
+        )
         add(control.ShowRelease, lambda r: Text(partial(release.show_release, r.name, r.paths, r.caller.cwd)))
         add(control.Release, lambda r: release.release(r.name, r.paths, r.exported))
         add(control.Merge, review.merge)

@@ -174,12 +174,13 @@ class Subscriptions:
             await run_until(feed.run(), client.receive(), ChannelClosedError())
 
     async def screen(self, client: Channel, request: control.WatchScreen) -> None:
-        """Stream a task's screen until this run ends. Without a terminal, or after the end, send the log's tail."""
+        """Stream a task's screen until this run ends. Without a terminal, or after it, send its output's end."""
         task, runner = self._manager.task(request.name), self._manager.runner(request.name)
         if runner and task.terminal and task.state == State.RUNNING:
-            return await runner.pass_client(client, WatchScreen())
+            size = (request.rows, max(20, request.columns)) if request.rows else None
+            return await runner.pass_client(client, WatchScreen(size=size))
         screen = Screen(_LOG_ROWS, _LOG_TERMINAL_COLUMNS if task.terminal else max(20, request.columns))
-        log = output_log.OutputReader(output_log.directory_in(task.directory))
+        log = output_log.OutputReader(output_log.directory_in(task.directory), task.output_start)
 
         def next_change() -> asyncio.Event | None:
             return runner.changed if runner and self._manager.runner(task.name) is runner else None

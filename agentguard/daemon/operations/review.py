@@ -22,6 +22,9 @@ from agentguard.git.command import Git
 from agentguard.protocol import control
 from agentguard.protocol.channel import ChannelClosedError
 
+_MAX_COMMITS = 100
+_MAX_SUBJECT = 200
+
 _Notes = dict[str, Any]
 
 
@@ -59,6 +62,11 @@ class Review:
             await asyncio.to_thread(held_memory.show, task, frozen, out, stat=stat)
             return {"held": task.public()["held_reasons"], "flagged": task.flagged, "left": task.left}
 
+    async def diff_with_commits(self, name: str, out: IO[bytes], *, stat: bool) -> _Notes:
+        """Do as `diff`, and add the commits on the task's branch to the notes."""
+        notes, task = await self.diff(name, out, stat=stat), self._manager.task(name)
+        return {**notes, "commits": await asyncio.to_thread(_commits, task, self._database.frozen(task))}
+
     async def merge(self, request: control.Merge) -> _Notes:
         """Bring a task's branch into the user's checkout."""
         async with live_branch.whole_work(self._manager, request.name, request.caller) as (task, frozen, notices):
@@ -82,6 +90,21 @@ class Review:
                 if await asyncio.to_thread(_hold_what_is_newly_protected, task, frozen, user):
                     self._database.save(task)
                 return await asyncio.to_thread(branch.open_worktree, user, task.branch_name, task.opened)
+
+
+def _commits(task: Task, frozen: TaskConfig) -> list[dict[str, str]]:
+    """List the task's own commits that have passed the gate, the newest first. There are none without a repository."""
+    if not task.tip:
+        return []
+    try:
+        user = publish_branch.user_repo_git(task, frozen)
+    except AgentGuardError:
+        return []
+    form = ("--no-show-signature", "--ignore-missing", f"-n{_MAX_COMMITS}", f"--format=%H %<({_MAX_SUBJECT},trunc)%s")
+    beneath = [f"^{oid}" for oid in (task.base, *task.gate_state.trusted) if oid]
+    listed = user.attempt("log", *form, "--stdin", stdin="\n".join([task.tip, *beneath, ""]).encode()).stdout
+    rows = (line.decode(errors="replace").partition(" ") for line in listed.split(b"\n") if line)
+    return [{"commit": commit, "subject": subject.strip()} for commit, _, subject in rows]
 
 
 def _hold_what_is_newly_protected(task: Task, frozen: TaskConfig, user: Git) -> bool:

@@ -79,8 +79,9 @@ class Startup:
         os.makedirs(task.directory, exist_ok=True)
         if first and first.agent.memory:
             first.agent.memory.save(task.directory)
-        if not first:  # fail early if the log cannot be appended to
-            await asyncio.to_thread(output_log.OutputReader(output_log.directory_in(task.directory)).end)
+        if not first:  # this also fails early if the log cannot be appended to
+            log = output_log.OutputReader(output_log.directory_in(task.directory))
+            task.output_start = await asyncio.to_thread(log.end)
         output_log.make_directory_in(task.directory)
         spare = self._spares.take(task, launch.frozen) if repository else None
         launch.proxy.trust.write(task.roots)

@@ -90,7 +90,7 @@ class QueuedPrompt(msgspec.Struct):
 
 
 class Task(msgspec.Struct, kw_only=True):
-    """A task's record. `show --json` prints all of it but `gate_state` and `prompts` and `run_notices`."""
+    """A task's record. `show --json` prints all of it but `gate_state`, `prompts`, `run_notices` and `output_start`."""
 
     name: str
     title: str | None = None
@@ -156,6 +156,7 @@ class Task(msgspec.Struct, kw_only=True):
     likely_cause: LeftOut | None = None  # the one of those that the last run seems to have failed for
     error: str | None = None
     terminal: bool = False
+    output_start: tuple[int, int] = (0, 0)  # the log's segment and offset at which the last run began
     created: datetime.datetime
     ended: datetime.datetime | None = None
     directory: str
@@ -239,6 +240,7 @@ class Task(msgspec.Struct, kw_only=True):
         if memory := self.gate_state.memory:
             fields["held"], fields["held_count"] = [*self.held, *memory], self.held_count + len(memory)
             fields["held_reasons"] = self.held_reasons | dict.fromkeys(memory, HELD_MEMORY)
+        del fields["output_start"]
         fields["queued"] = len(fields.pop("prompts"))
         return fields
 

@@ -170,3 +170,7 @@ def test_a_terminal_is_shown_as_it_is_now_and_after_the_end(user, follow):
         assert text_of([*events][-1]["lines"]) == ["main", "back"]
     with follow("watch-screen", name="t", columns=80) as events:
         assert [text_of(event["lines"]) for event in events] == [["main", "back"]]
+    user.ag("resume", "-d", "t", "--", "printf", r"\033[Hre")
+    user.wait("t")
+    with follow("watch-screen", name="t", columns=80) as events:
+        assert [text_of(event["lines"]) for event in events] == [["re"]]  # not drawn over the first run's
