@@ -24,6 +24,7 @@ from agentguard_tui.formatting import Record
 from agentguard_tui.inbox import Inbox
 from agentguard_tui.main_screen import MainScreen
 from agentguard_tui.state import TaskStates
+from agentguard_tui.toasts import Toast
 
 _FRAME_SECONDS = 0.03
 _RETRY_SECONDS = 0.5
@@ -33,12 +34,18 @@ _RECONNECTING = "The daemon has ended. Waiting for the next…"
 _DOWN = "The daemon is not running. ctrl+r starts it; no work is lost."
 
 
+def _is_check(task: Record) -> bool:
+    """Tell whether a task is another's check, whose result is reported for that one."""
+    return bool(task["name"].startswith("check-") and not task.get("keeps_work", True))
+
+
 class AgentGuard(App[None]):
     """The TUI's application."""
 
     TITLE = "agentguard"
     CSS_PATH = "app.tcss"
     HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (90, "wide")]  # noqa: RUF012
+    VERTICAL_BREAKPOINTS = [(0, "short"), (32, "tall")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("ctrl+c", "quit", show=False),
         Binding("ctrl+t", "shade", show=False),
@@ -58,6 +65,7 @@ class AgentGuard(App[None]):
         self._first_theme: str | None = self.theme
         self._stale = asyncio.Event()
         self._start_daemon = asyncio.Event()
+        self._rung = float("-inf")
         self._toasts: dict[bool, list[float]] = {False: [], True: []}  # good news must not crowd out the bad
 
     async def on_mount(self) -> None:
@@ -123,15 +131,28 @@ class AgentGuard(App[None]):
                 self._toast(f"▲ {event['name']}", pane_render.alert(event["alert"]), bad=True)
         elif event["event"] == "task" and (before := self.board.tasks.get(event["task"]["name"])):
             task = event["task"]
-            if before["state"] in formatting.LIVE and task["state"] not in formatting.LIVE:
+            has_ended = before["state"] in formatting.LIVE and task["state"] not in formatting.LIVE
+            if task.get("activity") == "asking" != before.get("activity"):
+                self._ring()
+            elif has_ended and not _is_check(task):
                 body = task["error"] or (f"{formatting.changes(task)}." if task["branch"] else "Nothing changed.")
                 held = f" {task.get('held_count') or len(task['held'])} held." if task["held"] else ""
                 self._toast(f"{task['name']}: {formatting.state(task).plain}", body + held, bad=bool(task["error"]))
 
+    def _ring(self) -> None:
+        """Ring the bell for an agent's question, at a limited rate, since a task can forge those."""
+        if time.monotonic() > self._rung + _TOAST_SECONDS:
+            self._rung = time.monotonic()
+            self.bell()
+
+    def on_toast(self, toast: Toast) -> None:
+        self.board.toasts.add(toast)
+        self._stale.set()
+
     def _toast(self, title: str, body: str, *, bad: bool) -> None:
         """Show a toast, at a limited rate and only on the main screen.
 
-        Tasks must not flood the screen, or cover a change that is being reviewed. The table shows the rest.
+        Tasks must not flood the screen, or move a change that is being reviewed. The table shows the rest.
         """
         recent = self._toasts[bad] = [when for when in self._toasts[bad] if when > time.monotonic() - _TOAST_SECONDS]
         if len(recent) < _MAX_TOASTS and self.screen is self.main_screen:
@@ -151,9 +172,20 @@ class AgentGuard(App[None]):
 
     def action_inbox(self) -> None:
         if self.screen is self.main_screen:
-            self.clear_notifications()
+            self.board.toasts.clear()
             shown = self.main_screen.prompt.approval
             self.push_screen(Inbox(self.board, shown["id"] if shown else None))
+
+    async def action_quit(self) -> None:
+        """Quit. If comments or a prompt have not been sent, ask first, unless that is being asked."""
+        reviews = {name: self.board.review(task) for name, task in self.board.tasks.items()}
+        unsent = [name for name, review in reviews.items() if review.comments or review.draft]
+        if not unsent or self.screen.has_class("quitting"):
+            self.exit()
+            return
+        body = f"What you have written for {', '.join(unsent)} has not been sent, and is not kept."
+        dialog = Dialog("Quit?", body, ("D", "Discard it, and quit", "no"), classes="quitting")
+        self.push_screen(dialog, lambda key: self.exit() if key else None)
 
     def action_help(self) -> None:
         self.push_screen(Dialog("Keys", help_screen.help_sheet, way_out="Close", classes="large help"))
@@ -170,16 +202,17 @@ class AgentGuard(App[None]):
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         main, bind = self.main_screen, functools.partial
         if screen is main:
-            yield SystemCommand("Start a task", "Run an agent in a sandbox", bind(main.action_do, "start"))
+            yield SystemCommand("Start a task", "Run an agent in a sandbox", main.action_start)
             for name, action in ACTIONS.items():
-                if (task := main.chosen) and action.possible(task):
-                    yield SystemCommand(f"{name.title()} {task['name']}", action.help, bind(main.action_do, name))
+                if (task := main.chosen) and action.possible(self.board, task):
+                    yield SystemCommand(f"{action.label} {task['name']}", action.help, bind(main.action_do, name))
+            yield SystemCommand("Next", "Go to the next task that needs you", main.action_next)
             yield SystemCommand("Inbox", "Questions and held files", self.action_inbox)
             yield SystemCommand("Filter", "List only some tasks", main.action_filter)
             for pane in PANES if main.chosen else ():
                 yield SystemCommand(f"Show {pane}", "Of the chosen task", bind(main.action_open, pane), False)
             for name, task in self.board.tasks.items():
-                yield SystemCommand(f"Go to {name}", formatting.state(task).plain, bind(main.choose, name), False)
+                yield SystemCommand(f"Go to {name}", self.board.status(task), bind(main.choose, name), False)
         yield SystemCommand("Help", "All keys", self.action_help)
         yield SystemCommand("Theme", "Choose the colours", self.action_change_theme)
-        yield SystemCommand("Quit", "Tasks go on", self.exit)
+        yield SystemCommand("Quit", "Tasks go on", self.action_quit)

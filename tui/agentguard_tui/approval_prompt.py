@@ -33,6 +33,7 @@ _WANTS = {
     "push": "wants to push to",
     "command": "wants to run",
     "release": "has changed",
+    "budget": "has met its budget:",
 }
 
 
@@ -86,6 +87,11 @@ class Prompt(Vertical):
     @property
     def armed(self) -> bool:
         return self._armed_at is not None
+
+    @property
+    def rows(self) -> int:
+        """Return how high the prompt is, with its border and its choices."""
+        return min(len(self._body.lines), self._most_lines or 0) + 3 if self.approval else 0
 
     @property
     def _cut(self) -> bool:

@@ -1,5 +1,6 @@
 """The TUI's requests to the daemon. Failures raise AgentGuardError."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from agentguard.client import aio, connection, daemon_control
 from agentguard.client.connection import Connection
 from agentguard.errors import AgentGuardError
+from agentguard.protocol import frames
 from agentguard_tui.formatting import Record
 
 MAX_TEXT_BYTES = 4 * 1024 * 1024
@@ -44,6 +46,19 @@ async def read(operation: str, **fields: object) -> tuple[Record, str, bool]:
     async with request(operation, **fields) as asked:
         notes, text = await asked.answer(), await asked.data(MAX_TEXT_BYTES)
         return notes, text.decode(errors="backslashreplace"), len(text) <= MAX_TEXT_BYTES
+
+
+async def stream(operation: str, take: Callable[[bytes], None], **fields: object) -> Record:
+    """Pass a request's data to `take` as it comes, and return its result."""
+    async with request(operation, connection.begin, **fields) as asked:
+        try:
+            while (frame := await asked.receive())[0] != frames.MESSAGE:
+                take(frame[1])
+                await asyncio.sleep(0)  # a flood must leave the keys their turn
+        except EOFError:
+            raise connection.daemon_gone() from None
+        result: Record = connection.checked(frame[1])["value"]
+        return result
 
 
 async def launch(operation: str, wanted: Record, size: tuple[int, int], **fields: object) -> Record:

@@ -19,7 +19,7 @@ class _Syntax(NamedTuple):
     prompt_flags: str = ""  # if a bare argument is no prompt: the flags that take one, the first of which is added
 
 
-_AGENTS = {
+AGENTS = {
     "claude": _Syntax(
         switches="-p --print -c --continue --verbose --bare --brief --chrome --no-chrome --ide --fork-session --bg"
         " --background --tmux --restricted --safe-mode --strict-mcp-config --disable-slash-commands"
@@ -72,15 +72,34 @@ _SESSION_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 def split(line: str) -> list[str]:
     """Return the command's arguments. Any program but an agent is split as a shell would."""
     words, rest = _take([], line)
-    if words and (syntax := _AGENTS.get(os.path.basename(words[0]))):
+    if words and (syntax := AGENTS.get(os.path.basename(words[0]))):
         words, rest = _take_options(syntax, words, rest)
         if _is_prompt(syntax, words, rest):
-            has_place = not syntax.prompt_flags or set(words) & {*f"{syntax.prompt_flags} {syntax.prompting}".split()}
-            return [*words, *([] if has_place else syntax.prompt_flags.split()[:1]), rest]
+            return _append_prompt(syntax, words, rest)
     try:
         return words + shlex.split(rest)
     except ValueError as error:
         raise AgentGuardError(f"cannot read the command: {str(error).lower()}.", "Quote it as for a shell.") from None
+
+
+def with_prompt(line: str, prompt: str) -> list[str]:
+    """Return the arguments for a line that names one of AGENTS, and a prompt. It follows any that the line has."""
+    words, rest = _take([], line)
+    words, rest = _take_options(syntax := AGENTS[os.path.basename(words[0])], words, rest)
+    if _is_prompt(syntax, words, rest):
+        return _append_prompt(syntax, words, f"{rest}\n\n{prompt}")
+    if rest and not any(word in syntax.lists.split() for word in words) and not syntax.prompt_flags:
+        raise AgentGuardError(f"the command has {rest}, so there is no place for a prompt.", "Leave one of them out.")
+    words = split(line)
+    words += ["--"] if rest and not syntax.prompt_flags and "--" not in words else []
+    # After a space, a prompt is neither a flag nor a subcommand.
+    is_word = prompt.startswith("-") or prompt in f"{syntax.commands} {syntax.groups} {syntax.prompting}".split()
+    return _append_prompt(syntax, words, f" {prompt}" if is_word else prompt)
+
+
+def _append_prompt(syntax: _Syntax, words: list[str], prompt: str) -> list[str]:
+    has_place = not syntax.prompt_flags or set(words) & {*f"{syntax.prompt_flags} {syntax.prompting}".split()}
+    return [*words, *([] if has_place else syntax.prompt_flags.split()[:1]), prompt]
 
 
 def _take(words: list[str], rest: str) -> tuple[list[str], str]:

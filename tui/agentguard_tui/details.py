@@ -4,16 +4,18 @@ import functools
 
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.containers import Vertical
+from textual.containers import Horizontal, Vertical
+from textual.message import Message
 from textual.widgets import ContentSwitcher, Tab, Tabs
 
-from agentguard_tui import diff, formatting, pane_render, panes
+from agentguard_tui import diff, formatting, pane_render, panes, summary
+from agentguard_tui.diff_view import DiffView, FileList
 from agentguard_tui.formatting import Record, plain
 from agentguard_tui.lines import Lines, note
 from agentguard_tui.state import TaskStates
 from agentguard_tui.timeline import Timeline
 
-PANES = ("screen", "network", "files", "diff", "policy", "info", "timeline")
+PANES = ("screen", "network", "files", "diff", "policy", "info", "timeline", "check")
 
 
 class _Tabs(Tabs, can_focus=False):
@@ -23,10 +25,17 @@ class _Tabs(Tabs, can_focus=False):
 class Details(Vertical):
     """The tab bar and the panes below the table of tasks."""
 
+    class Opened(Message):
+        """Posted when a pane is chosen."""
+
     def __init__(self, board: TaskStates) -> None:
         super().__init__()
         self.pane = PANES[0]
         self.timeline = Timeline()
+        self.diff = DiffView()
+        self.terminal_size = 80, 24  # the columns and rows for a task's terminal while nobody is attached
+        self.summary_lines = 2
+        self._files, self._summary = FileList(self.diff), summary.TaskSummary()
         self._board = board
         self._task_record: Record | None = None
         self._subject: object = None
@@ -36,9 +45,12 @@ class Details(Vertical):
     def compose(self) -> ComposeResult:
         yield _Tabs(*(Tab(f"{number} {name.title()}", id=f"tab-{name}") for number, name in enumerate(PANES, 1)))
         yield self.timeline
-        with ContentSwitcher(initial=self.pane):
-            for name in PANES:
-                yield Lines(id=name, tail=name in ("screen", "network"))
+        with Horizontal():
+            yield self._files
+            with ContentSwitcher(initial=self.pane):
+                for name in PANES:
+                    yield self.diff if name == "diff" else Lines(id=name, tail=name in ("screen", "network", "check"))
+        yield self._summary
 
     @property
     def view(self) -> Lines:
@@ -48,10 +60,17 @@ class Details(Vertical):
         had_focus, self.pane = self.view.has_focus, pane
         self.query_one(Tabs).active = f"tab-{pane}"
         self.query_one(ContentSwitcher).current = pane
-        self.set_class(pane == "timeline", "timeline")
+        self.set_classes(f"showing-{pane}")
         if had_focus:
             self.view.focus()
         self.show(self._task_record)
+        self.post_message(self.Opened())
+
+    def shows(self, task: Record) -> bool:
+        return bool(self._task_record and self._task_record["directory"] == task["directory"])
+
+    def on_diff_view_moved(self) -> None:
+        self._files.follow()
 
     def on_tabs_tab_activated(self) -> None:
         if (pane := self.query_one(Tabs).active.removeprefix("tab-")) != self.pane:
@@ -63,7 +82,9 @@ class Details(Vertical):
 
     def jump(self, step: int) -> None:
         """Scroll to the next or the previous file of the diff."""
-        if isinstance(lines := self.view.lines, diff.RenderedDiff):
+        if self.pane == "diff":
+            self.diff.jump(step)
+        elif isinstance(lines := self.view.lines, diff.RenderedDiff):
             beyond = [start for start in lines.starts[::step] if (start - self.view.scroll_y) * step > 0]
             if beyond:
                 self.view.scroll_to(y=beyond[0], animate=False)
@@ -75,7 +96,10 @@ class Details(Vertical):
     def show(self, task: Record | None) -> None:
         self._task_record = task
         self._label(task)
-        subject = self.pane, task and task["directory"]
+        width = self.app.size.width - 4
+        self._summary.show(summary.lines(self._board, task, self.pane, width, self.summary_lines) if task else [])
+        # A new run's screen starts empty.
+        subject = self.pane, task and task["directory"], self.pane == "screen" and task and task["state"] == "starting"
         if fresh := subject != self._subject:
             self._subject = subject
             self.view.show(note(), fresh=True)
@@ -87,22 +111,23 @@ class Details(Vertical):
             # An answer may have added to the policy.
             version += [[*self._board.approvals]] if self.pane == "policy" else []
             version += [task.get("checkpoint")] if self.pane == "timeline" else []
+            version += [self.terminal_size] if self.pane == "screen" else []
+            version += [task.get("check"), self._board.is_checking(task)] if self.pane == "check" else []
         if task and self.pane == "info":
             self.view.show(functools.partial(pane_render.info, self._board, task), fresh=fresh)
         if version != self._version:
             self._version = version
             self.workers.cancel_group(self, "pane")
             if task and self.pane != "info" and not self._board.trouble:
-                self.run_worker(functools.partial(panes.follow, task, self.view, self.timeline), group="pane")  # type: ignore[arg-type]
+                parts = self.view, self.timeline, self._board.review(task), self.terminal_size
+                self.run_worker(functools.partial(panes.follow, task, *parts), group="pane")  # type: ignore[arg-type]
 
     def _label(self, task: Record | None) -> None:
         title, subtitle = Text(), Text()
         if task:
+            title = plain(task["name"], "bold") + plain(f" · {task['title']}" if task.get("title") else "")
             where = f" · {formatting.agent(task)[:20]} · {task['backend']} · {formatting.short(task['repository'])}"
-            title = plain(task["name"], "bold") + plain(where)
-            sent, received = self._board.traffic(task)
-            traffic = f" · ↑{formatting.size(sent)} ↓{formatting.size(received)}" if sent or received else ""
-            subtitle = Text.assemble(formatting.state(task), traffic)
+            subtitle = self._board.status_text(task) + plain(where)
         last = self._board.sample(task) if task else {}
         marks = {
             "files": (last.get("protected") or len(task["held"] if task else ()), "$warning"),

@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -47,6 +48,37 @@ class FileDiff:
     def tally(self) -> Text:
         added, removed = (sum(row.sign == sign for row in self.rows) for sign in "+-")
         return Text.assemble((f" +{added}" * bool(added), "green"), (f" -{removed}" * bool(removed), "red"))
+
+
+class Comment(NamedTuple):
+    """The user's comment on some rows of a file's diff, or with none on the whole file."""
+
+    path: str
+    rows: tuple[Row, ...]
+    text: str = ""
+
+    @property
+    def where(self) -> str:
+        """Return the path and the line numbers, which are the new ones unless every line is a removed one."""
+        kept = [row.number for row in self.rows if row.sign != "-"]
+        if not (numbers := kept or [row.number for row in self.rows]):
+            return self.path
+        span = f"{numbers[0]}-{numbers[-1]}" if numbers[1:] else f"{numbers[0]}"
+        return f"{self.path}:{span}" + " (removed)" * (not kept)
+
+
+class _Place(NamedTuple):
+    """What a rendered line belongs to: a file, maybe the row of it with this index, and maybe a comment."""
+
+    file: FileDiff | None
+    row: int | None = None
+    comment: Comment | None = None
+
+
+def _index_like(file: FileDiff, wanted: Row) -> int | None:
+    """Return the index of the nearest row with the same sign and text, since a live diff's lines move."""
+    same = (index for index, row in enumerate(file.rows) if (row.sign, row.text) == (wanted.sign, wanted.text))
+    return min(same, key=lambda index: abs((file.rows[index].number or 0) - (wanted.number or 0)), default=None)
 
 
 def _unquoted(name: str) -> str:
@@ -105,25 +137,84 @@ class RenderedDiff(Sequence[Text]):
     """The rendered lines of a diff. Each is highlighted only when it is first read."""
 
     def __init__(
-        self, files: list[FileDiff], marks: Mapping[str, Text], width: int, *, dark: bool, top: Sequence[Text] = ()
+        self,
+        files: list[FileDiff],
+        marks: Mapping[str, Text],
+        width: int,
+        *,
+        dark: bool,
+        top: Sequence[Text] = (),
+        comments: Sequence[Comment] = (),
     ) -> None:
+        self.files, self.marks, self.comments = files, marks, comments
         self.starts: list[int] = []  # the line at which each file begins
         self._width, self._tints = width, _TINTS[dark]
-        self._lines: list[Text | tuple[str, Row]] = [*top]
+        self._lines: list[Text | tuple[str, Row]] = []
+        self._places: list[_Place] = []
         self._digits = len(str(max((row.number or 0 for file in files for row in file.rows), default=0)))
-        room = max(10, width - self._digits - 3)
+        self._add(top, _Place(None))
+        paths = {file.path for file in files}
+        self._add_comments([comment for comment in comments if comment.path not in paths], _Place(None))
         for file in files:
-            self._lines += [Text()] * bool(self._lines)
-            self.starts.append(len(self._lines))
-            title = Text.assemble(plain(file.path, "bold"), (f"  {file.kind}", "dim"), file.tally)
-            self._lines += formatting.wrapped(title, width, Text("▌ ", "blue"))
-            if file.path in marks:
-                self._lines += formatting.wrapped(marks[file.path], width, Text("▌ ", "blue"))
-            for sign, number, raw in file.rows:
-                text = visible(raw.expandtabs(4))
-                first, *more = [text] if text.isascii() and len(text) <= room else chop_cells(text, room)
-                self._lines.append((file.path, Row(sign, number, first)))
-                self._lines += [(file.path, Row(sign, None, piece)) for piece in more]
+            self._add([Text()] * bool(self._lines), _Place(None))
+            self._add_file(file)
+
+    def _add(self, lines: Sequence[Text | tuple[str, Row]], place: _Place) -> None:
+        self._lines += lines
+        self._places += [place] * len(lines)
+
+    def _add_file(self, file: FileDiff) -> None:
+        self.starts.append(len(self._lines))
+        comments: dict[int | None, list[Comment]] = {}
+        for comment in (comment for comment in self.comments if comment.path == file.path):
+            comments.setdefault(_index_like(file, comment.rows[-1]) if comment.rows else None, []).append(comment)
+        title = Text.assemble(plain(file.path, "bold"), (f"  {file.kind}", "dim"), file.tally)
+        for heading in filter(None, (title, self.marks.get(file.path))):
+            self._add(formatting.wrapped(heading, self._width, Text("▌ ", "blue")), _Place(file))
+        self._add_comments(comments.get(None, []), _Place(file))
+        room = max(10, self._width - self._digits - 3)
+        for index, (sign, number, raw) in enumerate(file.rows):
+            text, place = visible(raw.expandtabs(4)), _Place(file, index)
+            first, *more = [text] if text.isascii() and len(text) <= room else chop_cells(text, room)
+            self._add(
+                [(file.path, Row(sign, number, first)), *((file.path, Row(sign, None, one)) for one in more)], place
+            )
+            self._add_comments(comments.get(index, []), place)
+
+    def _add_comments(self, comments: list[Comment], place: _Place) -> None:
+        bar = Text.assemble(" " * (self._digits + 1), ("┃ ", "magenta"))
+        for comment in comments:
+            is_apart = not place.file or (comment.rows and place.row is None)
+            said = f"On {comment.where}, which has changed since: " * bool(is_apart) + comment.text
+            parts = (formatting.wrapped(plain(line, "magenta"), self._width - len(bar)) for line in said.split("\n"))
+            self._add([Text.assemble(bar, line) for part in parts for line in part], place._replace(comment=comment))
+
+    def comment_on(self, lines: range) -> Comment | None:
+        """Return the comment that is at these lines, or else an empty one on them, if they are of one file."""
+        places = self._places[lines.start : lines.stop]
+        if len(places) == 1:
+            here = (one for one in self._places[lines.start :] if one.file is places[0].file)
+            same = itertools.takewhile(lambda one: one.row == places[0].row, here)
+            if found := places[0].comment or (
+                places[0].file and next((one.comment for one in same if one.comment), None)
+            ):
+                return found
+        if len(files := {id(one.file): one.file for one in places if one.file}) != 1:
+            return None
+        (file,) = files.values()
+        rows = (file.rows[index] for index in dict.fromkeys(one.row for one in places) if index is not None)
+        return Comment(file.path, tuple(row for row in rows if row.sign != "@"))
+
+    def line_like(self, other: "RenderedDiff", line: int) -> int | None:
+        """Return the line that shows here what `line` shows in another rendering, if one does."""
+        if line >= len(other) or not (old := other._places[line]).file:
+            return None
+        if not (file := next((one for one in self.files if one.path == old.file.path), None)):
+            return None
+        row = None if old.row is None else _index_like(file, old.file.rows[old.row])
+        if row is None and old.row is not None:
+            return None
+        return next(index for index, one in enumerate(self._places) if one.file is file and one.row == row)
 
     def __len__(self) -> int:
         return len(self._lines)

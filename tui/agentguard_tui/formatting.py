@@ -16,7 +16,19 @@ Record = dict[str, Any]
 
 LIVE = ("starting", "running", "exporting")
 _BARS = "▁▂▃▄▅▆▇"  # no full block, which would join the row above
-_STATE_STYLES = {"running": "green", "failed": "bold red", "stopped": "dim", "exited": "red", "finished": "blue"}
+STATE_STYLES = {
+    "waiting": "bold reverse yellow",
+    "asking": "bold yellow",
+    "idle": "bold cyan",
+    "working": "green",
+    "running": "green",
+    "starting": "green",
+    "exporting": "green",
+    "failed": "bold red",
+    "stopped": "dim",
+    "exited": "red",
+    "finished": "blue",
+}
 _console = Console()
 
 
@@ -30,6 +42,21 @@ def wrapped(text: Text, width: int, lead: Text | None = None) -> list[Text]:
     lead = lead or Text()
     first, *more = text.wrap(_console, max(10, width - lead.cell_len), overflow="fold")
     return [Text.assemble(lead, first), *(Text(" " * lead.cell_len) + line for line in more)]
+
+
+def clipped(text: Text, width: int, most: int) -> list[Text]:
+    """Wrap a text into at most so many lines. If there is more, the last ends in an ellipsis."""
+    if most == 1 or text.cell_len <= width:
+        return [fitted(text, min(width, text.cell_len))]
+    lines = wrapped(text[: width * (most + 1)], width)
+    if lines[most:]:
+        lines[most - 1].rstrip()
+        lines[most - 1 :] = [fitted(lines[most - 1].append("…"), width)]
+    return lines
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())
 
 
 def fitted(text: Text, width: int) -> Text:
@@ -57,6 +84,10 @@ def duration(seconds: float) -> str:
     return f"{max(0, int(seconds // (60 if unit == 'm' else length)))}{unit}"
 
 
+def age(timestamp: str) -> str:
+    return duration(formatting.seconds_since(timestamp))
+
+
 def clock(timestamp: str) -> str:
     return datetime.datetime.fromisoformat(timestamp).astimezone().strftime("%H:%M:%S")
 
@@ -78,9 +109,26 @@ def agent(task: Record) -> str:
     return os.path.basename(task["command"][0]) if task["command"] else ""
 
 
-def state(task: Record) -> Text:
-    label = formatting.state(task)
-    return plain(label, _STATE_STYLES.get(label.partition(" ")[0], "cyan" if task["state"] in LIVE else "yellow"))
+def state(task: Record, *, waiting: bool = False) -> Text:
+    """Return the word for what a task is doing, as `ls` has it."""
+    label = formatting.status(task, waiting=waiting).removesuffix(" for you")
+    return plain(label, STATE_STYLES.get(label.partition(" ")[0], "yellow"))
+
+
+def verdict_style(task: Record) -> str:
+    return {"passed": "green", "failed": "bold red"}.get(formatting.verdict(task), "dim")
+
+
+def dollars(amount: float) -> str:
+    return "<$0.01" if 0 < amount < 0.005 else f"${amount:.2f}" if amount < 99.995 else f"${amount:.0f}"
+
+
+def cost(task: Record) -> Text:
+    """Return a task's cost, in yellow near its budget. If a model has no price, return its tokens."""
+    if spent := task.get("cost"):
+        return plain(dollars(spent), "bold yellow" if task.get("budget") and spent >= 0.8 * task["budget"] else "")
+    tokens = sum((task.get("tokens") or {}).values())
+    return plain(f"{size(tokens).removesuffix('B')} tok" if tokens else "", "dim")
 
 
 def changes(task: Record) -> str:

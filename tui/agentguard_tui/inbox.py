@@ -15,6 +15,7 @@ from agentguard_tui.formatting import Record, plain
 from agentguard_tui.lines import Lines
 from agentguard_tui.state import TaskStates
 from agentguard_tui.status import StatusBar
+from agentguard_tui.toasts import ToastBar
 
 _EMPTY = """Nothing waits for an answer.
 
@@ -46,6 +47,7 @@ class Inbox(Screen[None]):
         yield OptionList()
         yield Prompt()
         yield Static(_EMPTY, id="nothing")
+        yield ToastBar()
         yield Footer(compact=True, show_command_palette=False)
 
     def on_screen_resume(self) -> None:
@@ -68,6 +70,7 @@ class Inbox(Screen[None]):
         """Update the list, keeping the cursor on its question as others come and go."""
         listing, approvals = self.query_one(OptionList), self._board.inbox()
         self.query_one(StatusBar).show(self._board)
+        self.query_one(ToastBar).show(self._board.toasts, 2)
         listing.display = self.query_one(Prompt).display = bool(approvals)
         self.query_one("#nothing").display = not approvals
         task_width = min(20, max((len(one["task"]) for one in approvals), default=0))

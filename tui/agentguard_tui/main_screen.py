@@ -1,27 +1,36 @@
 """The main screen: the tasks, the chosen one's panes, and the question that something waits on."""
 
-from typing import ClassVar
+from collections.abc import Awaitable, Callable
+from typing import Any, ClassVar
 
 from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, Horizontal
 from textual.screen import Screen
-from textual.widgets import Footer, Input, Label, Static
+from textual.widgets import Input, Label, Static
 
 from agentguard.errors import AgentGuardError
-from agentguard_tui import help_screen
-from agentguard_tui.actions import ACTIONS, TaskActions
+from agentguard_tui import help_screen, prompting, starting
+from agentguard_tui.actions import ACTIONS, TIMELINE_ACTIONS
 from agentguard_tui.approval_prompt import Prompt
+from agentguard_tui.context import ActionContext
 from agentguard_tui.details import PANES, Details
-from agentguard_tui.dialogs import show_failure
+from agentguard_tui.dialogs import show_failure, show_toast
 from agentguard_tui.formatting import Record
+from agentguard_tui.key_bar import Hint, KeyBar
 from agentguard_tui.state import TaskStates
 from agentguard_tui.status import StatusBar
 from agentguard_tui.table import TaskTable
 from agentguard_tui.timeline import KEYS
+from agentguard_tui.toasts import ToastBar
 
 _PROMPT_LINES = 6
+_BAR_ROWS = 2  # the status bar and the key bar
+_FRAME_ROWS = 3  # a border, and the table's header or the tabs
+_LEAST_PANE_ROWS = 8
+_LEAST_TERMINAL = 40, 24  # with less, an agent cuts its dialogs off
+_TALL = 32
 
 
 class MainScreen(Screen[None]):
@@ -29,30 +38,31 @@ class MainScreen(Screen[None]):
 
     AUTO_FOCUS = ""
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("s", "do('start')", "Start"),
-        *(Binding(action.key, f"do('{name}')", name.title()) for name, action in ACTIONS.items()),
-        Binding("i", "app.inbox", "Inbox"),
-        Binding("question_mark", "app.help", "Help"),
-        Binding("slash", "filter", "Filter", priority=True),
-        Binding("q", "app.quit", "Quit"),
-        Binding("colon", "app.command_palette", show=False),
-        Binding("z", "zoom", show=False),
-        Binding("escape", "back", show=False),
-        Binding("left_square_bracket", "jump(-1)", show=False),
-        Binding("right_square_bracket", "jump(1)", show=False),
-        Binding("comma", "step(1)", show=False),
-        Binding("full_stop", "step(-1)", show=False),
-        *(Binding(KEYS[name], f"travel('{name}')", show=False) for name in ("checkpoint", "rewind", "undo", "fork")),
-        *(Binding(str(number), f"open('{pane}')", show=False) for number, pane in enumerate(PANES, 1)),
+        Binding("s", "start"),
+        *(Binding(action.key, f"do('{name}')") for name, action in ACTIONS.items()),
+        Binding("space", "next"),
+        Binding("i", "app.inbox"),
+        Binding("question_mark", "app.help"),
+        Binding("slash", "filter", priority=True),
+        Binding("q", "app.quit"),
+        Binding("colon", "app.command_palette"),
+        Binding("z", "zoom"),
+        Binding("escape", "back"),
+        Binding("left_square_bracket", "jump(-1)"),
+        Binding("right_square_bracket", "jump(1)"),
+        Binding("comma", "step(1)"),
+        Binding("full_stop", "step(-1)"),
+        Binding("c", "comment"),
+        *(Binding(KEYS[name], f"travel('{name}')") for name in TIMELINE_ACTIONS),
+        *(Binding(str(number), f"open('{pane}')") for number, pane in enumerate(PANES, 1)),
     ]
 
     def __init__(self, board: TaskStates) -> None:
         super().__init__()
         self._board = board
         self.table, self.details, self.prompt = TaskTable(), Details(board), Prompt(_PROMPT_LINES)
-        self._filter = Input(placeholder="name, repository, agent, state, held, alerts", id="filter", compact=True)
+        self._filter = Input(placeholder="name, title, repository, agent, state, held", id="filter", compact=True)
         self._wanted: str | None = None  # a task to choose as soon as it is listed
-        self._possible: list[str] = []
 
     def compose(self) -> ComposeResult:
         yield StatusBar()
@@ -60,8 +70,9 @@ class MainScreen(Screen[None]):
         yield Horizontal(Label("Filter:"), self._filter, Label("enter keeps it, esc clears it"), id="filtering")
         yield self.table
         yield self.details
+        yield ToastBar()
         yield self.prompt
-        yield Footer(compact=True, show_command_palette=False)
+        yield KeyBar()
 
     @property
     def chosen(self) -> Record | None:
@@ -76,9 +87,7 @@ class MainScreen(Screen[None]):
     def redraw(self) -> None:
         board, table = self._board, self.table
         self.query_one(StatusBar).show(board)
-        if bool(board.tasks) != self.has_class("has-tasks"):
-            self.toggle_class("has-tasks")
-            self.refresh_bindings()
+        self.set_class(bool(board.tasks), "has-tasks")
         self.set_class(bool(board.snapshots and not board.tasks), "first")
         tasks = board.listed(self._filter.value)
         table.show(board, tasks, self.size.width - 3)
@@ -89,18 +98,51 @@ class MainScreen(Screen[None]):
             self._wanted = None
         if board.tasks and not self.focused:
             (self.details.view if self.has_class("zoomed") else table).focus()
-        self.on_data_table_row_highlighted()
         # The visible question keeps its place until it is answered.
         waiting, shown = board.waiting(), self.prompt.approval
         first = next((one for one in waiting if shown and one["id"] == shown["id"]), waiting[0] if waiting else None)
         self.set_class(bool(first), "asking")
         self.prompt.show(first, "Waiting for you" + (f" · and {len(waiting) - 1} more" if len(waiting) > 1 else ""))
+        self._share_rows(len(tasks))
+        self.on_data_table_row_highlighted()
+
+    def _share_rows(self, tasks: int) -> None:
+        """Divide the window's height. A question and toasts take their rows from the table before the pane."""
+        width, height = self.size
+        lines = 4 if height >= _TALL else 1 if self.prompt.approval else 2
+        toasts = self.query_one(ToastBar).show(self._board.toasts, lines)
+        usual = 0 if self.has_class("zoomed") else min(tasks + _FRAME_ROWS, height * 2 // 5)
+        both = height - _BAR_ROWS - _FRAME_ROWS - self.has_class("filtering")
+        rows = min(usual, max(_FRAME_ROWS + 1, both - self.prompt.rows - toasts - _LEAST_PANE_ROWS))
+        self.table.styles.height = rows
+        self.table.show_header = rows == usual or rows > _FRAME_ROWS + 2
+        self.details.summary_lines = lines
+        # What comes and goes is left out, or each toast would have the agent draw its screen again.
+        self.details.terminal_size = max(_LEAST_TERMINAL[0], width - 4), max(_LEAST_TERMINAL[1], both - usual)
 
     def on_data_table_row_highlighted(self) -> None:
-        self.details.show(task := self.chosen)
-        if (possible := [name for name, action in ACTIONS.items() if task and action.possible(task)]) != self._possible:
-            self._possible = possible
-            self.refresh_bindings()
+        self.details.show(self.chosen)
+        self.query_one(KeyBar).show(self._hints(), [Hint("?", "Help", "app.help"), Hint("q", "Quit", "app.quit")])
+
+    on_descendant_focus = on_details_opened = on_data_table_row_highlighted
+
+    def _hints(self) -> list[Hint]:
+        """List the keys that apply now, the most useful first."""
+        board, task, start = self._board, self.chosen, Hint("s", "Start", "start")
+        if not task:
+            return [start, Hint("i", "Inbox", "app.inbox")]
+        hints = []
+        if self.details.view.has_focus:
+            hints.append(Hint("esc", "Back", "back"))
+        elif any(one is not task for one in board.needing_user()):
+            hints.append(Hint("space", "Next", "next"))
+        if self.check_action("comment", ()):
+            hints.append(Hint("c", "Comment", "comment"))
+            hints += [Hint("v", "Select", "select")] if self.details.diff.has_focus else []
+        possible = {name: action for name, action in ACTIONS.items() if action.possible(board, task)}
+        hints += [Hint(action.key, action.label, f"do('{name}')") for name, action in possible.items()]
+        hints.insert(min(len(hints), 6), start)
+        return [*hints, Hint("i", "Inbox", "app.inbox"), Hint("/", "Filter", "filter")]
 
     def on_resize(self) -> None:
         self.redraw()
@@ -118,34 +160,50 @@ class MainScreen(Screen[None]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action in ("step", "travel"):
             return self.details.pane == "timeline"
+        if action == "comment":
+            return self.details.pane == "diff" and bool(self.chosen and self.chosen.get("agent_mode"))
         if action == "filter":
             return self.has_class("has-tasks") and not self._filter.has_focus
-        return action != "do" or parameters[0] in ("start", *self._possible)
+        return True
+
+    def action_start(self) -> None:
+        self._run_action(starting.start, self.chosen)
 
     def action_do(self, name: str) -> None:
-        # The cursor may have moved, or an event have changed the task, since the footer was drawn.
-        task = self.chosen
-        if name != "start" and not (task and ACTIONS[name].possible(task)):
+        if (task := self.chosen) and ACTIONS[name].possible(self._board, task):
+            self._run_action(ACTIONS[name].run, task)
+
+    def action_comment(self) -> None:
+        self._run_action(prompting.comment, self.chosen)
+
+    def action_select(self) -> None:
+        self.details.diff.action_select()
+
+    def action_next(self) -> None:
+        """Choose the next task that needs the user, or the first again."""
+        names = [task["name"] for task in self._board.needing_user()]
+        if not names:
+            show_toast(self.app, "Nobody needs you", "no task is waiting, asking or idle.")
             return
-        self._start_task_action(name, task)
+        self.choose(names[(names.index(self.table.chosen) + 1) % len(names) if self.table.chosen in names else 0])
 
     def action_step(self, older: int) -> None:
         self.details.timeline.step(older)
 
     def action_travel(self, name: str) -> None:
         if (task := self.chosen) and (checkpoint := self.details.timeline.chosen):
-            self._start_task_action(name, task, checkpoint)
+            self._run_action(TIMELINE_ACTIONS[name], task, checkpoint)
 
-    def _start_task_action(self, name: str, task: Record | None, *checkpoint: Record) -> None:
+    def _run_action(self, action: Callable[..., Awaitable[None]], *arguments: Any) -> None:
         async def do() -> None:
             try:
-                if await getattr(TaskActions(self.app, self._board, self.choose), name)(task, *checkpoint):
-                    self.details.timeline.follow()
-                    self.details.reload()
+                await action(ActionContext(self.app, self._board, self.details, self.choose), *arguments)
             except AgentGuardError as failure:
                 show_failure(self.app, failure)
             self.prompt.disarm()
+            self.call_later(self.redraw)
 
+        self._board.toasts.clear_failure()
         self.run_worker(do())
 
     def action_open(self, pane: str) -> None:
@@ -160,12 +218,20 @@ class MainScreen(Screen[None]):
     def action_zoom(self) -> None:
         self.set_class(zoomed := bool(self.chosen) and not self.has_class("zoomed"), "zoomed")
         (self.details.view if zoomed else self.table).focus()
+        self.redraw()
 
     def action_back(self) -> None:
-        if self.has_class("zoomed"):
+        """Clear the toasts, and leave the innermost of a selection, the zoom, the pane and the filter."""
+        self._board.toasts.clear()
+        if self.details.diff.has_focus and self.details.diff.mark is not None:
+            self.action_select()
+        elif self.has_class("zoomed"):
             self.action_zoom()
+        elif self.details.view.has_focus:
+            self.table.focus()
         else:
             self._close_filter(keep=False)
+        self.redraw()
 
     def action_filter(self) -> None:
         if self._board.tasks:

@@ -10,10 +10,29 @@ from rich.text import Text
 
 from agentguard.client import formatting
 from agentguard.client.formatting import folded
+from agentguard.terminal import ansi
 from agentguard_tui.diff import FileDiff
-from agentguard_tui.formatting import LIVE, Record, changes, clock, count, duration, fitted, plain, short, size, wrapped
+from agentguard_tui.formatting import (
+    LIVE,
+    Record,
+    age,
+    changes,
+    clock,
+    count,
+    dollars,
+    fitted,
+    plain,
+    short,
+    size,
+    sparkline,
+    verdict_style,
+    wrapped,
+)
+from agentguard_tui.review import Review
 from agentguard_tui.state import TaskStates
 
+_KEPT_LINES, _MAX_LINE = 1000, 1000  # of a check's output
+_GRAPH_WIDTH = 30
 _KINDS = {"created": "green", "changed": "blue", "deleted": "red", "renamed": "cyan"}
 _LABELS = {"alert": "bold red", "error": "bold red", "held": "bold yellow", "flagged": "magenta", "refused": "red"}
 
@@ -76,6 +95,25 @@ def changed(files: list[FileDiff], marks: Mapping[str, Text], width: int) -> lis
     return lines
 
 
+def check(review: Review, task: Record, width: int) -> list[Text]:
+    """Render the end of a check's output, and under it the result."""
+    output = ansi.SEQUENCE.sub(b"", bytes(review.output)).decode(errors="replace").replace("\r\n", "\n").rstrip()
+    lines = [plain(line.rpartition("\r")[2].expandtabs()[:_MAX_LINE]) for line in output.split("\n")[-_KEPT_LINES:]]
+    last, outcome = task.get("check"), review.outcome
+    if review.checking:
+        result = plain("Checking the merged tree, in a fresh sandbox…", "cyan")
+    elif outcome and (not last or [outcome[key] for key in last] == [*last.values()]):
+        result = plain(outcome["summary"], "bold green" if outcome["passed"] else "bold red")
+        result.append(" Its branch has moved since." * (outcome["commit"] != task["tip"]), "dim")
+    elif last:
+        output, when = "", "" if last["commit"] == task["tip"] else ", before its branch moved"
+        result = plain(f"`{last['command']}` {'passed' if last['passed'] else 'failed'}{when}.", verdict_style(task))
+        result.append(" C runs the check again, with its output here.", "dim")
+    else:
+        result = plain("No check yet. C runs the project's check on the merged tree, in a fresh sandbox.", "dim")
+    return [*([*lines, Text()] if output else []), *wrapped(result, width)]
+
+
 def _value(value: Any) -> str:
     if isinstance(value, dict):
         return "; ".join(f"{key} = {_value(one)}" for key, one in value.items() if one)
@@ -128,6 +166,32 @@ def refusals(task: Record) -> list[str]:
     return list(map(_refusal, task["refused"]))
 
 
+def _quoted(text: str | None) -> list[str]:
+    """Return an agent's lines behind a bar, so that none can pass for ours."""
+    return [f"│ {line}" for line in text.split("\n")] if text else []
+
+
+def _cost(task: Record) -> str:
+    tokens, budget = task.get("tokens") or {}, task.get("budget")
+    counts = ", ".join(f"{number:,} {kind.replace('_', ' ')}" for kind, number in tokens.items() if number)
+    spent = "no price is known" if task.get("cost") is None else dollars(task["cost"])
+    return (
+        spent + (f" of {dollars(budget)}" if budget else "") + f"; tokens: {counts}" * bool(counts)
+        if counts or budget
+        else ""
+    )
+
+
+def _graphs(board: TaskStates, task: Record) -> dict[str, list[str]]:
+    if not (usage := board.usage.get(task["name"])) or not usage.cpu:
+        return {}
+    memory = sparkline(usage.memory, _GRAPH_WIDTH, max(256e6, 1.5 * max(usage.memory))).lstrip()
+    return {
+        "CPU": [f"{usage.cpu[-1]:<5.0%}{sparkline(usage.cpu, _GRAPH_WIDTH, 1).lstrip()}"],
+        "memory": [f"{size(usage.memory[-1]):5}{memory}"],
+    }
+
+
 def info(board: TaskStates, task: Record, width: int) -> list[Text]:
     sent, received = board.traffic(task)
     last = board.sample(task)
@@ -142,16 +206,25 @@ def info(board: TaskStates, task: Record, width: int) -> list[Text]:
         "held": folded(task["held_reasons"]),
         "flagged": folded(task["flagged"]),
         "not exported": task["left"],
+        "title": [task.get("title")],
+        "state": [board.status_text(task).plain],
+        "question": _quoted(task.get("question")),
+        "last message": _quoted(task.get("last_message")),
+        "check": [task.get("check") and f"{formatting.verdict(task)}: {task['check']['command']}"],
+        "conflicts": [f"with {other}: {', '.join(paths)}" for other, paths in task.get("conflicts", {}).items()],
+        "pull request": [task.get("pull_request")],
+        "cost": [_cost(task)],
         "command": [shlex.join(task["command"])[:2000]],
-        "started": [f"{duration(formatting.seconds_since(task['created']))} ago"],
+        "started": [f"{age(task['created'])} ago"],
         "repository": [short(task["repository"])],
         "base": [(task["base"] or "no commit yet")[:13]],
         "forked from": [task.get("forked_from")],
         "recorded to": [task.get("recorded_to")],
         "replayed from": [task.get("replayed_from")],
-        "branch": [task["branch"] and f"{task['branch']}: {changes(task)}"],
+        "branch": [task["branch"] and f"{task['branch']}: {changes(task)}" + ", merged" * bool(task.get("merged"))],
         "sandbox": [f"{task['backend']}, profile {task['profile']}: {', '.join(task['enforced'])}"],
         "using": [using],
+        **_graphs(board, task),
         "used": [used],
         "traffic": [f"{size(sent)} sent, {size(received)} received"],
         "port": [f"{one['port']} is at localhost:{one['host_port']}" for one in task["published"]],
@@ -162,5 +235,7 @@ def info(board: TaskStates, task: Record, width: int) -> list[Text]:
     rows = []
     for label, items in groups.items():
         shown = [*items[:100], f"and {len(items) - 100} more"] if len(items) > 100 else items
-        rows += [(plain(label, _LABELS.get(label, "dim")), plain(item)) for item in shown if item]
+        labels = [label, *[""] * len(shown)] if label in ("question", "last message") else [label] * len(shown)
+        style = _LABELS.get(label, "dim")
+        rows += [(plain(one, style), plain(item)) for one, item in zip(labels, shown, strict=False) if item]
     return labelled(rows, width)

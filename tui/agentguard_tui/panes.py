@@ -4,31 +4,35 @@ import asyncio
 import functools
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from rich.text import Text
 
 from agentguard.errors import AgentGuardError
 from agentguard_tui import client, diff, formatting, pane_render
+from agentguard_tui.diff_view import DiffView
 from agentguard_tui.formatting import Record, plain
 from agentguard_tui.lines import Lines, Sheet, note
+from agentguard_tui.review import Review
 from agentguard_tui.timeline import Timeline
 
 _SETTLE_SECONDS = 0.06  # so that moving through the table sends no request for the rows passed
+_CHECK_SECONDS = 0.25
 _KEPT_NETWORK = 1000
 _KEPT_FILES = 2000
 
 
-async def follow(task: Record, view: Lines, timeline: Timeline) -> None:
-    """Fill a pane and keep it up to date, until there is no more to show or this is cancelled."""
+async def follow(task: Record, view: Lines, timeline: Timeline, review: Review, size: tuple[int, int]) -> None:
+    """Fill a pane and keep it up to date, until this is cancelled. `size` is for the task's terminal."""
     await asyncio.sleep(_SETTLE_SECONDS)
     panes: dict[str | None, Callable[[Record, Lines], Awaitable[None]]] = {
-        "screen": _screen,
+        "screen": functools.partial(_screen, size),
         "network": _network,
         "files": _files,
-        "diff": _diff,
+        "diff": functools.partial(_diff, review),
         "policy": _policy,
         "timeline": functools.partial(_timeline, timeline),
+        "check": functools.partial(_check, review),
     }
     try:
         if task["state"] == "starting":
@@ -39,8 +43,8 @@ async def follow(task: Record, view: Lines, timeline: Timeline) -> None:
         view.show(note(failure.message[:1].upper() + failure.message[1:], failure.fix))
 
 
-async def _screen(task: Record, view: Lines) -> None:
-    async with client.request("watch-screen", name=task["name"], columns=view.room) as asked:
+async def _screen(size: tuple[int, int], task: Record, view: Lines) -> None:
+    async with client.request("watch-screen", name=task["name"], columns=size[0], rows=size[1]) as asked:
         async for event in asked.events():
             lines = pane_render.screen(event["lines"])
             view.show(_fixed(lines) if lines else note("It has printed nothing."))
@@ -97,10 +101,13 @@ async def _files(task: Record, view: Lines) -> None:
     await _keep_up(task, take, draw, ("files",))
 
 
-def _drawn(view: Lines, files: list[diff.FileDiff], notes: Record, notices: list[str]) -> Sheet:
+def _drawn(
+    view: Lines, files: list[diff.FileDiff], notes: Record, notices: list[str], comments: Sequence[diff.Comment] = ()
+) -> Sheet:
     def sheet(width: int) -> diff.RenderedDiff:
         top = [line for one in notices for line in formatting.wrapped(plain(one, "yellow"), width)]
-        return diff.RenderedDiff(files, diff.marks_of(notes), width, dark=view.app.current_theme.dark, top=top)
+        dark = view.app.current_theme.dark
+        return diff.RenderedDiff(files, diff.marks_of(notes), width, dark=dark, top=top, comments=comments)
 
     return sheet
 
@@ -122,16 +129,27 @@ async def _timeline(timeline: Timeline, task: Record, view: Lines) -> None:
     )
 
 
-async def _diff(task: Record, view: Lines) -> None:
+async def _diff(review: Review, task: Record, view: Lines) -> None:
     async def draw() -> None:
-        notes, files, whole = await _changes(task)
+        assert isinstance(view, DiffView)
+        notes, files, whole = await _changes(task, commits=True)
+        view.commits = notes.get("commits", [])
         notices = [f"Not exported: {item}" for item in notes["left"]]
         notices += [] if whole else [f"Only its start is here. For all of it: agentguard diff {task['name']}"]
-        view.show(_drawn(view, files, notes, notices) if files or notices else note("It has changed nothing."))
+        sheet = _drawn(view, files, notes, notices, review.comments)
+        view.show(sheet if files or notices or review.comments else note("It has changed nothing."))
 
     if not view.lines:
         view.show(note("Reading its changes…"))
     await (_keep_up(task, lambda _: None, draw, ("files",), 1) if task["state"] == "running" else draw())
+
+
+async def _check(review: Review, task: Record, view: Lines) -> None:
+    while review.checking:
+        began = time.monotonic()
+        view.show(functools.partial(pane_render.check, review, task))
+        await asyncio.sleep(max(_CHECK_SECONDS, 3 * (time.monotonic() - began)))
+    view.show(functools.partial(pane_render.check, review, task))
 
 
 async def _policy(task: Record, view: Lines) -> None:

@@ -2,8 +2,13 @@
 
 from collections import deque
 
+from rich.text import Text
+
+from agentguard.client.formatting import NEEDS_USER, verdict
 from agentguard_tui import formatting
 from agentguard_tui.formatting import Record
+from agentguard_tui.review import Review
+from agentguard_tui.toasts import ToastLog
 
 _KEPT_SAMPLES = 120
 
@@ -27,12 +32,14 @@ class UsageHistory:
 
 
 class TaskStates:
-    """The tasks, the open approvals and the resource usage, as the daemon last reported them."""
+    """The tasks, the open approvals and the resource usage, as the daemon last reported them; reviews and toasts."""
 
     def __init__(self) -> None:
         self.tasks: dict[str, Record] = {}
         self.approvals: dict[str, Record] = {}
         self.usage: dict[str, UsageHistory] = {}
+        self.reviews: dict[str, Review] = {}  # by the task's directory, since a name can be used again
+        self.toasts = ToastLog()
         self.snapshots = 0
         self.trouble: str | None = None  # why there is no daemon to listen to
 
@@ -70,10 +77,50 @@ class TaskStates:
         return name in self.tasks and self.tasks[name]["state"] == "running"
 
     def listed(self, wanted: str = "") -> list[Record]:
-        """Return the tasks that have every word of the filter: the live ones first, and then the newest."""
+        """Return the tasks that have every word of the filter.
+
+        First come those that need the user, the longest wait first. Then the live ones, those with work to land, and
+        the rest, each with the newest first.
+        """
         needles = wanted.casefold().split()
-        found = [task for task in self.tasks.values() if all(needle in _searched(task) for needle in needles)]
-        return sorted(found, key=lambda task: (task["state"] in formatting.LIVE, task["created"]), reverse=True)
+        found = [task for task in self.tasks.values() if all(needle in self._searched(task) for needle in needles)]
+        return sorted(sorted(found, key=lambda task: task["created"], reverse=True), key=self._rank)
+
+    def _rank(self, task: Record) -> tuple[int, bool, str]:
+        if (status := self.status(task)) in NEEDS_USER:
+            return NEEDS_USER.index(status), bool(task.get("merged")), self._since(task) or ""
+        has_work = task["state"] == "failed" or task["held"] or (task["branch"] and not task.get("merged"))
+        return len(NEEDS_USER) + (0 if task["state"] in formatting.LIVE else 1 if has_work else 2), False, ""
+
+    def needing_user(self) -> list[Record]:
+        return sorted((task for task in self.tasks.values() if self.status(task) in NEEDS_USER), key=self._rank)
+
+    def _asked(self, task: Record) -> list[str]:
+        """Return when each approval that a task waits for was asked."""
+        return [one["created"] for one in self.approvals.values() if one["waiting"] and one["task"] == task["name"]]
+
+    def _since(self, task: Record) -> str | None:
+        return min(self._asked(task), default=task.get("activity_since"))
+
+    def status(self, task: Record) -> str:
+        return formatting.state(task, waiting=bool(self._asked(task))).plain
+
+    def status_text(self, task: Record) -> Text:
+        """Return what a task is doing, and for how long it has."""
+        text, since = formatting.state(task, waiting=bool(self._asked(task))), self._since(task)
+        return text.append(f" {formatting.age(since)}") if since else text
+
+    def review(self, task: Record) -> Review:
+        return self.reviews.setdefault(task["directory"], Review())
+
+    def is_checking(self, task: Record) -> bool:
+        return self.review(task).checking
+
+    def can_fix(self, task: Record) -> bool:
+        """Tell whether a task has an agent, and a failed check or a conflict with its target to send to that."""
+        conflicts = any(other not in self.tasks for other in task.get("conflicts", ()))
+        has_failed = conflicts or verdict(task) == "failed" or self.review(task).fix_prompt(task)
+        return bool(has_failed and task.get("agent_mode") and task["state"] in ("running", "finished"))
 
     def inbox(self) -> list[Record]:
         """Return the open approvals: first those that a task is blocked on, and held files last."""
@@ -91,14 +138,8 @@ class TaskStates:
         known = task | self.sample(task)
         return known["sent"], known["received"]
 
-
-def _searched(task: Record) -> str:
-    marks = [mark for mark in ("held", "alerts") if task.get(mark)]
-    parts = (
-        task["name"],
-        formatting.short(task["repository"]),
-        formatting.agent(task),
-        task["backend"],
-        formatting.state(task).plain,
-    )
-    return " ".join([*parts, *marks]).casefold()
+    def _searched(self, task: Record) -> str:
+        marks = [mark for mark in ("held", "alerts", "merged", "conflicts") if task.get(mark)]
+        names = task["name"], task.get("title") or "", formatting.short(task["repository"]), formatting.agent(task)
+        states = self.status(task), "running" * (task["state"] == "running")
+        return " ".join([*names, task["backend"], *states, *marks]).casefold()

@@ -1,5 +1,7 @@
 """The status bar on the top line."""
 
+import collections
+
 from rich.text import Text
 from textual.widgets import Static
 
@@ -8,7 +10,7 @@ from agentguard_tui.state import TaskStates
 
 
 class StatusBar(Static):
-    """Shows the counts of tasks, questions and alerts, or why there is no daemon."""
+    """Shows the counts of tasks, questions and alerts, and the cost, or why there is no daemon."""
 
     _shown: Text | None = None
 
@@ -17,12 +19,13 @@ class StatusBar(Static):
 
     def show(self, board: TaskStates) -> None:
         tasks = board.tasks.values()
-        running, waiting = sum(task["state"] in formatting.LIVE for task in tasks), len(board.waiting())
-        later, alerts = len(board.approvals) - waiting, sum(bool(task.get("alerts")) for task in tasks)
+        live = collections.Counter(board.status(task) for task in tasks if task["state"] in formatting.LIVE)
+        ended, alerts = len(tasks) - live.total(), sum(bool(task.get("alerts")) for task in tasks)
+        later, cost = len(board.approvals) - len(board.waiting()), sum(task.get("cost") or 0 for task in tasks)
         parts = [
-            (waiting, f" {waiting} waiting ", "bold reverse yellow"),
-            (running, f"{running} running", "green"),
-            (len(tasks) - running, f"{len(tasks) - running} ended", "dim"),
+            *((live[word], f"{live[word]} {word}", style) for word, style in formatting.STATE_STYLES.items()),
+            (ended, f"{ended} ended", "dim"),
+            (cost, formatting.dollars(cost), ""),
             (alerts, f"▲ {alerts} with alerts", "bold red"),
             (later, f"{later} in the inbox", "yellow"),
         ]

@@ -1,6 +1,7 @@
 """The table of tasks. Columns are dropped, the least needed first, as the terminal narrows."""
 
 import os
+import shlex
 from typing import ClassVar
 
 from rich.text import Text
@@ -8,80 +9,100 @@ from textual.binding import Binding, BindingType
 from textual.coordinate import Coordinate
 from textual.widgets import DataTable
 
-from agentguard.client import formatting
-from agentguard_tui.formatting import LIVE, Record, agent, duration, fitted, plain, size, sparkline, state
-from agentguard_tui.state import TaskStates, UsageHistory
+from agentguard.client.formatting import verdict
+from agentguard_tui import formatting
+from agentguard_tui.formatting import LIVE, Record, fitted, plain
+from agentguard_tui.state import TaskStates
 
-# Each column's least and greatest width. CPU and MEMORY have a sparkline before their five characters.
+# Each column's least and greatest width. TITLE gets what the others leave.
 _COLUMNS = {
-    "TASK": (12, 32),
-    "REPO": (7, 24),
-    "AGENT": (6, 12),
-    "BACKEND": (7, 7),
-    "STATE": (8, 10),
-    "AGE": (3, 3),
-    "CPU": (9, 21),
-    "MEMORY": (9, 21),
-    "TRAFFIC": (11, 11),
+    "TASK": (8, 30),
+    "STATE": (11, 13),
+    "TITLE": (14, 60),
+    "CHANGES": (7, 13),
     "FILES": (5, 5),
     "HELD": (4, 4),
-    "ASKS": (4, 4),
+    "CHECK": (6, 8),
+    "CONFLICTS": (9, 22),
+    "COST": (5, 8),
+    "AGENT": (5, 10),
+    "REPO": (4, 16),
+    "BACKEND": (7, 9),
+    "AGE": (3, 4),
 }
-_DROP_ORDER = ("BACKEND", "TRAFFIC", "AGENT", "REPO", "MEMORY", "CPU", "FILES", "AGE")
-_NUMBERS = ("AGE", "CPU", "MEMORY", "TRAFFIC", "FILES", "HELD", "ASKS")
+_OPTIONAL = ("BACKEND", "FILES", "AGE", "AGENT", "REPO", "HELD")  # these give way to a long title
+_ESSENTIAL = ("COST", "CONFLICTS", "CHECK", "CHANGES")
+_NUMBERS = ("CHANGES", "FILES", "HELD", "COST", "AGE")
+_NARROW_WIDTHS = {"TASK": 18, "CONFLICTS": 9}
+_NARROW = 110
 _MARK_WIDTH = 2
+_MAX_TEXT = 300
+
+_Row = dict[str, Text]
 
 
-def _names(task: Record) -> dict[str, Text]:
+def _changes(task: Record, files: int) -> Text:
+    if task.get("merged"):
+        return plain("merged", "magenta")
+    if task["branch"]:
+        return Text.assemble((f"+{task['insertions']}", "green"), (f" -{task['deletions']}", "red"))
+    return plain(formatting.count(files, "file") if files else "", "dim")
+
+
+def _conflicts(board: TaskStates, task: Record) -> Text:
+    others = sorted(task.get("conflicts", ()), key=lambda other: other in board.tasks)
+    return Text(" ").join(plain(other, "yellow" if other in board.tasks else "bold red") for other in others)
+
+
+def _cells(board: TaskStates, task: Record) -> _Row:
+    sample, is_live = board.sample(task), task["state"] in LIVE
+    files = max(task["files_changed"], sample.get("files") or 0)
+    held = max(task.get("held_count") or len(task["held"]), sample.get("protected", 0))
     mark = Text("▲ ", "bold red") if task.get("alerts") else Text(" " * _MARK_WIDTH)
+    check = (
+        plain("running", "cyan") if board.is_checking(task) else plain(verdict(task), formatting.verdict_style(task))
+    )
     return {
-        "TASK": Text.assemble(mark, plain(task["name"], "bold" if task["state"] in LIVE else "")),
-        "REPO": plain(os.path.basename(task["repository"])),
-        "AGENT": plain(agent(task)),
-        "BACKEND": plain(task["backend"], "dim"),
-        "STATE": state(task),
-    }
-
-
-def _numbers(board: TaskStates, task: Record, asks: int, widths: dict[str, int]) -> dict[str, Text]:
-    usage = board.usage.get(task["name"]) or UsageHistory()
-    sent, received = board.traffic(task)
-    files = max(task["files_changed"], usage.last.get("files") or 0)
-    held = max(task.get("held_count") or len(task["held"]), usage.last.get("protected", 0))
-    cells = {
-        "AGE": plain(duration(formatting.seconds_since(task["created"])), "dim"),
-        "TRAFFIC": plain(f"↑{size(sent):>4} ↓{size(received):>4}" if sent or received else ""),
+        "TASK": Text.assemble(mark, plain(task["name"], "bold" if is_live else "")),
+        "STATE": board.status_text(task),
+        "TITLE": plain(task["title"]) if task.get("title") else plain(shlex.join(task["command"])[:_MAX_TEXT], "dim"),
+        "CHANGES": _changes(task, files),
         "FILES": plain(files or ""),
         "HELD": plain(held or "", "bold yellow"),
-        "ASKS": plain(f" {asks} " if asks else "", "bold reverse yellow"),
+        "CHECK": check,
+        "CONFLICTS": _conflicts(board, task),
+        "COST": formatting.cost(task),
+        "AGENT": plain(formatting.agent(task), "dim"),
+        "REPO": plain(os.path.basename(task["repository"]), "dim"),
+        "BACKEND": plain(task["backend"], "dim"),
+        "AGE": plain(formatting.age(task["created"]), "dim"),
     }
-    if usage.cpu and "CPU" in widths:
-        bars = sparkline(usage.cpu, widths["CPU"] - 5, 1)
-        cells["CPU"] = Text.assemble((bars, "green"), f"{usage.cpu[-1]:5.0%}")
-    if usage.memory and "MEMORY" in widths:
-        bars = sparkline(usage.memory, widths["MEMORY"] - 5, max(256e6, 1.5 * max(usage.memory)))
-        cells["MEMORY"] = Text.assemble((bars, "magenta"), f"{size(usage.memory[-1]):>5}")
-    return cells
 
 
-def _widths(room: int, names: list[dict[str, Text]]) -> tuple[dict[str, int], int]:
+def _with_question(title: Text, task: Record, width: int) -> Text:
+    """Put the question of an agent that asks after its title, or in its place if both do not fit."""
+    if not task.get("question"):
+        return title
+    question = plain(task["question"].partition("\n")[0][:_MAX_TEXT], "yellow")
+    return Text("  ").join([title, question]) if title.cell_len + 2 + question.cell_len <= width else question
+
+
+def _widths(room: int, rows: list[_Row]) -> tuple[dict[str, int], int]:
     """Return the widths of the columns that fit, and the gap after each."""
-    widths = {label: least for label, (least, _) in _COLUMNS.items()}
-    wanted = {label: most for label, (_, most) in _COLUMNS.items()}
-    for label in names[0] if names else ():
-        wanted[label] = min(wanted[label], max(row[label].cell_len for row in names))
-    widths["TASK"] = max(widths["TASK"], min(wanted["TASK"], 22))
-    widths["STATE"] = max(widths["STATE"], wanted["STATE"])
-    gap = 2 if room >= 130 else 1
-    for label in _DROP_ORDER:
-        if sum(widths.values()) + gap * len(widths) > room:
-            del widths[label]
-    spare = room - sum(widths.values()) - gap * len(widths)
-    for group in (("TASK", "REPO", "AGENT"), ("CPU", "MEMORY")):
-        while spare > 0 and (growing := [one for one in group if one in widths and widths[one] < wanted[one]]):
-            widths[min(growing, key=widths.__getitem__)] += 1
-            spare -= 1
-    widths["TASK"] += max(0, spare)
+    longest = {label: max((row[label].cell_len for row in rows), default=0) for label in _COLUMNS}
+    widths = {label: max(least, min(most, longest[label])) for label, (least, most) in _COLUMNS.items()}
+    gap, wanted = 1 if room < _NARROW else 2, min(widths["TITLE"], room // 3)
+    widths |= {label: min(widths[label], most) for label, most in _NARROW_WIDTHS.items() if room < _NARROW}
+
+    def left() -> int:
+        return room - sum(widths.values()) + widths["TITLE"] - gap * len(widths)
+
+    empty = [label for label in (*_OPTIONAL, *_ESSENTIAL) if not longest[label]]
+    for labels, least in (((*_OPTIONAL[:2], *empty, *_OPTIONAL), wanted), (_ESSENTIAL, _COLUMNS["TITLE"][0] - 4)):
+        for label in labels:
+            if left() < least:
+                widths.pop(label, None)
+    widths["TITLE"] = max(1, left())
     return widths, gap
 
 
@@ -113,11 +134,13 @@ class TaskTable(DataTable[Text]):
         self.move_cursor(row=self.names.index(name))
         return True
 
+    def on_resize(self) -> None:
+        self.call_after_refresh(self._scroll_cursor_into_view)
+
     def show(self, board: TaskStates, tasks: list[Record], room: int) -> None:
         """Update the rows, keeping the cursor on its task wherever that moves."""
-        texts = {name: _names(task) for name, task in board.tasks.items()}
+        texts = {name: _cells(board, task) for name, task in board.tasks.items()}
         widths, gap = drawn = _widths(room, list(texts.values()))
-        asks = [one["task"] for one in board.waiting()]
 
         def cell(label: str, text: Text) -> Text:
             if label in _NUMBERS:
@@ -126,8 +149,9 @@ class TaskTable(DataTable[Text]):
 
         rows = []
         for task in tasks:
-            cells = texts[task["name"]] | _numbers(board, task, asks.count(task["name"]), widths)
-            rows.append([cell(label, Text.assemble(cells.get(label, ""))) for label in widths])
+            cells = texts[task["name"]]
+            cells["TITLE"] = _with_question(cells["TITLE"], task, widths["TITLE"])
+            rows.append([cell(label, cells[label]) for label in widths])
         names = [task["name"] for task in tasks]
         if (names, drawn) == (self.names, self._drawn):
             for y, row in enumerate(rows):
