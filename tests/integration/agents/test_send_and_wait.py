@@ -1,36 +1,17 @@
 """`send`, `wait` and a task's activity, with a stand-in for an agent."""
 
 import json
-from pathlib import Path
 
 import pytest
 
-import support
+from support import stand_in
 from support.bus import BusError, own_bus  # noqa: F401  a fixture
-from support.user import wait_for, write
-
-PROFILE = r"""
-[agent]
-command = "fake"
-resume = ["--continue"]
-unattended = ["-p"]
-resume_unattended = ["--continue", "-p", "Continue."]
-options = ["-p VALUE"]
-
-[agent.activity]
-prompt = ["-p"]
-asking = ['\[dialog]\Z']
-working = ['busy\Z']
-idle = ['ready>\Z']
-message = ['^\* (.*)']
-"""
+from support.user import wait_for
 
 
 @pytest.fixture(autouse=True)
 def fake(user):
-    source = Path(support.__file__).with_name("fake_agent.py").read_text()
-    user.add_to_path(write(user.place / "tools/bin/fake", f"#!/usr/bin/python3\n{source}", 0o755).parent)
-    write(user.home / ".config/agentguard/profiles/fake.toml", PROFILE)
+    stand_in.install(user)
 
 
 def send(user, text, **options):

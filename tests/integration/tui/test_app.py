@@ -1,7 +1,6 @@
 """The TUI: keys pressed against a real daemon."""
 
 import asyncio
-import functools
 import json
 import select
 import socket
@@ -14,7 +13,7 @@ from agentguard_tui import approval_prompt, dialogs
 
 from support.runners import kill, kill_daemon, runner_pid
 from support.servers import API, OTHER
-from support.tui import opened
+from support.tui import in_a_loop, opened
 from support.user import secret, wait_for, write
 
 GET = f"curl -fsS https://{OTHER}/"
@@ -22,10 +21,6 @@ HELLO = "hello from the server"
 # Markup, a colour, a title, a bidi mark and a byte that is not UTF-8, as printf reads them.
 HOSTILE = r"[b]x[/nope]\033[31m\033]0;title\007\342\200\256\377"
 SHOWN = r"[b]x[/nope]\x1b[31m\x1b]0;title\x07\u202e"
-
-
-def in_a_loop(test):
-    return functools.wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +61,7 @@ async def test_a_blocked_curl_completes_after_y_and_fails_after_n(user, server):
         for key, name in (("y", "allowed"), ("n", "denied")):
             user.ag("run", "-d", "--name", name, *GET.split())
             await ui.see(f"{name} wants to connect to {OTHER}:443", "Anything that the task can read", "m left")
-            assert ui.row(name)["ASKS"] == "1"
+            assert ui.row(name)["STATE"].startswith("waiting ")
             assert server.connections == (key == "n")
             await ui.armed()
             await ui.press(key)
@@ -185,14 +180,12 @@ async def test_the_panes_follow_a_running_task(user, server):
         shell.begin("python3 -c 'x = b\"x\" * 60_000_000\nwhile True: pass'")
         usage = ui.app.board.usage["t"]
         await ui.until(lambda: usage.cpu and usage.cpu[-1] > 0.02 and usage.memory[-1] > 60e6)
-        await ui.until(lambda: ui.row("t")["MEMORY"].endswith("M") and ui.row("t")["CPU"].endswith("%"))
         row = ui.row("t")
         assert [row[label] for label in ("REPO", "AGENT", "BACKEND", "STATE", "FILES", "HELD")] == [
             *("project", "sh", "jail", "running", "2", "1")
         ]
-        assert row["TRAFFIC"].endswith("k")
         await ui.click("#tab-info")
-        await ui.see("of memory", "profile standard")
+        await ui.see("of memory", "profile standard", "k received", "│ CPU ", "│ memory ")
 
 
 @in_a_loop
@@ -213,7 +206,7 @@ async def test_a_task_goes_from_start_to_removal_by_the_keyboard(user):
         await ui.press("r")
         await ui.fill(command="touch more")
         await ui.press("enter")
-        await ui.until(lambda: (ui.row("job")["STATE"], ui.row("job")["FILES"]) == ("finished", "2"))
+        await ui.until(lambda: (ui.row("job")["STATE"], ui.row("job")["CHANGES"]) == ("finished", "+1 -0"))
         await ui.press("d", "enter")
         await ui.see("exists nowhere else: held .envrc")
         await ui.press("enter", "d", "escape", "R")  # only D discards
@@ -255,7 +248,7 @@ async def test_held_files_are_answered_in_the_inbox_and_a_failure_is_told(user):
 
 @in_a_loop
 async def test_an_agents_text_stays_text_everywhere(user, server):
-    async with opened(user, (160, 40), toasts=True) as ui:
+    async with opened(user, (160, 40)) as ui:
         script = f"""text=$(printf '{HOSTILE}'); name=$(echo "$text" | tr / _); mkdir .vscode
             echo "$text" > ".vscode/$name"; printf '[b]x[/nope]\\342\\200\\256after \\033]0;title\\007ready\\n'
             curl -sg -X DELETE 'https://{API}/x?[/nope]'; sleep 600"""
@@ -276,10 +269,10 @@ async def test_an_agents_text_stays_text_everywhere(user, server):
         await shows("4", name, f"1 + {SHOWN}")
         user.ag("stop", "t")
         await ui.see("1 ended")
-        ui.app.clear_notifications()
+        ui.app.board.toasts.clear()
         await shows("3", name, "HELD")
         await shows("6", f"held        .vscode/{name}")
-        await shows("m", "stays out:", f"│  .vscode/{name}")
+        await shows("m", "stays out:", f"│          .vscode/{name}")
         await shows(["escape", "R"], "Held in t", f"1 + {SHOWN}")
         await shows(["escape", "i"], f"t has changed .vscode/{name}")
         await ui.armed()
@@ -343,7 +336,7 @@ async def test_a_hundred_tasks_in_a_small_window_by_key_mouse_filter_and_palette
     multiply(user, 100)
     async with opened(user, (80, 24)) as ui:
         table = ui.app.main_screen.table
-        await ui.see("Tasks · 100", "CPU", "ASKS", "q Quit")
+        await ui.see("Tasks · 100", "STATE", "TITLE", "q Quit")
         await ui.press("G", "k")
         await ui.see("  copy-98", "─ copy-97")
         user.task("true", name="newer")

@@ -1,7 +1,7 @@
 """How the TUI splits a typed command. `|` separates the expected arguments."""
 
 import pytest
-from agentguard_tui.command_line import split
+from agentguard_tui.command_line import split, with_prompt
 
 from agentguard.errors import AgentGuardError
 
@@ -50,3 +50,23 @@ def test_a_line_is_split(line):
 def test_an_open_quote_for_another_program_is_an_error():
     with pytest.raises(AgentGuardError, match="no closing quotation"):
         split("echo it's")
+
+
+WITH_PROMPTS = {
+    ("claude", "Fix it\nnow"): "claude|Fix it\nnow",
+    ("claude --model opus -p", "Fix it"): "claude|--model|opus|-p|Fix it",
+    ("claude", "update"): "claude| update",
+    ("claude", "- one"): "claude| - one",
+    ("claude --add-dir a b", "Fix it"): "claude|--add-dir|a|b|--|Fix it",
+    ("claude Be brief", "Fix it"): "claude|Be brief\n\nFix it",
+    ("codex exec", "Fix it"): "codex|exec|Fix it",
+    ("aider src/a.py", "Fix it"): "aider|src/a.py|--message|Fix it",
+    ("opencode run", "Fix it"): "opencode|run|Fix it",
+    ("copilot", "Fix it"): "copilot|--interactive|Fix it",
+}
+
+
+def test_the_prompt_field_goes_where_the_agent_takes_a_prompt():
+    assert {given: "|".join(with_prompt(*given)) for given in WITH_PROMPTS} == WITH_PROMPTS
+    with pytest.raises(AgentGuardError, match="no place for a prompt"):
+        with_prompt("claude mcp list", "Fix it")
