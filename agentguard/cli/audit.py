@@ -6,7 +6,8 @@ import shlex
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from agentguard.cli import cost, output, summary
+from agentguard.cli import output, summary
+from agentguard.client import cost
 from agentguard.client.connection import ask
 from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames

@@ -3,8 +3,8 @@
 import argparse
 from typing import Any
 
-from agentguard.cli import cost, output, task_names
-from agentguard.client import formatting
+from agentguard.cli import output, task_names
+from agentguard.client import cost, formatting
 from agentguard.client.connection import ask
 
 _MAX_FILES = 60

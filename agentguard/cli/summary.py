@@ -108,6 +108,7 @@ def summary(task: dict[str, Any]) -> list[str]:
         rows.insert(0, ("likely cause", f"it lacked {left_out.describe(cause)}"))
     if task.get("models"):
         from agentguard.cli import cost  # most commands use no model
+        from agentguard.client import cost
 
         rows.append(("cost", cost.line(task)))
     if task["state"] == "failed":

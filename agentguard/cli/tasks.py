@@ -6,8 +6,8 @@ import shlex
 from typing import Any
 
 from agentguard import paths
-from agentguard.cli import cost, left_out, output, summary, task_names
-from agentguard.client import connection, formatting
+from agentguard.cli import left_out, output, summary, task_names
+from agentguard.client import connection, cost, formatting
 from agentguard.client.connection import ask
 from agentguard.errors import FAILED, AgentGuardError
 from agentguard.terminal.ansi import visible

@@ -25,6 +25,7 @@ _READ_SHARE = 0.1  # of a core, whatever the task prints
 _SETTLE_SECONDS = 0.7  # an agent may look idle for a moment between two steps
 _SUBMIT_SECONDS = 4  # after which a prompt that has started no work, such as /clear, counts as done
 _ENTER_SECONDS = 0.4  # an earlier Enter would count as part of the paste
+_REDRAW_SECONDS = 1.5  # after a resize, in which a half-drawn screen changes nothing
 _USER_SECONDS = 5  # after a key of the user's, in which nothing is typed
 
 DRAFT_QUESTION = "Its prompt has unsent text. Send or delete that, and the queued prompt follows."
@@ -108,7 +109,10 @@ class ActivityMonitor:
 
     def _decide(self) -> bool:
         """Report the activity. Return whether time alone may change it."""
-        reading = self._reading
+        reading, screen = self._reading, self._attachment.screen
+        is_redrawing = screen and time.monotonic() < screen.resized_at + _REDRAW_SECONDS
+        if is_redrawing and reading.activity != "asking" and not (self._requests or self._is_typing):
+            return True
         self._is_blocked &= reading.has_draft
         if self._is_blocked:
             self._report("asking", DRAFT_QUESTION)

@@ -67,7 +67,7 @@ class Attachment:
 
     def resize(self, guest: Channel, rows: int, columns: int, *, redraw: bool = False) -> None:
         if self.screen:
-            self.screen.size = rows, columns
+            self.screen.resize(rows, columns)
         guest.send_message({"op": "resize", "rows": rows, "columns": columns, "redraw": redraw})
 
 

@@ -61,13 +61,30 @@ class Emulator:
             if time.monotonic() > deadline:
                 break
 
+    def resize(self, rows: int, columns: int) -> None:
+        """Resize as a terminal does: blank lines go from the bottom before any go from the top."""
+        screen, rows, columns = self.screen, min(rows, _MAX_SIZE), min(columns, _MAX_SIZE)
+        written = (y for y, row in screen.buffer.items() if any(cell.data != " " for cell in row.values()))
+        lost = max(0, max([screen.cursor.y, *written]) + 1 - rows)
+        kept = {y - lost: row for y, row in screen.buffer.items() if lost <= y < lost + rows}
+        screen.buffer.clear()
+        screen.buffer.update(kept)
+        screen.lines, screen.margins = rows, None
+        screen.resize(rows, columns)
+        screen.cursor.y, screen.cursor.x = max(0, screen.cursor.y - lost), min(screen.cursor.x, columns - 1)
+        screen.dirty.clear()
+        screen.dirty.update(range(rows))
+
 
 class Screen:
     """The recent output and the modes of a task's terminal."""
 
     def __init__(self, rows: int, columns: int) -> None:
         self.size = rows, columns
+        self.earlier_size = self.size  # before the last resize
+        self.resized_at = float("-inf")  # by the monotonic clock
         self.fed = 0  # bytes, in all
+        self._fed_at_resize = 0
         self._modes = ansi.Modes()
         self._recent = bytearray()
 
@@ -82,6 +99,18 @@ class Screen:
         if len(self._recent) > 2 * _KEPT_BYTES:
             del self._recent[:-_KEPT_BYTES]
 
+    def resize(self, rows: int, columns: int) -> None:
+        if (rows, columns) == self.size:
+            return
+        if self.fed > self._fed_at_resize:
+            self.earlier_size = self.size
+        self.size, self._fed_at_resize, self.resized_at = (rows, columns), self.fed, time.monotonic()
+
+    def split_at_resize(self, latest: bytes) -> tuple[bytes, bytes]:
+        """Split the latest output into what was written for the earlier size, and for the present one."""
+        cut = max(0, len(latest) - (self.fed - self._fed_at_resize))
+        return latest[:cut], latest[cut:]
+
     def since(self, fed: int) -> bytes | None:
         """Return the output after the first `fed` bytes, or None if the screen must be emulated afresh."""
         if (new := self.fed - fed) > _KEPT_BYTES:
@@ -91,8 +120,10 @@ class Screen:
 
     def redraw(self, rows: int, columns: int) -> bytes:
         """Return output that draws the screen on a terminal of this size. Slow: call it in a thread."""
-        emulator = Emulator(*self.size)
-        emulator.feed(self.on_this_screen())
+        emulator, (before, after) = Emulator(*self.earlier_size), self.split_at_resize(self.on_this_screen())
+        emulator.feed(before)
+        emulator.resize(*self.size)
+        emulator.feed(after)
         screen = emulator.screen
         height, width = screen.lines, screen.columns
         lines = [_line([screen.buffer[y][x] for x in range(min(width, columns))]) for y in range(height)]
@@ -121,7 +152,8 @@ class ScreenFollower:
         self._fed = 0
         self._size: tuple[int, int] | None = None
         self._emulator: Emulator | None = None
-        self._data = b""
+        self._emulated_size = screen.earlier_size
+        self._data = b"", b""  # the new output, from before the last resize and from after it
         self._lines: dict[int, Line] = {}
 
     def catch_up(self) -> bool:
@@ -129,10 +161,10 @@ class ScreenFollower:
         screen = self.screen
         if (self._fed, self._size) == (screen.fed, screen.size):
             return False
-        data = screen.since(self._fed) if self._size == screen.size else None
+        data = screen.since(self._fed) if self._emulator else None
         if data is None:
-            self._emulator, data = None, screen.on_this_screen()
-        self._fed, self._size, self._data = screen.fed, screen.size, data
+            self._emulator, self._emulated_size, data = None, screen.earlier_size, screen.on_this_screen()
+        self._fed, self._size, self._data = screen.fed, screen.size, screen.split_at_resize(data)
         return True
 
     @property
@@ -144,9 +176,13 @@ class ScreenFollower:
         """Render the screen, down to its last line that is not blank. Slow: call it in a thread."""
         assert self._size is not None
         if not self._emulator:
-            self._emulator, self._lines = Emulator(*self._size), {}
-        self._emulator.feed(self._data, spell_bidi=True)
-        self._data = b""
+            self._emulator, self._lines = Emulator(*self._emulated_size), {}
+        (before, after), self._data = self._data, (b"", b"")
+        self._emulator.feed(before, spell_bidi=True)
+        if self._emulated_size != self._size:
+            self._emulator.resize(*self._size)
+            self._emulated_size, self._lines = self._size, {}
+        self._emulator.feed(after, spell_bidi=True)
         screen = self._emulator.screen
         for y in screen.dirty:
             row = screen.buffer[y]

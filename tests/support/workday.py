@@ -51,7 +51,7 @@ TASKS = {
         "Update the pinned dependencies",
         _commit("Update the pins", pins="requests 2.32\n" * 9),
     ),
-    "tax-rates": ("claude", "Read tax rates from the config", _commit("Read rates", **{"src/tax.py": "RATE = (\n"})),
+    "tax-rates": ("codex", "Read tax rates from the config", _commit("Read rates", **{"src/tax.py": "RATE = (\n"})),
     "retries": (
         "claude",
         "Retry failed requests, with backoff",
@@ -60,7 +60,7 @@ TASKS = {
     ),
     "invoice-ids": ("claude", "Give invoices sortable ids", None),
     "logging": (
-        "codex",
+        "claude",
         "Log each request and its status",
         _commit("Log requests", **{"src/client.py": CLIENT.replace("(url)\n", "(url)\n    log(url, reply)\n")})
         + "sleep 900",
@@ -104,7 +104,7 @@ def begin(user, serve, certificates):
     user.repo = user.make_repo(user.home / "billing")
     user.commit({"src/client.py": CLIENT, "tests/conftest.py": ""})
     for count, (name, (agent, prompt, _)) in enumerate(TASKS.items(), 1):
-        user.ag("run", "-d", "--name", name, *agent.split(), prompt)
+        user.ag("run", "-d", "--name", name, "--budget", "5", *agent.split(), prompt)
         wait_for(lambda count=count: len(model.obeyed) == count, 180)
     user.ag("wait", "--timeout", "3m", *(name for name in TASKS if name != "logging"))
     user.ag("merge", "--check", "bump-deps")

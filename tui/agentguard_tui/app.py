@@ -205,7 +205,7 @@ class AgentGuard(App[None]):
             yield SystemCommand("Start a task", "Run an agent in a sandbox", main.action_start)
             for name, action in ACTIONS.items():
                 if (task := main.chosen) and action.possible(self.board, task):
-                    yield SystemCommand(f"{action.label} {task['name']}", action.help, bind(main.action_do, name))
+                    yield SystemCommand(f"{action.label}: {task['name']}", action.help, bind(main.action_do, name))
             yield SystemCommand("Next", "Go to the next task that needs you", main.action_next)
             yield SystemCommand("Inbox", "Questions and held files", self.action_inbox)
             yield SystemCommand("Filter", "List only some tasks", main.action_filter)

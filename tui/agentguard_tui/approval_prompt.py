@@ -33,7 +33,7 @@ _WANTS = {
     "push": "wants to push to",
     "command": "wants to run",
     "release": "has changed",
-    "budget": "has met its budget:",
+    "budget": "wants to spend more:",
 }
 
 

@@ -18,6 +18,10 @@ from agentguard_tui.timeline import Timeline
 PANES = ("screen", "network", "files", "diff", "policy", "info", "timeline", "check")
 
 
+def _tab_label(pane: str) -> str:
+    return f"[$text-primary]{PANES.index(pane) + 1}[/] {pane.title()}"
+
+
 class _Tabs(Tabs, can_focus=False):
     pass
 
@@ -43,7 +47,7 @@ class Details(Vertical):
         self._labelled: object = None
 
     def compose(self) -> ComposeResult:
-        yield _Tabs(*(Tab(f"{number} {name.title()}", id=f"tab-{name}") for number, name in enumerate(PANES, 1)))
+        yield _Tabs(*(Tab(_tab_label(name), id=f"tab-{name}") for name in PANES))
         yield self.timeline
         with Horizontal():
             yield self._files
@@ -139,4 +143,4 @@ class Details(Vertical):
         self.border_title, self.border_subtitle = title, subtitle
         for pane, (number, colour) in marks.items():
             mark = f" [b {colour}]▲{number}[/]" if number else ""
-            self.query_one(f"#tab-{pane}", Tab).label = f"{PANES.index(pane) + 1} {pane.title()}{mark}"
+            self.query_one(f"#tab-{pane}", Tab).label = _tab_label(pane) + mark

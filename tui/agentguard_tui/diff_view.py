@@ -109,7 +109,7 @@ class DiffView(Lines):
         self.mark = self.cursor if self.mark is None else None
         self.refresh()
 
-    def on_click(self, event: events.Click) -> None:
+    def on_mouse_down(self, event: events.MouseDown) -> None:
         self._place(int(self.scroll_y) + event.y)
 
     def render_line(self, y: int) -> Strip:
@@ -147,7 +147,9 @@ class FileList(Lines, can_focus=False):
         lines = [plain(formatting.count(len(diff.files), "file"), "bold")]
         for file in diff.files[:_MAX_FILES]:
             comments = sum(comment.path == file.path for comment in diff.comments)
-            marks = Text.assemble((f" ●{comments}" * bool(comments), "magenta"), file.tally)
+            marks = plain(f" ●{comments}" * bool(comments), "magenta")
+            if len(f"M {os.path.basename(file.path)}{marks}{file.tally}") <= width:
+                marks += file.tally
             name = plain(_shortened(file.path, width - 2 - marks.cell_len), "yellow" if file.path in diff.marks else "")
             lines.append(
                 Text.assemble(_LETTERS[file.kind], " ", formatting.fitted(name, width - 2 - len(marks)), marks)

@@ -10,11 +10,13 @@ from rich.text import Text
 
 from agentguard import paths
 from agentguard.client import formatting
+from agentguard.client.cost import amount, spent
 from agentguard.terminal.ansi import visible
 
 Record = dict[str, Any]
 
 LIVE = ("starting", "running", "exporting")
+_NEAR_BUDGET = 0.8
 _BARS = "▁▂▃▄▅▆▇"  # no full block, which would join the row above
 STATE_STYLES = {
     "waiting": "bold reverse yellow",
@@ -119,16 +121,10 @@ def verdict_style(task: Record) -> str:
     return {"passed": "green", "failed": "bold red"}.get(formatting.verdict(task), "dim")
 
 
-def dollars(amount: float) -> str:
-    return "<$0.01" if 0 < amount < 0.005 else f"${amount:.2f}" if amount < 99.995 else f"${amount:.0f}"
-
-
 def cost(task: Record) -> Text:
-    """Return a task's cost, in yellow near its budget. If a model has no price, return its tokens."""
-    if spent := task.get("cost"):
-        return plain(dollars(spent), "bold yellow" if task.get("budget") and spent >= 0.8 * task["budget"] else "")
-    tokens = sum((task.get("tokens") or {}).values())
-    return plain(f"{size(tokens).removesuffix('B')} tok" if tokens else "", "dim")
+    """Return a task's cost as `ls` has it, in yellow near its budget."""
+    is_near = task.get("budget") and spent(task) >= _NEAR_BUDGET * task["budget"]
+    return plain(amount(task), "bold yellow" if is_near else "")
 
 
 def changes(task: Record) -> str:

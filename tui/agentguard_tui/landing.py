@@ -46,7 +46,9 @@ async def _run_check(ui: ActionContext, task: Record) -> Record:
 
 
 async def check(ui: ActionContext, task: Record) -> None:
-    _report(ui, task, await _run_check(ui, task))
+    outcome = await _run_check(ui, task)
+    if outcome["notices"] or not (ui.details.shows(task) and ui.details.pane == "check"):
+        _report(ui, task, outcome)
 
 
 def _merge_facts(task: Record, preview: Record | None) -> Text:
@@ -79,7 +81,8 @@ async def merge(ui: ActionContext, task: Record) -> None:
         return
     checked = await _run_check(ui, task) if key == "c" else {}
     if checked.get("prompt"):
-        _report(ui, task, checked | {"summary": f"Not merged: {checked['summary']}"})
+        why = "it conflicts" if checked["conflicts"] else "its check has failed"
+        show_toast(ui.app, name, f"Not merged, since {why}.", "error")
         return
     how = {"s": "squash", "a": "apply"}.get(key, "merge")
     outcome = await client.ask("merge", name=name, caller=caller, how=how, checked=checked.get("tree"))
@@ -143,7 +146,7 @@ def _proposal_dialog(shown: Record) -> Dialog:
 
 def _proposal_form(task: Record, shown: Record) -> Form:
     async def submit(values: Record) -> Record:
-        options = {key: value if key in ("draft", "body") else value or None for key, value in values.items()}
+        options: Record = {key: value if key in ("draft", "body") else value or None for key, value in values.items()}
         proposed = await client.ask("show-pull-request", name=task["name"], caller=caller_for(task), **options)
         return {"options": options, "shown": proposed}
 

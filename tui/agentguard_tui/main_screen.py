@@ -31,6 +31,7 @@ _FRAME_ROWS = 3  # a border, and the table's header or the tabs
 _LEAST_PANE_ROWS = 8
 _LEAST_TERMINAL = 40, 24  # with less, an agent cuts its dialogs off
 _TALL = 32
+_ALWAYS = [Hint("s", "Start", "start"), Hint("?", "Help", "app.help"), Hint("q", "Quit", "app.quit")]
 
 
 class MainScreen(Screen[None]):
@@ -107,13 +108,15 @@ class MainScreen(Screen[None]):
         self.on_data_table_row_highlighted()
 
     def _share_rows(self, tasks: int) -> None:
-        """Divide the window's height. A question and toasts take their rows from the table before the pane."""
+        """Divide the window's height. In a short one, the table gives way to a question, toasts and a pane in use."""
         width, height = self.size
         lines = 4 if height >= _TALL else 1 if self.prompt.approval else 2
         toasts = self.query_one(ToastBar).show(self._board.toasts, lines)
         usual = 0 if self.has_class("zoomed") else min(tasks + _FRAME_ROWS, height * 2 // 5)
         both = height - _BAR_ROWS - _FRAME_ROWS - self.has_class("filtering")
         rows = min(usual, max(_FRAME_ROWS + 1, both - self.prompt.rows - toasts - _LEAST_PANE_ROWS))
+        if height < _TALL and self.details.view.has_focus:
+            rows = min(rows, _FRAME_ROWS + 1)
         self.table.styles.height = rows
         self.table.show_header = rows == usual or rows > _FRAME_ROWS + 2
         self.details.summary_lines = lines
@@ -122,15 +125,18 @@ class MainScreen(Screen[None]):
 
     def on_data_table_row_highlighted(self) -> None:
         self.details.show(self.chosen)
-        self.query_one(KeyBar).show(self._hints(), [Hint("?", "Help", "app.help"), Hint("q", "Quit", "app.quit")])
+        self.query_one(KeyBar).show(self._hints(), _ALWAYS)
 
-    on_descendant_focus = on_details_opened = on_data_table_row_highlighted
+    on_details_opened = on_data_table_row_highlighted
+
+    def on_descendant_focus(self) -> None:
+        self.redraw()
 
     def _hints(self) -> list[Hint]:
         """List the keys that apply now, the most useful first."""
-        board, task, start = self._board, self.chosen, Hint("s", "Start", "start")
+        board, task = self._board, self.chosen
         if not task:
-            return [start, Hint("i", "Inbox", "app.inbox")]
+            return [Hint("i", "Inbox", "app.inbox")]
         hints = []
         if self.details.view.has_focus:
             hints.append(Hint("esc", "Back", "back"))
@@ -141,7 +147,6 @@ class MainScreen(Screen[None]):
             hints += [Hint("v", "Select", "select")] if self.details.diff.has_focus else []
         possible = {name: action for name, action in ACTIONS.items() if action.possible(board, task)}
         hints += [Hint(action.key, action.label, f"do('{name}')") for name, action in possible.items()]
-        hints.insert(min(len(hints), 6), start)
         return [*hints, Hint("i", "Inbox", "app.inbox"), Hint("/", "Filter", "filter")]
 
     def on_resize(self) -> None:

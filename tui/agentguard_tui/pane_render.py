@@ -8,7 +8,7 @@ from typing import Any
 from rich.style import Style
 from rich.text import Text
 
-from agentguard.client import formatting
+from agentguard.client import cost, formatting
 from agentguard.client.formatting import folded
 from agentguard.terminal import ansi
 from agentguard_tui.diff import FileDiff
@@ -19,7 +19,6 @@ from agentguard_tui.formatting import (
     changes,
     clock,
     count,
-    dollars,
     fitted,
     plain,
     short,
@@ -60,6 +59,16 @@ def screen(lines: list[list[tuple[str, str]]]) -> list[Text]:
         Text.assemble(*((plain(text.replace("\xa0", " ")).plain, _style(style)) for text, style in line))
         for line in lines
     ]
+
+
+def without_gaps(lines: list[Text], rows: int) -> list[Text]:
+    """Drop blank lines, from the longest gaps first, until a screen fits. An agent leaves its middle empty."""
+    depths, depth = [], 0
+    for index, line in enumerate(lines):
+        depth = 0 if line.plain.strip() else depth + 1
+        depths += [(depth, index)] if depth else []
+    dropped = {index for _, index in sorted(depths, reverse=True)[: max(0, len(lines) - rows)]}
+    return [line for index, line in enumerate(lines) if index not in dropped]
 
 
 def network(activity: Record) -> Text:
@@ -171,17 +180,6 @@ def _quoted(text: str | None) -> list[str]:
     return [f"│ {line}" for line in text.split("\n")] if text else []
 
 
-def _cost(task: Record) -> str:
-    tokens, budget = task.get("tokens") or {}, task.get("budget")
-    counts = ", ".join(f"{number:,} {kind.replace('_', ' ')}" for kind, number in tokens.items() if number)
-    spent = "no price is known" if task.get("cost") is None else dollars(task["cost"])
-    return (
-        spent + (f" of {dollars(budget)}" if budget else "") + f"; tokens: {counts}" * bool(counts)
-        if counts or budget
-        else ""
-    )
-
-
 def _graphs(board: TaskStates, task: Record) -> dict[str, list[str]]:
     if not (usage := board.usage.get(task["name"])) or not usage.cpu:
         return {}
@@ -213,7 +211,8 @@ def info(board: TaskStates, task: Record, width: int) -> list[Text]:
         "check": [task.get("check") and f"{formatting.verdict(task)}: {task['check']['command']}"],
         "conflicts": [f"with {other}: {', '.join(paths)}" for other, paths in task.get("conflicts", {}).items()],
         "pull request": [task.get("pull_request")],
-        "cost": [_cost(task)],
+        "cost": [cost.line(task)],
+        "model": list(map(cost.of_model, task.get("models", ()))),
         "command": [shlex.join(task["command"])[:2000]],
         "started": [f"{age(task['created'])} ago"],
         "repository": [short(task["repository"])],

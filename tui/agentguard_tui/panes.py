@@ -44,10 +44,14 @@ async def follow(task: Record, view: Lines, timeline: Timeline, review: Review, 
 
 
 async def _screen(size: tuple[int, int], task: Record, view: Lines) -> None:
+    def fitting(lines: list[Text], _: int) -> list[Text]:
+        is_live = task["terminal"] and task["state"] == "running"
+        return pane_render.without_gaps(lines, view.size.height) if is_live else lines
+
     async with client.request("watch-screen", name=task["name"], columns=size[0], rows=size[1]) as asked:
         async for event in asked.events():
             lines = pane_render.screen(event["lines"])
-            view.show(_fixed(lines) if lines else note("It has printed nothing."))
+            view.show(functools.partial(fitting, lines) if lines else note("It has printed nothing."))
 
 
 async def _network(task: Record, view: Lines) -> None:

@@ -5,6 +5,8 @@ import collections
 from rich.text import Text
 from textual.widgets import Static
 
+from agentguard.client.cost import spent
+from agentguard.util.money import dollars
 from agentguard_tui import formatting
 from agentguard_tui.state import TaskStates
 
@@ -21,11 +23,11 @@ class StatusBar(Static):
         tasks = board.tasks.values()
         live = collections.Counter(board.status(task) for task in tasks if task["state"] in formatting.LIVE)
         ended, alerts = len(tasks) - live.total(), sum(bool(task.get("alerts")) for task in tasks)
-        later, cost = len(board.approvals) - len(board.waiting()), sum(task.get("cost") or 0 for task in tasks)
+        later, cost = len(board.approvals) - len(board.waiting()), sum(map(spent, tasks))
         parts = [
             *((live[word], f"{live[word]} {word}", style) for word, style in formatting.STATE_STYLES.items()),
             (ended, f"{ended} ended", "dim"),
-            (cost, formatting.dollars(cost), ""),
+            (cost, dollars(cost), ""),
             (alerts, f"▲ {alerts} with alerts", "bold red"),
             (later, f"{later} in the inbox", "yellow"),
         ]

@@ -19,12 +19,12 @@ def _items(board: TaskStates, task: Record, pane: str) -> Iterator[_Item]:
     fix = "F sends it back" if board.can_fix(task) else ""
     if task.get("activity") == "asking":
         label = plain(f"asking for {formatting.age(task['activity_since'])}  ", "bold yellow")
-        yield label + plain(formatting.one_line(task["question"] or "See its screen.")), "a answers"
+        yield label + plain((task["question"] or "See its screen.").partition("\n")[0]), "a answers"
     if task["error"]:
         yield plain("error  ", "bold red") + plain(task["error"]), ""
     if review.comments:
         count = formatting.count(len(review.comments), "comment")
-        yield plain(f"{count}  ", "bold magenta") + plain("not sent yet"), "p sends them"
+        yield plain(f"{count}  ", "bold magenta") + plain("not sent yet"), "p sends"
     for other, paths in task.get("conflicts", {}).items():
         if other not in board.tasks:
             yield plain(f"conflicts with {other}  ", "bold red") + plain(", ".join(paths)), fix
@@ -41,7 +41,7 @@ def _items(board: TaskStates, task: Record, pane: str) -> Iterator[_Item]:
         yield plain(f"conflicts with {', '.join(others)}  ", "yellow") + plain(", ".join(paths)), ""
     if task.get("pull_request"):
         yield plain("pull request  ", "blue") + plain(task["pull_request"]), ""
-    if task.get("last_message") and task["activity"] in ("idle", None) and pane != "screen":
+    if task.get("last_message") and task["activity"] in ("idle", None) and pane in ("diff", "files"):
         yield plain("it said  ", "cyan") + plain(formatting.one_line(task["last_message"])), ""
 
 

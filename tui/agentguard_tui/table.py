@@ -24,7 +24,7 @@ _COLUMNS = {
     "HELD": (4, 4),
     "CHECK": (6, 8),
     "CONFLICTS": (9, 22),
-    "COST": (5, 8),
+    "COST": (5, 9),
     "AGENT": (5, 10),
     "REPO": (4, 16),
     "BACKEND": (7, 9),
@@ -98,6 +98,8 @@ def _widths(room: int, rows: list[_Row]) -> tuple[dict[str, int], int]:
         return room - sum(widths.values()) + widths["TITLE"] - gap * len(widths)
 
     empty = [label for label in (*_OPTIONAL, *_ESSENTIAL) if not longest[label]]
+    if "HELD" in empty:
+        del widths["HELD"]
     for labels, least in (((*_OPTIONAL[:2], *empty, *_OPTIONAL), wanted), (_ESSENTIAL, _COLUMNS["TITLE"][0] - 4)):
         for label in labels:
             if left() < least:

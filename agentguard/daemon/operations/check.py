@@ -60,7 +60,7 @@ async def check(manager: TaskManager, cleanup: Cleanup, client: Channel | None, 
     outcome = _outcome(task, merge) | {"passed": status == 0, "command": command, "status": status, "output": output}
     into = short_name(merge.target.base_ref)
     if merge.work and status == 0:
-        outcome["summary"] = f"{task.name} passes `{command}`, merged into {into}."
+        outcome["summary"] = f"{task.name} passes `{command}` when merged into {into}."
     elif merge.work:
         outcome |= fix_prompts.for_failure(task.name, into, command, status, output)
     async with manager.exclusive(task.name) as current:

@@ -23,7 +23,7 @@ def for_failure(name: str, target: str, command: str, status: int | None, output
     how = "at a limit" if status is None else f"with status {status}"
     shown = "\n".join(visible(line.expandtabs()) for line in _COLOURS.sub("", output).splitlines())
     return {
-        "summary": f"{name} fails `{command}` {how}, merged into {target}.",
+        "summary": f"{name} fails `{command}` {how} when merged into {target}.",
         "prompt": f"With your work merged into {target}, the check `{command}` fails {how}. If {target} has moved, "
         f"rebase onto it. Fix the cause, and commit. The output ends:\n\n{shown}",
     }

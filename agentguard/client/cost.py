@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from agentguard.cli.output import count
 from agentguard.util.money import dollars
 
 TYPE_CHECKING = False
@@ -12,7 +11,11 @@ if TYPE_CHECKING:
 _KINDS = {"input": "input", "cache_read": "cache read", "cache_write": "cache write", "output": "output"}
 
 
-def _spent(task: dict[str, Any]) -> float:
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def spent(task: dict[str, Any]) -> float:
     return float(sum(one["cost"] or 0 for one in task.get("models", ())))
 
 
@@ -22,7 +25,7 @@ def amount(task: dict[str, Any]) -> str:
         return ""
     if all(one["cost"] is None for one in models):
         return "unpriced"
-    return "~" * any(one["estimated"] for one in models) + dollars(_spent(task)) + "+" * (task["cost"] is None)
+    return "~" * any(one["estimated"] for one in models) + dollars(spent(task)) + "+" * (task["cost"] is None)
 
 
 def cell(task: dict[str, Any]) -> str:
@@ -44,12 +47,12 @@ def line(task: dict[str, Any]) -> str:
 def of_model(one: dict[str, Any]) -> str:
     price = "no price" if one["cost"] is None else dollars(one["cost"]) + " at API prices" * one["subscription"]
     estimated = f" ({one['estimated']} estimated)" if one["estimated"] else ""
-    return f"{one['model']}: {price}; {count(one['requests'], 'request')}{estimated}; {tokens(one['tokens'])}"
+    return f"{one['model']}: {price}; {_count(one['requests'], 'request')}{estimated}; {tokens(one['tokens'])}"
 
 
 def of_group(group: str, tasks: list[dict[str, Any]]) -> str:
     """Describe what a group has spent, given all tasks."""
     members = [task for task in tasks if task.get("group") == group]
-    used = dollars(sum(_spent(task) + task["cost_of_removed"] for task in members))
+    used = dollars(sum(spent(task) + task["cost_of_removed"] for task in members))
     budget = next((f" of {dollars(task['group_budget'])}" for task in members if task["group_budget"]), "")
-    return f"{group}: {count(len(members), 'task')}, {used}{budget}"
+    return f"{group}: {_count(len(members), 'task')}, {used}{budget}"
