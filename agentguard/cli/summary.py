@@ -107,8 +107,7 @@ def summary(task: dict[str, Any]) -> list[str]:
     if cause := task.get("likely_cause"):
         rows.insert(0, ("likely cause", f"it lacked {left_out.describe(cause)}"))
     if task.get("models"):
-        from agentguard.cli import cost  # most commands use no model
-        from agentguard.client import cost
+        from agentguard.client import cost  # most commands use no model
 
         rows.append(("cost", cost.line(task)))
     if task["state"] == "failed":

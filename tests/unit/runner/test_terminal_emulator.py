@@ -23,3 +23,17 @@ def test_keeping_up_in_pieces_gives_the_screen_that_all_at_once_does(seed):
     assert not keeping_up.catch_up()
     assert late.catch_up()
     assert lines == late.lines() != []
+
+
+def test_a_resize_cuts_the_screen_and_does_not_draw_earlier_output_again_at_the_new_size():
+    def texts(follower):
+        follower.catch_up()
+        return ["".join(text for text, _ in line) for line in follower.lines()]
+
+    following = ScreenFollower(screen := Screen(10, 20))
+    screen.feed(b"top\x1b[3;1H" + b"-" * 20 + b"\x1b[4;1H> ")
+    texts(following)
+    screen.resize(3, 8)
+    assert texts(following) == texts(ScreenFollower(screen)) == ["", "--------", ">"]
+    screen.feed(b"\x1b[1;1H123456789")
+    assert texts(following) == texts(ScreenFollower(screen)) == ["12345678", "9-------", ">"]

@@ -1,6 +1,6 @@
 """Format numbers and states for the task table."""
 
-from agentguard_tui import formatting
+from agentguard_tui import formatting, pane_render
 
 
 def test_numbers_fit_their_columns():
@@ -12,3 +12,9 @@ def test_numbers_fit_their_columns():
 
 def test_a_task_that_was_stopped_at_a_limit_says_so():
     assert formatting.state({"state": "finished", "ended_by": "limit", "exit_code": 137}).plain == "over limit"
+
+
+def test_a_screen_that_is_too_high_loses_its_longest_gap_first():
+    lines = [formatting.plain(line.strip(".")) for line in "a.b....c"]
+    fitted = ["".join(line.plain or "." for line in pane_render.without_gaps(lines, rows)) for rows in (9, 5, 1)]
+    assert fitted == ["a.b....c", "a.b.c", "abc"]
