@@ -21,6 +21,7 @@ PARTS = {
     "start": start.small,
     "large": start.large,
     "carried": start.carried,
+    "agent-setup": start.agent_setup,
     "work": work.jobs,
     "network": network.transfers,
     "echo": neighbours.echo,

@@ -1,6 +1,8 @@
 """Starting and ending: in a small repository beside the peers, and in large ones beside git."""
 
 import functools
+import json
+import re
 import subprocess
 import time
 from collections.abc import Iterator
@@ -61,6 +63,32 @@ def carried(rig: Rig) -> Iterator[Row]:
     medians = rig.in_turn({"copy": copy, "first": first_output}, 5, warm_up=1)
     yield (copied := Row("cp -a", medians["copy"], "ms"))
     yield Row("time to the first output, 30,000 carried files", medians["first"], "ms", copied)
+
+
+def agent_setup(rig: Rig) -> Iterator[Row]:
+    """A stand-in for Claude Code with a hook, an import, memory and 20 skills, beside one that gets nothing."""
+    home = Path(rig.env["HOME"])
+    hooks = {"PreToolUse": [{"hooks": [{"type": "command", "command": "python3 ~/.claude/scripts/guard.py"}]}]}
+    prose = "Keep each change small, and test it.\n" * 100
+    files = {
+        ".claude/settings.json": json.dumps({"hooks": hooks}),
+        ".claude/scripts/guard.py": "import sys\n" * 100,
+        ".claude/CLAUDE.md": f"@~/.claude/docs/git.md\n{prose}",
+        ".claude/docs/git.md": prose,
+        f".claude/projects/{re.sub('[^A-Za-z0-9]', '-', str(rig.repo))}/memory/MEMORY.md": prose,
+        **{f".claude/skills/s{number}/SKILL.md": f"{number}\n{prose}" for number in range(20)},
+        "stand-in/claude": "#!/bin/sh\n",
+        ".config/agentguard/profiles/bare.toml": "[agent]\ncopy = []\nproject = []\nmemory = []\ntell = false\n",
+    }
+    for name, content in files.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text(content)
+    (home / "stand-in/claude").chmod(0o755)
+    start = "env ANTHROPIC_API_KEY=made-up-key agentguard run"
+    lines = {"none": f"{start} --profile bare {home}/stand-in/claude", "own": f"{start} {home}/stand-in/claude"}
+    medians = rig.in_turn({name: functools.partial(rig.milliseconds, line) for name, line in lines.items()}, 30)
+    yield (bare := Row("run an agent, with no set-up", medians["none"], "ms"))
+    yield Row("run an agent, with the user's set-up", medians["own"], "ms", bare)
 
 
 def wait_for_spare(rig: Rig) -> None:

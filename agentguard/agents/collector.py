@@ -16,7 +16,7 @@ from agentguard.agents import config_formats, references
 from agentguard.agents.places import Places
 from agentguard.agents.redaction import SettingsRedactor
 from agentguard.agents.references import DOCUMENTS, SCRIPTS
-from agentguard.agents.user_config import HostFile, Reader, SecretPaths
+from agentguard.agents.user_config import SECRET, HostFile, Reader, SecretPaths, sounds_secret
 from agentguard.credentials import secrets as managed
 from agentguard.policy.agent import SETTINGS_FORMATS, SettingsFilter
 from agentguard.protocol.left_out import LeftOut
@@ -24,6 +24,7 @@ from agentguard.protocol.left_out import LeftOut
 MAX_NAMED = 8  # in one item of `left_out`, and items for one reason
 
 EVERYWHERE = ("/usr/", "/bin/", "/sbin/", "/lib/", "/lib64/", "/dev/", "/proc/", "/sys/", "/nix/store/", "/gnu/store/")
+_HOOK_DATA = (*SETTINGS_FORMATS, ".txt", ".conf", ".wav", ".mp3", ".ogg", ".oga", ".aiff")
 MANIFESTS = ("package.json", "tsconfig.json", "pyproject.toml", "uv.lock")
 
 
@@ -82,12 +83,19 @@ class Collector:
         if self.is_shown(path) and named:
             return
         for file in self._reader.read(path, source or places.on_host(path), self._may_follow if in_repo else None):
-            if in_repo:
-                origin = Origin.IGNORED if places.is_ignored(file.path) else Origin.PROJECT
-            is_package = not in_repo and "/skills/" in file.path
-            if copy := self._redacted(file, Origin.PACKAGE if is_package else origin, named=named):
+            if copy := self._redacted(file, self._origin(file.path, origin), named=named):
                 self.copies[file.path] = copy
                 self.pending.append((copy, named))
+
+    def _origin(self, path: str, of_referrer: Origin) -> Origin:
+        """Return a file's origin, which is never more trusted than that of the file which brings it."""
+        if self.places.in_repo(path) is not None and not self.places.is_ignored(path):
+            return Origin.PROJECT
+        if of_referrer in (Origin.PROJECT, Origin.PACKAGE):
+            return of_referrer
+        if not {"skills", "node_modules"}.isdisjoint(self.places.shown(path).split("/")):
+            return Origin.PACKAGE
+        return Origin.USER if self.places.in_repo(path) is None else Origin.IGNORED
 
     def add_given(self, word: str, base: str) -> None:
         """Copy what the user names on the command line or in a variable."""
@@ -156,7 +164,8 @@ class Collector:
         copy, cleaner = Copy(file, origin), SettingsRedactor(self._secrets, self._agent.harmless)
         rules, dropped = self.rules(file.path), list[str]()
         is_data = named and file.path.endswith(tuple(SETTINGS_FORMATS)) and not file.path.endswith(MANIFESTS)
-        if rules or is_data:
+        is_list = file.path.endswith(".json") and file.content.lstrip().startswith(b"[")
+        if rules or (is_data and not is_list):
             try:
                 document = config_formats.parse(file.path, self._relocated(file.content))
             except config_formats.SettingsFormatError as error:
@@ -166,7 +175,7 @@ class Collector:
             copy.prompts = any(config_formats.values(document, self._agent.unprompt.when))
             selected = config_formats.select(document, rules or SettingsFilter(), self.places.fields, dropped)
             copy.document = cleaner.table(selected)
-        elif file.path.endswith(DOCUMENTS) or not (named or "/hooks/" in file.path):
+        elif file.path.endswith(DOCUMENTS) or not (named or "/hooks/" in file.path or "-plugin/" in file.path):
             copy.text = cleaner.prose(os.fsdecode(file.content))
         else:
             copy.text = cleaner.script(os.fsdecode(file.content))
@@ -207,13 +216,16 @@ class Collector:
                 self.add(path, named=True)
             return path in self.copies
         is_own = not in_repo and path.startswith(self.folders)
-        if reason := self.secret_paths.objection(path, real) or self._private(real):
+        reason = self.secret_paths.objection(path, real) or self._private(real)
+        if reason := reason or (SECRET if sounds_secret(real) else None):
             self._reader.refused[path] = reason
         elif origin == Origin.PROJECT and not (in_repo and path.endswith(DOCUMENTS)):
             self._reader.refused[path] = f"the repository's {by} names it, and only your own files may bring it"
         elif origin == Origin.PACKAGE and not is_own:
             self._reader.refused[path] = f"{by} names it, and only your own files may bring it"
-        elif suits(real) or (is_own and os.path.isfile(real) and not os.path.islink(source)):
+        elif suits(real) and os.path.isdir(real):  # of skills, or a plugin
+            self.add(path, Origin.PACKAGE, source=source)
+        elif suits(real) or (is_own and real.endswith(_HOOK_DATA) and not os.path.islink(source)):
             self.add(path, origin, source=source, named=True)
         else:
             self._reader.refused[path] = f"{by} names it, but it is no script and no instruction"

@@ -124,7 +124,11 @@ class Follower:
         folder, real_folder = os.path.dirname(path), os.path.dirname(copy.source.real)
         if copy.origin == Origin.PROJECT:
             return
-        if copy.text.startswith("#!/") and (interpreter := copy.text[2:256].split()[0]).isprintable():
+        if (
+            copy.origin != Origin.PACKAGE
+            and copy.text.startswith("#!/")
+            and (interpreter := copy.text[2:256].split()[0]).isprintable()
+        ):
             self._collector.programs += [] if interpreter.startswith(EVERYWHERE) else [interpreter]
         self._add_neighbours(folder, real_folder, references.names_in(copy.text), copy.origin, depth=3)
         for word in references.relative_paths(copy.text):

@@ -29,6 +29,8 @@ _SECRET_NAMES = (
     *("id_ecdsa", ".pgpass", "env.sh", ".env[._-]*"),
 )
 _SECRET_NAME = re.compile("|".join(map(fnmatch.translate, _SECRET_NAMES)))
+_SECRET_FOLDER = re.compile(r"/\.?(secrets?|credentials|keys|tokens)/")
+_SECRET_WORD = re.compile(r"(?<![a-z])(api)?(key|token|secret|pass(word|wd)?|cred(ential)?|auth|pat)s?(?![a-z])", re.I)
 _PUBLIC = ("/nix/store/", "/gnu/store/")  # where home managers keep dotfiles; every sandbox sees them
 
 
@@ -52,6 +54,13 @@ def on_host(agent: Agent, path: str, env: Mapping[str, str]) -> str:
         ):
             return root + slash + rest + path[len(inside) :]
     return os.path.join(paths.home(env), path)
+
+
+def sounds_secret(real: str) -> bool:
+    """Tell whether a file that is known only by being named has the name of a secret, or lies in a folder of them."""
+    folder, name = os.path.split(real)
+    is_data = not name.endswith((*DOCUMENTS, *SCRIPTS)) and os.path.isfile(real) and not is_program(real)
+    return bool(_SECRET_FOLDER.search(f"{folder}/") or (is_data and _SECRET_WORD.search(name)))
 
 
 def is_program(real: str) -> bool:
@@ -81,9 +90,9 @@ class SecretPaths:
         """Say why the file at `path`, which is `real` on the host, stays out. Settings are redacted instead."""
         if f"{real}/".startswith(self._own):
             return "it leads to agentguard's own files or the kernel's"
-        name, real_name = os.path.basename(path), os.path.basename(real)
-        if is_settings and name == real_name:
+        if is_settings:
             return None
+        name, real_name = os.path.basename(path), os.path.basename(real)
         is_named = _SECRET_NAME.match(real_name) or (name != real_name and _SECRET_NAME.match(name))
         return SECRET if is_named or f"{real}/".startswith(self._secret) else None
 
@@ -127,7 +136,7 @@ class Reader:
         self._seen.add(path)
         self._entries += 1
         is_settings = self._is_settings(path)
-        reason = self._secret_paths.objection(path, real, is_settings=is_settings)
+        reason = self._secret_paths.objection(path, real, is_settings=is_settings and not above)
         try:
             if reason := reason or (self._link_objection(path, real, above) if is_link or not above else None):
                 self.refused[path] = reason

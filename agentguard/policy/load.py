@@ -151,6 +151,9 @@ def digest(policy: Policy) -> str:
             for name in names:
                 if values[name] == default[name]:
                     del values[name]
+    for rules in table["agent"]["settings"].values():
+        for name in (name for name in ("paths", "names", "memory") if not rules[name]):
+            del rules[name]
     return hashlib.sha256(json.dumps(table, sort_keys=True).encode()).hexdigest()
 
 

@@ -95,6 +95,7 @@ def test_a_hooks_link_brings_a_script_and_never_a_secret(ada, name, secret):
 
 def test_no_other_way_of_naming_a_secret_brings_it(ada):
     secrets = (".netrc", ".config/gh/hosts.yml", "work/.env", "work/api.token", "work/key.txt", ".claude/history.jsonl")
+    secrets += (".claude/api_key.txt", ".claude/bot", ".secrets/work.sh")
     command = " ".join(("cat", *(f"~/{name}" for name in (*secrets, "hard.sh", "vars.sh"))))
     plant(ada, {**dict.fromkeys(secrets, CANARY), ".claude/settings.json": hook(command)})
     plant(
@@ -104,7 +105,7 @@ def test_no_other_way_of_naming_a_secret_brings_it(ada):
     seed = build(ada)
     assert CANARY not in everything(seed)
     assert seed.files["vars.sh"] == "export JIRA_TOKEN=left-out\n"
-    assert set(why(seed)) >= {f"~/{name}" for name in (*secrets, "hard.sh")}
+    assert set(why(seed)) >= {f"~/{name}" for name in secrets}
 
 
 @pytest.mark.parametrize(
@@ -126,6 +127,19 @@ def test_only_the_users_own_files_bring_anything_from_outside_the_repository(ada
     assert CANARY in everything(build(ada, ignored=list(files)))
     assert CANARY not in everything(seed := build(ada))
     assert [(one.what, one.fix) for one in seed.left_out] == [("~/diary.md", "--read ~/diary.md")]
+
+
+def test_an_ignored_file_that_a_committed_one_brings_is_not_the_users_own(ada):
+    plant(ada, {"diary.md": CANARY, "project/CLAUDE.md": "@vendor/a.md", "project/vendor/a.md": "@~/diary.md"})
+    assert "vendor/a.md" in (seed := build(ada, ignored=["vendor"])).project
+    assert CANARY not in everything(seed)
+
+
+def test_linked_settings_are_redacted_whatever_their_name(ada):
+    plant(ada, {"dotfiles/claude-state.json": {"theme": "light", "primaryApiKey": CANARY}})
+    (ada / ".claude.json").symlink_to(ada / "dotfiles/claude-state.json")
+    assert json.loads((seed := build(ada)).files[".claude.json"])["theme"] == "light"
+    assert CANARY not in everything(seed)
 
 
 def test_a_skill_brings_the_agents_own_scripts_and_no_other_file(ada):
