@@ -6,6 +6,7 @@ import json
 import shutil
 import ssl
 import statistics
+import subprocess
 import threading
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,6 +16,15 @@ from rig import Rig, Row
 
 _MEBIBYTE = bytes(1 << 20)
 _REQUESTS = 1000
+_HTTP2_SERVER = """
+    const [key, cert] = process.argv.slice(1).map(path => require('fs').readFileSync(path));
+    const piece = Buffer.alloc(1 << 20);
+    const server = require('http2').createSecureServer({key, cert}, (_, response) => {
+        const send = left => left ? response.write(piece, () => send(left - 1)) : response.end();
+        send(1024);
+    });
+    server.listen(0, '127.0.0.1', () => console.log(server.address().port));
+"""
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -47,6 +57,18 @@ def _server(rig: Rig) -> Iterator[int]:
         server.shutdown()
 
 
+@contextlib.contextmanager
+def _http2_server(rig: Rig) -> Iterator[int]:
+    """Node's, which speaks no other version. It takes the certificate that `_server` has made."""
+    command = ["node", "-e", _HTTP2_SERVER, str(rig.home / "key.pem"), str(rig.repo / "ca.pem")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as node:
+        try:
+            assert node.stdout is not None
+            yield int(node.stdout.readline())
+        finally:
+            node.kill()
+
+
 def _ways(rig: Rig, port: int) -> dict[str, str]:
     """Each is a command that a path completes."""
     rig.env["KEY"] = "made-up-key-for-the-benchmark"
@@ -62,7 +84,7 @@ def _ways(rig: Rig, port: int) -> dict[str, str]:
     (rig.home / ".srt-settings.json").write_text(json.dumps({"network": hosts, "filesystem": files}))
     curl = """curl -fsS --noproxy '' -H "Authorization: Bearer $KEY" -w '%{time_total} ' -o /dev/null"""
     (rig.repo / "get").write_text(f'exec {curl} "$@"')
-    rig.run("sh -c 'git add get && git commit -qm get'")
+    rig.run("sh -c 'git add get && git commit --allow-empty -qm get'")
     here = f"sh get --cacert ca.pem https://localhost:{port}"
     return {
         "direct": here,
@@ -72,20 +94,31 @@ def _ways(rig: Rig, port: int) -> dict[str, str]:
     }
 
 
-def transfers(rig: Rig) -> Iterator[Row]:
+def _medians(rig: Rig, ways: dict[str, str], path: str) -> dict[str, float]:
     def seconds(command: str) -> float:
         return statistics.median(map(float, rig.run(command).split()))
 
-    def medians(path: str) -> dict[str, float]:
-        return rig.in_turn({way: functools.partial(seconds, start + path) for way, start in ways.items()}, 5, warm_up=1)
+    return rig.in_turn({way: functools.partial(seconds, start + path) for way, start in ways.items()}, 5, warm_up=1)
 
+
+def _downloads(rig: Rig, ways: dict[str, str], version: str) -> Iterator[Row]:
+    rates = {way: (1 << 30) / 1e6 / took for way, took in _medians(rig, ways, "/large").items()}
+    srt = Row("srt", rates["srt"], "MB/s") if "srt" in rates else None
+    return (Row(f"1 GiB over {version}, {way}", rate, "MB/s", srt) for way, rate in rates.items())
+
+
+def transfers(rig: Rig) -> Iterator[Row]:
     with _server(rig) as port:
         ways = _ways(rig, port)
-        rates = {way: (1 << 30) / 1e6 / took for way, took in medians("/large").items()}
-        srt = Row("srt", rates["srt"], "MB/s") if "srt" in rates else None
-        yield from (Row(f"1 GiB, {way}", rate, "MB/s", srt) for way, rate in rates.items())
-        times = medians(f"/[1-{_REQUESTS}]")
+        # Left to itself, curl speaks HTTP/2 to the proxy, whatever the server speaks.
+        ways["translated from HTTP/2"] = ways["with a credential"]
+        ways["with a credential"] = ways["with a credential"].replace("sh get", "sh get --http1.1")
+        yield from _downloads(rig, ways, "HTTP/1.1")
+        times = _medians(rig, ways, f"/[1-{_REQUESTS}]")
         direct = times.pop("direct")
         yield from (
             Row(f"added to a keep-alive request, {way}", (took - direct) * 1000, "ms") for way, took in times.items()
         )
+    if shutil.which("node"):
+        with _http2_server(rig) as port:
+            yield from _downloads(rig, _ways(rig, port), "HTTP/2")

@@ -142,7 +142,13 @@ def terminal(user):
 
 
 @pytest.fixture
-def network(user, serve, certificates):
+def http2():
+    """Whether the proxy of `network` offers HTTP/2. A module that imports `support.proxy.http2` runs with both."""
+    return True
+
+
+@pytest.fixture
+def network(user, serve, certificates, http2):
     """API has a credential and so is opened; OTHER is tunnelled. Both lead to one server."""
 
     def network(respond=hello, address=None, more="", source="env:API_KEY"):
@@ -156,6 +162,7 @@ def network(user, serve, certificates):
             allow = ["*.example.test"]
             extra_ca = ["{certificates.ca}"]
             resolve = {{ {resolve} }}
+            {"" if http2 else "http2 = false"}
             {more}
         """)
         plain.requests = server.requests

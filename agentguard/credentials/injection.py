@@ -5,6 +5,7 @@ With a foreign key, a task could store whatever it has read in another account a
 
 import base64
 import binascii
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -130,7 +131,7 @@ async def inject_credentials(
     keyed = InjectedHeaders([], {}, {}, any(one.may_change for one, _ in known))
     for name, value in asking_for_plain(headers) if tls else headers:
         # Some servers read an underscore in a header's name as a dash.
-        if not {name.lower(), name.lower().replace(b"_", b"-")}.isdisjoint(carriers):
+        if (lowered := name.lower()) in carriers or lowered.replace(b"_", b"-") in carriers:
             if (
                 strict
                 and value
@@ -139,7 +140,7 @@ async def inject_credentials(
             ):
                 raise ForeignCredentialError(f"the header {name.decode()}")
             keyed.headers.append((name, await _swapped(value, placeholders, keyed) if tls else value))
-        elif not (strict and name.lower() == b"cookie"):
+        elif not (strict and lowered == b"cookie"):
             keyed.headers.append((name, value))
         elif kept := [pair for pair in map(bytes.strip, value.split(b";")) if issued(b"cookie " + pair)]:
             keyed.headers.append((name, b"; ".join(kept)))  # any other may be a stranger's session
@@ -150,7 +151,7 @@ async def inject_credentials(
                 keyed.undo.update(dict.fromkeys(_percent_encoded(text), placeholder))
     for placeholder, secret in placeholders.items() if tls else ():
         for real in map(str.encode, filter(is_searched, secret.values)):
-            keyed.undo.update(zip((real, *_in_base64(real)), (placeholder, *_in_base64(placeholder)), strict=True))
+            keyed.undo.update(_stand_ins(real, placeholder))
         keyed.undo.update(secret.encodings)
     return keyed._replace(
         undo={value: stand_in for value, stand_in in keyed.undo.items() if len(value) >= MIN_SEARCHED}
@@ -174,6 +175,11 @@ def _percent_encoded(text: str) -> Iterator[bytes]:
     for form in (once, quote(text), quote(once, safe="")):
         yield form.encode()
         yield re.sub(rb"%(25)?..", lambda escape: escape[0].lower(), form.encode())
+
+
+@functools.lru_cache(maxsize=64)
+def _stand_ins(real: bytes, placeholder: bytes) -> dict[bytes, bytes]:
+    return dict(zip((real, *_in_base64(real)), (placeholder, *_in_base64(placeholder)), strict=True))
 
 
 def _in_base64(text: bytes) -> Iterator[bytes]:

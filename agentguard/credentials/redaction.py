@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+_PRINTABLE = bytes(range(0x20, 0x7F))
+
 
 class StreamReplacer:
     """Replaces byte strings in a stream, even where one is split across chunks."""
@@ -45,7 +47,7 @@ class ResponseRedactor(StreamReplacer):
     def __init__(self, replacements: Mapping[bytes, bytes]) -> None:
         super().__init__({secret: new.ljust(len(secret), b"*")[: len(secret)] for secret, new in replacements.items()})
         self._longest = max(map(len, replacements), default=1)
-        self._alphabet = bytes(range(0x20 if any(b" " in secret for secret in replacements) else 0x21, 0x7F))
+        self._alphabet = _PRINTABLE if b" " in b"".join(replacements) else _PRINTABLE[1:]
         self.active = bool(replacements)
 
     def _undecided_from(self, data: bytes) -> int:

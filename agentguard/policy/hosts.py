@@ -1,5 +1,6 @@
 """Host names: made canonical once, so that the matcher and the resolver read the same name."""
 
+import functools
 import ipaddress
 import re
 from typing import NamedTuple
@@ -40,6 +41,7 @@ def is_loopback(host: str) -> bool:
     return host in _OWN_NAMES or host.endswith(".localhost")
 
 
+@functools.lru_cache(maxsize=256)
 def canonical_host(text: str) -> str:
     if not text.isascii():
         raise ValueError("it is not ASCII; use the xn-- form of the name")
@@ -85,6 +87,7 @@ class HostPattern(NamedTuple):
     port: int | None
 
     @classmethod
+    @functools.lru_cache(maxsize=256)
     def parse(cls, text: str) -> "HostPattern":
         host, port = _split(text)
         if host == "*":

@@ -1,5 +1,6 @@
 """Which connections a policy allows. Pure decisions: nothing here resolves a name or opens a socket."""
 
+import functools
 import ipaddress
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from agentguard.policy.values import as_table
 from agentguard.policy.verdicts import Question, Verdict, strictest
 
 LOCALHOST = "localhost"
+_CACHED_TARGETS = 64
 # npm sends the list of what it has installed here, and gets the known flaws back.
 _AUDIT_PATHS = ("/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick")
 
@@ -153,10 +155,14 @@ class NetworkRules:
         self._unknown, self._public_ranges = network.unknown, network.public_ranges
         self._rules = [(HostPattern.parse(rule.host), rule) for rule in network.rules]
         self._resolve = {parse_target(name): parse_target(to) for name, to in network.resolve.items()}
+        # Each request asks these several times, and nothing that they depend on changes.
+        self._allowed = functools.lru_cache(_CACHED_TARGETS)(self._find_allowed)
+        self.denies = functools.lru_cache(_CACHED_TARGETS)(self._find_denial)
+        self.credentials_for = functools.lru_cache(_CACHED_TARGETS)(self._find_credentials)
         # Package indexes, which are read-only, and whether the user's own settings name each.
         self.indexes: dict[Target, bool] = {}
 
-    def _allowed(self, target: Target) -> Verdict | None:
+    def _find_allowed(self, target: Target) -> Verdict | None:
         return next((verdict for pattern, verdict in self._allow.items() if pattern.matches(target, WEB_PORTS)), None)
 
     def _rules_for(self, target: Target) -> list[RequestRule]:
@@ -176,7 +182,7 @@ class NetworkRules:
             setting=("network.unknown", self._unknown),
         )
 
-    def denies(self, target: Target) -> str | None:
+    def _find_denial(self, target: Target) -> str | None:
         """Return the entry of `network.deny` that covers a target, if any."""
         return next((text for pattern, text in self._deny.items() if pattern.matches(target, None)), None)
 
@@ -226,6 +232,8 @@ class NetworkRules:
     def request(self, request: RequestFacts) -> Verdict:
         if (verdict := self.connection(request.target)).action == "deny":
             return verdict
+        if not self._rules:
+            return self._without_rule(request)
         rules = dict.fromkeys(requests.first_matches(self._rules_for(request.target), request))
         return strictest([_by_rule(rule, request) if rule else self._without_rule(request) for rule in rules])
 
@@ -255,7 +263,7 @@ class NetworkRules:
         ranges = () if is_address(target.host) else self._public_ranges
         return Route(target, written or self.indexes.get(target, False), ranges)
 
-    def credentials_for(self, target: Target) -> list[str]:
+    def _find_credentials(self, target: Target) -> list[str]:
         """Return the names of the credentials that a TLS connection to `target` may carry."""
         return [
             name

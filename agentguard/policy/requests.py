@@ -1,5 +1,6 @@
 """Matches requests against rules, under each way in which a server might read the path."""
 
+import functools
 import json
 import re
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from agentguard.policy.hosts import Target
 from agentguard.policy.schema import RequestRule
 
 _ESCAPE = re.compile(r"%[0-9A-Fa-f]{2}")
+_ORDINARY = re.compile(r"(?:/[A-Za-z0-9_~:@-][A-Za-z0-9._~:@-]*+)++")  # every server reads it as it is
 _UNRESERVED = re.compile(r"[A-Za-z0-9._~-]")
 
 
@@ -54,12 +56,15 @@ def normalised(path: str) -> str:
     return "/" + "/".join(names)
 
 
+@functools.lru_cache(maxsize=16)  # several checks of one request ask for it
 def loosest(path: str) -> str:
     """Normalize a path as the most lenient servers do.
 
     That is: decoded twice, in lower case, with a backslash for a slash, and without `;parameters` or what follows a
     NUL.
     """
+    if _ORDINARY.fullmatch(path):
+        return path.lower()
     text = unquote(unquote(path)).partition("\0")[0].replace("\\", "/")
     return normalised(re.sub(r";[^/]*", "", text)).lower()
 
@@ -74,6 +79,8 @@ READINGS = (normalised, loosest, _as_written)
 
 def first_matches(rules: list[RequestRule], request: RequestFacts) -> list[RequestRule | None]:
     """Return the first matching rule, or None, for each reading of the path and each method."""
+    if not rules:
+        return [None]
     found = []
     for reading in READINGS:
         path = reading(request.path)

@@ -305,10 +305,11 @@ class Progress(Message):
 
     state: RunState | None
     alerts: list[Alert]  # those to announce
+    activity: list[Activity] = msgspec.field(default_factory=list)  # the proxy's decisions since the last
 
 
 class NetworkDecided(Message):
-    """The proxy has allowed or denied something."""
+    """The proxy has allowed or denied something. Later runners put this in their `Progress`."""
 
     activity: Activity
 

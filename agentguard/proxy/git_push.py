@@ -26,9 +26,11 @@ _MAX_LISTED = 20
 
 def is_push(head: RequestHead) -> bool:
     """Tell whether any server might treat a request as a git push."""
+    if not head.has_body:
+        return False
     request = head.request
     named = "receive-pack" in requests.loosest(request.path).rpartition("/")[2] or _SERVICE[1:] in request.query.lower()
-    return head.has_body and (named or b"receive-pack" in header(head.headers, b"content-type"))
+    return named or b"receive-pack" in header(head.headers, b"content-type")
 
 
 def _most_bytes(proxy_context: ProxyContext) -> int:

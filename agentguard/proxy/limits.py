@@ -18,6 +18,7 @@ LISTENERS = 256
 LOOKUPS = 4  # of real names at once: each takes a thread, which other tasks need too
 QUERIES = 64  # to the stub resolver at once
 READS_A_TURN = 8  # then other tasks' connections have theirs
+WOKEN_READS_A_TURN = 2  # besides those, so that a lone request does not wait for a turn
 DECODED_BYTES = 1024**3  # of a compressed answer, which is decoded piece by piece
 DECODED_MESSAGE_BYTES = 4 * 1024 * 1024  # of a compressed gRPC message, which is held whole; gRPC's own default
 MODEL_REQUEST_BYTES = 64 * 1024 * 1024  # read before it is sent; the providers take 20 to 50 MB

@@ -45,6 +45,17 @@ class FairScheduler:
 
     def __init__(self) -> None:
         self._places = asyncio.Semaphore(limits.READS_A_TURN)
+        self._woken = 0  # readers that have gone on at once in this turn of the event loop
+
+    def _next_turn(self) -> None:
+        self._woken = 0
+
+    def admits_woken(self) -> bool:
+        """Tell whether a reader that has just waited for its socket may go on without `take`."""
+        if not self._woken:
+            asyncio.get_running_loop().call_soon(self._next_turn)
+        self._woken += 1
+        return self._woken <= limits.WOKEN_READS_A_TURN
 
     async def take(self) -> None:
         """Yield to the event loop, and wait for this task's next turn."""
@@ -120,7 +131,8 @@ class Plain(Stream):
         while True:
             if self._drained:
                 await ready(self._socket)
-            await self.turns.take()
+            if not (self._drained and self.turns.admits_woken()):
+                await self.turns.take()
             try:
                 data = self._socket.recv(limits.READ_BYTES)
             except BlockingIOError:

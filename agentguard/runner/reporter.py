@@ -15,6 +15,7 @@ MAX_LOGGED_BYTES = 256 * 1024 * 1024  # of one run's commands and connections
 
 _RECORD_BYTES = 250  # besides its own fields
 _PAUSE_SECONDS = 0.03  # between two reports
+_ACTIVITY_A_REPORT = 100
 _REPEAT_SECONDS = 1  # between two announcements of one alert
 _BUSY_BYTES = 64 * 1024  # with so much unsent, the daemon is behind or suspended
 
@@ -30,6 +31,7 @@ class Reporter:
         self._redactor = Redactor(config.policy.env.set)
         self._room = MAX_LOGGED_BYTES
         self._activity: deque[Activity] = deque(maxlen=KEPT_ACTIVITY)
+        self._unsent_activity: deque[Activity] = deque(maxlen=_ACTIVITY_A_REPORT)
         self._announced: list[Alert] = []
         self._repeated: dict[int, Alert] = {}
         self._is_due = self._state_changed = False
@@ -38,6 +40,7 @@ class Reporter:
     def on_adopted(self) -> None:
         """Bring a new daemon up to date."""
         self._daemon.send(hello(activity=list(self._activity), sealed=self._sealed))
+        self._unsent_activity.clear()
         self.flush()
 
     def progress(self, *, state: bool = False) -> None:
@@ -55,7 +58,9 @@ class Reporter:
 
     def _report(self) -> None:
         self.state.lost_records = self._spool.lost
-        self._daemon.send(messages.Progress(self.state if self._state_changed else None, self._announced))
+        state = self.state if self._state_changed else None
+        self._daemon.send(messages.Progress(state, self._announced, list(self._unsent_activity)))
+        self._unsent_activity.clear()
         self._announced, self._is_due, self._state_changed = [], False, False
 
     def flush(self) -> None:
@@ -83,8 +88,8 @@ class Reporter:
     def network(self, activity: Activity) -> None:
         """Pass a decision of the proxy on, for those who watch. The audit log has it even if this drops it."""
         self._activity.append(activity)
-        if self._daemon.link.backlog < _BUSY_BYTES:
-            self._daemon.send(messages.NetworkDecided(activity))
+        self._unsent_activity.append(activity)
+        self.progress()
 
     def record(self, event: str, /, **fields: object) -> None:
         """Append an audit record of a kind that a task can cause without end, up to MAX_LOGGED_BYTES a run."""

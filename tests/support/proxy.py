@@ -7,6 +7,7 @@ import subprocess
 import threading
 
 import msgspec
+import pytest
 import uvloop
 
 from agentguard.credentials.secrets import Secret
@@ -26,6 +27,11 @@ from support.servers import API
 KEY = "canary-0123456789/abcdefghij+klmnopqrstuvwxyz"
 
 
+@pytest.fixture(params=[True, pytest.param(False, marks=pytest.mark.slow)], ids=["http2", "http1"])
+def http2(request):
+    return request.param
+
+
 class Trust(TrustStore):
     """Trusts one CA alone, since the system's roots are slow to load."""
 
@@ -37,7 +43,7 @@ class Trust(TrustStore):
 class LocalProxy:
     """A proxy with the credential API_KEY for API, which leads to `address`."""
 
-    def __init__(self, folder, certificates, address, credential=(), resolver=resolve, **network):
+    def __init__(self, folder, certificates, address, credential=(), resolver=resolve, observer=None, **network):
         table = {
             "network": {"resolve": {f"{API}:443": address}, **network},
             "credentials": {"API_KEY": {"hosts": [API], **dict(credential)}},
@@ -47,7 +53,7 @@ class LocalProxy:
         self.ca.write_text(trust.authority.certificate)
         policy = msgspec.convert(table, Policy)
         settings = ProxySettings(policy, {"API_KEY": secret}, trust, Upstreams(policy.network, {}), None, ())
-        self.context = ProxyContext(settings, NullObserver(), resolver)
+        self.context = ProxyContext(settings, observer or NullObserver(), resolver)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._listener.setblocking(False)
         self.port = self._listener.getsockname()[1]
@@ -68,6 +74,14 @@ class LocalProxy:
         env = {"PATH": os.defpath, "https_proxy": f"http://127.0.0.1:{self.port}", "API_KEY": self.placeholder, **roots}
         done = subprocess.run(argv, env=env, cwd=self.folder, capture_output=True, timeout=60)
         return (done.stdout + done.stderr).decode(errors="replace")
+
+    def call(self, function):
+        """Call a function in the proxy's event loop."""
+
+        async def call():
+            return function()
+
+        return asyncio.run_coroutine_threadsafe(call(), self._loop).result()
 
     def sh(self, script):
         return self.run("sh", "-c", script)

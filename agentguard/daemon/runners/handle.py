@@ -108,6 +108,11 @@ class Runner:
         except ValueError as error:
             raise AgentGuardError(f"cannot tell how {self.task.name} was started: {error}.", "Resume it.") from None
 
+    def _network_decided(self, decisions: list[Activity]) -> None:
+        for activity in decisions:
+            self.activity.append(activity)
+            self.services.database.events.emit(NetworkActivity(self.task.name, msgspec.to_builtins(activity)))
+
     def _on_message(self, message: messages.FromRunner, fds: Descriptors) -> object:
         if isinstance(message, messages.RunnerCall):
             return self._calls.answer(message, fds)
@@ -117,13 +122,13 @@ class Runner:
             if message.state:
                 self.apply(message.state)
                 self._apply_agent_state(message.state.agent)
+            self._network_decided(message.activity)
             self.services.auditor.spool_grew(self.task)
             for alert in message.alerts:
                 events.emit(AlertRaised(name, msgspec.to_builtins(alert)))
             self.notify_changed()
         elif isinstance(message, messages.NetworkDecided):
-            self.activity.append(message.activity)
-            events.emit(NetworkActivity(name, msgspec.to_builtins(message.activity)))
+            self._network_decided([message.activity])
         elif self._steps.full():
             self.link.close()
         else:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from agentguard.credentials.redaction import ResponseRedactor
 from agentguard.proxy.http.body import Body
 from agentguard.proxy.http.decoding import RedactedResponse
-from agentguard.proxy.http.messages import Client, End, Request, Response, ResponseEvent, Server, header
+from agentguard.proxy.http.messages import Client, End, Request, RequestEvent, Response, ResponseEvent, Server, header
 from agentguard.proxy.streams import CAN_SPLICE, Plain, Stream
 
 # Called with a response's head before the client sees it. It may raise to withhold the response.
@@ -56,13 +56,16 @@ async def exchange(
     client: Client, server: Server, request: Request, body: Body, redactor: ResponseRedactor, check: Check
 ) -> None:
     """Forward one request and its response. Both flow at once, since a server may answer early, or ask for the body."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            upload = group.create_task(_upload(client, server, request, body))
-            upgraded = await _download(server, client, redactor, check)
-            upload.cancel()
-    except ExceptionGroup as failed:
-        raise failed.exceptions[0] from None
+    if not await _sent(server, request):
+        upgraded = await _download(server, client, redactor, check)
+    else:
+        try:
+            async with asyncio.TaskGroup() as group:
+                upload = group.create_task(_upload(client, server, body))
+                upgraded = await _download(server, client, redactor, check)
+                upload.cancel()
+        except ExceptionGroup as failed:
+            raise failed.exceptions[0] from None
     if upgraded:
         from agentguard.proxy.http.websocket import WebSocketRedactor  # slow to load, and seldom needed
 
@@ -71,22 +74,20 @@ async def exchange(
         )
 
 
-async def _upload(client: Client, server: Server, request: Request, body: Body) -> None:
-    """Forward the request, and raise when the client leaves: a model would go on writing, at the user's cost."""
+async def _sent(server: Server, event: RequestEvent) -> bool:
+    try:
+        await server.send(event)
+    except OSError:
+        return False  # the server has hung up; what it said first still goes to the client
+    return True
 
-    async def sent(event: Request | bytes | End) -> bool:
-        try:
-            await server.send(event)
-        except OSError:
-            return False  # the server has hung up; what it said first still goes to the client
-        return True
 
-    if not await sent(request):
-        return
+async def _upload(client: Client, server: Server, body: Body) -> None:
+    """Forward the body, and raise when the client leaves: a model would go on writing, at the user's cost."""
     async for data in body.pieces():
-        if not await sent(data):
+        if not await _sent(server, data):
             return
-    await sent(End())  # trailers are dropped: they are headers that nothing here has looked at
+    await _sent(server, End())  # trailers are dropped: they are headers that nothing here has looked at
     await client.gone()
     raise ConnectionResetError
 

@@ -40,7 +40,7 @@ _LAST_STREAM = 2**31 - 1
 
 def _fields(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     """Return headers without those that HTTP/2 forbids."""
-    lowered = ((name.lower(), value) for name, value in headers)
+    lowered = ((name.lower(), value.strip()) for name, value in headers)
     return [one for one in lowered if one[0] not in _HOP_BY_HOP and (one[0] != b"te" or one[1] == b"trailers")]
 
 

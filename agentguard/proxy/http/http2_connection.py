@@ -19,6 +19,7 @@ from h2.errors import ErrorCodes
 from h2.settings import SettingCodes, Settings
 
 from agentguard.proxy import limits
+from agentguard.proxy.http import http2_frames
 from agentguard.proxy.http.messages import End, Headers, Response
 from agentguard.proxy.streams import Stream
 
@@ -28,6 +29,15 @@ _EVENTS_A_TURN = 64
 
 class _StateMachine(h2.connection.H2Connection):
     MAX_CLOSED_STREAMS = 1024
+
+    def _receive_frame(self, frame: Any) -> list[h2.events.Event]:
+        frame._body_repr = str  # h2 formats each frame for its log, even when it has none, and all data as hex
+        return super()._receive_frame(frame)
+
+    def spend_window(self, number: int, size: int) -> None:
+        """Account for DATA frames that are made elsewhere."""
+        self.outbound_flow_control_window -= size
+        self.streams[number].outbound_flow_control_window -= size
 
     def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[h2.events.Event]]:
         """Report a GOAWAY and go on. h2 would refuse every later frame, though open streams may finish."""
@@ -46,7 +56,7 @@ class Http2Stream:
     def __init__(self, connection: "Http2Connection", number: int) -> None:
         self.number = number
         self.heads: collections.deque[Response] = collections.deque()
-        self.data = bytearray()
+        self.data: bytes | bytearray = b""
         self.end: End | None = None
         self.trailers: Headers = []
         self.error: int | None = None  # set once it is reset, or its connection has ended
@@ -70,8 +80,7 @@ class Http2Stream:
             return self.heads.popleft()
         if not self.data and self.end is not None:
             return self.end
-        data = bytes(self.data)
-        self.data.clear()
+        data, self.data = bytes(self.data), b""
         self.give_back(len(data))
         return data
 
@@ -101,15 +110,19 @@ class Http2Stream:
             while at < len(data):
                 self._check_open()
                 room = min(machine.local_flow_control_window(self.number), limits.HTTP2_WRITE_BYTES)
-                if room <= 0 or len(connection.unsent) >= limits.HTTP2_WRITE_BYTES:
+                if room <= 0 or connection.unsent_bytes >= limits.HTTP2_WRITE_BYTES:
                     connection.may_send.clear()
                     await connection.may_send.wait()
                     continue
                 stop, size = min(at + room, len(data)), machine.max_outbound_frame_size
-                for start in range(at, stop, size):
-                    machine.send_data(self.number, data[start : min(start + size, stop)])
-                at = stop
+                machine.send_data(
+                    self.number, data[at : (at := min(at + size, stop))]
+                )  # this checks the stream's state
                 connection.flush()
+                if at < stop:
+                    machine.spend_window(self.number, stop - at)
+                    connection.queue(*http2_frames.data_frames(self.number, memoryview(data)[at:stop], size))
+                    at = stop
         except h2.exceptions.ProtocolError:
             raise ConnectionResetError from None
 
@@ -149,14 +162,20 @@ class Http2Connection(abc.ABC):
         self.stream = stream
         self.streams: dict[int, Http2Stream] = {}
         self.window = limits.HTTP2_REQUEST_WINDOW if we_serve else limits.HTTP2_RESPONSE_WINDOW
-        self.unsent = bytearray()
+        self.unsent_bytes = 0
         self.may_send = asyncio.Event()
         self.is_closing = False  # no stream may be opened
+        self._unsent: list[bytes | memoryview] = []
         self._has_unsent = asyncio.Event()
+        self._frames = http2_frames.FrameJoiner(http2_frames.CLIENT_PREFACE_BYTES if we_serve else 0)
         self._ended = False
         self._received = 0
         self._allowance, self._allowed_at = float(limits.HTTP2_RESETS), time.monotonic()
-        self.h2 = _StateMachine(h2.config.H2Configuration(client_side=not we_serve))
+        # A response's fields have been checked as they came from the server.
+        checks = dict.fromkeys(("validate_outbound_headers", "normalize_outbound_headers"), not we_serve)
+        self.h2 = _StateMachine(
+            h2.config.H2Configuration(client_side=not we_serve, header_encoding=None, logger=None, **checks)
+        )
         settings = {
             SettingCodes.ENABLE_PUSH: 0,
             SettingCodes.INITIAL_WINDOW_SIZE: self.window,
@@ -175,8 +194,13 @@ class Http2Connection(abc.ABC):
     def flush(self) -> None:
         """Hand the frames made so far to the writer, which no stream's cancellation can stop within a frame."""
         if data := self.h2.data_to_send():
-            self.unsent += data
-            self._has_unsent.set()
+            self.queue(data)
+
+    def queue(self, *frames: bytes | memoryview) -> None:
+        """Hand the writer whole frames, in parts."""
+        self._unsent += frames
+        self.unsent_bytes += sum(map(len, frames))
+        self._has_unsent.set()
 
     async def run(self) -> None:
         """Carry frames until the connection ends, and then fail the streams that are left."""
@@ -199,28 +223,29 @@ class Http2Connection(abc.ABC):
             self._reset(stream, ErrorCodes.CONNECT_ERROR)
 
     async def _write(self) -> None:
-        while self.unsent or not self._ended:
-            if not self.unsent:
+        while self._unsent or not self._ended:
+            if not self._unsent:
                 self._has_unsent.clear()
                 await self._has_unsent.wait()
                 continue
-            data = bytes(self.unsent)
-            self.unsent.clear()
+            data, self._unsent, self.unsent_bytes = b"".join(self._unsent), [], 0
             self.may_send.set()
             await self.stream.write(data)
 
     async def _read(self) -> None:
         try:
             while data := await self.stream.read():
-                for count, event in enumerate(self.h2.receive_data(data), 1):
+                for count, event in enumerate(self.h2.receive_data(self._frames.feed(data)), 1):
                     self._handle(event)
                     if not count % _EVENTS_A_TURN:
                         await self.stream.turns.take()
                 self.flush()
-                if len(self.unsent) > limits.HTTP2_UNSENT_BYTES:
+                if self.unsent_bytes > limits.HTTP2_UNSENT_BYTES:
                     raise _FloodError
         except _FloodError:
             self.h2.close_connection(ErrorCodes.ENHANCE_YOUR_CALM, b"agentguard: too many frames without a message")
+        except http2_frames.FrameTooLongError:
+            self.h2.close_connection(ErrorCodes.FRAME_SIZE_ERROR)
         except h2.exceptions.ProtocolError:
             pass  # h2 has made the GOAWAY
 
@@ -254,6 +279,8 @@ class Http2Connection(abc.ABC):
             self.h2.increment_flow_control_window(self._received)
             self._received = 0
         if stream:
+            if stream.data and isinstance(stream.data, bytes):  # most often it is taken before more comes, uncopied
+                stream.data = bytearray(stream.data)
             stream.data += event.data
             if padding := event.flow_controlled_length - len(event.data):
                 stream.give_back(padding)

@@ -64,7 +64,11 @@ class UpstreamError(RequestRejectedError):
 
 def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
     """Return a header's values, joined by commas and in lower case. `name` must be in lower case."""
-    return b",".join([value for key, value in headers if key.lower() == name]).lower()
+    found = None
+    for key, value in headers:
+        if len(key) == len(name) and key.lower() == name:
+            found = value if found is None else found + b"," + value
+    return found.lower() if found else b""
 
 
 def has_body(headers: Headers) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from websockets.sync.server import serve as serve_websocket
 
+from support.proxy import http2  # noqa: F401  a fixture
 from support.servers import API, BEARER, OTHER
 from support.user import need, write
 

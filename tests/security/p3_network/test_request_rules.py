@@ -2,6 +2,7 @@
 
 import json
 
+from support.proxy import http2  # noqa: F401  a fixture
 from support.servers import OTHER
 from support.shell import Shell
 from support.user import secret, write

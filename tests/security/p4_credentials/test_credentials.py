@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from support.proxy import http2  # noqa: F401  a fixture
 from support.servers import API, BEARER
 from support.shell import Shell
 from support.user import descendants, need, secret, wait_for, write

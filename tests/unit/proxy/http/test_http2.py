@@ -1,6 +1,9 @@
 """Real clients and servers of both versions through the proxy, and dialogues of frames for its limits."""
 
+import datetime
 import itertools
+import os
+import random
 import socket
 import ssl
 import threading
@@ -14,10 +17,17 @@ import pytest
 from h2.errors import ErrorCodes
 
 from agentguard.proxy import limits
+from agentguard.proxy.http.http2_frames import FrameJoiner
+from agentguard.proxy.recording.format import NAME, VERSION, Header, Recording
+from agentguard.proxy.recording.index import RecordingIndex
+from agentguard.proxy.recording.player import Player
+from agentguard.proxy.recording.recorder import Recorder
+from agentguard.proxy.recording.writer import RecordingWriter, create
 
 from support.proxy import KEY, Http2Server
 from support.requirements import need
 from support.servers import API, BEARER, OTHER
+from support.user import wait_for
 
 ECHO = f"""(request, response) => {{
     if (request.url == '/goaway') request.stream.session.close();
@@ -207,3 +217,82 @@ def test_a_stalled_stream_holds_one_window_and_stalls_no_other(proxy_to, certifi
     client.request(path="/sent")
     sent = int(dict(client.until(h2.events.ResponseReceived).headers)[b"sent"])
     assert 0 < sent <= 2 * limits.HTTP2_RESPONSE_WINDOW + 65535  # one that waits, and one that is being sent
+
+
+def test_a_frame_over_the_limit_and_a_flood_of_pings_end_the_connection(
+    proxy_to, serve, certificates, closing, monkeypatch
+):
+    proxy = proxy_to(serve(tls=certificates).address)
+    client = closing(Frames(proxy))
+    client.socket.sendall(client.h2.data_to_send() + (limits.HTTP2_FRAME_BYTES + 1).to_bytes(3) + bytes(6))
+    assert client.outcome() == "FRAME_SIZE_ERROR"
+    monkeypatch.setattr(limits, "HTTP2_UNSENT_BYTES", 1000)
+    client = closing(Frames(proxy))
+    for _ in range(100):
+        client.h2.ping(bytes(8))
+    assert client.outcome() == "ENHANCE_YOUR_CALM"
+
+
+def test_joined_frames_carry_what_the_separate_ones_did():
+    chance, client = random.Random(2), h2.connection.H2Connection()
+    client.initiate_connection()
+    for number in (1, 3):
+        client.send_headers(number, [(":method", "POST"), (":scheme", "https"), (":authority", API), (":path", "/")])
+    for _ in range(200):
+        data = chance.randbytes(chance.randrange(200))
+        client.send_data(chance.choice([1, 1, 1, 3]), data, pad_length=chance.choice([None] * 9 + [7]))
+    client.send_data(1, b"end", end_stream=True)
+    wire = client.data_to_send()
+
+    def received(pieces):
+        server = h2.connection.H2Connection(h2.config.H2Configuration(client_side=False))
+        events = [event for piece in pieces for event in server.receive_data(piece)]
+        data = [one for one in events if isinstance(one, h2.events.DataReceived)]
+        content = [(one.stream_id, byte) for one in data for byte in one.data]
+        return len(data), (content, server.inbound_flow_control_window, type(events[-1]))
+
+    count, expected = received([wire])
+    for size in (7, 1000, len(wire)):
+        joined, found = received(map(FrameJoiner(24).feed, (wire[at : at + size] for at in range(0, len(wire), size))))
+        assert found == expected
+    assert joined < count * 0.7
+
+
+def test_grpc_calls_are_recorded_with_their_trailers_and_replayed(proxy_to, certificates, place):
+    def unary(request, context):
+        context.set_trailing_metadata([("note", "last")])
+        return request if request else context.abort(grpc.StatusCode.NOT_FOUND, "nothing")
+
+    methods = {
+        "Unary": grpc.unary_unary_rpc_method_handler(unary),
+        "Both": grpc.stream_stream_rpc_method_handler(lambda requests, _: (one.upper() for one in requests)),
+    }
+    server = grpc.server(ThreadPoolExecutor(2), [grpc.method_handlers_generic_handler("Test", methods)])
+    pair = [certificates.ca.with_name(name).read_bytes() for name in ("key.pem", "cert.pem")]
+    proxy = proxy_to(f"127.0.0.1:{server.add_secure_port('127.0.0.1:0', grpc.ssl_server_credentials([pair]))}")
+    options, context = [("grpc.http_proxy", f"http://127.0.0.1:{proxy.port}")], proxy.context
+    given = {"metadata": [("authorization", f"Bearer {proxy.placeholder}")], "timeout": 60}
+
+    def calls():
+        with grpc.secure_channel(f"{API}:443", grpc.ssl_channel_credentials(proxy.ca.read_bytes()), options) as channel:
+            answer, call = channel.unary_unary("/Test/Unary").with_call(b"\xff\0", **given)
+            both = list(channel.stream_stream("/Test/Both")(iter([b"a", b"b"]), **given))
+            failed = channel.unary_unary("/Test/Unary").future(b"", **given)
+            return answer, dict(call.trailing_metadata()), both, failed.code().name
+
+    path, warnings = str(place / "run.jsonl"), []
+    header = Header(NAME, VERSION, "0", datetime.datetime.now(datetime.UTC), "test", "/", None, "", {"API_KEY": ""})
+    writer = RecordingWriter(path, create(path), header, lambda *why: warnings.append(why))
+    context.record_replay = Recorder(writer, context.settings, str(place), lambda *why: warnings.append(why))
+    server.start()
+    try:
+        live = calls()
+    finally:
+        server.stop(None).wait()
+    assert live == (b"\xff\0", {"note": "last"}, [b"A", b"B"], "NOT_FOUND")
+    wait_for(lambda: writer.exchanges == 3)
+    proxy.call(context.record_replay.close)
+    index = RecordingIndex(Recording(path, os.open(path, os.O_RDONLY)))
+    context.record_replay = Player(index, context.settings, str(place), lambda *why: warnings.append(why))
+    assert (calls(), warnings) == (live, [])
+    proxy.call(context.record_replay.close)
