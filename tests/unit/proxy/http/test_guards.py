@@ -11,7 +11,7 @@ from support.servers import API, BEARER, OTHER
 
 # Each answers with the number of requests so far, whether it has got the secret, and the headers.
 IN_NODE = f"""(request, response) => response.setHeader('echo', request.headers.authorization ?? '') || response.end(
-    JSON.stringify([global.n = (global.n ?? 0) + 1, request.headers.authorization == 'Bearer {KEY}', request.headers]))"""
+    JSON.stringify([global.n = -~global.n, request.headers.authorization == 'Bearer {KEY}', request.headers]))"""
 RULES = [
     {"host": API, "methods": ["DELETE"], "action": "deny"},
     {"host": API, "path": "/v1/asked/*", "action": "ask"},
