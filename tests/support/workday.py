@@ -1,4 +1,4 @@
-"""Six tasks of real agents in the middle of a day's work, for pictures of the TUI. The model is a mock."""
+"""Six tasks of real agents in the middle of a day's work, for the manual. The model is a mock."""
 
 import json
 import re
@@ -68,25 +68,36 @@ TASKS = {
     "api-docs": ("claude", "Document the public API", "echo usage > USAGE; curl -s https://docs.example.com/"),
 }
 
+# Later prompts, by a part of their text.
+_FOLLOW_UPS = {
+    "cap": (
+        "Cap the delay",
+        _commit("Cap it", **{"src/client.py": RETRYING.replace("2**attempt", "min(2**attempt, 30)")}),
+    ),
+    "ulid": ("Use ULIDs", _commit("Use ULIDs", **{"src/ids.py": "import ulid\n"})),
+    "mend": ("Fix the cause, and commit", _commit("Mend the rate", **{"src/tax.py": "RATE = 0.2\n"})),
+}
+_ORDERS = {name: task[1:] for name, task in TASKS.items()} | _FOLLOW_UPS
+
 
 class _Scripted(Conversation):
-    """Takes each prompt of TASKS for an order, and reports as many tokens as a real turn has."""
+    """Takes each known prompt for an order, and reports as many tokens as a real turn has."""
 
     def __call__(self, exchange):
         body = exchange.read()
-        for name, (_, prompt, script) in TASKS.items():
+        for name, (prompt, script) in _ORDERS.items():
             body = body.replace(prompt.encode(), f"%%{'run' if script else 'ask'} {name}%%".encode())
         exchange.read = lambda: body
         super().__call__(exchange)
 
     def _call(self, results, names):
         if not (call := super()._call(results, names)):
-            self.command = TASKS.get(self.command, ("", "", self.command))[2]
+            self.command = _ORDERS.get(self.command, ("", self.command))[1]
         elif "questions" in call[1]:
             options = [{"label": "Yes", "description": "One pass"}, {"label": "No", "description": "Only new ones"}]
             call[1]["questions"][0] |= {"question": QUESTION, "header": "Migration", "options": options}
         else:
-            self.command = call[1]["command"] = TASKS[self.command][2]
+            self.command = call[1]["command"] = _ORDERS[self.command][1]
         return call
 
     def _numbered(self, events):
@@ -94,17 +105,23 @@ class _Scripted(Conversation):
         return json.loads(re.sub(r'"output_tokens": \d+', '"output_tokens": 3800', text))
 
 
-def begin(user, serve, certificates):
-    """Start the tasks. One gets merged, one fails its check, one asks, and one waits for an approval."""
+def prepare(user, serve, certificates):
+    """Give the user both agents and a repository, and return the model."""
     server = serve(model := _Scripted(), certificates)
     for agent in (CLAUDE, CODEX):
         install(user, agent, server, certificates)
     route(user, server, certificates, CLAUDE.host, CODEX.host)
-    user.defaults('check = "python3 -m compileall -q src"\nnetwork.presets = []\napprovals.timeout = "15m"')
     user.repo = user.make_repo(user.home / "billing")
     user.commit({"src/client.py": CLIENT, "tests/conftest.py": ""})
+    return model
+
+
+def begin(user, serve, certificates):
+    """Start the tasks. One gets merged, one fails its check, one asks, and one waits for an approval."""
+    model = prepare(user, serve, certificates)
+    user.defaults('check = "python3 -m compileall -q src"\nnetwork.presets = []\napprovals.timeout = "15m"')
     for count, (name, (agent, prompt, _)) in enumerate(TASKS.items(), 1):
-        user.ag("run", "-d", "--name", name, "--budget", "5", *agent.split(), prompt)
+        user.ag("run", "-d", "--name", name, *agent.split(), prompt)
         wait_for(lambda count=count: len(model.obeyed) == count, 180)
     user.ag("wait", "--timeout", "3m", *(name for name in TASKS if name != "logging"))
     user.ag("merge", "--check", "bump-deps")

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from rich.text import Text
+from textual import on
 from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
@@ -137,7 +138,8 @@ class AgentGuard(App[None]):
             elif has_ended and not _is_check(task):
                 body = task["error"] or (f"{formatting.changes(task)}." if task["branch"] else "Nothing changed.")
                 held = f" {task.get('held_count') or len(task['held'])} held." if task["held"] else ""
-                self._toast(f"{task['name']}: {formatting.state(task).plain}", body + held, bad=bool(task["error"]))
+                is_bad = bool(task["error"] or (task["exit_code"] and task["ended_by"] != "stop"))
+                self._toast(f"{task['name']}: {formatting.state(task).plain}", body + held, bad=is_bad)
 
     def _ring(self) -> None:
         """Ring the bell for an agent's question, at a limited rate, since a task can forge those."""
@@ -145,7 +147,8 @@ class AgentGuard(App[None]):
             self._rung = time.monotonic()
             self.bell()
 
-    def on_toast(self, toast: Toast) -> None:
+    @on(Toast)
+    def _add_toast(self, toast: Toast) -> None:
         self.board.toasts.add(toast)
         self._stale.set()
 

@@ -11,6 +11,7 @@ from agentguard_tui.context import ActionContext, caller_for
 from agentguard_tui.dialogs import Dialog, show_toast
 from agentguard_tui.formatting import Record, plain
 from agentguard_tui.forms import Field, Form, FormCheckbox, TextField
+from agentguard_tui.toasts import ProgressToast
 
 _MAX_NAMED = 5
 _ROW_STYLES = {"held": "bold yellow", "flagged": "magenta", "notice": "yellow"}
@@ -100,7 +101,7 @@ async def merge(ui: ActionContext, task: Record) -> None:
 async def rebase(ui: ActionContext, task: Record) -> None:
     body = "Its commits move to the tip of the branch that it began on. On a conflict, nothing changes."
     if await ui.ask(Dialog(f"Rebase {task['name']}?", body, ("enter", "Rebase", "yes"))):
-        show_toast(ui.app, task["name"], "Rebasing…")
+        ui.app.post_message(ProgressToast(task["name"], "Rebasing…"))
         _note(ui, task, outcome := await client.ask("rebase", name=task["name"], caller=caller_for(task)))
         _report(ui, task, outcome)
 
@@ -167,6 +168,6 @@ async def pull_request(ui: ActionContext, task: Record) -> None:
         if edited := await ui.ask(_proposal_form(task, shown)):
             fields, shown = fields | edited["options"], edited["shown"]
     if key:
-        show_toast(ui.app, task["name"], "Pushing…")
+        ui.app.post_message(ProgressToast(task["name"], "Pushing…"))
         outcome = await client.ask("pull-request", **fields, token=shown["token"])
         show_toast(ui.app, task["name"], f"{'Updated' if shown['existing'] else 'Opened'} {outcome['url']}")

@@ -162,6 +162,8 @@ def policy(task: Record, found: Record, width: int) -> list[Text]:
 
 def alert(one: Record) -> str:
     times = f" ({one['count']} times)" if one["count"] > 1 else ""
+    if one["kind"] in ("limit", "audit") and one["detail"]:  # it says all that the subject does
+        return f"{one['kind']}: {one['detail']}{times}"
     return f"{one['kind']}: {one['subject']}{times}" + (f": {one['detail']}" if one["detail"] else "")
 
 

@@ -26,10 +26,10 @@ class StatusBar(Static):
         later, cost = len(board.approvals) - len(board.waiting()), sum(map(spent, tasks))
         parts = [
             *((live[word], f"{live[word]} {word}", style) for word, style in formatting.STATE_STYLES.items()),
-            (ended, f"{ended} ended", "dim"),
             (cost, dollars(cost), ""),
             (alerts, f"▲ {alerts} with alerts", "bold red"),
             (later, f"{later} in the inbox", "yellow"),
+            (ended, f"{ended} ended", "dim"),
         ]
         text = Text("  ").join(Text.assemble((label, style)) for number, label, style in parts if number)
         if board.trouble or not board.snapshots:

@@ -12,6 +12,7 @@ from agentguard_tui import formatting
 from agentguard_tui.formatting import plain
 
 _KEPT = 50
+_PROGRESS_SECONDS = 600
 _FAILURE_LINES = 6
 _COLOURS = {"information": "green", "warning": "yellow", "error": "red"}
 
@@ -35,6 +36,13 @@ class Toast(Message):
         return [Text.assemble(("▌ ", colour), line) for line in formatting.clipped(text, width - 2, most)]
 
 
+class ProgressToast(Toast):
+    """Says that an action is under way. The next toast with its title, or a failure, takes its place."""
+
+    def __init__(self, title: str, message: str) -> None:
+        super().__init__(title, message, "information", _PROGRESS_SECONDS)
+
+
 class ToastLog:
     """The toasts that have not expired, the oldest first."""
 
@@ -45,6 +53,8 @@ class ToastLog:
         return [toast for toast in self._toasts if toast.expires > time.monotonic()]
 
     def add(self, new: Toast) -> None:
+        over = [one for one in self._toasts if isinstance(one, ProgressToast) and (new.stays or one.title == new.title)]
+        self._toasts = [toast for toast in self._toasts if toast not in over]
         staying = [new] if new.stays else [toast for toast in self._toasts if toast.stays]
         self._toasts = [*staying, *[toast for toast in (*self.current(), new) if not toast.stays][-_KEPT:]]
 

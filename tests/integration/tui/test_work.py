@@ -92,6 +92,7 @@ async def test_a_conflict_goes_back_and_the_rebased_work_becomes_a_pull_request(
         user.commit({"README": "hello\n"})
         await ui.press("b", "enter")
         await ui.told("job: is on main")
+        assert "Rebasing" not in ui.toasts()
         await ui.press("P")
         await ui.see("to agentguard/job of", "Theirs")
         await ui.press("e")
