@@ -22,6 +22,7 @@ PARTS = {
     "large": start.large,
     "carried": start.carried,
     "agent-setup": start.agent_setup,
+    "toolchains": start.toolchains,
     "work": work.jobs,
     "network": network.transfers,
     "echo": neighbours.echo,

@@ -41,6 +41,24 @@ def large(rig: Rig) -> Iterator[Row]:
         yield from _beside_git(rig, rig.repository(f"large{files}", files), f"{files:,} files")
 
 
+def toolchains(rig: Rig) -> Iterator[Row]:
+    """A repository that uses six ecosystems, each with a cache, with and without their caches and environments."""
+    home = Path(rig.env["HOME"])
+    for name in ("pyproject.toml", "package.json", "pnpm-lock.yaml", "go.mod", "Cargo.toml", "pom.xml", "Gemfile"):
+        (rig.repo / name).touch()
+    rig.run("sh -c 'git add -A; git commit -qm manifests'")
+    caches = (".cache/uv/wheels-v8/pypi", ".npm/_cacache/content-v2", ".local/share/pnpm/store/v11/files", "go/pkg/mod")
+    for cache in (*caches, ".cargo/registry/cache", ".m2/repository/org", ".gem/ruby/3.1.0/gems"):
+        for number in range(300):
+            (home / cache / f"p{number}/1.0").mkdir(parents=True)
+    (off := home / ".config/agentguard/profiles/off.toml").parent.mkdir(parents=True, exist_ok=True)
+    off.write_text("[filesystem]\ncaches = false\nenvironments = false\n")
+    lines = {"without": "agentguard run --profile off -- true", "with": "agentguard run -- true"}
+    medians = rig.in_turn({name: functools.partial(rig.milliseconds, line) for name, line in lines.items()}, 30)
+    yield (without := Row("run -- true, no caches", medians["without"], "ms"))
+    yield Row("run -- true, 7 caches", medians["with"], "ms", without)
+
+
 def carried(rig: Rig) -> Iterator[Row]:
     """The user changes one file of the carried directory before each task."""
     modules = rig.repo / "node_modules"

@@ -23,7 +23,7 @@ _MAX_CHANGES = 300  # each takes a process
 def is_output(path: str, source: str) -> bool:
     """Tell whether a carried path may be what a build has made, and not what a package manager has installed."""
     is_environment = any(os.path.exists(f"{source}/{name}") for name in ("pyvenv.cfg", "conda-meta"))
-    return os.path.basename(path) not in INSTALLED and not is_environment
+    return {*INSTALLED, "vendor", ".yarn"}.isdisjoint(path.split("/")) and not is_environment
 
 
 def _kinds(entries: set[bytes]) -> dict[str, str]:

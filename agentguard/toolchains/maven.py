@@ -5,7 +5,6 @@ import glob
 import hashlib
 import os
 import re
-import zipfile
 from collections.abc import Iterator
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
@@ -143,6 +142,8 @@ def default(outside: HostEnv) -> str | None:
         return None
 
     def ask() -> Answer:
+        import zipfile
+
         try:
             with zipfile.ZipFile(jars[0]) as jar:
                 pom = _parse(jars[0], jar.read("org/apache/maven/model/pom-4.0.0.xml").decode())

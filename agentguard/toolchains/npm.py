@@ -16,7 +16,9 @@ from agentguard.toolchains.toolchain import Cache, TaskSetup, Toolchain
 
 _FLAGS = ("--offline", "--no-update-notifier", "--logs-max=0", "--no-timing")
 _PLACES = ("userconfig", "globalconfig", "prefix")
-_SWITCHES = "audit engine-strict fund ignore-scripts legacy-peer-deps package-lock save-exact update-notifier"
+_SWITCHES = (
+    "always-auth audit engine-strict fund ignore-scripts legacy-peer-deps package-lock save-exact update-notifier"
+)
 _MENTIONS = re.compile(r"^\s*[^#;=\n]*(registry|_auth|_password|cafile|prefix|globalconfig)", re.MULTILINE)
 _REGISTRY = re.compile(r"(@[\w.~-]+:)?registry")
 _CREDENTIAL = re.compile(r"(//[!-~]+):(_authToken|_auth|_password)")

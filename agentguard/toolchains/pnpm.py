@@ -19,6 +19,11 @@ _STORE = Cache(
     hide=("projects", "tmp", "index.db-wal", "index.db-shm"),
 )
 _METADATA = Cache(("$XDG_CACHE_HOME/pnpm",), keep=("metadata*", "v[0-9]*"), hide=("dlx",))
+# The releases of itself that it has downloaded for projects' `packageManager`, before and since pnpm 11.
+_RELEASES = tuple(
+    Cache((f"$PNPM_HOME/{name}", f"$XDG_DATA_HOME/pnpm/{name}"), hide=tuple(f"v11/{one}" for one in _STORE.hide))
+    for name in (".tools", "package-manager-store")
+)
 _VERSIONED = re.compile(r"v[0-9]+")
 _RECORDED = re.compile(r"""^\s*"?storeDir"?:\s*["']?(/[^"'\n]*/v[0-9]+)["']?,?\s*$""", re.MULTILINE)
 # pnpm refuses to go on in a `node_modules` that was made with other values of most of these.
@@ -88,6 +93,6 @@ TOOLCHAIN = Toolchain(
     programs=("pnpm", "node"),
     markers=("pnpm-lock.yaml", "pnpm-workspace.yaml"),
     read=read,
-    caches=(_METADATA,),
+    caches=(_METADATA, *_RELEASES),
     set_up=set_up,
 )

@@ -16,8 +16,10 @@ from agentguard.toolchains.toolchain import Cache, TaskSetup, Toolchain
 
 _VARIABLE = re.compile(r"POETRY_(REPOSITORIES|HTTP_BASIC)_(\w+)_(URL|USERNAME|PASSWORD)")
 _HARMLESS = re.compile(r"POETRY_(VIRTUALENVS|SOLVER|INSTALLER(?!_BUILD_CONFIG))_\w+|POETRY_CACHE_DIR")
-# Beside it are every project's environments, and HTTP responses with their requests' headers.
+# Beside these two are every project's environments.
 _ARTIFACTS = Cache(("$POETRY_CACHE_DIR/artifacts", "$XDG_CACHE_HOME/pypoetry/artifacts"))
+_REPOSITORIES = ("$POETRY_CACHE_DIR/cache/repositories", "$XDG_CACHE_HOME/pypoetry/cache/repositories")
+_HTTP = ("_http", "_http_")  # responses, with the password of a request if they vary by it
 
 
 def _table(outside: HostEnv, name: str) -> dict[str, Any]:
@@ -79,6 +81,9 @@ def set_up(setup: TaskSetup, folders: list[str]) -> None:
     chosen = {name: value for name, value in given.items() if _HARMLESS.fullmatch(name)}
     cache = paths.expand(chosen.pop("POETRY_CACHE_DIR", "") or setup.place("$XDG_CACHE_HOME/pypoetry"), outside.env)
     setup.add_cache(_ARTIFACTS, f"{cache}/artifacts")
+    for name in listing(f"{cache}/cache/repositories").folders:  # one by one, so that none can appear later
+        releases = Cache(tuple(f"{place}/{name}" for place in _REPOSITORIES), keep=("[0-9a-f][0-9a-f]",), hide=_HTTP)
+        setup.add_cache(releases, f"{cache}/cache/repositories/{name}")
     store = chosen.get("POETRY_VIRTUALENVS_PATH", "{cache-dir}/virtualenvs").replace("{cache-dir}", cache)
     setup.variables |= chosen
     if not outside.holds(store := paths.expand(store, outside.env)):

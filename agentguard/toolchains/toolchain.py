@@ -2,17 +2,21 @@
 
 import fnmatch
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from agentguard import paths
 from agentguard.protocol.left_out import LeftOut
 from agentguard.sandbox.mounts.overlays import Overlay
+from agentguard.sandbox.mounts.path_resolver import LISTS
 from agentguard.toolchains.host_env import HostEnv, real
-from agentguard.toolchains.project import ProjectTree, is_environment, listing
+from agentguard.toolchains.project import ProjectTree, is_environment, listing, text_of
 from agentguard.toolchains.settings import IndexSettings, Kind
 
 _XDG = {"$XDG_CACHE_HOME": "~/.cache", "$XDG_CONFIG_HOME": "~/.config", "$XDG_DATA_HOME": "~/.local/share"}
+_OF_A_VENV = frozenset((*LISTS["prefix_parts"], "etc", "man", "CACHEDIR.TAG"))
+_POETRY_CREDENTIALS = ("[http-basic", "http-basic.", "[pypi-token", "pypi-token.")
 
 
 class Cache(NamedTuple):
@@ -23,6 +27,10 @@ class Cache(NamedTuple):
     keep: tuple[str, ...] = ("*",)  # patterns for the entries of its top level that are shown
     hide: tuple[str, ...] = ()  # paths below it that are hidden, even if they appear later
     find_private: Callable[[HostEnv, str], Iterable[str]] | None = None  # more of these, by the cache's content
+
+
+def _holds_credential(text: str) -> bool:
+    return bool(re.search(r"://[^/\s@:]*:[^/\s@]+@", text)) or any(key in text for key in _POETRY_CREDENTIALS)
 
 
 def resolve(places: Iterable[str], variable: Callable[[str], str | None]) -> str:
@@ -59,9 +67,14 @@ class TaskSetup:
 
     def carry(self, path: str) -> bool:
         """Give the task a copy of a path in the repository, if git ignores it. Tell whether it does."""
-        if is_ignored := self.project.is_ignored(path := os.path.normpath(path)):
-            self.carried += [path[len(self.project.root) + 1 :]] * self.with_environments
-        return is_ignored
+        if not self.project.is_ignored(path := os.path.normpath(path)):
+            return False
+        if name := self.with_environments and self.project.relative(path):
+            if _holds_credential(text_of(path)):
+                self.leave_out(name, "git ignores it, and it holds a credential", f"--carry {name}")
+            else:
+                self.carried.append(name)
+        return True
 
     def add_environment(self, path: str) -> None:
         """Give the task a private, writable copy of a Python environment, at the same path."""
@@ -78,7 +91,10 @@ class TaskSetup:
             self.add_environment(real(path))
         elif self.with_environments:
             self.programs.append(f"{path}/bin/python")
-            self.overlays.append(Overlay(path, path))
+            # `python -m venv .` makes an environment of a directory that holds much else.
+            names = listing(path).names
+            others = () if "conda-meta" in names else sorted(names - _OF_A_VENV)
+            self.overlays.append(Overlay(path, path, tuple(others)))
 
     def add_cache(self, cache: Cache, configured: str | None = None, *, same_path: bool = False) -> str:
         """Show a cache copy-on-write, and return its path on the host. `configured` is its path by a config file.

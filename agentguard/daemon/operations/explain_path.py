@@ -15,6 +15,7 @@ from agentguard.policy.load import Loaded
 from agentguard.sandbox.mounts.builder import MountRequest, build_mounts
 from agentguard.sandbox.mounts.path_resolver import LISTS, ancestors
 from agentguard.sandbox.spec import MountKind
+from agentguard.toolchains.toolchain import TaskSetup
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/sys")
 
@@ -31,11 +32,13 @@ def explain(
 ) -> dict[str, Any]:
     """Explain how a task would see a path. A symlink is followed unless it is in the repository. Blocks."""
     own = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)).rstrip("/")
+    root = repo.root if repo else "/nonexistent"
+    tools, _, _ = toolchain_setup.find_with_carried(loaded.policy, env, repo, root, data_dir)
     if repo and paths.is_within(own, repo.root):
-        path, answer = own, _in_repository(loaded, env, repo, data_dir, os.path.relpath(own, repo.root))
+        path, answer = own, _in_repository(loaded, env, repo, tools, data_dir, os.path.relpath(own, repo.root))
     else:
         path = os.path.realpath(path)
-        answer = _on_the_host(loaded, env, repo, data_dir, path)
+        answer = _on_the_host(loaded, env, repo, tools, data_dir, path)
     return {
         "path": path,
         "action": answer.action,
@@ -55,7 +58,9 @@ def _is_committed(repo: Repository, path: str) -> bool:
     return any(one.startswith(b"160000") or one.endswith(b"\t" + os.fsencode(path)) for one in listed.split(b"\0"))
 
 
-def _in_repository(loaded: Loaded, env: Mapping[str, str], repo: Repository, data_dir: str, path: str) -> _Answer:
+def _in_repository(
+    loaded: Loaded, env: Mapping[str, str], repo: Repository, tools: TaskSetup, data_dir: str, path: str
+) -> _Answer:
     wanted, release = loaded.policy.filesystem, "release a change with `agentguard release`"
     fixed = loaded.policy.fixed
     if path.partition("/")[0] == ".git":
@@ -64,6 +69,10 @@ def _in_repository(loaded: Loaded, env: Mapping[str, str], repo: Repository, dat
     if is_ignored and (pattern := _matching(wanted.carry, path)):
         reason = f"filesystem.carry has {pattern}: the task gets a copy, and no change to it comes back"
         return _Answer("private", reason, setting=("filesystem.carry", pattern))
+    if any(paths.is_within(path, one) for one in tools.carried):
+        return _Answer(
+            "private", "it is part of the project's environment: the task gets a copy, and no change to it comes back"
+        )
     if is_ignored and dotenv.is_dotenv(repo.root, path):
         if wanted.dotenv == "redacted" and dotenv.is_redacted(repo.root, path) and "filesystem.carry" not in fixed:
             reason = "the task gets a copy whose secrets are placeholders or blank, and no change to it comes back"
@@ -97,7 +106,9 @@ def _in_repository(loaded: Loaded, env: Mapping[str, str], repo: Repository, dat
     return _Answer("visible", "it is in the task's worktree, and a change to it goes to the task's branch")
 
 
-def _on_the_host(loaded: Loaded, env: Mapping[str, str], repo: Repository | None, data_dir: str, path: str) -> _Answer:
+def _on_the_host(
+    loaded: Loaded, env: Mapping[str, str], repo: Repository | None, tools: TaskSetup, data_dir: str, path: str
+) -> _Answer:
     policy = loaded.policy
     sources = (source for credential in policy.credentials.values() for source in credential.sources)
     never = {
@@ -111,9 +122,19 @@ def _on_the_host(loaded: Loaded, env: Mapping[str, str], repo: Repository | None
         if paths.is_within(path, os.path.realpath(place)):
             return _Answer("hidden", f"{why}, which no setting shows")
     wanted = MountRequest(
-        env, repo.root if repo else "/nonexistent", "", read=policy.filesystem.read, hidden=tuple(never)
+        env,
+        repo.root if repo else "/nonexistent",
+        "",
+        read=policy.filesystem.read,
+        hidden=tuple(never),
+        programs=tuple(tools.programs),
+        overlays=tuple(tools.overlays),
     )
-    entries = build_mounts(wanted).spec.entries
+    entries = (spec := build_mounts(wanted).spec).entries
+    if (mount := toolchain_setup.shown_by(spec, path)) and mount.kind == MountKind.OVERLAY:
+        return _Answer("private", "it is a cache or an environment: the task reads it, and no change to it comes back")
+    if mount and mount.kind == MountKind.WHITEOUT:
+        return _Answer("hidden", "it may hold credentials or other projects' source", "name it in filesystem.read")
     around = [entry for entry in entries if entry.kind != MountKind.SYMLINK and paths.is_within(path, entry.path)]
     entry = max(around, key=lambda entry: len(entry.path), default=None)
     named = [one for one in policy.filesystem.read if paths.is_within(path, os.path.realpath(paths.expand(one, env)))]

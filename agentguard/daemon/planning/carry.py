@@ -35,6 +35,7 @@ def ignored_and_carried(user: Git, patterns: Iterable[str], *, always: bool = Fa
 
 
 def outermost(found: set[str]) -> list[str]:
+    """List the paths that are not inside another."""
     return sorted(path for path in found if not found.intersection(folders_of(path)))
 
 

@@ -12,7 +12,7 @@ from agentguard.git.repository import Repository
 from agentguard.policy.schema import Policy
 from agentguard.protocol.left_out import LeftOut
 from agentguard.sandbox.capabilities import CAPABILITIES
-from agentguard.sandbox.spec import MountKind, SandboxSpec
+from agentguard.sandbox.spec import Mount, MountKind, SandboxSpec
 from agentguard.toolchains import registry
 from agentguard.toolchains.host_env import HostEnv
 from agentguard.toolchains.project import ProjectTree
@@ -59,18 +59,24 @@ def home_files(setup: TaskSetup, network: ProxyPlan, of_indexes: Mapping[str, st
     return {path: of_indexes.get(path, "") + own.get(path, "") for path in (*of_indexes, *own)}
 
 
+def shown_by(spec: SandboxSpec, path: str) -> Mount | None:
+    """Return the last mount that shows a real path of the host, or the whiteout that hides it."""
+    found, overlay = None, ""
+    for entry in spec.entries:
+        overlay = entry.source if entry.kind == MountKind.OVERLAY else overlay
+        source = f"{overlay}/{entry.source}" if entry.kind == MountKind.WHITEOUT else entry.source
+        if entry.kind in (MountKind.RO_BIND, MountKind.OVERLAY, MountKind.WHITEOUT) and paths.is_within(path, source):
+            found = entry
+    return found
+
+
 def unreachable(setup: TaskSetup, spec: SandboxSpec, read: Iterable[str]) -> list[LeftOut]:
     """List the directories outside the repository that the project needs, and the sandbox does not show."""
     named = [os.path.realpath(setup.outside.expand(path)) for path in read] if setup.references else []
     found = []
     for path, origin in setup.references.items():
-        real, shown = os.path.realpath(path), False
-        for entry in spec.entries:
-            if entry.kind in (MountKind.RO_BIND, MountKind.OVERLAY) and paths.is_within(real, entry.source):
-                shown, around = True, entry.source
-            elif entry.kind == MountKind.WHITEOUT and shown and paths.is_within(real, f"{around}/{entry.source}"):
-                shown = False
-        if not shown and not any(paths.is_within(real, one) for one in named):
+        mount = shown_by(spec, real := os.path.realpath(path))
+        if (not mount or mount.kind == MountKind.WHITEOUT) and not any(paths.is_within(real, one) for one in named):
             why = f"{origin} leads there, and it is outside the repository"
             found.append(LeftOut(path, why, f"--read {shlex.quote(path)}, or add it to filesystem.read"))
     return found

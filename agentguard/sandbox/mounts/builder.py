@@ -87,9 +87,9 @@ def build_mounts(wanted: MountRequest) -> MountResult:
 
     hidden = {real for path in wanted.hidden if (real := named.resolve(path))}
     secrets = [f"{real_home}/{name}" for name in LISTS["home_secrets"]] + LISTS["system_secrets"]
-    environments = (os.path.realpath(one.source) for one in wanted.overlays if one.source and not one.hidden)
+    environments = (os.path.realpath(one.source) for one in wanted.overlays if one.source == one.path)
     secrets += _tool_secrets({*found.shown, *environments} - found.system)
-    secrets += (f"{source}/pip.conf" for source in wanted.copied.values())
+    secrets += (f"{source}/{name}" for source in wanted.copied.values() for name in LISTS["environment_secrets"])
     masked = hidden | ({os.path.realpath(path) for path in secrets if os.path.lexists(path)} - named.shown)
     around = {folder for path in masked for folder in ancestors(path)}
 
