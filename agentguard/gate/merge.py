@@ -54,10 +54,10 @@ class Merger:
         """Return git for the checkout that receives the work."""
         return self.selector.target.git
 
-    def preview(self) -> tuple[str | None, Incoming]:
-        """Return HEAD, and the tree that `merge` would commit or its conflicts. Change nothing."""
-        head = self._head()
-        if head and self._is_merged(head):
+    def preview(self, onto: str | None = None) -> tuple[str | None, Incoming]:
+        """Return `onto` or else HEAD, and the tree that a merge into it would commit, or its conflicts."""
+        head = onto or self._head()
+        if head and (self._user.is_ancestor(self.selector.work.tip, onto) if onto else self._is_merged(head)):
             return head, Incoming(self._scratch.tree(head), [], copied=False)
         return head, self.selector.select(head, head or self._scratch.temporary_commit(EMPTY_TREE))
 

@@ -75,6 +75,7 @@ class Detached(msgspec.Struct):
     rm: bool = False
     rows: Length = 24
     columns: Length = 80
+    pipes: bool = False  # its stdout and stderr are two pipes, and only its stdin is a terminal
 
 
 class Request(msgspec.Struct, tag_field="op"):
@@ -238,9 +239,10 @@ class Wait(Request, tag="wait"):
 
 
 class Remove(TaskRequest, tag="remove"):
-    """Remove a task."""
+    """Remove a task. With `force` and `branch`, its unmerged branch goes too, unless the user has moved that."""
 
     force: bool = False
+    branch: bool = False
 
 
 class Collect(Request, tag="gc"):
@@ -304,9 +306,10 @@ class Merge(TaskRequest, tag="merge"):
 
 
 class PreviewMerge(TaskRequest, tag="preview-merge"):
-    """Say whether a task's branch would conflict with the user's checkout."""
+    """Say whether a task's branch would conflict with the user's checkout, or with the revision `onto`."""
 
     caller: Caller
+    onto: str | None = None
 
 
 class Check(TaskRequest, tag="check"):
@@ -314,6 +317,7 @@ class Check(TaskRequest, tag="check"):
 
     caller: Caller
     argv: list[str] = []
+    onto: str | None = None  # the revision to merge into, if not the checkout's HEAD
 
     def __post_init__(self) -> None:
         if self.argv and not self.argv[0]:
@@ -356,9 +360,10 @@ class Open(TaskRequest, tag="open"):
 
 
 class Sync(TaskRequest, tag="sync"):
-    """Give a task the user's newer commits."""
+    """Give a task the user's newer commits, and the branches of the tasks `others` as `user/agentguard/TASK`."""
 
     caller: Caller
+    others: list[str] = []
 
 
 # Checkpoints

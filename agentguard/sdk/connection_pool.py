@@ -49,7 +49,7 @@ class Options(TypedDict, total=False):
     python: str
 
 
-def _umask() -> int:
+def umask() -> int:
     """Read the umask from /proc, since os.umask would change it for a moment under the program's other threads."""
     with open("/proc/self/status", "rb") as status:
         return int(status.read().partition(b"\nUmask:")[2].split()[0], 8)
@@ -79,7 +79,7 @@ def request_for(repo: calls.StrPath | None, options: Options) -> dict[str, Any]:
     return {
         "cwd": "/" if repo is None else os.path.abspath(repo),
         "env": dict(os.environ),
-        "umask": _umask(),
+        "umask": umask(),
         "argv": ["/bin/sh"],
         "scratch": repo is None,
         "policy": policy,

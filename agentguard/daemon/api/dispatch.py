@@ -74,7 +74,7 @@ class Dispatcher:
         add(control.Send, app.prompts.send)
         add(control.ClearPrompts, lambda r: app.prompts.clear(r.name))
         add_stream(control.Wait, app.waiter.wait)
-        add(control.Remove, lambda r: app.cleanup.remove(r.name, force=r.force))
+        add(control.Remove, lambda r: app.cleanup.remove(r.name, force=r.force, with_branch=r.branch))
         add(control.Collect, lambda r: app.cleanup.collect(dry_run=r.dry_run))
         add(control.Publish, lambda r: manager.publish(r.name, r.ports, remove=r.remove))
         add(control.ListActivity, lambda r: list(one.activity) if (one := manager.runner(r.name)) else [])
@@ -93,7 +93,7 @@ class Dispatcher:
         add(control.ShowPullRequest, partial(pull_request.show, manager))
         add(control.OpenPullRequest, partial(pull_request.create, manager))
         add(control.Open, lambda r: review.open(r.name))
-        add(control.Sync, lambda r: sync.sync(manager, r.name, r.caller))
+        add(control.Sync, lambda r: sync.sync(manager, r.name, r.caller, r.others))
 
         add(control.ListCheckpoints, lambda r: checkpoints.listing(r.name))
         add(control.TakeCheckpoint, lambda r: checkpoints.take(r.name, r.label))

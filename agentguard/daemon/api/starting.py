@@ -10,7 +10,6 @@ from agentguard.daemon.state.task import Task
 from agentguard.errors import InvalidArgumentError, TaskExistsError, WrongStateError
 from agentguard.protocol import control
 from agentguard.protocol.channel import Channel
-from agentguard.protocol.runner import TerminalInfo
 
 
 class Starter:
@@ -37,5 +36,5 @@ class Starter:
         return await self._start(await sync.resume(self._manager, request.name, request.request), request.how)
 
     async def _start(self, startup: Startup, how: control.Detached) -> Task:
-        await self._runs.start_detached(startup, TerminalInfo([0, 1, 2], True, how.rows, how.columns), remove=how.rm)
+        await self._runs.start_detached(startup, how)
         return startup.task

@@ -20,7 +20,7 @@ from agentguard.gate.vetted_store import VettedStore
 from agentguard.git.command import lines
 from agentguard.git.mirror import history_refs
 from agentguard.git.repository import Repository, discover, user_git
-from agentguard.git.temp_repo import JOURNAL
+from agentguard.git.temp_repo import JOURNAL, TempRepo, temp_repo
 from agentguard.protocol import control
 from agentguard.protocol.control import Caller
 
@@ -48,10 +48,11 @@ def _target(task: Task, frozen: TaskConfig, caller: Caller) -> Repository:
 
 
 @contextlib.contextmanager
-def _merger(task: Task, frozen: TaskConfig, caller: Caller, checked: CheckedWork | None = None) -> Iterator[Merger]:
+def _merger(
+    task: Task, frozen: TaskConfig, caller: Caller, target: Repository, checked: CheckedWork | None = None
+) -> Iterator[Merger]:
     """Yield a Merger for the task's branch as it is, or as it was when it was checked."""
-    target, gate_state = _target(task, frozen, caller), task.gate_state
-    user = target.git
+    user, gate_state = target.git, task.gate_state
     tip = publish_branch.branch_tip(task, user)
     assert gate_state.vetted is not None
     work = Work(
@@ -87,7 +88,7 @@ def merge(task: Task, frozen: TaskConfig, request: control.Merge) -> dict[str, A
             f"that is not a merge of {task.name} that has just passed its check.",
             f"agentguard merge --check {task.name}",
         )
-    with _merger(task, frozen, request.caller, checked) as merger:
+    with _merger(task, frozen, request.caller, _target(task, frozen, request.caller), checked) as merger:
         if request.how == "apply":
             merged = merger.apply()
         else:
@@ -118,20 +119,43 @@ class Preview(NamedTuple):
     commit: str | None = None  # of that tree, on top of `head`
 
 
-def preview(task: Task, frozen: TaskConfig, caller: Caller, pack: IO[bytes] | None = None) -> Preview:
-    """Work out a merge, and change nothing. `pack` gets the objects of the result that HEAD lacks."""
-    with _merger(task, frozen, caller) as merger:
-        head, incoming = merger.preview()
-        scratch, target, work = merger.selector.scratch, merger.selector.target, merger.selector.work
+def preview(
+    task: Task, frozen: TaskConfig, caller: Caller, onto: str | None = None, pack: IO[bytes] | None = None
+) -> Preview:
+    """Work out a merge into the revision `onto`, or else into HEAD, and change nothing.
+
+    `pack` gets the objects that the result adds. With `onto`, a task that has changed nothing gives that tree.
+    """
+    target = _target(task, frozen, caller)
+    if onto and not target.git.commit(onto):
+        raise AgentGuardError(f"the repository has no commit {onto}.", "Name a branch, a tag or a commit.")
+    target = discover(target.root, caller.env, caller.umask, onto) if onto else target
+    if onto and (head := target.base) and not task.branch:
+        with temp_repo(target.git, task.directory) as scratch:
+            work = CheckedWork(head, head, tree := scratch.tree(head), tree)
+            return Preview(target, head, head, [], work, _packed(scratch, task, tree, head, pack) if pack else None)
+    return _preview_branch(task, frozen, caller, target, target.base if onto else None, pack)
+
+
+def _preview_branch(
+    task: Task, frozen: TaskConfig, caller: Caller, target: Repository, onto: str | None, pack: IO[bytes] | None
+) -> Preview:
+    with _merger(task, frozen, caller, target) as merger:
+        head, incoming = merger.preview(onto)
+        scratch, work = merger.selector.scratch, merger.selector.work
         if not incoming.tree:
             return Preview(target, head, work.tip, incoming.conflicts, None)
-        commit = None
-        if pack:
-            commit = scratch.commit(incoming.tree, [head], f"Check branch '{task.branch_name}'\n")
-            revisions = lines([commit, *([f"^{head}"] if head else [])])
-            scratch.git.run("pack-objects", "--revs", "--stdout", "--quiet", stdin=revisions, stdout=pack)
+        commit = _packed(scratch, task, incoming.tree, head, pack) if pack else None
         result = CheckedWork(work.tip, merger.vetted, work.start, incoming.tree)
         return Preview(target, head, work.tip, [], result, commit)
+
+
+def _packed(scratch: TempRepo, task: Task, tree: str, head: str | None, pack: IO[bytes]) -> str:
+    """Commit a tree on top of `head`, write the new objects to `pack`, and return the commit."""
+    commit = scratch.commit(tree, [head], f"Check branch '{task.branch_name}'\n")
+    revisions = lines([commit, *([f"^{head}"] if head else [])])
+    scratch.git.run("pack-objects", "--revs", "--stdout", "--quiet", stdin=revisions, stdout=pack)
+    return commit
 
 
 def _note(task: Task, outcome: dict[str, Any]) -> None:

@@ -34,12 +34,12 @@ _Fields = dict[str, Any]
 async def preview(manager: TaskManager, request: control.PreviewMerge) -> _Fields:
     """Return the paths in which a merge would conflict, with a prompt that has the agent resolve them."""
     async with live_branch.whole_work(manager, request.name, request.caller) as (task, frozen, _):
-        return _outcome(task, await asyncio.to_thread(merging.preview, task, frozen, request.caller))
+        return _outcome(task, await asyncio.to_thread(merging.preview, task, frozen, request.caller, request.onto))
 
 
 def _outcome(task: Task, merge: merging.Preview) -> _Fields:
     into = short_name(merge.target.base_ref)
-    fields = {"name": task.name, "commit": merge.tip, "into": into, "conflicts": merge.conflicts}
+    fields = {"name": task.name, "commit": merge.tip, "into": into, "head": merge.head, "conflicts": merge.conflicts}
     if merge.work:
         return fields | {"summary": f"{task.name} merges cleanly into {into}.", "prompt": None}
     return fields | fix_prompts.for_conflict(task.name, into, merge.conflicts)
@@ -49,7 +49,7 @@ async def check(manager: TaskManager, cleanup: Cleanup, client: Channel | None, 
     """Check a task, record the result in it, and return the outcome. A client gets the output as it comes."""
     with tempfile.TemporaryFile(dir=manager.data_dir, buffering=0) as pack:
         async with live_branch.whole_work(manager, request.name, request.caller) as (task, frozen, notices):
-            merge = await asyncio.to_thread(merging.preview, task, frozen, request.caller, pack)
+            merge = await asyncio.to_thread(merging.preview, task, frozen, request.caller, request.onto, pack)
         start = _start_request(task, frozen, request, merge)
         command = shlex.join(request.argv) or await asyncio.to_thread(_configured, start, manager.database.trusted())
         start.argv = request.argv or ["/bin/sh", "-c", command]

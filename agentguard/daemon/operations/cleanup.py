@@ -47,7 +47,7 @@ def _kept_conversation(task: Task, frozen: TaskConfig) -> str | None:
     return f"its conversation is kept until {shown} (agent.keep_conversation)" if now() < until else None
 
 
-def _tidy_repository(task: Task, frozen: TaskConfig) -> bool:
+def _tidy_repository(task: Task, frozen: TaskConfig, with_branch: bool) -> bool:
     """Remove the task's opened worktree, and its branch if that is merged. Return whether the branch stays."""
     if not (user := publish_branch.find_user_repo_git(task, frozen)):
         return False
@@ -55,6 +55,8 @@ def _tidy_repository(task: Task, frozen: TaskConfig) -> bool:
         user.attempt("worktree", "remove", "--force", task.opened)
     if merged := only_copy.merged_tip(task, user):
         branch.delete(user, task.branch_name, merged)
+    elif with_branch and task.tip and not task.gate_state.user_commits:
+        branch.delete(user, task.branch_name, task.tip)
     return bool(user.commit(f"refs/heads/{task.branch_name}"))
 
 
@@ -65,12 +67,12 @@ class Cleanup:
         self._manager = manager
         self._database = manager.database
 
-    async def remove(self, name: str, *, force: bool) -> Task:
+    async def remove(self, name: str, *, force: bool, with_branch: bool = False) -> Task:
         """Remove a task, and its branch if that is merged. The returned record names the branch only if it stays."""
         with worker_pool.current().removing(self._manager.task(name)) if force else contextlib.nullcontext():
-            return await self._check_and_remove(name, force=force)
+            return await self._check_and_remove(name, force=force, with_branch=force and with_branch)
 
-    async def _check_and_remove(self, name: str, *, force: bool) -> Task:
+    async def _check_and_remove(self, name: str, *, force: bool, with_branch: bool) -> Task:
         if force and self._manager.runner(name) and (stopped := await self._manager.stop(name)).scratch:
             return stopped
         async with self._manager.exclusive(name) as task:
@@ -84,11 +86,11 @@ class Cleanup:
                     f"{name} has work that exists nowhere else: {work}.",
                     f"See `agentguard show {name}`. To discard it: agentguard rm --force {name}",
                 )
-            await self._remove(task, frozen)
+            await self._remove(task, frozen, with_branch=with_branch)
             return task
 
-    async def _remove(self, task: Task, frozen: TaskConfig) -> None:
-        if task.branch and not await asyncio.to_thread(_tidy_repository, task, frozen):
+    async def _remove(self, task: Task, frozen: TaskConfig, *, with_branch: bool = False) -> None:
+        if task.branch and not await asyncio.to_thread(_tidy_repository, task, frozen, with_branch):
             task.branch = None
         task.gate_state.removing = True
         with contextlib.suppress(sqlite3.OperationalError):

@@ -27,15 +27,21 @@ async def compare(manager: TaskManager, names: list[str], refresh: Callable[[], 
     return [{**manager.task(name).public(), "files": changed} for name, changed in files.items()]
 
 
-def _files(task: Task, frozen: TaskConfig) -> dict[str, dict[str, int | None]]:
-    """Count the changed lines of each file. A binary or large one has None."""
+def _files(task: Task, frozen: TaskConfig) -> dict[str, dict[str, Any]]:
+    """Count the changed lines of each file, and tell whether it is `new`. A binary or large one has None."""
     if not (vetted := task.gate_state.vetted):
         return {}
     with worker_for(task, frozen) as worker:
         store = publish_branch.vetted_store_of(task, publish_branch.user_repo_git(task, frozen), worker)
     command = ("-c", "core.bigFileThreshold=2m", "diff-tree", "-r", "-z", "--no-renames", "--numstat")
     rows = itertools.islice(store.git.fields(*command, task.gate_state.start, vetted), MAX_FILES)
+    listing = ("diff-tree", "-r", "-z", "--no-renames", "--name-only", "--diff-filter=A")
+    new = set(itertools.islice(store.git.fields(*listing, task.gate_state.start, vetted), MAX_FILES))
     return {
-        path: {"insertions": None if added == "-" else int(added), "deletions": None if added == "-" else int(deleted)}
+        path: {
+            "insertions": None if added == "-" else int(added),
+            "deletions": None if added == "-" else int(deleted),
+            "new": path in new,
+        }
         for added, deleted, path in (row.split("\t", 2) for row in rows)
     }

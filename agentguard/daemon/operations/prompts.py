@@ -9,6 +9,8 @@ import logging
 import time
 from typing import Any
 
+import msgspec
+
 from agentguard.agents import prompts
 from agentguard.daemon.operations import sync
 from agentguard.daemon.operations.run import RunOperations
@@ -119,9 +121,7 @@ class Prompts:
         request = control.StartRequest(cwd=caller.cwd, env=env, umask=caller.umask, argv=argv)
         startup = await sync.resume(self._manager, name, request)
         startup.task.prompts = queue  # it is stored only if the command starts
-        await self._runs.start_detached(
-            startup, messages.TerminalInfo([0, 1, 2], True, how.rows, how.columns), remove=False
-        )
+        await self._runs.start_detached(startup, msgspec.structs.replace(how, rm=False))
 
     def _on_event(self, event: DaemonEvent) -> None:
         if not isinstance(event, TaskChanged) or not event.task["queued"]:

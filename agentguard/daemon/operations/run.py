@@ -49,11 +49,12 @@ class RunOperations:
         await self._manager.start(startup, client, options)
         return task.final_record()
 
-    async def start_detached(self, startup: Startup, terminal: messages.TerminalInfo, *, remove: bool) -> None:
+    async def start_detached(self, startup: Startup, how: control.Detached) -> None:
         """Start a task for a caller that keeps no connection."""
+        terminal = messages.TerminalInfo([0] if how.pipes else [0, 1, 2], True, how.rows, how.columns)
 
         async def options() -> StartOptions:
-            return StartOptions(terminal, joined=True, remove=remove)
+            return StartOptions(terminal, joined=not how.pipes, remove=how.rm)
 
         await self._manager.start(startup, None, options)
 

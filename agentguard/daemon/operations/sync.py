@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from agentguard.daemon.export import publish_branch, receive, user_commits
@@ -17,6 +18,7 @@ from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
 from agentguard.gate.branch import USER_REMOTE
 from agentguard.git import lfs, mirror
+from agentguard.git.command import lines
 from agentguard.git.repository import Repository, discover
 from agentguard.protocol import guest_messages
 from agentguard.protocol.channel import ChannelClosedError
@@ -25,7 +27,7 @@ from agentguard.protocol.control import Caller, StartRequest
 _ANY = "*"  # as a ref's old value: move it wherever it is
 
 
-async def sync(manager: TaskManager, name: str, caller: Caller) -> dict[str, Any]:
+async def sync(manager: TaskManager, name: str, caller: Caller, others: Sequence[str] = ()) -> dict[str, Any]:
     """Update a task's refs from the user's repository. Return those that were updated, and those that were kept."""
     await relocation.follow(manager, name, caller)
     async with manager.exclusive(name) as task:
@@ -43,7 +45,26 @@ async def sync(manager: TaskManager, name: str, caller: Caller) -> dict[str, Any
         updated = sorted(moved.keys() - set(kept))
         if tip := await asyncio.to_thread(_moved_branch, task, frozen):
             updated.append(await _give_branch(manager, task, frozen, repository, tip))
+        for other in map(manager.task, others):
+            tip = await asyncio.to_thread(_copy_branch, task, repository, other, manager.database.frozen(other))
+            updated.append(ref := f"refs/remotes/{USER_REMOTE}/{other.branch_name}")
+            await _move_refs(manager, task, frozen, {ref: (_ANY, tip)})
         return {"updated": updated, "kept": kept}
+
+
+def _copy_branch(task: Task, repository: Repository, other: Task, other_frozen: TaskConfig) -> str:
+    """Copy another task's branch into a task's history, and return its tip.
+
+    Its commits do not become trusted: if the task builds on them, the gate checks them as its own.
+    """
+    if other_frozen.common_dir != repository.common_dir:
+        raise AgentGuardError(f"{other.name} is of another repository than {task.name}.", "Name a task of the same.")
+    tip, user = publish_branch.branch_tip(other, repository.git), repository.git
+    beneath = user.types(filter(None, (task.base, *task.gate_state.trusted)))
+    revisions = lines([tip, *(f"^{oid}" for oid in beneath)])
+    mirror.write_pack(os.path.join(task.history, "objects/pack"), user, ("--revs",), revisions)
+    lfs.link_large_files(repository, user.own(task.history), tip)
+    return tip
 
 
 async def resume(manager: TaskManager, name: str, request: StartRequest) -> Startup:

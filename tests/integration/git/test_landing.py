@@ -33,7 +33,7 @@ def test_a_queue_checks_each_task_on_top_of_the_last_and_lands_nothing_of_a_fail
     assert tasks["b"]["check"]["commit"] == user.git("rev-parse", "agentguard/b")
 
     compared = json.loads(user.ag("compare", "--json", "b", "c").stdout)
-    assert compared[1]["files"] == {"README": {"insertions": 1, "deletions": 1}}
+    assert compared[1]["files"] == {"README": {"insertions": 1, "deletions": 1, "new": False}}
     assert "+1 -1" in user.ag("compare", "b", "c").stdout
     user.git("merge", "-q", "--no-edit", "agentguard/b")
     assert user.show("b")["merged"]
