@@ -58,7 +58,12 @@ else:
         """Import the SDK's names lazily, since every command imports this package."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        own = {"Sandbox": "sandbox", "AsyncSandbox": "aio", "TaskClient": "tasks.client", "AsyncTaskClient": "tasks.aio"}
+        own = {
+            "Sandbox": "sandbox",
+            "AsyncSandbox": "aio",
+            "TaskClient": "tasks.client",
+            "AsyncTaskClient": "tasks.aio",
+        }
         modules = [own[name]] if name in own else ["results", "tasks.results"]
         loaded = (__import__(f"agentguard.sdk.{module}", fromlist=[name]) for module in modules)
         return next(getattr(module, name) for module in loaded if hasattr(module, name))

@@ -57,6 +57,18 @@ def sandbox(parser: ArgumentParser) -> None:
     add("--disk", metavar="10G", help="the most disk, for its worktree, HOME and /tmp")
 
 
+def _dirty(parser: ArgumentParser) -> None:
+    parser.add_argument("--dirty", action="store_true", help="start from your uncommitted changes")
+
+
+def _inputs(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-e", "--env", metavar="NAME[=VALUE]", action="append", default=[], help="pass a variable of yours, or set one")
+    add("--read", metavar="PATH", action="append", default=[], help="show a path of this machine, read-only")
+    add("--carry", metavar="PATH", action="append", default=[], help="bring a copy of an ignored file or directory")
+    _preset(parser)
+
+
 def run(parser: ArgumentParser) -> None:
     parser.usage = "agentguard run [OPTIONS] [--] COMMAND..."
     add = parser.add_argument
@@ -64,11 +76,8 @@ def run(parser: ArgumentParser) -> None:
     add("--title", metavar="TEXT", help="what it is about; else the first line of its first prompt")
     sandbox(parser)
     add("--from", metavar="REV", dest="start", help="start from this commit, not from HEAD")
-    add("--dirty", action="store_true", help="start from your uncommitted changes")
-    add("-e", "--env", metavar="NAME[=VALUE]", action="append", default=[], help="pass a variable of yours, or set one")
-    add("--read", metavar="PATH", action="append", default=[], help="show a path of this machine, read-only")
-    add("--carry", metavar="PATH", action="append", default=[], help="bring a copy of an ignored file or directory")
-    _preset(parser)
+    _dirty(parser)
+    _inputs(parser)
     add("--publish", metavar="[HOST_PORT:]PORT", action="append", default=[], help="put a port on your localhost")
     add("--timeout", metavar="10m", help="stop the task after this long")
     _budget(parser)
@@ -168,6 +177,51 @@ def check(parser: ArgumentParser) -> None:
 
 def compare(parser: ArgumentParser) -> None:
     parser.add_argument("tasks", metavar="TASK", nargs="+")
+
+
+def _each_task(parser: ArgumentParser) -> None:
+    """Add the flags that a race and a plan pass on to their tasks."""
+    add = parser.add_argument
+    add("--budget", metavar="USD", type=float, help="ask before all its tasks together spend more on models")
+    add("--from", metavar="REV", dest="start", help="start from this commit, not from HEAD")
+    sandbox(parser)
+    _inputs(parser)
+    add("--timeout", metavar="10m", help="stop each task after this long")
+
+
+def race(parser: ArgumentParser) -> None:
+    parser.usage = "agentguard race [OPTIONS] (PROMPT | -- COMMAND...)"
+    parser.epilog = "With --name alone it waits for that race, and checks and ranks it again."
+    add = parser.add_argument
+    add("prompt", metavar="PROMPT", nargs="?", help="what each agent is to do")
+    add("--name", metavar="RACE", help="its tasks are RACE-1, RACE-2 and so on")
+    add("-n", metavar="N", dest="number", type=int, help="the number of attempts: 2, or one for each agent")
+    add("--agent", metavar="AGENT", action="append", default=[], help="with any options of its own; they take turns")
+    add("--check", metavar="LINE", help="for sh, in place of the project's check")
+    _dirty(parser)
+    _each_task(parser)
+
+
+def pick(parser: ArgumentParser) -> None:
+    parser.add_argument("winner", metavar="TASK", help="an attempt; or a race, for its best")
+    parser.add_argument("--squash", action="store_true", help="as one commit")
+    parser.add_argument("-m", "--message", metavar="MESSAGE", help="for the merge commit or the squash")
+
+
+def plan(parser: ArgumentParser) -> None:
+    parser.usage = "agentguard plan [OPTIONS] (new GOAL | run FILE | show [PLAN] | accept|reject PLAN N | rm PLAN)"
+    add = parser.add_argument
+    actions = ("new", "run", "show", "accept", "reject", "rm")
+    add("action", choices=actions, help="run also goes on with a plan that was cut short or has failed")
+    add("subject", metavar="FILE", nargs="?", help="the file; or the goal, or the plan's name")
+    add("number", metavar="N", type=int, nargs="?", help="a step's proposal for the spec")
+    add("--name", metavar="PLAN", help="its result is agentguard/PLAN; else after the file, or the goal")
+    add("-o", "--output", metavar="FILE", help="for new: PLAN.plan.toml unless given")
+    add("--agent", metavar="AGENT", action="append", default=[], help="with any options; for steps that name none")
+    add("-j", "--jobs", metavar="N", type=int, default=3, help="how many steps run at once: 3 unless given")
+    add("--fix", metavar="N", type=int, choices=range(11), default=2, help="how often a step goes back: 2 unless given")
+    add("-f", "--force", action="store_true", help="for rm: also discard work that is not in the result")
+    _each_task(parser)
 
 
 def pull_request(parser: ArgumentParser) -> None:

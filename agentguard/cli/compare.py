@@ -16,6 +16,18 @@ def compare(args: argparse.Namespace) -> int:
     if args.json:
         output.as_json(tasks)
         return 0
+    output.out(*_columns(tasks))
+    if len(branches := [task["branch"] for task in tasks if task["branch"]]) == 2:
+        output.note(f"agentguard: to read how they differ: git diff {' '.join(branches)}")
+    return 0
+
+
+def columns(names: list[str]) -> list[str]:
+    """Return the lines that show tasks side by side."""
+    return _columns(ask("compare", names=names))
+
+
+def _columns(tasks: list[dict[str, Any]]) -> list[str]:
     waiting = {one["task"] for one in ask("approvals") if one["waiting"]}
     facts = [_facts(task, waiting) for task in tasks]
     rows = [[label, *(one[label] for one in facts)] for label in facts[0] if any(one[label] for one in facts)]
@@ -23,12 +35,9 @@ def compare(args: argparse.Namespace) -> int:
     paths.sort(key=lambda path: -sum(path in task["files"] for task in tasks))
     rows += [[""] * len(rows[0])] if paths else []
     rows += [[path, *(_lines(task["files"].get(path)) for task in tasks)] for path in paths[:_MAX_FILES]]
-    output.out(*output.table([[row[0], *(output.cut(cell, _WIDTH) for cell in row[1:])] for row in rows]))
-    if len(paths) > _MAX_FILES:
-        output.out(f"and {len(paths) - _MAX_FILES} more files: --json lists them")
-    if len(branches := [task["branch"] for task in tasks if task["branch"]]) == 2:
-        output.note(f"agentguard: to read how they differ: git diff {' '.join(branches)}")
-    return 0
+    lines = output.table([[row[0], *(output.cut(cell, _WIDTH) for cell in row[1:])] for row in rows])
+    more = len(paths) - _MAX_FILES
+    return [*lines, f"and {more} more files: `compare --json` lists them"] if more > 0 else lines
 
 
 def _facts(task: dict[str, Any], waiting: set[str]) -> dict[str, str]:

@@ -44,6 +44,16 @@ EXAMPLES: dict[str, dict[str, str]] = {
     "check": {"fix-login": "would the tests pass after the merge?", "fix-login -- make lint": "another command"},
     "rebase": {"fix-login": "nothing changes if it conflicts", "--fix 1 fix-login": "then the agent resolves that"},
     "compare": {"try-1 try-2": "their checks, sizes and files"},
+    "race": {
+        '--agent claude --agent codex "fix the login"': "one attempt each, ranked by the project's check",
+        '--name login -n 4 --budget 10 "fix the login"': "four attempts, for ten dollars in all",
+    },
+    "pick": {"login": "compare its best two, merge the first and clear the rest", "login-3": "take that one"},
+    "plan": {
+        'new --name pages "paginate the API"': "an agent drafts pages.plan.toml",
+        "run pages.plan.toml": "read and confirm it; the result is agentguard/pages",
+        "show pages": "its steps, with their state and cost",
+    },
     "pr": {
         "fix-login": "read what it will open, and confirm",
         "--branch ada/login fix-login": "under another name",

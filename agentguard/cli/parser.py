@@ -78,6 +78,9 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[argparse.ArgumentParser], N
     ),
     "rebase": ("landing:rebase", "rebase a task onto the branch that it began on", (args.task, args.fix, args.json)),
     "compare": ("compare:compare", "show several tasks' changes side by side", (args.compare, args.json)),
+    "race": ("race:race", "give one prompt to several agents, and rank their work", (args.race, args.json)),
+    "pick": ("race:pick", "merge a race's winner, and clear the rest", (args.pick, args.yes, args.json)),
+    "plan": ("plan:plan", "draft, run or show a change of many steps", (args.plan, args.yes, args.json)),
     "pr": (
         "pull_request:pull_request",
         "push a task's branch and open a pull request, with your gh or glab",
@@ -130,7 +133,7 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[argparse.ArgumentParser], N
 }
 # Where the words after `--` go. Options may follow a task's name, so nothing else tells where a command begins.
 # A shell's script passes the line that is being completed.
-_AFTER_DASHES = {"check": "command", "resume": "command", "fork": "command", "exec": "command", "completions": "words"}
+_AFTER_DASHES = {**dict.fromkeys(("check", "resume", "fork", "exec", "race"), "command"), "completions": "words"}
 
 
 def summaries() -> dict[str, str]:
@@ -151,7 +154,7 @@ def _parse_command(command: str, words: list[str]) -> argparse.Namespace:
         end = words.index("--") if "--" in words else len(words)
         setattr(known, _AFTER_DASHES[command], words[end + 1 :])
         words = words[:end]
-    if command in ("policy", "audit", "checkpoints", "rewind", "fork", "send", "wait", "stop", "resume"):
+    if command in ("policy", "audit", "checkpoints", "rewind", "fork", "send", "wait", "stop", "resume", "plan"):
         # The last argument is optional, and argparse would give up on it at the first flag.
         return parser.parse_intermixed_args(words, known)
     return parser.parse_args(words, known)

@@ -39,7 +39,14 @@ async def preview(manager: TaskManager, request: control.PreviewMerge) -> _Field
 
 def _outcome(task: Task, merge: merging.Preview) -> _Fields:
     into = short_name(merge.target.base_ref)
-    fields = {"name": task.name, "commit": merge.tip, "into": into, "head": merge.head, "conflicts": merge.conflicts}
+    fields: _Fields = {
+        "name": task.name,
+        "commit": merge.tip,
+        "into": into,
+        "head": merge.head,
+        "conflicts": merge.conflicts,
+    }
+    fields |= {"tree": merge.work and merge.work.tree}
     if merge.work:
         return fields | {"summary": f"{task.name} merges cleanly into {into}.", "prompt": None}
     return fields | fix_prompts.for_conflict(task.name, into, merge.conflicts)
@@ -69,7 +76,7 @@ async def check(manager: TaskManager, cleanup: Cleanup, client: Channel | None, 
             current.gate_state.checked = merge.work if status == 0 else None
             manager.database.save(current)
             manager.auditor.write(current, "check", command=command, tip=merge.tip, head=merge.head, status=status)
-    return outcome | {"tree": merge.work and merge.work.tree, "notices": notices}
+    return outcome | {"notices": notices}
 
 
 def _start_request(

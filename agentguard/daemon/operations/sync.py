@@ -45,11 +45,12 @@ async def sync(manager: TaskManager, name: str, caller: Caller, others: Sequence
         updated = sorted(moved.keys() - set(kept))
         if tip := await asyncio.to_thread(_moved_branch, task, frozen):
             updated.append(await _give_branch(manager, task, frozen, repository, tip))
+        given: dict[str, tuple[str | None, str]] = {}
         for other in map(manager.task, others):
             tip = await asyncio.to_thread(_copy_branch, task, repository, other, manager.database.frozen(other))
-            updated.append(ref := f"refs/remotes/{USER_REMOTE}/{other.branch_name}")
-            await _move_refs(manager, task, frozen, {ref: (_ANY, tip)})
-        return {"updated": updated, "kept": kept}
+            given[f"refs/remotes/{USER_REMOTE}/{other.branch_name}"] = _ANY, tip
+        kept += await _move_refs(manager, task, frozen, given) if given else []
+        return {"updated": [*updated, *(ref for ref in given if ref not in kept)], "kept": kept}
 
 
 def _copy_branch(task: Task, repository: Repository, other: Task, other_frozen: TaskConfig) -> str:

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict, Unpack, cast
 
 from agentguard.protocol import frames
 from agentguard.sdk import connection_pool
+from agentguard.sdk.calls import Command as Command
 from agentguard.sdk.calls import StrPath
 from agentguard.sdk.results import SandboxError
 from agentguard.sdk.tasks.requests import Exchange, Request, ask, task_error
@@ -17,8 +18,6 @@ MAX_TEXT = 10_000_000  # bytes of a diff or of output, unless the caller says ot
 
 _SIZE = {"rows": 24, "columns": 80}
 _TOKENS = ("input", "output", "cache_read", "cache_write")
-
-Command = str | Sequence[StrPath]  # a line for sh, or a program with its arguments
 
 
 class StartOptions(TypedDict, total=False):
@@ -99,7 +98,7 @@ class _Text(Request):
 
 
 def _argv(command: Command) -> list[str]:
-    return ["/bin/sh", "-c", command] if isinstance(command, str) else list(map(os.fspath, command))
+    return ["/bin/sh", "-c", command] if isinstance(command, str) else [os.fspath(word) for word in command]
 
 
 def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
@@ -166,8 +165,8 @@ class Operations:
         """Give a task's agent a prompt, now or when it is idle. An ended one goes on with its conversation."""
         [task] = yield from self.wait(name, timeout=0)
         how = {"pipes": task.record["agent_mode"] == "unattended"}
-        delivery: Literal["sent", "queued", "resumed"]
-        delivery = (yield from ask("send", name=name, text=text, caller=self._caller(), how=how))["delivery"]
+        sent = yield from ask("send", name=name, text=text, caller=self._caller(), how=how)
+        delivery: Literal["sent", "queued", "resumed"] = sent["delivery"]
         return delivery
 
     def wait(
@@ -221,7 +220,7 @@ class Operations:
         self, name: str, *, squash: bool = False, message: str | None = None, checked: CheckOutcome | None = None
     ) -> Exchange[MergeOutcome]:
         """Merge a task's branch into the checkout. With `checked`, only the very tree that passed that check."""
-        if checked and not (checked.passed and checked.tree):
+        if checked and not (checked.passed and checked.command):
             raise TaskError(f"{name} has not passed a check: {checked.summary}", "Merge it once it has.")
         fields = {"how": "squash" if squash else "merge", "message": message, "checked": checked and checked.tree}
         done = yield from ask("merge", name=name, caller=self._caller(), **fields)

@@ -53,7 +53,8 @@ class TaskInfo:
     @classmethod
     def of(cls, record: dict[str, Any]) -> Self:
         known: dict[str, Any] = {one.name: record.get(one.name) for one in dataclasses.fields(cls)}
-        return cls(**known | {"record": record})
+        known["record"] = record
+        return cls(**known)
 
     @property
     def succeeded(self) -> bool:
@@ -111,7 +112,8 @@ class CheckOutcome:
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Self:
         known: dict[str, Any] = {one.name: fields.get(one.name) for one in dataclasses.fields(cls)}
-        return cls(**known | {"passed": not fields["prompt"], "output": fields.get("output", "")})
+        known.update(passed=not fields["prompt"], output=fields.get("output", ""))
+        return cls(**known)
 
 
 @dataclass(frozen=True)
