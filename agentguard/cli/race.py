@@ -6,7 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, cast
 
-from agentguard.cli import compare, cost, output, policy_flags
+from agentguard.cli import compare, output, policy_flags
+from agentguard.client import cost
 from agentguard.errors import AgentGuardError
 from agentguard.orchestration import race as races
 from agentguard.orchestration.group import Group, default_agent, ending
