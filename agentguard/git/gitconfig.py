@@ -1,6 +1,7 @@
 """Builds a task's git configuration: the user's identity, remotes and preferences.
 
-Only the keys listed below are copied, and none of them runs a program or holds a secret.
+Only the keys listed below are copied here, and none of them runs a program or holds a secret. Hooks and filters come
+from `daemon/planning/project/`.
 """
 
 import contextlib
@@ -169,8 +170,9 @@ def with_checkout_settings(
         added["info/user-attributes"] = text
         settings.append(("core.attributesFile", os.path.join(repository.root, ".git/info/user-attributes")))
     if sparse and _is_true(repository.setting("core.sparsecheckout")):
-        place = repository.git.run("rev-parse", "--git-path", "info/sparse-checkout")
-        if text := read_optional(os.path.join(repository.root, place)):
+        # Each linked worktree has its own patterns, and a file `.git` that says where.
+        git_dir = read_optional(f"{repository.root}/.git").removeprefix("gitdir: ").rstrip("\r\n") or ".git"
+        if text := read_optional(os.path.join(repository.root, git_dir, "info/sparse-checkout")):
             added["info/sparse-checkout"] = text
             is_cone = _is_true(repository.setting("core.sparsecheckoutcone"))
             settings += [("core.sparseCheckout", "true"), ("core.sparseCheckoutCone", str(is_cone).lower())]

@@ -182,7 +182,8 @@ def test_hooks_and_filters_work_under_gvisor_from_a_linked_worktree(user):
     write(user.repo / ".git/hooks/commit-msg", REJECT, 0o755)
     user.sh("git config filter.rot.clean 'tr a-z n-za-m'; git config filter.rot.smudge 'tr a-z n-za-m'")
     user.commit({"src/.gitattributes": "*.rot filter=rot\n", "src/old.rot": "old\n"}, "ok")
-    user.git("worktree", "add", "../linked")
-    script = f"{TRY_BOTH}; cat src/old.rot; echo new > src/new.rot"
+    user.commit({"far/file": ""}, "ok")
+    user.sh("git worktree add ../linked; git -C ../linked sparse-checkout set src")
+    script = f"test ! -e far; {TRY_BOTH}; cat src/old.rot; echo new > src/new.rot"
     said = user.inside(script, "--name=t", "--backend=gvisor", cwd=user.home / "linked")
     assert (said, user.git("show", "agentguard/t:src/new.rot")) == ("hook: start with ok\nold", "arj")
