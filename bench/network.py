@@ -15,13 +15,14 @@ from typing import Any
 from rig import Rig, Row
 
 _MEBIBYTE = bytes(1 << 20)
+_MEBIBYTES = 1024
 _REQUESTS = 1000
 _HTTP2_SERVER = """
-    const [key, cert] = process.argv.slice(1).map(path => require('fs').readFileSync(path));
+    const [key, cert] = process.argv.slice(1, 3).map(path => require('fs').readFileSync(path));
     const piece = Buffer.alloc(1 << 20);
     const server = require('http2').createSecureServer({key, cert}, (_, response) => {
         const send = left => left ? response.write(piece, () => send(left - 1)) : response.end();
-        send(1024);
+        send(Number(process.argv[3]));
     });
     server.listen(0, '127.0.0.1', () => console.log(server.address().port));
 """
@@ -32,7 +33,7 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self) -> None:
-        pieces = [_MEBIBYTE] * 1024 if self.path == "/large" else []
+        pieces = [_MEBIBYTE] * _MEBIBYTES if self.path == "/large" else []
         self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % sum(map(len, pieces)))
         for piece in pieces:
             self.wfile.write(piece)
@@ -60,7 +61,7 @@ def _server(rig: Rig) -> Iterator[int]:
 @contextlib.contextmanager
 def _http2_server(rig: Rig) -> Iterator[int]:
     """Node's, which speaks no other version. It takes the certificate that `_server` has made."""
-    command = ["node", "-e", _HTTP2_SERVER, str(rig.home / "key.pem"), str(rig.repo / "ca.pem")]
+    command = ["node", "-e", _HTTP2_SERVER, str(rig.home / "key.pem"), str(rig.repo / "ca.pem"), str(_MEBIBYTES)]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as node:
         try:
             assert node.stdout is not None
@@ -102,7 +103,7 @@ def _medians(rig: Rig, ways: dict[str, str], path: str) -> dict[str, float]:
 
 
 def _downloads(rig: Rig, ways: dict[str, str], version: str) -> Iterator[Row]:
-    rates = {way: (1 << 30) / 1e6 / took for way, took in _medians(rig, ways, "/large").items()}
+    rates = {way: (_MEBIBYTES << 20) / 1e6 / took for way, took in _medians(rig, ways, "/large").items()}
     srt = Row("srt", rates["srt"], "MB/s") if "srt" in rates else None
     return (Row(f"1 GiB over {version}, {way}", rate, "MB/s", srt) for way, rate in rates.items())
 
