@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -83,7 +84,7 @@ def build(
     follower.follow()
     collector.finish()
     result.programs, result.shown = list(dict.fromkeys(collector.programs)), list(dict.fromkeys(collector.shown))
-    result.left_out = list(dict.fromkeys(collector.left_out))
+    result.left_out = [*dict.fromkeys(collector.left_out), *_missing_programs(agent, places.env)]
 
     texts = {path: copy.text for path, copy in collector.copies.items() if copy.document is None}
     documents = {path: copy.document for path, copy in collector.copies.items() if copy.document is not None}
@@ -196,6 +197,13 @@ def _place(result: Seed, places: Places, path: str, text: str, copy: Copy | None
         result.system[path] = text
     if name and is_executable:
         result.executable.append(name)
+
+
+def _missing_programs(agent: Agent, env: Mapping[str, str]) -> list[LeftOut]:
+    """List the programs that an agent keeps in the user's HOME, and so would download again in each task."""
+    why = f"it is not on PATH, so {agent.command} would download it in each task"
+    missing = (name for name in agent.downloads if not shutil.which(name, path=env.get("PATH", os.defpath)))
+    return [LeftOut(name, why, f"install {agent.downloads[name]}") for name in missing]
 
 
 def _templates(agent: Agent, secrets: Mapping[str, Secret], places: Mapping[str, str]) -> dict[str, str]:

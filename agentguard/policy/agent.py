@@ -99,6 +99,7 @@ class Agent(Section, frozen=True):
     worktree: tuple[str, ...] = ()  # options that would have it make a worktree
     note: dict[str, str] = field(default_factory=dict)  # what to add to which file, to tell it of the sandbox
     tell: bool = True
+    downloads: dict[str, str] = field(default_factory=dict)  # by a program that it fetches, its package
     unprompt: Unprompt = field(default_factory=Unprompt)
     conversations: Conversations = field(default_factory=Conversations)
     moved: dict[str, str] = field(default_factory=dict)

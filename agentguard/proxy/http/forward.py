@@ -6,8 +6,20 @@ from collections.abc import Awaitable, Callable
 from agentguard.credentials.redaction import ResponseRedactor
 from agentguard.proxy.http.body import Body
 from agentguard.proxy.http.decoding import RedactedResponse
-from agentguard.proxy.http.messages import Client, End, Request, RequestEvent, Response, ResponseEvent, Server, header
+from agentguard.proxy.http.messages import (
+    Client,
+    End,
+    Request,
+    RequestEvent,
+    Response,
+    ResponseEvent,
+    Server,
+    has_body,
+    header,
+)
 from agentguard.proxy.streams import CAN_SPLICE, Plain, Stream
+
+_UNWATCHED_SECONDS = 0.05
 
 # Called with a response's head before the client sees it. It may raise to withhold the response.
 Check = Callable[[Response], Awaitable[None]]
@@ -56,16 +68,23 @@ async def exchange(
     client: Client, server: Server, request: Request, body: Body, redactor: ResponseRedactor, check: Check
 ) -> None:
     """Forward one request and its response. Both flow at once, since a server may answer early, or ask for the body."""
-    if not await _sent(server, request):
-        upgraded = await _download(server, client, redactor, check)
-    else:
-        try:
-            async with asyncio.TaskGroup() as group:
-                upload = group.create_task(_upload(client, server, body))
+    jobs: list[asyncio.Task[None]] = []
+    timer = None
+    try:
+        async with asyncio.TaskGroup() as group:
+            if has_body(request.headers):
+                jobs += [group.create_task(_upload(client, server, body))] if await _sent(server, request) else []
+            elif await _sent(server, request) and await _sent_body(server, body):
+                # Watching the client costs as much as the rest of a small exchange, so a quick one goes without.
+                watch = lambda: jobs.append(group.create_task(_watch(client)))  # noqa: E731
+                timer = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, watch)
+            try:
                 upgraded = await _download(server, client, redactor, check)
-                upload.cancel()
-        except ExceptionGroup as failed:
-            raise failed.exceptions[0] from None
+            finally:
+                for pending in filter(None, (timer, *jobs)):
+                    pending.cancel()
+    except ExceptionGroup as failed:
+        raise failed.exceptions[0] from None
     if upgraded:
         from agentguard.proxy.http.websocket import WebSocketRedactor  # slow to load, and seldom needed
 
@@ -82,14 +101,23 @@ async def _sent(server: Server, event: RequestEvent) -> bool:
     return True
 
 
-async def _upload(client: Client, server: Server, body: Body) -> None:
-    """Forward the body, and raise when the client leaves: a model would go on writing, at the user's cost."""
+async def _sent_body(server: Server, body: Body) -> bool:
     async for data in body.pieces():
         if not await _sent(server, data):
-            return
+            return False
     await _sent(server, End())  # trailers are dropped: they are headers that nothing here has looked at
+    return True
+
+
+async def _watch(client: Client) -> None:
+    """Raise when the client leaves: a model would go on writing, at the user's cost."""
     await client.gone()
     raise ConnectionResetError
+
+
+async def _upload(client: Client, server: Server, body: Body) -> None:
+    if await _sent_body(server, body):
+        await _watch(client)
 
 
 async def _download(server: Server, client: Client, redactor: ResponseRedactor, check: Check) -> bool:

@@ -123,3 +123,11 @@ def test_deny_beats_a_remote_and_an_allowed_port_is_left_to_the_tasks_own_ssh(us
     assert sshd.connections == 0
     said = user.ag("run", "git", "ls-remote", f"ssh://127.0.0.1:{sshd.port}/x", status=128).stderr
     assert (sshd.connections, "Host key verification failed" in said, "ssh to " in said) == (1, True, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["gvisor"], indirect=True)
+def test_it_works_under_a_kernel_of_the_tasks_own(user, backend, sshd):
+    user.config(f"network.push = [{ALLOW}]")
+    tip = user.inside(f"git fetch -q; {COMMIT}; git push -q origin HEAD; git rev-parse HEAD")
+    assert tip in sshd.forge.refs(NAME).values()
