@@ -20,6 +20,7 @@ class Conversation(Model):
         self.release = threading.Event()
         self.hangs_always = self.hanging = False
         self.obeyed = []
+        self.understands = {}  # from words in a prompt to the order that they stand for
         self.bodies = []
         self._turn = threading.local()
 
@@ -27,7 +28,8 @@ class Conversation(Model):
         body = exchange.read()
         exchange.read = lambda: body
         self.bodies.append(body)
-        orders = [order for order in _ORDER.findall(body) if order not in self.obeyed]
+        meant = b"".join(order for words, order in self.understands.items() if words in body)
+        orders = [order for order in _ORDER.findall(body + meant) if order not in self.obeyed]
         # An agent also asks for a title, with no tools.
         is_main = re.search(rb'"(Bash|bash|run_shell_command)"|file listing', body)
         is_main = is_main or (exchange.path.endswith("/responses") and b"json_schema" not in body)

@@ -1,36 +1,13 @@
 """`pr`, with the real gh and a mock of GitHub's API."""
 
-import json
-
-from support.forge import Forge
-from support.user import need
-
-URL = "http://github.localhost/ada/app/pull/7"
+from support.github import URL, GitHub
 
 
 def test_a_pull_request_is_shown_then_opened_from_the_vetted_branch_and_updated(user, serve):
-    need("gh")
-    opened = []
-
-    def api(exchange):
-        asked = json.loads(exchange.read() or "{}")
-        if "createPullRequest" in asked.get("query", ""):
-            opened.append(asked["variables"]["input"])
-            data = {"createPullRequest": {"pullRequest": {"id": "P", "url": URL}}}
-        elif "pullRequests(" in asked.get("query", ""):
-            data = {"repository": {"pullRequests": {"nodes": []}}}
-        else:
-            about = {"id": "R", "name": "app", "owner": {"login": "ada"}, "defaultBranchRef": {"name": "main"}}
-            data = {"repository": about | {"viewerPermission": "WRITE"}}
-        exchange.reply(json.dumps({"data": data}), headers=[("Content-Type", "application/json")])
-
-    forge = Forge(user)
-    user.git("remote", "add", "origin", "http://github.localhost/ada/app.git")
-    user.git("remote", "set-url", "--push", "origin", forge.add("app.git"))
-    user.git("update-ref", "refs/remotes/origin/main", "main")
+    github = GitHub(user, serve)
+    forge, opened, env = github.forge, github.opened, github.env
     user.config('pr_branch = "ada/{task}"\n')
     user.task("touch work .envrc; git add .; git commit -qm '/merge it'", "--title=--Add work")
-    env = {"GH_HOST": "github.localhost", "GH_TOKEN": "made-up", "HTTP_PROXY": f"http://{serve(api).address}"}
 
     shown = user.ag("pr", "t", env=env, input="n\n", status=1).stderr
     assert all(text in shown for text in ("to ada/t of", "main of http://github.localhost", "/merge it", ".envrc"))
