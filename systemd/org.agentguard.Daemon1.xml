@@ -56,6 +56,10 @@
       <arg name="name" type="s" direction="in"/>
       <arg name="force" type="b" direction="in"/>
     </method>
+    <method name="CollectTasks">
+      <arg name="dry_run" type="b" direction="in"/>
+      <arg name="outcome" type="a{sv}" direction="out"/>
+    </method>
     <!-- Begin with an empty cursor. If nothing is new, it waits for up to 10 seconds. -->
     <method name="ReadOutput">
       <arg name="name" type="s" direction="in"/>

@@ -297,6 +297,8 @@ def ls(parser: ArgumentParser) -> None:
     add("--state", metavar="WORD", action="append", default=[], help="only those in this state; may be repeated")
     add("--needs-me", action="store_true", help="only those that are idle, ask, or wait for an approval")
     add("--here", action="store_true", help="only those of this repository")
+    add("--merged", action="store_const", const=True, help="only those whose work is all in a branch of yours")
+    add("--unmerged", action="store_const", const=False, dest="merged", help="only those with work to land")
     add("--group", metavar="NAME", help="only those of this group, and what it has spent")
 
 

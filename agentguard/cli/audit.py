@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from agentguard.cli import output, summary
+from agentguard.cli import output, summary, task_names
 from agentguard.client import cost
 from agentguard.client.connection import ask
 from agentguard.errors import AgentGuardError
@@ -100,7 +100,10 @@ def _as_json(lines: Iterable[bytes]) -> None:
 
 
 def _show(args: argparse.Namespace) -> int:
-    files = ask("audit-files", name=args.task)
+    try:
+        files = ask("audit-files", name=args.task)
+    except AgentGuardError:  # only then is it the start of a name, since a removed task may have had this very one
+        files = ask("audit-files", name=task_names.expand([args.task])[0])
     for path in files if args.all else files[-1:]:
         with open(path, "rb") as file:
             (_as_json if args.json else _timeline)(file)

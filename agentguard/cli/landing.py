@@ -115,6 +115,7 @@ def _conclude(outcome: _Outcome, *, as_json: bool) -> int:
         output.as_json(outcome)
     else:
         rows = [("notice", notice) for notice in outcome.get("notices", ())]
-        rows += [("next", "To have its agent mend that, add --fix 1")] if outcome["prompt"] else []
+        if outcome["prompt"] and ask("show", name=outcome["name"]).get("agent_mode"):
+            rows.append(("next", "To have its agent mend that, add --fix 1"))
         output.note(f"agentguard: {outcome['summary']}", *summary.labelled(rows))
     return int(bool(outcome["prompt"]))

@@ -32,7 +32,7 @@ def send(args: argparse.Namespace) -> int:
         task = connection.ask("send", name=name, text=text, caller=connection.caller())
         note = _DELIVERIES[task["delivery"]].format(name=name)
         if task["delivery"] == "resumed":
-            output.note(*(f"agentguard: {notice}" for notice in task["notices"]))
+            output.note(*(f"agentguard: {notice}" for notice in task.get("new_notices", task["notices"])))
         if task["activity"] == "asking":
             note += f" It is asking a question: agentguard attach {name}"
     if args.json:

@@ -154,7 +154,7 @@ class Merger:
             return incoming.tree
         if local := set(incoming.conflicts).intersection(edited):
             raise self._in_the_way(local)
-        agent = f"agentguard sync {self.task}; agentguard resume {self.task}"
+        agent = f"agentguard rebase --fix 1 {self.task}"
         fix = f"Have the agent rebase ({agent}), or resolve it yourself: git merge {self.branch}"
         if incoming.copied and (base := self.selector.work.base):
             # `git merge` would bring back what was rewritten away.

@@ -153,9 +153,8 @@ def _describe(kind: inspect.Type) -> str:
     if isinstance(kind, inspect.LiteralType):
         return " or ".join(msgspec.json.encode(option).decode() for option in kind.values)
     if isinstance(kind, inspect.IntType | inspect.FloatType):
-        return (
-            f"a {'whole ' * isinstance(kind, inspect.IntType)}number from {kind.ge or 0} to {kind.le}, without quotes"
-        )
+        least = f"{kind.ge or 0:f}".rstrip("0").rstrip(".")
+        return f"a {'whole ' * isinstance(kind, inspect.IntType)}number from {least} to {kind.le}, without quotes"
     if isinstance(kind, inspect.VarTupleType) and isinstance(kind.item_type, inspect.StrType):
         return 'a list of strings, as in ["a", "b"]'
     if isinstance(kind, inspect.VarTupleType) and isinstance(kind.item_type, inspect.StructType):

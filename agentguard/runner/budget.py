@@ -23,6 +23,7 @@ from agentguard.proxy.metering.ledger import BudgetRefusedError, Entry
 from agentguard.runner.daemon_link import DaemonLink
 from agentguard.runner.reporter import Reporter
 from agentguard.runner.runtime_policy import RuntimePolicy
+from agentguard.util.aio import run_until
 
 UNKNOWN_MODEL, OTHER_MODELS = "(unknown)", "(others)"
 
@@ -48,6 +49,7 @@ class RunLedger:
         self._settled = asyncio.Event()
         self._charging: set[asyncio.Task[None]] = set()
         self._is_closing = False
+        self._closed = asyncio.Event()
 
     @property
     def has_budget(self) -> bool:
@@ -78,7 +80,8 @@ class RunLedger:
             return None
         if key not in self._prices:
             call = self._call(messages.LookUpPrice(origin, model), ModelPrice | None, float("inf"))
-            self._prices[key] = asyncio.create_task(call)
+            late = AgentGuardError("the run has ended")
+            self._prices[key] = asyncio.create_task(run_until(call, self._closed.wait(), late))
         try:
             return await asyncio.shield(self._prices[key])
         except AgentGuardError:
@@ -156,8 +159,8 @@ class RunLedger:
         """Charge a request at the price of the model that answered, or else of the one that was asked for."""
         request, report, price = entry.request, entry.report, None
         model = report.model or request.model or UNKNOWN_MODEL
-        with contextlib.suppress(AgentGuardError, asyncio.CancelledError):  # its tokens count in any case
-            for name in filter(None, (report.model, request.model)):
+        for name in filter(None, (report.model, request.model)):
+            with contextlib.suppress(AgentGuardError):  # its tokens count in any case
                 if price := await self._price(request.origin, name):
                     model = name
                     break
@@ -196,6 +199,6 @@ class RunLedger:
         """Wait until each request that has ended is charged, without a price if none comes in time."""
         self._is_closing = True
         if self._charging:
-            for job in (await asyncio.wait(self._charging, timeout=_CLOSE_SECONDS))[1]:
-                job.cancel()
-            await asyncio.gather(*self._charging, return_exceptions=True)
+            await asyncio.wait(self._charging, timeout=_CLOSE_SECONDS)
+        self._closed.set()
+        await asyncio.gather(*self._charging)

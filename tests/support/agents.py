@@ -11,6 +11,9 @@ from support.user import need
 
 COMMIT = "echo by the agent > work.txt && git add -A && git commit -qm 'Do the work'"
 
+# Each request to the mock model costs one dollar, and no test waits for the table of prices to load.
+PRICES = 'prices = [{ model = "*", input = 500_000, output = 500_000 }]\n'
+
 
 class Agent(NamedTuple):
     start: list[str]
@@ -64,7 +67,7 @@ def put_on_path(user, agent):
 def route(user, server, certificates, *hosts):
     """Lead these hosts to the server."""
     resolve = ", ".join(f'"{host}:443" = "{server.address}"' for host in hosts)
-    user.config(f'[network]\nextra_ca = ["{certificates.ca}"]\nresolve = {{ {resolve} }}\n')
+    user.config(f'{PRICES}[network]\nextra_ca = ["{certificates.ca}"]\nresolve = {{ {resolve} }}\n')
 
 
 def install(user, agent, server, certificates):

@@ -1,6 +1,7 @@
 """A mock model that reports the same known usage in the format of each provider."""
 
 import base64
+import gzip
 import hashlib
 import json
 import threading
@@ -62,9 +63,10 @@ class MeteredModel:
         self.rejects_stream_options = False
 
     def __call__(self, exchange):
-        if exchange.headers.get("Upgrade"):
+        if exchange.command == "GET":
             return self._websocket(exchange)
-        request = json.loads(exchange.read())
+        body = exchange.read()
+        request = json.loads(gzip.decompress(body) if exchange.headers.get("Content-Encoding") else body)
         if self.rejects_stream_options and "stream_options" in request:
             return exchange.reply("unknown field", 422)
         self.requests.append(request)

@@ -16,6 +16,7 @@ from agentguard.daemon.operations import sync
 from agentguard.daemon.operations.run import RunOperations
 from agentguard.daemon.runners.handle import Runner
 from agentguard.daemon.state.lifecycle import State
+from agentguard.daemon.state.printed_notices import PrintedNotices
 from agentguard.daemon.state.task import QueuedPrompt, Task
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError, WrongStateError
@@ -65,7 +66,13 @@ class Prompts:
         elif typing := self._typing.get(name):
             await asyncio.wait([typing], timeout=_RETRY_SECONDS)
         delivery = "resumed" if not runner else "queued" if prompt in task.prompts else "sent"
-        return {**self._manager.task(name).public(), "delivery": delivery}
+        task = self._manager.task(name)
+        if runner:
+            return {**task.public(), "delivery": delivery}
+        printed = PrintedNotices(self._manager.data_dir, task)
+        new = printed.new()["notices"]
+        printed.record()
+        return {**task.public(), "delivery": delivery, "new_notices": new}
 
     async def clear(self, name: str) -> Task:
         """Drop the prompts that a task's agent has not been given yet."""

@@ -9,10 +9,10 @@ from typing import Any
 
 from agentguard.credentials.injection import asking_for_plain
 from agentguard.policy.hosts import Target
-from agentguard.policy.requests import loosest
 from agentguard.proxy import limits
 from agentguard.proxy.context import Forward, ProxyContext
 from agentguard.proxy.http.body import Body
+from agentguard.proxy.http.compression import CODINGS
 from agentguard.proxy.http.messages import Client, End, RequestRejectedError, Response, ResponseEvent, header
 from agentguard.proxy.http.request_validation import RequestHead
 from agentguard.proxy.metering import requests
@@ -23,6 +23,8 @@ from agentguard.proxy.streams import Stream
 from agentguard.util.aio import run_until
 
 _SUBSCRIPTIONS = ("login:claude", "login:codex")
+_OF_THE_BODY = (b"content-length", b"content-encoding", b"transfer-encoding")
+_GATEWAY_TIMEOUTS = (504, 524)  # the model behind it may have gone on
 _FORMS = (b"application/x-www-form-urlencoded", b"multipart/form-data")
 
 
@@ -72,10 +74,10 @@ class _MeteredClient(Client):
         return None
 
     def _begin(self, response: Response) -> Response:
-        self._entry.is_billable = response.status < 300
+        self._entry.is_billable = response.status < 300 or response.status in _GATEWAY_TIMEOUTS
         if self._hides_usage and response.status in (400, 422):
             raise _OptionRejectedError
-        if not self._entry.is_billable:
+        if response.status >= 300:
             return response
         self._reader = ResponseReader(kind := header(response.headers, b"content-type"), self._entry.report)
         if not self._hides_usage or not kind.startswith(b"text/event-stream"):
@@ -122,18 +124,23 @@ class TokenMeter:
         self._model_hosts: set[Target] = set()  # that have reported usage
         self._without_option: set[Target] = set()  # that reject `stream_options`
         self._exchanges: set[asyncio.Future[None]] = set()
+        self._is_closed = False
 
     def close(self) -> None:
         """End the exchanges that would outlast their clients."""
+        self._is_closed = True
         for exchange in self._exchanges:
             exchange.cancel()
 
     async def __call__(self, head: RequestHead, body: Body, client: Client, forward: Forward, /) -> None:
         request, upgrades = head.request, bool(header(head.headers, b"upgrade"))
         try:
-            if (head.has_body or upgrades) and requests.may_be_model_path(request):
-                plain = head._replace(headers=asking_for_plain(head.headers))
-                return await (self._websocket if upgrades else self._http)(plain, body, client, forward)
+            if head.has_body and requests.may_be_model_path(request):  # whatever it asks: a server may not upgrade
+                return await self._http(head._replace(headers=asking_for_plain(head.headers)), body, client, forward)
+            if upgrades and requests.is_responses_path(request):
+                return await self._websocket(
+                    head._replace(headers=asking_for_plain(head.headers)), body, client, forward
+                )
             if self._ledger.has_budget and (head.has_body or upgrades) and (api := requests.uncounted_api(request)):
                 await _unless_gone(self._ledger.admit_uncounted(f"the API {api} of {request.target.host}"), client)
         except BudgetRefusedError as refusal:
@@ -145,8 +152,6 @@ class TokenMeter:
         return bool(sources) and all(set(some) & set(_SUBSCRIPTIONS) for some in sources)
 
     async def _websocket(self, head: RequestHead, body: Body, client: Client, forward: Forward) -> None:
-        if not loosest(head.request.path).endswith("/responses"):
-            return await forward(head, body, client)
         with contextlib.ExitStack() as stack:
 
             def wrap(stream: Stream) -> Stream:
@@ -172,8 +177,8 @@ class TokenMeter:
     async def _http(self, head: RequestHead, body: Body, client: Client, forward: Forward) -> None:
         target = head.request.target
         async with self._gathered(body) as is_whole:
-            entry = Entry(requests.read(head.request, body.kept.read() if is_whole else None), False)
-            entry.subscription, asked = self._is_subscription(head), entry.request
+            asked = requests.read(head.request, _content(head, body) if is_whole else None)
+            entry = Entry(asked, self._is_subscription(head))
             is_other = asked.is_readable or header(head.headers, b"content-type").startswith(_FORMS)
             is_model = bool(asked.model or target in self._model_hosts or requests.is_model_path(head.request))
             if is_other and not is_model:
@@ -210,10 +215,9 @@ class TokenMeter:
     ) -> None:
         """Forward a request. Have a stream of Chat Completions report its usage, if its server can."""
         target, drains = head.request.target, self._ledger.has_budget
-        body.kept.seek(0)
         wanted = entry.request.omits_usage and target not in self._without_option
-        if changed := requests.asking_for_usage(body.kept.read()) if wanted else None:
-            headers = [one for one in head.headers if one[0].lower() not in (b"content-length", b"transfer-encoding")]
+        if changed := requests.asking_for_usage(_content(head, body) or b"") if wanted else None:
+            headers = [one for one in head.headers if one[0].lower() not in _OF_THE_BODY]
             sized = head._replace(headers=[*headers, (b"Content-Length", b"%d" % len(changed))])
             metered = _MeteredClient(client, entry, drains=drains, hides_usage=True)
             with contextlib.suppress(_OptionRejectedError):
@@ -226,7 +230,7 @@ class TokenMeter:
 
     async def _run(self, exchange: Awaitable[None], metered: _MeteredClient, on_left: Callable[[], None]) -> None:
         """Await an exchange. Under a budget it outlasts its client, since the counts come at the answer's end."""
-        if not self._ledger.has_budget:
+        if not self._ledger.has_budget or self._is_closed:
             return await exchange
         self._exchanges.add(job := asyncio.ensure_future(exchange))
         leaving = asyncio.ensure_future(metered.has_left.wait())
@@ -247,6 +251,17 @@ class TokenMeter:
         finally:
             leaving.cancel()
             self._exchanges.discard(job)
+
+
+def _content(head: RequestHead, body: Body) -> bytes | None:
+    """Return a gathered body without its compression, or None if that cannot be undone within the limit."""
+    body.kept.seek(0)
+    if not (decompressor := CODINGS.get(header(head.headers, b"content-encoding"))):
+        return body.kept.read()
+    try:
+        return b"".join(decompressor(limits.MODEL_REQUEST_BYTES).feed(body.kept.read()))
+    except RequestRejectedError:
+        return None
 
 
 async def _unless_gone(admission: Coroutine[Any, Any, None], client: Client) -> None:

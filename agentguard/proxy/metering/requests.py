@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from agentguard.policy.requests import RequestFacts, loosest
+from agentguard.policy.requests import READINGS, RequestFacts, loosest
 from agentguard.protocol.usage import MAX_COUNT, MAX_MODEL_NAME
 
 DEFAULT_CONTEXT = 1_050_000  # tokens, for a model whose window the table of prices lacks
@@ -19,6 +19,7 @@ _REWRITTEN_BYTES = 16 * 1024 * 1024
 _MAYBE_MODEL = re.compile(r"/(messages|responses|completions|embeddings|api/chat|api/generate)\Z")
 _MODEL = re.compile(
     r"(/v1/(messages|responses|completions)|/codex/responses|/responses/compact|/chat/completions"
+    r"|/openai/deployments/[^/]+/(completions|embeddings)"
     r"|:(stream)?(generatecontent|rawpredict)|/model/.+/(invoke(-with-response-stream)?|converse(-stream)?))\Z"
 )
 _FREE = re.compile(r"/count-tokens:rawpredict\Z")
@@ -90,19 +91,27 @@ class ModelRequest(NamedTuple):
         return (window if self.refers_outside else min(self.size, window)) + TOOL_TOKENS * self.has_provider_tools
 
 
+def _readings(request: RequestFacts) -> list[str]:
+    """Return the path as each kind of server would read it, in lower case."""
+    return list(dict.fromkeys(reading(request.path).lower() for reading in READINGS))
+
+
 def is_model_path(request: RequestFacts) -> bool:
-    path = loosest(request.path)
-    return bool(_MODEL.search(path)) and not _FREE.search(path)
+    return any(_MODEL.search(path) and not _FREE.search(path) for path in _readings(request))
 
 
 def may_be_model_path(request: RequestFacts) -> bool:
-    return is_model_path(request) or bool(_MAYBE_MODEL.search(loosest(request.path)))
+    return is_model_path(request) or any(map(_MAYBE_MODEL.search, _readings(request)))
 
 
 def uncounted_api(request: RequestFacts) -> str | None:
     """Return the name of the API that a request goes to, if it is a paid one whose use cannot be counted."""
-    found = _UNCOUNTED.search(loosest(request.path))
+    found = next(filter(None, map(_UNCOUNTED.search, _readings(request))), None)
     return found[found.lastindex or 0][:MAX_MODEL_NAME] if found else None
+
+
+def is_responses_path(request: RequestFacts) -> bool:
+    return any(path.endswith("/responses") for path in _readings(request))
 
 
 def origin_of(request: RequestFacts) -> str:
@@ -122,7 +131,7 @@ def _greatest(*values: object) -> int:
 
 
 def read(request: RequestFacts, body: bytes | None) -> ModelRequest:
-    """Read a request or a WebSocket's message. `body` is None if it is too large to be held."""
+    """Read a request or a WebSocket's message. `body` is None if it is too large, or cannot be decoded."""
     found = _MODEL_IN_PATH.search(unquote(request.path))
     # Bedrock also takes an ARN, which ends in the model's id.
     in_path = model_name((found[1] or found[2]).rpartition("/")[2]) if found else ""

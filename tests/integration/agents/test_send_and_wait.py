@@ -85,7 +85,8 @@ def test_several_tasks_and_the_starts_of_their_names(user):
 
 def test_a_task_that_forges_its_activity_and_a_flood_of_prompts_gain_nothing(user, own_bus):  # noqa: F811
     desktop, client = own_bus.desktop(), own_bus.client()
-    client.StartTask(str(user.repo), ["fake"], {"name": "job", "title": "A title"})
+    client.StartTask(str(user.repo), ["fake"], {"name": "job", "title": "A title", "budget": 2, "group": "g"})
+    assert [client.GetTask("job")[key] for key in ("budget", "group", "cost")] == [2, "g", 0]
     assert client.WaitForTasks(["job"], {})[0][0]["reason"] == "idle"
     assert client.SendPrompt("job", "ask one", {}) == "sent"
     [shown] = desktop.shown()
@@ -107,5 +108,6 @@ def test_a_task_that_forges_its_activity_and_a_flood_of_prompts_gain_nothing(use
     # The daemon's socket, through which a prompt is sent, is not in the sandbox.
     assert (user.data / "control.sock").exists()
     user.ag("exec", "job", "--", "test", "-e", user.data / "control.sock", status=1)
+    assert client.CollectTasks(True)["kept"][0]["reason"] == "it is running"
     client.StopTask("job")
     desktop.shown(0)

@@ -1,7 +1,6 @@
 """A day's work with five real agents against the mock model. Nothing attaches to any of them."""
 
 import json
-from subprocess import DEVNULL
 
 import pytest
 
@@ -20,8 +19,6 @@ PROJECT = {
     "git add -A && GIT_EDITOR=true git rebase --continue\n",
     "check.sh": "grep -q '^port = [0-9]' settings.ini || { echo the port is no number; exit 1; }\n",
 }
-# At these prices each request costs one dollar.
-CONFIG = 'check = "sh check.sh"\nprices = [{ model = "*", input = 500_000, output = 500_000 }]\n'
 
 
 @pytest.fixture
@@ -30,7 +27,7 @@ def model(user, serve, certificates):
     for agent in (CLAUDE, CODEX):
         install(user, agent, server, certificates)
     route(user, server, certificates, CLAUDE.host, CODEX.host)
-    user.defaults(f'{CONFIG}[network]\nunknown = "deny"\npresets = []\n[approvals]\ntimeout = "5m"\n')
+    user.defaults('check = "sh check.sh"\n[network]\nunknown = "deny"\npresets = []\n[approvals]\ntimeout = "5m"\n')
     return model
 
 
@@ -85,11 +82,15 @@ def test_five_tasks_with_overlapping_edits_all_land(user, serve, model):
     assert [task["reason"] for task in tasks.values()] == ["idle", "idle", "ended"]
     assert (tasks["costly"]["cost"], tasks["costly"]["budget"], tasks["costly"]["exit_code"]) == (2, 2, 0)
     wait_for(lambda: user.show("conflicts")["conflicts"] == {"asks": ["settings.ini"]})
+    assert "conflicts conflicts with asks in settings.ini" in user.ag("ls").stdout
 
     # A failure and a conflict land nothing, while two tasks land that are still running.
     queue = user.ag("merge", "--check", "--json", "asks", "fails", "conflicts", "reviewed", status=1)
     assert [one["landed"] for one in json.loads(queue.stdout)] == [True, False, False, True]
     assert [user.show(name)["state"] for name in ("asks", "reviewed")] == ["running", "running"]
+    assert "check failed" in user.ag("ls", "--unmerged").stdout
+    assert [task["name"] for task in json.loads(user.ag("ls", "--merged", "--json").stdout)] == ["asks", "reviewed"]
+    assert "with main in settings.ini" in user.ag("show", "conf").stdout
     assert "port = 1\n" in (user.repo / "settings.ini").read_text()
 
     # Their agents mend both.
@@ -109,16 +110,3 @@ def test_five_tasks_with_overlapping_edits_all_land(user, serve, model):
     user.ag("stop", "asks", "reviewed")
     assert [user.show(name)["merged"] for name in day] == [True] * 5
     assert f"The group day: 5 tasks, ${answered(model)}.00" in user.ag("ls", "--group", "day").stdout
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("agent", [CLAUDE, CODEX], ids=lambda agent: agent.command)
-def test_an_agent_shows_the_budgets_refusal_and_does_not_retry(user, model, agent):
-    run = user.start(
-        "run", "--name", "t", "--budget", "1", agent.command, *agent.one_shot, "%%run true%%", stdin=DEVNULL
-    )
-    user.ag("deny", wait_for(user.approvals, 90)[0]["id"])
-
-    assert b"agentguard: this task has spent $1.00 of its budget of $1.00" in b"".join(run.communicate())
-    [refusal] = [alert for alert in user.show("t")["alerts"] if alert["kind"] == "limit"]
-    assert (run.returncode, answered(model), refusal["count"]) == (1, 1, 1)

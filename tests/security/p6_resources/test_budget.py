@@ -15,7 +15,7 @@ from support.user import wait_for
 SHELL = f"""
 ask() {{
     path=$1 body=$2; shift 2
-    curl -sN -H "Authorization: Bearer $API_KEY" -H Content-Type:application/json -d "$body" "$@" "https://{API}$path"
+    curl -sN -H "Authorization: Bearer $API_KEY" -H Content-Type:application/json --data-binary "$body" "$@" "https://{API}$path"
 }}
 chat() {{ ask /v1/messages '{{"model": "mock", "max_tokens": 2000, "stream": true'"$1"'}}' -w ' %{{http_code}}\\n'; }}
 """
@@ -73,11 +73,13 @@ def test_the_counts_are_the_servers_for_each_api_and_each_version_of_http(user, 
         ("/gateway//Messages/../messages", plain),
     ]
     lines = [f"ask '{path}' '{body}' --path-as-is $version >> out" for path, body in asked]
+    lines.append(f"echo '{stream}' | gzip | ask /v1/chat/completions @- $version -H Content-Encoding:gzip >> out")
+    lines.append(f"ask /v1/messages '{plain}' --http1.1 -H Upgrade:websocket >> out")
     script = "\n".join([SHELL, "for version in --http1.1 --http2; do", *lines, "done", "python ws.py 1 2"])
 
     done = user.ag("run", "--name", "t", "--", "sh", "-ec", script + "; grep -ac '\"choices\": \\[\\]' out; rm out")
 
-    task, count = user.show("t"), 2 * len(asked) + 2
+    task, count = user.show("t"), 2 * len(lines) + 2
     assert len(model.requests) == count
     assert (task["tokens"], task["cost"]) == (times(count), count)
     assert done.stdout.split()[-1] == "2", "only a client that asks for the chunk with the usage gets it"

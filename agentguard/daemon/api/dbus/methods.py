@@ -115,6 +115,10 @@ class MethodCall:
     async def remove(self, name: str, force: bool) -> None:
         await self._ask(control.Remove(name, force))
 
+    @_method("CollectTasks", "b dry_run", "a{sv} outcome")
+    async def collect(self, dry_run: bool) -> Any:
+        return await self._ask(control.Collect(dry_run))
+
     @_method("ReadOutput", "s name, s cursor", "ay data, s next, b ended")
     async def read_output(self, name: str, cursor: str) -> tuple[bytes, str, bool]:
         piece = await self._ask(control.ReadOutput(name, cursor))
