@@ -66,13 +66,14 @@ class Prompts:
         elif typing := self._typing.get(name):
             await asyncio.wait([typing], timeout=_RETRY_SECONDS)
         delivery = "resumed" if not runner else "queued" if prompt in task.prompts else "sent"
-        task = self._manager.task(name)
-        if runner:
-            return {**task.public(), "delivery": delivery}
-        printed = PrintedNotices(self._manager.data_dir, task)
-        new = printed.new()["notices"]
-        printed.record()
-        return {**task.public(), "delivery": delivery, "new_notices": new}
+        outcome = {**self._manager.task(name).public(), "delivery": delivery}
+        return outcome if runner else {**outcome, "new_notices": self._new_notices(name)}
+
+    def _new_notices(self, name: str) -> list[str]:
+        """Return the notices of a resumed task that no earlier run has printed."""
+        printed = PrintedNotices(self._manager.data_dir, self._manager.task(name))
+        new: list[str] = printed.new()["notices"]
+        return new
 
     async def clear(self, name: str) -> Task:
         """Drop the prompts that a task's agent has not been given yet."""
