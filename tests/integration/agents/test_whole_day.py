@@ -1,6 +1,7 @@
 """A day's work with five real agents against the mock model. Nothing attaches to any of them."""
 
 import json
+from collections import Counter
 
 import pytest
 
@@ -28,11 +29,8 @@ def model(user, serve, certificates):
         install(user, agent, server, certificates)
     route(user, server, certificates, CLAUDE.host, CODEX.host)
     user.defaults('check = "sh check.sh"\n[network]\nunknown = "deny"\npresets = []\n[approvals]\ntimeout = "5m"\n')
+    model.requests = server.requests
     return model
-
-
-def answered(model):
-    return sum(b'"model"' in body for body in model.bodies)
 
 
 def wait(user, *names):
@@ -109,4 +107,6 @@ def test_five_tasks_with_overlapping_edits_all_land(user, serve, model):
     assert settings == ["colour = blue or green", "name = Ada", "port = 80", "size = large"]
     user.ag("stop", "asks", "reviewed")
     assert [user.show(name)["merged"] for name in day] == [True] * 5
-    assert f"The group day: 5 tasks, ${answered(model)}.00" in user.ag("ls", "--group", "day").stdout
+    paths = Counter(one.path.partition("?")[0] for one in model.requests)
+    dollars = paths["/v1/messages"] + paths["/v1/responses"]
+    assert f"The group day: 5 tasks, ${dollars}.00" in user.ag("ls", "--group", "day").stdout, paths
