@@ -30,8 +30,7 @@ def test_each_request_is_counted_and_a_refusal_is_shown_and_not_retried(user, se
 
     run = user.start("resume", "--budget", str(count), "t", "--", *command, stdin=subprocess.DEVNULL)
     user.ag("deny", wait_for(user.approvals, 120)[0]["id"])
-    run.communicate()
-    assert f"this task has spent ${count}.00" in " ".join(user.ag("logs", "t").stdout.split())
+    assert f"this task has spent ${count}.00" in " ".join(b" ".join(run.communicate()).decode().split())
     assert answered() == count
     assert refusals(user) <= 2, "one may be for a title, or for the choice of a model"
 
@@ -47,7 +46,6 @@ def test_codex_over_websocket(user, serve, certificates):
 
     run = user.start("resume", "--budget", "1", "t", "--", *command, stdin=subprocess.DEVNULL)
     user.ag("deny", wait_for(user.approvals, 120)[0]["id"])
-    run.communicate()
-    assert "of its budget of $1.00" in user.ag("logs", "t").stdout
+    assert b"of its budget of $1.00" in run.communicate()[1]
     assert (len(model.requests), run.returncode) == (count, 1)
     assert refusals(user) <= 2, "one may be for its warm-up"
