@@ -54,5 +54,6 @@ def of_group(group: str, tasks: list[dict[str, Any]]) -> str:
     """Describe what a group has spent, given all tasks."""
     members = [task for task in tasks if task.get("group") == group]
     used = dollars(sum(spent(task) + task["cost_of_removed"] for task in members))
+    used += "+" * any(task["cost"] is None for task in members)
     budget = next((f" of {dollars(task['group_budget'])}" for task in members if task["group_budget"]), "")
     return f"{group}: {_count(len(members), 'task')}, {used}{budget}"

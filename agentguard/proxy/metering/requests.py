@@ -50,13 +50,17 @@ class _Generation(msgspec.Struct):
     candidateCount: Any = None
 
 
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
 class _Fields(msgspec.Struct):
     """The fields of a body that are read. The rest is skipped, and takes no memory."""
 
     type: str | None = None
     model: str | None = None
     stream: bool | None = None
-    stream_options: dict[str, bool | None] | None = None
+    stream_options: _StreamOptions | None = None
     background: bool | None = None
     service_tier: str | None = None
     speed: str | None = None
@@ -155,7 +159,7 @@ def read(request: RequestFacts, body: bytes | None) -> ModelRequest:
         max_output=min(each * choices, MAX_COUNT),
         has_variant=bool(fields.service_tier or fields.speed),
         is_background=bool(fields.background),
-        omits_usage=streams_chat and not (fields.stream_options or {}).get("include_usage"),
+        omits_usage=streams_chat and not (fields.stream_options and fields.stream_options.include_usage),
         event=fields.type or "",
     )
 
@@ -166,7 +170,7 @@ def asking_for_usage(body: bytes) -> bytes | None:
         return None
     try:
         fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-    except (msgspec.DecodeError, UnicodeError):
+        options = msgspec.json.decode(fields.get("stream_options", b"null"), type=dict[str, msgspec.Raw] | None) or {}
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
         return None
-    options = msgspec.json.decode(fields.get("stream_options", b"null")) or {}
     return msgspec.json.encode({**fields, "stream_options": {**options, "include_usage": True}})

@@ -102,6 +102,7 @@ def test_an_answer_without_a_final_count_is_estimated_and_higher_under_a_budget(
     [
         ({"max_tokens": 10, "n": 3}, None, 30),
         ({"max_tokens": 10, "max_completion_tokens": 50}, None, 50),
+        ({"max_tokens": 9, "stream_options": {"reasoning_summary_delivery": "early"}}, None, 9),
         ({"max_tokens": -1}, None, 128_000),
         ({"max_tokens": "5"}, 9000, 128_000),
         ({"generationConfig": {"maxOutputTokens": 7, "candidateCount": 2}}, None, 14),
@@ -113,6 +114,11 @@ def test_an_answer_without_a_final_count_is_estimated_and_higher_under_a_budget(
 def test_the_bounds_of_a_request(body, prompt, output):
     request = requests.read(facts("/v1/messages"), text := json.dumps(body).encode())
     assert (request.max_prompt(9000), request.max_output) == (prompt or len(text), output)
+
+
+def test_asking_for_usage_keeps_all_else():
+    body = b'{"n": 1.50, "stream_options": {"include_usage": false, "other": "x"}}'
+    assert requests.asking_for_usage(body) == b'{"n":1.50,"stream_options":{"include_usage":true,"other":"x"}}'
 
 
 def test_which_paths_are_a_models():
