@@ -20,7 +20,7 @@ from agentguard.agents.providers import Endpoint
 from agentguard.credentials.agent_keys import AgentKeys
 from agentguard.policy.agent import SettingsFilter
 from agentguard.policy.hosts import HostPattern, Target, is_address, is_loopback, parse_target
-from agentguard.policy.network import is_private
+from agentguard.policy.network import NetworkRules, is_private
 from agentguard.policy.schema import Credential, Policy, RequestRule
 
 _REGION = re.compile(r"[a-z0-9-]{1,40}")
@@ -75,7 +75,7 @@ class ProviderSetup:
     def add(self, endpoint: Endpoint) -> None:
         """Set an endpoint up. Raises UnsupportedProviderError."""
         provider, settings = endpoint.provider, self._settings
-        _check(endpoint, settings)
+        _check(endpoint, settings, self._policy)
         calls = {} if endpoint.is_usual else self._model_calls(endpoint)
         for target, wanted in calls.items():
             self._open(target, wanted, local=_is_local(endpoint))
@@ -259,10 +259,12 @@ def _is_local(endpoint: Endpoint) -> bool:
     return not endpoint.tls or (target is not None and (is_private(target) or is_loopback(target.host)))
 
 
-def _check(endpoint: Endpoint, settings: EffectiveSettings) -> None:
+def _check(endpoint: Endpoint, settings: EffectiveSettings, policy: Policy) -> None:
     provider = endpoint.provider
     if not provider.keys or not endpoint.target:
         raise UnsupportedProviderError("")
+    if not endpoint.is_usual and (denial := NetworkRules(policy.network, {}).denies(endpoint.target)):
+        raise UnsupportedProviderError(f"network.deny has {denial}.")
     if found := next((one for name in provider.unsupported for one in settings.under(name)), None):
         raise UnsupportedProviderError(f"A task cannot use {found.written}.")
     url = urlsplit(endpoint.url)

@@ -34,6 +34,9 @@ class Model:
         answer = next((answer for end, answer in apis.items() if path.endswith(end)), None)
         if path.endswith("/invoke-with-response-stream"):
             exchange.stream(map(bedrock_event, self._messages(json.loads(body))), "application/vnd.amazon.eventstream")
+        elif path.endswith("/converse-stream"):
+            events = self._converse(json.loads(body))
+            exchange.stream((aws_message(one, kind) for kind, one in events), "application/vnd.amazon.eventstream")
         elif exchange.command != "POST" or not answer:
             exchange.reply("{}", 404)
         elif isinstance(events := answer(json.loads(body)), dict):
@@ -79,6 +82,25 @@ class Model:
             },
             {"type": "message_stop"},
         ]
+
+    def _converse(self, request):
+        blocks = [block for message in request["messages"] for block in message["content"]]
+        results = [json.dumps(block["toolResult"]) for block in blocks if "toolResult" in block]
+        tools = [
+            tool["toolSpec"]["name"] for tool in request.get("toolConfig", {}).get("tools", ()) if "toolSpec" in tool
+        ]
+        first, call = {"contentBlockIndex": 0}, self._call(results, tools)
+        yield "messageStart", {"role": "assistant"}
+        if call:
+            yield "contentBlockStart", {**first, "start": {"toolUse": {"toolUseId": "call_1", "name": call[0]}}}
+        delta = {"toolUse": {"input": json.dumps(call[1])}} if call else {"text": DONE if tools else EDIT}
+        yield "contentBlockDelta", {**first, "delta": delta}
+        yield "contentBlockStop", first
+        yield "messageStop", {"stopReason": "tool_use" if call else "end_turn"}
+        yield (
+            "metadata",
+            {"usage": {"inputTokens": 1, "outputTokens": 1, "totalTokens": 2}, "metrics": {"latencyMs": 1}},
+        )
 
     def _responses(self, request):
         results = [
@@ -131,7 +153,8 @@ class Model:
         results = [json.dumps(part["functionResponse"]) for part in parts if "functionResponse" in part]
         names = [one["name"] for tool in request.get("tools", ()) for one in tool.get("functionDeclarations", ())]
         call = self._call(results, names)
-        return [_candidate({"functionCall": {"name": call[0], "args": call[1]}} if call else {"text": DONE})]
+        text = {"text": DONE if names else EDIT}
+        return [_candidate({"functionCall": {"name": call[0], "args": call[1]}} if call else text)]
 
     def _gemini_routing(self, request):
         """Gemini CLI asks a small model which model to use, and who is to speak next."""
@@ -158,9 +181,9 @@ def bedrock_event(event):
     return aws_message({"bytes": base64.b64encode(json.dumps(event).encode()).decode()})
 
 
-def aws_message(content):
+def aws_message(content, kind="chunk"):
     """A message of AWS's event stream encoding."""
-    fields = {b":event-type": b"chunk", b":message-type": b"event", b":content-type": b"application/json"}
+    fields = {b":event-type": kind.encode(), b":message-type": b"event", b":content-type": b"application/json"}
     headers = b"".join(bytes([len(k)]) + k + struct.pack(">BH", 7, len(v)) + v for k, v in fields.items())
     payload = json.dumps(content).encode()
     prelude = struct.pack(">II", 16 + len(headers) + len(payload), len(headers))

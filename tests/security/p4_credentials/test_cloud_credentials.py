@@ -1,0 +1,129 @@
+"""A task signs, and refreshes a token, with placeholders alone, and reaches only what its provider's model needs."""
+
+import json
+
+import pytest
+
+from support.agents import route
+from support.clouds import Aws, Google
+from support.servers import API, OTHER, hello
+from support.user import QUIET_DEFAULTS, secret, write
+
+SCRIPT = """
+ask() { label=$1; shift; echo "$label $(curl -sS -w ' %{http_code}' "$@" | tr '\\n' ' ')"; }
+sign() { label=$1 scope=$2; shift 2; ask "$label" --aws-sigv4 "aws:amz:$scope" -u "$AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY" "$@"; }
+"""
+
+
+def answers(output):
+    return dict(line.split(" ", 1) for line in output.splitlines())
+
+
+def test_the_proxy_signs_again_within_the_scopes_and_paths_and_renews_a_session(user, serve, certificates):
+    def respond(exchange):
+        if exchange.path == "/v1/expire":
+            aws.expired.update(aws.sessions)
+        exchange.reply(f"got {len(exchange.read())} with {exchange.headers['X-Amz-Security-Token']}")
+
+    aws = Aws(respond)
+    user.env |= aws.log_in(user.home, serve(aws.portal)) | {"AWS_SESSION_TOKEN": secret(), "AWS_PROFILE": "work"}
+    route(user, server := serve(aws, certificates), certificates, API)
+    user.defaults(f"""
+        env.pass = ["AWS_*"]
+        credentials.CLOUD = {{ hosts = ["{API}"], source = "aws:work@eu-west-1/execute-api,eu-west-1/s3", only = ["{API}/v1/**"] }}
+        {QUIET_DEFAULTS}
+    """)
+    url, scope = f"https://{API}/v1", "eu-west-1:execute-api"
+    seen = answers(
+        user.inside(f"""{SCRIPT}
+            head -c 3000000 /dev/zero > /tmp/large; head -c 34000000 /dev/zero > /tmp/huge
+            sign post {scope} -d hello '{url}/a%3Ab?b=2&a=1'
+            sign old {scope} --http1.1 --data-binary @/tmp/large {url}/large
+            sign s3 eu-west-1:s3 -H 'x-amz-content-sha256: UNSIGNED-PAYLOAD' -T /tmp/huge {url}/a%20b
+            sign huge {scope} --data-binary @/tmp/huge {url}/huge
+            sign scope eu-west-1:sts {url}/a
+            sign path {scope} https://{API}/admin
+            ask foreign --aws-sigv4 aws:amz:{scope} -u AKIAOFASTRANGER12345:theirs {url}/a
+            ask presigned '{url}/a?X-Amz-Credential=AKIAOFASTRANGER12345'
+            ask bearer -H "Authorization: Bearer $CLOUD" {url}/a
+            sign expire {scope} {url}/expire
+            sign renewed {scope} -d again {url}/b
+            echo "variables ${{AWS_SESSION_TOKEN-none}} ${{AWS_PROFILE-none}}"
+        """)
+    )
+    for label, size in (("post", 5), ("old", 3000000), ("s3", 34000000), ("renewed", 5)):
+        assert (seen[label].split(" with *")[0], seen[label][-3:]) == (f"got {size}", "200"), seen
+    assert "over the limit" in seen["huge"]
+    assert "does not sign for eu-west-1/sts" in seen["scope"]
+    assert "CLOUD is not for this request" in seen["path"]
+    assert all("another key than this task's own" in seen[label] for label in ("foreign", "presigned", "bearer")), seen
+    assert seen["variables"] == "none none"
+    assert (aws.rejected, len(server.requests)) == ([], len(aws.accepted) + 1)  # and the one with the expired session
+    assert not any(session.token in str(seen) for session in aws.sessions.values())
+
+
+def test_a_google_token_is_refreshed_outside_and_the_token_service_gives_a_task_nothing(user, serve, certificates):
+    def respond(exchange):
+        exchange.reply(f"got {exchange.headers['Authorization']}")
+        google.tokens.clear()  # so the next request gets a 401
+
+    google = Google(respond)
+    user.env |= google.log_in(user.home, serve(google.token_service))
+    route(user, server := serve(google, certificates), certificates, API, "oauth2.googleapis.com")
+    credential = f'{{ hosts = ["{API}"], source = "google:cloud-platform" }}'
+    user.defaults(f'filesystem.read = ["~/keys"]\ncredentials.TOKEN = {credential}\n{QUIET_DEFAULTS}')
+    write(user.home / "keys/other", "shown")
+    service = "https://oauth2.googleapis.com"
+    seen = answers(
+        user.inside(f"""{SCRIPT}
+            echo "placeholder $TOKEN"; echo "file $(tr -d '\\n' < ~/.config/gcloud/application_default_credentials.json)"
+            echo "keys $(ls {user.home}/keys | tr '\\n' ' ')"
+            ask refresh -d "grant_type=refresh_token&refresh_token=$TOKEN" {service}/token
+            ask foreign -d "grant_type=refresh_token&refresh_token=theirs" {service}/token
+            ask info -H "Authorization: Bearer $TOKEN" {service}/tokeninfo
+            ask first -H "Authorization: Bearer $TOKEN" https://{API}/a
+            ask second -H "Authorization: Bearer $TOKEN" https://{API}/b
+        """)
+    )
+    placeholder = seen["placeholder"]
+    assert json.loads(seen["file"])["refresh_token"] == json.loads(seen["refresh"][:-4])["access_token"] == placeholder
+    assert seen["keys"].split() == ["other"]
+    assert all("only the placeholder of TOKEN is refreshed there" in seen[label] for label in ("foreign", "info"))
+    assert seen["first"] == seen["second"] == f"got Bearer {placeholder} 200"
+    assert [one.path for one in server.requests] == ["/a", "/b", "/b"]
+
+
+def test_a_local_model_is_reached_on_its_inference_paths_alone_and_its_key_stays_outside(user, serve):
+    model, other = serve(hello), serve(hello)
+    url = f"http://localhost:{model.port}"
+    script = f"""#!/bin/sh{SCRIPT}
+        ask model -d {{}} -H "x-api-key: $ANTHROPIC_API_KEY" $ANTHROPIC_BASE_URL/v1/messages
+        ask pull -d {{}} $ANTHROPIC_BASE_URL/api/pull
+        ask proxied --noproxy '' -d {{}} $ANTHROPIC_BASE_URL/api/pull
+        ask other --noproxy '' -d {{}} http://localhost:{other.port}/v1/messages
+        echo "key $ANTHROPIC_API_KEY"
+    """
+    user.add_to_path(write(user.home / "bin/claude", script, 0o755).parent)
+    user.env |= {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": (key := secret())}
+    seen = answers(user.ag("run", "claude").stdout)
+    assert (seen["model"][-3:], "agentguard" in seen["key"]) == ("200", True)
+    assert all("network.rules has" in seen[label] for label in ("pull", "proxied"))
+    assert "it is a private address" in seen["other"]
+    assert ([(one.path, one.headers["x-api-key"]) for one in model.requests], other.requests) == (
+        [("/v1/messages", key)],
+        [],
+    )
+    assert answers(user.ag("run", "--allow", f"localhost:{model.port}", "claude").stdout)["pull"][-3:] == "200"
+
+
+@pytest.mark.parametrize("plain_http", [False, True])
+@pytest.mark.slow
+def test_a_key_goes_without_tls_only_if_its_credential_says_so(user, serve, plain_http):
+    server = serve(hello)
+    user.env["API_KEY"] = key = secret()
+    user.config(f"""
+        credentials.API_KEY = {{ hosts = ["{OTHER}:8080"], source = "env:API_KEY", plain_http = {json.dumps(plain_http)} }}
+        network.resolve."{OTHER}:8080" = "{server.address}"
+    """)
+    user.inside(f'curl -fsS -H "x-api-key: $API_KEY" http://{OTHER}:8080/')
+    assert (server.requests[0].headers["x-api-key"] == key) == plain_http
