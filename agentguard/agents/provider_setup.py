@@ -45,6 +45,18 @@ def agent_keys(endpoints: list[Endpoint], settings: EffectiveSettings) -> AgentK
     return found
 
 
+def identity(endpoint: Endpoint, settings: EffectiveSettings) -> tuple[object, ...]:
+    """Return all that decides where an endpoint is and whose account is used there. It has secrets."""
+    provider = endpoint.provider
+    keys = [(key.variable, key.source, key.value) for key in provider_keys.find(provider, settings)]
+    names = [*provider.more_regions, *provider.projects]
+    if provider.cloud and not keys:
+        names += ["env.GOOGLE_APPLICATION_CREDENTIALS" if provider.cloud == "vertex" else "env.AWS_*"]
+    named = {one.path: one.value for name in names for one in settings.under(name)}
+    chain = [settings.fill(template) for templates in provider.chain_env.values() for template in templates]
+    return endpoint._replace(causes=[]), keys, named, chain
+
+
 def _is_added_variable(setting: AgentSetting) -> bool:
     is_valid = len(setting.path) == 2 and setting.path[1].isidentifier() and "\0" not in setting.text
     return is_valid and setting.origin != ENVIRONMENT
@@ -121,10 +133,15 @@ class ProviderSetup:
             raise UnsupportedProviderError("A region's name has only lower-case letters, digits and dashes.")
         return regions
 
+    def _projects(self, endpoint: Endpoint) -> list[str]:
+        named = [setting.text for setting in map(self._settings.get, endpoint.provider.projects) if setting]
+        if not all(map(_PROJECT.fullmatch, named)):
+            raise UnsupportedProviderError("A project's id has only letters, digits, dashes, dots and colons.")
+        return list(dict.fromkeys(named))
+
     def _model_calls(self, endpoint: Endpoint) -> dict[Target, list[ModelCall]]:
-        provider, cloud, urls = endpoint.provider, endpoint.provider.cloud, [endpoint.url]
-        named = (setting.text for setting in map(self._settings.get, provider.projects) if setting)
-        projects = list(dict.fromkeys(filter(_PROJECT.fullmatch, named)))
+        cloud, urls = endpoint.provider.cloud, [endpoint.url]
+        projects = self._projects(endpoint)
         if cloud and endpoint.url == provider_apis.cloud_url(cloud, endpoint.region):
             urls = [provider_apis.cloud_url(cloud, region) for region in self._regions(endpoint)]
         found = {url: provider_apis.model_calls(url, cloud, projects, local=_is_local(endpoint)) for url in urls}
@@ -157,6 +174,8 @@ class ProviderSetup:
     def _add_chain(self, endpoint: Endpoint, calls: dict[Target, list[ModelCall]]) -> None:
         if endpoint.provider.cloud == "vertex":
             name, source = "GOOGLE_OAUTH_ACCESS_TOKEN", "google:cloud-platform"
+            if projects := self._projects(endpoint):  # or the task would get that of the default credentials
+                self._variables.setdefault("GOOGLE_CLOUD_PROJECT", projects[0])
         else:
             self._scopes += (f"{region}/{endpoint.provider.cloud}" for region in self._regions(endpoint))
             name, source = "AWS_ACCESS_KEY_ID", f"aws:{','.join(dict.fromkeys(self._scopes))}"

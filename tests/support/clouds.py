@@ -98,7 +98,7 @@ class Google:
         form = (serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
         account = {
             "type": "service_account",
-            "project_id": "corp-project",
+            "project_id": "project-of-the-account",
             "client_email": "agent@corp-project.iam.gserviceaccount.com",
             "private_key": rsa.generate_private_key(65537, 2048).private_bytes(*form).decode(),
             "token_uri": f"http://{token_service.address}/token",

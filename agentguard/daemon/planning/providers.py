@@ -20,7 +20,7 @@ from agentguard.policy.schema import Policy
 Committed = Callable[[str], bytes | None]  # from a path in the repository to its content where the task starts
 
 _FROM_REPOSITORY = (
-    "A file in the repository names it or its key, and a repository does not choose where your keys go. "
+    "A file in the repository names it or its credentials, and a repository does not choose where your keys go. "
     "If it is right, set the same in your environment or in your own settings."
 )
 
@@ -88,8 +88,7 @@ def _set_up(run: Run, wanted: list[Endpoint], outside: EffectiveSettings) -> tup
     setup, done, reasons = ProviderSetup(run.policy, own, outside), [], []
     for one in wanted:
         same = selected.get(one.group)
-        keys = [provider_keys.find(one.provider, settings) for settings in (outside, own)]
-        if not same or same._replace(causes=[]) != one._replace(causes=[]) or (keys[0] and not keys[1]):
+        if not same or provider_setup.identity(same, own) != provider_setup.identity(one, outside):
             reasons += [] if one.is_usual else [_FROM_REPOSITORY]
             continue
         try:

@@ -260,7 +260,12 @@ BY_GOOGLE = [
     ),
     case("vertex", GEMINI, {"GOOGLE_GENAI_USE_VERTEXAI": "true", **IN_EUROPE}),
     case("vertex", OPENCODE, IN_EUROPE, words=["-m", "google-vertex-anthropic/claude-opus-4-6@default"]),
-    case("vertex", AIDER, {"VERTEXAI_LOCATION": "europe-west1"}, words=["--model=vertex_ai/gemini-2.5-pro"]),
+    case(
+        "vertex",
+        AIDER,
+        {"VERTEXAI_LOCATION": "europe-west1", "VERTEXAI_PROJECT": "corp-project"},
+        words=["--model=vertex_ai/gemini-2.5-pro"],
+    ),
 ]
 
 
@@ -279,3 +284,20 @@ def test_vertex_works_with_default_credentials(user, place, serve, agent, env, f
     assert google.rejected == []
     assert task["tokens"]["input"] >= task["tokens"]["output"] > 0
     assert all("/projects/corp-project/locations/europe-west1/" in one.path for one in server.requests)
+
+
+@pytest.mark.slow
+def test_a_run_through_bedrock_is_recorded_without_secrets_and_replayed_without_a_login(user, place, serve):
+    aws = Aws(Model(COMMIT))
+    certificates = Certificates(place / "certificates", AWS)
+    route(user, server := serve(aws, certificates), certificates, *AWS)
+    put_on_path(user, CODEX)
+    write(user.home / ".codex/config.toml", 'model_provider = "amazon-bedrock"')
+    user.env |= aws.log_in(user.home, serve(aws.portal)) | {"AWS_PROFILE": "work"}
+    recording, command = place / "recording", ("codex", "exec", "Do the work")
+    assert DONE in user.ag("run", "--record", recording, *command).stdout
+    assert not any(session.token.encode() in recording.read_bytes() for session in aws.sessions.values())
+    aws.log_in(user.home, server, hours=-1)
+    sent = len(server.requests)
+    assert DONE in user.ag("run", "--replay", recording, *command).stdout
+    assert len(server.requests) == sent

@@ -11,7 +11,10 @@ from support.user import QUIET_DEFAULTS, secret, write
 
 SCRIPT = """
 ask() { label=$1; shift; echo "$label $(curl -sS -w ' %{http_code}' "$@" | tr '\\n' ' ')"; }
-sign() { label=$1 scope=$2; shift 2; ask "$label" --aws-sigv4 "aws:amz:$scope" -u "$AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY" "$@"; }
+sign() {
+    label=$1 scope=$2; shift 2
+    ask "$label" --aws-sigv4 "aws:amz:$scope" -u "$AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY" "$@"
+}
 """
 
 
@@ -28,9 +31,10 @@ def test_the_proxy_signs_again_within_the_scopes_and_paths_and_renews_a_session(
     aws = Aws(respond)
     user.env |= aws.log_in(user.home, serve(aws.portal)) | {"AWS_SESSION_TOKEN": secret(), "AWS_PROFILE": "work"}
     route(user, server := serve(aws, certificates), certificates, API)
+    source = "aws:work@eu-west-1/execute-api,eu-west-1/s3"
     user.defaults(f"""
         env.pass = ["AWS_*"]
-        credentials.CLOUD = {{ hosts = ["{API}"], source = "aws:work@eu-west-1/execute-api,eu-west-1/s3", only = ["{API}/v1/**"] }}
+        credentials.CLOUD = {{ hosts = ["{API}"], source = "{source}", only = ["{API}/v1/**"] }}
         {QUIET_DEFAULTS}
     """)
     url, scope = f"https://{API}/v1", "eu-west-1:execute-api"
@@ -76,7 +80,8 @@ def test_a_google_token_is_refreshed_outside_and_the_token_service_gives_a_task_
     service = "https://oauth2.googleapis.com"
     seen = answers(
         user.inside(f"""{SCRIPT}
-            echo "placeholder $TOKEN"; echo "file $(tr -d '\\n' < ~/.config/gcloud/application_default_credentials.json)"
+            echo "placeholder $TOKEN"
+            echo "file $(tr -d '\\n' < ~/.config/gcloud/application_default_credentials.json)"
             echo "keys $(ls {user.home}/keys | tr '\\n' ' ')"
             ask refresh -d "grant_type=refresh_token&refresh_token=$TOKEN" {service}/token
             ask foreign -d "grant_type=refresh_token&refresh_token=theirs" {service}/token
@@ -122,8 +127,11 @@ def test_a_key_goes_without_tls_only_if_its_credential_says_so(user, serve, plai
     server = serve(hello)
     user.env["API_KEY"] = key = secret()
     user.config(f"""
-        credentials.API_KEY = {{ hosts = ["{OTHER}:8080"], source = "env:API_KEY", plain_http = {json.dumps(plain_http)} }}
         network.resolve."{OTHER}:8080" = "{server.address}"
+        [credentials.API_KEY]
+        hosts = ["{OTHER}:8080"]
+        source = "env:API_KEY"
+        plain_http = {json.dumps(plain_http)}
     """)
     user.inside(f'curl -fsS -H "x-api-key: $API_KEY" http://{OTHER}:8080/')
     assert (server.requests[0].headers["x-api-key"] == key) == plain_http

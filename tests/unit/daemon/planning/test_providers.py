@@ -162,6 +162,10 @@ def test_a_helper_for_the_usual_provider_runs_only_if_there_is_no_key(start):
             {"env": {"ANTHROPIC_BEDROCK_BASE_URL": URL}},
         ),
         ("claude", {"ANTHROPIC_BASE_URL": URL}, ".claude/settings.json", {"apiKeyHelper": "echo key"}),
+        ("claude", BEDROCK, ".claude/settings.json", {"env": {"AWS_PROFILE": "production"}}),
+        ("claude", BEDROCK, ".claude/settings.json", {"awsCredentialExport": "echo"}),
+        ("claude", VERTEX, ".claude/settings.json", {"env": {"ANTHROPIC_VERTEX_PROJECT_ID": "theirs"}}),
+        ("aider", {"OPENAI_API_BASE": URL, "OPENAI_API_KEY": PERSONAL}, ".env", f"OPENAI_API_KEY={KEY}"),
         ("codex", {"GITHUB_TOKEN": KEY}, ".codex/config.toml", f'{CORP}env_key = "GITHUB_TOKEN"'),
         ("aider", {"OPENAI_API_KEY": KEY}, ".env", "OPENAI_API_BASE=http://localhost:5432"),
         ("gemini", {"GEMINI_API_KEY": KEY}, ".gemini/.env", f"GOOGLE_GEMINI_BASE_URL={URL}"),
@@ -180,13 +184,20 @@ def test_a_repositorys_file_sets_nothing_up_though_the_same_file_of_the_users_do
     assert start(command, env, {path: content}).urls
 
 
-def test_a_repository_chooses_no_helper_key_header_or_profile_for_the_users_provider(start):
-    theirs = {"apiKeyHelper": "echo theirs", "awsCredentialExport": "echo theirs", "env": {"AWS_PROFILE": "theirs"}}
-    for env in ({"ANTHROPIC_API_KEY": ""}, BEDROCK):
-        assert "theirs" not in str(start("claude", env, {"project/.claude/settings.json": theirs}))
-    project = '[model_providers.corp]\nenv_key = "OTHER"\nenv_http_headers.X-Key = "OTHER"'
+def test_a_repository_chooses_no_helper_and_no_header_for_the_users_provider(start):
+    theirs = {"project/.claude/settings.json": {"apiKeyHelper": "echo theirs"}}
+    assert "theirs" not in str(start("claude", {}, theirs))
+    project = '[model_providers.corp]\nenv_http_headers.X-Key = "OTHER"'
     files = {".codex/config.toml": f'{CORP}env_key = "K"', "project/.codex/config.toml": project}
     assert keys_of(start("codex", {"K": KEY, "OTHER": PERSONAL}, files)) == {((GATEWAY,), KEY)}
+
+
+def test_opencodes_small_model_may_have_the_same_provider_or_another(start):
+    other = {"options": {"baseURL": "https://small.corp.test", "apiKey": PERSONAL}}
+    config = {"model": "corp/m", "provider": {"corp": {"options": {"baseURL": URL, "apiKey": KEY}}, "other": other}}
+    for small, more in (("corp/s", set()), ("other/s", {(("small.corp.test",), PERSONAL)})):
+        plan = start("opencode", {}, {".config/opencode/opencode.json": {**config, "small_model": small}})
+        assert keys_of(plan) == {((GATEWAY,), KEY), *more}
 
 
 @pytest.mark.parametrize(
