@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from agentguard.guest import project_files
+from agentguard.guest import project_files, uv_records
 from agentguard.guest.copy_ignored import IgnoredFileCopier
 from agentguard.guest.fsutil import read_text, remove, walk, write_files
 from agentguard.guest.git import GuestGit
@@ -58,6 +58,7 @@ def prepare(request: dict[str, Any]) -> list[str]:
     carrier.carry()
     if request.get("unchanged") and carrier.keep_output_fresh(*request["unchanged"]):
         git_in(workspace).run("update-index", "-q", "--refresh")  # or each `git status` would read every file
+    uv_records.update(request.get("uv_installs", ()), workspace["env"])
     return project_files.install(git_in(workspace), workspace, request["project"])
 
 

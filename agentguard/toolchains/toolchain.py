@@ -59,6 +59,7 @@ class TaskSetup:
         self.caches: list[str] = []  # the host's paths, whether shown or not
         self.environments: list[str] = []  # the host's paths
         self.references: dict[str, str] = {}  # paths outside the repository, and what leads to each
+        self.uv_installs: list[tuple[str, str, str]] = []  # for the guest, as `uv_installs.current` gives them
         self.left_out: list[LeftOut] = []
 
     def place(self, *places: str) -> str:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from agentguard.toolchains import uv_installs
 from agentguard.toolchains.cache import Answer, cached
 from agentguard.toolchains.host_env import HostEnv, UnusableSettingError
 from agentguard.toolchains.project import listing
@@ -126,6 +127,7 @@ def set_up(setup: TaskSetup, folders: list[str]) -> None:
             setup.add_environment(path)
             if path not in setup.environments and setup.outside.holds(path):
                 setup.add_cache_at(_CACHE, "", path, needed=True)
+    setup.uv_installs += (one for path in setup.environments for one in uv_installs.current(setup.project, path))
 
 
 _INDEXED, _NOT_INDEXED = ("pypi", "index"), ("path", "editable", "git", "url")

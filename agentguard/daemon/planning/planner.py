@@ -174,6 +174,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
         "project_files": setup.project_files(),
         "umask": request.umask,
         "carry": carrying.orders,
+        "uv_installs": tools.uv_installs,
     }
     if fork:
         prepare |= {"restore": fork.restore, "time": 0}
@@ -223,6 +224,7 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
     )
     project = ProjectTree(task.repository, frozen.cwd, frozen.ignored)
     tools = toolchain_setup.find(policy, request.env, project, data_dir, scratch=task.scratch)
+    tools.left_out.clear()  # its copies and files are those of its first start, which has said what they lack
     mounts, run = _equip(task, frozen, request, argv, network.settings, programs, {}, tools=tools)
     command = run["argv"]
     if setup and never_ran:

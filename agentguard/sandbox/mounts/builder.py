@@ -105,7 +105,7 @@ def build_mounts(wanted: MountRequest) -> MountResult:
         Mount(MountKind.VOLUME, worktree, "worktree"),
         *(Mount(MountKind.FILE, path, text) for path, text in etc.files(home).items()),
         *([Mount(MountKind.FILE, f"{OWN}/{git_ssh.FILE_NAME}", git_ssh.SCRIPT)] if wanted.network else []),
-        *(services.mounts() if wanted.network else ()),
+        *(services.mounts({*named.shown, *named.links}) if wanted.network else ()),
         *([Mount(MountKind.RO_BIND, HISTORY, wanted.history)] if wanted.history else []),
         *(
             entry

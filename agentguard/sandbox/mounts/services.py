@@ -1,8 +1,9 @@
 """Generates the system's data that servers and network libraries expect to find."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
+from agentguard import paths
 from agentguard.sandbox.mounts.path_resolver import LISTS
 from agentguard.sandbox.spec import Mount, MountKind
 
@@ -18,7 +19,12 @@ _LOOPBACK = {
 }
 
 
-def mounts() -> Iterator[Mount]:
+def mounts(named: Collection[str]) -> Iterator[Mount]:
+    """Yield the mounts, except where the user has `named` the host's own."""
+    return (one for one in _all() if not any(paths.is_within(one.path, path) for path in named))
+
+
+def _all() -> Iterator[Mount]:
     yield from (Mount(MountKind.FILE, f"/sys/class/net/lo/{name}", f"{value}\n") for name, value in _LOOPBACK.items())
     yield Mount(MountKind.SYMLINK, "/var/run", "../run")
     for service in LISTS["service"]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -58,6 +59,20 @@ def test_an_environment_elsewhere_is_the_tasks_own_copy_and_outlasts_a_resume(us
     assert user.ag("resume", "t", "--", "ls", packages).stdout.split() == ["added.py"]
 
 
+def test_uv_builds_the_project_again_only_if_its_manifest_differs(user):
+    user.add_to_path(Path(need("uv")).parent)
+    manifest = '[project]\nname = "own"\nversion = "1"\n'
+    manifest += '[build-system]\nrequires = ["uv_build"]\nbuild-backend = "uv_build"\n'
+    user.commit({"pyproject.toml": manifest, "src/own/__init__.py": "", ".gitignore": "uv.lock\n"})
+    sync = f"uv sync --offline --python {PYTHON} 2>&1"
+    assert "+ own" in user.sh(sync)
+    assert "+ own" not in (output := user.inside(sync))
+    assert "~ own" not in output
+    write(user.repo / "pyproject.toml", manifest + "# not committed\n")
+    user.sh(sync)
+    assert "~ own" in user.inside(sync)
+
+
 def test_carried_output_is_fresh_only_where_its_sources_are_the_same(user):
     rules = "all: out/a out/b out/c\nout/%: %\n\t@mkdir -p out; cp $< $@; echo $@\n"
     user.commit({".gitignore": "out\n", "Makefile": rules, "a": "1", "b": "1", "c": "1"})
@@ -77,6 +92,7 @@ def test_the_loopback_interface_and_the_terminals_description_are_there(user):
     script = f'cat /sys/class/net/lo/mtu; {PYTHON} -c "{interface}"; ls /sys/class/*;'
     script += "cat ~/.terminfo/x/* $TERMINFO/x/*; ls $TERMINFO"
     assert user.inside(script).splitlines() == ["65536", "65536", "lo", "in HOME", "in TERMINFO", "x"]
+    assert user.inside("ls /sys/class", "--read", "/sys/class").split() == sorted(os.listdir("/sys/class"))
 
 
 @pytest.mark.slow
