@@ -47,6 +47,7 @@ def test_clone_and_fetch_use_the_credential_that_the_task_never_has(user, forge)
 
 
 def test_a_push_waits_for_a_person_who_sees_its_refs(user, forge):
+    user.git("update-ref", "refs/remotes/origin/main", "HEAD")  # as in a clone, so that commit is not listed as new
     shell = Shell(user)
     tip = shell.run(f"{COMMIT}; git rev-parse HEAD")[1]
     shell.begin("git push -u origin HEAD")
