@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from agentguard.client.connection import caller
 from agentguard.errors import AgentGuardError
-from agentguard_tui import client, diff, formatting, landing, programs, prompting, rewinding, starting
+from agentguard_tui import client, diff, formatting, landing, plans, programs, prompting, races, rewinding, starting
 from agentguard_tui.context import ActionContext
 from agentguard_tui.dialogs import Dialog, show_toast
 from agentguard_tui.formatting import LIVE, Record
@@ -72,6 +72,8 @@ def _has_ended(_: TaskStates, task: Record) -> bool:
 
 # The key bar has them in this order, as far as they fit.
 ACTIONS = {
+    "pick": Action("W", "Winner", "Compare it with a rival; merge one, clear the rest", races.pick, races.is_attempt),
+    "plan": Action("L", "Plan", "Follow its plan's steps, and answer proposals", plans.show, plans.is_of_a_plan),
     "fix": Action("F", "Fix", "Send a failed check or a conflict back to its agent", landing.fix, TaskStates.can_fix),
     "prompt": Action(
         "p",

@@ -8,7 +8,7 @@ from agentguard_tui import formatting, pane_render
 from agentguard_tui.actions import ACTIONS
 
 _LEAST_COLUMN = 60
-_LANDING = ("check", "merge", "rebase", "pr", "fix", "release", "edit")
+_LANDING = ("check", "merge", "rebase", "pr", "fix", "release", "edit", "pick", "plan")
 _KEYS = {
     "Tasks": {
         "s": "Start a task",

@@ -8,13 +8,26 @@ from agentguard.orchestration.race import Attempt, race_of
 
 TESTS = [
     *("tests/data.json", "a/test_x.py", "x_test.go", "src/x.spec.ts", "src/x.test.js", "spec/x.rb", "test.sh"),
-    *("a/__tests__/x.js", "src/FooTest.java", "App.Tests/Foo.cs", "tests.py", "ci/verify", "a/x.snap"),
+    *(
+        "a/__tests__/x.js",
+        "src/FooTest.java",
+        "App.Tests/Foo.cs",
+        "tests.py",
+        "ci/run",
+        "go",
+        "Makefile",
+        "check_all.py",
+        "a/x.snap",
+    ),
 ]
 OTHERS = ["latest.py", "contest/x.py", "src/attestation.go", "SPEC.md", "inspect.c", "verify", "src/Latest.java"]
 
 
 def test_an_edited_test_counts_and_a_new_one_does_not_unless_it_is_a_runners_setting():
-    paths, check = [*TESTS, *OTHERS, "a/conftest.py", "jest.config.js"], "make && sh './ci/verify'"
+    paths, check = (
+        [*TESTS, *OTHERS, "a/conftest.py", "jest.config.js"],
+        "make && A=1 sh -e './ci/run' | grep x latest.py; ./go; python3 check_all.py inspect.c",
+    )
     assert changed_tests([ChangedFile(path, 1, 0, False) for path in paths], check) == [*TESTS, *paths[-2:]]
     assert changed_tests([ChangedFile(path, 1, 0, True) for path in paths], check) == paths[-2:]
 
