@@ -61,6 +61,7 @@ def test_two_real_agents_work_through_one_refresh_and_the_users_own_codex_goes_o
         assert DONE.encode() in out, err.decode()
         assert user.git("log", "--format=%s", f"main..agentguard/{name}") == "Do the work"
         assert user.show(name)["refused"] == []
+        assert "$2.00 at API prices, on your subscription" in err.decode()
     assert (ada.account.refreshes, ada.account.reused) == (1, 0)
     assert {one.headers["ChatGPT-Account-Id"] for one in ada.server.requests if "responses" in one.path} == {
         "account-1"

@@ -147,6 +147,7 @@ def test_a_group_shares_its_budget_and_remembers_a_removed_task(user, model):
     assert user.ag("ls", "--group", "other", "--json").stdout.strip() == "[]"
 
 
+@pytest.mark.slow
 def test_a_websocket_is_held_at_each_request_and_cannot_be_cut(user, model):
     websocket_client(user)
     user.background("echo ready; exec sleep 600", "--budget", "2")
