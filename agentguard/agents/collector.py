@@ -5,6 +5,7 @@ A file that the repository's author or a task could have written never brings in
 
 import collections
 import fnmatch
+import functools
 import os
 import shlex
 from collections.abc import Callable, Iterable, Mapping
@@ -233,11 +234,22 @@ class Collector:
 
     def _private(self, real: str) -> str | None:
         """Object to the agent's records of the user's other work."""
-        for pattern in self._agent.private:
-            place = os.path.realpath(self.places.on_host(f"{self.places.home}/{pattern}"))
-            if fnmatch.fnmatchcase(real, place) or fnmatch.fnmatchcase(real, f"{place}/*"):
+        for folder, source in self._real_folders:
+            name = folder[len(self.places.home) + 1 :] + real[len(source) :] + "/"
+            if real.startswith(source) and any(fnmatch.fnmatchcase(name, f"{one}/*") for one in self._agent.private):
                 return "it is among the agent's records of your other work"
         return None
+
+    @functools.cached_property
+    def _real_folders(self) -> list[tuple[str, str]]:
+        return [(folder, os.path.realpath(self.places.on_host(folder[:-1])) + "/") for folder in self.folders]
+
+    def name_directories(self, words: Iterable[str]) -> None:
+        """List as left out the further directories in which the agent is told to work."""
+        for path in (self.places.absolute(word, self.places.cwd) for word in words if "\0" not in word):
+            is_outside = not paths.is_within(path, self.places.repo) and path not in ("/tmp", "/var/tmp")
+            if is_outside and os.path.isdir(path):
+                self._reader.refused[path] = "the agent is told to work there too, and a task has only its worktree"
 
 
 def _some(names: list[str]) -> str:

@@ -109,6 +109,6 @@ def read(places: Places, found: list[Found], secrets: Mapping[str, Secret], prov
             with open(source, "rb") as file:
                 texts[path] = SettingsRedactor(secrets, ()).prose(os.fsdecode(file.read(MAX_SETTINGS)))
         if provider:
-            field = f'"model_provider":{json.dumps(provider)}'.replace("\\", r"\\")
-            texts[one.path] = re.sub(r'"model_provider":"openai"', field, texts[one.path], count=1)
+            for key in ("model_provider", "model_provider_id"):
+                texts[one.path] = texts[one.path].replace(f'"{key}":"openai"', f'"{key}":{json.dumps(provider)}')
     return texts

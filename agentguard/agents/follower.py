@@ -75,6 +75,7 @@ class Follower:
                 for path in places.matches(pattern):
                     if self._collector.add_named(path, copy.origin, by, lambda _: True) and path.endswith(SCRIPTS):
                         self._follow_script(path)
+        self._collector.name_directories(config_formats.strings(document, places.agent.directories))
         for command in references.commands(document):
             self._collector.commands.append((file.path, command))
             self._follow_command(command, copy.origin, by)

@@ -109,7 +109,8 @@ def build(
             if places.in_home(path := places.absolute(name, places.home)) and words is None:
                 continue  # another command finds the user's files as they are
             if path.endswith(tuple(SETTINGS_FORMATS)):
-                _add_note(document_at(path), template, path, documents.values())
+                document_at(path)
+                _add_note(documents, path, template)
             else:
                 texts[path] = "\n\n".join(filter(None, (texts.get(path), template.replace("${note}", NOTE))))
     texts |= {path: config_formats.render(path, document) for path, document in documents.items()}
@@ -129,6 +130,9 @@ def _collect(collector: Collector, follower: Follower, words: list[str]) -> None
     _collect_project(collector, agent.project, agent.above)
     for word in _given(agent, places.env, words):
         collector.add_given(word, places.cwd)
+    parser = Parser(agent)
+    options = (one for one in parser.parse(words) if any(parser.matches(one, name) for name in agent.directories))
+    collector.name_directories(path for one in options for value in one.values for path in value.split(","))
     follower.follow()
     if names := [name for name in collector.names if name.endswith((".md", ".txt")) and "\0" not in name]:
         _collect_project(collector, names if agent.project else (), names if agent.above else ())
@@ -174,12 +178,14 @@ def _unprompting(collector: Collector) -> dict[str, str]:
     return {places.absolute(name, places.home): text for name, text in places.agent.unprompt.files.items()}
 
 
-def _add_note(document: config_formats.Table, template: str, path: str, others: Iterable[config_formats.Table]) -> None:
-    """Add the note to settings, and to all others that would replace its key."""
-    is_replaced = "${note}" in template or NOTE_FILE in template
+def _add_note(documents: Mapping[str, config_formats.Table], path: str, template: str) -> None:
+    """Add the note to the settings at `path`, and to all others that have its key, since one of them will win."""
+    is_note = "${note}" in template or NOTE_FILE in template
     for key, value in _parsed(path, template.replace("${note}", json.dumps(NOTE)[1:-1])).items():
-        for table in [document, *(one for one in others if is_replaced and one is not document and key in one)]:
-            table[key] = config_formats.extend(table, {key: value})[key]
+        having = {one for one, document in documents.items() if is_note and key in document}
+        would_hide = any(one.startswith("/etc/") for one in having)  # an administrator's default
+        for one in having if would_hide else {path, *having}:
+            documents[one][key] = config_formats.extend(documents[one], {key: value})[key]
 
 
 def _place(result: Seed, places: Places, path: str, text: str, copy: Copy | None, *, is_settings: bool) -> None:

@@ -93,6 +93,7 @@ class Agent(Section, frozen=True):
     above: tuple[str, ...] = ()  # and in the folders around the repository
     system: tuple[str, ...] = ()  # an administrator's files
     reads: tuple[str, ...] = ()  # options, and variables as env.NAME, that name files
+    directories: tuple[str, ...] = ()  # options and settings that name further directories to work in
     private: tuple[str, ...] = ()  # its records in HOME, which no setting brings in
     memory: tuple[str, ...] = ()  # its instructions and memory in HOME, whose changes are held
     layout: Literal["", "claude", "codex", "gemini", "copilot", "opencode"] = ""  # whose way it keeps plugins in

@@ -404,6 +404,6 @@ LATER_KEYS = {
         "keep_conversation",
         "commit_under_title",
         *("project", "above", "system", "reads", "private", "memory", "layout", "worktree", "note", "tell"),
-        *("unprompt", "conversations", "downloads"),
+        *("unprompt", "conversations", "downloads", "directories"),
     ),
 }

@@ -182,7 +182,7 @@ def opencode(user):
             **_under(".agents/skills", _listed("skill")),
         },
     )
-    _ignored(user, {"AGENTS.md": "MARKlocal", **_under(".opencode/skills", _listed("localskill"))}, {})
+    _ignored(user, {"AGENTS.md": "MARKlocal", **_under(".agents/skills", _listed("localskill"))}, {})
     return {"user", "import", "file", "plugin", "skill", "server", "local", "localskill"}
 
 

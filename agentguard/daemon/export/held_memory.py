@@ -1,6 +1,7 @@
 """Holds what a task has changed in its agent's memory and instructions, and writes it to the host at a release."""
 
 import asyncio
+import contextlib
 import difflib
 import os
 import tempfile
@@ -12,6 +13,7 @@ from agentguard.agents import conversations
 from agentguard.agents.memory import Known, Memory, digest
 from agentguard.agents.places import Places
 from agentguard.agents.user_config import MAX_FILE, SecretPaths
+from agentguard.daemon.planning.sandbox_request import describe_workspace
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.errors import AgentGuardError
@@ -34,11 +36,12 @@ class HostChange(NamedTuple):
     has_secret: bool  # the task's copy was redacted
 
 
-async def receive(guest: Channel, task: Task, workspace: dict[str, Any], home: str) -> list[str]:
+async def receive(guest: Channel, task: Task, frozen: TaskConfig, home: str) -> list[str]:
     """Ask an idle guest for the changes, and hold them. Return a description of those that cannot be held."""
     if not (memory := await asyncio.to_thread(Memory.load, task.directory)):
         return []
-    request = {"op": "memory", "workspace": workspace, "home": home, "conversations": memory.conversations}
+    request: dict[str, Any] = {"op": "memory", "home": home, "conversations": memory.conversations}
+    request["workspace"] = describe_workspace(task, frozen, home)
     request["known"] = {name: known.digests for name, known in memory.known.items()}
     deletable = [name for name, known in memory.known.items() if known.base is not None]
     guest.send_message({**request, "places": memory.places, "deletable": deletable})
@@ -55,10 +58,17 @@ async def receive(guest: Channel, task: Task, workspace: dict[str, Any], home: s
     if held != memory.held:
         memory.held = held
         await asyncio.to_thread(memory.save, task.directory)
-    task.gate_state.memory = list(held)
+    task.gate_state.memory = await asyncio.to_thread(_differing, task, frozen, list(held)) if held else []
     task.gate_state.conversations = list(map(conversations.id_in, report.conversations))
     limits = f"text of up to {frames.MAX_MEMORY_BYTES // 1024} KiB, in up to {frames.MAX_MEMORY_FILES} files"
     return [f"{name}: the agent's memory must be {limits}" for name in report.left if memory.covers(name)]
+
+
+def _differing(task: Task, frozen: TaskConfig, names: list[str]) -> list[str]:
+    """Leave out the files that the host has as they are, such as those that came by `--read` or `--carry`."""
+    with contextlib.suppress(AgentGuardError, OSError):  # the release says what is wrong
+        return [one.name for one in changes(task, frozen, names, refuse=False) if one.old != one.new]
+    return names
 
 
 def select(task: Task, wanted: str, cwd: str) -> list[str]:
@@ -76,7 +86,7 @@ def select(task: Task, wanted: str, cwd: str) -> list[str]:
     return []
 
 
-def changes(task: Task, frozen: TaskConfig, names: Iterable[str]) -> list[HostChange]:
+def changes(task: Task, frozen: TaskConfig, names: Iterable[str], *, refuse: bool = True) -> list[HostChange]:
     """Work out what each held file would become on the host. What the user has changed meanwhile is kept. Blocks."""
     if not (names := list(names)) or not (memory := Memory.load(task.directory)):
         return []
@@ -87,7 +97,8 @@ def changes(task: Task, frozen: TaskConfig, names: Iterable[str]) -> list[HostCh
         in_home, known, text = name.startswith("~/"), memory.known.get(name, Known([])), memory.held[name]
         path = places.on_host(places.home + name[1:]) if in_home else os.path.join(task.repository, name)
         real = known.real if known.real and in_home else os.path.realpath(path)
-        if reason := secret_paths.objection(path, real) or _link_objection(path, real, known, in_home=in_home):
+        reason = secret_paths.objection(path, real) or _link_objection(path, real, known, in_home=in_home)
+        if reason and refuse:
             raise AgentGuardError(f"{name} cannot be released: {reason}.", "Release the others by name.")
         old, new = _read(name, real), None if text is None else text.encode()
         if old is not None and new is not None and digest(old) not in known.digests[:1]:
@@ -179,4 +190,4 @@ def write(task: Task, some: list[HostChange]) -> None:
             redacted = [digest(change.new or b"")] if change.has_secret else []
             memory.known[change.name] = Known([digest(text.encode()), *redacted], text, change.real)
         memory.save(task.directory)
-        task.gate_state.memory = list(memory.held)
+        task.gate_state.memory = [name for name in task.gate_state.memory if name != change.name]

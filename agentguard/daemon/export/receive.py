@@ -60,9 +60,7 @@ async def export(task: Task, database: Database, backend: Backend, live: tuple[E
         sandbox.channel.send_message(request(task, frozen, home, running=False))
         report = await receive(sandbox.channel, pack, task.large_files, on_changed=set_up_gate)
         if frozen.policy.agent.memory:
-            report.left += await held_memory.receive(
-                sandbox.channel, task, describe_workspace(task, frozen, home), home
-            )
+            report.left += await held_memory.receive(sandbox.channel, task, frozen, home)
         return report
 
     try:

@@ -43,6 +43,20 @@ class AgentSetup:
         return {name: (text, name in seed.executable, ignore_pattern(name)) for name, text in seed.project.items()}
 
 
+def with_own_variables(request: StartRequest, policy: Policy) -> StartRequest:
+    """Move the agent's keys and the places of its folders from `env NAME=VALUE AGENT` to the caller's environment.
+
+    Inside, the one would be the real key, and the other would name nothing.
+    """
+    program, words = arguments.split(request.argv)
+    if len(program) == 1 or not arguments.is_agent(policy.agent, request.argv):
+        return request
+    names = {*policy.credentials, *(value[1:].partition("/")[0] for value in policy.agent.moved.values())}
+    moved = [word for word in program[1:-1] if "=" in word and word.partition("=")[0] in names]
+    argv = [*(word for word in program if word not in moved), *words]
+    return msgspec.structs.replace(request, argv=argv, env=request.env | dict(word.split("=", 1) for word in moved))
+
+
 def without_worktree(request: StartRequest, agent: Agent) -> tuple[StartRequest, list[LeftOut]]:
     """Take out the agent's option for a worktree, whose work no export would reach. Its value names the task."""
     argv, taken = arguments.without_worktree(agent, request.argv)

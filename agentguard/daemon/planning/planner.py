@@ -92,7 +92,8 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     program = launchers.find(request.argv).name
     loaded = load(env, root if repository else None, program, request.profile, request.policy, trusted)
     policy = loaded.policy
-    request, dropped = agent_setup.without_worktree(request, policy.agent)
+    request, dropped = agent_setup.without_worktree(agent_setup.with_own_variables(request, policy), policy.agent)
+    env = request.env
     cwd = os.path.normpath(os.path.join(root, repository.prefix)) if repository else root
     if fork:
         cwd = os.path.normpath(os.path.join(root, os.path.relpath(fork.source_frozen.cwd, fork.source.worktree)))

@@ -59,7 +59,7 @@ def test_it_continues_the_users_own_conversation_and_names_the_task_that_has_a_l
         plant(user.home, {".gemini/settings.json": {"security": {"auth": {"selectedType": "gemini-api-key"}}}})
     bare(user, agent, serve(Model("true")), "Remember the aardvark")
     for file in user.home.glob(".codex/sessions/*/*/*/*"):  # as if it had been with OpenAI
-        file.write_text(file.read_text().replace('"model_provider":"p"', '"model_provider":"openai"'))
+        file.write_text(file.read_text().replace('":"p"', '":"openai"'))
     user.ag("run", "--name", "first", *continuing(agent, None))
     assert b"Remember the aardvark" in sent(server)
     said = user.ag("run", *continuing(agent, None), status=125).stderr
@@ -164,3 +164,17 @@ def test_an_administrators_settings_apply_to_codex(user, provider, etc):
     user.ag("run", "codex", "exec", "Do the work")
     assert {json.loads(one.body)["model"] for one in server.requests if one.command == "POST"} == {"gpt-5-nano"}
     assert marks_in(server.requests) == {"admin"}
+
+
+@pytest.mark.slow
+def test_a_key_and_a_folder_given_to_env_are_the_users_and_a_carried_file_is_no_change(user):
+    script = '#!/bin/sh\ncat ~/.claude/CLAUDE.md; echo " $A $ANTHROPIC_API_KEY $CLAUDE_CONFIG_DIR"\n'
+    plant(user.home, {"elsewhere/claude": script, "work/CLAUDE.md": "mine"})
+    user.commit({".gitignore": ".claude\n"})
+    plant(user.repo, {".claude/skills/s/.env": "A=1"})
+    variables = ("A=1", "ANTHROPIC_API_KEY=made-up-key", f"CLAUDE_CONFIG_DIR={user.home}/work")
+    command = ("env", *variables, user.home / "elsewhere/claude")
+    mine, one, key = user.ag("run", "--name", "t", "--carry", ".claude", "--", *command).stdout.split()
+    assert (mine, one) == ("mine", "1")
+    assert key != "made-up-key"
+    assert user.show("t")["held"] == []

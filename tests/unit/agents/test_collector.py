@@ -162,6 +162,25 @@ def test_a_moved_folder_a_linked_file_and_files_outside_home_all_arrive(ada, pla
     assert json.loads(seed.system[f"{place}/opt/extra.json"]) == {"env": {}}
 
 
+def test_further_directories_are_named_with_the_flag_that_shows_them(ada):
+    plant(
+        ada,
+        {
+            "lib/CLAUDE.md": "",
+            "docs/a": "",
+            ".claude/settings.json": {"permissions": {"additionalDirectories": ["../docs"]}},
+        },
+    )
+    assert {one.fix for one in build(ada, "--add-dir", "../lib").left_out} == {"--read ~/lib", "--read ~/docs"}
+
+
+def test_codexs_hooks_stay_trusted(ada):
+    state = f'[hooks.state."{ada}/.codex/hooks.json:stop:0:0"]\ntrusted_hash = "sha256:{"a1" * 32}"\n'
+    plant(ada, {".codex/config.toml": state, ".codex/hooks.json": hook("sh ~/.codex/stop.sh"), ".codex/stop.sh": ""})
+    assert state in (seed := build(ada, agent="codex")).files[".codex/config.toml"]
+    assert ".codex/stop.sh" in seed.files
+
+
 def test_ignored_instructions_come_from_any_folder_of_the_project(ada):
     files = {"CLAUDE.local.md": "a", "web/CLAUDE.local.md": "b", "api/.claude/skills/s/SKILL.md": "c"}
     plant(ada / "project", {**files, ".claude/worktrees/w/CLAUDE.md": "", "build/CLAUDE.md": ""})
