@@ -18,6 +18,7 @@ from agentguard.client.connection import Connection
 from agentguard.errors import AgentGuardError
 
 _MAX_LOSSES = 20  # connections in a row that end before their first frame
+_MAX_DAEMONS = 4  # that are asked for one result: the export itself may be what ends them
 
 
 @contextlib.contextmanager
@@ -133,7 +134,7 @@ def follow(operation: str, fields: Callable[[], dict[str, object]]) -> Iterator[
 
 def run_result(name: str) -> dict[str, Any]:
     """Return the last record of a run whose runner has hung up without it. This starts a daemon, to export its work."""
-    for _ in range(_MAX_LOSSES):
+    for _ in range(_MAX_DAEMONS):
         with contextlib.closing(connection.begin("result", name=name)) as link, contextlib.suppress(EOFError):
             record: dict[str, Any] = connection.checked(link.receive()[1])["value"]
             return record

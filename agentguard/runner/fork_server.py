@@ -69,8 +69,12 @@ def _be_runner(connection: int, program: bytes) -> NoReturn:
         close_all_but(connection)
         os.setsid()
         set_title("agentguard: runner")
-        confine.restrict_process(program)
-        uvloop.new_event_loop().run_until_complete(task_runner.run_task(socket.socket(fileno=connection)))
+        try:
+            confine.restrict_process(program)
+        except OSError as error:  # the jail fails for the same reason, and reports it
+            logging.warning("a runner cannot confine itself: %s", error)
+        else:
+            uvloop.new_event_loop().run_until_complete(task_runner.run_task(socket.socket(fileno=connection)))
     except BaseException:
         logging.exception("a runner failed")
     finally:

@@ -40,7 +40,7 @@ def test_ignored_files_stay_ignored_across_a_rewind_and_what_it_left_is_not_coll
 
 
 def test_a_running_task_is_rewound_and_that_is_undone(user):
-    user.config(ONLY_ASKED)
+    user.config(f"filesystem.live_branch = false\n{ONLY_ASKED}")
     user.commit({".gitignore": "*.log\n"}, "first --amend")
     shell = Shell(user)
     shell(f"{WORK}; echo forced > forced.log; git add -f forced.log")

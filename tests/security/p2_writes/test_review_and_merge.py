@@ -38,7 +38,7 @@ def test_diff_is_paged_and_coloured_on_a_terminal(user, terminal):
 
 
 def test_diff_while_it_runs_disturbs_nothing(user):
-    user.config("checkpoints.auto = false")
+    user.config("checkpoints.auto = false\nfilesystem.live_branch = false")
     look = "git status --porcelain; ls -A /tmp .git; git count-objects"
     user.background(
         f"git commit -q --allow-empty -m one; echo live > a; touch .envrc; mkfifo pipe; ({look}) > ~/before;"

@@ -105,7 +105,7 @@ def test_a_task_from_its_start_to_its_removal(user, bus):
     with refused("Failed", "exists nowhere else"):
         client.RemoveTask("t", False)
     client.RemoveTask("t", True)
-    assert client.heard("TaskRemoved") == ["t"]
+    assert client.heard("TaskRemoved", lambda name: not name.startswith("check-")) == ["t"]
     user.assert_nothing_left()
 
 

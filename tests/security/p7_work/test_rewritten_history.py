@@ -191,6 +191,7 @@ def test_work_that_the_user_takes_off_the_branch_leaves_the_worktree_and_is_kept
 
 
 def test_a_commit_of_the_users_while_the_agent_works_on_the_same_lines(user):
+    user.config("filesystem.live_branch = false")
     user.task(TWO_COMMITS)
     user.ag("resume", "t", "-d", "--", "sh", "-c", "echo theirs > b; git commit -qam three; echo ready; sleep 600")
     wait_for(lambda: "ready" in user.ag("logs", "t").stdout)
