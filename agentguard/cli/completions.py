@@ -111,7 +111,7 @@ def offers(before: list[str], word: str) -> _Offers | str:
             return {flag: one.help or "" for flag, one in flags.items()}
         values = _values(name, flags[flag], filled) if flag in flags else {}
         return values if isinstance(values, str) else {f"{flag}={value}": what for value, what in values.items()}
-    if "--" in given and "[-- COMMAND...]" in (parser.parser_of(name).usage or ""):
+    if "--" in given and parser.takes_command(name):
         return _COMMAND if given[-1] == "--" else _FILES
     if places and (len(filled) < len(places) or places[-1].nargs in ("+", "*")):
         return _values(name, places[min(len(filled), len(places) - 1)], filled)

@@ -131,6 +131,13 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[argparse.ArgumentParser], N
         (args.daemon, args.yes, args.json),
     ),
 }
+_GROUPS = {
+    "Every day": "run tui ls send wait attach diff merge",
+    "Review and land": "release check rebase compare pr apply open sync",
+    "Look after tasks": "show logs exec publish stop resume checkpoints rewind fork rm gc",
+    "Many agents on one job": "race pick plan",
+    "Questions and records": "approvals approve deny alerts audit",
+}
 # Where the words after `--` go. Options may follow a task's name, so nothing else tells where a command begins.
 # A shell's script passes the line that is being completed.
 _AFTER_DASHES = {**dict.fromkeys(("check", "resume", "fork", "exec", "race"), "command"), "completions": "words"}
@@ -138,6 +145,19 @@ _AFTER_DASHES = {**dict.fromkeys(("check", "resume", "fork", "exec", "race"), "c
 
 def summaries() -> dict[str, str]:
     return {name: summary for name, (_, summary, _) in _COMMANDS.items()}
+
+
+def _listing() -> str:
+    """List the commands by purpose. Those that `_GROUPS` does not name come last."""
+    rest, lines = summaries(), []
+    for heading, names in (*_GROUPS.items(), ("Set-up, editors and programs", None)):
+        lines += [f" {heading}", *(f"  {name:11} {rest.pop(name)}" for name in (names.split() if names else [*rest]))]
+    return "\n".join(lines) + "\n"
+
+
+def takes_command(command: str) -> bool:
+    """Tell whether the words after `--` are a command to run."""
+    return _AFTER_DASHES.get(command) == "command"
 
 
 def parser_of(command: str) -> argparse.ArgumentParser:
@@ -178,11 +198,10 @@ def parse(words: list[str]) -> argparse.Namespace:
         return _parse_command(words[0], words[1:])
     if not words[0].startswith("-"):
         raise _unknown(words[0])
-    listing = "".join(f"  {name:11} {summary}\n" for name, summary in summaries().items())
     parser = _Parser(
         prog="agentguard",
         usage="agentguard COMMAND ...",
-        description=f"Run coding agents unattended, without trusting them.\n\ncommands:\n{listing}",
+        description=f"Run coding agents unattended, without trusting them.\n\ncommands:\n{_listing()}",
     )
     parser.add_argument("--version", action="version", version=f"agentguard {__version__}")
     parser.parse_args(words)

@@ -121,7 +121,7 @@ def summary(task: dict[str, Any]) -> list[str]:
             review, merge = f"agentguard diff {name}", f"agentguard {'apply' if task['from_edits'] else 'merge'} {name}"
         rows.append(("review", review))
         rows += [("release", f"agentguard release {name} PATH...")] if task["held"] else []
-        rows += [] if task.get("unfinished") else [("merge", merge)]
+        rows += [] if task.get("unfinished") or task.get("merged") else [("merge", merge)]
     else:
         kept = task.get("keeps_work", True)
         nothing = "Nothing came out" if task["left"] else "Nothing changed" + " in the repository" * bool(task["held"])
