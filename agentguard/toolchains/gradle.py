@@ -112,7 +112,10 @@ def read(settings: IndexSettings) -> None:
                 inside |= {keys[0]: login[0], keys[1]: login[1]} if login else {}
     if inside:
         settings.files[_PROPERTIES] = _lines(inside)
-    if unknown := sorted(properties.keys() - inside.keys() - _harmless(properties).keys()):
+    in_scripts = {secret.value() for secret, _ in settings.secrets.values()}
+    in_scripts.update(re.findall(r'username = "([^"]*)"', "".join(settings.files.values())))
+    rest = properties.keys() - inside.keys() - _harmless(properties).keys()
+    if unknown := sorted(name for name in rest if properties[name] not in in_scripts):
         fix = "for NAMEPassword add NAMEUrl to gradle.properties; for another, -e ORG_GRADLE_PROJECT_NAME=VALUE"
         settings.leave_out(f"properties {', '.join(unknown[:5])}", "they may be secrets", fix)
 

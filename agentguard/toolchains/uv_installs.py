@@ -14,7 +14,9 @@ from agentguard.toolchains.project import ProjectTree, listing, text_of
 from agentguard.toolchains.settings import MALFORMED
 
 # A build with one of these may write files that git ignores, which the task lacks until it builds.
-_GENERATES = re.compile(r"cache-keys|hooks|setuptools[_-]scm|cmdclass|ext-modules|poetry\.build|pdm\.(build|version)")
+_GENERATES = re.compile(
+    r"cache-keys|\.hooks\b|setuptools[_-]scm|cmdclass|ext-modules|poetry\.build|pdm\.(build|version)"
+)
 
 
 def current(project: ProjectTree, environment: str) -> Iterator[tuple[str, str, str]]:

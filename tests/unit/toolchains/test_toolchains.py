@@ -97,6 +97,10 @@ WITH_TOKENS = [
     ("gradle", {".gradle/gradle.properties": f"coUrl=https\\://{HOST}/a\ncoUsername=ada\ncoPassword = {TOKEN}\n"}),
     ("bundler", {".bundle/config": f'---\nBUNDLE_INDEX__EXAMPLE__TEST: "ada:{TOKEN}"\n'}),
     ("bundler", {"BUNDLE_MIRROR__ALL": URL, "BUNDLE_INDEX__EXAMPLE__TEST": TOKEN}),
+    (
+        "gradle",
+        gradle("credentials { username = u; password = p }") | {".gradle/gradle.properties": f"u=ada\np={TOKEN}"},
+    ),
     ("bundler", {".gemrc": f"---\n:sources:\n- {WITH_LOGIN}\n"}),
 ]
 
