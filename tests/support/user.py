@@ -75,6 +75,7 @@ class User:
             # The clouds' credential chains end at a metadata address, which no test may try.
             "AWS_EC2_METADATA_DISABLED": "true",
             "NO_GCE_CHECK": "true",
+            "CLOUDSDK_CORE_CHECK_GCE_METADATA": "false",
         }
         write(
             self.home / ".gitconfig",

@@ -9,6 +9,12 @@ from agentguard.credentials.sources import Source
 from agentguard.policy.clouds import google_scopes
 
 _FILE_VARIABLE = "GOOGLE_APPLICATION_CREDENTIALS"
+# For Node, Python, and gcloud, which the libraries ask for the project. Each would look for a metadata server.
+_NO_METADATA = {
+    "METADATA_SERVER_DETECTION": "none",
+    "NO_GCE_CHECK": "true",
+    "CLOUDSDK_CORE_CHECK_GCE_METADATA": "false",
+}
 
 
 class GooglePlaceholder(Source):
@@ -25,8 +31,7 @@ class GooglePlaceholder(Source):
 
     def variables(self, placeholder: str) -> dict[str, str | None]:
         project = {"GOOGLE_CLOUD_PROJECT": self._project} if self._project else {}
-        no_metadata = {"METADATA_SERVER_DETECTION": "none", "NO_GCE_CHECK": "true"}
-        return {_FILE_VARIABLE: None, "CLOUDSDK_CONFIG": None, **no_metadata, **project}
+        return {_FILE_VARIABLE: None, "CLOUDSDK_CONFIG": None, **_NO_METADATA, **project}
 
 
 class GoogleChain(GooglePlaceholder):
