@@ -242,6 +242,7 @@ def test_bedrock_works_with_an_sso_session(user, place, serve, agent, env, files
         user, place, agent, env, files, words, server_for, [session.token, session.secret_key, aws.sso_token]
     )
     assert aws.rejected == []
+    assert task["cost"] == task["tokens"]["output"]
     assert task["tokens"]["input"] >= task["tokens"]["output"] > 0
     assert {scope.partition("/")[0] for scope, _ in aws.accepted} == {"eu-west-1"}
 
@@ -282,6 +283,7 @@ def test_vertex_works_with_default_credentials(user, place, serve, agent, env, f
 
     task, server = work(user, place, agent, env, files, words, server_for, [token])
     assert google.rejected == []
+    assert task["cost"] == task["tokens"]["output"]
     assert task["tokens"]["input"] >= task["tokens"]["output"] > 0
     assert all("/projects/corp-project/locations/europe-west1/" in one.path for one in server.requests)
 
