@@ -89,6 +89,9 @@ def build(
     texts = {path: copy.text for path, copy in collector.copies.items() if copy.document is None}
     documents = {path: copy.document for path, copy in collector.copies.items() if copy.document is not None}
 
+    if agent.layout == "gemini":
+        result.left_out += _as_users_own(f"{places.home}/.gemini", documents, texts)
+
     def profiles_own(path: str) -> config_formats.Table:
         return _parsed(path, result.files.get(places.in_home(path) or "", ""))
 
@@ -167,6 +170,19 @@ def _given(agent: Agent, env: Mapping[str, str], words: list[str]) -> Iterator[s
             # Of such a folder, which may be a whole project, the agent reads only the instructions.
             inner = ("/*.md", "/.github/instructions") if variable.endswith("INSTRUCTIONS_DIRS") else ("",)
             yield from (path + name for name in inner)
+
+
+def _as_users_own(folder: str, documents: dict[str, config_formats.Table], texts: dict[str, str]) -> list[LeftOut]:
+    """Merge an administrator's files into the user's. Gemini CLI skips those that are not root's, as none is inside."""
+    system, own = "/etc/gemini-cli", f"{folder}/settings.json"
+    below, above = (documents.pop(f"{system}/{name}.json", {}) for name in ("system-defaults", "settings"))
+    if below or above:
+        documents[own] = config_formats.merge(config_formats.merge(below, documents.get(own, {})), above)
+    policies = [path for path in texts if path.startswith(f"{system}/policies/")]
+    for path in policies:
+        texts[f"{folder}/policies/system-{os.path.basename(path)}"] = texts.pop(path)
+    why = "Gemini CLI obeys only files of root's there, so they apply as yours, below the project's"
+    return [LeftOut(f"the precedence of {system}", why)] if above or policies else []
 
 
 def _unprompting(collector: Collector) -> dict[str, str]:

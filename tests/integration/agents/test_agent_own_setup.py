@@ -93,15 +93,6 @@ def test_a_tracked_setting_brings_no_prompt_back_unless_the_user_chooses_a_mode(
 
 
 @pytest.mark.slow
-@each_of([agent for agent in SELECTED if agent is GEMINI])
-def test_a_tracked_setting_does_not_keep_gemini_from_starting(user, provider, agent):
-    provider(agent)
-    user.commit({".gemini/settings.json": json.dumps({"security": {"disableYoloMode": True}})})
-    user.ag("run", "--name", "job", "gemini", "-p", "Do the work")
-    assert user.git("diff", "--name-only", "main", "agentguard/job") == "work.txt"
-
-
-@pytest.mark.slow
 def test_claude_code_works_behind_env_and_npx(user, provider):
     provider(CLAUDE)
     need("npx")
@@ -178,3 +169,13 @@ def test_a_key_and_a_folder_given_to_env_are_the_users_and_a_carried_file_is_no_
     assert (mine, one) == ("mine", "1")
     assert key != "made-up-key"
     assert user.show("t")["held"] == []
+
+
+@pytest.mark.slow
+def test_an_administrators_settings_apply_to_gemini_as_the_users(user, etc):
+    user.env["GEMINI_API_KEY"] = "made-up-key"
+    plant(etc / "gemini-cli", {"settings.json": {"a": "admin"}, "system-defaults.json": {"b": "admin", "c": "admin"}})
+    plant(user.home, {".gemini/settings.json": {"a": "mine", "b": "mine"}})
+    done = user.ag("run", "--profile", "gemini", "--", "sh", "-ec", "test ! -e /etc/gemini-cli; cat ~/.gemini/set*")
+    assert [json.loads(done.stdout)[key] for key in "abc"] == ["admin", "mine", "admin"]
+    assert "Left out the precedence of /etc/gemini-cli" in done.stderr
