@@ -12,6 +12,7 @@ from agentguard_tui import formatting
 from agentguard_tui.context import ActionContext
 from agentguard_tui.dialogs import Dialog
 from agentguard_tui.formatting import Record, plain
+from agentguard_tui.key_bar import Choice
 from agentguard_tui.lines import Lines
 from agentguard_tui.state import TaskStates
 
@@ -38,14 +39,14 @@ def _cells(step: Record) -> list[Text]:
     return [
         plain(plan_view.label(step), style),
         plain(step["state"], style),
+        plain(plan_view.amount(step["cost"])),
         formatting.fitted(plain(after, "dim"), min(len(after), _MAX_AFTER)),
         plain(step["task"] or ""),
-        plain(plan_view.amount(step["cost"])),
     ]
 
 
 def _sheet(plan: Record, width: int) -> list[Text]:
-    rows = [[plain(label, "bold") for label in ("STEP", "STATE", "AFTER", "TASK", "COST")], *map(_cells, plan["steps"])]
+    rows = [[plain(label, "bold") for label in ("STEP", "STATE", "COST", "AFTER", "TASK")], *map(_cells, plan["steps"])]
     widths = [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
     head, *body = (Text("  ").join(map(formatting.fitted, row, widths)) for row in rows)
     lines = [plain(plan_view.heading(plan), "bold"), Text(), head]
@@ -81,12 +82,17 @@ class PlanDialog(Dialog):
 
     def on_mount(self) -> None:
         self.set_interval(_REFRESH_SECONDS, self._read_again)
+        self._offer_answer()
+
+    def _offer_answer(self) -> None:
+        self.query(Choice).first().display = any(one["accepted"] is None for one in self.plan["proposals"])
 
     def _read_again(self) -> None:
         with contextlib.suppress(AgentGuardError, OSError):  # it has been removed, and stays as last seen
             if (plan := plan_view.describe(self._store, self._store.load(), self._board.tasks)) != self.plan:
                 self.plan = plan
                 self.query_one(Lines).show(self._lines)
+                self._offer_answer()
 
 
 async def show(ui: ActionContext, task: Record) -> None:

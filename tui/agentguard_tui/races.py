@@ -81,7 +81,7 @@ def _dialog(attempts: list[Attempt], pair: list[Attempt], patches: dict[str, Dif
         return _SideBySide(sides[0], sides[1], half) if sides[1:] else sides[0]
 
     rest = len(attempts) - 1
-    choices = [("W", "Merge the left" + f", discard {'the other' if rest == 1 else rest}" if rest else "Merge", "yes")]
+    choices = [("M", "Merge the left" + f", discard {'the other' if rest == 1 else rest}" if rest else "Merge", "yes")]
     choices += [("s", "Swap", "")] * bool(pair[1:] and pair[1].task.branch) + [("n", "Next", "")] * (rest > 1)
     return Dialog(f"Is {names[0]} the winner?", sheet, *choices, classes="large wide")
 
