@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import os
+import shlex
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -61,7 +62,8 @@ def race(args: argparse.Namespace) -> int:
             note(f"started {', '.join(listed)}.")
         attempts = races.finish(group, args.check, has_own_check=has_own_check)
     except KeyboardInterrupt:
-        note(f"the attempts go on. To wait for them again: agentguard race --name {name}")
+        again = shlex.join(["agentguard", "race", "--name", name, *(["--check", args.check] if args.check else [])])
+        note(f"the attempts go on. To wait for them again: {again}")
         raise
     if args.json:
         output.as_json([attempt.public(rank) for rank, attempt in enumerate(attempts, 1)])

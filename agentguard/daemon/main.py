@@ -7,10 +7,11 @@ import json
 import os
 import resource
 import signal
+import socket
 import sys
 import time
 
-from agentguard import __version__
+from agentguard import __version__, paths
 from agentguard.daemon.activation import Activation
 from agentguard.errors import FAILED, AgentGuardError
 from agentguard.protocol import frames
@@ -43,7 +44,8 @@ def main() -> int:
     try:
         directory = os.open(data_dir, os.O_RDONLY | os.O_DIRECTORY)
         os.fchmod(directory, 0o700)
-        _lock(directory, _LOCK_SECONDS if starter is not None else _GLANCE_SECONDS)
+        if not _lock(directory, is_for_client=starter is not None):
+            return 0  # the client connects to the other
         # The launcher loads while we do.
         backend = BackendRegistry(data_dir)
         gc.disable()  # modules are never garbage, so the collector skips them, now and later
@@ -71,14 +73,24 @@ def _shed_limits() -> None:
         os.sched_setaffinity(0, range(os.cpu_count() or 1))
 
 
-def _lock(directory: int, patience: float) -> None:
-    """Lock the data directory until the process ends, and write our version in the lock file for clients to check."""
+def _another_listens(directory: int) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
+        return not probe.connect_ex(paths.socket_address(directory))
+
+
+def _lock(directory: int, *, is_for_client: bool) -> bool:
+    """Lock the data directory until the process ends, and write our version in the lock file for clients to check.
+
+    Return False if another daemon can serve our client: one that was still starting when its own client was killed.
+    """
     lock = os.open("daemon.lock", os.O_CREAT | os.O_RDWR, 0o600, dir_fd=directory)
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + (_LOCK_SECONDS if is_for_client else _GLANCE_SECONDS)
     while True:
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             break
+        if is_for_client and _another_listens(directory):
+            return False
         if time.monotonic() >= deadline:
             raise AgentGuardError(
                 "another daemon is using the data directory.",
@@ -89,3 +101,4 @@ def _lock(directory: int, patience: float) -> None:
     with contextlib.suppress(OSError):  # on a full disk, a daemon is needed to make room
         os.ftruncate(lock, 0)
         os.write(lock, __version__.encode())
+    return True

@@ -10,7 +10,7 @@ from typing import Unpack
 from agentguard.errors import AgentGuardError
 from agentguard.sdk.tasks.client import TaskClient
 from agentguard.sdk.tasks.operations import Command, StartOptions
-from agentguard.sdk.tasks.results import TaskError, TaskEvent, TaskInfo
+from agentguard.sdk.tasks.results import DaemonLostError, TaskError, TaskEvent, TaskInfo
 
 Note = Callable[[str], None]  # prints a line for the user
 
@@ -63,11 +63,14 @@ class Group:
 
     def find(self, name: str) -> TaskInfo | None:
         """Wait for the end of the group's task of this name, and return it. Return None if there is none."""
-        if name not in self.client.names():
+        try:
+            if self.client.wait(name, timeout=0)[0].group != self.name:
+                raise AgentGuardError(f"the task {name} is not of {self.name}.", f"Remove it: agentguard rm {name}")
+            [task] = self.client.wait(name, end=True)
+        except TaskError as failure:
+            if isinstance(failure, DaemonLostError) or name in self.client.names():
+                raise
             return None
-        if self.client.wait(name, timeout=0)[0].group != self.name:
-            raise AgentGuardError(f"the task {name} is not of {self.name}.", f"Remove it: agentguard rm {name}")
-        [task] = self.client.wait(name, end=True)
         return task if name in self.client.names() else None  # a start that its client left is undone
 
     def follow(self) -> None:

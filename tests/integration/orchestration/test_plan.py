@@ -108,8 +108,8 @@ def test_a_plan_that_is_killed_at_20_random_moments_repeats_no_step(user):
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.communicate()
-            if len(kills) % 2:
-                os.kill(user.daemon_pid(), signal.SIGKILL)
+            if len(kills) % 2 and (pid := json.loads(user.ag("daemon", "status", "--json", status=None).stdout)["pid"]):
+                os.kill(pid, signal.SIGKILL)
             record = user.data / f"plans/{name}/record.json"
             steps = json.loads(record.read_text())["steps"] if record.exists() else {}
             kills.append(sorted({step["state"] for step in steps.values()} - {"waiting", "done"}))
@@ -127,8 +127,9 @@ def test_a_plan_that_is_killed_at_20_random_moments_repeats_no_step(user):
 def test_an_agent_goes_back_in_its_own_task_and_merges_the_other_steps_work(user):
     script = r"""
         if told "conflicts with that of other steps in list"; then
-            git merge user/agentguard/p; printf 'one\ntwo\n' > list; git commit -qam Resolve
-        elif told "no such luck"; then rm broken
+            git add -A; git commit -qm Mine; git merge user/agentguard/p >&2
+            printf 'one\ntwo\n' > list; git commit -qam Resolve
+        elif told "> no such luck"; then rm broken
         elif told "Your step: one"; then echo one > list; touch broken
         else echo two > list; touch broken; fi
         echo "I have done it."

@@ -14,7 +14,7 @@ from agentguard.protocol import frames
 
 from support import isolation
 from support.runners import kill, kill_all
-from support.user import processes_with, secret, wait_for
+from support.user import descendants, processes_with, secret, wait_for
 
 
 def test_ten_commands_that_race_start_one_daemon_and_do_not_meet(user):
@@ -39,6 +39,23 @@ def test_status_and_stop_start_nothing(user):
     }
     user.ag("daemon", "stop")
     assert not user.data.exists()
+
+
+@pytest.mark.slow
+def test_a_daemon_whose_client_was_killed_as_it_started_serves_the_next(user):
+    lock = user.data / "daemon.lock"
+    with user.start("ls") as first:
+        wait_for(lambda: lock.exists() and lock.read_text())
+        daemon = next(descendants(first.pid))
+        os.kill(daemon, signal.SIGSTOP)
+        first.kill()
+    with user.start("ls") as second:
+        try:
+            wait_for(lambda: list(descendants(second.pid)))
+        finally:
+            os.kill(daemon, signal.SIGCONT)
+        assert second.wait(40) == 0
+    assert user.daemon_pid() == daemon
 
 
 def test_run_in_the_foreground_and_only_once(user):
