@@ -187,15 +187,15 @@ class Subscription(_File):
                 return answer
             if status in (400, 401):
                 failure = SecretNotFoundError("the ChatGPT login has expired or was revoked", _SIGN_IN)
+                for _ in range(_RIVAL_SECONDS * 10):
+                    if self._current()[0].refresh_token != tokens.refresh_token:
+                        return None
+                    time.sleep(0.1)
             elif status == 403:
                 failure = SecretNotFoundError(
                     f"the ChatGPT login has expired, and {ISSUER.host} or its firewall refused to renew it (403)",
                     "Run codex once outside agentguard, which renews it",
                 )
-                for _ in range(_RIVAL_SECONDS * 10):
-                    if self._current()[0].refresh_token != tokens.refresh_token:
-                        return None
-                    time.sleep(0.1)
         self._failure = time.monotonic(), failure
         raise failure
 
