@@ -32,6 +32,7 @@ _SPECIAL = tuple(
         "2002::/16",  # 6to4
     )
 )
+_METADATA_NAMES = frozenset({"metadata.google.internal", "metadata.goog", "metadata.tencentyun.com", "instance-data"})
 # No setting makes these public: this machine, its link, and the clouds' metadata services outside link-local.
 _NEVER_PUBLIC = (
     *_SPECIAL,
@@ -200,6 +201,8 @@ class NetworkRules:
         if is_private(target) or (is_loopback(target.host) and target not in self._resolve):
             # Never a question: a yes in haste would open a database, or the cloud's metadata.
             return private_address_refusal(target)
+        if target.host in _METADATA_NAMES:  # cloud SDKs try these by themselves
+            return Verdict("deny", "it is a cloud's metadata service")
         why = "Anything that the task can read can be sent there."
         return self._otherwise(
             target, Question("host", str(target), "", why, f"all connections to {target}", {"allow": [str(target)]})

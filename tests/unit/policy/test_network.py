@@ -63,3 +63,10 @@ def test_private_and_metadata_addresses_are_not_public(address):
 )
 def test_public_addresses_are(address):
     assert is_public(address)
+
+
+def test_a_metadata_services_name_is_neither_asked_about_nor_offered():
+    rules = NetworkRules(NetworkPolicy(unknown="ask"), {})
+    assert rules.connection(Target("other.google.internal", 80)).action == "ask"
+    verdict = rules.connection(parse_target("Metadata.Google.Internal.:80"))
+    assert (verdict.action, verdict.fix) == ("deny", "")
