@@ -26,10 +26,14 @@ def yes(parser: ArgumentParser) -> None:
 def session(parser: ArgumentParser) -> None:
     """Add the flags that `run`, `resume` and `fork` share."""
     parser.add_argument("-d", "--detach", action="store_true", help="run in the background, and print the task's name")
+    _each_run(parser)
+    detach_key(parser)
+
+
+def _each_run(parser: ArgumentParser) -> None:
     parser.add_argument("--rm", action="store_true", help="remove the task at its end, unless work would be lost")
     parser.add_argument("--record", metavar="FILE", help="store its HTTP exchanges, with no secret")
     parser.add_argument("--replay", metavar="FILE", help="answer from a recording, with no network and no key")
-    detach_key(parser)
 
 
 def _allow(parser: ArgumentParser) -> None:
@@ -84,6 +88,14 @@ def run(parser: ArgumentParser) -> None:
     add("--group", metavar="NAME", help="put it in a group of tasks")
     add("--group-budget", metavar="USD", type=float, help="for all tasks of a new group together")
     add("command", metavar="COMMAND", nargs=REMAINDER, help="the agent or any program, with its arguments")
+
+
+def acp(parser: ArgumentParser) -> None:
+    run(parser)
+    _each_run(parser)
+    parser.usage = "agentguard acp [OPTIONS] (AGENT | -- COMMAND...)"
+    parser.epilog = "An editor starts this. Each of its sessions is a task, with these options."
+    parser.set_defaults(detach=False)
 
 
 def resume(parser: ArgumentParser) -> None:

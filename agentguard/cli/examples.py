@@ -90,6 +90,11 @@ EXAMPLES: dict[str, dict[str, str]] = {
     "secret": {"set openai": 'for a credential with source = "keyring:openai"', "rm openai": "forget it"},
     "login": {"claude": "sign in once, for every later task", "--remove claude": "forget the login"},
     "tui": {"": "leave it open beside your agents"},
+    "acp": {
+        "claude": "the command to put into Zed, JetBrains, Neovim or Emacs",
+        "--dirty --budget 5 codex": "each session starts from your uncommitted changes",
+        "-- my-agent --stdio": "any program that speaks ACP",
+    },
     "mcp": {
         "": "an empty directory, under your config",
         "--repo . --allow example.com": "a task on this repository, with one host allowed",

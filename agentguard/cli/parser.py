@@ -111,6 +111,7 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[argparse.ArgumentParser], N
     "secret": ("secret:secret", "keep a key in your keyring", (args.secret,)),
     "login": ("login:login", "sign an agent in to its subscription, for later tasks", (args.login,)),
     "tui": ("tui:tui", "watch and steer all tasks, and answer their questions", ()),
+    "acp": ("acp:acp", "serve an editor's agent panel, with the agent in a task", (args.acp,)),
     "mcp": ("mcp:mcp", "offer a sandbox to a model, as MCP tools on standard input and output", (args.mcp,)),
     "policy": (
         "policy:policy",

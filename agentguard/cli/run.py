@@ -26,9 +26,13 @@ def _request(args: Namespace) -> dict[str, Any]:
 
 
 def run(args: Namespace) -> int:
+    return _start(args, "run", request=request_of_run(args))
+
+
+def request_of_run(args: Namespace, command: str = "run") -> dict[str, Any]:
     args.command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not args.command or not args.command[0]:
-        raise AgentGuardError("there is no command to run.", "Name one, as in: agentguard run claude")
+        raise AgentGuardError("there is no command to run.", f"Name one, as in: agentguard {command} claude")
     policy = policy_flags.of_run(args)
     if args.backend is not None:
         policy["backend"] = args.backend
@@ -36,7 +40,7 @@ def run(args: Namespace) -> int:
     policy["limits"] = {name: value for name, value in limits.items() if value is not None}
     options = {"name": args.name, "profile": args.profile, "start": args.start, "dirty": args.dirty, "policy": policy}
     group = {"group": args.group, "group_budget": args.group_budget}
-    return _start(args, "run", request=_request(args) | options | {"title": args.title} | group)
+    return _request(args) | options | {"title": args.title} | group
 
 
 def resume(args: Namespace) -> int:

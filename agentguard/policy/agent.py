@@ -70,6 +70,16 @@ class ActivityRules(Section, frozen=True):
     message: tuple[str, ...] = ()  # the first group is one of its messages
 
 
+class Acp(Section, frozen=True):
+    """How an agent speaks the Agent Client Protocol: by itself with `args`, or through an adapter."""
+
+    args: tuple[str, ...] = ()
+    adapter: str = ""  # the program that runs in its place
+    install: str = ""  # how to get that
+    program_variable: str = ""  # the variable that tells the adapter where the agent is
+    env: dict[str, str] = field(default_factory=dict)
+
+
 class Agent(Section, frozen=True):
     """How to run one coding agent: its arguments, its HOME, its settings and its providers."""
 
@@ -114,6 +124,7 @@ class Agent(Section, frozen=True):
     keep_conversation: str = "7d"  # how long after its end `gc` keeps an agent's task; "" for no time
     commit_under_title: bool = True  # whether the task's title is the subject of the commit of its leftovers
     activity: ActivityRules = field(default_factory=ActivityRules)
+    acp: Acp = field(default_factory=Acp)
 
     def settings_of(self, path: str) -> SettingsFilter | None:
         """Return the rules for a copied file, if it holds settings."""
@@ -161,6 +172,8 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "agent.keep_conversation": lambda text: text and values.seconds(text),
     "agent.activity.message": _pattern_with_group,
     "agent.keys": values.variable,
+    "agent.acp.env.<key>": values.variable,
+    "agent.acp.program_variable": lambda text: values.variable(text) if text else None,
     "agent.options": OptionSpec.parse,
     "agent.home.<key>": values.relative_path,
     "agent.home_with.<key>": values.variable,
@@ -180,6 +193,6 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "agent.harmless": values.variable_pattern,
 }
 
-REPLACED = frozenset({"agent.args", "agent.resume", "agent.resume_unattended"})
+REPLACED = frozenset({"agent.args", "agent.acp.args", "agent.resume", "agent.resume_unattended"})
 _SET_UP = ("project", "above", "system", "memory", "worktree", "unprompt.when")
 CLEARABLE = frozenset(f"agent.{key}" for key in ("copy", "keys", "repeat", "providers", *_SET_UP))

@@ -401,6 +401,7 @@ LATER_KEYS = {
         "several_providers",
         "set_up_providers",
         "activity",
+        "acp",
         "keep_conversation",
         "commit_under_title",
         *("project", "above", "system", "reads", "private", "memory", "layout", "worktree", "note", "tell"),

@@ -54,6 +54,7 @@ class StartRequest(Caller, kw_only=True):
     start: str | None = None
     dirty: bool = False
     scratch: bool = False  # an empty directory in place of a repository
+    acp: bool = False  # the command is to speak the Agent Client Protocol with the client
     policy: dict[str, Any] = {}  # the flags, as a layer
     record: str | None = None
     replay: str | None = None
@@ -229,6 +230,12 @@ class ClearPrompts(TaskRequest, tag="clear-prompts"):
     """Drop a task's queued prompts."""
 
 
+class SetTitle(TaskRequest, tag="set-title"):
+    """Make the first line of `text` a task's title."""
+
+    text: str
+
+
 class Wait(Request, tag="wait"):
     """Return when each task, or `any`, is idle, asks, waits for an approval or has ended; with `end`, only then."""
 
@@ -353,6 +360,10 @@ class OpenPullRequest(ShowPullRequest, tag="pull-request", kw_only=True):
     """Push a task's branch and open a pull request, if that is still what `show-pull-request` gave `token` for."""
 
     token: str
+
+
+class UpdateBranch(TaskRequest, tag="update-branch"):
+    """Take a running task's commits through the gate now. Return its record, with `uncommitted` (null if not known)."""
 
 
 class Open(TaskRequest, tag="open"):

@@ -11,7 +11,7 @@ KEPT_ACTIVITY = 500
 MAX_QUESTION = 1000  # characters
 MAX_MESSAGE = 4000
 
-AgentMode = Literal["interactive", "unattended"]
+AgentMode = Literal["interactive", "unattended", "acp"]
 AgentActivity = Literal["working", "idle", "asking"]
 EndedBy = Literal["exit", "stop", "timeout", "limit", "crash"]
 AlertKind = Literal["refused", "command", "syscall", "protected", "placeholder", "limit", "audit", "recording"]

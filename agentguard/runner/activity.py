@@ -53,7 +53,9 @@ class ActivityMonitor:
         self._has_had_prompt = config.has_prompt
         self._last_prompt = 0
         self._submitting: asyncio.Task[None] | None = None
-        if self._mode:
+        if self._mode == "acp":
+            command.on_activity = self._report  # the bridge knows when a turn begins and ends
+        elif self._mode:
             command.on_output = self._on_output
 
     def on_model_request(self, change: int) -> None:

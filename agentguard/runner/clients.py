@@ -103,6 +103,8 @@ class Clients:
             self._attachment.resize(guest, request["rows"], request["columns"])
         elif request["op"] in ("signal", "close"):
             guest.send_message(request)
+        elif request["op"] == "activity" and request["activity"] in ("working", "idle", "asking"):
+            self._command.on_activity(request["activity"])
 
     async def serve_exec(self, request: messages.ServeExec, fd: int) -> None:
         client = await Channel.open(fd, limit=_FRAME_LIMIT, unread=request.unread)

@@ -17,7 +17,7 @@ from agentguard.policy.values import seconds, size
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol import runner as messages
 from agentguard.protocol.channel import ChannelClosedError
-from agentguard.protocol.run_state import EndedBy
+from agentguard.protocol.run_state import AgentActivity, EndedBy
 from agentguard.runner.attach import Attachment, send_sigcont
 from agentguard.runner.exec_streams import ExecStreams
 from agentguard.runner.output_log import OutputWriter
@@ -49,6 +49,7 @@ class Command:
         self.leftover_count = 0  # the processes that it left behind
         self.output_frames = 0
         self.changed = asyncio.Event()  # set, and replaced, when there is new output or it has ended
+        self.on_activity: Callable[[AgentActivity], None] = lambda _: None
         self.on_output: Callable[[int, bytes], None] = lambda *_: None
         self._config = config
         self._stopping = asyncio.Event()

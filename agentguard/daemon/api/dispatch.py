@@ -73,6 +73,7 @@ class Dispatcher:
         add(control.Stop, lambda r: manager.stop(r.name))
         add(control.Send, app.prompts.send)
         add(control.ClearPrompts, lambda r: app.prompts.clear(r.name))
+        add(control.SetTitle, lambda r: app.prompts.set_title(r.name, r.text))
         add_stream(control.Wait, app.waiter.wait)
         add(control.Remove, lambda r: app.cleanup.remove(r.name, force=r.force, with_branch=r.branch))
         add(control.Collect, lambda r: app.cleanup.collect(dry_run=r.dry_run))
@@ -92,6 +93,7 @@ class Dispatcher:
         add(control.Compare, lambda r: compare.compare(manager, r.names, app.forecast.refresh))
         add(control.ShowPullRequest, partial(pull_request.show, manager))
         add(control.OpenPullRequest, partial(pull_request.create, manager))
+        add(control.UpdateBranch, lambda r: review.update_branch(r.name))
         add(control.Open, lambda r: review.open(r.name))
         add(control.Sync, lambda r: sync.sync(manager, r.name, r.caller, r.others))
 

@@ -82,6 +82,11 @@ class Prompts:
             self._database.save(task)
             return task
 
+    async def set_title(self, name: str, text: str) -> None:
+        async with self._manager.exclusive(name) as task:
+            task.title = prompts.title_of(text)
+            self._database.save(task)
+
     async def _continued(self, name: str) -> None:
         if job := self._continuing.get(name):
             await asyncio.wait([job])
@@ -102,6 +107,8 @@ class Prompts:
         if not mode:
             other = f"exec {name}" if running else f"resume {name}"
             raise WrongStateError(f"{name} runs no agent.", f"To run a command in it: agentguard {other} -- COMMAND")
+        if mode == "acp":
+            raise WrongStateError(f"{name} takes its prompts from an editor.", "Type it in the editor's agent panel.")
         if mode == "interactive" and not agent.activity.idle:
             raise WrongStateError(
                 f"the profile of {name} had no agent.activity.idle, which tells when to type.",

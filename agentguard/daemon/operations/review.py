@@ -78,6 +78,12 @@ class Review:
             public = {key: outcome[key] for key in ("how", "checkout", "into", "head", "files")}
             return {**public, "notices": [*outcome["notices"], *notices], "task": task.public()}
 
+    async def update_branch(self, name: str) -> _Notes:
+        """Put a running task's commits on its branch. Return its record, and whether it has work besides."""
+        async with self._manager.exclusive(name) as task:
+            report = await live_branch.update(self._manager, task, self._database.frozen(task))
+            return {**task.public(), "uncommitted": bool(report.left) if report else None}
+
     async def open(self, name: str) -> str:
         """Check the task's branch out in a worktree for the user, and return its path."""
         async with self._manager.exclusive(name) as task:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from agentguard import paths
-from agentguard.agents import arguments, launchers, prompts
+from agentguard.agents import acp, arguments, launchers, prompts
 from agentguard.credentials.secrets import files, redact
 from agentguard.daemon.planning import agent_setup, carry, environment, providers, proxy_config, toolchain_setup
 from agentguard.daemon.planning.project import discovery
@@ -30,7 +30,7 @@ from agentguard.git.repository import Repository, discover
 from agentguard.policy import commands
 from agentguard.policy.load import added_flags, load, upgraded, with_resume_flags
 from agentguard.policy.schema import Policy
-from agentguard.protocol.control import Caller, StartRequest
+from agentguard.protocol.control import StartRequest
 from agentguard.sandbox.capabilities import CAPABILITIES
 from agentguard.sandbox.mounts import tool_roots
 from agentguard.sandbox.mounts.builder import MountResult, build_mounts
@@ -352,7 +352,7 @@ def _freeze(
 def _equip(
     task: Task,
     frozen: TaskConfig,
-    caller: Caller,
+    caller: StartRequest,
     argv: list[str],
     network: ProxyPlan,
     programs: tuple[str, ...],
@@ -362,6 +362,7 @@ def _equip(
 ) -> tuple[MountResult, dict[str, Any]]:
     """Build the sandbox's mounts and the guest's `run` request."""
     policy, secrets = frozen.policy, network.every_secret
+    spoken, of_acp = acp.command(policy.agent, argv, caller.env) if caller.acp else (argv, {})
     roots = environment.trust_files(network, caller.env, task.roots)
     limits = amounts(policy.limits)
     recorded = Watch.PROGRAMS if policy.commands.record else Watch.CALLS
@@ -372,7 +373,7 @@ def _equip(
     needs = agent_setup.with_mounts(needs, frozen, argv)
     mounts = build_mounts(dataclasses.replace(needs, limits=limits, watch=watch, overlays=tuple(tools.overlays)))
     task.notices += mounts.notices
-    task.agent_mode = prompts.mode(policy.agent, argv)
+    task.agent_mode = "acp" if caller.acp else prompts.mode(policy.agent, argv)
     task.leave_out([*mounts.left_out, *tools.left_out])
     task.leave_out(toolchain_setup.unreachable(tools, mounts.spec, policy.filesystem.read))
     if any(redact(word, secrets) != word for word in argv):
@@ -380,8 +381,8 @@ def _equip(
     env = environment.variables(network, caller.env, tools.variables, home=mounts.home, task=task.name)
     run = {
         "op": "run",
-        "argv": (complete := arguments.arguments(policy.agent, argv)),
-        "env": env | agent_setup.variables(policy.agent, complete) | {"PWD": frozen.cwd},
+        "argv": (complete := arguments.arguments(policy.agent, spoken)),
+        "env": of_acp | env | agent_setup.variables(policy.agent, complete) | {"PWD": frozen.cwd},
         "cwd": frozen.cwd,
         "umask": caller.umask,
         "limits": limits._asdict(),

@@ -105,6 +105,10 @@ class MethodCall:
     async def clear_prompts(self, name: str) -> None:
         await self._ask(control.ClearPrompts(name))
 
+    @_method("SetTitle", "s name, s text")
+    async def set_title(self, name: str, text: str) -> None:
+        await self._ask(control.SetTitle(name, text))
+
     @_method("WaitForTasks", "as names, a{sv} options", "aa{sv} tasks, b timed_out")
     async def wait(self, names: list[str], options: _Fields) -> tuple[list[_Fields], bool]:
         given.check(options, ("any", "end", "timeout"))
@@ -144,6 +148,10 @@ class MethodCall:
     async def changes(self, name: str) -> _Fields:
         stat, notes = await self._text(control.Diff(name, stat=True), f"agentguard diff {name}")
         return {**notes, "stat": stat}
+
+    @_method("UpdateBranch", "s name", "a{sv} task")
+    async def update_branch(self, name: str) -> Any:
+        return await self._ask(control.UpdateBranch(name))
 
     @_method("OpenTask", "s name", "s path")
     async def open(self, name: str) -> Any:

@@ -1,0 +1,72 @@
+"""What the bridge itself tells the user. Each report is a tool call, since no text of the agent's can run into one."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from agentguard.acp import markdown
+from agentguard.acp.jsonrpc import Json
+from agentguard.client import connection, cost, formatting
+from agentguard.errors import AgentGuardError
+from agentguard.terminal.ansi import visible
+
+_MAX_ROWS = 10  # of each kind
+
+
+def update(headline: str, details: Sequence[str] = ()) -> Json:
+    """Return a report. Its content repeats the title, which an editor may cut short."""
+    text = markdown.code_block("\n".join(map(visible, (headline, *details))))
+    return {
+        "sessionUpdate": "tool_call",
+        "toolCallId": f"agentguard:{os.urandom(8).hex()}",
+        "title": markdown.inert(f"agentguard: {visible(headline)}"),
+        "kind": "other",
+        "status": "completed",
+        "content": [{"type": "content", "content": {"type": "text", "text": markdown.inert(text)}}],
+    }
+
+
+def end_of_turn(name: str) -> Json:
+    """Bring the task's branch and its vetted files up to date, and return the report on them."""
+    try:
+        task, vetted = connection.ask("update-branch", name=name), None
+        if task["branch"]:
+            vetted = connection.ask("open", name=name)
+    except AgentGuardError as failure:
+        return update(f"the branch of {name} is not up to date: {failure.message}", [f"Fix: {failure.fix}"])
+    return update(*describe(task, vetted))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def describe(task: dict[str, Any], vetted: str | None) -> tuple[str, list[str]]:
+    """Return a headline and details on what is on a running task's branch, and what is not."""
+    name, parts = task["name"], ["nothing is on its branch yet"]
+    if task["branch"]:
+        size = f"{_count(task['files_changed'], 'file')} changed (+{task['insertions']} -{task['deletions']})"
+        parts = [f"{_count(task['commits'], 'commit')}, {size}, on {task['branch']}"]
+    elif not task["keeps_work"]:
+        parts = ["as its policy asks, nothing of it is kept"]
+    groups = {
+        "held": formatting.folded(task["held_reasons"]),
+        "flagged": formatting.folded(task["flagged"]),
+        "refused": [one.get("request") or f"{one['host']}:{one['port']}" for one in task["refused"]],
+    }
+    counts = {"held": task["held_count"], "flagged": task["flagged_count"], "refused": len(task["refused"])}
+    parts += (f"{number} {kind}" for kind, number in counts.items() if number)
+    details = [f"{kind}: {row}" for kind, rows in groups.items() for row in rows[:_MAX_ROWS]]
+    if any(rows[_MAX_ROWS:] for rows in groups.values()) or task["refused"]:
+        details.append(f"more: agentguard show {name}")
+    if task["uncommitted"]:
+        parts.append("uncommitted changes")
+        details.append("uncommitted: they pass the gate when the agent commits them, or the task stops")
+    elif task["uncommitted"] is None and task["keeps_work"]:
+        parts.append("its work passes the gate when it stops")
+    details += [f"cost: {cost.line(task)}"] if task["models"] else []
+    details += [f"files: {vetted}"] if vetted else []
+    details.append(f"review: agentguard diff {name}")
+    details += [f"release: agentguard stop {name}; agentguard release {name} PATH..."] if task["held"] else []
+    details += [f"merge: agentguard {'apply' if task['from_edits'] else 'merge'} {name}"] if task["branch"] else []
+    return f"{name}: {'; '.join(parts)}.", details
