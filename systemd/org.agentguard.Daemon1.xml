@@ -3,9 +3,14 @@
 <node name="/org/agentguard/Daemon1">
   <!-- On the session bus. Any string may quote a sandbox: show it as text, never as markup. -->
   <interface name="org.agentguard.Daemon1">
-    <!-- The daemon's pid, version, active_tasks and data_dir. -->
+    <!-- The daemon's pid, version, active_tasks and data_dir, and the command that runs its agentguard. -->
     <method name="GetStatus">
       <arg name="status" type="a{sv}" direction="out"/>
+    </method>
+    <!-- The profile and the command of each agent that is on the caller's PATH. -->
+    <method name="ListAgents">
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="agents" type="aa{sv}" direction="out"/>
     </method>
     <!-- A task has the keys of its JSON. One whose value would be null is left out. -->
     <method name="ListTasks">
@@ -90,6 +95,13 @@
     <method name="GetChanges">
       <arg name="name" type="s" direction="in"/>
       <arg name="changes" type="a{sv}" direction="out"/>
+    </method>
+    <!-- The diff with this many lines of context, and what is held, flagged and left at the same moment. -->
+    <method name="GetReview">
+      <arg name="name" type="s" direction="in"/>
+      <arg name="context" type="u" direction="in"/>
+      <arg name="diff" type="s" direction="out"/>
+      <arg name="notes" type="a{sv}" direction="out"/>
     </method>
     <!-- Checks the branch out in a linked worktree. -->
     <method name="OpenTask">

@@ -205,6 +205,7 @@ class Diff(Message, frozen=True):
     tip: str
     first: Sequence[str]
     stat: bool
+    context: int = 3  # unchanged lines around each change
 
 
 class HeldDiff(Message, frozen=True):

@@ -119,6 +119,12 @@ def profile_names(env: Mapping[str, str]) -> list[str]:
     return sorted({file.removesuffix(".toml") for file in files if file.endswith(".toml")})
 
 
+def agent_commands(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the command of each profile that describes an agent, by the profile's name."""
+    commands = {name: _agent_command(_profile(paths.config_dir(env), name)) for name in profile_names(env)}
+    return {name: command for name, command in commands.items() if command}
+
+
 def _named_profile(env: Mapping[str, str], name: str) -> list[Layer]:
     if layers := _profile(paths.config_dir(env), name):
         return layers

@@ -13,6 +13,7 @@ from agentguard.errors import AgentGuardError, InvalidArgumentError
 
 _T = TypeVar("_T")
 Length = Annotated[int, msgspec.Meta(ge=1, le=65535)]  # of a terminal, in cells
+_MAX_CONTEXT = 100_000_000  # lines; git adds them up in an int
 
 
 def convert(fields: Mapping[str, object], kind: type[_T]) -> _T:
@@ -277,6 +278,11 @@ class Diff(TaskRequest, tag="diff"):
 
     stat: bool = False
     commits: bool = False
+    context: int = 3  # unchanged lines around each change
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.context <= _MAX_CONTEXT:
+            raise InvalidArgumentError(f"the context cannot be {self.context} lines.", f"Give 0 to {_MAX_CONTEXT}.")
 
 
 class ShowRelease(TaskRequest, tag="show-release"):
@@ -412,6 +418,12 @@ class ShowPolicy(Request, tag="policy"):
 
     caller: Caller
     profile: str | None = None
+
+
+class ListAgents(Request, tag="list-agents"):
+    """List the agents that have a profile and are on the caller's PATH."""
+
+    caller: Caller
 
 
 class CheckPolicy(Request, tag="check-policy"):

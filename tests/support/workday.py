@@ -68,12 +68,14 @@ TASKS = {
     "api-docs": ("claude", "Document the public API", "echo usage > USAGE; curl -s https://docs.example.com/"),
 }
 
+_LOOK_UP = "curl -s http://docs.example.test/ > LIMITS; git add -A; git commit -qm 'Copy the limits'"
 # Later prompts, by a part of their text.
 _FOLLOW_UPS = {
     "cap": (
         "Cap the delay",
         _commit("Cap it", **{"src/client.py": RETRYING.replace("2**attempt", "min(2**attempt, 30)")}),
     ),
+    "limits": ("Look up the rate limits", _commit("Note the limits", **{".envrc": "export TRIES=3\n"}) + _LOOK_UP),
     "ulid": ("Use ULIDs", _commit("Use ULIDs", **{"src/ids.py": "import ulid\n"})),
     "mend": ("Fix the cause, and commit", _commit("Mend the rate", **{"src/tax.py": "RATE = 0.2\n"})),
 }

@@ -82,7 +82,9 @@ class Dispatcher:
 
         add(
             control.Diff,
-            lambda r: Text(partial(review.diff_with_commits if r.commits else review.diff, r.name, stat=r.stat)),
+            lambda r: Text(
+                partial(review.diff_with_commits if r.commits else review.diff, r.name, stat=r.stat, context=r.context)
+            ),
         )
         add(control.ShowRelease, lambda r: Text(partial(release.show_release, r.name, r.paths, r.caller.cwd)))
         add(control.Release, lambda r: release.release(r.name, r.paths, r.exported))
@@ -103,6 +105,7 @@ class Dispatcher:
         add(control.Rewind, lambda r: checkpoints.rewind(r.name, r.number))
 
         add(control.ShowPolicy, lambda r: policies.show(r.caller, r.profile))
+        add(control.ListAgents, lambda r: policies.agents(r.caller))
         add(control.CheckPolicy, lambda r: policies.check(r.caller))
         add(control.TaskPolicy, subscriptions.policy)
         add(control.ShowUntrusted, lambda r: policies.untrusted(r.caller))

@@ -1,13 +1,14 @@
 """`policy show`, `policy check`, `policy explain` and `trust`: the policy that a task would get if it started now."""
 
 import asyncio
+import shutil
 from typing import Any
 
 from agentguard.daemon.operations import explain, explain_path
 from agentguard.daemon.state.database import Database
 from agentguard.errors import AgentGuardError
 from agentguard.git.repository import Repository, discover
-from agentguard.policy.load import Loaded, load, profile_names
+from agentguard.policy.load import Loaded, agent_commands, load, profile_names
 from agentguard.policy.repo_trust import FILE
 from agentguard.protocol.control import Caller
 from agentguard.proxy.tls import ca_bundle
@@ -48,6 +49,11 @@ class Policies:
         loaded = self._load(caller, repository.root if repository else None, profile)
         found = await asyncio.to_thread(explain_path.explain, loaded, caller.env, repository, self._data_dir, path)
         return {**found, "notices": loaded.notices}
+
+    async def agents(self, caller: Caller) -> list[dict[str, str]]:
+        """List the agents that have a profile and are on the caller's PATH."""
+        commands, path = await asyncio.to_thread(agent_commands, caller.env), caller.env.get("PATH", "")
+        return [{"profile": name, "command": one} for name, one in commands.items() if shutil.which(one, path=path)]
 
     async def check(self, caller: Caller) -> dict[str, Any]:
         """Validate every policy file that a task here could read, and raise the first fault."""

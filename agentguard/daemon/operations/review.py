@@ -35,7 +35,7 @@ class Review:
         self._manager = manager
         self._database = manager.database
 
-    async def diff(self, name: str, out: IO[bytes], *, stat: bool) -> _Notes:
+    async def diff(self, name: str, out: IO[bytes], *, stat: bool, context: int = 3) -> _Notes:
         """Write the diff of all that the task has changed, held paths too. Return its held, flagged and left lists."""
         async with self._manager.exclusive(name) as task:
             frozen = self._database.frozen(task)
@@ -45,26 +45,28 @@ class Review:
                     try:
                         async with runner.rpc(receive.request(task, frozen, runner.home, running=True)) as frames:
                             report = await receive.receive(frames, pack, os.path.join(directory, "lfs"))
-                        notes = await asyncio.to_thread(_diff_of_tip, task, frozen, report.tip, pack, out, stat)
+                        notes = await asyncio.to_thread(
+                            _diff_of_tip, task, frozen, report.tip, pack, out, stat, context
+                        )
                         return {**notes, "left": receive.left_by(report)}
                     except (ChannelClosedError, TimeoutError) as error:
                         if task.state == State.RUNNING and not runner.ending:
                             raise AgentGuardError(f"cannot look into {name}: {error}.", "Try again.") from None
                 await self._manager.wait(task)
             if task.state == State.FAILED and (received := task.gate_state.received):
-                notes = await asyncio.to_thread(_diff_of_tip, task, frozen, received, None, out, stat)
+                notes = await asyncio.to_thread(_diff_of_tip, task, frozen, received, None, out, stat, context)
                 return {**notes, "left": [f"this work, since {task.error}", *task.left]}
             require_exported(task)
             if exported := task.gate_state.exported:
-                request = messages.Diff(task.gate_state.start, exported, [*task.held, *task.flagged], stat)
+                request = messages.Diff(task.gate_state.start, exported, [*task.held, *task.flagged], stat, context)
                 with worker_for(task, frozen) as worker:
                     await asyncio.to_thread(worker.call, request, None, out=out)
             await asyncio.to_thread(held_memory.show, task, frozen, out, stat=stat)
             return {"held": task.public()["held_reasons"], "flagged": task.flagged, "left": task.left}
 
-    async def diff_with_commits(self, name: str, out: IO[bytes], *, stat: bool) -> _Notes:
+    async def diff_with_commits(self, name: str, out: IO[bytes], *, stat: bool, context: int) -> _Notes:
         """Do as `diff`, and add the commits on the task's branch to the notes."""
-        notes, task = await self.diff(name, out, stat=stat), self._manager.task(name)
+        notes, task = await self.diff(name, out, stat=stat, context=context), self._manager.task(name)
         return {**notes, "commits": await asyncio.to_thread(_commits, task, self._database.frozen(task))}
 
     async def merge(self, request: control.Merge) -> _Notes:
@@ -128,7 +130,7 @@ def _hold_what_is_newly_protected(task: Task, frozen: TaskConfig, user: Git) -> 
 
 
 def _diff_of_tip(
-    task: Task, frozen: TaskConfig, tip: str | None, pack: str | None, out: IO[bytes], stat: bool
+    task: Task, frozen: TaskConfig, tip: str | None, pack: str | None, out: IO[bytes], stat: bool, context: int
 ) -> _Notes:
     """Write the diff of work that is not on the branch. It is in `pack`, or else in the quarantine."""
     if not tip:
@@ -137,5 +139,5 @@ def _diff_of_tip(
         if pack:
             Quarantine(os.path.dirname(pack)).receive(worker, pack, tip)
         verdict = gate_of(task, frozen, publish_branch.user_repo_git(task, frozen), worker).check(tip)
-        worker.call(messages.Diff(verdict.start, tip, [*verdict.held, *verdict.flagged], stat), None, out=out)
+        worker.call(messages.Diff(verdict.start, tip, [*verdict.held, *verdict.flagged], stat, context), None, out=out)
     return {"held": verdict.held, "flagged": verdict.flagged}

@@ -81,7 +81,7 @@ def diff(link: Link, request: messages.Diff) -> None:
     with tempfile.NamedTemporaryFile(dir=link.git.directory) as order:
         order.writelines(_order_patterns(request.first))
         order.flush()
-        form = ("--stat=110", "--stat-graph-width=24") if request.stat else ("--patch",)
+        form = ("--stat=110", "--stat-graph-width=24") if request.stat else ("--patch", f"--unified={request.context}")
         options = ("-r", *form, "--find-renames", f"-O{order.name}")
         link.send_data(link.git.stream("diff-tree", *options, request.start, request.tip))
 

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import sys
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -71,7 +72,12 @@ class MethodCall:
 
     @_method("GetStatus", gives="a{sv} status")
     async def status(self) -> Any:
-        return {key: value for key, value in (await self._ask(control.Status())).items() if key in _STATUS_KEYS}
+        status = await self._ask(control.Status())
+        return {**{key: status[key] for key in _STATUS_KEYS}, "command": [sys.executable, "-P", "-m", "agentguard"]}
+
+    @_method("ListAgents", "a{sv} options", "aa{sv} agents")
+    async def agents(self, options: _Fields) -> Any:
+        return await self._ask(control.ListAgents(await self._caller("/", options)))
 
     @_method("ListTasks", gives="aa{sv} tasks")
     async def tasks(self) -> Any:
@@ -152,6 +158,10 @@ class MethodCall:
     @_method("UpdateBranch", "s name", "a{sv} task")
     async def update_branch(self, name: str) -> Any:
         return await self._ask(control.UpdateBranch(name))
+
+    @_method("GetReview", "s name, u context", "s diff, a{sv} notes")
+    async def review(self, name: str, context: int) -> tuple[str, _Fields]:
+        return await self._text(control.Diff(name, context=context), f"agentguard diff {name}")
 
     @_method("OpenTask", "s name", "s path")
     async def open(self, name: str) -> Any:
