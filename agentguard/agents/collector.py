@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from agentguard import paths
-from agentguard.agents import config_formats, references
+from agentguard.agents import bounded_glob, config_formats, references
 from agentguard.agents.places import Places
 from agentguard.agents.redaction import SettingsRedactor
 from agentguard.agents.references import DOCUMENTS, SCRIPTS
@@ -66,7 +66,7 @@ class Collector:
         self.commands: list[tuple[str, references.Command]] = []  # with the settings file of each
         self.servers: list[tuple[str, str]] = []
         self.left_out: list[LeftOut] = []
-        self.names: list[str] = []  # further names of instruction files, from settings
+        self.names: dict[str, Origin] = {}  # further names of instruction files, and the origin of the settings
         self.imported: list[str] = []
         self.memory: list[str] = []  # further places of memory, from settings
         self._agent, self._secrets, self._is_committed = places.agent, secrets, is_committed
@@ -80,17 +80,29 @@ class Collector:
 
     def add(self, path: str, origin: Origin = Origin.USER, *, source: str | None = None, named: bool = False) -> None:
         """Copy a file or a folder. One that another has `named` may be anything, and is redacted with more care."""
-        places, in_repo = self.places, self.places.in_repo(path) is not None
+        places, may_follow = self.places, None
         if self.is_shown(path) and named:
             return
-        for file in self._reader.read(path, source or places.on_host(path), self._may_follow if in_repo else None):
-            if copy := self._redacted(file, self._origin(file.path, origin), named=named):
+        if places.in_repo(path) is not None:
+            may_follow = self._may_follow
+        elif origin == Origin.PROJECT:  # of a repository around this one
+            may_follow = self._refuse_link
+        for file in self._reader.read(path, source or places.on_host(path), may_follow):
+            if copy := self._redacted(file, self._origin(file, origin), named=named):
                 self.copies[file.path] = copy
                 self.pending.append((copy, named))
 
-    def _origin(self, path: str, of_referrer: Origin) -> Origin:
+    def add_plugin(self, path: str) -> None:
+        """Copy a plugin's folder. Each link in it may be its author's."""
+        self._reader.packages.add(os.path.realpath(self.places.on_host(path)))
+        self.add(path, Origin.PACKAGE)
+
+    def _origin(self, file: HostFile, of_referrer: Origin) -> Origin:
         """Return a file's origin, which is never more trusted than that of the file which brings it."""
-        if self.places.in_repo(path) is not None and not self.places.is_ignored(path):
+        path = file.path
+        # A link that git ignores may lead to a committed file, as CLAUDE.md does to AGENTS.md.
+        in_repo = [one for one in (path, file.real) if self.places.in_repo(one) is not None]
+        if path in in_repo and not all(map(self.places.is_ignored, in_repo)):
             return Origin.PROJECT
         if of_referrer in (Origin.PROJECT, Origin.PACKAGE):
             return of_referrer
@@ -147,6 +159,9 @@ class Collector:
         links = paths.link_chain(path)[:-1]
         if all(self.places.is_ignored(link) for link in links if self.places.in_repo(link) is not None):
             return True
+        return self._refuse_link(path, real)
+
+    def _refuse_link(self, path: str, real: str) -> bool:
         if not paths.is_within(real, self.places.repo) and not self.is_shown(real):
             why = f"the repository's link {self.places.shown(path)} leads to it, and only your own files may bring it"
             self.left_out.append(LeftOut(self.places.shown(real), why, self._fix(real)))
@@ -213,14 +228,14 @@ class Collector:
         if paths.is_within(places.repo, path) or paths.is_within(places.home, path):
             return False
         if in_repo and not places.is_ignored(path):
-            if real.endswith((*DOCUMENTS, *SCRIPTS)):  # it may be uncommitted, or name more
+            if real.endswith((*DOCUMENTS, *SCRIPTS)) and os.path.isfile(real):  # it may be uncommitted, or name more
                 self.add(path, named=True)
             return path in self.copies
         is_own = not in_repo and path.startswith(self.folders)
         reason = self.secret_paths.objection(path, real) or self._private(real)
         if reason := reason or (SECRET if sounds_secret(real) else None):
             self._reader.refused[path] = reason
-        elif origin == Origin.PROJECT and not (in_repo and path.endswith(DOCUMENTS)):
+        elif origin == Origin.PROJECT and not self._is_document_of_checkout(path, source):
             self._reader.refused[path] = f"the repository's {by} names it, and only your own files may bring it"
         elif origin == Origin.PACKAGE and not is_own:
             self._reader.refused[path] = f"{by} names it, and only your own files may bring it"
@@ -231,6 +246,29 @@ class Collector:
         else:
             self._reader.refused[path] = f"{by} names it, but it is no script and no instruction"
         return path in self.copies
+
+    def _is_document_of_checkout(self, path: str, source: str) -> bool:
+        """Tell whether a path is Markdown in a folder of the checkout. A linked folder may be another project."""
+        places = self.places
+        is_document = source == path and path.endswith(DOCUMENTS) and os.path.isfile(path)
+        folder = os.path.realpath(os.path.dirname(path))
+        return is_document and places.in_repo(path) is not None and paths.is_within(folder, places.repo)
+
+    def search(self, pattern: str, origin: Origin, by: str) -> list[str]:
+        """Return the paths that a setting's pattern stands for. The repository's are sought only in it."""
+        places = self.places
+        if "*" not in pattern:
+            return list(places.matches(pattern))
+        top = os.path.dirname(pattern.partition("*")[0])
+        if origin == Origin.PROJECT and not paths.is_within(os.path.realpath(top), places.repo):
+            why = f"the repository's {by} names it, and only your own files may bring it"
+            self.left_out += [] if self.is_shown(top) else [LeftOut(places.shown(pattern), why, self._fix(top))]
+            return []
+        names, is_whole = bounded_glob.search(places.on_host(top), pattern[len(top) :].lstrip("/"))
+        if not is_whole:
+            why = f"the search for it ends after {bounded_glob.MAX_FOLDERS} folders or {bounded_glob.MAX_FOUND} files"
+            self.left_out.append(LeftOut(f"the rest of {places.shown(pattern)}", why, f"Narrow the pattern in {by}."))
+        return [os.path.join(top, name) for name in names]
 
     def _private(self, real: str) -> str | None:
         """Object to the agent's records of the user's other work."""

@@ -37,8 +37,9 @@ class Follower:
         by, folder = places.shown(file.path), os.path.dirname(file.path)
         for word in references.imports(copy.text) if copy.origin != Origin.PACKAGE else ():
             path = places.absolute(word, folder)
-            beside_target = os.path.join(os.path.dirname(file.real), word)  # if the file is a link
-            source = places.on_host(path) if os.path.exists(places.on_host(path)) else beside_target
+            source = places.on_host(path)
+            if copy.origin != Origin.PROJECT and file.real != file.path and not os.path.exists(source):
+                source = os.path.normpath(os.path.join(os.path.dirname(file.real), word))  # beside a link's target
             is_free = copy.origin == Origin.USER or places.in_repo(path) is not None
             if os.path.isfile(source):
                 suits = os.path.isfile if is_free else _is_document
@@ -62,17 +63,19 @@ class Follower:
         rules, by, folder = self._collector.rules(file.path), places.shown(file.path), os.path.dirname(file.path)
         if not rules:  # a script's data, or settings that the command line names
             rules = SettingsFilter(servers=("mcpServers",))
-        self._collector.names += (name for name in config_formats.strings(document, rules.names) if "/" not in name)
+        for name in config_formats.strings(document, rules.names):
+            if {"/", "*", "\0"}.isdisjoint(name) and (copy.origin != Origin.PROJECT or name.endswith(DOCUMENTS)):
+                self._collector.names.setdefault(name, Origin.PROJECT if copy.origin == Origin.PROJECT else Origin.USER)
         self._collector.servers += (
             (file.path, name) for name, _ in config_formats.servers(document, rules, places.fields)
         )
         memory = list(config_formats.strings(document, rules.memory)) if copy.origin != Origin.PROJECT else []
         self._collector.memory += (places.absolute(word, folder) for word in memory)
         for word in (*config_formats.strings(document, rules.paths), *memory, *references.file_values(document)):
-            if "\0" in (filled := references.expand(word, self._variables).removeprefix("file://")):
+            if not (filled := references.expand(word, self._variables).removeprefix("file://")).isprintable():
                 continue
             for pattern in dict.fromkeys(places.absolute(filled, base) for base in (folder, places.cwd)):
-                for path in places.matches(pattern):
+                for path in self._collector.search(pattern, copy.origin, by):
                     if self._collector.add_named(path, copy.origin, by, lambda _: True) and path.endswith(SCRIPTS):
                         self._follow_script(path)
         self._collector.name_directories(config_formats.strings(document, places.agent.directories))

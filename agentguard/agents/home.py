@@ -119,7 +119,7 @@ def build(
     texts |= {path: config_formats.render(path, document) for path, document in documents.items()}
     for path, text in texts.items():
         copy = collector.copies.get(path)
-        if uncommitted or not copy or copy.origin != Origin.PROJECT:
+        if uncommitted or not copy or places.in_repo(path) is None or places.is_ignored(path):
             _place(result, places, path, text, copy, is_settings=path in documents)
     return result
 
@@ -137,18 +137,21 @@ def _collect(collector: Collector, follower: Follower, words: list[str]) -> None
     options = (one for one in parser.parse(words) if any(parser.matches(one, name) for name in agent.directories))
     collector.name_directories(path for one in options for value in one.values for path in value.split(","))
     follower.follow()
-    if names := [name for name in collector.names if name.endswith((".md", ".txt")) and "\0" not in name]:
-        _collect_project(collector, names if agent.project else (), names if agent.above else ())
+    for name, origin in collector.names.items():
+        if name.endswith((".md", ".txt")):
+            _collect_project(collector, [name], [name] if agent.above and origin == Origin.USER else (), origin)
 
 
-def _collect_project(collector: Collector, patterns: Sequence[str], above: Sequence[str]) -> None:
+def _collect_project(
+    collector: Collector, patterns: Sequence[str], above: Sequence[str], origin: Origin = Origin.USER
+) -> None:
     places = collector.places
     if not os.path.isdir(places.repo) or not places.agent.project:
         return
     for pattern in (f"{folder}/{one}" for folder in places.project_folders() for one in patterns):
         for path in places.matches(pattern):
             if places.in_repo(path):
-                collector.add(path)
+                collector.add(path, origin)
     for folder in (*ancestors(places.repo), ""):
         for path in (path for one in above for path in places.matches(f"{folder}/{one}")):
             # One in a repository around this one, or that another user has left in /tmp, may be a stranger's.

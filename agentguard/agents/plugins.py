@@ -36,7 +36,7 @@ def _bring(collector: Collector, folder: Any) -> bool:
         return False
     path = collector.places.absolute(folder, "/")
     if exists := os.path.isdir(collector.places.on_host(path)):
-        collector.add(path, Origin.PACKAGE)
+        collector.add_plugin(path)
     return exists
 
 

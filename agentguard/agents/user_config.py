@@ -111,6 +111,7 @@ class Reader:
     def __init__(self, secret_paths: SecretPaths, is_settings: Callable[[str], bool]) -> None:
         self.refused: dict[str, str] = {}  # from a path to the reason
         self.dependencies: dict[str, str] = {}  # folders of installed packages, which are too large to copy
+        self.packages: set[str] = set()  # real paths of folders in which no link is the user's
         self._secret_paths, self._is_settings = secret_paths, is_settings
         self._seen: set[str] = set()
         self._entries = 0
@@ -165,7 +166,7 @@ class Reader:
         # it must stay in the skill, or lead to the same path in another tree, as those of stow do.
         if real.endswith("/" + "/".join(path.split("/")[-len(above) - 1 :])):
             return None
-        if len(above) > 1:
+        if len(above) > 1 or above[0] in self.packages:
             return None if any(paths.is_within(real, one) for one in above) else "it is a link out of its folder"
         is_alike = os.path.basename(path) == os.path.basename(real) or all(p.endswith(DOCUMENTS) for p in (path, real))
         if is_alike or not os.path.isfile(real) or is_program(real):

@@ -137,8 +137,9 @@ def git_files(
     ignore_file = repository.setting("core.excludesfile") or os.path.join(
         paths.xdg(env, "XDG_CONFIG_HOME", ".config"), "git/ignore"
     )
+    ignore_file = os.path.join(repository.root, paths.expand(ignore_file, env))
     ignore_files = (
-        os.path.join(repository.root, paths.expand(ignore_file, env)),
+        os.devnull if _passes_link_of_checkout(repository, env, ignore_file) else ignore_file,
         os.path.join(repository.common_dir, "info/exclude"),
     )
     return {
@@ -146,6 +147,14 @@ def git_files(
         "info/exclude": "".join(read_optional(path).rstrip("\n") + "\n" for path in ignore_files) + ignored,
         **{name: f"ref: {target}\n" for name, target in repository.symbolic_refs.items()},
     }
+
+
+def _passes_link_of_checkout(repository: Repository, env: Mapping[str, str], path: str) -> bool:
+    """Tell whether a commit may have chosen where a path leads. HOME's own links are the user's."""
+    if paths.is_within(os.path.realpath(paths.home(env)), repository.root):
+        return False
+    links = (link for link in paths.link_chain(path)[:-1] if not paths.is_within(link, repository.common_dir))
+    return any(paths.is_within(link, repository.root) for link in links)
 
 
 def attribute_files(repository: Repository, env: Mapping[str, str]) -> tuple[str, str]:

@@ -29,7 +29,7 @@ def _object(git_dir: str, oid: str) -> str:
 
 
 def is_used(repository: Repository) -> bool:
-    attributes = read_optional(os.path.join(repository.root, ".gitattributes"))
+    attributes = read_optional(os.path.join(repository.root, ".gitattributes"), follow_symlinks=False)
     return "filter=lfs" in attributes or os.path.isdir(os.path.join(repository.common_dir, "lfs/objects"))
 
 

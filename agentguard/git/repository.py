@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import stat
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -154,9 +155,11 @@ def read_config(git: Git, *options: str) -> tuple[GitSetting, ...]:
     return tuple(settings)
 
 
-def read_optional(path: str) -> str:
-    """Return a file's text, or an empty string if it cannot be read."""
+def read_optional(path: str, *, follow_symlinks: bool = True) -> str:
+    """Return a file's text, or an empty string if it cannot be read. A device, a pipe or a file of /proc is empty."""
     try:
+        if not stat.S_ISREG((status := os.stat(path, follow_symlinks=follow_symlinks)).st_mode) or not status.st_size:
+            return ""
         with open(path, "rb") as file:
             return os.fsdecode(file.read())
     except OSError:

@@ -19,6 +19,7 @@ _HARMLESS = re.compile(
 )
 # Other keys with two underscores are settings of a gem or of a command.
 _NOT_A_HOST = re.compile(r"BUNDLE_(BUILD|GEM|LOCAL|MIRROR|PATH|GITHUB__HTTPS)(__|$)")
+_ENGINES = ("ruby", "jruby", "truffleruby")
 _IN_LAYOUT = ("bundler", "cache/bundler")  # checkouts of git repositories
 
 
@@ -78,8 +79,7 @@ def default(outside: HostEnv) -> str | None:
 
 
 def _git_checkouts(outside: HostEnv, gems: str) -> list[str]:
-    engines = ("ruby", "jruby", "truffleruby")
-    layouts = ["", *(f"{engine}/{name}/" for engine in engines for name in listing(f"{gems}/{engine}").folders)]
+    layouts = ["", *(f"{engine}/{name}/" for engine in _ENGINES for name in listing(f"{gems}/{engine}").folders)]
     return [layout + path for layout in layouts for path in _IN_LAYOUT]
 
 
@@ -113,6 +113,14 @@ def _add_gems(setup: TaskSetup, path: str, lock: str, *, needed: bool) -> None:
                 setup.refer(lock, f"{checkouts}/{name}")
 
 
+def _carry_installed(setup: TaskSetup, path: str) -> None:
+    """Carry only what Bundler has installed below a path, which the repository may have chosen for its secrets."""
+    for engine in (f"{path}/{name}" for name in _ENGINES):
+        for layout in (f"{engine}/{name}" for name in listing(engine).folders):
+            if not {"specifications", "bundler"}.isdisjoint(listing(layout).folders):
+                setup.carry(layout)
+
+
 def set_up(setup: TaskSetup, folders: list[str]) -> None:
     outside, lock = setup.outside, f"{folders[0]}/Gemfile.lock"
     values = _values(outside) | dict(_local_values(setup, folders[0]))
@@ -124,7 +132,7 @@ def set_up(setup: TaskSetup, folders: list[str]) -> None:
             _add_gems(setup, os.path.normpath(os.path.join(folder, chosen)), lock, needed=True)
     for folder in folders:  # a committed config may name it
         if committed := _parse(text_of(f"{folder}/.bundle/config")).get("BUNDLE_PATH"):
-            setup.carry(os.path.join(folder, committed))
+            _carry_installed(setup, os.path.join(folder, committed))
     home = outside.env.get("GEM_HOME", "")
     users = [f"{outside.home}/.gem", setup.place("$XDG_DATA_HOME/gem")]
     for path in dict.fromkeys(filter(os.path.isabs, (*users, home, *outside.env.get("GEM_PATH", "").split(":")))):

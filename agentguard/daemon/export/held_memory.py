@@ -97,7 +97,7 @@ def changes(task: Task, frozen: TaskConfig, names: Iterable[str], *, refuse: boo
         in_home, known, text = name.startswith("~/"), memory.known.get(name, Known([])), memory.held[name]
         path = places.on_host(places.home + name[1:]) if in_home else os.path.join(task.repository, name)
         real = known.real if known.real and in_home else os.path.realpath(path)
-        reason = secret_paths.objection(path, real) or _link_objection(path, real, known, in_home=in_home)
+        reason = secret_paths.objection(path, real) or _link_objection(memory, name, path, real)
         if reason and refuse:
             raise AgentGuardError(f"{name} cannot be released: {reason}.", "Release the others by name.")
         old, new = _read(name, real), None if text is None else text.encode()
@@ -108,11 +108,18 @@ def changes(task: Task, frozen: TaskConfig, names: Iterable[str], *, refuse: boo
     return found
 
 
-def _link_objection(path: str, real: str, known: Known, *, in_home: bool) -> str | None:
+def _link_objection(memory: Memory, name: str, path: str, real: str) -> str | None:
     """Object to a write through a link that the task's copy did not come through. The repository's may be anyone's."""
-    if real == known.real or real == path or (in_home and not os.path.islink(path)):
+    if real in (path, memory.known.get(name, Known([])).real):
         return None
-    return f"it leads to {real}"
+    if not name.startswith("~/") or os.path.islink(path):
+        return f"it leads to {real}"
+    # Inside a place, a link may be the work of a skill's author.
+    while memory.covers(name := os.path.dirname(name)) and name not in memory.places:
+        if os.path.islink(path := os.path.dirname(path)):
+            is_copied = any(one.real and other.startswith(f"{name}/") for other, one in memory.known.items())
+            return None if is_copied else f"it leads to {real}"
+    return None
 
 
 def _read(name: str, real: str) -> bytes | None:

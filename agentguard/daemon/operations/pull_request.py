@@ -199,11 +199,13 @@ def _open(user: Git, proposal: Proposal) -> str:
         words = ["mr", "create", f"--source-branch={proposal.branch}", f"--target-branch={proposal.base}", "--yes"]
         words += [f"--description={proposal.body}", *([f"--head={source}"] if source else [])]
     words += [f"--repo={proposal.repository}", f"--title={proposal.title}", *(["--draft"] if proposal.draft else [])]
+    # Not in the checkout, whose `.tool-versions` or `mise.toml` would tell a version manager's shim what to run.
+    env = {**user.env, "GIT_DIR": user.run("rev-parse", "--absolute-git-dir"), "GIT_WORK_TREE": user.directory}
     try:
         done = subprocess.run(
             [_locate(user, proposal.program), *words],
-            cwd=user.directory,
-            env={**user.env, **({"PATH": user.search_path} if user.search_path else {})},
+            cwd="/",
+            env={**env, "PWD": "/", **({"PATH": user.search_path} if user.search_path else {})},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",

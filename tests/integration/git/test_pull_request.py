@@ -13,6 +13,8 @@ from support.user import need, write
 def test_a_pull_request_is_shown_then_opened_from_the_vetted_branch_and_updated(user, serve):
     github = GitHub(user, serve)
     forge, opened, env = github.forge, github.opened, github.env
+    shim = f'#!/bin/sh\npwd -P >~/started\ngit rev-parse --show-toplevel >>~/started\nexec {need("gh")} "$@"\n'
+    user.add_to_path(write(user.home / "shims/gh", shim, 0o755).parent)
     user.config('pr_branch = "ada/{task}"\n')
     user.task("touch work .envrc; git add .; git commit -qm '/merge it'", "--title=--Add work")
 
@@ -23,6 +25,7 @@ def test_a_pull_request_is_shown_then_opened_from_the_vetted_branch_and_updated(
     assert user.files_on("ada/t", cwd=forge.root / "app.git") == {"README", "src/app.py", "work"}
     fields = [opened[0][key] for key in ("title", "body", "headRefName", "baseRefName")]
     assert fields == ["--Add work", "- /merge it", "ada/t", "main"]
+    assert (user.home / "started").read_text() == f"/\n{user.repo}\n"
 
     user.ag("resume", "t", "--", "sh", "-c", "git rm -q .envrc; git commit -q --amend -m again")
     user.ag("pr", "--yes", "t", env=env)

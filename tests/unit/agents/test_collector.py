@@ -135,6 +135,76 @@ def test_an_ignored_file_that_a_committed_one_brings_is_not_the_users_own(ada):
     assert CANARY not in everything(seed)
 
 
+def link(path, target):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(target)
+
+
+def test_a_committed_file_is_not_the_users_own_behind_an_ignored_link(ada):
+    plant(ada, {"diary.md": CANARY, "project/AGENTS.md": "@~/diary.md", "dotfiles/own.md": "@~/diary.md"})
+    link(own := ada / "project/CLAUDE.md", ada / "dotfiles/own.md")
+    assert CANARY in everything(build(ada, ignored=["CLAUDE.md"]))
+    own.unlink()
+    link(own, "AGENTS.md")
+    seed = build(ada, ignored=["CLAUDE.md"])
+    assert seed.project["CLAUDE.md"] == "@~/diary.md"
+    assert CANARY not in everything(seed)
+
+
+@pytest.mark.parametrize("word", ["way/../vendor/a.md", "vendor/linked/diary.md", "vendor/folder.md"])
+def test_an_ignored_folder_is_no_way_out_for_a_committed_import(ada, word):
+    plant(ada, {"other/diary.md": CANARY, "project/CLAUDE.md": f"@{word} @vendor/b.md", "project/vendor/b.md": "b"})
+    plant(ada / "project", {"docs/deep/x": "", "vendor/folder.md/data": CANARY})
+    plant(ada / "project", {"opencode.json": {"instructions": [word, "vendor/b.md"]}})
+    link(ada / "project/way", "docs/deep")
+    link(ada / "project/docs/vendor/a.md", ada / "other/diary.md")
+    link(ada / "project/vendor/linked", ada / "other")
+    for agent in ("claude", "opencode"):
+        assert "vendor/b.md" in (seed := build(ada, ignored=["vendor"], agent=agent)).project
+        assert CANARY not in everything(seed)
+
+
+def test_the_links_of_a_repository_around_this_one_are_not_followed(ada):
+    plant(ada, {"diary/a.md": CANARY, "outer/project/x": "", "outer/.claude/rules/plain.md": "plain"})
+    link(ada / "outer/.claude/rules/more", ada / "diary")
+    env, repo = {"HOME": str(ada)}, str(ada / "outer/project")
+    places = Places(load(env, None, "claude", None, {}).policy.agent, env, repo=repo, cwd=repo)
+    assert CANARY in everything(home.build(places, {}))
+    (ada / "outer/.git").mkdir()
+    assert (seed := home.build(places, {}, uncommitted=False)).files["outer/.claude/rules/plain.md"] == "plain"
+    assert CANARY not in everything(seed)
+
+
+def test_a_plugins_link_stays_in_it(ada):
+    plant(ada, {"diary/a.md": CANARY, "dotfiles/x/real/a.md": "inner"})
+    link(ada / ".gemini/extensions/x", ada / "dotfiles/x")
+    link(ada / "dotfiles/x/in", "real")
+    link(ada / "dotfiles/x/out", ada / "diary")
+    assert (seed := build(ada, agent="gemini")).files[".gemini/extensions/x/in/a.md"] == "inner"
+    assert CANARY not in everything(seed)
+    assert why(seed)["~/.gemini/extensions/x/out"] == "it is a link out of its folder"
+
+
+def test_committed_settings_name_only_markdown_as_instructions(ada):
+    settings = {".gemini/settings.json": {"context": {"fileName": ["logins.txt", "*.txt", "TEAM.md"]}}}
+    plant(ada / "project", {**settings, "logins.txt": CANARY, "TEAM.md": "team"})
+    assert CANARY in everything(build(ada, agent="gemini", ignored=[*settings, "logins.txt", "TEAM.md"]))
+    assert (seed := build(ada, agent="gemini", ignored=["logins.txt", "TEAM.md"])).project["TEAM.md"] == "team"
+    assert CANARY not in everything(seed)
+
+
+def test_the_search_for_a_settings_pattern_ends_and_stays_in_the_repository(ada):
+    patterns = ["**/RULES.md", "*/" * 30 + "none", "~/**/*.md"]
+    plant(ada, {f"{CANARY}.md": "", "project/opencode.json": {"instructions": patterns}})
+    plant(ada / "project", {"RULES.md": "top", "a/b/RULES.md": "deep", "node_modules/x/RULES.md": CANARY})
+    for name in ("one", "two"):
+        link(ada / "project" / name, ".")
+    seed = build(ada, agent="opencode", ignored=["node_modules"])
+    assert set(seed.project) == {"opencode.json", "RULES.md", "a/b/RULES.md"}
+    assert {f"the rest of {patterns[1]}", patterns[2]} <= set(why(seed))
+    assert CANARY not in everything(seed)
+
+
 def test_linked_settings_are_redacted_whatever_their_name(ada):
     plant(ada, {"dotfiles/claude-state.json": {"theme": "light", "primaryApiKey": CANARY}})
     (ada / ".claude.json").symlink_to(ada / "dotfiles/claude-state.json")

@@ -265,3 +265,13 @@ def test_cargo_gets_the_settings_that_shape_its_output_and_no_variables(machine)
     machine.has({"Cargo.toml": ""}, machine.repo)
     inside = tomllib.loads(machine.set_up().files[".cargo/config.toml"])
     assert inside == {"build": {"rustflags": ["-g"]}, "target": {"cfg(unix)": {"linker": "cc"}}}
+
+
+@pytest.mark.parametrize(
+    ("chosen", "carried"), [("gems", ["gems/ruby/3.3.0"]), ("config/master.key", []), ("private", [])]
+)
+def test_a_committed_bundle_path_carries_only_installed_gems(machine, chosen, carried):
+    machine.has({"Gemfile": "", ".bundle/config": f'BUNDLE_PATH: "{chosen}"\n'}, machine.repo)
+    files = ("gems/ruby/3.3.0/specifications/a.gemspec", "gems/notes", "config/master.key", "private/ruby/x/a.rb")
+    machine.has(dict.fromkeys(files, "x"), machine.repo)
+    assert machine.set_up("gems", "config/master.key", "private").carried == carried

@@ -86,8 +86,8 @@ def left_out(kind: str, name: str, why: str, fix: str = "") -> LeftOut:
 
 def _attributes(project: Project) -> list[str]:
     """List the words of the attribute files, but for those in subdirectories, which only git could find."""
-    files = (f"{project.root}/.gitattributes", *gitconfig.attribute_files(project.repository, project.env))
-    return [word for path in files for word in read_optional(path).split()]
+    texts = map(read_optional, gitconfig.attribute_files(project.repository, project.env))
+    return " ".join((read_optional(f"{project.root}/.gitattributes", follow_symlinks=False), *texts)).split()
 
 
 def _obstacle(project: Project, name: str, command: str, named: scripts.NamedFiles) -> tuple[str, str] | None:

@@ -82,6 +82,7 @@ class _HookCopier:
         self._project, self._setup = project, setup
         self._named = scripts.NamedFiles(project)
         self._text = ""  # of all that has been read
+        self._own_text = ""  # of the scripts outside the checkout
         self._copied = 0
 
     def _leave_out(self, path: str, why: str, fix: str = "") -> None:
@@ -118,6 +119,7 @@ class _HookCopier:
                     self._copy_entry(entry.path, f"{destination}/{entry.name}", depth + 1)
         elif text := self._copy_file(path, destination):
             self._named.follow(text)
+            self._own_text += f"\n{text}"
 
     def _copy_file(self, path: str, destination: str) -> str | None:
         """Copy a script, and return its text. A link is followed only to a program."""
@@ -191,7 +193,7 @@ class _HookCopier:
         project = self._project
         self._named.add_to(self._setup, "a git hook")
         if "hook-impl" in self._text:
-            pre_commit.add(project, self._setup, self._text)
+            pre_commit.add(project, self._setup, self._text, self._own_text)
         for name in filter(_LOCAL_CONFIG.fullmatch, project.ignored) if "lefthook" in self._text else ():
             path = os.path.join(project.root, name)
             if not os.path.islink(path) and (text := read_small(path)):

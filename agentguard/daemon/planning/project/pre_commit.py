@@ -23,10 +23,12 @@ _TABLE = "CREATE TABLE repos (repo TEXT NOT NULL, ref TEXT NOT NULL, path TEXT N
 _WHAT = "pre-commit's installed hooks"
 
 
-def add(project: Project, setup: ProjectSetup, hooks: str) -> None:
-    """Add the environments of the configs that the text of the `hooks` names."""
+def add(project: Project, setup: ProjectSetup, hooks: str, own_hooks: str) -> None:
+    """Add the environments of the configs that the text of the `hooks` names. `own_hooks` is the user's part of it."""
     names = set(_CONFIG_OPTION.findall(hooks)) or {".pre-commit-config.yaml"}
-    config = "\n".join(read_small(os.path.join(project.root, name)) or "" for name in sorted(names))
+    # The repository may have a link there, or a hook that names another project's config.
+    files = (os.path.join(project.root, name) for name in sorted(names))
+    config = "\n".join(read_small(path) or "" for path in files if _is_this_projects(project, path, own_hooks))
     config = re.sub(r"(?m)(^|\s)#.*", "", config)
     wanted = set(_REPO.findall(config)) - {"meta"}
     cache = paths.xdg(project.env, "XDG_CACHE_HOME", ".cache")
@@ -42,6 +44,17 @@ def add(project: Project, setup: ProjectSetup, hooks: str) -> None:
         for _, _, folder in rows:
             setup.environments.append(folder)
             setup.programs += glob.glob(f"{glob.escape(folder)}/py_env-*/bin/python")
+
+
+def _is_this_projects(project: Project, path: str, own_hooks: str) -> bool:
+    """Tell whether a config is in the checkout, or the user has chosen it by a hook or by a link that git ignores."""
+    if project.relative(os.path.realpath(path)):
+        return True
+    links = filter(None, map(project.relative, paths.link_chain(path)[:-1]))
+    is_named = project.relative(os.path.normpath(path)) or any(
+        path == os.path.join(project.root, name) for name in _CONFIG_OPTION.findall(own_hooks)
+    )
+    return bool(is_named) and all(link in project.ignored for link in links)
 
 
 def _rows(store: str) -> list[tuple[str, str, str]]:

@@ -1,11 +1,13 @@
 """What of a project's set-up is taken for harmless."""
 
+import os
+
 import pytest
 
-from agentguard.daemon.planning.project import discovery, dotenv, scripts
-from agentguard.daemon.planning.project.setup import Project
+from agentguard.daemon.planning.project import discovery, dotenv, pre_commit, scripts
+from agentguard.daemon.planning.project.setup import Project, ProjectSetup
 from agentguard.git import gitconfig
-from agentguard.git.repository import GitSetting, Repository
+from agentguard.git.repository import GitSetting, Repository, read_optional
 from agentguard.policy.schema import Policy
 
 from support.user import write
@@ -128,3 +130,37 @@ def test_settings_come_without_secrets_and_no_rewrite_leads_away_from_https(tmp_
     assert '[url "https://github.com/me/"]\n\tinsteadof = "me:"' in text
     assert not any(word in text for word in (KEY, "other.test"))
     assert gitconfig.remote_hosts(project.repository) == ["git.test:443", "push.test:443"]
+
+
+def test_a_link_to_what_has_no_end_is_read_as_empty(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "link").symlink_to(write(tmp_path / "file", "text"))
+    assert read_optional(str(tmp_path / "link")) == "text"
+    assert read_optional(str(tmp_path / "link"), follow_symlinks=False) == ""
+    assert [read_optional(path) for path in (str(tmp_path / "pipe"), "/proc/self/status")] == ["", ""]
+
+
+def test_the_ignore_file_is_not_read_through_a_link_of_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.setattr(gitconfig.lfs, "is_available", lambda _: False)
+    project = project_in(tmp_path, [("core.excludesfile", ".gitignore")])
+    own = write(tmp_path / "repo/.gitignore", KEY)
+    assert KEY in gitconfig.git_files(project.repository, project.env)["info/exclude"]
+    own.rename(tmp_path / "diary")
+    own.symlink_to(tmp_path / "diary")
+    assert KEY not in gitconfig.git_files(project.repository, project.env)["info/exclude"]
+
+
+def test_only_the_user_can_choose_a_pre_commit_config_outside_the_checkout(tmp_path):
+    other = write(tmp_path / "other/config.yaml", "repos:\n- repo: https://git.test/private\n")
+    (tmp_path / "repo").mkdir()
+    (tmp_path / "repo/.pre-commit-config.yaml").symlink_to(other)
+
+    def is_read(hooks, own_hooks, ignored=()):
+        pre_commit.add(project_in(tmp_path, ignored=ignored), setup := ProjectSetup(), hooks, own_hooks)
+        return "git.test/private" in repr(setup)
+
+    option = f"--config={other}"
+    assert is_read(option, option)
+    assert is_read("", "", [".pre-commit-config.yaml"])
+    assert not is_read(option, "")
+    assert not is_read("", "")
