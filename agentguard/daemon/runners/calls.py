@@ -18,6 +18,7 @@ from agentguard.daemon.export import push_inspection
 from agentguard.daemon.runners import ssh
 from agentguard.daemon.state.approvals import DeclinedError
 from agentguard.errors import AgentGuardError
+from agentguard.policy import grants
 from agentguard.policy.load import granted
 from agentguard.policy.values import seconds
 from agentguard.policy.verdicts import Question
@@ -73,6 +74,8 @@ class RunnerCalls:
         return self._keep_reserve()
 
     async def _ask(self, question: Question) -> str | None:
+        if not grants.is_as_shown(question):
+            return "the question would grant something else than it shows, and so nobody was asked"
         asking, effect = self._runner.frozen.policy.approvals, functools.partial(self._carry_out, question)
         try:
             await self._services.approvals.ask(
