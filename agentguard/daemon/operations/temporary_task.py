@@ -5,6 +5,8 @@ import contextlib
 import dataclasses
 from collections.abc import Callable
 
+import msgspec
+
 from agentguard.daemon.operations.cleanup import Cleanup
 from agentguard.daemon.runners.startup import StartOptions, Startup
 from agentguard.daemon.state.task import Task
@@ -69,8 +71,13 @@ class TemporaryTask:
 
 
 def _withhold_credentials(startup: Startup) -> None:
-    """Give the runner none of the policy's secrets. The plan has had them, to keep their values and files out."""
+    """Give the runner none of the policy's secrets, and no SSH remote.
+
+    The plan has had the secrets, to keep their values and files out.
+    """
     launch = startup.launch
+    frozen = msgspec.structs.replace(launch.frozen, ssh_remotes=[], ssh_pushes=False)
+    startup.runner.services.database.refreeze(startup.task, frozen)
     env = {name: value for name, value in launch.run["env"].items() if name not in launch.proxy.secrets}
     run = launch.run | {"env": env, "argv": [*_WITHOUT_INPUT, *launch.run["argv"]]}
-    startup.launch = dataclasses.replace(launch, run=run, proxy=launch.proxy._replace(secrets={}))
+    startup.launch = dataclasses.replace(launch, frozen=frozen, run=run, proxy=launch.proxy._replace(secrets={}))

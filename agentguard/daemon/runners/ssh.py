@@ -27,6 +27,8 @@ _PIPE_BYTES = 64 * 1024
 
 def _allowed(frozen: TaskConfig, call: messages.RunSsh) -> ssh.SshRepository:
     network = frozen.policy.network
+    if not frozen.ssh_pushes and call.service != "git-upload-pack":
+        raise AgentGuardError("a check cannot push.")
     with contextlib.suppress(ValueError):
         asked = ssh.parse_destination(call.destination, str(call.port or ""), call.path)
         repository = ssh.find(asked, frozen.ssh_remotes, network.ssh)

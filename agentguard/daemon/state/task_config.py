@@ -27,6 +27,7 @@ class TaskConfig(msgspec.Struct, frozen=True, kw_only=True):
     hook_environments: list[str] = []  # host directories that its git hooks need
     remotes: list[str] = []  # each HOST:PORT
     ssh_remotes: list[str] = []  # each an address as git writes it
+    ssh_pushes: bool = True  # false for a check, which may only fetch
     ignored: list[str] = []  # the ignored paths on which its toolchains' set-up rests
     agent_files: dict[str, str] = {}  # the agent's files outside HOME and the worktree, by path
     agent_shown: list[str] = []  # the installed packages of its hooks, servers and plugins

@@ -80,6 +80,20 @@ def test_fetch_and_push_work_and_nothing_else_does(user, sshd):
     wait_for(lambda: not processes_with(str(sshd.config)))
 
 
+def test_a_check_fetches_only_what_the_policy_names_and_never_pushes(user, sshd):
+    user.config(f'[network]\nssh = ["forge:team/*"]\npush = [{ALLOW.replace("me/*", "**")}]')
+    script = """
+        git ls-remote origin >/dev/null; echo remote $?
+        git ls-remote forge:team/library.git >/dev/null; echo named $?
+        git push -q --dry-run forge:team/library.git HEAD:refs/heads/agentguard/x; echo push $?
+    """
+    assert user.inside(f"{COMMIT}; {script}", "--name", "t").split()[1::2] == ["0", "0", "0"]
+    done = user.ag("check", "t", "--", "sh", "-c", script)
+    said = done.stdout + done.stderr
+    assert all(line in said for line in ("remote 128", "named 0", "push 128", "a check cannot push")), said
+    assert "network.ssh does not name it" in said
+
+
 @pytest.mark.slow
 def test_the_remotes_default_branch_vouches_for_a_fetched_workflow_and_a_yes_lets_a_push_pass(user, sshd):
     user.git("clone", "-q", sshd.folder / NAME, other := user.place / "other")
