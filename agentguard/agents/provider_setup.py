@@ -189,15 +189,22 @@ class ProviderSetup:
     def _add_credential(
         self, name: str, source: str, endpoint: Endpoint, calls: dict[Target, list[ModelCall]], header: str | None
     ) -> None:
+        """Add a credential, or more hosts to one. It keeps what the policy says of the key that it stands for."""
+        given = self._policy.credentials.get(name, Credential())
         before = self._credentials.get(name, Credential())
+        if before.hosts and before.plain_http == endpoint.tls:
+            raise UnsupportedProviderError(f"{name} would go to one provider with TLS, and to another without.")
         hosts = (str(target).removesuffix(":443") for target in calls or [endpoint.target])
         only = (f"{target}{call.path}" for target, wanted in calls.items() for call in wanted)
         self._credentials[name] = Credential(
             hosts=tuple(dict.fromkeys((*before.hosts, *hosts))),
             source=source,
             required=True,
-            header=header,
-            only=tuple(dict.fromkeys((*before.only, *only))),
+            header=header or given.header,
+            parameter=given.parameter,
+            other_keys=given.other_keys and not calls,
+            issued_keys=given.issued_keys,
+            only=tuple(dict.fromkeys((*before.only, *(only if calls else given.only)))),
             plain_http=not endpoint.tls,
         )
 

@@ -245,6 +245,18 @@ def test_the_users_own_denials_hold(start):
     assert (passes(plan, f"POST {URL}/messages"), passes(plan, f"POST {URL}/responses")) == (True, False)
 
 
+def test_a_key_from_the_settings_keeps_what_the_policy_says_of_its_credential(start):
+    config = '[credentials.ANTHROPIC_API_KEY]\nonly = ["api.anthropic.com/v1/messages"]\nissued_keys = false'
+    settings = {".claude/settings.json": {"env": {"ANTHROPIC_API_KEY": KEY}}}
+    for given in ("", config):
+        plan = start("claude", {}, {**settings, ".config/agentguard/profiles/claude.toml": given})
+        credential = plan.policy.credentials["ANTHROPIC_API_KEY"]
+        assert (credential.source, credential.issued_keys) == ("agent:ANTHROPIC_API_KEY", not given)
+        assert credential.only == (("api.anthropic.com/v1/messages",) if given else ())
+    gemini = start("aider --model gemini/m", {}, {".env": f"GEMINI_API_KEY={KEY}"}).policy.credentials["GEMINI_API_KEY"]
+    assert (gemini.source, gemini.parameter) == ("agent:GEMINI_API_KEY", "key")
+
+
 def test_a_local_model_gets_one_port_and_its_inference_paths(start):
     plan = start("codex --oss --local-provider ollama", {"OPENAI_API_KEY": PERSONAL})
     assert keys_of(plan) == set()
