@@ -14,7 +14,9 @@ from agentguard.proxy.http.messages import Client, End, Response, ResponseEvent,
 from agentguard.proxy.streams import Stream
 
 # Other answers may quote what the task has stored there, such as a stranger's key.
-_TOKEN_ENDPOINT = re.compile(r"(?i)token|auth|login|session")  # in the last name of the path
+_TOKEN_ENDPOINT = re.compile(r"(?i)(?:[a-z_-]*[_-])?(?:(?:access)?token|o?auth|authenticate|login|session)s?")
+_JSON = (b"application/json", b"application/vnd.git-lfs+json")
+_OF_A_FILE = (b"last-modified", b"content-disposition", b"content-range")
 _LFS_ENDPOINT = "/objects/batch"
 _TOKEN_FIELDS = ("access_token", "accessToken", "id_token", "token")
 
@@ -56,7 +58,7 @@ class Issued:
         tokens = None
         if has_own_key and request.path.endswith(_LFS_ENDPOINT) and request.methods == ("POST",):
             tokens = _lfs_tokens
-        elif has_own_key and _TOKEN_ENDPOINT.search(request.path.rstrip("/").rpartition("/")[2][:100]):
+        elif has_own_key and _TOKEN_ENDPOINT.fullmatch(request.path.rstrip("/").rpartition("/")[2][:100]):
             tokens = _oauth_tokens
         client.taps.append(_IssuedTap(functools.partial(self.add, request.target), tokens))
 
@@ -75,8 +77,9 @@ class _IssuedTap:
                 if name.lower() == b"set-cookie":
                     self._add(b"cookie " + b"=".join(map(bytes.strip, value.partition(b";")[0].split(b"=", 1))))
             if self._tokens and event.status >= 200:
-                is_json = b"json" in header(event.headers, b"content-type")
-                self._tokens = self._tokens if is_json and event.status < 300 else None
+                is_json = header(event.headers, b"content-type").partition(b";")[0].strip() in _JSON
+                is_file = any(header(event.headers, name) for name in _OF_A_FILE)
+                self._tokens = self._tokens if is_json and not is_file and event.status < 300 else None
         elif self._tokens and isinstance(event, bytes):
             self._body += event
             self._tokens = self._tokens if len(self._body) <= limits.ISSUING_BYTES else None

@@ -108,6 +108,25 @@ def test_only_the_cookies_and_tokens_that_the_host_has_issued_go_back_to_it(prox
     assert passing(f"Bearer {ISSUED}", path="account") == 0
 
 
+def test_a_stored_file_that_looks_like_a_token_services_answer_issues_nothing(proxy_to, serve, certificates):
+    plain = [("Content-Type", "application/json; charset=utf-8")]
+    answers = {
+        "/files/auth.json": plain,
+        "/package/1.0.0-auth": plain,
+        "/raw/token": [("Content-Type", "application/vnd.github.raw+json")],
+        "/bucket/token": [*plain, ("Last-Modified", "Tue, 01 Jan 2030 00:00:00 GMT")],
+        "/jwt/auth": plain,
+    }
+
+    def respond(exchange):
+        exchange.reply(json.dumps({"token": STRANGERS}), headers=answers.get(exchange.path, ()))
+
+    proxy = proxy_to(serve(respond, certificates).address)
+    use = f"curl -so /dev/null -w '%{{http_code}} ' -H 'Authorization: Bearer {STRANGERS}' https://{API}/x"
+    said = proxy.sh("; ".join(f"curl -so /dev/null {BEARER} https://{API}{path}; {use}" for path in answers))
+    assert said.split() == ["403"] * 4 + ["200"]
+
+
 def test_issued_keys_can_be_switched_off(proxy_to, serve, certificates):
     server = serve(issuing, certificates)
     proxy_to(server.address, credential={"issued_keys": False}).sh(f"curl -b lb=1 https://{API}/[1-2]")
