@@ -164,9 +164,12 @@ class TokenMeter:
             return await forward(head, body, client)
 
     @contextlib.asynccontextmanager
-    async def _gathered(self, body: Body) -> AsyncIterator[bool]:
-        """Read a body, a large one into a file, and yield whether it is within the limit."""
-        if await body.gather(limits.REPLAY_BYTES):
+    async def _gathered(self, head: RequestHead, body: Body) -> AsyncIterator[bool]:
+        """Read a body, a large one into a file, and yield whether it is within the limit.
+
+        One that only decompresses to a large size counts as large, since it may be held decompressed.
+        """
+        if await body.gather(limits.REPLAY_BYTES) and _content(head, body, limits.REPLAY_BYTES) is not None:
             yield True
             return
         async with self._large_bodies:
@@ -176,7 +179,7 @@ class TokenMeter:
 
     async def _http(self, head: RequestHead, body: Body, client: Client, forward: Forward) -> None:
         target = head.request.target
-        async with self._gathered(body) as is_whole:
+        async with self._gathered(head, body) as is_whole:
             asked = requests.read(head.request, _content(head, body) if is_whole else None)
             entry = Entry(asked, self._is_subscription(head))
             is_other = asked.is_readable or header(head.headers, b"content-type").startswith(_FORMS)
@@ -253,13 +256,13 @@ class TokenMeter:
             self._exchanges.discard(job)
 
 
-def _content(head: RequestHead, body: Body) -> bytes | None:
+def _content(head: RequestHead, body: Body, limit: int = limits.MODEL_REQUEST_BYTES) -> bytes | None:
     """Return a gathered body without its compression, or None if that cannot be undone within the limit."""
     body.kept.seek(0)
     if not (decompressor := CODINGS.get(header(head.headers, b"content-encoding"))):
         return body.kept.read()
     try:
-        return b"".join(decompressor(limits.MODEL_REQUEST_BYTES).feed(body.kept.read()))
+        return b"".join(decompressor(limit).feed(body.kept.read()))
     except RequestRejectedError:
         return None
 

@@ -134,6 +134,26 @@ def _greatest(*values: object) -> int:
     return max(numbers, default=0) if len(numbers) == len(given) else 0
 
 
+def _output_limit(path: str, fields: _Fields) -> int:
+    """Return the limit that the API at this path obeys, or 0. A server may ignore the field of another API."""
+    if path.endswith("generatecontent"):
+        configs = [one for one in (fields.generationConfig, fields.generation_config) if one]
+        each = [_greatest(one.maxOutputTokens, one.max_output_tokens) for one in configs]
+        return max(each) if each and all(each) else 0
+    inference = fields.inferenceConfig and fields.inferenceConfig.maxTokens
+    if path.endswith(("/converse", "/converse-stream")):
+        return _greatest(inference)
+    if path.endswith("/responses"):
+        return _greatest(fields.max_output_tokens)
+    if path.endswith("/completions"):
+        return _greatest(fields.max_tokens, fields.max_completion_tokens)
+    if path.endswith(("/messages", "rawpredict")):
+        return _greatest(fields.max_tokens)
+    if path.endswith(("/invoke", "/invoke-with-response-stream")):  # Bedrock refuses a field that the model lacks
+        return _greatest(fields.max_tokens, fields.max_completion_tokens, inference)
+    return 0
+
+
 def read(request: RequestFacts, body: bytes | None) -> ModelRequest:
     """Read a request or a WebSocket's message. `body` is None if it is too large, or cannot be decoded."""
     found = _MODEL_IN_PATH.search(unquote(request.path))
@@ -144,10 +164,10 @@ def read(request: RequestFacts, body: bytes | None) -> ModelRequest:
     except (msgspec.DecodeError, RecursionError, UnicodeError):
         return ModelRequest(origin_of(request), in_path, len(body or b""))
     assert body is not None
-    config = fields.generationConfig or fields.generation_config or fields.inferenceConfig or _Generation()
-    limits = fields.max_tokens, fields.max_completion_tokens, fields.max_output_tokens
-    each = _greatest(*limits, config.maxOutputTokens, config.max_output_tokens, config.maxTokens) or DEFAULT_OUTPUT
-    choices = _greatest(fields.n, fields.best_of, config.candidateCount, config.candidate_count) or 1
+    each = max(_output_limit(path, fields) or DEFAULT_OUTPUT for path in _readings(request))
+    configs = [one for one in (fields.generationConfig, fields.generation_config) if one]
+    counts = (fields.n, fields.best_of, *(n for one in configs for n in (one.candidateCount, one.candidate_count)))
+    choices = max(1, *map(_greatest, counts))
     streams_chat = bool(fields.stream) and loosest(request.path).endswith("/completions")
     return ModelRequest(
         origin_of(request),

@@ -6,6 +6,7 @@ import pytest
 
 from support.agents import route
 from support.clouds import Aws, Google
+from support.metered_model import PRICES, TOKENS, MeteredModel
 from support.servers import API, OTHER, hello
 from support.user import QUIET_DEFAULTS, secret, write
 
@@ -96,6 +97,45 @@ def test_a_google_token_is_refreshed_outside_and_the_token_service_gives_a_task_
     assert all("only the placeholder of TOKEN is refreshed there" in seen[label] for label in ("foreign", "info"))
     assert seen["first"] == seen["second"] == f"got Bearer {placeholder} 200"
     assert [one.path for one in server.requests] == ["/a", "/b", "/b"]
+
+
+@pytest.mark.parametrize("cloud", ["bedrock", pytest.param("vertex", marks=pytest.mark.slow)])
+def test_a_budget_counts_and_stops_requests_with_a_clouds_credentials(user, serve, certificates, cloud):
+    if cloud == "bedrock":
+        service, source = Aws(model := MeteredModel()), "aws:work@eu-west-1/bedrock"
+        user.env |= service.log_in(user.home, serve(service.portal))
+        call = 'sign "$1" eu-west-1:bedrock'
+        paths = ("/model/mock%3A0/invoke-with-response-stream", "/model/mock/converse", "/openai/v1/chat/completions")
+    else:
+        service, source = Google(model := MeteredModel()), "google:cloud-platform"
+        user.env |= service.log_in(user.home, serve(service.token_service))
+        call, place = 'ask "$1" -H "Authorization: Bearer $CLOUD"', "/v1/projects/p/locations/l"
+        paths = [f"{place}/publishers/a/models/mock:{verb}" for verb in ("streamRawPredict", "generateContent")]
+        paths.append(f"{place}/endpoints/openapi/chat/completions")
+    user.config(f"""
+        network.extra_ca = ["{certificates.ca}"]
+        network.resolve."{API}:443" = "{serve(service, certificates).address}"
+    """)
+    user.defaults(f"""
+        {PRICES}
+        approvals.timeout = "1s"
+        credentials.CLOUD = {{ hosts = ["{API}"], source = "{source}" }}
+        {QUIET_DEFAULTS}
+    """)
+    # The meter keeps the large body in a file, and rewrites the one for Chat Completions before it is signed.
+    script = f"""{SCRIPT}
+        call() {{ {call} -H Content-Type:application/json --data-binary "@/tmp/$2" -o /tmp/out "https://{API}$3"; }}
+        echo '{{"model": "mock", "stream": true}}' > /tmp/stream
+        printf '{{"text": "%2000000s"}}' '' > /tmp/large
+        call first stream {paths[0]}; call large large {paths[1]}; call chat stream {paths[2]}
+        call over stream {paths[0]}; echo "why $(cat /tmp/out)"
+    """
+    seen = answers(user.inside(script, "--name", "t", "--budget", "2.5"))
+    assert [seen[label].strip() for label in ("first", "large", "chat", "over")] == ["200", "200", "200", "400"], seen
+    assert "has spent $3.00 of its budget of $2.50" in seen["why"]
+    assert (service.rejected, len(model.requests)) == ([], 3)
+    assert model.requests[2]["stream_options"] == {"include_usage": True}
+    assert user.show("t")["tokens"] == {kind: 3 * count for kind, count in TOKENS.items()}
 
 
 def test_a_local_model_is_reached_on_its_inference_paths_alone_and_its_key_stays_outside(user, serve):

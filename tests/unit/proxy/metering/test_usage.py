@@ -105,15 +105,29 @@ def test_an_answer_without_a_final_count_is_estimated_and_higher_under_a_budget(
         ({"max_tokens": 9, "stream_options": {"reasoning_summary_delivery": "early"}}, None, 9),
         ({"max_tokens": -1}, None, 128_000),
         ({"max_tokens": "5"}, 9000, 128_000),
-        ({"generationConfig": {"maxOutputTokens": 7, "candidateCount": 2}}, None, 14),
         ({"previous_response_id": None, "input": 'a "file_id": 1'}, None, 128_000),
         ({"previous_response_id": "resp_1"}, 9000, 128_000),
         ({"messages": [{"source": {"type": "url", "url": "https://a.test/a.pdf"}}]}, 9000, 128_000),
     ],
 )
 def test_the_bounds_of_a_request(body, prompt, output):
-    request = requests.read(facts("/v1/messages"), text := json.dumps(body).encode())
+    request = requests.read(facts("/v1/chat/completions"), text := json.dumps(body).encode())
     assert (request.max_prompt(9000), request.max_output) == (prompt or len(text), output)
+
+
+def test_a_limit_on_output_counts_only_in_the_field_of_the_api_that_gets_it():
+    fields = {
+        ("/v1/messages", "/v1/chat/completions", "/models/m:streamRawPredict", "/model/m/invoke"): {"max_tokens": 14},
+        ("/v1/responses",): {"max_output_tokens": 14},
+        ("/models/m:generateContent",): {"generationConfig": {"maxOutputTokens": 14}},
+        ("/model/m/converse", "/model/m/converse-stream", "/model/m/invoke"): {"inferenceConfig": {"maxTokens": 14}},
+    }
+    for own, body in fields.items():
+        for path in ("/api/chat", *(path for some in fields for path in some)):
+            most = requests.read(facts(path), json.dumps(body).encode()).max_output
+            assert most == (14 if path in own else 128_000), (path, body)
+    body = b'{"n": 0, "generationConfig": {"maxOutputTokens": 7, "candidateCount": 2}}'
+    assert requests.read(facts("/models/m:generateContent"), body).max_output == 14
 
 
 def test_asking_for_usage_keeps_all_else():
