@@ -6,6 +6,8 @@ __all__ = [
     "AsyncTaskClient",
     "ChangedFile",
     "CheckOutcome",
+    "CodeError",
+    "CodeResult",
     "CodeWarning",
     "Cost",
     "DaemonLostError",
@@ -16,6 +18,7 @@ __all__ = [
     "Outcome",
     "PythonError",
     "PythonResult",
+    "RichResult",
     "Sandbox",
     "SandboxError",
     "TaskClient",
@@ -23,20 +26,25 @@ __all__ = [
     "TaskEvent",
     "TaskInfo",
     "Variable",
+    "WasmResult",
 ]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from agentguard.sdk.aio import AsyncSandbox
     from agentguard.sdk.results import (
+        CodeError,
+        CodeResult,
         CodeWarning,
         Entry,
         ExecResult,
         Outcome,
         PythonError,
         PythonResult,
+        RichResult,
         SandboxError,
         Variable,
+        WasmResult,
     )
     from agentguard.sdk.sandbox import Sandbox
     from agentguard.sdk.tasks.aio import AsyncTaskClient

@@ -16,7 +16,7 @@ from agentguard.protocol import frames
 
 # The events that come from a runner, and from nowhere else.
 EVENTS = frozenset(
-    {"alert", "command", "connection", "request", "traffic", "credential", "exec", "python", "file"}
+    {"alert", "command", "connection", "request", "traffic", "credential", "exec", "python", "javascript", "file"}
     | {"recorded", "replayed", "usage"}
 )
 

@@ -131,6 +131,7 @@ def mcp(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--repo", metavar="PATH", help="work on a copy of this repository; else in an empty directory")
     add("--python", metavar="PROGRAM", default="python3", help="the interpreter of run_python")
+    add("--node", metavar="PROGRAM", default="node", help="the interpreter of run_code for JavaScript")
     sandbox(parser)
 
 

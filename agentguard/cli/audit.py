@@ -37,7 +37,7 @@ def _answer(record: _Record) -> str:
     return f"{record['id']} {record['kind']} {record['subject']}: {answer}, by {record['by']}"
 
 
-def _python(record: _Record) -> str:
+def _code(record: _Record) -> str:
     warnings = (f"; line {one['line']}: {one['message']}" for one in record["warnings"])
     return f"{output.count(record['bytes'], 'byte')}, {record['sha256'][:12]}" + "".join(warnings)
 
@@ -58,7 +58,8 @@ _TEXTS: dict[str, Callable[[_Record], str]] = {
     "start": _start,
     "command": lambda r: _decision(r, shlex.join([r["program"], *r["argv"][1:]]) + " ..." * ("whole" in r)),
     "exec": lambda r: shlex.join(r["argv"]),
-    "python": _python,
+    "python": _code,
+    "javascript": _code,
     "file": lambda r: f"{r['action']} {r['path']}",
     "connection": lambda r: _decision(r, _place(r)),
     "request": lambda r: _decision(r, r["request"]),

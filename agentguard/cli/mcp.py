@@ -28,6 +28,7 @@ def mcp(args: Namespace) -> int:
         "cpus": args.cpus,
         "disk": args.disk,
         "python": args.python,
+        "node": args.node,
     }
     mcp_server.serve(args.repo, options)
     return 0

@@ -7,28 +7,31 @@ import contextlib
 import inspect
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import ToolAnnotations
+from mcp.types import CallToolResult, ToolAnnotations
 
 from agentguard import __version__
-from agentguard.cli import output
+from agentguard.cli import mcp_results, output
+from agentguard.sdk import wasm
 from agentguard.sdk.aio import AsyncSandbox
+from agentguard.sdk.calls import Language
 from agentguard.sdk.connection_pool import Options
-from agentguard.sdk.results import Entry, ExecResult, Outcome, PythonResult, SandboxError
+from agentguard.sdk.results import Entry, ExecResult, Outcome, SandboxError, WasmResult
 
 # What comes back goes into a model's context.
 MAX_OUTPUT = 50_000
 MAX_ENTRIES = 500
 TIMEOUT = 120
 
-_INSTRUCTIONS = """These tools work in one Linux sandbox, whose files, background processes and Python variables \
+_INSTRUCTIONS = """These tools work in one Linux sandbox, whose files, background processes and variables \
 last from call to call. Paths are the sandbox's own. It reaches only the hosts that the user allows, and only the \
 user can allow more."""
 
 _Encoding = Literal["utf-8", "base64"]
+_Evaluated = Annotated[CallToolResult, mcp_results.McpCodeResult]
 
 
 @dataclass
@@ -93,11 +96,44 @@ class _Tools:
             most = min(max_output, 20 * MAX_OUTPUT)
             return await box.exec(command, timeout=timeout, input=input, cwd=cwd, max_output=most)
 
-    async def run_python(self, code: str, timeout: float = TIMEOUT) -> PythonResult:
+    async def run_python(self, code: str, timeout: float = TIMEOUT) -> _Evaluated:
         """Run Python in the sandbox. Variables live on between calls, as in a notebook.
-        `value` is the repr of the last expression. `warnings` are advice: the code has run all the same."""
+        `value` is the repr of the last expression. `warnings` are advice: the code has run all the same.
+        matplotlib's figures come back as images. Tables, and what is passed to `display()`, are in `results`."""
+        return await self.run_code(code, "python", timeout)
+
+    async def run_code(self, code: str, language: Language = "python", timeout: float = TIMEOUT) -> _Evaluated:
+        """Run Python, as `run_python` does, or JavaScript on Node.js. Variables live on between calls.
+        JavaScript has `await` at the top level, `import`, `require()` and `display()`."""
         async with self._sandbox() as box:
-            return await box.run_python(code, timeout=timeout, max_output=MAX_OUTPUT)
+            return mcp_results.tool_result(await box.run_code(code, language, timeout=timeout, max_output=MAX_OUTPUT))
+
+    async def run_wasm(
+        self,
+        module: str,
+        args: tuple[str, ...] = (),
+        input: str = "",
+        read: tuple[str, ...] = (),
+        write: tuple[str, ...] = (),
+        fuel: int = wasm.FUEL,
+        memory: int = wasm.MEMORY,
+        timeout: float = TIMEOUT,
+    ) -> WasmResult:
+        """Run a WASI preview 1 module under Wasmtime. `module` is its path in the sandbox, or WebAssembly text.
+        It sees only the sandbox's directories in `read` and `write`, and no network.
+        `fuel` is about a number of instructions, and `memory` is in bytes."""
+        async with self._sandbox() as box:
+            return await box.run_wasm(
+                module,
+                args,
+                input=input,
+                read=read,
+                write=write,
+                fuel=fuel,
+                memory=memory,
+                timeout=timeout,
+                max_output=MAX_OUTPUT,
+            )
 
     async def read_file(self, path: str, offset: int = 0, length: int = MAX_OUTPUT) -> Content:
         """Read `length` bytes of a file in the sandbox, from `offset`. What is not text comes as base64.
@@ -154,7 +190,8 @@ class _Tools:
 def serve(repo: str | None, options: Options) -> None:
     tools = _Tools(repo, options)
     server = MCPServer("agentguard", instructions=_INSTRUCTIONS, version=__version__, log_level="WARNING")
-    for tool in (tools.exec, tools.run_python, tools.read_file, tools.write_file, tools.list_files, tools.reset):
+    running = (tools.exec, tools.run_python, tools.run_code, tools.run_wasm)
+    for tool in (*running, tools.read_file, tools.write_file, tools.list_files, tools.reset):
         hints = ToolAnnotations(read_only_hint=tool in (tools.read_file, tools.list_files))
         server.add_tool(tool, description=" ".join((inspect.getdoc(tool) or "").split()), annotations=hints)
 

@@ -8,7 +8,7 @@ import signal
 from typing import Any
 
 from agentguard.guest import file_access, process_tree
-from agentguard.guest.python_repl import PythonRepl
+from agentguard.guest.repl import Repl
 from agentguard.guest.spawn import Streams, spawn
 from agentguard.guest.stdio import GuestStdio, child_signals
 from agentguard.protocol import frames
@@ -24,14 +24,14 @@ def serve(link: frames.BlockingChannel, task: dict[str, Any]) -> None:
     for number in _OUTLIVED:
         signal.signal(number, lambda *_: None)
     with child_signals() as wake:
-        cells = PythonRepl(link, wake)
+        cells = Repl(link, wake)
         while True:
             cells.idle()
             request = {**task, "terminal": None, "more_env": {}, **link.receive_message()}
             try:
                 if request["op"] == "exec":
                     _execute(link, request, wake)
-                elif request["op"] == "python":
+                elif request["op"] in ("python", "javascript"):
                     cells.run(request)
                 # Anything else was meant for a command that has ended since.
                 elif request["op"] in file_access.HANDLERS:

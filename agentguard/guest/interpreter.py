@@ -22,6 +22,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from agentguard.guest.rich_results import ResultCollector  # which has run in these globals
+
 # In characters. With six bytes for each, all of them together fit in one answer.
 MAX_VALUE = 16_000
 MAX_MESSAGE = 2_000
@@ -62,21 +64,23 @@ class _Session:
         self._sources: dict[str, str] = {}
         self._interruptible = False
         self._loop: Any = None
+        self.results = ResultCollector()
 
     def _interrupt(self, *_: object) -> None:
         if self._interruptible:
             raise KeyboardInterrupt
 
-    def answer(self, source: str) -> dict[str, object]:
+    def answer(self, source: str, keep_figures: bool) -> dict[str, object]:
         value = error = None
+        self.results.begin(keep_figures=keep_figures)
         _signal.signal(_signal.SIGINT, self._interrupt)
         try:
             try:
                 self._interruptible = True
-                found = self._evaluate(source)
-                value = None if found is None else _cut(repr(found), MAX_VALUE)
+                value = self._evaluate_and_display(source)
             finally:
                 self._interruptible = False
+                self.results.close_figures()
         except BaseException as raised:
             error = self._describe(raised)
         for stream in (sys.stdout, sys.stderr):
@@ -84,7 +88,21 @@ class _Session:
                 stream.flush()
             except Exception:
                 pass  # the code has closed or replaced it
-        return {"event": "evaluated", "value": value, "error": error, "variables": self._variables()}
+        answer = {"event": "evaluated", "value": value, "error": error, "variables": self._variables()}
+        return {**answer, "truncated": self.results.truncated}
+
+    def _evaluate_and_display(self, source: str) -> str | None:
+        """Run the code, collect its value and its figures, and return the value's repr."""
+        try:
+            found = self._evaluate(source)
+        except Exception:  # but not after an interrupt, when there is no time to draw
+            self.results.add_figures()
+            raise
+        value = None if found is None else _cut(repr(found), MAX_VALUE)
+        if value is not None:
+            self.results.add(found, value)
+        self.results.add_figures()
+        return value
 
     def _evaluate(self, source: str) -> object:
         name = f"<cell {len(self._sources) + 1}>"
@@ -157,10 +175,12 @@ def _serve() -> None:
     os.dup2(null := os.open(os.devnull, os.O_RDONLY), 0)
     os.close(null)
     while line.endswith(b"\n"):
-        answer = session.answer(json.loads(line))
+        question = json.loads(line)
+        answer = session.answer(question["code"], question["keep_figures"])
         if os.getpid() != pid:
             break  # the code has forked
-        answers.write(json.dumps(answer, ensure_ascii=False).encode() + b"\n")
+        for message in (*session.results.messages(), answer):
+            answers.write(json.dumps(message, ensure_ascii=False, separators=(",", ":")).encode() + b"\n")
         answers.flush()
         line = questions.readline()
     os._exit(0)

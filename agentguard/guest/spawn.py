@@ -127,7 +127,7 @@ def _become(
             os.dup2(fd, number)
         # The daemon can read a process's execve arguments only if it is dumpable. Any process in the sandbox can then
         # inspect it too, so close the channel first.
-        close_all_but(report)
+        close_all_but(report, *streams.child)
         _prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(1))
         rlimits.enter(request.get("limits", {}))
         os.umask(request["umask"])

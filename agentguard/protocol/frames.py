@@ -37,6 +37,8 @@ CHUNK = 64 * 1024  # a pipe's capacity
 
 INPUT_WINDOW = 8  # the pieces of input that may be in flight; the guest acknowledges each one
 MAX_CODE_BYTES = 1_000_000
+MAX_RESULTS = 50  # rich ones, of one call
+MAX_RESULT_CHARACTERS = 10_000_000  # of them all
 MAX_FILE_BYTES = 100_000_000
 MAX_MEMORY_BYTES = 128 * 1024  # of one changed file of an agent's memory or instructions
 MAX_MEMORY_FILES = 200

@@ -123,7 +123,7 @@ class Listed(_Report):
 
 
 class Raised(msgspec.Struct, forbid_unknown_fields=True):
-    """An exception that Python code raised."""
+    """An exception that a call's code raised."""
 
     type: _Word
     message: _Text
@@ -131,12 +131,21 @@ class Raised(msgspec.Struct, forbid_unknown_fields=True):
     line: _Count | None
 
 
+class Displayed(_Report):
+    """A piece of one format of a rich result. An image is in base64."""
+
+    index: Annotated[int, msgspec.Meta(ge=0, lt=frames.MAX_RESULTS)]
+    format: Literal["text", "png", "jpeg", "svg", "html", "markdown", "latex", "json"]
+    data: Annotated[str, msgspec.Meta(min_length=1, max_length=frames.CHUNK)]
+
+
 class Evaluated(_Report):
-    """The result of running Python code."""
+    """The result of running Python or JavaScript code."""
 
     value: _Text | None
     error: Raised | None
     variables: Annotated[list[tuple[_Word, _Word, _Word]], msgspec.Meta(max_length=100)]  # name, type and summary
+    truncated: bool = False  # some of its rich results were left out
 
 
 Report = (
@@ -156,7 +165,7 @@ Report = (
     | MemoryListed
     | Failed
 )
-ExecReport = Started | Unrunnable | Consumed | Suspended | Exited | Done | Refused | Listed | Evaluated
+ExecReport = Started | Unrunnable | Consumed | Suspended | Exited | Done | Refused | Listed | Displayed | Evaluated
 
 
 class GuestRefusedError(ChannelClosedError):

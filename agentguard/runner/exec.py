@@ -1,11 +1,11 @@
-"""Exec requests to a running sandbox: run a command, evaluate Python, or read, write or list files."""
+"""Exec requests to a running sandbox: run a command, evaluate code, or read, write or list files."""
 
 import asyncio
 import contextlib
 import errno
 import functools
 import hashlib
-import importlib.resources
+import io
 import os
 import signal
 from collections.abc import Container, Iterator
@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from agentguard import errors
+from agentguard import errors, paths
 from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import Channel, ChannelClosedError
@@ -23,16 +23,28 @@ from agentguard.runner.exec_policy import for_the_log
 from agentguard.runner.exec_streams import ExecStream
 from agentguard.runner.terminal import frames_for
 from agentguard.runner.terminal_filter import TerminalFilter
+from agentguard.util import installation
 
 MAX_ENTRIES = 100_000  # of one listing
 FILE_SECONDS = 600
-INTERRUPT_SECONDS = 2  # for Python to heed an interrupt, and so keep its variables
+INTERRUPT_SECONDS = 2  # for an interpreter to heed an interrupt, and so keep its variables
 
 _KILL_SECONDS = 5  # for the guest to report the end of what it has killed
 _TICK_SECONDS = 0.25
 _MAX_RECORDED = 2000  # characters of a command or a path
 _KILLED = 128 + signal.SIGKILL
-_INTERPRETER = importlib.resources.files("agentguard.guest").joinpath("interpreter.py").read_text()
+
+
+def _guest_source(name: str) -> str:
+    with installation.open_file(os.path.join(paths.PACKAGE, "guest", name)) as file:
+        return file.read().decode()
+
+
+# What each interpreter runs, by the request's op.
+PROGRAMS = {
+    "python": "".join(f"exec({_guest_source(name)!r})\n" for name in ("rich_results.py", "interpreter.py")),
+    "javascript": _guest_source("rewrite_imports.js") + _guest_source("interpreter.js"),
+}
 
 _Fields = dict[str, Any]
 _Word = Annotated[str, msgspec.Meta(pattern=r"^[^\0]*$")]
@@ -61,6 +73,16 @@ class Python(_ExecRequest):
     python: Annotated[str, msgspec.Meta(pattern=r"^[^\0]+$")]
     timeout: _Seconds = None
     warnings: list[dict[str, str | int]] = []  # for the log
+    keep_figures: bool = False
+
+
+class JavaScript(_ExecRequest):
+    """A request to evaluate code in the sandbox's persistent Node.js."""
+
+    code: Annotated[str, msgspec.Meta(max_length=frames.MAX_CODE_BYTES)]
+    node: Annotated[str, msgspec.Meta(pattern=r"^[^\0]+$")]
+    timeout: _Seconds = None
+    warnings: list[dict[str, str | int]] = []  # for the log
 
 
 class Read(_ExecRequest):
@@ -82,7 +104,7 @@ class List(_ExecRequest):
     path: _Word
 
 
-ExecRequest = Exec | Python | Read | Write | List
+ExecRequest = Exec | Python | JavaScript | Read | Write | List
 
 
 class ExecDispatcher:
@@ -92,7 +114,7 @@ class ExecDispatcher:
         self.exec_stream = exec_stream
         self._command, self._client, self._job = command, client, job
         self._timer: asyncio.TimerHandle | None = None
-        self._is_python = False
+        self._is_interpreter = False
         self._to_terminal: Container[int] = ()  # the kinds of frame that would reach the caller's terminal
         self._overdue: float | None = None  # for how long the guest has kept us waiting since the time ran out
         self._listening = False
@@ -102,11 +124,11 @@ class ExecDispatcher:
         return self._overdue is not None
 
     def expire(self) -> None:
-        """End the request in steps: interrupt Python, then kill the job's processes, and at last close the stream."""
+        """End the request in steps: interrupt the code, then kill the job's processes, and at last close the stream."""
         if self._timer:
             self._timer.cancel()
         self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self.expire)
-        patience, first = INTERRUPT_SECONDS * self._is_python, self._overdue is None
+        patience, first = INTERRUPT_SECONDS * self._is_interpreter, self._overdue is None
         self._overdue = 0 if self._overdue is None else self._overdue + _TICK_SECONDS * self._listening
         if self._overdue >= patience + _KILL_SECONDS:
             self.give_up()
@@ -203,23 +225,26 @@ class ExecDispatcher:
             self._command.exec_streams.end_job(self._job)
         return {"exit_code": errors.TIME_LIMIT if self.timed_out else status, "timed_out": self.timed_out}
 
-    async def evaluate(self, call: Python) -> _Fields:
-        """Evaluate Python code. The result has `exit_code` if the interpreter has ended and lost its variables."""
+    async def evaluate(self, call: Python | JavaScript) -> _Fields:
+        """Evaluate code. The result has `exit_code` if the interpreter has ended and lost its variables."""
         code = call.code.encode(errors="surrogatepass")
         digest = hashlib.sha256(code).hexdigest()
-        self._command.reporter.record("python", sha256=digest, bytes=len(code), warnings=call.warnings)
-        request = {"op": "python", "code": call.code, "python": call.python, "program": _INTERPRETER}
-        self._is_python, fresh, found = True, False, {"exit_code": _KILLED}
+        op, interpreter = ("python", call.python) if isinstance(call, Python) else ("javascript", call.node)
+        self._command.reporter.record(op, sha256=digest, bytes=len(code), warnings=call.warnings)
+        request: _Fields = {"op": op, "code": call.code, "interpreter": interpreter, "program": PROGRAMS[op]}
+        request["keep_figures"] = isinstance(call, Python) and call.keep_figures
+        self._is_interpreter, fresh, found = True, False, {"exit_code": _KILLED}
         with contextlib.suppress(ChannelClosedError), self._asked(request, call.timeout):
             if fresh := isinstance(report := await self._next(), guest_messages.Started):
                 report = await self._next()
+            results, report = await self._rich_results(report)
             match report:
                 case guest_messages.Evaluated():
-                    found = msgspec.to_builtins(report)
+                    found = {**msgspec.to_builtins(report), "results": results}
                 case guest_messages.Exited(status):
                     found = {"exit_code": status}
                 case guest_messages.Unrunnable(number) | guest_messages.Refused(number):
-                    raise self._unrunnable(call.python, number)
+                    raise self._unrunnable(interpreter, number)
                 case _:
                     raise ChannelClosedError("the guest answered out of turn")
         if "exit_code" in found:
@@ -227,6 +252,19 @@ class ExecDispatcher:
             if self._command.ending:
                 raise ChannelClosedError("the command has ended")
         return {**found, "fresh": fresh, "timed_out": self.timed_out}
+
+    async def _rich_results(
+        self, report: guest_messages.ExecReport
+    ) -> tuple[list[dict[str, str]], guest_messages.ExecReport]:
+        """Join the pieces of rich results from `report` on. Return them, and the report that follows them."""
+        results: dict[int, dict[str, io.StringIO]] = {}
+        room = frames.MAX_RESULT_CHARACTERS
+        while isinstance(report, guest_messages.Displayed):
+            if (room := room - len(report.data)) < 0:
+                raise ChannelClosedError("the guest sent too much")
+            results.setdefault(report.index, {}).setdefault(report.format, io.StringIO()).write(report.data)
+            report = await self._next()
+        return [{form: data.getvalue() for form, data in formats.items()} for formats in results.values()], report
 
     async def transfer(self, call: Read | Write | List) -> _Fields:
         """Read, write or list a path. The result has `errno` if that failed."""

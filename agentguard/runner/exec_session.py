@@ -12,7 +12,7 @@ from agentguard.errors import AgentGuardError
 from agentguard.protocol import channel, frames
 from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.runner.command import Command
-from agentguard.runner.exec import Exec, ExecDispatcher, ExecRequest, Python
+from agentguard.runner.exec import Exec, ExecDispatcher, ExecRequest, JavaScript, Python
 from agentguard.runner.exec_streams import ExecStream
 
 _Fields = dict[str, Any]
@@ -29,7 +29,7 @@ class ExecSession:
         self._exec_stream: ExecStream | None = None
         self._dispatcher: ExecDispatcher | None = None
         self._job: asyncio.Task[None] | None = None
-        self._in_python = False
+        self._in_code = False
         self._has_stream = asyncio.Event()  # the request can take input, or has ended
 
     async def serve(self) -> None:
@@ -53,13 +53,13 @@ class ExecSession:
         else:
             self._job = asyncio.create_task(self._answer(request))
             self._has_stream.clear()
-            if request.get("op") != "python":  # which takes no input, and may have to wait for its turn
+            if request.get("op") not in ("python", "javascript"):  # which take no input, and may wait for their turn
                 await self._has_stream.wait()
 
     async def _leave(self) -> None:
-        """Cancel the open request. Python is only interrupted, since its variables belong to the sandbox."""
+        """Cancel the open request. Code is only interrupted, since its variables belong to the sandbox."""
         if self._job:
-            if self._dispatcher and self._in_python:
+            if self._dispatcher and self._in_code:
                 self._dispatcher.expire()
             else:
                 self._job.cancel()
@@ -94,14 +94,14 @@ class ExecSession:
             failure = AgentGuardError(f"internal error: {type(error).__name__}.", "Please report it, with daemon.log.")
             self._client.send_message(failure.to_message())
         finally:
-            self._dispatcher, self._in_python = None, False
+            self._dispatcher, self._in_code = None, False
             self._has_stream.set()
 
     async def _run(self, call: ExecRequest) -> _Fields:
         command = self._command
-        if isinstance(call, Python):
-            async with _interpreter(command) as (exec_stream, job):
-                self._dispatcher, self._in_python = ExecDispatcher(command, self._client, exec_stream, job), True
+        if isinstance(call, Python | JavaScript):
+            async with _interpreter(command, type(call)) as (exec_stream, job):
+                self._dispatcher, self._in_code = ExecDispatcher(command, self._client, exec_stream, job), True
                 return await self._dispatcher.evaluate(call)
         if not self._exec_stream or self._exec_stream.closed:
             if self._exec_stream:
@@ -115,12 +115,13 @@ class ExecSession:
 
 
 @contextlib.asynccontextmanager
-async def _interpreter(command: Command) -> AsyncIterator[tuple[ExecStream, int]]:
-    exec_streams = command.exec_streams
-    async with exec_streams.python_turn:
-        if exec_streams.python and exec_streams.python[0].closed:
-            exec_streams.end_job(exec_streams.python[1])
-            exec_streams.python[0].close()
-            exec_streams.python = None
-        exec_streams.python = exec_streams.python or (await exec_streams.open(), exec_streams.new_job())
-        yield exec_streams.python
+async def _interpreter(command: Command, language: type) -> AsyncIterator[tuple[ExecStream, int]]:
+    exec_streams, running = command.exec_streams, command.exec_streams.interpreters
+    async with exec_streams.interpreter_turns[language]:
+        if language in running and running[language][0].closed:
+            stream, job = running.pop(language)
+            exec_streams.end_job(job)
+            stream.close()
+        if language not in running:
+            running[language] = await exec_streams.open(), exec_streams.new_job()
+        yield running[language]

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import socket
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,9 +49,9 @@ class ExecStreams:
     """A task's streams. They can be opened once its command has been started."""
 
     def __init__(self, guest: Channel) -> None:
-        # The stream and job of the Python interpreter, and the lock by which callers take turns with it.
-        self.python: tuple[ExecStream, int] | None = None
-        self.python_turn = asyncio.Lock()
+        # By language: the stream and job of its interpreter, and the lock by which callers take turns with it.
+        self.interpreters: dict[type, tuple[ExecStream, int]] = {}
+        self.interpreter_turns: defaultdict[type, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._guest = guest
         self._mux = mux.NestedMux(asyncio.get_running_loop(), self._write)
         self._open: list[ExecStream] = []

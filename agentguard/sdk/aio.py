@@ -1,13 +1,13 @@
 """The SDK's sandbox for asyncio."""
 
 import asyncio
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any, Self, TypeVar, Unpack
 
 from agentguard.client.aio import AsyncConnection
-from agentguard.sdk import calls
+from agentguard.sdk import calls, wasm
 from agentguard.sdk.connection_pool import MAX_CALLS, ConnectionPool, Options, gone, request_for
-from agentguard.sdk.results import Entry, ExecResult, Outcome, PythonResult, SandboxError
+from agentguard.sdk.results import CodeResult, Entry, ExecResult, Outcome, SandboxError, WasmResult
 
 _T = TypeVar("_T")
 
@@ -23,7 +23,7 @@ class AsyncSandbox:
     """The asyncio form of `Sandbox`. Start it with `async with` or `await`. Cancelling a call ends what it runs."""
 
     def __init__(self, repo: calls.StrPath | None = None, **options: Unpack[Options]) -> None:
-        self._wanted = request_for(repo, options), options.get("python", "python3")
+        self._wanted = request_for(repo, options), options
         self._turns = asyncio.Semaphore(MAX_CALLS)
         self._starting = asyncio.Lock()
         self._started: ConnectionPool | None = None
@@ -105,10 +105,35 @@ class AsyncSandbox:
         max_output: int = calls.MAX_OUTPUT,
         on_stdout: calls.Listener = None,
         on_stderr: calls.Listener = None,
-    ) -> PythonResult:
+    ) -> CodeResult:
         """Run code in the sandbox's interpreter, whose variables live on between calls."""
-        pool, output = self._pool, (max_output, on_stdout, on_stderr)
-        return await self._call(calls.PythonCall(code, timeout, pool.python, pool.reader.warnings, output))
+        return await self._call(self._pool.code_call(code, "python", timeout, (max_output, on_stdout, on_stderr)))
+
+    async def run_code(
+        self,
+        code: str,
+        language: calls.Language = "python",
+        *,
+        timeout: float | str | None = None,
+        max_output: int = calls.MAX_OUTPUT,
+        on_stdout: calls.Listener = None,
+        on_stderr: calls.Listener = None,
+    ) -> CodeResult:
+        """Run Python, or JavaScript on Node.js. Each language has one interpreter, whose variables live on."""
+        return await self._call(self._pool.code_call(code, language, timeout, (max_output, on_stdout, on_stderr)))
+
+    async def run_wasm(
+        self, module: wasm.Module, args: Iterable[calls.StrPath] = (), **options: Unpack[wasm.WasmOptions]
+    ) -> WasmResult:
+        """Run a WASI module under Wasmtime: its binary, its text, or its path in the sandbox."""
+        python = self._pool.python
+        call = wasm.WasmCall(python, module, args, options)
+        if isinstance(result := await self._call(call), SandboxError):
+            wasm.check_installed(await self._call(await asyncio.to_thread(wasm.install_call, python)))
+            result = await self._call(call.again())
+        if isinstance(result, SandboxError):
+            raise result
+        return result
 
     async def read(self, path: calls.StrPath) -> bytes:
         """Return a file's content. Raises OSError as `open` would inside."""

@@ -7,12 +7,13 @@ import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from agentguard.client import connection
 from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
-from agentguard.sdk.results import CodeWarning, Entry, ExecResult, PythonError, PythonResult, SandboxError, Variable
+from agentguard.sdk import rich_results
+from agentguard.sdk.results import CodeError, CodeResult, CodeWarning, Entry, ExecResult, SandboxError, Variable
 from agentguard.util import durations
 
 MAX_OUTPUT = 1_000_000
@@ -21,6 +22,7 @@ _TOO_LARGE = f"File is over the limit of {frames.MAX_FILE_BYTES} bytes"
 _T = TypeVar("_T")
 StrPath = str | os.PathLike[str]
 Command = str | Sequence[StrPath]
+Language = Literal["python", "javascript"]
 Listener = Callable[[str], object] | None
 
 
@@ -32,11 +34,11 @@ def checked(payload: bytes) -> dict[str, Any]:
         raise SandboxError.of(failure) from None
 
 
-def _bytes(data: str | bytes) -> bytes:
+def as_bytes(data: str | bytes) -> bytes:
     return data.encode(errors="surrogateescape") if isinstance(data, str) else bytes(memoryview(data))
 
 
-def _seconds(timeout: float | str | None) -> float | None:
+def as_seconds(timeout: float | str | None) -> float | None:
     if isinstance(timeout, str):
         try:
             timeout = durations.seconds(timeout)
@@ -47,10 +49,16 @@ def _seconds(timeout: float | str | None) -> float | None:
     return timeout
 
 
-def _word(word: StrPath) -> str:
+def as_word(word: StrPath) -> str:
     if b"\0" in os.fsencode(text := os.fsdecode(word)):
         raise ValueError(f"{text!r} has a NUL character, which no argument, variable or path can hold")
     return text
+
+
+def checked_env(env: Mapping[str, str] | None) -> dict[str, str]:
+    if bad := [name for name in env or () if not name or "=" in name]:
+        raise ValueError(f"{bad[0]!r} cannot be a variable's name")
+    return {as_word(name): as_word(text) for name, text in (env or {}).items()}
 
 
 class _Output:
@@ -87,10 +95,12 @@ class Call(Generic[_T]):
     def __init__(self, request: dict[str, Any], data: bytes | None = None) -> None:
         self.done = False
         self._request = request
-        self._input = None if data is None else memoryview(data)
+        self._data = data
+        self._input: memoryview | None = None
         self._last = b""
 
     def opening(self) -> bytes:
+        self._input = None if self._data is None else memoryview(self._data)
         return frames.message(self._request) + b"".join(self._piece() for _ in range(frames.INPUT_WINDOW))
 
     def _piece(self) -> bytes:
@@ -132,7 +142,9 @@ class Call(Generic[_T]):
         raise NotImplementedError
 
 
-class _Printing(Call[_T]):
+class PrintingCall(Call[_T]):
+    """A call that collects output."""
+
     def _listen(self, most: int, on_stdout: Listener, on_stderr: Listener) -> None:
         self._stdout, self._stderr = _Output(most, on_stdout), _Output(most, on_stderr)
 
@@ -144,7 +156,7 @@ class _Printing(Call[_T]):
         return {**texts, "truncated": bool(self._stdout.left_out or self._stderr.left_out)}
 
 
-class ExecCall(_Printing[ExecResult]):
+class ExecCall(PrintingCall[ExecResult]):
     """Runs a command."""
 
     def __init__(
@@ -156,61 +168,64 @@ class ExecCall(_Printing[ExecResult]):
         cwd: StrPath,
         output: tuple[int, Listener, Listener],
     ) -> None:
-        argv = list(map(_word, ["/bin/sh", "-c", command] if isinstance(command, str) else command))
+        argv = list(map(as_word, ["/bin/sh", "-c", command] if isinstance(command, str) else command))
         if not argv or not argv[0]:
             raise ValueError('there is no command: give a list such as ["ls", "-l"], or a line for the shell')
-        if bad := [name for name in env or () if not name or "=" in name]:
-            raise ValueError(f"{bad[0]!r} cannot be a variable's name")
-        env = {_word(name): _word(text) for name, text in (env or {}).items()}
-        request = {"op": "exec", "argv": argv, "env": env, "directory": _word(cwd), "timeout": _seconds(timeout)}
-        super().__init__(request, _bytes(input))
+        env = checked_env(env)
+        request = {"op": "exec", "argv": argv, "env": env, "directory": as_word(cwd), "timeout": as_seconds(timeout)}
+        super().__init__(request, as_bytes(input))
         self._listen(*output)
 
     def _result(self, value: dict[str, Any]) -> ExecResult:
         if "unrunnable" in value:
-            self._stderr.add(_bytes(f"agentguard: {value['unrunnable'][0]}\n"))
+            self._stderr.add(as_bytes(f"agentguard: {value['unrunnable'][0]}\n"))
         return ExecResult(value["exit_code"], timed_out=value["timed_out"], **self._printed())
 
 
-class PythonCall(_Printing[PythonResult]):
-    """Runs code in the sandbox's Python interpreter."""
+class CodeCall(PrintingCall[CodeResult]):
+    """Runs code in one of the sandbox's interpreters. `interpreter` is the part of the request that says which."""
 
     def __init__(
         self,
         code: str,
         timeout: float | str | None,
-        python: str,
+        interpreter: Mapping[str, object],
         warn: Callable[[str], list[CodeWarning]],
         output: tuple[int, Listener, Listener],
     ) -> None:
-        if (size := len(_bytes(code))) > frames.MAX_CODE_BYTES:
+        if (size := len(as_bytes(code))) > frames.MAX_CODE_BYTES:
             raise ValueError(
                 f"the code has {size} bytes, over the limit of {frames.MAX_CODE_BYTES}: write its data to a file"
             )
         self._warnings = warn(code)
-        request = {"op": "python", "code": code, "python": _word(python), "timeout": _seconds(timeout)}
+        request = {**interpreter, "code": code, "timeout": as_seconds(timeout)}
         super().__init__({**request, "warnings": list(map(asdict, self._warnings))})
         self._listen(*output)
 
-    def _result(self, value: dict[str, Any]) -> PythonResult:
+    def _result(self, value: dict[str, Any]) -> CodeResult:
         raised, ended = value.get("error") or {}, "exit_code" in value
-        error = PythonError(**raised) if raised else None
+        error = CodeError(**raised) if raised else None
         timed_out = value["timed_out"] and bool(ended or raised)  # else it finished as its time ran out
         if timed_out:
             fate = "was killed, and its variables are lost" if ended else "was interrupted"
             message = f"after {self._request['timeout']:g} s the code {fate}"
-            error = PythonError("Timeout", message, raised.get("traceback", ""), raised.get("line"))
+            error = CodeError("Timeout", message, raised.get("traceback", ""), raised.get("line"))
         elif ended:
             message = f"the interpreter ended with status {value['exit_code']}, and its variables are lost"
-            error = PythonError("InterpreterExit", message, "", None)
-        return PythonResult(
+            error = CodeError("InterpreterExit", message, "", None)
+        results, dropped = rich_results.decode(value.get("results", []))
+        self._stderr.add(as_bytes("".join(dropped)))
+        printed = self._printed()
+        printed["truncated"] |= bool(dropped or value.get("truncated"))
+        return CodeResult(
             value=value.get("value"),
             error=error,
             variables={name: Variable(*rest) for name, *rest in value.get("variables", ())},
             warnings=self._warnings,
             timed_out=timed_out,
             fresh=value["fresh"],
-            **self._printed(),
+            results=results,
+            **printed,
         )
 
 
@@ -218,7 +233,7 @@ class ReadCall(Call[bytes]):
     """Reads a file."""
 
     def __init__(self, path: StrPath) -> None:
-        super().__init__({"op": "read", "path": _word(path)})
+        super().__init__({"op": "read", "path": as_word(path)})
         self._pieces: list[bytes] = []
 
     def _on_data(self, kind: int, payload: bytes) -> None:
@@ -232,11 +247,11 @@ class WriteCall(Call[None]):
     """Writes a file."""
 
     def __init__(self, path: StrPath, data: str | bytes, mode: int | None) -> None:
-        if len(data := _bytes(data)) > frames.MAX_FILE_BYTES:
-            raise OSError(errno.EFBIG, _TOO_LARGE, _word(path))
+        if len(data := as_bytes(data)) > frames.MAX_FILE_BYTES:
+            raise OSError(errno.EFBIG, _TOO_LARGE, as_word(path))
         if mode is not None and not 0 <= mode <= 0o777:
             raise ValueError(f"mode is {mode:#o}: give one from 0 to 0o777")
-        super().__init__({"op": "write", "path": _word(path), "mode": mode}, data)
+        super().__init__({"op": "write", "path": as_word(path), "mode": mode}, data)
 
     def _result(self, value: dict[str, Any]) -> None:
         pass
@@ -246,7 +261,7 @@ class ListCall(Call[list[Entry]]):
     """Lists a directory."""
 
     def __init__(self, path: StrPath) -> None:
-        super().__init__({"op": "list", "path": _word(path)})
+        super().__init__({"op": "list", "path": as_word(path)})
         self._entries: list[Entry] = []
 
     def _on_entries(self, entries: list[Any]) -> None:

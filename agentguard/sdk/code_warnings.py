@@ -1,6 +1,7 @@
-"""Warnings about Python code, from its text alone. They are for the reader: the sandbox is what confines it."""
+"""Warnings about code, from its text alone. They are for the reader: the sandbox is what confines it."""
 
 import ast
+import re
 import warnings
 from collections.abc import Iterator
 
@@ -31,9 +32,32 @@ _RISKS = {
 }
 _KINDS = {name: kind for kind, (_, names) in _RISKS.items() for name in names.split()}
 
+# JavaScript is not parsed, so these match in comments and strings too.
+_MODULE = r"""(?<=["'`:])(?:{})(?=["'`])"""
+_JAVASCRIPT = {
+    "process": _MODULE.format("child_process|cluster") + r"|\bprocess\.kill\b",
+    "network": _MODULE.format("net|tls|dgram|http2|https?") + r"|(?<![.\w])(?:fetch|WebSocket)(?=\()",
+    "delete": r"(?<=\.)(?:rm|rmdir|unlink|truncate)(?:Sync)?(?=\()",
+    "dynamic": _MODULE.format("vm") + r"|(?<![.\w])(?:eval|Function)(?=\()",
+    "native": r"\bprocess\.(?:dlopen|binding)\b",
+    "environment": r"\bprocess\.env\b",
+}
+
+
+def javascript_warnings(code: str) -> list[CodeWarning]:
+    """Find risky names in JavaScript."""
+    pattern = re.compile("|".join(f"(?P<{kind}>{names})" for kind, names in _JAVASCRIPT.items()))
+    found = dict.fromkeys(
+        CodeWarning(kind, number, f"{match[0]} {_RISKS[kind][0]}")
+        for number, line in enumerate(code.split("\n"), 1)
+        for match in pattern.finditer(line)
+        if (kind := match.lastgroup)
+    )
+    return list(found)[:MAX_WARNINGS]
+
 
 class WarningVisitor:
-    """Finds risky names in code. It remembers imports between calls, as the interpreter does."""
+    """Finds risky names in Python code. It remembers imports between calls, as the interpreter does."""
 
     def __init__(self) -> None:
         self._imported: dict[str, str] = {}

@@ -29,7 +29,7 @@ _ENDINGS = {
 
 
 class Options(TypedDict, total=False):
-    """A sandbox's options: those of `agentguard run`, and the interpreter for `run_python`."""
+    """A sandbox's options: those of `agentguard run`, and those of its interpreters."""
 
     name: str | None
     profile: str | None
@@ -47,6 +47,8 @@ class Options(TypedDict, total=False):
     group_budget: float | None
     timeout: float | str | None
     python: str
+    node: str
+    keep_figures: bool
 
 
 def umask() -> int:
@@ -95,11 +97,13 @@ def gone() -> SandboxError:
 class ConnectionPool:
     """One sandbox's owner connection, and its idle connections for calls."""
 
-    def __init__(self, request: dict[str, Any], python: str) -> None:
+    def __init__(self, request: dict[str, Any], options: Options) -> None:
         """Request the sandbox, starting a daemon if need be. Pass the reply to `begin`."""
         self.name: str = request["name"]
-        self.python = python
-        self.reader = code_warnings.WarningVisitor()
+        self.python = calls.as_word(options.get("python") or "python3")
+        self._node = calls.as_word(options.get("node") or "node")
+        self._keep_figures = bool(options.get("keep_figures"))
+        self._reader = code_warnings.WarningVisitor()
         self.notices: list[str] = []
         self.closing = False
         self._last: dict[str, Any] | None = None
@@ -123,6 +127,17 @@ class ConnectionPool:
         ready = calls.checked(payload)
         self.notices = ready["task"]["notices"]
         return ready["setup"] and calls.ExecCall(ready["setup"], None, b"", None, "", (4000, None, None))
+
+    def code_call(
+        self, code: str, language: str, timeout: float | str | None, output: tuple[int, calls.Listener, calls.Listener]
+    ) -> calls.CodeCall:
+        if language == "python":
+            interpreter = {"op": language, "python": self.python, "keep_figures": self._keep_figures}
+            return calls.CodeCall(code, timeout, interpreter, self._reader.warnings, output)
+        if language == "javascript":
+            interpreter = {"op": language, "node": self._node}
+            return calls.CodeCall(code, timeout, interpreter, code_warnings.javascript_warnings, output)
+        raise ValueError(f'language is {language!r}: give "python" or "javascript"')
 
     def check_setup(self, result: ExecResult) -> None:
         if result.exit_code:

@@ -1,7 +1,7 @@
 """What the SDK's calls give back. Any text in them may come from the sandbox."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from agentguard.errors import AgentGuardError
 
@@ -29,8 +29,8 @@ class ExecResult:
 
 
 @dataclass(frozen=True)
-class PythonError:
-    """The exception, timeout or interpreter exit that ended a `run_python` call."""
+class CodeError:
+    """The exception, timeout or interpreter exit that ended a call's code."""
 
     type: str  # the exception's name; or Timeout, or InterpreterExit
     message: str
@@ -56,18 +56,50 @@ class CodeWarning:
 
 
 @dataclass(frozen=True)
-class PythonResult:
-    """The output, the value and the variables after a `run_python` call."""
+class RichResult:
+    """A plot, a table or another displayed value, in each format that it has."""
+
+    text: str = ""
+    png: bytes | None = field(default=None, repr=False)
+    jpeg: bytes | None = field(default=None, repr=False)
+    svg: str | None = None
+    html: str | None = None
+    markdown: str | None = None
+    latex: str | None = None
+    json: Any = None
+
+
+@dataclass(frozen=True)
+class CodeResult:
+    """The output, the value and the variables after a `run_code` or `run_python` call."""
 
     stdout: str
     stderr: str
     value: str | None  # the repr of the last expression, unless that is None or there is none
-    error: PythonError | None
+    error: CodeError | None
     variables: dict[str, Variable]
     warnings: list[CodeWarning]
     truncated: bool
     timed_out: bool
     fresh: bool  # it ran in a new interpreter, without the variables of any earlier call
+    results: list[RichResult] = field(default_factory=list)
+
+
+PythonError = CodeError
+PythonResult = CodeResult
+
+
+@dataclass(frozen=True)
+class WasmResult:
+    """The exit status, the output and the fuel of a WASI module."""
+
+    exit_code: int  # 124 at the timeout, 126 if it could not be started, 134 for a trap
+    stdout: str
+    stderr: str
+    error: CodeError | None
+    fuel_used: int | None  # None if Wasmtime was killed
+    truncated: bool
+    timed_out: bool
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 import contextlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Self, TypeVar, Unpack
 
 from agentguard.client.connection import Connection
-from agentguard.sdk import calls
+from agentguard.sdk import calls, wasm
 from agentguard.sdk.connection_pool import MAX_CALLS, ConnectionPool, Options, gone, request_for
-from agentguard.sdk.results import Entry, ExecResult, Outcome, PythonResult
+from agentguard.sdk.results import CodeResult, Entry, ExecResult, Outcome, SandboxError, WasmResult
 
 _T = TypeVar("_T")
 
@@ -26,7 +26,7 @@ class Sandbox:
     def __init__(self, repo: calls.StrPath | None = None, **options: Unpack[Options]) -> None:
         """Start a sandbox: a task on a copy of `repo`, or without one, in an empty directory that is not kept."""
         self._turns = threading.Semaphore(MAX_CALLS)
-        self._pool = pool = ConnectionPool(request_for(repo, options), options.get("python", "python3"))
+        self._pool = pool = ConnectionPool(request_for(repo, options), options)
         try:
             if setup := pool.begin(_receive(pool.owner)[1]):
                 pool.check_setup(self._call(setup))
@@ -89,10 +89,35 @@ class Sandbox:
         max_output: int = calls.MAX_OUTPUT,
         on_stdout: calls.Listener = None,
         on_stderr: calls.Listener = None,
-    ) -> PythonResult:
+    ) -> CodeResult:
         """Run code in the sandbox's interpreter, whose variables live on between calls."""
-        pool, output = self._pool, (max_output, on_stdout, on_stderr)
-        return self._call(calls.PythonCall(code, timeout, pool.python, pool.reader.warnings, output))
+        return self._call(self._pool.code_call(code, "python", timeout, (max_output, on_stdout, on_stderr)))
+
+    def run_code(
+        self,
+        code: str,
+        language: calls.Language = "python",
+        *,
+        timeout: float | str | None = None,
+        max_output: int = calls.MAX_OUTPUT,
+        on_stdout: calls.Listener = None,
+        on_stderr: calls.Listener = None,
+    ) -> CodeResult:
+        """Run Python, or JavaScript on Node.js. Each language has one interpreter, whose variables live on."""
+        return self._call(self._pool.code_call(code, language, timeout, (max_output, on_stdout, on_stderr)))
+
+    def run_wasm(
+        self, module: wasm.Module, args: Iterable[calls.StrPath] = (), **options: Unpack[wasm.WasmOptions]
+    ) -> WasmResult:
+        """Run a WASI module under Wasmtime: its binary, its text, or its path in the sandbox."""
+        python = self._pool.python
+        call = wasm.WasmCall(python, module, args, options)
+        if isinstance(result := self._call(call), SandboxError):
+            wasm.check_installed(self._call(wasm.install_call(python)))
+            result = self._call(call.again())
+        if isinstance(result, SandboxError):
+            raise result
+        return result
 
     def read(self, path: calls.StrPath) -> bytes:
         """Return a file's content. Raises OSError as `open` would inside."""

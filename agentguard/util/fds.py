@@ -23,11 +23,13 @@ def memory_file(content: bytes = b"") -> BinaryIO:
     return file
 
 
-def close_all_but(kept: int) -> None:
-    """Close every descriptor but `kept` and the standard three.
+def close_all_but(*kept: int) -> None:
+    """Close every descriptor but those `kept` and the standard three.
 
     Without close_range, os.closerange tries two billion descriptors in turn.
     """
-    for first, last in ((3, kept - 1), (kept + 1, 2**31 - 1)):
-        if first <= last:
-            _checked(_libc.syscall(*map(ctypes.c_long, (_CLOSE_RANGE, first, last, 0))), "close_range")
+    first = 3
+    for fd in (*sorted(kept), 2**31):
+        if first < fd:
+            _checked(_libc.syscall(*map(ctypes.c_long, (_CLOSE_RANGE, first, fd - 1, 0))), "close_range")
+        first = max(first, fd + 1)

@@ -44,7 +44,7 @@ def _files() -> Iterator[str]:
     for root in _ROOTS:
         for directory, subdirectories, names in os.walk(root):
             subdirectories[:] = [name for name in subdirectories if name != "__pycache__"]
-            yield from (os.path.join(directory, name) for name in names if name.endswith((".py", ".toml")))
+            yield from (os.path.join(directory, name) for name in names if name.endswith((".py", ".js", ".toml")))
 
 
 def _is_untouched(path: str) -> bool:

@@ -1,6 +1,7 @@
 """Fixtures that make the test itself the user's program."""
 
 import os
+import sys
 
 import pytest
 
@@ -18,6 +19,11 @@ def program(user, monkeypatch):
 def box(program):
     with Sandbox() as made:
         yield made
+
+
+def activate_environment(user):
+    """Activate the tests' virtual environment for the user, so that a sandbox has its matplotlib."""
+    user.env.update(VIRTUAL_ENV=sys.prefix, PATH=f"{sys.prefix}/bin:{user.env['PATH']}")
 
 
 def marker():

@@ -7,9 +7,11 @@ import json
 import re
 import sys
 
+import pytest
 from mcp import Client, StdioServerParameters
 
 from support import isolation
+from support.sdk import activate_environment
 from support.servers import API, OTHER
 from support.user import SYSTEM_PATH, need, wait_for
 
@@ -61,6 +63,8 @@ def test_no_tool_touches_the_policy_and_every_failure_is_told_to_the_model(user,
             assert {one.name: set(one.input_schema["properties"]) for one in (await client.list_tools()).tools} == {
                 "exec": {"command", "timeout", "input", "cwd", "max_output"},
                 "run_python": {"code", "timeout"},
+                "run_code": {"code", "language", "timeout"},
+                "run_wasm": {"module", "args", "input", "read", "write", "fuel", "memory", "timeout"},
                 "read_file": {"path", "offset", "length"},
                 "write_file": {"path", "content", "encoding"},
                 "list_files": {"path", "offset"},
@@ -92,6 +96,29 @@ def test_no_tool_touches_the_policy_and_every_failure_is_told_to_the_model(user,
     asyncio.run(job())
     wait_for(lambda: not user.tasks())
     user.assert_nothing_left()
+
+
+@pytest.mark.slow
+def test_a_plot_comes_as_an_image_and_javascript_and_a_module_run(user):
+    need("node", SYSTEM_PATH)
+    activate_environment(user)
+
+    async def job():
+        async with connected(user, "mcp") as (client, call):
+            code = "import matplotlib.pyplot as plt; plt.plot([1, 2]); [{'a': 1}]"
+            done = await client.call_tool("run_python", {"code": code})
+            text, image = done.content
+            assert (image.mime_type, base64.b64decode(image.data)[:4]) == ("image/png", b"\x89PNG")
+            table, plot = json.loads(text.text)["results"]
+            assert (table["json"]["data"], plot["image"], done.structured_content["truncated"]) == ([[1]], 1, False)
+
+            await call("run_code", code="let x = 20", language="javascript")
+            assert (await call("run_code", code="x + 1", language="javascript"))["value"] == "21"
+            endless = '(module (func (export "_start") (loop (br 0))))'
+            assert (await call("run_wasm", module=endless, fuel=99, read=["."]))["error"]["type"] == "OutOfFuel"
+            assert "No such file" in await call("run_wasm", module="absent.wasm")
+
+    asyncio.run(job())
 
 
 def test_without_the_extra_it_says_what_to_install(user):

@@ -17,9 +17,9 @@ from agentguard.protocol import frames
 
 from support import isolation
 from support.runners import kill, runner_pid
-from support.sdk import ESCAPING, box, marker, program, sleeping  # noqa: F401  fixtures
+from support.sdk import ESCAPING, activate_environment, box, marker, program, sleeping  # noqa: F401  fixtures
 from support.servers import API, BEARER, OTHER
-from support.user import processes_with, secret, wait_for, write
+from support.user import SYSTEM_PATH, need, processes_with, secret, wait_for, write
 
 # ruff: noqa: F811
 
@@ -338,6 +338,8 @@ def test_a_type_checker_knows_the_sdk(user):
 def test_every_example_in_the_manual_runs(user):
     examples = re.findall(r"(?s)```python\n(.*?)```", (isolation.CHECKOUT / "docs/sdk.md").read_text())
     assert len(examples) >= 5
+    need("node", SYSTEM_PATH)
+    activate_environment(user)
     for example in examples:
         assert "assert " in example
         user.call(sys.executable, "-W", "error", "-c", example)

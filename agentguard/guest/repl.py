@@ -1,7 +1,9 @@
-"""Keeps a Python interpreter for an exec stream, and hands it one piece of code at a time.
+"""Keeps a Python or JavaScript interpreter for an exec stream, and hands it one piece of code at a time.
 
-The interpreter is the sandbox's own, and a command like any other. Its standard input is a socket, on which it
-gets its program (`interpreter.py`), then a line for each piece of code, and gives a line for each result.
+The interpreter is the sandbox's own, and a command like any other. It has a socket, on which it gets its program
+(`interpreter.py` or `interpreter.js`) and then a line for each piece of code. It answers each with lines for the pieces
+of rich results, and a last line. Python gets the socket as its standard input, and moves it. Node.js cannot, so it gets
+a further descriptor.
 """
 
 import contextlib
@@ -17,16 +19,29 @@ from agentguard.guest.spawn import Streams, spawn
 from agentguard.guest.stdio import GuestStdio
 from agentguard.protocol import frames
 
-_START = "import sys; exec(sys.stdin.buffer.read(int(sys.argv.pop())))"
-_MAX_ANSWER = 4 * frames.CHUNK
+_START_PYTHON = "import sys; exec(sys.stdin.buffer.read(int(sys.argv.pop())))"
+_START_NODE = (
+    "((fd, text) => { for (let at = 0; at < text.length; ) at += fs.readSync(fd, text, at, text.length - at) || 1 / 0;"
+    " Function('require', 'fd', text)(require, fd) })(+process.argv.pop(), Buffer.alloc(+process.argv.pop()))"
+)
+# Stopping a timer's callback leaves Node's stack of async contexts unbalanced, at which it would abort.
+_NODE_OPTIONS = ("--no-force-async-hooks-checks",)
+_DISPLAYED = b'{"event":"displayed",'
+_MAX_ANSWER = 5 * frames.CHUNK
 
 
 class _Interpreter(GuestStdio):
-    def __init__(self, link: frames.BlockingChannel, streams: Streams, pid: int, control: int) -> None:
+    def __init__(self, link: frames.BlockingChannel, streams: Streams, pid: int, control: int, op: str) -> None:
         super().__init__(link, streams, pid)
         self.answer = bytearray()
         self.question = bytearray()
         self._control: int | None = control
+        self._op = op
+
+    def _obey(self, request: dict[str, Any]) -> None:
+        super()._obey(request)
+        if self._op == "javascript" and request.get("number") == signal.SIGINT:
+            self.question += b"\n"  # Node.js handles a signal only once the code yields
 
     def _is_done(self) -> bool:
         return self.answer.endswith(b"\n") or self.status is not None
@@ -40,10 +55,13 @@ class _Interpreter(GuestStdio):
         try:
             if self._control in readable:
                 self.answer += (data := os.read(self._control, frames.CHUNK))
-                if len(self.answer) > _MAX_ANSWER:
+                while self.answer.startswith(_DISPLAYED) and (end := self.answer.find(b"\n") + 1):
+                    self._unsent += frames.frame(frames.MESSAGE, bytes(self.answer[:end]))
+                    del self.answer[:end]
+                if is_too_long := len(self.answer) > _MAX_ANSWER:
                     self.answer.clear()
                     process_tree.send(self._pid, signal.SIGKILL)
-                if not data or not self.answer:
+                if not data or is_too_long:
                     self._hang_up()
             elif self.question:
                 del self.question[: os.write(self._control, self.question)]
@@ -73,8 +91,8 @@ class _Interpreter(GuestStdio):
         self._streams.close()
 
 
-class PythonRepl:
-    """A Python interpreter that keeps its state between calls, and is started again if it has exited."""
+class Repl:
+    """An interpreter that keeps its state between calls, and is started again if it has exited."""
 
     def __init__(self, link: frames.BlockingChannel, wake: int) -> None:
         self._link, self._wake = link, wake
@@ -91,7 +109,7 @@ class PythonRepl:
         self._interpreter = self._interpreter or self._start(request)
         if not (interpreter := self._interpreter):
             return
-        interpreter.question += json.dumps(request["code"]).encode() + b"\n"
+        interpreter.question += json.dumps({key: request[key] for key in ("code", "keep_figures")}).encode() + b"\n"
         interpreter.run(self._wake)
         interpreter.finish()
         if interpreter.answer.endswith(b"\n"):
@@ -116,15 +134,23 @@ class PythonRepl:
         with contextlib.ExitStack() as unless_started:
             streams = unless_started.enter_context(contextlib.closing(Streams({"terminal": None, "joined": False})))
             ours, theirs = map(unless_started.enter_context, socket.socketpair())
-            os.dup2(theirs.fileno(), streams.child[0], inheritable=False)
-            theirs.close()
-            pid, error = spawn({**request, "argv": [request["python"], "-u", "-c", _START, str(len(program))]}, streams)
+            if request["op"] == "python":
+                os.dup2(theirs.fileno(), streams.child[0], inheritable=False)
+                theirs.close()
+                arguments = ["-u", "-c", _START_PYTHON, str(len(program))]
+            else:
+                with open(os.devnull, "rb") as null:
+                    os.dup2(null.fileno(), streams.child[0], inheritable=False)
+                os.set_inheritable(fd := theirs.detach(), True)
+                streams.child[fd] = fd
+                arguments = [*_NODE_OPTIONS, "-e", _START_NODE, str(len(program)), str(fd)]
+            pid, error = spawn({**request, "argv": [request["interpreter"], *arguments]}, streams)
             if error:
                 self._link.send_message(event="unrunnable", errno=error)
                 return None
             unless_started.pop_all()
         ours.setblocking(False)
         self._link.send_message(event="started")
-        interpreter = _Interpreter(self._link, streams, pid, ours.detach())
+        interpreter = _Interpreter(self._link, streams, pid, ours.detach(), request["op"])
         interpreter.question += program
         return interpreter
