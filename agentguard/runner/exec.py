@@ -233,7 +233,8 @@ class ExecDispatcher:
         self._command.reporter.record(op, sha256=digest, bytes=len(code), warnings=call.warnings)
         request: _Fields = {"op": op, "code": call.code, "interpreter": interpreter, "program": PROGRAMS[op]}
         request["keep_figures"] = isinstance(call, Python) and call.keep_figures
-        self._is_interpreter, fresh, found = True, False, {"exit_code": _KILLED}
+        found: _Fields = {"exit_code": _KILLED}
+        self._is_interpreter, fresh = True, False
         with contextlib.suppress(ChannelClosedError), self._asked(request, call.timeout):
             if fresh := isinstance(report := await self._next(), guest_messages.Started):
                 report = await self._next()

@@ -183,6 +183,7 @@ class WasmCall(calls.PrintingCall[WasmResult | SandboxError]):
 
     def _result(self, value: dict[str, Any]) -> WasmResult | SandboxError:
         stderr, status, used = self._own_stderr.decode(errors="replace"), value["exit_code"], None
+        error: CodeError | None = None
         match self._report:
             case {"event": "refused", "errno": int(number), "path": path} if 0 < number < 4096:
                 raise OSError(number, os.strerror(number), path)
@@ -193,8 +194,6 @@ class WasmCall(calls.PrintingCall[WasmResult | SandboxError]):
                 match rest.get("error"):
                     case {"type": str(kind), "message": str(message), "traceback": str(traceback)}:
                         error = CodeError(kind, message, traceback, None)
-                    case _:
-                        error = None
             case _ if value["timed_out"]:
                 error = CodeError("Timeout", f"after {self._request['timeout']:g} s the module was killed", "", None)
             case {"event": "started"}:
