@@ -29,7 +29,7 @@ class ExecResult:
 
 
 @dataclass(frozen=True)
-class CodeError:
+class PythonError:
     """The exception, timeout or interpreter exit that ended a call's code."""
 
     type: str  # the exception's name; or Timeout, or InterpreterExit
@@ -70,13 +70,13 @@ class RichResult:
 
 
 @dataclass(frozen=True)
-class CodeResult:
+class PythonResult:
     """The output, the value and the variables after a `run_code` or `run_python` call."""
 
     stdout: str
     stderr: str
     value: str | None  # the repr of the last expression, unless that is None or there is none
-    error: CodeError | None
+    error: PythonError | None
     variables: dict[str, Variable]
     warnings: list[CodeWarning]
     truncated: bool
@@ -85,8 +85,9 @@ class CodeResult:
     results: list[RichResult] = field(default_factory=list)
 
 
-PythonError = CodeError
-PythonResult = CodeResult
+# Every language has the same results.
+CodeError = PythonError
+CodeResult = PythonResult
 
 
 @dataclass(frozen=True)

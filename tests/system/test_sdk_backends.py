@@ -9,7 +9,7 @@ from agentguard.protocol import mux
 
 from support.backends import VMS, choose
 from support.sdk import ESCAPING, marker, program, sleeping  # noqa: F401  `program` is a fixture
-from support.user import wait_for
+from support.user import SYSTEM_PATH, need, wait_for
 
 
 @pytest.mark.timeout(600)
@@ -42,3 +42,14 @@ def test_every_back_end_serves_commands_files_and_python(kind, request):
     with Sandbox(user.repo) as box:
         box.write("new", box.read("README"))
     assert user.git("show", f"{box.outcome.branch}:new") == "hello"
+
+
+@pytest.mark.slow
+def test_gvisor_runs_javascript_and_a_wasi_module(program):
+    need("node", SYSTEM_PATH)
+    choose(program, "gvisor", None)
+    with Sandbox() as box:
+        assert box.run_code("let rows = [{ a: 20 }]; rows", "javascript").results[0].json["data"] == [[20]]
+        assert box.run_code("while (true);", "javascript", timeout=0.2).timed_out
+        assert box.run_code("rows[0].a + 1", "javascript").value == "21"
+        assert box.run_wasm('(module (func (export "_start") (loop (br 0))))', fuel=99).error.type == "OutOfFuel"
