@@ -45,7 +45,7 @@ def test_every_back_end_serves_commands_files_and_python(kind, request):
 
 
 @pytest.mark.slow
-def test_gvisor_runs_javascript_and_a_wasi_module(program):
+def test_gvisor_runs_javascript_and_a_wasi_module(program):  # noqa: F811
     need("node", SYSTEM_PATH)
     choose(program, "gvisor", None)
     with Sandbox() as box:
