@@ -8,6 +8,7 @@
 
 const { Session } = require("inspector");
 const util = require("util");
+const { promiseHooks } = require("v8");
 const vm = require("vm");
 const { Worker } = require("worker_threads");
 
@@ -23,7 +24,8 @@ const MAX_ROWS = 1000;
 const PIECE = 32_000;
 
 // The code may declare these names for itself.
-const { Array, Buffer, Error, JSON, Map, Object, Promise, Set, String, Symbol, process, setImmediate } = globalThis;
+const { Array, Atomics, Buffer, Error, JSON, Map, Object, Promise, Set, String } = globalThis;
+const { process, setImmediate, setTimeout } = globalThis;
 
 const MEDIA_TYPES = {
   png: "image/png",
@@ -38,7 +40,8 @@ const BUNDLE = Symbol.for("Jupyter.display"); // the method by which a value giv
 
 /** Relay calls and answers, and stop a call at an interrupt. This runs in the second thread. */
 function relay() {
-  const { parentPort, workerData: fd } = require("worker_threads");
+  const { parentPort, workerData } = require("worker_threads");
+  const { fd, answering } = workerData;
   const socket = new (require("net").Socket)({ fd });
   const session = new (require("inspector").Session)();
   session.connectToMainThread();
@@ -57,7 +60,7 @@ function relay() {
   }
 
   function terminate() {
-    if (answer === null && !terminating) {
+    if (Atomics.load(answering, 0) !== id && !terminating) {
       terminating = true;
       session.post("Runtime.terminateExecution", () => {
         terminating = false;
@@ -76,7 +79,7 @@ function relay() {
         parentPort.postMessage({ id: ++id, code: JSON.parse(line).code });
       } else if (open && !timer) {
         parentPort.postMessage({ id }); // which is enough for code that waits
-        timer = setInterval(terminate, 300);
+        timer = setInterval(terminate, 100);
       }
     })
     .on("close", () => process.kill(process.pid, "SIGKILL"));
@@ -261,6 +264,7 @@ function valueOf({ objectId, unserializableValue, value }) {
 /** Answer the call, unless that has been done. A termination may cut this short, and it is then called again. */
 function finish(call, value, error) {
   if (call !== current) return;
+  Atomics.store(answering, 0, call.id);
   const { truncated } = call;
   const messages = [...call.messages(), { event: "evaluated", value, error, variables: variables(), truncated }];
   post("Runtime.releaseObjectGroup", { objectGroup: call.name });
@@ -268,31 +272,49 @@ function finish(call, value, error) {
   current = null;
 }
 
+/**
+ * Have the inspector evaluate code, and resolve to its failure and its answer.
+ *
+ * The first promise that this makes is the code's own. It is kept until it settles: if it were collected, the inspector
+ * would call back from within the garbage collector, at which V8 aborts.
+ */
+function inspectorEvaluate(parameters) {
+  return new Promise((resolve) => {
+    const callback = (...answer) => {
+      unsettled.delete(callback);
+      resolve(answer);
+    };
+    const stop = promiseHooks.onInit((promise) => {
+      unsettled.set(callback, promise);
+      stop();
+    });
+    session.post("Runtime.evaluate", parameters, callback);
+    stop(); // code that does not compile makes none
+  });
+}
+
 function evaluate(call, code) {
   const expression = `${rewriteImports(code)}\n//# sourceURL=${call.name}`;
   const parameters = { expression, replMode: true, awaitPromise: true, objectGroup: call.name };
-  // The inspector's own callback is no place for the code's methods, nor for further commands.
-  new Promise((resolve) => session.post("Runtime.evaluate", parameters, (...answer) => resolve(answer))).then(
-    async ([failure, answer]) => {
-      if (call !== current) return;
-      if (failure) return finish(call, null, { ...INTERRUPTED, message: cut(failure.message, MAX_MESSAGE) });
-      const details = answer.exceptionDetails;
-      if (details) {
-        const thrown = valueOf(details.exception ?? { value: details.text });
-        const line = Math.min(details.lineNumber + 1, code.split("\n").length);
-        return finish(call, null, describe(call, thrown, thrown instanceof SyntaxError ? line : null));
-      }
-      try {
-        let value = valueOf(answer.result);
-        if (util.types.isPromise(value)) value = await value;
-        const text = value === undefined ? null : inspect(value);
-        call.add(value, text, false);
-        setImmediate(finish, call, text, null); // after any rejection that nothing handles
-      } catch (thrown) {
-        finish(call, null, describe(call, thrown));
-      }
-    },
-  );
+  inspectorEvaluate(parameters).then(async ([failure, answer]) => {
+    if (call !== current) return;
+    if (failure) return finish(call, null, { ...INTERRUPTED, message: cut(failure.message, MAX_MESSAGE) });
+    const details = answer.exceptionDetails;
+    if (details) {
+      const thrown = valueOf(details.exception ?? { value: details.text });
+      const line = Math.min(details.lineNumber + 1, code.split("\n").length);
+      return finish(call, null, describe(call, thrown, thrown instanceof SyntaxError ? line : null));
+    }
+    try {
+      let value = valueOf(answer.result);
+      if (util.types.isPromise(value)) value = await value;
+      const text = value === undefined ? null : inspect(value);
+      call.add(value, text, false);
+      setImmediate(finish, call, text, null); // after any rejection that nothing handles
+    } catch (thrown) {
+      finish(call, null, describe(call, thrown));
+    }
+  });
 }
 
 /** Fail the call if the error is from its code, since it may be waiting for that callback. Print any other. */
@@ -303,7 +325,9 @@ function uncaught(thrown) {
 }
 
 const INTERRUPTED = { type: "Interrupted", message: "", traceback: "", line: null };
-const worker = new Worker(`(${relay})()`, { eval: true, workerData: fd, stdout: true, stderr: true });
+// The last call whose answer was begun. Its code has ended, so there is nothing to terminate.
+const answering = new Int32Array(new SharedArrayBuffer(4));
+const worker = new Worker(`(${relay})()`, { eval: true, workerData: { fd, answering }, stdout: true, stderr: true });
 const session = new Session();
 session.connect();
 const holder = (globalThis.holder = {});
@@ -312,6 +336,7 @@ delete globalThis.holder;
 globalThis.display = (...values) => values.forEach((value) => current?.add(value, inspect(value), true));
 const builtIn = new Set(Object.getOwnPropertyNames(globalThis));
 const declared = new Set(); // in the order in which they were first seen
+const unsettled = new Map();
 let current = null;
 
 // A call's output must be in the pipe before its answer is.
@@ -323,6 +348,7 @@ worker.on("error", (error) => {
   process.exit(1);
 });
 worker.on("message", ({ id, code }) => {
-  if (code !== undefined) evaluate((current = new Call(id)), code);
-  else if (current?.id === id) finish(current, null, INTERRUPTED);
+  if (id > Atomics.load(answering, 0) && current?.id !== id) current = new Call(id); // also if its start was terminated
+  if (code !== undefined) evaluate(current, code);
+  else if (current?.id === id) setTimeout(finish, 5, current, null, INTERRUPTED); // after timers that are due
 });

@@ -79,7 +79,7 @@ def test_a_result_has_the_output_the_value_the_variables_and_the_error(js, box, 
 
 
 def test_a_timeout_keeps_the_variables_unless_the_interpreter_must_be_killed(js, box):
-    js("let kept = 1")
+    js("let kept = 1; require('v8').setFlagsFromString('--expose-gc'); const gc = require('vm').runInNewContext('gc')")
     for code in (
         "while (true);",
         "await new Promise(() => {})",
@@ -90,7 +90,7 @@ def test_a_timeout_keeps_the_variables_unless_the_interpreter_must_be_killed(js,
     ):
         done = js(f"console.log('begun'); {code}", timeout=0.3)
         assert (done.timed_out, done.error.type, done.stdout) == (True, "Timeout", "begun\n"), code
-        assert js("await new Promise((resolve) => setTimeout(resolve, 1, kept))").value == "1", code
+        assert js("await new Promise((resolve) => setTimeout(resolve, 1, gc() ?? kept))").value == "1", code
 
     done = js(f"require('child_process').execSync('trap \"\" INT; sleep {(mark := marker())}')", timeout=1)
     assert "variables are lost" in done.error.message
