@@ -228,8 +228,14 @@ class Collector:
         if paths.is_within(places.repo, path) or paths.is_within(places.home, path):
             return False
         if in_repo and not places.is_ignored(path):
-            if real.endswith((*DOCUMENTS, *SCRIPTS)) and os.path.isfile(real):  # it may be uncommitted, or name more
-                self.add(path, named=True)
+            if not real.endswith((*DOCUMENTS, *SCRIPTS)) or not os.path.isfile(real):
+                return False
+            # git lists no ignored file in its own directory, nor in a repository inside this one.
+            inner = [top for top in paths.work_trees(path) if places.in_repo(top)]
+            if origin != Origin.PROJECT or not (inner or ".git" in places.shown(path).split("/")):
+                self.add(path, named=True)  # it may be uncommitted, or name more
+            elif not inner or os.path.isdir(f"{inner[0]}/.git"):  # a submodule's committed files come by git
+                self._reader.refused[path] = f"the repository's {by} names it, and only your own files may bring it"
             return path in self.copies
         is_own = not in_repo and path.startswith(self.folders)
         reason = self.secret_paths.objection(path, real) or self._private(real)

@@ -1,6 +1,7 @@
 """Brings in what an agent's files name: imports, the scripts of hooks and servers, and what those load."""
 
 import os
+import re
 
 from agentguard import paths
 from agentguard.agents import config_formats, references
@@ -12,6 +13,7 @@ from agentguard.sandbox.mounts.path_resolver import ancestors
 
 _PROJECT_VARIABLES = ("CLAUDE_PROJECT_DIR", "GEMINI_PROJECT_DIR", "workspaceFolder", "workspacePath")
 _BEFORE_DIRECTORY = ("cd", "--directory", "--project", "--prefix", "--cwd", "--from", "-C")
+_IN_NO_PATH = re.compile(r"[\0\ud800-\udfff]")  # JSON can spell them
 _DATA = (*SETTINGS_FORMATS, *DOCUMENTS)
 
 
@@ -72,7 +74,7 @@ class Follower:
         memory = list(config_formats.strings(document, rules.memory)) if copy.origin != Origin.PROJECT else []
         self._collector.memory += (places.absolute(word, folder) for word in memory)
         for word in (*config_formats.strings(document, rules.paths), *memory, *references.file_values(document)):
-            if not (filled := references.expand(word, self._variables).removeprefix("file://")).isprintable():
+            if _IN_NO_PATH.search(filled := references.expand(word, self._variables).removeprefix("file://")):
                 continue
             for pattern in dict.fromkeys(places.absolute(filled, base) for base in (folder, places.cwd)):
                 for path in self._collector.search(pattern, copy.origin, by):

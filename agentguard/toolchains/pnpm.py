@@ -76,7 +76,8 @@ def set_up(setup: TaskSetup, folders: list[str]) -> None:
     values = npm.user_values(setup.outside) | _values(setup.outside)
     store, layouts = _store(setup, folders, values.get("store-dir") or values.get("store_dir", ""))
     if setup.project.relative(store):
-        setup.carry(store)
+        for layout in layouts:  # and nothing beside them: a committed `.npmrc` may have chosen the directory
+            setup.carry(f"{store}/{layout}")
     elif os.path.isabs(store):
         setup.add_cache_at(_STORE, "", store, needed=True)
         for path in (f"{store}/{layout}" for layout in layouts):

@@ -175,6 +175,13 @@ def test_the_links_of_a_repository_around_this_one_are_not_followed(ada):
     assert CANARY not in everything(seed)
 
 
+@pytest.mark.parametrize("name", ["sub/local_settings.py", "clone/local_settings.py", ".git/hooks/deploy.sh"])
+def test_committed_settings_bring_no_script_of_which_git_cannot_say_that_it_is_ignored(ada, name):
+    plant(ada / "project", {name: CANARY, "sub/.git": "", "clone/.git/HEAD": "", ".claude/settings.json": hook(name)})
+    assert CANARY in everything(build(ada, ignored=[".claude/settings.json"]))
+    assert CANARY not in everything(build(ada))
+
+
 def test_a_plugins_link_stays_in_it(ada):
     plant(ada, {"diary/a.md": CANARY, "dotfiles/x/real/a.md": "inner"})
     link(ada / ".gemini/extensions/x", ada / "dotfiles/x")
@@ -283,7 +290,9 @@ def test_only_this_projects_enabled_plugins_come_and_a_missing_one_is_named(ada)
 
 
 @pytest.mark.parametrize("agent", ["claude", "codex", "gemini", "opencode", "aider", "copilot"])
-@pytest.mark.parametrize("odd", [None, 1, "a\0/b.py", "'", "*/**/[", [[], {}], {"a@b": [1], "command": ["\0/", 2]}])
+@pytest.mark.parametrize(
+    "odd", [None, 1, "a\0/b.py", "\ud800/*", "'", "*/**/[", [[], {}], {"a@b": [1], "command": ["\0/", 2]}]
+)
 def test_settings_of_any_shape_do_not_stop_a_start(ada, agent, odd):
     keys = "hooks enabledPlugins plugins plugin instructions read installedPlugins autoMemoryDirectory mcpServers"
     document = dict.fromkeys([*keys.split(), "projects", "context", "command", "skillDirectories"], odd)

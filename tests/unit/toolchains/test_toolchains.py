@@ -275,3 +275,9 @@ def test_a_committed_bundle_path_carries_only_installed_gems(machine, chosen, ca
     files = ("gems/ruby/3.3.0/specifications/a.gemspec", "gems/notes", "config/master.key", "private/ruby/x/a.rb")
     machine.has(dict.fromkeys(files, "x"), machine.repo)
     assert machine.set_up("gems", "config/master.key", "private").carried == carried
+
+
+def test_a_pnpm_store_in_the_checkout_is_carried_without_what_lies_beside_it(machine):
+    files = {"pnpm-lock.yaml": "", "node_modules/.modules.yaml": f"storeDir: {machine.repo}/private/v10\n"}
+    machine.has({**files, "private/v10/files/a": "", "private/notes": ""}, machine.repo)
+    assert machine.set_up("node_modules", "private").carried == ["private/v10"]
