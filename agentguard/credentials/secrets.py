@@ -1,7 +1,6 @@
 """Secrets, and the placeholders that stand for them inside a sandbox."""
 
 import asyncio
-import contextlib
 import math
 import re
 import secrets
@@ -47,6 +46,7 @@ class Secret:
         self.origin: str | None = None  # the source as the policy names it
         self.values = deque([value], _REMEMBERED)  # the last is current; a server may still echo the others
         self.encodings: dict[bytes, bytes] = {}  # the latest forms in which it was sent, and their replacements
+        self.on_failure: Callable[[SecretNotFoundError | OSError], None] = lambda error: None  # of a later read
         self._read_at = time.monotonic()
         self._renewed_at = -math.inf
         self._reading = asyncio.Lock()
@@ -90,9 +90,11 @@ class Secret:
 
     async def _read(self, read: Callable[[], str]) -> None:
         """Read the source in a thread. If it fails, the last value stays in use."""
-        with contextlib.suppress(SecretNotFoundError, OSError):
+        try:
             if _VALID.fullmatch(value := await asyncio.to_thread(read)) and value != self.value():
                 self.values.append(value)
+        except (SecretNotFoundError, OSError) as error:
+            self.on_failure(error)
         self._read_at = time.monotonic()
 
 

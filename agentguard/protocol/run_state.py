@@ -14,7 +14,9 @@ MAX_MESSAGE = 4000
 AgentMode = Literal["interactive", "unattended", "acp"]
 AgentActivity = Literal["working", "idle", "asking"]
 EndedBy = Literal["exit", "stop", "timeout", "limit", "crash"]
-AlertKind = Literal["refused", "command", "syscall", "protected", "placeholder", "limit", "audit", "recording"]
+AlertKind = Literal[
+    "refused", "command", "syscall", "protected", "placeholder", "credential", "limit", "audit", "recording"
+]
 
 
 def now() -> datetime.datetime:

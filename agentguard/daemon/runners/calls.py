@@ -109,14 +109,21 @@ class RunnerCalls:
                     return None
                 try:
                     read = await asyncio.to_thread(secrets.read, name, caller.sources[name], caller.env, None, kinds)
-                except (SecretNotFoundError, OSError):
+                except (SecretNotFoundError, OSError) as error:
+                    self._report_unread(name, error)
                     return None
+                read.on_failure = functools.partial(self._report_unread, name)
                 self._secrets[name] = read
         secret = self._secrets[name]
         if refused is None:
             return await secret.fresh()
         await secret.replaces(refused)
         return secret.value()
+
+    def _report_unread(self, name: str, error: SecretNotFoundError | OSError) -> None:
+        why = f"{error.why.rstrip('.')}. {error.fix}" if isinstance(error, SecretNotFoundError) else error.strerror
+        detail = f"it could not be read again, so its last value stays in use: {why}"
+        self._runner.link.send(messages.RaiseAlert("credential", name, detail))
 
     async def _default_index(self, tool: str) -> str | None:
         if tool not in TOOLCHAINS:

@@ -23,20 +23,25 @@ def with_credential(user, more):
 
 
 def test_a_commands_answer_is_cached_and_fetched_again_on_a_401(user, network):
-    token = write(user.home / "token", "first-token")
+    token = write(user.home / "token", (wanted := ["first-token"])[0])
 
     def respond(exchange):
         body = exchange.read()
-        exchange.reply(body, 200 if exchange.headers["Authorization"] == f"Bearer {token.read_text()}" else 401)
+        exchange.reply(body, 200 if exchange.headers["Authorization"] == f"Bearer {wanted[0]}" else 401)
 
     server = network(respond, source="command:echo >> runs; cat token")
     shell = Shell(user)
     assert shell.run(GET)[0] == shell.run(GET)[0] == 0
     assert (user.home / "runs").read_text() == "\n"
-    token.write_text("second-token")
+    wanted[0] = "second-token"
+    token.write_text(wanted[0])
     assert shell.run(f"{GET} -d kept") == (0, "kept")
-    shell.end()
     assert keys(server) == ["first-token"] * 3 + ["second-token"]
+    assert user.alerts() == {}
+    token.unlink()
+    wanted[0] = "third-token"
+    shell.run(GET)
+    assert "API_KEY: it could not be read again" in shell.end()
 
 
 def test_a_failing_command_is_named_but_not_quoted(user, network):
