@@ -214,6 +214,7 @@ def is_alive(pid):
 
 
 @on(EVERY, slow=VMS)
+@pytest.mark.sample(1)
 def test_it_outlives_the_daemon_but_not_its_runner_and_the_work_comes_out(user, backend):
     background(user, WORK)
     everything = [daemon := user.daemon_pid(), *descendants(daemon)]
@@ -328,6 +329,7 @@ GROWS = "import time; held = [b'x' * 2**20 for _ in range(600)]; time.sleep(90)"
 
 
 @on(EVERY, slow=VMS)
+@pytest.mark.sample(1)
 def test_limits_on_memory_processes_and_open_files(user, backend):
     user.commit({"forks.py": FORKS})
     user.config("limits = { memory = '250M', pids = 20, open_files = 300, cpus = 1 }")

@@ -74,7 +74,8 @@ def test_disk_and_output(machine):
 def test_no_cgroup_outlives_its_task(machine):
     run(machine, "brief", WORK)
     group = machine.sh("systemctl --user show --value -p ControlGroup app-agentguard.slice")
-    assert len(machine.sh(f"ls -d /sys/fs/cgroup{group}/*.scope/task-*").split()) == 1  # the bystander's
+    # The bystander's, and that of the gate's spare worker.
+    wait_for(lambda: len(machine.sh(f"ls -d /sys/fs/cgroup{group}/*.scope/task-*").split()) == 2, 120)
 
 
 @pytest.mark.parametrize("kind", ["journald", "syslog"])

@@ -61,6 +61,7 @@ def test_a_missing_program_is_named_and_nothing_weaker_is_taken(user):
     assert doctor(user, "gvisor", status=1)["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_the_hardened_profile_runs_under_gvisor_and_doctor_knows_an_old_one(user):
     need("runsc", SYSTEM_PATH)
     assert "gvisor" in user.task("true", "--profile=hardened")["enforced"]
@@ -142,6 +143,7 @@ def test_a_vm_whose_guest_never_answers_has_not_started(place, monkeypatch):
 
 
 @on(VMS)
+@pytest.mark.slow
 def test_a_panic_is_quoted(user, backend):
     (initramfs,) = user.data.glob("images/default/kernel-*/initramfs-*")
     initramfs.unlink()

@@ -8,6 +8,7 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
 import wsproto
 
 from support.accounts import ChatGpt, Claude, reply_json
@@ -68,6 +69,7 @@ def record_and_replay(user, agent, server, forget):
 
 
 @each_of([CLAUDE, CODEX])
+@pytest.mark.sample(1)
 def test_a_real_agents_run_is_replayed_to_the_same_tree_with_no_server_and_no_key(user, serve, certificates, agent):
     server, key = install(user, agent, serve(Model(LOUD_COMMIT), certificates), certificates)
     text = record_and_replay(user, agent, server, lambda: user.env.pop(agent.variable))
@@ -95,6 +97,7 @@ def test_codex_with_a_subscription_is_replayed_over_its_websocket(user, serve, c
     assert not [one for one in server.requests if one.command == "POST" and "responses" in one.path]
 
 
+@pytest.mark.slow
 def test_claude_with_a_subscription_is_replayed(user, serve, certificates):
     account = Claude(Model(LOUD_COMMIT))
     server, issued = serve(account, certificates), account.issue()

@@ -7,6 +7,7 @@ from support.user import need, write
 
 
 @pytest.mark.parametrize("index", ["--no-sparse-index", "--sparse-index"])
+@pytest.mark.sample(1)
 def test_apply_refuses_files_outside_a_sparse_cone_and_writes_new_ones(user, index):
     user.commit({"docs/a": "a\n", "docs/b": "b\n"})
     user.git("sparse-checkout", "set", "--cone", index, "src")

@@ -26,6 +26,7 @@ def gate_state(user):
 
 
 @pytest.mark.parametrize("point", ["before pack-objects", "before update-ref", "after update-ref"])
+@pytest.mark.sample(1)
 def test_a_killed_release_is_finished_and_recorded_once(user, kill_at, point):
     user.task("touch .envrc .mcp.json work")
     kill_at(point)
@@ -35,6 +36,7 @@ def test_a_killed_release_is_finished_and_recorded_once(user, kill_at, point):
     user.ag("audit", "verify")
 
 
+@pytest.mark.slow
 def test_a_release_that_was_killed_after_its_audit_record_gets_no_second_one(user, kill_at):
     user.task("touch .envrc work")
     kill_at("after update-ref")

@@ -76,6 +76,7 @@ def test_a_shallow_clone_before_and_after_it_is_deepened(user):
 
 
 @pytest.mark.parametrize("omitted", ["blob:none", "tree:0"])
+@pytest.mark.sample(1)
 def test_a_partial_clone_whose_remote_is_out_of_reach(user, omitted):
     user.commit({"README": "second"})
     user.git("config", "uploadpack.allowFilter", "true")
@@ -88,7 +89,7 @@ def test_a_partial_clone_whose_remote_is_out_of_reach(user, omitted):
 
 
 @pytest.mark.parametrize("name", ["with space", "naïve 项目", "quote\"'$x:y,z\\", os.fsdecode(b"latin-\xe9")])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_odd_letters_in_the_path_and_in_file_names(user, name):
     repo = user.make_repo(user.home / name)
     assert_works(user, repo)

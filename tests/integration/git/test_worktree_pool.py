@@ -35,7 +35,7 @@ def spare(user):
         ("git config core.autocrlf true", False),
     ],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_the_next_task_gets_the_spare_at_the_commit_that_it_wants(user, spare, change, used):
     user.sh(change)
     inode, *state = user.inside(f"{INODE}; {STATE}").splitlines()

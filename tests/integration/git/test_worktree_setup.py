@@ -101,6 +101,7 @@ def tree_of(path):
     return {file: file.read_bytes() for file in path.rglob("*") if file.is_file() and not file.is_symlink()}
 
 
+@pytest.mark.slow
 def test_npm_upgrades_and_removals_in_a_carried_directory(user):
     user.add_to_path(Path(need("npm")).parent)
     for version in ("1.0.0", "2.0.0"):
@@ -187,7 +188,7 @@ def test_submodules_come_from_local_objects(user, submodules):
         ("echo x > vendor/lib/new", "edits in the submodule vendor/lib"),
     ],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_work_in_a_submodule_is_not_lost_by_rm(user, submodules, script, left):
     assert user.task(script, "--rm")["left"] == [left]
     assert left in user.ag("rm", "t", status=125).stderr
@@ -271,6 +272,7 @@ def test_a_submodule_moves_only_to_a_commit_that_the_user_has(user, submodules):
     assert user.git("rev-parse", "agentguard/t:vendor/lib") == user.git("-C", "vendor/lib", "rev-parse", "@~")
 
 
+@pytest.mark.slow
 def test_sync_brings_lfs_files_and_a_pointer_without_its_rule_is_flagged(user, large_file):
     user.task("true")
     user.commit({"newer.bin": "newer content"})

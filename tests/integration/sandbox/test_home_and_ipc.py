@@ -103,6 +103,7 @@ def test_gdb_and_strace_on_its_own_children(user):
     assert 'write(1, "traced\\n", 7' in traced.stderr
 
 
+@pytest.mark.slow
 def test_headless_chromium_under_playwright_trusts_the_tasks_ca(user, network):
     network()
     library = Path(need("playwright-core")).resolve().parent

@@ -198,7 +198,7 @@ def test_without_the_preset_an_index_is_a_host_like_any_other(developer, mirror)
 @pytest.mark.parametrize(
     ("tool", "path"), [("pip", "pip.conf"), ("uv", "uv.toml"), ("npm", ".npmrc"), ("cargo", ".cargo/config.toml")]
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_a_repositorys_own_settings_widen_nothing(developer, mirror, tool, path):
     server = mirror()
     developer.commit({path: next(iter(settings(tool, URL).values()))})

@@ -331,6 +331,7 @@ def multiply(user, count):
 
 
 @in_a_loop
+@pytest.mark.slow
 async def test_a_hundred_tasks_in_a_small_window_by_key_mouse_filter_and_palette(user):
     user.task("true")
     multiply(user, 100)

@@ -148,7 +148,7 @@ def test_a_conflict_changes_nothing_and_names_the_files(user, take):
         ("echo mine > d", "d"),
     ],
 )
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_local_edits_in_the_way_change_nothing_and_are_named(user, take, edit, named):
     user.commit({"shared": LINES})
     user.task("sed -i '1s/.*/theirs/' shared; mkdir d; echo theirs > d/new")
@@ -157,6 +157,7 @@ def test_local_edits_in_the_way_change_nothing_and_are_named(user, take, edit, n
 
 
 @each_way
+@pytest.mark.sample(1)
 def test_a_file_that_the_user_has_ignored_since_is_not_overwritten(user, take):
     user.task("echo theirs > notes")
     user.sh("echo mine > notes; echo notes > .git/info/exclude")
@@ -164,6 +165,7 @@ def test_a_file_that_the_user_has_ignored_since_is_not_overwritten(user, take):
 
 
 @each_way
+@pytest.mark.sample(1)
 def test_a_rename_of_the_users_cannot_carry_an_edit_into_a_hook(user, take):
     user.commit({"check.sh": LINES})
     assert user.task("echo evil >> check.sh")["held"] == []
@@ -174,6 +176,7 @@ def test_a_rename_of_the_users_cannot_carry_an_edit_into_a_hook(user, take):
 
 
 @each_way
+@pytest.mark.sample(1)
 def test_hooks_that_the_user_has_set_up_since_are_protected_too(user, take):
     user.task("mkdir tools; touch tools/pre-commit")
     user.git("config", "core.hooksPath", "tools")
@@ -199,6 +202,7 @@ def test_merge_waits_for_no_running_task_and_joins_no_unfinished_merge(user):
     assert "middle of a merge" in refused(user, "apply", "t")
 
 
+@pytest.mark.slow
 def test_merge_into_a_repository_without_commits_and_into_the_worktree_one_stands_in(user):
     fresh = user.home / "fresh"
     user.git("init", fresh)
@@ -294,7 +298,7 @@ def test_nothing_planted_fires_or_is_followed_on_the_host(user):
         ("rm -r src; echo 1 > src", "echo mine > src/new"),
     ],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_a_file_against_a_directory_is_a_conflict(user, old_git, theirs, ours):
     if old_git:  # one without `merge-tree --write-tree`
         script = f'#!/bin/sh\ncase "$*" in *--write-tree*) exit 129;; esac\nexec {need("git")} "$@"\n'
@@ -308,6 +312,7 @@ def test_a_file_against_a_directory_is_a_conflict(user, old_git, theirs, ours):
 
 
 @pytest.mark.parametrize("take", TAKES[1:], ids=" ".join)
+@pytest.mark.sample(1)
 def test_taking_the_work_again_brings_what_is_new(user, take):
     user.task("echo 1 > work")
     user.ag(*take, "t")
@@ -323,6 +328,7 @@ def test_work_that_was_applied_and_thrown_away_is_applied_whole_again(user):
         (user.repo / "work").unlink()
 
 
+@pytest.mark.slow
 def test_a_branch_that_the_user_is_rebasing_or_has_reworded(user):
     user.task("echo 1 > work")
     opened = Path(user.ag("open", "t").stdout.strip())

@@ -60,6 +60,7 @@ def test_one_service_of_the_host_is_granted_and_no_other(user, serve):
 
 
 @on(["jail", "gvisor"])
+@pytest.mark.sample(1)
 def test_a_server_inside_is_reached_by_every_name_for_this_machine(user, backend, serve):
     outside = serve()  # on the same port of the host
     port = outside.port

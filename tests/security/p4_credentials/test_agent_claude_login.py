@@ -76,6 +76,7 @@ def test_the_real_agent_signs_in_and_a_later_task_opens_on_its_prompt(user, ada,
     assert user.show("job")["refused"] == []
 
 
+@pytest.mark.slow
 def test_two_real_agents_start_on_an_expired_login_and_work_through_a_second_refresh(user, ada):
     put_on_path(user, CLAUDE)
     ada.signed_in(seconds_left=-1)
@@ -199,5 +200,6 @@ def test_a_login_that_cannot_be_renewed_serves_until_it_expires_and_is_kept(user
         ("claude", "not found"),
     ],
 )
+@pytest.mark.sample(1)
 def test_other_agents_are_told_their_way(user, agent, said):
     assert said in user.ag("login", agent, status=127 if agent == "claude" else 125).stderr

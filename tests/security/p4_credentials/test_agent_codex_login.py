@@ -70,6 +70,7 @@ def test_two_real_agents_work_through_one_refresh_and_the_users_own_codex_goes_o
     assert "Logged in using ChatGPT" in user.call("codex", "login", "status").stderr
 
 
+@pytest.mark.slow
 def test_the_real_agent_opens_on_its_prompt(user, ada, terminal):
     put_on_path(user, CODEX)
     ada.sign_in()

@@ -191,6 +191,7 @@ def test_show_and_doctor_say_which_limits_are_hard(user):
         ("cpus = nan", "a number from 0.01"),
     ],
 )
+@pytest.mark.sample(3)
 def test_a_bad_limit_names_its_fix(user, setting, fix):
     user.config(f"[limits]\n{setting}")
     assert fix in user.ag("run", "true", status=125).stderr

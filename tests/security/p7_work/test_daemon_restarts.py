@@ -162,6 +162,7 @@ def test_a_killed_runner_takes_only_its_own_task_whose_work_is_exported(user):
 
 
 @pytest.mark.parametrize("daemon", ["restarted", "killed"])
+@pytest.mark.sample(1)
 def test_daemon_stop_stops_the_tasks_of_earlier_daemons_too(user, daemon):
     user.background("touch work; echo ready; sleep 600")
     runner = runner_pid(user)

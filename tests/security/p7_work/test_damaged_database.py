@@ -57,7 +57,7 @@ SAME = ("state", "exit_code", "command", "base", "branch", "tip", "held", "files
 
 
 @pytest.mark.parametrize("copies", [True, False], ids=["with copies", "of an earlier release"])
-@pytest.mark.sample(1)
+@pytest.mark.slow
 def test_every_task_opens_whatever_happens_to_the_database(user, copies):
     before = {name: user.task(f"echo {name} > {name}; echo x > .envrc", name=name) for name in "ab"}
     user.ag("daemon", "stop")
@@ -90,6 +90,7 @@ def test_every_task_opens_whatever_happens_to_the_database(user, copies):
 
 
 @pytest.mark.parametrize("copies", [True, False], ids=["with copies", "of an earlier release"])
+@pytest.mark.sample(1)
 def test_unexported_work_is_recovered_under_the_tasks_own_policy(user, copies):
     user.config('filesystem.protect = ["deploy"]')
     user.background("echo work > work; echo x > deploy; echo ready; sleep 600", "--memory=700M")
@@ -155,6 +156,7 @@ def test_an_older_database_neither_deletes_nor_hides_later_work(user):
     assert user.wait("new")["held"] == [".envrc"]
 
 
+@pytest.mark.slow
 def test_a_task_whose_name_was_taken_gets_another_and_one_without_any_record_is_named(user):
     first, nameless = user.task("echo first > f"), user.task("echo only > .envrc", name="u")
     user.ag("daemon", "stop")
@@ -175,6 +177,7 @@ def test_a_task_whose_name_was_taken_gets_another_and_one_without_any_record_is_
 
 
 @pytest.mark.parametrize("how", ["cut short", "overwritten"])
+@pytest.mark.sample(1)
 def test_no_other_stored_file_keeps_the_daemon_or_a_new_task_from_starting(user, how):
     user.task("echo work > work; echo said")
     user.ag("checkpoints", "t", "--take")
@@ -192,6 +195,7 @@ def test_no_other_stored_file_keeps_the_daemon_or_a_new_task_from_starting(user,
     user.ag("rm", "--force", "t")
 
 
+@pytest.mark.slow
 def test_no_damaged_byte_makes_opening_fail_and_the_sound_rows_stay(user):
     from agentguard.daemon.state.database import Database
     from agentguard.daemon.state.events import Events

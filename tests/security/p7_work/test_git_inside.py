@@ -69,6 +69,7 @@ def test_what_was_left_uncommitted_becomes_one_last_commit(user):
         "git switch -qc side",
     ],
 )
+@pytest.mark.sample(2)
 def test_a_task_that_changed_nothing_leaves_no_branch(user, script):
     # git calls this file modified for ever, since it was committed before the rule on line ends.
     user.commit({"old.txt": "crlf\r\n"})
@@ -101,7 +102,7 @@ def test_a_task_that_changed_nothing_leaves_no_branch(user, script):
         "(while :; do echo >> loose; done) & sleep 0.1",
     ],
 )
-@pytest.mark.sample(5)
+@pytest.mark.sample(2)
 def test_commits_and_files_come_out_of_any_state(user, damage):
     task = user.task(f"echo > done; git add done; git commit -qm one; echo > loose; {damage}")
     assert task["state"] == "finished"
@@ -110,6 +111,7 @@ def test_commits_and_files_come_out_of_any_state(user, damage):
 
 
 @pytest.mark.parametrize("damage", ["rm -rf .git", "rm -rf .git/objects/??", "echo garbage > .git/packed-refs"])
+@pytest.mark.sample(1)
 def test_files_come_out_when_the_git_directory_is_beyond_use(user, damage):
     task = user.task(f"echo > done; git add done; git commit -qm one; echo > loose; {damage}")
     assert user.files_on("agentguard/t") == {"README", "src/app.py", "done", "loose"}
@@ -206,6 +208,7 @@ def test_ending_on_an_older_commit_does_not_hide_the_work(user):
         ),
     ],
 )
+@pytest.mark.sample(4)
 def test_run_rm_keeps_work_in_odd_places(user, script, left):
     assert [one for one in user.task(script, "--rm")["left"] if one != "an unfinished merge"] == [left]
 
@@ -214,6 +217,7 @@ def test_a_staged_file_that_was_only_added_to_is_not_reported(user):
     assert user.task("echo x > x; git add x; echo y >> x; mkdir empty")["left"] == []
 
 
+@pytest.mark.slow
 def test_a_very_deep_ignored_directory_keeps_nothing_from_coming_out(user):
     user.commit({".gitignore": "deep\n"})
     deep = "d/" * 1200

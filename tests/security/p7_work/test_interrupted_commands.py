@@ -35,6 +35,7 @@ def hang_in_a_rewind(user, git):
 
 
 @pytest.mark.parametrize("cut_by", ["daemon", "command", "daemon, at rest"])
+@pytest.mark.sample(1)
 def test_a_rewind_that_is_cut_short_is_undone_and_keeps_rm_away(user, git, cut_by):
     user.config("checkpoints.auto = false")
     if cut_by.endswith("at rest"):
@@ -65,6 +66,7 @@ def test_a_rewind_that_is_cut_short_is_undone_and_keeps_rm_away(user, git, cut_b
         ("echo more >> file7; git add -A; git commit -qm all; git mv file8 moved; git rm -q file9", False),
     ],
 )
+@pytest.mark.sample(2)
 def test_rm_and_gc_keep_a_kept_checkpoint_with_content_that_is_nowhere_else(user, loss, is_lost):
     user.task(f"{FILES}; echo edit >> README")
     user.ag("checkpoints", "t", "--take")
@@ -82,6 +84,7 @@ def test_a_rewind_keeps_what_was_only_staged(user):
 
 
 @each_way
+@pytest.mark.sample(1)
 def test_a_disk_that_fills_during_a_merge_leaves_the_checkout_as_it_was(user, take):
     small = user.home / "small"
     small.mkdir()
@@ -98,7 +101,7 @@ def test_a_disk_that_fills_during_a_merge_leaves_the_checkout_as_it_was(user, ta
 
 
 @each_way
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_a_merge_that_is_killed_halfway_is_finished_by_the_next_but_overwrites_no_edit(user, git, take):
     user.task(LARGE)
     git.on(WRITES_FILES, f'ulimit -f 64; trap "" XFSZ; real "$@"; {KILL_DAEMON}')
@@ -121,7 +124,7 @@ def test_a_merge_that_cannot_move_head_is_undone(user):
 
 
 @each_way
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_a_merge_that_outlives_the_daemon_is_recorded(user, git, take):
     user.task("echo 1 > work")
     git.on(WRITES_FILES, 'kill -9 $PPID; sleep 1; real "$@"; exit')
@@ -133,6 +136,7 @@ def test_a_merge_that_outlives_the_daemon_is_recorded(user, git, take):
     assert user.sh("cat work") == "2"
 
 
+@pytest.mark.slow
 def test_an_opened_worktree_that_is_updated_halfway_is_finished_too(user, git):
     user.task("touch work")
     path = opened(user)

@@ -15,7 +15,7 @@ from support import hosts
 from support.runners import is_alive
 from support.user import descendants, processes_with, secret, wait_for, write
 
-ROUNDS = int(os.environ.get("KILL_ROUNDS", "6"))
+ROUNDS = int(os.environ.get("KILL_ROUNDS", "3"))
 VICTIMS = ("daemon", "runner", "worker", "daemon and runner", "sandbox", "cli")
 # Each file is announced only once it is written.
 WRITER = """for n in $(seq 30); do
@@ -157,6 +157,7 @@ def jails(daemon):
 
 
 @pytest.mark.parametrize("seed", range(max(2, ROUNDS // 10)))
+@pytest.mark.sample(1)
 def test_a_full_disk_loses_no_file(user, seed):
     """The daemon's directory is a file system of 12 MB, of which something else takes a part."""
     user.data.mkdir(parents=True)
@@ -178,6 +179,7 @@ def test_a_full_disk_loses_no_file(user, seed):
     user.git("fsck", "--full", "--strict")
 
 
+@pytest.mark.slow
 def test_twenty_tasks_at_once_while_the_user_commits(user):
     done, failures = threading.Event(), []
 

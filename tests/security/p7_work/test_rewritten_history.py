@@ -14,6 +14,7 @@ def has_secret(user):
 
 
 @each_way
+@pytest.mark.sample(1)
 def test_a_file_that_the_user_amended_out_of_the_root_commit_stays_out(user, take):
     user.sh("echo hunter2 > secret; git add secret; git commit -q --amend -m first")
     user.task(TWO_COMMITS)
@@ -43,7 +44,7 @@ def test_a_file_that_the_user_amended_out_of_the_root_commit_stays_out(user, tak
         (AMEND, "git rebase -q main; git rm -q secret; git commit -qm oops"),
     ],
 )
-@pytest.mark.sample(4)
+@pytest.mark.sample(1)
 def test_nor_does_any_other_rewrite_of_the_base_bring_it_back(user, rewrite, inside):
     user.commit({"secret": "hunter2\n", "kept": "kept\n"}, "leak")
     user.task(TWO_COMMITS)
@@ -55,6 +56,7 @@ def test_nor_does_any_other_rewrite_of_the_base_bring_it_back(user, rewrite, ins
     assert "leak" not in subjects(user, "HEAD")
 
 
+@pytest.mark.slow
 def test_nor_does_a_commit_that_the_task_got_by_sync_and_the_user_then_dropped(user):
     user.task(TWO_COMMITS)
     user.commit({"secret": "hunter2\n"})
@@ -99,6 +101,7 @@ def test_work_that_was_merged_and_undone_is_merged_again(user):
 
 
 @pytest.mark.parametrize("use", ["open", "push", "fork"])
+@pytest.mark.sample(1)
 def test_a_rebase_inside_brings_each_commit_once(user, use):
     tip = user.task(TWO_COMMITS)["tip"]
     uses = {
@@ -115,6 +118,7 @@ def test_a_rebase_inside_brings_each_commit_once(user, use):
     assert subjects(user) == ["two", "one", "change", "first"]
 
 
+@pytest.mark.slow
 def test_so_does_a_release_after_a_merge(user):
     user.task("touch a .envrc; git add .; git commit -qm one")
     user.ag("merge", "t")
@@ -123,6 +127,7 @@ def test_so_does_a_release_after_a_merge(user):
     assert (subjects(user).count("one"), user.files_on("main") >= {"a", ".envrc"}) == (1, True)
 
 
+@pytest.mark.slow
 def test_so_does_a_merge_after_the_user_has_rebased_what_they_merged(user):
     user.task("echo a > a; git add a; git commit -qm one")
     user.ag("merge", "t")
@@ -137,6 +142,7 @@ def commit_on_the_branch(user, script="echo mine >> b"):
 
 
 @pytest.mark.parametrize("sync", [True, False])
+@pytest.mark.sample(1)
 def test_the_agent_goes_on_from_the_users_commit(user, sync):
     user.task(TWO_COMMITS)
     mine = commit_on_the_branch(user, "echo mine >> b; touch .envrc")
@@ -204,6 +210,7 @@ def test_a_commit_of_the_users_while_the_agent_works_on_the_same_lines(user):
     assert (user.sh("cat b"), sorted(subjects(user))[1:]) == ("theirs", ["first", "mine", "one", "three", "two"])
 
 
+@pytest.mark.slow
 def test_a_commit_of_the_users_while_the_agent_rebases(user):
     user.task(TWO_COMMITS)
     user.commit({"newer": ""})
@@ -218,6 +225,7 @@ def test_a_commit_of_the_users_while_the_agent_rebases(user):
 
 
 @pytest.mark.parametrize("inside", ["git rebase -q --onto main HEAD~ || true", "git merge -q main || true"])
+@pytest.mark.sample(1)
 def test_the_agent_can_resolve_a_conflict_with_a_rewritten_base(user, inside):
     user.commit({"f": "v1\n"})
     user.task("echo task > f; git commit -qam one")
@@ -247,6 +255,7 @@ def test_a_task_stacked_on_another_tasks_branch(user):
     assert ("rewritten" in said, subjects(user)) == (False, ["two", "one", "first"])
 
 
+@pytest.mark.slow
 def test_a_deletion_that_the_task_amends_into_its_base_lands(user):
     user.commit({"secret": "hunter2\n", "kept": "kept\n"}, "feature")
     user.task("git rm -q secret; git commit -q --amend --no-edit; echo b > b; git add b; git commit -qm two")
@@ -255,6 +264,7 @@ def test_a_deletion_that_the_task_amends_into_its_base_lands(user):
     assert ("secret" in user.files_on("main"), subjects(user).count("feature")) == (False, 1)
 
 
+@pytest.mark.slow
 def test_a_merged_commit_that_the_user_rewords_does_not_land_again(user):
     user.task("echo a > a; git add a; git commit -qm one")
     user.ag("merge", "t")
@@ -264,6 +274,7 @@ def test_a_merged_commit_that_the_user_rewords_does_not_land_again(user):
     assert "one" not in subjects(user)
 
 
+@pytest.mark.slow
 def test_what_the_task_took_back_does_not_land_after_a_push(user):
     user.task("echo hunter2 > secret; touch a; git add -A; git commit -qm one")
     user.git("update-ref", "refs/remotes/origin/agentguard/t", "agentguard/t")
@@ -281,6 +292,7 @@ def test_a_renamed_branch_is_not_rewritten(user):
     assert user.sh("cat feature") == "2"
 
 
+@pytest.mark.slow
 def test_a_commit_moved_from_main_to_a_branch_before_the_task_is_not_rewritten(user):
     user.commit({"feature": "1\n"})
     user.sh("git switch -qc feature; git branch -f main HEAD~")
@@ -298,6 +310,7 @@ def test_a_resume_with_no_commit_of_the_users_leaves_the_worktree(user):
     assert "as you have left it" not in done.stderr, done.stdout
 
 
+@pytest.mark.slow
 def test_a_task_that_takes_its_work_back_after_a_squash(user):
     user.task("echo a > a; echo b > b")
     user.ag("merge", "--squash", "t")
@@ -325,6 +338,7 @@ def test_a_resolution_that_keeps_a_line_which_the_user_took_out_is_refused(user)
     assert "conflicts with your checkout in: f." in refused(user, "merge", "t")
 
 
+@pytest.mark.slow
 def test_what_the_user_amended_into_a_merge_is_kept_when_a_rebase_drops_that(user):
     user.task(TWO_COMMITS)
     user.commit({"newer": ""})

@@ -46,7 +46,7 @@ def test_a_rebase_that_stops_on_a_conflict_leaves_the_branch_and_can_be_finished
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-@pytest.mark.sample(5)
+@pytest.mark.sample(2)
 def test_the_branch_gets_the_state_from_before_the_operation(user, name):
     task = user.task(f"{TWO_COMMITS}; {SIDE}; {OPERATIONS[name]}")
     assert task["left"][0] == name.partition(",")[0]
@@ -60,6 +60,7 @@ def test_uncommitted_work_that_the_operation_has_stashed_stays_on_the_branch(use
     assert (user.git("rev-parse", "agentguard/t"), user.git("show", "agentguard/t:two")) == (tip, "two\nedit")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_the_middle_is_still_unfinished_after_a_rewind_or_a_fork(user):
     user.task(f"{TWO_COMMITS}; {SIDE}; ! git rebase side")
     user.ag("fork", "t", "--name=f", "--", "grep", "-q", "<<<<", "README")

@@ -173,6 +173,7 @@ def profile(user, name, text):
 
 
 @pytest.mark.parametrize("name", REDIRECTED)
+@pytest.mark.sample(3)
 def test_each_way_to_another_provider_refuses_the_start(user, attempt, name):
     for words, env, files, named in REDIRECTED[name]:
         done = attempt(name, words, env, files)
@@ -182,6 +183,7 @@ def test_each_way_to_another_provider_refuses_the_start(user, attempt, name):
 
 
 @pytest.mark.parametrize("name", NOT_REDIRECTED)
+@pytest.mark.sample(2)
 def test_a_setting_that_leaves_the_usual_provider_in_use_is_no_refusal(attempt, name):
     for words, env, files in NOT_REDIRECTED[name]:
         done = attempt(name, words, env, files)

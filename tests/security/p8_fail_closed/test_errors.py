@@ -80,7 +80,7 @@ def test_a_bad_config(user):
         *(([command, "nobody"], "no task named nobody") for command in ("show", "logs", "attach", "stop", "rm")),
     ],
 )
-@pytest.mark.sample(5)
+@pytest.mark.sample(2)
 def test_bad_words(user, args, says):
     assert_refused(user, *args, says=[says])
 

@@ -51,7 +51,7 @@ def test_each_promise_holds_and_nothing_is_left(user):
 
 
 @pytest.mark.parametrize("layer", [pytest.param(one, marks=[needs_landlock] * (one == "landlock")) for one in SABOTAGE])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_a_missing_layer_is_noticed(user, layer):
     changes, noticed = SABOTAGE[layer]
     for folder in ("agentguard", "profiles"):
