@@ -27,7 +27,6 @@ from agentguard.acp.shapes import (
 
 _MAX_LABEL = 4096
 _MAX_DEPTH = 16  # of a tool's raw input and output
-_TOOL_CALL_PREFIX = "agent:"  # so that the agent cannot change a report of the bridge's
 _CHUNKS = ("user_message_chunk", "agent_message_chunk", "agent_thought_chunk")
 _TOOL_KINDS = ("read", "edit", "delete", "move", "search", "execute", "think", "fetch", "switch_mode", "other")
 _PERMISSION_KINDS = ("allow_once", "allow_always", "reject_once", "reject_always")
@@ -132,12 +131,11 @@ class AgentFilter:
             "rawInput": self._raw,
             "rawOutput": self._raw,
         }
-        tool_call_id = {"toolCallId": lambda value: _TOOL_CALL_PREFIX + identifier(value)}
-        tool_call_update = record(tool_call_id, title=self._title, **tool_call)
+        tool_call_update = record({"toolCallId": identifier}, title=self._title, **tool_call)
         self._update = tagged(
             "sessionUpdate",
             **dict.fromkeys(_CHUNKS, record({"content": block(string)}, messageId=identifier)),
-            tool_call=record({**tool_call_id, "title": self._title}, **tool_call),
+            tool_call=record({"toolCallId": identifier, "title": self._title}, **tool_call),
             tool_call_update=tool_call_update,
             plan=record({"entries": array(_plan_entry)}),
             available_commands_update=record({"availableCommands": array(_command)}),
@@ -179,8 +177,7 @@ class AgentFilter:
         return kept
 
     def _title(self, value: object) -> str:
-        title = self._markdown.whole(label(value))
-        return f"{self._agent}: {title}" if "agentguard:" in title.lower() else title
+        return self._markdown.whole(label(value))
 
     def _raw(self, value: Any, depth: int = 0) -> Any:
         """Copy a tool's input or output, in which some editors look for a path."""

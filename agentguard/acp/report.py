@@ -1,6 +1,7 @@
-"""What the bridge itself tells the user. Each report is a tool call, since no text of the agent's can run into one."""
+"""What the bridge itself tells the user. A report is a message, since some editors show a tool call only by name."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,15 +15,13 @@ _MAX_ROWS = 10  # of each kind
 
 
 def update(headline: str, details: Sequence[str] = ()) -> Json:
-    """Return a report. Its content repeats the title, which an editor may cut short."""
-    text = markdown.code_block("\n".join(map(visible, (headline, *details))))
+    """Return a report, as a message of its own. Any of its text may quote the agent."""
+    text = re.sub(r"[\\`\[<]", r"\\\g<0>", visible(headline))
+    block = markdown.code_block("\n".join(map(visible, details))) + "\n\n" if details else ""
     return {
-        "sessionUpdate": "tool_call",
-        "toolCallId": f"agentguard:{os.urandom(8).hex()}",
-        "title": markdown.inert(f"agentguard: {visible(headline)}"),
-        "kind": "other",
-        "status": "completed",
-        "content": [{"type": "content", "content": {"type": "text", "text": markdown.inert(text)}}],
+        "sessionUpdate": "agent_message_chunk",
+        "messageId": f"agentguard:{os.urandom(8).hex()}",
+        "content": {"type": "text", "text": markdown.inert(f"\n\n**agentguard:** {text}\n\n{block}")},
     }
 
 

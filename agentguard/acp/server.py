@@ -46,6 +46,7 @@ class Bridge:
         self._launcher, self._editor = launcher, editor
         self._lock = threading.RLock()
         self._sessions: dict[str, Session] = {}
+        self._opening: set[Session] = set()  # new ones, whose ids the editor does not know yet
         self._deferred: dict[str, list[RpcMessage]] = {}  # for each session that is opening, what has come meanwhile
 
     def serve(self, fd: int) -> None:
@@ -56,7 +57,7 @@ class Bridge:
                 for line in lines.feed(data):
                     self._take_line(line)
         finally:
-            for session in list(self._sessions.values()):
+            for session in {*self._opening, *self._sessions.values()}:
                 self._stop(session)
 
     def _take_line(self, line: bytes | None) -> None:
@@ -100,10 +101,18 @@ class Bridge:
         elif method not in from_agent.RESULTS:
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"{method[:80]} is not passed on to an agent in a task.")
         elif (session := self._session(params)).ended.is_set():
-            again = {"cwd": session.editor_cwd}
-            self._reopen(id, session.stored.id, again, lambda _: self._take(message), replay=False)
+            then = functools.partial(self._go_on, session.stored.id, message)
+            self._reopen(id, session.stored.id, {"cwd": session.editor_cwd}, then, replay=False)
         else:
             session.request(id, method, params)
+
+    def _go_on(self, key: str, message: RpcMessage, state: Json) -> None:
+        """Pass on the request for which a task was resumed. Its agent may now have another mode or model."""
+        if modes := state.get("modes"):
+            self._editor.update(key, {"sessionUpdate": "current_mode_update", "currentModeId": modes["currentModeId"]})
+        if options := state.get("configOptions"):
+            self._editor.update(key, {"sessionUpdate": "config_option_update", "configOptions": options})
+        self._take(message)
 
     def _session(self, params: Json) -> Session:
         if session := self._sessions.get(key := _string(params, "sessionId")):
@@ -134,11 +143,14 @@ class Bridge:
 
         def on_open(state: Json) -> None:
             self._sessions[key] = session
+            self._opening.discard(session)
             self._editor.answer(id, state | {"sessionId": key})
 
+        self._opening.add(session)
         try:
             session.serve(on_open, replay=False)
         except AgentGuardError:
+            self._opening.discard(session)
             launch.stop(stored.task, remove=True)  # or each of an editor's tries would leave a task
             raise
 

@@ -51,6 +51,7 @@ class Session:
         """
         self._replays = replay
         self._process.request("initialize", from_editor.INITIALIZE, functools.partial(self._on_initialized, on_open))
+        failure = AgentGuardError("the bridge has failed.", "See the editor's log, and please report this.")
         try:
             for message in self._process.messages(self._on_approval):
                 if isinstance(message, RpcError):
@@ -61,12 +62,12 @@ class Session:
         except AgentGuardError as error:
             failure = error
         finally:
-            self._process.close()  # its runner then stops a task that still runs
-        with self._lock:
-            self._failure = failure
-            self.ended.set()
-            for id in self._unanswered:
-                self._editor.fail(id, failure)
+            with self._lock:
+                self._failure = failure
+                self.ended.set()
+                self._process.close()  # its runner then stops a task that still runs
+                for id in self._unanswered:
+                    self._editor.fail(id, failure)
         if not self._is_open:
             raise failure
 

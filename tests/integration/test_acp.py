@@ -66,6 +66,7 @@ def test_a_session_from_its_first_prompt_to_its_load_in_the_next_editor(user):
             since = len(panel.received)
             assert await panel.ask(session, "sh cat notes") == "later\n"
             assert panel.text(since, "user_message_chunk") == ""
+            assert {"sessionUpdate": "current_mode_update", "currentModeId": "a"} in panel.updates(since)
             with pytest.raises(acp.RequestError, match="there is no session"):
                 await panel.load("../t.00000000")
             with pytest.raises(acp.RequestError, match="git repository"):

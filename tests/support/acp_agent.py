@@ -71,6 +71,7 @@ def main():
         elif method == "session/new":
             result = {"sessionId": "own", "modes": modes}
         elif method == "session/load":
+            result = {"modes": modes}
             with open(HISTORY) as history:
                 for line in history:
                     say(json.loads(line), "user_message_chunk")

@@ -41,12 +41,13 @@ class Panel:
     def updates(self, since=0):
         return [one["params"]["update"] for one in self.received[since:] if one.get("method") == "session/update"]
 
-    def text(self, since=0, kind="agent_message_chunk"):
-        return "".join(one["content"].get("text", "") for one in self.updates(since) if one["sessionUpdate"] == kind)
+    def text(self, since=0, kind="agent_message_chunk", *, own=False):
+        chunks = (one for one in self.updates(since) if one["sessionUpdate"] == kind)
+        kept = (one for one in chunks if one.get("messageId", "").startswith("agentguard:") == own)
+        return "".join(one["content"].get("text", "") for one in kept)
 
-    def reports(self, since=0):
-        own = (one for one in self.updates(since) if one.get("toolCallId", "").startswith("agentguard:"))
-        return "\n".join(one["content"][0]["content"]["text"] for one in own)
+    def reports(self):
+        return self.text(own=True)
 
     async def new(self, **options):
         return (await self.connection.new_session(cwd=self.cwd, **{"mcp_servers": [], **options})).session_id

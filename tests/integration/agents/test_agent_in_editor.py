@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from support.acp_client import bridge
-from support.agents import AIDER, CLAUDE, COMMIT, SELECTED, each_of, install
+from support.agents import AIDER, CLAUDE, COMMIT, OPENCODE, SELECTED, each_of, install
 from support.model import DONE, Model
 from support.user import need, write
 
@@ -59,8 +59,12 @@ def test_an_agent_commits_follows_up_is_cancelled_and_loads_its_session(user, se
     async def main():
         async with bridge(user, *words) as panel:
             session = await panel.new()
+            if agent is OPENCODE:  # it would begin with a model of its own service
+                [models] = [one for one in panel.received[1]["result"]["configOptions"] if one["id"] == "model"]
+                value = next(one["value"] for one in models["options"] if one["value"].startswith("anthropic/"))
+                await panel.connection.set_config_option(session_id=session, config_id="model", value=value)
             assert DONE in await panel.ask(session, "Commit the marmalade")
-            assert any(one.get("toolCallId", "").startswith("agent:") for one in panel.updates())
+            assert any(one["sessionUpdate"] == "tool_call" for one in panel.updates())
             assert "1 commit, 1 file changed (+1 -0), on agentguard/t" in panel.reports(), model.results
             assert user.git("show", "agentguard/t:work.txt") == "by the agent"
             assert "Not passed on" not in panel.reports()
@@ -86,9 +90,13 @@ def test_an_agent_commits_follows_up_is_cancelled_and_loads_its_session(user, se
 CHAT = """
 local done = false
 vim.api.nvim_create_autocmd("User", { pattern = "CodeCompanionChatDone", callback = function() done = true end })
-vim.cmd("CodeCompanionChat Commit the marmalade")
+vim.cmd("CodeCompanionChat")
+local chat = require("codecompanion").last_chat()
+assert(vim.wait(100000, function() return chat.acp_connection and chat.acp_connection:is_connected() end, 50))
+vim.api.nvim_buf_set_lines(chat.bufnr, -1, -1, false, { "Commit the marmalade" })
+chat:submit()
 local finished = vim.wait(200000, function() return done end, 50)
-local lines = vim.api.nvim_buf_get_lines(require("codecompanion").last_chat().bufnr, 0, -1, false)
+local lines = vim.api.nvim_buf_get_lines(chat.bufnr, 0, -1, false)
 io.stdout:write(table.concat(lines, "\\n"))
 vim.cmd(finished and "qall!" or "cquit")
 """
@@ -104,5 +112,6 @@ def test_neovim_with_the_manuals_settings_has_claude_code_commit(user, set_up):
     script = write(user.home / "chat.lua", CHAT)
     shown = user.call(nvim, "--headless", "-c", f"luafile {script}", "-c", "cquit").stdout
     [task] = user.tasks()
-    assert DONE in shown and f"agentguard: {task['name']}: 1 commit" in shown, shown
+    user.wait(task["name"])
+    assert DONE in shown and f"**agentguard:** {task['name']}: 1 commit" in shown, shown
     assert user.git("show", f"{task['branch']}:work.txt") == "by the agent"

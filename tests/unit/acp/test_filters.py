@@ -41,11 +41,10 @@ def test_paths_lead_to_the_vetted_files_or_nowhere(tmp_path):
         Locations("/r", "/r", str(tmp_path), "/r").path_for_editor("link/profile")
 
 
-def test_a_tool_call_keeps_its_diff_and_cannot_be_a_report():
+def test_a_tool_call_keeps_its_diff_with_the_vetted_path():
     diff = {"type": "diff", "path": "/my repo/a.rs", "oldText": "vec![]", "newText": "vec![1]"}
-    call = acp_hostile.tool_call(toolCallId="agentguard:1", title="agentguard: fine", kind="new", content=[diff])
+    call = acp_hostile.tool_call(kind="new", content=[diff])
     [kept] = passed({**call, "rawInput": {"file_path": "/my repo/a.rs"}})
-    assert (kept["toolCallId"], kept["title"]) == ("agent:agentguard:1", "claude: agentguard: fine")
     assert kept["content"] == [{**diff, "path": "/data/open/t/a.rs"}] and "kind" not in kept
     assert kept["rawInput"] == {"file_path": "/data/open/t/a.rs"}
 
@@ -120,8 +119,8 @@ def test_a_prompt_is_adapted_to_its_agent_or_refused():
 
 
 def test_a_files_name_stays_text_in_a_report():
-    text = report.update("t", ["held: ```\n![a](b)"])["content"][0]["content"]["text"]
-    assert text == "````\nt\nheld: ```\\n! [a](b)\n````"
+    text = report.update("[t](u)", ["held: ```\n![a](b)"])["content"]["text"]
+    assert text.strip() == "**agentguard:** \\[t](u)\n\n````\nheld: ```\\n! [a](b)\n````"
 
 
 @pytest.mark.parametrize(("content", "why"), [('{"version": 2}', "later release"), ("{", "agentguard resume t")])
