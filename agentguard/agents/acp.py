@@ -36,3 +36,17 @@ def command(agent: Agent, argv: list[str], env: Mapping[str, str]) -> tuple[list
         )
     own = {acp.program_variable: shutil.which(argv[0], path=path) or argv[0]} if acp.program_variable else {}
     return [acp.adapter, *acp.args], acp.env | own
+
+
+def in_terminal(agent: Agent, argv: list[str], conversations: list[str]) -> list[str]:
+    """Make the command of a resume name the task's one conversation, which began in an editor.
+
+    Claude Code's option for the latest conversation passes over those.
+    """
+    rules, ids = agent.conversations, set(filter(None, conversations))
+    if len(ids) != 1 or not rules.chosen or agent.resume != rules.latest:
+        return argv
+    if not agent.acp.adapter or not arguments.is_agent(agent, argv):
+        return argv
+    program, words = arguments.split(argv)
+    return [*program, rules.chosen[0], *ids, *words[len(agent.resume) :]]

@@ -198,6 +198,8 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
     frozen = msgspec.structs.replace(frozen, policy=policy, flags=flags)
     setup = frozen.policy.setup
     argv = request.argv or arguments.continuation(frozen.policy.agent, frozen.command)
+    if frozen.acp and not request.argv:
+        argv = acp.in_terminal(frozen.policy.agent, argv, task.gate_state.conversations)
     argv = frozen.command if setup and never_ran else argv
     programs = _programs(frozen.policy, argv[0], frozen.cwd, request.env, task.worktree)
     committed = _committed(task.repository, task.base, request.env)
@@ -315,6 +317,7 @@ def _freeze(
         cwd=cwd,
         env=_finding(env),
         umask=request.umask,
+        acp=request.acp,
         placeholders={secret.name: secret.placeholder for secret in secrets},
         common_dir="",
         base_ref=None,

@@ -15,7 +15,7 @@ import pytest
 from support.acp_client import bridge
 from support.agents import AIDER, CLAUDE, COMMIT, OPENCODE, SELECTED, each_of, install
 from support.model import DONE, Model
-from support.user import need, write
+from support.user import need, wait_for, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
@@ -85,6 +85,9 @@ def test_an_agent_commits_follows_up_is_cancelled_and_loads_its_session(user, se
 
     asyncio.run(main())
     assert user.git("status", "--porcelain") == ""
+    if agent.command in ADAPTERS:
+        user.ag("send", "t", "And the sloe")
+        wait_for(lambda: any(b"marmalade" in body and b"sloe" in body for body in model.bodies), 90)
 
 
 CHAT = """

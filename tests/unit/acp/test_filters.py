@@ -151,3 +151,10 @@ def test_each_agents_command(tmp_path):
     }.items():
         with pytest.raises(AgentGuardError, match=why):
             command(*argv)
+
+
+def test_a_terminal_names_the_conversation_that_began_in_an_editor(tmp_path):
+    claude, codex = (load({"HOME": str(tmp_path)}, None, name, None, {}).policy.agent for name in ("claude", "codex"))
+    assert acp.in_terminal(claude, ["claude", "--continue"], ["", "1"]) == ["claude", "--resume", "1"]
+    assert acp.in_terminal(claude, ["claude", "--continue"], ["1", "2"]) == ["claude", "--continue"]
+    assert acp.in_terminal(codex, ["codex", "resume", "--last"], ["1"]) == ["codex", "resume", "--last"]
