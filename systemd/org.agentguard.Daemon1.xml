@@ -46,6 +46,10 @@
     <method name="ClearPrompts">
       <arg name="name" type="s" direction="in"/>
     </method>
+    <method name="SetTitle">
+      <arg name="name" type="s" direction="in"/>
+      <arg name="text" type="s" direction="in"/>
+    </method>
     <method name="WaitForTasks">
       <arg name="names" type="as" direction="in"/>
       <arg name="options" type="a{sv}" direction="in"/>
@@ -104,6 +108,10 @@
       <arg name="notes" type="a{sv}" direction="out"/>
     </method>
     <!-- Checks the branch out in a linked worktree. -->
+    <method name="UpdateBranch">
+      <arg name="name" type="s" direction="in"/>
+      <arg name="task" type="a{sv}" direction="out"/>
+    </method>
     <method name="OpenTask">
       <arg name="name" type="s" direction="in"/>
       <arg name="path" type="s" direction="out"/>
