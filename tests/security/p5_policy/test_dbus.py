@@ -59,7 +59,9 @@ def test_the_shipped_interface_is_the_live_one_and_is_documented(user, bus):
     assert [kind for _, kind, _ in live["method", "StartTask"]] == ["s", "as", "a{sv}", "s"]
     manual = (isolation.CHECKOUT / "docs/dbus.md").read_text()
     assert [name for _, name in live if f"`{name}(" not in manual] == []
-    assert client.GetStatus() == {
+    status = client.GetStatus()
+    assert user.call(*status.pop("command"), "--version").stdout == f"agentguard {__version__}\n"
+    assert status == {
         "pid": user.daemon_pid(),
         "version": __version__,
         "active_tasks": 0,
@@ -176,7 +178,7 @@ def test_errors_have_names_and_leave_nothing_behind(user, bus):
         ("InvalidArgument", "rows", "StartTask", repo, ["true"], {"rows": 0}),
         ("InvalidArgument", "=", "StartTask", repo, ["true"], {"env": {"A=B": ""}}),
         ("InvalidArgument", "branch", "StartTask", repo, ["true"], {"name": "a b"}),
-        ("InvalidArgument", "no option allow", "ResumeTask", "t", [], {"allow": ["a.test"]}),
+        ("InvalidArgument", "no option dirty", "ResumeTask", "t", [], {"dirty": True}),
         ("InvalidArgument", "squash", "MergeTask", "t", "rebase", {}),
         ("InvalidArgument", "token", "Release", "t", "[1"),
         ("InvalidArgument", "cursor", "ReadOutput", "t", "x"),
