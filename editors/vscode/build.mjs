@@ -46,6 +46,7 @@ function addLanguage(contributes, scope, extensions) {
   const scopeName = `source.${id}`;
   writeFileSync(`${out}/grammars/${id}.json`, JSON.stringify({ scopeName, patterns: [{ include: scope }] }));
   contributes.languages.push({ id, extensions });
+  contributes.configurationDefaults[`[${id}]`] ??= { "diffEditor.ignoreTrimWhitespace": false };
   contributes.grammars.push({ language: id, scopeName, path: `grammars/${id}.json` });
 }
 

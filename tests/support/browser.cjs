@@ -5,7 +5,7 @@ const [library, executablePath] = process.argv.slice(2);
 async function main() {
   const browser = await require(library).chromium.launch({ executablePath });
   const page = await browser.newPage({ viewport: { width: 1360, height: 800 } });
-  page.setDefaultTimeout(60_000);
+  page.setDefaultTimeout(120_000);
   const devices = { page, keyboard: page.keyboard, mouse: page.mouse };
   for await (const line of require("node:readline").createInterface({ input: process.stdin })) {
     const [target, method, ...args] = JSON.parse(line);

@@ -121,6 +121,7 @@ def open_editor(user, own_settings):
     shutil.copytree(place / "extension", place / "extensions/agentguard")
     write(place / "data/User/settings.json", json.dumps(_SETTINGS))
     write(place / "data/Machine/settings.json", json.dumps(own_settings))
+    write(user.home / ".profile", f"PATH={user.env['PATH']}\n")  # the editor asks a login shell
     command = [server, "--auth=none", "--bind-addr=127.0.0.1:0", "--disable-telemetry", "--disable-update-check"]
     command += ["--disable-workspace-trust", f"--user-data-dir={place}/data", f"--extensions-dir={place}/extensions"]
     env = user.env | {"PATH": f"{server.parent}:{user.env['PATH']}"}  # for the Node that it comes with

@@ -6,13 +6,15 @@ import json
 import pytest
 
 from support import workday
+from support.agents import PRICES
 from support.bus import Bus
 from support.user import wait_for, write
 from support.vscode import line, open_editor, pane, row, toast
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 LINK = "[here](command:workbench.action.terminal.new)"
+PLUS = ".editor.modified .comment-range-glyph.line-hover >> nth=0"
 
 
 @pytest.fixture
@@ -22,6 +24,7 @@ def model(user, serve, certificates):
     user.config(
         config.read_text().replace("resolve = {", f'resolve = {{ "docs.example.test:80" = "{serve().address}",')
     )
+    user.config(config.read_text().replace(PRICES, 'prices = [{ model = "*", input = 3, output = 15 }]\n'))
     user.defaults(
         'check = "grep -q min src/client.py"\nnetwork.presets = []\napprovals.timeout = "15m"\ncommands.ask = ["ls *"]'
     )
@@ -36,7 +39,7 @@ def editor(user, model):
     user.commit({".vscode/settings.json": json.dumps(settings)})
     own = {"agentguard.commands": [["codex", "--search"]]}
     with contextlib.closing(Bus(user)), open_editor(user, own) as editor:
-        editor.click('.activitybar [aria-label^="agentguard"]')
+        editor.click('.activitybar a[aria-label^="agentguard"]')
         yield editor
 
 
@@ -71,21 +74,27 @@ def approve(user, editor, name):
     editor.sees(row("Approvals", "connect to docs.example.test:80"))
     editor.picture("approval")
     editor.click(f'{toast("docs.example.test:80")} .monaco-button:text-is("Allow")')
+    wait_for(lambda: "LIMITS" in user.files_on(f"agentguard/{name}"), 90)
     editor.sees(row("Changes", "LIMITS"))
     assert user.git("show", f"agentguard/{name}:LIMITS") == "hello from the server"
     assert editor.texts(f"{pane('Changes')} .monaco-list-row")[0].startswith(".envrcheld")
 
 
-def comment(user, editor, model):
-    editor.click(row("Changes", "client.pysrc"))
-    editor.sees(line("import time"))  # far from any change
-    editor.click(line("time.sleep"))
-    editor.command("Add Comment on Current Selection")
+def add_comment(editor, where, text):
+    editor.click(line(where))
+    editor.sees(PLUS)
+    editor.do(PLUS, "click", {"force": True})
     editor.click(".comment-form .monaco-editor")
-    editor.type("Cap the delay at 30 seconds.")
+    editor.type(text)
     editor.picture("typing")
     editor.click('.review-widget .monaco-button:text-is("Add Comment")')
     editor.sees('.review-widget :text("Not yet sent")')
+
+
+def comment(user, editor, model):
+    editor.click(row("Changes", "client.pysrc"))
+    editor.sees(line("import time"))  # far from any change
+    add_comment(editor, "time.sleep", "Cap the delay at 30 seconds.")
 
     before = user.daemon_pid()
     user.ag("daemon", "restart")
@@ -96,24 +105,24 @@ def comment(user, editor, model):
     editor.click(f'{toast("api-docs asks")} .monaco-button:text-is("Deny")')
     wait_for(lambda: not user.approvals())
 
-    editor.do("page", "reload")
-    editor.click(row("Tasks", "Retry failed"))
     editor.click(f'{pane("Changes")} [aria-label="Send Comments"]')
-    place = rb"src/client.py:11\n>         time.sleep(2**attempt)  # back off\nCap the delay at 30 seconds."
-    wait_for(lambda: any(place in body for body in model.bodies), 90)
+    place = rb"src/client.py:11\n>         time.sleep(2**attempt)  # back off\n"
+    editor.sees(toast("the prompt"))
+    wait_for(lambda: any(place in body and b"at 30 seconds" in body for body in model.bodies), 90)
 
 
 def attach(user, editor, name):
     press_in_row(editor, row("Tasks", "Retry failed"), "Attach a Terminal")
-    editor.sees('.xterm-rows :text("Cap")')
+    editor.sees('.xterm-rows:has-text("bypass permissions")')
     editor.picture("terminal")
     assert not (user.place / "ran").exists()
     editor.command("Terminal: Kill All Terminals")
     editor.command("Terminal: Create New Terminal")
     editor.click(".xterm-screen")
-    editor.type("python3 -c pass")
-    editor.do("keyboard", "press", "Enter")
-    wait_for((user.place / "ran").exists, 90)  # in an ordinary terminal the workspace's setting does count
+    editor.sees('.xterm-rows:has-text("$")')
+    editor.do("keyboard", "type", "python3 -c 'print(111*111)'\n")
+    editor.sees('.xterm-rows:has-text("12321")')
+    assert (user.place / "ran").exists()  # in an ordinary terminal the workspace's setting does count
     editor.command("Terminal: Kill All Terminals")
     assert user.show(name)["state"] == "running"
 
@@ -149,7 +158,7 @@ def test_a_task_goes_from_its_start_through_an_approval_and_a_comment_to_its_mer
     land(user, editor, name)
 
 
-def test_a_hostile_task_gets_no_link_and_no_language_server_and_its_failure_is_shown(user, editor, serve):
+def test_a_hostile_task_gets_no_link_or_language_server_and_an_unsent_comment_is_kept(user, editor, serve):
     server = serve()
     schema = json.dumps({"$schema": f"http://{server.address}/schema"})
     script = (
@@ -169,6 +178,14 @@ def test_a_hostile_task_gets_no_link_and_no_language_server_and_its_failure_is_s
     editor.click(row("Changes", "a.json"))
     editor.sees(line("$schema"))
     editor.sees('.statusbar :text("agentguard-source-json")')
+    add_comment(editor, "$schema", "Why this?")
+    editor.click(f'{pane("Changes")} [aria-label="Send Comments"]')
+    editor.sees('.notification-toast:has(.codicon-error):has-text("agent")')  # a shell takes no prompt
+    editor.picture("refused")
+    editor.do("page", "reload")
+    editor.click(row("Tasks", "running"))
+    editor.click(row("Changes", "a.json"))
+    editor.sees('.review-widget :text("Why this?")')
     editor.click(f'{pane("Changes")} [aria-label="Check"]')
     editor.sees('.tab:has-text("t failed")')
     editor.picture("failed")

@@ -33,6 +33,15 @@ function ownCommands(): string[][] {
   throw new Error('agentguard.commands is not a list of commands. Fix: write it as [["claude", "--model", "opus"]].');
 }
 
+/** Return a terminal's `env` that unsets each variable of the settings. A remote window ignores `strictEnv`. */
+function withoutConfiguredVariables(): Record<string, null> {
+  const scopes = [undefined, ...(vscode.workspace.workspaceFolders ?? [])];
+  const tables = scopes.map((scope) =>
+    vscode.workspace.getConfiguration("terminal.integrated.env", scope).get("linux"),
+  );
+  return Object.fromEntries(tables.flatMap((table) => Object.keys(table ?? {}).map((name) => [name, null])));
+}
+
 async function pickFolder(): Promise<string | undefined> {
   const folders = vscode.workspace.workspaceFolders ?? [];
   if (!folders.length) throw new Error("no folder is open. Fix: open a git repository.");
@@ -101,7 +110,12 @@ export class RunActions {
     if (!terminal || terminal.exitStatus) {
       const { command, data_dir } = await this.daemon.call("GetStatus");
       const [shellPath = "", ...words] = command;
-      const env = { ...this.daemon.env, XDG_DATA_HOME: dirname(data_dir), TERM: "xterm-256color" };
+      const env = {
+        ...withoutConfiguredVariables(),
+        ...this.daemon.env,
+        XDG_DATA_HOME: dirname(data_dir),
+        TERM: "xterm-256color",
+      };
       const look = { name, iconPath: new vscode.ThemeIcon("shield"), isTransient: true };
       terminal = vscode.window.createTerminal({
         ...look,
