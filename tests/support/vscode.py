@@ -24,6 +24,9 @@ _SETTINGS = {
     "chat.disableAIFeatures": True,
     "comments.openView": "never",
     "git.enabled": False,
+    "extensions.autoCheckUpdates": False,
+    "extensions.autoUpdate": False,
+    "telemetry.telemetryLevel": "off",
     "terminal.integrated.gpuAcceleration": "off",  # so that its text is in the page
 }
 
@@ -125,6 +128,7 @@ def open_editor(user, own_settings):
     command = [server, "--auth=none", "--bind-addr=127.0.0.1:0", "--disable-telemetry", "--disable-update-check"]
     command += ["--disable-workspace-trust", f"--user-data-dir={place}/data", f"--extensions-dir={place}/extensions"]
     env = user.env | {"PATH": f"{server.parent}:{user.env['PATH']}"}  # for the Node that it comes with
+    env["EXTENSIONS_GALLERY"] = "{}"
     driver = [need("node"), Path(__file__).with_name("browser.cjs"), library, need("chromium")]
     log = place / "server.log"
     with (
