@@ -117,10 +117,10 @@ def set_up(setup: TaskSetup, folders: list[str]) -> None:
     texts = [*outside.read([*files, outside.path("PIP_CONFIG_FILE")]).values(), *map(outside.env.get, _VARIABLES)]
     urls = [url for text in texts if text for url in re.findall(r"://([^/\s]+)", text)]
     has_netrc = os.path.exists(outside.path("NETRC") or f"{outside.home}/.netrc")
-    if not any("@" in url or has_netrc for url in urls):
+    if not (has_netrc or any("@" in url for url in urls)):  # any project's requirements may name a host of .netrc
         setup.add_cache(_CACHE)
     elif setup.with_caches and os.path.isdir(setup.place(*_CACHE.places)):
-        setup.leave_out("pip's cache", "it may hold the password of your index")
+        setup.leave_out("pip's cache", "it may hold the password of your index, or one from .netrc")
 
 
 # `wheels` has what pip has built, also from git repositories.
