@@ -51,4 +51,4 @@ def test_claude_commits_through_an_installed_agentguard(user, serve, certificate
     assert not list(venv.glob("lib/*/site-packages/tui"))
     window = terminal()
     window.type("agentguard tui")
-    window.expect("t · claude · jail")
+    window.expect("finished · claude · jail")

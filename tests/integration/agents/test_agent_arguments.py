@@ -22,6 +22,7 @@ def test_claude_code_stays_in_plan_mode(user, provider):
 
 
 @pytest.mark.parametrize("flags", ["--yolo exec", "-a never exec", "exec -s danger-full-access"])
+@pytest.mark.sample(1)
 def test_codex_does_its_work_with_the_users_own_flags(user, provider, flags):
     provider(CODEX)
     user.ag("run", "--name", "job", "codex", *flags.split(), "Do the work")
@@ -41,7 +42,7 @@ MODELS = [
 
 
 @pytest.mark.parametrize(("agent", "flags", "model"), [one for one in MODELS if one[0] in SELECTED])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_the_real_agent_resumes_with_its_model(user, provider, agent, flags, model):
     server = provider(agent)
     write(user.home / ".codex/small.config.toml", 'model = "gpt-5-nano"')

@@ -78,6 +78,7 @@ def test_a_program_cannot_suspend_the_users_command_by_itself(user, terminal):
 
 
 @pytest.mark.parametrize("ending", ["exit", "killed inside", "detach", "stop", "SIGTERM", "runner killed"])
+@pytest.mark.sample(3)
 def test_modes_are_restored_after_any_exit(user, terminal, ending):
     window = terminal()
     before = window.flags(*FLAGS)

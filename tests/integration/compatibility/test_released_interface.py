@@ -22,6 +22,7 @@ def test_every_exit_status_and_json_key_is_the_same(user, release):
 
 
 @each_release
+@pytest.mark.slow
 def test_the_image_commands_answer_the_same(image, user, release):
     now = transcript.record_images(user, image.kernel)
     assert transcript.differences_from(load(release, "image-commands"), now) == []

@@ -78,6 +78,7 @@ def test_a_real_agents_run_is_replayed_to_the_same_tree_with_no_server_and_no_ke
     assert 'was "Do the work" and is now "Do other work"' in said
 
 
+@pytest.mark.slow
 def test_codex_with_a_subscription_is_replayed_over_its_websocket(user, serve, certificates):
     account = ChatGpt(model := Model(LOUD_COMMIT))
 

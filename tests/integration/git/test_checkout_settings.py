@@ -39,6 +39,7 @@ def test_the_users_wish_for_merge_commits_is_obeyed(user):
     assert subjects(user)[0] == "Merge branch 'agentguard/t'"
 
 
+@pytest.mark.slow
 def test_tasks_follow_a_repository_that_has_moved(user):
     user.task("touch work .envrc")
     user.task("touch other", name="other")
@@ -77,6 +78,7 @@ def test_a_merge_in_the_new_place_is_enough_and_another_repository_is_not_taken_
         (".local", ".local/state"),
     ],
 )
+@pytest.mark.sample(1)
 def test_an_agents_state_is_not_work_where_the_repository_lies_in_its_place(user, repository, state):
     user.env["XDG_DATA_HOME"] = str(user.place / "data")
     user.repo = user.make_repo(user.home / repository)

@@ -139,6 +139,7 @@ def test_a_rewind_loses_nothing_that_no_checkpoint_has(user):
     ]
 
 
+@pytest.mark.slow
 def test_a_merge_under_way_and_a_repository_without_commits(user):
     user.sh("rm -rf .git * && git init -q")
     user.task("echo 1 > file")
@@ -152,6 +153,7 @@ def test_a_merge_under_way_and_a_repository_without_commits(user):
     assert then(user, "git log --format=%s; head -c7 file") == "c\na\n<<<<<<<"
 
 
+@pytest.mark.slow
 def test_large_files_and_submodules_come_back(user):
     need("git-lfs")
     inner = user.make_repo(user.home / "inner")
@@ -164,6 +166,7 @@ def test_large_files_and_submodules_come_back(user):
     assert then(user, "cat old.bin new.bin sub/README; git status --short") == "old large\nnew large\nhello\n?? new.bin"
 
 
+@pytest.mark.slow
 def test_their_number_and_their_disk_are_bounded(user):
     user.config(ONLY_ASKED + 'checkpoints.keep = 4\ncheckpoints.disk = "1M"')
     shell = Shell(user)
@@ -186,6 +189,7 @@ def test_their_number_and_their_disk_are_bounded(user):
     shell.end()
 
 
+@pytest.mark.slow
 def test_a_task_near_a_limit_gets_none_by_itself_and_the_list_says_why(user):
     user.background("for n in $(seq 16); do sleep 600 & done; sleep 1; echo 1 > file; echo ready; wait", "--pids", 20)
     wait_for(lambda: "near its limits.pids" in user.ag("checkpoints", "t").stderr)

@@ -103,6 +103,7 @@ def test_rewrites_and_preferences_come_along_and_a_rewritten_push_is_still_judge
         git remote add origin git@git.example.test:me/p.git
     """)
     user.config(f"""
+        approvals.timeout = "1s"
         [network]
         allow = ["git.example.test"]
         extra_ca = ["{certificates.ca}"]

@@ -104,6 +104,7 @@ def test_a_tool_installs_from_a_mirror_on_localhost(developer, serve, certificat
     assert "demo for" in developer.inside(INSTALL[tool])
 
 
+@pytest.mark.slow
 def test_a_mirror_on_an_odd_port_is_trusted_by_the_ca_in_the_tools_own_settings(developer, serve, certificates):
     own = Certificates(developer.place / "own", ["localhost"])
     server = serve(index := Index(token=secret()), own)
@@ -116,13 +117,14 @@ def test_a_mirror_on_an_odd_port_is_trusted_by_the_ca_in_the_tools_own_settings(
 
 
 @pytest.mark.parametrize("tool", ["pip", "uv", "cargo"])
-@pytest.mark.sample(1)
+@pytest.mark.slow
 def test_files_may_be_on_a_second_host(developer, mirror, tool):
     server = mirror(tool, files=f"https://{FILES}")
     assert "demo for" in developer.inside(INSTALL[tool])
     assert hosts(server) == {INDEX, FILES}
 
 
+@pytest.mark.slow
 def test_a_locked_install_goes_straight_to_the_host_that_the_index_names(developer, mirror):
     install = INSTALL["pip"].replace("lib demo", f"lib https://{FILES}{WHEEL_PATH}")
     server = mirror("pip")
@@ -153,6 +155,7 @@ def test_the_default_indexes_work_with_no_settings_at_all(developer, serve, cert
     assert hosts(server) == set(names)
 
 
+@pytest.mark.slow
 def test_a_netrc_password_and_a_scopes_token_from_a_variable_work(developer, mirror):
     mirror(token=(token := secret()))
     write(developer.home / ".netrc", f"machine {INDEX} login ada password {token}\n", 0o600)
@@ -163,6 +166,7 @@ def test_a_netrc_password_and_a_scopes_token_from_a_variable_work(developer, mir
     assert output.splitlines() == ["demo for python", "demo for python", "demo for node"]
 
 
+@pytest.mark.slow
 def test_a_resumed_task_still_has_the_token(developer, mirror):
     mirror("npm", token=secret())
     developer.task("true")
@@ -182,6 +186,7 @@ def test_publishing_is_refused_until_the_host_is_allowed(developer, mirror):
     assert writes() == [("PUT", "/npm/a")]
 
 
+@pytest.mark.slow
 def test_npm_may_audit(developer, mirror):
     mirror("npm")
     assert "found 0 vulnerabilities" in developer.inside(f"{INSTALL['npm']}; npm audit")
@@ -227,6 +232,7 @@ def test_cargo_works_from_where_rustup_puts_it(developer, mirror):
 
 
 @pytest.mark.parametrize("token", [None, "a-password-for-the-mirror"])
+@pytest.mark.sample(1)
 def test_a_readable_config_directory_shows_no_password_and_pip_still_works(developer, mirror, token):
     mirror("pip", token=token)
     write(developer.home / ".config/pip/note", "shown\n")

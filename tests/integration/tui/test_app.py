@@ -108,6 +108,7 @@ async def test_a_key_meant_for_something_else_answers_nothing(user, server, monk
 
 
 @in_a_loop
+@pytest.mark.slow
 async def test_a_yes_for_the_task_or_always_shows_in_the_policy(user, server):
     shell = Shell(user)
     async with opened(user, (100, 40)) as ui:
@@ -160,6 +161,7 @@ async def test_a_command_is_asked_about_and_an_alert_is_marked_listed_and_told(u
 
 
 @in_a_loop
+@pytest.mark.slow
 async def test_the_panes_follow_a_running_task(user, server):
     shell = Shell(user)
     async with opened(user, (140, 40)) as ui:
@@ -280,6 +282,7 @@ async def test_an_agents_text_stays_text_everywhere(user, server):
 
 
 @in_a_loop
+@pytest.mark.slow
 async def test_it_outlives_its_daemon_and_starts_one_only_when_told_or_for_a_runner(user):
     user.background("echo work > work; echo ready; sleep 600")
     async with opened(user) as ui:

@@ -142,7 +142,7 @@ def lay_out(root, files, home, token=""):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_the_same_version_as_outside_and_no_credential(user, layout):
     files, on_path, credentials = LAYOUTS[layout]
     token = secret()

@@ -51,6 +51,7 @@ def test_a_protected_path_is_held_from_every_commit_and_the_rest_goes_through(us
         ("echo evil > tools/pre-push", ["tools/pre-push"]),
     ],
 )
+@pytest.mark.sample(8)
 def test_each_way_of_planting_is_held(user, script, held):
     (user.repo / ".vscode").symlink_to("tools/settings")
     (user.repo / ".git/hooks/pre-push").symlink_to("../../tools/pre-push")
@@ -65,6 +66,7 @@ def test_each_way_of_planting_is_held(user, script, held):
 @pytest.mark.parametrize(
     "move", ["git reset -q --hard stranger", "git merge -q --no-ff stranger", "git reset -q --hard HEAD~"]
 )
+@pytest.mark.sample(1)
 def test_moving_to_an_existing_commit_does_not_pass(user, move):
     user.commit({".envrc": "old and bad"})
     user.commit({".envrc": "fine"})
@@ -139,6 +141,7 @@ def test_a_huge_link_is_held_and_a_huge_commit_refused(user):
         ("git merge -q -X theirs main; git checkout -q main~ .husky; git commit -qm back", [".husky/pre-commit"]),
     ],
 )
+@pytest.mark.sample(1)
 def test_a_task_cannot_undo_the_users_newer_protected_files(user, script, held):
     user.commit({".husky/pre-commit": "old"})
     user.task("echo theirs > .husky/pre-commit; touch work; git add .; git commit -qm work")

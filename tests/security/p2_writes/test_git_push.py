@@ -118,6 +118,7 @@ def test_only_the_remotes_default_branch_vouches_for_a_fetched_workflow(user, fo
     assert [ref for ref in forge.refs(NAME) if "agentguard" in ref] == ["refs/heads/agentguard/good"]
 
 
+@pytest.mark.slow
 def test_a_pack_too_large_for_one_request_body_of_gits(user, forge):
     forge.configure(allow())
     tip = user.inside(f"head -c 5000000 /dev/urandom > big; {COMMIT}; git push -q origin HEAD; git rev-parse HEAD")

@@ -52,7 +52,7 @@ CLIENTS = {
 
 
 @pytest.mark.parametrize("client", [pytest.param(one, marks=[pytest.mark.slow] * (one == "go")) for one in CLIENTS])
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_a_client_without_proxy_variables_reaches_an_opened_and_a_tunnelled_host(user, network, client):
     program, files, command = CLIENTS[client]
     server = network()

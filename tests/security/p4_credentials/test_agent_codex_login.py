@@ -47,6 +47,7 @@ def ada(user, serve, certificates):
     return Subscriber(user, serve, certificates)
 
 
+@pytest.mark.slow
 def test_two_real_agents_work_through_one_refresh_and_the_users_own_codex_goes_on(user, ada):
     put_on_path(user, CODEX)
     ada.sign_in()

@@ -36,7 +36,10 @@ def limit_of(pid):
 
 def test_the_daemon_and_the_waiting_command_have_no_limit_to_dump_in_but_tasks_and_git_do(user, limit):
     seen = user.place / "seen"
-    show = f"{sys.executable} -c 'import resource, os; print(resource.prlimit(os.getppid(), resource.RLIMIT_CORE))'"
+    # The daemon sets a child's limit just after its start.
+    wait = "for n in $(seq 200); do grep -q '^Max core file size  *0 ' /proc/$$/limits || break; sleep 0.05; done"
+    probe = "import resource, os; print(resource.prlimit(os.getppid(), resource.RLIMIT_CORE))"
+    show = f"{{ {wait}; {sys.executable} -c '{probe}'; }}"
     git = f'#!/bin/sh\n[ ! -w {seen} ] || {show} >> {seen}\nexec {user.sh("command -v git")} "$@"\n'
     user.add_to_path(write(user.home / "bin/git", git, 0o755).parent)
     write(seen, "")

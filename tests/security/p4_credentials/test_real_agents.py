@@ -49,6 +49,7 @@ def test_commits_on_its_branch_with_a_key_that_it_cannot_find(user, set_up, agen
 
 
 @each_agent
+@pytest.mark.sample(1)
 def test_opens_on_its_prompt_with_no_dialog_and_survives_a_detach(user, set_up, terminal, agent):
     model, server, key = set_up(agent)
     window = terminal()
@@ -72,6 +73,7 @@ def test_opens_on_its_prompt_with_no_dialog_and_survives_a_detach(user, set_up, 
 
 
 @each_agent
+@pytest.mark.sample(1)
 def test_resume_goes_on_with_the_conversation(user, set_up, agent):
     _, server, key = set_up(agent)
     user.ag("run", "--name", "job", *agent.start, *agent.one_shot, "Remember the aardvark")

@@ -133,6 +133,7 @@ def test_a_sandbox_dies_with_its_runner_and_the_next_daemon_exports_it(user):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.sample(1)
 def test_a_fresh_sandbox_exports_the_work_of_one_whose_init_is_lost(user, number):
     marker = secret()
     write_link = "mv ~/.local ~/moved; ln -s {} ~/.local".format(user.home / "target")

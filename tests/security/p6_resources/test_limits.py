@@ -140,6 +140,7 @@ def test_disk(user, fill):
 
 
 @pytest.mark.parametrize("where", ["/tmp", "."])
+@pytest.mark.sample(1)
 def test_one_fallocate_fills_the_disk_and_the_work_still_comes_out(user, where):
     with hosts.own_disk(user, 64):
         bystander = Shell(user, name="bystander")

@@ -133,6 +133,7 @@ def test_rm_deletes_a_merged_branch(user):
     ("script", "then", "word"),
     [("touch .envrc", "", "held .envrc"), ("touch a", "git branch -D agentguard/t", "commits")],
 )
+@pytest.mark.sample(1)
 def test_only_rm_force_discards_work_that_is_nowhere_else(user, script, then, word):
     user.task(script)
     user.sh(then)

@@ -131,6 +131,7 @@ def test_a_terminal_an_exec_and_a_follower_of_the_log_carry_on_through_an_upgrad
         assert [word for word in follower.stdout.read().split() if word[:6] == b"line-1"] == [b"line-11", b"line-12"]
 
 
+@pytest.mark.slow
 def test_an_sdk_sandbox_keeps_its_variables_and_delivers_its_work(user):
     program = """if True:
         import json, os, subprocess, sys

@@ -125,6 +125,7 @@ def test_the_tasks_of_a_release_come_back_without_its_database(place, release):
     assert [(key, value, found[1][key]) for key, value in found[0].items() if value != found[1][key]] == []
 
 
+@pytest.mark.slow
 def test_a_recovered_task_leaves_the_users_commits_on_its_branch(user):
     write(user.repo / "README", "edited\n")
     user.task("echo one > one", "--dirty")
@@ -177,7 +178,7 @@ def test_a_task_whose_name_was_taken_gets_another_and_one_without_any_record_is_
 
 
 @pytest.mark.parametrize("how", ["cut short", "overwritten"])
-@pytest.mark.sample(1)
+@pytest.mark.slow
 def test_no_other_stored_file_keeps_the_daemon_or_a_new_task_from_starting(user, how):
     user.task("echo work > work; echo said")
     user.ag("checkpoints", "t", "--take")

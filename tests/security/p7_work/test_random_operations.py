@@ -202,7 +202,7 @@ class Day:
         return set()
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.timeout(60 + 20 * STEPS)
 @pytest.mark.parametrize("seed", range(1, RUNS + 1))
 def test_no_only_copy_is_deleted_and_the_users_branch_gains_only_what_diff_showed(user, seed):
