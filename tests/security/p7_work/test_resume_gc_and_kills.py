@@ -129,6 +129,10 @@ def test_a_kill_at_any_moment_loses_no_file(user, seed):
     wait_for(lambda: all(task["state"] in ("finished", "failed") for task in user.tasks()))
     tasks = {task["name"]: task for task in user.tasks()}
     if "t" in tasks:
+        # The jails include the gate's worker. An export whose worker dies is reported, and `stop` tries it again.
+        if victim in ("worker", "sandbox") and "the gate's worker failed: it was killed" in (tasks["t"]["error"] or ""):
+            user.ag("stop", "t")
+            tasks["t"] = user.show("t")
         assert (tasks["t"]["state"], tasks["t"]["left"]) == ("finished", []), tasks["t"]["error"]
         said += user.ag("logs", "t").stdout
         (worktree,) = user.data.glob("tasks/t.*/sandbox/worktree")
