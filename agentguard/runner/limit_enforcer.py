@@ -38,6 +38,7 @@ class LimitEnforcer:
         self._reporter, self._used = reporter, reporter.state.used
         self._warn, self._stop = warn, stop
         self._warned: set[str] = set()
+        self._killing: asyncio.Task[None] | None = None
         self._active = True  # since the disk was last looked at
         self._unchanged = 0
         self._sampled = asyncio.Event()
@@ -77,6 +78,8 @@ class LimitEnforcer:
 
         `leftover_count` is how many processes the command has left behind, by the guest's count.
         """
+        if self._killing:
+            await asyncio.wait([self._killing])
         before, used, limits = self.usage, self._used, self._limits
         self.usage = usage = await self._meter.usage()
         used.cpu_seconds, used.memory = round(usage.cpu_seconds, 2), max(used.memory, usage.memory)
@@ -101,8 +104,13 @@ class LimitEnforcer:
         limits, usage, hard = self._limits, self.usage, self._meter.hard
         if "pids" not in hard and limits.pids and usage.processes > limits.pids:
             self._stop()
-        over = "memory" not in hard and limits.memory and usage.memory > limits.memory
-        if over and (name := await self._meter.end_largest()):
+        if "memory" not in hard and limits.memory and usage.memory > limits.memory:
+            # If that kills the command, this job is cancelled, and the last sample waits for the alert.
+            self._killing = asyncio.create_task(self._end_largest())
+            await asyncio.shield(self._killing)
+
+    async def _end_largest(self) -> None:
+        if name := await self._meter.end_largest():
             self._warned.add("memory")
             self._warn("memory", f"{name} was killed: the task was over its {self._policy.memory} (limits.memory)")
 

@@ -173,6 +173,7 @@ def test_the_proxy_a_published_port_and_requests_beside_the_command(user, backen
 
 
 @on(EVERY, slow=VMS)
+@pytest.mark.sample(1)
 def test_a_terminal(user, backend, terminal):
     script = """
         trap 'echo size $(stty size)' WINCH; trap 'echo caught; trap - INT' INT

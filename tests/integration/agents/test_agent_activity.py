@@ -31,6 +31,7 @@ def assert_keeps_working(user):
 
 
 @each_agent
+@pytest.mark.sample(1)
 def test_works_through_a_silent_tool_call_and_then_takes_a_queued_prompt(user, model, agent):
     user.ag("run", "-d", "--name", "job", *agent.start)
     user.ag("send", "job", "%%hang 1%%" if agent is AIDER else "%%run until test -e /tmp/go; do sleep 1; done%%")

@@ -54,6 +54,7 @@ def test_prompts_wait_out_a_dialog_and_a_restart_and_continue_an_ended_agent(use
     assert user.git("log", "--format=%s", "main..agentguard/job") == "ask one"
 
 
+@pytest.mark.slow
 def test_an_unattended_agent_is_resumed_with_its_queue_and_gc_keeps_its_conversation(user):
     user.ag("run", "-d", "--name", "job", "--title", "The work", "fake", "-p", "hold one")
     assert [send(user, "a"), send(user, "b"), user.show("job")["activity"]] == ["queued", "queued", "working"]
@@ -70,6 +71,7 @@ def test_an_unattended_agent_is_resumed_with_its_queue_and_gc_keeps_its_conversa
     assert [task["name"] for task in user.tasks()] == ["job"]
 
 
+@pytest.mark.slow
 def test_several_tasks_and_the_starts_of_their_names(user):
     for name in ("ab", "abc", "xy"):
         user.ag("run", "-d", "--name", name, "sleep", "600")

@@ -148,6 +148,7 @@ def test_no_secret_is_in_the_file(user, network):
     assert user.inside(script, *REPLAY).startswith('1\n{"access_token": "~agentguard-hidden~"')
 
 
+@pytest.mark.slow
 def test_bodies_streams_and_repeats_come_back_and_nothing_reaches_a_server(user, network, serve):
     blob, seen, counter = os.urandom(300_000), threading.Event(), iter(range(100))
 

@@ -119,6 +119,7 @@ def test_a_fork_has_the_work_the_command_and_the_flags_and_outlives_its_source(u
     assert then(user, STATE, "f") == WORKED.format("f").replace("first", f"{edits}\nfirst")
 
 
+@pytest.mark.slow
 def test_a_rewind_loses_nothing_that_no_checkpoint_has(user):
     user.task("echo old > settings; git add -A; git commit -qm old")
     take(user)

@@ -134,6 +134,7 @@ def test_a_locked_install_goes_straight_to_the_host_that_the_index_names(develop
     assert developer.inside(install) == "demo for python"
 
 
+@pytest.mark.slow
 def test_the_default_indexes_work_with_no_settings_at_all(developer, serve, certificates):
     """The default hosts' names come from the tools, and lead to the mock."""
     from pip._internal.models.index import PyPI
@@ -192,6 +193,7 @@ def test_npm_may_audit(developer, mirror):
     assert "found 0 vulnerabilities" in developer.inside(f"{INSTALL['npm']}; npm audit")
 
 
+@pytest.mark.slow
 def test_without_the_preset_an_index_is_a_host_like_any_other(developer, mirror):
     server = mirror("pip", presets=())
     install = INSTALL["pip"].replace("lib demo", f"lib --index-url {URL}/simple demo")

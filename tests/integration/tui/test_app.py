@@ -72,6 +72,7 @@ async def test_a_blocked_curl_completes_after_y_and_fails_after_n(user, server):
 
 
 @in_a_loop
+@pytest.mark.slow
 async def test_a_key_meant_for_something_else_answers_nothing(user, server, monkeypatch):
     shell = Shell(user)
     async with opened(user) as ui:
@@ -142,6 +143,7 @@ async def test_a_question_that_does_not_fit_is_answered_only_where_all_of_it_can
 
 
 @in_a_loop
+@pytest.mark.slow
 async def test_a_command_is_asked_about_and_an_alert_is_marked_listed_and_told(user):
     user.config('commands = { ask = ["touch *"], deny = ["true *"] }\napprovals.timeout = "10m"')
     shell = Shell(user)
@@ -365,6 +367,7 @@ async def test_a_hundred_tasks_in_a_small_window_by_key_mouse_filter_and_palette
         assert not ui.app.current_theme.dark
 
 
+@pytest.mark.slow
 def test_the_start_dialog_takes_the_rest_of_the_line_as_an_agents_prompt(user, terminal):
     user.add_to_path(write(user.home / "bin/claude", "#!/bin/sh\n", 0o755).parent)
     user.env["ANTHROPIC_API_KEY"] = "made-up-key-for-a-stand-in"

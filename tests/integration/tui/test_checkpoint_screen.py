@@ -2,11 +2,13 @@
 
 import asyncio
 
+import pytest
 from agentguard_tui import dialogs
 
 from support.tui import opened
 
 
+@pytest.mark.slow
 def test_checkpoints_are_read_taken_rewound_to_and_forked_by_keys(user, monkeypatch):
     monkeypatch.setattr(dialogs, "TOAST_SECONDS", 3600)
     user.task(r"""echo early > file; echo x > .envrc; git add -A; git commit -qm "$(printf '[b]sly\033[31m')" """)

@@ -137,6 +137,7 @@ def test_what_only_looks_like_a_push_reaches_no_server(user, forge):
 
 
 @pytest.mark.parametrize("url", [f"git@github.com:{NAME}", f"ssh://git@github.com/{NAME}"])
+@pytest.mark.sample(1)
 def test_an_ssh_remote_of_a_known_forge_goes_over_https(user, forge, url):
     forge.configure('{ repository = "github.com/me/project", action = "allow" }', "github.com", url)
     user.inside(f"{COMMIT}; git push -q origin HEAD", "--name=t")

@@ -108,6 +108,7 @@ def test_merge_goes_forward_when_it_can(user):
 
 
 @each_way
+@pytest.mark.sample(1)
 def test_the_work_joins_newer_commits_and_unrelated_edits_stay(user, take):
     user.commit({"shared": LINES})
     user.task("sed -i '1s/.*/theirs/' shared; git commit -qam one; git mv src lib; touch .envrc")

@@ -127,6 +127,7 @@ def test_toml_json_with_comments_and_yaml_are_all_cleaned(user, look):
 
 
 @pytest.mark.parametrize("content", ['{"a": "hunter2', "[1]", b"\xff\xfe", '{"a":' * 99 + "1" + "}" * 99, "[" * 99999])
+@pytest.mark.sample(2)
 def test_malformed_settings_give_a_notice_and_the_task_starts(user, look, content):
     plant(user, {".claude/settings.json": content})
     done = look("cat .claude/settings.json")

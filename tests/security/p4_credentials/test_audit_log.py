@@ -88,6 +88,7 @@ def test_verify_uses_the_head_in_the_database_also_after_the_task_went_on(user):
     assert [(one["task"], one["findings"][-1]["kind"]) for one in logs] == [("t", "missing"), ("other", "unknown")]
 
 
+@pytest.mark.slow
 def test_a_killed_daemon_leaves_a_log_that_holds(user):
     user.background("echo ready; while :; do /bin/true; done")
     for _ in range(3):

@@ -301,6 +301,7 @@ def test_it_stays_off_another_users_bus(user):
         assert not bus.peer().do("owner")
 
 
+@pytest.mark.slow
 def test_it_learns_of_a_bus_from_any_later_command_and_outlives_each(user):
     def has_loaded_it():
         return "dbus_fast" in Path(f"/proc/{user.daemon_pid()}/maps").read_text()

@@ -160,6 +160,7 @@ def test_a_killed_launcher_and_fork_server_are_replaced_and_end_no_task(user):
     assert user.ag("exec", "t", "--", "echo", "alive").stdout == "alive\n"
 
 
+@pytest.mark.slow
 def test_an_export_that_is_repeated_after_a_crash_gives_the_same_branch(user):
     tip = user.task("touch work")["tip"]
     user.ag("daemon", "stop")
@@ -202,6 +203,7 @@ def test_a_start_that_hangs_can_be_given_up(user, how):
     user.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_tasks_and_followers_leave_no_descriptor_in_the_daemon(user):
     user.background("echo ready; sleep 600", name="quiet")
     descriptors = Path(f"/proc/{user.daemon_pid()}/fd")

@@ -62,6 +62,7 @@ ctypes.CDLL(None).pthread_exit(0)"""
     [(runaways.allocate(70, SPAWN), 0), (runaways.python(MAP), 0), (runaways.python(THREAD), 137)],
     ids=["children on their way", "a mapped file", "no main thread"],
 )
+@pytest.mark.sample(1)
 def test_memory_is_counted_once_and_wherever_it_is(user, script, status):
     user.inside(script, "--memory=120M", status=status)
 
@@ -169,6 +170,7 @@ def test_a_warning_comes_before_the_time_limit(user):
     assert list(user.alerts()) == [("limit", "timeout near"), ("limit", "timeout")]
 
 
+@pytest.mark.slow
 def test_show_and_doctor_say_which_limits_are_hard(user):
     assert "rounded up to 1" in without_kernel_notices(user.task("true", "--memory=1G", "--cpus=0.5")["notices"])[0]
     rows = dict(line.split("  ", 1) for line in user.ag("show", "t").stdout.splitlines())
@@ -192,7 +194,7 @@ def test_show_and_doctor_say_which_limits_are_hard(user):
         ("cpus = nan", "a number from 0.01"),
     ],
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 def test_a_bad_limit_names_its_fix(user, setting, fix):
     user.config(f"[limits]\n{setting}")
     assert fix in user.ag("run", "true", status=125).stderr

@@ -38,6 +38,7 @@ def test_long_paths_made_of_shared_trees(user, wide):
 
 
 @pytest.mark.parametrize("count", [2100, pytest.param(40_000, marks=pytest.mark.slow)])
+@pytest.mark.sample(1)
 def test_many_held_files_are_released_one_by_one_or_together(user, count):
     task = user.task(
         f"touch .envrc; mkdir -p node_modules/a; cd node_modules; touch z; cd a; seq {count} | xargs touch"

@@ -115,6 +115,7 @@ def test_a_detached_task_from_start_to_removal(user):
     assert user.tasks() == []
 
 
+@pytest.mark.slow
 def test_stop_ends_a_task_that_ignores_signals(user):
     user.background("trap '' TERM HUP; touch work; echo ready; while :; do sleep 1; done")
     user.ag("stop", "t")

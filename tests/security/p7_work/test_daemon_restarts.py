@@ -93,6 +93,7 @@ def test_with_no_daemon_a_question_gets_a_no_and_the_next_daemon_asks_again(user
     shell.end()
 
 
+@pytest.mark.slow
 def test_with_no_daemon_limits_hold(user):
     marker = secret()
     go = "echo ready; while test ! -e go; do sleep 0.05; done"

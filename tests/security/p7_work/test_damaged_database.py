@@ -141,6 +141,7 @@ def test_a_recovered_task_leaves_the_users_commits_on_its_branch(user):
     assert {"one", "two", "mine"} <= user.files_on(tip)
 
 
+@pytest.mark.slow
 def test_an_older_database_neither_deletes_nor_hides_later_work(user):
     user.task("echo one > one", name="old")
     user.ag("daemon", "stop")

@@ -154,6 +154,7 @@ def test_the_agent_goes_on_from_the_users_commit(user, sync):
     assert (subjects(user), user.git("rev-parse", "main~")) == (["three", "mine", "two", "one", "first"], mine)
 
 
+@pytest.mark.slow
 def test_held_changes_stay_in_the_worktree_and_held_when_it_does(user):
     user.task("echo b > b; echo evil > .envrc; git add .; git commit -qm one; touch loose")
     commit_on_the_branch(user)
@@ -162,6 +163,7 @@ def test_held_changes_stay_in_the_worktree_and_held_when_it_does(user):
     assert "evil" not in user.git("log", "--all", "--patch")
 
 
+@pytest.mark.slow
 def test_the_agent_may_rebase_the_users_commit_and_one_that_it_drops_gets_a_branch(user):
     user.task(TWO_COMMITS)
     mine = commit_on_the_branch(user, "echo mine > mine")
@@ -178,6 +180,7 @@ def test_the_agent_may_rebase_the_users_commit_and_one_that_it_drops_gets_a_bran
     assert user.git("rev-parse", kept) == mine
 
 
+@pytest.mark.slow
 def test_so_does_one_that_a_rewind_takes_off(user):
     user.task(TWO_COMMITS)
     mine = commit_on_the_branch(user)

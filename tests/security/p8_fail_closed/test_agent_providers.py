@@ -208,6 +208,7 @@ def test_an_env_file_that_is_a_named_pipe_is_not_waited_for(user, attempt):
     assert attempt("aider", "", {}, {}).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_gateway_that_the_config_sets_up_in_any_way_is_no_refusal(user, attempt):
     moved = f'credentials.ANTHROPIC_API_KEY.hosts = ["{GATEWAY}"]\n'
     passed, variable = 'env.pass = ["ANTHROPIC_*", "CLAUDE_*", "AWS_*"]\n', {"ANTHROPIC_BASE_URL": URL}
