@@ -220,7 +220,7 @@ def test_it_outlives_the_daemon_but_not_its_runner_and_the_work_comes_out(user, 
     background(user, WORK)
     everything = [daemon := user.daemon_pid(), *descendants(daemon)]
     kill(daemon)
-    assert user.ag("exec", "t", "--", "echo", "alive").stdout == "alive\n"
+    assert user.ag("exec", "t", "--", "sh", "-c", "echo alive").stdout == "alive\n"
     kill_all(user, "t")
     wait_for(lambda: not any(map(is_alive, everything)))
     assert_recovered(user)

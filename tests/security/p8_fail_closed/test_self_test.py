@@ -31,7 +31,8 @@ SABOTAGE = {
         [
             (f"{JAIL}/child/namespaces.py", "syscalls.CLONE_NEWNET | ", ""),
             (f"{JAIL}/child/namespaces.py", "    set_up_network()\n", ""),
-            ("agentguard/daemon/planning/planner.py", "network=True", "network=False"),
+            (f"{JAIL}/child/monitor.py", '    syscalls.setns(fds["net"], syscalls.CLONE_NEWNET)\n', ""),
+            ("agentguard/runner/task_runner.py", "await network.open()", "[]"),
         ],
         "A port of this machine",
     ),
