@@ -30,7 +30,7 @@ def _state(task: dict[str, Any], *, waiting: bool = False) -> str:
 
 def _row(task: dict[str, Any], waiting: set[str], *, with_cost: bool) -> tuple[str, ...]:
     work = [output.count(task["files_changed"], "file")] if task["branch"] else []
-    work += [f"{task.get('held_count') or len(task['held'])} held"] if task["held"] else []
+    work += [f"{task.get('held_count') or len(task['held']):,} held"] if task["held"] else []
     work += ["merged"] if task.get("merged") else []
     command = output.cut(visible(task.get("title") or shlex.join(task["command"])), _COMMAND_WIDTH)
     return (
