@@ -115,7 +115,8 @@ class Day:
             with contextlib.suppress(FileNotFoundError):
                 listed = json.loads((directory / "checkpoints/index.json").read_text())["checkpoints"]
                 tips = " ".join(one["tip"] for one in listed if one["kept"])
-                script.append(f"git --git-dir={directory}/checkpoints grep -h '' {tips}")
+                objects = f"GIT_ALTERNATE_OBJECT_DIRECTORIES={directory}/checkpoints/objects"
+                script.append(f"{objects} git --git-dir={directory}/history grep -h '' {tips}")
         return {token for token in self.tokens(";".join(script)) if token.startswith(("agent", "held", "branch"))}
 
     def names(self):
