@@ -6,9 +6,7 @@ Only `session/update` and `session/request_permission` pass, and the results of 
 from typing import Any
 
 from agentguard.acp import jsonrpc, markdown
-from agentguard.acp.jsonrpc import Json, RpcError
-from agentguard.acp.locations import Locations
-from agentguard.acp.shapes import (
+from agentguard.acp.json_filters import (
     MAX_ITEMS,
     Shape,
     ShapeError,
@@ -24,6 +22,8 @@ from agentguard.acp.shapes import (
     string,
     tagged,
 )
+from agentguard.acp.jsonrpc import Json, RpcError
+from agentguard.acp.locations import Locations
 
 _MAX_LABEL = 4096
 _MAX_DEPTH = 16  # of a tool's raw input and output

@@ -2,9 +2,20 @@
 
 from agentguard import __version__
 from agentguard.acp import jsonrpc, markdown
+from agentguard.acp.json_filters import (
+    Shape,
+    ShapeError,
+    array,
+    boolean,
+    either,
+    identifier,
+    one_of,
+    record,
+    string,
+    tagged,
+)
 from agentguard.acp.jsonrpc import Json, RpcError
 from agentguard.acp.locations import Locations
-from agentguard.acp.shapes import Shape, ShapeError, array, boolean, either, identifier, one_of, record, string, tagged
 
 PROTOCOL_VERSION = 1
 IMPLEMENTATION = {"name": "agentguard", "version": __version__}

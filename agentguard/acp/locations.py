@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
 from agentguard import paths
-from agentguard.acp.shapes import ShapeError, matching
+from agentguard.acp.json_filters import ShapeError, matching
 
 _FILE = "file://"
 _path = matching(r"[^\x00-\x1f\x7f-\x9f]{1,4096}")

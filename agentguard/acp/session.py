@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 from agentguard import paths
 from agentguard.acp import from_agent, from_editor, jsonrpc, launch, report, session_store
+from agentguard.acp.json_filters import Shape, ShapeError, either
 from agentguard.acp.jsonrpc import Editor, Id, Json, RpcError, RpcMessage
 from agentguard.acp.locations import Locations
 from agentguard.acp.session_store import StoredSession
-from agentguard.acp.shapes import Shape, ShapeError, either
 from agentguard.client import connection
 from agentguard.errors import AgentGuardError
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from agentguard.agents import arguments
 from agentguard.agents.options import Parser
-from agentguard.agents.places import Places
+from agentguard.agents.path_mapping import PathMapping
 from agentguard.agents.redaction import SettingsRedactor
 from agentguard.agents.user_config import MAX_SETTINGS, MIB
 from agentguard.credentials.secrets import Secret
@@ -65,7 +65,7 @@ def is_same(one: str, other: str) -> bool:
     return bool(one and other) and (one.startswith(other) or other.startswith(one))
 
 
-def find(places: Places, asked: Wanted) -> list[Found]:
+def find(places: PathMapping, asked: Wanted) -> list[Found]:
     """List the user's conversations that the agent would look among, the newest first."""
     if not (pattern := places.agent.conversations.files):
         return []
@@ -84,14 +84,16 @@ def find(places: Places, asked: Wanted) -> list[Found]:
     return found
 
 
-def _files(places: Places, pattern: str) -> Iterator[tuple[str, float]]:
+def _files(places: PathMapping, pattern: str) -> Iterator[tuple[str, float]]:
     for path in places.matches(places.absolute(places.fill(pattern), places.home), most=None):
         source = places.on_host(path)
         if os.path.isfile(source) and not os.path.islink(source) and os.access(source, os.R_OK):
             yield path, os.path.getmtime(source)
 
 
-def read(places: Places, found: list[Found], secrets: Mapping[str, Secret], provider: str | None) -> dict[str, str]:
+def read(
+    places: PathMapping, found: list[Found], secrets: Mapping[str, Secret], provider: str | None
+) -> dict[str, str]:
     """Return the conversations' files without keys, by path. Codex finds only those of its present `provider`."""
     texts, size = {}, 0
     for number, one in enumerate(found):

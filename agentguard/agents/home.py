@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 from agentguard import paths
 from agentguard.agents import arguments, config_formats, plugins
-from agentguard.agents.collector import Collector, Copy, Origin
-from agentguard.agents.follower import Follower
 from agentguard.agents.options import Parser
-from agentguard.agents.places import Places
+from agentguard.agents.path_mapping import PathMapping
+from agentguard.agents.referenced_files import ReferenceResolver
+from agentguard.agents.setup_files import Copy, Origin, SetupFiles
 from agentguard.credentials.secrets import Secret, redact
 from agentguard.errors import AgentGuardError
 from agentguard.policy.agent import SETTINGS_FORMATS, Agent
@@ -47,16 +47,16 @@ class Seed:
     shown: list[str] = field(default_factory=list)  # host folders of installed packages, to be mounted
     left_out: list[LeftOut] = field(default_factory=list)
     plugins: list[str] = field(default_factory=list)
-    collector: Collector | None = field(default=None, repr=False)  # what was read, and from where
+    collector: SetupFiles | None = field(default=None, repr=False)  # what was read, and from where
 
 
 def seed(agent: Agent, env: Mapping[str, str], secrets: Mapping[str, Secret], *, repo: str, cwd: str) -> Seed:
     """Compute the files that a task gets whatever its command and its checkout. `env` is the caller's."""
-    return build(Places(agent, env, repo=repo, cwd=cwd), secrets)
+    return build(PathMapping(agent, env, repo=repo, cwd=cwd), secrets)
 
 
 def build(
-    places: Places,
+    places: PathMapping,
     secrets: Mapping[str, Secret],
     argv: Sequence[str] = (),
     *,
@@ -72,10 +72,10 @@ def build(
     result = Seed(_templates(agent, secrets, places.fields))
     if not agent.command and not agent.copy:
         return result
-    collector = result.collector = Collector(places, secrets, readable, is_committed)
+    collector = result.collector = SetupFiles(places, secrets, readable, is_committed)
     words = arguments.own_words(agent, list(argv)) if argv else None
     generated: dict[str, config_formats.Table] = {}
-    follower = Follower(collector)
+    follower = ReferenceResolver(collector)
     for path in (path for pattern in agent.system for path in places.matches(pattern)):
         collector.add(path)
     if agent.copy:
@@ -124,7 +124,7 @@ def build(
     return result
 
 
-def _collect(collector: Collector, follower: Follower, words: list[str]) -> None:
+def _collect(collector: SetupFiles, follower: ReferenceResolver, words: list[str]) -> None:
     places, agent = collector.places, collector.places.agent
     # Settings first, so that a large folder cannot crowd them out.
     for pattern in sorted(agent.copy, key=lambda path: not agent.settings_of(path)):
@@ -143,7 +143,7 @@ def _collect(collector: Collector, follower: Follower, words: list[str]) -> None
 
 
 def _collect_project(
-    collector: Collector, patterns: Sequence[str], above: Sequence[str], origin: Origin = Origin.USER
+    collector: SetupFiles, patterns: Sequence[str], above: Sequence[str], origin: Origin = Origin.USER
 ) -> None:
     places = collector.places
     if not os.path.isdir(places.repo) or not places.agent.project:
@@ -188,7 +188,7 @@ def _as_users_own(folder: str, documents: dict[str, config_formats.Table], texts
     return [LeftOut(f"the precedence of {system}", why)] if above or policies else []
 
 
-def _unprompting(collector: Collector) -> dict[str, str]:
+def _unprompting(collector: SetupFiles) -> dict[str, str]:
     """Return the settings that undo those of the project's that bring prompts back. An administrator's stand."""
     places, copies = collector.places, collector.copies
     by_project = any(copy.prompts for copy in copies.values() if copy.origin == Origin.PROJECT)
@@ -207,7 +207,7 @@ def _add_note(documents: Mapping[str, config_formats.Table], path: str, template
             documents[one][key] = config_formats.extend(documents[one], {key: value})[key]
 
 
-def _place(result: Seed, places: Places, path: str, text: str, copy: Copy | None, *, is_settings: bool) -> None:
+def _place(result: Seed, places: PathMapping, path: str, text: str, copy: Copy | None, *, is_settings: bool) -> None:
     """Put a file where the guest or the back end will write it."""
     is_executable = bool(copy and copy.source.executable and not is_settings)
     if name := places.in_repo(path):

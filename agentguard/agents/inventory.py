@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from agentguard.agents import home
-from agentguard.agents.places import Places
+from agentguard.agents.path_mapping import PathMapping
 from agentguard.agents.references import DOCUMENTS
 from agentguard.git import working_copy
 from agentguard.git.repository import Repository
@@ -39,7 +39,7 @@ class Inventory(NamedTuple):
 def take(policy: Policy, env: Mapping[str, str], repository: Repository) -> Inventory:
     """List what a task at the caller's place in `repository` would get. Reads no credential's source, and blocks."""
     root, git = repository.root, repository.git
-    places = Places.of(policy.agent, env, repository, working_copy.ignored_roots(git))
+    places = PathMapping.of(policy.agent, env, repository, working_copy.ignored_roots(git))
 
     def is_committed(path: str) -> bool:
         return not git.attempt("cat-file", "-e", f"{repository.base}:{path}").returncode

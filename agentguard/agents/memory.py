@@ -10,8 +10,8 @@ from collections.abc import Mapping
 
 import msgspec
 
-from agentguard.agents.collector import Collector, Origin
 from agentguard.agents.references import DOCUMENTS
+from agentguard.agents.setup_files import Origin, SetupFiles
 from agentguard.errors import AgentGuardError
 from agentguard.policy.agent import SETTINGS_FORMATS
 from agentguard.util import atomic
@@ -75,7 +75,7 @@ def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-def at_start(collector: Collector, home_files: Mapping[str, str]) -> Memory | None:
+def at_start(collector: SetupFiles, home_files: Mapping[str, str]) -> Memory | None:
     """Describe the memory and the instructions that a new task gets. Return None if its profile watches none."""
     places, agent = collector.places, collector.places.agent
     if not agent.memory:

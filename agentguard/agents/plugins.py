@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from agentguard.agents import config_formats
-from agentguard.agents.collector import Collector, Origin
+from agentguard.agents.setup_files import Origin, SetupFiles
 from agentguard.guest.remote_urls import without_secrets
 from agentguard.protocol.left_out import LeftOut
 
 _Table = config_formats.Table
 
 
-def add(collector: Collector, generated: dict[str, _Table]) -> list[str]:
+def add(collector: SetupFiles, generated: dict[str, _Table]) -> list[str]:
     """Copy the enabled plugins, and return their names. `generated` gets the settings that they need, by path."""
     find = _LAYOUTS.get(collector.places.agent.layout)
     return list(find(collector, generated)) if find else []
@@ -24,13 +24,13 @@ def _table(value: Any) -> _Table:
     return value if isinstance(value, dict) else {}
 
 
-def _settings(collector: Collector, key: str) -> _Table:
+def _settings(collector: SetupFiles, key: str) -> _Table:
     """Merge one table of all the settings that were copied."""
     documents = (copy.document for copy in collector.copies.values() if copy.document and copy.origin != Origin.PACKAGE)
     return {name: value for document in documents for name, value in _table(document.get(key)).items()}
 
 
-def _bring(collector: Collector, folder: Any) -> bool:
+def _bring(collector: SetupFiles, folder: Any) -> bool:
     """Copy a plugin's folder, and return whether it exists."""
     if not isinstance(folder, str) or "\0" in folder or not os.path.isabs(folder):
         return False
@@ -40,11 +40,11 @@ def _bring(collector: Collector, folder: Any) -> bool:
     return exists
 
 
-def _missing(collector: Collector, name: str, install: str) -> None:
+def _missing(collector: SetupFiles, name: str, install: str) -> None:
     collector.left_out.append(LeftOut(f"the plugin {name}", "it is not installed", f"{install} {shlex.quote(name)}"))
 
 
-def _claude(collector: Collector, generated: dict[str, _Table]) -> Iterator[str]:
+def _claude(collector: SetupFiles, generated: dict[str, _Table]) -> Iterator[str]:
     places = collector.places
     enabled = [name for name, is_on in _settings(collector, "enabledPlugins").items() if is_on]
     if not (enabled := [name for name in enabled if not name.endswith("@builtin")]):
@@ -86,7 +86,7 @@ def _claude(collector: Collector, generated: dict[str, _Table]) -> Iterator[str]
     generated[f"{root}/known_marketplaces.json"] = kept_markets
 
 
-def _codex(collector: Collector, generated: dict[str, _Table]) -> Iterator[str]:
+def _codex(collector: SetupFiles, generated: dict[str, _Table]) -> Iterator[str]:
     root = f"{collector.places.home}/.codex"
     for name, plugin in _settings(collector, "plugins").items():
         short, _, market = name.rpartition("@")
@@ -99,7 +99,7 @@ def _codex(collector: Collector, generated: dict[str, _Table]) -> Iterator[str]:
         yield name
 
 
-def _gemini(collector: Collector, generated: dict[str, _Table]) -> Iterator[str]:
+def _gemini(collector: SetupFiles, generated: dict[str, _Table]) -> Iterator[str]:
     root = f"{collector.places.home}/.gemini/extensions"
     for path in collector.places.matches(f"{root}/*"):
         if not _bring(collector, path):
@@ -111,7 +111,7 @@ def _gemini(collector: Collector, generated: dict[str, _Table]) -> Iterator[str]
         yield os.path.basename(path)
 
 
-def _copilot(collector: Collector, generated: dict[str, _Table]) -> Iterator[str]:
+def _copilot(collector: SetupFiles, generated: dict[str, _Table]) -> Iterator[str]:
     places = collector.places
     root, kept = f"{places.home}/.copilot", []
     for plugin in map(_table, config_formats.values(places.document(f"{root}/config.json"), ["installedPlugins.*"])):
@@ -123,7 +123,7 @@ def _copilot(collector: Collector, generated: dict[str, _Table]) -> Iterator[str
             yield str(plugin.get("name"))
 
 
-def _opencode(collector: Collector, generated: dict[str, _Table]) -> Iterator[str]:
+def _opencode(collector: SetupFiles, generated: dict[str, _Table]) -> Iterator[str]:
     """Show the packages that opencode has installed for plugins. Those that are files come as paths in settings."""
     home = collector.places.home
     documents = [copy.document for copy in collector.copies.values() if copy.document]
@@ -139,7 +139,7 @@ def _opencode(collector: Collector, generated: dict[str, _Table]) -> Iterator[st
     yield from names
 
 
-_LAYOUTS: dict[str, Callable[[Collector, dict[str, _Table]], Iterator[str]]] = {
+_LAYOUTS: dict[str, Callable[[SetupFiles, dict[str, _Table]], Iterator[str]]] = {
     "claude": _claude,
     "codex": _codex,
     "gemini": _gemini,

@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 
 import tomlkit
 
-from agentguard.agents import config_formats, lookup, provider_keys, redaction
+from agentguard.agents import config_formats, effective_settings, provider_keys, redaction
 from agentguard.agents.config_formats import Table
-from agentguard.agents.lookup import COMMAND_LINE, ENVIRONMENT, AgentSetting, EffectiveSettings
+from agentguard.agents.effective_settings import COMMAND_LINE, ENVIRONMENT, AgentSetting, EffectiveSettings
 from agentguard.agents.providers import Endpoint, describe
 from agentguard.errors import AgentGuardError
 from agentguard.policy.hosts import is_address
@@ -78,7 +78,9 @@ class _Config:
         assert endpoint.target is not None
         target, settings = endpoint.target, self._settings
         provider = endpoint.provider
-        referenced = (lookup.referenced_variable(one.text) for one in map(settings.get, provider.key_settings) if one)
+        referenced = (
+            effective_settings.referenced_variable(one.text) for one in map(settings.get, provider.key_settings) if one
+        )
         names = [*filter(None, (*referenced, *provider_keys.variables(provider, settings), provider.key_variable))]
         found = [name for name in names if settings.get(f"env.{name}")]
         managed = self._policy.credentials

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from agentguard.agents import lookup, redaction
-from agentguard.agents.lookup import AgentSetting, EffectiveSettings
+from agentguard.agents import effective_settings, redaction
+from agentguard.agents.effective_settings import AgentSetting, EffectiveSettings
 from agentguard.policy.providers import Provider
 
 _VARIABLE = re.compile(r"[A-Za-z_]\w{0,63}", re.ASCII)
@@ -87,7 +87,7 @@ def extra_headers(provider: Provider, settings: EffectiveSettings) -> Iterator[E
 
 def _header(name: str, value: str, setting: AgentSetting) -> list[str | ProviderKey]:
     """Make a key of a header's value if it looks like one. Any other would be replaced in the model's replies too."""
-    if not value or not (may_be_secret(name, value) or lookup.referenced_variable(setting.text)):
+    if not value or not (may_be_secret(name, value) or effective_settings.referenced_variable(setting.text)):
         return [value]
     scheme = value[:7] if value.lower().startswith("bearer ") else ""
     variable = "HEADER_" + re.sub(r"\W", "_", name, flags=re.ASCII).upper()

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from agentguard.agents import config_formats, provider_apis, provider_keys
 from agentguard.agents.config_formats import Table
-from agentguard.agents.lookup import COMMAND_LINE, ENVIRONMENT, AgentSetting, EffectiveSettings
+from agentguard.agents.effective_settings import COMMAND_LINE, ENVIRONMENT, AgentSetting, EffectiveSettings
 from agentguard.agents.provider_apis import ModelCall
 from agentguard.agents.provider_keys import ProviderKey
 from agentguard.agents.providers import Endpoint

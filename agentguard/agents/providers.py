@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from agentguard.agents import provider_apis, provider_keys
-from agentguard.agents.lookup import ENVIRONMENT, AgentSetting, EffectiveSettings
+from agentguard.agents.effective_settings import ENVIRONMENT, AgentSetting, EffectiveSettings
 from agentguard.policy.hosts import HostPattern, Target, canonical_host
 from agentguard.policy.network import NetworkRules
 from agentguard.policy.providers import Provider

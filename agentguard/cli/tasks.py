@@ -6,7 +6,7 @@ import shlex
 from typing import Any
 
 from agentguard import paths
-from agentguard.cli import left_out, output, readiness, summary, task_names
+from agentguard.cli import left_out, merge_status, output, summary, task_names
 from agentguard.client import connection, cost, formatting
 from agentguard.client.connection import ask
 from agentguard.errors import FAILED, AgentGuardError
@@ -37,7 +37,7 @@ def _row(task: dict[str, Any], waiting: set[str], *, with_cost: bool) -> tuple[s
         task["name"],
         _state(task, waiting=task["name"] in waiting),
         _age(task["created"]),
-        ", ".join([*work, *readiness.marks(task)]) or "-",
+        ", ".join([*work, *merge_status.marks(task)]) or "-",
         *[cost.cell(task) or "-"] * with_cost,
         output.short(task["repository"]),
         command,
@@ -69,7 +69,7 @@ def ls(args: argparse.Namespace) -> int:
         with_cost = any(map(cost.cell, tasks))
         heading = ("TASK", "STATE", "AGE", "CHANGES", *["COST"] * with_cost, "REPOSITORY", "TITLE")
         output.out(*output.table([heading, *(_row(task, waiting, with_cost=with_cost) for task in tasks)]))
-        output.out(*(line for task in tasks for line in readiness.conflicts(task)))
+        output.out(*(line for task in tasks for line in merge_status.conflicts(task)))
         if args.group:
             output.out(f"The group {cost.of_group(args.group, listed)}")
         for task in tasks:
@@ -122,7 +122,7 @@ def show(args: argparse.Namespace) -> int:
         ("repository", task["repository"]),
         ("base", task["base"] or "no commit yet"),
         ("branch", f"{task['branch']}: {summary.changes(task)}" if task["branch"] else "none"),
-        *readiness.rows(task),
+        *merge_status.rows(task),
         ("profile", task["profile"]),
         ("sandbox", f"{task['backend']}: {', '.join(task['enforced'])}"),
         *_limits(task),

@@ -49,7 +49,7 @@ class Connection(frames.BlockingChannel):
             pass
 
     def request(self, operation: str, **fields: object) -> Connection:
-        """Send the request, one of those in `protocol/control.py`, and return this connection."""
+        """Send the request, as `protocol/control.py` describes it, and return this connection."""
         self.write(frames.message({"op": operation, "protocol": frames.PROTOCOL, **fields}))
         return self
 

@@ -1,12 +1,10 @@
-"""Finds, starts and stops tasks, and serializes the requests on each."""
+"""Starts, adopts and stops tasks, and takes each through its runs."""
 
 import asyncio
 import contextlib
-import difflib
 import os
 import signal
 import socket
-import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, NamedTuple
 
@@ -31,8 +29,8 @@ from agentguard.daemon.state.disk import DiskReserve
 from agentguard.daemon.state.lifecycle import Event, State
 from agentguard.daemon.state.task import Task, now
 from agentguard.daemon.state.trash import Trash
-from agentguard.errors import FAILED, AgentGuardError, NoSuchTaskError, TaskExistsError, WrongStateError
-from agentguard.git.repository import BRANCH_PREFIX
+from agentguard.daemon.task_registry import TaskRegistry
+from agentguard.errors import FAILED, AgentGuardError, WrongStateError
 from agentguard.protocol import runner as messages
 from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.protocol.control import StartRequest
@@ -56,13 +54,13 @@ class _Start(NamedTuple):
     done: "asyncio.Future[None]"
 
 
-class TaskManager:
+class TaskManager(TaskRegistry):
     """Owns all tasks and their runners, and the services that they share."""
 
     def __init__(self, data_dir: str, database: Database, backend: Backend, pool: RunnerPool) -> None:
+        super().__init__(database)
         self.data_dir = data_dir
         self.mirrors = os.path.join(data_dir, "mirrors")
-        self.database = database
         self.events = database.events
         self.approvals = Approvals(self.events)
         self.auditor = Auditor(data_dir, database)
@@ -76,10 +74,6 @@ class TaskManager:
         self.spares = WorktreePool(data_dir, self.mirrors, backend, self.trash)
         self.token_refresher = token_refresh.TokenRefresher(data_dir, backend, self.trash)
         self.remove_if_safe: Callable[[str], Coroutine[Any, Any, object]] | None = None  # for `run --rm`
-        self._runners: dict[str, Runner] = {}
-        # Tasks that are running or exporting: the record in memory, and an event that is set when that is over.
-        self._busy: dict[str, tuple[Task, asyncio.Event]] = {}
-        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._jobs: set[asyncio.Task[None]] = set()
         self._runs: dict[str, asyncio.Task[None]] = {}
         self._results: dict[str, dict[str, Any]] = {}  # of the last runs, for clients that have lost their runners
@@ -166,45 +160,6 @@ class TaskManager:
         self.auditor.close()
         self._pool.close()
 
-    def tasks(self) -> list[Task]:
-        return [self._live(task.name) or task for task in self.database.all()]
-
-    def active(self) -> int:
-        """Count the tasks that are starting, running or exporting."""
-        return len(self._runners.keys() | self._busy.keys())
-
-    def _live(self, name: str) -> Task | None:
-        if name in self._busy:
-            return self._busy[name][0]
-        return self._runners[name].task if name in self._runners else None
-
-    def task(self, name: str) -> Task:
-        if task := self._live(name) or self.database.find(name):
-            return task
-        close = difflib.get_close_matches(name, [task.name for task in self.database.all()], n=1)
-        fix = f"Did you mean {close[0]}?" if close else "See `agentguard ls`."
-        raise NoSuchTaskError(f"there is no task named {name}.", fix)
-
-    def runner(self, name: str) -> Runner | None:
-        return self._runners.get(name)
-
-    def running(self, name: str, fix: str = "To go on with it: agentguard resume {}") -> Runner:
-        """Return a running task's runner, or raise AgentGuardError with the advice `fix`."""
-        task, runner = self.task(name), self._runners.get(name)
-        if not runner or task.state != State.RUNNING:
-            raise WrongStateError(f"{name} is {task.state}, not running.", fix.format(name))
-        return runner
-
-    @contextlib.asynccontextmanager
-    async def exclusive(self, name: str) -> AsyncIterator[Task]:
-        """Lock a task against other requests, and yield it once it is neither starting nor exporting."""
-        async with self._locks.setdefault(name, asyncio.Lock()):
-            while (runner := self._runners.get(name)) and name not in self._busy:
-                await runner.changed.wait()
-            if (task := self.task(name)).state == State.EXPORTING:
-                await self.wait(task)
-            yield task
-
     async def create(self, request: StartRequest) -> Startup:
         """Create a task. The caller must pass the result to `start`."""
         planned = await asyncio.to_thread(planner.plan_start, request, self.data_dir, self.database.trusted())
@@ -213,7 +168,7 @@ class TaskManager:
         if planned.first.agent.wanted:
             agent_setup.check_conversation(planned.first.agent, planned.task, self.tasks())
         repository = planned.first.repository
-        self._check_name_is_free(planned.task, repository.task_branches if repository else frozenset())
+        self.check_name_is_free(planned.task, repository.task_branches if repository else frozenset())
         self._budgets.join(planned.task)
         connection = self._pool.take()
         self.database.add(planned.task, planned.frozen)
@@ -235,20 +190,6 @@ class TaskManager:
         self._runners[planned.task.name] = runner
         self._results.pop(planned.task.name, None)
         return Startup(planned, runner, self.backend, self.mirrors, self.spares)
-
-    def _check_name_is_free(self, task: Task, branches: frozenset[str]) -> None:
-        name, own = task.name, task.branch_name
-        if self.database.find(name):
-            raise TaskExistsError(
-                f"there is a task named {name} already.", f"Choose another name, or: agentguard rm {name}"
-            )
-        if (bare := BRANCH_PREFIX.rstrip("/")) in branches:
-            raise AgentGuardError(
-                f"the branch {bare} is in the way: git cannot have {own} beside it.",
-                f"Rename it: git branch -m {bare} OTHER-NAME",
-            )
-        if any(f"{other}/".startswith(f"{own}/") for other in branches):
-            raise AgentGuardError(f"the branch {own} exists already.", "Choose another name, or delete that branch.")
 
     async def start(
         self, startup: Startup, client: Channel | None, options: Callable[[], Coroutine[Any, Any, StartOptions]]
@@ -400,23 +341,6 @@ class TaskManager:
                 self._export(task, Event.RETRY)
                 await self.wait(task)
             return task
-
-    async def publish(self, name: str, ports: str, *, remove: bool) -> Task:
-        """Add or remove a running task's port forward."""
-        runner = self.running(name)
-        if "network.publish" in runner.frozen.policy.fixed:
-            raise AgentGuardError(f"the profile {runner.task.profile} fixes network.publish.", "Use another profile.")
-        try:
-            await runner.link.call(messages.Publish(ports, remove), None)
-        except ChannelClosedError:
-            raise AgentGuardError(f"{name} is not running.", f"agentguard resume {name}") from None
-        self.database.save(runner.task)
-        return runner.task
-
-    async def wait(self, task: Task) -> None:
-        """Wait until a task that has started has ended and its export is over."""
-        if self._live(task.name) is task and task.name in self._busy:
-            await self._busy[task.name][1].wait()
 
     def forget(self, task: Task, event: Event) -> None:
         """Delete a task's directory and record, by an event that removes it."""

@@ -9,7 +9,7 @@ import re
 import shutil
 from typing import Any
 
-from agentguard.guest import checkout, unexported, unfinished
+from agentguard.guest import checkout, unexported_work, unfinished_operations
 from agentguard.guest.export import Export, date
 from agentguard.guest.filters import Filters
 from agentguard.guest.fsutil import read_text, remove, walk, write_files
@@ -79,7 +79,7 @@ class _Worktree(Export):
         tip, refs = self._look()
         if tip != wanted.get("expected", tip):
             raise RestoreRefusedError("it has changed its files meanwhile")
-        if self._own and unexported.has_autostash(self._own):
+        if self._own and unexported_work.has_autostash(self._own):
             raise RestoreRefusedError("an unfinished merge or rebase has stashed changes, which would be lost")
         folder = os.path.join(workspace["history"], wanted.get("folder", "none"))
         self._take_objects(os.path.join(self._scratch, "objects"), folder)
@@ -98,7 +98,9 @@ class _Worktree(Export):
             self._take_objects(os.path.join(git_dir, "objects"), folder)
             ignored = self._ignored()
             self._keep(*wanted.get("keep", ()), *([self._commit_index()] if self._only_staged else []))
-            unfinished.mark(git_dir, wanted["operation"], self._head(refs) or refs.get(workspace["branch"]), head)
+            unfinished_operations.mark(
+                git_dir, wanted["operation"], self._head(refs) or refs.get(workspace["branch"]), head
+            )
             self._write_files(target, os.path.join(folder, "large-files"))
             self._go_on_ignoring(ignored - self._ignored())
             self._write_index(head, lock)
@@ -111,9 +113,9 @@ class _Worktree(Export):
         os.replace(lock, os.path.join(git_dir, "index"))
         checkout.check_out_submodules(workspace)
         if wanted.get("unfinished"):
-            unfinished.mark(git_dir, wanted["unfinished"], head)
+            unfinished_operations.mark(git_dir, wanted["unfinished"], head)
         else:
-            unfinished.unmark(git_dir)
+            unfinished_operations.unmark(git_dir)
 
     def _keep(self, *commits: str) -> None:
         """Give each commit a branch, which exports then report."""
@@ -198,9 +200,9 @@ class _Worktree(Export):
         git_dir, branch = self._workspace["git_dir"], self._workspace["branch"]
         files = {"HEAD": f"ref: {branch}\n", **({branch: f"{head}\n"} if head else {})}
         # The command was on another branch, so the checkpoint before this lacks the task's own.
-        if old and unexported.has_commits(self._git, [old], saved | self._known):
+        if old and unexported_work.has_commits(self._git, [old], saved | self._known):
             self._keep(old)
-        unfinished.remove_state_files(git_dir)
+        unfinished_operations.remove_state_files(git_dir)
         if not head:
             remove(os.path.join(git_dir, branch))
         write_files(git_dir, {f"{name}.lock": content for name, content in files.items()})

@@ -5,12 +5,12 @@ import os
 import shutil
 from typing import Any
 
-from agentguard.guest import unexported, unfinished
+from agentguard.guest import unexported_work, unfinished_operations
 from agentguard.guest.checkout import git_in
 from agentguard.guest.export import Export
 from agentguard.guest.fsutil import write_files
 from agentguard.guest.git import GitError, GuestGit
-from agentguard.guest.uncommitted import Uncommitted
+from agentguard.guest.worktree_snapshot import Uncommitted
 from agentguard.protocol.frames import BlockingChannel
 
 _NO_MAINTENANCE = ("-c", "maintenance.auto=false", "-c", "gc.auto=0")
@@ -39,14 +39,14 @@ class _Commits(Export):
         refs, workspace = self._refs(), self._workspace
         branch: str | None = refs.get(workspace["branch"], workspace["base"])
         head = self._head(refs) or branch
-        self._unfinished = unfinished.find(workspace["git_dir"], head)
+        self._unfinished = unfinished_operations.find(workspace["git_dir"], head)
         if self._unfinished or not head:
             return None
         write_files(self._scratch, {"HEAD": f"{head}\n"})
         with contextlib.suppress(GitError):  # a file may vanish as git reads it
             if self._has_uncommitted_changes(head):
                 self._left.append("uncommitted changes")
-        is_only_looking = branch and not unexported.has_commits(self._git, [head], [branch, *self._known])
+        is_only_looking = branch and not unexported_work.has_commits(self._git, [head], [branch, *self._known])
         return branch if is_only_looking else head
 
     def _has_uncommitted_changes(self, head: str) -> bool:
@@ -64,7 +64,7 @@ def _git_at_rest(request: dict[str, Any]) -> GuestGit:
     """Return git in the worktree. Raise GitError if that is in the middle of an operation."""
     os.umask(request["umask"])
     git = git_in(workspace := request["workspace"], GIT_EDITOR="true")
-    if operation := unfinished.find(workspace["git_dir"], git.run("rev-parse", "HEAD")):
+    if operation := unfinished_operations.find(workspace["git_dir"], git.run("rev-parse", "HEAD")):
         raise GitError(f"it has an unfinished {operation.name}")
     return git
 
@@ -97,7 +97,7 @@ def rebase(link: BlockingChannel, request: dict[str, Any]) -> None:
             git.run(*_NO_MAINTENANCE, "rebase", "--quiet", "--autostash", "--no-autosquash", "--onto", onto, fork)
     except GitError:
         conflicts = unmerged()
-        if unfinished.find(request["workspace"]["git_dir"], None):
+        if unfinished_operations.find(request["workspace"]["git_dir"], None):
             git.run(*_NO_MAINTENANCE, "rebase", "--abort")
         if not conflicts:
             raise

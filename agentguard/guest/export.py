@@ -11,11 +11,11 @@ import shutil
 import stat
 from typing import Any
 
-from agentguard.guest import unexported, unfinished
+from agentguard.guest import unexported_work, unfinished_operations
 from agentguard.guest.checkout import known_commits, submodules
 from agentguard.guest.fsutil import read_text, walk, write_files
 from agentguard.guest.git import GitError, GuestGit
-from agentguard.guest.uncommitted import Changes, Uncommitted
+from agentguard.guest.worktree_snapshot import Changes, Uncommitted
 from agentguard.protocol import frames
 
 _LEFTOVER_MESSAGE = f"{frames.LEFTOVER_SUBJECT}\n\nagentguard made this commit when the task ended.\n"
@@ -83,7 +83,7 @@ class Export:
         self._left: list[str] = []
         self._unsaved: dict[str, str] = {}
         self._only_staged: list[str] = []
-        self._unfinished: unfinished.Operation | None = None
+        self._unfinished: unfinished_operations.Operation | None = None
 
     def send(self, *, uncommitted_may_fail: bool = False) -> None:
         """Send the pack and the LFS files, then the tip and a list of what could not be exported."""
@@ -92,11 +92,14 @@ class Export:
             self._make_git_dir()
             refs = self._refs()
             tip = self._tip(refs, uncommitted_may_fail, whole=True)
-            left += unexported.refs(self._git, refs, self._known | {tip} if tip else self._known)
+            left += unexported_work.refs(self._git, refs, self._known | {tip} if tip else self._known)
             if self._own:
                 reached = {*self._known, *refs.values(), *filter(None, [tip])}
-                left += [*unexported.on_detached_head(self._git, self._own, reached), *unexported.in_git_dir(self._own)]
-            left += unexported.in_submodules(self._workspace)
+                left += [
+                    *unexported_work.on_detached_head(self._git, self._own, reached),
+                    *unexported_work.in_git_dir(self._own),
+                ]
+            left += unexported_work.in_submodules(self._workspace)
             self._send_work(tip)
         finally:
             shutil.rmtree(self._scratch, ignore_errors=True)
@@ -164,7 +167,7 @@ class Export:
         head = self._head(refs) or branch
         if head:
             write_files(self._scratch, {"HEAD": f"{head}\n"})
-        self._unfinished = unfinished.find(self._own, head) if self._own else None
+        self._unfinished = unfinished_operations.find(self._own, head) if self._own else None
         start = head
         if whole and self._unfinished and not (start := self._commit(self._unfinished.start or "")):
             return None
@@ -174,7 +177,7 @@ class Export:
             changes = uncommitted.changes(head)
             if whole and (changes.gone or changes.present or head != workspace["base"]):
                 self._link.send_message(event="changed")
-            self._unfinished = self._unfinished or (unfinished.CONFLICT if changes.unmerged else None)
+            self._unfinished = self._unfinished or (unfinished_operations.CONFLICT if changes.unmerged else None)
             if not self._unfinished:
                 self._only_staged = uncommitted.only_staged(changes)
             elif whole and start:
@@ -199,9 +202,9 @@ class Export:
         # `git rebase --quit` has left it, in a conflict, on a copy of only some of its commits.
         if start and branch and branch not in (start, head):
             is_partial = (
-                whole and self._unfinished and unexported.has_commits(self._git, [branch], [start, *self._known])
+                whole and self._unfinished and unexported_work.has_commits(self._git, [branch], [start, *self._known])
             )
-            if is_partial or not unexported.has_commits(self._git, [start], [branch, *self._known]):
+            if is_partial or not unexported_work.has_commits(self._git, [start], [branch, *self._known]):
                 return branch
         return start
 

@@ -14,7 +14,8 @@ import msgspec
 from msgspec import inspect
 
 from agentguard.errors import AgentGuardError
-from agentguard.policy.schema import CHECKS, FORMAT, NEVER_QUOTED, Policy
+from agentguard.policy.key_checks import CHECKS, NEVER_QUOTED
+from agentguard.policy.schema import FORMAT, Policy
 from agentguard.util import installation
 
 MAX_BYTES = 1024 * 1024

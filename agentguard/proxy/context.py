@@ -23,7 +23,7 @@ from agentguard.proxy.dial import Dialer, PrivateAddressError, Resolver, resolve
 from agentguard.proxy.http.body import Body
 from agentguard.proxy.http.http1 import Http1Server
 from agentguard.proxy.http.http2 import Http2ServerConnection
-from agentguard.proxy.http.issued import Issued
+from agentguard.proxy.http.issued_tokens import IssuedTokens
 from agentguard.proxy.http.messages import Client, End, Headers, Request, RequestRejectedError, Response, Server, header
 from agentguard.proxy.http.pool import ConnectionPool, Origin, UpstreamConnection
 from agentguard.proxy.http.request_validation import RequestHead
@@ -128,7 +128,7 @@ class ProxyContext:
         self.observer = observer
         self.record_replay: RecordReplay | None = None
         self.middleware: list[Middleware] = []  # the first is outermost
-        self.issued = Issued()
+        self.issued = IssuedTokens()
         self.turns = FairScheduler()
         self.traffic = Traffic()
         self.large_signed_bodies = asyncio.Semaphore(limits.LARGE_SIGNED_BODIES)

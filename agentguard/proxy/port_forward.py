@@ -8,7 +8,7 @@ import socket
 from agentguard.errors import AgentGuardError
 from agentguard.protocol.loopback import Loopback
 from agentguard.proxy.http import forward
-from agentguard.proxy.local import OWN_PORTS
+from agentguard.proxy.localhost import OWN_PORTS
 from agentguard.proxy.streams import FairScheduler, Plain
 from agentguard.proxy.task_group import BoundedTaskGroup
 

@@ -12,7 +12,7 @@ from agentguard.policy.hosts import WEB_PORTS, Target
 from agentguard.policy.network import is_private
 from agentguard.protocol import git_ssh
 from agentguard.protocol.loopback import Loopback
-from agentguard.proxy import limits, local, tunnel
+from agentguard.proxy import limits, localhost, tunnel
 from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.git_push import Pushes
 from agentguard.proxy.git_ssh import SshRelay
@@ -83,8 +83,8 @@ class Proxy:
                     break
                 head = request_validation.for_proxy(request)
                 target, tls = head.request.target, head.request.tls
-                if not tls and (server := await local.connect(inside, self._context, target)):
-                    await local.forward(Http1Client(client), server, head)
+                if not tls and (server := await localhost.connect(inside, self._context, target)):
+                    await localhost.forward(Http1Client(client), server, head)
                 else:
                     await handler.answer(head, Http1Client(client))
 
@@ -92,7 +92,7 @@ class Proxy:
         if not isinstance(await client.next_event(), h11.EndOfMessage):
             raise RequestRejectedError(400, "a CONNECT request has no body.")
         established = h11.Response(status_code=200, headers=[], reason=b"Connection established")
-        if own := await local.connect(inside, self._context, target):
+        if own := await localhost.connect(inside, self._context, target):
             with contextlib.closing(own):
                 await client.send(established)
                 return await forward.splice(client.raw(), own)

@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 
-from agentguard.agents.places import slug
+from agentguard.agents.path_mapping import slug
 
 from support import isolation
 from support.user import write

@@ -5,7 +5,18 @@ from typing import NamedTuple
 
 from agentguard.client.connection import caller
 from agentguard.errors import AgentGuardError
-from agentguard_tui import client, diff, formatting, landing, plans, programs, prompting, races, rewinding, starting
+from agentguard_tui import (
+    checkpoint_actions,
+    client,
+    diff,
+    external_programs,
+    formatting,
+    merge_actions,
+    plans,
+    prompt_actions,
+    races,
+    start_actions,
+)
 from agentguard_tui.context import ActionContext
 from agentguard_tui.dialogs import Dialog, show_toast
 from agentguard_tui.formatting import LIVE, Record
@@ -74,19 +85,21 @@ def _has_ended(_: TaskStates, task: Record) -> bool:
 ACTIONS = {
     "pick": Action("W", "Winner", "Compare it with a rival; merge one, clear the rest", races.pick, races.is_attempt),
     "plan": Action("L", "Plan", "Follow its plan's steps, and answer proposals", plans.show, plans.is_of_a_plan),
-    "fix": Action("F", "Fix", "Send a failed check or a conflict back to its agent", landing.fix, TaskStates.can_fix),
+    "fix": Action(
+        "F", "Fix", "Send a failed check or a conflict back to its agent", merge_actions.fix, TaskStates.can_fix
+    ),
     "prompt": Action(
         "p",
         "Prompt",
         "Give its agent a prompt, with your comments",
-        prompting.prompt,
+        prompt_actions.prompt,
         lambda _, task: task.get("agent_mode"),
     ),
     "attach": Action(
         "a",
         "Attach",
         "Use its terminal; ctrl+] comes back",
-        programs.attach,
+        external_programs.attach,
         lambda _, task: task["state"] == "running" and task["terminal"],
     ),
     "release": Action(
@@ -96,9 +109,9 @@ ACTIONS = {
         _release,
         lambda _, task: task["state"] == "finished" and task["held"],
     ),
-    "check": Action("C", "Check", "Run the project's check on the merged tree", landing.check, _has_work),
-    "merge": Action("m", "Merge", "Merge, squash or apply its branch", landing.merge, _has_work),
-    "resume": Action("r", "Resume", "Go on with it, in a fresh sandbox", starting.resume, _has_ended),
+    "check": Action("C", "Check", "Run the project's check on the merged tree", merge_actions.check, _has_work),
+    "merge": Action("m", "Merge", "Merge, squash or apply its branch", merge_actions.merge, _has_work),
+    "resume": Action("r", "Resume", "Go on with it, in a fresh sandbox", start_actions.resume, _has_ended),
     "stop": Action(
         "x",
         "Stop",
@@ -107,15 +120,19 @@ ACTIONS = {
         lambda _, task: task["state"] in ("starting", "running", "failed"),
     ),
     "remove": Action("d", "Remove", "Remove its worktree and output", _remove, _has_ended),
-    "pr": Action("P", "Pull request", "Push its branch, and open a pull request", landing.pull_request, _has_work),
-    "rebase": Action("b", "Rebase", "Rebase it onto the branch that it began on", landing.rebase, _has_work),
-    "shell": Action("$", "Shell", "Open a shell in it", programs.shell, lambda _, task: task["state"] == "running"),
-    "edit": Action("e", "Edit", "Open its branch in your editor", programs.edit, _has_work),
+    "pr": Action(
+        "P", "Pull request", "Push its branch, and open a pull request", merge_actions.pull_request, _has_work
+    ),
+    "rebase": Action("b", "Rebase", "Rebase it onto the branch that it began on", merge_actions.rebase, _has_work),
+    "shell": Action(
+        "$", "Shell", "Open a shell in it", external_programs.shell, lambda _, task: task["state"] == "running"
+    ),
+    "edit": Action("e", "Edit", "Open its branch in your editor", external_programs.edit, _has_work),
 }
 
 TIMELINE_ACTIONS = {
-    "checkpoint": rewinding.checkpoint,
-    "rewind": rewinding.rewind,
-    "undo": rewinding.undo,
-    "fork": starting.fork,
+    "checkpoint": checkpoint_actions.checkpoint,
+    "rewind": checkpoint_actions.rewind,
+    "undo": checkpoint_actions.undo,
+    "fork": start_actions.fork,
 }

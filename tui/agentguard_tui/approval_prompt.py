@@ -22,7 +22,7 @@ from agentguard_tui import client, diff
 from agentguard_tui.dialogs import show_failure, show_toast
 from agentguard_tui.formatting import Record, duration, plain, wrapped
 from agentguard_tui.key_bar import Choice
-from agentguard_tui.lines import Lines, note
+from agentguard_tui.line_view import Lines, note
 
 STILL_SECONDS = 0.8
 

@@ -11,7 +11,7 @@ from textual.widgets import ContentSwitcher, Tab, Tabs
 from agentguard_tui import diff, formatting, pane_render, panes, summary
 from agentguard_tui.diff_view import DiffView, FileList
 from agentguard_tui.formatting import Record, plain
-from agentguard_tui.lines import Lines, note
+from agentguard_tui.line_view import Lines, note
 from agentguard_tui.state import TaskStates
 from agentguard_tui.timeline import Timeline
 

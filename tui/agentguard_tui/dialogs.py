@@ -13,7 +13,7 @@ from textual.widgets import Static
 from agentguard.errors import AgentGuardError
 from agentguard_tui.formatting import plain
 from agentguard_tui.key_bar import Choice
-from agentguard_tui.lines import Lines, Sheet
+from agentguard_tui.line_view import Lines, Sheet
 from agentguard_tui.toasts import Toast
 
 TOAST_SECONDS = 5

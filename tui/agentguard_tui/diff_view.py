@@ -15,7 +15,7 @@ from textual.strip import Strip
 from agentguard_tui import formatting
 from agentguard_tui.diff import Comment, FileDiff, RenderedDiff
 from agentguard_tui.formatting import Record, plain
-from agentguard_tui.lines import Lines, Sheet, note
+from agentguard_tui.line_view import Lines, Sheet, note
 
 _CURSOR = {True: Style(bgcolor="#27456e"), False: Style(bgcolor="#c4ddfb")}
 _LETTERS = {"created": ("A", "green"), "changed": ("M", "blue"), "deleted": ("D", "red"), "renamed": ("R", "cyan")}

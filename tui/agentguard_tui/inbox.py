@@ -12,7 +12,7 @@ from textual.widgets import Footer, OptionList, Static
 from agentguard_tui import formatting
 from agentguard_tui.approval_prompt import Prompt, time_left
 from agentguard_tui.formatting import Record, plain
-from agentguard_tui.lines import Lines
+from agentguard_tui.line_view import Lines
 from agentguard_tui.state import TaskStates
 from agentguard_tui.status import StatusBar
 from agentguard_tui.toasts import ToastBar

@@ -11,7 +11,7 @@ from textual.screen import Screen
 from textual.widgets import Input, Label, Static
 
 from agentguard.errors import AgentGuardError
-from agentguard_tui import help_screen, prompting, starting
+from agentguard_tui import help_screen, prompt_actions, start_actions
 from agentguard_tui.actions import ACTIONS, TIMELINE_ACTIONS
 from agentguard_tui.approval_prompt import Prompt
 from agentguard_tui.context import ActionContext
@@ -172,14 +172,14 @@ class MainScreen(Screen[None]):
         return True
 
     def action_start(self) -> None:
-        self._run_action(starting.start, self.chosen)
+        self._run_action(start_actions.start, self.chosen)
 
     def action_do(self, name: str) -> None:
         if (task := self.chosen) and ACTIONS[name].possible(self._board, task):
             self._run_action(ACTIONS[name].run, task)
 
     def action_comment(self) -> None:
-        self._run_action(prompting.comment, self.chosen)
+        self._run_action(prompt_actions.comment, self.chosen)
 
     def action_select(self) -> None:
         self.details.diff.action_select()

@@ -12,7 +12,7 @@ from agentguard.errors import AgentGuardError
 from agentguard_tui import client, diff, formatting, pane_render
 from agentguard_tui.diff_view import DiffView
 from agentguard_tui.formatting import Record, plain
-from agentguard_tui.lines import Lines, Sheet, note
+from agentguard_tui.line_view import Lines, Sheet, note
 from agentguard_tui.review import Review
 from agentguard_tui.timeline import Timeline
 

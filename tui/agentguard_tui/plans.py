@@ -13,7 +13,7 @@ from agentguard_tui.context import ActionContext
 from agentguard_tui.dialogs import Dialog
 from agentguard_tui.formatting import Record, plain
 from agentguard_tui.key_bar import Choice
-from agentguard_tui.lines import Lines
+from agentguard_tui.line_view import Lines
 from agentguard_tui.state import TaskStates
 
 _REFRESH_SECONDS = 1  # the record is a file, whose changes the daemon does not announce

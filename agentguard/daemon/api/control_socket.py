@@ -10,12 +10,19 @@ from agentguard.daemon.api.dbus_manager import BusManager
 from agentguard.daemon.api.dispatch import Dispatcher, Text
 from agentguard.daemon.api.errors import failure_of
 from agentguard.errors import AgentGuardError, InvalidArgumentError
-from agentguard.protocol import control, frames
+from agentguard.protocol import control, daemon_requests, frames, policy_requests, task_requests
 from agentguard.protocol.channel import Channel, ChannelClosedError
 
 _FRAME_LIMIT = 32 * 1024 * 1024  # several times the kernel's limit on arguments and variables
-_ANY_PROTOCOL = (control.Status, control.Shutdown)  # so that any release can find and stop any daemon
-_FOLLOWING = (control.Logs, control.Watch, control.WatchTask, control.WatchScreen, control.FollowAlerts, control.Wait)
+_ANY_PROTOCOL = (daemon_requests.Status, daemon_requests.Shutdown)  # so that any release can find and stop any daemon
+_FOLLOWING = (
+    task_requests.Logs,
+    task_requests.Watch,
+    task_requests.WatchTask,
+    task_requests.WatchScreen,
+    policy_requests.FollowAlerts,
+    task_requests.Wait,
+)
 
 
 class ControlServer:

@@ -14,9 +14,9 @@ from agentguard.daemon.state import trash
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
 from agentguard.git.repository import discover
+from agentguard.policy.key_checks import image_name
 from agentguard.policy.load import load
-from agentguard.policy.schema import image_name
-from agentguard.protocol import control, frames
+from agentguard.protocol import daemon_requests, frames
 from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.sandbox.base import GUEST_FRAME_LIMIT
 from agentguard.sandbox.microvm import image, initramfs
@@ -30,7 +30,7 @@ from agentguard.util.aio import run_until
 class Images:
     """Handles one `image` request."""
 
-    def __init__(self, manager: TaskManager, client: Channel, request: control.Image) -> None:
+    def __init__(self, manager: TaskManager, client: Channel, request: daemon_requests.Image) -> None:
         self._manager, self._client, self._request = manager, client, request
         self._data_dir = manager.data_dir
 

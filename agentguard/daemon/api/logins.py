@@ -14,7 +14,7 @@ from agentguard.daemon.planning.proxy_config import ProxyPlan
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
 from agentguard.policy.load import load
-from agentguard.protocol import channel, control, frames, guest_messages
+from agentguard.protocol import channel, daemon_requests, frames, guest_messages
 from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.protocol.control import Caller
 from agentguard.protocol.runner import TerminalInfo
@@ -52,11 +52,11 @@ class Logins:
         self._manager = manager
         self._signing_in = asyncio.Lock()
 
-    def forget(self, request: control.Logout) -> bool:
+    def forget(self, request: daemon_requests.Logout) -> bool:
         _check_agent(request.agent, request.caller)
         return self._manager.token_refresher.store.remove()
 
-    async def sign_in(self, client: Channel, request: control.Login) -> _Fields:
+    async def sign_in(self, client: Channel, request: daemon_requests.Login) -> _Fields:
         manager, caller = self._manager, request.caller
         _check_agent(request.agent, caller)
         if self._signing_in.locked():

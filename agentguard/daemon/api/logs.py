@@ -7,7 +7,7 @@ from typing import Any
 
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import InvalidArgumentError
-from agentguard.protocol import control, frames
+from agentguard.protocol import frames, task_requests
 from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.runner.output_log import OutputReader, directory_in
 from agentguard.util.aio import run_until
@@ -26,7 +26,7 @@ def _position(reader: OutputReader) -> str:
     return "{}:{}".format(*reader.position)
 
 
-async def send(manager: TaskManager, client: Channel, request: control.Logs) -> None:
+async def send(manager: TaskManager, client: Channel, request: task_requests.Logs) -> None:
     """Send the log's frames. With `follow`, go on until the task's run ends.
 
     A `position` message comes at the start and before each frame. It says where to go on once that frame is in.
@@ -53,7 +53,7 @@ async def send(manager: TaskManager, client: Channel, request: control.Logs) -> 
     await run_until(serve(), client.receive(), ChannelClosedError())
 
 
-async def read(manager: TaskManager, request: control.ReadOutput) -> dict[str, Any]:
+async def read(manager: TaskManager, request: task_requests.ReadOutput) -> dict[str, Any]:
     """Return the next piece of the log (in JSON, as base64), the position after it, and whether no more will come."""
     reader = _reader(manager, request.name, request.position)
     if not (data := _piece(reader)) and (runner := manager.runner(request.name)):
@@ -64,7 +64,7 @@ async def read(manager: TaskManager, request: control.ReadOutput) -> dict[str, A
     return {"data": data, "next": _position(reader), "ended": not data and not manager.runner(request.name)}
 
 
-async def transcript(manager: TaskManager, request: control.Transcript) -> str:
+async def transcript(manager: TaskManager, request: task_requests.Transcript) -> str:
     """Render the end of the log as text."""
     from agentguard.runner.transcript import MAX_BYTES, render  # pyte is slow to load
 

@@ -23,7 +23,7 @@ from agentguard.daemon.runners.handle import Runner
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.watchers.file_changes import FileChange
 from agentguard.gate.protected_paths import listed
-from agentguard.protocol import control, frames
+from agentguard.protocol import frames, policy_requests, task_requests
 from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.protocol.events import DaemonEvent, NetworkActivity, TaskChanged, TaskRemoved
 from agentguard.protocol.run_state import Activity
@@ -96,7 +96,7 @@ class Subscriptions:
                 for old in [one for one in self._activity if one not in self._live][:-_KEPT_RUNS]:
                     del self._activity[old]
 
-    async def everything(self, client: Channel, request: control.Watch) -> None:
+    async def everything(self, client: Channel, request: task_requests.Watch) -> None:
         """Serve `watch`: stream the changes to all tasks and approvals, and resource usage."""
         manager = self._manager
 
@@ -154,7 +154,7 @@ class Subscriptions:
                 feed.send({"event": "usage", "tasks": tasks})
             await asyncio.sleep(SAMPLE_SECONDS)
 
-    async def task(self, client: Channel, request: control.WatchTask) -> None:
+    async def task(self, client: Channel, request: task_requests.WatchTask) -> None:
         """Serve `watch-task`: stream one task's network activity and file changes."""
         task = self._manager.task(name := request.name)
 
@@ -173,7 +173,7 @@ class Subscriptions:
         with self._manager.events.listening(on_event), self._files.subscribed(on_files, name):
             await run_until(feed.run(), client.receive(), ChannelClosedError())
 
-    async def screen(self, client: Channel, request: control.WatchScreen) -> None:
+    async def screen(self, client: Channel, request: task_requests.WatchScreen) -> None:
         """Stream a task's screen until this run ends. Without a terminal, or after it, send its output's end."""
         task, runner = self._manager.task(request.name), self._manager.runner(request.name)
         if runner and task.terminal and task.state == State.RUNNING:
@@ -188,7 +188,7 @@ class Subscriptions:
         sending = stream_screen(ScreenFollower(screen), client, next_change, lambda: _read_tail(log, screen))
         return await run_until(sending, client.receive(), ChannelClosedError())
 
-    def policy(self, request: control.TaskPolicy) -> _Fields:
+    def policy(self, request: policy_requests.TaskPolicy) -> _Fields:
         """Return a task's protected paths, and its frozen policy with what approvals have added since."""
         frozen = self._manager.database.frozen(self._manager.task(request.name))
         return {"policy": frozen.policy, "protected": [*frozen.protected, *listed("protected")]}

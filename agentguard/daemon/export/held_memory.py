@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 from agentguard import paths
 from agentguard.agents import conversations
 from agentguard.agents.memory import Known, Memory, digest
-from agentguard.agents.places import Places
+from agentguard.agents.path_mapping import PathMapping
 from agentguard.agents.user_config import MAX_FILE, SecretPaths
 from agentguard.daemon.planning.sandbox_request import describe_workspace
 from agentguard.daemon.state.task import Task
@@ -91,7 +91,7 @@ def changes(task: Task, frozen: TaskConfig, names: Iterable[str], *, refuse: boo
     if not (names := list(names)) or not (memory := Memory.load(task.directory)):
         return []
     agent = frozen.policy.agent
-    places = Places(agent, memory.env, repo=task.worktree, cwd=frozen.cwd, main_worktree=memory.main_worktree)
+    places = PathMapping(agent, memory.env, repo=task.worktree, cwd=frozen.cwd, main_worktree=memory.main_worktree)
     secret_paths, found = SecretPaths(agent, memory.env, frozen.hidden), []
     for name in (name for name in names if name in memory.held):
         in_home, known, text = name.startswith("~/"), memory.known.get(name, Known([])), memory.held[name]

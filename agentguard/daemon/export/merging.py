@@ -21,7 +21,7 @@ from agentguard.git.command import lines
 from agentguard.git.mirror import history_refs
 from agentguard.git.repository import Repository, discover, user_git
 from agentguard.git.temp_repo import JOURNAL, TempRepo, temp_repo
-from agentguard.protocol import control
+from agentguard.protocol import review_requests
 from agentguard.protocol.control import Caller
 
 
@@ -77,7 +77,7 @@ def _merger(
             yield Merger(selector, task.name, task.branch_name, checked.vetted if checked else gate_state.vetted, gate)
 
 
-def merge(task: Task, frozen: TaskConfig, request: control.Merge) -> dict[str, Any]:
+def merge(task: Task, frozen: TaskConfig, request: review_requests.Merge) -> dict[str, Any]:
     """Bring the task's branch into the user's checkout, and return the outcome.
 
     The caller saves the task, and then calls `finish`.

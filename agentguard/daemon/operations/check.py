@@ -23,7 +23,7 @@ from agentguard.gate.branch import short_name
 from agentguard.git import lfs
 from agentguard.policy import repo_trust
 from agentguard.policy.load import load
-from agentguard.protocol import control
+from agentguard.protocol import control, review_requests
 from agentguard.protocol.channel import Channel
 
 _TAIL_BYTES = 6000
@@ -31,7 +31,7 @@ _TAIL_BYTES = 6000
 _Fields = dict[str, Any]
 
 
-async def preview(manager: TaskManager, request: control.PreviewMerge) -> _Fields:
+async def preview(manager: TaskManager, request: review_requests.PreviewMerge) -> _Fields:
     """Return the paths in which a merge would conflict, with a prompt that has the agent resolve them."""
     async with live_branch.whole_work(manager, request.name, request.caller) as (task, frozen, _):
         return _outcome(task, await asyncio.to_thread(merging.preview, task, frozen, request.caller, request.onto))
@@ -52,7 +52,9 @@ def _outcome(task: Task, merge: merging.Preview) -> _Fields:
     return fields | fix_prompts.for_conflict(task.name, into, merge.conflicts)
 
 
-async def check(manager: TaskManager, cleanup: Cleanup, client: Channel | None, request: control.Check) -> _Fields:
+async def check(
+    manager: TaskManager, cleanup: Cleanup, client: Channel | None, request: review_requests.Check
+) -> _Fields:
     """Check a task, record the result in it, and return the outcome. A client gets the output as it comes."""
     with tempfile.TemporaryFile(dir=manager.data_dir, buffering=0) as pack:
         async with live_branch.whole_work(manager, request.name, request.caller) as (task, frozen, notices):
@@ -80,7 +82,7 @@ async def check(manager: TaskManager, cleanup: Cleanup, client: Channel | None, 
 
 
 def _start_request(
-    task: Task, frozen: TaskConfig, request: control.Check, merge: merging.Preview
+    task: Task, frozen: TaskConfig, request: review_requests.Check, merge: merging.Preview
 ) -> control.StartRequest:
     """Build the request for a check's sandbox, with the task's threat level and flags, but no published port."""
     network = {key: value for key, value in frozen.flags.get("network", {}).items() if key != "publish"}

@@ -14,7 +14,7 @@ from agentguard.daemon.export import publish_branch, receive, worker_pool
 from agentguard.daemon.export.gate_rules import gate_of
 from agentguard.daemon.operations import relocation
 from agentguard.daemon.operations.guest_client import Ask, guest_of
-from agentguard.daemon.planning.request import ForkRequest
+from agentguard.daemon.planning.fork_request import ForkRequest
 from agentguard.daemon.runners.handle import Runner
 from agentguard.daemon.runners.startup import Startup
 from agentguard.daemon.state.disk import RESERVE_BYTES

@@ -8,7 +8,7 @@ import sqlite3
 from typing import Any
 
 from agentguard.agents import arguments
-from agentguard.daemon.export import merging, only_copy, publish_branch, worker_pool
+from agentguard.daemon.export import merging, publish_branch, unsaved_work, worker_pool
 from agentguard.daemon.operations.checkpoints import checkpoint_store_of
 from agentguard.daemon.state import trash
 from agentguard.daemon.state.lifecycle import Event, State
@@ -22,7 +22,7 @@ from agentguard.util.durations import seconds
 
 
 def _only_here(task: Task, frozen: TaskConfig) -> str | None:
-    return only_copy.describe(task, frozen, checkpoint_store_of(task) if task.keeps_work else None)
+    return unsaved_work.describe(task, frozen, checkpoint_store_of(task) if task.keeps_work else None)
 
 
 def _is_merged(task: Task, frozen: TaskConfig, own_tips: dict[str, list[str]]) -> bool:
@@ -33,7 +33,7 @@ def _is_merged(task: Task, frozen: TaskConfig, own_tips: dict[str, list[str]]) -
     user = publish_branch.user_repo_git(task, frozen)
     if frozen.common_dir not in own_tips:
         own_tips[frozen.common_dir] = branch.own_branch_tips(user)
-    return bool(only_copy.merged_tip(task, user, own_tips[frozen.common_dir]))
+    return bool(unsaved_work.merged_tip(task, user, own_tips[frozen.common_dir]))
 
 
 def _kept_conversation(task: Task, frozen: TaskConfig) -> str | None:
@@ -53,7 +53,7 @@ def _tidy_repository(task: Task, frozen: TaskConfig, with_branch: bool) -> bool:
         return False
     if os.path.isdir(task.opened):
         user.attempt("worktree", "remove", "--force", task.opened)
-    if merged := only_copy.merged_tip(task, user):
+    if merged := unsaved_work.merged_tip(task, user):
         branch.delete(user, task.branch_name, merged)
     elif with_branch and task.tip and not task.gate_state.user_commits:
         branch.delete(user, task.branch_name, task.tip)

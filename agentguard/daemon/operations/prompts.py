@@ -20,7 +20,7 @@ from agentguard.daemon.state.printed_notices import PrintedNotices
 from agentguard.daemon.state.task import QueuedPrompt, Task
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError, WrongStateError
-from agentguard.protocol import control
+from agentguard.protocol import control, task_requests
 from agentguard.protocol import runner as messages
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.protocol.events import DaemonEvent, TaskChanged
@@ -44,7 +44,7 @@ class Prompts:
         """Tell whether a task whose run is over is about to be resumed with its queued prompts."""
         return name in self._continuing
 
-    async def send(self, request: control.Send) -> dict[str, Any]:
+    async def send(self, request: task_requests.Send) -> dict[str, Any]:
         """Give an agent a prompt. Return the task's record, in which `delivery` is sent, queued or resumed."""
         name, text = request.name, prompts.as_typed(request.text)
         while True:

@@ -20,7 +20,7 @@ from agentguard.gate.branch import short_name
 from agentguard.git.command import Git, GitCommandError
 from agentguard.git.repository import user_git
 from agentguard.policy.load import load
-from agentguard.protocol import control
+from agentguard.protocol import control, review_requests
 from agentguard.terminal.ansi import visible
 from agentguard.util.search_path import SearchPath
 
@@ -56,14 +56,14 @@ class Proposal(msgspec.Struct, frozen=True, kw_only=True):
         return f"refs/remotes/{self.remote}/{self.branch}"
 
 
-async def show(manager: TaskManager, request: control.ShowPullRequest) -> dict[str, Any]:
+async def show(manager: TaskManager, request: review_requests.ShowPullRequest) -> dict[str, Any]:
     """Return the proposal, with the token that `create` needs."""
     async with live_branch.whole_work(manager, request.name, request.caller) as (task, frozen, notices):
         proposal = await asyncio.to_thread(_propose, task, frozen, request, manager.database.trusted())
         return {**msgspec.to_builtins(proposal), "token": proposal.token, "notices": notices, "task": task.public()}
 
 
-async def create(manager: TaskManager, request: control.OpenPullRequest) -> dict[str, Any]:
+async def create(manager: TaskManager, request: review_requests.OpenPullRequest) -> dict[str, Any]:
     """Push, and open the request unless the task has one for that branch already."""
     async with live_branch.whole_work(manager, request.name, request.caller) as (task, frozen, _):
         proposal = await asyncio.to_thread(_propose, task, frozen, request, manager.database.trusted())
@@ -103,7 +103,9 @@ def _url(user: Git, remote: str, *options: str) -> str:
     return re.sub(r"^(https?://)[^/]*@", r"\1", os.fsdecode(done.stdout).strip())
 
 
-def _propose(task: Task, frozen: TaskConfig, asked: control.ShowPullRequest, trusted: set[tuple[str, str]]) -> Proposal:
+def _propose(
+    task: Task, frozen: TaskConfig, asked: review_requests.ShowPullRequest, trusted: set[tuple[str, str]]
+) -> Proposal:
     user = _git(task, frozen, asked.caller)
     tip = publish_branch.branch_tip(task, user)
     if task.from_edits:
@@ -151,7 +153,7 @@ def _propose(task: Task, frozen: TaskConfig, asked: control.ShowPullRequest, tru
     )
 
 
-def _base(user: Git, base_ref: str | None, asked: control.ShowPullRequest) -> tuple[str, str]:
+def _base(user: Git, base_ref: str | None, asked: review_requests.ShowPullRequest) -> tuple[str, str]:
     """Return the remote and the branch that the request is for: the upstream of the branch that the task began on."""
     name = short_name(base_ref)
     if base_ref and base_ref.startswith("refs/remotes/"):

@@ -14,11 +14,11 @@ from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError, WrongStateError
 from agentguard.gate.branch import short_name
 from agentguard.git.mirror import history_refs
-from agentguard.protocol import control, guest_messages
+from agentguard.protocol import guest_messages, review_requests
 from agentguard.protocol.channel import ChannelClosedError
 
 
-async def rebase(manager: TaskManager, request: control.Rebase) -> dict[str, Any]:
+async def rebase(manager: TaskManager, request: review_requests.Rebase) -> dict[str, Any]:
     """Rebase a task onto the present tip of the branch that it began on, and return the outcome."""
     await sync.sync(manager, name := request.name, request.caller)
     async with manager.exclusive(name) as task:

@@ -6,7 +6,7 @@ import os
 import tempfile
 from typing import IO, Any
 
-from agentguard.daemon.export import held_memory, merging, only_copy, publish_branch, receive
+from agentguard.daemon.export import held_memory, merging, publish_branch, receive, unsaved_work
 from agentguard.daemon.export.gate_rules import gate_of, worker_for
 from agentguard.daemon.operations import live_branch
 from agentguard.daemon.operations.preconditions import require_exported
@@ -19,7 +19,7 @@ from agentguard.gate import branch, recheck
 from agentguard.gate import worker_messages as messages
 from agentguard.gate.quarantine import Quarantine
 from agentguard.git.command import Git
-from agentguard.protocol import control
+from agentguard.protocol import review_requests
 from agentguard.protocol.channel import ChannelClosedError
 
 _MAX_COMMITS = 100
@@ -69,12 +69,12 @@ class Review:
         notes, task = await self.diff(name, out, stat=stat, context=context), self._manager.task(name)
         return {**notes, "commits": await asyncio.to_thread(_commits, task, self._database.frozen(task))}
 
-    async def merge(self, request: control.Merge) -> _Notes:
+    async def merge(self, request: review_requests.Merge) -> _Notes:
         """Bring a task's branch into the user's checkout."""
         async with live_branch.whole_work(self._manager, request.name, request.caller) as (task, frozen, notices):
             outcome = await asyncio.to_thread(merging.merge, task, frozen, request)
             user = publish_branch.user_repo_git(task, frozen)
-            if await asyncio.to_thread(only_copy.merged_tip, task, user):
+            if await asyncio.to_thread(unsaved_work.merged_tip, task, user):
                 task.merged, task.conflicts = task.is_all_on_branch, {}
             self._manager.record_merge(task, outcome)
             public = {key: outcome[key] for key in ("how", "checkout", "into", "head", "files")}

@@ -7,7 +7,7 @@ from agentguard.daemon.runners.startup import StartOptions, Startup
 from agentguard.daemon.state.printed_notices import PrintedNotices
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
-from agentguard.protocol import control
+from agentguard.protocol import control, task_requests
 from agentguard.protocol import runner as messages
 from agentguard.protocol.channel import Channel
 
@@ -29,10 +29,10 @@ class RunOperations:
     def __init__(self, manager: TaskManager) -> None:
         self._manager = manager
 
-    async def run(self, client: Channel, request: control.Run) -> object:
+    async def run(self, client: Channel, request: task_requests.Run) -> object:
         return await self.start(client, await self._manager.create(request.request))
 
-    async def resume(self, client: Channel, request: control.Resume) -> object:
+    async def resume(self, client: Channel, request: task_requests.Resume) -> object:
         return await self.start(client, await sync.resume(self._manager, request.name, request.request))
 
     async def start(self, client: Channel, startup: Startup) -> object:
@@ -58,7 +58,7 @@ class RunOperations:
 
         await self._manager.start(startup, None, options)
 
-    async def keep_sandbox(self, client: Channel, request: control.Sandbox) -> None:
+    async def keep_sandbox(self, client: Channel, request: task_requests.Sandbox) -> None:
         """Run a sandbox with no command until its owner sends any message or exits."""
         startup = await self._manager.create(request.request)
         startup.task.command = list(_SDK_COMMAND)  # the request's command is only what a resume would run
@@ -70,7 +70,7 @@ class RunOperations:
 
         await self._manager.start(startup, client, options)
 
-    async def attach(self, client: Channel, request: control.Attach) -> None:
+    async def attach(self, client: Channel, request: task_requests.Attach) -> None:
         runner = self._manager.running(name := request.name)
         if not runner.task.terminal:
             if runner.task.command == _SDK_COMMAND:
@@ -85,6 +85,6 @@ class RunOperations:
         client.send_message({"event": "started"})
         await runner.pass_client(client, messages.Attach(terminal))
 
-    async def serve_exec(self, client: Channel, request: control.ExecSession) -> None:
+    async def serve_exec(self, client: Channel, request: task_requests.ExecSession) -> None:
         runner = self._manager.running(request.name, "To work in it: agentguard resume {} -- sh")
         await runner.pass_client(client, messages.ServeExec(request.watching))

@@ -8,7 +8,7 @@ from agentguard.daemon.operations.prompts import Prompts
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import NoSuchTaskError
-from agentguard.protocol import control, events
+from agentguard.protocol import events, task_requests
 from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.util.aio import run_until
 
@@ -22,12 +22,12 @@ class Waiter:
     def __init__(self, manager: TaskManager, prompts: Prompts) -> None:
         self._manager, self._prompts = manager, prompts
 
-    async def wait(self, client: Channel | None, request: control.Wait) -> dict[str, Any]:
+    async def wait(self, client: Channel | None, request: task_requests.Wait) -> dict[str, Any]:
         """Return `timed_out`, and `tasks`: the records, each with the `reason` why it is not waited for, or null."""
         waiting = self._wait(request)
         return await (run_until(waiting, client.receive(), ChannelClosedError()) if client else waiting)
 
-    async def _wait(self, request: control.Wait) -> dict[str, Any]:
+    async def _wait(self, request: task_requests.Wait) -> dict[str, Any]:
         records = {name: self._manager.task(name).public() for name in request.names}
         changed, enough = asyncio.Event(), any if request.any else all
 

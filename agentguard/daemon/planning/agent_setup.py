@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 
 from agentguard.agents import arguments, config_formats, conversations, home, memory
-from agentguard.agents.places import Places
+from agentguard.agents.path_mapping import PathMapping
 from agentguard.credentials.secrets import Secret
-from agentguard.daemon.planning.request import ForkRequest
+from agentguard.daemon.planning.fork_request import ForkRequest
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import NAME, SCRATCH_ROOT, Task
 from agentguard.daemon.state.task_config import TaskConfig
@@ -79,9 +79,9 @@ def plan(
 ) -> AgentSetup:
     """Read the user's set-up for the task's agent. Blocks on the disk, and changes nothing."""
     agent, is_fork = policy.agent, isinstance(request, ForkRequest)
-    places = Places(agent, request.env, repo=SCRATCH_ROOT, cwd=cwd)
+    places = PathMapping(agent, request.env, repo=SCRATCH_ROOT, cwd=cwd)
     if repository:
-        places = Places.of(agent, request.env, repository, ignored, cwd)
+        places = PathMapping.of(agent, request.env, repository, ignored, cwd)
     seed = home.build(
         places,
         secrets,

@@ -15,10 +15,10 @@ from agentguard import paths
 from agentguard.agents import acp, arguments, launchers, prompts
 from agentguard.credentials.secrets import files, redact
 from agentguard.daemon.planning import agent_setup, carry, environment, providers, proxy_config, toolchain_setup
+from agentguard.daemon.planning.fork_request import ForkRequest
 from agentguard.daemon.planning.project import discovery
 from agentguard.daemon.planning.project.setup import Project, ProjectSetup
 from agentguard.daemon.planning.proxy_config import ProxyPlan
-from agentguard.daemon.planning.request import ForkRequest
 from agentguard.daemon.planning.sandbox_request import Carried, amounts, mount_request
 from agentguard.daemon.state.task import SCRATCH_ROOT, GateState, Task, check_group_name, check_name, now
 from agentguard.daemon.state.task_config import TaskConfig

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from agentguard import paths
 from agentguard.agents import arguments, home, provider_keys, provider_setup, providers, user_config
-from agentguard.agents.lookup import EffectiveSettings
+from agentguard.agents.effective_settings import EffectiveSettings
 from agentguard.agents.provider_setup import ProviderSetup, UnsupportedProviderError
 from agentguard.agents.providers import Endpoint
 from agentguard.credentials.secrets import Secret

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from agentguard import __version__
-from agentguard.daemon.runners import sealing
+from agentguard.daemon.runners import encrypted_environment
 from agentguard.daemon.runners.budgets import Budgets
 from agentguard.daemon.runners.calls import RunnerCalls
 from agentguard.daemon.runners.prices import PriceCache
@@ -101,10 +101,10 @@ class Runner:
         number, dollars = self.granted
         return self._spending.reserved + (dollars if number > self._spending.admitted else 0)
 
-    def caller(self) -> sealing.CallerContext:
+    def caller(self) -> encrypted_environment.CallerContext:
         """Return the environment that started the run."""
         try:
-            return sealing.unseal(self.registration.key, self.sealed)
+            return encrypted_environment.unseal(self.registration.key, self.sealed)
         except ValueError as error:
             raise AgentGuardError(f"cannot tell how {self.task.name} was started: {error}.", "Resume it.") from None
 

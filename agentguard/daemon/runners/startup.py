@@ -16,7 +16,7 @@ from agentguard.daemon.planning import record_replay
 from agentguard.daemon.planning.planner import LaunchPlan
 from agentguard.daemon.planning.project import drivers
 from agentguard.daemon.planning.sandbox_request import describe_workspace
-from agentguard.daemon.runners import configuration, sealing
+from agentguard.daemon.runners import configuration, encrypted_environment
 from agentguard.daemon.runners.handle import Runner
 from agentguard.daemon.state.audit_writer import policy_for_the_log
 from agentguard.daemon.state.lifecycle import Event
@@ -110,7 +110,9 @@ class Startup:
     def _configure(self) -> None:
         launch, runner = self.launch, self.runner
         sources = {secret.name: secret.origin for secret in launch.proxy.every_secret if secret.origin}
-        runner.registration.key, runner.sealed = sealing.seal(sealing.CallerContext(dict(launch.env), sources))
+        runner.registration.key, runner.sealed = encrypted_environment.seal(
+            encrypted_environment.CallerContext(dict(launch.env), sources)
+        )
         runner.apply(RunState(refused=self.task.refused, used=Used(disk=self.task.used.disk)))
         self.task.recorded_to = self.task.replayed_from = None
         runner.link.send(configuration.configure(launch, runner.files.directory, runner.sealed))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from agentguard.util import installation
 
-with installation.open_file(os.path.join(os.path.dirname(__file__), "places.toml")) as _file:
+with installation.open_file(os.path.join(os.path.dirname(__file__), "config_locations.toml")) as _file:
     PLACES = tomllib.load(_file)
 
 MAX_SCRIPT_BYTES = 256 * 1024

@@ -19,7 +19,7 @@ from agentguard.gate.rules import GateRules, cleaned_from
 from agentguard.gate.symlinks import links_in
 from agentguard.gate.worker import review_warnings
 from agentguard.gate.worker.trees import Node, Trees, content_id, node_of
-from agentguard.gate.worker.unfiltered import FilterFinder
+from agentguard.gate.worker.unfiltered_files import FilterFinder
 from agentguard.gate.worker_messages import CheckMerge
 from agentguard.git.command import Git, lines
 from agentguard.git.working_copy import folders_of

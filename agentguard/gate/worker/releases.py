@@ -10,7 +10,7 @@ from agentguard.gate.rules import GateRules, cleaned_from
 from agentguard.gate.worker import check
 from agentguard.gate.worker.link import Link
 from agentguard.gate.worker.trees import content_id, node_of
-from agentguard.gate.worker.unfiltered import FilterFinder
+from agentguard.gate.worker.unfiltered_files import FilterFinder
 
 _MAX_SUMMARIES = 100
 

@@ -3,7 +3,8 @@
 import json
 import socket
 
-from agentguard.protocol import control, frames
+from agentguard.daemon.api import dispatch  # noqa: F401 (it loads every kind of request)
+from agentguard.protocol import control, daemon_requests, frames, policy_requests
 
 
 def send(user, data):
@@ -41,5 +42,5 @@ def test_a_bad_request_is_told_what_is_wrong_and_every_kind_has_a_handler(user):
     ]:
         assert words in send(user, data)["message"]
     for kind in kinds():
-        if kind not in (control.Shutdown, control.FollowAlerts):  # the second has nothing to say yet
+        if kind not in (daemon_requests.Shutdown, policy_requests.FollowAlerts):  # the second has nothing to say yet
             assert "does not understand" not in send(user, request(kind.__struct_config__.tag)).get("message", "")

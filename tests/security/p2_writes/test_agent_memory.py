@@ -5,7 +5,7 @@ import json
 import pytest
 
 from agentguard.agents.memory import Memory
-from agentguard.agents.places import slug
+from agentguard.agents.path_mapping import slug
 
 from support.agent_setups import plant
 from support.user import secret

@@ -9,8 +9,8 @@ import re
 import pytest
 
 from agentguard.acp import from_agent, from_editor, jsonrpc, report, session_store
+from agentguard.acp.json_filters import ShapeError
 from agentguard.acp.locations import Locations
-from agentguard.acp.shapes import ShapeError
 from agentguard.agents import acp
 from agentguard.errors import AgentGuardError
 from agentguard.policy.load import load

@@ -21,7 +21,7 @@ from agentguard.errors import AgentGuardError
 from agentguard.git.repository import Repository, discover
 from agentguard.policy.load import load, profile_names
 from agentguard.policy.schema import Policy
-from agentguard.protocol import control
+from agentguard.protocol import control, daemon_requests
 from agentguard.toolchains.project import ProjectTree, is_environment, listing
 from agentguard.toolchains.registry import TOOLCHAINS, used_in
 
@@ -42,7 +42,7 @@ _OUTPUT_BYTES = 1 << 20
 class _Checkout:
     """What there is to compare in a checkout. Making one blocks."""
 
-    def __init__(self, request: control.DoctorProject, trusted: Collection[tuple[str, str]]) -> None:
+    def __init__(self, request: daemon_requests.DoctorProject, trusted: Collection[tuple[str, str]]) -> None:
         caller = request.caller
         self.env, self.cwd = caller.env, os.path.realpath(caller.cwd)
         self.repository: Repository = discover(caller.cwd, caller.env, caller.umask, None)
@@ -68,7 +68,7 @@ class _Checkout:
         self.directories |= {n: self.env[n] for n in _ENVIRONMENT_VARIABLES if os.path.isdir(self.env.get(n, ""))}
 
 
-async def examine(manager: TaskManager, cleanup: Cleanup, request: control.DoctorProject) -> dict[str, Any]:
+async def examine(manager: TaskManager, cleanup: Cleanup, request: daemon_requests.DoctorProject) -> dict[str, Any]:
     """Compare a task's view of the caller's checkout with the caller's own."""
     checkout, caller = await asyncio.to_thread(_Checkout, request, manager.database.trusted()), request.caller
     start = control.StartRequest(

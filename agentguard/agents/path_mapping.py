@@ -34,7 +34,7 @@ def slug(path: str) -> str:
     return f"{name[:_MAX_SLUG]}-{digits}"
 
 
-class Places:
+class PathMapping:
     """One task's HOME, repository and working directory, as an agent's profile refers to them."""
 
     def __init__(
@@ -70,7 +70,7 @@ class Places:
         repository: Repository,
         ignored: Collection[str],
         cwd: str | None = None,
-    ) -> "Places":
+    ) -> "PathMapping":
         main, name = os.path.split(repository.common_dir)
         cwd = cwd or os.path.normpath(os.path.join(repository.root, repository.prefix))
         main_worktree = main if name == ".git" else None

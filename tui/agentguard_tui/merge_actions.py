@@ -6,11 +6,11 @@ from rich.text import Text
 
 from agentguard.client.formatting import proposal, verdict
 from agentguard.errors import AgentGuardError
-from agentguard_tui import client, formatting, pane_render, prompting
+from agentguard_tui import client, formatting, pane_render, prompt_actions
 from agentguard_tui.context import ActionContext, caller_for
 from agentguard_tui.dialogs import Dialog, show_toast
+from agentguard_tui.form_dialogs import Field, Form, FormCheckbox, TextField
 from agentguard_tui.formatting import Record, plain
-from agentguard_tui.forms import Field, Form, FormCheckbox, TextField
 from agentguard_tui.toasts import ProgressToast
 
 _MAX_NAMED = 5
@@ -119,7 +119,7 @@ async def fix(ui: ActionContext, task: Record) -> None:
 
     async def submit(values: Record) -> Record:
         await client.ask("sync", name=name, caller=caller_for(task))  # so that it has the branch to rebase onto
-        return await prompting.send(ui, task, values["prompt"])
+        return await prompt_actions.send(ui, task, values["prompt"])
 
     field = TextField("prompt", "", "", text, at_end=False)
     if await ui.ask(Form(f"Send back to {name}", "Send", submit, field, busy="Sending…")):

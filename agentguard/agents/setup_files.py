@@ -14,7 +14,7 @@ from enum import Enum, auto
 
 from agentguard import paths
 from agentguard.agents import bounded_glob, config_formats, references
-from agentguard.agents.places import Places
+from agentguard.agents.path_mapping import PathMapping
 from agentguard.agents.redaction import SettingsRedactor
 from agentguard.agents.references import DOCUMENTS, SCRIPTS
 from agentguard.agents.user_config import SECRET, HostFile, Reader, SecretPaths, sounds_secret
@@ -49,12 +49,12 @@ class Copy:
     prompts: bool = False  # the settings had a key of `agent.unprompt.when`
 
 
-class Collector:
-    """Reads and redacts the files for one task. Call `add` for each place, have a Follower follow, then `finish`."""
+class SetupFiles:
+    """Reads and redacts the files for one task. Call `add` for each path, run a ReferenceResolver, then `finish`."""
 
     def __init__(
         self,
-        places: Places,
+        places: PathMapping,
         secrets: Mapping[str, managed.Secret],
         readable: Iterable[str],
         is_committed: Callable[[str], bool],

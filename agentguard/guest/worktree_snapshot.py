@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from agentguard.guest import nested
+from agentguard.guest import nested_repositories
 from agentguard.guest.filters import Filters
 from agentguard.guest.fsutil import read_text, write_files
 from agentguard.guest.git import GitError, GuestGit
@@ -80,8 +80,8 @@ class Uncommitted:
                 present.append(path)
         directories = [path[:-1] for path in others.split("\0") if path.endswith("/")]
         repositories += [
-            *nested.in_untracked(self._worktree, directories, {*ignored, *repositories}),
-            *nested.in_ignored(self._git, self._worktree, ignored),
+            *nested_repositories.in_untracked(self._worktree, directories, {*ignored, *repositories}),
+            *nested_repositories.in_ignored(self._git, self._worktree, ignored),
         ]
         self.left += (f"nested repository {path}" for path in repositories)
         too_large = self._too_large([*present, *edited])

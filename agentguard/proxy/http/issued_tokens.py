@@ -36,7 +36,7 @@ def _oauth_tokens(answer: object) -> Iterator[object]:
     return map(answer.get, _TOKEN_FIELDS) if isinstance(answer, dict) else iter(())
 
 
-class Issued:
+class IssuedTokens:
     """Digests of the latest values that hosts have issued to one task."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from agentguard.agents import home, inventory
-from agentguard.agents.places import Places, slug
+from agentguard.agents.path_mapping import PathMapping, slug
 from agentguard.git.repository import discover
 from agentguard.policy.load import load
 
@@ -25,7 +25,7 @@ def ada(place):
 
 def build(ada, *argv, ignored=(), agent="claude", **variables):
     env, repo = {"HOME": str(ada), **variables}, str(ada / "project")
-    places = Places(load(env, None, agent, None, {}).policy.agent, env, repo=repo, cwd=repo, ignored=ignored)
+    places = PathMapping(load(env, None, agent, None, {}).policy.agent, env, repo=repo, cwd=repo, ignored=ignored)
     return home.build(places, {}, [agent, *argv])
 
 
@@ -168,7 +168,7 @@ def test_the_links_of_a_repository_around_this_one_are_not_followed(ada):
     plant(ada, {"diary/a.md": CANARY, "outer/project/x": "", "outer/.claude/rules/plain.md": "plain"})
     link(ada / "outer/.claude/rules/more", ada / "diary")
     env, repo = {"HOME": str(ada)}, str(ada / "outer/project")
-    places = Places(load(env, None, "claude", None, {}).policy.agent, env, repo=repo, cwd=repo)
+    places = PathMapping(load(env, None, "claude", None, {}).policy.agent, env, repo=repo, cwd=repo)
     assert CANARY in everything(home.build(places, {}))
     (ada / "outer/.git").mkdir()
     assert (seed := home.build(places, {}, uncommitted=False)).files["outer/.claude/rules/plain.md"] == "plain"

@@ -8,8 +8,8 @@ from agentguard.errors import AgentGuardError
 from agentguard_tui import client, formatting, review
 from agentguard_tui.context import ActionContext
 from agentguard_tui.dialogs import show_toast
+from agentguard_tui.form_dialogs import Form, TextField
 from agentguard_tui.formatting import Record, plain
-from agentguard_tui.forms import Form, TextField
 
 _LISTED = 5
 _SIGNS = {"+": "green", "-": "red"}

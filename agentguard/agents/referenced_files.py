@@ -5,8 +5,8 @@ import re
 
 from agentguard import paths
 from agentguard.agents import config_formats, references
-from agentguard.agents.collector import EVERYWHERE, MANIFESTS, Collector, Copy, Origin
 from agentguard.agents.references import DOCUMENTS, SCRIPTS
+from agentguard.agents.setup_files import EVERYWHERE, MANIFESTS, Copy, Origin, SetupFiles
 from agentguard.agents.user_config import DEPENDENCIES, is_program
 from agentguard.policy.agent import SETTINGS_FORMATS, SettingsFilter
 from agentguard.sandbox.mounts.path_resolver import ancestors
@@ -17,10 +17,10 @@ _IN_NO_PATH = re.compile(r"[\0\ud800-\udfff]")  # JSON can spell them
 _DATA = (*SETTINGS_FORMATS, *DOCUMENTS)
 
 
-class Follower:
-    """Follows the references in a Collector's files, and in those that it adds."""
+class ReferenceResolver:
+    """Follows the references in the files of a SetupFiles, and in those that it adds."""
 
-    def __init__(self, collector: Collector) -> None:
+    def __init__(self, collector: SetupFiles) -> None:
         self._collector, self._places = collector, (places := collector.places)
         self._scripts: set[str] = set()
         self._variables = {"HOME": places.home, "PWD": places.cwd, **dict.fromkeys(_PROJECT_VARIABLES, places.repo)}

@@ -7,11 +7,11 @@ import shutil
 from agentguard import paths
 from agentguard.client.connection import caller
 from agentguard.errors import AgentGuardError
-from agentguard_tui import client, command_line, formatting, programs, prompting
+from agentguard_tui import client, command_line, external_programs, formatting, prompt_actions
 from agentguard_tui.context import ActionContext
 from agentguard_tui.dialogs import show_toast
+from agentguard_tui.form_dialogs import Field, Form, FormCheckbox, TextField
 from agentguard_tui.formatting import Record
-from agentguard_tui.forms import Field, Form, FormCheckbox, TextField
 
 
 def _agents() -> list[str]:
@@ -50,10 +50,10 @@ async def _fill_in(ui: ActionContext, form: Form) -> None:
             show_toast(ui.app, task["name"], " ".join(task["notices"]), "warning")
         if outcome.get("prompt"):
             ui.board.review(task).draft = outcome["prompt"]  # should it be refused, `p` still has it
-            await prompting.send(ui, task, outcome["prompt"])
+            await prompt_actions.send(ui, task, outcome["prompt"])
             ui.board.review(task).draft = ""
         if outcome["attach"]:
-            await programs.attach(ui, task)
+            await external_programs.attach(ui, task)
 
 
 async def start(ui: ActionContext, chosen: Record | None) -> None:

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from agentguard.agents import arguments, providers
-from agentguard.agents.lookup import EffectiveSettings
+from agentguard.agents.effective_settings import EffectiveSettings
 from agentguard.policy.load import load, upgraded
 from agentguard.policy.schema import LATER_KEYS, Policy
 from agentguard.policy.values import as_table
