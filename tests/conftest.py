@@ -8,6 +8,7 @@ import pytest
 
 from support import isolation, requirements
 from support.backends import FIRECRACKER, backend, image, image_or_skip  # noqa: F401  fixtures
+from support.registry import registry  # noqa: F401  a fixture
 from support.servers import API, OTHER, Certificates, Server, hello
 from support.tmux import Tmux
 from support.user import User, secret

@@ -22,6 +22,7 @@ def mcp(args: Namespace) -> int:
     options: Options = {
         "profile": args.profile,
         "backend": args.backend,
+        "image": args.image,
         "allow": args.allow,
         "memory": args.memory,
         "pids": args.pids,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-_UNSET = "name title profile backend start memory pids cpus disk timeout record replay budget group group_budget"
+_UNSET = "name title profile backend image start memory pids cpus disk timeout record replay budget group group_budget"
 
 
 def parse(words: list[str]) -> SimpleNamespace | None:

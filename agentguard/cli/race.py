@@ -24,7 +24,8 @@ def note(text: str) -> None:
 def task_options(args: argparse.Namespace) -> StartOptions:
     """Return the flags that were given for each task of a race or a plan."""
     given: dict[str, Any] = {"policy": policy_flags.of_run(argparse.Namespace(**vars(args), publish=[])) or None}
-    given |= {key: getattr(args, key) for key in ("profile", "backend", "memory", "pids", "cpus", "disk", "timeout")}
+    flags = ("profile", "backend", "image", "memory", "pids", "cpus", "disk", "timeout")
+    given |= {key: getattr(args, key) for key in flags}
     return cast(StartOptions, {key: value for key, value in given.items() if value is not None})
 
 

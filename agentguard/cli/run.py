@@ -36,6 +36,8 @@ def request_of_run(args: Namespace, command: str = "run") -> dict[str, Any]:
     policy = policy_flags.of_run(args)
     if args.backend is not None:
         policy["backend"] = args.backend
+    if args.image is not None:
+        policy["image"] = args.image
     limits = {name: getattr(args, name) for name in ("timeout", "memory", "pids", "cpus", "disk", "budget")}
     policy["limits"] = {name: value for name, value in limits.items() if value is not None}
     options = {"name": args.name, "profile": args.profile, "start": args.start, "dirty": args.dirty, "policy": policy}

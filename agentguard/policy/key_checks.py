@@ -4,7 +4,7 @@ import ipaddress
 import re
 from collections.abc import Callable
 
-from agentguard.policy import agent, clouds, globs, ssh, values
+from agentguard.policy import agent, clouds, globs, image_reference, ssh, values
 from agentguard.policy.hosts import HostPattern, parse_ports, parse_target
 from agentguard.policy.schema import FilesystemPolicy, LimitsPolicy, NetworkPolicy
 from agentguard.policy.values import Section
@@ -149,6 +149,7 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "checkpoints.disk": values.size,
     **dict.fromkeys(("commands.allow", "commands.ask", "commands.deny"), _command),
     "audit.socket": values.host_path,
+    "image": image_reference.check,
     "microvm.image": image_name,
     "microvm.pool_ttl": values.seconds,
     **agent.CHECKS,

@@ -13,7 +13,7 @@ class MountKind(StrEnum):
     RO_BIND = "show"  # the host's file or directory `source`, read-only
     VOLUME = "volume"  # writable storage that outlives the sandbox; `source` is its name
     TMPFS = "memory"  # writable storage that does not
-    FILE = "file"  # a read-only file whose content is `source`
+    FILE = "file"  # a read-only file whose content is `source`; executable if that starts with #!
     SYMLINK = "link"  # a symbolic link to `source`
     MASK = "hide"  # covers something inside what is shown, until the host replaces it
     OVERLAY = "overlay"  # the host's directory `source`, copy-on-write; the changes outlive the sandbox
@@ -37,6 +37,13 @@ class MicrovmOptions(NamedTuple):
     emulate: bool = False
     pool: int = 0
     pool_seconds: float = 0
+
+
+class ImageRoot(NamedTuple):
+    """An unpacked image. It never changes, and the host must follow no link in it."""
+
+    digest: str
+    root: str  # a directory of the host
 
 
 class HostPaths(NamedTuple):
@@ -92,6 +99,7 @@ class SandboxSpec(NamedTuple):
     skip_landlock_and_seccomp: bool = False
     limits: ResourceLimits = ResourceLimits()
     watch: Watch = Watch.NOTHING
+    image: ImageRoot | None = None  # it is seen, read-only, wherever the entries put nothing
 
 
 def inside_id(host_id: int) -> int:

@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     name: str | None
     profile: str | None
     backend: str | None
+    image: str | None
     start: str | None
     dirty: bool
     allow: Iterable[str]
@@ -73,10 +74,10 @@ def request_for(repo: calls.StrPath | None, options: Options) -> dict[str, Any]:
         if isinstance(listed := given.get(key, ()), str | int):
             raise TypeError(f"{key} takes a list, as in {key}=[{listed!r}]")
         network[key] = list(map(str, listed))
-    policy = {
+    policy: dict[str, Any] = {
         "network": {key: listed for key, listed in network.items() if listed},
         "limits": {key: given[key] for key in ("timeout", "memory", "pids", "cpus", "disk", "budget") if key in given},
-        **{key: given[key] for key in ("backend",) if key in given},
+        **{key: given[key] for key in ("backend", "image") if key in given},
     }
     return {
         "cwd": "/" if repo is None else os.path.abspath(repo),

@@ -73,11 +73,20 @@ def state_in(root: str, policy: Policy, caller: Mapping[str, str]) -> list[str]:
 
 
 def variables(
-    proxy: ProxyPlan, caller: Mapping[str, str], of_tools: Mapping[str, str], *, home: str, task: str
+    proxy: ProxyPlan,
+    caller: Mapping[str, str],
+    of_tools: Mapping[str, str],
+    *,
+    home: str,
+    task: str,
+    of_image: Mapping[str, str] | None = None,
 ) -> dict[str, str]:
     """Build the command's environment, with the proxy's variables, and placeholders in place of secrets."""
     policy, secrets = proxy.policy, proxy.secrets
     env = {"USER": etc.user_name(), "LOGNAME": etc.user_name(), "SHELL": etc.shell(), "PATH": os.defpath}
+    if of_image:
+        env |= of_image
+        caller = {name: caller[name] for name in caller.keys() - {"PATH", *tool_roots.MANAGER_VARIABLES}}
     env |= {**of_tools, **passed(policy, caller), **(proxy.packages.variables if proxy.packages else {})}
     # The caller's proxy cannot be reached from inside, and its URL may hold a password.
     env = {name: value for name, value in env.items() if not name.lower().endswith("_proxy")}

@@ -14,7 +14,15 @@ import msgspec
 from agentguard import paths
 from agentguard.agents import acp, arguments, launchers, prompts
 from agentguard.credentials.secrets import files, redact
-from agentguard.daemon.planning import agent_setup, carry, environment, providers, proxy_config, toolchain_setup
+from agentguard.daemon.planning import (
+    agent_setup,
+    carry,
+    environment,
+    providers,
+    proxy_config,
+    task_image,
+    toolchain_setup,
+)
 from agentguard.daemon.planning.fork_request import ForkRequest
 from agentguard.daemon.planning.project import discovery
 from agentguard.daemon.planning.project.setup import Project, ProjectSetup
@@ -92,6 +100,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     program = launchers.find(request.argv).name
     loaded = load(env, root if repository else None, program, request.profile, request.policy, trusted)
     policy = loaded.policy
+    image = task_image.choose(policy, data_dir)
     request, dropped = agent_setup.without_worktree(agent_setup.with_own_variables(request, policy), policy.agent)
     env = request.env
     cwd = os.path.normpath(os.path.join(root, repository.prefix)) if repository else root
@@ -144,6 +153,9 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     frozen = msgspec.structs.replace(frozen, ssh_remotes=over_ssh.urls, providers=provider.urls)
     frozen = msgspec.structs.replace(frozen, ignored=sorted(tools.project.consulted))
     frozen = msgspec.structs.replace(frozen, agent_files=seed.system, agent_shown=seed.shown)
+    if image:
+        task.image, task.image_digest = image.name if policy.image == image.digest else policy.image, image.digest
+        frozen = msgspec.structs.replace(frozen, image=image.digest, flags=frozen.flags | {"image": image.digest})
     project = ProjectSetup()
     if repository:
         every_secret = network.settings.every_secret
@@ -271,7 +283,7 @@ def _committed(repo: str, base: str | None, env: Mapping[str, str]) -> providers
 
 
 def _programs(policy: Policy, argv0: str, cwd: str, env: Mapping[str, str], repo: str) -> tuple[str, ...]:
-    if CAPABILITIES[policy.backend].own_programs and "/" not in argv0:
+    if (policy.image or CAPABILITIES[policy.backend].own_programs) and "/" not in argv0:
         return ()  # its image may have programs that the host lacks
     return environment.host_program(argv0, cwd, env, repo)
 
@@ -381,7 +393,10 @@ def _equip(
     task.leave_out(toolchain_setup.unreachable(tools, mounts.spec, policy.filesystem.read))
     if any(redact(word, secrets) != word for word in argv):
         task.add_run_notices("The command's own arguments hold a credential, so the task can read that one.")
-    env = environment.variables(network, caller.env, tools.variables, home=mounts.home, task=task.name)
+    of_image = task_image.variables(image[0]) if (image := task_image.of(task, frozen)) else None
+    env = environment.variables(
+        network, caller.env, tools.variables, home=mounts.home, task=task.name, of_image=of_image
+    )
     run = {
         "op": "run",
         "argv": (complete := arguments.arguments(policy.agent, spoken)),

@@ -7,6 +7,7 @@ import os
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
+from agentguard.daemon.planning import task_image
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.git.command import locate
@@ -40,6 +41,7 @@ class Carried(NamedTuple):
 
 def mount_request(task: Task, frozen: TaskConfig, programs: tuple[str, ...] = (), **more: Any) -> MountRequest:
     """Build the MountRequest for a sandbox of this task. `more` sets further fields."""
+    image = task_image.of(task, frozen)
     return MountRequest(
         env=frozen.env,
         worktree=task.worktree,
@@ -50,6 +52,7 @@ def mount_request(task: Task, frozen: TaskConfig, programs: tuple[str, ...] = ()
         home_paths=(*frozen.policy.agent.home, *frozen.policy.agent.copy),
         backend=frozen.policy.backend,
         microvm=microvm_of(frozen.policy),
+        image=image[1] if image else None,
         limits=_for_an_export(amounts(frozen.policy.limits)),
         **more,
     )
@@ -90,6 +93,8 @@ def _has_exact_times(path: str) -> bool:
 
 def describe_workspace(task: Task, frozen: TaskConfig, home: str) -> dict[str, Any]:
     """Describe the task's worktree for the guest, in paths as the guest sees them."""
+    image = task_image.of(task, frozen)
+    search = task_image.variables(image[0])["PATH"] if image else frozen.env.get("PATH", os.defpath)
     return {
         "worktree": task.worktree,
         "git_dir": os.path.join(task.worktree, ".git"),
@@ -98,7 +103,7 @@ def describe_workspace(task: Task, frozen: TaskConfig, home: str) -> dict[str, A
         "branch": f"refs/heads/{task.branch_name}",
         "base": task.base,
         "git": locate(frozen.env),
-        "env": {"PATH": frozen.env.get("PATH", os.defpath), "HOME": home},
+        "env": {"PATH": search, "HOME": home},
         "git_files": frozen.git_files,
         "filters": frozen.filters,
         "title": task.title if frozen.policy.agent.commit_under_title else None,

@@ -107,6 +107,8 @@ class Task(msgspec.Struct, kw_only=True):
     repository: str
     profile: str
     backend: str
+    image: str | None = None  # the name by which it was chosen
+    image_digest: str | None = None
     enforced: list[str] = []
     base: str | None
     from_edits: bool = False  # the base is a commit of the user's uncommitted changes

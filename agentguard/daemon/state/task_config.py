@@ -33,5 +33,6 @@ class TaskConfig(msgspec.Struct, frozen=True, kw_only=True):
     agent_shown: list[str] = []  # the installed packages of its hooks, servers and plugins
     flags: dict[str, Any] = {}  # for a fork
     providers: dict[str, str] = {}  # by group, the URL of each that was set up from the user's settings
+    image: str | None = None  # its digest
     acp: bool = False  # whether it began in an editor
     resumed: bool = False  # whether any run has followed the first

@@ -12,6 +12,7 @@ from agentguard.protocol.loopback import Loopback
 from agentguard.sandbox.base import Backend, Meter
 from agentguard.sandbox.gvisor import bundle, runsc
 from agentguard.sandbox.gvisor.usage import GvisorMeter
+from agentguard.sandbox.mounts import image_root
 from agentguard.sandbox.spec import Mount, MountKind, SandboxSpec, Watch, inside_id
 from agentguard.sandbox.transport import host_end, jailed_process
 from agentguard.sandbox.transport.host_end import HostEnd
@@ -64,6 +65,7 @@ class GvisorBackend:
 
     async def start(self, spec: SandboxSpec) -> GvisorSandbox:
         found = await asyncio.to_thread(runsc.find, spec.host.path)
+        spec = await asyncio.to_thread(image_root.expanded, spec)
         async with contextlib.AsyncExitStack() as undo:
             running, relay = await self._run(spec, found, undo)
             try:

@@ -10,6 +10,7 @@ from agentguard.errors import AgentGuardError
 from agentguard.sandbox.jail import cgroups
 from agentguard.sandbox.jail.handle import Jail, JailStartError, LauncherChild, answer, build
 from agentguard.sandbox.jail.monitor_client import MonitorClient
+from agentguard.sandbox.mounts import image_root
 from agentguard.sandbox.spec import SandboxSpec
 from agentguard.util import coredumps
 
@@ -73,6 +74,8 @@ class JailBackend:
         self._wanted = asyncio.Event()
 
     async def start(self, spec: SandboxSpec) -> Jail:
+        if spec.image:
+            spec = await asyncio.to_thread(image_root.expanded, spec)
         # The spare may have been killed while it waited, and the launcher too: one try for each.
         for _ in range(2):
             with contextlib.suppress(JailStartError):

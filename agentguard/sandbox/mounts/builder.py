@@ -12,10 +12,19 @@ from agentguard.errors import AgentGuardError
 from agentguard.protocol import git_ssh
 from agentguard.protocol.left_out import LeftOut
 from agentguard.sandbox.capabilities import CAPABILITIES
-from agentguard.sandbox.mounts import etc, foreign_programs, overlays, services, tool_roots
+from agentguard.sandbox.mounts import etc, foreign_programs, image_root, overlays, services, tool_roots
 from agentguard.sandbox.mounts.overlays import Overlay
 from agentguard.sandbox.mounts.path_resolver import LISTS, PathResolver, ancestors
-from agentguard.sandbox.spec import HostPaths, MicrovmOptions, Mount, MountKind, ResourceLimits, SandboxSpec, Watch
+from agentguard.sandbox.spec import (
+    HostPaths,
+    ImageRoot,
+    MicrovmOptions,
+    Mount,
+    MountKind,
+    ResourceLimits,
+    SandboxSpec,
+    Watch,
+)
 
 OWN = "/run/agentguard"
 HISTORY = f"{OWN}/history"
@@ -47,6 +56,8 @@ class MountRequest:
     microvm: MicrovmOptions = field(default_factory=MicrovmOptions)
     limits: ResourceLimits = field(default_factory=ResourceLimits)
     watch: Watch = Watch.NOTHING
+    image: ImageRoot | None = None  # in place of the host's system and tools
+    host_programs: tuple[Mount, ...] = ()  # those that come along into an image
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,10 @@ def build_mounts(wanted: MountRequest) -> MountResult:
     search = _outside(usable, worktree)
     found = tool_roots.find(env, search, _outside(wanted.programs, worktree))
     notices = [f"{path} is on PATH but holds more than tools, so it is not shown." for path in found.skipped]
+    of_host, host_links = found.shown, found.links
+    if wanted.image:
+        of_host, host_links = {path for path in found.shown if paths.is_within(path, "/sys")}, {}
+        notices, foreign = [], []
     named = PathResolver()
     for path in wanted.read:
         notices += _name(named, paths.expand(path, env), worktree)
@@ -103,13 +118,13 @@ def build_mounts(wanted: MountRequest) -> MountResult:
         Mount(MountKind.TMPFS, "/dev/shm"),
         Mount(MountKind.VOLUME, inside_home, "home"),
         Mount(MountKind.VOLUME, worktree, "worktree"),
-        *(Mount(MountKind.FILE, path, text) for path, text in etc.files(home).items()),
+        *(Mount(MountKind.FILE, path, text) for path, text in etc.files(home, wanted.image).items()),
         *([Mount(MountKind.FILE, f"{OWN}/{git_ssh.FILE_NAME}", git_ssh.SCRIPT)] if wanted.network else []),
         *(services.mounts({*named.shown, *named.links}) if wanted.network else ()),
         *([Mount(MountKind.RO_BIND, HISTORY, wanted.history)] if wanted.history else []),
         *(
             entry
-            for path in found.shown | named.shown
+            for path in of_host | named.shown
             if not f"{path}/".startswith(never) and (path in named.shown or not path.startswith(below_masked))
             for entry in _without(out_of_place, around, path, path)
         ),
@@ -120,26 +135,31 @@ def build_mounts(wanted: MountRequest) -> MountResult:
         ),
         *(
             Mount(MountKind.SYMLINK, path, target)
-            for path, target in {"/etc/mtab": "/proc/self/mounts", **found.links, **named.links}.items()
+            for path, target in {"/etc/mtab": "/proc/self/mounts", **host_links, **named.links}.items()
             if not f"{path}/".startswith(in_worktree)
         ),
     ]
+    for one in wanted.host_programs:
+        entries += _without(out_of_place, around, one.path, one.source) if one.kind == MountKind.RO_BIND else [one]
     if wanted.files:
         taken_paths = {entry.path for entry in entries if entry.kind != MountKind.TMPFS}
         free = (path for path in wanted.files if taken_paths.isdisjoint((path, *ancestors(path))))
         entries += (Mount(MountKind.FILE, path, wanted.files[path]) for path in free)
+    if wanted.image:
+        entries = list(image_root.fitted(wanted.image.root, entries))
     needed = tuple(entries[number] for number in _needed(tuple(entry[:2] for entry in entries)))
     show = functools.partial(_without, out_of_place, around)
     rest = overlays.Surroundings(needed, inside_home, out_of_place, named.shown, found.is_shared, show)
-    mounts = (*needed, *overlays.mounts(wanted.overlays, rest), *_covers(needed, wanted.covers))
+    mounts = (*needed, *overlays.mounts(wanted.overlays, rest), *_covers(needed, wanted.covers, wanted.image))
     spec = SandboxSpec(mounts, wanted.storage, wanted.network, backend=wanted.backend)
-    spec = spec._replace(limits=wanted.limits, watch=wanted.watch)
+    spec = spec._replace(limits=wanted.limits, watch=wanted.watch, image=wanted.image)
     if CAPABILITIES[wanted.backend].own_kernel:
         own = (*named.shown, *named.links, OWN, "/etc/mtab")
         for_tools = (
             entry.path
             for entry in needed
             if entry.kind in (MountKind.RO_BIND, MountKind.SYMLINK)
+            and not wanted.image
             and not any(paths.is_within(entry.path, place) for place in own)
         )
         spec = spec._replace(host=HostPaths(search, tuple(for_tools), tuple(sorted(out_of_place)), wanted.microvm))
@@ -221,11 +241,11 @@ def _needed(places: tuple[tuple[MountKind, str], ...]) -> list[int]:
     return [number for _, number in kept.values()]
 
 
-def _covers(entries: tuple[Mount, ...], covers: Mapping[str, str]) -> tuple[Mount, ...]:
+def _covers(entries: tuple[Mount, ...], covers: Mapping[str, str], image: ImageRoot | None) -> tuple[Mount, ...]:
     kinds = {entry.path: entry.kind for entry in entries}
 
     def fits(path: str) -> bool:
         around = next((kinds[place] for place in (path, *ancestors(path)) if place in kinds), None)
-        return around == MountKind.RO_BIND or (around is None and paths.is_within(path, OWN))
+        return around == MountKind.RO_BIND or (around is None and (bool(image) or paths.is_within(path, OWN)))
 
     return tuple(Mount(MountKind.RO_BIND, path, source) for path, source in covers.items() if fits(path))

@@ -6,7 +6,8 @@ import os
 import pwd
 
 from agentguard.protocol.loopback import RESOLVER
-from agentguard.sandbox.spec import HOSTNAME, inside_id
+from agentguard.sandbox.mounts import image_root
+from agentguard.sandbox.spec import HOSTNAME, ImageRoot, inside_id
 
 _NOBODY = 65534
 
@@ -27,15 +28,16 @@ def _group_name() -> str:
         return "agent"
 
 
-def shell() -> str:
-    return "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+def shell(image: ImageRoot | None = None) -> str:
+    has_bash = image_root.has_file(image.root, "/bin/bash") if image else os.path.exists("/bin/bash")
+    return "/bin/bash" if has_bash else "/bin/sh"
 
 
-def files(home: str) -> dict[str, str]:
+def files(home: str, image: ImageRoot | None = None) -> dict[str, str]:
     uid, gid = inside_id(os.getuid()), inside_id(os.getgid())
     return {
         "/etc/passwd": (
-            f"{user_name()}:x:{uid}:{gid}::{home}:{shell()}\n"
+            f"{user_name()}:x:{uid}:{gid}::{home}:{shell(image)}\n"
             "root:x:0:0::/nonexistent:/bin/false\n"
             f"nobody:x:{_NOBODY}:{_NOBODY}::/nonexistent:/bin/false\n"
         ),

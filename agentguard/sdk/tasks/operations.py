@@ -27,6 +27,7 @@ class StartOptions(TypedDict, total=False):
     title: str | None
     profile: str | None
     backend: str | None
+    image: str | None
     start: str | None
     dirty: bool
     allow: Iterable[str]

@@ -119,7 +119,8 @@ class _Root:
                     os.symlink(entry.source, name, dir_fd=parent)
             else:
                 flags = os.O_CREAT | os.O_EXCL | os.O_WRONLY
-                with open(os.open(name, flags, 0o644, dir_fd=parent), "wb") as file:
+                mode = 0o755 if entry.source.startswith("#!") else 0o644
+                with open(os.open(name, flags, mode, dir_fd=parent), "wb") as file:
                     file.write(os.fsencode(entry.source))
             os.close(parent)
 
