@@ -13,14 +13,14 @@ from agentguard.guest.supervisor.microvm_init import COPIES_DIR, IMAGE
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.sandbox.base import Backend
 from agentguard.sandbox.jail.child import seccomp
-from agentguard.sandbox.microvm import file_sync, image, initramfs, vm, vmm
+from agentguard.sandbox.microvm import image, initramfs, vm, vmm
 from agentguard.sandbox.microvm.handle import MicrovmSandbox
 from agentguard.sandbox.microvm.image import Image
 from agentguard.sandbox.microvm.pool import Pool
 from agentguard.sandbox.microvm.vm import VirtualMachine
 from agentguard.sandbox.microvm.vmm import Spec
 from agentguard.sandbox.spec import Mount, MountKind, ResourceLimits, SandboxSpec, inside_id
-from agentguard.sandbox.transport import host_end, jailed_process
+from agentguard.sandbox.transport import file_sync, host_end, jailed_process
 from agentguard.sandbox.transport.python_bundle import PythonBundle
 
 _MIB = 1024 * 1024

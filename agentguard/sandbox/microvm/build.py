@@ -13,12 +13,12 @@ import msgspec
 from agentguard import paths
 from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
-from agentguard.sandbox.microvm import image, kernel, squashfs, walk
+from agentguard.sandbox.microvm import image, kernel, squashfs
 from agentguard.sandbox.microvm.image import Image, Recipe
 from agentguard.sandbox.mounts.builder import OWN, MountRequest, build_mounts
 from agentguard.sandbox.mounts.path_resolver import LISTS
 from agentguard.sandbox.spec import MountKind
-from agentguard.sandbox.transport import jailed_process
+from agentguard.sandbox.transport import jailed_process, walk
 
 _PROGRESS_SECONDS = 0.5
 

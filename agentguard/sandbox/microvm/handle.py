@@ -9,8 +9,7 @@ from agentguard.protocol.channel import ChannelClosedError
 from agentguard.protocol.detached import DetachedSandbox
 from agentguard.protocol.loopback import Loopback
 from agentguard.sandbox.base import Meter
-from agentguard.sandbox.microvm import file_sync
-from agentguard.sandbox.transport import host_end
+from agentguard.sandbox.transport import file_sync, host_end
 from agentguard.sandbox.transport.host_end import HostEnd
 from agentguard.sandbox.transport.jailed_process import JailedProcess
 from agentguard.sandbox.transport.supervisor_client import SupervisorClient

@@ -7,9 +7,8 @@ import stat
 import tempfile
 from collections.abc import Iterator
 
-from agentguard.sandbox.microvm import walk
 from agentguard.sandbox.mounts.path_resolver import ancestors
-from agentguard.sandbox.transport import python_bundle
+from agentguard.sandbox.transport import python_bundle, walk
 
 SUPERVISOR = "agentguard.guest.supervisor.microvm_init"
 

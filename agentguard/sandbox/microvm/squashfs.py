@@ -12,8 +12,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import IO
 
 from agentguard.errors import AgentGuardError
-from agentguard.sandbox.microvm import walk
 from agentguard.sandbox.mounts.path_resolver import ancestors
+from agentguard.sandbox.transport import walk
 
 Member = tuple[tarfile.TarInfo, Iterable[bytes]]
 

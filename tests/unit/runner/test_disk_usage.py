@@ -4,7 +4,7 @@ import os
 import random
 import subprocess
 
-from agentguard.runner.disk_usage import walk
+from agentguard.util.tree_size import walk
 
 
 def du(*options):

@@ -12,8 +12,7 @@ import pytest
 from agentguard.protocol import frames, mux
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.protocol.loopback import ready
-from agentguard.sandbox.microvm import file_sync
-from agentguard.sandbox.transport import host_end
+from agentguard.sandbox.transport import file_sync, host_end
 
 from support.user import write
 

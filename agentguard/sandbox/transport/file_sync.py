@@ -1,4 +1,4 @@
-"""Sends a VM the host files that its spec mounts and its image lacks. It keeps them, and asks only for changes.
+"""Sends a VM or a container the host files that its spec mounts and its image lacks. It asks only for changes.
 
 The daemon offers a list, and the guest can only choose from that list.
 """
@@ -13,8 +13,7 @@ import msgspec
 
 from agentguard.protocol import frames
 from agentguard.protocol.channel import Channel, ChannelClosedError
-from agentguard.sandbox.microvm import walk
-from agentguard.sandbox.transport import host_end
+from agentguard.sandbox.transport import host_end, walk
 
 STEP_SECONDS = 300
 _OFFERED_AT_ONCE = 2000

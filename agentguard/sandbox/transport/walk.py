@@ -1,4 +1,4 @@
-"""Lists and reads host files to copy into a VM. It follows no symlink, and takes no device or socket."""
+"""Lists and reads host files to copy into a sandbox. It follows no symlink, and takes no device or socket."""
 
 import contextlib
 import os
