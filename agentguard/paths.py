@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 PACKAGE = os.path.dirname(os.path.abspath(__file__))
 _SHIPPED = f"{PACKAGE}/_shipped" if os.path.isdir(f"{PACKAGE}/_shipped") else os.path.dirname(PACKAGE)
+TIMEOUT_SCALE_VARIABLE = "AGENTGUARD_TIMEOUT_SCALE"
 _MAX_LINKS = 40  # as in path_resolution(7)
 
 python_command_checks: list[Callable[[], None]] = []  # each raises if no process may be started from the package
@@ -110,7 +111,8 @@ def python_command(module: str, *arguments: str) -> list[str]:
     """Return a command that calls `module.main()` from this same installation, whatever its environment.
 
     The working directory stays off the search path: it is usually a repository. So do the entries of
-    PYTHONPATH that are in a repository, unless agentguard itself is installed there.
+    PYTHONPATH that are in a repository, unless agentguard itself is installed there. The command carries our
+    scale of time limits.
     """
     for check in python_command_checks:
         check()
@@ -122,4 +124,6 @@ def python_command(module: str, *arguments: str) -> list[str]:
     if (parent := os.path.dirname(PACKAGE)) not in search:
         search.append(parent)
     code = f"import sys; sys.path[:] = {search!a}; from {module} import main; sys.exit(main())"
+    if scale := os.environ.get(TIMEOUT_SCALE_VARIABLE):
+        code = f"import os; os.environ[{TIMEOUT_SCALE_VARIABLE!a}] = {scale!a}; {code}"
     return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, *arguments]

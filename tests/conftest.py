@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from agentguard.util import timeouts
+
 from support import isolation, requirements
 from support.backends import FIRECRACKER, backend, image, image_or_skip  # noqa: F401  fixtures
 from support.registry import registry  # noqa: F401  a fixture
@@ -63,6 +65,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if hasattr(item, "callspec") and item.callspec.params.get("started_by") == "root":
             item.add_marker("root")
+        if timeouts.SCALE != 1:
+            own = item.get_closest_marker("timeout")
+            seconds = own.args[0] if own else float(item.config.getini("timeout"))
+            item.add_marker(pytest.mark.timeout(seconds * timeouts.SCALE), append=False)
     sampled = {}
     for item in items:
         if item.get_closest_marker("sample") and not os.environ.get("ALL_AGENTS"):

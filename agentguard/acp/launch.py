@@ -10,9 +10,9 @@ from agentguard.acp.agent_process import AgentProcess
 from agentguard.acp.session_store import StoredSession
 from agentguard.client import connection
 from agentguard.errors import AgentGuardError
-from agentguard.util import coredumps
+from agentguard.util import coredumps, timeouts
 
-_ENDING_SECONDS = 20  # for the task of an editor that has just exited
+_ENDING_SECONDS = timeouts.scaled(20)  # for the task of an editor that has just exited
 
 
 class Launched(NamedTuple):

@@ -181,6 +181,7 @@ def start_daemon(directory: int, data_dir: str) -> Connection:
     if apparmor.restricts_namespaces() and (program := apparmor.installed_command()):
         command = [program, "daemon", "run"]
         env = {"XDG_DATA_HOME": os.path.dirname(data_dir), STARTER_VARIABLE: str(theirs)}
+        env[paths.TIMEOUT_SCALE_VARIABLE] = os.environ.get(paths.TIMEOUT_SCALE_VARIABLE, "")
     subprocess.Popen(
         command,
         env=env,

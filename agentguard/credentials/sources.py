@@ -8,11 +8,12 @@ import subprocess
 from collections.abc import Callable, Mapping
 
 from agentguard import paths
+from agentguard.util import timeouts
 from agentguard.util.fds import memory_file
 from agentguard.util.search_path import SearchPath
 
 CACHE_SECONDS = 60
-COMMAND_SECONDS = 60  # enough to unlock a password manager
+COMMAND_SECONDS = timeouts.scaled(60)  # enough to unlock a password manager
 _MAX_BYTES = 1 << 16
 
 

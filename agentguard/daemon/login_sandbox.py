@@ -26,8 +26,9 @@ from agentguard.proxy.server import Proxy
 from agentguard.proxy.task_group import BoundedTaskGroup
 from agentguard.sandbox.base import Backend
 from agentguard.sandbox.mounts.builder import OWN, MountRequest
+from agentguard.util import timeouts
 
-_READ_SECONDS = 30
+_READ_SECONDS = timeouts.scaled(30)
 
 
 class LoginSandbox:

@@ -17,10 +17,10 @@ from agentguard.errors import FAILED, AgentGuardError
 from agentguard.protocol import frames
 from agentguard.sandbox.jail import cgroups
 from agentguard.sandbox.registry import BackendRegistry
-from agentguard.util import coredumps
+from agentguard.util import coredumps, timeouts
 
 _OPEN_FILES = 65536
-_LOCK_SECONDS = 60  # for a daemon that is still exporting on its way out
+_LOCK_SECONDS = timeouts.scaled(60)  # for a daemon that is still exporting on its way out
 _GLANCE_SECONDS = 0.5  # for a client that is looking whether there is a daemon
 
 
@@ -42,6 +42,7 @@ def main() -> int:
     coredumps.disable()
     coredumps.exit_on_fatal_signals()
     try:
+        timeouts.check(os.environ)
         directory = os.open(data_dir, os.O_RDONLY | os.O_DIRECTORY)
         os.fchmod(directory, 0o700)
         if not _lock(directory, is_for_client=starter is not None):

@@ -22,11 +22,12 @@ from agentguard.errors import AgentGuardError
 from agentguard.protocol import guest_messages
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.sandbox.base import Backend
+from agentguard.util import timeouts
 
-RENEW_SECONDS = 120
+RENEW_SECONDS = timeouts.scaled(120)
 _PAUSE_SECONDS = 60  # after a renewal that failed
 _LOOK_SECONDS = 5  # between checks of the wall clock, which advances during suspend while timers do not
-_GUEST_SECONDS = 30
+_GUEST_SECONDS = timeouts.scaled(30)
 
 _log = logging.getLogger(__name__)
 

@@ -10,11 +10,12 @@ from typing import IO
 from agentguard.errors import AgentGuardError
 from agentguard.git.command import Git, GitCommandError
 from agentguard.git.repository import GitSetting
+from agentguard.util import timeouts
 
 # A locked repository has the attribute and no driver. Plaintext must not get into it either.
 ENCRYPTS = re.compile(r"crypt|secret|sops|vault|strongbox|gpg|cipher|(?<![a-z])age(?![a-z])", re.IGNORECASE)
 
-_FILTER_SECONDS = 300
+_FILTER_SECONDS = timeouts.scaled(300)
 
 
 def drivers(config: Iterable[GitSetting]) -> list[str]:

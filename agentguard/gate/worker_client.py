@@ -17,9 +17,9 @@ from agentguard.git.mirror import link_or_copy
 from agentguard.git.repository import read_optional
 from agentguard.protocol import channel, frames
 from agentguard.protocol.channel import ChannelClosedError
-from agentguard.util import atomic
+from agentguard.util import atomic, timeouts
 
-REQUEST_SECONDS = 600
+REQUEST_SECONDS = timeouts.scaled(600)
 MAX_DATA_BYTES = 4 * 1024**3  # of one request
 
 Answerer = Callable[[messages.Query], object]

@@ -6,10 +6,11 @@ from typing import IO
 
 from agentguard.errors import AgentGuardError
 from agentguard.git.command import Git, GitCommandError, object_count
+from agentguard.util import timeouts
 
 MAX_OBJECTS = 2_000_000
 MAX_UNPACKED_OBJECT = "1g"
-CHECK_SECONDS = 300
+CHECK_SECONDS = timeouts.scaled(300)
 
 # The gate holds every change to .gitmodules, so a fault in that file need not keep the rest back.
 _STRICT = "--strict=" + ",".join(f"gitmodules{fault}=ignore" for fault in ("Name", "Parse", "Path", "Update", "Url"))

@@ -13,8 +13,9 @@ from typing import Any
 from agentguard.guest.fsutil import read_text
 from agentguard.guest.git import GitError, GitTimeoutError, GuestGit
 from agentguard.guest.remote_urls import quoted
+from agentguard.util import timeouts
 
-_FILE_SECONDS, _TOTAL_SECONDS = 20, 120
+_FILE_SECONDS, _TOTAL_SECONDS = timeouts.scaled(20), timeouts.scaled(120)
 
 
 def _terminated(items: Iterable[str]) -> bytes:

@@ -10,11 +10,12 @@ from typing import Any
 
 from agentguard.guest.fsutil import walk, write_files
 from agentguard.protocol.frames import MAX_MEMORY_BYTES, MAX_MEMORY_FILES, BlockingChannel
+from agentguard.util import timeouts
 
 _MADE_AGAIN = (".git", "node_modules", ".venv", "__pycache__", ".system")
 _MAX_READ = 4 * 1024 * 1024  # more than any file that a task is given
 _MAX_LISTED = 100
-_GIT_SECONDS = 60
+_GIT_SECONDS = timeouts.scaled(60)
 
 
 def add_project_files(workspace: Mapping[str, Any], files: Mapping[str, list[Any]]) -> None:

@@ -25,9 +25,10 @@ from agentguard.proxy.http.messages import RequestRejectedError
 from agentguard.proxy.streams import FairScheduler, Plain, Stream, Tls, Traffic
 from agentguard.proxy.tls import ca_bundle
 from agentguard.proxy.upstream_proxy import Upstream, Upstreams
+from agentguard.util import timeouts
 
 _FAMILIES = (socket.AF_INET6, socket.AF_INET)
-_LOOKUP_BESIDE_A_PROXY_SECONDS = 2
+_LOOKUP_BESIDE_A_PROXY_SECONDS = timeouts.scaled(2)
 # getaddrinfo can hang, so it must not use the threads that git and the disk need. Each task has its own limit.
 _LOOKUP_THREADS = ThreadPoolExecutor(sys.maxsize)
 

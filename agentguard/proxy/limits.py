@@ -1,5 +1,7 @@
 """Every bound on what one task can make the proxy hold or wait for."""
 
+from agentguard.util import timeouts
+
 CONNECTIONS = 512  # at once, published ones too
 HEADER_BYTES = 64 * 1024  # twice what most servers take
 PATH_BYTES = 8 * 1024  # nginx's and Apache's limit on a request line
@@ -39,10 +41,10 @@ HTTP2_RESETS = 1000  # in a burst, of streams that are reset or refused; this an
 HTTP2_RESETS_A_SECOND = 33
 HTTP2_INTERIM_RESPONSES = 16  # that wait on one stream
 
-HANDSHAKE_SECONDS = 30  # for a client's first request, and for its TLS handshake
+HANDSHAKE_SECONDS = timeouts.scaled(30)  # for a client's first request, and for its TLS handshake
 IDLE_SECONDS = 600  # between requests; an answer or a tunnel may be silent for any time
-CONNECT_SECONDS = 10  # for each address of a server, and for its TLS handshake
+CONNECT_SECONDS = timeouts.scaled(10)  # for each address of a server, and for its TLS handshake
 CONNECTION_ATTEMPT_DELAY = 0.25  # seconds until the next address is tried too, as RFC 8305 recommends
-SSH_LOGIN_SECONDS = 120  # sshd's LoginGraceTime; the user may have to touch a key
+SSH_LOGIN_SECONDS = timeouts.scaled(120)  # sshd's LoginGraceTime; the user may have to touch a key
 DRAIN_SECONDS = 900  # under a budget, for the rest of a model's answer whose client has left
-FETCH_SECONDS = 300  # for a request of the proxy's own
+FETCH_SECONDS = timeouts.scaled(300)  # for a request of the proxy's own

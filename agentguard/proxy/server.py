@@ -24,8 +24,9 @@ from agentguard.proxy.http.http2_connection import Http2Stream
 from agentguard.proxy.http.messages import Client, Request, RequestRejectedError
 from agentguard.proxy.streams import Plain, Stream, Tls
 from agentguard.proxy.tls import client_hello
+from agentguard.util import timeouts
 
-_SILENT_SECONDS = 1  # then the protocol is taken for one in which the server speaks first
+_SILENT_SECONDS = timeouts.scaled(1)  # then the protocol is taken for one in which the server speaks first
 _REQUEST_LINE = re.compile(rb"(?:GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS|PROPFIND) /")
 _ONLY_HTTP2 = re.compile(rb"\x00\x10\x00(?:\x05\x00\x03|\x0e\x00\x0c\x08grpc-exp)\x02h2")  # the whole ALPN extension
 

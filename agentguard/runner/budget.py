@@ -23,13 +23,14 @@ from agentguard.proxy.metering.ledger import BudgetRefusedError, Entry
 from agentguard.runner.daemon_link import DaemonLink
 from agentguard.runner.reporter import Reporter
 from agentguard.runner.runtime_policy import RuntimePolicy
+from agentguard.util import timeouts
 from agentguard.util.aio import run_until
 
 UNKNOWN_MODEL, OTHER_MODELS = "(unknown)", "(others)"
 
 _UNBOUNDED = 1e12  # dollars: more than any budget, so that such a request runs alone
 _RETRY_SECONDS = 0.25  # while there is no daemon
-_CLOSE_SECONDS = 20
+_CLOSE_SECONDS = timeouts.scaled(20)
 
 
 class RunLedger:

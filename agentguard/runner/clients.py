@@ -16,10 +16,11 @@ from agentguard.runner.attach import send_sigcont
 from agentguard.runner.command import Command
 from agentguard.runner.exec_session import ExecSession
 from agentguard.runner.terminal_emulator import ScreenFollower, stream_screen
+from agentguard.util import timeouts
 from agentguard.util.aio import run_until
 
 _FRAME_LIMIT = 32 * 1024 * 1024
-_LAST_SCREEN_SECONDS = 15
+_LAST_SCREEN_SECONDS = timeouts.scaled(15)
 
 
 class Clients:

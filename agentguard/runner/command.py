@@ -27,10 +27,11 @@ from agentguard.runner.terminal_emulator import Screen
 from agentguard.runner.terminal_filter import CpuBudget, TerminalFilter
 from agentguard.sandbox.base import SandboxHandle
 from agentguard.terminal.ansi import visible
+from agentguard.util import timeouts
 
 # How a task is stopped: each signal goes to all its processes, which then have this many seconds.
 # An interactive shell ignores the first.
-STOP_STEPS = ((signal.SIGTERM, 3), (signal.SIGHUP, 2), (signal.SIGKILL, 2))
+STOP_STEPS = ((signal.SIGTERM, 3), (signal.SIGHUP, 2), (signal.SIGKILL, timeouts.scaled(2)))
 
 _log = logging.getLogger(__name__)
 

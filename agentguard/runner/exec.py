@@ -23,13 +23,13 @@ from agentguard.runner.exec_policy import for_the_log
 from agentguard.runner.exec_streams import ExecStream
 from agentguard.runner.terminal import frames_for
 from agentguard.runner.terminal_filter import TerminalFilter
-from agentguard.util import installation
+from agentguard.util import installation, timeouts
 
 MAX_ENTRIES = 100_000  # of one listing
-FILE_SECONDS = 600
-INTERRUPT_SECONDS = 2  # for an interpreter to heed an interrupt, and so keep its variables
+FILE_SECONDS = timeouts.scaled(600)
+INTERRUPT_SECONDS = timeouts.scaled(2)  # for an interpreter to heed an interrupt, and so keep its variables
 
-_KILL_SECONDS = 5  # for the guest to report the end of what it has killed
+_KILL_SECONDS = timeouts.scaled(5)  # for the guest to report the end of what it has killed
 _TICK_SECONDS = 0.25
 _MAX_RECORDED = 2000  # characters of a command or a path
 _KILLED = 128 + signal.SIGKILL

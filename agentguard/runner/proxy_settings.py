@@ -22,8 +22,9 @@ from agentguard.runner.daemon_link import DaemonLink
 from agentguard.toolchains.host_env import UnusableSettingError
 from agentguard.toolchains.index_finder import IndexFinder
 from agentguard.toolchains.settings import PackageIndex
+from agentguard.util import timeouts
 
-_LOOKUP_SECONDS = 5  # after which the daemon is taken to be suspended
+_LOOKUP_SECONDS = timeouts.scaled(5)  # after which the daemon is taken to be suspended
 
 
 class _DaemonSource(Source):

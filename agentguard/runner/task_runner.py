@@ -29,10 +29,11 @@ from agentguard.runner.reporter import Reporter
 from agentguard.runner.requests import RequestHandler, relay_export
 from agentguard.runner.runtime_policy import RuntimePolicy
 from agentguard.sandbox.attach import attach
+from agentguard.util import timeouts
 from agentguard.util.aio import run_until
 from agentguard.util.process_title import set_title
 
-_RESERVE_SECONDS = 5
+_RESERVE_SECONDS = timeouts.scaled(5)
 _FALLBACK_RESERVE = 16 * 1024 * 1024
 
 

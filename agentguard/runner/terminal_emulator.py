@@ -15,13 +15,14 @@ from typing import TYPE_CHECKING
 
 from agentguard.protocol.channel import Channel
 from agentguard.terminal import ansi
+from agentguard.util import timeouts
 
 if TYPE_CHECKING:
     import pyte
     from pyte.screens import Char
 
 _KEPT_BYTES = 192 * 1024
-_DRAW_SECONDS = 3
+_DRAW_SECONDS = timeouts.scaled(3)
 _FRAME_SECONDS = 0.1
 _MAX_SIZE = 1000
 

@@ -7,9 +7,10 @@ import pyte
 
 from agentguard.runner.terminal_emulator import Emulator
 from agentguard.terminal import ansi
+from agentguard.util import timeouts
 
 MAX_BYTES = 1024 * 1024  # of output; the emulator is slow
-_MAX_SECONDS = 20
+_MAX_SECONDS = timeouts.scaled(20)
 _PIECE_BYTES = 8192
 _MAX_LINES = 20_000
 _COLUMNS = 400  # the log does not say how wide the terminal was, and too wide does little harm

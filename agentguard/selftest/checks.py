@@ -15,6 +15,7 @@ from agentguard import paths
 from agentguard.errors import FAILED, AgentGuardError
 from agentguard.sandbox.spec import LANDLOCK_CANARY
 from agentguard.selftest.canaries import API, UNLISTED, Canaries
+from agentguard.util import timeouts
 
 _FORK = """import os, time
 for count in range(80):
@@ -76,7 +77,15 @@ class Checks:
         self._stack.callback(agentguard, "audit", "rm", name)
         self._stack.callback(agentguard, "rm", "--force", name)
         run = agentguard(
-            "run", f"--name={name}", "--timeout=5m", *flags, self._python, "-Ic", source, input=input, **here
+            "run",
+            f"--name={name}",
+            f"--timeout={timeouts.scaled(5)}m",
+            *flags,
+            self._python,
+            "-Ic",
+            source,
+            input=input,
+            **here,
         )
         if not (shown := agentguard("show", "--json", name).stdout):
             message, _, fix = run.stderr.removeprefix("agentguard: ").partition("\n  Fix: ")

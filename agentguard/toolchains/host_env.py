@@ -10,9 +10,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from agentguard import paths
 from agentguard.sandbox.mounts.tool_roots import MANAGER_VARIABLES
+from agentguard.util import timeouts
 from agentguard.util.search_path import SearchPath
 
-TIMEOUT = 15  # seconds for one program to answer
+TIMEOUT = timeouts.scaled(15)  # seconds for one program to answer
 MAX_FILE = 1 << 20
 _MAX_LINKS = 40
 

@@ -14,9 +14,10 @@ from agentguard.toolchains.host_env import UnusableSettingError
 from agentguard.toolchains.preset import Packages
 from agentguard.toolchains.registry import TOOLCHAINS
 from agentguard.toolchains.settings import PackageIndex, locate
+from agentguard.util import timeouts
 
 RECENT_PAGES = 8
-FETCH_TIMEOUT = 10
+FETCH_TIMEOUT = timeouts.scaled(10)
 KEEP_PAGE = 3600  # seconds until a page is read again
 KEEP_FAILURE = 5
 

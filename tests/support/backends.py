@@ -27,7 +27,17 @@ OWN_KERNEL = ["gvisor", *VMS]
 EVERY = ["jail", *OWN_KERNEL]
 
 
+def _copy_image(data):
+    """Take the image in another data directory, since an emulated machine would need minutes to build it."""
+    with isolation.unprivileged():
+        builder = User(Path(tempfile.mkdtemp(prefix="agentguard-image-", dir="/var/tmp")).resolve())
+        shutil.copytree(data, builder.data)
+    return builder
+
+
 def _build_image():
+    if built := os.environ.get("BUILT_IMAGE"):
+        return _copy_image(built)
     for program in ("mksquashfs", "/usr/bin/python3", "curl"):
         need(program, SYSTEM_PATH)
     kernel = roots.kernel()

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 from agentguard.protocol import frames
+from agentguard.util import timeouts
 
 from support.requirements import SYSTEM_PATH, need, need_programs_in  # noqa: F401  tests take `need` from here
 
@@ -23,7 +24,7 @@ QUIET_DEFAULTS = '[network]\nunknown = "deny"\npresets = []\n'
 
 
 def wait_for(condition, seconds=30, explain=lambda: ""):
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds * timeouts.SCALE
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out. {explain()}"
         time.sleep(0.02)
@@ -76,6 +77,7 @@ class User:
             "AWS_EC2_METADATA_DISABLED": "true",
             "NO_GCE_CHECK": "true",
             "CLOUDSDK_CORE_CHECK_GCE_METADATA": "false",
+            **dict(assignment.split("=") for assignment in timeouts.ASSIGNMENTS),
         }
         write(
             self.home / ".gitconfig",

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from agentguard.util.timeouts import scaled
+
 from support.backends import EVERY, OWN_KERNEL, VMS, on, vmms
 from support.runners import kill, kill_all
 from support.servers import API, BEARER, OTHER
@@ -240,7 +242,8 @@ def test_when_its_kernel_is_killed_the_work_comes_out(user, backend):
 @pytest.mark.slow
 @on(EVERY)
 def test_a_time_limit_ends_a_command_that_ignores_signals(user, backend):
-    task = user.task("trap '' TERM HUP; echo > work; while :; do sleep 1; done", "--timeout=5s", status=124)
+    script = "trap '' TERM HUP; echo > work; while :; do sleep 1; done"
+    task = user.task(script, f"--timeout={scaled(5)}s", status=124)
     assert (task["ended_by"], "work" in user.files_on("agentguard/t")) == ("timeout", True)
 
 
@@ -255,7 +258,10 @@ def test_a_command_that_is_not_there_leaves_nothing(user, backend):
 @on(EVERY)
 def test_a_connection_waits_for_an_approval(user, backend, serve):
     server = serve()
-    user.config(f'[network]\nunknown = "ask"\nresolve = {{ "a.test:80" = "{server.address}" }}')
+    user.config(f"""
+        approvals.timeout = "{scaled(60)}s"
+        network = {{ unknown = "ask", resolve = {{ "a.test:80" = "{server.address}" }} }}
+    """)
     background(user, "echo ready; curl -fsS --noproxy '*' http://a.test/")
     question = user.asked()
     assert (question["subject"].startswith("a.test"), server.requests) == (True, [])

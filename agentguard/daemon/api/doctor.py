@@ -23,7 +23,7 @@ from agentguard.proxy.tls import ca_bundle
 from agentguard.sandbox.base import SandboxHandle
 from agentguard.sandbox.mounts.builder import OWN, MountRequest
 from agentguard.sandbox.spec import Watch
-from agentguard.util import statvfs
+from agentguard.util import statvfs, timeouts
 
 _ECRYPTFS_SUPER_MAGIC = 0xF15F
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
@@ -97,7 +97,7 @@ async def _jail(manager: TaskManager, env: Mapping[str, str], scratch: str) -> l
     wanted = MountRequest(
         env, f"{OWN}/worktree", scratch, programs=(git,), hidden=(manager.data_dir,), watch=Watch.CALLS
     )
-    async with bare_sandbox(manager.backend, wanted) as (sandbox, _), asyncio.timeout(30):
+    async with bare_sandbox(manager.backend, wanted) as (sandbox, _), asyncio.timeout(timeouts.scaled(30)):
         seen = await _probe(sandbox, ["/bin/sh", "-c", _PROBE, "probe", git, scratch], env)
 
     enforced = sandbox.enforced + ["commands"] * bool(sandbox.calls)
@@ -168,7 +168,7 @@ async def _own_kernel(manager: TaskManager, env: Mapping[str, str], scratch: str
         microvm=microvm_of(policy),
     )
     try:
-        async with bare_sandbox(manager.backend, wanted) as (sandbox, _), asyncio.timeout(60):
+        async with bare_sandbox(manager.backend, wanted) as (sandbox, _), asyncio.timeout(timeouts.scaled(60)):
             seen = await _probe(sandbox, ["/bin/sh", "-c", _KERNEL_PROBE], env)
     except AgentGuardError as failure:
         return Check(name, status, " ".join(failure.message.split("\n")), failure.fix)

@@ -20,9 +20,9 @@ from agentguard.errors import AgentGuardError
 from agentguard.git.command import Git, locate
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import Channel, ChannelClosedError
-from agentguard.util import atomic
+from agentguard.util import atomic, timeouts
 
-_GUEST_SECONDS = 120
+_GUEST_SECONDS = timeouts.scaled(120)
 _MAX_COMPARED = 3000  # lines; difflib is quadratic at worst
 
 

@@ -20,8 +20,9 @@ from agentguard.gate.quarantine import MAX_EXPORT_BYTES
 from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import Channel, ChannelClosedError, Frames
 from agentguard.sandbox.base import Backend
+from agentguard.util import timeouts
 
-GUEST_SECONDS = 600
+GUEST_SECONDS = timeouts.scaled(600)
 MAX_LARGE_FILES = 100_000
 
 _log = logging.getLogger(__name__)

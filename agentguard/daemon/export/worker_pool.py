@@ -27,14 +27,15 @@ from agentguard.sandbox.base import SandboxHandle
 from agentguard.sandbox.jail.backend import JailBackend
 from agentguard.sandbox.mounts.builder import OWN, MountRequest, build_mounts
 from agentguard.sandbox.spec import Mount, MountKind, ResourceLimits, SandboxSpec
+from agentguard.util import timeouts
 
 INIT = "agentguard.gate.worker.main"
 LIMITS = ResourceLimits(memory=messages.MEMORY_BYTES, pids=256)
 
 _SPARE_AFTER_SECONDS = 0.1  # the job that has just ended comes first
-_HELLO_SECONDS = 30
+_HELLO_SECONDS = timeouts.scaled(30)
 # `rm --force` of a running task still puts ordinary work on the branch.
-_REMOVAL_SECONDS = 3
+_REMOVAL_SECONDS = timeouts.scaled(3)
 _REMOVED = "its task is being removed"
 
 _T = TypeVar("_T")

@@ -23,9 +23,10 @@ from agentguard.gate.worker_client import Worker
 from agentguard.protocol import guest_messages
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.protocol.control import Caller
+from agentguard.util import timeouts
 
 MAX_PACKS = 1000
-_GUEST_SECONDS = 120  # other requests wait meanwhile
+_GUEST_SECONDS = timeouts.scaled(120)  # other requests wait meanwhile
 
 
 class WholeWork(NamedTuple):

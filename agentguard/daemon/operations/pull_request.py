@@ -22,11 +22,12 @@ from agentguard.git.repository import user_git
 from agentguard.policy.load import load
 from agentguard.protocol import control, review_requests
 from agentguard.terminal.ansi import visible
+from agentguard.util import timeouts
 from agentguard.util.search_path import SearchPath
 
 _MAX_COMMITS = 100
 _MAX_SUBJECT = 200
-_PUSH_SECONDS, _PROGRAM_SECONDS = 600, 120
+_PUSH_SECONDS, _PROGRAM_SECONDS = timeouts.scaled(600), timeouts.scaled(120)
 _URL = re.compile(r"(?:\w+://)?(?:[^/]*@)?(?P<host>[^/:]+)(?::\d+(?=/))?[:/]/*(?P<path>.+?)(?:\.git)?/?")
 
 

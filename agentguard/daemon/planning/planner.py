@@ -45,6 +45,7 @@ from agentguard.sandbox.mounts.builder import MountResult, build_mounts
 from agentguard.sandbox.spec import Watch
 from agentguard.toolchains.project import ProjectTree
 from agentguard.toolchains.toolchain import TaskSetup
+from agentguard.util import timeouts
 
 if TYPE_CHECKING:
     from agentguard.daemon.planning.record_replay import RecordReplayPlan
@@ -388,6 +389,7 @@ def _equip(
     needs = agent_setup.with_mounts(needs, frozen, argv)
     mounts = build_mounts(dataclasses.replace(needs, limits=limits, watch=watch, overlays=tuple(tools.overlays)))
     task.notices += mounts.notices
+    task.add_run_notices(*timeouts.notices(caller.env))
     task.agent_mode = "acp" if caller.acp else prompts.mode(policy.agent, argv)
     task.leave_out([*mounts.left_out, *tools.left_out])
     task.leave_out(toolchain_setup.unreachable(tools, mounts.spec, policy.filesystem.read))

@@ -33,13 +33,13 @@ from agentguard.protocol.link import Descriptors, Link, Message, close_all
 from agentguard.protocol.run_state import KEPT_ACTIVITY, Activity, AgentState, AlertKind, EndedBy, RunState
 from agentguard.protocol.usage import Spending
 from agentguard.sandbox.base import GUEST_FRAME_LIMIT
-from agentguard.util import installation
+from agentguard.util import installation, timeouts
 from agentguard.util.aio import run_until
 
-STOP_SECONDS = 40  # for a runner to end its sandbox, a VM's halt included; then it is killed
+STOP_SECONDS = timeouts.scaled(40)  # for a runner to end its sandbox, a VM's halt included; then it is killed
 
 _FRAME_LIMIT = 4 * 1024 * 1024
-_SAMPLE_SECONDS = 2
+_SAMPLE_SECONDS = timeouts.scaled(2)
 _SAVE_SECONDS = 0.5
 
 _T = TypeVar("_T")

@@ -13,12 +13,12 @@ from agentguard import paths
 from agentguard.daemon.state.task import now
 from agentguard.errors import AgentGuardError
 from agentguard.protocol.usage import ModelPrice
-from agentguard.util import atomic
+from agentguard.util import atomic, timeouts
 
 FORMAT = 1
 
 _MAX_KEPT = 1000
-_LOOKUP_SECONDS = 60
+_LOOKUP_SECONDS = timeouts.scaled(60)
 
 _log = logging.getLogger(__name__)
 

@@ -18,6 +18,7 @@ from agentguard.daemon.task_manager import TaskManager
 from agentguard.daemon.watchers.file_changes import FileChangeWatcher
 from agentguard.errors import AgentGuardError
 from agentguard.protocol.events import DaemonEvent, TaskChanged, TaskRemoved
+from agentguard.util import timeouts
 
 _FIRST_SECONDS = 0.5  # a shorter task pays nothing
 _QUIET_SECONDS = 1.5
@@ -25,7 +26,7 @@ _LONGEST_SECONDS = 30  # of changes that never settle
 _TICK_SECONDS, _SLOWEST_SECONDS = 5, 30
 _BUSY_SECONDS = 0.25  # of the processor in one tick; an idle gVisor or QEMU was measured at 0.09 to 0.14
 _REST = 10  # the pause after a checkpoint, as a multiple of the time that it took
-_PATIENCE_SECONDS = 120  # other requests wait meanwhile
+_PATIENCE_SECONDS = timeouts.scaled(120)  # other requests wait meanwhile
 
 _log = logging.getLogger(__name__)
 

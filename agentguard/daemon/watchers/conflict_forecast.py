@@ -20,10 +20,11 @@ from agentguard.gate.forecast import Forecaster, Outlook, TaskBranch
 from agentguard.git.command import Git, run_cancellable
 from agentguard.git.repository import BRANCH_PREFIX
 from agentguard.protocol.events import DaemonEvent, TaskChanged, TaskRemoved
+from agentguard.util import timeouts
 
 _TICK_SECONDS = 2
 _REST = 30  # the pause after a forecast that nobody waits for, as a multiple of the time that it took
-_PATIENCE_SECONDS = 60
+_PATIENCE_SECONDS = timeouts.scaled(60)
 _WAIT_SECONDS, _BRIEF_WAIT_SECONDS = 3, 0.02
 
 _log = logging.getLogger(__name__)

@@ -20,6 +20,7 @@ from agentguard.protocol import frames
 from agentguard.sandbox import syscalls
 from agentguard.sandbox.jail.child import namespaces, rlimits, rootfs
 from agentguard.sandbox.spec import Mount, MountKind, ResourceLimits, SandboxSpec
+from agentguard.util import timeouts
 from agentguard.util.fds import close_all_but
 
 VSOCK_PORT = 1024
@@ -33,7 +34,7 @@ _CGROUP = f"{_CGROUPS}/task"
 _DISK_OPTIONS = "commit=1,nodelalloc,noinit_itable,discard"
 _DRIFT_SECONDS = 5
 _RESERVE_BYTES = 256 * 1024 * 1024
-_DEVICE_SECONDS = 20
+_DEVICE_SECONDS = timeouts.scaled(20)
 _RNDADDENTROPY = 0x40085203
 _MS_RDONLY, _MS_NOATIME, _MS_BIND, _MS_MOVE = 0x1, 0x400, 0x1000, 0x2000
 _KNOBS = {

@@ -19,9 +19,10 @@ from agentguard.sandbox.transport.host_end import HostEnd
 from agentguard.sandbox.transport.jailed_process import JailedProcess
 from agentguard.sandbox.transport.python_bundle import PythonBundle
 from agentguard.sandbox.transport.supervisor_client import SupervisorClient
+from agentguard.util import timeouts
 from agentguard.util.aio import run_until
 
-START_SECONDS = 60
+START_SECONDS = timeouts.scaled(60)
 
 _OWN_THREADS, _THREADS_FOR_ONE = 1024, 4  # of the host, for gVisor itself and for each thread under it
 _STATE, _TO_GUEST, _FROM_GUEST = "/state", "/wire/in", "/wire/out"

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from agentguard.errors import AgentGuardError
 from agentguard.sandbox.transport import jailed_process
+from agentguard.util import timeouts
 
 INSTALL = "Install a current runsc on PATH: https://gvisor.dev/docs/user_guide/install/"
 _NEEDED = frozenset({"rootless", "network", "ignore-cgroups", "overlay2", "host-uds"})
@@ -51,7 +52,9 @@ def find(path: Iterable[str]) -> Runsc:
 def _examine(path: str, _changed: int) -> Runsc:
     def ask(word: str) -> str:
         try:
-            done = subprocess.run([path, word], env={}, stdin=subprocess.DEVNULL, capture_output=True, timeout=30)
+            done = subprocess.run(
+                [path, word], env={}, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeouts.scaled(30)
+            )
         except (OSError, subprocess.TimeoutExpired) as error:
             raise AgentGuardError(f"cannot run {path}: {error}.", INSTALL) from None
         return (done.stdout + done.stderr).decode(errors="replace")

@@ -11,9 +11,10 @@ from agentguard.sandbox.base import Meter
 from agentguard.sandbox.spec import Usage
 from agentguard.sandbox.transport import host_end
 from agentguard.sandbox.transport.supervisor_client import SupervisorClient
+from agentguard.util import timeouts
 
 _ASKED_KILLS = 10  # in a row. If the sandbox is still over its limit then, gVisor itself is killed.
-_KILL_SECONDS = 2
+_KILL_SECONDS = timeouts.scaled(2)
 _OWN_THREADS = 2  # the transport and the supervisor, which gVisor counts as the same user as the command
 
 

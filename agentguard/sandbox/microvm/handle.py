@@ -13,8 +13,9 @@ from agentguard.sandbox.transport import file_sync, host_end
 from agentguard.sandbox.transport.host_end import HostEnd
 from agentguard.sandbox.transport.jailed_process import JailedProcess
 from agentguard.sandbox.transport.supervisor_client import SupervisorClient
+from agentguard.util import timeouts
 
-HALT_SECONDS = 30
+HALT_SECONDS = timeouts.scaled(30)
 
 
 class _Meter:

@@ -15,10 +15,11 @@ from agentguard.sandbox.spec import HostPaths, Mount, MountKind, ResourceLimits,
 from agentguard.sandbox.transport import host_end, jailed_process
 from agentguard.sandbox.transport.host_end import HostEnd
 from agentguard.sandbox.transport.jailed_process import JailedProcess
+from agentguard.util import timeouts
 from agentguard.util.aio import run_until
 
-BOOT_SECONDS = 30
-EMULATED_BOOT_SECONDS = 300
+BOOT_SECONDS = timeouts.scaled(30)
+EMULATED_BOOT_SECONDS = timeouts.scaled(300)
 
 _VMM_MEMORY, _VMM_THREADS = 512 * 1024 * 1024, 512
 # After these a VMM may stay up, with a guest that will never run again.
@@ -110,12 +111,13 @@ async def boot(spec: Spec, folder: str, of: HostPaths, jails: Backend) -> Virtua
                 relay = await run_until(answered(), running.ended(), ChannelClosedError("its VMM ended"))
         except (ChannelClosedError, TimeoutError) as error:
             await running.explain_failure(error)
-            raise _explain(spec, running, str(error) or f"its guest did not answer in {seconds} seconds") from None
+            why = str(error) or f"its guest did not answer in {seconds} seconds"
+            raise _explain(spec, running, why, is_late=isinstance(error, TimeoutError)) from None
         undo.pop_all()
     return VirtualMachine(spec, relay, running)
 
 
-def _explain(spec: Spec, running: JailedProcess, why: str) -> AgentGuardError:
+def _explain(spec: Spec, running: JailedProcess, why: str, *, is_late: bool) -> AgentGuardError:
     output = running.output
     if _PANIC in output:
         before, _, after = output.partition(_PANIC)
@@ -125,7 +127,7 @@ def _explain(spec: Spec, running: JailedProcess, why: str) -> AgentGuardError:
     if fault := next((fault for fault in KVM_FAULTS if fault in output), None):
         fix = f"In a VM, nested virtualization is the usual cause: use real hardware. {vmm.WITHOUT_KVM}"
         return AgentGuardError(f"this machine's KVM is broken: {fault.decode()}.", fix)
-    fix = "Run `agentguard image build` again."
+    fix = timeouts.FIX if is_late else "Run `agentguard image build` again."
     if not spec.vmm.emulated:
         fix += f" If that does not help, this machine's KVM may be broken. {vmm.WITHOUT_KVM}"
     return AgentGuardError(f"the microVM did not start: {why}.{jailed_process.last_lines(output)}", fix)

@@ -14,8 +14,9 @@ import msgspec
 from agentguard.protocol import frames
 from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.sandbox.transport import host_end, walk
+from agentguard.util import timeouts
 
-STEP_SECONDS = 300
+STEP_SECONDS = timeouts.scaled(300)
 _OFFERED_AT_ONCE = 2000
 _READ_AT_ONCE = 1024 * 1024
 

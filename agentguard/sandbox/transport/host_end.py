@@ -17,8 +17,9 @@ import msgspec
 from agentguard.protocol import channel, frames, mux
 from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.sandbox.base import GUEST_FRAME_LIMIT
+from agentguard.util import timeouts
 
-ANSWER_SECONDS = 60
+ANSWER_SECONDS = timeouts.scaled(60)
 _BACKLOG = 512
 
 _log = logging.getLogger(__name__)

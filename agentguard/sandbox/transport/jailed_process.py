@@ -11,13 +11,14 @@ from agentguard.protocol.detached import DetachedJail
 from agentguard.sandbox.base import Backend, SandboxHandle
 from agentguard.sandbox.mounts.builder import OWN, MountRequest, build_mounts
 from agentguard.sandbox.spec import HostPaths, Mount, MountKind, SandboxSpec
+from agentguard.util import timeouts
 from agentguard.util.search_path import SearchPath
 
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 _KEPT_BYTES = 16 * 1024
 # A guest can write to its console forever, so we pause after each portion. A serial port sends one byte a frame.
 _PAUSE_SECONDS, _PORTION_BYTES, _FRAME_BYTES = 0.02, 16 * 1024, 64
-_ENDING_SECONDS = 5
+_ENDING_SECONDS = timeouts.scaled(5)
 
 
 def find(name: str, path: Iterable[str]) -> str | None:

@@ -7,6 +7,7 @@ import subprocess
 from agentguard import paths
 from agentguard.errors import AgentGuardError
 from agentguard.sandbox.mounts.builder import OWN
+from agentguard.util import timeouts
 
 PLACE = f"{OWN}/runtime"
 # Not by its usual name, since agents run `pkill -f python`.
@@ -18,6 +19,7 @@ VARIABLES = (
     "PYTHONNOUSERSITE=1",
     "PYTHONUTF8=1",
     "HOME=/",
+    *timeouts.ASSIGNMENTS,
 )
 
 

@@ -12,8 +12,9 @@ from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.sandbox.spec import Usage
 from agentguard.sandbox.transport import host_end
 from agentguard.sandbox.transport.host_end import HostEnd
+from agentguard.util import timeouts
 
-_SAMPLE_SECONDS = 2
+_SAMPLE_SECONDS = timeouts.scaled(2)
 
 _T = TypeVar("_T")
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]

@@ -10,8 +10,10 @@ from typing import Any
 from dbus_fast import DBusError, Message, MessageType
 from dbus_fast.aio import MessageBus
 
+from agentguard.util import timeouts
+
 DRIVER = "org.freedesktop.DBus"
-_SECONDS = 30
+_SECONDS = timeouts.scaled(30)
 
 
 class _RetryingSocket:

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from agentguard.util import timeouts
 from agentguard.util.search_path import SearchPath
 
-_SECONDS = 30
+_SECONDS = timeouts.scaled(30)
 _VERSION_ARGUMENT = {"go": "version", "java": "-version"}
 _OFFLINE = {"COREPACK_ENABLE_NETWORK": "0", "GOTOOLCHAIN": "local", "RUSTUP_AUTO_INSTALL": "0"}
 _VERSION = re.compile(r"(?<![\d.])\d+\.\d+(?:\.\d+)?")
