@@ -76,6 +76,7 @@ class _Worktree(Export):
     def restore(self, wanted: dict[str, Any]) -> None:
         """Set HEAD to `head` and the files to `tip`. The objects are in the history, or in a pack in its `folder`."""
         workspace, git_dir = self._workspace, self._workspace["git_dir"]
+        self._needs_index = True
         tip, refs = self._look()
         if tip != wanted.get("expected", tip):
             raise RestoreRefusedError("it has changed its files meanwhile")

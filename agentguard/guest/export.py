@@ -15,6 +15,7 @@ from agentguard.guest import unexported_work, unfinished_operations
 from agentguard.guest.checkout import known_commits, submodules
 from agentguard.guest.fsutil import read_text, walk, write_files
 from agentguard.guest.git import GitError, GuestGit
+from agentguard.guest.refs import refs_without_git
 from agentguard.guest.worktree_snapshot import Changes, Uncommitted
 from agentguard.protocol import frames
 
@@ -68,6 +69,8 @@ def _clear_the_way(top: str) -> None:
 
 class Export:
     """One attempt to export a worktree, through a scratch git directory."""
+
+    _needs_index = False  # whether `_tip` must leave the scratch index matching the worktree
 
     def __init__(
         self, link: frames.BlockingChannel, workspace: dict[str, Any], *, use_git_dir: bool = True, mend: bool = False
@@ -154,6 +157,8 @@ class Export:
             write_files(self._scratch, {"shallow": shallow})
 
     def _refs(self) -> dict[str, str]:
+        if self._own and (unmoved := refs_without_git(self._own, self._workspace, self._known)):
+            return unmoved
         lines = self._git.run("for-each-ref", "--format=%(refname) %(objectname)").split("\n")
         return dict(line.split(" ") for line in lines if line)
 
@@ -213,7 +218,7 @@ class Export:
         if not (start and (changes.gone or changes.present)):
             return uncommitted.tree(changes)
         with contextlib.closing(self._git.begin("rev-parse", f"{start}^{{tree}}")) as old:
-            tree = uncommitted.tree(changes)
+            tree = uncommitted.tree(changes, None if self._needs_index else start)
             return None if tree == b"".join(old).decode().strip() else tree
 
     def _head(self, refs: dict[str, str]) -> str | None:

@@ -1,6 +1,7 @@
 """Runs git inside the sandbox, ignoring the global and system configuration, which the command may have changed."""
 
 import contextlib
+import copy
 import os
 import resource
 import select
@@ -43,6 +44,12 @@ class GuestGit:
             "GIT_OPTIONAL_LOCKS": "0",
             "LC_ALL": "C",
         }
+
+    def with_index(self, path: str) -> "GuestGit":
+        """Return a git that uses another index file."""
+        other = copy.copy(self)
+        other._env = {**self._env, "GIT_INDEX_FILE": path}
+        return other
 
     def _read(self, fd: int) -> bytes:
         if self.on_stall and not select.select([fd], [], [], _STALL_SECONDS)[0]:
