@@ -43,15 +43,16 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def _server(rig: Rig) -> Iterator[int]:
-    key, names = rig.home / "key.pem", "DNS:localhost,DNS:tunnelled.test,DNS:opened.test"
+def serve_tls(rig: Rig, handler: type[BaseHTTPRequestHandler], *hosts: str) -> Iterator[int]:
+    """Serve on loopback with a new certificate, which is `ca.pem` in HOME, and yield the port."""
+    key, names = rig.home / "key.pem", ",".join(f"DNS:{host}" for host in ("localhost", *hosts))
     rig.run(
         f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=bench -keyout {key} "
-        f"-out ca.pem -addext subjectAltName={names}"
+        f"-out {rig.home}/ca.pem -addext subjectAltName={names}"
     )
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(rig.repo / "ca.pem", key)
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+    context.load_cert_chain(rig.home / "ca.pem", key)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server.socket.getsockname()[1]
@@ -60,8 +61,8 @@ def _server(rig: Rig) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _http2_server(rig: Rig) -> Iterator[int]:
-    """Node's, which speaks no other version. It takes the certificate that `_server` has made."""
-    command = ["node", "-e", _HTTP2_SERVER, str(rig.home / "key.pem"), str(rig.repo / "ca.pem"), str(_MEBIBYTES)]
+    """Node's, which speaks no other version. It takes the certificate that `serve_tls` has made."""
+    command = ["node", "-e", _HTTP2_SERVER, str(rig.home / "key.pem"), str(rig.home / "ca.pem"), str(_MEBIBYTES)]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as node:
         try:
             assert node.stdout is not None
@@ -77,7 +78,7 @@ def _ways(rig: Rig, port: int) -> dict[str, str]:
         credentials.KEY = {{ hosts = ["opened.test"], source = "env:KEY" }}
         [network]
         allow = ["tunnelled.test"]
-        extra_ca = ["{rig.repo}/ca.pem"]
+        extra_ca = ["{rig.home}/ca.pem"]
         resolve = {{ "tunnelled.test:443" = "127.0.0.1:{port}", "opened.test:443" = "127.0.0.1:{port}" }}
     """)
     files = dict.fromkeys(("denyRead", "allowWrite", "denyWrite"), ())
@@ -86,7 +87,7 @@ def _ways(rig: Rig, port: int) -> dict[str, str]:
     curl = """curl -fsS --noproxy '' -H "Authorization: Bearer $KEY" -w '%{time_total} ' -o /dev/null"""
     (rig.repo / "get").write_text(f'exec {curl} "$@"')
     rig.run("sh -c 'git add get && git commit --allow-empty -qm get'")
-    here = f"sh get --cacert ca.pem https://localhost:{port}"
+    here = f"sh get --cacert {rig.home}/ca.pem https://localhost:{port}"
     return {
         "direct": here,
         **({"srt": f"srt -- {here}"} if shutil.which("srt") else {}),
@@ -109,7 +110,7 @@ def _downloads(rig: Rig, ways: dict[str, str], version: str) -> Iterator[Row]:
 
 
 def transfers(rig: Rig) -> Iterator[Row]:
-    with _server(rig) as port:
+    with serve_tls(rig, _Handler, "tunnelled.test", "opened.test") as port:
         ways = _ways(rig, port)
         # Left to itself, curl speaks HTTP/2 to the proxy, whatever the server speaks.
         ways["translated from HTTP/2"] = ways["with a credential"]

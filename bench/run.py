@@ -10,6 +10,7 @@ sandlock (PyPI) and bubblewrap.
 import shutil
 import sys
 
+import agent
 import many
 import neighbours
 import network
@@ -19,6 +20,7 @@ from rig import fresh_rig
 
 PARTS = {
     "start": start.small,
+    "claude": agent.turn,
     "large": start.large,
     "carried": start.carried,
     "agent-setup": start.agent_setup,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _socket  # `socket` itself takes three milliseconds more to import
-import json
 import os
 import struct
 
@@ -83,6 +82,8 @@ def connection_lost(name: str) -> AgentGuardError:
 
 def checked(payload: bytes) -> dict[str, Any]:
     """Parse a message from the daemon, and raise AgentGuardError if it reports an error."""
+    import json
+
     fields: dict[str, Any] = json.loads(payload)
     if fields["event"] == "error":
         raise AgentGuardError(fields["message"], fields["fix"], fields["status"])
@@ -91,6 +92,8 @@ def checked(payload: bytes) -> dict[str, Any]:
 
 def answer(link: frames.BlockingChannel) -> dict[str, Any]:
     """Receive the daemon's next message, and raise AgentGuardError if it reports an error."""
+    import json  # noqa: F401 - now, while the daemon works, and not once it has answered
+
     try:
         return checked(link.receive()[1])
     except EOFError:
@@ -164,6 +167,7 @@ def _is_suspended(pid: int) -> bool:
 def start_daemon(directory: int, data_dir: str) -> Connection:
     """Start a daemon, unless one listens or systemd does for it, and connect. Locks `directory` until it is closed."""
     import fcntl
+    import json
     import subprocess
 
     from agentguard.util import apparmor

@@ -40,7 +40,7 @@ from agentguard.sandbox.jail import cgroups
 from agentguard.util.aio import run_until
 
 _KEPT_RESULTS = 100
-_REFILL_SECONDS = 0.05  # before the next runner is forked, to leave the CPU to the task that has just started
+_REFILL_SECONDS = 0.15  # before the next runner is forked, to leave the CPU to the task that has just started
 
 
 class _StartFailedError(Exception):

@@ -6,7 +6,7 @@ the other kinds are raw bytes. No descriptor is ever passed, so any stream will 
 
 from __future__ import annotations
 
-import json
+import _json
 import os
 import struct
 
@@ -48,8 +48,16 @@ def frame(kind: int, payload: bytes) -> bytes:
     return HEADER.pack(kind, len(payload)) + payload
 
 
+def _refuse_value(value: object) -> None:
+    raise TypeError(f"a message cannot hold a {type(value).__name__}")
+
+
+# What json.dumps calls. Importing json takes 9 ms, which the command line spends only once its request is on its way.
+_encode = _json.make_encoder(None, _refuse_value, _json.encode_basestring_ascii, None, ": ", ", ", False, False, True)
+
+
 def message(fields: Mapping[str, object]) -> bytes:
-    return frame(MESSAGE, json.dumps(fields).encode())
+    return frame(MESSAGE, "".join(_encode(fields, 0)).encode())
 
 
 def write_all(fd: int, data: bytes) -> None:
@@ -140,6 +148,8 @@ class BlockingChannel:
 
     def receive_message(self) -> dict[str, Any]:
         """Return the next message, skipping other frames."""
+        import json
+
         while True:
             kind, payload = self.receive()
             if kind == MESSAGE:

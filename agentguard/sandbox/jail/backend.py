@@ -14,7 +14,7 @@ from agentguard.sandbox.mounts import image_root
 from agentguard.sandbox.spec import SandboxSpec
 from agentguard.util import coredumps
 
-_SPARE_AFTER_SECONDS = 0.05
+_SPARE_AFTER_SECONDS = 0.15
 
 
 class _Launcher:

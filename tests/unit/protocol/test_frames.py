@@ -1,5 +1,6 @@
 """The one decoder of frames."""
 
+import json
 import random
 
 import pytest
@@ -26,3 +27,10 @@ def test_a_frame_over_the_limit_is_refused_at_its_header():
     assert next(iter(decoder)) == (1, bytes(10))
     with pytest.raises(frames.FrameTooLargeError, match="11 bytes is over the limit of 10"):
         next(iter(decoder))
+
+
+def test_a_message_is_what_the_json_module_would_write():
+    fields = {"text": 'é\udcff"\n\0', "numbers": (1, -2.5, float("inf"), 2**70), "inner": [{"a": None, 3: True}]}
+    assert frames.message(fields) == frames.frame(frames.MESSAGE, json.dumps(fields).encode())
+    with pytest.raises(TypeError, match="cannot hold a set"):
+        frames.message({"value": set()})

@@ -105,6 +105,7 @@ class _Root:
         os.close(os.open(_EMPTY_FILE, os.O_CREAT | os.O_WRONLY, 0o444, dir_fd=self._fd))
         # Writable only while mount points are being made in them.
         self._to_seal = [self._fd]
+        self._last_parent: tuple[list[str], int] = [], os.dup(self._fd)
 
     def add(self, entry: Mount, source: int | None) -> None:
         if source is not None:
@@ -122,7 +123,6 @@ class _Root:
                 mode = 0o755 if entry.source.startswith("#!") else 0o644
                 with open(os.open(name, flags, mode, dir_fd=parent), "wb") as file:
                     file.write(os.fsencode(entry.source))
-            os.close(parent)
 
     def add_dev(self) -> None:
         for name in DEVICES:
@@ -155,6 +155,7 @@ class _Root:
         os.close(proc)
 
     def enter(self) -> None:
+        os.close(self._last_parent[1])
         os.unlink(_EMPTY_FILE, dir_fd=self._fd)
         for mount in self._to_seal:
             syscalls.mount_setattr(mount, _READ_ONLY, recursive=False)
@@ -179,17 +180,21 @@ class _Root:
         parent, name = self._parent(path)
         target = _open_made(parent, name, directory=stat.S_ISDIR(os.fstat(mount).st_mode))
         syscalls.move_mount(mount, target, about=path)
-        for fd in (mount, target, parent):
+        for fd in (mount, target):
             os.close(fd)
 
     def _parent(self, path: str) -> tuple[int, str]:
+        """Return the directory that holds `path`, which stays open until the next call, and the name in it."""
         *folders, name = path.strip("/").split("/")
-        fd = os.dup(self._fd)
-        for folder in folders:
-            inner = _open_made(fd, folder, directory=True)
-            os.close(fd)
-            fd = inner
-        return fd, name
+        if folders != self._last_parent[0]:
+            fd = os.dup(self._fd)
+            for folder in folders:
+                inner = _open_made(fd, folder, directory=True)
+                os.close(fd)
+                fd = inner
+            os.close(self._last_parent[1])
+            self._last_parent = folders, fd
+        return self._last_parent[1], name
 
 
 def _open_made(parent: int, name: str, *, directory: bool) -> int:
