@@ -14,6 +14,7 @@ from typing import Any
 from network import serve_tls
 from rig import Rig, Row
 
+_HOST = "api.anthropic.com"
 _COMMIT = "date +%N > work.txt && git add work.txt && git commit -qm work"
 _TURN = "claude --dangerously-skip-permissions -p work"
 
@@ -25,7 +26,10 @@ class _Model(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_POST(self) -> None:
-        request = self.rfile.read(int(self.headers["Content-Length"]))
+        request = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.path.partition("?")[0] != "/v1/messages":
+            self.send_error(404)
+            return
         block: dict[str, Any] = {"type": "tool_use", "id": "toolu_1", "name": "Bash", "input": {}}
         delta, why = {"type": "input_json_delta", "partial_json": json.dumps({"command": _COMMIT})}, "tool_use"
         if b'"tool_result"' in request:
@@ -44,6 +48,8 @@ class _Model(BaseHTTPRequestHandler):
         head = f"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nContent-Length: {len(body)}\r\n\r\n"
         self.wfile.write((head + body).encode())
 
+    do_GET = do_HEAD = do_POST  # noqa: N815
+
     def log_message(self, format: str, *args: Any) -> None:
         pass
 
@@ -52,33 +58,36 @@ def turn(rig: Rig) -> Iterator[Row]:
     if not shutil.which("claude"):
         return
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        # An agent is run only where there is no other network than loopback.
-        inside = 'ip link set lo up && exec setpriv --ambient-caps=-all --inh-caps=-all "$@"'
-        alone = ["unshare", "--net", "--map-current-user", "--keep-caps", "sh", "-c", inside, "sh"]
-        subprocess.run([*alone, sys.executable, Path(__file__).with_name("run.py"), "claude"], check=True)
+        _run_with_only_loopback(rig)
         return
-    with serve_tls(rig, _Model, "api.anthropic.com") as port:
-        medians = rig.in_turn({way: functools.partial(_timed, rig, line) for way, line in _ways(rig, port).items()}, 15)
+    with serve_tls(rig, _Model, _HOST, port=443):
+        medians = rig.in_turn({way: functools.partial(_timed, rig, line) for way, line in _ways(rig).items()}, 15)
     bare = Row("bare", medians["bare"], "ms")
     yield from (Row(f"a turn of Claude Code, {way}", took, "ms", bare) for way, took in medians.items())
 
 
-def _ways(rig: Rig, port: int) -> dict[str, str]:
+def _run_with_only_loopback(rig: Rig) -> None:
+    """Run this part again in new namespaces, where the provider's name leads to loopback and nothing else exists."""
+    (hosts := rig.home / "hosts").write_text(f"127.0.0.1 localhost {_HOST}\n")
+    script = f"""
+        ip link set lo up
+        echo 443 > /proc/sys/net/ipv4/ip_unprivileged_port_start
+        mount --bind {hosts} /etc/hosts
+        exec setpriv --ambient-caps=-all --inh-caps=-all "$@"
+    """
+    unshare = ["unshare", "--net", "--mount", "--map-current-user", "--keep-caps", "sh", "-ec", script, "sh"]
+    subprocess.run([*unshare, sys.executable, Path(__file__).with_name("run.py"), "claude"], check=True)
+
+
+def _ways(rig: Rig) -> dict[str, str]:
     rig.env |= {"ANTHROPIC_API_KEY": "sk-ant-api03-made-up", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
-    rig.config(f"""
-        [network]
-        extra_ca = ["{rig.home}/ca.pem"]
-        resolve = {{ "api.anthropic.com:443" = "127.0.0.1:{port}" }}
-    """)
+    rig.env["NODE_EXTRA_CA_CERTS"] = str(rig.home / "ca.pem")
+    rig.config(f'network.resolve = {{ "{_HOST}:443" = "127.0.0.1:443" }}')
     files = {"denyRead": [], "allowWrite": [str(rig.home), "/tmp"], "denyWrite": []}
-    hosts = {"allowedDomains": ["localhost", "127.0.0.1"], "deniedDomains": []}
+    hosts = {"allowedDomains": [_HOST, "127.0.0.1"], "deniedDomains": []}
     (rig.home / ".srt-settings.json").write_text(json.dumps({"network": hosts, "filesystem": files}))
-    direct = f"env ANTHROPIC_BASE_URL=https://localhost:{port} NODE_EXTRA_CA_CERTS={rig.home}/ca.pem"
-    return {
-        "bare": f"{direct} {_TURN}",
-        **({"in srt": f"srt -- {direct} NO_PROXY= no_proxy= {_TURN}"} if shutil.which("srt") else {}),
-        "in agentguard": f"agentguard run {_TURN}",
-    }
+    srt = {"in srt": f"srt -- {_TURN}"} if shutil.which("srt") else {}
+    return {"bare": _TURN, **srt, "in agentguard": f"agentguard run {_TURN}"}
 
 
 def _timed(rig: Rig, line: str) -> float:

@@ -43,7 +43,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serve_tls(rig: Rig, handler: type[BaseHTTPRequestHandler], *hosts: str) -> Iterator[int]:
+def serve_tls(rig: Rig, handler: type[BaseHTTPRequestHandler], *hosts: str, port: int = 0) -> Iterator[int]:
     """Serve on loopback with a new certificate, which is `ca.pem` in HOME, and yield the port."""
     key, names = rig.home / "key.pem", ",".join(f"DNS:{host}" for host in ("localhost", *hosts))
     rig.run(
@@ -52,7 +52,7 @@ def serve_tls(rig: Rig, handler: type[BaseHTTPRequestHandler], *hosts: str) -> I
     )
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(rig.home / "ca.pem", key)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", port), handler) as server:
         server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server.socket.getsockname()[1]

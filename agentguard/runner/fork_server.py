@@ -59,8 +59,7 @@ def serve(fd: int) -> int:
                     control.detach()
                     _be_runner(fds[0], program)
             os.close(fds[0])
-            # This takes tens of milliseconds, which the first runner should not wait for, and later ones then save.
-            ca_bundle.client_context(ca_bundle.system_roots())
+            ca_bundle.preload_system_roots()  # not sooner, or the first runner would wait for it
     return 0
 
 

@@ -5,6 +5,8 @@ import copy
 import io
 import os
 
+import msgspec
+
 from agentguard.daemon.export.gate_rules import gate_of, worker_for
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
@@ -73,14 +75,19 @@ class GateSetup:
     """Starts a worker and reads the user's set-up in other threads, so that this can overlap with an export."""
 
     def __init__(self, task: Task, frozen: TaskConfig) -> None:
-        self._task, self._state = task, (task.base, copy.deepcopy(task.gate_state))
+        self._task, self._state = task, copy.deepcopy(_gate_input(task))
         self.worker = worker = worker_for(task, frozen)
         submit(worker.start)  # its first request meets any error again
         self.gate = submit(lambda: gate_of(task, frozen, user_repo_git(task, frozen), worker))
 
     def is_current(self) -> bool:
         """Tell whether no request has changed what the gate's rules and the worker's input were made from."""
-        return self._state == (self._task.base, self._task.gate_state)
+        return self._state == _gate_input(self._task)
+
+
+def _gate_input(task: Task) -> object:
+    """Return a task's gate state, without what an export itself notes there of the agent's HOME."""
+    return task.base, msgspec.structs.replace(task.gate_state, memory=[], conversations=[])
 
 
 def receive(task: Task, frozen: TaskConfig, pack: str, tip: str, early: GateSetup | None = None) -> None:

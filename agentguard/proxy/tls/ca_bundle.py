@@ -6,6 +6,7 @@ import os
 import re
 import ssl
 import stat
+import threading
 from collections.abc import Iterable, Mapping
 
 from agentguard import paths
@@ -32,6 +33,9 @@ SYSTEM_BUNDLES = (
 )
 _MAX_BYTES = 4 * 1024 * 1024
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
+
+_preloaded: dict[str, ssl.SSLContext] = {}  # by the roots that it has
+_loading = threading.Lock()
 
 
 def _certificates(path: str) -> str:
@@ -127,10 +131,27 @@ def usual_places(env: Mapping[str, str]) -> dict[str, str]:
     return {os.path.realpath(path): name for path, name in places.items() if os.path.isfile(path)}
 
 
-@functools.lru_cache(maxsize=4)
+def preload_system_roots() -> None:
+    """Load the system's roots, which takes tens of milliseconds, for the first `client_context` of each later fork."""
+    if (roots := system_roots()) not in _preloaded:
+        _preloaded.clear()
+        _preloaded[roots] = _with_roots(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), roots)
+
+
 def client_context(roots: str) -> ssl.SSLContext:
-    """Return a TLS client context. It is cached, since loading the system's roots takes tens of milliseconds."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    """Return a TLS client context that trusts only these roots. It is cached."""
+    with _loading:
+        return _client_context(roots)
+
+
+@functools.lru_cache(maxsize=4)
+def _client_context(roots: str) -> ssl.SSLContext:
+    loaded = next(filter(roots.startswith, _preloaded), "")
+    context = _preloaded.pop(loaded, None) or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    return _with_roots(context, roots.removeprefix(loaded))
+
+
+def _with_roots(context: ssl.SSLContext, roots: str) -> ssl.SSLContext:
     if roots:
         context.load_verify_locations(cadata=roots)
     return context
