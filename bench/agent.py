@@ -48,7 +48,7 @@ class _Model(BaseHTTPRequestHandler):
         head = f"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nContent-Length: {len(body)}\r\n\r\n"
         self.wfile.write((head + body).encode())
 
-    do_GET = do_HEAD = do_POST  # noqa: N815
+    do_GET = do_HEAD = do_POST
 
     def log_message(self, format: str, *args: Any) -> None:
         pass
