@@ -36,7 +36,7 @@ class _Model(BaseHTTPRequestHandler):
             block, delta, why = {"type": "text", "text": ""}, {"type": "text_delta", "text": "Done."}, "end_turn"
         usage = {"input_tokens": 1, "output_tokens": 1}
         message = {"id": "msg_1", "role": "assistant", "model": json.loads(request)["model"], "content": []}
-        events = {
+        events: dict[str, dict[str, Any]] = {
             "message_start": {"message": {**message, "type": "message", "usage": usage}},
             "content_block_start": {"index": 0, "content_block": block},
             "content_block_delta": {"index": 0, "delta": delta},
