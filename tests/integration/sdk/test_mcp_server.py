@@ -29,7 +29,7 @@ async def connected(user, *args):
 
 
 def test_a_family_of_many_steps_ends_on_a_branch_with_the_manuals_settings(user):
-    (settings,) = re.findall(r"(?s)```json\n(.*?)```", (isolation.CHECKOUT / "docs/sdk.md").read_text())
+    (settings,) = re.findall(r"(?s)```json\n(.*?)```", (isolation.CHECKOUT / "docs/mcp.md").read_text())
     args = json.loads(settings)["mcpServers"]["sandbox"]["args"]
     user.commit({"total.py": "def total(rows):\n    return len(rows)\n"})
     check = "python3 -Bc 'from total import total; assert total([2, 3]) == 5'"

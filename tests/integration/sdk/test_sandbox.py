@@ -336,8 +336,9 @@ def test_a_type_checker_knows_the_sdk(user):
 
 
 def test_every_example_in_the_manual_runs(user):
-    examples = re.findall(r"(?s)```python\n(.*?)```", (isolation.CHECKOUT / "docs/sdk.md").read_text())
-    assert len(examples) >= 5
+    pages = ((isolation.CHECKOUT / f"docs/{name}.md").read_text() for name in ("sdk", "running-code", "task-client"))
+    examples = re.findall(r"(?s)```python\n(.*?)```", "".join(pages))
+    assert len(examples) >= 10
     need("node", SYSTEM_PATH)
     activate_environment(user)
     for example in examples:
