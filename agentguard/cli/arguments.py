@@ -55,6 +55,7 @@ def sandbox(parser: ArgumentParser) -> None:
     add("--profile", metavar="P", help="a threat level such as readonly, or a profile of your own")
     add("--backend", metavar="B", help="the kind of sandbox: jail, gvisor or microvm")
     add("--image", metavar="IMAGE", help="use an image as its system, and not this machine's")
+    add("--gpu", action="store_true", help="let it use the GPUs, which exposes their kernel driver")
     _allow(parser)
     add("--memory", metavar="2G", help="the most memory that it may have: a size, or a share such as 50%%")
     add("--pids", metavar="N", type=int, help="the most processes and threads")

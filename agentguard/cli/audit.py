@@ -27,6 +27,7 @@ def _place(record: _Record) -> str:
 def _start(record: _Record) -> str:
     where = f"{output.short(record['repository'])} at {(record['base'] or 'no commit')[:12]}"
     how = f"{record['backend']}, profile {record['profile']}, policy {record['policy_hash'][:12]}"
+    how += f"; GPU {' '.join(record['gpu'])}" if record.get("gpu") else ""
     return f"{shlex.join(record['command'])}  ({'resumed ' * record['resumed']}in {where}; {how})"
 
 

@@ -23,6 +23,7 @@ def mcp(args: Namespace) -> int:
         "profile": args.profile,
         "backend": args.backend,
         "image": args.image,
+        "gpu": args.gpu or None,
         "allow": args.allow,
         "memory": args.memory,
         "pids": args.pids,

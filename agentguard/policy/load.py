@@ -83,8 +83,9 @@ def load(
     layers += chosen
     if user := layer.read(os.path.join(config_dir, "config.toml")):
         layers.append(user)
-    untrusted = None
+    untrusted, wants_gpu = None, list[str]()
     if repo and (wanted := layer.read(os.path.join(repo, repo_trust.FILE))):
+        wanted, wants_gpu = repo_trust.without_gpu(wanted)
         if (repo, wanted.digest) not in trusted:
             wanted, untrusted = repo_trust.admit(wanted, merge(layers))
         layers.append(wanted)
@@ -95,6 +96,7 @@ def load(
     layers, overruled = locked_keys.applied(layers)
     policy = merge(layers)
     _check_credentials(policy, layers)
+    overruled += [] if policy.gpu else wants_gpu
     return Loaded(policy, profile if profile and chosen else name, tuple(layers), untrusted, tuple(overruled))
 
 

@@ -55,13 +55,24 @@ def _tightens(key: str, value: Any, current: Policy) -> bool:
     return key in ("network.deny", "filesystem.protect", "commands.deny") or (key, value) in strictest
 
 
+def without_gpu(wanted: Layer) -> tuple[Layer, list[str]]:
+    """Take `gpu = true` out of a repository's layer, trusted or not. Return the layer, and a notice if it had that."""
+    if not wanted.values.get("gpu"):
+        return wanted, []
+    values = {key: value for key, value in wanted.values.items() if key != "gpu"}
+    notice = f"{FILE} asks for a GPU, which only you can give. To give it: --gpu"
+    return Layer(wanted.origin, values, wanted.digest), [notice]
+
+
 def admit(wanted: Layer, current: Policy) -> tuple[Layer, Untrusted | None]:
     """Split a repository's layer into the part that only tightens, which applies at once, and the rest."""
     kept: dict[str, Any] = {}
     ignored = {}
     for section, table in wanted.values.items():
         if not isinstance(table, dict):
-            if table != getattr(current, section):
+            if (section, table) == ("gpu", False):
+                kept[section] = table
+            elif table != getattr(current, section):
                 ignored[section] = table
             continue
         for name, value in table.items():

@@ -198,6 +198,7 @@ class Policy(Section, frozen=True):
     version: Literal[1] = 1
     backend: Backend = "jail"
     image: str | None = None
+    gpu: bool = False
     fixed: tuple[str, ...] = ()
     setup: str | None = None
     check: str | None = None
@@ -227,7 +228,7 @@ CLEARABLE = frozenset({"filesystem.carry", "network.presets", *agent.CLEARABLE})
 # The keys that the first release lacked, by section.
 LATER_KEYS = {
     "limits": ("budget",),
-    "": ("git", "image", "check", "pr_branch", "prices"),
+    "": ("gpu", "git", "image", "check", "pr_branch", "prices"),
     "filesystem": ("environments", "caches", "protect_host_setup", "hold_unfiltered", "dotenv", "live_branch"),
     "network": (
         "quiet_requests",

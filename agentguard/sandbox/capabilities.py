@@ -22,9 +22,12 @@ class Capabilities(NamedTuple):
     overlays: bool = True
     """It can show a host directory copy-on-write."""
 
+    gpu: bool = False
+    """It can show the host's GPUs."""
+
 
 CAPABILITIES = {
-    "jail": Capabilities(own_kernel=False, worktree_on_host=True, own_programs=False, measures_command=True),
+    "jail": Capabilities(own_kernel=False, worktree_on_host=True, own_programs=False, measures_command=True, gpu=True),
     "gvisor": Capabilities(own_kernel=True, worktree_on_host=False, own_programs=False, measures_command=True),
     "microvm": Capabilities(
         own_kernel=True,

@@ -18,7 +18,7 @@ class MountKind(StrEnum):
     MASK = "hide"  # covers something inside what is shown, until the host replaces it
     OVERLAY = "overlay"  # the host's directory `source`, copy-on-write; the changes outlive the sandbox
     WHITEOUT = "whiteout"  # takes the relative path `source` out of the overlay that it follows
-    DEVICE = "device"  # the host's device `source`; only for a back end's own program
+    DEVICE = "device"  # the host's device `source`: a GPU, or one for a back end's own program
 
 
 class Mount(NamedTuple):

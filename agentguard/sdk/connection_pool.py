@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     profile: str | None
     backend: str | None
     image: str | None
+    gpu: bool | None
     start: str | None
     dirty: bool
     allow: Iterable[str]
@@ -77,7 +78,7 @@ def request_for(repo: calls.StrPath | None, options: Options) -> dict[str, Any]:
     policy: dict[str, Any] = {
         "network": {key: listed for key, listed in network.items() if listed},
         "limits": {key: given[key] for key in ("timeout", "memory", "pids", "cpus", "disk", "budget") if key in given},
-        **{key: given[key] for key in ("backend", "image") if key in given},
+        **{key: given[key] for key in ("backend", "image", "gpu") if key in given},
     }
     return {
         "cwd": "/" if repo is None else os.path.abspath(repo),

@@ -62,6 +62,7 @@ def task_of(log: Records, name: str, directory: str) -> Task:
         exit_code=last.get("exit_code"),
         ended_by=last.get("ended_by"),
         **{key: start[key] for key in ("command", "repository", "profile", "backend", "enforced", "base")},
+        gpu=start.get("gpu", []),
         tip=tip,
         keeps_work=os.path.isdir(os.path.join(directory, "sandbox")),
         created=datetime.datetime.fromisoformat(start["time"]),

@@ -18,6 +18,7 @@ from agentguard.daemon.planning import (
     agent_setup,
     carry,
     environment,
+    gpu,
     providers,
     proxy_config,
     task_image,
@@ -386,7 +387,7 @@ def _equip(
     read = (*policy.filesystem.read, *filter(os.path.isdir, frozen.hook_environments))
     programs += tuple(tools.programs)
     needs = mount_request(task, frozen, programs, read=read, covers=roots, copied=copied, network=True)
-    needs = agent_setup.with_mounts(needs, frozen, argv)
+    needs, of_gpus = gpu.with_gpus(agent_setup.with_mounts(needs, frozen, argv), task, policy, caller.env)
     mounts = build_mounts(dataclasses.replace(needs, limits=limits, watch=watch, overlays=tuple(tools.overlays)))
     task.notices += mounts.notices
     task.add_run_notices(*timeouts.notices(caller.env))
@@ -399,6 +400,7 @@ def _equip(
     env = environment.variables(
         network, caller.env, tools.variables, home=mounts.home, task=task.name, of_image=of_image
     )
+    env = of_gpus.added_to(env, policy)
     run = {
         "op": "run",
         "argv": (complete := arguments.arguments(policy.agent, spoken)),

@@ -183,6 +183,7 @@ class Startup:
             resumed=resumed,
             command=launch.resumed_with or task.command,
             **{name: getattr(task, name) for name in ("repository", "base", "profile", "backend", "enforced")},
+            **({"gpu": task.gpu} if task.gpu else {}),
             policy_hash=digest(policy),
             policy=policy_for_the_log(policy, functools.partial(redact, known=launch.proxy.every_secret)),
         )

@@ -110,6 +110,7 @@ class Task(msgspec.Struct, kw_only=True):
     image: str | None = None  # the name by which it was chosen
     image_digest: str | None = None
     enforced: list[str] = []
+    gpu: list[str] = []  # the device nodes of GPUs that its last run could open
     base: str | None
     from_edits: bool = False  # the base is a commit of the user's uncommitted changes
     branch: str | None = None

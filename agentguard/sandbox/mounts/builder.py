@@ -51,6 +51,7 @@ class MountRequest:
     copied: Mapping[str, str] = field(default_factory=dict)  # host paths, by where the guest finds them
     overlays: tuple[Overlay, ...] = ()
     files: Mapping[str, str] = field(default_factory=dict)  # contents, by path; one that is shown stays as it is
+    devices: tuple[str, ...] = ()  # the host's device nodes
     network: bool = False
     backend: str = "jail"
     microvm: MicrovmOptions = field(default_factory=MicrovmOptions)
@@ -116,6 +117,7 @@ def build_mounts(wanted: MountRequest) -> MountResult:
         Mount(MountKind.VOLUME, SCRATCH, "tmp"),
         Mount(MountKind.TMPFS, "/var/tmp"),
         Mount(MountKind.TMPFS, "/dev/shm"),
+        *(Mount(MountKind.DEVICE, node, os.path.realpath(node)) for node in wanted.devices),
         Mount(MountKind.VOLUME, inside_home, "home"),
         Mount(MountKind.VOLUME, worktree, "worktree"),
         *(Mount(MountKind.FILE, path, text) for path, text in etc.files(home, wanted.image).items()),

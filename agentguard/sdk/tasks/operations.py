@@ -28,6 +28,7 @@ class StartOptions(TypedDict, total=False):
     profile: str | None
     backend: str | None
     image: str | None
+    gpu: bool | None
     start: str | None
     dirty: bool
     allow: Iterable[str]
