@@ -3,7 +3,6 @@
 import fnmatch
 import json
 import os
-import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -11,17 +10,13 @@ from typing import Any
 import msgspec
 
 from agentguard.policy.agent import SETTINGS_FORMATS, SettingsFilter
+from agentguard.util import jsonc
 
 Table = dict[str, Any]
 
 _LIST = "[]"  # the key under which a file that is one list is handled
 _MAX_DEPTH = 40
 _MAX_VALUES = 1_000_000  # YAML's aliases can make a small file stand for any number
-
-# Most agents allow comments and trailing commas in their JSON. A string is matched so that it is passed over.
-_STRING = r'("(?:[^"\\]|\\.)*+"?)'
-_COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_LAST_COMMA = re.compile(_STRING + r"|,(?=\s*[]}])", re.DOTALL)
 
 
 class SettingsFormatError(Exception):
@@ -37,7 +32,7 @@ def parse(path: str, content: bytes) -> Table:
     try:
         text = content.decode("utf-8-sig")
         if kind == "JSON":
-            document = _json(text)
+            document = jsonc.loads(text)
         else:
             document = tomllib.loads(text) if kind == "TOML" else msgspec.yaml.decode(text) or {}
     except (ValueError, RecursionError, msgspec.DecodeError):
@@ -48,13 +43,6 @@ def parse(path: str, content: bytes) -> Table:
         raise SettingsFormatError("it is not a table of settings")
     _check_size(document)
     return document
-
-
-def _json(text: str) -> Any:
-    try:
-        return json.loads(text)  # many times quicker, and most files need no more
-    except ValueError:
-        return json.loads(_LAST_COMMA.sub(r"\1", _COMMENT.sub(r"\1", text)).strip() or "{}")
 
 
 def _check_size(document: Table) -> None:

@@ -118,7 +118,11 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[argparse.ArgumentParser], N
         "show, check or explain the policy that a task would get here",
         (args.policy, args.json),
     ),
-    "trust": ("policy:trust", "review and accept what this repository's .agentguard.toml widens", (args.yes,)),
+    "trust": (
+        "policy:trust",
+        "review and accept this repository's .agentguard.toml and devcontainer.json",
+        (args.yes,),
+    ),
     "doctor": ("doctor:doctor", "build a real jail and say what it enforces here", (args.json, args.doctor)),
     "image": ("image:image", "build, list or remove the images that microVMs boot", (args.image, args.json)),
     "completions": (

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from agentguard import paths
-from agentguard.cli import output
+from agentguard.cli import left_out, output
 from agentguard.client.connection import ask, caller
 from agentguard.errors import AgentGuardError
 
@@ -89,13 +89,30 @@ def policy(args: argparse.Namespace) -> int:
 
 
 def trust(args: argparse.Namespace) -> int:
-    if not (found := ask("untrusted", caller=caller())):
+    """Ask about the policy file and then about devcontainer.json, since the first can say which of those counts."""
+    answers = []
+    for of_devcontainer in (False, True):
+        found = ask("untrusted", caller=caller(), devcontainer=of_devcontainer) or {}
+        if "digest" in found:
+            answers.append(_trust_file(found, yes=args.yes))
+        else:
+            output.note(*(f"agentguard: {left_out.line(item)}" for item in found.get("left_out", ())))
+    if not answers:
         output.note("agentguard: nothing here is waiting for trust.")
-        return 0
-    wanted = (f"  {key} = {json.dumps(value, ensure_ascii=False)}" for key, value in found["values"].items())
-    output.out(f"{found['path']} asks for:", *wanted)
-    if not args.yes:
-        output.confirm("Apply this to every task in this checkout, until the file changes?")
+    elif not all(answers):
+        changed = "that file is not trusted" if any(answers) else "nothing was changed"
+        raise AgentGuardError(f"not confirmed, so {changed}.", "Answer y, or pass --yes.", status=1)
+    return 0
+
+
+def _trust_file(found: dict[str, Any], *, yes: bool) -> bool:
+    wanted = [f"  {key} = {json.dumps(value, ensure_ascii=False)}" for key, value in found["values"].items()]
+    output.out(f"{found['path']} asks for:", *wanted or ["  nothing that a task can get"])
+    output.out(*map(left_out.line, found.get("left_out", ())))
+    if not yes and not output.agrees("Apply this to every task in this checkout, until the file changes?"):
+        return False
     ask("trust", repository=found["repository"], digest=found["digest"])
     output.note(f"agentguard: trusted, as SHA-256 {found['digest']}.")
-    return 0
+    if found.get("pull"):
+        output.note(f"agentguard: its image is not on this machine yet. To get it: {found['pull']}")
+    return True

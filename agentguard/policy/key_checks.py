@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 
 from agentguard.policy import agent, clouds, globs, image_reference, ssh, values
+from agentguard.policy.devcontainer import properties
 from agentguard.policy.hosts import HostPattern, parse_ports, parse_target
 from agentguard.policy.schema import FilesystemPolicy, LimitsPolicy, NetworkPolicy
 from agentguard.policy.values import Section
@@ -92,6 +93,11 @@ def image_name(text: str) -> None:
         raise ValueError("an image's name has up to 64 letters, digits, dots, dashes and underscores")
 
 
+def _folder_name(text: str) -> None:
+    if "/" in text or text in (".", ".."):
+        raise ValueError("name a folder that is directly in .devcontainer, as in python")
+
+
 def _memory(text: str) -> None:
     if values.share(text, 1 << 40) < 16 << 20:
         raise ValueError("allow at least 16M, which a shell needs")
@@ -114,6 +120,8 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "filesystem.read": values.host_path,
     "filesystem.carry": values.tree_pattern,
     "filesystem.protect": values.tree_pattern,
+    "devcontainer.folder": _folder_name,
+    "devcontainer.skip": properties.check,
     "env.pass": values.variable_pattern,
     "env.set.<key>": values.variable,
     "network.allow": HostPattern.parse,

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -14,6 +14,7 @@ from agentguard import paths
 from agentguard.errors import AgentGuardError
 from agentguard.policy import layer, locked_keys, repo_trust
 from agentguard.policy.agent import REPEATED
+from agentguard.policy.devcontainer import discovery
 from agentguard.policy.layer import Layer
 from agentguard.policy.schema import CLEARABLE, LATER_KEYS, PREPENDED, REPLACED, Credential, Policy
 from agentguard.policy.values import as_table, machine_memory
@@ -33,6 +34,7 @@ class Loaded:
     layers: tuple[Layer, ...]
     untrusted: repo_trust.Untrusted | None  # the settings of the repository's file that are ignored
     overruled: tuple[str, ...] = ()
+    devcontainer: discovery.Found = field(default_factory=discovery.Found)
 
     @property
     def notices(self) -> list[str]:
@@ -69,7 +71,10 @@ def load(
     flags: dict[str, Any],
     trusted: Collection[tuple[str, str]] = (),
 ) -> Loaded:
-    """Read and merge a task's layers. `trusted` has the repository and hash of each file that the user accepted."""
+    """Read and merge a task's layers.
+
+    `trusted` has the hash of each file that the user accepted: with its repository, or a devcontainer.json's own path.
+    """
     config_dir = paths.config_dir(env)
     layers = _profile(config_dir, DEFAULT_LEVEL)
     after_level = len(layers)
@@ -97,7 +102,12 @@ def load(
     policy = merge(layers)
     _check_credentials(policy, layers)
     overruled += [] if policy.gpu else wants_gpu
-    return Loaded(policy, profile if profile and chosen else name, tuple(layers), untrusted, tuple(overruled))
+    of_devcontainer = discovery.find(repo, policy, layers, env, trusted) if repo else discovery.Found()
+    if repo and (settings := of_devcontainer.settings) and settings.image:
+        layers.insert(0, Layer(os.path.join(repo, settings.file), {"image": settings.image}))
+        policy = merge(layers)
+    name = profile if profile and chosen else name
+    return Loaded(policy, name, tuple(layers), untrusted, tuple(overruled), of_devcontainer)
 
 
 def _preset(name: str) -> Layer | None:

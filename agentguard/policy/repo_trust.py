@@ -45,6 +45,7 @@ def _tightens(key: str, value: Any, current: Policy) -> bool:
     if key in ("network.rules", "network.push"):
         return all(rule["action"] == "deny" for rule in value)  # an `ask` could stand before the user's `deny`
     strictest: tuple[tuple[str, object], ...] = (
+        ("devcontainer.enabled", False),
         ("filesystem.carry", []),
         ("filesystem.caches", False),
         ("filesystem.environments", False),
@@ -52,7 +53,9 @@ def _tightens(key: str, value: Any, current: Policy) -> bool:
         ("commands.record", True),
         ("terminal.clipboard", False),
     )
-    return key in ("network.deny", "filesystem.protect", "commands.deny") or (key, value) in strictest
+    return (
+        key in ("network.deny", "filesystem.protect", "commands.deny", "devcontainer.skip") or (key, value) in strictest
+    )
 
 
 def without_gpu(wanted: Layer) -> tuple[Layer, list[str]]:

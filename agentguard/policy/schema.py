@@ -40,6 +40,14 @@ class GitPolicy(Section, frozen=True):
     sparse: bool = True
 
 
+class DevcontainerPolicy(Section, frozen=True):
+    """The `[devcontainer]` section."""
+
+    enabled: bool = True
+    folder: str = ""  # the one in .devcontainer whose file is used
+    skip: tuple[str, ...] = ()  # properties
+
+
 class EnvPolicy(Section, frozen=True):
     """The `[env]` section."""
 
@@ -206,6 +214,7 @@ class Policy(Section, frozen=True):
     prices: tuple[Price, ...] = ()
     filesystem: FilesystemPolicy = FilesystemPolicy()
     git: GitPolicy = GitPolicy()
+    devcontainer: DevcontainerPolicy = DevcontainerPolicy()
     env: EnvPolicy = field(default_factory=EnvPolicy)
     network: NetworkPolicy = field(default_factory=NetworkPolicy)
     credentials: dict[str, Credential] = field(default_factory=dict)
@@ -228,7 +237,7 @@ CLEARABLE = frozenset({"filesystem.carry", "network.presets", *agent.CLEARABLE})
 # The keys that the first release lacked, by section.
 LATER_KEYS = {
     "limits": ("budget",),
-    "": ("gpu", "git", "image", "check", "pr_branch", "prices"),
+    "": ("devcontainer", "gpu", "git", "image", "check", "pr_branch", "prices"),
     "filesystem": ("environments", "caches", "protect_host_setup", "hold_unfiltered", "dotenv", "live_branch"),
     "network": (
         "quiet_requests",

@@ -29,13 +29,14 @@ class TaskPolicy(TaskRequest, tag="task-policy"):
 
 
 class ShowUntrusted(Request, tag="untrusted"):
-    """Return what the repository's policy file asks for that needs the user's trust."""
+    """Return what the repository's policy file asks for that needs the user's trust, or else its devcontainer.json."""
 
     caller: Caller
+    devcontainer: bool = False
 
 
 class Trust(Request, tag="trust"):
-    """Trust a repository's policy file that has this digest."""
+    """Trust a repository's policy file that has this digest. For a devcontainer.json, `repository` is its path."""
 
     repository: str
     digest: str

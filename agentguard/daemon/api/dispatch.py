@@ -111,7 +111,7 @@ class Dispatcher:
         add(policy_requests.ListAgents, lambda r: policies.agents(r.caller))
         add(policy_requests.CheckPolicy, lambda r: policies.check(r.caller))
         add(policy_requests.TaskPolicy, subscriptions.policy)
-        add(policy_requests.ShowUntrusted, lambda r: policies.untrusted(r.caller))
+        add(policy_requests.ShowUntrusted, lambda r: policies.untrusted(r.caller, of_devcontainer=r.devcontainer))
         add(policy_requests.Trust, lambda r: manager.database.trust(r.repository, r.digest))
         add(policy_requests.ExplainUrl, lambda r: policies.explain(r.caller, r.profile, r.method, r.url))
         add(policy_requests.ExplainPath, lambda r: policies.explain_path(r.caller, r.profile, r.path))

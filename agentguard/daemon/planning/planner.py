@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import os
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future
@@ -11,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from agentguard import paths
 from agentguard.agents import acp, arguments, launchers, prompts
 from agentguard.credentials.secrets import files, redact
 from agentguard.daemon.planning import (
     agent_setup,
     carry,
+    devcontainer,
     environment,
     gpu,
     providers,
@@ -25,6 +24,7 @@ from agentguard.daemon.planning import (
     toolchain_setup,
 )
 from agentguard.daemon.planning.fork_request import ForkRequest
+from agentguard.daemon.planning.frozen_config import finding_variables, freeze
 from agentguard.daemon.planning.project import discovery
 from agentguard.daemon.planning.project.setup import Project, ProjectSetup
 from agentguard.daemon.planning.proxy_config import ProxyPlan
@@ -32,11 +32,11 @@ from agentguard.daemon.planning.sandbox_request import Carried, amounts, mount_r
 from agentguard.daemon.state.task import SCRATCH_ROOT, GateState, Task, check_group_name, check_name, now
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.errors import FAILED, AgentGuardError
-from agentguard.gate import protected_paths
 from agentguard.git import gitconfig, ssh_remotes, working_copy
-from agentguard.git.command import USER_VARIABLES, Git, locate, submit
+from agentguard.git.command import Git, locate, submit
 from agentguard.git.repository import Repository, discover
 from agentguard.policy import commands
+from agentguard.policy.devcontainer.settings import Devcontainer
 from agentguard.policy.load import added_flags, load, upgraded, with_resume_flags
 from agentguard.policy.schema import Policy
 from agentguard.protocol.control import StartRequest
@@ -50,8 +50,6 @@ from agentguard.util import timeouts
 
 if TYPE_CHECKING:
     from agentguard.daemon.planning.record_replay import RecordReplayPlan
-
-_FINDING_VARIABLES = (*USER_VARIABLES, *tool_roots.MANAGER_VARIABLES)
 
 
 @dataclass(frozen=True)
@@ -101,7 +99,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     root = repository.root if repository else SCRATCH_ROOT
     program = launchers.find(request.argv).name
     loaded = load(env, root if repository else None, program, request.profile, request.policy, trusted)
-    policy = loaded.policy
+    policy, container = loaded.policy, loaded.devcontainer.settings
     image = task_image.choose(policy, data_dir)
     request, dropped = agent_setup.without_worktree(agent_setup.with_own_variables(request, policy), policy.agent)
     env = request.env
@@ -109,7 +107,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     if fork:
         cwd = os.path.normpath(os.path.join(root, os.path.relpath(fork.source_frozen.cwd, fork.source.worktree)))
     finding = submit(functools.partial(toolchain_setup.find_with_carried, policy, env, repository, cwd, data_dir))
-    programs = _programs(policy, request.argv[0], cwd, env, root)
+    programs = _programs(policy, request.argv[0], cwd, env, root, container)
     committed = _committed(root, repository.base if repository else None, env)
     asked = providers.Run(policy, loaded.profile, request.argv, env, root, cwd, committed)
     provider = providers.for_start(asked, replay=request.replay is not None)
@@ -149,7 +147,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     task.add_run_notices(*loaded.notices)  # a policy that is not applied is never old news
     task.add_run_notices(*carry.unmatched(request.policy, carried))
     task.leave_out([*dropped, *seed.left_out, *network.left_out])
-    frozen = _freeze(request, repository, network.settings, carried, seed.programs, cwd=cwd, data_dir=data_dir)
+    frozen = freeze(request, repository, network.settings, carried, seed.programs, cwd=cwd, data_dir=data_dir)
     keys = [(host, n) for n in secrets for host in policy.credentials[n].hosts]
     over_ssh = ssh_remotes.find(repository, policy.network, (host for host, _ in keys))
     frozen = msgspec.structs.replace(frozen, ssh_remotes=over_ssh.urls, providers=provider.urls)
@@ -158,6 +156,9 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     if image:
         task.image, task.image_digest = image.name if policy.image == image.digest else policy.image, image.digest
         frozen = msgspec.structs.replace(frozen, image=image.digest, flags=frozen.flags | {"image": image.digest})
+    task.leave_out(devcontainer.left_out(loaded.devcontainer, image))
+    stored = devcontainer.without_secrets(container, network.settings.every_secret)
+    frozen = msgspec.structs.replace(frozen, devcontainer=stored)
     project = ProjectSetup()
     if repository:
         every_secret = network.settings.every_secret
@@ -174,6 +175,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     task.title = prompts.title_of(redact(title, network.settings.every_secret))
     if policy.setup and repository:
         run["argv"] = environment.after_setup(policy.setup, root, run["argv"])
+    run["argv"] = devcontainer.after_commands(stored, root, run["env"], run["argv"], required=True)
     prepare = {
         "home": mounts.home,
         "home_files": {
@@ -214,8 +216,9 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
     argv = request.argv or arguments.continuation(frozen.policy.agent, frozen.command)
     if frozen.acp and not request.argv:
         argv = acp.in_terminal(frozen.policy.agent, argv, task.gate_state.conversations)
-    argv = frozen.command if setup and never_ran else argv
-    programs = _programs(frozen.policy, argv[0], frozen.cwd, request.env, task.worktree)
+    has_setup = setup or (frozen.devcontainer and frozen.devcontainer.commands)
+    argv = frozen.command if has_setup and never_ran else argv
+    programs = _programs(frozen.policy, argv[0], frozen.cwd, request.env, task.worktree, frozen.devcontainer)
     committed = _committed(task.repository, task.base, request.env)
     asked = providers.Run(frozen.policy, task.profile, argv, request.env, task.repository, frozen.cwd, committed)
     provider = providers.for_resume(asked, frozen.providers, replay=request.replay is not None)
@@ -234,7 +237,7 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
     placeholders = frozen.placeholders | {one.name: one.placeholder for one in network.settings.every_secret}
     frozen = msgspec.structs.replace(
         frozen,
-        env=_finding(request.env),
+        env=finding_variables(request.env),
         hidden=hidden,
         resumed=resumed or argv != frozen.command,
         placeholders=placeholders if policy != before else frozen.placeholders,
@@ -246,6 +249,10 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
     command = run["argv"]
     if setup and never_ran:
         run["argv"] = environment.after_setup(setup, task.worktree, run["argv"])
+    # Once there is work, a command that fails must not keep the user from it.
+    run["argv"] = devcontainer.after_commands(
+        frozen.devcontainer, task.worktree, run["env"], run["argv"], required=never_ran
+    )
     shown = [redact(word, network.settings.every_secret) for word in argv]
     return LaunchPlan(
         task,
@@ -278,92 +285,18 @@ def _committed(repo: str, base: str | None, env: Mapping[str, str]) -> providers
     def content(path: str) -> bytes | None:
         if not base or not os.path.isdir(repo):
             return None
-        done = Git(locate(env), repo, _finding(env)).attempt("cat-file", "blob", f"{base}:{path}")
+        done = Git(locate(env), repo, finding_variables(env)).attempt("cat-file", "blob", f"{base}:{path}")
         return None if done.returncode else done.stdout
 
     return content
 
 
-def _programs(policy: Policy, argv0: str, cwd: str, env: Mapping[str, str], repo: str) -> tuple[str, ...]:
-    if (policy.image or CAPABILITIES[policy.backend].own_programs) and "/" not in argv0:
-        return ()  # its image may have programs that the host lacks
+def _programs(
+    policy: Policy, argv0: str, cwd: str, env: Mapping[str, str], repo: str, container: Devcontainer | None
+) -> tuple[str, ...]:
+    if (container or policy.image or CAPABILITIES[policy.backend].own_programs) and "/" not in argv0:
+        return ()  # its image, or its devcontainer.json, may bring programs that the host lacks
     return environment.host_program(argv0, cwd, env, repo)
-
-
-def _config(env: Mapping[str, str]) -> str:
-    return os.path.join(paths.config_dir(env), "config.toml")
-
-
-def _finding(env: Mapping[str, str]) -> dict[str, str]:
-    return {variable: env[variable] for variable in _FINDING_VARIABLES if variable in env}
-
-
-def _freeze(
-    request: StartRequest,
-    repository: Repository | None,
-    network: ProxyPlan,
-    carried: list[str],
-    programs: list[str],
-    *,
-    cwd: str,
-    data_dir: str,
-) -> TaskConfig:
-    """Build the config that is stored with a new task, with placeholders in place of secrets."""
-    policy, secrets = network.policy, network.every_secret
-
-    def disguised(texts: Mapping[str, str]) -> dict[str, str]:
-        return {key: redact(text, secrets) for key, text in texts.items()}
-
-    replace, env = msgspec.structs.replace, request.env
-    config_dir = paths.config_dir(env)
-    frozen = TaskConfig(
-        policy=replace(
-            policy,
-            env=replace(policy.env, set=disguised(policy.env.set)),
-            agent=replace(
-                policy.agent,
-                home=disguised(policy.agent.home),
-                home_with={name: disguised(files) for name, files in policy.agent.home_with.items()},
-                override=disguised(policy.agent.override),
-            ),
-        ),
-        command=[redact(word, secrets) for word in request.argv],
-        cwd=cwd,
-        env=_finding(env),
-        umask=request.umask,
-        acp=request.acp,
-        placeholders={secret.name: secret.placeholder for secret in secrets},
-        common_dir="",
-        base_ref=None,
-        protected=[],
-        programs=programs,
-        hidden=[
-            data_dir,
-            config_dir,
-            _config(env),  # it may be a link to somewhere else
-            *files(secrets),
-        ],
-        git_files={},
-        remotes=sorted(map(str, network.remotes)),
-        flags=json.loads(redact(json.dumps(request.policy), secrets)),
-    )
-    if not repository:
-        return frozen
-    exclude = (*policy.agent.exclude, *environment.state_in(repository.root, policy, env))
-    git_files = gitconfig.git_files(repository, env, carried=carried, exclude=exclude)
-    return replace(
-        frozen,
-        common_dir=repository.common_dir,
-        base_ref=repository.base_ref,
-        protected=[
-            *protected_paths.of_repository(repository, env),
-            *(protected_paths.Rule(pattern, "filesystem.protect names it") for pattern in policy.filesystem.protect),
-            *(protected_paths.Rule(protected_paths.literal(path), protected_paths.CARRIED) for path in carried),
-        ],
-        programs=[*carry.interpreters(repository.root, carried), *programs],
-        hidden=[*frozen.hidden, repository.common_dir],
-        git_files=disguised(gitconfig.with_checkout_settings(git_files, repository, env, sparse=policy.git.sparse)),
-    )
 
 
 def _equip(
@@ -400,6 +333,10 @@ def _equip(
     env = environment.variables(
         network, caller.env, tools.variables, home=mounts.home, task=task.name, of_image=of_image
     )
+    if frozen.devcontainer:
+        allowed, locked = devcontainer.without_locked(frozen.devcontainer, policy, network)
+        env = devcontainer.variables(allowed, task.worktree, env)
+        task.leave_out(locked)
     env = of_gpus.added_to(env, policy)
     run = {
         "op": "run",

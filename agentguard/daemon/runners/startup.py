@@ -184,6 +184,7 @@ class Startup:
             command=launch.resumed_with or task.command,
             **{name: getattr(task, name) for name in ("repository", "base", "profile", "backend", "enforced")},
             **({"gpu": task.gpu} if task.gpu else {}),
+            **({"devcontainer": {one.file: one.digest}} if (one := launch.frozen.devcontainer) else {}),
             policy_hash=digest(policy),
             policy=policy_for_the_log(policy, functools.partial(redact, known=launch.proxy.every_secret)),
         )

@@ -114,7 +114,7 @@ class Database:
             records.write_copy(task.directory, TaskConfig, text)
 
     def trusted(self) -> set[tuple[str, str]]:
-        """Return each checkout whose policy file the user has accepted, with that file's hash."""
+        """Return each checkout whose policy file the user has accepted, and each devcontainer.json, with the hash."""
         return {(os.fsdecode(path), digest) for path, digest in self._db.execute("SELECT * FROM trusted")}
 
     def trust(self, repository: str, digest: str) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from agentguard.gate.protected_paths import Rule
+from agentguard.policy.devcontainer.settings import Devcontainer
 from agentguard.policy.schema import Policy
 
 
@@ -34,5 +35,6 @@ class TaskConfig(msgspec.Struct, frozen=True, kw_only=True):
     flags: dict[str, Any] = {}  # for a fork
     providers: dict[str, str] = {}  # by group, the URL of each that was set up from the user's settings
     image: str | None = None  # its digest
+    devcontainer: Devcontainer | None = None
     acp: bool = False  # whether it began in an editor
     resumed: bool = False  # whether any run has followed the first
