@@ -60,9 +60,13 @@ class Aws:
             self.accepted.append((f"{found[2]}/{found[3]}", exchange.path))
             return self.respond(exchange)
         self.rejected.append(exchange.path)
-        return exchange.reply(
-            json.dumps({"message": f"The canonical request should have been {exchange.headers}"}), 403
-        )
+        return self.refuse_signature(exchange)
+
+    @staticmethod
+    def refuse_signature(exchange):
+        """Quote the request, as AWS does, and as S3 does again in hexadecimal."""
+        quoted = " ".join(str(exchange.headers).split())
+        return exchange.reply(json.dumps({"message": quoted, "CanonicalRequestBytes": quoted.encode().hex(" ")}), 403)
 
     def _verifies(self, exchange, body, access_key, region, service, names, signature):
         session, headers = self.sessions.get(access_key), exchange.headers

@@ -35,6 +35,16 @@ class SigningKeys(msgspec.Struct):
     def covers(self, scope: str) -> bool:
         return any(name.partition("/")[2] == scope for name in self.keys)
 
+    def quoted_token(self) -> list[bytes]:
+        """Return the session token as AWS quotes it, in the request whose signature it refuses.
+
+        S3 repeats that request in hexadecimal, as `CanonicalRequestBytes`.
+        """
+        if not (token := self.token.encode()):
+            return []
+        signs_for_s3 = any(is_s3(name.partition("/")[2]) for name in self.keys)
+        return [token, token.hex(" ").encode()] if signs_for_s3 else [token]
+
 
 class Signer(NamedTuple):
     """What a request's own signature says: the access key, and the scope as REGION/SERVICE."""

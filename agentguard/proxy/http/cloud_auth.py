@@ -37,9 +37,9 @@ def signing_secret(head: RequestHead, known: Sequence[tuple[Secret, Credential]]
 
 
 def redactions(known: Sequence[tuple[Secret, Credential]]) -> dict[bytes, bytes]:
-    """Return the session tokens to take out of an answer: AWS quotes the request whose signature it refuses."""
+    """Return the session tokens to take out of an answer, in each form in which AWS may quote them."""
     every = (SigningKeys.parse(value) for secret, credential in known if credential.signs for value in secret.values)
-    return {keys.token.encode(): b"" for keys in every if keys.token}
+    return {form: b"" for keys in every for form in keys.quoted_token()}
 
 
 def is_expired(response: Response) -> bool:

@@ -27,7 +27,10 @@ def test_the_proxy_signs_again_within_the_scopes_and_paths_and_renews_a_session(
     def respond(exchange):
         if exchange.path == "/v1/expire":
             aws.expired.update(aws.sessions)
-        exchange.reply(f"got {len(exchange.read())} with {exchange.headers['X-Amz-Security-Token']}")
+        if exchange.path == "/v1/mismatch":
+            aws.refuse_signature(exchange)
+        else:
+            exchange.reply(f"got {len(exchange.read())} with {exchange.headers['X-Amz-Security-Token']}")
 
     aws = Aws(respond)
     user.env |= aws.log_in(user.home, serve(aws.portal)) | {"AWS_SESSION_TOKEN": secret(), "AWS_PROFILE": "work"}
@@ -51,6 +54,7 @@ def test_the_proxy_signs_again_within_the_scopes_and_paths_and_renews_a_session(
             ask foreign --aws-sigv4 aws:amz:{scope} -u AKIAOFASTRANGER12345:theirs {url}/a
             ask presigned '{url}/a?X-Amz-Credential=AKIAOFASTRANGER12345'
             ask bearer -H "Authorization: Bearer $CLOUD" {url}/a
+            sign mismatch eu-west-1:s3 {url}/mismatch
             sign expire {scope} {url}/expire
             sign renewed {scope} -d again {url}/b
             echo "variables ${{AWS_SESSION_TOKEN-none}} ${{AWS_PROFILE-none}}"
@@ -64,7 +68,10 @@ def test_the_proxy_signs_again_within_the_scopes_and_paths_and_renews_a_session(
     assert all("another key than this task's own" in seen[label] for label in ("foreign", "presigned", "bearer")), seen
     assert seen["variables"] == "none none"
     assert (aws.rejected, len(server.requests)) == ([], len(aws.accepted) + 1)  # and the one with the expired session
-    assert not any(session.token in str(seen) for session in aws.sessions.values())
+    assert b"oken: ".hex(" ") + " ***" in seen["mismatch"], seen["mismatch"]
+    for token in (session.token for session in aws.sessions.values()):
+        assert token not in str(seen)
+        assert token.encode().hex(" ") not in str(seen)
 
 
 def test_a_google_token_is_refreshed_outside_and_the_token_service_gives_a_task_nothing(user, serve, certificates):
