@@ -190,4 +190,6 @@ def _answer(args: argparse.Namespace) -> int:
 def _remove(args: argparse.Namespace) -> int:
     removed = plan_run.remove(TaskClient(), PlanStore(args.subject), force=args.force)
     note(f"removed the plan {args.subject}, and {output.count(len(removed), 'task')} of its steps. Its result stays.")
+    if kept := [task.branch for task in removed if task.branch]:
+        note(f"so do the branches with work that it lacks. To delete them: git branch -D {' '.join(kept)}")
     return 0

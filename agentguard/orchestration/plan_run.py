@@ -12,6 +12,7 @@ from agentguard.orchestration.plan_record import PlanRecord, PlanStore, StepReco
 from agentguard.orchestration.plan_state import PlanState, agents_of
 from agentguard.orchestration.plan_step import StepRunner
 from agentguard.sdk.tasks.client import TaskClient
+from agentguard.sdk.tasks.results import TaskInfo
 
 _ANSWER_SECONDS = 0.5  # between looks at the answers to proposals
 
@@ -123,8 +124,11 @@ class PlanRunner:
         return bool(unanswered) and not self._group.is_over_budget
 
 
-def remove(client: TaskClient, store: PlanStore, *, force: bool) -> list[str]:
-    """Forget a plan, and remove its steps' tasks with their branches. Its result stays. Return the removed tasks."""
+def remove(client: TaskClient, store: PlanStore, *, force: bool) -> list[TaskInfo]:
+    """Forget a plan, and remove its steps' tasks. Return their last records, which name the branches that stay.
+
+    Its result stays. Without `force`, so does the branch of each earlier try at a step, whose work is not in that.
+    """
     record = store.load()
     with store.locked():
         own = {name for step in record.steps.values() for name in (*step.tasks, *step.verifiers)}
@@ -140,7 +144,6 @@ def remove(client: TaskClient, store: PlanStore, *, force: bool) -> list[str]:
                     f"{task.name} is running, or has work that is not in the plan's result.",
                     f"See `agentguard show {task.name}`. To discard it: agentguard plan rm --force {record.name}",
                 )
-        for task in tasks:
-            client.remove(task.name, force=True, branch=True)
+        removed = [client.remove(task.name, force=True, branch=force or task.name in merged) for task in tasks]
         store.delete()
-    return [task.name for task in tasks]
+    return removed

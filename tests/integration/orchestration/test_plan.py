@@ -85,8 +85,11 @@ def test_a_diamond_with_a_failed_check_a_conflict_and_a_rejection_ends_in_the_ri
     assert_right_tree(user, "p")
     assert user.git("rev-parse", "main") == before
     assert run(user, path) == plan
-    user.ag("plan", "rm", "p")
-    assert user.branches() == ["agentguard/p"]
+    said = user.ag("plan", "rm", "p").stderr
+    earlier_tries = [f"agentguard/p-{name}" for name, step in steps.items() if step["task"] != f"p-{name}"]
+    assert {"agentguard/p-base", "agentguard/p-top"} <= set(earlier_tries)
+    assert sorted(user.branches()) == sorted(["agentguard/p", *earlier_tries])
+    assert sorted(said.partition("git branch -D ")[2].split()) == sorted(earlier_tries)
     user.ag("merge", "p")
     assert (user.repo / "summary").read_text() == "base,left,right\n"
 
