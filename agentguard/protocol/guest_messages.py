@@ -176,7 +176,9 @@ def parse(payload: bytes) -> Report:
     """Parse a guest's message. Raise ChannelClosedError if it is invalid, or if it reports a failure."""
     report: Report = channel.decode(payload, Report)
     if isinstance(report, Failed):
-        raise (GuestRefusedError if report.unchanged else ChannelClosedError)(report.reason)
+        # On one line, so that no part of it can pass for a line of our own, such as a fix.
+        reason = " ".join(report.reason.split())
+        raise (GuestRefusedError if report.unchanged else ChannelClosedError)(reason)
     return report
 
 

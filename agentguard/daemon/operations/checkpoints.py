@@ -12,7 +12,7 @@ import msgspec
 
 from agentguard.daemon.export import publish_branch, receive, worker_pool
 from agentguard.daemon.export.gate_rules import gate_of
-from agentguard.daemon.operations import relocation
+from agentguard.daemon.operations import guest_client, relocation
 from agentguard.daemon.operations.guest_client import Ask, guest_of
 from agentguard.daemon.planning.fork_request import ForkRequest
 from agentguard.daemon.runners.handle import Runner
@@ -68,7 +68,7 @@ def _explained(what: str, fix: str) -> Iterator[None]:
     try:
         yield
     except (ChannelClosedError, TimeoutError) as error:
-        raise AgentGuardError(f"cannot {what}: {' '.join(str(error).split()) or 'it took too long'}.", fix) from None
+        raise guest_client.failure(what, error, fix) from None
     except AgentGuardError as failure:
         raise AgentGuardError(f"cannot {what}: {failure.message.rstrip('.')}.", failure.fix or fix) from None
 
@@ -252,13 +252,13 @@ class Checkpoints:
             wanted = _wanted(source, task.base)
             startup = await manager.create(ForkRequest.of(request, task, frozen, number, wanted))
 
-            def furnish() -> None:
+            def copy_history() -> None:
                 history, ignore = startup.task.history, shutil.ignore_patterns(f"{FOLDER_PREFIX}*")
                 shutil.copytree(task.history, history, ignore=ignore, copy_function=link_or_copy)
                 timeline.copy_for_guest(source, os.path.join(history, wanted["folder"]))
 
             async with manager.starting(startup):
-                await asyncio.to_thread(furnish)
+                await asyncio.to_thread(copy_history)
             manager.auditor.write(task, "fork", checkpoint=number, tip=source.tip, into=startup.task.name)
             return startup
 

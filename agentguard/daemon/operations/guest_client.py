@@ -10,7 +10,8 @@ from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.task_manager import TaskManager
-from agentguard.protocol.channel import Frames
+from agentguard.errors import AgentGuardError
+from agentguard.protocol.channel import ChannelClosedError, Frames
 
 Ask = Callable[..., contextlib.AbstractAsyncContextManager[Frames]]  # takes the request's fields
 
@@ -47,3 +48,8 @@ async def guest_of(manager: TaskManager, task: Task, frozen: TaskConfig) -> Asyn
                     yield sandbox.channel
 
         yield ask
+
+
+def failure(what: str, error: ChannelClosedError | TimeoutError, fix: str = "Try again.") -> AgentGuardError:
+    """Return the error for a request that a guest has failed, or has not answered in time."""
+    return AgentGuardError(f"cannot {what}: {str(error).rstrip('.') or 'it took too long'}.", fix)

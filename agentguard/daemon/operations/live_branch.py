@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from agentguard.daemon.export import publish_branch, receive
 from agentguard.daemon.export.gate_rules import gate_of, worker_for
-from agentguard.daemon.operations import relocation
+from agentguard.daemon.operations import guest_client, relocation
 from agentguard.daemon.operations.preconditions import require_at_rest, require_finished_operation
 from agentguard.daemon.planning.sandbox_request import describe_workspace
 from agentguard.daemon.state.lifecycle import State
@@ -77,8 +77,7 @@ async def update(manager: TaskManager, task: Task, frozen: TaskConfig) -> guest_
                 report = await receive.receive(frames, pack, task.large_files, room)
         except (ChannelClosedError, TimeoutError) as error:
             if task.state == State.RUNNING and not runner.ending:
-                why = " ".join(str(error).split()) or "it took too long"
-                raise AgentGuardError(f"cannot read the commits of {task.name}: {why}.", "Try again.") from None
+                raise guest_client.failure(f"read the commits of {task.name}", error) from None
         else:
             async with receive.branch_lock(task):
                 if task.state == State.RUNNING and not runner.ending:

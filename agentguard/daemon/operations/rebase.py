@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from agentguard.daemon.export import publish_branch
-from agentguard.daemon.operations import fix_prompts, live_branch, sync
+from agentguard.daemon.operations import fix_prompts, guest_client, live_branch, sync
 from agentguard.daemon.operations.guest_client import guest_of
 from agentguard.daemon.operations.preconditions import require_exported, require_finished_operation
 from agentguard.daemon.state.lifecycle import State
@@ -39,8 +39,7 @@ async def rebase(manager: TaskManager, request: review_requests.Rebase) -> dict[
             ):
                 conflicts = (await guest_messages.expect(frames, guest_messages.Rebased)).conflicts
         except (ChannelClosedError, TimeoutError) as error:
-            why = " ".join(str(error).split()).rstrip(".") or "it took too long"
-            raise AgentGuardError(f"cannot rebase {name}: {why}.", "Have the agent do it.") from None
+            raise guest_client.failure(f"rebase {name}", error, "Have the agent do it.") from None
         finally:
             task.gate_state.needs_export = task.state == State.FINISHED
             manager.export_if_needed(task)

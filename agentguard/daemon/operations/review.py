@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from agentguard.daemon.export import held_memory, merging, publish_branch, receive, unsaved_work
 from agentguard.daemon.export.gate_rules import gate_of, worker_for
-from agentguard.daemon.operations import live_branch
+from agentguard.daemon.operations import guest_client, live_branch
 from agentguard.daemon.operations.preconditions import require_exported
 from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
@@ -51,7 +51,7 @@ class Review:
                         return {**notes, "left": receive.left_by(report)}
                     except (ChannelClosedError, TimeoutError) as error:
                         if task.state == State.RUNNING and not runner.ending:
-                            raise AgentGuardError(f"cannot look into {name}: {error}.", "Try again.") from None
+                            raise guest_client.failure(f"look into {name}", error) from None
                 await self._manager.wait(task)
             if task.state == State.FAILED and (received := task.gate_state.received):
                 notes = await asyncio.to_thread(_diff_of_tip, task, frozen, received, None, out, stat, context)

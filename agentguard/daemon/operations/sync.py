@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from agentguard.daemon.export import publish_branch, receive, user_commits
-from agentguard.daemon.operations import relocation
+from agentguard.daemon.operations import guest_client, relocation
 from agentguard.daemon.operations.checkpoints import FOLDER_PREFIX
 from agentguard.daemon.operations.guest_client import guest_of
 from agentguard.daemon.runners.startup import Startup
@@ -189,4 +189,4 @@ async def _move_refs(
         async with guest_of(manager, task, frozen) as ask, ask(op="sync", refs=moved, changed=task.history) as frames:
             return (await guest_messages.expect(frames, guest_messages.Synced)).kept
     except (ChannelClosedError, TimeoutError) as error:
-        raise AgentGuardError(f"cannot update the refs of {task.name}: {error}.", "Try again.") from None
+        raise guest_client.failure(f"update the refs of {task.name}", error) from None
