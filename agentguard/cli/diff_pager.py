@@ -9,7 +9,9 @@ import subprocess
 from collections.abc import Iterator
 from typing import Any
 
+from agentguard import errors
 from agentguard.client import connection
+from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 from agentguard.terminal.ansi import visible
 from agentguard.util.search_path import SearchPath
@@ -52,6 +54,8 @@ def _output(*, paged: bool) -> Iterator[int]:
         assert pager.stdin is not None
         with contextlib.suppress(BrokenPipeError):  # the user has quit the pager
             yield pager.stdin.fileno()
+    if pager.returncode in (errors.NOT_RUNNABLE, errors.NOT_FOUND):
+        raise AgentGuardError(f"nothing was shown, since the pager `{command}` cannot run.", "Correct or unset PAGER.")
 
 
 def held(notes: dict[str, Any]) -> list[str]:
