@@ -17,6 +17,7 @@ from agentguard.policy.schema import Policy
 # Some programs check the kind of key by its start, which is public.
 _KNOWN_PREFIX = re.compile(r"sk-ant-[a-z]{3}[0-9]{2}-|sk-ant-|sk-proj-|sk-|github_pat_|gh[pousr]_|glpat-|AIza|")
 _VALID = re.compile(r"[ -~]{1,16384}")
+_INVALID = "has a line break or a character that no header can carry"
 _MIN_RANDOM = 20
 # A shorter key, such as the dummy that a local gateway takes, turns up in ordinary text by chance.
 MIN_SEARCHED = 8
@@ -91,7 +92,9 @@ class Secret:
     async def _read(self, read: Callable[[], str]) -> None:
         """Read the source in a thread. If it fails, the last value stays in use."""
         try:
-            if _VALID.fullmatch(value := await asyncio.to_thread(read)) and value != self.value():
+            if not _VALID.fullmatch(value := await asyncio.to_thread(read)):
+                raise SecretNotFoundError(f"it now {_INVALID}", "Set it to the key alone")
+            if value != self.value():
                 self.values.append(value)
         except (SecretNotFoundError, OSError) as error:
             self.on_failure(error)
@@ -103,10 +106,7 @@ def read(name: str, text: str, env: Mapping[str, str], placeholder: str | None, 
     source = sources.find(text, env, more)
     if not _VALID.fullmatch(value := source.read()):
         place = f"the command of {name}" if text.startswith("command:") else text
-        raise AgentGuardError(
-            f"the secret in {place} has a line break or a character that no header can carry.",
-            "Set it to the key alone.",
-        )
+        raise AgentGuardError(f"the secret in {place} {_INVALID}.", "Set it to the key alone.")
     secret = Secret(name, value, source, placeholder)
     secret.origin = text
     return secret

@@ -1,6 +1,5 @@
 """Where secrets come from. Everything here blocks, and no error quotes what was read."""
 
-import contextlib
 import math
 import os
 import signal
@@ -78,9 +77,15 @@ class FileSource(Source):
         self.files = (paths.expand(path, env),)
 
     def read(self) -> str:
-        with contextlib.suppress(OSError), open(self.files[0], encoding="utf-8-sig", errors="replace") as file:
-            if value := file.read(_MAX_BYTES).strip():
-                return value
+        try:
+            with open(self.files[0], encoding="utf-8-sig", errors="replace") as file:
+                if value := file.read(_MAX_BYTES).strip():
+                    return value
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            why = f"{self._written} cannot be read ({error.strerror})"
+            raise SecretNotFoundError(why, "Name a file that you may read") from None
         raise SecretNotFoundError(f"{self._written} is missing or empty", f"Put the key in {self._written}")
 
 
