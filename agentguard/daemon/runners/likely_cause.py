@@ -1,6 +1,7 @@
 """Guesses which part of the user's set-up a failed run has missed, from its command and the end of its output.
 
-The output is the task's own word. It only chooses among the items of `left_out`, which the daemon has written.
+The output is the task's own word. It only chooses among the items of `left_out`, which the daemon has written,
+and root's privileges, which every task lacks.
 """
 
 import os
@@ -26,12 +27,18 @@ _SYMPTOMS = (
     (r"git filter", r"GITCRYPT|ENC\[AES|smudge filter|clean filter"),
     (r"pre-commit's", r"Initializing environment|pre-commit\.log"),
     (r"index|mirror|registry", r"left-out\.invalid"),
+    (r"^root privileges", r"\bsudo: |are you root\?|requires superuser privilege|run with superuser privileges"),
+)
+_ROOT = LeftOut(
+    "root privileges",
+    "a task has none, so sudo and the system's package manager cannot work",
+    "install the package on the host, or have the task unpack it below HOME",
 )
 
 
 def of_run(task: Task) -> LeftOut | None:
-    """Return the likely item after a run that has failed by itself. Where there is none, nothing is read."""
-    if not task.exit_code or task.ended_by != "exit" or not task.left_out:
+    """Return the likely item after a run that has failed by itself."""
+    if not task.exit_code or task.ended_by != "exit":
         return None
     tail = output_log.raw_tail(output_log.directory_in(task.directory), _TAIL_BYTES)
     # Take out escape sequences and frames' headers, either of which may stand right before a name.
@@ -56,7 +63,7 @@ def choose(items: list[LeftOut], text: str, root: str) -> LeftOut | None:
         )
         return max((*found, *symptoms), default=(0, 0))
 
-    best, item = max(((score(item), item) for item in items), key=lambda one: one[0])
+    best, item = max(((score(item), item) for item in (*items, _ROOT)), key=lambda one: one[0])
     return item if best[0] else None
 
 

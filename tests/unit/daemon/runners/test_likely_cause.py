@@ -34,3 +34,16 @@ ITEMS = [
 def test_the_output_chooses_an_item_or_none(tmp_path, output, number):
     (tmp_path / ".env").write_text("DATABASE_URL=x\n")
     assert likely_cause.choose(ITEMS, output, str(tmp_path)) == (None if number is None else ITEMS[number])
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        "sh: 1: sudo: not found",
+        'sudo: The "no new privileges" flag is set, which prevents sudo from running as root.',
+        "E: Unable to acquire the dpkg frontend lock (/var/lib/dpkg/lock-frontend), are you root?",
+    ],
+)
+def test_a_run_that_needed_root_is_told_so_though_nothing_was_left_out(output):
+    assert "install the package on the host" in likely_cause.choose([], output, "/").fix
+    assert likely_cause.choose([], "the root of the tree has no privileges", "/") is None
