@@ -33,12 +33,6 @@ def content_id(entry: Entry | None) -> str:
     return f"{entry.mode:o} {entry.oid}" if entry else ABSENT
 
 
-def entry_of(content: str) -> Entry | None:
-    """Parse a content id."""
-    mode, _, oid = content.partition(" ")
-    return None if content == ABSENT else Entry(int(mode, 8), oid)
-
-
 def index_info(files: Mapping[str, Entry | None]) -> bytes:
     """Encode entries for `git update-index -z --index-info`. None removes a path."""
     rows = (f"{content_id(entry or Entry(0, '0' * 40))}\t{path}\0" for path, entry in files.items())
