@@ -25,6 +25,7 @@ from agentguard.policy.schema import Credential, Policy, RequestRule
 
 _REGION = re.compile(r"[a-z0-9-]{1,40}")
 _PROJECT = re.compile(r"[\w.:-]{1,100}", re.ASCII)
+_EVERY_PROVIDER = "*"  # the name of an entry that selects nothing, and whose `bring` counts for all others
 _WRITES = ("POST", "PUT", "PATCH", "DELETE")
 
 
@@ -225,7 +226,8 @@ class ProviderSetup:
                 self._add_key(key, endpoint, calls)
             text = "".join(part if isinstance(part, str) else field % part.variable for part in parts)
             self._set(setting.path, text, provider.file)
-        names = (*provider.bring, *provider.more_regions, *provider.projects)
+        shared = (name for one in self._policy.agent.providers if one.name == _EVERY_PROVIDER for name in one.bring)
+        names = (*shared, *provider.bring, *provider.more_regions, *provider.projects)
         tables = [one for name in provider.header_variables for one in settings.under(name)]
         for setting in (*endpoint.causes, *(one for name in names for one in settings.under(name))):
             in_force = self._with_repository.get(".".join(setting.path))

@@ -311,3 +311,10 @@ def test_a_resume_reads_the_keys_anew_and_only_for_the_same_provider(run):
         with pytest.raises(AgentGuardError, match=r"no longer select llm\.corp\.test|not set up for"):
             resume("claude", {**env, "ANTHROPIC_API_KEY": PERSONAL})
         assert not resume("sh", {**env, "ANTHROPIC_API_KEY": PERSONAL}).keyed
+
+
+@pytest.mark.parametrize("env", [BEDROCK, VERTEX, {"ANTHROPIC_BASE_URL": URL, "ANTHROPIC_API_KEY": KEY}])
+def test_the_choice_of_models_goes_with_every_provider_and_selects_none(start, env):
+    models = {"ANTHROPIC_DEFAULT_OPUS_MODEL": "ours", "DISABLE_PROMPT_CACHING": "1"}
+    assert models.items() <= start("claude", env | models).policy.env.set.items()
+    assert models.keys().isdisjoint(start("claude", models).policy.env.set)
