@@ -104,7 +104,7 @@ EXAMPLES: dict[str, dict[str, str]] = {
         "check": "find faults in your files",
         "explain -X POST https://example.com/a": "which rule decides this request",
     },
-    "trust": {"": "read what the file would widen, and confirm it"},
+    "trust": {"": "read what the files ask for, and confirm it"},
     "image": {"build": "from this host's tools and kernel", "ls": "those that are built"},
     "doctor": {"": "what is enforced here, and how to mend the rest", "--project": "what a task lacks here"},
     "daemon": {

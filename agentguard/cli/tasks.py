@@ -125,6 +125,7 @@ def show(args: argparse.Namespace) -> int:
         *merge_status.rows(task),
         ("profile", task["profile"]),
         ("sandbox", f"{task['backend']}: {', '.join(task['enforced'])}"),
+        *([("devcontainer", task["devcontainer"])] if task.get("devcontainer") else []),
         *([("gpu", " ".join(task["gpu"]))] if task.get("gpu") else []),
         *_limits(task),
         *([("cost", cost.line(task))] if cost.cell(task) else []),

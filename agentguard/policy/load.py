@@ -103,8 +103,8 @@ def load(
     _check_credentials(policy, layers)
     overruled += [] if policy.gpu else wants_gpu
     of_devcontainer = discovery.find(repo, policy, layers, env, trusted) if repo else discovery.Found()
-    if repo and (settings := of_devcontainer.settings) and settings.image:
-        layers.insert(0, Layer(os.path.join(repo, settings.file), {"image": settings.image}))
+    if repo and (settings := of_devcontainer.settings):
+        layers.insert(0, Layer(os.path.join(repo, settings.file), {"image": settings.image} if settings.image else {}))
         policy = merge(layers)
     name = profile if profile and chosen else name
     return Loaded(policy, name, tuple(layers), untrusted, tuple(overruled), of_devcontainer)

@@ -131,6 +131,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
         backend=policy.backend,
         base=repository.base if repository else None,
         notices=[*replaced, *network.notices],
+        devcontainer=container.file if container else None,
         keeps_work=policy.filesystem.keep and not request.scratch,
         cost=0.0,
         budget=policy.limits.budget,

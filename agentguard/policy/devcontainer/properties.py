@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -60,7 +61,8 @@ def listed(names: list[str]) -> str:
 
 def _fix(name: str, value: Any) -> str:
     if name in ("forwardPorts", "appPort"):
-        ports = [one for one in (value if isinstance(value, list) else [value]) if type(one) is int and 0 < one < 65536]
+        given = (str(one) for one in (value if isinstance(value, list) else [value]) if isinstance(one, int | str))
+        ports = [one for one in given if re.fullmatch(r"[0-9]{1,5}(:[0-9]{1,5})?", one)]
         return " ".join(f"--publish {port}" for port in ports[:_MAX_NAMED]) or _SKIPPED[name][1]
     if name == "runArgs" and isinstance(value, list) and any(str(word).startswith("--gpus") for word in value):
         return "--gpu, and the other flags of agentguard run"

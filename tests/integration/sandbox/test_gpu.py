@@ -8,6 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from agentguard.daemon.api.dbus import options
+from agentguard.protocol.control import Caller
+from agentguard.sdk import connection_pool
+from agentguard.sdk.tasks import operations
+
 from support import gpus, hosts
 from support import registry as images
 from support.user import need, write
@@ -169,3 +174,12 @@ def test_a_task_of_roots_keeps_its_groups_and_cannot_map_the_cards_memory(user, 
         else:
             assert json.loads(done.stdout)["sys"] == ["0x10de", "226:128", "4711", "live"]
         user.ag("daemon", "stop")
+
+
+def test_every_way_to_start_a_task_has_the_option():
+    caller = Caller(cwd="/", env={})
+    assert "gpu" in options.OF_START
+    assert options.request(caller, ["true"], {"gpu": True}).policy == {"gpu": True}
+    assert connection_pool.request_for(None, {"gpu": True})["policy"]["gpu"] is True
+    assert "gpu" not in connection_pool.request_for(None, {})["policy"]
+    assert "gpu" in operations.StartOptions.__annotations__

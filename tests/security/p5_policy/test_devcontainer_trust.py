@@ -1,6 +1,9 @@
 """A repository's devcontainer.json, from `trust` to the task's environment."""
 
 import json
+import sys
+
+import pytest
 
 from support import registry as images
 from support.servers import API
@@ -55,7 +58,7 @@ def test_it_counts_once_trusted_and_only_inside_the_sandbox(user):
     assert ("theirs" in done.stdout, canary in done.stdout, on_host.exists()) == (False, False, False)
     named = " ".join(item["what"] for item in user.show("t")["left_out"])
     assert all(name in named for name in (*locked, "initializeCommand", "mounts", "LEAK"))
-    assert list(user.audit("t", "start")[0]["devcontainer"]) == [FILE]
+    assert list(user.audit("t", "start")[0]["devcontainer"]) == [user.show("t")["devcontainer"]] == [FILE]
 
     # A resume has the file of the task's start. What the task writes there is held, and is read by no later task.
     save(user, containerEnv={"A": "edited"})
@@ -97,3 +100,18 @@ def test_its_image_is_the_tasks_system_and_a_failed_command_is_tried_again(user)
     assert (system, log, search.startswith("/more:"), search.endswith("bin")) == ("ID=test-image", "once", True, True)
     done = user.ag("resume", "t", "--", "echo", "in")
     assert (done.stdout, f"postStartCommand of {FILE} failed" in done.stderr) == ("in\n", True)
+
+
+@pytest.mark.slow
+def test_exec_a_check_the_sdk_and_gvisor_have_its_environment_too(user):
+    save(user, containerEnv={"A": "a"}, postCreateCommand="echo made >> ~/made", postStartCommand="sleep 4711 &")
+    user.ag("trust", "--yes")
+    script = "echo $A $(cat ~/made) $(cat /proc/[0-9]*/cmdline | tr -d '\\0' | grep -o 'slee[p]4711')"
+    script, wanted = f"until {script} | grep sleep; do sleep 0.1; done", "a made sleep4711"
+    user.background("touch work; echo ready; sleep 600")
+    assert user.ag("exec", "t", "--", "sh", "-c", script, timeout=60).stdout.strip() == wanted
+    user.ag("stop", "t")
+    assert wanted in user.ag("check", "t", "--", "sh", "-c", script, timeout=60).stdout
+    assert user.inside(script, "--backend=gvisor", timeout=120) == wanted
+    code = f"import agentguard\nwith agentguard.Sandbox('.') as box: print(box.exec(['sh', '-c', {script!r}]).stdout)"
+    assert wanted in user.call(sys.executable, "-c", code, timeout=60).stdout
