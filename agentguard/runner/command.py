@@ -18,13 +18,13 @@ from agentguard.protocol import frames, guest_messages
 from agentguard.protocol import runner as messages
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.protocol.run_state import AgentActivity, EndedBy
+from agentguard.runner.alerts import Alerts
 from agentguard.runner.attach import Attachment, send_sigcont
 from agentguard.runner.exec_streams import ExecStreams
 from agentguard.runner.output_log import OutputWriter
 from agentguard.runner.reporter import Reporter
-from agentguard.runner.terminal import frames_for
 from agentguard.runner.terminal_emulator import Screen
-from agentguard.runner.terminal_filter import CpuBudget, TerminalFilter
+from agentguard.runner.terminal_filter import CpuBudget, TerminalFilter, terminal_frame_kinds
 from agentguard.sandbox.base import SandboxHandle
 from agentguard.terminal.ansi import visible
 from agentguard.util import timeouts
@@ -68,7 +68,7 @@ class Command:
                     f"cannot put the login in the task's HOME: {error}.", "Start a new task."
                 ) from None
         terminal = start.terminal
-        self._to_terminal = frames_for(terminal)
+        self._to_terminal = terminal_frame_kinds(terminal)
         if terminal and terminal.raw:
             self.attachment.screen = Screen(terminal.rows, terminal.columns)
         run = {**self._config.run, "more_env": self.pager(terminal), "joined": start.joined}
@@ -148,9 +148,7 @@ class Command:
                         if kind in self._to_terminal:  # whatever the guest calls it
                             kind, payload = frames.TERMINAL, await terminal_filter.feed(payload)
                         log.append(kind, payload)
-                        if log.has_dropped and not self.reporter.alerts.has("limit", "output"):
-                            kept = f"only the last {policy.limits.output} of its output are kept (limits.output)"
-                            self.reporter.alerts.add("limit", "output", kept)
+                        alert_of_lost_output(log, self.reporter.alerts, policy.limits.output)
                         await self.attachment.show(kind, payload)
                         self.on_output(kind, payload)
                         self.output_frames += 1
@@ -177,6 +175,14 @@ class Command:
     def _notify_changed(self) -> None:
         changed, self.changed = self.changed, asyncio.Event()
         changed.set()
+
+
+def alert_of_lost_output(log: OutputWriter, alerts: Alerts, limit: str) -> None:
+    """Raise one alert for each reason why the log lacks some of the output."""
+    if log.has_dropped and not alerts.has("limit", "output"):
+        alerts.add("limit", "output", f"only the last {limit} of its output are kept (limits.output)")
+    if log.write_error and not alerts.has("limit", "output log"):
+        alerts.add("limit", "output log", f"some of its output could not be stored: {log.write_error.strerror}")
 
 
 def unrunnable(program: str, number: int) -> AgentGuardError:

@@ -12,7 +12,7 @@ _NOTICED_INODES = 100
 _WALK_SECONDS = 30  # others may free as much as a task takes, so the free space does not tell all
 
 
-class Reading(NamedTuple):
+class DiskReading(NamedTuple):
     """A task's disk usage in bytes, and whether it is what fills the disk."""
 
     used: int
@@ -43,7 +43,7 @@ class DiskUsage:
             return True
         return late or (lost > 0 and (self._used + lost > mark or self._is_tight()))
 
-    async def read(self, meter: Meter) -> Reading:
+    async def read(self, meter: Meter) -> DiskReading:
         """Measure the task's storage, including deleted files that it holds open."""
         self._free, self._lost = free_bytes(self._storage), 0
         used, inodes, is_all = await asyncio.to_thread(walk, self._storage)
@@ -53,7 +53,7 @@ class DiskUsage:
         # Files that cannot be read may account for all the space that the file system has lost.
         self._used = used if is_all else max(used, self._before + lost)
         takes_the_space = self._is_tight() and 0 < lost <= 2 * (self._used - self._before)
-        return Reading(self._used, takes_the_space or self._takes_the_inodes(inodes))
+        return DiskReading(self._used, takes_the_space or self._takes_the_inodes(inodes))
 
     def _takes_the_inodes(self, count: int) -> bool:
         """Tell whether few inodes are left, and the task has at least half as many as have gone since it started."""

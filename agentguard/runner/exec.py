@@ -21,8 +21,7 @@ from agentguard.protocol.runner import TerminalInfo
 from agentguard.runner.command import Command, unrunnable
 from agentguard.runner.exec_policy import for_the_log
 from agentguard.runner.exec_streams import ExecStream
-from agentguard.runner.terminal import frames_for
-from agentguard.runner.terminal_filter import TerminalFilter
+from agentguard.runner.terminal_filter import TerminalFilter, terminal_frame_kinds
 from agentguard.util import installation, timeouts
 
 MAX_ENTRIES = 100_000  # of one listing
@@ -199,7 +198,7 @@ class ExecDispatcher:
 
     async def execute(self, call: Exec) -> _Fields:
         """Run a command, relay its output, and return its exit code or why it could not start."""
-        self._to_terminal = frames_for(call.terminal)
+        self._to_terminal = terminal_frame_kinds(call.terminal)
         self._command.reporter.record("exec", argv=self._for_the_log(call.argv))
         env = self._command.pager(call.terminal) | {name: self._command.redact(text) for name, text in call.env.items()}
         request = {**msgspec.to_builtins(call), "more_env": env}

@@ -43,17 +43,12 @@ class ExecMonitor:
         runtime_policy: RuntimePolicy,
         alerts: Alerts,
         record: ExecRecorder,
-        disguise: Callable[[str], str],
+        redact: Callable[[str], str],
         own: Collection[list[str]],
     ) -> None:
         """Set up the monitor. `own` has the commands that the user gave, which need no approval."""
-        self._runtime_policy, self._alerts, self._record, self._disguise, self._own = (
-            runtime_policy,
-            alerts,
-            record,
-            disguise,
-            own,
-        )
+        self._runtime_policy, self._alerts, self._record = runtime_policy, alerts, record
+        self._redact, self._own = redact, own
 
     def forbidden(self, call: str) -> None:
         """Raise an alert for a system call that was refused."""
@@ -63,7 +58,7 @@ class ExecMonitor:
     def may_start(self, program: ExecEvent) -> bool | Awaitable[bool]:
         """Decide whether a program may start. Return an awaitable if the user must be asked."""
         rules, is_own = self._runtime_policy.policy.commands, program.argv in self._own
-        program = program._replace(argv=list(map(self._disguise, program.argv)))
+        program = program._replace(argv=list(map(self._redact, program.argv)))
         if not commands.has_rules(rules):
             return self._settled(program, Verdict("allow", ""))
         if not program.path and not program.argv:

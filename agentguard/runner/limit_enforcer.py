@@ -1,6 +1,7 @@
 """Enforces the limits that the kernel does not, and warns of each limit that a live task nears or hits."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
 
@@ -18,6 +19,7 @@ _IDLE_SAMPLES = 10  # after this many unchanged samples, a task counts as idle
 _WARNING_SECONDS = 300  # before the time limit, or a tenth of it if that is less
 _THROTTLED_SECONDS = 2
 _ROOM_TO_TIDY = 1024 * 1024
+_log = logging.getLogger(__name__)
 
 
 class LimitEnforcer:
@@ -50,10 +52,16 @@ class LimitEnforcer:
             self._warn(subject, detail)
 
     async def run(self, reserve: Callable[[], Awaitable[int]]) -> None:
-        """Watch processes, disk and time until cancelled. If one watcher fails, the others end with it."""
-        async with asyncio.TaskGroup() as watches:
-            for watch in (self._watch_processes(), self._watch_disk(reserve), self._watch_clock()):
-                watches.create_task(watch)
+        """Watch processes, disk and time until cancelled. If one watcher fails, stop the task and say why."""
+        try:
+            async with asyncio.TaskGroup() as watches:
+                for watch in (self._watch_processes(), self._watch_disk(reserve), self._watch_clock()):
+                    watches.create_task(watch)
+        except ExceptionGroup as failures:
+            self._stop()
+            _log.exception("the limits cannot be enforced")
+            cause = type(failures.exceptions[0]).__name__
+            self._warn("unmeasured", f"it was stopped, since its usage cannot be measured ({cause}; see daemon.log)")
 
     async def _watch_clock(self) -> None:
         if limit := self._policy.timeout:

@@ -64,7 +64,8 @@ class OutputWriter:
 
     def __init__(self, directory: str, limit: int) -> None:
         """Open the log in `directory`, to keep at most `limit` bytes."""
-        self.has_dropped = False
+        self.has_dropped = False  # the oldest output, at the limit
+        self.write_error: OSError | None = None  # the last one, at which a frame was not stored
         self._directory = directory
         self._segment_bytes = limit // 2
         # A resumed task's output goes on after the last whole frame.
@@ -80,14 +81,15 @@ class OutputWriter:
     def append(self, kind: int, payload: bytes) -> None:
         """Append a frame. If the disk is full, drop it and let the task go on."""
         data = frames.frame(kind, payload)
-        with contextlib.suppress(OSError):
+        try:
             if self._size and self._size + len(data) > self._segment_bytes:
                 self._rotate()
-            try:
-                data = data if self._size else MAGIC + data
-                frames.write_all(self._fd, data)
-                self._size += len(data)
-            except OSError:
+            data = data if self._size else MAGIC + data
+            frames.write_all(self._fd, data)
+            self._size += len(data)
+        except OSError as error:
+            self.write_error = error
+            with contextlib.suppress(OSError):
                 os.ftruncate(self._fd, self._size)
 
     def _rotate(self) -> None:

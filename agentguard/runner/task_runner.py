@@ -100,7 +100,6 @@ async def _run(daemon: DaemonLink) -> None:
             asyncio.get_running_loop().add_signal_handler(number, command.stop, "stop")
 
         enforcing = asyncio.create_task(limits.run(functools.partial(_reserve, daemon)))
-        enforcing.add_done_callback(lambda job: None if job.cancelled() else command.stop("limit"))  # fail closed
         with activity.following():
             status = await command.wait()
         enforcing.cancel()

@@ -3,6 +3,8 @@
 import asyncio
 import time
 
+from agentguard.protocol import frames
+from agentguard.protocol.runner import TerminalInfo
 from agentguard.terminal.osc_filter import OscFilter
 
 SHARE = 0.1
@@ -41,3 +43,9 @@ class TerminalFilter:
             if pause := self._budget.charge(time.thread_time() - began, time.monotonic()):
                 await asyncio.sleep(pause)
         return b"".join(kept)
+
+
+def terminal_frame_kinds(terminal: TerminalInfo | None) -> set[int]:
+    """Return the kinds of frame that are written to the user's terminal."""
+    streams = terminal.streams if terminal else ()
+    return {frames.TERMINAL, *(kind for fd, kind in ((1, frames.STDOUT), (2, frames.STDERR)) if fd in streams)}
