@@ -18,10 +18,10 @@ _FIRST_ADDRESS = ipaddress.IPv4Address("127.64.0.1")
 class Code(IntEnum):
     """A DNS response code (RCODE)."""
 
-    FINE = 0
-    MALFORMED = 1
-    FAILED = 2
-    NO_SUCH_NAME = 3
+    NOERROR = 0
+    FORMERR = 1
+    SERVFAIL = 2
+    NXDOMAIN = 3
 
 
 class Query(NamedTuple):

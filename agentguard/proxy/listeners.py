@@ -73,18 +73,18 @@ class Listeners:
         if not (query := dns.parse(packet)):
             return None
         if not (host := query.host):
-            return dns.answer(query, Code.NO_SUCH_NAME if query.question else Code.MALFORMED)
+            return dns.answer(query, Code.NXDOMAIN if query.question else Code.FORMERR)
         if f".{host}".endswith(f".{LOCALHOST}"):
-            return dns.answer(query, Code.FINE, _OWN)
+            return dns.answer(query, Code.NOERROR, _OWN)
         if not query.wants_address:
-            return dns.answer(query, Code.FINE)
+            return dns.answer(query, Code.NOERROR)
         if not await self._context.authorizer.name(host):
-            return dns.answer(query, Code.NO_SUCH_NAME)
+            return dns.answer(query, Code.NXDOMAIN)
         if not (address := self._names.address(host)):
-            return dns.answer(query, Code.FAILED)
+            return dns.answer(query, Code.SERVFAIL)
         for port in self._context.rules.ports(host):
             await self._listen(address, port)
-        return dns.answer(query, Code.FINE, address)
+        return dns.answer(query, Code.NOERROR, address)
 
     async def _answer_datagrams(self, resolver: socket.socket) -> None:
         places = asyncio.Semaphore(limits.QUERIES)

@@ -63,7 +63,7 @@ class HostEnv:
         self._search = SearchPath(env)
         self._folders = [one for one in dict.fromkeys(env.get("PATH", os.defpath).split(":")) if one.startswith("/")]
 
-    def holds(self, path: str) -> bool:
+    def is_outside_repo(self, path: str) -> bool:
         """Tell whether a path is absolute and outside the repository. A link in the repository counts as inside it."""
         for _hop in range(_MAX_LINKS):
             if not path.startswith("/") or paths.is_within(os.path.normpath(path), self._repo):
@@ -81,7 +81,7 @@ class HostEnv:
     def path(self, variable: str) -> str | None:
         """Return the path in a variable, unless it is in the repository, where direnv and the like may point it."""
         value = self.env.get(variable)
-        return path if value and self.holds(path := paths.expand(value, self.env)) else None
+        return path if value and self.is_outside_repo(path := paths.expand(value, self.env)) else None
 
     def expand(self, path: str) -> str:
         return paths.expand(path, self.env)
@@ -92,7 +92,9 @@ class HostEnv:
 
     @functools.cached_property
     def config_dirs(self) -> list[str]:
-        return [one for one in self.env.get("XDG_CONFIG_DIRS", "").split(":") if self.holds(one)] or ["/etc/xdg"]
+        return [one for one in self.env.get("XDG_CONFIG_DIRS", "").split(":") if self.is_outside_repo(one)] or [
+            "/etc/xdg"
+        ]
 
     def read(self, files: Iterable[str | None]) -> dict[str, str]:
         """Return the text of each file that exists, by path. Raises UnusableSettingError for one in the repository."""
@@ -100,7 +102,7 @@ class HostEnv:
         for path in files:
             if not path or not os.path.isfile(path):
                 continue
-            if not self.holds(path):
+            if not self.is_outside_repo(path):
                 raise UnusableSettingError(f"{path} is part of the repository")
             try:
                 with open(path, "rb") as file:
@@ -120,7 +122,7 @@ class HostEnv:
 
     def _may_start(self, path: str) -> bool:
         """Refuse a program of any repository: another task may have written it."""
-        return self.holds(path) and not self._search.is_in_repository(path)
+        return self.is_outside_repo(path) and not self._search.is_in_repository(path)
 
     def _interpreter_ok(self, program: str) -> bool:
         try:
@@ -129,7 +131,7 @@ class HostEnv:
         except OSError:
             return True
         words = line[2:].split() if line.startswith(b"#!") else []
-        return not words or self.holds(os.fsdecode(words[0]))
+        return not words or self.is_outside_repo(os.fsdecode(words[0]))
 
     def variables(self) -> dict[str, str]:
         """Return the variables that any tool needs in order to start, except PATH."""

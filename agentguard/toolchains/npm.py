@@ -58,7 +58,7 @@ def user_values(outside: HostEnv) -> dict[str, str]:
 
 def _values(outside: HostEnv) -> dict[str, str]:
     variables = _variables(outside.env)
-    places = {key: variables[key] for key in _PLACES if key in variables and outside.holds(variables[key])}
+    places = {key: variables[key] for key in _PLACES if key in variables and outside.is_outside_repo(variables[key])}
     user = places.get("userconfig", f"{outside.home}/.npmrc")
     builtin, likely = None, []
     if program := outside.which("npm"):

@@ -29,7 +29,7 @@ def _commands(outside: HostEnv, program: str | None) -> Iterator[list[str]]:
     if program and os.path.basename(program).startswith("pip"):
         yield [program]
     for python in dict.fromkeys((outside.which("python3"), sys.executable)):
-        if python and outside.holds(python):
+        if python and outside.is_outside_repo(python):
             yield [python, "-I", "-B", "-c", _MODULE]
 
 

@@ -86,7 +86,7 @@ def set_up(setup: TaskSetup, folders: list[str]) -> None:
         setup.add_cache(releases, f"{cache}/cache/repositories/{name}")
     store = chosen.get("POETRY_VIRTUALENVS_PATH", "{cache-dir}/virtualenvs").replace("{cache-dir}", cache)
     setup.variables |= chosen
-    if not outside.holds(store := paths.expand(store, outside.env)):
+    if not outside.is_outside_repo(store := paths.expand(store, outside.env)):
         return
     setup.variables["POETRY_VIRTUALENVS_PATH"] = store
     setup.add_cache_at(_ARTIFACTS, "", store, needed=True)

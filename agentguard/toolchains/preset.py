@@ -40,7 +40,7 @@ def _private_ca(settings: IndexSettings, file: str) -> str | None:
     path = paths.expand(file, settings.outside.env)
     if path in SYSTEM_BUNDLES:
         return None
-    if not settings.outside.holds(path):
+    if not settings.outside.is_outside_repo(path):
         settings.notice(
             f"the CA file {path} is not trusted, because it is not an absolute path outside the repository."
         )

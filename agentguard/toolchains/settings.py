@@ -195,7 +195,7 @@ class IndexSettings:
 
     def _from_netrc(self, index: PackageIndex) -> tuple[str, str] | None:
         path = self.outside.path("NETRC") or f"{self.outside.home}/.netrc"
-        if not os.path.isfile(path) or not self.outside.holds(path):
+        if not os.path.isfile(path) or not self.outside.is_outside_repo(path):
             return None
         try:
             entry = netrc.netrc(path).hosts.get(index.target.host)

@@ -112,7 +112,7 @@ class TaskSetup:
     def add_cache_at(self, cache: Cache, source: str, path: str, *, needed: bool = False) -> None:
         """Show the cache `source` at `path`. If it is `needed`, that is a writable directory in any case."""
         names = listing(source).names
-        is_there = bool(names) and self.outside.holds(source)
+        is_there = bool(names) and self.outside.is_outside_repo(source)
         self.caches += [source] * is_there
         if is_there and self.with_caches:
             unknown = (name for name in names if not any(fnmatch.fnmatchcase(name, one) for one in cache.keep))

@@ -125,7 +125,7 @@ def set_up(setup: TaskSetup, folders: list[str]) -> None:
     if chosen := setup.outside.env.get("UV_PROJECT_ENVIRONMENT"):
         for path in (os.path.join(folder, chosen) for folder in folders):
             setup.add_environment(path)
-            if path not in setup.environments and setup.outside.holds(path):
+            if path not in setup.environments and setup.outside.is_outside_repo(path):
                 setup.add_cache_at(_CACHE, "", path, needed=True)
     setup.uv_installs += (one for path in setup.environments for one in uv_installs.current(setup.project, path))
 

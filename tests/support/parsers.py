@@ -59,7 +59,7 @@ def check_hello(data):
 def check_dns(data):
     if not (query := stub.parse(data)):
         return False
-    answer = stub.answer(query, stub.Code.FINE, "127.64.0.1")
+    answer = stub.answer(query, stub.Code.NOERROR, "127.64.0.1")
     assert len(answer) <= len(data) + 16
     assert stub.parse(answer) is None  # so two resolvers never answer each other
     if query.host:
