@@ -37,3 +37,10 @@ class TaskExistsError(AgentGuardError):
 
 class WrongStateError(AgentGuardError):
     """A task must be running for this, or must not be, or it has changed since it was shown."""
+
+
+class NewerFormatError(AgentGuardError):
+    """A later release has written this file."""
+
+    def __init__(self, path: object, version: object, known: int) -> None:
+        super().__init__(f"{path} has format {version}; this release reads {known}.", "Upgrade agentguard.")

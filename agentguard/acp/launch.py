@@ -10,7 +10,7 @@ from agentguard.acp.agent_process import AgentProcess
 from agentguard.acp.session_store import StoredSession
 from agentguard.client import connection
 from agentguard.errors import AgentGuardError
-from agentguard.util import coredumps, timeouts
+from agentguard.util import coredumps, timeouts, wording
 
 _ENDING_SECONDS = timeouts.scaled(20)  # for the task of an editor that has just exited
 
@@ -39,7 +39,7 @@ class TaskLauncher:
         if name := request["name"]:
             taken, numbered = set(connection.ask("names")), (f"{name}-{number}" for number in itertools.count(2))
             request["name"] = next(one for one in itertools.chain([name], numbered) if one not in taken)
-        return self._go(connection.begin("run", request=request))
+        return self._run_agent(connection.begin("run", request=request))
 
     def resume(self, session: StoredSession, cwd: str) -> Launched:
         name = session.task
@@ -49,9 +49,9 @@ class TaskLauncher:
                 f"{name} is running, in another editor or a terminal.", f"Close it there, or: agentguard stop {name}"
             )
         request = {key: self.request[key] for key in ("env", "umask", "argv")} | {"cwd": cwd, "acp": True}
-        return self._go(connection.begin("resume", name=name, request=request))
+        return self._run_agent(connection.begin("resume", name=name, request=request))
 
-    def _go(self, link: connection.Connection) -> Launched:
+    def _run_agent(self, link: connection.Connection) -> Launched:
         ready = connection.answer(link)
         task, new = ready["task"], ready["new"]
         if task.get("agent_mode") != "acp":
@@ -59,11 +59,7 @@ class TaskLauncher:
             raise AgentGuardError("the daemon is of an earlier release.", "agentguard daemon restart")
         coredumps.disable()  # our environment may hold API keys
         (process := AgentProcess(link, task["name"])).tell_runner(op="go", terminal=None, remove=self.remove)
-        left_out = (
-            f"Left out {one['what']}: {one['why']}." + f" Fix: {one['fix']}" * bool(one["fix"])
-            for one in new["left_out"]
-        )
-        return Launched(process, task, [*new["notices"], *left_out])
+        return Launched(process, task, [*new["notices"], *map(wording.left_out_notice, new["left_out"])])
 
 
 def stop(name: str, *, remove: bool) -> None:

@@ -10,6 +10,7 @@ from agentguard.acp.jsonrpc import Json
 from agentguard.client import connection, cost, formatting
 from agentguard.errors import AgentGuardError
 from agentguard.terminal.ansi import visible
+from agentguard.util import wording
 
 _MAX_ROWS = 10  # of each kind
 
@@ -32,26 +33,22 @@ def end_of_turn(name: str) -> Json:
         if task["branch"]:
             vetted = connection.ask("open", name=name)
     except AgentGuardError as failure:
-        return update(f"the branch of {name} is not up to date: {failure.message}", [f"Fix: {failure.fix}"])
+        fix = [f"Fix: {failure.fix}"] if failure.fix else []
+        return update(f"the branch of {name} is not up to date: {failure.message}", fix)
     return update(*describe(task, vetted))
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def describe(task: dict[str, Any], vetted: str | None) -> tuple[str, list[str]]:
     """Return a headline and details on what is on a running task's branch, and what is not."""
     name, parts = task["name"], ["nothing is on its branch yet"]
     if task["branch"]:
-        size = f"{_count(task['files_changed'], 'file')} changed (+{task['insertions']} -{task['deletions']})"
-        parts = [f"{_count(task['commits'], 'commit')}, {size}, on {task['branch']}"]
+        parts = [f"{wording.changes(task)}, on {task['branch']}"]
     elif not task["keeps_work"]:
         parts = ["as its policy asks, nothing of it is kept"]
     groups = {
         "held": formatting.folded(task["held_reasons"]),
         "flagged": formatting.folded(task["flagged"]),
-        "refused": [one.get("request") or f"{one['host']}:{one['port']}" for one in task["refused"]],
+        "refused": list(map(wording.refused, task["refused"])),
     }
     counts = {"held": task["held_count"], "flagged": task["flagged_count"], "refused": len(task["refused"])}
     parts += (f"{number} {kind}" for kind, number in counts.items() if number)

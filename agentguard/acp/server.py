@@ -101,12 +101,12 @@ class Bridge:
         elif method not in from_agent.RESULTS:
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"{method[:80]} is not passed on to an agent in a task.")
         elif (session := self._session(params)).ended.is_set():
-            then = functools.partial(self._go_on, session.stored.id, message)
+            then = functools.partial(self._pass_on_after_resume, session.stored.id, message)
             self._reopen(id, session.stored.id, {"cwd": session.editor_cwd}, then, replay=False)
         else:
             session.request(id, method, params)
 
-    def _go_on(self, key: str, message: RpcMessage, state: Json) -> None:
+    def _pass_on_after_resume(self, key: str, message: RpcMessage, state: Json) -> None:
         """Pass on the request for which a task was resumed. Its agent may now have another mode or model."""
         if modes := state.get("modes"):
             self._editor.update(key, {"sessionUpdate": "current_mode_update", "currentModeId": modes["currentModeId"]})

@@ -14,6 +14,7 @@ from agentguard.acp.locations import Locations
 from agentguard.acp.session_store import StoredSession
 from agentguard.client import connection
 from agentguard.errors import AgentGuardError
+from agentguard.util import wording
 
 _MAX_QUESTIONS = 32  # of the agent's, that the editor has not answered
 _MAX_EARLY_UPDATES = 8  # before the editor knows the session's id
@@ -73,11 +74,10 @@ class Session:
 
     def _ending(self) -> AgentGuardError:
         task, name = self._process.result or {}, self.stored.task
-        how = {"stop": "was stopped", "timeout": "timed out", "limit": "went over a limit", "crash": "was cut short"}
-        ending = how.get(task.get("ended_by") or "", f"exited with status {task.get('exit_code')}")
+        ending = wording.ENDINGS.get(task.get("ended_by") or "", f"exited with status {task.get('exit_code')}")
         said = from_agent.label(self._process.stderr.decode(errors="replace").strip())
         fix = f"Its work is kept: agentguard show {name}. The next prompt resumes it." if self._is_open else ""
-        return AgentGuardError(f"{name} {ending}." + (f" Its last words: {said}" if said else ""), fix)
+        return AgentGuardError(f"{name} {ending}." + (f" Its last error output: {said}" if said else ""), fix)
 
     def _result(self, response: RpcMessage, shape: Shape) -> Json:
         if response.error is not None:

@@ -12,7 +12,7 @@ import msgspec
 
 from agentguard.agents.references import DOCUMENTS
 from agentguard.agents.setup_files import Origin, SetupFiles
-from agentguard.errors import AgentGuardError
+from agentguard.errors import AgentGuardError, NewerFormatError
 from agentguard.policy.agent import SETTINGS_FORMATS
 from agentguard.util import atomic
 
@@ -64,7 +64,7 @@ class Memory(msgspec.Struct):
         except msgspec.DecodeError:
             raise AgentGuardError(f"{path} is damaged.", "Delete it, to go on without the agent's memory.") from None
         if memory.version > _VERSION:
-            raise AgentGuardError(f"{path} is from a newer agentguard.", "Upgrade agentguard.")
+            raise NewerFormatError(path, memory.version, _VERSION)
         return memory
 
     def save(self, task_directory: str) -> None:

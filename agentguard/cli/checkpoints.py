@@ -8,6 +8,7 @@ from agentguard.client import connection
 from agentguard.client.connection import ask
 from agentguard.errors import FAILED, AgentGuardError
 from agentguard.terminal.ansi import visible
+from agentguard.util import wording
 
 _NOTE_WIDTH = 70
 
@@ -84,7 +85,7 @@ def rewind(args: argparse.Namespace) -> int:
         rows = [row for row in summary.details(task, 3) if row[0] in ("held", "not exported", "yours")]
         rows = rows * (task["state"] == "finished") + [("error", task["error"])] * bool(task["error"])
         if task["state"] == "finished" and task["branch"]:
-            rows.insert(0, ("branch", f"{task['branch']}: {summary.changes(task)}"))
+            rows.insert(0, ("branch", f"{task['branch']}: {wording.changes(task)}"))
         rows.append(("undo", f"agentguard rewind {args.task} --undo"))
         headline = f"{args.task} is at checkpoint {outcome['to']}. What it had before is checkpoint {outcome['saved']}."
         output.note(f"agentguard: {headline}", *summary.labelled(rows))

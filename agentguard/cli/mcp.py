@@ -8,7 +8,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import Namespace
 
-    from agentguard.sdk.connection_pool import Options
+    from agentguard.sdk.options import Options
 
 
 def mcp(args: Namespace) -> int:

@@ -18,7 +18,7 @@ from agentguard.cli import mcp_results, output
 from agentguard.sdk import wasm
 from agentguard.sdk.aio import AsyncSandbox
 from agentguard.sdk.calls import Language
-from agentguard.sdk.connection_pool import Options
+from agentguard.sdk.options import Options
 from agentguard.sdk.results import Entry, ExecResult, Outcome, SandboxError, WasmResult
 
 # What comes back goes into a model's context.

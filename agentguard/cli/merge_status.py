@@ -3,12 +3,9 @@
 from typing import Any
 
 from agentguard.cli import output
+from agentguard.util.wording import first_few
 
 _MAX_NAMED = 3
-
-
-def _some(names: list[str], most: int | None) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if most and names[most:] else "")
 
 
 def marks(task: dict[str, Any]) -> list[str]:
@@ -25,7 +22,9 @@ def conflicts(task: dict[str, Any]) -> list[str]:
     if not (found := task.get("conflicts")):
         return []
     paths = list(dict.fromkeys(path for listed in found.values() for path in listed))
-    return [output.cut(f"{task['name']} conflicts with {_some(list(found), _MAX_NAMED)} in {_some(paths, 2)}", 160)]
+    return [
+        output.cut(f"{task['name']} conflicts with {first_few(list(found), _MAX_NAMED)} in {first_few(paths, 2)}", 160)
+    ]
 
 
 def rows(task: dict[str, Any]) -> list[tuple[str, str]]:
@@ -35,6 +34,6 @@ def rows(task: dict[str, Any]) -> list[tuple[str, str]]:
         earlier = f", at the earlier commit {check['commit'][:12]}" * (check["commit"] != task["tip"])
         found.append(("check", f"{'passed' if check['passed'] else 'failed'} `{check['command']}`{earlier}"))
     found += [
-        ("conflicts", f"with {other} in {_some(paths, None)}") for other, paths in task.get("conflicts", {}).items()
+        ("conflicts", f"with {other} in {', '.join(paths)}") for other, paths in task.get("conflicts", {}).items()
     ]
     return found + ([("pull request", task["pull_request"])] if task.get("pull_request") else [])

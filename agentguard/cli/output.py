@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import sys
 
-from agentguard import paths
 from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
+from agentguard.util.wording import count as count
+from agentguard.util.wording import short as short
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,20 +58,9 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
 
 
-def count(number: int, noun: str) -> str:
-    """Return the number with the noun, in the plural if needed."""
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
 def cut(text: str, width: int) -> str:
     """Truncate `text` to `width`, ending in "..." if it was longer."""
     return text if len(text) <= width else text[: width - 3] + "..."
-
-
-def short(path: str) -> str:
-    """Abbreviate the home directory in `path` to `~`."""
-    home = paths.home(os.environ)
-    return "~" + path[len(home) :] if home != "/" and paths.is_within(path, home) else path
 
 
 def size(number: float) -> str:

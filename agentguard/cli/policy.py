@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from agentguard import paths
-from agentguard.cli import left_out, output
+from agentguard.cli import output
 from agentguard.client.connection import ask, caller
 from agentguard.errors import AgentGuardError
+from agentguard.util import wording
 
 _VALUE_WIDTH = 60
 
@@ -96,7 +97,7 @@ def trust(args: argparse.Namespace) -> int:
         if "digest" in found:
             answers.append(_trust_file(found, yes=args.yes))
         else:
-            output.note(*(f"agentguard: {left_out.line(item)}" for item in found.get("left_out", ())))
+            output.note(*(f"agentguard: {wording.left_out_notice(item)}" for item in found.get("left_out", ())))
     if not answers:
         output.note("agentguard: nothing here is waiting for trust.")
     elif not all(answers):
@@ -108,7 +109,7 @@ def trust(args: argparse.Namespace) -> int:
 def _trust_file(found: dict[str, Any], *, yes: bool) -> bool:
     wanted = [f"  {key} = {json.dumps(value, ensure_ascii=False)}" for key, value in found["values"].items()]
     output.out(f"{found['path']} asks for:", *wanted or ["  nothing that a task can get"])
-    output.out(*map(left_out.line, found.get("left_out", ())))
+    output.out(*map(wording.left_out_notice, found.get("left_out", ())))
     if not yes and not output.agrees("Apply this to every task in this checkout, until the file changes?"):
         return False
     ask("trust", repository=found["repository"], digest=found["digest"])

@@ -6,6 +6,7 @@ from typing import Any
 from agentguard.cli import diff_pager, output, summary
 from agentguard.client import connection, formatting
 from agentguard.client.connection import ask, caller
+from agentguard.util import wording
 
 _MAX_HEADING = 100
 
@@ -35,7 +36,7 @@ def release(args: argparse.Namespace) -> int:
         output.confirm(f"Let {what} through, exactly as shown?")
     task = ask("release", name=args.task, paths=list(notes["held"]), exported=notes["exported"])
     output.note(
-        "agentguard: released." + (f" {summary.changes(task)}, on {task['branch']}." if task["branch"] else ""),
+        "agentguard: released." + (f" {wording.changes(task)}, on {task['branch']}." if task["branch"] else ""),
         *summary.labelled(summary.details(task, 3)),
     )
     return 0

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import select
 
-from agentguard.cli import left_out, output, policy_flags
+from agentguard.cli import output, policy_flags
 from agentguard.cli.terminal import DetachKey, UserTerminal
 from agentguard.client import connection
 from agentguard.errors import AgentGuardError
+from agentguard.util import wording
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -82,7 +83,9 @@ def _start(args: Namespace, operation: str, **fields: object) -> int:
     ready = connection.answer(link)
     task = ready["task"]
     new = ready.get("new", task)
-    output.note(*(f"agentguard: {line}" for line in (*new["notices"], *map(left_out.line, new.get("left_out", ())))))
+    output.note(
+        *(f"agentguard: {line}" for line in (*new["notices"], *map(wording.left_out_notice, new.get("left_out", ()))))
+    )
     terminal = UserTerminal()
     go = {"op": "go", "detach": args.detach, "remove": args.rm, "joined": os.path.sameopenfile(1, 2)}
     if args.detach:

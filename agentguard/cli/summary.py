@@ -2,29 +2,18 @@
 
 from __future__ import annotations
 
-from agentguard.cli import left_out
 from agentguard.cli.output import count, size
+from agentguard.util import wording
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_ENDINGS = {
-    "stop": "was stopped",
-    "timeout": "timed out",
-    "limit": "went over limit",
-    "crash": "was cut short: its sandbox or the daemon died",
-}
-
-
-def changes(task: dict[str, Any]) -> str:
-    """Describe a task's commits and changed files in one line."""
-    size = f"{count(task['files_changed'], 'file')} changed (+{task['insertions']} -{task['deletions']})"
-    return f"{count(task['commits'], 'commit')}, {size}"
+_ENDINGS = wording.ENDINGS | {"crash": "was cut short: its sandbox or the daemon died"}
 
 
 def _refusal(one: dict[str, Any]) -> str:
-    what = f"{one.get('request') or one['host'] + ':' + str(one['port'])} ({count(one['count'], 'time')})"
+    what = f"{wording.refused(one)} ({count(one['count'], 'time')})"
     why = "" if one["reason"] == "it is not an allowed host" else f": {one['reason']}"
     return what + why + (f"; to allow it, {one['fix']}" if one["fix"] else "")
 
@@ -105,7 +94,7 @@ def summary(task: dict[str, Any]) -> list[str]:
     )
     rows = details(task, 3)
     if cause := task.get("likely_cause"):
-        rows.insert(0, ("likely cause", f"it lacked {left_out.describe(cause)}"))
+        rows.insert(0, ("likely cause", f"it lacked {wording.left_out(cause)}"))
     if task.get("models"):
         from agentguard.client import cost  # most commands use no model
 
@@ -114,7 +103,7 @@ def summary(task: dict[str, Any]) -> list[str]:
         outcome = f"Its work could not be exported: {task['error']}"
         rows.append(("next", f"The worktree is kept. To try again: agentguard stop {name}"))
     elif branch:
-        outcome = f"{changes(task)}, on {branch}."
+        outcome = f"{wording.changes(task)}, on {branch}."
         # `--rm` has left only the branch.
         review, merge = (f"git diff HEAD...{branch}", f"git merge {branch}")
         if not task.get("removed"):
@@ -132,7 +121,7 @@ def summary(task: dict[str, Any]) -> list[str]:
             rows.append(("next", f"agentguard rm {name}, or for all such tasks: agentguard gc"))
     if task.get("checkpoint") and (task["left"] or task["state"] == "failed"):
         rows.append(("earlier", f"agentguard checkpoints {name}"))
-    # An agent's own last words name a command that finds no conversation outside the task.
+    # An agent's own closing message names a command that finds no conversation outside the task.
     has_conversation = task.get("agent_mode") == "interactive" and task.get("keeps_work") and not task.get("removed")
     if task["ended_by"] == "crash" or task.get("unfinished") or has_conversation:
         rows.append(("go on", f"agentguard resume {name}"))

@@ -6,11 +6,12 @@ import shlex
 from typing import Any
 
 from agentguard import paths
-from agentguard.cli import left_out, merge_status, output, summary, task_names
+from agentguard.cli import merge_status, output, summary, task_names
 from agentguard.client import connection, cost, formatting
 from agentguard.client.connection import ask
 from agentguard.errors import FAILED, AgentGuardError
 from agentguard.terminal.ansi import visible
+from agentguard.util import wording
 
 _COMMAND_WIDTH = 40
 _QUESTION_WIDTH = 100
@@ -121,7 +122,7 @@ def show(args: argparse.Namespace) -> int:
         ("started", f"{_age(task['created'])} ago"),
         ("repository", task["repository"]),
         ("base", task["base"] or "no commit yet"),
-        ("branch", f"{task['branch']}: {summary.changes(task)}" if task["branch"] else "none"),
+        ("branch", f"{task['branch']}: {wording.changes(task)}" if task["branch"] else "none"),
         *merge_status.rows(task),
         ("profile", task["profile"]),
         ("sandbox", f"{task['backend']}: {', '.join(task['enforced'])}"),
@@ -136,7 +137,7 @@ def show(args: argparse.Namespace) -> int:
         *([("error", task["error"])] if task["error"] else []),
         *summary.details(task, None),
         *(("notice", notice) for notice in task["notices"]),
-        *(("left out", left_out.describe(item)) for item in task.get("left_out", ())),
+        *(("left out", wording.left_out(item)) for item in task.get("left_out", ())),
     ]
     output.out(*output.table(rows), *summary.suggestion(task))
     return 0
@@ -168,17 +169,13 @@ def publish(args: argparse.Namespace) -> int:
 
 
 def rm(args: argparse.Namespace) -> int:
-    status = 0
-    for name in args.tasks:
-        try:
-            branch = ask("remove", name=name, force=args.force)["branch"]
-        except AgentGuardError as failure:
-            output.failure(failure)
-            status = failure.status
-            continue
+    def remove(name: str) -> int:
+        branch = ask("remove", name=name, force=args.force)["branch"]
         kept = f" Its branch stays; to delete that too: git branch -D {branch}" if branch else ""
         output.note(f"agentguard: removed {name}.{kept}")
-    return status
+        return 0
+
+    return task_names.for_each(args.tasks, remove)
 
 
 def gc(args: argparse.Namespace) -> int:

@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import msgspec
 
-from agentguard.errors import AgentGuardError
+from agentguard.errors import AgentGuardError, NewerFormatError
 from agentguard.git.command import Git, GitCommandError
 from agentguard.git.objects import EXECUTABLE, GITLINK, Entry, TreeReader, index_info
 from agentguard.git.temp_repo import JOURNAL, TempRepo
@@ -128,9 +128,7 @@ def interrupted(directory: str) -> Journal | None:
         with _locked(directory) as file:
             fields = json.load(file)
         if fields["version"] > FORMAT:
-            raise AgentGuardError(
-                f"{file.name} has format {fields['version']}; this release reads {FORMAT}.", "Upgrade agentguard."
-            )
+            raise NewerFormatError(file.name, fields["version"], FORMAT)
         return msgspec.convert(fields, Journal)
     except FileNotFoundError:
         return None

@@ -12,7 +12,7 @@ from typing import Literal
 
 import msgspec
 
-from agentguard.errors import AgentGuardError
+from agentguard.errors import AgentGuardError, NewerFormatError
 from agentguard.gate import worker_messages as messages
 from agentguard.gate.quarantine import Quarantine
 from agentguard.gate.worker_client import Worker
@@ -99,9 +99,7 @@ class CheckpointStore:
             with open(self._path, "rb") as file:
                 fields = json.load(file)
             if (version := fields["version"]) > FORMAT:
-                raise AgentGuardError(
-                    f"{self._path} has format {version}; this release reads {FORMAT}.", "Upgrade agentguard."
-                )
+                raise NewerFormatError(self._path, version, FORMAT)
             return msgspec.convert(fields, CheckpointIndex)
         except FileNotFoundError:
             return CheckpointIndex()

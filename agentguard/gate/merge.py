@@ -14,6 +14,7 @@ from agentguard.git.objects import TreeReader
 from agentguard.git.temp_repo import TempRepo
 from agentguard.git.working_copy import skipped_paths, unfinished_operation
 from agentguard.protocol.frames import EMPTY_TREE
+from agentguard.util import wording
 
 _MAX_NAMED = 20
 _FAST_FORWARD = ("merge", "--quiet", "--ff-only", "--no-squash", "--no-autostash", "--no-overwrite-ignore")
@@ -30,9 +31,7 @@ class Merged(NamedTuple):
 
 
 def _refusal(what: str, items: Iterable[str], fix: str) -> AgentGuardError:
-    named = sorted(items)
-    more = f" and {len(named) - _MAX_NAMED} more" if len(named) > _MAX_NAMED else ""
-    return AgentGuardError(f"{what}: {', '.join(named[:_MAX_NAMED])}{more}. Nothing was changed.", fix)
+    return AgentGuardError(f"{what}: {wording.first_few(sorted(items), _MAX_NAMED)}. Nothing was changed.", fix)
 
 
 @dataclass(frozen=True)
@@ -163,7 +162,7 @@ class Merger:
 
     def _notices(self, incoming: Incoming) -> list[str]:
         if incoming.other_commits:
-            commits = "1 commit" if incoming.other_commits == 1 else f"{incoming.other_commits} commits"
+            commits = wording.count(incoming.other_commits, "commit")
             return [f"The task built on {commits} of yours that this checkout lacked, whose changes came with it."]
         if incoming.copied and not self.selector.work.from_edits:
             return ["History was rewritten since the task began, so only the task's own changes were taken."]

@@ -11,11 +11,11 @@ from agentguard.errors import AgentGuardError
 from agentguard.sdk.tasks.client import TaskClient
 from agentguard.sdk.tasks.operations import Command, StartOptions
 from agentguard.sdk.tasks.results import DaemonLostError, TaskError, TaskEvent, TaskInfo
+from agentguard.util.wording import ENDINGS
 
 Note = Callable[[str], None]  # prints a line for the user
 
 _AGENTS = ("claude", "codex", "gemini", "opencode", "copilot", "aider")
-_ENDINGS = {"stop": "was stopped", "timeout": "timed out", "limit": "went over a limit", "crash": "was cut short"}
 
 
 def default_agent() -> str:
@@ -29,7 +29,7 @@ def ending(task: TaskInfo) -> str:
     """Say how a task's run has ended, to follow its name."""
     if task.state == "failed":
         return f"could not be exported: {(task.error or '').rstrip('.')}"
-    return _ENDINGS.get(task.ended_by or "") or (f"exited with {task.exit_code}" if task.exit_code else "finished")
+    return ENDINGS.get(task.ended_by or "") or (f"exited with {task.exit_code}" if task.exit_code else "finished")
 
 
 def _is_budget_refusal(group: str | None, subject: str) -> bool:

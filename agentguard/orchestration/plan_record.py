@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from agentguard import paths
-from agentguard.errors import AgentGuardError
+from agentguard.errors import AgentGuardError, NewerFormatError
 from agentguard.orchestration.plan_file import Plan, check_name
 from agentguard.util import atomic
 
@@ -101,7 +101,7 @@ def _read(path: str, kind: type[_T]) -> _T | None:
         with open(path, "rb") as file:
             content = file.read()
         if (version := msgspec.json.decode(content, type=_Versioned).version) > VERSION:
-            raise AgentGuardError(f"{path} has format {version}; this release reads {VERSION}.", "Upgrade agentguard.")
+            raise NewerFormatError(path, version, VERSION)
         return msgspec.json.decode(content, type=kind)
     except FileNotFoundError:
         return None

@@ -19,6 +19,7 @@ from agentguard.proxy.http.body import Body
 from agentguard.proxy.http.messages import Client, RequestRejectedError, header, printable
 from agentguard.proxy.http.request_validation import RequestHead
 from agentguard.proxy.pktline import RefCommand
+from agentguard.util.wording import first_few
 
 _SERVICE = "/git-receive-pack"
 _MAX_LISTED = 20
@@ -158,7 +159,7 @@ class Pushes:
             found = await self._inspect(body, body.tell(), sent.commands, remote)
             verdict = pushes.decide(self._context.policy.network.push, push._replace(updates=found.updates))
             if held := [f"{path}: {why}" for path, why in found.held.items()]:
-                paths = ", ".join(list(found.held)[:3]) + (f" and {len(held) - 3} more" if len(held) > 3 else "")
+                paths = first_few(list(found.held), 3)
                 verdict = Verdict("deny", f"the gate holds {paths}", "release that, or merge the branch and push it")
         except AgentGuardError as failure:
             verdict = Verdict("deny", f"the gate cannot judge it: {failure.message.rstrip('.')}")

@@ -6,7 +6,8 @@ from typing import Any, Self, TypeVar, Unpack
 
 from agentguard.client.aio import AsyncConnection
 from agentguard.sdk import calls, wasm
-from agentguard.sdk.connection_pool import MAX_CALLS, ConnectionPool, Options, gone, request_for
+from agentguard.sdk.connection_pool import MAX_CALLS, ConnectionPool, gone
+from agentguard.sdk.options import Options, refuse_unknown, request_for
 from agentguard.sdk.results import CodeResult, Entry, ExecResult, Outcome, SandboxError, WasmResult
 
 _T = TypeVar("_T")
@@ -23,8 +24,9 @@ class AsyncSandbox:
     """The asyncio form of `Sandbox`. Start it with `async with` or `await`. Cancelling a call ends what it runs."""
 
     def __init__(self, repo: calls.StrPath | None = None, **options: Unpack[Options]) -> None:
+        refuse_unknown("a sandbox", options, Options)
         self._wanted = request_for(repo, options), options
-        self._turns = asyncio.Semaphore(MAX_CALLS)
+        self._call_slots = asyncio.Semaphore(MAX_CALLS)
         self._starting = asyncio.Lock()
         self._started: ConnectionPool | None = None
 
@@ -148,7 +150,7 @@ class AsyncSandbox:
         return await self._call(calls.ListCall(path))
 
     async def _call(self, call: calls.Call[_T]) -> _T:
-        async with self._turns:
+        async with self._call_slots:
             link = self._pool.borrow() or await asyncio.to_thread(self._pool.reconnect)
             stream = AsyncConnection(link)
             try:

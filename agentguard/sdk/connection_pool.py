@@ -5,8 +5,7 @@ import json
 import os
 import socket
 import weakref
-from collections.abc import Iterable
-from typing import Any, TypedDict
+from typing import Any
 
 from agentguard import paths
 from agentguard.client import connection, daemon_control
@@ -14,82 +13,13 @@ from agentguard.client.connection import Connection
 from agentguard.errors import AgentGuardError
 from agentguard.protocol import frames
 from agentguard.sdk import calls, code_warnings
+from agentguard.sdk.options import Options
 from agentguard.sdk.results import ExecResult, Outcome, SandboxError
+from agentguard.util import wording
 
 MAX_CALLS = 32  # at once; further ones wait
 _MAX_IDLE = 8  # each has a process inside
-
-_ENDINGS = {
-    "exit": "has been closed",
-    "stop": "was stopped",
-    "timeout": "has timed out",
-    "limit": "went over limit",
-    "crash": "has died",
-}
-
-
-class Options(TypedDict, total=False):
-    """A sandbox's options: those of `agentguard run`, and those of its interpreters."""
-
-    name: str | None
-    profile: str | None
-    backend: str | None
-    image: str | None
-    gpu: bool | None
-    start: str | None
-    dirty: bool
-    allow: Iterable[str]
-    publish: Iterable[str | int]
-    memory: str | int | None
-    pids: int | None
-    cpus: float | None
-    disk: str | int | None
-    budget: float | None
-    group: str | None
-    group_budget: float | None
-    timeout: float | str | None
-    python: str
-    node: str
-    keep_figures: bool
-
-
-def umask() -> int:
-    """Read the umask from /proc, since os.umask would change it for a moment under the program's other threads."""
-    with open("/proc/self/status", "rb") as status:
-        return int(status.read().partition(b"\nUmask:")[2].split()[0], 8)
-
-
-def request_for(repo: calls.StrPath | None, options: Options) -> dict[str, Any]:
-    if unknown := sorted(options.keys() - Options.__annotations__.keys()):
-        raise TypeError(f"a sandbox has no option {unknown[0]!r}; it has {', '.join(Options.__annotations__)}")
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    if repo is None and ("start" in given or given.get("dirty")):
-        raise ValueError("start and dirty say where in a repository to begin: give repo too")
-    if repo is not None and not os.path.isdir(repo):
-        raise SandboxError(f"{os.fspath(repo)} is not a directory.", "Give the path of a git checkout, or None.")
-    if isinstance(given.get("timeout"), int | float):
-        given["timeout"] = f"{given['timeout']:f}".rstrip("0").rstrip(".") + "s"
-    given |= {key: f"{given[key]}B" for key in ("memory", "disk") if isinstance(given.get(key), int)}
-    network = {}
-    for key in ("allow", "publish"):
-        if isinstance(listed := given.get(key, ()), str | int):
-            raise TypeError(f"{key} takes a list, as in {key}=[{listed!r}]")
-        network[key] = list(map(str, listed))
-    policy: dict[str, Any] = {
-        "network": {key: listed for key, listed in network.items() if listed},
-        "limits": {key: given[key] for key in ("timeout", "memory", "pids", "cpus", "disk", "budget") if key in given},
-        **{key: given[key] for key in ("backend", "image", "gpu") if key in given},
-    }
-    return {
-        "cwd": "/" if repo is None else os.path.abspath(repo),
-        "env": dict(os.environ),
-        "umask": umask(),
-        "argv": ["/bin/sh"],
-        "scratch": repo is None,
-        "policy": policy,
-        "name": f"sdk-{os.urandom(4).hex()}",
-        **{key: given[key] for key in ("name", "profile", "start", "dirty", "group", "group_budget") if key in given},
-    }
+_ENDINGS = wording.ENDINGS | {"exit": "has been closed", "timeout": "has timed out", "crash": "has died"}
 
 
 def gone() -> SandboxError:

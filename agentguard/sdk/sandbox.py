@@ -7,7 +7,8 @@ from typing import Self, TypeVar, Unpack
 
 from agentguard.client.connection import Connection
 from agentguard.sdk import calls, wasm
-from agentguard.sdk.connection_pool import MAX_CALLS, ConnectionPool, Options, gone, request_for
+from agentguard.sdk.connection_pool import MAX_CALLS, ConnectionPool, gone
+from agentguard.sdk.options import Options, refuse_unknown, request_for
 from agentguard.sdk.results import CodeResult, Entry, ExecResult, Outcome, SandboxError, WasmResult
 
 _T = TypeVar("_T")
@@ -25,7 +26,8 @@ class Sandbox:
 
     def __init__(self, repo: calls.StrPath | None = None, **options: Unpack[Options]) -> None:
         """Start a sandbox: a task on a copy of `repo`, or without one, in an empty directory that is not kept."""
-        self._turns = threading.Semaphore(MAX_CALLS)
+        refuse_unknown("a sandbox", options, Options)
+        self._call_slots = threading.Semaphore(MAX_CALLS)
         self._pool = pool = ConnectionPool(request_for(repo, options), options)
         try:
             if setup := pool.begin(_receive(pool.owner)[1]):
@@ -132,7 +134,7 @@ class Sandbox:
         return self._call(calls.ListCall(path))
 
     def _call(self, call: calls.Call[_T]) -> _T:
-        with self._turns:
+        with self._call_slots:
             link = self._pool.borrow() or self._pool.reconnect()
             try:
                 link.write(call.opening())

@@ -16,6 +16,7 @@ from typing import Any, TypedDict
 from agentguard import paths
 from agentguard.protocol import frames
 from agentguard.sdk import calls
+from agentguard.sdk.options import refuse_unknown
 from agentguard.sdk.results import CodeError, ExecResult, SandboxError, WasmResult
 
 FUEL = 10_000_000_000
@@ -126,8 +127,7 @@ class WasmCall(calls.PrintingCall[WasmResult | SandboxError]):
     """Runs a WASI module. The result is an error if Wasmtime did not start, as before it has been copied in."""
 
     def __init__(self, python: str, module: Module, args: Iterable[calls.StrPath], options: WasmOptions) -> None:
-        if unknown := sorted(options.keys() - WasmOptions.__annotations__.keys()):
-            raise TypeError(f"run_wasm has no option {unknown[0]!r}; it has {', '.join(WasmOptions.__annotations__)}")
+        refuse_unknown("run_wasm", options, WasmOptions)
         if isinstance(args, str):
             raise TypeError(f"args takes a list, as in args=[{args!r}]")
         _package()

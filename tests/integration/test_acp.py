@@ -61,7 +61,7 @@ def test_a_session_from_its_first_prompt_to_its_load_in_the_next_editor(user):
             assert listed.session_id == session and listed.title.startswith("sh echo new")
             await panel.load(session)
             assert panel.text(kind="user_message_chunk").startswith(WORK)
-            with pytest.raises(acp.RequestError, match=r"t exited with status 1\. Its last words: out of ideas"):
+            with pytest.raises(acp.RequestError, match=r"t exited with status 1\. Its last error output: out of ideas"):
                 await panel.prompt(session, "exit")
             since = len(panel.received)
             assert await panel.ask(session, "sh cat notes") == "later\n"
@@ -103,7 +103,7 @@ def test_a_session_outlasts_a_daemon_restart_and_a_killed_bridge(user):
 def test_a_command_that_does_not_start_says_why_and_leaves_no_task(user):
     async def main():
         async with bridge(user, "--", "sh", "-c", "echo too old >&2; exit 3") as panel:
-            with pytest.raises(acp.RequestError, match=r"exited with status 3\. Its last words: too old"):
+            with pytest.raises(acp.RequestError, match=r"exited with status 3\. Its last error output: too old"):
                 await panel.new()
 
     asyncio.run(main())

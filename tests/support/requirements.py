@@ -71,7 +71,6 @@ def need_programs_in(command, path=""):
 
 LANDLOCK_ABI = syscalls.landlock_abi()
 needs_landlock = pytest.mark.skipif(LANDLOCK_ABI < 2, reason="needs Landlock, of Linux 5.19")
-needs_landlock_sockets = pytest.mark.skipif(LANDLOCK_ABI < 9, reason="needs Landlock for sockets, of Linux 7.1")
 
 
 def without_kernel_notices(lines):

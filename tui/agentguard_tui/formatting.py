@@ -8,10 +8,12 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from agentguard import paths
 from agentguard.client import formatting
 from agentguard.client.cost import amount, spent
 from agentguard.terminal.ansi import visible
+from agentguard.util.wording import changes as changes
+from agentguard.util.wording import count as count
+from agentguard.util.wording import short as short
 
 Record = dict[str, Any]
 
@@ -68,10 +70,6 @@ def fitted(text: Text, width: int) -> Text:
     return text
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
 def size(number: float) -> str:
     """Format a number of bytes in four characters at most."""
     for unit in "BkMGT":
@@ -92,12 +90,6 @@ def age(timestamp: str) -> str:
 
 def clock(timestamp: str) -> str:
     return datetime.datetime.fromisoformat(timestamp).astimezone().strftime("%H:%M:%S")
-
-
-def short(path: str) -> str:
-    """Abbreviate the home directory in a path to `~`."""
-    home = paths.home(os.environ)
-    return "~" + path[len(home) :] if home != "/" and paths.is_within(path, home) else path
 
 
 def sparkline(values: Sequence[float], width: int, least_top: float) -> str:
@@ -125,8 +117,3 @@ def cost(task: Record) -> Text:
     """Return a task's cost as `ls` has it, in yellow near its budget."""
     is_near = task.get("budget") and spent(task) >= _NEAR_BUDGET * task["budget"]
     return plain(amount(task), "bold yellow" if is_near else "")
-
-
-def changes(task: Record) -> str:
-    lines = f"+{task['insertions']} -{task['deletions']}"
-    return f"{count(task['commits'], 'commit')}, {count(task['files_changed'], 'file')} changed ({lines})"

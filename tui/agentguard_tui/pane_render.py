@@ -11,6 +11,7 @@ from rich.text import Text
 from agentguard.client import cost, formatting
 from agentguard.client.formatting import folded
 from agentguard.terminal import ansi
+from agentguard.util import wording
 from agentguard_tui.diff import FileDiff
 from agentguard_tui.formatting import (
     LIVE,
@@ -168,9 +169,8 @@ def alert(one: Record) -> str:
 
 
 def _refusal(one: Record) -> str:
-    what = one["request"] or f"{one['host']}:{one['port']}"
     fix = f"; to allow it, {one['fix']}" if one["fix"] else ""
-    return f"{what} ({count(one['count'], 'time')}): {one['reason']}{fix}"
+    return f"{wording.refused(one)} ({count(one['count'], 'time')}): {one['reason']}{fix}"
 
 
 def refusals(task: Record) -> list[str]:
@@ -231,7 +231,7 @@ def info(board: TaskStates, task: Record, width: int) -> list[Text]:
         "port": [f"{one['port']} is at localhost:{one['host_port']}" for one in task["published"]],
         "refused": refusals(task),
         "notice": task["notices"],
-        "left out": [f"{one['what']}: {one['why']}. {one['fix']}".strip() for one in task.get("left_out", ())],
+        "left out": list(map(wording.left_out, task.get("left_out", ()))),
     }
     rows = []
     for label, items in groups.items():

@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 
 from agentguard.terminal.ansi import visible
+from agentguard.util.wording import first_few
 
 _MAX_NAMED = 20
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 
 def for_conflict(name: str, target: str, paths: Sequence[str]) -> dict[str, str]:
-    more = f" and {len(paths) - _MAX_NAMED} more" if len(paths) > _MAX_NAMED else ""
-    named = visible(", ".join(paths[:_MAX_NAMED])) + more
+    named = visible(first_few(paths, _MAX_NAMED))
     return {
         "summary": f"{name} conflicts with {target} in {named}.",
         "prompt": f"Your work conflicts with {target} in {named}. Commit what you have, run `git rebase {target}`, "

@@ -3,16 +3,17 @@
 import os
 import shlex
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypedDict, Unpack, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Unpack
 
 from agentguard.protocol import frames
-from agentguard.sdk import connection_pool
 from agentguard.sdk.calls import Command as Command
 from agentguard.sdk.calls import StrPath
+from agentguard.sdk.options import RunOptions, refuse_unknown, request_for, umask
 from agentguard.sdk.results import SandboxError
 from agentguard.sdk.tasks.requests import Exchange, Request, ask, task_error
 from agentguard.sdk.tasks.results import ChangedFile, CheckOutcome, Cost, Diff, MergeOutcome, TaskError, TaskInfo
+from agentguard.util import wording
 
 MAX_TEXT = 10_000_000  # bytes of a diff or of output, unless the caller says otherwise
 
@@ -20,28 +21,11 @@ _SIZE = {"rows": 24, "columns": 80}
 _TOKENS = ("input", "output", "cache_read", "cache_write")
 
 
-class StartOptions(TypedDict, total=False):
+class StartOptions(RunOptions, total=False):
     """A task's options: those of `agentguard run`."""
 
-    name: str | None
     title: str | None
-    profile: str | None
-    backend: str | None
-    image: str | None
-    gpu: bool | None
-    start: str | None
-    dirty: bool
-    allow: Iterable[str]
-    publish: Iterable[str | int]
     env: Mapping[str, str]
-    memory: str | int | None
-    pids: int | None
-    cpus: float | None
-    disk: str | int | None
-    timeout: float | str | None
-    budget: float | None
-    group: str | None
-    group_budget: float | None
     keep: bool  # False: nothing that it writes is kept
     terminal: bool  # its output goes to a terminal, as an interactive agent's must
     policy: Mapping[str, Any]  # further keys, in the tables of config.toml
@@ -58,8 +42,7 @@ class _Start(Request):
     def on_message(self, message: dict[str, Any]) -> bytes:
         if message["event"] != "ready":
             return b""
-        lacks = (f"Left out {one['what']}: {one['why']}. {one['fix']}".rstrip() for one in message["new"]["left_out"])
-        self.notices = [*message["new"]["notices"], *lacks]
+        self.notices = [*message["new"]["notices"], *map(wording.left_out_notice, message["new"]["left_out"])]
         terminal = {**_SIZE, "streams": [0, 1, 2] if self._terminal else [0], "raw": True}
         return frames.message({"op": "go", "detach": True, "joined": self._terminal, "terminal": terminal})
 
@@ -115,15 +98,13 @@ class Operations:
         self.repo = os.path.abspath(repo)
 
     def _caller(self) -> dict[str, Any]:
-        return {"cwd": self.repo, "env": dict(os.environ), "umask": connection_pool.umask()}
+        return {"cwd": self.repo, "env": dict(os.environ), "umask": umask()}
 
     def start(self, command: Command, **options: Unpack[StartOptions]) -> Exchange[TaskInfo]:
         """Start a task in the background, and return once its command runs. It outlives this program."""
-        if unknown := sorted(options.keys() - StartOptions.__annotations__.keys()):
-            raise TypeError(f"a task has no option {unknown[0]!r}; it has {', '.join(StartOptions.__annotations__)}")
-        shared = {key: value for key, value in options.items() if key in connection_pool.Options.__annotations__}
+        refuse_unknown("a task", options, StartOptions)
         try:
-            fields = connection_pool.request_for(self.repo, cast(connection_pool.Options, shared))
+            fields = request_for(self.repo, options)
         except SandboxError as failure:
             raise task_error(failure) from None
         own: dict[str, Any] = {"env": {"set": env}} if (env := options.get("env")) else {}
