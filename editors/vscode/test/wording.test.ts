@@ -88,7 +88,7 @@ test("a task's status and cost", () => {
     [task, ended, { ...ended, exit_code: 3 }, { ...ended, ended_by: "timeout" }, { ...ended, merged: true }].map(
       (one) => statusOf(one, []),
     ),
-    ["running", "finished", "exit 3", "timeout", "merged"],
+    ["running", "finished", "exited 3", "timed out", "merged"],
   );
   assert.deepEqual(
     [{ cost: 0 }, { cost: 0.001 }, { cost: 1.5, budget: 5 }, { tokens: { input: 1, output: 0 } }].map((more) =>

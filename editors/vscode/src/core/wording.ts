@@ -16,6 +16,12 @@ const WANTS: Record<string, string> = {
   budget: "spend more:",
   release: "release",
 };
+const ENDINGS: Record<string, string> = {
+  stop: "stopped",
+  timeout: "timed out",
+  limit: "over limit",
+  crash: "cut short",
+};
 const SCOPES: Record<string, string> = { once: "Allow", task: "Allow for This Task", always: "Always Allow" };
 
 /** An answer to an approval. Without a scope it is a no. */
@@ -33,8 +39,7 @@ export function statusOf(task: Task, approvals: Iterable<Approval>): string {
   }
   if (task.state !== "finished") return task.state;
   if (task.merged) return "merged";
-  if (task.ended_by === "exit") return task.exit_code ? `exit ${task.exit_code}` : "finished";
-  return task.ended_by === "stop" ? "stopped" : (task.ended_by ?? "finished");
+  return ENDINGS[task.ended_by ?? ""] ?? (task.exit_code ? `exited ${task.exit_code}` : "finished");
 }
 
 function dollars(amount: number): string {
