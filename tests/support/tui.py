@@ -35,7 +35,7 @@ class Viewer:
         return "\n".join(line.plain for line in self.app.main_screen.details.view.lines)
 
     def toasts(self):
-        return "\n".join(f"{one.title}: {one.message}" for one in self.app.board.toasts.current())
+        return "\n".join(f"{one.title}: {one.message}" for one in self.app.states.toasts.current())
 
     async def until(self, condition, seconds=60):
         deadline, pause = time.monotonic() + seconds, 0.03
@@ -67,5 +67,5 @@ async def opened(user, size=(100, 30)):
         app = AgentGuard()
         async with app.run_test(size=size) as pilot:
             viewer = Viewer(app, pilot)
-            await viewer.until(lambda: app.board.snapshots)
+            await viewer.until(lambda: app.states.snapshots)
             yield viewer

@@ -49,15 +49,15 @@ class AgentGuard(App[None]):
     VERTICAL_BREAKPOINTS = [(0, "short"), (32, "tall")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("ctrl+c", "quit", show=False),
-        Binding("ctrl+t", "shade", show=False),
+        Binding("ctrl+t", "toggle_theme", show=False),
         Binding("ctrl+r", "restart", show=False),
         Binding("ctrl+z", "suspend_process", show=False),
     ]
 
     def __init__(self) -> None:
         super().__init__()
-        self.board = TaskStates()
-        self.main_screen = MainScreen(self.board)
+        self.states = TaskStates()
+        self.main_screen = MainScreen(self.states)
         self.ansi_theme_dark, self.ansi_theme_light = themes.DARK_NAMES, themes.LIGHT_NAMES
         self.animation_level = "none"
         for theme in (themes.DARK, themes.LIGHT):
@@ -66,7 +66,7 @@ class AgentGuard(App[None]):
         self._first_theme: str | None = self.theme
         self._stale = asyncio.Event()
         self._start_daemon = asyncio.Event()
-        self._rung = float("-inf")
+        self._last_bell = float("-inf")
         self._toasts: dict[bool, list[float]] = {False: [], True: []}  # good news must not crowd out the bad
 
     async def on_mount(self) -> None:
@@ -95,18 +95,18 @@ class AgentGuard(App[None]):
                     async for event in asked.events():
                         connected = True
                         self._notify_changed(event)
-                        self.board.take(event)
+                        self.states.apply(event)
                         self._stale.set()
             except AgentGuardError as failure:
                 if connected:
-                    self._lose(_RECONNECTING)
+                    self._disconnect(_RECONNECTING)
                 elif begin is not daemon_control.begin_if_running:
-                    self._lose(_DOWN if isinstance(failure, client.NoDaemonError) else explained(failure))
+                    self._disconnect(_DOWN if isinstance(failure, client.NoDaemonError) else explained(failure))
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._start_daemon.wait(), _FRAME_SECONDS if connected else _RETRY_SECONDS)
 
-    def _lose(self, why: str) -> None:
-        self.board.lose(why)
+    def _disconnect(self, why: str) -> None:
+        self.states.disconnect(why)
         self._stale.set()
 
     async def _draw(self) -> None:
@@ -124,13 +124,13 @@ class AgentGuard(App[None]):
             await asyncio.sleep(2 * (time.monotonic() - began - _FRAME_SECONDS))
 
     def _notify_changed(self, event: Record) -> None:
-        if event["event"] == "approval" and event["new"] and event["approval"]["waiting"] and not self.board.waiting():
+        if event["event"] == "approval" and event["new"] and event["approval"]["waiting"] and not self.states.waiting():
             self.bell()
         elif event["event"] == "alert":
-            known = self.board.tasks.get(event["name"], {}).get("alerts", ())
+            known = self.states.tasks.get(event["name"], {}).get("alerts", ())
             if event["alert"]["count"] == 1 or all(one["id"] != event["alert"]["id"] for one in known):
                 self._toast(f"▲ {event['name']}", pane_render.alert(event["alert"]), bad=True)
-        elif event["event"] == "task" and (before := self.board.tasks.get(event["task"]["name"])):
+        elif event["event"] == "task" and (before := self.states.tasks.get(event["task"]["name"])):
             task = event["task"]
             has_ended = before["state"] in formatting.LIVE and task["state"] not in formatting.LIVE
             if task.get("activity") == "asking" != before.get("activity"):
@@ -143,13 +143,13 @@ class AgentGuard(App[None]):
 
     def _ring(self) -> None:
         """Ring the bell for an agent's question, at a limited rate, since a task can forge those."""
-        if time.monotonic() > self._rung + _TOAST_SECONDS:
-            self._rung = time.monotonic()
+        if time.monotonic() > self._last_bell + _TOAST_SECONDS:
+            self._last_bell = time.monotonic()
             self.bell()
 
     @on(Toast)
     def _add_toast(self, toast: Toast) -> None:
-        self.board.toasts.add(toast)
+        self.states.toasts.add(toast)
         self._stale.set()
 
     def _toast(self, title: str, body: str, *, bad: bool) -> None:
@@ -175,13 +175,13 @@ class AgentGuard(App[None]):
 
     def action_inbox(self) -> None:
         if self.screen is self.main_screen:
-            self.board.toasts.clear()
+            self.states.toasts.clear()
             shown = self.main_screen.prompt.approval
-            self.push_screen(Inbox(self.board, shown["id"] if shown else None))
+            self.push_screen(Inbox(self.states, shown["id"] if shown else None))
 
     async def action_quit(self) -> None:
         """Quit. If comments or a prompt have not been sent, ask first, unless that is being asked."""
-        reviews = {name: self.board.review(task) for name, task in self.board.tasks.items()}
+        reviews = {name: self.states.review(task) for name, task in self.states.tasks.items()}
         unsent = [name for name, review in reviews.items() if review.comments or review.draft]
         if not unsent or self.screen.has_class("quitting"):
             self.exit()
@@ -191,13 +191,13 @@ class AgentGuard(App[None]):
         self.push_screen(dialog, lambda key: self.exit() if key else None)
 
     def action_help(self) -> None:
-        self.push_screen(Dialog("Keys", help_screen.help_sheet, way_out="Close", classes="large help"))
+        self.push_screen(Dialog("Keys", help_screen.help_lines, cancel_label="Close", classes="large help"))
 
-    def action_shade(self) -> None:
+    def action_toggle_theme(self) -> None:
         self.theme = (themes.LIGHT if self.current_theme.dark else themes.DARK).name
 
     def action_restart(self) -> None:
-        if self.board.trouble:
+        if self.states.daemon_problem:
             self._start_daemon.set()
         else:
             self.main_screen.details.reload()
@@ -207,15 +207,15 @@ class AgentGuard(App[None]):
         if screen is main:
             yield SystemCommand("Start a task", "Run an agent in a sandbox", main.action_start)
             for name, action in ACTIONS.items():
-                if (task := main.chosen) and action.possible(self.board, task):
+                if (task := main.chosen) and action.possible(self.states, task):
                     yield SystemCommand(f"{action.label}: {task['name']}", action.help, bind(main.action_do, name))
             yield SystemCommand("Next", "Go to the next task that needs you", main.action_next)
             yield SystemCommand("Inbox", "Questions and held files", self.action_inbox)
             yield SystemCommand("Filter", "List only some tasks", main.action_filter)
             for pane in PANES if main.chosen else ():
                 yield SystemCommand(f"Show {pane}", "Of the chosen task", bind(main.action_open, pane), False)
-            for name, task in self.board.tasks.items():
-                yield SystemCommand(f"Go to {name}", self.board.status(task), bind(main.choose, name), False)
+            for name, task in self.states.tasks.items():
+                yield SystemCommand(f"Go to {name}", self.states.status(task), bind(main.choose, name), False)
         yield SystemCommand("Help", "All keys", self.action_help)
         yield SystemCommand("Theme", "Choose the colours", self.action_change_theme)
         yield SystemCommand("Quit", "Tasks go on", self.action_quit)

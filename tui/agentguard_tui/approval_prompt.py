@@ -45,7 +45,7 @@ def time_left(approval: Record) -> str:
     return f"{duration(math.ceil(-formatting.seconds_since(approval['expires'])))} left"
 
 
-def _sheet(approval: Record, dark: bool, width: int) -> Sequence[Text]:
+def _question_lines(approval: Record, dark: bool, width: int) -> Sequence[Text]:
     wants = _WANTS.get(approval["kind"], f"asks about a {approval['kind']}:")
     who = Text.assemble(plain(approval["task"], "bold"), plain(f" {wants} "), plain(approval["subject"], "bold yellow"))
     top, why = wrapped(who, width), wrapped(plain(approval["why"]), width)
@@ -104,8 +104,8 @@ class Prompt(Vertical):
         self.query_one(".choices").display = bool(approval)
         if (before and before["id"]) != (approval and approval["id"]):
             self.disarm()
-            sheet = approval and (lambda width: _sheet(approval, self.app.current_theme.dark, width))
-            self._body.show(sheet or note(), fresh=True)
+            renderer = approval and (lambda width: _question_lines(approval, self.app.current_theme.dark, width))
+            self._body.show(renderer or note(), fresh=True)
         if approval:
             self._update_layout(approval)
 
@@ -143,7 +143,7 @@ class Prompt(Vertical):
             self._armed_at = Message().time  # on the clock that stamps keys
             self.add_class("armed")
 
-    def take(self, event: events.Key) -> None:
+    def answer_by_key(self, event: events.Key) -> None:
         """Handle a key that no text field has taken: answer with it, or else disarm."""
         if event.character in (*_SCOPES, "n"):
             event.stop()

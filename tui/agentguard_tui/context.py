@@ -19,7 +19,7 @@ class ActionContext(NamedTuple):
     """The first argument of each action. An action runs in a worker, and raises AgentGuardError."""
 
     app: App[Any]
-    board: TaskStates
+    states: TaskStates
     details: Details
     choose: Callable[[str], None]
 

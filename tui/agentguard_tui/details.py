@@ -32,7 +32,7 @@ class Details(Vertical):
     class Opened(Message):
         """Posted when a pane is chosen."""
 
-    def __init__(self, board: TaskStates) -> None:
+    def __init__(self, states: TaskStates) -> None:
         super().__init__()
         self.pane = PANES[0]
         self.timeline = Timeline()
@@ -40,7 +40,7 @@ class Details(Vertical):
         self.terminal_size = 80, 24  # the columns and rows for a task's terminal while nobody is attached
         self.summary_lines = 2
         self._files, self._summary = FileList(self.diff), summary.TaskSummary()
-        self._board = board
+        self._states = states
         self._task_record: Record | None = None
         self._subject: object = None
         self._version: object = None
@@ -101,7 +101,7 @@ class Details(Vertical):
         self._task_record = task
         self._label(task)
         width = self.app.size.width - 4
-        self._summary.show(summary.lines(self._board, task, self.pane, width, self.summary_lines) if task else [])
+        self._summary.show(summary.lines(self._states, task, self.pane, width, self.summary_lines) if task else [])
         # A new run's screen starts empty.
         subject = self.pane, task and task["directory"], self.pane == "screen" and task and task["state"] == "starting"
         if fresh := subject != self._subject:
@@ -109,21 +109,21 @@ class Details(Vertical):
             self.view.show(note(), fresh=True)
             self.timeline.follow()
             self.timeline.show([])
-        version: list[object] = [subject, self._board.snapshots, self._board.trouble]
+        version: list[object] = [subject, self._states.snapshots, self._states.daemon_problem]
         if task:
             version += [task["state"], task["ended"], task["tip"], task["held"]]
             # An answer may have added to the policy.
-            version += [[*self._board.approvals]] if self.pane == "policy" else []
+            version += [[*self._states.approvals]] if self.pane == "policy" else []
             version += [task.get("checkpoint")] if self.pane == "timeline" else []
             version += [self.terminal_size] if self.pane == "screen" else []
-            version += [task.get("check"), self._board.is_checking(task)] if self.pane == "check" else []
+            version += [task.get("check"), self._states.is_checking(task)] if self.pane == "check" else []
         if task and self.pane == "info":
-            self.view.show(functools.partial(pane_render.info, self._board, task), fresh=fresh)
+            self.view.show(functools.partial(pane_render.info, self._states, task), fresh=fresh)
         if version != self._version:
             self._version = version
             self.workers.cancel_group(self, "pane")
-            if task and self.pane != "info" and not self._board.trouble:
-                parts = self.view, self.timeline, self._board.review(task), self.terminal_size
+            if task and self.pane != "info" and not self._states.daemon_problem:
+                parts = self.view, self.timeline, self._states.review(task), self.terminal_size
                 self.run_worker(functools.partial(panes.follow, task, *parts), group="pane")  # type: ignore[arg-type]
 
     def _label(self, task: Record | None) -> None:
@@ -131,8 +131,8 @@ class Details(Vertical):
         if task:
             title = plain(task["name"], "bold") + plain(f" · {task['title']}" if task.get("title") else "")
             where = f" · {formatting.agent(task)[:20]} · {task['backend']} · {formatting.short(task['repository'])}"
-            subtitle = self._board.status_text(task) + plain(where)
-        last = self._board.sample(task) if task else {}
+            subtitle = self._states.status_text(task) + plain(where)
+        last = self._states.sample(task) if task else {}
         marks = {
             "files": (last.get("protected") or len(task["held"] if task else ()), "$warning"),
             "info": (len(task.get("alerts", ()) if task else ()), "$error"),

@@ -13,7 +13,7 @@ from textual.widgets import Static
 from agentguard.errors import AgentGuardError
 from agentguard_tui.formatting import plain
 from agentguard_tui.key_bar import Choice
-from agentguard_tui.line_view import Lines, Sheet
+from agentguard_tui.line_view import Lines, Renderer
 from agentguard_tui.toasts import Toast
 
 TOAST_SECONDS = 5
@@ -43,26 +43,26 @@ class Dialog(ModalScreen[str | None]):
     def __init__(
         self,
         title: str,
-        body: str | Text | Sheet,
+        body: str | Text | Renderer,
         *choices: tuple[str, str, str],
-        way_out: str = "Cancel",
+        cancel_label: str = "Cancel",
         classes: str = "",
     ) -> None:
         super().__init__(classes=classes or ("large" if callable(body) else ""))
-        self._heading, self._sheet = title, body if callable(body) else None
+        self._heading, self._renderer = title, body if callable(body) else None
         self._text = Static("" if callable(body) else plain(body) if isinstance(body, str) else body)
-        self._choices = [*choices, ("escape", way_out, "")]
+        self._choices = [*choices, ("escape", cancel_label, "")]
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="box") as box:
             box.border_title = plain(self._heading)
-            yield Lines() if self._sheet else self._text
+            yield Lines() if self._renderer else self._text
             with Horizontal(classes="choices"):
                 yield from (Choice(*choice) for choice in self._choices)
 
     def on_mount(self) -> None:
-        if self._sheet:
-            self.query_one(Lines).show(self._sheet)
+        if self._renderer:
+            self.query_one(Lines).show(self._renderer)
 
     def rewrite(self, body: Text) -> None:
         self._text.update(body)

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, overload
+from typing import NamedTuple
 
 from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_for_filename
@@ -19,13 +19,16 @@ from rich.text import Text
 from agentguard.terminal.ansi import visible
 from agentguard_tui import formatting
 from agentguard_tui.formatting import plain
+from agentguard_tui.lazy_lines import LazyLines
 
 _HUNK = re.compile(r"@@ -([0-9]+)\S* \+([0-9]+)")
+_QUOTED = re.compile(r'"(?:[^"\\]|\\[^x]|\\x[0-9a-f]{2})*"')
 _SAYS_NOTHING = ("index ", "--- ", "+++ ", "similarity index", "rename to", "new file mode 100644")
 _MAX_LEXED = 200  # characters: a lexer's patterns can be slow on a line that was made to be
 _SYNTAX = ANSISyntaxTheme(ANSI_DARK)  # by the names of colours, which the theme fills in
 _TINTS = {True: {"+": "on #12301d", "-": "on #3d181c"}, False: {"+": "on #dafbe1", "-": "on #ffebe9"}}
-_SIGNS = {"+": "green", "-": "red"}
+SIGN_STYLES = {"+": "green", "-": "red"}
+KIND_STYLES = {"created": "green", "changed": "blue", "deleted": "red", "renamed": "cyan"}
 
 
 class Row(NamedTuple):
@@ -82,9 +85,10 @@ def _index_like(file: FileDiff, wanted: Row) -> int | None:
 
 
 def _unquoted(name: str) -> str:
-    if not name.startswith('"'):
+    """Undo git's quoting of a name. One that a limit on the patch's size has cut short stays as it is."""
+    if not _QUOTED.fullmatch(name):
         return name
-    return os.fsdecode(codecs.escape_decode(name[1:-1].encode())[0])
+    return os.fsdecode(codecs.escape_decode(name[1:-1].encode(errors="backslashreplace"))[0])
 
 
 def parse(patch: str) -> list[FileDiff]:
@@ -133,7 +137,7 @@ def _coloured(code: str, path: str) -> Text:
     return text
 
 
-class RenderedDiff(Sequence[Text]):
+class RenderedDiff(LazyLines):
     """The rendered lines of a diff. Each is highlighted only when it is first read."""
 
     def __init__(
@@ -219,20 +223,17 @@ class RenderedDiff(Sequence[Text]):
     def __len__(self) -> int:
         return len(self._lines)
 
-    @overload
-    def __getitem__(self, index: int) -> Text: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Text]: ...
-    def __getitem__(self, index: int | slice) -> Text | list[Text]:
-        if isinstance(index, slice):
-            return [self[one] for one in range(len(self))[index]]
+    def _line(self, index: int) -> Text:
         if isinstance(found := self._lines[index], Text):
             return found
         path, (sign, number, code) = found
         if sign == "@":
             line = Text.assemble(" " * (self._digits + 3), (code, "cyan"))
         else:
-            gutter = (f"{number or '':>{self._digits}} ", "dim"), (f"{sign if number else '↪'} ", _SIGNS.get(sign, ""))
+            gutter = (
+                (f"{number or '':>{self._digits}} ", "dim"),
+                (f"{sign if number else '↪'} ", SIGN_STYLES.get(sign, "")),
+            )
             line = formatting.fitted(Text.assemble(*gutter, _coloured(code, path)), self._width)
             line.stylize_before(self._tints.get(sign, ""))
         self._lines[index] = line

@@ -13,12 +13,12 @@ from textual.message import Message
 from textual.strip import Strip
 
 from agentguard_tui import formatting
-from agentguard_tui.diff import Comment, FileDiff, RenderedDiff
+from agentguard_tui.diff import KIND_STYLES, Comment, FileDiff, RenderedDiff
 from agentguard_tui.formatting import Record, plain
-from agentguard_tui.line_view import Lines, Sheet, note
+from agentguard_tui.line_view import Lines, Renderer, note
 
 _CURSOR = {True: Style(bgcolor="#27456e"), False: Style(bgcolor="#c4ddfb")}
-_LETTERS = {"created": ("A", "green"), "changed": ("M", "blue"), "deleted": ("D", "red"), "renamed": ("R", "cyan")}
+_LETTERS = {"created": "A", "changed": "M", "deleted": "D", "renamed": "R"}
 _MAX_FILES = 500
 
 
@@ -62,10 +62,10 @@ class DiffView(Lines):
         """Return the comment at the cursor, or an empty one on the selected lines."""
         return self.diff.comment_on(self._selected) if self.diff else None
 
-    def show(self, sheet: Sheet, *, fresh: bool = False) -> None:
-        """Show a sheet. The cursor and the selection stay on their lines of code, if those are still there."""
+    def show(self, renderer: Renderer, *, fresh: bool = False) -> None:
+        """Show new lines. The cursor and the selection stay on their lines of code, if those are still there."""
         old, cursor = self.diff, self.cursor
-        super().show(sheet, fresh=fresh)
+        super().show(renderer, fresh=fresh)
         if not fresh and old and (new := self.diff):
             self.mark = None if self.mark is None else new.line_like(old, self.mark)
             self._place(cursor if (found := new.line_like(old, cursor)) is None else found)
@@ -74,7 +74,7 @@ class DiffView(Lines):
             self._place(0)
 
     def redraw(self) -> None:
-        self.show(self._sheet)
+        self.show(self._renderer)
 
     def _place(self, line: int, *, on_top: bool = False) -> None:
         line, top = max(0, min(line, len(self.lines) - 1)), int(self.scroll_y)
@@ -151,9 +151,8 @@ class FileList(Lines, can_focus=False):
             if len(f"M {os.path.basename(file.path)}{marks}{file.tally}") <= width:
                 marks += file.tally
             name = plain(_shortened(file.path, width - 2 - marks.cell_len), "yellow" if file.path in diff.marks else "")
-            lines.append(
-                Text.assemble(_LETTERS[file.kind], " ", formatting.fitted(name, width - 2 - len(marks)), marks)
-            )
+            letter = _LETTERS[file.kind], KIND_STYLES[file.kind]
+            lines.append(Text.assemble(letter, " ", formatting.fitted(name, width - 2 - len(marks)), marks))
             if file is current:
                 lines[-1].stylize_before(_CURSOR[self.app.current_theme.dark])
         lines += [plain(f"and {len(diff.files) - _MAX_FILES} more", "dim")] if diff.files[_MAX_FILES:] else []

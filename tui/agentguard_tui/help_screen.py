@@ -62,7 +62,7 @@ def _column(groups: list[str], width: int) -> list[Text]:
     return pane_render.labelled(rows[1:], width)
 
 
-def help_sheet(width: int) -> list[Text]:
+def help_lines(width: int) -> list[Text]:
     """List the keys, in two columns if there is room."""
     groups, half = list(_KEYS), width // 2
     if half < _LEAST_COLUMN:

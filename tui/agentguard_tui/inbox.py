@@ -35,9 +35,9 @@ class Inbox(Screen[None]):
         Binding("question_mark", "app.help", "Help"),
     ]
 
-    def __init__(self, board: TaskStates, first: str | None = None) -> None:
+    def __init__(self, states: TaskStates, first: str | None = None) -> None:
         super().__init__()
-        self._board = board
+        self._states = states
         self._first = first
         self._listed: list[str] = []
         self._rows: list[Text] = []
@@ -68,9 +68,9 @@ class Inbox(Screen[None]):
 
     def redraw(self) -> None:
         """Update the list, keeping the cursor on its question as others come and go."""
-        listing, approvals = self.query_one(OptionList), self._board.inbox()
-        self.query_one(StatusBar).show(self._board)
-        self.query_one(ToastBar).show(self._board.toasts, 2)
+        listing, approvals = self.query_one(OptionList), self._states.inbox()
+        self.query_one(StatusBar).show(self._states)
+        self.query_one(ToastBar).show(self._states.toasts, 2)
         listing.display = self.query_one(Prompt).display = bool(approvals)
         self.query_one("#nothing").display = not approvals
         task_width = min(20, max((len(one["task"]) for one in approvals), default=0))
@@ -94,12 +94,12 @@ class Inbox(Screen[None]):
 
     def on_option_list_option_highlighted(self) -> None:
         place = self.query_one(OptionList).highlighted
-        approval = None if place is None else self._board.approvals.get(self._listed[place])
+        approval = None if place is None else self._states.approvals.get(self._listed[place])
         self.query_one(Prompt).show(approval, approval["kind"].title() if approval else "")
 
     def on_key(self, event: events.Key) -> None:
         self.on_option_list_option_highlighted()  # the cursor's last move may not have been reported yet
-        self.query_one(Prompt).take(event)
+        self.query_one(Prompt).answer_by_key(event)
 
     def action_step(self, step: int) -> None:
         listing = self.query_one(OptionList)

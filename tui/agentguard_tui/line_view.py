@@ -12,16 +12,16 @@ from textual.strip import Strip
 from agentguard_tui import formatting
 
 # Makes the lines for a width.
-Sheet = Callable[[int], Sequence[Text]]
+Renderer = Callable[[int], Sequence[Text]]
 
 
-def note(*sentences: str) -> Sheet:
-    """Return a sheet that shows these sentences, dimmed and wrapped."""
+def note(*sentences: str) -> Renderer:
+    """Return a renderer of these sentences, dimmed and wrapped."""
     return lambda width: [line for one in sentences for line in formatting.wrapped(formatting.plain(one, "dim"), width)]
 
 
 class Lines(ScrollView, can_focus=True):
-    """A scrolling view of a sheet, whose lines are made again when the width or the theme changes."""
+    """A scrolling view of lines, which are made again when the width or the theme changes."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("j", "scroll_down", show=False),
@@ -35,15 +35,15 @@ class Lines(ScrollView, can_focus=True):
         """Make an empty view. With `tail` it stays at the end as lines come, unless the user has scrolled away."""
         super().__init__(id=id)
         self.lines: Sequence[Text] = []
-        self._sheet: Sheet = note()
+        self._renderer: Renderer = note()
         self._tail = tail
         self._at_end = tail
 
     def on_mount(self) -> None:
-        self.app.theme_changed_signal.subscribe(self, lambda _: self.show(self._sheet))
+        self.app.theme_changed_signal.subscribe(self, lambda _: self.show(self._renderer))
 
     def on_resize(self) -> None:
-        self.show(self._sheet)
+        self.show(self._renderer)
 
     def watch_scroll_y(self, old_value: float, new_value: float) -> None:
         super().watch_scroll_y(old_value, new_value)
@@ -53,10 +53,10 @@ class Lines(ScrollView, can_focus=True):
     def room(self) -> int:
         return max(20, self.scrollable_content_region.width or self.app.size.width - 4)
 
-    def show(self, sheet: Sheet, *, fresh: bool = False) -> None:
-        """Show a sheet. `fresh` marks a new subject, and scrolls to its start, or with `tail` to its end."""
+    def show(self, renderer: Renderer, *, fresh: bool = False) -> None:
+        """Show a renderer's lines. `fresh` marks a new subject, and scrolls to its start, or with `tail` to its end."""
         at_end = self._tail and (fresh or self._at_end)
-        self._sheet, self.lines = sheet, sheet(self.room)
+        self._renderer, self.lines = renderer, renderer(self.room)
         widest = max((line.cell_len for line in self.lines), default=0) if isinstance(self.lines, list) else 0
         self.virtual_size = Size(widest, len(self.lines))
         if at_end:

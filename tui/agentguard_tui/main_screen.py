@@ -54,14 +54,14 @@ class MainScreen(Screen[None]):
         Binding("comma", "step(1)"),
         Binding("full_stop", "step(-1)"),
         Binding("c", "comment"),
-        *(Binding(KEYS[name], f"travel('{name}')") for name in TIMELINE_ACTIONS),
+        *(Binding(KEYS[name], f"use_checkpoint('{name}')") for name in TIMELINE_ACTIONS),
         *(Binding(str(number), f"open('{pane}')") for number, pane in enumerate(PANES, 1)),
     ]
 
-    def __init__(self, board: TaskStates) -> None:
+    def __init__(self, states: TaskStates) -> None:
         super().__init__()
-        self._board = board
-        self.table, self.details, self.prompt = TaskTable(), Details(board), Prompt(_PROMPT_LINES)
+        self._states = states
+        self.table, self.details, self.prompt = TaskTable(), Details(states), Prompt(_PROMPT_LINES)
         self._filter = Input(placeholder="name, title, repository, agent, state, held", id="filter", compact=True)
         self._wanted: str | None = None  # a task to choose as soon as it is listed
 
@@ -77,7 +77,7 @@ class MainScreen(Screen[None]):
 
     @property
     def chosen(self) -> Record | None:
-        return self._board.tasks.get(self.table.chosen or "")
+        return self._states.tasks.get(self.table.chosen or "")
 
     def choose(self, name: str) -> None:
         self._wanted = name
@@ -86,21 +86,21 @@ class MainScreen(Screen[None]):
         self.redraw()
 
     def redraw(self) -> None:
-        board, table = self._board, self.table
-        self.query_one(StatusBar).show(board)
-        self.set_class(bool(board.tasks), "has-tasks")
-        self.set_class(bool(board.snapshots and not board.tasks), "first")
-        tasks = board.listed(self._filter.value)
-        table.show(board, tasks, self.size.width - 3)
-        title = f"Tasks · {len(tasks)}" + f" of {len(board.tasks)}" * bool(self._filter.value)
-        if (title := title + " · as last seen" * bool(board.trouble)) != table.border_title:
+        states, table = self._states, self.table
+        self.query_one(StatusBar).show(states)
+        self.set_class(bool(states.tasks), "has-tasks")
+        self.set_class(bool(states.snapshots and not states.tasks), "first")
+        tasks = states.listed(self._filter.value)
+        table.show(states, tasks, self.size.width - 3)
+        title = f"Tasks · {len(tasks)}" + f" of {len(states.tasks)}" * bool(self._filter.value)
+        if (title := title + " · as last seen" * bool(states.daemon_problem)) != table.border_title:
             table.border_title = title
         if table.choose(self._wanted):
             self._wanted = None
-        if board.tasks and not self.focused:
+        if states.tasks and not self.focused:
             (self.details.view if self.has_class("zoomed") else table).focus()
         # The visible question keeps its place until it is answered.
-        waiting, shown = board.waiting(), self.prompt.approval
+        waiting, shown = states.waiting(), self.prompt.approval
         first = next((one for one in waiting if shown and one["id"] == shown["id"]), waiting[0] if waiting else None)
         self.set_class(bool(first), "asking")
         self.prompt.show(first, "Waiting for you" + (f" · and {len(waiting) - 1} more" if len(waiting) > 1 else ""))
@@ -111,7 +111,7 @@ class MainScreen(Screen[None]):
         """Divide the window's height. In a short one, the table gives way to a question, toasts and a pane in use."""
         width, height = self.size
         lines = 4 if height >= _TALL else 1 if self.prompt.approval else 2
-        toasts = self.query_one(ToastBar).show(self._board.toasts, lines)
+        toasts = self.query_one(ToastBar).show(self._states.toasts, lines)
         usual = 0 if self.has_class("zoomed") else min(tasks + _FRAME_ROWS, height * 2 // 5)
         both = height - _BAR_ROWS - _FRAME_ROWS - self.has_class("filtering")
         rows = min(usual, max(_FRAME_ROWS + 1, both - self.prompt.rows - toasts - _LEAST_PANE_ROWS))
@@ -134,18 +134,18 @@ class MainScreen(Screen[None]):
 
     def _hints(self) -> list[Hint]:
         """List the keys that apply now, the most useful first."""
-        board, task = self._board, self.chosen
+        states, task = self._states, self.chosen
         if not task:
             return [Hint("i", "Inbox", "app.inbox")]
         hints = []
         if self.details.view.has_focus:
             hints.append(Hint("esc", "Back", "back"))
-        elif any(one is not task for one in board.needing_user()):
+        elif any(one is not task for one in states.needing_user()):
             hints.append(Hint("space", "Next", "next"))
         if self.check_action("comment", ()):
             hints.append(Hint("c", "Comment", "comment"))
             hints += [Hint("v", "Select", "select")] if self.details.diff.has_focus else []
-        possible = {name: action for name, action in ACTIONS.items() if action.possible(board, task)}
+        possible = {name: action for name, action in ACTIONS.items() if action.possible(states, task)}
         hints += [Hint(action.key, action.label, f"do('{name}')") for name, action in possible.items()]
         return [*hints, Hint("i", "Inbox", "app.inbox"), Hint("/", "Filter", "filter")]
 
@@ -157,13 +157,13 @@ class MainScreen(Screen[None]):
         self.redraw()
 
     def on_key(self, event: events.Key) -> None:
-        self.prompt.take(event)
+        self.prompt.answer_by_key(event)
 
     def on_prompt_overflowed(self) -> None:
         self.call_later(self.app.run_action, "inbox")
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        if action in ("step", "travel"):
+        if action in ("step", "use_checkpoint"):
             return self.details.pane == "timeline"
         if action == "comment":
             return self.details.pane == "diff" and bool(self.chosen and self.chosen.get("agent_mode"))
@@ -175,7 +175,7 @@ class MainScreen(Screen[None]):
         self._run_action(start_actions.start, self.chosen)
 
     def action_do(self, name: str) -> None:
-        if (task := self.chosen) and ACTIONS[name].possible(self._board, task):
+        if (task := self.chosen) and ACTIONS[name].possible(self._states, task):
             self._run_action(ACTIONS[name].run, task)
 
     def action_comment(self) -> None:
@@ -186,7 +186,7 @@ class MainScreen(Screen[None]):
 
     def action_next(self) -> None:
         """Choose the next task that needs the user, or the first again."""
-        names = [task["name"] for task in self._board.needing_user()]
+        names = [task["name"] for task in self._states.needing_user()]
         if not names:
             show_toast(self.app, "Nobody needs you", "no task is waiting, asking or idle.")
             return
@@ -195,26 +195,26 @@ class MainScreen(Screen[None]):
     def action_step(self, older: int) -> None:
         self.details.timeline.step(older)
 
-    def action_travel(self, name: str) -> None:
+    def action_use_checkpoint(self, name: str) -> None:
         if (task := self.chosen) and (checkpoint := self.details.timeline.chosen):
             self._run_action(TIMELINE_ACTIONS[name], task, checkpoint)
 
     def _run_action(self, action: Callable[..., Awaitable[None]], *arguments: Any) -> None:
         async def do() -> None:
             try:
-                await action(ActionContext(self.app, self._board, self.details, self.choose), *arguments)
+                await action(ActionContext(self.app, self._states, self.details, self.choose), *arguments)
             except AgentGuardError as failure:
                 show_failure(self.app, failure)
             self.prompt.disarm()
             self.call_later(self.redraw)
 
-        self._board.toasts.clear_failure()
+        self._states.toasts.clear_failure()
         self.run_worker(do())
 
     def action_open(self, pane: str) -> None:
         self.details.open(pane)
 
-    def action_turn(self, step: int) -> None:
+    def action_switch_pane(self, step: int) -> None:
         self.details.open(PANES[(PANES.index(self.details.pane) + step) % len(PANES)])
 
     def action_jump(self, step: int) -> None:
@@ -227,7 +227,7 @@ class MainScreen(Screen[None]):
 
     def action_back(self) -> None:
         """Clear the toasts, and leave the innermost of a selection, the zoom, the pane and the filter."""
-        self._board.toasts.clear()
+        self._states.toasts.clear()
         if self.details.diff.has_focus and self.details.diff.mark is not None:
             self.action_select()
         elif self.has_class("zoomed"):
@@ -239,7 +239,7 @@ class MainScreen(Screen[None]):
         self.redraw()
 
     def action_filter(self) -> None:
-        if self._board.tasks:
+        if self._states.tasks:
             self.prompt.disarm()
             self.remove_class("zoomed")
             self.add_class("filtering")

@@ -20,7 +20,7 @@ _ROW_STYLES = {"held": "bold yellow", "flagged": "magenta", "notice": "yellow"}
 def _note(ui: ActionContext, task: Record, outcome: Record) -> None:
     """Keep the prompt of an outcome that is a failure or a conflict, for `fix`."""
     commit = outcome.get("commit") or outcome["task"]["tip"]
-    ui.board.review(task).failure = (commit, outcome["prompt"]) if outcome["prompt"] else None
+    ui.states.review(task).failure = (commit, outcome["prompt"]) if outcome["prompt"] else None
 
 
 def _report(ui: ActionContext, task: Record, outcome: Record) -> None:
@@ -31,7 +31,7 @@ def _report(ui: ActionContext, task: Record, outcome: Record) -> None:
 
 async def _run_check(ui: ActionContext, task: Record) -> Record:
     """Run the project's check, with its output in the check pane, and return the outcome."""
-    review = ui.board.review(task)
+    review = ui.states.review(task)
     if review.checking:
         raise AgentGuardError(f"{task['name']} is being checked.", "Wait for that, in the check pane (8).")
     review.checking, review.outcome, review.output = True, None, bytearray()
@@ -75,7 +75,7 @@ async def merge(ui: ActionContext, task: Record) -> None:
     async def name_the_target() -> None:
         with contextlib.suppress(AgentGuardError):  # the merge will say why
             _note(ui, task, preview := await client.ask("preview-merge", name=name, caller=caller))
-            dialog.rewrite(_merge_facts(ui.board.tasks.get(name, task), preview))
+            dialog.rewrite(_merge_facts(ui.states.tasks.get(name, task), preview))
 
     ui.app.run_worker(name_the_target())
     if not (key := await ui.ask(dialog)):
@@ -108,7 +108,7 @@ async def rebase(ui: ActionContext, task: Record) -> None:
 
 async def fix(ui: ActionContext, task: Record) -> None:
     """Show the prompt for a conflict or a failed check, and send it. If it was found elsewhere, find it again."""
-    name, review = task["name"], ui.board.review(task)
+    name, review = task["name"], ui.states.review(task)
     if not (text := review.fix_prompt(task)):
         outcome = await client.ask("preview-merge", name=name, caller=caller_for(task))
         if not outcome["prompt"] and verdict(task) == "failed":
@@ -141,7 +141,7 @@ def _proposal_dialog(shown: Record) -> Dialog:
         lambda width: pane_render.labelled(lines, width),
         ("enter", "Push" if shown["existing"] else f"Push, and open it with {shown['program']}", "yes"),
         ("e", "Edit", ""),
-        classes="sheet",
+        classes="document",
     )
 
 

@@ -12,7 +12,7 @@ from agentguard.client import cost, formatting
 from agentguard.client.formatting import folded
 from agentguard.terminal import ansi
 from agentguard.util import wording
-from agentguard_tui.diff import FileDiff
+from agentguard_tui.diff import KIND_STYLES, FileDiff
 from agentguard_tui.formatting import (
     LIVE,
     Record,
@@ -33,7 +33,6 @@ from agentguard_tui.state import TaskStates
 
 _KEPT_LINES, _MAX_LINE = 1000, 1000  # of a check's output
 _GRAPH_WIDTH = 30
-_KINDS = {"created": "green", "changed": "blue", "deleted": "red", "renamed": "cyan"}
 _LABELS = {"alert": "bold red", "error": "bold red", "held": "bold yellow", "flagged": "magenta", "refused": "red"}
 
 
@@ -86,7 +85,7 @@ def changing(changes: Iterable[Record], width: int) -> list[Text]:
     """Render a running task's file changes: protected paths on top, and the newest first."""
     lines: list[Text] = []
     for one in sorted(changes, key=lambda one: bool(one["protected"]))[::-1]:
-        lead = Text.assemble((clock(one["time"]), "dim"), (f"  {one['kind']:7}  ", _KINDS.get(one["kind"], "")))
+        lead = Text.assemble((clock(one["time"]), "dim"), (f"  {one['kind']:7}  ", KIND_STYLES.get(one["kind"], "")))
         if why := one["protected"]:
             path = Text.assemble(plain(one["path"], "bold yellow"), "  ", (" PROTECTED ", "reverse yellow"))
             lines += wrapped(path + plain(f" {why}", "dim"), width, lead)
@@ -99,7 +98,7 @@ def changed(files: list[FileDiff], marks: Mapping[str, Text], width: int) -> lis
     """Render the list of a diff's files, with the gate's marks."""
     lines: list[Text] = []
     for file in files:
-        lead, text = plain(f"{file.kind:7}  ", _KINDS[file.kind]), plain(file.path) + file.tally
+        lead, text = plain(f"{file.kind:7}  ", KIND_STYLES[file.kind]), plain(file.path) + file.tally
         mark = marks.get(file.path)
         lines += wrapped(Text.assemble(text, "  ", mark), width, lead) if mark else [lead + text]
     return lines
@@ -182,8 +181,8 @@ def _quoted(text: str | None) -> list[str]:
     return [f"│ {line}" for line in text.split("\n")] if text else []
 
 
-def _graphs(board: TaskStates, task: Record) -> dict[str, list[str]]:
-    if not (usage := board.usage.get(task["name"])) or not usage.cpu:
+def _graphs(states: TaskStates, task: Record) -> dict[str, list[str]]:
+    if not (usage := states.usage.get(task["name"])) or not usage.cpu:
         return {}
     memory = sparkline(usage.memory, _GRAPH_WIDTH, max(256e6, 1.5 * max(usage.memory))).lstrip()
     return {
@@ -192,9 +191,9 @@ def _graphs(board: TaskStates, task: Record) -> dict[str, list[str]]:
     }
 
 
-def info(board: TaskStates, task: Record, width: int) -> list[Text]:
-    sent, received = board.traffic(task)
-    last = board.sample(task)
+def info(states: TaskStates, task: Record, width: int) -> list[Text]:
+    sent, received = states.traffic(task)
+    last = states.sample(task)
     using = "cpu" in last and (
         f"{last['cpu']:.0f}s of CPU so far, {size(last['memory'])} of memory, threads: {last['processes']}"
     )
@@ -207,7 +206,7 @@ def info(board: TaskStates, task: Record, width: int) -> list[Text]:
         "flagged": folded(task["flagged"]),
         "not exported": task["left"],
         "title": [task.get("title")],
-        "state": [board.status_text(task).plain],
+        "state": [states.status_text(task).plain],
         "question": _quoted(task.get("question")),
         "last message": _quoted(task.get("last_message")),
         "check": [task.get("check") and f"{formatting.verdict(task)}: {task['check']['command']}"],
@@ -225,7 +224,7 @@ def info(board: TaskStates, task: Record, width: int) -> list[Text]:
         "branch": [task["branch"] and f"{task['branch']}: {changes(task)}" + ", merged" * bool(task.get("merged"))],
         "sandbox": [f"{task['backend']}, profile {task['profile']}: {', '.join(task['enforced'])}"],
         "using": [using],
-        **_graphs(board, task),
+        **_graphs(states, task),
         "used": [used],
         "traffic": [f"{size(sent)} sent, {size(received)} received"],
         "port": [f"{one['port']} is at localhost:{one['host_port']}" for one in task["published"]],

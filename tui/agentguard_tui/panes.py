@@ -12,7 +12,7 @@ from agentguard.errors import AgentGuardError
 from agentguard_tui import client, diff, formatting, pane_render
 from agentguard_tui.diff_view import DiffView
 from agentguard_tui.formatting import Record, plain
-from agentguard_tui.line_view import Lines, Sheet, note
+from agentguard_tui.line_view import Lines, Renderer, note
 from agentguard_tui.review import Review
 from agentguard_tui.timeline import Timeline
 
@@ -69,7 +69,7 @@ async def _network(task: Record, view: Lines) -> None:
     async def draw() -> None:
         view.show(_fixed(list(lines)) if lines else note(*earlier or [empty]))
 
-    await _keep_up(task, take, draw, ("network",))
+    await _redraw_on_events(task, take, draw, ("network",))
 
 
 async def _files(task: Record, view: Lines) -> None:
@@ -93,27 +93,27 @@ async def _files(task: Record, view: Lines) -> None:
         for one in sorted(changes.values(), key=lambda one: bool(one["protected"]))[:-_KEPT_FILES]:
             del changes[one["path"]]
 
-    def sheet(width: int) -> list[Text]:
+    def renderer(width: int) -> list[Text]:
         notices = [remark, "The diff (4) has all that it has changed."] if remark else []
         if not (notices or changes):
             notices = ["No file has changed in this run yet."]
         return [*note(*notices)(width), *pane_render.changing(changes.values(), width)]
 
     async def draw() -> None:
-        view.show(sheet)
+        view.show(renderer)
 
-    await _keep_up(task, take, draw, ("files",))
+    await _redraw_on_events(task, take, draw, ("files",))
 
 
 def _drawn(
     view: Lines, files: list[diff.FileDiff], notes: Record, notices: list[str], comments: Sequence[diff.Comment] = ()
-) -> Sheet:
-    def sheet(width: int) -> diff.RenderedDiff:
+) -> Renderer:
+    def renderer(width: int) -> diff.RenderedDiff:
         top = [line for one in notices for line in formatting.wrapped(plain(one, "yellow"), width)]
         dark = view.app.current_theme.dark
         return diff.RenderedDiff(files, diff.marks_of(notes), width, dark=dark, top=top, comments=comments)
 
-    return sheet
+    return renderer
 
 
 async def _timeline(timeline: Timeline, task: Record, view: Lines) -> None:
@@ -140,12 +140,12 @@ async def _diff(review: Review, task: Record, view: Lines) -> None:
         view.commits = notes.get("commits", [])
         notices = [f"Not exported: {item}" for item in notes["left"]]
         notices += [] if whole else [f"Only its start is here. For all of it: agentguard diff {task['name']}"]
-        sheet = _drawn(view, files, notes, notices, review.comments)
-        view.show(sheet if files or notices or review.comments else note("It has changed nothing."))
+        renderer = _drawn(view, files, notes, notices, review.comments)
+        view.show(renderer if files or notices or review.comments else note("It has changed nothing."))
 
     if not view.lines:
         view.show(note("Reading its changes…"))
-    await (_keep_up(task, lambda _: None, draw, ("files",), 1) if task["state"] == "running" else draw())
+    await (_redraw_on_events(task, lambda _: None, draw, ("files",), 1) if task["state"] == "running" else draw())
 
 
 async def _check(review: Review, task: Record, view: Lines) -> None:
@@ -161,7 +161,7 @@ async def _policy(task: Record, view: Lines) -> None:
     view.show(functools.partial(pane_render.policy, task, found))
 
 
-def _fixed(lines: list[Text]) -> Sheet:
+def _fixed(lines: list[Text]) -> Renderer:
     return lambda _: lines
 
 
@@ -170,7 +170,7 @@ async def _changes(task: Record, operation: str = "diff", **which: object) -> tu
     return notes, await asyncio.to_thread(diff.parse, patch if whole else patch.rpartition("\n")[0]), whole
 
 
-async def _keep_up(
+async def _redraw_on_events(
     task: Record,
     take: Callable[[Record], None],
     draw: Callable[[], Awaitable[None]],

@@ -26,7 +26,7 @@ def is_of_a_plan(_: TaskStates, task: Record) -> bool:
     return bool(task.get("group")) and task["group"] in plan_record.names()
 
 
-def _barred(text: str, width: int) -> list[Text]:
+def _quoted(text: str, width: int) -> list[Text]:
     """Wrap a text with a bar before each line, so that none can pass for our own."""
     lines = (
         line for one in text.strip().split("\n") for line in formatting.wrapped(plain(one.expandtabs()), width - 2)
@@ -45,7 +45,7 @@ def _cells(step: Record) -> list[Text]:
     ]
 
 
-def _sheet(plan: Record, width: int) -> list[Text]:
+def _plan_lines(plan: Record, width: int) -> list[Text]:
     rows = [[plain(label, "bold") for label in ("STEP", "STATE", "COST", "AFTER", "TASK")], *map(_cells, plan["steps"])]
     widths = [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
     head, *body = (Text("  ").join(map(formatting.fitted, row, widths)) for row in rows)
@@ -61,7 +61,7 @@ def _sheet(plan: Record, width: int) -> list[Text]:
         title = plain(
             f"Proposal {one['number']} of {one['step']}: {answer}", "bold yellow" if answer == "open" else "dim"
         )
-        lines += [Text(), title, *_barred(one["text"], width)]
+        lines += [Text(), title, *_quoted(one["text"], width)]
     if plan["state"] in ("failed", "paused"):
         again = f"To go on: agentguard plan run --name {plan['name']} {formatting.short(plan['file'])}"
         lines += [Text(), *formatting.wrapped(plain(again, "dim"), width)]
@@ -71,14 +71,14 @@ def _sheet(plan: Record, width: int) -> list[Text]:
 class PlanDialog(Dialog):
     """Shows a plan's steps with their state and cost, as they change."""
 
-    def __init__(self, store: PlanStore, board: TaskStates) -> None:
-        self._store, self._board = store, board
-        self.plan = plan_view.describe(store, store.load(), board.tasks)
+    def __init__(self, store: PlanStore, states: TaskStates) -> None:
+        self._store, self._states = store, states
+        self.plan = plan_view.describe(store, store.load(), states.tasks)
         choices = ("a", "Answer a proposal", ""), ("r", "Go to the result", "")
-        super().__init__(f"Plan {store.name}", self._lines, *choices, way_out="Close", classes="sheet")
+        super().__init__(f"Plan {store.name}", self._lines, *choices, cancel_label="Close", classes="document")
 
     def _lines(self, width: int) -> list[Text]:
-        return _sheet(self.plan, width)
+        return _plan_lines(self.plan, width)
 
     def on_mount(self) -> None:
         self.set_interval(_REFRESH_SECONDS, self._read_again)
@@ -89,7 +89,7 @@ class PlanDialog(Dialog):
 
     def _read_again(self) -> None:
         with contextlib.suppress(AgentGuardError, OSError):  # it has been removed, and stays as last seen
-            if (plan := plan_view.describe(self._store, self._store.load(), self._board.tasks)) != self.plan:
+            if (plan := plan_view.describe(self._store, self._store.load(), self._states.tasks)) != self.plan:
                 self.plan = plan
                 self.query_one(Lines).show(self._lines)
                 self._offer_answer()
@@ -97,13 +97,13 @@ class PlanDialog(Dialog):
 
 async def show(ui: ActionContext, task: Record) -> None:
     store = PlanStore(task["group"])
-    while (key := await ui.ask(dialog := PlanDialog(store, ui.board))) == "a":
+    while (key := await ui.ask(dialog := PlanDialog(store, ui.states))) == "a":
         if not (proposal := next((one for one in dialog.plan["proposals"] if one["accepted"] is None), None)):
             continue
         title = f"{proposal['step']} proposes this change to the spec"
         choices = ("y", "Accept", "yes"), ("n", "Reject", "no")
-        text = functools.partial(_barred, proposal["text"])
-        if answer := await ui.ask(Dialog(title, text, *choices, classes="sheet")):
+        text = functools.partial(_quoted, proposal["text"])
+        if answer := await ui.ask(Dialog(title, text, *choices, classes="document")):
             store.answer(proposal["number"], accept=answer == "y")
-    if key and store.name in ui.board.tasks:
+    if key and store.name in ui.states.tasks:
         ui.choose(store.name)

@@ -8,11 +8,11 @@ from agentguard.errors import AgentGuardError
 from agentguard_tui import client, formatting, review
 from agentguard_tui.context import ActionContext
 from agentguard_tui.dialogs import show_toast
+from agentguard_tui.diff import SIGN_STYLES
 from agentguard_tui.form_dialogs import Form, TextField
 from agentguard_tui.formatting import Record, plain
 
 _LISTED = 5
-_SIGNS = {"+": "green", "-": "red"}
 _DELIVERIES = {
     "sent": "It has the prompt.",
     "queued": "The prompt is queued until it is idle.",
@@ -35,7 +35,7 @@ async def send(ui: ActionContext, task: Record, text: str) -> Record:
 
 async def prompt(ui: ActionContext, task: Record) -> None:
     """Ask for a prompt, and send it with the comments. If the user cancels, both are kept."""
-    unsent = ui.board.review(task)
+    unsent = ui.states.review(task)
 
     async def submit(values: Record) -> Record:
         return await send(ui, task, review.as_prompt(values["prompt"], unsent.comments))
@@ -55,7 +55,7 @@ async def prompt(ui: ActionContext, task: Record) -> None:
 
 async def comment(ui: ActionContext, task: Record) -> None:
     """Write, change or delete the comment at the diff's cursor. If the cursor is not drawn, only show it."""
-    view, comments = ui.details.diff, ui.board.review(task).comments
+    view, comments = ui.details.diff, ui.states.review(task).comments
     if not view.has_focus:
         view.focus()
         return
@@ -65,7 +65,7 @@ async def comment(ui: ActionContext, task: Record) -> None:
     async def submit(values: Record) -> Record:
         return values
 
-    lines = [plain(line, _SIGNS.get(line[0], "")) for line in review.quoted(old, _LISTED)]
+    lines = [plain(line, SIGN_STYLES.get(line[0], "")) for line in review.quoted(old, _LISTED)]
     field = TextField("comment", "", "empty deletes it" if old.text else "p later sends all as one prompt", old.text)
     if values := await ui.ask(Form(f"Comment on {old.where}", "Keep", submit, *_excerpt(lines), field, busy="")):
         comments[:] = [one for one in comments if one != old]

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import overload
 
 from rich.text import Text
 
@@ -15,6 +14,7 @@ from agentguard_tui import client, diff, formatting, pane_render
 from agentguard_tui.context import ActionContext
 from agentguard_tui.dialogs import Dialog, show_toast
 from agentguard_tui.formatting import Record, plain
+from agentguard_tui.lazy_lines import LazyLines
 from agentguard_tui.state import TaskStates
 from agentguard_tui.toasts import ProgressToast
 
@@ -26,7 +26,7 @@ def is_attempt(_: TaskStates, task: Record) -> object:
     return task["branch"] and race.race_of(task["name"], task.get("group"))
 
 
-class _SideBySide(Sequence[Text]):
+class _SideBySide(LazyLines):
     """Two sequences of lines as columns. A line is made only when it is read."""
 
     def __init__(self, left: Sequence[Text], right: Sequence[Text], half: int) -> None:
@@ -35,14 +35,7 @@ class _SideBySide(Sequence[Text]):
     def __len__(self) -> int:
         return max(map(len, self._sides))
 
-    @overload
-    def __getitem__(self, index: int) -> Text: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Text]: ...
-    def __getitem__(self, index: int | slice) -> Text | list[Text]:
-        if isinstance(index, slice):
-            return [self[one] for one in range(len(self))[index]]
-        index = range(len(self))[index]
+    def _line(self, index: int) -> Text:
         left, right = (side[index] if index < len(side) else Text() for side in self._sides)
         return Text.assemble(formatting.fitted(left, self._half), _GAP, right)
 
@@ -69,7 +62,7 @@ def _dialog(attempts: list[Attempt], pair: list[Attempt], patches: dict[str, Dif
     names = [one.task.name for one in pair]
     parsed = [diff.parse(patches[name].text) for name in names]
 
-    def sheet(width: int) -> Sequence[Text]:
+    def renderer(width: int) -> Sequence[Text]:
         half = (width - len(_GAP)) // 2 if pair[1:] else width
         ranks = (f"ranked {attempts.index(one) + 1} of {len(attempts)}" for one in pair)
         tops = [_facts(one, rank, patches[one.task.name], half) for one, rank in zip(pair, ranks, strict=True)]
@@ -83,7 +76,7 @@ def _dialog(attempts: list[Attempt], pair: list[Attempt], patches: dict[str, Dif
     rest = len(attempts) - 1
     choices = [("M", "Merge the left" + f", discard {'the other' if rest == 1 else rest}" if rest else "Merge", "yes")]
     choices += [("s", "Swap", "")] * bool(pair[1:] and pair[1].task.branch) + [("n", "Next", "")] * (rest > 1)
-    return Dialog(f"Is {names[0]} the winner?", sheet, *choices, classes="large wide")
+    return Dialog(f"Is {names[0]} the winner?", renderer, *choices, classes="large wide")
 
 
 async def pick(ui: ActionContext, task: Record) -> None:

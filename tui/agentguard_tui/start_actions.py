@@ -49,9 +49,9 @@ async def _fill_in(ui: ActionContext, form: Form) -> None:
         if task["notices"]:
             show_toast(ui.app, task["name"], " ".join(task["notices"]), "warning")
         if outcome.get("prompt"):
-            ui.board.review(task).draft = outcome["prompt"]  # should it be refused, `p` still has it
+            ui.states.review(task).draft = outcome["prompt"]  # should it be refused, `p` still has it
             await prompt_actions.send(ui, task, outcome["prompt"])
-            ui.board.review(task).draft = ""
+            ui.states.review(task).draft = ""
         if outcome["attach"]:
             await external_programs.attach(ui, task)
 
@@ -76,7 +76,7 @@ async def start(ui: ActionContext, chosen: Record | None) -> None:
     folders = (here.rsplit("/", up)[0] for up in range(here.count("/") + 1))
     if chosen and not any(os.path.exists(f"{folder}/.git") for folder in folders):
         here = chosen["repository"]
-    known = sorted({formatting.short(task["repository"]) for task in ui.board.tasks.values()})
+    known = sorted({formatting.short(task["repository"]) for task in ui.states.tasks.values()})
     form = Form(
         "Start a task",
         "Start",

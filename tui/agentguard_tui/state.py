@@ -41,16 +41,16 @@ class TaskStates:
         self.reviews: dict[str, Review] = {}  # by the task's directory, since a name can be used again
         self.toasts = ToastLog()
         self.snapshots = 0
-        self.trouble: str | None = None  # why there is no daemon to listen to
+        self.daemon_problem: str | None = None  # why there is no daemon to listen to
 
-    def take(self, event: Record) -> None:
+    def apply(self, event: Record) -> None:
         """Apply an event. One of a kind that this release does not know is ignored."""
         match event["event"]:
             case "snapshot":
                 self.tasks = {task["name"]: task for task in event["tasks"]}
                 self.approvals = {approval["id"]: approval for approval in event["approvals"]}
                 self.usage = {name: usage for name, usage in self.usage.items() if self._runs(name)}
-                self.snapshots, self.trouble = self.snapshots + 1, None
+                self.snapshots, self.daemon_problem = self.snapshots + 1, None
             case "task":
                 self.tasks[name := event["task"]["name"]] = event["task"]
                 if not self._runs(name):
@@ -69,9 +69,9 @@ class TaskStates:
                 others = [one for one in task.get("alerts", ()) if one["id"] != event["alert"]["id"]]
                 task["alerts"] = [*others, event["alert"]]
 
-    def lose(self, why: str) -> None:
+    def disconnect(self, why: str) -> None:
         """Note that the daemon has gone: drop its questions and samples, and keep the tasks as last seen."""
-        self.trouble, self.approvals, self.usage = why, {}, {}
+        self.daemon_problem, self.approvals, self.usage = why, {}, {}
 
     def _runs(self, name: str) -> bool:
         return name in self.tasks and self.tasks[name]["state"] == "running"
@@ -141,5 +141,5 @@ class TaskStates:
     def _searched(self, task: Record) -> str:
         marks = [mark for mark in ("held", "alerts", "merged", "conflicts") if task.get(mark)]
         names = task["name"], task.get("title") or "", formatting.short(task["repository"]), formatting.agent(task)
-        states = self.status(task), "running" * (task["state"] == "running")
-        return " ".join([*names, task["backend"], *states, *marks]).casefold()
+        words = self.status(task), "running" * (task["state"] == "running")
+        return " ".join([*names, task["backend"], *words, *marks]).casefold()

@@ -17,13 +17,13 @@ class StatusBar(Static):
     _shown: Text | None = None
 
     def on_click(self) -> None:
-        self.call_later(self.app.run_action, "restart" if self.has_class("trouble") else "inbox")
+        self.call_later(self.app.run_action, "restart" if self.has_class("no-daemon") else "inbox")
 
-    def show(self, board: TaskStates) -> None:
-        tasks = board.tasks.values()
-        live = collections.Counter(board.status(task) for task in tasks if task["state"] in formatting.LIVE)
+    def show(self, states: TaskStates) -> None:
+        tasks = states.tasks.values()
+        live = collections.Counter(states.status(task) for task in tasks if task["state"] in formatting.LIVE)
         ended, alerts = len(tasks) - live.total(), sum(bool(task.get("alerts")) for task in tasks)
-        later, cost = len(board.approvals) - len(board.waiting()), sum(map(spent, tasks))
+        later, cost = len(states.approvals) - len(states.waiting()), sum(map(spent, tasks))
         parts = [
             *((live[word], f"{live[word]} {word}", style) for word, style in formatting.STATE_STYLES.items()),
             (cost, dollars(cost), ""),
@@ -32,9 +32,9 @@ class StatusBar(Static):
             (ended, f"{ended} ended", "dim"),
         ]
         text = Text("  ").join(Text.assemble((label, style)) for number, label, style in parts if number)
-        if board.trouble or not board.snapshots:
-            text = formatting.plain(board.trouble or "Connecting…")
+        if states.daemon_problem or not states.snapshots:
+            text = formatting.plain(states.daemon_problem or "Connecting…")
         if (text := Text.assemble(("agentguard  ", "bold"), text)) != self._shown:
             self._shown = text
-            self.set_class(bool(board.trouble), "trouble")
+            self.set_class(bool(states.daemon_problem), "no-daemon")
             self.update(text)

@@ -49,28 +49,28 @@ def _changes(task: Record, files: int) -> Text:
     return plain(formatting.count(files, "file") if files else "", "dim")
 
 
-def _conflicts(board: TaskStates, task: Record) -> Text:
-    others = sorted(task.get("conflicts", ()), key=lambda other: other in board.tasks)
-    return Text(" ").join(plain(other, "yellow" if other in board.tasks else "bold red") for other in others)
+def _conflicts(states: TaskStates, task: Record) -> Text:
+    others = sorted(task.get("conflicts", ()), key=lambda other: other in states.tasks)
+    return Text(" ").join(plain(other, "yellow" if other in states.tasks else "bold red") for other in others)
 
 
-def _cells(board: TaskStates, task: Record) -> _Row:
-    sample, is_live = board.sample(task), task["state"] in LIVE
+def _cells(states: TaskStates, task: Record) -> _Row:
+    sample, is_live = states.sample(task), task["state"] in LIVE
     files = max(task["files_changed"], sample.get("files") or 0)
     held = max(task.get("held_count") or len(task["held"]), sample.get("protected", 0))
     mark = Text("▲ ", "bold red") if task.get("alerts") else Text(" " * _MARK_WIDTH)
     check = (
-        plain("running", "cyan") if board.is_checking(task) else plain(verdict(task), formatting.verdict_style(task))
+        plain("running", "cyan") if states.is_checking(task) else plain(verdict(task), formatting.verdict_style(task))
     )
     return {
         "TASK": Text.assemble(mark, plain(task["name"], "bold" if is_live else "")),
-        "STATE": board.status_text(task),
+        "STATE": states.status_text(task),
         "TITLE": plain(task["title"]) if task.get("title") else plain(shlex.join(task["command"])[:_MAX_TEXT], "dim"),
         "CHANGES": _changes(task, files),
         "FILES": plain(files or ""),
         "HELD": plain(held or "", "bold yellow"),
         "CHECK": check,
-        "CONFLICTS": _conflicts(board, task),
+        "CONFLICTS": _conflicts(states, task),
         "COST": formatting.cost(task),
         "AGENT": plain(formatting.agent(task), "dim"),
         "REPO": plain(os.path.basename(task["repository"]), "dim"),
@@ -116,8 +116,8 @@ class TaskTable(DataTable[Text]):
         Binding("k", "cursor_up", show=False),
         Binding("g,home", "scroll_top", show=False),
         Binding("G,end", "scroll_bottom", show=False),
-        Binding("left", "screen.turn(-1)", show=False),
-        Binding("right", "screen.turn(1)", show=False),
+        Binding("left", "screen.switch_pane(-1)", show=False),
+        Binding("right", "screen.switch_pane(1)", show=False),
         Binding("enter", "screen.do('attach')", show=False),
     ]
 
@@ -139,9 +139,9 @@ class TaskTable(DataTable[Text]):
     def on_resize(self) -> None:
         self.call_after_refresh(self._scroll_cursor_into_view)
 
-    def show(self, board: TaskStates, tasks: list[Record], room: int) -> None:
+    def show(self, states: TaskStates, tasks: list[Record], room: int) -> None:
         """Update the rows, keeping the cursor on its task wherever that moves."""
-        texts = {name: _cells(board, task) for name, task in board.tasks.items()}
+        texts = {name: _cells(states, task) for name, task in states.tasks.items()}
         widths, gap = drawn = _widths(room, list(texts.values()))
 
         def cell(label: str, text: Text) -> Text:

@@ -65,7 +65,7 @@ async def test_a_blocked_curl_completes_after_y_and_fails_after_n(user, server):
             assert server.connections == (key == "n")
             await ui.armed()
             await ui.press(key)
-            await ui.until(lambda: not ui.app.board.approvals)
+            await ui.until(lambda: not ui.app.states.approvals)
             assert (user.wait(name)["exit_code"] == 0) == (key == "y")
             assert (HELLO in user.ag("logs", name).stdout) == (key == "y")
         assert server.connections == 1
@@ -102,7 +102,7 @@ async def test_a_key_meant_for_something_else_answers_nothing(user, server, monk
         await refused("y", "y")  # the first is an answer; the second must not be one to the next question
         await ui.until(lambda: len(server.requests) == 1)
         assert len(user.approvals()) == 1
-        await ui.until(lambda: len(ui.app.board.approvals) == 1 and "and 1 more" not in ui.text())
+        await ui.until(lambda: len(ui.app.states.approvals) == 1 and "and 1 more" not in ui.text())
         await ui.armed()
         await ui.click("Choice.yes")
         await ui.until(lambda: len(server.requests) == 2)
@@ -182,7 +182,7 @@ async def test_the_panes_follow_a_running_task(user, server):
         line = next(line for line in ui.app.main_screen.details.view.lines if "def later" in line.plain)
         assert "def" in [line.plain[span.start : span.end] for span in line.spans if span.style]
         shell.begin("python3 -c 'x = b\"x\" * 60_000_000\nwhile True: pass'")
-        usage = ui.app.board.usage["t"]
+        usage = ui.app.states.usage["t"]
         await ui.until(lambda: usage.cpu and usage.cpu[-1] > 0.02 and usage.memory[-1] > 60e6)
         row = ui.row("t")
         assert [row[label] for label in ("REPO", "AGENT", "BACKEND", "STATE", "FILES", "HELD")] == [
@@ -273,7 +273,7 @@ async def test_an_agents_text_stays_text_everywhere(user, server):
         await shows("4", name, f"1 + {SHOWN}")
         user.ag("stop", "t")
         await ui.see("1 ended")
-        ui.app.board.toasts.clear()
+        ui.app.states.toasts.clear()
         await shows("3", name, "HELD")
         await shows("6", f"held        .vscode/{name}")
         await shows("m", "stays out:", f"│          .vscode/{name}")
@@ -289,9 +289,9 @@ async def test_it_outlives_its_daemon_and_starts_one_only_when_told_or_for_a_run
     user.background("echo work > work; echo ready; sleep 600")
     async with opened(user) as ui:
         await ui.see("│ ready")
-        seen = ui.app.board.snapshots
+        seen = ui.app.states.snapshots
         kill_daemon(user)
-        await ui.until(lambda: ui.app.board.snapshots == seen + 1 and not ui.app.board.trouble)
+        await ui.until(lambda: ui.app.states.snapshots == seen + 1 and not ui.app.states.daemon_problem)
         await ui.see("│ ready", "1 running")
         kill(runner_pid(user))
         await ui.press("4")
@@ -304,9 +304,9 @@ async def test_it_outlives_its_daemon_and_starts_one_only_when_told_or_for_a_run
         user.task("true", name="later")
         await ui.see("later", "2 ended")
 
-        seen = ui.app.board.snapshots
+        seen = ui.app.states.snapshots
         await asyncio.to_thread(user.ag, "daemon", "restart")
-        await ui.until(lambda: ui.app.board.snapshots == seen + 1)
+        await ui.until(lambda: ui.app.states.snapshots == seen + 1)
 
 
 @in_a_loop
@@ -319,7 +319,7 @@ async def test_it_leaves_nothing_at_systemds_socket_that_would_undo_a_stop(user)
             async with opened(user) as ui:
                 await ui.see("│ ready")
                 with user.start("daemon", "stop"):
-                    while not ui.app.board.trouble:
+                    while not ui.app.states.daemon_problem:
                         await ui.press("2", "1")
                 assert not select.select([listener], [], [], 0)[0]
 

@@ -52,7 +52,7 @@ async def test_a_plan_is_followed_and_its_proposal_accepted(user):
     process.stdin.write(b"y\n")
     process.stdin.flush()
     async with opened(user, (80, 24)) as ui:
-        await ui.until(lambda: "p-a" in ui.app.board.tasks)
+        await ui.until(lambda: "p-a" in ui.app.states.tasks)
         ui.app.main_screen.choose("p-a")
         await ui.press("L")
         await ui.see("p: running, 1 of 3 steps", "✓ a", "○ b", "Proposal 1 of a: open", "┃ Use [b]tabs.")

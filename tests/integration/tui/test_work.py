@@ -48,7 +48,7 @@ async def test_an_agent_is_started_answered_reviewed_sent_back_and_merged_in_a_s
         await ui.press("escape")
         await ui.see("┃ Why these?", "1 comment  not sent yet")
         await ui.press("p", "o", "ctrl+j", "k", "enter")
-        await ui.until(lambda: not ui.app.screen.is_modal and "did o k" in ui.app.board.tasks["job"]["last_message"])
+        await ui.until(lambda: not ui.app.screen.is_modal and "did o k" in ui.app.states.tasks["job"]["last_message"])
         typed = (await inside(user, "cat prompts.txt")).splitlines()[1]
         assert typed == "o k Address these review comments on your changes. new:2-3 > +b > +c Why these?"
         assert "not sent yet" not in ui.text()
@@ -60,7 +60,7 @@ async def test_an_agent_is_started_answered_reviewed_sent_back_and_merged_in_a_s
         await ui.press("F")
         await ui.see("Send back to job")
         await ui.press("enter")
-        await ui.until(lambda: "did With your work" in ui.app.board.tasks["job"]["last_message"])
+        await ui.until(lambda: "did With your work" in ui.app.states.tasks["job"]["last_message"])
         assert (await inside(user, "cat prompts.txt")).endswith("The output ends: looking\n")
         await inside(user, "touch mended; git add -A; git commit -qm Mend")
         await ui.until(lambda: ui.row("job")["CHECK"] == "(failed)")
@@ -86,7 +86,7 @@ async def test_a_conflict_goes_back_and_the_rebased_work_becomes_a_pull_request(
         await ui.press("F")
         await ui.see("git rebase main")
         await ui.press("enter")
-        await ui.until(lambda: "did Your work conflicts" in (ui.app.board.tasks["job"]["last_message"] or ""))
+        await ui.until(lambda: "did Your work conflicts" in (ui.app.states.tasks["job"]["last_message"] or ""))
         await ui.press("b", "enter")
         await ui.told("job: conflicts with main in README")
         user.commit({"README": "hello\n"})

@@ -16,3 +16,9 @@ def test_a_patch_is_read_as_git_wrote_it_and_drawn_whole(user):
     assert max(line.cell_len for line in drawn) == 60
     assert lines[2] in "".join(line.plain[4:].rstrip() for line in drawn)
     assert any("new mode 100755" in line.plain for line in drawn)
+
+
+def test_a_patch_may_be_cut_at_any_byte_of_a_quoted_name():
+    patch = 'diff --git a/a "b/\\303\\251\\\\\\"x"\nrename from a\nrename to "\\303\\251\\\\\\"x"\n'
+    assert [file.path for file in diff.parse(patch)] == ['é\\"x']
+    assert all(len(diff.parse(patch[:end])) == 1 for end in range(1, len(patch)))

@@ -24,9 +24,9 @@ def test_those_who_need_the_user_come_first_with_the_longest_wait_on_top():
         task("landed", 4, state="finished", branch="b", merged=True),
     ]
     approval = {"id": "1", "task": "approval", "waiting": True, "created": tasks[0]["created"]}
-    (board := TaskStates()).take({"event": "snapshot", "tasks": tasks[::-1], "approvals": [approval]})
-    assert (board.listed(), board.needing_user()) == (tasks, tasks[:5])
-    assert [board.listed(words) for words in ("waiting", "PAGING running", "finished merged")] == [
+    (states := TaskStates()).apply({"event": "snapshot", "tasks": tasks[::-1], "approvals": [approval]})
+    assert (states.listed(), states.needing_user()) == (tasks, tasks[:5])
+    assert [states.listed(words) for words in ("waiting", "PAGING running", "finished merged")] == [
         [tasks[index]] for index in (0, 3, 8)
     ]
 
