@@ -83,7 +83,7 @@ class Startup:
             log = output_log.OutputReader(output_log.directory_in(task.directory))
             task.output_start = await asyncio.to_thread(log.end)
         output_log.make_directory_in(task.directory)
-        spare = self._spares.take(task, launch.frozen) if repository else None
+        spare = self._spares.take(task, launch.frozen, repository, first.carried) if first and repository else None
         launch.proxy.trust.write(task.roots)
         request = {"op": "prepare", **first.prepare, "spare": spare} if first else {"op": "reopen", **launch.reopen}
         request["workspace"] = None if task.scratch else describe_workspace(task, launch.frozen, launch.mounts.home)

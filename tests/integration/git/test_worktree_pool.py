@@ -1,5 +1,8 @@
 """A worktree that was made ahead of time is just what a fresh one would be."""
 
+import contextlib
+import os
+
 import pytest
 
 from support.user import wait_for, write
@@ -75,3 +78,21 @@ def test_what_the_user_has_built_since_is_older_than_the_tasks_files_as_in_a_fre
     write(user.repo / "README", "other\n")
     write(user.repo / "build/out", "from uncommitted sources")
     assert user.inside("find build -newer README; cat build/out; git status --short") == "from uncommitted sources"
+
+
+@pytest.mark.slow
+def test_tasks_that_start_together_each_get_a_spare_of_their_own_the_next_time(user):
+    def together(script):
+        tasks = [user.start("run", "sh", "-ec", script) for _ in range(3)]
+        return [task.communicate()[0].decode().splitlines() for task in tasks]
+
+    def spares():
+        return [] if list(user.data.glob("spares/*/history")) else list(user.data.glob("spares/*/sandbox/*/many/0-*"))
+
+    user.commit({f"many/{number}-{'x' * 200}": "one\ntwo\n" for number in range(400)})
+    fresh, *_ = together(STATE)
+    wait_for(lambda: len(spares()) == 3)
+    with contextlib.ExitStack() as held:
+        inodes = {str(os.fstat(held.enter_context(path.open()).fileno()).st_ino) for path in spares()}
+        said = together(f"{INODE}; {STATE}; echo mine > new")
+    assert ({inode for inode, *_ in said}, [state for _, *state in said]) == (inodes, [fresh] * 3)
