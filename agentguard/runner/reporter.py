@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections import deque
+from collections.abc import Callable
 
 from agentguard.audit.redaction import Redactor
 from agentguard.audit.spool import SpoolWriter
@@ -26,6 +27,7 @@ class Reporter:
     def __init__(self, config: messages.Configure, daemon: DaemonLink) -> None:
         self.state = config.state
         self.alerts = Alerts(self.state.alerts, self._on_alert)
+        self.catch_up: Callable[[], None] = lambda: None  # records the programs that have started by now
         self._daemon, self._sealed = daemon, config.sealed
         self._spool = SpoolWriter(os.path.join(config.directory, messages.AUDIT_SPOOL))
         self._redactor = Redactor(config.policy.env.set)
@@ -100,5 +102,7 @@ class Reporter:
             self.alerts.add("audit", "full", "this run has filled its log: later commands and connections are left out")
 
     def _append(self, event: str, fields: dict[str, object]) -> None:
+        if event != "command":
+            self.catch_up()
         self._spool.append(event, self._redactor.fields(fields))
         self.progress()

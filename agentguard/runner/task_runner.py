@@ -82,6 +82,7 @@ async def _run(daemon: DaemonLink) -> None:
         network.meter.on_request = activity.on_model_request
         daemon.on_request = RequestHandler(command, clients, network, policy, limits, activity)
         if sandbox.calls:
+            reporter.catch_up = sandbox.calls.flush
             sandbox.calls.start(
                 ExecMonitor(policy, reporter.alerts, reporter.record, command.redact, config.own_commands)
             )

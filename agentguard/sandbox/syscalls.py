@@ -4,6 +4,7 @@ import ctypes
 import errno
 import itertools
 import os
+import struct
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWCGROUP = 0x02000000
@@ -51,6 +52,7 @@ _NUMBERS = {
     "mount_setattr": 442,
     "landlock_create_ruleset": 444,
     "seccomp": 317 if os.uname().machine == "x86_64" else 277,  # older, and without a wrapper in the C library
+    "sched_setattr": 314 if os.uname().machine == "x86_64" else 274,
 }
 
 
@@ -190,11 +192,10 @@ def seccomp_listener(program: bytes) -> int:
         return _call("seccomp", set_filter, new_listener, filters)
 
 
-def ioctl(fd: int, request: int, size: int) -> bytes:
-    """Make an ioctl that fills a buffer, and return the buffer. Unlike Python's, it is not retried after a signal."""
-    buffer = ctypes.create_string_buffer(size)
-    _call("ioctl", fd, request, buffer)
-    return buffer.raw
+def set_time_slice(nanoseconds: int) -> None:
+    """Ask for a time slice for this thread. Linux ignores it before 6.12."""
+    keep_policy, nice = 0x08, os.getpriority(os.PRIO_PROCESS, 0)
+    _call("sched_setattr", 0, struct.pack("=IIQiIQQQ", 48, 0, keep_policy, nice, 0, nanoseconds, 0, 0), 0)
 
 
 def openat2_in_root(root: int, path: str | bytes, flags: int) -> int:
@@ -204,11 +205,21 @@ def openat2_in_root(root: int, path: str | bytes, flags: int) -> int:
     return _call("openat2", root, os.fsencode(path), how, ctypes.sizeof(how))
 
 
-def process_vm_readv(pid: int, address: int, size: int) -> bytes:
-    buffer = ctypes.create_string_buffer(size)
-    local, remote = (ctypes.c_uint64 * 2)(ctypes.addressof(buffer), size), (ctypes.c_uint64 * 2)(address, size)
-    count = _call("process_vm_readv", pid, local, 1, remote, 1, 0)
-    return buffer.raw[:count]
+class ProcessMemoryReader:
+    """Calls process_vm_readv for blocks of one size. It reuses its buffers, and so serves one thread."""
+
+    def __init__(self, size: int) -> None:
+        self._buffer = ctypes.create_string_buffer(size)
+        self._local = (ctypes.c_uint64 * 2)(ctypes.addressof(self._buffer), size)
+        self._remote = (ctypes.c_uint64 * 2)(0, size)
+        self._one, self._no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
+
+    def read(self, pid: int, address: int) -> bytes:
+        """Read a block that lies within one page."""
+        self._remote[0] = address
+        if _libc.process_vm_readv(pid, self._local, self._one, self._remote, self._one, self._no_flags) < 0:
+            raise OSError(ctypes.get_errno(), "process_vm_readv")
+        return self._buffer.raw
 
 
 def landlock_abi() -> int:

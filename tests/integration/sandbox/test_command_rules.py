@@ -86,3 +86,43 @@ def test_an_allowlist_refuses_the_rest_and_says_what_would_allow_it(user):
     done = user.ag("run", "sh", "-c", "cat README; uname -s", status=126)
     assert done.stdout == "hello\n"
     assert done.stderr.endswith('    [commands]\n    allow = ["uname -s"]\n')
+
+
+def test_programs_start_and_are_recorded_while_signals_arrive_whose_handler_restarts_calls(user):
+    program = """
+import os, signal
+signal.signal(signal.SIGWINCH, lambda *_: None)
+signal.siginterrupt(signal.SIGWINCH, False)
+for number in range(20):
+    ready, told = os.pipe()
+    if not (pid := os.fork()):
+        os.read(ready, 1)
+        os.execv("/bin/true", ["true", str(number)])
+    os.write(told, b"!")
+    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        os.kill(pid, signal.SIGWINCH)
+    assert ended[1] == 0
+"""
+    user.ag("run", "--name=t", "python3", "-c", program)
+    assert {argv[1] for argv in started(user)[1:]} == set(map(str, range(20)))
+
+
+def test_no_signal_fails_an_exec_that_the_monitor_has_received(user):
+    """dash's handler of SIGCHLD does not restart calls."""
+    user.config('commands.ask = ["touch *"]')
+    shell = Shell(user)
+    shell.run("sh -c 'echo $$ > /tmp/pid; exec touch made' >/tmp/said 2>&1 &")
+    asked = user.asked()
+    shell.run("for n in 1 2 3 4 5; do kill -CHLD $(cat /tmp/pid); done")
+    user.ag("approve", asked["id"])
+    assert shell.run("wait; cat /tmp/said; ls made") == (0, "made")
+    shell.end()
+
+
+def test_a_burst_of_programs_is_recorded_before_the_connection_that_follows_it(user):
+    script = (
+        "for n in {1..9}; do /bin/true; done; echo $'CONNECT a.test:443 HTTP/1.1\\r\\nHost: a\\r\\n\\r' >&3; read <&3"
+    )
+    user.ag("run", "--name=t", "bash", "-c", f"exec 3<>/dev/tcp/127.0.0.1/${{https_proxy##*:}}; {script}")
+    assert [record["event"] for record in user.audit()][1:11] == ["command"] * 10
+    assert user.audit("t", "connection")

@@ -22,63 +22,78 @@ MAX_ARGUMENTS = 1024
 MAX_ARGUMENT_BYTES = 32 * 1024
 
 _RECEIVE, _SEND, _IS_VALID, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082102, 0x40082104
-_NOTIFICATION = struct.Struct("=QI4xi12x6Q")
+_NOTIFICATION = struct.Struct("=QI4xi12x3Q24x")
 _RESPONSE = struct.Struct("=QqiI")
+_WORD = struct.Struct("=Q")
 _CONTINUE = _WAKE_ON_THE_SAME_PROCESSOR = 1
 _BLOCK = 4096  # no page is smaller
 _PATH_MAX = 4096
 _RECEIVERS = 3
+_SLICE_NANOSECONDS = 100_000  # the shortest: of threads that wake together, the scheduler runs such a one first
+
+# The kinds of frame on `events`. FORBIDDEN has a call's name. The others have PROGRAM_HEADER, and then the path and the
+# arguments, with a NUL between each two.
+FORBIDDEN, STARTED, TO_DECIDE = range(3)
+PROGRAM_HEADER = struct.Struct("=Q?")  # the notification's id, and whether the arguments are complete
 
 
 class _Memory:
-    """Reads another process's memory. Its methods raise OSError."""
+    """Reads a program's path and arguments from the process that starts it, for one thread."""
 
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
+    def __init__(self) -> None:
+        self._read = syscalls.ProcessMemoryReader(_BLOCK).read
+        self._pid = 0
         self._blocks: dict[int, bytes] = {}
 
-    def _from(self, address: int) -> bytes:
-        start = address - address % _BLOCK
-        if start not in self._blocks:
-            self._blocks[start] = syscalls.process_vm_readv(self._pid, start, _BLOCK)
-        return self._blocks[start][address - start :]
+    def path(self, pid: int, address: int) -> bytes:
+        """Turn to another call, and read its path. Raise OSError if the memory cannot be read."""
+        self._pid, self._blocks = pid, {}
+        return self._text(address, _PATH_MAX)
 
-    def _pointer(self, address: int) -> int:
-        word = self._from(address)[:8]
-        return int.from_bytes(word if len(word) == 8 else (word + self._from(address + len(word)))[:8], "little")
+    def _block(self, start: int) -> bytes:
+        self._blocks[start] = block = self._read(self._pid, start)
+        return block
 
-    def text(self, address: int, most: int) -> bytes:
-        found = b""
+    def _text(self, address: int, most: int) -> bytes:
+        found, start = b"", address - (offset := address % _BLOCK)
         while len(found) < most:
-            piece, ended, _ = self._from(address + len(found)).partition(b"\0")
-            found += piece
-            if ended:
-                break
+            block = self._blocks.get(start) or self._block(start)
+            if (end := block.find(0, offset)) >= 0:
+                return (found + block[offset:end])[:most]
+            found, start, offset = found + block[offset:], start + _BLOCK, 0
         return found[:most]
 
-    def texts(self, array: int) -> tuple[list[str], bool]:
+    def arguments(self, array: int) -> tuple[list[bytes], bool]:
         """Read a NULL-terminated array of strings, up to the limits. Also return whether it is complete."""
-        found: list[str] = []
+        found: list[bytes] = []
         room = MAX_ARGUMENT_BYTES
         while array and room and len(found) < MAX_ARGUMENTS:
-            if not (address := self._pointer(array + 8 * len(found))):
+            start = array - (offset := array % _BLOCK)
+            block = self._blocks.get(start) or self._block(start)
+            if offset > _BLOCK - _WORD.size:  # a pointer that is not aligned
+                block += self._block(start + _BLOCK)
+            if not (address := _WORD.unpack_from(block, offset)[0]):
                 return found, True
-            found.append(os.fsdecode(text := self.text(address, room)))
-            room -= len(text)
+            found.append(text := self._text(address, room))
+            array, room = array + _WORD.size, room - len(text)
         return found, not array
 
 
 class NotificationReceiver:
-    """Receives a jail's seccomp notifications, and reports each as a message on the socket `events`.
+    """Receives a jail's seccomp notifications, and reports each as a frame on the socket `events`.
 
     A signal can interrupt a call until it has been received, and shells do not retry an exec. So threads block in the
     kernel to receive each call at once. With `decided`, a program's exec is left for the reader of `events` to answer.
+    A program waits for all that is done here, so it is little: the reader decodes.
     """
 
     def __init__(self, listener: int, events: int, root: int, names: Mapping[int, str], *, decided: bool) -> None:
         self._listener, self._root, self._names, self._decided = listener, root, names, decided
-        self._events, self._sending = frames.BlockingChannel(events), _thread.allocate_lock()
-        self._unmarked = resource.getrlimit(rlimits.MARK)
+        self._events, self._sending = events, _thread.allocate_lock()
+        # The guest's own processes still have our value of this limit, and may start anything.
+        # If that value is the command's mark too, the two cannot be told apart, and every process is checked.
+        own = resource.getrlimit(rlimits.MARK)
+        self._unmarked = None if own == rlimits.MARKED else own
 
     def start(self) -> None:
         with contextlib.suppress(OSError):  # before Linux 6.6
@@ -87,67 +102,70 @@ class NotificationReceiver:
             _thread.start_new_thread(self._receive, ())
 
     def _receive(self) -> None:
-        ended = select.poll()
+        ended, memory, empty = select.poll(), _Memory(), bytes(_NOTIFICATION.size)
         ended.register(self._listener, 0)
+        with contextlib.suppress(OSError):
+            syscalls.set_time_slice(_SLICE_NANOSECONDS)
         while True:
             try:
-                received = syscalls.ioctl(self._listener, _RECEIVE, _NOTIFICATION.size)
+                received = fcntl.ioctl(self._listener, _RECEIVE, empty)
             except OSError:
                 if ended.poll(0):
                     return
                 continue
-            identifier, pid, number, *arguments = _NOTIFICATION.unpack(received)
+            identifier, pid, number, *words = _NOTIFICATION.unpack(received)
             refusal: int | None = errno.EPERM
             try:
-                with contextlib.suppress(ConnectionError):
-                    refusal = self._judge(identifier, pid, number, arguments)
+                refusal = self._judge(identifier, pid, number, words, memory)
+            except ConnectionError:
+                pass
             finally:
                 if refusal is not None:
                     answer(self._listener, identifier, refusal)
 
-    def _report(self, **fields: object) -> None:
-        """Send a message. This blocks while the reader is behind, and so slows the jail's programs down."""
+    def _report(self, kind: int, payload: bytes) -> None:
+        """Send a frame. This blocks while the reader is behind, and so slows the jail's programs down."""
         with self._sending:
-            self._events.send_message(**fields)
+            frames.write_all(self._events, frames.frame(kind, payload))
 
-    def _judge(self, identifier: int, pid: int, number: int, words: list[int]) -> int | None:
+    def _judge(self, identifier: int, pid: int, number: int, words: list[int], memory: _Memory) -> int | None:
         """Decide on a call. Return an errno to refuse it, 0 to let it continue, or None if it is answered later."""
-        name = self._names.get(number, f"call {number}")
-        if name not in ("execve", "execveat"):
-            self._report(forbidden=name)
+        if (name := self._names.get(number)) not in ("execve", "execveat"):
+            self._report(FORBIDDEN, (name or f"call {number}").encode())
             return errno.EPERM
-        with contextlib.suppress(OSError):
-            # The guest's own processes still have our value of this limit, and may start anything.
-            # If that value is the command's mark too, the two cannot be told apart, and every process is checked.
-            limit = resource.prlimit(pid, rlimits.MARK)
-            if limit == self._unmarked and self._unmarked != rlimits.MARKED:
-                return 0
-        path_address, argv_address = words[:2] if name == "execve" else words[1:3]
         try:
-            memory = _Memory(pid)
-            if _is_absent(self._root, path := memory.text(path_address, _PATH_MAX)):
+            if resource.prlimit(pid, rlimits.MARK) == self._unmarked:
+                return 0
+        except OSError:
+            pass
+        path_address, argv_address = words[:2] if name == "execve" else words[1:]
+        try:
+            if _is_absent(self._root, path := memory.path(pid, path_address)):
                 return errno.ENOENT
-            program = os.fsdecode(path), *memory.texts(argv_address)
+            arguments, whole = memory.arguments(argv_address)
         except OSError as error:
             if error.errno == errno.EFAULT:
                 return errno.EFAULT
-            program = "", [], False
+            path, arguments, whole = b"", [], False
         # If the caller has died, its pid may belong to another process by now.
         if not is_waiting(self._listener, identifier):
             return errno.EPERM
-        self._report(program=program, identifier=identifier if self._decided else None)
+        program = PROGRAM_HEADER.pack(identifier, whole) + b"\0".join((path, *arguments))
+        self._report(TO_DECIDE if self._decided else STARTED, program)
         return None if self._decided else 0
 
 
 def answer(listener: int, identifier: int, refusal: int) -> None:
     """Fail a call with the errno `refusal`, or with 0 let it continue."""
-    with contextlib.suppress(OSError):
+    try:
         fcntl.ioctl(listener, _SEND, _RESPONSE.pack(identifier, 0, -refusal, 0 if refusal else _CONTINUE))
+    except OSError:
+        return  # the caller has died, or was interrupted
 
 
 def is_waiting(listener: int, identifier: int) -> bool:
     try:
-        fcntl.ioctl(listener, _IS_VALID, struct.pack("=Q", identifier))
+        fcntl.ioctl(listener, _IS_VALID, _WORD.pack(identifier))
     except OSError:
         return False
     return True
@@ -155,7 +173,7 @@ def is_waiting(listener: int, identifier: int) -> bool:
 
 def _is_absent(root: int, path: bytes) -> bool:
     """Tell whether `path` is missing in the jail, so that the misses of a PATH search are not reported as programs."""
-    if not path.startswith(b"/") or path.startswith((b"/proc/", b"/dev/")):
+    if not path.startswith(b"/") or path.startswith((b"/proc/", b"/dev/")) or os.access(path, os.F_OK):
         return False
     try:
         os.close(syscalls.openat2_in_root(root, path, os.O_PATH | os.O_NOFOLLOW))
