@@ -66,7 +66,7 @@ class TaskManager(TaskRegistry):
         self.auditor = Auditor(data_dir, database)
         self.backend = backend
         self._pool, self._reserve = pool, DiskReserve(data_dir)
-        self._budgets = Budgets(database, self.approvals, self.tasks, self.runner)
+        self._budgets = Budgets(database, self.approvals, self.task, self.runner)
         self._services = RunnerServices(
             data_dir, database, self.approvals, self.auditor, self._reserve, self._budgets, PriceCache(data_dir)
         )

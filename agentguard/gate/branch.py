@@ -37,14 +37,14 @@ def branch_tips(user: Git) -> dict[str, str]:
     return dict(row.split(" ") for row in rows if row)
 
 
-def own_tips_among(tips: Mapping[str, str], pushed: Collection[str] = ()) -> list[str]:
+def own_among(tips: Mapping[str, str], pushed: Collection[str] = ()) -> dict[str, str]:
     """Select the user's own branches. A task's branch does not count, nor a copy: by its name, or in `pushed`."""
-    return [oid for ref, oid in tips.items() if f"/{BRANCH_PREFIX}" not in ref and ref not in pushed]
+    return {ref: oid for ref, oid in tips.items() if f"/{BRANCH_PREFIX}" not in ref and ref not in pushed}
 
 
 def own_branch_tips(user: Git, pushed: Collection[str] = ()) -> list[str]:
     """List the tips of the user's own branches."""
-    return own_tips_among(branch_tips(user), pushed)
+    return list(own_among(branch_tips(user), pushed).values())
 
 
 def is_merged(user: Git, commit: str, tips: Sequence[str] | None = None) -> bool:

@@ -95,7 +95,7 @@ def _merged(
         needed[name] = {into} if squashed == tips[name] else {tips[name]}
         if tips[name] != task.tip and user.is_ancestor(tips[name], task.tip):
             needed[name] = {task.tip}  # the user has set the branch back
-    own = branch.own_tips_among(refs, {ref for task in tasks.values() for ref in task.pushed})
+    own = branch.own_among(refs, {ref for task in tasks.values() for ref in task.pushed}).values()
     present = user.types(set().union(*needed.values()))
     outside = user.run("rev-list", "--stdin", stdin=lines([*present, *(f"^{oid}" for oid in own)])).split()
     inside = present.keys() - outside

@@ -1,7 +1,6 @@
 """Finds the work that would be lost with a task's directory. All of it blocks."""
 
 import os
-from collections.abc import Sequence
 
 from agentguard.daemon.export import publish_branch
 from agentguard.daemon.export.gate_rules import worker_for
@@ -11,25 +10,23 @@ from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.gate import branch
 from agentguard.gate import worker_messages as messages
 from agentguard.gate.checkpoint_store import CheckpointStore
-from agentguard.git.command import Git
+from agentguard.gate.ref_queries import Refs
 
 _MAX_NAMED = 5
 
 
-def merged_tip(task: Task, user: Git, own_tips: Sequence[str] | None = None) -> str | None:
+def merged_tip(task: Task, refs: Refs) -> str | None:
     """Return the tip of the task's branch, if the user has taken all of it into a branch of their own."""
     if not task.tip:
         return None
-    tip = user.commit(f"refs/heads/{task.branch}") or task.tip
-    if tip != task.tip and not user.is_ancestor(task.tip, tip):
+    tip = refs.tip(task.branch_name) or task.tip
+    if tip != task.tip and not refs.user.is_ancestor(task.tip, tip):
         tip = task.tip  # the user has set the branch back, or rewritten it
-    if task.gate_state.pushed:
-        own_tips = branch.own_branch_tips(user, task.gate_state.pushed)
     squashed, into = task.gate_state.squashed or (None, tip)
-    return tip if branch.is_merged(user, into if squashed == tip else tip, own_tips) else None
+    return tip if refs.is_merged(into if squashed == tip else tip, task.gate_state.pushed) else None
 
 
-def describe(task: Task, frozen: TaskConfig, timeline: CheckpointStore | None) -> str | None:
+def describe(task: Task, frozen: TaskConfig, timeline: CheckpointStore | None, refs: Refs | None = None) -> str | None:
     """Say what exists nowhere but in the task's directory, if anything does."""
     if task.state == State.FAILED or task.gate_state.needs_export:
         return "its export failed"
@@ -39,11 +36,10 @@ def describe(task: Task, frozen: TaskConfig, timeline: CheckpointStore | None) -
     if timeline and (checkpoint := _in_checkpoints(task, frozen, timeline)):
         return checkpoint
     if task.tip:
-        user = publish_branch.user_repo_git(task, frozen)
-        if os.path.isdir(task.opened) and branch.has_own_work(user, task.opened):
+        refs = refs or Refs(publish_branch.user_repo_git(task, frozen))
+        if os.path.isdir(task.opened) and branch.has_own_work(refs.user, task.opened):
             return f"your edits in {task.opened}"
-        is_on_branch = user.commit(f"refs/heads/{task.branch_name}") == task.tip
-        if not (is_on_branch or branch.refs_containing(user, task.tip) or merged_tip(task, user)):
+        if not (refs.tip(task.branch_name) == task.tip or merged_tip(task, refs) or refs.reach(task.tip)):
             return f"its commits, which no ref of {task.repository} reaches any more"
     return None
 

@@ -17,23 +17,33 @@ from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError, WrongStateError
 from agentguard.gate import branch
+from agentguard.gate.ref_queries import Refs, RefSnapshot
 from agentguard.git import mirror
 from agentguard.util.durations import seconds
 
 
-def _only_here(task: Task, frozen: TaskConfig) -> str | None:
-    return unsaved_work.describe(task, frozen, checkpoint_store_of(task) if task.keeps_work else None)
+def _only_here(task: Task, frozen: TaskConfig, refs: Refs | None = None) -> str | None:
+    return unsaved_work.describe(task, frozen, checkpoint_store_of(task) if task.keeps_work else None, refs)
 
 
-def _is_merged(task: Task, frozen: TaskConfig, own_tips: dict[str, list[str]]) -> bool:
-    """Tell whether a task is merged. `own_tips` caches each repository's branches: listing them reads every task's too.
+def _snapshot(tasks: list[Task], frozen: TaskConfig) -> Refs | None:
+    """Look at the refs of the tasks' repository. If that fails, each task meets the error by itself."""
+    states = [task.gate_state for task in tasks]
+    commits = [*(str(task.tip) for task in tasks), *(state.squashed[1] for state in states if state.squashed)]
+    with contextlib.suppress(AgentGuardError):
+        user = publish_branch.user_repo_git(tasks[0], frozen)
+        return RefSnapshot(user, commits, {ref for state in states for ref in state.pushed})
+    return None
 
-    A stale answer loses nothing, since `_tidy_repository` asks again before it deletes the branch.
-    """
-    user = publish_branch.user_repo_git(task, frozen)
-    if frozen.common_dir not in own_tips:
-        own_tips[frozen.common_dir] = branch.own_branch_tips(user)
-    return bool(unsaved_work.merged_tip(task, user, own_tips[frozen.common_dir]))
+
+def _reason_to_keep(task: Task, frozen: TaskConfig, refs: Refs | None) -> str | None:
+    if work := _only_here(task, frozen, refs):
+        return work
+    if merging.is_unsettled(task):
+        return "a merge of it was cut short"
+    if task.tip and not unsaved_work.merged_tip(task, refs or Refs(publish_branch.user_repo_git(task, frozen))):
+        return "its branch is not merged"
+    return _kept_conversation(task, frozen)
 
 
 def _kept_conversation(task: Task, frozen: TaskConfig) -> str | None:
@@ -47,13 +57,13 @@ def _kept_conversation(task: Task, frozen: TaskConfig) -> str | None:
     return f"its conversation is kept until {shown} (agent.keep_conversation)" if now() < until else None
 
 
-def _tidy_repository(task: Task, frozen: TaskConfig, with_branch: bool) -> bool:
+def _tidy_repository(task: Task, frozen: TaskConfig, with_branch: bool, refs: Refs | None) -> bool:
     """Remove the task's opened worktree, and its branch if that is merged. Return whether the branch stays."""
     if not (user := publish_branch.find_user_repo_git(task, frozen)):
         return False
     if os.path.isdir(task.opened):
         user.attempt("worktree", "remove", "--force", task.opened)
-    if merged := unsaved_work.merged_tip(task, user):
+    if merged := unsaved_work.merged_tip(task, refs or Refs(user)):
         branch.delete(user, task.branch_name, merged)
     elif with_branch and task.tip and not task.gate_state.user_commits:
         branch.delete(user, task.branch_name, task.tip)
@@ -89,8 +99,10 @@ class Cleanup:
             await self._remove(task, frozen, with_branch=with_branch)
             return task
 
-    async def _remove(self, task: Task, frozen: TaskConfig, *, with_branch: bool = False) -> None:
-        if task.branch and not await asyncio.to_thread(_tidy_repository, task, frozen, with_branch):
+    async def _remove(
+        self, task: Task, frozen: TaskConfig, refs: Refs | None = None, *, with_branch: bool = False
+    ) -> None:
+        if task.branch and not await asyncio.to_thread(_tidy_repository, task, frozen, with_branch, refs):
             task.branch = None
         task.gate_state.removing = True
         with contextlib.suppress(sqlite3.OperationalError):
@@ -107,13 +119,13 @@ class Cleanup:
         """Remove the tasks that are merged or empty, and the mirrors that nothing has used for long."""
         manager = self._manager
         removed, kept = [], []
-        own_tips: dict[str, list[str]] = {}
         tasks = manager.tasks()
         # First, since deleting would slow it.
         sizes = await asyncio.to_thread(trash.disk_used_by, [task.directory for task in tasks])
+        snapshots = await self._snapshots(tasks)
         for listed, size in zip(tasks, sizes, strict=True):
             try:
-                reason = await self._collect_one(listed.name, own_tips, dry_run=dry_run)
+                reason = await self._collect_one(listed.name, snapshots, dry_run=dry_run)
             except AgentGuardError as failure:
                 if not self._database.find(listed.name):
                     continue  # removed meanwhile
@@ -129,7 +141,17 @@ class Cleanup:
         mirrors, total = await asyncio.to_thread(trash.disk_used_by, [manager.mirrors, manager.data_dir])
         return {"removed": removed, "kept": kept, "mirror_bytes": mirrors, "total_bytes": total}
 
-    async def _collect_one(self, name: str, own_tips: dict[str, list[str]], *, dry_run: bool) -> str | None:
+    async def _snapshots(self, tasks: list[Task]) -> dict[str, Refs | None]:
+        """Look at each repository's refs once, for all its tasks. The keys are the common directories."""
+        together: dict[str, tuple[list[Task], TaskConfig]] = {}
+        for task in tasks:
+            if task.tip and self._database.find(task.name):
+                frozen = self._database.frozen(task)
+                together.setdefault(frozen.common_dir, ([], frozen))[0].append(task)
+                await asyncio.sleep(0)
+        return {place: await asyncio.to_thread(_snapshot, *its) for place, its in together.items()}
+
+    async def _collect_one(self, name: str, snapshots: dict[str, Refs | None], *, dry_run: bool) -> str | None:
         """Remove a task if that loses nothing. Otherwise return the reason to keep it."""
         if self._manager.runner(name):
             return "it is running"
@@ -137,14 +159,11 @@ class Cleanup:
             if self._manager.runner(name):
                 return "it is running"
             frozen = self._database.frozen(task)
-            if work := await asyncio.to_thread(_only_here, task, frozen):
-                return work
-            if merging.is_unsettled(task):
-                return "a merge of it was cut short"
-            if task.tip and not await asyncio.to_thread(_is_merged, task, frozen, own_tips):
-                return "its branch is not merged"
-            if kept := _kept_conversation(task, frozen):
-                return kept
-            if not dry_run:
-                await self._remove(task, frozen)
-            return None
+            refs = snapshots.get(frozen.common_dir)
+            if (reason := await asyncio.to_thread(_reason_to_keep, task, frozen, refs)) or dry_run:
+                return reason
+            # The user may have moved a branch since the snapshot.
+            refs = refs and refs.current()
+            if not (reason := await asyncio.to_thread(_reason_to_keep, task, frozen, refs)):
+                await self._remove(task, frozen, refs)
+            return reason

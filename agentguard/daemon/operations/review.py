@@ -18,6 +18,7 @@ from agentguard.errors import AgentGuardError
 from agentguard.gate import branch, recheck
 from agentguard.gate import worker_messages as messages
 from agentguard.gate.quarantine import Quarantine
+from agentguard.gate.ref_queries import Refs
 from agentguard.git.command import Git
 from agentguard.protocol import review_requests
 from agentguard.protocol.channel import ChannelClosedError
@@ -74,7 +75,7 @@ class Review:
         async with live_branch.whole_work(self._manager, request.name, request.caller) as (task, frozen, notices):
             outcome = await asyncio.to_thread(merging.merge, task, frozen, request)
             user = publish_branch.user_repo_git(task, frozen)
-            if await asyncio.to_thread(unsaved_work.merged_tip, task, user):
+            if await asyncio.to_thread(unsaved_work.merged_tip, task, Refs(user)):
                 task.merged, task.conflicts = task.is_all_on_branch, {}
             self._manager.record_merge(task, outcome)
             public = {key: outcome[key] for key in ("how", "checkout", "into", "head", "files")}

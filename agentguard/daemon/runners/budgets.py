@@ -6,7 +6,7 @@ what the group has spent, with the most that its requests in flight can cost, is
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from agentguard.daemon.state.approvals import Approvals, DeclinedError, Effect
@@ -37,15 +37,20 @@ class Budgets:
         self,
         database: Database,
         approvals: Approvals,
-        tasks: Callable[[], list[Task]],
+        task: Callable[[str], Task],
         runner: Callable[[str], "Runner | None"],
     ) -> None:
-        self._database, self._approvals, self._tasks, self._runner = database, approvals, tasks, runner
+        self._database, self._approvals, self._task, self._runner = database, approvals, task, runner
+        self._groups: dict[str, str | None] | None = None  # each task's, the oldest task first; read at the first use
         self._changed = asyncio.Event()
         self._grouped: set[str] = set()  # the tasks whose changes a waiting request has to hear of
         database.events.listen(self._on_event)
 
     def _on_event(self, event: DaemonEvent) -> None:
+        if self._groups is not None and isinstance(event, TaskChanged):
+            self._groups[event.name] = event.task["group"]
+        elif self._groups is not None and isinstance(event, TaskRemoved):
+            self._groups.pop(event.name, None)
         if isinstance(event, TaskRemoved) or (isinstance(event, TaskChanged) and event.name in self._grouped):
             self.notify_changed()
 
@@ -53,12 +58,18 @@ class Budgets:
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()
 
-    def _members(self, group: str | None) -> list[Task]:
-        return [task for task in self._tasks() if task.group == group] if group else []
+    def _members(self, group: str | None) -> Iterator[Task]:
+        """Yield a group's tasks, the oldest first, without reading the record of any other."""
+        if not group:
+            return iter(())
+        if self._groups is None:
+            self._groups = {task.name: task.group for task in self._database.all()}
+        names = [name for name, its in self._groups.items() if its == group]
+        return (self._task(name) for name in names if self._database.find(name))
 
     def join(self, task: Task) -> None:
         """Give a new task the budget of its group, which the group's first task has set."""
-        if not (first := next(iter(self._members(task.group)), None)):
+        if not (first := next(self._members(task.group), None)):
             return
         if task.group_budget not in (None, first.group_budget, first.group_budget_step):
             has = f"a budget of {dollars(first.group_budget)}" if first.group_budget else "no budget"
@@ -99,7 +110,7 @@ class Budgets:
         """Wait until the group's budget has room for a request. Raise AgentGuardError if the user declines more."""
         task = runner.task
         while budget := task.group_budget:
-            members, changed = self._members(task.group), self._changed
+            members, changed = list(self._members(task.group)), self._changed
             self._grouped.update(one.name for one in members)
             used = round(sum(spent(one.models) + one.cost_of_removed for one in members), 10)
             reserved = sum(other.reserved for one in members if (other := self._runner(one.name)))
