@@ -38,10 +38,12 @@ class Rig:
     def repository(self, name: str, files: int) -> Path:
         """A hundred files to a directory."""
         (repo := self.home / name).mkdir()
+        stream = [f"commit refs/heads/main\ncommitter Bench <bench@example.test> {int(time.time())} +0000\ndata 0\n"]
         for number in range(files):
-            (folder := repo / f"d{number // 100}").mkdir(exist_ok=True)
-            (folder / f"f{number}").write_text(f"{number}\n" * 100)
-        self.run("sh -c 'git init -q && git add . && git commit -qm files && git repack -adq'", repo)
+            text = f"{number}\n" * 100
+            stream.append(f"M 644 inline d{number // 100}/f{number}\ndata {len(text)}\n{text}")
+        script = "git init -qb main && git fast-import --quiet --depth=0 && git reset -q --hard"
+        subprocess.run(["sh", "-c", script], cwd=repo, env=self.env, input="".join(stream).encode(), check=True)
         return repo
 
     def config(self, text: str) -> None:
@@ -67,6 +69,13 @@ class Rig:
         start = time.perf_counter()
         self.run(command, cwd)
         return (time.perf_counter() - start) * 1000
+
+    def milliseconds_to_ready(self, command: str, cwd: Path | None = None) -> float:
+        start = time.perf_counter()
+        with self.started(command, cwd) as process:
+            took = time.perf_counter() - start
+            process.communicate()
+        return took * 1000
 
     def processes(self) -> list[int]:
         """The daemon, and all that descends from it."""
@@ -97,6 +106,15 @@ class Rig:
             time.sleep(0.1)
             if _busy_ticks() - before <= 2:
                 return
+
+    def wait_for_spares(self) -> None:
+        """Until no spare worktree has been in the making for longer than the daemon waits before it begins one."""
+        since = time.monotonic()
+        while time.monotonic() - since < 1.3:
+            time.sleep(0.1)
+            if any(self.home.glob(".local/share/agentguard/spares/*/history")):
+                since = time.monotonic()
+        self.settle()
 
     def in_turn(
         self, cases: Mapping[str, Callable[[], float]], rounds: int, warm_up: int = WARM_UP
