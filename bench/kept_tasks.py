@@ -3,7 +3,7 @@
 import functools
 import json
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rig import Rig, Row
@@ -37,9 +37,10 @@ def _measure(rig: Rig, count: int) -> dict[str, float]:
         return rig.milliseconds("agentguard ls")
 
     names = iter(range(0, count, len(_FATES)))
+    cases: dict[str, Callable[[], float]]
     cases = {name: functools.partial(rig.milliseconds, f"agentguard {name}") for name in ("ls", "gc --dry-run")}
     cases |= {"ls after a commit": forecast, "rm": lambda: rig.milliseconds(f"agentguard rm t{next(names) + 1}")}
-    times = rig.in_turn({"daemon start": start}, 3, warm_up=0) | rig.in_turn(cases, 3, warm_up=1)
+    times = rig.in_turn({"daemon start": start}, 3, warm_up=0) | rig.in_turn(cases, 3, warm_up=0)
     times["gc"] = rig.milliseconds("agentguard gc")
     assert len(json.loads(rig.run("agentguard ls --json"))) == count // 2
     return times

@@ -39,9 +39,15 @@ def describe(task: Task, frozen: TaskConfig, timeline: CheckpointStore | None, r
         refs = refs or Refs(publish_branch.user_repo_git(task, frozen))
         if os.path.isdir(task.opened) and branch.has_own_work(refs.user, task.opened):
             return f"your edits in {task.opened}"
-        if not (refs.tip(task.branch_name) == task.tip or merged_tip(task, refs) or refs.reach(task.tip)):
-            return f"its commits, which no ref of {task.repository} reaches any more"
+        return unreachable_commits(task, refs)
     return None
+
+
+def unreachable_commits(task: Task, refs: Refs) -> str | None:
+    """Say so if no ref of the user's has the task's commits."""
+    if not task.tip or refs.tip(task.branch_name) == task.tip or merged_tip(task, refs) or refs.reach(task.tip):
+        return None
+    return f"its commits, which no ref of {task.repository} reaches any more"
 
 
 def _in_checkpoints(task: Task, frozen: TaskConfig, timeline: CheckpointStore) -> str | None:

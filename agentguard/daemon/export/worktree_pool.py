@@ -163,8 +163,10 @@ class WorktreePool:
 
     def _forget(self, place: str) -> None:
         if spares := self._repositories.pop(place, None):
-            for pending in filter(None, (spares.making, spares.expiry)):
-                pending.cancel()
+            if spares.making:
+                spares.making.cancel()
+            if spares.expiry:
+                spares.expiry.cancel()
             self._keep(spares, 0)
 
     async def drop(self) -> None:

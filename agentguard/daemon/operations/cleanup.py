@@ -162,8 +162,9 @@ class Cleanup:
             refs = snapshots.get(frozen.common_dir)
             if (reason := await asyncio.to_thread(_reason_to_keep, task, frozen, refs)) or dry_run:
                 return reason
-            # The user may have moved a branch since the snapshot.
+            # The user may have moved a branch since the snapshot. `_tidy_repository` too asks again.
             refs = refs and refs.current()
-            if not (reason := await asyncio.to_thread(_reason_to_keep, task, frozen, refs)):
-                await self._remove(task, frozen, refs)
-            return reason
+            if refs and (reason := await asyncio.to_thread(unsaved_work.unreachable_commits, task, refs)):
+                return reason
+            await self._remove(task, frozen, refs)
+            return None
