@@ -334,10 +334,13 @@ def doctor(parser: ArgumentParser) -> None:
 
 def image(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("action", choices=("build", "ls", "rm"), help="build makes only what has changed")
-    add("--name", metavar="IMAGE", help="that of microvm.image unless given")
-    add("--from", metavar="PATH", dest="source", help="a root directory, or a tarball of one; else this host's tools")
-    add("--kernel", metavar="PATH", help="a kernel, or an unpacked package of one; else this host's")
+    add("action", choices=("pull", "build", "ls", "rm"), help="pull and build make only what has changed")
+    add("reference", metavar="REFERENCE", nargs="?", help="for pull, as in python:3.13; for rm, any name")
+    add("--name", metavar="IMAGE", help="for pull, a second name; else that of microvm.image unless given")
+    add("--from", metavar="PATH", dest="source", help="an image, a root directory or a tarball; else this host's tools")
+    add("--run", metavar="LINE", action="append", default=[], help="for sh, as root in a copy; may be repeated")
+    _allow(parser)
+    add("--kernel", metavar="PATH", help="for microVMs: a kernel, or an unpacked package of one; else this host's")
     add("--without", metavar="PATH", action="append", default=[], help="leave a path out; may be repeated")
 
 

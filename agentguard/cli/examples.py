@@ -105,7 +105,11 @@ EXAMPLES: dict[str, dict[str, str]] = {
         "explain -X POST https://example.com/a": "which rule decides this request",
     },
     "trust": {"": "read what the files ask for, and confirm it"},
-    "image": {"build": "from this host's tools and kernel", "ls": "those that are built"},
+    "image": {
+        "pull python:3.13": "then: agentguard run --image python:3.13 claude",
+        "build --name dev --from alpine --run 'apk add make'": "add system packages",
+        "build": "for microVMs, from this host's tools and kernel",
+    },
     "doctor": {"": "what is enforced here, and how to mend the rest", "--project": "what a task lacks here"},
     "daemon": {
         "status": "whether it runs, and its release",

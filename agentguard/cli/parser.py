@@ -124,7 +124,7 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[argparse.ArgumentParser], N
         (args.yes,),
     ),
     "doctor": ("doctor:doctor", "build a real jail and say what it enforces here", (args.json, args.doctor)),
-    "image": ("image:image", "build, list or remove the images that microVMs boot", (args.image, args.json)),
+    "image": ("image:image", "pull, build, list or remove the images that tasks run in", (args.image, args.json)),
     "completions": (
         "completions:completions",
         "print the script that lets your shell complete these",

@@ -126,6 +126,7 @@ def show(args: argparse.Namespace) -> int:
         *merge_status.rows(task),
         ("profile", task["profile"]),
         ("sandbox", f"{task['backend']}: {', '.join(task['enforced'])}"),
+        *([("image", f"{task['image']} ({task['image_digest'][:19]})")] if task.get("image_digest") else []),
         *([("devcontainer", task["devcontainer"])] if task.get("devcontainer") else []),
         *([("gpu", " ".join(task["gpu"]))] if task.get("gpu") else []),
         *_limits(task),
@@ -185,6 +186,7 @@ def gc(args: argparse.Namespace) -> int:
         return 0
     removed = "would remove" if args.dry_run else "removed"
     rows = [(removed, one["name"], output.size(one["bytes"]), "") for one in outcome["removed"]]
+    rows += [(removed, f"the image {one['name']}", output.size(one["bytes"]), "") for one in outcome.get("images", ())]
     rows += [("kept", one["name"], output.size(one["bytes"]), one["reason"]) for one in outcome["kept"]]
     total = f"agentguard uses {output.size(outcome['total_bytes'])}, of which mirrors of repositories are"
     output.out(*output.table(rows), f"{total} {output.size(outcome['mirror_bytes'])}.")

@@ -88,8 +88,8 @@ def _proxy(text: str) -> None:
         parse_target(match[2], 80)
 
 
-def image_name(text: str) -> None:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", text):
+def _image_name(text: str) -> None:
+    if not image_reference.is_local_name(text):
         raise ValueError("an image's name has up to 64 letters, digits, dots, dashes and underscores")
 
 
@@ -158,7 +158,10 @@ CHECKS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(("commands.allow", "commands.ask", "commands.deny"), _command),
     "audit.socket": values.host_path,
     "image": image_reference.check,
-    "microvm.image": image_name,
+    "images.max_size": values.size,
+    "images.timeout": values.seconds,
+    "images.build_allow": HostPattern.parse,
+    "microvm.image": _image_name,
     "microvm.pool_ttl": values.seconds,
     **agent.CHECKS,
 }

@@ -190,6 +190,19 @@ class TerminalPolicy(Section, frozen=True):
     clipboard: bool = False
 
 
+class ImagesPolicy(Section, frozen=True):
+    """The `[images]` section: the limits on pulling and building one."""
+
+    max_size: str = "32G"
+    max_files: Annotated[int, Meta(ge=1)] = 2_000_000
+    max_ratio: Annotated[int, Meta(ge=1)] = 100
+    timeout: str = "30m"
+    build_allow: tuple[str, ...] = (
+        *("deb.debian.org", "security.debian.org", "archive.ubuntu.com", "security.ubuntu.com", "ports.ubuntu.com"),
+        "dl-cdn.alpinelinux.org",
+    )
+
+
 class MicrovmPolicy(Section, frozen=True):
     """The `[microvm]` section."""
 
@@ -224,6 +237,7 @@ class Policy(Section, frozen=True):
     checkpoints: CheckpointsPolicy = CheckpointsPolicy()
     audit: AuditPolicy = AuditPolicy()
     terminal: TerminalPolicy = TerminalPolicy()
+    images: ImagesPolicy = ImagesPolicy()
     microvm: MicrovmPolicy = MicrovmPolicy()
     agent: Agent = field(default_factory=Agent)
 
@@ -237,7 +251,7 @@ CLEARABLE = frozenset({"filesystem.carry", "network.presets", *agent.CLEARABLE})
 # The keys that the first release lacked, by section.
 LATER_KEYS = {
     "limits": ("budget",),
-    "": ("devcontainer", "gpu", "git", "image", "check", "pr_branch", "prices"),
+    "": ("devcontainer", "gpu", "git", "image", "images", "check", "pr_branch", "prices"),
     "filesystem": ("environments", "caches", "protect_host_setup", "hold_unfiltered", "dotenv", "live_branch"),
     "network": (
         "quiet_requests",

@@ -52,11 +52,14 @@ class Logout(Request, tag="logout"):
 
 
 class Image(Request, tag="image"):
-    """Build, list or remove the images of microVMs."""
+    """Pull, build, list or remove images."""
 
-    action: Literal["build", "ls", "rm"]
+    action: Literal["pull", "build", "ls", "rm"]
     caller: Caller
     name: str | None = None
     source: str | None = None
     kernel: str | None = None
     without: list[str] = msgspec.field(default_factory=list)
+    reference: str | None = None
+    run: list[str] = msgspec.field(default_factory=list)  # lines for sh
+    allow: list[str] = msgspec.field(default_factory=list)  # hosts that they may reach

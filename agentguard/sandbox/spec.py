@@ -100,6 +100,8 @@ class SandboxSpec(NamedTuple):
     limits: ResourceLimits = ResourceLimits()
     watch: Watch = Watch.NOTHING
     image: ImageRoot | None = None  # it is seen, read-only, wherever the entries put nothing
+    # For the build of an image, in a jail: the host's directory that is its root. The command is root there.
+    writable_root: str = ""
 
 
 def inside_id(host_id: int) -> int:

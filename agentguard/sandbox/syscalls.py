@@ -25,6 +25,9 @@ MS_REC = 0x4000
 MS_PRIVATE = 0x40000
 MNT_DETACH = 0x2
 
+CAP_DAC_OVERRIDE = 1
+CAP_FOWNER = 3
+
 PR_SET_PDEATHSIG = 1
 PR_SET_DUMPABLE = 4
 PR_SET_SECCOMP = 22
@@ -144,18 +147,27 @@ def file_system_type(fd: int) -> int:
     return int(fields[0])
 
 
-def capset_none() -> None:
+def syncfs(fd: int) -> None:
+    _call("syncfs", fd)
+
+
+def capset(mask: int) -> None:
+    """Set the effective and the permitted capabilities, of the first 32."""
     version_3 = 0x20080522
-    _call("capset", (ctypes.c_uint32 * 2)(version_3, 0), (ctypes.c_uint32 * 6)())
+    _call("capset", (ctypes.c_uint32 * 2)(version_3, 0), (ctypes.c_uint32 * 6)(mask, mask))
 
 
-def drop_capabilities() -> None:
-    drop_bounding_set()
-    capset_none()
+def capset_none() -> None:
+    capset(0)
 
 
-def drop_bounding_set() -> None:
-    for capability in itertools.count():
+def drop_capabilities(*kept: int) -> None:
+    drop_bounding_set(*kept)
+    capset(sum(1 << capability for capability in kept))
+
+
+def drop_bounding_set(*kept: int) -> None:
+    for capability in itertools.filterfalse(kept.__contains__, itertools.count()):
         try:
             prctl(PR_CAPBSET_DROP, capability)
         except OSError as error:

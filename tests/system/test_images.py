@@ -104,7 +104,7 @@ def test_bad_input_is_named_and_the_old_image_stays(image, user):
         said = build(user, image, *flags, status=125).stderr
         assert (says in said, "Fix: " in said) == (True, True), said
     assert listing(user) == before
-    assert "no microVM image named other" in user.ag("image", "rm", "--name=other", status=125).stderr
+    assert "no image named other" in user.ag("image", "rm", "--name=other", status=125).stderr
 
 
 def test_an_image_of_a_later_release_is_left_alone(image, user):

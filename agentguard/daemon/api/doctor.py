@@ -1,6 +1,7 @@
 """Implements `doctor`: checks the host by starting real sandboxes and probing them from inside."""
 
 import asyncio
+import dataclasses
 import os
 import shutil
 import tempfile
@@ -10,7 +11,7 @@ import msgspec
 
 from agentguard import paths
 from agentguard.credentials.logins import selection
-from agentguard.daemon.planning import recovery
+from agentguard.daemon.planning import recovery, task_image
 from agentguard.daemon.planning.sandbox_request import bare_sandbox, microvm_of
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
@@ -21,6 +22,7 @@ from agentguard.protocol import frames, guest_messages
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.proxy.tls import ca_bundle
 from agentguard.sandbox.base import SandboxHandle
+from agentguard.sandbox.images.store import ImageStore
 from agentguard.sandbox.mounts.builder import OWN, MountRequest
 from agentguard.sandbox.spec import Watch
 from agentguard.util import statvfs, timeouts
@@ -65,7 +67,7 @@ async def examine(manager: TaskManager, env: Mapping[str, str]) -> list[Check]:
         checks = [Check("jail", "failed", f"its guest does not answer: {error}", f"See {log}.")]
     finally:
         manager.trash.put(scratch)
-    return checks + _host(manager.data_dir) + _state(manager) + _config(env)
+    return checks + _host(manager.data_dir) + _state(manager) + _images(manager.data_dir, env) + _config(env)
 
 
 def _host(data_dir: str) -> list[Check]:
@@ -168,6 +170,8 @@ async def _own_kernel(manager: TaskManager, env: Mapping[str, str], scratch: str
         microvm=microvm_of(policy),
     )
     try:
+        if name == "microvm":
+            wanted, env = await asyncio.to_thread(_with_image, wanted, policy, manager.data_dir)
         async with bare_sandbox(manager.backend, wanted) as (sandbox, _), asyncio.timeout(timeouts.scaled(60)):
             seen = await _probe(sandbox, ["/bin/sh", "-c", _KERNEL_PROBE], env)
     except AgentGuardError as failure:
@@ -180,6 +184,33 @@ async def _own_kernel(manager: TaskManager, env: Mapping[str, str], scratch: str
         return Check(name, "warning", " ".join(sandbox.missing_protections))
     kernel = seen.get("kernel", "")[:80]
     return Check(name, "ok", f"{_OWN_KERNELS[name]} starts ({', '.join(sandbox.enforced[:2])}), as Linux {kernel}")
+
+
+def _with_image(wanted: MountRequest, policy: Policy, data_dir: str) -> tuple[MountRequest, Mapping[str, str]]:
+    """Give a microVM's probe the image that the config names. Return it with its variables."""
+    policy, stored = task_image.choose(msgspec.structs.replace(policy, backend="microvm"), data_dir)
+    if not stored:
+        return dataclasses.replace(wanted, microvm=microvm_of(policy)), wanted.env
+    image = task_image.TaskImage(stored.name, stored, ImageStore(data_dir).root(stored.digest))
+    git = image.git_mounts(wanted.env, for_command=True)
+    return dataclasses.replace(wanted, image=image.root, host_programs=git), image.variables()
+
+
+def _images(data_dir: str, env: Mapping[str, str]) -> list[Check]:
+    """Report the image that the config names, and each name whose files are missing."""
+    store, checks = ImageStore(data_dir), []
+    try:
+        policy = load(env, None, DEFAULT_LEVEL, None, {}).policy
+    except AgentGuardError:
+        return []  # the config has a check of its own
+    try:
+        for named in (one for one in store.names() if not store.get(one.digest)):
+            checks.append(Check("image", "warning", f"files of the image {named.name} are missing", named.command))
+        if policy.image and (stored := task_image.choose(policy, data_dir)[1]):
+            checks.append(Check("image", "ok", f"tasks run in {policy.image} ({stored.digest[:19]})"))
+    except AgentGuardError as failure:
+        checks.append(_failed("image", failure))
+    return checks
 
 
 async def _probe(sandbox: SandboxHandle, argv: list[str], env: Mapping[str, str]) -> dict[str, str]:

@@ -95,7 +95,7 @@ def _start_request(
         profile=None if task.profile == launchers.find(frozen.command).name else task.profile,
         title=f"Check of {task.name}",
         start=merge.head,
-        policy=frozen.flags | {"network": network},
+        policy={"image": ""} | frozen.flags | {"network": network},
     )
 
 

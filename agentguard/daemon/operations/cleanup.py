@@ -9,6 +9,7 @@ from typing import Any
 
 from agentguard.agents import arguments
 from agentguard.daemon.export import merging, publish_branch, unsaved_work, worker_pool
+from agentguard.daemon.operations import image_cleanup
 from agentguard.daemon.operations.checkpoints import checkpoint_store_of
 from agentguard.daemon.state import trash
 from agentguard.daemon.state.lifecycle import Event, State
@@ -118,7 +119,8 @@ class Cleanup:
     async def collect(self, *, dry_run: bool) -> dict[str, Any]:
         """Remove the tasks that are merged or empty, and the mirrors that nothing has used for long."""
         manager = self._manager
-        removed, kept = [], []
+        removed: list[dict[str, Any]] = []
+        kept = []
         tasks = manager.tasks()
         # First, since deleting would slow it.
         sizes = await asyncio.to_thread(trash.disk_used_by, [task.directory for task in tasks])
@@ -134,12 +136,13 @@ class Cleanup:
                 kept.append({"name": listed.name, "bytes": size, "reason": reason})
             else:
                 removed.append({"name": listed.name, "bytes": size})
+        images = image_cleanup.collect(manager, {one["name"] for one in removed}, dry_run=dry_run)
         if not dry_run:
             await manager.spares.drop()
             await asyncio.to_thread(mirror.drop_unused, manager.mirrors)
             await manager.trash.emptied()
         mirrors, total = await asyncio.to_thread(trash.disk_used_by, [manager.mirrors, manager.data_dir])
-        return {"removed": removed, "kept": kept, "mirror_bytes": mirrors, "total_bytes": total}
+        return {"removed": removed, "kept": kept, "images": images, "mirror_bytes": mirrors, "total_bytes": total}
 
     async def _snapshots(self, tasks: list[Task]) -> dict[str, Refs | None]:
         """Look at each repository's refs once, for all its tasks. The keys are the common directories."""

@@ -29,7 +29,7 @@ class ForkRequest(StartRequest, kw_only=True):
         fields: dict[str, Any] = msgspec.structs.asdict(asked) | {
             "argv": asked.argv or frozen.command,
             "profile": None if source.profile == launchers.find(frozen.command).name else source.profile,
-            "policy": frozen.flags | {"network": network},
+            "policy": {"image": ""} | frozen.flags | {"network": network},
             "start": None,
             "group": source.group,
             "dirty": False,

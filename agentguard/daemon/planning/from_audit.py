@@ -63,6 +63,8 @@ def task_of(log: Records, name: str, directory: str) -> Task:
         ended_by=last.get("ended_by"),
         **{key: start[key] for key in ("command", "repository", "profile", "backend", "enforced", "base")},
         gpu=start.get("gpu", []),
+        image=start.get("image"),
+        image_digest=start.get("image_digest"),
         tip=tip,
         keeps_work=os.path.isdir(os.path.join(directory, "sandbox")),
         created=datetime.datetime.fromisoformat(start["time"]),
@@ -166,5 +168,6 @@ def frozen_of(log: Records, task: Task, data_dir: str) -> TaskConfig:
         hidden=[data_dir, config_dir, os.path.join(config_dir, "config.toml"), *key_files, repository.common_dir],
         git_files=gitconfig.git_files(repository, env, carried=carried, exclude=policy.agent.exclude),
         remotes=gitconfig.remote_hosts(repository),
+        image=task.image_digest,
         resumed=any(record.get("resumed") for record in log),
     )

@@ -99,8 +99,8 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     root = repository.root if repository else SCRATCH_ROOT
     program = launchers.find(request.argv).name
     loaded = load(env, root if repository else None, program, request.profile, request.policy, trusted)
-    policy, container = loaded.policy, loaded.devcontainer.settings
-    image = task_image.choose(policy, data_dir)
+    policy, image = task_image.choose(loaded.policy, data_dir)
+    container = loaded.devcontainer.settings
     request, dropped = agent_setup.without_worktree(agent_setup.with_own_variables(request, policy), policy.agent)
     env = request.env
     cwd = os.path.normpath(os.path.join(root, repository.prefix)) if repository else root
@@ -154,9 +154,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     frozen = msgspec.structs.replace(frozen, ssh_remotes=over_ssh.urls, providers=provider.urls)
     frozen = msgspec.structs.replace(frozen, ignored=sorted(tools.project.consulted))
     frozen = msgspec.structs.replace(frozen, agent_files=seed.system, agent_shown=seed.shown)
-    if image:
-        task.image, task.image_digest = image.name if policy.image == image.digest else policy.image, image.digest
-        frozen = msgspec.structs.replace(frozen, image=image.digest, flags=frozen.flags | {"image": image.digest})
+    frozen = task_image.pinned(task, frozen, image)
     task.leave_out(devcontainer.left_out(loaded.devcontainer, image))
     stored = devcontainer.without_secrets(container, network.settings.every_secret)
     frozen = msgspec.structs.replace(frozen, devcontainer=stored)
@@ -321,6 +319,8 @@ def _equip(
     read = (*policy.filesystem.read, *filter(os.path.isdir, frozen.hook_environments))
     programs += tuple(tools.programs)
     needs = mount_request(task, frozen, programs, read=read, covers=roots, copied=copied, network=True)
+    if image := task_image.of(task, frozen):
+        needs = image.equip(needs, task, frozen, spoken, caller.env)
     needs, of_gpus = gpu.with_gpus(agent_setup.with_mounts(needs, frozen, argv), task, policy, caller.env)
     mounts = build_mounts(dataclasses.replace(needs, limits=limits, watch=watch, overlays=tuple(tools.overlays)))
     task.notices += mounts.notices
@@ -330,7 +330,7 @@ def _equip(
     task.leave_out(toolchain_setup.unreachable(tools, mounts.spec, policy.filesystem.read))
     if any(redact(word, secrets) != word for word in argv):
         task.add_run_notices("The command's own arguments hold a credential, so the task can read that one.")
-    of_image = task_image.variables(image[0]) if (image := task_image.of(task, frozen)) else None
+    of_image = image.variables() if image else None
     env = environment.variables(
         network, caller.env, tools.variables, home=mounts.home, task=task.name, of_image=of_image
     )

@@ -13,6 +13,7 @@ from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.git.command import locate
 from agentguard.policy import schema, values
 from agentguard.sandbox.base import Backend, SandboxHandle
+from agentguard.sandbox.images import host_programs
 from agentguard.sandbox.mounts.builder import HISTORY, OWN, SCRATCH, MountRequest, MountResult, build_mounts
 from agentguard.sandbox.spec import MicrovmOptions, ResourceLimits
 from agentguard.util import statvfs
@@ -52,7 +53,8 @@ def mount_request(task: Task, frozen: TaskConfig, programs: tuple[str, ...] = ()
         home_paths=(*frozen.policy.agent.home, *frozen.policy.agent.copy),
         backend=frozen.policy.backend,
         microvm=microvm_of(frozen.policy),
-        image=image[1] if image else None,
+        image=image and image.root,
+        host_programs=image.git_mounts(frozen.env) if image else (),
         limits=_for_an_export(amounts(frozen.policy.limits)),
         **more,
     )
@@ -94,7 +96,7 @@ def _has_exact_times(path: str) -> bool:
 def describe_workspace(task: Task, frozen: TaskConfig, home: str) -> dict[str, Any]:
     """Describe the task's worktree for the guest, in paths as the guest sees them."""
     image = task_image.of(task, frozen)
-    search = task_image.variables(image[0])["PATH"] if image else frozen.env.get("PATH", os.defpath)
+    search = image.search_path if image else frozen.env.get("PATH", os.defpath)
     return {
         "worktree": task.worktree,
         "git_dir": os.path.join(task.worktree, ".git"),
@@ -102,7 +104,7 @@ def describe_workspace(task: Task, frozen: TaskConfig, home: str) -> dict[str, A
         "scratch": SCRATCH,
         "branch": f"refs/heads/{task.branch_name}",
         "base": task.base,
-        "git": locate(frozen.env),
+        "git": host_programs.GIT if image else locate(frozen.env),
         "env": {"PATH": search, "HOME": home},
         "git_files": frozen.git_files,
         "filters": frozen.filters,

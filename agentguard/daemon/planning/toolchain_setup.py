@@ -15,7 +15,7 @@ from agentguard.sandbox.capabilities import CAPABILITIES
 from agentguard.sandbox.spec import Mount, MountKind, SandboxSpec
 from agentguard.toolchains import registry
 from agentguard.toolchains.host_env import HostEnv
-from agentguard.toolchains.project import ProjectTree
+from agentguard.toolchains.project import ProjectTree, is_environment
 from agentguard.toolchains.toolchain import TaskSetup
 
 
@@ -33,11 +33,26 @@ def find(
     )
     if not scratch:
         registry.set_up(setup)
+    if policy.image:
+        _drop_host_environments(setup)
     if not can:
         setup.overlays = [one for one in setup.overlays if not one.source]
         if wanted.caches and setup.caches:
             setup.leave_out("your download caches", f"the {policy.backend} back end cannot show them", "--backend jail")
     return setup
+
+
+def _drop_host_environments(setup: TaskSetup) -> None:
+    """Take out what rests on the host's interpreters, which an image lacks."""
+    for path in setup.environments if setup.with_environments else ():
+        what = f"the environment {setup.project.relative(path) or path}"
+        setup.leave_out(what, "its Python is this machine's, and not the image's", "have `setup` make one")
+    caches = [one for one in setup.overlays if one.path not in setup.environments]
+    places = (setup.project.root, *(one.path for one in caches))
+    for name, value in list(setup.variables.items()):
+        if value in setup.environments or (os.path.isabs(value) and not any(paths.is_within(value, p) for p in places)):
+            del setup.variables[name]
+    setup.overlays, setup.programs, setup.references, setup.uv_installs, setup.environments = caches, [], {}, [], []
 
 
 def find_with_carried(
@@ -50,7 +65,10 @@ def find_with_carried(
         repository.git, policy.filesystem.carry, always=bool(policy.agent.project)
     )
     setup = find(policy, env, ProjectTree(repository.root, cwd, ignored), data_dir)
-    return setup, ignored, carry.outermost({*carried, *setup.carried})
+    carried = carry.outermost({*carried, *setup.carried})
+    if policy.image:
+        carried = [path for path in carried if not is_environment(os.path.join(repository.root, path))]
+    return setup, ignored, carried
 
 
 def home_files(setup: TaskSetup, network: ProxyPlan, of_indexes: Mapping[str, str]) -> dict[str, str]:

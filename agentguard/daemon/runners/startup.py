@@ -185,6 +185,7 @@ class Startup:
             **{name: getattr(task, name) for name in ("repository", "base", "profile", "backend", "enforced")},
             **({"gpu": task.gpu} if task.gpu else {}),
             **({"devcontainer": {one.file: one.digest}} if (one := launch.frozen.devcontainer) else {}),
+            **({"image": task.image, "image_digest": task.image_digest} if task.image else {}),
             policy_hash=digest(policy),
             policy=policy_for_the_log(policy, functools.partial(redact, known=launch.proxy.every_secret)),
         )

@@ -9,16 +9,16 @@ import signal
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-from agentguard import paths
 from agentguard.guest import init
 from agentguard.guest.supervisor import guest_end
 from agentguard.guest.supervisor.file_sync import FileCache
 from agentguard.protocol import frames
 from agentguard.sandbox import syscalls
 from agentguard.sandbox.jail.child import namespaces, rlimits, rootfs
+from agentguard.sandbox.mounts import image_root
 from agentguard.sandbox.spec import Mount, MountKind, ResourceLimits, SandboxSpec
 from agentguard.util import timeouts
 from agentguard.util.fds import close_all_but
@@ -149,7 +149,7 @@ class _Supervisor:
     def _start(self, link: frames.BlockingChannel, request: dict[str, Any]) -> None:
         entries = [Mount(MountKind(kind), path, source) for kind, path, source in request["entries"]]
         if request["whole_image"]:
-            entries = _with_image(entries)
+            entries = [*image_root.below(IMAGE, entries), *entries]
         if request["reserve"]:
             _reserve()
         syscalls.unshare(syscalls.CLONE_NEWPID)
@@ -217,22 +217,3 @@ def _reserve() -> None:
     if status.f_bavail * status.f_frsize > 2 * size:
         with open(_RESERVE, "wb") as file:
             os.posix_fallocate(file.fileno(), 0, size)
-
-
-def _with_image(entries: list[Mount]) -> list[Mount]:
-    """Return `entries` plus mounts for everything else in an image that was built elsewhere."""
-    own = {"/proc", "/dev", "/sys", *(entry.path for entry in entries)}
-
-    def around(folder: str) -> Iterator[Mount]:
-        for child in os.scandir(IMAGE + folder):
-            path = f"{folder}/{child.name}"
-            if path in own:
-                continue
-            if any(paths.is_within(other, path) for other in own):
-                yield from around(path) if child.is_dir(follow_symlinks=False) else ()
-            elif child.is_symlink():
-                yield Mount(MountKind.SYMLINK, path, os.readlink(child))
-            else:
-                yield Mount(MountKind.RO_BIND, path, child.path)
-
-    return [*around(""), *entries]

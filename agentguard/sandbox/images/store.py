@@ -15,6 +15,7 @@ import msgspec
 from agentguard.errors import AgentGuardError
 from agentguard.policy import image_reference
 from agentguard.policy.image_reference import Reference
+from agentguard.sandbox.microvm.image import Versioned
 from agentguard.sandbox.spec import ImageRoot
 from agentguard.util import atomic
 
@@ -25,21 +26,16 @@ _RECORD = "image.json"
 _T = TypeVar("_T")
 
 
-class _Versioned(msgspec.Struct):
-    version: int
-
-
 class StoredImage(msgspec.Struct, frozen=True, kw_only=True):
     """What is known of an unpacked root."""
 
     version: int = FORMAT
-    digest: str  # `sha256:` and a hash of its content. For a pulled image it is Docker's image id.
+    digest: str  # that of its manifest for this platform; of a built image, a hash of its files
     name: str  # the first that it had
     env: dict[str, str] = {}
     labels: dict[str, str] = {}
-    blobs: tuple[str, ...] = ()  # the digests of its layers, as the registry has them
+    blobs: tuple[str, ...] = ()  # the digests of its config and layers, as the registry has them
     host_source: str | None = None  # the host's directory that it is a copy of
-    host_lacks: tuple[str, ...] = ()  # the paths in that directory that were left out
     size: int = 0  # bytes of its files
 
 
@@ -65,6 +61,9 @@ class ImageStore:
 
     def folder(self, digest: str) -> str:
         return os.path.join(self._roots, digest.replace(":", "-"))
+
+    def blob(self, digest: str) -> str:
+        return os.path.join(self.blobs, digest.replace(":", "-"))
 
     def root(self, digest: str) -> ImageRoot:
         """Return how a SandboxSpec names the image."""
@@ -105,7 +104,7 @@ class ImageStore:
         atomic.replace(os.path.join(staged, _RECORD), msgspec.json.encode(image), durable=True)
         os.makedirs(self._roots, 0o700, exist_ok=True)
         if os.path.lexists(folder := self.folder(image.digest)):  # it has lost its record
-            os.rename(folder, os.path.join(staged, "damaged"))
+            os.rename(folder, f"{staged}.damaged")
         os.rename(staged, folder)
 
     def name(self, name: str, digest: str, *, source: str, command: str) -> None:
@@ -143,7 +142,7 @@ def _read(path: str, kind: type[_T]) -> _T | None:
     try:
         with open(path, "rb") as file:
             content = file.read()
-        if msgspec.json.decode(content, type=_Versioned).version > FORMAT:
+        if msgspec.json.decode(content, type=Versioned).version > FORMAT:
             raise AgentGuardError(
                 f"{path} was made by a later release of agentguard.", "Upgrade, or use another image."
             )

@@ -13,7 +13,7 @@ from agentguard.guest.supervisor.microvm_init import COPIES_DIR, IMAGE
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.sandbox.base import Backend
 from agentguard.sandbox.jail.child import seccomp
-from agentguard.sandbox.microvm import image, initramfs, vm, vmm
+from agentguard.sandbox.microvm import from_store, image, initramfs, vm, vmm
 from agentguard.sandbox.microvm.handle import MicrovmSandbox
 from agentguard.sandbox.microvm.image import Image
 from agentguard.sandbox.microvm.pool import Pool
@@ -85,8 +85,11 @@ class MicrovmBackend:
         return sandbox
 
     def _specify(self, sandbox_spec: SandboxSpec, kind: vmm.Vmm, runtime: str) -> tuple[Image, Spec]:
-        name = sandbox_spec.host.microvm.image
-        found, folder = image.load(self._data_dir, name), image.directory(self._data_dir, name)
+        if sandbox_spec.image:
+            found, folder = from_store.made(self._data_dir, sandbox_spec.image, sandbox_spec.host)
+        else:
+            name = sandbox_spec.host.microvm.image
+            found, folder = image.load(self._data_dir, name), image.directory(self._data_dir, name)
         found.refuse_if_it_has(sandbox_spec.host.withheld)
         kernel = os.path.join(folder, found.kernel)
         files = f"{kernel}/{vm.kernel_file(kind)}", initramfs.made(kernel, runtime), f"{folder}/{found.root}"

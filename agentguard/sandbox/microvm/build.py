@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import fcntl
 import os
-import shutil
 import time
 from collections.abc import Iterable, Iterator
 
@@ -31,6 +30,12 @@ class BuildRequest(msgspec.Struct, kw_only=True):
     env: dict[str, str]  # only the variables by which tools are found
     checkout: str | None
     hidden: list[str]
+
+    def left_out(self) -> set[str]:
+        """Return the real paths of the host that the image must not hold."""
+        secrets = (*(f"{paths.home(self.env)}/{name}" for name in LISTS["home_secrets"]), *LISTS["system_secrets"])
+        named = (*self.recipe.without, *self.hidden, *filter(None, [self.checkout]))
+        return set(map(os.path.realpath, (*named, *secrets * bool(self.recipe.source))))
 
 
 def main() -> int:
@@ -81,15 +86,13 @@ class _Build:
             image.write(folder, new)
             old = new
         finally:
-            _tidy(folder, old)
+            image.tidy(folder, old)
         return self._made
 
     def _make(self, found: kernel.Kernel, mksquashfs: str) -> Image:
         order, recipe = self._order, self._order.recipe
         kernel_part = self._kernel(found)
-        secrets = (*(f"{paths.home(order.env)}/{name}" for name in LISTS["home_secrets"]), *LISTS["system_secrets"])
-        left_out = (*recipe.without, *order.hidden, *secrets * bool(recipe.source), *filter(None, [order.checkout]))
-        lacks = {os.path.realpath(path) for path in left_out}
+        lacks = order.left_out()
         holds = [] if recipe.source else self._tools(lacks)
         marks = (
             {recipe.source: image.mark(recipe.source)}
@@ -105,6 +108,7 @@ class _Build:
             root=root,
             holds=tuple(holds),
             lacks=tuple(sorted(lacks)),
+            compression=tuple(found.compression()),
             marks=marks,
         )
 
@@ -146,16 +150,10 @@ class _Build:
         return [path for path in shown if not any(paths.is_within(path, other) for other in ("/sys", *lacks))]
 
     def _kernel(self, found: kernel.Kernel) -> str:
-        name = f"kernel-{image.digest((found, image.mark(found.path), image.mark(found.modules)))}"
-        if not os.path.isdir(path := os.path.join(self._order.folder, name)):
+        if not os.path.isdir(os.path.join(self._order.folder, kernel.folder_name(found))):
             self._tell(f"kernel {found.release}")
-            os.makedirs(f"{path}.new/modules", exist_ok=True)
-            for part, content in kernel.files(found, self._sandbox_spec.host.path).items():
-                with open(f"{path}.new/{part}", "wb") as file:
-                    file.write(content)
-            os.rename(f"{path}.new", path)
             self._made.append("kernel")
-        return name
+        return kernel.install(found, self._order.folder, self._sandbox_spec.host.path)
 
     def _counted(self, items: list[walk.Item]) -> Iterator[walk.Item]:
         done, total = 0, sum(item.size for item in items)
@@ -168,13 +166,3 @@ class _Build:
 def _settle(path: str) -> None:
     with open(path, "rb") as file:
         os.fsync(file.fileno())
-
-
-def _tidy(folder: str, kept: Image | None) -> None:
-    """Delete the files that `kept` does not use. A running VM is unaffected, since it has its files open."""
-    names: Iterable[str] = set(os.listdir(folder)) - ({image.MANIFEST, kept.kernel, kept.root} if kept else set())
-    for path in (os.path.join(folder, name) for name in names):
-        shutil.rmtree(path) if os.path.isdir(path) else os.unlink(path)
-    if not kept:
-        with contextlib.suppress(OSError):
-            os.rmdir(folder)

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import shlex
+import shutil
 import stat
 from collections.abc import Iterable
 
@@ -37,7 +38,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         return shlex.join(["agentguard", "image", "build", *words])
 
 
-class _Versioned(msgspec.Struct):
+class Versioned(msgspec.Struct):
     version: int
 
 
@@ -52,6 +53,7 @@ class Image(msgspec.Struct, frozen=True, kw_only=True):
     root: str  # a file
     holds: tuple[str, ...] = ()  # the host paths that it contains, each at the same path
     lacks: tuple[str, ...] = ()  # the paths within those that were left out
+    compression: tuple[str, ...] = ("-comp", "gzip")  # mksquashfs's options for one that the kernel reads
     marks: dict[str, str] = {}  # fingerprints of the host paths whose change makes it stale
 
     def has(self, path: str) -> bool:
@@ -113,7 +115,7 @@ def read(folder: str) -> Image | None:
     try:
         with open(os.path.join(folder, MANIFEST), "rb") as file:
             fields = json.load(file)
-        if msgspec.convert(fields, _Versioned).version > FORMAT:
+        if msgspec.convert(fields, Versioned).version > FORMAT:
             raise AgentGuardError(
                 f"{folder} was made by a later release of agentguard.", "Upgrade, or use another image."
             )
@@ -134,3 +136,13 @@ def load(data_dir: str, name: str) -> Image:
     if not all(os.path.exists(os.path.join(folder, part)) for part in (image.kernel, image.root)):
         raise AgentGuardError(f"files of the image {name} are missing.", image.recipe.command())
     return image
+
+
+def tidy(folder: str, kept: Image | None) -> None:
+    """Delete the files that `kept` does not use. A running VM is unaffected, since it has its files open."""
+    names: Iterable[str] = set(os.listdir(folder)) - ({MANIFEST, kept.kernel, kept.root} if kept else set())
+    for path in (os.path.join(folder, name) for name in names):
+        shutil.rmtree(path) if os.path.isdir(path) else os.unlink(path)
+    if not kept:
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)

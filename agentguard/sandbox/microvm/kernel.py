@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from agentguard.errors import AgentGuardError
+from agentguard.sandbox.microvm.image import digest, mark
 from agentguard.sandbox.transport import jailed_process
 
 _NEEDED = ("virtio_mmio", "virtio_blk", "virtio_console", "vmw_vsock_virtio_transport", "squashfs", "ext4")
@@ -102,6 +103,22 @@ def files(kernel: Kernel, path: Iterable[str]) -> dict[str, bytes]:
     loaded = _modules(kernel, path) if kernel.modules else {}
     modules = {f"modules/{number:02}-{name}": content for number, (name, content) in enumerate(loaded.items())}
     return {"vmlinuz": packed, "vmlinux": image, **modules}
+
+
+def folder_name(kernel: Kernel) -> str:
+    return f"kernel-{digest((kernel, mark(kernel.path), mark(kernel.modules)))}"
+
+
+def install(kernel: Kernel, folder: str, path: Iterable[str]) -> str:
+    """Write a kernel's files into a directory in `folder`, unless they are there. Return that directory's name."""
+    if not os.path.isdir(place := os.path.join(folder, name := folder_name(kernel))):
+        for part, content in files(kernel, path).items():
+            os.makedirs(os.path.dirname(draft := f"{place}.new/{part}"), exist_ok=True)
+            with open(draft, "wb") as file:
+                file.write(content)
+        os.makedirs(f"{place}.new/modules", exist_ok=True)
+        os.rename(f"{place}.new", place)
+    return name
 
 
 def _name(path: str) -> str:

@@ -105,6 +105,7 @@ def build_mounts(wanted: MountRequest) -> MountResult:
     secrets = [f"{real_home}/{name}" for name in LISTS["home_secrets"]] + LISTS["system_secrets"]
     environments = (os.path.realpath(one.source) for one in wanted.overlays if one.source == one.path)
     secrets += _tool_secrets({*found.shown, *environments} - found.system)
+    secrets += _tool_secrets(one.source for one in wanted.host_programs if one.kind == MountKind.RO_BIND)
     secrets += (f"{source}/{name}" for source in wanted.copied.values() for name in LISTS["environment_secrets"])
     masked = hidden | ({os.path.realpath(path) for path in secrets if os.path.lexists(path)} - named.shown)
     around = {folder for path in masked for folder in ancestors(path)}
@@ -142,7 +143,10 @@ def build_mounts(wanted: MountRequest) -> MountResult:
         ),
     ]
     for one in wanted.host_programs:
-        entries += _without(out_of_place, around, one.path, one.source) if one.kind == MountKind.RO_BIND else [one]
+        if one.kind != MountKind.RO_BIND:
+            entries.append(one)
+        elif not one.source.startswith((*never, *below_masked)):
+            entries += _without(out_of_place, around, one.path, one.source)
     if wanted.files:
         taken_paths = {entry.path for entry in entries if entry.kind != MountKind.TMPFS}
         free = (path for path in wanted.files if taken_paths.isdisjoint((path, *ancestors(path))))
@@ -152,7 +156,9 @@ def build_mounts(wanted: MountRequest) -> MountResult:
     needed = tuple(entries[number] for number in _needed(tuple(entry[:2] for entry in entries)))
     show = functools.partial(_without, out_of_place, around)
     rest = overlays.Surroundings(needed, inside_home, out_of_place, named.shown, found.is_shared, show)
-    mounts = (*needed, *overlays.mounts(wanted.overlays, rest), *_covers(needed, wanted.covers, wanted.image))
+    copies = overlays.mounts(wanted.overlays, rest)
+    copies = image_root.fitted(wanted.image.root, copies) if wanted.image else copies
+    mounts = (*needed, *copies, *_covers(needed, wanted.covers, wanted.image))
     spec = SandboxSpec(mounts, wanted.storage, wanted.network, backend=wanted.backend)
     spec = spec._replace(limits=wanted.limits, watch=wanted.watch, image=wanted.image)
     if CAPABILITIES[wanted.backend].own_kernel:

@@ -41,6 +41,11 @@ def _mode(path: str) -> int:
         return 0
 
 
+def is_reserved(path: str) -> bool:
+    """Tell whether a path is one that the sandbox has of its own, whatever its image has there."""
+    return any(f"{path}/".startswith(f"{own}/") for own in _NEVER_THE_IMAGES)
+
+
 def has_file(root: str, path: str) -> bool:
     return stat.S_ISREG(resolve(root, path)[1])
 
@@ -60,12 +65,12 @@ def fitted(root: str, entries: Iterable[Mount]) -> Iterator[Mount]:
     Drop the host's links where the image has something of its own.
     """
     for entry in entries:
-        if any(f"{entry.path}/".startswith(f"{own}/") for own in _NEVER_THE_IMAGES):
+        if is_reserved(entry.path):
             yield entry
             continue
         folder, _, name = entry.path.rpartition("/")
         path = f"{resolve(root, folder)[0].rstrip('/')}/{name}"
-        if any(f"{path}/".startswith(f"{own}/") for own in _NEVER_THE_IMAGES):
+        if is_reserved(path):
             path = entry.path
         if entry.kind != MountKind.SYMLINK or not _mode(root + path):
             yield entry._replace(path=path)

@@ -1,15 +1,163 @@
-"""`run --image`."""
+"""`run --image`, from a real registry."""
 
-from support import registry as images
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support import agents, roots
+from support.backends import choose
+from support.model import DONE, Model
+from support.registry import busybox_root, install, layer, symlink
+from support.servers import API
+from support.user import need, write
 
 
-def test_a_task_has_the_image_as_its_system(user, registry):
-    root = images.busybox_root(user.place / "root", "git")
-    registry.push("a", root)
-    digest = images.install(user, root, "dev", env={"FROM_IMAGE": "yes"})
-    said = user.inside(
-        "cat /etc/os-release; echo $FROM_IMAGE; test ! -e /usr/bin/python3; touch work", "--image=dev", "--name=t"
+@pytest.fixture
+def root(place):
+    return busybox_root(place / "root")
+
+
+def images(user):
+    return {one["name"]: one for one in json.loads(user.ag("image", "ls", "--json").stdout)}
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("kind", ["jail", *(pytest.param(one, marks=pytest.mark.slow) for one in ("gvisor", "qemu"))])
+def test_an_image_with_no_git_libc_or_python_runs_a_task(user, registry, root, network, kind):
+    server = network()
+    choose(user, kind)
+    host_only = write(user.home / "bin/host-only", "#!/bin/sh\n", 0o755)
+    user.add_to_path(host_only.parent)
+    own = layer(
+        ("opt/tools/only-here", "#!/bin/sh\necho $GREETING"),
+        ("usr/share/roots.pem", "the image's own"),
+        symlink("etc/ssl/cert.pem", "/usr/share/roots.pem"),
+        symlink("leak", user.home),
     )
-    assert said == "ID=test-image\nyes"
-    assert "work" in user.files_on("agentguard/t")
-    assert (user.show("t")["image"], user.show("t")["image_digest"]) == ("dev", digest)
+    reference = registry.push("team/dev:1", root, own, env=["PATH=/opt/tools:/bin", "GREETING=hello", "HOME=/root"])
+    user.ag("image", "pull", reference, *(["--kernel", roots.kernel()] if kind == "qemu" else []))
+    script = f"""
+        only-here; cat /etc/os-release; echo $HOME
+        test ! -e {host_only}; test ! -e /leak/bin/host-only; test ! -e /usr/bin/python3
+        if touch /opt/tools/new /etc/os-release 2>/dev/null; then exit 1; fi
+        cmp /etc/ssl/cert.pem $SSL_CERT_FILE
+        git ls-remote https://{API}/a.git >/dev/null 2>&1 || :
+        $SHELL -c '[[ -n $BASH_VERSION ]]'
+        git clone -q . /tmp/clone
+        touch work; git add work; git commit -qm 'In the image'; touch uncommitted
+    """
+    done = user.ag("run", "--name=t", "--image", reference, "sh", "-ec", script)
+    assert done.stdout == f"hello\nID=test-image\n{user.home}\n"
+    assert [one.path.partition("?")[0] for one in server.requests][:1] == ["/a.git/info/refs"]
+    assert {"work", "uncommitted"} <= user.files_on("agentguard/t")
+    assert "the tools of this machine" in done.stderr
+
+
+def test_a_task_keeps_the_image_that_it_began_with(user, registry, root):
+    reference = registry.push("dev", root, layer(("version", "first")))
+    said = user.ag("run", "--image", reference, "true", status=125).stderr
+    assert f"Fix: agentguard image pull {reference}" in said
+    user.ag("image", "pull", reference, "--name=dev")
+    user.commit({".agentguard.toml": 'image = "dev"'})
+    assert "Ignored: image" in user.ag("run", "--rm", "test", "!", "-e", "/version").stderr
+    user.ag("trust", "--yes")
+    task = user.task("cat /version > seen")
+    assert (task["image"], task["image_digest"]) == ("dev", images(user)["dev"]["digest"])
+
+    registry.push("dev", root, layer(("version", "second")))
+    user.ag("image", "pull", reference, "--name=dev")
+    assert user.inside("cat /version", "--rm") == "second"
+    user.ag("image", "rm", "dev")
+    user.ag("image", "rm", reference)
+    assert [one["tasks"] for one in images(user).values()] == [["t"]]
+    for command in (["resume", "t"], ["check", "t"], ["fork", "--name=f", "t"]):
+        assert user.ag(*command, "--", "cat", "/version").stdout.startswith("first")
+
+    user.ag("rm", "--force", "t", "f")
+    assert len(json.loads(user.ag("gc", "--json").stdout)["images"]) == 1
+    assert list(user.data.glob("image-store/*/*")) == []
+
+
+def test_a_directory_becomes_an_image_with_no_kernel_and_commands_add_to_it(user, root, network):
+    server = network()
+    key = write(root / "etc/key", "secret")
+    (root / "home").symlink_to("var/home")
+    assert json.loads(user.ag("image", "build", "--name=base", "--from", root, "--json").stdout)["made"] == ["root"]
+    script = f"""set -e; id -u; mkdir -m 0 /new; echo added > /new/file; chown 5:5 /new/file; chmod 4755 /new/file
+        mkfifo /new/pipe; rm /etc/key; test -z "$API_KEY"; test ! -e {user.repo}
+        wget -qO /new/fetched http://other.example.test/package; ! wget -q http://denied.test/"""
+    built = user.ag("image", "build", "--name=dev", "--from=base", "--run", script)
+    assert ("\n0\n" in built.stderr, "403" in built.stderr, len(server.requests)) == (True, True, 1), built.stderr
+    failed = user.ag("image", "build", "--name=dev", "--from=dev", "--run", "rm -r /new; exit 7", status=125)
+    assert "status 7" in failed.stderr
+    seen = user.inside("cat /new/file; stat -c %a /new/file; ls /new; id -u", "--image=dev", "--rm").split()
+    assert (seen[:-1], seen[-1] != "0") == (["added", "755", "fetched", "file"], True)
+    assert user.inside("test ! -e /new; cat /etc/key", "--image=base", "--rm") == "secret"
+
+    user.config(f'credentials.K = {{ hosts = ["a.test"], source = "file:{key}" }}')
+    assert f"holds {key}, which this task must not see" in user.ag("run", "--image=base", "true", status=125).stderr
+    assert (set(images(user)), user.tasks()) == ({"base", "dev"}, [])
+
+
+def musl(root):
+    loader = next(Path("/lib").glob("ld-musl-*.so.1"), None) or pytest.skip("not installed: musl")
+    write(root / "lib" / loader.name, loader.read_bytes(), 0o755)
+
+
+def glibc(root):
+    roots.add(root, need("true"))
+    for name in ("lib", "lib64"):
+        (root / name).symlink_to(f"usr/{name}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("libc", [musl, glibc])
+@agents.each_agent
+def test_the_users_agent_comes_along(user, root, serve, certificates, agent, libc):
+    if agent is agents.AIDER:
+        pytest.skip("it needs the host's Python")
+    libc(root)
+    install(user, root, "dev")
+    agents.install(user, agent, serve(Model(f"cp /etc/os-release seen && {agents.COMMIT}"), certificates), certificates)
+    assert DONE in user.ag("run", "--name=t", "--image=dev", *agent.start, *agent.one_shot, "Do the work").stdout
+    assert user.git("show", "agentguard/t:seen") == "ID=test-image"
+
+
+@pytest.mark.slow
+def test_which_agent_runs_or_why_none_does(user, root):
+    glibc(root)
+    install(user, root, "dev")
+    write(user.home / ".config/agentguard/profiles/mine.toml", 'agent.command = "mine"')
+    package = user.home / "npm/lib/node_modules/mine"
+    write(package / "child.js", "console.log('forked', require('fs').readFileSync('/etc/os-release', 'utf8'))")
+    write(package / ".npmrc", "a token")
+    main = (
+        "require('child_process').fork(__dirname + '/child.js'); console.log(require('fs').readdirSync(__dirname) + '')"
+    )
+    write(package / "main.js", f"#!/usr/bin/env node\n{main}", 0o755)
+    (program := user.home / "npm/bin/mine").parent.mkdir()
+    program.symlink_to(package / "main.js")
+    user.add_to_path(program.parent, Path(need("node")).parent)
+    for word in ("mine", program):
+        assert user.ag("run", "--image=dev", word).stdout.split() == ["child.js,main.js", "forked", "ID=test-image"]
+
+    write(package / "main.js", "#!/usr/bin/python3\n")
+    said = user.ag("run", "--image=dev", "mine", status=127).stderr
+    assert "neither a native program nor a script for Node" in said and "--from dev --run" in said
+    write(root / "bin/mine", "#!/bin/sh\necho its own", 0o755)
+    install(user, root, "dev")
+    assert user.ag("run", "--image=dev", "mine").stdout == "its own\n"
+    shutil.rmtree(root / "bin")
+    install(user, root, "dev")
+    assert "has no /bin/sh" in user.ag("run", "--image=dev", "true", status=125).stderr
+
+
+@pytest.mark.slow
+def test_an_environment_of_the_hosts_python_is_left_out_and_said_once(user, root):
+    install(user, root, "dev")
+    user.commit({".gitignore": ".venv\nnode_modules\n"})
+    user.sh("python3 -m venv --without-pip .venv; mkdir node_modules; touch node_modules/a")
+    said = [user.ag("run", "--image=dev", "sh", "-ec", "test ! -e .venv; test -e node_modules/a") for _ in range(2)]
+    assert ["the environment .venv" in one.stderr for one in said] == [True, False]

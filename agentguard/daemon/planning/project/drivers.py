@@ -109,6 +109,8 @@ def _obstacle(project: Project, name: str, command: str, named: scripts.NamedFil
         return "it seems to need a secret", ""
     if scripts.without_secrets(project, text)[0] != text:
         return "it has a secret in it", ""
+    if project.policy.image:
+        return "the image has programs of its own", ""
     if CAPABILITIES[project.policy.backend].own_programs:
         return "this back end has programs of its own", ""
     if needed := _variable_or_file(project, text, own, named):

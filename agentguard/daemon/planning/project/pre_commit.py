@@ -39,6 +39,8 @@ def add(project: Project, setup: ProjectSetup, hooks: str, own_hooks: str) -> No
         setup.left_out.append(LeftOut(what, "you have not installed them yet", "pre-commit install-hooks"))
     if rows and not project.shows_host_paths:
         setup.left_out.append(LeftOut(_WHAT, "the profile shows no path of this machine", "git.hooks = false"))
+    elif rows and project.policy.image:
+        setup.left_out.append(LeftOut(_WHAT, "they run on this machine's interpreters", "have `setup` install them"))
     elif rows:
         setup.home_files[f"{_STORE_INSIDE}/db.db"] = _database(rows)
         for _, _, folder in rows:

@@ -58,6 +58,7 @@ def _confine(link: frames.BlockingChannel, filters: SeccompFilters) -> tuple[lis
     spec = SandboxSpec(
         entries, request["storage"], request["network"], skip_landlock_and_seccomp=request["skip_landlock_and_seccomp"]
     )
+    spec = spec._replace(writable_root=request["writable_root"])
     limits = ResourceLimits(*request["limits"])
     syscalls.unshare(syscalls.CLONE_NEWCGROUP)  # only now that the daemon has moved us into our own cgroup
     masks = _socket_masks(spec, host_sockets) if host_sockets is not None else ()
@@ -66,15 +67,16 @@ def _confine(link: frames.BlockingChannel, filters: SeccompFilters) -> tuple[lis
     descriptors = {name: os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in ("mnt", "net", "ipc")}
     # A user namespace of its own, made last: it owns none of the other namespaces, and its mounts
     # are locked together, so even a process that regained capabilities could not undo them.
-    namespaces.enter_user_namespace(os.open("/proc", os.O_PATH))
-    syscalls.drop_capabilities()
+    namespaces.enter_user_namespace(os.open("/proc", os.O_PATH), as_root=bool(spec.writable_root))
+    # In this namespace the two capabilities of a build apply only to files that are the user's own.
+    syscalls.drop_capabilities(*(syscalls.CAP_DAC_OVERRIDE, syscalls.CAP_FOWNER) if spec.writable_root else ())
     rlimits.apply(limits)
     pinned = request["pin"] and rlimits.pin(limits.cpus)
     # The command runs as the same user, and must not read this process or take its channel.
     syscalls.prctl(syscalls.PR_SET_DUMPABLE, 0)
     # Landlock and seccomp both demand this.
     syscalls.prctl(syscalls.PR_SET_NO_NEW_PRIVS, 1)
-    enforced = ["namespaces", "mounts", "network", "no-capabilities", "no-new-privs"]
+    enforced = ["namespaces", "mounts", "network", *["no-capabilities"] * (not spec.writable_root), "no-new-privs"]
     missing_protections = [
         f"The task has no copy of {entry.source}: overlayfs failed ({reason}). XDG_DATA_HOME must be on a local disk."
         for entry, reason in failed.items()
@@ -95,6 +97,8 @@ def _confine(link: frames.BlockingChannel, filters: SeccompFilters) -> tuple[lis
             "Landlock cannot guard Unix sockets here (it needs Linux 7.1): those found in read-only paths "
             "are masked, but one made there later can be reached."
         )
+    if spec.writable_root:
+        filters.load_for_build()
     # Last, since it forbids most of the above.
     if (listener := filters.load(Watch(request["watch"]), pinned=pinned)) is not None:
         descriptors["calls"] = listener

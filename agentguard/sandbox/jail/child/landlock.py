@@ -27,6 +27,8 @@ def restrict(spec: SandboxSpec, abi: int) -> None:
     ruleset.allow("/", rules=FSAccess.READ_DIR)
     files = FSAccess.all_file() & ~FSAccess.EXECUTE
     ruleset.allow("/proc", "/dev/pts", *(f"/dev/{name}" for name in DEVICES), rules=files)
+    if spec.writable_root:
+        ruleset.allow("/", rules=everything & ~(FSAccess.MAKE_CHAR | FSAccess.MAKE_BLOCK))
     for entry in spec.entries:
         if entry.kind in (MountKind.VOLUME, MountKind.TMPFS, MountKind.OVERLAY):
             ruleset.allow(entry.path, rules=everything & ~(FSAccess.MAKE_CHAR | FSAccess.MAKE_BLOCK))

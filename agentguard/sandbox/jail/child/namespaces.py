@@ -18,14 +18,14 @@ _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 0x1
 
 
-def enter_user_namespace(proc: int) -> None:
+def enter_user_namespace(proc: int, *, as_root: bool = False) -> None:
     """Become the only user of a new user namespace. `proc` is a descriptor of a /proc mount."""
     uid, gid = os.getuid(), os.getgid()
     syscalls.unshare(syscalls.CLONE_NEWUSER)
     for name, content in (
         ("setgroups", "deny"),
-        ("uid_map", f"{inside_id(uid)} {uid} 1"),
-        ("gid_map", f"{inside_id(gid)} {gid} 1"),
+        ("uid_map", f"{0 if as_root else inside_id(uid)} {uid} 1"),
+        ("gid_map", f"{0 if as_root else inside_id(gid)} {gid} 1"),
     ):
         fd = os.open(f"self/{name}", os.O_WRONLY, dir_fd=proc)
         try:

@@ -26,7 +26,8 @@ _DEVICE_LINKS = {
 # These are world-readable, yet reveal the user's keys, other processes or the boot arguments.
 _TELLING = frozenset({"keys", "key-users", "sched_debug", "timer_list", "latency_stats", "cmdline"})
 _MEMORY_SIZE = "25%"
-_EMPTY_FILE = ".empty"
+_IN_MEMORY = ("/dev", "/run")  # of a writable root, which is not to keep their mount points
+_EMPTY_FILE = ".agentguard-empty"
 _DIRECTORY = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -48,7 +49,7 @@ def build(spec: SandboxSpec) -> dict[Mount, str]:
                 sources[number] = overlayfs.mount(entry, (one.source for one in whiteouts), spec.storage, _WRITABLE)
             except OSError as error:
                 failed[entry] = str(error.strerror)
-    root = _Root()
+    root = _Root(spec.writable_root)
     root.add_dev()
     root.add_proc(masked=not spec.skip_landlock_and_seccomp)
     for entry, source in zip(spec.entries, sources, strict=True):
@@ -97,15 +98,20 @@ def _open_source(entry: Mount, storage: str) -> int | None:
 
 
 class _Root:
-    def __init__(self) -> None:
-        self._fd = syscalls.fsmount("tmpfs", _WRITABLE, mode="755")
+    def __init__(self, writable: str) -> None:
+        """Start from nothing, or from the host's directory `writable`."""
+        self._fd = syscalls.open_tree(writable) if writable else syscalls.fsmount("tmpfs", _WRITABLE, mode="755")
+        if writable:
+            syscalls.mount_setattr(self._fd, _WRITABLE, recursive=True)
         staging = os.open("/tmp", os.O_PATH | os.O_DIRECTORY)
         syscalls.move_mount(self._fd, staging, about="the new root")
         os.close(staging)
-        os.close(os.open(_EMPTY_FILE, os.O_CREAT | os.O_WRONLY, 0o444, dir_fd=self._fd))
+        os.close(os.open(_EMPTY_FILE, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o444, dir_fd=self._fd))
         # Writable only while mount points are being made in them.
-        self._to_seal = [self._fd]
+        self._to_seal = [] if writable else [self._fd]
         self._last_parent: tuple[list[str], int] = [], os.dup(self._fd)
+        for path in _IN_MEMORY if writable else ():
+            self._attach(syscalls.fsmount("tmpfs", _WRITABLE, mode="755", size=_MEMORY_SIZE), path)
 
     def add(self, entry: Mount, source: int | None) -> None:
         if source is not None:

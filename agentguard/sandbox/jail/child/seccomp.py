@@ -94,6 +94,13 @@ class SeccompFilters:
             ) from None
         return listener
 
+    def load_for_build(self) -> None:
+        """Load a filter by which the calls that need a second user succeed, and do nothing."""
+        program = self._new(self._library.ALLOW)
+        for number in self._numbered([self._rules["build"]]):
+            program.add_rule(self._library.ERRNO(0), number)
+        syscalls.set_seccomp_filter(export_bpf(program))
+
     def _new(self, default: int) -> Any:
         program = self._library.SyscallFilter(default)
         # Another ABI numbers its calls differently, and would slip past every rule.
