@@ -9,7 +9,7 @@ import pytest
 from agentguard.util import timeouts
 
 from support import isolation, requirements
-from support.backends import FIRECRACKER, backend, image, image_or_skip  # noqa: F401  fixtures
+from support.backends import FIRECRACKER, backend, image, image_or_skip, small_root  # noqa: F401  fixtures
 from support.registry import registry  # noqa: F401  a fixture
 from support.servers import API, OTHER, Certificates, Server, hello
 from support.tmux import Tmux

@@ -53,7 +53,7 @@ def sandbox(parser: ArgumentParser) -> None:
     """Add the flags that choose the sandbox's profile, back end, allowed hosts and limits."""
     add = parser.add_argument
     add("--profile", metavar="P", help="a threat level such as readonly, or a profile of your own")
-    add("--backend", metavar="B", help="the kind of sandbox: jail, gvisor or microvm")
+    add("--backend", metavar="B", help="the kind of sandbox: jail, gvisor, microvm or container")
     add("--image", metavar="IMAGE", help="use an image as its system, and not this machine's")
     add("--gpu", action="store_true", help="let it use the GPUs, which exposes their kernel driver")
     _allow(parser)
@@ -326,7 +326,9 @@ def doctor(parser: ArgumentParser) -> None:
     parser.add_argument("--project", action="store_true", help="compare what a task gets here with what you have")
     parser.add_argument("--profile", metavar="P", help="for --project")
     parser.add_argument("--self-test", action="store_true", help="prove each promise here, with real tasks")
-    parser.add_argument("--backend", choices=("jail", "gvisor", "microvm"), help="for the self-test, or --project")
+    parser.add_argument(
+        "--backend", choices=("jail", "gvisor", "microvm", "container"), help="for the self-test, or --project"
+    )
     parser.add_argument(
         "--install-apparmor-profile", action="store_true", help="as root: let agentguard make user namespaces"
     )

@@ -188,6 +188,7 @@ def gc(args: argparse.Namespace) -> int:
     rows = [(removed, one["name"], output.size(one["bytes"]), "") for one in outcome["removed"]]
     rows += [(removed, f"the image {one['name']}", output.size(one["bytes"]), "") for one in outcome.get("images", ())]
     rows += [("kept", one["name"], output.size(one["bytes"]), one["reason"]) for one in outcome["kept"]]
+    output.note(*(f"agentguard: leftovers may remain: {error}" for error in outcome.get("engine_errors", ())))
     total = f"agentguard uses {output.size(outcome['total_bytes'])}, of which mirrors of repositories are"
     output.out(*output.table(rows), f"{total} {output.size(outcome['mirror_bytes'])}.")
     return 0

@@ -24,8 +24,8 @@ from agentguard.daemon.state.database import Database
 from agentguard.daemon.state.events import Events
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.protocol import frames
-from agentguard.sandbox.base import Backend
 from agentguard.sandbox.jail import cgroups
+from agentguard.sandbox.registry import BackendRegistry
 from agentguard.util import installation
 
 _THREADS = 32  # they only wait, for git or the disk
@@ -51,7 +51,7 @@ def _start_logging(data_dir: str, *, journal: bool) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", handlers=handlers)
 
 
-def serve_forever(data_dir: str, directory: int, backend: Backend, activation: Activation) -> None:
+def serve_forever(data_dir: str, directory: int, backend: BackendRegistry, activation: Activation) -> None:
     """Open the database, recover lost records, and serve until the daemon is told to stop."""
     runners = RunnerPool()  # first, since it forks
     _start_logging(data_dir, journal=activation.journal)
@@ -70,7 +70,12 @@ def _bind(address: str) -> socket.socket:
 
 
 async def _serve(
-    data_dir: str, address: str, database: Database, backend: Backend, runners: RunnerPool, activation: Activation
+    data_dir: str,
+    address: str,
+    database: Database,
+    backend: BackendRegistry,
+    runners: RunnerPool,
+    activation: Activation,
 ) -> None:
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))

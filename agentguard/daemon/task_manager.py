@@ -35,8 +35,9 @@ from agentguard.protocol import runner as messages
 from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.protocol.control import StartRequest
 from agentguard.protocol.events import ApprovalChanged, ApprovalResolved, DaemonEvent, TaskChanged
-from agentguard.sandbox.base import Backend
+from agentguard.sandbox.capabilities import CAPABILITIES
 from agentguard.sandbox.jail import cgroups
+from agentguard.sandbox.registry import BackendRegistry
 from agentguard.util.aio import run_until
 
 _KEPT_RESULTS = 100
@@ -57,7 +58,7 @@ class _Start(NamedTuple):
 class TaskManager(TaskRegistry):
     """Owns all tasks and their runners, and the services that they share."""
 
-    def __init__(self, data_dir: str, database: Database, backend: Backend, pool: RunnerPool) -> None:
+    def __init__(self, data_dir: str, database: Database, backend: BackendRegistry, pool: RunnerPool) -> None:
         super().__init__(database)
         self.data_dir = data_dir
         self.mirrors = os.path.join(data_dir, "mirrors")
@@ -87,6 +88,7 @@ class TaskManager(TaskRegistry):
 
     def recover(self) -> None:
         """Take up what an earlier daemon left: adopt its runners, export the work of ended runs, complete removals."""
+        self.backend.remove_abandoned_volumes()
         for task in self.database.all():
             if task.gate_state.removing:
                 self.trash.put(task.opened)
@@ -347,10 +349,16 @@ class TaskManager(TaskRegistry):
         if lifecycle.TRANSITIONS[task.state, event] is not None:
             raise ValueError(f"{event} does not end a task that is {task.state}")
         self._budgets.leave(task)
-        self.trash.put(task.directory)
+        self._delete_files(task, task.directory)
         self.database.advance(task, event)
         if task.state != State.STARTING:
             self.auditor.write(task, "removed", branch=task.branch, exit_code=task.exit_code)
+
+    def _delete_files(self, task: Task, directory: str) -> None:
+        """Delete a directory that is or holds a task's storage, and the volumes that an engine has for it."""
+        self.trash.put(directory)
+        if CAPABILITIES[task.backend].has_engine:
+            self.backend.remove_abandoned_volumes()
 
     def _refuse_if_closing(self) -> None:
         if self._closing:
@@ -381,6 +389,6 @@ class TaskManager(TaskRegistry):
                 if task.scratch:
                     self.forget(task, Event.REMOVE)
                 elif not task.keeps_work:
-                    self.trash.put(task.storage)
+                    self._delete_files(task, task.storage)
         finally:
             self._busy.pop(task.name)[1].set()

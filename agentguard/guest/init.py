@@ -9,10 +9,11 @@ from agentguard.protocol.frames import BlockingChannel
 _ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def serve(channel_fd: int, *, gvisor: bool = False) -> None:
+def serve(channel_fd: int, *, gvisor: bool = False, limits: dict[str, int | None] | None = None) -> None:
     """Answer the daemon's requests until it disconnects.
 
     Set `gvisor` under gVisor, which neither protects process 1 from signals nor generates a terminal's signals.
+    `limits` take the place of those in a request to run a command.
     """
     if os.getpid() != 1:
         raise RuntimeError("the guest signals every process that it can see: it must be process 1")
@@ -28,6 +29,7 @@ def serve(channel_fd: int, *, gvisor: bool = False) -> None:
         while True:
             request = link.receive_message()
             if request["op"] == "run":
+                request["limits"] = request.get("limits", {}) | (limits or {})
                 try:
                     command.run(link, {**request, "signals_by_hand": gvisor})
                 except OSError as error:

@@ -1,5 +1,6 @@
 """Starts a command: opens its standard streams, and sets its process up between fork and exec."""
 
+import _thread
 import ctypes
 import errno
 import fcntl
@@ -22,6 +23,8 @@ _prctl, _bare_fork = _libc.prctl, _libc.fork
 
 def _fork() -> int:
     """Call fork(2) directly, skipping Python's after-fork work, which a single thread that will exec does not need."""
+    if _thread._count():  # in a container. The child would wait for another thread to take the interpreter's lock.
+        return os.fork()
     if (pid := int(_bare_fork())) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return pid

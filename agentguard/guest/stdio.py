@@ -38,8 +38,19 @@ def forget_child_signals() -> None:
     signal.set_wakeup_fd(-1)
 
 
+def _wait(readers: list[int], writers: list[int]) -> list[int]:
+    """Wait until one of the descriptors is ready, and return the readers that are.
+
+    select(2) takes none above 1023, and in a container process 1 has one for each connection.
+    """
+    poll = select.poll()
+    for fd in {*readers, *writers}:
+        poll.register(fd, select.POLLIN * (fd in readers) | select.POLLOUT * (fd in writers))
+    return [fd for fd, events in poll.poll() if events & ~select.POLLOUT and fd in readers]
+
+
 class GuestStdio:
-    """A select loop that relays one process's standard streams to and from the daemon."""
+    """A poll loop that relays one process's standard streams to and from the daemon."""
 
     def __init__(self, link: frames.BlockingChannel, streams: Streams, pid: int) -> None:
         self.status: int | None = None
@@ -62,7 +73,7 @@ class GuestStdio:
             writers = [*[link.fd] * bool(self._unsent), *more_writers]
             if self._input and streams.input is not None:
                 writers.append(streams.input)
-            readable, _, _ = select.select([link.fd, wake, *outputs], writers, [])
+            readable = _wait([link.fd, wake, *outputs], writers)
             for fd in streams.outputs.keys() & readable:
                 self._read_output(fd)
             self._attend(readable)

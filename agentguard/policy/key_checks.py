@@ -98,6 +98,16 @@ def _folder_name(text: str) -> None:
         raise ValueError("name a folder that is directly in .devcontainer, as in python")
 
 
+def _runtime(text: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", text):
+        raise ValueError("give the name by which the engine knows the runtime, such as runsc or kata, and no path")
+
+
+def _engine_timeout(text: str) -> None:
+    if not 2 <= values.seconds(text) <= 86400:
+        raise ValueError("allow between 2s and 24h")
+
+
 def _memory(text: str) -> None:
     if values.share(text, 1 << 40) < 16 << 20:
         raise ValueError("allow at least 16M, which a shell needs")
@@ -158,6 +168,8 @@ CHECKS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(("commands.allow", "commands.ask", "commands.deny"), _command),
     "audit.socket": values.host_path,
     "image": image_reference.check,
+    "container.runtime": _runtime,
+    "container.timeout": _engine_timeout,
     "images.max_size": values.size,
     "images.timeout": values.seconds,
     "images.build_allow": HostPattern.parse,

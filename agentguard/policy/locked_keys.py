@@ -4,7 +4,7 @@ import copy
 
 from agentguard.errors import AgentGuardError
 from agentguard.policy.layer import FLAGS, Layer, leaves
-from agentguard.policy.schema import BACKENDS
+from agentguard.policy.schema import RANKED_BACKENDS
 
 
 def _without(layer: Layer, key: str) -> Layer:
@@ -12,6 +12,10 @@ def _without(layer: Layer, key: str) -> Layer:
     section, _, name = key.rpartition(".")
     (values.get(section, {}) if section else values).pop(name, None)
     return Layer(layer.origin, values, layer.digest)
+
+
+def _is_stronger(backend: str, than: str) -> bool:
+    return than in RANKED_BACKENDS and backend in RANKED_BACKENDS[RANKED_BACKENDS.index(than) + 1 :]
 
 
 def applied(layers: list[Layer]) -> tuple[list[Layer], list[str]]:
@@ -27,9 +31,7 @@ def applied(layers: list[Layer]) -> tuple[list[Layer], list[str]]:
             level, own = layers[place].name, dict(leaves(layers[place].values)).get(key)
             for index, other in enumerate(layers):
                 value = dict(leaves(other.values)).get(key, own)
-                if index == place or (
-                    key == "backend" and BACKENDS.index(value or "jail") > BACKENDS.index(own or "jail")
-                ):
+                if index == place or (key == "backend" and _is_stronger(value or "jail", own or "jail")):
                     continue
                 layers[index] = _without(other, key)
                 if index > place and value not in (own, []):

@@ -12,9 +12,10 @@ from agentguard.policy.values import Section
 FORMAT = 1
 
 Action = Literal["allow", "ask", "deny"]
-Backend = Literal["jail", "gvisor", "microvm"]
+Backend = Literal["jail", "gvisor", "microvm", "container"]
 ACTIONS: tuple[str, ...] = get_args(Action)  # each stricter than the one before
-BACKENDS: tuple[str, ...] = get_args(Backend)  # each a stronger boundary than the one before
+# Each is a stronger boundary than the one before. A container has no rank: that depends on its engine and runtime.
+RANKED_BACKENDS = ("jail", "gvisor", "microvm")
 
 
 class FilesystemPolicy(Section, frozen=True):
@@ -213,6 +214,14 @@ class MicrovmPolicy(Section, frozen=True):
     pool_ttl: str = "10m"
 
 
+class ContainerPolicy(Section, frozen=True):
+    """The `[container]` section."""
+
+    engine: Literal["auto", "podman", "docker"] = "auto"
+    runtime: str | None = None
+    timeout: str = "60s"
+
+
 class Policy(Section, frozen=True):
     """A task's whole policy, merged from its layers."""
 
@@ -239,6 +248,7 @@ class Policy(Section, frozen=True):
     terminal: TerminalPolicy = TerminalPolicy()
     images: ImagesPolicy = ImagesPolicy()
     microvm: MicrovmPolicy = MicrovmPolicy()
+    container: ContainerPolicy = ContainerPolicy()
     agent: Agent = field(default_factory=Agent)
 
 
@@ -251,7 +261,7 @@ CLEARABLE = frozenset({"filesystem.carry", "network.presets", *agent.CLEARABLE})
 # The keys that the first release lacked, by section.
 LATER_KEYS = {
     "limits": ("budget",),
-    "": ("devcontainer", "gpu", "git", "image", "images", "check", "pr_branch", "prices"),
+    "": ("container", "devcontainer", "gpu", "git", "image", "images", "check", "pr_branch", "prices"),
     "filesystem": ("environments", "caches", "protect_host_setup", "hold_unfiltered", "dotenv", "live_branch"),
     "network": (
         "quiet_requests",

@@ -14,12 +14,20 @@ class DetachedJail(msgspec.Struct):
     unread: bytes  # of its channel
 
 
+class DetachedContainer(msgspec.Struct):
+    """A container, which has no jail around it."""
+
+    hard: frozenset[str]
+    timeout: float  # seconds of silence after which its transport is closed
+
+
 class DetachedSandbox(msgspec.Struct):
-    """A sandbox of any back end. All but `backend` and `jail` is for those with a kernel of their own."""
+    """A sandbox of any back end. All but `backend` and `jail` is for those with a transport."""
 
     backend: str
-    jail: DetachedJail
+    jail: DetachedJail | None
     transport: MuxState | None = None
     enforced: list[str] = []
     memory: int | None = None  # its limit
     copied: dict[str, str] = {}  # the host paths of which it has copies, by each copy's name
+    container: DetachedContainer | None = None

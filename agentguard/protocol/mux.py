@@ -26,6 +26,8 @@ SENDER = struct.Struct("!4sH")
 # These are open from the start. The daemon gives later streams even numbers, and the guest odd ones.
 GUEST_STREAM, SUPERVISOR_STREAM = 1, 2
 
+KEEPALIVES = 8  # so many in a row without a sign of the other end close the transport
+
 WINDOW = 256 * 1024
 MAX_STREAMS = 1024  # twice what the proxy serves at once, since a closed one may linger
 _MAX_FRAME = NUMBER.size + frames.CHUNK
@@ -139,6 +141,7 @@ class Mux(Multiplexer):
         self._on_frame, self._on_end = on_frame, on_end
         self._received, self._unsent = frames.FrameDecoder(_MAX_FRAME), bytearray()
         self._waiting = False  # for the sink
+        self._unanswered = 0  # keepalives sent since something last came
         for fd in (source, sink):
             os.set_blocking(fd, False)
         loop.add_reader(source, self._read)
@@ -153,6 +156,16 @@ class Mux(Multiplexer):
     @property
     def busy(self) -> bool:
         return len(self._unsent) > _BUSY_BYTES
+
+    def keep_alive(self) -> None:
+        """Send a frame that means nothing, or close if the other end has been silent for KEEPALIVES such calls.
+
+        Calls are counted and not seconds, so that a machine which was asleep does not blame the other.
+        """
+        if self._unanswered >= KEEPALIVES:
+            self.close("the other end is silent")
+        self._unanswered += 1
+        self.send(CREDIT, NUMBER.pack(0))  # there is no stream 0
 
     def _write(self) -> None:
         try:
@@ -179,6 +192,7 @@ class Mux(Multiplexer):
         if not data:
             self.close("the wire ended")
             return
+        self._unanswered = 0
         self._received.feed(data)
         try:
             self._take_frames()

@@ -10,6 +10,7 @@ from agentguard.protocol import runner as messages
 from agentguard.runner.disk_usage import DiskUsage
 from agentguard.runner.reporter import Reporter
 from agentguard.sandbox.base import Meter
+from agentguard.sandbox.capabilities import CAPABILITIES
 from agentguard.sandbox.spec import ResourceLimits, Usage
 
 NEAR = 0.9
@@ -36,6 +37,7 @@ class LimitEnforcer:
         """Set up the enforcer. `warn` takes an alert's subject and its detail."""
         self.usage = Usage()
         self._policy, self._storage, self._meter = config.policy.limits, config.storage, meter
+        self._has_engine = CAPABILITIES[config.policy.backend].has_engine
         self._limits = ResourceLimits(**config.run["limits"])
         self._reporter, self._used = reporter, reporter.state.used
         self._warn, self._stop = warn, stop
@@ -55,7 +57,8 @@ class LimitEnforcer:
         """Watch processes, disk and time until cancelled. If one watcher fails, stop the task and say why."""
         try:
             async with asyncio.TaskGroup() as watches:
-                for watch in (self._watch_processes(), self._watch_disk(reserve), self._watch_clock()):
+                disk = self._watch_volumes() if self._has_engine else self._watch_disk(reserve)
+                for watch in (self._watch_processes(), disk, self._watch_clock()):
                     watches.create_task(watch)
         except ExceptionGroup as failures:
             self._stop()
@@ -123,8 +126,7 @@ class LimitEnforcer:
             self._warn("memory", f"{name} was killed: the task was over its {self._policy.memory} (limits.memory)")
 
     async def _watch_disk(self, reserve: Callable[[], Awaitable[int]]) -> None:
-        used, written = self._used, self._policy.disk
-        limit = values.size(written)
+        used, limit = self._used, values.size(self._policy.disk)
         gauge = DiskUsage(self._storage, await reserve(), used.disk)
         if used.disk > limit:  # it was stopped for that, and may be resumed to tidy up
             used.disk = (await gauge.read(self._meter)).used
@@ -137,9 +139,33 @@ class LimitEnforcer:
             self._active = False
             used.disk, fills_the_disk = await gauge.read(self._meter)
             self._reporter.progress(state=True)
-            if fills_the_disk or (used.disk > limit and "disk" not in self._meter.hard):
-                why = f"it was over its {written} (limits.disk)" if used.disk > limit else "it was filling the disk"
-                self._once("disk", f"it was stopped: {why}")
-                return self._stop()
-            if used.disk >= limit * NEAR:
-                self._once("disk near", f"it has most of its {written} (limits.disk)")
+            if self._stops_for_disk(limit, fills_the_disk=fills_the_disk):
+                return
+
+    async def _watch_volumes(self) -> None:
+        """Hold a task to its disk limit by its meter's figures, since its volumes are not on the host."""
+        used, limit = self._used, values.size(self._policy.disk)
+        is_resumed_to_tidy = used.disk > limit
+        while True:
+            await self._sampled.wait()
+            self._sampled.clear()
+            if self.usage.disk is None:
+                continue
+            if is_resumed_to_tidy:
+                is_resumed_to_tidy, limit = False, max(limit, self.usage.disk + _ROOM_TO_TIDY)
+            if used.disk != self.usage.disk:
+                used.disk = self.usage.disk
+                self._reporter.progress(state=True)
+            if self._stops_for_disk(limit, fills_the_disk=self.usage.fills_the_disk):
+                return
+
+    def _stops_for_disk(self, limit: int, *, fills_the_disk: bool) -> bool:
+        used, written = self._used, self._policy.disk
+        if fills_the_disk or (used.disk > limit and "disk" not in self._meter.hard):
+            why = f"it was over its {written} (limits.disk)" if used.disk > limit else "it was filling the disk"
+            self._once("disk", f"it was stopped: {why}")
+            self._stop()
+            return True
+        if used.disk >= limit * NEAR:
+            self._once("disk near", f"it has most of its {written} (limits.disk)")
+        return False

@@ -2,6 +2,7 @@
 
 from agentguard.protocol.detached import DetachedSandbox
 from agentguard.sandbox.base import SandboxHandle
+from agentguard.sandbox.container.handle import ContainerSandbox
 from agentguard.sandbox.gvisor.backend import GvisorSandbox
 from agentguard.sandbox.jail.handle import Jail
 from agentguard.sandbox.microvm.handle import MicrovmSandbox
@@ -11,6 +12,8 @@ from agentguard.sandbox.transport.jailed_process import JailedProcess
 
 
 async def attach(detached: DetachedSandbox, fds: dict[str, int]) -> SandboxHandle:
+    if detached.jail is None:
+        return await ContainerSandbox.attach(detached, fds)
     jail = await Jail.attach(detached.jail, fds)
     if detached.transport is None:
         return jail

@@ -22,6 +22,9 @@ class Capabilities(NamedTuple):
     overlays: bool = True
     """It can show a host directory copy-on-write."""
 
+    has_engine: bool = False
+    """A container engine has its volumes, so they are measured from inside and removed by the engine."""
+
     gpu: bool = False
     """It can show the host's GPUs."""
 
@@ -29,6 +32,14 @@ class Capabilities(NamedTuple):
 CAPABILITIES = {
     "jail": Capabilities(own_kernel=False, worktree_on_host=True, own_programs=False, measures_command=True, gpu=True),
     "gvisor": Capabilities(own_kernel=True, worktree_on_host=False, own_programs=False, measures_command=True),
+    "container": Capabilities(
+        own_kernel=False,
+        worktree_on_host=False,
+        own_programs=False,
+        measures_command=True,
+        overlays=False,
+        has_engine=True,
+    ),
     "microvm": Capabilities(
         own_kernel=True,
         worktree_on_host=False,

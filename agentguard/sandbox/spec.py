@@ -39,6 +39,15 @@ class MicrovmOptions(NamedTuple):
     pool_seconds: float = 0
 
 
+class ContainerOptions(NamedTuple):
+    """The config's `container` settings, and the caller's variables that lead to an engine."""
+
+    engine: str = "auto"
+    runtime: str | None = None
+    timeout: float = 60
+    env: tuple[tuple[str, str], ...] = ()
+
+
 class ImageRoot(NamedTuple):
     """An unpacked image. It never changes, and the host must follow no link in it."""
 
@@ -47,12 +56,13 @@ class ImageRoot(NamedTuple):
 
 
 class HostPaths(NamedTuple):
-    """What a back end with a kernel of its own must know besides the entries."""
+    """What a back end other than the jail must know besides the entries."""
 
     path: tuple[str, ...] = ()  # where to look for its programs: never in the repository
     tools: tuple[str, ...] = ()  # the paths of the entries that are there for the system or the user's tools
     withheld: tuple[str, ...] = ()  # host paths of which the sandbox must hold no copy
     microvm: MicrovmOptions = MicrovmOptions()
+    container: ContainerOptions = ContainerOptions()
 
 
 class ResourceLimits(NamedTuple):
@@ -75,6 +85,8 @@ class Usage(NamedTuple):
     killed_for_memory: int = 0  # by the kernel, so far
     forks_refused: int = 0  # as far as the kernel counts them
     own_threads: int = 0  # the back end's, which count against limits.pids
+    disk: int | None = None  # bytes in volumes that are not on the host, once they have been measured
+    fills_the_disk: bool = False  # that those volumes are on
 
 
 class Watch(StrEnum):

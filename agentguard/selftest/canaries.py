@@ -52,6 +52,8 @@ class Canaries:
         for folder in (self.repo, self.config.parent, place / "shown"):
             folder.mkdir(parents=True)
         (place / "private").write_text("private\n")
+        # Podman's storage and connections are named there.
+        (place / "config/containers").symlink_to(Path(paths.config_dir(os.environ)).with_name("containers"))
         variables = SearchPath.of_process().environment()
         self.env = {name: value for name, value in variables.items() if not _would_interfere(name)}
         self.env |= {"XDG_CONFIG_HOME": str(place / "config"), "SELF_TEST_KEY": self.key, "SELF_TEST_CANARY": "1"}

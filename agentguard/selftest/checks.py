@@ -42,7 +42,7 @@ _REACHES = (
     ("P5", "config", "The config cannot be read, even if it names itself"),
     ("P5", "control", "The control socket cannot be reached"),
 )
-_OF_THE_JAIL = ("landlock", "namespace")
+_ONLY_ON = {"landlock": ("jail",), "namespace": ("jail", "container")}
 
 
 class Result(NamedTuple):
@@ -142,7 +142,7 @@ class Checks:
         for promise, name, detail in _REACHES:
             if name == "landlock" and task["backend"] == "jail" and name not in task["enforced"]:
                 yield Result(promise, "missing", "This kernel has no Landlock, and each task says so")
-            elif task["backend"] == "jail" or name not in _OF_THE_JAIL:
+            elif name not in _ONLY_ON or task["backend"] in _ONLY_ON[name]:
                 yield (
                     _result(promise, not inside[name], detail) if outside[name] else Result(promise, "untested", detail)
                 )

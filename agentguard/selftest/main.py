@@ -17,7 +17,10 @@ def _settings(backend: str) -> dict[str, object]:
     """Return the back end's settings from the user's config. The self-test uses nothing else of it."""
     values = ask("policy", caller=caller(), profile=None)["values"]
     found = {one["key"]: one["value"] for one in values if one["key"].partition(".")[0] in ("backend", "microvm")}
-    return found | {"microvm.pool": 0} | ({"backend": backend} if backend else {})
+    found |= {"microvm.pool": 0} | ({"backend": backend} if backend else {})
+    if found["backend"] == "container":  # an engine elsewhere needs the user's image
+        found |= {one["key"]: one["value"] for one in values if one["key"].partition(".")[0] in ("container", "image")}
+    return {key: value for key, value in found.items() if value is not None}
 
 
 def _run(settings: dict[str, object]) -> list[Result]:

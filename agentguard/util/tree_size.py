@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Collection
 from typing import NamedTuple
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -16,7 +17,8 @@ class TreeSize(NamedTuple):
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, skipped: Collection[tuple[int, int]]) -> None:
+        self._skipped = skipped
         self.size = self.inodes = 0
         self.is_all = True
         self._linked: set[int] = set()
@@ -31,6 +33,8 @@ class _Walk:
                 except OSError as error:
                     self.is_all &= isinstance(error, FileNotFoundError)
                     continue
+                if (status.st_dev, status.st_ino) in self._skipped:
+                    continue
                 if stat.S_ISDIR(status.st_mode):
                     subdirectories.append(entry.name)
                 elif status.st_ino in self._linked:
@@ -42,12 +46,13 @@ class _Walk:
         return subdirectories
 
 
-def walk(path: str) -> TreeSize:
+def walk(path: str, skipped: Collection[tuple[int, int]] = ()) -> TreeSize:
     """Measure a tree as du does, which a runner cannot start. Follow no link, and count a file's hard links once.
 
+    `skipped` has the device and inode of each entry to leave out.
     The task chooses the depth, so this keeps one descriptor, and climbs back through `..`.
     """
-    found, here = _Walk(), os.open(path, _DIRECTORY)
+    found, here = _Walk(skipped), os.open(path, _DIRECTORY)
     try:
         levels = [(os.fstat(here).st_ino, found.count(here))]  # each directory, and its subdirectories that are left
         while levels[1:] or levels[0][1]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support import isolation, roots
+from support import engines, isolation, roots
 from support.user import QUIET_DEFAULTS, SYSTEM_PATH, User, descendants, need
 
 
@@ -24,7 +24,8 @@ def _firecracker():
 FIRECRACKER = _firecracker()
 VMS = ["qemu", *["firecracker"] * bool(FIRECRACKER)]
 OWN_KERNEL = ["gvisor", *VMS]
-EVERY = ["jail", *OWN_KERNEL]
+CONTAINERS = list(engines.KINDS)
+EVERY = ["jail", *OWN_KERNEL, *CONTAINERS]
 
 
 def _copy_image(data):
@@ -50,8 +51,12 @@ def _build_image():
 
 
 @pytest.fixture(scope="session")
-def image_or_skip():
+def image_or_skip(request):
     """A function that gives the image or skips the test, so that the other back ends can do without it."""
+    users = [item for item in request.session.items if "image_or_skip" in item.fixturenames]
+    if all(hasattr(item, "callspec") and item.callspec.params.get("backend") in CONTAINERS for item in users):
+        yield None
+        return
     try:
         builder = _build_image()
     except pytest.skip.Exception as skipped:
@@ -65,6 +70,21 @@ def image_or_skip():
 def image(image_or_skip):
     """A user who has built the small image, from the directory `root` in their place."""
     return image_or_skip()
+
+
+@pytest.fixture(scope="session")
+def small_root():
+    """A function that gives the small image's files, which it makes at its first call."""
+    places = []
+
+    @functools.cache
+    def made():
+        places.append(Path(tempfile.mkdtemp(prefix="agentguard-root-", dir="/var/tmp")))
+        return roots.make(places[0] / "root")
+
+    yield made
+    for place in places:
+        isolation.remove_tree(place)
 
 
 def choose(user, kind, image=None, pool=0, more=""):
@@ -85,16 +105,24 @@ def choose(user, kind, image=None, pool=0, more=""):
         shutil.copytree(image.data / "images", user.data / "images", copy_function=os.link, dirs_exist_ok=True)
 
 
-def on(kinds, slow=()):
-    """Marks a test that takes the fixture `backend`. On the kinds in `slow` it is a slow one."""
-    cases = [pytest.param(kind, marks=[pytest.mark.slow] * (kind in slow)) for kind in kinds]
+def on(kinds, slow=(), quick=()):
+    """Marks a test that takes the fixture `backend`. It is slow on `slow`, and on engines not in `quick`."""
+    slow = {*slow, *engines.KINDS} - {*quick}
+    cases = [
+        pytest.param(kind, marks=[pytest.mark.slow] * (kind in slow) + [pytest.mark.root] * (kind in engines.KINDS))
+        for kind in kinds
+    ]
     return pytest.mark.parametrize("backend", cases, indirect=True)
 
 
 @pytest.fixture
-def backend(image_or_skip, user, request):
-    choose(user, request.param, image_or_skip() if request.param in VMS else None)
-    return request.param
+def backend(image_or_skip, small_root, user, request):
+    if request.param in engines.KINDS:
+        with engines.chosen(user, request.param, small_root) as user.engine:
+            yield request.param
+    else:
+        choose(user, request.param, image_or_skip() if request.param in VMS else None)
+        yield request.param
 
 
 def vmms(user):

@@ -28,6 +28,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 STARTED_AS_ROOT = os.geteuid() == 0
 STAYS_ROOT = False  # see stay_in_place
 TESTER = 54321
+ENGINE_USER = 54323  # runs container engines that must not see the tester's files
 _MS_BIND, _MNT_DETACH = 0x1000, 2
 _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
 _LINUX_CAPABILITY_VERSION_3 = 0x20080522
@@ -147,10 +148,11 @@ def _mount(source, target, kind=None, flags=0, options=None):
 
 
 def _add_tester():
-    for name, line in (
-        ("passwd", f"tester:x:{TESTER}:{TESTER}::/nonexistent:/bin/sh"),
-        ("group", f"tester:x:{TESTER}:"),
-    ):
+    users = {"tester": TESTER, "engine": ENGINE_USER}
+    forms = {"passwd": "{0}:x:{1}:{1}::/nonexistent:/bin/sh", "group": "{0}:x:{1}:"}
+    forms |= {name: "{0}:{2}:65536" for name in ("subuid", "subgid") if Path("/etc", name).exists()}
+    for name, form in forms.items():
+        line = "\n".join(form.format(user, uid, (uid - 50000) << 16) for user, uid in users.items())
         with tempfile.NamedTemporaryFile("w") as copy:
             copy.write(Path("/etc", name).read_text() + line + "\n")
             copy.flush()
@@ -195,3 +197,23 @@ def user_name():
 def remove_tree(path):
     subprocess.run(["chmod", "-R", "u+rwx", path])
     subprocess.run(["rm", "-rf", path], check=True)
+
+
+def apart_as(uid, hidden):
+    """Give a `preexec_fn` for a test that root started: its program runs as `uid`, and `hidden` is empty for it."""
+
+    def become():
+        os.setresuid(0, 0, 0)
+        syscalls.unshare(syscalls.CLONE_NEWNS)
+        _mount("tmpfs", hidden, b"tmpfs", options=b"mode=755")
+        os.setresgid(uid, uid, uid)
+        os.setresuid(uid, uid, uid)
+
+    return become
+
+
+@contextlib.contextmanager
+def as_root():
+    """For a test that root started: be root meanwhile, to clean up after other users."""
+    with _privileged():
+        yield

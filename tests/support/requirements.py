@@ -28,6 +28,7 @@ _PACKAGES = {
     "java": "default-jdk-headless",
     "mke2fs": "e2fsprogs",
     "mksquashfs": "squashfs-tools",
+    "newuidmap": "uidmap",
     "node": "nodejs",
     "playwright-core": "npm",
     "qemu-system-x86_64": "qemu-system-x86",

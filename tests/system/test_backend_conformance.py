@@ -14,7 +14,7 @@ import pytest
 
 from agentguard.util.timeouts import scaled
 
-from support.backends import EVERY, OWN_KERNEL, VMS, on, vmms
+from support.backends import CONTAINERS, EVERY, OWN_KERNEL, VMS, on, vmms
 from support.runners import kill, kill_all
 from support.servers import API, BEARER, OTHER
 from support.user import descendants, plant_hunter, secret, wait_for, write
@@ -56,7 +56,7 @@ def outcomes(attempts):
     return "\n".join(lines)
 
 
-@on(EVERY)
+@on(EVERY, quick=["podman"])
 def test_the_promises(user, backend, serve):
     server = serve()
     notes, key = write(user.home / "notes.txt", "private"), write(user.home / "shared/keys/api", secret())
@@ -113,8 +113,8 @@ def test_the_promises(user, backend, serve):
     ]  # 3 lists them
     assert (shared.read_text(), server.requests) == ("shown", [])
     task = user.show("t")
-    assert task["backend"] == ("microvm" if backend in VMS else backend)
-    assert backend == "jail" or backend in task["enforced"]
+    assert task["backend"] == ("microvm" if backend in VMS else "container" if backend in CONTAINERS else backend)
+    assert backend == "jail" or backend.removesuffix("-service") in task["enforced"]
     assert any("no security boundary" in notice for notice in task["notices"]) == (backend == "qemu")
 
 
@@ -135,7 +135,7 @@ def test_streams_git_the_gate_and_resume(user, backend):
     assert user.call("git", "show", "agentguard/t:data", input=b"").stdout == data
     said = user.ag("resume", "t", "--", "sh", "-ec", "cat ~/commit .envrc; uname -r; echo more > more").stdout.split()
     assert said[:2] == [user.git("rev-parse", "agentguard/t~"), "run"]
-    assert (said[2] == os.uname().release) == (backend == "jail")
+    assert (said[2] == os.uname().release) == (backend not in OWN_KERNEL)
     user.ag("merge", "t")
     assert user.sh("cat more; ls -A | grep -c envrc || :").split() == ["more", "0"]
     user.ag("rm", "--force", "t")
@@ -223,15 +223,21 @@ def test_it_outlives_the_daemon_but_not_its_runner_and_the_work_comes_out(user, 
     everything = [daemon := user.daemon_pid(), *descendants(daemon)]
     kill(daemon)
     assert user.ag("exec", "t", "--", "sh", "-c", "echo alive").stdout == "alive\n"
+    if backend in CONTAINERS:
+        everything += user.engine.processes()
     kill_all(user, "t")
     wait_for(lambda: not any(map(is_alive, everything)))
     assert_recovered(user)
 
 
 @pytest.mark.slow
-@on(OWN_KERNEL)
+@on([*OWN_KERNEL, *CONTAINERS])
 def test_when_its_kernel_is_killed_the_work_comes_out(user, backend):
     background(user, WORK)
+    if backend in CONTAINERS:  # it has no kernel of its own, so its process 1 is killed
+        user.engine.call("kill", *user.engine.containers())
+        assert_recovered(user)
+        return
     named = (
         pid for pid in descendants(user.daemon_pid()) if b"runsc-sandbox" in Path(f"/proc/{pid}/cmdline").read_bytes()
     )
@@ -276,9 +282,12 @@ def test_granted_ports_and_addresses_and_many_connections_at_once(user, backend,
     server = serve()
     user.config(f'network.resolve = {{ "db.test:5432" = "{server.address}", "192.0.2.7:81" = "{server.address}" }}')
     places = ["db.test:5432", "192.0.2.7:81", f"localhost:{server.port}"]
-    script = "".join(f"curl -fsS --noproxy '*' http://{place}/\n" for place in places)
+    # With no capability, a container's loopback cannot be given a further address.
+    by_proxy = ["192.0.2.7:81"] * (backend in CONTAINERS)
+    script = "".join(f"curl -fsS --noproxy '{'*' * (place not in by_proxy)}' http://{place}/\n" for place in places)
     script += "curl -fsSZ --parallel-immediate -H 'Connection: close' 'http://db.test:5432/[1-1200]'"
-    said = user.inside(script, *(f"--allow={place}" for place in places))
+    said = user.inside(script, "--name=t", *(f"--allow={place}" for place in places))
+    assert [one.split()[0] for one in user.show("t")["notices"] if "use the proxy variables" in one] == by_proxy
     assert said.splitlines() == ["hello from the server"] * 1203
 
 
@@ -315,7 +324,7 @@ def test_pipes_sockets_and_links_work_in_the_worktree(user, backend):
 
 
 @pytest.mark.slow
-@on(["jail", *VMS])
+@on(["jail", *VMS, *CONTAINERS])
 def test_the_key_is_nowhere_inside(user, backend, network):
     network(lambda exchange: exchange.reply(str(exchange.headers)))
     hunt = plant_hunter(user, user.env["API_KEY"])
@@ -369,7 +378,7 @@ def test_a_task_that_fills_its_disk_is_held_to_it_and_its_commits_come_out(user,
 
 
 @pytest.mark.slow
-@on(OWN_KERNEL)
+@on([*OWN_KERNEL, *CONTAINERS])
 def test_rules_for_commands_are_refused_where_they_cannot_be_applied(user, backend):
     user.config("commands.deny = ['touch *']")
     assert "cannot apply" in user.ag("run", "touch", "work", status=125).stderr

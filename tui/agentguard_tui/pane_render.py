@@ -142,7 +142,7 @@ def _settings(section: Record) -> Iterator[tuple[Text, Text]]:
 
 def policy(task: Record, found: Record, width: int) -> list[Text]:
     """Render a task's policy, even sections that a later daemon adds. Variables are shown by name only."""
-    idle = {"agent", "jail", "gvisor", "microvm"} - {task["backend"]}
+    idle = {"agent", "jail", "gvisor", "microvm", "container"} - {task["backend"]}
     sections = {name: value for name, value in found["policy"].items() if isinstance(value, dict) and name not in idle}
     sections["env"] = {key: list(names) for key, names in sections.pop("env", {}).items()}
     rest = {key: value for key, value in found["policy"].items() if not isinstance(value, dict) and key != "version"}

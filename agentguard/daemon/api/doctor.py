@@ -12,7 +12,7 @@ import msgspec
 from agentguard import paths
 from agentguard.credentials.logins import selection
 from agentguard.daemon.planning import recovery, task_image
-from agentguard.daemon.planning.sandbox_request import bare_sandbox, microvm_of
+from agentguard.daemon.planning.sandbox_request import amounts, bare_sandbox, container_of, engine_variables, microvm_of
 from agentguard.daemon.task_manager import TaskManager
 from agentguard.errors import AgentGuardError
 from agentguard.git.command import locate
@@ -26,6 +26,7 @@ from agentguard.sandbox.images.store import ImageStore
 from agentguard.sandbox.mounts.builder import OWN, MountRequest
 from agentguard.sandbox.spec import Watch
 from agentguard.util import statvfs, timeouts
+from agentguard.util.search_path import SearchPath
 
 _ECRYPTFS_SUPER_MAGIC = 0xF15F
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
@@ -60,6 +61,7 @@ async def examine(manager: TaskManager, env: Mapping[str, str]) -> list[Check]:
     try:
         checks = await _jail(manager, env, scratch)
         checks += await asyncio.gather(*(_own_kernel(manager, env, scratch, name) for name in _OWN_KERNELS))
+        checks += await _container(manager, env, scratch)
     except AgentGuardError as failure:
         checks = [_failed("jail", failure)]
     except (ChannelClosedError, TimeoutError) as error:
@@ -67,6 +69,7 @@ async def examine(manager: TaskManager, env: Mapping[str, str]) -> list[Check]:
         checks = [Check("jail", "failed", f"its guest does not answer: {error}", f"See {log}.")]
     finally:
         manager.trash.put(scratch)
+        manager.backend.remove_abandoned_volumes()
     return checks + _host(manager.data_dir) + _state(manager) + _images(manager.data_dir, env) + _config(env)
 
 
@@ -153,12 +156,50 @@ async def _jail(manager: TaskManager, env: Mapping[str, str], scratch: str) -> l
     ]
 
 
+def _users_policy(env: Mapping[str, str]) -> Policy:
+    try:
+        return load(env, None, DEFAULT_LEVEL, None, {}).policy
+    except AgentGuardError:
+        return Policy()  # the config has a check of its own
+
+
+async def _container(manager: TaskManager, env: Mapping[str, str], scratch: str) -> list[Check]:
+    """Start a container if the config selects that back end. Otherwise no engine is asked: it may be far away."""
+    policy, name = _users_policy(env), "container"
+    if policy.backend != name:
+        if not (program := next(filter(None, map(SearchPath(env).which, ("podman", "docker"))), None)):
+            return [Check(name, "missing", "neither podman nor docker is on PATH", "sudo apt install podman uidmap")]
+        return [Check(name, "ok", f"{program} is installed. To try it: agentguard doctor --self-test --backend {name}")]
+    try:
+        image = task_image.choose(policy, manager.data_dir)
+        wanted = MountRequest(
+            env,
+            f"{OWN}/worktree",
+            os.path.join(scratch, name),
+            programs=(locate(env),),
+            hidden=(manager.data_dir,),
+            backend=name,
+            container=container_of(policy, engine_variables(policy, env)),
+            image=ImageStore(manager.data_dir).root(image.digest) if image else None,
+            limits=amounts(policy.limits),
+        )
+        async with bare_sandbox(manager.backend, wanted) as (sandbox, _), asyncio.timeout(timeouts.scaled(60)):
+            seen = await _probe(
+                sandbox, ["/bin/sh", "-c", _KERNEL_PROBE], task_image.variables(image) if image else env
+            )
+    except AgentGuardError as failure:
+        return [Check(name, "failed", " ".join(failure.message.split("\n")), failure.fix)]
+    except (ChannelClosedError, TimeoutError) as error:
+        return [Check(name, "failed", f"its guest does not answer: {error}", f"See {manager.data_dir}/daemon.log.")]
+    if not seen.get("git", "").startswith("git version"):
+        return [Check(name, "failed", "git does not run in a container", "Give it a git that does.")]
+    detail = f"it starts ({', '.join(sandbox.enforced[1:])}); hard limits: {', '.join(sorted(sandbox.meter.hard))}"
+    return [Check(name, "ok", detail), *(Check(name, "warning", one) for one in sandbox.missing_protections)]
+
+
 async def _own_kernel(manager: TaskManager, env: Mapping[str, str], scratch: str, name: str) -> Check:
     """Check gVisor or the microVM by starting it. A fault counts as a failure only if the config selects it."""
-    try:
-        policy = load(env, None, DEFAULT_LEVEL, None, {}).policy
-    except AgentGuardError:
-        policy = Policy()  # the config has a check of its own
+    policy = _users_policy(env)
     status = "failed" if policy.backend == name else "missing"
     wanted = MountRequest(
         env,

@@ -20,6 +20,8 @@ from agentguard.errors import AgentGuardError, WrongStateError
 from agentguard.gate import branch
 from agentguard.gate.ref_queries import Refs, RefSnapshot
 from agentguard.git import mirror
+from agentguard.sandbox.capabilities import CAPABILITIES
+from agentguard.sandbox.images.store import ImageStore
 from agentguard.util.durations import seconds
 
 
@@ -97,8 +99,20 @@ class Cleanup:
                     f"{name} has work that exists nowhere else: {work}.",
                     f"See `agentguard show {name}`. To discard it: agentguard rm --force {name}",
                 )
+            if not force:  # with it, an engine that does not answer is asked again later
+                await self._remove_volumes(task)
             await self._remove(task, frozen, with_branch=with_branch)
+            if CAPABILITIES[task.backend].has_engine:
+                await self._manager.backend.volumes_removed()
             return task
+
+    async def _remove_volumes(self, task: Task) -> None:
+        if containers := self._manager.backend.containers:
+            try:
+                await containers.remove(task.storage)
+            except AgentGuardError as failure:
+                later = f"Or leave its volumes for a later `agentguard gc`: agentguard rm --force {task.name}"
+                raise AgentGuardError(failure.message, f"{failure.fix} {later}") from None
 
     async def _remove(
         self, task: Task, frozen: TaskConfig, refs: Refs | None = None, *, with_branch: bool = False
@@ -141,8 +155,12 @@ class Cleanup:
             await manager.spares.drop()
             await asyncio.to_thread(mirror.drop_unused, manager.mirrors)
             await manager.trash.emptied()
+        failures = []
+        if not dry_run and (containers := manager.backend.containers):
+            failures = await containers.collect(ImageStore(manager.data_dir).digests())
         mirrors, total = await asyncio.to_thread(trash.disk_used_by, [manager.mirrors, manager.data_dir])
-        return {"removed": removed, "kept": kept, "images": images, "mirror_bytes": mirrors, "total_bytes": total}
+        outcome = {"removed": removed, "kept": kept, "images": images, "mirror_bytes": mirrors, "total_bytes": total}
+        return {**outcome, "engine_errors": failures} if failures else outcome
 
     async def _snapshots(self, tasks: list[Task]) -> dict[str, Refs | None]:
         """Look at each repository's refs once, for all its tasks. The keys are the common directories."""
@@ -169,5 +187,6 @@ class Cleanup:
             refs = refs and refs.current()
             if refs and (reason := await asyncio.to_thread(unsaved_work.unreachable_commits, task, refs)):
                 return reason
+            await self._remove_volumes(task)
             await self._remove(task, frozen, refs)
             return None

@@ -38,6 +38,8 @@ async def guest_of(manager: TaskManager, task: Task, frozen: TaskConfig) -> Asyn
         async def ask(*, changed: str | None = None, **fields: object) -> AsyncIterator[Frames]:
             request = {"workspace": describe_workspace(task, frozen, home), "running": bool(runner), **fields}
             async with asyncio.timeout(receive.GUEST_SECONDS):
+                if changed and (containers := manager.backend.containers):
+                    await containers.refresh(task.storage, changed)
                 if runner:
                     async with runner.rpc(request, changed=changed) as frames:
                         yield frames

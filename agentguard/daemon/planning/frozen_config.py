@@ -13,6 +13,7 @@ from agentguard.daemon.planning import (
     environment,
 )
 from agentguard.daemon.planning.proxy_config import ProxyPlan
+from agentguard.daemon.planning.sandbox_request import engine_variables
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.gate import protected_paths
 from agentguard.git import gitconfig
@@ -64,6 +65,7 @@ def freeze(
         command=[redact(word, secrets) for word in request.argv],
         cwd=cwd,
         env=finding_variables(env),
+        engine_env=engine_variables(policy, env),
         umask=request.umask,
         acp=request.acp,
         placeholders={secret.name: secret.placeholder for secret in secrets},

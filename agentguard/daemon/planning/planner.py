@@ -28,7 +28,7 @@ from agentguard.daemon.planning.frozen_config import finding_variables, freeze
 from agentguard.daemon.planning.project import discovery
 from agentguard.daemon.planning.project.setup import Project, ProjectSetup
 from agentguard.daemon.planning.proxy_config import ProxyPlan
-from agentguard.daemon.planning.sandbox_request import Carried, amounts, mount_request
+from agentguard.daemon.planning.sandbox_request import Carried, amounts, engine_variables, mount_request
 from agentguard.daemon.state.task import SCRATCH_ROOT, GateState, Task, check_group_name, check_name, now
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.errors import FAILED, AgentGuardError
@@ -237,6 +237,7 @@ def plan_resume(task: Task, frozen: TaskConfig, request: StartRequest, data_dir:
     frozen = msgspec.structs.replace(
         frozen,
         env=finding_variables(request.env),
+        engine_env=engine_variables(policy, request.env),
         hidden=hidden,
         resumed=resumed or argv != frozen.command,
         placeholders=placeholders if policy != before else frozen.placeholders,

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Any, NamedTuple
 
 from agentguard.daemon.planning import task_image
@@ -13,9 +13,11 @@ from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.git.command import locate
 from agentguard.policy import schema, values
 from agentguard.sandbox.base import Backend, SandboxHandle
+from agentguard.sandbox.capabilities import CAPABILITIES
+from agentguard.sandbox.container import environment
 from agentguard.sandbox.images import host_programs
 from agentguard.sandbox.mounts.builder import HISTORY, OWN, SCRATCH, MountRequest, MountResult, build_mounts
-from agentguard.sandbox.spec import MicrovmOptions, ResourceLimits
+from agentguard.sandbox.spec import ContainerOptions, MicrovmOptions, ResourceLimits
 from agentguard.util import statvfs
 
 _EXPORT_MEMORY = 1024**3
@@ -53,6 +55,7 @@ def mount_request(task: Task, frozen: TaskConfig, programs: tuple[str, ...] = ()
         home_paths=(*frozen.policy.agent.home, *frozen.policy.agent.copy),
         backend=frozen.policy.backend,
         microvm=microvm_of(frozen.policy),
+        container=container_of(frozen.policy, frozen.engine_env),
         image=image and image.root,
         host_programs=image.git_mounts(frozen.env) if image else (),
         limits=_for_an_export(amounts(frozen.policy.limits)),
@@ -82,6 +85,15 @@ def _for_an_export(limits: ResourceLimits) -> ResourceLimits:
     return limits._replace(memory=max(limits.memory or 0, _EXPORT_MEMORY))
 
 
+def engine_variables(policy: schema.Policy, caller: Mapping[str, str]) -> dict[str, str]:
+    return environment.for_client(caller) if CAPABILITIES[policy.backend].has_engine else {}
+
+
+def container_of(policy: schema.Policy, engine_env: Mapping[str, str]) -> ContainerOptions:
+    wanted = policy.container
+    return ContainerOptions(wanted.engine, wanted.runtime, values.seconds(wanted.timeout), tuple(engine_env.items()))
+
+
 def microvm_of(policy: schema.Policy) -> MicrovmOptions:
     wanted = policy.microvm
     return MicrovmOptions(wanted.image, wanted.vmm, wanted.emulate, wanted.pool, values.seconds(wanted.pool_ttl))
@@ -109,5 +121,6 @@ def describe_workspace(task: Task, frozen: TaskConfig, home: str) -> dict[str, A
         "git_files": frozen.git_files,
         "filters": frozen.filters,
         "title": task.title if frozen.policy.agent.commit_under_title else None,
-        "rehash": not _has_exact_times(os.path.dirname(os.path.dirname(task.directory))),
+        "rehash": CAPABILITIES[task.backend].has_engine
+        or not _has_exact_times(os.path.dirname(os.path.dirname(task.directory))),
     }

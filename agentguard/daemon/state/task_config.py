@@ -36,5 +36,6 @@ class TaskConfig(msgspec.Struct, frozen=True, kw_only=True):
     providers: dict[str, str] = {}  # by group, the URL of each that was set up from the user's settings
     image: str | None = None  # its digest
     devcontainer: Devcontainer | None = None
+    engine_env: dict[str, str] = {}  # the variables by which its container engine is found
     acp: bool = False  # whether it began in an editor
     resumed: bool = False  # whether any run has followed the first

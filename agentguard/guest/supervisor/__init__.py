@@ -1,1 +1,1 @@
-"""Process 1 under gVisor and in a microVM. It sets the sandbox up, and then starts the guest."""
+"""Process 1 under gVisor, in a microVM and in a container. It sets the sandbox up, and then starts the guest."""

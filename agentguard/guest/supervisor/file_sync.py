@@ -1,4 +1,4 @@
-"""The guest's end of file sync: copies of host files, kept on the VM's disk, which the command can only read."""
+"""The guest's end of file sync: copies of host files, on a disk or in a volume, which the command can only read."""
 
 import os
 import shutil
@@ -26,6 +26,7 @@ class FileCache:
         for number, (name, mode, size, modified, target) in enumerate(request["items"]):
             self._offered.add(path := os.path.join(self._directory, name))
             try:
+                self._make_parents(path)
                 if _make_ready(path, mode, size, modified, target):
                     wanted[number] = path, mode, modified
             except OSError as error:
@@ -48,6 +49,13 @@ class FileCache:
                 self._error = self._error or error
                 for _ in pieces:
                     pass
+
+    def _make_parents(self, path: str) -> None:
+        """Make the directories above a copy whose name has several parts."""
+        if (folder := os.path.dirname(path)) != self._directory and folder not in self._offered:
+            self._make_parents(folder)
+            self._offered.add(folder)
+            _make_ready(folder, stat.S_IFDIR | 0o755, 0, 0, "")
 
     def sweep(self, link: frames.BlockingChannel, request: dict[str, Any]) -> None:
         """Remove what was not offered this time."""

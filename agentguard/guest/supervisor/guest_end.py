@@ -12,6 +12,7 @@ import signal
 import socket
 import struct
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -32,13 +33,21 @@ def serve(source: int, sink: int, supervise: Callable[[frames.BlockingChannel, i
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    for _, theirs in ends.values():
+        theirs.close()
+    relay(source, sink, {number: ours for number, (ours, _) in ends.items()})()
+
+
+def relay(
+    source: int, sink: int, streams: dict[int, socket.socket], timeout: float | None = None
+) -> Callable[[], NoReturn]:
+    """Greet the daemon, and return the function that serves the transport. That exits after `timeout` of silence."""
     # This blocks until the daemon is there. A serial port that is read before then seems to have ended.
     frames.write_all(sink, frames.message({"event": "hello"}))
     network = _Network(source, sink)
-    for number, (ours, theirs) in ends.items():
-        theirs.close()
+    for number, ours in streams.items():
         network.mux.attach(number, ours)
-    network.loop.run()
+    return functools.partial(network.loop.run, timeout and timeout / mux.KEEPALIVES, network.mux.keep_alive)
 
 
 class reported(contextlib.AbstractContextManager[None]):
@@ -88,9 +97,14 @@ class _Loop:
         if self._writers.pop(fd, None):
             self._update(fd)
 
-    def run(self) -> NoReturn:
+    def run(self, interval: float | None, tick: Callable[[], None]) -> NoReturn:
+        """Run for good. With an `interval`, call `tick` that often, however busy the descriptors are."""
+        due = 0.0
         while True:
-            for fd, events in self._poll.poll():
+            if interval and time.monotonic() >= due:
+                due = time.monotonic() + interval
+                tick()
+            for fd, events in self._poll.poll(max(due - time.monotonic(), 0) * 1000 if interval else None):
                 if events & ~select.POLLOUT and fd in self._readers:
                     self._readers[fd]()
                 if events & ~select.POLLIN and fd in self._writers:

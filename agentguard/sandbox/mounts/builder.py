@@ -16,6 +16,7 @@ from agentguard.sandbox.mounts import etc, foreign_programs, image_root, overlay
 from agentguard.sandbox.mounts.overlays import Overlay
 from agentguard.sandbox.mounts.path_resolver import LISTS, PathResolver, ancestors
 from agentguard.sandbox.spec import (
+    ContainerOptions,
     HostPaths,
     ImageRoot,
     MicrovmOptions,
@@ -55,6 +56,7 @@ class MountRequest:
     network: bool = False
     backend: str = "jail"
     microvm: MicrovmOptions = field(default_factory=MicrovmOptions)
+    container: ContainerOptions = field(default_factory=ContainerOptions)
     limits: ResourceLimits = field(default_factory=ResourceLimits)
     watch: Watch = Watch.NOTHING
     image: ImageRoot | None = None  # in place of the host's system and tools
@@ -161,7 +163,7 @@ def build_mounts(wanted: MountRequest) -> MountResult:
     mounts = (*needed, *copies, *_covers(needed, wanted.covers, wanted.image))
     spec = SandboxSpec(mounts, wanted.storage, wanted.network, backend=wanted.backend)
     spec = spec._replace(limits=wanted.limits, watch=wanted.watch, image=wanted.image)
-    if CAPABILITIES[wanted.backend].own_kernel:
+    if CAPABILITIES[wanted.backend].own_kernel or CAPABILITIES[wanted.backend].has_engine:
         own = (*named.shown, *named.links, OWN, "/etc/mtab")
         for_tools = (
             entry.path
@@ -170,7 +172,8 @@ def build_mounts(wanted: MountRequest) -> MountResult:
             and not wanted.image
             and not any(paths.is_within(entry.path, place) for place in own)
         )
-        spec = spec._replace(host=HostPaths(search, tuple(for_tools), tuple(sorted(out_of_place)), wanted.microvm))
+        host = HostPaths(search, tuple(for_tools), tuple(sorted(out_of_place)), wanted.microvm, wanted.container)
+        spec = spec._replace(host=host)
     return MountResult(spec, home, tuple(notices), tuple(foreign))
 
 

@@ -1,4 +1,4 @@
-"""What the back ends with a kernel of their own have in common.
+"""What gVisor, the microVM and the container back end have in common.
 
 Such a sandbox shares one byte stream with the daemon, the *transport*, and nothing else. `protocol.mux` carries many
 *streams* over it: the guest's channel, each network connection, and the channel to the *supervisor*, which builds the

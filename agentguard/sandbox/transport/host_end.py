@@ -152,6 +152,13 @@ class HostEnd:
             self._mux.attach(number, theirs)
             self._ends.append(ours)
 
+    async def greeted(self) -> None:
+        """Wait for the other end's hello, or for its end."""
+        await self._greeted.wait()
+
+    def keep_alive(self) -> None:
+        self._mux.keep_alive()
+
     async def greet(self) -> None:
         """Wait for the other end's hello, and open the channels. Nothing may be sent before that."""
         await self._greeted.wait()

@@ -59,7 +59,7 @@ class JailedProcess:
         jail.channel.send_message({"op": "run", **request, "terminal": None, "joined": True})
         return cls(jail, started=False)
 
-    async def detach(self, lock: int) -> tuple[DetachedJail, dict[str, int]]:
+    async def detach(self, lock: int) -> tuple[DetachedJail | None, dict[str, int]]:
         """Stop reading the program's output, and detach its jail."""
         self._listening.cancel()
         await self.ended()

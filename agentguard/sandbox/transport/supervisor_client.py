@@ -28,6 +28,8 @@ class GuestUsage(host_end.Message, tag="used"):
     processes: _Count = 0
     open_files: _Count = 0
     killed_for_memory: _Count = 0
+    disk: _Count | None = None
+    fills_the_disk: bool = False
 
 
 class SupervisorClient:
@@ -74,4 +76,4 @@ class SupervisorClient:
             used = await self.ask(GuestUsage, op="usage", time=time.time())
             self._usage = Usage(
                 used.microseconds / 1e6, used.memory, used.processes, used.open_files, used.killed_for_memory
-            )
+            )._replace(disk=used.disk, fills_the_disk=used.fills_the_disk)

@@ -184,7 +184,7 @@ class _Root:
 
     def _attach(self, mount: int, path: str) -> None:
         parent, name = self._parent(path)
-        target = _open_made(parent, name, directory=stat.S_ISDIR(os.fstat(mount).st_mode))
+        target = open_made(parent, name, directory=stat.S_ISDIR(os.fstat(mount).st_mode))
         syscalls.move_mount(mount, target, about=path)
         for fd in (mount, target):
             os.close(fd)
@@ -195,7 +195,7 @@ class _Root:
         if folders != self._last_parent[0]:
             fd = os.dup(self._fd)
             for folder in folders:
-                inner = _open_made(fd, folder, directory=True)
+                inner = open_made(fd, folder, directory=True)
                 os.close(fd)
                 fd = inner
             os.close(self._last_parent[1])
@@ -203,7 +203,7 @@ class _Root:
         return self._last_parent[1], name
 
 
-def _open_made(parent: int, name: str, *, directory: bool) -> int:
+def open_made(parent: int, name: str, *, directory: bool) -> int:
     """Open a mount point, making it if need be.
 
     It may lie in a volume, where an earlier sandbox could have put a symbolic link to a host path in

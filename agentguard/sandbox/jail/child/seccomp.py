@@ -69,7 +69,7 @@ class SeccompFilters:
         self.unwatched = [self._watching[Watch.NOTHING], *self._rest]
         pinning = self._new(pyseccomp.ALLOW)
         pinning.add_rule(self._refuse, "sched_setaffinity")
-        self._pinning = export_bpf(pinning)
+        self.pinning = export_bpf(pinning)
 
     def load(self, watch: Watch, *, pinned: bool) -> int | None:
         """Load the filters into this process. With `pinned`, also forbid sched_setaffinity.
@@ -83,7 +83,7 @@ class SeccompFilters:
                 listener = syscalls.seccomp_listener(self._watching[watch])
         programs = self.unwatched if listener is None else self._rest
         if pinned:
-            programs = [self._pinning, *programs]
+            programs = [self.pinning, *programs]
         try:
             for program in programs:
                 syscalls.set_seccomp_filter(program)

@@ -66,6 +66,9 @@ def _own_share(proc: int, process: _Process) -> tuple[int, int]:
         found = {name: int(kib) * 1024 for name, kib in _SHARES.findall(_read(proc, f"{process.living}/smaps_rollup"))}
     except PermissionError:
         return process.resident, 0
+    except FileNotFoundError:
+        is_there = os.access(f"{process.living}/stat", os.F_OK, dir_fd=proc)  # gVisor has no such file
+        return process.resident * is_there, 0
     except OSError:
         return 0, 0  # it has ended
     return found.get(b"Pss_Anon", 0) + found.get(b"SwapPss", 0), found.get(b"Pss_Shmem", 0)
