@@ -107,7 +107,7 @@ class ContainerRecords:
             os.unlink(self._engine_file(engine))
 
     def _all(self, prefix: str, kind: type[_T]) -> list[_T]:
-        found = []
+        found: list[_T] = []
         for path in glob.glob(f"{glob.escape(self._directory)}/{prefix}.*.json"):
             with contextlib.suppress(AgentGuardError):  # its own task's next start says so
                 found += filter(None, [_read(path, kind)])
