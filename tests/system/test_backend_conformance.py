@@ -178,7 +178,7 @@ def test_the_proxy_a_published_port_and_requests_beside_the_command(user, backen
 @pytest.mark.sample(1)
 def test_a_terminal(user, backend, terminal):
     script = """
-        trap 'echo size $(stty size)' WINCH; trap 'echo caught; trap - INT' INT
+        trap 'echo size $(stty size)' WINCH; trap 'trap - INT; echo caught' INT
         echo size $(stty size); read line; echo "got $line"; while :; do sleep 0.2; done
     """
     user.commit({"script.sh": script})
