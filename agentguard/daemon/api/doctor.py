@@ -171,7 +171,9 @@ async def _container(manager: TaskManager, env: Mapping[str, str], scratch: str)
             return [Check(name, "missing", "neither podman nor docker is on PATH", "sudo apt install podman uidmap")]
         return [Check(name, "ok", f"{program} is installed. To try it: agentguard doctor --self-test --backend {name}")]
     try:
-        image = task_image.choose(policy, manager.data_dir)
+        image = None
+        if stored := task_image.choose(policy, manager.data_dir)[1]:
+            image = task_image.TaskImage(stored.name, stored, ImageStore(manager.data_dir).root(stored.digest))
         wanted = MountRequest(
             env,
             f"{OWN}/worktree",
@@ -180,13 +182,12 @@ async def _container(manager: TaskManager, env: Mapping[str, str], scratch: str)
             hidden=(manager.data_dir,),
             backend=name,
             container=container_of(policy, engine_variables(policy, env)),
-            image=ImageStore(manager.data_dir).root(image.digest) if image else None,
+            image=image and image.root,
+            host_programs=image.git_mounts(env, for_command=True) if image else (),
             limits=amounts(policy.limits),
         )
         async with bare_sandbox(manager.backend, wanted) as (sandbox, _), asyncio.timeout(timeouts.scaled(60)):
-            seen = await _probe(
-                sandbox, ["/bin/sh", "-c", _KERNEL_PROBE], task_image.variables(image) if image else env
-            )
+            seen = await _probe(sandbox, ["/bin/sh", "-c", _KERNEL_PROBE], image.variables() if image else env)
     except AgentGuardError as failure:
         return [Check(name, "failed", " ".join(failure.message.split("\n")), failure.fix)]
     except (ChannelClosedError, TimeoutError) as error:
