@@ -212,6 +212,7 @@ class MicrovmPolicy(Section, frozen=True):
     emulate: bool = False
     pool: Annotated[int, Meta(ge=0, le=16)] = 1
     pool_ttl: str = "10m"
+    snapshot: bool = True
 
 
 class ContainerPolicy(Section, frozen=True):
@@ -270,6 +271,7 @@ LATER_KEYS = {
         "ssh",
         "ssh_remotes",
     ),
+    "microvm": ("snapshot",),
     "approvals": ("notify_activity",),
     "credentials": (
         "parameter",

@@ -37,6 +37,7 @@ class MicrovmOptions(NamedTuple):
     emulate: bool = False
     pool: int = 0
     pool_seconds: float = 0
+    snapshot: bool = False
 
 
 class ContainerOptions(NamedTuple):

@@ -21,6 +21,7 @@ def _firecracker():
     return shutil.which("firecracker") if usable else None
 
 
+BUILT = ("images", "runtimes")  # what `image build` leaves in the data directory
 FIRECRACKER = _firecracker()
 VMS = ["qemu", *["firecracker"] * bool(FIRECRACKER)]
 OWN_KERNEL = ["gvisor", *VMS]
@@ -87,7 +88,7 @@ def small_root():
         isolation.remove_tree(place)
 
 
-def choose(user, kind, image=None, pool=0, more=""):
+def choose(user, kind, image=None, pool=0, more="", snapshot=False):
     """Make it this user's default. Their own config stays free for the test."""
     if kind not in VMS:
         if kind == "gvisor" and (runsc := need("runsc")) != shutil.which("runsc", path=user.env["PATH"]):
@@ -98,11 +99,12 @@ def choose(user, kind, image=None, pool=0, more=""):
         user.env["PATH"] += f":{Path(FIRECRACKER).parent}"
     else:
         need("qemu-system-x86_64")
-    how = f"vmm = '{kind}', emulate = {json.dumps(kind == 'qemu')}, pool = {pool}"
+    how = f"vmm = '{kind}', emulate = {json.dumps(kind == 'qemu')}, pool = {pool}, snapshot = {json.dumps(snapshot)}"
     user.defaults(f'backend = "microvm"\nmicrovm = {{ {how} }}\n{more}\n{QUIET_DEFAULTS}')
     if image:
         user.data.mkdir(parents=True, exist_ok=True)
-        shutil.copytree(image.data / "images", user.data / "images", copy_function=os.link, dirs_exist_ok=True)
+        for name in BUILT:
+            shutil.copytree(image.data / name, user.data / name, copy_function=os.link, dirs_exist_ok=True)
 
 
 def on(kinds, slow=(), quick=()):

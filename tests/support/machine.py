@@ -31,6 +31,7 @@ REPO = f"{HOME}/project"
 _CACHE = isolation.CHECKOUT / ".venv/machine"
 _MODULES = ("virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay")
 _BOOT_SECONDS = 400
+_CPU = "max,la57=off,erms=off,fsrm=off"  # without five-level paging and bytewise copies, which are slow to emulate
 _ENV = {
     "HOME": HOME,
     "USER": "ada",
@@ -186,7 +187,8 @@ class Machine:
     def load_kvm(self):
         """The emulated processor has AMD's virtualization, so the user can run VMs in this one."""
         load = f"for module in {_CACHE}/kvm/*; do busybox insmod $module; done"
-        self.call(f"{load}; chmod 666 /dev/kvm", root=True)
+        # At fixed addresses, QEMU can use its translation of a program again.
+        self.call(f"{load}; chmod 666 /dev/kvm; echo 0 > /proc/sys/kernel/randomize_va_space", root=True)
 
     def sh(self, script, **options):
         return self.call(script, **options).stdout.strip()
@@ -207,7 +209,7 @@ def booted(megabytes=1536, cpus=1):
     with tempfile.TemporaryDirectory(prefix="agentguard-machine-", dir="/var/tmp") as directory, ours:
         place = Path(directory)
         place.chmod(0o755)
-        command = [need("qemu-system-x86_64"), "-M", "q35", "-accel", "tcg", "-cpu", "max", "-no-reboot"]
+        command = [need("qemu-system-x86_64"), "-M", "q35", "-accel", "tcg", "-cpu", _CPU, "-no-reboot"]
         command += ["-nodefaults", "-nic", "none", "-display", "none", "-m", str(megabytes), "-smp", str(cpus)]
         command += ["-kernel", image, "-initrd", _initramfs(place, modules), "-append", words, "-serial", "stdio"]
         command += ["-chardev", f"socket,id=port,fd={theirs.fileno()}", "-device", "virtio-serial-pci"]

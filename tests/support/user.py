@@ -27,7 +27,7 @@ def wait_for(condition, seconds=30, explain=lambda: ""):
     deadline = time.monotonic() + seconds * timeouts.SCALE
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out. {explain()}"
-        time.sleep(0.02)
+        time.sleep(0.02 + (timeouts.SCALE - 1) / 4)  # on a slow machine, asking takes much of its time
     return result
 
 

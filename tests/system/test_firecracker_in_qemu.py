@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from support import isolation
+from support.backends import BUILT
 from support.machine import booted
 
 HOURS = 3
@@ -26,7 +27,8 @@ SUITE = "tests/system/test_backend_conformance.py -k firecracker"
 def share(program, image):
     """Put Firecracker and the image where the machine sees them, and compile all that it would have to."""
     shutil.rmtree(folder := isolation.CHECKOUT / ".venv/firecracker", ignore_errors=True)
-    shutil.copytree(image.data / "images", folder / "data/images")
+    for name in BUILT:
+        shutil.copytree(image.data / name, folder / "data" / name)
     shutil.copy(program, folder / "firecracker")
     subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
     for tool in ("compileall -q agentguard tests/support", "pytest -q --collect-only tests/system"):

@@ -19,7 +19,7 @@ from agentguard.policy.schema import Policy
 from agentguard.protocol import daemon_requests
 from agentguard.protocol.channel import Channel
 from agentguard.sandbox.images.store import ImageName, ImageStore
-from agentguard.sandbox.microvm import from_store, image
+from agentguard.sandbox.microvm import from_store, image, vmm
 from agentguard.sandbox.microvm.build import BuildRequest
 from agentguard.sandbox.microvm.image import Recipe
 from agentguard.sandbox.mounts.tool_roots import MANAGER_VARIABLES
@@ -95,6 +95,7 @@ class Images:
         named = None if is_for_vm and named and named.name != text else named
         if not named and not is_for_vm:
             raise AgentGuardError(f"there is no image named {text}.", "See `agentguard image ls`.")
+        self._manager.trash.put(vmm.snapshot_directory(self._data_dir))
         if is_for_vm:
             self._manager.trash.put(folder)
         if not named:

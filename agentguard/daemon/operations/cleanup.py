@@ -22,6 +22,7 @@ from agentguard.gate.ref_queries import Refs, RefSnapshot
 from agentguard.git import mirror
 from agentguard.sandbox.capabilities import CAPABILITIES
 from agentguard.sandbox.images.store import ImageStore
+from agentguard.sandbox.microvm import vmm
 from agentguard.util.durations import seconds
 
 
@@ -153,6 +154,7 @@ class Cleanup:
         images = image_cleanup.collect(manager, {one["name"] for one in removed}, dry_run=dry_run)
         if not dry_run:
             await manager.spares.drop()
+            manager.trash.put(vmm.snapshot_directory(manager.data_dir))
             await asyncio.to_thread(mirror.drop_unused, manager.mirrors)
             await manager.trash.emptied()
         failures = []

@@ -96,7 +96,8 @@ def container_of(policy: schema.Policy, engine_env: Mapping[str, str]) -> Contai
 
 def microvm_of(policy: schema.Policy) -> MicrovmOptions:
     wanted = policy.microvm
-    return MicrovmOptions(wanted.image, wanted.vmm, wanted.emulate, wanted.pool, values.seconds(wanted.pool_ttl))
+    ttl = values.seconds(wanted.pool_ttl)
+    return MicrovmOptions(wanted.image, wanted.vmm, wanted.emulate, wanted.pool, ttl, snapshot=wanted.snapshot)
 
 
 @functools.cache

@@ -2,18 +2,16 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import resource
 import signal
 import socket
-import struct
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from agentguard.guest import init
-from agentguard.guest.supervisor import guest_end
+from agentguard.guest.supervisor import guest_end, snapshot
 from agentguard.guest.supervisor.file_sync import FileCache
 from agentguard.protocol import frames
 from agentguard.sandbox import syscalls
@@ -35,7 +33,6 @@ _DISK_OPTIONS = "commit=1,nodelalloc,noinit_itable,discard"
 _DRIFT_SECONDS = 5
 _RESERVE_BYTES = 256 * 1024 * 1024
 _DEVICE_SECONDS = timeouts.scaled(20)
-_RNDADDENTROPY = 0x40085203
 _MS_RDONLY, _MS_NOATIME, _MS_BIND, _MS_MOVE = 0x1, 0x400, 0x1000, 0x2000
 _KNOBS = {
     # What the guest has not written out is lost if its VMM is killed.
@@ -66,6 +63,8 @@ def main() -> None:
             _write(f"/proc/sys/{name}", value)
     _write("/proc/self/oom_score_adj", -1000)
     namespaces.set_up_network()
+    if snapshot.is_template():
+        _mount_image()
     fd = _open_transport()
     guest_end.serve(fd, os.dup(fd), lambda link, channel: _Supervisor(link, channel).run())
 
@@ -94,8 +93,10 @@ def _open_transport() -> int:
         with socket.socket(socket.AF_VSOCK) as listener:
             listener.bind((socket.VMADDR_CID_ANY, VSOCK_PORT))
             listener.listen()
+            snapshot.announce()
             return listener.accept()[0].detach()
     port = _wait_for("serial port", lambda: next((n for n in os.listdir("/dev") if n.startswith("vport")), None))
+    snapshot.announce()
     return os.open(f"/dev/{port}", os.O_RDWR)
 
 
@@ -107,6 +108,11 @@ def _block_device(*, read_only: bool) -> str | None:
     return None
 
 
+def _mount_image() -> None:
+    if not os.path.ismount(IMAGE):
+        syscalls.mount_new("squashfs", IMAGE, _wait_for("image", lambda: _block_device(read_only=True)), _MS_RDONLY)
+
+
 class _Supervisor:
     def __init__(self, link: frames.BlockingChannel, channel: int) -> None:
         self._link, self._channel = link, channel
@@ -115,11 +121,14 @@ class _Supervisor:
 
     def run(self) -> None:
         link = self._link
-        syscalls.mount_new("squashfs", IMAGE, _wait_for("image", lambda: _block_device(read_only=True)), _MS_RDONLY)
+        _mount_image()
         disk = _wait_for("disk", lambda: _block_device(read_only=False))
-        syscalls.mount_new("ext4", _DISK, disk, _MS_NOATIME, _DISK_OPTIONS)
         _write(f"{_CGROUPS}/cgroup.subtree_control", "+memory")
         os.mkdir(_CGROUP)
+        # A template gets no further than this, so it has neither a seed of the host's nor anything of a disk.
+        snapshot.reseed_and_set_clock(link.receive_message())
+        snapshot.drop_cache(disk)
+        syscalls.mount_new("ext4", _DISK, disk, _MS_NOATIME, _DISK_OPTIONS)
         link.send_message(event="done")
         self._adopt(link.receive_message())
         cache = FileCache(COPIES_DIR)
@@ -136,10 +145,7 @@ class _Supervisor:
 
     def _adopt(self, request: dict[str, Any]) -> None:
         """Assign a booted VM to a task: set its clock, entropy and user. Files are created as that user from now on."""
-        time.clock_settime(time.CLOCK_REALTIME, request["time"])
-        seed = bytes.fromhex(request["seed"])
-        with open("/dev/random", "wb") as random:
-            fcntl.ioctl(random, _RNDADDENTROPY, struct.pack("ii", 8 * len(seed), len(seed)) + seed)
+        snapshot.reseed_and_set_clock(request)
         with contextlib.suppress(FileNotFoundError):
             os.unlink(_RESERVE)
         self._uid, self._gid = request["uid"], request["gid"]

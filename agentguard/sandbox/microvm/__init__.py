@@ -2,6 +2,6 @@
 
 An `image` is a `kernel` and a read-only root; `build` makes one. A `vm` is a VMM, `qemu` or `firecracker`, in a jail,
 with a guest that has answered. `guest.supervisor.microvm_init` runs in it and builds the spec's root there, from the
-image and from the copies that `file_sync` sends of whatever else the spec mounts. The `pool` keeps VMs that no task has
-used.
+image and from the copies that `file_sync` sends of whatever else the spec mounts. `snapshots` saves a VM its boot,
+and the `pool` keeps VMs that no task has used.
 """

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import math
 import os
-import time
 
 from agentguard import paths
 from agentguard.errors import AgentGuardError
@@ -13,7 +12,7 @@ from agentguard.guest.supervisor.microvm_init import COPIES_DIR, IMAGE
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.sandbox.base import Backend
 from agentguard.sandbox.jail.child import seccomp
-from agentguard.sandbox.microvm import from_store, image, initramfs, vm, vmm
+from agentguard.sandbox.microvm import from_store, image, initramfs, snapshots, vm, vmm
 from agentguard.sandbox.microvm.handle import MicrovmSandbox
 from agentguard.sandbox.microvm.image import Image
 from agentguard.sandbox.microvm.pool import Pool
@@ -39,9 +38,9 @@ class MicrovmBackend:
 
     def __init__(self, data_dir: str, jails: Backend) -> None:
         self._data_dir = data_dir
-        self._jails = jails
         self._runtime = PythonBundle(data_dir, initramfs.SUPERVISOR)
-        self._pool = Pool(data_dir, jails)
+        self._snapshots = snapshots.Snapshots(data_dir, jails)
+        self._pool = Pool(data_dir, self._snapshots)
         self._in_use: set[str] = set()
 
     async def start(self, sandbox_spec: SandboxSpec) -> MicrovmSandbox:
@@ -56,7 +55,7 @@ class MicrovmBackend:
             undo.callback(release := functools.partial(self._in_use.discard, folder))
             is_new = sandbox_spec.network and not vm.has_disk(folder)
             spare = await self._pool.take(spec, folder) if is_new else None
-            booted = spare or await vm.boot(spec, folder, sandbox_spec.host, self._jails)
+            booted = spare or await self._snapshots.start(spec, folder, sandbox_spec.host)
             undo.push_async_callback(booted.destroy)
             try:
                 sent = await _start_guest(booted, sandbox_spec, entries, copied, whole_image=bool(found.recipe.source))
@@ -71,6 +70,8 @@ class MicrovmBackend:
             sandbox.on_end = release
             if kind.emulated:
                 sandbox.missing_protections.append(_EMULATED)
+            if booted.spec.restored_from:
+                sandbox.missing_protections.append(snapshots.NOTICE)
             if sent > _MUCH_BYTES:
                 sandbox.missing_protections.append(
                     f"{sent >> 20} MiB were copied into the VM. Tools need no copy if they are in its image."
@@ -80,6 +81,8 @@ class MicrovmBackend:
                     f"The image is stale, as {changed} has changed. To mend: {found.recipe.command()}"
                 )
             undo.pop_all()
+        if sandbox_spec.network:
+            self._snapshots.make_later(spec, sandbox_spec.host)
         if is_new:
             self._pool.fill(spec, sandbox_spec.host)
         return sandbox
@@ -97,10 +100,11 @@ class MicrovmBackend:
         cpus = min(math.ceil(limits.cpus or _MAX_CPUS), len(os.sched_getaffinity(0)), _MAX_CPUS)
         memory = ((limits.memory or 0) * 65 // 64 + _OWN_MEMORY) // _MIB * _MIB
         disk = min(max(limits.disk or 0, _LEAST_DISK), _MOST_DISK) // _MIB * _MIB
-        return found, Spec(kind, *files, cpus, memory, disk, limits.cpus)
+        return found, Spec(kind, *files, cpus, memory, disk, limits.cpus, sandbox_spec.host.microvm.snapshot)
 
     async def close(self) -> None:
         await self._pool.close()
+        await self._snapshots.close()
 
 
 async def _start_guest(
@@ -114,7 +118,7 @@ async def _start_guest(
     """Send the supervisor the user's ids and the host files, and have it start the guest. Return the bytes copied."""
     supervisor, for_command = booted.relay.supervisor, sandbox_spec.network
     ids = {"uid": inside_id(os.getuid()), "gid": inside_id(os.getgid())}
-    supervisor.send_message({**ids, "time": time.time(), "seed": os.urandom(32).hex()})
+    supervisor.send_message({**ids, **vm.clock_and_seed()})
     sent = await file_sync.send(supervisor, copied, only_these=for_command)
     request = {"entries": entries, "whole_image": whole_image, "reserve": for_command, "limits": sandbox_spec.limits}
     supervisor.send_message(

@@ -14,6 +14,7 @@ from agentguard.sandbox.microvm import vmm
 from agentguard.sandbox.microvm.vmm import Spec
 
 KERNEL = "vmlinux"
+SNAPSHOT_FILES = _STATE, _MEMORY = "state", "memory"
 
 _API, _VSOCK = f"{vmm.OWN}/api.sock", f"{vmm.OWN}/wire.sock"
 _MAX_CPUS = 32
@@ -24,16 +25,17 @@ def command(spec: Spec) -> list[str]:
     return [spec.vmm.path, "--api-sock", _API, "--level", "Warning"]
 
 
-def _requests(spec: Spec) -> dict[str, dict[str, Any]]:
+def configuration(spec: Spec) -> dict[str, dict[str, Any]]:
     """Return the PUT requests that configure and start the VM. It has no network interface, so no metadata service."""
     cpus = min(spec.cpus, _MAX_CPUS)
     drives = {"root": (vmm.ROOT, True), "disk": (vmm.DISK, False)}
+    machine = {"vcpu_count": cpus if cpus == 1 else cpus + cpus % 2, "mem_size_mib": spec.memory >> 20}
     return {
-        "/machine-config": {"vcpu_count": cpus if cpus == 1 else cpus + cpus % 2, "mem_size_mib": spec.memory >> 20},
+        "/machine-config": machine | ({"track_dirty_pages": True} if spec.template else {}),
         "/boot-source": {
             "kernel_image_path": vmm.KERNEL,
             "initrd_path": vmm.INITRAMFS,
-            "boot_args": vmm.boot_arguments("vsock", "reboot=k"),
+            "boot_args": vmm.boot_arguments(spec, "vsock", "reboot=k"),
         },
         **{
             f"/drives/{name}": {
@@ -50,14 +52,32 @@ def _requests(spec: Spec) -> dict[str, dict[str, Any]]:
     }
 
 
-async def connect(spec: Spec, folder: str) -> socket.socket:
-    """Configure and start the VM, and return the transport's socket once the guest listens."""
-    for path, body in _requests(spec).items():
-        with await vmm.connect(folder, _API) as api:
-            try:
-                await _put(api, path, body)
-            except (h11.ProtocolError, OSError) as error:
-                raise ChannelClosedError(f"Firecracker did not answer {path}: {error}") from None
+def mounts(spec: Spec) -> dict[str, str]:
+    """Return the snapshot's files by their paths in the jail. Firecracker maps the memory privately."""
+    names = SNAPSHOT_FILES if spec.restored_from else ()
+    return {f"{vmm.SNAPSHOT}/{name}": f"{spec.restored_from}/{name}" for name in names}
+
+
+async def start(spec: Spec, folder: str) -> None:
+    """Configure and boot the VM, or load its snapshot."""
+    memory = {"backend_type": "File", "backend_path": f"{vmm.SNAPSHOT}/{_MEMORY}"}
+    load = {"snapshot_path": f"{vmm.SNAPSHOT}/{_STATE}", "mem_backend": memory, "resume_vm": True}
+    for path, body in ({"/snapshot/load": load} if spec.restored_from else configuration(spec)).items():
+        await _call(folder, "PUT", path, body)
+
+
+async def save(folder: str) -> None:
+    """Pause a template, and write its SNAPSHOT_FILES to `folder`.
+
+    A booted VM's first diff is a whole snapshot, with holes for the pages never written. A full one has no holes.
+    """
+    files = {"snapshot_path": f"{vmm.OWN}/{_STATE}", "mem_file_path": f"{vmm.OWN}/{_MEMORY}"}
+    await _call(folder, "PATCH", "/vm", {"state": "Paused"})
+    await _call(folder, "PUT", "/snapshot/create", {"snapshot_type": "Diff", **files})
+
+
+async def connect(folder: str) -> socket.socket:
+    """Return the transport's socket once the guest listens."""
     while True:
         with contextlib.ExitStack() as closing:
             connection = closing.enter_context(await vmm.connect(folder, _VSOCK))
@@ -67,10 +87,18 @@ async def connect(spec: Spec, folder: str) -> socket.socket:
         await vmm.pause()
 
 
-async def _put(api: socket.socket, path: str, body: dict[str, Any]) -> None:
+async def _call(folder: str, method: str, path: str, body: dict[str, Any]) -> None:
+    with await vmm.connect(folder, _API) as api:
+        try:
+            await _request(api, method, path, body)
+        except (h11.ProtocolError, OSError) as error:
+            raise ChannelClosedError(f"Firecracker did not answer {path}: {error}") from None
+
+
+async def _request(api: socket.socket, method: str, path: str, body: dict[str, Any]) -> None:
     loop, http, data = asyncio.get_running_loop(), h11.Connection(h11.CLIENT), json.dumps(body).encode()
     headers = [("Host", "localhost"), ("Content-Type", "application/json"), ("Content-Length", str(len(data)))]
-    events = (h11.Request(method="PUT", target=path, headers=headers), h11.Data(data), h11.EndOfMessage())
+    events = (h11.Request(method=method, target=path, headers=headers), h11.Data(data), h11.EndOfMessage())
     await loop.sock_sendall(api, b"".join(http.send(event) or b"" for event in events))
     status, output = 0, b""
     while not isinstance(event := http.next_event(), h11.EndOfMessage) and len(output) < _MAX_ANSWER:

@@ -8,8 +8,7 @@ import shutil
 from dataclasses import dataclass
 
 from agentguard.errors import AgentGuardError
-from agentguard.sandbox.base import Backend
-from agentguard.sandbox.microvm import vm
+from agentguard.sandbox.microvm.snapshots import Snapshots
 from agentguard.sandbox.microvm.vm import VirtualMachine
 from agentguard.sandbox.microvm.vmm import Spec
 from agentguard.sandbox.spec import HostPaths
@@ -28,9 +27,9 @@ class _Spare:
 class Pool:
     """The spare VMs, each of which is discarded if no task takes it in time."""
 
-    def __init__(self, data_dir: str, jails: Backend) -> None:
+    def __init__(self, data_dir: str, snapshots: Snapshots) -> None:
         self._directory = os.path.join(data_dir, "pool")
-        self._jails = jails
+        self._snapshots = snapshots
         self._spares: list[_Spare] = []
         self._discarding: set[asyncio.Task[None]] = set()
         shutil.rmtree(self._directory, ignore_errors=True)
@@ -58,7 +57,7 @@ class Pool:
             self._discard(spare)
         for _ in range(host.microvm.pool - len(alike)):
             folder = os.path.join(self._directory, os.urandom(8).hex())
-            spare = _Spare(spec, folder, asyncio.create_task(vm.boot(spec, folder, host, self._jails)))
+            spare = _Spare(spec, folder, asyncio.create_task(self._snapshots.start_spare(spec, folder, host)))
             spare.expiry = asyncio.get_running_loop().call_later(host.microvm.pool_seconds, self._discard, spare)
             spare.booting.add_done_callback(_note)
             self._spares.append(spare)

@@ -4,13 +4,17 @@ import asyncio
 import contextlib
 import os
 import subprocess
+import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from agentguard.errors import AgentGuardError
+from agentguard.guest.supervisor import snapshot
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.sandbox.base import Backend
 from agentguard.sandbox.microvm import firecracker, qemu, vmm
-from agentguard.sandbox.microvm.vmm import Spec
+from agentguard.sandbox.microvm.vmm import Driver, Spec
 from agentguard.sandbox.spec import HostPaths, Mount, MountKind, ResourceLimits, SandboxSpec
 from agentguard.sandbox.transport import host_end, jailed_process
 from agentguard.sandbox.transport.host_end import HostEnd
@@ -25,6 +29,8 @@ _VMM_MEMORY, _VMM_THREADS = 512 * 1024 * 1024, 512
 # After these a VMM may stay up, with a guest that will never run again.
 KVM_FAULTS = (b"KVM internal error", b"KVM: entry failed", b"error: kvm run failed")
 _PANIC = b"Kernel panic"
+
+_T = TypeVar("_T")
 
 
 @dataclass
@@ -44,13 +50,23 @@ def kernel_file(kind: vmm.Vmm) -> str:
     return qemu.KERNEL if kind.name == "qemu" else firecracker.KERNEL
 
 
+def driver(spec: Spec) -> Driver:
+    if spec.vmm.name == "qemu":
+        return qemu
+    return firecracker
+
+
+def disk_in(folder: str) -> str:
+    return os.path.join(folder, os.path.basename(vmm.DISK))
+
+
 def has_disk(folder: str) -> bool:
-    return os.path.lexists(os.path.join(folder, os.path.basename(vmm.DISK)))
+    return os.path.lexists(disk_in(folder))
 
 
 def _prepare(folder: str, size: int, path: tuple[str, ...]) -> None:
     """Remove stale sockets, and create the disk if there is none. The host never reads a disk, or writes it again."""
-    disk = os.path.join(folder, os.path.basename(vmm.DISK))
+    disk = disk_in(folder)
     os.makedirs(folder, exist_ok=True)
     for name in ("api.sock", "wire.sock", "disk.new"):
         with contextlib.suppress(FileNotFoundError):
@@ -75,7 +91,7 @@ def _prepare(folder: str, size: int, path: tuple[str, ...]) -> None:
 
 
 def _sandbox_spec(spec: Spec, folder: str, of: HostPaths) -> SandboxSpec:
-    files = {vmm.KERNEL: spec.kernel, vmm.INITRAMFS: spec.initramfs, vmm.ROOT: spec.root}
+    files = {vmm.KERNEL: spec.kernel, vmm.INITRAMFS: spec.initramfs, vmm.ROOT: spec.root, **driver(spec).mounts(spec)}
     entries = (
         *jailed_process.needs(spec.vmm.path, of),
         *(Mount(MountKind.RO_BIND, path, source) for path, source in files.items()),
@@ -86,35 +102,64 @@ def _sandbox_spec(spec: Spec, folder: str, of: HostPaths) -> SandboxSpec:
     return SandboxSpec(entries, os.path.dirname(folder), network=False, limits=limits)
 
 
+def clock_and_seed() -> dict[str, object]:
+    """Return what sets a guest's clock and reseeds its kernel's random numbers."""
+    return {"time": time.time(), "seed": os.urandom(32).hex()}
+
+
 async def boot(spec: Spec, folder: str, of: HostPaths, jails: Backend) -> VirtualMachine:
     """Start the VMM in a jail, and return the VM once its supervisor is ready."""
-    driver = qemu if spec.vmm.name == "qemu" else firecracker
-    await asyncio.to_thread(_prepare, folder, spec.disk, of.path)
-    running = await JailedProcess.start(
-        jails, await asyncio.to_thread(_sandbox_spec, spec, folder, of), driver.command(spec)
-    )
-    running.end_at(*KVM_FAULTS)
 
-    async def answered() -> HostEnd:
-        connection = await driver.connect(spec, folder)
+    async def answered(running: JailedProcess) -> VirtualMachine:
+        connection = await driver(spec).connect(folder)
         relay = HostEnd(os.dup(connection.fileno()), connection.detach())
         running.at_end(relay.close)
         await relay.greet()
+        relay.supervisor.send_message(clock_and_seed())
         await host_end.expect(relay.supervisor, host_end.SupervisorDone)
-        return relay
+        return VirtualMachine(spec, relay, running)
+
+    return await _run(spec, folder, of, jails, answered)
+
+
+async def save_template(spec: Spec, folder: str, of: HostPaths, jails: Backend) -> None:
+    """Boot a VM until its guest waits for the transport, leave its snapshot's files in `folder`, and destroy it."""
+
+    async def saved(running: JailedProcess) -> JailedProcess:
+        while snapshot.READY not in running.output:
+            await vmm.pause()
+        await driver(spec).save(folder)
+        return running
+
+    await (await _run(spec._replace(template=True), folder, of, jails, saved)).destroy()
+
+
+async def _run(
+    spec: Spec, folder: str, of: HostPaths, jails: Backend, then: Callable[[JailedProcess], Awaitable[_T]]
+) -> _T:
+    """Start a VM, and return the result of `then`. If that fails or is late, destroy the VM and explain why."""
+    await asyncio.to_thread(_prepare, folder, spec.disk, of.path)
+    running = await JailedProcess.start(
+        jails, await asyncio.to_thread(_sandbox_spec, spec, folder, of), driver(spec).command(spec)
+    )
+    running.end_at(*KVM_FAULTS)
+
+    async def steps() -> _T:
+        await driver(spec).start(spec, folder)
+        return await then(running)
 
     async with contextlib.AsyncExitStack() as undo:
         undo.push_async_callback(running.destroy)
-        seconds = EMULATED_BOOT_SECONDS if spec.vmm.emulated else BOOT_SECONDS
+        seconds = EMULATED_BOOT_SECONDS if spec.vmm.emulated and not spec.restored_from else BOOT_SECONDS
         try:
             async with asyncio.timeout(seconds):
-                relay = await run_until(answered(), running.ended(), ChannelClosedError("its VMM ended"))
+                result = await run_until(steps(), running.ended(), ChannelClosedError("its VMM ended"))
         except (ChannelClosedError, TimeoutError) as error:
             await running.explain_failure(error)
             why = str(error) or f"its guest did not answer in {seconds} seconds"
             raise _explain(spec, running, why, is_late=isinstance(error, TimeoutError)) from None
         undo.pop_all()
-    return VirtualMachine(spec, relay, running)
+    return result
 
 
 def _explain(spec: Spec, running: JailedProcess, why: str, *, is_late: bool) -> AgentGuardError:

@@ -6,9 +6,10 @@ import fcntl
 import os
 import socket
 import stat
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from agentguard.errors import AgentGuardError
+from agentguard.guest.supervisor import snapshot
 from agentguard.sandbox.spec import HostPaths
 from agentguard.sandbox.transport import jailed_process, python_bundle
 
@@ -16,6 +17,10 @@ KVM = "/dev/kvm"
 KERNEL, INITRAMFS, ROOT = "/image/kernel", "/image/initramfs", "/image/root"
 OWN = "/machine"  # the one place that a VMM can write to
 DISK = f"{OWN}/disk"
+SNAPSHOT = "/image/snapshot"
+
+MAX_SNAPSHOT_BYTES = 1024**3
+TOO_LARGE = f"it would take more than {MAX_SNAPSHOT_BYTES >> 20} MiB: limits.memory is too large."
 
 WITHOUT_KVM = "Or take --backend gvisor. To try it out with no security boundary: microvm.emulate = true"
 _QEMU = "qemu-system-x86_64"
@@ -42,6 +47,34 @@ class Spec(NamedTuple):
     memory: int
     disk: int
     cpu_share: float | None = None  # of the host, for the VMM as a whole
+    may_restore: bool = False  # it starts from a snapshot if there is one
+    restored_from: str = ""  # the snapshot that this VM starts from
+    template: bool = False  # this VM is booted only to be saved
+
+
+class Driver(Protocol):
+    """What the modules `qemu` and `firecracker` offer. A `folder` is the host's path of the VMM's own directory."""
+
+    @property
+    def SNAPSHOT_FILES(self) -> tuple[str, ...]: ...
+
+    def command(self, spec: Spec) -> list[str]: ...
+
+    def configuration(self, spec: Spec) -> object:
+        """Return all that the VMM is told of the machine."""
+
+    def mounts(self, spec: Spec) -> dict[str, str]:
+        """Return the further host files that its jail shows read-only, by their paths there."""
+
+    async def start(self, spec: Spec, folder: str) -> None: ...
+
+    async def connect(self, folder: str) -> socket.socket: ...
+
+    async def save(self, folder: str) -> None: ...
+
+
+def snapshot_directory(data_dir: str) -> str:
+    return os.path.join(data_dir, "snapshots")
 
 
 def choose(host: HostPaths) -> Vmm:
@@ -83,10 +116,11 @@ def _check_kvm() -> None:
         raise AgentGuardError(f"a microVM needs {KVM}: {error.strerror}.", f"{fix} {WITHOUT_KVM}") from None
 
 
-def boot_arguments(wire: str, *more: str) -> str:
+def boot_arguments(spec: Spec, wire: str, *more: str) -> str:
     """Return the kernel command line. A panic ends the VMM, and unknown arguments reach /init as variables."""
     own = ("console=ttyS0", "loglevel=2", "panic=-1", "oops=panic", "pci=off", "i8042.nokbd", "i8042.noaux", "audit=0")
-    return " ".join((*own, "cryptomgr.notests", *more, *python_bundle.VARIABLES, f"WIRE={wire}"))
+    variables = (*python_bundle.VARIABLES, f"WIRE={wire}", *[f"{snapshot.VARIABLE}=1"] * spec.template)
+    return " ".join((*own, "cryptomgr.notests", *more, *variables))
 
 
 async def connect(folder: str, path: str) -> socket.socket:

@@ -52,6 +52,8 @@ class Api(BaseHTTPRequestHandler):
         fault = b'{"fault_message": "no such kernel"}' if self.path == self.server.refused else b""
         self.wfile.write(b"HTTP/1.1 %d \r\nContent-Length: %d\r\n\r\n%s" % (400 if fault else 204, len(fault), fault))
 
+    do_PATCH = do_PUT
+
 
 class Vsock(socketserver.StreamRequestHandler):
     def handle(self):
@@ -73,7 +75,10 @@ def drive(place):
 
         def drive(wanted, refused=None):
             requests, calls = serve("api.sock", Api, refused), serve("wire.sock", Vsock)
-            return requests, calls, stack.enter_context(asyncio.run(firecracker.connect(wanted, str(place))))
+            asyncio.run(firecracker.start(wanted, str(place)))
+            if wanted.template:
+                asyncio.run(firecracker.save(str(place)))
+            return requests, calls, stack.enter_context(asyncio.run(firecracker.connect(str(place))))
 
         yield drive
 
@@ -87,6 +92,17 @@ def test_every_request_fits_the_definition(definition, drive, cpus, given):
     assert list(bodies) == ["/machine-config", "/boot-source", "/drives/root", "/drives/disk", "/vsock", "/actions"]
     assert bodies["/machine-config"] == {"vcpu_count": given, "mem_size_mib": 512}
     assert (bodies["/drives/root"]["is_read_only"], bodies["/drives/disk"]["is_read_only"]) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("how", "last"),
+    [({"template": True}, ["/actions", "/vm", "/snapshot/create"]), ({"restored_from": "s"}, ["/snapshot/load"])],
+)
+def test_the_requests_for_snapshots_fit_the_definition(definition, drive, how, last):
+    requests, _, _ = drive(spec()._replace(**how))
+    for request in requests:
+        validate(definition, *request)
+    assert [path for _, path, _ in requests][-3:] == last
 
 
 @pytest.mark.parametrize(
