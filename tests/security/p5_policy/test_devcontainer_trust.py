@@ -115,3 +115,13 @@ def test_exec_a_check_the_sdk_and_gvisor_have_its_environment_too(user):
     assert user.inside(script, "--backend=gvisor", timeout=120) == wanted
     code = f"import agentguard\nwith agentguard.Sandbox('.') as box: print(box.exec(['sh', '-c', {script!r}]).stdout)"
     assert wanted in user.call(sys.executable, "-c", code, timeout=60).stdout
+
+
+@pytest.mark.slow
+def test_the_command_that_trust_prints_pulls_its_image(user, registry):
+    labels = {"devcontainer.metadata": '[{"remoteUser": "vscode"}]'}
+    reference = registry.push("dev:1", images.busybox_root(user.place / "root"), env=["A=a"], labels=labels)
+    save(user, image=reference, remoteEnv={"B": "${containerEnv:A}b"}, postCreateCommand="git status > ~/status")
+    user.ag(*user.ag("trust", "--yes").stderr.rpartition("To get it: agentguard ")[2].split())
+    done = user.ag("run", "sh", "-ec", "test -s ~/status; echo $B; cat /etc/os-release")
+    assert (done.stdout, "remoteUser in the label" in done.stderr) == ("ab\nID=test-image\n", True)
