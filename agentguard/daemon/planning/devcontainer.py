@@ -58,6 +58,8 @@ def _locked(policy: Policy, proxy: ProxyPlan | None) -> dict[str, list[str]]:
         "only you choose your agent's provider and settings": [
             *re.findall(r"\benv\.(\w+\*?)", " ".join((*selecting, *agent.sources))),
             *(value[1:].partition("/")[0] for value in agent.moved.values()),
+            *agent.acp.env,
+            agent.acp.program_variable,
         ],
         "your policy or your package settings decide that": [
             *policy.env.set,

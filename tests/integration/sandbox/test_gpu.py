@@ -10,7 +10,7 @@ import pytest
 
 from agentguard.daemon.api.dbus import options
 from agentguard.protocol.control import Caller
-from agentguard.sdk import connection_pool
+from agentguard.sdk.options import request_for
 from agentguard.sdk.tasks import operations
 
 from support import gpus, hosts
@@ -180,6 +180,6 @@ def test_every_way_to_start_a_task_has_the_option():
     caller = Caller(cwd="/", env={})
     assert "gpu" in options.OF_START
     assert options.request(caller, ["true"], {"gpu": True}).policy == {"gpu": True}
-    assert connection_pool.request_for(None, {"gpu": True})["policy"]["gpu"] is True
-    assert "gpu" not in connection_pool.request_for(None, {})["policy"]
+    assert request_for(None, {"gpu": True})["policy"]["gpu"] is True
+    assert "gpu" not in request_for(None, {})["policy"]
     assert "gpu" in operations.StartOptions.__annotations__
