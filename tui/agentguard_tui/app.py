@@ -29,6 +29,7 @@ from agentguard_tui.toasts import Toast
 
 _FRAME_SECONDS = 0.03
 _RETRY_SECONDS = 0.5
+_RECONNECT_TRIES = 4
 _MAX_TOASTS = 3  # of those that a task can cause, in so many seconds:
 _TOAST_SECONDS = 10
 _RECONNECTING = "The daemon has ended. Waiting for the next…"
@@ -84,24 +85,28 @@ class AgentGuard(App[None]):
 
     async def _follow(self) -> None:
         """Apply the daemon's events to the state. If it ends, go on with the next; poll only while there is none."""
-        connected = False
+        tries = 0  # left, of reaching the next daemon: an early one may still meet the one that is ending
         while True:
-            begin: client.Begin = daemon_control.begin_again if connected else daemon_control.begin_if_running
+            begin: client.Begin = daemon_control.begin_again if tries else daemon_control.begin_if_running
             begin = connection.begin if self._start_daemon.is_set() else begin
             self._start_daemon.clear()
-            connected = False
+            tries, connected = max(0, tries - 1), False
             try:
                 async with client.request("watch", begin) as asked:
                     async for event in asked.events():
-                        connected = True
+                        tries, connected = _RECONNECT_TRIES, True
                         self._notify_changed(event)
                         self.states.apply(event)
                         self._stale.set()
+            except client.NoDaemonError:
+                tries = 0
+                if begin is not daemon_control.begin_if_running:
+                    self._disconnect(_DOWN)
             except AgentGuardError as failure:
-                if connected:
+                if tries:
                     self._disconnect(_RECONNECTING)
                 elif begin is not daemon_control.begin_if_running:
-                    self._disconnect(_DOWN if isinstance(failure, client.NoDaemonError) else explained(failure))
+                    self._disconnect(explained(failure))
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._start_daemon.wait(), _FRAME_SECONDS if connected else _RETRY_SECONDS)
 

@@ -11,6 +11,8 @@ import time
 import pytest
 from agentguard_tui import approval_prompt, dialogs
 
+from agentguard.client import connection, daemon_control
+
 from support.runners import kill, kill_daemon, runner_pid
 from support.servers import API, OTHER
 from support.tui import in_a_loop, opened
@@ -285,7 +287,13 @@ async def test_an_agents_text_stays_text_everywhere(user, server):
 
 @in_a_loop
 @pytest.mark.slow
-async def test_it_outlives_its_daemon_and_starts_one_only_when_told_or_for_a_runner(user):
+async def test_it_outlives_its_daemon_and_starts_one_only_when_told_or_for_a_runner(user, monkeypatch):
+    def meets_the_ending_daemon(*_, **__):
+        monkeypatch.setattr(daemon_control, "begin_again", begin_again)
+        raise connection.daemon_gone()
+
+    begin_again = daemon_control.begin_again
+    monkeypatch.setattr(daemon_control, "begin_again", meets_the_ending_daemon)
     user.background("echo work > work; echo ready; sleep 600")
     async with opened(user) as ui:
         await ui.see("│ ready")
