@@ -92,8 +92,31 @@ def build(
     if agent.layout == "gemini":
         result.left_out += _as_users_own(f"{places.home}/.gemini", documents, texts)
 
+    _merge_own(collector, documents, texts, result.files, generated, is_agent=words is not None)
+    if agent.tell and agent.note:
+        result.system[NOTE_FILE] = NOTE
+    texts |= {path: config_formats.render(path, document) for path, document in documents.items()}
+    for path, text in texts.items():
+        copy = collector.copies.get(path)
+        if uncommitted or not copy or places.in_repo(path) is None or places.is_ignored(path):
+            _place(result, places, path, text, copy, is_settings=path in documents)
+    return result
+
+
+def _merge_own(
+    collector: SetupFiles,
+    documents: dict[str, config_formats.Table],
+    texts: dict[str, str],
+    templates: Mapping[str, str],
+    generated: Mapping[str, config_formats.Table],
+    *,
+    is_agent: bool,
+) -> None:
+    """Merge the profile's files, the plugins' settings and the note on the sandbox into the user's copied files."""
+    places, agent = collector.places, collector.places.agent
+
     def profiles_own(path: str) -> config_formats.Table:
-        return _parsed(path, result.files.get(places.in_home(path) or "", ""))
+        return _parsed(path, templates.get(places.in_home(path) or "", ""))
 
     def document_at(path: str) -> config_formats.Table:
         if path not in documents:
@@ -107,21 +130,14 @@ def build(
     for path, template in _unprompting(collector).items():
         documents[path] = config_formats.extend(document_at(path), _parsed(path, template))
     if agent.tell and agent.note:
-        result.system[NOTE_FILE] = NOTE
         for name, template in agent.note.items():
-            if places.in_home(path := places.absolute(name, places.home)) and words is None:
+            if places.in_home(path := places.absolute(name, places.home)) and not is_agent:
                 continue  # another command finds the user's files as they are
             if path.endswith(tuple(SETTINGS_FORMATS)):
                 document_at(path)
                 _add_note(documents, path, template)
             else:
                 texts[path] = "\n\n".join(filter(None, (texts.get(path), template.replace("${note}", NOTE))))
-    texts |= {path: config_formats.render(path, document) for path, document in documents.items()}
-    for path, text in texts.items():
-        copy = collector.copies.get(path)
-        if uncommitted or not copy or places.in_repo(path) is None or places.is_ignored(path):
-            _place(result, places, path, text, copy, is_settings=path in documents)
-    return result
 
 
 def _collect(collector: SetupFiles, follower: ReferenceResolver, words: list[str]) -> None:

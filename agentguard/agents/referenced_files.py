@@ -55,10 +55,10 @@ class ReferenceResolver:
         for name in references.in_home(copy.text, self._places.home):
             path = self._places.absolute(name, self._places.home)
             is_wanted = path.startswith(self._collector.folders) and path.endswith((*DOCUMENTS, *SCRIPTS))
-            if is_wanted and self._collector.add_named(
-                path, copy.origin, self._places.shown(copy.source.path), _is_code_or_text
-            ):
-                self._follow_script(path) if path.endswith(SCRIPTS) else None
+            by = self._places.shown(copy.source.path)
+            is_copied = is_wanted and self._collector.add_named(path, copy.origin, by, _is_code_or_text)
+            if is_copied and path.endswith(SCRIPTS):
+                self._follow_script(path)
 
     def _follow_settings(self, copy: Copy) -> None:
         places, file, document = self._places, copy.source, copy.document or {}
@@ -168,10 +168,11 @@ class ReferenceResolver:
     def _add_loaded(self, path: str, source: str, origin: Origin) -> None:
         """Copy a file that a script loads."""
         suffix = os.path.splitext(path)[1]
-        if os.path.isfile(source) and self._collector.add_named(
-            path, origin, "a script", lambda p: p.endswith(suffix), source
-        ):
-            self._follow_script(path) if suffix in SCRIPTS else None
+        if not os.path.isfile(source):
+            return
+        is_copied = self._collector.add_named(path, origin, "a script", lambda real: real.endswith(suffix), source)
+        if is_copied and suffix in SCRIPTS:
+            self._follow_script(path)
 
     def _add_manifests(self, folder: str, origin: Origin) -> bool:
         """Copy a package's manifests, and show what is installed for it. Return whether the folder is a package."""

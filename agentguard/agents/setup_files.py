@@ -21,11 +21,13 @@ from agentguard.agents.user_config import SECRET, HostFile, Reader, SecretPaths,
 from agentguard.credentials import secrets as managed
 from agentguard.policy.agent import SETTINGS_FORMATS, SettingsFilter
 from agentguard.protocol.left_out import LeftOut
+from agentguard.util.wording import first_few
 
 MAX_NAMED = 8  # in one item of `left_out`, and items for one reason
 
 EVERYWHERE = ("/usr/", "/bin/", "/sbin/", "/lib/", "/lib64/", "/dev/", "/proc/", "/sys/", "/nix/store/", "/gnu/store/")
 _HOOK_DATA = (*SETTINGS_FORMATS, ".txt", ".conf", ".wav", ".mp3", ".ogg", ".oga", ".aiff")
+_ONLY_YOURS = "and only your own files may bring it"
 MANIFESTS = ("package.json", "tsconfig.json", "pyproject.toml", "uv.lock")
 
 
@@ -163,7 +165,7 @@ class SetupFiles:
 
     def _refuse_link(self, path: str, real: str) -> bool:
         if not paths.is_within(real, self.places.repo) and not self.is_shown(real):
-            why = f"the repository's link {self.places.shown(path)} leads to it, and only your own files may bring it"
+            why = f"the repository's link {self.places.shown(path)} leads to it, {_ONLY_YOURS}"
             self.left_out.append(LeftOut(self.places.shown(real), why, self._fix(real)))
         return False
 
@@ -202,9 +204,11 @@ class SetupFiles:
     def _report(self, file: str, dropped: list[str], secret: list[str], *, is_settings: bool) -> None:
         if dropped:
             why = "it would choose another provider, bring prompts back or reach out of the sandbox"
-            self.left_out.append(LeftOut(f"{_some(dropped)} in {file}", why, "Set it in the profile's agent.override."))
+            names = first_few(list(dict.fromkeys(dropped)), MAX_NAMED)
+            self.left_out.append(LeftOut(f"{names} in {file}", why, "Set it in the profile's agent.override."))
         if secret:
-            what = _some(secret) if is_settings else "what looks like a key or a token"
+            names = first_few(list(dict.fromkeys(secret)), MAX_NAMED)
+            what = names if is_settings else "what looks like a key or a token"
             harmless = "Name a harmless variable in agent.harmless. " if is_settings else ""
             fix = f"{harmless}Give a key as a credential, and refer to it as ${{NAME}}."
             self.left_out.append(LeftOut(f"{what} in {file}", "it may be a secret", fix))
@@ -235,16 +239,16 @@ class SetupFiles:
             if origin != Origin.PROJECT or not (inner or ".git" in places.shown(path).split("/")):
                 self.add(path, named=True)  # it may be uncommitted, or name more
             elif not inner or os.path.isdir(f"{inner[0]}/.git"):  # a submodule's committed files come by git
-                self._reader.refused[path] = f"the repository's {by} names it, and only your own files may bring it"
+                self._reader.refused[path] = f"the repository's {by} names it, {_ONLY_YOURS}"
             return path in self.copies
         is_own = not in_repo and path.startswith(self.folders)
         reason = self.secret_paths.objection(path, real) or self._private(real)
         if reason := reason or (SECRET if sounds_secret(real) else None):
             self._reader.refused[path] = reason
         elif origin == Origin.PROJECT and not self._is_document_of_checkout(path, source):
-            self._reader.refused[path] = f"the repository's {by} names it, and only your own files may bring it"
+            self._reader.refused[path] = f"the repository's {by} names it, {_ONLY_YOURS}"
         elif origin == Origin.PACKAGE and not is_own:
-            self._reader.refused[path] = f"{by} names it, and only your own files may bring it"
+            self._reader.refused[path] = f"{by} names it, {_ONLY_YOURS}"
         elif suits(real) and os.path.isdir(real):  # of skills, or a plugin
             self.add(path, Origin.PACKAGE, source=source)
         elif suits(real) or (is_own and real.endswith(_HOOK_DATA) and not os.path.islink(source)):
@@ -267,7 +271,7 @@ class SetupFiles:
             return list(places.matches(pattern))
         top = os.path.dirname(pattern.partition("*")[0])
         if origin == Origin.PROJECT and not paths.is_within(os.path.realpath(top), places.repo):
-            why = f"the repository's {by} names it, and only your own files may bring it"
+            why = f"the repository's {by} names it, {_ONLY_YOURS}"
             self.left_out += [] if self.is_shown(top) else [LeftOut(places.shown(pattern), why, self._fix(top))]
             return []
         names, is_whole = bounded_glob.search(places.on_host(top), pattern[len(top) :].lstrip("/"))
@@ -294,9 +298,3 @@ class SetupFiles:
             is_outside = not paths.is_within(path, self.places.repo) and path not in ("/tmp", "/var/tmp")
             if is_outside and os.path.isdir(path):
                 self._reader.refused[path] = "the agent is told to work there too, and a task has only its worktree"
-
-
-def _some(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
-    more = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
-    return ", ".join(names[:MAX_NAMED]) + more

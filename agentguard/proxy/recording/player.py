@@ -96,42 +96,44 @@ class Player:
         self,
         head: RequestHead,
         exchange: Exchange,
-        swapper: StreamReplacer,
+        replacer: StreamReplacer,
         client: Client,
         sent: NormalizedRequest,
     ) -> None:
         response, end = exchange.response, exchange.end
         assert response is not None and end is not None
         stale = (b"sec-websocket-accept", *[b"content-length"] * end.veiled)
-        headers: Headers = [(n, swapper.whole(value)) for n, value in response.raw_headers if n.lower() not in stale]
+        headers: Headers = [(n, replacer.whole(value)) for n, value in response.raw_headers if n.lower() not in stale]
         if response.status == 101:
             key = next((value for name, value in head.headers if name.lower() == b"sec-websocket-key"), b"")
             accept = base64.b64encode(hashlib.sha1(key + ACCEPT_GUID, usedforsecurity=False).digest())
             await client.send(Response(101, [*headers, (b"Sec-WebSocket-Accept", accept)]))
-            return await self._converse(head, exchange, client.upgraded(), sent)
+            return await self._replay_websocket(head, exchange, client.upgraded(), sent)
         is_whole = end.how == "whole" and not exchange.pieces and not end.trailers
         await client.send(Response(response.status, headers, is_whole=is_whole))
         for place in exchange.pieces:
             await client.turns.take()
-            if data := swapper.feed(self.index.recording.piece(place).content):
+            if data := replacer.feed(self.index.recording.piece(place).content):
                 await client.send(data)
-        if rest := swapper.flush():
+        if rest := replacer.flush():
             await client.send(rest)
         if end.how == "whole":
             trailers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in end.trailers]
-            await client.send(End([(name, swapper.whole(value)) for name, value in trailers]))
+            await client.send(End([(name, replacer.whole(value)) for name, value in trailers]))
         elif end.how == "left":
             await client.gone()
         return None
 
-    async def _converse(self, head: RequestHead, opening: Exchange, client: Stream, sent: NormalizedRequest) -> None:
+    async def _replay_websocket(
+        self, head: RequestHead, opening: Exchange, client: Stream, sent: NormalizedRequest
+    ) -> None:
         frames, messages = FrameProtocol(client=False, extensions=[]), Messages(from_client=True)
 
         async def play(exchange: Exchange, ids: dict[bytes, bytes]) -> None:
-            swapper = StreamReplacer(self._placeholders | sent.redactor.own | ids)
+            replacer = StreamReplacer(self._placeholders | sent.redactor.own | ids)
             for piece in map(self.index.recording.piece, exchange.pieces):
                 await client.turns.take()
-                content = swapper.whole(piece.content)
+                content = replacer.whole(piece.content)
                 if piece.close is not None:
                     await client.write(bytes(frames.close(piece.close, piece.text or None)))
                 else:
