@@ -40,7 +40,6 @@ from agentguard.sandbox.jail import cgroups
 from agentguard.sandbox.registry import BackendRegistry
 from agentguard.util.aio import run_until
 
-_KEPT_RESULTS = 100
 _REFILL_SECONDS = 0.15  # before the next runner is forked, to leave the CPU to the task that has just started
 
 
@@ -76,8 +75,6 @@ class TaskManager(TaskRegistry):
         self.token_refresher = token_refresh.TokenRefresher(data_dir, backend, self.trash)
         self.remove_if_safe: Callable[[str], Coroutine[Any, Any, object]] | None = None  # for `run --rm`
         self._jobs: set[asyncio.Task[None]] = set()
-        self._runs: dict[str, asyncio.Task[None]] = {}
-        self._results: dict[str, dict[str, Any]] = {}  # of the last runs, for clients that have lost their runners
         self._closing = False
         self.events.listen(self._tell_of_waiting)
 
@@ -300,30 +297,7 @@ class TaskManager(TaskRegistry):
         if runner.registration.remove and self.remove_if_safe:
             with contextlib.suppress(AgentGuardError):  # it has work that is nowhere else, and stays
                 await self.remove_if_safe(task.name)
-        self._results.pop(task.name, None)
-        self._results[task.name] = result = task.final_record()
-        if len(self._results) > _KEPT_RESULTS:
-            del self._results[next(iter(self._results))]
-        await runner.close(result)
-
-    def _forget_run(self, name: str, job: object) -> None:
-        if self._runs.get(name) is job:
-            del self._runs[name]
-
-    async def result(self, name: str) -> dict[str, Any]:
-        """Return the last record of a run, for a client whose connection to its runner has ended without it."""
-        if runner := self._runners.get(name):
-            await runner.sample()
-            if not runner.ending and not runner.is_left:
-                raise AgentGuardError(f"the connection to {name} was cut, and it goes on.", f"agentguard attach {name}")
-        if job := self._runs.get(name):
-            await asyncio.wait([job])
-        if name not in self._results:
-            await self.wait(task := self.task(name))
-            if task.state == State.RUNNING:
-                raise ChannelClosedError("the daemon is restarting")
-            return task.final_record()
-        return self._results[name]
+        await runner.close(self._keep_result(task))
 
     def _tell_of_waiting(self, event: DaemonEvent) -> None:
         if isinstance(event, ApprovalChanged | ApprovalResolved) and (runner := self.runner(event.approval["task"])):

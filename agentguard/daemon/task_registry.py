@@ -1,10 +1,11 @@
-"""Finds tasks and their runners by name, and serializes the requests on each."""
+"""Finds tasks, their runners and their results by name, and serializes the requests on each."""
 
 import asyncio
 import contextlib
 import difflib
 import weakref
 from collections.abc import AsyncIterator
+from typing import Any
 
 from agentguard.daemon.runners.handle import Runner
 from agentguard.daemon.state.database import Database
@@ -12,6 +13,9 @@ from agentguard.daemon.state.lifecycle import State
 from agentguard.daemon.state.task import Task
 from agentguard.errors import AgentGuardError, NoSuchTaskError, TaskExistsError, WrongStateError
 from agentguard.git.repository import BRANCH_PREFIX
+from agentguard.protocol.channel import ChannelClosedError
+
+_KEPT_RESULTS = 100
 
 
 class TaskRegistry:
@@ -23,6 +27,8 @@ class TaskRegistry:
         # Tasks that are running or exporting: the record in memory, and an event that is set when that is over.
         self._busy: dict[str, tuple[Task, asyncio.Event]] = {}
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._runs: dict[str, asyncio.Task[None]] = {}
+        self._results: dict[str, dict[str, Any]] = {}  # of the last runs, for clients that have lost their runners
 
     def tasks(self) -> list[Task]:
         return [self._live(task.name) or task for task in self.database.all()]
@@ -81,3 +87,29 @@ class TaskRegistry:
             )
         if any(f"{other}/".startswith(f"{own}/") for other in branches):
             raise AgentGuardError(f"the branch {own} exists already.", "Choose another name, or delete that branch.")
+
+    def _keep_result(self, task: Task) -> dict[str, Any]:
+        self._results.pop(task.name, None)
+        self._results[task.name] = result = task.final_record()
+        if len(self._results) > _KEPT_RESULTS:
+            del self._results[next(iter(self._results))]
+        return result
+
+    def _forget_run(self, name: str, job: object) -> None:
+        if self._runs.get(name) is job:
+            del self._runs[name]
+
+    async def result(self, name: str) -> dict[str, Any]:
+        """Return the last record of a run, for a client whose connection to its runner has ended without it."""
+        if runner := self._runners.get(name):
+            await runner.sample()
+            if not runner.ending and not runner.is_left:
+                raise AgentGuardError(f"the connection to {name} was cut, and it goes on.", f"agentguard attach {name}")
+        if job := self._runs.get(name):
+            await asyncio.wait([job])
+        if name not in self._results:
+            await self.wait(task := self.task(name))
+            if task.state == State.RUNNING:
+                raise ChannelClosedError("the daemon is restarting")
+            return task.final_record()
+        return self._results[name]
