@@ -36,6 +36,7 @@ def _run() -> NoReturn:
     """Exec the daemon with an empty environment, passing the little that it needs of ours as an argument."""
     from agentguard.cli import systemd
 
+    connection.check_python()
     stderr = os.fstat(2)
     activation: dict[str, object] = {
         "listener": _passed_socket(connection.open_data_dir()),

@@ -1,7 +1,6 @@
 """The `doctor` command."""
 
 import argparse
-import hashlib
 import os
 import re
 import shutil
@@ -13,8 +12,6 @@ from agentguard.cli import output
 from agentguard.client.connection import ask, caller
 from agentguard.errors import AgentGuardError
 from agentguard.util import apparmor
-
-_APPARMOR_DIR = "/etc/apparmor.d"
 
 
 def doctor(args: argparse.Namespace) -> int:
@@ -81,17 +78,14 @@ def _install_apparmor_profile() -> int:
         )
     if not (parser := shutil.which("apparmor_parser", path="/usr/sbin:/sbin:/usr/bin")):
         raise AgentGuardError("AppArmor is not installed, so no profile is needed.", "Run `agentguard doctor`.")
-    # One profile for each installation, since each user may have their own.
-    identifier = hashlib.sha256(os.fsencode(program)).hexdigest()[:8]
-    with open(os.path.join(paths.shipped("systemd"), "agentguard.apparmor")) as template:
-        profile = template.read().replace("@ID@", identifier).replace("@PROGRAM@", program)
+    profile = apparmor.profile_text(program)
     loaded = subprocess.run([parser, "--replace", "--skip-cache"], input=profile, capture_output=True, text=True)
     if loaded.returncode:
         raise AgentGuardError(
             f"AppArmor refuses the profile: {loaded.stderr.strip()}",
             "It is needed only with AppArmor 4 or newer.",
         )
-    with open(destination := os.path.join(_APPARMOR_DIR, f"agentguard-{identifier}"), "w") as file:
+    with open(destination := apparmor.profile_path(program), "w") as file:
         file.write(profile)
     output.out(f"Installed {destination}. It applies once the daemon restarts: agentguard daemon restart")
     return 0

@@ -15,6 +15,7 @@ from agentguard import paths
 from agentguard.cli import output
 from agentguard.client import connection, daemon_control
 from agentguard.errors import AgentGuardError
+from agentguard.util import apparmor
 from agentguard.util.search_path import SearchPath
 
 SERVICE, SOCKET, ACTIVATION = "agentguard.service", "agentguard.socket", "org.agentguard.Daemon1.service"
@@ -43,6 +44,8 @@ def _places() -> dict[str, Path]:
 def _program() -> list[str]:
     if os.path.basename(sys.argv[0]) == "agentguard":
         return [os.path.abspath(sys.argv[0])]
+    if apparmor.restricts_namespaces() and (program := apparmor.installed_command()):
+        return [program]  # to which AppArmor's profile is tied
     return [sys.executable, "-P", "-m", "agentguard"]
 
 

@@ -164,6 +164,15 @@ def _is_suspended(pid: int) -> bool:
         return False  # it is in another PID namespace
 
 
+def check_python() -> None:
+    """Refuse a Python that was built for a C library of before 2011, as conda's were until 2024."""
+    if not hasattr(os, "O_PATH"):
+        raise AgentGuardError(
+            "this build of Python has no os.O_PATH, without which no jail can be made.",
+            "Install agentguard with your system's Python, with uv's, or with conda's 3.12.5 or newer.",
+        )
+
+
 def start_daemon(directory: int, data_dir: str) -> Connection:
     """Start a daemon, unless one listens or systemd does for it, and connect. Locks `directory` until it is closed."""
     import fcntl
@@ -172,6 +181,7 @@ def start_daemon(directory: int, data_dir: str) -> Connection:
 
     from agentguard.util import apparmor
 
+    check_python()
     # Of commands that race, one starts the daemon. The others wait here, and then find it.
     fcntl.flock(directory, fcntl.LOCK_EX)
     if link := connect(directory):

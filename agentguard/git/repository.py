@@ -19,6 +19,11 @@ _HARMLESS = re.compile(
 )
 _REF_FORMAT = "%(objectname) %(refname) %(symref) %(upstream) %(HEAD)"
 
+_COPY_TO_SHA1 = (
+    'copy="$(git rev-parse --show-toplevel)-sha1" && git init --object-format=sha1 -b "$(git branch --show-current)" '
+    '"$copy" && git fast-export --all --signed-tags=strip | git -C "$copy" fast-import && git -C "$copy" reset --hard'
+)
+
 
 class GitSetting(NamedTuple):
     """One entry of git's configuration, and the file that it comes from."""
@@ -138,8 +143,8 @@ def _locate(git: Git, *, redirected: bool) -> tuple[str, str, str | None]:
         raise AgentGuardError("git is too old.", "Install git 2.31 or newer.")
     if answers[0] != "sha1":
         raise AgentGuardError(
-            f"the repository's object format is {answers[0]}, which the gate cannot read.",
-            "Copy it to SHA-1: git init --object-format=sha1 NEW && git fast-export --all | git -C NEW fast-import",
+            f"the repository's object format is {answers[0]}, which the gate's libgit2 cannot read.",
+            f"Work in a SHA-1 copy of its commits: {_COPY_TO_SHA1}",
         )
     if len(answers) != 4 - done.returncode:
         raise AgentGuardError("the repository's path has a line break in it.", "Rename the directory.")

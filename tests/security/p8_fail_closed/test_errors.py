@@ -1,8 +1,11 @@
 """Bad input, and machines that lack something: one clear message, the right status, nothing left."""
 
 import json
+import os
 
 import pytest
+
+from agentguard.util import apparmor
 
 from support import hosts
 from support.requirements import without_kernel_notices
@@ -24,9 +27,17 @@ def test_outside_a_repository(user):
     assert_refused(user, "run", "true", cwd=user.repo / ".git", says=["not a checkout"])
 
 
-def test_a_sha256_repository(user):
-    user.git("init", "--object-format=sha256", "../new")
-    assert_refused(user, "run", "true", cwd=user.home / "new", says=["sha256"])
+def test_a_sha256_repository_is_refused_with_a_line_that_makes_a_working_copy(user):
+    new = write(user.home / "new/src/file", "content").parents[1]
+    user.sh("git init -q --object-format=sha256 -b topic; git add -A; git commit -qm first", cwd=new)
+    assert_refused(user, "run", "true", cwd=new, says=["sha256"])
+    user.sh(user.ag("run", "true", cwd=new, status=125).stderr.partition("commits: ")[2], cwd=new / "src")
+    # As with git 3, whose default this is.
+    user.sh("git config --global init.defaultObjectFormat sha256")
+    copy = {"cwd": user.home / "new-sha1", "env": {"GIT_DEFAULT_HASH": "sha256"}}
+    assert user.git("status", "--short", "--branch", **copy) == "## topic"
+    user.inside("cp src/file work", "--name=t", **copy)
+    assert user.git("show", "agentguard/t:work", **copy) == "content"
 
 
 @pytest.mark.parametrize("flags", [[], ["-d"]])
@@ -112,6 +123,11 @@ def test_apparmors_limit_is_named_with_a_narrow_fix(user):
     machine = hosts.with_root("--bind", knob.parent, "/proc/sys/kernel")
     hosts.start_daemon(user, machine + hosts.lacking("the right to unshare"))
     assert_refused(user, "run", "true", says=["AppArmor", "doctor --install-apparmor-profile"])
+    user.ag("daemon", "stop")
+    profiles = write(user.place / "etc" / os.path.relpath(apparmor.profile_path(user.program), "/etc"), "").parent
+    machine += ["--tmpfs", "/etc", "--ro-bind", *["/etc/ld.so.cache"] * 2, "--bind", profiles, "/etc/apparmor.d"]
+    hosts.start_daemon(user, machine + hosts.lacking("the right to unshare"))
+    assert_refused(user, "run", "true", says=["started without agentguard's profile", "agentguard daemon restart"])
     assert_refused(
         user, "doctor", "--install-apparmor-profile", says=[f"sudo env PYTHONDONTWRITEBYTECODE=1 {user.program}"]
     )

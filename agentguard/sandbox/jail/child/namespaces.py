@@ -67,6 +67,11 @@ def _sysctl(name: str) -> str | None:
 def explain_refusal(error: OSError) -> AgentGuardError:
     """Return an error that says why the first user namespace could not be made, or came without capabilities."""
     what = "cannot create a user namespace"
+    if apparmor.restricts_namespaces() and apparmor.has_profile():
+        return AgentGuardError(
+            f"{what}: AppArmor restricts them on this system, and the daemon has started without agentguard's profile.",
+            f"agentguard daemon restart. If that does not help, load the profile again: {apparmor.install_command()}",
+        )
     if apparmor.restricts_namespaces():
         return AgentGuardError(
             f"{what}: AppArmor restricts them on this system.",

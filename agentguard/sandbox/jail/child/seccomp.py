@@ -21,6 +21,7 @@ _STARTS = ("execve", "execveat")
 _LIBRARY_DIRECTORIES = (
     "",
     "~/.nix-profile/lib/",
+    "~/.local/state/nix/profile/lib/",
     "/run/current-system/sw/lib/",
     "/run/current-system/sw/share/nix-ld/lib/",
 )

@@ -76,7 +76,8 @@ def _own_share(proc: int, process: _Process) -> tuple[int, int]:
 
 def _open_files(proc: int, process: _Process) -> int:
     try:
-        return os.stat(f"{process.living}/fd", dir_fd=proc).st_size  # 0 before Linux 6.2
+        path = f"{process.living}/fd"
+        return os.stat(path, dir_fd=proc).st_size or len(_list(proc, path))  # the size is 0 before Linux 6.2
     except OSError:
         return 0
 
