@@ -1,7 +1,8 @@
 """A whole machine in QEMU: systemd as process 1, cgroup v2, and a lingering user with a manager and a bus.
 
 It is emulated, so it needs no privilege, and it has no network device. It sees this machine's /usr, the
-checkout and its Python, read-only. All else is in its memory. Tests that use it are slow ones:
+checkout and its Python, read-only. All else is in its memory, or on the disks that it is given. Tests that
+use it are slow ones:
 
     @pytest.fixture(scope="module")
     def machine():
@@ -21,15 +22,23 @@ import sys
 import tempfile
 from pathlib import Path
 
-from support import isolation
+from support import debian, isolation
 from support.user import SYSTEM_PATH, need, write
 
 UID = 1000
 HOME = "/home/ada"
 REPO = f"{HOME}/project"
 
-_CACHE = isolation.CHECKOUT / ".venv/machine"
-_MODULES = ("virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay")
+KERNELS = {"6.1": "bookworm", "6.12": "trixie"}  # and the Debian release that has each
+FILE_SYSTEMS = ("ext4", "btrfs", "xfs", "ecryptfs")  # the last on top of ext4
+
+# Those of "boot" are in the initramfs. The others are loaded when a test asks.
+_MODULES = {
+    "boot": ("virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay"),
+    "kvm": ("kvm-amd",),
+    "disks": ("virtio_blk", "crc32c_generic", "aes_generic", "cbc", "ecb", *FILE_SYSTEMS),
+}
+_DISK_BYTES = 32 << 30  # of a sparse file. Spare worktrees need 5 GiB free.
 _BOOT_SECONDS = 400
 _CPU = "max,la57=off,erms=off,fsrm=off"  # without five-level paging and bytewise copies, which are slow to emulate
 _ENV = {
@@ -41,19 +50,26 @@ _ENV = {
     "DBUS_SESSION_BUS_ADDRESS": f"unix:path=/run/user/{UID}/bus",
 }
 
-# Output goes to files, so that a script can leave something running.
+# Output goes to files, so that a script can leave something running. That of a followed one is sent line by line.
 _RUNNER = """
 import glob, json, subprocess, tempfile
 (device,) = glob.glob("/dev/vport*")
+def send(value):
+    answer = json.dumps(value).encode() + b"\\n"
+    while answer:
+        answer = answer[port.write(answer) :]
 with open(device, "r+b", buffering=0) as port:
     for line in open(port.fileno(), "rb", closefd=False):
-        job = json.loads(line)
+        job = json.loads(line) | {"stdin": subprocess.DEVNULL, "extra_groups": []}
+        if job.pop("follow"):
+            with subprocess.Popen(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", **job) as child:
+                for text in child.stdout:
+                    send(text)
+            send([child.returncode, "", ""])
+            continue
         with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-            status = subprocess.call(stdin=subprocess.DEVNULL, stdout=out, stderr=err, extra_groups=[], **job)
-            said = [(file.seek(0), file.read().decode(errors="replace"))[1] for file in (out, err)]
-        answer = json.dumps([status, *said]).encode() + b"\\n"
-        while answer:
-            answer = answer[port.write(answer) :]
+            status = subprocess.call(stdout=out, stderr=err, **job)
+            send([status, *((file.seek(0), file.read().decode(errors="replace"))[1] for file in (out, err))])
 """
 _FILES = {
     "etc/passwd": f"root:x:0:0::/root:/bin/sh\nmessagebus:x:100:100::/:/bin/false\nada:x:{UID}:{UID}::{HOME}:/bin/sh\n",
@@ -102,25 +118,19 @@ exec switch_root /new /usr/lib/systemd/systemd --unit=runner.service
 """
 
 
-def _kernel():
-    """Debian's generic kernel, unpacked and not installed: its image, and the directory of its modules."""
-    if not _CACHE.exists():
-        needs = subprocess.check_output([need("apt-cache"), "depends", "linux-image-amd64"], text=True)
-        package = re.search(r"Depends: (linux-image-\S+)", needs)[1]
-        download = ["apt-get", "-qq", "download", package]
-        _CACHE.parent.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=_CACHE.parent) as work:
-            isolation.with_network(subprocess.run, download, cwd=work, check=True)
-            subprocess.run(["dpkg", "-x", *Path(work).glob("*.deb"), f"{work}/all"], check=True)
-            kept, files = Path(work, "kept"), {path.name.split(".")[0]: path for path in Path(work).rglob("*.ko*")}
-            write(kept / "vmlinuz", next(Path(work).rglob("vmlinuz-*")).read_bytes())
-            for number, (name, code) in enumerate(_in_loading_order(_MODULES, files, {}).items()):
-                write(kept / f"modules/{number:02}-{name}.ko", code)
-            for number, (name, code) in enumerate(_in_loading_order(["kvm-amd"], files, {}).items()):
-                write(kept / f"kvm/{number:02}-{name}.ko", code)
-            with contextlib.suppress(OSError):  # another worker was quicker
-                kept.rename(_CACHE)
-    return _CACHE / "vmlinuz", _CACHE / "modules"
+def _kernel(release):
+    """A directory with Debian's generic kernel: its image, and a directory for each group of modules."""
+
+    def fill(suite, scratch, kept):
+        suite.unpack([name for name in suite.dependencies("linux-image-amd64") if release in name], scratch)
+        files = {path.name.split(".")[0]: path for path in scratch.rglob("*.ko*")}
+        write(kept / "vmlinuz", next(scratch.rglob("vmlinuz-*")).read_bytes())
+        for group, names in _MODULES.items():
+            for number, (name, code) in enumerate(_in_loading_order(names, files, {}).items()):
+                write(kept / f"{group}/{number:02}-{name}.ko", code)
+                del files[name]  # "boot" has loaded it for the later groups
+
+    return debian.cached(f"linux-{release}", KERNELS[release], fill)
 
 
 def _in_loading_order(names, files, found):
@@ -159,16 +169,30 @@ def _initramfs(place, modules):
     return place / "initrd"
 
 
+def _disk(place, file_system):
+    """Make an empty file system in a file, and give QEMU's options for it."""
+    with (path := place / file_system).open("wb") as file:
+        file.truncate(_DISK_BYTES)
+    mkfs = need("mkfs.ext4" if file_system == "ecryptfs" else f"mkfs.{file_system}", f"{SYSTEM_PATH}:/usr/sbin:/sbin")
+    subprocess.run([mkfs, "-q", path], check=True, capture_output=True)
+    if os.geteuid() == 0:
+        os.chown(path, isolation.TESTER, isolation.TESTER)
+    return ["-drive", f"file={path},format=raw,if=virtio,cache=unsafe"]
+
+
 class Machine:
-    def __init__(self, port, console):
+    def __init__(self, port, console, kernel, disks):
+        self._kernel = kernel
+        self._disks = {name: f"/dev/vd{letter}" for name, letter in zip(disks, "abcd", strict=False)}
         self._port = port
         self._answers = port.makefile("rb")
         self._console = console
 
-    def call(self, script, *, root=False, status=0, seconds=300):
+    def call(self, script, *, root=False, status=0, seconds=300, follow=None):
         """Run a shell script as the user, in a repository. `status=None` accepts any.
 
-        Like a login shell, it is outside the user manager's cgroups, and knows the way to the user's bus.
+        With `follow`, that function gets each line of the output as it comes.
+        Like a login shell, the script is outside the user manager's cgroups, and knows the way to the user's bus.
         """
         who = 0 if root else UID
         env = {"PATH": f"{SYSTEM_PATH}:/usr/sbin"} if root else _ENV
@@ -177,18 +201,38 @@ class Machine:
         self._port.settimeout(seconds + 30)
         line = b""
         with contextlib.suppress(OSError):
-            self._port.sendall(json.dumps(job).encode() + b"\n")
-            line = self._answers.readline()
+            self._port.sendall(json.dumps(job | {"follow": bool(follow)}).encode() + b"\n")
+            while (text := self._answers.readline()).startswith(b'"'):
+                follow(json.loads(text))
+            line = text
         assert line, f"the machine does not answer:\n{self._console.read_text(errors='replace')[-5000:]}"
         done = subprocess.CompletedProcess(script, *json.loads(line))
         assert status is None or done.returncode == status, f"{done.returncode}\n{done.stdout}\n{done.stderr}"
         return done
 
+    def _load_modules(self, group):
+        self.call(
+            f"for module in {shlex.quote(str(self._kernel / group))}/*; do busybox insmod $module; done", root=True
+        )
+
+    @contextlib.contextmanager
+    def mounted(self, file_system, path):
+        """Mount the disk with that file system, for all users to write to."""
+        disk = self._disks[file_system]
+        if self.call(f"test -b {disk}", status=None).returncode:
+            self._load_modules("disks")
+        mount = f"mount -t {file_system} {disk} {path}"
+        if file_system == "ecryptfs":
+            helper = shlex.quote(str(Path(__file__).with_name("mount_ecryptfs.py")))
+            mount = f"mkdir -p /lower; mount -t ext4 {disk} /lower; python3 -I {helper} /lower {path}"
+        self.call(f"{mount}; chmod 1777 {path}", root=True)
+        yield
+        self.call(f"umount --lazy {path}", root=True)
+
     def load_kvm(self):
         """The emulated processor has AMD's virtualization, so the user can run VMs in this one."""
-        load = f"for module in {_CACHE}/kvm/*; do busybox insmod $module; done"
-        # At fixed addresses, QEMU can use its translation of a program again.
-        self.call(f"{load}; chmod 666 /dev/kvm; echo 0 > /proc/sys/kernel/randomize_va_space", root=True)
+        self._load_modules("kvm")
+        self.call("chmod 666 /dev/kvm", root=True)
 
     def sh(self, script, **options):
         return self.call(script, **options).stdout.strip()
@@ -199,12 +243,20 @@ class Machine:
 
 
 @contextlib.contextmanager
-def booted(megabytes=1536, cpus=1):
-    """Call it outside `place`: the first boot writes the kernel into the checkout's .venv."""
-    image, modules = _kernel()
+def booted(megabytes=1536, cpus=1, *, kernel="6.1", disks=(), own_clock=False):
+    """Call it outside `place`: the first boot writes the kernel into the checkout's .venv.
+
+    `disks` names file systems. With `own_clock`, an instruction takes a nanosecond of the machine's time, however slow
+    the emulation is. So its time limits hold on a busy host, and polling leaves time for the work.
+    """
+    files = _kernel(kernel)
+    image, modules = files / "vmlinuz", files / "boot"
     khz = round(float(re.search(r"cpu MHz\s*: (\S+)", Path("/proc/cpuinfo").read_text())[1]) * 1000)
+    khz = 1_000_000 if own_clock else khz
     # Without the clock's rate, most emulated boots hang while they measure it.
     words = f"console=ttyS0 quiet panic=-1 mitigations=off tsc_early_khz={khz} tsc=reliable"
+    # A program starts three times as fast when its code, which QEMU has translated before, is at the same address.
+    words += " norandmaps init_on_alloc=0"
     ours, theirs = socket.socketpair()
     with tempfile.TemporaryDirectory(prefix="agentguard-machine-", dir="/var/tmp") as directory, ours:
         place = Path(directory)
@@ -217,6 +269,8 @@ def booted(megabytes=1536, cpus=1):
         for number, path in enumerate(_shared()):
             share = f"local,path={path},mount_tag=s{number},security_model=none,readonly=on,multidevs=remap"
             command += ["-virtfs", share]
+        command += ["-icount", "shift=0"] if own_clock else []
+        command += [word for file_system in disks for word in _disk(place, file_system)]
         tester = {"user": isolation.TESTER, "group": isolation.TESTER, "extra_groups": []}
         with theirs, (place / "console").open("wb") as console:
             streams = {"stdin": subprocess.DEVNULL, "stdout": console, "stderr": console}
@@ -224,7 +278,7 @@ def booted(megabytes=1536, cpus=1):
                 command, pass_fds=[theirs.fileno()], **streams, **(tester if os.geteuid() == 0 else {})
             )
         try:
-            machine = Machine(ours, place / "console")
+            machine = Machine(ours, place / "console", files, disks)
             machine.call("git init -q; git add -A; git commit -qm first", seconds=_BOOT_SECONDS)
             yield machine
         finally:

@@ -15,18 +15,22 @@ _USUAL_PATH = "/usr/local/bin:/usr/bin:/bin"
 _INSTALL = "not installed: "
 # Debian's package of each program that is not named after it. The agents come with npm, by way of tests/run.
 _PACKAGES = {
-    "apt-cache": "apt",
+    "apt-get": "apt",
     "busybox": "busybox-static",
     "bwrap": "bubblewrap",
     "cc": "gcc",
     "claude": "npm",
     "codex": "npm",
     "dbus-send": "dbus-bin",
+    "filefrag": "e2fsprogs",
     "gnome-keyring-daemon": "gnome-keyring",
     "go": "golang-go",
     "gpg": "gnupg",
     "java": "default-jdk-headless",
     "mke2fs": "e2fsprogs",
+    "mkfs.btrfs": "btrfs-progs",
+    "mkfs.ext4": "e2fsprogs",
+    "mkfs.xfs": "xfsprogs",
     "mksquashfs": "squashfs-tools",
     "newuidmap": "uidmap",
     "node": "nodejs",
@@ -47,9 +51,11 @@ _OPTIONAL = re.compile(
 
 
 def _system_path():
-    """Add the places of git and of this Python to the usual ones, where those lack them."""
+    """Add the places of git and of this Python to the usual ones, where those lack them. GIT_UNDER_TEST goes first."""
+    first = [os.path.dirname(git)] if (git := os.environ.get("GIT_UNDER_TEST")) else []
     own = {"git": Path(shutil.which("git")).parent, "python3": Path(sys.base_prefix, "bin")}
-    return ":".join([_USUAL_PATH, *(str(own[name]) for name in own if not shutil.which(name, path=_USUAL_PATH))])
+    lacking = [str(own[name]) for name in own if not shutil.which(name, path=_USUAL_PATH)]
+    return ":".join([*first, _USUAL_PATH, *lacking])
 
 
 SYSTEM_PATH = _system_path()
