@@ -54,7 +54,7 @@ def sandbox(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--profile", metavar="P", help="a threat level such as readonly, or a profile of your own")
     add("--backend", metavar="B", help="the kind of sandbox: jail, gvisor, microvm or container")
-    add("--image", metavar="IMAGE", help="use an image as its system, and not this machine's")
+    add("--image", metavar="IMAGE", help="use an image as its system, and not this machine's; or none")
     add("--gpu", action="store_true", help="let it use the GPUs, which exposes their kernel driver")
     _allow(parser)
     add("--memory", metavar="2G", help="the most memory that it may have: a size, or a share such as 50%%")

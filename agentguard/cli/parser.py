@@ -179,7 +179,19 @@ def _parse_command(command: str, words: list[str]) -> argparse.Namespace:
         end = words.index("--") if "--" in words else len(words)
         setattr(known, _AFTER_DASHES[command], words[end + 1 :])
         words = words[:end]
-    if command in ("policy", "audit", "checkpoints", "rewind", "fork", "send", "wait", "stop", "resume", "plan"):
+    if command in (
+        "policy",
+        "audit",
+        "checkpoints",
+        "rewind",
+        "fork",
+        "send",
+        "wait",
+        "stop",
+        "resume",
+        "plan",
+        "image",
+    ):
         # The last argument is optional, and argparse would give up on it at the first flag.
         return parser.parse_intermixed_args(words, known)
     return parser.parse_args(words, known)

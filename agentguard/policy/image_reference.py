@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 DOCKER_HUB = "docker.io"
+NONE = "none"  # for a flag, which cannot be empty
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}")
 
 _LABEL = r"[A-Za-z0-9](?:[A-Za-z0-9-]*[A-Za-z0-9])?"

@@ -1,5 +1,6 @@
 """`image build --run`, with the real apt and dpkg."""
 
+import hashlib
 import os
 import shutil
 import subprocess
@@ -53,7 +54,8 @@ def make_mirror(user):
         for path, (text, mode) in (files | {"DEBIAN/control": (control, 0o644)}).items():
             write(user.place / name / path, text, mode)
         user.call(need("dpkg-deb"), "--build", user.place / name, deb := mirror / f"{name}.deb")
-        index += f"{control}Filename: ./{deb.name}\nSize: {deb.stat().st_size}\nSHA256: {user.sh(f'sha256sum {deb}')[:64]}\n\n"
+        index += f"{control}Filename: ./{deb.name}\nSize: {deb.stat().st_size}\n"
+        index += f"SHA256: {hashlib.sha256(deb.read_bytes()).hexdigest()}\n\n"
     write(mirror / "Packages", index)
     return mirror
 

@@ -14,7 +14,7 @@ FILE_NAMES = {path.name for top in ("agentguard", "profiles", "tests", "tui") fo
 USER_FILES = {"config.toml", "credentials.toml", "json.py", "sitecustomize.py", "uv.toml"}
 DATA_DIRECTORIES = {"history/", "indexes/", "large-files/", "logins/", "mirrors/", "pool/", "reserve/", "roots/"}
 DATA_DIRECTORIES |= {"output/", "run/", "runtimes/", "spares/", "store/", "vetted/", "workers/"}
-DATA_DIRECTORIES |= {"containers/", "forecast/", "notices/"}
+DATA_DIRECTORIES |= {"containers/", "forecast/", "image-store/", "notices/"}
 
 # A capital letter marks a placeholder, as in `profiles/NAME.toml`, so no pattern takes one.
 QUOTED_PATH = re.compile(r"`([a-z_][a-z0-9_./-]*(?:\.py|\.toml|\.tcss|/))`")

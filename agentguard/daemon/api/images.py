@@ -42,8 +42,8 @@ class Images:
         name = policy.microvm.image if request.name is None else request.name
         if request.action == "rm":
             return self._remove(name)
-        if not image_reference.is_local_name(name):
-            fix = "An image's name has up to 64 letters, digits, dots, dashes and underscores."
+        if not image_reference.is_local_name(name) or name == image_reference.NONE:
+            fix = "An image's name has up to 64 letters, digits, dots, dashes and underscores, and is not `none`."
             raise AgentGuardError(f"{name!r} cannot be an image's name.", fix)
         with image_cleanup.workspace(self._manager) as scratch:
             job = ImageJob(self._manager, self._client, request, policy, scratch)

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from agentguard import paths
-from agentguard.daemon.planning import toolchain_setup
+from agentguard.daemon.planning import task_image, toolchain_setup
 from agentguard.daemon.planning.project import dotenv
 from agentguard.gate import protected_paths
 from agentguard.gate.host_setup.discovery import HostSetup
 from agentguard.gate.protected_paths import Patterns, Rule
 from agentguard.git.repository import Repository
 from agentguard.policy.load import Loaded
+from agentguard.sandbox.images.store import ImageStore
 from agentguard.sandbox.mounts.builder import MountRequest, build_mounts
 from agentguard.sandbox.mounts.path_resolver import LISTS, ancestors
 from agentguard.sandbox.spec import MountKind
@@ -121,6 +122,7 @@ def _on_the_host(
     for place, why in never.items():
         if paths.is_within(path, os.path.realpath(place)):
             return _Answer("hidden", f"{why}, which no setting shows")
+    image = task_image.choose(policy, data_dir)[1] if policy.image else None
     wanted = MountRequest(
         env,
         repo.root if repo else "/nonexistent",
@@ -129,6 +131,7 @@ def _on_the_host(
         hidden=tuple(never),
         programs=tuple(tools.programs),
         overlays=tuple(tools.overlays),
+        image=image and ImageStore(data_dir).root(image.digest),
     )
     entries = (spec := build_mounts(wanted).spec).entries
     if (mount := toolchain_setup.shown_by(spec, path)) and mount.kind == MountKind.OVERLAY:

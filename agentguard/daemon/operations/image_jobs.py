@@ -28,6 +28,7 @@ from agentguard.sandbox.images.store import ImageStore, StoredImage
 from agentguard.sandbox.images.unpack_messages import UnpackResult, UnpackSource
 from agentguard.sandbox.microvm import from_store, image, initramfs
 from agentguard.sandbox.microvm.build import BuildRequest
+from agentguard.sandbox.mounts import image_root
 from agentguard.sandbox.spec import HostPaths
 from agentguard.sandbox.transport.python_bundle import PythonBundle
 from agentguard.util.aio import run_until
@@ -66,6 +67,8 @@ class ImageJob:
             result = await self._unpack(sources, "pulled")
             fields: dict[str, Any] = {"env": pulled.env, "labels": pulled.labels, "size": result.size}
             self._add("pulled", StoredImage(digest=pulled.digest, name=str(reference), blobs=pulled.blobs, **fields))
+        if not image_root.has_file(self._store.root(pulled.digest).root, "/bin/sh"):
+            self.notices.append("The image has no /bin/sh, so no task can run in it.")
         await self._with_kernel(pulled.digest, kernel)
         self._name(str(reference), pulled.digest, str(reference), store.pull_command(str(reference)))
         if name:
@@ -115,6 +118,9 @@ class ImageJob:
             inner = (path for path in order.left_out() if paths.is_within(path, top) and path != top)
             without += (path.removeprefix(top.rstrip("/")) for path in inner)
         result = await self._unpack([UnpackSource(top, without=without)], "imported")
+        if not image_root.which(os.path.join(self._scratch, "imported", store.ROOT), "sh", os.defpath):
+            fix = "Give it one root file system, as `docker export` writes; `docker save` writes layers."
+            raise AgentGuardError("the root has no sh, which every task needs.", fix)
         if result.skipped:
             self.notices.append(
                 f"Left out, as unreadable, a device or outside the root: {result.skipped} of its files."

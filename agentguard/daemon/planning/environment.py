@@ -1,6 +1,7 @@
 """Builds what a task's command starts with: its variables, its arguments and its CA files."""
 
 import os
+import re
 import shutil
 from collections.abc import Mapping
 
@@ -26,6 +27,8 @@ def not_found(program: str) -> AgentGuardError:
     )
 
 
+# They name tools and locales, which an image does not have there.
+_OF_THIS_SYSTEM = re.compile("|".join(("PATH", "LANG", "LC_.*", "LOCALE_ARCHIVE", *tool_roots.MANAGER_VARIABLES)))
 _STATE_VARIABLES = (
     *("CLAUDE_CONFIG_DIR", "CODEX_HOME", "COPILOT_HOME", "GEMINI_CLI_HOME", "TMPDIR"),
     *("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"),
@@ -85,8 +88,8 @@ def variables(
     policy, secrets = proxy.policy, proxy.secrets
     env = {"USER": etc.user_name(), "LOGNAME": etc.user_name(), "SHELL": etc.shell(), "PATH": os.defpath}
     if of_image:
-        env |= of_image
-        caller = {name: caller[name] for name in caller.keys() - {"PATH", *tool_roots.MANAGER_VARIABLES}}
+        env |= {"LANG": "C.UTF-8", **of_image}
+        caller = {name: value for name, value in caller.items() if not _OF_THIS_SYSTEM.fullmatch(name)}
     env |= {**of_tools, **passed(policy, caller), **(proxy.packages.variables if proxy.packages else {})}
     # The caller's proxy cannot be reached from inside, and its URL may hold a password.
     env = {name: value for name, value in env.items() if not name.lower().endswith("_proxy")}

@@ -37,6 +37,8 @@ def choose(policy: Policy, data_dir: str) -> tuple[Policy, StoredImage | None]:
     A name may be that of a stored image, which `image` names, or of a microVM's own, which `microvm.image` names.
     """
     is_vm, replace = policy.backend == "microvm", msgspec.structs.replace
+    if policy.image == image_reference.NONE:
+        policy = replace(policy, image="")
     if not (name := policy.image or (is_vm and policy.microvm.image)):
         return policy, None
     store = ImageStore(data_dir)

@@ -15,7 +15,7 @@ import subprocess
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from agentguard.sandbox.mounts import image_root
+from agentguard.sandbox.mounts import image_root, tool_roots
 from agentguard.sandbox.mounts.path_resolver import ancestors
 from agentguard.sandbox.spec import Mount, MountKind
 
@@ -30,7 +30,6 @@ _SYSTEM_LIBRARIES = ("/lib", "/usr/lib", "/nix/store/", "/gnu/store/")
 _NODE_SCRIPT = re.compile(rb"#![ \t]*(?:\S*/env[ \t]+(?:-S[ \t]+)?|\S*/)node((?:[ \t]+-\S+)*)[ \t]*\r?\n")
 # Distributions keep some of Node's own modules as files, at paths that are compiled into its library.
 _NODE_BUILTINS = re.compile(rb"/usr/(?:share/nodejs|lib/node_modules)/[\w-]+(?=/)")
-_RELEASE = re.compile(r".*/(?:versions|releases|installs|Cellar|Caskroom)(?:/[^/]+)?/v?[0-9]+\.[0-9]+[^/]*")
 _SHIMS = ("mise", "volta-shim", "proto-shim", "snap")
 _GIT_ALIASES = ("upload-pack", "receive-pack", "upload-archive")
 _GIT_HELPERS = ("git-remote-http", "git-remote-https", "git-sh-i18n--envsubst")
@@ -146,7 +145,7 @@ def _installation(program: str) -> str:
     """Return what a program needs around it: its npm package with its dependencies, its release, or only itself."""
     around = ancestors(program)
     if not (modules := [folder for folder in around if folder.endswith("/node_modules")]):
-        return next(filter(_RELEASE.fullmatch, around), program)
+        return next(filter(tool_roots.RELEASE.fullmatch, around), program)
     if not modules[-1].endswith("/lib/node_modules"):
         return modules[-1]  # the dependencies are beside it, except where npm has installed it globally
     names = program.removeprefix(f"{modules[-1]}/").split("/")

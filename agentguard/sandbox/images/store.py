@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import msgspec
 
-from agentguard.errors import AgentGuardError
+from agentguard.errors import AgentGuardError, NewerFormatError
 from agentguard.policy import image_reference
 from agentguard.policy.image_reference import Reference
 from agentguard.sandbox.microvm.image import Versioned
@@ -142,10 +142,8 @@ def _read(path: str, kind: type[_T]) -> _T | None:
     try:
         with open(path, "rb") as file:
             content = file.read()
-        if msgspec.json.decode(content, type=Versioned).version > FORMAT:
-            raise AgentGuardError(
-                f"{path} was made by a later release of agentguard.", "Upgrade, or use another image."
-            )
+        if (version := msgspec.json.decode(content, type=Versioned).version) > FORMAT:
+            raise NewerFormatError(path, version, FORMAT)
         return msgspec.json.decode(content, type=kind)
     except (FileNotFoundError, msgspec.DecodeError):
         return None

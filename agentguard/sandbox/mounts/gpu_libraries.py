@@ -49,7 +49,7 @@ def find(nodes: tuple[str, ...], programs: SearchPath) -> DriverFiles:
     libraries = dict(reversed(list(_cached_libraries(programs))))  # the loader takes the first of a name
     if "libcuda.so.1" not in libraries:
         why = "the host's `ldconfig -p` lists no libcuda.so.1 to bring into the image"
-        return DriverFiles(left_out=(LeftOut("NVIDIA's libraries", why, 'install them, or use --image ""'),))
+        return DriverFiles(left_out=(LeftOut("NVIDIA's libraries", why, "install them, or use --image none"),))
     libraries.setdefault("libcuda.so", libraries["libcuda.so.1"])  # Triton links against this name
     files = {f"{LIBRARIES}/{name}": path for name, path in libraries.items()}
     files |= {f"{PROGRAMS}/{name}": path for name in _TOOLS if (path := programs.which(name))}

@@ -14,7 +14,7 @@ MANAGER_VARIABLES = tuple(manager["variable"] for manager in LISTS["manager"])
 
 _BIN = ("bin", "sbin", "condabin")
 # One release of a tool, as installers lay them out.
-_RELEASE = re.compile(r".*/(versions|releases|installs|Cellar)(/[^/]+)?/v?[0-9]+\.[0-9]+[^/]*")
+RELEASE = re.compile(r".*/(versions|releases|installs|Cellar)(/[^/]+)?/v?[0-9]+\.[0-9]+[^/]*")
 _SHEBANG = re.compile(rb"#![ \t]*(/\S+)")
 # Shared by much else than tools, so never shown whole. Nor is anything that contains one of them.
 _SHARED = ("/tmp", "/var/tmp", "/var/lib", "/etc", "/opt", "/srv", "/mnt", "/media", "/home")
@@ -115,7 +115,7 @@ class Tools(PathResolver):
         self._followed.add(directory)
         prefix, name = os.path.split(directory)
         packages = [folder for folder in (directory, *ancestors(directory)) if folder.endswith("/node_modules")]
-        if packages or _RELEASE.fullmatch(prefix if name in _BIN else directory):
+        if packages or RELEASE.fullmatch(prefix if name in _BIN else directory):
             self._show_tool(packages[-1] if packages else prefix if name in _BIN else directory)
             return
         if name not in _BIN:

@@ -63,6 +63,7 @@ def test_a_task_keeps_the_image_that_it_began_with(user, registry, root):
     user.commit({".agentguard.toml": 'image = "dev"'})
     assert "Ignored: image" in user.ag("run", "--rm", "test", "!", "-e", "/version").stderr
     user.ag("trust", "--yes")
+    user.ag("run", "--rm", "--image=none", "test", "!", "-e", "/version")
     task = user.task("cat /version > seen")
     assert (task["image"], task["image_digest"]) == ("dev", images(user)["dev"]["digest"])
 

@@ -140,7 +140,7 @@ def test_nvidias_missing_nodes_are_made_or_else_named(user, machine):
     machine.add("nvidia0", "nvidiactl")
     assert find(user, machine)["left_out"] == {
         "/dev/nvidia-uvm": "sudo nvidia-modprobe -u -c 0",
-        "NVIDIA's libraries": 'install them, or use --image ""',
+        "NVIDIA's libraries": "install them, or use --image none",
     }
     program.write_text(f"#!/bin/sh\necho $@ >> {asked}\n/bin/ln -s /dev/zero /dev/nvidia-uvm\n")
     assert (find(user, machine)["nodes"], asked.read_text()) == ([f"/dev/{name}" for name in NVIDIA], "-u -c 0\n")

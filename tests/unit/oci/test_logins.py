@@ -50,6 +50,6 @@ def test_a_credential_helper_is_asked(place):
 
 def test_a_damaged_file_is_named_and_not_quoted(place):
     write(place / ".docker/config.json", '{"auths": {"r.test": {"auth": "c2VjcmV0"')
-    with pytest.raises(AgentGuardError, match="config.json") as raised:
+    with pytest.raises(AgentGuardError, match=r"config\.json") as raised:
         find(place, "r.test/a")
     assert "c2VjcmV0" not in raised.value.message

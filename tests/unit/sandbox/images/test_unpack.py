@@ -71,8 +71,13 @@ def test_what_honest_images_hold_is_taken(place):
     )
     found = apply(place, lower, layer(("lib/new", "through"), ("etc/shadow", "second")))
     assert {name: text for name, text in found.items() if text is not None} == {
-        "lib": "-> usr/lib", "bin/sh": "-> /bin/dash", "usr/up": "-> ../etc", "bin/su": "",
-        "usr/lib/new": "through", "etc/shadow": "second", "etc/twin": "first",
+        "lib": "-> usr/lib",
+        "bin/sh": "-> /bin/dash",
+        "usr/up": "-> ../etc",
+        "bin/su": "",
+        "usr/lib/new": "through",
+        "etc/shadow": "second",
+        "etc/twin": "first",
     }
     status = (place / "root/bin/su").stat()
     assert (status.st_mode & 0o7777, status.st_mtime) == (0o755, 1234)
