@@ -183,7 +183,7 @@ async def _container(manager: TaskManager, env: Mapping[str, str], scratch: str)
             backend=name,
             container=container_of(policy, engine_variables(policy, env)),
             image=image and image.root,
-            host_programs=image.git_mounts(env, for_command=True) if image else (),
+            host_programs=image.guest_programs(env, for_command=True) if image else (),
             limits=amounts(policy.limits),
         )
         async with bare_sandbox(manager.backend, wanted) as (sandbox, _), asyncio.timeout(timeouts.scaled(60)):
@@ -234,7 +234,7 @@ def _with_image(wanted: MountRequest, policy: Policy, data_dir: str) -> tuple[Mo
     if not stored:
         return dataclasses.replace(wanted, microvm=microvm_of(policy)), wanted.env
     image = task_image.TaskImage(stored.name, stored, ImageStore(data_dir).root(stored.digest))
-    git = image.git_mounts(wanted.env, for_command=True)
+    git = image.guest_programs(wanted.env, for_command=True)
     return dataclasses.replace(wanted, image=image.root, host_programs=git), image.variables()
 
 

@@ -73,7 +73,7 @@ def _is_slow_to_make(repository: Repository, carried: Carried) -> bool:
 
 def _recipe(frozen: TaskConfig) -> object:
     """Return the settings besides the commit that affect what a checkout writes."""
-    return frozen.umask, {name: text for name, text in frozen.git_files.items() if name != "info/exclude"}
+    return frozen.umask, frozen.image, {name: text for name, text in frozen.git_files.items() if name != "info/exclude"}
 
 
 class WorktreePool:

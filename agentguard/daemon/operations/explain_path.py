@@ -131,7 +131,7 @@ def _on_the_host(
         hidden=tuple(never),
         programs=tuple(tools.programs),
         overlays=tuple(tools.overlays),
-        image=image and ImageStore(data_dir).root(image.digest),
+        image=ImageStore(data_dir).root(image.digest) if image else None,
     )
     entries = (spec := build_mounts(wanted).spec).entries
     if (mount := toolchain_setup.shown_by(spec, path)) and mount.kind == MountKind.OVERLAY:

@@ -57,7 +57,7 @@ def mount_request(task: Task, frozen: TaskConfig, programs: tuple[str, ...] = ()
         microvm=microvm_of(frozen.policy),
         container=container_of(frozen.policy, frozen.engine_env),
         image=image and image.root,
-        host_programs=image.git_mounts(frozen.env) if image else (),
+        host_programs=image.guest_programs(frozen.env) if image else (),
         limits=_for_an_export(amounts(frozen.policy.limits)),
         **more,
     )
@@ -109,7 +109,7 @@ def _has_exact_times(path: str) -> bool:
 def describe_workspace(task: Task, frozen: TaskConfig, home: str) -> dict[str, Any]:
     """Describe the task's worktree for the guest, in paths as the guest sees them."""
     image = task_image.of(task, frozen)
-    search = image.search_path if image else frozen.env.get("PATH", os.defpath)
+    search = f"{host_programs.FOR_GUEST}:{image.search_path}" if image else frozen.env.get("PATH", os.defpath)
     return {
         "worktree": task.worktree,
         "git_dir": os.path.join(task.worktree, ".git"),

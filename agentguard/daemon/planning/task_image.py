@@ -91,9 +91,10 @@ class TaskImage(NamedTuple):
             "PATH": f"{self.search_path}:{host_programs.BIN}",
         }
 
-    def git_mounts(self, env: Mapping[str, str], *, for_command: bool = False) -> tuple[Mount, ...]:
-        """Return the host's git, by which the worktree is made and exported whatever git the image has."""
-        return tuple(host_programs.git(locate(env), whole=for_command and not self.has("git")))
+    def guest_programs(self, env: Mapping[str, str], *, for_command: bool = False) -> tuple[Mount, ...]:
+        """Return the host's git and cp, by which the worktree is made and exported, whatever the image has."""
+        git = host_programs.git(locate(env), whole=for_command and not self.has("git"))
+        return (*git, *host_programs.tool(SearchPath(env).which("cp"), host_programs.FOR_GUEST))
 
     def trust_files(self, of_host: Mapping[str, str]) -> dict[str, str]:
         """Map the image's CA bundles to the task's own, as `of_host` does with the host's, or add the usual one."""
@@ -121,9 +122,9 @@ class TaskImage(NamedTuple):
                 f"the image {self.name} has no /bin/sh, which every task needs.", "Use an image that has a shell."
             )
         search = SearchPath(caller, None if task.scratch else task.repository)
-        mounts = [*self.git_mounts(frozen.env, for_command=True), *self._agent(task, frozen, argv, search)]
-        if not self.has("bash") and (bash := search.which("bash")):
-            mounts += host_programs.shell(bash)
+        mounts = [*self.guest_programs(frozen.env, for_command=True), *self._agent(task, frozen, argv, search)]
+        if not self.has("bash"):
+            mounts += host_programs.tool(search.which("bash"), host_programs.BIN)
         what = "the tools of this machine, also for your hooks and MCP servers"
         task.leave_out([LeftOut(what, f"the image {self.name} has its own", self._to_add("COMMAND"))])
         return dataclasses.replace(needs, covers=self.trust_files(needs.covers), host_programs=tuple(mounts))

@@ -1,4 +1,4 @@
-"""Brings programs of the host into an image that may have another libc: git, bash, and the user's agent.
+"""Brings programs of the host into an image that may have another libc: git, cp, bash, and the user's agent.
 
 Each is mounted below PLACE with the host's loader and libraries, and a shell script starts it. Only the host's own
 files are read here.
@@ -21,6 +21,7 @@ from agentguard.sandbox.spec import Mount, MountKind
 
 PLACE = "/run/agentguard/host"
 BIN = f"{PLACE}/bin"  # last on PATH, so that the image's own programs come first
+FOR_GUEST = f"{PLACE}/guest"  # first on the PATH of the guest, which needs GNU's options
 GIT = f"{PLACE}/git-core/git"
 
 _FILES = f"{PLACE}/files"
@@ -73,15 +74,15 @@ def _show(path: str) -> Mount:
     return Mount(MountKind.RO_BIND, _FILES + path, path)
 
 
-def _with_loader(program: str, elf: _Elf) -> tuple[str, list[Mount]]:
+def _with_loader(program: str, elf: _Elf, by_link: str | None = None) -> tuple[str, list[Mount]]:
     """Return the words that start a program by the host's loader, and the mounts of its libraries."""
     if not elf.loader:
-        return shlex.quote(_FILES + program), []
+        return shlex.quote(by_link or _FILES + program), []
     folder = f"{PLACE}/lib/{hashlib.sha256(os.fsencode(program)).hexdigest()[:8]}"
     mounts, links = [], {"ld.so": elf.loader, **elf.libraries}
     for name, path in links.items():
         mounts += [_show(real := os.path.realpath(path)), Mount(MountKind.SYMLINK, f"{folder}/{name}", _FILES + real)]
-    return shlex.join([f"{folder}/ld.so", "--library-path", folder, _FILES + program]), mounts
+    return shlex.join([f"{folder}/ld.so", "--library-path", folder, by_link or _FILES + program]), mounts
 
 
 def git(program: str, *, whole: bool) -> list[Mount]:
@@ -118,12 +119,14 @@ def _is_shell_text(path: str) -> bool:
         return (start := file.read(9)) == b"#!/bin/sh" or (start.startswith(b"#") and not start.startswith(b"#!"))
 
 
-def shell(program: str) -> list[Mount]:
-    """Return the mounts that put the host's bash on PATH."""
-    if not (elf := _elf(real := os.path.realpath(program))):
+def tool(program: str | None, folder: str) -> list[Mount]:
+    """Return the mounts that put a native program of the host into BIN or FOR_GUEST."""
+    if not program or not (elf := _elf(real := os.path.realpath(program))):
         return []
-    words, libraries = _with_loader(real, elf)
-    return [_show(real), *libraries, _script(f"{BIN}/bash", f'exec {words} "$@"')]
+    name = os.path.basename(program)
+    link = Mount(MountKind.SYMLINK, f"{PLACE}/names/{name}", _FILES + real)  # one file may be many programs
+    words, libraries = _with_loader(real, elf, link.path)
+    return [_show(real), link, *libraries, _script(f"{folder}/{name}", f'exec {words} "$@"')]
 
 
 def agent(name: str, program: str, node: str | None, root: str) -> list[Mount]:
