@@ -24,7 +24,8 @@ NOTE = """\
 # You are in an agentguard sandbox
 
 - This directory is a private git worktree. Work and commit on its current branch, and make no other worktree: the \
-user reviews that branch and merges it. Other files of the user's machine, sudo and Docker are not available.
+user reviews that branch and merges it. Other files of the user's machine and sudo are not available, and Docker \
+only if DOCKER_HOST is set.
 - All network traffic passes a proxy. A request that waits is being put to the user. One that is refused gets a 403 \
 with the reason. Do not work around it: tell the user which host or request you need, and why.
 - Keys in your environment are placeholders, which work only through that proxy.

@@ -46,7 +46,7 @@ def _budget(parser: ArgumentParser) -> None:
 
 
 def _preset(parser: ArgumentParser) -> None:
-    parser.add_argument("--preset", metavar="NAME", action="append", default=[], help="allow a kind of traffic: github")
+    parser.add_argument("--preset", metavar="NAME", action="append", default=[], help="allow github or registries")
 
 
 def sandbox(parser: ArgumentParser) -> None:
@@ -56,6 +56,7 @@ def sandbox(parser: ArgumentParser) -> None:
     add("--backend", metavar="B", help="the kind of sandbox: jail, gvisor, microvm or container")
     add("--image", metavar="IMAGE", help="use an image as its system, and not this machine's; or none")
     add("--gpu", action="store_true", help="let it use the GPUs, which exposes their kernel driver")
+    add("--docker", action="store_true", help="start a Docker engine inside; needs --backend microvm")
     _allow(parser)
     add("--memory", metavar="2G", help="the most memory that it may have: a size, or a share such as 50%%")
     add("--pids", metavar="N", type=int, help="the most processes and threads")

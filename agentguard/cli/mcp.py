@@ -24,6 +24,7 @@ def mcp(args: Namespace) -> int:
         "backend": args.backend,
         "image": args.image,
         "gpu": args.gpu or None,
+        "docker": args.docker or None,
         "allow": args.allow,
         "memory": args.memory,
         "pids": args.pids,

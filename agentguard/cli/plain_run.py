@@ -16,6 +16,6 @@ def parse(words: list[str]) -> SimpleNamespace | None:
         command=words[1:],
         detach_key="ctrl-]",
         **dict.fromkeys(_UNSET.split()),
-        **dict.fromkeys(("dirty", "gpu", "detach", "rm"), False),
+        **dict.fromkeys(("dirty", "gpu", "docker", "detach", "rm"), False),
         **{name: [] for name in ("allow", "preset", "publish", "env", "read", "carry")},
     )

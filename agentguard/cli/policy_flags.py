@@ -21,7 +21,7 @@ def of_run(args: Namespace) -> dict[str, Any]:
         "env": {"pass": passed, "set": values},
         "filesystem": {"read": list(map(_host_path, args.read)), "carry": list(map(_carry_pattern, args.carry))},
     }
-    return _given(tables) | ({"gpu": True} if args.gpu else {})
+    return _given(tables) | {key: True for key in ("gpu", "docker") if getattr(args, key)}
 
 
 def of_resume(args: Namespace) -> dict[str, Any]:

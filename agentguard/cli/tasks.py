@@ -129,6 +129,7 @@ def show(args: argparse.Namespace) -> int:
         *([("image", f"{task['image']} ({task['image_digest'][:19]})")] if task.get("image_digest") else []),
         *([("devcontainer", task["devcontainer"])] if task.get("devcontainer") else []),
         *([("gpu", " ".join(task["gpu"]))] if task.get("gpu") else []),
+        *([("docker", "an engine in its VM, where the command is in effect root")] if task.get("docker") else []),
         *_limits(task),
         *([("cost", cost.line(task))] if cost.cell(task) else []),
         *(("model", cost.of_model(one)) for one in task.get("models", ())),

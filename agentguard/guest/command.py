@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agentguard.guest import process_tree, rlimits
+from agentguard.guest import docker, process_tree, rlimits
 from agentguard.guest.exec_streams import StreamWorkers
 from agentguard.guest.spawn import Streams, spawn
 from agentguard.guest.stdio import GuestStdio, child_signals
@@ -22,6 +22,8 @@ def run(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
         relay.run(wake)
         leftover_count = rlimits.leftover_processes()
         process_tree.end_all()
+        if request.get("docker"):
+            docker.stop_engine()
         relay.workers.close()
         relay.finish()
         link.send_message(event="exited", status=relay.status, leftover_count=leftover_count)

@@ -16,6 +16,7 @@ from agentguard.util.fds import close_all_but
 
 _IUTF8 = 0o40000
 _PR_SET_DUMPABLE = 4
+_CLEAR_AMBIENT_CAPABILITIES = tuple(map(ctypes.c_ulong, (47, 4, 0, 0, 0)))  # prctl's arguments
 
 _libc = ctypes.PyDLL(None, use_errno=True)
 _prctl, _bare_fork = _libc.prctl, _libc.fork
@@ -132,6 +133,8 @@ def _become(
         # inspect it too, so close the channel first.
         close_all_but(report, *streams.child)
         _prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(1))
+        if request.get("docker") and _prctl(*_CLEAR_AMBIENT_CAPABILITIES) < 0:
+            raise OSError(ctypes.get_errno(), "prctl")
         rlimits.enter(request.get("limits", {}))
         os.umask(request["umask"])
         try:

@@ -121,8 +121,10 @@ def _command(text: str) -> None:
 def _fixable(text: str) -> None:
     section, _, name = text.partition(".")
     kinds: dict[str, type[Section]] = {"filesystem": FilesystemPolicy, "network": NetworkPolicy, "limits": LimitsPolicy}
-    if text not in ("backend", "setup") and (section not in kinds or name not in kinds[section].__struct_fields__):
-        raise ValueError("name backend, setup, or a key of filesystem, network or limits")
+    if text not in ("backend", "docker", "setup") and (
+        section not in kinds or name not in kinds[section].__struct_fields__
+    ):
+        raise ValueError("name backend, docker, setup, or a key of filesystem, network or limits")
 
 
 # A check raises ValueError. `*` stands for any key of a table; a final `<key>` checks the keys.

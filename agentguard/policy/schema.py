@@ -85,7 +85,7 @@ class NetworkPolicy(Section, frozen=True):
     unknown: Literal["ask", "deny"] = "ask"
     extra_ca: tuple[str, ...] = ()
     resolve: dict[str, str] = field(default_factory=dict)
-    presets: tuple[Literal["packages", "github"], ...] = ()
+    presets: tuple[Literal["packages", "github", "registries"], ...] = ()
     rules: tuple[RequestRule, ...] = ()
     push: tuple[PushRule, ...] = ()
     publish: tuple[str, ...] = ()
@@ -230,6 +230,7 @@ class Policy(Section, frozen=True):
     backend: Backend = "jail"
     image: str | None = None
     gpu: bool = False
+    docker: bool = False
     fixed: tuple[str, ...] = ()
     setup: str | None = None
     check: str | None = None
@@ -262,7 +263,7 @@ CLEARABLE = frozenset({"filesystem.carry", "network.presets", *agent.CLEARABLE})
 # The keys that the first release lacked, by section.
 LATER_KEYS = {
     "limits": ("budget",),
-    "": ("container", "devcontainer", "gpu", "git", "image", "images", "check", "pr_branch", "prices"),
+    "": ("container", "devcontainer", "docker", "gpu", "git", "image", "images", "check", "pr_branch", "prices"),
     "filesystem": ("environments", "caches", "protect_host_setup", "hold_unfiltered", "dotenv", "live_branch"),
     "network": (
         "quiet_requests",

@@ -12,7 +12,7 @@ _HEADER = struct.Struct("!6H")
 _IS_ANSWER, _OPCODE, _WANTS_RECURSION, _HAS_RECURSION, _AUTHORITATIVE = 0x8000, 0x7800, 0x100, 0x80, 0x400
 _ADDRESS, _INTERNET = 1, 1
 _SECONDS_VALID = 30
-_FIRST_ADDRESS = ipaddress.IPv4Address("127.64.0.1")
+LOOPBACK_ADDRESSES = "127.64.0.0/16"
 
 
 class Code(IntEnum):
@@ -72,14 +72,15 @@ def answer(query: Query, code: Code, address: str | None = None) -> bytes:
 
 
 class Names:
-    """Assigns each host name a loopback address, which is never reused for another."""
+    """Assigns each host name an address of a range, which is never reused for another."""
 
-    def __init__(self) -> None:
+    def __init__(self, addresses: str = LOOPBACK_ADDRESSES) -> None:
+        self._first = ipaddress.IPv4Network(addresses)[1]
         self._addresses: dict[str, str] = {}
         self.by_address: dict[str, str] = {}
 
     def address(self, host: str) -> str | None:
         if host not in self._addresses and len(self._addresses) < limits.NAMES:
-            self._addresses[host] = address = str(_FIRST_ADDRESS + len(self._addresses))
+            self._addresses[host] = address = str(self._first + len(self._addresses))
             self.by_address[address] = host
         return self._addresses.get(host)

@@ -7,6 +7,7 @@ import socket
 
 from agentguard.policy.hosts import WEB_PORTS, Target
 from agentguard.policy.network import LOCALHOST
+from agentguard.protocol import docker
 from agentguard.protocol.loopback import PROXY_PORT, RESOLVER, Loopback, ready
 from agentguard.proxy import dns, limits
 from agentguard.proxy.context import ProxyContext
@@ -17,17 +18,29 @@ from agentguard.proxy.task_group import BoundedTaskGroup
 
 _ANY = "0.0.0.0"
 _OWN = "127.0.0.1"
+_DOCKER_HOST = "host.docker.internal"
 
 
 class Listeners:
     """Serves the proxy port, the resolver and the transparent listeners in one sandbox's network namespace."""
 
-    def __init__(self, inside: Loopback, jobs: BoundedTaskGroup, proxy_context: ProxyContext, proxy: Proxy) -> None:
+    def __init__(
+        self,
+        inside: Loopback,
+        jobs: BoundedTaskGroup,
+        proxy_context: ProxyContext,
+        proxy: Proxy,
+        *,
+        containers: bool = False,
+    ) -> None:
+        """Set `containers` for a sandbox with a Docker engine, whose addresses `protocol/docker.py` describes."""
+        self._containers = containers
+        self._wildcard_ports = (docker.REDIRECT_PORT,) if containers else WEB_PORTS
         self._inside = inside
         self._jobs = jobs
         self._context = proxy_context
         self._proxy = proxy
-        self._names = dns.Names()
+        self._names = dns.Names(docker.NAME_ADDRESSES if containers else dns.LOOPBACK_ADDRESSES)
         self._direct: dict[tuple[str, int], Target] = {}
         self._listening: set[tuple[str, int]] = set()
         self._binding = asyncio.Lock()
@@ -36,10 +49,11 @@ class Listeners:
         """Start listening, and return a notice for each granted address that cannot be dialled directly inside."""
         jobs, inside = self._jobs, self._inside
         jobs.serve(await inside.listen(_OWN, PROXY_PORT), functools.partial(self._proxy.by_proxy_port, inside))
-        for port in WEB_PORTS:
+        for port in self._wildcard_ports:
             jobs.serve(await inside.listen(_ANY, port), self._by_address)
-        jobs.serve(await inside.listen(*RESOLVER), self._answer_stream)
-        datagrams = await inside.datagrams(*RESOLVER)
+        resolver = (docker.VM_ADDRESS, RESOLVER[1]) if self._containers else RESOLVER
+        jobs.serve(await inside.listen(*resolver), self._answer_stream)
+        datagrams = await inside.datagrams(*resolver)
         jobs.start(self._answer_datagrams(datagrams), datagrams)
         notices = []
         for target in sorted(self._context.rules.addresses()):
@@ -55,7 +69,7 @@ class Listeners:
         Binding is on demand and never to the wildcard, since a server inside may want the same port.
         """
         async with self._binding:
-            if (address, port) in self._listening or (port in WEB_PORTS and address.startswith("127.")):
+            if (address, port) in self._listening or (port in self._wildcard_ports and address.startswith("127.")):
                 return True
             if len(self._listening) < limits.LISTENERS:
                 with contextlib.suppress(OSError):
@@ -76,13 +90,17 @@ class Listeners:
             return dns.answer(query, Code.NXDOMAIN if query.question else Code.FORMERR)
         if f".{host}".endswith(f".{LOCALHOST}"):
             return dns.answer(query, Code.NOERROR, _OWN)
+        if self._containers and host == _DOCKER_HOST:
+            return dns.answer(query, Code.NOERROR, docker.VM_ADDRESS)
+        if self._containers and "." not in host and self._context.rules.name(host).unknown:
+            return dns.answer(query, Code.NXDOMAIN)  # a container that is not up yet, and no host to ask about
         if not query.wants_address:
             return dns.answer(query, Code.NOERROR)
         if not await self._context.authorizer.name(host):
             return dns.answer(query, Code.NXDOMAIN)
         if not (address := self._names.address(host)):
             return dns.answer(query, Code.SERVFAIL)
-        for port in self._context.rules.ports(host):
+        for port in () if self._containers else self._context.rules.ports(host):
             await self._listen(address, port)
         return dns.answer(query, Code.NOERROR, address)
 

@@ -7,6 +7,8 @@ import contextlib
 
 from agentguard.credentials.redaction import ResponseRedactor
 from agentguard.policy.hosts import WEB_PORTS, Target, is_loopback
+from agentguard.policy.schema import Policy
+from agentguard.protocol.docker import REDIRECT_PORT
 from agentguard.protocol.loopback import PROXY_PORT, RESOLVER, Loopback
 from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.http.body import Body
@@ -16,12 +18,17 @@ from agentguard.proxy.http.messages import Client, Request, Response
 from agentguard.proxy.http.request_validation import RequestHead
 from agentguard.proxy.streams import Plain
 
-OWN_PORTS = (PROXY_PORT, RESOLVER[1], *WEB_PORTS)
+
+def own_ports(policy: Policy) -> tuple[int, ...]:
+    """Return the ports on which the proxy itself listens in a task."""
+    return (PROXY_PORT, RESOLVER[1], *((REDIRECT_PORT,) if policy.docker else WEB_PORTS))
 
 
 async def connect(inside: Loopback, proxy_context: ProxyContext, target: Target) -> Plain | None:
     """Connect to a server in the sandbox. Return None if there is none, or the target is remote or a host grant."""
-    if not is_loopback(target.host) or target.port in OWN_PORTS or proxy_context.rules.route(target).named:
+    if not is_loopback(target.host) or target.port in own_ports(proxy_context.policy):
+        return None
+    if proxy_context.rules.route(target).named:
         return None
     with contextlib.suppress(OSError):
         address = target.host if target.host.startswith("127.") and target.host[-1].isdigit() else None

@@ -8,7 +8,6 @@ import socket
 from agentguard.errors import AgentGuardError
 from agentguard.protocol.loopback import Loopback
 from agentguard.proxy.http import forward
-from agentguard.proxy.localhost import OWN_PORTS
 from agentguard.proxy.streams import FairScheduler, Plain
 from agentguard.proxy.task_group import BoundedTaskGroup
 
@@ -22,7 +21,10 @@ def _listen(port: int) -> socket.socket:
 class PortForwarder:
     """Listens on host ports, and forwards each connection to a port in the sandbox."""
 
-    def __init__(self, inside: Loopback, jobs: BoundedTaskGroup, turns: FairScheduler) -> None:
+    def __init__(
+        self, inside: Loopback, jobs: BoundedTaskGroup, turns: FairScheduler, own_ports: tuple[int, ...]
+    ) -> None:
+        self._own_ports = own_ports
         self._inside = inside
         self._jobs = jobs
         self._turns = turns
@@ -31,7 +33,7 @@ class PortForwarder:
 
     def add(self, host_port: int | None, port: int) -> int:
         """Publish a port, and return the host port taken: by default the same number if that is free, or else any."""
-        if port in OWN_PORTS:
+        if port in self._own_ports:
             raise AgentGuardError(
                 f"port {port} is agentguard's own inside a task.", "Have the server listen on another."
             )

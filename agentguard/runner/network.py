@@ -17,6 +17,7 @@ from agentguard.proxy.context import ProxyContext
 from agentguard.proxy.git_push import Pushes
 from agentguard.proxy.git_ssh import SshRelay
 from agentguard.proxy.listeners import Listeners
+from agentguard.proxy.localhost import own_ports
 from agentguard.proxy.metering.meter import TokenMeter
 from agentguard.proxy.port_forward import PortForwarder
 from agentguard.proxy.recording.format import Header, Recording
@@ -63,7 +64,7 @@ class TaskNetwork:
         self._context.middleware.append(self.meter)
         self.traffic = self._context.traffic
         self._jobs = BoundedTaskGroup(self._context.turns)
-        self._published = PortForwarder(inside, self._jobs, self._context.turns)
+        self._published = PortForwarder(inside, self._jobs, self._context.turns, own_ports(policy.policy))
         self._ending = contextlib.ExitStack()
         policy.on_change.append(self._context.adopt)
 
@@ -71,8 +72,9 @@ class TaskNetwork:
         """Start the proxy's listeners in the sandbox, and the policy's port forwards. Return notices for the user."""
         pushes = Pushes(self._context, self.pushes, self._directory)
         proxy = Proxy(self._context, pushes, SshRelay(self._context, pushes, self._ssh_remotes, self._run_ssh))
+        listeners = Listeners(self._inside, self._jobs, self._context, proxy, containers=self._policy.policy.docker)
         try:
-            notices = await Listeners(self._inside, self._jobs, self._context, proxy).open()
+            notices = await listeners.open()
         except OSError as error:
             raise AgentGuardError(
                 f"cannot listen inside the sandbox: {error.strerror}.", "Run `agentguard doctor`."

@@ -1,7 +1,7 @@
 """Describes what a sandbox contains. A SandboxSpec names no mechanism, and holds no secret."""
 
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 HOSTNAME = "agentguard"
 LANDLOCK_CANARY = "/run/agentguard/landlock-canary"  # in a jail it is mounted, but no Landlock rule allows it
@@ -38,6 +38,16 @@ class MicrovmOptions(NamedTuple):
     pool: int = 0
     pool_seconds: float = 0
     snapshot: bool = False
+    docker: bool = False  # the task has a Docker engine, in this sandbox or another, so its files have any owner
+
+
+class DockerOptions(NamedTuple):
+    """The settings of a Docker engine in a sandbox."""
+
+    env: dict[str, str]  # dockerd's
+    config: dict[str, Any]  # keys of its daemon.json
+    containers: dict[str, Any]  # what `guest/supervisor/runc_wrapper.py` needs
+    image: str | None = None  # the name of the task's stored image, for messages
 
 
 class ContainerOptions(NamedTuple):
@@ -115,6 +125,7 @@ class SandboxSpec(NamedTuple):
     image: ImageRoot | None = None  # it is seen, read-only, wherever the entries put nothing
     # For the build of an image, in a jail: the host's directory that is its root. The command is root there.
     writable_root: str = ""
+    docker: DockerOptions | None = None
 
 
 def inside_id(host_id: int) -> int:

@@ -151,10 +151,10 @@ def syncfs(fd: int) -> None:
     _call("syncfs", fd)
 
 
-def capset(mask: int) -> None:
+def capset(mask: int, *, inheritable: int = 0) -> None:
     """Set the effective and the permitted capabilities, of the first 32."""
     version_3 = 0x20080522
-    _call("capset", (ctypes.c_uint32 * 2)(version_3, 0), (ctypes.c_uint32 * 6)(mask, mask))
+    _call("capset", (ctypes.c_uint32 * 2)(version_3, 0), (ctypes.c_uint32 * 6)(mask, mask, inheritable))
 
 
 def capset_none() -> None:

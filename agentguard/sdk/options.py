@@ -18,6 +18,7 @@ class RunOptions(TypedDict, total=False):
     backend: str | None
     image: str | None
     gpu: bool | None
+    docker: bool | None
     start: str | None
     dirty: bool
     allow: Iterable[str]
@@ -70,7 +71,7 @@ def request_for(repo: StrPath | None, options: RunOptions) -> dict[str, Any]:
     policy: dict[str, Any] = {
         "network": {key: listed for key, listed in network.items() if listed},
         "limits": {key: given[key] for key in _LIMITS if key in given},
-        **{key: given[key] for key in ("backend", "image", "gpu") if key in given},
+        **{key: given[key] for key in ("backend", "image", "gpu", "docker") if key in given},
     }
     return {
         "cwd": "/" if repo is None else os.path.abspath(repo),

@@ -16,6 +16,7 @@ from agentguard.daemon.planning import (
     agent_setup,
     carry,
     devcontainer,
+    docker,
     environment,
     gpu,
     providers,
@@ -99,6 +100,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     root = repository.root if repository else SCRATCH_ROOT
     program = launchers.find(request.argv).name
     loaded = load(env, root if repository else None, program, request.profile, request.policy, trusted)
+    docker.check(loaded.policy)
     policy, image = task_image.choose(loaded.policy, data_dir)
     container = loaded.devcontainer.settings
     request, dropped = agent_setup.without_worktree(agent_setup.with_own_variables(request, policy), policy.agent)
@@ -129,6 +131,7 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
         repository=root,
         profile=loaded.profile,
         backend=policy.backend,
+        docker=policy.docker,
         base=repository.base if repository else None,
         notices=[*replaced, *network.notices],
         devcontainer=container.file if container else None,
@@ -340,7 +343,7 @@ def _equip(
         env = devcontainer.variables(allowed, task.worktree, env)
         task.leave_out(locked)
     env = of_gpus.added_to(env, policy)
-    run = {
+    run: dict[str, Any] = {
         "op": "run",
         "argv": (complete := arguments.arguments(policy.agent, spoken)),
         "env": of_acp | env | agent_setup.variables(policy.agent, complete) | {"PWD": frozen.cwd},
@@ -348,6 +351,12 @@ def _equip(
         "umask": caller.umask,
         "limits": limits._asdict(),
     }
+    if policy.docker:
+        engine, lacks = docker.engine(policy, env, caller.env, task.image, adds_roots=network.trust.adds)
+        task.notices.append(docker.NOTICE)
+        task.leave_out(lacks)
+        mounts = dataclasses.replace(mounts, spec=mounts.spec._replace(docker=engine))
+        run |= {"docker": True, "env": docker.variables(run["env"])}
     return mounts, run
 
 

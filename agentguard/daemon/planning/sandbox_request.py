@@ -97,7 +97,9 @@ def container_of(policy: schema.Policy, engine_env: Mapping[str, str]) -> Contai
 def microvm_of(policy: schema.Policy) -> MicrovmOptions:
     wanted = policy.microvm
     ttl = values.seconds(wanted.pool_ttl)
-    return MicrovmOptions(wanted.image, wanted.vmm, wanted.emulate, wanted.pool, ttl, snapshot=wanted.snapshot)
+    return MicrovmOptions(
+        wanted.image, wanted.vmm, wanted.emulate, wanted.pool, ttl, snapshot=wanted.snapshot, docker=policy.docker
+    )
 
 
 @functools.cache

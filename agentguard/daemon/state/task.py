@@ -110,6 +110,7 @@ class Task(msgspec.Struct, kw_only=True):
     image: str | None = None  # the name by which it was chosen
     image_digest: str | None = None
     devcontainer: str | None = None  # the file that has given it its environment, from the repository's root
+    docker: bool = False  # it has an engine, and so is in effect root in its VM
     enforced: list[str] = []
     gpu: list[str] = []  # the device nodes of GPUs that its last run could open
     base: str | None

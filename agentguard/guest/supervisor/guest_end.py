@@ -16,9 +16,10 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from agentguard.protocol import frames, mux
+from agentguard.protocol import docker, frames, mux
 
 _LOOPBACK_INDEX = 1
+_SO_ORIGINAL_DST = 80
 
 
 def serve(source: int, sink: int, supervise: Callable[[frames.BlockingChannel, int], None]) -> NoReturn:
@@ -154,9 +155,11 @@ class _Network:
     def _accept(self, number: int, listener: socket.socket) -> None:
         with contextlib.suppress(OSError):
             connection, _ = listener.accept()
-            address, stream = connection.getsockname()[0], next(self._numbers)
+            (address, port, *_), stream, dialled = connection.getsockname(), next(self._numbers), {}
+            if port == docker.REDIRECT_PORT and listener.getsockname()[0] == "0.0.0.0":
+                dialled["port"] = int.from_bytes(connection.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)[2:4])
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._say(event="accepted", listener=number, stream=stream, address=address)
+            self._say(event="accepted", listener=number, stream=stream, address=address, **dialled)
             self.mux.attach(stream, connection)
 
     def _bind(self, number: int, address: str, port: int) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from agentguard.guest import init
-from agentguard.guest.supervisor import guest_end, snapshot
+from agentguard.guest.supervisor import file_capabilities, guest_end, snapshot
 from agentguard.guest.supervisor.file_sync import FileCache
 from agentguard.protocol import frames
 from agentguard.sandbox import syscalls
@@ -23,6 +23,7 @@ from agentguard.util.fds import close_all_but
 
 VSOCK_PORT = 1024
 IMAGE, COPIES_DIR = "/image", "/disk/copies"
+LAZY_IMPORTS = ("agentguard.guest.supervisor.docker_engine",)  # in the bundle, though most VMs never load them
 
 _T = TypeVar("_T")
 _DISK, _VOLUMES, _RESERVE = "/disk", "/disk/volumes", "/disk/reserve"
@@ -116,15 +117,15 @@ def _mount_image() -> None:
 class _Supervisor:
     def __init__(self, link: frames.BlockingChannel, channel: int) -> None:
         self._link, self._channel = link, channel
-        self._guest = 0
+        self._guest = self._engine = 0
         self._uid = self._gid = 0
 
     def run(self) -> None:
         link = self._link
         _mount_image()
         disk = _wait_for("disk", lambda: _block_device(read_only=False))
-        _write(f"{_CGROUPS}/cgroup.subtree_control", "+memory")
-        os.mkdir(_CGROUP)
+        _write(f"{_CGROUPS}/cgroup.subtree_control", "+memory +pids")
+        os.makedirs(f"{_CGROUP}/command")  # a Docker engine goes beside it
         # A template gets no further than this, so it has neither a seed of the host's nor anything of a disk.
         snapshot.reseed_and_set_clock(link.receive_message())
         snapshot.drop_cache(disk)
@@ -136,6 +137,7 @@ class _Supervisor:
             "offer": cache.offer,
             "sweep": cache.sweep,
             "start": self._start,
+            "docker": self._start_docker,
             "usage": _usage,
             "halt": self._halt,
         }
@@ -168,6 +170,11 @@ class _Supervisor:
         self._guest = pid
         os.close(self._channel)
 
+    def _start_docker(self, link: frames.BlockingChannel, request: dict[str, Any]) -> None:
+        from agentguard.guest.supervisor import docker_engine
+
+        self._engine = docker_engine.start(link, request, self._guest)
+
     def _confine(self, spec: SandboxSpec, request: dict[str, Any]) -> None:
         os.setsid()
         null = os.open(os.devnull, os.O_RDWR)
@@ -176,27 +183,31 @@ class _Supervisor:
         limits = ResourceLimits(*request["limits"])
         syscalls.set_file_ids(0, 0)
         _write(f"{_CGROUP}/memory.max", limits.memory or "max")
-        _write(f"{_CGROUP}/cgroup.procs", 0)
+        _write(f"{_CGROUP}/command/cgroup.procs", 0)
         _write("/proc/self/oom_score_adj", 0)
         for kind, most in ((resource.RLIMIT_NOFILE, 1 << 20), (resource.RLIMIT_NPROC, resource.RLIM_INFINITY)):
             resource.setrlimit(kind, (most, most))
         rlimits.apply(limits)
+        if request["any_owner"]:
+            file_capabilities.keep()
         syscalls.set_file_ids(self._uid, self._gid)
         rootfs.build(spec)
         os.setgroups([])
         os.setresgid(self._gid, self._gid, self._gid)
         syscalls.drop_bounding_set()
         os.setresuid(self._uid, self._uid, self._uid)
+        if request["any_owner"]:
+            file_capabilities.drop_the_rest()
         syscalls.prctl(syscalls.PR_SET_DUMPABLE, 0)
         syscalls.prctl(syscalls.PR_SET_NO_NEW_PRIVS, 1)
         for program in request["filters"]:
             syscalls.set_seccomp_filter(bytes.fromhex(program))
 
     def _halt(self, link: frames.BlockingChannel, request: dict[str, Any]) -> None:
-        if self._guest:
-            os.kill(self._guest, signal.SIGKILL)
-            os.waitpid(self._guest, 0)
-            self._guest = 0
+        for pid in filter(None, (self._guest, self._engine)):
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+        self._guest = self._engine = 0
         os.sync()
         link.send_message(event="done")
 
@@ -204,8 +215,8 @@ class _Supervisor:
 def _usage(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
     if abs(request["time"] - time.time()) > _DRIFT_SECONDS:  # the host has been asleep
         time.clock_settime(time.CLOCK_REALTIME, request["time"])
-    with open(f"{_CGROUP}/cgroup.threads") as threads:
-        processes = max(len(threads.readlines()) - 1, 0)
+    with open(f"{_CGROUP}/pids.current") as threads:
+        processes = max(int(threads.read()) - 1, 0)
     kinds = _counts("memory.stat")
     link.send_message(
         event="used",

@@ -12,7 +12,7 @@ from agentguard.guest.supervisor.microvm_init import COPIES_DIR, IMAGE
 from agentguard.protocol.channel import ChannelClosedError
 from agentguard.sandbox.base import Backend
 from agentguard.sandbox.jail.child import seccomp
-from agentguard.sandbox.microvm import from_store, image, initramfs, snapshots, vm, vmm
+from agentguard.sandbox.microvm import docker, from_store, image, initramfs, snapshots, vm, vmm
 from agentguard.sandbox.microvm.handle import MicrovmSandbox
 from agentguard.sandbox.microvm.image import Image
 from agentguard.sandbox.microvm.pool import Pool
@@ -47,6 +47,9 @@ class MicrovmBackend:
         kind = vmm.choose(sandbox_spec.host)
         found, spec = await asyncio.to_thread(self._specify, sandbox_spec, kind, await self._runtime.directory())
         entries, copied = await asyncio.to_thread(_placed, sandbox_spec, found)
+        if sandbox_spec.docker:
+            entries = docker.with_mounts(entries)
+            copied |= docker.modules(sandbox_spec.docker, found, os.path.dirname(spec.kernel))
         folder = os.path.join(sandbox_spec.storage, "machine")
         if folder in self._in_use:
             raise AgentGuardError("another microVM is using the task's disk.", "Try again when the task has ended.")
@@ -65,6 +68,8 @@ class MicrovmBackend:
                     f"{jailed_process.last_lines(booted.program.output)}",
                     "Its disk and memory must hold the history and all that is shown or carried: see [limits].",
                 ) from None
+            if sandbox_spec.docker:
+                await docker.start_engine(booted.relay.supervisor, sandbox_spec, sandbox_spec.docker, found)
             enforced = ["emulation" if kind.emulated else "kvm", kind.name, *booted.program.jail.enforced]
             sandbox = MicrovmSandbox(booted.program, booted.relay, enforced, copied, network=sandbox_spec.network)
             sandbox.on_end = release
@@ -121,6 +126,7 @@ async def _start_guest(
     supervisor.send_message({**ids, **vm.clock_and_seed()})
     sent = await file_sync.send(supervisor, copied, only_these=for_command)
     request = {"entries": entries, "whole_image": whole_image, "reserve": for_command, "limits": sandbox_spec.limits}
+    request["any_owner"] = sandbox_spec.host.microvm.docker
     supervisor.send_message(
         {"op": "start", **request, "filters": [one.hex() for one in await asyncio.to_thread(_filters)]}
     )

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from agentguard.errors import AgentGuardError
+from agentguard.sandbox.microvm import docker_modules
 from agentguard.sandbox.microvm.image import digest, mark
 from agentguard.sandbox.transport import jailed_process
 
@@ -100,13 +101,13 @@ def files(kernel: Kernel, path: Iterable[str]) -> dict[str, bytes]:
         # The boot protocol's setup_sects, payload_offset and payload_length.
         start = (image[0x1F1] + 1) * 512 + int.from_bytes(image[0x248:0x24C], "little")
         image = _unpacked(image[start : start + int.from_bytes(image[0x24C:0x250], "little") - 4], kernel.path, path)
-    loaded = _modules(kernel, path) if kernel.modules else {}
-    modules = {f"modules/{number:02}-{name}": content for number, (name, content) in enumerate(loaded.items())}
+    modules = _modules(kernel, path) if kernel.modules else {docker_modules.LACKING: b""}
     return {"vmlinuz": packed, "vmlinux": image, **modules}
 
 
 def folder_name(kernel: Kernel) -> str:
-    return f"kernel-{digest((kernel, mark(kernel.path), mark(kernel.modules)))}"
+    for_docker = (*docker_modules.NEEDED, *docker_modules.WANTED)
+    return f"kernel-{digest((kernel, mark(kernel.path), mark(kernel.modules), for_docker))}"
 
 
 def install(kernel: Kernel, folder: str, path: Iterable[str]) -> str:
@@ -116,7 +117,8 @@ def install(kernel: Kernel, folder: str, path: Iterable[str]) -> str:
             os.makedirs(os.path.dirname(draft := f"{place}.new/{part}"), exist_ok=True)
             with open(draft, "wb") as file:
                 file.write(content)
-        os.makedirs(f"{place}.new/modules", exist_ok=True)
+        for directory in ("modules", docker_modules.DIRECTORY):
+            os.makedirs(f"{place}.new/{directory}", exist_ok=True)
         os.rename(f"{place}.new", place)
     return name
 
@@ -126,8 +128,9 @@ def _name(path: str) -> str:
 
 
 def _modules(kernel: Kernel, path: Iterable[str]) -> dict[str, bytes]:
-    """Return the needed modules in load order, by each one's `depends`,
-    since an unpacked package has no modules.dep.
+    """Return the files of every VM's modules, and of those that Docker needs besides.
+
+    They are numbered by each one's `depends`, since an unpacked package has no modules.dep.
     """
     built_in = set(map(_name, _read(f"{kernel.modules}/modules.builtin").decode().split()))
     there = {_name(one): one for one in glob.glob(f"{glob.escape(kernel.modules)}/kernel/**/*.ko*", recursive=True)}
@@ -146,4 +149,11 @@ def _modules(kernel: Kernel, path: Iterable[str]) -> dict[str, bytes]:
 
     for name in (*(name for name in _WANTED if name in there), *_NEEDED):
         add(name)
-    return ordered
+    count = len(ordered)
+    for name in (name for name in (*docker_modules.NEEDED, *docker_modules.WANTED) if name in there):
+        add(name)
+    lacking = (name for name in docker_modules.NEEDED if name not in there and name not in built_in)
+    return {docker_modules.LACKING: " ".join(lacking).encode()} | {
+        f"{'modules' if number < count else docker_modules.DIRECTORY}/{number:02}-{name}": content
+        for number, (name, content) in enumerate(ordered.items())
+    }

@@ -74,7 +74,8 @@ def _files(specs: list[ModuleSpec], libraries: list[str]) -> dict[str, bytes]:
 def main() -> int:
     """Bundle the module in the first argument below the directory in the second, and print the bundle's path."""
     module, directory = sys.argv[1:]
-    importlib.import_module(module)
+    for name in getattr(importlib.import_module(module), "LAZY_IMPORTS", ()):
+        importlib.import_module(name)
     found = (getattr(one, "__spec__", None) for name, one in list(sys.modules.items()) if name != __name__)
     specs = list({spec.name: spec for spec in found if spec and spec.has_location}.values())
     libraries = _libraries()

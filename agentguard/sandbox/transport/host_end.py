@@ -14,7 +14,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from agentguard.protocol import channel, frames, mux
+from agentguard.protocol import channel, docker, frames, mux
 from agentguard.protocol.channel import Channel, ChannelClosedError
 from agentguard.sandbox.base import GUEST_FRAME_LIMIT
 from agentguard.util import timeouts
@@ -47,6 +47,7 @@ class Accepted(Message):
     listener: int
     stream: Annotated[int, msgspec.Meta(ge=3, lt=2**32)]
     address: Annotated[str, msgspec.Meta(max_length=45)]  # the address that the client connected to
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None  # and the port, if the connection was redirected
 
 
 class SupervisorDone(Message, tag="done"):
@@ -231,6 +232,8 @@ class HostEnd:
             raise mux.ProtocolError("a connection came for what is no address") from None
         if listener.address != "0.0.0.0" and dialled != ipaddress.ip_address(listener.address):
             raise mux.ProtocolError("a connection came for another address than its listener's")
+        if message.port and (listener.address, listener.port) != ("0.0.0.0", docker.REDIRECT_PORT):
+            raise mux.ProtocolError("a connection came for another port than its listener's")
         try:
             if listener.fileno() < 0 or len(listener.waiting) >= _BACKLOG:
                 raise ConnectionRefusedError
@@ -238,7 +241,7 @@ class HostEnd:
         except OSError:
             self._mux.reset(message.stream)
             return
-        connection.name = str(dialled), listener.port
+        connection.name = str(dialled), message.port or listener.port
         listener.offer(connection)
 
     def _open(self, number: int) -> _Connection:

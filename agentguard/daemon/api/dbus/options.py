@@ -36,7 +36,7 @@ class _CallerOptions(msgspec.Struct):
 
 OF_CALLER = _CallerOptions.__struct_fields__
 OF_RESUME = (*OF_CALLER, *Detached.__struct_fields__, "allow", "presets", "budget")
-OF_START = tuple(dict.fromkeys((*OF_RESUME, *_FIELDS, *_SETTINGS, "backend", "image", "gpu")))
+OF_START = tuple(dict.fromkeys((*OF_RESUME, *_FIELDS, *_SETTINGS, "backend", "image", "gpu", "docker")))
 
 
 def convert(value: object, kind: type[_T]) -> _T:
@@ -95,7 +95,7 @@ def request(who: Caller, argv: list[str], options: dict[str, Any]) -> StartReque
     for key, section in _SETTINGS.items():
         if key in options:
             layer[section] = convert(layer.get(section, {}), dict[str, Any]) | {key: _with_unit(key, options[key])}
-    layer |= {key: options[key] for key in ("backend", "image", "gpu") if key in options}
+    layer |= {key: options[key] for key in ("backend", "image", "gpu", "docker") if key in options}
     env = {"TERM": "xterm-256color", **who.env}
     return convert(
         {**fields, "cwd": who.cwd, "env": env, "umask": who.umask, "argv": argv, "policy": layer}, StartRequest
