@@ -104,6 +104,7 @@ class Transport:
     def __init__(self, registry_host: str, network: NetworkPolicy, env: Mapping[str, str]) -> None:
         self._registry_host, self._rules = registry_host, NetworkRules(network, {})
         self._is_private = is_this_machine(registry_host)
+        self._has_connected = False  # from then on, a change of the registry's address does not make it private
         roots = TrustStore(network.extra_ca, (), env, intercepts=False).roots
         self._dialer = dial.Dialer(
             Upstreams(network, env), roots, FairScheduler(), Traffic(), lambda *_: None, dial.resolve
@@ -136,9 +137,10 @@ class Transport:
         via = self._dialer.upstream(target, route, plain_http=False)
         try:
             stream = await self._dialer.open(target, route._replace(named=route.named or self._is_private), via)
+            self._has_connected = True
             return await self._dialer.secured(stream, target) if url.tls else stream
         except dial.PrivateAddressError:
-            if target.host != self._registry_host:
+            if self._has_connected:
                 raise AgentGuardError(
                     f"the registry is public, but leads to {target}, which has a private address.",
                     "If that is right, name its address in network.resolve.",

@@ -136,7 +136,7 @@ class TaskImage(NamedTuple):
         may_get_it = "PATH" in frozen.policy.env.set or frozen.policy.setup or frozen.devcontainer
         for name in filter(None, (agent.command, word if word == agent.acp.adapter else None)):
             runs = name == word or (name == agent.command and arguments.is_agent(agent, argv))
-            by_path = runs and os.path.isabs(word) and not paths.is_within(word, task.worktree)
+            by_path = runs and word == argv[0] and os.path.isabs(word) and not paths.is_within(word, task.worktree)
             if self.has(word if by_path else name) or (runs and word != name and not by_path):
                 continue  # it is the image's or the repository's, or a launcher fetches it
             program = word if by_path and os.path.isfile(word) else search.which(name)

@@ -13,6 +13,7 @@ from agentguard.oci.client import RegistryClient, challenges
 from agentguard.policy.image_reference import Reference
 from agentguard.policy.schema import NetworkPolicy
 
+from support.servers import API
 from support.user import write
 
 
@@ -89,6 +90,19 @@ def test_a_login_is_not_sent_without_tls_nor_repeated_in_an_error(place, serve):
     echo = serve(behind("Basic", lambda one: one.reply('{"errors": [{"message": "bad hunter2"}]}', 403)))
     with pytest.raises(AgentGuardError, match=r"with the login from \S+config.json\.$"):
         get(place, echo.address, username="me", password="hunter2")
+
+
+def test_only_a_registry_that_is_private_itself_leads_to_a_private_address(place, serve, certificates):
+    inner = serve(tls=certificates)
+    respond = redirect(f"https://{inner.address}/")
+    network = NetworkPolicy(
+        extra_ca=(str(certificates.ca),), resolve={f"{API}:443": serve(respond, certificates).address}
+    )
+    with pytest.raises(AgentGuardError, match="has a private address"):
+        get(place, API, network=network)
+    assert inner.connections == 0
+    with pytest.raises(AgentGuardError, match=f"certificate of {inner.address}"):  # so it has connected
+        get(place, serve(lambda one: one.reply("") if one.path == "/v2/" else respond(one)).address, network=network)
 
 
 @pytest.mark.parametrize(
