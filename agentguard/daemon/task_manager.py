@@ -188,7 +188,7 @@ class TaskManager(TaskRegistry):
         runner = Runner(planned.task, self._services, connection, Registration())
         self._runners[planned.task.name] = runner
         self._results.pop(planned.task.name, None)
-        return Startup(planned, runner, self.backend, self.mirrors, self.spares)
+        return Startup(planned, runner, self.backend, self.mirrors, self.spares, self.count_starting)
 
     async def start(
         self, startup: Startup, client: Channel | None, options: Callable[[], Coroutine[Any, Any, StartOptions]]

@@ -37,6 +37,9 @@ class TaskRegistry:
         """Count the tasks that are starting, running or exporting."""
         return len(self._runners.keys() | self._busy.keys())
 
+    def count_starting(self) -> int:
+        return len(self._runners.keys() - self._busy.keys())
+
     def _live(self, name: str) -> Task | None:
         if name in self._busy:
             return self._busy[name][0]

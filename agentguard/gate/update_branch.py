@@ -13,7 +13,7 @@ from agentguard.gate.merge_tree import TreeMerger
 from agentguard.gate.session import Gate
 from agentguard.gate.vetted_store import VettedStore
 from agentguard.git import working_copy
-from agentguard.git.command import Git, lines, object_count
+from agentguard.git.command import Git, lines, object_count, submit
 from agentguard.git.mirror import history_refs
 from agentguard.git.objects import TreeReader
 from agentguard.git.temp_repo import TempRepo, temp_repo
@@ -36,13 +36,17 @@ def send(source: Git, user: Git, tip: str, maybe_shared: Iterable[str | None]) -
 
 
 def _send(source: Git, user: Git, tip: str, shared: Iterable[str]) -> None:
+    shared = list(shared)
+    asking = submit(lambda: user.attempt("rev-list", "-n1", "--stdin", "--not", "--all", stdin=lines(shared)))
     with tempfile.TemporaryFile(dir=source.directory, buffering=0) as pack:
         revisions = lines([tip, *(f"^{oid}" for oid in shared)])
         source.run("pack-objects", "--revs", "--stdout", "--quiet", "--window=0", stdin=revisions, stdout=pack)
         pack.seek(0)
         few = object_count(pack) < _UNPACK_LIMIT
         user.run(*(("unpack-objects", "-q") if few else ("index-pack", "--stdin")), stdin=pack)
-    user.run("rev-list", "--objects", "--quiet", "--missing=allow-promisor", tip, "--not", "--all")
+    # What the pack leaves out is complete if a ref reaches it. The full check reads every tree of the base.
+    if (unreached := asking.result()).returncode or unreached.stdout:
+        user.run("rev-list", "--objects", "--quiet", "--missing=allow-promisor", tip, "--not", "--all")
 
 
 def deliver(gate: Gate, store: VettedStore, name: str, vetted: str, last: Delivered | None) -> str:

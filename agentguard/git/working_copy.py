@@ -5,7 +5,8 @@ import os
 from collections.abc import Collection
 from dataclasses import replace
 
-from agentguard.git.command import Git, GitCommandError
+from agentguard.git.command import USER_VARIABLES, Git, GitCommandError
+from agentguard.util.shared_calls import SharedCalls
 
 _STATE_FILES = {
     "rebase-merge": "rebase",
@@ -16,6 +17,8 @@ _STATE_FILES = {
     "sequencer": "cherry-pick or revert",
     "BISECT_LOG": "bisect",
 }
+
+_statuses = SharedCalls[bool]()
 
 
 def unfinished_operation(user: Git) -> str | None:
@@ -67,7 +70,10 @@ def ignored_roots(user: Git, *within: str) -> list[str]:
 
 
 def has_edits(user: Git) -> bool:
-    return bool(user.attempt("status", "--porcelain", "--ignore-submodules", "--no-renames").stdout)
+    """Tell whether a checkout has uncommitted changes. Tasks that start together share the look at every file."""
+    asked = ("status", "--porcelain", "--ignore-submodules", "--no-renames")
+    key = user.program, user.directory, *map(user.env.get, USER_VARIABLES)
+    return _statuses.call(key, lambda: bool(user.attempt(*asked).stdout))
 
 
 def submodule_has(user: Git, path: str, commit: str) -> bool:

@@ -132,7 +132,9 @@ def _check_out(
         # If .gitattributes differs, unchanged blobs may have to be checked out differently.
         if spare and (afresh or git.run("diff-index", "--cached", "--name-only", "HEAD", "--", _ATTRIBUTES)):
             git.run("read-tree", "--reset", "-u", EMPTY_TREE)
-        git.run("-c", "checkout.workers=0", "read-tree", "--reset", "-u", "HEAD")
+        # Workers cost a quarter more in all, so they pay only where processors are idle.
+        workers = max(len(os.sched_getaffinity(0)) // (workspace.get("checkouts") or 1), 1)
+        git.run("-c", f"checkout.workers={workers}", "read-tree", "--reset", "-u", "HEAD")
     if os.path.isdir(os.path.join(workspace["history"], "lfs")):
         git_in(workspace).run("lfs", "checkout")
         if "info/sparse-checkout" in workspace["git_files"]:  # git-lfs writes the files that are left out, too

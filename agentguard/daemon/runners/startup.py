@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -52,10 +53,17 @@ class Startup:
     """A run whose command has not started. It has the run's secrets, and is dropped when the command runs."""
 
     def __init__(
-        self, launch: LaunchPlan, runner: Runner, backend: Backend, mirrors: str, spares: WorktreePool
+        self,
+        launch: LaunchPlan,
+        runner: Runner,
+        backend: Backend,
+        mirrors: str,
+        spares: WorktreePool,
+        starting: Callable[[], int],
     ) -> None:
+        """`starting` counts the runs that are being prepared, with this one."""
         self.launch, self.runner, self.task = launch, runner, launch.task
-        self._backend, self._mirrors, self._spares = backend, mirrors, spares
+        self._backend, self._mirrors, self._spares, self._starting = backend, mirrors, spares, starting
 
     async def _expect(self, kind: type[Message]) -> Any:
         try:
@@ -87,6 +95,8 @@ class Startup:
         launch.proxy.trust.write(task.roots)
         request = {"op": "prepare", **first.prepare, "spare": spare} if first else {"op": "reopen", **launch.reopen}
         request["workspace"] = None if task.scratch else describe_workspace(task, launch.frozen, launch.mounts.home)
+        if repository:
+            request["workspace"]["checkouts"] = self._starting()
         await self._hand_over_sandbox(request)
         has_edits = await asyncio.wrap_future(first.has_edits) if first and first.has_edits else False
         prepared = await self._expect(messages.Prepared)

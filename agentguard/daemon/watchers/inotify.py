@@ -131,12 +131,15 @@ class TreeWatch:
             self._folders[watch] = folder
             for entry in itertools.islice(entries, _MAX_ENTRIES):
                 count += 1
-                if self._skip(path := folder + entry.name):
-                    continue
                 with contextlib.suppress(OSError):
-                    if entry.is_dir(follow_symlinks=False):
+                    is_directory = entry.is_dir(follow_symlinks=False)
+                    if not is_directory and entry.stat(follow_symlinks=False).st_ctime_ns <= since_ns:
+                        continue  # as most are, and matching a path takes longer than this
+                    if self._skip(path := folder + entry.name):
+                        continue
+                    if is_directory:
                         self._queue(path, since_ns)
-                    elif entry.stat(follow_symlinks=False).st_ctime_ns > since_ns:
+                    else:
                         found.append((path, "changed" if since_ns else "created"))
         self.partial |= count == _MAX_ENTRIES
         return count
