@@ -15,8 +15,9 @@ _AT_ONCE = 5
 
 
 def five_tasks(rig: Rig) -> Iterator[Row]:
-    """Each round has a clone that the daemon has never seen. Nothing is deleted, since that slows ext4 for a while."""
+    """Each round has a clone that the daemon has never seen. Its files go before the kernel has written them."""
     origin = rig.repository("origin", 20_000)
+    rig.run("git rm -rq .", origin)
     rig.run("agentguard run --rm true")
     rounds = []
     for number in range(ROUNDS):
@@ -28,6 +29,8 @@ def five_tasks(rig: Rig) -> Iterator[Row]:
         first = _to_last_output(rig, repo)
         rig.wait_for_spares()
         rounds.append((added, first, _to_last_output(rig, repo)))
+        rig.run("agentguard gc")
+        rig.run(f"rm -rf {repo} {repo}-linked")
     added, first, again = map(statistics.median, zip(*rounds, strict=True))
     yield (add := Row("git worktree add", added, "ms"))
     yield Row("five tasks at once in 20,000 files, the first time", first, "ms", add)
@@ -52,9 +55,9 @@ def _to_last_output(rig: Rig, repo: Path) -> float:
 def end(rig: Rig) -> Iterator[Row]:
     """From the command's last input to the exit of `run`, with one changed file on the branch."""
     repo = rig.repository("large", 50_000)
-    rig.run("agentguard run true", repo)
+    rig.run("agentguard run --rm true", repo)
     rounds = []
-    for number in range(ROUNDS + 2):
+    for number in range(ROUNDS):
         rig.wait_for_spares()
         with rig.started(f"agentguard run --name=t{number} sh -c 'echo ready; read x; echo x >> d0/f0'", repo) as task:
             rig.wait_for_spares()
@@ -63,6 +66,7 @@ def end(rig: Rig) -> Iterator[Row]:
             task.communicate(b"\n")
             rounds.append((status, (time.perf_counter() - start) * 1000))
         assert rig.run(f"git diff --name-only HEAD agentguard/t{number}", repo) == "d0/f0\n"
+        rig.run(f"agentguard rm t{number}")
     status, ended = map(statistics.median, zip(*rounds, strict=True))
     yield (beside := Row("git status", status, "ms"))
     yield Row("the end, one file changed, 50,000 files", ended, "ms", beside)

@@ -37,14 +37,20 @@ def first_test(rig: Rig, source: str, test: str) -> Iterator[Row]:
         script = f"({test}) >&2 && echo ready"
         return rig.milliseconds_to_ready(shlex.join(["agentguard", "run", "sh", "-c", script]), repo)
 
+    def after_an_install() -> float:
+        rig.wait_for_spares()
+        linked(":")
+        return in_a_task()
+
     cases = {
         "installed": lambda: linked(":"),
         "tested": lambda: linked(test),
         "in place": lambda: rig.milliseconds(shlex.join(["sh", "-c", test]), repo),
-        "task": in_a_task,
     }
-    medians = rig.in_turn(cases, 3, warm_up=1)
+    medians = rig.in_turn(cases, 3, warm_up=1) | rig.in_turn({"task": in_a_task}, 3, warm_up=1)
     yield Row("a new worktree and install", medians["installed"], "ms")
     yield (tested := Row("a new worktree, install and test", medians["tested"], "ms"))
     yield Row("the test alone, in the user's checkout", medians["in place"], "ms", tested)
     yield Row("from run to the passing test", medians["task"], "ms", tested)
+    # An install makes hard links to the files of the user's environment, which must then be compared.
+    yield Row("the same, just after an install elsewhere", after_an_install(), "ms", tested)

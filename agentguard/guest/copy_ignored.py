@@ -18,6 +18,7 @@ INSTALLED = ("node_modules", ".venv")  # what package managers fill, and can fil
 
 _COPY = ("cp", "-RP", "--preserve=mode,timestamps", "--reflink=auto")
 _MAX_CHANGES = 300  # each takes a process
+_COMPARED_BYTES = 64 * 1024
 
 
 def is_output(path: str, source: str) -> bool:
@@ -28,6 +29,18 @@ def is_output(path: str, source: str) -> bool:
 
 def _kinds(entries: set[bytes]) -> dict[str, str]:
     return {path: kind for kind, _, _, path in (os.fsdecode(entry).split(" ", 3) for entry in entries)}
+
+
+def _is_same_file(one: str, other: str) -> bool:
+    """Tell whether two regular files have the same mode, modification time and content."""
+    first, second = ((status.st_mode, status.st_size, status.st_mtime_ns) for status in map(os.lstat, (one, other)))
+    if first != second:
+        return False
+    with open(one, "rb", buffering=0) as left, open(other, "rb", buffering=0) as right:
+        while (data := left.read(_COMPARED_BYTES)) == right.read(_COMPARED_BYTES):
+            if not data:
+                return True
+    return False
 
 
 class IgnoredFileCopier:
@@ -128,7 +141,10 @@ class IgnoredFileCopier:
         was, has = _kinds(old - new), _kinds(new - old)
         # A directory that is still a directory is kept, since its entries are compared one by one.
         kept = {path for path, kind in has.items() if kind == "d" == was.get(path)}
-        changed = (was.keys() | has.keys()) - kept
+        # uv and pnpm install hard links into a cache, so an install in any project changes many ctimes here.
+        files = (path for path, kind in has.items() if kind == "f" == was.get(path))
+        same = {path for path in files if _is_same_file(f"{source}/{path}", f"{copy}/{path}")}
+        changed = (was.keys() | has.keys()) - kept - same
         tops = [path for path in changed if os.path.dirname(path) not in changed]
         if "" in changed or len(tops) > _MAX_CHANGES:
             return False

@@ -63,3 +63,18 @@ def test_a_copy_that_would_take_the_room_that_is_kept_free_is_not_made_ahead(use
     for keep_free, copies in ((1 << 60, 0), (0, 1)):
         copier.cache(copier.listings(), keep_free)
         assert len(list(user.place.glob("git/carried/*/app.py"))) == copies
+
+
+def test_new_hard_links_to_its_files_do_not_outdate_a_copy_and_a_write_through_one_does(user):
+    source, worktree = user.place / "source", user.place / "tree"
+    for number in range(310):
+        os.utime(write(source / str(number), "old"), (1, 1))
+    workspace = {"worktree": str(worktree), "git_dir": f"{worktree}/.git", "env": user.env}
+    copier = IgnoredFileCopier(workspace, {"copy": ["copy", str(source)]})
+    copier.cache(copier.listings(), 0)
+    newest = write(user.place / "clock", "").stat().st_ctime_ns
+    wait_for(lambda: write(user.place / "clock", "").stat().st_ctime_ns > newest)
+    user.sh("cp -al source linked; printf new > linked/1; touch -r source/0 linked/1", cwd=user.place)
+    with next(worktree.glob(".git/carried/*/0")).open() as held:
+        copier.carry()
+        assert (os.fstat(held.fileno()).st_nlink, (worktree / "copy/1").read_text()) == (1, "new")
