@@ -60,16 +60,12 @@ def test_a_task_keeps_the_image_that_it_began_with(user, registry, root):
     said = user.ag("run", "--image", reference, "true", status=125).stderr
     assert f"Fix: agentguard image pull {reference}" in said
     user.ag("image", "pull", reference, "--name=dev")
-    user.commit({".agentguard.toml": 'image = "dev"'})
-    assert "Ignored: image" in user.ag("run", "--rm", "test", "!", "-e", "/version").stderr
-    user.ag("trust", "--yes")
-    user.ag("run", "--rm", "--image=none", "test", "!", "-e", "/version")
-    task = user.task("cat /version > seen")
+    task = user.task("cat /version > seen", "--image=dev")
     assert (task["image"], task["image_digest"]) == ("dev", images(user)["dev"]["digest"])
 
     registry.push("dev", root, layer(("version", "second")))
     user.ag("image", "pull", reference, "--name=dev")
-    assert user.inside("cat /version", "--rm") == "second"
+    assert user.inside("cat /version", "--rm", "--image=dev") == "second"
     user.ag("image", "rm", "dev")
     user.ag("image", "rm", reference)
     assert [one["tasks"] for one in images(user).values()] == [["t"]]
@@ -91,8 +87,6 @@ def test_a_directory_becomes_an_image_with_no_kernel_and_commands_add_to_it(user
         wget -qO /new/fetched http://other.example.test/package; ! wget -q http://denied.test/"""
     built = user.ag("image", "build", "--name=dev", "--from=base", "--run", script)
     assert ("\n0\n" in built.stderr, "403" in built.stderr, len(server.requests)) == (True, True, 1), built.stderr
-    failed = user.ag("image", "build", "--name=dev", "--from=dev", "--run", "rm -r /new; exit 7", status=125)
-    assert "status 7" in failed.stderr
     seen = user.inside("cat /new/file; stat -c %a /new/file; ls /new; id -u", "--image=dev", "--rm").split()
     assert (seen[:-1], seen[-1] != "0") == (["added", "755", "fetched", "file"], True)
     assert user.inside("test ! -e /new; cat /etc/key", "--image=base", "--rm") == "secret"
@@ -162,3 +156,40 @@ def test_an_environment_of_the_hosts_python_is_left_out_and_said_once(user, root
     user.sh("python3 -m venv --without-pip .venv; mkdir node_modules; touch node_modules/a")
     said = [user.ag("run", "--image=dev", "sh", "-ec", "test ! -e .venv; test -e node_modules/a") for _ in range(2)]
     assert ["the environment .venv" in one.stderr for one in said] == [True, False]
+
+
+@pytest.mark.slow
+def test_a_missing_image_a_wrong_source_and_a_build_that_takes_too_long_are_named(user, root):
+    def of_doctor():
+        checks = json.loads(user.ag("doctor", "--json", status=None).stdout)["checks"]
+        return [(one["status"], one["fix"]) for one in checks if one["name"] == "image"]
+
+    user.config('image = "dev"\nimages.timeout = "20s"')
+    assert of_doctor() == [("failed", "agentguard image pull dev")]
+    cases = {
+        "Fix: agentguard image pull debian:12": ["--from=debian:12"],
+        "the root has no sh": ["--from=src"],
+        "as a tarball": ["--from=README"],
+        "--run needs an image": ["--run=true"],
+        "a limit has ended the build": ["--from", root, "--run=sleep 600"],
+    }
+    for says, flags in cases.items():
+        assert says in user.ag("image", "build", "--name=dev", *flags, status=125).stderr
+    assert images(user) == {}
+    user.call("tar", "cJf", tarball := user.place / "root.tar.xz", "-C", root, ".")
+    user.ag("image", "build", "--name=dev", "--from", tarball)
+    assert of_doctor() == [("ok", "")]
+    assert "(sha256:" in user.ag("show", user.task("true")["name"]).stdout
+
+
+@pytest.mark.slow
+def test_a_repositorys_image_needs_trust_and_a_failed_build_changes_nothing(user, root):
+    write(root / "version", "")
+    install(user, root, "dev")
+    user.commit({".agentguard.toml": 'image = "dev"'})
+    assert "Ignored: image" in user.ag("run", "--rm", "test", "!", "-e", "/version").stderr
+    user.ag("trust", "--yes")
+    user.ag("run", "--rm", "--image=none", "test", "!", "-e", "/version")
+    failed = user.ag("image", "build", "--name=dev", "--from=dev", "--run", "rm /version; exit 7", status=125)
+    assert "status 7" in failed.stderr
+    user.ag("run", "--rm", "test", "-e", "/version")
