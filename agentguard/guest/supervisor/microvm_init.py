@@ -66,6 +66,7 @@ def main() -> None:
     namespaces.set_up_network()
     if snapshot.is_template():
         _mount_image()
+        snapshot.fill_page_cache(IMAGE)
     fd = _open_transport()
     guest_end.serve(fd, os.dup(fd), lambda link, channel: _Supervisor(link, channel).run())
 

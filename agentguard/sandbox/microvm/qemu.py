@@ -21,6 +21,7 @@ SNAPSHOT_FILES = (_STATE := "state",)
 _WIRE = f"{vmm.OWN}/wire.sock"
 _API = f"{vmm.OWN}/api.sock"  # QMP for a template, and the incoming migration for a VM from a snapshot
 _READ_BYTES = 1024 * 1024
+_EMULATED_CPU = "max,la57=off,erms=off,fsrm=off"  # five-level paging and bytewise copies are slow to emulate
 
 
 def command(spec: Spec) -> list[str]:
@@ -30,10 +31,12 @@ def command(spec: Spec) -> list[str]:
 
 def configuration(spec: Spec) -> list[str]:
     emulated = spec.vmm.emulated
+    # The guest's defences against speculation do nothing under emulation, and are slow there.
+    for_emulation = ("mitigations=off", *_clock()) if emulated else ()
     options = (
         ("-machine", "microvm,acpi=on,rtc=on,pcie=off,usb=off"),
         ("-accel", "tcg,tb-size=128" if emulated else "kvm"),
-        ("-cpu", "max,la57=off" if emulated else "host"),
+        ("-cpu", _EMULATED_CPU if emulated else "host"),
         ("-smp", str(spec.cpus)),
         ("-m", f"{spec.memory >> 20}M"),
         ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
@@ -42,7 +45,7 @@ def configuration(spec: Spec) -> list[str]:
         ("-serial", "stdio"),
         ("-kernel", vmm.KERNEL),
         ("-initrd", vmm.INITRAMFS),
-        ("-append", vmm.boot_arguments(spec, "serial", "reboot=t", *(_clock() if emulated else ()))),
+        ("-append", vmm.boot_arguments(spec, "serial", "reboot=t", *for_emulation)),
         ("-global", "virtio-mmio.force-legacy=false"),
         ("-drive", f"id=root,if=none,format=raw,file={vmm.ROOT},readonly=on,file.locking=off"),
         ("-device", "virtio-blk-device,drive=root"),
