@@ -68,9 +68,12 @@ class Snapshots:
         if not (path := await asyncio.to_thread(_find, self._directory, spec, folder)):
             return await vm.boot(spec, folder, host, self._jails)
         try:
-            return await vm.boot(spec._replace(restored_from=path), folder, host, self._jails)
+            restored = await vm.boot(spec._replace(restored_from=path), folder, host, self._jails)
         except (AgentGuardError, OSError) as error:
             _log.warning("a microVM is booted, since it did not start from its snapshot: %r", str(error))
+        else:
+            _log.info("a microVM has started from its snapshot")
+            return restored
         booted = await vm.boot(spec, folder, host, self._jails)
         # Only now is it known that the fault is not the disk's.
         self._failures[os.path.basename(path)] += 1
