@@ -177,8 +177,10 @@ def test_the_proxy_a_published_port_and_requests_beside_the_command(user, backen
 @on(EVERY, slow=VMS)
 @pytest.mark.sample(1)
 def test_a_terminal(user, backend, terminal):
+    # Without a trap, bash passes over a SIGINT that comes just as its child exits.
     script = """
-        trap 'echo size $(stty size)' WINCH; trap 'trap - INT; echo caught' INT
+        die() { trap - INT; kill -INT $$; }
+        trap 'echo size $(stty size)' WINCH; trap 'trap die INT; echo caught' INT
         echo size $(stty size); read line; echo "got $line"; while :; do sleep 0.2; done
     """
     user.commit({"script.sh": script})
