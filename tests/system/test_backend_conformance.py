@@ -177,13 +177,12 @@ def test_the_proxy_a_published_port_and_requests_beside_the_command(user, backen
 @on(EVERY, slow=VMS)
 @pytest.mark.sample(1)
 def test_a_terminal(user, backend, terminal):
-    # Without a trap, bash passes over a SIGINT that comes just as its child exits.
+    # On a slow machine, a bash that has reset its trap can go on ignoring SIGINT. So another program gets the second.
     script = """
-        die() { trap - INT; kill -INT $$; }
-        trap 'echo size $(stty size)' WINCH; trap 'trap die INT; echo caught' INT
+        trap 'echo size $(stty size)' WINCH; trap 'exec cat message -' INT
         echo size $(stty size); read line; echo "got $line"; while :; do sleep 0.2; done
     """
-    user.commit({"script.sh": script})
+    user.commit({"script.sh": script, "message": "caught\n"})
     window = terminal(rows=30, columns=100)
     window.type("agentguard run --name t bash script.sh")
     window.expect("size 30 100", PATIENCE)
