@@ -3,6 +3,7 @@
     python bench/backends.py [--rounds N] [--emulate] [--starts] [--only ROW] [BUILD-FLAGS...]
 
 agentguard is taken from PATH. The other flags go to `agentguard image build`; its root needs python3 and curl.
+The row `container` uses your own Podman or Docker, whose processes are not counted as memory.
 """
 
 import argparse
@@ -33,6 +34,7 @@ timed(files)
 timed(lambda: subprocess.run("curl -fsS -o /dev/null http://bench.test/", shell=True, check=True))
 """
 ROWS = {"jail": "jail", "gvisor": "gvisor", "microvm": "microvm", "snapshot": "microvm", "spare": "microvm"}
+ROWS |= {"container": "container"}
 COLUMNS = ("first output", "whole run", "memory", "arithmetic", "200 programs", "1000 files", "32 MiB down")
 
 
@@ -94,6 +96,13 @@ def _memory(rig: Rig) -> float:
     return added
 
 
+def _engine_variables() -> dict[str, str]:
+    """What leads an engine's client to the user's engine, though the benchmark has a HOME of its own."""
+    names = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS", "DOCKER_HOST", "CONTAINER_HOST")
+    prefixed = (name for name in os.environ if name.startswith("CONTAINERS_"))
+    return {name: os.environ[name] for name in (*names, *prefixed) if name in os.environ}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--rounds", type=int, default=5)
@@ -105,7 +114,9 @@ def main() -> int:
     threading.Thread(target=server.serve_forever, daemon=True).start()
     print(f"{'':14}", *(f"{name:>13}" for name in (*COLUMNS, "load")))
     with fresh_rig() as rig:
-        rig.run(shlex.join(("agentguard", "image", "build", *build)))
+        rig.env |= _engine_variables()
+        if any(ROWS[row] == "microvm" for row in args.only or ROWS):
+            rig.run(shlex.join(("agentguard", "image", "build", *build)))
         configure = functools.partial(_configure, rig, port=server.server_port, emulate=args.emulate)
         starts = _starts(rig, args.only or list(ROWS), args.rounds, configure)
         for row, times in starts.items():
@@ -114,7 +125,7 @@ def main() -> int:
                 configure(row)
                 command = shlex.join(("agentguard", "run", "--rm", "python3", "-c", WORK))
                 rounds = [map(float, rig.run(command).split()) for _ in range(args.rounds)]
-                cells.append(f"{_memory(rig):.0f} MB")
+                cells.append("" if row == "container" else f"{_memory(rig):.0f} MB")
                 cells += [f"{statistics.median(column):.2f} s" for column in zip(*rounds, strict=True)]
             cells += [*[""] * (len(COLUMNS) - len(cells)), f"{os.getloadavg()[0]:.1f}"]
             print(f"{row:14}", *(f"{cell:>13}" for cell in cells), flush=True)

@@ -2,6 +2,8 @@
 
 from argparse import REMAINDER, ArgumentParser
 
+BACKENDS = ("jail", "gvisor", "microvm", "container")
+
 
 def json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -327,9 +329,7 @@ def doctor(parser: ArgumentParser) -> None:
     parser.add_argument("--project", action="store_true", help="compare what a task gets here with what you have")
     parser.add_argument("--profile", metavar="P", help="for --project")
     parser.add_argument("--self-test", action="store_true", help="prove each promise here, with real tasks")
-    parser.add_argument(
-        "--backend", choices=("jail", "gvisor", "microvm", "container"), help="for the self-test, or --project"
-    )
+    parser.add_argument("--backend", choices=BACKENDS, help="for the self-test, or --project")
     parser.add_argument(
         "--install-apparmor-profile", action="store_true", help="as root: let agentguard make user namespaces"
     )

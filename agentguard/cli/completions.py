@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from agentguard import paths
-from agentguard.cli import output, parser
+from agentguard.cli import arguments, output, parser
 from agentguard.client import connection
 from agentguard.errors import AgentGuardError
 
@@ -133,6 +133,7 @@ def _values(command: str, action: argparse.Action, filled: list[str]) -> _Offers
         },
         "ID": lambda: {one["id"]: f"{one['task']}: {one['kind']} {one['subject']}" for one in _ask("approvals")},
         "PATH": lambda: _held(filled) if command == "release" else _FILES,
+        "B": lambda: dict.fromkeys(arguments.BACKENDS, ""),
         "P": _profiles,
         "AGENT": _profiles,
         "REV": _revisions,

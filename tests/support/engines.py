@@ -40,7 +40,7 @@ class Podman:
         self._put_on_path()
 
     def _put_on_path(self):
-        if self.program != shutil.which(self.client, path=self.user.env["PATH"]):
+        if self.client == "podman" and self.program != shutil.which(self.client, path=self.user.env["PATH"]):
             (folder := self.user.home / "engine/bin").mkdir(parents=True)
             (folder / self.client).symlink_to(self.program)
             self.user.add_to_path(folder)
@@ -50,6 +50,12 @@ class Podman:
 
     def containers(self):
         return self.call("ps", "--all", "--quiet").split()
+
+    def names(self):
+        return self.call("ps", "--all", "--format={{.Names}}").split()
+
+    def images(self):
+        return self.call("images", "--format={{.Repository}}:{{.Tag}}").split()
 
     def volumes(self):
         return self.call("volume", "ls", "--quiet").split()
@@ -61,8 +67,15 @@ class Podman:
         return [first, *descendants(first), *processes_with(f'"{name}"'), *processes_with(f"\0{name}\0")]
 
     def close(self):
-        """End what is left of the engine: its conmons and its pause process, which all know its runtime directory."""
-        self.call("rm", "--all", "--force", status=None)
+        """Remove the engine's containers and its store, and end its pause process."""
+        self._remove_containers()
+        self._remove_store()
+
+    def _remove_containers(self):
+        if found := self.containers():
+            self.call("rm", "--force", *found, status=None)
+
+    def _remove_store(self):
         with isolation.as_root():
             for file in self.place.glob("run/libpod/tmp/pause.pid"):
                 with contextlib.suppress(ProcessLookupError):
@@ -79,7 +92,7 @@ class PodmanService(Podman):
         with isolation.as_root():
             for path in (self.place, *self.place.rglob("*")):
                 os.chown(path, isolation.ENGINE_USER, isolation.ENGINE_USER)
-        self.user.env |= {"CONTAINER_HOST": f"unix://{self.socket}"}
+        self.user.env["CONTAINER_HOST" if self.client == "podman" else "DOCKER_HOST"] = f"unix://{self.socket}"
         self._put_on_path()
         self.serve()
 
@@ -117,9 +130,82 @@ class PodmanService(Podman):
             self.signal(signal.SIGCONT)
         else:
             self.serve()
-        self.call("rm", "--all", "--force", status=None)
+        self._remove_containers()
         self.stop()
-        super().close()
+        self._remove_store()
+
+
+class PodmanServiceForDocker(PodmanService):
+    """The same, with Docker's client."""
+
+    client = "docker"
+
+
+class PodmanWithRunsc(Podman):
+    """It knows gVisor's runsc, which needs flags to run rootless."""
+
+    def start(self):
+        script = f'#!/bin/sh\nexec {os.environ.get("RUNSC") or need("runsc")} --ignore-cgroups --network=none "$@"\n'
+        runsc = write(self.place / "bin/runsc", script, 0o755)
+        write(self.config, f'{self.config.read_text()}[engine.runtimes]\nrunsc = ["{runsc}"]\n')
+        super().start()
+
+
+class Docker(Podman):
+    """A rootless dockerd, with no network of its own."""
+
+    client = "docker"
+
+    def start(self):
+        dockerd, kit = need("dockerd"), need("rootlesskit")
+        self.socket, log = self.place / "run/docker.sock", self.user.place / "engine.log"
+        self.user.env["DOCKER_HOST"] = f"unix://{self.socket}"
+        flags = "--bridge=none", "--iptables=false", "--ip-forward=false", f"--data-root={self.place}/store"
+        # It gets a /run of its own, so it finds no other engine's sockets.
+        script = 'mount -t tmpfs tmpfs /run && exec unshare --net "$@"'
+        with open(log, "wb") as output:
+            self._service = subprocess.Popen(
+                [
+                    kit,
+                    "--propagation=rslave",
+                    "sh",
+                    "-c",
+                    script,
+                    "sh",
+                    dockerd,
+                    f"--host=unix://{self.socket}",
+                    *flags,
+                ],
+                env={"HOME": self.place, "XDG_RUNTIME_DIR": self.place / "run", "PATH": os.environ["PATH"]},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        try:
+            wait_for(lambda: "API listen on" in log.read_text() or self._service.poll() is not None, 150, log.read_text)
+            assert self._service.poll() is None, log.read_text()
+        except BaseException:
+            self._stop()
+            raise
+
+    def _stop(self):
+        self._service.terminate()
+        self._service.wait()
+        self._remove_store()
+
+    def close(self):
+        self._remove_containers()
+        self._stop()
+
+
+_ENGINES = {
+    "podman": Podman,
+    "podman-service": PodmanService,
+    "podman-with-runsc": PodmanWithRunsc,
+    "docker": Docker,
+    "docker-with-podman": PodmanServiceForDocker,
+}
 
 
 @contextlib.contextmanager
@@ -129,10 +215,12 @@ def chosen(user, kind, small_root, more=""):
         pytest.skip("needs root, to give its user subordinate ids: sudo tests/run -m root")
     for program in ("podman", "runc", "newuidmap"):
         need(program, f"{SYSTEM_PATH}:/usr/sbin")
-    if kind != "podman":
+    need(_ENGINES[kind].client, SYSTEM_PATH)
+    more += '\ncontainer.runtime = "runsc"' * kind.endswith("runsc")
+    if issubclass(_ENGINES[kind], PodmanService):
         registry.install(user, small_root(), "small")
         more += '\nimage = "small"'
-    engine = (Podman if kind == "podman" else PodmanService)(user)
+    engine = _ENGINES[kind](user)
     user.defaults(f'backend = "container"\ncontainer.engine = "{engine.client}"\n{more}\n{QUIET_DEFAULTS}')
     try:
         yield engine

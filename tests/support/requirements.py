@@ -22,6 +22,8 @@ _PACKAGES = {
     "claude": "npm",
     "codex": "npm",
     "dbus-send": "dbus-bin",
+    "docker": "docker.io",
+    "dockerd": "docker.io",
     "filefrag": "e2fsprogs",
     "gnome-keyring-daemon": "gnome-keyring",
     "go": "golang-go",

@@ -108,6 +108,7 @@ def _place(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
         parent = os.open(f"{_VOLUMES}/{volume}", os.O_PATH)
         for folder in folders:
             inner = rootfs.open_made(parent, folder, directory=True)
+            os.chmod(folder, os.fstat(inner).st_mode & 0o7777 | 0o700, dir_fd=parent)
             os.close(parent)
             parent = inner
         if target is None:

@@ -62,7 +62,7 @@ def of(spec: SandboxSpec) -> Layout:
 
 
 def _copy_name(path: str) -> str:
-    return path.removeprefix(f"{OWN}/") if paths.is_within(path, OWN) else f"host{path}"
+    return path.removeprefix(f"{OWN}/") if paths.is_within(path, OWN) else f"copies{path}"
 
 
 def _make_room(layout: Layout, entry: Mount, outer: Mount | None) -> None:

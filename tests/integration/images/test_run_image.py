@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import agents, roots
+from support import agents, engines, roots
 from support.backends import choose
 from support.model import DONE, Model
 from support.registry import busybox_root, install, layer, symlink
@@ -23,11 +23,28 @@ def images(user):
     return {one["name"]: one for one in json.loads(user.ag("image", "ls", "--json").stdout)}
 
 
+@pytest.fixture
+def kind(user, request):
+    if request.param == "podman":
+        with engines.chosen(user, request.param, None):
+            yield request.param
+    else:
+        choose(user, request.param)
+        yield request.param
+
+
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("kind", ["jail", *(pytest.param(one, marks=pytest.mark.slow) for one in ("gvisor", "qemu"))])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "jail",
+        *(pytest.param(one, marks=pytest.mark.slow) for one in ("gvisor", "qemu")),
+        pytest.param("podman", marks=[pytest.mark.slow, pytest.mark.root]),
+    ],
+    indirect=True,
+)
 def test_an_image_with_no_git_libc_or_python_runs_a_task(user, registry, root, network, kind):
     server = network()
-    choose(user, kind)
     host_only = write(user.home / "bin/host-only", "#!/bin/sh\n", 0o755)
     user.add_to_path(host_only.parent)
     own = layer(
