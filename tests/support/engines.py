@@ -40,9 +40,10 @@ class Podman:
         self._put_on_path()
 
     def _put_on_path(self):
-        if self.client == "podman" and self.program != shutil.which(self.client, path=self.user.env["PATH"]):
+        program = self.program if self.client == "podman" else need(self.client)
+        if program != shutil.which(self.client, path=self.user.env["PATH"]):
             (folder := self.user.home / "engine/bin").mkdir(parents=True)
-            (folder / self.client).symlink_to(self.program)
+            (folder / self.client).symlink_to(program)
             self.user.add_to_path(folder)
 
     def call(self, *words, **options):
@@ -158,6 +159,7 @@ class Docker(Podman):
 
     def start(self):
         dockerd, kit = need("dockerd"), need("rootlesskit")
+        self._put_on_path()
         self.socket, log = self.place / "run/docker.sock", self.user.place / "engine.log"
         self.user.env["DOCKER_HOST"] = f"unix://{self.socket}"
         flags = "--bridge=none", "--iptables=false", "--ip-forward=false", f"--data-root={self.place}/store"
@@ -215,7 +217,7 @@ def chosen(user, kind, small_root, more=""):
         pytest.skip("needs root, to give its user subordinate ids: sudo tests/run -m root")
     for program in ("podman", "runc", "newuidmap"):
         need(program, f"{SYSTEM_PATH}:/usr/sbin")
-    need(_ENGINES[kind].client, SYSTEM_PATH)
+    need(_ENGINES[kind].client)
     more += '\ncontainer.runtime = "runsc"' * kind.endswith("runsc")
     if issubclass(_ENGINES[kind], PodmanService):
         registry.install(user, small_root(), "small")

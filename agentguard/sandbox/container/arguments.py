@@ -69,7 +69,7 @@ def create(engine: Engine, spec: ContainerSpec, name: str, settings: str) -> lis
         f"--tmpfs={COVERED}:ro,size=4k",
         *(f"--label={key}={value}" for key, value in spec.labels.items()),
         *(f"--env={variable}" for variable in VARIABLES),
-        *(_mount(one, read_only=one.path in spec.read_only) for one in spec.mounts),
+        *(_mount(engine, one, read_only=one.path in spec.read_only) for one in spec.mounts),
     ]
     if engine.is_podman_client:
         words += ["--pid=private", "--uts=private", "--read-only-tmpfs=false", "--systemd=false", "--no-hosts"]
@@ -92,9 +92,9 @@ def cpu_quota(cpus: float) -> int:
     return round(cpus * _CPU_PERIOD)
 
 
-def _mount(mount: Mount, *, read_only: bool) -> str:
+def _mount(engine: Engine, mount: Mount, *, read_only: bool) -> str:
     if mount.kind == MountKind.TMPFS:
-        return f"--tmpfs={mount.path}:rw,exec,mode=1777,size=25%"
+        return f"--tmpfs={mount.path}:rw,exec,mode=1777,size={engine.memory // 4}"
     is_bind = mount.kind == MountKind.RO_BIND
     fields = [f"type={'bind' if is_bind else 'volume'}", f"source={mount.source}", f"target={mount.path}"]
     # Both clients read this as one line of CSV, so a comma or a quote in a path starts no option.

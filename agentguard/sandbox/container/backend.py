@@ -154,7 +154,7 @@ class ContainerBackend:
         """Make the changes in a copied host directory visible to the container that has this storage."""
         if not (record := self._records.find(storage)) or not record.loader:
             return
-        mounts = [one for one in record.loader.mounts if one.source == record.volume(COPIES)]
+        mounts = [one for one in record.loader.mounts if one.kind != MountKind.VOLUME or one.path.endswith(COPIES)]
         wanted = msgspec.structs.replace(record.loader, mounts=mounts)
         async with self._lock(record.id):
             name = await self._launcher.create(record.engine, wanted, {"role": "loader"})
@@ -222,15 +222,21 @@ def _needs_image(engine: Engine, why: str) -> AgentGuardError:
     )
 
 
+def _unavoidable(engine: Engine, *more: str) -> list[Mount]:
+    """Ask for the mounts in memory that gVisor, or Podman for Docker's client, would add where there is none."""
+    return [Mount(MountKind.TMPFS, path) for path in (*more, *["/run"] * (engine.is_podman != engine.is_podman_client))]
+
+
 def _loader_spec(record: StorageRecord, spec: SandboxSpec, image: str) -> ContainerSpec:
     mounts = [Mount(MountKind.VOLUME, f"{PLACE}/volumes/{name}", record.volume(name)) for name in layout.VOLUMES]
+    mounts += _unavoidable(record.engine, "/tmp", "/var/tmp")
     return ContainerSpec(image=image, labels=record.labels, mounts=mounts, runtime=spec.host.container.runtime)
 
 
 def _task_spec(record: StorageRecord, spec: SandboxSpec, placed: Layout) -> ContainerSpec:
     assert record.loader is not None
     limits, can = spec.limits, record.engine.controllers
-    mounts = [Mount(MountKind.VOLUME, OWN, COPIES), *placed.mounts]
+    mounts = [*_unavoidable(record.engine), Mount(MountKind.VOLUME, OWN, COPIES), *placed.mounts]
     pids = limits.pids and limits.pids + SPARE_PROCESSES
     if pids and record.loader.runtime:
         pids = _THREADS_FOR_ONE * pids + _RUNTIME_THREADS

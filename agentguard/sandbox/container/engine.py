@@ -126,6 +126,7 @@ class Engine(msgspec.Struct, frozen=True, kw_only=True):
     is_this_machine: bool  # by its host name and its kernel's release, which does not prove that it sees our files
     rootless: bool
     selinux: bool
+    memory: int  # bytes, of its machine
     controllers: frozenset[str]  # the fields of ResourceLimits for which it can make a cgroup
 
     @property
@@ -188,6 +189,7 @@ async def _podman(client: EngineClient, info: dict[str, Any]) -> tuple[Engine, t
         is_service=host["serviceIsRemote"],
         is_this_machine=_is_this_machine(host["hostname"], host["kernel"]),
         rootless=rootless,
+        memory=host["memTotal"],
         selinux=host["security"]["selinuxEnabled"],
         controllers=frozenset({"cpus" if name == "cpu" else name for name in usable} & {"memory", "cpus", "pids"}),
     )
@@ -206,14 +208,17 @@ async def _docker(client: EngineClient, info: dict[str, Any]) -> tuple[Engine, t
     security = {option.partition(",")[0] for option in info["SecurityOptions"] or ()}
     rootless = "name=rootless" in security
     limits = {"memory": info["MemoryLimit"], "cpus": info["CpuCfsQuota"], "pids": info["PidsLimit"]}
-    has_cgroups = info["CgroupDriver"] != "none" and not (rootless and info.get("CgroupVersion") != "2")
+    is_podman = any("Podman" in one["Name"] for one in server.get("Components") or ())
+    # Rootless, cgroup v1 is of no use. Podman 4.3 does not tell Docker's client whether it is rootless.
+    has_cgroups = info["CgroupDriver"] != "none" and (info.get("CgroupVersion") == "2" or not (rootless or is_podman))
     engine = Engine(
         client=client,
         is_podman_client=False,
-        is_podman=any("Podman" in one["Name"] for one in server.get("Components") or ()),
+        is_podman=is_podman,
         is_service=True,
         is_this_machine=_is_this_machine(info["Name"], info["KernelVersion"]),
         rootless=rootless,
+        memory=info["MemTotal"],
         selinux="name=selinux" in security,
         controllers=frozenset(name for name, has in limits.items() if has and has_cgroups),
     )

@@ -27,6 +27,7 @@ DOCKER = Engine(
     is_this_machine=True,
     rootless=False,
     selinux=False,
+    memory=1 << 30,
     controllers=frozenset({"memory", "cpus", "pids"}),
 )
 SPEC = ContainerSpec(
