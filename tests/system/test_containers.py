@@ -90,9 +90,10 @@ def test_the_service_cannot_see_the_clients_files_and_needs_an_image(user, backe
         done = user.call("podman", *binding, f"type=bind,src={path},dst=/f", image, "true", status=125)
         assert f"{path}: no such file or directory" in done.stderr
 
-    said = refused(user, "run", "--image=", "true")
+    user.config('image = ""')
+    said = refused(user, "run", "true")
     assert "does not see this machine's files" in said and "agentguard image pull" in said
-    user.inside("true", "--rm")
+    user.inside("true", "--rm", "--image=small")
     assert [name for name in engine.images() if ":root-" in name] == [image]
     wait_for(lambda: not engine.volumes())
 
