@@ -71,7 +71,7 @@ def carried(rig: Rig) -> Iterator[Row]:
         return took
 
     def first_output() -> float:
-        wait_for_spare(rig)
+        rig.wait_for_spares()
         (modules / "d0/f0").write_text(mark := str(start := time.perf_counter()))
         with rig.started("agentguard run --rm sh -c 'echo ready; read line; cat node_modules/d0/f0'") as task:
             took = time.perf_counter() - start
@@ -109,37 +109,16 @@ def agent_setup(rig: Rig) -> Iterator[Row]:
     yield Row("run an agent, with the user's set-up", medians["own"], "ms", bare)
 
 
-def wait_for_spare(rig: Rig) -> None:
-    """It is begun a second after a task's start, and is ready a second after its checkout."""
-    for _ in range(2):
-        time.sleep(1.2)
-        rig.settle()
-
-
 def _beside_git(rig: Rig, repo: Path, size: str) -> Iterator[Row]:
-    ends = []
-
     def worktree() -> float:
         took = rig.milliseconds("git worktree add -q --detach ../linked", repo)
         rig.run("git worktree remove ../linked", repo)
         return took
 
     def first_output() -> float:
-        wait_for_spare(rig)
-        start = time.perf_counter()
-        with rig.started("agentguard run --name=t sh -c 'echo ready; read line; echo more >> d0/f0'", repo) as task:
-            took = time.perf_counter() - start
-            rig.settle()
-            start = time.perf_counter()
-            task.communicate(b"\n")
-            ends.append((time.perf_counter() - start) * 1000)
-        assert rig.run("git diff --name-only HEAD agentguard/t", repo) == "d0/f0\n"
-        rig.run("sh -c 'agentguard rm t && git branch -D agentguard/t'", repo)
-        return took * 1000
+        rig.wait_for_spares()
+        return rig.milliseconds_to_ready("agentguard run --rm sh -c 'test -f d0/f0 && echo ready'", repo)
 
-    cases = {"add": worktree, "first": first_output, "status": lambda: rig.milliseconds("git status", repo)}
-    medians = rig.in_turn(cases, 5, warm_up=1)
+    medians = rig.in_turn({"add": worktree, "first": first_output}, 5, warm_up=1)
     yield (add := Row("git worktree add", medians["add"], "ms"))
     yield Row(f"time to the first output, {size}", medians["first"], "ms", add)
-    yield (status := Row("git status", medians["status"], "ms"))
-    yield Row(f"the end, one file changed, {size}", sorted(ends[1:])[2], "ms", status)
