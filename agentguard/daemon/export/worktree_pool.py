@@ -45,6 +45,8 @@ class _Spares:
     ready: list[_Spare] = dataclasses.field(default_factory=list)  # the newest last
     owed: int = 0  # starts that no new spare has made up for yet
     needed_at: dict[int, float] = dataclasses.field(default_factory=dict)  # when so many were last owed
+    # Kept while they are being made. With an earlier one's refs, the mirror would be taken back.
+    last_start: tuple[Task, TaskConfig, Repository, Carried] | None = None
     making: "asyncio.Task[None] | None" = None
     expiry: asyncio.TimerHandle | None = None
 
@@ -118,21 +120,20 @@ class WorktreePool:
         if spares.expiry:
             spares.expiry.cancel()
         spares.expiry = asyncio.get_running_loop().call_later(_DEMAND_SECONDS, self._keep, spares, 1)
+        spares.last_start = task, frozen, repository, carried
         if not spares.making or spares.making.done():
-            spares.making = job = asyncio.create_task(self._fill(spares, task, frozen, repository, carried))
+            spares.making = job = asyncio.create_task(self._fill(spares))
             self._jobs.add(job)
             job.add_done_callback(self._jobs.discard)
 
-    async def _fill(
-        self, spares: _Spares, task: Task, frozen: TaskConfig, repository: Repository, carried: Carried
-    ) -> None:
+    async def _fill(self, spares: _Spares) -> None:
         await asyncio.sleep(_AFTER_SECONDS)
         with contextlib.suppress(AgentGuardError, ChannelClosedError, OSError):
-            while len(spares.ready) < spares.wanted(time.time()) and self._has_room_for(spares):
-                spare = await self._make(task, frozen, repository, carried)
+            while spares.last_start and len(spares.ready) < spares.wanted(time.time()) and self._has_room_for(spares):
+                spare = await self._make(*spares.last_start)
                 spares.ready.append(spare)
                 spares.owed = max(spares.owed - 1, 0)
-        spares.owed = 0
+        spares.owed, spares.last_start = 0, None
 
     def _has_room_for(self, spares: _Spares) -> bool:
         used = sum(spare.size for one in self._repositories.values() for spare in one.ready)
