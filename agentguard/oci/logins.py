@@ -12,11 +12,12 @@ import msgspec
 from agentguard import paths
 from agentguard.errors import AgentGuardError
 from agentguard.policy.image_reference import DOCKER_HUB, Reference
+from agentguard.util import timeouts
 from agentguard.util.search_path import SearchPath
 
 _HUB_KEY = "https://index.docker.io/v1/"
 _HUB_NAMES = ("index.docker.io", "registry-1.docker.io")
-_HELPER_SECONDS = 120  # it may ask for a passphrase
+_HELPER_SECONDS = timeouts.scaled(120)  # it may ask for a passphrase
 _NOT_FOUND = "credentials not found"
 _IS_TOKEN = "<token>"  # a helper's user name for an identity token
 

@@ -63,6 +63,9 @@ class MicrovmBackend:
             try:
                 sent = await _start_guest(booted, sandbox_spec, entries, copied, whole_image=bool(found.recipe.source))
             except (ChannelClosedError, TimeoutError) as error:
+                # Memory that is damaged may show only now, and would in every later VM.
+                if booted.spec.restored_from and (booted.relay.closed or isinstance(error, TimeoutError)):
+                    self._snapshots.discard(booted.spec.restored_from)
                 raise AgentGuardError(
                     f"the microVM did not take its files: {str(error) or 'it does not answer'}."
                     f"{jailed_process.last_lines(booted.program.output)}",

@@ -75,10 +75,14 @@ class Snapshots:
             _log.info("a microVM has started from its snapshot")
             return restored
         booted = await vm.boot(spec, folder, host, self._jails)
-        # Only now is it known that the fault is not the disk's.
-        self._failures[os.path.basename(path)] += 1
-        shutil.rmtree(path, ignore_errors=True)  # not in a thread: a cancellation there would leak the VM
+        self.discard(path)  # only now is it known that the fault is not the disk's
         return booted
+
+    def discard(self, path: str) -> None:
+        """Delete a snapshot whose VM has failed."""
+        _log.info("a microVM's snapshot is deleted, since its VM has failed")
+        self._failures[os.path.basename(path)] += 1
+        shutil.rmtree(path, ignore_errors=True)
 
     async def start_spare(self, spec: Spec, folder: str, host: HostPaths) -> VirtualMachine:
         """Do as `start`, but first wait for a snapshot that is being made, which saves a boot."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from agentguard.errors import AgentGuardError
 from agentguard.protocol.left_out import LeftOut
+from agentguard.util import timeouts
 from agentguard.util.search_path import SearchPath
 
 # They choose among the GPUs. A task can change them, so they are no boundary.
@@ -31,7 +32,7 @@ _CONTROL_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", 
 _CAPABILITY_NODES = "/dev/nvidia-caps/nvidia-cap*"
 _NVIDIA_INFORMATION = "/proc/driver/nvidia/gpus/*/information"
 _NVIDIACTL_MINOR = "255"
-_MODPROBE_SECONDS = 30
+_MODPROBE_SECONDS = timeouts.scaled(30)
 
 _SYSFS = (
     # libcuda reads whether its modules are live, and tries to load them if it cannot tell.

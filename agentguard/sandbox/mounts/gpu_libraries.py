@@ -14,6 +14,7 @@ from agentguard.protocol.left_out import LeftOut
 from agentguard.sandbox.mounts.builder import OWN
 from agentguard.sandbox.mounts.gpu import existing
 from agentguard.sandbox.spec import Mount, MountKind
+from agentguard.util import timeouts
 from agentguard.util.search_path import SearchPath
 
 LIBRARIES, PROGRAMS = f"{OWN}/gpu/lib", f"{OWN}/gpu/bin"
@@ -28,7 +29,7 @@ _LOADER_LISTS = (
     *("/etc/OpenCL/vendors/nvidia*.icd", "/etc/vulkan/icd.d/nvidia*.json"),
     *("/usr/share/vulkan/icd.d/nvidia*.json", "/usr/share/glvnd/egl_vendor.d/*nvidia*.json"),
 )
-_LDCONFIG_SECONDS = 30
+_LDCONFIG_SECONDS = timeouts.scaled(30)
 
 
 class DriverFiles(NamedTuple):
