@@ -1,4 +1,4 @@
-"""The conformance suite on a real Firecracker, for a machine without KVM: an emulated one has it.
+"""The conformance suite and the tests of snapshots on a real Firecracker, in an emulated machine that has KVM.
 
 FIRECRACKER names the program. NESTED may hold other arguments for pytest. With `-s`, each case is printed as it ends.
 It is also added to the file that CASE_LOG names, if any, and a later run leaves out the cases that have passed there.
@@ -21,7 +21,7 @@ from support.machine import booted
 
 HOURS = 3
 SCALE = 20
-SUITE = "tests/system/test_backend_conformance.py -k firecracker"
+SUITE = "tests/system/test_backend_conformance.py tests/system/test_microvm_snapshots.py -k firecracker"
 
 
 def share(program, image):
@@ -60,6 +60,7 @@ def test_the_suite_passes_on_firecracker_in_an_emulated_machine(image_or_skip, t
     options = f"-p support.case_log -m '' --forbid-skips --tb=short {done} {os.environ.get('NESTED', SUITE)}"
     with booted(megabytes=3072) as machine:
         machine.load_kvm()
+        machine.call("mount -o remount,size=16G /", root=True)  # on a disk that is nearly full, no snapshot is made
         machine.call(f"""
             cd {isolation.CHECKOUT}; touch /tmp/cases
             export PATH={folder}:$PATH PYTHONPATH=tests CASE_LOG=/tmp/cases BUILT_IMAGE={folder}/data
