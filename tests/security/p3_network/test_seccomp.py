@@ -11,7 +11,7 @@ import pytest
 
 from agentguard.sandbox import syscalls
 
-from support.seccomp_rules import NUMBERS, named
+from support.seccomp_rules import NUMBERS, RULES, named
 from support.user import need
 
 PROGRAM = """
@@ -49,6 +49,7 @@ def test_what_the_kernel_would_take_up_outside(user):
         "typing": [NUMBERS["ioctl"], 0, termios.TIOCSTI, 0],
         "typing, with high bits": [NUMBERS["ioctl"], 0, termios.TIOCSTI | 1 << 32, 0],
         "console": [NUMBERS["ioctl"], 0, termios.TIOCLINUX, 0],
+        **{name: [NUMBERS["ioctl"], 0, request, 0] for name, request in RULES["subvolumes"]["refused"].items()},
     }
     assert errno.EPERM not in errors(user, list(calls.values())), calls
     assert errors(user, list(calls.values()), user.program, "run") == [errno.EPERM] * len(calls)

@@ -148,6 +148,8 @@ class SeccompFilters:
             program.add_rule(unsupported, call, library.Arg(0, library.GT, max(families)))
             for family in set(range(max(families))) - families:
                 program.add_rule(unsupported, call, library.Arg(0, library.EQ, family))
+        for request in self._rules["subvolumes"]["refused"].values():
+            program.add_rule(self._refuse, "ioctl", library.Arg(1, library.MASKED_EQ, _LOW_32_BITS, request))
         # Once the daemon's listener had closed, one made inside could answer in its place.
         listening = library.Arg(1, library.MASKED_EQ, _NEW_LISTENER, _NEW_LISTENER)
         program.add_rule(library.ERRNO(errno.EBUSY), "seccomp", listening)

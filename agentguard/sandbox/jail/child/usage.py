@@ -91,10 +91,10 @@ def _is_on_overlay(proc: int, path: str) -> bool:
         os.close(fd)
 
 
-def _writable_overlays(proc: int) -> set[bytes]:
-    """Return their devices, as a process's maps spell them."""
+def _other_devices(proc: int) -> set[bytes]:
+    """Return the devices of writable mounts that a process's maps name otherwise than stat(2) names the task's disk."""
     with open(os.open("1/mountinfo", os.O_RDONLY, dir_fd=proc), "rb") as mounts:
-        rows = [line.split() for line in mounts if b" - overlay " in line]
+        rows = [line.split() for line in mounts if b" - overlay " in line or b" - btrfs " in line]
     return {b"%02x:%02x" % tuple(map(int, row[2].split(b":"))) for row in rows if row[5].startswith(b"rw")}
 
 
@@ -102,7 +102,7 @@ def _unlinked(proc: int, disk: int) -> int | None:
     sizes, mapped = {}, set()
     devices = {b"%02x:%02x" % (os.major(disk), os.minor(disk))}
     with contextlib.suppress(OSError):  # the jail has ended
-        devices |= _writable_overlays(proc)
+        devices |= _other_devices(proc)
     for process in _processes(proc):
         if process.pid == "1":
             continue
