@@ -47,7 +47,8 @@ class Loaded:
             setters = [(origin, values[key]) for origin, values in given if key in values]
             if isinstance(value, list) and value:
                 for item in value:
-                    yield key, item, next(origin for origin, items in reversed(setters) if _has(items, item))
+                    having = (origin for origin, items in reversed(setters) if _has(items, item))
+                    yield key, item, next(having, "the default")
             elif setters or value not in (None, []):
                 yield key, value, setters[-1][0] if setters else "the default"
 
