@@ -1,7 +1,7 @@
 """Guesses which part of the user's set-up a failed run has missed, from its command and the end of its output.
 
 The output is the task's own word. It only chooses among the items of `left_out`, which the daemon has written,
-and root's privileges, which every task lacks.
+root's privileges, which every task lacks, and Docker.
 """
 
 import os
@@ -28,7 +28,13 @@ _SYMPTOMS = (
     (r"pre-commit's", r"Initializing environment|pre-commit\.log"),
     (r"index|mirror|registry", r"left-out\.invalid"),
     (r"^root privileges", r"\bsudo: |are you root\?|requires superuser privilege|run with superuser privileges"),
+    (
+        r"^a Docker engine",
+        r"connect to the Docker (daemon|API)|Error while fetching server API version"
+        r"|Could not find a (valid Docker environment|working container runtime)",
+    ),
 )
+_DOCKER = LeftOut("a Docker engine", "a task is never given the socket of yours", "--backend microvm --docker")
 _ROOT = LeftOut(
     "root privileges",
     "a task has none, so sudo and the system's package manager cannot work",
@@ -43,7 +49,8 @@ def of_run(task: Task) -> LeftOut | None:
     tail = output_log.raw_tail(output_log.directory_in(task.directory), _TAIL_BYTES)
     # Take out escape sequences and frames' headers, either of which may stand right before a name.
     tail = _NOT_TEXT.sub(b" ", tail)
-    return choose(task.left_out, "\n".join((*task.command, tail.decode(errors="replace"))), task.repository)
+    items = task.left_out if task.docker else [*task.left_out, _DOCKER]
+    return choose(items, "\n".join((*task.command, tail.decode(errors="replace"))), task.repository)
 
 
 def choose(items: list[LeftOut], text: str, root: str) -> LeftOut | None:
