@@ -32,6 +32,7 @@ class Rig:
     def __init__(self, home: Path) -> None:
         self.home = home
         self.env = {"HOME": str(home), "PATH": os.environ["PATH"], "LANG": "C.UTF-8"}
+        self.env["AGENTGUARD_TIMEOUT_SCALE"] = os.environ.get("AGENTGUARD_TIMEOUT_SCALE", "")
         (home / ".gitconfig").write_text("[user]\nname = Bench\nemail = bench@example.test\n[gc]\nauto = 0\n")
         self.repo = self.repository("small", 50)
 
