@@ -29,7 +29,8 @@ class Podman:
         self.program = os.environ.get("PODMAN") or need("podman", SYSTEM_PATH)
         (self.place / "run").mkdir(0o700)
         # crun refuses a machine with both versions of cgroups mounted.
-        self.config = write(self.place / "config/containers/containers.conf", '[engine]\nruntime = "runc"\n')
+        settings = f'[network]\nnetwork_config_dir = "{self.place}/networks"\n[engine]\nruntime = "runc"\n'
+        self.config = write(self.place / "config/containers/containers.conf", settings)
         places = f'runroot = "{self.place}/run/containers"\ngraphroot = "{self.place}/store"'
         write(self.config.with_name("storage.conf"), f'[storage]\ndriver = "overlay"\n{places}\n')
         self.start()

@@ -179,7 +179,7 @@ def test_what_an_earlier_run_has_planted_neither_redirects_nor_blocks_a_mount(us
     tool = write(user.home / 'odd,"dir/bin/tool', "#!/bin/sh\necho from the host\n", 0o755)
     user.task("ln -s /.agentguard/runtime ~/'odd,\"dir'; mkdir -m 0 ~/closed")
     user.add_to_path(tool.parent, write(user.home / "closed/bin/other", "", 0o755).parent)
-    said = user.ag("resume", "t", "--", "sh", "-ec", "tool; test ! -e /.agentguard/runtime/bin/tool; touch ~/odd*r/new")
+    said = user.ag("resume", "t", "--", "sh", "-ec", "tool; test ! -e /.agentguard/runtime/bin/tool; cd ~/o*r; >a")
     assert said.stdout == "from the host\n"
 
 
