@@ -51,6 +51,7 @@ def _tightens(key: str, value: Any, current: Policy) -> bool:
         ("filesystem.environments", False),
         ("network.ssh_remotes", False),
         ("commands.record", True),
+        ("commands.record_at_exec", True),
         ("terminal.clipboard", False),
     )
     return (

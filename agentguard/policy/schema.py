@@ -164,6 +164,7 @@ class CommandsPolicy(Section, frozen=True):
     """The `[commands]` section."""
 
     record: bool = True
+    record_at_exec: bool = False
     allow: tuple[str, ...] = ()
     ask: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
@@ -273,6 +274,7 @@ LATER_KEYS = {
         "ssh_remotes",
     ),
     "microvm": ("snapshot",),
+    "commands": ("record_at_exec",),
     "approvals": ("notify_activity",),
     "credentials": (
         "parameter",

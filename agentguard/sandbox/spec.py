@@ -105,7 +105,8 @@ class Watch(StrEnum):
 
     NOTHING = "nothing"
     CALLS = "calls"  # forbidden system calls
-    PROGRAMS = "programs"  # those, and each program as it starts
+    STARTS = "starts"  # those, and each program as it sets up its thread-local storage; only on x86-64
+    PROGRAMS = "programs"  # those, and each program at its exec
     RULES = "rules"  # the same, and each program waits for a verdict
 
 

@@ -29,14 +29,13 @@ from agentguard.daemon.planning.frozen_config import finding_variables, freeze
 from agentguard.daemon.planning.project import discovery
 from agentguard.daemon.planning.project.setup import Project, ProjectSetup
 from agentguard.daemon.planning.proxy_config import ProxyPlan
-from agentguard.daemon.planning.sandbox_request import Carried, amounts, engine_variables, mount_request
+from agentguard.daemon.planning.sandbox_request import Carried, amounts, engine_variables, mount_request, watch_for
 from agentguard.daemon.state.task import SCRATCH_ROOT, GateState, Task, check_group_name, check_name, now
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.errors import FAILED, AgentGuardError
 from agentguard.git import gitconfig, ssh_remotes, working_copy
 from agentguard.git.command import Git, locate, submit
 from agentguard.git.repository import Repository, discover
-from agentguard.policy import commands
 from agentguard.policy.devcontainer.settings import Devcontainer
 from agentguard.policy.load import added_flags, load, upgraded, with_resume_flags
 from agentguard.policy.schema import Policy
@@ -44,7 +43,6 @@ from agentguard.protocol.control import StartRequest
 from agentguard.sandbox.capabilities import CAPABILITIES
 from agentguard.sandbox.mounts import tool_roots
 from agentguard.sandbox.mounts.builder import MountResult, build_mounts
-from agentguard.sandbox.spec import Watch
 from agentguard.toolchains.project import ProjectTree
 from agentguard.toolchains.toolchain import TaskSetup
 from agentguard.util import timeouts
@@ -318,8 +316,7 @@ def _equip(
     spoken, of_acp = acp.command(policy.agent, argv, caller.env) if caller.acp else (argv, {})
     roots = environment.trust_files(network, caller.env, task.roots)
     limits = amounts(policy.limits)
-    recorded = Watch.PROGRAMS if policy.commands.record else Watch.CALLS
-    watch = Watch.RULES if commands.has_rules(policy.commands) else recorded
+    watch = watch_for(policy.commands)
     read = (*policy.filesystem.read, *filter(os.path.isdir, frozen.hook_environments))
     programs += tuple(tools.programs)
     needs = mount_request(task, frozen, programs, read=read, covers=roots, copied=copied, network=True)

@@ -11,13 +11,13 @@ from agentguard.daemon.planning import task_image
 from agentguard.daemon.state.task import Task
 from agentguard.daemon.state.task_config import TaskConfig
 from agentguard.git.command import locate
-from agentguard.policy import schema, values
+from agentguard.policy import commands, schema, values
 from agentguard.sandbox.base import Backend, SandboxHandle
 from agentguard.sandbox.capabilities import CAPABILITIES
 from agentguard.sandbox.container import environment
 from agentguard.sandbox.images import host_programs
 from agentguard.sandbox.mounts.builder import HISTORY, OWN, SCRATCH, MountRequest, MountResult, build_mounts
-from agentguard.sandbox.spec import ContainerOptions, MicrovmOptions, ResourceLimits
+from agentguard.sandbox.spec import ContainerOptions, MicrovmOptions, ResourceLimits, Watch
 from agentguard.util import statvfs
 
 _EXPORT_MEMORY = 1024**3
@@ -127,3 +127,12 @@ def describe_workspace(task: Task, frozen: TaskConfig, home: str) -> dict[str, A
         "rehash": CAPABILITIES[task.backend].has_engine
         or not _has_exact_times(os.path.dirname(os.path.dirname(task.directory))),
     }
+
+
+def watch_for(policy: schema.CommandsPolicy) -> Watch:
+    """Choose which system calls a task's runner must hear of."""
+    if commands.has_rules(policy):
+        return Watch.RULES
+    if not policy.record:
+        return Watch.CALLS
+    return Watch.PROGRAMS if policy.record_at_exec or os.uname().machine != "x86_64" else Watch.STARTS

@@ -2,6 +2,8 @@
 
 import tomllib
 
+import pytest
+
 from support.shell import Shell
 from support.user import need, wait_for
 
@@ -10,14 +12,22 @@ def started(user, name="t"):
     return [record["argv"] for record in user.audit(name, "command")]
 
 
-def test_each_program_is_recorded_once_with_its_arguments_and_our_own_git_is_not(user):
+@pytest.mark.parametrize("at_exec", ["false", pytest.param("true", marks=pytest.mark.slow)])
+def test_each_program_is_recorded_once_with_its_arguments_and_our_own_git_is_not(user, at_exec):
+    user.config(f"commands.record_at_exec = {at_exec}")
+    user.commit({"bin/tool": "#!/bin/sh -e\n"})
     by_descriptor = "import os; os.execve(os.open('/bin/true', os.O_RDONLY), ['true', 'by descriptor'], {})"
     script = f'env PATH=/none:/bin ls "two words" é || :; python3 -c "{by_descriptor}"; echo x > new; echo ready; cat'
+    script = f"chmod +x bin/tool; bin/tool ''; PATH=$PWD/bin tool bin/tool; /bin/ls /bin/ls >/dev/null; {script}"
     user.background(script)
     user.ag("diff", "t")
     user.ag("stop", "t")
     assert started(user) == [
         ["sh", "-ec", script],
+        ["chmod", "+x", "bin/tool"],
+        ["bin/tool", ""],
+        ["tool", "bin/tool"],
+        ["/bin/ls", "/bin/ls"],
         ["env", "PATH=/none:/bin", "ls", "two words", "é"],
         ["ls", "two words", "é"],
         ["python3", "-c", by_descriptor],
@@ -88,12 +98,11 @@ def test_an_allowlist_refuses_the_rest_and_says_what_would_allow_it(user):
     assert done.stderr.endswith('    [commands]\n    allow = ["uname -s"]\n')
 
 
-def test_programs_start_and_are_recorded_while_signals_arrive_whose_handler_restarts_calls(user):
+def test_no_exec_fails_or_goes_unrecorded_while_signals_arrive_whose_handler_does_not_restart_calls(user):
     program = """
 import os, signal
 signal.signal(signal.SIGWINCH, lambda *_: None)
-signal.siginterrupt(signal.SIGWINCH, False)
-for number in range(20):
+for number in range(60):
     ready, told = os.pipe()
     if not (pid := os.fork()):
         os.read(ready, 1)
@@ -104,7 +113,7 @@ for number in range(20):
     assert ended[1] == 0
 """
     user.ag("run", "--name=t", "python3", "-c", program)
-    assert {argv[1] for argv in started(user)[1:]} == set(map(str, range(20)))
+    assert {argv[1] for argv in started(user)[1:]} == set(map(str, range(60)))
 
 
 def test_no_signal_fails_an_exec_that_the_monitor_has_received(user):

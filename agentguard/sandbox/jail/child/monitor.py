@@ -19,7 +19,7 @@ from typing import Any
 
 from agentguard.protocol import frames
 from agentguard.sandbox import syscalls
-from agentguard.sandbox.jail.child import namespaces
+from agentguard.sandbox.jail.child import namespaces, started_program
 from agentguard.sandbox.jail.child.seccomp import SeccompFilters
 from agentguard.sandbox.jail.child.seccomp_notify import NotificationReceiver
 from agentguard.sandbox.jail.child.usage import UsageReader
@@ -56,6 +56,7 @@ def _receive(control: socket.socket) -> tuple[dict[str, Any], list[int]]:
 def _enter(request: dict[str, Any], fds: dict[str, int], filters: SeccompFilters) -> UsageReader:
     """Join the jail's mount and network namespaces, give up all privileges, and begin to watch its system calls."""
     sys.meta_path.clear()  # an import would now read the jail's files
+    proc = started_program.mount_proc() if request["watch"] == Watch.STARTS else None
     syscalls.setns(fds["mnt"], syscalls.CLONE_NEWNS)
     syscalls.setns(fds["net"], syscalls.CLONE_NEWNET)
     syscalls.drop_capabilities()
@@ -64,7 +65,7 @@ def _enter(request: dict[str, Any], fds: dict[str, int], filters: SeccompFilters
     root = os.open("/", os.O_PATH)
     if "calls" in fds:
         decided = request["watch"] == Watch.RULES
-        NotificationReceiver(fds["calls"], fds["events"], root, filters.names, decided=decided).start()
+        NotificationReceiver(fds["calls"], fds["events"], root, proc, filters.names, decided=decided).start()
     return UsageReader(root, request["tmpfs"], request["memory"], fds.get("cgroup"))
 
 

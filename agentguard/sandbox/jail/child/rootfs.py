@@ -70,6 +70,11 @@ def _read_only_copy(path: str, dir_fd: int = syscalls.AT_FDCWD, attributes: int 
     return mount
 
 
+def new_proc() -> int:
+    """Return a detached mount of this PID namespace's /proc."""
+    return syscalls.fsmount("proc", _WRITABLE | MOUNT_ATTR_NOEXEC | _atime_attributes("/proc"))
+
+
 def _atime_attributes(path: str) -> int:
     """Return how a mount updates access times. In a user namespace, a new /proc must do as the existing one does."""
     flags = os.statvfs(path).f_flag
@@ -145,7 +150,7 @@ class _Root:
         read is masked, and all the rest is made read-only, down to its mode. Without `masked` neither is done: the
         kernel refuses a new /proc mount where parts of the existing one are mounted over.
         """
-        proc = syscalls.fsmount("proc", _WRITABLE | MOUNT_ATTR_NOEXEC | _atime_attributes("/proc"))
+        proc = new_proc()
         self._attach(os.dup(proc), "/proc")
         listing = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=proc)
         for name in os.listdir(listing) if masked else ():

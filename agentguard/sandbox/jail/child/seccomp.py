@@ -17,6 +17,7 @@ from agentguard.util.fds import memory_file
 _LOW_32_BITS = 0xFFFFFFFF
 _NEW_LISTENER = 1 << 3
 _BINARY_TREE = 2
+_ARCH_SET_FS = 0x1002
 _STARTS = ("execve", "execveat")
 _LIBRARY_DIRECTORIES = (
     "",
@@ -64,7 +65,9 @@ class SeccompFilters:
         self._refuse = pyseccomp.ERRNO(errno.EPERM)
         self._alerting = [group for group in rules["refuse"] if group.get("alert")]
         # The name of each call that the daemon may be notified of, by its number.
-        self.names = self._numbered([*self._alerting, {"calls": " ".join((*_STARTS, "clone unshare ioctl"))}])
+        self.names = self._numbered(
+            [*self._alerting, {"calls": " ".join((*_STARTS, "arch_prctl clone unshare ioctl"))}]
+        )
         self._watching = {watch: export_bpf(self._watched(watch)) for watch in Watch}
         self._rest = [export_bpf(self._by_arguments()), export_bpf(self._by_name())]
         self.unwatched = [self._watching[Watch.NOTHING], *self._rest]
@@ -130,6 +133,8 @@ class SeccompFilters:
         exec_calls = _STARTS if watch in (Watch.PROGRAMS, Watch.RULES) else ()
         for call in (*self._numbered(self._alerting), *exec_calls):
             program.add_rule(action, call)
+        if watch == Watch.STARTS:
+            program.add_rule(action, "arch_prctl", library.Arg(0, library.MASKED_EQ, _LOW_32_BITS, _ARCH_SET_FS))
         for name in self._rules["namespaces"]["flags"]:
             flag = getattr(syscalls, f"CLONE_{name}")
             for call in ("clone", "unshare"):

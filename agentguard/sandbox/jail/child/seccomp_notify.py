@@ -17,6 +17,7 @@ from collections.abc import Mapping
 from agentguard.guest import rlimits
 from agentguard.protocol import frames
 from agentguard.sandbox import syscalls
+from agentguard.sandbox.jail.child import started_program
 
 MAX_ARGUMENTS = 1024
 MAX_ARGUMENT_BYTES = 32 * 1024
@@ -84,11 +85,14 @@ class NotificationReceiver:
 
     A signal can interrupt a call until it has been received, and shells do not retry an exec. So threads block in the
     kernel to receive each call at once. With `decided`, a program's exec is left for the reader of `events` to answer.
+    With `proc`, programs are seen at their arch_prctl(2) instead, which no signal can fail: they have no handler yet.
     A program waits for all that is done here, so it is little: the reader decodes.
     """
 
-    def __init__(self, listener: int, events: int, root: int, names: Mapping[int, str], *, decided: bool) -> None:
-        self._listener, self._root, self._names, self._decided = listener, root, names, decided
+    def __init__(
+        self, listener: int, events: int, root: int, proc: int | None, names: Mapping[int, str], *, decided: bool
+    ) -> None:
+        self._listener, self._root, self._proc, self._names, self._decided = listener, root, proc, names, decided
         self._events, self._sending = events, _thread.allocate_lock()
         # The guest's own processes still have our value of this limit, and may start anything.
         # If that value is the command's mark too, the two cannot be told apart, and every process is checked.
@@ -130,7 +134,7 @@ class NotificationReceiver:
 
     def _judge(self, identifier: int, pid: int, number: int, words: list[int], memory: _Memory) -> int | None:
         """Decide on a call. Return an errno to refuse it, 0 to let it continue, or None if it is answered later."""
-        if (name := self._names.get(number)) not in ("execve", "execveat"):
+        if (name := self._names.get(number)) not in ("execve", "execveat", "arch_prctl"):
             self._report(FORBIDDEN, (name or f"call {number}").encode())
             return errno.EPERM
         try:
@@ -140,11 +144,14 @@ class NotificationReceiver:
             pass
         path_address, argv_address = words[:2] if name == "execve" else words[1:]
         try:
-            if _is_absent(self._root, path := memory.path(pid, path_address)):
+            if self._proc is not None:
+                path, arguments, whole = started_program.read(self._proc, pid, memory.path, MAX_ARGUMENT_BYTES)
+            elif _is_absent(self._root, path := memory.path(pid, path_address)):
                 return errno.ENOENT
-            arguments, whole = memory.arguments(argv_address)
+            else:
+                arguments, whole = memory.arguments(argv_address)
         except OSError as error:
-            if error.errno == errno.EFAULT:
+            if error.errno == errno.EFAULT and self._proc is None:
                 return errno.EFAULT
             path, arguments, whole = b"", [], False
         # If the caller has died, its pid may belong to another process by now.
