@@ -115,6 +115,7 @@ def main() -> int:
     print(f"{'':14}", *(f"{name:>13}" for name in (*COLUMNS, "load")))
     with fresh_rig() as rig:
         rig.env |= _engine_variables()
+        rig.run("agentguard ls")  # starts the daemon
         if any(ROWS[row] == "microvm" for row in args.only or ROWS):
             rig.run(shlex.join(("agentguard", "image", "build", *build)))
         configure = functools.partial(_configure, rig, port=server.server_port, emulate=args.emulate)
@@ -129,6 +130,9 @@ def main() -> int:
                 cells += [f"{statistics.median(column):.2f} s" for column in zip(*rounds, strict=True)]
             cells += [*[""] * (len(COLUMNS) - len(cells)), f"{os.getloadavg()[0]:.1f}"]
             print(f"{row:14}", *(f"{cell:>13}" for cell in cells), flush=True)
+        if (store := rig.home / ".local/share/containers").exists():  # some of its files are subordinate ids'
+            rig.run("agentguard daemon stop")
+            rig.run(shlex.join(("podman", "unshare", "rm", "-rf", str(store))))
     if starts.keys() >= {"microvm", "snapshot"}:
         print(f"From a snapshot the first output takes {starts['snapshot'][0] / starts['microvm'][0]:.2f} of a boot's.")
     return 0
