@@ -32,6 +32,7 @@ def _beside_native(rig: Rig, name: str, job: str, rounds: int) -> Iterator[Row]:
     ways = {
         "native": ("sh -e job", ""),
         name: (inside, ""),
+        f"{name}, recorded at the exec": (inside, "commands.record_at_exec = true"),
         f"{name}, commands not recorded": (inside, "commands.record = false"),
     }
     medians = rig.in_turn({way: functools.partial(took, *how) for way, how in ways.items()}, rounds, warm_up=1)

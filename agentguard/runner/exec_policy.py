@@ -36,7 +36,7 @@ class ExecRecorder(Protocol):
 
 
 class ExecMonitor:
-    """Decides on and records each execve in a sandbox."""
+    """Decides on and records each program that starts in a sandbox."""
 
     def __init__(
         self,

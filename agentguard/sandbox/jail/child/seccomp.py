@@ -65,9 +65,8 @@ class SeccompFilters:
         self._refuse = pyseccomp.ERRNO(errno.EPERM)
         self._alerting = [group for group in rules["refuse"] if group.get("alert")]
         # The name of each call that the daemon may be notified of, by its number.
-        self.names = self._numbered(
-            [*self._alerting, {"calls": " ".join((*_STARTS, "arch_prctl clone unshare ioctl"))}]
-        )
+        by_arguments = {"calls": " ".join((*_STARTS, "arch_prctl clone unshare ioctl"))}
+        self.names = self._numbered([*self._alerting, by_arguments])
         self._watching = {watch: export_bpf(self._watched(watch)) for watch in Watch}
         self._rest = [export_bpf(self._by_arguments()), export_bpf(self._by_name())]
         self.unwatched = [self._watching[Watch.NOTHING], *self._rest]
