@@ -4,6 +4,7 @@ FIRECRACKER names the program. NESTED may hold other arguments for pytest. With 
 It is also added to the file that CASE_LOG names, if any, and a later run leaves out the cases that have passed there.
 """
 
+import compileall
 import json
 import os
 import shlex
@@ -25,14 +26,14 @@ SUITE = "tests/system/test_backend_conformance.py tests/system/test_microvm_snap
 
 
 def share(program, image):
-    """Put Firecracker and the image where the machine sees them, and compile all that it would have to."""
+    """Put Firecracker and the image where the machine sees them, and compile the code, which it cannot."""
     shutil.rmtree(folder := isolation.CHECKOUT / ".venv/firecracker", ignore_errors=True)
     for name in BUILT:
         shutil.copytree(image.data / name, folder / "data" / name)
     shutil.copy(program, folder / "firecracker")
     subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
-    for tool in ("compileall -q agentguard tests/support", "pytest -q --collect-only tests/system"):
-        subprocess.run([sys.executable, "-m", *tool.split()], cwd=isolation.CHECKOUT, stdout=subprocess.DEVNULL)
+    for source in ("agentguard", "tests/support"):
+        compileall.compile_dir(isolation.CHECKOUT / source, quiet=1)
     return folder
 
 

@@ -2,12 +2,12 @@
 
 import asyncio
 import errno
-import hashlib
 import os
 import re
 import signal
 import subprocess
 import time
+import zlib
 from pathlib import Path
 
 import pytest
@@ -23,6 +23,7 @@ from support.user import need, secret, wait_for, write
 pytestmark = pytest.mark.timeout(900)
 
 PATIENCE = 300
+BLOCK = 1 << 20
 MADE, RESTORED = "snapshot is ready", "started from its snapshot"
 # The time, then numbers of the kernel, of a new program's address layout and of its hash seed.
 FACTS = """
@@ -107,23 +108,27 @@ def test_only_the_reseed_keeps_two_vms_from_drawing_the_same_numbers(image, plac
 
 
 def content_of(folder, absent):
-    """Hash a snapshot's data, passing over its holes, and check that `absent` is not in it."""
-    digest = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
+    """Hash each block of a snapshot that is not zeros, and check that `absent` is in none.
+
+    Holes are passed over, and count as zeros: on tmpfs, reading one through a mapping fills it.
+    """
+    hashes = {}
+    for path in folder.iterdir():
         with path.open("rb", buffering=0) as file:
-            while data := read_past_hole(file):
+            while (offset := next_data(file)) is not None:
+                file.seek(offset := offset // BLOCK * BLOCK)
+                data = file.read(BLOCK)
                 assert absent not in data
-                digest.update(data)
-    return digest.digest()
+                if data != bytes(len(data)):
+                    hashes[path.name, offset] = zlib.crc32(data)
+    return hashes
 
 
-def read_past_hole(file):
+def next_data(file):
     try:
-        file.seek(file.tell(), os.SEEK_DATA)
+        return file.seek(file.tell(), os.SEEK_DATA)
     except OSError as error:
         assert error.errno == errno.ENXIO
-    else:
-        return file.read(1 << 20)
 
 
 @pytest.mark.slow
