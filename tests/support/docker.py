@@ -121,7 +121,7 @@ class Services:
             f"{DENIED}:443": self.denied,
         }
         resolve = ", ".join(f'"{name}" = "{server.address}"' for name, server in places.items())
-        choose(user, "qemu", image)
+        choose(user, "qemu", image, snapshot=True)
         write(user.home / ".config/docker/daemon.json", "{}")  # so that this machine's is not read
         user.env |= {"REGISTRY_PASSWORD": PASSWORD, TIMEOUT_SCALE_VARIABLE: "10"}
         user.config(f"""

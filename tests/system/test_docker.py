@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from agentguard.sandbox.microvm import snapshots
+
 from support import docker, isolation
 from support.docker import DENIED, LOGIN, PASSWORD, PRIVATE
 from support.servers import API, OTHER
@@ -123,7 +125,7 @@ def test_the_services_of_a_compose_file_reach_each_other_and_the_worktree(servic
     assert "Permission denied" in inside(user, "! cat private/page 2>&1")
     assert f"+{HELLO}" in user.ag("diff", "t").stdout
     shown = user.show("t")
-    assert (shown["docker"], shown["limits"]["memory"]["hard"], shown["limits"]["pids"]["hard"]) == (True, True, False)
+    assert (shown["docker"], shown["limits"]["memory"]["hard"], "pids" in shown["limits"]) == (True, True, False)
     assert "in effect root" in user.ag("show", "t").stdout
 
 
@@ -136,6 +138,8 @@ def test_containers_end_before_the_export_and_the_store_stays_for_a_resume(servi
     assert user.git("show", "agentguard/t:private/page") == HELLO
     exported = user.git("rev-parse", "agentguard/t:private/growing")
 
+    wait_for(lambda: "snapshot is ready" in (user.data / "daemon.log").read_text(), 600)
     images = user.ag("resume", "t", "--", "curl", "--unix-socket", "/var/run/docker.sock", "http://engine/images/json")
     assert ["built:latest"] in [one["RepoTags"] for one in json.loads(images.stdout)]
     assert user.git("rev-parse", "agentguard/t:private/growing") == exported
+    assert snapshots.NOTICE in user.show("t")["notices"]

@@ -84,11 +84,13 @@ def _proxy(plan: ProxyPlan) -> messages.ProxyConfig:
 def note_enforcement(task: Task, policy: Policy, sandbox: SandboxHandle) -> None:
     """Record the sandbox's layers and limits. Raise AgentGuardError if it cannot apply the command rules."""
     limits, hard = policy.limits, sandbox.meter.hard
-    if policy.docker:
-        hard -= {"pids", "open_files"}  # the guest's kernel enforces these, and the command can be its root
+    lifted = (
+        ("pids", "open_files") if policy.docker else ()
+    )  # the guest's kernel has these, and the command is its root
     task.enforced = list(sandbox.enforced)
     task.notices += sandbox.missing_protections
-    task.limits = {name: Limit(value, name in hard) for name, value in amounts(limits)._asdict().items() if value}
+    wanted = amounts(limits)._asdict()
+    task.limits = {name: Limit(value, name in hard) for name, value in wanted.items() if value and name not in lifted}
     task.limits["output"] = Limit(values.size(limits.output), hard=True)
     if limits.timeout:
         task.limits["timeout"] = Limit(values.seconds(limits.timeout), hard=True)
