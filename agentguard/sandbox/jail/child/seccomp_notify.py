@@ -86,6 +86,7 @@ class NotificationReceiver:
     A signal can interrupt a call until it has been received, and shells do not retry an exec. So threads block in the
     kernel to receive each call at once. With `decided`, a program's exec is left for the reader of `events` to answer.
     With `proc`, programs are seen at their arch_prctl(2) instead, which no signal can fail: they have no handler yet.
+    One thread is then enough, and each further one would be woken for nothing.
     A program waits for all that is done here, so it is little: the reader decodes.
     """
 
@@ -102,7 +103,7 @@ class NotificationReceiver:
     def start(self) -> None:
         with contextlib.suppress(OSError):  # before Linux 6.6
             fcntl.ioctl(self._listener, _SET_FLAGS, _WAKE_ON_THE_SAME_PROCESSOR)
-        for _ in range(_RECEIVERS):
+        for _ in range(_RECEIVERS if self._proc is None else 1):
             _thread.start_new_thread(self._receive, ())
 
     def _receive(self) -> None:
