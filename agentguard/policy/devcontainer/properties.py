@@ -25,7 +25,10 @@ _SKIPPED = {
     **dict.fromkeys(("privileged", "capAdd", "securityOpt"), _WIDENS),
     "features": ("they are installed by root, in a build", _OWN_IMAGE),
     **dict.fromkeys(("build", "dockerFile"), ("agentguard builds no Dockerfile", _OWN_IMAGE)),
-    "dockerComposeFile": ("it would start containers on your machine", "name the service's image with --image"),
+    "dockerComposeFile": (
+        "it would start containers on your machine",
+        "use --backend microvm --docker, and run it there",
+    ),
     **dict.fromkeys(("forwardPorts", "appPort"), _PORTS),
     **dict.fromkeys(("remoteUser", "containerUser"), _USER),
     "postAttachCommand": ("it is for an editor that attaches", "move it to postStartCommand"),
