@@ -104,7 +104,8 @@ def choose(user, kind, image=None, pool=0, more="", snapshot=False):
     if image:
         user.data.mkdir(parents=True, exist_ok=True)
         for name in BUILT:
-            shutil.copytree(image.data / name, user.data / name, copy_function=os.link, dirs_exist_ok=True)
+            shutil.rmtree(user.data / name, ignore_errors=True)
+            shutil.copytree(image.data / name, user.data / name, copy_function=os.link)
 
 
 def on(kinds, slow=(), quick=()):

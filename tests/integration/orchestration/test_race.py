@@ -15,10 +15,11 @@ case $AGENTGUARD_TASK in
     r-3) echo 2 > answer; echo new > tests/more.sh ;;
 esac
 """
+# The limit on output is worth the dollar that the mock charges, so a request in flight counts in full.
 SPEND = f"""
 touch "$AGENTGUARD_TASK"
 while [ "${{AGENTGUARD_TASK##*-}}" != 3 ]; do
-    curl -s -H "Authorization: Bearer $API_KEY" -d '{{"model": "mock", "max_tokens": 200}}' https://{API}/v1/messages
+    curl -s -H "Authorization: Bearer $API_KEY" -d '{{"model": "mock", "max_tokens": 500}}' https://{API}/v1/messages
     sleep 0.1
 done
 sleep 600
