@@ -28,9 +28,9 @@ class Context:
 
 
 def read_text(path: str, limit: int = MAX_SCRIPT_BYTES) -> str:
-    """Return the start of a regular file, or nothing. A FIFO or a device is not opened."""
+    """Return the start of a regular file without a BOM, or nothing. A FIFO or a device is not opened."""
     with contextlib.suppress(OSError, ValueError):
         if stat.S_ISREG(os.stat(path).st_mode):
             with open(path, "rb") as file:
-                return os.fsdecode(file.read(limit))
+                return os.fsdecode(file.read(limit)).removeprefix("\ufeff")
     return ""

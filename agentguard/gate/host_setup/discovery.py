@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import json
 import os
 import re
 import shlex
@@ -21,6 +20,7 @@ from agentguard.gate.python_imports import ImportRoot
 from agentguard.git.command import Git, GitCommandError
 from agentguard.git.repository import GitSetting, read_config
 from agentguard.policy.schema import Policy
+from agentguard.util import jsonc
 
 _COMMAND_KEY = re.compile(PLACES["git"]["commands"])
 _FILE_KEY = re.compile(PLACES["git"]["files"])
@@ -250,7 +250,7 @@ class HostSetup:
         variables = dict.fromkeys(("CLAUDE_PROJECT_DIR", "GEMINI_PROJECT_DIR", "workspaceFolder"), self._root)
         context = Context(self._named(path), self._root, variables=variables)
         try:
-            pending = [tomllib.loads(text) if path.endswith(".toml") else json.loads(text)]
+            pending = [tomllib.loads(text) if path.endswith(".toml") else jsonc.loads(text)]
         except (ValueError, RecursionError):
             self._tracer.mentions(text, context)
             return

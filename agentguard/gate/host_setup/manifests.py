@@ -17,6 +17,12 @@ if TYPE_CHECKING:
 
 _DIRECTORY_OPTIONS = ("--directory", "--cwd", "--dir")
 _MANIFEST_DIRECTORY_OPTIONS = (*_DIRECTORY_OPTIONS, "-C", "--prefix", "--project")
+_RULE = re.compile(
+    r"""^@?([\w./-](?:="[^"\n]*"|='[^'\n]*'|[^:=\n])*):(?!=)(.*)"""
+    # Blank lines, comments and make's conditionals do not end a recipe.
+    r"((?:\n(?:[ \t#].*|(?:ifn?eq|ifn?def|else|endif)(?![\w-]).*|$))*)",
+    re.MULTILINE,
+)
 
 
 def changed_directory(arguments: list[str]) -> tuple[str, str] | None:
@@ -60,11 +66,22 @@ def _recipes(file: str, text: str, targets: list[str]) -> Iterator[str]:
             for commands in json.loads(text).get("lint-staged", {}).values() if "lint-staged" in targets else ():
                 yield from map(str, commands if isinstance(commands, list) else [commands])
     elif file.lower().endswith(("makefile", "justfile")):
-        rules = re.findall(r"^([\w./-]+)[^:=\n]*:(?!=)(.*)((?:\n[ \t].*)*)", text, re.MULTILINE)
-        pending = set(targets) or {name for name, _, _ in rules}
-        while wanted := [rule for rule in rules if rule[0] in pending]:
-            rules = [rule for rule in rules if rule[0] not in pending]
-            pending = {name for _, prerequisites, _ in wanted for name in prerequisites.partition("#")[0].split()}
-            yield from (re.sub(r"(?m)^\s*[@+-]+", "", recipe) for _, _, recipe in wanted)
-        for names in re.findall(r"^(?:[-s]?include|import\??)[ \t]+(.+)", text, re.MULTILINE):
-            yield from (f"source {name}" for name in names.split())
+        yield from _rule_recipes(text, targets, is_make=file.lower().endswith("makefile"))
+
+
+def _rule_recipes(text: str, words: list[str], *, is_make: bool) -> Iterator[str]:
+    """Yield the includes of a Makefile or a justfile, and the recipes of these targets and their prerequisites."""
+    text = text.replace("\r\n", "\n").replace("\\\n", " ")
+    rules = []
+    for head, rest, recipe in _RULE.findall(text):
+        prerequisites, _, first_line = rest.partition("#")[0].partition(";")
+        # A rule of make may have several targets. In a justfile, parameters follow the name.
+        rules.append((set(head.split()[: None if is_make else 1]), prerequisites.split(), first_line + recipe))
+    targets = {word for word in words if not (word.isdigit() or "=" in word or shell.UNKNOWN in word)}
+    pending = targets or {name for names, _, _ in rules for name in names}
+    while wanted := [rule for rule in rules if rule[0] & pending]:
+        rules = [rule for rule in rules if not rule[0] & pending]
+        pending = {name for _, prerequisites, _ in wanted for name in prerequisites}
+        yield from (re.sub(r"(?m)^[ \t]*[@+-]+", "", recipe) for _, _, recipe in wanted)
+    for names in re.findall(r"^(?:[-s]?include|import\??)[ \t]+(.+)", text, re.MULTILINE):
+        yield from (f"source {name}" for name in names.split())

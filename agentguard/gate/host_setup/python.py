@@ -12,7 +12,11 @@ from agentguard.gate.host_setup.context import MAX_MATCHES, Context, read_text
 if TYPE_CHECKING:
     from agentguard.gate.host_setup.tracer import Tracer
 
-_IMPORT = re.compile(r"(?:^|;)[ \t]*(?:from[ \t]+\.*(\w*)[\w.]*[ \t]+)?import[ \t]+([\w., \t]+)", re.MULTILINE)
+_SPACE = r"(?:[ \t]|\\\r?\n)"
+_IMPORT = re.compile(
+    rf"(?:^|[;:])[ \t]*(?:from{_SPACE}+\.*(\w*)[\w.]*{_SPACE}+)?import\b{_SPACE}*(\([^()]*|(?:[\w.,*]|{_SPACE})+)",
+    re.MULTILINE,
+)
 
 
 def follow_command(tracer: "Tracer", program: str, arguments: list[str], context: Context) -> None:
@@ -45,7 +49,7 @@ def follow_code(tracer: "Tracer", code: str, folders: list[str], interpreter: st
     names = {
         name
         for package, imported in _IMPORT.findall(code)
-        for name in ([package] if package else re.findall(r"(?:^|,)\s*(\w+)", imported))
+        for name in ([package] if package else re.findall(r"(?:^|[,(\n])[ \t]*(\w+)", imported))
     }
     for folder in editable:
         tracer.hold(folder, context.source, "sitecustomize*")

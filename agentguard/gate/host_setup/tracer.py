@@ -206,8 +206,10 @@ class Tracer:
                 continue  # as in "$root/$file": the script computes this path, and it could be any
             if (wildcard := re.search(r"/[^/]*\*", place)) and not os.path.lexists(place):
                 if not if_exists:
-                    self.hold(place[: wildcard.start()] or "/", context.source, place[wildcard.start() + 1 :])
-                    for match in itertools.islice(filter(os.path.isfile, glob.iglob(place)), MAX_MATCHES):
+                    folder, pattern = place[: wildcard.start()], place[wildcard.start() + 1 :]
+                    self.hold(folder or "/", context.source, pattern)
+                    matches = glob.iglob(f"{glob.escape(folder)}/{pattern}")
+                    for match in itertools.islice(filter(os.path.isfile, matches), MAX_MATCHES):
                         self.script(match, context, language)
             elif os.path.isfile(place) or not (if_exists or os.path.isdir(place)):
                 self.script(place, context, language)
@@ -265,7 +267,7 @@ class Tracer:
 
     def texts(self, path: str) -> list[str]:
         """Return the text of a file and of its other versions, leaving out binary ones."""
-        others = (text for one in self.relative(path) if one for text in self._versions(one))
+        others = (text.removeprefix("\ufeff") for one in self.relative(path) if one for text in self._versions(one))
         return [text for text in dict.fromkeys((read_text(path), *others)) if text and "\0" not in text[:80]]
 
     def script(self, path: str, context: Context, language: str = "") -> None:

@@ -28,6 +28,10 @@ def held_among(user, names, **env):
     return list(filter(Patterns(found.rules).reason, names))
 
 
+def hook_runs(user, command):
+    write(user.repo / ".git/hooks/pre-commit", f"#!/bin/sh\n{command}\n", 0o755)
+
+
 @pytest.mark.parametrize("name", ["KUBECONFIG", "XDG_CONFIG_DIRS", "NODE_PATH"])
 def test_an_empty_entry_that_its_reader_skips_is_not_the_repository(user, name):
     assert held_among(user, ["README", "index.js", "named"], **{name: ":/elsewhere:named"}) == ["named"]
@@ -68,7 +72,7 @@ def test_a_start_up_file_that_runs_nothing_of_the_repository_holds_nothing(user,
 def test_a_hooks_command_is_followed_past_options_and_into_manifests(user, command, held):
     write(user.repo / "Makefile", "include rules.mk\nlint: format\nformat: lint\n\tci/format\nrun:\n\tsrc/app.py\n")
     write(user.repo / "package.json", '{"lint-staged": {"*.js": ["node ci/staged.js"]}}')
-    write(user.repo / ".git/hooks/pre-commit", f"#!/bin/sh\n{command}\n", 0o755)
+    hook_runs(user, command)
     assert held_among(user, [held, "README", "src/app.py"]) == [held]
 
 
@@ -115,3 +119,59 @@ def test_a_config_file_that_a_hook_names_is_not_read_as_a_script(user):
     write(user.repo / ".git/hooks/pre-commit", "#!/bin/sh\nchecker --config=ci/checks.yaml\n", 0o755)
     write(user.repo / "ci/checks.yaml", "exclude: (src/app.py)\n")
     assert held_among(user, ["ci/checks.yaml", "src/app.py"]) == ["ci/checks.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("command", "file", "text"),
+    [
+        ("make lint", "Makefile", "lint:\n\ttrue\n\n# why\n\t@ci/a\nrun:\n\tci/b\n"),
+        ("make lint", "Makefile", "lint:\nifdef CI\n\ttrue\nelse\n\tci/a\nendif\n\nrun:\n\tci/b\n"),
+        ("make lint", "Makefile", "check lint:\n\tci/a\nrun:\n\tci/b\n"),
+        ("make lint", "Makefile", "lint: ; ci/a\nrun: ; ci/b\n"),
+        ("make lint", "Makefile", "lint: one \\\n  two\ntwo:\n\tci/a\nrun:\n\tci/b\n"),
+        ("make -j 4 V=1", "Makefile", "lint:\n\tci/a\n"),
+        ("just lint", "justfile", '@lint mode="a:b":\r\n  true\r\n\r\n  ci/a\r\nrun lint:\r\n  ci/b\r\n'),
+        ("npm run lint", "package.json", '\ufeff{"scripts": {"lint": "ci/a", "start": "ci/b"}}'),
+    ],
+)
+def test_a_recipe_is_followed_however_it_is_written(user, command, file, text):
+    hook_runs(user, command)
+    write(user.repo / file, text)
+    assert held_among(user, ["ci/a", "ci/b"]) == ["ci/a"]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "from used import (\n    other,\n)",
+        "from used import *",
+        "# C:\\\nfrom used \\\n    import other",
+        "from . import (\n    one,  # why\n    used,\n)",
+        "import os, \\\r\n    used",
+        "try: import used\nexcept ImportError: pass",
+        "\ufeffimport used",
+    ],
+)
+def test_an_import_is_followed_however_it_is_written(user, code):
+    hook_runs(user, "python3 ci/main.py")
+    write(user.repo / "ci/main.py", code)
+    assert held_among(user, ["ci/used.py", "ci/other.py"]) == ["ci/used.py"]
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        (".mcp.json", '\ufeff{"mcpServers": {"a": {"command": "ci/a"}}}'),
+        (".vscode/mcp.json", '// why\n{"servers": {"a": {"command": "${workspaceFolder}/ci/a"},}}'),
+        ("opencode.jsonc", '{"mcp": {"a": {"command": ["sh", "ci/a"]}}}'),
+    ],
+)
+def test_a_servers_command_is_followed_in_settings_with_comments_or_a_bom(user, file, text):
+    write(user.repo / file, text)
+    assert held_among(user, ["ci/a", "ci/b"]) == ["ci/a"]
+
+
+def test_a_glob_is_followed_below_a_directory_with_brackets_in_its_name(user):
+    hook_runs(user, 'for one in "[ci]"/*.sh; do . "$one"; done')
+    write(user.repo / "[ci]/lint.sh", "ci/a\n")
+    assert held_among(user, ["ci/a", "ci/b"]) == ["ci/a"]
