@@ -28,8 +28,13 @@ MAX_COMMITS = 50_000
 
 _GIT_LAYOUT = frozenset({"head", "objects", "refs", "commondir", "config", "hooks", "packed-refs"})
 _ACTION_FILE = re.compile(r"(?:.*/)?action\.ya?ml", re.DOTALL)
-# An action must have the key `runs`, which YAML lets one spell with escapes.
-_ACTION_KEY = re.compile(rb"""(?:^|[{,?])\s*(?:[!&]\S*\s+)*["']?runs\b|\\[xuU\r\n]|\0""", re.MULTILINE | re.IGNORECASE)
+# Where a line of YAML may start: also after CR, NEL, LS, PS or a BOM.
+_LINE_START = rb"^|\r|\xc2\x85|\xe2\x80[\xa8\xa9]|\xef\xbb\xbf"
+# An action must have the key `runs`, which YAML lets one spell with escapes, or by the alias of an anchor.
+_ACTION_KEY = re.compile(
+    rb"""(?:%s|[{,?]|&[^\s&]*[ \t])[ \t]*(?:[!&]\S*[ \t]+)*["']?runs\b|\\[xuU\r\n]|\0""" % _LINE_START,
+    re.MULTILINE | re.IGNORECASE,
+)
 _MAX_ACTION_BYTES = 1024 * 1024
 _STALE_HEADERS = re.compile(rb"^(?:tree|parent|gpgsig|gpgsig-sha256|mergetag) .*\n(?: .*\n)*", re.MULTILINE)
 _RESTORE_MESSAGE = b"Keep protected paths as the user has accepted them\n\nagentguard made this commit.\n"

@@ -59,9 +59,7 @@ def _is_unknown_dotfile(path: str) -> bool:
 
 def _no_longer_ignored(trees: Trees, old: Node | None, new: Node | None) -> list[str]:
     """Return the patterns that a .gitignore has lost, and those that it newly negates."""
-    before, after = (
-        {line.rstrip() for line in os.fsdecode(trees.content(node, MAX_SEARCHED_BYTES)).split("\n")}
-        for node in (old, new)
-    )
+    texts = (os.fsdecode(trees.content(node, MAX_SEARCHED_BYTES)).removeprefix("\ufeff") for node in (old, new))
+    before, after = ({line.rstrip() for line in text.split("\n")} for text in texts)
     lost = {line for line in before - after if line and line[0] not in "#!"}
     return sorted(line[:60] for line in lost | {line[1:] for line in after - before if line.startswith("!")})

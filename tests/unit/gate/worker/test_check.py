@@ -70,3 +70,20 @@ def test_a_tree_that_stands_for_billions_of_paths_is_refused(user, store, monkey
     tip = user.git("commit-tree", "-p", "HEAD", "-m", "bomb", entry.split()[2])
     with pytest.raises(AgentGuardError, match="more than 10000 paths"):
         check.check_commits(store, tip, GateRules(user.git("rev-parse", "HEAD")), check.Checkout())
+
+
+def test_an_action_is_held_however_its_key_is_written(user, store):
+    starts = ("", "\ufeff", "name: a\r", "name: a\x85", "name: a\u2028", "? !!str\n  ")
+    actions = {f"{number}/action.yml": f"{start}runs: {{}}" for number, start in enumerate(starts)}
+    actions["alias/action.yml"] = "name: &key runs\n*key : {}"
+    base = user.git("rev-parse", "HEAD")
+    tip = user.commit({**actions, "locale/action.yml": "\ufefftitle: it runs\r\n"})
+    assert list(check.check_commits(store, tip, GateRules(base), check.Checkout()).held) == list(actions)
+
+
+def test_a_bom_neither_hides_a_change_to_a_gitignore_nor_counts_as_one(user, store):
+    base = user.commit({"a/.gitignore": "*.log\n", "b/.gitignore": "*.log\n"})
+    tip = user.commit({"a/.gitignore": "\ufeff*.log\r\n", "b/.gitignore": "\ufeff!.env\n*.log\n"})
+    flagged = check.check_commits(store, tip, GateRules(base), check.Checkout()).flagged
+    assert list(flagged) == ["b/.gitignore"]
+    assert "no longer ignore .env," in flagged["b/.gitignore"]
