@@ -8,9 +8,8 @@ import msgspec
 
 from agentguard.protocol.usage import Usage
 from agentguard.proxy.metering.requests import ModelRequest
-from agentguard.proxy.metering.responses import UsageReport
+from agentguard.proxy.metering.responses import UsageReport, estimated_tokens
 
-_BYTES_A_TOKEN = 4
 _TOKENS_A_SECOND = 250  # what a model is taken to write unseen, as reasoning, in an answer that gives no count
 
 
@@ -44,7 +43,7 @@ class Entry:
         request, report, usage = self.request, self.report, self.report.usage
         if report.is_final:
             return usage
-        prompt, output = -(-request.size // _BYTES_A_TOKEN), max(usage.tokens.output, report.seen_output)
+        prompt, output = estimated_tokens(request.size), max(usage.tokens.output, report.seen_output)
         if has_budget and not report.has_failed:
             unseen = request.max_output if request.is_background else int(seconds * _TOKENS_A_SECOND)
             output = max(output, min(unseen, request.max_output))

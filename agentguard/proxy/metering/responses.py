@@ -21,6 +21,11 @@ _EVENT_END = re.compile(rb"\r?\n\r?\n|\r\r")
 _AWS_PRELUDE, _AWS_CHECKSUM = 12, 4
 
 
+def estimated_tokens(size: int) -> int:
+    """Estimate the tokens of a text from its size in bytes."""
+    return -(-size // _BYTES_A_TOKEN)
+
+
 def _table(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
@@ -103,7 +108,7 @@ class UsageReport:
     @property
     def seen_output(self) -> int:
         """Estimate the tokens of the text that has passed."""
-        return -(-self._text // _BYTES_A_TOKEN)
+        return estimated_tokens(self._text)
 
     @property
     def usage(self) -> Usage:
