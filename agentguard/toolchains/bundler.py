@@ -122,10 +122,11 @@ def _carry_installed(setup: TaskSetup, path: str) -> None:
 
 
 def set_up(setup: TaskSetup, folders: list[str]) -> None:
-    outside, lock = setup.outside, f"{folders[0]}/Gemfile.lock"
+    outside = setup.outside
+    lock = f"{folders[0]}/{'gems.locked' if 'gems.rb' in listing(folders[0]).names else 'Gemfile.lock'}"
     values = _values(outside) | dict(_local_values(setup, folders[0]))
     setup.variables |= {key: value for key, value in values.items() if _HARMLESS.fullmatch(key)}
-    manifests.find_references(setup, folders, ("Gemfile",), ".gemspec")
+    manifests.find_references(setup, folders, ("Gemfile", "gems.rb"), ".gemspec")
     if chosen := values.get("BUNDLE_PATH"):
         setup.variables["BUNDLE_PATH"] = chosen = outside.expand(chosen)
         for folder in folders[:1] if os.path.isabs(chosen) else folders:
@@ -138,7 +139,7 @@ def set_up(setup: TaskSetup, folders: list[str]) -> None:
     for path in dict.fromkeys(filter(os.path.isabs, (*users, home, *outside.env.get("GEM_PATH", "").split(":")))):
         _add_gems(setup, os.path.normpath(path), lock, needed=path == home)
     # Ruby's own directory is read-only inside. Bundler looks for git checkouts only in GEM_HOME, so those keep it.
-    if not home and not chosen and not re.search("^GIT$", text_of(lock), re.MULTILINE):
+    if not home and not chosen and not re.search(r"^GIT\r?$", text_of(lock), re.MULTILINE):
         setup.variables["GEM_HOME"] = "/tmp/gems"
 
 

@@ -14,7 +14,8 @@ from agentguard.toolchains.settings import IndexSettings, locate
 from agentguard.toolchains.toolchain import Cache, TaskSetup, Toolchain
 
 _PROPERTIES = ".gradle/gradle.properties"
-_PROPERTY = re.compile(r"^[ \t]*([^#!\s=:]+)[ \t]*[=: ][ \t]*(.*?)\s*$", re.MULTILINE)
+_PROPERTY = re.compile(r"^[ \t]*([^#!\s=:]+)[ \t]*[=: ][ \t]*((?:\\\r?\n|\\.|[^\\\r\n])*)", re.MULTILINE)
+_ESCAPE = re.compile(r"\\(?:\r?\n[ \t]*|(.))")  # before a line's end, a backslash joins the next line to it
 _HARMLESS = re.compile(r"(org\.gradle|kotlin|android)\.[\w.-]+")
 _SENSITIVE = re.compile(r"passw|token|secret|api.?key|credentials|authorization", re.IGNORECASE)
 _COMMENT_OR_STRING = re.compile(r"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')|//[^\n]*|/\*.*?\*/""", re.DOTALL)
@@ -34,7 +35,7 @@ def _home(outside: HostEnv) -> str:
 
 def _properties(outside: HostEnv) -> dict[str, str]:
     text = "".join(outside.read([f"{_home(outside)}/gradle.properties"]).values())
-    found = {name: re.sub(r"\\(.)", r"\1", value) for name, value in _PROPERTY.findall(text)}
+    found = {name: _ESCAPE.sub(r"\1", value).rstrip() for name, value in _PROPERTY.findall(text)}
     prefix = "ORG_GRADLE_PROJECT_"
     return {name.removeprefix(prefix): value for name, value in outside.env.items() if name.startswith(prefix)} | found
 

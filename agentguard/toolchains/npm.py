@@ -108,7 +108,8 @@ def read(settings: IndexSettings) -> None:
 
 def translate(settings: IndexSettings, values: Mapping[str, str]) -> str:
     """Register the registries and credentials among an npmrc's values, and return its text for the sandbox."""
-    inside = {key: url for key, value in values.items() if _REGISTRY.fullmatch(key) and (url := settings.add(value))}
+    registries = {key: url for key, url in values.items() if url and _REGISTRY.fullmatch(key)}
+    inside = {key: settings.add(url) or settings.unreachable for key, url in registries.items()}
     plain = {index.target: index for index in settings.indexes if not index.tls}
     for key, value in values.items():
         if (

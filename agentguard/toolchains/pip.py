@@ -82,6 +82,8 @@ def _apply(settings: IndexSettings, answer: Answer) -> None:
         return
     settings.uses_default = "index-url" not in answer
     inside = {key: [*filter(None, map(settings.add, answer.get(key, "").split()))] for key in _KEYS[:2]}
+    if not (settings.uses_default or inside["index-url"]):
+        inside["index-url"] = [settings.unreachable]
     # pip passes over an index without TLS unless it is named here.
     plain = {name for index in settings.indexes if not index.tls for name in (index.target.host, str(index.target))}
     inside["trusted-host"] = [host for host in answer.get("trusted-host", "").split() if host.lower() in plain]

@@ -43,7 +43,7 @@ def _section(settings: IndexSettings, layers: list[dict[str, Any]]) -> dict[str,
     """Return the sandbox's values of the keys that the top level and `[pip]` have in common."""
     main, extra = _first(layers, "index-url"), [url for layer in layers for url in layer.get("extra-index-url", [])]
     section = {
-        "index-url": main and settings.add(main),
+        "index-url": main and (settings.add(main) or settings.unreachable),
         "extra-index-url": [*filter(None, map(settings.add, extra))],
         "index-strategy": _first(layers, "index-strategy"),
     }
@@ -65,7 +65,7 @@ def read(settings: IndexSettings) -> None:
         names.add(name)
         variable = "UV_INDEX_" + re.sub(r"[^A-Z0-9]", "_", (name or "").upper())
         user, password = (outside.env.get(f"{variable}_{part}", "") for part in ("USERNAME", "PASSWORD"))
-        if url := settings.add(entry["url"], user=user, password=password):
+        if url := settings.add(entry["url"], user=user, password=password) or (is_default and settings.unreachable):
             # uv uses the first default. A later one serves only the projects that name it.
             role = {("default" if settings.uses_default else "explicit"): True} if is_default else {}
             indexes.append({key: entry[key] for key in _COPIED if key in entry} | {"url": url} | role)
@@ -73,8 +73,9 @@ def read(settings: IndexSettings) -> None:
     settings.uses_default &= not _first(layers, "index-url")
     text = toml_table("", _section(settings, layers))
     text += toml_table("[pip]", _section(settings, [layer.get("pip", {}) for layer in layers]))
-    if settings.indexes:
-        settings.files[".config/uv/uv.toml"] = text + "".join(toml_table("[[index]]", index) for index in indexes)
+    text += "".join(toml_table("[[index]]", index) for index in indexes)
+    if settings.indexes or settings.unreachable in text:
+        settings.files[".config/uv/uv.toml"] = text
 
 
 def default(outside: HostEnv) -> str | None:

@@ -302,6 +302,7 @@ def test_a_credential_that_cannot_be_kept_safe_is_left_out_with_a_notice(machine
     key = secret()
     packages = machine.packages(PIP_INDEX_URL=url.replace("KEY", key))
     assert reason in packages.notices[0]
+    assert "index-url = " in packages.home_files[PIP]  # or pip would turn to its default one
     assert packages.secrets == {}
     assert key not in f"{packages.home_files}{packages.notices}{machine.stored()}"
 

@@ -281,3 +281,43 @@ def test_a_pnpm_store_in_the_checkout_is_carried_without_what_lies_beside_it(mac
     files = {"pnpm-lock.yaml": "", "node_modules/.modules.yaml": f"storeDir: {machine.repo}/private/v10\n"}
     machine.has({**files, "private/v10/files/a": "", "private/notes": ""}, machine.repo)
     assert machine.set_up("node_modules", "private").carried == ["private/v10"]
+
+
+@pytest.mark.parametrize(
+    ("tool", "given", "file"),
+    [
+        ("npm", {".npmrc": f"@co:registry={URL}?a\n"}, ".npmrc"),
+        ("npm", {".npmrc": "@co:registry=${UNSET}\n"}, ".npmrc"),
+        ("pnpm", {".config/pnpm/rc": f"registry={URL}?a\n"}, ".config/pnpm/rc"),
+        ("uv", {"UV_DEFAULT_INDEX": f"{URL}?a"}, ".config/uv/uv.toml"),
+        ("uv", {".config/uv/uv.toml": '[pip]\nindex-url = "file:///mirror"\n'}, ".config/uv/uv.toml"),
+    ],
+)
+def test_a_tool_whose_index_is_left_out_does_not_turn_to_its_default_one(machine, tool, given, file):
+    machine.has(given)
+    assert "https://left-out.invalid/" in machine.packages(tool).home_files[file]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_a_gradle_property_may_go_on_in_the_next_line(machine, end):
+    lines = (
+        "# C:\\",
+        "org.gradle.jvmargs=-Xmx2g \\",
+        "  -Xss4m",
+        "signingKey=a\\",
+        f"  {TOKEN}==",
+        "org.gradle.a=\\\\",
+        "",
+    )
+    machine.has({".gradle/gradle.properties": end.join(lines)})
+    (item,) = machine.packages("gradle").left_out
+    assert item.what == "gradle's properties signingKey"
+    inside = machine.set_up().files[".gradle/gradle.properties"]
+    assert inside == "org.gradle.jvmargs=-Xmx2g -Xss4m\norg.gradle.a=\\\\\n"
+
+
+@pytest.mark.parametrize(("manifest", "lock"), [("Gemfile", "Gemfile.lock"), ("gems.rb", "gems.locked")])
+@pytest.mark.parametrize(("section", "home"), [("GEM\n", "/tmp/gems"), ("GIT\n", None), ("GIT\r\n", None)])
+def test_a_bundle_with_git_dependencies_keeps_its_gem_home(machine, manifest, lock, section, home):
+    machine.has({manifest: "", lock: section}, machine.repo)
+    assert machine.set_up().variables.get("GEM_HOME") == home
