@@ -16,6 +16,7 @@ from agentguard.util import timeouts
 from agentguard.util.search_path import SearchPath
 
 _HUB_KEY = "https://index.docker.io/v1/"
+_HUB_TOKEN_KEYS = (f"{_HUB_KEY}access-token", f"{_HUB_KEY}refresh-token")  # Docker's own, after a login by browser
 _HUB_NAMES = ("index.docker.io", "registry-1.docker.io")
 _HELPER_SECONDS = timeouts.scaled(120)  # it may ask for a passphrase
 _NOT_FOUND = "credentials not found"
@@ -96,7 +97,9 @@ def _normalized(key: str) -> str:
 
 
 def _stored(file: _AuthFile, reference: Reference, path: str) -> RegistryLogin | None:
-    entries = {_normalized(key): entry for key, entry in (file.auths or {}).items() if entry != _AuthEntry()}
+    auths = file.auths or {}
+    keys = (key for key in auths if key not in _HUB_TOKEN_KEYS and auths[key] != _AuthEntry())
+    entries = {_normalized(key): auths[key] for key in sorted(keys, key=len, reverse=True)}  # a name overrules a URL
     name = f"{reference.registry}/{reference.repository}"
     if not (key := max((one for one in entries if paths.is_within(name, one) and one), key=len, default=None)):
         return None

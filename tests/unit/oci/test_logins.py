@@ -31,6 +31,19 @@ def test_the_login_is_that_of_the_registry_and_the_longest_namespace(place):
     assert found[0] == ("hub", "a:b", "")
 
 
+def test_the_tokens_that_a_login_by_browser_leaves_are_no_password(place):
+    hub = "https://index.docker.io/v1/"
+    tokens = {f"{hub}access-token": "me:access", f"{hub}refresh-token": "me:refresh"}
+    for pairs, expected in (({hub: "me:password"} | tokens, ("me", "password", "")), (tokens, None)):
+        write(place / ".docker/config.json", auths(pairs))
+        assert find(place, "debian") == expected
+
+
+def test_of_two_keys_for_one_registry_its_plain_name_counts(place):
+    write(place / ".docker/config.json", auths({"r.test": "new:p", "https://r.test/v1/": "old:p"}))
+    assert find(place, "r.test/a")[0] == "new"
+
+
 def test_a_credential_helper_is_asked(place):
     script = """#!/bin/sh
     case $(cat) in
