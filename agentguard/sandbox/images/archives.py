@@ -40,7 +40,15 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
 }
 
 
-class _BoundedInfo(tarfile.TarInfo):
+class _StrictInfo(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        """Refuse a damaged header, which tarfile would take for the archive's end."""
+        try:
+            return super().fromtarfile(archive)
+        except (tarfile.InvalidHeaderError, tarfile.TruncatedHeaderError) as error:  # type: ignore[attr-defined]
+            raise tarfile.ReadError(str(error)) from None
+
     def _proc_member(self, archive: tarfile.TarFile) -> Any:
         """Refuse a header that tarfile would read into memory whole."""
         if self.size < 0 or (self.type in _HEADERS and self.size > _MAX_HEADER_BYTES):
@@ -67,9 +75,7 @@ class TarStream:
         if not self._stream.peek(1):
             return
         source: Any = self
-        with tarfile.open(
-            fileobj=source, mode="r|", tarinfo=_BoundedInfo, encoding="utf-8", bufsize=1 << 15
-        ) as archive:
+        with tarfile.open(fileobj=source, mode="r|", tarinfo=_StrictInfo, encoding="utf-8", bufsize=1 << 15) as archive:
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
                 if member.size < 0:

@@ -160,6 +160,8 @@ def header(size, kind=tarfile.REGTYPE):
         ("cannot read layer 1", header(4096) + b"cut", {}),
         ("cannot read layer 1", layer(("a", "")), {"compress": lambda content: gzip.compress(content)[:-9]}),
         ("cannot read layer 1", b"no archive" * 100, {}),
+        ("bad checksum", header(0) + b"X" + header(0)[1:] + layer(("b", "")), {}),
+        ("truncated header", header(0) + header(0)[:100], {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
