@@ -3,12 +3,13 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
 from agentguard import Sandbox
 
-from support import agents, engines
+from support import agents, engines, registry
 from support.backends import CONTAINERS, on
 from support.checkpoints import delete_everything_and_rewind
 from support.model import DONE, Model
@@ -217,6 +218,20 @@ def test_other_engines_and_runtimes(user, small_root, network, kind):
         assert (ended(user)["ended_by"], "more" in user.files_on("agentguard/t")) == ("crash", True)
         user.ag("rm", "--force", "t")
         assert (engine.containers(), engine.volumes()) == ([], [])
+
+
+@pytest.mark.slow
+@pytest.mark.root
+@pytest.mark.parametrize("kind", ["podman", "docker"])
+def test_a_volume_takes_neither_files_nor_an_owner_from_the_image(user, kind):
+    root = registry.busybox_root(user.place / "root")
+    for folder in (Path("/tmp"), user.repo):
+        write(root / folder.relative_to("/") / "of-the-image", "")
+    registry.install(user, root, "dev")
+    script = "ls -A /tmp; git status --porcelain; touch /tmp/a work; rm /tmp/a; stat -c %a /tmp"
+    with engines.chosen(user, kind, None):
+        for command in (["run", "--name=t", "--image=dev"], ["resume", "t"]):
+            assert user.ag(*command, "--", "sh", "-ec", f"{script}; rm work").stdout == "1777\n"
 
 
 @on(["podman"])

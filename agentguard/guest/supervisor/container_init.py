@@ -28,6 +28,9 @@ from agentguard.sandbox.spec import ResourceLimits
 
 _PLACE = "/.agentguard"
 _VOLUMES = f"{_PLACE}/volumes"
+# An engine gives an empty volume the files, owner and mode that the image has at its mount point. So the loader puts
+# this file into each empty one, and the task's container takes it out.
+_NOT_EMPTY = ".agentguard-not-empty"
 _CGROUP = "/sys/fs/cgroup"
 _OWN_THREADS = 3  # the transport, the supervisor and the measuring of volumes
 
@@ -57,6 +60,9 @@ def main() -> NoReturn:
         if settings["role"] == "loader":
             _serve_as_loader(link)
         link.receive_message()  # the daemon has accepted the report
+        for volume in settings["volumes"]:
+            with contextlib.suppress(OSError):
+                os.unlink(f"{volume}/{_NOT_EMPTY}")
         supervisor = _Supervisor(settings, limits, [path for path, _ in report["mounts"]])
     except (OSError, ValueError) as error:
         link.send_message(event="failed", reason=f"{type(error).__name__}: {error}"[-2000:])
@@ -102,7 +108,9 @@ def _serve_as_loader(link: frames.BlockingChannel) -> NoReturn:
 def _place(link: frames.BlockingChannel, request: dict[str, Any]) -> None:
     """Make links and mount points in the volumes, and move aside what an earlier run has put in their way."""
     for name in ("tmp", "var-tmp", "home", "worktree"):
-        os.chmod(f"{_VOLUMES}/{name}", 0o1777 if name.endswith("tmp") else 0o755)
+        os.chmod(top := f"{_VOLUMES}/{name}", 0o1777 if name.endswith("tmp") else 0o755)
+        if not os.listdir(top):
+            open(f"{top}/{_NOT_EMPTY}", "xb").close()
     for volume, path, target, is_directory in request["places"]:
         *folders, name = path.split("/")
         parent = os.open(f"{_VOLUMES}/{volume}", os.O_PATH)
