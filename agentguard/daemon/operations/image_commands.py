@@ -7,6 +7,7 @@ import os
 from agentguard import paths
 from agentguard.daemon.operations.cleanup import Cleanup
 from agentguard.daemon.operations.temporary_task import TemporaryTask
+from agentguard.daemon.planning.task_image import WRITE_VARIABLES
 from agentguard.daemon.runners.startup import Startup
 from agentguard.daemon.state import trash
 from agentguard.daemon.task_manager import TaskManager
@@ -16,6 +17,7 @@ from agentguard.policy.schema import ImagesPolicy
 from agentguard.protocol import control, daemon_requests
 from agentguard.protocol.channel import Channel
 from agentguard.proxy.tls import ca_bundle
+from agentguard.sandbox.images.store import StoredImage
 from agentguard.sandbox.mounts.builder import OWN, SCRATCH
 from agentguard.sandbox.spec import Mount, MountKind
 from agentguard.util.aio import run_until
@@ -29,9 +31,14 @@ _EACH = 'cd /; umask 022; for line; do /bin/sh -c "$line" || exit; done'
 
 
 async def run(
-    manager: TaskManager, client: Channel, request: daemon_requests.Image, base: str, root: str, limits: ImagesPolicy
+    manager: TaskManager,
+    client: Channel,
+    request: daemon_requests.Image,
+    base: StoredImage,
+    root: str,
+    limits: ImagesPolicy,
 ) -> None:
-    """Run the request's commands with `root`, a copy of the image whose digest is `base`. Raise if one fails."""
+    """Run the request's commands with `root`, a copy of `base`. Raise if one fails."""
     caller = request.caller
     start = control.StartRequest(
         cwd="/",
@@ -43,12 +50,12 @@ async def run(
         scratch=True,
         policy={
             "backend": "jail",
-            "image": base,
+            "image": base.digest,
             "network": {"allow": [*limits.build_allow, *request.allow]},
             "limits": {"timeout": limits.timeout},
         },
     )
-    task = TemporaryTask("the build", start, lambda startup: _as_root(startup, root), 1, client)
+    task = TemporaryTask("the build", start, lambda startup: _as_root(startup, base, root), 1, client)
     too_large = AgentGuardError(
         f"the image has grown past {limits.max_size}, which is images.max_size.", "Raise that in your config."
     )
@@ -68,7 +75,7 @@ async def _outgrown(root: str, limits: ImagesPolicy) -> None:
         await asyncio.sleep(_MEASURE_SECONDS)
 
 
-def _as_root(startup: Startup, root: str) -> None:
+def _as_root(startup: Startup, base: StoredImage, root: str) -> None:
     """Put the writable copy in place of the image, and take out each mount that would leave a trace in it."""
     launch, spec = startup.launch, startup.launch.mounts.spec
     if spec.backend != "jail":
@@ -88,5 +95,6 @@ def _as_root(startup: Startup, root: str) -> None:
     launch.first.prepare["home"] = _HOME
     env = {"DEBIAN_FRONTEND": "noninteractive", **launch.run["env"], "APT_CONFIG": _APT_CONFIG}
     env |= {"HOME": _HOME, "USER": "root", "LOGNAME": "root"}
+    env |= {name: base.env[name] for name in WRITE_VARIABLES if name in base.env}
     mounts = dataclasses.replace(launch.mounts, spec=spec, home=_HOME)
     startup.launch = dataclasses.replace(launch, mounts=mounts, run=launch.run | {"env": env})

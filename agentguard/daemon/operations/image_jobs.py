@@ -135,7 +135,7 @@ class ImageJob:
         result = await self._unpack([copied], "derived")
         if self._request.run:
             root, limits = os.path.join(self._scratch, "derived", store.ROOT), self._policy.images
-            await image_commands.run(self._manager, self._client, self._request, base.digest, root, limits)
+            await image_commands.run(self._manager, self._client, self._request, base, root, limits)
             result = await self._unpack([], "derived")
         digest = _own_digest(result.digest, base.digest)
         return self._add("derived", msgspec.structs.replace(base, digest=digest, name=name, blobs=(), size=result.size))

@@ -23,12 +23,17 @@ from agentguard.sandbox.images import host_programs
 from agentguard.sandbox.images.store import ImageStore, StoredImage
 from agentguard.sandbox.microvm import image as vm_image
 from agentguard.sandbox.mounts import etc, image_root
-from agentguard.sandbox.mounts.builder import OWN, MountRequest
+from agentguard.sandbox.mounts.builder import OWN, SCRATCH, MountRequest
 from agentguard.sandbox.spec import ImageRoot, Mount, MountKind
 from agentguard.util.search_path import SearchPath
 
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # Docker's, for an image that names none
 _OF_ITS_USER = ("HOME", "USER", "LOGNAME", "HOSTNAME", "PWD")
+# They name where a tool writes, which in an image is read-only. Without them it writes in HOME or the project.
+WRITE_VARIABLES = (
+    *("CARGO_HOME", "GOPATH", "GOMODCACHE", "GOCACHE", "GEM_HOME", "BUNDLE_APP_CONFIG", "GRADLE_USER_HOME"),
+    *("NPM_CONFIG_CACHE", "npm_config_cache", "UV_CACHE_DIR", "XDG_CACHE_HOME"),
+)
 
 
 def choose(policy: Policy, data_dir: str) -> tuple[Policy, StoredImage | None]:
@@ -83,7 +88,9 @@ class TaskImage(NamedTuple):
     def variables(self) -> dict[str, str]:
         """Return the image's variables, with the programs that have come along last on its PATH."""
         shell = etc.shell(self.root)
-        own = {name: value for name, value in self.stored.env.items() if name not in _OF_ITS_USER}
+        own = {name: value for name, value in self.stored.env.items() if name not in _OF_ITS_USER + WRITE_VARIABLES}
+        if gems := self.stored.env.get("GEM_HOME"):  # Ruby's default is read-only too; a last colon adds its own gems
+            own |= {"GEM_HOME": f"{SCRATCH}/gems", "GEM_PATH": f"{gems}:{own.get('GEM_PATH', '')}"}
         # Agents look for bash or zsh in SHELL.
         return {
             "SHELL": shell if shell.endswith("bash") or self.has("bash") else f"{host_programs.BIN}/bash",

@@ -113,6 +113,15 @@ def test_a_directory_becomes_an_image_with_no_kernel_and_commands_add_to_it(user
     assert (set(images(user)), user.tasks()) == ({"base", "dev"}, [])
 
 
+@pytest.mark.slow
+def test_a_tool_writes_into_the_image_in_a_build_and_elsewhere_in_a_task(user, root):
+    install(user, root, "base", env={"GOPATH": "/go", "GEM_HOME": "/bundle", "RUSTUP_HOME": "/rustup"})
+    write_both = "mkdir -p ${GOPATH:-~/go}/$0 $GEM_HOME/$0"
+    user.ag("image", "build", "--name=dev", "--from=base", "--run", write_both.replace("$0", "built"))
+    script = f"{write_both.replace('$0', 'fetched')}; ls /go ${{GEM_PATH%:}}; echo $RUSTUP_HOME"
+    assert user.inside(script, "--image=dev").split() == ["/bundle:", "built", "/go:", "built", "/rustup"]
+
+
 def musl(root):
     loader = next(Path("/lib").glob("ld-musl-*.so.1"), None) or pytest.skip("not installed: musl")
     write(root / "lib" / loader.name, loader.read_bytes(), 0o755)
