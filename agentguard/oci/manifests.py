@@ -7,6 +7,7 @@ import msgspec
 
 from agentguard.errors import AgentGuardError
 from agentguard.policy.image_reference import DIGEST
+from agentguard.sandbox.images.unpack_messages import BAD_IMAGE_FIX
 
 ACCEPT = ", ".join(
     (
@@ -19,7 +20,6 @@ ACCEPT = ", ".join(
 MAX_MANIFEST_BYTES = 4 << 20  # what the distribution specification asks a client to take
 MAX_CONFIG_BYTES = 8 << 20
 MAX_LAYERS = 256  # Docker stops at 125
-REBUILD = "The image is damaged, or made to do harm. Tell whoever made it."
 
 _MAX_SETTINGS_CHARACTERS = 256 * 1024
 _CONFIGS = ("application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json")
@@ -89,14 +89,14 @@ def verify(content: bytes, digest: str, what: str) -> None:
 
 
 def wrong_digest(what: str, expected: str, found: str) -> AgentGuardError:
-    return AgentGuardError(f"{what} has the wrong digest: {found}, and not {expected}.", REBUILD)
+    return AgentGuardError(f"{what} has the wrong digest: {found}, and not {expected}.", BAD_IMAGE_FIX)
 
 
 def _decode(content: bytes, kind: type[_T], what: str) -> _T:
     try:
         return msgspec.json.decode(content, type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise AgentGuardError(f"the image's {what} is invalid: {str(error)[:300]}.", REBUILD) from None
+        raise AgentGuardError(f"the image's {what} is invalid: {str(error)[:300]}.", BAD_IMAGE_FIX) from None
 
 
 def parse(content: bytes) -> Manifest:
@@ -140,7 +140,7 @@ def blobs(manifest: Manifest) -> tuple[Descriptor, list[Descriptor]]:
         has = others[-1].media_type[:100] if others else "no config"
         raise AgentGuardError(f"that is no image which can be unpacked: it has {has}.", "Name a container image.")
     if config.size > MAX_CONFIG_BYTES:
-        raise AgentGuardError(f"the image's config is over the limit of {MAX_CONFIG_BYTES >> 20} MiB.", REBUILD)
+        raise AgentGuardError(f"the image's config is over the limit of {MAX_CONFIG_BYTES >> 20} MiB.", BAD_IMAGE_FIX)
     return config, layers
 
 
@@ -149,8 +149,8 @@ def parse_config(content: bytes, layers: int, wanted: Platform) -> ImageConfig:
     if config.os and config.architecture and str(config) != str(wanted):
         raise _other_platform(str(config), wanted)
     if len(diff_ids := config.rootfs.diff_ids or []) != layers:
-        raise AgentGuardError(f"the image has {layers} layers, and its config lists {len(diff_ids)}.", REBUILD)
+        raise AgentGuardError(f"the image has {layers} layers, and its config lists {len(diff_ids)}.", BAD_IMAGE_FIX)
     if len(ascii((config.env, config.labels))) > _MAX_SETTINGS_CHARACTERS:
         limit = _MAX_SETTINGS_CHARACTERS >> 10
-        raise AgentGuardError(f"the image's variables and labels are over the limit of {limit} KiB.", REBUILD)
+        raise AgentGuardError(f"the image's variables and labels are over the limit of {limit} KiB.", BAD_IMAGE_FIX)
     return config

@@ -20,6 +20,7 @@ from agentguard.policy.image_reference import DIGEST, Reference
 from agentguard.policy.schema import NetworkPolicy
 from agentguard.protocol import frames
 from agentguard.sandbox.images.store import ImageStore
+from agentguard.sandbox.images.unpack_messages import BAD_IMAGE_FIX
 from agentguard.util import statvfs
 
 _T = TypeVar("_T")
@@ -124,7 +125,7 @@ class _Pull:
                 return manifests.digest_of(content), manifest
             chosen = manifests.choose(manifest.manifests, self._platform)
             name, size = chosen.digest, chosen.size
-        raise AgentGuardError(f"the image has more than {_MAX_INDEXES} indexes within one another.", manifests.REBUILD)
+        raise AgentGuardError(f"the image has more than {_MAX_INDEXES} indexes within one another.", BAD_IMAGE_FIX)
 
     async def _fetch_all(self, blobs: list[Descriptor], what: str, *, shows_progress: bool = False) -> None:
         missing = {(one.digest, one.size): one for one in blobs if not self._has(one)}.values()
@@ -172,4 +173,4 @@ class _Pull:
 
 
 def _wrong_size(what: str, size: int | None) -> AgentGuardError:
-    return AgentGuardError(f"{what} has the wrong size for its digest: it should have {size} bytes.", manifests.REBUILD)
+    return AgentGuardError(f"{what} has the wrong size for its digest: it should have {size} bytes.", BAD_IMAGE_FIX)

@@ -71,8 +71,8 @@ def engine(
 
 def _registries(caller: Mapping[str, str]) -> tuple[dict[str, Any], list[LeftOut]]:
     """Return what the user's own engine is told of registries: a rootless one, Docker Desktop or the system's."""
-    home = paths.home(caller)
-    folders = (f"{caller.get('XDG_CONFIG_HOME') or f'{home}/.config'}/docker", f"{home}/.docker", docker.CONFIG_DIR)
+    rootless = f"{paths.xdg(caller, 'XDG_CONFIG_HOME', '.config')}/docker"
+    folders = (rootless, f"{paths.home(caller)}/.docker", docker.CONFIG_DIR)
     if not (path := next(filter(os.path.isfile, (f"{folder}/daemon.json" for folder in folders)), None)):
         return {}, []
     what = f"the registries of {path}"

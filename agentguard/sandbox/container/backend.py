@@ -17,7 +17,7 @@ from agentguard.sandbox.container import engine as engines
 from agentguard.sandbox.container import layout, loader, removal
 from agentguard.sandbox.container.arguments import PLACE, STORAGE_LABEL, ContainerSpec
 from agentguard.sandbox.container.engine import Engine, EngineError
-from agentguard.sandbox.container.engine_images import TaskImage
+from agentguard.sandbox.container.engine_images import EngineImage
 from agentguard.sandbox.container.environment import OF_SESSION
 from agentguard.sandbox.container.handle import ContainerSandbox
 from agentguard.sandbox.container.launch import ContainerLauncher
@@ -63,7 +63,7 @@ class ContainerBackend:
             raise _needs_image(engine, "is on another machine")
         async with self._lock(record.id):
             image = await asyncio.to_thread(
-                TaskImage, record.owner, spec.image, placed.layer, await self._runtime.directory()
+                EngineImage, record.owner, spec.image, placed.layer, await self._runtime.directory()
             )
             record.loader, record.copied = _loader_spec(record, spec, image.name), loader.host_paths(placed)
             os.makedirs(spec.storage, 0o700, exist_ok=True)

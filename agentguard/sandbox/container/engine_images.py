@@ -42,7 +42,7 @@ def root_name(owner: str, digest: str) -> str:
     return f"{_REPOSITORY}:root-{_digest(owner, digest)}"
 
 
-class TaskImage:
+class EngineImage:
     """The image that a container runs from."""
 
     def __init__(self, owner: str, root: ImageRoot | None, entries: Iterable[Mount], runtime: str) -> None:

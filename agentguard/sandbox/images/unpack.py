@@ -21,6 +21,7 @@ from agentguard.sandbox.images import archives, tree
 from agentguard.sandbox.images.archives import DirectoryStream, TarStream
 from agentguard.sandbox.images.tree import RootTree, UnsafeMemberError
 from agentguard.sandbox.images.unpack_messages import (
+    BAD_IMAGE_FIX,
     ROOT,
     UnpackFailure,
     UnpackProgress,
@@ -34,7 +35,6 @@ MEMBER_BYTES = 4096  # what each member counts for besides its content: a block 
 
 _MEMORY_BYTES = 2 << 30
 _PROGRESS_SECONDS = 0.25
-_HARMFUL = "The image is damaged, or made to do harm. Tell whoever made it."
 
 
 def serve(channel_fd: int) -> None:
@@ -66,7 +66,7 @@ class Unpacking:
         sources, digest = self._request.sources, ""
         for number, source in enumerate(sources, 1):
             what = f"layer {number} of {len(sources)}" if source.diff_id else "the root"
-            fix = _HARMFUL if source.diff_id else "Name a directory, or a tarball as `docker export` writes it."
+            fix = BAD_IMAGE_FIX if source.diff_id else "Name a directory, or a tarball as `docker export` writes it."
             self._tree.begin_layer()
             try:
                 digest = self._copy(source) if os.path.isdir(source.path) else self._extract(source)

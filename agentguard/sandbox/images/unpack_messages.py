@@ -5,6 +5,7 @@ from typing import Annotated
 import msgspec
 
 ROOT = "/root-of-image"
+BAD_IMAGE_FIX = "The image is damaged, or made to do harm. Tell whoever made it."
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Text = Annotated[str, msgspec.Meta(max_length=1000)]
