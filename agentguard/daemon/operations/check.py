@@ -85,7 +85,6 @@ def _start_request(
     task: Task, frozen: TaskConfig, request: review_requests.Check, merge: merging.Preview
 ) -> control.StartRequest:
     """Build the request for a check's sandbox, with the task's threat level and flags, but no published port."""
-    network = {key: value for key, value in frozen.flags.get("network", {}).items() if key != "publish"}
     return control.StartRequest(
         cwd=merge.target.root,
         env=request.caller.env,
@@ -95,7 +94,7 @@ def _start_request(
         profile=None if task.profile == launchers.find(frozen.command).name else task.profile,
         title=f"Check of {task.name}",
         start=merge.head,
-        policy={"image": ""} | frozen.flags | {"network": network},
+        policy=frozen.inherited_flags(),
     )
 
 

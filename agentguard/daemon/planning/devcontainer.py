@@ -1,11 +1,12 @@
 """Applies a trusted `devcontainer.json` to a run: its variables, and its commands before the task's own."""
 
+import contextlib
 import fnmatch
 import functools
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import msgspec
 
@@ -30,6 +31,20 @@ def left_out(found: Found, image: StoredImage | None) -> list[LeftOut]:
     if found.settings and image and _LABEL in image.labels:
         return [*found.left_out, *properties.of_label(image.labels[_LABEL], image.name, found.settings.file)]
     return list(found.left_out)
+
+
+@contextlib.contextmanager
+def named_if_its_image_fails(settings: Devcontainer | None) -> Iterator[None]:
+    """Add to an error that the file chose the image, and how to do without it."""
+    try:
+        yield
+    except AgentGuardError as error:
+        if not (settings and settings.image):
+            raise
+        fix = (
+            f"{error.fix}\n  Or use this machine's tools: --image none, or devcontainer.enabled = false in your config"
+        )
+        raise AgentGuardError(f"{error.message} {settings.file} names it.", fix, error.status) from None
 
 
 def without_secrets(settings: Devcontainer | None, secrets: Iterable[Secret]) -> Devcontainer | None:

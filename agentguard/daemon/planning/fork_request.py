@@ -25,11 +25,10 @@ class ForkRequest(StartRequest, kw_only=True):
         cls, asked: StartRequest, source: Task, frozen: TaskConfig, number: int, restore: dict[str, Any]
     ) -> "ForkRequest":
         """Build a fork's request, with the source's profile and flags, except its published ports."""
-        network = {key: value for key, value in frozen.flags.get("network", {}).items() if key != "publish"}
         fields: dict[str, Any] = msgspec.structs.asdict(asked) | {
             "argv": asked.argv or frozen.command,
             "profile": None if source.profile == launchers.find(frozen.command).name else source.profile,
-            "policy": {"image": ""} | frozen.flags | {"network": network},
+            "policy": frozen.inherited_flags(),
             "start": None,
             "group": source.group,
             "dirty": False,

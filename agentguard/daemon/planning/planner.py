@@ -99,8 +99,9 @@ def plan_start(request: StartRequest, data_dir: str, trusted: Collection[tuple[s
     program = launchers.find(request.argv).name
     loaded = load(env, root if repository else None, program, request.profile, request.policy, trusted)
     docker.check(loaded.policy)
-    policy, image = task_image.choose(loaded.policy, data_dir)
     container = loaded.devcontainer.settings
+    with devcontainer.named_if_its_image_fails(container):
+        policy, image = task_image.choose(loaded.policy, data_dir)
     request, dropped = agent_setup.without_worktree(agent_setup.with_own_variables(request, policy), policy.agent)
     env = request.env
     cwd = os.path.normpath(os.path.join(root, repository.prefix)) if repository else root

@@ -39,3 +39,9 @@ class TaskConfig(msgspec.Struct, frozen=True, kw_only=True):
     engine_env: dict[str, str] = {}  # the variables by which its container engine is found
     acp: bool = False  # whether it began in an editor
     resumed: bool = False  # whether any run has followed the first
+
+    def inherited_flags(self) -> dict[str, Any]:
+        """Return the flags for a fork or a check: no published port, and no image or devcontainer that this lacks."""
+        network = {key: value for key, value in self.flags.get("network", {}).items() if key != "publish"}
+        without = {} if self.devcontainer else {"devcontainer": {"enabled": False}}
+        return {"image": ""} | self.flags | without | {"network": network}

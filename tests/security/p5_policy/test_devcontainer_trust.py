@@ -85,7 +85,8 @@ def test_its_image_is_the_tasks_system_and_a_failed_command_is_tried_again(user)
     )
     pull = "agentguard image pull registry.example.test/dev:1"
     assert pull in user.ag("trust", "--yes").stderr
-    assert pull in user.ag("run", "true", status=125).stderr
+    said = user.ag("run", "true", status=125).stderr
+    assert (pull in said, f"{FILE} names it" in said, "--image none" in said) == (True, True, True)
 
     label = json.dumps([{"containerEnv": {"OF_LABEL": "1"}, "postStartCommand": "touch of-label", "privileged": True}])
     root = images.busybox_root(user.place / "root", "git")
@@ -115,6 +116,17 @@ def test_exec_a_check_the_sdk_and_gvisor_have_its_environment_too(user):
     assert user.inside(script, "--backend=gvisor", timeout=120) == wanted
     code = f"import agentguard\nwith agentguard.Sandbox('.') as box: print(box.exec(['sh', '-c', {script!r}]).stdout)"
     assert wanted in user.call(sys.executable, "-c", code, timeout=60).stdout
+
+
+@pytest.mark.slow
+def test_a_check_and_a_fork_have_it_only_if_their_task_began_with_it(user):
+    save(user, containerEnv={"A": "set"})
+    user.task("touch work", name="before")
+    user.ag("trust", "--yes")
+    user.task("touch work", name="after")
+    for name, wanted in (("before", "A is ."), ("after", "A is set.")):
+        for command in ("check", "fork"):
+            assert wanted in user.ag(command, name, "--", "sh", "-c", "echo A is $A.").stdout
 
 
 @pytest.mark.slow
