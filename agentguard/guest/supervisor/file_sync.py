@@ -22,12 +22,16 @@ class FileCache:
 
         `sweep` reports any failure later, since the daemon keeps sending.
         """
-        wanted = {}
+        wanted, links = {}, {}
         for number, (name, mode, size, modified, target) in enumerate(request["items"]):
             self._offered.add(path := os.path.join(self._directory, name))
             try:
                 self._make_parents(path)
-                if _make_ready(path, mode, size, modified, target):
+                if not _make_ready(path, mode, size, modified, target):
+                    continue
+                if name in request["links"]:
+                    links[path] = os.path.join(self._directory, request["links"][name])
+                else:
                     wanted[number] = path, mode, modified
             except OSError as error:
                 self._error = self._error or error
@@ -49,6 +53,12 @@ class FileCache:
                 self._error = self._error or error
                 for _ in pieces:
                     pass
+        for path, first in links.items():
+            try:
+                _remove(path)
+                os.link(first, path)
+            except OSError as error:
+                self._error = self._error or error
 
     def _make_parents(self, path: str) -> None:
         """Make the directories above a copy whose name has several parts."""

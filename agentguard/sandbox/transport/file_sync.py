@@ -4,7 +4,9 @@ The daemon offers a list, and the guest can only choose from that list.
 """
 
 import asyncio
+import contextlib
 import itertools
+import os
 import stat
 from collections.abc import Iterator, Mapping
 from typing import Annotated
@@ -19,6 +21,7 @@ from agentguard.util import timeouts
 STEP_SECONDS = timeouts.scaled(300)
 _OFFERED_AT_ONCE = 2000
 _READ_AT_ONCE = 1024 * 1024
+_WORTH_A_LINK = 1024 * 1024
 
 
 class FilesWanted(host_end.Message, tag="wanted"):
@@ -33,9 +36,10 @@ async def send(supervisor: Channel, sources: Mapping[str, str], *, only_these: b
     With `only_these`, the guest deletes all its other copies.
     """
     items = (item for name, source in sources.items() for item in walk.walk(source, name))
-    sent = 0
+    sent, first_names = 0, dict[tuple[int, int], str]()
     while offered := await asyncio.to_thread(lambda: list(itertools.islice(items, _OFFERED_AT_ONCE))):
-        supervisor.send_message({"op": "offer", "items": [item[:-1] for item in offered]})
+        links = await asyncio.to_thread(_hard_links, offered, first_names)
+        supervisor.send_message({"op": "offer", "items": [item[:-1] for item in offered], "links": links})
         async with asyncio.timeout(STEP_SECONDS):
             wanted = (await host_end.expect(supervisor, FilesWanted)).items
         if wanted != sorted(set(wanted)) or any(n >= len(offered) or not stat.S_ISREG(offered[n].mode) for n in wanted):
@@ -51,6 +55,17 @@ async def send(supervisor: Channel, sources: Mapping[str, str], *, only_these: b
     async with asyncio.timeout(STEP_SECONDS):
         await host_end.expect(supervisor, host_end.SupervisorDone)
     return sent
+
+
+def _hard_links(items: list[walk.Item], first_names: dict[tuple[int, int], str]) -> dict[str, str]:
+    """Map each further name of a large file to its first, so that the content is sent once."""
+    links = {}
+    for item in (item for item in items if item.size >= _WORTH_A_LINK):
+        with contextlib.suppress(OSError):
+            status = os.lstat(item.source)
+            if (first := first_names.setdefault((status.st_dev, status.st_ino), item.name)) != item.name:
+                links[item.name] = first
+    return links
 
 
 def _batches(items: list[walk.Item]) -> Iterator[list[bytes]]:
