@@ -41,9 +41,7 @@ def named_if_its_image_fails(settings: Devcontainer | None) -> Iterator[None]:
     except AgentGuardError as error:
         if not (settings and settings.image):
             raise
-        fix = (
-            f"{error.fix}\n  Or use this machine's tools: --image none, or devcontainer.enabled = false in your config"
-        )
+        fix = f"{error.fix} (or do without: --image none, or devcontainer.enabled = false in your config)"
         raise AgentGuardError(f"{error.message} {settings.file} names it.", fix, error.status) from None
 
 

@@ -38,7 +38,7 @@ _DOCKER = LeftOut("a Docker engine", "a task is never given the socket of yours"
 _ROOT = LeftOut(
     "root privileges",
     "a task has none, so sudo and the system's package manager cannot work",
-    "install the package on the host, or have the task unpack it below HOME",
+    "install the package on the host, or into an image with `agentguard image build --from IMAGE --run COMMAND`",
 )
 
 

@@ -11,7 +11,7 @@ from support.requirements import needs_landlock
 from support.user import write
 
 JAIL = "agentguard/sandbox/jail"
-HOSTS = "        return _read_only_copy(entry.path)"
+HOSTS = "        if os.path.isdir(entry.path): return _read_only_copy(entry.path)"
 SABOTAGE = {
     # The host's own directory stands where the jail would have had an empty one.
     "mounts": (
