@@ -60,7 +60,9 @@ def ignored(user: Git, paths: Collection[str]) -> list[str]:
 
 
 def _holds_ignored(user: Git, path: str) -> bool:
-    return os.path.isdir(os.path.join(user.directory, path)) and bool(ignored_roots(user, f":(literal){path}"))
+    # Without --directory, with which git 2.31 does not look into untracked directories.
+    listing = ("ls-files", "--others", "--ignored", "--exclude-standard", "--", f":(literal){path}")
+    return os.path.isdir(os.path.join(user.directory, path)) and bool(user.run(*listing))
 
 
 def ignored_roots(user: Git, *within: str) -> list[str]:

@@ -4,6 +4,7 @@ import collections
 import os
 import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 
 from agentguard.sandbox import syscalls
 
-_USUAL_PATH = "/usr/local/bin:/usr/bin:/bin"
+USUAL_PATH = "/usr/local/bin:/usr/bin:/bin"
 _INSTALL = "not installed: "
 # Debian's package of each program that is not named after it. The agents come with npm, by way of tests/run.
 _PACKAGES = {
@@ -56,8 +57,8 @@ def _system_path():
     """Add the places of git and of this Python to the usual ones, where those lack them. GIT_UNDER_TEST goes first."""
     first = [os.path.dirname(git)] if (git := os.environ.get("GIT_UNDER_TEST")) else []
     own = {"git": Path(shutil.which("git")).parent, "python3": Path(sys.base_prefix, "bin")}
-    lacking = [str(own[name]) for name in own if not shutil.which(name, path=_USUAL_PATH)]
-    return ":".join([*first, _USUAL_PATH, *lacking])
+    lacking = [str(own[name]) for name in own if not shutil.which(name, path=USUAL_PATH)]
+    return ":".join([*first, USUAL_PATH, *lacking])
 
 
 SYSTEM_PATH = _system_path()
@@ -80,6 +81,13 @@ def need_programs_in(command, path=""):
 
 LANDLOCK_ABI = syscalls.landlock_abi()
 needs_landlock = pytest.mark.skipif(LANDLOCK_ABI < 2, reason="needs Landlock, of Linux 5.19")
+
+
+GIT_VERSION = tuple(map(int, re.findall(r"\d+", subprocess.getoutput(f"PATH={SYSTEM_PATH} git --version"))[:2]))
+
+
+def needs_git(minor):
+    return pytest.mark.skipif((2, minor) > GIT_VERSION, reason=f"needs git 2.{minor}")
 
 
 def without_kernel_notices(lines):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from support import isolation
+from support.requirements import USUAL_PATH
 from support.user import SYSTEM_PATH, need
 
 _KERNEL = isolation.CHECKOUT / ".venv/guest-kernel"
@@ -56,7 +57,12 @@ def make(root):
     python = Path("/usr/bin/python3").resolve()
     library = Path("/usr/lib", python.name)
     shutil.copytree(library, root / str(library)[1:], symlinks=True, ignore=shutil.ignore_patterns(*_PYTHON_EXTRAS))
-    add(root, *(need(name, SYSTEM_PATH) for name in _PROGRAMS.split()), "/usr/bin/python3", *library.glob("*/*.so"))
+    add(
+        root,
+        *(need(name, f"{USUAL_PATH}:{SYSTEM_PATH}") for name in _PROGRAMS.split()),
+        "/usr/bin/python3",
+        *library.glob("*/*.so"),
+    )
     (root / "etc").mkdir(exist_ok=True)
     (root / "etc/os-release").write_text("ID=test-image\n")
     return root

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -38,6 +39,11 @@ echo "routes: $(tail -n +2 /proc/net/route | wc -l)"
 echo "git: $("$1" --version)"
 test -e "$2" && echo 'host files: visible' || echo 'host files: hidden'
 """
+# What is missing with a git that is older than each version.
+_OLD_GIT = {
+    (2, 32): "ignored files in an untracked directory, as in uv's .venv, are neither carried nor named",
+    (2, 38): "conflicts between tasks are not forecast, and a merge follows no renamed directory",
+}
 _OWN_KERNELS = {"gvisor": "gVisor", "microvm": "a microVM"}
 _KERNEL_PROBE = 'echo "kernel: $(uname -r)"; echo "git: $(git --version)"'
 
@@ -153,6 +159,17 @@ async def _jail(manager: TaskManager, env: Mapping[str, str], scratch: str) -> l
             "Let systemd start the daemon, with a cgroup of its own: agentguard daemon install",
         ),
         check("git", seen.get("git", "").startswith("git version"), f"{seen.get('git') or 'git'} runs inside"),
+        *_old_git(seen.get("git", "")),
+    ]
+
+
+def _old_git(said: str) -> list[Check]:
+    """Name what does not work with the version that `git --version` has printed."""
+    version = tuple(map(int, re.findall(r"\d+", said)[:2]))
+    return [
+        Check("git", "warning", lack, "Install git {}.{} or newer.".format(*first))
+        for first, lack in _OLD_GIT.items()
+        if version and version < first
     ]
 
 

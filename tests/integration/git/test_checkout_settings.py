@@ -3,6 +3,7 @@
 import pytest
 
 from support.checkouts import opened, refused, subjects, then
+from support.requirements import needs_git
 from support.user import need, write
 
 
@@ -22,6 +23,7 @@ def test_apply_refuses_files_outside_a_sparse_cone_and_writes_new_ones(user, ind
     assert user.sh("cat docs/*") == "new"
 
 
+@needs_git(34)
 def test_unsigned_commits_are_named_if_the_user_signs(user):
     need("ssh-keygen")
     user.task("touch work")
@@ -114,6 +116,7 @@ def test_open_runs_no_script_of_the_tasks_that_a_filter_has_come_to_name_since_t
     assert (fired.exists(), user.show("t")["held"]) == (False, ["scripts/f.sh"])
 
 
+@needs_git(34)
 def test_a_failed_merge_in_a_sparse_checkout_can_be_tried_again(user):
     user.commit({"far/x": "1\n"})
     user.git("sparse-checkout", "set", "src")

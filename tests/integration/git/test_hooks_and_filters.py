@@ -8,6 +8,7 @@ import pytest
 
 from support.checkouts import subjects, then
 from support.forge import Forge
+from support.requirements import needs_git
 from support.user import need, write
 
 REJECT = '#!/bin/sh\ngrep -q "^ok" "$1" || { echo "hook: start with ok" >&2; exit 1; }\n'
@@ -80,6 +81,7 @@ def test_a_filter_that_fails_inside_is_named_and_its_files_are_held(user):
     assert "it fails there" in left_out(task)["the git filter x"]["why"]
 
 
+@needs_git(35)
 def test_a_sparse_checkout_stays_sparse_and_loses_nothing(user):
     user.commit({"docs/a": "a\n", "lib/b": "b\n"})
     everything = user.files_on("HEAD")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from support.requirements import GIT_VERSION
 from support.user import secret, write
 
 
@@ -14,9 +15,8 @@ def test_a_queue_checks_each_task_on_top_of_the_last_and_lands_nothing_of_a_fail
     user.task("echo c > README", name="c")
     user.task("touch d", name="d")
     assert user.git("log", "-1", "--format=%s", "agentguard/a") == "Add a"
-    assert {task["name"]: task["conflicts"] for task in user.tasks()} == {
-        "a": {"c": ["README"]}, "b": {}, "c": {"a": ["README"]}, "d": {},
-    }  # fmt: skip
+    forecast = {"a": {"c": ["README"]}, "c": {"a": ["README"]}} if GIT_VERSION >= (2, 38) else {}
+    assert {task["name"]: task["conflicts"] for task in user.tasks()} == {name: {} for name in "abcd"} | forecast
     assert "README" in user.ag("check", "b").stdout
     assert user.files_on("main") == {"README", "src/app.py"}
 

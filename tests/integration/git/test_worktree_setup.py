@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.requirements import without_kernel_notices
+from support.requirements import needs_git, without_kernel_notices
 from support.user import need, write
 
 ADD_SUBMODULE = "git -c protocol.file.allow=always submodule add -q {} {} && git commit -qm submodule"
@@ -70,6 +70,7 @@ def test_sync_into_a_task_at_rest(user):
     assert (user.show("t")["branch"], user.show("t")["left"]) == (None, [])
 
 
+@needs_git(32)
 def test_only_what_is_ignored_and_named_is_carried_as_a_private_copy(user):
     user.commit({".gitignore": "node_modules\n.env\nbuild\n", "packages/a/index.js": ""})
     names = [

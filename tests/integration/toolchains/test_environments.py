@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from support.requirements import needs_git
 from support.user import need, write
 
 PYTHON = "/usr/bin/python3"
@@ -59,6 +60,7 @@ def test_an_environment_elsewhere_is_the_tasks_own_copy_and_outlasts_a_resume(us
     assert user.ag("resume", "t", "--", "ls", packages).stdout.split() == ["added.py"]
 
 
+@needs_git(32)
 def test_uv_builds_the_project_again_only_if_its_manifest_differs(user):
     user.add_to_path(Path(need("uv")).parent)
     manifest = '[project]\nname = "own"\nversion = "1"\n'

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from support.checkouts import TAKES, each_way, refused
+from support.requirements import needs_git
 from support.user import need, write
 
 LINES = "".join(f"line {number}\n" for number in range(30))
@@ -216,6 +217,7 @@ def test_merge_into_a_repository_without_commits_and_into_the_worktree_one_stand
     assert ((user.home / "linked/work").exists(), (user.repo / "work").exists()) == (True, False)
 
 
+@needs_git(34)
 def test_a_merge_commit_is_signed_if_the_user_signs(user):
     user.sh("ssh-keygen -qt ed25519 -N '' -f ~/key; git config gpg.format ssh; git config user.signingKey ~/key")
     user.git("config", "commit.gpgSign", "true")
