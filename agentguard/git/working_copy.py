@@ -65,9 +65,9 @@ def _holds_ignored(user: Git, path: str) -> bool:
     return os.path.isdir(os.path.join(user.directory, path)) and bool(user.run(*listing))
 
 
-def ignored_roots(user: Git, *within: str) -> list[str]:
+def ignored_roots(user: Git) -> list[str]:
     """List the checkout's ignored paths, naming a wholly ignored directory once."""
-    listing = user.run("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory", "--", *within)
+    listing = user.run("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
     return sorted(path.rstrip("/") for path in listing.split("\0") if path)
 
 
