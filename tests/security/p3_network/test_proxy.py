@@ -263,17 +263,20 @@ def test_websockets(user, network, certificates, host):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         network(address=f"127.0.0.1:{server.socket.getsockname()[1]}")
         user.add_to_path(Path(sys.executable).parent)
+        # Not the threaded client: at its close, one thread sets a timeout that can fail the other's TLS read.
         source = """
-            import os, sys
-            from websockets.sync.client import connect
+            import asyncio, os, sys
+            from websockets.asyncio.client import connect
             header = "Bearer " + os.environ["API_KEY"]
-            with connect(f"wss://{sys.argv[1]}/", additional_headers={"Authorization": header}) as socket:
-                assert socket.recv() == header
-                for message in ("ends as the key starts: can", "é" * 200000, os.urandom(500000), ""):
-                    socket.send(message)
-                    assert socket.recv() == message
-                assert socket.ping().wait(20)
-            print(socket.close_code)
+            async def talk():
+                async with connect(f"wss://{sys.argv[1]}/", additional_headers={"Authorization": header}) as socket:
+                    assert await socket.recv() == header
+                    for message in ("ends as the key starts: can", "é" * 200000, os.urandom(500000), ""):
+                        await socket.send(message)
+                        assert await socket.recv() == message
+                    await asyncio.wait_for(await socket.ping(), 20)
+                print(socket.close_code)
+            asyncio.run(talk())
         """
         assert python(user, source, host) == "1000"
     assert (seen == [f"Bearer {user.env['API_KEY']}"]) == (host == API)
