@@ -180,6 +180,12 @@ def _users_policy(env: Mapping[str, str]) -> Policy:
         return Policy()  # the config has a check of its own
 
 
+def _request(backend: str, env: Mapping[str, str], scratch: str, data_dir: str) -> MountRequest:
+    """Ask for a sandbox of that back end with git, and with its own folder in `scratch`."""
+    storage = os.path.join(scratch, backend)
+    return MountRequest(env, f"{OWN}/worktree", storage, programs=(locate(env),), hidden=(data_dir,), backend=backend)
+
+
 async def _container(manager: TaskManager, env: Mapping[str, str], scratch: str) -> list[Check]:
     """Start a container if the config selects that back end. Otherwise no engine is asked: it may be far away."""
     policy, name = _users_policy(env), "container"
@@ -191,13 +197,8 @@ async def _container(manager: TaskManager, env: Mapping[str, str], scratch: str)
         image = None
         if stored := task_image.choose(policy, manager.data_dir)[1]:
             image = task_image.TaskImage(stored.name, stored, ImageStore(manager.data_dir).root(stored.digest))
-        wanted = MountRequest(
-            env,
-            f"{OWN}/worktree",
-            os.path.join(scratch, name),
-            programs=(locate(env),),
-            hidden=(manager.data_dir,),
-            backend=name,
+        wanted = dataclasses.replace(
+            _request(name, env, scratch, manager.data_dir),
             container=container_of(policy, engine_variables(policy, env)),
             image=image and image.root,
             host_programs=image.guest_programs(env, for_command=True) if image else (),
@@ -219,15 +220,7 @@ async def _own_kernel(manager: TaskManager, env: Mapping[str, str], scratch: str
     """Check gVisor or the microVM by starting it. A fault counts as a failure only if the config selects it."""
     policy = _users_policy(env)
     status = "failed" if policy.backend == name else "missing"
-    wanted = MountRequest(
-        env,
-        f"{OWN}/worktree",
-        os.path.join(scratch, name),
-        programs=(locate(env),),
-        hidden=(manager.data_dir,),
-        backend=name,
-        microvm=microvm_of(policy),
-    )
+    wanted = dataclasses.replace(_request(name, env, scratch, manager.data_dir), microvm=microvm_of(policy))
     try:
         if name == "microvm":
             wanted, env = await asyncio.to_thread(_with_image, wanted, policy, manager.data_dir)
