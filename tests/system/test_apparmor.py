@@ -23,7 +23,8 @@ profile restricted flags=(attach_disconnected) {
   capability, network, unix, signal, ptrace, dbus, mqueue, mount, umount, pivot_root,
 }
 """
-RESTRICT = "echo exec restricted > /proc/self/attr/apparmor/exec; exec"
+# The next program gets this profile whatever its own is. So that is env, whose exec can then attach another.
+RESTRICT = "echo exec restricted > /proc/self/attr/apparmor/exec; exec env"
 
 
 @pytest.fixture(scope="module")
