@@ -19,7 +19,8 @@ _STATUS = (
 )
 _UNUSUAL = re.compile(r"\0(?!H 1[02])(.) ([0-9]{6})[^\t]*\t([^\0]*)")  # all but plain files and links
 _FOLDER = re.compile(r"\t([^\0]*)/[^/\0]*+\0(?:[^\t]*+\t\1/[^/\0]*+\0)*")  # once for all its files in a row
-_NO_CHECKSUM = ("-c", "index.skipHash=true")  # of the scratch index, from git 2.40 on
+# Of the scratch index, from git 2.40 on. A split index names its shared part by that checksum, and would lose it.
+_NO_CHECKSUM = ("-c", "index.skipHash=true", "-c", "core.splitIndex=false")
 _UPDATE = (*_NO_CHECKSUM, "update-index", "--verbose", "-z")
 _UNREADABLE = b"Permission denied"
 _GITLINK, _ABSENT = "160000", "000000"

@@ -249,6 +249,12 @@ def test_a_reftable_repository(user):
     user.assert_nothing_left()
 
 
+def test_a_split_index_loses_no_file_with_a_git_that_can_skip_its_checksum(user):
+    user.add_to_path(Path(need(os.environ.get("NEW_GIT", "git"))).parent)
+    user.task("git update-index --split-index; touch work")
+    assert user.files_on("agentguard/t") == user.files_on("main") | {"work"}
+
+
 def test_merging_a_dirty_task_commits_its_work_and_not_the_users_files(user):
     write(user.repo / "private-notes", "mine")
     user.task("touch work", "--dirty")
