@@ -28,6 +28,7 @@ _ENCODINGS = ("ascii", "idna", "latin-1", "utf-8-sig")
 
 
 def main() -> int:
+    os.setsid()  # conda's Python cannot have posix_spawn do it
     control = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     return serve(control)

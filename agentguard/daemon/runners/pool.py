@@ -36,7 +36,7 @@ class RunnerPool:
         with theirs:
             command = paths.python_command(fork_server.__name__, "0")
             actions = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)]
-            self._server = os.posix_spawn(command[0], command, {}, file_actions=actions, setsid=True)
+            self._server = os.posix_spawn(command[0], command, {}, file_actions=actions)
         cgroups.scope.add(self._server)
 
     def _end_server(self) -> None:
