@@ -124,6 +124,8 @@ def python_command(module: str, *arguments: str) -> list[str]:
     if (parent := os.path.dirname(PACKAGE)) not in search:
         search.append(parent)
     code = f"import sys; sys.path[:] = {search!a}; from {module} import main; sys.exit(main())"
+    if sys.version_info >= (3, 15):  # a lazy import would come due in a sandbox, where nothing can be imported
+        code = f"import sys; sys.set_lazy_imports_filter(lambda *_: False); {code}"
     if scale := os.environ.get(TIMEOUT_SCALE_VARIABLE):
         code = f"import os; os.environ[{TIMEOUT_SCALE_VARIABLE!a}] = {scale!a}; {code}"
     return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, *arguments]
