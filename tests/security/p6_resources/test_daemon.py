@@ -22,7 +22,7 @@ def test_ten_commands_that_race_start_one_daemon_and_do_not_meet(user):
     clients = [user.start("run", f"--name=t{n}", "sh", "-ec", script, str(n)) for n in range(10)]
     assert [client.communicate()[0] for client in clients] == [b"%d\n" % n for n in range(10)]
     assert [user.git("show", f"agentguard/t{n}:mine") for n in range(10)] == [str(n) for n in range(10)]
-    assert processes_with(f"\0{user.data}\0") == [user.daemon_pid()]
+    wait_for(lambda: processes_with(f"\0{user.data}\0") == [user.daemon_pid()])  # a loser may still be ending
 
 
 def test_of_two_tasks_that_race_for_a_name_one_gets_it(user):
