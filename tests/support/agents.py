@@ -64,10 +64,10 @@ def put_on_path(user, agent):
     user.env.update(agent.env)
 
 
-def route(user, server, certificates, *hosts):
+def route(user, server, certificates, *hosts, prices=PRICES):
     """Lead these hosts to the server."""
     resolve = ", ".join(f'"{host}:443" = "{server.address}"' for host in hosts)
-    user.config(f'{PRICES}[network]\nextra_ca = ["{certificates.ca}"]\nresolve = {{ {resolve} }}\n')
+    user.config(f'{prices}[network]\nextra_ca = ["{certificates.ca}"]\nresolve = {{ {resolve} }}\n')
 
 
 def install(user, agent, server, certificates):

@@ -112,7 +112,7 @@ def prepare(user, serve, certificates):
     server = serve(model := _Scripted(), certificates)
     for agent in (CLAUDE, CODEX):
         install(user, agent, server, certificates)
-    route(user, server, certificates, CLAUDE.host, CODEX.host)
+    route(user, server, certificates, CLAUDE.host, CODEX.host, prices="")  # real counts, at the real prices
     user.repo = user.make_repo(user.home / "billing")
     user.commit({"src/client.py": CLIENT, "tests/conftest.py": ""})
     return model

@@ -27,7 +27,7 @@ def test_a_queue_checks_each_task_on_top_of_the_last_and_lands_nothing_of_a_fail
     assert user.git("log", "--first-parent", "--format=%s").split("\n") == ["Land it", "Land it", "first"]
     tasks = {task["name"]: task for task in user.tasks()}
     assert {name: (task["merged"], task["check"]["passed"], task["conflicts"]) for name, task in tasks.items()} == {
-        "a": (True, True, {}), "b": (False, False, {}), "c": (False, False, {"main": ["README"]}),
+        "a": (True, True, {}), "b": (False, False, {}), "c": (False, False, forecast and {"main": ["README"]}),
         "d": (True, True, {}),
     }  # fmt: skip
     assert tasks["b"]["check"]["commit"] == user.git("rev-parse", "agentguard/b")
