@@ -62,9 +62,7 @@ def test_a_resumed_task_keeps_its_leftovers_on_the_branch_until_it_has_committed
 @pytest.mark.slow
 def test_a_daemon_killed_as_the_branch_moves_loses_nothing(user):
     real = user.sh("command -v git")
-    killer = (
-        f'{real} "$@" || exit\ncase "$*" in *update-ref*agentguard/t*) rm ~/armed 2>/dev/null && kill -9 $PPID;; esac'
-    )
+    killer = 'case "$*" in *update-ref*agentguard/t*) rm ~/armed 2>/dev/null && kill -9 $PPID;; esac'
     write(user.home / "bin/git", f'#!/bin/sh\n{real} "$@" || exit\n{killer}\nexit 0\n', 0o755)
     user.add_to_path(user.home / "bin")
     armed = write(user.home / "armed", "")
