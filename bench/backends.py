@@ -132,7 +132,8 @@ def main() -> int:
             print(f"{row:14}", *(f"{cell:>13}" for cell in cells), flush=True)
         if (store := rig.home / ".local/share/containers").exists():  # some of its files are subordinate ids'
             rig.run("agentguard daemon stop")
-            rig.run(shlex.join(("podman", "unshare", "rm", "-rf", str(store))))
+            remove = 'umount "$0/storage/overlay"; rm -rf "$0"'  # Podman keeps that one mounted
+            rig.run(shlex.join(("podman", "unshare", "sh", "-c", remove, str(store))))
     if starts.keys() >= {"microvm", "snapshot"}:
         print(f"From a snapshot the first output takes {starts['snapshot'][0] / starts['microvm'][0]:.2f} of a boot's.")
     return 0
