@@ -117,6 +117,7 @@ def _beside_git(rig: Rig, repo: Path, size: str) -> Iterator[Row]:
 
     def first_output() -> float:
         rig.wait_for_spares()
+        rig.run("git status", repo)  # as in any checkout that is in use, no file is as new as the index
         return rig.milliseconds_to_ready("agentguard run --rm sh -c 'test -f d0/f0 && echo ready'", repo)
 
     medians = rig.in_turn({"add": worktree, "first": first_output}, 5, warm_up=1)
