@@ -62,6 +62,15 @@ def descendants(pid):
             yield from descendants(child)
 
 
+def command_lines(pid):
+    """Map the descendants of a process to their command lines, without those that end meanwhile."""
+    found = {}
+    for child in descendants(pid):
+        with contextlib.suppress(OSError):
+            found[child] = Path(f"/proc/{child}/cmdline").read_bytes()
+    return found
+
+
 class User:
     def __init__(self, place):
         self.place = place

@@ -17,7 +17,7 @@ from agentguard.util.timeouts import scaled
 from support.backends import CONTAINERS, EVERY, OWN_KERNEL, VMS, on, vmms
 from support.runners import kill, kill_all
 from support.servers import API, BEARER, OTHER
-from support.user import descendants, plant_hunter, secret, wait_for, write
+from support.user import command_lines, descendants, plant_hunter, secret, wait_for, write
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -239,9 +239,7 @@ def test_when_its_kernel_is_killed_the_work_comes_out(user, backend):
         user.engine.call("kill", *user.engine.containers())
         assert_recovered(user)
         return
-    named = (
-        pid for pid in descendants(user.daemon_pid()) if b"runsc-sandbox" in Path(f"/proc/{pid}/cmdline").read_bytes()
-    )
+    named = (pid for pid, line in command_lines(user.daemon_pid()).items() if b"runsc-sandbox" in line)
     os.kill(vmms(user)[0] if backend in VMS else next(named), signal.SIGKILL)
     assert_recovered(user)
 

@@ -18,7 +18,7 @@ from agentguard.sandbox.spec import HostPaths
 
 from support import hosts
 from support.backends import VMS, choose, on, vmms
-from support.user import SYSTEM_PATH, descendants, need, wait_for, write
+from support.user import SYSTEM_PATH, command_lines, need, wait_for, write
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -268,7 +268,7 @@ def test_runsc_has_only_the_tasks_files(user):
     need("runsc", SYSTEM_PATH)
     user.background("echo ready; sleep 6000", "--backend=gvisor")
     private = str(write(user.home / "notes.txt", "private"))[1:]
-    commands = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in descendants(user.daemon_pid())}
+    commands = command_lines(user.daemon_pid())
     runsc = next(pid for pid, command in commands.items() if b"--bundle" in command)
     root = Path(f"/proc/{runsc}/root")
     assert (root / "bundle/rootfs" / str(user.repo)[1:] / "README").exists()

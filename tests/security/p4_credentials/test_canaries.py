@@ -64,6 +64,8 @@ def test_p4_the_key_is_in_no_memory_but_the_daemons_and_its_runners(user, keyed)
             holders += [pid] if any(key.encode() in part for part in memory_of(pid)) else []
         except PermissionError:
             unreadable.append(pid)  # the guest's init, its monitor and runners, which only root can read
+        except OSError:
+            assert pid != daemon  # a short-lived child, such as du, has ended
     assert (set(holders) | set(unreadable)) >= (allowed := {runner_pid(user)})
     assert set(holders) <= allowed | {daemon}
     assert len(unreadable) <= (4 if os.getuid() else 0)

@@ -8,7 +8,7 @@ import pytest
 from support.proxy import http2  # noqa: F401  a fixture
 from support.servers import API, BEARER
 from support.shell import Shell
-from support.user import descendants, need, secret, wait_for, write
+from support.user import command_lines, need, secret, wait_for, write
 
 GET = f"curl -fsS {BEARER} https://{API}/"
 
@@ -125,8 +125,8 @@ def test_no_secret_is_in_a_file_of_ours_or_in_any_command_line(user, network):
     shell = Shell(user)
     assert shell.run(f"curl -sv {BEARER} https://{API}/")[0] == 0
     daemon = user.daemon_pid()
-    for pid in (daemon, *descendants(daemon)):
-        assert key.encode() not in Path(f"/proc/{pid}/cmdline").read_bytes()
+    for line in (Path(f"/proc/{daemon}/cmdline").read_bytes(), *command_lines(daemon).values()):
+        assert key.encode() not in line
     said = shell.end() + user.ag("show", "t", "--json").stdout + user.ag("policy", "show").stdout
     assert key not in said
     assert user.sh(f"grep -rl {key} {user.home}") == str(user.home / "token")
