@@ -84,9 +84,8 @@ def _proxy(plan: ProxyPlan) -> messages.ProxyConfig:
 def note_enforcement(task: Task, policy: Policy, sandbox: SandboxHandle) -> None:
     """Record the sandbox's layers and limits. Raise AgentGuardError if it cannot apply the command rules."""
     limits, hard = policy.limits, sandbox.meter.hard
-    lifted = (
-        ("pids", "open_files") if policy.docker else ()
-    )  # the guest's kernel has these, and the command is its root
+    # The guest's kernel enforces these, and with Docker the command is its root.
+    lifted = ("pids", "open_files") if policy.docker else ()
     task.enforced = list(sandbox.enforced)
     task.notices += sandbox.missing_protections
     wanted = amounts(limits)._asdict()
